@@ -1,0 +1,1 @@
+"""What an adapter means. Knows no file format."""

@@ -1,0 +1,1 @@
+"""Where each update lands in a base."""

@@ -1,0 +1,1 @@
+"""Tensors on disk, and lazy views of them. Knows nothing of adapters."""

@@ -1,0 +1,173 @@
+"""Files written by `torch.save`, zip or legacy, as byte ranges."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+from adapterctl.checkpoint import limits
+from adapterctl.checkpoint.dtypes import DType
+from adapterctl.checkpoint.files import FileStream, InputFile
+from adapterctl.checkpoint.tensor import StoredTensor, TensorRef
+from adapterctl.checkpoint.unpickler import Pickled, StandIn, pickle_length, unpickle
+from adapterctl.errors import InputError
+
+_ZIP = b"PK\x03\x04"
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+# Where trainers put the weights, when other state lies beside them.
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module")
+
+
+def is_pickled(head: bytes) -> bool:
+    return head.startswith(_ZIP) or (head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05")
+
+
+def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> Any:
+    """The saved value, with each tensor as a `Pickled`. `start` and `length` select a file within the file."""
+    stream = io.BufferedReader(FileStream(file, start, length), 1 << 16)
+    try:
+        return (_load_zip if file.read(start, 4) == _ZIP else _load_legacy)(file, start, stream)
+    except (ValueError, OSError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
+        cut_short = isinstance(error, zipfile.BadZipFile) or "exhausted" in str(error) or "truncated" in str(error)
+        raise InputError(
+            f"{file.label} is {'truncated or damaged' if cut_short else 'not a sound torch file'}: {error}",
+            code="truncated" if cut_short else "bad-pickle",
+            hint="Get the file again, or save it again with torch.save.",
+        ) from error
+
+
+def read_pickled(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, TensorRef]]:
+    """The weights by name, and the tensors that lie beside them, such as optimizer state."""
+    value = load_pickled(file)
+    if isinstance(value, StandIn) and not value.items:
+        raise InputError(
+            f"{file.label} holds a pickled {value.qualified_name}, not a state dict",
+            code="bad-pickle",
+            hint="Its code is never run here. Save the weights alone: torch.save(model.state_dict(), path).",
+        )
+    tensors = _named_tensors(value, file.label)
+    root: tuple[str, ...] = ()
+    while nested := next(
+        (key for key in _WEIGHT_KEYS if any(path[: len(root) + 1] == (*root, key) != path for path in tensors)), None
+    ):
+        if any(path[:-1] == root and "." in path[-1] for path in tensors):
+            break  # This level is a state dict already.
+        root += (nested,)
+    weights, beside = {}, {}
+    for path, tensor in tensors.items():
+        if path[: len(root)] == root:
+            weights[".".join(path[len(root) :])] = tensor
+        else:
+            beside[".".join(path)] = tensor
+    if len(weights) + len(beside) < len(tensors):
+        raise InputError(f"{file.label} holds two tensors under one name", code="collision")
+    return weights, beside
+
+
+def _named_tensors(value: Any, label: str) -> dict[tuple[str, ...], TensorRef]:
+    found: dict[tuple[str, ...], TensorRef] = {}
+    seen: set[int] = set()
+    pending: list[tuple[tuple[str, ...], Any]] = [((), value)]
+    while pending:
+        path, item = pending.pop()
+        if isinstance(item, Pickled):
+            found[path or ("tensor",)] = item.tensor
+            continue
+        if isinstance(item, StandIn):
+            if item.qualified_name.startswith(("torch._utils._rebuild", "torch._tensor._rebuild")):
+                raise InputError(
+                    f"{label}: {'.'.join(path)} is a sparse, quantized, sharded or meta tensor",
+                    code="bad-pickle",
+                    hint="Save a plain, gathered state dict.",
+                )
+            item = item.items
+        if not isinstance(item, (dict, list, tuple)) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if len(path) >= limits.JSON_DEPTH:
+            raise InputError(f"{label} is nested more than {limits.JSON_DEPTH} levels deep", code="limit")
+        children: Iterable[tuple[Any, Any]] = item.items() if isinstance(item, dict) else enumerate(item)
+        pending += reversed([((*path, _key(key)), child) for key, child in children])
+    return found
+
+
+def _key(key: Any) -> str:
+    return str(key) if isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63) else type(key).__name__
+
+
+def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> Any:
+    with zipfile.ZipFile(stream) as archive:
+        members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "data.pkl" not in members:
+            raise ValueError("it is a zip archive that torch.save did not write")
+        if members["data.pkl"].file_size > limits.PICKLE_BYTES:
+            raise ValueError("its structure is too large")
+        if "byteorder" in members and members["byteorder"].file_size == len("big"):
+            raise ValueError("it was saved on a big-endian machine")
+        data = archive.read(members["data.pkl"])
+
+    def storage(key: str, dtype: DType, count: int) -> TensorRef:
+        info = members[f"data/{key}"]
+        if info.compress_type != zipfile.ZIP_STORED:
+            raise ValueError("it was packed again with compression")
+        if count * dtype.size > info.file_size or start + info.header_offset + 30 + info.file_size > file.size:
+            raise ValueError(f"storage {key} is truncated")
+        return _ZipMember(dtype, count, file, start + info.header_offset)
+
+    return unpickle(data, storage)
+
+
+class _ZipMember(TensorRef):
+    """A storage whose local header is read on first use, so unused tensors cost no read."""
+
+    def __init__(self, dtype: DType, count: int, file: InputFile, header_offset: int) -> None:
+        super().__init__(dtype, (count,))
+        self._file, self._header_offset = file, header_offset
+        self._stored: StoredTensor | None = None
+
+    def _located(self) -> StoredTensor:
+        if self._stored is None:
+            magic, name, extra = struct.unpack("<4s22xHH", self._file.read(self._header_offset, 30))
+            offset = self._header_offset + 30 + name + extra
+            if magic != _ZIP or offset + self.nbytes > self._file.size:
+                raise InputError(f"{self._file.label} is damaged", code="bad-pickle", hint="Get the file again.")
+            self._stored = StoredTensor(self.dtype, self.shape, self._file, offset)
+        return self._stored
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self._located().read_into(buffer, offset)
+
+    def spans(self) -> Any:
+        return self._located().spans()
+
+    def files(self) -> Any:
+        return iter([self._file])
+
+
+def _load_legacy(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> Any:
+    def next_pickle() -> bytes:
+        return file.read(start + stream.tell(), pickle_length(stream))
+
+    if unpickle(next_pickle()) != _LEGACY_MAGIC:
+        raise ValueError("it is a pickle that torch.save did not write")
+    next_pickle()  # The protocol version.
+    next_pickle()  # Facts about the machine that saved it.
+    storages: dict[str, StoredTensor] = {}
+    value = unpickle(
+        next_pickle(), lambda key, dtype, count: storages.setdefault(key, StoredTensor(dtype, (count,), file, 0))
+    )
+    # The data follows in the order of this list, each storage after its 8-byte count.
+    keys = unpickle(next_pickle())
+    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys) or set(keys) != set(storages):
+        raise ValueError("its list of storages is wrong")
+    position = start + stream.tell()
+    for key in keys:
+        storages[key].offset = position + 8
+        position += 8 + storages[key].nbytes
+    if position > file.size:
+        raise ValueError("its data is truncated")
+    return value

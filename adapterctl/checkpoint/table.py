@@ -1,0 +1,58 @@
+"""A checkpoint: a table of tensors that are still on disk."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from adapterctl.checkpoint.dtypes import DType
+from adapterctl.checkpoint.files import Folder
+from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.checkpoint.text import read_json_object
+
+
+@dataclass
+class Checkpoint:
+    label: str
+    """The path or Hub id, as the user would type it."""
+    format: str
+    tensors: dict[str, TensorRef]
+    folder: Folder | None = None
+    """Where its config and other side files are; for a lone file, the folder around it."""
+    shards: dict[str, list[str]] = field(default_factory=dict)
+    """Each weight file's name in `folder`, and the tensors in it."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    beside: dict[str, TensorRef] = field(default_factory=dict)
+    """Tensors in the same files that are not weights, such as optimizer state."""
+    owns_folder: bool = True
+    """False for a lone file with a name of its own, whose neighbours may be unrelated."""
+    trainable: frozenset[str] | None = None
+    """The tensors that were being trained, where the format records it."""
+
+    def side_json(self, name: str) -> dict[str, Any] | None:
+        if self.folder is None or not self.folder.has(name):
+            return None
+        return read_json_object(self.folder.file(name))
+
+    def local_paths(self) -> list[Path]:
+        """What an output must not replace."""
+        if self.folder is None or self.folder.path is None:
+            return []
+        return [*([self.folder.path] if self.owns_folder else []), *(self.folder.path / name for name in self.shards)]
+
+    def download(self) -> None:
+        """Fetch Hub files whole, ahead of reading their values."""
+        for file in {file for tensor in self.tensors.values() for file in tensor.files()}:
+            file.local()
+
+
+def main_dtype(tensors: Iterable[TensorRef]) -> DType | None:
+    """The floating-point type that holds the most elements."""
+    elements: Counter[DType] = Counter()
+    for tensor in tensors:
+        if tensor.dtype.is_float:
+            elements[tensor.dtype] += tensor.numel
+    return elements.most_common(1)[0][0] if elements else None

@@ -1,0 +1,1 @@
+"""Parse, call, show: the only user of typer and rich."""

@@ -1,0 +1,1 @@
+"""Checkpoint to Adapter and back. Never writes a file."""

@@ -1,0 +1,1 @@
+"""Runs any plan. Knows no command."""

@@ -1,0 +1,1 @@
+"""One module per command: inputs, then a plan, then a report."""

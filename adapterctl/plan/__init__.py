@@ -1,0 +1,1 @@
+"""What every output tensor and file will be, as plain data."""

@@ -1,0 +1,1 @@
+"""Models in memory: the only user of peft, transformers and deepspeed."""
