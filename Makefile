@@ -29,8 +29,8 @@ lint: env
 	$(BIN)/lint-imports
 
 format: env
-	$(BIN)/ruff check --fix --quiet .
 	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
 
 benchmark: env
 	$(BIN)/python -m benchmarks

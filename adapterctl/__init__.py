@@ -8,8 +8,16 @@ from typing import TYPE_CHECKING, Any
 from adapterctl.errors import AdapterctlError, InputError, OutputError, UnsupportedError, UsageError
 
 if TYPE_CHECKING:
+    from adapterctl.operations.check import check
+    from adapterctl.operations.combine import combine
+    from adapterctl.operations.diff import diff
+    from adapterctl.operations.extract import extract
     from adapterctl.operations.inspect import inspect
+    from adapterctl.operations.load_prefix import load_prefix
     from adapterctl.operations.merge import merge
+    from adapterctl.operations.remap_keys import remap_keys
+    from adapterctl.operations.resize import resize
+    from adapterctl.operations.split_vit import split_vit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,8 +26,16 @@ __all__ = [
     "OutputError",
     "UnsupportedError",
     "UsageError",
+    "check",
+    "combine",
+    "diff",
+    "extract",
     "inspect",
+    "load_prefix",
     "merge",
+    "remap_keys",
+    "resize",
+    "split_vit",
 ]
 
 

@@ -50,7 +50,9 @@ class LocalFile(InputFile):
                 f"{self.label} {cause}", code="not-found", hint="Check the path, or copy the file again."
             ) from None
         if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"{self.label} is not a regular file", hint="Name a file that can be read twice.")
+            raise InputError(
+                f"{self.label} is not a regular file", hint="Name a file that can be read twice."
+            )
         self._signature = (status.st_size, status.st_mtime_ns)
 
     @property

@@ -103,7 +103,9 @@ def narrow(values: Array, dtype: DType, out: Array | None = None, scratch: Array
         np.right_shift(work, 16, out=work)
         np.copyto(out, work, casting="unsafe")
     elif dtype == F16 and values.size > 1024 and fits(values, F16):
-        _narrow_float16(values, out.view(np.uint16), np.empty(values.shape, np.uint32) if scratch is None else scratch)
+        _narrow_float16(
+            values, out.view(np.uint16), np.empty(values.shape, np.uint32) if scratch is None else scratch
+        )
     elif dtype.numpy:
         with np.errstate(all="ignore"):
             np.copyto(out, values, casting="unsafe")
@@ -144,4 +146,4 @@ def _fp8_values(code: str) -> Array:
         values[[127, 255]] = np.nan
     else:
         values[exponent == 31] = np.where(fraction[exponent == 31], np.nan, np.inf)
-    return np.where(byte < 128, values, -values).astype(np.float32)
+    return np.asarray(np.where(byte < 128, values, -values), np.float32)

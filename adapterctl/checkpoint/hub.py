@@ -9,7 +9,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from adapterctl.checkpoint.files import Folder, InputFile, LocalFile, LocalFolder, stays_inside
 from adapterctl.errors import AdapterctlError, InputError
@@ -107,7 +107,9 @@ class _HubFile(InputFile):
         }
         with (
             _hub_errors(self._repo, self._commit),
-            hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS) as reply,
+            hub.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+            ) as reply,
         ):
             if reply.status_code == 416:  # Only an empty file has no first byte.
                 self._size = 0
@@ -138,7 +140,9 @@ def _hub_errors(repo: str, revision: str | None) -> Iterator[None]:
         ) from error
     except hub_errors.RevisionNotFoundError as error:
         raise InputError(
-            f"{repo} has no revision {revision}", code="hub-revision", hint="Name a branch, tag or commit that exists."
+            f"{repo} has no revision {revision}",
+            code="hub-revision",
+            hint="Name a branch, tag or commit that exists.",
         ) from error
     except Exception as error:
         # The HTTP client differs between releases of huggingface_hub, and so do its exceptions.

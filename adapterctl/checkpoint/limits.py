@@ -8,3 +8,4 @@ TENSOR_AXES = 32
 JSON_DEPTH = 64
 PATTERN_CHARACTERS = 100_000
 PATTERN_SECONDS = 2.0
+PATTERNS = 2_000  # In one map. Plain module names do not count.

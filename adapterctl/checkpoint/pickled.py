@@ -31,8 +31,18 @@ def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> 
     stream = io.BufferedReader(FileStream(file, start, length), 1 << 16)
     try:
         return (_load_zip if file.read(start, 4) == _ZIP else _load_legacy)(file, start, stream)
-    except (ValueError, OSError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
-        cut_short = isinstance(error, zipfile.BadZipFile) or "exhausted" in str(error) or "truncated" in str(error)
+    except (
+        ValueError,
+        OSError,
+        EOFError,
+        RuntimeError,
+        OverflowError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        cut_short = (
+            isinstance(error, zipfile.BadZipFile) or "exhausted" in str(error) or "truncated" in str(error)
+        )
         raise InputError(
             f"{file.label} is {'truncated or damaged' if cut_short else 'not a sound torch file'}: {error}",
             code="truncated" if cut_short else "bad-pickle",
@@ -52,7 +62,12 @@ def read_pickled(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, Tenso
     tensors = _named_tensors(value, file.label)
     root: tuple[str, ...] = ()
     while nested := next(
-        (key for key in _WEIGHT_KEYS if any(path[: len(root) + 1] == (*root, key) != path for path in tensors)), None
+        (
+            key
+            for key in _WEIGHT_KEYS
+            if any(path[: len(root) + 1] == (*root, key) != path for path in tensors)
+        ),
+        None,
     ):
         if any(path[:-1] == root and "." in path[-1] for path in tensors):
             break  # This level is a state dict already.
@@ -96,7 +111,11 @@ def _named_tensors(value: Any, label: str) -> dict[tuple[str, ...], TensorRef]:
 
 
 def _key(key: Any) -> str:
-    return str(key) if isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63) else type(key).__name__
+    return (
+        str(key)
+        if isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63)
+        else type(key).__name__
+    )
 
 
 def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> Any:
@@ -114,7 +133,10 @@ def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> An
         info = members[f"data/{key}"]
         if info.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was packed again with compression")
-        if count * dtype.size > info.file_size or start + info.header_offset + 30 + info.file_size > file.size:
+        if (
+            count * dtype.size > info.file_size
+            or start + info.header_offset + 30 + info.file_size > file.size
+        ):
             raise ValueError(f"storage {key} is truncated")
         return _ZipMember(dtype, count, file, start + info.header_offset)
 
@@ -134,7 +156,9 @@ class _ZipMember(TensorRef):
             magic, name, extra = struct.unpack("<4s22xHH", self._file.read(self._header_offset, 30))
             offset = self._header_offset + 30 + name + extra
             if magic != _ZIP or offset + self.nbytes > self._file.size:
-                raise InputError(f"{self._file.label} is damaged", code="bad-pickle", hint="Get the file again.")
+                raise InputError(
+                    f"{self._file.label} is damaged", code="bad-pickle", hint="Get the file again."
+                )
             self._stored = StoredTensor(self.dtype, self.shape, self._file, offset)
         return self._stored
 
@@ -158,11 +182,16 @@ def _load_legacy(file: InputFile, start: int, stream: io.BufferedReader[Any]) ->
     next_pickle()  # Facts about the machine that saved it.
     storages: dict[str, StoredTensor] = {}
     value = unpickle(
-        next_pickle(), lambda key, dtype, count: storages.setdefault(key, StoredTensor(dtype, (count,), file, 0))
+        next_pickle(),
+        lambda key, dtype, count: storages.setdefault(key, StoredTensor(dtype, (count,), file, 0)),
     )
     # The data follows in the order of this list, each storage after its 8-byte count.
     keys = unpickle(next_pickle())
-    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys) or set(keys) != set(storages):
+    if (
+        not isinstance(keys, list)
+        or not all(isinstance(key, str) for key in keys)
+        or set(keys) != set(storages)
+    ):
         raise ValueError("its list of storages is wrong")
     position = start + stream.tell()
     for key in keys:

@@ -26,7 +26,9 @@ def read_safetensors(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, s
     """The tensors in the order of their data, and the metadata."""
     (length,) = struct.unpack("<Q", file.read(0, 8).ljust(8, b"\0"))
     if length > limits.HEADER_BYTES:
-        raise _damaged(file, f"its header claims {human_size(length)}, past the format's limit of 100 MB", "limit")
+        raise _damaged(
+            file, f"its header claims {human_size(length)}, past the format's limit of 100 MB", "limit"
+        )
     if 8 + length > file.size:
         raise InputError(f"{file.label} is truncated inside its header", code="truncated", hint=_AGAIN)
     try:
@@ -44,13 +46,17 @@ def read_safetensors(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, s
     position = 0
     for start, stop, name, dtype, shape in entries:
         if start != position:
-            raise _damaged(file, f"{name} {'overlaps' if start < position else 'does not follow'} the tensor before")
+            raise _damaged(
+                file, f"{name} {'overlaps' if start < position else 'does not follow'} the tensor before"
+            )
         tensors[name] = StoredTensor(dtype, shape, file, 8 + length + start)
         position = stop
     expected = 8 + length + position
     if expected > file.size:
         raise InputError(
-            f"{file.label} is truncated: it has {file.size:,} of {expected:,} bytes", code="truncated", hint=_AGAIN
+            f"{file.label} is truncated: it has {file.size:,} of {expected:,} bytes",
+            code="truncated",
+            hint=_AGAIN,
         )
     if expected < file.size:
         raise _damaged(file, f"{file.size - expected:,} bytes follow its last tensor")
@@ -97,4 +103,6 @@ def _entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str, DType
 
 
 def _damaged(file: InputFile, cause: str, code: str = "bad-header") -> InputError:
-    return InputError(f"{file.label} is not a sound safetensors file: {cause}", code=code, hint="Get the file again.")
+    return InputError(
+        f"{file.label} is not a sound safetensors file: {cause}", code=code, hint="Get the file again."
+    )

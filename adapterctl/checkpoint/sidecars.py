@@ -97,7 +97,8 @@ def overlay(sidecars: Sidecars, newer: dict[str, InputFile]) -> None:
     ):
         shadowing.append("chat_template.jinja")
     for name in shadowing:
-        if name not in newer and sidecars.files.pop(name, None):
+        if name not in newer and name in sidecars.files:
+            del sidecars.files[name]
             sidecars.left_out[name] = "the adapter's tokenizer replaces it"
     sidecars.files.update(newer)
 

@@ -18,7 +18,9 @@ Source = str | os.PathLike[str]
 Prefer = Literal["adapter", "model"]
 
 _ENDINGS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json", ".pt")
-_ADAPTER_FILES = [stem + end for stem in ("adapter_model", "pytorch_lora_weights", "adapters") for end in _ENDINGS]
+_ADAPTER_FILES = [
+    stem + end for stem in ("adapter_model", "pytorch_lora_weights", "adapters") for end in _ENDINGS
+]
 _MODEL_FILES = [
     stem + end
     for stem in ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp")
@@ -45,7 +47,9 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     if text and os.path.lexists(path):
         return LocalFolder(path.parent), path.name
     if not _HUB_ID.fullmatch(text) or _WEIGHT_FILE.search(text) or text.endswith(".json"):
-        raise InputError(f"{text or 'an empty path'} does not exist", code="not-found", hint="Check the path.")
+        raise InputError(
+            f"{text or 'an empty path'} does not exist", code="not-found", hint="Check the path."
+        )
     from adapterctl.checkpoint.hub import open_repository
 
     return open_repository(text, revision), None
@@ -90,7 +94,10 @@ def _weight_file(folder: Folder, prefer: Prefer) -> str:
         return others[0]
     if others:
         raise InputError(
-            f"{folder.label} holds several weight files", code="ambiguous", details=others, hint="Name one of them."
+            f"{folder.label} holds several weight files",
+            code="ambiguous",
+            details=others,
+            hint="Name one of them.",
         )
     inner = [name for name in folder.folders() if not name.startswith(".") and has_weights(folder.sub(name))]
     raise InputError(
@@ -143,7 +150,11 @@ def _add_file(checkpoint: Checkpoint, file: InputFile, name: str) -> None:
 def _add_indexed(checkpoint: Checkpoint, folder: Folder, index_name: str) -> None:
     index = folder.file(index_name)
     weight_map = read_json_object(index).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
+    if (
+        not weight_map
+        or not isinstance(weight_map, dict)
+        or not all(isinstance(v, str) for v in weight_map.values())
+    ):
         raise InputError(
             f"{index.label} is not an index: it has no weight_map of tensor names to files",
             code="bad-index",
@@ -166,7 +177,9 @@ def _add_indexed(checkpoint: Checkpoint, folder: Folder, index_name: str) -> Non
         )
     for name in shards:
         _add_file(checkpoint, folder.file(name), name)
-    if absent := [f"{key} (in {shard})" for key, shard in weight_map.items() if key not in checkpoint.tensors]:
+    if absent := [
+        f"{key} (in {shard})" for key, shard in weight_map.items() if key not in checkpoint.tensors
+    ]:
         raise InputError(
             f"{index.label} lists {counted(len(absent), 'tensor')} that no shard holds",
             code="bad-index",

@@ -41,7 +41,10 @@ class Checkpoint:
         """What an output must not replace."""
         if self.folder is None or self.folder.path is None:
             return []
-        return [*([self.folder.path] if self.owns_folder else []), *(self.folder.path / name for name in self.shards)]
+        return [
+            *([self.folder.path] if self.owns_folder else []),
+            *(self.folder.path / name for name in self.shards),
+        ]
 
     def download(self) -> None:
         """Fetch Hub files whole, ahead of reading their values."""

@@ -18,7 +18,9 @@ def refuse_placeholder(label: str, head: bytes) -> None:
     """Name the things that a failed download leaves in a file's place."""
     if not head:
         raise InputError(
-            f"{label} is empty", code="truncated", hint="The save or download did not finish; get the file again."
+            f"{label} is empty",
+            code="truncated",
+            hint="The save or download did not finish; get the file again.",
         )
     if head.startswith(_LFS_POINTER):
         raise InputError(
@@ -56,7 +58,9 @@ def parse_json(text: str, label: str) -> Any:
         value = json.loads(text, object_pairs_hook=_without_conflicts)
         check_depth(value)
     except RecursionError:
-        raise InputError(f"{label} is nested more than {limits.JSON_DEPTH} levels deep", code="limit") from None
+        raise InputError(
+            f"{label} is nested more than {limits.JSON_DEPTH} levels deep", code="limit"
+        ) from None
     except ValueError as error:
         raise InputError(
             f"{label} is not valid JSON: {error}", code="bad-json", hint="Correct it, or get the file again."
@@ -67,7 +71,9 @@ def parse_json(text: str, label: str) -> Any:
 def read_json_object(file: InputFile) -> dict[str, Any]:
     value = parse_json(read_text(file), file.label)
     if not isinstance(value, dict):
-        raise InputError(f"{file.label} does not hold a JSON object", code="bad-json", hint="Get the file again.")
+        raise InputError(
+            f"{file.label} does not hold a JSON object", code="bad-json", hint="Get the file again."
+        )
     return value
 
 

@@ -101,7 +101,14 @@ def unpickle(data: bytes, storage: StorageReader | None = None) -> Any:
     try:
         pickle_length(io.BytesIO(data))
         return _Unpickler(data, storage).load()
-    except (pickle.UnpicklingError, EOFError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+    except (
+        pickle.UnpicklingError,
+        EOFError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+    ) as error:
         raise ValueError(str(error) or type(error).__name__) from error
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error

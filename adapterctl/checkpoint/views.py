@@ -47,7 +47,9 @@ def take_rows(source: TensorRef, start: int, stop: int) -> TensorRef:
     return window(source, start * source.columns, (stop - start, *source.shape[1:]))
 
 
-def strided(storage: TensorRef, first_element: int, shape: Sequence[int], strides: Sequence[int]) -> TensorRef:
+def strided(
+    storage: TensorRef, first_element: int, shape: Sequence[int], strides: Sequence[int]
+) -> TensorRef:
     """Elements of `storage` picked as torch's `as_strided` picks them."""
     if not math.prod(shape):
         return window(storage, 0, shape)
@@ -60,7 +62,9 @@ def strided(storage: TensorRef, first_element: int, shape: Sequence[int], stride
 
 def permute(source: TensorRef, axes: Sequence[int]) -> TensorRef:
     storage, strides = (
-        (source.storage, source.strides) if isinstance(source, _Strided) else (source, row_major(source.shape))
+        (source.storage, source.strides)
+        if isinstance(source, _Strided)
+        else (source, row_major(source.shape))
     )
     return strided(storage, 0, [source.shape[axis] for axis in axes], [strides[axis] for axis in axes])
 
@@ -213,7 +217,9 @@ class _Strided(RowView):
         extent = _extent(shape, self.strides)
         if extent <= max(2 * math.prod(shape), 4 * TILE):
             flat = read_raw(self.storage, first, first + extent)
-            return np.lib.stride_tricks.as_strided(flat, shape, [s * flat.itemsize for s in self.strides]).copy()
+            return np.lib.stride_tricks.as_strided(
+                flat, shape, [s * flat.itemsize for s in self.strides]
+            ).copy()
         # Too spread out to read at once: halve the axis that spreads it most.
         axis = max(range(len(shape)), key=lambda axis: (shape[axis] - 1) * self.strides[axis])
         half = shape[axis] // 2

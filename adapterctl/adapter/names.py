@@ -1,0 +1,66 @@
+"""Dotted names, compared by whole segments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+# DDP and DeepSpeed, torch.compile, FSDP, activation checkpointing, Lightning.
+WRAPPERS = frozenset(
+    ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+)
+PEFT_PREFIX = "base_model.model."
+
+
+def unwrapped(name: str) -> str:
+    """`name` without wrapper segments and peft's prefix, wherever and however often they occur."""
+    segments = [segment for segment in name.split(".") if segment not in WRAPPERS] or [name]
+    index = 0
+    while index < len(segments) - 2:
+        if segments[index : index + 2] != ["base_model", "model"]:
+            index += 1
+        elif set(segments[:index]) <= {"model", "base_model"}:  # A trainer's own attribute for the model.
+            segments, index = segments[index + 2 :], 0
+        else:
+            del segments[index : index + 2]
+    return ".".join(segments)
+
+
+def tails(name: str) -> Iterator[str]:
+    """`a.b.c`, `b.c`, `c`."""
+    while name:
+        yield name
+        name = name.partition(".")[2]
+
+
+def parents(name: str) -> Iterator[str]:
+    """`a.b`, `a`."""
+    while name := name.rpartition(".")[0]:
+        yield name
+
+
+def is_under(name: str, prefix: str) -> bool:
+    return not prefix or name == prefix or name.startswith(prefix + ".")
+
+
+def is_number(segment: str) -> bool:
+    return segment.isascii() and segment.isdigit() and len(segment) < 10
+
+
+def layer_of(name: str) -> int | None:
+    return next((int(segment) for segment in name.split(".") if is_number(segment)), None)
+
+
+def pattern_of(name: str) -> str:
+    """`name` with each number as `*`, which groups a module over its layers."""
+    return ".".join("*" if is_number(segment) else segment for segment in name.split("."))
+
+
+def number_ranges(numbers: Iterable[int]) -> str:
+    """`0-3, 7`."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

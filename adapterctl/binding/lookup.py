@@ -1,0 +1,88 @@
+"""Finding the base tensor that an adapter's name means: exactly, by known renames, or by one prefix change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from adapterctl.adapter.model import Fault
+from adapterctl.adapter.names import is_under, unwrapped
+from adapterctl.binding.base import Base
+from adapterctl.binding.moves import Move, best_moves, side_of, stem_of
+from adapterctl.binding.renames import renamer
+from adapterctl.binding.ties import Tie, ties
+from adapterctl.checkpoint.tensor import Shape, TensorRef
+
+
+@dataclass
+class Found:
+    names: dict[str, str] = field(default_factory=dict)
+    """From each name that was found to its name in memory."""
+    moves: list[Move] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+
+
+class Lookup:
+    """A base's tensors by their names in memory, with the tied ones that its files leave out."""
+
+    def __init__(self, base: Base) -> None:
+        self.base = base
+        self._rename = renamer(base)
+        self.ties: list[Tie] = ties(base, self.memory_name)
+        self.tensors: dict[str, TensorRef] = dict(base.tensors)
+        """By stored name."""
+        for tie in self.ties:
+            for member in tie.members:
+                self.tensors.setdefault(member, base.tensors[tie.members[0]])
+        self.stored: dict[str, str] = {self.memory_name(name): name for name in self.tensors}
+        """From the name in memory to the stored name."""
+        self.aliases: dict[str, Shape] = {}
+        """Names in memory that have no tensor of their own in the files, with their shapes."""
+        for name, stored in self.stored.items():
+            if name.endswith(".in_proj_weight"):  # MultiheadAttention.
+                self.aliases[name.removesuffix("in_proj_weight") + "weight"] = self.tensors[stored].shape
+
+    def memory_name(self, name: str) -> str:
+        return self._rename(unwrapped(name).replace(".base_layer.", "."))
+
+    def shape(self, name: str) -> Shape | None:
+        return self.tensors[self.stored[name]].shape if name in self.stored else self.aliases.get(name)
+
+    def find(self, wanted: Mapping[str, Callable[[Shape], bool]]) -> Found:
+        """`wanted` gives each name's test of a shape, which decides between prefix changes."""
+        found = Found()
+        renamed = {name: self._rename(name) for name in wanted}
+        found.names = {name: new for name, new in renamed.items() if self.shape(new) is not None}
+        if len(found.names) == len(wanted):
+            return found
+        origin = {renamed[name]: name for name in wanted if name not in found.names}
+        pending = {new: self._test(wanted[name]) for new, name in origin.items()}
+        taken = set(found.names.values())
+        settled = {stem_of(name) for name in taken}
+        stems = dict.fromkeys(stem_of(name) for name in (*self.stored, *self.aliases))
+
+        def is_free(name: str) -> bool:
+            return name not in taken and self.shape(name) is not None
+
+        # Stacks of layers come first: they are the best evidence, and other names follow their move.
+        for name in sorted(pending, key=lambda name: not any(map(str.isdigit, name.split(".")))):
+            if name not in pending or stem_of(name) in settled:
+                continue
+            settled.add(stem_of(name))
+            moves = best_moves(name, pending, stems, is_free)
+            if len(moves) > 1:
+                found.faults.append(
+                    Fault("ambiguous-binding", origin[name], "fits as " + " and as ".join(map(str, moves)))
+                )
+            for move in moves[:1]:
+                found.moves.append(move)
+                for other in [other for other in pending if is_under(other, move.old)]:
+                    target = move.apply(other)
+                    if is_free(target) and side_of(target) == side_of(other):
+                        found.names[origin[other]] = target
+                        taken.add(target)
+                        del pending[other]
+        return found
+
+    def _test(self, fits: Callable[[Shape], bool]) -> Callable[[str], bool]:
+        return lambda name: fits(self.shape(name) or ())

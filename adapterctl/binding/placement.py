@@ -1,0 +1,32 @@
+"""One update on one stored tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.update import Update
+from adapterctl.checkpoint.tensor import TensorRef, same_bytes
+
+
+@dataclass(frozen=True)
+class Placement:
+    update: Update
+    transposed: bool = False
+    """Whether the tensor is stored as [in, out]."""
+    weight: float = 1.0
+    part: tuple[int, int] = (0, 1)
+    """The tensor's rows are cut into `part[1]` equal parts, and the update applies to number `part[0]`."""
+
+    def same_effect(self, other: Placement) -> bool:
+        first, second = self.update, other.update
+        if (self.weight, self.part, first.describe()) != (other.weight, other.part, second.describe()):
+            return False
+        pairs: list[tuple[TensorRef, TensorRef]]
+        if isinstance(first, Lora) and isinstance(second, Lora) and first.is_additive:
+            pairs = list(zip(first.factors(self.transposed), second.factors(other.transposed), strict=True))
+        elif self.transposed == other.transposed and first.tensors().keys() == second.tensors().keys():
+            pairs = list(zip(first.tensors().values(), second.tensors().values(), strict=True))
+        else:
+            return False
+        return all(same_bytes(*pair) for pair in pairs)

@@ -1,0 +1,88 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument
+
+import adapterctl
+from adapterctl.cli import options
+from adapterctl.cli.heat_map import show_heat_map
+from adapterctl.cli.options import flag
+from adapterctl.cli.screen import Screen
+from adapterctl.errors import counted, first_few, human_size
+
+if TYPE_CHECKING:
+    from adapterctl.operations.inspect import InspectReport
+
+EXAMPLES = ("run/checkpoint-500", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")
+
+
+def command(
+    path: Annotated[
+        str, Argument(metavar="PATH", help="An adapter or a model: a folder, a file or a Hub id.")
+    ],
+    base: options.Base = None,
+    keys: Annotated[bool, flag("--keys", help="List every tensor.")] = False,
+    stats: Annotated[bool, flag("--stats", help="Read the values, and map the size of each update.")] = False,
+    revision: options.Revision = None,
+    adapter_name: options.AdapterName = None,
+    alpha: options.Alpha = None,
+    config: options.Config = None,
+    ignore_field: options.IgnoreField = None,
+) -> Any:
+    """Say what a checkpoint is, from its headers.
+
+    With --base, also how many of an adapter's modules bind, and why the others do not.
+    """
+    return adapterctl.inspect(**locals())
+
+
+def show(report: InspectReport, screen: Screen) -> None:
+    kind = [report.content, report.method, report.dialect and f"{report.dialect} dialect", report.task_type]
+    kind += [
+        report.model_type,
+        *report.architectures,
+        report.quantization and f"quantized ({report.quantization})",
+    ]
+    screen.field("path", report.path)
+    screen.field("kind", ", ".join(filter(None, kind)))
+    screen.field(
+        "format",
+        f"{report.format}, {counted(len(report.weight_files), 'file')}, {human_size(report.size_bytes)}",
+    )
+    dtypes = ", ".join(f"{count:,} {name}" for name, count in report.dtypes.items())
+    screen.field("tensors", f"{dtypes or 0} ({counted(report.parameters, 'value')})")
+    screen.field("base", report.base_model)
+    screen.field("adapters", ", ".join(report.adapter_names))
+    screen.field("alpha", report.alpha_source and f"from {report.alpha_source}")
+    screen.field("targets", ", ".join(report.targets))
+    screen.field("layers", report.layers)
+    screen.field("beside", ", ".join(report.companions))
+    for text in first_few([f"{tensor.name} {tensor.shape}" for tensor in report.extra_tensors]):
+        screen.field("extra", text)
+    if fit := report.base:
+        after = f", after a change of prefix: {'; '.join(fit.moves)}" if fit.moves else ""
+        screen.field("binds", f"{fit.bound:,} of {counted(fit.modules, 'module')} to {fit.path}{after}")
+    screen.notes(report)
+    if report.groups:
+        screen.line()
+        screen.table(
+            ("modules", "count", "layers", "kind", "rank", "alpha", "scale"),
+            (
+                (g.pattern, g.count, g.layers or None, g.kind, g.rank, _short(g.alpha), _short(g.scale))
+                for g in report.groups
+            ),
+        )
+    if report.stats:
+        screen.line()
+        show_heat_map(report.stats, screen)
+    if report.keys:
+        screen.line()
+        screen.table(("tensor", "dtype", "shape"), ((key.name, key.dtype, key.shape) for key in report.keys))
+    for finding in report.findings:
+        screen.line()
+        screen.finding(finding)
+
+
+def _short(number: float | None) -> str | None:
+    return None if number is None else f"{number:.4g}"

@@ -1,0 +1,48 @@
+"""The entry point."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from adapterctl.cli.app import build_app, command_names
+from adapterctl.cli.session import Terminated, report_usage_error
+
+
+def main() -> NoReturn:
+    # Workers use one BLAS thread each, and idle pools would only cost memory and start-up time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    except KeyboardInterrupt:
+        status = 130
+    except Terminated:
+        status = 143
+    sys.exit(status)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line, and return its exit code."""
+    name = next((word for word in arguments if word in command_names() or word in ("-h", "--help")), None)
+    command = typer.main.get_command(build_app(only=name if name in command_names() else None))
+    try:
+        return int(command.main(list(arguments or ["--help"]), "adapterctl", standalone_mode=False) or 0)
+    except Exception as error:
+        # typer has moved its usage errors between packages, but they have always carried this code.
+        if getattr(error, "exit_code", None) != 2 or not hasattr(error, "format_message"):
+            raise
+        return report_usage_error(error.format_message(), name, arguments)
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated

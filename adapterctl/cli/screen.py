@@ -1,0 +1,97 @@
+"""Text for people. Names from files are never read as markup or escape codes, and never cut short."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TextIO
+
+from adapterctl.errors import AdapterctlError, first_few, human_size
+
+if TYPE_CHECKING:
+    from adapterctl.diagnoses.finding import Finding
+    from adapterctl.operations.report import Report, WriteReport
+
+Span = tuple[str, str]
+"""Text, and its rich style."""
+
+_LABEL_WIDTH = 9
+_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
+
+
+def printable(text: str) -> str:
+    """`text` with control characters, line breaks among them, spelled out."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+class Screen:
+    def line(self, *parts: str | Span, stream: TextIO | None = None) -> None:
+        stream = stream or sys.stdout
+        spans = [
+            (printable(part), "") if isinstance(part, str) else (printable(part[0]), part[1])
+            for part in parts
+        ]
+        encoding = stream.encoding or "utf-8"
+        spans = [(text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in spans]
+        if is_terminal(stream) and any(style for _, style in spans):
+            from rich.console import Console
+            from rich.text import Text
+
+            Console(file=stream, highlight=False).print(Text.assemble(*spans), soft_wrap=True)
+        else:
+            stream.write("".join(text for text, _ in spans) + "\n")
+
+    def field(self, label: str, text: object) -> None:
+        """One `label  text` row; nothing if `text` is empty."""
+        if text:
+            self.line((label.ljust(_LABEL_WIDTH), "bold"), f" {text}")
+
+    def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        cells = [
+            list(headings),
+            *([printable("-" if cell is None else str(cell)) for cell in row] for row in rows),
+        ]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        for index, row in enumerate(cells):
+            text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+            self.line((text, "" if index else "bold"))
+
+    def notes(self, report: Report) -> None:
+        for note in report.notes:
+            self.field("note", note)
+
+    def written(self, report: WriteReport) -> None:
+        """The last lines of every writer's report."""
+        self.notes(report)
+        size = human_size(report.bytes_written)
+        if report.dry_run:
+            self.field("dry run", f"would write {report.output} ({size})")
+        else:
+            self.field("wrote", f"{report.output} ({size})")
+
+    def finding(self, finding: Finding) -> None:
+        heading = (f"{finding.severity}[{finding.code}]", _SEVERITY_STYLES[finding.severity])
+        self._problem(
+            heading, f"{finding.path}: {finding.message}", finding.details, finding.advice, sys.stdout
+        )
+
+    def warning(self, message: str) -> None:
+        self._problem(("warning", _SEVERITY_STYLES["warning"]), message, [], None, sys.stderr)
+
+    def error(self, error: AdapterctlError) -> None:
+        self._problem(
+            ("error", _SEVERITY_STYLES["error"]), error.message, error.details, error.hint, sys.stderr
+        )
+
+    def _problem(
+        self, heading: Span, message: str, details: list[str], hint: str | None, stream: TextIO
+    ) -> None:
+        self.line(heading, f": {message}", stream=stream)
+        for text in (*first_few(details, 8), *(hint or "").split("\n")):
+            if text:
+                self.line(f"  {text}", stream=stream)

@@ -1,0 +1,23 @@
+"""`--device`: where tiles are computed."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from adapterctl.errors import UsageError
+
+if TYPE_CHECKING:
+    from adapterctl.compute.cpu import Cpu
+
+
+def check_device(name: str) -> None:
+    if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", name):
+        raise UsageError(f"--device {name} is not known", hint="Use cpu, cuda or cuda:N.")
+
+
+def open_device(name: str) -> Cpu:
+    """A device for one worker thread."""
+    from adapterctl.compute.cpu import Cpu
+
+    return Cpu()

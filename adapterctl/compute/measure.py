@@ -1,0 +1,44 @@
+"""How much of an update a stored tensor holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from adapterctl.checkpoint.floats import Array
+
+
+@dataclass
+class Measure:
+    """Sums of squares over the measured tiles of one tensor."""
+
+    update: float = 0.0
+    error: float = 0.0
+    changed: bool = False
+    """Whether any stored value differs from the base's. This is exact, not sampled."""
+
+    def add(self, before: Array, exact: Array, stored: Array) -> None:
+        self.update += _squares(exact - before)
+        self.error += _squares(stored - exact)
+
+    @property
+    def relative_error(self) -> float:
+        """The size of the rounding error over the size of the update."""
+        return math.sqrt(self.error / self.update) if self.update else 0.0
+
+
+def total(measures: Iterable[Measure]) -> Measure:
+    result = Measure()
+    for measure in measures:
+        result.update += measure.update
+        result.error += measure.error if measure.update else 0.0
+        result.changed |= measure.changed
+    return result
+
+
+def _squares(values: Array) -> float:
+    flat = values.reshape(-1)
+    return float(flat @ flat)

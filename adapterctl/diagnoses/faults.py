@@ -1,0 +1,178 @@
+"""The faults that reading and binding record, as findings that `check`, `inspect` and `merge` share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from adapterctl.adapter.model import Adapter, Fault
+from adapterctl.diagnoses.finding import Finding, Severity, as_argument, as_error, command_line, repaired_path
+from adapterctl.errors import counted
+
+
+class _Diagnosis(NamedTuple):
+    message: str
+    """May use {count}, {total}, {tensors}, {modules} and {base}."""
+    hint: str
+    severity: Severity = "error"
+
+
+_GATHER = "This file cannot restore the values. Run `adapterctl extract` on the run's ZeRO or FSDP shards"
+_DIAGNOSES = {
+    "no-tensors": _Diagnosis("it holds no tensors", f"It was saved without gathering. {_GATHER}."),
+    "empty-tensor": _Diagnosis(
+        "{count} of {total} tensors are empty", f"It was saved under ZeRO-3 without gathering. {_GATHER}."
+    ),
+    "flattened-tensor": _Diagnosis(
+        "{count} of {total} tensors are flat where a matrix is expected",
+        f"It holds one FSDP rank's pieces. {_GATHER}, or save with a full state dict.",
+    ),
+    "mismatched-factors": _Diagnosis(
+        "the tensors of {modules} do not fit together", f"They may be one rank's pieces. {_GATHER}."
+    ),
+    "unpaired-tensor": _Diagnosis(
+        "{tensors} without a partner",
+        "The save was incomplete. Save it again, or leave them out with --exclude.",
+    ),
+    "not-floating-point": _Diagnosis(
+        "{tensors} not in floating point", "Save the adapter again without quantizing its factors."
+    ),
+    "not-finite": _Diagnosis(
+        "{count} of its tensors hold NaN or infinite values",
+        "Training diverged before this save. Use an earlier checkpoint.",
+    ),
+    "zero-update": _Diagnosis(
+        "every update is zero, so it gives the base model's outputs",
+        "B is all zeros until training changes it. Use a later checkpoint, and check that the optimizer held "
+        "the adapter's parameters.",
+    ),
+    "zero-modules": _Diagnosis(
+        "the update is zero in {modules}",
+        "Training never reached them; that is usual for a vision tower trained on text alone.",
+        "warning",
+    ),
+    "unknown-tensor": _Diagnosis(
+        "{tensors} of no known kind",
+        "Rename them with `adapterctl remap-keys`, or leave them out with --exclude.",
+    ),
+    "collision": _Diagnosis(
+        "different keys mean the same tensor", "Leave one of each pair out with --exclude."
+    ),
+    "no-alpha": _Diagnosis(
+        "it states no alpha, so the strength of its update is not known",
+        "Pass the training run's lora_alpha with --alpha, or its adapter_config.json with --config.",
+    ),
+    "needs-config": _Diagnosis(
+        "{modules} cannot be read without the right config",
+        "Pass the run's adapter_config.json with --config.",
+    ),
+    "config-mismatch": _Diagnosis(
+        "the config disagrees with the tensors of {modules}",
+        "The config may come from another run. Pass the right one with --config.",
+    ),
+    "missing-head": _Diagnosis(
+        "the config promises a trained head that the file lacks",
+        "Without it the model predicts at random. Run `adapterctl extract` on a full checkpoint of the run.",
+    ),
+    "unknown-field": _Diagnosis(
+        "the config sets a field whose effect is not known",
+        "If it does not change how the adapter is applied, pass --ignore-field with its name.",
+    ),
+    "wrapped-keys": _Diagnosis(
+        "{count} of {total} keys are not spelled as peft saves them, so peft would skip them",
+        "Write a copy with standard names:",
+    ),
+    "residual-base": _Diagnosis(
+        "it was trained on a residual base, from which its initial values had been taken out",
+        "Merge it with --residual-base onto that base, or save it with peft's "
+        "path_initial_model_for_weight_conversion.",
+        "warning",
+    ),
+    "prompt-method": _Diagnosis(
+        "it is a learned prompt: extra tokens that attention reads, which no change of weights can express",
+        "`adapterctl load-prefix` writes it together with its base.",
+        "note",
+    ),
+    "not-mergeable": _Diagnosis(
+        "it cannot be folded into weights", "Serve it as an adapter, with peft.", "note"
+    ),
+    "no-formula": _Diagnosis(
+        "the streaming engine has no formula for its method",
+        "`adapterctl merge --engine model` merges it with peft.",
+        "note",
+    ),
+    "unmatched": _Diagnosis(
+        "{count} of its modules and tensors are not in {base}",
+        "Check that this is the base it was trained on; `adapterctl inspect --keys` lists the names of each.",
+    ),
+    "shape-mismatch": _Diagnosis(
+        "{count} of its modules and tensors have another shape in {base}",
+        "Check that this is the base it was trained on, at the same size and vocabulary.",
+    ),
+    "ambiguous-binding": _Diagnosis(
+        "its names fit {base} in more than one way",
+        "Choose with `adapterctl remap-keys --strip-prefix OLD --add-prefix NEW`.",
+    ),
+    "missing-bias": _Diagnosis(
+        "{modules} cannot be folded into {base}", "Serve it as an adapter, or train without lora_bias."
+    ),
+    "quantized-base": _Diagnosis(
+        "{count} of its modules are quantized in {base}", "Pass the floating-point model with --base."
+    ),
+}
+_LOST_BY_SHARDING = ("no-tensors", "empty-tensor", "flattened-tensor", "mismatched-factors")
+# Loaders trip over these, and we do not.
+_HARMLESS_HERE = ("wrapped-keys",)
+
+
+def explain(adapter: Adapter, faults: Iterable[Fault] | None = None, base: str = "the base") -> list[Finding]:
+    """One finding per code, for the adapter's own faults unless others are given."""
+    groups: dict[str, list[Fault]] = defaultdict(list)
+    for fault in adapter.faults if faults is None else faults:
+        groups[fault.code].append(fault)
+    order = list(_DIAGNOSES)
+    return [_finding(adapter, code, groups[code], base) for code in sorted(groups, key=order.index)]
+
+
+def require_sound(
+    adapter: Adapter,
+    faults: Iterable[Fault] | None = None,
+    base: str = "the base",
+    allow: Collection[str] = (),
+) -> None:
+    """Raise one error for all the faults, but for those with a code in `allow`."""
+    faults = [
+        f for f in (adapter.faults if faults is None else faults) if f.code not in (*_HARMLESS_HERE, *allow)
+    ]
+    if faults:
+        raise as_error(explain(adapter, faults, base))
+
+
+def _finding(adapter: Adapter, code: str, faults: list[Fault], base: str) -> Finding:
+    diagnosis, count = _DIAGNOSES[code], len(faults)
+    message = diagnosis.message.format(
+        count=f"{count:,}",
+        total=f"{len(adapter.checkpoint.tensors):,}",
+        tensors=f"{counted(count, 'tensor')} {'is' if count == 1 else 'are'}",
+        modules=counted(len({fault.name for fault in faults}), "module"),
+        base=base,
+    )
+    details = [f"{fault.name} {fault.cause}".rstrip() for fault in faults if fault.name != adapter.label]
+    finding = Finding(code, diagnosis.severity, adapter.label, message, details, diagnosis.hint)
+    folder = adapter.checkpoint.folder
+    if code == "wrapped-keys":
+        command = "extract" if adapter.holds_base or adapter.originals else "remap-keys"
+        finding.command = command_line(
+            command, as_argument(adapter.label), "-o", repaired_path(adapter.label)
+        )
+    elif code in _LOST_BY_SHARDING and folder and any(map(_holds_shards, folder.folders())):
+        finding.hint = "It was saved without gathering. The shards beside it still hold the values:"
+        finding.command = command_line(
+            "extract", as_argument(folder.label), "-o", repaired_path(folder.label, "adapter")
+        )
+    return finding
+
+
+def _holds_shards(name: str) -> bool:
+    return name.startswith(("global_step", "pytorch_model"))

@@ -1,0 +1,189 @@
+"""Reading peft's dialect: adapter files, live state dicts, and loralib's spelling of them."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from adapterctl.adapter.model import Adapter, Fault, SavedTensor
+from adapterctl.adapter.names import PEFT_PREFIX, unwrapped
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.text import parse_json
+from adapterctl.dialects import peft_fields as fields
+from adapterctl.dialects.common import ReadOptions
+from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft_keys import Key, has_role, parse_key
+from adapterctl.dialects.peft_updates import Parts, add_updates, method_of
+from adapterctl.dialects.peft_writing import HEADER_CONFIG, write
+from adapterctl.errors import InputError
+
+__all__ = ["find_config", "read", "recognises", "write"]
+
+_ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
+_TRAINING_AID = re.compile(r"velora|monteclora")
+_HEADS = {
+    "SEQ_CLS": ("score", "classifier"),
+    "TOKEN_CLS": ("score", "classifier"),
+    "QUESTION_ANS": ("qa_outputs",),
+}
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    return (
+        any(has_role(key) or _is_prompt(key) for key in checkpoint.tensors)
+        or HEADER_CONFIG in checkpoint.metadata
+        or any(name.startswith("adapter_model.") for name in checkpoint.shards)
+    )
+
+
+def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None = None) -> PeftConfig | None:
+    if options.config is not None:
+        return PeftConfig(options.config, options.config_label)
+    if HEADER_CONFIG in checkpoint.metadata:
+        label = f"the header of {checkpoint.label}"
+        values = parse_json(checkpoint.metadata[HEADER_CONFIG], label)
+        return PeftConfig(values if isinstance(values, dict) else {}, label)
+    folder = checkpoint.folder
+    if folder is None:
+        return None
+    # peft keeps every adapter but `default` in a subfolder of its name.
+    own_folder = name is not None and name in folder.folders()
+    path = f"{name}/{CONFIG_NAME}" if own_folder else CONFIG_NAME
+    values = checkpoint.side_json(path)
+    if values is None:
+        return None
+    if "peft_type" not in values and "lora_alpha" not in values:
+        raise InputError(
+            f"{folder.file(path).label} is not a PEFT config: it has no peft_type",
+            code="bad-config",
+            hint="If it belongs to another library, pass a PEFT config with --config.",
+        )
+    return PeftConfig(values, folder.file(path).label)
+
+
+def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+    keys = {source: parse_key(source) for source in checkpoint.tensors}
+    adapter = Adapter(checkpoint, "peft", name=_chosen_name(checkpoint, keys, options.adapter_name))
+    stated = find_config(checkpoint, options, adapter.name)
+    config = _with_alpha(adapter, stated, options, method_of(keys.values()))
+    adapter.method, adapter.config = config.method, config.values
+    if not checkpoint.tensors:
+        adapter.faults.append(Fault("no-tensors", checkpoint.label))
+    if _is_other_method(adapter):
+        return adapter
+    adapter.faults += config.faults(options.ignore_fields)
+
+    modules: dict[tuple[str, int], Parts] = defaultdict(dict)
+    for source, key in keys.items():
+        if key.adapter not in (None, adapter.name):
+            adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
+        elif key.part == "update":
+            parts = modules[key.name, key.depth]
+            if key.role in parts:
+                adapter.faults.append(Fault("collision", source, f"and {parts[key.role][0]}"))
+            parts[key.role] = (source, checkpoint.tensors[source])
+        else:
+            _add_whole(adapter, source, key, config)
+    for (
+        name,
+        tensor,
+    ) in adapter.originals.items():  # Saved by another adapter only: this one sees the original.
+        adapter.saved.setdefault(name, SavedTensor(tensor, name, "base"))
+    add_updates(adapter, modules, config, ranks_stated=stated is not None)
+
+    if adapter.method == "LORA" and any(key.bare and key.role == "lora_A" for key in keys.values()):
+        adapter.dialect = "loralib"
+    if stated is not None:
+        adapter.configured_modules = frozenset(adapter.updates)
+        adapter.faults += _missing_head(adapter, config)
+    adapter.faults += [
+        Fault("wrapped-keys", source)
+        for source, key in keys.items()
+        if source != PEFT_PREFIX + unwrapped(source) or key.adapter or key.part == "original"
+    ]
+    return adapter
+
+
+def _chosen_name(checkpoint: Checkpoint, keys: dict[str, Key], wanted: str | None) -> str | None:
+    names = list(dict.fromkeys(key.adapter for key in keys.values() if key.adapter))
+    if wanted in names or (wanted is None and len(names) < 2):
+        return wanted or next(iter(names), None)
+    if not names and wanted == "default":
+        return None
+    problem = f"holds no adapter named {wanted}" if wanted else f"holds {len(names)} adapters"
+    raise InputError(
+        f"{checkpoint.label} {problem}",
+        code="adapter-name",
+        details=names,
+        hint="Pick one with --adapter-name." if names else "Its keys carry no name; drop --adapter-name.",
+    )
+
+
+def _with_alpha(adapter: Adapter, stated: PeftConfig | None, options: ReadOptions, method: str) -> PeftConfig:
+    config = stated or PeftConfig({"peft_type": method}, adapter.label)
+    if config.method not in ("LORA", "ADALORA", "LOHA", "LOKR"):
+        return config
+    if config.stated_alpha is not None:
+        options.refuse_other_alpha(config.label, config.stated_alpha)
+        adapter.alpha_source = config.label
+    elif options.alpha is not None:
+        config.values[config.alpha_field] = options.alpha
+        adapter.alpha_source = "--alpha"
+    elif stated is not None:
+        adapter.alpha_source = "peft's default"
+        adapter.notes.append(f"{config.label} states no alpha, so peft's default of 8 applies")
+    elif any(map(has_role, adapter.checkpoint.tensors)):
+        adapter.faults.append(Fault("no-alpha", adapter.label))
+    return config
+
+
+def _is_prompt(key: str) -> bool:
+    return key == "prompt_embeddings" or "prefix_encoder" in key.split(".")
+
+
+def _is_other_method(adapter: Adapter) -> bool:
+    tensors = adapter.checkpoint.tensors
+    if adapter.method in fields.METHODS and any(map(_is_prompt, tensors)) and not any(map(has_role, tensors)):
+        adapter.method = "PROMPT_TUNING" if "prompt_embeddings" in tensors else "PREFIX_TUNING"
+        adapter.dialect = "peft" if "prompt_embeddings" in tensors else "chatglm"
+    if adapter.method in fields.METHODS:
+        return False
+    if adapter.method in fields.PROMPT_METHODS:
+        adapter.faults.append(Fault("prompt-method", adapter.method))
+    else:
+        code = "not-mergeable" if adapter.method in fields.UNMERGEABLE_METHODS else "no-formula"
+        adapter.faults.append(Fault(code, "peft_type", f"is {adapter.method}"))
+    empty = [(key, tensor) for key, tensor in tensors.items() if tensor.shape == (0,)]
+    adapter.faults += [Fault("empty-tensor", key, f"has shape {list(tensor.shape)}") for key, tensor in empty]
+    return True
+
+
+def _add_whole(adapter: Adapter, source: str, key: Key, config: PeftConfig) -> None:
+    tensor = adapter.checkpoint.tensors[source]
+    if key.part == "original":
+        adapter.originals[key.name] = tensor
+    elif _TRAINING_AID.search(key.name):
+        adapter.skipped[source] = "used in training only"
+    elif _ADAPTER_TENSOR.search(key.name):
+        if not any(fault.code == "no-formula" for fault in adapter.faults):
+            adapter.faults.append(Fault("unknown-tensor", source))
+    else:
+        is_copy = key.part == "saved" or (not key.depth and config.saved_module(key.name) is not None)
+        adapter.add_saved(key.name, SavedTensor(tensor, source, "module" if is_copy else "base"))
+        listed = config.names("modules_to_save")
+        if key.part == "saved" and not key.role.endswith(tuple(listed)):
+            config.values["modules_to_save"] = [*listed, key.role]
+
+
+def _missing_head(adapter: Adapter, config: PeftConfig) -> list[Fault]:
+    # peft lists every usual name for a task's head, and a model has one of them.
+    promised = [
+        name
+        for name in config.names("modules_to_save")
+        if name in _HEADS.get(config.values.get("task_type", ""), ())
+    ]
+    present = {segment for key in adapter.checkpoint.tensors for segment in key.split(".")}
+    if promised and adapter.checkpoint.tensors and not any(s.endswith(tuple(promised)) for s in present):
+        if not any("_head" in segment for segment in present - {"lm_head"}):
+            return [Fault("missing-head", " or ".join(dict.fromkeys(promised)), "is in modules_to_save")]
+    return []

@@ -1,0 +1,228 @@
+"""Spelling an adapter as peft saves it: the keys, and a config that follows from the tensors."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from adapterctl.adapter.kinds.ia3 import Ia3
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.kinds.parameter import ParameterLora
+from adapterctl.adapter.kinds.tokens import TokenRows
+from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.names import PEFT_PREFIX, parents, tails
+from adapterctl.adapter.update import Update
+from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.checkpoint.text import json_bytes
+from adapterctl.dialects import peft_fields as fields
+from adapterctl.dialects.common import Spelled, WriteOptions
+from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft_updates import PARAMETER_ORDER
+from adapterctl.errors import UnsupportedError
+
+Number = TypeVar("Number", int, float)
+
+WEIGHTS_NAME = "adapter_model.safetensors"
+HEADER_CONFIG = "adapter_config"
+"""The header entry that holds the config of a lone file."""
+
+_METHODS = {"lora": "LORA", "parameter": "LORA", "loha": "LOHA", "lokr": "LOKR", "ia3": "IA3"}
+_EMBEDDINGS = ("embed_tokens", "lm_head")
+
+
+def write(adapter: Adapter, options: WriteOptions) -> Spelled:
+    updates = dict(adapter.updates)
+    spelled = Spelled(WEIGHTS_NAME)
+    fold = options.fold_scale or options.single_file
+    if fold:
+        updates = {
+            name: u.folded() if isinstance(u, (Lora, ParameterLora)) else u for name, u in updates.items()
+        }
+    method = _method(adapter)
+    config = _config(adapter, updates, method, options, fold)
+    spelled.tensors = _tensors(adapter, updates, method)
+    for name, saved in adapter.saved.items():
+        if saved.companion:
+            spelled.companions.setdefault(saved.companion, {})[PEFT_PREFIX + name] = saved.tensor
+    if options.single_file:
+        spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(config)}
+        if method == "LORA":
+            spelled.metadata = {**spelled.metadata, "scale": "folded into lora_B; alpha equals the rank"}
+            spelled.notes.append(
+                "a lone file has no config beside it, so the scale is folded into B (alpha = rank)"
+            )
+    else:
+        spelled.side_files[CONFIG_NAME] = json_bytes(config)
+    return spelled
+
+
+def _method(adapter: Adapter) -> str:
+    kinds = {update.kind for update in adapter.updates.values()} - {"tokens"}
+    methods = {_METHODS.get(kind) for kind in kinds}
+    if not kinds:
+        return "TRAINABLE_TOKENS" if adapter.method == "TRAINABLE_TOKENS" else "LORA"
+    method = methods.pop()
+    if method is None or methods:
+        raise _inexpressible(adapter, f"it holds updates of the kinds {', '.join(sorted(kinds))}")
+    if method == "LOKR" and "decompose_factor" not in adapter.config:
+        raise _inexpressible(
+            adapter, "peft derives LoKr's shapes from settings that this input does not state"
+        )
+    return method
+
+
+def _tensors(adapter: Adapter, updates: dict[str, Update], method: str) -> dict[str, TensorRef]:
+    tensors = {}
+    for name, update in updates.items():
+        stem = _wrapped(name, updates)
+        if isinstance(update, ParameterLora):
+            owner, _, parameter = name.rpartition(".")
+            later = (
+                PARAMETER_ORDER[PARAMETER_ORDER.index(parameter) + 1 :]
+                if parameter in PARAMETER_ORDER
+                else ()
+            )
+            stem = owner + ".base_layer" * sum(f"{owner}.{other}" in updates for other in later)
+        for ending, tensor in update.tensors().items():
+            ending = ending.removeprefix("token_adapter.") if method == "TRAINABLE_TOKENS" else ending
+            tensors[f"{PEFT_PREFIX}{stem}.{ending}"] = tensor
+    for name, saved in adapter.saved.items():
+        if not saved.companion:
+            tensors[PEFT_PREFIX + (_wrapped(name, updates) if saved.role == "base" else name)] = saved.tensor
+    return tensors
+
+
+def _wrapped(name: str, updates: Mapping[str, Update]) -> str:
+    """`name` with peft's layer after each module above it that has an update."""
+    for module in list(parents(name)):
+        if module in updates:
+            layer = "token_adapter.base_layer" if isinstance(updates[module], TokenRows) else "base_layer"
+            name = f"{module}.{layer}{name[len(module) :]}"
+    return name
+
+
+def _config(
+    adapter: Adapter, updates: dict[str, Update], method: str, options: WriteOptions, folded: bool
+) -> dict[str, Any]:
+    config: dict[str, Any] = {"peft_type": method, "task_type": None, "base_model_name_or_path": None}
+    if adapter.method in (method, "ADALORA"):
+        dropped = (*fields.ADALORA_ONLY, "merge_weights", "enable_lora")
+        config |= {field: value for field, value in adapter.config.items() if field not in dropped}
+    config |= {"peft_type": method, "inference_mode": True}
+    stated = PeftConfig(config, adapter.label)
+
+    tokens = {name: list(u.indices) for name, u in updates.items() if isinstance(u, TokenRows)}
+    parameters = [name for name, update in updates.items() if isinstance(update, ParameterLora)]
+    modules = [
+        name
+        for name, update in updates.items()
+        if not isinstance(update, ParameterLora)
+        and (name not in tokens or method == "TRAINABLE_TOKENS")
+        and updates.keys().isdisjoint(parents(name))  # MultiheadAttention brings its own out_proj.
+    ]
+    unchanged = adapter.configured_modules == updates.keys() and adapter.method == method
+    tied = _EMBEDDINGS if config.get("ensure_weight_tying") else ()
+    if not (unchanged and all(stated.targets(name) or name.endswith(tied) for name in modules)):
+        config = {field: value for field, value in config.items() if field not in fields.TARGETING}
+        config["target_modules"] = select_exactly(modules, options.base_modules)
+        if parameters or config.get("target_parameters"):
+            config["target_parameters"] = parameters or None
+        if method == "LORA" and (tokens or config.get("trainable_token_indices")):
+            config["trainable_token_indices"] = tokens or None
+        if method == "IA3":
+            inputs = [
+                name for name, update in updates.items() if isinstance(update, Ia3) and update.on_inputs
+            ]
+            config["target_modules"], config["feedforward_modules"] = modules, inputs
+    if method in ("LORA", "LOHA", "LOKR"):
+        config |= _scales(updates, stated, rslora=bool(config.get("use_rslora")) and not folded)
+    if method == "LORA":
+        config |= _lora_switches(adapter, updates, stated)
+    config["modules_to_save"] = _modules_to_save(adapter, stated) or None
+    return config
+
+
+def select_exactly(modules: Collection[str], universe: Collection[str] | None) -> list[str] | str:
+    """A `target_modules` value for `modules`: last names where those select nothing else, or else whole ones."""
+    wanted = set(modules)
+    if universe is None:
+        return list(modules)
+    others = {tail for name in universe if name not in wanted for tail in tails(name)}
+    short = sorted({name.rpartition(".")[2] for name in modules})
+    if others.isdisjoint(short) and not any(name.isdigit() for name in short):
+        return short
+    return list(modules) if others.isdisjoint(wanted) else "|".join(map(re.escape, modules))
+
+
+def _scales(updates: dict[str, Update], stated: PeftConfig, rslora: bool) -> dict[str, Any]:
+    ranks: dict[str, int] = {}
+    alphas: dict[str, float] = {}
+    for name, update in updates.items():
+        _, rank, _, scale = update.describe()
+        if scale is not None:
+            ranks[name] = rank or stated.rank(name)
+            alpha = float(f"{scale * (math.sqrt(ranks[name]) if rslora else ranks[name]):.12g}")
+            alphas[name] = int(alpha) if alpha.is_integer() else alpha
+    rank, rank_pattern = _usual_and_exceptions(ranks)
+    alpha, alpha_pattern = _usual_and_exceptions(alphas)
+    values = {
+        "r": rank,
+        stated.alpha_field: alpha,
+        "rank_pattern": rank_pattern,
+        "alpha_pattern": alpha_pattern,
+    }
+    return values | ({"use_rslora": rslora} if "use_rslora" in stated.values else {})
+
+
+def _usual_and_exceptions(values: dict[str, Number]) -> tuple[Number, dict[str, Number]]:
+    usual = Counter(values.values()).most_common(1)[0][0] if values else 8
+    # A key also matches every name that ends in it. vLLM and older peft read plain names only, so
+    # anchors and escapes are used only where they are needed.
+    inner = {tail for name in values for tail in list(tails(name))[1:]}
+    return usual, {
+        ("^" if name in inner else "") + (name if re.fullmatch(r"[\w.]+", name) else re.escape(name)): value
+        for name, value in values.items()
+        if value != usual
+    }
+
+
+def _lora_switches(adapter: Adapter, updates: dict[str, Update], stated: PeftConfig) -> dict[str, Any]:
+    loras = [update for update in updates.values() if isinstance(update, Lora)]
+    switches: dict[str, Any] = {}
+    for field, present in (
+        ("use_dora", {lora.magnitude is not None for lora in loras}),
+        ("lora_bias", {lora.bias is not None for lora in loras}),
+    ):
+        if len(present) > 1:
+            raise _inexpressible(adapter, f"only some of its modules need {field}, which peft sets for all")
+        if True in present or field in stated.values:
+            switches[field] = True in present
+    biases = [name for name, saved in adapter.saved.items() if saved.role == "base" and name.endswith("bias")]
+    own = all(name.rpartition(".")[0] in updates for name in biases)
+    switches["bias"] = (
+        "none" if not biases else "lora_only" if own and stated.values.get("bias") != "all" else "all"
+    )
+    return switches
+
+
+def _modules_to_save(adapter: Adapter, stated: PeftConfig) -> list[str]:
+    """The stated entries that still hold a tensor, and whole names for the tensors that they miss."""
+    copies = [name for name, saved in adapter.saved.items() if saved.role == "module" and not saved.companion]
+    held = {name: stated.saved_module(name) for name in copies}
+    modules = {module for module in held.values() if module}
+    listed = [entry for entry in stated.names("modules_to_save") if any(m.endswith(entry) for m in modules)]
+    missed = [name.rpartition(".")[0] or name for name, module in held.items() if module is None]
+    outermost = set(missed)
+    return list(dict.fromkeys([*listed, *(name for name in missed if outermost.isdisjoint(parents(name)))]))
+
+
+def _inexpressible(adapter: Adapter, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{adapter.label} cannot be written as a PEFT adapter: {reason}",
+        code="lossy-conversion",
+        hint="`adapterctl merge` can still fold it into a model.",
+    )

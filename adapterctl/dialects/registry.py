@@ -1,0 +1,59 @@
+"""The dialects, and how an input is matched to one."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from dataclasses import replace
+from typing import Protocol, cast
+
+from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.selection import Selection
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.companions import attach_companions
+from adapterctl.errors import InputError
+
+# Readers are asked in this order; each is a module of this package.
+READABLE = ("mlx", "kohya", "comfy", "diffusers", "peft")
+WRITABLE = ("peft", "diffusers", "kohya", "comfy", "mlx", "gguf")
+
+
+class Dialect(Protocol):
+    def recognises(self, checkpoint: Checkpoint) -> bool: ...
+
+    def read(self, checkpoint: Checkpoint, options: ReadOptions) -> Adapter: ...
+
+    def write(self, adapter: Adapter, options: WriteOptions) -> Spelled: ...
+
+
+def dialect(name: str) -> Dialect:
+    return cast(Dialect, importlib.import_module(f"adapterctl.dialects.{name}"))
+
+
+def detect(checkpoint: Checkpoint) -> str | None:
+    """The dialect of an adapter, or None for a plain model."""
+    present = (name for name in READABLE if importlib.util.find_spec(f"adapterctl.dialects.{name}"))
+    return next((name for name in present if dialect(name).recognises(checkpoint)), None)
+
+
+def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Selection | None = None) -> Adapter:
+    name = detect(checkpoint)
+    if name is None and checkpoint.tensors:
+        raise InputError(
+            f"{checkpoint.label} holds no adapter tensors; it looks like a plain model",
+            code="not-an-adapter",
+            hint="Name the adapter, and give the model with --base. To make an adapter from a tuned "
+            "model, use `adapterctl extract TUNED --base BASE --rank R`.",
+        )
+    selection = selection or Selection()
+    excluded = {
+        key: "left out on request" for key in checkpoint.tensors if selection and not selection.keeps(key)
+    }
+    if excluded:
+        kept = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in excluded}
+        checkpoint = replace(checkpoint, tensors=kept)
+    adapter = dialect(name or "peft").read(checkpoint, options)
+    adapter.skipped.update(excluded)
+    attach_companions(adapter, selection)
+    return adapter

@@ -1,0 +1,42 @@
+"""Progress, for whoever cares to show it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+
+class Progress:
+    """Shows nothing. `advance` is called from worker threads."""
+
+    def start(self, description: str, total_bytes: int) -> None:
+        pass
+
+    def advance(self, byte_count: int) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+
+_current: ContextVar[Progress | None] = ContextVar("progress", default=None)
+
+
+@contextlib.contextmanager
+def reporting_to(progress: Progress) -> Iterator[None]:
+    token = _current.set(progress)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@contextlib.contextmanager
+def tracking(description: str, total_bytes: int) -> Iterator[Progress]:
+    progress = _current.get() or Progress()
+    progress.start(description, total_bytes)
+    try:
+        yield progress
+    finally:
+        progress.stop()

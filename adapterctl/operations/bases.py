@@ -1,0 +1,77 @@
+"""From `--base`, or an adapter's config, to the models that the adapters apply to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adapterctl.adapter.model import Adapter
+from adapterctl.binding.base import stored_base
+from adapterctl.binding.bind import Binding, bind
+from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.quantized import decoded
+from adapterctl.checkpoint.files import Folder
+from adapterctl.checkpoint.source import Source, locate, open_in
+from adapterctl.errors import InputError, UsageError
+from adapterctl.operations.pipelines import Bases, Target, split_by_component
+
+
+def open_bases(base: Source | None, adapters: Sequence[Adapter], revision: str | None = None) -> Bases:
+    if base is None and len(adapters) == 1 and adapters[0].holds_base and not adapters[0].base_model:
+        return _own_base(adapters[0])
+    folder, name = locate_base(base, adapters, revision)
+    bases = split_by_component(folder, name, adapters)
+    if bases is None:
+        checkpoint = open_in(folder, name, prefer="model")
+        bases = Bases(checkpoint.label, [Target(checkpoint, list(adapters))])
+    bases.from_config = base is None
+    return bases
+
+
+def bind_everywhere(
+    adapter: Adapter, base: Source | None, revision: str | None = None
+) -> tuple[str, list[tuple[Lookup, Binding]]]:
+    """The base's label, and how `adapter` binds to each model in it."""
+    bases = open_bases(base, [adapter], revision)
+    lookups = [Lookup(decoded(stored_base(target.checkpoint))) for target in bases.targets]
+    pairs = zip(lookups, bases.targets, strict=True)
+    return bases.label, [(lookup, bind(target.adapters[0], lookup)) for lookup, target in pairs]
+
+
+def locate_base(
+    base: Source | None, adapters: Sequence[Adapter], revision: str | None
+) -> tuple[Folder, str | None]:
+    """`revision` is the positional argument's if that is on the Hub, and otherwise the base's."""
+    if any(adapter.checkpoint.folder and not adapter.checkpoint.folder.path for adapter in adapters):
+        revision = None
+    if base is not None:
+        return locate(base, revision)
+    stated = {adapter.base_model: adapter for adapter in adapters if adapter.base_model}
+    if len(stated) != 1:
+        raise UsageError(
+            "the adapters name different bases" if stated else f"{adapters[0].label} does not name its base",
+            code="no-base",
+            details=stated,
+            hint="Pass the base model with --base.",
+        )
+    name, adapter = stated.popitem()
+    stated_revision = adapter.config.get("revision")
+    if isinstance(stated_revision, str) and stated_revision != "unsloth":  # Unsloth signs its work there.
+        revision = revision or stated_revision
+    try:
+        return locate(name, revision or None)
+    except InputError as error:
+        error.message += f" (it is the base that {adapter.label} names)"
+        error.hint = "Pass the base with --base." if error.code == "not-found" else error.hint
+        raise
+
+
+def _own_base(adapter: Adapter) -> Bases:
+    """A whole wrapped model is its own base."""
+    frozen = {name: saved.tensor for name, saved in adapter.saved.items() if saved.role == "base"}
+    copies = {name: saved for name, saved in adapter.saved.items() if name not in frozen}
+    tensors = {name: saved.tensor for name, saved in copies.items()} | adapter.originals | frozen
+    checkpoint = replace(
+        adapter.checkpoint, tensors=tensors, shards={name: [] for name in adapter.checkpoint.shards}
+    )
+    return Bases(checkpoint.label, [Target(checkpoint, [replace(adapter, saved=copies)])])

@@ -1,0 +1,96 @@
+"""From a command's arguments to its adapters."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.selection import Selection
+from adapterctl.checkpoint.files import LocalFile
+from adapterctl.checkpoint.source import Source, has_weights, locate, open_in
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.text import as_number, read_json_object
+from adapterctl.dialects.common import ReadOptions
+from adapterctl.dialects.peft_config import CONFIG_NAME
+from adapterctl.dialects.registry import read_adapter
+from adapterctl.errors import UsageError
+
+Weighted = Source | tuple[Source, float]
+"""A path, `path:0.5`, or a path and its weight."""
+Names = str | Iterable[str] | None
+"""The value of a repeatable flag."""
+
+
+def listed(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def chosen(flag: str, value: str, choices: Sequence[str]) -> str:
+    """`value` in lower case, if it is one of `choices`."""
+    if (choice := str(value).lower()) not in choices:
+        raise UsageError(f"{flag} {value} is not known", hint=f"Use one of: {', '.join(choices)}.")
+    return choice
+
+
+def read_options(
+    adapter_name: str | None = None,
+    alpha: float | None = None,
+    config: Source | None = None,
+    ignore_field: Names = (),
+) -> ReadOptions:
+    if alpha is not None and not math.isfinite(alpha):
+        raise UsageError(f"--alpha {alpha} is not a finite number")
+    options = ReadOptions(adapter_name, as_number(alpha), ignore_fields=listed(ignore_field))
+    if config is None:
+        return options
+    path = Path(config).expanduser()
+    file = LocalFile(path / CONFIG_NAME if path.is_dir() else path)
+    return replace(options, config=read_json_object(file), config_label=file.label)
+
+
+def weighted(adapters: Weighted | Sequence[Weighted]) -> list[tuple[Source, float]]:
+    if isinstance(adapters, (str, os.PathLike)) or (
+        len(adapters) == 2 and isinstance(adapters[1], (int, float))
+    ):
+        adapters = [adapters]  # type: ignore[list-item]
+    pairs = [_with_weight(adapter) for adapter in adapters]  # type: ignore[arg-type]
+    if not pairs:
+        raise UsageError("no adapter was given")
+    if bad := [f"{source}:{weight}" for source, weight in pairs if not math.isfinite(weight)]:
+        raise UsageError(f"the weight in {bad[0]} is not a finite number")
+    return pairs
+
+
+def open_adapter(
+    source: Source, options: ReadOptions, revision: str | None = None, selection: Selection | None = None
+) -> Adapter:
+    """Read leniently. Whoever goes on to use the values calls `require_sound` first."""
+    checkpoint, options = open_named(source, options, revision)
+    return read_adapter(checkpoint, options, selection)
+
+
+def open_named(
+    source: Source, options: ReadOptions, revision: str | None = None
+) -> tuple[Checkpoint, ReadOptions]:
+    """The checkpoint, from the subfolder that `--adapter-name` names if there is one, and the options left for it."""
+    folder, file_name = locate(source, revision)
+    name = options.adapter_name
+    if name and file_name is None and name in folder.folders() and has_weights(folder.sub(name)):
+        folder, options = folder.sub(name), replace(options, adapter_name=None)
+    return open_in(folder, file_name), options
+
+
+def _with_weight(adapter: Weighted) -> tuple[Source, float]:
+    if isinstance(adapter, tuple):
+        return adapter[0], float(adapter[1])
+    path, colon, weight = os.fspath(adapter).rpartition(":")
+    if not colon or not path or os.path.lexists(adapter):
+        return adapter, 1.0
+    try:
+        return path, float(weight)
+    except ValueError:
+        return adapter, 1.0

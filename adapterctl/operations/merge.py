@@ -1,0 +1,113 @@
+"""`merge`: fold adapters into their base."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.selection import Selection
+from adapterctl.checkpoint.dtypes import output_dtype
+from adapterctl.checkpoint.source import Source
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.errors import UsageError
+from adapterctl.execution.destination import Destination
+from adapterctl.operations.bases import open_bases
+from adapterctl.operations.inputs import Names, Weighted, chosen, open_adapter, read_options, weighted
+from adapterctl.operations.merge_job import MergedAdapter, MergeJob, MergeReport
+from adapterctl.operations.report import operation
+from adapterctl.plan.plan import parse_size
+
+
+@operation
+def merge(
+    adapters: Weighted | Sequence[Weighted],
+    *,
+    output: Source,
+    base: Source | None = None,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    as_quantized: str | None = None,
+    residual_base: bool = False,
+    engine: str = "auto",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    adapter_name: str | None = None,
+    alpha: float | None = None,
+    config: Source | None = None,
+    ignore_field: Names = (),
+    include: Names = (),
+    exclude: Names = (),
+    max_shard_size: str | int | None = None,
+    device: str = "cpu",
+    jobs: int | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    distributed: bool = False,
+) -> MergeReport:
+    """Fold `adapters` into `base`, in order, and write a complete model to `output`."""
+    destination = Destination(output, force, dry_run, jobs, device, distributed)
+    if destination.label.lower().endswith(".gguf"):
+        raise UsageError(
+            "merge writes safetensors, not GGUF", hint="Name a folder with -o, then convert that."
+        )
+    engine = chosen("--engine", engine, ("auto", "stream", "model"))
+    quantize = quantize and chosen("--quantize", quantize, ("nf4", "int8", "fp8"))
+    as_quantized = as_quantized and chosen("--as-quantized", as_quantized, ("nf4", "fp4", "int8"))
+    stored_as, shard_size = output_dtype(dtype), parse_size(max_shard_size)
+
+    sources = weighted(adapters)
+    options = replace(
+        read_options(adapter_name, alpha, config, ignore_field), one_of_several=len(sources) > 1
+    )
+    selection = Selection(include, exclude)
+    read = [open_adapter(source, options, revision, selection) for source, _ in sources]
+    selection.require_all_used()
+
+    report = MergeReport(engine=engine)
+    if engine == "auto":
+        lacking = [
+            f"{f.name} {f.cause}" for adapter in read for f in adapter.faults if f.code == "no-formula"
+        ]
+        report.engine = "model" if lacking else "stream"
+        report.notes += [
+            f"{cause}, which the streaming engine has no formula for, so peft merges it" for cause in lacking
+        ]
+    allowed = ["no-formula"] * (report.engine == "model") + ["residual-base"] * residual_base
+    for adapter in read:
+        require_sound(adapter, allow=allowed)
+
+    bases = open_bases(base, read, revision)
+    weights = [weight for _, weight in sources]
+    job = MergeJob(
+        read,
+        weights,
+        bases,
+        destination,
+        stored_as,
+        shard_size,
+        quantize,
+        as_quantized,
+        residual_base,
+        trust_remote_code,
+    )
+    report.base, report.base_from_config = bases.label, bases.from_config
+    report.adapters = [_entry(adapter, weight) for adapter, weight in zip(read, weights, strict=True)]
+    report.notes += [*(note for adapter in read for note in adapter.notes), *bases.notes]
+    if report.engine == "model":
+        from adapterctl.operations.merge_model import merge_with_model
+
+        merge_with_model(job, report)
+    else:
+        from adapterctl.operations.merge_stream import merge_streaming
+
+        merge_streaming(job, report)
+    return report
+
+
+def _entry(adapter: Adapter, weight: float) -> MergedAdapter:
+    saved = len(adapter.saved)
+    total = adapter.tensor_count + len(adapter.skipped)
+    return MergedAdapter(
+        adapter.label, weight, adapter.dialect, total, adapter.tensor_count - saved, saved, adapter.skipped
+    )

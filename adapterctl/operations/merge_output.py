@@ -1,0 +1,86 @@
+"""What both merge engines do around the weights: the other files, and the verdict on the result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from adapterctl.binding.base import CONFIG_NAME
+from adapterctl.checkpoint.sidecars import model_sidecars, overlay, preprocessing_files
+from adapterctl.checkpoint.text import json_bytes
+from adapterctl.compute.measure import total
+from adapterctl.errors import InputError
+from adapterctl.execution.runner import Outcome
+from adapterctl.operations.merge_job import MergeJob, MergeReport, Rounding
+from adapterctl.operations.pipelines import Target
+from adapterctl.operations.writing import write
+from adapterctl.plan.plan import Plan
+
+MOSTLY_LOST = 0.5
+"""The rounding error, relative to the update, from which the user is warned."""
+
+
+def start_plan(job: MergeJob, report: MergeReport) -> Plan:
+    plan = Plan(
+        [*(adapter.checkpoint for adapter in job.adapters), *(t.checkpoint for t in job.bases.targets)]
+    )
+    plan.add_files(job.bases.passed)
+    report.copied_files += job.bases.passed
+    return plan
+
+
+def add_side_files(
+    plan: Plan, job: MergeJob, target: Target, config: dict[str, Any], report: MergeReport
+) -> None:
+    if job.destination.is_file:
+        if config and config != target.checkpoint.side_json(CONFIG_NAME):
+            report.warnings.append(
+                "the result needs changes to config.json, which a lone file does not carry"
+            )
+        return
+    sidecars = model_sidecars(target.checkpoint)
+    for adapter in job.adapters if not target.folder else ():
+        overlay(sidecars, preprocessing_files(adapter.checkpoint))
+    plan.add_files(sidecars.files, target.folder)
+    if not config:
+        report.warnings.append(f"{target.checkpoint.label} has no config.json, so the output has none")
+    elif CONFIG_NAME not in sidecars.files or config != target.checkpoint.side_json(CONFIG_NAME):
+        plan.files[target.folder + CONFIG_NAME] = json_bytes(config)
+    report.copied_files += [target.folder + name for name in sidecars.files]
+    report.left_out_files |= {target.folder + name: reason for name, reason in sidecars.left_out.items()}
+
+
+def write_merged(plan: Plan, job: MergeJob, report: MergeReport) -> None:
+    def verify(outcome: Outcome) -> None:
+        report.changed = sum(measure.changed for measure in outcome.measures.values())
+        overall = total(outcome.measures.values())
+        if overall.update:
+            worst, measure = max(outcome.measures.items(), key=lambda entry: entry[1].relative_error)
+            stored_as = report.quantization or next(
+                s.slots[0].dtype.name for s in plan.steps() if s.name == worst
+            )
+            report.rounding = Rounding(stored_as, overall.relative_error, worst, measure.relative_error)
+        if not report.changed:
+            raise _no_change(job, report.rounding)
+        if report.rounding and report.rounding.error >= MOSTLY_LOST:
+            remedy = "Leave out --quantize" if report.quantization else "Use --dtype float32"
+            report.warnings.append(
+                f"rounding to {report.rounding.dtype} loses most of the update: its error is "
+                f"{report.rounding.error:.0%} of the update's size. {remedy} to keep it."
+            )
+
+    write(plan, job.destination, report, verify)
+
+
+def _no_change(job: MergeJob, rounding: Rounding | None) -> InputError:
+    start = f"merging {' and '.join(adapter.label for adapter in job.adapters)} changes no value of {job.bases.label}"
+    if rounding and rounding.dtype != "float32":
+        return InputError(
+            f"{start}: the whole update is lost in rounding to {rounding.dtype}",
+            code="update-lost",
+            hint="Use --dtype float32 to keep it.",
+        )
+    return InputError(
+        f"{start}: the update is zero",
+        code="no-change",
+        hint="B is all zeros until training changes it. Check that this is a trained checkpoint, and the weights given.",
+    )

@@ -1,0 +1,73 @@
+"""What every command returns, and `--json` prints."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar
+
+from adapterctl.checkpoint.files import close_thread_files
+from adapterctl.errors import InputError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass(kw_only=True)
+class Report:
+    notes: list[str] = field(default_factory=list)
+    """What was assumed or decided on the way."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """False when `check` or `diff` found something."""
+        return True
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON values. NaN and infinity, which JSON lacks, become null."""
+        values: dict[str, Any] = _plain(self)
+        return values
+
+
+@dataclass(kw_only=True)
+class WriteReport(Report):
+    output: str = ""
+    dry_run: bool = False
+    files: list[str] = field(default_factory=list)
+    bytes_written: int = 0
+    """After a dry run, the bytes that would be."""
+
+
+def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make a command's function close its files and raise only our errors for what a file system refuses."""
+
+    @functools.wraps(function)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except OSError as error:
+            raise InputError(
+                f"{error.filename or 'an input'} cannot be read: {error.strerror or error}",
+                code="unreadable",
+                hint="Check the path and its permissions.",
+            ) from error
+        finally:
+            close_thread_files()
+
+    return guarded
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return value

@@ -1,0 +1,77 @@
+"""The steps and the config of a base with its adapters folded in."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from adapterctl.binding.bind import Binding
+from adapterctl.binding.effects import Effect, effects_of
+from adapterctl.binding.lookup import Lookup
+from adapterctl.checkpoint.dtypes import F32, F64, DType
+from adapterctl.checkpoint.table import main_dtype
+from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.errors import UnsupportedError
+from adapterctl.plan import model_config
+from adapterctl.plan.steps import Merge, Step, copy_step, merge_step
+from adapterctl.plan.vocabulary import settle_vocabulary
+
+
+@dataclass
+class MergedModel:
+    steps: list[Step] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
+    """The tensors that the base's files lack."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType | None) -> MergedModel:
+    base = lookup.base
+    model = MergedModel(config=copy.deepcopy(base.config))
+    effects = effects_of(bindings, lookup)
+    tensors = {name: lookup.tensors.get(name) for name in (*base.tensors, *effects.by_tensor)}
+    model.added = [name for name in tensors if name not in base.tensors]
+    model.notes += settle_vocabulary(effects, lookup, model.config)
+    if effects.untied:
+        model_config.untie(model.config, model.notes, model.warnings)
+    for binding in bindings:
+        model.notes += model_config.set_task(model.config, binding, lookup)
+    if dtype:
+        model_config.set_dtype(model.config, dtype)
+
+    # A file saved without a head has no backbone prefix, and loaders read a head only beside one.
+    moves = [move for binding in bindings for move in binding.moves if move.old and not move.new]
+    prefix = f"{moves[0].old}." if moves and model.added else ""
+    if prefix:
+        model.notes.append(f"the base's names gain the prefix {prefix} so that the added head loads")
+    usual = main_dtype(base.tensors.values()) or F32
+    for name, stored in tensors.items():
+        effect = effects.by_tensor.get(name, Effect())
+        full_name = prefix + name if name in base.tensors else name
+        model.steps.append(_step(full_name, stored, effect, _output_dtype(stored, usual, dtype)))
+    return model
+
+
+def _output_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) -> DType:
+    if stored is None or not stored.dtype.is_float:
+        return asked or usual
+    # A float32 tensor in a 16-bit model, such as a router's bias, was kept wide on purpose.
+    kept_wide = stored.dtype == F32 and usual.bits == 16
+    return stored.dtype if asked is None or kept_wide else asked
+
+
+def _step(name: str, stored: TensorRef | None, effect: Effect, dtype: DType) -> Step:
+    source = effect.source(stored)
+    if not (effect.saved or effect.placements) or not (source.dtype.is_float or effect.placements):
+        return copy_step(name, source, dtype)
+    if dtype == F64:
+        raise UnsupportedError(
+            f"{name} is float64, and merging works in float32",
+            code="unsupported-dtype",
+            hint="Pass --dtype float32 to accept that.",
+        )
+    return merge_step(name, Merge(source, tuple(effect.placements), dtype, stored if effect.saved else None))

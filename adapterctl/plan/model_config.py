@@ -1,0 +1,75 @@
+"""Edits that keep a model's config.json true to its weights."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from adapterctl.binding.base import CONFIG_NAME, nested_configs, text_configs
+from adapterctl.binding.bind import HEADS, Binding
+from adapterctl.binding.lookup import Lookup
+from adapterctl.checkpoint.dtypes import DType
+
+# In these, `tie_word_embeddings` also decides whether the decoder's output is scaled.
+_SCALED_WHEN_TIED = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano", "udop")
+_TASK_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+_LABEL_LAYERS = re.compile(
+    r"(score|classifier|qa_outputs|(classifier|classification_head)\.out_proj)\.weight"
+)
+
+
+def set_dtype(config: dict[str, Any], dtype: DType) -> None:
+    for part in nested_configs(config):
+        stated = [key for key in ("dtype", "torch_dtype") if key in part]
+        part.update(dict.fromkeys(stated or (["dtype"] if part is config and config else []), dtype.name))
+
+
+def untie(config: dict[str, Any], notes: list[str], warnings: list[str]) -> None:
+    notes.append("the embedding and the head now differ, so both are written")
+    if config.get("model_type") in _SCALED_WHEN_TIED:
+        warnings.append(
+            "tie_word_embeddings stays true, because this family scales its output by that flag; "
+            "load the result with transformers 5 or later, which keeps differing weights apart"
+        )
+    elif config:
+        for part in text_configs(config):
+            part["tie_word_embeddings"] = False
+
+
+def set_task(config: dict[str, Any], binding: Binding, lookup: Lookup) -> list[str]:
+    """Name the class and the labels of a trained head. Returns notes."""
+    heads = {name: saved.tensor for name, saved in binding.saved.items() if _LABEL_LAYERS.fullmatch(name)}
+    if not heads or not config:
+        return []
+    name, head = next(iter(heads.items()))
+    notes = []
+    suffix = _TASK_CLASSES.get(binding.adapter.config.get("task_type") or "")
+    mapped = binding.adapter.config.get("auto_mapping")
+    trained_as = mapped.get("base_model_class") if isinstance(mapped, dict) else None
+    classes = config.get("architectures")
+    if suffix and not trained_as and isinstance(classes, list) and classes:
+        trained_as = re.sub(r"(For[A-Z]\w*|LMHeadModel|Model)$", "", str(classes[0])) + suffix
+    if isinstance(trained_as, str) and [trained_as] != classes:
+        config["architectures"] = [trained_as]
+        notes.append(f"the model becomes a {trained_as}")
+        if unused := [
+            n
+            for n in lookup.base.tensors
+            if n.partition(".")[0] in (*HEADS, "cls") and n not in binding.saved
+        ]:
+            notes.append(
+                f"the base's own head is copied, though that class may not use it: {', '.join(unused[:3])}"
+            )
+    trained = binding.adapter.checkpoint.side_json(CONFIG_NAME) or {}
+    known = (source.get("id2label") for source in (trained, config))
+    labels = next((names for names in known if isinstance(names, dict) and len(names) == head.rows), None)
+    if not name.startswith("qa_outputs") and (labels is None or labels is not config.get("id2label")):
+        config["id2label"] = labels or {str(index): f"LABEL_{index}" for index in range(head.rows)}
+        config["label2id"] = {str(label): index for index, label in enumerate(config["id2label"].values())}
+        config.pop("num_labels", None)
+        notes.append(f"the head has {head.rows} labels")
+    return notes

@@ -1,0 +1,136 @@
+"""A plan: every file of an output, as plain data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from adapterctl.checkpoint.dtypes import DType
+from adapterctl.checkpoint.files import InputFile
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.text import json_bytes
+from adapterctl.dialects.common import Spelled
+from adapterctl.errors import UsageError
+from adapterctl.plan.steps import Step, copy_step
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+@dataclass
+class TensorFile:
+    steps: list[Step]
+    metadata: Mapping[str, str]
+
+
+class Generated(NamedTuple):
+    """A file that a library writes."""
+
+    write: Callable[[Path], None]
+    size: int
+    """An estimate, for the check on free space."""
+
+
+Content = TensorFile | bytes | InputFile | Generated
+
+
+@dataclass
+class Plan:
+    inputs: list[Checkpoint]
+    """The output may not be, or contain, any of these."""
+    files: dict[str, Content] = field(default_factory=dict)
+    """By path inside the output, with `/`."""
+
+    def steps(self) -> Iterator[Step]:
+        for content in self.files.values():
+            if isinstance(content, TensorFile):
+                yield from content.steps
+
+    def input_files(self) -> set[InputFile]:
+        read = {file for step in self.steps() for tensor in step.recipe.inputs() for file in tensor.files()}
+        return read | {content for content in self.files.values() if isinstance(content, InputFile)}
+
+    def add_model(
+        self,
+        steps: Sequence[Step],
+        *,
+        like: Checkpoint | None = None,
+        max_shard_size: int | None = None,
+        folder: str = "",
+    ) -> None:
+        """Add a model's weights, with an index if they fill several files.
+
+        `like` gives the files' stem and metadata and, without `max_shard_size`, their division.
+        `folder` is empty or ends in `/`.
+        """
+        names = list(like.shards) if like else []
+        stem = (
+            "diffusion_pytorch_model" if names and names[0].startswith("diffusion_pytorch_model") else "model"
+        )
+        shards = _by_size(steps, max_shard_size) if max_shard_size else _as_in(steps, like)
+        metadata = {**(like.metadata if like else {}), "format": "pt"}
+        if len(shards) == 1:
+            self.files[f"{folder}{stem}.safetensors"] = TensorFile(shards[0], metadata)
+            return
+        weight_map: dict[str, str] = {}
+        for number, shard in enumerate(shards, 1):
+            name = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
+            self.files[folder + name] = TensorFile(shard, metadata)
+            weight_map |= {slot.name: name for step in shard for slot in step.slots}
+        index = {
+            "metadata": {"total_size": sum(s.nbytes for s in steps)},
+            "weight_map": dict(sorted(weight_map.items())),
+        }
+        self.files[f"{folder}{stem}.safetensors.index.json"] = json_bytes(index)
+
+    def add_adapter(self, spelled: Spelled, *, dtype: DType | None = None, folder: str = "") -> None:
+        if spelled.writer:
+            size = sum(tensor.nbytes for tensor in spelled.tensors.values())
+            self.files[folder + spelled.file_name] = Generated(spelled.writer, size)
+        else:
+            steps = [copy_step(name, tensor, dtype) for name, tensor in spelled.tensors.items()]
+            self.files[folder + spelled.file_name] = TensorFile(steps, spelled.metadata)
+        for file_name, tensors in spelled.companions.items():
+            steps = [copy_step(name, tensor, dtype) for name, tensor in tensors.items()]
+            self.files[folder + file_name] = TensorFile(steps, {"format": "pt"})
+        self.add_files(spelled.side_files, folder)
+
+    def add_files(self, files: Mapping[str, bytes | InputFile], folder: str = "") -> None:
+        self.files.update({folder + name: content for name, content in files.items()})
+
+
+def parse_size(size: str | int | None) -> int | None:
+    """`5GB`, `500 MiB` or a number of bytes."""
+    if size is None:
+        return None
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?)\s*([kmgt]?)(i?)b?", str(size).strip().lower())
+    count = int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2]]) if found else 0
+    if not count:
+        raise UsageError(f"--max-shard-size {size} is not a size", hint="Write it as 5GB or 500MiB.")
+    return count
+
+
+def _by_size(steps: Sequence[Step], limit: int) -> list[list[Step]]:
+    shards: list[list[Step]] = [[]]
+    size = 0
+    for step in steps:
+        if shards[-1] and size + step.nbytes > limit:
+            shards.append([])
+            size = 0
+        shards[-1].append(step)
+        size += step.nbytes
+    return shards
+
+
+def _as_in(steps: Sequence[Step], like: Checkpoint | None) -> list[list[Step]]:
+    """A tensor that `like` lacks goes with the one before it."""
+    shard_of = {name: shard for shard, names in (like.shards if like else {}).items() for name in names}
+    shards: dict[str, list[Step]] = {}
+    shard = next(iter(shard_of.values()), "")
+    for step in steps:
+        # Names may have gained a prefix.
+        shard = shard_of.get(step.name) or shard_of.get(step.name.partition(".")[2], shard)
+        shards.setdefault(shard, []).append(step)
+    return list(shards.values()) or [[]]

@@ -1,0 +1,81 @@
+"""Steps: what each output tensor is, before any byte moves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from adapterctl.binding.placement import Placement
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.dtypes import DType
+from adapterctl.checkpoint.tensor import Shape, TensorRef
+
+
+class Slot(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.bits // 8
+
+
+class Recipe:
+    """How a step's bytes are made. `compute.recipes` holds the arithmetic for each subclass."""
+
+    def inputs(self) -> Iterator[TensorRef]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Copy(Recipe):
+    tensor: TensorRef
+
+    def inputs(self) -> Iterator[TensorRef]:
+        yield self.tensor
+
+
+@dataclass(frozen=True)
+class Merge(Recipe):
+    """`source` with each placement applied in float32, and rounded once."""
+
+    source: TensorRef
+    placements: tuple[Placement, ...]
+    dtype: DType
+    original: TensorRef | None = None
+    """The base's tensor, where `source` is a saved one that replaces it."""
+
+    def inputs(self) -> Iterator[TensorRef]:
+        yield self.source
+        yield from filter(None, [self.original])
+        for placement in self.placements:
+            yield from placement.update.tensors().values()
+
+
+@dataclass(frozen=True)
+class Step:
+    slots: tuple[Slot, ...]
+    """One, unless the recipe also makes scales."""
+    recipe: Recipe
+
+    @property
+    def name(self) -> str:
+        return self.slots[0].name
+
+    @property
+    def nbytes(self) -> int:
+        return sum(slot.nbytes for slot in self.slots)
+
+
+def copy_step(name: str, tensor: TensorRef, dtype: DType | None = None) -> Step:
+    """A copy, in which floating-point values are cast to `dtype` if that is given."""
+    if dtype is not None and tensor.dtype.is_float:
+        tensor = views.cast(tensor, dtype)
+    return Step((Slot(name, tensor.dtype, tensor.shape),), Copy(tensor))
+
+
+def merge_step(name: str, merge: Merge) -> Step:
+    return Step((Slot(name, merge.dtype, merge.source.shape),), merge)

@@ -1,0 +1,54 @@
+"""A vocabulary that training has grown or shrunk."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from adapterctl.adapter.model import SavedTensor
+from adapterctl.binding.base import text_configs
+from adapterctl.binding.effects import Effect, Effects
+from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.ties import embeddings, head_module
+from adapterctl.checkpoint import views
+from adapterctl.errors import InputError
+
+_LOGITS_BIAS = "final_logits_bias"
+
+
+def settle_vocabulary(effects: Effects, lookup: Lookup, config: dict[str, Any]) -> list[str]:
+    """Put the new size in `config`, and check that every tensor of that size has it. Returns notes."""
+    tables = embeddings(lookup.base)
+    if not tables:
+        return []
+    old = lookup.tensors[tables[0]].rows
+    head = [lookup.stored.get(f"{head_module(lookup.base)}.{part}") for part in ("weight", "bias")]
+    tied = [name for tie in lookup.ties for name in tie.members]
+    sizes = {
+        name: effects.by_tensor.get(name, Effect()).source(lookup.tensors[name]).rows
+        for name in dict.fromkeys(filter(None, (tables[0], *head, *tied)))
+        if lookup.tensors[name].rows == old and (name in lookup.base.tensors or name in effects.by_tensor)
+    }
+    changed = set(sizes.values()) - {old}
+    if not changed:
+        return []
+    if len(set(sizes.values())) > 1:
+        raise InputError(
+            f"the adapter changes the vocabulary of {lookup.base.label} in only some of its tensors",
+            code="vocabulary-mismatch",
+            details=[f"{name} has {rows} rows" for name, rows in sizes.items()],
+            hint="Merge onto the resized base that training used, or train with both the embedding and the "
+            "head in modules_to_save.",
+        )
+    new = changed.pop()
+    if _LOGITS_BIAS in lookup.tensors and _LOGITS_BIAS not in effects.by_tensor:
+        # transformers pads this buffer with zeros when it resizes.
+        bias = lookup.tensors[_LOGITS_BIAS]
+        parts = [views.window(bias, 0, (min(old, new),)), views.zeros(bias.dtype, (max(0, new - old),))]
+        effects.by_tensor[_LOGITS_BIAS] = Effect(
+            SavedTensor(views.reshape(views.join(parts), (1, new)), _LOGITS_BIAS)
+        )
+    for part in text_configs(config):
+        for key in ("vocab_size", "padded_vocab_size", "decoder_vocab_size"):
+            if str(part.get(key)) == str(old):
+                part[key] = new
+    return [f"the vocabulary changes from {old:,} to {new:,} tokens"]

@@ -1,0 +1,37 @@
+"""`python -m benchmarks [SUITE…]` prints each suite's tables as Markdown. A suite is a module in `suites`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmarks import suites
+from benchmarks.harness import Bench
+
+
+def main() -> None:
+    names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(names)}; all by default"
+    )
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-benchmark"))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--no-peers", action="store_true", help="leave out peers that need their own virtualenv"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(names):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    bench = Bench(arguments.folder.resolve(), arguments.repeats, not arguments.no_peers)
+    for name in arguments.suites or names:
+        importlib.import_module(f"benchmarks.suites.{name}").run(bench)
+    shutil.rmtree(bench.output, ignore_errors=True)
+
+
+main()
