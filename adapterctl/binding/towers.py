@@ -26,7 +26,8 @@ _FAMILIES = (
     (
         "qwen3_omni_moe",
         "thinker.visual thinker.audio_tower",
-        "thinker.visual.merger thinker.visual.merger_list thinker.audio_tower.proj1 thinker.audio_tower.proj2",
+        "thinker.visual.merger thinker.visual.merger_list "
+        "thinker.audio_tower.proj1 thinker.audio_tower.proj2",
     ),
     (
         "qwen3_omni_moe_thinker",
@@ -148,7 +149,7 @@ def _by_names(names: Iterable[str]) -> Towers:
     for name in names:
         segments = name.split(".")[:-1]
         for index, segment in enumerate(segments):
-            # What follows a layer number is a layer's own, and what follows peft's layers is an adapter's name.
+            # A layer's own modules follow its number, and an adapter's name follows peft's layers.
             if is_number(segment) or segment.startswith(("lora_", "modules_to_save")):
                 break
             prefix = ".".join(segments[: index + 1])

@@ -1,0 +1,217 @@
+"""ChatGLM's P-tuning v2 prefix: a table of keys and values for every layer, or an MLP that makes one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from adapterctl.adapter.names import unwrapped
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.dtypes import F32
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.tensor import Shape, TensorRef, row_tiles
+from adapterctl.checkpoint.text import as_number
+from adapterctl.errors import InputError
+
+if TYPE_CHECKING:
+    from adapterctl.checkpoint.floats import Array
+
+ENCODER = "transformer.prefix_encoder"
+TABLE = "embedding.weight"
+_MLP = ("trans.0.weight", "trans.0.bias", "trans.2.weight", "trans.2.bias")
+_MLP_TILE = 1 << 21
+
+
+class CacheShape(NamedTuple):
+    """One token's keys and values. A prefix's row is ordered layer, key then value, head, channel."""
+
+    layers: int
+    heads: int
+    channels: int
+
+    @property
+    def width(self) -> int:
+        return self.layers * 2 * self.heads * self.channels
+
+    def __str__(self) -> str:
+        return f"{self.layers} layers × 2 × {self.heads} heads × {self.channels} channels = {self.width:,}"
+
+
+@dataclass(frozen=True)
+class Prefix:
+    label: str
+    tensors: dict[str, TensorRef]
+    """By their names inside `ENCODER`."""
+
+    @property
+    def length(self) -> int:
+        return self.tensors[TABLE].rows
+
+    @property
+    def projection(self) -> bool:
+        return _MLP[0] in self.tensors
+
+    @property
+    def width(self) -> int:
+        return self.tensors["trans.2.weight"].rows if self.projection else self.tensors[TABLE].columns
+
+    def table(self) -> TensorRef:
+        """The keys and values, [length, width] in float32."""
+        return _Projected(self) if self.projection else views.cast(self.tensors[TABLE], F32)
+
+    def folded(self) -> Prefix:
+        """The same keys and values, with no MLP."""
+        return Prefix(self.label, {TABLE: self.table()})
+
+    def config_fields(self) -> dict[str, Any]:
+        return {"pre_seq_len": self.length, "prefix_projection": self.projection}
+
+
+def encoder_name(key: str) -> str | None:
+    """A tensor's name inside the prefix encoder, if it is in one."""
+    _, found, name = f".{unwrapped(key)}".partition(".prefix_encoder.")
+    return name if found else None
+
+
+def read_prefix(checkpoint: Checkpoint) -> Prefix | None:
+    """The prefix among a checkpoint's tensors, if it has one. Raises if its tensors do not form a whole."""
+    tensors: dict[str, TensorRef] = {}
+    flaws = []
+    for key, tensor in checkpoint.tensors.items():
+        if (name := encoder_name(key)) is None:
+            continue
+        if name in tensors or name not in (TABLE, *_MLP):
+            flaws.append(f"{key} {'repeats another key' if name in tensors else 'is of no known kind'}")
+        elif not tensor.dtype.is_float:
+            flaws.append(f"{key} is {tensor.dtype.name}")
+        tensors[name] = tensor
+    if not tensors:
+        return None
+    if empty := [f"{name} has shape {list(t.shape)}" for name, t in tensors.items() if not t.numel]:
+        raise InputError(
+            f"{checkpoint.label}: the prefix is empty",
+            code="empty-tensor",
+            details=empty,
+            hint="It was saved under ZeRO-3 without gathering. Name the step's global_step folder instead.",
+        )
+    if flaws := flaws or _shape_flaws(tensors):
+        raise InputError(
+            f"{checkpoint.label}: the tensors of the prefix do not fit together",
+            code="bad-prefix",
+            details=flaws,
+            hint="The save was incomplete, or is not of ChatGLM's prefix encoder. Use another checkpoint.",
+        )
+    return Prefix(checkpoint.label, tensors)
+
+
+def is_chatglm(config: Mapping[str, Any]) -> bool:
+    return str(config.get("model_type") or "chatglm").lower() == "chatglm" and "num_layers" in config
+
+
+def stated_size(config: Mapping[str, Any], *fields: str) -> int | None:
+    """The first of `fields` that holds a positive whole number."""
+    numbers = (as_number(config.get(field)) for field in fields)
+    return next((number for number in numbers if isinstance(number, int) and number > 0), None)
+
+
+def cache_shape(config: Mapping[str, Any], label: str) -> CacheShape:
+    """ChatGLM2 and 3 state their key heads; ChatGLM-6B has one for each attention head."""
+    if not is_chatglm(config):
+        found = f"a {config['model_type']} model" if config.get("model_type") else "no config.json of one"
+        raise InputError(
+            f"{label} is not a ChatGLM model: it is {found}, which has no prefix encoder",
+            code="wrong-base",
+            hint="Pass the ChatGLM model that the prefix was trained on with --base.",
+        )
+
+    def size(field: str) -> int:
+        if (number := stated_size(config, field)) is None:
+            raise InputError(
+                f"{label}: config.json has no usable {field}, so the prefix cannot be checked",
+                code="bad-config",
+                hint="Use the config.json that came with the model.",
+            )
+        return number
+
+    if "kv_channels" in config:
+        return CacheShape(size("num_layers"), size("multi_query_group_num"), size("kv_channels"))
+    heads = size("num_attention_heads")
+    return CacheShape(size("num_layers"), heads, size("hidden_size") // heads)
+
+
+def check_fit(prefix: Prefix, config: Mapping[str, Any], label: str) -> CacheShape:
+    """Raise unless the model with `config` builds an encoder of the prefix's shapes."""
+    cache = cache_shape(config, label)
+    flaws = [f"its rows hold {prefix.width:,} values, and the base's {cache}"] * (prefix.width != cache.width)
+    if prefix.projection and not flaws:
+        hidden = stated_size(config, "hidden_size")
+        wanted = (hidden, cache.width if "kv_channels" in config else hidden)
+        if (found := prefix.tensors[_MLP[0]].shape) != wanted:
+            flaws.append(f"{_MLP[0]} is {list(found)}, and {list(wanted)} in the base")
+    if flaws:
+        raise misfit(prefix.label, label, flaws)
+    return cache
+
+
+def misfit(prefix_label: str, base_label: str, flaws: Iterable[str]) -> InputError:
+    return InputError(
+        f"{prefix_label} does not fit {base_label}",
+        code="shape-mismatch",
+        details=flaws,
+        hint="Pass the model that it was trained on with --base.",
+    )
+
+
+def _shape_flaws(tensors: Mapping[str, TensorRef]) -> list[str]:
+    needed = (TABLE,) if tensors.keys() == {TABLE} else (TABLE, *_MLP)
+    if missing := [f"{name} is missing" for name in needed if name not in tensors]:
+        return missing
+    if len(tensors[TABLE].shape) != 2:
+        return [f"{TABLE} has shape {list(tensors[TABLE].shape)}, where a matrix is expected"]
+    if len(needed) == 1:
+        return []
+    inner, width = tensors[_MLP[0]].rows, tensors[_MLP[2]].rows
+    shapes: tuple[Shape, ...] = ((inner, tensors[TABLE].columns), (inner,), (width, inner), (width,))
+    return [
+        f"{name} has shape {list(tensors[name].shape)}, where {list(shape)} is expected"
+        for name, shape in zip(_MLP, shapes, strict=True)
+        if tensors[name].shape != shape
+    ]
+
+
+class _Projected(views.RowView):
+    """The MLP's output, evaluated on first use. Its weights pass in tiles: ChatGLM-6B's take 3.8 GB."""
+
+    def __init__(self, prefix: Prefix) -> None:
+        super().__init__(F32, (prefix.length, prefix.width))
+        self._tensors = prefix.tensors
+        self._lock = threading.Lock()
+        self._values: Array | None = None
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        import numpy as np
+
+        from adapterctl.checkpoint.floats import read_floats
+
+        with self._lock:
+            if self._values is None:
+                hidden = np.tanh(self._linear("trans.0", read_floats(self._tensors[TABLE])))
+                self._values = self._linear("trans.2", hidden)
+        return self._values[start:stop]
+
+    def _linear(self, layer: str, inputs: Array) -> Array:
+        import numpy as np
+
+        from adapterctl.checkpoint.floats import read_floats
+
+        weight = self._tensors[f"{layer}.weight"]
+        outputs = np.empty((len(inputs), weight.rows), np.float32)
+        for start, stop in row_tiles(weight.rows, weight.columns, _MLP_TILE):
+            outputs[:, start:stop] = inputs @ read_floats(weight, start, stop).T
+        outputs += read_floats(self._tensors[f"{layer}.bias"])
+        return outputs
+
+    def parents(self) -> Iterable[TensorRef]:
+        return self._tensors.values()
