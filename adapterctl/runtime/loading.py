@@ -1,0 +1,160 @@
+"""A transformers model from a folder or the Hub, with its tokenizer and a collator."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from adapterctl.binding.base import CONFIG_NAME
+from adapterctl.checkpoint.dtypes import output_dtype
+from adapterctl.checkpoint.source import Source, locate
+from adapterctl.errors import InputError, UnsupportedError, UsageError, counted, missing_extra
+
+QUANTIZATIONS = ("nf4", "int8")
+_REMOTE_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How a base is loaded."""
+
+    dtype: str | torch.dtype | None = None
+    quantize: str | None = None
+    device_map: Any = None
+    model_class: Any = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        output_dtype(self.dtype)
+        if self.quantize not in (None, *QUANTIZATIONS):
+            raise UsageError(f"quantize={self.quantize!r} is not known", hint="Use 'nf4' or 'int8'.")
+
+    @property
+    def torch_dtype(self) -> torch.dtype | None:
+        dtype = output_dtype(self.dtype)
+        return dtype and getattr(torch, dtype.name)
+
+
+def load_config(base: Source, loading: Loading) -> Any:
+    folder, file_name = locate(base, loading.revision)
+    if file_name or not folder.has(CONFIG_NAME):
+        raise InputError(
+            f"{os.fspath(base)} is not a model folder with a {CONFIG_NAME}",
+            code="no-config",
+            hint="Name the base model's folder or its Hub id.",
+        )
+    return _from_pretrained(transformers.AutoConfig, base, loading)
+
+
+def load_model(
+    base: Source,
+    config: Any,
+    loading: Loading,
+    may_lack: Callable[[str], bool] = lambda name: False,
+    unquantized: Sequence[str] = (),
+) -> torch.nn.Module:
+    """Raises if the files lack a weight, unless `may_lack` its name. `unquantized` are modules to leave wide."""
+    arguments = {"dtype": loading.torch_dtype or "auto", "device_map": loading.device_map}
+    if loading.quantize:
+        arguments["quantization_config"] = _quantization(base, config, loading, unquantized)
+    model_class = loading.model_class or _stated_class(config, loading)
+    model, found = _from_pretrained(
+        model_class, base, loading, config=config, output_loading_info=True, **arguments
+    )
+    if missing := sorted(name for name in found["missing_keys"] if not may_lack(name)):
+        raise InputError(
+            f"{os.fspath(base)} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}",
+            code="unmatched",
+            details=missing,
+            hint="They would be random. Check the files, or pass the right model_class.",
+        )
+    return model
+
+
+def has_tokenizer(source: Source, revision: str | None = None) -> bool:
+    folder, file_name = locate(source, revision)
+    return file_name is None and any(map(folder.has, _TOKENIZER_FILES))
+
+
+def load_tokenizer(source: Source, loading: Loading) -> Any:
+    # With no files, transformers would build the family's tokenizer with an empty vocabulary.
+    if not has_tokenizer(source, loading.revision):
+        raise InputError(
+            f"{os.fspath(source)} holds no tokenizer",
+            code="no-tokenizer",
+            hint="Save the model's tokenizer into it with tokenizer.save_pretrained().",
+        )
+    tokenizer = _from_pretrained(transformers.AutoTokenizer, source, loading)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def collator_for(model: torch.nn.Module, tokenizer: Any) -> Any:
+    """Pads a batch. Labels that are sequences are padded with -100, which the loss skips."""
+    if type(model).__name__.endswith(("ForSequenceClassification", "ForQuestionAnswering")):
+        return transformers.DataCollatorWithPadding(tokenizer)
+    return transformers.DataCollatorForSeq2Seq(tokenizer)
+
+
+def _from_pretrained(loader: Any, source: Source, loading: Loading, **arguments: Any) -> Any:
+    path = os.path.expanduser(source)
+    try:
+        return loader.from_pretrained(
+            path, revision=loading.revision, trust_remote_code=loading.trust_remote_code, **arguments
+        )
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise _needs_trust(path) from error
+        raise InputError(
+            f"transformers cannot load {path}: {str(error).strip().splitlines()[0]}", code="cannot-load"
+        ) from error
+
+
+def _stated_class(config: Any, loading: Loading) -> Any:
+    remote = (getattr(config, "auto_map", None) or {}) if loading.trust_remote_code else {}
+    names = [*(name for name in _REMOTE_CLASSES if name in remote), *(config.architectures or ())]
+    name = next((name for name in names if hasattr(transformers, name)), None)
+    if name is None:
+        raise InputError(
+            f"{config.name_or_path}: {CONFIG_NAME} names no model class that transformers has",
+            code="cannot-load",
+            hint="Pass one as model_class, such as transformers.AutoModelForCausalLM.",
+        )
+    return getattr(transformers, name)
+
+
+def _needs_trust(label: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{label} can be loaded only by running the code that comes with it",
+        code="remote-code",
+        hint="If you trust that code, pass trust_remote_code=True (--trust-remote-code).",
+    )
+
+
+def _quantization(base: Source, config: Any, loading: Loading, unquantized: Sequence[str]) -> Any:
+    if not transformers.utils.is_bitsandbytes_available():
+        raise missing_extra("bitsandbytes", "quantizing a model")
+    if getattr(config, "quantization_config", None) or getattr(config, "quantization_bit", None):
+        raise UsageError(f"{os.fspath(base)} is already quantized", hint="Leave out quantize.")
+    if transformers.integrations.is_deepspeed_zero3_enabled():
+        raise UnsupportedError(
+            "transformers does not partition a model that it quantizes",
+            hint="Leave out quantize, or use ZeRO stage 2.",
+        )
+    skipped = list(unquantized) or None
+    if loading.quantize == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=loading.torch_dtype or config.dtype,
+        llm_int8_skip_modules=skipped,
+    )
