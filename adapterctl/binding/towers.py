@@ -71,6 +71,7 @@ _ALIGNER = re.compile(
     r"(\w+_)?(projector|merger|connector|resampler|aligner)(_list)?|(img|audio|visual|language)_projection"
     r"|embed_(vision|audio)|mlp1"
 )
+_GRAFTS = ("mm_projector", "vision_tower", "vision_resampler", "image_newline")
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,14 @@ def find_towers(
     return found
 
 
-def top_modules(names: Iterable[str]) -> list[str]:
+def is_grafted(name: str, base_names: Iterable[str]) -> bool:
+    """Whether `name` is in a module that LLaVA adds to a text-only model, and that this base is without."""
+    module = name.removeprefix("model.").partition(".")[0]
+    present = (f".{module}.", ".multi_modal_projector.")
+    return module in _GRAFTS and not any(part in f".{other}." for other in base_names for part in present)
+
+
+def _top_modules(names: Iterable[str]) -> list[str]:
     """The top-level modules, with those of a backbone in place of the backbone."""
     modules = []
     for name in names:
@@ -165,6 +173,6 @@ def _not_found(message: str, code: str, names: Iterable[str]) -> InputError:
     return InputError(
         f"{message}; these are its top-level modules",
         code=code,
-        details=top_modules(names),
+        details=_top_modules(names),
         hint="Name the tower with --vision-prefix, and the aligner with --aligner-prefix.",
     )
