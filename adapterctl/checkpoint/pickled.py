@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from adapterctl.checkpoint import limits
+from adapterctl.checkpoint.deferred import Deferred
 from adapterctl.checkpoint.dtypes import DType
 from adapterctl.checkpoint.files import FileStream, InputFile
 from adapterctl.checkpoint.tensor import StoredTensor, TensorRef
@@ -19,7 +21,11 @@ from adapterctl.errors import InputError
 _ZIP = b"PK\x03\x04"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 # Where trainers put the weights, when other state lies beside them.
-_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module")
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "app")
+_TRAINING_KEYS = ("optimizer", "optim", "optimizer_state_dict", "optimizer_states", "lr_scheduler")
+
+KeyPath = tuple[str, ...]
+"""The keys that lead to a value in nested dicts."""
 
 
 def is_pickled(head: bytes) -> bool:
@@ -27,7 +33,7 @@ def is_pickled(head: bytes) -> bool:
 
 
 def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> Any:
-    """The saved value, with each tensor as a `Pickled`. `start` and `length` select a file within the file."""
+    """The saved value, with each tensor as a `Pickled`. `start` and `length` select an embedded file."""
     stream = io.BufferedReader(FileStream(file, start, length), 1 << 16)
     try:
         return (_load_zip if file.read(start, 4) == _ZIP else _load_legacy)(file, start, stream)
@@ -59,34 +65,54 @@ def read_pickled(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, Tenso
             code="bad-pickle",
             hint="Its code is never run here. Save the weights alone: torch.save(model.state_dict(), path).",
         )
-    tensors = _named_tensors(value, file.label)
-    root: tuple[str, ...] = ()
-    while nested := next(
-        (
-            key
-            for key in _WEIGHT_KEYS
-            if any(path[: len(root) + 1] == (*root, key) != path for path in tensors)
-        ),
-        None,
-    ):
-        if any(path[:-1] == root and "." in path[-1] for path in tensors):
-            break  # This level is a state dict already.
-        root += (nested,)
+    return split_weights(_named_tensors(value, file.label), file.label)
+
+
+def split_weights(
+    tensors: dict[KeyPath, TensorRef], label: str
+) -> tuple[dict[str, TensorRef], dict[str, TensorRef]]:
+    """The tensors of nested dicts, as the weights by name and the rest."""
+    root = _weights_root(list(tensors))
     weights, beside = {}, {}
     for path, tensor in tensors.items():
-        if path[: len(root)] == root:
-            weights[".".join(path[len(root) :])] = tensor
+        inner = path[len(root) :]
+        if path[: len(root)] == root and not (len(inner) > 1 and inner[0] in _TRAINING_KEYS):
+            weights[".".join(inner)] = tensor
         else:
             beside[".".join(path)] = tensor
     if len(weights) + len(beside) < len(tensors):
-        raise InputError(f"{file.label} holds two tensors under one name", code="collision")
+        raise InputError(f"{label} holds two tensors under one name", code="collision")
     return weights, beside
 
 
-def _named_tensors(value: Any, label: str) -> dict[tuple[str, ...], TensorRef]:
-    found: dict[tuple[str, ...], TensorRef] = {}
+def _weights_root(paths: list[KeyPath]) -> KeyPath:
+    if any(len(path) == 1 and "." in path[0] for path in paths):
+        return ()  # This level is a state dict already.
+    nested = {path[0] for path in paths if len(path) > 1}
+    key = next((key for key in _WEIGHT_KEYS if key in nested), None)
+    if key is None:
+        return ()
+    return (key, *_weights_root([path[1:] for path in paths if path[0] == key and len(path) > 1]))
+
+
+@contextlib.contextmanager
+def understood(file: InputFile, writer: str) -> Iterator[None]:
+    """Around code that picks a pickled value apart: an unexpected structure is the file's fault."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise InputError(
+            f"{file.label} is not laid out as {writer} writes it: {cause[:200]}",
+            code="bad-shards",
+            hint="Get the file again. If it is sound, save a gathered state dict from the run instead.",
+        ) from error
+
+
+def _named_tensors(value: Any, label: str) -> dict[KeyPath, TensorRef]:
+    found: dict[KeyPath, TensorRef] = {}
     seen: set[int] = set()
-    pending: list[tuple[tuple[str, ...], Any]] = [((), value)]
+    pending: list[tuple[KeyPath, Any]] = [((), value)]
     while pending:
         path, item = pending.pop()
         if isinstance(item, Pickled):
@@ -106,11 +132,11 @@ def _named_tensors(value: Any, label: str) -> dict[tuple[str, ...], TensorRef]:
         if len(path) >= limits.JSON_DEPTH:
             raise InputError(f"{label} is nested more than {limits.JSON_DEPTH} levels deep", code="limit")
         children: Iterable[tuple[Any, Any]] = item.items() if isinstance(item, dict) else enumerate(item)
-        pending += reversed([((*path, _key(key)), child) for key, child in children])
+        pending += reversed([((*path, path_segment(key)), child) for key, child in children])
     return found
 
 
-def _key(key: Any) -> str:
+def path_segment(key: Any) -> str:
     return (
         str(key)
         if isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63)
@@ -138,38 +164,19 @@ def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> An
             or start + info.header_offset + 30 + info.file_size > file.size
         ):
             raise ValueError(f"storage {key} is truncated")
-        return _ZipMember(dtype, count, file, start + info.header_offset)
+        return Deferred(
+            dtype, (count,), [file], lambda: _zip_member(file, start + info.header_offset, dtype, count)
+        )
 
     return unpickle(data, storage)
 
 
-class _ZipMember(TensorRef):
-    """A storage whose local header is read on first use, so unused tensors cost no read."""
-
-    def __init__(self, dtype: DType, count: int, file: InputFile, header_offset: int) -> None:
-        super().__init__(dtype, (count,))
-        self._file, self._header_offset = file, header_offset
-        self._stored: StoredTensor | None = None
-
-    def _located(self) -> StoredTensor:
-        if self._stored is None:
-            magic, name, extra = struct.unpack("<4s22xHH", self._file.read(self._header_offset, 30))
-            offset = self._header_offset + 30 + name + extra
-            if magic != _ZIP or offset + self.nbytes > self._file.size:
-                raise InputError(
-                    f"{self._file.label} is damaged", code="bad-pickle", hint="Get the file again."
-                )
-            self._stored = StoredTensor(self.dtype, self.shape, self._file, offset)
-        return self._stored
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        self._located().read_into(buffer, offset)
-
-    def spans(self) -> Any:
-        return self._located().spans()
-
-    def files(self) -> Any:
-        return iter([self._file])
+def _zip_member(file: InputFile, header_offset: int, dtype: DType, count: int) -> TensorRef:
+    magic, name, extra = struct.unpack("<4s22xHH", file.read(header_offset, 30))
+    member = StoredTensor(dtype, (count,), file, header_offset + 30 + name + extra)
+    if magic != _ZIP or member.offset + member.nbytes > file.size:
+        raise InputError(f"{file.label} is damaged", code="bad-pickle", hint="Get the file again.")
+    return member
 
 
 def _load_legacy(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> Any:

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from adapterctl.checkpoint import limits
 from adapterctl.checkpoint.files import Folder, InputFile, LocalFolder, stays_inside
 from adapterctl.checkpoint.safetensors import is_safetensors, read_safetensors
+from adapterctl.checkpoint.shard_folders import (
+    LATEST,
+    STEP_FOLDER,
+    find_shards,
+    holds_shards,
+    is_partial,
+    open_shards,
+)
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import read_json_object, refuse_placeholder
-from adapterctl.errors import InputError, counted, first_few
+from adapterctl.errors import InputError, UsageError, counted, first_few
 
 Source = str | os.PathLike[str]
-Prefer = Literal["adapter", "model"]
+Prefer = Literal["adapter", "model", "shards"]
 
 _ENDINGS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json", ".pt")
 _ADAPTER_FILES = [
@@ -32,18 +41,34 @@ _SHARD = re.compile(r"-\d+-of-\d+\b")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
+@dataclass(frozen=True)
+class Located:
+    """A source whose folder is already open."""
+
+    source: Source
+    folder: Folder
+    name: str | None
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.source)
+
+
 def open_checkpoint(source: Source, *, revision: str | None = None, prefer: Prefer = "adapter") -> Checkpoint:
-    """Read the headers. `prefer` decides where a folder holds both an adapter and a model."""
+    """Read the headers. `prefer` decides where a folder holds an adapter, a model or shards together."""
     folder, name = locate(source, revision)
     return open_in(folder, name, prefer=prefer)
 
 
 def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | None]:
     """The folder that `source` names, or the folder and name of its file. A local path wins."""
+    if isinstance(source, Located):
+        return source.folder, source.name
     text = os.fspath(source)
     path = Path(os.path.expanduser(text))
     if text and os.path.isdir(path):
-        return LocalFolder(path), None
+        return _locate_folder(path)
+    if text and os.path.lexists(path) and (is_partial(path.name) or path.name == LATEST):
+        return _locate_folder(path.parent)
     if text and os.path.lexists(path):
         return LocalFolder(path.parent), path.name
     if not _HUB_ID.fullmatch(text) or _WEIGHT_FILE.search(text) or text.endswith(".json"):
@@ -55,7 +80,32 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     return open_repository(text, revision), None
 
 
-def open_in(folder: Folder, name: str | None = None, *, prefer: Prefer = "adapter") -> Checkpoint:
+def _locate_folder(path: Path) -> tuple[Folder, str | None]:
+    """One step's shards count as a file of the folder around them, where trainers put the configs."""
+    folder = LocalFolder(path)
+    if not holds_shards(folder) or folder.has("adapter_config.json"):
+        return folder, None
+    path = path.resolve() if path.name in ("", "..") else path
+    around = LocalFolder(path.parent)
+    if STEP_FOLDER.fullmatch(path.name) or around.has(LATEST) or around.has("adapter_config.json"):
+        return around, path.name
+    return folder, None
+
+
+def open_in(
+    folder: Folder, name: str | None = None, *, prefer: Prefer = "adapter", tag: str | None = None
+) -> Checkpoint:
+    """`name` is a file in `folder`, or a folder of shards. `tag` picks one step's shards."""
+    if name is not None and not folder.has(name) and name in folder.folders() and tag in (None, name):
+        return open_shards(folder, name, folder.sub(name).label)
+    if tag is not None and name is not None:
+        raise UsageError(f"--tag picks a step in a folder of several, and {name} is not one")
+    if name is None and (
+        tag or prefer == "shards" or not any(map(folder.has, _ADAPTER_FILES + _MODEL_FILES))
+    ):
+        step = find_shards(folder, tag)
+        if step is not None:
+            return open_shards(folder, step, folder.label)
     label = folder.label if name is None else folder.file(name).label
     owns_folder = name is None or name in _ADAPTER_FILES or name in _MODEL_FILES
     if name in ("adapter_config.json", "config.json"):
@@ -99,7 +149,11 @@ def _weight_file(folder: Folder, prefer: Prefer) -> str:
             details=others,
             hint="Name one of them.",
         )
-    inner = [name for name in folder.folders() if not name.startswith(".") and has_weights(folder.sub(name))]
+    inner = [
+        name
+        for name in folder.folders()
+        if not name.startswith(".") and (has_weights(folder.sub(name)) or folder.sub(name).has(LATEST))
+    ]
     raise InputError(
         f"{folder.label} holds no weight file",
         code="no-weights",

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from adapterctl.checkpoint.tensor import TensorRef
-from adapterctl.checkpoint.unpickler import _STORAGE_TYPES
+from adapterctl.checkpoint.unpickler import STORAGE_TYPES
 from adapterctl.checkpoint.views import row_major
 from adapterctl.errors import UnsupportedError
 
 _CHUNK = 1 << 22
-_STORAGE_OF = {dtype: storage for storage, dtype in _STORAGE_TYPES.items() if storage != "UntypedStorage"}
+_STORAGE_OF = {dtype: storage for storage, dtype in STORAGE_TYPES.items() if storage != "UntypedStorage"}
 
 
 def write_torch(tensors: Mapping[str, TensorRef], path: Path) -> None:

@@ -16,7 +16,7 @@ from adapterctl.checkpoint import limits, views
 from adapterctl.checkpoint.dtypes import BY_NAME, DType
 from adapterctl.checkpoint.tensor import TensorRef
 
-_STORAGE_TYPES = {
+STORAGE_TYPES = {
     "FloatStorage": "float32",
     "DoubleStorage": "float64",
     "HalfStorage": "float16",
@@ -134,8 +134,8 @@ class _Unpickler(pickle.Unpickler):
         self._stand_ins: dict[str, type[StandIn]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in ("torch", "torch.cuda", "torch.storage") and _STORAGE_TYPES.get(name, name) in BY_NAME:
-            return BY_NAME[_STORAGE_TYPES.get(name, name)]
+        if module in ("torch", "torch.cuda", "torch.storage") and STORAGE_TYPES.get(name, name) in BY_NAME:
+            return BY_NAME[STORAGE_TYPES.get(name, name)]
         qualified = f"{module}.{name}"
         if builder := _BUILDERS.get(qualified):
             # A fresh function each time, since a pickle can set attributes on what it is given.
@@ -150,19 +150,31 @@ class _Unpickler(pickle.Unpickler):
         kind, dtype, key, _device, count, *view = identifier
         if kind != "storage" or self._storage is None or not isinstance(dtype, DType) or any(view):
             raise ValueError("it holds a kind of storage that is not known")
-        return Pickled(self._storage(str(key), dtype, _count(count)))
+        return Pickled(self._storage(str(key), dtype, as_count(count)))
 
 
-def _count(value: Any) -> int:
+def as_count(value: Any) -> int:
     if type(value) is not int or not 0 <= value < 2**63:
         raise ValueError("a size is not a count")
     return value
 
 
+def as_shape(value: Any) -> tuple[int, ...]:
+    if len(value) > limits.TENSOR_AXES:
+        raise ValueError("a tensor has too many axes")
+    return tuple(map(as_count, value))
+
+
+def as_tensor(value: Any) -> TensorRef:
+    if not isinstance(value, Pickled):
+        raise ValueError("a tensor is missing")
+    return value.tensor
+
+
 def _tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *_: Any) -> Pickled:
-    if len(shape) > limits.TENSOR_AXES or len(shape) != len(strides):
+    if len(shape) != len(strides):
         raise ValueError("a tensor's shape and strides disagree")
-    tensor = views.strided(storage.tensor, _count(offset), [*map(_count, shape)], [*map(_count, strides)])
+    tensor = views.strided(storage.tensor, as_count(offset), as_shape(shape), as_shape(strides))
     if tensor.numel > max(storage.tensor.numel, _BROADCAST_ELEMENTS):
         raise ValueError("a tensor is far larger than its storage")
     return Pickled(tensor)
