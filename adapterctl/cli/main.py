@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
@@ -11,7 +12,8 @@ from typing import NoReturn
 import typer
 
 from adapterctl.cli.app import build_app, command_names
-from adapterctl.cli.session import Terminated, report_usage_error
+from adapterctl.cli.session import Discarded, Terminated, report_usage_error
+from adapterctl.execution.launch import find_launch
 
 
 def main() -> NoReturn:
@@ -28,11 +30,24 @@ def main() -> NoReturn:
         status = 130
     except Terminated:
         status = 143
+    if status and find_launch():
+        # Threads may still wait inside torch.distributed for a rank that has gone, which would hang the exit.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
     sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line, and return its exit code."""
+    launch = None if "--no-distributed" in arguments else find_launch()
+    if launch and launch.rank:
+        with contextlib.redirect_stdout(Discarded()):
+            return _run(arguments, reports=False)
+    return _run(arguments, reports=True)
+
+
+def _run(arguments: Sequence[str], reports: bool) -> int:
     name = next((word for word in arguments if word in command_names() or word in ("-h", "--help")), None)
     command = typer.main.get_command(build_app(only=name if name in command_names() else None))
     try:
@@ -41,7 +56,8 @@ def run(arguments: Sequence[str]) -> int:
         # typer has moved its usage errors between packages, but they have always carried this code.
         if getattr(error, "exit_code", None) != 2 or not hasattr(error, "format_message"):
             raise
-        return report_usage_error(error.format_message(), name, arguments)
+        # Were another rank to fail as well, the launcher might stop rank 0 before it has said why.
+        return report_usage_error(error.format_message(), name, arguments) if reports else 0
 
 
 def _terminate(*_: object) -> NoReturn:

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from signal import SIGINT, SIGTERM
 from typing import Any
 
 from adapterctl.cli.screen import Screen
 from adapterctl.errors import AdapterctlError, OutputError, UsageError
+from adapterctl.execution.launch import find_launch, interrupted
 
 SCHEMA = 1
 
 
 class Terminated(BaseException):
     """SIGTERM, raised so that stages are cleared on the way out."""
+
+
+class Discarded(io.StringIO):
+    """The stdout and stderr of a rank that does not report."""
+
+    def write(self, text: str) -> int:
+        return len(text)
 
 
 @dataclass
@@ -29,22 +39,58 @@ class Session:
     quiet: bool = False
     distributed: bool = False
 
+    def __post_init__(self) -> None:
+        self._launch = find_launch() if self.distributed else None
+        self._is_first = self._launch is None or self._launch.rank == 0
+        self._status: int | None = None
+
     def run(self, call: Callable[[], Any], show: Callable[[Any, Screen], None], shares_work: bool) -> int:
+        """Under a launcher only rank 0 reports, and only it runs a command that does not share its work."""
+        if not self._is_first and not shares_work:
+            return 0
+        try:
+            with self._across_ranks(shares_work):
+                report = self._call(call)
+        except (KeyboardInterrupt, Terminated) as signal:
+            return self._status or self._end(
+                interrupted(SIGTERM if isinstance(signal, Terminated) else SIGINT)
+            )
+        except AdapterctlError as error:
+            if _is_debugging():
+                raise
+            return self._status or self._end(error)
+        return self._show(report, show) if self._is_first else 0
+
+    def _across_ranks(self, shares_work: bool) -> contextlib.AbstractContextManager[object]:
+        if not (self._launch and shares_work):
+            return contextlib.nullcontext()
+        from adapterctl.execution.ranks_run import joined
+
+        return joined(True, tell=self.fail)
+
+    def _call(self, call: Callable[[], Any]) -> Any:
         from adapterctl.cli.progress import progress_display
         from adapterctl.execution.progress import reporting_to
 
-        try:
-            self._check_report_file()
-            # Libraries print to stdout, which belongs to the result.
-            with reporting_to(progress_display(self.quiet)), contextlib.redirect_stdout(sys.stderr):
-                report = call()
-        except (KeyboardInterrupt, Terminated) as signal:
-            self.fail(AdapterctlError("interrupted", code="interrupted"))
-            return 143 if isinstance(signal, Terminated) else 130
-        except Exception as error:
-            if os.environ.get("ADAPTERCTL_DEBUG") == "1":
-                raise
-            return self.fail(error if isinstance(error, AdapterctlError) else _unexpected(error))
+        # Libraries print to stdout, which belongs to the result.
+        with contextlib.ExitStack() as stack:
+            if not self._is_first and not _is_debugging():
+                stack.enter_context(contextlib.redirect_stderr(Discarded()))
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+            stack.enter_context(reporting_to(progress_display(self.quiet)))
+            try:
+                if self._is_first:
+                    self._check_report_file()
+                return call()
+            except Exception as error:
+                if isinstance(error, AdapterctlError) or _is_debugging():
+                    raise
+                raise _unexpected(error) from error
+
+    def _end(self, error: AdapterctlError) -> int:
+        return self.fail(error) if self._is_first else error.exit_code
+
+    def _show(self, report: Any, show: Callable[[Any, Screen], None]) -> int:
         screen = Screen()
         for warning in report.warnings:
             screen.warning(warning)
@@ -57,16 +103,18 @@ class Session:
         return 0 if report.ok else 3
 
     def fail(self, error: AdapterctlError) -> int:
+        self._status = error.exit_code
         Screen().error(error)
         fields = {"code": error.code, "message": error.message, "hint": error.hint, "details": error.details}
         self._emit({"ok": False, "error": fields})
+        sys.stdout.flush()
         return error.exit_code
 
     def _emit(self, fields: dict[str, Any]) -> None:
         text = json.dumps({"schema": SCHEMA, "command": self.command, **fields}, indent=2)
         if self.as_json:
             print(text)
-        if self.report_file:
+        if self.report_file and self._is_first:
             try:
                 Path(self.report_file).write_text(text + "\n")
             except OSError as error:
@@ -99,6 +147,10 @@ def report_usage_error(message: str, command: str | None, arguments: Sequence[st
     """For errors from the parser, which come before it has read `--json`."""
     hint = f"See `adapterctl {command + ' ' if command else ''}--help`."
     return Session(command, as_json="--json" in arguments).fail(UsageError(message, hint=hint))
+
+
+def _is_debugging() -> bool:
+    return os.environ.get("ADAPTERCTL_DEBUG") == "1"
 
 
 def _unexpected(error: Exception) -> AdapterctlError:

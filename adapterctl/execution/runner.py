@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from adapterctl.checkpoint.files import LocalFile
+from adapterctl.checkpoint.files import InputFile, LocalFile
 from adapterctl.compute.measure import Measure
 from adapterctl.errors import OutputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.layout import Layout, lay_out
 from adapterctl.execution.progress import tracking
+from adapterctl.execution.ranks import Ranks
+from adapterctl.execution.ranks_run import joined
+from adapterctl.execution.ranks_writing import follow, lead, require_same_work
 from adapterctl.execution.staging import Stage, flush
-from adapterctl.execution.workers import run_tasks
+from adapterctl.execution.workers import run_share
+from adapterctl.execution.writer import Writer
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.steps import Step
 
 
 @dataclass
@@ -25,7 +30,10 @@ class Outcome:
     """By tensor, for the steps that computed something. Empty after a dry run."""
 
 
-def execute(plan: Plan, destination: Destination, verify: Callable[[Outcome], None] | None = None) -> Outcome:
+Verify = Callable[[Outcome], None]
+
+
+def execute(plan: Plan, destination: Destination, verify: Verify | None = None) -> Outcome:
     """Write the whole output or nothing. `verify` may raise once the bytes are staged, to stop the commit."""
     if destination.is_file and len(plan.files) != 1:
         raise UsageError(
@@ -33,47 +41,85 @@ def execute(plan: Plan, destination: Destination, verify: Callable[[Outcome], No
             details=plan.files,
             hint="Name a folder with -o.",
         )
+    with joined(destination.distributed) as ranks:
+        try:
+            if ranks and ranks.rank:
+                return _follow(plan, destination, verify, ranks)
+            return _lead(plan, destination, verify, ranks)
+        except OSError as error:
+            raise _explained(error, destination) from error
+
+
+def _lead(plan: Plan, destination: Destination, verify: Verify | None, ranks: Ranks | None) -> Outcome:
     inputs = plan.input_files()
-    try:
-        destination.require_apart_from(
-            [path for checkpoint in plan.inputs for path in checkpoint.local_paths()]
-            + [file.path for file in inputs if isinstance(file, LocalFile)]
-        )
-        layout = lay_out(plan)
-        outcome = Outcome(
-            [destination.path.name] if destination.is_file else sorted(plan.files), layout.total_size
-        )
-        if destination.dry_run:
-            destination.require_free()
-            destination.require_space(outcome.size)
-            return outcome
-        with Stage(destination) as stage:
-            local_inputs = [file.local() for file in sorted(inputs, key=lambda file: file.label)]
-            destination.require_space(outcome.size)
-            _write(layout, stage, destination, outcome)
-            if verify:
-                verify(outcome)
-            for file in local_inputs:
-                file.verify_unchanged()
-            stage.commit()
-    except OSError as error:
-        raise _explained(error, destination) from error
+    destination.require_apart_from(
+        [path for checkpoint in plan.inputs for path in checkpoint.local_paths()]
+        + [file.path for file in inputs if isinstance(file, LocalFile)]
+    )
+    layout = lay_out(plan)
+    outcome = Outcome(
+        [destination.path.name] if destination.is_file else sorted(plan.files), layout.total_size
+    )
+    if destination.dry_run:
+        destination.require_free()
+        destination.require_space(outcome.size)
+        return ranks.broadcast(outcome) if ranks else outcome
+    with Stage(destination) as stage:
+        if ranks:
+            ranks.broadcast(None)
+        local_inputs = _fetched(inputs)
+        destination.require_space(outcome.size)
+        if ranks:
+            require_same_work(ranks, layout, local_inputs)
+        _write(layout, stage, destination, outcome, ranks)
+        if verify:
+            verify(outcome)
+        for file in local_inputs:
+            file.verify_unchanged()
+        if ranks:
+            ranks.barrier()  # A rank that has gone by now fails the run, so nothing may be committed.
+        stage.commit()
+    return ranks.broadcast(outcome) if ranks else outcome
+
+
+def _follow(plan: Plan, destination: Destination, verify: Verify | None, ranks: Ranks) -> Outcome:
+    if not destination.dry_run:
+        ranks.broadcast(None)  # Nothing is downloaded until rank 0 has its stage.
+        layout, inputs = lay_out(plan), _fetched(plan.input_files())
+        require_same_work(ranks, layout, inputs)
+        follow(ranks, layout, inputs, destination)
+        ranks.barrier()
+    outcome = ranks.broadcast(Outcome([], 0))
+    if verify and not destination.dry_run:
+        verify(outcome)  # It completes this rank's report.
     return outcome
 
 
-def _write(layout: Layout, stage: Stage, destination: Destination, outcome: Outcome) -> None:
+def _fetched(inputs: Iterable[InputFile]) -> list[LocalFile]:
+    return [file.local() for file in sorted(inputs, key=lambda file: file.label)]
+
+
+def _write(
+    layout: Layout, stage: Stage, destination: Destination, outcome: Outcome, ranks: Ranks | None
+) -> None:
     paths = {name: stage.folder / name for name in (*layout.sizes, *layout.generated)}
     for name, path in paths.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as file:
             file.truncate(layout.sizes.get(name, 0))
     with tracking(f"writing {destination.label}", outcome.size) as progress:
-        outcome.measures = run_tasks(layout.tasks, stage.folder, destination, progress)
+        if ranks:
+            measures = lead(ranks, layout, stage.folder, destination, progress)
+        else:
+            measures = run_share([layout.tasks], 0, lambda: Writer(stage.folder), destination, progress)
         for name, generated in layout.generated.items():
             generated.write(paths[name])
             progress.advance(generated.size)
         for path in paths.values():
             flush(path)
+    # In the plan's order, so that their sums do not depend on which worker finished first.
+    steps = (task.work for task in layout.tasks if isinstance(task.work, Step))
+    outcome.measures = {step.name: measures[step.name] for step in steps if step.name in measures}
     outcome.size = sum(path.stat().st_size for path in paths.values())
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 from adapterctl.checkpoint.files import close_thread_files
 from adapterctl.checkpoint.tensor import Span
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.recipes import Worker
+from adapterctl.execution.batches import Batch, batch_of
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.layout import Task
 from adapterctl.execution.progress import Progress
@@ -25,20 +27,45 @@ Result = TypeVar("Result")
 _MOST_JOBS = 8  # More threads than this only wait for the disk.
 
 
-def default_jobs() -> int:
+def default_jobs(processes: int = 1) -> int:
+    """For one of `processes` that share this machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_JOBS)
+    return max(1, min(cores // processes, _MOST_JOBS))
 
 
-def run_tasks(
-    tasks: Sequence[Task], folder: Path, destination: Destination, progress: Progress
+def run_share(
+    shares: Sequence[Sequence[Task]],
+    rank: int,
+    open_writer: Callable[[], Writer],
+    destination: Destination,
+    progress: Progress,
+) -> dict[str, Measure]:
+    """Run `shares[rank]`. Batches go in rounds of one per rank, as all ranks help to fetch each."""
+    batched: list[dict[Batch | None, list[Task]]] = [defaultdict(list) for _ in shares]
+    for tasks, share in zip(batched, shares, strict=True):
+        for task in share:
+            tasks[batch_of(task.work)].append(task)
+    own, measures = batched[rank], {}
+    for batches in itertools.zip_longest(*(filter(None, tasks) for tasks in batched)):
+        for owner, batch in enumerate(batches):
+            if batch:
+                batch.fetch(keep=owner == rank)
+        if batch := batches[rank]:
+            batch.compute()
+            measures |= _run_tasks(own[batch], open_writer, destination, progress)
+            batch.release()
+    return measures | _run_tasks(own[None], open_writer, destination, progress)
+
+
+def _run_tasks(
+    tasks: Sequence[Task], open_writer: Callable[[], Writer], destination: Destination, progress: Progress
 ) -> dict[str, Measure]:
     pending, lock = iter(tasks), threading.Lock()
     measures: dict[str, Measure] = {}
 
     def work(stop: threading.Event) -> None:
         worker = Worker(destination.device)
-        with contextlib.closing(Writer(folder)) as writer:
+        with contextlib.closing(open_writer()) as writer:
             while not stop.is_set():
                 with lock:
                     task = next(pending, None)

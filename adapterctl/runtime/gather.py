@@ -17,7 +17,7 @@ GROUP_BYTES = 256 << 20
 
 
 def start_deepspeed() -> None:
-    """Have DeepSpeed join the process group, or create one from the launcher's variables. Needs no compiler."""
+    """Have DeepSpeed join the process group, or create the launcher's. Needs no compiler."""
     try:
         import deepspeed
     except ImportError:
@@ -87,13 +87,3 @@ def whole_copies(
             for name, tensor in group.items() if keep else ():
                 copies[name] = tensor.detach().to("cpu", copy=True).contiguous()
     return copies
-
-
-def copy_into(
-    tensors: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor], limit: int = GROUP_BYTES
-) -> None:
-    """Set each of `tensors` to the value of its name. For partitioned ones, rank 0's values count."""
-    for group in bounded_groups(tensors, limit):
-        with gathered(group.values(), modifier_rank=0), torch.no_grad():
-            for name, tensor in group.items():
-                tensor.copy_(values[name])

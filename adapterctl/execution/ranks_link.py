@@ -1,0 +1,113 @@
+"""Messages between rank 0 and one other rank, over torch.distributed.
+
+Only a link's own threads call torch.distributed. A thread inside such a call cannot be interrupted,
+and the main thread must stay free to clear a stage when another rank fails.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_JOIN_TIMEOUT = timedelta(minutes=10)
+# A timeout would break all of a group's connections at once, so silence is timed here, link by link.
+_NEVER = timedelta(days=365)
+_BEAT_SECONDS = 1
+_SILENT_SECONDS = 18
+_BEAT, _BYE = "beat", "bye"
+
+Message = tuple[Any, ...]
+
+
+@functools.cache
+def message_group() -> Any:
+    """A group of all ranks for our messages alone. The first call returns once every rank has made it."""
+    with _stdout_muted():
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", timeout=_JOIN_TIMEOUT)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        return dist.new_group(backend="gloo", timeout=_NEVER)
+
+
+class Link:
+    def __init__(self, peer: int, receive: Callable[[int, Message], None]) -> None:
+        self._peer, self._receive = peer, receive
+        self._outbox: queue.SimpleQueue[Message | str] = queue.SimpleQueue()
+        self._broken = False
+        self._waiting_since: float | None = None
+        self._threads = [
+            threading.Thread(target=self._guarded, args=(loop,), daemon=True)
+            for loop in (self._send_all, self._receive_all)
+        ]
+
+    def open(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def send(self, *message: Any) -> None:
+        self._outbox.put(message)
+
+    @property
+    def lost(self) -> bool:
+        """A killed process closes its connection. A machine that loses power only falls silent."""
+        since = self._waiting_since
+        self._broken |= since is not None and time.monotonic() - since > _SILENT_SECONDS
+        return self._broken
+
+    def close(self) -> None:
+        self._outbox.put(_BYE)
+
+    def wait_until_closed(self) -> None:
+        for thread in self._threads:
+            while thread.is_alive() and not self.lost:
+                thread.join(0.05)
+
+    def _guarded(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except Exception:
+            self._broken = True
+
+    def _send_all(self) -> None:
+        message: Message | str = _BEAT
+        while message != _BYE:
+            try:
+                message = self._outbox.get(timeout=_BEAT_SECONDS)
+            except queue.Empty:
+                message = _BEAT
+            dist.send_object_list([message], self._peer, message_group(), torch.device("cpu"))
+
+    def _receive_all(self) -> None:
+        box: list[Any] = [None]
+        while box[0] != _BYE:
+            self._waiting_since = time.monotonic()
+            dist.recv_object_list(box, self._peer, message_group(), torch.device("cpu"))
+            self._waiting_since = None
+            if isinstance(box[0], tuple):
+                self._receive(self._peer, box[0])
+
+
+@contextlib.contextmanager
+def _stdout_muted() -> Iterator[None]:
+    """Some releases of gloo announce each connection on file descriptor 1."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
