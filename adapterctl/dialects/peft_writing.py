@@ -4,34 +4,35 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections import Counter
-from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from adapterctl.adapter.kinds.ia3 import Ia3
+from adapterctl.adapter.kinds.loha import LoHa
+from adapterctl.adapter.kinds.lokr import LoKr
 from adapterctl.adapter.kinds.lora import Lora
 from adapterctl.adapter.kinds.parameter import ParameterLora
 from adapterctl.adapter.kinds.tokens import TokenRows
 from adapterctl.adapter.model import Adapter
-from adapterctl.adapter.names import PEFT_PREFIX, parents, tails
+from adapterctl.adapter.names import PEFT_PREFIX, parents
 from adapterctl.adapter.update import Update
+from adapterctl.checkpoint import views
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.checkpoint.text import json_bytes
 from adapterctl.dialects import peft_fields as fields
 from adapterctl.dialects.common import Spelled, WriteOptions
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft_targets import exact_patterns, modules_to_save, retargeted
 from adapterctl.dialects.peft_updates import PARAMETER_ORDER
 from adapterctl.errors import UnsupportedError
-
-Number = TypeVar("Number", int, float)
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 HEADER_CONFIG = "adapter_config"
 """The header entry that holds the config of a lone file."""
 
 _METHODS = {"lora": "LORA", "parameter": "LORA", "loha": "LOHA", "lokr": "LOKR", "ia3": "IA3"}
-_EMBEDDINGS = ("embed_tokens", "lm_head")
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -39,15 +40,19 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     spelled = Spelled(WEIGHTS_NAME)
     fold = options.fold_scale or options.single_file
     if fold:
-        updates = {
-            name: u.folded() if isinstance(u, (Lora, ParameterLora)) else u for name, u in updates.items()
-        }
+        if fields.changes_base(adapter.initialisation) and not adapter.initialisation.startswith("pissa"):
+            raise _inexpressible(
+                adapter,
+                f"folding would change the residual base of {adapter.initialisation}",
+            )
+        updates = {name: _folded(update) for name, update in updates.items()}
     method = _method(adapter)
     config = _config(adapter, updates, method, options, fold)
     spelled.tensors = _tensors(adapter, updates, method)
     for name, saved in adapter.saved.items():
         if saved.companion:
-            spelled.companions.setdefault(saved.companion, {})[PEFT_PREFIX + name] = saved.tensor
+            key = PEFT_PREFIX + _wrapped(name, updates)
+            spelled.companions.setdefault(saved.companion, {})[key] = saved.tensor
     if options.single_file:
         spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(config)}
         if method == "LORA":
@@ -58,6 +63,13 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     else:
         spelled.side_files[CONFIG_NAME] = json_bytes(config)
     return spelled
+
+
+def _folded(update: Update) -> Update:
+    if isinstance(update, (LoHa, LoKr)):
+        first = replace(update.w1, first=views.scaled(update.w1.first, update.scale))
+        return replace(update, w1=first, scale=1.0, alpha=update.rank)
+    return update.folded() if isinstance(update, (Lora, ParameterLora)) else update
 
 
 def _method(adapter: Adapter) -> str:
@@ -119,46 +131,37 @@ def _config(
     parameters = [name for name, update in updates.items() if isinstance(update, ParameterLora)]
     modules = [
         name
-        for name, update in updates.items()
-        if not isinstance(update, ParameterLora)
-        and (name not in tokens or method == "TRAINABLE_TOKENS")
-        and updates.keys().isdisjoint(parents(name))  # MultiheadAttention brings its own out_proj.
+        for name in updates
+        if name not in parameters and (name not in tokens or method == "TRAINABLE_TOKENS")
     ]
-    unchanged = adapter.configured_modules == updates.keys() and adapter.method == method
-    tied = _EMBEDDINGS if config.get("ensure_weight_tying") else ()
-    if not (unchanged and all(stated.targets(name) or name.endswith(tied) for name in modules)):
-        config = {field: value for field, value in config.items() if field not in fields.TARGETING}
-        config["target_modules"] = select_exactly(modules, options.base_modules)
+    configured = adapter.configured_modules if adapter.method == method else frozenset()
+    if not configured:
+        stated = PeftConfig({f: v for f, v in config.items() if f not in fields.TARGETING}, adapter.label)
+    if modules or not parameters:
+        config = retargeted(stated, modules, configured.difference(tokens, parameters), options.base_modules)
+    elif configured != updates.keys():
+        config = stated.values | {"target_modules": []}
+    if configured != updates.keys():
         if parameters or config.get("target_parameters"):
             config["target_parameters"] = parameters or None
         if method == "LORA" and (tokens or config.get("trainable_token_indices")):
             config["trainable_token_indices"] = tokens or None
-        if method == "IA3":
-            inputs = [
-                name for name, update in updates.items() if isinstance(update, Ia3) and update.on_inputs
-            ]
-            config["target_modules"], config["feedforward_modules"] = modules, inputs
+    if method == "IA3" and (configured != updates.keys() or config != stated.values):
+        inputs = [name for name, update in updates.items() if isinstance(update, Ia3) and update.on_inputs]
+        config["target_modules"], config["feedforward_modules"] = modules, inputs
     if method in ("LORA", "LOHA", "LOKR"):
-        config |= _scales(updates, stated, rslora=bool(config.get("use_rslora")) and not folded)
+        rslora = bool(config.get("use_rslora")) and not folded
+        config |= _scales(updates, stated, rslora, keep_stated=configured == updates.keys())
     if method == "LORA":
         config |= _lora_switches(adapter, updates, stated)
-    config["modules_to_save"] = _modules_to_save(adapter, stated) or None
+    copies = [name for name, saved in adapter.saved.items() if saved.role == "module" and not saved.companion]
+    config["modules_to_save"] = modules_to_save(stated, copies, options.base_modules) or None
     return config
 
 
-def select_exactly(modules: Collection[str], universe: Collection[str] | None) -> list[str] | str:
-    """A `target_modules` value for `modules`: last names where those select nothing else, or else whole ones."""
-    wanted = set(modules)
-    if universe is None:
-        return list(modules)
-    others = {tail for name in universe if name not in wanted for tail in tails(name)}
-    short = sorted({name.rpartition(".")[2] for name in modules})
-    if others.isdisjoint(short) and not any(name.isdigit() for name in short):
-        return short
-    return list(modules) if others.isdisjoint(wanted) else "|".join(map(re.escape, modules))
-
-
-def _scales(updates: dict[str, Update], stated: PeftConfig, rslora: bool) -> dict[str, Any]:
+def _scales(
+    updates: dict[str, Update], stated: PeftConfig, rslora: bool, keep_stated: bool
+) -> dict[str, Any]:
     ranks: dict[str, int] = {}
     alphas: dict[str, float] = {}
     for name, update in updates.items():
@@ -167,27 +170,16 @@ def _scales(updates: dict[str, Update], stated: PeftConfig, rslora: bool) -> dic
             ranks[name] = rank or stated.rank(name)
             alpha = float(f"{scale * (math.sqrt(ranks[name]) if rslora else ranks[name]):.12g}")
             alphas[name] = int(alpha) if alpha.is_integer() else alpha
-    rank, rank_pattern = _usual_and_exceptions(ranks)
-    alpha, alpha_pattern = _usual_and_exceptions(alphas)
-    values = {
-        "r": rank,
-        stated.alpha_field: alpha,
-        "rank_pattern": rank_pattern,
-        "alpha_pattern": alpha_pattern,
-    }
-    return values | ({"use_rslora": rslora} if "use_rslora" in stated.values else {})
-
-
-def _usual_and_exceptions(values: dict[str, Number]) -> tuple[Number, dict[str, Number]]:
-    usual = Counter(values.values()).most_common(1)[0][0] if values else 8
-    # A key also matches every name that ends in it. vLLM and older peft read plain names only, so
-    # anchors and escapes are used only where they are needed.
-    inner = {tail for name in values for tail in list(tails(name))[1:]}
-    return usual, {
-        ("^" if name in inner else "") + (name if re.fullmatch(r"[\w.]+", name) else re.escape(name)): value
-        for name, value in values.items()
-        if value != usual
-    }
+    values: dict[str, Any] = {"use_rslora": rslora} if "use_rslora" in stated.values else {}
+    for field, pattern_field, found, rule in (
+        ("r", "rank_pattern", ranks, stated.rank),
+        (stated.alpha_field, "alpha_pattern", alphas, stated.alpha),
+    ):
+        if not (keep_stated and field in stated.values and all(rule(n) == v for n, v in found.items())):
+            usual = Counter(found.values()).most_common(1)[0][0] if found else 8
+            exceptions = {name: value for name, value in found.items() if value != usual}
+            values |= {field: usual, pattern_field: exact_patterns(exceptions, found)}
+    return values
 
 
 def _lora_switches(adapter: Adapter, updates: dict[str, Update], stated: PeftConfig) -> dict[str, Any]:
@@ -207,17 +199,6 @@ def _lora_switches(adapter: Adapter, updates: dict[str, Update], stated: PeftCon
         "none" if not biases else "lora_only" if own and stated.values.get("bias") != "all" else "all"
     )
     return switches
-
-
-def _modules_to_save(adapter: Adapter, stated: PeftConfig) -> list[str]:
-    """The stated entries that still hold a tensor, and whole names for the tensors that they miss."""
-    copies = [name for name, saved in adapter.saved.items() if saved.role == "module" and not saved.companion]
-    held = {name: stated.saved_module(name) for name in copies}
-    modules = {module for module in held.values() if module}
-    listed = [entry for entry in stated.names("modules_to_save") if any(m.endswith(entry) for m in modules)]
-    missed = [name.rpartition(".")[0] or name for name, module in held.items() if module is None]
-    outermost = set(missed)
-    return list(dict.fromkeys([*listed, *(name for name in missed if outermost.isdisjoint(parents(name)))]))
 
 
 def _inexpressible(adapter: Adapter, reason: str) -> UnsupportedError:

@@ -1,0 +1,229 @@
+"""mlx-lm's adapters: transposed factors, and one rank and one scale in a config of its own."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.model import Adapter, Fault, SavedTensor
+from adapterctl.adapter.names import layer_of
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.checkpoint.text import as_number, json_bytes
+from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.plain_lora import plain_loras
+from adapterctl.errors import InputError
+
+WEIGHTS_NAME = "adapters.safetensors"
+
+_ROLES = ("lora_a", "lora_b", "m")
+_EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings")
+# transformers' name, and MLX's.
+_MOVES = (("model.language_model.", "language_model.model."),)
+_BLOCK = re.compile(r"(?:language_model\.)?model\.layers\.\d+\.")
+_SWITCH = re.compile(r"(.*)\.switch_mlp\.(gate|up|down)_proj")
+_EXPERT = re.compile(r"(.*)\.experts\.(\d{1,5})\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
+_MIXTRAL = {"gate": "w1", "up": "w3", "down": "w2"}
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    if any(key.endswith((".lora_a", ".lora_b")) for key in checkpoint.tensors):
+        return True
+    is_named = any(name.endswith(WEIGHTS_NAME) for name in checkpoint.shards)
+    return is_named and "fine_tune_type" in (checkpoint.side_json(CONFIG_NAME) or {})
+
+
+def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+    config = options.config if options.config is not None else checkpoint.side_json(CONFIG_NAME) or {}
+    label = options.config_label if options.config is not None else f"the {CONFIG_NAME} of {checkpoint.label}"
+    adapter = Adapter(checkpoint, "mlx", config={"peft_type": "LORA", "task_type": "CAUSAL_LM"})
+    if isinstance(config.get("model"), str):
+        adapter.config["base_model_name_or_path"] = config["model"]
+    kind = str(config.get("fine_tune_type", "")).strip().lower()
+    modules: dict[str, dict[str, TensorRef]] = defaultdict(dict)
+    for key, tensor in checkpoint.tensors.items():
+        module, _, role = key.rpartition(".")
+        if role in _ROLES and module:
+            modules[module][role] = tensor
+        elif kind == "full":
+            adapter.add_saved(_from_mlx(key), SavedTensor(tensor, key))
+        else:
+            adapter.faults.append(Fault("unknown-tensor", key))
+    for module, parts in modules.items():
+        _add_module(adapter, module, parts)
+        if kind in ("lora", "dora") and ("m" in parts) != (kind == "dora"):
+            adapter.faults.append(Fault("config-mismatch", module, f"is not {kind}, as fine_tune_type says"))
+    if modules:
+        _set_scales(adapter, config, label, options)
+    if not checkpoint.tensors:
+        adapter.faults.append(Fault("no-tensors", checkpoint.label))
+    return adapter
+
+
+def _add_module(adapter: Adapter, module: str, parts: dict[str, TensorRef]) -> None:
+    sources = tuple(f"{module}.{role}" for role in parts)
+    if "lora_a" not in parts or "lora_b" not in parts:
+        adapter.faults += [Fault("unpaired-tensor", source) for source in sources]
+        return
+    a, b, name = parts["lora_a"], parts["lora_b"], _from_mlx(module)
+    lora = Lora(a=a, b=b, scale=1.0, magnitude=parts.get("m"), sources=sources)
+    embedding = module.rpartition(".")[2] in _EMBEDDINGS
+    switch = _SWITCH.fullmatch(name)
+    if embedding and lora.magnitude is not None:
+        cause = "has a DoRA magnitude per token, where peft has one per channel"
+        adapter.faults.append(Fault("unknown-tensor", f"{module}.m", cause))
+    elif len(a.shape) == len(b.shape) == 2:
+        adapter.add_update(
+            name, replace(lora, a=views.transpose(a), b=views.transpose(b), embedding=embedding)
+        )
+    elif switch and len(a.shape) == len(b.shape) == 3 and a.rows == b.rows <= 99_999 and a.numel and b.numel:
+        block, projection = switch.groups()
+        ending = _MIXTRAL[projection] if block.endswith("block_sparse_moe") else f"{projection}_proj"
+        for index in range(a.rows):
+            one = (views.window(stack, index * stack.columns, stack.shape[1:]) for stack in (a, b))
+            adapter.add_update(f"{block}.experts.{index}.{ending}", replace(lora, a=next(one), b=next(one)))
+    elif not a.numel or not b.numel or min(len(a.shape), len(b.shape)) < 2:
+        adapter.add_update(name, lora)  # It records which of them is empty or flat.
+    else:
+        adapter.faults.append(Fault("mismatched-factors", module, f"are {list(a.shape)} and {list(b.shape)}"))
+
+
+def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: ReadOptions) -> None:
+    parameters = config.get("lora_parameters")
+    parameters = parameters if isinstance(parameters, dict) else {}
+    stated = {}
+    for field in ("scale", "rank", "alpha", "dropout"):
+        if parameters.get(field) is not None:
+            if (number := as_number(parameters[field])) is None:
+                raise InputError(
+                    f"{label}: lora_parameters.{field} is {parameters[field]!r:.60}, not a number",
+                    code="bad-config",
+                    hint="Correct the file, or pass another with --config.",
+                )
+            stated[field] = number
+    other = PeftConfig(config if "lora_alpha" in config else {"lora_alpha": options.alpha}, label)
+    if "scale" not in stated and other.stated_alpha is None:
+        adapter.faults.append(Fault("no-alpha", adapter.label))
+        return
+    adapter.alpha_source = label if "scale" in stated or "lora_alpha" in config else "--alpha"
+    for module, lora in adapter.updates.items():
+        assert isinstance(lora, Lora)
+        scale = stated["scale"] if "scale" in stated else other.scale(module, lora.rank)
+        if "scale" in stated:
+            options.refuse_other_alpha(label, scale * lora.rank)
+        adapter.updates[module] = replace(lora, scale=scale, alpha=scale * lora.rank)
+        if stated.get("rank", lora.rank) != lora.rank:
+            cause = f"has rank {lora.rank}, but the config says {stated['rank']}"
+            adapter.faults.append(Fault("config-mismatch", module, cause))
+    if "dropout" in stated:
+        adapter.config["lora_dropout"] = stated["dropout"]
+    if (
+        {"scale", "alpha"} <= stated.keys()
+        and stated["alpha"] != stated.get("rank")
+        and "lora_layers" in config
+    ):
+        adapter.notes.append(
+            f"{label} has both scale and alpha. The scale {stated['scale']:g} is used, as in mlx-lm 0.15 and "
+            "later; for a run on an earlier release, pass a config whose scale is multiplied by alpha/rank"
+        )
+
+
+def write(adapter: Adapter, options: WriteOptions) -> Spelled:
+    config = options.base.side_json("config.json") or {} if options.base else {}
+    is_dora = any(isinstance(u, Lora) and u.magnitude is not None for u in adapter.updates.values())
+    is_tied = options.base is not None and not any(k.endswith("lm_head.weight") for k in options.base.tensors)
+
+    def obstacle(module: str, lora: Lora) -> str | None:
+        if is_dora and (lora.magnitude is None or lora.embedding or _EXPERT.fullmatch(module)):
+            return "is no linear layer with DoRA, which is all that MLX's DoRA can be given"
+        if (is_tied or config.get("tie_word_embeddings")) and (lora.embedding or module == "lm_head"):
+            return "is tied to its twin, and MLX would apply one update to both embedding and head"
+        return None
+
+    loras = plain_loras(adapter, "MLX", obstacle)
+    rank = max(lora.rank for lora in loras.values())
+    scale = Counter(lora.scale for lora in loras.values()).most_common(1)[0][0]
+    scale = 1.0 if options.fold_scale or not scale else scale
+    spelled = Spelled(WEIGHTS_NAME, metadata={"format": "mlx"})
+    if any(lora.scale != scale for lora in loras.values()):
+        spelled.notes.append(f"MLX has one scale, {scale:g}; what differs from it is folded into the factors")
+    if any(lora.rank != rank for lora in loras.values()):
+        spelled.notes.append(f"MLX has one rank, so smaller factors are padded with zeros to {rank}")
+    uniform = {module: _padded(lora.folded(scale), rank) for module, lora in loras.items()}
+    spelled.tensors = dict(_tensors(uniform, config))
+
+    modules = list(dict.fromkeys(key.rpartition(".")[0] for key in spelled.tensors))
+    blocks = {module: found.end() for module in modules if (found := _BLOCK.match(module))}
+    if foreign := [m for m in modules if m not in blocks and layer_of(m) is not None]:
+        spelled.notes.append(
+            f"mlx-lm may know {foreign[0]} by another name; it reports keys that it cannot place"
+        )
+    if options.base is None and any(lora.embedding for lora in loras.values()):
+        spelled.notes.append(
+            "on a tied base, MLX applies the embedding's update to the head too; --base checks that"
+        )
+    # MLX counts from the last layer, so anything but -1 (all) needs the base's depth.
+    depth = as_number(config.get("num_hidden_layers"))
+    first = min((layer_of(module) or 0 for module in blocks), default=0)
+    dropout = adapter.config.get("lora_dropout") or 0.0
+    keys = sorted({module[blocks.get(module, 0) :] for module in modules})
+    values = {
+        "model": adapter.base_model,
+        "fine_tune_type": "dora" if is_dora else "lora",
+        "num_layers": int(depth) - first if depth and depth > first else -1,
+        "lora_parameters": {"rank": rank, "scale": float(scale), "dropout": dropout, "keys": keys},
+    }
+    spelled.side_files[CONFIG_NAME] = json_bytes(values)
+    return spelled
+
+
+def _tensors(loras: dict[str, Lora], config: dict[str, Any]) -> Iterator[tuple[str, TensorRef]]:
+    stacks: dict[str, dict[int, Lora]] = defaultdict(dict)
+    for module, lora in loras.items():
+        name = _to_mlx(module, config)
+        if expert := _EXPERT.fullmatch(name):
+            projection = {w: p for p, w in _MIXTRAL.items()}.get(expert[3], expert[3].removesuffix("_proj"))
+            stacks[f"{expert[1]}.switch_mlp.{projection}_proj"][int(expert[2])] = lora
+            continue
+        yield f"{name}.lora_a", views.transpose(lora.a)
+        yield f"{name}.lora_b", views.transpose(lora.b)
+        if lora.magnitude is not None:
+            yield f"{name}.m", views.reshape(lora.magnitude, (lora.magnitude.numel,))
+    stated = (
+        as_number(config.get(field)) for field in ("num_experts", "num_local_experts", "n_routed_experts")
+    )
+    count = int(max([*filter(None, stated), *(max(experts) + 1 for experts in stacks.values()), 0]))
+    for name, experts in stacks.items():
+        for role in ("a", "b"):
+            factors = {index: getattr(lora, role) for index, lora in experts.items()}
+            like = next(iter(factors.values()))
+            if any(factor.shape != like.shape for factor in factors.values()):
+                raise InputError(f"the experts of {name} differ in shape", code="mismatched-factors")
+            parts = [factors.get(index) or views.zeros(like.dtype, like.shape) for index in range(count)]
+            yield f"{name}.lora_{role}", views.reshape(views.join(parts), (count, *like.shape))
+
+
+def _padded(lora: Lora, rank: int) -> Lora:
+    if not (extra := rank - lora.rank):
+        return lora
+    a = views.join([lora.a, views.zeros(lora.a.dtype, (extra, lora.a.columns))])
+    return replace(lora, a=a, b=views.join([lora.b, views.zeros(lora.b.dtype, (lora.b.rows, extra))], axis=1))
+
+
+def _from_mlx(name: str) -> str:
+    name = name.removeprefix("language_model.") if name.startswith("language_model.lm_head") else name
+    return next((ours + name[len(theirs) :] for ours, theirs in _MOVES if name.startswith(theirs)), name)
+
+
+def _to_mlx(name: str, config: dict[str, Any]) -> str:
+    if config.get("model_type") == "mixtral":
+        name = name.replace(".mlp.", ".block_sparse_moe.")
+    if name == "lm_head" and "text_config" in config:
+        return "language_model.lm_head"
+    return next((theirs + name[len(ours) :] for ours, theirs in _MOVES if name.startswith(ours)), name)

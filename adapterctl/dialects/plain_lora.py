@@ -1,0 +1,42 @@
+"""What MLX and GGUF have in common: they hold LoRA factors, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.model import Adapter
+from adapterctl.errors import UnsupportedError
+
+
+def plain_loras(
+    adapter: Adapter, target: str, obstacle: Callable[[str, Lora], str | None]
+) -> dict[str, Lora]:
+    """The adapter's updates, or one error that lists all that `target` has no room for.
+
+    `obstacle` says why the target cannot hold one module's LoRA.
+    """
+    loras, lost = {}, []
+    for module, update in adapter.updates.items():
+        if not isinstance(update, Lora):
+            lost.append(f"{module} is of the kind {update.kind}")
+        elif update.bias is not None:
+            lost.append(f"{module} has a lora_bias")
+        elif len(update.a.shape) != 2:
+            lost.append(f"{module} is a convolution")
+        elif reason := obstacle(module, update):
+            lost.append(f"{module} {reason}")
+        else:
+            loras[module] = update
+    whole = [f"{saved.source} is a whole tensor" for saved in adapter.saved.values()]
+    if lost or whole or not loras:
+        hint = "`adapterctl merge` keeps everything; convert its result as a model."
+        if whole:
+            hint += " With --base, whole tensors that equal the base's are dropped; --exclude drops others."
+        raise UnsupportedError(
+            f"{adapter.label} cannot be written as {target} without loss",
+            code="lossy-conversion",
+            details=[*whole, *lost] or ["it holds no LoRA factors"],
+            hint=hint,
+        )
+    return loras

@@ -1,0 +1,179 @@
+"""Renaming by hand: the flags, and the rules file that spells the same steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from adapterctl.adapter.selection import Selection
+from adapterctl.checkpoint import limits
+from adapterctl.checkpoint.files import InputFile
+from adapterctl.checkpoint.text import parse_json, read_text
+from adapterctl.dialects.patterns import substitute
+from adapterctl.errors import InputError, UsageError, human_size
+
+_FIELDS = ("strip_prefix", "add_prefix", "rename", "include", "exclude")
+_FILE_CHARACTERS = 4_000_000
+_NAME_CHARACTERS = 4_000  # Rules that feed each other could double a name at every step.
+
+
+@dataclass
+class _PrefixRule:
+    old: str
+    new: str
+    label: str
+    used: bool = False
+
+    def apply(self, name: str) -> str:
+        if self.old and not name.startswith(self.old + "."):
+            return name
+        self.used = True
+        return ".".join(filter(None, [self.new, name[len(self.old) + 1 :] if self.old else name]))
+
+
+@dataclass
+class _PatternRule:
+    pattern: str
+    replacement: str
+    where: str
+    used: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.where} {self.pattern}={self.replacement}"
+
+    def apply(self, name: str) -> str:
+        name, count = substitute(self.pattern, self.replacement, name, self.where)
+        self.used |= count > 0
+        return name
+
+
+@dataclass
+class Rules:
+    """Globs select by the input's names. Each rule then sees the result of the one before it."""
+
+    rules: list[_PrefixRule | _PatternRule] = field(default_factory=list)
+    include: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+
+    def add_step(self, step: Mapping[str, Any], file: str | None = None) -> None:
+        """`step` maps the flags' names to their values."""
+
+        def where(name: str) -> str:
+            return f"{file}: {name}" if file else "--" + name.replace("_", "-")
+
+        old, new = (_prefix(step.get(name), where(name)) for name in _FIELDS[:2])
+        if old or new:
+            label = f"{where('strip_prefix')} {old}" if old else f"{where('add_prefix')} {new}"
+            self.rules.append(_PrefixRule(old, new, label))
+        for pattern, replacement in _renames(step.get("rename"), where("rename")):
+            self.rules.append(_PatternRule(pattern, replacement, where("rename")))
+        self.include += _strings(step.get("include"), where("include"))
+        self.exclude += _strings(step.get("exclude"), where("exclude"))
+        if len(self.rules) + len(self.include) + len(self.exclude) > limits.PATTERNS:
+            raise InputError(
+                f"{file or 'the command'} holds more than {limits.PATTERNS:,} rules", code="limit"
+            )
+
+    def add_file(self, file: InputFile) -> None:
+        value = _parsed(file)
+        if isinstance(value, dict) and list(value) == ["rules"]:
+            value = value["rules"]
+        steps = value if isinstance(value, list) else [value]
+        for step in steps or [None]:
+            if not isinstance(step, dict) or not step:
+                raise _bad(file.label, "must hold a list of steps, each with at least one rule")
+            named = {str(name).strip().lower().lstrip("-").replace("-", "_"): v for name, v in step.items()}
+            if unknown := [name for name in named if name not in _FIELDS]:
+                raise _bad(file.label, f"has a rule of no known kind: {unknown[0][:80]}")
+            if len(named) < len(step) or None in named.values():
+                raise _bad(file.label, "has a step with a rule that is empty or given twice")
+            self.add_step(named, file.label)
+
+    def selection(self) -> Selection:
+        return Selection(self.include, self.exclude)
+
+    def apply(self, name: str) -> str:
+        new = name
+        for rule in self.rules:
+            new = rule.apply(new)
+            if not new or new == "__metadata__" or len(new) > max(_NAME_CHARACTERS, len(name)):
+                raise InputError(
+                    f"{rule.label} turns {name} into {new[:60]!r}, which cannot name a tensor",
+                    code="bad-rule",
+                    hint="Correct the rule. To drop a tensor, use --exclude.",
+                )
+        return new
+
+    def require_all_used(self, example: str) -> None:
+        """Call once every name has been through `apply`."""
+        if unused := [rule.label for rule in self.rules if not rule.used]:
+            raise InputError(
+                "a rule matches no tensor",
+                code="unused-pattern",
+                details=unused,
+                hint=f"Rules see whole keys, such as {example}, and a prefix is whole leading segments. "
+                "`inspect --keys` lists the keys.",
+            )
+
+
+def _prefix(value: Any, where: str) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str) or not value.strip("."):
+        raise _bad(where, "must be one dotted name")
+    return value.strip(".")
+
+
+def _strings(value: Any, where: str) -> list[str]:
+    values = [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
+    if not all(isinstance(text, str) for text in values):
+        raise _bad(where, "must be a string or a list of strings")
+    return values
+
+
+def _renames(value: Any, where: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        yield from zip(_strings(list(value), where), _strings(list(value.values()), where), strict=True)
+        return
+    for text in _strings(value, where):
+        pattern, _, replacement = text.rpartition("=")  # A lookahead has an = of its own.
+        if not pattern:
+            raise _bad(where, f"{text[:80]} is not of the form REGEX=REPLACEMENT")
+        yield pattern, replacement
+
+
+def _parsed(file: InputFile) -> Any:
+    text = read_text(file)
+    if len(text) > _FILE_CHARACTERS:
+        raise InputError(f"{file.label} is larger than {human_size(_FILE_CHARACTERS)}", code="limit")
+    if file.label.lower().endswith(".json"):
+        return parse_json(text, file.label)
+    import yaml
+
+    class Loader(yaml.BaseLoader):
+        """Every scalar stays a string, so that names such as `0` and `no` survive."""
+
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            mapping = super().construct_mapping(node, deep)
+            if len(mapping) < len(node.value):
+                raise yaml.YAMLError(f"a key appears twice in the mapping at line {node.start_mark.line + 1}")
+            return mapping
+
+    try:
+        return yaml.load(text, Loader)
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"{file.label} is not valid YAML: {' '.join(str(error).split())[:200]}",
+            code="bad-rule",
+            hint="Put patterns and globs in single quotes, and give each step its own list entry.",
+        ) from None
+
+
+def _bad(where: str, problem: str) -> Exception:
+    if where.startswith("--"):
+        return UsageError(f"{where} {problem}", hint="See `adapterctl remap-keys --help`.")
+    return InputError(
+        f"{where} {problem}", code="bad-rule", hint=f"A step may have these entries: {', '.join(_FIELDS)}."
+    )

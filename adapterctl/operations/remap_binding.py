@@ -1,0 +1,136 @@
+"""`remap-keys --base`: the new names, solved from a base's names and shapes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.model import Adapter, Fault
+from adapterctl.adapter.names import PEFT_PREFIX, unwrapped
+from adapterctl.binding.base import stored_base
+from adapterctl.binding.bind import HEADS, Binding, bind
+from adapterctl.binding.loaded_names import LoadedNames
+from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.quantized import decoded
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.source import open_in
+from adapterctl.checkpoint.tensor import Shape, same_bytes
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.dialects.peft_renaming import split_key
+from adapterctl.operations.bases import locate_base
+from adapterctl.operations.remap_job import RemapJob, Remapped
+from adapterctl.operations.remap_rules import Renaming
+
+
+def open_base(adapter: Adapter, job: RemapJob, entry: Remapped) -> Lookup:
+    checkpoint = open_in(*locate_base(job.base, [adapter], job.revision), prefer="model")
+    entry.base = checkpoint.label
+    job.plan.inputs.append(checkpoint)
+    if job.base is None:
+        job.report.notes.append(f"the base is {checkpoint.label}, which the adapter's config names")
+    return Lookup(decoded(stored_base(checkpoint)))
+
+
+def bound(adapter: Adapter, lookup: Lookup, job: RemapJob) -> Binding:
+    # A lora_bias needs a bias in the base only to be merged.
+    updates = {m: replace(u, bias=None) if isinstance(u, Lora) else u for m, u in adapter.updates.items()}
+    binding = bind(replace(adapter, updates=updates), lookup)
+    require_sound(adapter, binding.faults, lookup.base.label)
+    job.report.notes += [f"the names fit after a change of prefix: {move}" for move in binding.moves]
+    return binding
+
+
+def under_loaded_names(adapter: Adapter, binding: Binding, names: LoadedNames, base: str) -> Adapter:
+    renamed = replace(adapter, updates={}, saved={}, faults=[])
+    for module, update in adapter.updates.items():
+        renamed.add_update(names.module(binding.names[module]), update)
+    for name, saved in adapter.saved.items():
+        renamed.add_saved(names.tensor(binding.names[name]), saved)
+    require_sound(renamed)
+    moved = [*renamed.updates, *renamed.saved] != [*adapter.updates, *adapter.saved]
+    renamed.config = adapter.config | _identity(adapter.config, names, base, moved)
+    return renamed
+
+
+def without_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+    """peft saves embeddings that training never changed. Dialects with no room for them lose nothing."""
+    same = {
+        saved.source
+        for stored, saved in binding.saved.items()
+        if (own := lookup.tensors.get(stored)) is not None
+        and same_bytes(saved.tensor, views.cast(own, saved.tensor.dtype) if own.dtype.is_float else own)
+    }
+    return replace(
+        adapter,
+        saved={name: saved for name, saved in adapter.saved.items() if saved.source not in same},
+        skipped=adapter.skipped | dict.fromkeys(sorted(same), "equal to the base's own"),
+    )
+
+
+def follow_loaded_names(
+    renaming: Renaming, adapter: Adapter, job: RemapJob, entry: Remapped
+) -> frozenset[str]:
+    """By names alone, for a method whose shapes we do not know. Returns the base's modules."""
+    lookup = open_base(adapter, job, entry)
+    names = LoadedNames(lookup, adapter.config.get("task_type"))
+    parsed = {key: split_key(key, renaming.method) for key in renaming.keys.values()}
+    weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
+    found = _found(adapter, lookup, dict.fromkeys(weights.values(), lambda shape: True))
+
+    def rename(key: str) -> str:
+        if key not in weights:
+            return key
+        old, new = weights[key].split("."), names.tensor(found[weights[key]]).split(".")
+        return PEFT_PREFIX + ".".join(new[:-1] + key.removeprefix(PEFT_PREFIX).split(".")[len(old) - 1 :])
+
+    renaming.then(rename)
+    assert renaming.stated is not None
+    moved = list(renaming.keys.values()) != list(parsed)
+    renaming.stated.values |= _identity(adapter.config, names, lookup.base.label, moved)
+    return names.modules
+
+
+def follow_stored_names(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
+    """A plain model takes the keys of the base's files."""
+    model = Adapter(renaming.renamed(renaming.source), "peft")
+    lookup = open_base(model, job, entry)
+    tests: dict[str, Callable[[Shape], bool]] = {
+        unwrapped(key): functools.partial(operator.eq, tensor.shape)
+        for key, tensor in model.checkpoint.tensors.items()
+    }
+    found = _found(model, lookup, tests)
+    renaming.then(lambda key: lookup.stored.get(name := found[unwrapped(key)], name))
+
+
+def _found(adapter: Adapter, lookup: Lookup, tests: Mapping[str, Callable[[Shape], bool]]) -> dict[str, str]:
+    """A head that the base lacks keeps its name."""
+    heads = {
+        name: name
+        for name in tests
+        if name.partition(".")[0] in HEADS and lookup.shape(lookup.memory_name(name)) is None
+    }
+    found = lookup.find({name: test for name, test in tests.items() if name not in heads})
+    faults = found.faults + [
+        Fault("shape-mismatch", name, f"is {list(shape)} in the base")
+        for name, target in found.names.items()
+        if not tests[name](shape := lookup.shape(target) or ())
+    ]
+    names = found.names | heads
+    faults += [Fault("unmatched", name, "is not in the base") for name in tests if name not in names]
+    require_sound(adapter, faults, lookup.base.label)
+    return names
+
+
+def _identity(config: dict[str, Any], names: LoadedNames, base: str, moved: bool) -> dict[str, Any]:
+    """The fields by which peft finds the base. Once names have moved, the old base no longer fits."""
+    values: dict[str, Any] = {}
+    if moved or not config.get("base_model_name_or_path"):
+        values |= {"base_model_name_or_path": base} | ({"revision": None} if "revision" in config else {})
+    mapped = config.get("auto_mapping")
+    if moved and isinstance(mapped, dict) and names.model_class not in (None, mapped.get("base_model_class")):
+        values["auto_mapping"] = {"base_model_class": names.model_class, "parent_library": "transformers"}
+    return values

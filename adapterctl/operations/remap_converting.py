@@ -1,0 +1,155 @@
+"""`remap-keys` by an adapter's meaning: read in one dialect, bound to a base, and spelled in another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adapterctl.adapter.kinds.loha import LoHa
+from adapterctl.adapter.kinds.lokr import LoKr
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.kinds.parameter import ParameterLora
+from adapterctl.adapter.model import Adapter
+from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.dialects.common import Spelled, WriteOptions
+from adapterctl.dialects.peft_keys import parse_key
+from adapterctl.dialects.peft_versions import EXACT_PATTERNS_BEFORE
+from adapterctl.dialects.registry import dialect, read_adapter
+from adapterctl.operations.remap_job import RemapJob, Remapped
+from adapterctl.operations.remap_output import add_spelled
+from adapterctl.operations.remap_renaming import whole_model_error
+from adapterctl.operations.remap_rules import DIFFUSERS_HEADER, Renaming, origins_of
+
+_DIFFUSION = ("diffusers", "kohya", "comfy")
+
+
+def add_converted(members: Sequence[tuple[Renaming, Remapped]], job: RemapJob) -> None:
+    read = [_read(renaming, job, entry) for renaming, entry in members]
+    if job.to in _DIFFUSION and members:
+        from adapterctl.dialects.components import is_component, joined
+
+        parts = {entry.folder.rstrip("/"): adapter for (_, entry), adapter in zip(members, read, strict=True)}
+        if all(map(is_component, parts)):
+            for _, entry in members:
+                entry.folder = ""
+            _convert(joined(parts), members, job)
+            return
+    for adapter, member in zip(read, members, strict=True):
+        _convert(adapter, [member], job)
+
+
+def _read(renaming: Renaming, job: RemapJob, entry: Remapped) -> Adapter:
+    checkpoint, options = renaming.renamed(renaming.source), job.options
+    is_changed = checkpoint.tensors.keys() != renaming.source.tensors.keys()
+    if is_changed and (config := renaming.config()):
+        options = replace(options, config=config.values, config_label=config.label)
+    in_header = is_changed and DIFFUSERS_HEADER in checkpoint.metadata
+    if in_header:  # It names the old modules.
+        checkpoint.metadata = {k: v for k, v in checkpoint.metadata.items() if k != DIFFUSERS_HEADER}
+    adapter = read_adapter(checkpoint, options)
+    if in_header or (renaming.dialect and renaming.stated and adapter.dialect in _DIFFUSION):
+        _keep_scales(adapter, read_adapter(renaming.source, job.options), renaming)
+    for name, saved in [item for item in adapter.saved.items() if item[1].companion]:
+        del adapter.saved[name]
+        if saved.source in renaming.keys:
+            adapter.add_saved(parse_key(renaming.keys[saved.source]).name, saved)
+    entry.dialect = adapter.dialect
+    entry.to = job.to or _usual_target(adapter, job)
+    keeps_meaning = entry.to == "peft" and not job.experts
+    require_sound(adapter, allow=("residual-base", "not-mergeable") if keeps_meaning else ())
+    if adapter.holds_base:
+        raise whole_model_error(adapter)
+    return adapter
+
+
+def _usual_target(adapter: Adapter, job: RemapJob) -> str:
+    stays = adapter.dialect in _DIFFUSION or (adapter.dialect == "mlx" and job.by_hand)
+    return adapter.dialect if stays and job.base is None and not job.peft_version else "peft"
+
+
+def _keep_scales(adapter: Adapter, before: Adapter, renaming: Renaming) -> None:
+    """Give each update the scale that it had under its old keys."""
+    require_sound(before)
+    scales = {renaming.keys.get(key): u.describe()[3] for u in before.updates.values() for key in u.sources}
+    for module, update in adapter.updates.items():
+        if isinstance(update, (Lora, LoHa, LoKr)) and (scale := scales.get(update.sources[0])) is not None:
+            adapter.updates[module] = replace(update, scale=scale, alpha=None)
+    adapter.faults = [fault for fault in adapter.faults if fault.code != "no-alpha"]
+    adapter.notes = before.notes
+
+
+def _convert(adapter: Adapter, members: Sequence[tuple[Renaming, Remapped]], job: RemapJob) -> None:
+    renaming, entry = members[0]
+    to = entry.to or "peft"
+    options = WriteOptions(job.destination.is_file, job.fold_scale)
+    old_config = renaming.stated.values if renaming.stated else {}
+    patterns = adapter.config.get("rank_pattern") or adapter.config.get("alpha_pattern")
+    if patterns and job.peft_version and job.peft_version < EXACT_PATTERNS_BEFORE:
+        adapter.configured_modules = frozenset()
+    if to in _DIFFUSION or _is_diffusion(adapter, to):
+        from adapterctl.operations.remap_diffusion import diffusion_outputs
+
+        outputs = list(diffusion_outputs(adapter, to, job.base, job.revision, options))
+        job.plan.inputs += [options.base for _, _, options in outputs if options.base]
+        entry.base = None if job.base is None else str(job.base)
+    else:
+        outputs = [("", *_fitted(adapter, to, options, job, entry))]
+    written: list[Spelled] = []
+    for folder, part, options in outputs:
+        written.append(dialect(to).write(part, options))
+        job.report.notes += part.notes
+        add_spelled(written[-1], renaming.source, old_config, job, entry, folder)
+    skipped = adapter.skipped | {key: why for _, part, _ in outputs for key, why in part.skipped.items()}
+    for renaming, entry in members:
+        _account(adapter, renaming, written, skipped, entry)
+
+
+def _is_diffusion(adapter: Adapter, to: str) -> bool:
+    import importlib.util
+
+    if not importlib.util.find_spec("adapterctl.operations.remap_diffusion"):
+        return False
+    from adapterctl.operations.remap_diffusion import is_diffusion
+
+    return is_diffusion(adapter, to)
+
+
+def _fitted(
+    adapter: Adapter, to: str, options: WriteOptions, job: RemapJob, entry: Remapped
+) -> tuple[Adapter, WriteOptions]:
+    """A language or vision model's adapter under its base's names and in the wanted expert layout."""
+    from adapterctl.binding.loaded_names import LoadedNames
+    from adapterctl.operations import remap_binding
+
+    has_fused = any(isinstance(update, ParameterLora) for update in adapter.updates.values())
+    layout = job.experts or ("per-expert" if has_fused and to != "peft" else None)
+    lookup = remap_binding.open_base(adapter, job, entry) if job.base is not None or to == "gguf" else None
+    if lookup:
+        binding = remap_binding.bound(adapter, lookup, job)
+        if to != "peft":
+            adapter = remap_binding.without_copies_of_base(adapter, binding, lookup)
+        names = LoadedNames(lookup, adapter.config.get("task_type"))
+        adapter = remap_binding.under_loaded_names(adapter, binding, names, lookup.base.label)
+        options = replace(options, base=lookup.base.checkpoint, base_modules=names.modules)
+    if layout:
+        from adapterctl.binding.experts import with_expert_layout
+
+        adapter = with_expert_layout(adapter, layout, lookup)
+    return adapter, options
+
+
+def _account(
+    adapter: Adapter, renaming: Renaming, written: Sequence[Spelled], skipped: dict[str, str], entry: Remapped
+) -> None:
+    inputs: dict[str, TensorRef] = dict(renaming.source.tensors)
+    inputs |= {saved.source: saved.tensor for saved in adapter.saved.values() if saved.companion}
+    files = [tensors for spelled in written for tensors in (spelled.tensors, *spelled.companions.values())]
+    pairs = [pair for tensors in files for pair in origins_of(tensors, inputs)]
+    entry.note_keys(pairs)
+    old_key = {new: old for old, new in renaming.keys.items()}
+    entry.left_out |= {old_key.get(key, key): why for key, why in skipped.items()}
+    used = {old for old, _ in pairs}
+    for old, new in renaming.keys.items():
+        if old not in used and parse_key(new).part == "original":
+            entry.left_out[old] = "the frozen original of a saved module"

@@ -1,0 +1,58 @@
+"""The files that `remap-keys` writes for one adapter."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.sidecars import preprocessing_files
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.text import json_bytes
+from adapterctl.dialects.common import Spelled
+from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft_versions import for_version
+from adapterctl.dialects.peft_writing import HEADER_CONFIG
+from adapterctl.operations.remap_job import RemapJob, Remapped
+
+_KEPT_BESIDE = ("README.md", "config.json")
+
+
+def add_spelled(
+    spelled: Spelled,
+    source: Checkpoint,
+    old_config: dict[str, Any],
+    job: RemapJob,
+    entry: Remapped,
+    part: str = "",
+) -> None:
+    """`part` is a further subfolder, for one component of a pipeline."""
+    folder = entry.folder + part
+    stated = spelled.side_files.get(CONFIG_NAME) or spelled.metadata.get(HEADER_CONFIG)
+    if stated and "peft_type" in (config := json.loads(stated)):
+        if job.peft_version:
+            config = for_version(
+                PeftConfig(config, source.label), job.peft_version, job.options.ignore_fields
+            )
+        if CONFIG_NAME in spelled.side_files:
+            spelled.side_files[CONFIG_NAME] = json_bytes(config)
+        if old_config:
+            entry.note_config(old_config, config)
+        if not job.destination.is_file and not part and source.folder and source.owns_folder:
+            beside = {name: source.folder.file(name) for name in _KEPT_BESIDE if source.folder.has(name)}
+            beside |= preprocessing_files(source)
+            job.plan.add_files({n: f for n, f in beside.items() if folder + n not in job.plan.files}, folder)
+    for tensors in (spelled.tensors, *spelled.companions.values()):
+        for key, tensor in tensors.items():
+            # A scalar is an alpha, which 16 bits could round.
+            if job.dtype and tensor.dtype.is_float and tensor.shape:
+                tensors[key] = tensor = views.cast(tensor, job.dtype)
+            entry.tensors_written += 1
+            entry.recomputed += tensor.spans() is None
+    job.report.notes += spelled.notes
+    if not spelled.tensors:  # The weights are in the plan already, as shards.
+        job.plan.add_files(spelled.side_files, folder)
+        return
+    if spelled.writer and not job.destination.dry_run:
+        source.download()
+    job.plan.add_adapter(spelled, folder=folder)
