@@ -1,0 +1,151 @@
+"""Pairing a tuned model's tensors with its base's, and telling which of them LoRA can update."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from adapterctl.adapter.names import is_under, layer_of
+from adapterctl.binding.base import Base
+from adapterctl.binding.bind import _CONV1D_FAMILIES, _CONV1D_LAYERS, HEADS, _has_conv1d_shapes
+from adapterctl.binding.loaded_names import LoadedNames
+from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.moves import side_of
+from adapterctl.binding.ties import embeddings, head_module
+from adapterctl.checkpoint.tensor import Shape, TensorRef, same_bytes
+from adapterctl.errors import InputError, counted
+
+Layer = Literal["linear", "conv1d", "embedding", "other"]
+
+# Names alone must tell a layer's class. These may be no Linear, and saving them whole is right for any class.
+_DOUBTFUL = re.compile(
+    r"(^|\.)(\w*(emb|pos|bias|token|quer(y_|ies))\w*|wpe|wte|shared|gate|router)$|patch_embed"
+)
+
+
+@dataclass
+class Pair:
+    name: str
+    """The tensor's name in memory, where peft looks for it."""
+    source: str
+    """Its name in the tuned model's files."""
+    tuned: TensorRef
+    base: TensorRef | None
+    layer: Layer
+    is_table: bool
+    """Whether it is the token embedding or the head over the vocabulary."""
+    tied_to: str | None = None
+    """The first name of a weight that both models share among several."""
+
+
+@dataclass
+class Comparison:
+    pairs: list[Pair] = field(default_factory=list)
+    only_tuned: list[str] = field(default_factory=list)
+    only_base: list[str] = field(default_factory=list)
+    modules: frozenset[str] = frozenset()
+    """All of the tuned model's."""
+    model_class: str | None = None
+
+
+def compare(tuned: Base, base: Base) -> Comparison:
+    ours, theirs = Lookup(tuned), Lookup(base)
+    loaded = LoadedNames(ours)
+    head = f"{head_module(tuned)}.weight"
+    # A lookup supposes a tied head, which only a class that predicts tokens has.
+    predicts_tokens = re.search(r"LM|Generation|PreTraining|^$", loaded.model_class or "")
+    names = {
+        name: stored
+        for name, stored in ours.stored.items()
+        if stored in tuned.tensors or name != head or predicts_tokens
+    }
+    found = theirs.find({name: _resembling(ours.tensors[stored]) for name, stored in names.items()}).names
+    matched = {name: theirs.stored[other] for name, other in found.items() if other in theirs.stored}
+    tables = {*embeddings(tuned)[:1], *(m for tie in ours.ties for m in tie.members if m.endswith(".weight"))}
+
+    result = Comparison(modules=loaded.modules, model_class=loaded.model_class)
+    for name, stored in names.items():
+        tensor = ours.tensors[stored]
+        if name not in matched and not is_added_head(name):
+            result.only_tuned.append(stored)
+            continue
+        original = theirs.tensors[matched[name]] if name in matched else None
+        is_table = stored in tables or name == head
+        layer: Layer = "embedding" if is_table and name != head else _layer(ours, name, tensor, is_table)
+        result.pairs.append(Pair(loaded.tensor(name), stored, tensor, original, layer, is_table))
+    used = set(matched.values())
+    result.only_base = [name for name in base.tensors if name not in used]
+    _require_same_architecture(result, tuned, base)
+    _mark_ties(result.pairs, ours)
+    return result
+
+
+def is_added_head(name: str) -> bool:
+    return name.partition(".")[0] in HEADS or ".pooler." in name
+
+
+def is_conv1d(lookup: Lookup, module: str) -> bool:
+    if not lookup.base.model_type:
+        return _has_conv1d_shapes(lookup, module)
+    return module.rpartition(".")[2] in _CONV1D_LAYERS and not _CONV1D_FAMILIES.isdisjoint(
+        lookup.base.model_types
+    )
+
+
+def _resembling(tensor: TensorRef) -> Callable[[Shape], bool]:
+    return lambda shape: shape[1:] == tensor.shape[1:]
+
+
+def _layer(lookup: Lookup, name: str, tensor: TensorRef, is_head: bool) -> Layer:
+    module, _, last = name.rpartition(".")
+    if last != "weight" or not tensor.dtype.is_float or (_DOUBTFUL.search(module) and not is_head):
+        return "other"
+    if f"{module.rpartition('.')[0]}.in_proj_weight" in lookup.stored:
+        return "other"  # MultiheadAttention never calls its out_proj, so factors there would do nothing.
+    if len(tensor.shape) not in (2, 4) or min(tensor.shape[:2]) < 2:
+        return "other"
+    return "conv1d" if len(tensor.shape) == 2 and is_conv1d(lookup, module) else "linear"
+
+
+def _require_same_architecture(result: Comparison, tuned: Base, base: Base) -> None:
+    resizable = {pair.name.rpartition(".")[0] for pair in result.pairs if pair.is_table}
+    problems = [
+        f"{pair.source} is {list(pair.tuned.shape)}, and {list(pair.base.shape)} in the base"
+        for pair in result.pairs
+        if pair.base is not None
+        and pair.base.shape != pair.tuned.shape
+        and not (
+            pair.base.shape[1:] == pair.tuned.shape[1:]
+            and (
+                is_added_head(pair.name) or any(is_under(m, pair.name.rpartition(".")[0]) for m in resizable)
+            )
+        )
+        and pair.name != "final_logits_bias"
+    ]
+    # A model with more or fewer layers differs by more than any adapter can express.
+    problems += [
+        f"{name} is only in {model.label}"
+        for model, names in ((tuned, result.only_tuned), (base, result.only_base))
+        for name in names
+        if layer_of(name) is not None and name.endswith(".weight") and side_of(name) != "tower"
+    ]
+    if problems or not any(pair.base for pair in result.pairs):
+        raise InputError(
+            f"{tuned.label} and {base.label} are not the same architecture: "
+            f"{counted(len(problems or result.only_tuned), 'tensor')} without a counterpart",
+            code="shape-mismatch",
+            details=problems or result.only_tuned,
+            hint="Pass the model that it was tuned from with --base.",
+        )
+
+
+def _mark_ties(pairs: list[Pair], lookup: Lookup) -> None:
+    by_source = {pair.source: pair for pair in pairs}
+    for tie in lookup.ties:
+        members = [by_source[name] for name in tie.members if name in by_source]
+        for first, pair in ((members[0], other) for other in members[1:]):
+            shared_before = first.base and pair.base and same_bytes(pair.base, first.base)
+            if shared_before and same_bytes(pair.tuned, first.tuned):
+                first.tied_to = pair.tied_to = first.name

@@ -1,0 +1,190 @@
+"""The best low-rank approximation of a matrix that comes in row tiles, or as two factors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from adapterctl.checkpoint.floats import Array
+
+Tiles = Callable[[], Iterable[Array]]
+"""Gives a float32 matrix's rows, top to bottom, each time it is called."""
+
+_HELD_ELEMENTS = 1 << 26  # A larger matrix is read again for each pass over it.
+_FIRST_GUESS = 48
+_SETTLED = 0.004  # A pass that lowers the squared error by less than this share is the last.
+_MOST_PASSES = 12
+_NOISE = 1e-13  # Of the largest squared singular value; float32 products resolve nothing smaller.
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A rank, or the share of the squared Frobenius norm to keep."""
+
+    rank: int | None = None
+    keep: float | None = None
+
+    def rank_for(self, squares: Array, total: float) -> int:
+        """`squares` are the leading squared singular values. The result may exceed their count."""
+        if self.keep is None:
+            assert self.rank is not None
+            return self.rank
+        return int(np.searchsorted(np.cumsum(squares), self.keep * total * (1 - 1e-12))) + 1
+
+
+@dataclass
+class Factors:
+    """`left @ right` approximates the matrix. Each carries the square root of the singular values."""
+
+    left: Array
+    right: Array
+    total: float
+    """The matrix's squared norm."""
+    lost: float
+    """The squared norm of what the product misses."""
+
+    def transposed(self) -> Factors:
+        return Factors(self.right.T, self.left.T, self.total, self.lost)
+
+    def padded(self, rank: int) -> Factors:
+        extra = rank - len(self.right)
+        left, right = np.pad(self.left, ((0, 0), (0, extra))), np.pad(self.right, ((0, extra), (0, 0)))
+        return Factors(left, right, self.total, self.lost)
+
+
+def truncate(left: Array, right: Array, goal: Goal) -> Factors:
+    """From the factors of an exact product: a QR of each, and an SVD of the small core."""
+    (rows, upper), (columns, lower) = (np.linalg.qr(side.astype(np.float64)) for side in (left, right.T))
+    u, values, vt = np.linalg.svd(upper @ lower.T, full_matrices=False)
+    squares = values**2
+    rank = goal.rank_for(squares, float(squares.sum()))
+    roots = np.sqrt(values[:rank])
+    return Factors(
+        (rows @ (u[:, :rank] * roots)).astype(np.float32),
+        ((vt[:rank] * roots[:, None]) @ columns.T).astype(np.float32),
+        float(squares.sum()),
+        float(squares[rank:].sum()),
+    )
+
+
+def factorise(tiles: Tiles, shape: tuple[int, int], goal: Goal) -> Factors:
+    """Raises FloatingPointError if a value is not finite."""
+    matrix = _Matrix(tiles, shape)
+    if not math.isfinite(matrix.total):
+        raise FloatingPointError
+    side = min(shape)
+    rank = goal.rank or _FIRST_GUESS
+    factors = None
+    # Past a quarter of the side, the passes cost more than the exact way.
+    while factors is None and goal.keep != 1 and (width := rank + max(12, rank // 4)) <= side // 4:
+        basis, image = _leading_space(matrix, rank, width)
+        squares, rotation = _spectrum(_gram(image))
+        needed = goal.rank_for(squares, matrix.total)
+        if needed <= rank or len(squares) < width:
+            factors = _balanced(basis @ rotation[:, :needed], (image @ rotation[:, :needed]).T, matrix.total)
+        else:
+            # No later singular value is larger than the last one seen.
+            missing = (goal.keep or 1) * matrix.total - float(squares[:rank].sum())
+            rank = max(2 * rank, rank + math.ceil(min(side, missing / squares[rank - 1])))
+    factors = factors or _exactly(matrix, goal)
+    return factors.padded(min(goal.rank or max(1, len(factors.right)), side))
+
+
+class _Matrix:
+    def __init__(self, tiles: Tiles, shape: tuple[int, int]) -> None:
+        self.shape, self._tiles = shape, tiles
+        self._held = np.empty(shape, np.float32) if math.prod(shape) <= _HELD_ELEMENTS else None
+        self.total = 0.0
+        with np.errstate(all="ignore"):
+            for rows, tile in self._read():
+                self.total += float(np.einsum("ij,ij->i", tile, tile).sum(dtype=np.float64))
+                if self._held is not None:
+                    self._held[rows] = tile
+
+    def _read(self) -> Iterator[tuple[slice, Array]]:
+        start = 0
+        for tile in self._tiles():
+            yield slice(start, start + len(tile)), tile
+            start += len(tile)
+
+    def blocks(self) -> Iterable[tuple[slice, Array]]:
+        return self._read() if self._held is None else [(slice(None), self._held)]
+
+    def whole(self) -> Array:
+        return np.concatenate([tile.copy() for _, tile in self._read()]) if self._held is None else self._held
+
+    def times(self, other: Array) -> Array:
+        product = np.empty((self.shape[0], other.shape[1]), np.float32)
+        for rows, block in self.blocks():
+            np.matmul(block, other, out=product[rows])
+        return product
+
+    def transposed_times(self, other: Array) -> Array:
+        product = np.zeros((other.shape[1], self.shape[1]), np.float32)
+        for rows, block in self.blocks():
+            product += other[rows].T @ block
+        return product.T
+
+
+def _leading_space(matrix: _Matrix, rank: int, width: int) -> tuple[Array, Array]:
+    """Subspace iteration from a fixed random start. Gives orthonormal columns Q, and `matrixᵀ @ Q`."""
+    probe = np.random.default_rng(0).standard_normal((matrix.shape[1], width), np.float32)
+    lost = math.inf
+    for _ in range(_MOST_PASSES):
+        basis = _orthonormal(matrix.times(probe))
+        image = matrix.transposed_times(basis)
+        squares, rotation = _spectrum(_gram(image))
+        before, lost = lost, matrix.total - float(squares[:rank].sum())
+        if before - lost <= _SETTLED * lost + 1e-8 * matrix.total:
+            break
+        probe = image @ (rotation / np.sqrt(squares)).astype(np.float32)
+    return basis, image
+
+
+def _exactly(matrix: _Matrix, goal: Goal) -> Factors:
+    """From the eigenvectors of the Gram matrix on the shorter side."""
+    wide = matrix.whole() if matrix.shape[0] < matrix.shape[1] else None
+    blocks = (block for _, block in matrix.blocks()) if wide is None else [wide.T]
+    squares, vectors = _spectrum(np.asarray(sum(map(_gram, blocks))))
+    rank = goal.rank_for(squares, float(squares.sum()))
+    basis, lost = vectors[:, :rank], float(squares[rank:].sum())
+    if wide is None:
+        return _balanced(basis, matrix.times(basis).T, matrix.total, lost).transposed()
+    return _balanced(basis, basis.T @ wide, matrix.total, lost)
+
+
+def _balanced(basis: Array, projection: Array, total: float, lost: float | None = None) -> Factors:
+    """`basis` has orthonormal columns, and `projection` is the matrix in their terms."""
+    squares = np.einsum("ij,ij->i", projection, projection, dtype=np.float64)
+    roots = np.maximum(squares**0.25, 1e-30).astype(np.float32)
+    lost = max(0.0, total - float(squares.sum())) if lost is None else lost
+    return Factors(basis * roots, projection / roots[:, None], total, lost)
+
+
+def _gram(columns: Array) -> Array:
+    """In float64, as squaring halves the digits."""
+    gram = np.zeros((columns.shape[1],) * 2)
+    for start in range(0, len(columns), 2048):
+        block = columns[start : start + 2048].astype(np.float64)
+        gram += block.T @ block
+    return gram
+
+
+def _spectrum(gram: Array) -> tuple[Array, Array]:
+    """The eigenvalues that rise above rounding noise, largest first, and their vectors in float32."""
+    values, vectors = np.linalg.eigh(gram)
+    kept = np.flatnonzero(values > _NOISE * values.max(initial=0.0))[::-1]
+    return values[kept], vectors[:, kept].astype(np.float32)
+
+
+def _orthonormal(columns: Array) -> Array:
+    """The same span. Far faster than a QR, and the second round mends what the first one's rounding left."""
+    for _ in range(2):
+        squares, rotation = _spectrum(_gram(columns))
+        columns = columns @ (rotation / np.sqrt(squares)).astype(np.float32)
+        if not len(squares) or squares[-1] > 1e-3 * squares[0]:
+            break
+    return columns

@@ -1,0 +1,60 @@
+"""Tensors that are computed before the plan is made, kept out of memory until they are written."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from typing import TYPE_CHECKING
+
+from adapterctl.checkpoint.dtypes import F32
+from adapterctl.checkpoint.tensor import Shape, TensorRef
+from adapterctl.errors import OutputError
+from adapterctl.execution.destination import Destination
+
+if TYPE_CHECKING:
+    from adapterctl.checkpoint.floats import Array
+
+_IN_MEMORY = 1 << 26
+
+
+class Spill:
+    """A nameless file on the output's disk: the system's temporary folder may itself be memory."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._label = destination.label
+        place = next(path for path in (destination.path, *destination.path.parents) if path.is_dir())
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=place)  # noqa: SIM115
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def keep(self, values: Array) -> TensorRef:
+        """`values` are float32. Safe to call from several threads."""
+        from adapterctl.checkpoint.floats import as_bytes
+
+        data = as_bytes(values)
+        try:
+            with self._lock:
+                offset = self._file.seek(0, 2)
+                self._file.write(data)
+        except OSError as error:
+            raise OutputError(
+                f"{self._label} cannot be written: {error.strerror or error}",
+                hint="Write to a folder that you can change, on a disk with room for twice the output.",
+            ) from error
+        return _Spilled(values.shape, self, offset)
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(length)
+
+
+class _Spilled(TensorRef):
+    def __init__(self, shape: Shape, spill: Spill, offset: int) -> None:
+        super().__init__(F32, shape)
+        self._spill, self._offset = spill, offset
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        buffer[:] = self._spill.read(self._offset + offset, len(buffer))

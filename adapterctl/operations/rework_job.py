@@ -1,0 +1,111 @@
+"""What `combine` and `resize` share around the arithmetic: sound inputs, the workers, and the output."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.separation import without_base
+from adapterctl.adapter.update import Update
+from adapterctl.checkpoint.dtypes import DType
+from adapterctl.checkpoint.sidecars import preprocessing_files
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.dialects.common import WriteOptions
+from adapterctl.dialects.registry import READABLE, dialect
+from adapterctl.errors import UnsupportedError, UsageError
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.progress import tracking
+from adapterctl.execution.spill import Spill
+from adapterctl.operations.inputs import chosen
+from adapterctl.operations.reduction import FitReport, ModuleFit, check_output_early
+from adapterctl.operations.writing import write
+from adapterctl.plan.plan import Plan
+
+if TYPE_CHECKING:
+    from adapterctl.compute.lowrank import Goal
+    from adapterctl.compute.mixing import Method
+    from adapterctl.operations.reworking import Term
+
+
+@dataclass(kw_only=True)
+class ReworkReport(FitReport):
+    dialect: str = "peft"
+    """The output's."""
+    saved_whole: list[str] = field(default_factory=list)
+    """Passed through as they are."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Input tensors that play no part, each with the reason."""
+
+
+def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
+    """`adapter` without any base around it, once its structure and values are known to be sound."""
+    from adapterctl.diagnoses.values import value_faults
+
+    if any(fault.code == "residual-base" for fault in adapter.faults):
+        raise UnsupportedError(
+            f"{adapter.label} was trained on a residual base ({adapter.initialisation}), "
+            "so its factors are not the change that training made",
+            code="residual-base",
+            hint="Save it as an ordinary LoRA, with peft's path_initial_model_for_weight_conversion.",
+        )
+    require_sound(adapter)
+    own = without_base(adapter)
+    own.checkpoint.download()
+    require_sound(own, [fault for fault in value_faults(own) if fault.code == "not-finite"])
+    report.notes += own.notes
+    report.left_out |= own.skipped
+    report.left_out |= {
+        saved.source: "the base's own" for name, saved in adapter.saved.items() if name not in own.saved
+    }
+    return own
+
+
+@dataclass
+class ReworkJob:
+    inputs: Sequence[Adapter]
+    method: Method
+    goal: Goal | None
+    destination: Destination
+    dtype: DType | None
+    to: str | None
+
+    def run(self, result: Adapter, terms: Mapping[str, Sequence[Term]], report: ReworkReport) -> None:
+        """Give `result` one update for each module in `terms`, and write it."""
+        from adapterctl.execution.workers import parallel_map
+        from adapterctl.operations.reworking import Rework
+
+        destination, checkpoints = self.destination, [adapter.checkpoint for adapter in self.inputs]
+        if destination.label.lower().endswith(".gguf"):
+            raise UsageError(
+                "the output cannot be GGUF", hint="Convert the result with `remap-keys --to gguf`."
+            )
+        report.dialect = chosen(
+            "--to", self.to or (result.dialect if result.dialect in READABLE else "peft"), READABLE
+        )
+        check_output_early(destination, checkpoints)
+        sizes = {name: sum(t.nbytes for u, _ in terms[name] for t in u.tensors().values()) for name in terms}
+
+        def reworked(name: str) -> tuple[Update, ModuleFit]:
+            outcome = rework.module(name, terms[name])
+            progress.advance(sizes[name])
+            return outcome
+
+        with contextlib.closing(Spill(destination)) as spill:
+            rework = Rework(self.method, self.goal, spill)
+            with tracking("factorising", sum(sizes.values())) as progress:
+                outcomes = parallel_map(reworked, list(terms), destination.jobs)
+            result.updates = result.updates | {fitted.module: update for update, fitted in outcomes}
+            if "use_rslora" in result.config:
+                result.config = result.config | {"use_rslora": False}
+            spelled = dialect(report.dialect).write(result, WriteOptions(destination.is_file))
+            plan = Plan(checkpoints)
+            plan.add_adapter(spelled, dtype=self.dtype)
+            for checkpoint in reversed(checkpoints) if not destination.is_file else ():
+                plan.add_files(preprocessing_files(checkpoint))
+            report.notes += spelled.notes
+            report.saved_whole = list(result.saved)
+            report.set_modules([fitted for _, fitted in outcomes])
+            write(plan, destination, report)

@@ -1,0 +1,110 @@
+"""Trains tiny adapters under the deepspeed launcher, and saves each run beside its live tensors.
+
+deepspeed --num_gpus W --module tests.support.sharded_training FOLDER CASE...
+"""
+
+import sys
+from pathlib import Path
+
+import deepspeed
+import peft
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from tests.support.models import VOCABULARY, lora, tiny_model, trained
+
+# Odd sizes, so that no tensor divides evenly among the ranks.
+SIZES = {"hidden_size": 14, "intermediate_size": 11, "num_attention_heads": 1, "num_key_value_heads": 1}
+
+
+def adapted(options):
+    base = tiny_model("qwen2", **SIZES, tie_word_embeddings="tied" in options)
+    extras = {"modules_to_save": ["lm_head"], "bias": "all"} if "extras" in options else {}
+    model = trained(base, lora(r=3, rank_pattern={"up_proj": 1}, **extras))
+    if "extras" in options:
+        model.base_model.model.model.norm.weight.requires_grad_()
+    return base, model.train()
+
+
+def batch(step):
+    generator = torch.Generator().manual_seed(10 * step + dist.get_rank())
+    tokens = torch.randint(1, VOCABULARY, (1, 6), generator=generator)
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def optimizer_for(model, options):
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if "groups" not in options:
+        return torch.optim.AdamW(parameters.values(), lr=0.01)
+    groups = [[p for name, p in parameters.items() if ("lora_B" in name) == flag] for flag in (True, False)]
+    return torch.optim.AdamW([{"params": groups[0], "lr": 0.02}, {"params": groups[1]}], lr=0.01)
+
+
+def train_zero(folder, model, options):
+    zero = {"stage": int(options[0][-1]), "reduce_bucket_size": 10_000}
+    if zero["stage"] == 3:
+        zero["sub_group_size"] = 100 if "groups" in options else 10**6
+    else:
+        zero |= {"parameter_alignment": "aligned" in options, "round_robin_gradients": "robin" in options}
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": zero,
+        "bf16": {"enabled": "bf16" in options},
+        **({"data_types": {"grad_accum_dtype": "fp32"}} if "accumulate" in options else {}),
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer_for(model, options), config=config)
+    for step in range(2):
+        engine.backward(engine(**batch(step)).loss)
+        engine.step()
+    engine.save_checkpoint(folder, exclude_frozen_parameters="lean" in options)
+    if "lean" in options and dist.get_rank() == 0:
+        # Under stage 3 this leaves the empty adapter file that people find.
+        save_file(
+            peft.get_peft_model_state_dict(model, {k: v.clone() for k, v in model.state_dict().items()}),
+            folder / "adapter_model.safetensors",
+        )
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def train_fsdp(folder, model, options):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.base_model.model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = optimizer_for(model, options)
+    model(**batch(0)).loss.backward()
+    optimizer.step()
+    weights, moments = get_state_dict(model, optimizer)
+    if "accelerate" in options:
+        dcp.save({"model": weights}, checkpoint_id=folder / "pytorch_model_fsdp_0")
+        dcp.save({"optimizer": moments}, checkpoint_id=folder / "optimizer_0")
+    else:
+        dcp.save({"app": {"model": weights, "optim": moments}}, checkpoint_id=folder)
+    return {name: tensor.full_tensor().clone() for name, tensor in weights.items()}
+
+
+def main(root, cases):
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled first.
+    deepspeed.init_distributed("gloo")
+    for case in cases:
+        options = case.split("-")
+        base, model = adapted(options)
+        run = root / case / "run"
+        live = (train_fsdp if options[0] == "fsdp" else train_zero)(run, model, options)
+        if dist.get_rank() == 0:
+            model.peft_config["default"].save_pretrained(run)
+            base.to(next(iter(live.values())).dtype).save_pretrained(root / case / "base")
+            save_file(live, root / case / "live.safetensors")
+            save_file(peft.get_peft_model_state_dict(model, live), root / case / "peft.safetensors")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    folder, *names = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank")]
+    main(Path(folder), names)
