@@ -1,13 +1,30 @@
-"""A base may be several models: a diffusers pipeline has one folder per component."""
+"""A base may be several models: a pipeline has a folder for each, and a single file a prefix."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from adapterctl.adapter.model import Adapter
+from adapterctl.binding.components import Model, in_model, models_in, placed
 from adapterctl.checkpoint.files import Folder, InputFile
+from adapterctl.checkpoint.sidecars import files_under, model_sidecars
+from adapterctl.checkpoint.source import has_weights, open_in
 from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.text import read_json_object
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.dialects.components import NATIVE, by_component, is_component, names_a_denoiser, renamed
+from adapterctl.dialects.diffusion_writing import DIALECTS
+from adapterctl.errors import InputError, counted
+
+INDEX_NAME = "model_index.json"
+
+_WEIGHTS = re.compile(r".*\.(safetensors|ckpt|bin|pt|pth|gguf)")
+_KEY_PREFIX = re.compile(r"lora_[a-z]+\d?_|text_encoders\.\w+\.|\w+\.")
+_VARIANT = re.compile(r"\.(fp16|bf16|fp32)(?=\.)")
 
 
 @dataclass
@@ -29,6 +46,141 @@ class Bases:
     from_config: bool = False
 
 
+@dataclass
+class Spread:
+    """One adapter over the models of a diffusion base."""
+
+    whole: Adapter
+    """Under standard names."""
+    parts: list[tuple[Model, Adapter]]
+    """Under each model's own names, without its root."""
+
+
 def split_by_component(folder: Folder, file_name: str | None, adapters: Sequence[Adapter]) -> Bases | None:
     """None where the base is one ordinary model."""
-    return None
+    is_pipeline = _is_pipeline(folder, file_name)
+    if not is_pipeline and not any(a.dialect in DIALECTS or names_a_denoiser(a) for a in adapters):
+        return None
+    label, models = open_models(folder, file_name)
+    spreads = [spread(adapter, models, label) for adapter in adapters]
+    bases = Bases(label, [])
+    for adapter, one in zip(adapters, spreads, strict=True):
+        bases.notes += one.whole.notes[len(adapter.notes) :]
+    for model in models if is_pipeline else models[:1]:
+        parts = [_in_file(one, model.checkpoint) for one in spreads]
+        if not is_pipeline or any(part.updates or part.saved for part in parts):
+            bases.targets.append(Target(model.checkpoint, parts, f"{model.component}/" * is_pipeline))
+    if is_pipeline:
+        _pass_the_rest(bases, folder)
+    return bases
+
+
+def open_models(folder: Folder, file_name: str | None) -> tuple[str, list[Model]]:
+    """The base's label, and the models in it that an adapter can be for."""
+    if not _is_pipeline(folder, file_name):
+        checkpoint = open_in(folder, file_name, prefer="model")
+        place = Path(os.path.abspath(folder.path) if folder.path else folder.label).name
+        return checkpoint.label, models_in(checkpoint, place)
+    return folder.label, [
+        replace(models_in(open_in(folder.sub(name), prefer="model"), name)[0], component=name)
+        for name in _components(folder)
+        if is_component(name) and has_weights(folder.sub(name))
+    ]
+
+
+def spread(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
+    whole = placed(adapter, models)
+    result = Spread(whole, [])
+    parts = by_component(whole)
+    denoiser = next((model for model in models if model.is_denoiser), None)
+    homeless = {}
+    for component, part in parts.items():
+        model = next((model for model in models if model.component == component), None)
+        if model is None and component in ("", NATIVE):  # Binding says which of these names are not there.
+            model = denoiser or (models[0] if len(models) == 1 else None)
+        elif model is None and len(parts) == 1 and denoiser and not denoiser.component:
+            model = denoiser
+        if model is None:
+            homeless[component] = part
+        else:
+            result.parts.append((model, in_model(part, model)))
+    if homeless:
+        raise _not_in_base(adapter, homeless, models, base)
+    faults = [fault for _, part in result.parts for fault in part.faults[len(adapter.faults) :]]
+    require_sound(adapter, dict.fromkeys(faults), base)
+    return result
+
+
+def _is_pipeline(folder: Folder, file_name: str | None) -> bool:
+    return file_name in (None, INDEX_NAME) and folder.has(INDEX_NAME)
+
+
+def _components(folder: Folder) -> list[str]:
+    """The folders that the pipeline loads. A component that it goes without is listed as [null, null]."""
+    index = read_json_object(folder.file(INDEX_NAME))
+    listed = [name for name, entry in index.items() if isinstance(entry, list) and entry[:1] != [None]]
+    return [name for name in folder.folders() if name in listed]
+
+
+def _in_file(one: Spread, checkpoint: Checkpoint) -> Adapter:
+    adapter = renamed(one.whole, lambda module: None)
+    for model, part in one.parts:
+        if model.checkpoint is checkpoint:
+            adapter.updates |= {model.root + name: update for name, update in part.updates.items()}
+            adapter.saved |= {model.root + name: saved for name, saved in part.saved.items()}
+    return adapter
+
+
+def _not_in_base(
+    adapter: Adapter, parts: dict[str, Adapter], models: Sequence[Model], base: str
+) -> InputError:
+    details, globs = [], []
+    for component, part in parts.items():
+        sources = [source for update in part.updates.values() for source in update.sources]
+        sources += [saved.source for saved in part.saved.values()]
+        details.append(
+            f"{component or 'the denoiser'}: {counted(len(set(sources)), 'tensor')}, as {sources[0]}"
+        )
+        prefixes = dict.fromkeys(found[0] for found in map(_KEY_PREFIX.match, sources) if found)
+        globs += [f"--exclude '{prefix}*'" for prefix in prefixes]
+    held = ", ".join(model.component for model in models if model.component) or "no component that is known"
+    return InputError(
+        f"{adapter.label} has a part for {' and '.join(name or 'the denoiser' for name in parts)}, "
+        f"and {base} holds {held}",
+        code="missing-component",
+        details=details,
+        hint=f"Pass the whole pipeline with --base, or leave that out: {' '.join(globs)}",
+    )
+
+
+def _pass_the_rest(bases: Bases, folder: Folder) -> None:
+    left_out = []
+    for name in folder.files():
+        if _WEIGHTS.fullmatch(name):  # Often the whole model again as one file, without the update.
+            left_out.append(name)
+        elif not name.startswith("."):
+            bases.passed[name] = folder.file(name)
+    components = _components(folder)
+    left_out += [f"{name}/" for name in folder.folders() if name not in components and name[0] != "."]
+    changed = [target.folder for target in bases.targets]
+    for name in components:
+        if f"{name}/" not in changed:
+            files = _loadable_files(folder.sub(name))
+            bases.passed |= {f"{name}/{inner}": file for inner, file in files.items()}
+    if left_out:
+        bases.notes.append(f"not copied, as {INDEX_NAME} does not load them: {', '.join(left_out)}")
+
+
+def _loadable_files(folder: Folder) -> dict[str, InputFile]:
+    """A component's files, with one copy of its weights. As in merged ones, its name has no variant."""
+    if not has_weights(folder):
+        return files_under(folder)
+    checkpoint = open_in(folder, prefer="model")
+    files = model_sidecars(checkpoint).files | {name: folder.file(name) for name in checkpoint.shards}
+    for name in folder.files():
+        listed = read_json_object(folder.file(name)).get("weight_map") if ".index." in name else None
+        if isinstance(listed, dict) and set(map(str, listed.values())) == set(checkpoint.shards):
+            return files | {_VARIANT.sub("", name): folder.file(name)}
+    return {
+        _VARIANT.sub("", name) if name in checkpoint.shards else name: file for name, file in files.items()
+    }

@@ -1,0 +1,94 @@
+"""diffusers' dialect: peft's keys behind a component's name, with each component's config in the header."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.model import Adapter
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.dialects import diffusion_reading, peft_writing
+from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.components import by_component, component_of, is_component, modules_of, renamed
+from adapterctl.dialects.diffusion_keys import saved_by_peft, telling_keys
+from adapterctl.dialects.diffusion_names import T5
+from adapterctl.dialects.diffusion_reading import HEADER_CONFIG
+from adapterctl.dialects.diffusion_updates import inexpressible
+from adapterctl.dialects.diffusion_writing import for_writing, require_known_names
+from adapterctl.dialects.peft_config import CONFIG_NAME
+
+WEIGHTS_NAME = "pytorch_lora_weights.safetensors"
+
+# Language models such as GPT-2 begin with `transformer.` too, and have none of these.
+_DENOISER_SEGMENT = re.compile(
+    r"\.(\w*transformer_blocks|to_[qkv]\w*|to_out|add_[qkv]_proj|\w+_embedder)(\.|$)"
+)
+_REPLACEABLE = re.compile(r"transformer\..*\.norm(_added)?_[qk]\.weight")
+# diffusers refuses a field that its peft does not know, so only these old ones are written.
+_FIELDS = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern")
+_FIELDS_IF_SET = ("use_dora", "lora_bias", "lora_dropout")
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    is_named_so = any(name.startswith("pytorch_lora_weights") for name in checkpoint.shards)
+    by_peft = saved_by_peft(checkpoint)
+    for key in telling_keys(checkpoint):
+        component = component_of(key.stem)
+        if HEADER_CONFIG in checkpoint.metadata or key.spelling.endswith((".down", ".up")):
+            return True
+        if is_component(component) and not by_peft:
+            is_telling = key.spelling != key.role or f"{key.stem}.alpha" in checkpoint.tensors
+            if component != "transformer" or is_named_so or is_telling or _DENOISER_SEGMENT.search(key.stem):
+                return True
+    return False
+
+
+def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+    return diffusion_reading.read(checkpoint, options, "diffusers")
+
+
+def write(adapter: Adapter, options: WriteOptions) -> Spelled:
+    adapter = for_writing(adapter, "diffusers")
+    _require_loadable(adapter)
+    spelled = Spelled(WEIGHTS_NAME, {name: saved.tensor for name, saved in adapter.saved.items()})
+    header = {}
+    for component, part in by_component(replace(adapter, saved={})).items():
+        # Without this level, a name matches CLIP whether transformers keeps the level or not.
+        config = _config(renamed(part, lambda name: name.removeprefix("text_model.")), options)
+        header |= {f"{component}.{field}": value for field, value in config.items()}
+        for module, update in part.updates.items():
+            assert isinstance(update, Lora)
+            tensors = (update.folded() if options.fold_scale else update).tensors()
+            spelled.tensors |= {f"{component}.{module}.{ending}": t for ending, t in tensors.items()}
+    spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(header, indent=2, sort_keys=True)}
+    if not options.fold_scale and any(update.describe()[3] != 1 for update in adapter.updates.values()):
+        spelled.notes.append(
+            "alpha is in the header, which only diffusers reads; --fold-scale suits any loader"
+        )
+    return spelled
+
+
+def _config(part: Adapter, options: WriteOptions) -> dict[str, object]:
+    part = replace(part, configured_modules=frozenset(), config=part.config | {"use_rslora": False})
+    spelled = peft_writing.write(part, WriteOptions(fold_scale=options.fold_scale))
+    config = json.loads(spelled.side_files[CONFIG_NAME])
+    return {name: config[name] for name in (*_FIELDS, *filter(config.get, _FIELDS_IF_SET))}
+
+
+def _require_loadable(adapter: Adapter) -> None:
+    require_known_names(adapter, "diffusers")
+    others = {n: u for n, u in adapter.updates.items() if not isinstance(u, Lora) or u.embedding}
+    if others:
+        kinds = sorted({"embedding" if isinstance(u, Lora) else u.describe()[0] for u in others.values()})
+        reason = f"diffusers loads LoRA, and DoRA on outputs, and this holds {', '.join(kinds)}"
+        raise inexpressible(adapter, "diffusers", reason, list(others))
+    if whole := [saved.source for name, saved in adapter.saved.items() if not _REPLACEABLE.fullmatch(name)]:
+        raise inexpressible(
+            adapter, "diffusers", "diffusers does not load tensors that are saved whole", whole
+        )
+    if t5 := [module for module in modules_of(adapter) if module.partition(".")[2] in T5]:
+        raise inexpressible(
+            adapter, "diffusers", "pipelines skip updates of the T5 encoder without a word", t5
+        )

@@ -1,0 +1,44 @@
+"""What the writers of diffusion dialects share."""
+
+from __future__ import annotations
+
+from adapterctl.adapter.model import Adapter
+from adapterctl.dialects.components import component_of, is_component, modules_of, standardised
+from adapterctl.dialects.diffusion_updates import inexpressible
+from adapterctl.errors import InputError
+
+DIALECTS = ("diffusers", "kohya", "comfy")
+
+
+def for_writing(adapter: Adapter, dialect: str) -> Adapter:
+    """An adapter of any dialect, with a component for each of its dotted names."""
+    standard = standardised(adapter)
+    if twice := [f"{fault.name} {fault.cause}" for fault in standard.faults if fault.code == "collision"]:
+        raise InputError(
+            f"{adapter.label}: different keys mean the same tensor",
+            code="collision",
+            details=twice,
+            hint="Leave one of each pair out with --exclude.",
+        )
+    modules = modules_of(standard)
+    has_task = adapter.config.get("task_type") not in (None, "FEATURE_EXTRACTION")
+    if unplaced := [name for name in modules if has_task or ("." in name and not component_of(name))]:
+        raise inexpressible(
+            adapter,
+            dialect,
+            "its names do not say which part of a diffusion pipeline it is for",
+            unplaced,
+            "Pass the pipeline with --base, or name the part, as in --add-prefix transformer.",
+        )
+    return standard
+
+
+def require_known_names(adapter: Adapter, dialect: str) -> None:
+    if unknown := [module for module in modules_of(adapter) if not is_component(component_of(module))]:
+        raise inexpressible(
+            adapter,
+            dialect,
+            "its names are not Stable Diffusion's or Flux.1's, so their form in diffusers is not known",
+            unknown,
+            "Pass the model with --base, so that its names can be matched.",
+        )

@@ -1,0 +1,142 @@
+"""kohya's and LyCORIS's dialect: names with underscores for dots, and an alpha tensor for each module."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.model import Adapter
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.dialects import diffusion_reading
+from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.components import NATIVE, modules_of
+from adapterctl.dialects.diffusion_keys import telling_keys
+from adapterctl.dialects.diffusion_names import CLIP, T5, flattened
+from adapterctl.dialects.diffusion_updates import alpha_of, at_alpha, inexpressible
+from adapterctl.dialects.kohya_writing import prepared, update_tensors
+from adapterctl.dialects.native import in_sgm
+
+WEIGHTS_NAME = "lora.safetensors"
+
+_PREFIXES = {
+    "": "",
+    NATIVE: "lora_unet_",
+    "unet": "lora_unet_",
+    "transformer": "lora_transformer_",
+    "text_encoder": "lora_te1_",
+    "text_encoder_2": "lora_te2_",
+    "text_encoder_3": "lora_te3_",
+}
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    return any(
+        key.stem.startswith(("lora_", "lycoris_"))
+        or key.spelling in ("lora_down", "lora_up")
+        or f"{key.stem}.alpha" in checkpoint.tensors
+        for key in telling_keys(checkpoint)
+        if "." not in key.stem and "_" in key.stem
+    )
+
+
+def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+    return diffusion_reading.read(checkpoint, options, "kohya")
+
+
+def write(adapter: Adapter, options: WriteOptions) -> Spelled:
+    parts, layout, notes = prepared(adapter, options, "kohya")
+    _require_loadable(adapter, parts)
+    spelled = Spelled(WEIGHTS_NAME, notes=notes)
+    has_transformer = not parts.keys().isdisjoint(("transformer", NATIVE))
+    prefixes = dict(_PREFIXES)
+    if not (has_transformer or "text_encoder_2" in parts or (layout and layout.is_sdxl)):
+        prefixes["text_encoder"] = "lora_te_"
+    # sd-scripts trains SDXL under SGM's names, and earlier models under diffusers'.
+    if layout and layout.is_sdxl and layout.is_certain:
+        parts["unet"] = in_sgm(parts["unet"], layout)
+    placeholders = []
+    for component, part in parts.items():
+        prefix = prefixes[component]
+        if any(module in T5 for module in part.updates):
+            prefix = "lora_te3_"
+            notes.append("diffusers skips the updates of the T5 encoder; kohya and ComfyUI apply them")
+        stem = functools.partial(_stem, prefix)
+        placeholders += map(stem, _add_placeholder(part))
+        states_alpha = has_transformer or _share_one_alpha(part, options.fold_scale)
+        tensors = update_tensors(part, stem, "kohya")
+        spelled.tensors |= {
+            _as_lycoris(key, tensor, tensors): tensor
+            for key, tensor in tensors.items()
+            if states_alpha or not key.endswith(".alpha")
+        }
+    spelled.metadata = {"format": "pt", **_description(adapter, parts)}
+    if placeholders:
+        spelled.metadata = {**spelled.metadata, diffusion_reading.HEADER_PLACEHOLDERS: " ".join(placeholders)}
+        notes.append("diffusers reads CLIP's attention only beside an out_proj, so one of zeros is added")
+    return spelled
+
+
+def _stem(prefix: str, module: str) -> str:
+    return prefix + flattened(module)
+
+
+def _require_loadable(adapter: Adapter, parts: dict[str, Adapter]) -> None:
+    if whole := [saved.source for saved in adapter.saved.values()]:
+        raise inexpressible(adapter, "kohya", "it has no way to store tensors that are saved whole", whole)
+    if biased := [n for n, u in adapter.updates.items() if u.needs_bias and u.describe()[0] != "difference"]:
+        raise inexpressible(
+            adapter, "kohya", "it has no way to store a bias beside factors", biased, "Use --to comfy."
+        )
+    if others := [f"{name}.{m}" for name in parts.keys() - _PREFIXES.keys() for m in modules_of(parts[name])]:
+        raise inexpressible(adapter, "kohya", "it has no prefix for some components", others)
+
+
+def _share_one_alpha(part: Adapter, folded: bool) -> bool:
+    """diffusers gives a UNet's modules the most common alpha. Returns whether to state alpha at all."""
+    alphas = Counter(alpha_of(update) for update in part.updates.values())
+    if not all(isinstance(update, Lora) for update in part.updates.values()) or len(alphas) < 2:
+        return True
+    if folded:  # Without alpha, every loader takes each module's own rank.
+        return False
+    usual = alphas.most_common(1)[0][0] or 1.0
+    part.updates = {n: u if alpha_of(u) == usual else at_alpha(u, usual) for n, u in part.updates.items()}
+    return True
+
+
+def _add_placeholder(part: Adapter) -> list[str]:
+    attention = {
+        n: u for n, u in part.updates.items() if n in CLIP and "self_attn" in n and isinstance(u, Lora)
+    }
+    if not attention or any(name.endswith("out_proj") for name in attention):
+        return []
+    name, lora = next(iter(attention.items()))
+    name = f"{name.rpartition('.')[0]}.out_proj"
+    if name in part.updates or lora.magnitude:
+        return []
+    part.updates[name] = Lora(a=lora.a, b=views.zeros(lora.b.dtype, lora.b.shape), scale=lora.scale)
+    return [name]
+
+
+def _as_lycoris(key: str, tensor: TensorRef, tensors: dict[str, TensorRef]) -> str:
+    """LyCORIS has other endings for the differences of a norm."""
+    stem, _, ending = key.rpartition(".")
+    is_norm = ending in ("diff", "diff_b") and len(tensors.get(f"{stem}.diff", tensor).shape) == 1
+    return f"{stem}.{'w_norm' if ending == 'diff' else 'b_norm'}" if is_norm else key
+
+
+def _description(adapter: Adapter, parts: dict[str, Adapter]) -> dict[str, str]:
+    """The header entries by which front ends sort their files; no hashes, and no listings of data."""
+    kept = {
+        name: value
+        for name, value in adapter.checkpoint.metadata.items()
+        if name in ("ss_base_model_version", "ss_output_name")
+        or (name.startswith("modelspec.") and "hash" not in name)
+    }
+    updates = [update for part in parts.values() for update in part.updates.values()]
+    common = Counter((u.rank, alpha_of(u)) for u in updates if isinstance(u, Lora)).most_common(1)
+    for (rank, alpha), _ in common:
+        kept |= {"ss_network_dim": str(rank), "ss_network_alpha": f"{alpha:g}"}
+    return kept
