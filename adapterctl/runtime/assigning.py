@@ -7,15 +7,48 @@ from collections.abc import Collection, Mapping
 import torch
 
 from adapterctl.checkpoint.tensor import Shape
-from adapterctl.errors import InputError, UsageError, counted
+from adapterctl.errors import InputError, UnsupportedError, UsageError, counted
 from adapterctl.runtime.gather import bounded_groups, full_shape, gathered, is_partitioned
-from adapterctl.runtime.wrappers import engine_of
+from adapterctl.runtime.wrappers import engine_of, plain_view, require_unmerged
+
+
+def load_base_state(model: torch.nn.Module, values: Mapping[str, torch.Tensor], assign: bool) -> None:
+    require_unmerged(model)
+    view = plain_view(model, keep_peft=False)
+    targets = view.state_dict(keep_vars=True)
+    own = {id(tensor) for tensor in (*view.parameters(), *view.buffers())}
+    if derived := [name for name, tensor in targets.items() if id(tensor) not in own]:
+        raise UnsupportedError(
+            "the base's state holds more than parameters and buffers, as a quantized model's does",
+            code="quantized-base",
+            details=derived,
+            hint="Load the base from its files again.",
+        )
+    require_fit(
+        "the state dict", {name: tuple(value.shape) for name, value in values.items()}, targets, targets
+    )
+    require_tied_alike("the state dict", values, targets)
+    in_engine = engine_of(model) is not None
+    replaced = {
+        id(old): torch.nn.Parameter(new.detach(), old.requires_grad)
+        if isinstance(old, torch.nn.Parameter)
+        else new
+        for old, new in ((targets[name], values[name]) for name in values if assign and not in_engine)
+        if not is_partitioned(old) and not hasattr(old, "_hp_mapping")
+    }
+    copied = {name: targets[name] for name in targets if name in values and id(targets[name]) not in replaced}
+    require_writable(model, copied)
+    set_values(model, copied, values)
+    for name, old in targets.items():
+        if id(old) in replaced:
+            owner, _, attribute = name.rpartition(".")
+            setattr(view.get_submodule(owner), attribute, replaced[id(old)])
 
 
 def require_fit(
     label: str, shapes: Mapping[str, Shape], targets: Mapping[str, torch.Tensor], required: Collection[str]
 ) -> None:
-    """Raise unless each of `shapes` fits its target and each of `required` is given, under any of its names."""
+    """Raise unless each of `shapes` fits its target and each of `required` is given, by any name."""
     given = {id(targets[name]) for name in shapes if name in targets}
     problems = [f"{name} is not in the model" for name in shapes if name not in targets]
     problems += [f"{name} is missing" for name in required if id(targets[name]) not in given]
@@ -64,7 +97,7 @@ def require_writable(model: torch.nn.Module, targets: Mapping[str, torch.Tensor]
 def set_values(
     model: torch.nn.Module, targets: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]
 ) -> None:
-    """Copy `values` into `targets`, and into DeepSpeed's master weights. Every rank passes the same values.
+    """Copy `values` into `targets`, and into DeepSpeed's master weights. All ranks pass the same.
 
     Master weights that already round to the new values are more exact than those, and stay.
     """

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,10 +13,18 @@ import transformers
 from adapterctl.binding.base import CONFIG_NAME
 from adapterctl.checkpoint.dtypes import output_dtype
 from adapterctl.checkpoint.source import Source, locate
+from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.errors import InputError, UnsupportedError, UsageError, counted, missing_extra
+from adapterctl.plan.model_config import LABEL_LAYERS
+from adapterctl.runtime.wrappers import unwrap
 
 QUANTIZATIONS = ("nf4", "int8")
 _REMOTE_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
+_HEAD_CLASSES = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
@@ -60,7 +68,7 @@ def load_model(
     may_lack: Callable[[str], bool] = lambda name: False,
     unquantized: Sequence[str] = (),
 ) -> torch.nn.Module:
-    """Raises if the files lack a weight, unless `may_lack` its name. `unquantized` are modules to leave wide."""
+    """Raises if the files lack a weight, unless `may_lack` its name. `unquantized` lists modules."""
     arguments = {"dtype": loading.torch_dtype or "auto", "device_map": loading.device_map}
     if loading.quantize:
         arguments["quantization_config"] = _quantization(base, config, loading, unquantized)
@@ -76,6 +84,21 @@ def load_model(
             hint="They would be random. Check the files, or pass the right model_class.",
         )
     return model
+
+
+def load_for_task(
+    base: Source, loading: Loading, task_type: str | None, saved: Mapping[str, TensorRef]
+) -> torch.nn.Module:
+    """The base with the head of an adapter's task. It may lack what the adapter has `saved` whole."""
+    config = load_config(base, loading)
+    if task_type in _HEAD_CLASSES:
+        loading = replace(
+            loading, model_class=loading.model_class or getattr(transformers, _HEAD_CLASSES[task_type])
+        )
+        config.num_labels = next(
+            (t.rows for n, t in saved.items() if LABEL_LAYERS.fullmatch(n)), config.num_labels
+        )
+    return load_model(base, config, loading, lambda name: name in saved)
 
 
 def has_tokenizer(source: Source, revision: str | None = None) -> bool:
@@ -99,7 +122,9 @@ def load_tokenizer(source: Source, loading: Loading) -> Any:
 
 def collator_for(model: torch.nn.Module, tokenizer: Any) -> Any:
     """Pads a batch. Labels that are sequences are padded with -100, which the loss skips."""
-    if type(model).__name__.endswith(("ForSequenceClassification", "ForQuestionAnswering")):
+    if type(unwrap(model, keep_peft=False)).__name__.endswith(
+        ("ForSequenceClassification", "ForQuestionAnswering")
+    ):
         return transformers.DataCollatorWithPadding(tokenizer)
     return transformers.DataCollatorForSeq2Seq(tokenizer)
 

@@ -63,11 +63,16 @@ def plain_view(model: torch.nn.Module, keep_peft: bool) -> torch.nn.Module:
         _is_a(parameter, ("torch.distributed.tensor", "DTensor")) for parameter in model.parameters()
     ):
         raise UnsupportedError(
-            "the model is sharded by FSDP or tensor parallelism, so each rank holds only pieces of its tensors",
+            "the model is sharded by FSDP or tensor parallelism, so a rank holds only pieces of it",
             code="unsupported-sharding",
             hint="Save it with torch's distributed checkpoints, and run `adapterctl extract` on those.",
         )
     return _view(model, keep_peft)
+
+
+def state(model: torch.nn.Module, keep_peft: bool) -> dict[str, torch.Tensor]:
+    """The state dict without wrappers, holding the model's own parameters and not copies of them."""
+    return dict(plain_view(model, keep_peft).state_dict(keep_vars=True))
 
 
 def require_unmerged(model: torch.nn.Module) -> None:

@@ -1,0 +1,168 @@
+"""A base with its tokenizer and a collator: alone, merged, with named adapters, or with a prefix."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
+
+from adapterctl.adapter.selection import Selection
+from adapterctl.checkpoint.dtypes import output_dtype
+from adapterctl.dialects.chatglm import is_chatglm
+from adapterctl.dialects.common import ReadOptions
+from adapterctl.errors import UsageError
+from adapterctl.operations.inputs import listed, open_adapter
+from adapterctl.operations.report import operation
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase
+    from typing_extensions import Unpack
+
+    from adapterctl.runtime.loading import Loading
+
+Source = str | os.PathLike[str]
+
+
+class LoadOptions(TypedDict, total=False):
+    """The keywords that every loader takes."""
+
+    dtype: str | torch.dtype | None
+    """`bfloat16`, `float16` or `float32`. By default, the base's own."""
+    quantize: Literal["nf4", "int8"] | None
+    """4 or 8 bits, with bitsandbytes."""
+    device_map: str | Mapping[str, str | int] | None
+    """As in transformers."""
+    model_class: type | None
+    """By default, the class that the base's config names, or that an adapter's trained head needs."""
+    revision: str | None
+    """Of a base on the Hub."""
+    trust_remote_code: bool
+
+
+class Loaded(NamedTuple):
+    model: torch.nn.Module
+    """In evaluation mode."""
+    tokenizer: PreTrainedTokenizerBase
+    """One without a padding token pads with its end token."""
+    collator: Callable[[list[dict[str, Any]]], Mapping[str, torch.Tensor]]
+    """Pads a batch; sequences of labels are padded with -100."""
+
+
+@operation
+def load_base(base: Source, **options: Unpack[LoadOptions]) -> Loaded:
+    """A model from a folder or the Hub. A weight that its files lack is an error, not a random tensor."""
+    from adapterctl.runtime.loading import Loading, load_config, load_model
+
+    loading = Loading(**options)
+    return _complete(load_model(base, load_config(base, loading), loading), base, (), loading)
+
+
+@operation
+def load_merged(base: Source, adapter: Source, **options: Unpack[LoadOptions]) -> Loaded:
+    """A plain model with `adapter` folded in, exactly as `adapterctl.merge` writes it.
+
+    The merged weights pass through a temporary folder, and are quantized only after the merge.
+    """
+    from adapterctl.operations.merge import merge
+    from adapterctl.runtime.loading import Loading, load_config, load_model
+
+    loading = Loading(**options)
+    dtype = output_dtype(loading.dtype)
+    # Windows cannot delete a file that is still mapped.
+    with tempfile.TemporaryDirectory(prefix="adapterctl-", ignore_cleanup_errors=True) as folder:
+        report = merge(
+            (adapter, 1.0),
+            base=base,
+            output=folder,
+            dtype=dtype.name if dtype else None,
+            quantize=loading.quantize,
+            revision=loading.revision,
+            trust_remote_code=loading.trust_remote_code,
+        )
+        as_written = replace(loading, quantize=None, revision=None)
+        model = load_model(folder, load_config(folder, as_written), as_written)
+    for warning in report.warnings:
+        warnings.warn(warning, stacklevel=3)
+    model.name_or_path = model.config.name_or_path = ""  # An adapter trained on it has no base on disk.
+    return _complete(model, base, [adapter], loading)
+
+
+@operation
+def load_with_adapters(
+    base: Source,
+    adapters: Mapping[str, Source],
+    *,
+    active: str | Sequence[str],
+    trainable: bool = False,
+    **options: Unpack[LoadOptions],
+) -> Loaded:
+    """A peft model with each of `adapters` under its name. The `active` apply, and train if `trainable`."""
+    from adapterctl.runtime.attaching import attach
+    from adapterctl.runtime.loading import Loading, load_for_task
+
+    loading, active = Loading(**options), tuple(dict.fromkeys(listed(active)))
+    if not active or not set(active) <= adapters.keys():
+        raise UsageError(
+            f"active={list(active)} must name one or more of the adapters",
+            code="adapter-name",
+            details=adapters,
+        )
+    if unusable := [name for name in adapters if not name or "." in name]:
+        raise UsageError(f"peft cannot name an adapter {unusable[0]!r}", hint="Use a name without dots.")
+    opened = {name: open_adapter(source, ReadOptions()) for name, source in adapters.items()}
+    first = opened[active[0]]
+    saved = {name: whole.tensor for name, whole in first.saved.items()}
+    model = load_for_task(base, loading, first.config.get("task_type"), saved)
+    return _complete(attach(model, opened, active, trainable), base, [adapters[n] for n in active], loading)
+
+
+@operation
+def load_with_prefix(
+    base: Source,
+    prefix: Source | None = None,
+    *,
+    length: int | None = None,
+    projection: bool = False,
+    **options: Unpack[LoadOptions],
+) -> Loaded:
+    """A frozen base with a trainable prefix in float32: the saved `prefix`, or a new one of `length` tokens.
+
+    ChatGLM gets its own prefix encoder, and any other model peft's. With `projection`, an MLP makes the keys
+    and values. A saved prefix states both settings itself.
+    """
+    from adapterctl.operations.load_prefix_inputs import open_inputs
+    from adapterctl.runtime import prefixes
+    from adapterctl.runtime.loading import Loading, load_config, load_model
+
+    loading = Loading(**options)
+    if prefix is None:
+        if not isinstance(length, int) or length < 1:
+            raise UsageError("name a saved prefix, or give a fresh one a length from 1 up")
+        config = load_config(base, loading)
+        if is_chatglm(config.to_dict()):
+            model = prefixes.load_chatglm(base, config, loading, length, projection)
+        else:
+            model = prefixes.add_fresh_prefix(load_model(base, config, loading), length, projection)
+        return _complete(model, base, (), loading)
+    if length is not None or projection:
+        raise UsageError("a saved prefix has its own length and projection", hint="Leave both out.")
+    inputs = open_inputs(prefix, base, ReadOptions(), loading.revision, Selection())
+    for warning in inputs.warnings:
+        warnings.warn(warning, stacklevel=3)
+    model = prefixes.load_saved(base, inputs.learned, loading)
+    return _complete(model, base, [prefix], loading)
+
+
+def _complete(model: torch.nn.Module, base: Source, trained: Sequence[Source], loading: Loading) -> Loaded:
+    """A tokenizer that was saved with what was `trained` wins over the base's."""
+    from adapterctl.runtime.loading import collator_for, has_tokenizer, load_tokenizer
+
+    newer = next(filter(has_tokenizer, trained), None)
+    tokenizer = (
+        load_tokenizer(newer, replace(loading, revision=None)) if newer else load_tokenizer(base, loading)
+    )
+    return Loaded(model.eval(), tokenizer, collator_for(model, tokenizer))

@@ -1,0 +1,70 @@
+"""Writing live tensors from one rank, and keeping the ranks of a partitioned model in step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+
+from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.dialects.common import Spelled
+from adapterctl.errors import AdapterctlError, OutputError
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.runner import execute
+from adapterctl.plan.plan import Plan
+from adapterctl.runtime.gather import is_partitioned, whole_copies
+from adapterctl.runtime.tensors import TorchTensor
+
+
+def is_first_rank() -> bool:
+    return not (_has_ranks() and torch.distributed.get_rank())
+
+
+def whole_tensors(tensors: Mapping[str, torch.Tensor], keep: bool) -> dict[str, torch.Tensor]:
+    """CPU copies of the partitioned tensors, and the others as they are. Empty without `keep`."""
+    copies = whole_copies({name: t for name, t in tensors.items() if is_partitioned(t)}, keep)
+    return {name: copies.get(name, tensor).detach() for name, tensor in tensors.items()} if keep else {}
+
+
+def to_write(tensors: Mapping[str, torch.Tensor], writes: bool) -> dict[str, TensorRef]:
+    return {name: TorchTensor(tensor) for name, tensor in whole_tensors(tensors, writes).items()}
+
+
+def write_folder(destination: Destination, adapters: Mapping[str, Spelled]) -> None:
+    """`adapters` are by their places in the folder: empty, or ending in `/`."""
+    plan = Plan([])
+    for folder, files in adapters.items():
+        plan.add_adapter(files, folder=folder)
+    try:
+        execute(plan, destination)
+    except OutputError as error:
+        error.hint = error.hint and error.hint.replace("--force", "force=True")
+        raise
+
+
+@contextlib.contextmanager
+def in_step(models: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """If a model is partitioned, all ranks leave the block together, and one's failure is raised on all.
+
+    A rank that failed alone would leave the others waiting in their next gather.
+    """
+    if not _has_ranks() or not any(is_partitioned(p) for model in models for p in model.parameters()):
+        yield
+        return
+    failures: list[AdapterctlError | None] = [None] * torch.distributed.get_world_size()
+    try:
+        yield
+    except Exception as error:
+        told = error if isinstance(error, AdapterctlError) else AdapterctlError(repr(error))
+        torch.distributed.all_gather_object(failures, told)
+        raise
+    torch.distributed.all_gather_object(failures, None)
+    for rank, failure in enumerate(failures):
+        if failure:
+            failure.message += f" (on rank {rank})"
+            raise failure
+
+
+def _has_ranks() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
