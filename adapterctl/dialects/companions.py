@@ -53,18 +53,24 @@ def _attach(adapter: Adapter, file_name: str, source: str, tensor: TensorRef) ->
         adapter.skipped[source] = "the frozen original of a saved module"
     elif key.adapter and adapter.name and key.adapter != adapter.name:
         adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
-    elif held is not None and same_bytes(held, tensor):
-        adapter.skipped[f"{file_name}: {source}"] = "the adapter holds the same values"
+    # Shards hold the same step's values, before they were rounded for the companion.
+    elif held is not None and (adapter.checkpoint.format in ("zero", "dcp") or same_bytes(held, tensor)):
+        adapter.skipped[f"{file_name}: {source}"] = "the checkpoint holds it too"
+        if key.part == "plain" and adapter.saved[key.name].role == "base":  # Not frozen, then.
+            adapter.saved[key.name] = _saved(key, adapter.saved[key.name].source, held, file_name)
     elif held is not None:
         adapter.faults.append(Fault("collision", source, f"in {file_name} differs from the adapter's own"))
     elif key.part == "update":
         adapter.faults.append(
             Fault("unknown-tensor", source, f"is in {file_name}, which holds whole tensors")
         )
-    elif key.part == "plain" and key.name.endswith(_TABLES):
-        adapter.add_saved(key.name, SavedTensor(tensor, source, "base", file_name))
     else:
-        adapter.add_saved(key.name, SavedTensor(tensor, source, "module", file_name))
+        adapter.add_saved(key.name, _saved(key, source, tensor, file_name))
+
+
+def _saved(key: Key, source: str, tensor: TensorRef, file_name: str) -> SavedTensor:
+    is_table = key.part == "plain" and key.name.endswith(_TABLES)
+    return SavedTensor(tensor, source, "base" if is_table else "module", file_name)
 
 
 def _held(adapter: Adapter, key: Key) -> TensorRef | None:

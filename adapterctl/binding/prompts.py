@@ -1,0 +1,59 @@
+"""Whether a PEFT prompt fits a base: as embeddings of its width, or as keys and values of its layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from adapterctl.binding.base import Base, text_configs
+from adapterctl.binding.ties import embeddings
+from adapterctl.checkpoint.text import as_flag
+from adapterctl.dialects import chatglm
+from adapterctl.dialects.chatglm import CacheShape, misfit, stated_size
+from adapterctl.dialects.peft_prompts import Prompt, cache_fields
+
+_HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
+# With these, layers differ in their keys and values, or keep them compressed.
+_IRREGULAR = ("global_head_dim", "per_layer_config", "kv_lora_rank")
+
+
+def check_prompt(prompt: Prompt, base: Base) -> bool:
+    """Raise if `prompt` cannot be `base`'s. Returns whether the base says enough of itself to tell."""
+    config = [*text_configs(base.config)][-1]
+    width = prompt.width
+    if prompt.fills_cache:
+        cache = (
+            chatglm.cache_shape(config, base.label) if chatglm.is_chatglm(config) else _cache_shape(config)
+        )
+        if cache is None:
+            return False
+        flaws = [f"its rows hold {width:,} values, and the base's {cache}"] * (width != cache.width)
+        fields = cache_fields(cache)
+    else:
+        tables = [table for name in embeddings(base) if (table := base.tensors[name]).dtype.is_float]
+        hidden = tables[0].columns if tables else stated_size(config, *_HIDDEN)
+        if hidden is None:
+            return False
+        flaws = [f"its tokens have {width:,} values, and the base's {hidden:,}"] * (width != hidden)
+        fields = {"token_dim": hidden}
+    flaws += [
+        f"its {field} is {prompt.config[field]}, and {size} in the base"
+        for field, size in fields.items()
+        if prompt.config.get(field) not in (None, size)
+    ]
+    if flaws:
+        raise misfit(prompt.label, base.label, flaws)
+    return True
+
+
+def _cache_shape(config: dict[str, Any]) -> CacheShape | None:
+    layers = stated_size(config, "num_hidden_layers", "num_layers", "n_layer", "n_layers", "encoder_layers")
+    heads = stated_size(
+        config, "num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads"
+    )
+    hidden = stated_size(config, *_HIDDEN)
+    if not (layers and heads and hidden) or any(map(config.get, _IRREGULAR)):
+        return None
+    key_heads = stated_size(config, "num_key_value_heads")
+    if key_heads is None and (as_flag(config.get("multi_query")) or "num_kv_heads" in config):
+        return None  # Falcon and its kin spread the number of key heads over several flags.
+    return CacheShape(layers, key_heads or heads, stated_size(config, "head_dim", "d_kv") or hidden // heads)

@@ -1,0 +1,139 @@
+"""`split-vit` on an adapter or a wrapped model: whole tower tensors move to the companion file, and back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+
+from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.names import is_number, parents
+from adapterctl.adapter.separation import without_base
+from adapterctl.binding.towers import Towers
+from adapterctl.checkpoint.sidecars import preprocessing_files
+from adapterctl.checkpoint.text import parse_json
+from adapterctl.dialects import peft
+from adapterctl.dialects.common import WriteOptions
+from adapterctl.dialects.companions import VIT_NAME
+from adapterctl.dialects.peft_config import CONFIG_NAME
+from adapterctl.errors import InputError, counted
+from adapterctl.operations.split_job import SplitJob
+from adapterctl.plan.plan import Plan
+
+
+def split_adapter(adapter: Adapter, job: SplitJob) -> Plan:
+    towers = job.find_towers(_names(adapter))
+    # Packed weights cannot be trained, and mean nothing without the loader that packed them.
+    packed = {
+        name.removesuffix(".weight")
+        for name, saved in adapter.saved.items()
+        if name.endswith(".weight") and not saved.tensor.dtype.is_float
+    }
+    tower = {
+        name: replace(saved, role="module", companion=VIT_NAME)
+        for name, saved in adapter.saved.items()
+        if towers.holds(name) and packed.isdisjoint(parents(name))
+    }
+    if not tower:
+        raise InputError(
+            f"{adapter.label} holds no weights of the tower to split off, only updates to them",
+            code="no-tower",
+            hint="Use it as it is: peft loads it. If the tower was trained whole, name the full checkpoint.",
+        )
+    adapter = _own_part(replace(adapter, saved=adapter.saved | tower), job)
+    adapter.saved = {name: tower.get(name) or replace(s, companion=None) for name, s in adapter.saved.items()}
+    if adapter.configured_modules:
+        # Once the tower has left modules_to_save, targets such as `q_proj` would select its layers too,
+        # and ms-swift would find no place for their weights.
+        adapter.configured_modules |= {name.rpartition(".")[0] for name in tower}
+    if count := sum(map(towers.holds, adapter.updates)):
+        job.report.notes.append(f"the adapter keeps its updates to {counted(count, 'module')} of the tower")
+    job.report.notes.append(f"peft alone ignores {VIT_NAME}; use --join for peft, or merge")
+    return _adapter_plan(adapter, towers, job)
+
+
+def join_adapter(adapter: Adapter, base_names: Collection[str], job: SplitJob) -> Plan:
+    """`base_names` are the base's tensors in memory, or empty if they are not known."""
+    moved = {name: saved for name, saved in adapter.saved.items() if saved.companion}
+    towers = job.find_towers(_names(adapter))
+    modules = _modules_to_copy(
+        [n for n, saved in moved.items() if saved.role == "module"], adapter, base_names
+    )
+    joined = {
+        name: replace(saved, role="module" if name in modules else "base", companion=None)
+        for name, saved in moved.items()
+    }
+    if loose := len(moved) - len(modules):
+        job.report.warnings.append(
+            f"modules_to_save cannot hold {counted(loose, 'tensor')}, whose modules have updates too or were "
+            "trained in part. peft loads them into the base itself, and leaves them out if it saves again."
+        )
+    stated = adapter.config.get("modules_to_save") or []
+    listed = [*([stated] if isinstance(stated, str) else stated), *dict.fromkeys(modules.values())]
+    adapter = replace(
+        adapter, saved=adapter.saved | joined, config=adapter.config | {"modules_to_save": listed}
+    )
+    return _adapter_plan(adapter, towers, job)
+
+
+def _own_part(whole: Adapter, job: SplitJob) -> Adapter:
+    """Without the frozen language model that a training checkpoint holds."""
+    adapter = without_base(whole)
+    used = {saved.source for saved in adapter.saved.values()}
+    used.update(source for update in adapter.updates.values() for source in update.sources)
+    frozen = [key for key in whole.checkpoint.tensors if key not in used and key not in whole.skipped]
+    job.report.left_out |= dict.fromkeys(frozen, "the base's own")
+    if frozen and whole.checkpoint.trainable is None:
+        job.report.notes.append(
+            "the input does not record what was trained, so the language model's own weights count as frozen"
+        )
+    return adapter
+
+
+def _names(adapter: Adapter) -> list[str]:
+    return [*adapter.saved, *(f"{module}.weight" for module in adapter.updates)]
+
+
+def _modules_to_copy(names: list[str], adapter: Adapter, base_names: Collection[str]) -> dict[str, str]:
+    """For each tensor, the `modules_to_save` entry that can hold it, if there is one.
+
+    peft needs every tensor of such a module. Only the base shows that a large module is complete;
+    without it, each tensor's own layer is the safe choice.
+    """
+    known = set(base_names)
+    unfit = {"", "model", *adapter.updates}
+    unfit.update(
+        parent for name in (*adapter.updates, *known - adapter.saved.keys()) for parent in parents(name)
+    )
+    children = defaultdict(set)
+    for name in names:
+        for child in (name, *parents(name)):
+            parent, _, last = child.rpartition(".")
+            children[parent].add(last)
+    unfit.update(
+        module for module, lasts in children.items() if all(map(is_number, lasts))
+    )  # Maybe a ModuleList.
+    modules = {}
+    for name in names:
+        candidates = [*parents(name)][::-1] if name in known else [name.rpartition(".")[0]]
+        if module := next((candidate for candidate in candidates if candidate not in unfit), None):
+            modules[name] = module
+    return modules
+
+
+def _adapter_plan(adapter: Adapter, towers: Towers, job: SplitJob) -> Plan:
+    report = job.report
+    for module, update in adapter.updates.items():
+        report.count(towers.part_of(module), update.tensors().values(), in_update=True)
+    for name, saved in adapter.saved.items():
+        report.count(towers.part_of(name), [saved.tensor])
+    spelled = peft.write(adapter, WriteOptions())
+    files = preprocessing_files(adapter.checkpoint)
+    plan = Plan([adapter.checkpoint])
+    plan.add_adapter(spelled, dtype=job.dtype)
+    plan.add_files(files)
+    config = parse_json(spelled.side_files[CONFIG_NAME].decode(), CONFIG_NAME)
+    report.modules_to_save, report.copied_files = config["modules_to_save"] or [], list(files)
+    report.left_out |= adapter.skipped
+    report.notes[:0] = adapter.notes + spelled.notes
+    return plan

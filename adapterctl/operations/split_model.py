@@ -1,0 +1,110 @@
+"""`split-vit` on a plain model: the tower's file and a directory of the rest, and back."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from adapterctl.adapter.names import PEFT_PREFIX, unwrapped
+from adapterctl.binding.base import CONFIG_NAME, stored_base
+from adapterctl.binding.renames import renamer
+from adapterctl.checkpoint.sidecars import model_sidecars
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.checkpoint.text import json_bytes
+from adapterctl.dialects.companions import VIT_NAME
+from adapterctl.errors import InputError, counted
+from adapterctl.operations.split_job import SplitJob
+from adapterctl.plan import model_config
+from adapterctl.plan.plan import Plan, TensorFile
+from adapterctl.plan.steps import copy_step
+
+STORED_NAMES = "vit_names.json"
+"""The tower's file has the names in memory. This one has the model's own, where they differ."""
+
+
+def split_model(checkpoint: Checkpoint, job: SplitJob) -> Plan:
+    tensors = dict(_selected(checkpoint, job, {}))
+    towers = job.find_towers(tensors)
+    rename = renamer(stored_base(checkpoint))
+    keys = {name: PEFT_PREFIX + rename(name) for name in tensors if towers.holds(name)}
+    _require_distinct(checkpoint, list(keys.values()))
+    for name, tensor in tensors.items():
+        job.report.count(towers.part_of(name), [tensor])
+    if not job.report.language.tensors:
+        raise InputError(
+            f"{checkpoint.label} holds nothing but a tower",
+            code="no-language-model",
+            hint="Name the folder of the whole model, or of the adapter.",
+        )
+    plan = _model_plan(checkpoint, {name: t for name, t in tensors.items() if name not in keys}, job)
+    steps = [copy_step(key, tensors[name], job.dtype) for name, key in keys.items()]
+    plan.files[VIT_NAME] = TensorFile(steps, {"format": "pt"})
+    if renamed := {key: name for name, key in keys.items() if key != PEFT_PREFIX + name}:
+        plan.files[STORED_NAMES] = json_bytes(renamed)
+    job.report.notes.append(
+        f"config.json still describes the whole model, so a loader that skips {VIT_NAME} gets a random "
+        "tower; --join restores it"
+    )
+    return plan
+
+
+def join_model(checkpoint: Checkpoint, vit: Checkpoint, job: SplitJob) -> Plan:
+    stored = checkpoint.side_json(STORED_NAMES) or {}
+    if not all(isinstance(name, str) for name in stored.values()):
+        raise InputError(
+            f"{checkpoint.label}: {STORED_NAMES} is not a map of tensor names",
+            code="bad-json",
+            hint="Split the model again, or remove the file.",
+        )
+    pairs = [*_selected(checkpoint, job, {}), *_selected(vit, job, stored)]
+    _require_distinct(checkpoint, [name for name, _ in pairs])
+    tensors = dict(pairs)
+    towers = job.find_towers(tensors)
+    for name, tensor in pairs:
+        job.report.count(towers.part_of(name), [tensor])
+    return _model_plan(checkpoint, tensors, job)
+
+
+def _selected(checkpoint: Checkpoint, job: SplitJob, names: dict[str, str]) -> list[tuple[str, TensorRef]]:
+    """The tensors that the user keeps, each under its name in `names` or else its own without wrappers."""
+    kept = {key: tensor for key, tensor in checkpoint.tensors.items() if job.selection.keeps(key)}
+    job.report.left_out |= {key: "left out on request" for key in checkpoint.tensors if key not in kept}
+    if empty := [key for key, tensor in kept.items() if tensor.shape == (0,)]:
+        raise InputError(
+            f"{checkpoint.label}: {len(empty):,} of {len(kept):,} tensors are empty",
+            code="empty-tensor",
+            details=empty,
+            hint="It was saved under ZeRO-3 without gathering. Name the step's global_step folder instead.",
+        )
+    pairs = [(names.get(key) or unwrapped(key), tensor) for key, tensor in kept.items()]
+    _require_distinct(checkpoint, [name for name, _ in pairs])
+    return pairs
+
+
+def _require_distinct(checkpoint: Checkpoint, names: list[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(
+            f"{checkpoint.label} holds {counted(len(twice), 'tensor')} twice",
+            code="collision",
+            details=twice,
+            hint="Leave one of each pair out with --exclude.",
+        )
+
+
+def _model_plan(checkpoint: Checkpoint, tensors: dict[str, TensorRef], job: SplitJob) -> Plan:
+    plan = Plan([checkpoint])
+    steps = [copy_step(name, tensor, job.dtype) for name, tensor in tensors.items()]
+    plan.add_model(steps, like=checkpoint, max_shard_size=job.max_shard_size)
+    sidecars = model_sidecars(checkpoint)
+    for name in (VIT_NAME, STORED_NAMES):
+        sidecars.files.pop(name, None)
+        sidecars.left_out.pop(name, None)
+    plan.add_files(sidecars.files)
+    config = checkpoint.side_json(CONFIG_NAME)
+    if config and job.dtype:
+        model_config.set_dtype(config, job.dtype)
+    if config and (job.dtype or CONFIG_NAME not in sidecars.files):
+        plan.files[CONFIG_NAME] = json_bytes(config)
+    job.report.content = "model"
+    job.report.copied_files, job.report.left_out_files = list(sidecars.files), sidecars.left_out
+    return plan
