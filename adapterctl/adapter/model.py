@@ -60,6 +60,8 @@ class Adapter:
     """The modules that `config`'s targets were written for."""
     alpha_source: str | None = None
     notes: list[str] = field(default_factory=list)
+    flags: tuple[str, ...] = ()
+    """The flags that it was read with, which a printed command must repeat."""
 
     @property
     def label(self) -> str:

@@ -11,6 +11,8 @@ from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.tensor import TensorRef
 
 CONFIG_NAME = "config.json"
+CONV1D_LAYERS = frozenset(("c_attn", "c_proj", "c_fc", "q_attn"))
+_CONV1D_FAMILIES = frozenset(("gpt2", "openai-gpt", "imagegpt", "decision_transformer"))
 
 
 @dataclass
@@ -35,6 +37,12 @@ class Base:
         """Its own, and those of the models inside it."""
         return frozenset(
             str(config.get("model_type") or "").lower() for config in nested_configs(self.config)
+        )
+
+    def is_conv1d(self, module: str) -> bool:
+        """Whether the architecture stores this layer's weight as [in, out]."""
+        return module.rpartition(".")[2] in CONV1D_LAYERS and not _CONV1D_FAMILIES.isdisjoint(
+            self.model_types
         )
 
 

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from adapterctl.adapter.kinds.parameter import ParameterLora
 from adapterctl.adapter.model import Adapter, Fault, SavedTensor
 from adapterctl.adapter.update import Update
+from adapterctl.binding.base import CONV1D_LAYERS
+from adapterctl.binding.fused import experts_of, part_for
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import Move
+from adapterctl.binding.parameters import fitting_orientations, orientation, parameter_placements
 from adapterctl.binding.placement import Placement
 from adapterctl.binding.ties import embeddings, head_module
-from adapterctl.checkpoint.tensor import Shape
+from adapterctl.binding.towers import is_grafted
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.tensor import Shape, TensorRef
+from adapterctl.dialects.companions import LLAVA_NAME
 
 # The top-level modules that a task class adds to a backbone.
 HEADS = frozenset(
@@ -27,8 +35,9 @@ HEADS = frozenset(
         "pooler",
     )
 )
-_CONV1D_FAMILIES = frozenset(("gpt2", "openai-gpt", "imagegpt", "decision_transformer"))
-_CONV1D_LAYERS = frozenset(("c_attn", "c_proj", "c_fc", "q_attn"))
+
+_Problem = tuple[str, str]
+"""A fault's code and cause."""
 
 
 @dataclass
@@ -56,16 +65,28 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
 
     for name, saved in adapter.saved.items():
         _bind_saved(binding, lookup, name, saved, found.names.get(name))
+    bound: dict[str, str] = {}
+    parameters = {
+        found.names[name]: update
+        for name, update in adapter.updates.items()
+        if isinstance(update, ParameterLora) and name in found.names
+    }
     for module, update in adapter.updates.items():
         target = found.names.get(targets[module]) or binding.names.get(targets[module])
         if target is None:
             binding.faults.append(Fault("unmatched", module, "is not in the base"))
-        elif fault := _bind_update(binding, lookup, target, Placement(update, weight=weight)):
-            binding.faults.append(Fault(fault[0], module, fault[1]))
+            continue
+        if isinstance(update, ParameterLora):
+            problem = _bind_parameter(binding, lookup, target, ChainMap({target: update}, parameters), weight)
         else:
-            binding.names[module] = (
-                target if isinstance(update, ParameterLora) else target.removesuffix(".weight")
-            )
+            problem = _bind_update(binding, lookup, target, update, weight)
+            target = target.removesuffix(".weight")
+        if problem:
+            binding.faults.append(Fault(problem[0], module, problem[1]))
+        elif (other := bound.setdefault(target, module)) != module:
+            binding.faults.append(Fault("collision", module, f"and {other}"))
+        else:
+            binding.names[module] = target
     return binding
 
 
@@ -78,9 +99,8 @@ def _is_head(name: str) -> bool:
 
 
 def _resembles(saved: Shape, stored: Shape) -> bool:
-    return saved == stored or (
-        len(saved) == 2 and saved[1:] == stored[1:]
-    )  # The vocabulary may have changed.
+    """The vocabulary may have changed."""
+    return saved == stored or (len(saved) == 2 and saved[1:] == stored[1:])
 
 
 def _may_fit(update: Update, shape: Shape) -> bool:
@@ -88,10 +108,18 @@ def _may_fit(update: Update, shape: Shape) -> bool:
 
 
 def _bind_saved(binding: Binding, lookup: Lookup, name: str, saved: SavedTensor, target: str | None) -> None:
+    if target and target not in lookup.stored and lookup.shape(target) == saved.tensor.shape:
+        separate = [tensor for tensors in experts_of(target, lookup.stored_shape) for tensor in tensors]
+        for index, tensor in enumerate(separate):
+            shape = lookup.tensors[lookup.stored[tensor]].shape
+            piece = views.window(saved.tensor, index * shape[0] * shape[1], shape)
+            binding.saved[lookup.stored[tensor]] = replace(saved, tensor=piece)
+        if separate:
+            binding.names[name] = target
+            return
     if target not in lookup.stored:
-        # LLaVA's projector is trained onto a text-only base.
-        is_new = _is_head(name) or ".pooler." in name or saved.companion == "non_lora_trainables.bin"
-        if not is_new:
+        grafted = saved.companion == LLAVA_NAME and is_grafted(name, lookup.stored)
+        if not (grafted or _is_head(name) or (".pooler." in name and not saved.companion)):
             binding.faults.append(Fault("unmatched", name, "is not in the base"))
             return
         target = stored = name
@@ -119,11 +147,40 @@ def _may_change_rows(lookup: Lookup, stored: str) -> bool:
     )
 
 
+def _bind_parameter(
+    binding: Binding, lookup: Lookup, target: str, updates: Mapping[str, ParameterLora], weight: float
+) -> _Problem | None:
+    update = updates[target]
+    shape = lookup.shape(target) or binding.saved[target].tensor.shape
+    if not fitting_orientations(update, shape):
+        product = [update.experts, update.b.rows, update.a.columns]
+        return "shape-mismatch", f"updates a parameter of {product}, and the base's is {list(shape)}"
+    transposed = orientation(target, updates, lookup) if len(shape) == 3 else False
+    if transposed is None:
+        return "ambiguous-orientation", "is square"
+    for name, placement in parameter_placements(target, update, transposed, lookup):
+        stored = lookup.stored.get(name, name)
+        if stored in lookup.tensors and (problem := _packed(lookup.tensors[stored])):
+            return problem
+        binding.placements.append((stored, replace(placement, weight=weight)))
+    return None
+
+
+def _packed(tensor: TensorRef) -> _Problem | None:
+    cause = f"is {tensor.dtype.name} in the base, in a storage format that is not known"
+    return None if tensor.dtype.is_float else ("quantized-base", cause)
+
+
 def _bind_update(
-    binding: Binding, lookup: Lookup, target: str, placement: Placement
-) -> tuple[str, str] | None:
-    """Record the placements, or return the fault's code and cause."""
-    update, module = placement.update, target.removesuffix(".weight")
+    binding: Binding, lookup: Lookup, target: str, update: Update, weight: float
+) -> _Problem | None:
+    module = target.removesuffix(".weight")
+    if target not in lookup.stored and (part := part_for(target, lookup.stored_shape)):
+        stored = lookup.stored[part.tensor]
+        if update.needs_bias or not update.fits(part.shape):
+            return _misfit(update, part.shape)
+        binding.placements.append((stored, Placement(update, False, weight, part.part)))
+        return _packed(lookup.tensors[stored])
     fused = f"{module}.in_proj_weight" in lookup.stored
     names = (f"{module}.in_proj_weight", f"{module}.in_proj_bias") if fused else (target, f"{module}.bias")
     stored, bias = (lookup.stored.get(name, name) for name in names)
@@ -133,50 +190,44 @@ def _bind_update(
         (binding.saved[m] for m in sharing if binding.saved[m].role == "base"), None
     )
     tensor = saved.tensor if saved else lookup.tensors[stored]
-    if not tensor.dtype.is_float:
-        return "quantized-base", f"is {tensor.dtype.name} in the base, in a storage format that is not known"
+    if problem := _packed(tensor):
+        return problem
     transposed = _is_transposed(binding.adapter, lookup, module, update, tensor.shape)
-    if transposed is None or isinstance(update, ParameterLora):
-        return (
-            "shape-mismatch",
-            f"updates a weight of {list(update.shape)}, and the base's is {list(tensor.shape)}",
-        )
+    if transposed is None:
+        return _misfit(update, tensor.shape)
     has_bias = bias in lookup.tensors or bias in binding.saved
     if update.needs_bias and not has_bias:
         return "missing-bias", "has a lora_bias, and the base's layer has no bias to add it to"
-    binding.placements.append((stored, Placement(update, transposed, placement.weight)))
+    binding.placements.append((stored, Placement(update, transposed, weight)))
     if has_bias and (on_bias := update.on_bias()):
-        binding.placements.append((bias, Placement(on_bias, False, placement.weight)))
+        binding.placements.append((bias, Placement(on_bias, False, weight)))
     return None
+
+
+def _misfit(update: Update, shape: Shape) -> _Problem:
+    expected = update.shape[::-1] if update.transposed else update.shape
+    return "shape-mismatch", f"updates a weight of {list(expected)}, and the base's is {list(shape)}"
 
 
 def _is_transposed(
     adapter: Adapter, lookup: Lookup, module: str, update: Update, shape: Shape
 ) -> bool | None:
-    """Shapes decide; for square weights the architecture does, as peft's `fan_in_fan_out` is unreliable."""
-    fitting = [
-        transposed
-        for transposed in ((False, True) if update.transposed is None else (update.transposed,))
-        if (len(shape) == 2 and update.fits(shape[::-1]) if transposed else update.fits(shape))
-    ]
-    base = lookup.base
-    if update.transposed is not None or not fitting:
-        return fitting[0] if fitting else None
-    if base.model_type:
-        conv1d = module.rpartition(".")[2] in _CONV1D_LAYERS and not _CONV1D_FAMILIES.isdisjoint(
-            base.model_types
-        )
-    else:
-        conv1d = _has_conv1d_shapes(lookup, module)
-    if conv1d or (len(fitting) == 1 and fitting[0]):
-        # Factors that fit only the other way round are otherwise a broken adapter, not a Conv1D.
-        stated = adapter.config.get("fan_in_fan_out") or adapter.dialect == "loralib"
-        return True if True in fitting and (conv1d or stated) else None if fitting[0] else False
-    return False
+    """None if it fits neither way. peft's `fan_in_fan_out` is unreliable, so the architecture decides."""
+    as_stored, turned = update.fits(shape), len(shape) == 2 and update.fits(shape[::-1])
+    if update.transposed is not None:
+        return update.transposed if (turned if update.transposed else as_stored) else None
+    if turned and is_conv1d(lookup, module):
+        return True
+    if as_stored:
+        return False
+    # Factors that fit only the other way round are a broken adapter, unless it says that they should.
+    return True if turned and (adapter.config.get("fan_in_fan_out") or adapter.dialect == "loralib") else None
 
 
-def _has_conv1d_shapes(lookup: Lookup, module: str) -> bool:
-    """With no config, GPT-2's layout shows in its fused attention weight, which is wider than it is long."""
+def is_conv1d(lookup: Lookup, module: str) -> bool:
+    """Whether the layer's weight is stored as [in, out]. A fused attention weight shows it by its shape."""
+    if module.rpartition(".")[2] not in CONV1D_LAYERS:
+        return False
     block = module.rpartition(".")[0].rpartition(".")[0]
-    shape = lookup.shape(f"{block}.attn.c_attn.weight".lstrip("."))
-    return module.rpartition(".")[2] in _CONV1D_LAYERS and shape is not None and shape[0] < shape[-1]
+    attention = lookup.shape(f"{block}.attn.c_attn.weight".lstrip("."))
+    return lookup.base.is_conv1d(module) or (attention is not None and attention[-1] == 3 * attention[0])

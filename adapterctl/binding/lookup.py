@@ -1,4 +1,4 @@
-"""Finding the base tensor that an adapter's name means: exactly, by known renames, or by one prefix change."""
+"""The base tensor that an adapter's name means: exactly, by known renames, or by one prefix change."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from adapterctl.adapter.model import Fault
 from adapterctl.adapter.names import is_under, unwrapped
 from adapterctl.binding.base import Base
+from adapterctl.binding.fused import virtual_shape
 from adapterctl.binding.moves import Move, best_moves, side_of, stem_of
 from adapterctl.binding.renames import renamer
 from adapterctl.binding.ties import Tie, ties
@@ -45,8 +46,14 @@ class Lookup:
     def memory_name(self, name: str) -> str:
         return self._rename(unwrapped(name).replace(".base_layer.", "."))
 
+    def stored_shape(self, name: str) -> Shape | None:
+        return self.tensors[self.stored[name]].shape if name in self.stored else None
+
     def shape(self, name: str) -> Shape | None:
-        return self.tensors[self.stored[name]].shape if name in self.stored else self.aliases.get(name)
+        """Also for a weight that is a part of a stored tensor, or several of them together."""
+        if name in self.stored:
+            return self.stored_shape(name)
+        return self.aliases.get(name) or virtual_shape(name, self.stored_shape)
 
     def find(self, wanted: Mapping[str, Callable[[Shape], bool]]) -> Found:
         """`wanted` gives each name's test of a shape, which decides between prefix changes."""

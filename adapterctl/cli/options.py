@@ -66,6 +66,7 @@ TrustRemoteCode = Annotated[
     bool, flag("--trust-remote-code", help="Allow the base's own model code to run.", panel=READING)
 ]
 
+_JOBS_HELP = "Worker threads; one per core, up to 8."
 OUTPUT_HELP = "A new folder, or a file if it ends in .safetensors."
 Output = Annotated[str, flag("-o", "--output", metavar="PATH", help=OUTPUT_HELP, panel=WRITING)]
 Force = Annotated[bool, flag("-f", "--force", help="Replace an earlier output.", panel=WRITING)]
@@ -80,5 +81,6 @@ Device = Annotated[
 ]
 Jobs = Annotated[
     int | None,
-    flag("-j", "--jobs", metavar="N", help="Worker threads; one per core, up to 8.", panel=WRITING),
+    flag("-j", "--jobs", metavar="N", help=_JOBS_HELP, panel=WRITING),
 ]
+ReadingJobs = Annotated[int | None, flag("-j", "--jobs", metavar="N", help=_JOBS_HELP, panel=READING)]

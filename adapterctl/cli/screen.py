@@ -29,6 +29,15 @@ def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
+def in_github_actions() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def _without_workflow_commands(line: str) -> str:
+    """The runner obeys a line that starts with `::` or holds `##[`."""
+    return (line.replace("::", ": :", 1) if line.lstrip().startswith("::") else line).replace("##[", "## [")
+
+
 class Screen:
     def line(self, *parts: str | Span, stream: TextIO | None = None) -> None:
         stream = stream or sys.stdout
@@ -38,6 +47,8 @@ class Screen:
         ]
         encoding = stream.encoding or "utf-8"
         spans = [(text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in spans]
+        if in_github_actions():
+            spans = [(_without_workflow_commands("".join(text for text, _ in spans)), "")]
         if is_terminal(stream) and any(style for _, style in spans):
             from rich.console import Console
             from rich.text import Text

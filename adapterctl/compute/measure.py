@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from adapterctl.checkpoint.floats import Array
 
+MOSTLY_LOST = 0.5
+"""The rounding error, relative to the update, from which the user is warned."""
+
 
 @dataclass
 class Measure:
@@ -17,12 +20,17 @@ class Measure:
 
     update: float = 0.0
     error: float = 0.0
+    kept: float = 0.0
+    """The stored change's dot product with the update."""
     changed: bool = False
     """Whether any stored value differs from the base's. This is exact, not sampled."""
 
     def add(self, before: Array, exact: Array, stored: Array) -> None:
-        self.update += _squares(exact - before)
-        self.error += _squares(stored - exact)
+        update, error = (exact - before).reshape(-1), (stored - exact).reshape(-1)
+        size = _squares(update)
+        self.update += size
+        self.error += _squares(error)
+        self.kept += size + float(error @ update)
 
     @property
     def relative_error(self) -> float:
@@ -34,6 +42,7 @@ def total(measures: Iterable[Measure]) -> Measure:
     result = Measure()
     for measure in measures:
         result.update += measure.update
+        result.kept += measure.kept
         result.error += measure.error if measure.update else 0.0
         result.changed |= measure.changed
     return result

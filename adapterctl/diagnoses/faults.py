@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from adapterctl.adapter.model import Adapter, Fault
+from adapterctl.checkpoint.shard_folders import holds_shards
 from adapterctl.diagnoses.finding import Finding, Severity, as_argument, as_error, command_line, repaired_path
 from adapterctl.errors import counted
 
@@ -79,14 +80,18 @@ _DIAGNOSES = {
         "the config sets a field whose effect is not known",
         "If it does not change how the adapter is applied, pass --ignore-field with its name.",
     ),
+    "untargeted-modules": _Diagnosis(
+        "target_modules does not select {count} of its modules, so peft would skip them",
+        "Write a copy whose config follows its tensors:",
+    ),
     "wrapped-keys": _Diagnosis(
         "{count} of {total} keys are not spelled as peft saves them, so peft would skip them",
         "Write a copy with standard names:",
     ),
     "residual-base": _Diagnosis(
         "it was trained on a residual base, from which its initial values had been taken out",
-        "Merge it with --residual-base onto that base, or save it with peft's "
-        "path_initial_model_for_weight_conversion.",
+        "Only peft and `adapterctl merge` take them out again, and only for pissa and olora. Otherwise use "
+        "that base (`merge --residual-base`), or save with peft's path_initial_model_for_weight_conversion.",
         "warning",
     ),
     "prompt-method": _Diagnosis(
@@ -114,6 +119,10 @@ _DIAGNOSES = {
         "its names fit {base} in more than one way",
         "Choose with `adapterctl remap-keys --strip-prefix OLD --add-prefix NEW`.",
     ),
+    "ambiguous-orientation": _Diagnosis(
+        "peft has written expert factors both ways round, and those of {modules} fit {base} either way",
+        'Add the release that trained it to adapter_config.json, as in "peft_version": "0.18.1".',
+    ),
     "missing-bias": _Diagnosis(
         "{modules} cannot be folded into {base}", "Serve it as an adapter, or train without lora_bias."
     ),
@@ -123,7 +132,7 @@ _DIAGNOSES = {
 }
 _LOST_BY_SHARDING = ("no-tensors", "empty-tensor", "flattened-tensor", "mismatched-factors")
 # Loaders trip over these, and we do not.
-_HARMLESS_HERE = ("wrapped-keys",)
+_HARMLESS_HERE = ("wrapped-keys", "untargeted-modules")
 
 
 def explain(adapter: Adapter, faults: Iterable[Fault] | None = None, base: str = "the base") -> list[Finding]:
@@ -160,19 +169,33 @@ def _finding(adapter: Adapter, code: str, faults: list[Fault], base: str) -> Fin
     )
     details = [f"{fault.name} {fault.cause}".rstrip() for fault in faults if fault.name != adapter.label]
     finding = Finding(code, diagnosis.severity, adapter.label, message, details, diagnosis.hint)
-    folder = adapter.checkpoint.folder
-    if code == "wrapped-keys":
-        command = "extract" if adapter.holds_base or adapter.originals else "remap-keys"
-        finding.command = command_line(
-            command, as_argument(adapter.label), "-o", repaired_path(adapter.label)
-        )
-    elif code in _LOST_BY_SHARDING and folder and any(map(_holds_shards, folder.folders())):
+    if code in _HARMLESS_HERE:
+        offer(finding, adapter, "extract" if adapter.holds_base or adapter.originals else "remap-keys")
+    elif code in _LOST_BY_SHARDING and (folder := _folder_with_shards(adapter)):
         finding.hint = "It was saved without gathering. The shards beside it still hold the values:"
+        finding.command = command_line("extract", as_argument(folder), "-o", repaired_path(folder, "adapter"))
+    return finding
+
+
+def offer(finding: Finding, adapter: Adapter, command: str, *flags: str) -> Finding:
+    """Add the command that writes a repaired copy, unless another fault would stop that command."""
+    if any(_DIAGNOSES[f.code].severity == "error" and f.code not in _HARMLESS_HERE for f in adapter.faults):
+        finding.hint = f"`adapterctl {command}` repairs this, once the other errors are resolved."
+    else:
+        name = (
+            adapter.name
+            if adapter.name and adapter.name != "default" and adapter.name.isidentifier()
+            else "fixed"
+        )
+        output = repaired_path(adapter.label, name)
         finding.command = command_line(
-            "extract", as_argument(folder.label), "-o", repaired_path(folder.label, "adapter")
+            command, as_argument(adapter.label), *flags, *adapter.flags, "-o", output
         )
     return finding
 
 
-def _holds_shards(name: str) -> bool:
-    return name.startswith(("global_step", "pytorch_model"))
+def _folder_with_shards(adapter: Adapter) -> str | None:
+    folder = adapter.checkpoint.folder
+    if folder is None or adapter.checkpoint.format in ("zero", "dcp"):
+        return None
+    return folder.label if any(holds_shards(folder.sub(name)) for name in folder.folders()) else None

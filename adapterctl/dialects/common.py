@@ -27,6 +27,16 @@ class ReadOptions:
     one_of_several: bool = False
     """Whether `alpha` may be meant for another input of the same command."""
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        values = [
+            ("--adapter-name", self.adapter_name),
+            ("--alpha", self.alpha),
+            ("--config", None if self.config is None else self.config_label),
+            *(("--ignore-field", name) for name in self.ignore_fields),
+        ]
+        return tuple(f"{flag}={value}" for flag, value in values if value is not None)
+
     def refuse_other_alpha(self, label: str, stated: float) -> None:
         if self.alpha is not None and self.alpha != stated and not self.one_of_several:
             raise UsageError(

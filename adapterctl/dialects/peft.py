@@ -12,7 +12,7 @@ from adapterctl.checkpoint.text import parse_json
 from adapterctl.dialects import peft_fields as fields
 from adapterctl.dialects.common import ReadOptions
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
-from adapterctl.dialects.peft_keys import Key, has_role, parse_key
+from adapterctl.dialects.peft_keys import Key, adapter_names, has_role, parse_key
 from adapterctl.dialects.peft_updates import Parts, add_updates, method_of
 from adapterctl.dialects.peft_writing import HEADER_CONFIG, write
 from adapterctl.errors import InputError
@@ -48,6 +48,8 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
         return None
     # peft keeps every adapter but `default` in a subfolder of its name.
     own_folder = name is not None and name in folder.folders()
+    if name not in (None, "default") and not own_folder and "default" in adapter_names(checkpoint.tensors):
+        return None
     path = f"{name}/{CONFIG_NAME}" if own_folder else CONFIG_NAME
     values = checkpoint.side_json(path)
     if values is None:
@@ -63,7 +65,7 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     keys = {source: parse_key(source) for source in checkpoint.tensors}
-    adapter = Adapter(checkpoint, "peft", name=_chosen_name(checkpoint, keys, options.adapter_name))
+    adapter = Adapter(checkpoint, "peft", name=chosen_name(checkpoint, keys, options.adapter_name))
     stated = find_config(checkpoint, options, adapter.name)
     config = _with_alpha(adapter, stated, options, method_of(keys.values()))
     adapter.method, adapter.config = config.method, config.values
@@ -95,7 +97,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
         adapter.dialect = "loralib"
     if stated is not None:
         adapter.configured_modules = frozenset(adapter.updates)
-        adapter.faults += _missing_head(adapter, config)
+        adapter.faults += _missing_head(adapter, config) + _untargeted(adapter, config)
     adapter.faults += [
         Fault("wrapped-keys", source)
         for source, key in keys.items()
@@ -104,7 +106,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     return adapter
 
 
-def _chosen_name(checkpoint: Checkpoint, keys: dict[str, Key], wanted: str | None) -> str | None:
+def chosen_name(checkpoint: Checkpoint, keys: dict[str, Key], wanted: str | None) -> str | None:
     names = list(dict.fromkeys(key.adapter for key in keys.values() if key.adapter))
     if wanted in names or (wanted is None and len(names) < 2):
         return wanted or next(iter(names), None)
@@ -175,6 +177,19 @@ def _add_whole(adapter: Adapter, source: str, key: Key, config: PeftConfig) -> N
             config.values["modules_to_save"] = [*listed, key.role]
 
 
+def _untargeted(adapter: Adapter, config: PeftConfig) -> list[Fault]:
+    # These get their layer from another setting, or from the MultiheadAttention above them.
+    tied = ("lm_head", "embed_tokens") if config.values.get("ensure_weight_tying") else ()
+    return [
+        Fault("untargeted-modules", module)
+        for module, update in adapter.updates.items()
+        if update.kind not in ("tokens", "parameter")
+        and not config.targets(module)
+        and not module.endswith(tied)
+        and module.rpartition(".")[0] not in adapter.updates
+    ]
+
+
 def _missing_head(adapter: Adapter, config: PeftConfig) -> list[Fault]:
     # peft lists every usual name for a task's head, and a model has one of them.
     promised = [
@@ -182,8 +197,7 @@ def _missing_head(adapter: Adapter, config: PeftConfig) -> list[Fault]:
         for name in config.names("modules_to_save")
         if name in _HEADS.get(config.values.get("task_type", ""), ())
     ]
-    present = {segment for key in adapter.checkpoint.tensors for segment in key.split(".")}
-    if promised and adapter.checkpoint.tensors and not any(s.endswith(tuple(promised)) for s in present):
-        if not any("_head" in segment for segment in present - {"lm_head"}):
-            return [Fault("missing-head", " or ".join(dict.fromkeys(promised)), "is in modules_to_save")]
-    return []
+    present = {segment for key in adapter.checkpoint.tensors for segment in key.split(".")} - {"lm_head"}
+    if not promised or not present or any(segment.endswith((*promised, "_head")) for segment in present):
+        return []
+    return [Fault("missing-head", " or ".join(dict.fromkeys(promised)), "is in modules_to_save")]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from dataclasses import replace
 from typing import Protocol, cast
 
@@ -33,8 +32,7 @@ def dialect(name: str) -> Dialect:
 
 def detect(checkpoint: Checkpoint) -> str | None:
     """The dialect of an adapter, or None for a plain model."""
-    present = (name for name in READABLE if importlib.util.find_spec(f"adapterctl.dialects.{name}"))
-    return next((name for name in present if dialect(name).recognises(checkpoint)), None)
+    return next((name for name in READABLE if dialect(name).recognises(checkpoint)), None)
 
 
 def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Selection | None = None) -> Adapter:
@@ -55,5 +53,6 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
         checkpoint = replace(checkpoint, tensors=kept)
     adapter = dialect(name or "peft").read(checkpoint, options)
     adapter.skipped.update(excluded)
+    adapter.flags = options.flags
     attach_companions(adapter, selection)
     return adapter

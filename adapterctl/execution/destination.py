@@ -54,7 +54,7 @@ class Destination:
         if not output.exists():
             return
         places = {place for path in inputs for place in (_resolved_parent(path), path.resolve())}
-        for place in {inside for place in places for inside in (place, *place.parents)}:
+        for place in {inside for path in places for inside in (path, *path.parents)}:
             # Comparing files, not names, also catches bind mounts and file systems that ignore case.
             if place.exists() and place.samefile(output):
                 raise OutputError(

@@ -6,20 +6,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.separation import base_tensors
 from adapterctl.binding.base import stored_base
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded
 from adapterctl.checkpoint.files import Folder
 from adapterctl.checkpoint.source import Source, locate, open_in
-from adapterctl.errors import InputError, UsageError
+from adapterctl.errors import AdapterctlError, InputError, UsageError
 from adapterctl.operations.pipelines import Bases, Target, split_by_component
 
 
 def open_bases(base: Source | None, adapters: Sequence[Adapter], revision: str | None = None) -> Bases:
-    if base is None and len(adapters) == 1 and adapters[0].holds_base and not adapters[0].base_model:
-        return _own_base(adapters[0])
-    folder, name = locate_base(base, adapters, revision)
+    try:
+        folder, name = locate_base(base, adapters, revision)
+    except AdapterctlError:
+        if base is None and len(adapters) == 1 and adapters[0].holds_base:
+            return _own_base(adapters[0])
+        raise
     bases = split_by_component(folder, name, adapters)
     if bases is None:
         checkpoint = open_in(folder, name, prefer="model")
@@ -68,9 +72,8 @@ def locate_base(
 
 def _own_base(adapter: Adapter) -> Bases:
     """A whole wrapped model is its own base."""
-    frozen = {name: saved.tensor for name, saved in adapter.saved.items() if saved.role == "base"}
-    copies = {name: saved for name, saved in adapter.saved.items() if name not in frozen}
-    tensors = {name: saved.tensor for name, saved in copies.items()} | adapter.originals | frozen
+    copies = {name: saved for name, saved in adapter.saved.items() if saved.role != "base"}
+    tensors = base_tensors(adapter)
     checkpoint = replace(
         adapter.checkpoint, tensors=tensors, shards={name: [] for name in adapter.checkpoint.shards}
     )

@@ -12,6 +12,7 @@ from adapterctl.checkpoint.source import Source
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.diagnoses.faults import explain
 from adapterctl.diagnoses.finding import Finding
+from adapterctl.dialects.companions import open_companions
 from adapterctl.dialects.peft_keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import UsageError
@@ -105,8 +106,9 @@ def inspect(
 ) -> InspectReport:
     """Describe an adapter or a model. Only `stats` reads tensor values."""
     checkpoint, options = open_named(path, read_options(adapter_name, alpha, config, ignore_field), revision)
-    report = _describe_files(checkpoint, keys)
-    if checkpoint.tensors and detect(checkpoint) is None:
+    is_model = checkpoint.tensors and detect(checkpoint) is None
+    report = _describe_files(checkpoint, [] if is_model else list(open_companions(checkpoint).values()), keys)
+    if is_model:
         if base is not None or stats:
             raise UsageError(
                 f"{checkpoint.label} is a plain model, and --base and --stats are for adapters",
@@ -129,19 +131,17 @@ def inspect(
     return report
 
 
-def _describe_files(checkpoint: Checkpoint, with_keys: bool) -> InspectReport:
-    tensors = checkpoint.tensors
+def _describe_files(checkpoint: Checkpoint, companions: list[Checkpoint], with_keys: bool) -> InspectReport:
+    tensors = [entry for part in (checkpoint, *companions) for entry in part.tensors.items()]
     return InspectReport(
         path=checkpoint.label,
         format=checkpoint.format,
-        weight_files=list(checkpoint.shards),
+        weight_files=[name for part in (checkpoint, *companions) for name in part.shards],
         tensor_count=len(tensors),
-        parameters=sum(tensor.numel for tensor in tensors.values()),
-        size_bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        dtypes=dict(Counter(tensor.dtype.name for tensor in tensors.values()).most_common()),
-        keys=[TensorInfo(name, t.dtype.name, list(t.shape)) for name, t in tensors.items()]
-        if with_keys
-        else None,
+        parameters=sum(tensor.numel for _, tensor in tensors),
+        size_bytes=sum(tensor.nbytes for _, tensor in tensors),
+        dtypes=dict(Counter(tensor.dtype.name for _, tensor in tensors).most_common()),
+        keys=[TensorInfo(name, t.dtype.name, list(t.shape)) for name, t in tensors] if with_keys else None,
     )
 
 

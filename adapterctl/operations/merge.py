@@ -15,6 +15,7 @@ from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import open_bases
 from adapterctl.operations.inputs import Names, Weighted, chosen, open_adapter, read_options, weighted
 from adapterctl.operations.merge_job import MergedAdapter, MergeJob, MergeReport
+from adapterctl.operations.merge_residual import is_recomputable
 from adapterctl.operations.report import operation
 from adapterctl.plan.plan import parse_size
 
@@ -73,9 +74,12 @@ def merge(
         report.notes += [
             f"{cause}, which the streaming engine has no formula for, so peft merges it" for cause in lacking
         ]
-    allowed = ["no-formula"] * (report.engine == "model") + ["residual-base"] * residual_base
     for adapter in read:
-        require_sound(adapter, allow=allowed)
+        allowed = {
+            "no-formula": report.engine == "model",
+            "residual-base": residual_base or (report.engine == "stream" and is_recomputable(adapter)),
+        }
+        require_sound(adapter, allow=[code for code, is_allowed in allowed.items() if is_allowed])
 
     bases = open_bases(base, read, revision)
     weights = [weight for _, weight in sources]
@@ -90,6 +94,7 @@ def merge(
         as_quantized,
         residual_base,
         trust_remote_code,
+        options.ignore_fields,
     )
     report.base, report.base_from_config = bases.label, bases.from_config
     report.adapters = [_entry(adapter, weight) for adapter, weight in zip(read, weights, strict=True)]

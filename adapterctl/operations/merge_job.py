@@ -23,6 +23,7 @@ class MergeJob:
     as_quantized: str | None
     residual_base: bool
     trust_remote_code: bool
+    ignore_fields: tuple[str, ...]
 
 
 @dataclass
@@ -47,6 +48,16 @@ class Rounding:
     """The size of the rounding error over the size of the update, from a sample of each weight's rows."""
     worst_tensor: str
     worst_error: float
+    survived: float = 1.0
+    """The share of the update that the stored weights hold, measured along the update's own direction."""
+
+
+@dataclass
+class BaseError:
+    error: float
+    """The distance between the quantized and the original base over the size of the update, from a sample."""
+    estimated: bool
+    """True where it comes from the format's step sizes, because the original is not at hand."""
 
 
 @dataclass(kw_only=True)
@@ -69,5 +80,8 @@ class MergeReport(WriteReport):
     rounding: Rounding | None = None
     base_quantization: str | None = None
     """The format that the base was decoded from, or sent through by `as_quantized`."""
+    as_quantized: bool = False
+    """Whether the update went onto the original base after a quantization round trip."""
+    base_error: BaseError | None = None
     quantization: str | None = None
     """The output's format."""

@@ -5,18 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from adapterctl.binding.base import CONFIG_NAME
+from adapterctl.binding.quantized import QUANTIZATION_FILES
 from adapterctl.checkpoint.sidecars import model_sidecars, overlay, preprocessing_files
 from adapterctl.checkpoint.text import json_bytes
-from adapterctl.compute.measure import total
+from adapterctl.compute.measure import MOSTLY_LOST, total
 from adapterctl.errors import InputError
 from adapterctl.execution.runner import Outcome
 from adapterctl.operations.merge_job import MergeJob, MergeReport, Rounding
 from adapterctl.operations.pipelines import Target
 from adapterctl.operations.writing import write
 from adapterctl.plan.plan import Plan
-
-MOSTLY_LOST = 0.5
-"""The rounding error, relative to the update, from which the user is warned."""
 
 
 def start_plan(job: MergeJob, report: MergeReport) -> Plan:
@@ -40,6 +38,9 @@ def add_side_files(
     sidecars = model_sidecars(target.checkpoint)
     for adapter in job.adapters if not target.folder else ():
         overlay(sidecars, preprocessing_files(adapter.checkpoint))
+    for name in sorted(QUANTIZATION_FILES.keys() & sidecars.files.keys()):
+        del sidecars.files[name]
+        sidecars.left_out[name] = "the base's quantization settings"
     plan.add_files(sidecars.files, target.folder)
     if not config:
         report.warnings.append(f"{target.checkpoint.label} has no config.json, so the output has none")
@@ -58,13 +59,21 @@ def write_merged(plan: Plan, job: MergeJob, report: MergeReport) -> None:
             stored_as = report.quantization or next(
                 s.slots[0].dtype.name for s in plan.steps() if s.name == worst
             )
-            report.rounding = Rounding(stored_as, overall.relative_error, worst, measure.relative_error)
+            report.rounding = Rounding(
+                stored_as,
+                overall.relative_error,
+                worst,
+                measure.relative_error,
+                overall.kept / overall.update,
+            )
         if not report.changed:
             raise _no_change(job, report.rounding)
         if report.rounding and report.rounding.error >= MOSTLY_LOST:
             remedy = "Leave out --quantize" if report.quantization else "Use --dtype float32"
+            drowned = report.quantization and report.rounding.survived >= MOSTLY_LOST
+            fate = "adds much noise to" if drowned else "loses most of"
             report.warnings.append(
-                f"rounding to {report.rounding.dtype} loses most of the update: its error is "
+                f"rounding to {report.rounding.dtype} {fate} the update: its error is "
                 f"{report.rounding.error:.0%} of the update's size. {remedy} to keep it."
             )
 
@@ -77,7 +86,7 @@ def _no_change(job: MergeJob, rounding: Rounding | None) -> InputError:
         return InputError(
             f"{start}: the whole update is lost in rounding to {rounding.dtype}",
             code="update-lost",
-            hint="Use --dtype float32 to keep it.",
+            hint=f"{'Leave out --quantize' if job.quantize else 'Use --dtype float32'} to keep it.",
         )
     return InputError(
         f"{start}: the update is zero",

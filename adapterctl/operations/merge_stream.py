@@ -2,38 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from adapterctl.binding.base import CONFIG_NAME, Base, stored_base
-from adapterctl.binding.bind import bind
+from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded
 from adapterctl.diagnoses.faults import require_sound
+from adapterctl.diagnoses.finding import as_error
+from adapterctl.dialects.companions import LLAVA_NAME
 from adapterctl.operations.merge_job import MergeJob, MergeReport
 from adapterctl.operations.merge_output import add_side_files, start_plan, write_merged
-from adapterctl.operations.merge_quantized import as_trained, quantize_model
+from adapterctl.operations.merge_quantized import as_trained, describe_base, quantize_model
+from adapterctl.operations.merge_residual import is_recomputable, remove_initial_values
 from adapterctl.operations.pipelines import Target
 from adapterctl.plan.merged_model import merged_model
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Copy, Merge
 
+BindAll = Callable[[Target, Lookup], list[Binding]]
 
-def merge_streaming(job: MergeJob, report: MergeReport) -> None:
+
+def merge_streaming(job: MergeJob, report: MergeReport, bind_all: BindAll | None = None) -> None:
+    """The model engine passes `bind_all`, and shares everything else."""
     plan = start_plan(job, report)
     for target in job.bases.targets:
-        _add_target(plan, job, target, report)
+        _add_target(plan, job, target, report, bind_all)
     write_merged(plan, job, report)
 
 
-def _add_target(plan: Plan, job: MergeJob, target: Target, report: MergeReport) -> None:
-    base = as_trained(decoded(_base(target)), job, report)
+def _add_target(
+    plan: Plan, job: MergeJob, target: Target, report: MergeReport, bind_all: BindAll | None
+) -> None:
+    base = as_trained(decoded(_base(target, report)), job, report)
     lookup = Lookup(base)
-    bindings = [
-        bind(adapter, lookup, weight) for adapter, weight in zip(target.adapters, job.weights, strict=True)
-    ]
+    pairs = zip(target.adapters, job.weights, strict=True)
+    bindings = bind_all(target, lookup) if bind_all else [bind(a, lookup, weight) for a, weight in pairs]
     for binding in bindings:
         require_sound(binding.adapter, binding.faults, base.label)
+        if is_recomputable(binding.adapter) and not job.residual_base:
+            remove_initial_values(binding, lookup)
+            report.notes.append(
+                f"the {binding.adapter.initialisation} initial values are taken out of the base first"
+            )
         report.notes += [
             f"{binding.adapter.label} binds after a change of prefix: {move}" for move in binding.moves
         ]
+    report.warnings += [warning for binding in bindings for warning in _merged_twice(binding, lookup)]
     model = merged_model(bindings, lookup, job.dtype)
     report.notes += base.notes + model.notes
     report.warnings += model.warnings
@@ -43,6 +58,7 @@ def _add_target(plan: Plan, job: MergeJob, target: Target, report: MergeReport) 
         if isinstance(step.recipe, Merge):
             report.updated += bool(step.recipe.placements)
             report.replaced += step.recipe.original is not None
+    describe_base(model, base, job, report)
     if job.quantize:
         quantize_model(model, lookup, job, report)
     like = None if job.destination.is_file else target.checkpoint
@@ -50,11 +66,29 @@ def _add_target(plan: Plan, job: MergeJob, target: Target, report: MergeReport) 
     add_side_files(plan, job, target, model.config, report)
 
 
-def _base(target: Target) -> Base:
+def _merged_twice(binding: Binding, lookup: Lookup) -> list[str]:
+    """Refuse weights that are known to hold their update already, and return a warning where they may."""
+    adapter = binding.adapter
+    if adapter.dialect != "loralib":
+        return []
+    from adapterctl.diagnoses.merged import already_merged
+
+    findings = already_merged(binding, lookup)
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        raise as_error(errors)
+    return [f"{finding.path}: {finding.message}. {finding.hint}" for finding in findings]
+
+
+def _base(target: Target, report: MergeReport) -> Base:
     base = stored_base(target.checkpoint)
     for adapter in target.adapters:
         # LLaVA adds a projector to a text-only base, and saves the whole model's config with the adapter.
-        if any(saved.companion == "non_lora_trainables.bin" for saved in adapter.saved.values()):
+        if any(saved.companion == LLAVA_NAME for saved in adapter.saved.values()):
+            if adapter.checkpoint.side_json(CONFIG_NAME) is None:
+                report.warnings.append(
+                    f"{adapter.label} has no config.json beside {LLAVA_NAME}, so the output keeps the "
+                    "base's, which may not build the projector"
+                )
             trained = adapter.checkpoint.side_json(CONFIG_NAME) or base.config
             quantization = {key: value for key, value in base.config.items() if key == "quantization_config"}
             base.config = {

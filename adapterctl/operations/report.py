@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 from adapterctl.checkpoint.files import close_thread_files
 from adapterctl.errors import InputError
+from adapterctl.execution.ranks_run import joined
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -43,22 +45,28 @@ class WriteReport(Report):
 
 
 def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make a command's function close its files and raise only our errors for what a file system refuses."""
+    """A command's function closes its files, raises our errors, and fails on all ranks together."""
 
     @functools.wraps(function)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        try:
+        with joined(bool(kwargs.get("distributed"))), reading_files():
             return function(*args, **kwargs)
-        except OSError as error:
-            raise InputError(
-                f"{error.filename or 'an input'} cannot be read: {error.strerror or error}",
-                code="unreadable",
-                hint="Check the path and its permissions.",
-            ) from error
-        finally:
-            close_thread_files()
 
     return guarded
+
+
+@contextlib.contextmanager
+def reading_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or 'an input'} cannot be read: {error.strerror or error}",
+            code="unreadable",
+            hint="Check the path and its permissions.",
+        ) from error
+    finally:
+        close_thread_files()
 
 
 def _plain(value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import Effect, effects_of
 from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.quantized import as_computed
 from adapterctl.checkpoint.dtypes import F32, F64, DType
 from adapterctl.checkpoint.table import main_dtype
 from adapterctl.checkpoint.tensor import TensorRef
@@ -65,7 +66,7 @@ def _output_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) -
 
 
 def _step(name: str, stored: TensorRef | None, effect: Effect, dtype: DType) -> Step:
-    source = effect.source(stored)
+    source = as_computed(effect.source(stored))
     if not (effect.saved or effect.placements) or not (source.dtype.is_float or effect.placements):
         return copy_step(name, source, dtype)
     if dtype == F64:

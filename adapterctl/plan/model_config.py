@@ -17,9 +17,7 @@ _TASK_CLASSES = {
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
-_LABEL_LAYERS = re.compile(
-    r"(score|classifier|qa_outputs|(classifier|classification_head)\.out_proj)\.weight"
-)
+LABEL_LAYERS = re.compile(r"(score|classifier|qa_outputs|(classifier|classification_head)\.out_proj)\.weight")
 
 
 def set_dtype(config: dict[str, Any], dtype: DType) -> None:
@@ -42,7 +40,7 @@ def untie(config: dict[str, Any], notes: list[str], warnings: list[str]) -> None
 
 def set_task(config: dict[str, Any], binding: Binding, lookup: Lookup) -> list[str]:
     """Name the class and the labels of a trained head. Returns notes."""
-    heads = {name: saved.tensor for name, saved in binding.saved.items() if _LABEL_LAYERS.fullmatch(name)}
+    heads = {name: saved.tensor for name, saved in binding.saved.items() if LABEL_LAYERS.fullmatch(name)}
     if not heads or not config:
         return []
     name, head = next(iter(heads.items()))

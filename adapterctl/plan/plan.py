@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -94,7 +95,10 @@ class Plan:
             self.files[folder + spelled.file_name] = TensorFile(steps, spelled.metadata)
         for file_name, tensors in spelled.companions.items():
             steps = [copy_step(name, tensor, dtype) for name, tensor in tensors.items()]
-            self.files[folder + file_name] = TensorFile(steps, {"format": "pt"})
+            is_safetensors = file_name.endswith(".safetensors")
+            self.files[folder + file_name] = (
+                TensorFile(steps, {"format": "pt"}) if is_safetensors else _pickled(steps)
+            )
         self.add_files(spelled.side_files, folder)
 
     def add_files(self, files: Mapping[str, bytes | InputFile], folder: str = "") -> None:
@@ -110,6 +114,13 @@ def parse_size(size: str | int | None) -> int | None:
     if not count:
         raise UsageError(f"--max-shard-size {size} is not a size", hint="Write it as 5GB or 500MiB.")
     return count
+
+
+def _pickled(steps: Sequence[Step]) -> Generated:
+    from adapterctl.checkpoint.torch_writing import write_torch
+
+    tensors = {step.name: next(step.recipe.inputs()) for step in steps}
+    return Generated(functools.partial(write_torch, tensors), sum(step.nbytes for step in steps))
 
 
 def _by_size(steps: Sequence[Step], limit: int) -> list[list[Step]]:

@@ -86,7 +86,7 @@ class Lora(Update):
         if self.magnitude is None:
             return _Product(self, device, weight, transposed)
         magnitude = device.load(views.reshape(self.magnitude, (self.magnitude.numel, 1)))
-        return _Rescaled(_Product(self, device, 1.0, transposed), magnitude, weight, transposed)
+        return Rescaled(_Product(self, device, 1.0, transposed), magnitude, weight, transposed)
 
 
 class _Product(Formula):
@@ -100,7 +100,7 @@ class _Product(Formula):
         self._device.add_product(tile, self._left.rows(start, start + len(tile)), self._right)
 
 
-class _Rescaled(Formula):
+class Rescaled(Formula):
     def __init__(self, product: Formula, magnitude: Matrix, weight: float, by_column: bool) -> None:
         self._product, self._magnitude, self._weight = product, magnitude, weight
         self.needs_survey = by_column

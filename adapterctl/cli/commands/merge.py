@@ -80,6 +80,11 @@ def command(
 
 def show(report: MergeReport, screen: Screen) -> None:
     screen.field("base", report.base + " (from adapter_config.json)" * report.base_from_config)
+    if report.base_quantization:
+        text = f"{'sent through' if report.as_quantized else 'from'} {report.base_quantization}"
+        if error := report.base_error:
+            text += f", which moves the base by {'about ' * error.estimated}{error.error:.0%} of the update's size"
+        screen.field("decoded", text)
     used, total = (sum(a.applied + a.saved for a in report.adapters), sum(a.tensors for a in report.adapters))
     screen.field(
         "applied", f"{used:,} of {counted(total, 'adapter tensor')}, to {counted(report.updated, 'weight')}"
@@ -95,4 +100,6 @@ def show(report: MergeReport, screen: Screen) -> None:
         screen.field(
             "rounding", f"{rounding.dtype} adds {rounding.error:.1%} error to the update (worst: {worst})"
         )
+    if report.quantization and rounding:
+        screen.field("survived", f"{min(max(rounding.survived, 0), 1):.0%} of the update")
     screen.written(report)

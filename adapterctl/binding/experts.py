@@ -1,0 +1,156 @@
+"""An adapter for experts, converted between one update per expert and one per fused parameter."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.kinds.parameter import ParameterLora
+from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.update import Update
+from adapterctl.binding import parameters
+from adapterctl.binding.bind import bind
+from adapterctl.binding.fused import FUSED, PROJECTIONS, expert_module, part_for
+from adapterctl.binding.lookup import Lookup
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.tensor import Shape
+from adapterctl.errors import InputError, UnsupportedError, UsageError
+
+_MIXTRAL_NAMES = ("mixtral", "minimax")
+
+
+def with_expert_layout(adapter: Adapter, layout: str, lookup: Lookup | None) -> Adapter:
+    """`fused` is what current peft saves. `per-expert` is what transformers 4 and older servers load."""
+    if lookup is None:
+        raise UsageError(
+            "--experts needs the base: only it says how many experts there are, and how they are stored",
+            code="no-base",
+            hint="Pass the base model with --base.",
+        )
+    binding = bind(adapter, lookup)
+    if binding.faults:
+        raise InputError(
+            f"{adapter.label} does not fit {lookup.base.label}",
+            code=binding.faults[0].code,
+            details=[f"{fault.name} {fault.cause}" for fault in binding.faults],
+            hint="Check that this is the base it was trained on.",
+        )
+    updates = {binding.names[module]: update for module, update in adapter.updates.items()}
+    if not any(isinstance(u, ParameterLora) or expert_module(name) for name, u in updates.items()):
+        raise InputError(
+            f"{adapter.label} has no update for experts", code="no-experts", hint="Drop --experts."
+        )
+    config = {field: value for field, value in adapter.config.items() if field != "target_parameters"}
+    if layout == "fused":
+        # peft has no dropout on parameters, and the version tells readers the orientation.
+        config |= {"lora_dropout": 0.0, "peft_version": ".".join(map(str, parameters.CURRENT_ORIENTATION))}
+    converted = (_fused if layout == "fused" else _per_expert)(updates, lookup, adapter.label)
+    saved = {binding.names[name]: tensor for name, tensor in adapter.saved.items()}
+    return replace(adapter, updates=converted, saved=saved, config=config, configured_modules=frozenset())
+
+
+def _split(updates: dict[str, Update], lookup: Lookup) -> dict[str, list[Lora]]:
+    """Each targeted parameter's experts, in the orientation that the base has."""
+    fused = {name: update for name, update in updates.items() if isinstance(update, ParameterLora)}
+    return {
+        name: list(parameters.expert_updates(update, bool(parameters.orientation(name, fused, lookup))))
+        for name, update in fused.items()
+    }
+
+
+def _per_expert(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, Update]:
+    mixtral = lookup.base.model_type in _MIXTRAL_NAMES
+    split = _split(updates, lookup)
+    result = {name: update for name, update in updates.items() if name not in split}
+    for name, experts in split.items():
+        owner, _, parameter = name.rpartition(".")
+        if parameter == "weight" and len(experts) == 1:  # A router.
+            result[owner] = experts[0]
+            continue
+        if parameter not in FUSED or not part_for(f"{owner}.0.down_proj.weight", lookup.stored_shape):
+            raise _impossible(label, f"{lookup.base.label} has no form with one module per expert for {name}")
+        for index, expert in enumerate(experts):
+            height = expert.b.rows // len(FUSED[parameter])
+            for position, role in enumerate(FUSED[parameter]):
+                rows = views.take_rows(expert.b, position * height, (position + 1) * height)
+                result[f"{owner}.{index}.{PROJECTIONS[role][mixtral]}"] = replace(expert, b=rows)
+    return {name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name: u for name, u in result.items()}
+
+
+def _fused(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, Update]:
+    split = _split(updates, lookup)
+    roles: dict[str, dict[tuple[int, str], Lora]] = defaultdict(dict)
+    result: dict[str, Update] = {}
+    for name, update in updates.items():
+        module = expert_module(name)
+        is_router = name.endswith(".gate") and lookup.shape(f"{name.removesuffix('gate')}experts.down_proj")
+        if name in split:
+            continue
+        if not module and not is_router:
+            result[name] = update
+        elif not isinstance(update, Lora) or not update.is_additive or update.needs_bias:
+            raise _impossible(label, f"peft takes only plain LoRA on parameters, and {name} is not")
+        elif module:
+            roles[module.parameter][module.expert, module.role] = update
+        else:
+            split[f"{name}.weight"] = [update]
+    for name, by_role in roles.items():
+        split[name] = _joined(by_role, FUSED[name.rpartition(".")[2]], lookup.shape(name) or ())
+    for name, experts in split.items():
+        if lookup.base.model_type == "qwen3_vl_moe" and len(experts) > 1:
+            raise _impossible(label, "this family's experts are transposed on loading")
+        transposed = len(experts) > 1 and parameters.written_transposed(
+            parameters.CURRENT_ORIENTATION, lookup
+        )
+        result[name] = _stacked(experts, transposed)
+    return result
+
+
+def _joined(by_role: dict[tuple[int, str], Lora], roles: tuple[str, ...], shape: Shape) -> list[Lora]:
+    """One update per expert, all of one rank and scale: the As stacked, and the Bs on a diagonal."""
+    first = next(iter(by_role.values()))
+    dtype, height = first.b.dtype, shape[1] // len(roles)
+    ranks = [max((u.rank for (_, own), u in by_role.items() if own == role), default=0) for role in roles]
+    experts = []
+    for index in range(shape[0]):
+        downs, ups = [], []
+        for position, role in enumerate(roles):
+            before, after = sum(ranks[:position]), sum(ranks[position:])
+            found = by_role.get((index, role))
+            own = [found.folded(first.scale or 1.0)] if found else []
+            used = sum(update.rank for update in own)
+            downs += [*(u.a for u in own), views.zeros(first.a.dtype, (ranks[position] - used, shape[2]))]
+            blocks = [
+                views.zeros(dtype, (height, before)),
+                *(u.b for u in own),
+                views.zeros(dtype, (height, after - used)),
+            ]
+            ups.append(views.join([block for block in blocks if block.numel], axis=1))
+        a = views.join([block for block in downs if block.numel])
+        sources = tuple(s for role in roles if (u := by_role.get((index, role))) for s in u.sources)
+        experts.append(Lora(a=a, b=views.join(ups), scale=first.scale or 1.0, sources=sources))
+    return experts
+
+
+def _stacked(experts: list[Lora], transposed: bool) -> ParameterLora:
+    rank, scale = experts[0].rank, experts[0].scale
+    lefts, rights = zip(*(expert.factors(transposed) for expert in experts), strict=True)
+    interleaved = views.join([views.reshape(left, (left.rows, rank, 1)) for left in lefts], axis=2)
+    return ParameterLora(
+        a=views.join(rights),
+        b=views.as_matrix(interleaved),
+        rank=rank,
+        scale=scale,
+        alpha=scale * rank,
+        peft_version=parameters.CURRENT_ORIENTATION,
+        sources=tuple(dict.fromkeys(source for expert in experts for source in expert.sources)),
+    )
+
+
+def _impossible(label: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{label} cannot be converted: {reason}",
+        code="lossy-conversion",
+        hint="`adapterctl merge` takes either layout.",
+    )

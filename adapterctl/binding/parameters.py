@@ -1,0 +1,79 @@
+"""Where the update of a targeted parameter lands: its orientation, and one placement per expert."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.kinds.parameter import ParameterLora
+from adapterctl.binding.fused import experts_of
+from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.placement import Placement
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.tensor import Shape
+
+CURRENT_ORIENTATION = (0, 19, 1)
+"""The peft release since which B·A has the orientation of a Linear's weight."""
+
+# transformers flags these experts `is_transposed`: they are [experts, in, out].
+_FLAGGED = frozenset(("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter"))
+# These files may have the last two axes the other way round from memory.
+_SWAPPED_ON_LOADING = frozenset(("qwen3_vl_moe", "qwen3_vl_moe_text"))
+
+
+def fitting_orientations(update: ParameterLora, shape: Shape) -> set[bool]:
+    """Which of as it is (False) and transposed (True) fit each expert's product into `shape`."""
+    if len(shape) not in (2, 3) or update.experts != (shape[0] if len(shape) == 3 else 1):
+        return set()
+    product = (update.b.rows, update.a.columns)
+    products = {False: product, True: product[::-1]} if len(shape) == 3 else {False: product}
+    return {transposed for transposed, fitted in products.items() if shape[-2:] == fitted}
+
+
+def orientation(name: str, updates: Mapping[str, ParameterLora], lookup: Lookup) -> bool | None:
+    """Whether the product is transposed. `updates` holds the adapter's, by name in memory. None if unknown."""
+    update, shape = updates[name], lookup.shape(name) or ()
+    fitting = fitting_orientations(update, shape)
+    if len(fitting) == 1:
+        return fitting.pop()
+    # Square. The layer's other parameter cannot be square too, and one peft release wrote both.
+    owner = name.rpartition(".")[0]
+    for other in (f"{owner}.gate_up_proj", f"{owner}.down_proj"):
+        if (
+            other in updates
+            and len(found := fitting_orientations(updates[other], lookup.shape(other) or ())) == 1
+        ):
+            return found.pop()
+    version, model_types = update.peft_version, lookup.base.model_types
+    if version is None or not lookup.base.model_type or not _SWAPPED_ON_LOADING.isdisjoint(model_types):
+        return None
+    return written_transposed(version, lookup)
+
+
+def written_transposed(version: tuple[int, ...], lookup: Lookup) -> bool:
+    flagged = not _FLAGGED.isdisjoint(lookup.base.model_types)
+    return version < (0, 19) or flagged == (version >= CURRENT_ORIENTATION)
+
+
+def expert_updates(update: ParameterLora, transposed: bool) -> Iterator[Lora]:
+    """Each expert's update, in the orientation of the parameter."""
+    for index in range(update.experts):
+        expert = update.expert(index)
+        left, right = expert.factors(transposed)
+        yield replace(expert, a=right, b=left)
+
+
+def parameter_placements(
+    name: str, update: ParameterLora, transposed: bool, lookup: Lookup
+) -> Iterator[tuple[str, Placement]]:
+    """With each tensor's name in memory."""
+    separate = [] if name in lookup.stored else experts_of(name, lookup.stored_shape)
+    for index, expert in enumerate(expert_updates(update, transposed)):
+        if not separate:
+            yield name, Placement(expert, part=(index, update.experts))
+            continue
+        height = expert.b.rows // len(separate[index])
+        for position, tensor in enumerate(separate[index]):
+            rows = views.take_rows(expert.b, position * height, (position + 1) * height)
+            yield tensor, Placement(replace(expert, b=rows))

@@ -1,0 +1,105 @@
+"""How many times a tensor holds an update, given the tensor it started from."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from adapterctl.checkpoint import floats, views
+from adapterctl.checkpoint.dtypes import BF16, F16, F32, DType
+from adapterctl.checkpoint.floats import Array
+from adapterctl.checkpoint.tensor import TILE, TensorRef, same_bytes
+from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.measure import Measure
+from adapterctl.compute.merging import as_rows, merged_tiles
+from adapterctl.compute.statistics import flat_tiles
+from adapterctl.plan.steps import Merge
+
+Verdict = Literal["once", "absent", "twice", "scaled", "altered", "undecided"]
+
+_SCALE_TOLERANCE = 0.03
+# Other tools round the factors or the update before adding it. That costs about 1% of the update in
+# bfloat16, and doubles the squared rounding error at most.
+_UPDATE_TOLERANCE = 0.03
+_ROUNDING_TOLERANCE = 4.0
+
+
+@dataclass
+class Audit:
+    verdict: Verdict
+    times: float | None
+    """The multiple of the update that fits best. None where rounding would leave nothing of it."""
+
+
+def audit(merge: Merge, found: TensorRef, is_quantized: bool = False) -> Audit:
+    """Each sum is a dot product with the update Δ, or a squared distance; rounding is as `found` shows it."""
+    found = views.reshape(found, as_rows(merge).shape)
+    dtype = F32 if is_quantized else narrowest_type(found)
+    sums = np.zeros(7)
+    with np.errstate(all="ignore"):
+        for tile in merged_tiles(merge, Cpu(), Measure()):
+            if tile.before is None:
+                continue
+            exact, update = tile.values, tile.values - tile.before
+            stored = floats.read_floats(found, tile.start, tile.start + len(exact))
+            never, once, twice = (_rounded(v, dtype) for v in (tile.before, exact, exact + update))
+            pairs = [(change - never, update) for change in (stored, once, twice)]
+            pairs += [(d, d) for d in (update, stored - exact, once - exact, stored - never)]
+            sums += [np.vdot(first, second) for first, second in pairs]
+    seen, if_once, if_twice, size, distance, rounding, moved = map(float, sums)
+    if not math.isfinite(distance):
+        return Audit("altered", None)
+    if if_once <= 0:
+        return Audit("undecided" if distance <= _ROUNDING_TOLERANCE * rounding else "altered", None)
+    times = seen / if_once
+    # Noise that is not aligned with the update averages out over the elements.
+    noise = math.sqrt((distance if is_quantized else rounding) * size / found.numel) / if_once
+    tolerance = min(0.4, _SCALE_TOLERANCE + 4 * noise)
+    if not moved or abs(times) <= tolerance:
+        return Audit("absent", times)
+    if abs(times - 1) <= tolerance:
+        is_close = distance <= _ROUNDING_TOLERANCE * rounding + _UPDATE_TOLERANCE**2 * size
+        return Audit("once" if is_close or is_quantized else "altered", times)
+    # Merging twice rounds twice, which keeps either what one merge keeps, doubled, or what 2Δ would.
+    is_twice = min(abs(times - 2), abs(seen - if_twice) / if_once) <= 2 * tolerance
+    return Audit("twice" if is_twice else "scaled", times)
+
+
+def sampled_rounding(merge: Merge) -> Measure:
+    """The rounding error of a merge, from its first rows."""
+    measure = Measure()
+    with np.errstate(all="ignore"):
+        tile = next(merged_tiles(merge, Cpu(), measure, TILE // 4))
+        if tile.before is not None:
+            measure.add(tile.before, tile.values, _rounded(tile.values, merge.dtype))
+    return measure
+
+
+def is_rounding_of(found: TensorRef, source: TensorRef) -> bool:
+    """Whether `found` holds `source`'s values, as they are or rounded to the precision that it has."""
+    if found.shape != source.shape or same_bytes(found, source):
+        return found.shape == source.shape
+    if not (found.dtype.is_float and source.dtype.is_float):
+        return False
+    return any(
+        all(
+            np.array_equal(stored, _rounded(values, dtype), equal_nan=True)
+            for stored, values in zip(flat_tiles(found), flat_tiles(source), strict=True)
+        )
+        for dtype in ((found.dtype,) if found.dtype.bits == 16 else (F32, BF16, F16))
+    )
+
+
+def narrowest_type(tensor: TensorRef) -> DType:
+    """A model that was merged in 16 bits may have been saved in 32."""
+    if tensor.dtype.bits == 16:
+        return tensor.dtype
+    values = next(flat_tiles(tensor))
+    return next((dtype for dtype in (BF16, F16) if np.array_equal(values, _rounded(values, dtype))), F32)
+
+
+def _rounded(values: Array, dtype: DType) -> Array:
+    return floats.widen(floats.narrow(values, dtype), dtype)

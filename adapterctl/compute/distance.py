@@ -1,0 +1,65 @@
+"""How far apart two tensors, or two updates, are."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from adapterctl.adapter.update import Update
+from adapterctl.checkpoint import floats, views
+from adapterctl.checkpoint.floats import Array
+from adapterctl.checkpoint.tensor import TensorRef, row_tiles
+from adapterctl.compute.statistics import inner_product
+
+
+class TensorDistance(NamedTuple):
+    largest: float
+    relative: float
+    """‖a − b‖ over the larger of ‖a‖ and ‖b‖."""
+    within_tolerance: bool
+
+
+class UpdateDistance(NamedTuple):
+    first_norm: float
+    second_norm: float
+    distance: float
+    cosine: float
+
+
+def tensor_distance(first: TensorRef, second: TensorRef, atol: float, rtol: float) -> TensorDistance:
+    """For tensors of one shape. As in numpy, each element may differ by `atol + rtol·|second|`."""
+    first, second = (views.reshape(tensor, (tensor.numel,)) for tensor in (first, second))
+    largest, squares, within = 0.0, np.zeros(3), True
+    with np.errstate(all="ignore"):
+        for start, stop in row_tiles(first.numel, 1):
+            a, b = _values(first, start, stop), _values(second, start, stop)
+            gap = np.abs(a - b)
+            if not np.isfinite(gap).all():  # The same NaN or infinity on both sides is no difference.
+                same = (a == b) | (np.isnan(a) & np.isnan(b))
+                gap = np.where(same, 0, np.where(np.isfinite(gap), gap, np.inf))
+                a, b = (np.where(np.isfinite(values), values, 0) for values in (a, b))
+            worst = float(gap.max())
+            largest = max(largest, worst)
+            within = within and (worst <= atol or bool((gap <= atol + rtol * np.abs(b)).all()))
+            squares += [np.vdot(values, values).real for values in (gap, a, b)]
+        size = max(squares[1:])
+        return TensorDistance(largest, math.sqrt(squares[0] / size) if size else largest, within)
+
+
+def update_distance(first: Update, second: Update) -> UpdateDistance:
+    aa, bb, ab = inner_product(first, first), inner_product(second, second), inner_product(first, second)
+    if not math.isfinite(aa + bb + ab):
+        return UpdateDistance(math.sqrt(abs(aa)), math.sqrt(abs(bb)), math.inf, math.nan)
+    a, b = math.sqrt(max(0.0, aa)), math.sqrt(max(0.0, bb))
+    cosine = max(-1.0, min(1.0, ab / (a * b))) if a and b else float(a == b)
+    return UpdateDistance(a, b, math.sqrt(max(0.0, aa + bb - 2 * ab)), cosine)
+
+
+def _values(flat: TensorRef, start: int, stop: int) -> Array:
+    """Wide enough to hold each value exactly; for 64-bit integers, as wide as the machine has."""
+    if flat.dtype.numpy and flat.dtype.code not in ("F16", "F32"):
+        raw = floats.read_raw(flat, start, stop)
+        return raw.astype(np.result_type(raw, np.longdouble if raw.dtype.kind in "iu" else np.float64))
+    return floats.read_floats(flat, start, stop)

@@ -1,0 +1,105 @@
+"""What PiSSA and OLoRA took out of a weight before training, computed again from the original weight."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.update import Device, Formula, Update
+from adapterctl.checkpoint import floats
+from adapterctl.checkpoint.floats import Array
+from adapterctl.checkpoint.tensor import TILE, Shape, TensorRef, row_tiles
+from adapterctl.errors import InputError
+
+_BLOCKS_KEPT = 8
+_TOLERANCE = 1e-8
+_MOST_PASSES = 400
+# Training leaves most of A where it started. On another weight, next to none of it lies there.
+_LEAST_OVERLAP = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class InitialRemoved(Update):
+    kind = "initial"
+    method: str
+    name: str
+    original: TensorRef
+    trained: Lora
+
+    @property
+    def shape(self) -> Shape:
+        return self.trained.shape
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return {"original weight": self.original}
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        rank = self.trained.rank
+        if self.method == "pissa":
+            right = _top_right_vectors(self.original, rank, self.name).T
+            left, scale = _times(self.original, right.T), 1.0
+        elif transposed:
+            right = np.linalg.qr(floats.read_floats(self.original, 0, rank).T.astype(np.float64))[0].T
+            left, scale = _times(self.original, right.T), self.trained.scale
+        else:
+            left = np.linalg.qr(np.concatenate([tile[:, :rank].copy() for _, tile in _tiles(self.original)]))[
+                0
+            ]
+            right = np.add.reduce([left[rows].T @ tile for rows, tile in _tiles(self.original)])
+            scale = self.trained.scale
+        self._require_overlap(left if transposed else right.T)
+        removal = Lora(a=floats.from_floats(right), b=floats.from_floats(left), scale=-scale)
+        return removal.formula(device, weight, transposed=False)
+
+    def _require_overlap(self, inputs: Array) -> None:
+        initial, trained = (np.linalg.qr(m)[0] for m in (inputs, floats.read_floats(self.trained.a).T))
+        if np.square(initial.T @ trained).sum() < _LEAST_OVERLAP * initial.shape[1]:
+            raise InputError(
+                f"{self.name} is not the weight that this {self.method} adapter was initialised from",
+                code="residual-base",
+                hint="If the base is the residual one that training ran on, pass --residual-base.",
+            )
+
+
+def _tiles(matrix: TensorRef) -> Iterator[tuple[slice, Array]]:
+    for start, stop in row_tiles(matrix.rows, matrix.columns, 8 * TILE):
+        yield slice(start, stop), floats.read_floats(matrix, start, stop).astype(np.float64)
+
+
+def _times(matrix: TensorRef, vectors: Array) -> Array:
+    return np.concatenate([tile @ vectors for _, tile in _tiles(matrix)])
+
+
+def _top_right_vectors(matrix: TensorRef, rank: int, name: str) -> Array:
+    """By restarted block Lanczos on WᵀW. A randomized SVD is not exact enough: the error stays in the weight."""
+
+    def gram_times(vectors: Array) -> Array:
+        product = np.zeros_like(vectors)
+        for _, tile in _tiles(matrix):
+            product += tile.T @ (tile @ vectors)
+        return product
+
+    size, width = matrix.columns, rank + 8
+    if size <= (_BLOCKS_KEPT + 1) * width:
+        return np.linalg.eigh(gram_times(np.eye(size)))[1][:, ::-1][:, :rank]
+    basis = np.linalg.qr(np.random.default_rng(0).standard_normal((size, width)))[0]
+    images = gram_times(basis)
+    for _ in range(_MOST_PASSES):
+        values, mixes = (part[..., ::-1] for part in np.linalg.eigh(basis.T @ images))
+        best = basis @ mixes[:, :width]
+        residuals = images @ mixes[:, :width] - best * values[:width]
+        if np.linalg.norm(residuals[:, :rank], axis=0).max() <= _TOLERANCE * values[0]:
+            return np.asarray(best[:, :rank])
+        if basis.shape[1] >= _BLOCKS_KEPT * width:
+            basis, images = basis @ mixes[:, : 3 * width], images @ mixes[:, : 3 * width]
+        for _ in range(2):  # Once is not orthogonal enough when the residuals are small.
+            residuals = np.linalg.qr(residuals - basis @ (basis.T @ residuals))[0]
+        basis, images = np.hstack([basis, residuals]), np.hstack([images, gram_times(residuals)])
+    raise InputError(
+        f"the leading singular vectors of {name} are not distinct enough to find again",
+        code="residual-base",
+        hint="Merge onto the residual base that training ran on, with --residual-base.",
+    )

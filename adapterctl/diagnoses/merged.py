@@ -1,0 +1,149 @@
+"""Findings about a model that should hold an adapter's update exactly once."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from adapterctl.binding.bind import HEADS, Binding
+from adapterctl.binding.fused import experts_of, part_for
+from adapterctl.binding.lookup import Lookup
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.dtypes import F32
+from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.compute.audit import Audit, audit, is_rounding_of
+from adapterctl.diagnoses.finding import Finding, Severity
+from adapterctl.dialects.peft_keys import has_role
+from adapterctl.errors import counted
+from adapterctl.plan.steps import Merge, Step
+
+_AGAIN = "Merge again from the original base, with `adapterctl merge`."
+_VERDICTS: dict[str, tuple[str, Severity, str]] = {
+    "absent": ("update-absent", "error", "the update is missing from {count}"),
+    "twice": ("update-twice", "error", "the update was added twice to {count}"),
+    "scaled": ("update-scaled", "error", "the update is in {count} at another scale{scale}"),
+    "altered": ("update-altered", "error", "the update is in {count} along with other changes"),
+    "undecided": ("update-undecided", "note", "the update is zero, or too small to store, in {count}"),
+    "not saved": ("saved-tensor-absent", "error", "it does not hold the adapter's own values for {count}"),
+    "changed": ("untouched-changed", "error", "{count} that no adapter touches differ from the base's"),
+    "lost": ("tensor-lost", "error", "it lacks {count} of the base"),
+    "dropped": ("head-dropped", "note", "it lacks {count} of heads and buffers that its class may not build"),
+}
+# Older saves hold buffers that are now computed, and a base may have heads for other tasks.
+_OPTIONAL = re.compile(r"(attn\.(masked_)?bias|inv_freq|position_ids|token_type_ids)$|(^|\.)(pooler|cls)\.")
+
+
+@dataclass
+class WeightAudit:
+    tensor: str
+    verdict: str
+    """`once`, `absent`, `twice`, `scaled`, `altered` or `undecided`."""
+    times: float | None
+    """The multiple of the update that the tensor holds."""
+
+
+class MergeAudit:
+    """`steps` say what a correct merge is. `judge` may run on several threads."""
+
+    def __init__(self, steps: Sequence[Step], base: Lookup, merged: Lookup) -> None:
+        self._merged = merged
+        self._is_quantized = bool(merged.base.checkpoint.tensors.keys() - merged.base.tensors.keys())
+        wanted = {base.memory_name(step.name): step for step in steps}
+        found = merged.find({name: _has_shape(step) for name, step in wanted.items()}).names
+        self._names = {step.name: found.get(name) for name, step in wanted.items()}
+
+    def judge(self, step: Step) -> Audit | str | None:
+        """An updated weight's audit. For other tensors, what is wrong, if anything."""
+        name, recipe = self._names[step.name], step.recipe
+        source = next(recipe.inputs())
+        found = None if name is None else self._tensor(name)
+        if found is None:
+            optional = _OPTIONAL.search(step.name) or step.name.partition(".")[0] in HEADS
+            return "dropped" if optional and not isinstance(recipe, Merge) else "lost"
+        if isinstance(recipe, Merge) and recipe.placements:
+            return (
+                audit(recipe, found, self._is_quantized)
+                if found.shape == source.shape
+                else Audit("altered", None)
+            )
+        if (self._is_quantized and found.spans() is None) or is_rounding_of(found, source):
+            return None
+        return "not saved" if isinstance(recipe, Merge) else "changed"
+
+    def findings(self, steps: Sequence[Step], results: Sequence[Audit | str | None]) -> list[Finding]:
+        label = self._merged.base.label
+        groups: dict[str, dict[str, float | None]] = defaultdict(dict)
+        for step, result in zip(steps, results, strict=True):
+            if result is not None:
+                verdict, times = (result, None) if isinstance(result, str) else (result.verdict, result.times)
+                groups[verdict][step.name] = times
+        findings = []
+        for verdict, (code, severity, message) in _VERDICTS.items():
+            if group := groups.get(verdict):
+                scales = [times for times in group.values() if times is not None]
+                scale = f", typically {statistics.median(scales):.3g} times" if scales else ""
+                details = [
+                    name + (f" ({times:.3g} times)" if verdict == "scaled" else "")
+                    for name, times in group.items()
+                ]
+                text = message.format(count=counted(len(group), "tensor"), scale=scale)
+                findings.append(
+                    Finding(code, severity, label, text, details, _AGAIN if severity == "error" else None)
+                )
+        if leftover := [
+            name for name in self._merged.base.tensors if has_role(name) or ".base_layer." in name
+        ]:
+            message = "it still holds peft's layers, whose names transformers does not load"
+            findings.append(Finding("not-unloaded", "error", label, message, leftover, _AGAIN))
+        return findings
+
+    def _tensor(self, name: str) -> TensorRef | None:
+        merged = self._merged
+        if name in merged.stored:
+            return merged.tensors[merged.stored[name]]
+        if part := part_for(name, merged.stored_shape):
+            whole = merged.tensors[merged.stored[part.tensor]]
+            return views.window(whole, whole.numel // part.part[1] * part.part[0], part.shape)
+        separate = [
+            merged.tensors[merged.stored[n]] for names in experts_of(name, merged.stored_shape) for n in names
+        ]
+        return views.reshape(views.join(separate), merged.shape(name) or ()) if separate else None
+
+
+def already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:
+    """loralib adds the update to the weights in `eval()`, and keeps the factors beside them."""
+    adapter = binding.adapter
+    if adapter.dialect != "loralib":
+        return []
+    if lookup.base.checkpoint.folder is adapter.checkpoint.folder:
+        return [maybe_merged(adapter.label)]
+    held = [
+        name
+        for name, placement in binding.placements
+        if name in binding.saved
+        and name in lookup.tensors
+        and lookup.tensors[name].shape == (found := binding.saved[name].tensor).shape
+        if audit(Merge(lookup.tensors[name], (placement,), F32), found).verdict not in ("absent", "undecided")
+    ]
+    if not held:
+        return []
+    message = f"{counted(len(held), 'weight')} in it already hold the update, and would get it twice"
+    hint = "`adapterctl extract` writes the factors alone, which then apply to the original base."
+    return [Finding("already-merged", "error", adapter.label, message, held, hint)]
+
+
+def maybe_merged(label: str) -> Finding:
+    return Finding(
+        "maybe-merged",
+        "warning",
+        label,
+        "loralib's weights already hold the update if the model was saved after eval()",
+        hint="Pass the original model with --base to find out.",
+    )
+
+
+def _has_shape(step: Step) -> Callable[[tuple[int, ...]], bool]:
+    return lambda shape: shape == step.slots[0].shape

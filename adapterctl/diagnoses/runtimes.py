@@ -1,0 +1,231 @@
+"""What a runtime would refuse or silently ignore. docs/check.md names the versions that these rules describe."""
+
+from __future__ import annotations
+
+import glob
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.model import Adapter
+from adapterctl.binding.bind import Binding
+from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.moves import side_of
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.tensor import same_bytes
+from adapterctl.diagnoses.faults import offer
+from adapterctl.diagnoses.finding import Finding, Severity
+from adapterctl.dialects import peft_fields
+from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
+from adapterctl.errors import counted
+
+RUNTIMES = ("peft", "vllm", "llama.cpp")
+
+_MERGE = "Serve a merged model, from `adapterctl merge`."
+_VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_VLLM_DEFAULT_RANK = 16
+_VLLM_FIELDS = (
+    "use_dora",
+    "lora_bias",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_bdlora",
+    "use_qalora",
+)
+_VLLM_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
+_VLLM_HEADS = ("score", "classifier")
+_EMBEDDINGS = ("embed_tokens", "lm_head")
+
+
+@dataclass
+class Subject:
+    adapter: Adapter
+    bound: tuple[Lookup, Binding] | None
+    reads_values: bool
+
+    def finding(
+        self, code: str, message: str, details: list[str], hint: str = _MERGE, severity: Severity = "error"
+    ) -> Finding:
+        return Finding(code, severity, self.adapter.label, message, details, hint)
+
+
+def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
+    adapter, folder = subject.adapter, subject.adapter.checkpoint.folder
+    is_folder = adapter.checkpoint.owns_folder and folder is not None and folder.has(CONFIG_NAME)
+    if adapter.dialect != "peft" or not is_folder:
+        finding = subject.finding(
+            "not-a-peft-folder", f"{runtime} reads a PEFT folder, with {CONFIG_NAME}", [], "Convert it:"
+        )
+        yield offer(
+            finding, adapter, *(("extract",) if adapter.holds_base else ("remap-keys", "--to", "peft"))
+        )
+        return
+    if companions := sorted({saved.companion for saved in adapter.saved.values() if saved.companion}):
+        finding = subject.finding(
+            "companion-ignored", f"{runtime} does not read the trained weights beside it", companions
+        )
+        if runtime == "peft":
+            finding.hint = "Join them into one adapter:"
+            offer(finding, adapter, "split-vit", "--join")
+        yield finding
+    if runtime != "peft" and adapter.method != "LORA":
+        yield subject.finding(
+            "runtime-refuses", f"{runtime} takes LoRA only, and this is {adapter.method}", []
+        )
+    elif runtime != "peft":
+        yield from (_vllm if runtime == "vllm" else _llama_cpp)(subject)
+
+
+def vllm_max_lora_rank(adapter: Adapter) -> int | None:
+    """The least value of that flag which vLLM accepts for `adapter`. It goes by the config."""
+    ranks = [adapter.config.get("r", 0), *(adapter.config.get("rank_pattern") or {}).values()]
+    rank = max(rank for rank in (0, *ranks) if isinstance(rank, int))
+    return next((allowed for allowed in _VLLM_RANKS if allowed >= rank), None)
+
+
+def special_scales(adapter: Adapter) -> list[str]:
+    """The modules whose scale is not the config's lora_alpha over their rank."""
+    alpha = PeftConfig(adapter.config, adapter.label).stated_alpha if adapter.method == "LORA" else None
+    return [
+        f"{module} has scale {update.scale:.4g}, not {alpha / update.rank:.4g}"
+        for module, update in adapter.updates.items()
+        if alpha is not None
+        and isinstance(update, Lora)
+        and not math.isclose(update.scale, alpha / update.rank)
+    ]
+
+
+def _vllm(subject: Subject) -> Iterator[Finding]:
+    adapter, config = subject.adapter, subject.adapter.config
+    refused = [f"{field} is set" for field in _VLLM_FIELDS if peft_fields.is_set(config.get(field))]
+    refused += [
+        f"{field} is missing" for field in ("r", "lora_alpha", "target_modules") if field not in config
+    ]
+    if config.get("bias", "none") != "none":
+        refused.append(f"bias is {config['bias']}")
+    if adapter.initialisation not in _VLLM_INITS:
+        refused.append(f"init_lora_weights is {adapter.initialisation}")
+    refused += [
+        f"{module} holds trainable tokens" for module, u in adapter.updates.items() if u.kind == "tokens"
+    ]
+    listed = PeftConfig(config, adapter.label).names("modules_to_save")
+    held = {name for name in listed for saved in adapter.saved if f"{name}." in saved}
+    refused += [f"modules_to_save has {name}" for name in listed if name not in (*_VLLM_HEADS, *held)]
+    if refused:
+        yield subject.finding("runtime-refuses", "vLLM refuses its config", refused)
+    if adapter.initialisation == "lora_ga" or peft_fields.is_set(config.get("kasa_config")):
+        yield subject.finding("runtime-ignores", "vLLM would run it on a base that training had changed", [])
+
+    def is_head(name: str) -> bool:
+        return name.split(".")[-2:][0] in _VLLM_HEADS
+
+    def is_skipped(key: str) -> bool:
+        return key.endswith(tuple(f".{name}.base_layer.weight" for name in _EMBEDDINGS))
+
+    yield from _whole_tensors(
+        subject, "vLLM", [name for name in adapter.saved if not is_head(name)], is_skipped
+    )
+    needed = vllm_max_lora_rank(adapter)
+    if needed is None:
+        hint = f"Lower it with `adapterctl resize --rank {_VLLM_RANKS[-1]}`, or merge it."
+        yield subject.finding("rank-too-high", f"vLLM takes ranks up to {_VLLM_RANKS[-1]}", [], hint)
+    elif needed > _VLLM_DEFAULT_RANK:
+        hint = f"Start vLLM with --max-lora-rank {needed}."
+        yield subject.finding("needs-flag", "its rank is above vLLM's default limit", [], hint, "note")
+    for modules, what, flag in (
+        (
+            [m for m in adapter.updates if m.endswith(_EMBEDDINGS)],
+            "embeddings",
+            "--enable-lora-embedding-modules",
+        ),
+        ([m for m in adapter.updates if side_of(m) == "tower"], "towers", "--enable-tower-connector-lora"),
+    ):
+        if modules:
+            message = f"by default vLLM ignores the updates of {what}"
+            yield subject.finding("needs-flag", message, modules, f"Start vLLM with {flag}.", "warning")
+    if subject.bound:
+        lookup, binding = subject.bound
+        resized = [
+            n
+            for n, s in binding.saved.items()
+            if n in lookup.tensors and s.tensor.shape != lookup.tensors[n].shape
+        ]
+        if resized := [name for name in resized if not is_head(name)]:
+            yield subject.finding("runtime-refuses", "vLLM cannot change the vocabulary's size", resized)
+
+
+def _llama_cpp(subject: Subject) -> Iterator[Finding]:
+    adapter = subject.adapter
+    refused = [
+        f"{module} is {update.describe()[0]}" + " with a bias" * update.needs_bias
+        for module, update in adapter.updates.items()
+        if not isinstance(update, Lora) or not update.is_additive or update.needs_bias
+    ]
+    refused += [f"{module} is in a tower" for module in adapter.updates if side_of(module) == "tower"]
+    if subject.bound and any(len(tie.members) > 1 and tie.flagged for tie in subject.bound[0].ties):
+        refused += [f"{module} is tied to the embedding" for module in adapter.updates if module == "lm_head"]
+    if refused:
+        yield subject.finding(
+            "runtime-refuses", f"llama.cpp's converter stops at {counted(len(refused), 'module')}", refused
+        )
+    if ignored := [
+        f"{f.name} {f.cause}"
+        for f in adapter.faults
+        if f.code in ("residual-base", "not-mergeable", "no-formula")
+    ]:
+        yield subject.finding(
+            "runtime-ignores", "llama.cpp's converter would treat it as a plain LoRA", ignored
+        )
+
+    def is_skipped(key: str) -> bool:
+        return any(part in key for part in (".base_layer.weight", "_layernorm", ".norm"))
+
+    yield from _whole_tensors(subject, "llama.cpp", list(adapter.saved), is_skipped)
+    if scales := special_scales(adapter):
+        message = "llama.cpp's converter ignores use_rslora and alpha_pattern"
+        finding = subject.finding("scale-ignored", message, scales, "Fold the scale into the factors:")
+        yield offer(finding, adapter, "remap-keys", "--fold-scale")
+
+
+def _whole_tensors(
+    subject: Subject, runtime: str, names: list[str], is_skipped: Callable[[str], bool]
+) -> Iterator[Finding]:
+    """A tensor saved whole is lost if the runtime skips it, and may be dropped only if it equals the base's."""
+    adapter = subject.adapter
+    keys = [adapter.saved[name].source for name in names if not adapter.saved[name].companion]
+    unchanged = _equal_to_base(subject)
+    refused = [key for key in keys if not is_skipped(key)]
+    if refused:
+        finding = subject.finding(
+            "whole-tensors", f"{runtime} refuses {counted(len(refused), 'tensor')} saved whole", refused
+        )
+        if unchanged is None:
+            finding.hint = (
+                f"With --base, check tells whether they equal the base's and can go. If not: {_MERGE}"
+            )
+        elif unchanged.issuperset(refused):
+            finding.hint = "They equal the base's, so nothing is lost without them:"
+            offer(finding, adapter, "remap-keys", *(f"--exclude={glob.escape(key)}" for key in refused))
+        else:
+            finding.hint = f"Training changed them, so dropping them loses that. {_MERGE}"
+        yield finding
+    if lost := [key for key in keys if is_skipped(key) and key not in (unchanged or ())]:
+        message = f"{runtime} silently ignores {counted(len(lost), 'tensor')} saved whole"
+        if unchanged is None:
+            hint = "That is harmless if they equal the base's, which check tells with --base."
+            yield subject.finding("runtime-ignores", message, lost, hint, "warning")
+        else:
+            yield subject.finding("runtime-ignores", f"{message}, which differ from the base's", lost)
+
+
+def _equal_to_base(subject: Subject) -> set[str] | None:
+    if subject.bound is None or not subject.reads_values:
+        return None
+    lookup, binding = subject.bound
+    return {
+        saved.source
+        for name, saved in binding.saved.items()
+        if (own := lookup.tensors.get(name)) is not None
+        and same_bytes(saved.tensor, views.cast(own, saved.tensor.dtype) if own.dtype.is_float else own)
+    }
