@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from adapterctl.compute.devices import open_device
 from adapterctl.compute.measure import Measure
 from adapterctl.errors import InputError
+from adapterctl.plan.quantizing import Quantize
 from adapterctl.plan.steps import Copy, Merge, Step
 
 if TYPE_CHECKING:
@@ -53,6 +54,11 @@ class Worker:
 
             for offset, data in merged_bytes(step.name, recipe, self.device, measure):
                 yield Piece(0, offset, data)
+        elif isinstance(recipe, Quantize):
+            from adapterctl.compute.quantized_merging import quantized_bytes
+
+            for piece in quantized_bytes(step.name, recipe, self.device, measure):
+                yield Piece(*piece)
         else:
             raise TypeError(f"no arithmetic for {recipe!r}")
 

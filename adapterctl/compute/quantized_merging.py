@@ -1,0 +1,70 @@
+"""A merged weight as quantized bytes, band by band."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from adapterctl.checkpoint import floats
+from adapterctl.checkpoint.floats import Array
+from adapterctl.checkpoint.tensor import TILE, same_bytes
+from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.measure import Measure
+from adapterctl.compute.merging import merged_tiles, not_finite
+from adapterctl.compute.quantization import encode, rows_per_block
+from adapterctl.plan.quantizing import Quantize
+from adapterctl.plan.steps import Merge
+
+
+class _Band(NamedTuple):
+    values: Array
+    before: Array | None
+
+
+def quantized_bytes(
+    name: str, recipe: Quantize, device: Cpu, measure: Measure
+) -> Iterator[tuple[int, int, memoryview]]:
+    """Each piece's slot, offset and bytes."""
+    merge, format, block = recipe.merge, recipe.format, recipe.block
+    if merge.original is not None:
+        measure.changed = not same_bytes(merge.source, merge.original)
+    columns = merge.source.columns
+    unit = rows_per_block(format, block, columns)
+    offsets = [0, 0]
+    with np.errstate(all="ignore"):
+        for values, before in _bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
+            if not floats.fits(values, merge.dtype):
+                raise not_finite(name, merge, values)
+            encoded = encode(values, format, block)
+            if before is not None:
+                measure.add(before, values, encoded.restore())
+                measure.changed = measure.changed or not encoded.same_as(encode(before, format, block))
+            for slot, part in enumerate((encoded.codes, encoded.scales)):
+                yield slot, offsets[slot], floats.as_bytes(part)
+                offsets[slot] += part.nbytes
+    for slot, constant in enumerate(recipe.constants, 2):
+        yield slot, 0, memoryview(constant)
+
+
+def _bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[_Band]:
+    """Whole blocks of rows. A tile is one band, except where a fused weight's parts end inside a block."""
+    waiting: _Band | None = None
+    for tile in merged_tiles(merge, device, measure, height * merge.source.columns):
+        band = _Band(device.to_host(tile.values), tile.before)
+        if waiting is not None:
+            known = waiting.before is not None or band.before is not None
+            befores = [part.values if part.before is None else part.before for part in (waiting, band)]
+            band = _Band(
+                np.concatenate([waiting.values, band.values]), np.concatenate(befores) if known else None
+            )
+        is_last = tile.start + len(tile.values) == merge.source.rows
+        whole = len(band.values) if is_last else len(band.values) // height * height
+        ready, waiting = (
+            _Band(band.values[rows], None if band.before is None else band.before[rows])
+            for rows in (slice(whole), slice(whole, None))
+        )
+        waiting = waiting._replace(values=waiting.values.copy()) if len(waiting.values) else None
+        if whole:
+            yield ready
