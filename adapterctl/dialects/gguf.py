@@ -16,7 +16,7 @@ from adapterctl.checkpoint.dtypes import BF16, F16, F32
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.checkpoint.text import as_number
 from adapterctl.dialects.common import Spelled, WriteOptions
-from adapterctl.dialects.plain_lora import plain_loras
+from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
 from adapterctl.errors import InputError, UnsupportedError, missing_extra
 
 FILE_NAME = "adapter.gguf"
@@ -39,7 +39,7 @@ _BLOCK = re.compile(r"model\.layers\.(\d+)\.(.*)")
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
-    config = options.base.side_json("config.json") or {} if options.base else {}
+    config = base_config(options.base)
     base = options.base.label if options.base else "the base"
     architecture = ARCHITECTURES.get(str(config.get("model_type")).lower())
     if options.base is None or architecture is None:
@@ -49,14 +49,14 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             hint=f"Pass a base whose config.json names one of: {', '.join(ARCHITECTURES)}. For other "
             "models, `adapterctl merge` and convert the result.",
         )
-    is_tied = not any(key.endswith("lm_head.weight") for key in options.base.tensors)
+    tied = is_tied(options.base)
 
     def obstacle(module: str, lora: Lora) -> str | None:
         if lora.magnitude is not None:
             return "is DoRA, which llama.cpp does not apply"
         if (name := _gguf_name(module)) is None:
             return "is not one of the attention, MLP, embedding and head weights of a language model"
-        if is_tied and name in _OUTSIDE.values():
+        if tied and name in _OUTSIDE.values():
             return "is tied to its twin, and llama.cpp keeps one tensor for both embedding and head"
         return None
 

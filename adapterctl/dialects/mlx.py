@@ -17,7 +17,7 @@ from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.checkpoint.text import as_number, json_bytes
 from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
-from adapterctl.dialects.plain_lora import plain_loras
+from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
 from adapterctl.errors import InputError
 
 WEIGHTS_NAME = "adapters.safetensors"
@@ -135,14 +135,14 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
-    config = options.base.side_json("config.json") or {} if options.base else {}
+    config = base_config(options.base)
     is_dora = any(isinstance(u, Lora) and u.magnitude is not None for u in adapter.updates.values())
-    is_tied = options.base is not None and not any(k.endswith("lm_head.weight") for k in options.base.tensors)
+    tied = options.base is not None and is_tied(options.base)
 
     def obstacle(module: str, lora: Lora) -> str | None:
         if is_dora and (lora.magnitude is None or lora.embedding or _EXPERT.fullmatch(module)):
             return "is no linear layer with DoRA, which is all that MLX's DoRA can be given"
-        if (is_tied or config.get("tie_word_embeddings")) and (lora.embedding or module == "lm_head"):
+        if tied and (lora.embedding or module == "lm_head"):
             return "is tied to its twin, and MLX would apply one update to both embedding and head"
         return None
 

@@ -68,7 +68,7 @@ _FIELDS_OF_ONE_METHOD: dict[tuple[str, str], Version] = {
 }
 _INITIALISATIONS = _by_name(
     {7: "gaussian loftq", 11: "pissa", 12: "olora", 14: "eva", 15: "corda", 16: "orthogonal", 19: "lora_ga"}
-    | {20: "mica", 21: "nora", 22: "astra"}
+    | {20: "mica", 22: "astra nora"}
 )
 _OF_TRAINERS = ("unsloth_fixed", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "merge_weights")
 _DEFAULTS = {"megatron_core": "megatron.core", "qalora_group_size": 16}

@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from adapterctl.adapter.kinds.lora import Lora
 from adapterctl.adapter.model import Adapter
+from adapterctl.checkpoint.table import Checkpoint
+from adapterctl.checkpoint.text import as_flag
 from adapterctl.errors import UnsupportedError
+
+
+def base_config(base: Checkpoint | None) -> dict[str, Any]:
+    return (base.side_json("config.json") if base else None) or {}
+
+
+def is_tied(base: Checkpoint) -> bool:
+    """Whether one tensor serves as both embedding and head."""
+    has_head = any(key.endswith(("lm_head.weight", "embed_out.weight")) for key in base.tensors)
+    return not has_head or bool(as_flag(base_config(base).get("tie_word_embeddings")))
 
 
 def plain_loras(
@@ -30,9 +43,11 @@ def plain_loras(
             loras[module] = update
     whole = [f"{saved.source} is a whole tensor" for saved in adapter.saved.values()]
     if lost or whole or not loras:
-        hint = "`adapterctl merge` keeps everything; convert its result as a model."
+        hint = (
+            "`adapterctl merge` keeps everything; convert its result as a model. --exclude accepts the loss."
+        )
         if whole:
-            hint += " With --base, whole tensors that equal the base's are dropped; --exclude drops others."
+            hint += " With --base, whole tensors that equal the base's own are dropped, which loses nothing."
         raise UnsupportedError(
             f"{adapter.label} cannot be written as {target} without loss",
             code="lossy-conversion",

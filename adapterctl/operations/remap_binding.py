@@ -9,24 +9,56 @@ from dataclasses import replace
 from typing import Any
 
 from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapter.kinds.parameter import ParameterLora
 from adapterctl.adapter.model import Adapter, Fault
 from adapterctl.adapter.names import PEFT_PREFIX, unwrapped
 from adapterctl.binding.base import stored_base
 from adapterctl.binding.bind import HEADS, Binding, bind
-from adapterctl.binding.loaded_names import LoadedNames
+from adapterctl.binding.experts import expert_module, with_expert_layout
+from adapterctl.binding.loaded_names import LoadedNames, installed_transformers
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded
 from adapterctl.checkpoint import views
 from adapterctl.checkpoint.source import open_in
 from adapterctl.checkpoint.tensor import Shape, same_bytes
 from adapterctl.diagnoses.faults import require_sound
+from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.peft_renaming import split_key
 from adapterctl.operations.bases import locate_base
 from adapterctl.operations.remap_job import RemapJob, Remapped
 from adapterctl.operations.remap_rules import Renaming
 
 
-def open_base(adapter: Adapter, job: RemapJob, entry: Remapped) -> Lookup:
+def fitted(
+    adapter: Adapter, to: str, options: WriteOptions, job: RemapJob, entry: Remapped
+) -> tuple[Adapter, WriteOptions]:
+    """`adapter` under its base's names, and with its experts laid out as `to` needs them."""
+    has_fused = any(isinstance(update, ParameterLora) for update in adapter.updates.values())
+    layout = job.experts or ("per-expert" if has_fused and to != "peft" else None)
+    if job.base is None and to != "gguf" and not layout:
+        return adapter, options
+    lookup = _open_base(adapter, job, entry)
+    binding = _bound(adapter, lookup, job)
+    if to != "peft":
+        adapter = _without_copies_of_base(adapter, binding, lookup)
+    elif not layout and _are_fused_in_memory(binding, lookup):
+        layout = "fused"
+        job.report.notes.append("transformers 5 fuses these experts; --experts per-expert keeps them apart")
+    names = LoadedNames(lookup, adapter.config.get("task_type"))
+    options = replace(options, base=lookup.base.checkpoint, base_modules=None if layout else names.modules)
+    moved = with_expert_layout(adapter, layout, lookup) if layout else _under(names, adapter, binding)
+    is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
+    moved.config = moved.config | _identity(adapter.config, names, lookup.base.label, not is_same)
+    return moved, options
+
+
+def _are_fused_in_memory(binding: Binding, lookup: Lookup) -> bool:
+    modules = filter(None, map(expert_module, binding.names.values()))
+    is_recent = (installed_transformers() or (5,)) >= (5,)
+    return is_recent and any(lookup.shape(module.parameter) is not None for module in modules)
+
+
+def _open_base(adapter: Adapter, job: RemapJob, entry: Remapped) -> Lookup:
     checkpoint = open_in(*locate_base(job.base, [adapter], job.revision), prefer="model")
     entry.base = checkpoint.label
     job.plan.inputs.append(checkpoint)
@@ -35,7 +67,7 @@ def open_base(adapter: Adapter, job: RemapJob, entry: Remapped) -> Lookup:
     return Lookup(decoded(stored_base(checkpoint)))
 
 
-def bound(adapter: Adapter, lookup: Lookup, job: RemapJob) -> Binding:
+def _bound(adapter: Adapter, lookup: Lookup, job: RemapJob) -> Binding:
     # A lora_bias needs a bias in the base only to be merged.
     updates = {m: replace(u, bias=None) if isinstance(u, Lora) else u for m, u in adapter.updates.items()}
     binding = bind(replace(adapter, updates=updates), lookup)
@@ -44,19 +76,17 @@ def bound(adapter: Adapter, lookup: Lookup, job: RemapJob) -> Binding:
     return binding
 
 
-def under_loaded_names(adapter: Adapter, binding: Binding, names: LoadedNames, base: str) -> Adapter:
+def _under(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapter:
     renamed = replace(adapter, updates={}, saved={}, faults=[])
     for module, update in adapter.updates.items():
         renamed.add_update(names.module(binding.names[module]), update)
     for name, saved in adapter.saved.items():
         renamed.add_saved(names.tensor(binding.names[name]), saved)
     require_sound(renamed)
-    moved = [*renamed.updates, *renamed.saved] != [*adapter.updates, *adapter.saved]
-    renamed.config = adapter.config | _identity(adapter.config, names, base, moved)
     return renamed
 
 
-def without_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+def _without_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
     """peft saves embeddings that training never changed. Dialects with no room for them lose nothing."""
     same = {
         saved.source
@@ -75,7 +105,7 @@ def follow_loaded_names(
     renaming: Renaming, adapter: Adapter, job: RemapJob, entry: Remapped
 ) -> frozenset[str]:
     """By names alone, for a method whose shapes we do not know. Returns the base's modules."""
-    lookup = open_base(adapter, job, entry)
+    lookup = _open_base(adapter, job, entry)
     names = LoadedNames(lookup, adapter.config.get("task_type"))
     parsed = {key: split_key(key, renaming.method) for key in renaming.keys.values()}
     weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
@@ -97,7 +127,7 @@ def follow_loaded_names(
 def follow_stored_names(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
     """A plain model takes the keys of the base's files."""
     model = Adapter(renaming.renamed(renaming.source), "peft")
-    lookup = open_base(model, job, entry)
+    lookup = _open_base(model, job, entry)
     tests: dict[str, Callable[[Shape], bool]] = {
         unwrapped(key): functools.partial(operator.eq, tensor.shape)
         for key, tensor in model.checkpoint.tensors.items()

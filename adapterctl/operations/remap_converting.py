@@ -8,33 +8,32 @@ from dataclasses import replace
 from adapterctl.adapter.kinds.loha import LoHa
 from adapterctl.adapter.kinds.lokr import LoKr
 from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.kinds.parameter import ParameterLora
 from adapterctl.adapter.model import Adapter
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.common import Spelled, WriteOptions
+from adapterctl.dialects.components import is_component, joined
+from adapterctl.dialects.diffusion_reading import HEADER_CONFIG as DIFFUSERS_HEADER
+from adapterctl.dialects.diffusion_writing import DIALECTS as DIFFUSION_DIALECTS
 from adapterctl.dialects.peft_keys import parse_key
 from adapterctl.dialects.peft_versions import EXACT_PATTERNS_BEFORE
 from adapterctl.dialects.registry import dialect, read_adapter
+from adapterctl.operations.remap_binding import fitted
+from adapterctl.operations.remap_diffusion import diffusion_outputs, is_diffusion
 from adapterctl.operations.remap_job import RemapJob, Remapped
 from adapterctl.operations.remap_output import add_spelled
 from adapterctl.operations.remap_renaming import whole_model_error
-from adapterctl.operations.remap_rules import DIFFUSERS_HEADER, Renaming, origins_of
-
-_DIFFUSION = ("diffusers", "kohya", "comfy")
+from adapterctl.operations.remap_rules import Renaming, origins_of
 
 
 def add_converted(members: Sequence[tuple[Renaming, Remapped]], job: RemapJob) -> None:
     read = [_read(renaming, job, entry) for renaming, entry in members]
-    if job.to in _DIFFUSION and members:
-        from adapterctl.dialects.components import is_component, joined
-
-        parts = {entry.folder.rstrip("/"): adapter for (_, entry), adapter in zip(members, read, strict=True)}
-        if all(map(is_component, parts)):
-            for _, entry in members:
-                entry.folder = ""
-            _convert(joined(parts), members, job)
-            return
+    parts = {entry.folder.rstrip("/"): adapter for (_, entry), adapter in zip(members, read, strict=True)}
+    if job.to in DIFFUSION_DIALECTS and all(map(is_component, parts)):
+        for _, entry in members:
+            entry.folder = ""
+        _convert(joined(parts), members, job)
+        return
     for adapter, member in zip(read, members, strict=True):
         _convert(adapter, [member], job)
 
@@ -48,7 +47,7 @@ def _read(renaming: Renaming, job: RemapJob, entry: Remapped) -> Adapter:
     if in_header:  # It names the old modules.
         checkpoint.metadata = {k: v for k, v in checkpoint.metadata.items() if k != DIFFUSERS_HEADER}
     adapter = read_adapter(checkpoint, options)
-    if in_header or (renaming.dialect and renaming.stated and adapter.dialect in _DIFFUSION):
+    if in_header or (renaming.dialect and renaming.stated and adapter.dialect in DIFFUSION_DIALECTS):
         _keep_scales(adapter, read_adapter(renaming.source, job.options), renaming)
     for name, saved in [item for item in adapter.saved.items() if item[1].companion]:
         del adapter.saved[name]
@@ -64,7 +63,7 @@ def _read(renaming: Renaming, job: RemapJob, entry: Remapped) -> Adapter:
 
 
 def _usual_target(adapter: Adapter, job: RemapJob) -> str:
-    stays = adapter.dialect in _DIFFUSION or (adapter.dialect == "mlx" and job.by_hand)
+    stays = adapter.dialect in DIFFUSION_DIALECTS or (adapter.dialect == "mlx" and job.by_hand)
     return adapter.dialect if stays and job.base is None and not job.peft_version else "peft"
 
 
@@ -87,14 +86,12 @@ def _convert(adapter: Adapter, members: Sequence[tuple[Renaming, Remapped]], job
     patterns = adapter.config.get("rank_pattern") or adapter.config.get("alpha_pattern")
     if patterns and job.peft_version and job.peft_version < EXACT_PATTERNS_BEFORE:
         adapter.configured_modules = frozenset()
-    if to in _DIFFUSION or _is_diffusion(adapter, to):
-        from adapterctl.operations.remap_diffusion import diffusion_outputs
-
+    if is_diffusion(adapter, to):
         outputs = list(diffusion_outputs(adapter, to, job.base, job.revision, options))
         job.plan.inputs += [options.base for _, _, options in outputs if options.base]
         entry.base = None if job.base is None else str(job.base)
     else:
-        outputs = [("", *_fitted(adapter, to, options, job, entry))]
+        outputs = [("", *fitted(adapter, to, options, job, entry))]
     written: list[Spelled] = []
     for folder, part, options in outputs:
         written.append(dialect(to).write(part, options))
@@ -103,40 +100,6 @@ def _convert(adapter: Adapter, members: Sequence[tuple[Renaming, Remapped]], job
     skipped = adapter.skipped | {key: why for _, part, _ in outputs for key, why in part.skipped.items()}
     for renaming, entry in members:
         _account(adapter, renaming, written, skipped, entry)
-
-
-def _is_diffusion(adapter: Adapter, to: str) -> bool:
-    import importlib.util
-
-    if not importlib.util.find_spec("adapterctl.operations.remap_diffusion"):
-        return False
-    from adapterctl.operations.remap_diffusion import is_diffusion
-
-    return is_diffusion(adapter, to)
-
-
-def _fitted(
-    adapter: Adapter, to: str, options: WriteOptions, job: RemapJob, entry: Remapped
-) -> tuple[Adapter, WriteOptions]:
-    """A language or vision model's adapter under its base's names and in the wanted expert layout."""
-    from adapterctl.binding.loaded_names import LoadedNames
-    from adapterctl.operations import remap_binding
-
-    has_fused = any(isinstance(update, ParameterLora) for update in adapter.updates.values())
-    layout = job.experts or ("per-expert" if has_fused and to != "peft" else None)
-    lookup = remap_binding.open_base(adapter, job, entry) if job.base is not None or to == "gguf" else None
-    if lookup:
-        binding = remap_binding.bound(adapter, lookup, job)
-        if to != "peft":
-            adapter = remap_binding.without_copies_of_base(adapter, binding, lookup)
-        names = LoadedNames(lookup, adapter.config.get("task_type"))
-        adapter = remap_binding.under_loaded_names(adapter, binding, names, lookup.base.label)
-        options = replace(options, base=lookup.base.checkpoint, base_modules=names.modules)
-    if layout:
-        from adapterctl.binding.experts import with_expert_layout
-
-        adapter = with_expert_layout(adapter, layout, lookup)
-    return adapter, options
 
 
 def _account(

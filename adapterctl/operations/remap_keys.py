@@ -14,7 +14,6 @@ from adapterctl.dialects.rules import Rules
 from adapterctl.errors import InputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.inputs import Names, chosen, listed, read_options
-from adapterctl.operations.remap_converting import add_converted
 from adapterctl.operations.remap_job import RemapJob, Remapped, RemapReport
 from adapterctl.operations.remap_members import open_members
 from adapterctl.operations.remap_renaming import add_renamed, stays_at_key_level
@@ -111,7 +110,10 @@ def remap_keys(
             add_renamed(renaming, job, entry)
         else:
             converting.append((renaming, entry))
-    add_converted(converting, job)
+    if converting:
+        from adapterctl.operations.remap_converting import add_converted
+
+        add_converted(converting, job)
     if destination.is_file and len({entry.folder for entry in job.report.inputs}) > 1:
         raise UsageError(
             f"{source} holds {len(members)} adapters, and {destination.label} names one file",

@@ -14,6 +14,7 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects import peft
 from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.companions import open_companions
+from adapterctl.dialects.diffusion_reading import HEADER_CONFIG as DIFFUSERS_HEADER
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft_keys import adapter_names
 from adapterctl.dialects.peft_renaming import renamed_config, split_key
@@ -21,8 +22,6 @@ from adapterctl.dialects.peft_writing import HEADER_CONFIG
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import InputError, UsageError, counted
 from adapterctl.operations.remap_job import NOT_ABOUT_NAMES, RemapJob
-
-DIFFUSERS_HEADER = "lora_adapter_metadata"
 
 
 @dataclass
@@ -90,7 +89,7 @@ def renamed_by_hand(source: Checkpoint, job: RemapJob) -> Renaming:
 
 def drop_other_adapters(renaming: Renaming, wanted: str | None) -> None:
     parsed = {key: split_key(key, renaming.method) for key in renaming.keys}
-    peft._chosen_name(renaming.source, parsed, wanted)  # type: ignore[arg-type]
+    peft.chosen_name(renaming.source, parsed, wanted)  # type: ignore[arg-type]
     for key, (_, _, owner, _) in parsed.items():
         if wanted and owner not in (None, wanted):
             del renaming.keys[key]
