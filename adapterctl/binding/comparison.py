@@ -9,7 +9,7 @@ from typing import Literal
 
 from adapterctl.adapter.names import is_under, layer_of
 from adapterctl.binding.base import Base
-from adapterctl.binding.bind import _CONV1D_FAMILIES, _CONV1D_LAYERS, HEADS, _has_conv1d_shapes
+from adapterctl.binding.bind import HEADS, is_conv1d
 from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import side_of
@@ -84,14 +84,6 @@ def compare(tuned: Base, base: Base) -> Comparison:
 
 def is_added_head(name: str) -> bool:
     return name.partition(".")[0] in HEADS or ".pooler." in name
-
-
-def is_conv1d(lookup: Lookup, module: str) -> bool:
-    if not lookup.base.model_type:
-        return _has_conv1d_shapes(lookup, module)
-    return module.rpartition(".")[2] in _CONV1D_LAYERS and not _CONV1D_FAMILIES.isdisjoint(
-        lookup.base.model_types
-    )
 
 
 def _resembling(tensor: TensorRef) -> Callable[[Shape], bool]:

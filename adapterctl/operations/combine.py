@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from adapterctl.adapter.selection import Selection
+from adapterctl.adapter.update import Update
 from adapterctl.checkpoint.dtypes import output_dtype
 from adapterctl.checkpoint.source import Source
+from adapterctl.compute.mixing import Method
+from adapterctl.compute.statistics import update_norm
 from adapterctl.errors import InputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.combine_inputs import gather
@@ -60,8 +63,6 @@ def combine(
     distributed: bool = False,
 ) -> CombineReport:
     """Write one adapter that holds the weighted sum of `adapters`' updates, or their TIES or DARE merge."""
-    from adapterctl.compute.mixing import Method
-
     destination = Destination(output, force, dry_run, jobs, distributed=distributed)
     goal, stored_as = goal_of(rank, keep), output_dtype(dtype)
     report = _start_report(chosen("--method", method, ("sum", "ties", "dare")), density, seed)
@@ -86,9 +87,14 @@ def combine(
         )
     mixing = Method(report.method, report.density or 1.0, report.seed or 0)
     ReworkJob(read, mixing, goal, destination, stored_as, to).run(result, terms, report)
-    if not any(module.norm > 0 for module in report.modules):
+    if all(_cancels(module.norm, *terms[module.module][0]) for module in report.modules):
         report.warnings.append("the updates cancel out, so the result's factors change nothing")
     return report
+
+
+def _cancels(norm: float, term: Update, weight: float) -> bool:
+    """Whether a sum is mere rounding noise beside one of its terms."""
+    return norm < 1e-5 * abs(weight) * (update_norm(term) or 0.0)
 
 
 def _start_report(method: str, density: float | None, seed: int | None) -> CombineReport:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from adapterctl.adapter.kinds.parameter import ParameterLora
 from adapterctl.adapter.model import Adapter
@@ -18,9 +18,7 @@ from adapterctl.dialects.diffusion_writing import DIALECTS
 from adapterctl.dialects.peft_config import PeftConfig
 from adapterctl.errors import InputError, UnsupportedError, counted
 from adapterctl.operations.report import Report
-
-if TYPE_CHECKING:
-    from adapterctl.operations.reworking import Term
+from adapterctl.operations.reworking import Term, weight_part
 
 _MERGE = "`adapterctl merge` applies them to a base one after the other."
 _SHARED = (
@@ -52,8 +50,11 @@ def gather(
     for name, entries in list(terms.items()):
         if len(entries) == 1 and entries[0][0].kind == "tokens" and entries[0][1] == 1:
             result.updates[name] = terms.pop(name)[0][0]
-    _require_additive(terms, may_reduce)
-    _require_alike(terms)
+    _require_additive(terms)
+    parts = {name: [part for u, _ in entries if (part := weight_part(u))] for name, entries in terms.items()}
+    _require_alike(parts)
+    if not may_reduce:
+        _require_low_rank(parts)
     _require_apart(result, terms)
     # Targets that were written for all of these modules still select exactly them.
     for adapter in adapters:
@@ -105,7 +106,7 @@ def _add_saved(result: Adapter, adapter: Adapter, weight: float, report: Report)
         )
 
 
-def _require_additive(terms: dict[str, list[Term]], may_reduce: bool) -> None:
+def _require_additive(terms: dict[str, list[Term]]) -> None:
     updates = [(name, update) for name, entries in terms.items() for update, _ in entries]
     if odd := [f"{name} is {update.describe()[0]}" for name, update in updates if not update.is_additive]:
         raise UnsupportedError(
@@ -114,31 +115,30 @@ def _require_additive(terms: dict[str, list[Term]], may_reduce: bool) -> None:
             details=dict.fromkeys(odd),
             hint=_MERGE,
         )
-    dense = [
-        f"{name} is {update.kind}"
-        for name, update in updates
-        if update.kind in ("loha", "lokr")
-        or (update.kind == "difference" and len({u.kind for u, _ in terms[name]}) > 1)
-    ]
-    if dense and not may_reduce:
+
+
+def _require_low_rank(parts: dict[str, list[Update]]) -> None:
+    kinds = {name: {update.kind for update in updates} for name, updates in parts.items()}
+    if dense := [
+        f"{name} is {' and '.join(sorted(found))}"
+        for name, found in kinds.items()
+        if found not in (set(), {"lora"}, {"parameter"}, {"difference"})
+    ]:
         raise UnsupportedError(
             "these updates are not of low rank, so their sum has no small exact form",
             code="not-low-rank",
-            details=dict.fromkeys(dense),
+            details=dense,
             hint="Choose the result's size with --rank or --keep.",
         )
 
 
-def _require_alike(terms: dict[str, list[Term]]) -> None:
-    problems = []
-    for name, ((first, _), *others) in terms.items():
-        problems += [
-            f"{name} is {_form(first)} in one, and {_form(update)} in another"
-            for update, _ in others
-            if _form(update) != _form(first)
-        ]
+def _require_alike(parts: dict[str, list[Update]]) -> None:
+    forms = {name: list(dict.fromkeys(map(_form, updates))) for name, updates in parts.items()}
+    problems = [
+        f"{name} is {' in one, and '.join(found)} in another" for name, found in forms.items() if found[1:]
+    ]
     orientations = {
-        _orientation(u) for entries in terms.values() for u, _ in entries if isinstance(u, ParameterLora)
+        _orientation(u) for updates in parts.values() for u in updates if isinstance(u, ParameterLora)
     }
     if len(orientations) > 1:
         problems.append("their expert factors come from peft releases that orient them differently")
@@ -164,7 +164,7 @@ def _form(update: Update) -> str:
 
 def _orientation(update: ParameterLora) -> int | None:
     version = update.peft_version
-    return version and (version >= (0, 19, 0)) + (version >= (0, 19, 1))
+    return None if version is None else (version >= (0, 19, 0)) + (version >= (0, 19, 1))
 
 
 def _require_apart(result: Adapter, terms: dict[str, list[Term]]) -> None:

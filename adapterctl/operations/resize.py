@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from adapterctl.adapter.kinds.lora import Lora
 from adapterctl.adapter.selection import Selection
 from adapterctl.checkpoint.dtypes import output_dtype
 from adapterctl.checkpoint.source import Source
+from adapterctl.compute.mixing import Method
 from adapterctl.errors import UnsupportedError, UsageError, counted, first_few
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.inputs import Names, open_adapter, read_options
 from adapterctl.operations.reduction import goal_of
 from adapterctl.operations.report import operation
 from adapterctl.operations.rework_job import ReworkJob, ReworkReport, usable
+from adapterctl.operations.reworking import weight_part
+
+_WITHOUT_RANK = ("tokens", "ia3", "difference")
 
 
 @dataclass(kw_only=True)
@@ -44,8 +47,6 @@ def resize(
     distributed: bool = False,
 ) -> ResizeReport:
     """Write the closest adapter of at most `rank`, or the smallest that keeps `keep` of each update."""
-    from adapterctl.compute.mixing import Method
-
     destination = Destination(output, force, dry_run, jobs, distributed=distributed)
     goal, stored_as = goal_of(rank, keep), output_dtype(dtype)
     if goal is None:
@@ -56,15 +57,14 @@ def resize(
     report = ResizeReport(adapter=read.label)
     read = usable(read, report)
 
-    factored = {
-        name: u for name, u in read.updates.items() if u.kind in ("lora", "parameter", "loha", "lokr")
-    }
+    kinds = {name: part.kind for name, update in read.updates.items() if (part := weight_part(update))}
+    factored = {name: read.updates[name] for name, kind in kinds.items() if kind not in _WITHOUT_RANK}
     if not factored:
         raise UnsupportedError(
             f"{read.label} has no rank to lower: it is {read.method}", hint="Use it as it is."
         )
     report.ranks_before = sorted({before for u in factored.values() if (before := u.describe()[1])})
-    if any(isinstance(update, Lora) and update.magnitude for update in factored.values()):
+    if not all(update.is_additive for update in factored.values()):
         report.notes.append("DoRA's magnitudes are kept, and the error is that of the low-rank part")
     if read.method in ("LOHA", "LOKR"):
         report.notes.append(f"the result is a LoRA, as {read.method}'s own form has no closest smaller one")

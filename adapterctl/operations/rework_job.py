@@ -5,29 +5,28 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.separation import without_base
 from adapterctl.adapter.update import Update
 from adapterctl.checkpoint.dtypes import DType
 from adapterctl.checkpoint.sidecars import preprocessing_files
+from adapterctl.compute.lowrank import Goal
+from adapterctl.compute.mixing import Method
 from adapterctl.diagnoses.faults import require_sound
+from adapterctl.diagnoses.values import value_faults
 from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.registry import READABLE, dialect
 from adapterctl.errors import UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.progress import tracking
 from adapterctl.execution.spill import Spill
+from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.inputs import chosen
 from adapterctl.operations.reduction import FitReport, ModuleFit, check_output_early
+from adapterctl.operations.reworking import Rework, Term
 from adapterctl.operations.writing import write
 from adapterctl.plan.plan import Plan
-
-if TYPE_CHECKING:
-    from adapterctl.compute.lowrank import Goal
-    from adapterctl.compute.mixing import Method
-    from adapterctl.operations.reworking import Term
 
 
 @dataclass(kw_only=True)
@@ -42,8 +41,6 @@ class ReworkReport(FitReport):
 
 def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
     """`adapter` without any base around it, once its structure and values are known to be sound."""
-    from adapterctl.diagnoses.values import value_faults
-
     if any(fault.code == "residual-base" for fault in adapter.faults):
         raise UnsupportedError(
             f"{adapter.label} was trained on a residual base ({adapter.initialisation}), "
@@ -74,9 +71,6 @@ class ReworkJob:
 
     def run(self, result: Adapter, terms: Mapping[str, Sequence[Term]], report: ReworkReport) -> None:
         """Give `result` one update for each module in `terms`, and write it."""
-        from adapterctl.execution.workers import parallel_map
-        from adapterctl.operations.reworking import Rework
-
         destination, checkpoints = self.destination, [adapter.checkpoint for adapter in self.inputs]
         if destination.label.lower().endswith(".gguf"):
             raise UsageError(

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from adapterctl.adapter.kinds.biased import Biased
+from adapterctl.adapter.kinds.decomposed import Decomposed
 from adapterctl.adapter.kinds.difference import Difference
 from adapterctl.adapter.kinds.lora import Lora
 from adapterctl.adapter.kinds.parameter import ParameterLora
@@ -25,6 +27,12 @@ Term = tuple[Update, float]
 """An update and its weight."""
 
 
+def weight_part(update: Update) -> Update | None:
+    """What `update` adds to the weight, without a change of bias or LyCORIS's magnitudes around it."""
+    inner = update.on_weight if isinstance(update, Biased) else update
+    return inner.direction if isinstance(inner, Decomposed) else inner
+
+
 @dataclass(frozen=True)
 class Rework:
     method: Method
@@ -34,6 +42,19 @@ class Rework:
 
     def module(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
         """The terms are of one shape. Every result is at scale 1, which all loaders read alike."""
+        parts = [(part, weight) for update, weight in terms if (part := weight_part(update))]
+        update, fitted = self._on_weight(name, parts) if parts else (None, fit(name, None, 0.0, 0.0))
+        # Only a lone term may have magnitudes, and they stay as they are.
+        magnitudes = terms[0][0].on_weight if isinstance(terms[0][0], Biased) else terms[0][0]
+        if update and isinstance(magnitudes, Decomposed):
+            update = replace(magnitudes, direction=update)
+        bias = _summed_bias(terms)
+        if bias and any(isinstance(term, Biased) for term, _ in terms):
+            return Biased(on_weight=update, bias=bias), fitted
+        assert update is not None
+        return replace(update, bias=bias) if isinstance(update, Lora) else update, fitted
+
+    def _on_weight(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
         first = terms[0][0]
         if isinstance(first, ParameterLora):
             return self._experts(name, terms, first)
@@ -49,13 +70,9 @@ class Rework:
             factors = self._factors(name, terms)
             lora = as_lora(factors, first.shape, self.spill)
             fitted = fit(name, lora.rank, factors.total, factors.lost)
-        loras = [(update, weight) for update, weight in terms if isinstance(update, Lora)]
-        return replace(
-            lora,
-            embedding=any(update.embedding for update, _ in loras),
-            magnitude=next((update.magnitude for update, _ in loras), None),
-            bias=_summed_bias(loras),
-        ), fitted
+        if isinstance(first, Lora):
+            lora = replace(lora, embedding=first.embedding, magnitude=first.magnitude)
+        return lora, fitted
 
     def _stacked(self, terms: Sequence[Term]) -> Lora | None:
         """The exact sum, with the factors side by side. None unless the terms are LoRAs to be summed."""
@@ -96,8 +113,11 @@ class Rework:
         return replace(like, a=a, b=b, rank=rank, scale=1.0, alpha=rank), fitted
 
 
-def _summed_bias(loras: Sequence[tuple[Lora, float]]) -> TensorRef | None:
-    biases = [views.scaled(lora.bias, lora.scale * weight) for lora, weight in loras if lora.bias]
+def _summed_bias(terms: Sequence[Term]) -> TensorRef | None:
+    changes = [
+        (change, weight) for update, weight in terms if isinstance(change := update.on_bias(), Difference)
+    ]
+    biases = [views.scaled(change.delta, change.scale * weight) for change, weight in changes]
     return (
         views.computed(biases[0].shape, lambda *values: np.sum(values, axis=0), *biases) if biases else None
     )

@@ -3,23 +3,28 @@
 deepspeed --num_gpus W --module tests.support.sharded_training FOLDER CASE...
 """
 
+import os
 import sys
 from pathlib import Path
 
+import accelerate
 import deepspeed
 import peft
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 
 from tests.support.models import VOCABULARY, lora, tiny_model, trained
 
 # Odd sizes, so that no tensor divides evenly among the ranks.
 SIZES = {"hidden_size": 14, "intermediate_size": 11, "num_attention_heads": 1, "num_key_value_heads": 1}
+BUCKET = {"reduce_bucket_size": 10_000}  # The default is gigabytes.
 
 
 def adapted(options):
@@ -46,7 +51,7 @@ def optimizer_for(model, options):
 
 
 def train_zero(folder, model, options):
-    zero = {"stage": int(options[0][-1]), "reduce_bucket_size": 10_000}
+    zero = {"stage": int(options[0][-1]), **BUCKET}
     if zero["stage"] == 3:
         zero["sub_group_size"] = 100 if "groups" in options else 10**6
     else:
@@ -59,6 +64,8 @@ def train_zero(folder, model, options):
     }
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer_for(model, options), config=config)
     for step in range(2):
+        if step and "twice" in options:
+            engine.save_checkpoint(folder, exclude_frozen_parameters=True)
         engine.backward(engine(**batch(step)).loss)
         engine.step()
     engine.save_checkpoint(folder, exclude_frozen_parameters="lean" in options)
@@ -68,24 +75,59 @@ def train_zero(folder, model, options):
             peft.get_peft_model_state_dict(model, {k: v.clone() for k, v in model.state_dict().items()}),
             folder / "adapter_model.safetensors",
         )
-    with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    return gathered(model)
+
+
+def by_columns(parameter):
+    even = parameter.ndim == 2 and parameter.shape[1] % dist.get_world_size() == 0
+    return Shard(1 if even else 0)
 
 
 def train_fsdp(folder, model, options):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.base_model.model.model.layers, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, shard_placement_fn=by_columns if "columns" in options else None)
     optimizer = optimizer_for(model, options)
     model(**batch(0)).loss.backward()
     optimizer.step()
     weights, moments = get_state_dict(model, optimizer)
-    if "accelerate" in options:
+    if "adapter" in options:
+        dcp.save(
+            {"model": peft.get_peft_model_state_dict(model, weights)},
+            checkpoint_id=folder / "pytorch_model_fsdp_0",
+        )
+    elif "accelerate" in options:
         dcp.save({"model": weights}, checkpoint_id=folder / "pytorch_model_fsdp_0")
         dcp.save({"optimizer": moments}, checkpoint_id=folder / "optimizer_0")
     else:
         dcp.save({"app": {"model": weights, "optim": moments}}, checkpoint_id=folder)
     return {name: tensor.full_tensor().clone() for name, tensor in weights.items()}
+
+
+def train_with_trainer(folder, model, options):
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    accelerate.PartialState(backend="gloo")
+    arguments = transformers.TrainingArguments(
+        folder.parent,
+        max_steps=1,
+        per_device_train_batch_size=1,
+        learning_rate=0.01,
+        optim="adamw_torch",
+        deepspeed={"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": 3, **BUCKET}},
+        accelerator_config={"use_configured_state": True},
+        disable_tqdm=True,
+    )
+    samples = [{name: rows[0] for name, rows in batch(step).items()} for step in range(4)]
+    transformers.Trainer(model, arguments, train_dataset=samples).train()
+    dist.barrier()
+    if dist.get_rank() == 0:
+        (folder.parent / "checkpoint-1").rename(folder)
+    return gathered(model)
+
+
+def gathered(model):
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
 
 def main(root, cases):
@@ -95,7 +137,8 @@ def main(root, cases):
         options = case.split("-")
         base, model = adapted(options)
         run = root / case / "run"
-        live = (train_fsdp if options[0] == "fsdp" else train_zero)(run, model, options)
+        train = {"fsdp": train_fsdp, "trainer": train_with_trainer}.get(options[0], train_zero)
+        live = train(run, model, options)
         if dist.get_rank() == 0:
             model.peft_config["default"].save_pretrained(run)
             base.to(next(iter(live.values())).dtype).save_pretrained(root / case / "base")
