@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: env demo test test-interop lint format benchmark
+.PHONY: env demo test test-interop lint format generate fuzz benchmark
 
 env: $(VENV)/.ready
 
@@ -31,6 +31,14 @@ lint: env
 format: env
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+generate: env
+	$(BIN)/python -m docs.generate
+
+SECONDS ?= 60
+fuzz: env
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz $(SECONDS)
 
 benchmark: env
 	$(BIN)/python -m benchmarks

@@ -98,8 +98,8 @@ def _fused(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, 
     for name, by_role in roles.items():
         split[name] = _joined(by_role, FUSED[name.rpartition(".")[2]], lookup.shape(name) or ())
     for name, experts in split.items():
-        if lookup.base.model_type == "qwen3_vl_moe" and len(experts) > 1:
-            raise _impossible(label, "this family's experts are transposed on loading")
+        if len(experts) > 1 and not parameters.keeps_file_orientation(lookup):
+            raise _impossible(label, "the base's config does not settle how its experts lie in memory")
         transposed = len(experts) > 1 and parameters.written_transposed(
             parameters.CURRENT_ORIENTATION, lookup
         )

@@ -45,10 +45,14 @@ def orientation(name: str, updates: Mapping[str, ParameterLora], lookup: Lookup)
             and len(found := fitting_orientations(updates[other], lookup.shape(other) or ())) == 1
         ):
             return found.pop()
-    version, model_types = update.peft_version, lookup.base.model_types
-    if version is None or not lookup.base.model_type or not _SWAPPED_ON_LOADING.isdisjoint(model_types):
+    if update.peft_version is None or not keeps_file_orientation(lookup):
         return None
-    return written_transposed(version, lookup)
+    return written_transposed(update.peft_version, lookup)
+
+
+def keeps_file_orientation(lookup: Lookup) -> bool:
+    """Whether the base's fused experts are known to lie in memory as they do in its files."""
+    return bool(lookup.base.model_type) and _SWAPPED_ON_LOADING.isdisjoint(lookup.base.model_types)
 
 
 def written_transposed(version: tuple[int, ...], lookup: Lookup) -> bool:

@@ -117,7 +117,8 @@ _DIAGNOSES = {
     ),
     "ambiguous-binding": _Diagnosis(
         "its names fit {base} in more than one way",
-        "Choose with `adapterctl remap-keys --strip-prefix OLD --add-prefix NEW`.",
+        "Choose with `adapterctl remap-keys --strip-prefix base_model.model.OLD "
+        "--add-prefix base_model.model.NEW`.",
     ),
     "ambiguous-orientation": _Diagnosis(
         "peft has written expert factors both ways round, and those of {modules} fit {base} either way",

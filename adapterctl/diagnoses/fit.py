@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from adapterctl.adapter.kinds.parameter import ParameterLora
 from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.names import layer_of, parents, pattern_of
+from adapterctl.binding import parameters
 from adapterctl.binding.base import text_configs
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.fused import expert_module
@@ -61,6 +63,25 @@ def naming_findings(binding: Binding, lookup: Lookup, runtime: str | None) -> It
         yield offer(finding, adapter, "remap-keys", "--base", as_argument(lookup.base.label))
     elif adapter.configured_modules and not adapter.faults and not binding.faults:
         yield from _missing(binding, lookup)
+
+
+def orientation_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+    adapter = binding.adapter
+    fused = {binding.names[name]: u for name, u in adapter.updates.items() if isinstance(u, ParameterLora)}
+    current = parameters.written_transposed(parameters.CURRENT_ORIENTATION, lookup)
+    turned = [
+        name
+        for name, update in fused.items()
+        if update.experts > 1 and parameters.orientation(name, fused, lookup) != current
+    ]
+    if turned and parameters.keeps_file_orientation(lookup):
+        message = (
+            "its expert factors have the orientation of an older peft, which peft 0.19.1 and later misread"
+        )
+        finding = Finding("old-orientation", "error", adapter.label, message, turned, "Turn them round:")
+        yield offer(
+            finding, adapter, "remap-keys", "--base", as_argument(lookup.base.label), "--experts", "fused"
+        )
 
 
 def vocabulary_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:

@@ -86,7 +86,8 @@ def vllm_max_lora_rank(adapter: Adapter) -> int | None:
 
 def special_scales(adapter: Adapter) -> list[str]:
     """The modules whose scale is not the config's lora_alpha over their rank."""
-    alpha = PeftConfig(adapter.config, adapter.label).stated_alpha if adapter.method == "LORA" else None
+    is_lora = (adapter.dialect, adapter.method) == ("peft", "LORA")
+    alpha = PeftConfig(adapter.config, adapter.label).stated_alpha if is_lora else None
     return [
         f"{module} has scale {update.scale:.4g}, not {alpha / update.rank:.4g}"
         for module, update in adapter.updates.items()
@@ -185,7 +186,11 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
     if scales := special_scales(adapter):
         message = "llama.cpp's converter ignores use_rslora and alpha_pattern"
         finding = subject.finding("scale-ignored", message, scales, "Fold the scale into the factors:")
-        yield offer(finding, adapter, "remap-keys", "--fold-scale")
+        if len({update.describe()[1] for update in adapter.updates.values()}) == 1:
+            offer(finding, adapter, "remap-keys", "--fold-scale")
+        else:
+            finding.hint = "`adapterctl remap-keys --to gguf` converts it with each module's own scale."
+        yield finding
 
 
 def _whole_tensors(

@@ -75,6 +75,9 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
         return adapter
     adapter.faults += config.faults(options.ignore_fields)
 
+    for source in _repeats(keys):
+        adapter.skipped[source] = "a repeat of a saved module, which peft does not load"
+        del keys[source]
     modules: dict[tuple[str, int], Parts] = defaultdict(dict)
     for source, key in keys.items():
         if key.adapter not in (None, adapter.name):
@@ -93,6 +96,8 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
         adapter.saved.setdefault(name, SavedTensor(tensor, name, "base"))
     add_updates(adapter, modules, config, ranks_stated=stated is not None)
 
+    if any(fault.code == "no-formula" for fault in adapter.faults):  # A variant has shapes of its own.
+        adapter.faults = [fault for fault in adapter.faults if fault.code != "mismatched-factors"]
     if adapter.method == "LORA" and any(key.bare and key.role == "lora_A" for key in keys.values()):
         adapter.dialect = "loralib"
     if stated is not None:
@@ -119,6 +124,16 @@ def chosen_name(checkpoint: Checkpoint, keys: dict[str, Key], wanted: str | None
         details=names,
         hint="Pick one with --adapter-name." if names else "Its keys carry no name; drop --adapter-name.",
     )
+
+
+def _repeats(keys: dict[str, Key]) -> list[str]:
+    """When peft saves a resized embedding that is in `modules_to_save`, it adds both of the layer's copies."""
+    plain = {key.name for key in keys.values() if key.part == "plain"}
+    return [
+        source
+        for source, key in keys.items()
+        if key.part in ("saved", "original") and key.adapter is None and key.name in plain
+    ]
 
 
 def _with_alpha(adapter: Adapter, stated: PeftConfig | None, options: ReadOptions, method: str) -> PeftConfig:

@@ -11,6 +11,7 @@ from adapterctl.adapter.selection import Selection
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.companions import attach_companions
+from adapterctl.dialects.peft_keys import has_role
 from adapterctl.errors import InputError
 
 # Readers are asked in this order; each is a module of this package.
@@ -53,6 +54,8 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
         checkpoint = replace(checkpoint, tensors=kept)
     adapter = dialect(name or "peft").read(checkpoint, options)
     adapter.skipped.update(excluded)
+    if any(map(has_role, excluded)):
+        adapter.configured_modules = frozenset()
     adapter.flags = options.flags
     attach_companions(adapter, selection)
     return adapter

@@ -15,7 +15,7 @@ from adapterctl.checkpoint.files import Folder
 from adapterctl.checkpoint.source import Source, has_weights, locate, open_in
 from adapterctl.diagnoses.faults import explain, offer
 from adapterctl.diagnoses.finding import Finding
-from adapterctl.diagnoses.fit import misplaced, naming_findings, vocabulary_findings
+from adapterctl.diagnoses.fit import misplaced, naming_findings, orientation_findings, vocabulary_findings
 from adapterctl.diagnoses.runtimes import (
     RUNTIMES,
     Subject,
@@ -187,7 +187,7 @@ def _check(adapter: Adapter, job: _Job) -> None:
             job.runtime, Subject(adapter, bound[0] if bound else None, job.reads_values)
         )
         entry.max_lora_rank = vllm_max_lora_rank(adapter) if job.runtime == "vllm" else None
-    elif adapter.dialect == "peft" and (scales := special_scales(adapter)):
+    elif (scales := special_scales(adapter)) and any(u.describe()[3] != 1 for u in adapter.updates.values()):
         message = "its scale is not alpha over rank, which some loaders assume"
         finding = Finding(
             "special-scale", "note", adapter.label, message, scales, "To make all loaders agree:"
@@ -207,6 +207,7 @@ def _against_base(binding: Binding, lookup: Lookup, job: _Job) -> Iterator[Findi
     if binding.faults:
         return
     yield from naming_findings(binding, lookup, job.runtime)
+    yield from orientation_findings(binding, lookup)
     if not job.reads_values:
         return
     from adapterctl.diagnoses.merged import already_merged

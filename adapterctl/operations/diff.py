@@ -133,12 +133,11 @@ def _weights(
     first, second = ({n: t for n, t in base.tensors.items() if selection.keeps(n)} for base in bases)
     if first.keys() != second.keys():
         lookups = [Lookup(base) for base in bases]
-        second = _aligned(first, second, lookups[0].memory_name, lookups[1].memory_name, report)
         # A tied head is the same weight, whether or not a file holds it.
         for own, other, lookup in ((first, second, lookups[0]), (second, first, lookups[1])):
-            own.update(
-                {name: lookup.tensors[name] for name in other.keys() - own.keys() if name in lookup.tensors}
-            )
+            stored = filter(None, (lookup.stored.get(lookup.memory_name(name)) for name in other))
+            own.update({name: lookup.tensors[name] for name in stored if name not in lookup.base.tensors})
+        second = _aligned(first, second, lookups[0].memory_name, lookups[1].memory_name, report)
     for checkpoint in (a, b):
         checkpoint.download()
     return first, second

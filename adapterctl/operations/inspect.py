@@ -202,7 +202,7 @@ def _describe_fit(adapter: Adapter, base: Source, revision: str | None, report: 
     bindings = [binding for _, binding in bound]
     count = sum(module in binding.names for binding in bindings for module in binding.adapter.updates)
     moves = [str(move) for binding in bindings for move in binding.moves]
-    report.base = BaseFit(label, len(adapter.updates), count, moves)
+    report.base = BaseFit(label, sum(len(binding.adapter.updates) for binding in bindings), count, moves)
     report.findings += explain(adapter, [fault for binding in bindings for fault in binding.faults], label)
 
 

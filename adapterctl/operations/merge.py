@@ -112,7 +112,9 @@ def merge(
 
 def _entry(adapter: Adapter, weight: float) -> MergedAdapter:
     saved = len(adapter.saved)
-    total = adapter.tensor_count + len(adapter.skipped)
+    frozen = (name for name, tensor in adapter.originals.items() if adapter.saved[name].tensor is not tensor)
+    left_out = adapter.skipped | dict.fromkeys(frozen, "the frozen original of a saved module")
+    total = adapter.tensor_count + len(left_out)
     return MergedAdapter(
-        adapter.label, weight, adapter.dialect, total, adapter.tensor_count - saved, saved, adapter.skipped
+        adapter.label, weight, adapter.dialect, total, adapter.tensor_count - saved, saved, left_out
     )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from adapterctl.binding.base import CONFIG_NAME
 from adapterctl.binding.quantized import QUANTIZATION_FILES
+from adapterctl.checkpoint.files import InputFile
 from adapterctl.checkpoint.sidecars import model_sidecars, overlay, preprocessing_files
 from adapterctl.checkpoint.text import json_bytes
 from adapterctl.compute.measure import MOSTLY_LOST, total
@@ -44,10 +46,18 @@ def add_side_files(
     plan.add_files(sidecars.files, target.folder)
     if not config:
         report.warnings.append(f"{target.checkpoint.label} has no config.json, so the output has none")
-    elif CONFIG_NAME not in sidecars.files or config != target.checkpoint.side_json(CONFIG_NAME):
+    elif not _holds(sidecars.files.get(CONFIG_NAME), config):
         plan.files[target.folder + CONFIG_NAME] = json_bytes(config)
     report.copied_files += [target.folder + name for name in sidecars.files]
     report.left_out_files |= {target.folder + name: reason for name, reason in sidecars.left_out.items()}
+
+
+def _holds(file: InputFile | None, config: dict[str, Any]) -> bool:
+    """Whether a copy of `file` would do. Loaders read only plain UTF-8."""
+    try:
+        return file is not None and json.loads(file.read(0, file.size).decode()) == config
+    except ValueError:
+        return False
 
 
 def write_merged(plan: Plan, job: MergeJob, report: MergeReport) -> None:

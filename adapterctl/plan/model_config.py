@@ -23,7 +23,8 @@ LABEL_LAYERS = re.compile(r"(score|classifier|qa_outputs|(classifier|classificat
 def set_dtype(config: dict[str, Any], dtype: DType) -> None:
     for part in nested_configs(config):
         stated = [key for key in ("dtype", "torch_dtype") if key in part]
-        part.update(dict.fromkeys(stated or (["dtype"] if part is config and config else []), dtype.name))
+        is_transformers_root = part is config and "model_type" in config  # diffusers warns of unknown keys.
+        part.update(dict.fromkeys(stated or ["dtype"] * is_transformers_root, dtype.name))
 
 
 def untie(config: dict[str, Any], notes: list[str], warnings: list[str]) -> None:

@@ -112,3 +112,15 @@ def test_bfloat16_is_within_one_unit_of_pefts_float32_merge(case, tmp_path):
         expected = exact.bfloat16().float()
         unit = 2.0 ** (torch.frexp(expected).exponent - 8)
         assert ((ours[name].float() - expected).abs() <= unit.clamp(min=1e-6)).all(), name
+
+
+@pytest.mark.parametrize(
+    "case", ["dora-gpt2", "dora-llama", "embedding-dora", "tokens", "loha", "lokr", "ia3-conv1d"]
+)
+def test_weights_of_many_tiles(case, monkeypatch, tmp_path):
+    architecture, config = CASES[case]
+    base, adapter, wrapped = save_pair(tmp_path, tiny_model(architecture), copy.deepcopy(config))
+    monkeypatch.setattr("adapterctl.compute.cpu.Cpu.tile_elements", 80)
+    monkeypatch.setattr("adapterctl.adapter.update._BLOCK_ELEMENTS", 14)
+    adapterctl.merge(adapter, base=base, output=tmp_path / "out")
+    assert_same_logits(load(tmp_path / "out"), wrapped)

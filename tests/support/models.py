@@ -75,11 +75,11 @@ def disturb(parameters, size=0.1):
             parameter.add_(torch.randn_like(parameter) * size)
 
 
-def trained(model, config, seed=1, adapter_name="default"):
+def trained(model, config, seed=1, adapter_name="default", size=0.1):
     """A peft model on a copy of `model`, with every trainable tensor moved from where it starts."""
     torch.manual_seed(seed)
     wrapped = peft.get_peft_model(copy.deepcopy(model), config, adapter_name=adapter_name)
-    disturb(parameter for parameter in wrapped.parameters() if parameter.requires_grad)
+    disturb((parameter for parameter in wrapped.parameters() if parameter.requires_grad), size)
     return wrapped.eval()
 
 

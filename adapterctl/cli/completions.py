@@ -1,0 +1,122 @@
+"""Static completion scripts, so that pressing Tab never starts Python."""
+
+from __future__ import annotations
+
+import re
+
+from adapterctl.cli.tree import Command, Parameter, command_tree
+
+_NOTICE = "# Made by `adapterctl completions {}`."
+
+
+def script(shell: str) -> str:
+    lines = {"bash": _bash, "zsh": _zsh, "fish": _fish}[shell](command_tree())
+    lines.insert(shell == "zsh", _NOTICE.format(shell))  # zsh reads its #compdef from the first line.
+    return "\n".join(lines) + "\n"
+
+
+def _bash(commands: list[Command]) -> list[str]:
+    lines = [
+        "_adapterctl() {",
+        "  local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD-1]} words='' paths='' line",
+        "  # bash splits --flag=value at the equals sign.",
+        "  if [[ $word == = ]]; then word=''; elif [[ $previous == = ]]; then previous=${COMP_WORDS[COMP_CWORD-2]}; fi",
+        "  if ((COMP_CWORD == 1)); then",
+        f"    words='{' '.join(command.name for command in commands)} --help --version'",
+        "  else",
+        "    case ${COMP_WORDS[1]} in",
+    ]
+    for command in commands:
+        lines += [f"      {command.name})", "        case $previous in"]
+        lines += [f"          {'|'.join(f.names)}) {_bash_values(f)} ;;" for f in command.flags if f.metavar]
+        flags = " ".join(name for flag in command.flags for name in flag.names)
+        lines += [
+            f"          *) if [[ $word == -* ]]; then words='{flags}'; else {_bash_values(command.arguments[0])}; fi ;;",
+            "        esac ;;",
+        ]
+    return [
+        *lines,
+        "    esac",
+        "  fi",
+        "  COMPREPLY=()",
+        "  [[ -n $paths ]] && compopt -o filenames 2>/dev/null",
+        '  while IFS= read -r line; do COMPREPLY+=("$line"); done < <(',
+        '    if [[ -n $paths ]]; then compgen -f -- "$word"; else compgen -W "$words" -- "$word"; fi',
+        "  )",
+        "}",
+        "complete -F _adapterctl adapterctl",
+    ]
+
+
+def _bash_values(parameter: Parameter) -> str:
+    return "paths=1" if parameter.takes_path else f"words='{' '.join(parameter.choices)}'"
+
+
+def _zsh(commands: list[Command]) -> list[str]:
+    lines = ["#compdef adapterctl", "_adapterctl() {", "  if ((CURRENT == 2)); then", "    local -a names=("]
+    lines += [f"      '{command.name}:{_zsh_text(command.summary)}'" for command in commands]
+    lines += [
+        "      '--help:Show the help.' '--version:Print the version.'",
+        "    )",
+        "    _describe command names",
+        "    return",
+        "  fi",
+        "  shift words",
+        "  ((CURRENT--))",
+        "  case $words[1] in",
+    ]
+    for command in commands:
+        specs = [
+            f"'{'*' * flag.repeats}{name}{'=' * (bool(flag.metavar) and len(name) > 2)}[{_zsh_text(flag.help)}]"
+            f"{_zsh_values(flag) if flag.metavar else ''}'"
+            for flag in command.flags
+            for name in flag.names
+        ]
+        specs += [f"'{'*' * argument.repeats}{_zsh_values(argument)}'" for argument in command.arguments]
+        lines += [f"    {command.name}) _arguments \\", *(f"      {spec} \\" for spec in specs), "      ;;"]
+    return [
+        *lines,
+        "  esac",
+        "}",
+        'if [[ $funcstack[1] == _adapterctl ]]; then _adapterctl "$@"; else compdef _adapterctl adapterctl; fi',
+    ]
+
+
+def _zsh_values(parameter: Parameter) -> str:
+    if parameter.takes_path:
+        return ":path:_files"
+    return f":value:({' '.join(parameter.choices)})" if parameter.choices else ":value: "
+
+
+def _zsh_text(text: str) -> str:
+    return re.sub(r"([\[\]:\\])", r"\\\1", text).replace("'", "'\\''")
+
+
+def _fish(commands: list[Command]) -> list[str]:
+    start = "complete -c adapterctl"
+    lines = [f"{start} -f", f"{start} -n __fish_use_subcommand -l version -d 'Print the version.'"]
+    for command in commands:
+        inside = f"{start} -n '__fish_seen_subcommand_from {command.name}'"
+        lines += [
+            f"{start} -n __fish_use_subcommand -a {command.name} -d {_fish_text(command.summary)}",
+            f"{inside} {_fish_values(command.arguments[0])}",
+        ]
+        for flag in command.flags:
+            names = " ".join(f"-l {name[2:]}" if len(name) > 2 else f"-s {name[1]}" for name in flag.names)
+            values = f" -r {_fish_values(flag)}" if flag.metavar else ""
+            lines.append(f"{inside} {names}{values} -d {_fish_text(flag.help)}")
+    return lines
+
+
+def _fish_values(parameter: Parameter) -> str:
+    return (
+        "-F"
+        if parameter.takes_path
+        else f"-f -a '{' '.join(parameter.choices)}'"
+        if parameter.choices
+        else "-f"
+    )
+
+
+def _fish_text(text: str) -> str:
+    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"

@@ -1,0 +1,208 @@
+# Made by `adapterctl completions bash`.
+_adapterctl() {
+  local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD-1]} words='' paths='' line
+  # bash splits --flag=value at the equals sign.
+  if [[ $word == = ]]; then word=''; elif [[ $previous == = ]]; then previous=${COMP_WORDS[COMP_CWORD-2]}; fi
+  if ((COMP_CWORD == 1)); then
+    words='merge inspect check diff extract remap-keys split-vit load-prefix combine resize completions --help --version'
+  else
+    case ${COMP_WORDS[1]} in
+      merge)
+        case $previous in
+          -o|--output) paths=1 ;;
+          --base) paths=1 ;;
+          --dtype) words='bfloat16 float16 float32' ;;
+          --quantize) words='nf4 int8 fp8' ;;
+          --as-quantized) words='nf4 fp4 int8' ;;
+          --engine) words='auto stream model' ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --alpha) words='' ;;
+          --config) paths=1 ;;
+          --ignore-field) words='' ;;
+          --include) words='' ;;
+          --exclude) words='' ;;
+          --max-shard-size) words='' ;;
+          --device) words='' ;;
+          -j|--jobs) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='-o --output --base --dtype --quantize --as-quantized --residual-base --engine --trust-remote-code --revision --adapter-name --alpha --config --ignore-field --include --exclude --max-shard-size --device -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      inspect)
+        case $previous in
+          --base) paths=1 ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --alpha) words='' ;;
+          --config) paths=1 ;;
+          --ignore-field) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='--base --keys --stats --revision --adapter-name --alpha --config --ignore-field --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      check)
+        case $previous in
+          --base) paths=1 ;;
+          --merged) paths=1 ;;
+          --for) words='peft vllm llama.cpp' ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --alpha) words='' ;;
+          --config) paths=1 ;;
+          --ignore-field) words='' ;;
+          -j|--jobs) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='--base --merged --for --strict --headers-only --revision --adapter-name --alpha --config --ignore-field -j --jobs --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      diff)
+        case $previous in
+          --atol) words='' ;;
+          --rtol) words='' ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --alpha) words='' ;;
+          --config) paths=1 ;;
+          --ignore-field) words='' ;;
+          --include) words='' ;;
+          --exclude) words='' ;;
+          -j|--jobs) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='--atol --rtol --revision --adapter-name --alpha --config --ignore-field --include --exclude -j --jobs --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      extract)
+        case $previous in
+          -o|--output) paths=1 ;;
+          --tag) words='' ;;
+          --bias) words='none all lora_only' ;;
+          --base-out) paths=1 ;;
+          --base) paths=1 ;;
+          --rank) words='' ;;
+          --keep) words='' ;;
+          --embeddings) words='auto lora whole' ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --alpha) words='' ;;
+          --config) paths=1 ;;
+          --ignore-field) words='' ;;
+          --include) words='' ;;
+          --exclude) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
+          --max-shard-size) words='' ;;
+          -j|--jobs) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --rank --keep --embeddings --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      remap-keys)
+        case $previous in
+          -o|--output) paths=1 ;;
+          --base) paths=1 ;;
+          --to) words='peft diffusers kohya comfy mlx gguf' ;;
+          --experts) words='fused per-expert' ;;
+          --peft-version) words='' ;;
+          --strip-prefix) words='' ;;
+          --add-prefix) words='' ;;
+          --rename) words='' ;;
+          --rules) paths=1 ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --alpha) words='' ;;
+          --config) paths=1 ;;
+          --ignore-field) words='' ;;
+          --include) words='' ;;
+          --exclude) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
+          --max-shard-size) words='' ;;
+          -j|--jobs) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      split-vit)
+        case $previous in
+          -o|--output) paths=1 ;;
+          --vision-prefix) words='' ;;
+          --aligner-prefix) words='' ;;
+          --base) paths=1 ;;
+          --tag) words='' ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --alpha) words='' ;;
+          --config) paths=1 ;;
+          --ignore-field) words='' ;;
+          --include) words='' ;;
+          --exclude) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
+          --max-shard-size) words='' ;;
+          -j|--jobs) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      load-prefix)
+        case $previous in
+          -o|--output) paths=1 ;;
+          --base) paths=1 ;;
+          --to) words='model peft' ;;
+          --prompt) words='' ;;
+          --max-new-tokens) words='' ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --config) paths=1 ;;
+          --include) words='' ;;
+          --exclude) words='' ;;
+          --max-shard-size) words='' ;;
+          --device) words='' ;;
+          -j|--jobs) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-projection --prompt --max-new-tokens --trust-remote-code --revision --adapter-name --config --include --exclude --max-shard-size --device -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      combine)
+        case $previous in
+          -o|--output) paths=1 ;;
+          --method) words='sum ties dare' ;;
+          --rank) words='' ;;
+          --keep) words='' ;;
+          --density) words='' ;;
+          --seed) words='' ;;
+          --to) words='peft diffusers kohya comfy mlx' ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --alpha) words='' ;;
+          --config) paths=1 ;;
+          --ignore-field) words='' ;;
+          --include) words='' ;;
+          --exclude) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
+          -j|--jobs) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='-o --output --method --rank --keep --density --seed --to --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      resize)
+        case $previous in
+          -o|--output) paths=1 ;;
+          --rank) words='' ;;
+          --keep) words='' ;;
+          --to) words='peft diffusers kohya comfy mlx' ;;
+          --revision) words='' ;;
+          --adapter-name) words='' ;;
+          --alpha) words='' ;;
+          --config) paths=1 ;;
+          --ignore-field) words='' ;;
+          --include) words='' ;;
+          --exclude) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
+          -j|--jobs) words='' ;;
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='-o --output --rank --keep --to --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+        esac ;;
+      completions)
+        case $previous in
+          --report) paths=1 ;;
+          *) if [[ $word == -* ]]; then words='--json --report -q --quiet --no-distributed -h --help'; else words='bash zsh fish'; fi ;;
+        esac ;;
+    esac
+  fi
+  COMPREPLY=()
+  [[ -n $paths ]] && compopt -o filenames 2>/dev/null
+  while IFS= read -r line; do COMPREPLY+=("$line"); done < <(
+    if [[ -n $paths ]]; then compgen -f -- "$word"; else compgen -W "$words" -- "$word"; fi
+  )
+}
+complete -F _adapterctl adapterctl
