@@ -36,8 +36,10 @@ class Pair:
     layer: Layer
     is_table: bool
     """Whether it is the token embedding or the head over the vocabulary."""
+    was_tied: bool = False
+    """Whether the base shares it among several names."""
     tied_to: str | None = None
-    """The first name of a weight that both models share among several."""
+    """The first of those names, if the tuned model still shares it with that one."""
 
 
 @dataclass
@@ -66,6 +68,7 @@ def compare(tuned: Base, base: Base) -> Comparison:
     tables = {*embeddings(tuned)[:1], *(m for tie in ours.ties for m in tie.members if m.endswith(".weight"))}
 
     result = Comparison(modules=loaded.modules, model_class=loaded.model_class)
+    by_base_name = {}
     for name, stored in names.items():
         tensor = ours.tensors[stored]
         if name not in matched and not is_added_head(name):
@@ -75,10 +78,10 @@ def compare(tuned: Base, base: Base) -> Comparison:
         is_table = stored in tables or name == head
         layer: Layer = "embedding" if is_table and name != head else _layer(ours, name, tensor, is_table)
         result.pairs.append(Pair(loaded.tensor(name), stored, tensor, original, layer, is_table))
-    used = set(matched.values())
-    result.only_base = [name for name in base.tensors if name not in used]
+        by_base_name[matched.get(name)] = result.pairs[-1]
+    result.only_base = [name for name in base.tensors if name not in by_base_name]
     _require_same_architecture(result, tuned, base)
-    _mark_ties(result.pairs, ours)
+    _mark_ties(by_base_name, theirs)
     return result
 
 
@@ -133,11 +136,12 @@ def _require_same_architecture(result: Comparison, tuned: Base, base: Base) -> N
         )
 
 
-def _mark_ties(pairs: list[Pair], lookup: Lookup) -> None:
-    by_source = {pair.source: pair for pair in pairs}
-    for tie in lookup.ties:
-        members = [by_source[name] for name in tie.members if name in by_source]
-        for first, pair in ((members[0], other) for other in members[1:]):
-            shared_before = first.base and pair.base and same_bytes(pair.base, first.base)
-            if shared_before and same_bytes(pair.tuned, first.tuned):
-                first.tied_to = pair.tied_to = first.name
+def _mark_ties(by_base_name: dict[str | None, Pair], base: Lookup) -> None:
+    for tie in base.ties:
+        members = [name for name in tie.members if name in by_base_name]
+        for name in members[1:]:
+            if same_bytes(base.tensors[name], base.tensors[members[0]]):
+                first, pair = by_base_name[members[0]], by_base_name[name]
+                first.was_tied = pair.was_tied = True
+                if same_bytes(pair.tuned, first.tuned):
+                    first.tied_to = pair.tied_to = first.name

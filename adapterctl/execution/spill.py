@@ -23,7 +23,7 @@ class Spill:
     def __init__(self, destination: Destination) -> None:
         self._label = destination.label
         place = next(path for path in (destination.path, *destination.path.parents) if path.is_dir())
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=place)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(place))  # noqa: SIM115
         self._lock = threading.Lock()
 
     def close(self) -> None:

@@ -13,8 +13,10 @@ from adapterctl.adapter.names import parents
 from adapterctl.adapter.selection import Selection
 from adapterctl.binding.base import Base, stored_base
 from adapterctl.binding.comparison import Comparison, Pair, compare, is_added_head
+from adapterctl.binding.fused import expert_module
 from adapterctl.binding.quantized import decoded
-from adapterctl.checkpoint.dtypes import DType
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.dtypes import F32, DType
 from adapterctl.checkpoint.sidecars import preprocessing_files
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.compute.differences import difference_tiles, same_values
@@ -83,6 +85,7 @@ def extract_difference(job: DifferenceJob, report: ExtractReport) -> None:
     with contextlib.closing(Spill(job.destination)) as spill:
         results = _factorise_all(factored, job, spill)
         adapter.updates = {fitted.module: lora for lora, fitted in results}
+        _even_out_experts(adapter, comparison, report)
         adapter.config["fan_in_fan_out"] = any(pair.layer == "conv1d" for pair in factored)
         _save_whole(adapter, changed, comparison, report)
         spelled = peft.write(adapter, WriteOptions(job.destination.is_file, base_modules=comparison.modules))
@@ -114,14 +117,15 @@ def _config(comparison: Comparison, base: Checkpoint) -> dict[str, Any]:
 
 
 def _differs(pair: Pair) -> bool:
-    return pair.base is None or not same_values(pair.tuned, pair.base)
+    untied = pair.was_tied and pair.tied_to is None  # It must not follow its former twin.
+    return pair.base is None or untied or not same_values(pair.tuned, pair.base)
 
 
 def _is_factored(pair: Pair, embeddings: str) -> bool:
     if pair.layer == "other" or pair.base is None or pair.base.shape != pair.tuned.shape:
         return False
     # peft's own merge adds the factors of tied layers twice, so a shared table is safer whole.
-    return not pair.is_table or embeddings == "lora" or (embeddings == "auto" and pair.tied_to is None)
+    return not pair.is_table or embeddings == "lora" or (embeddings == "auto" and not pair.was_tied)
 
 
 def _factorise_all(pairs: list[Pair], job: DifferenceJob, spill: Spill) -> list[tuple[Lora, ModuleFit]]:
@@ -145,6 +149,28 @@ def _factorise_all(pairs: list[Pair], job: DifferenceJob, spill: Spill) -> list[
 
     with tracking("factorising", sum(pair.tuned.nbytes for pair in pairs)) as progress:
         return parallel_map(factorised, pairs, job.destination.jobs)
+
+
+def _even_out_experts(adapter: Adapter, comparison: Comparison, report: ExtractReport) -> None:
+    """peft and vLLM stack the experts' factors, so they need every expert, all at one rank."""
+    shapes = {
+        module: pair.tuned.shape
+        for pair in comparison.pairs
+        if pair.layer == "linear" and expert_module(module := pair.name.removesuffix(".weight"))
+    }
+    found = {name: lora for name in shapes if isinstance(lora := adapter.updates.get(name), Lora)}
+    ranks = {lora.rank for lora in found.values()}
+    if not found or (len(ranks) == 1 and len(found) == len(shapes)):
+        return
+    for name, (outputs, inputs) in shapes.items():
+        own = [found[name]] if name in found else []
+        extra = max(ranks) - sum(lora.rank for lora in own)
+        a = views.join([*(lora.a for lora in own), *[views.zeros(F32, (extra, inputs))] * bool(extra)])
+        b = views.join(
+            [*(lora.b for lora in own), *[views.zeros(F32, (outputs, extra))] * bool(extra)], axis=1
+        )
+        adapter.updates[name] = Lora(a=a, b=b, scale=1.0, alpha=a.rows)
+    report.notes.append(f"loaders need one rank for all experts, so zeros fill each up to {max(ranks)}")
 
 
 def _save_whole(adapter: Adapter, changed: list[Pair], comparison: Comparison, report: ExtractReport) -> None:

@@ -44,14 +44,19 @@ def test_full_rank_restores_the_tuned_model(architecture, embeddings, tmp_path):
         assert_same_logits(loaded.merge_and_unload(), tuned)
 
 
-def test_experts(tmp_path):
+def one_expert(model):
+    model.model.layers[0].mlp.experts.gate_up_proj.data[1, :8] += random(8, 2) @ random(2, 16)
+
+
+@pytest.mark.parametrize("change", [lambda model: disturb(model.parameters()), one_expert])
+def test_experts(change, tmp_path):
     sizes = ARCHITECTURES["qwen3"][1] | {
         "num_experts": 3,
         "num_experts_per_tok": 2,
-        "moe_intermediate_size": 6,
+        "moe_intermediate_size": 8,
     }
     base = tf.Qwen3MoeForCausalLM(tf.Qwen3MoeConfig(**sizes)).eval()
-    tuned = two_models(tmp_path, base, lambda model: disturb(model.parameters()))
+    tuned = two_models(tmp_path, base, change)
     extract(tmp_path, keep=1)
     assert_restores(tmp_path, tuned)
 

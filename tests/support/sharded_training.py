@@ -3,6 +3,7 @@
 deepspeed --num_gpus W --module tests.support.sharded_training FOLDER CASE...
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -53,6 +54,7 @@ def optimizer_for(model, options):
 def train_zero(folder, model, options):
     zero = {"stage": int(options[0][-1]), **BUCKET}
     if zero["stage"] == 3:
+        zero["stage3_param_persistence_threshold"] = 0  # Or tensors this small would stay gathered.
         zero["sub_group_size"] = 100 if "groups" in options else 10**6
     else:
         zero |= {"parameter_alignment": "aligned" in options, "round_robin_gradients": "robin" in options}
@@ -133,6 +135,7 @@ def gathered(model):
 def main(root, cases):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled first.
     deepspeed.init_distributed("gloo")
+    gc.freeze()  # DeepSpeed collects garbage many times a run, which would walk every imported module.
     for case in cases:
         options = case.split("-")
         base, model = adapted(options)
