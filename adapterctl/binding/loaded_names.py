@@ -6,6 +6,7 @@ import importlib.metadata
 import re
 
 from adapterctl.adapter.names import parents, unwrapped
+from adapterctl.binding.bind import HEADS
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.renames import renamer
 
@@ -35,9 +36,11 @@ class LoadedNames:
         """The class is the one that the base's config names, or one with a head if `task_type` needs that."""
         base = lookup.base
         self._lookup = lookup
-        self._rename = renamer(base, installed_transformers())
         classes = base.config.get("architectures")
         self.model_class = str(classes[0]) if isinstance(classes, list) and classes else None
+        # CLIP's halves lost their `text_model` or `vision_model` level, but for these classes.
+        is_unchanged = (self.model_class or "").endswith("WithProjection")
+        self._rename = renamer(base, (0,) if is_unchanged else installed_transformers())
         has_head = task_type not in (None, "FEATURE_EXTRACTION") or _WITH_HEAD.search(self.model_class or "")
         backbone = BACKBONE_OF.get(base.model_type)
         is_bare = not any(name.partition(".")[0] == backbone for name in lookup.stored)
@@ -54,7 +57,8 @@ class LoadedNames:
         # Going by the stored name leaves out the renames of releases later than the installed one.
         if stored is not None:
             name = self._rename(unwrapped(stored).replace(".base_layer.", "."))
-        return self._prefix + name if in_backbone and not name.startswith("lm_head.") else name
+        is_head = name.partition(".")[0] in HEADS - {"pooler"}
+        return self._prefix + name if in_backbone and not is_head else name
 
     def module(self, name: str) -> str:
         """For a targeted parameter too."""

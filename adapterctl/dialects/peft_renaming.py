@@ -15,7 +15,12 @@ from adapterctl.dialects.peft_targets import exact_patterns, modules_to_save, re
 # Every other method's tensors begin with its own name.
 _TENSOR_PREFIXES = {"ADALORA": "lora_", "LOHA": "hada_", "ADAPTION_PROMPT": "adaption_"}
 # What may stand in a saved key where a live one has the adapter's name.
-_NOT_NAMES = ("weight", "bias", "U_low", "S_low", "V_low")
+_NOT_NAMES = (
+    *("weight", "bias", "U_low", "S_low", "V_low", "module_logits", "vector_a", "vector_b"),
+    *("X", "Xd", "Xu", "zeros"),
+)
+# Their saved keys follow no scheme of layer and tensor, or keep adapter names.
+_VERBATIM = (*fields.PROMPT_METHODS, "SHADOW", "XLORA")
 _LAYERS = ("base_layer", "token_adapter")
 
 
@@ -29,21 +34,23 @@ class MethodKey(NamedTuple):
 
 
 def split_key(key: str, method: str) -> MethodKey:
-    if method in fields.PROMPT_METHODS:
+    if method in _VERBATIM:
         return MethodKey("", False, None, ".".join(s for s in key.split(".") if s not in WRAPPERS))
     segments = unwrapped(key).split(".")
     prefixes = (_TENSOR_PREFIXES.get(method, f"{method.lower()}_"), "trainable_tokens_")
-    prefixes += ("vera_",) * (method == "PVERA")
     index = next((i for i, segment in enumerate(segments) if i and segment.startswith(prefixes)), None)
     if index is None:
         parsed = parse_key(key)
         name = parsed.name if parsed.part == "saved" else ".".join(segments)
         return MethodKey(parsed.name, False, parsed.adapter, PEFT_PREFIX + name)
     before, after = segments[: index + 1], segments[index + 1 :]
-    adapter = after.pop(0) if after and after[0] not in _NOT_NAMES and not after[0].isdigit() else None
+    is_shared = before[:-1] == ["base_model"]  # VeRA's projections, for one, belong to no layer.
+    place = int(is_shared and method == "FROD")  # It names the kind of module first.
+    is_named = len(after) > place and after[place] not in _NOT_NAMES and not after[place].isdigit()
+    adapter = after.pop(place) if is_named else None
     if before[-1] == "lora_magnitude_vector":
         after = []
-    if before[:-1] == ["base_model"]:  # VeRA's projections, for one, belong to no layer.
+    if is_shared:
         return MethodKey("", False, adapter, ".".join(before + after))
     module = ".".join(segment for segment in before[:-1] if segment not in _LAYERS)
     return MethodKey(module, True, adapter, PEFT_PREFIX + ".".join(before + after))
@@ -53,7 +60,7 @@ def renamed_config(
     stated: PeftConfig, keys: Mapping[str, str], dropped: Iterable[str], base: Collection[str] | None = None
 ) -> dict[str, Any]:
     """`stated`'s values for a file whose keys changed. `keys` leads from each old key to its new one."""
-    if stated.method in fields.PROMPT_METHODS:
+    if stated.method in _VERBATIM:
         return dict(stated.values)
     pairs = [(split_key(old, stated.method), split_key(new, stated.method)) for old, new in keys.items()]
     origin = {new.owner: old.owner if old.adapts else new.owner for old, new in pairs if new.adapts}

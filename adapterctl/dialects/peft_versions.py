@@ -101,7 +101,7 @@ def for_version(config: PeftConfig, version: Version, ignored: Collection[str] =
         is_foreign = method in fields.METHODS and field not in fields.KNOWN
         if since > version or is_foreign or field in _OF_TRAINERS:
             del values[field]
-            is_inert = field in ("peft_version", *_OF_TRAINERS, *ignored)
+            is_inert = field in ("peft_version", "auto_mapping", *_OF_TRAINERS, *ignored)
             if fields.is_set(value) and value != _DEFAULTS.get(field) and not is_inert:
                 needs = f"needs peft {_text(since)}" if since else "is no field of peft's"
                 blockers.append(f"{field} is {value!r:.60}, and {needs}")

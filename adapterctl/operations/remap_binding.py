@@ -14,7 +14,8 @@ from adapterctl.adapter.model import Adapter, Fault
 from adapterctl.adapter.names import PEFT_PREFIX, unwrapped
 from adapterctl.binding.base import stored_base
 from adapterctl.binding.bind import HEADS, Binding, bind
-from adapterctl.binding.experts import expert_module, with_expert_layout
+from adapterctl.binding.experts import with_expert_layout
+from adapterctl.binding.fused import expert_module
 from adapterctl.binding.loaded_names import LoadedNames, installed_transformers
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded

@@ -13,7 +13,6 @@ from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.common import Spelled, WriteOptions
 from adapterctl.dialects.components import is_component, joined
-from adapterctl.dialects.diffusion_reading import HEADER_CONFIG as DIFFUSERS_HEADER
 from adapterctl.dialects.diffusion_writing import DIALECTS as DIFFUSION_DIALECTS
 from adapterctl.dialects.peft_keys import parse_key
 from adapterctl.dialects.peft_versions import EXACT_PATTERNS_BEFORE
@@ -43,11 +42,8 @@ def _read(renaming: Renaming, job: RemapJob, entry: Remapped) -> Adapter:
     is_changed = checkpoint.tensors.keys() != renaming.source.tensors.keys()
     if is_changed and (config := renaming.config()):
         options = replace(options, config=config.values, config_label=config.label)
-    in_header = is_changed and DIFFUSERS_HEADER in checkpoint.metadata
-    if in_header:  # It names the old modules.
-        checkpoint.metadata = {k: v for k, v in checkpoint.metadata.items() if k != DIFFUSERS_HEADER}
     adapter = read_adapter(checkpoint, options)
-    if in_header or (renaming.dialect and renaming.stated and adapter.dialect in DIFFUSION_DIALECTS):
+    if renaming.stated and adapter.dialect in DIFFUSION_DIALECTS:
         _keep_scales(adapter, read_adapter(renaming.source, job.options), renaming)
     for name, saved in [item for item in adapter.saved.items() if item[1].companion]:
         del adapter.saved[name]
@@ -68,7 +64,7 @@ def _usual_target(adapter: Adapter, job: RemapJob) -> str:
 
 
 def _keep_scales(adapter: Adapter, before: Adapter, renaming: Renaming) -> None:
-    """Give each update the scale that it had under its old keys."""
+    """Give each update its old scale, where rules made a PEFT adapter read as a dialect with no config."""
     require_sound(before)
     scales = {renaming.keys.get(key): u.describe()[3] for u in before.updates.values() for key in u.sources}
     for module, update in adapter.updates.items():

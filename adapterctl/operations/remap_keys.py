@@ -85,8 +85,11 @@ def remap_keys(
     )
     if wrap and unwrap:
         raise UsageError("--wrap and --unwrap undo each other", hint="Use one of them.")
-    if job.peft_version and job.to not in (None, "peft"):
-        raise UsageError(f"--peft-version has no meaning for {job.to}", hint="Drop it, or use --to peft.")
+    if job.peft_version and (job.to not in (None, "peft") or destination.is_file):
+        raise UsageError(
+            "--peft-version rewrites adapter_config.json, which only a PEFT folder has",
+            hint="Drop it, or write a folder with --to peft.",
+        )
 
     members, job.options = open_members(source, job)
     job.options = replace(job.options, one_of_several=len(members) > 1)

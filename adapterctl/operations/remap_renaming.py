@@ -28,13 +28,11 @@ from adapterctl.operations.remap_rules import (
     Renaming,
     drop_other_adapters,
     settle_scale,
-    states_modules_apart,
 )
 from adapterctl.plan.steps import copy_step
 
 # With these, a LoRA has tensors that an `Adapter` does not keep.
 _VARIANTS = (*fields.NO_FORMULA, "velora_config", "monteclora_config", "enable_lora")
-_STALE_HASHES = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
 
 
 def stays_at_key_level(renaming: Renaming, job: RemapJob) -> bool:
@@ -46,7 +44,8 @@ def stays_at_key_level(renaming: Renaming, job: RemapJob) -> bool:
         return bool(renaming.source.tensors) and not (job.to or job.fold_scale)
     literal = job.by_hand and not job.to and job.base is None
     if renaming.dialect != "peft":
-        return literal and not job.fold_scale and not states_modules_apart(renaming)
+        # MLX's config lists its modules in a way of its own, so its writer makes a new one.
+        return literal and not job.fold_scale and renaming.dialect != "mlx"
     values = renaming.stated.values if renaming.stated else {}
     is_variant = any(fields.is_set(values.get(name)) for name in _VARIANTS)
     is_opaque = is_variant or renaming.method == "ADALORA" or renaming.method not in fields.METHODS
@@ -67,7 +66,7 @@ def add_renamed(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
     elif renaming.dialect == "peft":
         settle_scale(renaming, job)
     result, config = renaming.renamed(renaming.source), renaming.config(base_modules)
-    result.metadata = {k: v for k, v in result.metadata.items() if k not in (*_STALE_HASHES, HEADER_CONFIG)}
+    result.metadata.pop(HEADER_CONFIG, None)
     stem = PurePath(next(iter(result.shards), "")).stem if len(result.shards) == 1 else "model"
     is_adapter = renaming.dialect == "peft" and (config is not None or stem == "adapter_model")
     entry.to = detect(result)

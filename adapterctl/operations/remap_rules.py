@@ -14,7 +14,7 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects import peft
 from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.companions import open_companions
-from adapterctl.dialects.diffusion_reading import HEADER_CONFIG as DIFFUSERS_HEADER
+from adapterctl.dialects.header_renaming import renamed_metadata
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft_keys import adapter_names
 from adapterctl.dialects.peft_renaming import renamed_config, split_key
@@ -48,6 +48,7 @@ class Renaming:
         return replace(
             checkpoint,
             tensors={keys[key]: tensor for key, tensor in checkpoint.tensors.items() if key in keys},
+            metadata=renamed_metadata(checkpoint, keys, self.dropped),
             shards={name: [keys[k] for k in held if k in keys] for name, held in checkpoint.shards.items()},
         )
 
@@ -185,8 +186,3 @@ def _require_distinct(label: str, keys: Mapping[str, str]) -> None:
             details=clashes,
             hint="Narrow the rule, or leave one of each pair out with --exclude.",
         )
-
-
-def states_modules_apart(renaming: Renaming) -> bool:
-    """Whether a dialect other than peft's names its modules outside the keys too."""
-    return renaming.dialect == "mlx" or DIFFUSERS_HEADER in renaming.source.metadata

@@ -14,14 +14,15 @@ from tests.support.runtimes import llama_cpp, write_gguf_model
 
 UNEVEN = {"use_rslora": True, "rank_pattern": {"k_proj": 3}, "alpha_pattern": {"up_proj": 2.5}}
 LINEAR = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+GEMMA = {"tie_word_embeddings": True, "query_pre_attn_scalar": 16}
 FAMILIES = {
     "llama": ("llama", tf.LlamaForCausalLM, {}),
     "mistral": ("llama", tf.MistralForCausalLM, {}),
     "qwen2": ("qwen2", tf.Qwen2ForCausalLM, {}),
     "qwen3": ("qwen3", tf.Qwen3ForCausalLM, {}),
     "gemma": ("gemma", tf.GemmaForCausalLM, {"tie_word_embeddings": True}),
-    "gemma2": ("gemma2", tf.Gemma2ForCausalLM, {"tie_word_embeddings": True, "query_pre_attn_scalar": 16}),
-    "gemma3": ("gemma3", tf.Gemma3ForCausalLM, {"tie_word_embeddings": True, "query_pre_attn_scalar": 16}),
+    "gemma2": ("gemma2", tf.Gemma2ForCausalLM, GEMMA),
+    "gemma3": ("gemma3", tf.Gemma3ForCausalLM, {**GEMMA, "num_hidden_layers": 6}),
 }
 
 

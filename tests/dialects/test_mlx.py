@@ -47,7 +47,8 @@ from mlx_lm.utils import load_model
 model, folder = load_model(Path(sys.argv[1]))[0], Path(sys.argv[2])
 config = json.loads((folder / "adapter_config.json").read_text())
 model.freeze()
-linear_to_lora_layers(model, config["num_layers"], config["lora_parameters"], config["fine_tune_type"] == "dora")
+is_dora = config["fine_tune_type"] == "dora"
+linear_to_lora_layers(model, config["num_layers"], config["lora_parameters"], is_dora)
 mx.random.seed(0)
 tensors = {k: v + mx.random.normal(v.shape) / 50 for k, v in tree_flatten(model.trainable_parameters())}
 mx.save_safetensors(str(folder / "adapters.safetensors"), tensors)
@@ -161,6 +162,8 @@ def test_no_input_gives_a_traceback(tmp_path_factory, module, shapes, shape, par
 def test_mlx_lm_gives_pefts_logits(case, tmp_path):
     if case in MIXTURES:
         _, base, adapter, wrapped = save_mixture(case, tmp_path)
+        older_fields = {"num_experts": 3, "rope_theta": wrapped.config.rope_parameters["rope_theta"]}
+        (base / "config.json").write_text(json.dumps(read_json(base / "config.json") | older_fields))
     else:
         config = copy.deepcopy(CONFIGS["dora" if case == "no-base" else case])
         base, adapter, wrapped = save_pair(tmp_path, tiny_model(), config)

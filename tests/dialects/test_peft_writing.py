@@ -12,12 +12,12 @@ from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import execute
 from adapterctl.operations.inputs import open_adapter
 from adapterctl.plan.plan import Plan
-from tests.operations.test_merge_kinds import CASES
+from tests.operations.test_merge_kinds import CASES, KINDS, OTHER_CASES
 from tests.support.files import factors, read_json, write_adapter
 from tests.support.models import assert_same_logits, lora, save_pair, tiny_model
 from tests.support.peft_loading import load_strictly
 
-SOME = [case for case in CASES if not case.endswith(("qwen2", "qwen3", "neox", "t5", "whisper"))]
+SOME = [*OTHER_CASES, *(f"{kind}-llama" for kind in KINDS), "dora-gpt2", "all-biases-bert", "dora-vit"]
 
 
 def rewritten(adapter, folder, **options):

@@ -39,6 +39,9 @@ OTHER_METHODS = {
     "delora": peft.DeloraConfig(r=2, rank_pattern={r"layers\.0\.mlp\.down_proj": 3}, **TARGETS),
     "ln-tuning": peft.LNTuningConfig(target_modules=["input_layernorm"]),
     "poly": peft.PolyConfig(r=2, n_skills=1, task_type="CAUSAL_LM", **TARGETS),
+    "glora": peft.GloraConfig(r=2, **TARGETS),
+    "frod": peft.FrodConfig(**TARGETS),
+    "psoft": peft.PsoftConfig(r=2, **TARGETS),
     "kasa": lora(kasa_config=peft.KasaConfig(), **TARGETS),
 }
 
@@ -128,7 +131,10 @@ def test_several_adapters_in_one_file_need_a_name(cli, tmp_path):
     source = write_adapter(tmp_path / "in", tensors)
     refused = cli("remap-keys", source, "-o", tmp_path / "out", "--json")
     assert sorted(refused.json["error"]["details"]) == list(names)
-    run = cli("remap-keys", source, "--adapter-name", "lora", "-o", tmp_path / "out", "--json")
+    run = cli(
+        "remap-keys", source, "--adapter-name", "lora", "--config", source, "-o", tmp_path / "out", "--json"
+    )
+    assert run.status == 0, run.err
     torch.testing.assert_close(read_tensors(tmp_path / "out"), factors(seed=20))
     assert len(run.json["inputs"][0]["left_out"]) == 4
 
