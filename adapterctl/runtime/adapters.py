@@ -102,13 +102,13 @@ def adapter_tensors(model: torch.nn.Module, name: str, bias: str | None = None) 
 
 
 def resumable_tensors(model: torch.nn.Module, name: str) -> dict[str, torch.Tensor]:
-    """`adapter_tensors` under a file's keys, if they are the model's own and so can be set again."""
+    """`adapter_tensors` under a file's keys, if they are the model's own and so can be set."""
     tensors = adapter_tensors(model, name)
     own = {id(tensor) for tensor in state(model, keep_peft=True).values()}
     config = configs(model)[name]
     if config.is_prompt_learning or any(id(tensor) not in own for tensor in tensors.values()):
         raise UnsupportedError(
-            f"peft saves the {config.peft_type.value} adapter {name} in a derived form, not as its parameters",
+            f"peft saves the {config.peft_type.value} adapter {name} in a derived form, not as parameters",
             code="unsupported-method",
             hint="Save and load it with peft itself.",
         )

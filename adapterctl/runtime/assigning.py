@@ -83,7 +83,7 @@ def require_tied_alike(
 def require_writable(model: torch.nn.Module, targets: Mapping[str, torch.Tensor]) -> None:
     if empty := [name for name, tensor in targets.items() if tensor.is_meta]:
         raise UsageError(
-            f"the model has {counted(len(empty), 'tensor')} on the meta device, where values cannot be copied",
+            f"the model has {counted(len(empty), 'tensor')} on the meta device, which holds no values",
             details=empty,
             hint="Load the model without offloading, or pass assign=True to load_base_state_dict.",
         )
