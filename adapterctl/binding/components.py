@@ -46,7 +46,7 @@ _KOHYA_PREFIXES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
     checkpoint: Checkpoint
     component: str
@@ -135,7 +135,7 @@ def in_model(part: Adapter, model: Model) -> Adapter:
 
 def _family(modules: frozenset[str], class_name: str) -> tuple[Naming, str]:
     """The naming, and the component that the names point to."""
-    inner = [name for name in modules if "block" in name or "layers" in name]
+    inner = [names.flattened(name) for name in modules if "block" in name or "layers" in name]
     known: tuple[tuple[names.Family, Naming, str], ...] = (
         (names.UNET, "diffusers", "unet"),
         (names.SGM, "sgm", "unet"),

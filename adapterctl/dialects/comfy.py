@@ -10,7 +10,7 @@ from adapterctl.dialects.components import NATIVE, component_of, is_component, m
 from adapterctl.dialects.diffusion_keys import saved_by_peft, telling_keys
 from adapterctl.dialects.diffusion_names import CLIP, FLUX, SGM, T5
 from adapterctl.dialects.diffusion_updates import inexpressible
-from adapterctl.dialects.kohya_writing import prepared, update_tensors
+from adapterctl.dialects.kohya_writing import add_updates, prepared
 from adapterctl.dialects.native import UnetLayout, in_sgm
 
 WEIGHTS_NAME = "lora.safetensors"
@@ -40,7 +40,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         if component == "unet" and layout:
             part = _in_sgm(part, layout, notes)
         prefix = _prefix(component, part)
-        spelled.tensors |= update_tensors(part, prefix.__add__, "comfy")
+        add_updates(spelled.tensors, part, prefix.__add__, "comfy")
         # Flux's query and key norms have a `scale` in place of a weight.
         if others := [s.source for n, s in part.saved.items() if not n.endswith(".weight") or "_norm." in n]:
             raise inexpressible(

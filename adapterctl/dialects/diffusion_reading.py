@@ -29,7 +29,7 @@ HEADER_PLACEHOLDERS = "placeholder_modules"
 """Lists the modules of zeros that were added only so that diffusers reads the others."""
 
 _TENSORS, _ASSUMED = "the .alpha tensors", "assumed"
-_SCALARS_BY_REQUEST = 16
+_FEW_REQUESTS = 16
 # A part of an adapter is configured from its tensors, whatever was stated for the whole.
 _PER_COMPONENT = (
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
@@ -40,8 +40,9 @@ _PER_COMPONENT = (
 def read(checkpoint: Checkpoint, options: ReadOptions, dialect: str) -> Adapter:
     keys = {source: key for source in checkpoint.tensors if (key := parse_key(source))}
     adapter = Adapter(checkpoint, dialect, name=chosen_name(checkpoint, keys, options.adapter_name))
-    if sum(key.role == "alpha" for key in keys.values()) > _SCALARS_BY_REQUEST:
-        checkpoint.download()  # They lie all over the file, and each would cost a request.
+    # Alphas and a row of each fused B are read. They lie all over the file, and each would cost a request.
+    if sum(key.role == "alpha" or key.stem.endswith("qkv") for key in keys.values()) > _FEW_REQUESTS:
+        checkpoint.download()
     scales = _Scales(adapter, options)
     placeholders = checkpoint.metadata.get(HEADER_PLACEHOLDERS, "").split()
     for stem, parts in _modules(adapter, keys).items():

@@ -36,7 +36,7 @@ def core_of(tensors: Mapping[str, TensorRef]) -> Core | None:
                 return None
             a = with_core(a, middle)
         return Lora(a=a, b=tensors["lora_B"], scale=1.0)
-    core = Difference(delta=tensors["diff"]) if "diff" in tensors else None
+    core = Difference(delta=tensors["diff"]) if "diff" in tensors and tensors["diff"].shape else None
     found = core or LoHa.from_parts(tensors) or LoKr.from_parts(tensors)
     return found if found and found.tensors().keys() == tensors.keys() else None
 

@@ -14,12 +14,7 @@ def for_writing(adapter: Adapter, dialect: str) -> Adapter:
     """An adapter of any dialect, with a component for each of its dotted names."""
     standard = standardised(adapter)
     if twice := [f"{fault.name} {fault.cause}" for fault in standard.faults if fault.code == "collision"]:
-        raise InputError(
-            f"{adapter.label}: different keys mean the same tensor",
-            code="collision",
-            details=twice,
-            hint="Leave one of each pair out with --exclude.",
-        )
+        raise collision(adapter, twice)
     modules = modules_of(standard)
     has_task = adapter.config.get("task_type") not in (None, "FEATURE_EXTRACTION")
     if unplaced := [name for name in modules if has_task or ("." in name and not component_of(name))]:
@@ -31,6 +26,15 @@ def for_writing(adapter: Adapter, dialect: str) -> Adapter:
             "Pass the pipeline with --base, or name the part, as in --add-prefix transformer.",
         )
     return standard
+
+
+def collision(adapter: Adapter, names: list[str]) -> InputError:
+    return InputError(
+        f"{adapter.label}: different keys mean the same tensor",
+        code="collision",
+        details=names,
+        hint="Leave one of each pair out with --exclude.",
+    )
 
 
 def require_known_names(adapter: Adapter, dialect: str) -> None:

@@ -34,8 +34,9 @@ def split(layer: Layer, update: Update) -> dict[str, Update] | None:
         return None
     edges = itertools.pairwise([0, *itertools.accumulate(share * width for share in layer.shares)])
     parts = {module: rows_of(update, *edge) for module, edge in zip(layer.modules, edges, strict=True)}
-    if isinstance(update, Lora) and _has_zeros(update):
-        narrow = {module: _narrowed(part) for module, part in parts.items() if isinstance(part, Lora)}
+    loras = {module: part for module, part in parts.items() if isinstance(part, Lora)}
+    if any(map(_has_zeros, loras.values())):
+        narrow = {module: _narrowed(lora) for module, lora in loras.items()}
         return {module: part for module, part in narrow.items() if part} or parts
     return parts
 
@@ -65,7 +66,7 @@ def _halves_swapped(update: Update) -> Update:
 
 
 def _has_zeros(lora: Lora) -> bool:
-    """Whether B may be block-diagonal. One row settles it for the usual, dense file."""
+    """Whether B may be block-diagonal. One row of each part settles it for the usual, dense file."""
     from adapterctl.checkpoint.floats import read_floats
 
     return not read_floats(lora.b, 0, 1).all()

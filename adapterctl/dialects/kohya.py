@@ -12,15 +12,16 @@ from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.dialects import diffusion_reading
 from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.components import NATIVE, modules_of
+from adapterctl.dialects.components import NATIVE, modules_of, renamed
 from adapterctl.dialects.diffusion_keys import telling_keys
 from adapterctl.dialects.diffusion_names import CLIP, T5, flattened
 from adapterctl.dialects.diffusion_updates import alpha_of, at_alpha, inexpressible
-from adapterctl.dialects.kohya_writing import prepared, update_tensors
+from adapterctl.dialects.kohya_writing import add_updates, prepared
 from adapterctl.dialects.native import in_sgm
 
 WEIGHTS_NAME = "lora.safetensors"
 
+_ADDED_EMBEDDING = ("add_embedding.linear_1", "add_embedding.linear_2")
 _PREFIXES = {
     "": "",
     NATIVE: "lora_unet_",
@@ -49,7 +50,6 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     parts, layout, notes = prepared(adapter, options, "kohya")
     _require_loadable(adapter, parts)
-    spelled = Spelled(WEIGHTS_NAME, notes=notes)
     has_transformer = not parts.keys().isdisjoint(("transformer", NATIVE))
     prefixes = dict(_PREFIXES)
     if not (has_transformer or "text_encoder_2" in parts or (layout and layout.is_sdxl)):
@@ -57,7 +57,10 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     # sd-scripts trains SDXL under SGM's names, and earlier models under diffusers'.
     if layout and layout.is_sdxl and layout.is_certain:
         parts["unet"] = in_sgm(parts["unet"], layout)
-    placeholders = []
+    elif layout:  # diffusers reads this embedding under SGM's name alone.
+        parts["unet"] = renamed(parts["unet"], lambda m: layout.native(m) if m in _ADDED_EMBEDDING else m)
+    tensors: dict[str, TensorRef] = {}
+    placeholders: list[str] = []
     for component, part in parts.items():
         prefix = prefixes[component]
         if any(module in T5 for module in part.updates):
@@ -66,12 +69,12 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         stem = functools.partial(_stem, prefix)
         placeholders += map(stem, _add_placeholder(part))
         states_alpha = has_transformer or _share_one_alpha(part, options.fold_scale)
-        tensors = update_tensors(part, stem, "kohya")
-        spelled.tensors |= {
-            _as_lycoris(key, tensor, tensors): tensor
-            for key, tensor in tensors.items()
-            if states_alpha or not key.endswith(".alpha")
-        }
+        add_updates(tensors, part, stem, "kohya")
+        for module in () if states_alpha else part.updates:
+            del tensors[f"{stem(module)}.alpha"]
+    spelled = Spelled(
+        WEIGHTS_NAME, {_as_lycoris(key, t, tensors): t for key, t in tensors.items()}, notes=notes
+    )
     spelled.metadata = {"format": "pt", **_description(adapter, parts)}
     if placeholders:
         spelled.metadata = {**spelled.metadata, diffusion_reading.HEADER_PLACEHOLDERS: " ".join(placeholders)}

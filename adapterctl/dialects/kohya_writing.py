@@ -11,7 +11,7 @@ from adapterctl.dialects import diffusion_names as names
 from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.components import NATIVE, base_class, by_component, modules_of
 from adapterctl.dialects.diffusion_updates import at_alpha, inexpressible, kohya_tensors
-from adapterctl.dialects.diffusion_writing import for_writing
+from adapterctl.dialects.diffusion_writing import collision, for_writing
 from adapterctl.dialects.native import UnetLayout, in_table
 
 _SD3_WIDTHS = (1536, 2432)
@@ -43,15 +43,18 @@ def prepared(adapter: Adapter, options: WriteOptions, dialect: str) -> Prepared:
     return Prepared(parts, layout, notes)
 
 
-def update_tensors(part: Adapter, stem: Callable[[str], str], dialect: str) -> dict[str, TensorRef]:
+def add_updates(
+    tensors: dict[str, TensorRef], part: Adapter, stem: Callable[[str], str], dialect: str
+) -> None:
     spelled = {module: kohya_tensors(update) for module, update in part.updates.items()}
-    if lacking := [module for module, tensors in spelled.items() if tensors is None]:
+    if lacking := [module for module, own in spelled.items() if own is None]:
         raise inexpressible(part, dialect, "it has no way to store the updates of some modules", lacking)
-    return {
-        f"{stem(module)}.{ending}": tensor
-        for module, tensors in spelled.items()
-        for ending, tensor in (tensors or {}).items()
-    }
+    taken = {key.removesuffix(".weight").rpartition(".")[0] for key in tensors}
+    for module, own in spelled.items():
+        if stem(module) in taken:
+            raise collision(part, [f"two modules would be {stem(module)}"])
+        taken.add(stem(module))
+        tensors |= {f"{stem(module)}.{ending}": tensor for ending, tensor in (own or {}).items()}
 
 
 def _put_in_bfl(parts: dict[str, Adapter], options: WriteOptions) -> list[str]:
@@ -81,6 +84,6 @@ def _put_in_bfl(parts: dict[str, Adapter], options: WriteOptions) -> list[str]:
     )
     if outside := [name for name in native.updates if "_blocks." not in name]:
         notes.append(
-            f"diffusers skips {', '.join(outside)} in a file of this dialect; for diffusers, use --to diffusers"
+            f"diffusers skips {', '.join(outside)} in this dialect; it reads them after --to diffusers"
         )
     return notes

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.model import Adapter, Fault
 from adapterctl.binding.components import Model, in_model, models_in, placed
 from adapterctl.checkpoint.files import Folder, InputFile
 from adapterctl.checkpoint.sidecars import files_under, model_sidecars
@@ -52,7 +52,7 @@ class Spread:
 
     whole: Adapter
     """Under standard names."""
-    parts: list[tuple[Model, Adapter]]
+    parts: dict[Model, Adapter]
     """Under each model's own names, without its root."""
 
 
@@ -90,7 +90,7 @@ def open_models(folder: Folder, file_name: str | None) -> tuple[str, list[Model]
 
 def spread(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
     whole = placed(adapter, models)
-    result = Spread(whole, [])
+    found: dict[Model, Adapter] = {}
     parts = by_component(whole)
     denoiser = next((model for model in models if model.is_denoiser), None)
     homeless = {}
@@ -103,12 +103,22 @@ def spread(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
         if model is None:
             homeless[component] = part
         else:
-            result.parts.append((model, in_model(part, model)))
+            part = in_model(part, model)
+            found[model] = _together(found[model], part) if model in found else part
     if homeless:
         raise _not_in_base(adapter, homeless, models, base)
-    faults = [fault for _, part in result.parts for fault in part.faults[len(adapter.faults) :]]
+    known = set(adapter.faults)
+    faults = [fault for part in found.values() for fault in part.faults if fault not in known]
     require_sound(adapter, dict.fromkeys(faults), base)
-    return result
+    return Spread(whole, found)
+
+
+def _together(first: Adapter, second: Adapter) -> Adapter:
+    twice = (first.updates.keys() & second.updates.keys()) | (first.saved.keys() & second.saved.keys())
+    faults = [*first.faults, *second.faults, *(Fault("collision", name, "is named twice") for name in twice)]
+    return replace(
+        first, updates=first.updates | second.updates, saved=first.saved | second.saved, faults=faults
+    )
 
 
 def _is_pipeline(folder: Folder, file_name: str | None) -> bool:
@@ -124,7 +134,7 @@ def _components(folder: Folder) -> list[str]:
 
 def _in_file(one: Spread, checkpoint: Checkpoint) -> Adapter:
     adapter = renamed(one.whole, lambda module: None)
-    for model, part in one.parts:
+    for model, part in one.parts.items():
         if model.checkpoint is checkpoint:
             adapter.updates |= {model.root + name: update for name, update in part.updates.items()}
             adapter.saved |= {model.root + name: saved for name, saved in part.saved.items()}

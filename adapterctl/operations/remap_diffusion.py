@@ -49,7 +49,7 @@ def diffusion_outputs(
     elif over_base is None:
         yield "", adapter, options
     else:
-        models = [model for model, _ in over_base.parts]
+        models = list(over_base.parts)
         model = next((model for model in models if model.is_denoiser), models[0])
         yield "", over_base.whole, replace(options, base=model.checkpoint, base_modules=model.modules)
 
@@ -58,7 +58,7 @@ def _bound(adapter: Adapter, base: Source, revision: str | None) -> Spread:
     label, models = open_models(*locate_base(base, [adapter], revision))
     result = spread(adapter, models, label)
     faults = []
-    for model, part in result.parts:
+    for model, part in result.parts.items():
         lookup = Lookup(decoded(stored_base(model.checkpoint)))
         binding = bind(renamed(part, model.root.__add__), lookup)
         faults += binding.faults
@@ -76,7 +76,7 @@ def _bound(adapter: Adapter, base: Source, revision: str | None) -> Spread:
 def _for_peft(adapter: Adapter, over_base: Spread | None, options: WriteOptions) -> Iterator[Output]:
     parts: list[tuple[str, Adapter, Model | None]]
     if over_base:
-        parts = [(model.component, part, model) for model, part in over_base.parts]
+        parts = [(model.component, part, model) for model, part in over_base.parts.items()]
     elif adapter.dialect not in DIALECTS:
         yield "", adapter, options
         return
@@ -111,7 +111,7 @@ def _for_peft(adapter: Adapter, over_base: Spread | None, options: WriteOptions)
 
 
 def _in_memory(module: str, keeps_level: bool) -> str:
-    """`CLIPTextModel` lost its `text_model` level in transformers 5, and the class with a projection did not."""
+    """transformers 5 took the `text_model` level out of CLIP, but for the class with a projection."""
     path = clip_path(module) if "." in module else None
     if path is None:
         return module
