@@ -104,9 +104,11 @@ def find_towers(
     vision_prefixes: Sequence[str] = (),
     aligner_prefixes: Sequence[str] = (),
     label: str = "the model",
+    known: Collection[str] = (),
 ) -> Towers:
     """The towers and aligners among tensor `names`: those given, or else `model_type`'s, or else by name.
 
+    `known` are names that count as a tower's if none of these finds one.
     Raises if a given prefix holds no name, or if there is neither a tower nor an aligner.
     """
     plain = [unwrapped(name) for name in names]
@@ -124,7 +126,9 @@ def find_towers(
             "flags",
         )
     if not found.towers and not found.aligners:
-        raise _not_found(f"no vision tower was found in {label}", "no-tower", plain)
+        if not known:
+            raise _not_found(f"no vision tower was found in {label}", "no-tower", plain)
+        return Towers(tuple(_top_modules(known)), (), "names")
     return found
 
 

@@ -8,26 +8,29 @@ from dataclasses import replace
 
 from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.names import is_number, parents
-from adapterctl.adapter.separation import without_base
+from adapterctl.adapter.separation import is_whole_model, without_base
 from adapterctl.binding.towers import Towers
 from adapterctl.checkpoint.sidecars import preprocessing_files
+from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import parse_json
 from adapterctl.dialects import peft
 from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.companions import VIT_NAME
-from adapterctl.dialects.peft_config import CONFIG_NAME
+from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
 from adapterctl.errors import InputError, counted
+from adapterctl.operations.extract_base import changed_tensors
 from adapterctl.operations.split_job import SplitJob
 from adapterctl.plan.plan import Plan
 
 
-def split_adapter(adapter: Adapter, job: SplitJob) -> Plan:
+def split_adapter(adapter: Adapter, original: Checkpoint | None, job: SplitJob) -> tuple[Adapter, Towers]:
+    """`original` is the model that training began from. Tensors that differ from it are kept."""
     towers = job.find_towers(_names(adapter))
     # Packed weights cannot be trained, and mean nothing without the loader that packed them.
     packed = {
-        name.removesuffix(".weight")
+        name.removesuffix(".absmax").rpartition(".")[0]
         for name, saved in adapter.saved.items()
-        if name.endswith(".weight") and not saved.tensor.dtype.is_float
+        if name.endswith(".weight.absmax") or (name.endswith("weight") and not saved.tensor.dtype.is_float)
     }
     tower = {
         name: replace(saved, role="module", companion=VIT_NAME)
@@ -40,25 +43,27 @@ def split_adapter(adapter: Adapter, job: SplitJob) -> Plan:
             code="no-tower",
             hint="Use it as it is: peft loads it. If the tower was trained whole, name the full checkpoint.",
         )
-    adapter = _own_part(replace(adapter, saved=adapter.saved | tower), job)
+    adapter = _own_part(replace(adapter, saved=adapter.saved | tower), original, job)
     adapter.saved = {name: tower.get(name) or replace(s, companion=None) for name, s in adapter.saved.items()}
+    # The config must stop selecting the tower's layers, by `q_proj` as a target or by `norm` as a saved
+    # module: peft would wrap them, and ms-swift would find no place for their weights.
+    modules = {module for name in tower for module in parents(name)}
+    kept = [entry for entry in _stated_copies(adapter) if not any(name.endswith(entry) for name in modules)]
+    adapter.config = adapter.config | {"modules_to_save": kept}
     if adapter.configured_modules:
-        # Once the tower has left modules_to_save, targets such as `q_proj` would select its layers too,
-        # and ms-swift would find no place for their weights.
         adapter.configured_modules |= {name.rpartition(".")[0] for name in tower}
     if count := sum(map(towers.holds, adapter.updates)):
         job.report.notes.append(f"the adapter keeps its updates to {counted(count, 'module')} of the tower")
     job.report.notes.append(f"peft alone ignores {VIT_NAME}; use --join for peft, or merge")
-    return _adapter_plan(adapter, towers, job)
+    return adapter, towers
 
 
-def join_adapter(adapter: Adapter, base_names: Collection[str], job: SplitJob) -> Plan:
+def join_adapter(adapter: Adapter, base_names: Collection[str], job: SplitJob) -> tuple[Adapter, Towers]:
     """`base_names` are the base's tensors in memory, or empty if they are not known."""
     moved = {name: saved for name, saved in adapter.saved.items() if saved.companion}
-    towers = job.find_towers(_names(adapter))
-    modules = _modules_to_copy(
-        [n for n, saved in moved.items() if saved.role == "module"], adapter, base_names
-    )
+    copies = [name for name, saved in moved.items() if saved.role == "module"]
+    towers = job.find_towers(_names(adapter), split_off=copies or list(moved))
+    modules = _modules_to_copy(copies, adapter, base_names)
     joined = {
         name: replace(saved, role="module" if name in modules else "base", companion=None)
         for name, saved in moved.items()
@@ -68,24 +73,27 @@ def join_adapter(adapter: Adapter, base_names: Collection[str], job: SplitJob) -
             f"modules_to_save cannot hold {counted(loose, 'tensor')}, whose modules have updates too or were "
             "trained in part. peft loads them into the base itself, and leaves them out if it saves again."
         )
-    stated = adapter.config.get("modules_to_save") or []
-    listed = [*([stated] if isinstance(stated, str) else stated), *dict.fromkeys(modules.values())]
-    adapter = replace(
-        adapter, saved=adapter.saved | joined, config=adapter.config | {"modules_to_save": listed}
-    )
-    return _adapter_plan(adapter, towers, job)
+    listed = [*_stated_copies(adapter), *dict.fromkeys(modules.values())]
+    config = adapter.config | {"modules_to_save": listed}
+    return replace(adapter, saved=adapter.saved | joined, config=config), towers
 
 
-def _own_part(whole: Adapter, job: SplitJob) -> Adapter:
+def _stated_copies(adapter: Adapter) -> list[str]:
+    return PeftConfig(adapter.config, adapter.label).names("modules_to_save")
+
+
+def _own_part(whole: Adapter, original: Checkpoint | None, job: SplitJob) -> Adapter:
     """Without the frozen language model that a training checkpoint holds."""
-    adapter = without_base(whole)
+    changed = changed_tensors(whole, original, job.report) if is_whole_model(whole) else set()
+    adapter = without_base(whole, changed=changed)
     used = {saved.source for saved in adapter.saved.values()}
     used.update(source for update in adapter.updates.values() for source in update.sources)
     frozen = [key for key in whole.checkpoint.tensors if key not in used and key not in whole.skipped]
     job.report.left_out |= dict.fromkeys(frozen, "the base's own")
-    if frozen and whole.checkpoint.trainable is None:
+    if frozen and whole.checkpoint.trainable is None and original is None:
         job.report.notes.append(
-            "the input does not record what was trained, so the language model's own weights count as frozen"
+            "the input does not record what was trained, so the language model's own weights count as "
+            "frozen; with --base, those that changed are found and kept"
         )
     return adapter
 
@@ -110,9 +118,8 @@ def _modules_to_copy(names: list[str], adapter: Adapter, base_names: Collection[
         for child in (name, *parents(name)):
             parent, _, last = child.rpartition(".")
             children[parent].add(last)
-    unfit.update(
-        module for module, lasts in children.items() if all(map(is_number, lasts))
-    )  # Maybe a ModuleList.
+    # peft cannot wrap a ModuleList, which names alone do not tell from a Sequential.
+    unfit.update(module for module, lasts in children.items() if all(map(is_number, lasts)))
     modules = {}
     for name in names:
         candidates = [*parents(name)][::-1] if name in known else [name.rpartition(".")[0]]
@@ -121,7 +128,7 @@ def _modules_to_copy(names: list[str], adapter: Adapter, base_names: Collection[
     return modules
 
 
-def _adapter_plan(adapter: Adapter, towers: Towers, job: SplitJob) -> Plan:
+def adapter_plan(adapter: Adapter, towers: Towers, job: SplitJob) -> Plan:
     report = job.report
     for module, update in adapter.updates.items():
         report.count(towers.part_of(module), update.tensors().values(), in_update=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from adapterctl.adapter.selection import Selection
@@ -57,13 +57,14 @@ class SplitJob:
     dtype: DType | None
     max_shard_size: int | None
 
-    def find_towers(self, names: Iterable[str]) -> Towers:
+    def find_towers(self, names: Iterable[str], split_off: Collection[str] = ()) -> Towers:
         towers = find_towers(
             names,
             self.model_type,
             vision_prefixes=self.vision_prefixes,
             aligner_prefixes=self.aligner_prefixes,
             label=self.report.source,
+            known=split_off,
         )
         self.report.tower.prefixes, self.report.aligner.prefixes = list(towers.towers), list(towers.aligners)
         self.report.prefixes_from = towers.source

@@ -56,10 +56,11 @@ def join_model(checkpoint: Checkpoint, vit: Checkpoint, job: SplitJob) -> Plan:
             code="bad-json",
             hint="Split the model again, or remove the file.",
         )
-    pairs = [*_selected(checkpoint, job, {}), *_selected(vit, job, stored)]
+    tower = _selected(vit, job, stored)
+    pairs = [*_selected(checkpoint, job, {}), *tower]
     _require_distinct(checkpoint, [name for name, _ in pairs])
     tensors = dict(pairs)
-    towers = job.find_towers(tensors)
+    towers = job.find_towers(tensors, split_off=dict(tower))
     for name, tensor in pairs:
         job.report.count(towers.part_of(name), [tensor])
     return _model_plan(checkpoint, tensors, job)

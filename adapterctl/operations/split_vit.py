@@ -18,12 +18,12 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.common import ReadOptions
 from adapterctl.dialects.companions import COMPANIONS, VIT_NAME, open_companions
 from adapterctl.dialects.registry import detect, read_adapter
-from adapterctl.errors import InputError, UsageError
+from adapterctl.errors import AdapterctlError, InputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import locate_base
 from adapterctl.operations.inputs import Names, listed, open_named, read_options
 from adapterctl.operations.report import operation
-from adapterctl.operations.split_adapter import join_adapter, split_adapter
+from adapterctl.operations.split_adapter import adapter_plan, join_adapter, split_adapter
 from adapterctl.operations.split_job import SplitJob, SplitReport
 from adapterctl.operations.split_model import join_model, split_model
 from adapterctl.operations.writing import write
@@ -109,9 +109,14 @@ def _plan(
     adapter = read_adapter(checkpoint, options, job.selection)
     require_sound(adapter, allow=["residual-base"])
     lookup = _open_base(adapter, base, revision, job)
-    plan = (
-        join_adapter(adapter, lookup.stored if lookup else (), job) if join else split_adapter(adapter, job)
-    )
+    given = lookup if base is not None else None
+    if join:
+        adapter, towers = join_adapter(adapter, lookup.stored if lookup else (), job)
+    else:
+        adapter, towers = split_adapter(adapter, given.base.checkpoint if given else None, job)
+    if given:
+        require_sound(adapter, bind(adapter, given).faults, given.base.label, allow=["quantized-base"])
+    plan = adapter_plan(adapter, towers, job)
     plan.inputs += [lookup.base.checkpoint] if lookup else []
     return plan
 
@@ -125,15 +130,14 @@ def _open_base(adapter: Adapter, base: Source | None, revision: str | None, job:
     if base is None and not os.path.isdir(adapter.base_model or ""):
         return None
     try:
-        checkpoint = open_in(*locate_base(base, [adapter], revision), prefer="model")
-    except InputError:
+        lookup = Lookup(
+            decoded(stored_base(open_in(*locate_base(base, [adapter], revision), prefer="model")))
+        )
+    except AdapterctlError:
         if base is None:
             return None
         raise
-    lookup = Lookup(decoded(stored_base(checkpoint)))
     if base is None:
-        job.report.notes.append(f"the base is {checkpoint.label} (from adapter_config.json)")
-    else:
-        require_sound(adapter, bind(adapter, lookup).faults, checkpoint.label, allow=["quantized-base"])
+        job.report.notes.append(f"the base is {lookup.base.label} (from adapter_config.json)")
     job.model_type = job.model_type or lookup.base.model_type
     return lookup

@@ -3,7 +3,7 @@ import copy
 import peft
 import pytest
 import torch
-import transformers as tf
+import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -19,7 +19,8 @@ from tests.support.files import (
     write_adapter,
     write_base,
 )
-from tests.support.models import load
+from tests.support.launching import launch
+from tests.support.models import disturb, load
 
 
 @pytest.fixture(scope="module", params=["llava", "qwen2_vl"])
@@ -116,6 +117,23 @@ def test_lora_on_the_tower_is_kept(family, tmp_path, save):
     assert_same_tensors(read_tensors(tmp_path / "again"), read_tensors(tmp_path / "split"))
 
 
+def test_a_saved_modules_name_stops_selecting_the_tower(llava, tmp_path):
+    llava.save_pretrained(tmp_path / "base")
+    live = mm.tuned(llava, target_modules=["q_proj"], modules_to_save=["mlp"])
+    live.save_pretrained(tmp_path / "adapter")
+    adapterctl.split_vit(tmp_path / "adapter", output=tmp_path / "split")
+    assert_every_route_agrees(llava, tmp_path / "base", live, tmp_path / "split", tmp_path)
+
+
+def test_the_base_shows_what_else_was_trained(llava, tmp_path):
+    llava.save_pretrained(tmp_path / "base")
+    live = mm.tuned(llava)
+    disturb(live.get_base_model().get_decoder().norm.parameters())
+    run = mm.save_whole(live, tmp_path / "run")
+    adapterctl.split_vit(run, base=tmp_path / "base", output=tmp_path / "split")
+    assert_every_route_agrees(llava, tmp_path / "base", live, tmp_path / "split", tmp_path)
+
+
 def test_a_tower_trained_in_part_joins(llava, tmp_path):
     llava.save_pretrained(tmp_path / "base")
     live = mm.tuned(llava)
@@ -167,6 +185,9 @@ def test_flags_name_the_parts_and_the_longest_wins(cli, tmp_path):
     assert (report["tower"]["parameters"], report["aligner"]["parameters"]) == (12, 8)
     assert load_file(tmp_path / "out/vit.safetensors").keys() == {f"{P}eye.0.weight", f"{P}eye.out.weight"}
     assert {tensor.dtype for tensor in read_tensors(tmp_path / "out").values()} == {torch.float16}
+    joined = cli("split-vit", tmp_path / "out", "--join", "-o", tmp_path / "joined", "--json").json
+    assert joined["tower"]["parameters"] == 20
+    assert read_tensors(tmp_path / "joined").keys() == read_tensors(model).keys()
 
 
 def test_a_packed_tower_stays_out(llava, tmp_path):
@@ -201,20 +222,11 @@ def test_splitting_and_joining_import_no_numeric_library(llava, tmp_path):
 
 
 def test_smolvlm_sees_an_image_alike_by_both_routes(tmp_path):
-    from PIL import Image
-
-    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    processor = tf.AutoProcessor.from_pretrained(name, do_image_splitting=False)
-    image = Image.radial_gradient("L").resize((64, 64)).convert("RGB")
-    inputs = processor(text="<image>What is this?", images=[image], return_tensors="pt")
-
-    def fresh():
-        return tf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
-
-    live = mm.tuned(fresh(), size=0.002, in_place=True)
+    model, inputs = mm.smolvlm()
+    live = mm.tuned(model, size=0.002, in_place=True)
     expected = mm.image_logits(live, inputs)
     report = adapterctl.split_vit(mm.save_whole(live, tmp_path / "run"), output=tmp_path / "split")
-    del live
+    del live, model
     assert (report.tower.prefixes, report.aligner.prefixes) == (["model.vision_model"], ["model.connector"])
     adapterctl.merge(tmp_path / "split", output=tmp_path / "merged", dtype="float32")
     adapterctl.split_vit(tmp_path / "split", join=True, output=tmp_path / "joined")
@@ -223,10 +235,33 @@ def test_smolvlm_sees_an_image_alike_by_both_routes(tmp_path):
         return (mm.image_logits(model, inputs) - expected).abs().max()
 
     assert error(load(tmp_path / "merged")) < 2e-3
-    joined = peft.PeftModel.from_pretrained(fresh(), tmp_path / "joined")
+    joined = peft.PeftModel.from_pretrained(mm.smolvlm()[0], tmp_path / "joined")
     assert error(joined) < 1e-5
-    joined.unload()
-    assert error(peft.PeftModel.from_pretrained(joined.get_base_model(), tmp_path / "split")) > 0.1
+    assert error(peft.PeftModel.from_pretrained(joined.unload(), tmp_path / "split")) > 0.1
+
+
+def test_zero_shards_give_the_tower_and_llavas_projector(tmp_path):
+    launched = launch("deepspeed", 1, "tests.support.tower_training", tmp_path, folder=tmp_path)
+    assert launched.status == 0, launched.err
+    live = read_tensors(tmp_path / "tower/live")
+    # The trainer's adapter file lies beside the shards, without the tower.
+    adapterctl.split_vit(tmp_path / "tower/run", output=tmp_path / "split")
+    assert_same_tensors(read_tensors(tmp_path / "split"), live)
+    assert len(load_file(tmp_path / "split/vit.safetensors")) == sum("lora_" not in name for name in live)
+
+    adapterctl.extract(tmp_path / "projector/run", output=tmp_path / "step")
+    found = torch.load(tmp_path / "step/non_lora_trainables.bin")
+    assert_same_tensors(found, load_file(tmp_path / "projector/live/vit.safetensors"))
+    report = adapterctl.merge(tmp_path / "step", base=tmp_path / "projector/base", output=tmp_path / "merged")
+    assert {P + name for name in report.added} == found.keys()
+
+
+def test_dcp_shards_split(llava, tmp_path):
+    live = mm.tuned(llava)
+    live.peft_config["default"].save_pretrained(tmp_path / "run")
+    dcp.save({"model": live.state_dict()}, checkpoint_id=tmp_path / "run/pytorch_model_fsdp_0", no_dist=True)
+    adapterctl.split_vit(tmp_path / "run", output=tmp_path / "split")
+    mm.assert_sees_alike(mm.load_with_tower(llava, tmp_path / "split"), live)
 
 
 def test_the_manual(llava, tmp_path):

@@ -6,10 +6,12 @@ import re
 import peft
 import torch
 import transformers as tf
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import disturb, lora
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_TOKEN = 40
 TOWERS = {
     "llava": ("model.vision_tower", "model.multi_modal_projector"),
@@ -54,6 +56,15 @@ def tiny_multimodal(family):
         model = tf.Qwen2VLForConditionalGeneration(config)
     disturb(model.parameters(), 0.05)
     return model.eval()
+
+
+def smolvlm():
+    """The real model in float32, and its inputs for one small image."""
+    processor = tf.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
+    processor.image_processor.max_image_size, processor.image_seq_len = {"longest_edge": 128}, 4
+    image = Image.radial_gradient("L").resize((64, 64)).convert("RGB")
+    inputs = processor(text="<image>What is this?", images=[image], return_tensors="pt")
+    return tf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32), inputs
 
 
 def image_inputs(family):
