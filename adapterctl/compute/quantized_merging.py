@@ -22,6 +22,17 @@ class _Band(NamedTuple):
     values: Array
     before: Array | None
 
+    def copy(self, rows: slice) -> _Band:
+        return _Band(self.values[rows].copy(), None if self.before is None else self.before[rows])
+
+    def joined(self, other: _Band) -> _Band:
+        values = np.concatenate([self.values, other.values])
+        if self.before is None and other.before is None:
+            return _Band(values, None)
+        return _Band(
+            values, np.concatenate([b.values if b.before is None else b.before for b in (self, other)])
+        )
+
 
 def quantized_bytes(
     name: str, recipe: Quantize, device: Cpu, measure: Measure
@@ -54,17 +65,11 @@ def _bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator
     for tile in merged_tiles(merge, device, measure, height * merge.source.columns):
         band = _Band(device.to_host(tile.values), tile.before)
         if waiting is not None:
-            known = waiting.before is not None or band.before is not None
-            befores = [part.values if part.before is None else part.before for part in (waiting, band)]
-            band = _Band(
-                np.concatenate([waiting.values, band.values]), np.concatenate(befores) if known else None
-            )
+            band = waiting.joined(band)
         is_last = tile.start + len(tile.values) == merge.source.rows
         whole = len(band.values) if is_last else len(band.values) // height * height
-        ready, waiting = (
-            _Band(band.values[rows], None if band.before is None else band.before[rows])
-            for rows in (slice(whole), slice(whole, None))
-        )
-        waiting = waiting._replace(values=waiting.values.copy()) if len(waiting.values) else None
+        waiting = None
+        if whole < len(band.values):
+            band, waiting = band.copy(slice(whole)), band.copy(slice(whole, None))
         if whole:
-            yield ready
+            yield band

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 from adapterctl.binding.base import Base
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized.decoding import QuantizedWeight
-from adapterctl.binding.quantized.layers import layers_of
+from adapterctl.binding.quantized.layers import SUBCLASSED_LINEARS, layers_of
 from adapterctl.binding.quantized.packing import Flipped
 from adapterctl.binding.ties import head_module
 from adapterctl.checkpoint import views
 from adapterctl.checkpoint.dtypes import F32
-from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.checkpoint.tensor import Shape, TensorRef
 from adapterctl.compute.measure import total
 from adapterctl.compute.quantized_bases import Difference, RoundTrip, error_beside_update
 from adapterctl.errors import UnsupportedError, UsageError, counted, first_few
 from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.merge_job import BaseError, MergeJob, MergeReport
+from adapterctl.operations.merge_residual import is_recomputable
 from adapterctl.plan.merged_model import MergedModel
 from adapterctl.plan.quantizing import BLOCK_4BIT, config_entry, fits_fp8, fp8_block, quantize_step
 from adapterctl.plan.steps import Copy, Merge, Step
@@ -30,9 +32,18 @@ _MEASURED_WEIGHTS = 64
 
 def as_trained(base: Base, job: MergeJob, report: MergeReport) -> Base:
     """`base` as QLoRA training saw it, if `--as-quantized` asks for that."""
+    formats = _formats(base)
+    for adapter in job.adapters:
+        if (formats or job.as_quantized) and is_recomputable(adapter) and not job.residual_base:
+            raise UnsupportedError(
+                f"{adapter.label} was initialised with {adapter.initialisation}, whose initial values cannot "
+                "be computed again from quantized weights",
+                code="residual-base",
+                hint="Merge onto the residual base that training ran on, with --residual-base.",
+            )
     if not job.as_quantized:
         return base
-    if formats := _formats(base):
+    if formats:
         raise UsageError(
             f"{base.label} is quantized already ({formats})",
             hint="Leave out --as-quantized, or pass the floating-point model with --base.",
@@ -100,46 +111,55 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob, report: Me
         )
     slots = {step.name: step.slots[0] for step in model.steps}
     shapes = {name: slot.shape for name, slot in slots.items() if slot.dtype.is_float and slot.nbytes}
-    layers = layers_of(base, shapes)
-    merges = {step.name: _as_linear(step, base, format) for step in model.steps if step.name in shapes}
-    # Each entry is quantized whole or not at all. bitsandbytes has no layer for fused experts.
-    groups = {_module(name): [name] for name in layers.linear}
-    if format == "fp8":
-        groups |= {
-            m: names for m, names in layers.experts.items() if all(n.endswith(".weight") for n in names)
-        }
-    block = (
-        fp8_block([shapes[n] for names in groups.values() for n in names]) if format == "fp8" else BLOCK_4BIT
-    )
-    unfit = [
-        module
-        for module, names in groups.items()
-        if not all(merges[n] and (format != "fp8" or fits_fp8(shapes[n], block)) for n in names)
-    ]
-    skipped = [head_module(base), *layers.others, *(layers.experts.keys() - groups.keys()), *unfit]
-    skipped = sorted({*skipped, *(_module(lookup.memory_name(f"{module}.weight")) for module in skipped)})
-    # transformers also skips a module whose name merely ends as a skipped one's does.
-    chosen = [
-        name for module, names in groups.items() if not module.endswith(tuple(skipped)) for name in names
-    ]
-    if not chosen:
+    merges = {
+        s.name: merge for s in model.steps if s.name in shapes and (merge := _as_linear(s, base, format))
+    }
+    chosen, block, skipped, left = _choose(lookup, shapes, merges.keys(), format)
+    if not chosen or base.model_type in SUBCLASSED_LINEARS:
         raise UnsupportedError(
             f"{base.label} has no layer that transformers loads as {format}",
             hint="Try another format, or leave out --quantize.",
         )
-    quantized = {
-        name: quantize_step(name, merge, format, block) for name in chosen if (merge := merges[name])
-    }
+    quantized = {name: quantize_step(name, merges[name], format, block) for name in chosen}
     report.copied -= sum(isinstance(step.recipe, Copy) for step in model.steps if step.name in quantized)
     model.steps = [quantized.get(step.name, step) for step in model.steps]
     model.config["quantization_config"] = config_entry(format, block, slots[chosen[0]].dtype, skipped)
     report.quantization = format
     report.notes.append(f"{counted(len(chosen), 'weight')} quantized to {format}")
-    if left := [*unfit, *sorted(layers.experts.keys() - groups.keys())]:
+    if left:
         report.notes.append(
             f"left in floating point, as transformers would not load them as {format}: "
             + ", ".join(first_few(left, 3))
         )
+
+
+class _Choice(NamedTuple):
+    weights: list[str]
+    block: int
+    skipped: list[str]
+    """The modules that transformers must not convert, by their names in the files and in memory."""
+    left: list[str]
+    """Those of them that a user would expect to be quantized."""
+
+
+def _choose(lookup: Lookup, shapes: dict[str, Shape], possible: Collection[str], format: str) -> _Choice:
+    layers = layers_of(lookup.base, shapes)
+    # Each group is quantized whole or not at all. bitsandbytes has no layer for fused experts.
+    groups = {_module(name): [name] for name in layers.linear}
+    block = BLOCK_4BIT
+    if format == "fp8":
+        groups |= layers.experts
+        block = fp8_block([shapes[name] for names in groups.values() for name in names if name in possible])
+        possible = {name for name in possible if fits_fp8(shapes[name], block)}
+    left = [module for module, names in groups.items() if not all(name in possible for name in names)]
+    left += [module for module in layers.experts if module not in groups]
+    stored = [head_module(lookup.base), *layers.others, *left]
+    skipped = tuple(
+        sorted({*stored, *(_module(lookup.memory_name(f"{module}.weight")) for module in stored)})
+    )
+    # transformers also skips a module whose name merely ends as a skipped one's does.
+    weights = [name for module, names in groups.items() if not module.endswith(skipped) for name in names]
+    return _Choice(weights, block, list(skipped), left)
 
 
 def _as_linear(step: Step, base: Base, format: str) -> Merge | None:
@@ -147,7 +167,7 @@ def _as_linear(step: Step, base: Base, format: str) -> Merge | None:
     recipe = step.recipe
     if isinstance(recipe, Copy):
         recipe = Merge(recipe.tensor, (), recipe.tensor.dtype)
-    if not isinstance(recipe, Merge) or len(recipe.source.shape) != 2:
+    if not isinstance(recipe, Merge) or len(recipe.source.shape) != 2 or not step.name.endswith(".weight"):
         return None
     if not base.is_conv1d(_module(step.name)):
         return recipe

@@ -67,7 +67,7 @@ def fp8_block(shapes: Sequence[Shape]) -> int:
 
 
 def fits_fp8(shape: Shape, block: int) -> bool:
-    """transformers' decoder and its kernels read a last, partial block differently, unless it is the only one."""
+    """transformers' decoder and kernels disagree on a partial block, unless it is the only one."""
     return all(size < block or size % block == 0 for size in shape)
 
 

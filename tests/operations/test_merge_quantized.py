@@ -79,6 +79,14 @@ def test_as_quantized_refuses_a_quantized_base(tmp_path):
         merged(tmp_path, base="copy", as_quantized="nf4")
 
 
+def test_initial_values_are_not_computed_from_quantized_weights(tmp_path):
+    write_base(tmp_path / "base")
+    write_adapter(tmp_path / "adapter", init_lora_weights="pissa")
+    with pytest.raises(UnsupportedError, match="--residual-base"):
+        merged(tmp_path, as_quantized="nf4")
+    assert merged(tmp_path, as_quantized="nf4", residual_base=True).as_quantized
+
+
 def test_an_adapter_that_names_a_quantized_base_gets_a_note(tmp_path):
     write_base(tmp_path / "base")
     write_adapter(tmp_path / "adapter", base_model_name_or_path="someone/llama-bnb-4bit")
@@ -188,7 +196,7 @@ def test_a_large_update_survives(tmp_path):
 def test_what_cannot_be_quantized_is_refused(tmp_path):
     write_base(tmp_path / "base")
     write_adapter(tmp_path / "adapter")
-    with pytest.raises(UsageError, match="config.json"):
+    with pytest.raises(UsageError, match="a transformers model"):
         merged(tmp_path, "out.safetensors", quantize="nf4")
     write_adapter(tmp_path / "adapter", {name: tensor * 0 for name, tensor in factors().items()})
     with pytest.raises(InputError, match="changes no value"):
@@ -206,18 +214,15 @@ def test_qlora_on_smollm2(tmp_path):
     tokens = tf.AutoTokenizer.from_pretrained(name)(
         "The capital of France is Paris, and", return_tensors="pt"
     )
-    model = load_quantized(name, "nf4", bnb_4bit_compute_dtype=torch.bfloat16, bnb_4bit_use_double_quant=True)
+    # In float32, as the rounding of bfloat16 activations would hide an error in the weights.
+    model = load_quantized(name, "nf4", torch.float32, bnb_4bit_use_double_quant=True)
     model.save_pretrained(tmp_path / "base")
-    restored = load_quantized(tmp_path / "base").dequantize().float()
     with torch.no_grad():
-        plain = restored(**tokens).logits
-        unmerged = train_on(model, tmp_path / "adapter", lora(r=8), size=0.03)(**tokens).logits.float()
-        exact = train_on(restored, tmp_path / "same adapter", lora(r=8), size=0.03)(**tokens).logits
-        merged(tmp_path, dtype="float32")
+        plain = model(**tokens).logits
+        unmerged = train_on(model, tmp_path / "adapter", lora(r=8), size=0.03)(**tokens).logits
+        merged(tmp_path)
         ours = load(tmp_path / "out")(**tokens).logits
-    assert (ours - exact).norm() < 1e-3 * (plain - exact).norm()
-    # The 4-bit model computes in bfloat16, whose noise no float32 model repeats.
-    assert (ours - unmerged).norm() < 0.2 * (plain - unmerged).norm()
+    assert (ours - unmerged).norm() < 1e-3 * (plain - unmerged).norm()
 
 
 def test_the_manual(tmp_path):

@@ -1,7 +1,9 @@
 """Tiny quantized models, made by each format's own library."""
 
+import hashlib
 import json
 
+import numpy as np
 import peft
 import torch
 import transformers as tf
@@ -24,10 +26,10 @@ def bitsandbytes_config(format, **settings):
     return tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=format, **settings)
 
 
-def load_quantized(folder, format=None, **settings):
-    """With bitsandbytes' plain kernels: in eval mode, some CPUs repack the weights and compute in bfloat16."""
+def load_quantized(folder, format=None, dtype="auto", **settings):
+    """With bitsandbytes' plain kernels: on some CPUs it would repack the weights and compute in bfloat16."""
     arguments = {"quantization_config": bitsandbytes_config(format, **settings)} if format else {}
-    model = load(folder, device_map="cpu", **arguments)
+    model = load(folder, device_map="cpu", dtype=dtype, **arguments)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
@@ -102,3 +104,21 @@ def decoded_tensors(folder):
         name: torch.frombuffer(tensor.read(), dtype=getattr(torch, tensor.dtype.name)).reshape(tensor.shape)
         for name, tensor in tensors.items()
     }
+
+
+def arbitrary_layer(method, bits, inputs=256, outputs=640, group=32):
+    """A GPTQ or AWQ layer of several tiles. Any words are valid codes, and these are the same everywhere."""
+    state, groups = np.random.RandomState(bits), inputs // group
+    packed = (inputs * bits // 32, outputs) if method == "gptq" else (inputs, outputs * bits // 32)
+    parts = {
+        "qweight": state.randint(-(2**31), 2**31, packed, np.int32),
+        "qzeros": state.randint(-(2**31), 2**31, (groups, outputs * bits // 32), np.int32),
+        "scales": state.uniform(0.001, 0.01, (groups, outputs)).astype(np.float16),
+    }
+    if method == "gptq":
+        parts["g_idx"] = (state.permutation(inputs) // group).astype(np.int32)
+    return {name: torch.from_numpy(part) for name, part in parts.items()}
+
+
+def digest(weight):
+    return hashlib.sha256(weight.half().contiguous().numpy().tobytes()).hexdigest()[:16]

@@ -17,8 +17,15 @@ _TABLE = re.compile(
 _PROJECTION = re.compile(r"proj|mapping|linear|dense")
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d+\.|\w+$)")
 _ROUTER = re.compile(r"(.*)\.(gate|router)\.")
-# transformers keeps these in float32, whatever the config says.
-_KEPT_WIDE = dict.fromkeys(("t5", "mt5", "umt5", "pop2piano", "udop"), "wo")
+# Linear layers that transformers does not quantize, whatever the config says.
+_EXEMPT = {
+    "t5 mt5 umt5 pop2piano udop": r"\.wo$",
+    "blip-2": r"^qformer\.",
+    "axk2 deepseek_v32 glm_moe_dsa mistral_large4": r"\.indexer\.weights_proj$",
+    "deepseek_v4": r"\.compressor\..*(kv|gate|weights)_proj$|\.o_a_proj$",
+}
+SUBCLASSED_LINEARS = ("falcon",)
+"""Families whose layers transformers 4 quantized, and transformers 5 does not."""
 
 
 @dataclass
@@ -39,14 +46,17 @@ def layers_of(base: Base, shapes: Mapping[str, Shape]) -> Layers:
             layers.experts.setdefault(found[1], []).append(name)
     mixtures = {module.rpartition(".")[0] for module in layers.experts}
     kept = {head_module(base), *_HEADS}
-    wide = {_KEPT_WIDE[model_type] for model_type in base.model_types if model_type in _KEPT_WIDE}
+    exempt = [pattern for types, pattern in _EXEMPT.items() if base.model_types.intersection(types.split())]
     for name, shape in shapes.items():
         if len(shape) != 2 or not name.endswith(".weight") or _EXPERT.match(name):
             continue
         module = name.removesuffix(".weight")
         is_router = (found := _ROUTER.match(name)) and found[1] in mixtures
         is_head = module in kept or module.endswith((".lm_head", ".output_layer"))
-        if is_head or is_router or module.rpartition(".")[2] in wide or _is_table(module, shapes):
+        # MultiheadAttention reads its output layer's weight directly.
+        is_exempt = module.removesuffix("out_proj") + "in_proj_weight" in shapes
+        is_exempt = is_exempt or any(re.search(pattern, module) for pattern in exempt)
+        if is_head or is_router or is_exempt or _is_table(module, shapes):
             layers.others.append(module)
         else:
             layers.linear.append(name)

@@ -1,4 +1,4 @@
-"""MXFP4 experts, as gpt-oss ships them: [experts, out, in/32, 16] bytes, for a weight of [experts, in, out]."""
+"""MXFP4, as gpt-oss ships it: [experts, out, in/32, 16] bytes, for a weight of [experts, in, out]."""
 
 from __future__ import annotations
 

@@ -103,7 +103,7 @@ class UnpackedDown(RowView):
             words[:-1] |= words[1:] << np.uint64(width)
         fields = words[word - first]
         fields >>= shift.astype(fields.dtype)[:, None]
-        return fields.astype(np.uint8) & np.uint8((1 << self.bits) - 1)
+        return np.asarray(fields.astype(np.uint8) & np.uint8((1 << self.bits) - 1))
 
     def read_words(self, start: int, stop: int) -> Array:
         from adapterctl.checkpoint.floats import read_raw

@@ -1,0 +1,26 @@
+import bitsandbytes.functional as bnb
+import torch
+
+from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.binding.placement import Placement
+from adapterctl.checkpoint.dtypes import F32
+from adapterctl.checkpoint.floats import from_floats
+from adapterctl.compute.recipes import Worker
+from adapterctl.plan.quantizing import quantize_step
+from adapterctl.plan.steps import Merge
+from tests.support.files import random
+
+
+def test_parts_of_a_fused_weight_may_end_inside_a_block():
+    weight, a, b = random(3 * 1001, 200), random(1, 200), random(1001, 1)
+    update = Lora(a=from_floats(a.numpy()), b=from_floats(b.numpy()), scale=1.0)
+    merge = Merge(from_floats(weight.numpy()), (Placement(update, part=(1, 3)),), F32)
+    step, worker = quantize_step("weight", merge, "nf4", 64), Worker()
+    written = [bytearray(slot.nbytes) for slot in step.slots]
+    for piece in worker.pieces(step):
+        written[piece.slot][piece.offset : piece.offset + len(piece.data)] = piece.data
+    weight[1001:2002] += b @ a
+    codes, state = bnb.quantize_4bit(weight, quant_type="nf4")
+    assert torch.equal(torch.frombuffer(written[0], dtype=torch.uint8), codes.flatten())
+    assert torch.equal(torch.frombuffer(written[1], dtype=torch.float32), state.absmax)
+    assert worker.measures["weight"].changed
