@@ -35,7 +35,9 @@ def attach(
     model.active_adapter = active[0]
     if trainable:
         train_whole(model, [name for adapter in active for name in stored[adapter].beside])
-    return model.eval()
+    else:
+        model.requires_grad_(False)  # peft leaves biases trainable.
+    return model
 
 
 def _require_one_base(loads: Mapping[str, Restoration], active: Sequence[str]) -> None:

@@ -144,6 +144,33 @@ def test_other_methods(base, config, tmp_path):
     assert_same_logits(live.load_with_adapters(base, {"a": tmp_path}, active="a").model, tuned, 1e-6)
 
 
+def test_biases_and_a_saved_module_are_loaded_and_frozen(tmp_path):
+    plain = save_base(tmp_path / "base", tiny_model("qwen2"))
+    tuned = save(
+        tmp_path / "a", lora(target_modules=["q_proj"], bias="all", modules_to_save=["v_proj"]), plain
+    )
+    model = live.load_with_adapters(tmp_path / "base", {"a": tmp_path / "a"}, active="a").model
+    assert_same_logits(model, tuned, 0)
+    assert not trainable(model)
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [
+        {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]},
+        {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]},
+    ],
+)
+def test_fused_experts(targets, tmp_path):
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 12, "num_experts": 3, "num_experts_per_tok": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = tf.Qwen3MoeConfig(vocab_size=48, num_hidden_layers=1, **sizes, **heads)
+    plain = save_base(tmp_path / "base", tf.Qwen3MoeForCausalLM(config))
+    tuned = save(tmp_path / "a", lora(**targets), plain)
+    model = live.load_with_adapters(tmp_path / "base", {"a": tmp_path / "a"}, active="a").model
+    assert_same_logits(model, tuned, 1e-6)
+
+
 def test_a_classifier_gets_its_head(base, tmp_path):
     classifier = tf.LlamaForSequenceClassification.from_pretrained(base, num_labels=5)
     tuned = save(tmp_path, lora(task_type="SEQ_CLS"), classifier)

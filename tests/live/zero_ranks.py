@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.integrations import HfDeepSpeedConfig
 
 from adapterctl import InputError, OutputError, UsageError, live
-from adapterctl.runtime.gather import start_deepspeed
+from adapterctl.runtime.gather import start_deepspeed, whole_copies
 from tests.support.files import read_tensors
 from tests.support.live_models import (
     assert_equal_tensors,
@@ -121,16 +121,18 @@ def resume_stage_2(root):
 
 def only_trainable_parameters_are_gathered(root):
     engine = start(live.prepare_lora_llm(base_llava(root), lora()), 0.0)
-    seen, enter = set(), deepspeed.zero.GatheredParameters.__enter__
+    seen, enter = [], deepspeed.zero.GatheredParameters.__enter__
 
     def watched(context):
-        seen.update(map(id, context.params))
+        seen.append(context.params)
         return enter(context)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deepspeed.zero.GatheredParameters, "__enter__", watched)
+        patch.setattr(whole_copies, "__defaults__", (True, 1000))  # The limit of a group, in bytes.
         live.save_lora_llm(engine, root / "watched")
-    assert seen == set(map(id, trainable(engine)))
+    assert {id(p) for group in seen for p in group} == set(map(id, trainable(engine)))
+    assert max(sum(2 * p.ds_numel for p in group) for group in seen) <= 1000
     assert_partitioned(list(engine.parameters()))
 
 
