@@ -66,7 +66,14 @@ class Session:
             return contextlib.nullcontext()
         from adapterctl.execution.ranks_run import joined
 
-        return joined(True, tell=self.fail)
+        out, err = sys.stdout, sys.stderr
+
+        def tell(error: AdapterctlError) -> None:
+            """A rank that is stuck in its work has not put these streams back."""
+            with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+                self.fail(error)
+
+        return joined(True, tell)
 
     def _call(self, call: Callable[[], Any]) -> Any:
         from adapterctl.cli.progress import progress_display

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from adapterctl.checkpoint.files import Folder, InputFile, LocalFile, LocalFolder
 from adapterctl.checkpoint.source import Located, Source, locate
@@ -44,8 +44,7 @@ def with_pooled_files(source: Source, distributed: bool, work: Callable[[Source,
                 for name, size in listing.items()
             }
             pooled = Located(source, _PooledFolder(path, ranks, places), step) if path else source
-            result: Result = ranks.broadcast(None if ranks.rank else work(pooled, False))  # type: ignore[arg-type]
-            return result
+            return cast(Result, ranks.broadcast(None if ranks.rank else work(pooled, False)))
 
 
 class _PooledFolder(LocalFolder):

@@ -7,14 +7,11 @@ and the main thread must stay free to clear a stage when another rank fails.
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
-import os
 import queue
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -34,11 +31,10 @@ Message = tuple[Any, ...]
 @functools.cache
 def message_group() -> Any:
     """A group of all ranks for our messages alone. The first call returns once every rank has made it."""
-    with _stdout_muted():
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=_JOIN_TIMEOUT)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        return dist.new_group(backend="gloo", timeout=_NEVER)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=_JOIN_TIMEOUT)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return dist.new_group(backend="gloo", timeout=_NEVER)
 
 
 class Link:
@@ -97,17 +93,3 @@ class Link:
             self._waiting_since = None
             if isinstance(box[0], tuple):
                 self._receive(self._peer, box[0])
-
-
-@contextlib.contextmanager
-def _stdout_muted() -> Iterator[None]:
-    """Some releases of gloo announce each connection on file descriptor 1."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)

@@ -6,6 +6,7 @@ import _thread
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -95,9 +96,10 @@ class _Run:
                 failures.append(error)
             done.set()
 
-        threading.Thread(target=join, daemon=True).start()
-        while not done.wait(POLL_SECONDS):
-            pass
+        with _stdout_muted():
+            threading.Thread(target=join, daemon=True).start()
+            while not done.wait(POLL_SECONDS):
+                pass
         if failures:
             cause = str(failures[0]).partition("\n")[0]
             raise AdapterctlError(
@@ -163,6 +165,20 @@ class _Run:
 
 class _Signalled(BaseException):
     pass
+
+
+@contextlib.contextmanager
+def _stdout_muted() -> Iterator[None]:
+    """Some releases of gloo announce each connection on file descriptor 1."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _as_error(cause: BaseException | None) -> AdapterctlError | None:

@@ -45,7 +45,8 @@ def run_share(
     for tasks, share in zip(batched, shares, strict=True):
         for task in share:
             tasks[batch_of(task.work)].append(task)
-    own, measures = batched[rank], {}
+    own = batched[rank]
+    measures: dict[str, Measure] = {}
     for batches in itertools.zip_longest(*(filter(None, tasks) for tasks in batched)):
         for owner, batch in enumerate(batches):
             if batch:

@@ -19,6 +19,7 @@ from adapterctl.binding.effects import effects_of
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import Move
 from adapterctl.binding.placement import Placement
+from adapterctl.binding.quantized import as_computed
 from adapterctl.checkpoint.dtypes import F32
 from adapterctl.checkpoint.files import InputFile
 from adapterctl.checkpoint.tensor import Shape, TensorRef
@@ -88,7 +89,7 @@ def _with_saved(bindings: Sequence[Binding], lookup: Lookup) -> dict[str, Tensor
     for tie in lookup.ties:
         unstored = (name for name in tie.members if name not in lookup.base.tensors and name not in effects)
         tensors |= dict.fromkeys(unstored, tensors[tie.members[0]])
-    return tensors
+    return {name: as_computed(tensor) for name, tensor in tensors.items()}
 
 
 class _Turn(NamedTuple):

@@ -42,7 +42,7 @@ def as_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInput
             )
     else:
         spelled = peft_writing.write(adapter, WriteOptions())
-        values = json.loads(spelled.side_files[CONFIG_NAME])  # type: ignore[arg-type]
+        values = json.loads(spelled.side_files[CONFIG_NAME])
         tensors = {key: tensor for key, tensor in spelled.tensors.items() if parse_key(key).part == "update"}
     return PeftInput(_config(adapter, values, ignore_fields), tensors)
 

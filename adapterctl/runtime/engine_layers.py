@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -58,7 +59,8 @@ class AppliedAdapter:
     def load(self, given: PeftInput, store: Store) -> None:
         """Raises unless each of the adapter's tensors found a place, and each place a tensor."""
         with self._explaining("apply it to"):
-            with self._feeding(given.config, store):
+            # Some methods draw progress bars of their own.
+            with self._feeding(given.config, store), contextlib.redirect_stderr(io.StringIO()):
                 wrapped = peft.get_peft_model(self._model, given.config).eval()
             wrapped.base_model._check_merge_allowed()
             self._find_layers()
