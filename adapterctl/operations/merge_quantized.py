@@ -90,7 +90,8 @@ def describe_base(model: MergedModel, base: Base, job: MergeJob, report: MergeRe
     pairs = [
         (merge, error) for merge in merges if (error := errors.get(merge.source)) and len(error.shape) == 2
     ]
-    if job.destination.dry_run or not pairs:
+    # The model engine's results exist only while they are being written.
+    if job.destination.dry_run or report.engine == "model" or not pairs:
         return
     base.checkpoint.download()
     # Multiples of the golden ratio do not fall into step with the kinds of layer, as an even stride would.
