@@ -22,13 +22,13 @@ from adapterctl.checkpoint.tensor import same_bytes
 from adapterctl.checkpoint.text import as_number, json_bytes
 from adapterctl.errors import InputError, UsageError, counted, first_few
 from adapterctl.execution.destination import Destination
-from adapterctl.operations.extract_report import ExtractReport
+from adapterctl.operations.report import Report
 from adapterctl.plan import model_config
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import copy_step
 
 
-def changed_tensors(adapter: Adapter, original: Checkpoint | None, report: ExtractReport) -> set[str]:
+def changed_tensors(adapter: Adapter, original: Checkpoint | None, report: Report) -> set[str]:
     """The base's tensors in `adapter` that differ from `original`'s; without that, the resized embeddings."""
     if original is None:
         return _resized_tables(adapter)
@@ -56,15 +56,19 @@ def changed_tensors(adapter: Adapter, original: Checkpoint | None, report: Extra
         if found.get(name) not in lookup.stored
         or not same_values(tensor, lookup.tensors[lookup.stored[found[name]]])
     }
-    if adapter.dialect == "loralib" and (
-        merged := changed & {f"{module}.weight" for module in adapter.updates}
-    ):
-        report.warnings.append(
-            f"{counted(len(merged), 'weight')} under the factors differ from the base's and are not kept, "
-            f"since loralib adds the update to them in eval mode: {', '.join(first_few(sorted(merged), 2))}"
+    under = changed & {f"{module}.weight" for module in adapter.updates}
+    is_merged = adapter.dialect == "loralib"
+    if under:
+        outcome = (
+            "They are not kept, since loralib adds the update to them in eval mode."
+            if is_merged
+            else "They are kept whole. Check that this is the base it was trained on."
         )
-        return changed - merged
-    return changed
+        report.warnings.append(
+            f"{counted(len(under), 'weight')} under the factors differ from those of {original.label}: "
+            f"{', '.join(first_few(sorted(under), 2))}. {outcome}"
+        )
+    return changed - under if is_merged else changed
 
 
 def _resized_tables(adapter: Adapter) -> set[str]:
@@ -97,7 +101,7 @@ def plan_base(
     destination: Destination,
     dtype: DType | None,
     max_shard_size: int | None,
-    report: ExtractReport,
+    report: Report,
 ) -> Plan:
     tensors = base_tensors(adapter)
     lacking = [module for module in adapter.updates if not {module, f"{module}.weight"} & tensors.keys()]

@@ -183,9 +183,12 @@ def _save_whole(adapter: Adapter, changed: list[Pair], comparison: Comparison, r
     containers = {outer for module in comparison.modules for outer in parents(module)}
     copied = {p.name.removesuffix(".weight") for p in whole if p.name.endswith(".weight") and not p.tied_to}
     copied -= containers
+    taken = {pair.name for pair in changed}
     for pair in comparison.pairs:
         if pair.name.rpartition(".")[0] in copied:
-            adapter.saved[pair.name] = SavedTensor(pair.tuned, pair.source, "module")
+            # peft needs all of the layer's tensors. One that was left out on request stays the base's.
+            tensor = pair.tuned if pair.name in taken else pair.base or pair.tuned
+            adapter.saved[pair.name] = SavedTensor(tensor, pair.source, "module")
     for pair in whole:
         adapter.saved.setdefault(pair.name, SavedTensor(pair.tuned, pair.source, "base"))
     table = next((pair for pair in whole if pair.layer == "embedding" and pair.base), None)

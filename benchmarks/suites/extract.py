@@ -11,8 +11,8 @@ from huggingface_hub import snapshot_download
 
 from benchmarks import models
 from benchmarks.harness import ADAPTERCTL, Bench, Command, target
-from benchmarks.suites.merge import PEERS
 
+PEERS = Path(__file__).parents[1] / "peers"
 MERGEKIT = "mergekit==0.1.5"
 RANK = "32"
 

@@ -224,6 +224,15 @@ def test_the_base_shows_what_else_was_trained(tmp_path):
     assert_same_logits(loaded, model)
 
 
+def test_another_base_than_the_runs_is_pointed_out(tmp_path):
+    other = tiny_model()
+    disturb(other.parameters())
+    other.save_pretrained(tmp_path / "other")
+    run = saved(tmp_path / "run", trained(tiny_model(), lora()))
+    report = adapterctl.extract(run, base=tmp_path / "other", output=tmp_path / "out")
+    assert "14 weights under the factors differ" in report.warnings[0]
+
+
 def test_a_resized_vocabulary_is_kept(tmp_path):
     tiny_model().save_pretrained(tmp_path / "original")
     base = load(tmp_path / "original")

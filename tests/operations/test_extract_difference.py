@@ -210,7 +210,7 @@ def test_smollm2_instruct_is_approached_as_the_rank_grows(tmp_path):
 
     expected = logits(tuned)
     distances = [(logits(base) - expected).norm()]
-    for rank in (8, 128, 576):
+    for rank in (4, 32, 576):
         adapterctl.extract(tuned, base=base, rank=rank, output=tmp_path / "out", force=True)
         adapterctl.merge(tmp_path / "out", output=tmp_path / "merged", dtype="float32", force=True)
         found = logits(tmp_path / "merged")
