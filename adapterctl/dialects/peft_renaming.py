@@ -78,7 +78,11 @@ def renamed_config(
 
     values = dict(stated.values)
     if modules and "target_modules" in values:
-        values = retargeted(stated, modules, configured - tokens - owners, base)
+        targets, written_for = stated, configured - tokens - owners
+        if endings := _new_endings(stated, {name: origin[name] for name in modules}):
+            targets = PeftConfig(values | {"target_modules": endings}, stated.label)
+            written_for = written_for.difference(origin.values()).union(modules)
+        values = retargeted(targets, modules, written_for, base)
     if origin.keys() != configured or any(new != old for new, old in origin.items()):
         values |= _by_module(stated, {name: origin[name] for name in modules} | parameters)
         if parameters:
@@ -92,6 +96,20 @@ def renamed_config(
         if "modules_to_save" in values:
             values["modules_to_save"] = modules_to_save(stated, copies, base) or None
     return values
+
+
+def _new_endings(stated: PeftConfig, origin: Mapping[str, str]) -> list[str]:
+    """The list `target_modules` with its entries renamed, if nothing before those endings has changed."""
+    listed = stated.values.get("target_modules")
+    if not isinstance(listed, list) or all(new == old for new, old in origin.items()):
+        return []
+    entries, endings = set(listed), []
+    for new, old in origin.items():
+        entry = next((tail for tail in tails(old) if tail in entries), None)
+        if entry is None or not new.startswith(stem := old.removesuffix(entry)):
+            return []
+        endings.append(new.removeprefix(stem))
+    return list(dict.fromkeys(endings))
 
 
 def _by_module(stated: PeftConfig, origin: Mapping[str, str]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from adapterctl.dialects.diffusion_writing import DIALECTS as DIFFUSION_DIALECTS
 from adapterctl.dialects.peft_keys import parse_key
 from adapterctl.dialects.peft_versions import EXACT_PATTERNS_BEFORE
 from adapterctl.dialects.registry import dialect, read_adapter
+from adapterctl.errors import InputError
 from adapterctl.operations.remap_binding import fitted
 from adapterctl.operations.remap_diffusion import diffusion_outputs, is_diffusion
 from adapterctl.operations.remap_job import RemapJob, Remapped
@@ -55,6 +56,13 @@ def _read(renaming: Renaming, job: RemapJob, entry: Remapped) -> Adapter:
     require_sound(adapter, allow=("residual-base", "not-mergeable") if keeps_meaning else ())
     if adapter.holds_base:
         raise whole_model_error(adapter)
+    if not adapter.updates and entry.to == "peft":
+        raise InputError(
+            f"{adapter.label} holds only whole tensors, of which peft cannot make an adapter",
+            code="not-an-adapter",
+            hint="If it is of a method other than LoRA, pass its adapter_config.json with --config. "
+            "`adapterctl merge` puts whole tensors into a model.",
+        )
     return adapter
 
 

@@ -29,6 +29,7 @@ from adapterctl.operations.remap_rules import (
     drop_other_adapters,
     settle_scale,
 )
+from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.steps import copy_step
 
 # With these, a LoRA has tensors that an `Adapter` does not keep.
@@ -114,8 +115,6 @@ def _add_shards(model: Checkpoint, job: RemapJob, entry: Remapped) -> None:
     job.plan.add_model(steps, like=model, max_shard_size=job.max_shard_size, folder=entry.folder)
     job.plan.add_files(model_sidecars(model).files, entry.folder)
     if job.dtype and model.owns_folder and (config := model.side_json("config.json")):
-        from adapterctl.plan.model_config import set_dtype
-
         set_dtype(config, job.dtype)
         job.plan.files[f"{entry.folder}config.json"] = json_bytes(config)
 
@@ -172,7 +171,7 @@ def _harm_done(
         new = dialect(name).read(replace(result, folder=None, label="the output"), own)
     except AdapterctlError:  # Rules also serve files that cannot be read as one adapter.
         return []
-    known = {fault.code for fault in old.faults} - {"wrapped-keys"}
+    known = {fault.code for fault in old.faults} & {*NOT_ABOUT_NAMES, "no-alpha", "unknown-field"}
     faults = [fault for fault in new.faults if fault.code not in known]
     warnings = [
         f"in the output, {finding.message}" + "".join(f" ({text})" for text in finding.details[:1])

@@ -16,7 +16,7 @@ from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.companions import open_companions
 from adapterctl.dialects.header_renaming import renamed_metadata
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
-from adapterctl.dialects.peft_keys import adapter_names
+from adapterctl.dialects.peft_keys import Key, adapter_names
 from adapterctl.dialects.peft_renaming import renamed_config, split_key
 from adapterctl.dialects.peft_writing import HEADER_CONFIG
 from adapterctl.dialects.registry import detect
@@ -80,6 +80,9 @@ def renamed_by_hand(source: Checkpoint, job: RemapJob) -> Renaming:
             renaming.keys[key] = key
         else:
             renaming.dropped.append(key)
+    kept = replace(source, tensors={key: t for key, t in source.tensors.items() if key in renaming.keys})
+    if renaming.dropped and detect(kept) is None:  # A wrapped model without its adapter.
+        renaming.dialect = None
     if job.by_hand and dialect == "peft" and job.options.adapter_name:
         drop_other_adapters(renaming, job.options.adapter_name)
     renaming.then(job.rules.apply)
@@ -89,9 +92,11 @@ def renamed_by_hand(source: Checkpoint, job: RemapJob) -> Renaming:
 
 
 def drop_other_adapters(renaming: Renaming, wanted: str | None) -> None:
-    parsed = {key: split_key(key, renaming.method) for key in renaming.keys}
-    peft.chosen_name(renaming.source, parsed, wanted)  # type: ignore[arg-type]
-    for key, (_, _, owner, _) in parsed.items():
+    owners = {key: split_key(key, renaming.method).adapter for key in renaming.keys}
+    peft.chosen_name(
+        renaming.source, {k: Key("plain", k, adapter=name) for k, name in owners.items()}, wanted
+    )
+    for key, owner in owners.items():
         if wanted and owner not in (None, wanted):
             del renaming.keys[key]
             renaming.others[key] = f"belongs to the adapter {owner}"

@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 
 import adapterctl
+from adapterctl.dialects.gguf import ARCHITECTURES
 from tests.support.files import P, Q, factors, random, read_tensors, write_adapter, write_base
 from tests.support.models import _DECODER, disturb, lora, save_pair, tiny_model, trained
 from tests.support.peft_loading import delta_weights
@@ -69,6 +70,10 @@ def test_the_base_defaults_to_the_configs_and_the_type_to_the_inputs(dtype, kind
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors} == {kind}
     a, b = (tensor.float() for tensor in tensors.values())
     np.testing.assert_allclose(updates_in(path)["blk.0.attn_q.weight"], 2 * b @ a, atol=1e-5)
+
+
+def test_each_architecture_is_one_that_gguf_knows():
+    assert set(ARCHITECTURES.values()) <= set(gguf.MODEL_ARCH_NAMES.values())
 
 
 def test_all_that_would_be_lost_is_listed_at_once(cli, tmp_path):

@@ -1,10 +1,11 @@
 import re
 
+import torch
 from safetensors.torch import save_file
 
 from tests.support.docs import ROOT, run_examples
 from tests.support.files import P, read_tensors, write_base
-from tests.support.models import assert_same_logits, load, lora, tiny_model, trained
+from tests.support.models import assert_same_logits, lora, tiny_model, trained
 from tests.support.peft_loading import load_strictly, rewrite_keys
 
 PAGE = "docs/remap-keys.md"
@@ -24,6 +25,6 @@ def test_the_manuals_examples_run(tmp_path):
     assert run_examples(PAGE, tmp_path) == 12
     for name in ("adapter", "folded", "for-old-peft", "from-mlx"):
         assert_same_logits(load_strictly(model, tmp_path / name), wrapped)
-    assert_same_logits(load(tmp_path / "clean", type(model), config=model.config), model)
+    torch.testing.assert_close(read_tensors(tmp_path / "clean"), model.state_dict())
     assert all(key.startswith(f"{P}model.language_model.") for key in read_tensors(tmp_path / "served"))
     assert "backbone.layers.0.attn.wq.weight" in read_tensors(tmp_path / "by-file")

@@ -188,6 +188,13 @@ def test_alpha_is_never_guessed(cli, tmp_path):
     assert read_json(tmp_path / "out/adapter_config.json")["lora_alpha"] == 5
 
 
+def test_another_method_without_its_config_is_not_taken_for_lora(tmp_path):
+    source = write_adapter(tmp_path / "in", {f"module.{P}{Q}.oft_R.weight": random(2, 6)})
+    (source / "adapter_config.json").unlink()
+    with pytest.raises(adapterctl.InputError, match="--config"):
+        adapterctl.remap_keys(source, output=tmp_path / "out")
+
+
 def test_a_whole_wrapped_model_is_sent_to_extract(model, tmp_path):
     save_file(trained(model, lora()).state_dict(), tmp_path / "whole.safetensors")
     with pytest.raises(adapterctl.InputError, match="adapterctl extract"):

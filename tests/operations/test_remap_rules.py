@@ -207,6 +207,12 @@ def test_rules_that_break_an_adapter_are_followed_with_a_warning(tmp_path):
     assert "peft would skip them" in report.warnings[0]
 
 
+def test_a_rename_does_not_hide_that_tensors_are_empty(tmp_path):
+    source = write_adapter(tmp_path / "in", factors() | {f"{P}{Q}.lora_B.weight": torch.zeros(0)})
+    report = adapterctl.remap_keys(source, rename="q_proj=wq", output=tmp_path / "out")
+    assert "1 of 2 tensors are empty" in report.warnings[0]
+
+
 def test_rules_reach_the_companions(tmp_path):
     source = write_adapter(tmp_path / "in")
     save_file({f"{P}visual.merger.weight": random(8, 8)}, source / "vit.safetensors")
@@ -228,7 +234,7 @@ def test_a_dry_run_groups_by_pattern_and_writes_nothing(cli, tmp_path):
     run = cli("remap-keys", source, "--rename", "q_proj=wq", "-o", tmp_path / "out", "-n")
     stem = f"{P}model.layers.*.self_attn"
     assert f"{stem}.q_proj.lora_A.weight → {stem}.wq.lora_A.weight  (2)" in run.out
-    assert 'target_modules: ["q_proj"] →' in run.out and not (tmp_path / "out").exists()
+    assert 'target_modules: ["q_proj"] → ["wq"]' in run.out and not (tmp_path / "out").exists()
 
 
 def test_renaming_and_repair_import_no_numeric_library(tmp_path):
