@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -44,6 +45,7 @@ class Worker:
         return self._buffer
 
     def pieces(self, step: Step) -> Iterator[Piece]:
+        _keep_freed_memory()
         recipe = step.recipe
         if isinstance(recipe, Copy):
             yield from self._copied(step, recipe)
@@ -73,3 +75,12 @@ class Worker:
                     error.message = f"{step.name}: {error.message}"
                 raise
             yield Piece(0, offset, data)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Free one large block, after which glibc keeps smaller ones for reuse.
+
+    Otherwise each tile's temporary arrays go back to the kernel, and page faults double the time to decode.
+    """
+    bytes(8 << 20)

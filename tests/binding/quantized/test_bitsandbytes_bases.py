@@ -94,6 +94,12 @@ def test_nf4_is_decoded_to_the_same_bits(shape, dtype, settings, tmp_path):
     assert torch.equal(ours, expected)
 
 
+def test_ties_round_to_even_in_bfloat16(tmp_path):
+    tensors, _ = packed(OTHER, torch.ones(256, 64, dtype=torch.bfloat16), quant_type="nf4")
+    scales = tensors[f"{OTHER}.absmax"] = 1 + torch.arange(256) / 256
+    assert torch.equal(decoded_tensors(write_base(tmp_path, tensors))[OTHER][:, 0], scales.bfloat16())
+
+
 def test_the_update_goes_onto_the_16_bit_values_that_training_saw(tmp_path):
     tensors, restored = packed(f"{Q}.weight", random(8, 8, dtype=torch.bfloat16), quant_type="nf4")
     base = write_base(tmp_path / "base", tensors, quantization_config=ENTRY)
