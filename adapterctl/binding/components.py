@@ -135,7 +135,7 @@ def in_model(part: Adapter, model: Model) -> Adapter:
 
 def _family(modules: frozenset[str], class_name: str) -> tuple[Naming, str]:
     """The naming, and the component that the names point to."""
-    inner = [names.flattened(name) for name in modules if "block" in name or "layers" in name]
+    inner = [names.flattened(name) for name in modules if "block" in name or "layer" in name]
     known: tuple[tuple[names.Family, Naming, str], ...] = (
         (names.UNET, "diffusers", "unet"),
         (names.SGM, "sgm", "unet"),
@@ -145,7 +145,7 @@ def _family(modules: frozenset[str], class_name: str) -> tuple[Naming, str]:
         (names.T5, "diffusers", "text_encoder_2"),
     )
     for family, naming, component in known:
-        if any(map(family.dotted, inner)):
+        if any(map(family.dotted, inner)) and (naming == "diffusers" or not class_name):
             return naming, component
     if any(map(clip_path, inner)):
         return "diffusers", "text_encoder_2" if "WithProjection" in class_name else "text_encoder"

@@ -53,7 +53,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     adapter = for_writing(adapter, "diffusers")
     _require_loadable(adapter)
     spelled = Spelled(WEIGHTS_NAME, {name: saved.tensor for name, saved in adapter.saved.items()})
-    header = {}
+    header: dict[str, object] = {}
     for component, part in by_component(replace(adapter, saved={})).items():
         # Without this level, a name matches CLIP whether transformers keeps the level or not.
         config = _config(renamed(part, lambda name: name.removeprefix("text_model.")), options)

@@ -15,6 +15,7 @@ from adapterctl.adapter.model import Adapter, Fault, SavedTensor
 from adapterctl.adapter.names import unwrapped
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import parse_json
+from adapterctl.dialects import peft_keys
 from adapterctl.dialects.common import ReadOptions
 from adapterctl.dialects.components import component_of, standardised
 from adapterctl.dialects.diffusion_keys import Key, parse_key
@@ -39,7 +40,10 @@ _PER_COMPONENT = (
 
 def read(checkpoint: Checkpoint, options: ReadOptions, dialect: str) -> Adapter:
     keys = {source: key for source in checkpoint.tensors if (key := parse_key(source))}
-    adapter = Adapter(checkpoint, dialect, name=chosen_name(checkpoint, keys, options.adapter_name))
+    as_peft = {
+        source: peft_keys.Key("update", key.stem, key.role, key.adapter) for source, key in keys.items()
+    }
+    adapter = Adapter(checkpoint, dialect, name=chosen_name(checkpoint, as_peft, options.adapter_name))
     # Alphas and a row of each fused B are read. They lie all over the file, and each would cost a request.
     if sum(key.role == "alpha" or key.stem.endswith("qkv") for key in keys.values()) > _FEW_REQUESTS:
         checkpoint.download()

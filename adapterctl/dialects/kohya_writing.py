@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from adapterctl.dialects.diffusion_updates import at_alpha, inexpressible, kohya
 from adapterctl.dialects.diffusion_writing import collision, for_writing
 from adapterctl.dialects.native import UnetLayout, in_table
 
+_ONLY_FLUX = re.compile(r"(double|single|single_transformer)_blocks|x_embedder")
 _SD3_WIDTHS = (1536, 2432)
 
 
@@ -60,15 +62,14 @@ def add_updates(
 def _put_in_bfl(parts: dict[str, Adapter], options: WriteOptions) -> list[str]:
     part = parts["transformer"]
     modules = modules_of(part)
-    evidence = options.base_modules or modules
-    is_proven = any(name.startswith(("single_", "x_embedder")) for name in evidence) or "Flux" in base_class(
-        part
-    )
+    evidence = options.base_modules or [*modules, *part.checkpoint.tensors]
+    is_proven = any(map(_ONLY_FLUX.search, evidence)) or "Flux" in base_class(part)
+    is_disproven = base_class(part) or not all(map(names.FLUX.of_module, options.base_modules or ()))
     is_other = (
         not parts.keys().isdisjoint(("", NATIVE, "text_encoder_3"))
         or not all(map(names.FLUX.of_module, modules))
         or any(update.shape[-1] in _SD3_WIDTHS for update in part.updates.values())
-        or (not is_proven and bool(options.base_modules or base_class(part)))
+        or (is_disproven and not is_proven)
     )
     if is_other:
         return ["the transformer is not Flux.1, so it keeps diffusers' names, which not every loader knows"]

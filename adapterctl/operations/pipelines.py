@@ -16,7 +16,14 @@ from adapterctl.checkpoint.source import has_weights, open_in
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import read_json_object
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.dialects.components import NATIVE, by_component, is_component, names_a_denoiser, renamed
+from adapterctl.dialects.components import (
+    NATIVE,
+    base_class,
+    by_component,
+    is_component,
+    names_a_denoiser,
+    renamed,
+)
 from adapterctl.dialects.diffusion_writing import DIALECTS
 from adapterctl.errors import InputError, counted
 
@@ -102,6 +109,8 @@ def spread(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
             model = denoiser
         if model is None:
             homeless[component] = part
+        elif _is_controlnet(part) and "UNet" in model.class_name:
+            homeless["controlnet"] = part
         else:
             part = in_model(part, model)
             found[model] = _together(found[model], part) if model in found else part
@@ -111,6 +120,11 @@ def spread(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
     faults = [fault for part in found.values() for fault in part.faults if fault not in known]
     require_sound(adapter, dict.fromkeys(faults), base)
     return Spread(whole, found)
+
+
+def _is_controlnet(part: Adapter) -> bool:
+    """A ControlNet has the names and shapes of half a UNet, so binding could not tell them apart."""
+    return "ControlNet" in base_class(part) or any(name.startswith("controlnet.") for name in part.updates)
 
 
 def _together(first: Adapter, second: Adapter) -> Adapter:

@@ -445,3 +445,31 @@ def test_two_names_for_one_weight_are_refused_on_the_way_out_too(save):
     tensors |= lora(f"transformer.{TO_Q[:-1]}out.0") | lora("diffusion_model.double_blocks.0.img_attn.proj")
     base = {f"{name}.weight": random(8, 8) for name in ("blocks.0.attn.q", "double_blocks.0.img_attn.proj")}
     assert len(refusal(merged, save(tensors), base, save).details) == 2
+
+
+def test_dora_on_inputs_over_several_tiles_and_at_half_weight(save, tmp_path):
+    module, weight = "down_blocks.0.resnets.0.conv1", random(600, 50, 3, 3)
+    a, b, magnitude = random(2, 50, 3, 3), random(600, 2, 1, 1), random(1, 50, 1, 1) * 70
+    stem = f"lora_unet_{module.replace('.', '_')}"
+    path = save({f"{stem}.lora_down.weight": a, f"{stem}.lora_up.weight": b, f"{stem}.dora_scale": magnitude})
+    output = tmp_path / "merged.safetensors"
+    adapterctl.merge((path, 0.5), base=save({f"{module}.weight": weight}), output=output)
+    direction = weight + (b.flatten(1) @ a.flatten(1)).view_as(weight)
+    trained = direction * magnitude / direction.square().sum((0, 2, 3), keepdim=True).sqrt()
+    torch.testing.assert_close(read_tensors(output)[f"{module}.weight"], (weight + trained) / 2)
+
+
+@pytest.mark.parametrize("ending", ["lokr", "dora_scale"])
+def test_the_last_modulation_has_its_halves_swapped_for_any_kind(save, ending):
+    stem, weight = "lora_unet_final_layer_adaLN_modulation_1", random(16, 8)
+    if ending == "lokr":
+        tensors = {f"{stem}.lokr_w1": random(4, 2), f"{stem}.lokr_w2": random(4, 4)}
+    else:
+        tensors = lora(stem, rows=16) | {f"{stem}.dora_scale": random(1, 8)}
+    in_bfl = merged(save(tensors), {"final_layer.adaLN_modulation.1.weight": weight}, save)
+    in_diffusers = merged(save(tensors), {"norm_out.linear.weight": weight.roll(8, 0)}, save)
+    change = in_bfl["final_layer.adaLN_modulation.1.weight"]
+    torch.testing.assert_close(in_diffusers["norm_out.linear.weight"], change.roll(8, 0))
+    if ending == "lokr":
+        torch.testing.assert_close(change, torch.kron(random(4, 2), random(4, 4)))
+    assert tensors.keys() <= read_tensors(convert(save(tensors), "kohya")).keys()

@@ -26,7 +26,7 @@ def test_merged_models_and_rewritten_files_compute_what_lycoris_trained(lycoris,
     adapters = sorted(tmp_path.glob("adapters/*"))
     for adapter in adapters:
         base = tmp_path / "base.safetensors"
-        adapterctl.merge((adapter, 0.7), base=base, output=tmp_path / "merged" / adapter.name)
+        adapterctl.merge(adapter, base=base, output=tmp_path / "merged" / adapter.name)
         adapterctl.remap_keys(
             adapter, to="kohya", fold_scale=True, output=tmp_path / "rewritten" / adapter.name
         )

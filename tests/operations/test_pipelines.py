@@ -9,7 +9,7 @@ import adapterctl
 from adapterctl.errors import AdapterctlError
 from tests.support import diffusion as tiny
 from tests.support.docs import run_examples
-from tests.support.files import random, read_tensors, snapshot
+from tests.support.files import factors, random, read_tensors, snapshot, write_adapter
 from tests.support.models import disturb
 from tests.support.single_files import from_single_file, single_file
 
@@ -78,6 +78,15 @@ def test_a_component_refuses_the_parts_for_others_until_they_are_excluded(tmp_pa
     merged.unet = type(pipe.unet).from_pretrained(tmp_path / "unet")
     merged.text_encoder_2 = type(pipe.text_encoder_2).from_pretrained(tmp_path / "clip")
     tiny.assert_same_output(merged, pipe)
+
+
+def test_a_controlnets_adapter_is_not_merged_into_the_unet(tmp_path):
+    tiny.pipeline("sd").save_pretrained(tmp_path / "base")
+    module = "down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_q"
+    mapping = {"base_model_class": "ControlNetModel", "parent_library": "diffusers.models.controlnets"}
+    adapter = write_adapter(tmp_path / "peft", factors(module), target_modules=["to_q"], auto_mapping=mapping)
+    with pytest.raises(AdapterctlError, match="has a part for controlnet"):
+        adapterctl.merge(adapter, base=tmp_path / "base", output=tmp_path / "merged")
 
 
 def test_inspect_counts_what_binds(tmp_path):

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
-from lycoris import create_lycoris, create_lycoris_from_weights
+from lycoris import create_lycoris
 from safetensors.torch import load_file, save_file
 
 VARIANTS = {
@@ -58,7 +58,7 @@ def save(folder):
     for name, settings in SETTINGS.items():
         model = model_from(folder / "base.safetensors")
         network = create_lycoris(
-            model, 0.7, linear_dim=2, linear_alpha=3, conv_dim=2, conv_alpha=5, **settings
+            model, 1.0, linear_dim=2, linear_alpha=3, conv_dim=2, conv_alpha=5, **settings
         )
         network.apply_to()
         with torch.no_grad():
@@ -77,10 +77,13 @@ def compare(folder):
     for path in (*folder.glob("merged/*"), *folder.glob("rewritten/*")):
         model = model_from(path if path.parent.name == "merged" else folder / "base.safetensors")
         if path.parent.name == "rewritten":
-            network, weights = create_lycoris_from_weights(0.7, str(path), model)
+            # LyCORIS cannot rebuild a network with DoRA on inputs from its weights alone.
+            settings = SETTINGS[path.stem] | {"rs_lora": False, "linear_alpha": 2, "conv_alpha": 2}
+            if settings["algo"] == "lora":  # Its core has been multiplied into A.
+                settings["use_tucker"] = False
+            network = create_lycoris(model, 1.0, linear_dim=2, conv_dim=2, **settings)
             network.apply_to()
-            network.load_state_dict(weights, strict=False)
-            network.eval()
+            assert not network.eval().load_state_dict(load_file(path), strict=False).unexpected_keys
         effect = (expected[path.stem] - expected["base"]).norm()
         errors[f"{path.parent.name}/{path.stem}"] = float(
             (output(model) - expected[path.stem]).norm() / effect
