@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := .venv-oldest
 TORCH := torch==2.13.0
 
-.PHONY: env demo test test-interop lint format generate fuzz benchmark
+.PHONY: env demo test test-interop test-oldest lint format generate fuzz benchmark
 
 env: $(VENV)/.ready
 
@@ -21,6 +22,12 @@ test: env
 
 test-interop: env
 	$(BIN)/python -m pytest -m interop
+
+test-oldest:
+	$(PYTHON) -m venv --clear $(OLDEST)
+	sed -n 's/.*"\([a-z_A-Z]\{2,\}\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > $(OLDEST)/lowest.txt
+	$(OLDEST)/bin/pip install --quiet --no-compile -c $(OLDEST)/lowest.txt '.[gguf,bitsandbytes,deepspeed]' pytest hypothesis
+	$(OLDEST)/bin/python -m pytest --quiet tests/test_every_command.py
 
 lint: env
 	$(BIN)/ruff check .

@@ -68,6 +68,7 @@ class Bench:
     def time(self, command: Command) -> tuple[float, float]:
         """Seconds and peak megabytes. The output stays until the next command."""
         shutil.rmtree(self.output, ignore_errors=True)
+        _read_into_cache(command)
         os.sync()
         with tempfile.TemporaryFile() as log:
             started = time.perf_counter()
@@ -102,6 +103,16 @@ class Bench:
                 subprocess.run([root / "bin/pip", "install", "--quiet", *arguments.split()], check=True)
             (root / ".ready").touch()
         return root / "bin"
+
+
+def _read_into_cache(command: Command) -> None:
+    """Every contender starts with its inputs in memory, as far as they fit, whatever ran before it."""
+    buffer = bytearray(1 << 20)
+    for path in (word for word in command if isinstance(word, Path)):
+        for file in filter(Path.is_file, (path, *path.rglob("*"))):
+            with file.open("rb", buffering=0) as stream:
+                while stream.readinto(buffer):
+                    pass
 
 
 def target(text: str, value: float, *, at_most: float | None = None, at_least: float | None = None) -> None:

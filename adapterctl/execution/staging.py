@@ -50,22 +50,15 @@ class Stage:
         self._made: list[Path] = []
 
     def __enter__(self) -> Stage:
-        self._made = [folder for folder in self._root.parents if not folder.exists()]
-        self._root.mkdir(parents=True, exist_ok=True)
         try:
-            self._lock.acquire()
-        except (Timeout, FileNotFoundError):
-            raise OutputError(
-                f"another run is writing {self._destination.label}",
-                code="output-busy",
-                hint="Wait for it to finish, or write to another path.",
-            ) from None
-        try:
-            self._recover()
-            self._destination.require_free()
-            self.folder.mkdir()
+            with _signals_held():
+                self._claim()
+                self._recover()
+                self._destination.require_free()
+                self.folder.mkdir()
         except BaseException:
-            self.__exit__()
+            if self._lock.is_locked:
+                self.__exit__()
             raise
         return self
 
@@ -100,6 +93,18 @@ class Stage:
                     os.rename(self._output, self._old)
                 os.rename(self.folder, self._output)
             flush(self._root.parent)
+
+    def _claim(self) -> None:
+        self._made = [folder for folder in self._root.parents if not folder.exists()]
+        self._root.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except (Timeout, FileNotFoundError):
+            raise OutputError(
+                f"another run is writing {self._destination.label}",
+                code="output-busy",
+                hint="Wait for it to finish, or write to another path.",
+            ) from None
 
     def _recover(self) -> None:
         """Finish or undo a commit that was cut short, and clear the stage."""

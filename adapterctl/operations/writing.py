@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from adapterctl.checkpoint.files import LocalFile
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.operations.report import WriteReport
@@ -14,6 +15,15 @@ def write(
     plan: Plan, destination: Destination, report: WriteReport, verify: Callable[[Outcome], None] | None = None
 ) -> None:
     """Run `plan`, and enter what it wrote in `report`."""
-    outcome = execute(plan, destination, verify)
+
+    def before_commit(outcome: Outcome) -> None:
+        # Some values were read while planning, from files that no step names.
+        for file in {file for c in plan.inputs for tensor in c.tensors.values() for file in tensor.files()}:
+            if isinstance(file, LocalFile):
+                file.verify_unchanged()
+        if verify:
+            verify(outcome)
+
+    outcome = execute(plan, destination, before_commit)
     report.output, report.dry_run = destination.label, destination.dry_run
     report.files, report.bytes_written = outcome.files, outcome.size

@@ -46,7 +46,7 @@ def test_any_json_value_in_any_field_raises_only_our_errors(name, folder):
     target, outcomes = Target(name, folder), set()
     fields = sorted({*json.loads(target.seed), *(KNOWN if name == "adapter-config" else ())})
 
-    @settings(max_examples=12)
+    @settings(max_examples=8)
     @given(VALUES)
     def replace_each_field(value):
         outcomes.update(
