@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from adapterctl.dialects.patterns import substitute
 from adapterctl.errors import InputError, UsageError, human_size
 
 _FIELDS = ("strip_prefix", "add_prefix", "rename", "include", "exclude")
+_SLIP = re.compile(r"(^|\.)(\.|$)|\s")  # An empty segment, or a space.
 _FILE_CHARACTERS = 4_000_000
 _NAME_CHARACTERS = 4_000  # Rules that feed each other could double a name at every step.
 
@@ -98,9 +100,10 @@ class Rules:
         new = name
         for rule in self.rules:
             new = rule.apply(new)
-            if not new or new == "__metadata__" or len(new) > max(_NAME_CHARACTERS, len(name)):
+            is_malformed = _SLIP.search(new) and not _SLIP.search(name)
+            if is_malformed or new == "__metadata__" or len(new) > max(_NAME_CHARACTERS, len(name)):
                 raise InputError(
-                    f"{rule.label} turns {name} into {new[:60]!r}, which cannot name a tensor",
+                    f"{rule.label} turns {name} into {new[:200]!r}, which cannot name a tensor",
                     code="bad-rule",
                     hint="Correct the rule. To drop a tensor, use --exclude.",
                 )

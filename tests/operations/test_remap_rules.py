@@ -111,6 +111,8 @@ def test_a_prefix_is_whole_leading_segments(tmp_path):
         (["--rename", "(=x"], 1, "bad-pattern"),
         (["--rename", r"q_proj=\3"], 1, "bad-pattern"),
         (["--rename", "^lm_head.weight$="], 1, "bad-rule"),
+        (["--rename", "self_attn="], 1, "bad-rule"),
+        (["--rename", "q_proj= wq"], 1, "bad-rule"),
         (["--rename", "q_proj"], 2, "usage"),
         (["--wrap"], 2, "usage"),
         (["--wrap", "--unwrap"], 2, "usage"),
