@@ -122,7 +122,7 @@ def block_of(shape: Shape, grid: Shape, stated: Iterable[Block] = ()) -> Block |
 def stated_block(value: Any) -> list[Block]:
     """A config's `[rows, columns]` or `"RxC"`, if it is one."""
     sides = value.split("x") if isinstance(value, str) else value if isinstance(value, list) else []
-    numbers = [int(side) for side in map(as_number, sides) if isinstance(side, int) and side > 0]
+    numbers = [int(side) for side in (as_number(side) or 0 for side in sides) if side > 0 and side % 1 == 0]
     return [(numbers[0], numbers[1])] if len(numbers) == len(sides) == 2 else []
 
 
