@@ -19,6 +19,7 @@ from adapterctl.checkpoint.sidecars import preprocessing_files
 from adapterctl.checkpoint.source import Source
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.diagnoses.faults import explain, require_sound
+from adapterctl.diagnoses.screening import looks_trained
 from adapterctl.dialects import peft
 from adapterctl.dialects.common import ReadOptions, WriteOptions
 from adapterctl.dialects.companions import LLAVA_NAME
@@ -190,6 +191,8 @@ def _account(read: list[Adapter], adapters: list[Adapter], job: TrainedJob, repo
 
 
 def _value_warnings(adapter: Adapter) -> list[str]:
+    if looks_trained(adapter):
+        return []
     from adapterctl.diagnoses.values import value_faults
 
     findings = explain(adapter, value_faults(adapter))

@@ -312,6 +312,14 @@ def test_nothing_to_extract_is_an_error_and_bad_values_are_a_warning(tmp_path, c
     assert done.status == 0 and "NaN" in done.err
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("value", "warns"), [(-torch.inf, True), (-0.0, True), (6e4, False), (1e-6, False)])
+def test_infinite_and_untrained_factors_are_told_from_extreme_ones(dtype, value, warns, tmp_path):
+    b = {f"{P}{Q}.lora_B.weight": torch.full((8, 2), value, dtype=dtype)}
+    report = adapterctl.extract(write_adapter(tmp_path / "run", factors() | b), output=tmp_path / "out")
+    assert bool(report.warnings) == warns
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_pickle_that_names_a_callable_runs_nothing(zipped, tmp_path):
     class Trap:
