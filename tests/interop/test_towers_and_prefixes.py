@@ -1,5 +1,6 @@
-"""Our files in ms-swift and in ChatGLM's code, each in an environment of its own."""
+"""Our files in ms-swift and in ChatGLM's code, which run in an environment of their own."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -19,22 +20,32 @@ pytestmark = pytest.mark.interop
 SCRIPTS = Path(__file__).parents[1] / "support"
 
 
-def runner(name, packages, script):
-    environments = Bench(CACHE)
-    python = environments.environment(name, f"--no-compile {TORCH} {packages}") / "python"
-    # -I keeps the helpers beside the script from shadowing the environment's packages.
-    return lambda *arguments: subprocess.run([python, "-I", SCRIPTS / script, *arguments], check=True)
+@pytest.fixture(scope="module")
+def python():
+    return Bench(CACHE).environment("ms-swift", f"--no-compile {TORCH} ms-swift==4.6.0") / "python"
 
 
 @pytest.fixture
-def swift():
-    return runner("ms-swift", "ms-swift==4.6.0", "swift_lora_llm.py")
+def swift(python):
+    return lambda *folders: subprocess.run(
+        [python, "-I", SCRIPTS / "swift_lora_llm.py", *folders], check=True
+    )
 
 
 @pytest.fixture
-def chatglm():
-    packages = "modelscope[framework]==1.40.2 transformers==4.33.3 sentencepiece"
-    return runner("chatglm", packages, "chatglm_port.py")
+def chatglm(python):
+    """ms-swift brings ModelScope. ChatGLM's code needs an old transformers, laid over the new one."""
+    older = CACHE / "transformers-4.33"
+    if not (older / "transformers").exists():
+        packages = ("transformers==4.33.3", "tokenizers==0.13.3", "huggingface_hub==0.25.2")
+        subprocess.run(
+            [python, "-m", "pip", "install", "-q", "--no-deps", "--target", older, *packages], check=True
+        )
+    command, variables = (
+        [python, SCRIPTS / "chatglm_port.py"],
+        os.environ | {"PYTHONPATH": str(older), "HF_HOME": str(older / "home")},
+    )
+    return lambda *arguments: subprocess.run([*command, *arguments], env=variables, check=True)
 
 
 def test_ms_swift_reads_our_split_and_we_read_its_save(swift, tmp_path):

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-from modelscope.models.nlp.chatglm.text_generation import ChatGLMForConditionalGeneration
+from modelscope.models.nlp.chatglm.text_generation import ChatGLMForConditionalGeneration, ChatGLMTokenizer
 from modelscope.models.nlp.chatglm2.text_generation import ChatGLM2ForConditionalGeneration
 from transformers import PreTrainedModel
 
@@ -27,8 +27,9 @@ def logits(model):
 
 def save(folder, model_class, fields, projection):
     config = model_class.config_class(**SIZES, **fields, pre_seq_len=5, prefix_projection=projection)
-    config.original_rope, config.rope_ratio = True, 1
+    config.original_rope = config.use_cache = True
     model = model_class(config)
+    model.tie_weights()  # As loading does.
     for parameter in model.parameters():
         parameter.copy_(torch.randn(parameter.shape) * 0.3)
     state = model.float().state_dict()
@@ -49,6 +50,7 @@ def load(folder, model_class):
 
 
 if __name__ == "__main__":
+    ChatGLMTokenizer.from_pretrained = lambda path: None  # This copy's model opens one, for chatting.
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     for version, (model_class, fields) in VERSIONS.items():

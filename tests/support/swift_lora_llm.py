@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 from swift.model import get_model_info_meta
+from swift.model.register import _set_property
 from swift.tuner_plugin import tuners_map
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -20,6 +21,16 @@ def load_base(path):
     model = AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32)
     model_type = SWIFT_TYPES[AutoConfig.from_pretrained(path).model_type]
     model.model_info, model.model_meta = get_model_info_meta(str(path), model_type=model_type)
+    # Its loader adds these shortcuts under transformers 5, but for `connector`, which the tuner needs too.
+    for name in (
+        "language_model",
+        "vision_tower",
+        "multi_modal_projector",
+        "visual",
+        "vision_model",
+        "connector",
+    ):
+        _set_property(model, name)
     return model
 
 
