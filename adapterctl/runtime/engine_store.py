@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Mapping
 
 import torch
@@ -19,6 +21,7 @@ class Store:
 
     def read(self, tensors: Mapping[str, TensorRef], keep: bool = True) -> Values:
         """Float32 copies, for a caller that wants to `keep` them."""
+        _return_free_memory()
         return {name: to_torch(tensor).float() for name, tensor in tensors.items() if keep}
 
 
@@ -35,6 +38,7 @@ class PartitionedStore(Store):
         start_deepspeed()
 
     def read(self, tensors: Mapping[str, TensorRef], keep: bool = True) -> Values:
+        _return_free_memory()
         self._partition([t for t in dict.fromkeys(tensors.values()) if t not in self._parameters])
         # A wait inside DeepSpeed cannot be interrupted, so no rank goes in until all are about to.
         self._ranks.barrier()
@@ -63,3 +67,9 @@ class PartitionedStore(Store):
         if self._ranks.rank:
             return torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype.name))
         return to_torch(tensor)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps the hole that each freed layer leaves between the adapter's small tensors."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
