@@ -112,8 +112,10 @@ def is_chatglm(config: Mapping[str, Any]) -> bool:
 
 def stated_size(config: Mapping[str, Any], *fields: str) -> int | None:
     """The first of `fields` that holds a positive whole number."""
-    numbers = (as_number(config.get(field)) for field in fields)
-    return next((int(number) for number in numbers if isinstance(number, int) and number > 0), None)
+    for field in fields:
+        if isinstance(number := as_number(config.get(field)), int) and number > 0:
+            return number
+    return None
 
 
 def cache_shape(config: Mapping[str, Any], label: str) -> CacheShape:
