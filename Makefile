@@ -18,6 +18,7 @@ demo: env
 	$(BIN)/python docs/demo.py
 
 test: env
+	$(BIN)/python -m compileall -q adapterctl
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --quiet
 
 test-interop: env

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib
 import pkgutil
 import shutil
@@ -28,6 +29,8 @@ def main() -> None:
     if unknown := set(arguments.suites) - set(names):
         parser.error(f"no such suite: {', '.join(unknown)}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
+    # An installed package has its bytecode, as the peers do; a checkout may not.
+    compileall.compile_dir(Path(__file__).parents[1] / "adapterctl", quiet=1)
     bench = Bench(arguments.folder.resolve(), arguments.repeats, not arguments.no_peers)
     for name in arguments.suites or names:
         importlib.import_module(f"benchmarks.suites.{name}").run(bench)

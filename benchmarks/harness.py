@@ -95,7 +95,7 @@ class Bench:
         return path
 
     def environment(self, name: str, *installs: str) -> Path:
-        """The bin folder of a peer's own virtualenv. Each of `installs` is the arguments of one `pip install`."""
+        """The bin folder of a peer's own virtualenv. `installs` has one string per `pip install`."""
         root = self.folder / f"env-{name}"
         if not (root / ".ready").exists():
             subprocess.run([sys.executable, "-m", "venv", "--clear", root], check=True)

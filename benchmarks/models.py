@@ -1,4 +1,4 @@
-"""Llama-shaped bf16 bases and all-linear adapters with random values: `python -m benchmarks.models KIND … FOLDER`."""
+"""Llama-shaped bf16 bases and all-linear adapters, with random values."""
 
 from __future__ import annotations
 

@@ -2,7 +2,8 @@
 _adapterctl() {
   local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD-1]} words='' paths='' line
   # bash splits --flag=value at the equals sign.
-  if [[ $word == = ]]; then word=''; elif [[ $previous == = ]]; then previous=${COMP_WORDS[COMP_CWORD-2]}; fi
+  [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD-2]}
+  [[ $word == = ]] && word=''
   if ((COMP_CWORD == 1)); then
     words='merge inspect check diff extract remap-keys split-vit load-prefix combine resize completions --help --version'
   else
@@ -26,7 +27,8 @@ _adapterctl() {
           --device) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --dtype --quantize --as-quantized --residual-base --engine --trust-remote-code --revision --adapter-name --alpha --config --ignore-field --include --exclude --max-shard-size --device -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='-o --output --base --dtype --quantize --as-quantized --residual-base --engine --trust-remote-code --revision --adapter-name --alpha --config --ignore-field --include --exclude --max-shard-size --device -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       inspect)
         case $previous in
@@ -37,7 +39,8 @@ _adapterctl() {
           --config) paths=1 ;;
           --ignore-field) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --keys --stats --revision --adapter-name --alpha --config --ignore-field --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='--base --keys --stats --revision --adapter-name --alpha --config --ignore-field --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       check)
         case $previous in
@@ -51,7 +54,8 @@ _adapterctl() {
           --ignore-field) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --merged --for --strict --headers-only --revision --adapter-name --alpha --config --ignore-field -j --jobs --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='--base --merged --for --strict --headers-only --revision --adapter-name --alpha --config --ignore-field -j --jobs --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       diff)
         case $previous in
@@ -66,7 +70,8 @@ _adapterctl() {
           --exclude) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--atol --rtol --revision --adapter-name --alpha --config --ignore-field --include --exclude -j --jobs --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='--atol --rtol --revision --adapter-name --alpha --config --ignore-field --include --exclude -j --jobs --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       extract)
         case $previous in
@@ -89,7 +94,8 @@ _adapterctl() {
           --max-shard-size) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --rank --keep --embeddings --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --rank --keep --embeddings --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       remap-keys)
         case $previous in
@@ -113,7 +119,8 @@ _adapterctl() {
           --max-shard-size) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       split-vit)
         case $previous in
@@ -133,7 +140,8 @@ _adapterctl() {
           --max-shard-size) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       load-prefix)
         case $previous in
@@ -151,7 +159,8 @@ _adapterctl() {
           --device) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-projection --prompt --max-new-tokens --trust-remote-code --revision --adapter-name --config --include --exclude --max-shard-size --device -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-projection --prompt --max-new-tokens --trust-remote-code --revision --adapter-name --config --include --exclude --max-shard-size --device -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       combine)
         case $previous in
@@ -172,7 +181,8 @@ _adapterctl() {
           --dtype) words='bfloat16 float16 float32' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --method --rank --keep --density --seed --to --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='-o --output --method --rank --keep --density --seed --to --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       resize)
         case $previous in
@@ -190,12 +200,14 @@ _adapterctl() {
           --dtype) words='bfloat16 float16 float32' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --rank --keep --to --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'; else paths=1; fi ;;
+          *) if [[ $word == -* ]]; then words='-o --output --rank --keep --to --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+             else paths=1; fi ;;
         esac ;;
       completions)
         case $previous in
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--json --report -q --quiet --no-distributed -h --help'; else words='bash zsh fish'; fi ;;
+          *) if [[ $word == -* ]]; then words='--json --report -q --quiet --no-distributed -h --help'
+             else words='bash zsh fish'; fi ;;
         esac ;;
     esac
   fi

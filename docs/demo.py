@@ -1,4 +1,4 @@
-"""`make demo`: trains a LoRA on a tiny random model, offline, then inspects, merges and audits it in ./demo."""
+"""`make demo`: trains a LoRA on a tiny random model, then inspects, merges and audits it in ./demo."""
 
 import shutil
 import subprocess

@@ -28,7 +28,8 @@ def generated():
 def reference():
     commands = command_tree()
     yield "# Command and JSON reference\n"
-    yield "Made from the code by `make generate`. [Conventions](conventions.md) covers exit codes, errors and paths.\n"
+    yield "Made from the code by `make generate`."
+    yield "[Conventions](conventions.md) covers exit codes, errors and paths.\n"
     yield "Every command takes these flags:\n"
     yield from flag_table(flag for flag in commands[0].flags if flag.names[-1] in SHARED_FLAGS)
     yield "Every JSON object starts with `schema` (1), `command` and `ok`, and a report has these fields:\n"

@@ -1,4 +1,4 @@
-"""Draws docs/terminal.svg from real output, for a LoRA trained briefly on SmolLM2: `python -m docs.picture`."""
+"""`python -m docs.picture` draws terminal.svg from real output, for a LoRA trained briefly on SmolLM2."""
 
 import contextlib
 import io

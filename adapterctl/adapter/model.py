@@ -11,7 +11,7 @@ from adapterctl.checkpoint.tensor import TensorRef
 
 
 class Fault(NamedTuple):
-    """Something wrong with one tensor, module or field. `diagnoses` groups faults by code and explains them."""
+    """Something wrong with one tensor, module or field. `diagnoses` explains faults by their code."""
 
     code: str
     name: str

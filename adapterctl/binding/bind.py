@@ -19,7 +19,7 @@ from adapterctl.binding.placement import Placement
 from adapterctl.binding.ties import embeddings, head_module
 from adapterctl.binding.towers import is_grafted
 from adapterctl.checkpoint import views
-from adapterctl.checkpoint.tensor import Shape, TensorRef
+from adapterctl.checkpoint.tensor import Shape, TensorRef, same_bytes
 from adapterctl.dialects.companions import LLAVA_NAME
 
 # The top-level modules that a task class adds to a backbone.
@@ -51,6 +51,15 @@ class Binding:
     """From each of the adapter's modules and saved tensors that bound, to its name in the base in memory."""
     moves: list[Move] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+
+    def copies_of_base(self, lookup: Lookup) -> set[str]:
+        """The keys of the saved tensors that equal the base's own, such as an embedding that was frozen."""
+        return {
+            saved.source
+            for name, saved in self.saved.items()
+            if (own := lookup.tensors.get(name)) is not None
+            and same_bytes(saved.tensor, views.cast(own, saved.tensor.dtype) if own.dtype.is_float else own)
+        }
 
 
 def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:

@@ -1,4 +1,4 @@
-"""Experts are one tensor each in most files, and two fused tensors per layer in memory. Either may be asked for."""
+"""Experts under either layout: one tensor each, as in most files, or two fused tensors per layer."""
 
 from __future__ import annotations
 

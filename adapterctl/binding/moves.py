@@ -31,7 +31,7 @@ def stem_of(name: str) -> str:
 
 
 def side_of(name: str) -> str:
-    """Towers, encoders and decoders repeat each other's names and often their shapes, so no move crosses sides."""
+    """Towers, encoders and decoders share names and often shapes, so no move crosses sides."""
     stem = stem_of(name)
     if _TOWER.search(stem):
         return "tower"

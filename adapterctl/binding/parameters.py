@@ -32,7 +32,7 @@ def fitting_orientations(update: ParameterLora, shape: Shape) -> set[bool]:
 
 
 def orientation(name: str, updates: Mapping[str, ParameterLora], lookup: Lookup) -> bool | None:
-    """Whether the product is transposed. `updates` holds the adapter's, by name in memory. None if unknown."""
+    """Whether the product is transposed; None if unknown. `updates` are by name in memory."""
     update, shape = updates[name], lookup.shape(name) or ()
     fitting = fitting_orientations(update, shape)
     if len(fitting) == 1:

@@ -11,10 +11,10 @@ from adapterctl.binding.moves import side_of
 from adapterctl.checkpoint.text import as_flag
 
 _HEADS = {
-    "cls.predictions.decoder": "bert big_bird deberta deberta-v2 ernie fnet layoutlm megatron-bert mobilebert mra "
-    "nomic_bert nystromformer roc_bert roformer squeezebert tapas yoso",
-    "lm_head.decoder": "bert-generation camembert data2vec-text esm gte ibert jina_embeddings_v3 longformer mpnet "
-    "roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod",
+    "cls.predictions.decoder": "bert big_bird deberta deberta-v2 ernie fnet layoutlm megatron-bert "
+    "mobilebert mra nomic_bert nystromformer roc_bert roformer squeezebert tapas yoso",
+    "lm_head.decoder": "bert-generation camembert data2vec-text esm gte ibert jina_embeddings_v3 longformer "
+    "mpnet roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod",
     "output_projection": "biogpt trocr",
     "generator_lm_head": "convbert electra",
     "output": "git",

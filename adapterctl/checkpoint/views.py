@@ -250,9 +250,9 @@ class _Converted(TensorRef):
             if self.factor != 1:
                 values *= np.float32(self.factor)
             if not floats.fits(values, self.dtype):
-                if not floats.fits(values[np.isfinite(values)], self.dtype):
+                if not floats.fits(finite := values[np.isfinite(values)], self.dtype):
                     raise InputError(
-                        f"a value of {np.abs(values[np.isfinite(values)]).max():.3g} is too large for {self.dtype.name}",
+                        f"a value of {np.abs(finite).max():.3g} is too large for {self.dtype.name}",
                         code="overflow",
                         hint="Use --dtype bfloat16 or float32.",
                     )

@@ -82,6 +82,15 @@ def build_app(only: str | None = None) -> typer.Typer:
     return app
 
 
+def build_command(only: str | None = None) -> Any:
+    root: Any = typer.main.get_command(build_app(only))
+    for command in (root, *root.commands.values()):
+        for parameter in command.params:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""  # typer would show a type, as if the switch took a value.
+    return root
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"adapterctl {adapterctl.__version__}")

@@ -20,7 +20,8 @@ def _bash(commands: list[Command]) -> list[str]:
         "_adapterctl() {",
         "  local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD-1]} words='' paths='' line",
         "  # bash splits --flag=value at the equals sign.",
-        "  if [[ $word == = ]]; then word=''; elif [[ $previous == = ]]; then previous=${COMP_WORDS[COMP_CWORD-2]}; fi",
+        "  [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD-2]}",
+        "  [[ $word == = ]] && word=''",
         "  if ((COMP_CWORD == 1)); then",
         f"    words='{' '.join(command.name for command in commands)} --help --version'",
         "  else",
@@ -31,7 +32,8 @@ def _bash(commands: list[Command]) -> list[str]:
         lines += [f"          {'|'.join(f.names)}) {_bash_values(f)} ;;" for f in command.flags if f.metavar]
         flags = " ".join(name for flag in command.flags for name in flag.names)
         lines += [
-            f"          *) if [[ $word == -* ]]; then words='{flags}'; else {_bash_values(command.arguments[0])}; fi ;;",
+            f"          *) if [[ $word == -* ]]; then words='{flags}'",
+            f"             else {_bash_values(command.arguments[0])}; fi ;;",
             "        esac ;;",
         ]
     return [
@@ -67,8 +69,8 @@ def _zsh(commands: list[Command]) -> list[str]:
     ]
     for command in commands:
         specs = [
-            f"'{'*' * flag.repeats}{name}{'=' * (bool(flag.metavar) and len(name) > 2)}[{_zsh_text(flag.help)}]"
-            f"{_zsh_values(flag) if flag.metavar else ''}'"
+            f"'{'*' * flag.repeats}{name}{'=' * (bool(flag.metavar) and len(name) > 2)}"
+            f"[{_zsh_text(flag.help)}]{_zsh_values(flag) if flag.metavar else ''}'"
             for flag in command.flags
             for name in flag.names
         ]
@@ -78,7 +80,8 @@ def _zsh(commands: list[Command]) -> list[str]:
         *lines,
         "  esac",
         "}",
-        'if [[ $funcstack[1] == _adapterctl ]]; then _adapterctl "$@"; else compdef _adapterctl adapterctl; fi',
+        'if [[ $funcstack[1] == _adapterctl ]]; then _adapterctl "$@"',
+        "else compdef _adapterctl adapterctl; fi",
     ]
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
-from adapterctl.cli.options import Choice, flag
+from adapterctl.cli.options import flag
 from adapterctl.cli.screen import Screen
 from adapterctl.errors import counted, first_few
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from adapterctl.operations.rework_job import ReworkReport
 
 
-class Dialect(Choice):
+class Dialect(StrEnum):
     peft = "peft"
     diffusers = "diffusers"
     kohya = "kohya"

@@ -9,9 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-import typer
-
-from adapterctl.cli.app import build_app, command_names
+from adapterctl.cli.app import build_command, command_names
 from adapterctl.cli.session import Discarded, Terminated, report_usage_error
 from adapterctl.execution.launch import find_launch
 
@@ -49,7 +47,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _run(arguments: Sequence[str], reports: bool) -> int:
     name = next((word for word in arguments if word in command_names() or word in ("-h", "--help")), None)
-    command = typer.main.get_command(build_app(only=name if name in command_names() else None))
+    command = build_command(only=name if name in command_names() else None)
     try:
         return int(command.main(list(arguments or ["--help"]), "adapterctl", standalone_mode=False) or 0)
     except Exception as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import Enum
+from enum import StrEnum
 from typing import Annotated, Any
 
 from typer import Option
@@ -11,14 +11,7 @@ READING = "Reading"
 WRITING = "Writing"
 
 
-class Choice(str, Enum):
-    """Base of a flag's choices. Members pass as plain strings."""
-
-    def __str__(self) -> str:
-        return str(self.value)
-
-
-class Dtypes(Choice):
+class Dtypes(StrEnum):
     bfloat16 = "bfloat16"
     float16 = "float16"
     float32 = "float32"

@@ -39,7 +39,7 @@ class Cpu:
         return np.asarray(tile)
 
     def rounded(self, tile: Matrix, dtype: DType) -> Array | None:
-        """`tile` as stored values, valid until the next tile is read. None if a value is not finite in `dtype`."""
+        """`tile` as stored, valid until the next one is read. None if a value is not finite in `dtype`."""
         if not floats.fits(tile, dtype):
             return None
         if dtype == F32:

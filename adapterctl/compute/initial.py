@@ -74,7 +74,7 @@ def _times(matrix: TensorRef, vectors: Array) -> Array:
 
 
 def _top_right_vectors(matrix: TensorRef, rank: int, name: str) -> Array:
-    """By restarted block Lanczos on WᵀW. A randomized SVD is not exact enough: the error stays in the weight."""
+    """By restarted block Lanczos on WᵀW. A randomized SVD's error would stay in the weight."""
 
     def gram_times(vectors: Array) -> Array:
         product = np.zeros_like(vectors)

@@ -14,6 +14,7 @@ from adapterctl.binding.fused import expert_module
 from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import side_of
+from adapterctl.binding.renames import RULES
 from adapterctl.binding.ties import embeddings
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import as_number
@@ -22,8 +23,8 @@ from adapterctl.diagnoses.finding import Finding, as_argument
 from adapterctl.dialects.peft_config import PeftConfig
 from adapterctl.errors import counted
 
-# peft follows transformers' renames when it loads LoRA factors, except for these.
-_NOT_CONVERTED = ("qwen2_vl", "qwen2_5_vl")
+# peft follows these renames when it loads LoRA's keys. It follows none in its targets.
+_CONVERTED = (RULES["llava"], RULES["mixtral"])
 
 
 def misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str, str]:
@@ -33,12 +34,15 @@ def misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str
         return {}
     task = adapter.config.get("task_type")
     loaded = LoadedNames(lookup, task)
+    config = PeftConfig(adapter.config, adapter.label)
     wrong = {}
     for name, target in binding.names.items():
         right = loaded.module(target) if name in adapter.updates else loaded.tensor(target)
         # vLLM and llama.cpp read every generation of names.
         follows_renames = runtime in ("vllm", "llama.cpp") or (
-            name in adapter.updates and lookup.base.model_type not in _NOT_CONVERTED
+            name in adapter.updates
+            and RULES.get(lookup.base.model_type) in _CONVERTED
+            and config.targets(right)
         )
         renamed = lookup.memory_name(name) if follows_renames or expert_module(name) else name
         # With no task, the class may be the bare backbone or have a head, whatever the base's config names.
@@ -55,8 +59,8 @@ def naming_findings(binding: Binding, lookup: Lookup, runtime: str | None) -> It
             "wrong-names",
             "error",
             adapter.label,
-            f"{len(wrong):,} of its {counted(len(binding.names), 'name')} are not those of {lookup.base.label} "
-            "in memory, so the loader would skip them",
+            f"{len(wrong):,} of its {counted(len(binding.names), 'name')} are not those of "
+            f"{lookup.base.label} in memory, so the loader would skip them",
             [f"{name} should be {right}" for name, right in wrong.items()],
             "Write a copy under the base's names:",
         )
@@ -99,8 +103,8 @@ def vocabulary_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
             "error",
             binding.adapter.label,
             f"its tokenizer has {tokens:,} tokens, and the embedding it would run with has {rows:,} rows",
-            hint="The rows for the added tokens were not saved. Run `adapterctl extract` on a full checkpoint, "
-            "or pass the resized base that training used.",
+            hint="The rows for the added tokens were not saved. Run `adapterctl extract` on a full "
+            "checkpoint, or pass the resized base that training used.",
         )
 
 
@@ -139,7 +143,7 @@ def _missing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
             "missing-modules",
             "warning",
             adapter.label,
-            f"target_modules selects {counted(len(lacking), 'module')} of the base that it has no tensors for",
+            f"target_modules selects {counted(len(lacking), 'module')} of the base that the file lacks",
             lacking,
             "The save may be incomplete, as when one stage of a pipeline wrote it. They stay untrained.",
         )

@@ -1,4 +1,4 @@
-"""What a runtime would refuse or silently ignore. docs/check.md names the versions that these rules describe."""
+"""What a runtime would refuse or silently ignore. docs/check.md names the versions described."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from adapterctl.adapter.model import Adapter
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import side_of
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.tensor import same_bytes
 from adapterctl.diagnoses.faults import offer
 from adapterctl.diagnoses.finding import Finding, Severity
 from adapterctl.dialects import peft_fields
@@ -196,7 +194,7 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
 def _whole_tensors(
     subject: Subject, runtime: str, names: list[str], is_skipped: Callable[[str], bool]
 ) -> Iterator[Finding]:
-    """A tensor saved whole is lost if the runtime skips it, and may be dropped only if it equals the base's."""
+    """A tensor saved whole may be skipped or dropped only if it equals the base's."""
     adapter = subject.adapter
     keys = [adapter.saved[name].source for name in names if not adapter.saved[name].companion]
     unchanged = _equal_to_base(subject)
@@ -228,9 +226,4 @@ def _equal_to_base(subject: Subject) -> set[str] | None:
     if subject.bound is None or not subject.reads_values:
         return None
     lookup, binding = subject.bound
-    return {
-        saved.source
-        for name, saved in binding.saved.items()
-        if (own := lookup.tensors.get(name)) is not None
-        and same_bytes(saved.tensor, views.cast(own, saved.tensor.dtype) if own.dtype.is_float else own)
-    }
+    return binding.copies_of_base(lookup)

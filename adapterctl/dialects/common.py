@@ -41,7 +41,7 @@ class ReadOptions:
         if self.alpha is not None and self.alpha != stated and not self.one_of_several:
             raise UsageError(
                 f"{label} states alpha {stated:g}, and --alpha is for inputs that state none",
-                hint="Drop --alpha. To overrule the stated value, pass a corrected copy of the config with --config.",
+                hint="Drop --alpha. To overrule the stated value, pass a corrected config with --config.",
             )
 
 

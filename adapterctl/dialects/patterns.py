@@ -31,7 +31,7 @@ def substitute(pattern: str, replacement: str, text: str, where: str) -> tuple[s
 
 
 class PatternMap(Generic[Value]):
-    """peft's `rank_pattern` and `alpha_pattern`: the first key that matches a name, or a dotted tail of it, wins."""
+    """peft's rank and alpha patterns: the first key that matches a name, or a dotted tail of it, wins."""
 
     def __init__(self, entries: Mapping[str, Value], where: str) -> None:
         self._where = where

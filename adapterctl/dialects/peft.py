@@ -127,7 +127,7 @@ def chosen_name(checkpoint: Checkpoint, keys: dict[str, Key], wanted: str | None
 
 
 def _repeats(keys: dict[str, Key]) -> list[str]:
-    """When peft saves a resized embedding that is in `modules_to_save`, it adds both of the layer's copies."""
+    """When peft saves a resized embedding that is in `modules_to_save`, it adds the layer's two copies."""
     plain = {key.name for key in keys.values() if key.part == "plain"}
     return [
         source

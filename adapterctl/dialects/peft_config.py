@@ -1,4 +1,4 @@
-"""adapter_config.json: its values, checked and in their proper types, and peft's rules for matching modules."""
+"""adapter_config.json: its values, checked and typed, and peft's rules for matching modules."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ class PeftConfig:
         return not self._name_sets[field].isdisjoint(tails(module))
 
     def saved_module(self, tensor_name: str) -> str | None:
-        """The `modules_to_save` module that holds a tensor. peft compares plain endings here, not segments."""
+        """The `modules_to_save` module that holds a tensor. peft compares endings here, not segments."""
         endings = tuple(self.names("modules_to_save"))
         return next(
             (module for module in reversed(list(parents(tensor_name))) if module.endswith(endings)), None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.selection import Selection
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checkpoint.files import Folder
@@ -25,6 +26,7 @@ from adapterctl.diagnoses.runtimes import (
 )
 from adapterctl.dialects.common import ReadOptions
 from adapterctl.dialects.peft_config import CONFIG_NAME
+from adapterctl.dialects.peft_fields import PROMPT_METHODS
 from adapterctl.dialects.peft_keys import adapter_names
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import AdapterctlError, UsageError
@@ -124,14 +126,10 @@ def _adapters(source: Source, options: ReadOptions, job: _Job) -> Iterator[Adapt
         try:
             with reading_files():
                 checkpoint = open_in(place, file_name)
-                wanted = None if named else options.adapter_name
-                names = [wanted] if wanted else adapter_names(checkpoint.tensors)
-                read = [
-                    read_adapter(
-                        checkpoint, replace(options, adapter_name=name if len(names) > 1 else wanted)
-                    )
-                    for name in names or [None]
-                ]
+                names = [] if options.adapter_name else adapter_names(checkpoint.tensors)
+                several = [replace(options, adapter_name=name) for name in names if len(names) > 1]
+                one = replace(options, adapter_name=None) if named else options
+                read = [read_adapter(checkpoint, own) for own in several or [one]]
         except UsageError:
             raise
         except AdapterctlError as error:
@@ -173,7 +171,11 @@ def _check(adapter: Adapter, job: _Job) -> None:
 
         adapter.checkpoint.download()
         findings += explain(adapter, value_faults(adapter))
-    bound = [] if job.base is None else bind_everywhere(adapter, job.base, job.revision)[1]
+    bound = []
+    if job.base is not None and adapter.method in PROMPT_METHODS:
+        findings += _prompt_against_base(adapter, job)
+    elif job.base is not None:
+        bound = bind_everywhere(adapter, job.base, job.revision)[1]
     for lookup, binding in bound:
         findings += _against_base(binding, lookup, job)
         found = binding.names.keys() & binding.adapter.updates.keys()
@@ -193,6 +195,17 @@ def _check(adapter: Adapter, job: _Job) -> None:
             "special-scale", "note", adapter.label, message, scales, "To make all loaders agree:"
         )
         findings.append(offer(finding, adapter, "remap-keys", "--fold-scale"))
+
+
+def _prompt_against_base(adapter: Adapter, job: _Job) -> Iterator[Finding]:
+    from adapterctl.operations.load_prefix_inputs import open_inputs
+
+    try:
+        open_inputs(adapter.label, job.base, ReadOptions(), job.revision, Selection())
+    except AdapterctlError as error:
+        if error.code.startswith(("hub-", "not-found")):
+            raise
+        yield _from_error(adapter.label, error)
 
 
 def _against_base(binding: Binding, lookup: Lookup, job: _Job) -> Iterator[Finding]:

@@ -4,80 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import replace
 
-from adapterctl.adapter.kinds.difference import Difference
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.kinds.tokens import TokenRows
-from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.selection import Selection
-from adapterctl.adapter.update import Update
 from adapterctl.binding.base import stored_base
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded
-from adapterctl.checkpoint import views
 from adapterctl.checkpoint.source import Source
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.tensor import TensorRef, same_bytes
-from adapterctl.compute.distance import tensor_distance, update_distance
+from adapterctl.compute.distance import tensor_distance
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import UnsupportedError, UsageError
 from adapterctl.execution.progress import tracking
 from adapterctl.execution.workers import parallel_map
+from adapterctl.operations.diff_report import DiffReport, TensorChange, aligned
+from adapterctl.operations.diff_updates import compare_updates
 from adapterctl.operations.inputs import Names, open_named, read_options
-from adapterctl.operations.report import Report, operation
-
-Value = TypeVar("Value")
+from adapterctl.operations.report import operation
 
 # Folding a scale into float32 factors moves an update by less than this.
 _UPDATE_RTOL = 1e-6
 _OPAQUE = ("prompt-method", "no-formula", "not-mergeable")
-
-
-@dataclass
-class TensorChange:
-    name: str
-    largest: float | None = None
-    """The largest difference between two elements."""
-    relative: float | None = None
-    """The norm of the difference, over the larger tensor's."""
-    cause: str | None = None
-    """A change of shape or dtype."""
-
-
-@dataclass
-class UpdateChange:
-    module: str
-    norm_a: float
-    norm_b: float
-    relative: float
-    """The norm of the difference, over the larger update's."""
-    cosine: float
-    differs: bool
-
-
-@dataclass(kw_only=True)
-class DiffReport(Report):
-    a: str
-    b: str
-    mode: str = "tensors"
-    """`updates` for two adapters, and otherwise `tensors`."""
-    same: int = 0
-    """Tensors and updates that agree within the tolerances."""
-    added: list[str] = field(default_factory=list)
-    """Only in B."""
-    removed: list[str] = field(default_factory=list)
-    """Only in A."""
-    changed: list[TensorChange] = field(default_factory=list)
-    updates: list[UpdateChange] = field(default_factory=list)
-    """Every module that both adapters update."""
-
-    @property
-    def ok(self) -> bool:
-        return not (self.added or self.removed or self.changed or any(u.differs for u in self.updates))
 
 
 @operation
@@ -112,7 +61,7 @@ def diff(
             report.notes += adapter.notes
             adapter.checkpoint.download()
         selection.require_all_used()
-        tensors = _compare_updates(
+        tensors = compare_updates(
             adapters[0], adapters[1], atol, _UPDATE_RTOL if rtol is None else rtol, jobs, report
         )
     else:
@@ -137,86 +86,10 @@ def _weights(
         for own, other, lookup in ((first, second, lookups[0]), (second, first, lookups[1])):
             stored = filter(None, (lookup.stored.get(lookup.memory_name(name)) for name in other))
             own.update({name: lookup.tensors[name] for name in stored if name not in lookup.base.tensors})
-        second = _aligned(first, second, lookups[0].memory_name, lookups[1].memory_name, report)
+        second = aligned(first, second, lookups[0].memory_name, lookups[1].memory_name, report)
     for checkpoint in (a, b):
         checkpoint.download()
     return first, second
-
-
-def _aligned(
-    first: Mapping[str, Value],
-    second: Mapping[str, Value],
-    first_key: Callable[[str], str],
-    second_key: Callable[[str], str],
-    report: DiffReport,
-) -> dict[str, Value]:
-    """`second`, under `first`'s names wherever the keys say that two names mean the same."""
-    spare = {first_key(name): name for name in first if name not in second}
-    names = {name: name if name in first else spare.pop(second_key(name), name) for name in second}
-    if moved := [(old, new) for old, new in names.items() if old != new]:
-        report.notes.append(
-            f"{len(moved):,} names are spelled differently, as in {moved[0][1]} and {moved[0][0]}"
-        )
-    return {names[name]: value for name, value in second.items()}
-
-
-def _compare_updates(
-    a: Adapter, b: Adapter, atol: float, rtol: float, jobs: int | None, report: DiffReport
-) -> tuple[dict[str, TensorRef], dict[str, TensorRef]]:
-    """Returns what is left to compare as tensors."""
-    report.mode = "updates"
-    first, second = a.updates, b.updates
-    if first.keys().isdisjoint(second) and a.dialect != b.dialect:  # Only one names its component.
-        second = _aligned(first, second, _without_component, _without_component, report)
-    report.added += [name for name in second if name not in first]
-    report.removed += [name for name in first if name not in second]
-    tensors = [{name: saved.tensor for name, saved in adapter.saved.items()} for adapter in (a, b)]
-    comparable = []
-    for module in (name for name in first if name in second):
-        pair = first[module], second[module]
-        if len({update.indices for update in pair if isinstance(update, TokenRows)}) > 1:
-            report.changed.append(TensorChange(module, cause="other token indices"))
-        elif not all(map(_has_product, pair)):
-            for side, update in zip(tensors, pair, strict=True):
-                side |= {f"{module}.{role}": tensor for role, tensor in update.tensors().items()}
-        elif not pair[0].fits(pair[1].shape):
-            report.changed.append(
-                TensorChange(module, cause=f"{list(pair[0].shape)} → {list(pair[1].shape)}")
-            )
-        else:
-            comparable.append(module)
-            for side, update in zip(tensors, pair, strict=True):
-                side |= _beside_product(module, update)
-    distances = parallel_map(lambda module: update_distance(first[module], second[module]), comparable, jobs)
-    for module, (norm_a, norm_b, distance, cosine) in zip(comparable, distances, strict=True):
-        differs = not distance <= atol + rtol * norm_b
-        relative = distance / max(norm_a, norm_b) if distance else 0.0
-        report.updates.append(UpdateChange(module, norm_a, norm_b, relative, cosine, differs))
-        report.same += not differs
-    if a.initialisation != b.initialisation and any(
-        f.code == "residual-base" for x in (a, b) for f in x.faults
-    ):
-        report.changed.append(
-            TensorChange("init_lora_weights", cause=f"{a.initialisation} → {b.initialisation}")
-        )
-    return tensors[0], tensors[1]
-
-
-def _without_component(module: str) -> str:
-    return module.removeprefix("transformer.").removeprefix("unet.")
-
-
-def _has_product(update: Update) -> bool:
-    return update.is_additive or isinstance(update, Lora)
-
-
-def _beside_product(module: str, update: Update) -> dict[str, TensorRef]:
-    extras = {}
-    if isinstance(update, Lora) and update.magnitude is not None:
-        extras[f"{module}.magnitude"] = update.magnitude
-    if isinstance(on_bias := update.on_bias(), Difference):
-        extras[f"{module}.bias update"] = views.scaled(on_bias.delta, on_bias.scale)
-    return {name: views.reshape(tensor, (tensor.numel,)) for name, tensor in extras.items()}
 
 
 def _compare_tensors(

@@ -76,7 +76,7 @@ def open_adapter(
 def open_named(
     source: Source, options: ReadOptions, revision: str | None = None
 ) -> tuple[Checkpoint, ReadOptions]:
-    """The checkpoint, from the subfolder that `--adapter-name` names if there is one, and the options left for it."""
+    """The checkpoint, from the subfolder of `--adapter-name` if there is one, and its remaining options."""
     folder, file_name = locate(source, revision)
     name = options.adapter_name
     if name and file_name is None and name in folder.folders() and has_weights(folder.sub(name)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from adapterctl.adapter.selection import Selection
+from adapterctl.adapter.tasks import AUTO_CLASSES
 from adapterctl.binding.base import CONFIG_NAME, Base
 from adapterctl.checkpoint.dtypes import F32
 from adapterctl.checkpoint.sidecars import model_sidecars, preprocessing_files
@@ -22,14 +23,6 @@ from adapterctl.operations.report import WriteReport, operation
 from adapterctl.operations.writing import write
 from adapterctl.plan.plan import Plan, parse_size
 from adapterctl.plan.steps import Step, copy_step
-
-_MODEL_CLASSES = {
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-}
 
 
 @dataclass(kw_only=True)
@@ -271,7 +264,7 @@ def _add_base(
 
 
 def _peft_lines(prompt: Prompt, base: Base, base_path: str, adapter_path: str) -> list[str]:
-    model_class = _MODEL_CLASSES.get(prompt.config.get("task_type") or "", "AutoModel")
+    model_class = AUTO_CLASSES.get(prompt.config.get("task_type") or "", "AutoModel")
     trust = ", trust_remote_code=True" * ("auto_map" in base.config)
     return [
         "from peft import PeftModel",

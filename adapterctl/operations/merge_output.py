@@ -91,7 +91,8 @@ def write_merged(plan: Plan, job: MergeJob, report: MergeReport) -> None:
 
 
 def _no_change(job: MergeJob, rounding: Rounding | None) -> InputError:
-    start = f"merging {' and '.join(adapter.label for adapter in job.adapters)} changes no value of {job.bases.label}"
+    labels = " and ".join(adapter.label for adapter in job.adapters)
+    start = f"merging {labels} changes no value of {job.bases.label}"
     if rounding and rounding.dtype != "float32":
         return InputError(
             f"{start}: the whole update is lost in rounding to {rounding.dtype}",
@@ -101,5 +102,5 @@ def _no_change(job: MergeJob, rounding: Rounding | None) -> InputError:
     return InputError(
         f"{start}: the update is zero",
         code="no-change",
-        hint="B is all zeros until training changes it. Check that this is a trained checkpoint, and the weights given.",
+        hint="B is all zeros until training changes it. Use a trained checkpoint, at a weight other than 0.",
     )

@@ -29,7 +29,8 @@ def remove_initial_values(binding: Binding, lookup: Lookup) -> None:
             unusual = placement.part != (0, 1) or (not update.is_additive and placement.weight != 1)
             if original is None or name in binding.saved or tied or unusual:
                 raise UnsupportedError(
-                    f"{adapter.label}: what {adapter.initialisation} took out of {name} cannot be computed again",
+                    f"{adapter.label}: what {adapter.initialisation} took out of {name} "
+                    "cannot be computed again",
                     code="residual-base",
                     hint="Merge onto the residual base that training ran on, with --residual-base.",
                 )

@@ -19,9 +19,8 @@ from adapterctl.binding.fused import expert_module
 from adapterctl.binding.loaded_names import LoadedNames, installed_transformers
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded
-from adapterctl.checkpoint import views
 from adapterctl.checkpoint.source import open_in
-from adapterctl.checkpoint.tensor import Shape, same_bytes
+from adapterctl.checkpoint.tensor import Shape
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.peft_renaming import split_key
@@ -89,12 +88,7 @@ def _under(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapter:
 
 def _without_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
     """peft saves embeddings that training never changed. Dialects with no room for them lose nothing."""
-    same = {
-        saved.source
-        for stored, saved in binding.saved.items()
-        if (own := lookup.tensors.get(stored)) is not None
-        and same_bytes(saved.tensor, views.cast(own, saved.tensor.dtype) if own.dtype.is_float else own)
-    }
+    same = binding.copies_of_base(lookup)
     return replace(
         adapter,
         saved={name: saved for name, saved in adapter.saved.items() if saved.source not in same},

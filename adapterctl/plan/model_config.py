@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from adapterctl.adapter.tasks import HEAD_CLASSES
 from adapterctl.binding.base import CONFIG_NAME, nested_configs, text_configs
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
@@ -12,11 +13,6 @@ from adapterctl.checkpoint.dtypes import DType
 
 # In these, `tie_word_embeddings` also decides whether the decoder's output is scaled.
 _SCALED_WHEN_TIED = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano", "udop")
-_TASK_CLASSES = {
-    "SEQ_CLS": "ForSequenceClassification",
-    "TOKEN_CLS": "ForTokenClassification",
-    "QUESTION_ANS": "ForQuestionAnswering",
-}
 LABEL_LAYERS = re.compile(r"(score|classifier|qa_outputs|(classifier|classification_head)\.out_proj)\.weight")
 
 
@@ -46,7 +42,7 @@ def set_task(config: dict[str, Any], binding: Binding, lookup: Lookup) -> list[s
         return []
     name, head = next(iter(heads.items()))
     notes = []
-    suffix = _TASK_CLASSES.get(binding.adapter.config.get("task_type") or "")
+    suffix = HEAD_CLASSES.get(binding.adapter.config.get("task_type") or "")
     mapped = binding.adapter.config.get("auto_mapping")
     trained_as = mapped.get("base_model_class") if isinstance(mapped, dict) else None
     classes = config.get("architectures")

@@ -15,18 +15,12 @@ import transformers
 
 from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.names import parents
+from adapterctl.adapter.tasks import AUTO_CLASSES
 from adapterctl.binding.base import CONFIG_NAME, Base
 from adapterctl.checkpoint.tensor import Shape
 from adapterctl.errors import InputError, UnsupportedError
 from adapterctl.runtime.loading import Loading, load_config
 
-_TASK_CLASSES = {
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-}
 _OTHER_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 
 
@@ -111,7 +105,7 @@ def _classes(base: Base, adapter: Adapter, config: Any, trust_remote_code: bool)
     mapped = adapter.config.get("auto_mapping")
     names = [
         mapped.get("base_model_class") if isinstance(mapped, dict) else None,
-        _TASK_CLASSES.get(adapter.config.get("task_type") or ""),
+        AUTO_CLASSES.get(adapter.config.get("task_type") or ""),
         *(config.architectures or ()),
         *(base.config.get("auto_map") or () if trust_remote_code else ()),
         *_OTHER_CLASSES,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from adapterctl.adapter.tasks import AUTO_CLASSES, HEAD_CLASSES
 from adapterctl.binding.base import CONFIG_NAME
 from adapterctl.checkpoint.dtypes import output_dtype
 from adapterctl.checkpoint.source import Source, locate
@@ -20,11 +21,6 @@ from adapterctl.runtime.wrappers import unwrap
 
 QUANTIZATIONS = ("nf4", "int8")
 _REMOTE_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
-_HEAD_CLASSES = {
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
@@ -91,9 +87,9 @@ def load_for_task(
 ) -> torch.nn.Module:
     """The base with the head of an adapter's task. It may lack what the adapter has `saved` whole."""
     config = load_config(base, loading)
-    if task_type in _HEAD_CLASSES:
+    if task_type in HEAD_CLASSES:
         loading = replace(
-            loading, model_class=loading.model_class or getattr(transformers, _HEAD_CLASSES[task_type])
+            loading, model_class=loading.model_class or getattr(transformers, AUTO_CLASSES[task_type])
         )
         config.num_labels = next(
             (t.rows for n, t in saved.items() if LABEL_LAYERS.fullmatch(n)), config.num_labels

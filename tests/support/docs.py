@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def run_examples(page, folder):
-    """In `folder`, runs each `python` block, and each `adapterctl` line of the `sh` blocks. Returns their count.
+    """In `folder`, runs each `python` block and `adapterctl` line of an `sh` block. Returns their count.
 
     A line that ends in `# exit N` must exit so. Examples that cannot run in a test go in `console` blocks.
     """

@@ -1,4 +1,4 @@
-"""A matrix stored whole, as two factors, or as two factors and a Tucker core. LoHa and LoKr are made of these."""
+"""A matrix of LoHa or LoKr: stored whole, as two factors, or as two factors and a Tucker core."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
@@ -8,7 +9,7 @@ from typer import Argument
 import adapterctl
 from adapterctl.cli import options
 from adapterctl.cli.annotations import annotate
-from adapterctl.cli.options import Choice, flag
+from adapterctl.cli.options import flag
 from adapterctl.cli.screen import Screen
 from adapterctl.errors import counted
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 EXAMPLES = ("run", "adapter --base ./llama --for vllm --strict", "adapter --base ./llama --merged merged")
 
 
-class Runtime(Choice):
+class Runtime(StrEnum):
     peft = "peft"
     vllm = "vllm"
     llama_cpp = "llama.cpp"

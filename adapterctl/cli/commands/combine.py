@@ -1,12 +1,13 @@
 from __future__ import annotations
 
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
 import adapterctl
 from adapterctl.cli import fit, options
-from adapterctl.cli.options import Choice, flag
+from adapterctl.cli.options import flag
 from adapterctl.cli.screen import Screen
 from adapterctl.errors import counted
 
@@ -20,7 +21,7 @@ EXAMPLES = (
 )
 
 
-class Method(Choice):
+class Method(StrEnum):
     sum = "sum"
     ties = "ties"
     dare = "dare"

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Annotated, Any
 
 from typer import Argument
 
-from adapterctl.cli.options import Choice
 from adapterctl.cli.screen import Screen
 from adapterctl.operations.report import Report
 
@@ -17,7 +17,7 @@ EXAMPLES = (
 )
 
 
-class Shell(Choice):
+class Shell(StrEnum):
     bash = "bash"
     zsh = "zsh"
     fish = "fish"

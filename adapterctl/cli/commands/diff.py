@@ -11,7 +11,7 @@ from adapterctl.cli.screen import Screen
 from adapterctl.errors import first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.diff import DiffReport
+    from adapterctl.operations.diff_report import DiffReport
 
 EXAMPLES = (
     "run/checkpoint-400 run/checkpoint-500",

@@ -1,12 +1,13 @@
 from __future__ import annotations
 
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
 import adapterctl
 from adapterctl.cli import fit, options
-from adapterctl.cli.options import Choice, flag
+from adapterctl.cli.options import flag
 from adapterctl.cli.screen import Screen
 from adapterctl.errors import counted, first_few
 
@@ -21,13 +22,13 @@ EXAMPLES = (
 _FORMATS = {"zero": "DeepSpeed ZeRO shards", "dcp": "torch DCP shards"}
 
 
-class Bias(Choice):
+class Bias(StrEnum):
     none = "none"
     all = "all"
     lora_only = "lora_only"
 
 
-class Embeddings(Choice):
+class Embeddings(StrEnum):
     auto = "auto"
     lora = "lora"
     whole = "whole"

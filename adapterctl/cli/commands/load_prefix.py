@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
 import adapterctl
 from adapterctl.cli import options
-from adapterctl.cli.options import Choice, flag
+from adapterctl.cli.options import flag
 from adapterctl.cli.screen import Screen
 from adapterctl.errors import counted, first_few
 
@@ -21,7 +22,7 @@ EXAMPLES = (
 )
 
 
-class Layout(Choice):
+class Layout(StrEnum):
     model = "model"
     peft = "peft"
 

@@ -1,12 +1,13 @@
 from __future__ import annotations
 
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
 import adapterctl
 from adapterctl.cli import options
-from adapterctl.cli.options import Choice, flag
+from adapterctl.cli.options import flag
 from adapterctl.cli.screen import Screen
 from adapterctl.errors import counted, first_few
 
@@ -20,19 +21,19 @@ EXAMPLES = (
 )
 
 
-class Engine(Choice):
+class Engine(StrEnum):
     auto = "auto"
     stream = "stream"
     model = "model"
 
 
-class Quantize(Choice):
+class Quantize(StrEnum):
     nf4 = "nf4"
     int8 = "int8"
     fp8 = "fp8"
 
 
-class AsQuantized(Choice):
+class AsQuantized(StrEnum):
     nf4 = "nf4"
     fp4 = "fp4"
     int8 = "int8"
@@ -83,7 +84,8 @@ def show(report: MergeReport, screen: Screen) -> None:
     if report.base_quantization:
         text = f"{'sent through' if report.as_quantized else 'from'} {report.base_quantization}"
         if error := report.base_error:
-            text += f", which moves the base by {'about ' * error.estimated}{error.error:.0%} of the update's size"
+            share = f"{'about ' * error.estimated}{error.error:.0%}"
+            text += f", which moves the base by {share} of the update's size"
         screen.field("decoded", text)
     used, total = (sum(a.applied + a.saved for a in report.adapters), sum(a.tensors for a in report.adapters))
     screen.field(

@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 import json
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
 import adapterctl
 from adapterctl.cli import options
-from adapterctl.cli.options import Choice, flag
+from adapterctl.cli.options import flag
 from adapterctl.cli.screen import Screen
 from adapterctl.errors import counted, first_few
 
@@ -25,7 +26,7 @@ _BY_HAND = "Renaming by hand"
 _OUTPUT_HELP = "A new folder, or a file if it ends in .safetensors or .gguf."
 
 
-class Dialect(Choice):
+class Dialect(StrEnum):
     peft = "peft"
     diffusers = "diffusers"
     kohya = "kohya"
@@ -34,7 +35,7 @@ class Dialect(Choice):
     gguf = "gguf"
 
 
-class Experts(Choice):
+class Experts(StrEnum):
     fused = "fused"
     per_expert = "per-expert"
 
