@@ -16,6 +16,7 @@ from pathlib import Path
 Command = Sequence[str | Path]
 
 ADAPTERCTL = (sys.executable, "-m", "adapterctl")
+_LARGEST_CACHED = 10e9
 TORCH = "torch==2.13.0"
 
 
@@ -106,10 +107,11 @@ class Bench:
 
 
 def _read_into_cache(command: Command) -> None:
-    """Every contender starts with its inputs in memory, as far as they fit, whatever ran before it."""
+    """Every contender starts with its inputs in memory, whatever ran before it. The 11B base is read cold."""
     buffer = bytearray(1 << 20)
     for path in (word for word in command if isinstance(word, Path)):
-        for file in filter(Path.is_file, (path, *path.rglob("*"))):
+        files = list(filter(Path.is_file, (path, *path.rglob("*"))))
+        for file in files if sum(file.stat().st_size for file in files) < _LARGEST_CACHED else ():
             with file.open("rb", buffering=0) as stream:
                 while stream.readinto(buffer):
                     pass

@@ -54,7 +54,7 @@ _adapterctl() {
           --ignore-field) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --merged --for --strict --headers-only --revision --adapter-name --alpha --config --ignore-field -j --jobs --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --merged --residual-base --for --strict --headers-only --revision --adapter-name --alpha --config --ignore-field -j --jobs --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       diff)

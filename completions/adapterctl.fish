@@ -47,6 +47,7 @@ complete -c adapterctl -n __fish_use_subcommand -a check -d 'Find everything tha
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -F
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l base -r -F -d 'The base model: a folder, a file or a Hub id.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l merged -r -F -d 'Audit this merge of all the adapters (PATH:W weights one).'
+complete -c adapterctl -n '__fish_seen_subcommand_from check' -l residual-base -d 'The base is the residual one that PiSSA or the like trained on.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l for -r -f -a 'peft vllm llama.cpp' -d 'Also apply this runtime\'s rules.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l strict -d 'Fail on warnings too.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l headers-only -d 'Read no tensor values.'

@@ -15,9 +15,8 @@ from adapterctl.dialects import diffusion_names as names
 from adapterctl.dialects.components import (
     NATIVE,
     clip_path,
-    component_of,
     is_component,
-    modules_of,
+    modules_without_component,
     renamed,
     standardised,
 )
@@ -94,7 +93,7 @@ def placed(adapter: Adapter, models: Sequence[Model]) -> Adapter:
     if depth != names.USUAL_DEPTH:
         adapter = _back_in_sgm(adapter)
     adapter = standardised(adapter, depth)
-    open_names = [module for module in modules_of(adapter) if not is_component(component_of(module))]
+    open_names = modules_without_component(adapter)
     fits = {module: list(_fits(module, models)) for module in open_names}
     # A trainer puts one prefix before all its names, so a name that needs another has matched by chance.
     prefixes = Counter(found[0][0] for found in fits.values() if found and found[0][0] not in _KOHYA_PREFIXES)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from adapterctl.adapter.kinds.tokens import TokenRows
 from adapterctl.adapter.model import SavedTensor
+from adapterctl.adapter.tasks import HEAD_CLASSES
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
-from adapterctl.binding.ties import Tie
+from adapterctl.binding.ties import Tie, is_token_head
 from adapterctl.checkpoint.tensor import TensorRef, same_bytes
 from adapterctl.errors import InputError, counted
 
@@ -33,10 +35,12 @@ class Effects:
     """By stored name. A name that the base's files lack is written as well."""
     untied: bool = False
     """Whether the embedding and the head now differ."""
+    predicts_tokens: bool = True
+    """False for a classifier or a bare backbone, which have no head over the vocabulary."""
 
 
 def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
-    effects = Effects()
+    effects = Effects(predicts_tokens=any(_predicts_tokens(binding, lookup) for binding in bindings))
     conflicts = []
     for binding in bindings:
         for name, saved in binding.saved.items():
@@ -52,11 +56,28 @@ def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
             f"{counted(len(conflicts), 'tensor')}",
             code="conflicting-tensors",
             details=conflicts,
-            hint="Leave them out with --exclude, or merge the adapters one after the other.",
+            hint="Leave them out with --exclude.",
         )
     for tie in lookup.ties:
-        _settle(tie, effects, lookup)
+        members = [
+            name for name in tie.members if effects.predicts_tokens or not is_token_head(name, lookup.base)
+        ]
+        if members:
+            _settle(tie._replace(members=tuple(members)), effects, lookup)
     return effects
+
+
+def _predicts_tokens(binding: Binding, lookup: Lookup) -> bool:
+    """By the class that the adapter was trained on, as far as anything says."""
+    touched = (*binding.saved, *(name for name, _ in binding.placements))
+    config = binding.adapter.config
+    if any(is_token_head(name, lookup.base) for name in touched):
+        return True
+    if config.get("task_type"):
+        return config["task_type"] not in HEAD_CLASSES
+    mapped = config.get("auto_mapping")
+    trained_as = str(mapped.get("base_model_class")) if isinstance(mapped, dict) else ""
+    return not re.search(r"(?<!Head)(?<!Heads)Model$|Classification$|QuestionAnswering$", trained_as)
 
 
 def _settle(tie: Tie, effects: Effects, lookup: Lookup) -> None:

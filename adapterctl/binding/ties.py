@@ -45,6 +45,13 @@ def head_module(base: Base) -> str:
     return HEAD_OF.get(base.model_type, "lm_head")
 
 
+def is_token_head(name: str, base: Base) -> bool:
+    """Whether a stored tensor belongs to the head over the vocabulary."""
+    head = head_module(base)
+    modules = (head, head.removesuffix(".decoder"), *(["embed_out"] if base.model_type == "gpt_neox" else []))
+    return name.rpartition(".")[0].endswith(modules)
+
+
 def embeddings(base: Base) -> list[str]:
     """The token embedding tables, the main one first."""
     names = [

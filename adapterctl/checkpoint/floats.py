@@ -49,13 +49,16 @@ def read_floats(tensor: TensorRef, start: int = 0, stop: int | None = None) -> A
     return widen(read_raw(tensor, start, stop), tensor.dtype)
 
 
-def from_floats(values: Array, dtype: DType = F32) -> TensorRef:
-    return MemoryTensor(dtype, values.shape, narrow(values.astype(np.float32), dtype).tobytes())
+def from_floats(values: Array) -> TensorRef:
+    return MemoryTensor(F32, values.shape, narrow(values.astype(np.float32), F32).tobytes())
 
 
 def fits(values: Array, dtype: DType) -> bool:
     """Whether every value is finite, and still is once rounded to `dtype`."""
     limit = _OVERFLOW.get(dtype, float("inf"))
+    # One pass settles the usual case: no value exceeds the root of the sum of squares.
+    if values.flags.c_contiguous and float(np.vdot(values, values)) < limit * limit / 2:
+        return True
     return not values.size or (float(values.max()) < limit and float(values.min()) > -limit)
 
 
@@ -65,9 +68,7 @@ def widen(raw: Array, dtype: DType, out: Array | None = None) -> Array:
             return raw
         out = np.empty(raw.shape, np.float32)
     if dtype == BF16:
-        bits = out.view(np.uint32)
-        np.copyto(bits, raw)
-        np.left_shift(bits, 16, out=bits)
+        np.left_shift(raw, 16, out=out.view(np.uint32), dtype=np.uint32)
     elif dtype == F16 and raw.size > 1024:
         bits = out.view(np.int32)
         np.copyto(bits, raw.view(np.int16))
@@ -100,8 +101,7 @@ def narrow(values: Array, dtype: DType, out: Array | None = None, scratch: Array
         np.bitwise_and(work, 1, out=work)
         np.add(work, bits, out=work)
         np.add(work, 0x7FFF, out=work)
-        np.right_shift(work, 16, out=work)
-        np.copyto(out, work, casting="unsafe")
+        np.right_shift(work, 16, out=out, casting="unsafe")
     elif dtype == F16 and values.size > 1024 and fits(values, F16):
         _narrow_float16(
             values, out.view(np.uint16), np.empty(values.shape, np.uint32) if scratch is None else scratch

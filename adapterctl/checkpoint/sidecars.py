@@ -79,9 +79,24 @@ def preprocessing_files(checkpoint: Checkpoint) -> dict[str, InputFile]:
     if folder is None or not checkpoint.owns_folder:
         return {}
     files = {name: folder.file(name) for name in folder.files() if _PREPROCESSING.fullmatch(name)}
-    if "additional_chat_templates" in folder.folders():
-        files.update(files_under(folder.sub("additional_chat_templates"), "additional_chat_templates/"))
+    has_layers = folder.has("modules.json")  # sentence-transformers saves its further layers, trained, here.
+    files.update({"modules.json": folder.file("modules.json")} if has_layers else {})
+    for name in folder.folders():
+        if name == "additional_chat_templates" or (has_layers and re.match(r"\d+_", name)):
+            files.update(files_under(folder.sub(name), f"{name}/"))
     return files
+
+
+def unread_weights(checkpoint: Checkpoint) -> list[str]:
+    """Weight files in an adapter's folder that are no copy of it, nor of a model, nor trainer state."""
+    known = (_ADAPTER, _TRAINER_STATE, _OTHER_WEIGHTS)
+    folder = checkpoint.folder if checkpoint.owns_folder else None
+    return [
+        name
+        for name in (folder.files() if folder else ())
+        if _ANY_WEIGHTS.fullmatch(name) and name not in checkpoint.shards
+        if not any(pattern.fullmatch(name) for pattern in known)
+    ]
 
 
 def overlay(sidecars: Sidecars, newer: dict[str, InputFile]) -> None:

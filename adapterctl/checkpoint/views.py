@@ -95,16 +95,14 @@ def cast(source: TensorRef, dtype: DType) -> TensorRef:
     return source if source.dtype == dtype else _Converted(source, dtype, 1.0)
 
 
-def scaled(source: TensorRef, factor: float, dtype: DType = F32) -> TensorRef:
-    """`source` times `factor`, in float32 by default so that scaling rounds nothing away."""
-    return source if factor == 1 else _Converted(source, dtype, factor)
+def scaled(source: TensorRef, factor: float) -> TensorRef:
+    """`source` times `factor`, in float32 so that scaling rounds nothing away."""
+    return source if factor == 1 else _Converted(source, F32, factor)
 
 
-def computed(
-    shape: Iterable[int], function: Callable[..., Array], *sources: TensorRef, dtype: DType = F32
-) -> TensorRef:
+def computed(shape: Iterable[int], function: Callable[..., Array], *sources: TensorRef) -> TensorRef:
     """`function` of the sources' float32 values. For small tensors: each read evaluates it whole."""
-    return _Computed(dtype, shape, function, sources)
+    return _Computed(F32, shape, function, sources)
 
 
 def row_major(shape: Sequence[int]) -> Shape:

@@ -27,6 +27,9 @@ def flag(*names: str, help: str, metavar: str | None = None, panel: str | None =
 Base = Annotated[
     str | None, flag("--base", metavar="PATH", help="The base model: a folder, a file or a Hub id.")
 ]
+ResidualBase = Annotated[
+    bool, flag("--residual-base", help="The base is the residual one that PiSSA or the like trained on.")
+]
 Revision = Annotated[
     str | None,
     flag("--revision", metavar="REV", help="The branch, tag or commit of a Hub id.", panel=READING),

@@ -16,7 +16,8 @@ from adapterctl.checkpoint.tensor import TILE, TensorRef
 
 
 class Cpu:
-    tile_elements = TILE
+    # Threads take turns at the interpreter between numpy calls, which costs more than the cache misses.
+    tile_elements = 2 * TILE
 
     def __init__(self) -> None:
         self._buffers: dict[str, Array] = {}
@@ -50,7 +51,7 @@ class Cpu:
     def _buffer(self, name: str, shape: tuple[int, int], kind: Any) -> Array:
         size = shape[0] * shape[1] * np.dtype(kind).itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers[name] = np.empty(max(size, 4 * TILE), np.uint8)
+            self._buffers[name] = np.empty(size, np.uint8)
         return np.ndarray(shape, kind, self._buffers[name].data)
 
 

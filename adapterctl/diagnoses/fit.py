@@ -90,14 +90,14 @@ def orientation_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
 
 def vocabulary_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     tables = embeddings(lookup.base)
-    tokens = _token_count(binding.adapter.checkpoint) if tables else 0
+    tokens = token_count(binding.adapter.checkpoint) if tables else 0
     if not tokens:
         return
     tied = [name for tie in lookup.ties if tables[0] in tie.members for name in tie.members]
     saved = [binding.saved[name].tensor for name in (tables[0], *tied) if name in binding.saved]
     rows = (saved[0] if saved else lookup.tensors[tables[0]]).rows
     # Some published tokenizers have more entries than their own model has rows.
-    if tokens > rows and tokens > _token_count(lookup.base.checkpoint):
+    if tokens > rows and tokens > token_count(lookup.base.checkpoint):
         yield Finding(
             "vocabulary-mismatch",
             "error",
@@ -163,7 +163,7 @@ def _missing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         )
 
 
-def _token_count(checkpoint: Checkpoint) -> int:
+def token_count(checkpoint: Checkpoint) -> int:
     """One more than the highest token id beside a checkpoint, or 0 with no tokenizer there."""
     if not checkpoint.owns_folder:
         return 0

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from adapterctl.binding.base import Base, text_configs
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.fused import experts_of, part_for
 from adapterctl.binding.lookup import Lookup
@@ -80,6 +83,10 @@ class MergeAudit:
             if result is not None:
                 verdict, times = (result, None) if isinstance(result, str) else (result.verdict, result.times)
                 groups[verdict][step.name] = times
+        if "undecided" in groups and not any(
+            isinstance(r, Audit) and r.verdict != "undecided" for r in results
+        ):
+            groups["absent"] = groups.pop("undecided")  # Nothing at all was stored.
         findings = []
         for verdict, (code, severity, message) in _VERDICTS.items():
             if group := groups.get(verdict):
@@ -111,6 +118,20 @@ class MergeAudit:
             merged.tensors[merged.stored[n]] for names in experts_of(name, merged.stored_shape) for n in names
         ]
         return views.reshape(views.join(separate), merged.shape(name) or ()) if separate else None
+
+
+def config_findings(expected: dict[str, Any], base: Base, merged: Base) -> list[Finding]:
+    """The fields that the merge had to change for its tensors to load."""
+    stale = [
+        f"{field} should be {json.dumps(right[field])}"
+        for old, right, found in zip(*map(text_configs, (base.config, expected, merged.config)), strict=False)
+        for field in ("vocab_size", "tie_word_embeddings")
+        if right.get(field) != old.get(field)
+        and merged.config
+        and found.get(field, right[field]) != right[field]
+    ]
+    message = "its config.json does not describe its tensors"
+    return [Finding("stale-config", "error", merged.label, message, stale, _AGAIN)] if stale else []
 
 
 def already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:

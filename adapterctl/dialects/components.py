@@ -45,6 +45,10 @@ def modules_of(adapter: Adapter) -> list[str]:
     return list(dict.fromkeys([*adapter.updates, *(name.rpartition(".")[0] for name in adapter.saved)]))
 
 
+def modules_without_component(adapter: Adapter) -> list[str]:
+    return [module for module in modules_of(adapter) if not is_component(component_of(module))]
+
+
 def base_class(adapter: Adapter) -> str:
     mapped = adapter.config.get("auto_mapping")
     return str(mapped.get("base_model_class", "")) if isinstance(mapped, dict) else ""

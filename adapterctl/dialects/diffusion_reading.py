@@ -22,6 +22,7 @@ from adapterctl.dialects.diffusion_keys import Key, parse_key
 from adapterctl.dialects.diffusion_updates import EXTRAS, core_of, scalar, with_extras
 from adapterctl.dialects.peft import chosen_name, find_config
 from adapterctl.dialects.peft_config import PeftConfig
+from adapterctl.dialects.peft_fields import TARGETING
 from adapterctl.dialects.peft_updates import Parts
 from adapterctl.errors import InputError, counted
 
@@ -32,10 +33,7 @@ HEADER_PLACEHOLDERS = "placeholder_modules"
 _TENSORS, _ASSUMED = "the .alpha tensors", "assumed"
 _FEW_REQUESTS = 16
 # A part of an adapter is configured from its tensors, whatever was stated for the whole.
-_PER_COMPONENT = (
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
-    *("rank_pattern", "alpha_pattern"),
-)
+_PER_COMPONENT = (*TARGETING, "modules_to_save", "rank_pattern", "alpha_pattern")
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions, dialect: str) -> Adapter:

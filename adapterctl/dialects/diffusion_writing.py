@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from adapterctl.adapter.model import Adapter
-from adapterctl.dialects.components import component_of, is_component, modules_of, standardised
+from adapterctl.dialects.components import (
+    component_of,
+    modules_of,
+    modules_without_component,
+    standardised,
+)
 from adapterctl.dialects.diffusion_updates import inexpressible
 from adapterctl.errors import InputError
 
@@ -38,7 +43,7 @@ def collision(adapter: Adapter, names: list[str]) -> InputError:
 
 
 def require_known_names(adapter: Adapter, dialect: str) -> None:
-    if unknown := [module for module in modules_of(adapter) if not is_component(component_of(module))]:
+    if unknown := modules_without_component(adapter):
         raise inexpressible(
             adapter,
             dialect,

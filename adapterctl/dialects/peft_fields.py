@@ -27,7 +27,7 @@ _HANDLED = (
     *TARGETING,
 )
 # These steer training or initialisation; the saved tensors already show their effect.
-_IRRELEVANT = (
+IRRELEVANT = (
     *("inference_mode", "lora_dropout", "rank_dropout", "module_dropout", "init_weights", "init_ia3_weights"),
     *("megatron_config", "megatron_core", "runtime_config", "qalora_group_size", "merge_weights"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
@@ -44,7 +44,7 @@ NOT_MERGEABLE = {
     "enable_lora": "peft 0.2's MergedLinear layout is not read by any current peft",
 }
 NO_FORMULA = {"use_bdlora": "block-diagonal LoRA", "kasa_config": "KaSA"}
-KNOWN = frozenset((*_HANDLED, *_IRRELEVANT, *NOT_MERGEABLE, *NO_FORMULA))
+KNOWN = frozenset((*_HANDLED, *IRRELEVANT, *NOT_MERGEABLE, *NO_FORMULA))
 
 _RESIDUAL_INITS = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
 PLAIN_INITS = ("true", "false", "none", "gaussian", "orthogonal", "eva", "mica", "nora")

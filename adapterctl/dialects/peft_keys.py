@@ -16,7 +16,7 @@ _ROLES = frozenset(
     }
 )
 # peft's own layers between a module and the tensors that it wraps.
-_LAYERS = ("base_layer", "token_adapter")
+PEFT_LAYERS = ("base_layer", "token_adapter")
 
 
 class Key(NamedTuple):
@@ -62,4 +62,4 @@ def has_role(key: str) -> bool:
 
 
 def _plain(segments: list[str]) -> str:
-    return ".".join(segment for segment in segments if segment not in _LAYERS)
+    return ".".join(segment for segment in segments if segment not in PEFT_LAYERS)

@@ -9,7 +9,7 @@ from adapterctl.adapter.names import PEFT_PREFIX, WRAPPERS, tails, unwrapped
 from adapterctl.dialects import peft_fields as fields
 from adapterctl.dialects.patterns import PatternMap
 from adapterctl.dialects.peft_config import PeftConfig
-from adapterctl.dialects.peft_keys import parse_key
+from adapterctl.dialects.peft_keys import PEFT_LAYERS, parse_key
 from adapterctl.dialects.peft_targets import exact_patterns, modules_to_save, retargeted
 
 # Every other method's tensors begin with its own name.
@@ -21,7 +21,6 @@ _NOT_NAMES = (
 )
 # Their saved keys follow no scheme of layer and tensor, or keep adapter names.
 _VERBATIM = (*fields.PROMPT_METHODS, "SHADOW", "XLORA")
-_LAYERS = ("base_layer", "token_adapter")
 
 
 class MethodKey(NamedTuple):
@@ -52,7 +51,7 @@ def split_key(key: str, method: str) -> MethodKey:
         after = []
     if is_shared:
         return MethodKey("", False, adapter, ".".join(before + after))
-    module = ".".join(segment for segment in before[:-1] if segment not in _LAYERS)
+    module = ".".join(segment for segment in before[:-1] if segment not in PEFT_LAYERS)
     return MethodKey(module, True, adapter, PEFT_PREFIX + ".".join(before + after))
 
 

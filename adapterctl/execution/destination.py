@@ -13,9 +13,11 @@ from adapterctl.compute.devices import check_device
 from adapterctl.errors import OutputError, UsageError, human_size
 
 STAGE_SUFFIX = ".adapterctl-stage"
+ENTRY_POINTS = ("config.json", "adapter_config.json", "model_index.json")
+"""The files that loaders start from."""
 
 _WEIGHTS = re.compile(r".*\.(safetensors|gguf|bin)")
-_MARKERS = ("config.json", "adapter_config.json", "model_index.json")
+_PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
 _STANDARD_WEIGHTS = re.compile(r"(model|adapter_model|pytorch_lora_weights|diffusion_pytorch_model|vit)\b.*")
 _IRREPLACEABLE = re.compile(r"optimizer.*|global_step.*|checkpoint-.*|.*optim_states\.pt|.*\.distcp|\.git")
 
@@ -51,9 +53,16 @@ class Destination:
 
     def require_apart_from(self, inputs: Iterable[Path]) -> None:
         output = self.path
+        places = {place for path in inputs for place in (_resolved_parent(path), path.resolve())}
+        is_preferred = self.is_file and output.stem in _PREFERRED_STEMS and not output.exists()
+        if is_preferred and output.parent in places:
+            raise OutputError(
+                f"{self.label} lies in an input's folder, and loaders would read it in place of that input",
+                code="output-is-input",
+                hint="Inputs are never changed. Write to another folder, or under another name.",
+            )
         if not output.exists():
             return
-        places = {place for path in inputs for place in (_resolved_parent(path), path.resolve())}
         for place in {inside for path in places for inside in (path, *path.parents)}:
             # Comparing files, not names, also catches bind mounts and file systems that ignore case.
             if place.exists() and place.samefile(output):
@@ -110,17 +119,29 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _why_irreplaceable(folder: Path) -> str | None:
+    for place, folders, files in os.walk(folder):
+        if precious := next(filter(_IRREPLACEABLE.fullmatch, (*folders, *files)), None):
+            what = "a Git repository" if precious == ".git" else "training state"
+            return f"it holds {what} ({Path(place, precious).relative_to(folder)})"
     entries = _entries(folder)
-    inner = [entry for outer in entries if outer.is_dir() for entry in _entries(outer)]
-    if precious := next(
-        (entry for entry in (*entries, *inner) if _IRREPLACEABLE.fullmatch(entry.name)), None
-    ):
-        what = "a Git repository" if precious.name == ".git" else "training state"
-        return f"it holds {what} ({precious.relative_to(folder)})"
-    # Several adapters, or a base with its prefix, lie in one subfolder each.
-    if _is_finished(folder) or all(entry.is_dir() and _is_finished(entry) for entry in entries):
+    names = {entry.name for entry in entries}
+    inner = [entry for entry in entries if entry.is_dir() and _is_finished(entry)]
+    # A pipeline, sentence-transformers' layers, and a base with its prefix lie in one subfolder each.
+    is_one_model = names & {"model_index.json", "modules.json"} or names == {"base", "adapter"}
+    if not is_one_model and (other := next((entry for entry in inner if not _is_adapter(entry)), None)):
+        return f"it holds another model ({other.name})"
+    if _is_finished(folder) or all(entry in inner or _holds_adapters(entry) for entry in entries):
         return None
     return "it does not look like a model or an adapter"
+
+
+def _is_adapter(folder: Path) -> bool:
+    return any(entry.name.startswith(("adapter", "pytorch_lora_weights")) for entry in _entries(folder))
+
+
+def _holds_adapters(folder: Path) -> bool:
+    """A named adapter may have a subfolder for each component."""
+    return folder.is_dir() and all(entry.is_dir() and _is_adapter(entry) for entry in _entries(folder))
 
 
 def _is_finished(folder: Path) -> bool:
@@ -128,4 +149,6 @@ def _is_finished(folder: Path) -> bool:
     weights = [name for name in names if _WEIGHTS.fullmatch(name)]
     if "model_index.json" in names or (len(weights) == 1 == len(names)):
         return True
-    return any(_STANDARD_WEIGHTS.fullmatch(name) or not set(_MARKERS).isdisjoint(names) for name in weights)
+    return any(
+        _STANDARD_WEIGHTS.fullmatch(name) or not set(ENTRY_POINTS).isdisjoint(names) for name in weights
+    )

@@ -19,10 +19,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from adapterctl.errors import OutputError
-from adapterctl.execution.destination import STAGE_SUFFIX, Destination
-
-# Loaders start from these, so in a commit of several renames they leave first and arrive last.
-_ENTRY_POINTS = ("config.json", "adapter_config.json", "model_index.json")
+from adapterctl.execution.destination import ENTRY_POINTS, STAGE_SUFFIX, Destination
 
 
 class Stage:
@@ -135,9 +132,10 @@ def flush(path: Path) -> None:
 
 
 def _move_entries(source: Path, target: Path, entry_points_last: bool) -> None:
+    """Entry points leave first and arrive last, so that no loader finds a part of a model."""
     names = [name for name in os.listdir(source) if name not in (STAGE_SUFFIX, "lost+found")]
     names.sort(
-        key=lambda name: (name in _ENTRY_POINTS, name.endswith(".index.json")), reverse=not entry_points_last
+        key=lambda name: (name in ENTRY_POINTS, name.endswith(".index.json")), reverse=not entry_points_last
     )
     for name in names:
         os.rename(source / name, target / name)

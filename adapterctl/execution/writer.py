@@ -6,11 +6,13 @@ import contextlib
 import errno
 import io
 import os
+from collections import deque
 from pathlib import Path
 
 from adapterctl.checkpoint.tensor import Span
 
 _WRITE_BACK_BYTES = 8 << 20
+_RANGES_IN_FLIGHT = 3
 _NO_KERNEL_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM, errno.EBADF)
 
 
@@ -22,6 +24,7 @@ class Writer:
         self._name: str | None = None
         self._handle: io.FileIO | None = None
         self._unflushed = (0, 0)
+        self._in_flight: deque[tuple[int, int]] = deque()
         self._kernel_copies = hasattr(os, "copy_file_range")
 
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
@@ -57,6 +60,7 @@ class Writer:
         if self._handle:
             self._start_write_back()
             self._handle.close()
+            self._in_flight.clear()
         self._name = self._handle = None
 
     def _open(self, name: str) -> io.FileIO:
@@ -79,5 +83,10 @@ class Writer:
         start, stop = self._unflushed
         self._unflushed = (stop, stop)
         if self._handle and stop - start >= 1 << 18 and hasattr(os, "posix_fadvise"):
+            self._in_flight.append((start, stop - start))
+            # The same advice, once a range is on disk, frees its pages for the next writes. Without that,
+            # the output would push the inputs out of the page cache.
+            settled = [self._in_flight.popleft()] if len(self._in_flight) > _RANGES_IN_FLIGHT else []
             with contextlib.suppress(OSError):
-                os.posix_fadvise(self._handle.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
+                for offset, length in (self._in_flight[-1], *settled):
+                    os.posix_fadvise(self._handle.fileno(), offset, length, os.POSIX_FADV_DONTNEED)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from adapterctl.adapter.selection import Selection
 from adapterctl.checkpoint.dtypes import output_dtype
+from adapterctl.checkpoint.source import Source
 from adapterctl.dialects.chatglm import is_chatglm
 from adapterctl.dialects.common import ReadOptions
 from adapterctl.errors import UsageError
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from adapterctl.runtime.loading import Loading
-
-Source = str | os.PathLike[str]
 
 
 class LoadOptions(TypedDict, total=False):

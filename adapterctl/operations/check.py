@@ -14,6 +14,7 @@ from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checkpoint.files import Folder
 from adapterctl.checkpoint.source import Source, has_weights, locate, open_in
+from adapterctl.diagnoses.beside import unread_findings
 from adapterctl.diagnoses.faults import explain, offer
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.diagnoses.fit import misplaced, naming_findings, orientation_findings, vocabulary_findings
@@ -82,6 +83,7 @@ def check(
     *,
     base: Source | None = None,
     merged: Source | None = None,
+    residual_base: bool = False,
     for_: str | None = None,
     strict: bool = False,
     headers_only: bool = False,
@@ -107,11 +109,14 @@ def check(
         adapters = [read_adapter(*open_named(source, options, revision)) for source, _ in sources]
         for adapter in adapters:
             _check(adapter, job)
-        audit_merge(adapters, [weight for _, weight in sources], base, merged, revision, jobs, report)
-        return report
-    for source, _ in sources:
-        for adapter in _adapters(source, options, job):
+        audit_merge(
+            adapters, [weight for _, weight in sources], base, merged, residual_base, revision, jobs, report
+        )
+    else:
+        for adapter in (adapter for source, _ in sources for adapter in _adapters(source, options, job)):
             _check(adapter, job)
+    if residual_base:
+        report.findings = [finding for finding in report.findings if finding.code != "residual-base"]
     return report
 
 
@@ -165,7 +170,7 @@ def _check(adapter: Adapter, job: _Job) -> None:
     job.report.checked.append(entry)
     job.report.notes += adapter.notes
     findings = job.report.findings
-    findings += explain(adapter)
+    findings += [*explain(adapter), *unread_findings(adapter)]
     if job.reads_values:
         from adapterctl.diagnoses.values import value_faults
 

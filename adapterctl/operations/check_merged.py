@@ -13,7 +13,7 @@ from adapterctl.binding.quantized import decoded
 from adapterctl.checkpoint.source import Source, locate, open_in
 from adapterctl.compute.audit import Audit
 from adapterctl.diagnoses.faults import explain, require_sound
-from adapterctl.diagnoses.merged import MergeAudit, WeightAudit
+from adapterctl.diagnoses.merged import MergeAudit, WeightAudit, config_findings
 from adapterctl.execution.progress import tracking
 from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.bases import open_bases
@@ -30,6 +30,7 @@ def audit_merge(
     weights: Sequence[float],
     base: Source | None,
     merged: Source,
+    residual_base: bool,
     revision: str | None,
     jobs: int | None,
     report: CheckReport,
@@ -38,7 +39,7 @@ def audit_merge(
         report.warnings.append(f"{merged} was not audited, because of the errors in the adapter")
         return
     for adapter in adapters:
-        require_sound(adapter, allow=["residual-base"])
+        require_sound(adapter, allow=["residual-base"] * (residual_base or is_recomputable(adapter)))
     bases = open_bases(base, adapters, revision)
     report.notes += [f"the base is {bases.label}, which the adapter's config names"] * bases.from_config
     folder, file_name = locate(merged)
@@ -52,11 +53,13 @@ def audit_merge(
             report.findings += [finding for finding in unbound if finding not in report.findings]
             continue
         for binding in bindings:
-            if is_recomputable(binding.adapter):
+            if is_recomputable(binding.adapter) and not residual_base:
                 remove_initial_values(binding, lookup)
         place = folder.sub(target.folder.rstrip("/")) if target.folder else folder
         result = Lookup(decoded(stored_base(open_in(place, file_name, prefer="model"))))
-        _audit(merged_model(bindings, lookup, None).steps, lookup, result, jobs, report)
+        model = merged_model(bindings, lookup, None)
+        _audit(model.steps, lookup, result, jobs, report)
+        report.findings += config_findings(model.config, lookup.base, result.base)
 
 
 def _audit(steps: list[Step], base: Lookup, merged: Lookup, jobs: int | None, report: CheckReport) -> None:

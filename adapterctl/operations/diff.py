@@ -20,7 +20,7 @@ from adapterctl.errors import UnsupportedError, UsageError
 from adapterctl.execution.progress import tracking
 from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.diff_report import DiffReport, TensorChange, aligned
-from adapterctl.operations.diff_updates import compare_updates
+from adapterctl.operations.diff_updates import changed_settings, compare_updates
 from adapterctl.operations.inputs import Names, open_named, read_options
 from adapterctl.operations.report import operation
 
@@ -66,6 +66,7 @@ def diff(
         )
     else:
         tensors = _weights(opened[0][0], opened[1][0], selection, report)
+        report.changed += changed_settings(*adapters) if adapters else []
         selection.require_all_used()
     _compare_tensors(
         *tensors, atol, rtol or (_UPDATE_RTOL if rtol is None and report.updates else 0.0), jobs, report

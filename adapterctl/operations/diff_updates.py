@@ -10,6 +10,7 @@ from adapterctl.adapter.update import Update
 from adapterctl.checkpoint import views
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.compute.distance import update_distance
+from adapterctl.dialects.peft_fields import IRRELEVANT
 from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.diff_report import DiffReport, TensorChange, UpdateChange, aligned
 
@@ -54,6 +55,22 @@ def compare_updates(
             TensorChange("init_lora_weights", cause=f"{a.initialisation} → {b.initialisation}")
         )
     return tensors[0], tensors[1]
+
+
+def changed_settings(a: Adapter, b: Adapter) -> list[TensorChange]:
+    """For methods whose effect we cannot compute, equal tensors prove nothing unless the configs agree."""
+
+    def value(adapter: Adapter, field: str) -> object:
+        stated = adapter.config.get(field) or None
+        is_names = isinstance(stated, list) and all(isinstance(item, str) for item in stated)
+        return sorted(stated) if stated and is_names else stated
+
+    ignored = (*IRRELEVANT, "base_model_name_or_path", "revision", "peft_version", "auto_mapping")
+    return [
+        TensorChange(field, cause=f"{value(a, field)!r:.60} → {value(b, field)!r:.60}")
+        for field in a.config | b.config
+        if field not in ignored and value(a, field) != value(b, field)
+    ]
 
 
 def _without_component(module: str) -> str:

@@ -19,7 +19,7 @@ from adapterctl.checkpoint.sidecars import preprocessing_files
 from adapterctl.checkpoint.source import Source, locate
 from adapterctl.checkpoint.table import Checkpoint, main_dtype
 from adapterctl.checkpoint.tensor import same_bytes
-from adapterctl.checkpoint.text import as_number, json_bytes
+from adapterctl.checkpoint.text import as_flag, as_number, json_bytes
 from adapterctl.errors import InputError, UsageError, counted, first_few
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.report import Report
@@ -170,7 +170,7 @@ def _leave_out_tied(base: Base) -> None:
 
 
 def _is_tied(base: Base) -> bool:
-    return any(part.get("tie_word_embeddings") for part in text_configs(base.config))
+    return any(as_flag(part.get("tie_word_embeddings")) for part in text_configs(base.config))
 
 
 def _true_config(base: Base, dtype: DType | None) -> dict[str, Any]:

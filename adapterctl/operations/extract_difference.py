@@ -11,6 +11,7 @@ from adapterctl.adapter.kinds.lora import Lora
 from adapterctl.adapter.model import Adapter, SavedTensor
 from adapterctl.adapter.names import parents
 from adapterctl.adapter.selection import Selection
+from adapterctl.adapter.tasks import HEAD_CLASSES
 from adapterctl.binding.base import Base, stored_base
 from adapterctl.binding.comparison import Comparison, Pair, compare, is_added_head
 from adapterctl.binding.fused import expert_module
@@ -41,8 +42,6 @@ _TASKS = {
     r"ForQuestionAnswering$": "QUESTION_ANS",
     r"(T5|Bart|Pegasus|M2M100)ForConditionalGeneration$|MarianMTModel": "SEQ_2_SEQ_LM",
 }
-# For these tasks peft always expects a saved copy of the head.
-_TASKS_WITH_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 @dataclass
@@ -65,7 +64,8 @@ def extract_difference(job: DifferenceJob, report: ExtractReport) -> None:
     job.base.download()
 
     adapter = Adapter(job.tuned, "peft", config=_config(comparison, job.base))
-    has_head = adapter.config["task_type"] in _TASKS_WITH_HEAD
+    # For these tasks peft always expects a saved copy of the head.
+    has_head = adapter.config["task_type"] in HEAD_CLASSES
     heads = {pair.name for pair in comparison.pairs if has_head and is_added_head(pair.name)}
     differs = parallel_map(_differs, comparison.pairs, job.destination.jobs)
     changed = [

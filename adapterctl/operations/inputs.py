@@ -56,7 +56,7 @@ def weighted(adapters: Weighted | Sequence[Weighted]) -> list[tuple[Source, floa
     if isinstance(adapters, (str, os.PathLike)) or (
         len(adapters) == 2 and isinstance(adapters[1], (int, float))
     ):
-        adapters = [adapters]  # type: ignore[list-item]
+        adapters = [adapters if isinstance(adapters, (str, os.PathLike)) else tuple(adapters)]  # type: ignore[list-item]
     pairs = [_with_weight(adapter) for adapter in adapters]  # type: ignore[arg-type]
     if not pairs:
         raise UsageError("no adapter was given")

@@ -11,6 +11,7 @@ from adapterctl.checkpoint.files import InputFile
 from adapterctl.checkpoint.sidecars import model_sidecars, overlay, preprocessing_files
 from adapterctl.checkpoint.text import json_bytes
 from adapterctl.compute.measure import MOSTLY_LOST, total
+from adapterctl.diagnoses.fit import token_count
 from adapterctl.errors import InputError
 from adapterctl.execution.runner import Outcome
 from adapterctl.operations.merge_job import MergeJob, MergeReport, Rounding
@@ -38,7 +39,11 @@ def add_side_files(
             )
         return
     sidecars = model_sidecars(target.checkpoint)
-    for adapter in job.adapters if not target.folder else ():
+    adapters = [] if target.folder else [a for a in job.adapters if preprocessing_files(a.checkpoint)]
+    if len(adapters) > 1:
+        adapters.sort(key=lambda adapter: token_count(adapter.checkpoint))
+        report.notes.append(f"the tokenizer is that of {adapters[-1].label}, the last with the most tokens")
+    for adapter in adapters:
         overlay(sidecars, preprocessing_files(adapter.checkpoint))
     for name in sorted(QUANTIZATION_FILES.keys() & sidecars.files.keys()):
         del sidecars.files[name]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from adapterctl.binding.base import CONFIG_NAME, Base, stored_base
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded
+from adapterctl.diagnoses.beside import overwrite_findings, unread_findings
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.diagnoses.finding import as_error
+from adapterctl.diagnoses.finding import Finding, as_error
+from adapterctl.diagnoses.fit import vocabulary_findings
 from adapterctl.dialects.companions import LLAVA_NAME
 from adapterctl.operations.merge_job import MergeJob, MergeReport
 from adapterctl.operations.merge_output import add_side_files, start_plan, write_merged
@@ -48,7 +50,7 @@ def _add_target(
         report.notes += [
             f"{binding.adapter.label} binds after a change of prefix: {move}" for move in binding.moves
         ]
-    report.warnings += [warning for binding in bindings for warning in _merged_twice(binding, lookup)]
+    report.warnings += [f"{f.path}: {f.message}. {f.hint}" for f in _doubts(bindings, lookup, job)]
     model = merged_model(bindings, lookup, job.dtype)
     report.notes += base.notes + model.notes
     report.warnings += model.warnings
@@ -66,17 +68,21 @@ def _add_target(
     add_side_files(plan, job, target, model.config, report)
 
 
-def _merged_twice(binding: Binding, lookup: Lookup) -> list[str]:
-    """Refuse weights that are known to hold their update already, and return a warning where they may."""
-    adapter = binding.adapter
-    if adapter.dialect != "loralib":
-        return []
-    from adapterctl.diagnoses.merged import already_merged
+def _doubts(bindings: list[Binding], lookup: Lookup, job: MergeJob) -> Iterator[Finding]:
+    """What `check` would say and the user should hear. Weights that hold their update already are refused."""
+    for binding in bindings:
+        yield from vocabulary_findings(binding, lookup)
+        yield from unread_findings(binding.adapter)
+        if job.destination.dry_run:
+            continue
+        yield from overwrite_findings(binding, lookup)
+        if binding.adapter.dialect == "loralib":
+            from adapterctl.diagnoses.merged import already_merged
 
-    findings = already_merged(binding, lookup)
-    if errors := [finding for finding in findings if finding.severity == "error"]:
-        raise as_error(errors)
-    return [f"{finding.path}: {finding.message}. {finding.hint}" for finding in findings]
+            for finding in already_merged(binding, lookup):
+                if finding.severity == "error":
+                    raise as_error([finding])
+                yield finding
 
 
 def _base(target: Target, report: MergeReport) -> Base:

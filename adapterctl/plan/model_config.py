@@ -10,6 +10,7 @@ from adapterctl.binding.base import CONFIG_NAME, nested_configs, text_configs
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checkpoint.dtypes import DType
+from adapterctl.checkpoint.text import as_number
 
 # In these, `tie_word_embeddings` also decides whether the decoder's output is scaled.
 _SCALED_WHEN_TIED = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano", "udop")
@@ -64,7 +65,7 @@ def set_task(config: dict[str, Any], binding: Binding, lookup: Lookup) -> list[s
     labels = next((names for names in known if isinstance(names, dict) and len(names) == head.rows), None)
     if not name.startswith("qa_outputs") and (labels is None or labels is not config.get("id2label")):
         config["id2label"] = labels or {str(index): f"LABEL_{index}" for index in range(head.rows)}
-        config["label2id"] = {str(label): index for index, label in enumerate(config["id2label"].values())}
+        config["label2id"] = {str(label): as_number(index) for index, label in config["id2label"].items()}
         config.pop("num_labels", None)
         notes.append(f"the head has {head.rows} labels")
     return notes

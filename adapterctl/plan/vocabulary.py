@@ -8,7 +8,7 @@ from adapterctl.adapter.model import SavedTensor
 from adapterctl.binding.base import text_configs
 from adapterctl.binding.effects import Effect, Effects
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.ties import embeddings, head_module
+from adapterctl.binding.ties import embeddings, head_module, is_token_head
 from adapterctl.checkpoint import views
 from adapterctl.errors import InputError
 
@@ -27,6 +27,7 @@ def settle_vocabulary(effects: Effects, lookup: Lookup, config: dict[str, Any]) 
         name: effects.by_tensor.get(name, Effect()).source(lookup.tensors[name]).rows
         for name in dict.fromkeys(filter(None, (tables[0], *head, *tied)))
         if lookup.tensors[name].rows == old and (name in lookup.base.tensors or name in effects.by_tensor)
+        if effects.predicts_tokens or not is_token_head(name, lookup.base)
     }
     changed = set(sizes.values()) - {old}
     if not changed:

@@ -32,7 +32,7 @@ def run(bench: Bench) -> None:
     commands = contenders(bench, base, adapter)
     if bench.peers:
         commands["mergekit"] = _mergekit(bench, base, adapter)
-    times = bench.compare("merge: 1.1B base, r=16", commands, once=["axolotl", "mergekit"])
+    times = bench.compare("merge: 1.1B base, r=16", commands, once=["peft", "axolotl", "mergekit"])
     ours = times["adapterctl"]
     target("time over the copy's", ours.seconds / times["cp -r"].seconds, at_most=1.15)
     target("peft's time over ours", times["peft"].seconds / ours.seconds, at_least=5)

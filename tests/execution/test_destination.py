@@ -41,11 +41,11 @@ def test_output_is_never_what_an_input_links_to(merge, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "precious", ["optimizer.pt", "global_step5/x", "checkpoint-1/x", ".git/HEAD", "sub/optimizer.bin"]
+    "precious", ["optimizer.pt", "global_step5/x", "checkpoint-1/x", ".git/HEAD", "a/b/c/optimizer.bin"]
 )
 def test_force_spares_training_state(precious, merge, tmp_path):
     path = write_adapter(tmp_path / "out") / precious
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     assert refusal(merge, "out", tmp_path, force=True) == "output-protected"
 
@@ -85,3 +85,14 @@ def test_same_bytes_without_linuxs_calls(merge, monkeypatch, tmp_path):
     assert (
         snapshot(tmp_path / "usual") == snapshot(tmp_path / "other-device") == snapshot(tmp_path / "portable")
     )
+
+
+def test_force_spares_a_folder_of_models(merge, tmp_path):
+    for name in "ab":
+        write_base(tmp_path / "models" / name)
+    assert refusal(merge, "models", tmp_path, force=True) == "output-protected"
+
+
+def test_output_never_shadows_an_inputs_weights(merge, tmp_path):
+    merge("shards", max_shard_size="1KB")
+    assert refusal(merge, "shards/model.safetensors", tmp_path, base=tmp_path / "shards") == "output-is-input"

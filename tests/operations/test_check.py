@@ -267,3 +267,20 @@ def test_headers_only_needs_no_numeric_library(base, tmp_path):
         "check", write_adapter(tmp_path / "a"), "--base", base, "--headers-only", "--for", "vllm"
     )
     assert "adapterctl" in modules and modules.isdisjoint({"torch", "numpy"})
+
+
+def test_audit_reads_the_config_and_minds_a_wholly_lost_update(base, tmp_path):
+    grown = write_adapter(
+        tmp_path / "a", GOOD | {HEAD: random(18, 8), f"{P}model.embed_tokens.weight": random(18, 8)}
+    )
+    adapterctl.merge(grown, base=base, output=tmp_path / "merged")
+    (tmp_path / "merged/config.json").write_bytes((base / "config.json").read_bytes())
+    assert codes(adapterctl.check(grown, base=base, merged=tmp_path / "merged")) == ["stale-config"]
+    faint = write_adapter(tmp_path / "b", lora_alpha=1e-6)
+    assert codes(adapterctl.check(faint, base=base, merged=base), "error") == ["update-absent"]
+
+
+def test_audit_of_a_merge_onto_the_residual_base(base, tmp_path):
+    adapter = write_adapter(tmp_path / "a", init_lora_weights="pissa")
+    adapterctl.merge(adapter, base=base, residual_base=True, output=tmp_path / "merged")
+    assert adapterctl.check(adapter, base=base, merged=tmp_path / "merged", residual_base=True).findings == []

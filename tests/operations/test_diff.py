@@ -105,3 +105,8 @@ def test_across_dialects(tmp_path):
     for dialect in ("diffusers", "kohya"):
         adapterctl.remap_keys(adapter, to=dialect, output=tmp_path / f"{dialect}.safetensors")
         assert adapterctl.diff(adapter, tmp_path / f"{dialect}.safetensors").ok
+
+
+def test_methods_without_a_formula_are_compared_by_their_configs_too(tmp_path):
+    folders = [write_adapter(tmp_path / str(n), alora_invocation_tokens=[1], lora_alpha=n) for n in (4, 64)]
+    assert [change.name for change in adapterctl.diff(*folders).changed] == ["lora_alpha"]

@@ -301,7 +301,7 @@ def test_output_holds_what_a_model_needs_and_nothing_stale(tmp_path):
         (adapter, ("tokenizer.json", "README.md")),
     ):
         for name in names:
-            (folder / name).write_text(json.dumps(folder.name))
+            (folder / name).write_text(json.dumps({folder.name: 1}))
     inputs = snapshot(tmp_path)
     report = adapterctl.merge(adapter, output=tmp_path / "out")
     written = snapshot(tmp_path / "out")
@@ -310,7 +310,7 @@ def test_output_holds_what_a_model_needs_and_nothing_stale(tmp_path):
         == report.files
         == ["LICENSE", "config.json", "model.safetensors", "modeling_x.py", "tokenizer.json"]
     )
-    assert written["tokenizer.json"] == b'"adapter"' and report.base_from_config
+    assert written["tokenizer.json"] == b'{"adapter": 1}' and report.base_from_config
     assert inputs.items() <= snapshot(tmp_path).items()
     before, after = read_tensors(base), read_tensors(tmp_path / "out")
     assert [name for name in before if not torch.equal(before[name], after[name])] == [f"{Q}.weight"]
@@ -341,3 +341,50 @@ def test_dtype_is_cast_and_recorded(tmp_path):
     merged = load(tmp_path / "out", dtype="auto")
     assert merged.dtype == torch.float16
     torch.testing.assert_close(logits(merged), logits(wrapped), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_classifier_with_an_added_token_needs_no_head(tied, tmp_path):
+    tiny_model(tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
+    model = tf.LlamaForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=12)
+    model.resize_token_embeddings(49, mean_resizing=False)
+    wrapped = trained(
+        model, lora(task_type="SEQ_CLS", target_modules=["q_proj"], modules_to_save=["embed_tokens"])
+    )
+    wrapped.save_pretrained(tmp_path / "adapter")
+    labels = {str(index): f"c{index}" for index in range(12)}
+    (tmp_path / "adapter/config.json").write_text(json.dumps({"id2label": labels}, sort_keys=True))
+    adapterctl.merge(tmp_path / "adapter", base=tmp_path / "base", output=tmp_path / "out")
+    merged = load(tmp_path / "out", allow_unexpected=["lm_head.weight"] * (not tied))
+    assert_same_logits(merged, wrapped)
+    assert merged.config.label2id == {label: int(index) for index, label in labels.items()}
+
+
+def test_second_merge_warns_before_it_undoes_the_firsts_embedding(tmp_path):
+    base, adapter, _ = save_pair(tmp_path, tiny_model(), lora(target_modules=["embed_tokens"]))
+    assert adapterctl.merge(adapter, base=base, output=tmp_path / "one").warnings == []
+    (warning,) = adapterctl.merge((adapter, 2), base=tmp_path / "one", output=tmp_path / "two").warnings
+    adapterctl.merge(adapter, base=tmp_path / "one", output=tmp_path / "kept", exclude=warning.split()[-1])
+    adapterctl.merge((adapter, 2), base=base, output=tmp_path / "twice")
+    torch.testing.assert_close(read_tensors(tmp_path / "kept"), read_tensors(tmp_path / "twice"))
+
+
+def test_what_lies_beside_the_adapters_is_used_or_named(tmp_path):
+    grown = {f"{P}{name}.weight": random(18, 8) for name in ("lm_head", "model.embed_tokens")}
+    adapters = [write_adapter(tmp_path / "grown", factors() | grown), write_adapter(tmp_path / "stock")]
+    for folder, count in zip(adapters, (18, 16), strict=True):
+        (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": [{"id": count - 1}]}))
+    (adapters[1] / "2_Dense").mkdir()
+    for name in ("modules.json", "2_Dense/model.safetensors", "value_head.safetensors", "training_args.bin"):
+        (adapters[1] / name).write_text("trained")
+    (warning,) = adapterctl.merge(
+        adapters, base=write_base(tmp_path / "base"), output=tmp_path / "out"
+    ).warnings
+    assert "adapter: value_head.safetensors." in warning
+    assert read_json(tmp_path / "out/tokenizer.json") == read_json(adapters[0] / "tokenizer.json")
+    assert (tmp_path / "out/2_Dense/model.safetensors").read_text() == "trained"
+    write_adapter(adapters[0])
+    assert (
+        "18 tokens"
+        in adapterctl.merge(adapters[0], base=tmp_path / "base", output=tmp_path / "few").warnings[0]
+    )

@@ -35,6 +35,7 @@ def command(
         str | None,
         flag("--merged", metavar="PATH", help="Audit this merge of all the adapters (PATH:W weights one)."),
     ] = None,
+    residual_base: options.ResidualBase = False,
     for_: Annotated[Runtime | None, flag("--for", help="Also apply this runtime's rules.")] = None,
     strict: Annotated[bool, flag("--strict", help="Fail on warnings too.")] = False,
     headers_only: Annotated[bool, flag("--headers-only", help="Read no tensor values.")] = False,

@@ -51,9 +51,7 @@ def command(
         AsQuantized | None,
         flag("--as-quantized", help="Quantize and restore the base first, as QLoRA training saw it."),
     ] = None,
-    residual_base: Annotated[
-        bool, flag("--residual-base", help="The base is the residual one that PiSSA or the like trained on.")
-    ] = False,
+    residual_base: options.ResidualBase = False,
     engine: Annotated[
         Engine, flag("--engine", help="stream works tile by tile; model loads the base; auto prefers stream.")
     ] = Engine.auto,
