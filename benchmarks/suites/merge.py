@@ -39,7 +39,8 @@ def run(bench: Bench) -> None:
     target("peak MB", ours.megabytes, at_most=350)
 
     dora = contenders(bench, base, models.adapter(bench, rank=128, dora=True))
-    bench.compare("merge: 1.1B base, r=128 DoRA", dora, once=["peft", "axolotl"])
+    dora.pop("axolotl", None)
+    bench.compare("merge: 1.1B base, r=128 DoRA", dora, once=list(dora))
 
 
 def _mergekit(bench: Bench, base: Path, adapter: Path) -> Command:

@@ -61,7 +61,7 @@ def test_every_method_gives_the_adapted_models_logits(method, llama, tmp_path):
 def test_auto_turns_to_peft_and_says_so(cli, llama, oft, tmp_path):
     run = cli("merge", oft, "--base", llama[1], "-o", tmp_path / "out", "--json")
     assert (run.status, run.err, run.json["engine"]) == (0, "", "model")
-    assert "OFT" in run.json["notes"][0] and run.json["updated"] == 8
+    assert "OFT" in run.json["notes"][0] and run.json["updated"] == 12  # 8 weights, and the biases of 4.
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_a_config_that_does_not_fit(fields, code, cli, llama, oft, tmp_path):
 def test_ignore_field_and_dry_run(llama, oft, tmp_path):
     edit_config(oft, use_tomorrow=True)
     report = merged(oft, llama[1], tmp_path, ignore_field="use_tomorrow", dry_run=True)
-    assert report.updated == 8 and not (tmp_path / "out").exists()
+    assert report.updated == 12 and not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
