@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from adapterctl.adapter.selection import Selection
 from adapterctl.adapter.update import Update
@@ -14,7 +14,7 @@ from adapterctl.compute.statistics import update_norm
 from adapterctl.errors import InputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.combine_inputs import gather
-from adapterctl.operations.inputs import Names, Weighted, chosen, open_adapter, read_options, weighted
+from adapterctl.operations.inputs import Names, Weighted, chosen, open_adapters, read_options, weighted
 from adapterctl.operations.reduction import goal_of
 from adapterctl.operations.report import operation
 from adapterctl.operations.rework_job import ReworkJob, ReworkReport, usable
@@ -67,12 +67,8 @@ def combine(
     goal, stored_as = goal_of(rank, keep), output_dtype(dtype)
     report = _start_report(chosen("--method", method, ("sum", "ties", "dare")), density, seed)
     sources = weighted(adapters)
-    options = replace(
-        read_options(adapter_name, alpha, config, ignore_field), one_of_several=len(sources) > 1
-    )
-    selection = Selection(include, exclude)
-    read = [open_adapter(source, options, revision, selection) for source, _ in sources]
-    selection.require_all_used()
+    options = read_options(adapter_name, alpha, config, ignore_field)
+    read = open_adapters([source for source, _ in sources], options, revision, Selection(include, exclude))
     read, weights = [usable(adapter, report) for adapter in read], [weight for _, weight in sources]
     report.adapters = [
         CombinedAdapter(adapter.label, weight, adapter.dialect, len(adapter.updates))

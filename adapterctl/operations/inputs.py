@@ -73,6 +73,16 @@ def open_adapter(
     return read_adapter(checkpoint, options, selection)
 
 
+def open_adapters(
+    sources: Sequence[Source], options: ReadOptions, revision: str | None, selection: Selection
+) -> list[Adapter]:
+    """Each pattern of `selection` must match in at least one of them."""
+    options = replace(options, one_of_several=len(sources) > 1)
+    adapters = [open_adapter(source, options, revision, selection) for source in sources]
+    selection.require_all_used()
+    return adapters
+
+
 def open_named(
     source: Source, options: ReadOptions, revision: str | None = None
 ) -> tuple[Checkpoint, ReadOptions]:

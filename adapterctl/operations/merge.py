@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.selection import Selection
@@ -13,7 +12,7 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.errors import UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import open_bases
-from adapterctl.operations.inputs import Names, Weighted, chosen, open_adapter, read_options, weighted
+from adapterctl.operations.inputs import Names, Weighted, chosen, open_adapters, read_options, weighted
 from adapterctl.operations.merge_job import MergedAdapter, MergeJob, MergeReport
 from adapterctl.operations.merge_residual import is_recomputable
 from adapterctl.operations.report import operation
@@ -58,12 +57,8 @@ def merge(
     stored_as, shard_size = output_dtype(dtype), parse_size(max_shard_size)
 
     sources = weighted(adapters)
-    options = replace(
-        read_options(adapter_name, alpha, config, ignore_field), one_of_several=len(sources) > 1
-    )
-    selection = Selection(include, exclude)
-    read = [open_adapter(source, options, revision, selection) for source, _ in sources]
-    selection.require_all_used()
+    options = read_options(adapter_name, alpha, config, ignore_field)
+    read = open_adapters([source for source, _ in sources], options, revision, Selection(include, exclude))
 
     report = MergeReport(engine=engine)
     if engine == "auto":
