@@ -12,6 +12,7 @@ from tests.support.files import P, read_tensors
 from tests.support.live_models import assert_equal_tensors, save_base, tokenizer, trainable
 from tests.support.models import assert_same_logits, logits, lora, tiny_model, trained
 from tests.support.prefixes import ENCODER, save_chatglm_run
+from tests.support.quantized import with_plain_kernels
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 LAYER_CLASSES = {"nf4": "Linear4bit", "int8": "Linear8bitLt"}
@@ -255,4 +256,4 @@ def test_chatglm_gets_its_own_encoder(version, projection, tmp_path):
     fresh = live.load_with_prefix(base, length=5, projection=projection, **narrow).model
     assert [(p.shape, p.dtype) for p in trainable(fresh)] == [(p.shape, p.dtype) for p in expected.values()]
     assert fresh.transformer.word_embeddings.weight.dtype == torch.bfloat16
-    assert logits(fresh).isfinite().all()
+    assert logits(with_plain_kernels(fresh)).isfinite().all()

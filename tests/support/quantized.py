@@ -16,8 +16,8 @@ from adapterctl.checkpoint.source import open_checkpoint
 from tests.support.files import read_json, read_tensors
 from tests.support.models import assert_same_logits, disturb, load, lora, tiny_model
 
-WIDE = {"hidden_size": 64, "intermediate_size": 96}
-"""Sizes that hold several blocks and groups."""
+WIDE = {"hidden_size": 64, "intermediate_size": 128}
+"""Rows of whole blocks: bitsandbytes' AVX-512 kernel misreads a block that runs across two rows."""
 
 
 def bitsandbytes_config(format, **settings):
@@ -27,9 +27,12 @@ def bitsandbytes_config(format, **settings):
 
 
 def load_quantized(folder, format=None, dtype="auto", **settings):
-    """With bitsandbytes' plain kernels: on some CPUs it would repack the weights and compute in bfloat16."""
     arguments = {"quantization_config": bitsandbytes_config(format, **settings)} if format else {}
-    model = load(folder, device_map="cpu", dtype=dtype, **arguments)
+    return with_plain_kernels(load(folder, device_map="cpu", dtype=dtype, **arguments))
+
+
+def with_plain_kernels(model):
+    """On some CPUs bitsandbytes would repack the weights and compute in bfloat16."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False

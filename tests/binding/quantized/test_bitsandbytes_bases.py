@@ -62,7 +62,7 @@ def test_dora_and_saved_modules(tmp_path):
 
 @pytest.mark.parametrize(("format", "tolerance"), [("nf4", 1e-4), ("int8", 0.1)])
 def test_gpt2_gets_its_conv1d_orientation_back(format, tolerance, tmp_path):
-    tiny_model("gpt2", n_embd=32).save_pretrained(tmp_path / "original")
+    tiny_model("gpt2", n_embd=64).save_pretrained(tmp_path / "original")
     model = load_quantized(tmp_path / "original", format)
     model.save_pretrained(tmp_path / "base")
     config = lora(target_modules=["c_attn", "c_proj"])
@@ -111,7 +111,7 @@ def test_the_update_goes_onto_the_16_bit_values_that_training_saw(tmp_path):
 
 
 def test_a_lone_file_describes_itself(tmp_path):
-    tensors, expected = packed(OTHER, random(8, 16, dtype=torch.bfloat16), quant_type="nf4")
+    tensors, expected = packed(OTHER, random(2, 64, dtype=torch.bfloat16), quant_type="nf4")
     (write_base(tmp_path, tensors) / "config.json").unlink()
     assert torch.equal(decoded_tensors(tmp_path)[OTHER], expected)
 
