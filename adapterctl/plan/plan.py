@@ -43,6 +43,12 @@ class Plan:
     """The output may not be, or contain, any of these."""
     files: dict[str, Content] = field(default_factory=dict)
     """By path inside the output, with `/`."""
+    single_file: bool = False
+    """The output is one file, with no room for others beside it."""
+    carried: dict[str, str] = field(default_factory=dict)
+    """The files that come from beside an input's weights, each with the name that reports give its origin."""
+    left_out_files: dict[str, str] = field(default_factory=dict)
+    left_out_header: dict[str, str] = field(default_factory=dict)
 
     def steps(self) -> Iterator[Step]:
         for content in self.files.values():
