@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
+
 from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.names import unwrapped
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.dialects import diffusion_reading
 from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
@@ -17,6 +20,8 @@ WEIGHTS_NAME = "lora.safetensors"
 
 _ROOTS = (f"{NATIVE}.", f"model.{NATIVE}.", "text_encoders.")
 _CLIP_H_WIDTH = 1024
+# DiffSynth keeps the adapter's name in its keys, and has no prefix. No language model has these modules.
+_DIFFSYNTH = re.compile(r"(\w*blocks|layers|\w+_refiner)\.\d+\.((self|cross)_attn\.[qkvo]$|.*(\b|_)to_[qkv])")
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
@@ -25,6 +30,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
     return any(
         (key.spelling in ("lora_down", "lora_up") and not is_component(component_of(key.stem)))
         or (not by_peft and (key.stem.startswith(_ROOTS) or _is_native_block(key.stem)))
+        or (not by_peft and key.adapter and _DIFFSYNTH.match(key.stem) and not _is_wrapped(checkpoint))
         for key in telling_keys(checkpoint)
     )
 
@@ -49,6 +55,10 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         for name, saved in part.saved.items():
             spelled.tensors[f"{prefix}{name.removesuffix('.weight')}.set_weight"] = saved.tensor
     return spelled
+
+
+def _is_wrapped(checkpoint: Checkpoint) -> bool:
+    return any(key != unwrapped(key) for key in checkpoint.tensors)
 
 
 def _is_native_block(stem: str) -> bool:

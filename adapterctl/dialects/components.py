@@ -28,6 +28,7 @@ _TEXT_COMPONENTS = {
     **dict.fromkeys(("", "1", "clip_l", "clip_h"), "text_encoder"),
     **dict.fromkeys(("2", "clip_g"), "text_encoder_2"),
 }
+_FLUX_RATIOS = {"img_mlp.0": 4, "txt_mlp.0": 4}
 _CLASSES = {"UNet": "unet", "Transformer": "transformer"}
 
 
@@ -183,11 +184,19 @@ def _flux_parts(
                 return None
             flux[module] = name, {}
             continue
+        if module in adapter.updates and not _has_flux_proportions(layer.native, adapter.updates[module]):
+            return None
         parts = split(layer, adapter.updates[module]) if module in adapter.updates else {}
         if parts is None or (module in saved and (len(layer.modules) > 1 or layer.swapped)):
             return None
         flux[module] = layer.modules[0], parts
     return flux
+
+
+def _has_flux_proportions(native: str, update: Update) -> bool:
+    """Flux.2 has these names too, with a gated MLP of another width."""
+    ratio = _FLUX_RATIOS.get(native.split(".", 2)[-1])
+    return ratio is None or len(update.shape) != 2 or update.shape[0] == ratio * update.shape[1]
 
 
 def _guessed_component(adapter: Adapter, modules: list[str]) -> str | None:

@@ -53,15 +53,11 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     adapter = for_writing(adapter, "diffusers")
     _require_loadable(adapter)
     spelled = Spelled(WEIGHTS_NAME, {name: saved.tensor for name, saved in adapter.saved.items()})
-    header: dict[str, object] = {}
-    for component, part in by_component(replace(adapter, saved={})).items():
-        # Without this level, a name matches CLIP whether transformers keeps the level or not.
-        config = _config(renamed(part, lambda name: name.removeprefix("text_model.")), options)
-        header |= {f"{component}.{field}": value for field, value in config.items()}
-        for module, update in part.updates.items():
-            assert isinstance(update, Lora)
-            tensors = (update.folded() if options.fold_scale else update).tensors()
-            spelled.tensors |= {f"{component}.{module}.{ending}": t for ending, t in tensors.items()}
+    for module, update in adapter.updates.items():
+        assert isinstance(update, Lora)
+        tensors = (update.folded() if options.fold_scale else update).tensors()
+        spelled.tensors |= {f"{module}.{ending}": tensor for ending, tensor in tensors.items()}
+    header = header_fields(adapter, options.fold_scale)
     spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(header, indent=2, sort_keys=True)}
     if not options.fold_scale and any(update.describe()[3] != 1 for update in adapter.updates.values()):
         spelled.notes.append(
@@ -70,11 +66,18 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     return spelled
 
 
-def _config(part: Adapter, options: WriteOptions) -> dict[str, object]:
-    part = replace(part, configured_modules=frozenset(), config=part.config | {"use_rslora": False})
-    spelled = peft_writing.write(part, WriteOptions(fold_scale=options.fold_scale))
-    config = json.loads(spelled.side_files[CONFIG_NAME])
-    return {name: config[name] for name in (*_FIELDS, *filter(config.get, _FIELDS_IF_SET))}
+def header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
+    """Each component's config, with the component's name before each field."""
+    fields: dict[str, object] = {}
+    for component, part in by_component(replace(adapter, saved={})).items():
+        # Without this level, a name matches CLIP whether transformers keeps the level or not.
+        part = renamed(part, lambda name: name.removeprefix("text_model."))
+        part = replace(part, configured_modules=frozenset(), config=part.config | {"use_rslora": False})
+        spelled = peft_writing.write(part, WriteOptions(fold_scale=fold_scale))
+        config = json.loads(spelled.side_files[CONFIG_NAME])
+        names = (*_FIELDS, *filter(config.get, _FIELDS_IF_SET))
+        fields |= {f"{component}.{name}": config[name] for name in names}
+    return fields
 
 
 def _require_loadable(adapter: Adapter) -> None:

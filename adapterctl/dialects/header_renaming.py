@@ -16,14 +16,14 @@ from adapterctl.dialects.peft_renaming import renamed_config
 from adapterctl.errors import InputError
 
 # Hashes of the data section, whose order or content changes.
-_STALE = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
+STALE_ENTRIES = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
 
 
 def renamed_metadata(
     checkpoint: Checkpoint, keys: Mapping[str, str], dropped: Collection[str]
 ) -> dict[str, str]:
     """`checkpoint`'s header for its new `keys`."""
-    metadata = {name: text for name, text in checkpoint.metadata.items() if name not in _STALE}
+    metadata = {name: text for name, text in checkpoint.metadata.items() if name not in STALE_ENTRIES}
     if HEADER_CONFIG not in metadata or not (dropped or any(old != new for old, new in keys.items())):
         return metadata
     label = f"the header of {checkpoint.label}"

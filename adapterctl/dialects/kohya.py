@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Iterable
 
 from adapterctl.adapter.kinds.lora import Lora
 from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.update import Update
 from adapterctl.checkpoint import views
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.tensor import TensorRef
@@ -68,7 +70,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             notes.append("diffusers skips the updates of the T5 encoder; kohya and ComfyUI apply them")
         stem = functools.partial(_stem, prefix)
         placeholders += map(stem, _add_placeholder(part))
-        states_alpha = has_transformer or _share_one_alpha(part, options.fold_scale)
+        states_alpha = has_transformer or share_one_alpha(part, options.fold_scale)
         add_updates(tensors, part, stem, "kohya")
         for module in () if states_alpha else part.updates:
             del tensors[f"{stem(module)}.alpha"]
@@ -97,7 +99,7 @@ def _require_loadable(adapter: Adapter, parts: dict[str, Adapter]) -> None:
         raise inexpressible(adapter, "kohya", "it has no prefix for some components", others)
 
 
-def _share_one_alpha(part: Adapter, folded: bool) -> bool:
+def share_one_alpha(part: Adapter, folded: bool) -> bool:
     """diffusers gives a UNet's modules the most common alpha. Returns whether to state alpha at all."""
     alphas = Counter(alpha_of(update) for update in part.updates.values())
     if not all(isinstance(update, Lora) for update in part.updates.values()) or len(alphas) < 2:
@@ -138,8 +140,13 @@ def _description(adapter: Adapter, parts: dict[str, Adapter]) -> dict[str, str]:
         if name in ("ss_base_model_version", "ss_output_name")
         or (name.startswith("modelspec.") and "hash" not in name)
     }
-    updates = [update for part in parts.values() for update in part.updates.values()]
-    common = Counter((u.rank, alpha_of(u)) for u in updates if isinstance(u, Lora)).most_common(1)
-    for (rank, alpha), _ in common:
-        kept |= {"ss_network_dim": str(rank), "ss_network_alpha": f"{alpha:g}"}
-    return kept
+    return kept | size_entries(update for part in parts.values() for update in part.updates.values())
+
+
+def size_entries(updates: Iterable[Update]) -> dict[str, str]:
+    """The header entries that give the most common rank and alpha."""
+    sizes = Counter((u.rank, alpha_of(u)) for u in updates if isinstance(u, Lora))
+    if not sizes:
+        return {}
+    rank, alpha = sizes.most_common(1)[0][0]
+    return {"ss_network_dim": str(rank), "ss_network_alpha": f"{alpha:g}"}

@@ -15,8 +15,7 @@ from adapterctl.dialects.diffusion_updates import at_alpha, inexpressible, kohya
 from adapterctl.dialects.diffusion_writing import collision, for_writing
 from adapterctl.dialects.native import UnetLayout, in_table
 
-_ONLY_FLUX = re.compile(r"(double|single|single_transformer)_blocks|x_embedder")
-_SD3_WIDTHS = (1536, 2432)
+_ONLY_FLUX = re.compile(r"(double|single|single_transformer)_blocks")
 
 
 class Prepared(NamedTuple):
@@ -28,13 +27,17 @@ class Prepared(NamedTuple):
 
 def prepared(adapter: Adapter, options: WriteOptions, dialect: str) -> Prepared:
     adapter = for_writing(adapter, dialect)
+    if unknown := unknown_names(adapter, options):
+        reason = "its names do not show a family whose names in that dialect are known"
+        hint = "Pass the model with --base. For Flux.1 that settles it; for others, pass the single file."
+        raise inexpressible(adapter, dialect, reason, unknown, hint)
     parts, notes, layout = by_component(adapter), [], None
     if "unet" in parts and options.base_modules:
         layout = UnetLayout.of_model(options.base_modules)
     elif "unet" in parts:
         layout = UnetLayout.of_adapter(parts["unet"], "text_encoder_2" in parts)
     if "transformer" in parts:
-        notes += _put_in_bfl(parts, options)
+        notes += _put_in_bfl(parts)
     if options.fold_scale:
         for part in parts.values():
             part.updates = {module: at_alpha(update, None) for module, update in part.updates.items()}
@@ -59,32 +62,33 @@ def add_updates(
         tensors |= {f"{stem(module)}.{ending}": tensor for ending, tensor in (own or {}).items()}
 
 
-def _put_in_bfl(parts: dict[str, Adapter], options: WriteOptions) -> list[str]:
+def unknown_names(adapter: Adapter, options: WriteOptions) -> list[str]:
+    """The modules of a standardised adapter whose names in the original code would be a guess."""
+    parts = by_component(adapter)
+    # Only a base can vouch for names that no table has.
+    unknown = [name for name in ("", NATIVE) if name in parts and options.base is None]
+    if "transformer" in parts and not _is_flux(parts, options):
+        unknown.append("transformer")
+    return [module for name in unknown for module in modules_of(parts[name])]
+
+
+def _is_flux(parts: dict[str, Adapter], options: WriteOptions) -> bool:
     part = parts["transformer"]
     modules = modules_of(part)
     evidence = options.base_modules or [*modules, *part.checkpoint.tensors]
-    is_proven = any(map(_ONLY_FLUX.search, evidence)) or "Flux" in base_class(part)
-    is_disproven = base_class(part) or not all(map(names.FLUX.of_module, options.base_modules or ()))
-    is_other = (
-        not parts.keys().isdisjoint(("", NATIVE, "text_encoder_3"))
-        or not all(map(names.FLUX.of_module, modules))
-        or any(update.shape[-1] in _SD3_WIDTHS for update in part.updates.values())
-        or (is_disproven and not is_proven)
+    return (
+        (any(map(_ONLY_FLUX.search, evidence)) or "FluxTransformer" in base_class(part))
+        and parts.keys().isdisjoint(("", NATIVE, "text_encoder_3"))
+        and all(map(names.FLUX.of_module, (*modules, *(options.base_modules or ()))))
     )
-    if is_other:
-        return ["the transformer is not Flux.1, so it keeps diffusers' names, which not every loader knows"]
-    native = in_table(part, names.FLUX)
+
+
+def _put_in_bfl(parts: dict[str, Adapter]) -> list[str]:
+    native = in_table(parts["transformer"], names.FLUX)
     if not all(map(kohya_tensors, native.updates.values())):
         return ["updates of this kind cannot be fused, so Flux keeps diffusers' names, which ComfyUI reads"]
     parts[NATIVE] = native
     del parts["transformer"]
-    notes = (
-        []
-        if is_proven
-        else ["it is taken for Flux.1, though SD3 and Qwen-Image share these names; see --base"]
-    )
     if outside := [name for name in native.updates if "_blocks." not in name]:
-        notes.append(
-            f"diffusers skips {', '.join(outside)} in this dialect; it reads them after --to diffusers"
-        )
-    return notes
+        return [f"diffusers skips {', '.join(outside)} in this dialect; it reads them after --to diffusers"]
+    return []

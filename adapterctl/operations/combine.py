@@ -17,7 +17,7 @@ from adapterctl.operations.combine_inputs import gather
 from adapterctl.operations.inputs import Names, Weighted, chosen, open_adapters, read_options, weighted
 from adapterctl.operations.reduction import goal_of
 from adapterctl.operations.report import operation
-from adapterctl.operations.rework_job import ReworkJob, ReworkReport, usable
+from adapterctl.operations.rework_job import ReworkJob, ReworkReport, fuse_as_stored, usable
 
 _DENSITY = 0.5
 
@@ -74,6 +74,7 @@ def combine(
         CombinedAdapter(adapter.label, weight, adapter.dialect, len(adapter.updates))
         for adapter, weight in zip(read, weights, strict=True)
     ]
+    read = fuse_as_stored(read, to)
     result, terms = gather(read, weights, goal is not None, report)
     if not terms:
         raise InputError(

@@ -188,7 +188,7 @@ def _require_same_naming(adapters: Sequence[Adapter], diffusion: bool) -> None:
                 f"{first.label} and {second.label} name their layers differently",
                 code="different-naming",
                 details=[f"{clash[0]} in {first.label}", f"{clash[1]} in {second.label}"],
-                hint="If they share a base, give both its names first, with `adapterctl remap-keys --base`.",
+                hint="If they share a base, first rename each with `adapterctl remap-keys --base MODEL`.",
             )
 
 

@@ -14,6 +14,7 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.common import Spelled, WriteOptions
 from adapterctl.dialects.components import is_component, joined
 from adapterctl.dialects.diffusion_writing import DIALECTS as DIFFUSION_DIALECTS
+from adapterctl.dialects.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
 from adapterctl.dialects.peft_keys import parse_key
 from adapterctl.dialects.peft_versions import EXACT_PATTERNS_BEFORE
 from adapterctl.dialects.registry import dialect, read_adapter
@@ -98,7 +99,11 @@ def _convert(adapter: Adapter, members: Sequence[tuple[Renaming, Remapped]], job
         outputs = [("", *fitted(adapter, to, options, job, entry))]
     written: list[Spelled] = []
     for folder, part, options in outputs:
-        written.append(dialect(to).write(part, options))
+        if options.base is None and not job.fold_scale and has_no_other_spelling(part, to, options):
+            whole = fuse_weights(part)
+            written.append(write_as_read(whole, [whole]))
+        else:
+            written.append(dialect(to).write(part, options))
         job.report.notes += part.notes
         add_spelled(written[-1], renaming.source, old_config, job, entry, folder)
     skipped = adapter.skipped | {key: why for _, part, _ in outputs for key, why in part.skipped.items()}

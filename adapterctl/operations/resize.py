@@ -8,12 +8,12 @@ from adapterctl.adapter.selection import Selection
 from adapterctl.checkpoint.dtypes import output_dtype
 from adapterctl.checkpoint.source import Source
 from adapterctl.compute.mixing import Method
-from adapterctl.errors import UnsupportedError, UsageError, counted, first_few
+from adapterctl.errors import UnsupportedError, UsageError, first_few
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.inputs import Names, open_adapter, read_options
 from adapterctl.operations.reduction import goal_of
 from adapterctl.operations.report import operation
-from adapterctl.operations.rework_job import ReworkJob, ReworkReport, usable
+from adapterctl.operations.rework_job import ReworkJob, ReworkReport, fuse_as_stored, usable
 from adapterctl.operations.reworking import weight_part
 
 _WITHOUT_RANK = ("tokens", "ia3", "difference")
@@ -55,7 +55,7 @@ def resize(
     read = open_adapter(adapter, read_options(adapter_name, alpha, config, ignore_field), revision, selection)
     selection.require_all_used()
     report = ResizeReport(adapter=read.label)
-    read = usable(read, report)
+    (read,) = fuse_as_stored([usable(read, report)], to)
 
     kinds = {name: part.kind for name, update in read.updates.items() if (part := weight_part(update))}
     factored = {name: read.updates[name] for name, kind in kinds.items() if kind not in _WITHOUT_RANK}
@@ -70,7 +70,7 @@ def resize(
         report.notes.append(f"the result is a LoRA, as {read.method}'s own form has no closest smaller one")
     if passed := [name for name in read.updates if name not in factored]:
         report.notes.append(
-            f"{counted(len(passed), 'update')} of no rank passed through: {', '.join(first_few(passed, 2))}"
+            f"kept as they are, since they have no rank to lower: {', '.join(first_few(passed, 2))}"
         )
     job = ReworkJob([read], Method(), goal, destination, stored_as, to)
     job.run(replace(read), {name: [(update, 1.0)] for name, update in factored.items()}, report)

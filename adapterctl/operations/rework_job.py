@@ -9,13 +9,17 @@ from dataclasses import dataclass, field
 from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.separation import without_base
 from adapterctl.adapter.update import Update
-from adapterctl.checkpoint.dtypes import DType
+from adapterctl.checkpoint.dtypes import F32, DType
 from adapterctl.checkpoint.sidecars import preprocessing_files
 from adapterctl.compute.lowrank import Goal
 from adapterctl.compute.mixing import Method
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.diagnoses.values import value_faults
 from adapterctl.dialects.common import WriteOptions
+from adapterctl.dialects.components import standardised
+from adapterctl.dialects.diffusion_writing import DIALECTS
+from adapterctl.dialects.kohya_writing import unknown_names
+from adapterctl.dialects.own_spelling import fuse_weights, spell_alike, write_as_read
 from adapterctl.dialects.registry import READABLE, dialect
 from adapterctl.errors import UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
@@ -60,6 +64,21 @@ def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
     return own
 
 
+def keeps_spelling(adapters: Sequence[Adapter], to: str | None) -> bool:
+    return to is None and all(adapter.dialect in DIALECTS for adapter in adapters) and spell_alike(adapters)
+
+
+def fuse_as_stored(adapters: Sequence[Adapter], to: str | None) -> list[Adapter]:
+    """What the output stores as one weight is reworked whole, or its rank would be the sum of its parts'."""
+    if keeps_spelling(adapters, to):
+        return [fuse_weights(adapter) for adapter in adapters]
+    if str(to).lower() in ("kohya", "comfy"):
+        standard = [standardised(adapter) for adapter in adapters]
+        if not any(unknown_names(adapter, WriteOptions()) for adapter in standard):
+            return [fuse_weights(adapter, everywhere=True) for adapter in standard]
+    return list(adapters)
+
+
 @dataclass
 class ReworkJob:
     inputs: Sequence[Adapter]
@@ -88,13 +107,16 @@ class ReworkJob:
             return outcome
 
         with contextlib.closing(Spill(destination)) as spill:
-            rework = Rework(self.method, self.goal, spill)
+            rework = Rework(self.method, self.goal, spill, self.dtype or self._narrow_dtype())
             with tracking("factorising", sum(sizes.values())) as progress:
                 outcomes = parallel_map(reworked, list(terms), destination.jobs)
             result.updates = result.updates | {fitted.module: update for update, fitted in outcomes}
             if "use_rslora" in result.config:
                 result.config = result.config | {"use_rslora": False}
-            spelled = dialect(report.dialect).write(result, WriteOptions(destination.is_file))
+            if keeps_spelling(self.inputs, self.to):
+                spelled = write_as_read(result, self.inputs)
+            else:
+                spelled = dialect(report.dialect).write(result, WriteOptions(destination.is_file))
             plan = Plan(checkpoints)
             plan.add_adapter(spelled, dtype=self.dtype)
             for checkpoint in reversed(checkpoints) if not destination.is_file else ():
@@ -103,3 +125,11 @@ class ReworkJob:
             report.saved_whole = list(result.saved)
             report.set_modules([fitted for _, fitted in outcomes])
             write(plan, destination, report)
+
+    def _narrow_dtype(self) -> DType:
+        """An approximation is stored as the inputs' factors were. An exact sum needs float32 to stay so."""
+        updates = (update for adapter in self.inputs for update in adapter.updates.values())
+        dtypes = {t.dtype for update in updates for t in update.tensors().values() if len(t.shape) > 1}
+        is_exact = self.goal is None and self.method.name == "sum"
+        dtype = F32 if is_exact or len(dtypes) > 1 else dtypes.pop()
+        return dtype if dtype.bits == 16 else F32

@@ -15,6 +15,7 @@ from adapterctl.adapter.kinds.lora import Lora
 from adapterctl.adapter.kinds.parameter import ParameterLora
 from adapterctl.adapter.update import Update
 from adapterctl.checkpoint import views
+from adapterctl.checkpoint.dtypes import F32, DType
 from adapterctl.checkpoint.floats import read_floats
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.compute.lowrank import Factors, Goal, factorise, truncate
@@ -39,11 +40,15 @@ class Rework:
     goal: Goal | None
     """None keeps the sum of the ranks."""
     spill: Spill
+    dtype: DType
+    """Of the factors."""
 
     def module(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
         """The terms are of one shape. Every result is at scale 1, which all loaders read alike."""
         parts = [(part, weight) for update, weight in terms if (part := weight_part(update))]
         update, fitted = self._on_weight(name, parts) if parts else (None, fit(name, None, 0.0, 0.0))
+        if isinstance(update, (Lora, ParameterLora)) and self.dtype != F32:
+            update = replace(update, a=views.cast(update.a, self.dtype), b=views.cast(update.b, self.dtype))
         # Only a lone term may have magnitudes, and they stay as they are.
         magnitudes = terms[0][0].on_weight if isinstance(terms[0][0], Biased) else terms[0][0]
         if update and isinstance(magnitudes, Decomposed):

@@ -174,7 +174,7 @@ def test_named_adapters(save):
     ],
 )
 def test_alpha_is_found_named_and_carried(save, alpha, header, flag, source, scale):
-    tensors = lora(f"transformer.{TO_Q}", PEFT, alpha=alpha)
+    tensors = lora("transformer.single_transformer_blocks.0.proj_out", PEFT, alpha=alpha)
     path = save(tensors, header)
     report = adapterctl.inspect(path, alpha=flag)
     assert source in report.alpha_source
@@ -266,7 +266,20 @@ def test_relatives_of_flux_are_not_taken_for_it(save):
     )
     assert refusal(convert, save(wider), "diffusers").code == "lossy-conversion"
     qwen = lora(f"transformer.{TO_Q}", PEFT) | lora("transformer.transformer_blocks.0.img_mlp.net.2", PEFT)
-    assert all(key.startswith("lora_transformer_") for key in read_tensors(convert(save(qwen), "kohya")))
+    attention_only = lora(f"transformer.{TO_Q}", PEFT)
+    z_image = lora("lora_unet_layers_0_attention_to_q")
+    for tensors, to in itertools.product((qwen, attention_only), ("kohya", "comfy")):
+        assert refusal(convert, save(tensors), to).code == "lossy-conversion"
+    assert refusal(convert, save(z_image), "comfy").code == "lossy-conversion"
+    gated = lora("diffusion_model.double_blocks.0.img_mlp.0", PEFT, rows=48)
+    assert refusal(convert, save(gated), "diffusers").code == "lossy-conversion"
+
+
+@pytest.mark.parametrize("stem", ["blocks.0.self_attn.q", TO_Q, "layers.0.attention.to_q"])
+def test_diffsynths_keys_are_at_scale_1(save, stem):
+    tensors = lora(stem, ("lora_A.default.weight", "lora_B.default.weight"))
+    result = merged(save(tensors), {f"{stem}.weight": torch.zeros(8, 8)}, save)
+    torch.testing.assert_close(result[f"{stem}.weight"], product(tensors))
 
 
 def test_differences_and_whole_weights(save):
@@ -441,7 +454,9 @@ def test_any_file_is_read_and_written_or_refused(data):
 
 def test_two_names_for_one_weight_are_refused_on_the_way_out_too(save):
     tensors = lora("lora_unet_blocks_0_attn_q") | lora("diffusion_model.blocks.0.attn.q")
-    assert refusal(convert, save(tensors), "kohya").code == "collision"
+    twice = save({"blocks.0.attn.q.weight": random(8, 8)})
+    with pytest.raises(AdapterctlError, match="same tensor"):
+        convert(save(tensors), "kohya", base=twice)
     tensors |= lora(f"transformer.{TO_Q[:-1]}out.0") | lora("diffusion_model.double_blocks.0.img_attn.proj")
     base = {f"{name}.weight": random(8, 8) for name in ("blocks.0.attn.q", "double_blocks.0.img_attn.proj")}
     assert len(refusal(merged, save(tensors), base, save).details) == 2
@@ -472,4 +487,5 @@ def test_the_last_modulation_has_its_halves_swapped_for_any_kind(save, ending):
     torch.testing.assert_close(in_diffusers["norm_out.linear.weight"], change.roll(8, 0))
     if ending == "lokr":
         torch.testing.assert_close(change, torch.kron(random(4, 2), random(4, 4)))
-    assert tensors.keys() <= read_tensors(convert(save(tensors), "kohya")).keys()
+    written = read_tensors(convert(save(tensors), "kohya"))
+    torch.testing.assert_close({key: written[key] for key in tensors}, tensors)
