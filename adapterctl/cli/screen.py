@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from adapterctl.errors import AdapterctlError, first_few, human_size
@@ -78,12 +78,19 @@ class Screen:
 
     def written(self, report: WriteReport) -> None:
         """The last lines of every writer's report."""
+        self._left_out("", report.left_out_files)
+        self._left_out("from the header: ", report.left_out_header)
         self.notes(report)
         size = human_size(report.bytes_written)
         if report.dry_run:
             self.field("dry run", f"would write {report.output} ({size})")
         else:
             self.field("wrote", f"{report.output} ({size})")
+
+    def _left_out(self, start: str, reasons: Mapping[str, str]) -> None:
+        for reason in dict.fromkeys(reasons.values()):
+            names = [name for name in reasons if reasons[name] == reason]
+            self.field("left out", f"{start}{', '.join(first_few(names))} ({reason})")
 
     def finding(self, finding: Finding) -> None:
         heading = (f"{finding.severity}[{finding.code}]", _SEVERITY_STYLES[finding.severity])

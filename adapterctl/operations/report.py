@@ -42,6 +42,12 @@ class WriteReport(Report):
     files: list[str] = field(default_factory=list)
     bytes_written: int = 0
     """After a dry run, the bytes that would be."""
+    copied_files: list[str] = field(default_factory=list)
+    """The output's files that come from beside an input's weights."""
+    left_out_files: dict[str, str] = field(default_factory=dict)
+    """Each other file or folder there, with the reason. Those of a further input start with its path."""
+    left_out_header: dict[str, str] = field(default_factory=dict)
+    """Each entry of an input's safetensors header that the output lacks, with the reason."""
 
 
 def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

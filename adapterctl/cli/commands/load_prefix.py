@@ -10,7 +10,7 @@ import adapterctl
 from adapterctl.cli import options
 from adapterctl.cli.options import flag
 from adapterctl.cli.screen import Screen
-from adapterctl.errors import counted, first_few
+from adapterctl.errors import counted
 
 if TYPE_CHECKING:
     from adapterctl.operations.load_prefix import LoadPrefixReport
@@ -79,8 +79,6 @@ def show(report: LoadPrefixReport, screen: Screen) -> None:
         )
     for reason, count in Counter(report.left_out.values()).items():
         screen.field("left out", f"{counted(count, 'tensor')} ({reason})")
-    for text in first_few([f"{name} ({why})" for name, why in report.left_out_files.items()]):
-        screen.field("left out", text)
     if report.output:
         screen.written(report)
         screen.line("Load it with:")

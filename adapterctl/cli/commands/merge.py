@@ -93,7 +93,7 @@ def show(report: MergeReport, screen: Screen) -> None:
     screen.field("added", ", ".join(first_few(report.added)))
     screen.field("copied", f"{counted(report.copied, 'tensor')}, {counted(len(report.copied_files), 'file')}")
     left_out = {name: why for adapter in report.adapters for name, why in adapter.left_out.items()}
-    for text in first_few([f"{name} ({why})" for name, why in (left_out | report.left_out_files).items()]):
+    for text in first_few([f"{name} ({why})" for name, why in left_out.items()]):
         screen.field("left out", text)
     if (rounding := report.rounding) and rounding.error:
         worst = f"{rounding.worst_tensor.removesuffix('.weight')}, {rounding.worst_error:.1%}"

@@ -69,8 +69,6 @@ def show(report: SplitReport, screen: Screen) -> None:
     screen.field("saved", ", ".join(first_few(report.modules_to_save, 3)))
     for reason, count in Counter(report.left_out.values()).items():
         screen.field("left out", f"{counted(count, 'tensor')} ({reason})")
-    for text in first_few([f"{name} ({why})" for name, why in report.left_out_files.items()]):
-        screen.field("left out", text)
     screen.written(report)
 
 
