@@ -147,6 +147,8 @@ class Folder(ABC):
 
     label: str
     path: Path | None = None
+    commit: str | None = None
+    """The commit that a Hub repository is read at."""
 
     @abstractmethod
     def files(self) -> list[str]:

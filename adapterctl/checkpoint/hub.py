@@ -41,7 +41,7 @@ def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
 
 class _HubFolder(Folder):
     def __init__(self, repo: str, commit: str | None, prefix: str, names: list[str]) -> None:
-        self._repo, self._commit, self._prefix, self._names = repo, commit, prefix, names
+        self._repo, self.commit, self._prefix, self._names = repo, commit, prefix, names
         self._files: dict[str, InputFile] = {}
         self.label = f"{repo}/{prefix}".rstrip("/")
 
@@ -56,12 +56,12 @@ class _HubFolder(Folder):
 
     def file(self, name: str) -> InputFile:
         if name not in self._files:
-            self._files[name] = _HubFile(self._repo, self._commit, self._prefix + name)
+            self._files[name] = _HubFile(self._repo, self.commit, self._prefix + name)
         return self._files[name]
 
     def sub(self, name: str) -> Folder:
         inside = [path.removeprefix(f"{name}/") for path in self._names if path.startswith(f"{name}/")]
-        return _HubFolder(self._repo, self._commit, f"{self._prefix}{name}/", inside)
+        return _HubFolder(self._repo, self.commit, f"{self._prefix}{name}/", inside)
 
 
 class _HubFile(InputFile):
