@@ -6,6 +6,7 @@ import io
 import os
 import stat
 import threading
+import uuid
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -147,8 +148,12 @@ class Folder(ABC):
 
     label: str
     path: Path | None = None
+    repository: str | None = None
+    revision: str | None = None
     commit: str | None = None
-    """The commit that a Hub repository is read at."""
+    """For a folder on the Hub: its repository, the revision that was asked for, and the commit that is."""
+    caveat: str | None = None
+    """A warning for whoever copies from it: why it may hold more files than it lists."""
 
     @abstractmethod
     def files(self) -> list[str]:
@@ -177,11 +182,11 @@ class LocalFolder(Folder):
 
     def files(self) -> list[str]:
         with os.scandir(self.path) as entries:
-            return sorted(entry.name for entry in entries if not entry.is_dir())
+            return sorted(entry.name for entry in entries if not entry.is_dir() and is_listed(entry.name))
 
     def folders(self) -> list[str]:
         with os.scandir(self.path) as entries:
-            return sorted(entry.name for entry in entries if entry.is_dir())
+            return sorted(entry.name for entry in entries if entry.is_dir() and is_listed(entry.name))
 
     def has(self, name: str) -> bool:
         return os.path.lexists(self.path / name) and not (self.path / name).is_dir()
@@ -197,3 +202,21 @@ def stays_inside(name: str) -> bool:
     """Whether a relative name from a file cannot leave its folder. Links are the user's own and may."""
     parts = name.replace("\\", "/").split("/")
     return all(part not in ("", "..") for part in parts) and "\0" not in name and name[1:2] != ":"
+
+
+def is_listed(name: str) -> bool:
+    """On other file systems and in archives, macOS keeps the attributes of `NAME` in a file `._NAME`."""
+    return not name.startswith("._") and name != "__MACOSX"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a small file in one step, so that no reader finds a part of it."""
+    draft = path.with_name(f".adapterctl-{uuid.uuid4().hex}")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

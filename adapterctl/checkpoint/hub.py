@@ -6,42 +6,75 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.file_download import REGEX_COMMIT_HASH
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    http_backoff,
+    http_stream_backoff,
+    validate_repo_id,
+)
 
-from adapterctl.checkpoint.files import Folder, InputFile, LocalFile, LocalFolder, stays_inside
+from adapterctl.checkpoint.files import Folder, InputFile, LocalFile, is_listed, stays_inside
+from adapterctl.checkpoint.hub_cache import Listing, find_snapshot, recall_listing, remember_listing
 from adapterctl.errors import AdapterctlError, InputError
 
 _TIMEOUT_SECONDS = 30
+_LISTING_RETRIES = 3  # Fewer than the library's five: a mistyped path ends up here too.
 _HEAD_BYTES = 1 << 16
 
 
 def open_repository(repo: str, revision: str | None) -> Folder:
+    """Pinned to one commit, so a push during the run cannot mix two versions."""
     try:
-        with _hub_errors(repo, revision):
-            info = hub.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+        listing = _fetch_listing(repo, revision)
     except InputError as error:
-        if error.code == "hub-unreachable" and (snapshot := _cached_snapshot(repo, revision)):
-            return LocalFolder(snapshot, repo)
-        raise
-    names = sorted(file.rfilename for file in info.siblings or () if stays_inside(file.rfilename))
-    # Pinned to one commit, so a push during the run cannot mix two versions.
-    return _HubFolder(repo, info.sha or revision, "", names)
+        if error.code != "hub-unreachable":
+            raise
+        if (recalled := recall_listing(repo, revision or "main")) is None:
+            if find_snapshot(repo, revision or "main"):
+                error.hint = f"{error.hint} To use those of its files that are cached, set HF_HUB_OFFLINE=1."
+            raise
+        return _HubFolder(repo, revision, "", recalled, is_online=False)
+    remember_listing(repo, revision or "main", listing)
+    return _HubFolder(repo, revision, "", listing, is_online=True)
 
 
-def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
-    cache = Path(hub.constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
-    reference = cache / "refs" / (revision or "main")
-    commit = reference.read_text().strip() if reference.is_file() else revision
-    snapshots = [cache / "snapshots" / commit] if commit else list(cache.glob("snapshots/*"))
-    return snapshots[0] if len(snapshots) == 1 and snapshots[0].is_dir() else None
+def _fetch_listing(repo: str, revision: str | None) -> Listing:
+    """What `model_info` asks for. That function does not try again."""
+    url = f"{hub.constants.ENDPOINT}/api/models/{repo}"
+    if revision:
+        url += f"/revision/{quote(revision, safe='')}"
+    with _hub_errors(repo, revision):
+        validate_repo_id(repo)
+        reply = http_backoff("GET", url, max_retries=_LISTING_RETRIES, **_request_options({}))
+        hub.hf_raise_for_status(reply)
+        info = reply.json()
+        if not REGEX_COMMIT_HASH.fullmatch(info.get("sha") or ""):
+            raise ValueError("its reply names no commit")
+        names = [file["rfilename"] for file in info.get("siblings") or ()]
+    return Listing(info["sha"], sorted(filter(stays_inside, names)))
+
+
+def _request_options(headers: dict[str, str]) -> dict[str, Any]:
+    headers = build_hf_headers() | headers
+    return {"headers": headers, "follow_redirects": True, "timeout": _TIMEOUT_SECONDS}
 
 
 class _HubFolder(Folder):
-    def __init__(self, repo: str, commit: str | None, prefix: str, names: list[str]) -> None:
-        self._repo, self.commit, self._prefix, self._names = repo, commit, prefix, names
+    repository: str
+    commit: str
+
+    def __init__(
+        self, repo: str, revision: str | None, prefix: str, listing: Listing, is_online: bool
+    ) -> None:
+        self.repository, self._prefix, self._is_online = repo, prefix, is_online
+        self.revision, self.commit, self.caveat = revision, listing.commit, listing.caveat
+        self._names = [name for name in listing.names if all(map(is_listed, name.split("/")))]
         self._files: dict[str, InputFile] = {}
         self.label = f"{repo}/{prefix}".rstrip("/")
 
@@ -56,18 +89,19 @@ class _HubFolder(Folder):
 
     def file(self, name: str) -> InputFile:
         if name not in self._files:
-            self._files[name] = _HubFile(self._repo, self.commit, self._prefix + name)
+            self._files[name] = _HubFile(self.repository, self.commit, self._prefix + name, self._is_online)
         return self._files[name]
 
     def sub(self, name: str) -> Folder:
         inside = [path.removeprefix(f"{name}/") for path in self._names if path.startswith(f"{name}/")]
-        return _HubFolder(self._repo, self.commit, f"{self._prefix}{name}/", inside)
+        listing = Listing(self.commit, inside, self.caveat)
+        return _HubFolder(self.repository, self.revision, f"{self._prefix}{name}/", listing, self._is_online)
 
 
 class _HubFile(InputFile):
-    def __init__(self, repo: str, commit: str | None, name: str) -> None:
-        self._repo, self._commit, self._name = repo, commit, name
-        self.label = f"{repo}/{name}"
+    def __init__(self, repo: str, commit: str, name: str, is_online: bool) -> None:
+        self._repo, self._commit, self._name, self._is_online = repo, commit, name, is_online
+        self.label, self._url = f"{repo}/{name}", hub.hf_hub_url(repo, name, revision=commit)
         cached = hub.try_to_load_from_cache(repo, name, revision=commit)
         self._local = LocalFile(Path(cached), self.label) if isinstance(cached, str) else None
         self._size: int | None = None
@@ -85,8 +119,9 @@ class _HubFile(InputFile):
     def local(self) -> LocalFile:
         with self._lock:
             if self._local is None:
+                self._require_online()
                 with _hub_errors(self._repo, self._commit):
-                    path = hub.hf_hub_download(self._repo, self._name, revision=self._commit)
+                    path = self._download()
                 self._local = LocalFile(Path(path), self.label)
             return self._local
 
@@ -98,18 +133,23 @@ class _HubFile(InputFile):
         else:
             buffer[:] = self._request(offset, len(buffer))
 
+    def _download(self) -> str:
+        try:
+            return hub.hf_hub_download(self._repo, self._name, revision=self._commit)
+        except hub_errors.HfHubHTTPError as error:
+            if error.response.status_code < 500:  # The library has retried what else can pass.
+                raise
+        http_backoff("HEAD", self._url, **_request_options({}))  # Returns once the server is well again.
+        return hub.hf_hub_download(self._repo, self._name, revision=self._commit)
+
     def _request(self, offset: int, length: int) -> bytes:
-        url = hub.hf_hub_url(self._repo, self._name, revision=self._commit)
-        headers = {
-            **build_hf_headers(),
-            "Range": f"bytes={offset}-{offset + length - 1}",
-            "Accept-Encoding": "identity",
-        }
+        self._require_online()
+        wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        options = _request_options(wanted)
+        # Streamed, because a mirror that ignores ranges would send the whole file into memory.
         with (
             _hub_errors(self._repo, self._commit),
-            hub.get_session().stream(
-                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-            ) as reply,
+            http_stream_backoff("GET", self._url, **options) as reply,
         ):
             if reply.status_code == 416:  # Only an empty file has no first byte.
                 self._size = 0
@@ -117,14 +157,28 @@ class _HubFile(InputFile):
             hub.hf_raise_for_status(reply)
             if reply.status_code == 206:
                 self._size = int(reply.headers["Content-Range"].rpartition("/")[2])
-                data = reply.read()
+                try:
+                    data = reply.read()
+                except Exception:  # The streaming backoff does not cover the body. This one does.
+                    reply = http_backoff("GET", self._url, **options)
+                    hub.hf_raise_for_status(reply)
+                    data = reply.content
                 if len(data) != min(length, self._size - offset):
                     raise ConnectionError("the reply was cut short")
                 return data
-        # A mirror that ignores ranges leaves only the whole file.
         file = self.local()
         self._size = file.size
         return file.read(offset, length)
+
+    def _require_online(self) -> None:
+        if not self._is_online:
+            cause = "HF_HUB_OFFLINE is set" if hub.constants.HF_HUB_OFFLINE else "the Hub cannot be reached"
+            raise InputError(
+                f"{self.label} is not in the cache, and {cause}",
+                code="hub-unreachable",
+                hint=f"Run the command again with a connection. To do without that file, pass the cache's "
+                f"folder in place of {self._repo}: {find_snapshot(self._repo, self._commit)}",
+            )
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ _MODEL_FILES = [
 _WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pt|pth|ckpt)$")
 _TRAINER_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
 _SHARD = re.compile(r"-\d+-of-\d+\b")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_PATH = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(?P<inside>.*))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -66,29 +66,57 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     text = os.fspath(source)
     path = Path(os.path.expanduser(text))
     if text and os.path.isdir(path):
-        return _locate_folder(path)
+        return _locate_local_folder(path)
     if text and os.path.lexists(path) and (is_partial(path.name) or path.name == LATEST):
-        return _locate_folder(path.parent)
+        return _locate_local_folder(path.parent)
     if text and os.path.lexists(path):
         return LocalFolder(path.parent), path.name
-    if not _HUB_ID.fullmatch(text) or _WEIGHT_FILE.search(text) or text.endswith(".json"):
+    found = _HUB_PATH.fullmatch(text)
+    if found is None or not _may_be_on_hub(found["repo"], found["inside"]):
         raise InputError(
             f"{text or 'an empty path'} does not exist", code="not-found", hint="Check the path."
         )
     from adapterctl.checkpoint.hub import open_repository
 
-    return open_repository(text, revision), None
+    return _locate_inside(open_repository(found["repo"], revision), (found["inside"] or "").rstrip("/"))
 
 
-def _locate_folder(path: Path) -> tuple[Folder, str | None]:
+def _may_be_on_hub(repo: str, inside: str | None) -> bool:
+    """A longer path that starts in a local folder is a mistyped one, and the Hub need not hear of it."""
+    owner, slash, _ = repo.partition("/")
+    if inside is not None and (not slash or os.path.isdir(owner)):
+        return False
+    return not (_WEIGHT_FILE.search(repo) or repo.endswith(".json"))
+
+
+def _locate_inside(repository: Folder, path: str) -> tuple[Folder, str | None]:
+    if not path:
+        return repository, None
+    parent, _, name = path.rpartition("/")
+    around = repository.sub(parent) if parent else repository
+    if around.has(name):
+        return around, None if is_partial(name) or name == LATEST else name
+    if name not in around.folders():
+        raise InputError(
+            f"{repository.label} has no file or folder {path}",
+            code="not-found",
+            details=[*around.files(), *around.folders()],
+            hint="Check the path and --revision.",
+        )
+    return _locate_folder(around.sub(name), around, name)
+
+
+def _locate_local_folder(path: Path) -> tuple[Folder, str | None]:
+    named = path.resolve() if path.name in ("", "..") else path
+    return _locate_folder(LocalFolder(path), LocalFolder(named.parent), named.name)
+
+
+def _locate_folder(folder: Folder, around: Folder, name: str) -> tuple[Folder, str | None]:
     """One step's shards count as a file of the folder around them, where trainers put the configs."""
-    folder = LocalFolder(path)
     if not holds_shards(folder) or folder.has("adapter_config.json"):
         return folder, None
-    path = path.resolve() if path.name in ("", "..") else path
-    around = LocalFolder(path.parent)
-    if STEP_FOLDER.fullmatch(path.name) or around.has(LATEST) or around.has("adapter_config.json"):
-        return around, path.name
+    if STEP_FOLDER.fullmatch(name) or around.has(LATEST) or around.has("adapter_config.json"):
+        return around, name
     return folder, None
 
 

@@ -30,3 +30,5 @@ def write(
     report.copied_files += plan.carried
     report.left_out_files |= plan.left_out_files
     report.left_out_header |= plan.left_out_header
+    caveats = [checkpoint.folder.caveat for checkpoint in plan.inputs if checkpoint.folder]
+    report.warnings += dict.fromkeys(filter(None, caveats))
