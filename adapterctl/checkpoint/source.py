@@ -59,11 +59,20 @@ def open_checkpoint(source: Source, *, revision: str | None = None, prefer: Pref
     return open_in(folder, name, prefer=prefer)
 
 
+def path_text(source: Source) -> str:
+    if not isinstance(source, (str, os.PathLike)):
+        raise UsageError(
+            f"a path or a Hub id is expected, not a {type(source).__name__}",
+            hint="Save it with save_pretrained and pass that folder. adapterctl.live takes models in memory.",
+        )
+    return os.fspath(source)
+
+
 def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | None]:
     """The folder that `source` names, or the folder and name of its file. A local path wins."""
     if isinstance(source, Located):
         return source.folder, source.name
-    text = os.fspath(source)
+    text = path_text(source)
     path = Path(os.path.expanduser(text))
     if text and os.path.isdir(path):
         return _locate_local_folder(path)

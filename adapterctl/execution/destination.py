@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from adapterctl.checkpoint.source import path_text
 from adapterctl.compute.devices import check_device
 from adapterctl.errors import OutputError, UsageError, human_size
 
@@ -40,7 +41,7 @@ class Destination:
 
     @property
     def label(self) -> str:
-        return os.fspath(self.output)
+        return path_text(self.output)
 
     @property
     def path(self) -> Path:
