@@ -16,6 +16,8 @@ class Fault(NamedTuple):
     code: str
     name: str
     cause: str = ""
+    blames_base: bool = False
+    """Whether it shows that the base is another model than the one that training used."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,13 @@ class Adapter:
         return any(f"{module}.weight" in self.saved for module in self.updates) and (
             len(weights) > 4 or any(len(weight.shape) == 1 for weight in weights)
         )
+
+    @property
+    def table_for_head(self) -> str | None:
+        """The embedding whose update also serves a tied head: mlx-lm has one layer for both."""
+        if self.dialect != "mlx" or "lm_head" in self.updates:
+            return None
+        return next((module for module, update in self.updates.items() if update.transposed), None)
 
     def add_update(self, module: str, update: Update) -> None:
         """Keep `update` if it is sound, and record the fault if not."""

@@ -64,7 +64,7 @@ class Update(ABC):
         """Whether it can apply to a weight of [out, in, *kernel]. A flattened or 1×1 kernel fits too."""
         own = self.shape
         if len(own) > 2 and len(shape) > 2:
-            return own == shape
+            return own in (shape, (*shape, 1))  # peft gives a Conv1d's Tucker core a fourth axis.
         return own[:1] == shape[:1] and math.prod(own[1:]) == math.prod(shape[1:])
 
     @property

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from adapterctl.adapter.kinds.parameter import ParameterLora
 from adapterctl.adapter.model import Adapter, Fault, SavedTensor
+from adapterctl.adapter.names import is_number, parents, pattern_of
 from adapterctl.adapter.update import Update
-from adapterctl.binding.base import CONV1D_LAYERS
 from adapterctl.binding.fused import experts_of, part_for
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import Move
+from adapterctl.binding.orientation import is_transposed
 from adapterctl.binding.parameters import fitting_orientations, orientation, parameter_placements
 from adapterctl.binding.placement import Placement
-from adapterctl.binding.ties import embeddings, head_module
+from adapterctl.binding.ties import embeddings, head_module, is_input_embedding
 from adapterctl.binding.towers import is_grafted
 from adapterctl.checkpoint import views
 from adapterctl.checkpoint.tensor import Shape, TensorRef, same_bytes
@@ -36,8 +39,13 @@ HEADS = frozenset(
     )
 )
 
-_Problem = tuple[str, str]
-"""A fault's code and cause."""
+
+class _Problem(NamedTuple):
+    """A fault without its name."""
+
+    code: str
+    cause: str
+    blames_base: bool = False
 
 
 @dataclass
@@ -83,7 +91,7 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
     for module, update in adapter.updates.items():
         target = found.names.get(targets[module]) or binding.names.get(targets[module])
         if target is None:
-            binding.faults.append(Fault("unmatched", module, "is not in the base"))
+            binding.faults.append(_unmatched(module, targets[module], update.shape, lookup))
             continue
         if isinstance(update, ParameterLora):
             problem = _bind_parameter(binding, lookup, target, ChainMap({target: update}, parameters), weight)
@@ -91,7 +99,7 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
             problem = _bind_update(binding, lookup, target, update, weight)
             target = target.removesuffix(".weight")
         if problem:
-            binding.faults.append(Fault(problem[0], module, problem[1]))
+            binding.faults.append(Fault(problem.code, module, problem.cause, problem.blames_base))
         elif (other := bound.setdefault(target, module)) != module:
             binding.faults.append(Fault("collision", module, f"and {other}"))
         else:
@@ -101,6 +109,20 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
 
 def _weight_name(module: str, update: Update) -> str:
     return module if isinstance(update, ParameterLora) else f"{module}.weight"
+
+
+def _unmatched(name: str, tensor: str, shape: Shape, lookup: Lookup) -> Fault:
+    """A name alone proves nothing: the model may have had other names in memory than its files have."""
+    tensor = lookup.memory_name(tensor)
+    layers = [module for module in parents(tensor) if is_number(module.rpartition(".")[2])]
+    lacks_layer = pattern_of(tensor) in lookup.patterns and not lookup.modules.issuperset(layers)
+    lacks_sizes = len(shape) > 1 and lookup.sizes.isdisjoint(shape[:2])
+    return Fault("unmatched", name, "is not in the base", lacks_layer or lacks_sizes)
+
+
+def _has_other_sizes(own: Shape, stored: Shape) -> bool:
+    """The same sizes in another order are another layout of the same layer."""
+    return math.prod(own) != math.prod(stored)
 
 
 def _is_head(name: str) -> bool:
@@ -129,16 +151,15 @@ def _bind_saved(binding: Binding, lookup: Lookup, name: str, saved: SavedTensor,
     if target not in lookup.stored:
         grafted = saved.companion == LLAVA_NAME and is_grafted(name, lookup.stored)
         if not (grafted or _is_head(name) or (".pooler." in name and not saved.companion)):
-            binding.faults.append(Fault("unmatched", name, "is not in the base"))
+            binding.faults.append(_unmatched(name, name, saved.tensor.shape, lookup))
             return
         target = stored = name
     else:
         stored = lookup.stored[target]
         before, after = lookup.tensors[stored].shape, saved.tensor.shape
         if before != after and not (_may_change_rows(lookup, stored) and before[1:] == after[1:]):
-            binding.faults.append(
-                Fault("shape-mismatch", name, f"is {list(after)}, and {list(before)} in the base")
-            )
+            cause = f"is {list(after)}, and {list(before)} in the base"
+            binding.faults.append(Fault("shape-mismatch", name, cause, _has_other_sizes(after, before)))
             return
     if stored in binding.saved:
         binding.faults.append(Fault("collision", saved.source, f"and {binding.saved[stored].source}"))
@@ -162,11 +183,12 @@ def _bind_parameter(
     update = updates[target]
     shape = lookup.shape(target) or binding.saved[target].tensor.shape
     if not fitting_orientations(update, shape):
-        product = [update.experts, update.b.rows, update.a.columns]
-        return "shape-mismatch", f"updates a parameter of {product}, and the base's is {list(shape)}"
+        product = (update.experts, update.b.rows, update.a.columns)
+        cause = f"updates a parameter of {list(product)}, and the base's is {list(shape)}"
+        return _Problem("shape-mismatch", cause, _has_other_sizes(product, shape))
     transposed = orientation(target, updates, lookup) if len(shape) == 3 else False
     if transposed is None:
-        return "ambiguous-orientation", "is square"
+        return _Problem("ambiguous-orientation", "is square")
     for name, placement in parameter_placements(target, update, transposed, lookup):
         stored = lookup.stored.get(name, name)
         if stored in lookup.tensors and (problem := _packed(lookup.tensors[stored])):
@@ -177,7 +199,7 @@ def _bind_parameter(
 
 def _packed(tensor: TensorRef) -> _Problem | None:
     cause = f"is {tensor.dtype.name} in the base, in a storage format that is not known"
-    return None if tensor.dtype.is_float else ("quantized-base", cause)
+    return None if tensor.dtype.is_float else _Problem("quantized-base", cause)
 
 
 def _bind_update(
@@ -201,13 +223,19 @@ def _bind_update(
     tensor = saved.tensor if saved else lookup.tensors[stored]
     if problem := _packed(tensor):
         return problem
-    transposed = _is_transposed(binding.adapter, lookup, module, update, tensor.shape)
+    transposed = is_transposed(binding.adapter, lookup, module, update, tensor.shape)
     if transposed is None:
+        return _Problem("mixed-layers", "is square")
+    if not update.fits(tensor.shape[::-1] if transposed else tensor.shape):
         return _misfit(update, tensor.shape)
     has_bias = bias in lookup.tensors or bias in binding.saved
     if update.needs_bias and not has_bias:
-        return "missing-bias", "has a lora_bias, and the base's layer has no bias to add it to"
-    binding.placements.append((stored, Placement(update, transposed, weight)))
+        return _Problem("missing-bias", "has a lora_bias, and the base's layer has no bias to add it to")
+    # peft passes trainable tokens on from the input embedding, and from no other of the tied layers.
+    shared = is_input_embedding(stored, lookup.base) and (
+        update.kind == "tokens" or binding.adapter.table_for_head is not None
+    )
+    binding.placements.append((stored, Placement(update, transposed, weight, shared=shared)))
     if has_bias and (on_bias := update.on_bias()):
         binding.placements.append((bias, Placement(on_bias, False, weight)))
     return None
@@ -215,28 +243,7 @@ def _bind_update(
 
 def _misfit(update: Update, shape: Shape) -> _Problem:
     expected = update.shape[::-1] if update.transposed else update.shape
-    return "shape-mismatch", f"updates a weight of {list(expected)}, and the base's is {list(shape)}"
-
-
-def _is_transposed(
-    adapter: Adapter, lookup: Lookup, module: str, update: Update, shape: Shape
-) -> bool | None:
-    """None if it fits neither way. peft's `fan_in_fan_out` is unreliable, so the architecture decides."""
-    as_stored, turned = update.fits(shape), len(shape) == 2 and update.fits(shape[::-1])
-    if update.transposed is not None:
-        return update.transposed if (turned if update.transposed else as_stored) else None
-    if turned and is_conv1d(lookup, module):
-        return True
-    if as_stored:
-        return False
-    # Factors that fit only the other way round are a broken adapter, unless it says that they should.
-    return True if turned and (adapter.config.get("fan_in_fan_out") or adapter.dialect == "loralib") else None
-
-
-def is_conv1d(lookup: Lookup, module: str) -> bool:
-    """Whether the layer's weight is stored as [in, out]. A fused attention weight shows it by its shape."""
-    if module.rpartition(".")[2] not in CONV1D_LAYERS:
-        return False
-    block = module.rpartition(".")[0].rpartition(".")[0]
-    attention = lookup.shape(f"{block}.attn.c_attn.weight".lstrip("."))
-    return lookup.base.is_conv1d(module) or (attention is not None and attention[-1] == 3 * attention[0])
+    cause = f"updates a weight of {list(expected)}, and the base's is {list(shape)}"
+    # IA3 scales each input of a grouped convolution, whose weight lists those of one group.
+    is_grouped = update.kind == "ia3" and len(shape) > 2
+    return _Problem("shape-mismatch", cause, _has_other_sizes(expected, shape) and not is_grouped)

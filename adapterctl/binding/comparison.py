@@ -9,10 +9,11 @@ from typing import Literal
 
 from adapterctl.adapter.names import is_under, layer_of
 from adapterctl.binding.base import Base
-from adapterctl.binding.bind import HEADS, is_conv1d
+from adapterctl.binding.bind import HEADS
 from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import side_of
+from adapterctl.binding.orientation import is_conv1d
 from adapterctl.binding.ties import embeddings, head_module
 from adapterctl.checkpoint.tensor import Shape, TensorRef, same_bytes
 from adapterctl.errors import InputError, counted

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from adapterctl.adapter.kinds.tokens import TokenRows
 from adapterctl.adapter.model import SavedTensor
@@ -12,6 +12,7 @@ from adapterctl.adapter.tasks import HEAD_CLASSES
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
+from adapterctl.binding.quantized import as_computed
 from adapterctl.binding.ties import Tie, is_token_head
 from adapterctl.checkpoint.tensor import TensorRef, same_bytes
 from adapterctl.errors import InputError, counted
@@ -63,7 +64,12 @@ def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
             name for name in tie.members if effects.predicts_tokens or not is_token_head(name, lookup.base)
         ]
         if members:
-            _settle(tie._replace(members=tuple(members)), effects, lookup)
+            _settle(tie._replace(members=tuple(members)), bindings, effects, lookup)
+    for name, effect in effects.by_tensor.items():
+        for index, placement in enumerate(effect.placements):
+            if isinstance(placement.update, TokenRows):
+                rows = replace(placement.update, table=as_computed(effect.source(lookup.tensors.get(name))))
+                effect.placements[index] = replace(placement, update=rows)
     return effects
 
 
@@ -80,7 +86,7 @@ def _predicts_tokens(binding: Binding, lookup: Lookup) -> bool:
     return not re.search(r"(?<!Head)(?<!Heads)Model$|Classification$|QuestionAnswering$", trained_as)
 
 
-def _settle(tie: Tie, effects: Effects, lookup: Lookup) -> None:
+def _settle(tie: Tie, bindings: Sequence[Binding], effects: Effects, lookup: Lookup) -> None:
     """Keep the members tied if they all end up equal, and write each of them if not."""
     if effects.by_tensor.keys().isdisjoint(tie.members) and not (effects.untied and tie.flagged):
         return
@@ -89,20 +95,24 @@ def _settle(tie: Tie, effects: Effects, lookup: Lookup) -> None:
     members = [name for name in tie.members if same_bytes(lookup.tensors[name], first)]
     own = [effects.by_tensor.setdefault(name, Effect()) for name in members]
     shared = next((e.saved for e in own if e.saved and e.saved.role == "base"), None)
-    tokens = next(
-        (rows for e in own if (rows := [p for p in e.placements if isinstance(p.update, TokenRows)])), []
-    )
-    for effect in own:
+    for name, effect in zip(members, own, strict=True):
         if effect.saved is None or effect.saved.role == "base":
             effect.saved = effect.saved or shared
-            if not any(isinstance(placement.update, TokenRows) for placement in effect.placements):
-                effect.placements[:0] = tokens
+            effect.placements = [p for binding in bindings for p in _reaching(name, members, binding)]
     equal = all(_same(own[0], effect, first) for effect in own[1:])
     effects.untied |= not equal and tie.flagged
     if equal and not (effects.untied and tie.flagged):
         for name in members:
             if name not in lookup.base.tensors:
                 del effects.by_tensor[name]
+
+
+def _reaching(name: str, members: Sequence[str], binding: Binding) -> list[Placement]:
+    """An adapter's placements on `name`, after those that it shares from a weight tied to it."""
+    own = [placement for target, placement in binding.placements if target == name]
+    kinds = {placement.update.kind for placement in own}
+    shared = [p for target, p in binding.placements if p.shared and target in members]
+    return [placement for placement in shared if placement.update.kind not in kinds] + own
 
 
 def _same(first: Effect, second: Effect, stored: TensorRef) -> bool:

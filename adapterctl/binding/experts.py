@@ -34,7 +34,7 @@ def with_expert_layout(adapter: Adapter, layout: str, lookup: Lookup | None) -> 
             f"{adapter.label} does not fit {lookup.base.label}",
             code=binding.faults[0].code,
             details=[f"{fault.name} {fault.cause}" for fault in binding.faults],
-            hint="Check that this is the base it was trained on.",
+            hint="`adapterctl check --base` explains each of them.",
         )
     updates = {binding.names[module]: update for module, update in adapter.updates.items()}
     if not any(isinstance(u, ParameterLora) or expert_module(name) for name, u in updates.items()):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from adapterctl.adapter.model import Fault
-from adapterctl.adapter.names import is_under, unwrapped
+from adapterctl.adapter.names import is_under, parents, pattern_of, unwrapped
 from adapterctl.binding.base import Base
 from adapterctl.binding.fused import virtual_shape
 from adapterctl.binding.moves import Move, best_moves, side_of, stem_of
@@ -42,6 +43,28 @@ class Lookup:
         for name, stored in self.stored.items():
             if name.endswith(".in_proj_weight"):  # MultiheadAttention.
                 self.aliases[name.removesuffix("in_proj_weight") + "weight"] = self.tensors[stored].shape
+
+    @functools.cached_property
+    def modules(self) -> frozenset[str]:
+        return frozenset(module for name in self.stored for module in parents(name))
+
+    @functools.cached_property
+    def patterns(self) -> frozenset[str]:
+        """The names in memory, with each layer's number as `*`."""
+        return frozenset(map(pattern_of, self.stored))
+
+    @functools.cached_property
+    def sizes(self) -> frozenset[int]:
+        return frozenset(size for tensor in self.tensors.values() for size in tensor.shape)
+
+    @functools.cached_property
+    def has_conv1d(self) -> bool:
+        """Whether some bias is as long as its weight is wide, and not as it is high."""
+        return any(
+            len(tensor.shape) == 2 and tensor.shape[:1] != bias.shape == tensor.shape[1:]
+            for name, tensor in self.tensors.items()
+            if (bias := self.tensors.get(name.removesuffix("weight") + "bias"))
+        )
 
     def memory_name(self, name: str) -> str:
         return self._rename(unwrapped(name).replace(".base_layer.", "."))

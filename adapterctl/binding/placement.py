@@ -17,6 +17,8 @@ class Placement:
     weight: float = 1.0
     part: tuple[int, int] = (0, 1)
     """The tensor's rows are cut into `part[1]` equal parts, and the update applies to number `part[0]`."""
+    shared: bool = False
+    """Whether the weights that are tied to the tensor get the update too."""
 
     def same_effect(self, other: Placement) -> bool:
         first, second = self.update, other.update

@@ -60,6 +60,11 @@ def embeddings(base: Base) -> list[str]:
     return sorted(names, key=lambda name: ("shared" not in name, side_of(name) == "encoder", name.count(".")))
 
 
+def is_input_embedding(name: str, base: Base) -> bool:
+    """A base that stores only its head, as some tied ones do, lists no table."""
+    return bool(_EMBEDDING.search(name)) and embeddings(base)[:1] in ([name], [])
+
+
 def ties(base: Base, rename: Callable[[str], str]) -> list[Tie]:
     stored = {rename(name): name for name in base.tensors}
     head = f"{head_module(base)}.weight"

@@ -50,7 +50,8 @@ _DIAGNOSES = {
     ),
     "zero-modules": _Diagnosis(
         "the update is zero in {modules}",
-        "Training never reached them; that is usual for a vision tower trained on text alone.",
+        "Unless their alpha is 0, training never reached them; that is usual for a vision tower trained on "
+        "text alone.",
         "warning",
     ),
     "unknown-tensor": _Diagnosis(
@@ -63,6 +64,14 @@ _DIAGNOSES = {
     "no-alpha": _Diagnosis(
         "it states no alpha, so the strength of its update is not known",
         "Pass the training run's lora_alpha with --alpha, or its adapter_config.json with --config.",
+    ),
+    "zero-alpha": _Diagnosis(
+        "its alpha is 0, which turns every update off",
+        "Some trainers export it so. Pass the training run's lora_alpha with --alpha.",
+    ),
+    "unknown-method": _Diagnosis(
+        "its config names a method that peft does not have",
+        "Correct peft_type in the file, or pass another config with --config.",
     ),
     "needs-config": _Diagnosis(
         "{modules} cannot be read without the right config",
@@ -109,11 +118,12 @@ _DIAGNOSES = {
     ),
     "unmatched": _Diagnosis(
         "{count} of its modules and tensors are not in {base}",
-        "Check that this is the base it was trained on; `adapterctl inspect --keys` lists the names of each.",
+        "The model may have had other names in training than its files have. `adapterctl inspect --keys` "
+        "lists the names of each, and `adapterctl remap-keys --rename` changes them.",
     ),
     "shape-mismatch": _Diagnosis(
         "{count} of its modules and tensors have another shape in {base}",
-        "Check that this is the base it was trained on, at the same size and vocabulary.",
+        "Its trainer may lay these layers out in another way, which is not supported.",
     ),
     "ambiguous-binding": _Diagnosis(
         "its names fit {base} in more than one way",
@@ -124,6 +134,10 @@ _DIAGNOSES = {
         "peft has written expert factors both ways round, and those of {modules} fit {base} either way",
         'Add the release that trained it to adapter_config.json, as in "peft_version": "0.18.1".',
     ),
+    "mixed-layers": _Diagnosis(
+        "it updates both Linear and Conv1D layers, and {base} does not show which of them {modules} are",
+        "`adapterctl merge --engine model` asks the model's own code.",
+    ),
     "missing-bias": _Diagnosis(
         "{modules} cannot be folded into {base}", "Serve it as an adapter, or train without lora_bias."
     ),
@@ -131,6 +145,7 @@ _DIAGNOSES = {
         "{count} of its modules are quantized in {base}", "Pass the floating-point model with --base."
     ),
 }
+_OTHER_BASE = "Check that this is the base it was trained on, at the same size and vocabulary."
 _LOST_BY_SHARDING = ("no-tensors", "empty-tensor", "flattened-tensor", "mismatched-factors")
 # Loaders trip over these, and we do not.
 _HARMLESS_HERE = ("wrapped-keys", "untargeted-modules")
@@ -142,7 +157,12 @@ def explain(adapter: Adapter, faults: Iterable[Fault] | None = None, base: str =
     for fault in adapter.faults if faults is None else faults:
         groups[fault.code].append(fault)
     order = list(_DIAGNOSES)
-    return [_finding(adapter, code, groups[code], base) for code in sorted(groups, key=order.index)]
+    findings = [_finding(adapter, code, groups[code], base) for code in sorted(groups, key=order.index)]
+    if any(fault.blames_base for group in groups.values() for fault in group):
+        for finding in findings:
+            if finding.code in ("unmatched", "shape-mismatch"):
+                finding.hint = _OTHER_BASE
+    return findings
 
 
 def require_sound(

@@ -21,14 +21,19 @@ def value_faults(adapter: Adapter) -> list[Fault]:
     faults = [
         Fault("not-finite", name) for name, t in tensors.items() if t.dtype.is_float and not is_finite(t)
     ]
-    idle = [module for module, update in adapter.updates.items() if _does_nothing(update)]
+    if any(fault.code == "zero-alpha" for fault in adapter.faults):
+        return faults
+    idle = [module for module, update in adapter.updates.items() if does_nothing(update)]
     # A trained head or tower beside an untrained LoRA still changes the outputs.
     trained_copies = any(saved.role == "module" for saved in adapter.saved.values())
     dead = len(idle) == len(adapter.updates) and not trained_copies
-    return faults + [Fault("zero-update" if dead else "zero-modules", module) for module in idle]
+    for module in idle:
+        cause = "has alpha 0" if adapter.updates[module].describe()[3] == 0 else ""
+        faults.append(Fault("zero-update" if dead else "zero-modules", module, cause))
+    return faults
 
 
-def _does_nothing(update: Update) -> bool:
+def does_nothing(update: Update) -> bool:
     if isinstance(update, Ia3):
         return all((values == 1).all() for values in flat_tiles(update.vector))
     factors = [tensor for role, tensor in update.tensors().items() if role not in _NOT_FACTORS]

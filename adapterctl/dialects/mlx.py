@@ -17,6 +17,7 @@ from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.checkpoint.text import as_number, json_bytes
 from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft_config_file import own_config_name
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
 from adapterctl.errors import InputError
 
@@ -40,8 +41,10 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    config = options.config if options.config is not None else checkpoint.side_json(CONFIG_NAME) or {}
-    label = options.config_label if options.config is not None else f"the {CONFIG_NAME} of {checkpoint.label}"
+    config, label = options.config, options.config_label
+    if config is None:
+        name = own_config_name(checkpoint)
+        config, label = checkpoint.side_json(name) or {}, f"the {name} of {checkpoint.label}"
     adapter = Adapter(checkpoint, "mlx", config={"peft_type": "LORA", "task_type": "CAUSAL_LM"})
     if isinstance(config.get("model"), str):
         adapter.config["base_model_name_or_path"] = config["model"]
@@ -52,7 +55,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
         if role in _ROLES and module:
             modules[module][role] = tensor
         elif kind == "full":
-            adapter.add_saved(_from_mlx(key), SavedTensor(tensor, key))
+            adapter.add_saved(_from_mlx(key), SavedTensor(tensor, key, "base"))
         else:
             adapter.faults.append(Fault("unknown-tensor", key))
     for module, parts in modules.items():
@@ -107,6 +110,8 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
                     hint="Correct the file, or pass another with --config.",
                 )
             stated[field] = number
+    if stated.get("scale") == 0 and options.alpha is not None:
+        del stated["scale"]
     other = PeftConfig(config if "lora_alpha" in config else {"lora_alpha": options.alpha}, label)
     if "scale" not in stated and other.stated_alpha is None:
         adapter.faults.append(Fault("no-alpha", adapter.label))
@@ -142,7 +147,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     def obstacle(module: str, lora: Lora) -> str | None:
         if is_dora and (lora.magnitude is None or lora.embedding or _EXPERT.fullmatch(module)):
             return "is no linear layer with DoRA, which is all that MLX's DoRA can be given"
-        if tied and (lora.embedding or module == "lm_head"):
+        if tied and module != adapter.table_for_head and (lora.embedding or module == "lm_head"):
             return "is tied to its twin, and MLX would apply one update to both embedding and head"
         return None
 
@@ -155,7 +160,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         spelled.notes.append(f"MLX has one scale, {scale:g}; what differs from it is folded into the factors")
     if any(lora.rank != rank for lora in loras.values()):
         spelled.notes.append(f"MLX has one rank, so smaller factors are padded with zeros to {rank}")
-    uniform = {module: _padded(lora.folded(scale), rank) for module, lora in loras.items()}
+    uniform = {module: lora.folded(scale).padded(rank) for module, lora in loras.items()}
     spelled.tensors = dict(_tensors(uniform, config))
 
     modules = list(dict.fromkeys(key.rpartition(".")[0] for key in spelled.tensors))
@@ -207,13 +212,6 @@ def _tensors(loras: dict[str, Lora], config: dict[str, Any]) -> Iterator[tuple[s
                 raise InputError(f"the experts of {name} differ in shape", code="mismatched-factors")
             parts = [factors.get(index) or views.zeros(like.dtype, like.shape) for index in range(count)]
             yield f"{name}.lora_{role}", views.reshape(views.join(parts), (count, *like.shape))
-
-
-def _padded(lora: Lora, rank: int) -> Lora:
-    if not (extra := rank - lora.rank):
-        return lora
-    a = views.join([lora.a, views.zeros(lora.a.dtype, (extra, lora.a.columns))])
-    return replace(lora, a=a, b=views.join([lora.b, views.zeros(lora.b.dtype, (lora.b.rows, extra))], axis=1))
 
 
 def _from_mlx(name: str) -> str:

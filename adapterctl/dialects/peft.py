@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 from adapterctl.adapter.model import Adapter, Fault, SavedTensor
 from adapterctl.adapter.names import PEFT_PREFIX, unwrapped
@@ -12,8 +14,10 @@ from adapterctl.checkpoint.text import parse_json
 from adapterctl.dialects import peft_fields as fields
 from adapterctl.dialects.common import ReadOptions
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft_config_file import own_config_name, renamed_weights
 from adapterctl.dialects.peft_keys import Key, adapter_names, has_role, parse_key
 from adapterctl.dialects.peft_updates import Parts, add_updates, method_of
+from adapterctl.dialects.peft_versions import FIRST_RELEASE_OF
 from adapterctl.dialects.peft_writing import HEADER_CONFIG, write
 from adapterctl.errors import InputError
 
@@ -50,7 +54,7 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
     own_folder = name is not None and name in folder.folders()
     if name not in (None, "default") and not own_folder and "default" in adapter_names(checkpoint.tensors):
         return None
-    path = f"{name}/{CONFIG_NAME}" if own_folder else CONFIG_NAME
+    path = f"{name}/{CONFIG_NAME}" if own_folder else own_config_name(checkpoint)
     values = checkpoint.side_json(path)
     if values is None:
         return None
@@ -69,6 +73,13 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     stated = find_config(checkpoint, options, adapter.name)
     config = _with_alpha(adapter, stated, options, method_of(keys.values()))
     adapter.method, adapter.config = config.method, config.values
+    if (
+        stated
+        and options.config is None
+        and HEADER_CONFIG not in checkpoint.metadata
+        and renamed_weights(checkpoint)
+    ):
+        adapter.notes.append(f"the config of {checkpoint.label} is {stated.label}")
     if not checkpoint.tensors:
         adapter.faults.append(Fault("no-tensors", checkpoint.label))
     if _is_other_method(adapter):
@@ -140,7 +151,8 @@ def _with_alpha(adapter: Adapter, stated: PeftConfig | None, options: ReadOption
     config = stated or PeftConfig({"peft_type": method}, adapter.label)
     if config.method not in ("LORA", "ADALORA", "LOHA", "LOKR"):
         return config
-    if config.stated_alpha is not None:
+    # No run trains at alpha 0, so --alpha may stand in for it.
+    if config.stated_alpha or (config.stated_alpha == 0 and options.alpha is None):
         options.refuse_other_alpha(config.label, config.stated_alpha)
         adapter.alpha_source = config.label
     elif options.alpha is not None:
@@ -167,12 +179,21 @@ def _is_other_method(adapter: Adapter) -> bool:
         return False
     if adapter.method in fields.PROMPT_METHODS:
         adapter.faults.append(Fault("prompt-method", adapter.method))
+    elif adapter.method not in FIRST_RELEASE_OF and not _is_named_in(adapter.method, tensors):
+        guesses = difflib.get_close_matches(adapter.method, FIRST_RELEASE_OF, n=1)
+        cause = ", perhaps for ".join([f"is {adapter.method:.60}", *guesses])
+        adapter.faults.append(Fault("unknown-method", "peft_type", cause))
     else:
         code = "not-mergeable" if adapter.method in fields.UNMERGEABLE_METHODS else "no-formula"
         adapter.faults.append(Fault(code, "peft_type", f"is {adapter.method}"))
     empty = [(key, tensor) for key, tensor in tensors.items() if tensor.shape == (0,)]
     adapter.faults += [Fault("empty-tensor", key, f"has shape {list(tensor.shape)}") for key, tensor in empty]
     return True
+
+
+def _is_named_in(method: str, keys: Iterable[str]) -> bool:
+    """A method of a later peft shows itself by tensors that begin with its name."""
+    return any(f".{method.lower()}_" in key for key in keys)
 
 
 def _add_whole(adapter: Adapter, source: str, key: Key, config: PeftConfig) -> None:

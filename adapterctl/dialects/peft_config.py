@@ -20,6 +20,8 @@ _FLAGS = (
     *("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "use_qalora"),
     *("inference_mode", "rank_dropout_scale", "use_effective_conv2d", "decompose_both"),
 )
+LAST_TO_DOUBLE = "0.21.0"
+"""A release that applied the update of a MultiheadAttention's out_proj twice."""
 _DEFAULT = 8  # peft's default for both the rank and alpha.
 
 
@@ -30,9 +32,11 @@ class PeftConfig:
         self._normalise()
         self.method: str = self.values.get("peft_type") or "LORA"
         self.alpha_field = "alpha" if self.method in ("LOHA", "LOKR") else "lora_alpha"
+        # AdaLoRA keeps its pruning masks in rank_pattern, and ignores alpha_pattern.
         ranks = {} if self.method == "ADALORA" else self._numbers("rank_pattern", whole=True)
+        alphas = {} if self.method == "ADALORA" else self._numbers("alpha_pattern")
         self._ranks = PatternMap(ranks, f"{label}: rank_pattern")
-        self._alphas = PatternMap(self._numbers("alpha_pattern"), f"{label}: alpha_pattern")
+        self._alphas = PatternMap(alphas, f"{label}: alpha_pattern")
 
     @property
     def stated_alpha(self) -> float | None:
@@ -42,6 +46,12 @@ class PeftConfig:
     def peft_version(self) -> tuple[int, ...] | None:
         found = re.match(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", str(self.values.get("peft_version")))
         return tuple(int(number or 0) for number in found.groups()) if found else None
+
+    @property
+    def attention_output_factor(self) -> int:
+        """How often the release that wrote it applied the update of a MultiheadAttention's out_proj."""
+        is_development = ".dev" in str(self.values.get("peft_version"))
+        return 2 if (self.peft_version or ()) < ((0, 21, 1) if is_development else (0, 22)) else 1
 
     def rank(self, module: str) -> int:
         default = (
@@ -54,8 +64,10 @@ class PeftConfig:
 
     def scale(self, module: str, rank: int) -> float:
         if self.method == "ADALORA":
-            return self.alpha(module) / (self.rank(module) + 1e-5)
-        return self.alpha(module) / (math.sqrt(rank) if self.values.get("use_rslora") else rank)
+            alpha = self.alpha(module) if self.alpha(module) > 0 else self.rank(module)
+            return alpha / (self.rank(module) + 1e-5)
+        is_stabilised = self.method == "LORA" and self.values.get("use_rslora")
+        return self.alpha(module) / (math.sqrt(rank) if is_stabilised else rank)
 
     def names(self, field: str) -> list[str]:
         value = self.values.get(field) or []
@@ -76,6 +88,8 @@ class PeftConfig:
         value = self.values.get(field)
         if isinstance(value, str):
             return fullmatch(value, module, f"{self.label}: {field}")
+        if field == "feedforward_modules":  # peft compares endings here, not segments.
+            return module.endswith(tuple(self.names(field)))
         return not self._name_sets[field].isdisjoint(tails(module))
 
     def saved_module(self, tensor_name: str) -> str | None:
@@ -118,9 +132,7 @@ class PeftConfig:
 
     @functools.cached_property
     def _name_sets(self) -> dict[str, frozenset[str]]:
-        return {
-            f: frozenset(self.names(f)) for f in ("target_modules", "exclude_modules", "feedforward_modules")
-        }
+        return {field: frozenset(self.names(field)) for field in ("target_modules", "exclude_modules")}
 
     def _in_layers(self, module: str) -> bool:
         layers = self.values.get("layers_to_transform")

@@ -25,6 +25,9 @@ Parts = dict[str, tuple[str, TensorRef]]
 PARAMETER_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 """The order in which expert classes declare their parameters. peft nests the first one deepest."""
 
+ATTENTION_OUTPUT = ".base_layer.out_proj.lora_"
+"""In the keys of the out_proj that a MultiheadAttention's LoRA brings along."""
+
 _METHOD_OF_ROLE = {
     "lora_E": "ADALORA",
     "hada_w1_a": "LOHA",
@@ -55,10 +58,15 @@ def add_updates(
                 Fault("empty-tensor", source, f"has shape {list(t.shape)}") for source, t in empty
             ]
             continue
+        parent = module.rpartition(".")[0]
+        in_attention = any(ATTENTION_OUTPUT in key for key in sources) and not _parameters_of(parent, config)
+        configured = parent if in_attention else module
         name, update = _parameter(module, depth, tensors, config) or (
             module,
-            _update(module, tensors, config),
+            _update(configured, tensors, config),
         )
+        if in_attention and ranks_stated and isinstance(update, Lora):
+            update = replace(update, scale=update.scale * config.attention_output_factor)
         if isinstance(update, Fault):
             adapter.faults.append(update)
         elif update is None:
@@ -66,7 +74,7 @@ def add_updates(
         else:
             adapter.add_update(name, replace(update, sources=sources))
             if ranks_stated and name in adapter.updates:
-                adapter.faults += _disagreements(name, update, config)
+                adapter.faults += _disagreements(configured, update, config)
 
 
 def _update(module: str, tensors: dict[str, TensorRef], config: PeftConfig) -> Update | Fault | None:
@@ -86,6 +94,8 @@ def _update(module: str, tensors: dict[str, TensorRef], config: PeftConfig) -> U
     if product := LoHa.from_parts(tensors) or LoKr.from_parts(tensors):
         if product.rank is None and "r" not in config.values:
             return Fault("needs-config", module, "is not factored, so only the config has its rank")
+        if isinstance(product, LoKr) and len(product.w2.shape) == 3:
+            product = replace(product, swapped=product.w2.second is None)
         scale = config.scale(module, product.rank or config.rank(module))
         return (
             replace(product, scale=scale, alpha=config.alpha(module))
@@ -127,11 +137,8 @@ def _parameter(
     """The update of a targeted parameter, which keys do not name. None for an ordinary module."""
     if set(tensors) != {"lora_A", "lora_B"}:
         return None
-    holds_experts = module.rpartition(".")[2] == "experts"
-    owners = {*tails(module), *([""] if holds_experts else [])}
-    targets = (target.rpartition(".") for target in config.names("target_parameters"))
-    names = list(dict.fromkeys(name for owner, _, name in targets if owner in owners))
-    if not names and not holds_experts:
+    names = _parameters_of(module, config)
+    if not names and not _holds_experts(module):
         return None
     if depth >= len(names) or (len(names) > 1 and not set(names) <= set(PARAMETER_ORDER)):
         return module, Fault(
@@ -149,6 +156,16 @@ def _parameter(
         alpha=config.alpha(name),
         peft_version=config.peft_version,
     )
+
+
+def _parameters_of(module: str, config: PeftConfig) -> list[str]:
+    owners = {*tails(module), *([""] if _holds_experts(module) else [])}
+    targets = (target.rpartition(".") for target in config.names("target_parameters"))
+    return list(dict.fromkeys(name for owner, _, name in targets if owner in owners))
+
+
+def _holds_experts(module: str) -> bool:
+    return module.rpartition(".")[2] == "experts"
 
 
 def _disagreements(module: str, update: Update, config: PeftConfig) -> list[Fault]:

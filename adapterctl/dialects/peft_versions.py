@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
+from adapterctl.adapter.model import Adapter
 from adapterctl.dialects import peft_fields as fields
-from adapterctl.dialects.peft_config import PeftConfig
+from adapterctl.dialects.peft_config import LAST_TO_DOUBLE, PeftConfig
+from adapterctl.dialects.peft_updates import ATTENTION_OUTPUT
 from adapterctl.errors import UnsupportedError, UsageError
 
 Version = tuple[int, ...]
@@ -18,7 +21,7 @@ def _by_name(names: dict[int, str]) -> dict[str, Version]:
 
 
 # Each table gives the release 0.N that brought a name.
-_METHODS = _by_name(
+FIRST_RELEASE_OF = _by_name(
     {
         3: "LORA ADALORA ADAPTION_PROMPT P_TUNING PREFIX_TUNING PROMPT_TUNING",
         4: "IA3",
@@ -90,11 +93,25 @@ def parse_version(text: str | None) -> Version | None:
     return version
 
 
+def written_for(adapter: Adapter, version: Version) -> Adapter:
+    """`adapter` with a config under which its tensors are written as `version` applies them."""
+    is_current = PeftConfig(adapter.config, adapter.label).attention_output_factor == 1
+    if (
+        version < (0, 22)
+        and is_current
+        and any(ATTENTION_OUTPUT in key for key in adapter.checkpoint.tensors)
+    ):
+        return replace(adapter, config=adapter.config | {"peft_version": LAST_TO_DOUBLE})
+    return adapter
+
+
 def for_version(config: PeftConfig, version: Version, ignored: Collection[str] = ()) -> dict[str, Any]:
     """`config`'s values without the fields that `version` lacks. One that is set must be in `ignored`."""
     method, values = config.method, dict(config.values)
     blockers = (
-        [f"{method} needs peft {_text(_METHODS[method])}"] if _METHODS.get(method, ()) > version else []
+        [f"{method} needs peft {_text(FIRST_RELEASE_OF[method])}"]
+        if FIRST_RELEASE_OF.get(method, ()) > version
+        else []
     )
     for field, value in config.values.items():
         since = _FIELDS_OF_ONE_METHOD.get((method, field), _FIELDS.get(field, ()))

@@ -47,6 +47,14 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             )
         updates = {name: _folded(update) for name, update in updates.items()}
     method = _method(adapter)
+    if table := adapter.table_for_head:
+        raise UnsupportedError(
+            f"{adapter.label}: mlx-lm applies the update of {table} to the head too, if the base ties them",
+            code="no-base",
+            hint="Convert it first with `adapterctl remap-keys --to peft --base BASE`.",
+        )
+    if method == "LORA":
+        updates |= _attention_pairs(adapter, updates)
     config = _config(adapter, updates, method, options, fold)
     spelled.tensors = _tensors(adapter, updates, method)
     for name, saved in adapter.saved.items():
@@ -70,6 +78,20 @@ def _folded(update: Update) -> Update:
         first = replace(update.w1, first=views.scaled(update.w1.first, update.scale))
         return replace(update, w1=first, scale=1.0, alpha=update.rank)
     return update.folded() if isinstance(update, (Lora, ParameterLora)) else update
+
+
+def _attention_pairs(adapter: Adapter, updates: dict[str, Update]) -> dict[str, Lora]:
+    """Each MultiheadAttention and its out_proj at one rank and scale, since peft gives both the former's."""
+    pairs: dict[str, Lora] = {}
+    for name, inner in updates.items():
+        parent, _, last = name.rpartition(".")
+        if last == "out_proj" and isinstance(inner, Lora) and isinstance(outer := updates.get(parent), Lora):
+            outer = outer if outer.scale else outer.folded()
+            factor = PeftConfig(adapter.config, adapter.label).attention_output_factor
+            inner = replace(inner.folded(outer.scale * factor), scale=outer.scale)
+            rank = max(outer.rank, inner.rank)
+            pairs |= {parent: outer.padded(rank), name: inner.padded(rank)}
+    return pairs
 
 
 def _method(adapter: Adapter) -> str:
@@ -122,7 +144,9 @@ def _config(
 ) -> dict[str, Any]:
     config: dict[str, Any] = {"peft_type": method, "task_type": None, "base_model_name_or_path": None}
     if adapter.method in (method, "ADALORA"):
-        dropped = (*fields.ADALORA_ONLY, "merge_weights", "enable_lora")
+        dropped = [*fields.ADALORA_ONLY, "merge_weights", "enable_lora"]
+        if adapter.method == "ADALORA":
+            dropped += ["rank_pattern", "alpha_pattern", "use_rslora"]
         config |= {field: value for field, value in adapter.config.items() if field not in dropped}
     config |= {"peft_type": method, "inference_mode": True}
     stated = PeftConfig(config, adapter.label)
@@ -150,7 +174,7 @@ def _config(
         inputs = [name for name, update in updates.items() if isinstance(update, Ia3) and update.on_inputs]
         config["target_modules"], config["feedforward_modules"] = modules, inputs
     if method in ("LORA", "LOHA", "LOKR"):
-        rslora = bool(config.get("use_rslora")) and not folded
+        rslora = method == "LORA" and bool(config.get("use_rslora")) and not folded
         config |= _scales(updates, stated, rslora, keep_stated=configured == updates.keys())
     if method == "LORA":
         config |= _lora_switches(adapter, updates, stated)

@@ -6,7 +6,7 @@ import importlib
 from dataclasses import replace
 from typing import Protocol, cast
 
-from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.model import Adapter, Fault
 from adapterctl.adapter.selection import Selection
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
@@ -53,6 +53,8 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
         kept = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in excluded}
         checkpoint = replace(checkpoint, tensors=kept)
     adapter = dialect(name or "peft").read(checkpoint, options)
+    if {update.describe()[3] for update in adapter.updates.values()} - {None} == {0}:
+        adapter.faults.append(Fault("zero-alpha", adapter.label))
     adapter.skipped.update(excluded)
     if any(map(has_role, excluded)):
         adapter.configured_modules = frozenset()

@@ -15,6 +15,7 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.checkpoint.files import Folder
 from adapterctl.checkpoint.source import Source, has_weights, locate, open_in
 from adapterctl.diagnoses.beside import unread_findings
+from adapterctl.diagnoses.effect import effect_findings, merge_obstacles
 from adapterctl.diagnoses.faults import explain, offer
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.diagnoses.fit import misplaced, naming_findings, orientation_findings, vocabulary_findings
@@ -219,13 +220,14 @@ def _against_base(binding: Binding, lookup: Lookup, job: _Job) -> Iterator[Findi
         # These stop a merge, not a loader.
         yield (
             replace(finding, severity="note")
-            if finding.code in ("missing-bias", "ambiguous-orientation")
+            if finding.code in ("missing-bias", "ambiguous-orientation", "mixed-layers")
             else finding
         )
     if binding.faults:
         return
     yield from naming_findings(binding, lookup, job.runtime)
     yield from orientation_findings(binding, lookup)
+    yield from effect_findings(binding, lookup, job.reads_values)
     if not job.reads_values:
         return
     from adapterctl.diagnoses.merged import already_merged
@@ -233,6 +235,7 @@ def _against_base(binding: Binding, lookup: Lookup, job: _Job) -> Iterator[Findi
 
     yield from vocabulary_findings(binding, lookup)
     yield from already_merged(binding, lookup)
+    yield from merge_obstacles([binding], lookup)
     try:
         yield from rounding_findings(adapter.label, merged_model([binding], lookup, None).steps)
     except AdapterctlError as error:

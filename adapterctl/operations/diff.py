@@ -15,6 +15,7 @@ from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.tensor import TensorRef, same_bytes
 from adapterctl.compute.distance import tensor_distance
 from adapterctl.diagnoses.faults import require_sound
+from adapterctl.diagnoses.finding import as_argument, command_line
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import UnsupportedError, UsageError
 from adapterctl.execution.progress import tracking
@@ -26,6 +27,8 @@ from adapterctl.operations.report import operation
 
 # Folding a scale into float32 factors moves an update by less than this.
 _UPDATE_RTOL = 1e-6
+# The most embedding tables that peft saves with an adapter alone.
+_SAVED_TABLES = 4
 _OPAQUE = ("prompt-method", "no-formula", "not-mergeable")
 
 
@@ -57,7 +60,7 @@ def diff(
         adapters = [read_adapter(checkpoint, own, selection) for checkpoint, own in opened]
     if adapters and not any(fault.code in _OPAQUE for adapter in adapters for fault in adapter.faults):
         for adapter in adapters:
-            require_sound(adapter, allow=["residual-base", "missing-head"])
+            require_sound(adapter, allow=["residual-base", "missing-head", "zero-alpha"])
             report.notes += adapter.notes
             adapter.checkpoint.download()
         selection.require_all_used()
@@ -65,6 +68,7 @@ def diff(
             adapters[0], adapters[1], atol, _UPDATE_RTOL if rtol is None else rtol, jobs, report
         )
     else:
+        report.warnings += _adapter_beside_model([checkpoint for checkpoint, _ in opened])
         tensors = _weights(opened[0][0], opened[1][0], selection, report)
         report.changed += changed_settings(*adapters) if adapters else []
         selection.require_all_used()
@@ -72,6 +76,18 @@ def diff(
         *tensors, atol, rtol or (_UPDATE_RTOL if rtol is None and report.updates else 0.0), jobs, report
     )
     return report
+
+
+def _adapter_beside_model(checkpoints: list[Checkpoint]) -> list[str]:
+    """A model that peft has wrapped may well be compared with a plain one."""
+    adapters, models = ([c for c in checkpoints if bool(detect(c)) == kind] for kind in (True, False))
+    if len(adapters) != 1 or sum(".base_layer." in key for key in adapters[0].tensors) > _SAVED_TABLES:
+        return []
+    adapter, model = (as_argument(side[0].label) for side in (adapters, models))
+    return [
+        f"{adapter} is an adapter and {model} is a model. To see whether the model holds its update, run: "
+        + command_line("check", adapter, "--base", "BASE", "--merged", model)
+    ]
 
 
 def _weights(

@@ -48,7 +48,8 @@ def changed_tensors(adapter: Adapter, original: Checkpoint | None, report: Repor
             f"{original.label} has only {len(found):,} of the {len(own):,} base tensors in {adapter.label}",
             code="unmatched",
             details=[name for name in own if name not in found],
-            hint="Check that this is the base it was trained on.",
+            hint="It is another model, or has other names in its files. `adapterctl inspect --keys` lists "
+            "them; without --base, nothing is compared.",
         )
     changed = {
         name

@@ -114,7 +114,7 @@ def _leave_out_frozen(inputs: PrefixInputs, others: dict[str, TensorRef]) -> Non
             f"{label} holds {counted(len(strays), 'tensor')} of neither the prefix nor {base.label}",
             code="unmatched",
             details=strays,
-            hint="Check that this is the base it was trained on, or leave them out with --exclude.",
+            hint="If the prefix does not need them, leave them out with --exclude.",
         )
     if changed := [key for key, twin in twins.items() if twin is not None and _differ(others[key], twin)]:
         inputs.warnings.append(

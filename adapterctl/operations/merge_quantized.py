@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from adapterctl.binding.base import Base
+from adapterctl.binding.families import KNOWN_LINEARS, is_among
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized.decoding import QuantizedWeight
-from adapterctl.binding.quantized.layers import SUBCLASSED_LINEARS, layers_of
+from adapterctl.binding.quantized.layers import layers_of
 from adapterctl.binding.quantized.packing import Flipped
 from adapterctl.binding.ties import head_module
 from adapterctl.checkpoint import views
@@ -110,13 +111,19 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob, report: Me
             "--quantize writes a transformers model, with the format in its config.json",
             hint="Name a folder with -o, and a base whose config.json has a model_type.",
         )
+    if not is_among(base, KNOWN_LINEARS):
+        raise UnsupportedError(
+            f"{base.label}: it is not known which layers of {base.model_type} load as {format}",
+            code="unknown-family",
+            hint="Leave out --quantize, and have transformers quantize the result as it loads it.",
+        )
     slots = {step.name: step.slots[0] for step in model.steps}
     shapes = {name: slot.shape for name, slot in slots.items() if slot.dtype.is_float and slot.nbytes}
     merges = {
         s.name: merge for s in model.steps if s.name in shapes and (merge := _as_linear(s, base, format))
     }
-    chosen, block, skipped, left = _choose(lookup, shapes, merges.keys(), format)
-    if not chosen or base.model_type in SUBCLASSED_LINEARS:
+    chosen, block, skipped, left = choose_weights(lookup, shapes, merges.keys(), format)
+    if not chosen:
         raise UnsupportedError(
             f"{base.label} has no layer that transformers loads as {format}",
             hint="Try another format, or leave out --quantize.",
@@ -143,7 +150,9 @@ class _Choice(NamedTuple):
     """Those of them that a user would expect to be quantized."""
 
 
-def _choose(lookup: Lookup, shapes: dict[str, Shape], possible: Collection[str], format: str) -> _Choice:
+def choose_weights(
+    lookup: Lookup, shapes: dict[str, Shape], possible: Collection[str], format: str
+) -> _Choice:
     layers = layers_of(lookup.base, shapes)
     # Each group is quantized whole or not at all. bitsandbytes has no layer for fused experts.
     groups = {_module(name): [name] for name in layers.linear}

@@ -19,6 +19,7 @@ from adapterctl.binding.fused import expert_module
 from adapterctl.binding.loaded_names import LoadedNames, installed_transformers
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded
+from adapterctl.binding.ties import head_module
 from adapterctl.checkpoint.source import open_in
 from adapterctl.checkpoint.tensor import Shape
 from adapterctl.diagnoses.faults import require_sound
@@ -35,9 +36,12 @@ def fitted(
     """`adapter` under its base's names, and with its experts laid out as `to` needs them."""
     has_fused = any(isinstance(update, ParameterLora) for update in adapter.updates.values())
     layout = job.experts or ("per-expert" if has_fused and to != "peft" else None)
-    if job.base is None and to != "gguf" and not layout:
+    table = adapter.table_for_head if to != "mlx" else None
+    if job.base is None and to != "gguf" and not layout and not table:
         return adapter, options
     lookup = _open_base(adapter, job, entry)
+    if table:
+        adapter = _with_tied_head(adapter, table, lookup)
     binding = _bound(adapter, lookup, job)
     if to != "peft":
         adapter = _without_copies_of_base(adapter, binding, lookup)
@@ -50,6 +54,18 @@ def fitted(
     is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
     moved.config = moved.config | _identity(adapter.config, names, lookup.base.label, not is_same)
     return moved, options
+
+
+def _with_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
+    """Give the head its own copy of the update that mlx-lm applies through the embedding."""
+    updates, head = dict(adapter.updates), head_module(lookup.base)
+    lora = updates[table]
+    if isinstance(lora, Lora) and any(
+        lookup.stored.get(f"{head}.weight") in tie.members for tie in lookup.ties
+    ):
+        b, a = lora.factors(transposed=True)
+        updates[head] = replace(lora, a=a, b=b, embedding=False)
+    return replace(adapter, dialect="peft", updates=updates)
 
 
 def _are_fused_in_memory(binding: Binding, lookup: Lookup) -> bool:
@@ -140,7 +156,7 @@ def _found(adapter: Adapter, lookup: Lookup, tests: Mapping[str, Callable[[Shape
     }
     found = lookup.find({name: test for name, test in tests.items() if name not in heads})
     faults = found.faults + [
-        Fault("shape-mismatch", name, f"is {list(shape)} in the base")
+        Fault("shape-mismatch", name, f"is {list(shape)} in the base", blames_base=True)
         for name, target in found.names.items()
         if not tests[name](shape := lookup.shape(target) or ())
     ]

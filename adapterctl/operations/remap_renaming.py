@@ -19,6 +19,7 @@ from adapterctl.dialects.common import ReadOptions, Spelled
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft_keys import parse_key
 from adapterctl.dialects.peft_renaming import split_key
+from adapterctl.dialects.peft_updates import ATTENTION_OUTPUT
 from adapterctl.dialects.peft_writing import HEADER_CONFIG, WEIGHTS_NAME
 from adapterctl.dialects.registry import detect, dialect
 from adapterctl.errors import AdapterctlError, InputError, UsageError, counted
@@ -43,7 +44,9 @@ def stays_at_key_level(renaming: Renaming, job: RemapJob) -> bool:
         if job.by_hand and detect(renaming.renamed(renaming.source)) and (job.to or job.base):
             return False
         return bool(renaming.source.tensors) and not (job.to or job.fold_scale)
-    literal = job.by_hand and not job.to and job.base is None
+    # Another release may need other values for these, which no renaming gives.
+    may_rescale = job.peft_version and any(ATTENTION_OUTPUT in key for key in renaming.keys)
+    literal = job.by_hand and not job.to and job.base is None and not may_rescale
     if renaming.dialect != "peft":
         # MLX's config lists its modules in a way of its own, so its writer makes a new one.
         return literal and not job.fold_scale and renaming.dialect != "mlx"

@@ -100,8 +100,8 @@ def test_what_lies_beside_the_updates(tmp_path):
 
 
 def test_across_dialects(tmp_path):
-    module = "transformer_blocks.0.attn.to_out.0"
-    adapter = write_adapter(tmp_path / "a", factors(module), target_modules=["to_out.0"])
+    module = "single_transformer_blocks.0.proj_out"
+    adapter = write_adapter(tmp_path / "a", factors(module), target_modules=["proj_out"])
     for dialect in ("diffusers", "kohya"):
         adapterctl.remap_keys(adapter, to=dialect, output=tmp_path / f"{dialect}.safetensors")
         assert adapterctl.diff(adapter, tmp_path / f"{dialect}.safetensors").ok

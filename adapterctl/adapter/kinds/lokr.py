@@ -17,6 +17,8 @@ class LoKr(Update):
     w2: Factored
     scale: float = 1.0
     alpha: float | None = None
+    swapped: bool = False
+    """w2 ⊗ w1, with the kernel still last: what peft computes for a Conv1d whose w2 is stored whole."""
 
     @classmethod
     def from_parts(cls, parts: Mapping[str, TensorRef]) -> LoKr | None:
@@ -46,6 +48,8 @@ class LoKr(Update):
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         w1, w2 = (_whole(device, side) for side in (self.w1, self.w2))
         w1 = w1 * (weight * self.scale)
+        if self.swapped:
+            return _Kronecker(w2, w1, kernel=self.w2.shape[2])
         return _Kronecker(w1.T, w2.T) if transposed else _Kronecker(w1, w2)
 
 
@@ -57,11 +61,11 @@ def _whole(device: Device, side: Factored) -> Matrix:
 
 
 class _Kronecker(Formula):
-    def __init__(self, outer: Matrix, inner: Matrix) -> None:
-        self._outer, self._inner = outer, inner
+    def __init__(self, outer: Matrix, inner: Matrix, kernel: int = 1) -> None:
+        self._outer, self._inner = outer.reshape(len(outer), -1, 1, kernel), inner[:, None, :, None]
 
     def apply(self, tile: Matrix, start: int) -> None:
         rows, height = range(start, start + len(tile)), len(self._inner)
         outer = self._outer[[row // height for row in rows]]
         inner = self._inner[[row % height for row in rows]]
-        tile += (outer[:, :, None] * inner[:, None, :]).reshape(len(tile), -1)
+        tile += (outer * inner).reshape(len(tile), -1)

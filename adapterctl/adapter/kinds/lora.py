@@ -82,6 +82,14 @@ class Lora(Update):
         bias = self.bias and views.scaled(self.bias, factor)
         return replace(self, b=views.scaled(self.b, factor), bias=bias, scale=scale, alpha=scale * self.rank)
 
+    def padded(self, rank: int) -> Lora:
+        """The same update of a matrix at a higher rank, filled up with zeros."""
+        if not (extra := rank - self.rank):
+            return self
+        a = views.join([self.a, views.zeros(self.a.dtype, (extra, self.a.columns))])
+        b = views.join([self.b, views.zeros(self.b.dtype, (self.b.rows, extra))], axis=1)
+        return replace(self, a=a, b=b)
+
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         if self.magnitude is None:
             return _Product(self, device, weight, transposed)

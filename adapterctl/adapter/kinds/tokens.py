@@ -14,6 +14,8 @@ class TokenRows(Update):
     kind = "tokens"
     rows: TensorRef
     indices: tuple[int, ...]
+    table: TensorRef | None = None
+    """The table before any update, known once it is bound. The effect is the difference from its rows."""
 
     @property
     def shape(self) -> Shape:
@@ -43,17 +45,20 @@ class TokenRows(Update):
         return len(shape) == 2 and shape[0] >= self.shape[0] and shape[1] == self.shape[1]
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return _Replaced(device.load(self.rows), self.indices, weight)
+        assert self.table is not None
+        return _Replaced(device, self.table, device.load(self.rows), self.indices, weight)
 
 
 class _Replaced(Formula):
-    def __init__(self, rows: Matrix, indices: tuple[int, ...], weight: float) -> None:
-        self._rows, self._weight = rows, weight
+    def __init__(
+        self, device: Device, table: TensorRef, rows: Matrix, indices: tuple[int, ...], weight: float
+    ) -> None:
+        self._device, self._table, self._rows, self._weight = device, table, rows, weight
         self._tokens = sorted((token, position) for position, token in enumerate(indices))
 
     def apply(self, tile: Matrix, start: int) -> None:
         first, last = (bisect.bisect_left(self._tokens, (row, 0)) for row in (start, start + len(tile)))
         for token, position in self._tokens[first:last]:
-            tile[token - start] = (
-                tile[token - start] * (1 - self._weight) + self._rows[position] * self._weight
-            )
+            # In two steps, so that a lone adapter at weight 1 gives its rows exactly.
+            tile[token - start] -= self._device.load(self._table, token, token + 1)[0] * self._weight
+            tile[token - start] += self._rows[position] * self._weight

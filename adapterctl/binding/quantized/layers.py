@@ -24,8 +24,6 @@ _EXEMPT = {
     "axk2 deepseek_v32 glm_moe_dsa mistral_large4": r"\.indexer\.weights_proj$",
     "deepseek_v4": r"\.compressor\..*(kv|gate|weights)_proj$|\.o_a_proj$",
 }
-SUBCLASSED_LINEARS = ("falcon",)
-"""Families whose layers transformers 4 quantized, and transformers 5 does not."""
 
 
 @dataclass

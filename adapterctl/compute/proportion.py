@@ -1,0 +1,35 @@
+"""The size of an update beside that of the weight that it goes into."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from adapterctl.adapter.update import Update
+from adapterctl.checkpoint import floats, views
+from adapterctl.checkpoint.tensor import TILE
+from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.measure import Measure
+from adapterctl.compute.merging import merged_tiles
+from adapterctl.plan.steps import Merge
+
+_GLIMPSE = 1024
+
+
+def rough_size(update: Update) -> float:
+    """Orders the updates of one adapter, from the first values of each of their tensors."""
+    size = abs(update.describe()[3] or 1.0)
+    for tensor in update.tensors().values():
+        values = floats.read_floats(views.reshape(tensor, (tensor.numel,)), 0, min(tensor.numel, _GLIMPSE))
+        size *= float(np.abs(values).max())
+    return size
+
+
+def times_the_weight(merge: Merge) -> float:
+    """‖Δ‖ / ‖W‖ over the first rows that are updated; 0 for rows of zeros, which any update exceeds."""
+    with np.errstate(all="ignore"):
+        tiles = merged_tiles(merge, Cpu(), Measure(), TILE // 4)
+        before, after = next((t.before.astype(np.float64), t.values) for t in tiles if t.before is not None)
+        weight, update = (float(np.linalg.norm(values)) for values in (before, after - before))
+    return update / weight if weight and math.isfinite(update) else 0.0
