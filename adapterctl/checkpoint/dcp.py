@@ -76,7 +76,8 @@ def _entries(folder: Folder) -> dict[KeyPath, _Entry]:
     entries: dict[KeyPath, _Entry] = {}
     for file in map(folder.file, _indexes(folder)):
         with understood(file, _WRITER):
-            _add_entries(entries, unpickle(file.read(0, limits.PICKLE_BYTES)).state, file.label)
+            limits.check_pickle_size(file.size)
+            _add_entries(entries, unpickle(file.read(0, file.size)).state, file.label)
     return entries
 
 

@@ -19,6 +19,8 @@ _thread = threading.local()
 
 class InputFile(ABC):
     label: str
+    allows_kernel_copy = True
+    """False where the bytes must come through `read_into`."""
 
     @property
     @abstractmethod

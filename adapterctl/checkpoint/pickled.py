@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
-import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,10 +15,11 @@ from adapterctl.checkpoint.deferred import Deferred
 from adapterctl.checkpoint.dtypes import DType
 from adapterctl.checkpoint.files import FileStream, InputFile
 from adapterctl.checkpoint.tensor import StoredTensor, TensorRef
+from adapterctl.checkpoint.text import packed_error
 from adapterctl.checkpoint.unpickler import Pickled, StandIn, pickle_length, unpickle
+from adapterctl.checkpoint.zip_members import LOCAL_HEADER, ZIP_MAGIC, ZipMember, has_checksum
 from adapterctl.errors import InputError
 
-_ZIP = b"PK\x03\x04"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 # Where trainers put the weights, when other state lies beside them.
 _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "app")
@@ -29,14 +30,16 @@ KeyPath = tuple[str, ...]
 
 
 def is_pickled(head: bytes) -> bool:
-    return head.startswith(_ZIP) or (head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05")
+    return head.startswith(ZIP_MAGIC) or (head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05")
 
 
 def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> Any:
     """The saved value, with each tensor as a `Pickled`. `start` and `length` select an embedded file."""
     stream = io.BufferedReader(FileStream(file, start, length), 1 << 16)
     try:
-        return (_load_zip if file.read(start, 4) == _ZIP else _load_legacy)(file, start, stream)
+        return (_load_zip if file.read(start, 4) == ZIP_MAGIC else _load_legacy)(file, start, stream)
+    except limits.Exceeded as error:
+        raise error.in_file(file.label) from None
     except (
         ValueError,
         OSError,
@@ -100,6 +103,8 @@ def understood(file: InputFile, writer: str) -> Iterator[None]:
     """Around code that picks a pickled value apart: an unexpected structure is the file's fault."""
     try:
         yield
+    except limits.Exceeded as error:
+        raise error.in_file(file.label) from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(
@@ -148,12 +153,17 @@ def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> An
     with zipfile.ZipFile(stream) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "data.pkl" not in members:
-            raise ValueError("it is a zip archive that torch.save did not write")
-        if members["data.pkl"].file_size > limits.PICKLE_BYTES:
-            raise ValueError("its structure is too large")
+            raise packed_error(file.label, "zip", code="bad-pickle")
+        limits.check_pickle_size(members["data.pkl"].file_size)
         if "byteorder" in members and members["byteorder"].file_size == len("big"):
             raise ValueError("it was saved on a big-endian machine")
+        if not has_checksum(members["data.pkl"]):
+            del members["data.pkl"].CRC  # zipfile would hold the zeros against it.
         data = archive.read(members["data.pkl"])
+
+    @functools.cache  # Tensors that share a storage share its checksum.
+    def member(key: str) -> ZipMember:
+        return ZipMember(file, start, members[f"data/{key}"])
 
     def storage(key: str, dtype: DType, count: int) -> TensorRef:
         info = members[f"data/{key}"]
@@ -161,27 +171,20 @@ def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> An
             raise ValueError("it was packed again with compression")
         if (
             count * dtype.size > info.file_size
-            or start + info.header_offset + 30 + info.file_size > file.size
+            or start + info.header_offset + LOCAL_HEADER.size + info.file_size > file.size
         ):
             raise ValueError(f"storage {key} is truncated")
-        return Deferred(
-            dtype, (count,), [file], lambda: _zip_member(file, start + info.header_offset, dtype, count)
-        )
+        return Deferred(dtype, (count,), [file], lambda: StoredTensor(dtype, (count,), member(key), 0))
 
     return unpickle(data, storage)
 
 
-def _zip_member(file: InputFile, header_offset: int, dtype: DType, count: int) -> TensorRef:
-    magic, name, extra = struct.unpack("<4s22xHH", file.read(header_offset, 30))
-    member = StoredTensor(dtype, (count,), file, header_offset + 30 + name + extra)
-    if magic != _ZIP or member.offset + member.nbytes > file.size:
-        raise InputError(f"{file.label} is damaged", code="bad-pickle", hint="Get the file again.")
-    return member
-
-
 def _load_legacy(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> Any:
+    # Nothing says how long these pickles are, and scanning one up to the limit in bytes takes minutes.
+    most_opcodes = limits.LEGACY_PICKLE_OPCODES if file.size > limits.PICKLE_BYTES else None
+
     def next_pickle() -> bytes:
-        return file.read(start + stream.tell(), pickle_length(stream))
+        return file.read(start + stream.tell(), pickle_length(stream, most_opcodes))
 
     if unpickle(next_pickle()) != _LEGACY_MAGIC:
         raise ValueError("it is a pickle that torch.save did not write")

@@ -85,16 +85,16 @@ def encode_header(entries: Iterable[tuple[str, DType, Shape]], metadata: Mapping
 def _entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str, DType, Shape]:
     try:
         code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        sound = (
-            isinstance(shape, list)
-            and len(shape) <= limits.TENSOR_AXES
-            and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop))
+        sound = isinstance(shape, list) and all(
+            type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop)
         )
         dtype = BY_CODE.get(code)
     except (KeyError, TypeError, ValueError):
         sound = False
     if not sound:
         raise _damaged(file, f"the entry for {name} is malformed")
+    if len(shape) > limits.TENSOR_AXES:
+        raise InputError(f"{file.label}: {name} has more than {limits.TENSOR_AXES} axes", code="limit")
     if dtype is None:
         raise _damaged(file, f"{name} has the unknown dtype {code}")
     if math.prod(shape) * dtype.bits != (stop - start) * 8:

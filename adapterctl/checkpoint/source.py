@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from adapterctl.checkpoint import limits
-from adapterctl.checkpoint.files import Folder, InputFile, LocalFolder, stays_inside
-from adapterctl.checkpoint.safetensors import is_safetensors, read_safetensors
+from adapterctl.checkpoint.files import Folder, LocalFolder
 from adapterctl.checkpoint.shard_folders import (
     LATEST,
     STEP_FOLDER,
@@ -20,8 +18,8 @@ from adapterctl.checkpoint.shard_folders import (
     open_shards,
 )
 from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.text import read_json_object, refuse_placeholder
-from adapterctl.errors import InputError, UsageError, counted, first_few
+from adapterctl.checkpoint.weight_files import SHARD_NUMBER, add_file, add_indexed, add_numbered
+from adapterctl.errors import InputError, UsageError, first_few
 
 Source = str | os.PathLike[str]
 Prefer = Literal["adapter", "model", "shards"]
@@ -35,9 +33,10 @@ _MODEL_FILES = [
     for stem in ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp")
     for end in _ENDINGS
 ]
-_WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pt|pth|ckpt)$")
+_WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pt|pth|ckpt)$", re.IGNORECASE)
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar)$", re.IGNORECASE)
+_INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _TRAINER_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
-_SHARD = re.compile(r"-\d+-of-\d+\b")
 _HUB_PATH = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(?P<inside>.*))?", re.ASCII)
 
 
@@ -95,7 +94,7 @@ def _may_be_on_hub(repo: str, inside: str | None) -> bool:
     owner, slash, _ = repo.partition("/")
     if inside is not None and (not slash or os.path.isdir(owner)):
         return False
-    return not (_WEIGHT_FILE.search(repo) or repo.endswith(".json"))
+    return not (_WEIGHT_FILE.search(repo) or _ARCHIVE.search(repo) or repo.endswith(".json"))
 
 
 def _locate_inside(repository: Folder, path: str) -> tuple[Folder, str | None]:
@@ -144,15 +143,17 @@ def open_in(
         if step is not None:
             return open_shards(folder, step, folder.label)
     label = folder.label if name is None else folder.file(name).label
-    owns_folder = name is None or name in _ADAPTER_FILES or name in _MODEL_FILES
+    owns_folder = name is None or name.lower() in _ADAPTER_FILES + _MODEL_FILES
     if name in ("adapter_config.json", "config.json"):
         return open_in(folder, prefer="model" if name == "config.json" else "adapter")
-    name = name or _weight_file(folder, prefer)
+    names = [name] if name else _choose_weights(folder, prefer)
     checkpoint = Checkpoint(label, "", {}, folder, owns_folder=owns_folder)
-    if name.endswith(".json"):
-        _add_indexed(checkpoint, folder, name)
+    if names[0].lower().endswith(".json"):
+        add_indexed(checkpoint, folder, names[0])
+    elif name is None and SHARD_NUMBER.search(names[0]):
+        add_numbered(checkpoint, folder, names)
     else:
-        _add_file(checkpoint, folder.file(name), name)
+        add_file(checkpoint, folder.file(names[0]), names[0])
     return checkpoint
 
 
@@ -164,21 +165,21 @@ def _weight_files(folder: Folder) -> list[str]:
     return [name for name in folder.files() if _WEIGHT_FILE.search(name) and not _TRAINER_FILE.match(name)]
 
 
-def _weight_file(folder: Folder, prefer: Prefer) -> str:
-    names = set(folder.files())
-    for name in _ADAPTER_FILES + _MODEL_FILES if prefer == "adapter" else _MODEL_FILES + _ADAPTER_FILES:
-        if name in names:
-            return name
-    indexes = [name for name in sorted(names) if re.search(r"\.index(\.\w+)?\.json$", name)]
+def _choose_weights(folder: Folder, prefer: Prefer) -> list[str]:
+    """One weight file, one index, or the shards of a set that has no index."""
+    standard = _ADAPTER_FILES + _MODEL_FILES if prefer == "adapter" else _MODEL_FILES + _ADAPTER_FILES
+    spellings = {name.lower(): name for name in folder.files()}  # Lower case sorts last, and so wins.
+    if found := next(filter(None, map(spellings.get, standard)), None):
+        return [found]
+    indexes = [name for name in folder.files() if _INDEX.search(name)]
+    sets: dict[str, list[str]] = {}
+    for name in indexes or _weight_files(folder):
+        sets.setdefault(SHARD_NUMBER.sub("", name), []).append(name)
+    if len(sets) == 1:
+        return sets.popitem()[1]
+    if shards := next(filter(None, map(sets.get, standard)), None):
+        return shards
     others = indexes or _weight_files(folder)
-    if not indexes and any(_SHARD.search(name) for name in others):
-        raise InputError(
-            f"{folder.label} holds shards but no index file",
-            code="missing-shard",
-            hint="The save or download did not finish. Get the *.index.json file and all its shards.",
-        )
-    if len(others) == 1:
-        return others[0]
     if others:
         raise InputError(
             f"{folder.label} holds several weight files",
@@ -186,94 +187,17 @@ def _weight_file(folder: Folder, prefer: Prefer) -> str:
             details=others,
             hint="Name one of them.",
         )
+    raise InputError(f"{folder.label} holds no weight file", code="no-weights", hint=_where_else(folder))
+
+
+def _where_else(folder: Folder) -> str:
     inner = [
         name
         for name in folder.folders()
         if not name.startswith(".") and (has_weights(folder.sub(name)) or folder.sub(name).has(LATEST))
     ]
-    raise InputError(
-        f"{folder.label} holds no weight file",
-        code="no-weights",
-        hint=f"Name one of its subfolders: {', '.join(first_few(inner))}."
-        if inner
-        else "Name a folder with a .safetensors or .bin file in it.",
-    )
-
-
-def _add_file(checkpoint: Checkpoint, file: InputFile, name: str) -> None:
-    head = file.read(0, 64)
-    refuse_placeholder(file.label, head)
-    if head.startswith(b"GGUF"):
-        raise InputError(
-            f"{file.label} is a GGUF file, which adapterctl writes but does not read",
-            code="bad-format",
-            hint="Use the safetensors files that it was made from.",
-        )
-    if is_safetensors(head) and not head.startswith(b"PK\x03\x04"):
-        checkpoint.format = "safetensors"
-        tensors, metadata = read_safetensors(file)
-        checkpoint.metadata.update(metadata)
-    else:
-        from adapterctl.checkpoint.pickled import is_pickled, read_pickled
-
-        if not is_pickled(head):
-            raise InputError(
-                f"{file.label} is neither a safetensors file nor a torch file",
-                code="bad-format",
-                hint="Check the path; if it is right, the file is damaged and must be fetched again.",
-            )
-        checkpoint.format = "torch"
-        tensors, beside = read_pickled(file)
-        checkpoint.beside.update(beside)
-    if twice := [key for key in tensors if key in checkpoint.tensors]:
-        raise InputError(
-            f"{file.label} repeats {counted(len(twice), 'tensor')} of another shard",
-            code="bad-index",
-            details=twice,
-            hint="The shards come from different saves. Get them again.",
-        )
-    checkpoint.tensors.update(tensors)
-    checkpoint.shards[name] = list(tensors)
-    if len(checkpoint.tensors) > limits.TENSORS:
-        raise InputError(f"{checkpoint.label} holds more than {limits.TENSORS:,} tensors", code="limit")
-
-
-def _add_indexed(checkpoint: Checkpoint, folder: Folder, index_name: str) -> None:
-    index = folder.file(index_name)
-    weight_map = read_json_object(index).get("weight_map")
-    if (
-        not weight_map
-        or not isinstance(weight_map, dict)
-        or not all(isinstance(v, str) for v in weight_map.values())
-    ):
-        raise InputError(
-            f"{index.label} is not an index: it has no weight_map of tensor names to files",
-            code="bad-index",
-            hint="Name the model's folder, its *.index.json file or a weight file.",
-        )
-    shards = sorted(set(weight_map.values()))
-    if outside := [name for name in shards if not stays_inside(name)]:
-        raise InputError(
-            f"{index.label} names files outside its folder",
-            code="bad-index",
-            details=outside,
-            hint="Put the shards beside the index, and name them without a path.",
-        )
-    if missing := [name for name in shards if not folder.has(name)]:
-        raise InputError(
-            f"{index.label}: {len(missing)} of {counted(len(shards), 'shard')} missing",
-            code="missing-shard",
-            details=missing,
-            hint="The save, copy or download did not finish; get the missing files.",
-        )
-    for name in shards:
-        _add_file(checkpoint, folder.file(name), name)
-    if absent := [
-        f"{key} (in {shard})" for key, shard in weight_map.items() if key not in checkpoint.tensors
-    ]:
-        raise InputError(
-            f"{index.label} lists {counted(len(absent), 'tensor')} that no shard holds",
-            code="bad-index",
-            details=absent,
-            hint="The index and the shards come from different saves. Get them again.",
-        )
+    if inner:
+        return f"Name one of its subfolders: {', '.join(first_few(inner))}."
+    if archive := next(filter(_ARCHIVE.search, folder.files()), None):
+        return f"Unpack {archive}, and name the folder or the file that comes out."
+    return "Name a folder with a .safetensors or .bin file in it."

@@ -12,6 +12,7 @@ from adapterctl.checkpoint.dtypes import DType
 from adapterctl.checkpoint.files import Folder
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.checkpoint.text import read_json_object
+from adapterctl.errors import InputError
 
 
 @dataclass
@@ -33,9 +34,17 @@ class Checkpoint:
     """The tensors that were being trained, where the format records it."""
 
     def side_json(self, name: str) -> dict[str, Any] | None:
-        if self.folder is None or not self.folder.has(name):
+        if self.folder is None:
             return None
-        return read_json_object(self.folder.file(name))
+        if self.folder.has(name):
+            return read_json_object(self.folder.file(name))
+        for misnamed in filter(self.folder.has, (f"{name}.txt", f"{name}.json")):
+            raise InputError(
+                f"{self.folder.file(misnamed).label} has one ending too many, so no loader finds it",
+                code="misnamed-file",
+                hint=f"Rename it to {name}. Browsers and editors add such endings.",
+            )
+        return None
 
     def local_paths(self) -> list[Path]:
         """What an output must not replace."""

@@ -36,6 +36,14 @@ def refuse_placeholder(label: str, head: bytes) -> None:
         )
 
 
+def packed_error(label: str, kind: str, code: str = "bad-format") -> InputError:
+    return InputError(
+        f"{label} is a {kind} archive, not a weight file",
+        code=code,
+        hint="Unpack it, and name the folder or the file that comes out.",
+    )
+
+
 def read_text(file: InputFile) -> str:
     file = file.local()
     if file.size > limits.TEXT_BYTES:

@@ -80,19 +80,20 @@ class _Dict(dict[Any, Any]):
     """OrderedDict and defaultdict. A state dict's pickle sets `_metadata` on it."""
 
 
-def pickle_length(stream: IO[bytes]) -> int:
+def pickle_length(stream: IO[bytes], most_opcodes: int | None = None) -> int:
     """The length of the pickle that starts at the stream's position, once it is known to be bounded."""
     start = stream.tell()
     for count, (opcode, argument, position) in enumerate(pickletools.genops(_Bounded(stream))):  # type: ignore[arg-type]
         # The unpickler allocates its memo up to the largest index that it meets.
         if opcode.name in ("PUT", "LONG_BINPUT") and int(argument or 0) > count + 256:
             raise ValueError("a memo index is out of range")
-        if opcode.name == "FRAME" and int(argument or 0) > limits.PICKLE_BYTES:
-            raise ValueError("a frame is too long")
+        if opcode.name == "FRAME":
+            limits.check_pickle_size(int(argument or 0))
         if opcode.name.startswith("EXT"):
             raise ValueError("it uses the extension registry")
-        if (position or 0) - start > limits.PICKLE_BYTES:
-            raise ValueError("its structure is too large")
+        if count == most_opcodes:
+            raise limits.Exceeded(f"a pickle of more than {most_opcodes:,} opcodes, outside a zip archive")
+        limits.check_pickle_size((position or 0) - start)
     return stream.tell() - start
 
 
@@ -111,7 +112,7 @@ def unpickle(data: bytes, storage: StorageReader | None = None) -> Any:
     ) as error:
         raise ValueError(str(error) or type(error).__name__) from error
     except RecursionError as error:
-        raise ValueError("it is nested too deeply") from error
+        raise limits.Exceeded("a pickle that is nested too deeply") from error
 
 
 class _Bounded:
@@ -119,8 +120,7 @@ class _Bounded:
         self._stream, self.tell = stream, stream.tell
 
     def read(self, size: int) -> bytes:
-        if size > limits.PICKLE_BYTES:
-            raise ValueError("a value in it is too long")
+        limits.check_pickle_size(size)
         return self._stream.read(size)
 
     def readline(self) -> bytes:
@@ -161,7 +161,7 @@ def as_count(value: Any) -> int:
 
 def as_shape(value: Any) -> tuple[int, ...]:
     if len(value) > limits.TENSOR_AXES:
-        raise ValueError("a tensor has too many axes")
+        raise limits.Exceeded(f"a tensor of more than {limits.TENSOR_AXES} axes")
     return tuple(map(as_count, value))
 
 

@@ -17,6 +17,7 @@ from adapterctl.errors import InputError, UsageError, human_size
 _FIELDS = ("strip_prefix", "add_prefix", "rename", "include", "exclude")
 _SLIP = re.compile(r"(^|\.)(\.|$)|\s")  # An empty segment, or a space.
 _FILE_CHARACTERS = 4_000_000
+_YAML_NODES = 6 * limits.PATTERNS  # A rule takes five at most.
 _NAME_CHARACTERS = 4_000  # Rules that feed each other could double a name at every step.
 
 
@@ -74,9 +75,7 @@ class Rules:
         self.include += _strings(step.get("include"), where("include"))
         self.exclude += _strings(step.get("exclude"), where("exclude"))
         if len(self.rules) + len(self.include) + len(self.exclude) > limits.PATTERNS:
-            raise InputError(
-                f"{file or 'the command'} holds more than {limits.PATTERNS:,} rules", code="limit"
-            )
+            raise _too_many_rules(file or "the command")
 
     def add_file(self, file: InputFile) -> None:
         value = _parsed(file)
@@ -158,6 +157,22 @@ def _parsed(file: InputFile) -> Any:
     class Loader(yaml.BaseLoader):
         """Every scalar stays a string, so that names such as `0` and `no` survive."""
 
+        nodes = depth = 0
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            """Parsing is slow, so the limits apply on the way."""
+            self.nodes += 1
+            self.depth += 1
+            if self.nodes > _YAML_NODES:
+                raise _too_many_rules(file.label)
+            if self.depth > limits.JSON_DEPTH:
+                raise InputError(
+                    f"{file.label} is nested more than {limits.JSON_DEPTH} levels deep", code="limit"
+                )
+            node = super().compose_node(parent, index)
+            self.depth -= 1
+            return node
+
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             mapping = super().construct_mapping(node, deep)
             if len(mapping) < len(node.value):
@@ -166,12 +181,16 @@ def _parsed(file: InputFile) -> Any:
 
     try:
         return yaml.load(text, Loader)
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(
             f"{file.label} is not valid YAML: {' '.join(str(error).split())[:200]}",
             code="bad-rule",
             hint="Put patterns and globs in single quotes, and give each step its own list entry.",
         ) from None
+
+
+def _too_many_rules(where: str) -> InputError:
+    return InputError(f"{where} holds more than {limits.PATTERNS:,} rules", code="limit")
 
 
 def _bad(where: str, problem: str) -> Exception:

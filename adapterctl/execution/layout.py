@@ -10,7 +10,6 @@ from adapterctl.checkpoint.files import stays_inside
 from adapterctl.checkpoint.safetensors import encode_header
 from adapterctl.checkpoint.tensor import Span, StoredTensor
 from adapterctl.errors import OutputError
-from adapterctl.execution.ranks_file import RankFile
 from adapterctl.plan.plan import Generated, Plan, TensorFile
 from adapterctl.plan.steps import Copy, Step, copy_step
 
@@ -48,7 +47,7 @@ def lay_out(plan: Plan) -> Layout:
         elif isinstance(content, bytes):
             layout.sizes[name] = len(content)
             layout.tasks.append(Task(name, (0,), content, len(content)))
-        elif isinstance(content, RankFile):
+        elif not content.allows_kernel_copy:
             layout.sizes[name] = content.size
             step = copy_step(name, StoredTensor(U8, (content.size,), content, 0))
             layout.tasks.append(Task(name, (0,), step, content.size))
@@ -70,8 +69,8 @@ def _add_tensors(layout: Layout, name: str, file: TensorFile) -> None:
     layout.sizes[name] = position
     for step in file.steps:
         spans = step.recipe.tensor.spans() if isinstance(step.recipe, Copy) else None
-        if spans and any(isinstance(span.file, RankFile) for span in spans):
-            spans = None  # The kernel cannot copy from there.
+        if spans and not all(span.file.allows_kernel_copy for span in spans):
+            spans = None
         if spans is None:
             layout.tasks.append(
                 Task(name, tuple(offsets[slot.name] for slot in step.slots), step, step.nbytes)

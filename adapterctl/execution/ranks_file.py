@@ -18,6 +18,8 @@ class Place(NamedTuple):
 class RankFile(LocalFile):
     """It is read by range and never fetched whole, so it counts as local, but it has no handle."""
 
+    allows_kernel_copy = False
+
     def __init__(self, path: Path, ranks: Ranks, place: Place) -> None:
         self.path, self.label = path, f"{path} (on rank {place.rank})"
         self._ranks, self._place = ranks, place

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from adapterctl.checkpoint.files import InputFile, LocalFile
+from adapterctl.checkpoint.zip_members import verify_archive
 from adapterctl.compute.measure import Measure
 from adapterctl.errors import OutputError, UsageError
 from adapterctl.execution.destination import Destination
@@ -68,10 +69,14 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, ranks: Ra
         if ranks:
             ranks.broadcast(None)
         local_inputs = _fetched(inputs)
+        destination.require_apart_from(file.path for file in local_inputs)  # The Hub's cache is one too.
         destination.require_space(outcome.size)
         if ranks:
             require_same_work(ranks, layout, local_inputs)
         _write(layout, stage, destination, outcome, ranks)
+        for content in plan.files.values():
+            if isinstance(content, InputFile):
+                verify_archive(content)
         if verify:
             verify(outcome)
         for file in local_inputs:
