@@ -108,7 +108,7 @@ def _add_saved(result: Adapter, adapter: Adapter, weight: float, report: Report)
 
 def _require_additive(terms: dict[str, list[Term]]) -> None:
     updates = [(name, update) for name, entries in terms.items() for update, _ in entries]
-    if odd := [f"{name} is {update.describe()[0]}" for name, update in updates if not update.is_additive]:
+    if odd := [f"{name} ({u.describe()[0]})" for name, u in updates if not u.is_additive]:
         raise UnsupportedError(
             "these updates depend on the base's values, so they have no sum without it",
             code="not-additive",
@@ -120,7 +120,7 @@ def _require_additive(terms: dict[str, list[Term]]) -> None:
 def _require_low_rank(parts: dict[str, list[Update]]) -> None:
     kinds = {name: {update.kind for update in updates} for name, updates in parts.items()}
     if dense := [
-        f"{name} is {' and '.join(sorted(found))}"
+        f"{name} ({' and '.join(sorted(found))})"
         for name, found in kinds.items()
         if found not in (set(), {"lora"}, {"parameter"}, {"difference"})
     ]:
