@@ -28,6 +28,7 @@ KNOWN_LINEARS = frozenset((*_COMMON.split(), "mllama", "nemotron_h"))
 def is_among(base: Base, families: frozenset[str]) -> bool:
     """A model with a language model inside it counts only if that one does too."""
     inner = {str(config.get("model_type") or "").lower() for config in text_configs(base.config)}
-    return base.model_type in families and all(
-        name in (*families, "") or name.startswith(f"{base.model_type}_text") for name in inner
-    )
+    # Some families give their text half a type that is no model by itself.
+    halves = (f"{base.model_type}_text", "t5_gemma_module")
+    foreign = {name for name in inner if name and not name.startswith(halves)}
+    return {base.model_type, *foreign} <= families

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from adapterctl.adapter.model import Adapter, Fault
 from adapterctl.checkpoint.shard_folders import holds_shards
 from adapterctl.diagnoses.finding import Finding, Severity, as_argument, as_error, command_line, repaired_path
+from adapterctl.dialects.peft_writing import may_fold
 from adapterctl.errors import counted
 
 
@@ -118,8 +119,8 @@ _DIAGNOSES = {
     ),
     "unmatched": _Diagnosis(
         "{count} of its modules and tensors are not in {base}",
-        "The model may have had other names in training than its files have. `adapterctl inspect --keys` "
-        "lists the names of each, and `adapterctl remap-keys --rename` changes them.",
+        "The model may have had other names in training than its files have; `adapterctl inspect --keys` "
+        "lists the names of each. If transformers renames them on loading, use `merge --engine model`.",
     ),
     "shape-mismatch": _Diagnosis(
         "{count} of its modules and tensors have another shape in {base}",
@@ -202,6 +203,8 @@ def offer(finding: Finding, adapter: Adapter, command: str, *flags: str) -> Find
     """Add the command that writes a repaired copy, unless another fault would stop that command."""
     if any(_DIAGNOSES[f.code].severity == "error" and f.code not in _HARMLESS_HERE for f in adapter.faults):
         finding.hint = f"`adapterctl {command}` repairs this, once the other errors are resolved."
+    elif "--fold-scale" in flags and not may_fold(adapter):
+        finding.hint = "Its scale cannot be folded into its factors, so its loader must follow the config."
     else:
         name = (
             adapter.name
@@ -213,6 +216,15 @@ def offer(finding: Finding, adapter: Adapter, command: str, *flags: str) -> Find
             command, as_argument(adapter.label), *flags, *adapter.flags, "-o", output
         )
     return finding
+
+
+def defer_repairs(findings: list[Finding]) -> None:
+    """Where names must change, no other repair gives an adapter that loads. So that one alone is printed."""
+    by_code = {finding.code: finding for finding in findings if finding.command}
+    first = by_code.get("old-orientation") or by_code.get("wrong-names")
+    for finding in findings:
+        if first and finding.command and finding is not first:
+            finding.hint, finding.command = f"Repair {first.code} first, and check the result again.", None
 
 
 def _folder_with_shards(adapter: Adapter) -> str | None:

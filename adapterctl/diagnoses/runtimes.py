@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from adapterctl.adapter.kinds.lora import Lora
 from adapterctl.adapter.model import Adapter
+from adapterctl.adapter.update import Update
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import side_of
 from adapterctl.diagnoses.faults import offer
-from adapterctl.diagnoses.finding import Finding, Severity
+from adapterctl.diagnoses.finding import Finding, Severity, as_argument
 from adapterctl.dialects import peft_fields
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
 from adapterctl.errors import counted
@@ -21,6 +22,7 @@ from adapterctl.errors import counted
 RUNTIMES = ("peft", "vllm", "llama.cpp")
 
 _MERGE = "Serve a merged model, from `adapterctl merge`."
+_SERVE = "Serve it with peft."
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _VLLM_DEFAULT_RANK = 16
 _VLLM_FIELDS = (
@@ -42,22 +44,32 @@ class Subject:
     bound: tuple[Lookup, Binding] | None
     reads_values: bool
 
+    @property
+    def way_out(self) -> str:
+        """What to serve where the runtime does not take the adapter."""
+        if self.has("prompt-method"):
+            return "`adapterctl load-prefix` writes it in the form that its own loader reads."
+        return _SERVE if self.has("not-mergeable") else _MERGE
+
+    def has(self, *codes: str) -> bool:
+        return any(fault.code in codes for fault in self.adapter.faults)
+
     def finding(
-        self, code: str, message: str, details: list[str], hint: str = _MERGE, severity: Severity = "error"
+        self, code: str, message: str, details: list[str], hint: str = "", severity: Severity = "error"
     ) -> Finding:
-        return Finding(code, severity, self.adapter.label, message, details, hint)
+        return Finding(code, severity, self.adapter.label, message, details, hint or self.way_out)
 
 
 def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
     adapter, folder = subject.adapter, subject.adapter.checkpoint.folder
     is_folder = adapter.checkpoint.owns_folder and folder is not None and folder.has(CONFIG_NAME)
+    if runtime != "peft" and adapter.method != "LORA":
+        yield subject.finding(
+            "runtime-refuses", f"{runtime} takes LoRA only, and this is {adapter.method}", []
+        )
+        return
     if adapter.dialect != "peft" or not is_folder:
-        finding = subject.finding(
-            "not-a-peft-folder", f"{runtime} reads a PEFT folder, with {CONFIG_NAME}", [], "Convert it:"
-        )
-        yield offer(
-            finding, adapter, *(("extract",) if adapter.holds_base else ("remap-keys", "--to", "peft"))
-        )
+        yield _not_a_peft_folder(runtime, subject)
         return
     if companions := sorted({saved.companion for saved in adapter.saved.values() if saved.companion}):
         finding = subject.finding(
@@ -67,12 +79,24 @@ def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
             finding.hint = "Join them into one adapter:"
             offer(finding, adapter, "split-vit", "--join")
         yield finding
-    if runtime != "peft" and adapter.method != "LORA":
-        yield subject.finding(
-            "runtime-refuses", f"{runtime} takes LoRA only, and this is {adapter.method}", []
-        )
-    elif runtime != "peft":
+    if runtime != "peft":
         yield from (_vllm if runtime == "vllm" else _llama_cpp)(subject)
+
+
+def _not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
+    adapter = subject.adapter
+    finding = subject.finding("not-a-peft-folder", f"{runtime} reads a PEFT folder, with {CONFIG_NAME}", [])
+    if subject.has("prompt-method") or not (adapter.updates or subject.has("no-formula")):
+        return finding
+    finding.hint = "Convert it:"
+    if adapter.holds_base:
+        return offer(finding, adapter, "extract")
+    base = (
+        ("--base", as_argument(subject.bound[0].base.label))
+        if subject.bound and adapter.dialect == "mlx"
+        else ()
+    )
+    return offer(finding, adapter, "remap-keys", "--to", "peft", *base)
 
 
 def vllm_max_lora_rank(adapter: Adapter) -> int | None:
@@ -91,6 +115,8 @@ def special_scales(adapter: Adapter) -> list[str]:
         for module, update in adapter.updates.items()
         if alpha is not None
         and isinstance(update, Lora)
+        and module.rpartition(".")[0]
+        not in adapter.updates  # An attention's out_proj has its parent's scale.
         and not math.isclose(update.scale, alpha / update.rank)
     ]
 
@@ -127,7 +153,8 @@ def _vllm(subject: Subject) -> Iterator[Finding]:
     )
     needed = vllm_max_lora_rank(adapter)
     if needed is None:
-        hint = f"Lower it with `adapterctl resize --rank {_VLLM_RANKS[-1]}`, or merge it."
+        is_plain = not adapter.faults and all(update.is_additive for update in adapter.updates.values())
+        hint = f"Lower it with `adapterctl resize --rank {_VLLM_RANKS[-1]}`, or merge it." if is_plain else ""
         yield subject.finding("rank-too-high", f"vLLM takes ranks up to {_VLLM_RANKS[-1]}", [], hint)
     elif needed > _VLLM_DEFAULT_RANK:
         hint = f"Start vLLM with --max-lora-rank {needed}."
@@ -157,7 +184,7 @@ def _vllm(subject: Subject) -> Iterator[Finding]:
 def _llama_cpp(subject: Subject) -> Iterator[Finding]:
     adapter = subject.adapter
     refused = [
-        f"{module} is {update.describe()[0]}" + " with a bias" * update.needs_bias
+        f"{module} has {_in_words(update)}"
         for module, update in adapter.updates.items()
         if not isinstance(update, Lora) or not update.is_additive or update.needs_bias
     ]
@@ -186,9 +213,17 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
         finding = subject.finding("scale-ignored", message, scales, "Fold the scale into the factors:")
         if len({update.describe()[1] for update in adapter.updates.values()}) == 1:
             offer(finding, adapter, "remap-keys", "--fold-scale")
+        elif refused or ignored:
+            finding.hint = subject.way_out
         else:
             finding.hint = "`adapterctl remap-keys --to gguf` converts it with each module's own scale."
         yield finding
+
+
+def _in_words(update: Update) -> str:
+    if update.kind == "tokens":
+        return "trainable tokens"
+    return "a lora_bias" if update.needs_bias else f"an update of the kind {update.describe()[0]}"
 
 
 def _whole_tensors(
@@ -205,13 +240,13 @@ def _whole_tensors(
         )
         if unchanged is None:
             finding.hint = (
-                f"With --base, check tells whether they equal the base's and can go. If not: {_MERGE}"
+                f"With --base, check tells whether they equal the base's. If they differ: {subject.way_out}"
             )
         elif unchanged.issuperset(refused):
             finding.hint = "They equal the base's, so nothing is lost without them:"
             offer(finding, adapter, "remap-keys", *(f"--exclude={glob.escape(key)}" for key in refused))
         else:
-            finding.hint = f"Training changed them, so dropping them loses that. {_MERGE}"
+            finding.hint = f"Training changed them, so dropping them loses that. {subject.way_out}"
         yield finding
     if lost := [key for key in keys if is_skipped(key) and key not in (unchanged or ())]:
         message = f"{runtime} silently ignores {counted(len(lost), 'tensor')} saved whole"

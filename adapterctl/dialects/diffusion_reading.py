@@ -129,7 +129,7 @@ class _Scales:
         config = self._configs.get(component) or self._configs.get("")
         module = stem.removeprefix(f"{component}.")
         is_preferred = options.config is not None or "alpha" not in parts
-        if config and is_preferred and (config.stated_alpha is not None or options.alpha is None):
+        if config and is_preferred and (config.stated_alpha or options.alpha is None):
             return self._from_config(core, config, module)
         if core.rank is None:  # LyCORIS ignores this alpha, which is often infinite.
             return core

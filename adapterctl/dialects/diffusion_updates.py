@@ -98,6 +98,8 @@ def kohya_tensors(update: Update) -> dict[str, TensorRef] | None:
         return {"diff": views.scaled(update.delta, update.scale)}
     if not isinstance(update, (Lora, LoHa, LoKr)) or (isinstance(update, Lora) and update.embedding):
         return None
+    if isinstance(update, LoKr) and update.swapped:
+        return None
     # kohya takes an alpha of 0 for the rank, and ignores the alpha of a LoKr that is not factored.
     if not 0 < abs(alpha_of(update) or 0) < _LARGEST_ALPHA and update.scale != 1:
         return kohya_tensors(at_alpha(update, None))

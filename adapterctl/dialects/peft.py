@@ -16,6 +16,7 @@ from adapterctl.dialects.common import ReadOptions
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft_config_file import own_config_name, renamed_weights
 from adapterctl.dialects.peft_keys import Key, adapter_names, has_role, parse_key
+from adapterctl.dialects.peft_renaming import split_key
 from adapterctl.dialects.peft_updates import Parts, add_updates, method_of
 from adapterctl.dialects.peft_versions import FIRST_RELEASE_OF
 from adapterctl.dialects.peft_writing import HEADER_CONFIG, write
@@ -83,6 +84,9 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     if not checkpoint.tensors:
         adapter.faults.append(Fault("no-tensors", checkpoint.label))
     if _is_other_method(adapter):
+        if stated is not None and adapter.dialect == "peft":
+            wrapped = (key for key in keys if split_key(key, adapter.method).standard != key)
+            adapter.faults += [Fault("wrapped-keys", key) for key in wrapped]
         return adapter
     adapter.faults += config.faults(options.ignore_fields)
 

@@ -173,7 +173,7 @@ def _disagreements(module: str, update: Update, config: PeftConfig) -> list[Faul
         return []
     causes = []
     if update.kind.upper() != config.method:
-        causes.append(f"is {update.kind}, but peft_type is {config.method}")
+        causes.append(f"has an update of the kind {update.kind}, but peft_type is {config.method}")
     elif update.rank not in (None, config.rank(module)):
         causes.append(f"has rank {update.rank}, but the config says {config.rank(module)}")
     if isinstance(update, Lora):

@@ -40,7 +40,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     spelled = Spelled(WEIGHTS_NAME)
     fold = options.fold_scale or options.single_file
     if fold:
-        if fields.changes_base(adapter.initialisation) and not adapter.initialisation.startswith("pissa"):
+        if not may_fold(adapter):
             raise _inexpressible(
                 adapter,
                 f"folding would change the residual base of {adapter.initialisation}",
@@ -71,6 +71,11 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     else:
         spelled.side_files[CONFIG_NAME] = json_bytes(config)
     return spelled
+
+
+def may_fold(adapter: Adapter) -> bool:
+    """What most initialisations take out of the base depends on the scale. What PiSSA takes does not."""
+    return not fields.changes_base(adapter.initialisation) or adapter.initialisation.startswith("pissa")
 
 
 def _folded(update: Update) -> Update:

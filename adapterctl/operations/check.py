@@ -16,7 +16,7 @@ from adapterctl.checkpoint.files import Folder
 from adapterctl.checkpoint.source import Source, has_weights, locate, open_in
 from adapterctl.diagnoses.beside import unread_findings
 from adapterctl.diagnoses.effect import effect_findings, merge_obstacles
-from adapterctl.diagnoses.faults import explain, offer
+from adapterctl.diagnoses.faults import defer_repairs, explain, offer
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.diagnoses.fit import misplaced, naming_findings, orientation_findings, vocabulary_findings
 from adapterctl.diagnoses.runtimes import (
@@ -170,8 +170,7 @@ def _check(adapter: Adapter, job: _Job) -> None:
     entry = Checked(adapter.label, adapter.name, len(adapter.updates))
     job.report.checked.append(entry)
     job.report.notes += adapter.notes
-    findings = job.report.findings
-    findings += [*explain(adapter), *unread_findings(adapter)]
+    findings = [*explain(adapter), *unread_findings(adapter)]
     if job.reads_values:
         from adapterctl.diagnoses.values import value_faults
 
@@ -201,11 +200,15 @@ def _check(adapter: Adapter, job: _Job) -> None:
             "special-scale", "note", adapter.label, message, scales, "To make all loaders agree:"
         )
         findings.append(offer(finding, adapter, "remap-keys", "--fold-scale"))
+    defer_repairs(findings)
+    job.report.findings += findings
 
 
 def _prompt_against_base(adapter: Adapter, job: _Job) -> Iterator[Finding]:
     from adapterctl.operations.load_prefix_inputs import open_inputs
 
+    if any(fault.code == "wrapped-keys" for fault in adapter.faults):
+        return
     try:
         open_inputs(adapter.label, job.base, ReadOptions(), job.revision, Selection())
     except AdapterctlError as error:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.selection import Selection
 from adapterctl.checkpoint.files import LocalFile
-from adapterctl.checkpoint.source import Source, has_weights, locate, open_in
+from adapterctl.checkpoint.source import Source, has_weights, locate, open_in, path_text
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import as_number, read_json_object
 from adapterctl.dialects.common import ReadOptions
@@ -47,16 +47,16 @@ def read_options(
     options = ReadOptions(adapter_name, as_number(alpha), ignore_fields=listed(ignore_field))
     if config is None:
         return options
-    path = Path(config).expanduser()
+    path = Path(path_text(config)).expanduser()
     file = LocalFile(path / CONFIG_NAME if path.is_dir() else path)
     return replace(options, config=read_json_object(file), config_label=file.label)
 
 
 def weighted(adapters: Weighted | Sequence[Weighted]) -> list[tuple[Source, float]]:
-    if isinstance(adapters, (str, os.PathLike)) or (
-        len(adapters) == 2 and isinstance(adapters[1], (int, float))
-    ):
-        adapters = [adapters if isinstance(adapters, (str, os.PathLike)) else tuple(adapters)]  # type: ignore[list-item]
+    if not isinstance(adapters, Collection) or isinstance(adapters, (str, bytes)):
+        adapters = [adapters]
+    elif len(adapters) == 2 and isinstance(adapters[1], (int, float)):
+        adapters = [tuple(adapters)]  # type: ignore[list-item]
     pairs = [_with_weight(adapter) for adapter in adapters]  # type: ignore[arg-type]
     if not pairs:
         raise UsageError("no adapter was given")
@@ -97,7 +97,7 @@ def open_named(
 def _with_weight(adapter: Weighted) -> tuple[Source, float]:
     if isinstance(adapter, tuple):
         return adapter[0], float(adapter[1])
-    path, colon, weight = os.fspath(adapter).rpartition(":")
+    path, colon, weight = path_text(adapter).rpartition(":")
     if not colon or not path or os.path.lexists(adapter):
         return adapter, 1.0
     try:

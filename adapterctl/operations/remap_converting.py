@@ -16,7 +16,7 @@ from adapterctl.dialects.components import is_component, joined
 from adapterctl.dialects.diffusion_writing import DIALECTS as DIFFUSION_DIALECTS
 from adapterctl.dialects.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
 from adapterctl.dialects.peft_keys import parse_key
-from adapterctl.dialects.peft_versions import EXACT_PATTERNS_BEFORE
+from adapterctl.dialects.peft_versions import EXACT_PATTERNS_BEFORE, written_for
 from adapterctl.dialects.registry import dialect, read_adapter
 from adapterctl.errors import InputError
 from adapterctl.operations.remap_binding import fitted
@@ -91,6 +91,8 @@ def _convert(adapter: Adapter, members: Sequence[tuple[Renaming, Remapped]], job
     patterns = adapter.config.get("rank_pattern") or adapter.config.get("alpha_pattern")
     if patterns and job.peft_version and job.peft_version < EXACT_PATTERNS_BEFORE:
         adapter.configured_modules = frozenset()
+    if job.peft_version:
+        adapter = written_for(adapter, job.peft_version)
     if is_diffusion(adapter, to):
         outputs = list(diffusion_outputs(adapter, to, job.base, job.revision, options))
         job.plan.inputs += [options.base for _, _, options in outputs if options.base]

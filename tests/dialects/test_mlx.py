@@ -109,6 +109,48 @@ def test_a_full_fine_tune_merges_as_whole_tensors(tmp_path):
     assert torch.equal(read_tensors(tmp_path / "out")[f"{Q}.weight"], random(8, 8))
 
 
+def save_tied(folder):
+    """A tied base, an MLX LoRA on its embedding, and the model that mlx-lm makes of them."""
+    model = tiny_model(tie_word_embeddings=True)
+    model.save_pretrained(folder / "base")
+    a, b = random(48, 2) / 20, random(2, 16) / 20
+    parameters = {"rank": 2, "scale": 20.0, "dropout": 0.0, "keys": ["model.embed_tokens"]}
+    tensors = {"model.embed_tokens.lora_a": a, "model.embed_tokens.lora_b": b}
+    write_mlx(folder / "mlx", tensors, lora_parameters=parameters)
+    expected = copy.deepcopy(model)
+    expected.lm_head.weight.data += 20 * a @ b
+    return model, expected
+
+
+def test_lora_on_a_tied_embedding_changes_the_head_too(tmp_path):
+    model, expected = save_tied(tmp_path)
+    adapterctl.merge(tmp_path / "mlx", base=tmp_path / "base", output=tmp_path / "merged")
+    assert_same_logits(load(tmp_path / "merged"), expected)
+    assert read_json(tmp_path / "merged/config.json")["tie_word_embeddings"]
+    adapterctl.remap_keys(tmp_path / "mlx", base=tmp_path / "base", output=tmp_path / "peft")
+    assert_same_logits(load_strictly(model, tmp_path / "peft"), expected)
+    with pytest.raises(adapterctl.UsageError, match="--base"):
+        adapterctl.remap_keys(tmp_path / "mlx", output=tmp_path / "guess")
+    with pytest.raises(adapterctl.UnsupportedError, match="to the head too"):
+        adapterctl.resize(tmp_path / "mlx", rank=1, to="peft", output=tmp_path / "guess")
+
+
+def test_a_full_fine_tune_of_a_tied_embedding_changes_the_head_too(tmp_path):
+    _, expected = save_tied(tmp_path)
+    tensors = {"model.embed_tokens.weight": expected.lm_head.weight.data}
+    source = write_mlx(tmp_path / "full", tensors, fine_tune_type="full")
+    adapterctl.merge(source, base=tmp_path / "base", output=tmp_path / "merged")
+    assert_same_logits(load(tmp_path / "merged"), expected)
+
+
+@pytest.mark.interop
+def test_merge_onto_a_tied_base_gives_mlx_lms_logits(tmp_path):
+    save_tied(tmp_path)
+    adapterctl.merge(tmp_path / "mlx", base=tmp_path / "base", output=tmp_path / "merged")
+    theirs = mlx_logits(tmp_path / "base", tmp_path / "mlx", TOKENS)
+    torch.testing.assert_close(logits(load(tmp_path / "merged")), theirs, atol=1e-4, rtol=1e-4)
+
+
 def test_a_file_without_its_config_needs_alpha(cli, tmp_path):
     (write_mlx(tmp_path / "in") / "adapter_config.json").unlink()
     arguments = ("remap-keys", tmp_path / "in", "-o", tmp_path / "out", "--json")

@@ -110,3 +110,11 @@ def test_across_dialects(tmp_path):
 def test_methods_without_a_formula_are_compared_by_their_configs_too(tmp_path):
     folders = [write_adapter(tmp_path / str(n), alora_invocation_tokens=[1], lora_alpha=n) for n in (4, 64)]
     assert [change.name for change in adapterctl.diff(*folders).changed] == ["lora_alpha"]
+
+
+def test_adapter_beside_a_model_is_pointed_to_the_audit(tmp_path):
+    adapter, base = write_adapter(tmp_path / "a"), write_base(tmp_path / "base")
+    for pair in ((adapter, base), (base, adapter)):
+        (warning,) = adapterctl.diff(*pair).warnings
+        assert f"adapterctl check {adapter} --base BASE --merged {base}" in warning
+    assert adapterctl.diff(base, base).warnings == []

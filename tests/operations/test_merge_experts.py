@@ -10,6 +10,7 @@ import transformers as tf
 from safetensors.torch import save_file
 
 import adapterctl
+from tests.operations.test_check import repaired
 from tests.support.files import factors, read_json, read_tensors, write_adapter
 from tests.support.models import assert_same_logits, disturb, load, lora, save_pair
 
@@ -101,15 +102,16 @@ def test_fused_adapter(family, fused_files, width, tmp_path):
         ("gpt_oss", "0.19.0", BOTH[1:], 8),
     ],
 )
-def test_older_orientations(family, version, parameters, width, tmp_path):
+def test_older_orientations(family, version, parameters, width, cli, tmp_path):
     base, adapter, wrapped = save_pair(tmp_path, experts_model(family, width), on_experts(parameters))
     as_written_before(adapter, version)
     adapterctl.merge(adapter, base=base, output=tmp_path / "out")
     assert_same_logits(loaded(tmp_path / "out"), wrapped)
-    assert [finding.code for finding in adapterctl.check(adapter, base=base).findings] == ["old-orientation"]
-    adapterctl.remap_keys(adapter, base=base, experts="fused", output=tmp_path / "current")
-    assert_same_logits(peft.PeftModel.from_pretrained(loaded(base), tmp_path / "current"), wrapped)
-    assert adapterctl.check(tmp_path / "current", base=base).findings == []
+    (finding,) = adapterctl.check(adapter, base=base).findings
+    assert finding.code == "old-orientation"
+    current = repaired(cli, finding)
+    assert_same_logits(peft.PeftModel.from_pretrained(loaded(base), current), wrapped)
+    assert adapterctl.check(current, base=base).findings == []
 
 
 def test_square_factors_with_no_evidence_are_refused(tmp_path):
