@@ -15,9 +15,10 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import side_of
 from adapterctl.diagnoses.faults import offer
 from adapterctl.diagnoses.finding import Finding, Severity, as_argument
-from adapterctl.dialects import peft_fields
+from adapterctl.dialects import peft_fields, peft_writing
+from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
-from adapterctl.errors import counted
+from adapterctl.errors import UnsupportedError, counted
 
 RUNTIMES = ("peft", "vllm", "llama.cpp")
 
@@ -88,6 +89,12 @@ def _not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
     finding = subject.finding("not-a-peft-folder", f"{runtime} reads a PEFT folder, with {CONFIG_NAME}", [])
     if subject.has("prompt-method") or not (adapter.updates or subject.has("no-formula")):
         return finding
+    if adapter.dialect not in ("peft", "mlx"):
+        try:
+            peft_writing.write(adapter, WriteOptions())
+        except UnsupportedError as error:
+            finding.details.append(error.message)
+            return finding
     finding.hint = "Convert it:"
     if adapter.holds_base:
         return offer(finding, adapter, "extract")

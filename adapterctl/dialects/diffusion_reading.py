@@ -142,6 +142,8 @@ class _Scales:
                 self._adapter.faults.append(Fault("config-mismatch", stem, cause))
             if not alpha and self._adapter.dialect == "kohya":
                 alpha = core.rank
+            elif not alpha and options.alpha is not None:
+                source, alpha = "--alpha", options.alpha
         else:
             source, alpha = (_ASSUMED, core.rank) if options.alpha is None else ("--alpha", options.alpha)
         self._sources[source].append(alpha)

@@ -7,6 +7,7 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import adapterctl
 from tests.operations.test_check import codes, repaired
@@ -127,3 +128,12 @@ def test_chatglm_prefix_is_sent_to_no_command_that_refuses_it(runtime, tmp_path)
     report = adapterctl.check(tmp_path, for_=runtime)
     assert not report.ok
     assert all("load-prefix" in finding.advice and not finding.command for finding in report.findings)
+
+
+def test_conversion_that_would_be_refused_is_not_offered(tmp_path):
+    stem = "lora_unet_mid_block_attentions_0_proj_in"
+    save_file(
+        {f"{stem}.lokr_w1": random(2, 2), f"{stem}.lokr_w2": random(4, 4)}, tmp_path / "lokr.safetensors"
+    )
+    (finding,) = adapterctl.check(tmp_path / "lokr.safetensors", for_="peft").findings
+    assert (finding.code, finding.command) == ("not-a-peft-folder", None)
