@@ -2,40 +2,115 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 
 from adapterctl.adapter.model import Adapter
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.ties import embeddings, is_token_head
+from adapterctl.checkpoint import views
+from adapterctl.checkpoint.files import Folder
+from adapterctl.checkpoint.shard_folders import find_shards, open_shards
 from adapterctl.checkpoint.sidecars import unread_weights
-from adapterctl.diagnoses.finding import Finding
-from adapterctl.dialects.companions import COMPANIONS
+from adapterctl.checkpoint.source import has_weights, open_in
+from adapterctl.checkpoint.tensor import Shape, TensorRef
+from adapterctl.diagnoses.finding import Finding, Severity
+from adapterctl.dialects.companions import COMPANIONS, open_companions
+from adapterctl.errors import AdapterctlError, counted
+
+_OPTIMIZER_NAME = "optimizer.pt"
+_UNDER_LAYER = ".base_layer.weight"
 
 
 def unread_findings(adapter: Adapter) -> Iterator[Finding]:
-    is_peft_folder = any(name.startswith("adapter_model.") for name in adapter.checkpoint.shards)
-    if is_peft_folder and (names := [n for n in unread_weights(adapter.checkpoint) if n not in COMPANIONS]):
+    """Weights that were trained with the adapter, and that loading it would not bring back."""
+    if not any(name.startswith("adapter_model.") for name in adapter.checkpoint.shards):
+        return
+    if names := [name for name in unread_weights(adapter.checkpoint) if name not in COMPANIONS]:
         message = f"weights beside it are not part of the adapter: {', '.join(names)}"
         hint = "If they were trained with it, as a value head is, your own code must load them."
         yield Finding("unread-weights", "warning", adapter.label, message, hint=hint)
+    elif adapter.method == "LORA" and not adapter.faults and (lost := _unsaved_shapes(adapter)):
+        yield Finding(
+            "trained-tensors-lost",
+            "error",
+            adapter.label,
+            f"its optimizer state shows that the run trained {counted(lost.total(), 'tensor')} that it lacks",
+            [f"{count} of shape {list(shape)}" for shape, count in lost.items()],
+            "peft saves only the adapter, and no tower or layer that was unfrozen beside it. `adapterctl "
+            "extract` recovers them from DeepSpeed's shards. Without those, train again with "
+            "live.prepare_lora_llm, or with the layers in modules_to_save.",
+        )
+
+
+def _unsaved_shapes(adapter: Adapter) -> Counter[Shape]:
+    """An optimizer's file has no names, so shapes are compared. Empty wherever that cannot tell."""
+    checkpoint, trained = adapter.checkpoint, Counter[Shape]()
+    if checkpoint.folder and checkpoint.owns_folder:
+        with contextlib.suppress(AdapterctlError):  # The adapter does not depend on these files.
+            trained.update(_trained_shapes(checkpoint.folder))
+    if not trained:
+        return trained
+    files = (checkpoint, *open_companions(checkpoint).values())
+    saved = Counter(tensor.shape for file in files for tensor in file.tensors.values())
+    # No shape is shared if the optimizer flattens or projects its state.
+    return trained - saved if trained & saved else Counter()
+
+
+def _trained_shapes(folder: Folder) -> list[Shape]:
+    step = find_shards(folder)
+    others = [name for name in folder.folders() if name != step and has_weights(folder.sub(name))]
+    if others or any(map(folder.has, ("model.safetensors", "pytorch_model.bin"))):
+        return []  # Further adapters or layers, which may hold the rest.
+    if step is not None:
+        shards = open_shards(folder, step, folder.label)
+        return [shards.tensors[name].shape for name in shards.trainable or () if name in shards.tensors]
+    moments = open_in(folder, _OPTIMIZER_NAME).tensors if folder.has(_OPTIMIZER_NAME) else {}
+    return [
+        t.shape for name, t in moments.items() if name.endswith((".exp_avg", ".state1", ".momentum_buffer"))
+    ]
 
 
 def overwrite_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
-    """peft saves the frozen table under an adapted embedding, which undoes any later change to it."""
-    frozen = [
-        saved.source
+    """peft saves the frozen embedding and head with some adapters, which undoes any later change to them."""
+    tables = set(embeddings(lookup.base))
+    frozen = {
+        saved.source: (saved.tensor, own)
         for name, saved in binding.saved.items()
-        if saved.source.endswith(".base_layer.weight")
-        and lookup.stored_shape(lookup.memory_name(name)) == saved.tensor.shape
-    ]
+        if saved.role == "base" and not saved.companion and (own := lookup.tensors.get(name)) is not None
+        if name in tables or is_token_head(name, lookup.base) or saved.source.endswith(_UNDER_LAYER)
+        if len(own.shape) > 1 and own.shape[1:] == saved.tensor.shape[1:]
+    }
     if not frozen or binding.adapter.holds_base:
         return
     for checkpoint in (binding.adapter.checkpoint, lookup.base.checkpoint):
         checkpoint.download()
-    if differing := sorted(set(frozen) - binding.copies_of_base(lookup)):
-        flags = " ".join(f"--exclude {shlex.quote(glob.escape(key))}" for key in differing)
-        message = "it saves an embedding that differs from the base's, and takes its place"
+    distances = {key: far for key, pair in sorted(frozen.items()) if (far := _distance_of_old_rows(*pair))}
+    if not distances:
+        return
+    if all(frozen[key][0].shape == frozen[key][1].shape for key in distances):
+        flags = " ".join(f"--exclude {shlex.quote(glob.escape(key))}" for key in distances)
         hint = f"If the base was changed after training, as by another merge, keep its own with {flags}"
-        yield Finding("embedding-replaced", "warning", binding.adapter.label, message, hint=hint)
+    else:
+        hint = "Unless training changed it, this is not the base that the adapter was trained on."
+    share = f"{100 * max(distances.values()):.3g}%"
+    message = f"it saves an embedding that differs from the base's by {share}, and takes its place"
+    # A table outside peft's layers may have been unfrozen and trained.
+    severity: Severity = "warning" if any(key.endswith(_UNDER_LAYER) for key in frozen) else "note"
+    yield Finding("embedding-replaced", severity, binding.adapter.label, message, hint=hint)
+
+
+def _distance_of_old_rows(saved: TensorRef, own: TensorRef) -> float:
+    """Over the rows that both have, since the vocabulary may have been resized. Rounding does not count."""
+    from adapterctl.compute.audit import is_rounding_of
+    from adapterctl.compute.distance import tensor_distance
+
+    shape = (min(saved.rows, own.rows), *own.shape[1:])
+    saved, own = views.window(saved, 0, shape), views.window(own, 0, shape)
+    if is_rounding_of(saved, own) or is_rounding_of(own, saved):
+        return 0.0
+    return tensor_distance(saved, own, 0, 0).relative

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from adapterctl.adapter.names import PEFT_PREFIX
 from adapterctl.dialects.common import ReadOptions
@@ -17,6 +18,10 @@ from adapterctl.operations.report import operation
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
     from torch.nn import Module
+
+    from adapterctl.runtime.restoring import Stored
+
+_NAME = "default"
 
 
 def prepare_lora_llm(
@@ -31,10 +36,14 @@ def prepare_lora_llm(
     `config.target_modules` chooses among those layers; by default it is all but the output head. The prefixes
     are needed only where the family is not recognised. As with peft, `model` is changed in place. The result
     is not in DDP or compiled, even if `model` was: wrap it afterwards.
+
+    Its `save_pretrained` and `load_adapter` include `vit.safetensors`, so Trainer keeps the tower.
     """
     from adapterctl.runtime.multimodal import add_language_lora, bare_base
 
-    return add_language_lora(bare_base(model), config, listed(vision_prefixes), listed(aligner_prefixes))
+    prepared = add_language_lora(bare_base(model), config, listed(vision_prefixes), listed(aligner_prefixes))
+    _keep_tower_in_checkpoints(prepared)
+    return prepared
 
 
 @operation
@@ -75,20 +84,14 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
     from adapterctl.runtime import adapters, multimodal, restoring, saving
 
     with saving.in_step([model]):
-        adapter = open_adapter(source, ReadOptions(), revision)
         name = adapters.chosen_name(model, None) if adapters.configs(model) else None
-        stored = restoring.stored_for(model, adapter, name)
-        if not stored.beside:
-            raise InputError(
-                f"{adapter.label} has no {VIT_NAME}, so the tower would keep the values it has",
-                code="no-tower",
-                hint="`adapterctl split-vit` makes one from a full checkpoint of the run.",
-            )
+        stored = _open_with_tower(model, source, revision, name)
     if name is None:
-        name = "default"
+        name = _NAME
         model = adapters.add_layers(
             multimodal.bare_base(model), name, stored.config.values, stored.label, True
         )
+        _keep_tower_in_checkpoints(model)
     with saving.in_step([model]):
         load = restoring.restoration(model, name, stored, also=multimodal.trained_whole(model, name))
         whole = stored.beside.intersection(load.in_base)
@@ -96,3 +99,52 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
     load.apply()
     multimodal.train_whole(model, whole)
     return model
+
+
+def _open_with_tower(
+    model: Module, source: str | os.PathLike[str], revision: str | None, name: str | None
+) -> Stored:
+    from adapterctl.runtime.restoring import stored_for
+
+    stored = stored_for(model, open_adapter(source, ReadOptions(), revision), name)
+    if not stored.beside:
+        raise InputError(
+            f"{stored.label} has no {VIT_NAME}, so the tower would keep the values it has",
+            code="no-tower",
+            hint="`adapterctl split-vit` makes one from a full checkpoint of the run.",
+        )
+    return stored
+
+
+def _keep_tower_in_checkpoints(model: PeftModel) -> None:
+    """Trainers save and resume through these two methods. Unlike closures, partials follow a deep copy."""
+    model.save_pretrained = functools.partial(_save_pretrained, model)
+    model.load_adapter = functools.partial(_load_adapter, model)
+
+
+def _save_pretrained(model: PeftModel, save_directory: str, *args: Any, **kwargs: Any) -> None:
+    from adapterctl.runtime import multimodal, saving
+
+    type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    if _NAME not in (kwargs.get("selected_adapters") or model.peft_config):
+        return
+    tower = multimodal.tower_state(model, _NAME, kwargs.get("state_dict"))
+    if tower and kwargs.get("is_main_process", True):
+        tensors = {PEFT_PREFIX + name: tensor for name, tensor in tower.items()}
+        saving.replace_file(os.path.join(save_directory, VIT_NAME), tensors)
+
+
+@operation
+def _load_adapter(model: PeftModel, model_id: str, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    """Unlike `load_lora_llm`, it leaves frozen what the script has frozen, as the saved optimizer expects."""
+    from adapterctl.runtime import multimodal, restoring
+
+    load = functools.partial(type(model).load_adapter, model, model_id, adapter_name, *args, **kwargs)
+    if adapter_name != _NAME or _NAME not in model.peft_config:
+        return load()
+    source = os.path.join(model_id, kwargs["subfolder"]) if kwargs.get("subfolder") else model_id
+    stored = _open_with_tower(model, source, kwargs.get("revision"), _NAME)
+    tower = restoring.restoration(model, _NAME, stored, also=multimodal.trained_whole(model, _NAME))
+    result = load()
+    tower.apply()
+    return result

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import peft
@@ -11,7 +12,7 @@ import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from transformers.pytorch_utils import Conv1D
 
-from adapterctl.adapter.names import tails
+from adapterctl.adapter.names import tails, unwrapped
 from adapterctl.binding.towers import find_towers
 from adapterctl.dialects.peft_targets import select_exactly
 from adapterctl.errors import InputError, UnsupportedError, UsageError
@@ -115,6 +116,23 @@ def with_buffers(model: torch.nn.Module, names: Collection[str]) -> dict[str, to
         if name in wanted
         or (name.rpartition(".")[0] in owners and not isinstance(tensor, torch.nn.Parameter))
     }
+
+
+def tower_state(
+    model: torch.nn.Module, adapter_name: str, gathered: Mapping[str, torch.Tensor] | None
+) -> dict[str, torch.Tensor]:
+    """What is trained whole, by its plain names, for a save by one process alone.
+
+    A trainer passes the `gathered` state dict of a sharded model. Empty if that has no tower.
+    """
+    names = getattr(unwrap(model, keep_peft=False), _TRAINED, ())
+    if gathered is None:
+        return with_buffers(model, trained_whole(model, adapter_name))
+    with contextlib.suppress(UnsupportedError):  # FSDP hides the parameters.
+        names = trained_whole(model, adapter_name)
+    owners = {unwrapped(name).rpartition(".")[0] for name in names}
+    plain = {unwrapped(key).replace(".base_layer.", "."): tensor for key, tensor in gathered.items()}
+    return {name: tensor for name, tensor in plain.items() if name.rpartition(".")[0] in owners}
 
 
 def _parameters(model: torch.nn.Module, names: Collection[str]) -> dict[str, torch.nn.Parameter]:

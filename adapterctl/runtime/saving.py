@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.dialects.common import Spelled
-from adapterctl.errors import AdapterctlError, OutputError
+from adapterctl.errors import AdapterctlError, OutputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import execute
 from adapterctl.plan.plan import Plan
@@ -41,6 +42,19 @@ def write_folder(destination: Destination, adapters: Mapping[str, Spelled]) -> N
     except OutputError as error:
         error.hint = error.hint and error.hint.replace("--force", "force=True")
         raise
+
+
+def replace_file(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Write one safetensors file into a folder that another library is saving to."""
+    if partitioned := [name for name, tensor in tensors.items() if is_partitioned(tensor)]:
+        raise UsageError(
+            f"{path} cannot be written by one process, because ZeRO-3 has partitioned its tensors",
+            details=partitioned,
+            hint="Pass the gathered state_dict, or call live.save_lora_llm in every process.",
+        )
+    plan = Plan([])
+    plan.add_adapter(Spelled(os.path.basename(path), to_write(tensors, writes=True)))
+    execute(plan, Destination(path, force=True))
 
 
 @contextlib.contextmanager

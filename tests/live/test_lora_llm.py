@@ -212,7 +212,7 @@ def test_another_scale_is_refused(saved, settings):
 
 
 def test_a_tower_is_needed_on_both_sides(saved, tmp_path):
-    saved[1].save_pretrained(tmp_path / "by-peft")
+    peft.PeftModel.save_pretrained(saved[1], tmp_path / "by-peft")
     with pytest.raises(InputError, match=r"no vit\.safetensors"):
         live.load_lora_llm(llava(), tmp_path / "by-peft")
     with pytest.raises(UsageError, match="nothing but its adapter"):
