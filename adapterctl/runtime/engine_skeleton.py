@@ -86,10 +86,8 @@ def _config(base: Base, trust_remote_code: bool) -> Any:
     if base.config.get("auto_map") and (
         trust_remote_code or base.model_type not in transformers.CONFIG_MAPPING
     ):
-        # The Hub's cache names a folder after its commit, and the code must be that commit's too.
-        commit = None if folder.path else folder.file(CONFIG_NAME).local().path.parent.name
         source = folder.path or folder.label
-        return load_config(source, Loading(revision=commit, trust_remote_code=trust_remote_code))
+        return load_config(source, Loading(revision=folder.commit, trust_remote_code=trust_remote_code))
     try:
         return transformers.CONFIG_MAPPING[base.model_type].from_dict(copy.deepcopy(base.config))
     except Exception as error:
