@@ -5,6 +5,9 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck, settings
 
+import adapterctl
+from tests.support.accounting import WRITERS, accounted
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -42,3 +45,10 @@ def cli(capsys):
         return Run(status, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture(autouse=True)
+def accounted_writers(monkeypatch):
+    """Behind every call of a writer in this process stands the assertion that it lost nothing unsaid."""
+    for name in WRITERS:
+        monkeypatch.setitem(vars(adapterctl), name, accounted(name))

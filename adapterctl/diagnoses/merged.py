@@ -6,7 +6,7 @@ import json
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,17 @@ from adapterctl.binding.fused import experts_of, part_for
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checkpoint import views
 from adapterctl.checkpoint.dtypes import F32
+from adapterctl.checkpoint.sidecars import EMBEDDER_FILE, TOKENIZER_FILE, adapter_sidecars, model_sidecars
+from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.compute.audit import Audit, audit, is_rounding_of
 from adapterctl.diagnoses.finding import Finding, Severity
 from adapterctl.dialects.peft_keys import has_role
 from adapterctl.errors import counted
+from adapterctl.plan.carrying import carry_into_model, carry_model
+from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Merge, Step
+from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, stated_ids
 
 _AGAIN = "Merge again from the original base, with `adapterctl merge`."
 _VERDICTS: dict[str, tuple[str, Severity, str]] = {
@@ -132,6 +137,53 @@ def config_findings(expected: dict[str, Any], base: Base, merged: Base) -> list[
     ]
     message = "its config.json does not describe its tensors"
     return [Finding("stale-config", "error", merged.label, message, stale, _AGAIN)] if stale else []
+
+
+def side_file_findings(adapters: Sequence[Checkpoint], base: Base, merged: Base) -> Iterator[Finding]:
+    """Only what the adapters change is asked for. A lone file has nothing beside it to judge."""
+    brought = [name for adapter in adapters for name in adapter_sidecars(adapter, stays_adapter=False).files]
+    if not brought or not merged.checkpoint.owns_folder:
+        return
+    plan = Plan([*adapters, base.checkpoint])
+    carry_model(plan, base.checkpoint)
+    old = Tokenizer(plan.files)
+    carry_into_model(plan, adapters, {})
+    files = model_sidecars(merged.checkpoint).files
+    right, found = Tokenizer(plan.files), Tokenizer(files)
+    # Without a tokenizer of its own, the model is used with the base's.
+    used = found if any(map(TOKENIZER_FILE.fullmatch, files)) else old
+    if differences := list(_compare_tokenizers(right, used)):
+        message = "it lacks the tokenizer that the adapter was trained with"
+        yield Finding("wrong-tokenizer", "error", merged.label, message, differences, _AGAIN)
+    if merged.config:
+        yield from _id_findings(right, old, found, merged)
+    if lost := [name for name in brought if EMBEDDER_FILE.fullmatch(name) and name not in files]:
+        message = "it lacks files from which sentence-transformers builds the adapter's model"
+        yield Finding("side-file-lost", "error", merged.label, message, lost, _AGAIN)
+
+
+def _compare_tokenizers(right: Tokenizer, found: Tokenizer) -> Iterator[str]:
+    for text, number in right.added_tokens.items():
+        if found.ids and found.ids.get(text) != number:
+            yield f"{text} should be token {number}"
+    if (end := right.special_tokens.get(END_ID)) and found.special_tokens.get(END_ID, end) != end:
+        yield f"its end token should be {end}"
+    if right.template and found.template != right.template:
+        yield "its chat template is another" if found.template else "it has no chat template"
+
+
+def _id_findings(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged: Base) -> Iterator[Finding]:
+    for field, number in sorted(right.special_ids.items() - old.special_ids.items()):
+        stated = stated_ids(field, merged.config, found.read_json(GENERATION_CONFIG))
+        if number in stated or not (stated or field == END_ID):
+            continue
+        token = f"the adapter's {right.special_tokens[field]} (id {number})"
+        if field == END_ID:
+            message = f"it does not stop at {token}, because {field} is {stated}"
+            yield Finding("stale-token-id", "error", merged.label, message, hint=_AGAIN)
+        else:
+            message = f"{field} is {stated[0]}, and not {token}"
+            yield Finding("stale-token-id", "warning", merged.label, message, hint=_AGAIN)
 
 
 def already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:

@@ -15,15 +15,12 @@ from adapterctl.dialects.peft_config import PeftConfig
 from adapterctl.dialects.peft_renaming import renamed_config
 from adapterctl.errors import InputError
 
-# Hashes of the data section, whose order or content changes.
-STALE_ENTRIES = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
-
 
 def renamed_metadata(
     checkpoint: Checkpoint, keys: Mapping[str, str], dropped: Collection[str]
 ) -> dict[str, str]:
     """`checkpoint`'s header for its new `keys`."""
-    metadata = {name: text for name, text in checkpoint.metadata.items() if name not in STALE_ENTRIES}
+    metadata = dict(checkpoint.metadata)
     if HEADER_CONFIG not in metadata or not (dropped or any(old != new for old, new in keys.items())):
         return metadata
     label = f"the header of {checkpoint.label}"

@@ -77,7 +77,8 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     spelled = Spelled(
         WEIGHTS_NAME, {_as_lycoris(key, t, tensors): t for key, t in tensors.items()}, notes=notes
     )
-    spelled.metadata = {"format": "pt", **_description(adapter, parts)}
+    sizes = size_entries(update for part in parts.values() for update in part.updates.values())
+    spelled.metadata = {"format": "pt", **sizes}
     if placeholders:
         spelled.metadata = {**spelled.metadata, diffusion_reading.HEADER_PLACEHOLDERS: " ".join(placeholders)}
         notes.append("diffusers reads CLIP's attention only beside an out_proj, so one of zeros is added")
@@ -130,17 +131,6 @@ def _as_lycoris(key: str, tensor: TensorRef, tensors: dict[str, TensorRef]) -> s
     stem, _, ending = key.rpartition(".")
     is_norm = ending in ("diff", "diff_b") and len(tensors.get(f"{stem}.diff", tensor).shape) == 1
     return f"{stem}.{'w_norm' if ending == 'diff' else 'b_norm'}" if is_norm else key
-
-
-def _description(adapter: Adapter, parts: dict[str, Adapter]) -> dict[str, str]:
-    """The header entries by which front ends sort their files; no hashes, and no listings of data."""
-    kept = {
-        name: value
-        for name, value in adapter.checkpoint.metadata.items()
-        if name in ("ss_base_model_version", "ss_output_name")
-        or (name.startswith("modelspec.") and "hash" not in name)
-    }
-    return kept | size_entries(update for part in parts.values() for update in part.updates.values())
 
 
 def size_entries(updates: Iterable[Update]) -> dict[str, str]:

@@ -21,7 +21,6 @@ from adapterctl.dialects.diffusion_names import FLUX, flattened
 from adapterctl.dialects.diffusion_reading import HEADER_CONFIG
 from adapterctl.dialects.diffusion_updates import at_alpha, inexpressible, kohya_tensors
 from adapterctl.dialects.fused import fuse
-from adapterctl.dialects.header_renaming import STALE_ENTRIES
 from adapterctl.dialects.kohya_writing import unknown_names
 
 _PREFIX = re.compile(r"lora_[a-z]+\d?_|lycoris_|\w+\.|")
@@ -116,7 +115,7 @@ def _spell_update(adapter: Adapter, update: Update, keys: dict[str, tuple[str, K
 
 
 def _header(result: Adapter) -> dict[str, str]:
-    header = {name: text for name, text in result.checkpoint.metadata.items() if name not in STALE_ENTRIES}
+    header = dict(result.checkpoint.metadata)
     header |= {
         name: text for name, text in kohya.size_entries(result.updates.values()).items() if name in header
     }

@@ -157,10 +157,12 @@ def load_with_prefix(
 
 def _complete(model: torch.nn.Module, base: Source, trained: Sequence[Source], loading: Loading) -> Loaded:
     """A tokenizer that was saved with what was `trained` wins over the base's."""
-    from adapterctl.runtime.loading import collator_for, has_tokenizer, load_tokenizer
+    from adapterctl.runtime.loading import collator_for, has_tokenizer, load_tokenizer, take_trained_tokenizer
 
     newer = next(filter(has_tokenizer, trained), None)
     tokenizer = (
-        load_tokenizer(newer, replace(loading, revision=None)) if newer else load_tokenizer(base, loading)
+        take_trained_tokenizer(model, newer, base, loading) if newer else load_tokenizer(base, loading)
     )
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
     return Loaded(model.eval(), tokenizer, collator_for(model, tokenizer))

@@ -13,7 +13,7 @@ from adapterctl.binding.quantized import decoded
 from adapterctl.checkpoint.source import Source, locate, open_in
 from adapterctl.compute.audit import Audit
 from adapterctl.diagnoses.faults import explain, require_sound
-from adapterctl.diagnoses.merged import MergeAudit, WeightAudit, config_findings
+from adapterctl.diagnoses.merged import MergeAudit, WeightAudit, config_findings, side_file_findings
 from adapterctl.execution.progress import tracking
 from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.bases import open_bases
@@ -60,6 +60,9 @@ def audit_merge(
         model = merged_model(bindings, lookup, None)
         _audit(model.steps, lookup, result, jobs, report)
         report.findings += config_findings(model.config, lookup.base, result.base)
+        if not target.folder:
+            trained = [adapter.checkpoint for adapter in adapters]
+            report.findings += side_file_findings(trained, lookup.base, result.base)
 
 
 def _audit(steps: list[Step], base: Lookup, merged: Lookup, jobs: int | None, report: CheckReport) -> None:

@@ -15,7 +15,7 @@ from adapterctl.binding.quantized import decoded
 from adapterctl.binding.ties import embeddings, head_module
 from adapterctl.checkpoint.dtypes import DType
 from adapterctl.checkpoint.files import Folder
-from adapterctl.checkpoint.sidecars import preprocessing_files
+from adapterctl.checkpoint.sidecars import model_sidecars
 from adapterctl.checkpoint.source import Source, locate
 from adapterctl.checkpoint.table import Checkpoint, main_dtype
 from adapterctl.checkpoint.tensor import same_bytes
@@ -24,6 +24,7 @@ from adapterctl.errors import InputError, UsageError, counted, first_few
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.report import Report
 from adapterctl.plan import model_config
+from adapterctl.plan.carrying import carry_files, carry_into_model
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import copy_step
 
@@ -121,12 +122,14 @@ def plan_base(
         name for name, saved in adapter.saved.items() if saved.source in (adapter.checkpoint.trainable or ())
     }
     steps = [copy_step(name, t, dtype or (usual if name in trained else None)) for name, t in tensors.items()]
-    plan = Plan([adapter.checkpoint, *filter(None, [original])])
+    plan = Plan([adapter.checkpoint, *filter(None, [original])], single_file=destination.is_file)
     plan.add_model(steps, max_shard_size=max_shard_size)
     if not destination.is_file:
-        plan.add_files(preprocessing_files(around) | preprocessing_files(adapter.checkpoint))
-        if base.config:
-            plan.add_files({CONFIG_NAME: json_bytes(_true_config(base, dtype or usual))})
+        config = base.config and _true_config(base, dtype or usual)
+        carry_files(plan, model_sidecars(around))
+        report.notes += carry_into_model(plan, [adapter.checkpoint], config)
+        if config:
+            plan.add_files({CONFIG_NAME: json_bytes(config)})
         else:
             report.warnings.append(
                 f"no config.json lies beside {adapter.label}, so {destination.label} has none; "

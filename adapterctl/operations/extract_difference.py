@@ -18,7 +18,6 @@ from adapterctl.binding.fused import expert_module
 from adapterctl.binding.quantized import decoded
 from adapterctl.checkpoint import views
 from adapterctl.checkpoint.dtypes import F32, DType
-from adapterctl.checkpoint.sidecars import preprocessing_files
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.compute.differences import difference_tiles, same_values
 from adapterctl.compute.lowrank import Goal, factorise
@@ -33,6 +32,7 @@ from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.extract_report import ExtractReport
 from adapterctl.operations.reduction import ModuleFit, as_lora, check_output_early, fit
 from adapterctl.operations.writing import write
+from adapterctl.plan.carrying import carry_difference
 from adapterctl.plan.plan import Plan
 
 _TASKS = {
@@ -89,10 +89,9 @@ def extract_difference(job: DifferenceJob, report: ExtractReport) -> None:
         adapter.config["fan_in_fan_out"] = any(pair.layer == "conv1d" for pair in factored)
         _save_whole(adapter, changed, comparison, report)
         spelled = peft.write(adapter, WriteOptions(job.destination.is_file, base_modules=comparison.modules))
-        plan = Plan([job.tuned, job.base])
+        plan = Plan([job.tuned, job.base], single_file=job.destination.is_file)
         plan.add_adapter(spelled, dtype=job.dtype)
-        if not job.destination.is_file:
-            plan.add_files(preprocessing_files(job.tuned))
+        carry_difference(plan, job.tuned)
         report.add_adapter(adapter)
         report.set_modules([fitted for _, fitted in results])
         write(plan, job.destination, report)
@@ -111,6 +110,8 @@ def _config(comparison: Comparison, base: Checkpoint) -> dict[str, Any]:
     name = comparison.model_class or ""
     task = next((task for pattern, task in _TASKS.items() if re.search(pattern, name)), None)
     config: dict[str, Any] = {"task_type": task, "base_model_name_or_path": base.label}
+    if base.folder and base.folder.revision:
+        config["revision"] = base.folder.revision
     if name and task is None:
         config["auto_mapping"] = {"base_model_class": name, "parent_library": "transformers"}
     return config

@@ -15,7 +15,6 @@ from adapterctl.adapter.separation import base_tensors, is_whole_model, without_
 from adapterctl.binding.base import CONFIG_NAME
 from adapterctl.checkpoint.dtypes import DType
 from adapterctl.checkpoint.files import InputFile, LocalFile
-from adapterctl.checkpoint.sidecars import preprocessing_files
 from adapterctl.checkpoint.source import Source
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.diagnoses.faults import explain, require_sound
@@ -31,6 +30,7 @@ from adapterctl.operations.extract_base import base_destination, changed_tensors
 from adapterctl.operations.extract_report import ExtractReport
 from adapterctl.operations.report import WriteReport
 from adapterctl.operations.writing import write
+from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
 
 _FOLDER_NAME = re.compile(r"[\w+@=, -]{1,200}")
@@ -53,7 +53,7 @@ def extract_trained(
     job: TrainedJob, report: ExtractReport, base_out: Source | None, max_shard_size: int | None
 ) -> None:
     read = _read_all(job)
-    plan = Plan([job.checkpoint, *filter(None, [job.base])])
+    plan = Plan([job.checkpoint, *filter(None, [job.base])], single_file=job.destination.is_file)
     adapters = []
     for whole in read:
         adapter = _own_part(whole, job, report)
@@ -62,8 +62,7 @@ def extract_trained(
         _add_adapter(plan, adapter, whole, folder, job, report)
         adapters.append(adapter)
     _account(read, adapters, job, report)
-    if not job.destination.is_file:
-        plan.add_files(preprocessing_files(job.checkpoint))
+    carry_adapters(plan, [job.checkpoint])
 
     if base_out is not None:
         destination = base_destination(base_out, job.destination)

@@ -8,7 +8,6 @@ from adapterctl.adapter.selection import Selection
 from adapterctl.adapter.tasks import AUTO_CLASSES
 from adapterctl.binding.base import CONFIG_NAME, Base
 from adapterctl.checkpoint.dtypes import F32
-from adapterctl.checkpoint.sidecars import model_sidecars, preprocessing_files
 from adapterctl.checkpoint.source import Source
 from adapterctl.checkpoint.text import json_bytes, read_text
 from adapterctl.compute.devices import check_device
@@ -21,6 +20,7 @@ from adapterctl.operations.inputs import Names, chosen, read_options
 from adapterctl.operations.load_prefix_inputs import PrefixInputs, open_inputs
 from adapterctl.operations.report import WriteReport, operation
 from adapterctl.operations.writing import write
+from adapterctl.plan.carrying import carry_adapters, carry_model, leave_out_adapter
 from adapterctl.plan.plan import Plan, parse_size
 from adapterctl.plan.steps import Step, copy_step
 
@@ -45,10 +45,8 @@ class LoadPrefixReport(WriteReport):
     """The output's: `model`, `adapter`, or `base and adapter`."""
     copied: int = 0
     """Tensors of the base."""
-    copied_files: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     """Each input tensor that played no part, with the reason."""
-    left_out_files: dict[str, str] = field(default_factory=dict)
     load_with: list[str] = field(default_factory=list)
     """Lines of Python that load the output."""
     generation: str | None = None
@@ -175,6 +173,8 @@ def _add_chatglm(
         report.notes.append(f"{base.label} has a prefix of its own, which this one replaces")
     steps = [copy_step(f"{chatglm.ENCODER}.{name}", tensor, F32) for name, tensor in prefix.tensors.items()]
     _add_base(plan, replace(base, tensors=kept), steps, shard_size, "", report)
+    if inputs.checkpoint.folder is not base.checkpoint.folder:
+        leave_out_adapter(plan, inputs.checkpoint, "ChatGLM's loaders use the base's")
     plan.files[CONFIG_NAME] = json_bytes(base.config | prefix.config_fields())
     report.notes += [
         f"{name} is corrected from {base.config[name]} to {value}".lower()
@@ -182,7 +182,7 @@ def _add_chatglm(
         if base.config.get(name) not in (None, value)
     ]
     folder = base.checkpoint.folder
-    code = [name for name in report.copied_files if name.startswith("modeling") and name.endswith(".py")]
+    code = [name for name in plan.carried if name.startswith("modeling") and name.endswith(".py")]
     if folder and code and not any("prefix_encoder" in read_text(folder.file(name)) for name in code):
         report.warnings.append(
             f"{code[0]} of {base.label} has no prefix encoder and would ignore the prefix; "
@@ -220,6 +220,7 @@ def _add_adapter(
             "first; use this adapter with a port of the model that takes transformers' cache"
         )
     plan.add_adapter(learned.spelled(base.label))
+    carry_adapters(plan, [inputs.checkpoint])
     report.layout, report.load_with = "adapter", _peft_lines(learned, base, base.label, destination.label)
 
 
@@ -235,9 +236,7 @@ def _add_pair(
     assert isinstance(prompt, Prompt)
     _add_base(plan, inputs.base, [], shard_size, "base/", report)
     plan.add_adapter(prompt.spelled(str(destination.path / "base")), folder="adapter/")
-    beside = preprocessing_files(inputs.checkpoint)
-    plan.add_files(beside, "adapter/")
-    report.copied_files += [f"adapter/{name}" for name in beside]
+    carry_adapters(plan, [inputs.checkpoint], "adapter/")
     root = destination.label.rstrip("/")
     report.layout = "base and adapter"
     report.load_with = _peft_lines(prompt, inputs.base, f"{root}/base", f"{root}/adapter")
@@ -254,13 +253,10 @@ def _add_base(
         )
     steps = [copy_step(name, tensor) for name, tensor in base.tensors.items()]
     plan.add_model([*steps, *added], like=base.checkpoint, max_shard_size=shard_size, folder=folder)
-    sidecars = model_sidecars(base.checkpoint)
-    plan.add_files(sidecars.files, folder)
-    if base.config and CONFIG_NAME not in sidecars.files:
+    carry_model(plan, base.checkpoint, folder)
+    if base.config and folder + CONFIG_NAME not in plan.files:
         plan.files[folder + CONFIG_NAME] = json_bytes(base.config)
     report.copied = len(steps)
-    report.copied_files += [folder + name for name in sidecars.files]
-    report.left_out_files |= {folder + name: reason for name, reason in sidecars.left_out.items()}
 
 
 def _peft_lines(prompt: Prompt, base: Base, base_path: str, adapter_path: str) -> list[str]:

@@ -92,6 +92,8 @@ def merge(
         options.ignore_fields,
     )
     report.base, report.base_from_config = bases.label, bases.from_config
+    folder = bases.targets[0].checkpoint.folder if bases.targets else None
+    report.base_commit = folder.commit if folder else None
     report.adapters = [_entry(adapter, weight) for adapter, weight in zip(read, weights, strict=True)]
     report.notes += [*(note for adapter in read for note in adapter.notes), *bases.notes]
     if report.engine == "model":

@@ -64,6 +64,8 @@ class BaseError:
 class MergeReport(WriteReport):
     base: str = ""
     base_from_config: bool = False
+    base_commit: str | None = None
+    """Of a base from the Hub."""
     engine: str = "stream"
     adapters: list[MergedAdapter] = field(default_factory=list)
     updated: int = 0
@@ -75,8 +77,6 @@ class MergeReport(WriteReport):
     copied: int = 0
     changed: int | None = None
     """Tensors whose values differ from the base's; null after a dry run."""
-    copied_files: list[str] = field(default_factory=list)
-    left_out_files: dict[str, str] = field(default_factory=dict)
     rounding: Rounding | None = None
     base_quantization: str | None = None
     """The format that the base was decoded from, or sent through by `as_quantized`."""

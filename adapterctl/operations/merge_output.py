@@ -8,59 +8,56 @@ from typing import Any
 from adapterctl.binding.base import CONFIG_NAME
 from adapterctl.binding.quantized import QUANTIZATION_FILES
 from adapterctl.checkpoint.files import InputFile
-from adapterctl.checkpoint.sidecars import model_sidecars, overlay, preprocessing_files
 from adapterctl.checkpoint.text import json_bytes
 from adapterctl.compute.measure import MOSTLY_LOST, total
-from adapterctl.diagnoses.fit import token_count
-from adapterctl.errors import InputError
+from adapterctl.errors import InputError, UsageError
 from adapterctl.execution.runner import Outcome
 from adapterctl.operations.merge_job import MergeJob, MergeReport, Rounding
 from adapterctl.operations.pipelines import Target
 from adapterctl.operations.writing import write
-from adapterctl.plan.plan import Plan
+from adapterctl.plan.carrying import carry_files, carry_into_model, carry_model, leave_out_adapter
+from adapterctl.plan.plan import Content, Plan
 
 
-def start_plan(job: MergeJob, report: MergeReport) -> Plan:
-    plan = Plan(
-        [*(adapter.checkpoint for adapter in job.adapters), *(t.checkpoint for t in job.bases.targets)]
-    )
-    plan.add_files(job.bases.passed)
-    report.copied_files += job.bases.passed
+def start_plan(job: MergeJob) -> Plan:
+    inputs = [*(adapter.checkpoint for adapter in job.adapters), *(t.checkpoint for t in job.bases.targets)]
+    plan = Plan(inputs, single_file=job.destination.is_file)
+    if plan.single_file and job.bases.passed.files:
+        raise UsageError(
+            f"{job.destination.label} names one file, and {job.bases.label} is a pipeline",
+            hint="Name a folder with -o.",
+        )
+    carry_files(plan, job.bases.passed)
     return plan
 
 
 def add_side_files(
     plan: Plan, job: MergeJob, target: Target, config: dict[str, Any], report: MergeReport
 ) -> None:
-    if job.destination.is_file:
+    carry_model(plan, target.checkpoint, target.folder)
+    adapters = [adapter.checkpoint for adapter in job.adapters]
+    if target.folder:
+        for adapter in adapters:
+            leave_out_adapter(plan, adapter, "a pipeline has no place for it")
+    else:
+        report.notes += carry_into_model(plan, adapters, config)
+    for name in QUANTIZATION_FILES:
+        plan.leave_out(target.folder + name, "the base's quantization settings")
+    if plan.single_file:
         if config and config != target.checkpoint.side_json(CONFIG_NAME):
             report.warnings.append(
                 "the result needs changes to config.json, which a lone file does not carry"
             )
-        return
-    sidecars = model_sidecars(target.checkpoint)
-    adapters = [] if target.folder else [a for a in job.adapters if preprocessing_files(a.checkpoint)]
-    if len(adapters) > 1:
-        adapters.sort(key=lambda adapter: token_count(adapter.checkpoint))
-        report.notes.append(f"the tokenizer is that of {adapters[-1].label}, the last with the most tokens")
-    for adapter in adapters:
-        overlay(sidecars, preprocessing_files(adapter.checkpoint))
-    for name in sorted(QUANTIZATION_FILES.keys() & sidecars.files.keys()):
-        del sidecars.files[name]
-        sidecars.left_out[name] = "the base's quantization settings"
-    plan.add_files(sidecars.files, target.folder)
-    if not config:
+    elif not config:
         report.warnings.append(f"{target.checkpoint.label} has no config.json, so the output has none")
-    elif not _holds(sidecars.files.get(CONFIG_NAME), config):
+    elif not _holds(plan.files.get(target.folder + CONFIG_NAME), config):
         plan.files[target.folder + CONFIG_NAME] = json_bytes(config)
-    report.copied_files += [target.folder + name for name in sidecars.files]
-    report.left_out_files |= {target.folder + name: reason for name, reason in sidecars.left_out.items()}
 
 
-def _holds(file: InputFile | None, config: dict[str, Any]) -> bool:
+def _holds(file: Content | None, config: dict[str, Any]) -> bool:
     """Whether a copy of `file` would do. Loaders read only plain UTF-8."""
     try:
-        return file is not None and json.loads(file.read(0, file.size).decode()) == config
+        return isinstance(file, InputFile) and json.loads(file.read(0, file.size).decode()) == config
     except ValueError:
         return False
 

@@ -27,7 +27,7 @@ BindAll = Callable[[Target, Lookup], list[Binding]]
 
 def merge_streaming(job: MergeJob, report: MergeReport, bind_all: BindAll | None = None) -> None:
     """The model engine passes `bind_all`, and shares everything else."""
-    plan = start_plan(job, report)
+    plan = start_plan(job)
     for target in job.bases.targets:
         _add_target(plan, job, target, report, bind_all)
     write_merged(plan, job, report)
@@ -50,7 +50,9 @@ def _add_target(
         report.notes += [
             f"{binding.adapter.label} binds after a change of prefix: {move}" for move in binding.moves
         ]
-    report.warnings += [f"{f.path}: {f.message}. {f.hint}" for f in _doubts(bindings, lookup, job)]
+    for doubt in _doubts(bindings, lookup, job):
+        texts = report.notes if doubt.severity == "note" else report.warnings
+        texts.append(f"{doubt.path}: {doubt.message}. {doubt.hint}")
     model = merged_model(bindings, lookup, job.dtype)
     report.notes += base.notes + model.notes
     report.warnings += model.warnings
@@ -63,8 +65,9 @@ def _add_target(
     describe_base(model, base, job, report)
     if job.quantize:
         quantize_model(model, lookup, job, report)
-    like = None if job.destination.is_file else target.checkpoint
-    plan.add_model(model.steps, like=like, max_shard_size=job.max_shard_size, folder=target.folder)
+    plan.add_model(
+        model.steps, like=target.checkpoint, max_shard_size=job.max_shard_size, folder=target.folder
+    )
     add_side_files(plan, job, target, model.config, report)
 
 

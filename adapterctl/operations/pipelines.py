@@ -10,8 +10,8 @@ from pathlib import Path
 
 from adapterctl.adapter.model import Adapter, Fault
 from adapterctl.binding.components import Model, in_model, models_in, placed
-from adapterctl.checkpoint.files import Folder, InputFile
-from adapterctl.checkpoint.sidecars import files_under, model_sidecars
+from adapterctl.checkpoint.files import Folder
+from adapterctl.checkpoint.sidecars import Sidecars, files_under, model_sidecars, why_clutter
 from adapterctl.checkpoint.source import has_weights, open_in
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import read_json_object
@@ -47,8 +47,8 @@ class Target:
 class Bases:
     label: str
     targets: list[Target]
-    passed: dict[str, InputFile] = field(default_factory=dict)
-    """The files outside the targets, which an output copies."""
+    passed: Sidecars = field(default_factory=Sidecars)
+    """The files outside the targets, which an output copies or leaves out."""
     notes: list[str] = field(default_factory=list)
     from_config: bool = False
 
@@ -178,33 +178,35 @@ def _not_in_base(
 
 
 def _pass_the_rest(bases: Bases, folder: Folder) -> None:
-    left_out = []
+    passed, components = bases.passed, _components(folder)
+    unused = f"{INDEX_NAME} does not load it"
+    if whole := ", ".join(filter(_WEIGHTS.fullmatch, folder.files())):
+        bases.notes.append(f"the update goes into the pipeline's folders, and not into {whole}")
     for name in folder.files():
-        if _WEIGHTS.fullmatch(name):  # Often the whole model again as one file, without the update.
-            left_out.append(name)
-        elif not name.startswith("."):
-            bases.passed[name] = folder.file(name)
-    components = _components(folder)
-    left_out += [f"{name}/" for name in folder.folders() if name not in components and name[0] != "."]
+        if reason := unused if _WEIGHTS.fullmatch(name) else why_clutter(name):
+            passed.left_out[name] = reason
+        else:
+            passed.files[name] = folder.file(name)
+    passed.left_out |= {f"{name}/": unused for name in folder.folders() if name not in components}
     changed = [target.folder for target in bases.targets]
     for name in components:
         if f"{name}/" not in changed:
-            files = _loadable_files(folder.sub(name))
-            bases.passed |= {f"{name}/{inner}": file for inner, file in files.items()}
-    if left_out:
-        bases.notes.append(f"not copied, as {INDEX_NAME} does not load them: {', '.join(left_out)}")
+            inner = _loadable_files(folder.sub(name))
+            passed.files |= {f"{name}/{path}": file for path, file in inner.files.items()}
+            passed.left_out |= {f"{name}/{path}": reason for path, reason in inner.left_out.items()}
 
 
-def _loadable_files(folder: Folder) -> dict[str, InputFile]:
+def _loadable_files(folder: Folder) -> Sidecars:
     """A component's files, with one copy of its weights. As in merged ones, its name has no variant."""
     if not has_weights(folder):
         return files_under(folder)
     checkpoint = open_in(folder, prefer="model")
-    files = model_sidecars(checkpoint).files | {name: folder.file(name) for name in checkpoint.shards}
+    sidecars = model_sidecars(checkpoint)
     for name in folder.files():
         listed = read_json_object(folder.file(name)).get("weight_map") if ".index." in name else None
         if isinstance(listed, dict) and set(map(str, listed.values())) == set(checkpoint.shards):
-            return files | {_VARIANT.sub("", name): folder.file(name)}
-    return {
-        _VARIANT.sub("", name) if name in checkpoint.shards else name: file for name, file in files.items()
-    }
+            sidecars.files |= {shard: folder.file(shard) for shard in checkpoint.shards}
+            sidecars.files[_VARIANT.sub("", name)] = folder.file(name)
+            return sidecars
+    sidecars.files |= {_VARIANT.sub("", shard): folder.file(shard) for shard in checkpoint.shards}
+    return sidecars

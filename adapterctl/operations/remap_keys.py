@@ -20,7 +20,8 @@ from adapterctl.operations.remap_renaming import add_renamed, stays_at_key_level
 from adapterctl.operations.remap_rules import renamed_by_hand
 from adapterctl.operations.report import operation
 from adapterctl.operations.writing import write
-from adapterctl.plan.plan import parse_size
+from adapterctl.plan.carrying import carry_adapters
+from adapterctl.plan.plan import Plan, parse_size
 
 
 @operation
@@ -96,6 +97,7 @@ def remap_keys(
     renamings = {folder: renamed_by_hand(checkpoint, job) for folder, checkpoint in members.items()}
     steps.require_all_used(next((key for member in members.values() for key in member.tensors), "a.b.weight"))
     job.selection.require_all_used()
+    job.plan = Plan(list(members.values()), single_file=destination.is_file)
     converting = []
     for folder, renaming in renamings.items():
         entry = Remapped(renaming.source.label, folder, renaming.dialect)
@@ -104,7 +106,6 @@ def remap_keys(
         )
         entry.left_out = dict.fromkeys(renaming.dropped, "left out on request") | renaming.others
         job.report.inputs.append(entry)
-        job.plan.inputs.append(renaming.source)
         if renaming.dropped and not renaming.renamed(renaming.source).tensors:
             raise InputError(
                 f"every tensor of {entry.path} is left out", code="no-tensors", hint="Widen the selection."
@@ -117,6 +118,10 @@ def remap_keys(
         from adapterctl.operations.remap_converting import add_converted
 
         add_converted(converting, job)
+        # The adapters of a pipeline's components may have become one.
+        for folder in dict.fromkeys(entry.folder for _, entry in converting):
+            sources = [renaming.source for renaming, entry in converting if entry.folder == folder]
+            job.report.notes += carry_adapters(job.plan, sources, folder)
     if destination.is_file and len({entry.folder for entry in job.report.inputs}) > 1:
         raise UsageError(
             f"{source} holds {len(members)} adapters, and {destination.label} names one file",

@@ -6,7 +6,6 @@ import json
 from typing import Any
 
 from adapterctl.checkpoint import views
-from adapterctl.checkpoint.sidecars import preprocessing_files
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import json_bytes
 from adapterctl.dialects.common import Spelled
@@ -14,8 +13,6 @@ from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft_versions import for_version
 from adapterctl.dialects.peft_writing import HEADER_CONFIG
 from adapterctl.operations.remap_job import RemapJob, Remapped
-
-_KEPT_BESIDE = ("README.md", "config.json")
 
 
 def add_spelled(
@@ -38,10 +35,6 @@ def add_spelled(
             spelled.side_files[CONFIG_NAME] = json_bytes(config)
         if old_config:
             entry.note_config(old_config, config)
-        if not job.destination.is_file and not part and source.folder and source.owns_folder:
-            beside = {name: source.folder.file(name) for name in _KEPT_BESIDE if source.folder.has(name)}
-            beside |= preprocessing_files(source)
-            job.plan.add_files({n: f for n, f in beside.items() if folder + n not in job.plan.files}, folder)
     for tensors in (spelled.tensors, *spelled.companions.values()):
         for key, tensor in tensors.items():
             # A scalar is an alpha, which 16 bits could round.

@@ -9,7 +9,6 @@ from pathlib import PurePath
 
 from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.names import PEFT_PREFIX, unwrapped
-from adapterctl.checkpoint.sidecars import model_sidecars
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import json_bytes
 from adapterctl.diagnoses.faults import explain, require_sound
@@ -30,6 +29,7 @@ from adapterctl.operations.remap_rules import (
     drop_other_adapters,
     settle_scale,
 )
+from adapterctl.plan.carrying import carry_adapters, carry_model
 from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.steps import copy_step
 
@@ -87,9 +87,11 @@ def add_renamed(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
     entry.note_keys(renaming.keys.items())
     is_model = stem in ("model", "pytorch_model", "diffusion_pytorch_model") and not spelled.companions
     if is_model and not job.destination.is_file:
-        _add_shards(result, job, entry)
+        _add_shards(result, renaming.source, job, entry)
         spelled.tensors = {}
     add_spelled(spelled, renaming.source, before, job, entry)
+    if spelled.tensors:
+        carry_adapters(job.plan, [renaming.source], entry.folder)
 
 
 def _add_model(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
@@ -102,24 +104,28 @@ def _add_model(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
     result = renaming.renamed(renaming.source)
     entry.to = detect(result)
     entry.note_keys(renaming.keys.items())
-    _add_shards(result, job, entry)
+    _add_shards(result, renaming.source, job, entry)
 
 
-def _add_shards(model: Checkpoint, job: RemapJob, entry: Remapped) -> None:
+def _add_shards(model: Checkpoint, source: Checkpoint, job: RemapJob, entry: Remapped) -> None:
     steps = [copy_step(key, tensor, job.dtype) for key, tensor in model.tensors.items()]
     entry.tensors_written += len(steps)
     entry.recomputed += sum(
         step.slots[0].dtype != tensor.dtype
         for step, tensor in zip(steps, model.tensors.values(), strict=True)
     )
-    if job.destination.is_file:
-        job.plan.add_model(steps, like=replace(model, shards={}), max_shard_size=job.max_shard_size)
-        return
-    job.plan.add_model(steps, like=model, max_shard_size=job.max_shard_size, folder=entry.folder)
-    job.plan.add_files(model_sidecars(model).files, entry.folder)
-    if job.dtype and model.owns_folder and (config := model.side_json("config.json")):
+    folder = entry.folder
+    job.plan.add_model(
+        steps, like=model, max_shard_size=job.max_shard_size, folder=folder, metadata=model.metadata
+    )
+    carry_model(job.plan, source, folder)
+    if (
+        job.dtype
+        and f"{folder}config.json" in job.plan.carried
+        and (config := model.side_json("config.json"))
+    ):
         set_dtype(config, job.dtype)
-        job.plan.files[f"{entry.folder}config.json"] = json_bytes(config)
+        job.plan.files[f"{folder}config.json"] = json_bytes(config)
 
 
 def _repair(renaming: Renaming, job: RemapJob, entry: Remapped) -> Collection[str] | None:

@@ -10,7 +10,6 @@ from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.separation import without_base
 from adapterctl.adapter.update import Update
 from adapterctl.checkpoint.dtypes import F32, DType
-from adapterctl.checkpoint.sidecars import preprocessing_files
 from adapterctl.compute.lowrank import Goal
 from adapterctl.compute.mixing import Method
 from adapterctl.diagnoses.faults import require_sound
@@ -30,6 +29,7 @@ from adapterctl.operations.inputs import chosen
 from adapterctl.operations.reduction import FitReport, ModuleFit, check_output_early
 from adapterctl.operations.reworking import Rework, Term
 from adapterctl.operations.writing import write
+from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
 
 
@@ -117,10 +117,9 @@ class ReworkJob:
                 spelled = write_as_read(result, self.inputs)
             else:
                 spelled = dialect(report.dialect).write(result, WriteOptions(destination.is_file))
-            plan = Plan(checkpoints)
+            plan = Plan(checkpoints, single_file=destination.is_file)
             plan.add_adapter(spelled, dtype=self.dtype)
-            for checkpoint in reversed(checkpoints) if not destination.is_file else ():
-                plan.add_files(preprocessing_files(checkpoint))
+            report.notes += carry_adapters(plan, checkpoints)
             report.notes += spelled.notes
             report.saved_whole = list(result.saved)
             report.set_modules([fitted for _, fitted in outcomes])

@@ -10,7 +10,6 @@ from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.names import is_number, parents
 from adapterctl.adapter.separation import is_whole_model, without_base
 from adapterctl.binding.towers import Towers
-from adapterctl.checkpoint.sidecars import preprocessing_files
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import parse_json
 from adapterctl.dialects import peft
@@ -20,6 +19,7 @@ from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
 from adapterctl.errors import InputError, counted
 from adapterctl.operations.extract_base import changed_tensors
 from adapterctl.operations.split_job import SplitJob
+from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
 
 
@@ -135,12 +135,11 @@ def adapter_plan(adapter: Adapter, towers: Towers, job: SplitJob) -> Plan:
     for name, saved in adapter.saved.items():
         report.count(towers.part_of(name), [saved.tensor])
     spelled = peft.write(adapter, WriteOptions())
-    files = preprocessing_files(adapter.checkpoint)
     plan = Plan([adapter.checkpoint])
     plan.add_adapter(spelled, dtype=job.dtype)
-    plan.add_files(files)
+    carry_adapters(plan, [adapter.checkpoint])
     config = parse_json(spelled.side_files[CONFIG_NAME].decode(), CONFIG_NAME)
-    report.modules_to_save, report.copied_files = config["modules_to_save"] or [], list(files)
+    report.modules_to_save = config["modules_to_save"] or []
     report.left_out |= adapter.skipped
     report.notes[:0] = adapter.notes + spelled.notes
     return plan

@@ -36,8 +36,6 @@ class SplitReport(WriteReport):
     """Those of the adapter that is written."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Each input tensor that is not written, with the reason."""
-    copied_files: list[str] = field(default_factory=list)
-    left_out_files: dict[str, str] = field(default_factory=dict)
 
     def count(self, part: Part, tensors: Iterable[TensorRef], in_update: bool = False) -> None:
         size: PartSize = getattr(self, part)

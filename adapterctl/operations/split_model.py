@@ -7,7 +7,6 @@ from collections import Counter
 from adapterctl.adapter.names import PEFT_PREFIX, unwrapped
 from adapterctl.binding.base import CONFIG_NAME, stored_base
 from adapterctl.binding.renames import renamer
-from adapterctl.checkpoint.sidecars import model_sidecars
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.checkpoint.text import json_bytes
@@ -15,6 +14,7 @@ from adapterctl.dialects.companions import VIT_NAME
 from adapterctl.errors import InputError, counted
 from adapterctl.operations.split_job import SplitJob
 from adapterctl.plan import model_config
+from adapterctl.plan.carrying import carry_model
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.steps import copy_step
 
@@ -96,16 +96,14 @@ def _model_plan(checkpoint: Checkpoint, tensors: dict[str, TensorRef], job: Spli
     plan = Plan([checkpoint])
     steps = [copy_step(name, tensor, job.dtype) for name, tensor in tensors.items()]
     plan.add_model(steps, like=checkpoint, max_shard_size=job.max_shard_size)
-    sidecars = model_sidecars(checkpoint)
+    carry_model(plan, checkpoint)
     for name in (VIT_NAME, STORED_NAMES):
-        sidecars.files.pop(name, None)
-        sidecars.left_out.pop(name, None)
-    plan.add_files(sidecars.files)
+        plan.leave_out(name, "")
+        plan.left_out_files.pop(name, None)  # A join has read them, and a split writes its own.
     config = checkpoint.side_json(CONFIG_NAME)
     if config and job.dtype:
         model_config.set_dtype(config, job.dtype)
-    if config and (job.dtype or CONFIG_NAME not in sidecars.files):
+    if config and (job.dtype or CONFIG_NAME not in plan.files):
         plan.files[CONFIG_NAME] = json_bytes(config)
     job.report.content = "model"
-    job.report.copied_files, job.report.left_out_files = list(sidecars.files), sidecars.left_out
     return plan

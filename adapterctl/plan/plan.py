@@ -66,18 +66,20 @@ class Plan:
         like: Checkpoint | None = None,
         max_shard_size: int | None = None,
         folder: str = "",
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
         """Add a model's weights, with an index if they fill several files.
 
-        `like` gives the files' stem and metadata and, without `max_shard_size`, their division.
+        `like` gives the files' stem and, without `max_shard_size`, their division.
         `folder` is empty or ends in `/`.
         """
+        like = None if self.single_file else like
         names = list(like.shards) if like else []
         stem = (
             "diffusion_pytorch_model" if names and names[0].startswith("diffusion_pytorch_model") else "model"
         )
         shards = _by_size(steps, max_shard_size) if max_shard_size else _as_in(steps, like)
-        metadata = {**(like.metadata if like else {}), "format": "pt"}
+        metadata = {**(metadata or {}), "format": "pt"}
         if len(shards) == 1:
             self.files[f"{folder}{stem}.safetensors"] = TensorFile(shards[0], metadata)
             return
@@ -109,6 +111,12 @@ class Plan:
 
     def add_files(self, files: Mapping[str, bytes | InputFile], folder: str = "") -> None:
         self.files.update({folder + name: content for name, content in files.items()})
+
+    def leave_out(self, name: str, reason: str) -> None:
+        """Take out a file that was carried, if there is one of that name."""
+        if name in self.carried:
+            del self.files[name]
+            self.left_out_files[self.carried.pop(name)] = reason
 
 
 def parse_size(size: str | int | None) -> int | None:

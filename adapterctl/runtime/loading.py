@@ -17,6 +17,7 @@ from adapterctl.checkpoint.source import Source, locate
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.errors import InputError, UnsupportedError, UsageError, counted, missing_extra
 from adapterctl.plan.model_config import LABEL_LAYERS
+from adapterctl.plan.tokenizer import SPECIAL_IDS, align_special_ids
 from adapterctl.runtime.wrappers import unwrap
 
 QUANTIZATIONS = ("nf4", "int8")
@@ -110,9 +111,18 @@ def load_tokenizer(source: Source, loading: Loading) -> Any:
             code="no-tokenizer",
             hint="Save the model's tokenizer into it with tokenizer.save_pretrained().",
         )
-    tokenizer = _from_pretrained(transformers.AutoTokenizer, source, loading)
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
+    return _from_pretrained(transformers.AutoTokenizer, source, loading)
+
+
+def take_trained_tokenizer(model: torch.nn.Module, trained: Source, base: Source, loading: Loading) -> Any:
+    """The tokenizer in `trained`, with the base's chat template if it has none. `model` gets its ids."""
+    tokenizer = load_tokenizer(trained, replace(loading, revision=None))
+    if not tokenizer.chat_template and has_tokenizer(base, loading.revision):
+        tokenizer.chat_template = load_tokenizer(base, loading).chat_template
+    model = unwrap(model, keep_peft=False)
+    ids = {field: number for field in SPECIAL_IDS if (number := getattr(tokenizer, field)) is not None}
+    generation = getattr(model, "generation_config", None)
+    align_special_ids(ids, vars(model.config.get_text_config()), vars(generation) if generation else {})
     return tokenizer
 
 
@@ -127,9 +137,13 @@ def collator_for(model: torch.nn.Module, tokenizer: Any) -> Any:
 
 def _from_pretrained(loader: Any, source: Source, loading: Loading, **arguments: Any) -> Any:
     path = os.path.expanduser(source)
+    folder, _ = locate(source, loading.revision)
+    if folder.repository:
+        subfolder = folder.label.removeprefix(folder.repository).strip("/")
+        arguments |= {"revision": folder.commit, "subfolder": subfolder}
     try:
         return loader.from_pretrained(
-            path, revision=loading.revision, trust_remote_code=loading.trust_remote_code, **arguments
+            folder.repository or path, trust_remote_code=loading.trust_remote_code, **arguments
         )
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):

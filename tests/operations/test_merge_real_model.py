@@ -3,6 +3,7 @@ import torch
 import transformers as tf
 
 import adapterctl
+from tests.support.chat_training import assert_merged_model_stops
 from tests.support.models import load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -43,3 +44,7 @@ def test_trained_lora_generates_what_pefts_merge_does(cli, tmp_path):
         adapterctl.check(tmp_path / "adapter", base=MODEL, merged=tmp_path / "out", strict=True).findings
         == []
     )
+
+
+def test_a_chat_model_from_trainer_ends_its_answer_after_the_merge(cli, tmp_path):
+    assert_merged_model_stops(cli, tmp_path, MODEL, "Name a cheese.", "Cheddar.", steps=10, rate=5e-3)

@@ -1,0 +1,133 @@
+"""What a tokenizer's files say, and the ids in a model's configs that must agree with them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from adapterctl.binding.base import text_configs
+from adapterctl.checkpoint.files import InputFile
+from adapterctl.checkpoint.sidecars import TEMPLATE_FILE
+from adapterctl.checkpoint.text import as_number, parse_json, read_json_object, read_text
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
+GENERATION_CONFIG = "generation_config.json"
+END_ID = "eos_token_id"
+SPECIAL_IDS = (END_ID, "bos_token_id", "pad_token_id")
+
+
+class Tokenizer:
+    """Reads the JSON itself, because transformers takes seconds to import. `files` are those of a folder."""
+
+    def __init__(self, files: Mapping[str, object]) -> None:
+        self._files = dict(files)
+        self._parsed: dict[str, dict[str, Any]] = {}
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if the file is not there."""
+        if name not in self._parsed:
+            content = self._files.get(name, b"{}")
+            if isinstance(content, InputFile):
+                self._parsed[name] = read_json_object(content)
+            elif isinstance(content, bytes):
+                self._parsed[name] = parse_json(content.decode(), name)
+        return self._parsed[name]
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[str, int]:
+        pairs = list(self.read_json("added_tokens.json").items())
+        listed = self.read_json("tokenizer.json").get("added_tokens")
+        if isinstance(listed, list):
+            pairs += [(_text_of(token), token.get("id")) for token in listed if isinstance(token, dict)]
+        decoder = self.read_json(TOKENIZER_CONFIG).get("added_tokens_decoder")
+        if isinstance(decoder, dict):
+            pairs += [(_text_of(token), as_number(number)) for number, token in decoder.items()]
+        return {text: number for text, number in pairs if isinstance(number, int)}
+
+    @functools.cached_property
+    def ids(self) -> dict[str, int]:
+        """Of every token, as far as JSON holds them; a SentencePiece model is not read."""
+        model = self.read_json("tokenizer.json").get("model")
+        vocabulary = model.get("vocab") if isinstance(model, dict) else self.read_json("vocab.json")
+        if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score.
+            vocabulary = {
+                str(pair[0]): n for n, pair in enumerate(vocabulary) if pair and isinstance(pair, list)
+            }
+        pairs = vocabulary.items() if isinstance(vocabulary, dict) else ()
+        return {text: number for text, number in pairs if isinstance(number, int)} | self.added_tokens
+
+    @property
+    def size(self) -> int:
+        return max(self.ids.values(), default=-1) + 1
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """The end, start and padding tokens, by the config field that holds the id of each."""
+        stated = self.read_json(TOKENIZER_CONFIG)
+        if "added_tokens_decoder" not in stated:  # Only then does transformers read the older file.
+            stated = stated | self.read_json("special_tokens_map.json")
+        tokens = {field: _text_of(stated.get(field.removesuffix("_id"))) for field in SPECIAL_IDS}
+        return {field: text for field, text in tokens.items() if text}
+
+    @property
+    def special_ids(self) -> dict[str, int]:
+        return {field: self.ids[text] for field, text in self.special_tokens.items() if text in self.ids}
+
+    @property
+    def has_template(self) -> bool:
+        in_file = any(map(TEMPLATE_FILE.fullmatch, self._files))
+        return in_file or bool(self.read_json(TOKENIZER_CONFIG).get("chat_template"))
+
+    @property
+    def template(self) -> str | None:
+        """The default chat template."""
+        if isinstance(file := self._files.get("chat_template.jinja"), InputFile):
+            return read_text(file).replace("\r\n", "\n") if file.size else None
+        stated = self.read_json(TOKENIZER_CONFIG).get("chat_template")
+        if isinstance(stated, list):
+            named = (entry for entry in stated if isinstance(entry, dict) and entry.get("name") == "default")
+            stated = next(named, {}).get("template")
+        stated = stated or self.read_json("chat_template.json").get("chat_template")
+        return stated if isinstance(stated, str) else None
+
+
+def listed_ids(value: object) -> list[int]:
+    """A config gives one id, several, or none."""
+    return [number for number in (value if isinstance(value, list) else [value]) if isinstance(number, int)]
+
+
+def stated_ids(field: str, config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
+    """The ids that generation uses. transformers takes `config`'s only without a generation config."""
+    parts = [generation] if generation else text_configs(config)
+    return next(filter(None, (listed_ids(part.get(field)) for part in parts)), [])
+
+
+def align_special_ids(
+    ids: Mapping[str, int], config: dict[str, Any], generation: dict[str, Any]
+) -> list[str]:
+    """Put a tokenizer's `ids` in both configs, as transformers' Trainer does before it trains.
+
+    The old end tokens still stop. `generation` stays empty if it is. Returns the fields that changed.
+    """
+    parts = list(text_configs(config))
+    sizes = [size for part in parts if isinstance(size := part.get("vocab_size"), int)]
+    changed = []
+    for field, number in ids.items():
+        if sizes and number >= sizes[-1]:  # torch refuses a padding id outside the embedding.
+            continue
+        holders = [part for part in parts if part.get(field) is not None] or parts[-1:]
+        for part in [*holders, generation] if generation else holders:
+            old = listed_ids(part.get(field))
+            if number in old:
+                continue
+            # Some models need a single id in their own config, so a list goes there only if it must.
+            takes_list = part is generation or not generation or len(old) > 1
+            part[field] = [number, *old] if field == END_ID and old and takes_list else number
+            changed.append(field)
+    return list(dict.fromkeys(changed))
+
+
+def _text_of(token: object) -> str:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else ""

@@ -1,0 +1,90 @@
+"""Each file and header entry of a writer's inputs is in its output, or its report lists it as left out."""
+
+import filecmp
+import functools
+import importlib
+import inspect
+import os
+import re
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+WRITERS = ("merge", "resize", "combine", "remap_keys", "extract", "split_vit", "load_prefix")
+
+# What a writer reads and writes anew. Any other weight file must be accounted for like the rest.
+_READ = re.compile(
+    r"adapter_config\.json|vit\.safetensors|vit_names\.json|non_lora_trainables\.bin|.*\.index\..*json"
+)
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata)")
+_EDITED = re.compile(r"((generation|tokenizer|processor)_)?config\.json")
+_SETTINGS = ("format", "adapter_config", "lora_adapter_metadata", "ss_network_dim", "ss_network_alpha")
+
+
+def accounted(name):
+    """The public function of a writer, followed by `assert_accounted` on its local inputs."""
+    writer = getattr(importlib.import_module(f"adapterctl.operations.{name}"), name)
+    first = next(iter(inspect.signature(writer).parameters))
+
+    @functools.wraps(writer)
+    def call(*arguments, **keywords):
+        report = writer(*arguments, **keywords)
+        given = arguments[0] if arguments else keywords[first]
+        if report.output and not report.dry_run:
+            writes_base = name == "merge" or getattr(report, "copied", 0)
+            assert_accounted(report, *_paths([given, report.base] if writes_base else given))
+        return report
+
+    return call
+
+
+def assert_accounted(report, *inputs):
+    output = Path(report.output).expanduser()
+    written = [output] if output.is_file() else [path for path in output.rglob("*") if path.is_file()]
+    headers = [_header(path) for path in written]
+    for source in inputs:
+        unlisted = [
+            path
+            for path in ([source] if source.is_file() else sorted(source.rglob("*")))
+            if path.is_file() and path not in written and not _is_listed(path, source, report.left_out_files)
+        ]
+        lost = [path for path in unlisted if not _is_carried(path, written)]
+        weights = [path for path in lost if _WEIGHTS.fullmatch(path.name) and not _READ.fullmatch(path.name)]
+        # Of the weight files in one folder, only one, or the shards of one, can have been read.
+        whole = [path.parent for path in weights if not re.search(r"\d|metadata", path.name)]
+        assert source.is_file() or len(whole) == len(set(whole)), weights
+        others = [path for path in lost if path not in weights and not _READ.fullmatch(path.name)]
+        assert source.is_file() or not others, others
+        for key, text in (entry for path in weights for entry in _header(path).items()):
+            is_kept = any(key in header and (header[key] == text or key in _SETTINGS) for header in headers)
+            is_listed = any(name.rpartition("/")[2] == key for name in report.left_out_header)
+            assert is_kept or is_listed or key == "format", f"the header entry {key} of {source} is lost"
+
+
+def _paths(given):
+    if isinstance(given, (list, tuple)):
+        return [path for item in given for path in _paths(item)]
+    if not isinstance(given, (str, os.PathLike)):
+        return []
+    candidates = (Path(given), Path(re.sub(r":[-\d.e]+$", "", os.fspath(given))))
+    return [path for path in candidates if path.exists()][:1]
+
+
+def _is_listed(path, source, left_out):
+    names = {*left_out, *(re.sub(r"^(base|adapter)/", "", name) for name in left_out)}  # load-prefix's pair.
+    listed = {source / name for name in names} | {Path(name) for name in names}
+    return not listed.isdisjoint((path, *path.parents))
+
+
+def _is_carried(path, written):
+    name = re.sub(r"\.fp16(?=\.)", "", path.name)  # A pipeline's variant gets the plain name.
+    copies = [copy for copy in written if copy.name in (name, path.name)]
+    return any(_EDITED.fullmatch(name) or filecmp.cmp(copy, path, shallow=False) for copy in copies)
+
+
+def _header(path):
+    try:
+        with safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except SafetensorError:
+        return {}
