@@ -49,6 +49,11 @@ def _count_tensors(entry: MergedAdapter, adapter: Adapter) -> None:
 def _require_supported(job: MergeJob) -> None:
     if job.destination.device != "cpu":
         raise UnsupportedError("--engine model works on the CPU only", hint="Leave out --device.")
+    if sum(any(u.kind == "tokens" for u in adapter.updates.values()) for adapter in job.adapters) > 1:
+        raise UnsupportedError(
+            "--engine model cannot add up the trainable tokens of several adapters",
+            hint="Use --engine stream.",
+        )
     if any(target.folder for target in job.bases.targets):
         raise UnsupportedError(
             f"--engine model needs a transformers model, and {job.bases.label} is a pipeline",

@@ -9,6 +9,7 @@ from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded
 from adapterctl.diagnoses.beside import overwrite_findings, unread_findings
+from adapterctl.diagnoses.effect import merge_warnings
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.diagnoses.finding import Finding, as_error
 from adapterctl.diagnoses.fit import vocabulary_findings
@@ -73,6 +74,7 @@ def _add_target(
 
 def _doubts(bindings: list[Binding], lookup: Lookup, job: MergeJob) -> Iterator[Finding]:
     """What `check` would say and the user should hear. Weights that hold their update already are refused."""
+    yield from merge_warnings(bindings, job.weights, lookup, not job.destination.dry_run)
     for binding in bindings:
         yield from vocabulary_findings(binding, lookup)
         yield from unread_findings(binding.adapter)

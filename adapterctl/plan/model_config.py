@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from adapterctl.adapter.tasks import HEAD_CLASSES
+from adapterctl.adapter.tasks import HEAD_CLASSES, head_class
 from adapterctl.binding.base import CONFIG_NAME, nested_configs, text_configs
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
@@ -43,12 +43,12 @@ def set_task(config: dict[str, Any], binding: Binding, lookup: Lookup) -> list[s
         return []
     name, head = next(iter(heads.items()))
     notes = []
-    suffix = HEAD_CLASSES.get(binding.adapter.config.get("task_type") or "")
+    task = binding.adapter.config.get("task_type") or ""
     mapped = binding.adapter.config.get("auto_mapping")
     trained_as = mapped.get("base_model_class") if isinstance(mapped, dict) else None
     classes = config.get("architectures")
-    if suffix and not trained_as and isinstance(classes, list) and classes:
-        trained_as = re.sub(r"(For[A-Z]\w*|LMHeadModel|Model)$", "", str(classes[0])) + suffix
+    if task in HEAD_CLASSES and not trained_as and isinstance(classes, list) and classes:
+        trained_as = head_class(lookup.base.model_type, str(classes[0]), task)
     if isinstance(trained_as, str) and [trained_as] != classes:
         config["architectures"] = [trained_as]
         notes.append(f"the model becomes a {trained_as}")

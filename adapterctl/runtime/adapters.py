@@ -59,7 +59,7 @@ def add_layers(
         raise InputError(
             f"peft cannot add {label} to the model: {error}",
             code="unmatched",
-            hint="Check that this is the base it was trained on.",
+            hint="The model must have the modules that its config targets, under the same names.",
         ) from error
     return model
 

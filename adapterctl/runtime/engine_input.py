@@ -15,7 +15,7 @@ from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects import peft_fields, peft_writing
 from adapterctl.dialects.common import WriteOptions
-from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft_config import CONFIG_NAME, LAST_TO_DOUBLE, PeftConfig
 from adapterctl.dialects.peft_keys import parse_key
 from adapterctl.errors import InputError, UnsupportedError
 
@@ -93,6 +93,8 @@ def _config(adapter: Adapter, values: dict[str, Any], ignore_fields: Collection[
     settings = {field: value for field, value in values.items() if field in known}
     # Trainable parameters are the ones that the file must hold.
     settings |= {"task_type": None, "inference_mode": False}
+    if method == "LORA" and not settings.get("peft_version"):
+        settings["peft_version"] = LAST_TO_DOUBLE  # As peft assumes of a saved config that names no release.
     if peft_fields.changes_base(adapter.initialisation):
         settings["init_lora_weights"] = True  # The base is already the residual one.
     try:

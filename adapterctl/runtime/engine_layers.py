@@ -192,7 +192,7 @@ class AppliedAdapter:
             if not misfits:
                 raise
             self._faults += [
-                Fault("shape-mismatch", _as_saved(k), f"is {a}, where {b} fits") for k, a, b in misfits
+                Fault("shape-mismatch", _as_saved(k), f"is {a}, where {b} fits", True) for k, a, b in misfits
             ]
             return
         self._faults += [
@@ -239,7 +239,7 @@ class AppliedAdapter:
             raise InputError(
                 f"{self.adapter.label}: peft cannot {verb} {self._base_label}: {cause:.400}",
                 code="peft-refused",
-                hint="Check that this is the base it was trained on, and that peft is up to date.",
+                hint="`adapterctl check --base` may show why. Otherwise upgrade peft.",
             ) from error
 
 

@@ -14,12 +14,14 @@ from adapterctl.adapter.model import Adapter
 from adapterctl.adapter.names import PEFT_PREFIX, parents
 from adapterctl.binding.base import Base
 from adapterctl.binding.renames import renamer
+from adapterctl.checkpoint import views
 from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects import peft_writing
 from adapterctl.dialects.common import WriteOptions
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft_renaming import renamed_config, split_key
+from adapterctl.dialects.peft_updates import ATTENTION_OUTPUT
 from adapterctl.errors import InputError, UnsupportedError
 from adapterctl.runtime.adapters import config_values, resumable_tensors
 from adapterctl.runtime.assigning import require_fit, require_tied_alike, require_writable, set_values
@@ -68,6 +70,10 @@ def stored_for(model: torch.nn.Module, adapter: Adapter, name: str | None = None
     if adapter.dialect == "peft":
         tensors = {k: t for k, t in adapter.checkpoint.tensors.items() if k not in adapter.skipped}
         config = PeftConfig(adapter.config, adapter.label)
+        if adapter.configured_modules and (factor := config.attention_output_factor) != 1:
+            # The installed peft applies these once, and states its own release when it saves.
+            tensors |= {k: views.scaled(t, factor) for k, t in tensors.items() if f"{ATTENTION_OUTPUT}B" in k}
+            config.values.pop("peft_version", None)
     else:
         spelled = peft_writing.write(adapter, WriteOptions())
         tensors = spelled.tensors

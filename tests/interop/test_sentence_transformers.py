@@ -18,7 +18,7 @@ SCRIPT = Path(__file__).parents[1] / "support/sentence_embedding.py"
 
 @pytest.fixture
 def embedder():
-    """Laid over this environment: with SciPy and scikit-learn in it, transformers would import more slowly."""
+    """Laid over this environment, where SciPy and scikit-learn would slow the import of transformers."""
     extra = CACHE / "sentence-transformers"
     if not (extra / "sentence_transformers").exists():
         packages = (
