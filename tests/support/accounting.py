@@ -16,7 +16,7 @@ WRITERS = ("merge", "resize", "combine", "remap_keys", "extract", "split_vit", "
 _READ = re.compile(
     r"adapter_config\.json|vit\.safetensors|vit_names\.json|non_lora_trainables\.bin|.*\.index\..*json"
 )
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata)")
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata)", re.IGNORECASE)
 _EDITED = re.compile(r"((generation|tokenizer|processor)_)?config\.json")
 _SETTINGS = ("format", "adapter_config", "lora_adapter_metadata", "ss_network_dim", "ss_network_alpha")
 
@@ -46,6 +46,7 @@ def assert_accounted(report, *inputs):
         unlisted = [
             path
             for path in ([source] if source.is_file() else sorted(source.rglob("*")))
+            if not path.name.startswith("._")  # macOS keeps a file's attributes there.
             if path.is_file() and path not in written and not _is_listed(path, source, report.left_out_files)
         ]
         lost = [path for path in unlisted if not _is_carried(path, written)]
