@@ -72,6 +72,8 @@ def random_adapter(family, seed, folder):
     """Some of the family's modules, at mixed ranks and alphas. Returns the model and peft's updates."""
     draw, model = random.Random(seed), skeleton(FAMILIES[family])
     modules = draw.sample(list(FAMILIES[family]), draw.randint(2, len(FAMILIES[family])))
+    if family == "flux" and not any(name.startswith("single") for name in modules):
+        modules.append("single_transformer_blocks.3.proj_out")  # Other families have all the other names.
     config = peft.LoraConfig(
         r=draw.randint(1, 4),
         lora_alpha=draw.choice([1, 2.5, 7, 16]),
