@@ -9,7 +9,7 @@ import numpy as np
 from adapterctl.adapter.update import Update
 from adapterctl.checkpoint import floats, views
 from adapterctl.checkpoint.tensor import TILE
-from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.cpu import Cpu, one_blas_thread
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import merged_tiles
 from adapterctl.plan.steps import Merge
@@ -28,7 +28,7 @@ def rough_size(update: Update) -> float:
 
 def times_the_weight(merge: Merge) -> float:
     """‖Δ‖ / ‖W‖ over the first rows that are updated; 0 for rows of zeros, which any update exceeds."""
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), one_blas_thread():
         tiles = merged_tiles(merge, Cpu(), Measure(), TILE // 4)
         before, after = next((t.before.astype(np.float64), t.values) for t in tiles if t.before is not None)
         weight, update = (float(np.linalg.norm(values)) for values in (before, after - before))

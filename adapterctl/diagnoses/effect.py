@@ -20,7 +20,7 @@ from adapterctl.checkpoint.dtypes import F32
 from adapterctl.checkpoint.text import as_flag
 from adapterctl.diagnoses.finding import Finding, as_error
 from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
-from adapterctl.dialects.peft_keys import parse_key
+from adapterctl.dialects.peft_keys import has_role, parse_key
 from adapterctl.errors import counted
 from adapterctl.plan.steps import Merge
 
@@ -57,7 +57,7 @@ def merge_warnings(
 def merge_obstacles(bindings: Sequence[Binding], lookup: Lookup) -> Iterator[Finding]:
     """Notes, because they stop a merge and not a loader."""
     base, label = lookup.base, bindings[0].adapter.label
-    adapted = {key.name for key in map(parse_key, base.tensors) if key.part == "update"}
+    adapted = {key.name for key in map(parse_key, filter(has_role, base.tensors)) if key.part == "update"}
     if twice := sorted(
         adapted & {parse_key(n).name.removesuffix(".weight") for b in bindings for n, _ in b.placements}
     ):
@@ -170,10 +170,10 @@ def _dwarfing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     ratios: dict[str, float] = {}
     for name, placement in sorted(placements, key=lambda pair: -rough_size(pair[1].update))[:_SUSPECTS]:
         weight = binding.saved[name].tensor if name in binding.saved else lookup.tensors[name]
-        update = placement.update
-        # DoRA's rescaling would hide a product that has drowned the weight's direction.
-        product = replace(update, magnitude=None) if isinstance(update, Lora) else update
-        merges = [Merge(weight, (replace(placement, update=u),), F32) for u in (update, product)]
+        merges = [Merge(weight, (placement,), F32)]
+        if isinstance(dora := placement.update, Lora) and dora.magnitude is not None:
+            # Its rescaling would hide a product that has drowned the weight's direction.
+            merges.append(Merge(weight, (replace(placement, update=replace(dora, magnitude=None)),), F32))
         if len(weight.shape) > 1 and (ratio := max(map(times_the_weight, merges))) >= _DWARFING:
             ratios[name] = max(ratio, ratios.get(name, 0.0))
     if ratios:
