@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import adapterctl
+from tests.support.faithful import assert_faithful
 from tests.support.files import P, Q, factors, random, read_json, read_tensors, write_adapter, write_base
 from tests.support.models import assert_same_logits, disturb, load, lora, tiny_model, trained
 
@@ -189,9 +190,10 @@ def test_base_out_of_tied_models_takes_the_named_bases_config(architecture, tmp_
     tiny_model(architecture).save_pretrained(tmp_path / "original")
     base = load(tmp_path / "original")
     model = trained(base, lora())
-    adapterctl.extract(saved(tmp_path / "run", model), output=tmp_path / "out", base_out=tmp_path / "base")
+    run = saved(tmp_path / "run", model)
+    report = adapterctl.extract(run, output=tmp_path / "out", base_out=tmp_path / "base")
     assert_same_logits(load(tmp_path / "base"), base)
-    assert_same_logits(peft.PeftModel.from_pretrained(load(tmp_path / "base"), tmp_path / "out"), model)
+    assert_faithful(report, [run], model, load(tmp_path / "base"))
 
 
 def test_neither_output_is_written_if_one_cannot_be(tmp_path, cli):

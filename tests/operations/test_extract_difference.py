@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 import adapterctl
+from tests.support.faithful import assert_faithful
 from tests.support.files import P, Q, random, read_json, read_tensors, snapshot, write_adapter, write_base
 from tests.support.models import ARCHITECTURES, assert_same_logits, disturb, load, tiny_model
 
@@ -28,8 +29,7 @@ def assert_restores(folder, tuned, base=None):
     """Through peft, and through our merge."""
     loaded = peft.PeftModel.from_pretrained(base or load(folder / "base"), folder / "out")
     assert_same_logits(loaded.eval(), tuned)
-    adapterctl.merge(folder / "out", output=folder / "merged")
-    assert_same_logits(load(folder / "merged"), tuned)
+    assert_faithful(adapterctl.merge(folder / "out", output=folder / "merged"), [folder / "out"], tuned)
     return loaded
 
 

@@ -269,3 +269,11 @@ def test_the_manuals_examples(runs, tmp_path):
     torch.save({"state_dict": wrapped.state_dict()}, tmp_path / "last.ckpt")
     wrapped.merge_and_unload().save_pretrained(tmp_path / "tuned")
     assert run_examples("docs/extract.md", tmp_path) >= 7
+
+
+@pytest.mark.parametrize("case", ["zero2-robin-lean-tied-extras", "zero2-groups"])
+def test_check_finds_a_trained_tensor_that_only_the_shards_hold(runs, case, tmp_path):
+    run = copy_of(runs, case, tmp_path)
+    shutil.copy(runs / case / "peft.safetensors", run / "adapter_model.safetensors")
+    lost = [f.details for f in adapterctl.check(run).findings if f.code == "trained-tensors-lost"]
+    assert lost == ([["1 of shape [14]"]] if "extras" in case else [])

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 import adapterctl
 from tests.support import files
 from tests.support.docs import run_examples
+from tests.support.faithful import assert_faithful
 from tests.support.files import random, read_json, read_tensors
 from tests.support.modeling_prefixed import Prefixed, llama_config
 from tests.support.models import assert_same_logits, logits, save_pair, tiny_model
@@ -179,6 +180,7 @@ def test_a_peft_prompt_gives_the_same_logits(tmp_path, architecture, method):
     report = adapterctl.load_prefix(adapter, base=base, output=tmp_path / "out")
     assert report.length == 3 and len(report.warnings) == 1
     assert_same_logits(loaded_by(report), live)
+    assert_faithful(report, [adapter, base], live)
     assert (logits(live)[:, -6:] - logits(model)).abs().max() > 1e-3
     assert read_json(tmp_path / "out/adapter/adapter_config.json")["base_model_name_or_path"] == str(
         tmp_path / "out/base"

@@ -10,6 +10,7 @@ import transformers as tf
 from safetensors.torch import save_file
 
 import adapterctl
+from tests.support.faithful import assert_faithful
 from tests.support.files import (
     P,
     Q,
@@ -40,8 +41,7 @@ TIES = {
 def test_tied_weights_stay_tied_only_while_equal(case, tmp_path):
     settings, stays_tied = TIES[case]
     base, adapter, wrapped = save_pair(tmp_path, tiny_model(tie_word_embeddings=True), lora(**settings))
-    adapterctl.merge(adapter, base=base, output=tmp_path / "out")
-    assert_same_logits(load(tmp_path / "out"), wrapped)
+    assert_faithful(adapterctl.merge(adapter, base=base, output=tmp_path / "out"), [adapter, base], wrapped)
     assert read_json(tmp_path / "out/config.json")["tie_word_embeddings"] is stays_tied
     assert ("lm_head.weight" in read_tensors(tmp_path / "out")) is not stays_tied
     assert adapterctl.check(adapter, base=base, merged=tmp_path / "out", strict=True).findings == []
@@ -62,8 +62,7 @@ def test_tied_weights_stay_tied_only_while_equal(case, tmp_path):
 )
 def test_other_families_untie(architecture, settings, tmp_path):
     base, adapter, wrapped = save_pair(tmp_path, tiny_model(architecture), lora(**settings))
-    adapterctl.merge(adapter, base=base, output=tmp_path / "out")
-    assert_same_logits(load(tmp_path / "out"), wrapped)
+    assert_faithful(adapterctl.merge(adapter, base=base, output=tmp_path / "out"), [adapter, base], wrapped)
 
 
 def test_untying_reaches_a_nested_text_config(tmp_path):

@@ -164,6 +164,14 @@ def test_a_merge_without_a_tokenizer_passes_if_the_bases_will_do(tmp_path):
     assert not audit(base, adapter, out)
 
 
+def test_a_base_that_is_extracted_from_a_run_stops_at_the_runs_end_token(tmp_path):
+    save_base(tmp_path / "base")
+    run = multimodal.save_whole(trained(load(tmp_path / "base"), lora()), tmp_path / "run")
+    chat_tokenizer().save_pretrained(run)
+    adapterctl.extract(run, output=tmp_path / "adapter", base_out=tmp_path / "out")
+    assert load(tmp_path / "out").generation_config.eos_token_id == [END, OLD_END]
+
+
 def test_combined_adapters_get_the_tokenizer_with_the_most_tokens(tmp_path):
     _, adapter, out = save_run(tmp_path, chat_tokenizer())
     tokenizer().save_pretrained(shutil.copytree(adapter, tmp_path / "plain"))

@@ -9,6 +9,7 @@ import transformers as tf
 from safetensors.torch import save_file
 
 import adapterctl
+from tests.support.faithful import assert_faithful
 from tests.support.files import UP, P, Q, factors, random, read_json, read_tensors, write_adapter, write_base
 from tests.support.models import _DECODER, assert_same_logits, lora, save_pair, tiny_model, trained
 from tests.support.peft_loading import load_strictly, rewrite_keys
@@ -83,7 +84,7 @@ def test_wrapper_names_go_and_the_bytes_stay(damage, model, tmp_path):
     report = adapterctl.remap_keys(rewrite_keys(adapter, DAMAGE[damage]), output=tmp_path / "out")
     torch.testing.assert_close(read_tensors(tmp_path / "out"), original, atol=0, rtol=0)
     assert report.inputs[0].renamed and not report.inputs[0].recomputed
-    assert_same_logits(load_strictly(model, tmp_path / "out"), wrapped)
+    assert_faithful(report, [adapter], wrapped, model)
 
 
 @pytest.mark.parametrize("method", OTHER_METHODS)

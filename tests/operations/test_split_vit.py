@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import adapterctl
 from tests.support import multimodal as mm
 from tests.support.docs import run_examples
+from tests.support.faithful import assert_faithful
 from tests.support.files import (
     P,
     modules_imported_by,
@@ -47,12 +48,11 @@ def assert_same_tensors(found, expected):
 
 def assert_every_route_agrees(model, base, live, split, folder):
     mm.assert_sees_alike(mm.load_with_tower(model, split), live)
-    adapterctl.merge(split, base=base, output=folder / "merged")
-    mm.assert_sees_alike(load(folder / "merged"), live)
+    assert_faithful(adapterctl.merge(split, base=base, output=folder / "merged"), [split, base], live)
     for name, known_base in (("joined", None), ("joined-with-base", base)):
-        adapterctl.split_vit(split, join=True, base=known_base, output=folder / name)
+        report = adapterctl.split_vit(split, join=True, base=known_base, output=folder / name)
         assert not (folder / name / "vit.safetensors").exists()
-        mm.assert_sees_alike(with_peft(model, folder / name), live)
+        assert_faithful(report, [split], live, model)
 
 
 def test_a_whole_checkpoint_splits_merges_and_joins(family, tmp_path):
