@@ -16,12 +16,14 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.moves import side_of
 from adapterctl.binding.renames import RULES
 from adapterctl.binding.ties import embeddings
+from adapterctl.checkpoint.sidecars import adapter_sidecars
 from adapterctl.checkpoint.table import Checkpoint
 from adapterctl.checkpoint.text import as_number
 from adapterctl.diagnoses.faults import offer
 from adapterctl.diagnoses.finding import Finding, as_argument
 from adapterctl.dialects.peft_config import PeftConfig
 from adapterctl.errors import counted
+from adapterctl.plan.tokenizer import Tokenizer
 
 # peft follows these renames when it loads LoRA's keys. It follows none in its targets.
 _CONVERTED = (RULES["llava"], RULES["mixtral"])
@@ -165,12 +167,4 @@ def _missing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
 
 def token_count(checkpoint: Checkpoint) -> int:
     """One more than the highest token id beside a checkpoint, or 0 with no tokenizer there."""
-    if not checkpoint.owns_folder:
-        return 0
-    ids: list[object] = list((checkpoint.side_json("added_tokens.json") or {}).values())
-    tokenizer = checkpoint.side_json("tokenizer.json") or {}
-    added, model = tokenizer.get("added_tokens"), tokenizer.get("model")
-    ids += [token.get("id") for token in added if isinstance(token, dict)] if isinstance(added, list) else []
-    if isinstance(model, dict) and isinstance(model.get("vocab"), (dict, list)):
-        ids.append(len(model["vocab"]) - 1)
-    return max((number + 1 for number in ids if isinstance(number, int)), default=0)
+    return Tokenizer(adapter_sidecars(checkpoint).files).size

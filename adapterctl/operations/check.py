@@ -14,7 +14,7 @@ from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checkpoint.files import Folder
 from adapterctl.checkpoint.source import Source, has_weights, locate, open_in
-from adapterctl.diagnoses.beside import unread_findings
+from adapterctl.diagnoses.beside import overwrite_findings, unread_findings
 from adapterctl.diagnoses.effect import effect_findings, merge_obstacles
 from adapterctl.diagnoses.faults import defer_repairs, explain, offer
 from adapterctl.diagnoses.finding import Finding
@@ -237,6 +237,8 @@ def _against_base(binding: Binding, lookup: Lookup, job: _Job) -> Iterator[Findi
     from adapterctl.diagnoses.rounding import rounding_findings
 
     yield from vocabulary_findings(binding, lookup)
+    if not job.runtime:  # Whether a runtime reads a saved table at all is a finding of its own.
+        yield from (found for found in overwrite_findings(binding, lookup) if found.severity != "note")
     yield from already_merged(binding, lookup)
     yield from merge_obstacles([binding], lookup)
     try:
