@@ -20,6 +20,7 @@ from adapterctl.binding.loaded_names import LoadedNames, installed_transformers
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.quantized import decoded
 from adapterctl.binding.ties import head_module
+from adapterctl.checkpoint import views
 from adapterctl.checkpoint.source import open_in
 from adapterctl.checkpoint.tensor import Shape
 from adapterctl.diagnoses.faults import require_sound
@@ -43,6 +44,7 @@ def fitted(
     if table:
         adapter = _with_tied_head(adapter, table, lookup)
     binding = _bound(adapter, lookup, job)
+    adapter = _with_kernels(adapter, binding, lookup)
     if to != "peft":
         adapter = _without_copies_of_base(adapter, binding, lookup)
     elif not layout and _are_fused_in_memory(binding, lookup):
@@ -66,6 +68,18 @@ def _with_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
         b, a = lora.factors(transposed=True)
         updates[head] = replace(lora, a=a, b=b, embedding=False)
     return replace(adapter, dialect="peft", updates=updates)
+
+
+def _with_kernels(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+    """peft loads a convolution's LoRA only with the kernel's axes, which other methods flatten."""
+    updates = dict(adapter.updates)
+    for module, update in adapter.updates.items():
+        shape = lookup.shape(f"{binding.names[module]}.weight") or ()
+        if isinstance(update, Lora) and len(shape) > len(update.a.shape) and adapter.method == "LORA":
+            a = views.reshape(update.a, (update.rank, *shape[1:]))
+            b = views.reshape(update.b, (shape[0], update.rank, *(1 for _ in shape[2:])))
+            updates[module] = replace(update, a=a, b=b)
+    return replace(adapter, updates=updates)
 
 
 def _are_fused_in_memory(binding: Binding, lookup: Lookup) -> bool:

@@ -57,6 +57,11 @@ def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
     own.checkpoint.download()
     require_sound(own, [fault for fault in value_faults(own) if fault.code == "not-finite"])
     report.notes += own.notes
+    if own.dialect == "peft" and own.method in ("LOHA", "LOKR", "ADALORA"):
+        report.warnings.append(
+            f"{own.method} files do not show which layers are convolutions. If {own.label} adapts one, "
+            "peft loads the result only after `adapterctl remap-keys RESULT --base BASE`"
+        )
     report.left_out |= own.skipped
     report.left_out |= {
         saved.source: "the base's own" for name, saved in adapter.saved.items() if name not in own.saved

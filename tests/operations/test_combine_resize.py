@@ -11,6 +11,7 @@ import adapterctl
 from tests.support.docs import run_examples
 from tests.support.files import UP, P, Q, factors, random, read_json, read_tensors, snapshot, write_adapter
 from tests.support.models import ARCHITECTURES, assert_same_logits, lora, tiny_model, trained
+from tests.support.peft_loading import load_strictly
 
 FIRST = {"r": 2, "lora_alpha": 6, "target_modules": ["q_proj", "up_proj"], "use_rslora": True}
 SECOND = {"r": 3, "target_modules": ["up_proj", "embed_tokens", "v_proj"], "alpha_pattern": {"v_proj": 1}}
@@ -291,3 +292,16 @@ def test_the_manuals_examples(tmp_path):
     for seed, name in enumerate(("style", "facts", "toxic")):
         write_adapter(tmp_path / name, factors(seed=seed))
     assert run_examples("docs/combine.md", tmp_path) >= 6
+
+
+@pytest.mark.parametrize("method", [peft.LoHaConfig, peft.LoKrConfig])
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_flattened_convolution_loads_after_the_advised_step(tmp_path, method, kernel):
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 6, kernel))
+    save_file(model.state_dict(), tmp_path / "base.safetensors")
+    wrapped = trained(model, method(r=2, alpha=3, target_modules=["0"]))
+    wrapped.save_pretrained(tmp_path / "a")
+    assert "remap-keys" in adapterctl.resize(tmp_path / "a", rank=6, output=tmp_path / "b").warnings[0]
+    adapterctl.remap_keys(tmp_path / "b", base=tmp_path / "base.safetensors", output=tmp_path / "c")
+    image = torch.randn(1, 4, 5, 5)
+    torch.testing.assert_close(load_strictly(model, tmp_path / "c")(image), wrapped(image))
