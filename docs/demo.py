@@ -1,13 +1,17 @@
 """`make demo`: trains a LoRA on a tiny random model, then inspects, merges and audits it in ./demo."""
 
+import logging
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import peft
-import torch
-import transformers
+# As they are imported, bitsandbytes and DeepSpeed warn that there is no GPU. The demo needs none.
+logging.disable(logging.WARNING)
+
+import peft  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
 
 folder = Path("demo")
 for name in ("base", "adapter", "merged"):

@@ -32,6 +32,7 @@ _ORDER = (
     "combine",
     "resize",
 )
+_SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 _PANEL = "Reporting"
 _SHARED: dict[str, tuple[Any, Any]] = {
     "as_json": (
@@ -73,7 +74,7 @@ def command_names() -> list[str]:
 
 def build_app(only: str | None = None) -> typer.Typer:
     """`only` saves the time that building the other commands takes."""
-    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+    app = typer.Typer(add_completion=False, context_settings=_SETTINGS)
     app.callback(help="Surgery on LoRA/PEFT checkpoints of any size.")(_root)
     for name in [only] if only else command_names():
         module = importlib.import_module(f"{commands.__name__}.{name.replace('-', '_')}")
@@ -85,9 +86,13 @@ def build_app(only: str | None = None) -> typer.Typer:
 def build_command(only: str | None = None) -> Any:
     root: Any = typer.main.get_command(build_app(only))
     for command in (root, *root.commands.values()):
-        for parameter in command.params:
+        # typer would show Python types, as if a switch took a <bool> and an argument a <list[str]>.
+        for parameter in command.get_params(typer.Context(command, **_SETTINGS)):
             if getattr(parameter, "is_flag", False):
-                parameter.metavar = ""  # typer would show a type, as if the switch took a value.
+                parameter.metavar = ""
+            elif parameter.param_type_name == "argument" and parameter.metavar:
+                parameter.display_type_rich = lambda ctx: None
+                parameter.get_usage_pieces = lambda ctx, name=parameter.metavar: [name]
     return root
 
 
@@ -108,7 +113,7 @@ def _root(
 
 def _with_shared_flags(name: str, module: ModuleType) -> Callable[..., int]:
     own = dict(inspect.signature(module.command, eval_str=True).parameters)
-    # A command that takes `distributed` shares its work between ranks. The others run on rank 0.
+    # A command that takes `distributed` shares its work between ranks. Each rank runs the others whole.
     shares_work = own.pop("distributed", None) is not None
 
     def run(as_json: bool, report_file: str | None, quiet: bool, no_distributed: bool, **flags: Any) -> int:

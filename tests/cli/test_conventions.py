@@ -2,6 +2,7 @@ import codecs
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -24,6 +25,7 @@ def merge(cli, tmp_path):
 def test_help_ends_with_examples(name, cli):
     done = cli(name, "-h")
     assert done.status == 0 and f"$ adapterctl {name} " in done.out.partition("Examples:")[2]
+    assert not re.search(r"<(bool|str|int|float|list.*)>", done.out + cli("-h").out)
 
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name != "completions"])
