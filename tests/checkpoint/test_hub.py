@@ -15,7 +15,8 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from tests.support.files import Q, random, read_tensors, snapshot, write_adapter, write_base
+from adapterctl.runtime.loading import Loading, load_config, load_model
+from tests.support.files import Q, random, read_json, read_tensors, snapshot, write_adapter, write_base
 
 COMMITS = {"main": "a" * 40, "step1000": "b" * 40, "refs/pr/1": "b" * 40}
 
@@ -157,11 +158,11 @@ def test_errors_are_explained(base, flags, offline, code, advice, hub, tmp_path)
 
 @pytest.mark.parametrize("revision", ["step1000", "refs/pr/1", COMMITS["step1000"]])
 def test_a_revision_means_itself_online_and_offline(revision, hub, tmp_path):
-    hub.merge("--revision", revision, output="online")
+    assert hub.merge("--revision", revision, output="online")["base_commit"] == COMMITS["step1000"]
     assert hub.merge(offline=True)["error"]["code"] == "hub-unreachable"
     hub.merge(output="main")
-    hub.merge("--revision", revision, output="offline", offline=True)
-    hub.merge(output="main-offline", offline=True)
+    assert hub.merge("--revision", revision, output="offline", offline=True)["base_commit"][0] == "b"
+    assert hub.merge(output="main-offline", offline=True)["base_commit"] == COMMITS["main"]
     hub.merge(base="early", output="local")
     assert_same_weights(tmp_path / "online", tmp_path / "local")
     assert_same_weights(tmp_path / "offline", tmp_path / "local")
@@ -240,3 +241,21 @@ def test_a_wrong_path_says_where_it_was_looked_for(hub, tmp_path):
     hub.faults["listing"] = [500]
     assert hub.run("inspect", "base/typo/checkpoint-1")["error"]["code"] == "not-found"
     assert hub.faults["listing"]  # The Hub was not asked.
+
+
+def test_an_extracted_adapter_keeps_its_bases_revision(hub, tmp_path):
+    hub.merge("--dtype", "float32", base="early", output="tuned")
+    hub.run("extract", "tuned", "--base", "org/base", "--revision", "step1000", "--rank", "2", "-o", "lora")
+    assert read_json(tmp_path / "lora/adapter_config.json")["revision"] == "step1000"
+    hub.run("merge", "lora", "--dtype", "float32", "-o", "out")
+    torch.testing.assert_close(read_tensors(tmp_path / "out"), read_tensors(tmp_path / "tuned"))
+
+
+def test_transformers_loads_a_base_from_a_subfolder(cli, hub, monkeypatch, tmp_path):
+    hub.files |= {f"early/{name}": data for name, data in snapshot(tmp_path / "early").items()}
+    done = cli("merge", write_adapter(tmp_path / "a"), "--base", "org/base/early", "-o", "out")
+    assert "org/base/early at aaaaaaa" in done.out
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    loading = Loading(dtype="float32")
+    model = load_model("org/base/early", load_config("org/base/early", loading), loading)
+    assert model.get_parameter(f"{Q}.weight").equal(read_tensors(tmp_path / "early")[f"{Q}.weight"])

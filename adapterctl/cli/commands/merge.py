@@ -78,7 +78,9 @@ def command(
 
 
 def show(report: MergeReport, screen: Screen) -> None:
-    screen.field("base", report.base + " (from adapter_config.json)" * report.base_from_config)
+    commit = f" at {report.base_commit[:7]}" if report.base_commit else ""
+    origin = " (from adapter_config.json)" if report.base_from_config else ""
+    screen.field("base", report.base + commit + origin)
     if report.base_quantization:
         text = f"{'sent through' if report.as_quantized else 'from'} {report.base_quantization}"
         if error := report.base_error:
