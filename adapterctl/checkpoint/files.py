@@ -211,6 +211,12 @@ def is_listed(name: str) -> bool:
     return not name.startswith("._") and name != "__MACOSX"
 
 
+def is_report(path: Path) -> bool:
+    """Whether `--report` wrote this file."""
+    with path.open("rb") as file:
+        return b'"schema"' in file.read(16)
+
+
 def write_whole(path: Path, text: str) -> None:
     """Replace a small file in one step, so that no reader finds a part of it."""
     draft = path.with_name(f".adapterctl-{uuid.uuid4().hex}")

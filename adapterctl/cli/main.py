@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -10,20 +11,21 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from adapterctl.cli.app import build_command, command_names
-from adapterctl.cli.session import Discarded, Terminated, report_usage_error
+from adapterctl.cli.session import Terminated, report_usage_error
+from adapterctl.cli.streams import guard_streams
 from adapterctl.execution.launch import find_launch
+from adapterctl.execution.signals import commits_are_final
 
 
 def main() -> NoReturn:
     # Workers use one BLAS thread each, and idle pools would only cost memory and start-up time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _terminate)
+    commits_are_final.set(True)
     try:
+        guard_streams()
         status = run(sys.argv[1:])
         sys.stdout.flush()
-    except BrokenPipeError:  # As in `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
     except KeyboardInterrupt:
         status = 130
     except Terminated:
@@ -39,13 +41,17 @@ def main() -> NoReturn:
 def run(arguments: Sequence[str]) -> int:
     """Run one command line, and return its exit code."""
     launch = None if "--no-distributed" in arguments else find_launch()
-    if launch and launch.rank:
-        with contextlib.redirect_stdout(Discarded()):
-            return _run(arguments, reports=False)
-    return _run(arguments, reports=True)
+    # A launcher's processes share one log. Without LOCAL_RANK, the other variables are not from one.
+    if not (launch and launch.rank and "LOCAL_RANK" in os.environ):
+        return _run(arguments)
+    with contextlib.redirect_stdout(io.StringIO()) as held:
+        status = _run(arguments)
+    if status:  # The launcher may now stop rank 0 before it has said why.
+        sys.stdout.write(held.getvalue())
+    return status
 
 
-def _run(arguments: Sequence[str], reports: bool) -> int:
+def _run(arguments: Sequence[str]) -> int:
     name = next((word for word in arguments if word in command_names() or word in ("-h", "--help")), None)
     command = build_command(only=name if name in command_names() else None)
     try:
@@ -54,8 +60,7 @@ def _run(arguments: Sequence[str], reports: bool) -> int:
         # typer has moved its usage errors between packages, but they have always carried this code.
         if getattr(error, "exit_code", None) != 2 or not hasattr(error, "format_message"):
             raise
-        # Were another rank to fail as well, the launcher might stop rank 0 before it has said why.
-        return report_usage_error(error.format_message(), name, arguments) if reports else 0
+        return report_usage_error(error.format_message(), name, arguments)
 
 
 def _terminate(*_: object) -> NoReturn:

@@ -65,7 +65,9 @@ TrustRemoteCode = Annotated[
 _JOBS_HELP = "Worker threads; one per core, up to 8."
 OUTPUT_HELP = "A new folder, or a file if it ends in .safetensors."
 Output = Annotated[str, flag("-o", "--output", metavar="PATH", help=OUTPUT_HELP, panel=WRITING)]
-Force = Annotated[bool, flag("-f", "--force", help="Replace an earlier output.", panel=WRITING)]
+Force = Annotated[
+    bool, flag("-f", "--force", help="Replace the model or adapter that is there.", panel=WRITING)
+]
 DryRun = Annotated[bool, flag("-n", "--dry-run", help="Plan and check, but write nothing.", panel=WRITING)]
 Dtype = Annotated[Dtypes | None, flag("--dtype", help="Store in this type, not the input's.", panel=WRITING)]
 MaxShardSize = Annotated[

@@ -83,8 +83,11 @@ class Screen:
         self.notes(report)
         size = human_size(report.bytes_written)
         if report.dry_run:
+            for path in report.replaced_paths:
+                self.field("dry run", f"would replace {path}")
             self.field("dry run", f"would write {report.output} ({size})")
         else:
+            self.field("replaced", ", ".join(first_few(report.replaced_paths)))
             self.field("wrote", f"{report.output} ({size})")
 
     def _left_out(self, start: str, reasons: Mapping[str, str]) -> None:

@@ -13,7 +13,9 @@ from pathlib import Path
 from signal import SIGINT, SIGTERM
 from typing import Any
 
+from adapterctl.cli.report_file import check_report_file, write_report_file
 from adapterctl.cli.screen import Screen
+from adapterctl.cli.streams import flush_stdout
 from adapterctl.errors import AdapterctlError, OutputError, UsageError
 from adapterctl.execution.launch import find_launch, interrupted
 
@@ -25,7 +27,7 @@ class Terminated(BaseException):
 
 
 class Discarded(io.StringIO):
-    """The stdout and stderr of a rank that does not report."""
+    """The stderr of a rank that does not report."""
 
     def write(self, text: str) -> int:
         return len(text)
@@ -43,15 +45,18 @@ class Session:
         self._launch = find_launch() if self.distributed else None
         self._is_first = self._launch is None or self._launch.rank == 0
         self._status: int | None = None
+        self._report_path: Path | None = None
+        """Set once that file is known to be ours to replace."""
 
     def run(self, call: Callable[[], Any], show: Callable[[Any, Screen], None], shares_work: bool) -> int:
-        """Under a launcher only rank 0 reports, and only it runs a command that does not share its work."""
-        if not self._is_first and not shares_work:
-            return 0
+        """Processes that share the work leave the report to rank 0. Any other does all of it, and reports."""
+        self._is_first |= not shares_work
         try:
             with self._across_ranks(shares_work):
                 report = self._call(call)
         except (KeyboardInterrupt, Terminated) as signal:
+            if self._launch and not shares_work:  # The launcher ends us once a peer has reported a failure.
+                self._report_path = None
             return self._status or self._end(
                 interrupted(SIGTERM if isinstance(signal, Terminated) else SIGINT)
             )
@@ -86,8 +91,9 @@ class Session:
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
             stack.enter_context(reporting_to(progress_display(self.quiet)))
             try:
-                if self._is_first:
-                    self._check_report_file()
+                if self._is_first and self.report_file is not None:
+                    check_report_file(Path(self.report_file))
+                    self._report_path = Path(self.report_file)
                 return call()
             except Exception as error:
                 if isinstance(error, AdapterctlError) or _is_debugging():
@@ -101,13 +107,18 @@ class Session:
         screen = Screen()
         for warning in report.warnings:
             screen.warning(warning)
-        if self.as_json or self.report_file:
-            self._emit({"ok": report.ok, **report.to_dict()})
+        is_told = not (self.as_json or self.report_file) or self._emit({"ok": report.ok, **report.to_dict()})
         if self.quiet and not self.as_json and getattr(report, "output", None):
             screen.line(report.output)
         elif not self.quiet and not self.as_json:
             show(report, screen)
-        return 0 if report.ok else 3
+        if failure := flush_stdout():
+            screen.warning(f"the result cannot be printed: {failure.strerror}")
+        if not report.ok:
+            return 3
+        # Where nothing was written, the report is all that the command had to give.
+        has_output = getattr(report, "output", None) and not report.dry_run
+        return 0 if has_output or (is_told and not failure) else 1
 
     def fail(self, error: AdapterctlError) -> int:
         self._status = error.exit_code
@@ -117,37 +128,18 @@ class Session:
         sys.stdout.flush()
         return error.exit_code
 
-    def _emit(self, fields: dict[str, Any]) -> None:
+    def _emit(self, fields: dict[str, Any]) -> bool:
+        """Returns False if the report's file could not be written."""
         text = json.dumps({"schema": SCHEMA, "command": self.command, **fields}, indent=2)
         if self.as_json:
             print(text)
-        if self.report_file and self._is_first:
+        if self._report_path:
             try:
-                Path(self.report_file).write_text(text + "\n")
-            except OSError as error:
-                Screen().warning(f"the report {self.report_file} cannot be written: {error.strerror}")
-
-    def _check_report_file(self) -> None:
-        """Before the work, not after it. Only an earlier report may be overwritten, so no input can be."""
-        if self.report_file is None:
-            return
-        path, self.report_file = Path(self.report_file), None
-        try:
-            if path.is_file() and path.stat().st_size:
-                with path.open("rb") as file:
-                    if b'"schema"' not in file.read(16):
-                        raise OutputError(
-                            f"{path} exists and is not a report",
-                            code="output-exists",
-                            hint="Name another file.",
-                        )
-            elif not path.exists() and not os.access(path.parent, os.W_OK):
-                raise OutputError(
-                    f"the report {path} cannot be written", hint="Name a file in a folder that exists."
-                )
-        except OSError as error:
-            raise OutputError(f"the report {path} cannot be written: {error.strerror}") from error
-        self.report_file = str(path)
+                write_report_file(self._report_path, text + "\n")
+            except OutputError as error:
+                Screen().warning(error.message)
+                return False
+        return True
 
 
 def report_usage_error(message: str, command: str | None, arguments: Sequence[str]) -> int:

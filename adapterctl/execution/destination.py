@@ -5,22 +5,17 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from adapterctl.checkpoint.source import path_text
 from adapterctl.compute.devices import check_device
 from adapterctl.errors import OutputError, UsageError, human_size
+from adapterctl.execution.replacing import find_strangers, list_entries
 
-STAGE_SUFFIX = ".adapterctl-stage"
-ENTRY_POINTS = ("config.json", "adapter_config.json", "model_index.json")
-"""The files that loaders start from."""
-
-_WEIGHTS = re.compile(r".*\.(safetensors|gguf|bin)")
 _PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
-_STANDARD_WEIGHTS = re.compile(r"(model|adapter_model|pytorch_lora_weights|diffusion_pytorch_model|vit)\b.*")
-_IRREPLACEABLE = re.compile(r"optimizer.*|global_step.*|checkpoint-.*|.*optim_states\.pt|.*\.distcp|\.git")
+_TRAINING_STATE = re.compile(r"optimizer\..*|global_step\d+|checkpoint-\d+")
 
 
 @dataclass(frozen=True)
@@ -73,31 +68,42 @@ class Destination:
                     hint="Inputs are never changed. Write to another path.",
                 )
 
-    def require_free(self) -> None:
-        """Refuse an existing output, unless it is empty or `force` may replace it."""
+    def require_free(self, written: Collection[str] | None = None) -> list[str]:
+        """Refuse an existing output, unless it is empty or `force` may replace it. Returns what that deletes.
+
+        `written` names the new output's files. Until they are known, only training state is protected.
+        """
         path = self.path
         if not path.exists():
-            return
+            return []
         if path.is_dir() == self.is_file or not (path.is_dir() or path.is_file()):
             raise OutputError(
                 f"{self.label} exists and is not a {'regular file' if self.is_file else 'folder'}",
                 code="output-exists",
                 hint="Write to another path.",
             )
-        if path.is_dir() and not _entries(path):
-            return
+        if path.is_dir() and not list_entries(path):
+            return []
         if not self.force:
             raise OutputError(
                 f"{self.label} already exists",
                 code="output-exists",
                 hint="Pass --force to replace it, or write to another path.",
             )
-        if path.is_dir() and (reason := _why_irreplaceable(path)):
+        if self.is_file:
+            return [self.label]
+        names = [f"{entry.name}/" if entry.is_dir() else entry.name for entry in list_entries(path)]
+        state = [name for name in names if _TRAINING_STATE.fullmatch(name.rstrip("/"))]
+        strangers = state if written is None else list(find_strangers(path, written))
+        if strangers:
+            what = "training state" if state else "more than the files of one model or adapter"
             raise OutputError(
-                f"--force will not replace {self.label}: {reason}",
+                f"--force will not replace {self.label}: it holds {what}",
                 code="output-protected",
-                hint="Write to another path, or remove it yourself.",
+                details=strangers,
+                hint="Nothing was deleted. Move these away, or write to another path.",
             )
+        return [os.path.join(self.label, name) for name in names]
 
     def require_space(self, size: int) -> None:
         place = next(path for path in (self.path, *self.path.parents) if path.exists())
@@ -113,43 +119,3 @@ class Destination:
 def _resolved_parent(path: Path) -> Path:
     """Where a link itself lies: replacing that folder would take the input's name away."""
     return path.absolute().parent.resolve() if path.is_symlink() else path.resolve()
-
-
-def _entries(folder: Path) -> list[Path]:
-    return [entry for entry in folder.iterdir() if entry.name not in (STAGE_SUFFIX, "lost+found")]
-
-
-def _why_irreplaceable(folder: Path) -> str | None:
-    for place, folders, files in os.walk(folder):
-        if precious := next(filter(_IRREPLACEABLE.fullmatch, (*folders, *files)), None):
-            what = "a Git repository" if precious == ".git" else "training state"
-            return f"it holds {what} ({Path(place, precious).relative_to(folder)})"
-    entries = _entries(folder)
-    names = {entry.name for entry in entries}
-    inner = [entry for entry in entries if entry.is_dir() and _is_finished(entry)]
-    # A pipeline, sentence-transformers' layers, and a base with its prefix lie in one subfolder each.
-    is_one_model = names & {"model_index.json", "modules.json"} or names == {"base", "adapter"}
-    if not is_one_model and (other := next((entry for entry in inner if not _is_adapter(entry)), None)):
-        return f"it holds another model ({other.name})"
-    if _is_finished(folder) or all(entry in inner or _holds_adapters(entry) for entry in entries):
-        return None
-    return "it does not look like a model or an adapter"
-
-
-def _is_adapter(folder: Path) -> bool:
-    return any(entry.name.startswith(("adapter", "pytorch_lora_weights")) for entry in _entries(folder))
-
-
-def _holds_adapters(folder: Path) -> bool:
-    """A named adapter may have a subfolder for each component."""
-    return folder.is_dir() and all(entry.is_dir() and _is_adapter(entry) for entry in _entries(folder))
-
-
-def _is_finished(folder: Path) -> bool:
-    names = [entry.name for entry in _entries(folder)]
-    weights = [name for name in names if _WEIGHTS.fullmatch(name)]
-    if "model_index.json" in names or (len(weights) == 1 == len(names)):
-        return True
-    return any(
-        _STANDARD_WEIGHTS.fullmatch(name) or not set(ENTRY_POINTS).isdisjoint(names) for name in weights
-    )

@@ -16,6 +16,7 @@ from typing import Any
 from adapterctl.errors import AdapterctlError
 from adapterctl.execution.launch import Launch, find_launch, interrupted
 from adapterctl.execution.ranks import POLL_SECONDS, Ranks, Stopped
+from adapterctl.execution.signals import STOP_SIGNALS
 
 Tell = Callable[[AdapterctlError], object]
 
@@ -24,6 +25,7 @@ _GRACE_SECONDS = 2.0
 # A launcher's SIGTERM can arrive before the news of the rank that it is about.
 _NEWS_SECONDS = 0.5
 _STUCK_SECONDS = 8.0
+_QUIET_WAIT_SECONDS = 3.0
 
 _current: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
 
@@ -70,16 +72,15 @@ class _Run:
     @contextlib.contextmanager
     def handling_signals(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = [
-            n for n in (signal.SIGINT, signal.SIGTERM) if on_main_thread and signal.getsignal(n) is not None
-        ]
+        numbers = [n for n in STOP_SIGNALS if on_main_thread and signal.getsignal(n) is not None]
         handlers = {number: signal.signal(number, self._interrupt) for number in numbers}
         self._can_interrupt = signal.SIGTERM in handlers
         try:
             yield
         finally:
             for number, handler in handlers.items():
-                signal.signal(number, handler)
+                if signal.getsignal(number) != signal.SIG_IGN:  # As it is after a commit that is final.
+                    signal.signal(number, handler)
             if self._signal and not self._tell:  # The caller's own handler still has its say.
                 signal.raise_signal(self._signal)
 
@@ -98,6 +99,8 @@ class _Run:
 
         with _stdout_muted():
             threading.Thread(target=join, daemon=True).start()
+            if not done.wait(_QUIET_WAIT_SECONDS):
+                _say_who_is_awaited(self._launch)
             while not done.wait(POLL_SECONDS):
                 pass
         if failures:
@@ -165,6 +168,17 @@ class _Run:
 
 class _Signalled(BaseException):
     pass
+
+
+def _say_who_is_awaited(launch: Launch) -> None:
+    """The launcher's variables may be left over from another job, and then nobody comes."""
+    address = ":".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
+    print(
+        f"waiting at {address} for the other processes of a launcher: RANK={launch.rank} and "
+        f"WORLD_SIZE={launch.size} are set. To run in this process alone, pass --no-distributed.",
+        file=sys.__stderr__,
+        flush=True,
+    )
 
 
 @contextlib.contextmanager

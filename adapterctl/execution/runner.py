@@ -16,6 +16,7 @@ from adapterctl.execution.progress import tracking
 from adapterctl.execution.ranks import Ranks
 from adapterctl.execution.ranks_run import joined
 from adapterctl.execution.ranks_writing import follow, lead, require_same_work
+from adapterctl.execution.signals import pass_point_of_no_return
 from adapterctl.execution.staging import Stage, flush
 from adapterctl.execution.workers import run_share
 from adapterctl.execution.writer import Writer
@@ -29,6 +30,7 @@ class Outcome:
     size: int
     measures: dict[str, Measure] = field(default_factory=dict)
     """By tensor, for the steps that computed something. Empty after a dry run."""
+    replaced: list[str] = field(default_factory=list)
 
 
 Verify = Callable[[Outcome], None]
@@ -62,10 +64,10 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, ranks: Ra
         [destination.path.name] if destination.is_file else sorted(plan.files), layout.total_size
     )
     if destination.dry_run:
-        destination.require_free()
+        outcome.replaced = destination.require_free(plan.files)
         destination.require_space(outcome.size)
         return ranks.broadcast(outcome) if ranks else outcome
-    with Stage(destination) as stage:
+    with Stage(destination, plan.files) as stage:
         if ranks:
             ranks.broadcast(None)
         local_inputs = _fetched(inputs)
@@ -83,7 +85,7 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, ranks: Ra
             file.verify_unchanged()
         if ranks:
             ranks.barrier()  # A rank that has gone by now fails the run, so nothing may be committed.
-        stage.commit()
+        outcome.replaced = stage.commit()
     return ranks.broadcast(outcome) if ranks else outcome
 
 
@@ -93,6 +95,7 @@ def _follow(plan: Plan, destination: Destination, verify: Verify | None, ranks: 
         layout, inputs = lay_out(plan), _fetched(plan.input_files())
         require_same_work(ranks, layout, inputs)
         follow(ranks, layout, inputs, destination)
+        pass_point_of_no_return()  # Whether to commit is now for rank 0 alone to say.
         ranks.barrier()
     outcome = ranks.broadcast(Outcome([], 0))
     if verify and not destination.dry_run:

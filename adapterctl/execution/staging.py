@@ -11,20 +11,21 @@ import contextlib
 import hashlib
 import os
 import shutil
-import signal
-import threading
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from adapterctl.errors import OutputError
-from adapterctl.execution.destination import ENTRY_POINTS, STAGE_SUFFIX, Destination
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.replacing import ENTRY_POINTS, STAGE_SUFFIX, list_entries
+from adapterctl.execution.signals import pass_point_of_no_return, signals_held
 
 
 class Stage:
-    def __init__(self, destination: Destination) -> None:
-        self._destination = destination
+    def __init__(self, destination: Destination, written: Collection[str]) -> None:
+        self._destination, self._written = destination, written
+        self._is_committed = False
         self._output = output = destination.path
         self._inside = output.is_dir() and (
             os.path.ismount(output)
@@ -48,10 +49,10 @@ class Stage:
 
     def __enter__(self) -> Stage:
         try:
-            with _signals_held():
+            with signals_held():
                 self._claim()
                 self._recover()
-                self._destination.require_free()
+                self._destination.require_free(self._written)
                 self.folder.mkdir()
         except BaseException:
             if self._lock.is_locked:
@@ -60,9 +61,12 @@ class Stage:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with _signals_held():
+        with signals_held():
             try:
                 self._recover()
+            except OSError:
+                if not self._is_committed:  # Otherwise only a part of the old output is left behind.
+                    raise
             finally:
                 # Unlinking first keeps a waiting run from locking a file that is about to go.
                 with contextlib.suppress(OSError):
@@ -72,11 +76,13 @@ class Stage:
                 with contextlib.suppress(OSError):
                     folder.rmdir()
 
-    def commit(self) -> None:
+    def commit(self) -> list[str]:
+        """Returns the paths that were replaced."""
         for folder, _, _ in os.walk(self.folder):
             flush(Path(folder))
-        with _signals_held():
-            self._destination.require_free()
+        pass_point_of_no_return()
+        with signals_held():
+            replaced = self._destination.require_free(self._written)
             if self._destination.is_file:
                 (only,) = self.folder.iterdir()
                 os.replace(only, self._output)
@@ -89,7 +95,9 @@ class Stage:
                 if self._output.exists():
                     os.rename(self._output, self._old)
                 os.rename(self.folder, self._output)
+            self._is_committed = True
             flush(self._root.parent)
+        return replaced
 
     def _claim(self) -> None:
         self._made = [folder for folder in self._root.parents if not folder.exists()]
@@ -133,7 +141,7 @@ def flush(path: Path) -> None:
 
 def _move_entries(source: Path, target: Path, entry_points_last: bool) -> None:
     """Entry points leave first and arrive last, so that no loader finds a part of a model."""
-    names = [name for name in os.listdir(source) if name not in (STAGE_SUFFIX, "lost+found")]
+    names = [entry.name for entry in list_entries(source)]
     names.sort(
         key=lambda name: (name in ENTRY_POINTS, name.endswith(".index.json")), reverse=not entry_points_last
     )
@@ -154,23 +162,3 @@ def _umask() -> int:
     mask = os.umask(0o022)
     os.umask(mask)
     return mask
-
-
-@contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """Let a commit or a clean-up finish before SIGINT or SIGTERM takes effect."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    received: list[int] = []
-    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) is not None]
-    handlers = {
-        number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if received:
-            signal.raise_signal(received[0])

@@ -69,7 +69,9 @@ def extract_trained(
         base_plan = plan_base(read[0], job.base, destination, job.dtype, max_shard_size, report)
         # The adapter's output is checked first, so that neither is written if the other cannot be.
         write(plan, replace(job.destination, dry_run=True), WriteReport())
-        write(base_plan, destination, WriteReport())
+        base_report = WriteReport()
+        write(base_plan, destination, base_report)
+        report.replaced_paths += base_report.replaced_paths
         report.base_output = destination.label
     write(plan, job.destination, report)
     if not job.destination.dry_run:

@@ -42,6 +42,8 @@ class WriteReport(Report):
     files: list[str] = field(default_factory=list)
     bytes_written: int = 0
     """After a dry run, the bytes that would be."""
+    replaced_paths: list[str] = field(default_factory=list)
+    """The paths that `--force` deleted or overwrote; after a dry run, those that it would."""
     copied_files: list[str] = field(default_factory=list)
     """The output's files that come from beside an input's weights."""
     left_out_files: dict[str, str] = field(default_factory=dict)

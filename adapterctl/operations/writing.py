@@ -27,6 +27,7 @@ def write(
     outcome = execute(plan, destination, before_commit)
     report.output, report.dry_run = destination.label, destination.dry_run
     report.files, report.bytes_written = outcome.files, outcome.size
+    report.replaced_paths += outcome.replaced
     report.copied_files += plan.carried
     report.left_out_files |= plan.left_out_files
     report.left_out_header |= plan.left_out_header

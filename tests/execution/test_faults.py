@@ -158,6 +158,31 @@ def test_signal_clears_the_stage(scene, number):
         assert scene.result() == old and sorted(os.listdir(scene.folder)) == ["in", "log", "out"]
 
 
+def test_force_replaces_the_commands_own_output(scene, cli):
+    assert [cli(*scene.arguments, "--force").status for _ in range(2)] == [0, 0]
+    assert scene.result() == scene.whole
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_status_after_a_signal_says_whether_the_output_is_new(number, tmp_path):
+    scene = Scene(tmp_path, "remap-keys")
+    statuses = []
+    for change in range(24):
+        old = scene.put_old_output()
+        statuses.append(scene.run(at_change(change, send(number)), "--force", "--report", "report.json"))
+        assert statuses[-1] == (128 + number if scene.result() == old else 0)
+    assert statuses[0] and statuses[-8:] == [0] * 8 and files.read_json(tmp_path / "report.json")["ok"]
+
+
+def test_an_old_output_that_cannot_be_removed_does_not_fail_the_new_one(tmp_path):
+    def refuse():
+        raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+
+    scene = Scene(tmp_path, "remap-keys")
+    old = scene.put_old_output()
+    assert scene.run(at_change(0, refuse, "stage/old"), "--force") == 0 and scene.result() != old
+
+
 def test_full_disk(scene):
     def fill_while_writing():
         def write(*_):

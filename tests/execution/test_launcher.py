@@ -43,6 +43,7 @@ OTHERS = {
     "inspect": {"line": "inspect lora"},
     "help": {"line": "merge --help"},
     "usage": {"line": "merge --sideways"},
+    "failed-check": {"line": "check lora --base moe/base --json"},
     "missing": {"line": f"merge ./nowhere/lora {TO}"},
     "exists": {"line": "merge lora --base base -o merge --json"},
     "full": {"line": MERGE, "full_disk": 1},
@@ -149,12 +150,18 @@ def test_no_node_alone_could_have_recovered_the_run(two, cli, tmp_path):
     assert cli("extract", two.folder / "node0/run", "-o", tmp_path / "out").status == 1
 
 
-@pytest.mark.parametrize(("name", "status"), [("dry", 0), ("inspect", 0), ("help", 0), ("usage", 2)])
+@pytest.mark.parametrize(("name", "status"), [("dry", 0), ("inspect", 0), ("help", 0)])
 def test_only_rank_0_prints(two, name, status):
     first, second = two[name]
     assert first["status"] == status and first["out"] + first["err"]
     assert (second["status"], second["out"], second["err"]) == (0, "", "")
     assert not leftovers(two.folder, name)
+
+
+@pytest.mark.parametrize(("name", "status"), [("usage", 2), ("failed-check", 3)])
+def test_a_process_that_fails_alone_says_why(two, name, status):
+    first, second = two[name]
+    assert first == second and first["status"] == status and first["out"] + first["err"]
 
 
 @pytest.mark.parametrize(

@@ -194,6 +194,9 @@ def test_base_out_of_tied_models_takes_the_named_bases_config(architecture, tmp_
     report = adapterctl.extract(run, output=tmp_path / "out", base_out=tmp_path / "base")
     assert_same_logits(load(tmp_path / "base"), base)
     assert_faithful(report, [run], model, load(tmp_path / "base"))
+    outputs = {"output": tmp_path / "out", "base_out": tmp_path / "base"}
+    replaced = adapterctl.extract(tmp_path / "run", force=True, dry_run=True, **outputs).replaced_paths
+    assert {str(tmp_path / "base/config.json"), str(tmp_path / "out/adapter_config.json")} < set(replaced)
 
 
 def test_neither_output_is_written_if_one_cannot_be(tmp_path, cli):

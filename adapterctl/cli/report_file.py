@@ -1,0 +1,42 @@
+"""The file of `--report`, which is whole or absent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from adapterctl.checkpoint.files import is_report, write_whole
+from adapterctl.errors import OutputError
+
+
+def check_report_file(path: Path) -> None:
+    """Only an earlier report may be overwritten, so no input can be."""
+    try:
+        if path.is_dir() or (path.is_file() and path.stat().st_size and not is_report(path)):
+            raise OutputError(
+                f"{path} exists and is not a report", code="output-exists", hint="Name another file."
+            )
+        if not path.exists() and not os.access(path.parent, os.W_OK):
+            raise OutputError(
+                f"the report {path} cannot be written", hint="Name a file in a folder that exists."
+            )
+    except OSError as error:
+        raise OutputError(f"the report {path} cannot be written: {error.strerror}") from error
+
+
+def write_report_file(path: Path, text: str) -> None:
+    check_report_file(path)  # By now, the command's own output may lie there.
+    target = Path(os.path.realpath(path))
+    is_stream = path.exists() and not path.is_file()
+    try:
+        if is_stream or os.path.ismount(target) or not os.access(target.parent, os.W_OK):
+            path.write_text(text)  # No other file can take its place.
+        else:
+            write_whole(target, text)
+    except OSError as error:
+        # An earlier run's report would be taken for this one's. A stream cannot be truncated, and stays.
+        with contextlib.suppress(OSError):
+            os.truncate(target, 0)
+            target.unlink()
+        raise OutputError(f"the report {path} cannot be written: {error.strerror}") from error
