@@ -102,6 +102,8 @@ def hub(cli, monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    # transformers makes one client, which would keep this endpoint for later tests.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
     monkeypatch.chdir(tmp_path)
     huggingface_hub.close_session()
 

@@ -1,3 +1,5 @@
+import re
+
 import peft
 import torch
 import transformers as tf
@@ -28,7 +30,7 @@ def test_trained_lora_generates_what_pefts_merge_does(cli, tmp_path):
     done = cli("merge", tmp_path / "adapter", "-o", tmp_path / "out")
     assert done.status == 0, done.err
     assert (
-        f"{MODEL} (from adapter_config.json)" in done.out
+        re.search(rf"{MODEL} at [0-9a-f]{{7}} \(from adapter_config.json\)", done.out)
         and "420 of 420 adapter tensors, to 210 weights" in done.out
     )
     ours, theirs = (
