@@ -1,4 +1,4 @@
-"""Writes the files that follow from the code: the completion scripts and the reference. `make generate`."""
+"""Writes the files that follow from the code: completion scripts and reference pages. `make generate`."""
 
 import ast
 import dataclasses
@@ -12,6 +12,7 @@ from pathlib import Path
 import adapterctl
 from adapterctl.cli.completions import script
 from adapterctl.cli.tree import command_tree
+from adapterctl.errors import Code
 from adapterctl.operations.report import Report
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +23,18 @@ JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boo
 def generated():
     completions = {"bash": "adapterctl.bash", "zsh": "_adapterctl", "fish": "adapterctl.fish"}
     files = {f"completions/{name}": script(shell) for shell, name in completions.items()}
-    return files | {"docs/reference.md": "\n".join(reference()) + "\n"}
+    return files | {f"docs/{page.__name__}.md": "\n".join(page()) + "\n" for page in (reference, codes)}
+
+
+def codes():
+    yield "# Error and finding codes\n"
+    yield "Made from the code by `make generate`. A command that fails gives one of these in `error.code`."
+    yield "`check` and `inspect` give them in their findings, each with the severity shown here."
+    for heading, name in re.findall(r"^    (?:# (.*)|([A-Z_]+) = )", inspect.getsource(Code), re.M):
+        if heading:
+            yield f"\n## {heading}\n\n| Code | Severity | Meaning |\n|---|---|---|"
+        else:
+            yield row(f"`{Code[name]}`", Code[name].severity, Code[name].meaning)
 
 
 def reference():

@@ -9,21 +9,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from adapterctl.adapter.kinds.parameter import ParameterLora
-from adapterctl.adapter.model import Adapter, Fault, SavedTensor
-from adapterctl.adapter.names import is_number, parents, pattern_of
-from adapterctl.adapter.update import Update
-from adapterctl.binding.fused import experts_of, part_for
+from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.names import is_number, parents, pattern_of
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.language.experts import experts_of, part_for
+from adapterctl.architectures.language.moves import Move
+from adapterctl.architectures.language.ties import embeddings, head_module, is_input_embedding
+from adapterctl.architectures.language.towers import is_grafted
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.moves import Move
 from adapterctl.binding.orientation import is_transposed
 from adapterctl.binding.parameters import fitting_orientations, orientation, parameter_placements
 from adapterctl.binding.placement import Placement
-from adapterctl.binding.ties import embeddings, head_module, is_input_embedding
-from adapterctl.binding.towers import is_grafted
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.tensor import Shape, TensorRef, same_bytes
-from adapterctl.dialects.companions import LLAVA_NAME
+from adapterctl.dialects.peft.companions import LLAVA_NAME
+from adapterctl.errors import Code
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape, TensorRef, same_bytes
 
 # The top-level modules that a task class adds to a backbone.
 HEADS = frozenset(
@@ -43,7 +44,7 @@ HEADS = frozenset(
 class _Problem(NamedTuple):
     """A fault without its name."""
 
-    code: str
+    code: Code
     cause: str
     blames_base: bool = False
 
@@ -101,7 +102,7 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
         if problem:
             binding.faults.append(Fault(problem.code, module, problem.cause, problem.blames_base))
         elif (other := bound.setdefault(target, module)) != module:
-            binding.faults.append(Fault("collision", module, f"and {other}"))
+            binding.faults.append(Fault(Code.COLLISION, module, f"and {other}"))
         else:
             binding.names[module] = target
     return binding
@@ -117,7 +118,7 @@ def _unmatched(name: str, tensor: str, shape: Shape, lookup: Lookup) -> Fault:
     layers = [module for module in parents(tensor) if is_number(module.rpartition(".")[2])]
     lacks_layer = pattern_of(tensor) in lookup.patterns and not lookup.modules.issuperset(layers)
     lacks_sizes = len(shape) > 1 and lookup.sizes.isdisjoint(shape[:2])
-    return Fault("unmatched", name, "is not in the base", lacks_layer or lacks_sizes)
+    return Fault(Code.UNMATCHED, name, "is not in the base", lacks_layer or lacks_sizes)
 
 
 def _has_other_sizes(own: Shape, stored: Shape) -> bool:
@@ -159,10 +160,10 @@ def _bind_saved(binding: Binding, lookup: Lookup, name: str, saved: SavedTensor,
         before, after = lookup.tensors[stored].shape, saved.tensor.shape
         if before != after and not (_may_change_rows(lookup, stored) and before[1:] == after[1:]):
             cause = f"is {list(after)}, and {list(before)} in the base"
-            binding.faults.append(Fault("shape-mismatch", name, cause, _has_other_sizes(after, before)))
+            binding.faults.append(Fault(Code.SHAPE_MISMATCH, name, cause, _has_other_sizes(after, before)))
             return
     if stored in binding.saved:
-        binding.faults.append(Fault("collision", saved.source, f"and {binding.saved[stored].source}"))
+        binding.faults.append(Fault(Code.COLLISION, saved.source, f"and {binding.saved[stored].source}"))
     binding.saved[stored] = saved
     binding.names[name] = target
 
@@ -185,10 +186,10 @@ def _bind_parameter(
     if not fitting_orientations(update, shape):
         product = (update.experts, update.b.rows, update.a.columns)
         cause = f"updates a parameter of {list(product)}, and the base's is {list(shape)}"
-        return _Problem("shape-mismatch", cause, _has_other_sizes(product, shape))
+        return _Problem(Code.SHAPE_MISMATCH, cause, _has_other_sizes(product, shape))
     transposed = orientation(target, updates, lookup) if len(shape) == 3 else False
     if transposed is None:
-        return _Problem("ambiguous-orientation", "is square")
+        return _Problem(Code.AMBIGUOUS_ORIENTATION, "is square")
     for name, placement in parameter_placements(target, update, transposed, lookup):
         stored = lookup.stored.get(name, name)
         if stored in lookup.tensors and (problem := _packed(lookup.tensors[stored])):
@@ -199,7 +200,7 @@ def _bind_parameter(
 
 def _packed(tensor: TensorRef) -> _Problem | None:
     cause = f"is {tensor.dtype.name} in the base, in a storage format that is not known"
-    return None if tensor.dtype.is_float else _Problem("quantized-base", cause)
+    return None if tensor.dtype.is_float else _Problem(Code.QUANTIZED_BASE, cause)
 
 
 def _bind_update(
@@ -225,12 +226,12 @@ def _bind_update(
         return problem
     transposed = is_transposed(binding.adapter, lookup, module, update, tensor.shape)
     if transposed is None:
-        return _Problem("mixed-layers", "is square")
+        return _Problem(Code.MIXED_LAYERS, "is square")
     if not update.fits(tensor.shape[::-1] if transposed else tensor.shape):
         return _misfit(update, tensor.shape)
     has_bias = bias in lookup.tensors or bias in binding.saved
     if update.needs_bias and not has_bias:
-        return _Problem("missing-bias", "has a lora_bias, and the base's layer has no bias to add it to")
+        return _Problem(Code.MISSING_BIAS, "has a lora_bias, and the base's layer has no bias to add it to")
     # peft passes trainable tokens on from the input embedding, and from no other of the tied layers.
     shared = is_input_embedding(stored, lookup.base) and (
         update.kind == "tokens" or binding.adapter.table_for_head is not None
@@ -246,4 +247,4 @@ def _misfit(update: Update, shape: Shape) -> _Problem:
     cause = f"updates a weight of {list(expected)}, and the base's is {list(shape)}"
     # IA3 scales each input of a grouped convolution, whose weight lists those of one group.
     is_grouped = update.kind == "ia3" and len(shape) > 2
-    return _Problem("shape-mismatch", cause, _has_other_sizes(expected, shape) and not is_grouped)
+    return _Problem(Code.SHAPE_MISMATCH, cause, _has_other_sizes(expected, shape) and not is_grouped)

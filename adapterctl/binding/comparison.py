@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from adapterctl.adapter.names import is_under, layer_of
-from adapterctl.binding.base import Base
+from adapterctl.adapters.names import is_under, layer_of
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.language.moves import side_of
+from adapterctl.architectures.language.ties import embeddings, head_module
 from adapterctl.binding.bind import HEADS
 from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.moves import side_of
 from adapterctl.binding.orientation import is_conv1d
-from adapterctl.binding.ties import embeddings, head_module
-from adapterctl.checkpoint.tensor import Shape, TensorRef, same_bytes
-from adapterctl.errors import InputError, counted
+from adapterctl.errors import Code, InputError, counted
+from adapterctl.tensors.ref import Shape, TensorRef, same_bytes
 
 Layer = Literal["linear", "conv1d", "embedding", "other"]
 
@@ -131,7 +131,7 @@ def _require_same_architecture(result: Comparison, tuned: Base, base: Base) -> N
         raise InputError(
             f"{tuned.label} and {base.label} are not the same architecture: "
             f"{counted(len(problems or result.only_tuned), 'tensor')} without a counterpart",
-            code="shape-mismatch",
+            code=Code.SHAPE_MISMATCH,
             details=problems or result.only_tuned,
             hint="Pass the model that it was tuned from with --base.",
         )

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from adapterctl.adapter.model import Adapter, Fault
-from adapterctl.binding.base import CONFIG_NAME
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.dialects import diffusion_names as names
-from adapterctl.dialects.components import (
+from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.architectures.base import CONFIG_NAME
+from adapterctl.architectures.diffusion import names
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.diffusion.components import (
     NATIVE,
     clip_path,
     is_component,
@@ -20,7 +20,8 @@ from adapterctl.dialects.components import (
     renamed,
     standardised,
 )
-from adapterctl.dialects.native import UnetLayout, in_sgm, in_table
+from adapterctl.dialects.diffusion.native import UnetLayout, in_sgm, in_table
+from adapterctl.errors import Code
 
 Naming = Literal["diffusers", "sgm", "bfl", "open_clip", "other"]
 
@@ -102,7 +103,9 @@ def placed(adapter: Adapter, models: Sequence[Model]) -> Adapter:
     for module, found in fits.items():
         meanings = [name for prefix, name in found if prefix == found[0][0] and prefix in allowed]
         if len(meanings) > 1:
-            adapter.faults.append(Fault("ambiguous-binding", module, f"fits as {' and as '.join(meanings)}"))
+            adapter.faults.append(
+                Fault(Code.AMBIGUOUS_BINDING, module, f"fits as {' and as '.join(meanings)}")
+            )
         elif meanings:
             new[module] = meanings[0]
     adapter.notes += [

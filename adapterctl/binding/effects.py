@@ -6,16 +6,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from adapterctl.adapter.kinds.tokens import TokenRows
-from adapterctl.adapter.model import SavedTensor
-from adapterctl.adapter.tasks import HEAD_CLASSES
+from adapterctl.adapters.adapter import SavedTensor
+from adapterctl.adapters.kinds.tokens import TokenRows
+from adapterctl.adapters.tasks import HEAD_CLASSES
+from adapterctl.architectures.language.ties import Tie, is_token_head
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
-from adapterctl.binding.quantized import as_computed
-from adapterctl.binding.ties import Tie, is_token_head
-from adapterctl.checkpoint.tensor import TensorRef, same_bytes
-from adapterctl.errors import InputError, counted
+from adapterctl.errors import Code, InputError, counted
+from adapterctl.quantization import as_computed
+from adapterctl.tensors.ref import TensorRef, same_bytes
 
 
 @dataclass
@@ -55,7 +55,7 @@ def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
         raise InputError(
             f"{' and '.join(b.adapter.label for b in bindings)} save different values for "
             f"{counted(len(conflicts), 'tensor')}",
-            code="conflicting-tensors",
+            code=Code.CONFLICTING_TENSORS,
             details=conflicts,
             hint="Leave them out with --exclude.",
         )

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.kinds.parameter import ParameterLora
-from adapterctl.adapter.model import Adapter
-from adapterctl.adapter.update import Update
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.language.experts import FUSED, PROJECTIONS, expert_module, part_for
 from adapterctl.binding import parameters
 from adapterctl.binding.bind import bind
-from adapterctl.binding.fused import FUSED, PROJECTIONS, expert_module, part_for
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.tensor import Shape
-from adapterctl.errors import InputError, UnsupportedError, UsageError
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape
 
 _MIXTRAL_NAMES = ("mixtral", "minimax")
 
@@ -25,7 +25,7 @@ def with_expert_layout(adapter: Adapter, layout: str, lookup: Lookup | None) -> 
     if lookup is None:
         raise UsageError(
             "--experts needs the base: only it says how many experts there are, and how they are stored",
-            code="no-base",
+            code=Code.NO_BASE,
             hint="Pass the base model with --base.",
         )
     binding = bind(adapter, lookup)
@@ -39,7 +39,7 @@ def with_expert_layout(adapter: Adapter, layout: str, lookup: Lookup | None) -> 
     updates = {binding.names[module]: update for module, update in adapter.updates.items()}
     if not any(isinstance(u, ParameterLora) or expert_module(name) for name, u in updates.items()):
         raise InputError(
-            f"{adapter.label} has no update for experts", code="no-experts", hint="Drop --experts."
+            f"{adapter.label} has no update for experts", code=Code.NO_EXPERTS, hint="Drop --experts."
         )
     config = {field: value for field, value in adapter.config.items() if field != "target_parameters"}
     if layout == "fused":
@@ -151,6 +151,6 @@ def _stacked(experts: list[Lora], transposed: bool) -> ParameterLora:
 def _impossible(label: str, reason: str) -> UnsupportedError:
     return UnsupportedError(
         f"{label} cannot be converted: {reason}",
-        code="lossy-conversion",
+        code=Code.LOSSY_CONVERSION,
         hint="`adapterctl merge` takes either layout.",
     )

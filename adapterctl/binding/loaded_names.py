@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib.metadata
 import re
 
-from adapterctl.adapter.names import parents, unwrapped
+from adapterctl.adapters.names import parents, unwrapped
+from adapterctl.architectures.language.renames import renamer
 from adapterctl.binding.bind import HEADS
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.renames import renamer
 
 _PREFIXES = {
     "transformer": "bloom codegen falcon gpt2 gpt_bigcode gpt_neo gptj mpt openai-gpt xlnet",

@@ -6,14 +6,15 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from adapterctl.adapter.model import Fault
-from adapterctl.adapter.names import is_under, parents, pattern_of, unwrapped
-from adapterctl.binding.base import Base
-from adapterctl.binding.fused import virtual_shape
-from adapterctl.binding.moves import Move, best_moves, side_of, stem_of
-from adapterctl.binding.renames import renamer
-from adapterctl.binding.ties import Tie, ties
-from adapterctl.checkpoint.tensor import Shape, TensorRef
+from adapterctl.adapters.adapter import Fault
+from adapterctl.adapters.names import is_under, parents, pattern_of, unwrapped
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.language.experts import virtual_shape
+from adapterctl.architectures.language.moves import Move, best_moves, side_of, stem_of
+from adapterctl.architectures.language.renames import renamer
+from adapterctl.architectures.language.ties import Tie, ties
+from adapterctl.errors import Code
+from adapterctl.tensors.ref import Shape, TensorRef
 
 
 @dataclass
@@ -102,7 +103,7 @@ class Lookup:
             moves = best_moves(name, pending, stems, is_free)
             if len(moves) > 1:
                 found.faults.append(
-                    Fault("ambiguous-binding", origin[name], "fits as " + " and as ".join(map(str, moves)))
+                    Fault(Code.AMBIGUOUS_BINDING, origin[name], "fits as " + " and as ".join(map(str, moves)))
                 )
             for move in moves[:1]:
                 found.moves.append(move)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from adapterctl.adapter.model import Adapter
-from adapterctl.adapter.update import Update
-from adapterctl.binding.base import CONV1D_LAYERS
-from adapterctl.binding.families import KNOWN_LINEARS, is_among
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.base import CONV1D_LAYERS
+from adapterctl.architectures.language.families import KNOWN_LINEARS, is_among
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checkpoint.tensor import Shape
+from adapterctl.tensors.ref import Shape
 
 
 def is_transposed(adapter: Adapter, lookup: Lookup, module: str, update: Update, shape: Shape) -> bool | None:

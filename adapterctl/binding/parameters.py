@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.kinds.parameter import ParameterLora
-from adapterctl.binding.fused import experts_of
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.architectures.language.experts import experts_of
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.tensor import Shape
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape
 
 CURRENT_ORIENTATION = (0, 19, 1)
 """The peft release since which B·A has the orientation of a Linear's weight."""

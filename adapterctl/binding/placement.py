@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.update import Update
-from adapterctl.checkpoint.tensor import TensorRef, same_bytes
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.update import Update
+from adapterctl.tensors.ref import TensorRef, same_bytes
 
 
 @dataclass(frozen=True)

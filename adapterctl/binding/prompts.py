@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from adapterctl.binding.base import Base, text_configs
-from adapterctl.binding.ties import embeddings
-from adapterctl.checkpoint.text import as_flag
+from adapterctl.architectures.base import Base, text_configs
+from adapterctl.architectures.language.ties import embeddings
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.chatglm import CacheShape, misfit, stated_size
-from adapterctl.dialects.peft_prompts import Prompt, cache_fields
+from adapterctl.dialects.peft.prompts import Prompt, cache_fields
+from adapterctl.storage.text import as_flag
 
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
 # With these, layers differ in their keys and values, or keep them compressed.

@@ -6,8 +6,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from adapterctl.checkpoint.files import is_report, write_whole
-from adapterctl.errors import OutputError
+from adapterctl.errors import Code, OutputError
+from adapterctl.storage.files import is_report, write_whole
 
 
 def check_report_file(path: Path) -> None:
@@ -15,7 +15,7 @@ def check_report_file(path: Path) -> None:
     try:
         if path.is_dir() or (path.is_file() and path.stat().st_size and not is_report(path)):
             raise OutputError(
-                f"{path} exists and is not a report", code="output-exists", hint="Name another file."
+                f"{path} exists and is not a report", code=Code.OUTPUT_EXISTS, hint="Name another file."
             )
         if not path.exists() and not os.access(path.parent, os.W_OK):
             raise OutputError(

@@ -13,11 +13,11 @@ from pathlib import Path
 from signal import SIGINT, SIGTERM
 from typing import Any
 
+from adapterctl.cli.render.screen import Screen
 from adapterctl.cli.report_file import check_report_file, write_report_file
-from adapterctl.cli.screen import Screen
 from adapterctl.cli.streams import flush_stdout
-from adapterctl.errors import AdapterctlError, OutputError, UsageError
-from adapterctl.execution.launch import find_launch, interrupted
+from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
+from adapterctl.execution.distributed.launch import find_launch, interrupted
 
 SCHEMA = 1
 
@@ -69,7 +69,7 @@ class Session:
     def _across_ranks(self, shares_work: bool) -> contextlib.AbstractContextManager[object]:
         if not (self._launch and shares_work):
             return contextlib.nullcontext()
-        from adapterctl.execution.ranks_run import joined
+        from adapterctl.execution.distributed.joining import joined
 
         out, err = sys.stdout, sys.stderr
 
@@ -81,7 +81,7 @@ class Session:
         return joined(True, tell)
 
     def _call(self, call: Callable[[], Any]) -> Any:
-        from adapterctl.cli.progress import progress_display
+        from adapterctl.cli.render.progress import progress_display
         from adapterctl.execution.progress import reporting_to
 
         # Libraries print to stdout, which belongs to the result.
@@ -154,9 +154,9 @@ def _is_debugging() -> bool:
 
 def _unexpected(error: Exception) -> AdapterctlError:
     if isinstance(error, MemoryError):
-        return AdapterctlError("out of memory", code="out-of-memory", hint="Try fewer workers, with -j 1.")
+        return AdapterctlError("out of memory", code=Code.OUT_OF_MEMORY, hint="Try fewer workers, with -j 1.")
     return AdapterctlError(
         f"unexpected {type(error).__name__}: {error}",
-        code="internal",
+        code=Code.INTERNAL,
         hint="This is a bug in adapterctl. Set ADAPTERCTL_DEBUG=1 to see where it happened.",
     )

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from adapterctl.adapter.update import Matrix
-from adapterctl.checkpoint import floats
-from adapterctl.checkpoint.dtypes import F32, DType
-from adapterctl.checkpoint.floats import Array
-from adapterctl.checkpoint.tensor import TILE, TensorRef
+from adapterctl.adapters.update import Matrix
+from adapterctl.tensors import floats
+from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors.floats import Array
+from adapterctl.tensors.ref import TILE, TensorRef
 
 
 class Cpu:

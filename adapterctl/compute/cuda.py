@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from adapterctl.adapter.update import Matrix
-from adapterctl.checkpoint import floats
-from adapterctl.checkpoint.dtypes import DType
-from adapterctl.checkpoint.floats import Array
-from adapterctl.checkpoint.tensor import TensorRef
+from adapterctl.adapters.update import Matrix
 from adapterctl.compute.cpu import Cpu
-from adapterctl.errors import UnsupportedError
+from adapterctl.errors import Code, UnsupportedError
+from adapterctl.tensors import floats
+from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.floats import Array
+from adapterctl.tensors.ref import TensorRef
 
 
 def require_gpu(name: str) -> None:
@@ -21,7 +21,7 @@ def require_gpu(name: str) -> None:
     if (torch.device(name).index or 0) >= count:
         raise UnsupportedError(
             f"--device {name} is not there: torch {torch.__version__} sees {count} GPUs",
-            code="no-device",
+            code=Code.NO_DEVICE,
             hint="Drop --device. A merge on the CPU is usually bound by the disk.",
         )
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from adapterctl.checkpoint import floats, views
-from adapterctl.checkpoint.floats import Array
-from adapterctl.checkpoint.tensor import TensorRef, row_tiles, same_bytes
 from adapterctl.compute.cpu import Cpu
+from adapterctl.tensors import floats, views
+from adapterctl.tensors.floats import Array
+from adapterctl.tensors.ref import TensorRef, row_tiles, same_bytes
 
 
 def difference_tiles(tuned: TensorRef, base: TensorRef) -> Iterator[Array]:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adapterctl.adapter.update import Update
-from adapterctl.checkpoint import floats, views
-from adapterctl.checkpoint.floats import Array
-from adapterctl.checkpoint.tensor import TensorRef, row_tiles
+from adapterctl.adapters.update import Update
 from adapterctl.compute.statistics import inner_product
+from adapterctl.tensors import floats, views
+from adapterctl.tensors.floats import Array
+from adapterctl.tensors.ref import TensorRef, row_tiles
 
 
 class TensorDistance(NamedTuple):

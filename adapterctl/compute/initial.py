@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.update import Device, Formula, Update
-from adapterctl.checkpoint import floats
-from adapterctl.checkpoint.floats import Array
-from adapterctl.checkpoint.tensor import TILE, Shape, TensorRef, row_tiles
-from adapterctl.errors import InputError
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.update import Device, Formula, Update
+from adapterctl.errors import Code, InputError
+from adapterctl.tensors import floats
+from adapterctl.tensors.floats import Array
+from adapterctl.tensors.ref import TILE, Shape, TensorRef, row_tiles
 
 _BLOCKS_KEPT = 8
 _TOLERANCE = 1e-8
@@ -59,7 +59,7 @@ class InitialRemoved(Update):
         if np.square(initial.T @ trained).sum() < _LEAST_OVERLAP * initial.shape[1]:
             raise InputError(
                 f"{self.name} is not the weight that this {self.method} adapter was initialised from",
-                code="residual-base",
+                code=Code.RESIDUAL_BASE,
                 hint="If the base is the residual one that training ran on, pass --residual-base.",
             )
 
@@ -100,6 +100,6 @@ def _top_right_vectors(matrix: TensorRef, rank: int, name: str) -> Array:
         basis, images = np.hstack([basis, residuals]), np.hstack([images, gram_times(residuals)])
     raise InputError(
         f"the leading singular vectors of {name} are not distinct enough to find again",
-        code="residual-base",
+        code=Code.RESIDUAL_BASE,
         hint="Merge onto the residual base that training ran on, with --residual-base.",
     )

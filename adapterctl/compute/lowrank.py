@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from adapterctl.checkpoint.floats import Array
+from adapterctl.tensors.floats import Array
 
 Tiles = Callable[[], Iterable[Array]]
 """Gives a float32 matrix's rows, top to bottom, each time it is called."""

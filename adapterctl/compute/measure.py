@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from adapterctl.checkpoint.floats import Array
+    from adapterctl.tensors.floats import Array
 
 MOSTLY_LOST = 0.5
 """The rounding error, relative to the update, from which the user is warned."""

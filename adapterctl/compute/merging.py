@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adapterctl.adapter.update import Formula, Matrix
-from adapterctl.checkpoint import floats, views
-from adapterctl.checkpoint.floats import Array
-from adapterctl.checkpoint.tensor import TensorRef, row_tiles
+from adapterctl.adapters.update import Formula, Matrix
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
-from adapterctl.errors import InputError
+from adapterctl.errors import Code, InputError
 from adapterctl.plan.steps import Merge
+from adapterctl.tensors import floats, views
+from adapterctl.tensors.floats import Array
+from adapterctl.tensors.ref import TensorRef, row_tiles
 
 # Measuring a tile costs as much as merging it, and one in this many gives the figure to two digits.
 _MEASURED_EVERY = 16
@@ -97,7 +97,7 @@ def not_finite(name: str, merge: Merge, values: Array) -> InputError:
     if np.isfinite(values).all():
         return InputError(
             f"{name} would hold {np.abs(values).max():.3g}, which is too large for {merge.dtype.name}",
-            code="overflow",
+            code=Code.OVERFLOW,
             hint="Use --dtype bfloat16 or float32.",
         )
     from adapterctl.compute.statistics import is_finite
@@ -107,18 +107,18 @@ def not_finite(name: str, merge: Merge, values: Array) -> InputError:
             if not is_finite(tensor):
                 return InputError(
                     f"{_file_of(tensor)}: the {role} for {name} holds NaN or infinite values",
-                    code="not-finite",
+                    code=Code.NOT_FINITE,
                     hint="Training diverged before this save. Use an earlier checkpoint.",
                 )
     if not is_finite(merge.source):
         return InputError(
             f"{_file_of(merge.source)}: {name} holds NaN or infinite values",
-            code="not-finite",
+            code=Code.NOT_FINITE,
             hint="The file is damaged, or training diverged. Get it again, or use an earlier checkpoint.",
         )
     return InputError(
         f"merging makes {name} NaN or infinite",
-        code="not-finite",
+        code=Code.NOT_FINITE,
         hint="Check the adapter's alpha and weight. With DoRA, a row of zeros has no direction to scale.",
     )
 

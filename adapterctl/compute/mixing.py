@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from adapterctl.adapter.update import Update
-from adapterctl.checkpoint.floats import Array
+from adapterctl.adapters.update import Update
 from adapterctl.compute.lowrank import Tiles
 from adapterctl.compute.statistics import dense_tiles
+from adapterctl.tensors.floats import Array
 
 
 @dataclass(frozen=True)

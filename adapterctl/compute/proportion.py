@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from adapterctl.adapter.update import Update
-from adapterctl.checkpoint import floats, views
-from adapterctl.checkpoint.tensor import TILE
+from adapterctl.adapters.update import Update
 from adapterctl.compute.cpu import Cpu, one_blas_thread
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import merged_tiles
 from adapterctl.plan.steps import Merge
+from adapterctl.tensors import floats, views
+from adapterctl.tensors.ref import TILE
 
 _GLIMPSE = 1024
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from adapterctl.compute.devices import open_device
 from adapterctl.compute.measure import Measure
-from adapterctl.errors import InputError
+from adapterctl.errors import Code, InputError
 from adapterctl.plan.quantizing import Quantize
 from adapterctl.plan.steps import Copy, Merge, Step
 
@@ -57,7 +57,7 @@ class Worker:
             for offset, data in merged_bytes(step.name, recipe, self.device, measure):
                 yield Piece(0, offset, data)
         elif isinstance(recipe, Quantize):
-            from adapterctl.compute.quantized_merging import quantized_bytes
+            from adapterctl.compute.quantized.merging import quantized_bytes
 
             for piece in quantized_bytes(step.name, recipe, self.device, measure):
                 yield Piece(*piece)
@@ -71,7 +71,7 @@ class Worker:
             try:
                 recipe.tensor.read_into(data, offset)
             except InputError as error:
-                if error.code == "overflow":
+                if error.code == Code.OVERFLOW:
                     error.message = f"{step.name}: {error.message}"
                 raise
             yield Piece(0, offset, data)

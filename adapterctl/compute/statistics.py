@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.kinds.parameter import ParameterLora
-from adapterctl.adapter.update import Update
-from adapterctl.checkpoint import floats, views
-from adapterctl.checkpoint.floats import Array
-from adapterctl.checkpoint.tensor import TILE, TensorRef, row_tiles
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.update import Update
 from adapterctl.compute.cpu import Cpu
+from adapterctl.tensors import floats, views
+from adapterctl.tensors.floats import Array
+from adapterctl.tensors.ref import TILE, TensorRef, row_tiles
 
 
 def flat_tiles(tensor: TensorRef) -> Iterator[Array]:

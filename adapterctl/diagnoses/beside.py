@@ -8,19 +8,19 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from adapterctl.adapter.model import Adapter
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.language.ties import embeddings, is_token_head
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.ties import embeddings, is_token_head
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.files import Folder
-from adapterctl.checkpoint.shard_folders import find_shards, open_shards
-from adapterctl.checkpoint.sidecars import unread_weights
-from adapterctl.checkpoint.source import has_weights, open_in
-from adapterctl.checkpoint.tensor import Shape, TensorRef
-from adapterctl.diagnoses.finding import Finding, Severity
-from adapterctl.dialects.companions import COMPANIONS, open_companions
-from adapterctl.errors import AdapterctlError, counted
+from adapterctl.containers.opening import has_weights, open_in
+from adapterctl.containers.sharded.folders import find_shards, open_shards
+from adapterctl.containers.sidecars import unread_weights
+from adapterctl.diagnoses.finding import Finding
+from adapterctl.dialects.peft.companions import COMPANIONS, open_companions
+from adapterctl.errors import AdapterctlError, Code, counted
+from adapterctl.storage.files import Folder
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape, TensorRef
 
 _OPTIMIZER_NAME = "optimizer.pt"
 _UNDER_LAYER = ".base_layer.weight"
@@ -33,11 +33,10 @@ def unread_findings(adapter: Adapter) -> Iterator[Finding]:
     if names := [name for name in unread_weights(adapter.checkpoint) if name not in COMPANIONS]:
         message = f"weights beside it are not part of the adapter: {', '.join(names)}"
         hint = "If they were trained with it, as a value head is, your own code must load them."
-        yield Finding("unread-weights", "warning", adapter.label, message, hint=hint)
+        yield Finding(Code.UNREAD_WEIGHTS, adapter.label, message, hint=hint)
     elif adapter.method == "LORA" and not adapter.faults and (lost := _unsaved_shapes(adapter)):
         yield Finding(
-            "trained-tensors-lost",
-            "error",
+            Code.TRAINED_TENSORS_LOST,
             adapter.label,
             f"its optimizer state shows that the run trained {counted(lost.total(), 'tensor')} that it lacks",
             [f"{count} of shape {list(shape)}" for shape, count in lost.items()],
@@ -99,9 +98,9 @@ def overwrite_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         hint = "Unless training changed it, this is not the base that the adapter was trained on."
     share = f"{100 * max(distances.values()):.3g}%"
     message = f"it saves an embedding that differs from the base's by {share}, and takes its place"
+    finding = Finding(Code.EMBEDDING_REPLACED, binding.adapter.label, message, hint=hint)
     # A table outside peft's layers may have been unfrozen and trained.
-    severity: Severity = "warning" if any(key.endswith(_UNDER_LAYER) for key in frozen) else "note"
-    yield Finding("embedding-replaced", severity, binding.adapter.label, message, hint=hint)
+    yield finding if any(key.endswith(_UNDER_LAYER) for key in frozen) else finding.with_severity("note")
 
 
 def _distance_of_old_rows(saved: TensorRef, own: TensorRef) -> float:

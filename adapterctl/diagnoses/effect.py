@@ -9,20 +9,20 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.binding.base import nested_configs
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.architectures.base import nested_configs
+from adapterctl.architectures.language.families import KNOWN_TIES, is_among
+from adapterctl.architectures.language.ties import is_token_head
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import effects_of
-from adapterctl.binding.families import KNOWN_TIES, is_among
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.ties import is_token_head
-from adapterctl.checkpoint.dtypes import F32
-from adapterctl.checkpoint.text import as_flag
 from adapterctl.diagnoses.finding import Finding, as_error
-from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
-from adapterctl.dialects.peft_keys import has_role, parse_key
-from adapterctl.errors import counted
+from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.keys import has_role, parse_key
+from adapterctl.errors import Code, counted
 from adapterctl.plan.steps import Merge
+from adapterctl.storage.text import as_flag
+from adapterctl.tensors.dtypes import F32
 
 # Training seldom moves a weight by its own size. The margin is for layers that start near zero.
 _DWARFING = 50.0
@@ -51,7 +51,7 @@ def merge_warnings(
                 f"its weight of {weight:g} does not apply to {counted(len(whole), 'tensor')} saved whole"
             )
             hint = f"Those such as {whole[0]} are taken as they are; --exclude keeps the base's."
-            yield Finding("not-weighted", "warning", binding.adapter.label, message, whole, hint)
+            yield Finding(Code.NOT_WEIGHTED, binding.adapter.label, message, whole, hint)
 
 
 def merge_obstacles(bindings: Sequence[Binding], lookup: Lookup) -> Iterator[Finding]:
@@ -66,7 +66,7 @@ def merge_obstacles(bindings: Sequence[Binding], lookup: Lookup) -> Iterator[Fin
             "A merge would keep those, so an update that is among them would count twice. Merge onto the "
             "plain model, which `adapterctl extract BASE -o ADAPTERS --base-out PLAIN` writes."
         )
-        yield Finding("wrapped-base", "note", label, message, twice, hint)
+        yield Finding(Code.WRAPPED_BASE, label, message, twice, hint)
     if is_among(base, KNOWN_TIES):
         return
     effects = effects_of(bindings, lookup)
@@ -83,7 +83,7 @@ def merge_obstacles(bindings: Sequence[Binding], lookup: Lookup) -> Iterator[Fin
             if base.model_type
             else "Pass the model's folder, with its config.json, as --base."
         )
-        yield Finding("unknown-family", "note", label, message, added, hint)
+        yield Finding(Code.UNKNOWN_FAMILY, label, message, added, hint)
 
 
 def effect_findings(binding: Binding, lookup: Lookup, reads_values: bool) -> Iterator[Finding]:
@@ -120,8 +120,7 @@ def _unscaled_embedding(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     else:
         repair = "no merge gives what training saw, so serve it with that peft"
     yield Finding(
-        "embedding-scale",
-        "warning",
+        Code.EMBEDDING_SCALE,
         adapter.label,
         "this model scales its embedding, and peft 0.17 or older did not scale the embedding's update",
         list(tables),
@@ -146,8 +145,7 @@ def _bypassed(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         endings = sorted({".".join(module.split(".")[-2:]) for module in modules})
         flags = " ".join(f"--exclude {shlex.quote(f'*{glob.escape(ending)}.*')}" for ending in endings)
         yield Finding(
-            "bypassed-modules",
-            "warning",
+            Code.BYPASSED_MODULES,
             adapter.label,
             f"the model reads the weights of {counted(len(modules), 'module')} without calling them, so "
             "their updates have no effect under peft, and would have one in a merge",
@@ -178,8 +176,7 @@ def _dwarfing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
             ratios[name] = max(ratio, ratios.get(name, 0.0))
     if ratios:
         yield Finding(
-            "update-too-large",
-            "warning",
+            Code.UPDATE_TOO_LARGE,
             binding.adapter.label,
             f"its update is up to {max(ratios.values()):,.0f} times as large as the weight that it goes into",
             [f"{name} ({ratio:,.0f} times)" for name, ratio in ratios.items()],

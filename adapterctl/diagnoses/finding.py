@@ -7,18 +7,17 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
-
-Severity = Literal["error", "warning", "note"]
+from adapterctl.errors.codes import Code, Severity
 
 
 @dataclass
 class Finding:
-    code: str
-    """Stable, for scripts."""
-    severity: Severity
+    code: Code
+    """What is wrong, as a name that scripts can rely on. docs/codes.md lists them."""
+    severity: Severity = field(init=False)
+    """`error`, `warning` or `note`."""
     path: str
     message: str
     details: list[str] = field(default_factory=list)
@@ -26,6 +25,14 @@ class Finding:
     hint: str | None = None
     command: str | None = None
     """The command that repairs it, quoted for a shell."""
+
+    def __post_init__(self) -> None:
+        self.severity = self.code.severity
+
+    def with_severity(self, severity: Severity) -> Finding:
+        """For the cases that the code's meaning names as exceptions, and for an error that stopped a read."""
+        self.severity = severity
+        return self
 
     @property
     def advice(self) -> str | None:

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from adapterctl.adapter.kinds.parameter import ParameterLora
-from adapterctl.adapter.model import Adapter
-from adapterctl.adapter.names import layer_of, parents, pattern_of
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.names import layer_of, parents, pattern_of
+from adapterctl.architectures.base import text_configs
+from adapterctl.architectures.language.experts import expert_module
+from adapterctl.architectures.language.moves import side_of
+from adapterctl.architectures.language.renames import RULES
+from adapterctl.architectures.language.ties import embeddings
 from adapterctl.binding import parameters
-from adapterctl.binding.base import text_configs
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.fused import expert_module
 from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.moves import side_of
-from adapterctl.binding.renames import RULES
-from adapterctl.binding.ties import embeddings
-from adapterctl.checkpoint.sidecars import adapter_sidecars
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.text import as_number
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.sidecars import adapter_sidecars
 from adapterctl.diagnoses.faults import offer
 from adapterctl.diagnoses.finding import Finding, as_argument
-from adapterctl.dialects.peft_config import PeftConfig
-from adapterctl.errors import counted
+from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.errors import Code, counted
 from adapterctl.plan.tokenizer import Tokenizer
+from adapterctl.storage.text import as_number
 
 # peft follows these renames when it loads LoRA's keys. It follows none in its targets.
 _CONVERTED = (RULES["llava"], RULES["mixtral"])
@@ -58,8 +58,7 @@ def naming_findings(binding: Binding, lookup: Lookup, runtime: str | None) -> It
     adapter = binding.adapter
     if wrong := misplaced(binding, lookup, runtime):
         finding = Finding(
-            "wrong-names",
-            "error",
+            Code.WRONG_NAMES,
             adapter.label,
             f"{len(wrong):,} of its {counted(len(binding.names), 'name')} are not those of "
             f"{lookup.base.label} in memory, so the loader would skip them",
@@ -84,7 +83,7 @@ def orientation_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         message = (
             "its expert factors have the orientation of an older peft, which peft 0.19.1 and later misread"
         )
-        finding = Finding("old-orientation", "error", adapter.label, message, turned, "Turn them round:")
+        finding = Finding(Code.OLD_ORIENTATION, adapter.label, message, turned, "Turn them round:")
         yield offer(
             finding, adapter, "remap-keys", "--base", as_argument(lookup.base.label), "--experts", "fused"
         )
@@ -101,8 +100,7 @@ def vocabulary_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     # Some published tokenizers have more entries than their own model has rows.
     if tokens > rows and tokens > token_count(lookup.base.checkpoint):
         yield Finding(
-            "vocabulary-mismatch",
-            "error",
+            Code.VOCABULARY_MISMATCH,
             binding.adapter.label,
             f"its tokenizer has {tokens:,} tokens, and the embedding it would run with has {rows:,} rows",
             hint="The rows for the added tokens were not saved. Run `adapterctl extract` on a full "
@@ -142,8 +140,7 @@ def _missing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     ]
     if lacking:
         yield Finding(
-            "missing-modules",
-            "warning",
+            Code.MISSING_MODULES,
             adapter.label,
             f"target_modules selects {counted(len(lacking), 'module')} of the base that the file lacks",
             lacking,
@@ -156,8 +153,7 @@ def _missing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         module for module in modules if module.endswith(endings) and module in own and module not in held
     ]:
         yield Finding(
-            "missing-head",
-            "error",
+            Code.MISSING_HEAD,
             adapter.label,
             f"modules_to_save promises {counted(len(absent), 'trained module')} that the file lacks",
             absent,

@@ -10,35 +10,38 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from adapterctl.binding.base import Base, text_configs
+from adapterctl.architectures.base import Base, text_configs
+from adapterctl.architectures.language.experts import experts_of, part_for
 from adapterctl.binding.bind import HEADS, Binding
-from adapterctl.binding.fused import experts_of, part_for
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.dtypes import F32
-from adapterctl.checkpoint.sidecars import EMBEDDER_FILE, TOKENIZER_FILE, adapter_sidecars, model_sidecars
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.tensor import TensorRef
 from adapterctl.compute.audit import Audit, audit, is_rounding_of
-from adapterctl.diagnoses.finding import Finding, Severity
-from adapterctl.dialects.peft_keys import has_role
-from adapterctl.errors import counted
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.sidecars import EMBEDDER_FILE, TOKENIZER_FILE, adapter_sidecars, model_sidecars
+from adapterctl.diagnoses.finding import Finding
+from adapterctl.dialects.peft.keys import has_role
+from adapterctl.errors import Code, counted
 from adapterctl.plan.carrying import carry_into_model, carry_model
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Merge, Step
 from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, stated_ids
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.ref import TensorRef
 
 _AGAIN = "Merge again from the original base, with `adapterctl merge`."
-_VERDICTS: dict[str, tuple[str, Severity, str]] = {
-    "absent": ("update-absent", "error", "the update is missing from {count}"),
-    "twice": ("update-twice", "error", "the update was added twice to {count}"),
-    "scaled": ("update-scaled", "error", "the update is in {count} at another scale{scale}"),
-    "altered": ("update-altered", "error", "the update is in {count} along with other changes"),
-    "undecided": ("update-undecided", "note", "the update is zero, or too small to store, in {count}"),
-    "not saved": ("saved-tensor-absent", "error", "it does not hold the adapter's own values for {count}"),
-    "changed": ("untouched-changed", "error", "{count} that no adapter touches differ from the base's"),
-    "lost": ("tensor-lost", "error", "it lacks {count} of the base"),
-    "dropped": ("head-dropped", "note", "it lacks {count} of heads and buffers that its class may not build"),
+_VERDICTS: dict[str, tuple[Code, str]] = {
+    "absent": (Code.UPDATE_ABSENT, "the update is missing from {count}"),
+    "twice": (Code.UPDATE_TWICE, "the update was added twice to {count}"),
+    "scaled": (Code.UPDATE_SCALED, "the update is in {count} at another scale{scale}"),
+    "altered": (Code.UPDATE_ALTERED, "the update is in {count} along with other changes"),
+    "undecided": (Code.UPDATE_UNDECIDED, "the update is zero, or too small to store, in {count}"),
+    "not saved": (Code.SAVED_TENSOR_ABSENT, "it does not hold the adapter's own values for {count}"),
+    "changed": (Code.UNTOUCHED_CHANGED, "{count} that no adapter touches differ from the base's"),
+    "lost": (Code.TENSOR_LOST, "it lacks {count} of the base"),
+    "dropped": (
+        Code.HEAD_DROPPED,
+        "it lacks {count} of heads and buffers that its class may not build",
+    ),
 }
 # Older saves hold buffers that are now computed, and a base may have heads for other tasks.
 _OPTIONAL = re.compile(r"(attn\.(masked_)?bias|inv_freq|position_ids|token_type_ids)$|(^|\.)(pooler|cls)\.")
@@ -93,7 +96,7 @@ class MergeAudit:
         ):
             groups["absent"] = groups.pop("undecided")  # Nothing at all was stored.
         findings = []
-        for verdict, (code, severity, message) in _VERDICTS.items():
+        for verdict, (code, message) in _VERDICTS.items():
             if group := groups.get(verdict):
                 scales = [times for times in group.values() if times is not None]
                 scale = f", typically {statistics.median(scales):.3g} times" if scales else ""
@@ -103,13 +106,13 @@ class MergeAudit:
                 ]
                 text = message.format(count=counted(len(group), "tensor"), scale=scale)
                 findings.append(
-                    Finding(code, severity, label, text, details, _AGAIN if severity == "error" else None)
+                    Finding(code, label, text, details, _AGAIN if code.severity == "error" else None)
                 )
         if leftover := [
             name for name in self._merged.base.tensors if has_role(name) or ".base_layer." in name
         ]:
             message = "it still holds peft's layers, whose names transformers does not load"
-            findings.append(Finding("not-unloaded", "error", label, message, leftover, _AGAIN))
+            findings.append(Finding(Code.NOT_UNLOADED, label, message, leftover, _AGAIN))
         return findings
 
     def _tensor(self, name: str) -> TensorRef | None:
@@ -136,7 +139,7 @@ def config_findings(expected: dict[str, Any], base: Base, merged: Base) -> list[
         and found.get(field, right[field]) != right[field]
     ]
     message = "its config.json does not describe its tensors"
-    return [Finding("stale-config", "error", merged.label, message, stale, _AGAIN)] if stale else []
+    return [Finding(Code.STALE_CONFIG, merged.label, message, stale, _AGAIN)] if stale else []
 
 
 def side_file_findings(adapters: Sequence[Checkpoint], base: Base, merged: Base) -> Iterator[Finding]:
@@ -154,12 +157,12 @@ def side_file_findings(adapters: Sequence[Checkpoint], base: Base, merged: Base)
     used = found if any(map(TOKENIZER_FILE.fullmatch, files)) else old
     if differences := list(_compare_tokenizers(right, used)):
         message = "it lacks the tokenizer that the adapter was trained with"
-        yield Finding("wrong-tokenizer", "error", merged.label, message, differences, _AGAIN)
+        yield Finding(Code.WRONG_TOKENIZER, merged.label, message, differences, _AGAIN)
     if merged.config:
         yield from _id_findings(right, old, found, merged)
     if lost := [name for name in brought if EMBEDDER_FILE.fullmatch(name) and name not in files]:
         message = "it lacks files from which sentence-transformers builds the adapter's model"
-        yield Finding("side-file-lost", "error", merged.label, message, lost, _AGAIN)
+        yield Finding(Code.SIDE_FILE_LOST, merged.label, message, lost, _AGAIN)
 
 
 def _compare_tokenizers(right: Tokenizer, found: Tokenizer) -> Iterator[str]:
@@ -180,10 +183,10 @@ def _id_findings(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged: Bas
         token = f"the adapter's {right.special_tokens[field]} (id {number})"
         if field == END_ID:
             message = f"it does not stop at {token}, because {field} is {stated}"
-            yield Finding("stale-token-id", "error", merged.label, message, hint=_AGAIN)
+            yield Finding(Code.STALE_TOKEN_ID, merged.label, message, hint=_AGAIN)
         else:
             message = f"{field} is {stated[0]}, and not {token}"
-            yield Finding("stale-token-id", "warning", merged.label, message, hint=_AGAIN)
+            yield Finding(Code.STALE_TOKEN_ID, merged.label, message, hint=_AGAIN).with_severity("warning")
 
 
 def already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:
@@ -205,13 +208,12 @@ def already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:
         return []
     message = f"{counted(len(held), 'weight')} in it already hold the update, and would get it twice"
     hint = "`adapterctl extract` writes the factors alone, which then apply to the original base."
-    return [Finding("already-merged", "error", adapter.label, message, held, hint)]
+    return [Finding(Code.ALREADY_MERGED, adapter.label, message, held, hint)]
 
 
 def maybe_merged(label: str) -> Finding:
     return Finding(
-        "maybe-merged",
-        "warning",
+        Code.MAYBE_MERGED,
         label,
         "loralib's weights already hold the update if the model was saved after eval()",
         hint="Pass the original model with --base to find out.",

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from adapterctl.compute.audit import sampled_rounding
 from adapterctl.compute.measure import MOSTLY_LOST, total
 from adapterctl.diagnoses.finding import Finding
+from adapterctl.errors import Code
 from adapterctl.plan.steps import Merge, Step
 
 _SAMPLED_WEIGHTS = 48
@@ -22,8 +23,7 @@ def rounding_findings(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
     error = total(map(sampled_rounding, sample)).relative_error
     if error >= MOSTLY_LOST:
         yield Finding(
-            "update-lost",
-            "warning",
+            Code.UPDATE_LOST,
             label,
             f"a merge in {sample[0].dtype.name} would lose most of the update: "
             f"its rounding error is {error:.0%} of the update's size",

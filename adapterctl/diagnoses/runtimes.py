@@ -7,18 +7,19 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.model import Adapter
-from adapterctl.adapter.update import Update
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.moves import side_of
 from adapterctl.diagnoses.faults import offer
-from adapterctl.diagnoses.finding import Finding, Severity, as_argument
-from adapterctl.dialects import peft_fields, peft_writing
-from adapterctl.dialects.common import WriteOptions
-from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
-from adapterctl.errors import UnsupportedError, counted
+from adapterctl.diagnoses.finding import Finding, as_argument
+from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.peft import fields as peft_fields
+from adapterctl.dialects.peft import writing as peft_writing
+from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.errors import Code, UnsupportedError, counted
 
 RUNTIMES = ("peft", "vllm", "llama.cpp")
 
@@ -48,17 +49,15 @@ class Subject:
     @property
     def way_out(self) -> str:
         """What to serve where the runtime does not take the adapter."""
-        if self.has("prompt-method"):
+        if self.has(Code.PROMPT_METHOD):
             return "`adapterctl load-prefix` writes it in the form that its own loader reads."
-        return _SERVE if self.has("not-mergeable") else _MERGE
+        return _SERVE if self.has(Code.NOT_MERGEABLE) else _MERGE
 
     def has(self, *codes: str) -> bool:
         return any(fault.code in codes for fault in self.adapter.faults)
 
-    def finding(
-        self, code: str, message: str, details: list[str], hint: str = "", severity: Severity = "error"
-    ) -> Finding:
-        return Finding(code, severity, self.adapter.label, message, details, hint or self.way_out)
+    def finding(self, code: Code, message: str, details: list[str], hint: str = "") -> Finding:
+        return Finding(code, self.adapter.label, message, details, hint or self.way_out)
 
 
 def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
@@ -66,7 +65,7 @@ def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
     is_folder = adapter.checkpoint.owns_folder and folder is not None and folder.has(CONFIG_NAME)
     if runtime != "peft" and adapter.method != "LORA":
         yield subject.finding(
-            "runtime-refuses", f"{runtime} takes LoRA only, and this is {adapter.method}", []
+            Code.RUNTIME_REFUSES, f"{runtime} takes LoRA only, and this is {adapter.method}", []
         )
         return
     if adapter.dialect != "peft" or not is_folder:
@@ -74,7 +73,7 @@ def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
         return
     if companions := sorted({saved.companion for saved in adapter.saved.values() if saved.companion}):
         finding = subject.finding(
-            "companion-ignored", f"{runtime} does not read the trained weights beside it", companions
+            Code.COMPANION_IGNORED, f"{runtime} does not read the trained weights beside it", companions
         )
         if runtime == "peft":
             finding.hint = "Join them into one adapter:"
@@ -86,8 +85,10 @@ def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
 
 def _not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
     adapter = subject.adapter
-    finding = subject.finding("not-a-peft-folder", f"{runtime} reads a PEFT folder, with {CONFIG_NAME}", [])
-    if subject.has("prompt-method") or not (adapter.updates or subject.has("no-formula")):
+    finding = subject.finding(
+        Code.NOT_A_PEFT_FOLDER, f"{runtime} reads a PEFT folder, with {CONFIG_NAME}", []
+    )
+    if subject.has(Code.PROMPT_METHOD) or not (adapter.updates or subject.has(Code.NO_FORMULA)):
         return finding
     if adapter.dialect not in ("peft", "mlx"):
         try:
@@ -145,9 +146,11 @@ def _vllm(subject: Subject) -> Iterator[Finding]:
     held = {name for name in listed for saved in adapter.saved if f"{name}." in saved}
     refused += [f"modules_to_save has {name}" for name in listed if name not in (*_VLLM_HEADS, *held)]
     if refused:
-        yield subject.finding("runtime-refuses", "vLLM refuses its config", refused)
+        yield subject.finding(Code.RUNTIME_REFUSES, "vLLM refuses its config", refused)
     if adapter.initialisation == "lora_ga" or peft_fields.is_set(config.get("kasa_config")):
-        yield subject.finding("runtime-ignores", "vLLM would run it on a base that training had changed", [])
+        yield subject.finding(
+            Code.RUNTIME_IGNORES, "vLLM would run it on a base that training had changed", []
+        )
 
     def is_head(name: str) -> bool:
         return name.split(".")[-2:][0] in _VLLM_HEADS
@@ -162,10 +165,12 @@ def _vllm(subject: Subject) -> Iterator[Finding]:
     if needed is None:
         is_plain = not adapter.faults and all(update.is_additive for update in adapter.updates.values())
         hint = f"Lower it with `adapterctl resize --rank {_VLLM_RANKS[-1]}`, or merge it." if is_plain else ""
-        yield subject.finding("rank-too-high", f"vLLM takes ranks up to {_VLLM_RANKS[-1]}", [], hint)
+        yield subject.finding(Code.RANK_TOO_HIGH, f"vLLM takes ranks up to {_VLLM_RANKS[-1]}", [], hint)
     elif needed > _VLLM_DEFAULT_RANK:
         hint = f"Start vLLM with --max-lora-rank {needed}."
-        yield subject.finding("needs-flag", "its rank is above vLLM's default limit", [], hint, "note")
+        yield subject.finding(
+            Code.NEEDS_FLAG, "its rank is above vLLM's default limit", [], hint
+        ).with_severity("note")
     for modules, what, flag in (
         (
             [m for m in adapter.updates if m.endswith(_EMBEDDINGS)],
@@ -176,7 +181,7 @@ def _vllm(subject: Subject) -> Iterator[Finding]:
     ):
         if modules:
             message = f"by default vLLM ignores the updates of {what}"
-            yield subject.finding("needs-flag", message, modules, f"Start vLLM with {flag}.", "warning")
+            yield subject.finding(Code.NEEDS_FLAG, message, modules, f"Start vLLM with {flag}.")
     if subject.bound:
         lookup, binding = subject.bound
         resized = [
@@ -185,7 +190,7 @@ def _vllm(subject: Subject) -> Iterator[Finding]:
             if n in lookup.tensors and s.tensor.shape != lookup.tensors[n].shape
         ]
         if resized := [name for name in resized if not is_head(name)]:
-            yield subject.finding("runtime-refuses", "vLLM cannot change the vocabulary's size", resized)
+            yield subject.finding(Code.RUNTIME_REFUSES, "vLLM cannot change the vocabulary's size", resized)
 
 
 def _llama_cpp(subject: Subject) -> Iterator[Finding]:
@@ -200,15 +205,15 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
         refused += [f"{module} is tied to the embedding" for module in adapter.updates if module == "lm_head"]
     if refused:
         yield subject.finding(
-            "runtime-refuses", f"llama.cpp's converter stops at {counted(len(refused), 'module')}", refused
+            Code.RUNTIME_REFUSES, f"llama.cpp's converter stops at {counted(len(refused), 'module')}", refused
         )
     if ignored := [
         f"{f.name} {f.cause}"
         for f in adapter.faults
-        if f.code in ("residual-base", "not-mergeable", "no-formula")
+        if f.code in (Code.RESIDUAL_BASE, Code.NOT_MERGEABLE, Code.NO_FORMULA)
     ]:
         yield subject.finding(
-            "runtime-ignores", "llama.cpp's converter would treat it as a plain LoRA", ignored
+            Code.RUNTIME_IGNORES, "llama.cpp's converter would treat it as a plain LoRA", ignored
         )
 
     def is_skipped(key: str) -> bool:
@@ -217,7 +222,7 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
     yield from _whole_tensors(subject, "llama.cpp", list(adapter.saved), is_skipped)
     if scales := special_scales(adapter):
         message = "llama.cpp's converter ignores use_rslora and alpha_pattern"
-        finding = subject.finding("scale-ignored", message, scales, "Fold the scale into the factors:")
+        finding = subject.finding(Code.SCALE_IGNORED, message, scales, "Fold the scale into the factors:")
         if len({update.describe()[1] for update in adapter.updates.values()}) == 1:
             offer(finding, adapter, "remap-keys", "--fold-scale")
         elif refused or ignored:
@@ -243,7 +248,7 @@ def _whole_tensors(
     refused = [key for key in keys if not is_skipped(key)]
     if refused:
         finding = subject.finding(
-            "whole-tensors", f"{runtime} refuses {counted(len(refused), 'tensor')} saved whole", refused
+            Code.WHOLE_TENSORS, f"{runtime} refuses {counted(len(refused), 'tensor')} saved whole", refused
         )
         if unchanged is None:
             finding.hint = (
@@ -259,9 +264,9 @@ def _whole_tensors(
         message = f"{runtime} silently ignores {counted(len(lost), 'tensor')} saved whole"
         if unchanged is None:
             hint = "That is harmless if they equal the base's, which check tells with --base."
-            yield subject.finding("runtime-ignores", message, lost, hint, "warning")
+            yield subject.finding(Code.RUNTIME_IGNORES, message, lost, hint).with_severity("warning")
         else:
-            yield subject.finding("runtime-ignores", f"{message}, which differ from the base's", lost)
+            yield subject.finding(Code.RUNTIME_IGNORES, f"{message}, which differ from the base's", lost)
 
 
 def _equal_to_base(subject: Subject) -> set[str] | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from adapterctl.adapter.model import Adapter
-from adapterctl.checkpoint.tensor import TensorRef, row_tiles
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.tensors.ref import TensorRef, row_tiles
 
 # Below this, a top byte less its sign is that of a finite value in every floating-point type.
 _LARGE = 0x7C

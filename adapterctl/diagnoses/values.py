@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from adapterctl.adapter.kinds.ia3 import Ia3
-from adapterctl.adapter.model import Adapter, Fault
-from adapterctl.adapter.update import Update
+from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.kinds.ia3 import Ia3
+from adapterctl.adapters.update import Update
 from adapterctl.compute.statistics import flat_tiles, is_finite, is_zero
+from adapterctl.errors import Code
 
 # These add to the product of the other tensors, or rescale it.
 _NOT_FACTORS = ("lora_B.bias", "lora_magnitude_vector", "token_adapter.trainable_tokens_delta")
@@ -19,9 +20,9 @@ def value_faults(adapter: Adapter) -> list[Fault]:
         for role, tensor in update.tensors().items()
     }
     faults = [
-        Fault("not-finite", name) for name, t in tensors.items() if t.dtype.is_float and not is_finite(t)
+        Fault(Code.NOT_FINITE, name) for name, t in tensors.items() if t.dtype.is_float and not is_finite(t)
     ]
-    if any(fault.code == "zero-alpha" for fault in adapter.faults):
+    if any(fault.code == Code.ZERO_ALPHA for fault in adapter.faults):
         return faults
     idle = [module for module, update in adapter.updates.items() if does_nothing(update)]
     # A trained head or tower beside an untrained LoRA still changes the outputs.
@@ -29,7 +30,7 @@ def value_faults(adapter: Adapter) -> list[Fault]:
     dead = len(idle) == len(adapter.updates) and not trained_copies
     for module in idle:
         cause = "has alpha 0" if adapter.updates[module].describe()[3] == 0 else ""
-        faults.append(Fault("zero-update" if dead else "zero-modules", module, cause))
+        faults.append(Fault(Code.ZERO_UPDATE if dead else Code.ZERO_MODULES, module, cause))
     return faults
 
 

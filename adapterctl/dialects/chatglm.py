@@ -7,16 +7,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from adapterctl.adapter.names import unwrapped
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.dtypes import F32
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.tensor import Shape, TensorRef, row_tiles
-from adapterctl.checkpoint.text import as_number
-from adapterctl.errors import InputError
+from adapterctl.adapters.names import unwrapped
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.errors import Code, InputError
+from adapterctl.storage.text import as_number
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.ref import Shape, TensorRef, row_tiles
 
 if TYPE_CHECKING:
-    from adapterctl.checkpoint.floats import Array
+    from adapterctl.tensors.floats import Array
 
 ENCODER = "transformer.prefix_encoder"
 TABLE = "embedding.weight"
@@ -92,14 +92,14 @@ def read_prefix(checkpoint: Checkpoint) -> Prefix | None:
     if empty := [f"{name} has shape {list(t.shape)}" for name, t in tensors.items() if not t.numel]:
         raise InputError(
             f"{checkpoint.label}: the prefix is empty",
-            code="empty-tensor",
+            code=Code.EMPTY_TENSOR,
             details=empty,
             hint="It was saved under ZeRO-3 without gathering. Name the step's global_step folder instead.",
         )
     if flaws := flaws or _shape_flaws(tensors):
         raise InputError(
             f"{checkpoint.label}: the tensors of the prefix do not fit together",
-            code="bad-prefix",
+            code=Code.BAD_PREFIX,
             details=flaws,
             hint="The save was incomplete, or is not of ChatGLM's prefix encoder. Use another checkpoint.",
         )
@@ -124,7 +124,7 @@ def cache_shape(config: Mapping[str, Any], label: str) -> CacheShape:
         found = f"a {config['model_type']} model" if config.get("model_type") else "no config.json of one"
         raise InputError(
             f"{label} is not a ChatGLM model: it is {found}, which has no prefix encoder",
-            code="wrong-base",
+            code=Code.WRONG_BASE,
             hint="Pass the ChatGLM model that the prefix was trained on with --base.",
         )
 
@@ -132,7 +132,7 @@ def cache_shape(config: Mapping[str, Any], label: str) -> CacheShape:
         if (number := stated_size(config, field)) is None:
             raise InputError(
                 f"{label}: config.json has no usable {field}, so the prefix cannot be checked",
-                code="bad-config",
+                code=Code.BAD_CONFIG,
                 hint="Use the config.json that came with the model.",
             )
         return number
@@ -160,7 +160,7 @@ def check_fit(prefix: Prefix, config: Mapping[str, Any], label: str) -> CacheSha
 def misfit(prefix_label: str, base_label: str, flaws: Iterable[str]) -> InputError:
     return InputError(
         f"{prefix_label} does not fit {base_label}",
-        code="shape-mismatch",
+        code=Code.SHAPE_MISMATCH,
         details=flaws,
         hint="Pass the model that it was trained on with --base.",
     )
@@ -195,7 +195,7 @@ class _Projected(views.RowView):
     def read_rows(self, start: int, stop: int) -> Array:
         import numpy as np
 
-        from adapterctl.checkpoint.floats import read_floats
+        from adapterctl.tensors.floats import read_floats
 
         with self._lock:
             if self._values is None:
@@ -206,7 +206,7 @@ class _Projected(views.RowView):
     def _linear(self, layer: str, inputs: Array) -> Array:
         import numpy as np
 
-        from adapterctl.checkpoint.floats import read_floats
+        from adapterctl.tensors.floats import read_floats
 
         weight = self._tensors[f"{layer}.weight"]
         outputs = np.empty((len(inputs), weight.rows), np.float32)

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.model import Adapter
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.dtypes import BF16, F16, F32
-from adapterctl.checkpoint.tensor import TensorRef
-from adapterctl.checkpoint.text import as_number
-from adapterctl.dialects.common import Spelled, WriteOptions
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.dialects.dialect import Spelled, WriteOptions
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
-from adapterctl.errors import InputError, UnsupportedError, missing_extra
+from adapterctl.errors import Code, InputError, UnsupportedError, missing_extra
+from adapterctl.storage.text import as_number
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import BF16, F16, F32
+from adapterctl.tensors.ref import TensorRef
 
 FILE_NAME = "adapter.gguf"
 ARCHITECTURES = {
@@ -45,7 +45,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     if options.base is None or architecture is None:
         raise UnsupportedError(
             f"GGUF adapters are not written for {base}, whose model_type is {config.get('model_type')}",
-            code="unsupported-architecture",
+            code=Code.UNSUPPORTED_ARCHITECTURE,
             hint=f"Pass a base whose config.json names one of: {', '.join(ARCHITECTURES)}. For other "
             "models, `adapterctl merge` and convert the result.",
         )
@@ -97,7 +97,7 @@ def _heads(config: Mapping[str, Any], of_keys: bool, rows: int, base: str) -> in
     if not isinstance(heads, int) or heads < 1 or rows % (2 * heads):
         raise InputError(
             f"the config of {base} gives {stated!r:.40} attention heads, which do not divide {rows} rows",
-            code="bad-config",
+            code=Code.BAD_CONFIG,
             hint="Check num_attention_heads and num_key_value_heads in its config.json.",
         )
     return heads
@@ -120,7 +120,7 @@ def _library() -> Any:
 def _write_file(
     gguf: Any, tensors: Mapping[str, TensorRef], architecture: str, alpha: float, path: Path
 ) -> None:
-    from adapterctl.checkpoint.floats import raw_type, read_raw
+    from adapterctl.tensors.floats import raw_type, read_raw
 
     writer = gguf.GGUFWriter(path, architecture)
     try:

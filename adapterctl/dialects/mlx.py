@@ -8,18 +8,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.model import Adapter, Fault, SavedTensor
-from adapterctl.adapter.names import layer_of
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.tensor import TensorRef
-from adapterctl.checkpoint.text import as_number, json_bytes
-from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.peft_config import CONFIG_NAME, PeftConfig
-from adapterctl.dialects.peft_config_file import own_config_name
+from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.names import layer_of
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config_file import own_config_name
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
-from adapterctl.errors import InputError
+from adapterctl.errors import Code, InputError
+from adapterctl.storage.text import as_number, json_bytes
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import TensorRef
 
 WEIGHTS_NAME = "adapters.safetensors"
 
@@ -57,22 +57,24 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
         elif kind == "full":
             adapter.add_saved(_from_mlx(key), SavedTensor(tensor, key, "base"))
         else:
-            adapter.faults.append(Fault("unknown-tensor", key))
+            adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, key))
     for module, parts in modules.items():
         _add_module(adapter, module, parts)
         if kind in ("lora", "dora") and ("m" in parts) != (kind == "dora"):
-            adapter.faults.append(Fault("config-mismatch", module, f"is not {kind}, as fine_tune_type says"))
+            adapter.faults.append(
+                Fault(Code.CONFIG_MISMATCH, module, f"is not {kind}, as fine_tune_type says")
+            )
     if modules:
         _set_scales(adapter, config, label, options)
     if not checkpoint.tensors:
-        adapter.faults.append(Fault("no-tensors", checkpoint.label))
+        adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
     return adapter
 
 
 def _add_module(adapter: Adapter, module: str, parts: dict[str, TensorRef]) -> None:
     sources = tuple(f"{module}.{role}" for role in parts)
     if "lora_a" not in parts or "lora_b" not in parts:
-        adapter.faults += [Fault("unpaired-tensor", source) for source in sources]
+        adapter.faults += [Fault(Code.UNPAIRED_TENSOR, source) for source in sources]
         return
     a, b, name = parts["lora_a"], parts["lora_b"], _from_mlx(module)
     lora = Lora(a=a, b=b, scale=1.0, magnitude=parts.get("m"), sources=sources)
@@ -80,7 +82,7 @@ def _add_module(adapter: Adapter, module: str, parts: dict[str, TensorRef]) -> N
     switch = _SWITCH.fullmatch(name)
     if embedding and lora.magnitude is not None:
         cause = "has a DoRA magnitude per token, where peft has one per channel"
-        adapter.faults.append(Fault("unknown-tensor", f"{module}.m", cause))
+        adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, f"{module}.m", cause))
     elif len(a.shape) == len(b.shape) == 2:
         adapter.add_update(
             name, replace(lora, a=views.transpose(a), b=views.transpose(b), embedding=embedding)
@@ -94,7 +96,9 @@ def _add_module(adapter: Adapter, module: str, parts: dict[str, TensorRef]) -> N
     elif not a.numel or not b.numel or min(len(a.shape), len(b.shape)) < 2:
         adapter.add_update(name, lora)  # It records which of them is empty or flat.
     else:
-        adapter.faults.append(Fault("mismatched-factors", module, f"are {list(a.shape)} and {list(b.shape)}"))
+        adapter.faults.append(
+            Fault(Code.MISMATCHED_FACTORS, module, f"are {list(a.shape)} and {list(b.shape)}")
+        )
 
 
 def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: ReadOptions) -> None:
@@ -106,7 +110,7 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
             if (number := as_number(parameters[field])) is None:
                 raise InputError(
                     f"{label}: lora_parameters.{field} is {parameters[field]!r:.60}, not a number",
-                    code="bad-config",
+                    code=Code.BAD_CONFIG,
                     hint="Correct the file, or pass another with --config.",
                 )
             stated[field] = number
@@ -114,7 +118,7 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
         del stated["scale"]
     other = PeftConfig(config if "lora_alpha" in config else {"lora_alpha": options.alpha}, label)
     if "scale" not in stated and other.stated_alpha is None:
-        adapter.faults.append(Fault("no-alpha", adapter.label))
+        adapter.faults.append(Fault(Code.NO_ALPHA, adapter.label))
         return
     adapter.alpha_source = label if "scale" in stated or "lora_alpha" in config else "--alpha"
     for module, lora in adapter.updates.items():
@@ -125,7 +129,7 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
         adapter.updates[module] = replace(lora, scale=scale, alpha=scale * lora.rank)
         if stated.get("rank", lora.rank) != lora.rank:
             cause = f"has rank {lora.rank}, but the config says {stated['rank']}"
-            adapter.faults.append(Fault("config-mismatch", module, cause))
+            adapter.faults.append(Fault(Code.CONFIG_MISMATCH, module, cause))
     if "dropout" in stated:
         adapter.config["lora_dropout"] = stated["dropout"]
     if (
@@ -209,7 +213,7 @@ def _tensors(loras: dict[str, Lora], config: dict[str, Any]) -> Iterator[tuple[s
             factors = {index: getattr(lora, role) for index, lora in experts.items()}
             like = next(iter(factors.values()))
             if any(factor.shape != like.shape for factor in factors.values()):
-                raise InputError(f"the experts of {name} differ in shape", code="mismatched-factors")
+                raise InputError(f"the experts of {name} differ in shape", code=Code.MISMATCHED_FACTORS)
             parts = [factors.get(index) or views.zeros(like.dtype, like.shape) for index in range(count)]
             yield f"{name}.lora_{role}", views.reshape(views.join(parts), (count, *like.shape))
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-from adapterctl.adapter.names import tails
-from adapterctl.checkpoint import limits
-from adapterctl.errors import InputError
+from adapterctl.adapters.names import tails
+from adapterctl.errors import Code, InputError
+from adapterctl.storage import limits
 
 Value = TypeVar("Value")
 
@@ -44,7 +44,9 @@ class PatternMap(Generic[Value]):
             else:
                 self._regular.append((position, key, value))
         if len(self._regular) > limits.PATTERNS:
-            raise InputError(f"{where} holds more than {limits.PATTERNS:,} regular expressions", code="limit")
+            raise InputError(
+                f"{where} holds more than {limits.PATTERNS:,} regular expressions", code=Code.LIMIT
+            )
 
     def get(self, name: str, default: Value) -> Value:
         found = [self._plain[tail] for tail in (f"^{name}", *tails(name)) if tail in self._plain]
@@ -77,12 +79,12 @@ def _explained(pattern: str, where: str) -> Iterator[None]:
     except (TimeoutError, RecursionError, MemoryError):
         raise InputError(
             f"{where}: the pattern {pattern[:80]} is too costly to match",
-            code="limit",
+            code=Code.LIMIT,
             hint="Simplify it; nested repeats such as (a+)+ are the usual cause.",
         ) from None
     except Exception as error:  # The parser raises several unrelated types for bad patterns.
         raise InputError(
             f"{where}: {pattern[:80]} is not a valid regular expression: {error}",
-            code="bad-pattern",
+            code=Code.BAD_PATTERN,
             hint="Correct it. A literal dot, bracket or star needs a backslash.",
         ) from None

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from adapterctl.adapter.kinds.lora import Lora
-from adapterctl.adapter.model import Adapter
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.text import as_flag
-from adapterctl.errors import UnsupportedError
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.errors import Code, UnsupportedError
+from adapterctl.storage.text import as_flag
 
 
 def base_config(base: Checkpoint | None) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def plain_loras(
             hint += " With --base, whole tensors that equal the base's own are dropped, which loses nothing."
         raise UnsupportedError(
             f"{adapter.label} cannot be written as {target} without loss",
-            code="lossy-conversion",
+            code=Code.LOSSY_CONVERSION,
             details=[*whole, *lost] or ["it holds no LoRA factors"],
             hint=hint,
         )

@@ -6,13 +6,13 @@ import importlib
 from dataclasses import replace
 from typing import Protocol, cast
 
-from adapterctl.adapter.model import Adapter, Fault
-from adapterctl.adapter.selection import Selection
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.dialects.common import ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.companions import attach_companions
-from adapterctl.dialects.peft_keys import has_role
-from adapterctl.errors import InputError
+from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.selection import Selection
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.peft.companions import attach_companions
+from adapterctl.dialects.peft.keys import has_role
+from adapterctl.errors import Code, InputError
 
 # Readers are asked in this order; each is a module of this package.
 READABLE = ("mlx", "kohya", "comfy", "diffusers", "peft")
@@ -28,7 +28,9 @@ class Dialect(Protocol):
 
 
 def dialect(name: str) -> Dialect:
-    return cast(Dialect, importlib.import_module(f"adapterctl.dialects.{name}"))
+    package = "diffusion." if name in ("kohya", "comfy", "diffusers") else ""
+    name = "peft.reading" if name == "peft" else name
+    return cast(Dialect, importlib.import_module(f"adapterctl.dialects.{package}{name}"))
 
 
 def detect(checkpoint: Checkpoint) -> str | None:
@@ -41,7 +43,7 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
     if name is None and checkpoint.tensors:
         raise InputError(
             f"{checkpoint.label} holds no adapter tensors; it looks like a plain model",
-            code="not-an-adapter",
+            code=Code.NOT_AN_ADAPTER,
             hint="Name the adapter, and give the model with --base. To make an adapter from a tuned "
             "model, use `adapterctl extract TUNED --base BASE --rank R`.",
         )
@@ -54,7 +56,7 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
         checkpoint = replace(checkpoint, tensors=kept)
     adapter = dialect(name or "peft").read(checkpoint, options)
     if {update.describe()[3] for update in adapter.updates.values()} - {None} == {0}:
-        adapter.faults.append(Fault("zero-alpha", adapter.label))
+        adapter.faults.append(Fault(Code.ZERO_ALPHA, adapter.label))
     adapter.skipped.update(excluded)
     if any(map(has_role, excluded)):
         adapter.configured_modules = frozenset()

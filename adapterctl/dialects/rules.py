@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from adapterctl.adapter.selection import Selection
-from adapterctl.checkpoint import limits
-from adapterctl.checkpoint.files import InputFile
-from adapterctl.checkpoint.text import parse_json, read_text
+from adapterctl.adapters.selection import Selection
 from adapterctl.dialects.patterns import substitute
-from adapterctl.errors import InputError, UsageError, human_size
+from adapterctl.errors import Code, InputError, UsageError, human_size
+from adapterctl.storage import limits
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.text import parse_json, read_text
 
 _FIELDS = ("strip_prefix", "add_prefix", "rename", "include", "exclude")
 _SLIP = re.compile(r"(^|\.)(\.|$)|\s")  # An empty segment, or a space.
@@ -103,7 +103,7 @@ class Rules:
             if is_malformed or new == "__metadata__" or len(new) > max(_NAME_CHARACTERS, len(name)):
                 raise InputError(
                     f"{rule.label} turns {name} into {new[:200]!r}, which cannot name a tensor",
-                    code="bad-rule",
+                    code=Code.BAD_RULE,
                     hint="Correct the rule. To drop a tensor, use --exclude.",
                 )
         return new
@@ -113,7 +113,7 @@ class Rules:
         if unused := [rule.label for rule in self.rules if not rule.used]:
             raise InputError(
                 "a rule matches no tensor",
-                code="unused-pattern",
+                code=Code.UNUSED_PATTERN,
                 details=unused,
                 hint=f"Rules see whole keys, such as {example}, and a prefix is whole leading segments. "
                 "`inspect --keys` lists the keys.",
@@ -149,7 +149,7 @@ def _renames(value: Any, where: str) -> Iterator[tuple[str, str]]:
 def _parsed(file: InputFile) -> Any:
     text = read_text(file)
     if len(text) > _FILE_CHARACTERS:
-        raise InputError(f"{file.label} is larger than {human_size(_FILE_CHARACTERS)}", code="limit")
+        raise InputError(f"{file.label} is larger than {human_size(_FILE_CHARACTERS)}", code=Code.LIMIT)
     if file.label.lower().endswith(".json"):
         return parse_json(text, file.label)
     import yaml
@@ -167,7 +167,7 @@ def _parsed(file: InputFile) -> Any:
                 raise _too_many_rules(file.label)
             if self.depth > limits.JSON_DEPTH:
                 raise InputError(
-                    f"{file.label} is nested more than {limits.JSON_DEPTH} levels deep", code="limit"
+                    f"{file.label} is nested more than {limits.JSON_DEPTH} levels deep", code=Code.LIMIT
                 )
             node = super().compose_node(parent, index)
             self.depth -= 1
@@ -184,18 +184,18 @@ def _parsed(file: InputFile) -> Any:
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(
             f"{file.label} is not valid YAML: {' '.join(str(error).split())[:200]}",
-            code="bad-rule",
+            code=Code.BAD_RULE,
             hint="Put patterns and globs in single quotes, and give each step its own list entry.",
         ) from None
 
 
 def _too_many_rules(where: str) -> InputError:
-    return InputError(f"{where} holds more than {limits.PATTERNS:,} rules", code="limit")
+    return InputError(f"{where} holds more than {limits.PATTERNS:,} rules", code=Code.LIMIT)
 
 
 def _bad(where: str, problem: str) -> Exception:
     if where.startswith("--"):
         return UsageError(f"{where} {problem}", hint="See `adapterctl remap-keys --help`.")
     return InputError(
-        f"{where} {problem}", code="bad-rule", hint=f"A step may have these entries: {', '.join(_FIELDS)}."
+        f"{where} {problem}", code=Code.BAD_RULE, hint=f"A step may have these entries: {', '.join(_FIELDS)}."
     )

@@ -5,10 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from adapterctl.checkpoint.dtypes import DType
-from adapterctl.checkpoint.files import InputFile
-from adapterctl.checkpoint.tensor import Shape, TensorRef
 from adapterctl.plan.steps import Step
+from adapterctl.storage.files import InputFile
+from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.ref import Shape, TensorRef
 
 
 class Batch(ABC):

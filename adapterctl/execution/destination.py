@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapterctl.checkpoint.source import path_text
 from adapterctl.compute.devices import check_device
-from adapterctl.errors import OutputError, UsageError, human_size
+from adapterctl.containers.opening import path_text
+from adapterctl.errors import Code, OutputError, UsageError, human_size
 from adapterctl.execution.replacing import find_strangers, list_entries
 
 _PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
@@ -54,7 +54,7 @@ class Destination:
         if is_preferred and output.parent in places:
             raise OutputError(
                 f"{self.label} lies in an input's folder, and loaders would read it in place of that input",
-                code="output-is-input",
+                code=Code.OUTPUT_IS_INPUT,
                 hint="Inputs are never changed. Write to another folder, or under another name.",
             )
         if not output.exists():
@@ -64,7 +64,7 @@ class Destination:
             if place.exists() and place.samefile(output):
                 raise OutputError(
                     f"{self.label} is, or contains, an input",
-                    code="output-is-input",
+                    code=Code.OUTPUT_IS_INPUT,
                     hint="Inputs are never changed. Write to another path.",
                 )
 
@@ -79,7 +79,7 @@ class Destination:
         if path.is_dir() == self.is_file or not (path.is_dir() or path.is_file()):
             raise OutputError(
                 f"{self.label} exists and is not a {'regular file' if self.is_file else 'folder'}",
-                code="output-exists",
+                code=Code.OUTPUT_EXISTS,
                 hint="Write to another path.",
             )
         if path.is_dir() and not list_entries(path):
@@ -87,7 +87,7 @@ class Destination:
         if not self.force:
             raise OutputError(
                 f"{self.label} already exists",
-                code="output-exists",
+                code=Code.OUTPUT_EXISTS,
                 hint="Pass --force to replace it, or write to another path.",
             )
         if self.is_file:
@@ -99,7 +99,7 @@ class Destination:
             what = "training state" if state else "more than the files of one model or adapter"
             raise OutputError(
                 f"--force will not replace {self.label}: it holds {what}",
-                code="output-protected",
+                code=Code.OUTPUT_PROTECTED,
                 details=strangers,
                 hint="Nothing was deleted. Move these away, or write to another path.",
             )
@@ -111,7 +111,7 @@ class Destination:
         if size > free:
             raise OutputError(
                 f"{self.label} needs {human_size(size)}, and its disk has {human_size(free)} free",
-                code="disk-full",
+                code=Code.DISK_FULL,
                 hint="Free some space, or write to another disk.",
             )
 

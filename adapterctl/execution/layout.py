@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from adapterctl.checkpoint.dtypes import U8
-from adapterctl.checkpoint.files import stays_inside
-from adapterctl.checkpoint.safetensors import encode_header
-from adapterctl.checkpoint.tensor import Span, StoredTensor
-from adapterctl.errors import OutputError
+from adapterctl.containers.safetensors import encode_header
+from adapterctl.errors import Code, OutputError
 from adapterctl.plan.plan import Generated, Plan, TensorFile
 from adapterctl.plan.steps import Copy, Step, copy_step
+from adapterctl.storage.files import stays_inside
+from adapterctl.tensors.dtypes import U8
+from adapterctl.tensors.ref import Span, StoredTensor
 
 _COPY_TASK_BYTES = 32 << 20
 
@@ -37,7 +37,9 @@ class Layout:
 
 def lay_out(plan: Plan) -> Layout:
     if outside := [name for name in plan.files if not stays_inside(name)]:
-        raise OutputError("a name would lead out of the output folder", code="unsafe-name", details=outside)
+        raise OutputError(
+            "a name would lead out of the output folder", code=Code.UNSAFE_NAME, details=outside
+        )
     layout = Layout()
     for name, content in plan.files.items():
         if isinstance(content, Generated):

@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from adapterctl.checkpoint.files import LocalFile, is_listed, is_report
-from adapterctl.checkpoint.sidecars import is_loader_file
-from adapterctl.checkpoint.text import read_json_object
-from adapterctl.checkpoint.weight_files import SHARD_NUMBER
-from adapterctl.dialects.companions import COMPANIONS
-from adapterctl.dialects.components import is_component
+from adapterctl.containers.sidecars import is_loader_file
+from adapterctl.containers.weight_files import SHARD_NUMBER
+from adapterctl.dialects.diffusion.components import is_component
+from adapterctl.dialects.peft.companions import COMPANIONS
+from adapterctl.storage.files import LocalFile, is_listed, is_report
+from adapterctl.storage.text import read_json_object
 
 STAGE_SUFFIX = ".adapterctl-stage"
 ENTRY_POINTS = ("config.json", "adapter_config.json", "model_index.json")

@@ -6,22 +6,22 @@ import errno
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from adapterctl.checkpoint.files import InputFile, LocalFile
-from adapterctl.checkpoint.zip_members import verify_archive
 from adapterctl.compute.measure import Measure
-from adapterctl.errors import OutputError, UsageError
+from adapterctl.containers.pickled.zip_members import verify_archive
+from adapterctl.errors import Code, OutputError, UsageError
 from adapterctl.execution.destination import Destination
+from adapterctl.execution.distributed.joining import joined
+from adapterctl.execution.distributed.processes import Ranks
+from adapterctl.execution.distributed.writing import follow, lead, require_same_work
 from adapterctl.execution.layout import Layout, lay_out
 from adapterctl.execution.progress import tracking
-from adapterctl.execution.ranks import Ranks
-from adapterctl.execution.ranks_run import joined
-from adapterctl.execution.ranks_writing import follow, lead, require_same_work
 from adapterctl.execution.signals import pass_point_of_no_return
 from adapterctl.execution.staging import Stage, flush
 from adapterctl.execution.workers import run_share
 from adapterctl.execution.writer import Writer
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Step
+from adapterctl.storage.files import InputFile, LocalFile
 
 
 @dataclass
@@ -135,7 +135,7 @@ def _explained(error: OSError, destination: Destination) -> OutputError:
     full = error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None))
     return OutputError(
         f"{destination.label} cannot be written: {error.strerror or error}",
-        code="disk-full" if full else "cannot-write",
+        code=Code.DISK_FULL if full else Code.CANNOT_WRITE,
         hint="Free some space, or write to another disk."
         if full
         else "Write to a folder that you can change.",

@@ -6,13 +6,13 @@ import tempfile
 import threading
 from typing import TYPE_CHECKING
 
-from adapterctl.checkpoint.dtypes import F32
-from adapterctl.checkpoint.tensor import Shape, TensorRef
 from adapterctl.errors import OutputError
 from adapterctl.execution.destination import Destination
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.ref import Shape, TensorRef
 
 if TYPE_CHECKING:
-    from adapterctl.checkpoint.floats import Array
+    from adapterctl.tensors.floats import Array
 
 _IN_MEMORY = 1 << 26
 
@@ -31,7 +31,7 @@ class Spill:
 
     def keep(self, values: Array) -> TensorRef:
         """`values` are float32. Safe to call from several threads."""
-        from adapterctl.checkpoint.floats import as_bytes
+        from adapterctl.tensors.floats import as_bytes
 
         data = as_bytes(values)
         try:

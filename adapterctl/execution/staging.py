@@ -16,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from adapterctl.errors import OutputError
+from adapterctl.errors import Code, OutputError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.replacing import ENTRY_POINTS, STAGE_SUFFIX, list_entries
 from adapterctl.execution.signals import pass_point_of_no_return, signals_held
@@ -107,7 +107,7 @@ class Stage:
         except (Timeout, FileNotFoundError):
             raise OutputError(
                 f"another run is writing {self._destination.label}",
-                code="output-busy",
+                code=Code.OUTPUT_BUSY,
                 hint="Wait for it to finish, or write to another path.",
             ) from None
 

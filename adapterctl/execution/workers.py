@@ -10,8 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from adapterctl.checkpoint.files import close_thread_files
-from adapterctl.checkpoint.tensor import Span
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.recipes import Worker
 from adapterctl.execution.batches import Batch, batch_of
@@ -20,6 +18,8 @@ from adapterctl.execution.layout import Task
 from adapterctl.execution.progress import Progress
 from adapterctl.execution.writer import Writer
 from adapterctl.plan.steps import Step
+from adapterctl.storage.files import close_thread_files
+from adapterctl.tensors.ref import Span
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

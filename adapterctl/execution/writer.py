@@ -9,7 +9,7 @@ import os
 from collections import deque
 from pathlib import Path
 
-from adapterctl.checkpoint.tensor import Span
+from adapterctl.tensors.ref import Span
 
 _WRITE_BACK_BYTES = 8 << 20
 _RANGES_IN_FLIGHT = 3

@@ -37,7 +37,7 @@ def register_adapter_hooks(
     loading raises if the accelerator has prepared any other. `adapter_names` defaults to all adapters.
     Under fp16, trainable parameters are raised to float32, so call this before `accelerator.prepare`.
     """
-    from adapterctl.runtime.checkpoints import Checkpoints
+    from adapterctl.integrations.training.checkpoints import Checkpoints
 
     names = None if adapter_names is None else listed(adapter_names)
     return AdapterHooks(Checkpoints(accelerator, models, names, layout).register())

@@ -8,21 +8,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
-from adapterctl.adapter.selection import Selection
-from adapterctl.checkpoint.dtypes import output_dtype
-from adapterctl.checkpoint.source import Source
+from adapterctl.adapters.selection import Selection
+from adapterctl.containers.opening import Source
 from adapterctl.dialects.chatglm import is_chatglm
-from adapterctl.dialects.common import ReadOptions
-from adapterctl.errors import UsageError
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.errors import Code, UsageError
 from adapterctl.operations.inputs import listed, open_adapter
 from adapterctl.operations.report import operation
+from adapterctl.tensors.dtypes import output_dtype
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase
     from typing_extensions import Unpack
 
-    from adapterctl.runtime.loading import Loading
+    from adapterctl.integrations.loading import Loading
 
 
 class LoadOptions(TypedDict, total=False):
@@ -53,7 +53,7 @@ class Loaded(NamedTuple):
 @operation
 def load_base(base: Source, **options: Unpack[LoadOptions]) -> Loaded:
     """A model from a folder or the Hub. A weight that its files lack is an error, not a random tensor."""
-    from adapterctl.runtime.loading import Loading, load_config, load_model
+    from adapterctl.integrations.loading import Loading, load_config, load_model
 
     loading = Loading(**options)
     return _complete(load_model(base, load_config(base, loading), loading), base, (), loading)
@@ -65,8 +65,8 @@ def load_merged(base: Source, adapter: Source, **options: Unpack[LoadOptions]) -
 
     The merged weights pass through a temporary folder, and are quantized only after the merge.
     """
-    from adapterctl.operations.merge import merge
-    from adapterctl.runtime.loading import Loading, load_config, load_model
+    from adapterctl.integrations.loading import Loading, load_config, load_model
+    from adapterctl.operations.merge.run import merge
 
     loading = Loading(**options)
     dtype = output_dtype(loading.dtype)
@@ -99,14 +99,14 @@ def load_with_adapters(
     **options: Unpack[LoadOptions],
 ) -> Loaded:
     """A peft model with each of `adapters` under its name. The `active` apply, and train if `trainable`."""
-    from adapterctl.runtime.attaching import attach
-    from adapterctl.runtime.loading import Loading, load_for_task
+    from adapterctl.integrations.attaching import attach
+    from adapterctl.integrations.loading import Loading, load_for_task
 
     loading, active = Loading(**options), tuple(dict.fromkeys(listed(active)))
     if not active or not set(active) <= adapters.keys():
         raise UsageError(
             f"active={list(active)} must name one or more of the adapters",
-            code="adapter-name",
+            code=Code.ADAPTER_NAME,
             details=adapters,
         )
     if unusable := [name for name in adapters if not name or "." in name]:
@@ -132,9 +132,9 @@ def load_with_prefix(
     ChatGLM gets its own prefix encoder, and any other model peft's. With `projection`, an MLP makes the keys
     and values. A saved prefix states both settings itself.
     """
-    from adapterctl.operations.load_prefix_inputs import open_inputs
-    from adapterctl.runtime import prefixes
-    from adapterctl.runtime.loading import Loading, load_config, load_model
+    from adapterctl.integrations import prefixes
+    from adapterctl.integrations.loading import Loading, load_config, load_model
+    from adapterctl.operations.load_prefix.inputs import open_inputs
 
     loading = Loading(**options)
     if prefix is None:
@@ -157,7 +157,12 @@ def load_with_prefix(
 
 def _complete(model: torch.nn.Module, base: Source, trained: Sequence[Source], loading: Loading) -> Loaded:
     """A tokenizer that was saved with what was `trained` wins over the base's."""
-    from adapterctl.runtime.loading import collator_for, has_tokenizer, load_tokenizer, take_trained_tokenizer
+    from adapterctl.integrations.loading import (
+        collator_for,
+        has_tokenizer,
+        load_tokenizer,
+        take_trained_tokenizer,
+    )
 
     newer = next(filter(has_tokenizer, trained), None)
     tokenizer = (

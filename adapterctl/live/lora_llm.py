@@ -7,10 +7,10 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from adapterctl.adapter.names import PEFT_PREFIX
-from adapterctl.dialects.common import ReadOptions
-from adapterctl.dialects.companions import VIT_NAME
-from adapterctl.errors import InputError, UsageError
+from adapterctl.adapters.names import PEFT_PREFIX
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.peft.companions import VIT_NAME
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.inputs import listed, open_adapter
 from adapterctl.operations.report import operation
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
     from torch.nn import Module
 
-    from adapterctl.runtime.restoring import Stored
+    from adapterctl.integrations.training.restoring import Stored
 
 _NAME = "default"
 
@@ -39,7 +39,7 @@ def prepare_lora_llm(
 
     Its `save_pretrained` and `load_adapter` include `vit.safetensors`, so Trainer keeps the tower.
     """
-    from adapterctl.runtime.multimodal import add_language_lora, bare_base
+    from adapterctl.integrations.training.multimodal import add_language_lora, bare_base
 
     prepared = add_language_lora(bare_base(model), config, listed(vision_prefixes), listed(aligner_prefixes))
     _keep_tower_in_checkpoints(prepared)
@@ -53,7 +53,8 @@ def save_lora_llm(model: Module, output: str | os.PathLike[str], *, force: bool 
     Rank 0 writes it, whole or not at all. `force` replaces an earlier save, but never a folder that holds
     optimizer state.
     """
-    from adapterctl.runtime import adapters, multimodal, saving
+    from adapterctl.integrations import adapters
+    from adapterctl.integrations.training import multimodal, saving
 
     destination = Destination(output, force)
     name = adapters.chosen_name(model, None)
@@ -61,7 +62,7 @@ def save_lora_llm(model: Module, output: str | os.PathLike[str], *, force: bool 
     if not whole:
         raise UsageError(
             f"the model trains nothing but its adapter, so there is no {VIT_NAME} to write",
-            code="no-tower",
+            code=Code.NO_TOWER,
             hint="Make the model with prepare_lora_llm, or save it with peft.",
         )
     writes = saving.is_first_rank()
@@ -81,7 +82,8 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
     A prepared model, wrapped or not, is loaded in place and returned; DeepSpeed's float32 master weights are
     set too. A plain base gets the adapter of the saved config, and the result is as from `prepare_lora_llm`.
     """
-    from adapterctl.runtime import adapters, multimodal, restoring, saving
+    from adapterctl.integrations import adapters
+    from adapterctl.integrations.training import multimodal, restoring, saving
 
     with saving.in_step([model]):
         name = adapters.chosen_name(model, None) if adapters.configs(model) else None
@@ -104,13 +106,13 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
 def _open_with_tower(
     model: Module, source: str | os.PathLike[str], revision: str | None, name: str | None
 ) -> Stored:
-    from adapterctl.runtime.restoring import stored_for
+    from adapterctl.integrations.training.restoring import stored_for
 
     stored = stored_for(model, open_adapter(source, ReadOptions(), revision), name)
     if not stored.beside:
         raise InputError(
             f"{stored.label} has no {VIT_NAME}, so the tower would keep the values it has",
-            code="no-tower",
+            code=Code.NO_TOWER,
             hint="`adapterctl split-vit` makes one from a full checkpoint of the run.",
         )
     return stored
@@ -123,7 +125,7 @@ def _keep_tower_in_checkpoints(model: PeftModel) -> None:
 
 
 def _save_pretrained(model: PeftModel, save_directory: str, *args: Any, **kwargs: Any) -> None:
-    from adapterctl.runtime import multimodal, saving
+    from adapterctl.integrations.training import multimodal, saving
 
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
     if _NAME not in (kwargs.get("selected_adapters") or model.peft_config):
@@ -137,7 +139,7 @@ def _save_pretrained(model: PeftModel, save_directory: str, *args: Any, **kwargs
 @operation
 def _load_adapter(model: PeftModel, model_id: str, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
     """Unlike `load_lora_llm`, it leaves frozen what the script has frozen, as the saved optimizer expects."""
-    from adapterctl.runtime import multimodal, restoring
+    from adapterctl.integrations.training import multimodal, restoring
 
     load = functools.partial(type(model).load_adapter, model, model_id, adapter_name, *args, **kwargs)
     if adapter_name != _NAME or _NAME not in model.peft_config:

@@ -17,7 +17,7 @@ def unwrap(model: Module, *, keep_peft: bool = True) -> Module:
 
     With `keep_peft=False`, peft's model is taken off too. The base still runs its adapter layers.
     """
-    from adapterctl.runtime import wrappers
+    from adapterctl.integrations import wrappers
 
     return wrappers.unwrap(model, keep_peft)
 
@@ -34,9 +34,9 @@ def adapter_state_dict(
     `adapter_name` is needed where the model has several. `bias` says which of the base's biases to add, and
     defaults to the adapter's config. With `rank0_only`, other ranks take part and get an empty dict.
     """
-    from adapterctl.runtime.adapters import adapter_tensors, chosen_name
-    from adapterctl.runtime.gather import whole_copies
-    from adapterctl.runtime.saving import is_first_rank
+    from adapterctl.integrations.adapters import adapter_tensors, chosen_name
+    from adapterctl.integrations.gather import whole_copies
+    from adapterctl.integrations.training.saving import is_first_rank
 
     if bias not in (None, "none", "all", "lora_only"):
         raise UsageError(f"bias={bias!r} is not known", hint="Use 'none', 'all' or 'lora_only'.")
@@ -46,14 +46,14 @@ def adapter_state_dict(
 
 def base_named_parameters(model: Module) -> Iterator[tuple[str, Parameter]]:
     """The base's own parameters, named as without peft. Partitioned ones are not gathered."""
-    from adapterctl.runtime.wrappers import plain_view
+    from adapterctl.integrations.wrappers import plain_view
 
     yield from plain_view(model, keep_peft=False).named_parameters()
 
 
 def base_named_buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
     """The base's own buffers, named as without peft."""
-    from adapterctl.runtime.wrappers import plain_view
+    from adapterctl.integrations.wrappers import plain_view
 
     yield from plain_view(model, keep_peft=False).named_buffers()
 
@@ -64,8 +64,8 @@ def base_state_dict(model: Module, *, rank0_only: bool = False) -> dict[str, Ten
     As in torch, the values share memory with the model, but partitioned ones are whole copies on the CPU.
     With `rank0_only`, other ranks take part and get an empty dict.
     """
-    from adapterctl.runtime.saving import is_first_rank, whole_tensors
-    from adapterctl.runtime.wrappers import require_unmerged, state
+    from adapterctl.integrations.training.saving import is_first_rank, whole_tensors
+    from adapterctl.integrations.wrappers import require_unmerged, state
 
     require_unmerged(model)
     return whole_tensors(state(model, keep_peft=False), keep=is_first_rank() or not rank0_only)
@@ -78,6 +78,6 @@ def load_base_state_dict(model: Module, state_dict: Mapping[str, Tensor], *, ass
     `assign` takes the given tensors in place of copying from them, as in torch, and keeps ties. Tensors that
     DeepSpeed manages cannot be replaced, so they are always copied.
     """
-    from adapterctl.runtime.assigning import load_base_state
+    from adapterctl.integrations.training.assigning import load_base_state
 
     load_base_state(model, state_dict, assign)

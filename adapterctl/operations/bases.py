@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from adapterctl.adapter.model import Adapter
-from adapterctl.adapter.separation import base_tensors
-from adapterctl.binding.base import stored_base
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.separation import base_tensors
+from adapterctl.architectures.base import stored_base
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.quantized import decoded
-from adapterctl.checkpoint.files import Folder
-from adapterctl.checkpoint.source import Source, locate, open_in
-from adapterctl.errors import AdapterctlError, InputError, UsageError
+from adapterctl.containers.opening import Source, locate, open_in
+from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.operations.pipelines import Bases, Target, split_by_component
+from adapterctl.quantization import decoded
+from adapterctl.storage.files import Folder
 
 
 def open_bases(base: Source | None, adapters: Sequence[Adapter], revision: str | None = None) -> Bases:
@@ -54,7 +54,7 @@ def locate_base(
     if len(stated) != 1:
         raise UsageError(
             "the adapters name different bases" if stated else f"{adapters[0].label} does not name its base",
-            code="no-base",
+            code=Code.NO_BASE,
             details=stated,
             hint="Pass the base model with --base.",
         )
@@ -66,7 +66,7 @@ def locate_base(
         return locate(name, revision or None)
     except InputError as error:
         error.message += f" (it is the base that {adapter.label} names)"
-        error.hint = "Pass the base with --base." if error.code == "not-found" else error.hint
+        error.hint = "Pass the base with --base." if error.code == Code.NOT_FOUND else error.hint
         raise
 
 

@@ -8,16 +8,16 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from adapterctl.adapter.model import Adapter
-from adapterctl.adapter.selection import Selection
-from adapterctl.checkpoint.files import LocalFile
-from adapterctl.checkpoint.source import Source, has_weights, locate, open_in, path_text
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.text import as_number, read_json_object
-from adapterctl.dialects.common import ReadOptions
-from adapterctl.dialects.peft_config import CONFIG_NAME
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.selection import Selection
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.opening import Source, has_weights, locate, open_in, path_text
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import UsageError
+from adapterctl.storage.files import LocalFile
+from adapterctl.storage.text import as_number, read_json_object
 
 Weighted = Source | tuple[Source, float]
 """A path, `path:0.5`, or a path and its weight."""

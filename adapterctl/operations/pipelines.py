@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from adapterctl.adapter.model import Adapter, Fault
+from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.binding.components import Model, in_model, models_in, placed
-from adapterctl.checkpoint.files import Folder
-from adapterctl.checkpoint.sidecars import Sidecars, files_under, model_sidecars, why_clutter
-from adapterctl.checkpoint.source import has_weights, open_in
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.text import read_json_object
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.opening import has_weights, open_in
+from adapterctl.containers.sidecars import Sidecars, files_under, model_sidecars, why_clutter
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.dialects.components import (
+from adapterctl.dialects.diffusion.components import (
     NATIVE,
     base_class,
     by_component,
@@ -24,8 +22,10 @@ from adapterctl.dialects.components import (
     names_a_denoiser,
     renamed,
 )
-from adapterctl.dialects.diffusion_writing import DIALECTS
-from adapterctl.errors import InputError, counted
+from adapterctl.dialects.diffusion.writing import DIALECTS
+from adapterctl.errors import Code, InputError, counted
+from adapterctl.storage.files import Folder
+from adapterctl.storage.text import read_json_object
 
 INDEX_NAME = "model_index.json"
 
@@ -129,7 +129,11 @@ def _is_controlnet(part: Adapter) -> bool:
 
 def _together(first: Adapter, second: Adapter) -> Adapter:
     twice = (first.updates.keys() & second.updates.keys()) | (first.saved.keys() & second.saved.keys())
-    faults = [*first.faults, *second.faults, *(Fault("collision", name, "is named twice") for name in twice)]
+    faults = [
+        *first.faults,
+        *second.faults,
+        *(Fault(Code.COLLISION, name, "is named twice") for name in twice),
+    ]
     return replace(
         first, updates=first.updates | second.updates, saved=first.saved | second.saved, faults=faults
     )
@@ -171,7 +175,7 @@ def _not_in_base(
     return InputError(
         f"{adapter.label} has a part for {' and '.join(name or 'the denoiser' for name in parts)}, "
         f"and {base} holds {held}",
-        code="missing-component",
+        code=Code.MISSING_COMPONENT,
         details=details,
         hint=f"Pass the whole pipeline with --base, or leave that out: {' '.join(globs)}",
     )

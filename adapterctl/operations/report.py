@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
-from adapterctl.checkpoint.files import close_thread_files
-from adapterctl.errors import InputError
-from adapterctl.execution.ranks_run import joined
+from adapterctl.errors import Code, InputError
+from adapterctl.execution.distributed.joining import joined
+from adapterctl.storage.files import close_thread_files
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -70,7 +70,7 @@ def reading_files() -> Iterator[None]:
     except OSError as error:
         raise InputError(
             f"{error.filename or 'an input'} cannot be read: {error.strerror or error}",
-            code="unreadable",
+            code=Code.UNREADABLE,
             hint="Check the path and its permissions.",
         ) from error
     finally:
@@ -80,6 +80,8 @@ def reading_files() -> Iterator[None]:
 def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
+    if isinstance(value, Code):
+        return value.value
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

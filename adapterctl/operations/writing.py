@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from adapterctl.checkpoint.files import LocalFile
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.operations.report import WriteReport
 from adapterctl.plan.plan import Plan
+from adapterctl.storage.files import LocalFile
 
 
 def write(

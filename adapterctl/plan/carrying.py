@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from adapterctl.checkpoint.files import InputFile
-from adapterctl.checkpoint.sidecars import (
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.sidecars import (
     EMBEDDER_FILE,
     TEMPLATE_FILE,
     TOKENIZER_FILE,
@@ -20,10 +20,8 @@ from adapterctl.checkpoint.sidecars import (
     adapter_sidecars,
     model_sidecars,
 )
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.text import json_bytes
-from adapterctl.dialects.companions import open_companions
-from adapterctl.dialects.peft_config import CONFIG_NAME
+from adapterctl.dialects.peft.companions import open_companions
+from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.tokenizer import (
     END_ID,
@@ -33,6 +31,8 @@ from adapterctl.plan.tokenizer import (
     align_special_ids,
     stated_ids,
 )
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.text import json_bytes
 
 _DATA_HASH = re.compile(r"sshs_\w+_hash|(modelspec\.)?(hash|checksum|sha\d+|md5)(_\w+)?")
 # Loaders scale by some of these, so only the writer of the tensors may state them.

@@ -10,14 +10,14 @@ from typing import Any
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import Effect, effects_of
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.quantized import as_computed
-from adapterctl.checkpoint.dtypes import F32, F64, DType
-from adapterctl.checkpoint.table import main_dtype
-from adapterctl.checkpoint.tensor import TensorRef
-from adapterctl.errors import UnsupportedError
+from adapterctl.containers.checkpoint import main_dtype
+from adapterctl.errors import Code, UnsupportedError
 from adapterctl.plan import model_config
 from adapterctl.plan.steps import Merge, Step, copy_step, merge_step
 from adapterctl.plan.vocabulary import settle_vocabulary
+from adapterctl.quantization import as_computed
+from adapterctl.tensors.dtypes import F32, F64, DType
+from adapterctl.tensors.ref import TensorRef
 
 
 @dataclass
@@ -72,7 +72,7 @@ def _step(name: str, stored: TensorRef | None, effect: Effect, dtype: DType) -> 
     if dtype == F64:
         raise UnsupportedError(
             f"{name} is float64, and merging works in float32",
-            code="unsupported-dtype",
+            code=Code.UNSUPPORTED_DTYPE,
             hint="Pass --dtype float32 to accept that.",
         )
     return merge_step(name, Merge(source, tuple(effect.placements), dtype, stored if effect.saved else None))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from adapterctl.adapter.tasks import HEAD_CLASSES, head_class
-from adapterctl.binding.base import CONFIG_NAME, nested_configs, text_configs
+from adapterctl.adapters.tasks import HEAD_CLASSES, head_class
+from adapterctl.architectures.base import CONFIG_NAME, nested_configs, text_configs
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checkpoint.dtypes import DType
-from adapterctl.checkpoint.text import as_number
+from adapterctl.storage.text import as_number
+from adapterctl.tensors.dtypes import DType
 
 # In these, `tie_word_embeddings` also decides whether the decoder's output is scaled.
 _SCALED_WHEN_TIED = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano", "udop")

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from adapterctl.checkpoint.dtypes import DType
-from adapterctl.checkpoint.files import InputFile
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.text import json_bytes
-from adapterctl.dialects.common import Spelled
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import Spelled
 from adapterctl.errors import UsageError
 from adapterctl.plan.steps import Step, copy_step
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.text import json_bytes
+from adapterctl.tensors.dtypes import DType
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -131,7 +131,7 @@ def parse_size(size: str | int | None) -> int | None:
 
 
 def _pickled(steps: Sequence[Step]) -> Generated:
-    from adapterctl.checkpoint.torch_writing import write_torch
+    from adapterctl.containers.pickled.writing import write_torch
 
     tensors = {step.name: next(step.recipe.inputs()) for step in steps}
     return Generated(functools.partial(write_torch, tensors), sum(step.nbytes for step in steps))

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from adapterctl.binding.quantized.bitsandbytes import LEVELS, STATE
-from adapterctl.checkpoint.dtypes import F8_E4M3, F32, I8, U8, DType
-from adapterctl.checkpoint.tensor import Shape, TensorRef
 from adapterctl.plan.steps import Merge, Recipe, Slot, Step
+from adapterctl.quantization.codecs.bitsandbytes import LEVELS, STATE
+from adapterctl.tensors.dtypes import F8_E4M3, F32, I8, U8, DType
+from adapterctl.tensors.ref import Shape, TensorRef
 
 BLOCK_4BIT = 64
 _FP8_BLOCKS = (128, 64, 32)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from adapterctl.binding.placement import Placement
-from adapterctl.checkpoint import views
-from adapterctl.checkpoint.dtypes import DType
-from adapterctl.checkpoint.tensor import Shape, TensorRef
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.ref import Shape, TensorRef
 
 
 class Slot(NamedTuple):

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from adapterctl.binding.base import text_configs
-from adapterctl.checkpoint.files import InputFile
-from adapterctl.checkpoint.sidecars import TEMPLATE_FILE
-from adapterctl.checkpoint.text import as_number, parse_json, read_json_object, read_text
+from adapterctl.architectures.base import text_configs
+from adapterctl.containers.sidecars import TEMPLATE_FILE
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.text import as_number, parse_json, read_json_object, read_text
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"

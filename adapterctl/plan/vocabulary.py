@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from adapterctl.adapter.model import SavedTensor
-from adapterctl.binding.base import text_configs
+from adapterctl.adapters.adapter import SavedTensor
+from adapterctl.architectures.base import text_configs
+from adapterctl.architectures.language.ties import embeddings, head_module, is_token_head
 from adapterctl.binding.effects import Effect, Effects
 from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.ties import embeddings, head_module, is_token_head
-from adapterctl.checkpoint import views
-from adapterctl.errors import InputError
+from adapterctl.errors import Code, InputError
+from adapterctl.tensors import views
 
 _LOGITS_BIAS = "final_logits_bias"
 
@@ -35,7 +35,7 @@ def settle_vocabulary(effects: Effects, lookup: Lookup, config: dict[str, Any]) 
     if len(set(sizes.values())) > 1:
         raise InputError(
             f"the adapter changes the vocabulary of {lookup.base.label} in only some of its tensors",
-            code="vocabulary-mismatch",
+            code=Code.VOCABULARY_MISMATCH,
             details=[f"{name} has {rows} rows" for name, rows in sizes.items()],
             hint="Merge onto the resized base that training used, or train with both the embedding and the "
             "head in modules_to_save.",

@@ -8,7 +8,7 @@ import torch
 import adapterctl
 from adapterctl.compute import recipes
 from adapterctl.compute.cuda import TorchDevice
-from tests.operations.test_merge_kinds import CASES
+from tests.operations.merge.test_kinds import CASES
 from tests.support.files import read_tensors
 from tests.support.models import save_pair, tiny_model
 

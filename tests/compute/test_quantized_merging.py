@@ -1,13 +1,13 @@
 import bitsandbytes.functional as bnb
 import torch
 
-from adapterctl.adapter.kinds.lora import Lora
+from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.binding.placement import Placement
-from adapterctl.checkpoint.dtypes import F32
-from adapterctl.checkpoint.floats import from_floats
 from adapterctl.compute.recipes import Worker
 from adapterctl.plan.quantizing import quantize_step
 from adapterctl.plan.steps import Merge
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.floats import from_floats
 from tests.support.files import random
 
 

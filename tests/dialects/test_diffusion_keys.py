@@ -13,12 +13,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import adapterctl
-from adapterctl.checkpoint.dtypes import F32
-from adapterctl.checkpoint.table import Checkpoint
-from adapterctl.checkpoint.tensor import MemoryTensor
-from adapterctl.dialects.common import ReadOptions, WriteOptions
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import ReadOptions, WriteOptions
 from adapterctl.dialects.registry import detect, dialect
 from adapterctl.errors import AdapterctlError
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.ref import MemoryTensor
 from tests.support.files import modules_imported_by, random, read_tensors, write_adapter
 
 TO_Q = "transformer_blocks.0.attn.to_q"

@@ -3,11 +3,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adapterctl.checkpoint.dtypes import U8
-from adapterctl.checkpoint.views import zeros
+from adapterctl.execution.distributed.shares import Seat, divide
 from adapterctl.execution.layout import Task
-from adapterctl.execution.shares import Seat, divide
 from adapterctl.plan.steps import copy_step
+from adapterctl.tensors.dtypes import U8
+from adapterctl.tensors.views import zeros
 
 
 def task(file, offset, size, computed=True):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adapterctl.dialects.peft_fields import KNOWN
+from adapterctl.dialects.peft.fields import KNOWN
 from tests.fuzz.seeds import write_seeds
 from tests.fuzz.targets import TARGETS, Target
 

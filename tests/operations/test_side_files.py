@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import adapterctl
-from adapterctl.checkpoint.sidecars import TOKENIZER_FILE
+from adapterctl.containers.sidecars import TOKENIZER_FILE
 from tests.support import multimodal
 from tests.support.accounting import assert_accounted
 from tests.support.faithful import assert_faithful

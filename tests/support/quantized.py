@@ -10,9 +10,9 @@ import transformers as tf
 from safetensors.torch import save_file
 
 import adapterctl
-from adapterctl.binding.base import stored_base
-from adapterctl.binding.quantized import decoded
-from adapterctl.checkpoint.source import open_checkpoint
+from adapterctl.architectures.base import stored_base
+from adapterctl.containers.opening import open_checkpoint
+from adapterctl.quantization import decoded
 from tests.support.files import read_json, read_tensors
 from tests.support.models import assert_same_logits, disturb, load, lora, tiny_model
 

@@ -31,7 +31,7 @@ def train(name, kind):
     """Leaves the whole run in `name`, and in `nodeN/name` what rank N saves to a disk of its own."""
     import torch.distributed as dist
 
-    from adapterctl.runtime.gather import start_deepspeed
+    from adapterctl.integrations.gather import start_deepspeed
     from tests.support import multimodal, sharded_training
 
     start_deepspeed()

@@ -5,8 +5,8 @@ from unittest import mock
 import torch
 from diffusers.loaders import single_file_utils as converters
 
-from adapterctl.dialects.diffusion_names import FLUX, OPEN_CLIP
-from adapterctl.dialects.native import UnetLayout
+from adapterctl.architectures.diffusion.names import FLUX, OPEN_CLIP
+from adapterctl.dialects.diffusion.native import UnetLayout
 from tests.support import diffusion as tiny
 
 _DENOISER = "model.diffusion_model."

@@ -8,13 +8,13 @@ from typer import Argument
 
 import adapterctl
 from adapterctl.cli import options
-from adapterctl.cli.annotations import annotate
 from adapterctl.cli.options import flag
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.render.annotations import annotate
+from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted
 
 if TYPE_CHECKING:
-    from adapterctl.operations.check import CheckReport
+    from adapterctl.operations.check.run import CheckReport
 
 EXAMPLES = ("run", "adapter --base ./llama --for vllm --strict", "adapter --base ./llama --merged merged")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.render.screen import Screen
 from adapterctl.operations.report import Report
 
 EXAMPLES = (

@@ -7,11 +7,11 @@ from typer import Argument
 import adapterctl
 from adapterctl.cli import options
 from adapterctl.cli.options import flag
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.diff_report import DiffReport
+    from adapterctl.operations.diff.report import DiffReport
 
 EXAMPLES = (
     "run/checkpoint-400 run/checkpoint-500",

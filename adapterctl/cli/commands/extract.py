@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 import adapterctl
-from adapterctl.cli import fit, options
+from adapterctl.cli import options
 from adapterctl.cli.options import flag
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.render import fit
+from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.extract_report import ExtractReport
+    from adapterctl.operations.extract.report import ExtractReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o adapter",

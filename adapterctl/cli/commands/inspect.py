@@ -6,13 +6,13 @@ from typer import Argument
 
 import adapterctl
 from adapterctl.cli import options
-from adapterctl.cli.heat_map import show_heat_map
 from adapterctl.cli.options import flag
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.render.heat_map import show_heat_map
+from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few, human_size
 
 if TYPE_CHECKING:
-    from adapterctl.operations.inspect import InspectReport
+    from adapterctl.operations.inspect.run import InspectReport
 
 EXAMPLES = ("run/checkpoint-500", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")
 

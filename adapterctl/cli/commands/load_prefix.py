@@ -9,11 +9,11 @@ from typer import Argument
 import adapterctl
 from adapterctl.cli import options
 from adapterctl.cli.options import flag
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted
 
 if TYPE_CHECKING:
-    from adapterctl.operations.load_prefix import LoadPrefixReport
+    from adapterctl.operations.load_prefix.run import LoadPrefixReport
 
 EXAMPLES = (
     "run/checkpoint-3000 --base ./chatglm3-6b -o deploy",

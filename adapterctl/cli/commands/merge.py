@@ -8,11 +8,11 @@ from typer import Argument
 import adapterctl
 from adapterctl.cli import options
 from adapterctl.cli.options import flag
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.merge_job import MergeReport
+    from adapterctl.operations.merge.job import MergeReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o merged",

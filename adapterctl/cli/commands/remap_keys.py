@@ -9,11 +9,11 @@ from typer import Argument
 import adapterctl
 from adapterctl.cli import options
 from adapterctl.cli.options import flag
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.remap_job import Remapped, RemapReport
+    from adapterctl.operations.remap_keys.job import Remapped, RemapReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o adapter",

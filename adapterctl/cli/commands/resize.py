@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 import adapterctl
-from adapterctl.cli import fit, options
-from adapterctl.cli.screen import Screen
+from adapterctl.cli import options
+from adapterctl.cli.render import fit
+from adapterctl.cli.render.screen import Screen
 
 if TYPE_CHECKING:
-    from adapterctl.operations.resize import ResizeReport
+    from adapterctl.operations.resize.run import ResizeReport
 
 EXAMPLES = ("adapter --rank 8 -o small", "style.safetensors --keep 0.95 -o style-small.safetensors")
 

@@ -8,11 +8,11 @@ from typer import Argument
 import adapterctl
 from adapterctl.cli import options
 from adapterctl.cli.options import flag
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.split_job import PartSize, SplitReport
+    from adapterctl.operations.split_vit.job import PartSize, SplitReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o split",

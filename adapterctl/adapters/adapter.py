@@ -1,0 +1,142 @@
+"""An adapter, apart from how any file spells it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from adapterctl.adapters.update import Update
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.errors import Code
+from adapterctl.tensors.ref import TensorRef
+
+
+class Fault(NamedTuple):
+    """Something wrong with one tensor, module or field. `diagnoses` explains faults by their code."""
+
+    code: Code
+    name: str
+    cause: str = ""
+    blames_base: bool = False
+    """Whether it shows that the base is another model than the one that training used."""
+
+
+@dataclass(frozen=True)
+class SavedTensor:
+    """A tensor saved whole. It replaces the base's, and updates go on top."""
+
+    tensor: TensorRef
+    source: str
+    role: Literal["module", "base"] = "module"
+    """`module`: a trained copy, as `modules_to_save` makes, which breaks a tie with another weight.
+    `base`: the base's own tensor (a bias, an embedding, a frozen weight), so tied weights follow it."""
+    companion: str | None = None
+    """The file beside the adapter that holds it."""
+
+
+@dataclass
+class Adapter:
+    """Names are the model's names in memory, free of wrappers.
+
+    Dialects read leniently: what they cannot place becomes a fault, so that `inspect` can show it
+    and writers can refuse it. Each input tensor is a source of an update, saved, skipped or faulty.
+    """
+
+    checkpoint: Checkpoint
+    dialect: str
+    method: str = "LORA"
+    """As peft's `peft_type`."""
+    name: str | None = None
+    """The adapter's name, where its keys carry one."""
+    updates: dict[str, Update] = field(default_factory=dict)
+    """By module."""
+    saved: dict[str, SavedTensor] = field(default_factory=dict)
+    """By tensor."""
+    originals: dict[str, TensorRef] = field(default_factory=dict)
+    """The frozen tensors that saved modules stand in for, in a whole model's checkpoint."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Input tensors that play no part, each with the reason."""
+    faults: list[Fault] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    """Settings under peft's field names. Writers keep those that the tensors do not decide."""
+    configured_modules: frozenset[str] = frozenset()
+    """The modules that `config`'s targets were written for."""
+    alpha_source: str | None = None
+    notes: list[str] = field(default_factory=list)
+    flags: tuple[str, ...] = ()
+    """The flags that it was read with, which a printed command must repeat."""
+
+    @property
+    def label(self) -> str:
+        return self.checkpoint.label
+
+    @property
+    def base_model(self) -> str | None:
+        name = self.config.get("base_model_name_or_path")
+        return name if isinstance(name, str) and name else None
+
+    @property
+    def initialisation(self) -> str:
+        return str(self.config.get("init_lora_weights", True)).lower()
+
+    @property
+    def tensor_count(self) -> int:
+        """The input tensors that take effect."""
+        return len({source for update in self.updates.values() for source in update.sources}) + len(
+            self.saved
+        )
+
+    @property
+    def holds_base(self) -> bool:
+        """Whether this is a whole wrapped model. An adapter alone saves four embedding tables at most."""
+        weights = [
+            s.tensor for name, s in self.saved.items() if s.role == "base" and name.endswith(".weight")
+        ]
+        return any(f"{module}.weight" in self.saved for module in self.updates) and (
+            len(weights) > 4 or any(len(weight.shape) == 1 for weight in weights)
+        )
+
+    @property
+    def table_for_head(self) -> str | None:
+        """The embedding whose update also serves a tied head: mlx-lm has one layer for both."""
+        if self.dialect != "mlx" or "lm_head" in self.updates:
+            return None
+        return next((module for module, update in self.updates.items() if update.transposed), None)
+
+    def add_update(self, module: str, update: Update) -> None:
+        """Keep `update` if it is sound, and record the fault if not."""
+        if broken := [
+            f for role, t in update.tensors().items() if (f := _broken(f"{module}.{role}", t, role))
+        ]:
+            self.faults += broken
+        elif flaw := update.flaw():
+            self.faults.append(Fault(Code.MISMATCHED_FACTORS, module, flaw))
+        elif module in self.updates:
+            self.faults.append(
+                Fault(Code.COLLISION, update.sources[0], f"and {self.updates[module].sources[0]}")
+            )
+        else:
+            self.updates[module] = update
+
+    def add_saved(self, name: str, saved: SavedTensor) -> None:
+        if not saved.tensor.numel:
+            self.faults.append(
+                Fault(Code.EMPTY_TENSOR, saved.source, f"has shape {list(saved.tensor.shape)}")
+            )
+        elif name in self.saved:
+            self.faults.append(Fault(Code.COLLISION, saved.source, f"and {self.saved[name].source}"))
+        else:
+            self.saved[name] = saved
+
+
+_VECTORS = ("lora_B.bias", "lora_magnitude_vector", "diff")
+
+
+def _broken(name: str, tensor: TensorRef, role: str) -> Fault | None:
+    if not tensor.numel:
+        return Fault(Code.EMPTY_TENSOR, name, f"has shape {list(tensor.shape)}")
+    if len(tensor.shape) < 2 and role not in _VECTORS:
+        return Fault(Code.FLATTENED_TENSOR, name, f"has shape {list(tensor.shape)}")
+    if not tensor.dtype.is_float and tensor.dtype.code not in ("F8_E4M3", "F8_E5M2"):
+        return Fault(Code.NOT_FLOATING_POINT, name, f"is {tensor.dtype.name}")
+    return None

@@ -1,0 +1,58 @@
+"""A difference added to a layer's bias, beside any update of its weight: ComfyUI's `.diff_b`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from adapterctl.adapters.kinds.difference import Difference
+from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.tensors.ref import Shape, TensorRef
+
+
+@dataclass(frozen=True, kw_only=True)
+class Biased(Update):
+    kind = "biased"
+    on_weight: Update | None
+    bias: TensorRef
+
+    @property
+    def shape(self) -> Shape:
+        return self.on_weight.shape if self.on_weight else self.bias.shape
+
+    @property
+    def transposed(self) -> bool:
+        return False
+
+    @property
+    def is_additive(self) -> bool:
+        return self.on_weight is None or self.on_weight.is_additive
+
+    @property
+    def needs_bias(self) -> bool:
+        return True
+
+    def fits(self, shape: Shape) -> bool:
+        return self.on_weight.fits(shape) if self.on_weight else shape[:1] == self.bias.shape
+
+    def on_bias(self) -> Update:
+        return Difference(delta=self.bias)
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return (self.on_weight.tensors() if self.on_weight else {}) | {"lora_B.bias": self.bias}
+
+    def flaw(self) -> str | None:
+        if flaw := self.on_weight and self.on_weight.flaw():
+            return flaw
+        sound = len(self.bias.shape) == 1 and self.bias.shape == self.shape[:1]
+        return None if sound else f"the bias is {list(self.bias.shape)} for a weight of {list(self.shape)}"
+
+    def describe(self) -> tuple[str, int | None, float | None, float | None]:
+        return (self.on_weight or self.on_bias()).describe()
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        return self.on_weight.formula(device, weight, False) if self.on_weight else _Unchanged()
+
+
+class _Unchanged(Formula):
+    def apply(self, tile: Matrix, start: int) -> None:
+        pass

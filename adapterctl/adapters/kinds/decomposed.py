@@ -1,0 +1,89 @@
+"""LyCORIS's DoRA, on top of any update and along either axis. peft's own is part of `Lora`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from adapterctl.adapters.kinds.lora import Rescaled
+from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape, TensorRef
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decomposed(Update):
+    kind = "decomposed"
+    direction: Update
+    magnitude: TensorRef
+    """[out, 1…], or [1, in, 1…] for the length of each input's weights."""
+
+    @property
+    def on_inputs(self) -> bool:
+        return self.magnitude.rows != self.shape[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self.direction.shape
+
+    @property
+    def transposed(self) -> bool:
+        return False
+
+    @property
+    def is_additive(self) -> bool:
+        return False
+
+    def fits(self, shape: Shape) -> bool:
+        return self.direction.fits(shape) and (not self.on_inputs or shape[1:2] == (self.magnitude.numel,))
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return self.direction.tensors() | {"dora_scale": self.magnitude}
+
+    def flaw(self) -> str | None:
+        if flaw := self.direction.flaw():
+            return flaw
+        count = self.magnitude.numel
+        if self.on_inputs:
+            # A flattened kernel hides the number of inputs, but for being a multiple of it.
+            sound = (
+                self.magnitude.shape[:2] == (1, count) and len(self.shape) > 1 and not self.shape[1] % count
+            )
+        else:
+            sound = count == self.shape[0]
+        return (
+            None
+            if sound
+            else f"dora_scale is {list(self.magnitude.shape)} for a weight of {list(self.shape)}"
+        )
+
+    def describe(self) -> tuple[str, int | None, float | None, float | None]:
+        kind, rank, alpha, scale = self.direction.describe()
+        name = "dora" if kind == "lora" else f"{kind} with dora"
+        return name + " on inputs" * self.on_inputs, rank, alpha, scale
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        direction = self.direction.formula(device, 1.0, False)
+        magnitude = device.load(views.reshape(self.magnitude, (self.magnitude.numel, 1)))
+        if self.on_inputs:
+            return _ByInput(direction, magnitude, weight)
+        return Rescaled(direction, magnitude, weight, False)
+
+
+class _ByInput(Formula):
+    """An input's length is taken over every output and every position of the kernel."""
+
+    needs_survey = True
+
+    def __init__(self, direction: Formula, magnitude: Matrix, weight: float) -> None:
+        self._direction, self._magnitude, self._weight = direction, magnitude, weight
+        self._squares: Matrix = 0.0
+
+    def survey(self, tile: Matrix, start: int) -> None:
+        self._direction.apply(tile, start)
+        self._squares = self._squares + (tile * tile).sum(0).reshape(len(self._magnitude), -1).sum(1)
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        kept = tile * (1 - self._weight)
+        self._direction.apply(tile, start)
+        factors = self._magnitude * self._weight / self._squares[:, None] ** 0.5
+        tile[:] = (tile.reshape(len(tile), len(factors), -1) * factors).reshape(len(tile), -1) + kept

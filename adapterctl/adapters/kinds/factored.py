@@ -1,0 +1,75 @@
+"""A matrix of LoHa or LoKr: stored whole, as two factors, or as two factors and a Tucker core."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape, TensorRef
+
+
+@dataclass(frozen=True)
+class Factored:
+    first: TensorRef
+    second: TensorRef | None = None
+    core: TensorRef | None = None
+    """[rank, rank, *kernel]. Its first two axes contract with the first axes of the factors."""
+
+    @classmethod
+    def pick(cls, parts: Mapping[str, TensorRef], stem: str, core: str) -> Factored | None:
+        """From `stem`, or from `stem_a` and `stem_b`. None if `parts` has neither form complete."""
+        present = [name for name in (stem, f"{stem}_a", f"{stem}_b", core) if name in parts]
+        if present == [stem]:
+            return cls(parts[stem])
+        if present[:2] == [f"{stem}_a", f"{stem}_b"]:
+            return cls(*(parts[name] for name in present))
+        return None
+
+    def named(self, stem: str, core: str) -> dict[str, TensorRef]:
+        if self.second is None:
+            return {stem: self.first}
+        return {f"{stem}_a": self.first, f"{stem}_b": self.second} | ({core: self.core} if self.core else {})
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.second is None else self.second.rows
+
+    @property
+    def shape(self) -> Shape:
+        if self.second is None:
+            return self.first.shape
+        if self.core is None:
+            return (self.first.rows, *self.second.shape[1:])
+        return (self.first.columns, self.second.columns, *self.core.shape[2:])
+
+    def flaw(self) -> str | None:
+        shapes = [part.shape for part in (self.first, self.second, self.core) if part is not None]
+        sound = all(len(shape) >= 2 for shape in shapes)
+        if sound and self.second is not None:
+            ranks = (self.first.columns, self.second.rows)
+            sound = self.core.shape[:2] == (self.first.rows, ranks[1]) if self.core else ranks[0] == ranks[1]
+        return (
+            None
+            if sound
+            else f"factors of {' and '.join(str(list(shape)) for shape in shapes)} do not multiply"
+        )
+
+    def pair(self) -> tuple[TensorRef, TensorRef]:
+        """[out, rank] and [rank, in·kernel], with any core multiplied into the second."""
+        assert self.second is not None
+        if self.core is None:
+            return views.as_matrix(self.first), views.as_matrix(self.second)
+        return views.transpose(views.as_matrix(self.first)), views.as_matrix(
+            with_core(self.second, self.core)
+        )
+
+
+def with_core(down: TensorRef, core: TensorRef) -> TensorRef:
+    """The A of a plain convolution LoRA, [rank, in, *kernel], from a 1×1 A and a Tucker core."""
+    return views.computed(
+        (core.rows, down.columns, *core.shape[2:]),
+        lambda down, core: down.reshape(len(down), -1).T @ core.reshape(*core.shape[:2], -1),
+        down,
+        core,
+    )

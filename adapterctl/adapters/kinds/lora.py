@@ -1,0 +1,131 @@
+"""LoRA and DoRA: Δ = scale·B·A, and for DoRA each output unit rescaled to a stored length."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from adapterctl.adapters.kinds.difference import Difference
+from adapterctl.adapters.update import Device, Formula, Matrix, RowBlocks, Update
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape, TensorRef
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora(Update):
+    kind = "lora"
+    a: TensorRef
+    """[rank, in, *kernel]"""
+    b: TensorRef
+    """[out, rank, 1…]"""
+    scale: float
+    alpha: float | None = None
+    """As the input stated it. `scale` alone decides the result."""
+    magnitude: TensorRef | None = None
+    bias: TensorRef | None = None
+    embedding: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.a.rows
+
+    @property
+    def shape(self) -> Shape:
+        return (self.b.rows, *self.a.shape[1:])
+
+    @property
+    def transposed(self) -> bool | None:
+        return True if self.embedding else None
+
+    @property
+    def is_additive(self) -> bool:
+        return self.magnitude is None
+
+    @property
+    def needs_bias(self) -> bool:
+        return self.bias is not None
+
+    def tensors(self) -> dict[str, TensorRef]:
+        names = (
+            ("lora_embedding_A", "lora_embedding_B") if self.embedding else ("lora_A.weight", "lora_B.weight")
+        )
+        optional = {"lora_B.bias": self.bias, "lora_magnitude_vector": self.magnitude}
+        return {names[0]: self.a, names[1]: self.b} | {k: v for k, v in optional.items() if v is not None}
+
+    def flaw(self) -> str | None:
+        a, b = self.a.shape, self.b.shape
+        if len(b) < 2 or len(a) < 2 or a[0] != b[1] or math.prod(b[2:]) != 1:
+            grouped = len(a) > 2 and len(b) > 2 and b[1] and a[0] > b[1] and a[0] % b[1] == 0
+            cause = (
+                "it is a grouped convolution, which peft does not merge" if grouped else "their ranks differ"
+            )
+            return f"A is {list(a)} and B is {list(b)}: {cause}"
+        for name, tensor in (("magnitude", self.magnitude), ("bias", self.bias)):
+            if tensor is not None and tensor.numel != b[0]:
+                return f"the {name} has {tensor.numel} values for {b[0]} outputs"
+        return None
+
+    def on_bias(self) -> Update | None:
+        return None if self.bias is None else Difference(delta=self.bias, scale=self.scale)
+
+    def describe(self) -> tuple[str, int | None, float | None, float | None]:
+        return "lora" if self.magnitude is None else "dora", self.rank, self.alpha, self.scale
+
+    def factors(self, transposed: bool = False) -> tuple[TensorRef, TensorRef]:
+        """Two matrices whose product, times `scale`, has the stored weight's orientation."""
+        a, b = views.as_matrix(self.a), views.as_matrix(self.b)
+        return (views.transpose(a), views.transpose(b)) if transposed else (b, a)
+
+    def folded(self, scale: float = 1.0) -> Lora:
+        """The same update at another scale, with the difference multiplied into B."""
+        factor = self.scale / scale
+        bias = self.bias and views.scaled(self.bias, factor)
+        return replace(self, b=views.scaled(self.b, factor), bias=bias, scale=scale, alpha=scale * self.rank)
+
+    def padded(self, rank: int) -> Lora:
+        """The same update of a matrix at a higher rank, filled up with zeros."""
+        if not (extra := rank - self.rank):
+            return self
+        a = views.join([self.a, views.zeros(self.a.dtype, (extra, self.a.columns))])
+        b = views.join([self.b, views.zeros(self.b.dtype, (self.b.rows, extra))], axis=1)
+        return replace(self, a=a, b=b)
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        if self.magnitude is None:
+            return _Product(self, device, weight, transposed)
+        magnitude = device.load(views.reshape(self.magnitude, (self.magnitude.numel, 1)))
+        return Rescaled(_Product(self, device, 1.0, transposed), magnitude, weight, transposed)
+
+
+class _Product(Formula):
+    def __init__(self, lora: Lora, device: Device, weight: float, transposed: bool) -> None:
+        left, right = lora.factors(transposed)
+        self._device = device
+        self._left = RowBlocks(device, left)
+        self._right = device.load(right) * (lora.scale * weight)
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        self._device.add_product(tile, self._left.rows(start, start + len(tile)), self._right)
+
+
+class Rescaled(Formula):
+    def __init__(self, product: Formula, magnitude: Matrix, weight: float, by_column: bool) -> None:
+        self._product, self._magnitude, self._weight = product, magnitude, weight
+        self.needs_survey = by_column
+        self._column_squares: Matrix = 0.0
+
+    def survey(self, tile: Matrix, start: int) -> None:
+        self._product.apply(tile, start)
+        self._column_squares = self._column_squares + (tile * tile).sum(0)
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        kept = None if self._weight == 1 else tile * (1 - self._weight)
+        self._product.apply(tile, start)
+        if self.needs_survey:
+            magnitude, squares = self._magnitude.reshape(1, -1), self._column_squares.reshape(1, -1)
+        else:
+            magnitude = self._magnitude[start : start + len(tile)]
+            squares = (tile[:, None, :] @ tile[:, :, None]).reshape(-1, 1)
+        tile *= magnitude * self._weight / squares**0.5
+        if kept is not None:
+            tile += kept

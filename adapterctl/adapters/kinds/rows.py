@@ -1,0 +1,205 @@
+"""Updates cut and joined by output rows, for layers that one model fuses and another keeps apart."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from adapterctl.adapters.kinds.difference import Difference
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.ref import Shape, TensorRef, same_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows(Update):
+    """Some rows of an update whose own tensors cannot be cut."""
+
+    kind = "rows"
+    whole: Update
+    start: int
+    stop: int
+
+    @property
+    def shape(self) -> Shape:
+        return (self.stop - self.start, *self.whole.shape[1:])
+
+    @property
+    def transposed(self) -> bool:
+        return False
+
+    @property
+    def is_additive(self) -> bool:
+        return self.whole.is_additive
+
+    @property
+    def needs_bias(self) -> bool:
+        return self.whole.needs_bias
+
+    def fits(self, shape: Shape) -> bool:
+        return shape[:1] == self.shape[:1] and self.whole.fits((self.whole.shape[0], *shape[1:]))
+
+    def on_bias(self) -> Update | None:
+        on_bias = self.whole.on_bias()
+        return on_bias and rows_of(on_bias, self.start, self.stop)
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return self.whole.tensors()
+
+    def describe(self) -> tuple[str, int | None, float | None, float | None]:
+        return self.whole.describe()
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        return _Bands([(-self.start, self.shape[0], self.whole.formula(device, weight, False))])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stacked(Update):
+    """Updates for bands of one weight's rows. A band with None stays as it is."""
+
+    kind = "stacked"
+    parts: tuple[Update | None, ...]
+    heights: tuple[int, ...]
+
+    def bands(self) -> Iterator[tuple[int, int, Update]]:
+        for part, height, stop in zip(
+            self.parts, self.heights, itertools.accumulate(self.heights), strict=True
+        ):
+            if part is not None:
+                yield stop - height, stop, part
+
+    @property
+    def shape(self) -> Shape:
+        return (sum(self.heights), *max((part.shape[1:] for _, _, part in self.bands()), key=len))
+
+    @property
+    def transposed(self) -> bool:
+        return False
+
+    @property
+    def is_additive(self) -> bool:
+        return all(part.is_additive for _, _, part in self.bands())
+
+    @property
+    def needs_bias(self) -> bool:
+        return any(part.needs_bias for _, _, part in self.bands())
+
+    def fits(self, shape: Shape) -> bool:
+        return shape[:1] == self.shape[:1] and all(
+            part.fits((stop - start, *shape[1:])) for start, stop, part in self.bands()
+        )
+
+    def on_bias(self) -> Update | None:
+        parts = [part and part.on_bias() for part in self.parts]
+        return stacked(parts, self.heights) if any(parts) else None
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return {f"{role}.{start}": t for start, _, part in self.bands() for role, t in part.tensors().items()}
+
+    def describe(self) -> tuple[str, int | None, float | None, float | None]:
+        return next(self.bands())[2].describe()
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        return _Bands([(start, stop, p.formula(device, weight, False)) for start, stop, p in self.bands()])
+
+
+class _Bands(Formula):
+    def __init__(self, bands: list[tuple[int, int, Formula]]) -> None:
+        self._bands = bands
+        self.needs_survey = any(formula.needs_survey for _, _, formula in bands)
+
+    def survey(self, tile: Matrix, start: int) -> None:
+        for formula, rows, first in self._cut(tile, start):
+            if formula.needs_survey:
+                formula.survey(rows, first)
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        for formula, rows, first in self._cut(tile, start):
+            formula.apply(rows, first)
+
+    def _cut(self, tile: Matrix, start: int) -> Iterator[tuple[Formula, Matrix, int]]:
+        for top, bottom, formula in self._bands:
+            first, last = max(top, start), min(bottom, start + len(tile))
+            if first < last:
+                yield formula, tile[first - start : last - start], first - top
+
+
+def rows_of(update: Update, start: int, stop: int) -> Update:
+    """The caller makes sure that each row's result does not depend on the other rows."""
+    if isinstance(update, Lora):
+        magnitude, bias = (
+            t and views.window(t, start, (stop - start,)) for t in (update.magnitude, update.bias)
+        )
+        return replace(update, b=views.take_rows(update.b, start, stop), magnitude=magnitude, bias=bias)
+    if isinstance(update, Difference):
+        return replace(update, delta=views.take_rows(update.delta, start, stop))
+    bands = update.bands() if isinstance(update, Stacked) else ()
+    return next(
+        (part for top, bottom, part in bands if (top, bottom) == (start, stop)),
+        Rows(whole=update, start=start, stop=stop, sources=update.sources),
+    )
+
+
+def stacked(parts: Sequence[Update | None], heights: Sequence[int]) -> Update:
+    """One update for the bands together; of an ordinary kind wherever one can express it."""
+    stack = Stacked(parts=tuple(parts), heights=tuple(heights))
+    bands = list(stack.bands())
+    first = bands[0][2]
+    joined: Update | None = None
+    if isinstance(first, Rows) and len(bands) == len(parts) and first.whole.shape[0] == sum(heights):
+        in_place = (isinstance(p, Rows) and p.whole is first.whole and p.start == top for top, _, p in bands)
+        joined = first.whole if all(in_place) else None
+    elif all(p.shape == (bottom - top, *first.shape[1:]) for top, bottom, p in bands):
+        joined = _one_lora(stack) or _one_difference(stack)
+    sources = dict.fromkeys(source for _, _, part in bands for source in part.sources)
+    return replace(joined or stack, sources=tuple(sources))
+
+
+def _one_difference(stack: Stacked) -> Difference | None:
+    if not all(isinstance(part, Difference) for _, _, part in stack.bands()):
+        return None
+    deltas = [
+        views.scaled(part.delta, part.scale)
+        if isinstance(part, Difference)
+        else views.zeros(F32, (height, *stack.shape[1:]))
+        for part, height in zip(stack.parts, stack.heights, strict=True)
+    ]
+    return Difference(delta=views.join(deltas))
+
+
+def _one_lora(stack: Stacked) -> Lora | None:
+    """Parts that share an A keep it. Otherwise the As are stacked, and the Bs lie on a diagonal."""
+    loras = {index: part for index, part in enumerate(stack.parts) if isinstance(part, Lora)}
+    magnitudes = [lora.magnitude for lora in loras.values() if lora.magnitude]
+    if len(loras) < len(list(stack.bands())) or len(stack.shape) != 2:
+        return None
+    if len(magnitudes) not in (0, len(stack.parts)):  # The other rows' lengths are in the base.
+        return None
+    first = next(iter(loras.values()))
+    scale = first.scale or 1.0
+    loras = {index: lora.folded(scale) for index, lora in loras.items()}
+    shared = all(same_bytes(lora.a, first.a) for lora in loras.values())
+    columns = {0: first} if shared else loras
+    b_rows, biases = [], []
+    for index, height in enumerate(stack.heights):
+        own = loras.get(index)
+        blocks = [
+            views.as_matrix(own.b)
+            if own and (shared or column == index)
+            else views.zeros(first.b.dtype, (height, lora.rank))
+            for column, lora in columns.items()
+        ]
+        b_rows.append(views.join(blocks, axis=1))
+        biases.append(own.bias if own and own.bias else views.zeros(first.b.dtype, (height,)))
+    a = views.join([lora.a for lora in columns.values()])
+    return Lora(
+        a=a,
+        b=views.join(b_rows),
+        scale=scale,
+        alpha=scale * a.rows,
+        magnitude=views.join([views.reshape(m, (m.numel,)) for m in magnitudes]) if magnitudes else None,
+        bias=views.join(biases) if stack.needs_bias else None,
+    )

@@ -1,0 +1,64 @@
+"""Trainable tokens: chosen rows of an embedding table are replaced."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass
+
+from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.tensors.ref import Shape, TensorRef
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenRows(Update):
+    kind = "tokens"
+    rows: TensorRef
+    indices: tuple[int, ...]
+    table: TensorRef | None = None
+    """The table before any update, known once it is bound. The effect is the difference from its rows."""
+
+    @property
+    def shape(self) -> Shape:
+        return (max(self.indices, default=0) + 1, self.rows.columns)
+
+    @property
+    def transposed(self) -> bool:
+        return False
+
+    @property
+    def is_additive(self) -> bool:
+        return False
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return {"token_adapter.trainable_tokens_delta": self.rows}
+
+    def flaw(self) -> str | None:
+        if len(self.rows.shape) != 2 or self.rows.rows != len(self.indices):
+            return (
+                f"the rows are {list(self.rows.shape)}, for {len(self.indices)} token indices in the config"
+            )
+        if len(set(self.indices)) != len(self.indices) or min(self.indices, default=0) < 0:
+            return "its token indices repeat or are negative"
+        return None
+
+    def fits(self, shape: Shape) -> bool:
+        return len(shape) == 2 and shape[0] >= self.shape[0] and shape[1] == self.shape[1]
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        assert self.table is not None
+        return _Replaced(device, self.table, device.load(self.rows), self.indices, weight)
+
+
+class _Replaced(Formula):
+    def __init__(
+        self, device: Device, table: TensorRef, rows: Matrix, indices: tuple[int, ...], weight: float
+    ) -> None:
+        self._device, self._table, self._rows, self._weight = device, table, rows, weight
+        self._tokens = sorted((token, position) for position, token in enumerate(indices))
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        first, last = (bisect.bisect_left(self._tokens, (row, 0)) for row in (start, start + len(tile)))
+        for token, position in self._tokens[first:last]:
+            # In two steps, so that a lone adapter at weight 1 gives its rows exactly.
+            tile[token - start] -= self._device.load(self._table, token, token + 1)[0] * self._weight
+            tile[token - start] += self._rows[position] * self._weight

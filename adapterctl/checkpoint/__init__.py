@@ -1,1 +1,0 @@
-"""Tensors on disk, and lazy views of them. Knows nothing of adapters."""

@@ -1,0 +1,1 @@
+"""The arithmetic of quantized inputs and outputs."""

@@ -1,0 +1,75 @@
+"""A merged weight as quantized bytes, band by band."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.measure import Measure
+from adapterctl.compute.merging import merged_tiles, not_finite
+from adapterctl.plan.quantizing import Quantize
+from adapterctl.plan.steps import Merge
+from adapterctl.quantization.encoding import encode, rows_per_block
+from adapterctl.tensors import floats
+from adapterctl.tensors.floats import Array
+from adapterctl.tensors.ref import TILE, same_bytes
+
+
+class _Band(NamedTuple):
+    values: Array
+    before: Array | None
+
+    def copy(self, rows: slice) -> _Band:
+        return _Band(self.values[rows].copy(), None if self.before is None else self.before[rows])
+
+    def joined(self, other: _Band) -> _Band:
+        values = np.concatenate([self.values, other.values])
+        if self.before is None and other.before is None:
+            return _Band(values, None)
+        return _Band(
+            values, np.concatenate([b.values if b.before is None else b.before for b in (self, other)])
+        )
+
+
+def quantized_bytes(
+    name: str, recipe: Quantize, device: Cpu, measure: Measure
+) -> Iterator[tuple[int, int, memoryview]]:
+    """Each piece's slot, offset and bytes."""
+    merge, format, block = recipe.merge, recipe.format, recipe.block
+    if merge.original is not None:
+        measure.changed = not same_bytes(merge.source, merge.original)
+    columns = merge.source.columns
+    unit = rows_per_block(format, block, columns)
+    offsets = [0, 0]
+    with np.errstate(all="ignore"):
+        for values, before in _bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
+            if not floats.fits(values, merge.dtype):
+                raise not_finite(name, merge, values)
+            encoded = encode(values, format, block)
+            if before is not None:
+                measure.add(before, values, encoded.restore())
+                measure.changed = measure.changed or not encoded.same_as(encode(before, format, block))
+            for slot, part in enumerate((encoded.codes, encoded.scales)):
+                yield slot, offsets[slot], floats.as_bytes(part)
+                offsets[slot] += part.nbytes
+    for slot, constant in enumerate(recipe.constants, 2):
+        yield slot, 0, memoryview(constant)
+
+
+def _bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[_Band]:
+    """Whole blocks of rows. A tile is one band, except where a fused weight's parts end inside a block."""
+    waiting: _Band | None = None
+    for tile in merged_tiles(merge, device, measure, height * merge.source.columns):
+        band = _Band(device.to_host(tile.values), tile.before)
+        if waiting is not None:
+            band = waiting.joined(band)
+        is_last = tile.start + len(tile.values) == merge.source.rows
+        whole = len(band.values) if is_last else len(band.values) // height * height
+        waiting = None
+        if whole < len(band.values):
+            band, waiting = band.copy(slice(whole)), band.copy(slice(whole, None))
+        if whole:
+            yield band

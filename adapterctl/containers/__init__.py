@@ -1,0 +1,1 @@
+"""File formats that hold tensors. They know nothing of adapters."""

@@ -1,0 +1,110 @@
+"""The safetensors header. The library exposes no offsets and cannot write in parts, so this is ours."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from adapterctl.errors import Code, InputError, OutputError, human_size
+from adapterctl.storage import limits
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.text import parse_json
+from adapterctl.tensors.dtypes import BY_CODE, DType
+from adapterctl.tensors.ref import Shape, StoredTensor, TensorRef
+
+_AGAIN = "The save, copy or download did not finish; get the file again."
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:].lstrip()[:1] == b"{" or (8 <= len(head) < 10 and head[4:8] == bytes(4))
+
+
+def read_safetensors(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, str]]:
+    """The tensors in the order of their data, and the metadata."""
+    (length,) = struct.unpack("<Q", file.read(0, 8).ljust(8, b"\0"))
+    if length > limits.HEADER_BYTES:
+        raise _damaged(
+            file, f"its header claims {human_size(length)}, past the format's limit of 100 MB", Code.LIMIT
+        )
+    if 8 + length > file.size:
+        raise InputError(f"{file.label} is truncated inside its header", code=Code.TRUNCATED, hint=_AGAIN)
+    try:
+        header = parse_json(file.read(8, length).decode(), f"the header of {file.label}")
+    except UnicodeDecodeError:
+        raise _damaged(file, "its header is not UTF-8") from None
+    if not isinstance(header, dict):
+        raise _damaged(file, "its header is not a JSON object")
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise _damaged(file, "its metadata does not map strings to strings")
+
+    entries = sorted(_entry(file, name, header.pop(name)) for name in list(header))
+    tensors: dict[str, TensorRef] = {}
+    position = 0
+    for start, stop, name, dtype, shape in entries:
+        if start != position:
+            raise _damaged(
+                file, f"{name} {'overlaps' if start < position else 'does not follow'} the tensor before"
+            )
+        tensors[name] = StoredTensor(dtype, shape, file, 8 + length + start)
+        position = stop
+    expected = 8 + length + position
+    if expected > file.size:
+        raise InputError(
+            f"{file.label} is truncated: it has {file.size:,} of {expected:,} bytes",
+            code=Code.TRUNCATED,
+            hint=_AGAIN,
+        )
+    if expected < file.size:
+        raise _damaged(file, f"{file.size - expected:,} bytes follow its last tensor")
+    return tensors, metadata
+
+
+def encode_header(entries: Iterable[tuple[str, DType, Shape]], metadata: Mapping[str, str]) -> bytes:
+    """Everything before the data, for tensors stored in the given order."""
+    header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
+    position = 0
+    for name, dtype, shape in entries:
+        if name in header:
+            raise OutputError(f"two tensors would be written as {name}", code=Code.COLLISION)
+        stop = position + math.prod(shape) * dtype.bits // 8
+        header[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": (position, stop)}
+        position = stop
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > limits.HEADER_BYTES:
+        raise OutputError(
+            "too many tensors for one safetensors file",
+            code=Code.LIMIT,
+            hint="Pass a smaller --max-shard-size.",
+        )
+    return struct.pack("<Q", len(text)) + text
+
+
+def _entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str, DType, Shape]:
+    try:
+        code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        sound = isinstance(shape, list) and all(
+            type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop)
+        )
+        dtype = BY_CODE.get(code)
+    except (KeyError, TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise _damaged(file, f"the entry for {name} is malformed")
+    if len(shape) > limits.TENSOR_AXES:
+        raise InputError(f"{file.label}: {name} has more than {limits.TENSOR_AXES} axes", code=Code.LIMIT)
+    if dtype is None:
+        raise _damaged(file, f"{name} has the unknown dtype {code}")
+    if math.prod(shape) * dtype.bits != (stop - start) * 8:
+        raise _damaged(file, f"{name} has {stop - start} bytes, which is not {dtype.name} {shape}")
+    return start, stop, name, dtype, tuple(shape)
+
+
+def _damaged(file: InputFile, cause: str, code: Code = Code.BAD_HEADER) -> InputError:
+    return InputError(
+        f"{file.label} is not a sound safetensors file: {cause}", code=code, hint="Get the file again."
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints that several processes saved, each its own part."""

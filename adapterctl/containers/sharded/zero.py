@@ -1,0 +1,209 @@
+"""DeepSpeed ZeRO checkpoints. Each trained tensor is a view of the ranks' master weights."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.pickled.reading import load_pickled, understood
+from adapterctl.containers.pickled.unpickler import Pickled, as_count, as_shape, as_tensor
+from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.storage import limits
+from adapterctl.storage.files import Folder, InputFile
+from adapterctl.tensors import views
+from adapterctl.tensors.deferred import Deferred
+from adapterctl.tensors.ref import Shape, TensorRef
+
+_WHOLE_MODEL = "mp_rank_00_model_states.pt"
+_RANK_FILE = re.compile(r"(bf16_)?zero_pp_rank_(\d{1,9})_mp_rank_00_(model|optim)_states\.pt")
+_OTHER_LAYOUTS = {
+    r"(.*_)?mp_rank_(?!00_)\d+_\w+_states\.pt": "tensor or pipeline parallelism",
+    r"layer_\d+-model_\w+\.pt": "pipeline parallelism",
+    r"(expp_rank|layer_\d+_expert)_\w+\.pt": "expert parallelism",
+    r"offloaded_tensors": "NVMe offloading",
+}
+_WRITER = "DeepSpeed"
+
+Shapes = dict[str, Shape]
+
+
+def read_zero(folder: Folder) -> Checkpoint:
+    """`folder` holds the rank files of one step."""
+    _refuse_other_layouts(folder)
+    found = [match for name in folder.files() if (match := _RANK_FILE.fullmatch(name))]
+    partitioned = any(match[3] == "model" for match in found)
+    first = _rank_file(0, "model") if partitioned else _WHOLE_MODEL
+    if not folder.has(first):
+        raise _missing(folder, [first] if partitioned else [f"{first}, or {_rank_file(0, 'model')}"])
+    with understood(folder.file(first), _WRITER):
+        state = load_pickled(folder.file(first))
+        tensors = {
+            _name(name): value.tensor for name, value in state["module"].items() if isinstance(value, Pickled)
+        }
+        groups = [_shapes(group) for group in state.get("param_shapes") or ()]
+        frozen = _shapes(state.get("frozen_param_shapes") or {})
+        aliases = {_name(alias): _name(name) for alias, name in (state.get("shared_params") or {}).items()}
+        ranks = max([as_count(state.get("dp_world_size", 1)), *(int(match[2]) + 1 for match in found), 1])
+    if ranks > limits.TENSORS:
+        raise InputError(f"{folder.label} claims to come from {ranks:,} ranks", code=Code.LIMIT)
+
+    prefix = "bf16_" if any(match[1] for match in found) else ""
+    model_files = [_rank_file(rank, "model") for rank in range(ranks)] if partitioned else [first]
+    optimizer_files = [prefix + _rank_file(rank, "optim") for rank in range(ranks)] if groups else []
+    if missing := [name for name in model_files + optimizer_files if not folder.has(name)]:
+        raise _missing(folder, missing, whole_copy=not partitioned)
+
+    trained = _master_weights([folder.file(name) for name in optimizer_files], groups, partitioned)
+    if partitioned:
+        tensors |= _frozen([folder.file(name) for name in model_files], state, frozen)
+    tensors |= trained
+    for alias, name in aliases.items():
+        if name not in tensors:  # A frozen weight that the save left out, but for its second name.
+            tensors.pop(alias, None)
+        elif alias not in trained:
+            tensors[alias] = tensors[name]
+    trainable = frozenset(trained) | {alias for alias, name in aliases.items() if name in trained}
+    shards: dict[str, list[str]] = {name: [] for name in model_files + optimizer_files}
+    return Checkpoint(folder.label, "zero", tensors, folder, shards, trainable=trainable if groups else None)
+
+
+def _master_weights(
+    files: Sequence[InputFile], groups: Sequence[Shapes], partitioned: bool
+) -> dict[str, TensorRef]:
+    vectors: list[list[TensorRef]] = []
+    paddings: list[list[int]] = []
+    for file in files:
+        with understood(file, _WRITER):
+            state = load_pickled(file)["optimizer_state_dict"]
+            counts = state["partition_count"]
+            counts = set(map(as_count, counts if isinstance(counts, list) else [counts]))
+            if state.get("ds_zero_partition_groups") or len(counts) > 1:
+                raise _unsupported(file.label, "expert parallelism")
+            if counts != {len(files)}:
+                raise _disagree(
+                    file, f"is one of {counts.pop()} parts, but the model ran on {len(files)} ranks"
+                )
+            flat = state["fp32_flat_groups" if partitioned else "single_partition_of_fp32_groups"]
+            vectors.append([views.reshape(vector, (vector.numel,)) for vector in map(as_tensor, flat)])
+            paddings = [[*map(as_count, group)] for group in state.get("param_alignment_paddings") or ()]
+        if len(vectors[-1]) != len(groups):
+            raise _disagree(file, f"holds {counted(len(vectors[-1]), 'group')} for the model's {len(groups)}")
+    tensors: dict[str, TensorRef] = {}
+    for index, shapes in enumerate(groups):
+        parts = [of_rank[index] for of_rank in vectors]
+        if partitioned:
+            tensors.update(_split_by_parameter(files, parts, shapes))
+        else:
+            tensors.update(_split_by_group(files, parts, shapes, paddings[index] if paddings[index:] else []))
+    return tensors
+
+
+def _split_by_parameter(
+    files: Sequence[InputFile], parts: Sequence[TensorRef], shapes: Shapes
+) -> Iterator[tuple[str, TensorRef]]:
+    """Stage 3: every rank holds an equal slice of each parameter, at the same offset."""
+    lengths = [_slice_length(shape, len(parts)) for shape in shapes.values()]
+    for file, part in zip(files, parts, strict=True):
+        if part.numel != sum(lengths):
+            raise _disagree(file, f"holds {part.numel:,} values where the model needs {sum(lengths):,}")
+    offset = 0
+    for (name, shape), length in zip(shapes.items(), lengths, strict=True):
+        yield (
+            name,
+            views.window(views.join([views.window(part, offset, (length,)) for part in parts]), 0, shape),
+        )
+        offset += length
+
+
+def _split_by_group(
+    files: Sequence[InputFile], parts: Sequence[TensorRef], shapes: Shapes, paddings: Sequence[int]
+) -> Iterator[tuple[str, TensorRef]]:
+    """Stages 1 and 2: the parameters lie end to end, and each rank holds one stretch of them."""
+    whole = views.join(parts)
+    needed = sum(map(math.prod, shapes.values())) + sum(paddings)
+    # Some optimizers keep the padding that makes a group divide among the ranks.
+    if not 0 <= whole.numel - needed < 2 * len(parts) or len(paddings) not in (0, len(shapes)):
+        raise _disagree(
+            files[0], f"and its peers hold {whole.numel:,} values where the model needs {needed:,}"
+        )
+    offset = 0
+    for index, (name, shape) in enumerate(shapes.items()):
+        yield name, views.window(whole, offset, shape)
+        offset += math.prod(shape) + (paddings[index] if paddings else 0)
+
+
+def _frozen(files: Sequence[InputFile], first_state: Any, shapes: Shapes) -> dict[str, TensorRef]:
+    """Stage 3. The other ranks' model files are opened only when a frozen tensor is read."""
+
+    @functools.cache
+    def state_of(rank: int) -> Any:
+        return load_pickled(files[rank]) if rank else first_state
+
+    def fragment(rank: int, name: str) -> TensorRef:
+        with understood(files[rank], _WRITER):
+            piece = as_tensor(state_of(rank)["frozen_param_fragments"][name])
+            return views.window(piece, 0, (_slice_length(shapes[name], len(files)),))
+
+    def finder(name: str) -> Callable[[], TensorRef]:
+        return lambda: views.window(
+            views.join([fragment(rank, name) for rank in range(len(files))]), 0, shapes[name]
+        )
+
+    return {name: Deferred(fragment(0, name).dtype, shapes[name], files, finder(name)) for name in shapes}
+
+
+def _slice_length(shape: Shape, ranks: int) -> int:
+    return -(-math.prod(shape) // ranks)
+
+
+def _rank_file(rank: int, kind: str) -> str:
+    return f"zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt"
+
+
+def _name(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError("a parameter's name is not text")
+    return value
+
+
+def _shapes(entries: Any) -> Shapes:
+    return {_name(name): as_shape(shape) for name, shape in entries.items()}
+
+
+def _refuse_other_layouts(folder: Folder) -> None:
+    for name in (*folder.files(), *folder.folders()):
+        for pattern, layout in _OTHER_LAYOUTS.items():
+            if re.fullmatch(pattern, name):
+                raise _unsupported(folder.label, f"{layout} ({name})")
+
+
+def _unsupported(label: str, layout: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{label} was saved with {layout}, and only plain ZeRO shards can be put together offline",
+        code=Code.UNSUPPORTED_LAYOUT,
+        hint="Resume the run with the same settings, and save a gathered state dict from it.",
+    )
+
+
+def _missing(folder: Folder, names: list[str], whole_copy: bool = False) -> InputError:
+    hint = "Each rank writes its own files. Copy them from every node into this folder."
+    if whole_copy:
+        hint += f" Or name its {_WHOLE_MODEL}, which holds the weights in the training dtype."
+    return InputError(
+        f"{folder.label} lacks {names[0] if len(names) == 1 else counted(len(names), 'rank file')}",
+        code=Code.MISSING_SHARD,
+        details=names,
+        hint=hint,
+    )
+
+
+def _disagree(file: InputFile, problem: str) -> InputError:
+    return InputError(
+        f"{file.label} {problem}",
+        code=Code.BAD_SHARDS,
+        hint="The files come from different saves. Copy one step's folder again.",
+    )

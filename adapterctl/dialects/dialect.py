@@ -1,0 +1,70 @@
+"""What every dialect takes and gives.
+
+A dialect is a module with `recognises(checkpoint)`, `read(checkpoint, options)` and
+`write(adapter, options)`. It never touches a file for writing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.errors import UsageError
+from adapterctl.tensors.ref import TensorRef
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    adapter_name: str | None = None
+    alpha: float | None = None
+    config: dict[str, Any] | None = None
+    """From `--config`; it replaces the adapter's own."""
+    config_label: str = "--config"
+    ignore_fields: tuple[str, ...] = ()
+    one_of_several: bool = False
+    """Whether `alpha` may be meant for another input of the same command."""
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        values = [
+            ("--adapter-name", self.adapter_name),
+            ("--alpha", self.alpha),
+            ("--config", None if self.config is None else self.config_label),
+            *(("--ignore-field", name) for name in self.ignore_fields),
+        ]
+        return tuple(f"{flag}={value}" for flag, value in values if value is not None)
+
+    def refuse_other_alpha(self, label: str, stated: float) -> None:
+        if self.alpha is not None and self.alpha != stated and not self.one_of_several:
+            raise UsageError(
+                f"{label} states alpha {stated:g}, and --alpha is for inputs that state none",
+                hint="Drop --alpha. To overrule the stated value, pass a corrected config with --config.",
+            )
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    single_file: bool = False
+    """The output is one file, with no room for a config beside it."""
+    fold_scale: bool = False
+    base: Checkpoint | None = None
+    base_modules: frozenset[str] | None = None
+    """Every module of the base, by its name in memory, where that is known."""
+
+
+@dataclass
+class Spelled:
+    """An adapter as one dialect's files."""
+
+    file_name: str
+    tensors: dict[str, TensorRef] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=lambda: {"format": "pt"})
+    side_files: dict[str, bytes] = field(default_factory=dict)
+    companions: dict[str, dict[str, TensorRef]] = field(default_factory=dict)
+    """Further safetensors files, by name."""
+    writer: Callable[[Path], None] | None = None
+    """Writes `tensors` to a path, for a container other than safetensors."""
+    notes: list[str] = field(default_factory=list)

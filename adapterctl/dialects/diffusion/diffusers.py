@@ -1,0 +1,104 @@
+"""diffusers' dialect: peft's keys behind a component's name, with each component's config in the header."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.architectures.diffusion.names import T5
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.diffusion import reading as diffusion_reading
+from adapterctl.dialects.diffusion.components import (
+    by_component,
+    component_of,
+    is_component,
+    modules_of,
+    renamed,
+)
+from adapterctl.dialects.diffusion.keys import saved_by_peft, telling_keys
+from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
+from adapterctl.dialects.diffusion.updates import inexpressible
+from adapterctl.dialects.diffusion.writing import for_writing, require_known_names
+from adapterctl.dialects.peft import writing as peft_writing
+from adapterctl.dialects.peft.config import CONFIG_NAME
+
+WEIGHTS_NAME = "pytorch_lora_weights.safetensors"
+
+# Language models such as GPT-2 begin with `transformer.` too, and have none of these.
+_DENOISER_SEGMENT = re.compile(
+    r"\.(\w*transformer_blocks|to_[qkv]\w*|to_out|add_[qkv]_proj|\w+_embedder)(\.|$)"
+)
+_REPLACEABLE = re.compile(r"transformer\..*\.norm(_added)?_[qk]\.weight")
+# diffusers refuses a field that its peft does not know, so only these old ones are written.
+_FIELDS = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern")
+_FIELDS_IF_SET = ("use_dora", "lora_bias", "lora_dropout")
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    is_named_so = any(name.startswith("pytorch_lora_weights") for name in checkpoint.shards)
+    by_peft = saved_by_peft(checkpoint)
+    for key in telling_keys(checkpoint):
+        component = component_of(key.stem)
+        if HEADER_CONFIG in checkpoint.metadata or key.spelling.endswith((".down", ".up")):
+            return True
+        if is_component(component) and not by_peft:
+            is_telling = key.spelling != key.role or f"{key.stem}.alpha" in checkpoint.tensors
+            if component != "transformer" or is_named_so or is_telling or _DENOISER_SEGMENT.search(key.stem):
+                return True
+    return False
+
+
+def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+    return diffusion_reading.read(checkpoint, options, "diffusers")
+
+
+def write(adapter: Adapter, options: WriteOptions) -> Spelled:
+    adapter = for_writing(adapter, "diffusers")
+    _require_loadable(adapter)
+    spelled = Spelled(WEIGHTS_NAME, {name: saved.tensor for name, saved in adapter.saved.items()})
+    for module, update in adapter.updates.items():
+        assert isinstance(update, Lora)
+        tensors = (update.folded() if options.fold_scale else update).tensors()
+        spelled.tensors |= {f"{module}.{ending}": tensor for ending, tensor in tensors.items()}
+    header = header_fields(adapter, options.fold_scale)
+    spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(header, indent=2, sort_keys=True)}
+    if not options.fold_scale and any(update.describe()[3] != 1 for update in adapter.updates.values()):
+        spelled.notes.append(
+            "alpha is in the header, which only diffusers reads; --fold-scale suits any loader"
+        )
+    return spelled
+
+
+def header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
+    """Each component's config, with the component's name before each field."""
+    fields: dict[str, object] = {}
+    for component, part in by_component(replace(adapter, saved={})).items():
+        # Without this level, a name matches CLIP whether transformers keeps the level or not.
+        part = renamed(part, lambda name: name.removeprefix("text_model."))
+        part = replace(part, configured_modules=frozenset(), config=part.config | {"use_rslora": False})
+        spelled = peft_writing.write(part, WriteOptions(fold_scale=fold_scale))
+        config = json.loads(spelled.side_files[CONFIG_NAME])
+        names = (*_FIELDS, *filter(config.get, _FIELDS_IF_SET))
+        fields |= {f"{component}.{name}": config[name] for name in names}
+    return fields
+
+
+def _require_loadable(adapter: Adapter) -> None:
+    require_known_names(adapter, "diffusers")
+    others = {n: u for n, u in adapter.updates.items() if not isinstance(u, Lora) or u.embedding}
+    if others:
+        kinds = sorted({"embedding" if isinstance(u, Lora) else u.describe()[0] for u in others.values()})
+        reason = f"diffusers loads LoRA, and DoRA on outputs, and this holds {', '.join(kinds)}"
+        raise inexpressible(adapter, "diffusers", reason, list(others))
+    if whole := [saved.source for name, saved in adapter.saved.items() if not _REPLACEABLE.fullmatch(name)]:
+        raise inexpressible(
+            adapter, "diffusers", "diffusers does not load tensors that are saved whole", whole
+        )
+    if t5 := [module for module in modules_of(adapter) if module.partition(".")[2] in T5]:
+        raise inexpressible(
+            adapter, "diffusers", "pipelines skip updates of the T5 encoder without a word", t5
+        )

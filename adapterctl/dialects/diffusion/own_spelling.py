@@ -1,0 +1,128 @@
+"""Writing updates under the keys that a diffusion file came with, so that its loaders still match them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.diffusion.names import FLUX, flattened
+from adapterctl.dialects.dialect import Spelled, WriteOptions
+from adapterctl.dialects.diffusion import diffusers, kohya
+from adapterctl.dialects.diffusion.components import by_component, component_of, renamed
+from adapterctl.dialects.diffusion.fused import fuse
+from adapterctl.dialects.diffusion.keys import Key, parse_key
+from adapterctl.dialects.diffusion.original_names import unknown_names
+from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
+from adapterctl.dialects.diffusion.updates import at_alpha, inexpressible, kohya_tensors
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import TensorRef
+
+_PREFIX = re.compile(r"lora_[a-z]+\d?_|lycoris_|\w+\.|")
+_ROLES = {"lora_down.weight": "lora_A", "lora_up.weight": "lora_B"}
+
+
+def fuse_weights(adapter: Adapter, everywhere: bool = False) -> Adapter:
+    """`adapter` with one update for each weight that its file fuses, or that BFL's names would."""
+    fused: dict[str, dict[str, Update]] = {}
+    inner = {name.removeprefix("transformer."): update for name, update in adapter.updates.items()}
+    seen = set()
+    for name, update in adapter.updates.items():
+        layer = FLUX.of_module(name.removeprefix("transformer."))
+        if layer is None or (len(layer.modules) == 1 and not layer.swapped):
+            continue
+        if everywhere or flattened(layer.native) in flattened(update.sources[0]):
+            fused[name] = {} if layer in seen else {f"transformer.{layer.native}": fuse(layer, inner)}
+            seen.add(layer)
+    return renamed(adapter, lambda name: None if name in fused else name, fused)
+
+
+def spell_alike(adapters: Sequence[Adapter]) -> bool:
+    """Whether their keys can share one file: the same prefixes, the same naming and the same endings."""
+    styles: dict[str, set[frozenset[tuple[str, bool, str]]]] = defaultdict(set)
+    for adapter in adapters:
+        own: dict[str, set[tuple[str, bool, str]]] = defaultdict(set)
+        for name, update in adapter.updates.items():
+            component, keys = component_of(name), _keys(update)
+            key = keys.get("lora_A", next(iter(keys.values())))[1]
+            is_standard = flattened(key.stem).endswith(flattened(name.removeprefix(component)))
+            ending = key.spelling if key.role == "lora_A" else "lora_down"
+            own[component].add((_PREFIX.findall(key.stem)[0], is_standard, ending))
+        for component, style in own.items():
+            styles[component].add(frozenset(style))
+    same_header = len(
+        {(adapter.dialect, HEADER_CONFIG in adapter.checkpoint.metadata) for adapter in adapters}
+    )
+    return same_header == 1 and all(len(found) == 1 for found in styles.values())
+
+
+def has_no_other_spelling(adapter: Adapter, to: str, options: WriteOptions) -> bool:
+    """Whether `adapter` stays in its dialect under names that only its own keys vouch for."""
+    return to == adapter.dialect and to in ("kohya", "comfy") and bool(unknown_names(adapter, options))
+
+
+def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
+    """`result` under the keys of `inputs`, which spell alike and went through `fuse_weights`."""
+    keys: dict[str, dict[str, tuple[str, Key]]] = defaultdict(dict)
+    for adapter in reversed(inputs):
+        for name, update in adapter.updates.items():
+            keys[name] |= _keys(update)
+    # Only an alpha tensor can state a scale for every loader, so without one the factors must hold it.
+    updates = {n: u if "alpha" in keys[n] else at_alpha(u, None) for n, u in result.updates.items()}
+    result = replace(result, updates=updates)
+    spelled = Spelled(
+        (diffusers if result.dialect == "diffusers" else kohya).WEIGHTS_NAME,
+        {saved.source: saved.tensor for saved in result.saved.values()},
+        _header(result),
+    )
+    parts = by_component(result)
+    for component, part in parts.items():
+        names = {module: f"{component}.{module}" if component else module for module in part.updates}
+        if "unet" in parts and all("alpha" in keys[name] for name in names.values()):
+            kohya.share_one_alpha(part, folded=False)
+        for module, update in part.updates.items():
+            spelled.tensors |= _spell_update(result, update, keys[names[module]])
+    return spelled
+
+
+def _keys(update: Update) -> dict[str, tuple[str, Key]]:
+    """By role: the key in the file, and its meaning."""
+    return {key.role: (source, key) for source in update.sources if (key := parse_key(source))}
+
+
+def _spell_update(adapter: Adapter, update: Update, keys: dict[str, tuple[str, Key]]) -> dict[str, TensorRef]:
+    source, key = next(iter(keys.values()))
+    tensors = kohya_tensors(update)
+    if tensors is None:
+        raise inexpressible(adapter, adapter.dialect, "it has no way to store this update", [source])
+    if isinstance(update, Lora) and update.magnitude and "lora_magnitude_vector" in keys:
+        del tensors["dora_scale"]
+        tensors["lora_magnitude_vector"] = update.magnitude
+    if "lora_B.bias" in keys:
+        tensors["lora_B.bias"] = views.scaled(tensors.pop("diff_b"), 1 / (update.describe()[3] or 1))
+    if "alpha" not in keys:  # The scale is 1, which is what no alpha means.
+        tensors.pop("alpha", None)
+    stem = source.rpartition(f".{key.spelling}")[0]
+    return {
+        keys[role][0] if (role := _ROLES.get(ending, ending)) in keys else f"{stem}.{ending}": tensor
+        for ending, tensor in tensors.items()
+    }
+
+
+def _header(result: Adapter) -> dict[str, str]:
+    header = dict(result.checkpoint.metadata)
+    header |= {
+        name: text for name, text in kohya.size_entries(result.updates.values()).items() if name in header
+    }
+    if HEADER_CONFIG in header:
+        is_prefixed = any("." in field for field in json.loads(header[HEADER_CONFIG]))
+        fields = diffusers.header_fields(result, fold_scale=False)
+        header[HEADER_CONFIG] = json.dumps(
+            {name if is_prefixed else name.rpartition(".")[2]: value for name, value in fields.items()}
+        )
+    return header

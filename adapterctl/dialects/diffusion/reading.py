@@ -1,0 +1,195 @@
+"""Reading diffusers, kohya and ComfyUI files. They differ in spelling alone, so they share a reader."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
+from adapterctl.adapters.kinds.difference import Difference
+from adapterctl.adapters.kinds.loha import LoHa
+from adapterctl.adapters.kinds.lokr import LoKr
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.names import unwrapped
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.diffusion.components import component_of, standardised
+from adapterctl.dialects.diffusion.keys import Key, parse_key
+from adapterctl.dialects.diffusion.updates import EXTRAS, core_of, scalar, with_extras
+from adapterctl.dialects.peft import keys as peft_keys
+from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.fields import TARGETING
+from adapterctl.dialects.peft.reading import chosen_name, find_config
+from adapterctl.dialects.peft.updates import Parts
+from adapterctl.errors import Code, InputError, counted
+from adapterctl.storage.text import parse_json
+
+HEADER_CONFIG = "lora_adapter_metadata"
+HEADER_PLACEHOLDERS = "placeholder_modules"
+"""Lists the modules of zeros that were added only so that diffusers reads the others."""
+
+_TENSORS, _ASSUMED = "the .alpha tensors", "assumed"
+_FEW_REQUESTS = 16
+# A part of an adapter is configured from its tensors, whatever was stated for the whole.
+_PER_COMPONENT = (*TARGETING, "modules_to_save", "rank_pattern", "alpha_pattern")
+
+
+def read(checkpoint: Checkpoint, options: ReadOptions, dialect: str) -> Adapter:
+    keys = {source: key for source in checkpoint.tensors if (key := parse_key(source))}
+    as_peft = {
+        source: peft_keys.Key("update", key.stem, key.role, key.adapter) for source, key in keys.items()
+    }
+    adapter = Adapter(checkpoint, dialect, name=chosen_name(checkpoint, as_peft, options.adapter_name))
+    # Alphas and a row of each fused B are read. They lie all over the file, and each would cost a request.
+    if sum(key.role == "alpha" or key.stem.endswith("qkv") for key in keys.values()) > _FEW_REQUESTS:
+        checkpoint.download()
+    scales = _Scales(adapter, options)
+    placeholders = checkpoint.metadata.get(HEADER_PLACEHOLDERS, "").split()
+    for stem, parts in _modules(adapter, keys).items():
+        if stem in placeholders and "lora_B" in parts and not any(parts["lora_B"][1].read()):
+            adapter.skipped |= {source: "a placeholder of zeros" for source, _ in parts.values()}
+        else:
+            _add_module(adapter, stem, parts, scales)
+    scales.finish()
+    if not checkpoint.tensors:
+        adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
+    adapter.faults += [
+        Fault(Code.WRAPPED_KEYS, source)
+        for source, key in keys.items()
+        if key.adapter or source != unwrapped(source)
+        if dialect == "diffusers"
+    ]
+    kinds = {update.describe()[0].split()[0] for update in adapter.updates.values()}
+    adapter.method = next((kind.upper() for kind in ("loha", "lokr") if kind in kinds), "LORA")
+    if any(isinstance(update, LoHa) and update.w1.core for update in adapter.updates.values()):
+        adapter.config["use_effective_conv2d"] = True
+    return standardised(adapter)
+
+
+def _modules(adapter: Adapter, keys: dict[str, Key]) -> dict[str, Parts]:
+    modules: dict[str, Parts] = defaultdict(dict)
+    for source, tensor in adapter.checkpoint.tensors.items():
+        key = keys.get(source)
+        if key is None or key.role == "set_weight":
+            name = f"{key.stem}.weight" if key else unwrapped(source)
+            module, _, leaf = name.rpartition(".")
+            if key or (
+                leaf in ("weight", "bias", "scale") and "lora" not in module.rpartition(".")[2] and module
+            ):
+                adapter.add_saved(name, SavedTensor(tensor, source, "base" if leaf == "bias" else "module"))
+            else:
+                adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, source))
+        elif key.adapter not in (None, adapter.name):
+            adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
+        elif key.role in modules[key.stem]:
+            adapter.faults.append(Fault(Code.COLLISION, source, f"and {modules[key.stem][key.role][0]}"))
+        else:
+            modules[key.stem][key.role] = (source, tensor)
+    return modules
+
+
+def _add_module(adapter: Adapter, stem: str, parts: Parts, scales: _Scales) -> None:
+    sources = tuple(source for source, _ in parts.values())
+    if empty := [(source, tensor) for source, tensor in parts.values() if not tensor.numel]:
+        adapter.faults += [
+            Fault(Code.EMPTY_TENSOR, source, f"has shape {list(t.shape)}") for source, t in empty
+        ]
+        return
+    tensors = {role: tensor for role, (_, tensor) in parts.items()}
+    extras = {role: tensors.pop(role) for role in EXTRAS if role in tensors}
+    core = core_of(tensors)
+    if core is not None and not isinstance(core, Difference):
+        core = scales.applied(core, stem, parts)
+    update = with_extras(core, extras) if core or not tensors else None
+    if update is None:
+        adapter.faults += [Fault(Code.UNPAIRED_TENSOR, source) for source in sources]
+    else:
+        adapter.add_update(stem, replace(update, sources=sources))
+
+
+class _Scales:
+    """A module's alpha: `--config`, its tensor, the header or a config, `--alpha`, or else its rank."""
+
+    def __init__(self, adapter: Adapter, options: ReadOptions) -> None:
+        self._adapter, self._options = adapter, options
+        self._sources: dict[str, list[float]] = defaultdict(list)
+        checkpoint = adapter.checkpoint
+        self._configs = {} if options.config is not None else _header_configs(checkpoint)
+        may_have_file = options.config is not None or (checkpoint.owns_folder and not self._configs)
+        if may_have_file and (config := find_config(checkpoint, options, adapter.name)):
+            self._configs[""] = config
+        for config in self._configs.values():
+            adapter.faults += config.faults(options.ignore_fields)
+        if self._configs:
+            values = next(iter(self._configs.values())).values
+            adapter.config = {name: value for name, value in values.items() if name not in _PER_COMPONENT}
+
+    def applied(self, core: Lora | LoHa | LoKr, stem: str, parts: Parts) -> Lora | LoHa | LoKr:
+        component, options = component_of(stem), self._options
+        config = self._configs.get(component) or self._configs.get("")
+        module = stem.removeprefix(f"{component}.")
+        is_preferred = options.config is not None or "alpha" not in parts
+        if config and is_preferred and (config.stated_alpha or options.alpha is None):
+            return self._from_config(core, config, module)
+        if core.rank is None:  # LyCORIS ignores this alpha, which is often infinite.
+            return core
+        if "alpha" in parts:
+            source, alpha = _TENSORS, scalar(*parts["alpha"], self._adapter.label)
+            if not math.isfinite(alpha):
+                self._adapter.faults.append(Fault(Code.NOT_FINITE, parts["alpha"][0]))
+            elif config and config.stated_alpha is not None and not math.isclose(alpha, config.alpha(module)):
+                cause = f"has alpha {alpha:g}, but {config.label} says {config.alpha(module):g}"
+                self._adapter.faults.append(Fault(Code.CONFIG_MISMATCH, stem, cause))
+            if not alpha and self._adapter.dialect == "kohya":
+                alpha = core.rank
+            elif not alpha and options.alpha is not None:
+                source, alpha = "--alpha", options.alpha
+        else:
+            source, alpha = (_ASSUMED, core.rank) if options.alpha is None else ("--alpha", options.alpha)
+        self._sources[source].append(alpha)
+        return replace(core, scale=alpha / core.rank, alpha=alpha)
+
+    def _from_config(self, core: Lora | LoHa | LoKr, config: PeftConfig, module: str) -> Lora | LoHa | LoKr:
+        rank = core.rank or config.rank(module)
+        if "r" in config.values and rank != config.rank(module) and self._options.config is None:
+            cause = f"has rank {rank}, but {config.label} says {config.rank(module)}"
+            self._adapter.faults.append(Fault(Code.CONFIG_MISMATCH, module, cause))
+        source = (
+            config.label if config.stated_alpha is not None else f"peft's default, as {config.label} has none"
+        )
+        self._sources[source].append(config.alpha(module))
+        return replace(core, scale=config.scale(module, rank), alpha=config.alpha(module))
+
+    def finish(self) -> None:
+        adapter, sources = self._adapter, self._sources
+        adapter.alpha_source = " and ".join(sources) or None
+        if "--alpha" not in sources:
+            for alpha in {alpha for alphas in sources.values() for alpha in alphas}:
+                self._options.refuse_other_alpha(adapter.label, alpha)
+        if assumed := sources.get(_ASSUMED):
+            adapter.notes.append(
+                f"{adapter.label} states no alpha for {counted(len(assumed), 'module')}, so it is assumed to "
+                "equal the rank, as loaders do; if training used another, pass --alpha"
+            )
+        adapter.notes += [f"alpha 8 is {source}" for source in sources if source.startswith("peft's default")]
+
+
+def _header_configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
+    """By component. A model's own `save_lora_adapter` names none."""
+    if HEADER_CONFIG not in checkpoint.metadata:
+        return {}
+    label = f"the header of {checkpoint.label}"
+    values = parse_json(checkpoint.metadata[HEADER_CONFIG], label)
+    if not isinstance(values, dict):
+        raise InputError(
+            f"{label}: {HEADER_CONFIG} is not a JSON object",
+            code=Code.BAD_CONFIG,
+            hint="Pass the run's LoRA config with --config.",
+        )
+    grouped: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in values.items():
+        component, _, field = name.rpartition(".")
+        grouped[component][field] = value
+    return {component: PeftConfig(fields, label) for component, fields in grouped.items()}

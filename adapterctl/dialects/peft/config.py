@@ -1,0 +1,212 @@
+"""adapter_config.json: its values, checked and typed, and peft's rules for matching modules."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from adapterctl.adapters.adapter import Fault
+from adapterctl.adapters.names import is_number, parents, tails
+from adapterctl.dialects.patterns import PatternMap, fullmatch
+from adapterctl.dialects.peft import fields
+from adapterctl.errors import Code, InputError
+from adapterctl.storage.text import as_flag, as_number
+
+CONFIG_NAME = "adapter_config.json"
+_FLAGS = (
+    *("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "use_qalora"),
+    *("inference_mode", "rank_dropout_scale", "use_effective_conv2d", "decompose_both"),
+)
+LAST_TO_DOUBLE = "0.21.0"
+"""A release that applied the update of a MultiheadAttention's out_proj twice."""
+_DEFAULT = 8  # peft's default for both the rank and alpha.
+
+
+class PeftConfig:
+    def __init__(self, values: dict[str, Any], label: str) -> None:
+        self.label = label
+        self.values = dict(values)
+        self._normalise()
+        self.method: str = self.values.get("peft_type") or "LORA"
+        self.alpha_field = "alpha" if self.method in ("LOHA", "LOKR") else "lora_alpha"
+        # AdaLoRA keeps its pruning masks in rank_pattern, and ignores alpha_pattern.
+        ranks = {} if self.method == "ADALORA" else self._numbers("rank_pattern", whole=True)
+        alphas = {} if self.method == "ADALORA" else self._numbers("alpha_pattern")
+        self._ranks = PatternMap(ranks, f"{label}: rank_pattern")
+        self._alphas = PatternMap(alphas, f"{label}: alpha_pattern")
+
+    @property
+    def stated_alpha(self) -> float | None:
+        return self.values.get(self.alpha_field)
+
+    @property
+    def peft_version(self) -> tuple[int, ...] | None:
+        found = re.match(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", str(self.values.get("peft_version")))
+        return tuple(int(number or 0) for number in found.groups()) if found else None
+
+    @property
+    def attention_output_factor(self) -> int:
+        """How often the release that wrote it applied the update of a MultiheadAttention's out_proj."""
+        is_development = ".dev" in str(self.values.get("peft_version"))
+        return 2 if (self.peft_version or ()) < ((0, 21, 1) if is_development else (0, 22)) else 1
+
+    def rank(self, module: str) -> int:
+        default = (
+            self.values.get("init_r", 12) if self.method == "ADALORA" else self.values.get("r", _DEFAULT)
+        )
+        return int(self._ranks.get(module, default))
+
+    def alpha(self, module: str) -> float:
+        return self._alphas.get(module, _DEFAULT if self.stated_alpha is None else self.stated_alpha)
+
+    def scale(self, module: str, rank: int) -> float:
+        if self.method == "ADALORA":
+            alpha = self.alpha(module) if self.alpha(module) > 0 else self.rank(module)
+            return alpha / (self.rank(module) + 1e-5)
+        is_stabilised = self.method == "LORA" and self.values.get("use_rslora")
+        return self.alpha(module) / (math.sqrt(rank) if is_stabilised else rank)
+
+    def names(self, field: str) -> list[str]:
+        value = self.values.get(field) or []
+        return [value] if isinstance(value, str) else value
+
+    def targets(self, module: str) -> bool:
+        """Whether peft would put an adapter layer on `module`."""
+        wanted = self.values.get("target_modules")
+        if self.matches("exclude_modules", module):
+            return False
+        if not wanted or wanted == "all-linear":  # peft decides from the model.
+            return True
+        if isinstance(wanted, str) or module in self._name_sets["target_modules"]:
+            return self.matches("target_modules", module)
+        return self.matches("target_modules", module) and self._in_layers(module)
+
+    def matches(self, field: str, module: str) -> bool:
+        value = self.values.get(field)
+        if isinstance(value, str):
+            return fullmatch(value, module, f"{self.label}: {field}")
+        if field == "feedforward_modules":  # peft compares endings here, not segments.
+            return module.endswith(tuple(self.names(field)))
+        return not self._name_sets[field].isdisjoint(tails(module))
+
+    def saved_module(self, tensor_name: str) -> str | None:
+        """The `modules_to_save` module that holds a tensor. peft compares endings here, not segments."""
+        endings = tuple(self.names("modules_to_save"))
+        return next(
+            (module for module in reversed(list(parents(tensor_name))) if module.endswith(endings)), None
+        )
+
+    def token_indices(self, module: str) -> tuple[int, ...] | None:
+        value = self.values.get("trainable_token_indices") or self.values.get("token_indices")
+        if isinstance(value, dict):
+            # A head that is tied to the embedding shares its rows without being listed.
+            listed = [indices for name, indices in value.items() if module.endswith(name)] or list(
+                value.values()
+            )
+            value = listed[0] if listed else None
+        if value is None:
+            return None
+        if not isinstance(value, list):
+            raise self._bad("trainable_token_indices", "a list of token numbers")
+        return tuple(
+            int(self._number("trainable_token_indices", index, whole=True, least=0)) for index in value
+        )
+
+    def faults(self, ignored: Iterable[str]) -> Iterator[Fault]:
+        for field, value in self.values.items():
+            if field in ignored or not fields.is_set(value):
+                continue
+            if field in fields.NOT_MERGEABLE:
+                yield Fault(Code.NOT_MERGEABLE, field, f"is set: {fields.NOT_MERGEABLE[field]}")
+            elif field in fields.NO_FORMULA:
+                yield Fault(Code.NO_FORMULA, field, f"is set ({fields.NO_FORMULA[field]})")
+            elif field not in fields.KNOWN:
+                yield Fault(Code.UNKNOWN_FIELD, field, f"is {value!r:.60}")
+            elif field == "init_lora_weights" and (name := str(value).lower()) not in fields.PLAIN_INITS:
+                yield Fault(
+                    Code.RESIDUAL_BASE if fields.changes_base(name) else Code.UNKNOWN_FIELD,
+                    field,
+                    f"is {name}",
+                )
+
+    @functools.cached_property
+    def _name_sets(self) -> dict[str, frozenset[str]]:
+        return {field: frozenset(self.names(field)) for field in ("target_modules", "exclude_modules")}
+
+    def _in_layers(self, module: str) -> bool:
+        layers = self.values.get("layers_to_transform")
+        if layers is None or layers == []:
+            return True
+        containers = self.names("layers_pattern")
+        segments = module.split(".")[:-1]
+        numbers = [
+            int(segment)
+            for index, segment in enumerate(segments)
+            if is_number(segment)
+            and (
+                not containers
+                or any(fullmatch(f"(.*\\.)?{c}", ".".join(segments[:index]), self.label) for c in containers)
+            )
+        ]
+        return any(number in (layers if isinstance(layers, list) else [layers]) for number in numbers)
+
+    def _normalise(self) -> None:
+        values = self.values
+        for field, case in (("peft_type", str.upper), ("task_type", str.upper), ("bias", str.lower)):
+            if isinstance(values.get(field), str):
+                values[field] = case(values[field].strip())
+            elif values.get(field) is not None and field != "bias":
+                raise self._bad(field, "a name")
+        for field in _FLAGS:
+            if values.get(field) is not None:
+                if (flag := as_flag(values[field])) is None:
+                    raise self._bad(field, "true or false")
+                values[field] = flag
+        if isinstance(initialisation := values.get("init_lora_weights"), str):
+            flag = as_flag(initialisation)
+            values["init_lora_weights"] = initialisation.strip().lower() if flag is None else flag
+        if values.get("peft_type", "LORA") not in (*fields.METHODS, None):
+            return
+        for field in ("r", "init_r", "lora_alpha", "alpha", "lora_dropout"):
+            if values.get(field) is None:
+                values.pop(field, None)
+            else:
+                values[field] = self._number(field, values[field], whole=field.endswith("r"))
+        if (layers := values.get("layers_to_transform")) is not None:
+            numbers = [self._number("layers_to_transform", n, whole=True, least=0) for n in _listed(layers)]
+            values["layers_to_transform"] = numbers if isinstance(layers, list) else numbers[0]
+        for field in (
+            *("target_modules", "exclude_modules", "layers_pattern"),
+            *("modules_to_save", "target_parameters", "feedforward_modules"),
+        ):
+            if not all(isinstance(name, str) for name in _listed(values.get(field) or [])):
+                raise self._bad(field, "a string or a list of strings")
+
+    def _numbers(self, field: str, whole: bool = False) -> dict[str, float]:
+        entries = self.values.get(field) or {}
+        if self.values.get("peft_type", "LORA") not in (*fields.METHODS, None) or not entries:
+            return {}
+        if not isinstance(entries, dict):
+            raise self._bad(field, "a map from module patterns to numbers")
+        self.values[field] = {key: self._number(field, value, whole) for key, value in entries.items()}
+        return dict(self.values[field])
+
+    def _number(self, field: str, value: Any, whole: bool = False, least: int = 1) -> float:
+        number = as_number(value)
+        if number is None or (whole and (not isinstance(number, int) or number < least)):
+            raise self._bad(field, f"a whole number from {least} up" if whole else "a number")
+        return number
+
+    def _bad(self, field: str, expected: str) -> InputError:
+        return InputError(
+            f"{self.label}: {field} is {self.values.get(field)!r:.60}, where {expected} is expected",
+            code=Code.BAD_CONFIG,
+            hint="Correct the file, or pass another with --config.",
+        )
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

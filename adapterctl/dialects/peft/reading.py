@@ -1,0 +1,245 @@
+"""Reading peft's dialect: adapter files, live state dicts, and loralib's spelling of them."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
+from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.peft import fields
+from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config_file import own_config_name, renamed_weights
+from adapterctl.dialects.peft.keys import Key, adapter_names, has_role, parse_key
+from adapterctl.dialects.peft.renaming import split_key
+from adapterctl.dialects.peft.updates import Parts, add_updates, method_of
+from adapterctl.dialects.peft.versions import FIRST_RELEASE_OF
+from adapterctl.dialects.peft.writing import HEADER_CONFIG, write
+from adapterctl.errors import Code, InputError
+from adapterctl.storage.text import parse_json
+
+__all__ = ["find_config", "read", "recognises", "write"]
+
+_ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
+_TRAINING_AID = re.compile(r"velora|monteclora")
+_HEADS = {
+    "SEQ_CLS": ("score", "classifier"),
+    "TOKEN_CLS": ("score", "classifier"),
+    "QUESTION_ANS": ("qa_outputs",),
+}
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    return (
+        any(has_role(key) or _is_prompt(key) for key in checkpoint.tensors)
+        or HEADER_CONFIG in checkpoint.metadata
+        or any(name.startswith("adapter_model.") for name in checkpoint.shards)
+    )
+
+
+def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None = None) -> PeftConfig | None:
+    if options.config is not None:
+        return PeftConfig(options.config, options.config_label)
+    if HEADER_CONFIG in checkpoint.metadata:
+        label = f"the header of {checkpoint.label}"
+        values = parse_json(checkpoint.metadata[HEADER_CONFIG], label)
+        return PeftConfig(values if isinstance(values, dict) else {}, label)
+    folder = checkpoint.folder
+    if folder is None:
+        return None
+    # peft keeps every adapter but `default` in a subfolder of its name.
+    own_folder = name is not None and name in folder.folders()
+    if name not in (None, "default") and not own_folder and "default" in adapter_names(checkpoint.tensors):
+        return None
+    path = f"{name}/{CONFIG_NAME}" if own_folder else own_config_name(checkpoint)
+    values = checkpoint.side_json(path)
+    if values is None:
+        return None
+    if "peft_type" not in values and "lora_alpha" not in values:
+        raise InputError(
+            f"{folder.file(path).label} is not a PEFT config: it has no peft_type",
+            code=Code.BAD_CONFIG,
+            hint="If it belongs to another library, pass a PEFT config with --config.",
+        )
+    return PeftConfig(values, folder.file(path).label)
+
+
+def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+    keys = {source: parse_key(source) for source in checkpoint.tensors}
+    adapter = Adapter(checkpoint, "peft", name=chosen_name(checkpoint, keys, options.adapter_name))
+    stated = find_config(checkpoint, options, adapter.name)
+    config = _with_alpha(adapter, stated, options, method_of(keys.values()))
+    adapter.method, adapter.config = config.method, config.values
+    if (
+        stated
+        and options.config is None
+        and HEADER_CONFIG not in checkpoint.metadata
+        and renamed_weights(checkpoint)
+    ):
+        adapter.notes.append(f"the config of {checkpoint.label} is {stated.label}")
+    if not checkpoint.tensors:
+        adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
+    if _is_other_method(adapter):
+        if stated is not None and adapter.dialect == "peft":
+            wrapped = (key for key in keys if split_key(key, adapter.method).standard != key)
+            adapter.faults += [Fault(Code.WRAPPED_KEYS, key) for key in wrapped]
+        return adapter
+    adapter.faults += config.faults(options.ignore_fields)
+
+    for source in _repeats(keys):
+        adapter.skipped[source] = "a repeat of a saved module, which peft does not load"
+        del keys[source]
+    modules: dict[tuple[str, int], Parts] = defaultdict(dict)
+    for source, key in keys.items():
+        if key.adapter not in (None, adapter.name):
+            adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
+        elif key.part == "update":
+            parts = modules[key.name, key.depth]
+            if key.role in parts:
+                adapter.faults.append(Fault(Code.COLLISION, source, f"and {parts[key.role][0]}"))
+            parts[key.role] = (source, checkpoint.tensors[source])
+        else:
+            _add_whole(adapter, source, key, config)
+    for (
+        name,
+        tensor,
+    ) in adapter.originals.items():  # Saved by another adapter only: this one sees the original.
+        adapter.saved.setdefault(name, SavedTensor(tensor, name, "base"))
+    add_updates(adapter, modules, config, ranks_stated=stated is not None)
+
+    if any(fault.code == Code.NO_FORMULA for fault in adapter.faults):  # A variant has shapes of its own.
+        adapter.faults = [fault for fault in adapter.faults if fault.code != Code.MISMATCHED_FACTORS]
+    if adapter.method == "LORA" and any(key.bare and key.role == "lora_A" for key in keys.values()):
+        adapter.dialect = "loralib"
+    if stated is not None:
+        adapter.configured_modules = frozenset(adapter.updates)
+        adapter.faults += _missing_head(adapter, config) + _untargeted(adapter, config)
+    adapter.faults += [
+        Fault(Code.WRAPPED_KEYS, source)
+        for source, key in keys.items()
+        if source != PEFT_PREFIX + unwrapped(source) or key.adapter or key.part == "original"
+    ]
+    return adapter
+
+
+def chosen_name(checkpoint: Checkpoint, keys: dict[str, Key], wanted: str | None) -> str | None:
+    names = list(dict.fromkeys(key.adapter for key in keys.values() if key.adapter))
+    if wanted in names or (wanted is None and len(names) < 2):
+        return wanted or next(iter(names), None)
+    if not names and wanted == "default":
+        return None
+    problem = f"holds no adapter named {wanted}" if wanted else f"holds {len(names)} adapters"
+    raise InputError(
+        f"{checkpoint.label} {problem}",
+        code=Code.ADAPTER_NAME,
+        details=names,
+        hint="Pick one with --adapter-name." if names else "Its keys carry no name; drop --adapter-name.",
+    )
+
+
+def _repeats(keys: dict[str, Key]) -> list[str]:
+    """When peft saves a resized embedding that is in `modules_to_save`, it adds the layer's two copies."""
+    plain = {key.name for key in keys.values() if key.part == "plain"}
+    return [
+        source
+        for source, key in keys.items()
+        if key.part in ("saved", "original") and key.adapter is None and key.name in plain
+    ]
+
+
+def _with_alpha(adapter: Adapter, stated: PeftConfig | None, options: ReadOptions, method: str) -> PeftConfig:
+    config = stated or PeftConfig({"peft_type": method}, adapter.label)
+    if config.method not in ("LORA", "ADALORA", "LOHA", "LOKR"):
+        return config
+    # No run trains at alpha 0, so --alpha may stand in for it.
+    if config.stated_alpha or (config.stated_alpha == 0 and options.alpha is None):
+        options.refuse_other_alpha(config.label, config.stated_alpha)
+        adapter.alpha_source = config.label
+    elif options.alpha is not None:
+        config.values[config.alpha_field] = options.alpha
+        adapter.alpha_source = "--alpha"
+    elif stated is not None:
+        adapter.alpha_source = "peft's default"
+        adapter.notes.append(f"{config.label} states no alpha, so peft's default of 8 applies")
+    elif any(map(has_role, adapter.checkpoint.tensors)):
+        adapter.faults.append(Fault(Code.NO_ALPHA, adapter.label))
+    return config
+
+
+def _is_prompt(key: str) -> bool:
+    return key == "prompt_embeddings" or "prefix_encoder" in key.split(".")
+
+
+def _is_other_method(adapter: Adapter) -> bool:
+    tensors = adapter.checkpoint.tensors
+    if adapter.method in fields.METHODS and any(map(_is_prompt, tensors)) and not any(map(has_role, tensors)):
+        adapter.method = "PROMPT_TUNING" if "prompt_embeddings" in tensors else "PREFIX_TUNING"
+        adapter.dialect = "peft" if "prompt_embeddings" in tensors else "chatglm"
+    if adapter.method in fields.METHODS:
+        return False
+    if adapter.method in fields.PROMPT_METHODS:
+        adapter.faults.append(Fault(Code.PROMPT_METHOD, adapter.method))
+    elif adapter.method not in FIRST_RELEASE_OF and not _is_named_in(adapter.method, tensors):
+        guesses = difflib.get_close_matches(adapter.method, FIRST_RELEASE_OF, n=1)
+        cause = ", perhaps for ".join([f"is {adapter.method:.60}", *guesses])
+        adapter.faults.append(Fault(Code.UNKNOWN_METHOD, "peft_type", cause))
+    else:
+        code = Code.NOT_MERGEABLE if adapter.method in fields.UNMERGEABLE_METHODS else Code.NO_FORMULA
+        adapter.faults.append(Fault(code, "peft_type", f"is {adapter.method}"))
+    empty = [(key, tensor) for key, tensor in tensors.items() if tensor.shape == (0,)]
+    adapter.faults += [
+        Fault(Code.EMPTY_TENSOR, key, f"has shape {list(tensor.shape)}") for key, tensor in empty
+    ]
+    return True
+
+
+def _is_named_in(method: str, keys: Iterable[str]) -> bool:
+    """A method of a later peft shows itself by tensors that begin with its name."""
+    return any(f".{method.lower()}_" in key for key in keys)
+
+
+def _add_whole(adapter: Adapter, source: str, key: Key, config: PeftConfig) -> None:
+    tensor = adapter.checkpoint.tensors[source]
+    if key.part == "original":
+        adapter.originals[key.name] = tensor
+    elif _TRAINING_AID.search(key.name):
+        adapter.skipped[source] = "used in training only"
+    elif _ADAPTER_TENSOR.search(key.name):
+        if not any(fault.code == Code.NO_FORMULA for fault in adapter.faults):
+            adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, source))
+    else:
+        is_copy = key.part == "saved" or (not key.depth and config.saved_module(key.name) is not None)
+        adapter.add_saved(key.name, SavedTensor(tensor, source, "module" if is_copy else "base"))
+        listed = config.names("modules_to_save")
+        if key.part == "saved" and not key.role.endswith(tuple(listed)):
+            config.values["modules_to_save"] = [*listed, key.role]
+
+
+def _untargeted(adapter: Adapter, config: PeftConfig) -> list[Fault]:
+    # These get their layer from another setting, or from the MultiheadAttention above them.
+    tied = ("lm_head", "embed_tokens") if config.values.get("ensure_weight_tying") else ()
+    return [
+        Fault(Code.UNTARGETED_MODULES, module)
+        for module, update in adapter.updates.items()
+        if update.kind not in ("tokens", "parameter")
+        and not config.targets(module)
+        and not module.endswith(tied)
+        and module.rpartition(".")[0] not in adapter.updates
+    ]
+
+
+def _missing_head(adapter: Adapter, config: PeftConfig) -> list[Fault]:
+    # peft lists every usual name for a task's head, and a model has one of them.
+    promised = [
+        name
+        for name in config.names("modules_to_save")
+        if name in _HEADS.get(config.values.get("task_type", ""), ())
+    ]
+    present = {segment for key in adapter.checkpoint.tensors for segment in key.split(".")} - {"lm_head"}
+    if not promised or not present or any(segment.endswith((*promised, "_head")) for segment in present):
+        return []
+    return [Fault(Code.MISSING_HEAD, " or ".join(dict.fromkeys(promised)), "is in modules_to_save")]

@@ -1,0 +1,238 @@
+"""Spelling an adapter as peft saves it: the keys, and a config that follows from the tensors."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.ia3 import Ia3
+from adapterctl.adapters.kinds.loha import LoHa
+from adapterctl.adapters.kinds.lokr import LoKr
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.kinds.tokens import TokenRows
+from adapterctl.adapters.names import PEFT_PREFIX, parents
+from adapterctl.adapters.update import Update
+from adapterctl.dialects.dialect import Spelled, WriteOptions
+from adapterctl.dialects.peft import fields
+from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.targets import exact_patterns, modules_to_save, retargeted
+from adapterctl.dialects.peft.updates import PARAMETER_ORDER
+from adapterctl.errors import Code, UnsupportedError
+from adapterctl.storage.text import json_bytes
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import TensorRef
+
+WEIGHTS_NAME = "adapter_model.safetensors"
+HEADER_CONFIG = "adapter_config"
+"""The header entry that holds the config of a lone file."""
+
+_METHODS = {"lora": "LORA", "parameter": "LORA", "loha": "LOHA", "lokr": "LOKR", "ia3": "IA3"}
+
+
+def write(adapter: Adapter, options: WriteOptions) -> Spelled:
+    updates = dict(adapter.updates)
+    spelled = Spelled(WEIGHTS_NAME)
+    fold = options.fold_scale or options.single_file
+    if fold:
+        if not may_fold(adapter):
+            raise _inexpressible(
+                adapter,
+                f"folding would change the residual base of {adapter.initialisation}",
+            )
+        updates = {name: _folded(update) for name, update in updates.items()}
+    method = _method(adapter)
+    if table := adapter.table_for_head:
+        raise UnsupportedError(
+            f"{adapter.label}: mlx-lm applies the update of {table} to the head too, if the base ties them",
+            code=Code.NO_BASE,
+            hint="Convert it first with `adapterctl remap-keys --to peft --base BASE`.",
+        )
+    if method == "LORA":
+        updates |= _attention_pairs(adapter, updates)
+    config = _config(adapter, updates, method, options, fold)
+    spelled.tensors = _tensors(adapter, updates, method)
+    for name, saved in adapter.saved.items():
+        if saved.companion:
+            key = PEFT_PREFIX + _wrapped(name, updates)
+            spelled.companions.setdefault(saved.companion, {})[key] = saved.tensor
+    if options.single_file:
+        spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(config)}
+        if method == "LORA":
+            spelled.metadata = {**spelled.metadata, "scale": "folded into lora_B; alpha equals the rank"}
+            spelled.notes.append(
+                "a lone file has no config beside it, so the scale is folded into B (alpha = rank)"
+            )
+    else:
+        spelled.side_files[CONFIG_NAME] = json_bytes(config)
+    return spelled
+
+
+def may_fold(adapter: Adapter) -> bool:
+    """What most initialisations take out of the base depends on the scale. What PiSSA takes does not."""
+    return not fields.changes_base(adapter.initialisation) or adapter.initialisation.startswith("pissa")
+
+
+def _folded(update: Update) -> Update:
+    if isinstance(update, (LoHa, LoKr)):
+        first = replace(update.w1, first=views.scaled(update.w1.first, update.scale))
+        return replace(update, w1=first, scale=1.0, alpha=update.rank)
+    return update.folded() if isinstance(update, (Lora, ParameterLora)) else update
+
+
+def _attention_pairs(adapter: Adapter, updates: dict[str, Update]) -> dict[str, Lora]:
+    """Each MultiheadAttention and its out_proj at one rank and scale, since peft gives both the former's."""
+    pairs: dict[str, Lora] = {}
+    for name, inner in updates.items():
+        parent, _, last = name.rpartition(".")
+        if last == "out_proj" and isinstance(inner, Lora) and isinstance(outer := updates.get(parent), Lora):
+            outer = outer if outer.scale else outer.folded()
+            factor = PeftConfig(adapter.config, adapter.label).attention_output_factor
+            inner = replace(inner.folded(outer.scale * factor), scale=outer.scale)
+            rank = max(outer.rank, inner.rank)
+            pairs |= {parent: outer.padded(rank), name: inner.padded(rank)}
+    return pairs
+
+
+def _method(adapter: Adapter) -> str:
+    kinds = {update.kind for update in adapter.updates.values()} - {"tokens"}
+    methods = {_METHODS.get(kind) for kind in kinds}
+    if not kinds:
+        return "TRAINABLE_TOKENS" if adapter.method == "TRAINABLE_TOKENS" else "LORA"
+    method = methods.pop()
+    if method is None or methods:
+        raise _inexpressible(adapter, f"it holds updates of the kinds {', '.join(sorted(kinds))}")
+    if method == "LOKR" and "decompose_factor" not in adapter.config:
+        raise _inexpressible(
+            adapter, "peft derives LoKr's shapes from settings that this input does not state"
+        )
+    return method
+
+
+def _tensors(adapter: Adapter, updates: dict[str, Update], method: str) -> dict[str, TensorRef]:
+    tensors = {}
+    for name, update in updates.items():
+        stem = _wrapped(name, updates)
+        if isinstance(update, ParameterLora):
+            owner, _, parameter = name.rpartition(".")
+            later = (
+                PARAMETER_ORDER[PARAMETER_ORDER.index(parameter) + 1 :]
+                if parameter in PARAMETER_ORDER
+                else ()
+            )
+            stem = owner + ".base_layer" * sum(f"{owner}.{other}" in updates for other in later)
+        for ending, tensor in update.tensors().items():
+            ending = ending.removeprefix("token_adapter.") if method == "TRAINABLE_TOKENS" else ending
+            tensors[f"{PEFT_PREFIX}{stem}.{ending}"] = tensor
+    for name, saved in adapter.saved.items():
+        if not saved.companion:
+            tensors[PEFT_PREFIX + (_wrapped(name, updates) if saved.role == "base" else name)] = saved.tensor
+    return tensors
+
+
+def _wrapped(name: str, updates: Mapping[str, Update]) -> str:
+    """`name` with peft's layer after each module above it that has an update."""
+    for module in list(parents(name)):
+        if module in updates:
+            layer = "token_adapter.base_layer" if isinstance(updates[module], TokenRows) else "base_layer"
+            name = f"{module}.{layer}{name[len(module) :]}"
+    return name
+
+
+def _config(
+    adapter: Adapter, updates: dict[str, Update], method: str, options: WriteOptions, folded: bool
+) -> dict[str, Any]:
+    config: dict[str, Any] = {"peft_type": method, "task_type": None, "base_model_name_or_path": None}
+    if adapter.method in (method, "ADALORA"):
+        dropped = [*fields.ADALORA_ONLY, "merge_weights", "enable_lora"]
+        if adapter.method == "ADALORA":
+            dropped += ["rank_pattern", "alpha_pattern", "use_rslora"]
+        config |= {field: value for field, value in adapter.config.items() if field not in dropped}
+    config |= {"peft_type": method, "inference_mode": True}
+    stated = PeftConfig(config, adapter.label)
+
+    tokens = {name: list(u.indices) for name, u in updates.items() if isinstance(u, TokenRows)}
+    parameters = [name for name, update in updates.items() if isinstance(update, ParameterLora)]
+    modules = [
+        name
+        for name in updates
+        if name not in parameters and (name not in tokens or method == "TRAINABLE_TOKENS")
+    ]
+    configured = adapter.configured_modules if adapter.method == method else frozenset()
+    if not configured:
+        stated = PeftConfig({f: v for f, v in config.items() if f not in fields.TARGETING}, adapter.label)
+    if modules or not parameters:
+        config = retargeted(stated, modules, configured.difference(tokens, parameters), options.base_modules)
+    elif configured != updates.keys():
+        config = stated.values | {"target_modules": []}
+    if configured != updates.keys():
+        if parameters or config.get("target_parameters"):
+            config["target_parameters"] = parameters or None
+        if method == "LORA" and (tokens or config.get("trainable_token_indices")):
+            config["trainable_token_indices"] = tokens or None
+    if method == "IA3" and (configured != updates.keys() or config != stated.values):
+        inputs = [name for name, update in updates.items() if isinstance(update, Ia3) and update.on_inputs]
+        config["target_modules"], config["feedforward_modules"] = modules, inputs
+    if method in ("LORA", "LOHA", "LOKR"):
+        rslora = method == "LORA" and bool(config.get("use_rslora")) and not folded
+        config |= _scales(updates, stated, rslora, keep_stated=configured == updates.keys())
+    if method == "LORA":
+        config |= _lora_switches(adapter, updates, stated)
+    copies = [name for name, saved in adapter.saved.items() if saved.role == "module" and not saved.companion]
+    config["modules_to_save"] = modules_to_save(stated, copies, options.base_modules) or None
+    return config
+
+
+def _scales(
+    updates: dict[str, Update], stated: PeftConfig, rslora: bool, keep_stated: bool
+) -> dict[str, Any]:
+    ranks: dict[str, int] = {}
+    alphas: dict[str, float] = {}
+    for name, update in updates.items():
+        _, rank, _, scale = update.describe()
+        if scale is not None:
+            ranks[name] = rank or stated.rank(name)
+            alpha = float(f"{scale * (math.sqrt(ranks[name]) if rslora else ranks[name]):.12g}")
+            alphas[name] = int(alpha) if alpha.is_integer() else alpha
+    values: dict[str, Any] = {"use_rslora": rslora} if "use_rslora" in stated.values else {}
+    for field, pattern_field, found, rule in (
+        ("r", "rank_pattern", ranks, stated.rank),
+        (stated.alpha_field, "alpha_pattern", alphas, stated.alpha),
+    ):
+        if not (keep_stated and field in stated.values and all(rule(n) == v for n, v in found.items())):
+            usual = Counter(found.values()).most_common(1)[0][0] if found else 8
+            exceptions = {name: value for name, value in found.items() if value != usual}
+            values |= {field: usual, pattern_field: exact_patterns(exceptions, found)}
+    return values
+
+
+def _lora_switches(adapter: Adapter, updates: dict[str, Update], stated: PeftConfig) -> dict[str, Any]:
+    loras = [update for update in updates.values() if isinstance(update, Lora)]
+    switches: dict[str, Any] = {}
+    for field, present in (
+        ("use_dora", {lora.magnitude is not None for lora in loras}),
+        ("lora_bias", {lora.bias is not None for lora in loras}),
+    ):
+        if len(present) > 1:
+            raise _inexpressible(adapter, f"only some of its modules need {field}, which peft sets for all")
+        if True in present or field in stated.values:
+            switches[field] = True in present
+    biases = [name for name, saved in adapter.saved.items() if saved.role == "base" and name.endswith("bias")]
+    own = all(name.rpartition(".")[0] in updates for name in biases)
+    switches["bias"] = (
+        "none" if not biases else "lora_only" if own and stated.values.get("bias") != "all" else "all"
+    )
+    return switches
+
+
+def _inexpressible(adapter: Adapter, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{adapter.label} cannot be written as a PEFT adapter: {reason}",
+        code=Code.LOSSY_CONVERSION,
+        hint="`adapterctl merge` can still fold it into a model.",
+    )

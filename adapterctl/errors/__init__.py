@@ -1,0 +1,81 @@
+"""What failed, where, and what to try."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from adapterctl.errors.codes import Code as Code
+
+
+class AdapterctlError(Exception):
+    """A failure that the user can act on.
+
+    `code` is stable for scripts, `message` names the file and the cause, `hint` gives the fix,
+    and `details` lists every offender.
+    """
+
+    exit_code = 1
+    default_code = Code.FAILED
+
+    def __init__(
+        self, message: str, *, code: Code | None = None, hint: str | None = None, details: Iterable[str] = ()
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code or self.default_code
+        self.hint = hint
+        self.details = list(details)
+
+    def __str__(self) -> str:
+        return "\n".join([self.message, *first_few(self.details, 20), *filter(None, [self.hint])])
+
+
+class UsageError(AdapterctlError):
+    """The arguments make no sense, whatever the files hold."""
+
+    exit_code = 2
+    default_code = Code.USAGE
+
+
+class InputError(AdapterctlError):
+    """An input is missing, damaged, or does not fit another."""
+
+    default_code = Code.BAD_INPUT
+
+
+class UnsupportedError(AdapterctlError):
+    """The input may be sound, but the result could not be guaranteed."""
+
+    default_code = Code.UNSUPPORTED
+
+
+class OutputError(AdapterctlError):
+    """The output cannot be written where it was asked for."""
+
+    default_code = Code.CANNOT_WRITE
+
+
+def missing_extra(package: str, purpose: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{purpose} needs the {package} package, which is not installed",
+        code=Code.MISSING_EXTRA,
+        hint=f"Install it: pip install {package}",
+    )
+
+
+def first_few(items: Sequence[str], limit: int = 5) -> list[str]:
+    if len(items) <= limit + 1:
+        return list(items)
+    return [*items[:limit], f"and {len(items) - limit} more"]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def human_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"

@@ -1,0 +1,208 @@
+"""Every code that an error or a finding can carry. Scripts rely on them, so none is ever renamed."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+
+
+class Code(StrEnum):
+    """Each has its value, its meaning, and its severity unless that is an error.
+
+    docs/codes.md is made from this class, with the comments as its headings.
+    """
+
+    meaning: str
+    severity: Severity
+
+    def __new__(cls, value: str, meaning: str = "", severity: Severity = "error") -> Code:
+        code = str.__new__(cls, value)
+        code._value_, code.meaning, code.severity = value, meaning, severity
+        return code
+
+    # The command and its run
+    FAILED = "failed", "The command could not do its work."
+    USAGE = "usage", "The arguments make no sense, whatever the files hold."
+    UNSUPPORTED = "unsupported", "The input may be sound, but a right result could not be guaranteed."
+    INTERNAL = "internal", "adapterctl has a bug. `ADAPTERCTL_DEBUG=1` shows where."
+    INTERRUPTED = "interrupted", "SIGINT or SIGTERM stopped the command."
+    OUT_OF_MEMORY = "out-of-memory", "The machine ran out of memory."
+    MISSING_EXTRA = "missing-extra", "The job needs an optional package that is not installed."
+    NO_DEVICE = "no-device", "The GPU that `--device` names is not there."
+    UNUSED_PATTERN = "unused-pattern", "A glob, a prefix or a rule matches no tensor."
+    BAD_PATTERN = "bad-pattern", "A regular expression is not valid."
+    BAD_RULE = "bad-rule", "A renaming rule, or its file, is not valid."
+    CANNOT_JOIN = "cannot-join", "The launcher's processes did not all run this command."
+    RANK_LOST = "rank-lost", "One of the launcher's processes was killed or cannot be reached."
+    RANKS_DISAGREE = "ranks-disagree", "The launcher's processes read different inputs."
+
+    # Reading files
+    BAD_INPUT = "bad-input", "An input is damaged, or does not fit another."
+    NOT_FOUND = "not-found", "A path or a Hub id does not exist."
+    UNREADABLE = "unreadable", "The system cannot read a file."
+    INPUT_CHANGED = "input-changed", "A file changed while it was being read."
+    LIMIT = "limit", "An input is past one of the stated limits."
+    TRUNCATED = "truncated", "A file is empty or ends too early."
+    LFS_POINTER = "lfs-pointer", "A file is a Git LFS pointer, not the file itself."
+    MISNAMED_FILE = "misnamed-file", "A file has one ending too many, so no loader finds it."
+    BAD_FORMAT = "bad-format", "A file is not in a format that is read."
+    BAD_HEADER = "bad-header", "A file's header is damaged."
+    BAD_CHECKSUM = "bad-checksum", "A torch file's data does not match its checksum."
+    BAD_PICKLE = "bad-pickle", "A torch file is damaged, or holds no state dict."
+    BAD_ENCODING = "bad-encoding", "A text file is not UTF-8 or UTF-16."
+    BAD_JSON = "bad-json", "A file is not valid JSON."
+    BAD_CONFIG = "bad-config", "A config has a value that cannot be used."
+    BAD_INDEX = "bad-index", "An index does not match its shards."
+    BAD_SHARDS = "bad-shards", "The shards are damaged, or come from different saves."
+    MISSING_SHARD = "missing-shard", "A shard or its index is missing."
+    NO_WEIGHTS = "no-weights", "A folder holds no weight file."
+    NO_CONFIG = "no-config", "A model has no config.json, and the job needs one."
+    NO_TOKENIZER = "no-tokenizer", "A folder holds no tokenizer, and the job needs one."
+    AMBIGUOUS = "ambiguous", "A folder holds several candidates, so you must name one."
+    UNSUPPORTED_LAYOUT = (
+        "unsupported-layout",
+        "The shards were saved in a way that cannot be put together offline.",
+    )
+    UNSUPPORTED_DTYPE = "unsupported-dtype", "A tensor has a type that this job cannot handle."
+    HUB_GATED = "hub-gated", "A Hub model needs you to accept its terms and log in."
+    HUB_REVISION = "hub-revision", "A Hub model has no such revision."
+    HUB_UNREACHABLE = "hub-unreachable", "The Hub cannot be reached, and the cache lacks what is needed."
+
+    # Writing the output
+    CANNOT_WRITE = "cannot-write", "The system cannot write the output."
+    DISK_FULL = "disk-full", "The output's disk has too little room."
+    OUTPUT_EXISTS = "output-exists", "The output exists already, and `--force` was not given."
+    OUTPUT_PROTECTED = "output-protected", "`--force` would delete more than one model or adapter."
+    OUTPUT_IS_INPUT = "output-is-input", "The output is an input, contains one, or would hide one."
+    OUTPUT_BUSY = "output-busy", "Another run is writing the same output."
+    UNSAFE_NAME = "unsafe-name", "A name from an input would lead out of the output folder."
+    OVERFLOW = "overflow", "A value is too large for the output's type."
+    NO_CHANGE = "no-change", "The result would equal the input."
+
+    # An adapter by itself
+    NOT_AN_ADAPTER = "not-an-adapter", "The input is a plain model."
+    WRAPPED_MODEL = "wrapped-model", "The input is a whole model with an adapter inside it."
+    ADAPTER_NAME = "adapter-name", "`--adapter-name` is needed, or names no adapter in the input."
+    NO_TENSORS = "no-tensors", "The file holds no tensors, as when ZeRO-3 saves without gathering."
+    EMPTY_TENSOR = "empty-tensor", "Tensors are empty, as when ZeRO-3 saves without gathering."
+    FLATTENED_TENSOR = "flattened-tensor", "Tensors are flat, as the pieces of one FSDP process are."
+    MISMATCHED_FACTORS = "mismatched-factors", "The tensors of a module do not fit together."
+    UNPAIRED_TENSOR = "unpaired-tensor", "A factor lacks its partner."
+    UNKNOWN_TENSOR = "unknown-tensor", "A tensor is of no known kind."
+    COLLISION = "collision", "Two keys mean the same tensor."
+    NOT_FLOATING_POINT = "not-floating-point", "Factors are stored as integers."
+    NOT_FINITE = "not-finite", "Tensors hold NaN or infinite values."
+    ZERO_UPDATE = "zero-update", "Every update is zero, so the adapter changes nothing."
+    ZERO_MODULES = "zero-modules", "The update of some modules is zero.", "warning"
+    ZERO_ALPHA = "zero-alpha", "The alpha is 0, as some trainers export it. `--alpha` supplies it."
+    NO_ALPHA = "no-alpha", "Nothing states the alpha. `--alpha` or `--config` supplies it."
+    NEEDS_CONFIG = "needs-config", "Some modules cannot be read without the run's config."
+    CONFIG_MISMATCH = "config-mismatch", "The config disagrees with the tensors."
+    UNKNOWN_FIELD = "unknown-field", "The config sets a field whose effect is not known."
+    UNKNOWN_METHOD = "unknown-method", "peft has no method of the config's `peft_type`."
+    WRAPPED_KEYS = "wrapped-keys", "Keys are not spelled as peft saves them, so peft would skip them."
+    UNTARGETED_MODULES = "untargeted-modules", "`target_modules` leaves out some of the file's modules."
+    MISSING_HEAD = "missing-head", "`modules_to_save` promises a module that the file lacks."
+    TRAINED_TENSORS_LOST = "trained-tensors-lost", "The run trained tensors that the file lacks."
+    RESIDUAL_BASE = (
+        "residual-base",
+        "The adapter is right only on the base that its initialisation left.",
+        "warning",
+    )
+    UNREAD_WEIGHTS = "unread-weights", "A weight file beside the adapter is not read.", "warning"
+    MAYBE_MERGED = "maybe-merged", "A loralib checkpoint may hold its update already.", "warning"
+    SPECIAL_SCALE = "special-scale", "rsLoRA or an alpha pattern is set, which some loaders ignore.", "note"
+    PROMPT_METHOD = "prompt-method", "The input is a learned prompt, which no weights can express.", "note"
+    NOT_MERGEABLE = "not-mergeable", "The adapter's method cannot be folded into weights.", "note"
+    NO_FORMULA = "no-formula", "Only `merge --engine model` can merge the adapter's method.", "note"
+
+    # An adapter and its base
+    NO_BASE = "no-base", "The job needs a base, and nothing names one."
+    WRONG_BASE = "wrong-base", "The base is not of the architecture that the input is for."
+    UNMATCHED = "unmatched", "Some modules or tensors are not in the base."
+    SHAPE_MISMATCH = "shape-mismatch", "Some modules or tensors have another shape in the base."
+    AMBIGUOUS_BINDING = "ambiguous-binding", "The adapter's names fit the base in more than one way."
+    MISSING_COMPONENT = "missing-component", "The adapter has a part for a component that the base lacks."
+    WRONG_NAMES = "wrong-names", "The adapter fits, but under names that its loader would skip."
+    OLD_ORIENTATION = "old-orientation", "Expert factors lie as peft wrote them before 0.19.1."
+    AMBIGUOUS_ORIENTATION = "ambiguous-orientation", "Expert factors fit either way round. A note in `check`."
+    MIXED_LAYERS = "mixed-layers", "A square weight may be a Linear's or a Conv1D's. A note in `check`."
+    MISSING_BIAS = "missing-bias", "The base has no bias to add a `lora_bias` to. A note in `check`."
+    VOCABULARY_MISMATCH = "vocabulary-mismatch", "The tokenizer, the embedding and the head differ in size."
+    QUANTIZED_BASE = "quantized-base", "The base is quantized in a way that is not decoded."
+    BAD_QUANTIZATION = "bad-quantization", "The base's quantized tensors are damaged."
+    ALREADY_MERGED = "already-merged", "The weights hold the update already."
+    CONFLICTING_TENSORS = "conflicting-tensors", "Several adapters save different values for one tensor."
+    MISSING_MODULES = "missing-modules", "`target_modules` selects layers that the file lacks.", "warning"
+    EMBEDDING_REPLACED = (
+        "embedding-replaced",
+        "A saved table differs from the base's. A note if it may be trained.",
+        "warning",
+    )
+    EMBEDDING_SCALE = "embedding-scale", "peft 0.17 and older scaled this update differently.", "warning"
+    BYPASSED_MODULES = "bypassed-modules", "The model never calls some adapted layers.", "warning"
+    UPDATE_LOST = "update-lost", "Rounding to the output's type loses most of the update.", "warning"
+    UPDATE_TOO_LARGE = "update-too-large", "An update is 50 or more times as large as its weight.", "warning"
+    NOT_WEIGHTED = "not-weighted", "A weight does not scale the tensors that are saved whole.", "warning"
+    WRAPPED_BASE = "wrapped-base", "`merge` refuses a base with LoRAs of its own on these modules.", "note"
+    UNKNOWN_FAMILY = (
+        "unknown-family",
+        "The job needs knowledge of a model family that is not at hand.",
+        "note",
+    )
+
+    # A merged model, in `check --merged`
+    UPDATE_ABSENT = "update-absent", "The update is missing from some weights."
+    UPDATE_TWICE = "update-twice", "The update was added twice."
+    UPDATE_SCALED = "update-scaled", "The update is there at another scale."
+    UPDATE_ALTERED = "update-altered", "The update is there, along with other changes."
+    UPDATE_UNDECIDED = "update-undecided", "The update is zero, or too small to store.", "note"
+    SAVED_TENSOR_ABSENT = "saved-tensor-absent", "A tensor that the adapter saves whole has other values."
+    UNTOUCHED_CHANGED = "untouched-changed", "A tensor that no adapter touches differs from the base's."
+    TENSOR_LOST = "tensor-lost", "A tensor of the base is gone."
+    HEAD_DROPPED = "head-dropped", "A head or a buffer that the class may not build is gone.", "note"
+    NOT_UNLOADED = "not-unloaded", "The model was saved with peft's layers still in it."
+    STALE_CONFIG = "stale-config", "config.json does not describe the tensors."
+    WRONG_TOKENIZER = "wrong-tokenizer", "The adapter's added tokens, end token or chat template are gone."
+    STALE_TOKEN_ID = "stale-token-id", "The end id is not the tokenizer's. A warning for the other ids."
+    SIDE_FILE_LOST = "side-file-lost", "A file of sentence-transformers is gone."
+
+    # A runtime, in `check --for`
+    NOT_A_PEFT_FOLDER = "not-a-peft-folder", "The runtime reads only a PEFT folder."
+    COMPANION_IGNORED = "companion-ignored", "The runtime does not read the weights beside the adapter."
+    RUNTIME_REFUSES = "runtime-refuses", "The runtime would stop with an error."
+    RUNTIME_IGNORES = (
+        "runtime-ignores",
+        "The runtime would skip something. A warning if that may be harmless.",
+    )
+    RANK_TOO_HIGH = "rank-too-high", "The rank is above what the runtime takes."
+    WHOLE_TENSORS = "whole-tensors", "The runtime refuses tensors that are saved whole."
+    SCALE_IGNORED = "scale-ignored", "The runtime would apply the update at another scale."
+    NEEDS_FLAG = "needs-flag", "The runtime needs a flag. A note if it would say so itself.", "warning"
+
+    # Converting, combining and splitting
+    LOSSY_CONVERSION = "lossy-conversion", "The target dialect cannot express all that the input holds."
+    UNSUPPORTED_ARCHITECTURE = "unsupported-architecture", "The target dialect is not written for this model."
+    ACTIVE_FIELD = "active-field", "The config uses a field that the older peft lacks."
+    NO_EXPERTS = "no-experts", "`--experts` was given for an adapter with no update of experts."
+    DIFFERENT_NAMING = "different-naming", "The adapters name the same layers differently."
+    NOT_ADDITIVE = "not-additive", "The updates depend on the base, so they have no sum without it."
+    NOT_LOW_RANK = "not-low-rank", "The sum has no small exact form, so it needs `--rank` or `--keep`."
+    NO_TOWER = "no-tower", "No tower was found in the model."
+    NO_LANGUAGE_MODEL = "no-language-model", "The input holds nothing but a tower."
+    NO_COMPANION = "no-companion", "There is no companion file to join to the adapter."
+    NOT_A_PREFIX = "not-a-prefix", "The input holds no learned prefix."
+    BAD_PREFIX = "bad-prefix", "The tensors of a prefix do not fit together."
+
+    # Models in memory
+    REMOTE_CODE = "remote-code", "The model runs its own code, which needs `--trust-remote-code`."
+    CANNOT_LOAD = "cannot-load", "transformers cannot build or load the model."
+    CANNOT_GENERATE = "cannot-generate", "The model cannot write text."
+    PEFT_REFUSED = "peft-refused", "peft cannot apply or merge the adapter."
+    UNSUPPORTED_METHOD = "unsupported-method", "This function does not serve the adapter's method."
+    UNSUPPORTED_SHARDING = "unsupported-sharding", "The model is sharded by FSDP or by tensor parallelism."
+    ADAPTER_MERGED = "adapter-merged", "An adapter is merged into the live model, so its base has changed."
+    UNEXPECTED_MODEL = "unexpected-model", "The accelerator has prepared a model that the hooks do not know."
+    UNSAVED_PARAMETERS = "unsaved-parameters", "The checkpoint would lack some trainable parameters."

@@ -1,0 +1,1 @@
+"""One command on the several processes of a launcher."""

@@ -1,0 +1,158 @@
+"""The ranks of one run: they exchange values, call each other, and end with one verdict.
+
+Every other rank is linked to rank 0, which hears of each failure, stops the run and names the cause.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from adapterctl.errors import AdapterctlError, Code
+from adapterctl.execution.distributed.launch import Launch
+
+if TYPE_CHECKING:
+    from adapterctl.execution.distributed.link import Message
+
+Value = TypeVar("Value")
+
+POLL_SECONDS = 0.05
+# One rank's failure makes others fail in obscure ways, and a launcher answers it with SIGTERM.
+_VAGUENESS = {Code.INTERNAL: 1, Code.INTERRUPTED: 2}
+
+
+class Stopped(BaseException):
+    """Another rank has failed."""
+
+
+class Ranks:
+    def __init__(self, launch: Launch) -> None:
+        from adapterctl.execution.distributed.link import Link
+
+        self.rank, self.size = launch
+        self._links = {
+            peer: Link(peer, self._receive) for peer in (range(1, self.size) if self.rank == 0 else (0,))
+        }
+        self._values: dict[int, queue.SimpleQueue[Any]] = {peer: queue.SimpleQueue() for peer in self._links}
+        self._replies: dict[int, queue.SimpleQueue[Any]] = {}
+        self._call_numbers = itertools.count()
+        self._services: dict[str, Callable[..., Any]] = {}
+        self._ends: dict[int, AdapterctlError | None] = {}
+        """How each linked rank ended. Rank 0 ends last, and its end is the verdict."""
+        self._announced = threading.Lock()
+        for link in self._links.values():
+            link.open()
+
+    def gather(self, value: Value) -> list[Value]:
+        """On rank 0, every rank's value in order. Elsewhere, nothing."""
+        if self.rank:
+            self._links[0].send("value", value)
+            return []
+        return [value, *(self._take(self._values[peer]) for peer in self._links)]
+
+    def broadcast(self, value: Value) -> Value:
+        """Rank 0's value."""
+        if self.rank:
+            value = self._take(self._values[0])
+        else:
+            for link in self._links.values():
+                link.send("value", value)
+        return value
+
+    def exchange(self, value: Value) -> list[Value]:
+        """Every rank's value in order, on every rank."""
+        return self.broadcast(self.gather(value))
+
+    def barrier(self) -> None:
+        self.exchange(None)
+
+    @contextlib.contextmanager
+    def serving(self, **services: Callable[..., Any]) -> Iterator[None]:
+        """Let linked ranks call these functions. They run on the links' threads."""
+        self._services |= services
+        try:
+            yield
+        finally:
+            for name in services:
+                del self._services[name]
+
+    def call(self, rank: int, service: str, *arguments: Any) -> Any:
+        """Run another rank's service, and return its result or raise its error. Safe from any thread."""
+        number = next(self._call_numbers)
+        reply = self._replies[number] = queue.SimpleQueue()
+        self._links[rank].send("call", number, service, arguments)
+        result, error = self._take(reply)
+        if error:
+            raise error
+        return result
+
+    @property
+    def lost(self) -> list[int]:
+        return [peer for peer, link in self._links.items() if link.lost and peer not in self._ends]
+
+    @property
+    def failed(self) -> bool:
+        """Whether another rank is known to have failed."""
+        return bool(self.lost) or any(self._ends.copy().values())
+
+    @property
+    def others_ended(self) -> bool:
+        return len(self._ends) == len(self._links)
+
+    def verdict(self, own: AdapterctlError | None) -> AdapterctlError | None:
+        """The failure that best explains the others, if there is any."""
+        if lost := self.lost:
+            return AdapterctlError(
+                f"rank {lost[0]} of {self.size} was killed or cannot be reached, so the run was stopped",
+                code=Code.RANK_LOST,
+                hint="The usual cause is a lack of memory. Check that machine's system log.",
+            )
+        if self.rank:
+            return self._ends.get(0)
+        others = [_from_rank(error, rank) for rank, error in sorted(self._ends.copy().items()) if error]
+        failures = filter(None, [own, *others])
+        return min(failures, key=lambda error: _VAGUENESS.get(error.code, 0), default=None)
+
+    def announce_end(self, error: AdapterctlError | None) -> None:
+        if self._announced.acquire(blocking=False):
+            for link in self._links.values():
+                link.send("end", error)
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
+        for link in self._links.values():
+            link.wait_until_closed()
+
+    def _take(self, source: queue.SimpleQueue[Any]) -> Any:
+        while True:
+            try:
+                return source.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                if self.failed:
+                    raise Stopped from None
+
+    def _receive(self, peer: int, message: Message) -> None:
+        match message:
+            case ("value", value):
+                self._values[peer].put(value)
+            case ("end", error):
+                self._ends[peer] = error
+            case ("reply", number, *outcome):
+                self._replies.pop(number).put(outcome)
+            case ("call", number, service, arguments):
+                try:
+                    self._links[peer].send("reply", number, self._services[service](*arguments), None)
+                except Exception as error:
+                    self._links[peer].send("reply", number, None, error)
+
+
+def _from_rank(error: AdapterctlError, rank: int) -> AdapterctlError:
+    named = copy.copy(error)
+    named.message = f"{error.message} (on rank {rank})"
+    return named

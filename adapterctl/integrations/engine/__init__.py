@@ -1,0 +1,1 @@
+"""The model engine, in which peft merges each layer."""

@@ -1,0 +1,1 @@
+"""Saving and restoring the adapters of a model in training."""

@@ -1,0 +1,220 @@
+"""Lining adapters up module by module for `combine`, and refusing what cannot be combined correctly."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.names import layer_of
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.language.moves import possible_moves, stem_of
+from adapterctl.dialects.diffusion.components import component_of, standardised
+from adapterctl.dialects.diffusion.writing import DIALECTS
+from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.operations.report import Report
+from adapterctl.operations.reworking.module import Term, weight_part
+from adapterctl.tensors.ref import same_bytes
+
+_MERGE = "`adapterctl merge` applies them to a base one after the other."
+_SHARED = (
+    "base_model_name_or_path",
+    "revision",
+    "task_type",
+    "auto_mapping",
+    "modules_to_save",
+    "fan_in_fan_out",
+    "ensure_weight_tying",
+)
+
+
+def gather(
+    adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool, report: Report
+) -> tuple[Adapter, dict[str, list[Term]]]:
+    """The result with all that passes through, and the terms of each module that is still to be computed."""
+    diffusion = [adapter for adapter in adapters if adapter.dialect in DIALECTS]
+    if diffusion:
+        adapters = [a if a.dialect in DIALECTS else standardised(a) for a in adapters]
+    _require_same_naming(adapters, bool(diffusion))
+    first = (diffusion or adapters)[0]
+    result = Adapter(first.checkpoint, first.dialect, config=_config(adapters, report))
+    terms: dict[str, list[Term]] = defaultdict(list)
+    for adapter, weight in zip(adapters, weights, strict=True):
+        for name, update in adapter.updates.items() if weight else ():
+            terms[name].append((update, weight))
+        _add_saved(result, adapter, weight, report)
+    for name, entries in list(terms.items()):
+        if len(entries) == 1 and entries[0][0].kind == "tokens" and entries[0][1] == 1:
+            result.updates[name] = terms.pop(name)[0][0]
+    _require_additive(terms)
+    parts = {name: [part for u, _ in entries if (part := weight_part(u))] for name, entries in terms.items()}
+    _require_alike(parts)
+    if not may_reduce:
+        _require_low_rank(parts)
+    _require_apart(result, terms)
+    # Targets that were written for all of these modules still select exactly them.
+    for adapter in adapters:
+        if adapter.method == "LORA" and adapter.configured_modules == terms.keys() | result.updates.keys():
+            result.config = adapter.config | {k: v for k, v in result.config.items() if k in _SHARED}
+            result.configured_modules = adapter.configured_modules
+            break
+    return result, dict(terms)
+
+
+def _config(adapters: Sequence[Adapter], report: Report) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for field in (*_SHARED, "peft_version", "lora_dropout"):
+        if stated := [adapter.config[field] for adapter in adapters if adapter.config.get(field)]:
+            config[field] = stated[0]
+    for field in ("base_model_name_or_path", "task_type"):
+        values = dict.fromkeys(str(a.config[field]) for a in adapters if a.config.get(field))
+        if len(values) > 1:
+            report.warnings.append(f"the adapters differ in {field} ({', '.join(values)}); the first is kept")
+    listed = [entry for a in adapters for entry in PeftConfig(a.config, a.label).names("modules_to_save")]
+    config["modules_to_save"] = list(dict.fromkeys(listed))
+    # With this set, peft would copy to the head what only one adapter did to the embedding.
+    if "ensure_weight_tying" in config:
+        config["ensure_weight_tying"] = all(a.config.get("ensure_weight_tying") for a in adapters)
+    for adapter in adapters:
+        if experts := [u for u in adapter.updates.values() if isinstance(u, ParameterLora)]:
+            config["peft_version"] = adapter.config.get("peft_version") if experts[0].peft_version else None
+    return config
+
+
+def _add_saved(result: Adapter, adapter: Adapter, weight: float, report: Report) -> None:
+    if conflicts := [
+        saved.source
+        for name, saved in adapter.saved.items()
+        if name in result.saved and not same_bytes(saved.tensor, result.saved[name].tensor)
+    ]:
+        raise InputError(
+            f"{adapter.label} and an earlier adapter save different values for "
+            f"{counted(len(conflicts), 'tensor')}",
+            code=Code.CONFLICTING_TENSORS,
+            details=conflicts,
+            hint="Whole tensors cannot be summed without the base. Leave them out with --exclude.",
+        )
+    result.saved |= adapter.saved
+    if adapter.saved and weight != 1:
+        report.notes.append(
+            f"{adapter.label} saves {counted(len(adapter.saved), 'tensor')} whole, "
+            "which its weight does not scale"
+        )
+
+
+def _require_additive(terms: dict[str, list[Term]]) -> None:
+    updates = [(name, update) for name, entries in terms.items() for update, _ in entries]
+    if odd := [f"{name} ({u.describe()[0]})" for name, u in updates if not u.is_additive]:
+        raise UnsupportedError(
+            "these updates depend on the base's values, so they have no sum without it",
+            code=Code.NOT_ADDITIVE,
+            details=dict.fromkeys(odd),
+            hint=_MERGE,
+        )
+
+
+def _require_low_rank(parts: dict[str, list[Update]]) -> None:
+    kinds = {name: {update.kind for update in updates} for name, updates in parts.items()}
+    if dense := [
+        f"{name} ({' and '.join(sorted(found))})"
+        for name, found in kinds.items()
+        if found not in (set(), {"lora"}, {"parameter"}, {"difference"})
+    ]:
+        raise UnsupportedError(
+            "these updates are not of low rank, so their sum has no small exact form",
+            code=Code.NOT_LOW_RANK,
+            details=dense,
+            hint="Choose the result's size with --rank or --keep.",
+        )
+
+
+def _require_alike(parts: dict[str, list[Update]]) -> None:
+    forms = {name: list(dict.fromkeys(map(_form, updates))) for name, updates in parts.items()}
+    problems = [
+        f"{name} is {' in one, and '.join(found)} in another" for name, found in forms.items() if found[1:]
+    ]
+    orientations = {
+        _orientation(u) for updates in parts.values() for u in updates if isinstance(u, ParameterLora)
+    }
+    if len(orientations) > 1:
+        problems.append("their expert factors come from peft releases that orient them differently")
+    if problems:
+        raise InputError(
+            "the adapters do not update the same model",
+            code=Code.SHAPE_MISMATCH,
+            details=problems,
+            hint="Combine only adapters that were trained on one base.",
+        )
+
+
+def _form(update: Update) -> str:
+    if isinstance(update, ParameterLora):
+        return f"{update.experts} experts of {[update.b.rows, update.a.columns]}"
+    shape = list(update.shape)
+    return (
+        f"an embedding of {shape}"
+        if update.transposed
+        else str(shape if set(shape[2:]) != {1} else shape[:2])
+    )
+
+
+def _orientation(update: ParameterLora) -> int | None:
+    version = update.peft_version
+    return None if version is None else (version >= (0, 19, 0)) + (version >= (0, 19, 1))
+
+
+def _require_apart(result: Adapter, terms: dict[str, list[Term]]) -> None:
+    copies = {
+        name.rpartition(".")[0] for name, s in result.saved.items() if s.role == "module" and not s.companion
+    }
+    if both := [name for name in terms if name in copies]:
+        raise UnsupportedError(
+            "one adapter saves a module whole that another updates, and peft cannot load both",
+            code=Code.CONFLICTING_TENSORS,
+            details=both,
+            hint=f"Leave one of them out with --exclude. Or {_MERGE}",
+        )
+
+
+def _require_same_naming(adapters: Sequence[Adapter], diffusion: bool) -> None:
+    """Two names for one layer would give factors of which a loader applies only some."""
+    for first, second in itertools.combinations(adapters, 2):
+        if clash := (_denoiser_clash if diffusion else _stack_clash)(first, second):
+            raise InputError(
+                f"{first.label} and {second.label} name their layers differently",
+                code=Code.DIFFERENT_NAMING,
+                details=[f"{clash[0]} in {first.label}", f"{clash[1]} in {second.label}"],
+                hint="If they share a base, first rename each with `adapterctl remap-keys --base MODEL`.",
+            )
+
+
+def _stack_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
+    ours, theirs = (
+        {stem_of(name): name for name in adapter.updates if layer_of(name) is not None}
+        for adapter in (first, second)
+    )
+    for stem in ours.keys() - theirs.keys():
+        for other in theirs.keys() - ours.keys():
+            if possible_moves(ours[stem], [other]):
+                return ours[stem], theirs[other]
+    return None
+
+
+def _denoiser_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
+    ours, theirs = (
+        {
+            component_of(name): name
+            for name in adapter.updates
+            if not name.startswith(("text_encoder", "lora_te"))
+        }
+        for adapter in (first, second)
+    )
+    return (
+        (min(ours.values()), min(theirs.values()))
+        if ours and theirs and ours.keys().isdisjoint(theirs)
+        else None
+    )

@@ -1,0 +1,91 @@
+"""`diff` of two adapters, by each module's effective update."""
+
+from __future__ import annotations
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.difference import Difference
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kinds.tokens import TokenRows
+from adapterctl.adapters.update import Update
+from adapterctl.compute.distance import update_distance
+from adapterctl.dialects.peft.fields import IRRELEVANT
+from adapterctl.errors import Code
+from adapterctl.execution.workers import parallel_map
+from adapterctl.operations.diff.report import DiffReport, TensorChange, UpdateChange, aligned
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import TensorRef
+
+
+def compare_updates(
+    a: Adapter, b: Adapter, atol: float, rtol: float, jobs: int | None, report: DiffReport
+) -> tuple[dict[str, TensorRef], dict[str, TensorRef]]:
+    """Returns what is left to compare as tensors."""
+    report.mode = "updates"
+    first, second = a.updates, b.updates
+    if first.keys().isdisjoint(second) and a.dialect != b.dialect:  # Only one names its component.
+        second = aligned(first, second, _without_component, _without_component, report)
+    report.added += [name for name in second if name not in first]
+    report.removed += [name for name in first if name not in second]
+    tensors = [{name: saved.tensor for name, saved in adapter.saved.items()} for adapter in (a, b)]
+    comparable = []
+    for module in (name for name in first if name in second):
+        pair = first[module], second[module]
+        if len({update.indices for update in pair if isinstance(update, TokenRows)}) > 1:
+            report.changed.append(TensorChange(module, cause="other token indices"))
+        elif not all(map(_has_product, pair)):
+            for side, update in zip(tensors, pair, strict=True):
+                side |= {f"{module}.{role}": tensor for role, tensor in update.tensors().items()}
+        elif not pair[0].fits(pair[1].shape):
+            report.changed.append(
+                TensorChange(module, cause=f"{list(pair[0].shape)} → {list(pair[1].shape)}")
+            )
+        else:
+            comparable.append(module)
+            for side, update in zip(tensors, pair, strict=True):
+                side |= _beside_product(module, update)
+    distances = parallel_map(lambda module: update_distance(first[module], second[module]), comparable, jobs)
+    for module, (norm_a, norm_b, distance, cosine) in zip(comparable, distances, strict=True):
+        differs = not distance <= atol + rtol * norm_b
+        relative = distance / max(norm_a, norm_b) if distance else 0.0
+        report.updates.append(UpdateChange(module, norm_a, norm_b, relative, cosine, differs))
+        report.same += not differs
+    if a.initialisation != b.initialisation and any(
+        f.code == Code.RESIDUAL_BASE for x in (a, b) for f in x.faults
+    ):
+        report.changed.append(
+            TensorChange("init_lora_weights", cause=f"{a.initialisation} → {b.initialisation}")
+        )
+    return tensors[0], tensors[1]
+
+
+def changed_settings(a: Adapter, b: Adapter) -> list[TensorChange]:
+    """For methods whose effect we cannot compute, equal tensors prove nothing unless the configs agree."""
+
+    def value(adapter: Adapter, field: str) -> object:
+        stated = adapter.config.get(field) or None
+        is_names = isinstance(stated, list) and all(isinstance(item, str) for item in stated)
+        return sorted(stated) if stated and is_names else stated
+
+    ignored = (*IRRELEVANT, "base_model_name_or_path", "revision", "peft_version", "auto_mapping")
+    return [
+        TensorChange(field, cause=f"{value(a, field)!r:.60} → {value(b, field)!r:.60}")
+        for field in a.config | b.config
+        if field not in ignored and value(a, field) != value(b, field)
+    ]
+
+
+def _without_component(module: str) -> str:
+    return module.removeprefix("transformer.").removeprefix("unet.")
+
+
+def _has_product(update: Update) -> bool:
+    return update.is_additive or isinstance(update, Lora)
+
+
+def _beside_product(module: str, update: Update) -> dict[str, TensorRef]:
+    extras = {}
+    if isinstance(update, Lora) and update.magnitude is not None:
+        extras[f"{module}.magnitude"] = update.magnitude
+    if isinstance(on_bias := update.on_bias(), Difference):
+        extras[f"{module}.bias update"] = views.scaled(on_bias.delta, on_bias.scale)
+    return {name: views.reshape(tensor, (tensor.numel,)) for name, tensor in extras.items()}

@@ -1,0 +1,187 @@
+"""The base inside a whole wrapped model: what training changed in it, and writing it out by itself."""
+
+from __future__ import annotations
+
+import copy
+import os
+from dataclasses import replace
+from typing import Any
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.separation import base_tensors, is_whole_model
+from adapterctl.architectures.base import CONFIG_NAME, Base, stored_base, text_configs
+from adapterctl.architectures.language.ties import embeddings, head_module
+from adapterctl.binding.lookup import Lookup
+from adapterctl.containers.checkpoint import Checkpoint, main_dtype
+from adapterctl.containers.opening import Source, locate
+from adapterctl.containers.sidecars import model_sidecars
+from adapterctl.errors import Code, InputError, UsageError, counted, first_few
+from adapterctl.execution.destination import Destination
+from adapterctl.operations.report import Report
+from adapterctl.plan import model_config
+from adapterctl.plan.carrying import carry_files, carry_into_model
+from adapterctl.plan.plan import Plan
+from adapterctl.plan.steps import copy_step
+from adapterctl.quantization import decoded
+from adapterctl.storage.files import Folder
+from adapterctl.storage.text import as_flag, as_number, json_bytes
+from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.ref import same_bytes
+
+
+def changed_tensors(adapter: Adapter, original: Checkpoint | None, report: Report) -> set[str]:
+    """The base's tensors in `adapter` that differ from `original`'s; without that, the resized embeddings."""
+    if original is None:
+        return _resized_tables(adapter)
+    from adapterctl.compute.differences import same_values
+
+    lookup = Lookup(decoded(stored_base(original)))
+    own = {name: saved.tensor for name, saved in adapter.saved.items() if saved.role == "base"}
+    # A quantized weight cannot have been trained, and its scales are named after it.
+    own = {
+        name: t
+        for name, t in own.items()
+        if t.dtype.is_float and ".weight." not in name and name[-4:] != ".SCB"
+    }
+    found = lookup.find({name: tensor.shape.__eq__ for name, tensor in own.items()}).names
+    if 2 * len(found) < len(own):
+        raise InputError(
+            f"{original.label} has only {len(found):,} of the {len(own):,} base tensors in {adapter.label}",
+            code=Code.UNMATCHED,
+            details=[name for name in own if name not in found],
+            hint="It is another model, or has other names in its files. `adapterctl inspect --keys` lists "
+            "them; without --base, nothing is compared.",
+        )
+    changed = {
+        name
+        for name, tensor in own.items()
+        if found.get(name) not in lookup.stored
+        or not same_values(tensor, lookup.tensors[lookup.stored[found[name]]])
+    }
+    under = changed & {f"{module}.weight" for module in adapter.updates}
+    is_merged = adapter.dialect == "loralib"
+    if under:
+        outcome = (
+            "They are not kept, since loralib adds the update to them in eval mode."
+            if is_merged
+            else "They are kept whole. Check that this is the base it was trained on."
+        )
+        report.warnings.append(
+            f"{counted(len(under), 'weight')} under the factors differ from those of {original.label}: "
+            f"{', '.join(first_few(sorted(under), 2))}. {outcome}"
+        )
+    return changed - under if is_merged else changed
+
+
+def _resized_tables(adapter: Adapter) -> set[str]:
+    """As in peft, the size to compare with is the named base's. Nothing is downloaded for it."""
+    if not adapter.base_model or not os.path.isdir(os.path.expanduser(adapter.base_model)):
+        return set()
+    config = Checkpoint("", "", {}, locate(adapter.base_model)[0]).side_json(CONFIG_NAME) or {}
+    base = Base(adapter.checkpoint, config, base_tensors(adapter))
+    sizes = {as_number(part.get("vocab_size")) for part in text_configs(config)} - {None}
+    tables = embeddings(base)[:1]
+    if not tables or not sizes or base.tensors[tables[0]].rows in sizes:
+        return set()
+    return {*tables, f"{head_module(base)}.weight", f"{head_module(base)}.bias"}
+
+
+def base_destination(base_out: Source, adapter_out: Destination) -> Destination:
+    destination = replace(adapter_out, output=base_out)
+    first, second = destination.path, adapter_out.path
+    if first.is_relative_to(second) or second.is_relative_to(first):
+        raise UsageError(
+            f"--base-out {destination.label} and -o {adapter_out.label} overlap",
+            hint="Name two folders side by side.",
+        )
+    return destination
+
+
+def plan_base(
+    adapter: Adapter,
+    original: Checkpoint | None,
+    destination: Destination,
+    dtype: DType | None,
+    max_shard_size: int | None,
+    report: Report,
+) -> Plan:
+    tensors = base_tensors(adapter)
+    lacking = [module for module in adapter.updates if not {module, f"{module}.weight"} & tensors.keys()]
+    if not is_whole_model(adapter) or len(lacking) == len(adapter.updates):
+        raise InputError(
+            f"{adapter.label} holds no base to write: its frozen weights were not saved",
+            code=Code.NO_BASE,
+            hint="Drop --base-out. The base is the model that training began from.",
+        )
+    around = _with_config(adapter, original)
+    base = Base(adapter.checkpoint, copy.deepcopy(around.side_json(CONFIG_NAME) or {}), tensors)
+    _leave_out_tied(base)
+    usual = main_dtype(tensors.values())
+    # ZeRO gives trained tensors in float32, whatever the type of the rest.
+    trained = {
+        name for name, saved in adapter.saved.items() if saved.source in (adapter.checkpoint.trainable or ())
+    }
+    steps = [copy_step(name, t, dtype or (usual if name in trained else None)) for name, t in tensors.items()]
+    plan = Plan([adapter.checkpoint, *filter(None, [original])], single_file=destination.is_file)
+    plan.add_model(steps, max_shard_size=max_shard_size)
+    if not destination.is_file:
+        config = base.config and _true_config(base, dtype or usual)
+        carry_files(plan, model_sidecars(around))
+        report.notes += carry_into_model(plan, [adapter.checkpoint], config)
+        if config:
+            plan.add_files({CONFIG_NAME: json_bytes(config)})
+        else:
+            report.warnings.append(
+                f"no config.json lies beside {adapter.label}, so {destination.label} has none; "
+                "--base names a model to take it from"
+            )
+    if adapter.dialect == "loralib":
+        report.warnings.append(
+            f"loralib adds the update to the weights in eval mode, so {destination.label} may contain it; "
+            "`adapterctl check --base` tells, given the original"
+        )
+    packed = any(name.endswith(".weight") and not tensor.dtype.is_float for name, tensor in tensors.items())
+    if packed and "quantization_config" not in base.config:
+        report.warnings.append(
+            f"{destination.label} is quantized; add the run's quantization_config to its config"
+        )
+    return plan
+
+
+def _with_config(adapter: Adapter, original: Checkpoint | None) -> Checkpoint:
+    """Whatever has the model's config beside it: the input, `--base`, or the base that the adapter names."""
+    for checkpoint in filter(None, (adapter.checkpoint, original)):
+        if checkpoint.side_json(CONFIG_NAME):
+            return checkpoint
+    folder: Folder | None
+    try:
+        folder = locate(adapter.base_model)[0] if adapter.base_model else None
+    except InputError:
+        folder = None
+    return Checkpoint("", "", {}, folder)
+
+
+def _leave_out_tied(base: Base) -> None:
+    """A state dict holds a tied weight under each of its names, and a model's files hold it once."""
+    for first, *others in (tie.members for tie in Lookup(base).ties if base.config):
+        for name in others:
+            if (
+                name in base.tensors
+                and _is_tied(base)
+                and same_bytes(base.tensors[name], base.tensors[first])
+            ):
+                del base.tensors[name]
+
+
+def _is_tied(base: Base) -> bool:
+    return any(as_flag(part.get("tie_word_embeddings")) for part in text_configs(base.config))
+
+
+def _true_config(base: Base, dtype: DType | None) -> dict[str, Any]:
+    if dtype:
+        model_config.set_dtype(base.config, dtype)
+    for table in embeddings(base)[:1]:
+        for part in text_configs(base.config):
+            if "vocab_size" in part:
+                part["vocab_size"] = base.tensors[table].rows
+    return base.config

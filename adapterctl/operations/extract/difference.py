@@ -1,0 +1,234 @@
+"""`extract` from two full models: each weight's difference is factorised, and the rest is saved whole."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from adapterctl.adapters.adapter import Adapter, SavedTensor
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.names import parents
+from adapterctl.adapters.selection import Selection
+from adapterctl.adapters.tasks import HEAD_CLASSES
+from adapterctl.architectures.base import Base, stored_base
+from adapterctl.architectures.language.experts import expert_module
+from adapterctl.binding.comparison import Comparison, Pair, compare, is_added_head
+from adapterctl.compute.differences import difference_tiles, same_values
+from adapterctl.compute.lowrank import Goal, factorise
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.peft import reading as peft
+from adapterctl.dialects.registry import detect
+from adapterctl.errors import Code, InputError, UsageError, counted, first_few
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.progress import tracking
+from adapterctl.execution.spill import Spill
+from adapterctl.execution.workers import parallel_map
+from adapterctl.operations.extract.report import ExtractReport
+from adapterctl.operations.reworking.reduction import ModuleFit, as_lora, check_output_early, fit
+from adapterctl.operations.writing import write
+from adapterctl.plan.carrying import carry_difference
+from adapterctl.plan.plan import Plan
+from adapterctl.quantization import decoded
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import F32, DType
+
+_TASKS = {
+    r"ForCausalLM$|LMHeadModel$": "CAUSAL_LM",
+    r"ForSequenceClassification$": "SEQ_CLS",
+    r"ForTokenClassification$": "TOKEN_CLS",
+    r"ForQuestionAnswering$": "QUESTION_ANS",
+    r"(T5|Bart|Pegasus|M2M100)ForConditionalGeneration$|MarianMTModel": "SEQ_2_SEQ_LM",
+}
+
+
+@dataclass
+class DifferenceJob:
+    tuned: Checkpoint
+    base: Checkpoint
+    goal: Goal
+    embeddings: str
+    selection: Selection
+    destination: Destination
+    dtype: DType | None
+
+
+def extract_difference(job: DifferenceJob, report: ExtractReport) -> None:
+    comparison = compare(_model(job.tuned), _model(job.base))
+    wanted = {pair.name for pair in comparison.pairs if job.selection.keeps(pair.source)}
+    job.selection.require_all_used()
+    check_output_early(job.destination, [job.tuned, job.base])
+    job.tuned.download()
+    job.base.download()
+
+    adapter = Adapter(job.tuned, "peft", config=_config(comparison, job.base))
+    # For these tasks peft always expects a saved copy of the head.
+    has_head = adapter.config["task_type"] in HEAD_CLASSES
+    heads = {pair.name for pair in comparison.pairs if has_head and is_added_head(pair.name)}
+    differs = parallel_map(_differs, comparison.pairs, job.destination.jobs)
+    changed = [
+        pair for pair, flag in zip(comparison.pairs, differs, strict=True) if flag or pair.name in heads
+    ]
+    report.base_tensors = sum(
+        p.source in job.tuned.tensors for p, flag in zip(comparison.pairs, differs, strict=True) if not flag
+    )
+    _note_left_out(
+        comparison, [pair for pair in changed if (pair.tied_to or pair.name) not in wanted], report
+    )
+    changed = [pair for pair in changed if (pair.tied_to or pair.name) in wanted]
+    factored = [pair for pair in changed if pair.name not in heads and _is_factored(pair, job.embeddings)]
+    if not factored:
+        raise _nothing_to_factorise(job, changed)
+
+    with contextlib.closing(Spill(job.destination)) as spill:
+        results = _factorise_all(factored, job, spill)
+        adapter.updates = {fitted.module: lora for lora, fitted in results}
+        _even_out_experts(adapter, comparison, report)
+        adapter.config["fan_in_fan_out"] = any(pair.layer == "conv1d" for pair in factored)
+        _save_whole(adapter, changed, comparison, report)
+        spelled = peft.write(adapter, WriteOptions(job.destination.is_file, base_modules=comparison.modules))
+        plan = Plan([job.tuned, job.base], single_file=job.destination.is_file)
+        plan.add_adapter(spelled, dtype=job.dtype)
+        carry_difference(plan, job.tuned)
+        report.add_adapter(adapter)
+        report.set_modules([fitted for _, fitted in results])
+        write(plan, job.destination, report)
+
+
+def _model(checkpoint: Checkpoint) -> Base:
+    if detect(checkpoint) is not None:
+        raise UsageError(
+            f"{checkpoint.label} holds an adapter, and --rank and --keep are for two plain models",
+            hint="Extract it without them. `adapterctl resize` lowers an adapter's rank.",
+        )
+    return decoded(stored_base(checkpoint))
+
+
+def _config(comparison: Comparison, base: Checkpoint) -> dict[str, Any]:
+    name = comparison.model_class or ""
+    task = next((task for pattern, task in _TASKS.items() if re.search(pattern, name)), None)
+    config: dict[str, Any] = {"task_type": task, "base_model_name_or_path": base.label}
+    if base.folder and base.folder.revision:
+        config["revision"] = base.folder.revision
+    if name and task is None:
+        config["auto_mapping"] = {"base_model_class": name, "parent_library": "transformers"}
+    return config
+
+
+def _differs(pair: Pair) -> bool:
+    untied = pair.was_tied and pair.tied_to is None  # It must not follow its former twin.
+    return pair.base is None or untied or not same_values(pair.tuned, pair.base)
+
+
+def _is_factored(pair: Pair, embeddings: str) -> bool:
+    if pair.layer == "other" or pair.base is None or pair.base.shape != pair.tuned.shape:
+        return False
+    # peft's own merge adds the factors of tied layers twice, so a shared table is safer whole.
+    return not pair.is_table or embeddings == "lora" or (embeddings == "auto" and not pair.was_tied)
+
+
+def _factorise_all(pairs: list[Pair], job: DifferenceJob, spill: Spill) -> list[tuple[Lora, ModuleFit]]:
+    def factorised(pair: Pair) -> tuple[Lora, ModuleFit]:
+        tuned, base = pair.tuned, pair.base
+        assert base is not None
+        try:
+            factors = factorise(lambda: difference_tiles(tuned, base), (tuned.rows, tuned.columns), job.goal)
+        except FloatingPointError:
+            raise InputError(
+                f"{pair.source} holds NaN or infinite values in {job.tuned.label} or {job.base.label}",
+                code=Code.NOT_FINITE,
+                hint="Training diverged before this save. Use an earlier checkpoint.",
+            ) from None
+        shape = tuned.shape
+        if pair.layer != "linear":
+            factors, shape = factors.transposed(), shape[::-1]
+        lora = as_lora(factors, shape, spill, embedding=pair.layer == "embedding")
+        progress.advance(tuned.nbytes)
+        return lora, fit(pair.name.removesuffix(".weight"), lora.rank, factors.total, factors.lost)
+
+    with tracking("factorising", sum(pair.tuned.nbytes for pair in pairs)) as progress:
+        return parallel_map(factorised, pairs, job.destination.jobs)
+
+
+def _even_out_experts(adapter: Adapter, comparison: Comparison, report: ExtractReport) -> None:
+    """peft and vLLM stack the experts' factors, so they need every expert, all at one rank."""
+    shapes = {
+        module: pair.tuned.shape
+        for pair in comparison.pairs
+        if pair.layer == "linear" and expert_module(module := pair.name.removesuffix(".weight"))
+    }
+    found = {name: lora for name in shapes if isinstance(lora := adapter.updates.get(name), Lora)}
+    ranks = {lora.rank for lora in found.values()}
+    if not found or (len(ranks) == 1 and len(found) == len(shapes)):
+        return
+    for name, (outputs, inputs) in shapes.items():
+        own = [found[name]] if name in found else []
+        extra = max(ranks) - sum(lora.rank for lora in own)
+        a = views.join([*(lora.a for lora in own), *[views.zeros(F32, (extra, inputs))] * bool(extra)])
+        b = views.join(
+            [*(lora.b for lora in own), *[views.zeros(F32, (outputs, extra))] * bool(extra)], axis=1
+        )
+        adapter.updates[name] = Lora(a=a, b=b, scale=1.0, alpha=a.rows)
+    report.notes.append(f"loaders need one rank for all experts, so zeros fill each up to {max(ranks)}")
+
+
+def _save_whole(adapter: Adapter, changed: list[Pair], comparison: Comparison, report: ExtractReport) -> None:
+    """A layer whose weight is saved becomes one of `modules_to_save`, which leaves the base's own intact."""
+    whole = [
+        pair
+        for pair in changed
+        if pair.name.removesuffix(".weight") not in adapter.updates and pair.tied_to in (None, pair.name)
+    ]
+    containers = {outer for module in comparison.modules for outer in parents(module)}
+    copied = {p.name.removesuffix(".weight") for p in whole if p.name.endswith(".weight") and not p.tied_to}
+    copied -= containers
+    taken = {pair.name for pair in changed}
+    for pair in comparison.pairs:
+        if pair.name.rpartition(".")[0] in copied:
+            # peft needs all of the layer's tensors. One that was left out on request stays the base's.
+            tensor = pair.tuned if pair.name in taken else pair.base or pair.tuned
+            adapter.saved[pair.name] = SavedTensor(tensor, pair.source, "module")
+    for pair in whole:
+        adapter.saved.setdefault(pair.name, SavedTensor(pair.tuned, pair.source, "base"))
+    table = next((pair for pair in whole if pair.layer == "embedding" and pair.base), None)
+    if table and table.base and table.base.rows != table.tuned.rows:
+        report.notes.append(
+            f"the vocabulary changes from {table.base.rows:,} to {table.tuned.rows:,} tokens; "
+            f"call resize_token_embeddings({table.tuned.rows}) on the base before peft loads the adapter"
+        )
+    elif table and table.tied_to:
+        report.notes.append(
+            f"{table.name} is tied, so it is saved whole; --embeddings lora factorises it, as vLLM needs"
+        )
+
+
+def _note_left_out(comparison: Comparison, excluded: list[Pair], report: ExtractReport) -> None:
+    report.left_out |= {pair.source: "changed, and left out on request" for pair in excluded}
+    for names, reason in (
+        (comparison.only_tuned, "only in the tuned model"),
+        (comparison.only_base, "only in the base"),
+    ):
+        report.left_out |= dict.fromkeys(names, reason)
+    if names := comparison.only_tuned:
+        report.warnings.append(
+            f"the base has no place for {counted(len(names), 'tensor')} of the tuned model, "
+            f"which the adapter therefore lacks: {', '.join(first_few(names, 2))}"
+        )
+
+
+def _nothing_to_factorise(job: DifferenceJob, changed: list[Pair]) -> InputError:
+    if not changed:
+        return InputError(
+            f"{job.tuned.label} does not differ from {job.base.label}"
+            + " in the chosen tensors" * bool(job.selection),
+            code=Code.NO_CHANGE,
+            hint="Check that the first is the tuned model, and --base the one that it was tuned from.",
+        )
+    return InputError(
+        f"{job.tuned.label} differs from {job.base.label} in no layer that LoRA can update",
+        code=Code.NO_CHANGE,
+        details=[pair.source for pair in changed],
+        hint="peft loads no adapter without factors. Use the tuned model itself.",
+    )

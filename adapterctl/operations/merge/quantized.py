@@ -1,0 +1,197 @@
+"""`merge` and quantization: `--as-quantized`, `--quantize`, and what the report says of a quantized base."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.language.families import KNOWN_LINEARS, is_among
+from adapterctl.architectures.language.linear_layers import layers_of
+from adapterctl.architectures.language.ties import head_module
+from adapterctl.binding.lookup import Lookup
+from adapterctl.compute.measure import total
+from adapterctl.compute.quantized.round_trip import Difference, RoundTrip, error_beside_update
+from adapterctl.errors import Code, UnsupportedError, UsageError, counted, first_few
+from adapterctl.execution.workers import parallel_map
+from adapterctl.operations.merge.job import BaseError, MergeJob, MergeReport
+from adapterctl.operations.merge.residual import is_recomputable
+from adapterctl.plan.merged_model import MergedModel
+from adapterctl.plan.quantizing import BLOCK_4BIT, config_entry, fits_fp8, fp8_block, quantize_step
+from adapterctl.plan.steps import Copy, Merge, Step
+from adapterctl.quantization.decoding import QuantizedWeight
+from adapterctl.quantization.packing import Flipped
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.ref import Shape, TensorRef
+
+_BITSANDBYTES_NAME = re.compile(r"bnb-[48]bit|[-_]nf4\b", re.IGNORECASE)
+_MEASURED_WEIGHTS = 64
+
+
+def as_trained(base: Base, job: MergeJob, report: MergeReport) -> Base:
+    """`base` as QLoRA training saw it, if `--as-quantized` asks for that."""
+    formats = _formats(base)
+    for adapter in job.adapters:
+        if (formats or job.as_quantized) and is_recomputable(adapter) and not job.residual_base:
+            raise UnsupportedError(
+                f"{adapter.label} was initialised with {adapter.initialisation}, whose initial values cannot "
+                "be computed again from quantized weights",
+                code=Code.RESIDUAL_BASE,
+                hint="Merge onto the residual base that training ran on, with --residual-base.",
+            )
+    if not job.as_quantized:
+        return base
+    if formats:
+        raise UsageError(
+            f"{base.label} is quantized already ({formats})",
+            hint="Leave out --as-quantized, or pass the floating-point model with --base.",
+        )
+    layers = layers_of(base, {n: t.shape for n, t in base.tensors.items() if t.dtype.is_float and t.numel})
+    names = layers.linear
+    # An adapter on single experts was trained where they were linear layers, and so were quantized.
+    if any(re.search(r"\bexperts\.\d", module) for adapter in job.adapters for module in adapter.updates):
+        names += [n for group in layers.experts.values() for n in group if len(base.tensors[n].shape) == 2]
+    elif layers.experts:
+        report.notes.append("experts and routers stay as they are, as transformers 5 does not quantize them")
+    if not names:
+        raise UnsupportedError(
+            f"{base.label} has no linear layer to quantize", hint="Leave out --as-quantized."
+        )
+    report.as_quantized = True
+    restored = {name: _round_trip(base, name, job.as_quantized) for name in names}
+    return replace(base, tensors=base.tensors | restored)
+
+
+def _round_trip(base: Base, name: str, format: str) -> TensorRef:
+    weight = base.tensors[name]
+    turn: Callable[[TensorRef], TensorRef] = Flipped if base.is_conv1d(_module(name)) else lambda same: same
+    # bitsandbytes restores 4 bits to the weight's own type, and int8 to float32.
+    restored = turn(views.cast(RoundTrip(turn(weight), format), F32 if format == "int8" else weight.dtype))
+    return QuantizedWeight(format, restored, weight.dtype, Difference(restored, weight))
+
+
+def describe_base(model: MergedModel, base: Base, job: MergeJob, report: MergeReport) -> None:
+    """Record which base the update goes onto, and how its quantization error compares with the update."""
+    if not (formats := _formats(base)):
+        report.notes += [
+            f"{adapter.label} names a quantized base, {adapter.base_model}; --as-quantized merges onto the "
+            "weights that its training saw"
+            for adapter in job.adapters
+            if _BITSANDBYTES_NAME.search(adapter.base_model or "")
+        ]
+        return
+    report.base_quantization = formats
+    errors = {t.computed: t.error for t in base.tensors.values() if isinstance(t, QuantizedWeight)}
+    merges = [
+        step.recipe for step in model.steps if isinstance(step.recipe, Merge) and step.recipe.placements
+    ]
+    pairs = [
+        (merge, error) for merge in merges if (error := errors.get(merge.source)) and len(error.shape) == 2
+    ]
+    # The model engine's results exist only while they are being written.
+    if job.destination.dry_run or report.engine == "model" or not pairs:
+        return
+    base.checkpoint.download()
+    # Multiples of the golden ratio do not fall into step with the kinds of layer, as an even stride would.
+    places = sorted(range(len(pairs)), key=lambda place: place * 0.6180339887 % 1)[:_MEASURED_WEIGHTS]
+    measures = parallel_map(lambda place: error_beside_update(*pairs[place]), places, job.destination.jobs)
+    if (overall := total(measures)).update:
+        report.base_error = BaseError(overall.relative_error, estimated=not job.as_quantized)
+
+
+def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob, report: MergeReport) -> None:
+    """Turn the steps of the linear layers into quantized ones, and say so in the config."""
+    base, format = lookup.base, job.quantize
+    assert format is not None
+    if job.destination.is_file or not base.model_type or len(job.bases.targets) > 1:
+        raise UsageError(
+            "--quantize writes a transformers model, with the format in its config.json",
+            hint="Name a folder with -o, and a base whose config.json has a model_type.",
+        )
+    if not is_among(base, KNOWN_LINEARS):
+        raise UnsupportedError(
+            f"{base.label}: it is not known which layers of {base.model_type} load as {format}",
+            code=Code.UNKNOWN_FAMILY,
+            hint="Leave out --quantize, and have transformers quantize the result as it loads it.",
+        )
+    slots = {step.name: step.slots[0] for step in model.steps}
+    shapes = {name: slot.shape for name, slot in slots.items() if slot.dtype.is_float and slot.nbytes}
+    merges = {
+        s.name: merge for s in model.steps if s.name in shapes and (merge := _as_linear(s, base, format))
+    }
+    chosen, block, skipped, left = choose_weights(lookup, shapes, merges.keys(), format)
+    if not chosen:
+        raise UnsupportedError(
+            f"{base.label} has no layer that transformers loads as {format}",
+            hint="Try another format, or leave out --quantize.",
+        )
+    quantized = {name: quantize_step(name, merges[name], format, block) for name in chosen}
+    report.copied -= sum(isinstance(step.recipe, Copy) for step in model.steps if step.name in quantized)
+    model.steps = [quantized.get(step.name, step) for step in model.steps]
+    model.config["quantization_config"] = config_entry(format, block, slots[chosen[0]].dtype, skipped)
+    report.quantization = format
+    report.notes.append(f"{counted(len(chosen), 'weight')} quantized to {format}")
+    if left:
+        report.notes.append(
+            f"left in floating point, as transformers would not load them as {format}: "
+            + ", ".join(first_few(left, 3))
+        )
+
+
+class _Choice(NamedTuple):
+    weights: list[str]
+    block: int
+    skipped: list[str]
+    """The modules that transformers must not convert, by their names in the files and in memory."""
+    left: list[str]
+    """Those of them that a user would expect to be quantized."""
+
+
+def choose_weights(
+    lookup: Lookup, shapes: dict[str, Shape], possible: Collection[str], format: str
+) -> _Choice:
+    layers = layers_of(lookup.base, shapes)
+    # Each group is quantized whole or not at all. bitsandbytes has no layer for fused experts.
+    groups = {_module(name): [name] for name in layers.linear}
+    block = BLOCK_4BIT
+    if format == "fp8":
+        groups |= layers.experts
+        block = fp8_block([shapes[name] for names in groups.values() for name in names if name in possible])
+        possible = {name for name in possible if fits_fp8(shapes[name], block)}
+    left = [module for module, names in groups.items() if not all(name in possible for name in names)]
+    left += [module for module in layers.experts if module not in groups]
+    stored = [head_module(lookup.base), *layers.others, *left]
+    skipped = tuple(
+        sorted({*stored, *(_module(lookup.memory_name(f"{module}.weight")) for module in stored)})
+    )
+    # transformers also skips a module whose name merely ends as a skipped one's does.
+    weights = [name for module, names in groups.items() if not module.endswith(skipped) for name in names]
+    return _Choice(weights, block, list(skipped), left)
+
+
+def _as_linear(step: Step, base: Base, format: str) -> Merge | None:
+    """The step's work on the weight as [out, in], which is how quantized layers hold it."""
+    recipe = step.recipe
+    if isinstance(recipe, Copy):
+        recipe = Merge(recipe.tensor, (), recipe.tensor.dtype)
+    if not isinstance(recipe, Merge) or len(recipe.source.shape) != 2 or not step.name.endswith(".weight"):
+        return None
+    if not base.is_conv1d(_module(step.name)):
+        return recipe
+    if format == "fp8" or any(p.update.transposed is not None or p.part[1] > 1 for p in recipe.placements):
+        return None
+    placements = tuple(replace(p, transposed=not p.transposed) for p in recipe.placements)
+    return Merge(
+        Flipped(recipe.source), placements, recipe.dtype, recipe.original and Flipped(recipe.original)
+    )
+
+
+def _formats(base: Base) -> str:
+    return ", ".join(sorted({t.format for t in base.tensors.values() if isinstance(t, QuantizedWeight)}))
+
+
+def _module(name: str) -> str:
+    return name.removesuffix(".weight")

@@ -1,0 +1,192 @@
+"""`remap-keys --base`: the new names, solved from a base's names and shapes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
+from adapterctl.architectures.base import stored_base
+from adapterctl.architectures.language.experts import expert_module
+from adapterctl.architectures.language.ties import head_module
+from adapterctl.binding.bind import HEADS, Binding, bind
+from adapterctl.binding.experts import with_expert_layout
+from adapterctl.binding.loaded_names import LoadedNames, installed_transformers
+from adapterctl.binding.lookup import Lookup
+from adapterctl.containers.opening import open_in
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.peft.renaming import split_key
+from adapterctl.errors import Code
+from adapterctl.operations.bases import locate_base
+from adapterctl.operations.remap_keys.job import RemapJob, Remapped
+from adapterctl.operations.remap_keys.rules import Renaming
+from adapterctl.quantization import decoded
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape
+
+
+def fitted(
+    adapter: Adapter, to: str, options: WriteOptions, job: RemapJob, entry: Remapped
+) -> tuple[Adapter, WriteOptions]:
+    """`adapter` under its base's names, and with its experts laid out as `to` needs them."""
+    has_fused = any(isinstance(update, ParameterLora) for update in adapter.updates.values())
+    layout = job.experts or ("per-expert" if has_fused and to != "peft" else None)
+    table = adapter.table_for_head if to != "mlx" else None
+    if job.base is None and to != "gguf" and not layout and not table:
+        return adapter, options
+    lookup = _open_base(adapter, job, entry)
+    if table:
+        adapter = _with_tied_head(adapter, table, lookup)
+    binding = _bound(adapter, lookup, job)
+    adapter = _with_kernels(adapter, binding, lookup)
+    if to != "peft":
+        adapter = _without_copies_of_base(adapter, binding, lookup)
+    elif not layout and _are_fused_in_memory(binding, lookup):
+        layout = "fused"
+        job.report.notes.append("transformers 5 fuses these experts; --experts per-expert keeps them apart")
+    names = LoadedNames(lookup, adapter.config.get("task_type"))
+    options = replace(options, base=lookup.base.checkpoint, base_modules=None if layout else names.modules)
+    moved = with_expert_layout(adapter, layout, lookup) if layout else _under(names, adapter, binding)
+    is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
+    moved.config = moved.config | _identity(adapter.config, names, lookup.base.label, not is_same)
+    return moved, options
+
+
+def _with_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
+    """Give the head its own copy of the update that mlx-lm applies through the embedding."""
+    updates, head = dict(adapter.updates), head_module(lookup.base)
+    lora = updates[table]
+    if isinstance(lora, Lora) and any(
+        lookup.stored.get(f"{head}.weight") in tie.members for tie in lookup.ties
+    ):
+        b, a = lora.factors(transposed=True)
+        updates[head] = replace(lora, a=a, b=b, embedding=False)
+    return replace(adapter, dialect="peft", updates=updates)
+
+
+def _with_kernels(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+    """peft loads a convolution's LoRA only with the kernel's axes, which other methods flatten."""
+    updates = dict(adapter.updates)
+    for module, update in adapter.updates.items():
+        shape = lookup.shape(f"{binding.names[module]}.weight") or ()
+        if isinstance(update, Lora) and len(shape) > len(update.a.shape) and adapter.method == "LORA":
+            a = views.reshape(update.a, (update.rank, *shape[1:]))
+            b = views.reshape(update.b, (shape[0], update.rank, *(1 for _ in shape[2:])))
+            updates[module] = replace(update, a=a, b=b)
+    return replace(adapter, updates=updates)
+
+
+def _are_fused_in_memory(binding: Binding, lookup: Lookup) -> bool:
+    modules = filter(None, map(expert_module, binding.names.values()))
+    is_recent = (installed_transformers() or (5,)) >= (5,)
+    return is_recent and any(lookup.shape(module.parameter) is not None for module in modules)
+
+
+def _open_base(adapter: Adapter, job: RemapJob, entry: Remapped) -> Lookup:
+    checkpoint = open_in(*locate_base(job.base, [adapter], job.revision), prefer="model")
+    entry.base = checkpoint.label
+    job.plan.inputs.append(checkpoint)
+    if job.base is None:
+        job.report.notes.append(f"the base is {checkpoint.label}, which the adapter's config names")
+    return Lookup(decoded(stored_base(checkpoint)))
+
+
+def _bound(adapter: Adapter, lookup: Lookup, job: RemapJob) -> Binding:
+    # A lora_bias needs a bias in the base only to be merged.
+    updates = {m: replace(u, bias=None) if isinstance(u, Lora) else u for m, u in adapter.updates.items()}
+    binding = bind(replace(adapter, updates=updates), lookup)
+    require_sound(adapter, binding.faults, lookup.base.label)
+    job.report.notes += [f"the names fit after a change of prefix: {move}" for move in binding.moves]
+    return binding
+
+
+def _under(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapter:
+    renamed = replace(adapter, updates={}, saved={}, faults=[])
+    for module, update in adapter.updates.items():
+        renamed.add_update(names.module(binding.names[module]), update)
+    for name, saved in adapter.saved.items():
+        renamed.add_saved(names.tensor(binding.names[name]), saved)
+    require_sound(renamed)
+    return renamed
+
+
+def _without_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+    """peft saves embeddings that training never changed. Dialects with no room for them lose nothing."""
+    same = binding.copies_of_base(lookup)
+    return replace(
+        adapter,
+        saved={name: saved for name, saved in adapter.saved.items() if saved.source not in same},
+        skipped=adapter.skipped | dict.fromkeys(sorted(same), "equal to the base's own"),
+    )
+
+
+def follow_loaded_names(
+    renaming: Renaming, adapter: Adapter, job: RemapJob, entry: Remapped
+) -> frozenset[str]:
+    """By names alone, for a method whose shapes we do not know. Returns the base's modules."""
+    lookup = _open_base(adapter, job, entry)
+    names = LoadedNames(lookup, adapter.config.get("task_type"))
+    parsed = {key: split_key(key, renaming.method) for key in renaming.keys.values()}
+    weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
+    found = _found(adapter, lookup, dict.fromkeys(weights.values(), lambda shape: True))
+
+    def rename(key: str) -> str:
+        if key not in weights:
+            return key
+        old, new = weights[key].split("."), names.tensor(found[weights[key]]).split(".")
+        return PEFT_PREFIX + ".".join(new[:-1] + key.removeprefix(PEFT_PREFIX).split(".")[len(old) - 1 :])
+
+    renaming.then(rename)
+    assert renaming.stated is not None
+    moved = list(renaming.keys.values()) != list(parsed)
+    renaming.stated.values |= _identity(adapter.config, names, lookup.base.label, moved)
+    return names.modules
+
+
+def follow_stored_names(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
+    """A plain model takes the keys of the base's files."""
+    model = Adapter(renaming.renamed(renaming.source), "peft")
+    lookup = _open_base(model, job, entry)
+    tests: dict[str, Callable[[Shape], bool]] = {
+        unwrapped(key): functools.partial(operator.eq, tensor.shape)
+        for key, tensor in model.checkpoint.tensors.items()
+    }
+    found = _found(model, lookup, tests)
+    renaming.then(lambda key: lookup.stored.get(name := found[unwrapped(key)], name))
+
+
+def _found(adapter: Adapter, lookup: Lookup, tests: Mapping[str, Callable[[Shape], bool]]) -> dict[str, str]:
+    """A head that the base lacks keeps its name."""
+    heads = {
+        name: name
+        for name in tests
+        if name.partition(".")[0] in HEADS and lookup.shape(lookup.memory_name(name)) is None
+    }
+    found = lookup.find({name: test for name, test in tests.items() if name not in heads})
+    faults = found.faults + [
+        Fault(Code.SHAPE_MISMATCH, name, f"is {list(shape)} in the base", blames_base=True)
+        for name, target in found.names.items()
+        if not tests[name](shape := lookup.shape(target) or ())
+    ]
+    names = found.names | heads
+    faults += [Fault(Code.UNMATCHED, name, "is not in the base") for name in tests if name not in names]
+    require_sound(adapter, faults, lookup.base.label)
+    return names
+
+
+def _identity(config: dict[str, Any], names: LoadedNames, base: str, moved: bool) -> dict[str, Any]:
+    """The fields by which peft finds the base. Once names have moved, the old base no longer fits."""
+    values: dict[str, Any] = {}
+    if moved or not config.get("base_model_name_or_path"):
+        values |= {"base_model_name_or_path": base} | ({"revision": None} if "revision" in config else {})
+    mapped = config.get("auto_mapping")
+    if moved and isinstance(mapped, dict) and names.model_class not in (None, mapped.get("base_model_class")):
+        values["auto_mapping"] = {"base_model_class": names.model_class, "parent_library": "transformers"}
+    return values

@@ -1,0 +1,134 @@
+"""`remap-keys` for the adapters of diffusion models, which may have a part for each of several components."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.loha import LoHa
+from adapterctl.adapters.kinds.lokr import LoKr
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.names import parents
+from adapterctl.architectures.base import stored_base
+from adapterctl.architectures.language.renames import RULES
+from adapterctl.binding.bind import bind
+from adapterctl.binding.components import Model
+from adapterctl.binding.loaded_names import installed_transformers
+from adapterctl.binding.lookup import Lookup
+from adapterctl.containers.opening import Source
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.diffusion.components import (
+    by_component,
+    clip_path,
+    modules_of,
+    names_a_denoiser,
+    renamed,
+)
+from adapterctl.dialects.diffusion.updates import inexpressible
+from adapterctl.dialects.diffusion.writing import DIALECTS
+from adapterctl.errors import Code, UsageError
+from adapterctl.operations.bases import locate_base
+from adapterctl.operations.pipelines import Spread, open_models, spread
+from adapterctl.quantization import decoded
+
+Output = tuple[str, Adapter, WriteOptions]
+"""A subfolder, empty or ending in `/`, and what to write there."""
+
+
+def is_diffusion(adapter: Adapter, to: str) -> bool:
+    return to in DIALECTS or adapter.dialect in DIALECTS or names_a_denoiser(adapter)
+
+
+def diffusion_outputs(
+    adapter: Adapter, to: str, base: Source | None, revision: str | None, options: WriteOptions
+) -> Iterator[Output]:
+    if to not in ("peft", *DIALECTS):
+        reason = "it is for a diffusion model, and that dialect is for language models"
+        raise inexpressible(adapter, to, reason, [], f"Use --to with one of: peft, {', '.join(DIALECTS)}.")
+    over_base = None if base is None else _bound(adapter, base, revision)
+    if to == "peft":
+        yield from _for_peft(adapter, over_base, options)
+    elif over_base is None:
+        yield "", adapter, options
+    else:
+        models = list(over_base.parts)
+        model = next((model for model in models if model.is_denoiser), models[0])
+        yield "", over_base.whole, replace(options, base=model.checkpoint, base_modules=model.modules)
+
+
+def _bound(adapter: Adapter, base: Source, revision: str | None) -> Spread:
+    label, models = open_models(*locate_base(base, [adapter], revision))
+    result = spread(adapter, models, label)
+    faults = []
+    for model, part in result.parts.items():
+        lookup = Lookup(decoded(stored_base(model.checkpoint)))
+        binding = bind(renamed(part, model.root.__add__), lookup)
+        faults += binding.faults
+        if binding.moves and not binding.faults:
+            raise UsageError(
+                f"{adapter.label} fits {label} only after a change of prefix",
+                code=Code.UNMATCHED,
+                details=map(str, binding.moves),
+                hint="Make the change with --rename, or with --strip-prefix and --add-prefix.",
+            )
+    require_sound(adapter, faults, label)
+    return result
+
+
+def _for_peft(adapter: Adapter, over_base: Spread | None, options: WriteOptions) -> Iterator[Output]:
+    parts: list[tuple[str, Adapter, Model | None]]
+    if over_base:
+        parts = [(model.component, part, model) for model, part in over_base.parts.items()]
+    elif adapter.dialect not in DIALECTS:
+        yield "", adapter, options
+        return
+    else:
+        split = by_component(adapter)
+        if flat := [name for name in modules_of(split[""]) if "." not in name] if "" in split else []:
+            reason = "its names have underscores for dots, and are not those of a family that is known"
+            raise inexpressible(
+                adapter, "peft", reason, flat, "Pass the model with --base to match its names."
+            )
+        parts = [(component, part, None) for component, part in split.items()]
+    if len(parts) > 1 and options.single_file:
+        raise UsageError(
+            f"{adapter.label} has parts for {' and '.join(name for name, _, _ in parts)}, "
+            "and a PEFT adapter is for one model",
+            hint="Name a folder with -o to get a subfolder for each, or keep one part with --include.",
+        )
+    for component, part, model in parts:
+        _require_peft_kinds(part)
+        keeps_level = "WithProjection" in model.class_name if model else component != "text_encoder"
+        part = renamed(part, functools.partial(_in_memory, keeps_level=keeps_level))
+        own = options
+        if model:
+            modules = {_in_memory(module, keeps_level) for module in model.modules}
+            modules |= {parent for module in modules for parent in parents(module)}
+            own = replace(options, base=model.checkpoint, base_modules=frozenset(modules))
+        elif any("." not in module for module in part.updates):
+            # In a list, Flux's top-level `proj_out` would also select the one in each block.
+            part.config = part.config | {"target_modules": "|".join(map(re.escape, part.updates))}
+            part.configured_modules = frozenset(part.updates)
+        yield f"{component}/" * (len(parts) > 1 and bool(component)), part, own
+
+
+def _in_memory(module: str, keeps_level: bool) -> str:
+    """transformers 5 took the `text_model` level out of CLIP, but for the class with a projection."""
+    path = clip_path(module) if "." in module else None
+    if path is None:
+        return module
+    version = installed_transformers()
+    is_older = version is not None and version < RULES["clip_text_model"][0].since
+    return path if keeps_level or is_older else path.removeprefix("text_model.")
+
+
+def _require_peft_kinds(part: Adapter) -> None:
+    if others := {n: u for n, u in part.updates.items() if not isinstance(u, (Lora, LoHa, LoKr))}:
+        kinds = sorted(
+            {"part of a fused update" if u.kind == "rows" else u.describe()[0] for u in others.values()}
+        )
+        raise inexpressible(part, "peft", f"peft has no layer for these: {', '.join(kinds)}", list(others))

@@ -1,0 +1,1 @@
+"""What `combine`, `resize` and `extract` share."""

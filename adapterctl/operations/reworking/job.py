@@ -1,0 +1,139 @@
+"""What `combine` and `resize` share around the arithmetic: sound inputs, the workers, and the output."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.separation import without_base
+from adapterctl.adapters.update import Update
+from adapterctl.compute.lowrank import Goal
+from adapterctl.compute.mixing import Method
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.diagnoses.values import value_faults
+from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.diffusion.components import standardised
+from adapterctl.dialects.diffusion.original_names import unknown_names
+from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
+from adapterctl.dialects.diffusion.writing import DIALECTS
+from adapterctl.dialects.registry import READABLE, dialect
+from adapterctl.errors import Code, UnsupportedError, UsageError
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.progress import tracking
+from adapterctl.execution.spill import Spill
+from adapterctl.execution.workers import parallel_map
+from adapterctl.operations.inputs import chosen
+from adapterctl.operations.reworking.module import Rework, Term
+from adapterctl.operations.reworking.reduction import FitReport, ModuleFit, check_output_early
+from adapterctl.operations.writing import write
+from adapterctl.plan.carrying import carry_adapters
+from adapterctl.plan.plan import Plan
+from adapterctl.tensors.dtypes import F32, DType
+
+
+@dataclass(kw_only=True)
+class ReworkReport(FitReport):
+    dialect: str = "peft"
+    """The output's."""
+    saved_whole: list[str] = field(default_factory=list)
+    """Passed through as they are."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Input tensors that play no part, each with the reason."""
+
+
+def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
+    """`adapter` without any base around it, once its structure and values are known to be sound."""
+    if any(fault.code == Code.RESIDUAL_BASE for fault in adapter.faults):
+        raise UnsupportedError(
+            f"{adapter.label} was trained on a residual base ({adapter.initialisation}), "
+            "so its factors are not the change that training made",
+            code=Code.RESIDUAL_BASE,
+            hint="Save it as an ordinary LoRA, with peft's path_initial_model_for_weight_conversion.",
+        )
+    require_sound(adapter)
+    own = without_base(adapter)
+    own.checkpoint.download()
+    require_sound(own, [fault for fault in value_faults(own) if fault.code == Code.NOT_FINITE])
+    report.notes += own.notes
+    if own.dialect == "peft" and own.method in ("LOHA", "LOKR", "ADALORA"):
+        report.warnings.append(
+            f"{own.method} files do not show which layers are convolutions. If {own.label} adapts one, "
+            "peft loads the result only after `adapterctl remap-keys RESULT --base BASE`"
+        )
+    report.left_out |= own.skipped
+    report.left_out |= {
+        saved.source: "the base's own" for name, saved in adapter.saved.items() if name not in own.saved
+    }
+    return own
+
+
+def keeps_spelling(adapters: Sequence[Adapter], to: str | None) -> bool:
+    return to is None and all(adapter.dialect in DIALECTS for adapter in adapters) and spell_alike(adapters)
+
+
+def fuse_as_stored(adapters: Sequence[Adapter], to: str | None) -> list[Adapter]:
+    """What the output stores as one weight is reworked whole, or its rank would be the sum of its parts'."""
+    if keeps_spelling(adapters, to):
+        return [fuse_weights(adapter) for adapter in adapters]
+    if str(to).lower() in ("kohya", "comfy"):
+        standard = [standardised(adapter) for adapter in adapters]
+        if not any(unknown_names(adapter, WriteOptions()) for adapter in standard):
+            return [fuse_weights(adapter, everywhere=True) for adapter in standard]
+    return list(adapters)
+
+
+@dataclass
+class ReworkJob:
+    inputs: Sequence[Adapter]
+    method: Method
+    goal: Goal | None
+    destination: Destination
+    dtype: DType | None
+    to: str | None
+
+    def run(self, result: Adapter, terms: Mapping[str, Sequence[Term]], report: ReworkReport) -> None:
+        """Give `result` one update for each module in `terms`, and write it."""
+        destination, checkpoints = self.destination, [adapter.checkpoint for adapter in self.inputs]
+        if destination.label.lower().endswith(".gguf"):
+            raise UsageError(
+                "the output cannot be GGUF", hint="Convert the result with `remap-keys --to gguf`."
+            )
+        report.dialect = chosen(
+            "--to", self.to or (result.dialect if result.dialect in READABLE else "peft"), READABLE
+        )
+        check_output_early(destination, checkpoints)
+        sizes = {name: sum(t.nbytes for u, _ in terms[name] for t in u.tensors().values()) for name in terms}
+
+        def reworked(name: str) -> tuple[Update, ModuleFit]:
+            outcome = rework.module(name, terms[name])
+            progress.advance(sizes[name])
+            return outcome
+
+        with contextlib.closing(Spill(destination)) as spill:
+            rework = Rework(self.method, self.goal, spill, self.dtype or self._narrow_dtype())
+            with tracking("factorising", sum(sizes.values())) as progress:
+                outcomes = parallel_map(reworked, list(terms), destination.jobs)
+            result.updates = result.updates | {fitted.module: update for update, fitted in outcomes}
+            if "use_rslora" in result.config:
+                result.config = result.config | {"use_rslora": False}
+            if keeps_spelling(self.inputs, self.to):
+                spelled = write_as_read(result, self.inputs)
+            else:
+                spelled = dialect(report.dialect).write(result, WriteOptions(destination.is_file))
+            plan = Plan(checkpoints, single_file=destination.is_file)
+            plan.add_adapter(spelled, dtype=self.dtype)
+            report.notes += carry_adapters(plan, checkpoints)
+            report.notes += spelled.notes
+            report.saved_whole = list(result.saved)
+            report.set_modules([fitted for _, fitted in outcomes])
+            write(plan, destination, report)
+
+    def _narrow_dtype(self) -> DType:
+        """An approximation is stored as the inputs' factors were. An exact sum needs float32 to stay so."""
+        updates = (update for adapter in self.inputs for update in adapter.updates.values())
+        dtypes = {t.dtype for update in updates for t in update.tensors().values() if len(t.shape) > 1}
+        is_exact = self.goal is None and self.method.name == "sum"
+        dtype = F32 if is_exact or len(dtypes) > 1 else dtypes.pop()
+        return dtype if dtype.bits == 16 else F32

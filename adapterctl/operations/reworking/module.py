@@ -1,0 +1,128 @@
+"""One module's new update in `combine` and `resize`: stacked exactly, or brought to a lower rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from adapterctl.adapters.kinds.biased import Biased
+from adapterctl.adapters.kinds.decomposed import Decomposed
+from adapterctl.adapters.kinds.difference import Difference
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.update import Update
+from adapterctl.compute.lowrank import Factors, Goal, factorise, truncate
+from adapterctl.compute.mixing import Method, mixed_tiles
+from adapterctl.compute.statistics import update_norm
+from adapterctl.execution.spill import Spill
+from adapterctl.operations.reworking.reduction import ModuleFit, as_lora, fit
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors.floats import read_floats
+from adapterctl.tensors.ref import TensorRef
+
+Term = tuple[Update, float]
+"""An update and its weight."""
+
+
+def weight_part(update: Update) -> Update | None:
+    """What `update` adds to the weight, without a change of bias or LyCORIS's magnitudes around it."""
+    inner = update.on_weight if isinstance(update, Biased) else update
+    return inner.direction if isinstance(inner, Decomposed) else inner
+
+
+@dataclass(frozen=True)
+class Rework:
+    method: Method
+    goal: Goal | None
+    """None keeps the sum of the ranks."""
+    spill: Spill
+    dtype: DType
+    """Of the factors."""
+
+    def module(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
+        """The terms are of one shape. Every result is at scale 1, which all loaders read alike."""
+        parts = [(part, weight) for update, weight in terms if (part := weight_part(update))]
+        update, fitted = self._on_weight(name, parts) if parts else (None, fit(name, None, 0.0, 0.0))
+        if isinstance(update, (Lora, ParameterLora)) and self.dtype != F32:
+            update = replace(update, a=views.cast(update.a, self.dtype), b=views.cast(update.b, self.dtype))
+        # Only a lone term may have magnitudes, and they stay as they are.
+        magnitudes = terms[0][0].on_weight if isinstance(terms[0][0], Biased) else terms[0][0]
+        if update and isinstance(magnitudes, Decomposed):
+            update = replace(magnitudes, direction=update)
+        bias = _summed_bias(terms)
+        if bias and any(isinstance(term, Biased) for term, _ in terms):
+            return Biased(on_weight=update, bias=bias), fitted
+        assert update is not None
+        return replace(update, bias=bias) if isinstance(update, Lora) else update, fitted
+
+    def _on_weight(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
+        first = terms[0][0]
+        if isinstance(first, ParameterLora):
+            return self._experts(name, terms, first)
+        if all(isinstance(update, Difference) for update, _ in terms):
+            dense = np.concatenate(list(mixed_tiles(terms, self.method, name)())).reshape(first.shape)
+            return Difference(delta=self.spill.keep(dense)), fit(
+                name, None, float(np.vdot(dense, dense)), 0.0
+            )
+        stacked = self._stacked(terms)
+        if stacked and (self.goal is None or stacked.rank <= (self.goal.rank or 0)):
+            lora, fitted = stacked, fit(name, stacked.rank, (update_norm(stacked) or 0.0) ** 2, 0.0)
+        else:
+            factors = self._factors(name, terms)
+            lora = as_lora(factors, first.shape, self.spill)
+            fitted = fit(name, lora.rank, factors.total, factors.lost)
+        if isinstance(first, Lora):
+            lora = replace(lora, embedding=first.embedding, magnitude=first.magnitude)
+        return lora, fitted
+
+    def _stacked(self, terms: Sequence[Term]) -> Lora | None:
+        """The exact sum, with the factors side by side. None unless the terms are LoRAs to be summed."""
+        loras = [(update, weight) for update, weight in terms if isinstance(update, Lora)]
+        if self.method.name != "sum" or len(loras) < len(terms):
+            return None
+        a = views.join([views.as_matrix(lora.a) for lora, _ in loras])
+        b = views.join([views.scaled(views.as_matrix(lora.b), lora.scale * w) for lora, w in loras], axis=1)
+        like = loras[0][0]
+        return Lora(
+            a=views.reshape(a, (a.rows, *like.a.shape[1:])),
+            b=views.reshape(b, (*b.shape, *like.b.shape[2:])),
+            scale=1.0,
+            alpha=a.rows,
+        )
+
+    def _factors(self, name: str, terms: Sequence[Term]) -> Factors:
+        goal = self.goal or Goal(sum(update.describe()[1] or 0 for update, _ in terms))
+        if stacked := self._stacked(terms):
+            left, right = map(read_floats, stacked.factors())
+            return truncate(left, right, goal)
+        shape = terms[0][0].shape
+        return factorise(mixed_tiles(terms, self.method, name), (shape[0], math.prod(shape[1:])), goal)
+
+    def _experts(self, name: str, terms: Sequence[Term], like: ParameterLora) -> tuple[Update, ModuleFit]:
+        """Each expert by itself; peft gives them all one rank."""
+        parts = [
+            self._factors(
+                f"{name}.{index}", [(u.expert(index), w) for u, w in terms if isinstance(u, ParameterLora)]
+            )
+            for index in range(like.experts)
+        ]
+        rank = max(len(part.right) for part in parts)
+        parts = [part.padded(rank) for part in parts]
+        a = self.spill.keep(np.concatenate([part.right for part in parts]))
+        b = self.spill.keep(np.stack([part.left for part in parts], axis=2).reshape(like.b.rows, -1))
+        fitted = fit(name, rank, sum(part.total for part in parts), sum(part.lost for part in parts))
+        return replace(like, a=a, b=b, rank=rank, scale=1.0, alpha=rank), fitted
+
+
+def _summed_bias(terms: Sequence[Term]) -> TensorRef | None:
+    changes = [
+        (change, weight) for update, weight in terms if isinstance(change := update.on_bias(), Difference)
+    ]
+    biases = [views.scaled(change.delta, change.scale * weight) for change, weight in changes]
+    return (
+        views.computed(biases[0].shape, lambda *values: np.sum(values, axis=0), *biases) if biases else None
+    )

@@ -1,0 +1,109 @@
+"""`split-vit` on a plain model: the tower's file and a directory of the rest, and back."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
+from adapterctl.architectures.base import CONFIG_NAME, stored_base
+from adapterctl.architectures.language.renames import renamer
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.peft.companions import VIT_NAME
+from adapterctl.errors import Code, InputError, counted
+from adapterctl.operations.split_vit.job import SplitJob
+from adapterctl.plan import model_config
+from adapterctl.plan.carrying import carry_model
+from adapterctl.plan.plan import Plan, TensorFile
+from adapterctl.plan.steps import copy_step
+from adapterctl.storage.text import json_bytes
+from adapterctl.tensors.ref import TensorRef
+
+STORED_NAMES = "vit_names.json"
+"""The tower's file has the names in memory. This one has the model's own, where they differ."""
+
+
+def split_model(checkpoint: Checkpoint, job: SplitJob) -> Plan:
+    tensors = dict(_selected(checkpoint, job, {}))
+    towers = job.find_towers(tensors)
+    rename = renamer(stored_base(checkpoint))
+    keys = {name: PEFT_PREFIX + rename(name) for name in tensors if towers.holds(name)}
+    _require_distinct(checkpoint, list(keys.values()))
+    for name, tensor in tensors.items():
+        job.report.count(towers.part_of(name), [tensor])
+    if not job.report.language.tensors:
+        raise InputError(
+            f"{checkpoint.label} holds nothing but a tower",
+            code=Code.NO_LANGUAGE_MODEL,
+            hint="Name the folder of the whole model, or of the adapter.",
+        )
+    plan = _model_plan(checkpoint, {name: t for name, t in tensors.items() if name not in keys}, job)
+    steps = [copy_step(key, tensors[name], job.dtype) for name, key in keys.items()]
+    plan.files[VIT_NAME] = TensorFile(steps, {"format": "pt"})
+    if renamed := {key: name for name, key in keys.items() if key != PEFT_PREFIX + name}:
+        plan.files[STORED_NAMES] = json_bytes(renamed)
+    job.report.notes.append(
+        f"config.json still describes the whole model, so a loader that skips {VIT_NAME} gets a random "
+        "tower; --join restores it"
+    )
+    return plan
+
+
+def join_model(checkpoint: Checkpoint, vit: Checkpoint, job: SplitJob) -> Plan:
+    stored = checkpoint.side_json(STORED_NAMES) or {}
+    if not all(isinstance(name, str) for name in stored.values()):
+        raise InputError(
+            f"{checkpoint.label}: {STORED_NAMES} is not a map of tensor names",
+            code=Code.BAD_JSON,
+            hint="Split the model again, or remove the file.",
+        )
+    tower = _selected(vit, job, stored)
+    pairs = [*_selected(checkpoint, job, {}), *tower]
+    _require_distinct(checkpoint, [name for name, _ in pairs])
+    tensors = dict(pairs)
+    towers = job.find_towers(tensors, split_off=dict(tower))
+    for name, tensor in pairs:
+        job.report.count(towers.part_of(name), [tensor])
+    return _model_plan(checkpoint, tensors, job)
+
+
+def _selected(checkpoint: Checkpoint, job: SplitJob, names: dict[str, str]) -> list[tuple[str, TensorRef]]:
+    """The tensors that the user keeps, each under its name in `names` or else its own without wrappers."""
+    kept = {key: tensor for key, tensor in checkpoint.tensors.items() if job.selection.keeps(key)}
+    job.report.left_out |= {key: "left out on request" for key in checkpoint.tensors if key not in kept}
+    if empty := [key for key, tensor in kept.items() if tensor.shape == (0,)]:
+        raise InputError(
+            f"{checkpoint.label}: {len(empty):,} of {len(kept):,} tensors are empty",
+            code=Code.EMPTY_TENSOR,
+            details=empty,
+            hint="It was saved under ZeRO-3 without gathering. Name the step's global_step folder instead.",
+        )
+    pairs = [(names.get(key) or unwrapped(key), tensor) for key, tensor in kept.items()]
+    _require_distinct(checkpoint, [name for name, _ in pairs])
+    return pairs
+
+
+def _require_distinct(checkpoint: Checkpoint, names: list[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(
+            f"{checkpoint.label} holds {counted(len(twice), 'tensor')} twice",
+            code=Code.COLLISION,
+            details=twice,
+            hint="Leave one of each pair out with --exclude.",
+        )
+
+
+def _model_plan(checkpoint: Checkpoint, tensors: dict[str, TensorRef], job: SplitJob) -> Plan:
+    plan = Plan([checkpoint])
+    steps = [copy_step(name, tensor, job.dtype) for name, tensor in tensors.items()]
+    plan.add_model(steps, like=checkpoint, max_shard_size=job.max_shard_size)
+    carry_model(plan, checkpoint)
+    for name in (VIT_NAME, STORED_NAMES):
+        plan.leave_out(name, "")
+        plan.left_out_files.pop(name, None)  # A join has read them, and a split writes its own.
+    config = checkpoint.side_json(CONFIG_NAME)
+    if config and job.dtype:
+        model_config.set_dtype(config, job.dtype)
+    if config and (job.dtype or CONFIG_NAME not in plan.files):
+        plan.files[CONFIG_NAME] = json_bytes(config)
+    job.report.content = "model"
+    return plan

@@ -1,0 +1,205 @@
+"""bitsandbytes: NF4 and FP4 in blocks, with plain or nested scales, and int8 by rows."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import struct
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from adapterctl.quantization.decoding import FLOATS, Decoding, float_type
+from adapterctl.quantization.grid import Grid
+from adapterctl.storage import limits
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import BF16, F32, I8, I32, I64, U8
+from adapterctl.tensors.ref import TensorRef
+
+if TYPE_CHECKING:
+    from adapterctl.tensors.floats import Array
+
+STATE = ".quant_state.bitsandbytes__"
+_STATE_BYTES = 4096
+_BLOCK_SIZES = [1 << power for power in range(5, 13)]
+
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941),
+    *(0.7229568362236023, 1.0),
+)
+_FP4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+LEVELS: dict[str, tuple[float, ...]] = {"nf4": _NF4, "fp4": _FP4}
+"""What each code stands for, as a share of its block's largest magnitude."""
+
+
+def decode(decoding: Decoding) -> None:
+    for format in LEVELS:
+        for name in decoding.stems(STATE + format):
+            _decode_4bit(decoding, name, format)
+    for module in decoding.stems(".SCB"):
+        _decode_int8(decoding, module)
+
+
+def _decode_int8(decoding: Decoding, module: str) -> None:
+    name = f"{module}.weight"
+    codes = decoding.take(name, [I8], axes=[2])
+    scales = decoding.take(f"{module}.SCB", FLOATS, (codes.rows, 1))
+    layout = decoding.take_any(f"{module}.weight_format", (U8, I8, I32, I64), ())
+    if layout is not None and any(layout.read()):
+        raise decoding.unsupported(f"holds {name} in a tiled int8 layout of early bitsandbytes releases")
+    block = (1, codes.columns)
+    values = Grid(codes, scales, block, factor=1 / 127)
+    error = Grid(views.zeros(I8, codes.shape), scales, block, offset=-1, factor=1 / 127 / math.sqrt(12))
+    decoding.put(name, name, "int8", decoding.as_stored(module, values), decoding.as_stored(module, error))
+
+
+def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
+    state = _state(decoding, name + STATE + format, format)
+    shape, block_size = state["shape"], state["blocksize"]
+    count = math.prod(shape)
+    # Under FSDP the bytes are stored as floats.
+    packed = views.reinterpret(decoding.take(name, (U8, I8, *FLOATS)), U8)
+    if packed.numel != (count + 1) // 2:
+        raise decoding.damaged(name, f"has {packed.numel:,} bytes for a weight of {shape}")
+    # The library's kernels hold the levels themselves, so a different table was not written by it.
+    stored_levels = struct.unpack("<16f", _float32(decoding, f"{name}.quant_map", 16).read())
+    if not all(abs(a - b) < 0.005 for a, b in zip(stored_levels, LEVELS[format], strict=True)):
+        raise decoding.damaged(f"{name}.quant_map", f"is not the {format} table")
+    blocks = -(-count // block_size)
+    if "nested_offset" in state:
+        scales: TensorRef = _NestedScales(
+            decoding.take(f"{name}.absmax", [U8], (blocks,)),
+            decoding.take(f"{name}.nested_quant_map", FLOATS, (256,)),
+            decoding.take(f"{name}.nested_absmax", FLOATS, (-(-blocks // state["nested_blocksize"]),)),
+            state["nested_blocksize"],
+            state["nested_offset"],
+        )
+    else:
+        scales = decoding.take(f"{name}.absmax", FLOATS, (blocks,))
+    blocks_of = functools.partial(_Blocks, packed, scales, block_size, count)
+    restored = (
+        blocks_of(LEVELS[format], as_bfloat16=True)
+        if state["dtype"] == BF16
+        else views.cast(blocks_of(LEVELS[format]), state["dtype"])
+    )
+    values, error = (
+        decoding.as_stored(name.removesuffix(".weight"), views.reshape(vector, shape))
+        for vector in (restored, blocks_of(_expected_errors(format)))
+    )
+    decoding.put(name, name, format, values, error)
+
+
+def _float32(decoding: Decoding, name: str, count: int) -> TensorRef:
+    return views.cast(decoding.take(name, FLOATS, (count,)), F32)
+
+
+def _state(decoding: Decoding, name: str, format: str) -> dict[str, Any]:
+    """The JSON that bitsandbytes keeps in a tensor of bytes."""
+    tensor = decoding.take(name, [U8])
+    try:
+        state: dict[str, Any] = json.loads(tensor.read(0, min(tensor.nbytes, _STATE_BYTES)))
+        state["dtype"] = float_type(state["dtype"])
+        sizes = [*state["shape"], state["blocksize"], state.get("nested_blocksize", 1)]
+        sound = (
+            state["quant_type"] == format
+            and state["dtype"]
+            and 0 < len(state["shape"]) <= limits.TENSOR_AXES
+            and all(type(size) is int and size > 0 for size in sizes)
+            and state["blocksize"] in _BLOCK_SIZES
+        )
+        if "nested_offset" in state:
+            sound = sound and state["nested_blocksize"] in _BLOCK_SIZES and abs(state["nested_offset"]) < 1e38
+    except (ValueError, KeyError, TypeError, RecursionError):
+        sound = False
+    if not sound:
+        raise decoding.damaged(name, "does not describe a 4-bit weight")
+    return state
+
+
+@functools.cache
+def _expected_errors(format: str) -> tuple[float, ...]:
+    """For each code, the root mean square error of values spread evenly over the range that rounds to it."""
+    levels = sorted(set(LEVELS[format]))
+    errors = {}
+    for index, level in enumerate(levels):
+        below = (level - levels[max(index - 1, 0)]) / 2
+        above = (levels[min(index + 1, len(levels) - 1)] - level) / 2
+        errors[level] = math.sqrt((below**3 + above**3) / (below + above) / 3)
+    return tuple(errors[level] for level in LEVELS[format])
+
+
+class _Blocks(views.RowView):
+    """The weight as one long vector: its blocks run on across the ends of rows."""
+
+    def __init__(
+        self,
+        packed: TensorRef,
+        scales: TensorRef,
+        block_size: int,
+        count: int,
+        levels: Sequence[float],
+        as_bfloat16: bool = False,
+    ) -> None:
+        super().__init__(F32, (count,))
+        self.packed, self.scales, self.block_size, self.levels = packed, scales, block_size, levels
+        self.as_bfloat16 = as_bfloat16
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        import numpy as np
+
+        from adapterctl.tensors.floats import read_floats, read_raw
+
+        size = self.block_size
+        first, last = start // size, -(-stop // size)
+        packed = read_raw(self.packed, first * size // 2, min(last * size // 2, self.packed.rows))
+        if missing := -len(packed) % (size // 2):
+            packed = np.pad(packed, (0, missing))
+        values = _level_pairs(self.levels).take(packed, mode="wrap").view(np.float32).reshape(-1, size)
+        with np.errstate(all="ignore"):
+            values *= read_floats(self.scales, first, last)[:, None]
+            if self.as_bfloat16:
+                # Veltkamp's split rounds to 8 significant bits in a third of the time of a cast and back.
+                spread = values * np.float32(2**16 + 1)
+                np.subtract(spread, values, out=values)
+                np.subtract(spread, values, out=values)
+        return values.reshape(-1)[start - first * size : stop - first * size]
+
+    def parents(self) -> Iterable[TensorRef]:
+        return self.packed, self.scales
+
+
+@functools.cache
+def _level_pairs(levels: tuple[float, ...]) -> Array:
+    """Both of a byte's values, the high half first, as one 64-bit word: half as many look-ups."""
+    import numpy as np
+
+    values, byte = np.array(levels, np.float32), np.arange(256)
+    return np.stack([values[byte >> 4], values[byte & 15]], 1).view(np.uint64).reshape(256)
+
+
+class _NestedScales(views.RowView):
+    """Double quantization: the scales, less their mean, are 8-bit codes in blocks of their own."""
+
+    def __init__(
+        self, codes: TensorRef, levels: TensorRef, scales: TensorRef, block_size: int, mean: float
+    ) -> None:
+        super().__init__(F32, codes.shape)
+        self.codes, self.levels, self.scales = codes, levels, scales
+        self.block_size, self.mean = block_size, mean
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        import numpy as np
+
+        from adapterctl.tensors.floats import read_floats, read_raw
+
+        first, skip = divmod(start, self.block_size)
+        scales = read_floats(self.scales, first, -(-stop // self.block_size)).repeat(self.block_size)
+        values = read_floats(self.levels).take(read_raw(self.codes, start, stop))
+        values *= scales[skip : skip + len(values)]
+        values += np.float32(self.mean)
+        return values
+
+    def parents(self) -> Iterable[TensorRef]:
+        return self.codes, self.levels, self.scales

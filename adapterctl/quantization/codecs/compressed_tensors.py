@@ -1,0 +1,107 @@
+"""compressed-tensors (llm-compressor): integers and FP8, plain or packed, and NVFP4, MXFP4 and MXFP8.
+
+Its config picks schemes by module class, which files do not record. So the tensors say which kind a weight
+is, and the config only settles what their shapes leave open.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from typing import Any
+
+from adapterctl.quantization.codecs.fp8 import FP8
+from adapterctl.quantization.decoding import FLOATS, Decoding
+from adapterctl.quantization.grid import E2M1, Block, Grid, as_exponents, block_of, stated_block
+from adapterctl.quantization.packing import UnpackedAcross, UnpackedDown
+from adapterctl.storage.text import as_flag, as_number
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import BF16, F8_E4M3, I8, I32, I64, U8
+from adapterctl.tensors.ref import TensorRef
+
+_LAYOUTS = {
+    "dense",
+    "mixed-precision",
+    *(f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
+}
+
+
+def decode(decoding: Decoding) -> None:
+    settings = decoding.settings
+    groups = _objects(settings.get("config_groups"))
+    sparsity = settings.get("sparsity_config")
+    for part in (settings, *groups, sparsity if isinstance(sparsity, dict) else {}):
+        if (layout := str(part.get("format") or "dense").lower()) not in _LAYOUTS:
+            raise decoding.unsupported(f"is compressed as {layout}, which adapterctl does not decode")
+    for field in ("transform_config", "moe_sparsity_config"):
+        if settings.get(field):
+            raise decoding.unsupported(f"is compressed with a {field}, which adapterctl does not undo")
+    schemes = [group["weights"] for group in groups if isinstance(group.get("weights"), dict)]
+    blocks = [
+        block
+        for scheme in schemes
+        for stated in (scheme.get("block_structure"), [1, scheme.get("group_size")])
+        for block in stated_block(stated)
+    ]
+    for module in decoding.stems(".weight_scale"):
+        _decode(decoding, module, schemes, blocks)
+    decoding.drop_activation_scales()
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value.values() if isinstance(item, dict)] if isinstance(value, dict) else []
+
+
+def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], blocks: list[Block]) -> None:
+    name = f"{module}.weight"
+    stored = f"{name}_packed" if f"{name}_packed" in decoding.unclaimed else name
+    codes = decoding.take(stored, (I8, *FP8) if stored == name else (I32, U8), axes=[2])
+    bits, table = None, None
+    if codes.dtype == U8:
+        codes, table = UnpackedAcross(codes, 4, 2 * codes.columns), E2M1
+    elif codes.dtype == I32:
+        codes = _unpacked(decoding, name, codes, schemes)
+        bits = codes.bits
+
+    scales = as_exponents(decoding.take(f"{name}_scale", (*FLOATS, F8_E4M3, U8), axes=(0, 1, 2)))
+    scales = views.as_matrix(scales)
+    block = block_of(codes.shape, scales.shape, blocks)
+    if block is None:
+        raise decoding.damaged(
+            f"{name}_scale", f"is {list(scales.shape)} for a weight of {list(codes.shape)}"
+        )
+    zeros, offset = _zero_points(decoding, f"{name}_zero_point", scales, bits)
+    if zeros is None and all(as_flag(s.get("symmetric")) is False for s in schemes or [{}]):
+        raise decoding.damaged(f"{name}_zero_point", "is missing")
+    divisor = decoding.take_any(f"{name}_global_scale", FLOATS, (1,))
+    if divisor is None and scales.dtype == F8_E4M3:
+        raise decoding.damaged(f"{name}_global_scale", "is missing")
+    groups = decoding.take_any(f"{name}_g_idx", (I32, I64), (codes.columns,))
+    grid = Grid(codes, scales, block, zeros, offset, table, groups, divisor)
+    values = views.cast(grid, scales.dtype if scales.dtype.is_float else BF16)
+    decoding.put(stored, name, "compressed-tensors", values)
+
+
+def _unpacked(
+    decoding: Decoding, name: str, words: TensorRef, schemes: list[dict[str, Any]]
+) -> UnpackedAcross:
+    stated = decoding.take(f"{name}_shape", (I32, I64), (2,))
+    rows, columns = struct.unpack("<2q" if stated.dtype == I64 else "<2i", stated.read())
+    widths = {as_number(scheme.get("num_bits")) for scheme in schemes}
+    fitting = [bits for bits in range(1, 9) if bits in widths and -(-columns * bits // 32) == words.columns]
+    if rows != words.rows or len(fitting) != 1:
+        raise decoding.damaged(
+            f"{name}_packed", f"is {list(words.shape)}, which no one scheme makes of {[rows, columns]}"
+        )
+    return UnpackedAcross(words, fitting[0], columns)
+
+
+def _zero_points(
+    decoding: Decoding, name: str, scales: TensorRef, bits: int | None
+) -> tuple[TensorRef | None, int]:
+    """With what the codes were raised by. Packing raises both by half their range, which then cancels."""
+    stored = decoding.unclaimed.get(name)
+    if bits and stored is not None and stored.dtype == I32:
+        words = decoding.take(name, [I32], (math.ceil(scales.rows * bits / 32), scales.columns))
+        return UnpackedDown(words, bits, scales.rows), 0
+    return decoding.take_any(name, (I8, *FP8), scales.shape), 1 << (bits - 1) if bits else 0

@@ -1,0 +1,87 @@
+"""GPTQ: 2, 3, 4 or 8 bits, packed along the inputs, with a scale and a zero point for each group of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from adapterctl.errors import counted
+from adapterctl.quantization.decoding import FLOATS, Decoding
+from adapterctl.quantization.grid import Grid, block_of, stated_block
+from adapterctl.quantization.packing import Flipped, UnpackedAcross, UnpackedDown
+from adapterctl.storage.text import as_flag
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import I32, I64
+
+if TYPE_CHECKING:
+    from adapterctl.tensors.floats import Array
+
+_BITS = (2, 3, 4, 8)
+_WITHOUT_BIASES = ("llama", "mistral", "mixtral")
+
+
+def decode(decoding: Decoding) -> None:
+    layout = decoding.setting("checkpoint_format", "format", default="gptq")
+    if as_flag(decoding.settings.get("is_marlin_format")):
+        layout = "marlin"
+    if layout not in ("gptq", "gptq_v2"):
+        raise decoding.unsupported(f"is GPTQ in the {layout} layout, which adapterctl does not decode")
+    if decoding.settings.get("rotation"):
+        raise decoding.unsupported("is GPTQ with rotated weights, which adapterctl does not decode")
+    modules = decoding.stems(".qweight")
+    for module in modules:
+        _decode(decoding, module, _LessOne if layout == "gptq" else UnpackedDown)
+    _drop_added_biases(decoding, modules)
+
+
+def _decode(decoding: Decoding, module: str, zero_points: type[UnpackedDown]) -> None:
+    packed = decoding.take(f"{module}.qweight", [I32], axes=[2])
+    zeros = decoding.take(f"{module}.qzeros", [I32], axes=[2])
+    outputs = packed.columns
+    scales = decoding.take(f"{module}.scales", FLOATS, (zeros.rows, outputs))
+    # The config's `dynamic` may give each module a width of its own, so the shapes decide.
+    bits, rest = divmod(zeros.columns * 32, outputs)
+    if rest or bits not in _BITS or packed.rows * 32 % bits:
+        raise decoding.damaged(f"{module}.qzeros", f"is {list(zeros.shape)}, not of 2, 3, 4 or 8 bits")
+    inputs = packed.rows * 32 // bits
+    groups = decoding.take_any(f"{module}.g_idx", (I32, I64), (inputs,))
+    if groups is None and as_flag(decoding.settings.get("desc_act")):
+        raise decoding.damaged(f"{module}.g_idx", "is missing")
+    stated = stated_block([1, decoding.settings.get("group_size")])
+    block = block_of((outputs, inputs), (outputs, scales.rows), stated)
+    if block is None:
+        raise decoding.damaged(f"{module}.scales", f"has {scales.rows} groups for {inputs} inputs")
+    codes = UnpackedAcross(Flipped(packed), bits, inputs)
+    grid = Grid(codes, Flipped(scales), block, zero_points(Flipped(zeros), bits, outputs), groups=groups)
+    values = decoding.as_stored(module, views.cast(grid, scales.dtype))
+    decoding.put(f"{module}.qweight", f"{module}.weight", "gptq", values)
+
+
+class _LessOne(UnpackedDown):
+    """The first layout stores each zero point less one, taken from whole words, so a zero borrows."""
+
+    def read_words(self, start: int, stop: int) -> Array:
+        words = super().read_words(start, stop)
+        if self.bits != 3:
+            words += words.dtype.type(0xFFFFFFFF // ((1 << self.bits) - 1))
+        return words
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        zeros = super().read_rows(start, stop)
+        return (zeros + 1) & 7 if self.bits == 3 else zeros
+
+
+def _drop_added_biases(decoding: Decoding, modules: list[str]) -> None:
+    """AutoGPTQ gave every layer a bias of zeros, which servers refuse in a float model that has none."""
+    config = decoding.base.config
+    if (
+        decoding.base.model_type not in _WITHOUT_BIASES
+        or config.get("attention_bias")
+        or config.get("mlp_bias")
+    ):
+        return
+    biases = {f"{module}.bias": decoding.unclaimed.get(f"{module}.bias") for module in modules}
+    added = [name for name, bias in biases.items() if bias and bias.nbytes < 1 << 20 and not any(bias.read())]
+    for name in added:
+        del decoding.unclaimed[name]
+    if added:
+        decoding.notes.append(f"{counted(len(added), 'bias tensor')} of zeros, added by GPTQ, left out")

@@ -1,0 +1,135 @@
+"""What a format is given: the base's tensors to claim, and a place for the weights that it makes of them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from adapterctl.architectures.base import Base, text_configs
+from adapterctl.containers.checkpoint import main_dtype
+from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.quantization.packing import Flipped
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import BF16, BY_NAME, F16, F32, DType
+from adapterctl.tensors.ref import Shape, TensorRef
+
+FLOATS = (BF16, F16, F32)
+
+_ACTIVATION_SCALE = re.compile(
+    r"[._]activation_scale$|\.(qscale_act|input_scale_ub|(input|output)_(global_scale|scale|zero_point)"
+    r"|([qkv]|kv)_(scale|zero_point))$"
+)
+
+
+class QuantizedWeight(TensorRef):
+    """A decoded weight, in the type of the model's other weights."""
+
+    def __init__(
+        self, format: str, computed: TensorRef, dtype: DType, error: TensorRef | None = None
+    ) -> None:
+        super().__init__(dtype, computed.shape)
+        self.format = format
+        self.computed = computed
+        """The same values in the precision that the format's library computes with. Updates go onto these."""
+        self.error = error
+        """How far each value is from the original's, or is expected to be, where that can be told."""
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        views.cast(self.computed, self.dtype).read_into(buffer, offset)
+
+    def parents(self) -> Iterable[TensorRef]:
+        return (self.computed,)
+
+
+class Decoding:
+    def __init__(self, base: Base, method: str, settings: dict[str, Any]) -> None:
+        self.base, self.method, self.settings = base, method, settings
+        self.unclaimed = dict(base.tensors)
+        self.weights: dict[str, tuple[str, str, TensorRef, TensorRef | None]] = {}
+        """By the name of the packed tensor: the weight's name, format, values and expected error."""
+        self.notes: list[str] = []
+
+    def setting(self, *keys: str, default: str) -> str:
+        """The first of `keys` that is set, in lower case."""
+        return str(next(filter(None, map(self.settings.get, keys)), default)).strip().lower()
+
+    def stems(self, ending: str) -> list[str]:
+        return [name.removesuffix(ending) for name in self.unclaimed if name.endswith(ending)]
+
+    def take(
+        self, name: str, dtypes: Collection[DType], shape: Shape | None = None, axes: Collection[int] = ()
+    ) -> TensorRef:
+        """Claim a tensor that must be there. One with `shape`'s number of elements may be flat."""
+        tensor = self.unclaimed.pop(name, None)
+        if tensor is None:
+            raise self.damaged(name, "is missing")
+        if tensor.dtype not in dtypes:
+            raise self.damaged(name, f"is {tensor.dtype.name}, not {' or '.join(d.name for d in dtypes)}")
+        if not tensor.numel or (axes and len(tensor.shape) not in axes):
+            raise self.damaged(name, f"has the shape {list(tensor.shape)}")
+        if shape is None:
+            return tensor
+        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+            raise self.damaged(name, f"is {list(tensor.shape)}, not {list(shape)}")
+        return views.reshape(tensor, shape)
+
+    def take_any(self, name: str, dtypes: Collection[DType], shape: Shape | None = None) -> TensorRef | None:
+        return self.take(name, dtypes, shape) if name in self.unclaimed else None
+
+    def put(
+        self, packed: str, name: str, format: str, values: TensorRef, error: TensorRef | None = None
+    ) -> None:
+        """Have `values` stand, as `name`, where the tensor `packed` stood."""
+        if name in self.unclaimed:
+            raise self.damaged(name, f"is there as well as {packed}")
+        self.weights[packed] = name, format, values, error
+
+    def as_stored(self, module: str, weight: TensorRef) -> TensorRef:
+        """[out, in] as the float model stores it: quantizers turn a Conv1D into a Linear."""
+        return Flipped(weight) if len(weight.shape) == 2 and self.base.is_conv1d(module) else weight
+
+    def drop_activation_scales(self) -> None:
+        names = [name for name in self.unclaimed if _ACTIVATION_SCALE.search(name)]
+        for name in names:
+            del self.unclaimed[name]
+        if names:
+            self.notes.append(
+                f"{counted(len(names), 'scale')} for activations left out, which a float model does not use"
+            )
+
+    def result(self) -> dict[str, TensorRef]:
+        """All tensors, in the order of the files."""
+        if not self.weights:
+            return self.unclaimed
+        stated = (c.get(key) for c in text_configs(self.base.config) for key in ("dtype", "torch_dtype"))
+        known = [dtype for name in stated if (dtype := float_type(name))]
+        dtype = known[0] if known else main_dtype(self.unclaimed.values()) or BF16
+        tensors: dict[str, TensorRef] = {}
+        for name in self.base.tensors:
+            if name in self.weights:
+                new_name, format, values, error = self.weights[name]
+                tensors[new_name] = QuantizedWeight(format, values, dtype, error)
+            elif name in self.unclaimed:
+                tensors[name] = self.unclaimed[name]
+        return tensors
+
+    def damaged(self, name: str, cause: str) -> InputError:
+        return InputError(
+            f"{self.base.label}: {name} {cause}, so its {self.method} weight cannot be decoded",
+            code=Code.BAD_QUANTIZATION,
+            hint="Get the model again, or pass the floating-point model with --base.",
+        )
+
+    def unsupported(self, cause: str, details: Iterable[str] = ()) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.base.label} {cause}",
+            code=Code.QUANTIZED_BASE,
+            details=details,
+            hint="Pass the floating-point model that it was made from with --base.",
+        )
+
+
+def float_type(name: Any) -> DType | None:
+    dtype = BY_NAME.get(str(name).strip().lower().removeprefix("torch."))
+    return dtype if dtype in FLOATS else None

@@ -1,0 +1,141 @@
+"""Codes times a grid of scales, which is what every format but bitsandbytes' 4-bit one comes to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from adapterctl.errors import Code, InputError
+from adapterctl.storage.text import as_number
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import F8_E8M0, F32, U8
+from adapterctl.tensors.ref import Shape, TensorRef
+
+if TYPE_CHECKING:
+    from adapterctl.tensors.floats import Array
+
+Block = tuple[int, int]
+
+E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+"""The values of the OCP 4-bit float, by code."""
+
+
+@dataclass(eq=False, repr=False)
+class Grid(views.RowView):
+    """`(code − zero − offset) · scale` in float32, with one scale and zero for each block of a matrix."""
+
+    codes: TensorRef
+    scales: TensorRef
+    block: Block
+    """Rows and columns. The last block each way may be smaller."""
+    zeros: TensorRef | None = None
+    offset: int = 0
+    table: tuple[float, ...] | None = None
+    """What each code stands for, if not for itself."""
+    groups: TensorRef | None = None
+    """Each column's place in the grid, where the columns were quantized in another order."""
+    divisor: TensorRef | None = None
+    """One number that all scales are divided by."""
+    factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__init__(F32, self.codes.shape)
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        import numpy as np
+
+        from adapterctl.tensors.floats import read_floats, read_raw
+
+        if self.table is None:
+            values = read_floats(self.codes, start, stop)
+        else:
+            values = np.array(self.table, np.float32).take(read_raw(self.codes, start, stop), mode="wrap")
+        groups = self._groups()
+        with np.errstate(all="ignore"):
+            if self.zeros is not None:
+                values -= self._spread(self._cells(self.zeros, start, stop), groups)
+            if self.offset:
+                values -= np.float32(self.offset)
+            scales = self._cells(self.scales, start, stop)
+            if self.divisor is not None:
+                scales /= read_floats(self.divisor).reshape(())
+            values *= self._spread(scales, groups)
+            if self.factor != 1:
+                values *= np.float32(self.factor)
+        return values
+
+    def _cells(self, grid: TensorRef, start: int, stop: int) -> Array:
+        """The grid's row for each of these rows."""
+        import numpy as np
+
+        from adapterctl.tensors.floats import read_floats
+
+        rows = np.arange(start, stop) // self.block[0]
+        cells = read_floats(grid, int(rows[0]), int(rows[-1]) + 1)
+        return cells if len(cells) in (1, len(rows)) else cells[rows - rows[0]]
+
+    def _spread(self, cells: Array, groups: Array | None) -> Array:
+        if groups is not None:
+            return cells.take(groups, 1, mode="wrap")
+        return (
+            cells
+            if cells.shape[1] in (1, self.columns)
+            else cells.repeat(self.block[1], 1)[:, : self.columns]
+        )
+
+    def _groups(self) -> Array | None:
+        """None where the columns are in their own order."""
+        import numpy as np
+
+        from adapterctl.tensors.floats import read_raw
+
+        if self.groups is None:
+            return None
+        groups = read_raw(self.groups).astype(np.intp)
+        if (groups == -1).all() or np.array_equal(groups, np.arange(self.columns) // self.block[1]):
+            return None
+        if groups.min() < 0 or groups.max() >= self.scales.columns:
+            raise InputError(
+                f"{next(self.groups.files()).label}: a g_idx names a group that has no scale",
+                code=Code.BAD_QUANTIZATION,
+                hint="Get the model again, or pass the floating-point model with --base.",
+            )
+        return groups
+
+    def parents(self) -> Iterable[TensorRef]:
+        parts = (self.codes, self.scales, self.zeros, self.groups, self.divisor)
+        return [part for part in parts if part is not None]
+
+
+def block_of(shape: Shape, grid: Shape, stated: Iterable[Block] = ()) -> Block | None:
+    """The block that `grid` scales stand for: a stated one that fits, or else the one that divides evenly."""
+    for block in stated:
+        if all(math.ceil(size / side) == count for size, side, count in zip(shape, block, grid, strict=True)):
+            return min(block[0], shape[0]), min(block[1], shape[1])
+    if shape[0] % grid[0] or shape[1] % grid[1]:
+        return None
+    return shape[0] // grid[0], shape[1] // grid[1]
+
+
+def stated_block(value: Any) -> list[Block]:
+    """A config's `[rows, columns]` or `"RxC"`, if it is one."""
+    sides = value.split("x") if isinstance(value, str) else value if isinstance(value, list) else []
+    numbers = [int(side) for side in (as_number(side) or 0 for side in sides) if side > 0 and side % 1 == 0]
+    return [(numbers[0], numbers[1])] if len(numbers) == len(sides) == 2 else []
+
+
+def as_exponents(scales: TensorRef) -> TensorRef:
+    """Scales stored as plain bytes are powers of two, 2^(byte − 127)."""
+    return views.reshape(views.reinterpret(scales, F8_E8M0), scales.shape) if scales.dtype == U8 else scales
+
+
+def matrices(tensor: TensorRef) -> list[TensorRef]:
+    """A matrix, or each of a stack of experts."""
+    height, width = tensor.shape[-2:]
+    return [views.window(tensor, first, (height, width)) for first in range(0, tensor.numel, height * width)]
+
+
+def stacked(parts: list[TensorRef], leading: Shape) -> TensorRef:
+    return views.reshape(views.join(parts), (*leading, *parts[0].shape))

@@ -1,0 +1,230 @@
+"""Input files and folders, read by position and watched for changes."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+import threading
+import uuid
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from adapterctl.errors import Code, InputError
+
+# Per thread, so a folder of a thousand shards stays under the limit on open files.
+_OPEN_FILES_PER_THREAD = 8
+_thread = threading.local()
+
+
+class InputFile(ABC):
+    label: str
+    allows_kernel_copy = True
+    """False where the bytes must come through `read_into`."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill all of `buffer` from `offset`. Safe to call from several threads."""
+
+    @abstractmethod
+    def local(self) -> LocalFile:
+        """The same file on this machine, downloaded if need be."""
+
+    def read(self, offset: int, length: int) -> bytes:
+        buffer = bytearray(max(0, min(length, self.size - offset)))
+        if buffer:
+            self.read_into(memoryview(buffer), offset)
+        return bytes(buffer)
+
+
+class LocalFile(InputFile):
+    def __init__(self, path: Path, label: str | None = None) -> None:
+        self.path = path
+        self.label = label or str(path)
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            cause = "is a link to a file that is gone" if path.is_symlink() else "does not exist"
+            raise InputError(
+                f"{self.label} {cause}", code=Code.NOT_FOUND, hint="Check the path, or copy the file again."
+            ) from None
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(
+                f"{self.label} is not a regular file", hint="Name a file that can be read twice."
+            )
+        self._signature = (status.st_size, status.st_mtime_ns)
+
+    @property
+    def size(self) -> int:
+        return self._signature[0]
+
+    def local(self) -> LocalFile:
+        return self
+
+    def handle(self) -> io.FileIO:
+        """This thread's open handle."""
+        handles: dict[LocalFile, io.FileIO] = _thread.__dict__.setdefault("handles", {})
+        handle = handles.pop(self, None)
+        if handle is None:
+            self.verify_unchanged()
+            handle = io.FileIO(self.path, "r")
+            if len(handles) >= _OPEN_FILES_PER_THREAD:
+                handles.pop(next(iter(handles))).close()
+        handles[self] = handle
+        return handle
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        try:
+            handle = self.handle()
+            handle.seek(offset)
+            while len(buffer):
+                count = handle.readinto(buffer)
+                if not count:
+                    raise self._changed()
+                buffer = buffer[count:]
+        except OSError as error:
+            raise InputError(
+                f"{self.label} cannot be read: {error.strerror}",
+                code=Code.UNREADABLE,
+                hint="Check its permissions and the disk that holds it.",
+            ) from error
+
+    def verify_unchanged(self) -> None:
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            raise self._changed() from None
+        if (status.st_size, status.st_mtime_ns) != self._signature:
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(
+            f"{self.label} changed while it was being read",
+            code=Code.INPUT_CHANGED,
+            hint="Wait for whatever is writing it to finish, then run the command again.",
+        )
+
+
+def close_thread_files() -> None:
+    for handle in _thread.__dict__.pop("handles", {}).values():
+        handle.close()
+
+
+class FileStream(io.RawIOBase):
+    """A byte range of an input as a seekable stream, for zipfile and pickle."""
+
+    def __init__(self, file: InputFile, start: int = 0, length: int | None = None) -> None:
+        self._file, self._start, self._position = file, start, 0
+        self._length = file.size - start if length is None else length
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._length)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: object) -> int:
+        view = memoryview(buffer)[: max(0, self._length - self._position)]  # type: ignore[arg-type]
+        if len(view):
+            self._file.read_into(view, self._start + self._position)
+        self._position += len(view)
+        return len(view)
+
+
+class Folder(ABC):
+    """A local directory or a Hub repository. Names are relative and use `/`."""
+
+    label: str
+    path: Path | None = None
+    repository: str | None = None
+    revision: str | None = None
+    commit: str | None = None
+    """For a folder on the Hub: its repository, the revision that was asked for, and the commit that is."""
+    caveat: str | None = None
+    """A warning for whoever copies from it: why it may hold more files than it lists."""
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """The files directly inside, sorted."""
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """The folders directly inside, sorted."""
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def file(self, name: str) -> InputFile: ...
+
+    @abstractmethod
+    def sub(self, name: str) -> Folder: ...
+
+
+class LocalFolder(Folder):
+    path: Path
+
+    def __init__(self, path: Path, label: str | None = None) -> None:
+        self.path = path
+        self.label = label or str(path)
+
+    def files(self) -> list[str]:
+        with os.scandir(self.path) as entries:
+            return sorted(entry.name for entry in entries if not entry.is_dir() and is_listed(entry.name))
+
+    def folders(self) -> list[str]:
+        with os.scandir(self.path) as entries:
+            return sorted(entry.name for entry in entries if entry.is_dir() and is_listed(entry.name))
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self.path / name) and not (self.path / name).is_dir()
+
+    def file(self, name: str) -> InputFile:
+        return LocalFile(self.path / name, str(Path(self.label, name)))
+
+    def sub(self, name: str) -> Folder:
+        return LocalFolder(self.path / name, str(Path(self.label, name)))
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a relative name from a file cannot leave its folder. Links are the user's own and may."""
+    parts = name.replace("\\", "/").split("/")
+    return all(part not in ("", "..") for part in parts) and "\0" not in name and name[1:2] != ":"
+
+
+def is_listed(name: str) -> bool:
+    """On other file systems and in archives, macOS keeps the attributes of `NAME` in a file `._NAME`."""
+    return not name.startswith("._") and name != "__MACOSX"
+
+
+def is_report(path: Path) -> bool:
+    """Whether `--report` wrote this file."""
+    with path.open("rb") as file:
+        return b'"schema"' in file.read(16)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a small file in one step, so that no reader finds a part of it."""
+    draft = path.with_name(f".adapterctl-{uuid.uuid4().hex}")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,221 @@
+"""A Hugging Face Hub repository as a folder. Files are read by range until they are needed whole."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import REGEX_COMMIT_HASH
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    http_backoff,
+    http_stream_backoff,
+    validate_repo_id,
+)
+
+from adapterctl.errors import AdapterctlError, Code, InputError
+from adapterctl.storage.files import Folder, InputFile, LocalFile, is_listed, stays_inside
+from adapterctl.storage.hub.cache import Listing, find_snapshot, recall_listing, remember_listing
+
+_TIMEOUT_SECONDS = 30
+_LISTING_RETRIES = 3  # Fewer than the library's five: a mistyped path ends up here too.
+_HEAD_BYTES = 1 << 16
+
+
+def open_repository(repo: str, revision: str | None) -> Folder:
+    """Pinned to one commit, so a push during the run cannot mix two versions."""
+    try:
+        listing = _fetch_listing(repo, revision)
+    except InputError as error:
+        if error.code != Code.HUB_UNREACHABLE:
+            raise
+        if (recalled := recall_listing(repo, revision or "main")) is None:
+            if find_snapshot(repo, revision or "main"):
+                error.hint = f"{error.hint} To use those of its files that are cached, set HF_HUB_OFFLINE=1."
+            raise
+        return _HubFolder(repo, revision, "", recalled, is_online=False)
+    remember_listing(repo, revision or "main", listing)
+    return _HubFolder(repo, revision, "", listing, is_online=True)
+
+
+def _fetch_listing(repo: str, revision: str | None) -> Listing:
+    """What `model_info` asks for. That function does not try again."""
+    url = f"{hub.constants.ENDPOINT}/api/models/{repo}"
+    if revision:
+        url += f"/revision/{quote(revision, safe='')}"
+    with _hub_errors(repo, revision):
+        validate_repo_id(repo)
+        reply = http_backoff("GET", url, max_retries=_LISTING_RETRIES, **_request_options({}))
+        hub.hf_raise_for_status(reply)
+        info = reply.json()
+        if not REGEX_COMMIT_HASH.fullmatch(info.get("sha") or ""):
+            raise ValueError("its reply names no commit")
+        names = [file["rfilename"] for file in info.get("siblings") or ()]
+    return Listing(info["sha"], sorted(filter(stays_inside, names)))
+
+
+def _request_options(headers: dict[str, str]) -> dict[str, Any]:
+    headers = build_hf_headers() | headers
+    return {"headers": headers, "follow_redirects": True, "timeout": _TIMEOUT_SECONDS}
+
+
+class _HubFolder(Folder):
+    repository: str
+    commit: str
+
+    def __init__(
+        self, repo: str, revision: str | None, prefix: str, listing: Listing, is_online: bool
+    ) -> None:
+        self.repository, self._prefix, self._is_online = repo, prefix, is_online
+        self.revision, self.commit, self.caveat = revision, listing.commit, listing.caveat
+        self._names = [name for name in listing.names if all(map(is_listed, name.split("/")))]
+        self._files: dict[str, InputFile] = {}
+        self.label = f"{repo}/{prefix}".rstrip("/")
+
+    def files(self) -> list[str]:
+        return [name for name in self._names if "/" not in name]
+
+    def folders(self) -> list[str]:
+        return sorted({name.partition("/")[0] for name in self._names if "/" in name})
+
+    def has(self, name: str) -> bool:
+        return name in self._names
+
+    def file(self, name: str) -> InputFile:
+        if name not in self._files:
+            self._files[name] = _HubFile(self.repository, self.commit, self._prefix + name, self._is_online)
+        return self._files[name]
+
+    def sub(self, name: str) -> Folder:
+        inside = [path.removeprefix(f"{name}/") for path in self._names if path.startswith(f"{name}/")]
+        listing = Listing(self.commit, inside, self.caveat)
+        return _HubFolder(self.repository, self.revision, f"{self._prefix}{name}/", listing, self._is_online)
+
+
+class _HubFile(InputFile):
+    def __init__(self, repo: str, commit: str, name: str, is_online: bool) -> None:
+        self._repo, self._commit, self._name, self._is_online = repo, commit, name, is_online
+        self.label, self._url = f"{repo}/{name}", hub.hf_hub_url(repo, name, revision=commit)
+        cached = hub.try_to_load_from_cache(repo, name, revision=commit)
+        self._local = LocalFile(Path(cached), self.label) if isinstance(cached, str) else None
+        self._size: int | None = None
+        self._head = b""
+        self._lock = threading.Lock()
+
+    @property
+    def size(self) -> int:
+        if self._local:
+            return self._local.size
+        if self._size is None:
+            self._head = self._request(0, _HEAD_BYTES)
+        return self._size or 0
+
+    def local(self) -> LocalFile:
+        with self._lock:
+            if self._local is None:
+                self._require_online()
+                with _hub_errors(self._repo, self._commit):
+                    path = self._download()
+                self._local = LocalFile(Path(path), self.label)
+            return self._local
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if self._local:
+            self._local.read_into(buffer, offset)
+        elif offset + len(buffer) <= len(self._head):
+            buffer[:] = self._head[offset : offset + len(buffer)]
+        else:
+            buffer[:] = self._request(offset, len(buffer))
+
+    def _download(self) -> str:
+        try:
+            return hub.hf_hub_download(self._repo, self._name, revision=self._commit)
+        except hub_errors.HfHubHTTPError as error:
+            if error.response.status_code < 500:  # The library has retried what else can pass.
+                raise
+        http_backoff("HEAD", self._url, **_request_options({}))  # Returns once the server is well again.
+        return hub.hf_hub_download(self._repo, self._name, revision=self._commit)
+
+    def _request(self, offset: int, length: int) -> bytes:
+        self._require_online()
+        wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        options = _request_options(wanted)
+        # Streamed, because a mirror that ignores ranges would send the whole file into memory.
+        with (
+            _hub_errors(self._repo, self._commit),
+            http_stream_backoff("GET", self._url, **options) as reply,
+        ):
+            if reply.status_code == 416:  # Only an empty file has no first byte.
+                self._size = 0
+                return b""
+            hub.hf_raise_for_status(reply)
+            if reply.status_code == 206:
+                self._size = int(reply.headers["Content-Range"].rpartition("/")[2])
+                try:
+                    data = reply.read()
+                except Exception:  # The streaming backoff does not cover the body. This one does.
+                    reply = http_backoff("GET", self._url, **options)
+                    hub.hf_raise_for_status(reply)
+                    data = reply.content
+                if len(data) != min(length, self._size - offset):
+                    raise ConnectionError("the reply was cut short")
+                return data
+        file = self.local()
+        self._size = file.size
+        return file.read(offset, length)
+
+    def _require_online(self) -> None:
+        if not self._is_online:
+            cause = "HF_HUB_OFFLINE is set" if hub.constants.HF_HUB_OFFLINE else "the Hub cannot be reached"
+            raise InputError(
+                f"{self.label} is not in the cache, and {cause}",
+                code=Code.HUB_UNREACHABLE,
+                hint=f"Run the command again with a connection. To do without that file, pass the cache's "
+                f"folder in place of {self._repo}: {find_snapshot(self._repo, self._commit)}",
+            )
+
+
+@contextlib.contextmanager
+def _hub_errors(repo: str, revision: str | None) -> Iterator[None]:
+    login = "run `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except AdapterctlError:
+        raise
+    except hub_errors.GatedRepoError as error:
+        raise InputError(
+            f"{repo} is a gated model",
+            code=Code.HUB_GATED,
+            hint=f"Accept its terms on the Hub, then {login}.",
+        ) from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"{repo} has no revision {revision}",
+            code=Code.HUB_REVISION,
+            hint="Name a branch, tag or commit that exists.",
+        ) from error
+    except Exception as error:
+        # The HTTP client differs between releases of huggingface_hub, and so do its exceptions.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404) or isinstance(error, hub_errors.HFValidationError):
+            raise InputError(
+                f"{repo} is not a local path, nor a Hub model that you can read",
+                code=Code.NOT_FOUND,
+                hint=f"Check the spelling. If it is private, {login}.",
+            ) from error
+        if isinstance(error, OSError) and error.filename:
+            raise
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if hub.constants.HF_HUB_OFFLINE:
+            cause = "HF_HUB_OFFLINE is set"
+        raise InputError(
+            f"{repo} is not a local path, and could not be fetched from the Hub: {cause}",
+            code=Code.HUB_UNREACHABLE,
+            hint="Check the path and the connection, then try again; or pass a local copy.",
+        ) from error

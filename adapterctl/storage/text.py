@@ -1,0 +1,134 @@
+"""JSON and other text files, as editors on any system save them."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import math
+from typing import Any
+
+from adapterctl.errors import Code, InputError, human_size
+from adapterctl.storage import limits
+from adapterctl.storage.files import InputFile
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_placeholder(label: str, head: bytes) -> None:
+    """Name the things that a failed download leaves in a file's place."""
+    if not head:
+        raise InputError(
+            f"{label} is empty",
+            code=Code.TRUNCATED,
+            hint="The save or download did not finish; get the file again.",
+        )
+    if head.startswith(_LFS_POINTER):
+        raise InputError(
+            f"{label} is a Git LFS pointer, not the file itself",
+            code=Code.LFS_POINTER,
+            hint="Run `git lfs pull` in that repository.",
+        )
+    if head.lstrip()[:9].lower().startswith((b"<!doctype", b"<html")):
+        raise InputError(
+            f"{label} is a web page, not the file itself",
+            code=Code.BAD_FORMAT,
+            hint="Download it again from the raw link, logged in if the model is gated.",
+        )
+
+
+def packed_error(label: str, kind: str, code: Code = Code.BAD_FORMAT) -> InputError:
+    return InputError(
+        f"{label} is a {kind} archive, not a weight file",
+        code=code,
+        hint="Unpack it, and name the folder or the file that comes out.",
+    )
+
+
+def read_text(file: InputFile) -> str:
+    file = file.local()
+    if file.size > limits.TEXT_BYTES:
+        raise InputError(f"{file.label} is larger than {human_size(limits.TEXT_BYTES)}", code=Code.LIMIT)
+    data = file.read(0, file.size)
+    refuse_placeholder(file.label, data[:64])
+    encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else json.detect_encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{file.label} is not UTF-8 or UTF-16 text (byte {error.start})",
+            code=Code.BAD_ENCODING,
+            hint="Save it as UTF-8.",
+        ) from None
+
+
+def parse_json(text: str, label: str) -> Any:
+    try:
+        value = json.loads(text, object_pairs_hook=_without_conflicts)
+        check_depth(value)
+    except RecursionError:
+        raise InputError(
+            f"{label} is nested more than {limits.JSON_DEPTH} levels deep", code=Code.LIMIT
+        ) from None
+    except ValueError as error:
+        raise InputError(
+            f"{label} is not valid JSON: {error}",
+            code=Code.BAD_JSON,
+            hint="Correct it, or get the file again.",
+        ) from None
+    return value
+
+
+def read_json_object(file: InputFile) -> dict[str, Any]:
+    value = parse_json(read_text(file), file.label)
+    if not isinstance(value, dict):
+        raise InputError(
+            f"{file.label} does not hold a JSON object", code=Code.BAD_JSON, hint="Get the file again."
+        )
+    return value
+
+
+def json_bytes(value: Any) -> bytes:
+    # Key order is kept: in peft's pattern maps the first match wins.
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(limits.JSON_DEPTH + 1):
+        level = [
+            child
+            for item in level
+            if isinstance(item, (dict, list))
+            for child in (item.values() if isinstance(item, dict) else item)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return
+    raise RecursionError
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number, also when it was written as a string."""
+    if isinstance(value, bool) or not isinstance(value, (int, float, str)):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    if not math.isfinite(number):
+        return None
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or false, also when it was written as a string or a digit."""
+    return {"true": True, "1": True, "false": False, "0": False}.get(str(value).strip().lower())
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if result[key] is not value and result[key] != value:
+                raise ValueError(f"{key!r} appears twice with different values")
+    return result

@@ -1,0 +1,1 @@
+"""Tensors that are still on disk, and lazy views of them."""

@@ -1,0 +1,149 @@
+"""Stored values to float32 and back.
+
+numpy has no bfloat16 and converts float16 one element at a time, so both are done here with
+whole-array integer operations. Rounding is to nearest, ties to even, as in torch.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapterctl.errors import Code, UnsupportedError
+from adapterctl.tensors.dtypes import BF16, F16, F32, DType
+from adapterctl.tensors.ref import MemoryTensor, TensorRef
+
+Array = NDArray[Any]
+
+# Magnitudes from these on round to infinity.
+_OVERFLOW = {F16: 65520.0, BF16: float.fromhex("0x1.FFp127")}
+# Exponent bits and bias.
+_FP8 = {"F8_E4M3": (4, 7), "F8_E5M2": (5, 15), "F8_E4M3FNUZ": (4, 8), "F8_E5M2FNUZ": (5, 16)}
+
+
+def raw_type(dtype: DType) -> np.dtype[Any]:
+    """The numpy type that carries `dtype`: itself, or an unsigned integer of its width."""
+    if dtype.bits < 8:
+        raise UnsupportedError(f"{dtype.name} values can be copied but not read", code=Code.UNSUPPORTED_DTYPE)
+    return np.dtype(dtype.numpy or f"<u{dtype.size}")
+
+
+def as_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def read_raw(tensor: TensorRef, start: int = 0, stop: int | None = None) -> Array:
+    """Rows `start` to `stop` as they are stored."""
+    stop = tensor.rows if stop is None else stop
+    raw = np.empty((stop - start, *tensor.shape[1:]) if tensor.shape else (), raw_type(tensor.dtype))
+    if raw.size:
+        tensor.read_into(raw.reshape(-1).view(np.uint8).data, start * tensor.columns * tensor.dtype.size)
+    return raw
+
+
+def read_floats(tensor: TensorRef, start: int = 0, stop: int | None = None) -> Array:
+    """Rows `start` to `stop` in float32."""
+    return widen(read_raw(tensor, start, stop), tensor.dtype)
+
+
+def from_floats(values: Array) -> TensorRef:
+    return MemoryTensor(F32, values.shape, narrow(values.astype(np.float32), F32).tobytes())
+
+
+def fits(values: Array, dtype: DType) -> bool:
+    """Whether every value is finite, and still is once rounded to `dtype`."""
+    limit = _OVERFLOW.get(dtype, float("inf"))
+    # One pass settles the usual case: no value exceeds the root of the sum of squares.
+    if values.flags.c_contiguous and float(np.vdot(values, values)) < limit * limit / 2:
+        return True
+    return not values.size or (float(values.max()) < limit and float(values.min()) > -limit)
+
+
+def widen(raw: Array, dtype: DType, out: Array | None = None) -> Array:
+    if out is None:
+        if dtype == F32:
+            return raw
+        out = np.empty(raw.shape, np.float32)
+    if dtype == BF16:
+        np.left_shift(raw, 16, out=out.view(np.uint32), dtype=np.uint32)
+    elif dtype == F16 and raw.size > 1024:
+        bits = out.view(np.int32)
+        np.copyto(bits, raw.view(np.int16))
+        np.left_shift(bits, 13, out=bits)
+        np.bitwise_and(bits, np.int32(-0x70000001), out=bits)
+        np.multiply(out, np.float32(2.0**112), out=out)
+        if not fits(out, F16):  # Infinities and NaNs come out as large numbers above.
+            np.copyto(out, raw)
+    elif dtype.code.startswith("F8_"):
+        np.take(_fp8_values(dtype.code), raw, out=out, mode="wrap")
+    else:
+        with np.errstate(all="ignore"):
+            np.copyto(out, raw.real, casting="unsafe")
+    return out
+
+
+def narrow(values: Array, dtype: DType, out: Array | None = None, scratch: Array | None = None) -> Array:
+    """Round float32 `values` once. `scratch`, a uint32 array of their shape, saves an allocation.
+
+    Infinities and the usual NaNs survive; callers that must refuse them use `fits` first.
+    """
+    if out is None:
+        if dtype == F32:
+            return values
+        out = np.empty(values.shape, raw_type(dtype))
+    if dtype == BF16:
+        bits = values.view(np.uint32)
+        work = np.empty(values.shape, np.uint32) if scratch is None else scratch
+        np.right_shift(bits, 16, out=work)
+        np.bitwise_and(work, 1, out=work)
+        np.add(work, bits, out=work)
+        np.add(work, 0x7FFF, out=work)
+        np.right_shift(work, 16, out=out, casting="unsafe")
+    elif dtype == F16 and values.size > 1024 and fits(values, F16):
+        _narrow_float16(
+            values, out.view(np.uint16), np.empty(values.shape, np.uint32) if scratch is None else scratch
+        )
+    elif dtype.numpy:
+        with np.errstate(all="ignore"):
+            np.copyto(out, values, casting="unsafe")
+    else:
+        raise UnsupportedError(f"values cannot be rounded to {dtype.name}", code=Code.UNSUPPORTED_DTYPE)
+    return out
+
+
+def _narrow_float16(values: Array, out: Array, work: Array) -> None:
+    # Adding a power of two 2^13 times the value's own makes the FPU round to float16's grid, and
+    # leaves the 11 significant bits at the bottom of the sum.
+    power = work.view(np.float32)
+    np.bitwise_and(values.view(np.uint32), 0x7F800000, out=work)
+    np.maximum(power, np.float32(2.0**-14), out=power)
+    np.multiply(power, np.float32(2.0**13), out=power)
+    np.add(power, np.abs(values), out=power)
+    np.copyto(out, work, casting="unsafe")
+    np.right_shift(work, 13, out=work)
+    exponent = work.astype(np.uint16)
+    np.subtract(exponent, np.uint16((126 << 10) & 0xFFFF), out=exponent)
+    np.add(out, exponent, out=out)
+    np.multiply(np.signbit(values), np.uint16(0x8000), out=exponent)
+    np.bitwise_or(out, exponent, out=out)
+
+
+@functools.cache
+def _fp8_values(code: str) -> Array:
+    byte = np.arange(256)
+    if code == "F8_E8M0":
+        return np.where(byte == 255, np.nan, 2.0 ** (np.minimum(byte, 254) - 127)).astype(np.float32)
+    exponent_bits, bias = _FP8[code]
+    steps = 1 << (7 - exponent_bits)
+    exponent, fraction = (byte & 127) // steps, byte % steps / steps
+    values = np.where(exponent, 1 + fraction, 2 * fraction) * 2.0 ** (exponent - bias)
+    if code.endswith("FNUZ"):
+        values[128] = np.nan
+    elif code == "F8_E4M3":
+        values[[127, 255]] = np.nan
+    else:
+        values[exponent == 31] = np.where(fraction[exponent == 31], np.nan, np.inf)
+    return np.asarray(np.where(byte < 128, values, -values), np.float32)

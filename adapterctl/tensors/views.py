@@ -1,0 +1,282 @@
+"""Lazy views of tensors: slices, joins, transposes and casts. Nothing is read until bytes are asked for.
+
+numpy is imported only by the views that need it, and only when they are read.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from adapterctl.errors import Code, InputError
+from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, row_tiles
+
+if TYPE_CHECKING:
+    from adapterctl.tensors.floats import Array
+
+
+def window(source: TensorRef, first_element: int, shape: Iterable[int]) -> TensorRef:
+    """Consecutive elements of `source`, in a shape of their own."""
+    view = _Window(source, first_element * source.dtype.bits // 8, shape)
+    if first_element < 0 or first_element + view.numel > source.numel:
+        raise ValueError(f"{view!r} at element {first_element} lies outside {source!r}")
+    return source if view.shape == source.shape else view
+
+
+def reshape(source: TensorRef, shape: Iterable[int]) -> TensorRef:
+    return window(source, 0, shape)
+
+
+def reinterpret(source: TensorRef, dtype: DType) -> TensorRef:
+    """The same bytes, flat, as elements of another type."""
+    view = _Window(source, 0, (source.nbytes * 8 // dtype.bits,))
+    view.dtype = dtype
+    return view
+
+
+def as_matrix(source: TensorRef) -> TensorRef:
+    return reshape(source, (source.rows, source.columns))
+
+
+def take_rows(source: TensorRef, start: int, stop: int) -> TensorRef:
+    return window(source, start * source.columns, (stop - start, *source.shape[1:]))
+
+
+def strided(
+    storage: TensorRef, first_element: int, shape: Sequence[int], strides: Sequence[int]
+) -> TensorRef:
+    """Elements of `storage` picked as torch's `as_strided` picks them."""
+    if not math.prod(shape):
+        return window(storage, 0, shape)
+    if all(size == 1 or s == e for size, s, e in zip(shape, strides, row_major(shape), strict=True)):
+        return window(storage, first_element, shape)
+    if min(strides) < 0:
+        raise ValueError("negative stride")
+    return _Strided(window(storage, first_element, (_extent(shape, strides),)), tuple(shape), tuple(strides))
+
+
+def permute(source: TensorRef, axes: Sequence[int]) -> TensorRef:
+    storage, strides = (
+        (source.storage, source.strides)
+        if isinstance(source, _Strided)
+        else (source, row_major(source.shape))
+    )
+    return strided(storage, 0, [source.shape[axis] for axis in axes], [strides[axis] for axis in axes])
+
+
+def transpose(matrix: TensorRef) -> TensorRef:
+    return permute(matrix, (1, 0))
+
+
+def join(parts: Sequence[TensorRef], axis: int = 0) -> TensorRef:
+    """Concatenate. Parts of different types are joined in float32."""
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) != 1:
+        raise ValueError(f"cannot join {parts!r} along axis {axis}")
+    if len({part.dtype for part in parts}) > 1:
+        parts = [cast(part, F32) for part in parts]
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return _JoinedRows(parts, shape) if axis == 0 else _JoinedInRows(parts, shape, axis)
+
+
+def zeros(dtype: DType, shape: Iterable[int]) -> TensorRef:
+    return _Zeros(dtype, shape)
+
+
+def cast(source: TensorRef, dtype: DType) -> TensorRef:
+    """`source` rounded to `dtype`. Reading fails if a finite value overflows."""
+    return source if source.dtype == dtype else _Converted(source, dtype, 1.0)
+
+
+def scaled(source: TensorRef, factor: float) -> TensorRef:
+    """`source` times `factor`, in float32 so that scaling rounds nothing away."""
+    return source if factor == 1 else _Converted(source, F32, factor)
+
+
+def computed(shape: Iterable[int], function: Callable[..., Array], *sources: TensorRef) -> TensorRef:
+    """`function` of the sources' float32 values. For small tensors: each read evaluates it whole."""
+    return _Computed(F32, shape, function, sources)
+
+
+def row_major(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class RowView(TensorRef):
+    """Base of the views that produce whole rows at a time."""
+
+    @abstractmethod
+    def read_rows(self, start: int, stop: int) -> Array:
+        """Rows `start` to `stop`, in this tensor's stored type."""
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        from adapterctl.tensors.floats import as_bytes
+
+        row_bytes = self.columns * self.dtype.size
+        start, skip = divmod(offset, row_bytes)
+        stop = -(-(offset + len(buffer)) // row_bytes)
+        buffer[:] = as_bytes(self.read_rows(start, stop))[skip : skip + len(buffer)]
+
+
+class _Window(TensorRef):
+    def __init__(self, source: TensorRef, offset: int, shape: Iterable[int]) -> None:
+        super().__init__(source.dtype, shape)
+        self.source, self.offset = source, offset
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self.source.read_into(buffer, self.offset + offset)
+
+    def spans(self) -> list[Span] | None:
+        spans = self.source.spans()
+        return None if spans is None else cut_spans(spans, self.offset, self.nbytes)
+
+    def parents(self) -> Iterable[TensorRef]:
+        return (self.source,)
+
+
+def cut_spans(spans: Iterable[Span], skip: int, length: int) -> list[Span]:
+    """The ranges that hold `length` bytes of `spans`, after the first `skip`."""
+    kept = []
+    for span in spans:
+        taken = min(span.length - skip, length)
+        if taken > 0:
+            kept.append(Span(span.file, span.offset + skip, taken))
+            length -= taken
+        skip = max(0, skip - span.length)
+    return kept
+
+
+class _JoinedRows(TensorRef):
+    def __init__(self, parts: Sequence[TensorRef], shape: Iterable[int]) -> None:
+        super().__init__(parts[0].dtype, shape)
+        self.parts = parts
+        self.starts = [0, *itertools.accumulate(part.nbytes for part in parts)]
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        while len(buffer):
+            index = bisect.bisect_right(self.starts, offset) - 1
+            length = min(len(buffer), self.starts[index + 1] - offset)
+            self.parts[index].read_into(buffer[:length], offset - self.starts[index])
+            buffer, offset = buffer[length:], offset + length
+
+    def spans(self) -> list[Span] | None:
+        joined = []
+        for part in self.parts:
+            if (spans := part.spans()) is None:
+                return None
+            joined += spans
+        return joined
+
+    def parents(self) -> Iterable[TensorRef]:
+        return self.parts
+
+
+class _JoinedInRows(RowView):
+    def __init__(self, parts: Sequence[TensorRef], shape: Iterable[int], axis: int) -> None:
+        super().__init__(parts[0].dtype, shape)
+        self.parts, self.axis = parts, axis
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        import numpy as np
+
+        from adapterctl.tensors.floats import read_raw
+
+        return np.concatenate([read_raw(part, start, stop) for part in self.parts], self.axis)
+
+    def parents(self) -> Iterable[TensorRef]:
+        return self.parts
+
+
+class _Zeros(TensorRef):
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        buffer[:] = bytes(len(buffer))
+
+
+class _Strided(RowView):
+    def __init__(self, storage: TensorRef, shape: Shape, strides: Shape) -> None:
+        super().__init__(storage.dtype, shape)
+        self.storage, self.strides = storage, strides
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self._gather(start * self.strides[0], (stop - start, *self.shape[1:]))
+
+    def _gather(self, first: int, shape: Shape) -> Array:
+        import numpy as np
+
+        from adapterctl.tensors.floats import read_raw
+
+        extent = _extent(shape, self.strides)
+        if extent <= max(2 * math.prod(shape), 4 * TILE):
+            flat = read_raw(self.storage, first, first + extent)
+            return np.lib.stride_tricks.as_strided(
+                flat, shape, [s * flat.itemsize for s in self.strides]
+            ).copy()
+        # Too spread out to read at once: halve the axis that spreads it most.
+        axis = max(range(len(shape)), key=lambda axis: (shape[axis] - 1) * self.strides[axis])
+        half = shape[axis] // 2
+        pieces = [
+            self._gather(first + skip * self.strides[axis], (*shape[:axis], size, *shape[axis + 1 :]))
+            for skip, size in ((0, half), (half, shape[axis] - half))
+        ]
+        return np.concatenate(pieces, axis)
+
+    def parents(self) -> Iterable[TensorRef]:
+        return (self.storage,)
+
+
+class _Converted(TensorRef):
+    def __init__(self, source: TensorRef, dtype: DType, factor: float) -> None:
+        super().__init__(dtype, source.shape)
+        self.source, self.factor = source, factor
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        import numpy as np
+
+        from adapterctl.tensors import floats
+
+        size = self.dtype.size
+        flat, first = reshape(self.source, (self.numel,)), offset // size
+        for start, stop in row_tiles(len(buffer) // size, 1):
+            values = floats.read_floats(flat, first + start, first + stop)
+            if self.factor != 1:
+                values *= np.float32(self.factor)
+            if not floats.fits(values, self.dtype):
+                if not floats.fits(finite := values[np.isfinite(values)], self.dtype):
+                    raise InputError(
+                        f"a value of {np.abs(finite).max():.3g} is too large for {self.dtype.name}",
+                        code=Code.OVERFLOW,
+                        hint="Use --dtype bfloat16 or float32.",
+                    )
+                values[np.isnan(values)] = np.nan  # Rounding would turn some NaN patterns into numbers.
+            buffer[start * size : stop * size] = floats.as_bytes(floats.narrow(values, self.dtype))
+
+    def parents(self) -> Iterable[TensorRef]:
+        return (self.source,)
+
+
+class _Computed(RowView):
+    def __init__(
+        self, dtype: DType, shape: Iterable[int], function: Callable[..., Array], sources: Sequence[TensorRef]
+    ) -> None:
+        super().__init__(dtype, shape)
+        self.function, self.sources = function, sources
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        from adapterctl.tensors.floats import narrow, read_floats
+
+        values = self.function(*map(read_floats, self.sources)).reshape(self.rows, self.columns)
+        return narrow(values[start:stop].astype("f4"), self.dtype)
+
+    def parents(self) -> Iterable[TensorRef]:
+        return self.sources
+
+
+def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
