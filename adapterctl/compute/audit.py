@@ -6,16 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import as_rows, merged_tiles
 from adapterctl.compute.statistics import flat_tiles
 from adapterctl.plan.steps import Merge
 from adapterctl.tensors import floats, views
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F16, F32, DType
-from adapterctl.tensors.floats import Array
 from adapterctl.tensors.ref import TILE, TensorRef, same_bytes
 
 Verdict = Literal["once", "absent", "twice", "scaled", "altered", "undecided"]

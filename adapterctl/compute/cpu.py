@@ -6,12 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from adapterctl.adapters.update import Matrix
 from adapterctl.tensors import floats
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.floats import Array
 from adapterctl.tensors.ref import TILE, TensorRef
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from adapterctl.adapters.update import Matrix
 from adapterctl.compute.cpu import Cpu
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.tensors import floats
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.floats import Array
 from adapterctl.tensors.ref import TensorRef
 
 

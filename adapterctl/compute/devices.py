@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
+from adapterctl.compute.cpu import Cpu
 from adapterctl.errors import UsageError
-
-if TYPE_CHECKING:
-    from adapterctl.compute.cpu import Cpu
 
 
 def check_device(name: str) -> None:
@@ -26,6 +23,4 @@ def open_device(name: str) -> Cpu:
         from adapterctl.compute.cuda import TorchDevice
 
         return TorchDevice(name)
-    from adapterctl.compute.cpu import Cpu
-
     return Cpu()

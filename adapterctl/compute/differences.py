@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from adapterctl.compute.cpu import Cpu
 from adapterctl.tensors import floats, views
-from adapterctl.tensors.floats import Array
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.ref import TensorRef, row_tiles, same_bytes
 
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from adapterctl.adapters.update import Update
 from adapterctl.compute.statistics import inner_product
 from adapterctl.tensors import floats, views
-from adapterctl.tensors.floats import Array
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.ref import TensorRef, row_tiles
 
 

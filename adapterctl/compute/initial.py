@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.update import Device, Formula, Update
 from adapterctl.errors import Code, InputError
 from adapterctl.tensors import floats
-from adapterctl.tensors.floats import Array
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.ref import TILE, Shape, TensorRef, row_tiles
 
 _BLOCKS_KEPT = 8

@@ -6,9 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
-from adapterctl.tensors.floats import Array
+from adapterctl.tensors.arrays import Array, np
 
 Tiles = Callable[[], Iterable[Array]]
 """Gives a float32 matrix's rows, top to bottom, each time it is called."""

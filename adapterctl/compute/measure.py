@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from adapterctl.tensors.floats import Array
+from adapterctl.tensors.arrays import Array
 
 MOSTLY_LOST = 0.5
 """The rounding error, relative to the update, from which the user is warned."""

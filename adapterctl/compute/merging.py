@@ -6,15 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from adapterctl.adapters.update import Formula, Matrix
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
+from adapterctl.compute.statistics import is_finite
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.steps import Merge
 from adapterctl.tensors import floats, views
-from adapterctl.tensors.floats import Array
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.ref import TensorRef, row_tiles
 
 # Measuring a tile costs as much as merging it, and one in this many gives the figure to two digits.
@@ -100,8 +99,6 @@ def not_finite(name: str, merge: Merge, values: Array) -> InputError:
             code=Code.OVERFLOW,
             hint="Use --dtype bfloat16 or float32.",
         )
-    from adapterctl.compute.statistics import is_finite
-
     for placement in merge.placements:
         for role, tensor in placement.update.tensors().items():
             if not is_finite(tensor):

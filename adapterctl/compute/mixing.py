@@ -7,12 +7,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from adapterctl.adapters.update import Update
 from adapterctl.compute.lowrank import Tiles
 from adapterctl.compute.statistics import dense_tiles
-from adapterctl.tensors.floats import Array
+from adapterctl.tensors.arrays import Array, np
 
 
 @dataclass(frozen=True)

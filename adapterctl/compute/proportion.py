@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from adapterctl.adapters.update import Update
 from adapterctl.compute.cpu import Cpu, one_blas_thread
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import merged_tiles
 from adapterctl.plan.steps import Merge
 from adapterctl.tensors import floats, views
+from adapterctl.tensors.arrays import np
 from adapterctl.tensors.ref import TILE
 
 _GLIMPSE = 1024

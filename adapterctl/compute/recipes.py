@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.devices import open_device
 from adapterctl.compute.measure import Measure
+from adapterctl.compute.merging import merged_bytes
+from adapterctl.compute.quantized.merging import quantized_bytes
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.quantizing import Quantize
 from adapterctl.plan.steps import Copy, Merge, Step
-
-if TYPE_CHECKING:
-    from adapterctl.compute.cpu import Cpu
 
 _COPY_BYTES = 1 << 22
 
@@ -52,13 +52,9 @@ class Worker:
             return
         measure = self.measures[step.name] = Measure()
         if isinstance(recipe, Merge):
-            from adapterctl.compute.merging import merged_bytes
-
             for offset, data in merged_bytes(step.name, recipe, self.device, measure):
                 yield Piece(0, offset, data)
         elif isinstance(recipe, Quantize):
-            from adapterctl.compute.quantized.merging import quantized_bytes
-
             for piece in quantized_bytes(step.name, recipe, self.device, measure):
                 yield Piece(*piece)
         else:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.update import Update
 from adapterctl.compute.cpu import Cpu
 from adapterctl.tensors import floats, views
-from adapterctl.tensors.floats import Array
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.ref import TILE, TensorRef, row_tiles
 
 

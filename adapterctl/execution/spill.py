@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import tempfile
 import threading
-from typing import TYPE_CHECKING
 
 from adapterctl.errors import OutputError
 from adapterctl.execution.destination import Destination
+from adapterctl.tensors.arrays import Array
 from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.floats import as_bytes
 from adapterctl.tensors.ref import Shape, TensorRef
-
-if TYPE_CHECKING:
-    from adapterctl.tensors.floats import Array
 
 _IN_MEMORY = 1 << 26
 
@@ -31,8 +29,6 @@ class Spill:
 
     def keep(self, values: Array) -> TensorRef:
         """`values` are float32. Safe to call from several threads."""
-        from adapterctl.tensors.floats import as_bytes
-
         data = as_bytes(values)
         try:
             with self._lock:

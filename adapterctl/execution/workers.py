@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from adapterctl.compute.cpu import one_blas_thread
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.recipes import Worker
 from adapterctl.execution.batches import Batch, batch_of
@@ -136,8 +137,6 @@ def _on_threads(work: Callable[[threading.Event], None], count: int, numeric: bo
 
     with contextlib.ExitStack() as stack:
         if numeric:
-            from adapterctl.compute.cpu import one_blas_thread
-
             stack.enter_context(one_blas_thread())
         try:
             for _ in range(count):

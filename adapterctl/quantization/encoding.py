@@ -7,14 +7,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from adapterctl.quantization.codecs.bitsandbytes import LEVELS
 from adapterctl.tensors import floats
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F8_E4M3
-from adapterctl.tensors.floats import Array
 
-_FP8_MAX = np.float32(448)
+_FP8_MAX = 448
 
 
 class Encoded(NamedTuple):
@@ -71,7 +69,7 @@ def _fp8(values: Array, block: int) -> Encoded:
     height, width = min(block, rows), min(block, columns)
     bands = values.reshape(-1, height, columns)
     largest = np.abs(bands).max(1).reshape(len(bands), -1, width).max(2)
-    factors = np.where(largest > 1e-30, _reciprocal(largest) * _FP8_MAX, np.float32(1))
+    factors = np.where(largest > 1e-30, _reciprocal(largest) * np.float32(_FP8_MAX), np.float32(1))
     scales = 1 / factors
     codes = _to_e4m3(bands * factors.repeat(width, 1)[:, None])
     return Encoded(

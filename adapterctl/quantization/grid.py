@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import views
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F8_E8M0, F32, U8
+from adapterctl.tensors.floats import read_floats, read_raw
 from adapterctl.tensors.ref import Shape, TensorRef
-
-if TYPE_CHECKING:
-    from adapterctl.tensors.floats import Array
 
 Block = tuple[int, int]
 
@@ -44,10 +43,6 @@ class Grid(views.RowView):
         super().__init__(F32, self.codes.shape)
 
     def read_rows(self, start: int, stop: int) -> Array:
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_floats, read_raw
-
         if self.table is None:
             values = read_floats(self.codes, start, stop)
         else:
@@ -68,10 +63,6 @@ class Grid(views.RowView):
 
     def _cells(self, grid: TensorRef, start: int, stop: int) -> Array:
         """The grid's row for each of these rows."""
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_floats
-
         rows = np.arange(start, stop) // self.block[0]
         cells = read_floats(grid, int(rows[0]), int(rows[-1]) + 1)
         return cells if len(cells) in (1, len(rows)) else cells[rows - rows[0]]
@@ -87,10 +78,6 @@ class Grid(views.RowView):
 
     def _groups(self) -> Array | None:
         """None where the columns are in their own order."""
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_raw
-
         if self.groups is None:
             return None
         groups = read_raw(self.groups).astype(np.intp)

@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import U8
+from adapterctl.tensors.floats import raw_type, read_raw
 from adapterctl.tensors.ref import TensorRef, row_tiles
 from adapterctl.tensors.views import RowView
-
-if TYPE_CHECKING:
-    from adapterctl.tensors.floats import Array
 
 _BAND_BYTES = 8 << 20
 _BANDS_PER_THREAD = 3  # A weight, its scales and its zero points.
@@ -41,10 +39,6 @@ class Flipped(RowView):
         return band[start - first : stop - first].copy()
 
     def _band(self, first: int, last: int) -> Array:
-        import numpy as np
-
-        from adapterctl.tensors.floats import raw_type, read_raw
-
         band = np.empty((last - first, self.columns), raw_type(self.dtype))
         for start, stop in row_tiles(self.columns, self.rows, 1 << 19):
             band[:, start:stop] = read_raw(self.matrix, start, stop)[:, first:last].T
@@ -62,10 +56,6 @@ class UnpackedAcross(RowView):
         self.words, self.bits = words, bits
 
     def read_rows(self, start: int, stop: int) -> Array:
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_raw
-
         packed = read_raw(self.words, start, stop).view(np.uint8)
         if self.bits == 8:
             return packed[:, : self.columns]
@@ -88,8 +78,6 @@ class UnpackedDown(RowView):
         self.words, self.bits, self.order = words, bits, order
 
     def read_rows(self, start: int, stop: int) -> Array:
-        import numpy as np
-
         width, period = self.words.dtype.bits, len(self.order)
         rows = np.arange(start, stop)
         word, shift = np.divmod(
@@ -106,8 +94,6 @@ class UnpackedDown(RowView):
         return np.asarray(fields.astype(np.uint8) & np.uint8((1 << self.bits) - 1))
 
     def read_words(self, start: int, stop: int) -> Array:
-        from adapterctl.tensors.floats import read_raw
-
         return read_raw(self.words, start, stop).view(f"<u{self.words.dtype.size}")
 
     def parents(self) -> Iterable[TensorRef]:
@@ -117,7 +103,5 @@ class UnpackedDown(RowView):
 @functools.cache
 def _fields_of_bytes(bits: int) -> Array:
     """For each byte, its fields as the bytes of one wider integer."""
-    import numpy as np
-
     fields = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
     return fields.astype(np.uint8).view(f"<u{8 // bits}").reshape(256)

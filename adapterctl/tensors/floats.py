@@ -9,14 +9,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from adapterctl.errors import Code, UnsupportedError
+from adapterctl.tensors.arrays import Array as Array
+from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import BF16, F16, F32, DType
 from adapterctl.tensors.ref import MemoryTensor, TensorRef
-
-Array = NDArray[Any]
 
 # Magnitudes from these on round to infinity.
 _OVERFLOW = {F16: 65520.0, BF16: float.fromhex("0x1.FFp127")}

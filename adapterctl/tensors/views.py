@@ -1,7 +1,4 @@
-"""Lazy views of tensors: slices, joins, transposes and casts. Nothing is read until bytes are asked for.
-
-numpy is imported only by the views that need it, and only when they are read.
-"""
+"""Lazy views of tensors: slices, joins, transposes and casts. Nothing is read until bytes are asked for."""
 
 from __future__ import annotations
 
@@ -10,14 +7,13 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from adapterctl.errors import Code, InputError
+from adapterctl.tensors import floats
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors.floats import as_bytes, narrow, read_floats, read_raw
 from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, row_tiles
-
-if TYPE_CHECKING:
-    from adapterctl.tensors.floats import Array
 
 
 def window(source: TensorRef, first_element: int, shape: Iterable[int]) -> TensorRef:
@@ -117,8 +113,6 @@ class RowView(TensorRef):
         """Rows `start` to `stop`, in this tensor's stored type."""
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        from adapterctl.tensors.floats import as_bytes
-
         row_bytes = self.columns * self.dtype.size
         start, skip = divmod(offset, row_bytes)
         stop = -(-(offset + len(buffer)) // row_bytes)
@@ -184,10 +178,6 @@ class _JoinedInRows(RowView):
         self.parts, self.axis = parts, axis
 
     def read_rows(self, start: int, stop: int) -> Array:
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_raw
-
         return np.concatenate([read_raw(part, start, stop) for part in self.parts], self.axis)
 
     def parents(self) -> Iterable[TensorRef]:
@@ -208,10 +198,6 @@ class _Strided(RowView):
         return self._gather(start * self.strides[0], (stop - start, *self.shape[1:]))
 
     def _gather(self, first: int, shape: Shape) -> Array:
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_raw
-
         extent = _extent(shape, self.strides)
         if extent <= max(2 * math.prod(shape), 4 * TILE):
             flat = read_raw(self.storage, first, first + extent)
@@ -237,10 +223,6 @@ class _Converted(TensorRef):
         self.source, self.factor = source, factor
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        import numpy as np
-
-        from adapterctl.tensors import floats
-
         size = self.dtype.size
         flat, first = reshape(self.source, (self.numel,)), offset // size
         for start, stop in row_tiles(len(buffer) // size, 1):
@@ -269,8 +251,6 @@ class _Computed(RowView):
         self.function, self.sources = function, sources
 
     def read_rows(self, start: int, stop: int) -> Array:
-        from adapterctl.tensors.floats import narrow, read_floats
-
         values = self.function(*map(read_floats, self.sources)).reshape(self.rows, self.columns)
         return narrow(values[start:stop].astype("f4"), self.dtype)
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import merged_tiles, not_finite
@@ -14,7 +12,7 @@ from adapterctl.plan.quantizing import Quantize
 from adapterctl.plan.steps import Merge
 from adapterctl.quantization.encoding import encode, rows_per_block
 from adapterctl.tensors import floats
-from adapterctl.tensors.floats import Array
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.ref import TILE, same_bytes
 
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
+from adapterctl.compute.merging import merged_tiles
 from adapterctl.plan.quantizing import BLOCK_4BIT
 from adapterctl.plan.steps import Merge
+from adapterctl.quantization.encoding import encode, rows_per_block
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F16, F32
+from adapterctl.tensors.floats import narrow, read_floats, widen
 from adapterctl.tensors.ref import TensorRef
 from adapterctl.tensors.views import RowView
-
-if TYPE_CHECKING:
-    from adapterctl.tensors.floats import Array
 
 _SAMPLE_ELEMENTS = 1 << 15
 
@@ -26,11 +27,6 @@ class RoundTrip(RowView):
         self.weight, self.format = weight, format
 
     def read_rows(self, start: int, stop: int) -> Array:
-        import numpy as np
-
-        from adapterctl.quantization.encoding import encode, rows_per_block
-        from adapterctl.tensors.floats import narrow, read_floats, widen
-
         unit = rows_per_block(self.format, BLOCK_4BIT, self.columns)
         first = start - start % unit
         values = read_floats(self.weight, first, min(stop + -stop % unit, self.rows))
@@ -49,8 +45,6 @@ class Difference(RowView):
         self.first, self.second = first, second
 
     def read_rows(self, start: int, stop: int) -> Array:
-        from adapterctl.tensors.floats import read_floats
-
         difference: Array = read_floats(self.first, start, stop) - read_floats(self.second, start, stop)
         return difference
 
@@ -60,12 +54,6 @@ class Difference(RowView):
 
 def error_beside_update(merge: Merge, error: TensorRef) -> Measure:
     """The squares of a weight's quantization error and of its update, estimated from its first rows."""
-    import numpy as np
-
-    from adapterctl.compute.cpu import Cpu
-    from adapterctl.compute.merging import merged_tiles
-    from adapterctl.tensors.floats import read_floats
-
     measure = Measure()
     with np.errstate(all="ignore"):
         tile = next(merged_tiles(merge, Cpu(), measure, _SAMPLE_ELEMENTS))

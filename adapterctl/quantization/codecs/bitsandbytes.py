@@ -7,17 +7,16 @@ import json
 import math
 import struct
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from adapterctl.quantization.decoding import FLOATS, Decoding, float_type
 from adapterctl.quantization.grid import Grid
 from adapterctl.storage import limits
 from adapterctl.tensors import views
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F32, I8, I32, I64, U8
+from adapterctl.tensors.floats import read_floats, read_raw
 from adapterctl.tensors.ref import TensorRef
-
-if TYPE_CHECKING:
-    from adapterctl.tensors.floats import Array
 
 STATE = ".quant_state.bitsandbytes__"
 _STATE_BYTES = 4096
@@ -147,10 +146,6 @@ class _Blocks(views.RowView):
         self.as_bfloat16 = as_bfloat16
 
     def read_rows(self, start: int, stop: int) -> Array:
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_floats, read_raw
-
         size = self.block_size
         first, last = start // size, -(-stop // size)
         packed = read_raw(self.packed, first * size // 2, min(last * size // 2, self.packed.rows))
@@ -173,8 +168,6 @@ class _Blocks(views.RowView):
 @functools.cache
 def _level_pairs(levels: tuple[float, ...]) -> Array:
     """Both of a byte's values, the high half first, as one 64-bit word: half as many look-ups."""
-    import numpy as np
-
     values, byte = np.array(levels, np.float32), np.arange(256)
     return np.stack([values[byte >> 4], values[byte & 15]], 1).view(np.uint64).reshape(256)
 
@@ -190,10 +183,6 @@ class _NestedScales(views.RowView):
         self.block_size, self.mean = block_size, mean
 
     def read_rows(self, start: int, stop: int) -> Array:
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_floats, read_raw
-
         first, skip = divmod(start, self.block_size)
         scales = read_floats(self.scales, first, -(-stop // self.block_size)).repeat(self.block_size)
         values = read_floats(self.levels).take(read_raw(self.codes, start, stop))

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from adapterctl.errors import counted
 from adapterctl.quantization.decoding import FLOATS, Decoding
 from adapterctl.quantization.grid import Grid, block_of, stated_block
 from adapterctl.quantization.packing import Flipped, UnpackedAcross, UnpackedDown
 from adapterctl.storage.text import as_flag
 from adapterctl.tensors import views
+from adapterctl.tensors.arrays import Array
 from adapterctl.tensors.dtypes import I32, I64
-
-if TYPE_CHECKING:
-    from adapterctl.tensors.floats import Array
 
 _BITS = (2, 3, 4, 8)
 _WITHOUT_BIASES = ("llama", "mistral", "mixtral")
