@@ -1,0 +1,17 @@
+"""The options of `inspect`."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from adapterctl.errors import UsageError
+from adapterctl.operations import options as shared
+from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
+
+@dataclass(frozen=True)
+class InspectOptions(shared.ReaderOptions):
+    path: Annotated[Source, Flag("An adapter or a model, as a folder, a file or a Hub id.", "PATH")]
+    _: KW_ONLY
+    base: shared.BaseModel = None
+    keys: Annotated[bool, Flag("List every tensor.")] = False
+    stats: Annotated[bool, Flag("Read the values, and show the size of each module's update.")] = False

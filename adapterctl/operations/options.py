@@ -1,0 +1,155 @@
+"""The options that commands share. Each field is both a flag and a keyword of the Python function."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import Annotated, Any, NamedTuple, get_args
+
+from adapterctl.errors import UsageError
+
+Source = str | os.PathLike[str]
+"""A path or a Hub id."""
+Weighted = Source | tuple[Source, float]
+"""A path, `path:0.5`, or a path and its weight."""
+Names = str | Iterable[str] | None
+"""The value of a repeatable flag."""
+
+READING = "Reading"
+WRITING = "Writing"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How a field appears on the command line. A positional field becomes an argument."""
+
+    help: str
+    metavar: str | None = None
+    """Shell completion offers paths for PATH, FILE and DIR."""
+    panel: str | None = None
+    short: str | None = None
+    choices: Sequence[str] = ()
+    more_in_python: bool = False
+    """Whether the Python function takes more spellings than `choices`, and checks them itself."""
+    repeats: bool = False
+
+
+class Option(NamedTuple):
+    name: str
+    type: Any
+    default: Any
+    """`dataclasses.MISSING` if it is required."""
+    positional: bool
+    flag: Flag | None
+    """None for a keyword that only the Python function has."""
+
+    @property
+    def spelling(self) -> str:
+        return "--" + self.name.rstrip("_").replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Subclasses must not postpone their annotations, which are read as objects."""
+
+    @classmethod
+    def describe(cls) -> list[Option]:
+        """Arguments first, then the required flags, the command's own, and those that it shares."""
+        found = []
+        for field in fields(cls):
+            kind, flag = get_args(field.type) if hasattr(field.type, "__metadata__") else (field.type, None)
+            found.append(Option(field.name, kind, field.default, not field.kw_only, flag))
+        own = cls.__annotations__
+        return sorted(found, key=lambda o: (not o.positional, o.default is not MISSING, o.name not in own))
+
+    def __post_init__(self) -> None:
+        for option in self.describe():
+            value, flag = getattr(self, option.name), option.flag
+            if flag and flag.choices and not flag.more_in_python and (value or option.default is not None):
+                object.__setattr__(self, option.name, match_choice(option.spelling, value, flag.choices))
+        self.validate()
+
+    def validate(self) -> None:
+        """Refuse values that make no sense together, whatever the files hold."""
+
+
+def match_choice(flag: str, value: str, choices: Sequence[str]) -> str:
+    """`value` in lower case, if it is one of `choices`."""
+    if (choice := str(value).lower()) not in choices:
+        raise UsageError(f"{flag} {value} is not known", hint=f"Use one of: {', '.join(choices)}.")
+    return choice
+
+
+def list_names(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+_JOBS = "Use this many worker threads. The default is one per core, up to 8."
+ReadingJobs = Annotated[int | None, Flag(_JOBS, "N", READING, "-j")]
+BaseModel = Annotated[Source | None, Flag("The base model, as a folder, a file or a Hub id.", "PATH")]
+ResidualBase = Annotated[
+    bool, Flag("State that the base is the residual model that PiSSA or a similar method trained on.")
+]
+TrustRemoteCode = Annotated[bool, Flag("Allow the model code that comes with the base to run.", panel=READING)]
+Tag = Annotated[
+    str | None, Flag("Read the shards of this step, not those that the file `latest` names.", "STEP", READING)
+]
+Device = Annotated[str, Flag("Compute on cpu (the default), cuda or cuda:N.", "DEVICE", WRITING)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(Options):
+    """Which adapter a path means. Learned prefixes, which have no alpha, take only these."""
+
+    revision: Annotated[str | None, Flag("Use this branch, tag or commit of a Hub id.", "REV", READING)] = None
+    adapter_name: Annotated[
+        str | None, Flag("Use this adapter, if the input holds several.", "NAME", READING)
+    ] = None
+    config: Annotated[
+        Source | None, Flag("Use this adapter_config.json in place of the input's own.", "FILE", READING)
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReaderOptions(SourceOptions):
+    """Shared by every command that reads an adapter."""
+
+    alpha: Annotated[
+        float | None, Flag("Use this lora_alpha for an input that does not state its own.", "X", READING)
+    ] = None
+    ignore_field: Annotated[
+        Names, Flag("Accept this config field although it is unknown.", "NAME", READING, repeats=True)
+    ] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectionOptions(Options):
+    include: Annotated[Names, Flag("Use only the tensors that match.", "GLOB", READING, repeats=True)] = ()
+    exclude: Annotated[Names, Flag("Leave out the tensors that match.", "GLOB", READING, repeats=True)] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriterOptions(SelectionOptions):
+    """Shared by every command that writes."""
+
+    output: Annotated[
+        Source, Flag("Write this folder, or one file if the name ends in .safetensors.", "PATH", WRITING, "-o")
+    ]
+    jobs: Annotated[int | None, Flag(_JOBS, "N", WRITING, "-j")] = None
+    force: Annotated[bool, Flag("Replace a model or adapter at the output path.", None, WRITING, "-f")] = False
+    dry_run: Annotated[bool, Flag("Plan and check, but write nothing.", None, WRITING, "-n")] = False
+    distributed: bool = False
+    """Whether to share the work with the other processes of a launcher."""
+
+
+Dtype = Annotated[
+    str | None,
+    Flag(
+        "Store floating-point tensors in this type. By default they keep their own.",
+        panel=WRITING,
+        choices=("bfloat16", "float16", "float32"),
+        more_in_python=True,
+    ),
+]
+MaxShardSize = Annotated[
+    str | int | None, Flag("Split the weights into files of at most this size, such as 5GB.", "SIZE", WRITING)
+]

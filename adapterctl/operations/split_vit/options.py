@@ -1,0 +1,24 @@
+"""The options of `split-vit`."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from adapterctl.errors import UsageError
+from adapterctl.operations import options as shared
+from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
+
+@dataclass(frozen=True)
+class SplitVitOptions(shared.WriterOptions, shared.ReaderOptions):
+    source: Annotated[Source, Flag("A training checkpoint, its shards, an adapter or a model.", "SOURCE")]
+    _: KW_ONLY
+    output: Annotated[Source, Flag("Write this folder.", "PATH", WRITING, "-o")]
+    join: Annotated[bool, Flag("Do the reverse, and write one PEFT adapter that holds the tower.")] = False
+    vision_prefix: Annotated[Names, Flag("Treat this module as a vision tower.", "PREFIX", repeats=True)] = ()
+    aligner_prefix: Annotated[
+        Names, Flag("Treat this module as the aligner (projector) of a tower.", "PREFIX", repeats=True)
+    ] = ()
+    base: shared.BaseModel = None
+    tag: shared.Tag = None
+    dtype: shared.Dtype = None
+    max_shard_size: shared.MaxShardSize = None
