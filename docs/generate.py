@@ -60,8 +60,7 @@ def reference():
             + "```\n"
         )
         if name in adapterctl.__all__:
-            function = inspect.unwrap(getattr(adapterctl, name))
-            report = function.__globals__[function.__annotations__["return"]]
+            report = inspect.signature(getattr(adapterctl, name), eval_str=True).return_annotation
         else:
             report = module.CompletionsReport
         pending = [report]

@@ -1,7 +1,8 @@
 """The command tree. Each module of `commands` is one command.
 
-Such a module has `command`, whose parameters are the flags and which returns a report; `show`, which
-prints that report for people; and `EXAMPLES`. The flags that all commands share are added here.
+The module's docstring is the command's help. It has `EXAMPLES`, and `show`, which prints a report for
+people. The flags are the fields of the command's options type, and its public function does the work. A
+module may bring its own options type and `run` in their place.
 """
 
 from __future__ import annotations
@@ -11,14 +12,16 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable
+from dataclasses import MISSING
 from types import ModuleType
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import adapterctl
 from adapterctl.cli import commands
-from adapterctl.cli.session import Session
+from adapterctl.cli.session import Session, SessionOptions
+from adapterctl.operations.options import Flag, Option, Options
 
 _ORDER = (
     "merge",
@@ -33,37 +36,6 @@ _ORDER = (
     "resize",
 )
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
-_PANEL = "Reporting"
-_SHARED: dict[str, tuple[Any, Any]] = {
-    "as_json": (
-        Annotated[bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=_PANEL)],
-        False,
-    ),
-    "report_file": (
-        Annotated[
-            str | None,
-            typer.Option(
-                "--report", metavar="FILE", help="Write the JSON object to FILE.", rich_help_panel=_PANEL
-            ),
-        ],
-        None,
-    ),
-    "quiet": (
-        Annotated[
-            bool, typer.Option("-q", "--quiet", help="Print only the output's path.", rich_help_panel=_PANEL)
-        ],
-        False,
-    ),
-    "no_distributed": (
-        Annotated[
-            bool,
-            typer.Option(
-                "--no-distributed", help="Do not join a launcher's process group.", rich_help_panel=_PANEL
-            ),
-        ],
-        False,
-    ),
-}
 
 
 @functools.cache
@@ -72,19 +44,21 @@ def command_names() -> list[str]:
     return sorted(names, key=lambda name: (*_ORDER, name).index(name))
 
 
-def build_app(only: str | None = None) -> typer.Typer:
-    """`only` saves the time that building the other commands takes."""
+def build_app(only: str | None = None, with_flags: bool = True) -> typer.Typer:
+    """Both arguments save the time that building the rest takes."""
     app = typer.Typer(add_completion=False, context_settings=_SETTINGS)
-    app.callback(help="Surgery on LoRA/PEFT checkpoints of any size.")(_root)
+    app.callback(help="Surgery on LoRA/PEFT checkpoints of any size.")(_declare_root_flags)
     for name in [only] if only else command_names():
         module = importlib.import_module(f"{commands.__name__}.{name.replace('-', '_')}")
         examples = "\n\n".join(f"$ adapterctl {name} {line}".rstrip() for line in module.EXAMPLES)
-        app.command(name, epilog=f"Examples:\n\n{examples}")(_with_shared_flags(name, module))
+        callback = _make_callback(name, module) if with_flags else lambda: 0
+        app.command(name, help=module.__doc__, epilog=f"Examples:\n\n{examples}")(callback)
     return app
 
 
 def build_command(only: str | None = None) -> Any:
-    root: Any = typer.main.get_command(build_app(only))
+    """Without `only`, the result can list the commands but not run them."""
+    root: Any = typer.main.get_command(build_app(only, with_flags=only is not None))
     for command in (root, *root.commands.values()):
         # typer would show Python types, as if a switch took a <bool> and an argument a <list[str]>.
         for parameter in command.get_params(typer.Context(command, **_SETTINGS)):
@@ -102,7 +76,7 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _root(
+def _declare_root_flags(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
     ] = False,
@@ -111,23 +85,58 @@ def _root(
     pass
 
 
-def _with_shared_flags(name: str, module: ModuleType) -> Callable[..., int]:
-    own = dict(inspect.signature(module.command, eval_str=True).parameters)
-    # A command that takes `distributed` shares its work between ranks. Each rank runs the others whole.
-    shares_work = own.pop("distributed", None) is not None
+def _make_callback(name: str, module: ModuleType) -> Callable[..., int]:
+    function_name = name.replace("-", "_")
+    own, reporting = _find_options_type(function_name, module).describe(), SessionOptions.describe()
+    # A command that takes `distributed` shares its work between processes. Each runs the others whole.
+    shares_work = any(option.name == "distributed" for option in own)
 
-    def run(as_json: bool, report_file: str | None, quiet: bool, no_distributed: bool, **flags: Any) -> int:
-        session = Session(name, as_json, report_file, quiet, distributed=not no_distributed)
+    def run(**flags: Any) -> int:
+        session = Session(name, SessionOptions(**{o.name: flags.pop(o.name) for o in reporting}))
         if shares_work:
-            flags["distributed"] = session.distributed
-        return session.run(functools.partial(module.command, **flags), module.show, shares_work)
+            flags["distributed"] = not session.options.no_distributed
 
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    parameters = [parameter.replace(kind=keyword) for parameter in own.values()] + [
-        inspect.Parameter(flag, keyword, annotation=annotation, default=default)
-        for flag, (annotation, default) in _SHARED.items()
-    ]
-    run.__doc__ = module.command.__doc__
+        def call() -> Any:
+            return (getattr(module, "run", None) or getattr(adapterctl, function_name))(**flags)
+
+        return session.run(call, module.show, shares_work)
+
+    parameters = [_make_parameter(option, option.flag) for option in (*own, *reporting) if option.flag]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _find_options_type(function_name: str, module: ModuleType) -> type[Options]:
+    type_name = function_name.title().replace("_", "") + "Options"
+    if not hasattr(module, type_name):
+        module = importlib.import_module(f"adapterctl.operations.{function_name}.options")
+    found: type[Options] = getattr(module, type_name)
+    return found
+
+
+def _make_parameter(option: Option, flag: Flag) -> inspect.Parameter:
+    settings: dict[str, Any] = {"metavar": flag.metavar, "case_sensitive": False, "show_default": False}
+    if option.positional:
+        declaration = typer.Argument(help=flag.help, **settings)
+    else:
+        names = filter(None, [flag.short, option.spelling])
+        text = f"{flag.help} May be repeated." if flag.repeats else flag.help
+        declaration = typer.Option(*names, help=text, rich_help_panel=flag.panel, **settings)
+    default = None if option.default == () else option.default
+    kind = _choose_parsed_type(option, flag)
+    return inspect.Parameter(
+        option.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        annotation=Annotated[kind | None if default is None else kind, declaration],
+        default=inspect.Parameter.empty if default is MISSING else default,
+    )
+
+
+def _choose_parsed_type(option: Option, flag: Flag) -> Any:
+    """Python callers may pass paths, pairs and the like, which a command line gives as text."""
+    if flag.choices:
+        return Literal[tuple(flag.choices)]
+    if flag.repeats:
+        return list[str]
+    return next((kind for kind in (bool, int, float) if option.type in (kind, kind | None)), str)

@@ -11,7 +11,9 @@ _NOTICE = "# Made by `adapterctl completions {}`."
 
 def script(shell: str) -> str:
     lines = {"bash": _bash, "zsh": _zsh, "fish": _fish}[shell](command_tree())
-    lines.insert(shell == "zsh", _NOTICE.format(shell))  # zsh reads its #compdef from the first line.
+    lines.insert(
+        1 if shell == "zsh" else 0, _NOTICE.format(shell)
+    )  # zsh reads its #compdef from the first line.
     return "\n".join(lines) + "\n"
 
 
@@ -69,12 +71,12 @@ def _zsh(commands: list[Command]) -> list[str]:
     ]
     for command in commands:
         specs = [
-            f"'{'*' * flag.repeats}{name}{'=' * (bool(flag.metavar) and len(name) > 2)}"
+            f"'{'*' if flag.repeats else ''}{name}{'=' if flag.metavar and len(name) > 2 else ''}"
             f"[{_zsh_text(flag.help)}]{_zsh_values(flag) if flag.metavar else ''}'"
             for flag in command.flags
             for name in flag.names
         ]
-        specs += [f"'{'*' * argument.repeats}{_zsh_values(argument)}'" for argument in command.arguments]
+        specs += [f"'{'*' if each.repeats else ''}{_zsh_values(each)}'" for each in command.arguments]
         lines += [f"    {command.name}) _arguments \\", *(f"      {spec} \\" for spec in specs), "      ;;"]
     return [
         *lines,
@@ -112,13 +114,9 @@ def _fish(commands: list[Command]) -> list[str]:
 
 
 def _fish_values(parameter: Parameter) -> str:
-    return (
-        "-F"
-        if parameter.takes_path
-        else f"-f -a '{' '.join(parameter.choices)}'"
-        if parameter.choices
-        else "-f"
-    )
+    if parameter.takes_path:
+        return "-F"
+    return f"-f -a '{' '.join(parameter.choices)}'" if parameter.choices else "-f"
 
 
 def _fish_text(text: str) -> str:

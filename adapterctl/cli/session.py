@@ -1,7 +1,5 @@
 """One run of a command: call it, and show its report or its error in the form that was asked for."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json
@@ -11,15 +9,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from signal import SIGINT, SIGTERM
-from typing import Any
+from typing import Annotated, Any
 
+from adapterctl.cli.render.progress import progress_display
 from adapterctl.cli.render.screen import Screen
 from adapterctl.cli.report_file import check_report_file, write_report_file
 from adapterctl.cli.streams import flush_stdout
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
+from adapterctl.execution.distributed.joining import joined
 from adapterctl.execution.distributed.launch import find_launch, interrupted
+from adapterctl.execution.progress import reporting_to
+from adapterctl.operations.options import Flag, Options
 
 SCHEMA = 1
+_PANEL = "Reporting"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionOptions(Options):
+    """The flags that every command has, and no Python function."""
+
+    json: Annotated[bool, Flag("Print the report as one JSON object.", panel=_PANEL)] = False
+    report: Annotated[str | None, Flag("Write that JSON object to this file.", "FILE", _PANEL)] = None
+    quiet: Annotated[bool, Flag("Print only the output's path.", None, _PANEL, "-q")] = False
+    no_distributed: Annotated[
+        bool, Flag("Work alone, even if a launcher started this process.", panel=_PANEL)
+    ] = False
 
 
 class Terminated(BaseException):
@@ -27,7 +42,7 @@ class Terminated(BaseException):
 
 
 class Discarded(io.StringIO):
-    """The stderr of a rank that does not report."""
+    """The stderr of a process that does not report."""
 
     def write(self, text: str) -> int:
         return len(text)
@@ -36,23 +51,20 @@ class Discarded(io.StringIO):
 @dataclass
 class Session:
     command: str | None
-    as_json: bool = False
-    report_file: str | None = None
-    quiet: bool = False
-    distributed: bool = False
+    options: SessionOptions
 
     def __post_init__(self) -> None:
-        self._launch = find_launch() if self.distributed else None
+        self._launch = None if self.options.no_distributed else find_launch()
         self._is_first = self._launch is None or self._launch.rank == 0
         self._status: int | None = None
         self._report_path: Path | None = None
         """Set once that file is known to be ours to replace."""
 
     def run(self, call: Callable[[], Any], show: Callable[[Any, Screen], None], shares_work: bool) -> int:
-        """Processes that share the work leave the report to rank 0. Any other does all of it, and reports."""
+        """Processes that share the work leave the report to the first. Any other does all of it, and reports."""
         self._is_first |= not shares_work
         try:
-            with self._across_ranks(shares_work):
+            with self._join_processes(shares_work):
                 report = self._call(call)
         except (KeyboardInterrupt, Terminated) as signal:
             if self._launch and not shares_work:  # The launcher ends us once a peer has reported a failure.
@@ -66,39 +78,34 @@ class Session:
             return self._status or self._end(error)
         return self._show(report, show) if self._is_first else 0
 
-    def _across_ranks(self, shares_work: bool) -> contextlib.AbstractContextManager[object]:
+    def _join_processes(self, shares_work: bool) -> contextlib.AbstractContextManager[object]:
         if not (self._launch and shares_work):
             return contextlib.nullcontext()
-        from adapterctl.execution.distributed.joining import joined
-
         out, err = sys.stdout, sys.stderr
 
         def tell(error: AdapterctlError) -> None:
-            """A rank that is stuck in its work has not put these streams back."""
+            """A process that is stuck in its work has not put these streams back."""
             with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
                 self.fail(error)
 
         return joined(True, tell)
 
     def _call(self, call: Callable[[], Any]) -> Any:
-        from adapterctl.cli.render.progress import progress_display
-        from adapterctl.execution.progress import reporting_to
-
         # Libraries print to stdout, which belongs to the result.
         with contextlib.ExitStack() as stack:
             if not self._is_first and not _is_debugging():
                 stack.enter_context(contextlib.redirect_stderr(Discarded()))
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-            stack.enter_context(reporting_to(progress_display(self.quiet)))
+            stack.enter_context(reporting_to(progress_display(self.options.quiet)))
             try:
-                if self._is_first and self.report_file is not None:
-                    check_report_file(Path(self.report_file))
-                    self._report_path = Path(self.report_file)
+                if self._is_first and self.options.report is not None:
+                    check_report_file(Path(self.options.report))
+                    self._report_path = Path(self.options.report)
                 return call()
             except Exception as error:
                 if isinstance(error, AdapterctlError) or _is_debugging():
                     raise
-                raise _unexpected(error) from error
+                raise _explain_unexpected(error) from error
 
     def _end(self, error: AdapterctlError) -> int:
         return self.fail(error) if self._is_first else error.exit_code
@@ -107,10 +114,12 @@ class Session:
         screen = Screen()
         for warning in report.warnings:
             screen.warning(warning)
-        is_told = not (self.as_json or self.report_file) or self._emit({"ok": report.ok, **report.to_dict()})
-        if self.quiet and not self.as_json and getattr(report, "output", None):
+        is_told = not (self.options.json or self.options.report) or self._emit(
+            {"ok": report.ok, **report.to_dict()}
+        )
+        if self.options.quiet and not self.options.json and getattr(report, "output", None):
             screen.line(report.output)
-        elif not self.quiet and not self.as_json:
+        elif not self.options.quiet and not self.options.json:
             show(report, screen)
         if failure := flush_stdout():
             screen.warning(f"the result cannot be printed: {failure.strerror}")
@@ -131,7 +140,7 @@ class Session:
     def _emit(self, fields: dict[str, Any]) -> bool:
         """Returns False if the report's file could not be written."""
         text = json.dumps({"schema": SCHEMA, "command": self.command, **fields}, indent=2)
-        if self.as_json:
+        if self.options.json:
             print(text)
         if self._report_path:
             try:
@@ -145,14 +154,15 @@ class Session:
 def report_usage_error(message: str, command: str | None, arguments: Sequence[str]) -> int:
     """For errors from the parser, which come before it has read `--json`."""
     hint = f"See `adapterctl {command + ' ' if command else ''}--help`."
-    return Session(command, as_json="--json" in arguments).fail(UsageError(message, hint=hint))
+    options = SessionOptions(json="--json" in arguments, no_distributed=True)
+    return Session(command, options).fail(UsageError(message, hint=hint))
 
 
 def _is_debugging() -> bool:
     return os.environ.get("ADAPTERCTL_DEBUG") == "1"
 
 
-def _unexpected(error: Exception) -> AdapterctlError:
+def _explain_unexpected(error: Exception) -> AdapterctlError:
     if isinstance(error, MemoryError):
         return AdapterctlError("out of memory", code=Code.OUT_OF_MEMORY, hint="Try fewer workers, with -j 1.")
     return AdapterctlError(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from enum import EnumMeta
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
 
@@ -55,8 +54,8 @@ def command_tree() -> list[Command]:
 
 
 def _choices(annotation: Any) -> tuple[str, ...]:
-    if isinstance(annotation, EnumMeta):
-        return tuple(map(str, annotation.__members__.values()))
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
     return tuple(choice for inner in get_args(annotation) for choice in _choices(inner))
 
 

@@ -13,8 +13,8 @@ from adapterctl.containers.opening import Source
 from adapterctl.dialects.chatglm import is_chatglm
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.errors import Code, UsageError
+from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import listed, open_adapter
-from adapterctl.operations.report import operation
 from adapterctl.tensors.dtypes import output_dtype
 
 if TYPE_CHECKING:

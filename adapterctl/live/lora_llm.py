@@ -12,8 +12,8 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.execution.destination import Destination
+from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import listed, open_adapter
-from adapterctl.operations.report import operation
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel

@@ -89,7 +89,9 @@ BaseModel = Annotated[Source | None, Flag("The base model, as a folder, a file o
 ResidualBase = Annotated[
     bool, Flag("State that the base is the residual model that PiSSA or a similar method trained on.")
 ]
-TrustRemoteCode = Annotated[bool, Flag("Allow the model code that comes with the base to run.", panel=READING)]
+TrustRemoteCode = Annotated[
+    bool, Flag("Allow the model code that comes with the base to run.", panel=READING)
+]
 Tag = Annotated[
     str | None, Flag("Read the shards of this step, not those that the file `latest` names.", "STEP", READING)
 ]
@@ -100,7 +102,9 @@ Device = Annotated[str, Flag("Compute on cpu (the default), cuda or cuda:N.", "D
 class SourceOptions(Options):
     """Which adapter a path means. Learned prefixes, which have no alpha, take only these."""
 
-    revision: Annotated[str | None, Flag("Use this branch, tag or commit of a Hub id.", "REV", READING)] = None
+    revision: Annotated[str | None, Flag("Use this branch, tag or commit of a Hub id.", "REV", READING)] = (
+        None
+    )
     adapter_name: Annotated[
         str | None, Flag("Use this adapter, if the input holds several.", "NAME", READING)
     ] = None
@@ -132,10 +136,13 @@ class WriterOptions(SelectionOptions):
     """Shared by every command that writes."""
 
     output: Annotated[
-        Source, Flag("Write this folder, or one file if the name ends in .safetensors.", "PATH", WRITING, "-o")
+        Source,
+        Flag("Write this folder, or one file if the name ends in .safetensors.", "PATH", WRITING, "-o"),
     ]
     jobs: Annotated[int | None, Flag(_JOBS, "N", WRITING, "-j")] = None
-    force: Annotated[bool, Flag("Replace a model or adapter at the output path.", None, WRITING, "-f")] = False
+    force: Annotated[bool, Flag("Replace a model or adapter at the output path.", None, WRITING, "-f")] = (
+        False
+    )
     dry_run: Annotated[bool, Flag("Plan and check, but write nothing.", None, WRITING, "-n")] = False
     distributed: bool = False
     """Whether to share the work with the other processes of a launcher."""

@@ -2,90 +2,82 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Self
 
-from adapterctl.errors import Code, InputError
-from adapterctl.execution.distributed.joining import joined
-from adapterctl.storage.files import close_thread_files
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+from adapterctl.errors import Code
 
 
 @dataclass(kw_only=True)
 class Report:
     notes: list[str] = field(default_factory=list)
-    """What was assumed or decided on the way."""
+    """What the command assumed or decided on the way."""
     warnings: list[str] = field(default_factory=list)
+    """What may make the result differ from what you expect."""
 
     @property
     def ok(self) -> bool:
         """False when `check` or `diff` found something."""
         return True
 
+    def including(self, *parts: Report) -> Self:
+        """A copy that also holds what some steps returned, each as a report of this type or a parent of it.
+
+        A part's lists and maps are added to ours. Any other value that it sets takes the place of ours.
+        """
+        values = dict(vars(self))
+        for part in parts:
+            unset = vars(type(part)())
+            for name, value in vars(part).items():
+                if value == unset[name]:
+                    continue
+                if isinstance(values[name], list):
+                    values[name] = values[name] + value
+                elif isinstance(values[name], dict):
+                    values[name] = values[name] | value
+                else:
+                    values[name] = value
+        return type(self)(**values)
+
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values. NaN and infinity, which JSON lacks, become null."""
-        values: dict[str, Any] = _plain(self)
+        values: dict[str, Any] = _convert_to_json(self)
         return values
 
 
 @dataclass(kw_only=True)
 class WriteReport(Report):
     output: str = ""
+    """The path of the output, as it was given."""
     dry_run: bool = False
+    """True if nothing was written, because of `--dry-run`."""
     files: list[str] = field(default_factory=list)
+    """The names of the output's files."""
     bytes_written: int = 0
-    """After a dry run, the bytes that would be."""
+    """The size of the output. After a dry run, it is the size that the output would have."""
     replaced_paths: list[str] = field(default_factory=list)
     """The paths that `--force` deleted or overwrote; after a dry run, those that it would."""
     copied_files: list[str] = field(default_factory=list)
-    """The output's files that come from beside an input's weights."""
+    """The files that were copied from beside an input's weights, such as a tokenizer's."""
     left_out_files: dict[str, str] = field(default_factory=dict)
-    """Each other file or folder there, with the reason. Those of a further input start with its path."""
+    """Each file or folder that was not copied, with the reason. A further input's start with its path."""
     left_out_header: dict[str, str] = field(default_factory=dict)
     """Each entry of an input's safetensors header that the output lacks, with the reason."""
 
 
-def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """A command's function closes its files, raises our errors, and fails on all ranks together."""
-
-    @functools.wraps(function)
-    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with joined(bool(kwargs.get("distributed"))), reading_files():
-            return function(*args, **kwargs)
-
-    return guarded
-
-
-@contextlib.contextmanager
-def reading_files() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"{error.filename or 'an input'} cannot be read: {error.strerror or error}",
-            code=Code.UNREADABLE,
-            hint="Check the path and its permissions.",
-        ) from error
-    finally:
-        close_thread_files()
-
-
-def _plain(value: Any) -> Any:
+def _convert_to_json(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Code):
         return value.value
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _convert_to_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [_convert_to_json(item) for item in value]
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {
+            field.name: _convert_to_json(getattr(value, field.name)) for field in dataclasses.fields(value)
+        }
     return value

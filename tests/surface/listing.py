@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import enum
 import inspect
 import io
 import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -15,7 +17,7 @@ from safetensors.numpy import save_file
 import adapterctl
 import adapterctl.errors
 import adapterctl.live
-from adapterctl.cli.app import build_command, command_names
+from adapterctl.cli.app import build_app, build_command, command_names
 from adapterctl.cli.main import run
 
 ERROR_HELPERS = ("missing_extra", "first_few", "counted", "human_size")
@@ -26,20 +28,29 @@ def list_surface():
 
 
 def list_flags():
-    commands = {"adapterctl": build_command()}
-    commands |= {name: build_command(name).commands[name] for name in command_names()}
-    for name, command in commands.items():
-        arguments = [p for p in command.params if p.param_type_name == "argument"]
+    root = build_command()
+    yield from (f"flag {spelling}" for parameter in root.params for spelling in parameter.opts)
+    for name in command_names():
+        parameters = build_command(name).commands[name].params
+        declared = inspect.signature(build_app(name).registered_commands[0].callback).parameters
+        arguments = [p for p in parameters if p.param_type_name == "argument"]
         yield f"flag {name}: takes {[p.nargs for p in arguments]} arguments"
-        yield f"flag {name}: requires {[p.opts for p in command.params if p.required and p not in arguments]}"
-        for parameter in command.params:
-            spellings = [f"#{arguments.index(parameter)}"] if parameter in arguments else parameter.opts
-            choices = getattr(parameter.type, "choices", ())
-            form = "choice" if choices else parameter.type.name
+        yield f"flag {name}: requires {[p.opts for p in parameters if p.required and p not in arguments]}"
+        for parameter in parameters:
             default = getattr(parameter.default, "value", parameter.default)
-            for spelling in spellings:
-                yield f"flag {name} {spelling}: {form}, default {default!r}, repeats {parameter.multiple}"
-                yield from (f"flag {name} {spelling}: accepts {choice}" for choice in choices)
+            for spelling in [f"#{arguments.index(parameter)}"] if parameter in arguments else parameter.opts:
+                yield f"flag {name} {spelling}: default {default!r}, repeats {parameter.multiple}"
+                for value in list_values(get_args(declared[parameter.name].annotation)[0]):
+                    yield f"flag {name} {spelling}: takes {value}"
+
+
+def list_values(kind):
+    """The types or the words that a flag accepts."""
+    if isinstance(kind, enum.EnumType):
+        return [member.value for member in kind]
+    if get_args(kind):
+        return [value for inner in get_args(kind) if inner is not type(None) for value in list_values(inner)]
+    return [getattr(kind, "__name__", kind)]
 
 
 def list_python_names():

@@ -1,14 +1,15 @@
+"""Find everything that would make an adapter fail or do nothing.
+
+The exit status is 3 if there is an error. Each finding has a stable code and, where one exists, the command
+that repairs it.
+"""
+
 from __future__ import annotations
 
 from collections import Counter
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Argument
+from typing import TYPE_CHECKING, Any
 
 import adapterctl
-from adapterctl.cli import options
-from adapterctl.cli.options import flag
 from adapterctl.cli.render.annotations import annotate
 from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted
@@ -19,38 +20,8 @@ if TYPE_CHECKING:
 EXAMPLES = ("run", "adapter --base ./llama --for vllm --strict", "adapter --base ./llama --merged merged")
 
 
-class Runtime(StrEnum):
-    peft = "peft"
-    vllm = "vllm"
-    llama_cpp = "llama.cpp"
-
-
-def command(
-    paths: Annotated[
-        list[str],
-        Argument(metavar="PATH...", help="Adapters, or run folders with their checkpoint-* folders."),
-    ],
-    base: options.Base = None,
-    merged: Annotated[
-        str | None,
-        flag("--merged", metavar="PATH", help="Audit this merge of all the adapters (PATH:W weights one)."),
-    ] = None,
-    residual_base: options.ResidualBase = False,
-    for_: Annotated[Runtime | None, flag("--for", help="Also apply this runtime's rules.")] = None,
-    strict: Annotated[bool, flag("--strict", help="Fail on warnings too.")] = False,
-    headers_only: Annotated[bool, flag("--headers-only", help="Read no tensor values.")] = False,
-    revision: options.Revision = None,
-    adapter_name: options.AdapterName = None,
-    alpha: options.Alpha = None,
-    config: options.Config = None,
-    ignore_field: options.IgnoreField = None,
-    jobs: options.ReadingJobs = None,
-) -> Any:
-    """Find everything that would make an adapter fail or do nothing.
-
-    Exits 3 on errors. Each finding has a stable code and, where one exists, the command that repairs it.
-    """
-    report = adapterctl.check(**locals())
+def run(**flags: Any) -> CheckReport:
+    report = adapterctl.check(**flags)
     annotate(report.findings)
     return report
 

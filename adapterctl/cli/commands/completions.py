@@ -1,13 +1,12 @@
-from __future__ import annotations
+"""Print a completion script for a shell."""
 
 import sys
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument
-
+from adapterctl.cli.completions import script
 from adapterctl.cli.render.screen import Screen
+from adapterctl.operations.options import Flag, Options
 from adapterctl.operations.report import Report
 
 EXAMPLES = (
@@ -17,24 +16,19 @@ EXAMPLES = (
 )
 
 
-class Shell(StrEnum):
-    bash = "bash"
-    zsh = "zsh"
-    fish = "fish"
+@dataclass(frozen=True)
+class CompletionsOptions(Options):
+    shell: Annotated[str, Flag("The shell to write it for.", choices=("bash", "zsh", "fish"))]
 
 
 @dataclass(kw_only=True)
 class CompletionsReport(Report):
     script: str
+    """The text of the completion script."""
 
 
-def command(
-    shell: Annotated[Shell, Argument(help="The shell to write it for.", case_sensitive=False)],
-) -> Any:
-    """Print a completion script for a shell."""
-    from adapterctl.cli.completions import script
-
-    return CompletionsReport(script=script(str(shell)))
+def run(shell: str) -> CompletionsReport:
+    return CompletionsReport(script=script(shell))
 
 
 def show(report: CompletionsReport, screen: Screen) -> None:

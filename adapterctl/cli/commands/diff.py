@@ -1,12 +1,12 @@
+"""Compare two models by their tensors, or two adapters by their effect.
+
+The exit status is 3 if they differ by more than the tolerances.
+"""
+
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
-from typer import Argument
-
-import adapterctl
-from adapterctl.cli import options
-from adapterctl.cli.options import flag
 from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import first_few
 
@@ -19,36 +19,6 @@ EXAMPLES = (
     "adapter kohya.safetensors",
 )
 _ROWS = 20
-
-
-def command(
-    a: Annotated[str, Argument(metavar="A", help="A model or an adapter, in any supported form.")],
-    b: Annotated[str, Argument(metavar="B", help="Another.")],
-    atol: Annotated[
-        float, flag("--atol", metavar="X", help="The absolute difference allowed; 0 by default.")
-    ] = 0.0,
-    rtol: Annotated[
-        float | None,
-        flag(
-            "--rtol",
-            metavar="X",
-            help="The difference allowed relative to B: 0 for models, 1e-6 for adapters.",
-        ),
-    ] = None,
-    revision: options.Revision = None,
-    adapter_name: options.AdapterName = None,
-    alpha: options.Alpha = None,
-    config: options.Config = None,
-    ignore_field: options.IgnoreField = None,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    jobs: options.ReadingJobs = None,
-) -> Any:
-    """Compare two models by their tensors, or two adapters by their effect.
-
-    Exits 3 if they differ beyond the tolerances.
-    """
-    return adapterctl.diff(**locals())
 
 
 def show(report: DiffReport, screen: Screen) -> None:

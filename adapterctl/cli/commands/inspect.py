@@ -1,12 +1,12 @@
+"""Say what a checkpoint is, from its headers.
+
+With --base, also say how many of an adapter's modules are found in that model, and why the others are not.
+"""
+
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
-from typer import Argument
-
-import adapterctl
-from adapterctl.cli import options
-from adapterctl.cli.options import flag
 from adapterctl.cli.render.heat_map import show_heat_map
 from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few, human_size
@@ -15,26 +15,6 @@ if TYPE_CHECKING:
     from adapterctl.operations.inspect.run import InspectReport
 
 EXAMPLES = ("run/checkpoint-500", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")
-
-
-def command(
-    path: Annotated[
-        str, Argument(metavar="PATH", help="An adapter or a model: a folder, a file or a Hub id.")
-    ],
-    base: options.Base = None,
-    keys: Annotated[bool, flag("--keys", help="List every tensor.")] = False,
-    stats: Annotated[bool, flag("--stats", help="Read the values, and map the size of each update.")] = False,
-    revision: options.Revision = None,
-    adapter_name: options.AdapterName = None,
-    alpha: options.Alpha = None,
-    config: options.Config = None,
-    ignore_field: options.IgnoreField = None,
-) -> Any:
-    """Say what a checkpoint is, from its headers.
-
-    With --base, also how many of an adapter's modules bind, and why the others do not.
-    """
-    return adapterctl.inspect(**locals())
 
 
 def show(report: InspectReport, screen: Screen) -> None:

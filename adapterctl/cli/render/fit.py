@@ -1,37 +1,17 @@
-"""The flags and the lines that the commands which choose a rank share."""
+"""The lines that the commands which choose a rank share."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-from adapterctl.cli.options import flag
 from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few
 
 if TYPE_CHECKING:
     from adapterctl.operations.reworking.job import ReworkReport
     from adapterctl.operations.reworking.reduction import FitReport
-
-
-class Dialect(StrEnum):
-    peft = "peft"
-    diffusers = "diffusers"
-    kohya = "kohya"
-    comfy = "comfy"
-    mlx = "mlx"
-
-
-To = Annotated[Dialect | None, flag("--to", help="The output's dialect, if not the input's.")]
-Rank = Annotated[int | None, flag("--rank", metavar="R", help="The rank of each module, at most.")]
-Keep = Annotated[
-    float | None,
-    flag(
-        "--keep", metavar="SHARE", help="Give each module the rank that keeps this share of its squared norm."
-    ),
-]
 
 
 def rank_range(ranks: Collection[int]) -> str:
@@ -64,11 +44,6 @@ def show_fit(report: FitReport, screen: Screen) -> None:
     screen.field("error", f"{report.error:.1%} of the norm (worst: {module.module}, {module.error:.1%})")
 
 
-def show_left_out(left_out: Mapping[str, str], screen: Screen) -> None:
-    for text in first_few([f"{name} ({why})" for name, why in left_out.items()]):
-        screen.field("left out", text)
-
-
 def show_reworked(report: ReworkReport, screen: Screen) -> None:
     ranks = rank_range([module.rank for module in report.modules if module.rank])
     screen.field(
@@ -76,5 +51,5 @@ def show_reworked(report: ReworkReport, screen: Screen) -> None:
     )
     screen.field("whole", ", ".join(first_few(report.saved_whole, 3)))
     show_fit(report, screen)
-    show_left_out(report.left_out, screen)
+    screen.list_left_out(report.left_out)
     screen.written(report)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from adapterctl.errors import AdapterctlError, first_few, human_size
+from adapterctl.errors import AdapterctlError, counted, first_few, human_size
 
 if TYPE_CHECKING:
     from adapterctl.diagnoses.finding import Finding
@@ -75,6 +76,14 @@ class Screen:
     def notes(self, report: Report) -> None:
         for note in report.notes:
             self.field("note", note)
+
+    def list_left_out(self, reasons: Mapping[str, str]) -> None:
+        for text in first_few([f"{name} ({why})" for name, why in reasons.items()]):
+            self.field("left out", text)
+
+    def count_left_out(self, reasons: Mapping[str, str]) -> None:
+        for reason, count in Counter(reasons.values()).items():
+            self.field("left out", f"{counted(count, 'tensor')} ({reason})")
 
     def written(self, report: WriteReport) -> None:
         """The last lines of every writer's report."""

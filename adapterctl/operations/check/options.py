@@ -6,7 +6,8 @@ from typing import Annotated
 
 from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
+from adapterctl.operations.options import Flag, Source, Weighted
+
 
 @dataclass(frozen=True)
 class CheckOptions(shared.ReaderOptions):

@@ -32,8 +32,9 @@ from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import AdapterctlError, Code, UsageError
 from adapterctl.operations.bases import bind_everywhere
+from adapterctl.operations.command import operation, reading_files
 from adapterctl.operations.inputs import Names, Weighted, chosen, open_named, read_options, weighted
-from adapterctl.operations.report import Report, operation, reading_files
+from adapterctl.operations.report import Report
 from adapterctl.plan.merged_model import merged_model
 from adapterctl.storage.files import Folder
 

@@ -5,10 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.errors import UsageError
-from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
-
+from adapterctl.operations.options import Flag, Weighted
 from adapterctl.operations.reworking.options import RankOptions, To
+
 
 @dataclass(frozen=True)
 class CombineOptions(RankOptions):
@@ -18,7 +17,8 @@ class CombineOptions(RankOptions):
     ]
     _: KW_ONLY
     method: Annotated[
-        str, Flag("Join the updates in this way. The default, sum, is exact.", choices=("sum", "ties", "dare"))
+        str,
+        Flag("Join the updates in this way. The default, sum, is exact.", choices=("sum", "ties", "dare")),
     ] = "sum"
     density: Annotated[
         float | None, Flag("With ties or dare, keep this share of each update. The default is 0.5.", "SHARE")
@@ -33,6 +33,8 @@ class CombineOptions(RankOptions):
         if self.seed is not None and self.method != "dare":
             raise UsageError("--seed applies to dare, the only random method", hint="Add --method dare.")
         if self.density is not None and not 0 < self.density <= 1:
-            raise UsageError(f"--density {self.density} is not a share", hint="Use a number above 0 and up to 1.")
+            raise UsageError(
+                f"--density {self.density} is not a share", hint="Use a number above 0 and up to 1."
+            )
         if self.seed is not None and self.seed < 0:
             raise UsageError(f"--seed {self.seed} is negative", hint="Use 0 or more.")

@@ -13,8 +13,8 @@ from adapterctl.containers.opening import Source
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.combine.inputs import gather
+from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import Names, Weighted, chosen, open_adapters, read_options, weighted
-from adapterctl.operations.report import operation
 from adapterctl.operations.reworking.job import ReworkJob, ReworkReport, fuse_as_stored, usable
 from adapterctl.operations.reworking.reduction import goal_of
 from adapterctl.tensors.dtypes import output_dtype

@@ -1,14 +1,13 @@
 """The options of `diff`."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
+from adapterctl.operations.options import Flag, Source
 
-import math
 
 @dataclass(frozen=True)
 class DiffOptions(shared.SelectionOptions, shared.ReaderOptions):

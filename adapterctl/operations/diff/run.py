@@ -18,10 +18,10 @@ from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.execution.progress import tracking
 from adapterctl.execution.workers import parallel_map
+from adapterctl.operations.command import operation
 from adapterctl.operations.diff.report import DiffReport, TensorChange, aligned
 from adapterctl.operations.diff.updates import changed_settings, compare_updates
 from adapterctl.operations.inputs import Names, open_named, read_options
-from adapterctl.operations.report import operation
 from adapterctl.quantization import decoded
 from adapterctl.tensors.ref import TensorRef, same_bytes
 

@@ -1,13 +1,11 @@
 """The options of `extract`."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
-
+from adapterctl.operations.options import Flag, Source
 from adapterctl.operations.reworking.options import RankOptions
 
 _FOR_ADAPTERS = ("bias", "base_out", "adapter_name", "alpha", "config")
@@ -15,12 +13,17 @@ _FOR_ADAPTERS = ("bias", "base_out", "adapter_name", "alpha", "config")
 
 @dataclass(frozen=True)
 class ExtractOptions(RankOptions):
-    source: Annotated[Source, Flag("A training checkpoint, a ZeRO or DCP folder, or a tuned model.", "SOURCE")]
+    source: Annotated[
+        Source, Flag("A training checkpoint, a ZeRO or DCP folder, or a tuned model.", "SOURCE")
+    ]
     _: KW_ONLY
     tag: shared.Tag = None
     bias: Annotated[
         str | None,
-        Flag("Take these biases of the base. The default is the trained ones.", choices=("none", "all", "lora_only")),
+        Flag(
+            "Take these biases of the base. The default is the trained ones.",
+            choices=("none", "all", "lora_only"),
+        ),
     ] = None
     base_out: Annotated[Source | None, Flag("Also write the unwrapped base model here.", "DIR")] = None
     base: shared.BaseModel = None
@@ -38,7 +41,9 @@ class ExtractOptions(RankOptions):
         super().validate()
         if not self.limits_rank:
             if self.embeddings != "auto":
-                raise UsageError("--embeddings applies to two full models", hint="Add --base, and --rank or --keep.")
+                raise UsageError(
+                    "--embeddings applies to two full models", hint="Add --base, and --rank or --keep."
+                )
         elif self.base is None:
             raise UsageError(
                 "--rank and --keep factorise the difference between two models",

@@ -12,10 +12,10 @@ from adapterctl.dialects.registry import detect
 from adapterctl.errors import UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.distributed.folder import with_pooled_files
+from adapterctl.operations.command import operation
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.extract.trained import TrainedJob, extract_trained
 from adapterctl.operations.inputs import Names, chosen, read_options
-from adapterctl.operations.report import operation
 from adapterctl.operations.reworking.reduction import goal_of
 from adapterctl.plan.plan import parse_size
 from adapterctl.tensors.dtypes import output_dtype

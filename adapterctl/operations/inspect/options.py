@@ -1,12 +1,11 @@
 """The options of `inspect`."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
+from adapterctl.operations.options import Flag, Source
+
 
 @dataclass(frozen=True)
 class InspectOptions(shared.ReaderOptions):

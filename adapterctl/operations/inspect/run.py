@@ -16,8 +16,9 @@ from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code, UsageError
+from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import Names, open_named, read_options
-from adapterctl.operations.report import Report, operation
+from adapterctl.operations.report import Report
 
 
 @dataclass

@@ -1,16 +1,18 @@
 """The options of `load-prefix`."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
+from adapterctl.operations.options import WRITING, Flag, Source
+
 
 @dataclass(frozen=True)
 class LoadPrefixOptions(shared.WriterOptions, shared.SourceOptions):
-    checkpoint: Annotated[Source, Flag("A ChatGLM P-tuning v2 checkpoint, or a PEFT prompt folder.", "CHECKPOINT")]
+    checkpoint: Annotated[
+        Source, Flag("A ChatGLM P-tuning v2 checkpoint, or a PEFT prompt folder.", "CHECKPOINT")
+    ]
     _: KW_ONLY
     output: Annotated[Source | None, Flag("Write this folder.", "PATH", WRITING, "-o")] = None  # type: ignore[assignment]
     base: shared.BaseModel = None
@@ -18,8 +20,12 @@ class LoadPrefixOptions(shared.WriterOptions, shared.SourceOptions):
         str | None,
         Flag("model writes the base with the prefix, and peft only an adapter.", choices=("model", "peft")),
     ] = None
-    fold_projection: Annotated[bool, Flag("Store the result of the prefix's MLP in place of the MLP.")] = False
-    prompt: Annotated[str | None, Flag("Load the model, and print how it continues this text.", "TEXT")] = None
+    fold_projection: Annotated[bool, Flag("Store the result of the prefix's MLP in place of the MLP.")] = (
+        False
+    )
+    prompt: Annotated[str | None, Flag("Load the model, and print how it continues this text.", "TEXT")] = (
+        None
+    )
     max_new_tokens: Annotated[int, Flag("Generate at most this many tokens. The default is 32.", "N")] = 32
     trust_remote_code: shared.TrustRemoteCode = False
     max_shard_size: shared.MaxShardSize = None
@@ -27,6 +33,8 @@ class LoadPrefixOptions(shared.WriterOptions, shared.SourceOptions):
 
     def validate(self) -> None:
         if self.output is None and self.prompt is None:
-            raise UsageError("there is nothing to do", hint="Name an output with -o, or try it with --prompt TEXT.")
+            raise UsageError(
+                "there is nothing to do", hint="Name an output with -o, or try it with --prompt TEXT."
+            )
         if self.prompt == "" or self.max_new_tokens < 1:
             raise UsageError("--prompt needs some text, and --max-new-tokens a number from 1 up")

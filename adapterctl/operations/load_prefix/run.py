@@ -15,9 +15,10 @@ from adapterctl.dialects.peft import prompts as peft_prompts
 from adapterctl.dialects.peft.prompts import Prompt
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted
 from adapterctl.execution.destination import Destination
+from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import Names, chosen, read_options
 from adapterctl.operations.load_prefix.inputs import PrefixInputs, open_inputs
-from adapterctl.operations.report import WriteReport, operation
+from adapterctl.operations.report import WriteReport
 from adapterctl.operations.writing import write
 from adapterctl.plan.carrying import carry_adapters, carry_model, leave_out_adapter
 from adapterctl.plan.plan import Plan, parse_size

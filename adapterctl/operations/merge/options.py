@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
+from adapterctl.operations.options import Flag, Weighted
+
 
 @dataclass(frozen=True)
 class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
@@ -19,7 +19,9 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
     quantize: Annotated[str | None, Flag("Write a quantized model.", choices=("nf4", "int8", "fp8"))] = None
     as_quantized: Annotated[
         str | None,
-        Flag("Quantize and restore the base first, as QLoRA training saw it.", choices=("nf4", "fp4", "int8")),
+        Flag(
+            "Quantize and restore the base first, as QLoRA training saw it.", choices=("nf4", "fp4", "int8")
+        ),
     ] = None
     residual_base: shared.ResidualBase = False
     engine: Annotated[

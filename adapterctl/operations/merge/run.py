@@ -11,10 +11,10 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.errors import Code, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import open_bases
+from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import Names, Weighted, chosen, open_adapters, read_options, weighted
 from adapterctl.operations.merge.job import MergedAdapter, MergeJob, MergeReport
 from adapterctl.operations.merge.residual import is_recomputable
-from adapterctl.operations.report import operation
 from adapterctl.plan.plan import parse_size
 from adapterctl.tensors.dtypes import output_dtype
 

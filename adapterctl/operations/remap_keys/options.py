@@ -1,14 +1,12 @@
 """The options of `remap-keys`."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
+from adapterctl.dialects.registry import WRITABLE
 from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
-
-from adapterctl.dialects.registry import WRITABLE
+from adapterctl.operations.options import WRITING, Flag, Names, Source
 
 _BY_HAND = "Renaming by hand"
 
@@ -19,16 +17,25 @@ class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
     _: KW_ONLY
     output: Annotated[
         Source,
-        Flag("Write this folder, or one file if the name ends in .safetensors or .gguf.", "PATH", WRITING, "-o"),
+        Flag(
+            "Write this folder, or one file if the name ends in .safetensors or .gguf.", "PATH", WRITING, "-o"
+        ),
     ]
     base: shared.BaseModel = None
     to: Annotated[str | None, Flag("Convert to this dialect.", choices=WRITABLE)] = None
-    fold_scale: Annotated[bool, Flag("Multiply each module's scale into B, so that alpha equals the rank.")] = False
+    fold_scale: Annotated[
+        bool, Flag("Multiply each module's scale into B, so that alpha equals the rank.")
+    ] = False
     experts: Annotated[
-        str | None, Flag("Store the updates of a mixture of experts in this layout.", choices=("fused", "per-expert"))
+        str | None,
+        Flag("Store the updates of a mixture of experts in this layout.", choices=("fused", "per-expert")),
     ] = None
-    peft_version: Annotated[str | None, Flag("Write a config that this release of peft loads.", "VERSION")] = None
-    strip_prefix: Annotated[str | None, Flag("Remove these leading segments of each key.", "PREFIX", _BY_HAND)] = None
+    peft_version: Annotated[
+        str | None, Flag("Write a config that this release of peft loads.", "VERSION")
+    ] = None
+    strip_prefix: Annotated[
+        str | None, Flag("Remove these leading segments of each key.", "PREFIX", _BY_HAND)
+    ] = None
     add_prefix: Annotated[
         str | None,
         Flag("Put these segments before every key, or in the place of --strip-prefix.", "PREFIX", _BY_HAND),
@@ -36,9 +43,13 @@ class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
     rename: Annotated[
         Names | dict[str, str], Flag("Replace every match in each key.", "REGEX=TEXT", _BY_HAND, repeats=True)
     ] = ()
-    rules: Annotated[Source | None, Flag("Apply the steps in this JSON or YAML file.", "FILE", _BY_HAND)] = None
+    rules: Annotated[Source | None, Flag("Apply the steps in this JSON or YAML file.", "FILE", _BY_HAND)] = (
+        None
+    )
     unwrap: Annotated[bool, Flag("Rename X.base_layer.weight to X.weight.", panel=_BY_HAND)] = False
-    wrap: Annotated[bool, Flag("Rename X.weight to X.base_layer.weight, where X is a target.", panel=_BY_HAND)] = False
+    wrap: Annotated[
+        bool, Flag("Rename X.weight to X.base_layer.weight, where X is a target.", panel=_BY_HAND)
+    ] = False
     dtype: shared.Dtype = None
     max_shard_size: shared.MaxShardSize = None
 

@@ -11,12 +11,12 @@ from adapterctl.dialects.registry import WRITABLE
 from adapterctl.dialects.rules import Rules
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.execution.destination import Destination
+from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import Names, chosen, listed, read_options
 from adapterctl.operations.remap_keys.job import RemapJob, Remapped, RemapReport
 from adapterctl.operations.remap_keys.members import open_members
 from adapterctl.operations.remap_keys.renaming import add_renamed, stays_at_key_level
 from adapterctl.operations.remap_keys.rules import renamed_by_hand
-from adapterctl.operations.report import operation
 from adapterctl.operations.writing import write
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan, parse_size

@@ -1,14 +1,12 @@
 """The options of `resize`."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.errors import UsageError
-from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
-
+from adapterctl.operations.options import Flag, Source
 from adapterctl.operations.reworking.options import RankOptions, To
+
 
 @dataclass(frozen=True)
 class ResizeOptions(RankOptions):

@@ -9,8 +9,8 @@ from adapterctl.compute.mixing import Method
 from adapterctl.containers.opening import Source
 from adapterctl.errors import UnsupportedError, UsageError, first_few
 from adapterctl.execution.destination import Destination
+from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import Names, open_adapter, read_options
-from adapterctl.operations.report import operation
 from adapterctl.operations.reworking.job import ReworkJob, ReworkReport, fuse_as_stored, usable
 from adapterctl.operations.reworking.module import weight_part
 from adapterctl.operations.reworking.reduction import goal_of

@@ -1,14 +1,12 @@
 """The options of the commands that choose a rank."""
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Annotated
 
+from adapterctl.dialects.registry import READABLE
 from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
-
-from adapterctl.dialects.registry import READABLE
+from adapterctl.operations.options import Flag
 
 To = Annotated[str | None, Flag("Write this dialect. The default is the input's.", choices=READABLE)]
 

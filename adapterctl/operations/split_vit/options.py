@@ -1,12 +1,11 @@
 """The options of `split-vit`."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
-from adapterctl.operations.options import WRITING, Flag, Names, Source, Weighted
+from adapterctl.operations.options import WRITING, Flag, Names, Source
+
 
 @dataclass(frozen=True)
 class SplitVitOptions(shared.WriterOptions, shared.ReaderOptions):

@@ -19,8 +19,8 @@ from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import locate_base
+from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import Names, listed, open_named, read_options
-from adapterctl.operations.report import operation
 from adapterctl.operations.split_vit.adapter import adapter_plan, join_adapter, split_adapter
 from adapterctl.operations.split_vit.job import SplitJob, SplitReport
 from adapterctl.operations.split_vit.model import join_model, split_model
