@@ -12,22 +12,22 @@ _adapterctl() {
         case $previous in
           -o|--output) paths=1 ;;
           --base) paths=1 ;;
-          --dtype) words='bfloat16 float16 float32' ;;
           --quantize) words='nf4 int8 fp8' ;;
           --as-quantized) words='nf4 fp4 int8' ;;
           --engine) words='auto stream model' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
+          --max-shard-size) words='' ;;
+          --device) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
-          --alpha) words='' ;;
           --config) paths=1 ;;
+          --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
-          --max-shard-size) words='' ;;
-          --device) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --dtype --quantize --as-quantized --residual-base --engine --trust-remote-code --revision --adapter-name --alpha --config --ignore-field --include --exclude --max-shard-size --device -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --residual-base --engine --trust-remote-code --dtype --max-shard-size --device --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       inspect)
@@ -35,11 +35,11 @@ _adapterctl() {
           --base) paths=1 ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
-          --alpha) words='' ;;
           --config) paths=1 ;;
+          --alpha) words='' ;;
           --ignore-field) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --keys --stats --revision --adapter-name --alpha --config --ignore-field --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --keys --stats --revision --adapter-name --config --alpha --ignore-field --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       check)
@@ -47,30 +47,30 @@ _adapterctl() {
           --base) paths=1 ;;
           --merged) paths=1 ;;
           --for) words='peft vllm llama.cpp' ;;
+          -j|--jobs) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
-          --alpha) words='' ;;
           --config) paths=1 ;;
+          --alpha) words='' ;;
           --ignore-field) words='' ;;
-          -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --merged --residual-base --for --strict --headers-only --revision --adapter-name --alpha --config --ignore-field -j --jobs --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --merged --residual-base --for --strict --headers-only -j --jobs --revision --adapter-name --config --alpha --ignore-field --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       diff)
         case $previous in
           --atol) words='' ;;
           --rtol) words='' ;;
+          -j|--jobs) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
-          --alpha) words='' ;;
           --config) paths=1 ;;
+          --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
-          -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--atol --rtol --revision --adapter-name --alpha --config --ignore-field --include --exclude -j --jobs --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--atol --rtol -j --jobs --revision --adapter-name --config --alpha --ignore-field --include --exclude --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       extract)
@@ -80,21 +80,21 @@ _adapterctl() {
           --bias) words='none all lora_only' ;;
           --base-out) paths=1 ;;
           --base) paths=1 ;;
-          --rank) words='' ;;
-          --keep) words='' ;;
           --embeddings) words='auto lora whole' ;;
+          --max-shard-size) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
-          --alpha) words='' ;;
           --config) paths=1 ;;
+          --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
-          --dtype) words='bfloat16 float16 float32' ;;
-          --max-shard-size) words='' ;;
           -j|--jobs) words='' ;;
+          --rank) words='' ;;
+          --keep) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --rank --keep --embeddings --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --embeddings --max-shard-size --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       remap-keys)
@@ -108,18 +108,18 @@ _adapterctl() {
           --add-prefix) words='' ;;
           --rename) words='' ;;
           --rules) paths=1 ;;
+          --dtype) words='bfloat16 float16 float32' ;;
+          --max-shard-size) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
-          --alpha) words='' ;;
           --config) paths=1 ;;
+          --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
-          --dtype) words='bfloat16 float16 float32' ;;
-          --max-shard-size) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       split-vit)
@@ -129,18 +129,18 @@ _adapterctl() {
           --aligner-prefix) words='' ;;
           --base) paths=1 ;;
           --tag) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
+          --max-shard-size) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
-          --alpha) words='' ;;
           --config) paths=1 ;;
+          --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
-          --dtype) words='bfloat16 float16 float32' ;;
-          --max-shard-size) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype --max-shard-size -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --dtype --max-shard-size --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       load-prefix)
@@ -150,57 +150,57 @@ _adapterctl() {
           --to) words='model peft' ;;
           --prompt) words='' ;;
           --max-new-tokens) words='' ;;
+          --max-shard-size) words='' ;;
+          --device) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
           --include) words='' ;;
           --exclude) words='' ;;
-          --max-shard-size) words='' ;;
-          --device) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-projection --prompt --max-new-tokens --trust-remote-code --revision --adapter-name --config --include --exclude --max-shard-size --device -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-projection --prompt --max-new-tokens --trust-remote-code --max-shard-size --device --revision --adapter-name --config --include --exclude -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       combine)
         case $previous in
           -o|--output) paths=1 ;;
           --method) words='sum ties dare' ;;
-          --rank) words='' ;;
-          --keep) words='' ;;
           --density) words='' ;;
           --seed) words='' ;;
-          --to) words='peft diffusers kohya comfy mlx' ;;
+          --to) words='mlx kohya comfy diffusers peft' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
-          --alpha) words='' ;;
           --config) paths=1 ;;
+          --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
-          --dtype) words='bfloat16 float16 float32' ;;
           -j|--jobs) words='' ;;
+          --rank) words='' ;;
+          --keep) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --method --rank --keep --density --seed --to --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --method --density --seed --to --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       resize)
         case $previous in
           -o|--output) paths=1 ;;
-          --rank) words='' ;;
-          --keep) words='' ;;
-          --to) words='peft diffusers kohya comfy mlx' ;;
+          --to) words='mlx kohya comfy diffusers peft' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
-          --alpha) words='' ;;
           --config) paths=1 ;;
+          --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
-          --dtype) words='bfloat16 float16 float32' ;;
           -j|--jobs) words='' ;;
+          --rank) words='' ;;
+          --keep) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --rank --keep --to --revision --adapter-name --alpha --config --ignore-field --include --exclude --dtype -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --to --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       completions)

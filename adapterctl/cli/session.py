@@ -61,7 +61,7 @@ class Session:
         """Set once that file is known to be ours to replace."""
 
     def run(self, call: Callable[[], Any], show: Callable[[Any, Screen], None], shares_work: bool) -> int:
-        """Processes that share the work leave the report to the first. Any other does all of it, and reports."""
+        """Of processes that share the work, only the first reports. Any other does all, and reports."""
         self._is_first |= not shares_work
         try:
             with self._join_processes(shares_work):

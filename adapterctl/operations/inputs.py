@@ -16,6 +16,7 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import UsageError
+from adapterctl.operations.options import ReaderOptions, SourceOptions, list_names
 from adapterctl.storage.files import LocalFile
 from adapterctl.storage.text import as_number, read_json_object
 
@@ -50,6 +51,22 @@ def read_options(
     path = Path(path_text(config)).expanduser()
     file = LocalFile(path / CONFIG_NAME if path.is_dir() else path)
     return replace(options, config=read_json_object(file), config_label=file.label)
+
+
+def make_read_options(options: SourceOptions, one_of_several: bool = False) -> ReadOptions:
+    """What the dialects need to know of a command's options, with the file of `--config` read."""
+    reading = ReadOptions(options.adapter_name, one_of_several=one_of_several)
+    if isinstance(options, ReaderOptions):
+        if options.alpha is not None and not math.isfinite(options.alpha):
+            raise UsageError(f"--alpha {options.alpha} is not a finite number")
+        reading = replace(
+            reading, alpha=as_number(options.alpha), ignore_fields=list_names(options.ignore_field)
+        )
+    if options.config is None:
+        return reading
+    path = Path(path_text(options.config)).expanduser()
+    file = LocalFile(path / CONFIG_NAME if path.is_dir() else path)
+    return replace(reading, config=read_json_object(file), config_label=file.label)
 
 
 def weighted(adapters: Weighted | Sequence[Weighted]) -> list[tuple[Source, float]]:

@@ -6,15 +6,28 @@ from collections.abc import Callable
 
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import Outcome, execute
+from adapterctl.operations.options import WriterOptions
 from adapterctl.operations.report import WriteReport
 from adapterctl.plan.plan import Plan
 from adapterctl.storage.files import LocalFile
 
 
+def make_destination(options: WriterOptions, device: str = "cpu") -> Destination:
+    return Destination(
+        options.output, options.force, options.dry_run, options.jobs, device, options.distributed
+    )
+
+
 def write(
     plan: Plan, destination: Destination, report: WriteReport, verify: Callable[[Outcome], None] | None = None
 ) -> None:
-    """Run `plan`, and enter what it wrote in `report`."""
+    vars(report).update(vars(report.including(run_plan(plan, destination, verify))))
+
+
+def run_plan(
+    plan: Plan, destination: Destination, verify: Callable[[Outcome], None] | None = None
+) -> WriteReport:
+    """`verify` sees the finished files before they are committed, and may refuse them."""
 
     def before_commit(outcome: Outcome) -> None:
         # Some values were read while planning, from files that no step names.
@@ -25,11 +38,15 @@ def write(
             verify(outcome)
 
     outcome = execute(plan, destination, before_commit)
-    report.output, report.dry_run = destination.label, destination.dry_run
-    report.files, report.bytes_written = outcome.files, outcome.size
-    report.replaced_paths += outcome.replaced
-    report.copied_files += plan.carried
-    report.left_out_files |= plan.left_out_files
-    report.left_out_header |= plan.left_out_header
     caveats = [checkpoint.folder.caveat for checkpoint in plan.inputs if checkpoint.folder]
-    report.warnings += dict.fromkeys(filter(None, caveats))
+    return WriteReport(
+        output=destination.label,
+        dry_run=destination.dry_run,
+        files=outcome.files,
+        bytes_written=outcome.size,
+        replaced_paths=list(outcome.replaced),
+        copied_files=list(plan.carried),
+        left_out_files=plan.left_out_files,
+        left_out_header=plan.left_out_header,
+        warnings=list(dict.fromkeys(filter(None, caveats))),
+    )

@@ -1,4 +1,4 @@
-"""The public surface as lines of text. `python tests/surface/listing.py` prints that of the importable package."""
+"""The public surface as lines of text. Run as a script, it prints that of the importable package."""
 
 import contextlib
 import dataclasses

@@ -51,6 +51,7 @@ class ExtractOptions(RankOptions):
             )
         elif given := [name.replace("_", "-") for name in _FOR_ADAPTERS if getattr(self, name) is not None]:
             raise UsageError(
-                f"--{given[0]} is for a checkpoint that holds an adapter, and --rank and --keep for two models",
+                f"--{given[0]} is for a checkpoint that holds an adapter, "
+                "and --rank and --keep are for two plain models",
                 hint="Drop one or the other.",
             )

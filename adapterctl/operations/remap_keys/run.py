@@ -5,87 +5,57 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from adapterctl.containers.opening import Source
 from adapterctl.dialects.peft.versions import parse_version
-from adapterctl.dialects.registry import WRITABLE
 from adapterctl.dialects.rules import Rules
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.execution.destination import Destination
-from adapterctl.operations.command import operation
-from adapterctl.operations.inputs import Names, chosen, listed, read_options
+from adapterctl.operations.command import command
+from adapterctl.operations.inputs import make_read_options
+from adapterctl.operations.options import list_names
 from adapterctl.operations.remap_keys.job import RemapJob, Remapped, RemapReport
 from adapterctl.operations.remap_keys.members import open_members
+from adapterctl.operations.remap_keys.options import RemapKeysOptions
 from adapterctl.operations.remap_keys.renaming import add_renamed, stays_at_key_level
 from adapterctl.operations.remap_keys.rules import renamed_by_hand
-from adapterctl.operations.writing import write
+from adapterctl.operations.writing import make_destination, write
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan, parse_size
 from adapterctl.storage.files import LocalFile
 from adapterctl.tensors.dtypes import output_dtype
 
 
-@operation
-def remap_keys(
-    source: Source,
-    *,
-    output: Source,
-    base: Source | None = None,
-    to: str | None = None,
-    strip_prefix: str | None = None,
-    add_prefix: str | None = None,
-    rename: Names | dict[str, str] = (),
-    rules: Source | None = None,
-    unwrap: bool = False,
-    wrap: bool = False,
-    fold_scale: bool = False,
-    experts: str | None = None,
-    peft_version: str | None = None,
-    revision: str | None = None,
-    adapter_name: str | None = None,
-    alpha: float | None = None,
-    config: Source | None = None,
-    ignore_field: Names = (),
-    include: Names = (),
-    exclude: Names = (),
-    dtype: str | None = None,
-    max_shard_size: str | int | None = None,
-    jobs: int | None = None,
-    force: bool = False,
-    dry_run: bool = False,
-    distributed: bool = False,
-) -> RemapReport:
+@command(RemapKeysOptions)
+def remap_keys(options: RemapKeysOptions) -> RemapReport:
     """Repair `source`'s keys, rename them by rules, or convert it to the dialect `to`."""
-    destination = Destination(output, force, dry_run, jobs, distributed=distributed)
+    source, destination = options.source, make_destination(options)
     steps = Rules()
-    if rules is not None:
-        steps.add_file(LocalFile(Path(rules).expanduser()))
+    if options.rules is not None:
+        steps.add_file(LocalFile(Path(options.rules).expanduser()))
     steps.add_step(
         {
-            "strip_prefix": strip_prefix,
-            "add_prefix": add_prefix,
-            "rename": rename if isinstance(rename, dict) else listed(rename),
-            "include": listed(include),
-            "exclude": listed(exclude),
+            "strip_prefix": options.strip_prefix,
+            "add_prefix": options.add_prefix,
+            "rename": options.rename if isinstance(options.rename, dict) else list_names(options.rename),
+            "include": list_names(options.include),
+            "exclude": list_names(options.exclude),
         }
     )
     job = RemapJob(
         destination=destination,
-        options=read_options(adapter_name, alpha, config, ignore_field),
+        options=make_read_options(options),
         rules=steps,
         selection=steps.selection(),
-        base=base,
-        to=_target(to, destination),
-        unwrap=unwrap,
-        wrap=wrap,
-        fold_scale=fold_scale,
-        experts=experts and chosen("--experts", experts, ("fused", "per-expert")),
-        peft_version=parse_version(peft_version),
-        revision=revision,
-        dtype=output_dtype(dtype),
-        max_shard_size=parse_size(max_shard_size),
+        base=options.base,
+        to=_target(options.to, destination),
+        unwrap=options.unwrap,
+        wrap=options.wrap,
+        fold_scale=options.fold_scale,
+        experts=options.experts,
+        peft_version=parse_version(options.peft_version),
+        revision=options.revision,
+        dtype=output_dtype(options.dtype),
+        max_shard_size=parse_size(options.max_shard_size),
     )
-    if wrap and unwrap:
-        raise UsageError("--wrap and --unwrap undo each other", hint="Use one of them.")
     if job.peft_version and (job.to not in (None, "peft") or destination.is_file):
         raise UsageError(
             "--peft-version rewrites adapter_config.json, which only a PEFT folder has",
@@ -135,7 +105,6 @@ def remap_keys(
 
 
 def _target(to: str | None, destination: Destination) -> str | None:
-    to = to and chosen("--to", to, WRITABLE)
     is_gguf = destination.label.lower().endswith(".gguf")
     if to and destination.is_file and (to == "mlx" or is_gguf != (to == "gguf")):
         wanted = {"mlx": "a folder", "gguf": "a .gguf file"}.get(to, "a folder or a .safetensors file")
