@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.update import Update
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code
@@ -34,6 +36,24 @@ class SavedTensor:
     """The file beside the adapter that holds it."""
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """What other code needs to know of a dialect. `dialects.dialect.Dialect` adds its reader and writer."""
+
+    name: str
+    _: KW_ONLY
+    loaded_by_peft: bool = False
+    """Whether peft takes its keys and its config as they are."""
+    for_diffusion: bool = False
+    """Whether its names say which part of a diffusion pipeline they are for."""
+    may_be_merged: bool = False
+    """Whether its trainer may have added the updates to the weights that it saved beside them."""
+    marks_layers: bool = True
+    """False where neither keys nor a config say which layers are embeddings, or stored transposed."""
+    has_one_tied_layer: bool = False
+    """Whether its models have one layer for a tied embedding and head, so that one update serves both."""
+
+
 @dataclass
 class Adapter:
     """Names are the model's names in memory, free of wrappers.
@@ -43,7 +63,7 @@ class Adapter:
     """
 
     checkpoint: Checkpoint
-    dialect: str
+    dialect: Conventions
     method: str = "LORA"
     """As peft's `peft_type`."""
     name: str | None = None
@@ -98,10 +118,18 @@ class Adapter:
 
     @property
     def table_for_head(self) -> str | None:
-        """The embedding whose update also serves a tied head: mlx-lm has one layer for both."""
-        if self.dialect != "mlx" or "lm_head" in self.updates:
+        """The embedding whose update also serves a tied head."""
+        if not self.dialect.has_one_tied_layer or "lm_head" in self.updates:
             return None
         return next((module for module, update in self.updates.items() if update.transposed), None)
+
+    def loras(self) -> dict[str, Lora]:
+        """The updates that are two factors on one weight."""
+        return {module: lora for module, update in self.updates.items() if (lora := update.as_lora())}
+
+    def parameters(self) -> dict[str, ParameterLora]:
+        """The updates of bare parameters, such as fused experts."""
+        return {name: found for name, update in self.updates.items() if (found := update.as_parameter())}
 
     def add_update(self, module: str, update: Update) -> None:
         """Keep `update` if it is sound, and record the fault if not."""

@@ -24,7 +24,7 @@ def without_base(adapter: Adapter, bias: str | None = None, changed: Collection[
     trainable = adapter.checkpoint.trainable
     alone = trainable is None and not is_whole_model(adapter)
     mode = bias or adapter.config.get("bias")
-    has_tokens = any(update.kind == "tokens" for update in adapter.updates.values())
+    has_tokens = any(update.token_indices for update in adapter.updates.values())
     tables = [name for name in adapter.updates if name.rpartition(".")[2] in _TABLES and not has_tokens]
 
     def belongs(name: str, source: str) -> bool:

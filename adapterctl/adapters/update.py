@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from adapterctl.tensors.ref import Shape, TensorRef
+
+if TYPE_CHECKING:
+    from adapterctl.adapters.kinds.lora import Lora
+    from adapterctl.adapters.kinds.parameter import ParameterLora
 
 Matrix = Any
 """A float32 numpy array or torch tensor. Formulas use only the operators that both share."""
@@ -39,9 +43,39 @@ class Formula(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Update(ABC):
+    """A kind must give `tensors`, `formula` and `shape`. The rest has defaults that suit most."""
+
     kind: ClassVar[str]
+    peft_method: ClassVar[str | None] = None
+    """The `peft_type` under which peft loads it, if it does."""
+    sums_exactly: ClassVar[bool] = False
+    """Whether a sum of updates of this kind is one of this kind again."""
+    is_resizable: ClassVar[bool] = True
+    states_whole_shape: ClassVar[bool] = True
+    """False where its tensors give only one of the weight's sizes."""
+
     sources: tuple[str, ...] = ()
     """The input tensors that it accounts for."""
+
+    # A kind has each of these as a field, as a property or not at all. A real property would bar the field.
+    if TYPE_CHECKING:
+
+        @property
+        def rank(self) -> int | None: ...
+
+        @property
+        def alpha(self) -> float | None:
+            """As the input stated it. `scale` alone decides the result."""
+
+        @property
+        def scale(self) -> float | None: ...
+
+        @property
+        def token_indices(self) -> tuple[int, ...] | None:
+            """The rows of a table that it replaces."""
+
+    else:
+        rank = alpha = scale = token_indices = None
 
     @abstractmethod
     def tensors(self) -> dict[str, TensorRef]:
@@ -85,9 +119,94 @@ class Update(ABC):
         """Its effect on the layer's bias."""
         return None
 
-    def describe(self) -> tuple[str, int | None, float | None, float | None]:
-        """Kind, rank, alpha and effective scale, for reports."""
-        return self.kind, None, None, None
+    @property
+    def label(self) -> str:
+        """Its kind, as reports name it."""
+        return self.kind
+
+    @property
+    def core(self) -> Update | None:
+        """What it adds to the weight, without a change of bias or LyCORIS's magnitudes around it."""
+        return self
+
+    @property
+    def is_feedforward(self) -> bool:
+        """Whether peft must find its module in `feedforward_modules`."""
+        return False
+
+    def as_lora(self) -> Lora | None:
+        """Itself as two factors on one weight, where it can be had so."""
+        return None
+
+    def as_parameter(self) -> ParameterLora | None:
+        """Itself as factors for each expert of a bare parameter, where it can be had so."""
+        return None
+
+    def as_dense(self, weight: float = 1.0) -> TensorRef | None:
+        """What it adds, where it stores that whole."""
+        return None
+
+    def on_table(self, table: TensorRef) -> Update:
+        """Itself, told the values that its weight has before any adapter changes them."""
+        return self
+
+    def with_scale(self, scale: float) -> Update:
+        """The same effect at another scale, with the difference multiplied into one factor."""
+        return self
+
+    def with_alpha(self, alpha: float | None) -> Update:
+        """The same effect at another alpha; None stands for the rank."""
+        return self.with_scale(alpha / self.rank if alpha and self.rank else 1.0)
+
+    def restated(self, scale: float, alpha: float | None) -> Update:
+        """The same tensors, read at another scale. For the kinds that have a scale of their own."""
+        return replace(self, scale=scale, alpha=alpha)  # type: ignore[call-arg]
+
+    @property
+    def plain_alpha(self) -> float | None:
+        """The alpha that gives its scale under the rule alpha / rank."""
+        return None if self.rank is None or self.scale is None else float(f"{self.scale * self.rank:.12g}")
+
+    def idle_values(self) -> list[tuple[TensorRef, float]]:
+        """It changes nothing if one of these tensors is filled with the number beside it."""
+        return [(tensor, 0.0) for tensor in self.tensors().values()]
+
+    def peft_settings(self) -> dict[str, Any]:
+        """The config values without which peft would not make room for its tensors."""
+        return {}
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        """Its tensors under the endings that kohya and ComfyUI read; None if they lack this kind."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wrapper(Update):
+    """An update made of others, which reports describe by the first of them."""
+
+    @property
+    @abstractmethod
+    def inner(self) -> Update: ...
+
+    @property
+    def label(self) -> str:
+        return self.inner.label
+
+    @property
+    def rank(self) -> int | None:
+        return self.inner.rank
+
+    @property
+    def alpha(self) -> float | None:
+        return self.inner.alpha
+
+    @property
+    def scale(self) -> float | None:
+        return self.inner.scale
+
+    @property
+    def transposed(self) -> bool:
+        return False
 
 
 class RowBlocks:

@@ -84,18 +84,14 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
     for name, saved in adapter.saved.items():
         _bind_saved(binding, lookup, name, saved, found.names.get(name))
     bound: dict[str, str] = {}
-    parameters = {
-        found.names[name]: update
-        for name, update in adapter.updates.items()
-        if isinstance(update, ParameterLora) and name in found.names
-    }
+    parameters = {found.names[name]: u for name, u in adapter.parameters().items() if name in found.names}
     for module, update in adapter.updates.items():
         target = found.names.get(targets[module]) or binding.names.get(targets[module])
         if target is None:
             binding.faults.append(_unmatched(module, targets[module], update.shape, lookup))
             continue
-        if isinstance(update, ParameterLora):
-            problem = _bind_parameter(binding, lookup, target, ChainMap({target: update}, parameters), weight)
+        if fused := update.as_parameter():
+            problem = _bind_parameter(binding, lookup, target, ChainMap({target: fused}, parameters), weight)
         else:
             problem = _bind_update(binding, lookup, target, update, weight)
             target = target.removesuffix(".weight")
@@ -109,7 +105,7 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
 
 
 def _weight_name(module: str, update: Update) -> str:
-    return module if isinstance(update, ParameterLora) else f"{module}.weight"
+    return module if update.as_parameter() else f"{module}.weight"
 
 
 def _unmatched(name: str, tensor: str, shape: Shape, lookup: Lookup) -> Fault:
@@ -136,7 +132,7 @@ def _resembles(saved: Shape, stored: Shape) -> bool:
 
 
 def _may_fit(update: Update, shape: Shape) -> bool:
-    return update.fits(shape) or update.fits(shape[::-1]) or isinstance(update, ParameterLora)
+    return update.fits(shape) or update.fits(shape[::-1]) or update.as_parameter() is not None
 
 
 def _bind_saved(binding: Binding, lookup: Lookup, name: str, saved: SavedTensor, target: str | None) -> None:
@@ -234,7 +230,7 @@ def _bind_update(
         return _Problem(Code.MISSING_BIAS, "has a lora_bias, and the base's layer has no bias to add it to")
     # peft passes trainable tokens on from the input embedding, and from no other of the tied layers.
     shared = is_input_embedding(stored, lookup.base) and (
-        update.kind == "tokens" or binding.adapter.table_for_head is not None
+        update.token_indices is not None or binding.adapter.table_for_head is not None
     )
     binding.placements.append((stored, Placement(update, transposed, weight, shared=shared)))
     if has_bias and (on_bias := update.on_bias()):
@@ -246,5 +242,5 @@ def _misfit(update: Update, shape: Shape) -> _Problem:
     expected = update.shape[::-1] if update.transposed else update.shape
     cause = f"updates a weight of {list(expected)}, and the base's is {list(shape)}"
     # IA3 scales each input of a grouped convolution, whose weight lists those of one group.
-    is_grouped = update.kind == "ia3" and len(shape) > 2
+    is_grouped = not update.states_whole_shape and len(shape) > 2
     return _Problem(Code.SHAPE_MISMATCH, cause, _has_other_sizes(expected, shape) and not is_grouped)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from adapterctl.adapters.adapter import SavedTensor
-from adapterctl.adapters.kinds.tokens import TokenRows
 from adapterctl.adapters.tasks import HEAD_CLASSES
 from adapterctl.architectures.language.ties import Tie, is_token_head
 from adapterctl.binding.bind import Binding
@@ -67,9 +66,9 @@ def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
             _settle(tie._replace(members=tuple(members)), bindings, effects, lookup)
     for name, effect in effects.by_tensor.items():
         for index, placement in enumerate(effect.placements):
-            if isinstance(placement.update, TokenRows):
-                rows = replace(placement.update, table=as_computed(effect.source(lookup.tensors.get(name))))
-                effect.placements[index] = replace(placement, update=rows)
+            if placement.update.token_indices:
+                table = as_computed(effect.source(lookup.tensors.get(name)))
+                effect.placements[index] = replace(placement, update=placement.update.on_table(table))
     return effects
 
 

@@ -37,7 +37,7 @@ def with_expert_layout(adapter: Adapter, layout: str, lookup: Lookup | None) -> 
             hint="`adapterctl check --base` explains each of them.",
         )
     updates = {binding.names[module]: update for module, update in adapter.updates.items()}
-    if not any(isinstance(u, ParameterLora) or expert_module(name) for name, u in updates.items()):
+    if not any(u.as_parameter() or expert_module(name) for name, u in updates.items()):
         raise InputError(
             f"{adapter.label} has no update for experts", code=Code.NO_EXPERTS, hint="Drop --experts."
         )
@@ -52,7 +52,7 @@ def with_expert_layout(adapter: Adapter, layout: str, lookup: Lookup | None) -> 
 
 def _split(updates: dict[str, Update], lookup: Lookup) -> dict[str, list[Lora]]:
     """Each targeted parameter's experts, in the orientation that the base has."""
-    fused = {name: update for name, update in updates.items() if isinstance(update, ParameterLora)}
+    fused = {name: found for name, update in updates.items() if (found := update.as_parameter())}
     return {
         name: list(parameters.expert_updates(update, bool(parameters.orientation(name, fused, lookup))))
         for name, update in fused.items()
@@ -89,12 +89,12 @@ def _fused(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, 
             continue
         if not module and not is_router:
             result[name] = update
-        elif not isinstance(update, Lora) or not update.is_additive or update.needs_bias:
+        elif not (lora := update.as_lora()) or not update.is_additive or update.needs_bias:
             raise _impossible(label, f"peft takes only plain LoRA on parameters, and {name} is not")
         elif module:
-            roles[module.parameter][module.expert, module.role] = update
+            roles[module.parameter][module.expert, module.role] = lora
         else:
-            split[f"{name}.weight"] = [update]
+            split[f"{name}.weight"] = [lora]
     for name, by_role in roles.items():
         split[name] = _joined(by_role, FUSED[name.rpartition(".")[2]], lookup.shape(name) or ())
     for name, experts in split.items():
@@ -118,7 +118,7 @@ def _joined(by_role: dict[tuple[int, str], Lora], roles: tuple[str, ...], shape:
         for position, role in enumerate(roles):
             before, after = sum(ranks[:position]), sum(ranks[position:])
             found = by_role.get((index, role))
-            own = [found.folded(first.scale or 1.0)] if found else []
+            own = [found.with_scale(first.scale or 1.0)] if found else []
             used = sum(update.rank for update in own)
             downs += [*(u.a for u in own), views.zeros(first.a.dtype, (ranks[position] - used, shape[2]))]
             blocks = [

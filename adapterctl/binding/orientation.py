@@ -21,7 +21,7 @@ def is_transposed(adapter: Adapter, lookup: Lookup, module: str, update: Update,
     as_stored, turned = update.fits(shape), update.fits(shape[::-1])
     if not (as_stored and turned):
         # Factors that fit only the other way round are a broken adapter, unless something says they should.
-        return turned and (bool(shown) or stated or adapter.dialect == "loralib")
+        return turned and (bool(shown) or stated or not adapter.dialect.marks_layers)
     if shown is not None:
         return shown
     if not stated and not lookup.has_conv1d:

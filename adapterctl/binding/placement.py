@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.update import Update
 from adapterctl.tensors.ref import TensorRef, same_bytes
 
@@ -22,13 +21,17 @@ class Placement:
 
     def same_effect(self, other: Placement) -> bool:
         first, second = self.update, other.update
-        if (self.weight, self.part, first.describe()) != (other.weight, other.part, second.describe()):
+        if self._settings() != other._settings():
             return False
         pairs: list[tuple[TensorRef, TensorRef]]
-        if isinstance(first, Lora) and isinstance(second, Lora) and first.is_additive:
-            pairs = list(zip(first.factors(self.transposed), second.factors(other.transposed), strict=True))
+        if (one := first.as_lora()) and (two := second.as_lora()) and first.is_additive:
+            pairs = list(zip(one.factors(self.transposed), two.factors(other.transposed), strict=True))
         elif self.transposed == other.transposed and first.tensors().keys() == second.tensors().keys():
             pairs = list(zip(first.tensors().values(), second.tensors().values(), strict=True))
         else:
             return False
         return all(same_bytes(*pair) for pair in pairs)
+
+    def _settings(self) -> tuple[object, ...]:
+        update = self.update
+        return self.weight, self.part, update.label, update.rank, update.alpha, update.scale

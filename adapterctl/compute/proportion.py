@@ -18,7 +18,7 @@ _GLIMPSE = 1024
 
 def rough_size(update: Update) -> float:
     """Orders the updates of one adapter, from the first values of each of their tensors."""
-    size = abs(update.describe()[3] or 1.0)
+    size = abs(update.scale or 1.0)
     for tensor in update.tensors().values():
         values = floats.read_floats(views.reshape(tensor, (tensor.numel,)), 0, min(tensor.numel, _GLIMPSE))
         size *= float(np.abs(values).max())

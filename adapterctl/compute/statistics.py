@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.update import Update
 from adapterctl.compute.cpu import Cpu
 from adapterctl.tensors import floats, views
@@ -24,15 +22,15 @@ def is_finite(tensor: TensorRef) -> bool:
     return all(np.isfinite(values).all() for values in flat_tiles(tensor))
 
 
-def is_zero(tensor: TensorRef) -> bool:
-    return not any(values.any() for values in flat_tiles(tensor))
+def is_filled_with(tensor: TensorRef, value: float) -> bool:
+    return all((values == value).all() for values in flat_tiles(tensor))
 
 
 def dense_tiles(update: Update) -> Iterator[Array]:
     """The rows of an additive update, as [out, in·kernel]."""
-    if isinstance(update, ParameterLora):
-        for index in range(update.experts):
-            yield from dense_tiles(update.expert(index))
+    if fused := update.as_parameter():
+        for index in range(fused.experts):
+            yield from dense_tiles(fused.expert(index))
         return
     rows, columns = update.shape[0], math.prod(update.shape[1:])
     formula = update.formula(Cpu(), 1.0, transposed=False)
@@ -45,21 +43,19 @@ def dense_tiles(update: Update) -> Iterator[Array]:
 def inner_product(first: Update, second: Update) -> float:
     """⟨Δ₁, Δ₂⟩ for updates of one shape. For two LoRAs it comes from rank × rank products alone."""
     with np.errstate(all="ignore"):
-        if isinstance(first, Lora) and isinstance(second, Lora):
-            (b1, a1), (b2, a2) = first.factors(), second.factors()
+        if (left := first.as_lora()) and (right := second.as_lora()):
+            (b1, a1), (b2, a2) = left.factors(), right.factors()
             cores = _gram(b1, b2) * _gram(views.transpose(a1), views.transpose(a2))
-            return first.scale * second.scale * float(cores.sum())
-        if isinstance(first, ParameterLora) and isinstance(second, ParameterLora):
-            return sum(
-                inner_product(first.expert(index), second.expert(index)) for index in range(first.experts)
-            )
+            return left.scale * right.scale * float(cores.sum())
+        if (ours := first.as_parameter()) and (theirs := second.as_parameter()):
+            return sum(inner_product(ours.expert(n), theirs.expert(n)) for n in range(ours.experts))
         pairs = zip(dense_tiles(first), dense_tiles(second), strict=True)
         return sum(float(np.vdot(one.astype(np.float64), other)) for one, other in pairs)
 
 
 def update_norm(update: Update) -> float | None:
     """The Frobenius norm of Δ; for DoRA, of its low-rank part. None where Δ depends on the base."""
-    if not update.is_additive and not isinstance(update, Lora):
+    if not update.is_additive and not update.as_lora():
         return None
     squares = inner_product(update, update)
     return squares if math.isnan(squares) else math.sqrt(max(0.0, squares))

@@ -9,7 +9,6 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.architectures.base import nested_configs
 from adapterctl.architectures.language.families import KNOWN_TIES, is_among
 from adapterctl.architectures.language.ties import is_token_head
@@ -100,7 +99,7 @@ def _unscaled_embedding(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         or (part.get("model_type") in _MAY_BE_SCALED and as_flag(part.get("scale_embedding")))
         for part in nested_configs(lookup.base.config)
     )
-    if not is_scaled or adapter.dialect != "peft":
+    if not is_scaled or not adapter.dialect.loaded_by_peft:
         return
     config = PeftConfig(adapter.config, adapter.label)
     tables = {
@@ -141,7 +140,7 @@ def _bypassed(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         return last == "out_proj" and f"{parent}.in_proj_weight" in lookup.stored and parent not in bound
 
     modules = [m for m, u in adapter.updates.items() if is_bypassed(binding.names[m]) and not does_nothing(u)]
-    if modules and adapter.dialect == "peft":
+    if modules and adapter.dialect.loaded_by_peft:
         endings = sorted({".".join(module.split(".")[-2:]) for module in modules})
         flags = " ".join(f"--exclude {shlex.quote(f'*{glob.escape(ending)}.*')}" for ending in endings)
         yield Finding(
@@ -161,7 +160,7 @@ def _dwarfing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     placements = [
         (name, placement)
         for name, placement in binding.placements
-        if placement.update.sources and placement.update.kind != "tokens"
+        if placement.update.sources and not placement.update.token_indices
     ]
     if placements:
         binding.adapter.checkpoint.download()
@@ -169,7 +168,7 @@ def _dwarfing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     for name, placement in sorted(placements, key=lambda pair: -rough_size(pair[1].update))[:_SUSPECTS]:
         weight = binding.saved[name].tensor if name in binding.saved else lookup.tensors[name]
         merges = [Merge(weight, (placement,), F32)]
-        if isinstance(dora := placement.update, Lora) and dora.magnitude is not None:
+        if (dora := placement.update.as_lora()) and dora.magnitude is not None:
             # Its rescaling would hide a product that has drowned the weight's direction.
             merges.append(Merge(weight, (replace(placement, update=replace(dora, magnitude=None)),), F32))
         if len(weight.shape) > 1 and (ratio := max(map(times_the_weight, merges))) >= _DWARFING:

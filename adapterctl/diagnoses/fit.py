@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.names import layer_of, parents, pattern_of
 from adapterctl.architectures.base import text_configs
 from adapterctl.architectures.language.experts import expert_module
@@ -32,7 +31,7 @@ _CONVERTED = (RULES["llava"], RULES["mixtral"])
 def misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str, str]:
     """The names that the loader would not find, with those that it would."""
     adapter = binding.adapter
-    if adapter.dialect != "peft" or not lookup.base.model_type:
+    if not adapter.dialect.loaded_by_peft or not lookup.base.model_type:
         return {}
     task = adapter.config.get("task_type")
     loaded = LoadedNames(lookup, task)
@@ -72,7 +71,7 @@ def naming_findings(binding: Binding, lookup: Lookup, runtime: str | None) -> It
 
 def orientation_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     adapter = binding.adapter
-    fused = {binding.names[name]: u for name, u in adapter.updates.items() if isinstance(u, ParameterLora)}
+    fused = {binding.names[name]: u for name, u in adapter.parameters().items()}
     current = parameters.written_transposed(parameters.CURRENT_ORIENTATION, lookup)
     turned = [
         name

@@ -192,7 +192,7 @@ def _id_findings(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged: Bas
 def already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:
     """loralib adds the update to the weights in `eval()`, and keeps the factors beside them."""
     adapter = binding.adapter
-    if adapter.dialect != "loralib":
+    if not adapter.dialect.may_be_merged:
         return []
     if lookup.base.checkpoint.folder is adapter.checkpoint.folder:
         return [maybe_merged(adapter.label)]

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding.bind import Binding
@@ -68,7 +67,7 @@ def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
             Code.RUNTIME_REFUSES, f"{runtime} takes LoRA only, and this is {adapter.method}", []
         )
         return
-    if adapter.dialect != "peft" or not is_folder:
+    if not adapter.dialect.loaded_by_peft or not is_folder:
         yield _not_a_peft_folder(runtime, subject)
         return
     if companions := sorted({saved.companion for saved in adapter.saved.values() if saved.companion}):
@@ -90,7 +89,7 @@ def _not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
     )
     if subject.has(Code.PROMPT_METHOD) or not (adapter.updates or subject.has(Code.NO_FORMULA)):
         return finding
-    if adapter.dialect not in ("peft", "mlx"):
+    if not (adapter.dialect.loaded_by_peft or adapter.dialect.has_one_tied_layer):
         try:
             peft_writing.write(adapter, WriteOptions())
         except UnsupportedError as error:
@@ -101,7 +100,7 @@ def _not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
         return offer(finding, adapter, "extract")
     base = (
         ("--base", as_argument(subject.bound[0].base.label))
-        if subject.bound and adapter.dialect == "mlx"
+        if subject.bound and adapter.dialect.has_one_tied_layer
         else ()
     )
     return offer(finding, adapter, "remap-keys", "--to", "peft", *base)
@@ -116,13 +115,12 @@ def vllm_max_lora_rank(adapter: Adapter) -> int | None:
 
 def special_scales(adapter: Adapter) -> list[str]:
     """The modules whose scale is not the config's lora_alpha over their rank."""
-    is_lora = (adapter.dialect, adapter.method) == ("peft", "LORA")
+    is_lora = adapter.dialect.loaded_by_peft and adapter.method == "LORA"
     alpha = PeftConfig(adapter.config, adapter.label).stated_alpha if is_lora else None
     return [
         f"{module} has scale {update.scale:.4g}, not {alpha / update.rank:.4g}"
-        for module, update in adapter.updates.items()
+        for module, update in adapter.loras().items()
         if alpha is not None
-        and isinstance(update, Lora)
         and module.rpartition(".")[0]
         not in adapter.updates  # An attention's out_proj has its parent's scale.
         and not math.isclose(update.scale, alpha / update.rank)
@@ -140,7 +138,7 @@ def _vllm(subject: Subject) -> Iterator[Finding]:
     if adapter.initialisation not in _VLLM_INITS:
         refused.append(f"init_lora_weights is {adapter.initialisation}")
     refused += [
-        f"{module} holds trainable tokens" for module, u in adapter.updates.items() if u.kind == "tokens"
+        f"{module} holds trainable tokens" for module, u in adapter.updates.items() if u.token_indices
     ]
     listed = PeftConfig(config, adapter.label).names("modules_to_save")
     held = {name for name in listed for saved in adapter.saved if f"{name}." in saved}
@@ -198,7 +196,7 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
     refused = [
         f"{module} has {_in_words(update)}"
         for module, update in adapter.updates.items()
-        if not isinstance(update, Lora) or not update.is_additive or update.needs_bias
+        if not update.as_lora() or not update.is_additive or update.needs_bias
     ]
     refused += [f"{module} is in a tower" for module in adapter.updates if side_of(module) == "tower"]
     if subject.bound and any(len(tie.members) > 1 and tie.flagged for tie in subject.bound[0].ties):
@@ -223,7 +221,7 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
     if scales := special_scales(adapter):
         message = "llama.cpp's converter ignores use_rslora and alpha_pattern"
         finding = subject.finding(Code.SCALE_IGNORED, message, scales, "Fold the scale into the factors:")
-        if len({update.describe()[1] for update in adapter.updates.values()}) == 1:
+        if len({update.rank for update in adapter.updates.values()}) == 1:
             offer(finding, adapter, "remap-keys", "--fold-scale")
         elif refused or ignored:
             finding.hint = subject.way_out
@@ -233,9 +231,9 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
 
 
 def _in_words(update: Update) -> str:
-    if update.kind == "tokens":
+    if update.token_indices:
         return "trainable tokens"
-    return "a lora_bias" if update.needs_bias else f"an update of the kind {update.describe()[0]}"
+    return "a lora_bias" if update.needs_bias else f"an update of the kind {update.label}"
 
 
 def _whole_tensors(

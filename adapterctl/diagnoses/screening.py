@@ -16,7 +16,7 @@ def looks_trained(adapter: Adapter) -> bool:
     updates = adapter.updates.values()
     tensors = [tensor for update in updates for tensor in update.tensors().values()]
     tensors += [saved.tensor for saved in adapter.saved.values()]
-    plain = all(update.kind == "lora" and update.describe()[3] for update in updates)
+    plain = all(update.as_lora() and update.scale for update in updates)
     return plain and all(map(_is_finite_and_not_zero, tensors))
 
 

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.adapters.kinds.ia3 import Ia3
 from adapterctl.adapters.update import Update
-from adapterctl.compute.statistics import flat_tiles, is_finite, is_zero
+from adapterctl.compute.statistics import is_filled_with, is_finite
 from adapterctl.errors import Code
-
-# These add to the product of the other tensors, or rescale it.
-_NOT_FACTORS = ("lora_B.bias", "lora_magnitude_vector", "token_adapter.trainable_tokens_delta")
 
 
 def value_faults(adapter: Adapter) -> list[Fault]:
@@ -29,13 +25,10 @@ def value_faults(adapter: Adapter) -> list[Fault]:
     trained_copies = any(saved.role == "module" for saved in adapter.saved.values())
     dead = len(idle) == len(adapter.updates) and not trained_copies
     for module in idle:
-        cause = "has alpha 0" if adapter.updates[module].describe()[3] == 0 else ""
+        cause = "has alpha 0" if adapter.updates[module].scale == 0 else ""
         faults.append(Fault(Code.ZERO_UPDATE if dead else Code.ZERO_MODULES, module, cause))
     return faults
 
 
 def does_nothing(update: Update) -> bool:
-    if isinstance(update, Ia3):
-        return all((values == 1).all() for values in flat_tiles(update.vector))
-    factors = [tensor for role, tensor in update.tensors().items() if role not in _NOT_FACTORS]
-    return update.describe()[3] == 0 or any(map(is_zero, factors))
+    return update.scale == 0 or any(is_filled_with(*idle) for idle in update.idle_values())

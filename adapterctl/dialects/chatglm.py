@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from adapterctl.adapters.names import unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import Dialect
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import views
@@ -17,6 +18,9 @@ from adapterctl.tensors.ref import Shape, TensorRef, row_tiles
 
 if TYPE_CHECKING:
     from adapterctl.tensors.floats import Array
+
+DIALECT = Dialect("chatglm")
+"""peft's reader tells its files, and `load-prefix` writes them."""
 
 ENCODER = "transformer.prefix_encoder"
 TABLE = "embedding.weight"

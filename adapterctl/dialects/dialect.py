@@ -1,8 +1,4 @@
-"""What every dialect takes and gives.
-
-A dialect is a module with `recognises(checkpoint)`, `read(checkpoint, options)` and
-`write(adapter, options)`. It never touches a file for writing.
-"""
+"""A dialect: one way to spell an adapter in files. It never opens a file for writing."""
 
 from __future__ import annotations
 
@@ -11,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from adapterctl.adapters.adapter import Adapter, Conventions
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import UsageError
 from adapterctl.tensors.ref import TensorRef
@@ -68,3 +65,22 @@ class Spelled:
     writer: Callable[[Path], None] | None = None
     """Writes `tensors` to a path, for a container other than safetensors."""
     notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect(Conventions):
+    recognises: Callable[[Checkpoint], bool] = lambda checkpoint: False
+    reader: Callable[[Checkpoint, ReadOptions], Adapter] | None = None
+    writer: Callable[[Adapter, WriteOptions], Spelled] | None = None
+    needs_base: bool = False
+    """Whether writing it takes the base's config."""
+    lists_modules: bool = False
+    """Whether it has a config of its own that names modules, so that renaming keys must write it anew."""
+
+    def read(self, checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+        assert self.reader is not None
+        return self.reader(checkpoint, options)
+
+    def write(self, adapter: Adapter, options: WriteOptions) -> Spelled:
+        assert self.writer is not None
+        return self.writer(adapter, options)

@@ -11,7 +11,7 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.dialects.dialect import Spelled, WriteOptions
+from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
 from adapterctl.errors import Code, InputError, UnsupportedError, missing_extra
 from adapterctl.storage.text import as_number
@@ -69,7 +69,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     for module, lora in loras.items():
         name = _gguf_name(module) or ""
         if abs(lora.scale * lora.rank - alpha) > 1e-6 * alpha:
-            lora = lora.folded(alpha / lora.rank)
+            lora = lora.with_scale(alpha / lora.rank)
             spelled.notes = [
                 f"GGUF has one alpha, {alpha:g}; what differs from it is folded into the factors"
             ]
@@ -137,3 +137,6 @@ def _write_file(
             writer.write_tensor_data(read_raw(tensor))
     finally:
         writer.close()
+
+
+DIALECT = Dialect("gguf", writer=write, needs_base=True)

@@ -12,7 +12,7 @@ from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.names import layer_of
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft.config_file import own_config_name
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
@@ -45,7 +45,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     if config is None:
         name = own_config_name(checkpoint)
         config, label = checkpoint.side_json(name) or {}, f"the {name} of {checkpoint.label}"
-    adapter = Adapter(checkpoint, "mlx", config={"peft_type": "LORA", "task_type": "CAUSAL_LM"})
+    adapter = Adapter(checkpoint, DIALECT, config={"peft_type": "LORA", "task_type": "CAUSAL_LM"})
     if isinstance(config.get("model"), str):
         adapter.config["base_model_name_or_path"] = config["model"]
     kind = str(config.get("fine_tune_type", "")).strip().lower()
@@ -121,8 +121,7 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
         adapter.faults.append(Fault(Code.NO_ALPHA, adapter.label))
         return
     adapter.alpha_source = label if "scale" in stated or "lora_alpha" in config else "--alpha"
-    for module, lora in adapter.updates.items():
-        assert isinstance(lora, Lora)
+    for module, lora in adapter.loras().items():
         scale = stated["scale"] if "scale" in stated else other.scale(module, lora.rank)
         if "scale" in stated:
             options.refuse_other_alpha(label, scale * lora.rank)
@@ -145,7 +144,7 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     config = base_config(options.base)
-    is_dora = any(isinstance(u, Lora) and u.magnitude is not None for u in adapter.updates.values())
+    is_dora = any(lora.magnitude is not None for lora in adapter.loras().values())
     tied = options.base is not None and is_tied(options.base)
 
     def obstacle(module: str, lora: Lora) -> str | None:
@@ -164,7 +163,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         spelled.notes.append(f"MLX has one scale, {scale:g}; what differs from it is folded into the factors")
     if any(lora.rank != rank for lora in loras.values()):
         spelled.notes.append(f"MLX has one rank, so smaller factors are padded with zeros to {rank}")
-    uniform = {module: lora.folded(scale).padded(rank) for module, lora in loras.items()}
+    uniform = {module: lora.with_scale(scale).padded(rank) for module, lora in loras.items()}
     spelled.tensors = dict(_tensors(uniform, config))
 
     modules = list(dict.fromkeys(key.rpartition(".")[0] for key in spelled.tensors))
@@ -229,3 +228,8 @@ def _to_mlx(name: str, config: dict[str, Any]) -> str:
     if name == "lm_head" and "text_config" in config:
         return "language_model.lm_head"
     return next((theirs + name[len(ours) :] for ours, theirs in _MOVES if name.startswith(ours)), name)
+
+
+DIALECT = Dialect(
+    "mlx", recognises=recognises, reader=read, writer=write, has_one_tied_layer=True, lists_modules=True
+)

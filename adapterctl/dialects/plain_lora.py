@@ -31,16 +31,16 @@ def plain_loras(
     """
     loras, lost = {}, []
     for module, update in adapter.updates.items():
-        if not isinstance(update, Lora):
+        if (lora := update.as_lora()) is None:
             lost.append(f"{module} is of the kind {update.kind}")
-        elif update.bias is not None:
+        elif lora.bias is not None:
             lost.append(f"{module} has a lora_bias")
-        elif len(update.a.shape) != 2:
+        elif len(lora.a.shape) != 2:
             lost.append(f"{module} is a convolution")
-        elif reason := obstacle(module, update):
+        elif reason := obstacle(module, lora):
             lost.append(f"{module} {reason}")
         else:
-            loras[module] = update
+            loras[module] = lora
     whole = [f"{saved.source} is a whole tensor" for saved in adapter.saved.values()]
     if lost or whole or not loras:
         hint = (

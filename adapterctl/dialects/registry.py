@@ -2,45 +2,52 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import replace
-from typing import Protocol, cast
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects import chatglm, gguf, mlx
+from adapterctl.dialects.dialect import Dialect, ReadOptions
+from adapterctl.dialects.diffusion import comfy, diffusers, kohya
 from adapterctl.dialects.peft.companions import attach_companions
 from adapterctl.dialects.peft.keys import has_role
+from adapterctl.dialects.peft.reading import LORALIB, PEFT
 from adapterctl.errors import Code, InputError
 
-# Readers are asked in this order; each is a module of this package.
-READABLE = ("mlx", "kohya", "comfy", "diffusers", "peft")
-WRITABLE = ("peft", "diffusers", "kohya", "comfy", "mlx", "gguf")
+DIALECTS: dict[str, Dialect] = {}
+WRITABLE: list[str] = []
+READABLE: list[str] = []
+"""Those that are read as well as written."""
 
 
-class Dialect(Protocol):
-    def recognises(self, checkpoint: Checkpoint) -> bool: ...
-
-    def read(self, checkpoint: Checkpoint, options: ReadOptions) -> Adapter: ...
-
-    def write(self, adapter: Adapter, options: WriteOptions) -> Spelled: ...
-
-
-def dialect(name: str) -> Dialect:
-    package = "diffusion." if name in ("kohya", "comfy", "diffusers") else ""
-    name = "peft.reading" if name == "peft" else name
-    return cast(Dialect, importlib.import_module(f"adapterctl.dialects.{package}{name}"))
+def register(dialect: Dialect) -> None:
+    """A later dialect is asked before the earlier ones whether a file is its own."""
+    DIALECTS[dialect.name] = dialect
+    if dialect.writer:
+        WRITABLE.append(dialect.name)
+    if dialect.writer and dialect.reader:
+        READABLE.append(dialect.name)
 
 
-def detect(checkpoint: Checkpoint) -> str | None:
+register(PEFT)
+register(LORALIB)
+register(chatglm.DIALECT)
+register(diffusers.DIALECT)
+register(comfy.DIALECT)
+register(kohya.DIALECT)
+register(mlx.DIALECT)
+register(gguf.DIALECT)
+
+
+def detect(checkpoint: Checkpoint) -> Dialect | None:
     """The dialect of an adapter, or None for a plain model."""
-    return next((name for name in READABLE if dialect(name).recognises(checkpoint)), None)
+    return next((dialect for dialect in reversed(DIALECTS.values()) if dialect.recognises(checkpoint)), None)
 
 
 def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Selection | None = None) -> Adapter:
-    name = detect(checkpoint)
-    if name is None and checkpoint.tensors:
+    dialect = detect(checkpoint)
+    if dialect is None and checkpoint.tensors:
         raise InputError(
             f"{checkpoint.label} holds no adapter tensors; it looks like a plain model",
             code=Code.NOT_AN_ADAPTER,
@@ -54,8 +61,8 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
     if excluded:
         kept = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in excluded}
         checkpoint = replace(checkpoint, tensors=kept)
-    adapter = dialect(name or "peft").read(checkpoint, options)
-    if {update.describe()[3] for update in adapter.updates.values()} - {None} == {0}:
+    adapter = (dialect or PEFT).read(checkpoint, options)
+    if {update.scale for update in adapter.updates.values()} - {None} == {0}:
         adapter.faults.append(Fault(Code.ZERO_ALPHA, adapter.label))
     adapter.skipped.update(excluded)
     if any(map(has_role, excluded)):

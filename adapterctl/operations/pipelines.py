@@ -22,7 +22,6 @@ from adapterctl.dialects.diffusion.components import (
     names_a_denoiser,
     renamed,
 )
-from adapterctl.dialects.diffusion.writing import DIALECTS
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.storage.files import Folder
 from adapterctl.storage.text import read_json_object
@@ -66,7 +65,7 @@ class Spread:
 def split_by_component(folder: Folder, file_name: str | None, adapters: Sequence[Adapter]) -> Bases | None:
     """None where the base is one ordinary model."""
     is_pipeline = _is_pipeline(folder, file_name)
-    if not is_pipeline and not any(a.dialect in DIALECTS or names_a_denoiser(a) for a in adapters):
+    if not is_pipeline and not any(a.dialect.for_diffusion or names_a_denoiser(a) for a in adapters):
         return None
     label, models = open_models(folder, file_name)
     spreads = [spread(adapter, models, label) for adapter in adapters]

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import adapterctl
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import ReadOptions, WriteOptions
-from adapterctl.dialects.registry import detect, dialect
+from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import AdapterctlError
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import MemoryTensor
@@ -442,13 +442,13 @@ def test_any_file_is_read_and_written_or_refused(data):
     )
     with contextlib.suppress(AdapterctlError):
         detect(checkpoint)
-        adapter = dialect("kohya").read(checkpoint, ReadOptions())
+        adapter = DIALECTS["kohya"].read(checkpoint, ReadOptions())
         if not adapter.faults:
             used = {source for update in adapter.updates.values() for source in update.sources}
             assert used | {saved.source for saved in adapter.saved.values()} == tensors.keys()
             for to in ("comfy", "kohya", "diffusers"):
                 with contextlib.suppress(AdapterctlError):
-                    spelled = dialect(to).write(adapter, WriteOptions())
+                    spelled = DIALECTS[to].write(adapter, WriteOptions())
                     assert all(len(tensor.read()) == tensor.nbytes for tensor in spelled.tensors.values())
 
 

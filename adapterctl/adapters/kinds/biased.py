@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adapterctl.adapters.kinds.difference import Difference
-from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.adapters.update import Device, Formula, Matrix, Update, Wrapper
 from adapterctl.tensors.ref import Shape, TensorRef
 
 
 @dataclass(frozen=True, kw_only=True)
-class Biased(Update):
+class Biased(Wrapper):
     kind = "biased"
     on_weight: Update | None
     bias: TensorRef
@@ -20,8 +20,12 @@ class Biased(Update):
         return self.on_weight.shape if self.on_weight else self.bias.shape
 
     @property
-    def transposed(self) -> bool:
-        return False
+    def inner(self) -> Update:
+        return self.on_weight or self.on_bias()
+
+    @property
+    def core(self) -> Update | None:
+        return self.on_weight and self.on_weight.core
 
     @property
     def is_additive(self) -> bool:
@@ -46,8 +50,15 @@ class Biased(Update):
         sound = len(self.bias.shape) == 1 and self.bias.shape == self.shape[:1]
         return None if sound else f"the bias is {list(self.bias.shape)} for a weight of {list(self.shape)}"
 
-    def describe(self) -> tuple[str, int | None, float | None, float | None]:
-        return (self.on_weight or self.on_bias()).describe()
+    def with_scale(self, scale: float) -> Biased:
+        return replace(self, on_weight=self.on_weight and self.on_weight.with_scale(scale))
+
+    def idle_values(self) -> list[tuple[TensorRef, float]]:
+        return self.on_weight.idle_values() if self.on_weight else []
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        on_weight = self.on_weight.kohya_tensors() if self.on_weight else {}
+        return None if on_weight is None else on_weight | {"diff_b": self.bias}
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         return self.on_weight.formula(device, weight, False) if self.on_weight else _Unchanged()

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adapterctl.adapters.kinds.lora import Rescaled
-from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.adapters.update import Device, Formula, Matrix, Update, Wrapper
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decomposed(Update):
+class Decomposed(Wrapper):
     kind = "decomposed"
     direction: Update
     magnitude: TensorRef
@@ -26,8 +26,12 @@ class Decomposed(Update):
         return self.direction.shape
 
     @property
-    def transposed(self) -> bool:
-        return False
+    def inner(self) -> Update:
+        return self.direction
+
+    @property
+    def core(self) -> Update:
+        return self.direction
 
     @property
     def is_additive(self) -> bool:
@@ -56,10 +60,17 @@ class Decomposed(Update):
             else f"dora_scale is {list(self.magnitude.shape)} for a weight of {list(self.shape)}"
         )
 
-    def describe(self) -> tuple[str, int | None, float | None, float | None]:
-        kind, rank, alpha, scale = self.direction.describe()
-        name = "dora" if kind == "lora" else f"{kind} with dora"
-        return name + " on inputs" * self.on_inputs, rank, alpha, scale
+    @property
+    def label(self) -> str:
+        name = "dora" if self.direction.label == "lora" else f"{self.direction.label} with dora"
+        return f"{name} on inputs" if self.on_inputs else name
+
+    def with_scale(self, scale: float) -> Decomposed:
+        return replace(self, direction=self.direction.with_scale(scale))
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        direction = self.direction.kohya_tensors()
+        return direction and direction | {"dora_scale": self.magnitude}
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         direction = self.direction.formula(device, 1.0, False)

@@ -12,8 +12,10 @@ from adapterctl.tensors.ref import Shape, TensorRef
 @dataclass(frozen=True, kw_only=True)
 class Difference(Update):
     kind = "difference"
+    sums_exactly = True
+    is_resizable = False
     delta: TensorRef
-    scale: float = 1.0
+    factor: float = 1.0
 
     @property
     def shape(self) -> Shape:
@@ -26,8 +28,14 @@ class Difference(Update):
     def tensors(self) -> dict[str, TensorRef]:
         return {"diff": self.delta}
 
+    def as_dense(self, weight: float = 1.0) -> TensorRef:
+        return views.scaled(self.delta, self.factor * weight)
+
+    def kohya_tensors(self) -> dict[str, TensorRef]:
+        return {"diff": self.as_dense()}
+
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return _Added(device, views.transpose(self.delta) if transposed else self.delta, weight * self.scale)
+        return _Added(device, views.transpose(self.delta) if transposed else self.delta, weight * self.factor)
 
 
 class _Added(Formula):

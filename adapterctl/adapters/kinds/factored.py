@@ -1,12 +1,21 @@
-"""A matrix of LoHa or LoKr: stored whole, as two factors, or as two factors and a Tucker core."""
+"""What LyCORIS's kinds share: matrices stored whole, as two factors, or with a Tucker core as well."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar, cast
 
+from adapterctl.adapters.kind import Settings, Tensors
+from adapterctl.adapters.update import Update
 from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef
+
+Scaled = TypeVar("Scaled", bound=Update)
+
+_LARGEST_ALPHA = 3e38
 
 
 @dataclass(frozen=True)
@@ -17,7 +26,7 @@ class Factored:
     """[rank, rank, *kernel]. Its first two axes contract with the first axes of the factors."""
 
     @classmethod
-    def pick(cls, parts: Mapping[str, TensorRef], stem: str, core: str) -> Factored | None:
+    def pick(cls, parts: Tensors, stem: str, core: str) -> Factored | None:
         """From `stem`, or from `stem_a` and `stem_b`. None if `parts` has neither form complete."""
         present = [name for name in (stem, f"{stem}_a", f"{stem}_b", core) if name in parts]
         if present == [stem]:
@@ -63,6 +72,34 @@ class Factored:
         return views.transpose(views.as_matrix(self.first)), views.as_matrix(
             with_core(self.second, self.core)
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixPair(Update):
+    """An update that is some product of two such matrices."""
+
+    w1: Factored
+    w2: Factored
+    scale: float = 1.0
+    alpha: float | None = None
+
+    def configured(self, module: str, config: Settings) -> Self:
+        scale = config.scale(module, self.rank or config.rank(module))
+        return replace(self, scale=scale, alpha=config.alpha(module))
+
+    def with_scale(self, scale: float) -> Self:
+        w1 = replace(self.w1, first=views.scaled(self.w1.first, self.scale / scale))
+        return replace(self, w1=w1, scale=scale, alpha=self.rank and scale * self.rank)
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        return add_alpha(self, lambda update: update.tensors())
+
+
+def add_alpha(update: Scaled, spell: Callable[[Scaled], dict[str, TensorRef]]) -> dict[str, TensorRef]:
+    # kohya takes an alpha of 0 for the rank, and ignores the alpha of a LoKr that is not factored.
+    if not 0 < abs(update.plain_alpha or 0) < _LARGEST_ALPHA and update.scale != 1:
+        update = cast(Scaled, update.with_scale(1.0))
+    return spell(update) | {"alpha": MemoryTensor(F32, (), struct.pack("<f", update.plain_alpha or 1))}
 
 
 def with_core(down: TensorRef, core: TensorRef) -> TensorRef:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
 from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.errors import Code
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef
 
@@ -12,6 +14,9 @@ from adapterctl.tensors.ref import Shape, TensorRef
 @dataclass(frozen=True, kw_only=True)
 class Ia3(Update):
     kind = "ia3"
+    peft_method = "IA3"
+    is_resizable = False
+    states_whole_shape = False
     vector: TensorRef
     on_inputs: bool
 
@@ -22,6 +27,13 @@ class Ia3(Update):
     @property
     def is_additive(self) -> bool:
         return False
+
+    @property
+    def is_feedforward(self) -> bool:
+        return self.on_inputs
+
+    def idle_values(self) -> list[tuple[TensorRef, float]]:
+        return [(self.vector, 1.0)]
 
     def tensors(self) -> dict[str, TensorRef]:
         return {"ia3_l": self.vector}
@@ -52,3 +64,17 @@ class _Multiplied(Formula):
         else:
             channels = tile.reshape(len(tile), len(self._vector), -1)  # A convolution's kernel comes last.
             channels *= self._vector
+
+
+def _read(module: str, tensors: Tensors, config: Settings) -> Ia3 | None:
+    if tensors.keys() != {"ia3_l"}:
+        return None
+    vector = tensors["ia3_l"]
+    if len(vector.shape) == 2 and vector.numel > 1:
+        return Ia3(vector=vector, on_inputs=vector.rows == 1)
+    if "feedforward_modules" not in config.values:
+        raise ModuleFault(Code.NEEDS_CONFIG, "may scale inputs or outputs; only the config says which")
+    return Ia3(vector=vector, on_inputs=config.matches("feedforward_modules", module))
+
+
+KIND = Kind("IA3", ("ia3_l",), _read, config_fields=("feedforward_modules",))

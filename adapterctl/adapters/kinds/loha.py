@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from adapterctl.adapters.kinds.factored import Factored
-from adapterctl.adapters.update import Device, Formula, Matrix, RowBlocks, Update
+from adapterctl.adapters.kind import Kind, Settings, Tensors
+from adapterctl.adapters.kinds.factored import Factored, MatrixPair
+from adapterctl.adapters.update import Device, Formula, Matrix, RowBlocks
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoHa(Update):
+class LoHa(MatrixPair):
     kind = "loha"
-    w1: Factored
-    w2: Factored
-    scale: float = 1.0
-    alpha: float | None = None
-
-    @classmethod
-    def from_parts(cls, parts: Mapping[str, TensorRef]) -> LoHa | None:
-        """At scale 1, from tensors named as peft and LyCORIS name them. None if some are missing."""
-        w1, w2 = (Factored.pick(parts, f"hada_w{side}", f"hada_t{side}") for side in (1, 2))
-        return cls(w1=w1, w2=w2) if w1 and w2 and w1.second and w2.second else None
+    peft_method = "LOHA"
 
     @property
     def rank(self) -> int | None:
@@ -40,8 +32,8 @@ class LoHa(Update):
         unequal = f"its two products are {list(self.w1.shape)} and {list(self.w2.shape)}"
         return self.w1.flaw() or self.w2.flaw() or (None if self.w1.shape == self.w2.shape else unequal)
 
-    def describe(self) -> tuple[str, int | None, float | None, float | None]:
-        return self.kind, self.rank, self.alpha, self.scale
+    def peft_settings(self) -> dict[str, Any]:
+        return {"use_effective_conv2d": True} if self.w1.core else {}
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         pairs = [side.pair() for side in (self.w1, self.w2)]
@@ -60,3 +52,23 @@ class _Hadamard(Formula):
         first *= second
         first *= self._factor
         tile += first
+
+
+def _read_kohya(tensors: Tensors) -> LoHa | None:
+    w1, w2 = (Factored.pick(tensors, f"hada_w{side}", f"hada_t{side}") for side in (1, 2))
+    update = LoHa(w1=w1, w2=w2) if w1 and w2 and w1.second and w2.second else None
+    return update if update and update.tensors().keys() == tensors.keys() else None
+
+
+def _read(module: str, tensors: Tensors, config: Settings) -> LoHa | None:
+    update = _read_kohya(tensors)
+    return update and update.configured(module, config)
+
+
+KIND = Kind(
+    "LOHA",
+    ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2"),
+    _read,
+    _read_kohya,
+    alpha_field="alpha",
+)

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from adapterctl.adapters.kinds.factored import Factored
-from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
+from adapterctl.adapters.kinds.factored import Factored, MatrixPair
+from adapterctl.adapters.update import Device, Formula, Matrix
+from adapterctl.errors import Code
 from adapterctl.tensors.ref import Shape, TensorRef
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoKr(Update):
+class LoKr(MatrixPair):
     kind = "lokr"
-    w1: Factored
-    w2: Factored
-    scale: float = 1.0
-    alpha: float | None = None
+    peft_method = "LOKR"
     swapped: bool = False
     """w2 ⊗ w1, with the kernel still last: what peft computes for a Conv1d whose w2 is stored whole."""
-
-    @classmethod
-    def from_parts(cls, parts: Mapping[str, TensorRef]) -> LoKr | None:
-        """At scale 1, from tensors named as peft and LyCORIS name them. None if some are missing."""
-        w1, w2 = (Factored.pick(parts, f"lokr_w{side}", f"lokr_t{side}") for side in (1, 2))
-        return cls(w1=w1, w2=w2) if w1 and w2 else None
 
     @property
     def rank(self) -> int | None:
@@ -42,8 +34,8 @@ class LoKr(Update):
     def flaw(self) -> str | None:
         return self.w1.flaw() or self.w2.flaw() or (None if len(self.w1.shape) == 2 else "w1 is not a matrix")
 
-    def describe(self) -> tuple[str, int | None, float | None, float | None]:
-        return self.kind, self.rank, self.alpha, self.scale
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        return None if self.swapped else super().kohya_tensors()
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         w1, w2 = (_whole(device, side) for side in (self.w1, self.w2))
@@ -69,3 +61,29 @@ class _Kronecker(Formula):
         outer = self._outer[[row // height for row in rows]]
         inner = self._inner[[row % height for row in rows]]
         tile += (outer * inner).reshape(len(tile), -1)
+
+
+def _read_kohya(tensors: Tensors) -> LoKr | None:
+    w1, w2 = (Factored.pick(tensors, f"lokr_w{side}", f"lokr_t{side}") for side in (1, 2))
+    update = LoKr(w1=w1, w2=w2) if w1 and w2 else None
+    return update if update and update.tensors().keys() == tensors.keys() else None
+
+
+def _read(module: str, tensors: Tensors, config: Settings) -> LoKr | None:
+    if (update := _read_kohya(tensors)) is None:
+        return None
+    if update.rank is None and "r" not in config.values:
+        raise ModuleFault(Code.NEEDS_CONFIG, "is not factored, so only the config has its rank")
+    swapped = len(update.w2.shape) == 3 and update.w2.second is None
+    return replace(update, swapped=swapped).configured(module, config)
+
+
+KIND = Kind(
+    "LOKR",
+    ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2"),
+    _read,
+    _read_kohya,
+    alpha_field="alpha",
+    config_fields=("rank_dropout_scale",),
+    shape_fields=("decompose_factor",),
+)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from adapterctl.adapters.kind import Kind, Settings, Tensors
 from adapterctl.adapters.kinds.difference import Difference
+from adapterctl.adapters.kinds.factored import add_alpha, with_core
 from adapterctl.adapters.update import Device, Formula, Matrix, RowBlocks, Update
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef
@@ -14,13 +16,14 @@ from adapterctl.tensors.ref import Shape, TensorRef
 @dataclass(frozen=True, kw_only=True)
 class Lora(Update):
     kind = "lora"
+    peft_method = "LORA"
+    sums_exactly = True
     a: TensorRef
     """[rank, in, *kernel]"""
     b: TensorRef
     """[out, rank, 1…]"""
     scale: float
     alpha: float | None = None
-    """As the input stated it. `scale` alone decides the result."""
     magnitude: TensorRef | None = None
     bias: TensorRef | None = None
     embedding: bool = False
@@ -66,18 +69,35 @@ class Lora(Update):
         return None
 
     def on_bias(self) -> Update | None:
-        return None if self.bias is None else Difference(delta=self.bias, scale=self.scale)
+        return None if self.bias is None else Difference(delta=self.bias, factor=self.scale)
 
-    def describe(self) -> tuple[str, int | None, float | None, float | None]:
-        return "lora" if self.magnitude is None else "dora", self.rank, self.alpha, self.scale
+    @property
+    def label(self) -> str:
+        return "lora" if self.magnitude is None else "dora"
+
+    def as_lora(self) -> Lora:
+        return self
+
+    def idle_values(self) -> list[tuple[TensorRef, float]]:
+        return [(self.a, 0.0), (self.b, 0.0)]
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        return None if self.embedding else add_alpha(self, Lora._kohya_factors)
+
+    def _kohya_factors(self) -> dict[str, TensorRef]:
+        tensors = {"lora_down.weight": self.a, "lora_up.weight": self.b}
+        if self.magnitude:
+            tensors["dora_scale"] = views.reshape(self.magnitude, (self.b.rows, *(1 for _ in self.shape[1:])))
+        if self.bias:
+            tensors["diff_b"] = views.scaled(self.bias, self.scale)
+        return tensors
 
     def factors(self, transposed: bool = False) -> tuple[TensorRef, TensorRef]:
         """Two matrices whose product, times `scale`, has the stored weight's orientation."""
         a, b = views.as_matrix(self.a), views.as_matrix(self.b)
         return (views.transpose(a), views.transpose(b)) if transposed else (b, a)
 
-    def folded(self, scale: float = 1.0) -> Lora:
-        """The same update at another scale, with the difference multiplied into B."""
+    def with_scale(self, scale: float) -> Lora:
         factor = self.scale / scale
         bias = self.bias and views.scaled(self.bias, factor)
         return replace(self, b=views.scaled(self.b, factor), bias=bias, scale=scale, alpha=scale * self.rank)
@@ -129,3 +149,46 @@ class Rescaled(Formula):
         tile *= magnitude * self._weight / squares**0.5
         if kept is not None:
             tile += kept
+
+
+def from_factors(module: str, tensors: Tensors, config: Settings) -> Lora | None:
+    embedding = "lora_embedding_A" in tensors
+    pair = ("lora_embedding_A", "lora_embedding_B") if embedding else ("lora_A", "lora_B")
+    if tensors.keys() - {"lora_magnitude_vector", "lora_B.bias"} != set(pair):
+        return None
+    a, b = (tensors[role] for role in pair)
+    return Lora(
+        a=a,
+        b=b,
+        scale=config.scale(module, a.rows),
+        alpha=config.alpha(module),
+        magnitude=tensors.get("lora_magnitude_vector"),
+        bias=tensors.get("lora_B.bias"),
+        embedding=embedding,
+    )
+
+
+def _read(module: str, tensors: Tensors, config: Settings) -> Lora | None:
+    return None if config.method == "ADALORA" else from_factors(module, tensors, config)
+
+
+def _read_kohya(tensors: Tensors) -> Lora | None:
+    if tensors.keys() - {"lora_mid"} != {"lora_A", "lora_B"}:
+        return None
+    a, middle = tensors["lora_A"], tensors.get("lora_mid")
+    if middle is not None:
+        if len(a.shape) < 2 or middle.shape[1:2] != (a.rows,) or a.columns != a.shape[1]:
+            return None
+        a = with_core(a, middle)
+    return Lora(a=a, b=tensors["lora_B"], scale=1.0)
+
+
+KIND = Kind(
+    "LORA",
+    ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"),
+    _read,
+    _read_kohya,
+    alpha_field="lora_alpha",
+    config_fields=("use_rslora", "use_dora", "lora_bias", "init_lora_weights", "target_parameters"),
+    occurs_in_lora=True,
+)

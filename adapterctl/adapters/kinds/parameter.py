@@ -15,6 +15,8 @@ class ParameterLora(Update):
     """Its name in an adapter is the parameter's, not the module's."""
 
     kind = "parameter"
+    peft_method = "LORA"
+    sums_exactly = True
     a: TensorRef
     """[experts·rank, ·], one block of rows per expert."""
     b: TensorRef
@@ -44,12 +46,11 @@ class ParameterLora(Update):
             )
         return None
 
-    def describe(self) -> tuple[str, int | None, float | None, float | None]:
-        return self.kind, self.rank, self.alpha, self.scale
+    def as_parameter(self) -> ParameterLora:
+        return self
 
-    def folded(self) -> ParameterLora:
-        """The same update at scale 1."""
-        return replace(self, b=views.scaled(self.b, self.scale), scale=1.0, alpha=self.rank)
+    def with_scale(self, scale: float) -> ParameterLora:
+        return replace(self, b=views.scaled(self.b, self.scale / scale), scale=scale, alpha=scale * self.rank)
 
     def expert(self, index: int) -> Lora:
         a = views.take_rows(self.a, index * self.rank, (index + 1) * self.rank)

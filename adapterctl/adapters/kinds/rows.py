@@ -6,16 +6,18 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from adapterctl.adapters.kinds.biased import Biased
+from adapterctl.adapters.kinds.decomposed import Decomposed
 from adapterctl.adapters.kinds.difference import Difference
 from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.adapters.update import Device, Formula, Matrix, Update, Wrapper
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import Shape, TensorRef, same_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rows(Update):
+class Rows(Wrapper):
     """Some rows of an update whose own tensors cannot be cut."""
 
     kind = "rows"
@@ -28,8 +30,8 @@ class Rows(Update):
         return (self.stop - self.start, *self.whole.shape[1:])
 
     @property
-    def transposed(self) -> bool:
-        return False
+    def inner(self) -> Update:
+        return self.whole
 
     @property
     def is_additive(self) -> bool:
@@ -49,15 +51,12 @@ class Rows(Update):
     def tensors(self) -> dict[str, TensorRef]:
         return self.whole.tensors()
 
-    def describe(self) -> tuple[str, int | None, float | None, float | None]:
-        return self.whole.describe()
-
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         return _Bands([(-self.start, self.shape[0], self.whole.formula(device, weight, False))])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stacked(Update):
+class Stacked(Wrapper):
     """Updates for bands of one weight's rows. A band with None stays as it is."""
 
     kind = "stacked"
@@ -76,8 +75,8 @@ class Stacked(Update):
         return (sum(self.heights), *max((part.shape[1:] for _, _, part in self.bands()), key=len))
 
     @property
-    def transposed(self) -> bool:
-        return False
+    def inner(self) -> Update:
+        return next(self.bands())[2]
 
     @property
     def is_additive(self) -> bool:
@@ -98,9 +97,6 @@ class Stacked(Update):
 
     def tensors(self) -> dict[str, TensorRef]:
         return {f"{role}.{start}": t for start, _, part in self.bands() for role, t in part.tensors().items()}
-
-    def describe(self) -> tuple[str, int | None, float | None, float | None]:
-        return next(self.bands())[2].describe()
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         return _Bands([(start, stop, p.formula(device, weight, False)) for start, stop, p in self.bands()])
@@ -158,13 +154,29 @@ def stacked(parts: Sequence[Update | None], heights: Sequence[int]) -> Update:
     return replace(joined or stack, sources=tuple(sources))
 
 
+def normalises_inputs(update: Update | None) -> bool:
+    """Such an update cannot be cut by rows: each length is taken over all of them."""
+    if isinstance(update, Biased):
+        return normalises_inputs(update.on_weight)
+    return isinstance(update, Decomposed) and update.on_inputs
+
+
+def swap_halves(update: Update) -> Update:
+    rows = update.shape[0]
+    if isinstance(update, Decomposed) and update.on_inputs:
+        return replace(update, direction=swap_halves(update.direction))
+    if isinstance(update, Biased) and update.on_weight and normalises_inputs(update):
+        biases = [views.take_rows(update.bias, rows // 2, rows), views.take_rows(update.bias, 0, rows // 2)]
+        return replace(update, on_weight=swap_halves(update.on_weight), bias=views.join(biases))
+    halves = [rows_of(update, rows // 2, rows), rows_of(update, 0, rows // 2)]
+    return stacked(halves, [half.shape[0] for half in halves])
+
+
 def _one_difference(stack: Stacked) -> Difference | None:
     if not all(isinstance(part, Difference) for _, _, part in stack.bands()):
         return None
     deltas = [
-        views.scaled(part.delta, part.scale)
-        if isinstance(part, Difference)
-        else views.zeros(F32, (height, *stack.shape[1:]))
+        part.as_dense() if isinstance(part, Difference) else views.zeros(F32, (height, *stack.shape[1:]))
         for part, height in zip(stack.parts, stack.heights, strict=True)
     ]
     return Difference(delta=views.join(deltas))
@@ -180,7 +192,7 @@ def _one_lora(stack: Stacked) -> Lora | None:
         return None
     first = next(iter(loras.values()))
     scale = first.scale or 1.0
-    loras = {index: lora.folded(scale) for index, lora in loras.items()}
+    loras = {index: lora.with_scale(scale) for index, lora in loras.items()}
     shared = all(same_bytes(lora.a, first.a) for lora in loras.values())
     columns = {0: first} if shared else loras
     b_rows, biases = [], []

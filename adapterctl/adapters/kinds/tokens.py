@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
 from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.errors import Code
 from adapterctl.tensors.ref import Shape, TensorRef
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenRows(Update):
     kind = "tokens"
+    is_resizable = False
     rows: TensorRef
-    indices: tuple[int, ...]
+    token_indices: tuple[int, ...]
     table: TensorRef | None = None
     """The table before any update, known once it is bound. The effect is the difference from its rows."""
 
     @property
     def shape(self) -> Shape:
-        return (max(self.indices, default=0) + 1, self.rows.columns)
+        return (max(self.token_indices, default=0) + 1, self.rows.columns)
 
     @property
     def transposed(self) -> bool:
@@ -29,15 +32,20 @@ class TokenRows(Update):
     def is_additive(self) -> bool:
         return False
 
+    def on_table(self, table: TensorRef) -> TokenRows:
+        return replace(self, table=table)
+
+    def idle_values(self) -> list[tuple[TensorRef, float]]:
+        return []
+
     def tensors(self) -> dict[str, TensorRef]:
         return {"token_adapter.trainable_tokens_delta": self.rows}
 
     def flaw(self) -> str | None:
-        if len(self.rows.shape) != 2 or self.rows.rows != len(self.indices):
-            return (
-                f"the rows are {list(self.rows.shape)}, for {len(self.indices)} token indices in the config"
-            )
-        if len(set(self.indices)) != len(self.indices) or min(self.indices, default=0) < 0:
+        count = len(self.token_indices)
+        if len(self.rows.shape) != 2 or self.rows.rows != count:
+            return f"the rows are {list(self.rows.shape)}, for {count} token indices in the config"
+        if len(set(self.token_indices)) != count or min(self.token_indices, default=0) < 0:
             return "its token indices repeat or are negative"
         return None
 
@@ -46,7 +54,7 @@ class TokenRows(Update):
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         assert self.table is not None
-        return _Replaced(device, self.table, device.load(self.rows), self.indices, weight)
+        return _Replaced(device, self.table, device.load(self.rows), self.token_indices, weight)
 
 
 class _Replaced(Formula):
@@ -62,3 +70,20 @@ class _Replaced(Formula):
             # In two steps, so that a lone adapter at weight 1 gives its rows exactly.
             tile[token - start] -= self._device.load(self._table, token, token + 1)[0] * self._weight
             tile[token - start] += self._rows[position] * self._weight
+
+
+def _read(module: str, tensors: Tensors, config: Settings) -> TokenRows | None:
+    if tensors.keys() != {"trainable_tokens_delta"}:
+        return None
+    if (indices := config.token_indices(module)) is None:
+        raise ModuleFault(Code.NEEDS_CONFIG, "holds trainable tokens, whose indices only the config has")
+    return TokenRows(rows=tensors["trainable_tokens_delta"], token_indices=indices)
+
+
+KIND = Kind(
+    "TRAINABLE_TOKENS",
+    ("trainable_tokens_delta",),
+    _read,
+    config_fields=("trainable_token_indices", "token_indices"),
+    occurs_in_lora=True,
+)

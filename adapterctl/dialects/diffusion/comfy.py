@@ -8,7 +8,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import unwrapped
 from adapterctl.architectures.diffusion.names import CLIP, FLUX, SGM, T5
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import reading as diffusion_reading
 from adapterctl.dialects.diffusion.components import NATIVE, component_of, is_component, modules_of
 from adapterctl.dialects.diffusion.keys import saved_by_peft, telling_keys
@@ -36,7 +36,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reading.read(checkpoint, options, "comfy")
+    return diffusion_reading.read(checkpoint, options, DIALECT)
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -88,3 +88,6 @@ def _prefix(component: str, part: Adapter) -> str:
         raise inexpressible(part, "comfy", f"ComfyUI's name for this {component} is not known", modules)
     is_h = any(_CLIP_H_WIDTH in update.shape for update in part.updates.values())
     return f"text_encoders.clip_{'g' if component == 'text_encoder_2' else 'h' if is_h else 'l'}.transformer."
+
+
+DIALECT = Dialect("comfy", recognises=recognises, reader=read, writer=write, for_diffusion=True)

@@ -7,10 +7,9 @@ import re
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.architectures.diffusion.names import T5
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import reading as diffusion_reading
 from adapterctl.dialects.diffusion.components import (
     by_component,
@@ -53,20 +52,19 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reading.read(checkpoint, options, "diffusers")
+    return diffusion_reading.read(checkpoint, options, DIALECT)
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     adapter = for_writing(adapter, "diffusers")
     _require_loadable(adapter)
     spelled = Spelled(WEIGHTS_NAME, {name: saved.tensor for name, saved in adapter.saved.items()})
-    for module, update in adapter.updates.items():
-        assert isinstance(update, Lora)
-        tensors = (update.folded() if options.fold_scale else update).tensors()
+    for module, update in adapter.loras().items():
+        tensors = (update.with_scale(1.0) if options.fold_scale else update).tensors()
         spelled.tensors |= {f"{module}.{ending}": tensor for ending, tensor in tensors.items()}
     header = header_fields(adapter, options.fold_scale)
     spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(header, indent=2, sort_keys=True)}
-    if not options.fold_scale and any(update.describe()[3] != 1 for update in adapter.updates.values()):
+    if not options.fold_scale and any(update.scale != 1 for update in adapter.updates.values()):
         spelled.notes.append(
             "alpha is in the header, which only diffusers reads; --fold-scale suits any loader"
         )
@@ -89,9 +87,9 @@ def header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
 
 def _require_loadable(adapter: Adapter) -> None:
     require_known_names(adapter, "diffusers")
-    others = {n: u for n, u in adapter.updates.items() if not isinstance(u, Lora) or u.embedding}
+    others = {n: u for n, u in adapter.updates.items() if not u.as_lora() or u.transposed}
     if others:
-        kinds = sorted({"embedding" if isinstance(u, Lora) else u.describe()[0] for u in others.values()})
+        kinds = sorted({"embedding" if u.as_lora() else u.label for u in others.values()})
         reason = f"diffusers loads LoRA, and DoRA on outputs, and this holds {', '.join(kinds)}"
         raise inexpressible(adapter, "diffusers", reason, list(others))
     if whole := [saved.source for name, saved in adapter.saved.items() if not _REPLACEABLE.fullmatch(name)]:
@@ -102,3 +100,6 @@ def _require_loadable(adapter: Adapter) -> None:
         raise inexpressible(
             adapter, "diffusers", "pipelines skip updates of the T5 encoder without a word", t5
         )
+
+
+DIALECT = Dialect("diffusers", recognises=recognises, reader=read, writer=write, for_diffusion=True)

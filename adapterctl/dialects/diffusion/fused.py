@@ -6,27 +6,18 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from adapterctl.adapters.kinds.biased import Biased
-from adapterctl.adapters.kinds.decomposed import Decomposed
 from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.kinds.rows import rows_of, stacked
+from adapterctl.adapters.kinds.rows import normalises_inputs, rows_of, stacked, swap_halves
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.names import Layer
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import row_tiles
 
 
-def normalises_inputs(update: Update | None) -> bool:
-    """Such an update cannot be cut by rows: each length is taken over all of them."""
-    if isinstance(update, Biased):
-        return normalises_inputs(update.on_weight)
-    return isinstance(update, Decomposed) and update.on_inputs
-
-
 def split(layer: Layer, update: Update) -> dict[str, Update] | None:
     """By module. None if `update` does not have this layer's shape, or cannot be cut."""
     if layer.swapped:
-        return None if update.shape[0] % 2 else {layer.modules[0]: _halves_swapped(update)}
+        return None if update.shape[0] % 2 else {layer.modules[0]: swap_halves(update)}
     if len(layer.modules) == 1:
         return {layer.modules[0]: update}
     width, rest = divmod(update.shape[0], sum(layer.shares))
@@ -34,7 +25,7 @@ def split(layer: Layer, update: Update) -> dict[str, Update] | None:
         return None
     edges = itertools.pairwise([0, *itertools.accumulate(share * width for share in layer.shares)])
     parts = {module: rows_of(update, *edge) for module, edge in zip(layer.modules, edges, strict=True)}
-    loras = {module: part for module, part in parts.items() if isinstance(part, Lora)}
+    loras = {module: lora for module, part in parts.items() if (lora := part.as_lora())}
     if any(map(_has_zeros, loras.values())):
         narrow = {module: _narrowed(lora) for module, lora in loras.items()}
         return {module: part for module, part in narrow.items() if part} or parts
@@ -46,23 +37,12 @@ def fuse(layer: Layer, updates: Mapping[str, Update]) -> Update:
     parts = [updates.get(module) for module in layer.modules]
     first, share = next((part, share) for part, share in zip(parts, layer.shares, strict=True) if part)
     if len(parts) == 1:
-        return _halves_swapped(first) if layer.swapped else first
+        return swap_halves(first) if layer.swapped else first
     heights = [
         part.shape[0] if part else first.shape[0] // share * own
         for part, own in zip(parts, layer.shares, strict=True)
     ]
     return stacked(parts, heights)
-
-
-def _halves_swapped(update: Update) -> Update:
-    rows = update.shape[0]
-    if isinstance(update, Decomposed) and update.on_inputs:
-        return replace(update, direction=_halves_swapped(update.direction))
-    if isinstance(update, Biased) and update.on_weight and normalises_inputs(update):
-        halves = [views.take_rows(update.bias, rows // 2, rows), views.take_rows(update.bias, 0, rows // 2)]
-        return replace(update, on_weight=_halves_swapped(update.on_weight), bias=views.join(halves))
-    halves_swapped = [rows_of(update, rows // 2, rows), rows_of(update, 0, rows // 2)]
-    return stacked(halves_swapped, [half.shape[0] for half in halves_swapped])
 
 
 def _has_zeros(lora: Lora) -> bool:

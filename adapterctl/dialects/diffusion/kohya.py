@@ -11,13 +11,13 @@ from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.names import CLIP, T5, flattened
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import reading as diffusion_reading
 from adapterctl.dialects.diffusion.components import NATIVE, modules_of, renamed
 from adapterctl.dialects.diffusion.keys import telling_keys
 from adapterctl.dialects.diffusion.native import in_sgm
 from adapterctl.dialects.diffusion.original_names import add_updates, prepared
-from adapterctl.dialects.diffusion.updates import alpha_of, at_alpha, inexpressible
+from adapterctl.dialects.diffusion.updates import inexpressible
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
@@ -46,7 +46,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reading.read(checkpoint, options, "kohya")
+    return diffusion_reading.read(checkpoint, options, DIALECT)
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -92,7 +92,7 @@ def _stem(prefix: str, module: str) -> str:
 def _require_loadable(adapter: Adapter, parts: dict[str, Adapter]) -> None:
     if whole := [saved.source for saved in adapter.saved.values()]:
         raise inexpressible(adapter, "kohya", "it has no way to store tensors that are saved whole", whole)
-    if biased := [n for n, u in adapter.updates.items() if u.needs_bias and u.describe()[0] != "difference"]:
+    if biased := [n for n, u in adapter.updates.items() if u.needs_bias and u.core and not u.core.as_dense()]:
         raise inexpressible(
             adapter, "kohya", "it has no way to store a bias beside factors", biased, "Use --to comfy."
         )
@@ -102,20 +102,18 @@ def _require_loadable(adapter: Adapter, parts: dict[str, Adapter]) -> None:
 
 def share_one_alpha(part: Adapter, folded: bool) -> bool:
     """diffusers gives a UNet's modules the most common alpha. Returns whether to state alpha at all."""
-    alphas = Counter(alpha_of(update) for update in part.updates.values())
-    if not all(isinstance(update, Lora) for update in part.updates.values()) or len(alphas) < 2:
+    alphas = Counter(update.plain_alpha for update in part.updates.values())
+    if not all(update.as_lora() for update in part.updates.values()) or len(alphas) < 2:
         return True
     if folded:  # Without alpha, every loader takes each module's own rank.
         return False
     usual = alphas.most_common(1)[0][0] or 1.0
-    part.updates = {n: u if alpha_of(u) == usual else at_alpha(u, usual) for n, u in part.updates.items()}
+    part.updates = {n: u if u.plain_alpha == usual else u.with_alpha(usual) for n, u in part.updates.items()}
     return True
 
 
 def _add_placeholder(part: Adapter) -> list[str]:
-    attention = {
-        n: u for n, u in part.updates.items() if n in CLIP and "self_attn" in n and isinstance(u, Lora)
-    }
+    attention = {n: u for n, u in part.loras().items() if n in CLIP and "self_attn" in n}
     if not attention or any(name.endswith("out_proj") for name in attention):
         return []
     name, lora = next(iter(attention.items()))
@@ -135,8 +133,11 @@ def _as_lycoris(key: str, tensor: TensorRef, tensors: dict[str, TensorRef]) -> s
 
 def size_entries(updates: Iterable[Update]) -> dict[str, str]:
     """The header entries that give the most common rank and alpha."""
-    sizes = Counter((u.rank, alpha_of(u)) for u in updates if isinstance(u, Lora))
+    sizes = Counter((u.rank, u.plain_alpha) for u in updates if u.as_lora())
     if not sizes:
         return {}
     rank, alpha = sizes.most_common(1)[0][0]
     return {"ss_network_dim": str(rank), "ss_network_alpha": f"{alpha:g}"}
+
+
+DIALECT = Dialect("kohya", recognises=recognises, reader=read, writer=write, for_diffusion=True)

@@ -11,7 +11,7 @@ from adapterctl.architectures.diffusion import names
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion.components import NATIVE, base_class, by_component, modules_of
 from adapterctl.dialects.diffusion.native import UnetLayout, in_table
-from adapterctl.dialects.diffusion.updates import at_alpha, inexpressible, kohya_tensors
+from adapterctl.dialects.diffusion.updates import inexpressible
 from adapterctl.dialects.diffusion.writing import collision, for_writing
 from adapterctl.tensors.ref import TensorRef
 
@@ -40,8 +40,8 @@ def prepared(adapter: Adapter, options: WriteOptions, dialect: str) -> Prepared:
         notes += _put_in_bfl(parts)
     if options.fold_scale:
         for part in parts.values():
-            part.updates = {module: at_alpha(update, None) for module, update in part.updates.items()}
-    if any(update.describe()[0].endswith("dora") for update in adapter.updates.values()):
+            part.updates = {module: update.with_alpha(None) for module, update in part.updates.items()}
+    if any(update.label.endswith("dora") for update in adapter.updates.values()):
         notes.append(
             "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs"
         )
@@ -51,7 +51,7 @@ def prepared(adapter: Adapter, options: WriteOptions, dialect: str) -> Prepared:
 def add_updates(
     tensors: dict[str, TensorRef], part: Adapter, stem: Callable[[str], str], dialect: str
 ) -> None:
-    spelled = {module: kohya_tensors(update) for module, update in part.updates.items()}
+    spelled = {module: update.kohya_tensors() for module, update in part.updates.items()}
     if lacking := [module for module, own in spelled.items() if own is None]:
         raise inexpressible(part, dialect, "it has no way to store the updates of some modules", lacking)
     taken = {key.removesuffix(".weight").rpartition(".")[0] for key in tensors}
@@ -85,7 +85,7 @@ def _is_flux(parts: dict[str, Adapter], options: WriteOptions) -> bool:
 
 def _put_in_bfl(parts: dict[str, Adapter]) -> list[str]:
     native = in_table(parts["transformer"], names.FLUX)
-    if not all(map(kohya_tensors, native.updates.values())):
+    if not all(update.kohya_tensors() for update in native.updates.values()):
         return ["updates of this kind cannot be fused, so Flux keeps diffusers' names, which ComfyUI reads"]
     parts[NATIVE] = native
     del parts["transformer"]

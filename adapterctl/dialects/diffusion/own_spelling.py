@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.names import FLUX, flattened
 from adapterctl.dialects.dialect import Spelled, WriteOptions
@@ -19,7 +18,7 @@ from adapterctl.dialects.diffusion.fused import fuse
 from adapterctl.dialects.diffusion.keys import Key, parse_key
 from adapterctl.dialects.diffusion.original_names import unknown_names
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
-from adapterctl.dialects.diffusion.updates import at_alpha, inexpressible, kohya_tensors
+from adapterctl.dialects.diffusion.updates import inexpressible
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
@@ -63,7 +62,7 @@ def spell_alike(adapters: Sequence[Adapter]) -> bool:
 
 def has_no_other_spelling(adapter: Adapter, to: str, options: WriteOptions) -> bool:
     """Whether `adapter` stays in its dialect under names that only its own keys vouch for."""
-    return to == adapter.dialect and to in ("kohya", "comfy") and bool(unknown_names(adapter, options))
+    return to == adapter.dialect.name and to in ("kohya", "comfy") and bool(unknown_names(adapter, options))
 
 
 def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
@@ -73,10 +72,10 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
         for name, update in adapter.updates.items():
             keys[name] |= _keys(update)
     # Only an alpha tensor can state a scale for every loader, so without one the factors must hold it.
-    updates = {n: u if "alpha" in keys[n] else at_alpha(u, None) for n, u in result.updates.items()}
+    updates = {n: u if "alpha" in keys[n] else u.with_alpha(None) for n, u in result.updates.items()}
     result = replace(result, updates=updates)
     spelled = Spelled(
-        (diffusers if result.dialect == "diffusers" else kohya).WEIGHTS_NAME,
+        (diffusers if result.dialect is diffusers.DIALECT else kohya).WEIGHTS_NAME,
         {saved.source: saved.tensor for saved in result.saved.values()},
         _header(result),
     )
@@ -97,14 +96,14 @@ def _keys(update: Update) -> dict[str, tuple[str, Key]]:
 
 def _spell_update(adapter: Adapter, update: Update, keys: dict[str, tuple[str, Key]]) -> dict[str, TensorRef]:
     source, key = next(iter(keys.values()))
-    tensors = kohya_tensors(update)
+    tensors = update.kohya_tensors()
     if tensors is None:
-        raise inexpressible(adapter, adapter.dialect, "it has no way to store this update", [source])
-    if isinstance(update, Lora) and update.magnitude and "lora_magnitude_vector" in keys:
+        raise inexpressible(adapter, adapter.dialect.name, "it has no way to store this update", [source])
+    if (lora := update.as_lora()) and lora.magnitude and "lora_magnitude_vector" in keys:
         del tensors["dora_scale"]
-        tensors["lora_magnitude_vector"] = update.magnitude
+        tensors["lora_magnitude_vector"] = lora.magnitude
     if "lora_B.bias" in keys:
-        tensors["lora_B.bias"] = views.scaled(tensors.pop("diff_b"), 1 / (update.describe()[3] or 1))
+        tensors["lora_B.bias"] = views.scaled(tensors.pop("diff_b"), 1 / (update.scale or 1))
     if "alpha" not in keys:  # The scale is 1, which is what no alpha means.
         tensors.pop("alpha", None)
     stem = source.rpartition(f".{key.spelling}")[0]

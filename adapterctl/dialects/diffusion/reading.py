@@ -8,16 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
-from adapterctl.adapters.kinds.difference import Difference
-from adapterctl.adapters.kinds.loha import LoHa
-from adapterctl.adapters.kinds.lokr import LoKr
-from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kinds.extras import EXTRAS, read_core, with_extras
+from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import unwrapped
+from adapterctl.adapters.update import Update
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.diffusion.components import component_of, standardised
 from adapterctl.dialects.diffusion.keys import Key, parse_key
-from adapterctl.dialects.diffusion.updates import EXTRAS, core_of, scalar, with_extras
+from adapterctl.dialects.diffusion.updates import scalar
 from adapterctl.dialects.peft import keys as peft_keys
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.fields import TARGETING
@@ -36,7 +35,7 @@ _FEW_REQUESTS = 16
 _PER_COMPONENT = (*TARGETING, "modules_to_save", "rank_pattern", "alpha_pattern")
 
 
-def read(checkpoint: Checkpoint, options: ReadOptions, dialect: str) -> Adapter:
+def read(checkpoint: Checkpoint, options: ReadOptions, dialect: Dialect) -> Adapter:
     keys = {source: key for source in checkpoint.tensors if (key := parse_key(source))}
     as_peft = {
         source: peft_keys.Key("update", key.stem, key.role, key.adapter) for source, key in keys.items()
@@ -59,12 +58,12 @@ def read(checkpoint: Checkpoint, options: ReadOptions, dialect: str) -> Adapter:
         Fault(Code.WRAPPED_KEYS, source)
         for source, key in keys.items()
         if key.adapter or source != unwrapped(source)
-        if dialect == "diffusers"
+        if dialect.name == "diffusers"
     ]
-    kinds = {update.describe()[0].split()[0] for update in adapter.updates.values()}
-    adapter.method = next((kind.upper() for kind in ("loha", "lokr") if kind in kinds), "LORA")
-    if any(isinstance(update, LoHa) and update.w1.core for update in adapter.updates.values()):
-        adapter.config["use_effective_conv2d"] = True
+    methods = {update.core.peft_method for update in adapter.updates.values() if update.core} - {"LORA"}
+    adapter.method = next((method for method in KINDS if method in methods), "LORA")
+    for update in adapter.updates.values():
+        adapter.config |= update.peft_settings()
     return standardised(adapter)
 
 
@@ -99,8 +98,8 @@ def _add_module(adapter: Adapter, stem: str, parts: Parts, scales: _Scales) -> N
         return
     tensors = {role: tensor for role, (_, tensor) in parts.items()}
     extras = {role: tensors.pop(role) for role in EXTRAS if role in tensors}
-    core = core_of(tensors)
-    if core is not None and not isinstance(core, Difference):
+    core = read_core(tensors)
+    if core is not None and core.scale is not None:
         core = scales.applied(core, stem, parts)
     update = with_extras(core, extras) if core or not tensors else None
     if update is None:
@@ -126,7 +125,7 @@ class _Scales:
             values = next(iter(self._configs.values())).values
             adapter.config = {name: value for name, value in values.items() if name not in _PER_COMPONENT}
 
-    def applied(self, core: Lora | LoHa | LoKr, stem: str, parts: Parts) -> Lora | LoHa | LoKr:
+    def applied(self, core: Update, stem: str, parts: Parts) -> Update:
         component, options = component_of(stem), self._options
         config = self._configs.get(component) or self._configs.get("")
         module = stem.removeprefix(f"{component}.")
@@ -142,16 +141,16 @@ class _Scales:
             elif config and config.stated_alpha is not None and not math.isclose(alpha, config.alpha(module)):
                 cause = f"has alpha {alpha:g}, but {config.label} says {config.alpha(module):g}"
                 self._adapter.faults.append(Fault(Code.CONFIG_MISMATCH, stem, cause))
-            if not alpha and self._adapter.dialect == "kohya":
+            if not alpha and self._adapter.dialect.name == "kohya":
                 alpha = core.rank
             elif not alpha and options.alpha is not None:
                 source, alpha = "--alpha", options.alpha
         else:
             source, alpha = (_ASSUMED, core.rank) if options.alpha is None else ("--alpha", options.alpha)
         self._sources[source].append(alpha)
-        return replace(core, scale=alpha / core.rank, alpha=alpha)
+        return core.restated(alpha / core.rank, alpha)
 
-    def _from_config(self, core: Lora | LoHa | LoKr, config: PeftConfig, module: str) -> Lora | LoHa | LoKr:
+    def _from_config(self, core: Update, config: PeftConfig, module: str) -> Update:
         rank = core.rank or config.rank(module)
         if "r" in config.values and rank != config.rank(module) and self._options.config is None:
             cause = f"has rank {rank}, but {config.label} says {config.rank(module)}"
@@ -160,7 +159,7 @@ class _Scales:
             config.label if config.stated_alpha is not None else f"peft's default, as {config.label} has none"
         )
         self._sources[source].append(config.alpha(module))
-        return replace(core, scale=config.scale(module, rank), alpha=config.alpha(module))
+        return core.restated(config.scale(module, rank), config.alpha(module))
 
     def finish(self) -> None:
         adapter, sources = self._adapter, self._sources

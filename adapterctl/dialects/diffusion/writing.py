@@ -12,8 +12,6 @@ from adapterctl.dialects.diffusion.components import (
 from adapterctl.dialects.diffusion.updates import inexpressible
 from adapterctl.errors import Code, InputError
 
-DIALECTS = ("diffusers", "kohya", "comfy")
-
 
 def for_writing(adapter: Adapter, dialect: str) -> Adapter:
     """An adapter of any dialect, with a component for each of its dotted names."""

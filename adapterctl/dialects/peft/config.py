@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from adapterctl.adapters.adapter import Fault
+from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import is_number, parents, tails
 from adapterctl.dialects.patterns import PatternMap, fullmatch
 from adapterctl.dialects.peft import fields
@@ -31,7 +32,8 @@ class PeftConfig:
         self.values = dict(values)
         self._normalise()
         self.method: str = self.values.get("peft_type") or "LORA"
-        self.alpha_field = "alpha" if self.method in ("LOHA", "LOKR") else "lora_alpha"
+        self.kind = KINDS.get(self.method)
+        self.alpha_field = (self.kind and self.kind.alpha_field) or "lora_alpha"
         # AdaLoRA keeps its pruning masks in rank_pattern, and ignores alpha_pattern.
         ranks = {} if self.method == "ADALORA" else self._numbers("rank_pattern", whole=True)
         alphas = {} if self.method == "ADALORA" else self._numbers("alpha_pattern")
@@ -123,7 +125,7 @@ class PeftConfig:
                 yield Fault(Code.NOT_MERGEABLE, field, f"is set: {fields.NOT_MERGEABLE[field]}")
             elif field in fields.NO_FORMULA:
                 yield Fault(Code.NO_FORMULA, field, f"is set ({fields.NO_FORMULA[field]})")
-            elif field not in fields.KNOWN:
+            elif not fields.is_known(field):
                 yield Fault(Code.UNKNOWN_FIELD, field, f"is {value!r:.60}")
             elif field == "init_lora_weights" and (name := str(value).lower()) not in fields.PLAIN_INITS:
                 yield Fault(
@@ -168,7 +170,7 @@ class PeftConfig:
         if isinstance(initialisation := values.get("init_lora_weights"), str):
             flag = as_flag(initialisation)
             values["init_lora_weights"] = initialisation.strip().lower() if flag is None else flag
-        if values.get("peft_type", "LORA") not in (*fields.METHODS, None):
+        if values.get("peft_type", "LORA") not in (*KINDS, None):
             return
         for field in ("r", "init_r", "lora_alpha", "alpha", "lora_dropout"):
             if values.get(field) is None:
@@ -187,7 +189,7 @@ class PeftConfig:
 
     def _numbers(self, field: str, whole: bool = False) -> dict[str, float]:
         entries = self.values.get(field) or {}
-        if self.values.get("peft_type", "LORA") not in (*fields.METHODS, None) or not entries:
+        if self.values.get("peft_type", "LORA") not in (*KINDS, None) or not entries:
             return {}
         if not isinstance(entries, dict):
             raise self._bad(field, "a map from module patterns to numbers")

@@ -4,27 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-METHODS = ("LORA", "ADALORA", "LOHA", "LOKR", "IA3", "TRAINABLE_TOKENS")
-"""The methods that have a streaming formula."""
+from adapterctl.adapters.kinds import adalora
+from adapterctl.adapters.kinds.registry import CONFIG_FIELDS
+
 PROMPT_METHODS = ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "MULTITASK_PROMPT_TUNING", "CPT", "CARTRIDGE")
 UNMERGEABLE_METHODS = ("LILY", "POLY", "SHADOW", "XLORA", "ADAPTION_PROMPT")
 
 TARGETING = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
-ADALORA_ONLY = (
-    *("target_r", "init_r", "tinit", "tfinal", "deltaT", "beta1", "beta2", "orth_reg_weight", "total_step"),
-)
+ADALORA_ONLY = adalora.KIND.config_fields
 _HANDLED = (
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
-    *("r", "lora_alpha", "alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"),
-    *("bias", "modules_to_save", "fan_in_fan_out", "init_lora_weights", "trainable_token_indices"),
-    *(
-        "token_indices",
-        "target_parameters",
-        "ensure_weight_tying",
-        "feedforward_modules",
-        "rank_dropout_scale",
-    ),
-    *TARGETING,
+    *("r", "rank_pattern", "alpha_pattern", "bias", "modules_to_save", "fan_in_fan_out"),
+    *("ensure_weight_tying", *TARGETING),
 )
 # These steer training or initialisation; the saved tensors already show their effect.
 IRRELEVANT = (
@@ -44,10 +35,14 @@ NOT_MERGEABLE = {
     "enable_lora": "peft 0.2's MergedLinear layout is not read by any current peft",
 }
 NO_FORMULA = {"use_bdlora": "block-diagonal LoRA", "kasa_config": "KaSA"}
-KNOWN = frozenset((*_HANDLED, *IRRELEVANT, *NOT_MERGEABLE, *NO_FORMULA))
+_COMMON = frozenset((*_HANDLED, *IRRELEVANT, *NOT_MERGEABLE, *NO_FORMULA))
 
 _RESIDUAL_INITS = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
 PLAIN_INITS = ("true", "false", "none", "gaussian", "orthogonal", "eva", "mica", "nora")
+
+
+def is_known(field: str) -> bool:
+    return field in _COMMON or field in CONFIG_FIELDS
 
 
 def is_set(value: Any) -> bool:

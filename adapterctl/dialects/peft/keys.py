@@ -5,16 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from adapterctl.adapters.kinds.registry import ROLES
 from adapterctl.adapters.names import unwrapped
 
-_ROLES = frozenset(
-    {
-        *("lora_A", "lora_B", "lora_E", "ranknum", "lora_embedding_A", "lora_embedding_B"),
-        *("lora_magnitude_vector", "trainable_tokens_delta", "ia3_l"),
-        *("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2"),
-        *("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2"),
-    }
-)
 # peft's own layers between a module and the tensors that it wraps.
 PEFT_LAYERS = ("base_layer", "token_adapter")
 
@@ -37,7 +30,7 @@ def parse_key(key: str) -> Key:
     segments = unwrapped(key).split(".")
     for index, segment in enumerate(segments):
         before, after = segments[:index], segments[index + 1 :]
-        if segment in _ROLES and index and len(after) <= 2:
+        if segment in ROLES and index and len(after) <= 2:
             ending = after.pop() if after and after[-1] in ("weight", "bias") else None
             if len(after) > 1:
                 break
@@ -58,7 +51,7 @@ def adapter_names(keys: Iterable[str]) -> list[str]:
 
 
 def has_role(key: str) -> bool:
-    return not _ROLES.isdisjoint(key.split(".")[-3:])
+    return not ROLES.keys().isdisjoint(key.split(".")[-3:])
 
 
 def _plain(segments: list[str]) -> str:

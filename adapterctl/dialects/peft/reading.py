@@ -8,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
+from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects import chatglm
+from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft.config_file import own_config_name, renamed_weights
@@ -21,8 +23,6 @@ from adapterctl.dialects.peft.versions import FIRST_RELEASE_OF
 from adapterctl.dialects.peft.writing import HEADER_CONFIG, write
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import parse_json
-
-__all__ = ["find_config", "read", "recognises", "write"]
 
 _ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
 _TRAINING_AID = re.compile(r"velora|monteclora")
@@ -70,7 +70,7 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     keys = {source: parse_key(source) for source in checkpoint.tensors}
-    adapter = Adapter(checkpoint, "peft", name=chosen_name(checkpoint, keys, options.adapter_name))
+    adapter = Adapter(checkpoint, PEFT, name=chosen_name(checkpoint, keys, options.adapter_name))
     stated = find_config(checkpoint, options, adapter.name)
     config = _with_alpha(adapter, stated, options, method_of(keys.values()))
     adapter.method, adapter.config = config.method, config.values
@@ -84,7 +84,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     if not checkpoint.tensors:
         adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
     if _is_other_method(adapter):
-        if stated is not None and adapter.dialect == "peft":
+        if stated is not None and adapter.dialect is PEFT:
             wrapped = (key for key in keys if split_key(key, adapter.method).standard != key)
             adapter.faults += [Fault(Code.WRAPPED_KEYS, key) for key in wrapped]
         return adapter
@@ -104,17 +104,15 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
             parts[key.role] = (source, checkpoint.tensors[source])
         else:
             _add_whole(adapter, source, key, config)
-    for (
-        name,
-        tensor,
-    ) in adapter.originals.items():  # Saved by another adapter only: this one sees the original.
+    # Where only another adapter saves a module, this one sees the original.
+    for name, tensor in adapter.originals.items():
         adapter.saved.setdefault(name, SavedTensor(tensor, name, "base"))
     add_updates(adapter, modules, config, ranks_stated=stated is not None)
 
     if any(fault.code == Code.NO_FORMULA for fault in adapter.faults):  # A variant has shapes of its own.
         adapter.faults = [fault for fault in adapter.faults if fault.code != Code.MISMATCHED_FACTORS]
     if adapter.method == "LORA" and any(key.bare and key.role == "lora_A" for key in keys.values()):
-        adapter.dialect = "loralib"
+        adapter.dialect = LORALIB
     if stated is not None:
         adapter.configured_modules = frozenset(adapter.updates)
         adapter.faults += _missing_head(adapter, config) + _untargeted(adapter, config)
@@ -153,7 +151,7 @@ def _repeats(keys: dict[str, Key]) -> list[str]:
 
 def _with_alpha(adapter: Adapter, stated: PeftConfig | None, options: ReadOptions, method: str) -> PeftConfig:
     config = stated or PeftConfig({"peft_type": method}, adapter.label)
-    if config.method not in ("LORA", "ADALORA", "LOHA", "LOKR"):
+    if config.kind is None or config.kind.alpha_field is None:
         return config
     # No run trains at alpha 0, so --alpha may stand in for it.
     if config.stated_alpha or (config.stated_alpha == 0 and options.alpha is None):
@@ -176,10 +174,10 @@ def _is_prompt(key: str) -> bool:
 
 def _is_other_method(adapter: Adapter) -> bool:
     tensors = adapter.checkpoint.tensors
-    if adapter.method in fields.METHODS and any(map(_is_prompt, tensors)) and not any(map(has_role, tensors)):
+    if adapter.method in KINDS and any(map(_is_prompt, tensors)) and not any(map(has_role, tensors)):
         adapter.method = "PROMPT_TUNING" if "prompt_embeddings" in tensors else "PREFIX_TUNING"
-        adapter.dialect = "peft" if "prompt_embeddings" in tensors else "chatglm"
-    if adapter.method in fields.METHODS:
+        adapter.dialect = PEFT if "prompt_embeddings" in tensors else chatglm.DIALECT
+    if adapter.method in KINDS:
         return False
     if adapter.method in fields.PROMPT_METHODS:
         adapter.faults.append(Fault(Code.PROMPT_METHOD, adapter.method))
@@ -225,7 +223,7 @@ def _untargeted(adapter: Adapter, config: PeftConfig) -> list[Fault]:
     return [
         Fault(Code.UNTARGETED_MODULES, module)
         for module, update in adapter.updates.items()
-        if update.kind not in ("tokens", "parameter")
+        if not (update.token_indices or update.as_parameter())
         and not config.targets(module)
         and not module.endswith(tied)
         and module.rpartition(".")[0] not in adapter.updates
@@ -243,3 +241,8 @@ def _missing_head(adapter: Adapter, config: PeftConfig) -> list[Fault]:
     if not promised or not present or any(segment.endswith((*promised, "_head")) for segment in present):
         return []
     return [Fault(Code.MISSING_HEAD, " or ".join(dict.fromkeys(promised)), "is in modules_to_save")]
+
+
+PEFT = Dialect("peft", recognises=recognises, reader=read, writer=write, loaded_by_peft=True)
+LORALIB = Dialect("loralib", may_be_merged=True, marks_layers=False)
+"""peft's reader tells its files, whose keys differ only by a missing `.weight`."""

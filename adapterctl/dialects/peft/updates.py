@@ -6,18 +6,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.adapters.kinds.ia3 import Ia3
-from adapterctl.adapters.kinds.loha import LoHa
-from adapterctl.adapters.kinds.lokr import LoKr
-from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.kind import ModuleFault
 from adapterctl.adapters.kinds.parameter import ParameterLora
-from adapterctl.adapters.kinds.tokens import TokenRows
+from adapterctl.adapters.kinds.registry import KINDS, ROLES
 from adapterctl.adapters.names import tails
 from adapterctl.adapters.update import Update
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import Key
 from adapterctl.errors import Code
-from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
 Parts = dict[str, tuple[str, TensorRef]]
@@ -29,18 +25,10 @@ PARAMETER_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 ATTENTION_OUTPUT = ".base_layer.out_proj.lora_"
 """In the keys of the out_proj that a MultiheadAttention's LoRA brings along."""
 
-_METHOD_OF_ROLE = {
-    "lora_E": "ADALORA",
-    "hada_w1_a": "LOHA",
-    "lokr_w2": "LOKR",
-    "lokr_w2_a": "LOKR",
-    "ia3_l": "IA3",
-}
-_LORA_EXTRAS = {"lora_magnitude_vector", "lora_B.bias"}
-
 
 def method_of(keys: Iterable[Key]) -> str:
-    return next((_METHOD_OF_ROLE[key.role] for key in keys if key.role in _METHOD_OF_ROLE), "LORA")
+    kinds = (ROLES[key.role] for key in keys if key.role in ROLES)
+    return next((kind.method for kind in kinds if not kind.occurs_in_lora), "LORA")
 
 
 def add_updates(
@@ -62,81 +50,27 @@ def add_updates(
         parent = module.rpartition(".")[0]
         in_attention = any(ATTENTION_OUTPUT in key for key in sources) and not _parameters_of(parent, config)
         configured = parent if in_attention else module
-        name, update = _parameter(module, depth, tensors, config) or (
-            module,
-            _update(configured, tensors, config),
-        )
-        if in_attention and ranks_stated and isinstance(update, Lora):
-            update = replace(update, scale=update.scale * config.attention_output_factor)
-        if isinstance(update, Fault):
-            adapter.faults.append(update)
-        elif update is None:
+        try:
+            name, update = _parameter(module, depth, tensors, config) or (
+                module,
+                next(filter(None, (kind.read(configured, tensors, config) for kind in KINDS.values())), None),
+            )
+        except ModuleFault as fault:
+            adapter.faults.append(Fault(fault.code, configured, fault.cause))
+            continue
+        if update is None:
             adapter.faults += [Fault(Code.UNPAIRED_TENSOR, source) for source in sources]
-        else:
-            adapter.add_update(name, replace(update, sources=sources))
-            if ranks_stated and name in adapter.updates:
-                adapter.faults += _disagreements(configured, update, config)
-
-
-def _update(module: str, tensors: dict[str, TensorRef], config: PeftConfig) -> Update | Fault | None:
-    roles = set(tensors)
-    if roles == {"trainable_tokens_delta"}:
-        indices = config.token_indices(module)
-        if indices is None:
-            return Fault(
-                Code.NEEDS_CONFIG, module, "holds trainable tokens, whose indices only the config has"
-            )
-        return TokenRows(rows=tensors["trainable_tokens_delta"], indices=indices)
-    if roles == {"ia3_l"}:
-        vector = tensors["ia3_l"]
-        by_shape = len(vector.shape) == 2 and vector.numel > 1
-        if not by_shape and "feedforward_modules" not in config.values:
-            return Fault(Code.NEEDS_CONFIG, module, "may scale inputs or outputs; only the config says which")
-        on_inputs = vector.rows == 1 if by_shape else config.matches("feedforward_modules", module)
-        return Ia3(vector=vector, on_inputs=on_inputs)
-    if product := LoHa.from_parts(tensors) or LoKr.from_parts(tensors):
-        if product.rank is None and "r" not in config.values:
-            return Fault(Code.NEEDS_CONFIG, module, "is not factored, so only the config has its rank")
-        if isinstance(product, LoKr) and len(product.w2.shape) == 3:
-            product = replace(product, swapped=product.w2.second is None)
-        scale = config.scale(module, product.rank or config.rank(module))
-        return (
-            replace(product, scale=scale, alpha=config.alpha(module))
-            if set(product.tensors()) == roles
-            else None
-        )
-    return _lora(module, tensors, config)
-
-
-def _lora(module: str, tensors: dict[str, TensorRef], config: PeftConfig) -> Update | Fault | None:
-    embedding = "lora_embedding_A" in tensors
-    pair = ("lora_embedding_A", "lora_embedding_B") if embedding else ("lora_A", "lora_B")
-    is_adalora = config.method == "ADALORA"
-    if set(tensors) - _LORA_EXTRAS != {*pair, *(["lora_E"] if is_adalora else [])}:
-        return None
-    a, b = (tensors[role] for role in pair)
-    if is_adalora:
-        if "init_r" not in config.values:
-            return Fault(Code.NEEDS_CONFIG, module, "is AdaLoRA, whose scale needs the config's init_r")
-        if tensors["lora_E"].shape != (a.rows, 1) or len(a.shape) != 2:
-            return Fault(
-                Code.MISMATCHED_FACTORS, module, f"A is {list(a.shape)}, E is {list(tensors['lora_E'].shape)}"
-            )
-        a = views.computed(a.shape, lambda a, singular_values: a * singular_values, a, tensors["lora_E"])
-    return Lora(
-        a=a,
-        b=b,
-        scale=config.scale(module, a.rows),
-        alpha=config.alpha(module),
-        magnitude=tensors.get("lora_magnitude_vector"),
-        bias=tensors.get("lora_B.bias"),
-        embedding=embedding,
-    )
+            continue
+        if in_attention and ranks_stated and (lora := update.as_lora()):
+            update = replace(lora, scale=lora.scale * config.attention_output_factor)
+        adapter.add_update(name, replace(update, sources=sources))
+        if ranks_stated and name in adapter.updates:
+            adapter.faults += _disagreements(configured, update, config)
 
 
 def _parameter(
     module: str, depth: int, tensors: dict[str, TensorRef], config: PeftConfig
-) -> tuple[str, Update | Fault] | None:
+) -> tuple[str, Update] | None:
     """The update of a targeted parameter, which keys do not name. None for an ordinary module."""
     if set(tensors) != {"lora_A", "lora_B"}:
         return None
@@ -144,9 +78,7 @@ def _parameter(
     if not names and not _holds_experts(module):
         return None
     if depth >= len(names) or (len(names) > 1 and not set(names) <= set(PARAMETER_ORDER)):
-        return module, Fault(
-            Code.NEEDS_CONFIG, module, "updates a parameter that target_parameters must identify"
-        )
+        raise ModuleFault(Code.NEEDS_CONFIG, "updates a parameter that target_parameters must identify")
     if len(names) > 1:
         names.sort(key=PARAMETER_ORDER.index, reverse=True)
     name = f"{module}.{names[depth]}"
@@ -172,15 +104,15 @@ def _holds_experts(module: str) -> bool:
 
 
 def _disagreements(module: str, update: Update, config: PeftConfig) -> list[Fault]:
-    if not isinstance(update, (Lora, LoHa, LoKr)) or config.method == "ADALORA":
+    if update.scale is None or update.as_parameter() or config.method == "ADALORA":
         return []
     causes = []
-    if update.kind.upper() != config.method:
+    if update.peft_method != config.method:
         causes.append(f"has an update of the kind {update.kind}, but peft_type is {config.method}")
     elif update.rank not in (None, config.rank(module)):
         causes.append(f"has rank {update.rank}, but the config says {config.rank(module)}")
-    if isinstance(update, Lora):
-        for field, tensor in (("use_dora", update.magnitude), ("lora_bias", update.bias)):
+    if lora := update.as_lora():
+        for field, tensor in (("use_dora", lora.magnitude), ("lora_bias", lora.bias)):
             stated = bool(config.values.get(field))
             if stated != (tensor is not None):
                 causes.append(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft.config import LAST_TO_DOUBLE, PeftConfig
 from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
@@ -115,7 +116,7 @@ def for_version(config: PeftConfig, version: Version, ignored: Collection[str] =
     )
     for field, value in config.values.items():
         since = _FIELDS_OF_ONE_METHOD.get((method, field), _FIELDS.get(field, ()))
-        is_foreign = method in fields.METHODS and field not in fields.KNOWN
+        is_foreign = method in KINDS and not fields.is_known(field)
         if since > version or is_foreign or field in _OF_TRAINERS:
             del values[field]
             is_inert = field in ("peft_version", "auto_mapping", *_OF_TRAINERS, *ignored)

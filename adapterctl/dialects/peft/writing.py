@@ -10,12 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.ia3 import Ia3
-from adapterctl.adapters.kinds.loha import LoHa
-from adapterctl.adapters.kinds.lokr import LoKr
 from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.kinds.parameter import ParameterLora
-from adapterctl.adapters.kinds.tokens import TokenRows
+from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, parents
 from adapterctl.adapters.update import Update
 from adapterctl.dialects.dialect import Spelled, WriteOptions
@@ -25,14 +21,11 @@ from adapterctl.dialects.peft.targets import exact_patterns, modules_to_save, re
 from adapterctl.dialects.peft.updates import PARAMETER_ORDER
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.storage.text import json_bytes
-from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 HEADER_CONFIG = "adapter_config"
 """The header entry that holds the config of a lone file."""
-
-_METHODS = {"lora": "LORA", "parameter": "LORA", "loha": "LOHA", "lokr": "LOKR", "ia3": "IA3"}
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -45,7 +38,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
                 adapter,
                 f"folding would change the residual base of {adapter.initialisation}",
             )
-        updates = {name: _folded(update) for name, update in updates.items()}
+        updates = {name: update.with_scale(1.0) for name, update in updates.items()}
     method = _method(adapter)
     if table := adapter.table_for_head:
         raise UnsupportedError(
@@ -78,39 +71,32 @@ def may_fold(adapter: Adapter) -> bool:
     return not fields.changes_base(adapter.initialisation) or adapter.initialisation.startswith("pissa")
 
 
-def _folded(update: Update) -> Update:
-    if isinstance(update, (LoHa, LoKr)):
-        first = replace(update.w1, first=views.scaled(update.w1.first, update.scale))
-        return replace(update, w1=first, scale=1.0, alpha=update.rank)
-    return update.folded() if isinstance(update, (Lora, ParameterLora)) else update
-
-
 def _attention_pairs(adapter: Adapter, updates: dict[str, Update]) -> dict[str, Lora]:
     """Each MultiheadAttention and its out_proj at one rank and scale, since peft gives both the former's."""
     pairs: dict[str, Lora] = {}
-    for name, inner in updates.items():
+    loras = {name: lora for name, update in updates.items() if (lora := update.as_lora())}
+    for name, inner in loras.items():
         parent, _, last = name.rpartition(".")
-        if last == "out_proj" and isinstance(inner, Lora) and isinstance(outer := updates.get(parent), Lora):
-            outer = outer if outer.scale else outer.folded()
+        if last == "out_proj" and (outer := loras.get(parent)):
+            outer = outer if outer.scale else outer.with_scale(1.0)
             factor = PeftConfig(adapter.config, adapter.label).attention_output_factor
-            inner = replace(inner.folded(outer.scale * factor), scale=outer.scale)
+            inner = replace(inner.with_scale(outer.scale * factor), scale=outer.scale)
             rank = max(outer.rank, inner.rank)
             pairs |= {parent: outer.padded(rank), name: inner.padded(rank)}
     return pairs
 
 
 def _method(adapter: Adapter) -> str:
-    kinds = {update.kind for update in adapter.updates.values()} - {"tokens"}
-    methods = {_METHODS.get(kind) for kind in kinds}
-    if not kinds:
+    updates = [update for update in adapter.updates.values() if not update.token_indices]
+    if not updates:
         return "TRAINABLE_TOKENS" if adapter.method == "TRAINABLE_TOKENS" else "LORA"
-    method = methods.pop()
-    if method is None or methods:
-        raise _inexpressible(adapter, f"it holds updates of the kinds {', '.join(sorted(kinds))}")
-    if method == "LOKR" and "decompose_factor" not in adapter.config:
-        raise _inexpressible(
-            adapter, "peft derives LoKr's shapes from settings that this input does not state"
-        )
+    method, *others = {update.peft_method for update in updates}
+    if method is None or others:
+        kinds = ", ".join(sorted({update.kind for update in updates}))
+        raise _inexpressible(adapter, f"it holds updates of the kinds {kinds}")
+    if missing := [field for field in KINDS[method].shape_fields if field not in adapter.config]:
+        reason = f"peft derives the shapes of {method} from {missing[0]}, which this input does not state"
+        raise _inexpressible(adapter, reason)
     return method
 
 
@@ -118,7 +104,7 @@ def _tensors(adapter: Adapter, updates: dict[str, Update], method: str) -> dict[
     tensors = {}
     for name, update in updates.items():
         stem = _wrapped(name, updates)
-        if isinstance(update, ParameterLora):
+        if update.as_parameter():
             owner, _, parameter = name.rpartition(".")
             later = (
                 PARAMETER_ORDER[PARAMETER_ORDER.index(parameter) + 1 :]
@@ -139,7 +125,7 @@ def _wrapped(name: str, updates: Mapping[str, Update]) -> str:
     """`name` with peft's layer after each module above it that has an update."""
     for module in list(parents(name)):
         if module in updates:
-            layer = "token_adapter.base_layer" if isinstance(updates[module], TokenRows) else "base_layer"
+            layer = "token_adapter.base_layer" if updates[module].token_indices else "base_layer"
             name = f"{module}.{layer}{name[len(module) :]}"
     return name
 
@@ -156,8 +142,8 @@ def _config(
     config |= {"peft_type": method, "inference_mode": True}
     stated = PeftConfig(config, adapter.label)
 
-    tokens = {name: list(u.indices) for name, u in updates.items() if isinstance(u, TokenRows)}
-    parameters = [name for name, update in updates.items() if isinstance(update, ParameterLora)]
+    tokens = {name: list(u.token_indices) for name, u in updates.items() if u.token_indices}
+    parameters = list(adapter.parameters())
     modules = [
         name
         for name in updates
@@ -176,9 +162,9 @@ def _config(
         if method == "LORA" and (tokens or config.get("trainable_token_indices")):
             config["trainable_token_indices"] = tokens or None
     if method == "IA3" and (configured != updates.keys() or config != stated.values):
-        inputs = [name for name, update in updates.items() if isinstance(update, Ia3) and update.on_inputs]
+        inputs = [name for name, update in updates.items() if update.is_feedforward]
         config["target_modules"], config["feedforward_modules"] = modules, inputs
-    if method in ("LORA", "LOHA", "LOKR"):
+    if KINDS[method].alpha_field:
         rslora = method == "LORA" and bool(config.get("use_rslora")) and not folded
         config |= _scales(updates, stated, rslora, keep_stated=configured == updates.keys())
     if method == "LORA":
@@ -194,9 +180,8 @@ def _scales(
     ranks: dict[str, int] = {}
     alphas: dict[str, float] = {}
     for name, update in updates.items():
-        _, rank, _, scale = update.describe()
-        if scale is not None:
-            ranks[name] = rank or stated.rank(name)
+        if (scale := update.scale) is not None:
+            ranks[name] = update.rank or stated.rank(name)
             alpha = float(f"{scale * (math.sqrt(ranks[name]) if rslora else ranks[name]):.12g}")
             alphas[name] = int(alpha) if alpha.is_integer() else alpha
     values: dict[str, Any] = {"use_rslora": rslora} if "use_rslora" in stated.values else {}
@@ -212,7 +197,7 @@ def _scales(
 
 
 def _lora_switches(adapter: Adapter, updates: dict[str, Update], stated: PeftConfig) -> dict[str, Any]:
-    loras = [update for update in updates.values() if isinstance(update, Lora)]
+    loras = adapter.loras().values()
     switches: dict[str, Any] = {}
     for field, present in (
         ("use_dora", {lora.magnitude is not None for lora in loras}),

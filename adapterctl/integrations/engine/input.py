@@ -31,7 +31,7 @@ def as_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInput
     """A file that peft saved goes in as it is. Any other is first spelled as peft would have saved it."""
     codes = {fault.code for fault in adapter.faults}
     if Code.NO_FORMULA in codes or (
-        adapter.dialect == "peft" and adapter.configured_modules and Code.WRAPPED_KEYS not in codes
+        adapter.dialect.loaded_by_peft and adapter.configured_modules and Code.WRAPPED_KEYS not in codes
     ):
         values, saved = adapter.config, {saved.source for saved in adapter.saved.values()}
         tensors = {_standard(k): tensor for k, tensor in adapter.checkpoint.tensors.items() if k not in saved}
@@ -82,7 +82,7 @@ def _config(adapter: Adapter, values: dict[str, Any], ignore_fields: Collection[
             hint="Upgrade it: pip install --upgrade peft",
         )
     known = {field.name for field in dataclasses.fields(config_class) if field.init}
-    unknown = values.keys() - known - {*ignore_fields, *peft_fields.KNOWN}
+    unknown = {name for name in values.keys() - known - {*ignore_fields} if not peft_fields.is_known(name)}
     require_sound(
         adapter,
         [

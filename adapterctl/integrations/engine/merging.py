@@ -166,13 +166,9 @@ class _Merged(Update):
     def tensors(self) -> dict[str, TensorRef]:
         return {"result of peft's merge": self.values}
 
-    def describe(self) -> tuple[str, None, None, None]:
-        return (
-            f"{self.kind} {self.values.name}",
-            None,
-            None,
-            None,
-        )  # No two count as equal: neither can be read yet.
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.values.name}"  # No two count as equal: neither can be read yet.
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         return _Taken(device, self.values)

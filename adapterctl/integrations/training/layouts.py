@@ -13,9 +13,10 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_checkpoint
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.diffusion import components
+from adapterctl.dialects.diffusion import components, diffusers
 from adapterctl.dialects.peft.config import CONFIG_NAME
-from adapterctl.dialects.registry import dialect, read_adapter
+from adapterctl.dialects.peft.reading import PEFT
+from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.integrations.adapters import as_peft_files
 from adapterctl.integrations.wrappers import unwrap
@@ -56,14 +57,14 @@ def spell(name: str, parts: Mapping[str, Part], layout: str) -> dict[str, Spelle
     if layout == "peft":
         return {f"{c}/" if c else "": as_peft_files(*part) for c, part in parts.items()}
     adapters = {
-        component: dialect("peft").read(
+        component: PEFT.read(
             Checkpoint(f"the adapter {name}", "memory", part.tensors), ReadOptions(config=part.config)
         )
         for component, part in parts.items()
     }
     whole = components.joined(adapters)
     require_sound(whole)
-    return {"": dialect("diffusers").write(whole, WriteOptions())}
+    return {"": diffusers.DIALECT.write(whole, WriteOptions())}
 
 
 def read(folder: Path, names: Sequence[str], layout: str) -> dict[str, Adapter]:

@@ -72,7 +72,7 @@ def stored_for(model: torch.nn.Module, adapter: Adapter, name: str | None = None
     # A setting that the live adapter shares needs no understanding.
     shared = [field for field, value in live.items() if adapter.config.get(field) == value]
     require_sound(adapter, [f for f in adapter.faults if f.name not in shared], allow=_SERVED_BY_PEFT)
-    if adapter.dialect == "peft":
+    if adapter.dialect.loaded_by_peft:
         tensors = {k: t for k, t in adapter.checkpoint.tensors.items() if k not in adapter.skipped}
         config = PeftConfig(adapter.config, adapter.label)
         if adapter.configured_modules and (factor := config.attention_output_factor) != 1:

@@ -186,7 +186,7 @@ def _check(adapter: Adapter, job: _Job) -> None:
         findings += _against_base(binding, lookup, job)
         found = binding.names.keys() & binding.adapter.updates.keys()
         entry.bound = (entry.bound or 0) + len(found - misplaced(binding, lookup, job.runtime).keys())
-    if job.base is None and adapter.dialect == "loralib" and adapter.saved:
+    if job.base is None and adapter.dialect.may_be_merged and adapter.saved:
         from adapterctl.diagnoses.merged import maybe_merged
 
         findings.append(maybe_merged(adapter.label))
@@ -195,7 +195,7 @@ def _check(adapter: Adapter, job: _Job) -> None:
             job.runtime, Subject(adapter, bound[0] if bound else None, job.reads_values)
         )
         entry.max_lora_rank = vllm_max_lora_rank(adapter) if job.runtime == "vllm" else None
-    elif (scales := special_scales(adapter)) and any(u.describe()[3] != 1 for u in adapter.updates.values()):
+    elif (scales := special_scales(adapter)) and any(u.scale != 1 for u in adapter.updates.values()):
         message = "its scale is not alpha over rank, which some loaders assume"
         finding = Finding(Code.SPECIAL_SCALE, adapter.label, message, scales, "To make all loaders agree:")
         findings.append(offer(finding, adapter, "remap-keys", "--fold-scale"))

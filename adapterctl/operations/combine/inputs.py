@@ -13,11 +13,10 @@ from adapterctl.adapters.names import layer_of
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.language.moves import possible_moves, stem_of
 from adapterctl.dialects.diffusion.components import component_of, standardised
-from adapterctl.dialects.diffusion.writing import DIALECTS
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.operations.report import Report
-from adapterctl.operations.reworking.module import Term, weight_part
+from adapterctl.operations.reworking.module import Term
 from adapterctl.tensors.ref import same_bytes
 
 _MERGE = "`adapterctl merge` applies them to a base one after the other."
@@ -36,9 +35,9 @@ def gather(
     adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool, report: Report
 ) -> tuple[Adapter, dict[str, list[Term]]]:
     """The result with all that passes through, and the terms of each module that is still to be computed."""
-    diffusion = [adapter for adapter in adapters if adapter.dialect in DIALECTS]
+    diffusion = [adapter for adapter in adapters if adapter.dialect.for_diffusion]
     if diffusion:
-        adapters = [a if a.dialect in DIALECTS else standardised(a) for a in adapters]
+        adapters = [a if a.dialect.for_diffusion else standardised(a) for a in adapters]
     _require_same_naming(adapters, bool(diffusion))
     first = (diffusion or adapters)[0]
     result = Adapter(first.checkpoint, first.dialect, config=_config(adapters, report))
@@ -48,10 +47,10 @@ def gather(
             terms[name].append((update, weight))
         _add_saved(result, adapter, weight, report)
     for name, entries in list(terms.items()):
-        if len(entries) == 1 and entries[0][0].kind == "tokens" and entries[0][1] == 1:
+        if len(entries) == 1 and entries[0][0].token_indices and entries[0][1] == 1:
             result.updates[name] = terms.pop(name)[0][0]
     _require_additive(terms)
-    parts = {name: [part for u, _ in entries if (part := weight_part(u))] for name, entries in terms.items()}
+    parts = {name: [u.core for u, _ in entries if u.core] for name, entries in terms.items()}
     _require_alike(parts)
     if not may_reduce:
         _require_low_rank(parts)
@@ -80,7 +79,7 @@ def _config(adapters: Sequence[Adapter], report: Report) -> dict[str, Any]:
     if "ensure_weight_tying" in config:
         config["ensure_weight_tying"] = all(a.config.get("ensure_weight_tying") for a in adapters)
     for adapter in adapters:
-        if experts := [u for u in adapter.updates.values() if isinstance(u, ParameterLora)]:
+        if experts := list(adapter.parameters().values()):
             config["peft_version"] = adapter.config.get("peft_version") if experts[0].peft_version else None
     return config
 
@@ -108,7 +107,7 @@ def _add_saved(result: Adapter, adapter: Adapter, weight: float, report: Report)
 
 def _require_additive(terms: dict[str, list[Term]]) -> None:
     updates = [(name, update) for name, entries in terms.items() for update, _ in entries]
-    if odd := [f"{name} ({u.describe()[0]})" for name, u in updates if not u.is_additive]:
+    if odd := [f"{name} ({u.label})" for name, u in updates if not u.is_additive]:
         raise UnsupportedError(
             "these updates depend on the base's values, so they have no sum without it",
             code=Code.NOT_ADDITIVE,
@@ -122,7 +121,7 @@ def _require_low_rank(parts: dict[str, list[Update]]) -> None:
     if dense := [
         f"{name} ({' and '.join(sorted(found))})"
         for name, found in kinds.items()
-        if found not in (set(), {"lora"}, {"parameter"}, {"difference"})
+        if len(found) > 1 or not all(update.sums_exactly for update in parts[name])
     ]:
         raise UnsupportedError(
             "these updates are not of low rank, so their sum has no small exact form",
@@ -138,7 +137,7 @@ def _require_alike(parts: dict[str, list[Update]]) -> None:
         f"{name} is {' in one, and '.join(found)} in another" for name, found in forms.items() if found[1:]
     ]
     orientations = {
-        _orientation(u) for updates in parts.values() for u in updates if isinstance(u, ParameterLora)
+        _orientation(fused) for updates in parts.values() for u in updates if (fused := u.as_parameter())
     }
     if len(orientations) > 1:
         problems.append("their expert factors come from peft releases that orient them differently")
@@ -152,8 +151,8 @@ def _require_alike(parts: dict[str, list[Update]]) -> None:
 
 
 def _form(update: Update) -> str:
-    if isinstance(update, ParameterLora):
-        return f"{update.experts} experts of {[update.b.rows, update.a.columns]}"
+    if fused := update.as_parameter():
+        return f"{fused.experts} experts of {[fused.b.rows, fused.a.columns]}"
     shape = list(update.shape)
     return (
         f"an embedding of {shape}"

@@ -71,7 +71,7 @@ def combine(
     read = open_adapters([source for source, _ in sources], options, revision, Selection(include, exclude))
     read, weights = [usable(adapter, report) for adapter in read], [weight for _, weight in sources]
     report.adapters = [
-        CombinedAdapter(adapter.label, weight, adapter.dialect, len(adapter.updates))
+        CombinedAdapter(adapter.label, weight, adapter.dialect.name, len(adapter.updates))
         for adapter, weight in zip(read, weights, strict=True)
     ]
     read = fuse_as_stored(read, to)

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.difference import Difference
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.kinds.tokens import TokenRows
 from adapterctl.adapters.update import Update
 from adapterctl.compute.distance import update_distance
 from adapterctl.dialects.peft.fields import IRRELEVANT
@@ -30,7 +27,7 @@ def compare_updates(
     comparable = []
     for module in (name for name in first if name in second):
         pair = first[module], second[module]
-        if len({update.indices for update in pair if isinstance(update, TokenRows)}) > 1:
+        if len({update.token_indices for update in pair if update.token_indices}) > 1:
             report.changed.append(TensorChange(module, cause="other token indices"))
         elif not all(map(_has_product, pair)):
             for side, update in zip(tensors, pair, strict=True):
@@ -79,13 +76,13 @@ def _without_component(module: str) -> str:
 
 
 def _has_product(update: Update) -> bool:
-    return update.is_additive or isinstance(update, Lora)
+    return update.is_additive or update.as_lora() is not None
 
 
 def _beside_product(module: str, update: Update) -> dict[str, TensorRef]:
     extras = {}
-    if isinstance(update, Lora) and update.magnitude is not None:
-        extras[f"{module}.magnitude"] = update.magnitude
-    if isinstance(on_bias := update.on_bias(), Difference):
-        extras[f"{module}.bias update"] = views.scaled(on_bias.delta, on_bias.scale)
+    if (lora := update.as_lora()) and lora.magnitude is not None:
+        extras[f"{module}.magnitude"] = lora.magnitude
+    if (on_bias := update.on_bias()) and (dense := on_bias.as_dense()):
+        extras[f"{module}.bias update"] = dense
     return {name: views.reshape(tensor, (tensor.numel,)) for name, tensor in extras.items()}

@@ -59,7 +59,7 @@ def changed_tensors(adapter: Adapter, original: Checkpoint | None, report: Repor
         or not same_values(tensor, lookup.tensors[lookup.stored[found[name]]])
     }
     under = changed & {f"{module}.weight" for module in adapter.updates}
-    is_merged = adapter.dialect == "loralib"
+    is_merged = adapter.dialect.may_be_merged
     if under:
         outcome = (
             "They are not kept, since loralib adds the update to them in eval mode."
@@ -135,7 +135,7 @@ def plan_base(
                 f"no config.json lies beside {adapter.label}, so {destination.label} has none; "
                 "--base names a model to take it from"
             )
-    if adapter.dialect == "loralib":
+    if adapter.dialect.may_be_merged:
         report.warnings.append(
             f"loralib adds the update to the weights in eval mode, so {destination.label} may contain it; "
             "`adapterctl check --base` tells, given the original"

@@ -19,7 +19,7 @@ from adapterctl.compute.differences import difference_tiles, same_values
 from adapterctl.compute.lowrank import Goal, factorise
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
-from adapterctl.dialects.peft import reading as peft
+from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.execution.destination import Destination
@@ -63,7 +63,7 @@ def extract_difference(job: DifferenceJob, report: ExtractReport) -> None:
     job.tuned.download()
     job.base.download()
 
-    adapter = Adapter(job.tuned, "peft", config=_config(comparison, job.base))
+    adapter = Adapter(job.tuned, PEFT, config=_config(comparison, job.base))
     # For these tasks peft always expects a saved copy of the head.
     has_head = adapter.config["task_type"] in HEAD_CLASSES
     heads = {pair.name for pair in comparison.pairs if has_head and is_added_head(pair.name)}
@@ -88,7 +88,7 @@ def extract_difference(job: DifferenceJob, report: ExtractReport) -> None:
         _even_out_experts(adapter, comparison, report)
         adapter.config["fan_in_fan_out"] = any(pair.layer == "conv1d" for pair in factored)
         _save_whole(adapter, changed, comparison, report)
-        spelled = peft.write(adapter, WriteOptions(job.destination.is_file, base_modules=comparison.modules))
+        spelled = PEFT.write(adapter, WriteOptions(job.destination.is_file, base_modules=comparison.modules))
         plan = Plan([job.tuned, job.base], single_file=job.destination.is_file)
         plan.add_adapter(spelled, dtype=job.dtype)
         carry_difference(plan, job.tuned)

@@ -40,7 +40,7 @@ class ExtractReport(FitReport):
     base_output: str | None = None
 
     def add_adapter(self, adapter: Adapter, folder: str = "") -> None:
-        ranks = sorted({rank for update in adapter.updates.values() if (rank := update.describe()[1])})
+        ranks = sorted({update.rank for update in adapter.updates.values() if update.rank})
         self.adapters.append(
             ExtractedAdapter(
                 adapter.name, folder, len(adapter.updates), ranks, adapter.alpha_source, list(adapter.saved)

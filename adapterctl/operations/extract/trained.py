@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.names import parents
 from adapterctl.adapters.selection import Selection
 from adapterctl.adapters.separation import base_tensors, is_whole_model, without_base
@@ -18,9 +17,9 @@ from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import explain, require_sound
 from adapterctl.diagnoses.screening import looks_trained
 from adapterctl.dialects.dialect import ReadOptions, WriteOptions
-from adapterctl.dialects.peft import reading as peft
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.dialects.peft.keys import adapter_names
+from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, counted, first_few
 from adapterctl.execution.destination import Destination
@@ -104,11 +103,9 @@ def _read_all(job: TrainedJob) -> list[Adapter]:
 
 def _check_against_own_base(adapter: Adapter) -> None:
     """loralib spells an embedding's factors like any others, and one rank's pieces can look like factors."""
-    for module, update in adapter.updates.items():
+    for module, update in adapter.loras().items():
         saved = adapter.saved.get(f"{module}.weight")
-        if not isinstance(update, Lora):
-            continue
-        if adapter.dialect == "loralib" and _TABLE.search(module):
+        if not adapter.dialect.marks_layers and _TABLE.search(module):
             adapter.updates[module] = replace(update, embedding=True)
         if saved is None or not saved.tensor.dtype.is_float or 1 in saved.tensor.shape[:2]:
             continue  # Packed 4-bit weights are one column, in any storage type.
@@ -139,7 +136,7 @@ def _add_adapter(
     modules = None
     if whole.holds_base:
         modules = frozenset(module for name in base_tensors(whole) for module in parents(name))
-    spelled = peft.write(adapter, WriteOptions(job.destination.is_file, base_modules=modules))
+    spelled = PEFT.write(adapter, WriteOptions(job.destination.is_file, base_modules=modules))
     prefix = f"{folder}/" if folder else ""
     plan.add_adapter(spelled, dtype=job.dtype, folder=prefix)
     if LLAVA_NAME in spelled.companions and (config := _model_config(job.checkpoint)):

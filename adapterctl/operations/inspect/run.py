@@ -166,7 +166,11 @@ def _describe_model(checkpoint: Checkpoint, report: InspectReport) -> None:
 
 def _describe_adapter(adapter: Adapter, report: InspectReport) -> None:
     report.content = "wrapped model" if adapter.holds_base else "adapter"
-    report.dialect, report.method, report.base_model = adapter.dialect, adapter.method, adapter.base_model
+    report.dialect, report.method, report.base_model = (
+        adapter.dialect.name,
+        adapter.method,
+        adapter.base_model,
+    )
     report.task_type, report.alpha_source = adapter.config.get("task_type"), adapter.alpha_source
     report.notes += adapter.notes
     report.findings = explain(adapter)
@@ -182,9 +186,11 @@ def _describe_adapter(adapter: Adapter, report: InspectReport) -> None:
     ]
     groups = defaultdict(list)
     for module, update in adapter.updates.items():
-        groups[pattern_of(module), update.describe()].append(layer_of(module))
+        groups[pattern_of(module), update.label, update.rank, update.alpha, update.scale].append(
+            layer_of(module)
+        )
     scale_known = all(fault.code != Code.NO_ALPHA for fault in adapter.faults)
-    for (pattern, (kind, rank, alpha, scale)), layers in groups.items():
+    for (pattern, kind, rank, alpha, scale), layers in groups.items():
         ranges = number_ranges(layer for layer in layers if layer is not None)
         strength = (alpha, scale) if scale_known else (None, None)
         report.groups.append(ModuleGroup(pattern, len(layers), ranges, kind, rank, *strength))

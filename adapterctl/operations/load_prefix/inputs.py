@@ -15,6 +15,7 @@ from adapterctl.dialects import chatglm
 from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.prompts import Prompt, read_prompt
+from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.operations.bases import locate_base
@@ -85,7 +86,7 @@ def open_inputs(
 def _open_base(
     checkpoint: Checkpoint, base: Source | None, config: dict[str, object], revision: str | None
 ) -> Base:
-    folder, name = locate_base(base, [Adapter(checkpoint, "peft", config=config)], revision)
+    folder, name = locate_base(base, [Adapter(checkpoint, PEFT, config=config)], revision)
     if name is None and folder.has(CONFIG_NAME) and not has_weights(folder):
         # A config is enough to check a prefix and to convert it.
         return stored_base(Checkpoint(folder.label, "", {}, folder))

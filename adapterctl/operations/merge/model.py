@@ -49,7 +49,7 @@ def _count_tensors(entry: MergedAdapter, adapter: Adapter) -> None:
 def _require_supported(job: MergeJob) -> None:
     if job.destination.device != "cpu":
         raise UnsupportedError("--engine model works on the CPU only", hint="Leave out --device.")
-    if sum(any(u.kind == "tokens" for u in adapter.updates.values()) for adapter in job.adapters) > 1:
+    if sum(any(u.token_indices for u in adapter.updates.values()) for adapter in job.adapters) > 1:
         raise UnsupportedError(
             "--engine model cannot add up the trainable tokens of several adapters",
             hint="Use --engine stream.",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
@@ -21,9 +20,9 @@ def remove_initial_values(binding: Binding, lookup: Lookup) -> None:
 
     adapter, placements = binding.adapter, []
     for name, placement in binding.placements:
-        update = placement.update
+        update = placement.update.as_lora()
         # peft initialises embeddings and convolutions in the ordinary way.
-        if isinstance(update, Lora) and not update.embedding and len(update.a.shape) == 2:
+        if update and not update.embedding and len(update.a.shape) == 2:
             original = lookup.tensors.get(name)
             tied = any(name in tie.members for tie in lookup.ties)
             unusual = placement.part != (0, 1) or (not update.is_additive and placement.weight != 1)

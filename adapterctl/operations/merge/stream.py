@@ -81,7 +81,7 @@ def _doubts(bindings: list[Binding], lookup: Lookup, job: MergeJob) -> Iterator[
         if job.destination.dry_run:
             continue
         yield from overwrite_findings(binding, lookup)
-        if binding.adapter.dialect == "loralib":
+        if binding.adapter.dialect.may_be_merged:
             from adapterctl.diagnoses.merged import already_merged
 
             for finding in already_merged(binding, lookup):

@@ -9,8 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.architectures.base import stored_base
 from adapterctl.architectures.language.experts import expert_module
@@ -22,7 +20,9 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.opening import open_in
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.renaming import split_key
+from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code
 from adapterctl.operations.bases import locate_base
 from adapterctl.operations.remap_keys.job import RemapJob, Remapped
@@ -36,10 +36,10 @@ def fitted(
     adapter: Adapter, to: str, options: WriteOptions, job: RemapJob, entry: Remapped
 ) -> tuple[Adapter, WriteOptions]:
     """`adapter` under its base's names, and with its experts laid out as `to` needs them."""
-    has_fused = any(isinstance(update, ParameterLora) for update in adapter.updates.values())
-    layout = job.experts or ("per-expert" if has_fused and to != "peft" else None)
-    table = adapter.table_for_head if to != "mlx" else None
-    if job.base is None and to != "gguf" and not layout and not table:
+    has_fused = bool(adapter.parameters())
+    layout = job.experts or ("per-expert" if has_fused and not DIALECTS[to].loaded_by_peft else None)
+    table = adapter.table_for_head if not DIALECTS[to].has_one_tied_layer else None
+    if job.base is None and not DIALECTS[to].needs_base and not layout and not table:
         return adapter, options
     lookup = _open_base(adapter, job, entry)
     if table:
@@ -62,21 +62,19 @@ def fitted(
 def _with_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
     """Give the head its own copy of the update that mlx-lm applies through the embedding."""
     updates, head = dict(adapter.updates), head_module(lookup.base)
-    lora = updates[table]
-    if isinstance(lora, Lora) and any(
-        lookup.stored.get(f"{head}.weight") in tie.members for tie in lookup.ties
-    ):
+    lora = updates[table].as_lora()
+    if lora and any(lookup.stored.get(f"{head}.weight") in tie.members for tie in lookup.ties):
         b, a = lora.factors(transposed=True)
         updates[head] = replace(lora, a=a, b=b, embedding=False)
-    return replace(adapter, dialect="peft", updates=updates)
+    return replace(adapter, dialect=PEFT, updates=updates)
 
 
 def _with_kernels(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
     """peft loads a convolution's LoRA only with the kernel's axes, which other methods flatten."""
     updates = dict(adapter.updates)
-    for module, update in adapter.updates.items():
+    for module, update in adapter.loras().items():
         shape = lookup.shape(f"{binding.names[module]}.weight") or ()
-        if isinstance(update, Lora) and len(shape) > len(update.a.shape) and adapter.method == "LORA":
+        if len(shape) > len(update.a.shape) and adapter.method == "LORA":
             a = views.reshape(update.a, (update.rank, *shape[1:]))
             b = views.reshape(update.b, (shape[0], update.rank, *(1 for _ in shape[2:])))
             updates[module] = replace(update, a=a, b=b)
@@ -100,7 +98,7 @@ def _open_base(adapter: Adapter, job: RemapJob, entry: Remapped) -> Lookup:
 
 def _bound(adapter: Adapter, lookup: Lookup, job: RemapJob) -> Binding:
     # A lora_bias needs a bias in the base only to be merged.
-    updates = {m: replace(u, bias=None) if isinstance(u, Lora) else u for m, u in adapter.updates.items()}
+    updates = adapter.updates | {module: replace(lora, bias=None) for module, lora in adapter.loras().items()}
     binding = bind(replace(adapter, updates=updates), lookup)
     require_sound(adapter, binding.faults, lookup.base.label)
     job.report.notes += [f"the names fit after a change of prefix: {move}" for move in binding.moves]
@@ -152,7 +150,7 @@ def follow_loaded_names(
 
 def follow_stored_names(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
     """A plain model takes the keys of the base's files."""
-    model = Adapter(renaming.renamed(renaming.source), "peft")
+    model = Adapter(renaming.renamed(renaming.source), PEFT)
     lookup = _open_base(model, job, entry)
     tests: dict[str, Callable[[Shape], bool]] = {
         unwrapped(key): functools.partial(operator.eq, tensor.shape)

@@ -6,17 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.loha import LoHa
-from adapterctl.adapters.kinds.lokr import LoKr
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import Spelled, WriteOptions
 from adapterctl.dialects.diffusion.components import is_component, joined
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
-from adapterctl.dialects.diffusion.writing import DIALECTS as DIFFUSION_DIALECTS
 from adapterctl.dialects.peft.keys import parse_key
 from adapterctl.dialects.peft.versions import EXACT_PATTERNS_BEFORE, written_for
-from adapterctl.dialects.registry import dialect, read_adapter
+from adapterctl.dialects.registry import DIALECTS, read_adapter
 from adapterctl.errors import Code, InputError
 from adapterctl.operations.remap_keys.binding import fitted
 from adapterctl.operations.remap_keys.diffusion import diffusion_outputs, is_diffusion
@@ -30,7 +26,7 @@ from adapterctl.tensors.ref import TensorRef
 def add_converted(members: Sequence[tuple[Renaming, Remapped]], job: RemapJob) -> None:
     read = [_read(renaming, job, entry) for renaming, entry in members]
     parts = {entry.folder.rstrip("/"): adapter for (_, entry), adapter in zip(members, read, strict=True)}
-    if job.to in DIFFUSION_DIALECTS and all(map(is_component, parts)):
+    if job.to and DIALECTS[job.to].for_diffusion and all(map(is_component, parts)):
         for _, entry in members:
             entry.folder = ""
         _convert(joined(parts), members, job)
@@ -45,13 +41,13 @@ def _read(renaming: Renaming, job: RemapJob, entry: Remapped) -> Adapter:
     if is_changed and (config := renaming.config()):
         options = replace(options, config=config.values, config_label=config.label)
     adapter = read_adapter(checkpoint, options)
-    if renaming.stated and adapter.dialect in DIFFUSION_DIALECTS:
+    if renaming.stated and adapter.dialect.for_diffusion:
         _keep_scales(adapter, read_adapter(renaming.source, job.options), renaming)
     for name, saved in [item for item in adapter.saved.items() if item[1].companion]:
         del adapter.saved[name]
         if saved.source in renaming.keys:
             adapter.add_saved(parse_key(renaming.keys[saved.source]).name, saved)
-    entry.dialect = adapter.dialect
+    entry.dialect = adapter.dialect.name
     entry.to = job.to or _usual_target(adapter, job)
     keeps_meaning = entry.to == "peft" and not job.experts
     require_sound(adapter, allow=(Code.RESIDUAL_BASE, Code.NOT_MERGEABLE) if keeps_meaning else ())
@@ -68,17 +64,21 @@ def _read(renaming: Renaming, job: RemapJob, entry: Remapped) -> Adapter:
 
 
 def _usual_target(adapter: Adapter, job: RemapJob) -> str:
-    stays = adapter.dialect in DIFFUSION_DIALECTS or (adapter.dialect == "mlx" and job.by_hand)
-    return adapter.dialect if stays and job.base is None and not job.peft_version else "peft"
+    stays = adapter.dialect.for_diffusion or (DIALECTS[adapter.dialect.name].lists_modules and job.by_hand)
+    return adapter.dialect.name if stays and job.base is None and not job.peft_version else "peft"
 
 
 def _keep_scales(adapter: Adapter, before: Adapter, renaming: Renaming) -> None:
     """Give each update its old scale, where rules made a PEFT adapter read as a dialect with no config."""
     require_sound(before)
-    scales = {renaming.keys.get(key): u.describe()[3] for u in before.updates.values() for key in u.sources}
+    scales = {renaming.keys.get(key): u.scale for u in before.updates.values() for key in u.sources}
     for module, update in adapter.updates.items():
-        if isinstance(update, (Lora, LoHa, LoKr)) and (scale := scales.get(update.sources[0])) is not None:
-            adapter.updates[module] = replace(update, scale=scale, alpha=None)
+        if (
+            update.peft_method
+            and update.scale is not None
+            and (scale := scales.get(update.sources[0])) is not None
+        ):
+            adapter.updates[module] = update.restated(scale, None)
     adapter.faults = [fault for fault in adapter.faults if fault.code != Code.NO_ALPHA]
     adapter.notes = before.notes
 
@@ -105,7 +105,7 @@ def _convert(adapter: Adapter, members: Sequence[tuple[Renaming, Remapped]], job
             whole = fuse_weights(part)
             written.append(write_as_read(whole, [whole]))
         else:
-            written.append(dialect(to).write(part, options))
+            written.append(DIALECTS[to].write(part, options))
         job.report.notes += part.notes
         add_spelled(written[-1], renaming.source, old_config, job, entry, folder)
     skipped = adapter.skipped | {key: why for _, part, _ in outputs for key, why in part.skipped.items()}

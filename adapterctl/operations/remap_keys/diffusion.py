@@ -8,9 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.loha import LoHa
-from adapterctl.adapters.kinds.lokr import LoKr
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.names import parents
 from adapterctl.architectures.base import stored_base
 from adapterctl.architectures.language.renames import RULES
@@ -29,7 +26,7 @@ from adapterctl.dialects.diffusion.components import (
     renamed,
 )
 from adapterctl.dialects.diffusion.updates import inexpressible
-from adapterctl.dialects.diffusion.writing import DIALECTS
+from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, UsageError
 from adapterctl.operations.bases import locate_base
 from adapterctl.operations.pipelines import Spread, open_models, spread
@@ -40,15 +37,16 @@ Output = tuple[str, Adapter, WriteOptions]
 
 
 def is_diffusion(adapter: Adapter, to: str) -> bool:
-    return to in DIALECTS or adapter.dialect in DIALECTS or names_a_denoiser(adapter)
+    return DIALECTS[to].for_diffusion or adapter.dialect.for_diffusion or names_a_denoiser(adapter)
 
 
 def diffusion_outputs(
     adapter: Adapter, to: str, base: Source | None, revision: str | None, options: WriteOptions
 ) -> Iterator[Output]:
-    if to not in ("peft", *DIALECTS):
+    choices = [name for name, d in DIALECTS.items() if d.loaded_by_peft or d.for_diffusion]
+    if to not in choices:
         reason = "it is for a diffusion model, and that dialect is for language models"
-        raise inexpressible(adapter, to, reason, [], f"Use --to with one of: peft, {', '.join(DIALECTS)}.")
+        raise inexpressible(adapter, to, reason, [], f"Use --to with one of: {', '.join(choices)}.")
     over_base = None if base is None else _bound(adapter, base, revision)
     if to == "peft":
         yield from _for_peft(adapter, over_base, options)
@@ -83,7 +81,7 @@ def _for_peft(adapter: Adapter, over_base: Spread | None, options: WriteOptions)
     parts: list[tuple[str, Adapter, Model | None]]
     if over_base:
         parts = [(model.component, part, model) for model, part in over_base.parts.items()]
-    elif adapter.dialect not in DIALECTS:
+    elif not adapter.dialect.for_diffusion:
         yield "", adapter, options
         return
     else:
@@ -127,8 +125,8 @@ def _in_memory(module: str, keeps_level: bool) -> str:
 
 
 def _require_peft_kinds(part: Adapter) -> None:
-    if others := {n: u for n, u in part.updates.items() if not isinstance(u, (Lora, LoHa, LoKr))}:
+    if others := {n: u for n, u in part.updates.items() if not u.peft_method}:
         kinds = sorted(
-            {"part of a fused update" if u.kind == "rows" else u.describe()[0] for u in others.values()}
+            {f"part of a fused {u.label}" if u.core is u and u.rank else u.label for u in others.values()}
         )
         raise inexpressible(part, "peft", f"peft has no layer for these: {', '.join(kinds)}", list(others))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.diagnoses.faults import explain, require_sound
@@ -16,10 +17,11 @@ from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft import reading as peft
 from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft.keys import parse_key
+from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.renaming import split_key
 from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
 from adapterctl.dialects.peft.writing import HEADER_CONFIG, WEIGHTS_NAME
-from adapterctl.dialects.registry import detect, dialect
+from adapterctl.dialects.registry import detect
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError, counted
 from adapterctl.operations.remap_keys.job import NOT_ABOUT_NAMES, RemapJob, Remapped
 from adapterctl.operations.remap_keys.output import add_spelled
@@ -47,18 +49,18 @@ def stays_at_key_level(renaming: Renaming, job: RemapJob) -> bool:
     # Another release may need other values for these, which no renaming gives.
     may_rescale = job.peft_version and any(ATTENTION_OUTPUT in key for key in renaming.keys)
     literal = job.by_hand and not job.to and job.base is None and not may_rescale
-    if renaming.dialect != "peft":
+    if not renaming.dialect.loaded_by_peft:
         # MLX's config lists its modules in a way of its own, so its writer makes a new one.
-        return literal and not job.fold_scale and renaming.dialect != "mlx"
+        return literal and not job.fold_scale and not renaming.dialect.lists_modules
     values = renaming.stated.values if renaming.stated else {}
     is_variant = any(fields.is_set(values.get(name)) for name in _VARIANTS)
-    is_opaque = is_variant or renaming.method == "ADALORA" or renaming.method not in fields.METHODS
+    is_opaque = is_variant or renaming.method == "ADALORA" or renaming.method not in KINDS
     must_fold = job.fold_scale or (renaming.method == "ADALORA" and job.destination.is_file)
     return not must_fold if is_opaque else literal
 
 
 def add_renamed(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
-    if job.peft_version and (renaming.dialect != "peft" or not (renaming.stated or job.options.alpha)):
+    if job.peft_version and (renaming.dialect is not PEFT or not (renaming.stated or job.options.alpha)):
         raise UsageError(f"{entry.path} has no PEFT config for --peft-version to rewrite")
     if renaming.dialect is None:
         _add_model(renaming, job, entry)
@@ -67,13 +69,13 @@ def add_renamed(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
     base_modules = None
     if not job.by_hand or job.to or job.base is not None:
         base_modules = _repair(renaming, job, entry)
-    elif renaming.dialect == "peft":
+    elif renaming.dialect.loaded_by_peft:
         settle_scale(renaming, job)
     result, config = renaming.renamed(renaming.source), renaming.config(base_modules)
     result.metadata.pop(HEADER_CONFIG, None)
     stem = PurePath(next(iter(result.shards), "")).stem if len(result.shards) == 1 else "model"
-    is_adapter = renaming.dialect == "peft" and (config is not None or stem == "adapter_model")
-    entry.to = detect(result)
+    is_adapter = renaming.dialect.loaded_by_peft and (config is not None or stem == "adapter_model")
+    entry.to = found.name if (found := detect(result)) else None
     if job.by_hand:
         job.report.warnings += _harm_done(renaming, result, config, job.options)
     spelled = Spelled(WEIGHTS_NAME if is_adapter else f"{stem}.safetensors", result.tensors)
@@ -102,7 +104,7 @@ def _add_model(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
 
         follow_stored_names(renaming, job, entry)
     result = renaming.renamed(renaming.source)
-    entry.to = detect(result)
+    entry.to = found.name if (found := detect(result)) else None
     entry.note_keys(renaming.keys.items())
     _add_shards(result, renaming.source, job, entry)
 
@@ -167,17 +169,15 @@ def _harm_done(
 ) -> list[str]:
     """Rules are followed to the letter, so say what they do to the adapter's meaning."""
     name = detect(result)
-    if renaming.dialect is None or renaming.method not in fields.METHODS:
+    if renaming.dialect is None or renaming.method not in KINDS:
         return []
     try:
         stated = replace(options, alpha=None, config=renaming.stated.values) if renaming.stated else options
-        old = dialect(renaming.dialect).read(renaming.source, stated)
+        old = renaming.dialect.read(renaming.source, stated)
         if name is None:
             return ["the new keys are those of no known adapter dialect"]
-        own = (
-            replace(options, alpha=None, config=config.values) if config and name == "peft" else ReadOptions()
-        )
-        new = dialect(name).read(replace(result, folder=None, label="the output"), own)
+        own = replace(options, alpha=None, config=config.values) if config and name is PEFT else ReadOptions()
+        new = name.read(replace(result, folder=None, label="the output"), own)
     except AdapterctlError:  # Rules also serve files that cannot be read as one adapter.
         return []
     known = {fault.code for fault in old.faults} & {*NOT_ABOUT_NAMES, Code.NO_ALPHA, Code.UNKNOWN_FIELD}
@@ -187,11 +187,11 @@ def _harm_done(
         for finding in explain(new, faults)
         if not (new.holds_base and finding.code == Code.WRAPPED_KEYS)
     ]
-    scales = {renaming.keys.get(key): u.describe()[3] for u in old.updates.values() for key in u.sources}
+    scales = {renaming.keys.get(key): u.scale for u in old.updates.values() for key in u.sources}
     changed = [
         module
         for module, update in new.updates.items()
-        if any(f"{scales.get(key) or 0:.6g}" != f"{update.describe()[3] or 0:.6g}" for key in update.sources)
+        if any(f"{scales.get(key) or 0:.6g}" != f"{update.scale or 0:.6g}" for key in update.sources)
     ]
     if changed and Code.NO_ALPHA not in known:
         warnings.append(

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from adapterctl.adapters.names import parents, unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.diffusion.header_renaming import renamed_metadata
 from adapterctl.dialects.peft import reading as peft
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft.keys import Key, adapter_names
+from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.renaming import renamed_config, split_key
 from adapterctl.dialects.peft.writing import HEADER_CONFIG
 from adapterctl.dialects.registry import detect
@@ -27,7 +28,7 @@ from adapterctl.tensors.ref import TensorRef
 @dataclass
 class Renaming:
     source: Checkpoint
-    dialect: str | None
+    dialect: Dialect | None
     stated: PeftConfig | None
     """A PEFT adapter's config, written for the old keys."""
     companions: dict[str, Checkpoint]
@@ -70,7 +71,7 @@ class Renaming:
 def renamed_by_hand(source: Checkpoint, job: RemapJob) -> Renaming:
     dialect = detect(source)
     stated = None
-    if dialect == "peft" or (dialect is None and job.wrap):
+    if dialect is PEFT or (dialect is None and job.wrap):
         names = adapter_names(source.tensors)
         name = job.options.adapter_name or (names[0] if len(names) == 1 else None)
         stated = peft.find_config(source, job.options, name)
@@ -83,7 +84,7 @@ def renamed_by_hand(source: Checkpoint, job: RemapJob) -> Renaming:
     kept = replace(source, tensors={key: t for key, t in source.tensors.items() if key in renaming.keys})
     if renaming.dropped and detect(kept) is None:  # A wrapped model without its adapter.
         renaming.dialect = None
-    if job.by_hand and dialect == "peft" and job.options.adapter_name:
+    if job.by_hand and dialect is PEFT and job.options.adapter_name:
         drop_other_adapters(renaming, job.options.adapter_name)
     renaming.then(job.rules.apply)
     if job.wrap or job.unwrap:
@@ -112,7 +113,7 @@ def settle_scale(renaming: Renaming, job: RemapJob) -> None:
     if adapter.method not in ("LORA", "LOHA", "LOKR") and not job.fold_scale:
         return
     require_sound(adapter, allow=NOT_ABOUT_NAMES)
-    spelled = peft.write(adapter, WriteOptions(single_file, job.fold_scale))
+    spelled = PEFT.write(adapter, WriteOptions(single_file, job.fold_scale))
     origins = origins_of(spelled.tensors, renaming.source.tensors)
     folded = {old: spelled.tensors[new] for old, new in origins}
     config = spelled.metadata[HEADER_CONFIG] if single_file else spelled.side_files[CONFIG_NAME]

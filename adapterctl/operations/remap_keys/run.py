@@ -70,7 +70,7 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
     job.plan = Plan(list(members.values()), single_file=destination.is_file)
     converting = []
     for folder, renaming in renamings.items():
-        entry = Remapped(renaming.source.label, folder, renaming.dialect)
+        entry = Remapped(renaming.source.label, folder, renaming.dialect.name if renaming.dialect else None)
         entry.tensors_read = sum(
             len(file.tensors) for file in (renaming.source, *renaming.companions.values())
         )

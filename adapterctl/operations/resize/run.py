@@ -12,11 +12,8 @@ from adapterctl.execution.destination import Destination
 from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import Names, open_adapter, read_options
 from adapterctl.operations.reworking.job import ReworkJob, ReworkReport, fuse_as_stored, usable
-from adapterctl.operations.reworking.module import weight_part
 from adapterctl.operations.reworking.reduction import goal_of
 from adapterctl.tensors.dtypes import output_dtype
-
-_WITHOUT_RANK = ("tokens", "ia3", "difference")
 
 
 @dataclass(kw_only=True)
@@ -57,13 +54,12 @@ def resize(
     report = ResizeReport(adapter=read.label)
     (read,) = fuse_as_stored([usable(read, report)], to)
 
-    kinds = {name: part.kind for name, update in read.updates.items() if (part := weight_part(update))}
-    factored = {name: read.updates[name] for name, kind in kinds.items() if kind not in _WITHOUT_RANK}
+    factored = {name: u for name, u in read.updates.items() if u.core and u.core.is_resizable}
     if not factored:
         raise UnsupportedError(
             f"{read.label} has no rank to lower: it is {read.method}", hint="Use it as it is."
         )
-    report.ranks_before = sorted({before for u in factored.values() if (before := u.describe()[1])})
+    report.ranks_before = sorted({update.rank for update in factored.values() if update.rank})
     if not all(update.is_additive for update in factored.values()):
         report.notes.append("DoRA's magnitudes are kept, and the error is that of the low-rank part")
     if read.method in ("LOHA", "LOKR"):

@@ -17,8 +17,7 @@ from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion.components import standardised
 from adapterctl.dialects.diffusion.original_names import unknown_names
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
-from adapterctl.dialects.diffusion.writing import DIALECTS
-from adapterctl.dialects.registry import READABLE, dialect
+from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.progress import tracking
@@ -57,7 +56,7 @@ def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
     own.checkpoint.download()
     require_sound(own, [fault for fault in value_faults(own) if fault.code == Code.NOT_FINITE])
     report.notes += own.notes
-    if own.dialect == "peft" and own.method in ("LOHA", "LOKR", "ADALORA"):
+    if own.dialect.loaded_by_peft and own.method in ("LOHA", "LOKR", "ADALORA"):
         report.warnings.append(
             f"{own.method} files do not show which layers are convolutions. If {own.label} adapts one, "
             "peft loads the result only after `adapterctl remap-keys RESULT --base BASE`"
@@ -70,7 +69,7 @@ def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
 
 
 def keeps_spelling(adapters: Sequence[Adapter], to: str | None) -> bool:
-    return to is None and all(adapter.dialect in DIALECTS for adapter in adapters) and spell_alike(adapters)
+    return to is None and all(adapter.dialect.for_diffusion for adapter in adapters) and spell_alike(adapters)
 
 
 def fuse_as_stored(adapters: Sequence[Adapter], to: str | None) -> list[Adapter]:
@@ -100,9 +99,8 @@ class ReworkJob:
             raise UsageError(
                 "the output cannot be GGUF", hint="Convert the result with `remap-keys --to gguf`."
             )
-        report.dialect = chosen(
-            "--to", self.to or (result.dialect if result.dialect in READABLE else "peft"), READABLE
-        )
+        own = result.dialect.name if result.dialect.name in READABLE else "peft"
+        report.dialect = chosen("--to", self.to or own, READABLE)
         check_output_early(destination, checkpoints)
         sizes = {name: sum(t.nbytes for u, _ in terms[name] for t in u.tensors().values()) for name in terms}
 
@@ -121,7 +119,7 @@ class ReworkJob:
             if keeps_spelling(self.inputs, self.to):
                 spelled = write_as_read(result, self.inputs)
             else:
-                spelled = dialect(report.dialect).write(result, WriteOptions(destination.is_file))
+                spelled = DIALECTS[report.dialect].write(result, WriteOptions(destination.is_file))
             plan = Plan(checkpoints, single_file=destination.is_file)
             plan.add_adapter(spelled, dtype=self.dtype)
             report.notes += carry_adapters(plan, checkpoints)

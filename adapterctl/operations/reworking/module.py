@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from adapterctl.adapters.kinds.biased import Biased
-from adapterctl.adapters.kinds.decomposed import Decomposed
 from adapterctl.adapters.kinds.difference import Difference
+from adapterctl.adapters.kinds.extras import with_extras_of
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.update import Update
@@ -28,12 +27,6 @@ Term = tuple[Update, float]
 """An update and its weight."""
 
 
-def weight_part(update: Update) -> Update | None:
-    """What `update` adds to the weight, without a change of bias or LyCORIS's magnitudes around it."""
-    inner = update.on_weight if isinstance(update, Biased) else update
-    return inner.direction if isinstance(inner, Decomposed) else inner
-
-
 @dataclass(frozen=True)
 class Rework:
     method: Method
@@ -45,29 +38,21 @@ class Rework:
 
     def module(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
         """The terms are of one shape. Every result is at scale 1, which all loaders read alike."""
-        parts = [(part, weight) for update, weight in terms if (part := weight_part(update))]
-        update, fitted = self._on_weight(name, parts) if parts else (None, fit(name, None, 0.0, 0.0))
-        if isinstance(update, (Lora, ParameterLora)) and self.dtype != F32:
-            update = replace(update, a=views.cast(update.a, self.dtype), b=views.cast(update.b, self.dtype))
-        # Only a lone term may have magnitudes, and they stay as they are.
-        magnitudes = terms[0][0].on_weight if isinstance(terms[0][0], Biased) else terms[0][0]
-        if update and isinstance(magnitudes, Decomposed):
-            update = replace(magnitudes, direction=update)
-        bias = _summed_bias(terms)
-        if bias and any(isinstance(term, Biased) for term, _ in terms):
-            return Biased(on_weight=update, bias=bias), fitted
-        assert update is not None
-        return replace(update, bias=bias) if isinstance(update, Lora) else update, fitted
+        parts = [(update.core, weight) for update, weight in terms if update.core]
+        core, fitted = self._on_weight(name, parts) if parts else (None, fit(name, None, 0.0, 0.0))
+        return with_extras_of(core, [update for update, _ in terms], _summed_bias(terms)), fitted
+
+    def _stored(self, factor: TensorRef) -> TensorRef:
+        return factor if self.dtype == F32 else views.cast(factor, self.dtype)
 
     def _on_weight(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
         first = terms[0][0]
-        if isinstance(first, ParameterLora):
-            return self._experts(name, terms, first)
-        if all(isinstance(update, Difference) for update, _ in terms):
+        if fused := first.as_parameter():
+            return self._experts(name, terms, fused)
+        if all(update.as_dense() for update, _ in terms):
             dense = np.concatenate(list(mixed_tiles(terms, self.method, name)())).reshape(first.shape)
-            return Difference(delta=self.spill.keep(dense)), fit(
-                name, None, float(np.vdot(dense, dense)), 0.0
-            )
+            fitted = fit(name, None, float(np.vdot(dense, dense)), 0.0)
+            return Difference(delta=self.spill.keep(dense)), fitted
         stacked = self._stacked(terms)
         if stacked and (self.goal is None or stacked.rank <= (self.goal.rank or 0)):
             lora, fitted = stacked, fit(name, stacked.rank, (update_norm(stacked) or 0.0) ** 2, 0.0)
@@ -75,13 +60,13 @@ class Rework:
             factors = self._factors(name, terms)
             lora = as_lora(factors, first.shape, self.spill)
             fitted = fit(name, lora.rank, factors.total, factors.lost)
-        if isinstance(first, Lora):
-            lora = replace(lora, embedding=first.embedding, magnitude=first.magnitude)
-        return lora, fitted
+        if like := first.as_lora():
+            lora = replace(lora, embedding=like.embedding, magnitude=like.magnitude)
+        return replace(lora, a=self._stored(lora.a), b=self._stored(lora.b)), fitted
 
     def _stacked(self, terms: Sequence[Term]) -> Lora | None:
         """The exact sum, with the factors side by side. None unless the terms are LoRAs to be summed."""
-        loras = [(update, weight) for update, weight in terms if isinstance(update, Lora)]
+        loras = [(lora, weight) for update, weight in terms if (lora := update.as_lora())]
         if self.method.name != "sum" or len(loras) < len(terms):
             return None
         a = views.join([views.as_matrix(lora.a) for lora, _ in loras])
@@ -95,7 +80,7 @@ class Rework:
         )
 
     def _factors(self, name: str, terms: Sequence[Term]) -> Factors:
-        goal = self.goal or Goal(sum(update.describe()[1] or 0 for update, _ in terms))
+        goal = self.goal or Goal(sum(update.rank or 0 for update, _ in terms))
         if stacked := self._stacked(terms):
             left, right = map(read_floats, stacked.factors())
             return truncate(left, right, goal)
@@ -104,10 +89,9 @@ class Rework:
 
     def _experts(self, name: str, terms: Sequence[Term], like: ParameterLora) -> tuple[Update, ModuleFit]:
         """Each expert by itself; peft gives them all one rank."""
+        fused = [(found, weight) for update, weight in terms if (found := update.as_parameter())]
         parts = [
-            self._factors(
-                f"{name}.{index}", [(u.expert(index), w) for u, w in terms if isinstance(u, ParameterLora)]
-            )
+            self._factors(f"{name}.{index}", [(update.expert(index), weight) for update, weight in fused])
             for index in range(like.experts)
         ]
         rank = max(len(part.right) for part in parts)
@@ -115,14 +99,12 @@ class Rework:
         a = self.spill.keep(np.concatenate([part.right for part in parts]))
         b = self.spill.keep(np.stack([part.left for part in parts], axis=2).reshape(like.b.rows, -1))
         fitted = fit(name, rank, sum(part.total for part in parts), sum(part.lost for part in parts))
-        return replace(like, a=a, b=b, rank=rank, scale=1.0, alpha=rank), fitted
+        return replace(like, a=self._stored(a), b=self._stored(b), rank=rank, scale=1.0, alpha=rank), fitted
 
 
 def _summed_bias(terms: Sequence[Term]) -> TensorRef | None:
-    changes = [
-        (change, weight) for update, weight in terms if isinstance(change := update.on_bias(), Difference)
-    ]
-    biases = [views.scaled(change.delta, change.scale * weight) for change, weight in changes]
+    changes = [(change, weight) for update, weight in terms if (change := update.on_bias())]
+    biases = [dense for change, weight in changes if (dense := change.as_dense(weight))]
     return (
         views.computed(biases[0].shape, lambda *values: np.sum(values, axis=0), *biases) if biases else None
     )

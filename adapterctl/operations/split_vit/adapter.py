@@ -12,9 +12,9 @@ from adapterctl.adapters.separation import is_whole_model, without_base
 from adapterctl.architectures.language.towers import Towers
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
-from adapterctl.dialects.peft import reading as peft
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.operations.extract.base import changed_tensors
 from adapterctl.operations.split_vit.job import SplitJob
@@ -134,7 +134,7 @@ def adapter_plan(adapter: Adapter, towers: Towers, job: SplitJob) -> Plan:
         report.count(towers.part_of(module), update.tensors().values(), in_update=True)
     for name, saved in adapter.saved.items():
         report.count(towers.part_of(name), [saved.tensor])
-    spelled = peft.write(adapter, WriteOptions())
+    spelled = PEFT.write(adapter, WriteOptions())
     plan = Plan([adapter.checkpoint])
     plan.add_adapter(spelled, dtype=job.dtype)
     carry_adapters(plan, [adapter.checkpoint])

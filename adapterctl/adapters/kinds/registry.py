@@ -1,0 +1,25 @@
+"""The kinds that have a streaming formula."""
+
+from __future__ import annotations
+
+from adapterctl.adapters.kind import Kind
+from adapterctl.adapters.kinds import adalora, ia3, loha, lokr, lora, tokens
+
+KINDS: dict[str, Kind] = {}
+"""By `peft_type`."""
+ROLES: dict[str, Kind] = {}
+CONFIG_FIELDS: set[str] = set()
+
+
+def register(kind: Kind) -> None:
+    KINDS[kind.method] = kind
+    ROLES.update(dict.fromkeys(kind.roles, kind))
+    CONFIG_FIELDS.update(filter(None, (kind.alpha_field, *kind.config_fields, *kind.shape_fields)))
+
+
+register(lora.KIND)
+register(adalora.KIND)
+register(loha.KIND)
+register(lokr.KIND)
+register(ia3.KIND)
+register(tokens.KIND)
