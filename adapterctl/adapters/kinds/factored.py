@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar, cast
 
@@ -92,14 +91,16 @@ class MatrixPair(Update):
         return replace(self, w1=w1, scale=scale, alpha=self.rank and scale * self.rank)
 
     def kohya_tensors(self) -> dict[str, TensorRef] | None:
-        return add_alpha(self, lambda update: update.tensors())
+        update, alpha = state_alpha(self)
+        return update.tensors() | {"alpha": alpha}
 
 
-def add_alpha(update: Scaled, spell: Callable[[Scaled], dict[str, TensorRef]]) -> dict[str, TensorRef]:
+def state_alpha(update: Scaled) -> tuple[Scaled, TensorRef]:
+    """`update` at a scale that kohya's alpha tensor can state, and that tensor."""
     # kohya takes an alpha of 0 for the rank, and ignores the alpha of a LoKr that is not factored.
     if not 0 < abs(update.plain_alpha or 0) < _LARGEST_ALPHA and update.scale != 1:
         update = cast(Scaled, update.with_scale(1.0))
-    return spell(update) | {"alpha": MemoryTensor(F32, (), struct.pack("<f", update.plain_alpha or 1))}
+    return update, MemoryTensor(F32, (), struct.pack("<f", update.plain_alpha or 1))
 
 
 def with_core(down: TensorRef, core: TensorRef) -> TensorRef:

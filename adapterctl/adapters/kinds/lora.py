@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from adapterctl.adapters.kind import Kind, Settings, Tensors
 from adapterctl.adapters.kinds.difference import Difference
-from adapterctl.adapters.kinds.factored import add_alpha, with_core
+from adapterctl.adapters.kinds.factored import state_alpha, with_core
 from adapterctl.adapters.update import Device, Formula, Matrix, RowBlocks, Update
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef
@@ -82,14 +82,14 @@ class Lora(Update):
         return [(self.a, 0.0), (self.b, 0.0)]
 
     def kohya_tensors(self) -> dict[str, TensorRef] | None:
-        return None if self.embedding else add_alpha(self, Lora._kohya_factors)
-
-    def _kohya_factors(self) -> dict[str, TensorRef]:
-        tensors = {"lora_down.weight": self.a, "lora_up.weight": self.b}
-        if self.magnitude:
-            tensors["dora_scale"] = views.reshape(self.magnitude, (self.b.rows, *(1 for _ in self.shape[1:])))
-        if self.bias:
-            tensors["diff_b"] = views.scaled(self.bias, self.scale)
+        if self.embedding:
+            return None
+        lora, alpha = state_alpha(self)
+        tensors = {"lora_down.weight": lora.a, "lora_up.weight": lora.b, "alpha": alpha}
+        if lora.magnitude:
+            tensors["dora_scale"] = views.reshape(lora.magnitude, (lora.b.rows, *(1 for _ in lora.shape[1:])))
+        if lora.bias:
+            tensors["diff_b"] = views.scaled(lora.bias, lora.scale)
         return tensors
 
     def factors(self, transposed: bool = False) -> tuple[TensorRef, TensorRef]:
