@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 TORCH := torch==2.13.0
 
-.PHONY: env demo test test-interop test-oldest lint format generate fuzz benchmark
+.PHONY: env demo test test-fast test-interop test-oldest lint format generate fuzz benchmark
 
 env: $(VENV)/.ready
 
@@ -20,6 +20,14 @@ demo: env
 test: env
 	$(BIN)/python -m compileall -q adapterctl
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --quiet
+
+# These start other processes, or download models.
+SLOW := execution/test_launcher.py execution/test_faults.py live/test_zero.py test_docs.py test_packaging.py \
+	cli/test_exit_status.py cli/test_completions.py operations/test_split_vit.py operations/extract/test_shards.py \
+	operations/extract/test_difference.py operations/merge/test_real_model.py operations/merge/test_model.py \
+	operations/merge/test_quantized.py fuzz
+test-fast: env
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --quiet $(addprefix --ignore=tests/,$(SLOW))
 
 test-interop: env
 	$(BIN)/python -m pytest -m interop

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from adapterctl.operations.resize.run import resize
     from adapterctl.operations.split_vit.run import split_vit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AdapterctlError",
     "InputError",
