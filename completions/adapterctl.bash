@@ -101,7 +101,7 @@ _adapterctl() {
         case $previous in
           -o|--output) paths=1 ;;
           --base) paths=1 ;;
-          --to) words='peft diffusers kohya comfy mlx gguf' ;;
+          --to) words='peft diffusers comfy kohya mlx gguf' ;;
           --experts) words='fused per-expert' ;;
           --peft-version) words='' ;;
           --strip-prefix) words='' ;;
@@ -168,7 +168,7 @@ _adapterctl() {
           --method) words='sum ties dare' ;;
           --density) words='' ;;
           --seed) words='' ;;
-          --to) words='mlx kohya comfy diffusers peft' ;;
+          --to) words='peft diffusers comfy kohya mlx' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
@@ -187,7 +187,7 @@ _adapterctl() {
       resize)
         case $previous in
           -o|--output) paths=1 ;;
-          --to) words='mlx kohya comfy diffusers peft' ;;
+          --to) words='peft diffusers comfy kohya mlx' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;

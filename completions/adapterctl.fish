@@ -110,7 +110,7 @@ complete -c adapterctl -n __fish_use_subcommand -a remap-keys -d 'Repair or rena
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -F
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors or .gguf.'
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l base -r -F -d 'The base model, as a folder, a file or a Hub id.'
-complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l to -r -f -a 'peft diffusers kohya comfy mlx gguf' -d 'Convert to this dialect.'
+complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l to -r -f -a 'peft diffusers comfy kohya mlx gguf' -d 'Convert to this dialect.'
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l fold-scale -d 'Multiply each module\'s scale into B, so that alpha equals the rank.'
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l experts -r -f -a 'fused per-expert' -d 'Store the updates of a mixture of experts in this layout.'
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l peft-version -r -f -d 'Write a config that this release of peft loads.'
@@ -192,7 +192,7 @@ complete -c adapterctl -n '__fish_seen_subcommand_from combine' -s o -l output -
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l method -r -f -a 'sum ties dare' -d 'Join the updates in this way. The default, sum, is exact.'
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l density -r -f -d 'With ties or dare, keep this share of each update. The default is 0.5.'
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l seed -r -f -d 'Seed the random draws of dare. The default is 0.'
-complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l to -r -f -a 'mlx kohya comfy diffusers peft' -d 'Write this dialect. The default is the input\'s.'
+complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l to -r -f -a 'peft diffusers comfy kohya mlx' -d 'Write this dialect. The default is the input\'s.'
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l revision -r -f -d 'Use this branch, tag or commit of a Hub id.'
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l adapter-name -r -f -d 'Use this adapter, if the input holds several.'
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l config -r -F -d 'Use this adapter_config.json in place of the input\'s own.'
@@ -214,7 +214,7 @@ complete -c adapterctl -n '__fish_seen_subcommand_from combine' -s h -l help -d 
 complete -c adapterctl -n __fish_use_subcommand -a resize -d 'Lower an adapter\'s rank, losing as little as is possible.'
 complete -c adapterctl -n '__fish_seen_subcommand_from resize' -F
 complete -c adapterctl -n '__fish_seen_subcommand_from resize' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors.'
-complete -c adapterctl -n '__fish_seen_subcommand_from resize' -l to -r -f -a 'mlx kohya comfy diffusers peft' -d 'Write this dialect. The default is the input\'s.'
+complete -c adapterctl -n '__fish_seen_subcommand_from resize' -l to -r -f -a 'peft diffusers comfy kohya mlx' -d 'Write this dialect. The default is the input\'s.'
 complete -c adapterctl -n '__fish_seen_subcommand_from resize' -l revision -r -f -d 'Use this branch, tag or commit of a Hub id.'
 complete -c adapterctl -n '__fish_seen_subcommand_from resize' -l adapter-name -r -f -d 'Use this adapter, if the input holds several.'
 complete -c adapterctl -n '__fish_seen_subcommand_from resize' -l config -r -F -d 'Use this adapter_config.json in place of the input\'s own.'

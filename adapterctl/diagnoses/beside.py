@@ -12,6 +12,8 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.ties import embeddings, is_token_head
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
+from adapterctl.compute.audit import is_rounding_of
+from adapterctl.compute.distance import tensor_distance
 from adapterctl.containers.opening import has_weights, open_in
 from adapterctl.containers.sharded.folders import find_shards, open_shards
 from adapterctl.containers.sidecars import unread_weights
@@ -105,9 +107,6 @@ def overwrite_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
 
 def _distance_of_old_rows(saved: TensorRef, own: TensorRef) -> float:
     """Over the rows that both have, since the vocabulary may have been resized. Rounding does not count."""
-    from adapterctl.compute.audit import is_rounding_of
-    from adapterctl.compute.distance import tensor_distance
-
     shape = (min(saved.rows, own.rows), *own.shape[1:])
     saved, own = views.window(saved, 0, shape), views.window(own, 0, shape)
     if is_rounding_of(saved, own) or is_rounding_of(own, saved):

@@ -15,7 +15,9 @@ from adapterctl.architectures.language.ties import is_token_head
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import effects_of
 from adapterctl.binding.lookup import Lookup
+from adapterctl.compute.proportion import rough_size, times_the_weight
 from adapterctl.diagnoses.finding import Finding, as_error
+from adapterctl.diagnoses.values import does_nothing
 from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft.keys import has_role, parse_key
 from adapterctl.errors import Code, counted
@@ -129,8 +131,6 @@ def _unscaled_embedding(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
 
 def _bypassed(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     """Layers whose parent reads their weight and never calls them, so that peft's update takes no part."""
-    from adapterctl.diagnoses.values import does_nothing  # It loads numpy, which --headers-only must not.
-
     adapter, bound = binding.adapter, set(binding.names.values())
 
     def is_bypassed(module: str) -> bool:
@@ -155,8 +155,6 @@ def _bypassed(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
 
 def _dwarfing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     """Only the largest updates are held against the base, which spares reading the rest of it."""
-    from adapterctl.compute.proportion import rough_size, times_the_weight
-
     placements = [
         (name, placement)
         for name, placement in binding.placements

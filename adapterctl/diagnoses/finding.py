@@ -17,12 +17,15 @@ class Finding:
     code: Code
     """What is wrong, as a name that scripts can rely on. docs/codes.md lists them."""
     severity: Severity = field(init=False)
-    """`error`, `warning` or `note`."""
+    """How bad it is: `error`, `warning` or `note`."""
     path: str
+    """The adapter or model that it is about."""
     message: str
+    """What is wrong, in words."""
     details: list[str] = field(default_factory=list)
-    """Every offender."""
+    """Every tensor, module or setting that is affected."""
     hint: str | None = None
+    """What to do about it."""
     command: str | None = None
     """The command that repairs it, quoted for a shell."""
 

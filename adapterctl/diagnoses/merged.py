@@ -7,7 +7,6 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from adapterctl.architectures.base import Base, text_configs
@@ -45,15 +44,6 @@ _VERDICTS: dict[str, tuple[Code, str]] = {
 }
 # Older saves hold buffers that are now computed, and a base may have heads for other tasks.
 _OPTIONAL = re.compile(r"(attn\.(masked_)?bias|inv_freq|position_ids|token_type_ids)$|(^|\.)(pooler|cls)\.")
-
-
-@dataclass
-class WeightAudit:
-    tensor: str
-    verdict: str
-    """`once`, `absent`, `twice`, `scaled`, `altered` or `undecided`."""
-    times: float | None
-    """The multiple of the update that the tensor holds."""
 
 
 class MergeAudit:

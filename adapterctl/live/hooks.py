@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from adapterctl.operations.inputs import listed
+from adapterctl.operations.options import list_names
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -39,5 +39,5 @@ def register_adapter_hooks(
     """
     from adapterctl.integrations.training.checkpoints import Checkpoints
 
-    names = None if adapter_names is None else listed(adapter_names)
+    names = None if adapter_names is None else list_names(adapter_names)
     return AdapterHooks(Checkpoints(accelerator, models, names, layout).register())

@@ -14,7 +14,8 @@ from adapterctl.dialects.chatglm import is_chatglm
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.errors import Code, UsageError
 from adapterctl.operations.command import operation
-from adapterctl.operations.inputs import listed, open_adapter
+from adapterctl.operations.inputs import open_adapter
+from adapterctl.operations.options import list_names
 from adapterctl.tensors.dtypes import output_dtype
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def load_with_adapters(
     from adapterctl.integrations.attaching import attach
     from adapterctl.integrations.loading import Loading, load_for_task
 
-    loading, active = Loading(**options), tuple(dict.fromkeys(listed(active)))
+    loading, active = Loading(**options), tuple(dict.fromkeys(list_names(active)))
     if not active or not set(active) <= adapters.keys():
         raise UsageError(
             f"active={list(active)} must name one or more of the adapters",

@@ -13,7 +13,8 @@ from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.command import operation
-from adapterctl.operations.inputs import listed, open_adapter
+from adapterctl.operations.inputs import open_adapter
+from adapterctl.operations.options import list_names
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -41,7 +42,9 @@ def prepare_lora_llm(
     """
     from adapterctl.integrations.training.multimodal import add_language_lora, bare_base
 
-    prepared = add_language_lora(bare_base(model), config, listed(vision_prefixes), listed(aligner_prefixes))
+    prepared = add_language_lora(
+        bare_base(model), config, list_names(vision_prefixes), list_names(aligner_prefixes)
+    )
     _keep_tower_in_checkpoints(prepared)
     return prepared
 

@@ -10,6 +10,7 @@ from adapterctl.adapters.separation import base_tensors
 from adapterctl.architectures.base import stored_base
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
+from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, locate, open_in
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.operations.pipelines import Bases, Target, split_by_component
@@ -22,7 +23,7 @@ def open_bases(base: Source | None, adapters: Sequence[Adapter], revision: str |
         folder, name = locate_base(base, adapters, revision)
     except AdapterctlError:
         if base is None and len(adapters) == 1 and adapters[0].holds_base:
-            return _own_base(adapters[0])
+            return _use_own_base(adapters[0])
         raise
     bases = split_by_component(folder, name, adapters)
     if bases is None:
@@ -37,9 +38,14 @@ def bind_everywhere(
 ) -> tuple[str, list[tuple[Lookup, Binding]]]:
     """The base's label, and how `adapter` binds to each model in it."""
     bases = open_bases(base, [adapter], revision)
-    lookups = [Lookup(decoded(stored_base(target.checkpoint))) for target in bases.targets]
+    lookups = [make_lookup(target.checkpoint) for target in bases.targets]
     pairs = zip(lookups, bases.targets, strict=True)
     return bases.label, [(lookup, bind(target.adapters[0], lookup)) for lookup, target in pairs]
+
+
+def make_lookup(checkpoint: Checkpoint) -> Lookup:
+    """A model's tensors by their names in memory, with quantized weights decoded."""
+    return Lookup(decoded(stored_base(checkpoint)))
 
 
 def locate_base(
@@ -70,7 +76,7 @@ def locate_base(
         raise
 
 
-def _own_base(adapter: Adapter) -> Bases:
+def _use_own_base(adapter: Adapter) -> Bases:
     """A whole wrapped model is its own base."""
     copies = {name: saved for name, saved in adapter.saved.items() if saved.role != "base"}
     tensors = base_tensors(adapter)

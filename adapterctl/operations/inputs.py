@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,41 +16,9 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import UsageError
-from adapterctl.operations.options import ReaderOptions, SourceOptions, list_names
+from adapterctl.operations.options import ReaderOptions, SelectionOptions, SourceOptions, Weighted, list_names
 from adapterctl.storage.files import LocalFile
 from adapterctl.storage.text import as_number, read_json_object
-
-Weighted = Source | tuple[Source, float]
-"""A path, `path:0.5`, or a path and its weight."""
-Names = str | Iterable[str] | None
-"""The value of a repeatable flag."""
-
-
-def listed(names: Names) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
-
-
-def chosen(flag: str, value: str, choices: Sequence[str]) -> str:
-    """`value` in lower case, if it is one of `choices`."""
-    if (choice := str(value).lower()) not in choices:
-        raise UsageError(f"{flag} {value} is not known", hint=f"Use one of: {', '.join(choices)}.")
-    return choice
-
-
-def read_options(
-    adapter_name: str | None = None,
-    alpha: float | None = None,
-    config: Source | None = None,
-    ignore_field: Names = (),
-) -> ReadOptions:
-    if alpha is not None and not math.isfinite(alpha):
-        raise UsageError(f"--alpha {alpha} is not a finite number")
-    options = ReadOptions(adapter_name, as_number(alpha), ignore_fields=listed(ignore_field))
-    if config is None:
-        return options
-    path = Path(path_text(config)).expanduser()
-    file = LocalFile(path / CONFIG_NAME if path.is_dir() else path)
-    return replace(options, config=read_json_object(file), config_label=file.label)
 
 
 def make_read_options(options: SourceOptions, one_of_several: bool = False) -> ReadOptions:
@@ -69,12 +37,16 @@ def make_read_options(options: SourceOptions, one_of_several: bool = False) -> R
     return replace(reading, config=read_json_object(file), config_label=file.label)
 
 
-def weighted(adapters: Weighted | Sequence[Weighted]) -> list[tuple[Source, float]]:
+def make_selection(options: SelectionOptions) -> Selection:
+    return Selection(options.include, options.exclude)
+
+
+def split_weights(adapters: Weighted | Sequence[Weighted]) -> list[tuple[Source, float]]:
     if not isinstance(adapters, Collection) or isinstance(adapters, (str, bytes)):
         adapters = [adapters]
     elif len(adapters) == 2 and isinstance(adapters[1], (int, float)):
         adapters = [tuple(adapters)]  # type: ignore[list-item]
-    pairs = [_with_weight(adapter) for adapter in adapters]  # type: ignore[arg-type]
+    pairs = [_split_weight(adapter) for adapter in adapters]  # type: ignore[arg-type]
     if not pairs:
         raise UsageError("no adapter was given")
     if bad := [f"{source}:{weight}" for source, weight in pairs if not math.isfinite(weight)]:
@@ -90,14 +62,15 @@ def open_adapter(
     return read_adapter(checkpoint, options, selection)
 
 
-def open_adapters(
-    sources: Sequence[Source], options: ReadOptions, revision: str | None, selection: Selection
-) -> list[Adapter]:
-    """Each pattern of `selection` must match in at least one of them."""
-    options = replace(options, one_of_several=len(sources) > 1)
-    adapters = [open_adapter(source, options, revision, selection) for source in sources]
+def open_weighted(
+    adapters: Weighted | Sequence[Weighted], options: SourceOptions, selection: Selection
+) -> tuple[list[Adapter], list[float]]:
+    """The adapters and their weights. Each pattern of `selection` must match in at least one of them."""
+    sources = split_weights(adapters)
+    reading = make_read_options(options, one_of_several=len(sources) > 1)
+    opened = [open_adapter(source, reading, options.revision, selection) for source, _ in sources]
     selection.require_all_used()
-    return adapters
+    return opened, [weight for _, weight in sources]
 
 
 def open_named(
@@ -111,7 +84,7 @@ def open_named(
     return open_in(folder, file_name), options
 
 
-def _with_weight(adapter: Weighted) -> tuple[Source, float]:
+def _split_weight(adapter: Weighted) -> tuple[Source, float]:
     if isinstance(adapter, tuple):
         return adapter[0], float(adapter[1])
     path, colon, weight = path_text(adapter).rpartition(":")

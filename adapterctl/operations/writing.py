@@ -18,15 +18,17 @@ def make_destination(options: WriterOptions, device: str = "cpu") -> Destination
     )
 
 
-def write(
-    plan: Plan, destination: Destination, report: WriteReport, verify: Callable[[Outcome], None] | None = None
-) -> None:
-    vars(report).update(vars(report.including(run_plan(plan, destination, verify))))
+def write(plan: Plan, destination: Destination, report: WriteReport) -> None:
+    vars(report).update(vars(report.including(run_plan(plan, destination))))
 
 
-def run_plan(
+def run_plan(plan: Plan, destination: Destination) -> WriteReport:
+    return describe_output(plan, destination, execute_plan(plan, destination))
+
+
+def execute_plan(
     plan: Plan, destination: Destination, verify: Callable[[Outcome], None] | None = None
-) -> WriteReport:
+) -> Outcome:
     """`verify` sees the finished files before they are committed, and may refuse them."""
 
     def before_commit(outcome: Outcome) -> None:
@@ -37,7 +39,10 @@ def run_plan(
         if verify:
             verify(outcome)
 
-    outcome = execute(plan, destination, before_commit)
+    return execute(plan, destination, before_commit)
+
+
+def describe_output(plan: Plan, destination: Destination, outcome: Outcome) -> WriteReport:
     caveats = [checkpoint.folder.caveat for checkpoint in plan.inputs if checkpoint.folder]
     return WriteReport(
         output=destination.label,

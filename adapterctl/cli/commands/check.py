@@ -15,7 +15,7 @@ from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted
 
 if TYPE_CHECKING:
-    from adapterctl.operations.check.run import CheckReport
+    from adapterctl.operations.check.report import CheckReport
 
 EXAMPLES = ("run", "adapter --base ./llama --for vllm --strict", "adapter --base ./llama --merged merged")
 

@@ -12,7 +12,7 @@ from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted
 
 if TYPE_CHECKING:
-    from adapterctl.operations.combine.run import CombineReport
+    from adapterctl.operations.combine.report import CombineReport
 
 EXAMPLES = (
     "style:0.7 facts -o both",

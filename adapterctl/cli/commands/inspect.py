@@ -12,7 +12,7 @@ from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few, human_size
 
 if TYPE_CHECKING:
-    from adapterctl.operations.inspect.run import InspectReport
+    from adapterctl.operations.inspect.report import InspectReport
 
 EXAMPLES = ("run/checkpoint-500", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")
 

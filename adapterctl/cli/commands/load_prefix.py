@@ -12,7 +12,7 @@ from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted
 
 if TYPE_CHECKING:
-    from adapterctl.operations.load_prefix.run import LoadPrefixReport
+    from adapterctl.operations.load_prefix.report import LoadPrefixReport
 
 EXAMPLES = (
     "run/checkpoint-3000 --base ./chatglm3-6b -o deploy",

@@ -11,7 +11,7 @@ from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.merge.job import MergeReport
+    from adapterctl.operations.merge.report import MergeReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o merged",

@@ -11,7 +11,7 @@ from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.split_vit.job import PartSize, SplitReport
+    from adapterctl.operations.split_vit.report import PartSize, SplitReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o split",

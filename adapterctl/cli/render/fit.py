@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
+from adapterctl.adapters.names import pattern_of
 from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few
-
-if TYPE_CHECKING:
-    from adapterctl.operations.reworking.job import ReworkReport
-    from adapterctl.operations.reworking.reduction import FitReport
+from adapterctl.operations.reworking.report import FitReport, ReworkReport, describe_fits
 
 
 def rank_range(ranks: Collection[int]) -> str:
@@ -22,9 +19,6 @@ def rank_range(ranks: Collection[int]) -> str:
 
 def show_fit(report: FitReport, screen: Screen) -> None:
     """Modules that differ only in their layer share a row; `--json` has each one."""
-    from adapterctl.adapters.names import pattern_of
-    from adapterctl.operations.reworking.reduction import overall
-
     if not report.modules:
         return
     if not report.error:
@@ -35,7 +29,7 @@ def show_fit(report: FitReport, screen: Screen) -> None:
         groups[pattern_of(module.module)].append(module)
     rows = []
     for pattern, modules in sorted(groups.items()):
-        ranks, whole = rank_range([m.rank for m in modules if m.rank]), overall(modules)
+        ranks, whole = rank_range([m.rank for m in modules if m.rank]), describe_fits(modules)
         worst = max(module.error for module in modules)
         rows.append((pattern, len(modules), ranks, f"{whole.kept:.1%}", f"{whole.error:.1%}", f"{worst:.1%}"))
     screen.table(("module", "count", "rank", "kept", "error", "worst"), rows)

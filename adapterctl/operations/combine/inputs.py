@@ -31,21 +31,21 @@ _SHARED = (
 )
 
 
-def gather(
-    adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool, report: Report
-) -> tuple[Adapter, dict[str, list[Term]]]:
+def gather_terms(
+    adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool
+) -> tuple[Adapter, dict[str, list[Term]], Report]:
     """The result with all that passes through, and the terms of each module that is still to be computed."""
     diffusion = [adapter for adapter in adapters if adapter.dialect.for_diffusion]
     if diffusion:
         adapters = [a if a.dialect.for_diffusion else standardised(a) for a in adapters]
     _require_same_naming(adapters, bool(diffusion))
     first = (diffusion or adapters)[0]
-    result = Adapter(first.checkpoint, first.dialect, config=_config(adapters, report))
+    result = Adapter(first.checkpoint, first.dialect, config=_join_configs(adapters))
     terms: dict[str, list[Term]] = defaultdict(list)
     for adapter, weight in zip(adapters, weights, strict=True):
         for name, update in adapter.updates.items() if weight else ():
             terms[name].append((update, weight))
-        _add_saved(result, adapter, weight, report)
+        _add_saved(result, adapter)
     for name, entries in list(terms.items()):
         if len(entries) == 1 and entries[0][0].token_indices and entries[0][1] == 1:
             result.updates[name] = terms.pop(name)[0][0]
@@ -61,18 +61,29 @@ def gather(
             result.config = adapter.config | {k: v for k, v in result.config.items() if k in _SHARED}
             result.configured_modules = adapter.configured_modules
             break
-    return result, dict(terms)
+    return result, dict(terms), _describe_losses(adapters, weights)
 
 
-def _config(adapters: Sequence[Adapter], report: Report) -> dict[str, Any]:
+def _describe_losses(adapters: Sequence[Adapter], weights: Sequence[float]) -> Report:
+    notes = [
+        f"{adapter.label} saves {counted(len(adapter.saved), 'tensor')} whole, "
+        "which its weight does not scale"
+        for adapter, weight in zip(adapters, weights, strict=True)
+        if adapter.saved and weight != 1
+    ]
+    warnings = []
+    for field in ("base_model_name_or_path", "task_type"):
+        values = dict.fromkeys(str(a.config[field]) for a in adapters if a.config.get(field))
+        if len(values) > 1:
+            warnings.append(f"the adapters differ in {field} ({', '.join(values)}); the first is kept")
+    return Report(notes=notes, warnings=warnings)
+
+
+def _join_configs(adapters: Sequence[Adapter]) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for field in (*_SHARED, "peft_version", "lora_dropout"):
         if stated := [adapter.config[field] for adapter in adapters if adapter.config.get(field)]:
             config[field] = stated[0]
-    for field in ("base_model_name_or_path", "task_type"):
-        values = dict.fromkeys(str(a.config[field]) for a in adapters if a.config.get(field))
-        if len(values) > 1:
-            report.warnings.append(f"the adapters differ in {field} ({', '.join(values)}); the first is kept")
     listed = [entry for a in adapters for entry in PeftConfig(a.config, a.label).names("modules_to_save")]
     config["modules_to_save"] = list(dict.fromkeys(listed))
     # With this set, peft would copy to the head what only one adapter did to the embedding.
@@ -84,7 +95,7 @@ def _config(adapters: Sequence[Adapter], report: Report) -> dict[str, Any]:
     return config
 
 
-def _add_saved(result: Adapter, adapter: Adapter, weight: float, report: Report) -> None:
+def _add_saved(result: Adapter, adapter: Adapter) -> None:
     if conflicts := [
         saved.source
         for name, saved in adapter.saved.items()
@@ -98,11 +109,6 @@ def _add_saved(result: Adapter, adapter: Adapter, weight: float, report: Report)
             hint="Whole tensors cannot be summed without the base. Leave them out with --exclude.",
         )
     result.saved |= adapter.saved
-    if adapter.saved and weight != 1:
-        report.notes.append(
-            f"{adapter.label} saves {counted(len(adapter.saved), 'tensor')} whole, "
-            "which its weight does not scale"
-        )
 
 
 def _require_additive(terms: dict[str, list[Term]]) -> None:

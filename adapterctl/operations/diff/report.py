@@ -1,71 +1,59 @@
-"""What `diff` reports, and how it pairs the names of its two sides."""
+"""What `diff` reports."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from adapterctl.operations.report import Report
-
-Value = TypeVar("Value")
 
 
 @dataclass
 class TensorChange:
     name: str
+    """The tensor, module or config field that differs."""
     largest: float | None = None
     """The largest difference between two elements."""
     relative: float | None = None
-    """The norm of the difference, over the larger tensor's."""
+    """The norm of the difference, divided by the norm of the larger tensor."""
     cause: str | None = None
-    """A change of shape or dtype."""
+    """The change of shape, dtype or setting, if there is one."""
 
 
 @dataclass
 class UpdateChange:
     module: str
+    """The module that both adapters update."""
     norm_a: float
+    """The Frobenius norm of its update in A."""
     norm_b: float
+    """The Frobenius norm of its update in B."""
     relative: float
-    """The norm of the difference, over the larger update's."""
+    """The norm of the difference, divided by the norm of the larger update."""
     cosine: float
+    """The cosine of the angle between the two updates."""
     differs: bool
+    """True if the difference exceeds the tolerances."""
 
 
 @dataclass(kw_only=True)
 class DiffReport(Report):
-    a: str
-    b: str
+    a: str = ""
+    """The path or Hub id of A."""
+    b: str = ""
+    """The path or Hub id of B."""
     mode: str = "tensors"
-    """`updates` for two adapters, and otherwise `tensors`."""
+    """What was compared: `updates` for two adapters, and otherwise `tensors`."""
     same: int = 0
-    """Tensors and updates that agree within the tolerances."""
+    """The number of tensors and updates that agree within the tolerances."""
     added: list[str] = field(default_factory=list)
-    """Only in B."""
+    """The names that only B has."""
     removed: list[str] = field(default_factory=list)
-    """Only in A."""
+    """The names that only A has."""
     changed: list[TensorChange] = field(default_factory=list)
+    """The tensors and settings that differ."""
     updates: list[UpdateChange] = field(default_factory=list)
     """Every module that both adapters update."""
 
     @property
     def ok(self) -> bool:
         return not (self.added or self.removed or self.changed or any(u.differs for u in self.updates))
-
-
-def aligned(
-    first: Mapping[str, Value],
-    second: Mapping[str, Value],
-    first_key: Callable[[str], str],
-    second_key: Callable[[str], str],
-    report: DiffReport,
-) -> dict[str, Value]:
-    """`second`, under `first`'s names wherever the keys say that two names mean the same."""
-    spare = {first_key(name): name for name in first if name not in second}
-    names = {name: name if name in first else spare.pop(second_key(name), name) for name in second}
-    if moved := [(old, new) for old, new in names.items() if old != new]:
-        report.notes.append(
-            f"{len(moved):,} names are spelled differently, as in {moved[0][1]} and {moved[0][0]}"
-        )
-    return {names[name]: value for name, value in second.items()}

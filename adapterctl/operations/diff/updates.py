@@ -8,19 +8,20 @@ from adapterctl.compute.distance import update_distance
 from adapterctl.dialects.peft.fields import IRRELEVANT
 from adapterctl.errors import Code
 from adapterctl.execution.workers import parallel_map
-from adapterctl.operations.diff.report import DiffReport, TensorChange, UpdateChange, aligned
+from adapterctl.operations.diff.report import DiffReport, TensorChange, UpdateChange
+from adapterctl.operations.diff.tensors import TensorPair, align_names
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
 
 def compare_updates(
-    a: Adapter, b: Adapter, atol: float, rtol: float, jobs: int | None, report: DiffReport
-) -> tuple[dict[str, TensorRef], dict[str, TensorRef]]:
-    """Returns what is left to compare as tensors."""
-    report.mode = "updates"
+    a: Adapter, b: Adapter, atol: float, rtol: float, jobs: int | None
+) -> tuple[TensorPair, DiffReport]:
+    """Also returns what is left to compare as tensors."""
+    report = DiffReport(mode="updates")
     first, second = a.updates, b.updates
     if first.keys().isdisjoint(second) and a.dialect != b.dialect:  # Only one names its component.
-        second = aligned(first, second, _without_component, _without_component, report)
+        second, report.notes = align_names(first, second, _strip_component, _strip_component)
     report.added += [name for name in second if name not in first]
     report.removed += [name for name in first if name not in second]
     tensors = [{name: saved.tensor for name, saved in adapter.saved.items()} for adapter in (a, b)]
@@ -39,7 +40,7 @@ def compare_updates(
         else:
             comparable.append(module)
             for side, update in zip(tensors, pair, strict=True):
-                side |= _beside_product(module, update)
+                side |= _list_extra_tensors(module, update)
     distances = parallel_map(lambda module: update_distance(first[module], second[module]), comparable, jobs)
     for module, (norm_a, norm_b, distance, cosine) in zip(comparable, distances, strict=True):
         differs = not distance <= atol + rtol * norm_b
@@ -52,10 +53,10 @@ def compare_updates(
         report.changed.append(
             TensorChange("init_lora_weights", cause=f"{a.initialisation} → {b.initialisation}")
         )
-    return tensors[0], tensors[1]
+    return (tensors[0], tensors[1]), report
 
 
-def changed_settings(a: Adapter, b: Adapter) -> list[TensorChange]:
+def compare_settings(a: Adapter, b: Adapter) -> list[TensorChange]:
     """For methods whose effect we cannot compute, equal tensors prove nothing unless the configs agree."""
 
     def value(adapter: Adapter, field: str) -> object:
@@ -71,7 +72,7 @@ def changed_settings(a: Adapter, b: Adapter) -> list[TensorChange]:
     ]
 
 
-def _without_component(module: str) -> str:
+def _strip_component(module: str) -> str:
     return module.removeprefix("transformer.").removeprefix("unet.")
 
 
@@ -79,7 +80,7 @@ def _has_product(update: Update) -> bool:
     return update.is_additive or update.as_lora() is not None
 
 
-def _beside_product(module: str, update: Update) -> dict[str, TensorRef]:
+def _list_extra_tensors(module: str, update: Update) -> dict[str, TensorRef]:
     extras = {}
     if (lora := update.as_lora()) and lora.magnitude is not None:
         extras[f"{module}.magnitude"] = lora.magnitude

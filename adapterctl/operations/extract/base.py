@@ -9,33 +9,35 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.separation import base_tensors, is_whole_model
-from adapterctl.architectures.base import CONFIG_NAME, Base, stored_base, text_configs
+from adapterctl.architectures.base import CONFIG_NAME, Base, text_configs
 from adapterctl.architectures.language.ties import embeddings, head_module
 from adapterctl.binding.lookup import Lookup
+from adapterctl.compute.differences import same_values
 from adapterctl.containers.checkpoint import Checkpoint, main_dtype
 from adapterctl.containers.opening import Source, locate
 from adapterctl.containers.sidecars import model_sidecars
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.execution.destination import Destination
+from adapterctl.operations.bases import make_lookup
 from adapterctl.operations.report import Report
 from adapterctl.plan import model_config
 from adapterctl.plan.carrying import carry_files, carry_into_model
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import copy_step
-from adapterctl.quantization import decoded
 from adapterctl.storage.files import Folder
 from adapterctl.storage.text import as_flag, as_number, json_bytes
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import same_bytes
 
 
-def changed_tensors(adapter: Adapter, original: Checkpoint | None, report: Report) -> set[str]:
+def find_changed_tensors(adapter: Adapter, original: Checkpoint | None) -> tuple[set[str], Report]:
     """The base's tensors in `adapter` that differ from `original`'s; without that, the resized embeddings."""
+    report = Report()
+    if not is_whole_model(adapter):
+        return set(), report
     if original is None:
-        return _resized_tables(adapter)
-    from adapterctl.compute.differences import same_values
-
-    lookup = Lookup(decoded(stored_base(original)))
+        return _find_resized_tables(adapter), report
+    lookup = make_lookup(original)
     own = {name: saved.tensor for name, saved in adapter.saved.items() if saved.role == "base"}
     # A quantized weight cannot have been trained, and its scales are named after it.
     own = {
@@ -70,10 +72,10 @@ def changed_tensors(adapter: Adapter, original: Checkpoint | None, report: Repor
             f"{counted(len(under), 'weight')} under the factors differ from those of {original.label}: "
             f"{', '.join(first_few(sorted(under), 2))}. {outcome}"
         )
-    return changed - under if is_merged else changed
+    return changed - under if is_merged else changed, report
 
 
-def _resized_tables(adapter: Adapter) -> set[str]:
+def _find_resized_tables(adapter: Adapter) -> set[str]:
     """As in peft, the size to compare with is the named base's. Nothing is downloaded for it."""
     if not adapter.base_model or not os.path.isdir(os.path.expanduser(adapter.base_model)):
         return set()
@@ -86,7 +88,7 @@ def _resized_tables(adapter: Adapter) -> set[str]:
     return {*tables, f"{head_module(base)}.weight", f"{head_module(base)}.bias"}
 
 
-def base_destination(base_out: Source, adapter_out: Destination) -> Destination:
+def make_base_destination(base_out: Source, adapter_out: Destination) -> Destination:
     destination = replace(adapter_out, output=base_out)
     first, second = destination.path, adapter_out.path
     if first.is_relative_to(second) or second.is_relative_to(first):
@@ -103,9 +105,8 @@ def plan_base(
     destination: Destination,
     dtype: DType | None,
     max_shard_size: int | None,
-    report: Report,
-) -> Plan:
-    tensors = base_tensors(adapter)
+) -> tuple[Plan, Report]:
+    tensors, report = base_tensors(adapter), Report()
     lacking = [module for module in adapter.updates if not {module, f"{module}.weight"} & tensors.keys()]
     if not is_whole_model(adapter) or len(lacking) == len(adapter.updates):
         raise InputError(
@@ -113,7 +114,7 @@ def plan_base(
             code=Code.NO_BASE,
             hint="Drop --base-out. The base is the model that training began from.",
         )
-    around = _with_config(adapter, original)
+    around = _find_config(adapter, original)
     base = Base(adapter.checkpoint, copy.deepcopy(around.side_json(CONFIG_NAME) or {}), tensors)
     _leave_out_tied(base)
     usual = main_dtype(tensors.values())
@@ -125,7 +126,7 @@ def plan_base(
     plan = Plan([adapter.checkpoint, *filter(None, [original])], single_file=destination.is_file)
     plan.add_model(steps, max_shard_size=max_shard_size)
     if not destination.is_file:
-        config = base.config and _true_config(base, dtype or usual)
+        config = base.config and _correct_config(base, dtype or usual)
         carry_files(plan, model_sidecars(around))
         report.notes += carry_into_model(plan, [adapter.checkpoint], config)
         if config:
@@ -145,10 +146,10 @@ def plan_base(
         report.warnings.append(
             f"{destination.label} is quantized; add the run's quantization_config to its config"
         )
-    return plan
+    return plan, report
 
 
-def _with_config(adapter: Adapter, original: Checkpoint | None) -> Checkpoint:
+def _find_config(adapter: Adapter, original: Checkpoint | None) -> Checkpoint:
     """Whatever has the model's config beside it: the input, `--base`, or the base that the adapter names."""
     for checkpoint in filter(None, (adapter.checkpoint, original)):
         if checkpoint.side_json(CONFIG_NAME):
@@ -177,7 +178,7 @@ def _is_tied(base: Base) -> bool:
     return any(as_flag(part.get("tie_word_embeddings")) for part in text_configs(base.config))
 
 
-def _true_config(base: Base, dtype: DType | None) -> dict[str, Any]:
+def _correct_config(base: Base, dtype: DType | None) -> dict[str, Any]:
     if dtype:
         model_config.set_dtype(base.config, dtype)
     for table in embeddings(base)[:1]:

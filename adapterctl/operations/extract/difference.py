@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, SavedTensor
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.names import parents
-from adapterctl.adapters.selection import Selection
 from adapterctl.adapters.tasks import HEAD_CLASSES
 from adapterctl.architectures.base import Base, stored_base
 from adapterctl.architectures.language.experts import expert_module
@@ -22,18 +20,19 @@ from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
-from adapterctl.execution.destination import Destination
-from adapterctl.execution.progress import tracking
 from adapterctl.execution.spill import Spill
 from adapterctl.execution.workers import parallel_map
+from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
-from adapterctl.operations.reworking.reduction import ModuleFit, as_lora, check_output_early, fit
-from adapterctl.operations.writing import write
+from adapterctl.operations.reworking.reduction import as_lora, check_output_early
+from adapterctl.operations.reworking.report import ModuleFit, describe_fit, describe_fits
+from adapterctl.operations.working import map_with_progress
+from adapterctl.operations.writing import run_plan
 from adapterctl.plan.carrying import carry_difference
 from adapterctl.plan.plan import Plan
 from adapterctl.quantization import decoded
 from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors.dtypes import F32
 
 _TASKS = {
     r"ForCausalLM$|LMHeadModel$": "CAUSAL_LM",
@@ -44,26 +43,15 @@ _TASKS = {
 }
 
 
-@dataclass
-class DifferenceJob:
-    tuned: Checkpoint
-    base: Checkpoint
-    goal: Goal
-    embeddings: str
-    selection: Selection
-    destination: Destination
-    dtype: DType | None
-
-
-def extract_difference(job: DifferenceJob, report: ExtractReport) -> None:
-    comparison = compare(_model(job.tuned), _model(job.base))
+def extract_difference(job: ExtractJob, base: Checkpoint, goal: Goal) -> ExtractReport:
+    comparison = compare(_read_model(job.checkpoint), _read_model(base))
     wanted = {pair.name for pair in comparison.pairs if job.selection.keeps(pair.source)}
     job.selection.require_all_used()
-    check_output_early(job.destination, [job.tuned, job.base])
-    job.tuned.download()
-    job.base.download()
+    check_output_early(job.destination, [job.checkpoint, base])
+    job.checkpoint.download()
+    base.download()
 
-    adapter = Adapter(job.tuned, PEFT, config=_config(comparison, job.base))
+    adapter = Adapter(job.checkpoint, PEFT, config=_make_config(comparison, base))
     # For these tasks peft always expects a saved copy of the head.
     has_head = adapter.config["task_type"] in HEAD_CLASSES
     heads = {pair.name for pair in comparison.pairs if has_head and is_added_head(pair.name)}
@@ -71,33 +59,37 @@ def extract_difference(job: DifferenceJob, report: ExtractReport) -> None:
     changed = [
         pair for pair, flag in zip(comparison.pairs, differs, strict=True) if flag or pair.name in heads
     ]
-    report.base_tensors = sum(
-        p.source in job.tuned.tensors for p, flag in zip(comparison.pairs, differs, strict=True) if not flag
+    report = _describe_left_out(
+        comparison, [pair for pair in changed if (pair.tied_to or pair.name) not in wanted]
     )
-    _note_left_out(
-        comparison, [pair for pair in changed if (pair.tied_to or pair.name) not in wanted], report
+    report.base_tensors = sum(
+        p.source in job.checkpoint.tensors
+        for p, flag in zip(comparison.pairs, differs, strict=True)
+        if not flag
     )
     changed = [pair for pair in changed if (pair.tied_to or pair.name) in wanted]
-    factored = [pair for pair in changed if pair.name not in heads and _is_factored(pair, job.embeddings)]
+    factored = [
+        pair for pair in changed if pair.name not in heads and _is_factored(pair, job.options.embeddings)
+    ]
     if not factored:
-        raise _nothing_to_factorise(job, changed)
+        raise _explain_no_factors(job, base, changed)
 
     with contextlib.closing(Spill(job.destination)) as spill:
-        results = _factorise_all(factored, job, spill)
+        results = _factorise_all(factored, job, base.label, goal, spill)
         adapter.updates = {fitted.module: lora for lora, fitted in results}
-        _even_out_experts(adapter, comparison, report)
+        report.notes += _even_out_experts(adapter, comparison)
         adapter.config["fan_in_fan_out"] = any(pair.layer == "conv1d" for pair in factored)
-        _save_whole(adapter, changed, comparison, report)
+        report.notes += _save_whole(adapter, changed, comparison)
         spelled = PEFT.write(adapter, WriteOptions(job.destination.is_file, base_modules=comparison.modules))
-        plan = Plan([job.tuned, job.base], single_file=job.destination.is_file)
+        plan = Plan([job.checkpoint, base], single_file=job.destination.is_file)
         plan.add_adapter(spelled, dtype=job.dtype)
-        carry_difference(plan, job.tuned)
-        report.add_adapter(adapter)
-        report.set_modules([fitted for _, fitted in results])
-        write(plan, job.destination, report)
+        carry_difference(plan, job.checkpoint)
+        written = run_plan(plan, job.destination)
+    report.adapters.append(describe_adapter(adapter))
+    return report.including(describe_fits([fitted for _, fitted in results]), written)
 
 
-def _model(checkpoint: Checkpoint) -> Base:
+def _read_model(checkpoint: Checkpoint) -> Base:
     if detect(checkpoint) is not None:
         raise UsageError(
             f"{checkpoint.label} holds an adapter, and --rank and --keep are for two plain models",
@@ -106,7 +98,7 @@ def _model(checkpoint: Checkpoint) -> Base:
     return decoded(stored_base(checkpoint))
 
 
-def _config(comparison: Comparison, base: Checkpoint) -> dict[str, Any]:
+def _make_config(comparison: Comparison, base: Checkpoint) -> dict[str, Any]:
     name = comparison.model_class or ""
     task = next((task for pattern, task in _TASKS.items() if re.search(pattern, name)), None)
     config: dict[str, Any] = {"task_type": task, "base_model_name_or_path": base.label}
@@ -129,15 +121,17 @@ def _is_factored(pair: Pair, embeddings: str) -> bool:
     return not pair.is_table or embeddings == "lora" or (embeddings == "auto" and not pair.was_tied)
 
 
-def _factorise_all(pairs: list[Pair], job: DifferenceJob, spill: Spill) -> list[tuple[Lora, ModuleFit]]:
-    def factorised(pair: Pair) -> tuple[Lora, ModuleFit]:
+def _factorise_all(
+    pairs: list[Pair], job: ExtractJob, base_label: str, goal: Goal, spill: Spill
+) -> list[tuple[Lora, ModuleFit]]:
+    def factorise_pair(pair: Pair) -> tuple[Lora, ModuleFit]:
         tuned, base = pair.tuned, pair.base
         assert base is not None
         try:
-            factors = factorise(lambda: difference_tiles(tuned, base), (tuned.rows, tuned.columns), job.goal)
+            factors = factorise(lambda: difference_tiles(tuned, base), (tuned.rows, tuned.columns), goal)
         except FloatingPointError:
             raise InputError(
-                f"{pair.source} holds NaN or infinite values in {job.tuned.label} or {job.base.label}",
+                f"{pair.source} holds NaN or infinite values in {job.checkpoint.label} or {base_label}",
                 code=Code.NOT_FINITE,
                 hint="Training diverged before this save. Use an earlier checkpoint.",
             ) from None
@@ -145,14 +139,13 @@ def _factorise_all(pairs: list[Pair], job: DifferenceJob, spill: Spill) -> list[
         if pair.layer != "linear":
             factors, shape = factors.transposed(), shape[::-1]
         lora = as_lora(factors, shape, spill, embedding=pair.layer == "embedding")
-        progress.advance(tuned.nbytes)
-        return lora, fit(pair.name.removesuffix(".weight"), lora.rank, factors.total, factors.lost)
+        return lora, describe_fit(pair.name.removesuffix(".weight"), lora.rank, factors.total, factors.lost)
 
-    with tracking("factorising", sum(pair.tuned.nbytes for pair in pairs)) as progress:
-        return parallel_map(factorised, pairs, job.destination.jobs)
+    sizes = [pair.tuned.nbytes for pair in pairs]
+    return map_with_progress("factorising", factorise_pair, pairs, sizes, job.destination.jobs)
 
 
-def _even_out_experts(adapter: Adapter, comparison: Comparison, report: ExtractReport) -> None:
+def _even_out_experts(adapter: Adapter, comparison: Comparison) -> list[str]:
     """peft and vLLM stack the experts' factors, so they need every expert, all at one rank."""
     shapes = {
         module: pair.tuned.shape
@@ -162,19 +155,19 @@ def _even_out_experts(adapter: Adapter, comparison: Comparison, report: ExtractR
     found = {name: lora for name in shapes if isinstance(lora := adapter.updates.get(name), Lora)}
     ranks = {lora.rank for lora in found.values()}
     if not found or (len(ranks) == 1 and len(found) == len(shapes)):
-        return
+        return []
     for name, (outputs, inputs) in shapes.items():
         own = [found[name]] if name in found else []
         extra = max(ranks) - sum(lora.rank for lora in own)
-        a = views.join([*(lora.a for lora in own), *[views.zeros(F32, (extra, inputs))] * bool(extra)])
-        b = views.join(
-            [*(lora.b for lora in own), *[views.zeros(F32, (outputs, extra))] * bool(extra)], axis=1
-        )
+        factors = [(lora.a, lora.b) for lora in own]
+        if extra:
+            factors.append((views.zeros(F32, (extra, inputs)), views.zeros(F32, (outputs, extra))))
+        a, b = views.join([a for a, _ in factors]), views.join([b for _, b in factors], axis=1)
         adapter.updates[name] = Lora(a=a, b=b, scale=1.0, alpha=a.rows)
-    report.notes.append(f"loaders need one rank for all experts, so zeros fill each up to {max(ranks)}")
+    return [f"loaders need one rank for all experts, so zeros fill each up to {max(ranks)}"]
 
 
-def _save_whole(adapter: Adapter, changed: list[Pair], comparison: Comparison, report: ExtractReport) -> None:
+def _save_whole(adapter: Adapter, changed: list[Pair], comparison: Comparison) -> list[str]:
     """A layer whose weight is saved becomes one of `modules_to_save`, which leaves the base's own intact."""
     whole = [
         pair
@@ -194,18 +187,17 @@ def _save_whole(adapter: Adapter, changed: list[Pair], comparison: Comparison, r
         adapter.saved.setdefault(pair.name, SavedTensor(pair.tuned, pair.source, "base"))
     table = next((pair for pair in whole if pair.layer == "embedding" and pair.base), None)
     if table and table.base and table.base.rows != table.tuned.rows:
-        report.notes.append(
+        return [
             f"the vocabulary changes from {table.base.rows:,} to {table.tuned.rows:,} tokens; "
             f"call resize_token_embeddings({table.tuned.rows}) on the base before peft loads the adapter"
-        )
-    elif table and table.tied_to:
-        report.notes.append(
-            f"{table.name} is tied, so it is saved whole; --embeddings lora factorises it, as vLLM needs"
-        )
+        ]
+    if table and table.tied_to:
+        return [f"{table.name} is tied, so it is saved whole; --embeddings lora factorises it, as vLLM needs"]
+    return []
 
 
-def _note_left_out(comparison: Comparison, excluded: list[Pair], report: ExtractReport) -> None:
-    report.left_out |= {pair.source: "changed, and left out on request" for pair in excluded}
+def _describe_left_out(comparison: Comparison, excluded: list[Pair]) -> ExtractReport:
+    report = ExtractReport(left_out={pair.source: "changed, and left out on request" for pair in excluded})
     for names, reason in (
         (comparison.only_tuned, "only in the tuned model"),
         (comparison.only_base, "only in the base"),
@@ -216,18 +208,19 @@ def _note_left_out(comparison: Comparison, excluded: list[Pair], report: Extract
             f"the base has no place for {counted(len(names), 'tensor')} of the tuned model, "
             f"which the adapter therefore lacks: {', '.join(first_few(names, 2))}"
         )
+    return report
 
 
-def _nothing_to_factorise(job: DifferenceJob, changed: list[Pair]) -> InputError:
+def _explain_no_factors(job: ExtractJob, base: Checkpoint, changed: list[Pair]) -> InputError:
     if not changed:
         return InputError(
-            f"{job.tuned.label} does not differ from {job.base.label}"
-            + " in the chosen tensors" * bool(job.selection),
+            f"{job.checkpoint.label} does not differ from {base.label}"
+            + (" in the chosen tensors" if job.selection else ""),
             code=Code.NO_CHANGE,
             hint="Check that the first is the tuned model, and --base the one that it was tuned from.",
         )
     return InputError(
-        f"{job.tuned.label} differs from {job.base.label} in no layer that LoRA can update",
+        f"{job.checkpoint.label} differs from {base.label} in no layer that LoRA can update",
         code=Code.NO_CHANGE,
         details=[pair.source for pair in changed],
         hint="peft loads no adapter without factors. Use the tuned model itself.",

@@ -1,48 +1,47 @@
-"""What `extract` reports, in any of its modes."""
+"""What `extract` reports."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.operations.reworking.reduction import FitReport
+from adapterctl.operations.reworking.report import FitReport
 
 
 @dataclass
 class ExtractedAdapter:
     name: str | None
-    """As the input's keys spell it."""
+    """The adapter's name, as the input's keys spell it."""
     folder: str
-    """Inside the output; empty for the output itself."""
+    """Its subfolder in the output. It is empty for the output itself."""
     modules: int
+    """The number of modules that it updates."""
     ranks: list[int]
+    """The different ranks that those modules have."""
     alpha_source: str | None
+    """Where its alpha was taken from."""
     saved_whole: list[str]
-    """Biases, saved modules and other trained tensors."""
+    """The biases, saved modules and other trained tensors that it holds whole."""
 
 
 @dataclass(kw_only=True)
 class ExtractReport(FitReport):
-    source: str
-    format: str
-    mode: str
-    """`checkpoint`, `shards` or `difference`."""
+    source: str = ""
+    """The input's path or Hub id."""
+    format: str = ""
+    """The container that holds the input's tensors, such as `safetensors` or `zero`."""
+    mode: str = ""
+    """What the adapter was taken from: `checkpoint`, `shards` or `difference`."""
     step: str | None = None
     """The folder that the shards were read from."""
     base: str | None = None
+    """The model that `--base` named."""
     adapters: list[ExtractedAdapter] = field(default_factory=list)
+    """The adapters that were written."""
     base_tensors: int = 0
-    """The input's tensors that are the base's own, unchanged, and so no part of an adapter."""
+    """The number of input tensors that are the base's own and unchanged, and so no part of an adapter."""
     training_tensors: int = 0
-    """Optimizer state and the like, in the same files as the weights."""
+    """The number of tensors of optimizer state and the like, in the same files as the weights."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Any other tensor that the output lacks, with the reason."""
     base_output: str | None = None
-
-    def add_adapter(self, adapter: Adapter, folder: str = "") -> None:
-        ranks = sorted({update.rank for update in adapter.updates.values() if update.rank})
-        self.adapters.append(
-            ExtractedAdapter(
-                adapter.name, folder, len(adapter.updates), ranks, adapter.alpha_source, list(adapter.saved)
-            )
-        )
+    """The path that `--base-out` wrote to."""

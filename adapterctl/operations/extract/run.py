@@ -4,97 +4,59 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from adapterctl.adapters.selection import Selection
-from adapterctl.adapters.separation import BIAS_MODES
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, locate, open_checkpoint, open_in
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import UsageError
-from adapterctl.execution.destination import Destination
 from adapterctl.execution.distributed.folder import with_pooled_files
-from adapterctl.operations.command import operation
+from adapterctl.operations.command import command
+from adapterctl.operations.extract.difference import extract_difference
+from adapterctl.operations.extract.job import ExtractJob
+from adapterctl.operations.extract.options import ExtractOptions
 from adapterctl.operations.extract.report import ExtractReport
-from adapterctl.operations.extract.trained import TrainedJob, extract_trained
-from adapterctl.operations.inputs import Names, chosen, read_options
-from adapterctl.operations.reworking.reduction import goal_of
+from adapterctl.operations.extract.trained import extract_trained
+from adapterctl.operations.inputs import (
+    make_read_options,
+    make_selection,
+)
+from adapterctl.operations.reworking.reduction import make_goal
+from adapterctl.operations.writing import make_destination
 from adapterctl.plan.plan import parse_size
 from adapterctl.tensors.dtypes import output_dtype
 
 _SHARDED = ("zero", "dcp")
 
 
-@operation
-def extract(
-    source: Source,
-    *,
-    output: Source,
-    tag: str | None = None,
-    bias: str | None = None,
-    base_out: Source | None = None,
-    base: Source | None = None,
-    rank: int | None = None,
-    keep: float | None = None,
-    embeddings: str = "auto",
-    revision: str | None = None,
-    adapter_name: str | None = None,
-    alpha: float | None = None,
-    config: Source | None = None,
-    ignore_field: Names = (),
-    include: Names = (),
-    exclude: Names = (),
-    dtype: str | None = None,
-    max_shard_size: str | int | None = None,
-    jobs: int | None = None,
-    force: bool = False,
-    dry_run: bool = False,
-    distributed: bool = False,
-) -> ExtractReport:
+@command(ExtractOptions)
+def extract(options: ExtractOptions) -> ExtractReport:
     """Write the adapter in `source` for peft. With `rank` or `keep`, factorise its change from `base`."""
-    destination = Destination(output, force, dry_run, jobs, distributed=distributed)
+    destination = make_destination(options)
     if destination.label.lower().endswith(".gguf"):
         raise UsageError(
             "extract writes PEFT adapters", hint="Convert the result with `remap-keys --to gguf`."
         )
-    goal, stored_as, shard_size = goal_of(rank, keep), output_dtype(dtype), parse_size(max_shard_size)
-    bias = bias and chosen("--bias", bias, BIAS_MODES)
-    embeddings = chosen("--embeddings", embeddings, ("auto", "lora", "whole"))
-    if goal is None and embeddings != "auto":
-        raise UsageError("--embeddings applies to two full models", hint="Add --base, and --rank or --keep.")
-    if goal is not None:
-        if base is None:
-            raise UsageError(
-                "--rank and --keep factorise the difference between two models",
-                hint="Pass the untuned model with --base. `adapterctl resize` lowers an adapter's rank.",
-            )
-        _refuse_with_rank(bias=bias, base_out=base_out, adapter_name=adapter_name, alpha=alpha, config=config)
+    dtype, shard_size = output_dtype(options.dtype), parse_size(options.max_shard_size)
+    reading, selection, goal = make_read_options(options), make_selection(options), make_goal(options)
 
-    options, selection = read_options(adapter_name, alpha, config, ignore_field), Selection(include, exclude)
-
-    def work(source: Source, distributed: bool) -> ExtractReport:
-        checkpoint = _open_source(source, revision, tag, as_model=goal is not None)
-        original = None
-        if base is not None:
+    def extract_from(source: Source, distributed: bool) -> ExtractReport:
+        checkpoint = _open_source(source, options.revision, options.tag, as_model=goal is not None)
+        base = None
+        if options.base is not None:
             # The revision is the source's if that is on the Hub, and otherwise the base's.
-            original = open_checkpoint(
-                base, revision=revision if checkpoint.local_paths() else None, prefer="model"
-            )
-        report = _start_report(checkpoint, original, goal is not None)
+            revision = options.revision if checkpoint.local_paths() else None
+            base = open_checkpoint(options.base, revision=revision, prefer="model")
         target = replace(destination, distributed=distributed)
-        if goal is not None and original is not None:
-            from adapterctl.operations.extract.difference import DifferenceJob, extract_difference
-
-            extract_difference(
-                DifferenceJob(checkpoint, original, goal, embeddings, selection, target, stored_as), report
-            )
+        job = ExtractJob(options, checkpoint, reading, selection, target, dtype, shard_size)
+        if goal is not None and base is not None:
+            extracted = extract_difference(job, base, goal)
         else:
-            job = TrainedJob(checkpoint, options, selection, bias, original, target, stored_as)
-            extract_trained(job, report, base_out, shard_size)
-        return report
+            extracted = extract_trained(job, base)
+        return _describe_source(checkpoint, base, goal is not None).including(extracted)
 
-    return with_pooled_files(source, distributed, work)
+    return with_pooled_files(options.source, options.distributed, extract_from)
 
 
-def _start_report(checkpoint: Checkpoint, original: Checkpoint | None, difference: bool) -> ExtractReport:
+def _describe_source(checkpoint: Checkpoint, original: Checkpoint | None, difference: bool) -> ExtractReport:
     sharded = checkpoint.format in _SHARDED
     step = next(iter(checkpoint.shards), "").rpartition("/")[0] if sharded else ""
     return ExtractReport(
@@ -116,11 +78,3 @@ def _open_source(source: Source, revision: str | None, tag: str | None, as_model
     if name is None and checkpoint.format not in _SHARDED and detect(checkpoint) is None:
         return open_in(folder, prefer="adapter")
     return checkpoint
-
-
-def _refuse_with_rank(**flags: object) -> None:
-    if given := [f"--{name.replace('_', '-')}" for name, value in flags.items() if value is not None]:
-        raise UsageError(
-            f"{given[0]} is for a checkpoint that holds an adapter, and --rank and --keep for two models",
-            hint="Drop one or the other.",
-        )

@@ -4,82 +4,69 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.names import parents
-from adapterctl.adapters.selection import Selection
 from adapterctl.adapters.separation import base_tensors, is_whole_model, without_base
 from adapterctl.architectures.base import CONFIG_NAME
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import explain, require_sound
 from adapterctl.diagnoses.screening import looks_trained
-from adapterctl.dialects.dialect import ReadOptions, WriteOptions
+from adapterctl.diagnoses.values import value_faults
+from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, counted, first_few
-from adapterctl.execution.destination import Destination
-from adapterctl.operations.extract.base import base_destination, changed_tensors, plan_base
+from adapterctl.operations.extract.base import find_changed_tensors, make_base_destination, plan_base
+from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
-from adapterctl.operations.report import WriteReport
-from adapterctl.operations.writing import write
+from adapterctl.operations.writing import run_plan
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
 from adapterctl.storage.files import InputFile, LocalFile
-from adapterctl.tensors.dtypes import DType
 
 _FOLDER_NAME = re.compile(r"[\w+@=, -]{1,200}")
 _TABLE = re.compile(r"embed(dings?|_tokens|_in|_positions)?$|(^|\.)(wte|wpe|shared)$")
 
 
-@dataclass
-class TrainedJob:
-    checkpoint: Checkpoint
-    options: ReadOptions
-    selection: Selection
-    bias: str | None
-    base: Checkpoint | None
-    """The model that training began from. Tensors that differ from it are kept."""
-    destination: Destination
-    dtype: DType | None
-
-
-def extract_trained(
-    job: TrainedJob, report: ExtractReport, base_out: Source | None, max_shard_size: int | None
-) -> None:
-    read = _read_all(job)
-    plan = Plan([job.checkpoint, *filter(None, [job.base])], single_file=job.destination.is_file)
-    adapters = []
+def extract_trained(job: ExtractJob, base: Checkpoint | None) -> ExtractReport:
+    """`base` is the model that training began from. Tensors that differ from it are kept."""
+    read = _read_adapters(job)
+    plan = Plan([job.checkpoint, *filter(None, [base])], single_file=job.destination.is_file)
+    report, adapters = ExtractReport(), []
     for whole in read:
-        adapter = _own_part(whole, job, report)
+        changed, compared = find_changed_tensors(whole, base)
+        adapter = _remove_base(whole, changed, job.options.bias, base)
+        report.notes += [note for note in adapter.notes if note not in report.notes]
         # peft keeps `default` in the folder itself, and each other adapter in a subfolder.
         folder = "" if len(read) == 1 or adapter.name == "default" else str(adapter.name)
-        _add_adapter(plan, adapter, whole, folder, job, report)
+        report = report.including(compared, _add_adapter(plan, adapter, whole, folder, job))
         adapters.append(adapter)
-    _account(read, adapters, job, report)
+    report = report.including(_account_for_tensors(read, adapters, job))
     carry_adapters(plan, [job.checkpoint])
 
-    if base_out is not None:
-        destination = base_destination(base_out, job.destination)
-        base_plan = plan_base(read[0], job.base, destination, job.dtype, max_shard_size, report)
+    if job.options.base_out is not None:
+        destination = make_base_destination(job.options.base_out, job.destination)
+        base_plan, planned = plan_base(read[0], base, destination, job.dtype, job.max_shard_size)
         # The adapter's output is checked first, so that neither is written if the other cannot be.
-        write(plan, replace(job.destination, dry_run=True), WriteReport())
-        base_report = WriteReport()
-        write(base_plan, destination, base_report)
-        report.replaced_paths += base_report.replaced_paths
-        report.base_output = destination.label
-    write(plan, job.destination, report)
+        run_plan(plan, replace(job.destination, dry_run=True))
+        replaced = run_plan(base_plan, destination).replaced_paths
+        report = report.including(
+            planned, ExtractReport(base_output=destination.label, replaced_paths=replaced)
+        )
+    report = report.including(run_plan(plan, job.destination))
     if not job.destination.dry_run:
-        report.warnings += [warning for adapter in adapters for warning in _value_warnings(adapter)]
+        report.warnings += [warning for adapter in adapters for warning in _check_values(adapter)]
+    return report
 
 
-def _read_all(job: TrainedJob) -> list[Adapter]:
+def _read_adapters(job: ExtractJob) -> list[Adapter]:
     names = adapter_names(job.checkpoint.tensors)
-    options = [job.options]
+    options = [job.reading]
     if len(names) > 1 and job.options.adapter_name is None:
         if odd := [name for name in names if not _FOLDER_NAME.fullmatch(name)]:
             raise InputError(
@@ -88,14 +75,16 @@ def _read_all(job: TrainedJob) -> list[Adapter]:
                 details=odd,
                 hint="Extract them one at a time, with --adapter-name.",
             )
-        options = [replace(job.options, adapter_name=name, one_of_several=True) for name in names]
+        options = [replace(job.reading, adapter_name=name, one_of_several=True) for name in names]
     adapters = [read_adapter(job.checkpoint, each, job.selection) for each in options]
     job.selection.require_all_used()
     for adapter in adapters:
         # These faults stop a merge, but the config that causes them is written out again.
         kept_as_is = bool(adapter.updates) and not adapter.config.get("enable_lora")
         _check_against_own_base(adapter)
-        require_sound(adapter, allow=[Code.RESIDUAL_BASE, *[Code.NOT_MERGEABLE] * kept_as_is])
+        require_sound(
+            adapter, allow=[Code.RESIDUAL_BASE, Code.NOT_MERGEABLE] if kept_as_is else [Code.RESIDUAL_BASE]
+        )
         if not adapter.updates:
             require_sound(adapter, [Fault(Code.NO_TENSORS, adapter.label)])
     return adapters
@@ -115,37 +104,32 @@ def _check_against_own_base(adapter: Adapter) -> None:
             adapter.faults.append(Fault(Code.MISMATCHED_FACTORS, module, cause))
 
 
-def _own_part(whole: Adapter, job: TrainedJob, report: ExtractReport) -> Adapter:
-    changed = changed_tensors(whole, job.base, report) if is_whole_model(whole) else set()
-    adapter = without_base(whole, job.bias, changed)
-    if job.bias:
-        adapter.config = {**adapter.config, "bias": job.bias}
-    if job.base is not None:
-        adapter.config = {**adapter.config, "base_model_name_or_path": adapter.base_model or job.base.label}
+def _remove_base(whole: Adapter, changed: set[str], bias: str | None, base: Checkpoint | None) -> Adapter:
+    adapter = without_base(whole, bias, changed)
+    if bias:
+        adapter.config = {**adapter.config, "bias": bias}
+    if base is not None:
+        adapter.config = {**adapter.config, "base_model_name_or_path": adapter.base_model or base.label}
     trained = [name for name, saved in adapter.saved.items() if saved.role == "base" and not saved.companion]
     # LLaVA's text-only base has no projector, and its loader reads all such tensors from a file of their own.
     if any("mm_projector" in name.split(".") for name in trained):
         adapter.saved |= {name: replace(adapter.saved[name], companion=LLAVA_NAME) for name in trained}
-    report.notes += [note for note in adapter.notes if note not in report.notes]
     return adapter
 
 
-def _add_adapter(
-    plan: Plan, adapter: Adapter, whole: Adapter, folder: str, job: TrainedJob, report: ExtractReport
-) -> None:
+def _add_adapter(plan: Plan, adapter: Adapter, whole: Adapter, folder: str, job: ExtractJob) -> ExtractReport:
     modules = None
     if whole.holds_base:
         modules = frozenset(module for name in base_tensors(whole) for module in parents(name))
     spelled = PEFT.write(adapter, WriteOptions(job.destination.is_file, base_modules=modules))
     prefix = f"{folder}/" if folder else ""
     plan.add_adapter(spelled, dtype=job.dtype, folder=prefix)
-    if LLAVA_NAME in spelled.companions and (config := _model_config(job.checkpoint)):
+    if LLAVA_NAME in spelled.companions and (config := _find_model_config(job.checkpoint)):
         plan.add_files({CONFIG_NAME: config}, prefix)
-    report.notes += spelled.notes
-    report.add_adapter(adapter, folder)
+    return ExtractReport(notes=spelled.notes, adapters=[describe_adapter(adapter, folder)])
 
 
-def _model_config(checkpoint: Checkpoint) -> InputFile | None:
+def _find_model_config(checkpoint: Checkpoint) -> InputFile | None:
     """LLaVA writes it at the end of the run, above the folders of the steps."""
     folder = checkpoint.folder
     if folder is not None and folder.has(CONFIG_NAME):
@@ -156,14 +140,14 @@ def _model_config(checkpoint: Checkpoint) -> InputFile | None:
     return LocalFile(above) if above.is_file() else None
 
 
-def _account(read: list[Adapter], adapters: list[Adapter], job: TrainedJob, report: ExtractReport) -> None:
+def _account_for_tensors(read: list[Adapter], adapters: list[Adapter], job: ExtractJob) -> ExtractReport:
     used = {saved.source for adapter in adapters for saved in adapter.saved.values()}
     used |= {source for a in adapters for update in a.updates.values() for source in update.sources}
     # The last reason stands, and "belongs to another adapter" is the weakest.
     skipped = sorted(
         (entry for a in read for entry in a.skipped.items()), key=lambda e: "belongs" not in e[1]
     )
-    report.left_out = {source: reason for source, reason in skipped if source not in used}
+    report = ExtractReport(left_out={source: reason for source, reason in skipped if source not in used})
     trainable = job.checkpoint.trainable
     alone = trainable is None and not is_whole_model(read[0])
     if biases := [
@@ -171,13 +155,13 @@ def _account(read: list[Adapter], adapters: list[Adapter], job: TrainedJob, repo
         for name, saved in read[0].saved.items()
         if saved.source not in used and (alone or saved.source in (trainable or ()))
     ]:
-        report.left_out |= dict.fromkeys(biases, f"--bias {job.bias}")
+        report.left_out |= dict.fromkeys(biases, f"--bias {job.options.bias}")
         report.warnings.append(
-            f"--bias {job.bias} leaves out {counted(len(biases), 'trained tensor')}: "
+            f"--bias {job.options.bias} leaves out {counted(len(biases), 'trained tensor')}: "
             f"{', '.join(first_few(biases, 2))}"
         )
     report.base_tensors = len(job.checkpoint.tensors.keys() - used - report.left_out.keys())
-    if trainable is None and not alone and job.base is None:
+    if trainable is None and not alone and job.options.base is None:
         report.notes.append(
             "the input does not record what was trained, so the base's own tensors count as frozen; "
             "with --base, those that changed are found and kept"
@@ -186,12 +170,11 @@ def _account(read: list[Adapter], adapters: list[Adapter], job: TrainedJob, repo
         report.notes.append(
             "the values are the optimizer's master weights; --dtype rounds them as training did"
         )
+    return report
 
 
-def _value_warnings(adapter: Adapter) -> list[str]:
+def _check_values(adapter: Adapter) -> list[str]:
     if looks_trained(adapter):
         return []
-    from adapterctl.diagnoses.values import value_faults
-
     findings = explain(adapter, value_faults(adapter))
     return [f"{finding.path}: {finding.message}. {finding.hint}" for finding in findings]

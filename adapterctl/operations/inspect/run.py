@@ -3,132 +3,56 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
 from adapterctl.architectures.base import stored_base
+from adapterctl.compute.statistics import update_norm
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import explain
 from adapterctl.diagnoses.finding import Finding
+from adapterctl.diagnoses.values import value_faults
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code, UsageError
-from adapterctl.operations.command import operation
-from adapterctl.operations.inputs import Names, open_named, read_options
-from adapterctl.operations.report import Report
+from adapterctl.execution.workers import parallel_map
+from adapterctl.operations.bases import bind_everywhere
+from adapterctl.operations.command import command
+from adapterctl.operations.inputs import (
+    make_read_options,
+    open_named,
+)
+from adapterctl.operations.inspect.options import InspectOptions
+from adapterctl.operations.inspect.report import BaseFit, InspectReport, ModuleGroup, TensorInfo, UpdateSize
 
 
-@dataclass
-class ModuleGroup:
-    """Modules that differ only in their layer."""
-
-    pattern: str
-    count: int
-    layers: str
-    kind: str
-    rank: int | None
-    alpha: float | None
-    scale: float | None
-
-
-@dataclass
-class TensorInfo:
-    name: str
-    dtype: str
-    shape: list[int]
-
-
-@dataclass
-class BaseFit:
-    path: str
-    modules: int
-    bound: int
-    moves: list[str]
-    """The changes of prefix that binding needed."""
-
-
-@dataclass
-class UpdateSize:
-    module: str
-    group: str
-    layer: int | None
-    norm: float | None
-    """Frobenius; null where the update depends on the base, or is not finite."""
-
-
-@dataclass(kw_only=True)
-class InspectReport(Report):
-    path: str
-    format: str
-    content: str = "model"
-    """`model`, `adapter`, or `wrapped model` for both in one."""
-    dialect: str | None = None
-    method: str | None = None
-    base_model: str | None = None
-    task_type: str | None = None
-    model_type: str | None = None
-    architectures: list[str] = field(default_factory=list)
-    quantization: str | None = None
-    adapter_names: list[str] = field(default_factory=list)
-    alpha_source: str | None = None
-    weight_files: list[str] = field(default_factory=list)
-    tensor_count: int = 0
-    parameters: int = 0
-    size_bytes: int = 0
-    dtypes: dict[str, int] = field(default_factory=dict)
-    """The number of tensors of each."""
-    layers: str = ""
-    targets: list[str] = field(default_factory=list)
-    groups: list[ModuleGroup] = field(default_factory=list)
-    extra_tensors: list[TensorInfo] = field(default_factory=list)
-    """Saved whole, beside the updates."""
-    companions: list[str] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    base: BaseFit | None = None
-    keys: list[TensorInfo] | None = None
-    stats: list[UpdateSize] | None = None
-
-
-@operation
-def inspect(
-    path: Source,
-    *,
-    base: Source | None = None,
-    keys: bool = False,
-    stats: bool = False,
-    revision: str | None = None,
-    adapter_name: str | None = None,
-    alpha: float | None = None,
-    config: Source | None = None,
-    ignore_field: Names = (),
-) -> InspectReport:
+@command(InspectOptions)
+def inspect(options: InspectOptions) -> InspectReport:
     """Describe an adapter or a model. Only `stats` reads tensor values."""
-    checkpoint, options = open_named(path, read_options(adapter_name, alpha, config, ignore_field), revision)
-    is_model = checkpoint.tensors and detect(checkpoint) is None
-    report = _describe_files(checkpoint, [] if is_model else list(open_companions(checkpoint).values()), keys)
-    if is_model:
-        if base is not None or stats:
+    checkpoint, reading = open_named(options.path, make_read_options(options), options.revision)
+    if checkpoint.tensors and detect(checkpoint) is None:
+        if options.base is not None or options.stats:
             raise UsageError(
                 f"{checkpoint.label} is a plain model, and --base and --stats are for adapters",
                 hint="`adapterctl diff` compares two models.",
             )
-        _describe_model(checkpoint, report)
-        return report
+        return _describe_files(checkpoint, [], options.keys).including(_describe_model(checkpoint))
+    report = _describe_files(checkpoint, list(open_companions(checkpoint).values()), options.keys)
     report.adapter_names = adapter_names(checkpoint.tensors)
-    if len(report.adapter_names) > 1 and options.adapter_name is None:
-        options = replace(options, adapter_name=report.adapter_names[0])
+    if len(report.adapter_names) > 1 and reading.adapter_name is None:
+        reading = replace(reading, adapter_name=report.adapter_names[0])
         report.notes.append(
-            f"this describes the adapter {options.adapter_name}; --adapter-name picks another"
+            f"this describes the adapter {reading.adapter_name}; --adapter-name picks another"
         )
-    adapter = read_adapter(checkpoint, options)
-    _describe_adapter(adapter, report)
-    if base is not None:
-        _describe_fit(adapter, base, revision, report)
-    if stats:
-        _measure(adapter, report)
+    adapter = read_adapter(checkpoint, reading)
+    report = report.including(_describe_adapter(adapter))
+    if options.base is not None:
+        report = report.including(_describe_fit(adapter, options.base, options.revision))
+    if options.stats:
+        report = report.including(_measure_updates(adapter))
     return report
 
 
@@ -146,8 +70,8 @@ def _describe_files(checkpoint: Checkpoint, companions: list[Checkpoint], with_k
     )
 
 
-def _describe_model(checkpoint: Checkpoint, report: InspectReport) -> None:
-    base = stored_base(checkpoint)
+def _describe_model(checkpoint: Checkpoint) -> InspectReport:
+    base, report = stored_base(checkpoint), InspectReport()
     classes = base.config.get("architectures") or [base.config.get("_class_name")]
     quantization = base.config.get("quantization_config")
     report.model_type = base.model_type or None
@@ -162,10 +86,11 @@ def _describe_model(checkpoint: Checkpoint, report: InspectReport) -> None:
         message = f"{len(empty):,} of {len(checkpoint.tensors):,} tensors are empty"
         hint = "It was saved under ZeRO-3 without gathering. Only the run's shards hold the values."
         report.findings.append(Finding(Code.EMPTY_TENSOR, checkpoint.label, message, empty, hint))
+    return report
 
 
-def _describe_adapter(adapter: Adapter, report: InspectReport) -> None:
-    report.content = "wrapped model" if adapter.holds_base else "adapter"
+def _describe_adapter(adapter: Adapter) -> InspectReport:
+    report = InspectReport(content="wrapped model" if adapter.holds_base else "adapter")
     report.dialect, report.method, report.base_model = (
         adapter.dialect.name,
         adapter.method,
@@ -174,7 +99,7 @@ def _describe_adapter(adapter: Adapter, report: InspectReport) -> None:
     report.task_type, report.alpha_source = adapter.config.get("task_type"), adapter.alpha_source
     report.notes += adapter.notes
     report.findings = explain(adapter)
-    report.targets = sorted({_short_name(module) for module in adapter.updates})
+    report.targets = sorted({_shorten_name(module) for module in adapter.updates})
     report.layers = number_ranges(
         layer for module in adapter.updates if (layer := layer_of(module)) is not None
     )
@@ -195,33 +120,29 @@ def _describe_adapter(adapter: Adapter, report: InspectReport) -> None:
         strength = (alpha, scale) if scale_known else (None, None)
         report.groups.append(ModuleGroup(pattern, len(layers), ranges, kind, rank, *strength))
     report.groups.sort(key=lambda group: group.pattern)
+    return report
 
 
-def _short_name(module: str) -> str:
+def _shorten_name(module: str) -> str:
     segments = module.split(".")
     return ".".join(segments[-2:]) if segments[-1].isdigit() else segments[-1]
 
 
-def _describe_fit(adapter: Adapter, base: Source, revision: str | None, report: InspectReport) -> None:
-    from adapterctl.operations.bases import bind_everywhere
-
+def _describe_fit(adapter: Adapter, base: Source, revision: str | None) -> InspectReport:
     label, bound = bind_everywhere(adapter, base, revision)
     bindings = [binding for _, binding in bound]
     count = sum(module in binding.names for binding in bindings for module in binding.adapter.updates)
     moves = [str(move) for binding in bindings for move in binding.moves]
-    report.base = BaseFit(label, sum(len(binding.adapter.updates) for binding in bindings), count, moves)
-    report.findings += explain(adapter, [fault for binding in bindings for fault in binding.faults], label)
+    fit = BaseFit(label, sum(len(binding.adapter.updates) for binding in bindings), count, moves)
+    faults = [fault for binding in bindings for fault in binding.faults]
+    return InspectReport(base=fit, findings=explain(adapter, faults, label))
 
 
-def _measure(adapter: Adapter, report: InspectReport) -> None:
-    from adapterctl.compute.statistics import update_norm
-    from adapterctl.diagnoses.values import value_faults
-    from adapterctl.execution.workers import parallel_map
-
+def _measure_updates(adapter: Adapter) -> InspectReport:
     adapter.checkpoint.download()
     norms = parallel_map(update_norm, list(adapter.updates.values()))
-    report.stats = [
+    stats = [
         UpdateSize(module, pattern_of(module), layer_of(module), norm)
         for module, norm in zip(adapter.updates, norms, strict=True)
     ]
-    report.findings += explain(adapter, value_faults(adapter))
+    return InspectReport(stats=stats, findings=explain(adapter, value_faults(adapter)))

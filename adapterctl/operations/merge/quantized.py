@@ -16,7 +16,8 @@ from adapterctl.compute.measure import total
 from adapterctl.compute.quantized.round_trip import Difference, RoundTrip, error_beside_update
 from adapterctl.errors import Code, UnsupportedError, UsageError, counted, first_few
 from adapterctl.execution.workers import parallel_map
-from adapterctl.operations.merge.job import BaseError, MergeJob, MergeReport
+from adapterctl.operations.merge.job import MergeJob
+from adapterctl.operations.merge.report import BaseError, MergeReport
 from adapterctl.operations.merge.residual import is_recomputable
 from adapterctl.plan.merged_model import MergedModel
 from adapterctl.plan.quantizing import BLOCK_4BIT, config_entry, fits_fp8, fp8_block, quantize_step
@@ -31,26 +32,30 @@ _BITSANDBYTES_NAME = re.compile(r"bnb-[48]bit|[-_]nf4\b", re.IGNORECASE)
 _MEASURED_WEIGHTS = 64
 
 
-def as_trained(base: Base, job: MergeJob, report: MergeReport) -> Base:
+def restore_as_trained(base: Base, job: MergeJob) -> tuple[Base, MergeReport]:
     """`base` as QLoRA training saw it, if `--as-quantized` asks for that."""
     formats = _formats(base)
     for adapter in job.adapters:
-        if (formats or job.as_quantized) and is_recomputable(adapter) and not job.residual_base:
+        if (
+            (formats or job.options.as_quantized)
+            and is_recomputable(adapter)
+            and not job.options.residual_base
+        ):
             raise UnsupportedError(
                 f"{adapter.label} was initialised with {adapter.initialisation}, whose initial values cannot "
                 "be computed again from quantized weights",
                 code=Code.RESIDUAL_BASE,
                 hint="Merge onto the residual base that training ran on, with --residual-base.",
             )
-    if not job.as_quantized:
-        return base
+    if not job.options.as_quantized:
+        return base, MergeReport()
     if formats:
         raise UsageError(
             f"{base.label} is quantized already ({formats})",
             hint="Leave out --as-quantized, or pass the floating-point model with --base.",
         )
     layers = layers_of(base, {n: t.shape for n, t in base.tensors.items() if t.dtype.is_float and t.numel})
-    names = layers.linear
+    names, report = layers.linear, MergeReport(as_quantized=True)
     # An adapter on single experts was trained where they were linear layers, and so were quantized.
     if any(re.search(r"\bexperts\.\d", module) for adapter in job.adapters for module in adapter.updates):
         names += [n for group in layers.experts.values() for n in group if len(base.tensors[n].shape) == 2]
@@ -60,9 +65,8 @@ def as_trained(base: Base, job: MergeJob, report: MergeReport) -> Base:
         raise UnsupportedError(
             f"{base.label} has no linear layer to quantize", hint="Leave out --as-quantized."
         )
-    report.as_quantized = True
-    restored = {name: _round_trip(base, name, job.as_quantized) for name in names}
-    return replace(base, tensors=base.tensors | restored)
+    restored = {name: _round_trip(base, name, job.options.as_quantized) for name in names}
+    return replace(base, tensors=base.tensors | restored), report
 
 
 def _round_trip(base: Base, name: str, format: str) -> TensorRef:
@@ -73,17 +77,17 @@ def _round_trip(base: Base, name: str, format: str) -> TensorRef:
     return QuantizedWeight(format, restored, weight.dtype, Difference(restored, weight))
 
 
-def describe_base(model: MergedModel, base: Base, job: MergeJob, report: MergeReport) -> None:
-    """Record which base the update goes onto, and how its quantization error compares with the update."""
+def describe_base(model: MergedModel, base: Base, job: MergeJob) -> MergeReport:
+    """Say which base the update goes onto, and how its quantization error compares with the update."""
     if not (formats := _formats(base)):
-        report.notes += [
+        notes = [
             f"{adapter.label} names a quantized base, {adapter.base_model}; --as-quantized merges onto the "
             "weights that its training saw"
             for adapter in job.adapters
             if _BITSANDBYTES_NAME.search(adapter.base_model or "")
         ]
-        return
-    report.base_quantization = formats
+        return MergeReport(notes=notes)
+    report = MergeReport(base_quantization=formats)
     errors = {t.computed: t.error for t in base.tensors.values() if isinstance(t, QuantizedWeight)}
     merges = [
         step.recipe for step in model.steps if isinstance(step.recipe, Merge) and step.recipe.placements
@@ -92,19 +96,20 @@ def describe_base(model: MergedModel, base: Base, job: MergeJob, report: MergeRe
         (merge, error) for merge in merges if (error := errors.get(merge.source)) and len(error.shape) == 2
     ]
     # The model engine's results exist only while they are being written.
-    if job.destination.dry_run or report.engine == "model" or not pairs:
-        return
+    if job.destination.dry_run or job.engine == "model" or not pairs:
+        return report
     base.checkpoint.download()
     # Multiples of the golden ratio do not fall into step with the kinds of layer, as an even stride would.
     places = sorted(range(len(pairs)), key=lambda place: place * 0.6180339887 % 1)[:_MEASURED_WEIGHTS]
     measures = parallel_map(lambda place: error_beside_update(*pairs[place]), places, job.destination.jobs)
     if (overall := total(measures)).update:
-        report.base_error = BaseError(overall.relative_error, estimated=not job.as_quantized)
+        report.base_error = BaseError(overall.relative_error, estimated=not job.options.as_quantized)
+    return report
 
 
-def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob, report: MergeReport) -> None:
+def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob) -> MergeReport:
     """Turn the steps of the linear layers into quantized ones, and say so in the config."""
-    base, format = lookup.base, job.quantize
+    base, format = lookup.base, job.options.quantize
     assert format is not None
     if job.destination.is_file or not base.model_type or len(job.bases.targets) > 1:
         raise UsageError(
@@ -129,16 +134,16 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob, report: Me
             hint="Try another format, or leave out --quantize.",
         )
     quantized = {name: quantize_step(name, merges[name], format, block) for name in chosen}
-    report.copied -= sum(isinstance(step.recipe, Copy) for step in model.steps if step.name in quantized)
     model.steps = [quantized.get(step.name, step) for step in model.steps]
     model.config["quantization_config"] = config_entry(format, block, slots[chosen[0]].dtype, skipped)
-    report.quantization = format
+    report = MergeReport(quantization=format)
     report.notes.append(f"{counted(len(chosen), 'weight')} quantized to {format}")
     if left:
         report.notes.append(
             f"left in floating point, as transformers would not load them as {format}: "
             + ", ".join(first_few(left, 3))
         )
+    return report
 
 
 class _Choice(NamedTuple):

@@ -6,6 +6,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
+from adapterctl.compute.initial import InitialRemoved
 from adapterctl.errors import Code, UnsupportedError
 
 
@@ -16,8 +17,6 @@ def is_recomputable(adapter: Adapter) -> bool:
 
 def remove_initial_values(binding: Binding, lookup: Lookup) -> None:
     """Before each update, take out of its weight what the initialisation took out."""
-    from adapterctl.compute.initial import InitialRemoved
-
     adapter, placements = binding.adapter, []
     for name, placement in binding.placements:
         update = placement.update.as_lora()

@@ -2,57 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from adapterctl.adapters.selection import Selection
 from adapterctl.compute.mixing import Method
-from adapterctl.containers.opening import Source
-from adapterctl.errors import UnsupportedError, UsageError, first_few
-from adapterctl.execution.destination import Destination
-from adapterctl.operations.command import operation
-from adapterctl.operations.inputs import Names, open_adapter, read_options
-from adapterctl.operations.reworking.job import ReworkJob, ReworkReport, fuse_as_stored, usable
-from adapterctl.operations.reworking.reduction import goal_of
+from adapterctl.errors import UnsupportedError, first_few
+from adapterctl.operations.command import command
+from adapterctl.operations.inputs import (
+    make_read_options,
+    make_selection,
+    open_adapter,
+)
+from adapterctl.operations.resize.options import ResizeOptions
+from adapterctl.operations.resize.report import ResizeReport
+from adapterctl.operations.reworking.job import ReworkJob, fuse_as_stored, take_factors
+from adapterctl.operations.reworking.reduction import make_goal
+from adapterctl.operations.writing import make_destination
 from adapterctl.tensors.dtypes import output_dtype
 
 
-@dataclass(kw_only=True)
-class ResizeReport(ReworkReport):
-    adapter: str
-    ranks_before: list[int] = field(default_factory=list)
-
-
-@operation
-def resize(
-    adapter: Source,
-    *,
-    output: Source,
-    rank: int | None = None,
-    keep: float | None = None,
-    to: str | None = None,
-    revision: str | None = None,
-    adapter_name: str | None = None,
-    alpha: float | None = None,
-    config: Source | None = None,
-    ignore_field: Names = (),
-    include: Names = (),
-    exclude: Names = (),
-    dtype: str | None = None,
-    jobs: int | None = None,
-    force: bool = False,
-    dry_run: bool = False,
-    distributed: bool = False,
-) -> ResizeReport:
+@command(ResizeOptions)
+def resize(options: ResizeOptions) -> ResizeReport:
     """Write the closest adapter of at most `rank`, or the smallest that keeps `keep` of each update."""
-    destination = Destination(output, force, dry_run, jobs, distributed=distributed)
-    goal, stored_as = goal_of(rank, keep), output_dtype(dtype)
-    if goal is None:
-        raise UsageError("resize needs a size", hint="Pass --rank R, or --keep 0.95.")
-    selection = Selection(include, exclude)
-    read = open_adapter(adapter, read_options(adapter_name, alpha, config, ignore_field), revision, selection)
+    destination, dtype = make_destination(options), output_dtype(options.dtype)
+    selection = make_selection(options)
+    read = open_adapter(options.adapter, make_read_options(options), options.revision, selection)
     selection.require_all_used()
-    report = ResizeReport(adapter=read.label)
-    (read,) = fuse_as_stored([usable(read, report)], to)
+    read, taken = take_factors(read)
+    report = ResizeReport(adapter=read.label).including(taken)
+    (read,) = fuse_as_stored([read], options.to)
 
     factored = {name: u for name, u in read.updates.items() if u.core and u.core.is_resizable}
     if not factored:
@@ -68,6 +45,7 @@ def resize(
         report.notes.append(
             f"kept as they are, since they have no rank to lower: {', '.join(first_few(passed, 2))}"
         )
-    job = ReworkJob([read], Method(), goal, destination, stored_as, to)
-    job.run(replace(read), {name: [(update, 1.0)] for name, update in factored.items()}, report)
-    return report
+    job = ReworkJob([read], Method(), make_goal(options), destination, dtype, options.to)
+    return report.including(
+        job.run(replace(read), {name: [(update, 1.0)] for name, update in factored.items()})
+    )

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.separation import without_base
-from adapterctl.adapters.update import Update
 from adapterctl.compute.lowrank import Goal
 from adapterctl.compute.mixing import Method
 from adapterctl.diagnoses.faults import require_sound
@@ -20,29 +19,18 @@ from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike
 from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.progress import tracking
 from adapterctl.execution.spill import Spill
-from adapterctl.execution.workers import parallel_map
-from adapterctl.operations.inputs import chosen
 from adapterctl.operations.reworking.module import Rework, Term
-from adapterctl.operations.reworking.reduction import FitReport, ModuleFit, check_output_early
-from adapterctl.operations.writing import write
+from adapterctl.operations.reworking.reduction import check_output_early
+from adapterctl.operations.reworking.report import ReworkReport, describe_fits
+from adapterctl.operations.working import map_with_progress
+from adapterctl.operations.writing import run_plan
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
 from adapterctl.tensors.dtypes import F32, DType
 
 
-@dataclass(kw_only=True)
-class ReworkReport(FitReport):
-    dialect: str = "peft"
-    """The output's."""
-    saved_whole: list[str] = field(default_factory=list)
-    """Passed through as they are."""
-    left_out: dict[str, str] = field(default_factory=dict)
-    """Input tensors that play no part, each with the reason."""
-
-
-def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
+def take_factors(adapter: Adapter) -> tuple[Adapter, ReworkReport]:
     """`adapter` without any base around it, once its structure and values are known to be sound."""
     if any(fault.code == Code.RESIDUAL_BASE for fault in adapter.faults):
         raise UnsupportedError(
@@ -55,7 +43,7 @@ def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
     own = without_base(adapter)
     own.checkpoint.download()
     require_sound(own, [fault for fault in value_faults(own) if fault.code == Code.NOT_FINITE])
-    report.notes += own.notes
+    report = ReworkReport(notes=own.notes)
     if own.dialect.loaded_by_peft and own.method in ("LOHA", "LOKR", "ADALORA"):
         report.warnings.append(
             f"{own.method} files do not show which layers are convolutions. If {own.label} adapts one, "
@@ -65,7 +53,7 @@ def usable(adapter: Adapter, report: ReworkReport) -> Adapter:
     report.left_out |= {
         saved.source: "the base's own" for name, saved in adapter.saved.items() if name not in own.saved
     }
-    return own
+    return own, report
 
 
 def keeps_spelling(adapters: Sequence[Adapter], to: str | None) -> bool:
@@ -76,7 +64,7 @@ def fuse_as_stored(adapters: Sequence[Adapter], to: str | None) -> list[Adapter]
     """What the output stores as one weight is reworked whole, or its rank would be the sum of its parts'."""
     if keeps_spelling(adapters, to):
         return [fuse_weights(adapter) for adapter in adapters]
-    if str(to).lower() in ("kohya", "comfy"):
+    if to in ("kohya", "comfy"):
         standard = [standardised(adapter) for adapter in adapters]
         if not any(unknown_names(adapter, WriteOptions()) for adapter in standard):
             return [fuse_weights(adapter, everywhere=True) for adapter in standard]
@@ -92,43 +80,41 @@ class ReworkJob:
     dtype: DType | None
     to: str | None
 
-    def run(self, result: Adapter, terms: Mapping[str, Sequence[Term]], report: ReworkReport) -> None:
+    def run(self, result: Adapter, terms: Mapping[str, Sequence[Term]]) -> ReworkReport:
         """Give `result` one update for each module in `terms`, and write it."""
         destination, checkpoints = self.destination, [adapter.checkpoint for adapter in self.inputs]
         if destination.label.lower().endswith(".gguf"):
             raise UsageError(
                 "the output cannot be GGUF", hint="Convert the result with `remap-keys --to gguf`."
             )
-        own = result.dialect.name if result.dialect.name in READABLE else "peft"
-        report.dialect = chosen("--to", self.to or own, READABLE)
+        to = self.to or (result.dialect.name if result.dialect.name in READABLE else "peft")
         check_output_early(destination, checkpoints)
-        sizes = {name: sum(t.nbytes for u, _ in terms[name] for t in u.tensors().values()) for name in terms}
-
-        def reworked(name: str) -> tuple[Update, ModuleFit]:
-            outcome = rework.module(name, terms[name])
-            progress.advance(sizes[name])
-            return outcome
+        sizes = [sum(t.nbytes for u, _ in terms[name] for t in u.tensors().values()) for name in terms]
 
         with contextlib.closing(Spill(destination)) as spill:
-            rework = Rework(self.method, self.goal, spill, self.dtype or self._narrow_dtype())
-            with tracking("factorising", sum(sizes.values())) as progress:
-                outcomes = parallel_map(reworked, list(terms), destination.jobs)
+            rework = Rework(self.method, self.goal, spill, self.dtype or self._choose_dtype())
+            outcomes = map_with_progress(
+                "factorising",
+                lambda name: rework.module(name, terms[name]),
+                list(terms),
+                sizes,
+                destination.jobs,
+            )
             result.updates = result.updates | {fitted.module: update for update, fitted in outcomes}
             if "use_rslora" in result.config:
                 result.config = result.config | {"use_rslora": False}
             if keeps_spelling(self.inputs, self.to):
                 spelled = write_as_read(result, self.inputs)
             else:
-                spelled = DIALECTS[report.dialect].write(result, WriteOptions(destination.is_file))
+                spelled = DIALECTS[to].write(result, WriteOptions(destination.is_file))
             plan = Plan(checkpoints, single_file=destination.is_file)
             plan.add_adapter(spelled, dtype=self.dtype)
-            report.notes += carry_adapters(plan, checkpoints)
-            report.notes += spelled.notes
-            report.saved_whole = list(result.saved)
-            report.set_modules([fitted for _, fitted in outcomes])
-            write(plan, destination, report)
+            notes = [*carry_adapters(plan, checkpoints), *spelled.notes]
+            written = run_plan(plan, destination)
+        report = ReworkReport(dialect=to, saved_whole=list(result.saved), notes=notes)
+        return report.including(describe_fits([fitted for _, fitted in outcomes]), written)
 
-    def _narrow_dtype(self) -> DType:
+    def _choose_dtype(self) -> DType:
         """An approximation is stored as the inputs' factors were. An exact sum needs float32 to stay so."""
         updates = (update for adapter in self.inputs for update in adapter.updates.values())
         dtypes = {t.dtype for update in updates for t in update.tensors().values() if len(t.shape) > 1}

@@ -17,7 +17,8 @@ from adapterctl.compute.lowrank import Factors, Goal, factorise, truncate
 from adapterctl.compute.mixing import Method, mixed_tiles
 from adapterctl.compute.statistics import update_norm
 from adapterctl.execution.spill import Spill
-from adapterctl.operations.reworking.reduction import ModuleFit, as_lora, fit
+from adapterctl.operations.reworking.reduction import as_lora
+from adapterctl.operations.reworking.report import ModuleFit, describe_fit
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import read_floats
@@ -39,7 +40,7 @@ class Rework:
     def module(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
         """The terms are of one shape. Every result is at scale 1, which all loaders read alike."""
         parts = [(update.core, weight) for update, weight in terms if update.core]
-        core, fitted = self._on_weight(name, parts) if parts else (None, fit(name, None, 0.0, 0.0))
+        core, fitted = self._on_weight(name, parts) if parts else (None, describe_fit(name, None, 0.0, 0.0))
         return with_extras_of(core, [update for update, _ in terms], _summed_bias(terms)), fitted
 
     def _stored(self, factor: TensorRef) -> TensorRef:
@@ -51,15 +52,15 @@ class Rework:
             return self._experts(name, terms, fused)
         if all(update.as_dense() for update, _ in terms):
             dense = np.concatenate(list(mixed_tiles(terms, self.method, name)())).reshape(first.shape)
-            fitted = fit(name, None, float(np.vdot(dense, dense)), 0.0)
+            fitted = describe_fit(name, None, float(np.vdot(dense, dense)), 0.0)
             return Difference(delta=self.spill.keep(dense)), fitted
         stacked = self._stacked(terms)
         if stacked and (self.goal is None or stacked.rank <= (self.goal.rank or 0)):
-            lora, fitted = stacked, fit(name, stacked.rank, (update_norm(stacked) or 0.0) ** 2, 0.0)
+            lora, fitted = stacked, describe_fit(name, stacked.rank, (update_norm(stacked) or 0.0) ** 2, 0.0)
         else:
             factors = self._factors(name, terms)
             lora = as_lora(factors, first.shape, self.spill)
-            fitted = fit(name, lora.rank, factors.total, factors.lost)
+            fitted = describe_fit(name, lora.rank, factors.total, factors.lost)
         if like := first.as_lora():
             lora = replace(lora, embedding=like.embedding, magnitude=like.magnitude)
         return replace(lora, a=self._stored(lora.a), b=self._stored(lora.b)), fitted
@@ -98,7 +99,7 @@ class Rework:
         parts = [part.padded(rank) for part in parts]
         a = self.spill.keep(np.concatenate([part.right for part in parts]))
         b = self.spill.keep(np.stack([part.left for part in parts], axis=2).reshape(like.b.rows, -1))
-        fitted = fit(name, rank, sum(part.total for part in parts), sum(part.lost for part in parts))
+        fitted = describe_fit(name, rank, sum(part.total for part in parts), sum(part.lost for part in parts))
         return replace(like, a=self._stored(a), b=self._stored(b), rank=rank, scale=1.0, alpha=rank), fitted
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import is_number, parents
-from adapterctl.adapters.separation import is_whole_model, without_base
+from adapterctl.adapters.separation import without_base
 from adapterctl.architectures.language.towers import Towers
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
@@ -16,16 +16,19 @@ from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.errors import Code, InputError, counted
-from adapterctl.operations.extract.base import changed_tensors
-from adapterctl.operations.split_vit.job import SplitJob
+from adapterctl.operations.extract.base import find_changed_tensors
+from adapterctl.operations.split_vit.job import SplitJob, describe_parts
+from adapterctl.operations.split_vit.report import SplitReport
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
 from adapterctl.storage.text import parse_json
 
 
-def split_adapter(adapter: Adapter, original: Checkpoint | None, job: SplitJob) -> tuple[Adapter, Towers]:
+def split_adapter(
+    adapter: Adapter, original: Checkpoint | None, job: SplitJob
+) -> tuple[Adapter, SplitReport]:
     """`original` is the model that training began from. Tensors that differ from it are kept."""
-    towers = job.find_towers(_names(adapter))
+    towers = job.find_towers(_list_names(adapter))
     # Packed weights cannot be trained, and mean nothing without the loader that packed them.
     packed = {
         name.removesuffix(".absmax").rpartition(".")[0]
@@ -43,66 +46,77 @@ def split_adapter(adapter: Adapter, original: Checkpoint | None, job: SplitJob) 
             code=Code.NO_TOWER,
             hint="Use it as it is: peft loads it. If the tower was trained whole, name the full checkpoint.",
         )
-    adapter = _own_part(replace(adapter, saved=adapter.saved | tower), original, job)
+    adapter, report = _remove_frozen(replace(adapter, saved=adapter.saved | tower), original)
     adapter.saved = {name: tower.get(name) or replace(s, companion=None) for name, s in adapter.saved.items()}
     # The config must stop selecting the tower's layers, by `q_proj` as a target or by `norm` as a saved
     # module: peft would wrap them, and ms-swift would find no place for their weights.
     modules = {module for name in tower for module in parents(name)}
-    kept = [entry for entry in _stated_copies(adapter) if not any(name.endswith(entry) for name in modules)]
+    kept = [
+        entry for entry in _list_stated_copies(adapter) if not any(name.endswith(entry) for name in modules)
+    ]
     adapter.config = adapter.config | {"modules_to_save": kept}
     if adapter.configured_modules:
         adapter.configured_modules |= {name.rpartition(".")[0] for name in tower}
     if count := sum(map(towers.holds, adapter.updates)):
-        job.report.notes.append(f"the adapter keeps its updates to {counted(count, 'module')} of the tower")
-    job.report.notes.append(f"peft alone ignores {VIT_NAME}; use --join for peft, or merge")
-    return adapter, towers
+        report.notes.append(f"the adapter keeps its updates to {counted(count, 'module')} of the tower")
+    report.notes.append(f"peft alone ignores {VIT_NAME}; use --join for peft, or merge")
+    return adapter, report.including(_describe_adapter(adapter, towers))
 
 
-def join_adapter(adapter: Adapter, base_names: Collection[str], job: SplitJob) -> tuple[Adapter, Towers]:
+def join_adapter(adapter: Adapter, base_names: Collection[str], job: SplitJob) -> tuple[Adapter, SplitReport]:
     """`base_names` are the base's tensors in memory, or empty if they are not known."""
     moved = {name: saved for name, saved in adapter.saved.items() if saved.companion}
     copies = [name for name, saved in moved.items() if saved.role == "module"]
-    towers = job.find_towers(_names(adapter), split_off=copies or list(moved))
-    modules = _modules_to_copy(copies, adapter, base_names)
+    towers = job.find_towers(_list_names(adapter), split_off=copies or list(moved))
+    modules = _choose_modules_to_save(copies, adapter, base_names)
     joined = {
         name: replace(saved, role="module" if name in modules else "base", companion=None)
         for name, saved in moved.items()
     }
+    report = _describe_adapter(adapter, towers)
     if loose := len(moved) - len(modules):
-        job.report.warnings.append(
+        report.warnings.append(
             f"modules_to_save cannot hold {counted(loose, 'tensor')}, whose modules have updates too or were "
             "trained in part. peft loads them into the base itself, and leaves them out if it saves again."
         )
-    listed = [*_stated_copies(adapter), *dict.fromkeys(modules.values())]
+    listed = [*_list_stated_copies(adapter), *dict.fromkeys(modules.values())]
     config = adapter.config | {"modules_to_save": listed}
-    return replace(adapter, saved=adapter.saved | joined, config=config), towers
+    return replace(adapter, saved=adapter.saved | joined, config=config), report
 
 
-def _stated_copies(adapter: Adapter) -> list[str]:
+def _list_stated_copies(adapter: Adapter) -> list[str]:
     return PeftConfig(adapter.config, adapter.label).names("modules_to_save")
 
 
-def _own_part(whole: Adapter, original: Checkpoint | None, job: SplitJob) -> Adapter:
+def _describe_adapter(adapter: Adapter, towers: Towers) -> SplitReport:
+    return describe_parts(
+        towers, {name: saved.tensor for name, saved in adapter.saved.items()}, adapter.updates
+    )
+
+
+def _remove_frozen(whole: Adapter, original: Checkpoint | None) -> tuple[Adapter, SplitReport]:
     """Without the frozen language model that a training checkpoint holds."""
-    changed = changed_tensors(whole, original, job.report) if is_whole_model(whole) else set()
+    changed, compared = find_changed_tensors(whole, original)
     adapter = without_base(whole, changed=changed)
     used = {saved.source for saved in adapter.saved.values()}
     used.update(source for update in adapter.updates.values() for source in update.sources)
     frozen = [key for key in whole.checkpoint.tensors if key not in used and key not in whole.skipped]
-    job.report.left_out |= dict.fromkeys(frozen, "the base's own")
+    report = SplitReport(left_out=dict.fromkeys(frozen, "the base's own")).including(compared)
     if frozen and whole.checkpoint.trainable is None and original is None:
-        job.report.notes.append(
+        report.notes.append(
             "the input does not record what was trained, so the language model's own weights count as "
             "frozen; with --base, those that changed are found and kept"
         )
-    return adapter
+    return adapter, report
 
 
-def _names(adapter: Adapter) -> list[str]:
+def _list_names(adapter: Adapter) -> list[str]:
     return [*adapter.saved, *(f"{module}.weight" for module in adapter.updates)]
 
 
-def _modules_to_copy(names: list[str], adapter: Adapter, base_names: Collection[str]) -> dict[str, str]:
+def _choose_modules_to_save(
+    names: list[str], adapter: Adapter, base_names: Collection[str]
+) -> dict[str, str]:
     """For each tensor, the `modules_to_save` entry that can hold it, if there is one.
 
     peft needs every tensor of such a module. Only the base shows that a large module is complete;
@@ -128,18 +142,11 @@ def _modules_to_copy(names: list[str], adapter: Adapter, base_names: Collection[
     return modules
 
 
-def adapter_plan(adapter: Adapter, towers: Towers, job: SplitJob) -> Plan:
-    report = job.report
-    for module, update in adapter.updates.items():
-        report.count(towers.part_of(module), update.tensors().values(), in_update=True)
-    for name, saved in adapter.saved.items():
-        report.count(towers.part_of(name), [saved.tensor])
+def plan_adapter(adapter: Adapter, job: SplitJob) -> tuple[Plan, SplitReport]:
     spelled = PEFT.write(adapter, WriteOptions())
     plan = Plan([adapter.checkpoint])
     plan.add_adapter(spelled, dtype=job.dtype)
     carry_adapters(plan, [adapter.checkpoint])
     config = parse_json(spelled.side_files[CONFIG_NAME].decode(), CONFIG_NAME)
-    report.modules_to_save = config["modules_to_save"] or []
-    report.left_out |= adapter.skipped
-    report.notes[:0] = adapter.notes + spelled.notes
-    return plan
+    saved, notes = config["modules_to_save"] or [], adapter.notes + spelled.notes
+    return plan, SplitReport(modules_to_save=saved, left_out=adapter.skipped, notes=notes)

@@ -1,69 +1,55 @@
-"""What both directions of `split-vit` are given, and what they report."""
+"""What both directions of `split-vit` are given."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 from adapterctl.adapters.selection import Selection
-from adapterctl.architectures.language.towers import Part, Towers, find_towers
-from adapterctl.operations.report import WriteReport
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.language.towers import Towers, find_towers
+from adapterctl.operations.options import list_names
+from adapterctl.operations.split_vit.options import SplitVitOptions
+from adapterctl.operations.split_vit.report import PartSize, SplitReport
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TensorRef
 
 
-@dataclass
-class PartSize:
-    prefixes: list[str] = field(default_factory=list)
-    tensors: int = 0
-    parameters: int = 0
-    adapter_parameters: int = 0
-    """Those of `parameters` that are in updates, such as LoRA's factors."""
-
-
-@dataclass(kw_only=True)
-class SplitReport(WriteReport):
-    source: str
-    joined: bool
-    content: str = "adapter"
-    """What is written beside the tower, or with it: `adapter` or `model`."""
-    prefixes_from: str = ""
-    """`flags`, `model_type` or `names`."""
-    language: PartSize = field(default_factory=PartSize)
-    tower: PartSize = field(default_factory=PartSize)
-    aligner: PartSize = field(default_factory=PartSize)
-    modules_to_save: list[str] = field(default_factory=list)
-    """Those of the adapter that is written."""
-    left_out: dict[str, str] = field(default_factory=dict)
-    """Each input tensor that is not written, with the reason."""
-
-    def count(self, part: Part, tensors: Iterable[TensorRef], in_update: bool = False) -> None:
-        size: PartSize = getattr(self, part)
-        for tensor in tensors:
-            size.tensors += 1
-            size.parameters += tensor.numel
-            size.adapter_parameters += tensor.numel * in_update
-
-
-@dataclass
+@dataclass(frozen=True)
 class SplitJob:
-    report: SplitReport
+    options: SplitVitOptions
+    label: str
     model_type: str | None
-    vision_prefixes: tuple[str, ...]
-    aligner_prefixes: tuple[str, ...]
     selection: Selection
     dtype: DType | None
     max_shard_size: int | None
 
     def find_towers(self, names: Iterable[str], split_off: Collection[str] = ()) -> Towers:
-        towers = find_towers(
+        return find_towers(
             names,
             self.model_type,
-            vision_prefixes=self.vision_prefixes,
-            aligner_prefixes=self.aligner_prefixes,
-            label=self.report.source,
+            vision_prefixes=list_names(self.options.vision_prefix),
+            aligner_prefixes=list_names(self.options.aligner_prefix),
+            label=self.label,
             known=split_off,
         )
-        self.report.tower.prefixes, self.report.aligner.prefixes = list(towers.towers), list(towers.aligners)
-        self.report.prefixes_from = towers.source
-        return towers
+
+
+def describe_parts(
+    towers: Towers, whole: Mapping[str, TensorRef], updates: Mapping[str, Update] | None = None
+) -> SplitReport:
+    report = SplitReport(
+        prefixes_from=towers.source,
+        tower=PartSize(list(towers.towers)),
+        aligner=PartSize(list(towers.aligners)),
+    )
+    factors = [
+        (name, tensor) for name, update in (updates or {}).items() for tensor in update.tensors().values()
+    ]
+    for name, tensor in (*whole.items(), *factors):
+        size = getattr(report, towers.part_of(name))
+        size.tensors += 1
+        size.parameters += tensor.numel
+    for name, tensor in factors:
+        getattr(report, towers.part_of(name)).adapter_parameters += tensor.numel
+    return report

@@ -10,7 +10,8 @@ from adapterctl.architectures.language.renames import renamer
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.errors import Code, InputError, counted
-from adapterctl.operations.split_vit.job import SplitJob
+from adapterctl.operations.split_vit.job import SplitJob, describe_parts
+from adapterctl.operations.split_vit.report import SplitReport
 from adapterctl.plan import model_config
 from adapterctl.plan.carrying import carry_model
 from adapterctl.plan.plan import Plan, TensorFile
@@ -22,33 +23,32 @@ STORED_NAMES = "vit_names.json"
 """The tower's file has the names in memory. This one has the model's own, where they differ."""
 
 
-def split_model(checkpoint: Checkpoint, job: SplitJob) -> Plan:
-    tensors = dict(_selected(checkpoint, job, {}))
+def split_model(checkpoint: Checkpoint, job: SplitJob) -> tuple[Plan, SplitReport]:
+    tensors = dict(_select_tensors(checkpoint, job, {}))
     towers = job.find_towers(tensors)
     rename = renamer(stored_base(checkpoint))
     keys = {name: PEFT_PREFIX + rename(name) for name in tensors if towers.holds(name)}
     _require_distinct(checkpoint, list(keys.values()))
-    for name, tensor in tensors.items():
-        job.report.count(towers.part_of(name), [tensor])
-    if not job.report.language.tensors:
+    report = describe_parts(towers, tensors).including(_describe_model([checkpoint], job))
+    if not report.language.tensors:
         raise InputError(
             f"{checkpoint.label} holds nothing but a tower",
             code=Code.NO_LANGUAGE_MODEL,
             hint="Name the folder of the whole model, or of the adapter.",
         )
-    plan = _model_plan(checkpoint, {name: t for name, t in tensors.items() if name not in keys}, job)
+    plan = _plan_model(checkpoint, {name: t for name, t in tensors.items() if name not in keys}, job)
     steps = [copy_step(key, tensors[name], job.dtype) for name, key in keys.items()]
     plan.files[VIT_NAME] = TensorFile(steps, {"format": "pt"})
     if renamed := {key: name for name, key in keys.items() if key != PEFT_PREFIX + name}:
         plan.files[STORED_NAMES] = json_bytes(renamed)
-    job.report.notes.append(
+    report.notes.append(
         f"config.json still describes the whole model, so a loader that skips {VIT_NAME} gets a random "
         "tower; --join restores it"
     )
-    return plan
+    return plan, report
 
 
-def join_model(checkpoint: Checkpoint, vit: Checkpoint, job: SplitJob) -> Plan:
+def join_model(checkpoint: Checkpoint, vit: Checkpoint, job: SplitJob) -> tuple[Plan, SplitReport]:
     stored = checkpoint.side_json(STORED_NAMES) or {}
     if not all(isinstance(name, str) for name in stored.values()):
         raise InputError(
@@ -56,20 +56,25 @@ def join_model(checkpoint: Checkpoint, vit: Checkpoint, job: SplitJob) -> Plan:
             code=Code.BAD_JSON,
             hint="Split the model again, or remove the file.",
         )
-    tower = _selected(vit, job, stored)
-    pairs = [*_selected(checkpoint, job, {}), *tower]
+    tower = _select_tensors(vit, job, stored)
+    pairs = [*_select_tensors(checkpoint, job, {}), *tower]
     _require_distinct(checkpoint, [name for name, _ in pairs])
     tensors = dict(pairs)
     towers = job.find_towers(tensors, split_off=dict(tower))
-    for name, tensor in pairs:
-        job.report.count(towers.part_of(name), [tensor])
-    return _model_plan(checkpoint, tensors, job)
+    report = describe_parts(towers, tensors).including(_describe_model([vit, checkpoint], job))
+    return _plan_model(checkpoint, tensors, job), report
 
 
-def _selected(checkpoint: Checkpoint, job: SplitJob, names: dict[str, str]) -> list[tuple[str, TensorRef]]:
+def _describe_model(inputs: list[Checkpoint], job: SplitJob) -> SplitReport:
+    keys = [key for checkpoint in inputs for key in checkpoint.tensors if not job.selection.keeps(key)]
+    return SplitReport(content="model", left_out=dict.fromkeys(keys, "left out on request"))
+
+
+def _select_tensors(
+    checkpoint: Checkpoint, job: SplitJob, names: dict[str, str]
+) -> list[tuple[str, TensorRef]]:
     """The tensors that the user keeps, each under its name in `names` or else its own without wrappers."""
     kept = {key: tensor for key, tensor in checkpoint.tensors.items() if job.selection.keeps(key)}
-    job.report.left_out |= {key: "left out on request" for key in checkpoint.tensors if key not in kept}
     if empty := [key for key, tensor in kept.items() if tensor.shape == (0,)]:
         raise InputError(
             f"{checkpoint.label}: {len(empty):,} of {len(kept):,} tensors are empty",
@@ -92,7 +97,7 @@ def _require_distinct(checkpoint: Checkpoint, names: list[str]) -> None:
         )
 
 
-def _model_plan(checkpoint: Checkpoint, tensors: dict[str, TensorRef], job: SplitJob) -> Plan:
+def _plan_model(checkpoint: Checkpoint, tensors: dict[str, TensorRef], job: SplitJob) -> Plan:
     plan = Plan([checkpoint])
     steps = [copy_step(name, tensor, job.dtype) for name, tensor in tensors.items()]
     plan.add_model(steps, like=checkpoint, max_shard_size=job.max_shard_size)
@@ -105,5 +110,4 @@ def _model_plan(checkpoint: Checkpoint, tensors: dict[str, TensorRef], job: Spli
         model_config.set_dtype(config, job.dtype)
     if config and (job.dtype or CONFIG_NAME not in plan.files):
         plan.files[CONFIG_NAME] = json_bytes(config)
-    job.report.content = "model"
     return plan

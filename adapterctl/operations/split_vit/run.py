@@ -6,8 +6,7 @@ import os
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.selection import Selection
-from adapterctl.architectures.base import CONFIG_NAME, stored_base
+from adapterctl.architectures.base import CONFIG_NAME
 from adapterctl.binding.bind import bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
@@ -17,66 +16,43 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.companions import COMPANIONS, VIT_NAME, open_companions
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
-from adapterctl.execution.destination import Destination
-from adapterctl.operations.bases import locate_base
-from adapterctl.operations.command import operation
-from adapterctl.operations.inputs import Names, listed, open_named, read_options
-from adapterctl.operations.split_vit.adapter import adapter_plan, join_adapter, split_adapter
-from adapterctl.operations.split_vit.job import SplitJob, SplitReport
+from adapterctl.execution.distributed.folder import with_pooled_files
+from adapterctl.operations.bases import locate_base, make_lookup
+from adapterctl.operations.command import command
+from adapterctl.operations.inputs import (
+    make_read_options,
+    make_selection,
+    open_named,
+)
+from adapterctl.operations.split_vit.adapter import join_adapter, plan_adapter, split_adapter
+from adapterctl.operations.split_vit.job import SplitJob
 from adapterctl.operations.split_vit.model import join_model, split_model
-from adapterctl.operations.writing import write
+from adapterctl.operations.split_vit.options import SplitVitOptions
+from adapterctl.operations.split_vit.report import SplitReport
+from adapterctl.operations.writing import make_destination, run_plan
 from adapterctl.plan.plan import Plan, parse_size
-from adapterctl.quantization import decoded
 from adapterctl.tensors.dtypes import output_dtype
 
 
-@operation
-def split_vit(
-    source: Source,
-    *,
-    output: Source,
-    join: bool = False,
-    vision_prefix: Names = (),
-    aligner_prefix: Names = (),
-    base: Source | None = None,
-    tag: str | None = None,
-    revision: str | None = None,
-    adapter_name: str | None = None,
-    alpha: float | None = None,
-    config: Source | None = None,
-    ignore_field: Names = (),
-    include: Names = (),
-    exclude: Names = (),
-    dtype: str | None = None,
-    max_shard_size: str | int | None = None,
-    jobs: int | None = None,
-    force: bool = False,
-    dry_run: bool = False,
-    distributed: bool = False,
-) -> SplitReport:
+@command(SplitVitOptions)
+def split_vit(options: SplitVitOptions) -> SplitReport:
     """Write the tower of `source` to `vit.safetensors`, and the rest beside it. `join` is the reverse."""
-    destination = Destination(output, force, dry_run, jobs, "cpu", distributed)
+    destination = make_destination(options)
     if destination.is_file:
         raise UsageError(f"{destination.label} names one file, and split-vit writes a folder")
-    options = read_options(adapter_name, alpha, config, ignore_field)
-    stored_as, shard_size = output_dtype(dtype), parse_size(max_shard_size)
-    prefixes = listed(vision_prefix), listed(aligner_prefix)
+    reading, selection = make_read_options(options), make_selection(options)
+    dtype, shard_size = output_dtype(options.dtype), parse_size(options.max_shard_size)
 
-    def work(source: Source, distributed: bool) -> SplitReport:
-        checkpoint, reading = _open_source(source, options, revision, tag, join)
-        report = SplitReport(source=checkpoint.label, joined=join)
-        selection = Selection(include, exclude)
-        job = SplitJob(report, _model_type(checkpoint), *prefixes, selection, stored_as, shard_size)
-        plan = _plan(checkpoint, reading, base, revision, job)
+    def split_source(source: Source, distributed: bool) -> SplitReport:
+        checkpoint, remaining = _open_source(source, reading, options.revision, options.tag, options.join)
+        model_type = str((checkpoint.side_json(CONFIG_NAME) or {}).get("model_type") or "") or None
+        job = SplitJob(options, checkpoint.label, model_type, selection, dtype, shard_size)
+        plan, planned = _plan_output(checkpoint, remaining, job)
         selection.require_all_used()
-        write(plan, replace(destination, distributed=distributed), report)
-        return report
+        written = run_plan(plan, replace(destination, distributed=distributed))
+        return SplitReport(source=checkpoint.label, joined=options.join).including(planned, written)
 
-    if not distributed:
-        return work(source, False)
-    from adapterctl.execution.distributed.folder import with_pooled_files
-
-    return with_pooled_files(source, distributed, work)
+    return with_pooled_files(options.source, options.distributed, split_source)
 
 
 def _open_source(
@@ -91,10 +67,8 @@ def _open_source(
     return open_named(source, options, revision)
 
 
-def _plan(
-    checkpoint: Checkpoint, options: ReadOptions, base: Source | None, revision: str | None, job: SplitJob
-) -> Plan:
-    join, companions = job.report.joined, open_companions(checkpoint)
+def _plan_output(checkpoint: Checkpoint, reading: ReadOptions, job: SplitJob) -> tuple[Plan, SplitReport]:
+    base, join, companions = job.options.base, job.options.join, open_companions(checkpoint)
     is_model = bool(checkpoint.tensors) and detect(checkpoint) is None
     if join and not (VIT_NAME in companions if is_model else companions):
         raise InputError(
@@ -106,38 +80,33 @@ def _plan(
         if base is not None:
             raise UsageError(f"{checkpoint.label} is a plain model, and --base is for adapters")
         return join_model(checkpoint, companions[VIT_NAME], job) if join else split_model(checkpoint, job)
-    adapter = read_adapter(checkpoint, options, job.selection)
+    adapter = read_adapter(checkpoint, reading, job.selection)
     require_sound(adapter, allow=[Code.RESIDUAL_BASE])
-    lookup = _open_base(adapter, base, revision, job)
+    lookup = _open_base(adapter, base, job.options.revision)
     given = lookup if base is not None else None
+    if lookup:
+        job = replace(job, model_type=job.model_type or lookup.base.model_type)
     if join:
-        adapter, towers = join_adapter(adapter, lookup.stored if lookup else (), job)
+        adapter, moved = join_adapter(adapter, lookup.stored if lookup else (), job)
     else:
-        adapter, towers = split_adapter(adapter, given.base.checkpoint if given else None, job)
+        adapter, moved = split_adapter(adapter, given.base.checkpoint if given else None, job)
     if given:
         require_sound(adapter, bind(adapter, given).faults, given.base.label, allow=[Code.QUANTIZED_BASE])
-    plan = adapter_plan(adapter, towers, job)
-    plan.inputs += [lookup.base.checkpoint] if lookup else []
-    return plan
+    plan, report = plan_adapter(adapter, job)
+    if lookup:
+        plan.inputs.append(lookup.base.checkpoint)
+        if base is None:
+            report.notes.append(f"the base is {lookup.base.label} (from adapter_config.json)")
+    return plan, report.including(moved)
 
 
-def _model_type(checkpoint: Checkpoint) -> str | None:
-    return str((checkpoint.side_json(CONFIG_NAME) or {}).get("model_type") or "") or None
-
-
-def _open_base(adapter: Adapter, base: Source | None, revision: str | None, job: SplitJob) -> Lookup | None:
+def _open_base(adapter: Adapter, base: Source | None, revision: str | None) -> Lookup | None:
     """The base is optional: the one that the config names is used only if it lies on this machine."""
     if base is None and not os.path.isdir(adapter.base_model or ""):
         return None
     try:
-        lookup = Lookup(
-            decoded(stored_base(open_in(*locate_base(base, [adapter], revision), prefer="model")))
-        )
+        return make_lookup(open_in(*locate_base(base, [adapter], revision), prefer="model"))
     except AdapterctlError:
         if base is None:
             return None
         raise
-    if base is None:
-        job.report.notes.append(f"the base is {lookup.base.label} (from adapter_config.json)")
-    job.model_type = job.model_type or lookup.base.model_type
-    return lookup

@@ -1,21 +1,39 @@
-"""The model engine of `merge`: peft does the arithmetic, and the streaming engine all the rest."""
+"""The two engines of `merge`. They differ only in how adapters are bound; the rest is shared."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
+from collections.abc import Callable, Iterator
 
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.binding.bind import Binding
+from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.errors import UnsupportedError
 from adapterctl.execution.distributed.joining import joined
-from adapterctl.operations.merge.job import MergedAdapter, MergeJob, MergeReport
-from adapterctl.operations.merge.stream import merge_streaming
+from adapterctl.operations.merge.job import MergeJob
+from adapterctl.operations.options import list_names
 from adapterctl.operations.pipelines import Target
 
+BindAdapters = Callable[[Target, Lookup], list[Binding]]
 
-def merge_with_model(job: MergeJob, report: MergeReport) -> None:
+
+def start_engine(job: MergeJob) -> contextlib.AbstractContextManager[BindAdapters]:
+    """The model engine computes while the plan runs, so the block must last until then."""
+    if job.engine == "model":
+        return _start_model_engine(job)
+
+    def bind_formulas(target: Target, lookup: Lookup) -> list[Binding]:
+        return [
+            bind(adapter, lookup, weight)
+            for adapter, weight in zip(target.adapters, job.weights, strict=True)
+        ]
+
+    return contextlib.nullcontext(bind_formulas)
+
+
+@contextlib.contextmanager
+def _start_model_engine(job: MergeJob) -> Iterator[BindAdapters]:
     _require_supported(job)
     with joined(job.destination.distributed) as ranks:
         if ranks:
@@ -23,27 +41,15 @@ def merge_with_model(job: MergeJob, report: MergeReport) -> None:
         from adapterctl.integrations.engine.merging import bind_with_peft, repeatable
         from adapterctl.integrations.engine.store import PartitionedStore, Store
 
-        def bind_all(target: Target, lookup: Lookup) -> list[Binding]:
+        def bind_layers(target: Target, lookup: Lookup) -> list[Binding]:
             target.checkpoint.download()
             partitions = not job.destination.dry_run and importlib.util.find_spec("deepspeed")
             store = PartitionedStore(ranks) if ranks and partitions else Store()
-            bindings = bind_with_peft(
-                target.adapters, job.weights, lookup, store, job.trust_remote_code, job.ignore_fields
-            )
-            for entry, binding in zip(report.adapters, bindings, strict=True):
-                _count_tensors(entry, binding.adapter)
-            return bindings
+            trust, ignored = job.options.trust_remote_code, list_names(job.options.ignore_field)
+            return bind_with_peft(target.adapters, job.weights, lookup, store, trust, ignored)
 
         with repeatable():
-            merge_streaming(job, report, bind_all)
-
-
-def _count_tensors(entry: MergedAdapter, adapter: Adapter) -> None:
-    """The reader has counted only the tensors that it knows. peft has found a place for all the others."""
-    beside = sum(bool(saved.companion) for saved in adapter.saved.values())
-    used = len(adapter.checkpoint.tensors.keys() - adapter.skipped.keys()) + beside
-    entry.tensors, entry.saved = used + len(adapter.skipped), len(adapter.saved)
-    entry.applied = used - entry.saved
+            yield bind_layers
 
 
 def _require_supported(job: MergeJob) -> None:

@@ -1,0 +1,107 @@
+"""Everything that is wrong with one adapter, alone and against its base."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.selection import Selection
+from adapterctl.binding.bind import Binding
+from adapterctl.binding.lookup import Lookup
+from adapterctl.diagnoses.beside import overwrite_findings, unread_findings
+from adapterctl.diagnoses.effect import effect_findings, merge_obstacles
+from adapterctl.diagnoses.faults import defer_repairs, explain, offer
+from adapterctl.diagnoses.finding import Finding
+from adapterctl.diagnoses.fit import misplaced, naming_findings, orientation_findings, vocabulary_findings
+from adapterctl.diagnoses.merged import already_merged, maybe_merged
+from adapterctl.diagnoses.rounding import rounding_findings
+from adapterctl.diagnoses.runtimes import (
+    Subject,
+    runtime_findings,
+    special_scales,
+    vllm_max_lora_rank,
+)
+from adapterctl.diagnoses.values import value_faults
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.peft.fields import PROMPT_METHODS
+from adapterctl.errors import AdapterctlError, Code
+from adapterctl.operations.bases import bind_everywhere
+from adapterctl.operations.check.options import CheckOptions
+from adapterctl.operations.check.report import Checked, CheckReport
+from adapterctl.operations.load_prefix.inputs import open_inputs
+from adapterctl.plan.merged_model import merged_model
+
+
+def check_adapter(adapter: Adapter, options: CheckOptions) -> CheckReport:
+    entry = Checked(adapter.label, adapter.name, len(adapter.updates))
+    findings = [*explain(adapter), *unread_findings(adapter)]
+    if not options.headers_only:
+        adapter.checkpoint.download()
+        findings += explain(adapter, value_faults(adapter))
+    bound = []
+    if options.base is not None and adapter.method in PROMPT_METHODS:
+        findings += _check_prompt(adapter, options)
+    elif options.base is not None:
+        bound = bind_everywhere(adapter, options.base, options.revision)[1]
+    for lookup, binding in bound:
+        findings += _check_binding(binding, lookup, options)
+        found = binding.names.keys() & binding.adapter.updates.keys()
+        entry.bound = (entry.bound or 0) + len(found - misplaced(binding, lookup, options.for_).keys())
+    if options.base is None and adapter.dialect.may_be_merged and adapter.saved:
+        findings.append(maybe_merged(adapter.label))
+    if options.for_:
+        findings += runtime_findings(
+            options.for_, Subject(adapter, bound[0] if bound else None, not options.headers_only)
+        )
+        entry.max_lora_rank = vllm_max_lora_rank(adapter) if options.for_ == "vllm" else None
+    elif (scales := special_scales(adapter)) and any(u.scale != 1 for u in adapter.updates.values()):
+        message = "its scale is not alpha over rank, which some loaders assume"
+        finding = Finding(Code.SPECIAL_SCALE, adapter.label, message, scales, "To make all loaders agree:")
+        findings.append(offer(finding, adapter, "remap-keys", "--fold-scale"))
+    defer_repairs(findings)
+    return CheckReport(checked=[entry], notes=adapter.notes, findings=findings)
+
+
+def _check_prompt(adapter: Adapter, options: CheckOptions) -> Iterator[Finding]:
+    if any(fault.code == Code.WRAPPED_KEYS for fault in adapter.faults):
+        return
+    try:
+        open_inputs(adapter.label, options.base, ReadOptions(), options.revision, Selection())
+    except AdapterctlError as error:
+        if error.code.startswith(("hub-", Code.NOT_FOUND)):
+            raise
+        yield convert_error(adapter.label, error)
+
+
+def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> Iterator[Finding]:
+    adapter = binding.adapter
+    for finding in explain(adapter, binding.faults, lookup.base.label):
+        # These stop a merge, not a loader.
+        yield (
+            finding.with_severity("note")
+            if finding.code in (Code.MISSING_BIAS, Code.AMBIGUOUS_ORIENTATION, Code.MIXED_LAYERS)
+            else finding
+        )
+    if binding.faults:
+        return
+    yield from naming_findings(binding, lookup, options.for_)
+    yield from orientation_findings(binding, lookup)
+    yield from effect_findings(binding, lookup, not options.headers_only)
+    if options.headers_only:
+        return
+    yield from vocabulary_findings(binding, lookup)
+    if not options.for_:  # Whether a runtime reads a saved table at all is a finding of its own.
+        yield from (found for found in overwrite_findings(binding, lookup) if found.severity != "note")
+    yield from already_merged(binding, lookup)
+    yield from merge_obstacles([binding], lookup)
+    try:
+        yield from rounding_findings(adapter.label, merged_model([binding], lookup, None).steps)
+    except AdapterctlError as error:
+        if error.code != Code.VOCABULARY_MISMATCH:
+            raise
+        yield convert_error(adapter.label, error)
+
+
+def convert_error(label: str, error: AdapterctlError) -> Finding:
+    message = error.message.removeprefix(f"{label}: ")
+    return Finding(error.code, label, message, error.details, error.hint).with_severity("error")

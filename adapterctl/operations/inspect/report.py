@@ -1,0 +1,116 @@
+"""What `inspect` reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from adapterctl.diagnoses.finding import Finding
+from adapterctl.operations.report import Report
+
+
+@dataclass
+class ModuleGroup:
+    pattern: str
+    """The name that these modules share, with `*` for the layer's number."""
+    count: int
+    """The number of modules."""
+    layers: str
+    """Their layers, as ranges of numbers."""
+    kind: str
+    """The kind of their updates."""
+    rank: int | None
+    """Their rank, if the kind has one."""
+    alpha: float | None
+    """Their alpha, if the kind has one and it is known."""
+    scale: float | None
+    """The factor that multiplies each update, if it is known."""
+
+
+@dataclass
+class TensorInfo:
+    name: str
+    """The tensor's name."""
+    dtype: str
+    """The type of its elements."""
+    shape: list[int]
+    """Its size along each axis."""
+
+
+@dataclass
+class BaseFit:
+    path: str
+    """The base's path or Hub id."""
+    modules: int
+    """The number of modules that the adapter updates."""
+    bound: int
+    """How many of them were found in the base."""
+    moves: list[str]
+    """The changes of prefix that were needed to find them."""
+
+
+@dataclass
+class UpdateSize:
+    module: str
+    """The module's name."""
+    group: str
+    """That name with `*` for the layer's number."""
+    layer: int | None
+    """The layer's number, if the name has one."""
+    norm: float | None
+    """The Frobenius norm of the update. It is null where that depends on the base, or is not finite."""
+
+
+@dataclass(kw_only=True)
+class InspectReport(Report):
+    path: str = ""
+    """The input's path or Hub id."""
+    format: str = ""
+    """The container that holds the tensors, such as `safetensors`."""
+    content: str = "model"
+    """What it holds: `model`, `adapter`, or `wrapped model` for both in one."""
+    dialect: str | None = None
+    """The dialect that an adapter's keys are in."""
+    method: str | None = None
+    """An adapter's method, as peft's `peft_type` names it."""
+    base_model: str | None = None
+    """The base that an adapter's config names."""
+    task_type: str | None = None
+    """The task that an adapter's config names."""
+    model_type: str | None = None
+    """The `model_type` in a model's config."""
+    architectures: list[str] = field(default_factory=list)
+    """The classes that a model's config names."""
+    quantization: str | None = None
+    """The `quant_method` in a quantized model's config."""
+    adapter_names: list[str] = field(default_factory=list)
+    """The adapter names that the keys carry."""
+    alpha_source: str | None = None
+    """Where an adapter's alpha was taken from."""
+    weight_files: list[str] = field(default_factory=list)
+    """The files that the tensors were read from."""
+    tensor_count: int = 0
+    """The number of tensors."""
+    parameters: int = 0
+    """The number of values in all tensors."""
+    size_bytes: int = 0
+    """The size of all tensors."""
+    dtypes: dict[str, int] = field(default_factory=dict)
+    """The number of tensors of each type."""
+    layers: str = ""
+    """The layers that a model has or an adapter updates, as ranges of numbers."""
+    targets: list[str] = field(default_factory=list)
+    """The short names of the modules that an adapter updates, such as `q_proj`."""
+    groups: list[ModuleGroup] = field(default_factory=list)
+    """Those modules, in groups that differ only in their layer."""
+    extra_tensors: list[TensorInfo] = field(default_factory=list)
+    """The tensors that an adapter saves whole, beside its updates."""
+    companions: list[str] = field(default_factory=list)
+    """The further weight files that belong to an adapter, such as `vit.safetensors`."""
+    findings: list[Finding] = field(default_factory=list)
+    """What is wrong with the input."""
+    base: BaseFit | None = None
+    """With `--base`, how the adapter fits that model."""
+    keys: list[TensorInfo] | None = None
+    """With `--keys`, every tensor."""
+    stats: list[UpdateSize] | None = None
+    """With `--stats`, the size of each update."""

@@ -1,0 +1,87 @@
+"""Deciding what each tensor and file of a merged model is."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from adapterctl.architectures.base import CONFIG_NAME
+from adapterctl.operations.merge.binding import BoundTarget
+from adapterctl.operations.merge.job import MergeJob
+from adapterctl.operations.merge.quantized import describe_base, quantize_model
+from adapterctl.operations.merge.report import MergeReport
+from adapterctl.operations.pipelines import Target
+from adapterctl.operations.report import Report
+from adapterctl.plan.carrying import carry_files, carry_into_model, carry_model, leave_out_adapter
+from adapterctl.plan.merged_model import merged_model
+from adapterctl.plan.plan import Content, Plan
+from adapterctl.plan.steps import Copy, Merge
+from adapterctl.quantization import QUANTIZATION_FILES
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.text import json_bytes
+
+
+def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, MergeReport]:
+    inputs = [*(adapter.checkpoint for adapter in job.adapters), *(t.checkpoint for t in job.bases.targets)]
+    plan = Plan(inputs, single_file=job.destination.is_file)
+    carry_files(plan, job.bases.passed)
+    reports = [_add_model(plan, job, each) for each in bound]
+    return plan, replace(
+        MergeReport().including(*reports),
+        copied=sum(isinstance(step.recipe, Copy) for step in plan.steps()),
+        updated=sum(report.updated for report in reports),
+        replaced=sum(report.replaced for report in reports),
+    )
+
+
+def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget) -> MergeReport:
+    target, base = bound.target, bound.lookup.base
+    model = merged_model(bound.bindings, bound.lookup, job.dtype)
+    merges = [step.recipe for step in model.steps if isinstance(step.recipe, Merge)]
+    planned = MergeReport(
+        notes=base.notes + model.notes,
+        warnings=model.warnings,
+        added=model.added,
+        updated=sum(bool(merge.placements) for merge in merges),
+        replaced=sum(merge.original is not None for merge in merges),
+    )
+    report = bound.report.including(planned, describe_base(model, base, job))
+    if job.options.quantize:
+        report = report.including(quantize_model(model, bound.lookup, job))
+    plan.add_model(
+        model.steps, like=target.checkpoint, max_shard_size=job.max_shard_size, folder=target.folder
+    )
+    return report.including(_add_side_files(plan, job, target, model.config))
+
+
+def _add_side_files(plan: Plan, job: MergeJob, target: Target, config: dict[str, Any]) -> Report:
+    report = Report()
+    carry_model(plan, target.checkpoint, target.folder)
+    adapters = [adapter.checkpoint for adapter in job.adapters]
+    if target.folder:
+        for adapter in adapters:
+            leave_out_adapter(plan, adapter, "a pipeline has no place for it")
+    else:
+        report.notes += carry_into_model(plan, adapters, config)
+    for name in QUANTIZATION_FILES:
+        plan.leave_out(target.folder + name, "the base's quantization settings")
+    if plan.single_file:
+        if config and config != target.checkpoint.side_json(CONFIG_NAME):
+            report.warnings.append(
+                "the result needs changes to config.json, which a lone file does not carry"
+            )
+    elif not config:
+        report.warnings.append(f"{target.checkpoint.label} has no config.json, so the output has none")
+    elif not _holds_config(plan.files.get(target.folder + CONFIG_NAME), config):
+        plan.files[target.folder + CONFIG_NAME] = json_bytes(config)
+    return report
+
+
+def _holds_config(file: Content | None, config: dict[str, Any]) -> bool:
+    """Whether a copy of `file` would do. Loaders read only plain UTF-8."""
+    try:
+        return isinstance(file, InputFile) and json.loads(file.read(0, file.size).decode()) == config
+    except ValueError:
+        return False
