@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from adapterctl.storage.output import Place
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -32,6 +33,10 @@ class Checkpoint:
     """False for a lone file with a name of its own, whose neighbours may be unrelated."""
     trainable: frozenset[str] | None = None
     """The tensors that were being trained, where the format records it."""
+    is_sharded: bool = False
+    """Whether it is put together from the parts that the processes of a training run saved."""
+    has_master_weights: bool = False
+    """Whether the trained tensors are the optimizer's copies, which are wider than the model's."""
 
     def side_json(self, name: str) -> dict[str, Any] | None:
         if self.folder is None:
@@ -46,19 +51,17 @@ class Checkpoint:
             )
         return None
 
-    def local_paths(self) -> list[Path]:
-        """What an output must not replace."""
-        if self.folder is None or self.folder.path is None:
-            return []
-        return [
-            *([self.folder.path] if self.owns_folder else []),
-            *(self.folder.path / name for name in self.shards),
-        ]
+    @property
+    def revision_applies(self) -> bool:
+        """Whether it lies in a store with revisions. `--revision` is then its own, and not its base's."""
+        return self.folder is not None and self.folder.commit is not None
 
-    def download(self) -> None:
-        """Fetch Hub files whole, ahead of reading their values."""
-        for file in {file for tensor in self.tensors.values() for file in tensor.files()}:
-            file.local()
+    def list_places(self) -> list[Place]:
+        """What an output must not replace."""
+        if self.folder is None:
+            return []
+        files: list[Place] = [self.folder.file(name) for name in self.shards if self.folder.has(name)]
+        return [self.folder, *files] if self.owns_folder else files
 
 
 def main_dtype(tensors: Iterable[TensorRef]) -> DType | None:

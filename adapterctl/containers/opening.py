@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from adapterctl.containers.registry import list_standard_names, list_suffixes
+from adapterctl.containers.weight_files import read_indexed, read_weights, require_whole_set
+from adapterctl.storage.names import ADAPTER_CONFIG, ARCHIVE_SUFFIXES, MODEL_CONFIG
+from adapterctl.storage.registry import find_input
 import os
 import re
 from dataclasses import dataclass
@@ -24,20 +29,10 @@ from adapterctl.storage.files import Folder, LocalFolder
 Source = str | os.PathLike[str]
 Prefer = Literal["adapter", "model", "shards"]
 
-_ENDINGS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json", ".pt")
-_ADAPTER_FILES = [
-    stem + end for stem in ("adapter_model", "pytorch_lora_weights", "adapters") for end in _ENDINGS
-]
-_MODEL_FILES = [
-    stem + end
-    for stem in ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp")
-    for end in _ENDINGS
-]
-_WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pt|pth|ckpt)$", re.IGNORECASE)
-_ARCHIVE = re.compile(r"\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar)$", re.IGNORECASE)
+_ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights", "adapters")
+_MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp")
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _TRAINER_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
-_HUB_PATH = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(?P<inside>.*))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -71,60 +66,15 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     """The folder that `source` names, or the folder and name of its file. A local path wins."""
     if isinstance(source, Located):
         return source.folder, source.name
-    text = path_text(source)
-    path = Path(os.path.expanduser(text))
-    if text and os.path.isdir(path):
-        return _locate_local_folder(path)
-    if text and os.path.lexists(path) and (is_partial(path.name) or path.name == LATEST):
-        return _locate_local_folder(path.parent)
-    if text and os.path.lexists(path):
-        return LocalFolder(path.parent), path.name
-    found = _HUB_PATH.fullmatch(text)
-    if found is None or not _may_be_on_hub(found["repo"], found["inside"]):
-        raise InputError(
-            f"{text or 'an empty path'} does not exist", code=Code.NOT_FOUND, hint="Check the path."
-        )
-    from adapterctl.storage.hub.folder import open_repository
-
-    return _locate_inside(open_repository(found["repo"], revision), (found["inside"] or "").rstrip("/"))
-
-
-def _may_be_on_hub(repo: str, inside: str | None) -> bool:
-    """A longer path that starts in a local folder is a mistyped one, and the Hub need not hear of it."""
-    owner, slash, _ = repo.partition("/")
-    if inside is not None and (not slash or os.path.isdir(owner)):
-        return False
-    return not (_WEIGHT_FILE.search(repo) or _ARCHIVE.search(repo) or repo.endswith(".json"))
-
-
-def _locate_inside(repository: Folder, path: str) -> tuple[Folder, str | None]:
-    if not path:
-        return repository, None
-    parent, _, name = path.rpartition("/")
-    around = repository.sub(parent) if parent else repository
-    if around.has(name):
-        return around, None if is_partial(name) or name == LATEST else name
-    if name not in around.folders():
-        raise InputError(
-            f"{repository.label} has no file or folder {path}",
-            code=Code.NOT_FOUND,
-            details=[*around.files(), *around.folders()],
-            hint="Check the path and --revision.",
-        )
-    return _locate_folder(around.sub(name), around, name)
-
-
-def _locate_local_folder(path: Path) -> tuple[Folder, str | None]:
-    named = path.resolve() if path.name in ("", "..") else path
-    return _locate_folder(LocalFolder(path), LocalFolder(named.parent), named.name)
-
-
-def _locate_folder(folder: Folder, around: Folder, name: str) -> tuple[Folder, str | None]:
-    """One step's shards count as a file of the folder around them, where trainers put the configs."""
-    if not holds_shards(folder) or folder.has("adapter_config.json"):
+    folder, name = find_input(path_text(source), revision, (*list_suffixes(), *ARCHIVE_SUFFIXES, ".json"))
+    if name is not None and not is_partial(name) and name != LATEST:
+        return folder, name
+    around = folder.parent
+    if around is None or not holds_shards(folder) or folder.has(ADAPTER_CONFIG):
         return folder, None
-    if STEP_FOLDER.fullmatch(name) or around.has(LATEST) or around.has("adapter_config.json"):
-        return around, name
+    # One step's shards count as a file of the folder around them, where trainers put the configs.
+    if STEP_FOLDER.fullmatch(folder.name) or around.has(LATEST) or around.has(ADAPTER_CONFIG):
+        return around, folder.name
     return folder, None
 
 
@@ -136,50 +86,47 @@ def open_in(
         return open_shards(folder, name, folder.sub(name).label)
     if tag is not None and name is not None:
         raise UsageError(f"--tag picks a step in a folder of several, and {name} is not one")
-    if name is None and (
-        tag or prefer == "shards" or not any(map(folder.has, _ADAPTER_FILES + _MODEL_FILES))
-    ):
+    standard = list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS)
+    if name is None and (tag or prefer == "shards" or not any(map(folder.has, standard))):
         step = find_shards(folder, tag)
         if step is not None:
             return open_shards(folder, step, folder.label)
     label = folder.label if name is None else folder.file(name).label
-    owns_folder = name is None or name.lower() in _ADAPTER_FILES + _MODEL_FILES
-    if name in ("adapter_config.json", "config.json"):
-        return open_in(folder, prefer="model" if name == "config.json" else "adapter")
+    if name in (ADAPTER_CONFIG, MODEL_CONFIG):
+        return open_in(folder, prefer="model" if name == MODEL_CONFIG else "adapter")
     names = [name] if name else _choose_weights(folder, prefer)
-    checkpoint = Checkpoint(label, "", {}, folder, owns_folder=owns_folder)
-    if names[0].lower().endswith(".json"):
-        add_indexed(checkpoint, folder, names[0])
-    elif name is None and SHARD_NUMBER.search(names[0]):
-        add_numbered(checkpoint, folder, names)
-    else:
-        add_file(checkpoint, folder.file(names[0]), names[0])
-    return checkpoint
+    is_index = names[0].lower().endswith(".json")
+    if name is None and not is_index and SHARD_NUMBER.search(names[0]):
+        require_whole_set(folder, names)
+    checkpoint = read_indexed(folder, names[0], label) if is_index else read_weights(folder, names, label)
+    return replace(checkpoint, owns_folder=name is None or name.lower() in standard)
 
 
 def has_weights(folder: Folder) -> bool:
-    return bool(_weight_files(folder))
+    return bool(_list_weight_files(folder))
 
 
-def _weight_files(folder: Folder) -> list[str]:
-    return [name for name in folder.files() if _WEIGHT_FILE.search(name) and not _TRAINER_FILE.match(name)]
+def _list_weight_files(folder: Folder) -> list[str]:
+    names = [name for name in folder.files() if not _TRAINER_FILE.match(name)]
+    return [name for name in names if name.lower().endswith(list_suffixes())]
 
 
 def _choose_weights(folder: Folder, prefer: Prefer) -> list[str]:
     """One weight file, one index, or the shards of a set that has no index."""
-    standard = _ADAPTER_FILES + _MODEL_FILES if prefer == "adapter" else _MODEL_FILES + _ADAPTER_FILES
+    stems = _ADAPTER_STEMS + _MODEL_STEMS if prefer == "adapter" else _MODEL_STEMS + _ADAPTER_STEMS
+    standard = list_standard_names(stems)
     spellings = {name.lower(): name for name in folder.files()}  # Lower case sorts last, and so wins.
     if found := next(filter(None, map(spellings.get, standard)), None):
         return [found]
     indexes = [name for name in folder.files() if _INDEX.search(name)]
     sets: dict[str, list[str]] = {}
-    for name in indexes or _weight_files(folder):
+    for name in indexes or _list_weight_files(folder):
         sets.setdefault(SHARD_NUMBER.sub("", name), []).append(name)
     if len(sets) == 1:
         return sets.popitem()[1]
     if shards := next(filter(None, map(sets.get, standard)), None):
         return shards
-    others = indexes or _weight_files(folder)
+    others = indexes or _list_weight_files(folder)
     if others:
         raise InputError(
             f"{folder.label} holds several weight files",
@@ -187,10 +134,10 @@ def _choose_weights(folder: Folder, prefer: Prefer) -> list[str]:
             details=others,
             hint="Name one of them.",
         )
-    raise InputError(f"{folder.label} holds no weight file", code=Code.NO_WEIGHTS, hint=_where_else(folder))
+    raise InputError(f"{folder.label} holds no weight file", code=Code.NO_WEIGHTS, hint=_suggest_other_place(folder))
 
 
-def _where_else(folder: Folder) -> str:
+def _suggest_other_place(folder: Folder) -> str:
     inner = [
         name
         for name in folder.folders()
@@ -198,6 +145,6 @@ def _where_else(folder: Folder) -> str:
     ]
     if inner:
         return f"Name one of its subfolders: {', '.join(first_few(inner))}."
-    if archive := next(filter(_ARCHIVE.search, folder.files()), None):
-        return f"Unpack {archive}, and name the folder or the file that comes out."
+    if archives := [name for name in folder.files() if name.lower().endswith(ARCHIVE_SUFFIXES)]:
+        return f"Unpack {archives[0]}, and name the folder or the file that comes out."
     return "Name a folder with a .safetensors or .bin file in it."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from adapterctl.containers.container import Container, Contents, Slot
 import json
 import math
 import struct
@@ -18,15 +20,28 @@ from adapterctl.tensors.ref import Shape, StoredTensor, TensorRef
 _AGAIN = "The save, copy or download did not finish; get the file again."
 
 
-def is_safetensors(head: bytes) -> bool:
-    return head[8:].lstrip()[:1] == b"{" or (8 <= len(head) < 10 and head[4:8] == bytes(4))
+class Safetensors(Container):
+    name = "safetensors"
+    suffixes = (".safetensors",)
+    has_free_metadata = True
+
+    def recognises(self, head: bytes) -> bool:
+        return head[8:].lstrip()[:1] == b"{" or (8 <= len(head) < 10 and head[4:8] == bytes(4))
+
+    def read(self, file: InputFile) -> Contents:
+        return Contents(*_read_header(file))
+
+    def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
+        # Wider elements come first, so that every tensor is aligned for memory mapping.
+        slots = sorted(slots, key=lambda slot: -slot.dtype.bits)
+        return [_encode_header(slots, metadata), *slots]
 
 
-def read_safetensors(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, str]]:
+def _read_header(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, str]]:
     """The tensors in the order of their data, and the metadata."""
     (length,) = struct.unpack("<Q", file.read(0, 8).ljust(8, b"\0"))
     if length > limits.HEADER_BYTES:
-        raise _damaged(
+        raise _explain_damage(
             file, f"its header claims {human_size(length)}, past the format's limit of 100 MB", Code.LIMIT
         )
     if 8 + length > file.size:
@@ -34,19 +49,19 @@ def read_safetensors(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, s
     try:
         header = parse_json(file.read(8, length).decode(), f"the header of {file.label}")
     except UnicodeDecodeError:
-        raise _damaged(file, "its header is not UTF-8") from None
+        raise _explain_damage(file, "its header is not UTF-8") from None
     if not isinstance(header, dict):
-        raise _damaged(file, "its header is not a JSON object")
+        raise _explain_damage(file, "its header is not a JSON object")
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise _damaged(file, "its metadata does not map strings to strings")
+        raise _explain_damage(file, "its metadata does not map strings to strings")
 
-    entries = sorted(_entry(file, name, header.pop(name)) for name in list(header))
+    entries = sorted(_parse_entry(file, name, header.pop(name)) for name in list(header))
     tensors: dict[str, TensorRef] = {}
     position = 0
     for start, stop, name, dtype, shape in entries:
         if start != position:
-            raise _damaged(
+            raise _explain_damage(
                 file, f"{name} {'overlaps' if start < position else 'does not follow'} the tensor before"
             )
         tensors[name] = StoredTensor(dtype, shape, file, 8 + length + start)
@@ -59,15 +74,15 @@ def read_safetensors(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, s
             hint=_AGAIN,
         )
     if expected < file.size:
-        raise _damaged(file, f"{file.size - expected:,} bytes follow its last tensor")
+        raise _explain_damage(file, f"{file.size - expected:,} bytes follow its last tensor")
     return tensors, metadata
 
 
-def encode_header(entries: Iterable[tuple[str, DType, Shape]], metadata: Mapping[str, str]) -> bytes:
+def _encode_header(slots: Iterable[Slot], metadata: Mapping[str, str]) -> bytes:
     """Everything before the data, for tensors stored in the given order."""
     header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
     position = 0
-    for name, dtype, shape in entries:
+    for name, dtype, shape, _ in slots:
         if name in header:
             raise OutputError(f"two tensors would be written as {name}", code=Code.COLLISION)
         stop = position + math.prod(shape) * dtype.bits // 8
@@ -77,14 +92,14 @@ def encode_header(entries: Iterable[tuple[str, DType, Shape]], metadata: Mapping
     text += b" " * (-len(text) % 8)
     if len(text) > limits.HEADER_BYTES:
         raise OutputError(
-            "too many tensors for one safetensors file",
+            "the output has too many tensors for one safetensors file",
             code=Code.LIMIT,
             hint="Pass a smaller --max-shard-size.",
         )
     return struct.pack("<Q", len(text)) + text
 
 
-def _entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str, DType, Shape]:
+def _parse_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str, DType, Shape]:
     try:
         code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
         sound = isinstance(shape, list) and all(
@@ -94,17 +109,17 @@ def _entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str, DType
     except (KeyError, TypeError, ValueError):
         sound = False
     if not sound:
-        raise _damaged(file, f"the entry for {name} is malformed")
+        raise _explain_damage(file, f"the entry for {name} is malformed")
     if len(shape) > limits.TENSOR_AXES:
         raise InputError(f"{file.label}: {name} has more than {limits.TENSOR_AXES} axes", code=Code.LIMIT)
     if dtype is None:
-        raise _damaged(file, f"{name} has the unknown dtype {code}")
+        raise _explain_damage(file, f"{name} has the unknown dtype {code}")
     if math.prod(shape) * dtype.bits != (stop - start) * 8:
-        raise _damaged(file, f"{name} has {stop - start} bytes, which is not {dtype.name} {shape}")
+        raise _explain_damage(file, f"{name} has {stop - start} bytes, which is not {dtype.name} {shape}")
     return start, stop, name, dtype, tuple(shape)
 
 
-def _damaged(file: InputFile, cause: str, code: Code = Code.BAD_HEADER) -> InputError:
+def _explain_damage(file: InputFile, cause: str, code: Code = Code.BAD_HEADER) -> InputError:
     return InputError(
         f"{file.label} is not a sound safetensors file: {cause}", code=code, hint="Get the file again."
     )

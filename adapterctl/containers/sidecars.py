@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from adapterctl.containers.registry import list_suffixes
+from adapterctl.storage.names import MODEL_CONFIG
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,18 +12,14 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import has_weights
 from adapterctl.storage.files import Folder, InputFile
 
-_WEIGHT_ENDINGS = r"safetensors|bin|pt|pth|ckpt|npz"
-_MODEL_WEIGHTS = re.compile(
-    rf"(model|pytorch_model|diffusion_pytorch_model|consolidated)\b.*\.({_WEIGHT_ENDINGS})", re.IGNORECASE
-)
-_OTHER_FORMATS = re.compile(r".*\.(gguf|onnx|onnx_data|h5|msgpack|ot|tflite|mlmodel|nemo|llamafile)")
-_ANY_WEIGHTS = re.compile(rf".*\.({_WEIGHT_ENDINGS})", re.IGNORECASE)
+_MODEL_STEM = re.compile(r"(model|pytorch_model|diffusion_pytorch_model|consolidated)\b", re.IGNORECASE)
+_OTHER_FORMATS = re.compile(r".*\.(onnx|onnx_data|h5|msgpack|ot|tflite|mlmodel|nemo|llamafile)")
 _INDEX = re.compile(r".*\.index(\.\w+)?\.json")
 _LEFTOVER = re.compile(
-    r".*(\.(bak|backup|orig|old|tmp|part|partial|crdownload|download|incomplete|aria2|lock)\d*|~)"
-    rf"|.*\.({_WEIGHT_ENDINGS}|gguf)\.(\d+|[\w-]{{6,}})",  # As wget, rsync and the AWS client name theirs.
+    r".*(\.(bak|backup|orig|old|tmp|part|partial|crdownload|download|incomplete|aria2|lock)\d*|~)",
     re.IGNORECASE,
 )
+_UNFINISHED = re.compile(r"(.*)\.(\d+|[\w-]{6,})")  # As wget, rsync and the AWS client name their files.
 _ADAPTER = re.compile(r"adapter_(config|model)\b.*")
 _TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states)[\w.-]*\.(pt|pth|bin|pkl)|training_args\.bin"
@@ -67,7 +65,7 @@ def model_sidecars(checkpoint: Checkpoint) -> Sidecars:
             return "other weights or trainer state" if is_other_model else None
         if _ADAPTER.fullmatch(name):
             return "adapter file"
-        is_copy = _ANY_WEIGHTS.fullmatch(name) and folder.file(name).size > weight_bytes / 4
+        is_copy = _is_weights(name) and folder.file(name).size > weight_bytes / 4
         return "another copy of the weights" if is_copy else None
 
     return _sort_files(checkpoint, find_reason)
@@ -81,7 +79,7 @@ def adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) -> Side
     names = checkpoint.folder.files() if checkpoint.folder and checkpoint.owns_folder else []
     # A model's config.json beside an adapter would make transformers look for that model there.
     is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not any(
-        map(_MODEL_WEIGHTS.fullmatch, names)
+        map(_is_model_weights, names)
     )
 
     def find_reason(folder: Folder, name: str) -> str | None:
@@ -89,7 +87,7 @@ def adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) -> Side
             return None
         if "modules.json" in names and (EMBEDDER_FILE.fullmatch(name) or name.endswith(".py")):
             return None  # The code is that of its custom layers.
-        if name == "config.json":
+        if name == MODEL_CONFIG:
             return None if stays_adapter and is_alone else "the output has its own config"
         if _ADAPTERS_OWN.fullmatch(name):
             return None if stays_adapter else "belongs to the adapter, not to the model"
@@ -110,7 +108,7 @@ def unread_weights(checkpoint: Checkpoint) -> list[str]:
     return [
         name
         for name in (folder.files() if folder else ())
-        if _ANY_WEIGHTS.fullmatch(name) and name not in checkpoint.shards
+        if _is_weights(name) and name not in checkpoint.shards
         if not _ADAPTER.fullmatch(name) and not _why_never_carried(name)
     ]
 
@@ -118,7 +116,7 @@ def unread_weights(checkpoint: Checkpoint) -> list[str]:
 def files_under(folder: Folder, prefix: str = "") -> Sidecars:
     """A whole folder, without its hidden files and leftovers."""
     sidecars = Sidecars()
-    for name in _entries(folder):
+    for name in folder.list_entries():
         _add_entry(sidecars, folder, name, why_clutter(name), prefix)
     return sidecars
 
@@ -129,15 +127,11 @@ def _sort_files(checkpoint: Checkpoint, find_reason: Callable[[Folder, str], str
         return sidecars
     read = {*checkpoint.shards, *(shard.partition("/")[0] + "/" for shard in checkpoint.shards)}
     stems = [set(re.sub(r"-\d+-of-\d+", "", shard).split(".")) for shard in checkpoint.shards]
-    for name in _entries(folder):
+    for name in folder.list_entries():
         is_own_index = _INDEX.fullmatch(name) and set(name.split(".")) - {"index", "json"} in stems
         if name not in read and not is_own_index:
             _add_entry(sidecars, folder, name, _why_never_carried(name) or find_reason(folder, name))
     return sidecars
-
-
-def _entries(folder: Folder) -> list[str]:
-    return [*folder.files(), *(f"{name}/" for name in folder.folders())]
 
 
 def _add_entry(sidecars: Sidecars, folder: Folder, name: str, reason: str | None, prefix: str = "") -> None:
@@ -156,7 +150,23 @@ def _add_entry(sidecars: Sidecars, folder: Folder, name: str, reason: str | None
 def why_clutter(name: str) -> str | None:
     if name.startswith(".") or name == "__pycache__/":
         return "hidden"
-    return "a backup or an unfinished download" if _LEFTOVER.fullmatch(name.removesuffix("/")) else None
+    name = name.removesuffix("/")
+    unfinished = _UNFINISHED.fullmatch(name)
+    if _LEFTOVER.fullmatch(name) or (unfinished and (_is_weights(unfinished[1]) or _is_unread(unfinished[1]))):
+        return "a backup or an unfinished download"
+    return None
+
+
+def _is_weights(name: str) -> bool:
+    return name.lower().endswith((*list_suffixes(), ".npz"))
+
+
+def _is_model_weights(name: str) -> bool:
+    return bool(_MODEL_STEM.match(name)) and _is_weights(name)
+
+
+def _is_unread(name: str) -> bool:
+    return name.lower().endswith(list_suffixes(readable=False))
 
 
 def _why_never_carried(name: str) -> str | None:
@@ -164,6 +174,6 @@ def _why_never_carried(name: str) -> str | None:
         return "other weights or trainer state"
     if _TRAINER_STATE.fullmatch(name):
         return "trainer state"
-    if any(kind.fullmatch(name) for kind in (_MODEL_WEIGHTS, _OTHER_FORMATS, _INDEX)):
+    if _is_model_weights(name) or _is_unread(name) or _OTHER_FORMATS.fullmatch(name) or _INDEX.fullmatch(name):
         return "another copy of the weights"
     return why_clutter(name)

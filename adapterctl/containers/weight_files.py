@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from adapterctl.containers.container import Container
+from adapterctl.containers.registry import find_by_head
 import re
 
 from adapterctl.containers.checkpoint import Checkpoint
@@ -26,47 +28,45 @@ _ARCHIVES = {
 _HEAD_BYTES = 512
 
 
-def add_file(checkpoint: Checkpoint, file: InputFile, name: str) -> None:
+def read_weights(folder: Folder, names: list[str], label: str) -> Checkpoint:
+    """`names` is one weight file, or all the shards of a set."""
+    checkpoint = Checkpoint(label, "", {}, folder)
+    for name in names:
+        file = folder.file(name)
+        container = _recognise_container(file)
+        contents = container.read(file)
+        if twice := [key for key in contents.tensors if key in checkpoint.tensors]:
+            raise InputError(
+                f"{file.label} repeats {counted(len(twice), 'tensor')} of another shard",
+                code=Code.BAD_INDEX,
+                details=twice,
+                hint="The shards come from different saves. Get them again.",
+            )
+        checkpoint.format = container.name
+        checkpoint.tensors |= contents.tensors
+        checkpoint.metadata |= contents.metadata
+        checkpoint.beside |= contents.beside
+        checkpoint.shards[name] = list(contents.tensors)
+        if len(checkpoint.tensors) > limits.TENSORS:
+            raise InputError(f"{label} holds more than {limits.TENSORS:,} tensors", code=Code.LIMIT)
+    return checkpoint
+
+
+def _recognise_container(file: InputFile) -> Container:
     head = file.read(0, _HEAD_BYTES)
     refuse_placeholder(file.label, head)
-    if head.startswith(b"GGUF"):
-        raise InputError(
-            f"{file.label} is a GGUF file, which adapterctl writes but does not read",
-            code=Code.BAD_FORMAT,
-            hint="Use the safetensors files that it was made from.",
-        )
-    if is_safetensors(head) and not head.startswith(b"PK\x03\x04"):
-        checkpoint.format = "safetensors"
-        tensors, metadata = read_safetensors(file)
-        checkpoint.metadata.update(metadata)
-    else:
-        from adapterctl.containers.pickled.reading import is_pickled, read_pickled
-
-        if kind := next((kind for kind, magic in _ARCHIVES.items() if magic.match(head)), None):
-            raise packed_error(file.label, kind)
-        if not is_pickled(head):
-            raise InputError(
-                f"{file.label} is neither a safetensors file nor a torch file",
-                code=Code.BAD_FORMAT,
-                hint="Check the path; if it is right, the file is damaged and must be fetched again.",
-            )
-        checkpoint.format = "torch"
-        tensors, beside = read_pickled(file)
-        checkpoint.beside.update(beside)
-    if twice := [key for key in tensors if key in checkpoint.tensors]:
-        raise InputError(
-            f"{file.label} repeats {counted(len(twice), 'tensor')} of another shard",
-            code=Code.BAD_INDEX,
-            details=twice,
-            hint="The shards come from different saves. Get them again.",
-        )
-    checkpoint.tensors.update(tensors)
-    checkpoint.shards[name] = list(tensors)
-    if len(checkpoint.tensors) > limits.TENSORS:
-        raise InputError(f"{checkpoint.label} holds more than {limits.TENSORS:,} tensors", code=Code.LIMIT)
+    if container := find_by_head(head):
+        return container
+    if kind := next((kind for kind, magic in _ARCHIVES.items() if magic.match(head)), None):
+        raise packed_error(file.label, kind)
+    raise InputError(
+        f"{file.label} is neither a safetensors file nor a torch file",
+        code=Code.BAD_FORMAT,
+        hint="Check the path. If it is right, the file is damaged and must be fetched again.",
+    )
 
 
-def add_indexed(checkpoint: Checkpoint, folder: Folder, index_name: str) -> None:
+def read_indexed(folder: Folder, index_name: str, label: str) -> Checkpoint:
     index = folder.file(index_name)
     weight_map = read_json_object(index).get("weight_map")
     if (
@@ -89,13 +89,12 @@ def add_indexed(checkpoint: Checkpoint, folder: Folder, index_name: str) -> None
         )
     if missing := [name for name in shards if not folder.has(name)]:
         raise InputError(
-            f"{index.label}: {len(missing)} of {counted(len(shards), 'shard')} missing",
+            f"{index.label} lists {counted(len(shards), 'shard')}, and its folder lacks {len(missing)}",
             code=Code.MISSING_SHARD,
             details=missing,
             hint="The save, copy or download did not finish; get the missing files.",
         )
-    for name in shards:
-        add_file(checkpoint, folder.file(name), name)
+    checkpoint = read_weights(folder, shards, label)
     if absent := [
         f"{key} (in {shard})" for key, shard in weight_map.items() if key not in checkpoint.tensors
     ]:
@@ -105,9 +104,10 @@ def add_indexed(checkpoint: Checkpoint, folder: Folder, index_name: str) -> None
             details=absent,
             hint="The index and the shards come from different saves. Get them again.",
         )
+    return checkpoint
 
 
-def add_numbered(checkpoint: Checkpoint, folder: Folder, names: list[str]) -> None:
+def require_whole_set(folder: Folder, names: list[str]) -> None:
     """Shards that have no index. Their names say how many there are."""
     numbers = [(int(found[1]), int(found[2])) for found in map(SHARD_NUMBER.search, names) if found]
     total = max(last for _, last in numbers)
@@ -120,5 +120,3 @@ def add_numbered(checkpoint: Checkpoint, folder: Folder, names: list[str]) -> No
             details=names,
             hint="The save or download did not finish. Get the *.index.json file and all its shards.",
         )
-    for name in names:
-        add_file(checkpoint, folder.file(name), name)

@@ -12,7 +12,7 @@ from adapterctl.tensors.ref import Shape, TensorRef
 
 
 class Batch(ABC):
-    """A rank fetches a batch at most once for itself, and then computes, reads and releases it."""
+    """A process fetches a batch at most once for itself, and then computes, reads and releases it."""
 
     @abstractmethod
     def files(self) -> Iterator[InputFile]:
@@ -20,7 +20,7 @@ class Batch(ABC):
 
     @abstractmethod
     def fetch(self, keep: bool) -> None:
-        """Every rank calls this at once, as the inputs may be spread over all. Those that `keep` go on."""
+        """Every process calls this at once, as the inputs may be spread over all. Those that `keep` go on."""
 
     @abstractmethod
     def compute(self) -> None: ...

@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from pathlib import PurePath
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.registry import find_by_name
+from adapterctl.execution.distributed.joining import join_group
+from adapterctl.storage.output import Output, Place
+from adapterctl.storage.registry import open_output
 import os
 import re
 import shutil
@@ -31,7 +38,7 @@ class Destination:
         if not self.label:
             raise UsageError("the output path is empty", hint="Name a new folder with -o.")
         if self.jobs is not None and self.jobs < 1:
-            raise UsageError(f"--jobs {self.jobs} is not possible", hint="Use 1 or more.")
+            raise UsageError(f"--jobs must be 1 or more, not {self.jobs}")
         check_device(self.device)
 
     @property
@@ -39,50 +46,58 @@ class Destination:
         return path_text(self.output)
 
     @property
-    def path(self) -> Path:
-        """With links resolved."""
-        return Path(os.path.realpath(os.path.expanduser(self.label)))
+    def is_file(self) -> bool:
+        container = find_by_name(self.label)
+        return container is not None and container.stands_alone
+
+    @functools.cached_property
+    def target(self) -> Output:
+        return open_output(self.label, self.is_file)
 
     @property
-    def is_file(self) -> bool:
-        return self.label.lower().endswith((".safetensors", ".gguf"))
+    def path(self) -> PurePath:
+        """The full address, for comparing and for taking apart. Only `target` can open it."""
+        return PurePath(self.target.address)
 
-    def require_apart_from(self, inputs: Iterable[Path]) -> None:
-        output = self.path
-        places = {place for path in inputs for place in (_resolved_parent(path), path.resolve())}
-        is_preferred = self.is_file and output.stem in _PREFERRED_STEMS and not output.exists()
-        if is_preferred and output.parent in places:
-            raise OutputError(
-                f"{self.label} lies in an input's folder, and loaders would read it in place of that input",
-                code=Code.OUTPUT_IS_INPUT,
-                hint="Inputs are never changed. Write to another folder, or under another name.",
-            )
-        if not output.exists():
-            return
-        for place in {inside for path in places for inside in (path, *path.parents)}:
-            # Comparing files, not names, also catches bind mounts and file systems that ignore case.
-            if place.exists() and place.samefile(output):
+    def check_early(self, inputs: Iterable[Checkpoint]) -> None:
+        """Refuse a taken output before long arithmetic, and not after it."""
+        with join_group(self.distributed) as group:
+            if group.is_first:
+                self.require_apart_from([place for one in inputs for place in one.list_places()])
+                self.require_free()
+
+    def require_apart_from(self, inputs: Collection[Place]) -> None:
+        if self.target.find_existing():
+            if self.target.contains_any(inputs):
                 raise OutputError(
                     f"{self.label} is, or contains, an input",
                     code=Code.OUTPUT_IS_INPUT,
                     hint="Inputs are never changed. Write to another path.",
                 )
+        elif self.is_file and self.path.stem in _PREFERRED_STEMS and self.target.lies_in_any(inputs):
+            raise OutputError(
+                f"{self.label} lies in an input's folder, and loaders would read it in place of that input",
+                code=Code.OUTPUT_IS_INPUT,
+                hint="Inputs are never changed. Write to another folder, or under another name.",
+            )
 
     def require_free(self, written: Collection[str] | None = None) -> list[str]:
         """Refuse an existing output, unless it is empty or `force` may replace it. Returns what that deletes.
 
         `written` names the new output's files. Until they are known, only training state is protected.
         """
-        path = self.path
-        if not path.exists():
+        existing = self.target.find_existing()
+        if existing is None:
             return []
-        if path.is_dir() == self.is_file or not (path.is_dir() or path.is_file()):
+        if existing != ("file" if self.is_file else "folder"):
             raise OutputError(
                 f"{self.label} exists and is not a {'regular file' if self.is_file else 'folder'}",
                 code=Code.OUTPUT_EXISTS,
                 hint="Write to another path.",
             )
-        if path.is_dir() and not list_entries(path):
+        folder = self.target.open_folder()
+        names = [] if self.is_file else sorted(folder.list_entries(), key=lambda name: name.rstrip("/"))
+        if not self.is_file and not names:
             return []
         if not self.force:
             raise OutputError(
@@ -92,9 +107,8 @@ class Destination:
             )
         if self.is_file:
             return [self.label]
-        names = [f"{entry.name}/" if entry.is_dir() else entry.name for entry in list_entries(path)]
         state = [name for name in names if _TRAINING_STATE.fullmatch(name.rstrip("/"))]
-        strangers = state if written is None else list(find_strangers(path, written))
+        strangers = state if written is None else list(find_strangers(folder, written))
         if strangers:
             what = "training state" if state else "more than the files of one model or adapter"
             raise OutputError(
@@ -106,16 +120,10 @@ class Destination:
         return [os.path.join(self.label, name) for name in names]
 
     def require_space(self, size: int) -> None:
-        place = next(path for path in (self.path, *self.path.parents) if path.exists())
-        free = shutil.disk_usage(place).free
-        if size > free:
+        free = self.target.count_free_bytes()
+        if free is not None and size > free:
             raise OutputError(
                 f"{self.label} needs {human_size(size)}, and its disk has {human_size(free)} free",
                 code=Code.DISK_FULL,
                 hint="Free some space, or write to another disk.",
             )
-
-
-def _resolved_parent(path: Path) -> Path:
-    """Where a link itself lies: replacing that folder would take the input's name away."""
-    return path.absolute().parent.resolve() if path.is_symlink() else path.resolve()

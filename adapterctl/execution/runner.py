@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from adapterctl.compute.measure import Measure
 from adapterctl.containers.pickled.zip_members import verify_archive
 from adapterctl.errors import Code, OutputError, UsageError
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.distributed.joining import joined
-from adapterctl.execution.distributed.processes import Ranks
-from adapterctl.execution.distributed.writing import follow, lead, require_same_work
+from adapterctl.execution.distributed.group import Group
+from adapterctl.execution.distributed.joining import join_group
+from adapterctl.execution.distributed.writing import follow_writing, lead_writing, require_same_work
 from adapterctl.execution.layout import Layout, lay_out
 from adapterctl.execution.progress import tracking
-from adapterctl.execution.signals import pass_point_of_no_return
-from adapterctl.execution.staging import Stage, flush
-from adapterctl.execution.workers import run_share
-from adapterctl.execution.writer import Writer
+from adapterctl.execution.signals import pass_point_of_no_return, signals_held
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Step
-from adapterctl.storage.files import InputFile, LocalFile
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.output import Stage
 
 
 @dataclass
@@ -40,98 +39,109 @@ def execute(plan: Plan, destination: Destination, verify: Verify | None = None) 
     """Write the whole output or nothing. `verify` may raise once the bytes are staged, to stop the commit."""
     if destination.is_file and len(plan.files) != 1:
         raise UsageError(
-            f"{destination.label} names one file, and this output has {len(plan.files)}",
+            f"{destination.label} names one file, but this output consists of {len(plan.files)}",
             details=plan.files,
             hint="Name a folder with -o.",
         )
-    with joined(destination.distributed) as ranks:
+    with join_group(destination.distributed) as group:
         try:
-            if ranks and ranks.rank:
-                return _follow(plan, destination, verify, ranks)
-            return _lead(plan, destination, verify, ranks)
+            return (_lead if group.is_first else _follow)(plan, destination, verify, group)
         except OSError as error:
-            raise _explained(error, destination) from error
+            raise _explain_failure(error, destination) from error
 
 
-def _lead(plan: Plan, destination: Destination, verify: Verify | None, ranks: Ranks | None) -> Outcome:
-    inputs = plan.input_files()
-    destination.require_apart_from(
-        [path for checkpoint in plan.inputs for path in checkpoint.local_paths()]
-        + [file.path for file in inputs if isinstance(file, LocalFile)]
-    )
-    layout = lay_out(plan)
-    outcome = Outcome(
-        [destination.path.name] if destination.is_file else sorted(plan.files), layout.total_size
-    )
+def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Group) -> Outcome:
+    inputs = plan.list_input_files()
+    destination.require_apart_from([*inputs, *(place for one in plan.inputs for place in one.list_places())])
+    layout = _lay_out_for(plan, destination)
+    names = [destination.path.name] if destination.is_file else sorted(plan.files)
+    outcome = Outcome(names, layout.total_size)
     if destination.dry_run:
         outcome.replaced = destination.require_free(plan.files)
         destination.require_space(outcome.size)
-        return ranks.broadcast(outcome) if ranks else outcome
-    with Stage(destination, plan.files) as stage:
-        if ranks:
-            ranks.broadcast(None)
-        local_inputs = _fetched(inputs)
-        destination.require_apart_from(file.path for file in local_inputs)  # The Hub's cache is one too.
+        return group.broadcast(outcome)
+    with _claim_stage(destination, plan.files) as stage:
+        group.broadcast(None)
+        _prefetch_files(inputs)
+        destination.require_apart_from(inputs)  # They may now lie in a cache, which is an input too.
         destination.require_space(outcome.size)
-        if ranks:
-            require_same_work(ranks, layout, local_inputs)
-        _write(layout, stage, destination, outcome, ranks)
-        for content in plan.files.values():
-            if isinstance(content, InputFile):
-                verify_archive(content)
+        require_same_work(group, layout, inputs)
+        outcome.measures = _write_files(layout, stage, destination, group)
+        _verify_inputs(plan, inputs)
         if verify:
             verify(outcome)
-        for file in local_inputs:
-            file.verify_unchanged()
-        if ranks:
-            ranks.barrier()  # A rank that has gone by now fails the run, so nothing may be committed.
-        outcome.replaced = stage.commit()
-    return ranks.broadcast(outcome) if ranks else outcome
+        group.barrier()  # A process that has gone by now fails the run, so nothing may be committed.
+        pass_point_of_no_return()
+        with signals_held():
+            outcome.replaced = destination.require_free(plan.files)
+            stage.commit()
+    return group.broadcast(outcome)
 
 
-def _follow(plan: Plan, destination: Destination, verify: Verify | None, ranks: Ranks) -> Outcome:
+def _follow(plan: Plan, destination: Destination, verify: Verify | None, group: Group) -> Outcome:
     if not destination.dry_run:
-        ranks.broadcast(None)  # Nothing is downloaded until rank 0 has its stage.
-        layout, inputs = lay_out(plan), _fetched(plan.input_files())
-        require_same_work(ranks, layout, inputs)
-        follow(ranks, layout, inputs, destination)
-        pass_point_of_no_return()  # Whether to commit is now for rank 0 alone to say.
-        ranks.barrier()
-    outcome = ranks.broadcast(Outcome([], 0))
+        group.broadcast(None)  # Nothing is downloaded until the first process has its stage.
+        layout, inputs = _lay_out_for(plan, destination), plan.list_input_files()
+        _prefetch_files(inputs)
+        require_same_work(group, layout, inputs)
+        measures = follow_writing(group, layout, destination)
+        _require_unchanged(plan, inputs)
+        group.gather(measures)
+        pass_point_of_no_return()  # Whether to commit is now for the first process alone to say.
+        group.barrier()
+    outcome = group.broadcast(Outcome([], 0))
     if verify and not destination.dry_run:
-        verify(outcome)  # It completes this rank's report.
+        verify(outcome)  # It completes this process's report.
     return outcome
 
 
-def _fetched(inputs: Iterable[InputFile]) -> list[LocalFile]:
-    return [file.local() for file in sorted(inputs, key=lambda file: file.label)]
+def _lay_out_for(plan: Plan, destination: Destination) -> Layout:
+    return lay_out(plan, destination.label if destination.is_file else None)
 
 
-def _write(
-    layout: Layout, stage: Stage, destination: Destination, outcome: Outcome, ranks: Ranks | None
-) -> None:
-    paths = {name: stage.folder / name for name in (*layout.sizes, *layout.generated)}
-    for name, path in paths.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
-            file.truncate(layout.sizes.get(name, 0))
-    with tracking(f"writing {destination.label}", outcome.size) as progress:
-        if ranks:
-            measures = lead(ranks, layout, stage.folder, destination, progress)
-        else:
-            measures = run_share([layout.tasks], 0, lambda: Writer(stage.folder), destination, progress)
-        for name, generated in layout.generated.items():
-            generated.write(paths[name])
-            progress.advance(generated.size)
-        for path in paths.values():
-            flush(path)
+@contextlib.contextmanager
+def _claim_stage(destination: Destination, written: Collection[str]) -> Iterator[Stage]:
+    stage = destination.target.open_stage()
+    try:
+        with signals_held():
+            stage.claim()
+        destination.require_free(written)
+        yield stage
+    finally:
+        with signals_held():
+            stage.close()
+
+
+def _prefetch_files(files: list[InputFile]) -> None:
+    for file in files:
+        file.prefetch()
+
+
+def _write_files(layout: Layout, stage: Stage, destination: Destination, group: Group) -> dict[str, Measure]:
+    stage.create_files(layout.sizes)
+    with tracking(f"writing {destination.label}", layout.total_size) as progress:
+        measures = lead_writing(group, layout, stage, destination, progress)
+        stage.flush(layout.sizes)
     # In the plan's order, so that their sums do not depend on which worker finished first.
     steps = (task.work for task in layout.tasks if isinstance(task.work, Step))
-    outcome.measures = {step.name: measures[step.name] for step in steps if step.name in measures}
-    outcome.size = sum(path.stat().st_size for path in paths.values())
+    return {step.name: measures[step.name] for step in steps if step.name in measures}
 
 
-def _explained(error: OSError, destination: Destination) -> OutputError:
+def _verify_inputs(plan: Plan, inputs: list[InputFile]) -> None:
+    for content in plan.files.values():
+        if isinstance(content, InputFile):
+            verify_archive(content)
+    _require_unchanged(plan, inputs)
+
+
+def _require_unchanged(plan: Plan, inputs: list[InputFile]) -> None:
+    # Some values were read while planning, from files that no step names.
+    planned = {file for one in plan.inputs for tensor in one.tensors.values() for file in tensor.files()}
+    for file in planned.union(inputs):
+        file.verify_unchanged()
+
+
+def _explain_failure(error: OSError, destination: Destination) -> OutputError:
     full = error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None))
     return OutputError(
         f"{destination.label} cannot be written: {error.strerror or error}",

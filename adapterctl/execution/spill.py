@@ -16,12 +16,12 @@ _IN_MEMORY = 1 << 26
 
 
 class Spill:
-    """A nameless file on the output's disk: the system's temporary folder may itself be memory."""
+    """A temporary file that has no name."""
 
     def __init__(self, destination: Destination) -> None:
         self._label = destination.label
-        place = next(path for path in (destination.path, *destination.path.parents) if path.is_dir())
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(place))  # noqa: SIM115
+        folder = destination.target.scratch_folder
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder) if folder else None)  # noqa: SIM115
         self._lock = threading.Lock()
 
     def close(self) -> None:

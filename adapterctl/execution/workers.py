@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from adapterctl.storage.output import Writer
 import contextlib
 import itertools
 import os
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -17,7 +19,6 @@ from adapterctl.execution.batches import Batch, batch_of
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.layout import Task
 from adapterctl.execution.progress import Progress
-from adapterctl.execution.writer import Writer
 from adapterctl.plan.steps import Step
 from adapterctl.storage.files import close_thread_files
 from adapterctl.tensors.ref import Span
@@ -36,23 +37,23 @@ def default_jobs(processes: int = 1) -> int:
 
 def run_share(
     shares: Sequence[Sequence[Task]],
-    rank: int,
+    process: int,
     open_writer: Callable[[], Writer],
     destination: Destination,
     progress: Progress,
 ) -> dict[str, Measure]:
-    """Run `shares[rank]`. Batches go in rounds of one per rank, as all ranks help to fetch each."""
+    """Run `shares[process]`. Batches go in rounds of one per process, because all help to fetch each."""
     batched: list[dict[Batch | None, list[Task]]] = [defaultdict(list) for _ in shares]
     for tasks, share in zip(batched, shares, strict=True):
         for task in share:
             tasks[batch_of(task.work)].append(task)
-    own = batched[rank]
+    own = batched[process]
     measures: dict[str, Measure] = {}
     for batches in itertools.zip_longest(*(filter(None, tasks) for tasks in batched)):
         for owner, batch in enumerate(batches):
             if batch:
-                batch.fetch(keep=owner == rank)
-        if batch := batches[rank]:
+                batch.fetch(keep=owner == process)
+        if batch := batches[process]:
             batch.compute()
             measures |= _run_tasks(own[batch], open_writer, destination, progress)
             batch.release()
@@ -62,25 +63,16 @@ def run_share(
 def _run_tasks(
     tasks: Sequence[Task], open_writer: Callable[[], Writer], destination: Destination, progress: Progress
 ) -> dict[str, Measure]:
-    pending, lock = iter(tasks), threading.Lock()
     measures: dict[str, Measure] = {}
 
-    def work(stop: threading.Event) -> None:
+    def work(taken: Iterator[Task], stop: threading.Event) -> None:
         worker = Worker(destination.device)
         with contextlib.closing(open_writer()) as writer:
-            while not stop.is_set():
-                with lock:
-                    task = next(pending, None)
-                if task is None:
-                    break
-                _run(task, worker, writer, progress, stop)
+            for task in taken:
+                _run_task(task, worker, writer, progress, stop)
         measures.update(worker.measures)
 
-    _on_threads(
-        work,
-        min(destination.jobs or default_jobs(), len(tasks)),
-        any(isinstance(t.work, Step) for t in tasks),
-    )
+    _run_on_threads(work, tasks, destination.jobs, any(isinstance(task.work, Step) for task in tasks))
     return measures
 
 
@@ -88,22 +80,17 @@ def parallel_map(
     function: Callable[[Item], Result], items: Sequence[Item], jobs: int | None = None
 ) -> list[Result]:
     """For numeric work: each thread's matrix products use that thread alone."""
-    pending, lock = iter(enumerate(items)), threading.Lock()
     results: dict[int, Result] = {}
 
-    def work(stop: threading.Event) -> None:
-        while not stop.is_set():
-            with lock:
-                entry = next(pending, None)
-            if entry is None:
-                break
-            results[entry[0]] = function(entry[1])
+    def work(taken: Iterator[int], _: threading.Event) -> None:
+        for index in taken:
+            results[index] = function(items[index])
 
-    _on_threads(work, min(jobs or default_jobs(), len(items)), numeric=True)
+    _run_on_threads(work, range(len(items)), jobs, numeric=True)
     return [results[index] for index in range(len(items))]
 
 
-def _run(task: Task, worker: Worker, writer: Writer, progress: Progress, stop: threading.Event) -> None:
+def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, stop: threading.Event) -> None:
     if isinstance(task.work, Step):
         for piece in worker.pieces(task.work):
             writer.write(task.file, task.offsets[piece.slot] + piece.offset, piece.data)
@@ -112,22 +99,30 @@ def _run(task: Task, worker: Worker, writer: Writer, progress: Progress, stop: t
                 break
         return
     if isinstance(task.work, Span):
-        writer.copy(task.file, task.offsets[0], task.work, worker.buffer)
+        source, start, length = task.work
+        writer.copy(task.file, task.offsets[0], source, range(start, start + length), worker.buffer)
     else:
         writer.write(task.file, task.offsets[0], task.work)
     progress.advance(task.size)
 
 
-def _on_threads(work: Callable[[threading.Event], None], count: int, numeric: bool) -> None:
-    """The first failure stops the others and is raised once all have ended."""
-    stop = threading.Event()
+def _run_on_threads(
+    work: Callable[[Iterator[Item], threading.Event], None], items: Sequence[Item], jobs: int | None, numeric: bool
+) -> None:
+    """Each thread takes items as it is ready. The first failure stops all, and is raised at the end."""
+    stop, pending = threading.Event(), deque(items)
     failures: list[BaseException] = []
     # Thread.join forgets a thread when a signal interrupts it, so each one reports its own end.
     ended: list[threading.Event] = []
 
+    def take_items() -> Iterator[Item]:
+        with contextlib.suppress(IndexError):
+            while not stop.is_set():
+                yield pending.popleft()
+
     def guarded(done: threading.Event) -> None:
         try:
-            work(stop)
+            work(take_items(), stop)
         except BaseException as error:
             failures.append(error)
             stop.set()
@@ -139,7 +134,7 @@ def _on_threads(work: Callable[[threading.Event], None], count: int, numeric: bo
         if numeric:
             stack.enter_context(one_blas_thread())
         try:
-            for _ in range(count):
+            for _ in range(min(jobs or default_jobs(), len(items))):
                 done = threading.Event()
                 threading.Thread(target=guarded, args=(done,), daemon=True).start()
                 ended.append(done)

@@ -5,6 +5,7 @@ A writer adds its weights to the plan, and then calls one of these for each inpu
 
 from __future__ import annotations
 
+from adapterctl.containers.registry import find_by_name
 import json
 import re
 from collections.abc import Sequence
@@ -205,6 +206,7 @@ def _carry_header(plan: Plan, source: Checkpoint, folder: str, start: str) -> No
         name.removeprefix(folder): file
         for name, file in plan.files.items()
         if isinstance(file, TensorFile) and name.startswith(folder)
+        if (container := find_by_name(name)) and container.has_free_metadata
     }
     # Subfolders are other adapters', unless this one has a part in each.
     files = [file for name, file in inside.items() if "/" not in name] or list(inside.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from typing import Any
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,19 +23,13 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 @dataclass
 class TensorFile:
+    """Its name in the output decides the container."""
+
     steps: list[Step]
-    metadata: Mapping[str, str]
+    metadata: Mapping[str, Any]
 
 
-class Generated(NamedTuple):
-    """A file that a library writes."""
-
-    write: Callable[[Path], None]
-    size: int
-    """An estimate, for the check on free space."""
-
-
-Content = TensorFile | bytes | InputFile | Generated
+Content = TensorFile | bytes | InputFile
 
 
 @dataclass
@@ -55,9 +50,10 @@ class Plan:
             if isinstance(content, TensorFile):
                 yield from content.steps
 
-    def input_files(self) -> set[InputFile]:
+    def list_input_files(self) -> list[InputFile]:
         read = {file for step in self.steps() for tensor in step.recipe.inputs() for file in tensor.files()}
-        return read | {content for content in self.files.values() if isinstance(content, InputFile)}
+        copied = {content for content in self.files.values() if isinstance(content, InputFile)}
+        return sorted(read | copied, key=lambda file: file.label)
 
     def add_model(
         self,
@@ -78,7 +74,7 @@ class Plan:
         stem = (
             "diffusion_pytorch_model" if names and names[0].startswith("diffusion_pytorch_model") else "model"
         )
-        shards = _by_size(steps, max_shard_size) if max_shard_size else _as_in(steps, like)
+        shards = _shard_by_size(steps, max_shard_size) if max_shard_size else _shard_like(steps, like)
         metadata = {**(metadata or {}), "format": "pt"}
         if len(shards) == 1:
             self.files[f"{folder}{stem}.safetensors"] = TensorFile(shards[0], metadata)
@@ -95,18 +91,10 @@ class Plan:
         self.files[f"{folder}{stem}.safetensors.index.json"] = json_bytes(index)
 
     def add_adapter(self, spelled: Spelled, *, dtype: DType | None = None, folder: str = "") -> None:
-        if spelled.writer:
-            size = sum(tensor.nbytes for tensor in spelled.tensors.values())
-            self.files[folder + spelled.file_name] = Generated(spelled.writer, size)
-        else:
-            steps = [copy_step(name, tensor, dtype) for name, tensor in spelled.tensors.items()]
-            self.files[folder + spelled.file_name] = TensorFile(steps, spelled.metadata)
-        for file_name, tensors in spelled.companions.items():
+        for file_name, tensors in {spelled.file_name: spelled.tensors, **spelled.companions}.items():
             steps = [copy_step(name, tensor, dtype) for name, tensor in tensors.items()]
-            is_safetensors = file_name.endswith(".safetensors")
-            self.files[folder + file_name] = (
-                TensorFile(steps, {"format": "pt"}) if is_safetensors else _pickled(steps)
-            )
+            metadata = spelled.metadata if file_name == spelled.file_name else {"format": "pt"}
+            self.files[folder + file_name] = TensorFile(steps, metadata)
         self.add_files(spelled.side_files, folder)
 
     def add_files(self, files: Mapping[str, bytes | InputFile], folder: str = "") -> None:
@@ -130,14 +118,7 @@ def parse_size(size: str | int | None) -> int | None:
     return count
 
 
-def _pickled(steps: Sequence[Step]) -> Generated:
-    from adapterctl.containers.pickled.writing import write_torch
-
-    tensors = {step.name: next(step.recipe.inputs()) for step in steps}
-    return Generated(functools.partial(write_torch, tensors), sum(step.nbytes for step in steps))
-
-
-def _by_size(steps: Sequence[Step], limit: int) -> list[list[Step]]:
+def _shard_by_size(steps: Sequence[Step], limit: int) -> list[list[Step]]:
     shards: list[list[Step]] = [[]]
     size = 0
     for step in steps:
@@ -149,7 +130,7 @@ def _by_size(steps: Sequence[Step], limit: int) -> list[list[Step]]:
     return shards
 
 
-def _as_in(steps: Sequence[Step], like: Checkpoint | None) -> list[list[Step]]:
+def _shard_like(steps: Sequence[Step], like: Checkpoint | None) -> list[list[Step]]:
     """A tensor that `like` lacks goes with the one before it."""
     shard_of = {name: shard for shard, names in (like.shards if like else {}).items() for name in names}
     shards: dict[str, list[Step]] = {}

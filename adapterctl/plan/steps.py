@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from adapterctl.containers.container import Slot as Slot
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,16 +12,6 @@ from adapterctl.binding.placement import Placement
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Shape, TensorRef
-
-
-class Slot(NamedTuple):
-    name: str
-    dtype: DType
-    shape: Shape
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.bits // 8
 
 
 class Recipe:
@@ -74,7 +65,7 @@ def copy_step(name: str, tensor: TensorRef, dtype: DType | None = None) -> Step:
     """A copy, in which floating-point values are cast to `dtype` if that is given."""
     if dtype is not None and tensor.dtype.is_float:
         tensor = views.cast(tensor, dtype)
-    return Step((Slot(name, tensor.dtype, tensor.shape),), Copy(tensor))
+    return Step((Slot(name, tensor.dtype, tensor.shape, tensor),), Copy(tensor))
 
 
 def merge_step(name: str, merge: Merge) -> Step:

@@ -31,7 +31,7 @@ class Tokenizer:
             if isinstance(content, InputFile):
                 self._parsed[name] = read_json_object(content)
             elif isinstance(content, bytes):
-                self._parsed[name] = parse_json(content.decode(), name)
+                self._parsed[name] = parse_json(content, name)
         return self._parsed[name]
 
     @functools.cached_property

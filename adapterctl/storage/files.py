@@ -19,8 +19,10 @@ _thread = threading.local()
 
 class InputFile(ABC):
     label: str
-    allows_kernel_copy = True
-    """False where the bytes must come through `read_into`."""
+    path: Path | None = None
+    """Where it lies on this machine, if it does."""
+    is_checked_in_order = False
+    """Whether a checksum is kept as it is read, so that ranges are best read from first to last."""
 
     @property
     @abstractmethod
@@ -30,9 +32,15 @@ class InputFile(ABC):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill all of `buffer` from `offset`. Safe to call from several threads."""
 
-    @abstractmethod
-    def local(self) -> LocalFile:
-        """The same file on this machine, downloaded if need be."""
+    def prefetch(self) -> None:  # noqa: B027
+        """A hint that all of it is about to be read. Reading works without it."""
+
+    def verify_unchanged(self) -> None:  # noqa: B027
+        """Raise if the file is no longer what it was when it was opened."""
+
+    def find_descriptor(self) -> int | None:
+        """A file descriptor of this thread's, from which the kernel can copy."""
+        return None
 
     def read(self, offset: int, length: int) -> bytes:
         buffer = bytearray(max(0, min(length, self.size - offset)))
@@ -42,6 +50,8 @@ class InputFile(ABC):
 
 
 class LocalFile(InputFile):
+    path: Path
+
     def __init__(self, path: Path, label: str | None = None) -> None:
         self.path = path
         self.label = label or str(path)
@@ -54,7 +64,7 @@ class LocalFile(InputFile):
             ) from None
         if not stat.S_ISREG(status.st_mode):
             raise InputError(
-                f"{self.label} is not a regular file", hint="Name a file that can be read twice."
+                f"{self.label} is not a regular file", hint="Pipes and devices cannot be read twice. Save the data to a file, and name that."
             )
         self._signature = (status.st_size, status.st_mtime_ns)
 
@@ -62,11 +72,10 @@ class LocalFile(InputFile):
     def size(self) -> int:
         return self._signature[0]
 
-    def local(self) -> LocalFile:
-        return self
+    def find_descriptor(self) -> int:
+        return self._open_handle().fileno()
 
-    def handle(self) -> io.FileIO:
-        """This thread's open handle."""
+    def _open_handle(self) -> io.FileIO:
         handles: dict[LocalFile, io.FileIO] = _thread.__dict__.setdefault("handles", {})
         handle = handles.pop(self, None)
         if handle is None:
@@ -79,12 +88,12 @@ class LocalFile(InputFile):
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         try:
-            handle = self.handle()
+            handle = self._open_handle()
             handle.seek(offset)
             while len(buffer):
                 count = handle.readinto(buffer)
                 if not count:
-                    raise self._changed()
+                    raise self._explain_change()
                 buffer = buffer[count:]
         except OSError as error:
             raise InputError(
@@ -97,11 +106,11 @@ class LocalFile(InputFile):
         try:
             status = self.path.stat()
         except FileNotFoundError:
-            raise self._changed() from None
+            raise self._explain_change() from None
         if (status.st_size, status.st_mtime_ns) != self._signature:
-            raise self._changed()
+            raise self._explain_change()
 
-    def _changed(self) -> InputError:
+    def _explain_change(self) -> InputError:
         return InputError(
             f"{self.label} changed while it was being read",
             code=Code.INPUT_CHANGED,
@@ -146,7 +155,7 @@ class FileStream(io.RawIOBase):
 
 
 class Folder(ABC):
-    """A local directory or a Hub repository. Names are relative and use `/`."""
+    """A folder of any store. Names are relative and use `/`."""
 
     label: str
     path: Path | None = None
@@ -156,6 +165,14 @@ class Folder(ABC):
     """For a folder on the Hub: its repository, the revision that was asked for, and the commit that is."""
     caveat: str | None = None
     """A warning for whoever copies from it: why it may hold more files than it lists."""
+
+    @property
+    def name(self) -> str:
+        return self.label.rpartition("/")[2]
+
+    @property
+    @abstractmethod
+    def parent(self) -> Folder | None: ...
 
     @abstractmethod
     def files(self) -> list[str]:
@@ -174,6 +191,10 @@ class Folder(ABC):
     @abstractmethod
     def sub(self, name: str) -> Folder: ...
 
+    def list_entries(self) -> list[str]:
+        """The files, and then the folders, whose names end in `/`."""
+        return [*self.files(), *(f"{name}/" for name in self.folders())]
+
 
 class LocalFolder(Folder):
     path: Path
@@ -181,6 +202,17 @@ class LocalFolder(Folder):
     def __init__(self, path: Path, label: str | None = None) -> None:
         self.path = path
         self.label = label or str(path)
+
+    @property
+    def name(self) -> str:
+        return self._spell_out().name
+
+    @property
+    def parent(self) -> Folder:
+        return LocalFolder(self._spell_out().parent)
+
+    def _spell_out(self) -> Path:
+        return self.path.resolve() if self.path.name in ("", "..") else self.path
 
     def files(self) -> list[str]:
         with os.scandir(self.path) as entries:
@@ -214,7 +246,11 @@ def is_listed(name: str) -> bool:
 def is_report(path: Path) -> bool:
     """Whether `--report` wrote this file."""
     with path.open("rb") as file:
-        return b'"schema"' in file.read(16)
+        return starts_as_report(file.read(16))
+
+
+def starts_as_report(head: bytes) -> bool:
+    return b'"schema"' in head[:16]
 
 
 def write_whole(path: Path, text: str) -> None:

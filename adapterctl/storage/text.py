@@ -44,27 +44,38 @@ def packed_error(label: str, kind: str, code: Code = Code.BAD_FORMAT) -> InputEr
     )
 
 
-def read_text(file: InputFile) -> str:
-    file = file.local()
+def read_bytes(file: InputFile) -> bytes:
+    """All of a text file, still encoded."""
+    file.prefetch()
     if file.size > limits.TEXT_BYTES:
         raise InputError(f"{file.label} is larger than {human_size(limits.TEXT_BYTES)}", code=Code.LIMIT)
     data = file.read(0, file.size)
     refuse_placeholder(file.label, data[:64])
-    encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else json.detect_encoding(data)
+    return data
+
+
+def read_text(file: InputFile) -> str:
+    data = read_bytes(file)
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{file.label} is not UTF-8 or UTF-16 text (byte {error.start})",
-            code=Code.BAD_ENCODING,
-            hint="Save it as UTF-8.",
-        ) from None
+        raise _explain_encoding(file.label, error) from None
 
 
-def parse_json(text: str, label: str) -> Any:
+def _explain_encoding(label: str, error: UnicodeDecodeError) -> InputError:
+    return InputError(
+        f"{label} is not UTF-8 or UTF-16 text (byte {error.start})",
+        code=Code.BAD_ENCODING,
+        hint="Save it as UTF-8.",
+    )
+
+
+def parse_json(text: str | bytes, label: str) -> Any:
     try:
-        value = json.loads(text, object_pairs_hook=_without_conflicts)
-        check_depth(value)
+        value = json.loads(text, object_pairs_hook=_refuse_conflicts)
+        _check_depth(value)
+    except UnicodeDecodeError as error:
+        raise _explain_encoding(label, error) from None
     except RecursionError:
         raise InputError(
             f"{label} is nested more than {limits.JSON_DEPTH} levels deep", code=Code.LIMIT
@@ -79,7 +90,7 @@ def parse_json(text: str, label: str) -> Any:
 
 
 def read_json_object(file: InputFile) -> dict[str, Any]:
-    value = parse_json(read_text(file), file.label)
+    value = parse_json(read_bytes(file), file.label)
     if not isinstance(value, dict):
         raise InputError(
             f"{file.label} does not hold a JSON object", code=Code.BAD_JSON, hint="Get the file again."
@@ -92,7 +103,7 @@ def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
-def check_depth(value: Any) -> None:
+def _check_depth(value: Any) -> None:
     level = [value]
     for _ in range(limits.JSON_DEPTH + 1):
         level = [
@@ -125,7 +136,7 @@ def as_flag(value: Any) -> bool | None:
     return {"true": True, "1": True, "false": False, "0": False}.get(str(value).strip().lower())
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         for key, value in pairs:

@@ -29,10 +29,6 @@ KeyPath = tuple[str, ...]
 """The keys that lead to a value in nested dicts."""
 
 
-def is_pickled(head: bytes) -> bool:
-    return head.startswith(ZIP_MAGIC) or (head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05")
-
-
 def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> Any:
     """The saved value, with each tensor as a `Pickled`. `start` and `length` select an embedded file."""
     stream = io.BufferedReader(FileStream(file, start, length), 1 << 16)

@@ -24,7 +24,7 @@ class ZipMember(InputFile):
     been read out of order. A look at a small part of a large member thus stays cheap, and is not checked.
     """
 
-    allows_kernel_copy = False
+    is_checked_in_order = True
 
     def __init__(self, file: InputFile, archive_start: int, info: zipfile.ZipInfo) -> None:
         header = archive_start + info.header_offset
@@ -41,9 +41,6 @@ class ZipMember(InputFile):
     @property
     def size(self) -> int:
         return self._info.file_size
-
-    def local(self) -> LocalFile:
-        raise NotImplementedError("a member's tensors name the archive as their file")
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self._file.read_into(buffer, self._start + offset)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from adapterctl.containers.container import explain_missing_shards
+import re
+from adapterctl.containers.container import ShardedContainer
 import functools
 import math
 from collections import defaultdict
@@ -45,17 +48,22 @@ class _Entry:
     """By the position of their first element."""
 
 
-def read_dcp(folder: Folder, optimizer: Folder | None = None) -> Checkpoint:
-    """`optimizer` is the same step's optimizer state, if that was saved apart. It tells what was trained."""
+class Dcp(ShardedContainer):
+    name = "dcp"
+
+    def owns(self, file_name: str) -> bool:
+        return bool(re.fullmatch(r"(__\d+)?\.metadata|__\d+_\d+\.distcp", file_name))
+
+    def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
+        return _read_step(folder, optimizer)
+
+
+def _read_step(folder: Folder, optimizer: Folder | None) -> Checkpoint:
+    """The optimizer's state tells what was trained."""
     entries = _entries(folder)
     names = sorted({chunk.file for entry in entries.values() for chunk in entry.chunks.values()})
     if missing := [name for name in names if not stays_inside(name) or not folder.has(name)]:
-        raise InputError(
-            f"{folder.label} lacks {missing[0] if len(missing) == 1 else counted(len(missing), 'rank file')}",
-            code=Code.MISSING_SHARD,
-            details=missing,
-            hint="Each rank writes its own files. Copy them from every node into this folder.",
-        )
+        raise explain_missing_shards(folder, missing)
     files = {name: folder.file(name) for name in names}
     tensors = {
         path: _assembled(".".join(path), entry, files, folder.label) for path, entry in entries.items()
@@ -69,7 +77,7 @@ def read_dcp(folder: Folder, optimizer: Folder | None = None) -> Checkpoint:
 
 
 def _indexes(folder: Folder) -> list[str]:
-    """A save without collectives leaves one index per rank."""
+    """A save without collectives leaves one index per process."""
     return [name for name in folder.files() if name.endswith(".metadata")]
 
 
@@ -135,7 +143,7 @@ def _assembled(name: str, entry: _Entry, files: dict[str, InputFile], label: str
         raise InputError(
             f"{label}: the chunks of {name} do not add up to its shape, {list(entry.shape)}",
             code=Code.MISSING_SHARD,
-            hint="A rank's files are missing, or the save did not finish.",
+            hint="A process's files are missing, or the save did not finish.",
         ) from None
 
 

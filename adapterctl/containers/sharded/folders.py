@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from adapterctl.containers.container import ShardedContainer
+from adapterctl.containers.registry import SHARDED_CONTAINERS
 import re
 from dataclasses import replace
 
@@ -14,18 +16,21 @@ LATEST = "latest"
 STEP_FOLDER = re.compile(r"global_step.*|pytorch_model.*")
 """What DeepSpeed and accelerate call the folder of one save."""
 
-_ZERO_FILE = re.compile(r"(.*_)?mp_rank_\d+_(model|optim)_states\.pt")
-_DCP_FILE = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp")
 _OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_0)?")
 
 
 def is_partial(name: str) -> bool:
     """Whether a file means nothing without the other files of its folder."""
-    return bool(_DCP_FILE.fullmatch(name) or (_ZERO_FILE.fullmatch(name) and "zero_pp_rank_" in name))
+    return any(container.is_partial(name) for container in SHARDED_CONTAINERS)
 
 
 def holds_shards(folder: Folder) -> bool:
-    return any(_ZERO_FILE.fullmatch(name) or _DCP_FILE.fullmatch(name) for name in folder.files())
+    return _find_container(folder) is not None
+
+
+def _find_container(folder: Folder) -> ShardedContainer | None:
+    names = folder.files()
+    return next((container for container in SHARDED_CONTAINERS if any(map(container.owns, names))), None)
 
 
 def find_shards(folder: Folder, tag: str | None = None) -> str | None:
@@ -62,14 +67,10 @@ def find_shards(folder: Folder, tag: str | None = None) -> str | None:
 def open_shards(folder: Folder, step: str, label: str) -> Checkpoint:
     """`step` is what `find_shards` gave. Side files are looked for in `folder`."""
     inner = folder.sub(step) if step else folder
-    if any(map(_DCP_FILE.fullmatch, inner.files())):
-        from adapterctl.containers.sharded.dcp import read_dcp
-
-        optimizers = [folder.sub(name) for name in folder.folders() if _OPTIMIZER_FOLDER.fullmatch(name)]
-        checkpoint = read_dcp(inner, next(iter(optimizers), None))
-    else:
-        from adapterctl.containers.sharded.zero import read_zero
-
-        checkpoint = read_zero(inner)
+    optimizers = [folder.sub(name) for name in folder.folders() if _OPTIMIZER_FOLDER.fullmatch(name)]
+    container = _find_container(inner)
+    if container is None:
+        raise InputError(f"{inner.label} holds no shards", code=Code.MISSING_SHARD, hint="Check the path.")
+    checkpoint = container.read(inner, next(iter(optimizers), None))
     shards: dict[str, list[str]] = {f"{step}/{name}" if step else name: [] for name in checkpoint.shards}
-    return replace(checkpoint, label=label, folder=folder, shards=shards)
+    return replace(checkpoint, label=label, folder=folder, shards=shards, is_sharded=True)

@@ -1,7 +1,8 @@
-"""DeepSpeed ZeRO checkpoints. Each trained tensor is a view of the ranks' master weights."""
+"""DeepSpeed ZeRO checkpoints. Each trained tensor is a view of the processes' master weights."""
 
 from __future__ import annotations
 
+from adapterctl.containers.container import ShardedContainer, explain_missing_shards
 import functools
 import math
 import re
@@ -19,7 +20,7 @@ from adapterctl.tensors.deferred import Deferred
 from adapterctl.tensors.ref import Shape, TensorRef
 
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
-_RANK_FILE = re.compile(r"(bf16_)?zero_pp_rank_(\d{1,9})_mp_rank_00_(model|optim)_states\.pt")
+_SHARD_FILE = re.compile(r"(bf16_)?zero_pp_rank_(\d{1,9})_mp_rank_00_(model|optim)_states\.pt")
 _OTHER_LAYOUTS = {
     r"(.*_)?mp_rank_(?!00_)\d+_\w+_states\.pt": "tensor or pipeline parallelism",
     r"layer_\d+-model_\w+\.pt": "pipeline parallelism",
@@ -31,14 +32,26 @@ _WRITER = "DeepSpeed"
 Shapes = dict[str, Shape]
 
 
-def read_zero(folder: Folder) -> Checkpoint:
-    """`folder` holds the rank files of one step."""
+class Zero(ShardedContainer):
+    name = "zero"
+
+    def owns(self, file_name: str) -> bool:
+        return bool(re.fullmatch(r"(.*_)?mp_rank_\d+_(model|optim)_states\.pt", file_name))
+
+    def is_partial(self, file_name: str) -> bool:
+        return self.owns(file_name) and "zero_pp_rank_" in file_name
+
+    def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
+        return _read_step(folder)
+
+
+def _read_step(folder: Folder) -> Checkpoint:
     _refuse_other_layouts(folder)
-    found = [match for name in folder.files() if (match := _RANK_FILE.fullmatch(name))]
+    found = [match for name in folder.files() if (match := _SHARD_FILE.fullmatch(name))]
     partitioned = any(match[3] == "model" for match in found)
-    first = _rank_file(0, "model") if partitioned else _WHOLE_MODEL
+    first = _name_shard(0, "model") if partitioned else _WHOLE_MODEL
     if not folder.has(first):
-        raise _missing(folder, [first] if partitioned else [f"{first}, or {_rank_file(0, 'model')}"])
+        raise explain_missing_shards(folder, [first] if partitioned else [f"{first}, or {_name_shard(0, 'model')}"])
     with understood(folder.file(first), _WRITER):
         state = load_pickled(folder.file(first))
         tensors = {
@@ -47,15 +60,16 @@ def read_zero(folder: Folder) -> Checkpoint:
         groups = [_shapes(group) for group in state.get("param_shapes") or ()]
         frozen = _shapes(state.get("frozen_param_shapes") or {})
         aliases = {_name(alias): _name(name) for alias, name in (state.get("shared_params") or {}).items()}
-        ranks = max([as_count(state.get("dp_world_size", 1)), *(int(match[2]) + 1 for match in found), 1])
-    if ranks > limits.TENSORS:
-        raise InputError(f"{folder.label} claims to come from {ranks:,} ranks", code=Code.LIMIT)
+        processes = max([as_count(state.get("dp_world_size", 1)), *(int(match[2]) + 1 for match in found), 1])
+    if processes > limits.TENSORS:
+        raise InputError(f"{folder.label} claims to come from {processes:,} processes", code=Code.LIMIT)
 
     prefix = "bf16_" if any(match[1] for match in found) else ""
-    model_files = [_rank_file(rank, "model") for rank in range(ranks)] if partitioned else [first]
-    optimizer_files = [prefix + _rank_file(rank, "optim") for rank in range(ranks)] if groups else []
+    model_files = [_name_shard(process, "model") for process in range(processes)] if partitioned else [first]
+    optimizer_files = [prefix + _name_shard(process, "optim") for process in range(processes)] if groups else []
     if missing := [name for name in model_files + optimizer_files if not folder.has(name)]:
-        raise _missing(folder, missing, whole_copy=not partitioned)
+        advice = f" Or name its {_WHOLE_MODEL}, which holds the weights in the training dtype."
+        raise explain_missing_shards(folder, missing, "" if partitioned else advice)
 
     trained = _master_weights([folder.file(name) for name in optimizer_files], groups, partitioned)
     if partitioned:
@@ -68,7 +82,7 @@ def read_zero(folder: Folder) -> Checkpoint:
             tensors[alias] = tensors[name]
     trainable = frozenset(trained) | {alias for alias, name in aliases.items() if name in trained}
     shards: dict[str, list[str]] = {name: [] for name in model_files + optimizer_files}
-    return Checkpoint(folder.label, "zero", tensors, folder, shards, trainable=trainable if groups else None)
+    return Checkpoint(folder.label, "zero", tensors, folder, shards, trainable=trainable if groups else None, has_master_weights=bool(groups and trainable))
 
 
 def _master_weights(
@@ -85,7 +99,7 @@ def _master_weights(
                 raise _unsupported(file.label, "expert parallelism")
             if counts != {len(files)}:
                 raise _disagree(
-                    file, f"is one of {counts.pop()} parts, but the model ran on {len(files)} ranks"
+                    file, f"is one of {counts.pop()} parts, but the model ran on {len(files)} processes"
                 )
             flat = state["fp32_flat_groups" if partitioned else "single_partition_of_fp32_groups"]
             vectors.append([views.reshape(vector, (vector.numel,)) for vector in map(as_tensor, flat)])
@@ -94,7 +108,7 @@ def _master_weights(
             raise _disagree(file, f"holds {counted(len(vectors[-1]), 'group')} for the model's {len(groups)}")
     tensors: dict[str, TensorRef] = {}
     for index, shapes in enumerate(groups):
-        parts = [of_rank[index] for of_rank in vectors]
+        parts = [of_process[index] for of_process in vectors]
         if partitioned:
             tensors.update(_split_by_parameter(files, parts, shapes))
         else:
@@ -105,7 +119,7 @@ def _master_weights(
 def _split_by_parameter(
     files: Sequence[InputFile], parts: Sequence[TensorRef], shapes: Shapes
 ) -> Iterator[tuple[str, TensorRef]]:
-    """Stage 3: every rank holds an equal slice of each parameter, at the same offset."""
+    """Stage 3: every process holds an equal slice of each parameter, at the same offset."""
     lengths = [_slice_length(shape, len(parts)) for shape in shapes.values()]
     for file, part in zip(files, parts, strict=True):
         if part.numel != sum(lengths):
@@ -122,10 +136,10 @@ def _split_by_parameter(
 def _split_by_group(
     files: Sequence[InputFile], parts: Sequence[TensorRef], shapes: Shapes, paddings: Sequence[int]
 ) -> Iterator[tuple[str, TensorRef]]:
-    """Stages 1 and 2: the parameters lie end to end, and each rank holds one stretch of them."""
+    """Stages 1 and 2: the parameters lie end to end, and each process holds one stretch of them."""
     whole = views.join(parts)
     needed = sum(map(math.prod, shapes.values())) + sum(paddings)
-    # Some optimizers keep the padding that makes a group divide among the ranks.
+    # Some optimizers keep the padding that makes a group divide among the processes.
     if not 0 <= whole.numel - needed < 2 * len(parts) or len(paddings) not in (0, len(shapes)):
         raise _disagree(
             files[0], f"and its peers hold {whole.numel:,} values where the model needs {needed:,}"
@@ -137,31 +151,31 @@ def _split_by_group(
 
 
 def _frozen(files: Sequence[InputFile], first_state: Any, shapes: Shapes) -> dict[str, TensorRef]:
-    """Stage 3. The other ranks' model files are opened only when a frozen tensor is read."""
+    """Stage 3. The other processes' model files are opened only when a frozen tensor is read."""
 
     @functools.cache
-    def state_of(rank: int) -> Any:
-        return load_pickled(files[rank]) if rank else first_state
+    def state_of(process: int) -> Any:
+        return load_pickled(files[process]) if process else first_state
 
-    def fragment(rank: int, name: str) -> TensorRef:
-        with understood(files[rank], _WRITER):
-            piece = as_tensor(state_of(rank)["frozen_param_fragments"][name])
+    def fragment(process: int, name: str) -> TensorRef:
+        with understood(files[process], _WRITER):
+            piece = as_tensor(state_of(process)["frozen_param_fragments"][name])
             return views.window(piece, 0, (_slice_length(shapes[name], len(files)),))
 
     def finder(name: str) -> Callable[[], TensorRef]:
         return lambda: views.window(
-            views.join([fragment(rank, name) for rank in range(len(files))]), 0, shapes[name]
+            views.join([fragment(process, name) for process in range(len(files))]), 0, shapes[name]
         )
 
     return {name: Deferred(fragment(0, name).dtype, shapes[name], files, finder(name)) for name in shapes}
 
 
-def _slice_length(shape: Shape, ranks: int) -> int:
-    return -(-math.prod(shape) // ranks)
+def _slice_length(shape: Shape, processes: int) -> int:
+    return -(-math.prod(shape) // processes)
 
 
-def _rank_file(rank: int, kind: str) -> str:
-    return f"zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt"
+def _name_shard(process: int, kind: str) -> str:
+    return f"zero_pp_rank_{process}_mp_rank_00_{kind}_states.pt"
 
 
 def _name(value: Any) -> str:
@@ -186,18 +200,6 @@ def _unsupported(label: str, layout: str) -> UnsupportedError:
         f"{label} was saved with {layout}, and only plain ZeRO shards can be put together offline",
         code=Code.UNSUPPORTED_LAYOUT,
         hint="Resume the run with the same settings, and save a gathered state dict from it.",
-    )
-
-
-def _missing(folder: Folder, names: list[str], whole_copy: bool = False) -> InputError:
-    hint = "Each rank writes its own files. Copy them from every node into this folder."
-    if whole_copy:
-        hint += f" Or name its {_WHOLE_MODEL}, which holds the weights in the training dtype."
-    return InputError(
-        f"{folder.label} lacks {names[0] if len(names) == 1 else counted(len(names), 'rank file')}",
-        code=Code.MISSING_SHARD,
-        details=names,
-        hint=hint,
     )
 
 

@@ -1,7 +1,8 @@
-"""Joining a launcher's ranks for the length of one command, which then succeeds or fails on all of them."""
+"""Joining a launcher's processes for the length of one command, which then succeeds or fails on all of them."""
 
 from __future__ import annotations
 
+from adapterctl.execution.distributed.group import Group
 import _thread
 import contextlib
 import os
@@ -15,38 +16,42 @@ from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.execution.distributed.launch import Launch, find_launch, interrupted
-from adapterctl.execution.distributed.processes import POLL_SECONDS, Ranks, Stopped
+from adapterctl.execution.distributed.processes import POLL_SECONDS, LaunchedGroup, Stopped
 from adapterctl.execution.signals import STOP_SIGNALS
 
 Tell = Callable[[AdapterctlError], object]
 
-# Most failures strike all ranks, and rank 0's own words for one are those of a single process.
+# Most failures strike all group, and process 0's own words for one are those of a single process.
 _GRACE_SECONDS = 2.0
-# A launcher's SIGTERM can arrive before the news of the rank that it is about.
+# A launcher's SIGTERM can arrive before the news of the process that it is about.
 _NEWS_SECONDS = 0.5
 _STUCK_SECONDS = 8.0
 _QUIET_WAIT_SECONDS = 3.0
 
-_current: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
+_current: ContextVar[LaunchedGroup | None] = ContextVar("group", default=None)
 
 
 @contextlib.contextmanager
-def joined(distributed: bool, tell: Tell | None = None) -> Iterator[Ranks | None]:
-    """The ranks of this run, or None in a single process. Inner blocks share the outermost one's.
+def join_group(distributed: bool, tell: Tell | None = None) -> Iterator[Group]:
+    """The processes of this run. Inner blocks share those of the outermost one.
 
-    If the block fails on any rank, all raise the same error. A program that owns its process passes
-    `tell`, which one rank calls with that error before any ends; a rank that cannot be stopped then exits.
+    If the block fails in any process, all raise the same error. A program that owns its process passes
+    `tell`, which one of them calls with that error before any ends. One that cannot be stopped then exits.
     """
     launch = find_launch() if distributed else None
-    if launch is None or _current.get():
-        yield _current.get() if launch else None
+    if launch is None:
+        yield Group()
+        return
+    if current := _current.get():
+        yield current
         return
     run = _Run(launch, tell)
-    with run.handling_signals():
+    with run.handle_signals():
         try:
-            token = _current.set(run.start())
+            group = run.start()
+            token = _current.set(group)
             try:
-                yield _current.get()
+                yield group
             finally:
                 run.interruptible = False
                 _current.reset(token)
@@ -63,14 +68,14 @@ def joined(distributed: bool, tell: Tell | None = None) -> Iterator[Ranks | None
 class _Run:
     def __init__(self, launch: Launch, tell: Tell | None) -> None:
         self._launch, self._tell = launch, tell
-        self._ranks: Ranks | None = None
+        self._group: LaunchedGroup | None = None
         self._finishing = threading.Event()
         self._signal: int | None = None
         self._can_interrupt = False
         self.interruptible = True
 
     @contextlib.contextmanager
-    def handling_signals(self) -> Iterator[None]:
+    def handle_signals(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
         numbers = [n for n in STOP_SIGNALS if on_main_thread and signal.getsignal(n) is not None]
         handlers = {number: signal.signal(number, self._interrupt) for number in numbers}
@@ -84,8 +89,8 @@ class _Run:
             if self._signal and not self._tell:  # The caller's own handler still has its say.
                 signal.raise_signal(self._signal)
 
-    def start(self) -> Ranks:
-        from adapterctl.execution.distributed.link import message_group
+    def start(self) -> LaunchedGroup:
+        from adapterctl.execution.distributed.link import message_group  # It imports torch.
 
         failures: list[Exception] = []
         done = threading.Event()
@@ -97,7 +102,7 @@ class _Run:
                 failures.append(error)
             done.set()
 
-        with _stdout_muted():
+        with _mute_stdout():
             threading.Thread(target=join, daemon=True).start()
             if not done.wait(_QUIET_WAIT_SECONDS):
                 _say_who_is_awaited(self._launch)
@@ -106,52 +111,52 @@ class _Run:
         if failures:
             cause = str(failures[0]).partition("\n")[0]
             raise AdapterctlError(
-                f"rank {self._launch.rank} cannot join the launcher's {self._launch.size} ranks: {cause}",
+                f"process {self._launch.process} cannot join the launcher's {self._launch.size} processes: {cause}",
                 code=Code.CANNOT_JOIN,
-                hint="Every rank must run this command. To run it in one process, pass --no-distributed.",
+                hint="Every process must run this command. To run it in one process, pass --no-distributed.",
             )
-        self._ranks = Ranks(self._launch)
-        threading.Thread(target=self._watch, args=(self._ranks,), daemon=True).start()
-        return self._ranks
+        self._group = LaunchedGroup(self._launch)
+        threading.Thread(target=self._watch, args=(self._group,), daemon=True).start()
+        return self._group
 
     def finish(self, cause: BaseException | None) -> AdapterctlError | None:
-        """Agree with the other ranks on how the run ended."""
+        """Agree with the other processes on how the run ended."""
         self._finishing.set()
-        own, ranks = _as_error(cause), self._ranks
-        if ranks is None:
-            if own and self._tell and (self._launch.rank == 0 or own.code == Code.CANNOT_JOIN):
+        own, group = _convert_to_error(cause), self._group
+        if group is None:
+            if own and self._tell and (self._launch.process == 0 or own.code == Code.CANNOT_JOIN):
                 self._tell(own)
             return own
-        if ranks.rank:
-            ranks.announce_end(own)
+        if group.index:
+            group.announce_end(own)
         started = time.monotonic()
-        while not (ranks.others_ended or ranks.lost):
-            if ranks.rank == 0 and (own or ranks.failed) and time.monotonic() - started > _NEWS_SECONDS:
+        while not (group.others_ended or group.lost):
+            if group.is_first and (own or group.failed) and time.monotonic() - started > _NEWS_SECONDS:
                 break
             time.sleep(POLL_SECONDS / 10)
-        verdict = self._conclude(ranks, own)
-        ranks.close()
+        verdict = self._conclude(group, own)
+        group.close()
         return verdict
 
-    def _conclude(self, ranks: Ranks, own: AdapterctlError | None) -> AdapterctlError | None:
-        verdict = ranks.verdict(own)
-        if verdict and self._tell and (ranks.rank == 0 or (ranks.rank == 1 and ranks.lost)):
+    def _conclude(self, group: LaunchedGroup, own: AdapterctlError | None) -> AdapterctlError | None:
+        verdict = group.find_verdict(own)
+        if verdict and self._tell and (group.is_first or (group.index == 1 and group.lost)):
             self._tell(verdict)
-        ranks.announce_end(verdict)
+        group.announce_end(verdict)
         return verdict
 
-    def _watch(self, ranks: Ranks) -> None:
-        """Stop this rank's work when another rank fails."""
-        while not ranks.failed:
+    def _watch(self, group: LaunchedGroup) -> None:
+        """Stop this process's work when another process fails."""
+        while not group.failed:
             if self._finishing.wait(POLL_SECONDS):
                 return
-        if self._finishing.wait(0 if ranks.rank or ranks.lost else _GRACE_SECONDS):
+        if self._finishing.wait(0 if group.index or group.lost else _GRACE_SECONDS):
             return
         if self._can_interrupt:
             _thread.interrupt_main(signal.SIGTERM)
         if not self._finishing.wait(_STUCK_SECONDS) and self._tell:
             # It is inside a library's call, or on a disk that hangs. The next run clears the stage.
-            verdict = self._conclude(ranks, None)
+            verdict = self._conclude(group, None)
             time.sleep(_NEWS_SECONDS)
             os._exit(verdict.exit_code if verdict else 1)
 
@@ -160,7 +165,7 @@ class _Run:
         if not self.interruptible:
             return
         self.interruptible = False
-        if self._ranks and self._ranks.failed:
+        if self._group and self._group.failed:
             raise Stopped
         self._signal = number
         raise _Signalled(number)
@@ -174,7 +179,7 @@ def _say_who_is_awaited(launch: Launch) -> None:
     """The launcher's variables may be left over from another job, and then nobody comes."""
     address = ":".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
     print(
-        f"waiting at {address} for the other processes of a launcher: RANK={launch.rank} and "
+        f"waiting at {address} for the other processes of a launcher: RANK={launch.process} and "
         f"WORLD_SIZE={launch.size} are set. To run in this process alone, pass --no-distributed.",
         file=sys.__stderr__,
         flush=True,
@@ -182,7 +187,7 @@ def _say_who_is_awaited(launch: Launch) -> None:
 
 
 @contextlib.contextmanager
-def _stdout_muted() -> Iterator[None]:
+def _mute_stdout() -> Iterator[None]:
     """Some releases of gloo announce each connection on file descriptor 1."""
     sys.stdout.flush()
     kept = os.dup(1)
@@ -195,7 +200,7 @@ def _stdout_muted() -> Iterator[None]:
         os.close(kept)
 
 
-def _as_error(cause: BaseException | None) -> AdapterctlError | None:
+def _convert_to_error(cause: BaseException | None) -> AdapterctlError | None:
     if cause is None or isinstance(cause, Stopped):
         return None
     if isinstance(cause, _Signalled):

@@ -1,7 +1,7 @@
-"""Messages between rank 0 and one other rank, over torch.distributed.
+"""Messages between process 0 and one other process, over torch.distributed.
 
 Only a link's own threads call torch.distributed. A thread inside such a call cannot be interrupted,
-and the main thread must stay free to clear a stage when another rank fails.
+and the main thread must stay free to clear a stage when another process fails.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ Message = tuple[Any, ...]
 
 @functools.cache
 def message_group() -> Any:
-    """A group of all ranks for our messages alone. The first call returns once every rank has made it."""
+    """A group of all processes for our messages alone. The first call returns once every process has made it."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=_JOIN_TIMEOUT)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,10 +1,11 @@
-"""The ranks of one run: they exchange values, call each other, and end with one verdict.
+"""The processes of one run: they exchange values, call each other, and end with one verdict.
 
-Every other rank is linked to rank 0, which hears of each failure, stops the run and names the cause.
+Every other process is linked to process 0, which hears of each failure, stops the run and names the cause.
 """
 
 from __future__ import annotations
 
+from adapterctl.execution.distributed.group import Group, Value
 import contextlib
 import copy
 import itertools
@@ -19,73 +20,59 @@ from adapterctl.execution.distributed.launch import Launch
 if TYPE_CHECKING:
     from adapterctl.execution.distributed.link import Message
 
-Value = TypeVar("Value")
 
 POLL_SECONDS = 0.05
-# One rank's failure makes others fail in obscure ways, and a launcher answers it with SIGTERM.
+# One process's failure makes others fail in obscure ways, and a launcher answers it with SIGTERM.
 _VAGUENESS = {Code.INTERNAL: 1, Code.INTERRUPTED: 2}
 
 
 class Stopped(BaseException):
-    """Another rank has failed."""
+    """Another process has failed."""
 
 
-class Ranks:
+class LaunchedGroup(Group):
     def __init__(self, launch: Launch) -> None:
-        from adapterctl.execution.distributed.link import Link
+        from adapterctl.execution.distributed.link import Link  # It imports torch.
 
-        self.rank, self.size = launch
+        super().__init__()
+        self.index, self.size = launch
         self._links = {
-            peer: Link(peer, self._receive) for peer in (range(1, self.size) if self.rank == 0 else (0,))
+            peer: Link(peer, self._receive) for peer in (range(1, self.size) if self.is_first else (0,))
         }
         self._values: dict[int, queue.SimpleQueue[Any]] = {peer: queue.SimpleQueue() for peer in self._links}
         self._replies: dict[int, queue.SimpleQueue[Any]] = {}
         self._call_numbers = itertools.count()
-        self._services: dict[str, Callable[..., Any]] = {}
         self._ends: dict[int, AdapterctlError | None] = {}
-        """How each linked rank ended. Rank 0 ends last, and its end is the verdict."""
+        """How each linked process ended. Process 0 ends last, and its end is the verdict."""
         self._announced = threading.Lock()
         for link in self._links.values():
             link.open()
 
     def gather(self, value: Value) -> list[Value]:
-        """On rank 0, every rank's value in order. Elsewhere, nothing."""
-        if self.rank:
+        if not self.is_first:
             self._links[0].send("value", value)
             return []
         return [value, *(self._take(self._values[peer]) for peer in self._links)]
 
     def broadcast(self, value: Value) -> Value:
-        """Rank 0's value."""
-        if self.rank:
+        if not self.is_first:
             value = self._take(self._values[0])
         else:
             for link in self._links.values():
                 link.send("value", value)
         return value
 
-    def exchange(self, value: Value) -> list[Value]:
-        """Every rank's value in order, on every rank."""
-        return self.broadcast(self.gather(value))
+    def tell_others(self, make_message: Callable[[], object]) -> None:
+        self.broadcast(make_message())
 
-    def barrier(self) -> None:
-        self.exchange(None)
+    def find_dissenters(self, describe: Callable[[], object]) -> list[int]:
+        descriptions = self.exchange(describe())
+        return [index for index, description in enumerate(descriptions) if description != descriptions[0]]
 
-    @contextlib.contextmanager
-    def serving(self, **services: Callable[..., Any]) -> Iterator[None]:
-        """Let linked ranks call these functions. They run on the links' threads."""
-        self._services |= services
-        try:
-            yield
-        finally:
-            for name in services:
-                del self._services[name]
-
-    def call(self, rank: int, service: str, *arguments: Any) -> Any:
-        """Run another rank's service, and return its result or raise its error. Safe from any thread."""
+    def call(self, process: int, service: str, *arguments: Any) -> Any:
         number = next(self._call_numbers)
         reply = self._replies[number] = queue.SimpleQueue()
-        self._links[rank].send("call", number, service, arguments)
+        self._links[process].send("call", number, service, arguments)
         result, error = self._take(reply)
         if error:
             raise error
@@ -97,24 +84,24 @@ class Ranks:
 
     @property
     def failed(self) -> bool:
-        """Whether another rank is known to have failed."""
+        """Whether another process is known to have failed."""
         return bool(self.lost) or any(self._ends.copy().values())
 
     @property
     def others_ended(self) -> bool:
         return len(self._ends) == len(self._links)
 
-    def verdict(self, own: AdapterctlError | None) -> AdapterctlError | None:
+    def find_verdict(self, own: AdapterctlError | None) -> AdapterctlError | None:
         """The failure that best explains the others, if there is any."""
         if lost := self.lost:
             return AdapterctlError(
-                f"rank {lost[0]} of {self.size} was killed or cannot be reached, so the run was stopped",
+                f"process {lost[0]} of {self.size} was killed or cannot be reached, so the run was stopped",
                 code=Code.RANK_LOST,
                 hint="The usual cause is a lack of memory. Check that machine's system log.",
             )
-        if self.rank:
+        if not self.is_first:
             return self._ends.get(0)
-        others = [_from_rank(error, rank) for rank, error in sorted(self._ends.copy().items()) if error]
+        others = [_name_origin(error, process) for process, error in sorted(self._ends.copy().items()) if error]
         failures = filter(None, [own, *others])
         return min(failures, key=lambda error: _VAGUENESS.get(error.code, 0), default=None)
 
@@ -152,7 +139,7 @@ class Ranks:
                     self._links[peer].send("reply", number, None, error)
 
 
-def _from_rank(error: AdapterctlError, rank: int) -> AdapterctlError:
+def _name_origin(error: AdapterctlError, process: int) -> AdapterctlError:
     named = copy.copy(error)
-    named.message = f"{error.message} (on rank {rank})"
+    named.message = f"{error.message} (in process {process})"
     return named

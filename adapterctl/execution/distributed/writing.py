@@ -1,4 +1,4 @@
-"""Several ranks writing one stage, which is rank 0's."""
+"""The processes of a group writing one stage, which belongs to the first."""
 
 from __future__ import annotations
 
@@ -8,115 +8,108 @@ import os
 import platform
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from adapterctl.compute.measure import Measure
 from adapterctl.errors import Code, InputError
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.distributed.processes import Ranks
+from adapterctl.execution.distributed.group import Group
 from adapterctl.execution.distributed.shares import Seat, divide
 from adapterctl.execution.layout import Layout
 from adapterctl.execution.progress import Progress
-from adapterctl.execution.staging import flush
 from adapterctl.execution.workers import default_jobs, run_share
-from adapterctl.execution.writer import Writer
-from adapterctl.storage.files import LocalFile
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.output import Stage, Writer
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _PROGRESS_SECONDS = 0.25
 
 
-def require_same_work(ranks: Ranks, layout: Layout, inputs: Sequence[LocalFile]) -> None:
-    """Ranks read their own copies of the inputs, and a mix of two versions would go unnoticed."""
-    digest = hashlib.sha256()
-    for task in layout.tasks:
-        digest.update(task.work if isinstance(task.work, bytes) else repr((task.offsets, task.size)).encode())
-    digests = ranks.gather((digest.digest(), sorted(map(_sampled, inputs))))
-    if odd := [f"rank {rank}" for rank, other in enumerate(digests) if other != digests[0]]:
+def require_same_work(group: Group, layout: Layout, inputs: Sequence[InputFile]) -> None:
+    """Processes read their own copies of the inputs, and a mix of two versions would go unnoticed."""
+
+    def describe_work() -> object:
+        digest = hashlib.sha256()
+        for _, offsets, work, size in layout.tasks:
+            digest.update(work if isinstance(work, bytes) else repr((offsets, size)).encode())
+        return digest.digest(), sorted(map(_hash_samples, inputs))
+
+    if (dissenters := group.find_dissenters(describe_work)) and group.is_first:
         raise InputError(
-            "some ranks read other inputs than rank 0 does",
+            "some processes read other inputs than process 0 does",
             code=Code.RANKS_DISAGREE,
-            details=odd,
-            hint="Give every rank the same arguments, and the same files at those paths.",
+            details=[f"process {index}" for index in dissenters],
+            hint="Give every process the same arguments, and the same files at those paths.",
         )
 
 
-def lead(
-    ranks: Ranks, layout: Layout, folder: Path, destination: Destination, progress: Progress
+def lead_writing(
+    group: Group, layout: Layout, stage: Stage, destination: Destination, progress: Progress
 ) -> dict[str, Measure]:
-    """Rank 0's part, once the files exist in `folder`. Returns the measures of all ranks."""
+    """The first process's part, once the stage's files exist. Returns the measures of all processes."""
 
     def write(name: str, offset: int, data: bytes) -> None:
-        with contextlib.closing(Writer(folder)) as writer:
+        with contextlib.closing(stage.open_writer()) as writer:
             writer.write(name, offset, data)
 
-    token = folder / f".token-{os.urandom(16).hex()}"
-    token.touch()
-    with ranks.serving(write=write, advance=progress.advance):
-        ranks.broadcast(os.path.relpath(token, destination.path.parent))
-        seats = ranks.exchange(Seat(_machine(), sees_stage=True))
-        token.unlink()
-        shares = divide(layout.tasks, seats)
-        own = run_share(shares, 0, lambda: Writer(folder), _with_jobs(destination, seats, 0), progress)
-        return {name: measure for measures in ranks.gather(own) for name, measure in measures.items()}
+    with group.serve(write=write, advance=progress.advance):
+        group.tell_others(stage.invite)
+        own, _ = _write_share(group, layout, stage, destination, progress)
+        return {name: measure for measures in group.gather(own) for name, measure in measures.items()}
 
 
-def follow(ranks: Ranks, layout: Layout, inputs: Sequence[LocalFile], destination: Destination) -> None:
-    """The part of every other rank."""
-    token = destination.path.parent / ranks.broadcast("")
-    sees_stage = os.path.exists(token)
-    seats = ranks.exchange(Seat(_machine(), sees_stage))
+def follow_writing(group: Group, layout: Layout, destination: Destination) -> dict[str, Measure]:
+    """The part of every other process. The first is waiting to gather the measures that this returns."""
+    stage = destination.target.join_stage(group.broadcast(""))
+    measures, names = _write_share(group, layout, stage, destination, _RemoteProgress(group))
+    if stage:
+        stage.flush(names)
+    return measures
+
+
+def _write_share(
+    group: Group, layout: Layout, stage: Stage | None, destination: Destination, progress: Progress
+) -> tuple[dict[str, Measure], set[str]]:
+    """Returns the measures, and the names of the files that this process wrote to."""
+    seat = Seat(_identify_machine(), sees_stage=stage is not None)
+    seats = group.exchange(seat)
     shares = divide(layout.tasks, seats)
-    measures = run_share(
-        shares,
-        ranks.rank,
-        lambda: Writer(token.parent) if sees_stage else _RemoteWriter(ranks),
-        _with_jobs(destination, seats, ranks.rank),
-        _RemoteProgress(ranks),
-    )
-    for name in {task.file for task in shares[ranks.rank] if sees_stage}:
-        flush(token.parent / name)
-    for file in inputs:
-        file.verify_unchanged()
-    ranks.gather(measures)
+    neighbours = sum(other.machine == seat.machine for other in seats)  # They share its cores.
+    destination = replace(destination, jobs=destination.jobs or default_jobs(neighbours))
+    open_writer = stage.open_writer if stage else lambda: _RemoteWriter(group)
+    measures = run_share(shares, group.index, open_writer, destination, progress)
+    return measures, {task.file for task in shares[group.index]}
 
 
 class _RemoteWriter(Writer):
-    def __init__(self, ranks: Ranks) -> None:
-        super().__init__(Path())
-        self._ranks = ranks
+    def __init__(self, group: Group) -> None:
+        self._group = group
 
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
-        self._ranks.call(0, "write", name, offset, bytes(data))
+        self._group.call(0, "write", name, offset, bytes(data))
 
 
 class _RemoteProgress(Progress):
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._lock = ranks, threading.Lock()
+    def __init__(self, group: Group) -> None:
+        self._group, self._lock = group, threading.Lock()
         self._unsent, self._sent_at = 0, time.monotonic()
 
     def advance(self, byte_count: int) -> None:
         with self._lock:
             self._unsent += byte_count
             if time.monotonic() - self._sent_at >= _PROGRESS_SECONDS:
-                self._ranks.call(0, "advance", self._unsent)
+                self._group.call(0, "advance", self._unsent)
                 self._unsent, self._sent_at = 0, time.monotonic()
 
 
-def _with_jobs(destination: Destination, seats: Sequence[Seat], rank: int) -> Destination:
-    """The ranks of a machine share its cores."""
-    neighbours = sum(seat.machine == seats[rank].machine for seat in seats)
-    return replace(destination, jobs=destination.jobs or default_jobs(neighbours))
-
-
-def _machine() -> str:
+def _identify_machine() -> str:
     boot = Path("/proc/sys/kernel/random/boot_id")  # Host names alone are not always unique.
     return platform.node() + (boot.read_text() if os.access(boot, os.R_OK) else "")
 
 
-def _sampled(file: LocalFile) -> bytes:
+def _hash_samples(file: InputFile) -> bytes:
     digest = hashlib.sha256(str(file.size).encode())
     for offset in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
         digest.update(file.read(offset, _SAMPLE_BYTES))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from adapterctl.storage.store import ListedFolder
 import contextlib
 import threading
 from collections.abc import Iterator
@@ -26,9 +27,12 @@ from adapterctl.storage.hub.cache import Listing, find_snapshot, recall_listing,
 _TIMEOUT_SECONDS = 30
 _LISTING_RETRIES = 3  # Fewer than the library's five: a mistyped path ends up here too.
 _HEAD_BYTES = 1 << 16
+_MOST_BYTES_BY_RANGE = 64 << 20
+_BYTES_PER_ROUND_TRIP = 2 << 20  # What a download would fetch in the time that one more request takes.
+_FREE_REQUESTS = 16
 
 
-def open_repository(repo: str, revision: str | None) -> Folder:
+def open_repository(repo: str, revision: str | None) -> ListedFolder:
     """Pinned to one commit, so a push during the run cannot mix two versions."""
     try:
         listing = _fetch_listing(repo, revision)
@@ -39,9 +43,9 @@ def open_repository(repo: str, revision: str | None) -> Folder:
             if find_snapshot(repo, revision or "main"):
                 error.hint = f"{error.hint} To use those of its files that are cached, set HF_HUB_OFFLINE=1."
             raise
-        return _HubFolder(repo, revision, "", recalled, is_online=False)
+        return _HubFolder(repo, revision, recalled, is_online=False)
     remember_listing(repo, revision or "main", listing)
-    return _HubFolder(repo, revision, "", listing, is_online=True)
+    return _HubFolder(repo, revision, listing, is_online=True)
 
 
 def _fetch_listing(repo: str, revision: str | None) -> Listing:
@@ -49,7 +53,7 @@ def _fetch_listing(repo: str, revision: str | None) -> Listing:
     url = f"{hub.constants.ENDPOINT}/api/models/{repo}"
     if revision:
         url += f"/revision/{quote(revision, safe='')}"
-    with _hub_errors(repo, revision):
+    with _explain_hub_errors(repo, revision):
         validate_repo_id(repo)
         reply = http_backoff("GET", url, max_retries=_LISTING_RETRIES, **_request_options({}))
         hub.hf_raise_for_status(reply)
@@ -65,47 +69,31 @@ def _request_options(headers: dict[str, str]) -> dict[str, Any]:
     return {"headers": headers, "follow_redirects": True, "timeout": _TIMEOUT_SECONDS}
 
 
-class _HubFolder(Folder):
+class _HubFolder(ListedFolder):
     repository: str
     commit: str
 
-    def __init__(
-        self, repo: str, revision: str | None, prefix: str, listing: Listing, is_online: bool
-    ) -> None:
-        self.repository, self._prefix, self._is_online = repo, prefix, is_online
+    def __init__(self, repo: str, revision: str | None, listing: Listing, is_online: bool) -> None:
+        super().__init__(repo, listing.names)
+        self.repository, self._is_online = repo, is_online
         self.revision, self.commit, self.caveat = revision, listing.commit, listing.caveat
-        self._names = [name for name in listing.names if all(map(is_listed, name.split("/")))]
-        self._files: dict[str, InputFile] = {}
-        self.label = f"{repo}/{prefix}".rstrip("/")
 
-    def files(self) -> list[str]:
-        return [name for name in self._names if "/" not in name]
-
-    def folders(self) -> list[str]:
-        return sorted({name.partition("/")[0] for name in self._names if "/" in name})
-
-    def has(self, name: str) -> bool:
-        return name in self._names
-
-    def file(self, name: str) -> InputFile:
-        if name not in self._files:
-            self._files[name] = _HubFile(self.repository, self.commit, self._prefix + name, self._is_online)
-        return self._files[name]
-
-    def sub(self, name: str) -> Folder:
-        inside = [path.removeprefix(f"{name}/") for path in self._names if path.startswith(f"{name}/")]
-        listing = Listing(self.commit, inside, self.caveat)
-        return _HubFolder(self.repository, self.revision, f"{self._prefix}{name}/", listing, self._is_online)
+    def open_file(self, path: str) -> InputFile:
+        return _HubFile(self.repository, self.commit, path, self._is_online)
 
 
 class _HubFile(InputFile):
+    """A look at a header or at a few rows goes by range. Whoever reads on gets the file into the cache."""
+
     def __init__(self, repo: str, commit: str, name: str, is_online: bool) -> None:
         self._repo, self._commit, self._name, self._is_online = repo, commit, name, is_online
         self.label, self._url = f"{repo}/{name}", hub.hf_hub_url(repo, name, revision=commit)
         cached = hub.try_to_load_from_cache(repo, name, revision=commit)
         self._local = LocalFile(Path(cached), self.label) if isinstance(cached, str) else None
+        self.path = self._local.path if self._local else None
         self._size: int | None = None
         self._head = b""
+        self._bytes_read = self._requests = 0
         self._lock = threading.Lock()
 
     @property
@@ -116,22 +104,38 @@ class _HubFile(InputFile):
             self._head = self._request(0, _HEAD_BYTES)
         return self._size or 0
 
-    def local(self) -> LocalFile:
-        with self._lock:
-            if self._local is None:
-                self._require_online()
-                with _hub_errors(self._repo, self._commit):
-                    path = self._download()
-                self._local = LocalFile(Path(path), self.label)
-            return self._local
-
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        if self._local:
-            self._local.read_into(buffer, offset)
+        self._bytes_read += len(buffer)
+        if self._local or self._is_worth_downloading():
+            self._fetch_whole().read_into(buffer, offset)
         elif offset + len(buffer) <= len(self._head):
             buffer[:] = self._head[offset : offset + len(buffer)]
         else:
+            self._requests += 1
             buffer[:] = self._request(offset, len(buffer))
+
+    def prefetch(self) -> None:
+        self._fetch_whole()
+
+    def verify_unchanged(self) -> None:
+        if self._local:
+            self._local.verify_unchanged()
+
+    def find_descriptor(self) -> int:
+        return self._fetch_whole().find_descriptor()
+
+    def _is_worth_downloading(self) -> bool:
+        has_read_much = self._bytes_read > min(self.size // 2, _MOST_BYTES_BY_RANGE)
+        return has_read_much or self._requests > _FREE_REQUESTS + self.size // _BYTES_PER_ROUND_TRIP
+
+    def _fetch_whole(self) -> LocalFile:
+        with self._lock:
+            if self._local is None:
+                self._require_online()
+                with _explain_hub_errors(self._repo, self._commit):
+                    self.path = Path(self._download())
+                self._local = LocalFile(self.path, self.label)
+            return self._local
 
     def _download(self) -> str:
         try:
@@ -148,7 +152,7 @@ class _HubFile(InputFile):
         options = _request_options(wanted)
         # Streamed, because a mirror that ignores ranges would send the whole file into memory.
         with (
-            _hub_errors(self._repo, self._commit),
+            _explain_hub_errors(self._repo, self._commit),
             http_stream_backoff("GET", self._url, **options) as reply,
         ):
             if reply.status_code == 416:  # Only an empty file has no first byte.
@@ -166,7 +170,7 @@ class _HubFile(InputFile):
                 if len(data) != min(length, self._size - offset):
                     raise ConnectionError("the reply was cut short")
                 return data
-        file = self.local()
+        file = self._fetch_whole()
         self._size = file.size
         return file.read(offset, length)
 
@@ -182,7 +186,7 @@ class _HubFile(InputFile):
 
 
 @contextlib.contextmanager
-def _hub_errors(repo: str, revision: str | None) -> Iterator[None]:
+def _explain_hub_errors(repo: str, revision: str | None) -> Iterator[None]:
     login = "run `hf auth login` or set HF_TOKEN"
     try:
         yield

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.output import Writer
 import contextlib
 import errno
 import io
@@ -16,9 +18,7 @@ _RANGES_IN_FLIGHT = 3
 _NO_KERNEL_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM, errno.EBADF)
 
 
-class Writer:
-    """Belongs to one thread. The files must exist."""
-
+class LocalWriter(Writer):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._name: str | None = None
@@ -33,28 +33,21 @@ class Writer:
         remaining = memoryview(data)
         while len(remaining):
             remaining = remaining[handle.write(remaining) :]
-        self._written(offset, len(data))
+        self._note_written(offset, len(data))
 
-    def copy(self, name: str, offset: int, span: Span, buffer: memoryview) -> None:
-        source, done = span.file.local(), 0
-        while done < span.length:
-            count = 0
-            if self._kernel_copies:
-                wanted = min(span.length - done, _WRITE_BACK_BYTES)
-                descriptors = source.handle().fileno(), self._open(name).fileno()
-                try:
-                    count = os.copy_file_range(*descriptors, wanted, span.offset + done, offset + done)
-                except OSError as error:
-                    if error.errno not in _NO_KERNEL_COPY:
-                        raise
-                self._kernel_copies = count > 0
-                self._written(offset + done, count)
-            if not count:
-                data = buffer[: span.length - done]
-                source.read_into(data, span.offset + done)
-                self.write(name, offset + done, data)
-                count = len(data)
-            done += count
+    def copy(self, name: str, offset: int, source: InputFile, span: range, buffer: memoryview) -> None:
+        while span and self._kernel_copies and (descriptor := source.find_descriptor()) is not None:
+            wanted = min(len(span), _WRITE_BACK_BYTES)
+            try:
+                count = os.copy_file_range(descriptor, self._open(name).fileno(), wanted, span.start, offset)
+            except OSError as error:
+                if error.errno not in _NO_KERNEL_COPY:
+                    raise
+                count = 0
+            self._kernel_copies = count > 0
+            self._note_written(offset, count)
+            offset, span = offset + count, span[count:]
+        super().copy(name, offset, source, span, buffer)
 
     def close(self) -> None:
         if self._handle:
@@ -69,7 +62,7 @@ class Writer:
             self._name, self._handle = name, io.FileIO(self._folder / name, "r+")
         return self._handle
 
-    def _written(self, offset: int, length: int) -> None:
+    def _note_written(self, offset: int, length: int) -> None:
         start, stop = self._unflushed
         if offset != stop:
             self._start_write_back()

@@ -1,0 +1,43 @@
+"""The containers that adapterctl knows. Every list of suffixes comes from here."""
+
+from __future__ import annotations
+
+from adapterctl.containers.container import Container, ShardedContainer
+from adapterctl.containers.gguf import Gguf
+from adapterctl.containers.pickled.container import Torch
+from adapterctl.containers.safetensors import Safetensors
+from adapterctl.containers.sharded.dcp import Dcp
+from adapterctl.containers.sharded.zero import Zero
+
+CONTAINERS: list[Container] = [Safetensors(), Torch(), Gguf()]
+"""A folder that holds its weights in several of these is read in the first."""
+SHARDED_CONTAINERS: list[ShardedContainer] = [Dcp(), Zero()]
+
+
+def register(container: Container | ShardedContainer) -> None:
+    if isinstance(container, Container):
+        CONTAINERS.append(container)
+    else:
+        SHARDED_CONTAINERS.append(container)
+
+
+def find_by_head(head: bytes) -> Container | None:
+    """Later ones are asked first, because safetensors has no magic number and so claims too much."""
+    return next((container for container in reversed(CONTAINERS) if container.recognises(head)), None)
+
+
+def find_by_name(file_name: str) -> Container | None:
+    """The container in which a file of this name is written."""
+    return next((one for one in CONTAINERS if file_name.lower().endswith(one.suffixes[0])), None)
+
+
+def list_suffixes(readable: bool = True) -> tuple[str, ...]:
+    """Of the files that can be read, or of those that cannot."""
+    chosen = [container for container in CONTAINERS if container.is_readable == readable]
+    return tuple(suffix for container in chosen for suffix in container.suffixes + container.loose_suffixes)
+
+
+def list_standard_names(stems: tuple[str, ...]) -> list[str]:
+    """The weight files and indexes that loaders look for, in the order in which they do."""
+    suffixes = [suffix for container in CONTAINERS if container.is_readable for suffix in container.suffixes]
+    return [stem + suffix + index for stem in stems for suffix in suffixes for index in ("", ".index.json")]

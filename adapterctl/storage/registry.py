@@ -1,0 +1,39 @@
+"""Which store an address belongs to."""
+
+from __future__ import annotations
+
+import os
+
+from adapterctl.errors import Code, InputError
+from adapterctl.storage.hub.store import HubStore, may_be_on_hub
+from adapterctl.storage.local.store import LocalStore
+from adapterctl.storage.output import Output
+from adapterctl.storage.store import Found, Store
+
+_BY_SCHEME: dict[str, Store] = {}
+
+
+def register(store: Store) -> None:
+    _BY_SCHEME.update(dict.fromkeys(store.schemes, store))
+
+
+def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...]) -> Found:
+    """A local path wins over a Hub id, and a name with one of `file_suffixes` is never taken for one."""
+    if store := _find_by_scheme(address):
+        return store.find(address, revision)
+    if os.path.lexists(os.path.expanduser(address)):
+        return LocalStore().find(address, revision)
+    if may_be_on_hub(address, file_suffixes):
+        return HubStore().find(address, revision)
+    raise InputError(
+        f"{address or 'an empty path'} does not exist", code=Code.NOT_FOUND, hint="Check the path."
+    )
+
+
+def open_output(address: str, is_file: bool) -> Output:
+    return (_find_by_scheme(address) or LocalStore()).open_output(address, is_file)
+
+
+def _find_by_scheme(address: str) -> Store | None:
+    scheme, separator, _ = address.partition("://")
+    return _BY_SCHEME.get(scheme) if separator else None
