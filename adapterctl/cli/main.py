@@ -42,7 +42,7 @@ def run(arguments: Sequence[str]) -> int:
     """Run one command line, and return its exit code."""
     launch = None if "--no-distributed" in arguments else find_launch()
     # A launcher's processes share one log. Without LOCAL_RANK, the other variables are not from one.
-    if not (launch and launch.rank and "LOCAL_RANK" in os.environ):
+    if not (launch and launch.process and "LOCAL_RANK" in os.environ):
         return _run(arguments)
     with contextlib.redirect_stdout(io.StringIO()) as held:
         status = _run(arguments)

@@ -16,7 +16,7 @@ from adapterctl.cli.render.screen import Screen
 from adapterctl.cli.report_file import check_report_file, write_report_file
 from adapterctl.cli.streams import flush_stdout
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
-from adapterctl.execution.distributed.joining import joined
+from adapterctl.execution.distributed.joining import join_group
 from adapterctl.execution.distributed.launch import find_launch, interrupted
 from adapterctl.execution.progress import reporting_to
 from adapterctl.operations.options import Flag, Options
@@ -55,7 +55,7 @@ class Session:
 
     def __post_init__(self) -> None:
         self._launch = None if self.options.no_distributed else find_launch()
-        self._is_first = self._launch is None or self._launch.rank == 0
+        self._is_first = self._launch is None or self._launch.process == 0
         self._status: int | None = None
         self._report_path: Path | None = None
         """Set once that file is known to be ours to replace."""
@@ -88,7 +88,7 @@ class Session:
             with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
                 self.fail(error)
 
-        return joined(True, tell)
+        return join_group(True, tell)
 
     def _call(self, call: Callable[[], Any]) -> Any:
         # Libraries print to stdout, which belongs to the result.

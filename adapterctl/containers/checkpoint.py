@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from adapterctl.storage.output import Place
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.files import Folder
+from adapterctl.storage.output import Place
 from adapterctl.storage.text import read_json_object
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TensorRef

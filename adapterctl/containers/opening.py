@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from adapterctl.containers.registry import list_standard_names, list_suffixes
-from adapterctl.containers.weight_files import read_indexed, read_weights, require_whole_set
-from adapterctl.storage.names import ADAPTER_CONFIG, ARCHIVE_SUFFIXES, MODEL_CONFIG
-from adapterctl.storage.registry import find_input
 import os
 import re
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.registry import list_standard_names, list_suffixes
 from adapterctl.containers.sharded.folders import (
     LATEST,
     STEP_FOLDER,
@@ -22,9 +17,16 @@ from adapterctl.containers.sharded.folders import (
     is_partial,
     open_shards,
 )
-from adapterctl.containers.weight_files import SHARD_NUMBER, add_file, add_indexed, add_numbered
+from adapterctl.containers.weight_files import (
+    SHARD_NUMBER,
+    read_indexed,
+    read_weights,
+    require_whole_set,
+)
 from adapterctl.errors import Code, InputError, UsageError, first_few
-from adapterctl.storage.files import Folder, LocalFolder
+from adapterctl.storage.files import Folder
+from adapterctl.storage.names import ADAPTER_CONFIG, ARCHIVE_SUFFIXES, MODEL_CONFIG
+from adapterctl.storage.registry import find_input
 
 Source = str | os.PathLike[str]
 Prefer = Literal["adapter", "model", "shards"]
@@ -134,7 +136,9 @@ def _choose_weights(folder: Folder, prefer: Prefer) -> list[str]:
             details=others,
             hint="Name one of them.",
         )
-    raise InputError(f"{folder.label} holds no weight file", code=Code.NO_WEIGHTS, hint=_suggest_other_place(folder))
+    raise InputError(
+        f"{folder.label} holds no weight file", code=Code.NO_WEIGHTS, hint=_suggest_other_place(folder)
+    )
 
 
 def _suggest_other_place(folder: Folder) -> str:

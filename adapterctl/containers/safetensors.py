@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from adapterctl.containers.container import Container, Contents, Slot
 import json
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from adapterctl.containers.container import Container, Contents, Slot
 from adapterctl.errors import Code, InputError, OutputError, human_size
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.registry import list_suffixes
-from adapterctl.storage.names import MODEL_CONFIG
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import has_weights
+from adapterctl.containers.registry import list_suffixes
 from adapterctl.storage.files import Folder, InputFile
+from adapterctl.storage.names import MODEL_CONFIG
 
 _MODEL_STEM = re.compile(r"(model|pytorch_model|diffusion_pytorch_model|consolidated)\b", re.IGNORECASE)
 _OTHER_FORMATS = re.compile(r".*\.(onnx|onnx_data|h5|msgpack|ot|tflite|mlmodel|nemo|llamafile)")
@@ -78,9 +78,7 @@ def adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) -> Side
     """
     names = checkpoint.folder.files() if checkpoint.folder and checkpoint.owns_folder else []
     # A model's config.json beside an adapter would make transformers look for that model there.
-    is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not any(
-        map(_is_model_weights, names)
-    )
+    is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not any(map(_is_model_weights, names))
 
     def find_reason(folder: Folder, name: str) -> str | None:
         if any(kind.fullmatch(name) for kind in (TOKENIZER_FILE, TEMPLATE_FILE, _PROCESSOR_FILE)):
@@ -152,7 +150,9 @@ def why_clutter(name: str) -> str | None:
         return "hidden"
     name = name.removesuffix("/")
     unfinished = _UNFINISHED.fullmatch(name)
-    if _LEFTOVER.fullmatch(name) or (unfinished and (_is_weights(unfinished[1]) or _is_unread(unfinished[1]))):
+    if _LEFTOVER.fullmatch(name) or (
+        unfinished and (_is_weights(unfinished[1]) or _is_unread(unfinished[1]))
+    ):
         return "a backup or an unfinished download"
     return None
 
@@ -174,6 +174,11 @@ def _why_never_carried(name: str) -> str | None:
         return "other weights or trainer state"
     if _TRAINER_STATE.fullmatch(name):
         return "trainer state"
-    if _is_model_weights(name) or _is_unread(name) or _OTHER_FORMATS.fullmatch(name) or _INDEX.fullmatch(name):
+    if (
+        _is_model_weights(name)
+        or _is_unread(name)
+        or _OTHER_FORMATS.fullmatch(name)
+        or _INDEX.fullmatch(name)
+    ):
         return "another copy of the weights"
     return why_clutter(name)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.container import Container
-from adapterctl.containers.registry import find_by_head
 import re
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.safetensors import is_safetensors, read_safetensors
+from adapterctl.containers.container import Container
+from adapterctl.containers.registry import find_by_head
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, stays_inside

@@ -88,8 +88,6 @@ def overwrite_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     }
     if not frozen or binding.adapter.holds_base:
         return
-    for checkpoint in (binding.adapter.checkpoint, lookup.base.checkpoint):
-        checkpoint.download()
     distances = {key: far for key, pair in sorted(frozen.items()) if (far := _distance_of_old_rows(*pair))}
     if not distances:
         return

@@ -160,8 +160,6 @@ def _dwarfing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         for name, placement in binding.placements
         if placement.update.sources and not placement.update.token_indices
     ]
-    if placements:
-        binding.adapter.checkpoint.download()
     ratios: dict[str, float] = {}
     for name, placement in sorted(placements, key=lambda pair: -rough_size(pair[1].update))[:_SUSPECTS]:
         weight = binding.saved[name].tensor if name in binding.saved else lookup.tensors[name]

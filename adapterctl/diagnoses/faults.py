@@ -225,6 +225,6 @@ def defer_repairs(findings: list[Finding]) -> None:
 
 def _folder_with_shards(adapter: Adapter) -> str | None:
     folder = adapter.checkpoint.folder
-    if folder is None or adapter.checkpoint.format in ("zero", "dcp"):
+    if folder is None or adapter.checkpoint.is_sharded:
         return None
     return folder.label if any(holds_shards(folder.sub(name)) for name in folder.folders()) else None

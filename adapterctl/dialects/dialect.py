@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Conventions
@@ -58,12 +57,10 @@ class Spelled:
 
     file_name: str
     tensors: dict[str, TensorRef] = field(default_factory=dict)
-    metadata: Mapping[str, str] = field(default_factory=lambda: {"format": "pt"})
+    metadata: Mapping[str, Any] = field(default_factory=lambda: {"format": "pt"})
     side_files: dict[str, bytes] = field(default_factory=dict)
     companions: dict[str, dict[str, TensorRef]] = field(default_factory=dict)
     """Further safetensors files, by name."""
-    writer: Callable[[Path], None] | None = None
-    """Writes `tensors` to a path, for a container other than safetensors."""
     notes: list[str] = field(default_factory=list)
 
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
-from adapterctl.errors import Code, InputError, UnsupportedError, missing_extra
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BF16, F16, F32
@@ -79,7 +77,12 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         for role, factor in (("a", a), ("b", b)):
             stored = factor if factor.dtype in (F16, BF16) else views.cast(factor, F32)
             spelled.tensors[f"{name}.weight.lora_{role}"] = stored
-    spelled.writer = functools.partial(_write_file, _library(), spelled.tensors, architecture, alpha)
+    spelled.metadata = {
+        "general.architecture": architecture,
+        "general.type": "adapter",
+        "adapter.type": "lora",
+        "adapter.lora.alpha": float(alpha),
+    }
     return spelled
 
 
@@ -107,36 +110,6 @@ def _interleaved(b: TensorRef, heads: int) -> TensorRef:
     """transformers keeps the two halves of each rotary pair apart, and llama.cpp's Llama side by side."""
     by_half = views.reshape(b, (heads, 2, b.rows // heads // 2, b.columns))
     return views.reshape(views.permute(by_half, (0, 2, 1, 3)), b.shape)
-
-
-def _library() -> Any:
-    try:
-        import gguf
-    except ImportError:
-        raise missing_extra("gguf", "writing GGUF") from None
-    return gguf
-
-
-def _write_file(
-    gguf: Any, tensors: Mapping[str, TensorRef], architecture: str, alpha: float, path: Path
-) -> None:
-    from adapterctl.tensors.floats import raw_type, read_raw
-
-    writer = gguf.GGUFWriter(path, architecture)
-    try:
-        writer.add_type(gguf.GGUFType.ADAPTER)
-        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, float(alpha))
-        for name, tensor in tensors.items():
-            kind = gguf.GGMLQuantizationType[tensor.dtype.code]
-            writer.add_tensor_info(name, tensor.shape, raw_type(tensor.dtype), tensor.nbytes, kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for tensor in tensors.values():
-            writer.write_tensor_data(read_raw(tensor))
-    finally:
-        writer.close()
 
 
 DIALECT = Dialect("gguf", writer=write, needs_base=True)

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import functools
-from pathlib import PurePath
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.registry import find_by_name
-from adapterctl.execution.distributed.joining import join_group
-from adapterctl.storage.output import Output, Place
-from adapterctl.storage.registry import open_output
 import os
 import re
-import shutil
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import PurePath
 
 from adapterctl.compute.devices import check_device
+from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import path_text
+from adapterctl.containers.registry import find_by_name
 from adapterctl.errors import Code, OutputError, UsageError, human_size
-from adapterctl.execution.replacing import find_strangers, list_entries
+from adapterctl.execution.distributed.joining import join_group
+from adapterctl.execution.replacing import find_strangers
+from adapterctl.storage.output import Output, Place
+from adapterctl.storage.registry import open_output
 
 _PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
 _TRAINING_STATE = re.compile(r"optimizer\..*|global_step\d+|checkpoint-\d+")

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.registry import find_by_name
-from adapterctl.containers.safetensors import Safetensors
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from adapterctl.containers.safetensors import encode_header
+from adapterctl.containers.registry import find_by_name
+from adapterctl.containers.safetensors import Safetensors
 from adapterctl.errors import Code, OutputError
-from adapterctl.plan.plan import Generated, Plan, TensorFile
-from adapterctl.plan.steps import Copy, Step, copy_step
+from adapterctl.plan.plan import Plan, TensorFile
+from adapterctl.plan.steps import Copy, Step
 from adapterctl.storage.files import stays_inside
-from adapterctl.tensors.dtypes import U8
-from adapterctl.tensors.ref import Span, StoredTensor
+from adapterctl.tensors.ref import Span
 
 _COPY_TASK_BYTES = 32 << 20
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.registry import find_by_name
-from adapterctl.errors import InputError
-from adapterctl.storage.files import Folder, starts_as_report
-from adapterctl.storage.names import ADAPTER_CONFIG, ENTRY_POINTS, PIPELINE_INDEX
 import re
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
+from adapterctl.containers.registry import find_by_name
 from adapterctl.containers.sidecars import is_loader_file
 from adapterctl.containers.weight_files import SHARD_NUMBER
 from adapterctl.dialects.diffusion.components import is_component
 from adapterctl.dialects.peft.companions import COMPANIONS
-from adapterctl.storage.files import LocalFile, is_listed, is_report
+from adapterctl.errors import InputError
+from adapterctl.storage.files import Folder, is_listed, starts_as_report
+from adapterctl.storage.names import ADAPTER_CONFIG, ENTRY_POINTS, PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
 
-_WEIGHTS = re.compile(r"(pytorch_)?(?P<stem>.+?)(\.(fp16|bf16|fp32))?(?P<suffix>\.\w+)(\.index(\.\w+)?\.json)?")
+_WEIGHTS = re.compile(
+    r"(pytorch_)?(?P<stem>.+?)(\.(fp16|bf16|fp32))?(?P<suffix>\.\w+)(\.index(\.\w+)?\.json)?"
+)
 _USUAL_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "lora_weights")
 _SAVED_WITH_WEIGHTS = re.compile(
     r"(scheduler|quant|quantize)_config\.json|vit_names\.json|training_args\.bin|\.gitattributes"

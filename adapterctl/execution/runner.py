@@ -45,7 +45,9 @@ def execute(plan: Plan, destination: Destination, verify: Verify | None = None) 
         )
     with join_group(destination.distributed) as group:
         try:
-            return (_lead if group.is_first else _follow)(plan, destination, verify, group)
+            if group.is_first:
+                return _lead(plan, destination, verify, group)
+            return _follow(plan, destination, group)
         except OSError as error:
             raise _explain_failure(error, destination) from error
 
@@ -78,7 +80,7 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Gr
     return group.broadcast(outcome)
 
 
-def _follow(plan: Plan, destination: Destination, verify: Verify | None, group: Group) -> Outcome:
+def _follow(plan: Plan, destination: Destination, group: Group) -> Outcome:
     if not destination.dry_run:
         group.broadcast(None)  # Nothing is downloaded until the first process has its stage.
         layout, inputs = _lay_out_for(plan, destination), plan.list_input_files()
@@ -89,10 +91,7 @@ def _follow(plan: Plan, destination: Destination, verify: Verify | None, group: 
         group.gather(measures)
         pass_point_of_no_return()  # Whether to commit is now for the first process alone to say.
         group.barrier()
-    outcome = group.broadcast(Outcome([], 0))
-    if verify and not destination.dry_run:
-        verify(outcome)  # It completes this process's report.
-    return outcome
+    return group.broadcast(Outcome([], 0))
 
 
 def _lay_out_for(plan: Plan, destination: Destination) -> Layout:

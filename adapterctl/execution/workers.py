@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from adapterctl.storage.output import Writer
 import contextlib
 import itertools
 import os
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from adapterctl.compute.cpu import one_blas_thread
@@ -21,6 +19,7 @@ from adapterctl.execution.layout import Task
 from adapterctl.execution.progress import Progress
 from adapterctl.plan.steps import Step
 from adapterctl.storage.files import close_thread_files
+from adapterctl.storage.output import Writer
 from adapterctl.tensors.ref import Span
 
 Item = TypeVar("Item")
@@ -107,7 +106,10 @@ def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, st
 
 
 def _run_on_threads(
-    work: Callable[[Iterator[Item], threading.Event], None], items: Sequence[Item], jobs: int | None, numeric: bool
+    work: Callable[[Iterator[Item], threading.Event], None],
+    items: Sequence[Item],
+    jobs: int | None,
+    numeric: bool,
 ) -> None:
     """Each thread takes items as it is ready. The first failure stops all, and is raised at the end."""
     stop, pending = threading.Event(), deque(items)

@@ -10,7 +10,7 @@ from dataclasses import MISSING
 from typing import ParamSpec, TypeVar, cast
 
 from adapterctl.errors import Code, InputError
-from adapterctl.execution.distributed.joining import joined
+from adapterctl.execution.distributed.joining import join_group
 from adapterctl.operations.options import Option, Options
 from adapterctl.storage.files import close_thread_files
 
@@ -50,7 +50,7 @@ def operation(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
     @functools.wraps(function)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with joined(bool(kwargs.get("distributed"))), reading_files():
+        with join_group(bool(kwargs.get("distributed"))), reading_files():
             return function(*args, **kwargs)
 
     return guarded

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.operations.options import WriterOptions
 from adapterctl.operations.report import WriteReport
 from adapterctl.plan.plan import Plan
-from adapterctl.storage.files import LocalFile
 
 
 def make_destination(options: WriterOptions, device: str = "cpu") -> Destination:
@@ -23,23 +20,7 @@ def write(plan: Plan, destination: Destination, report: WriteReport) -> None:
 
 
 def run_plan(plan: Plan, destination: Destination) -> WriteReport:
-    return describe_output(plan, destination, execute_plan(plan, destination))
-
-
-def execute_plan(
-    plan: Plan, destination: Destination, verify: Callable[[Outcome], None] | None = None
-) -> Outcome:
-    """`verify` sees the finished files before they are committed, and may refuse them."""
-
-    def before_commit(outcome: Outcome) -> None:
-        # Some values were read while planning, from files that no step names.
-        for file in {file for c in plan.inputs for tensor in c.tensors.values() for file in tensor.files()}:
-            if isinstance(file, LocalFile):
-                file.verify_unchanged()
-        if verify:
-            verify(outcome)
-
-    return execute(plan, destination, before_commit)
+    return describe_output(plan, destination, execute(plan, destination))
 
 
 def describe_output(plan: Plan, destination: Destination, outcome: Outcome) -> WriteReport:

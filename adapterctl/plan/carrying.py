@@ -5,7 +5,6 @@ A writer adds its weights to the plan, and then calls one of these for each inpu
 
 from __future__ import annotations
 
-from adapterctl.containers.registry import find_by_name
 import json
 import re
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from pathlib import PurePath
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.registry import find_by_name
 from adapterctl.containers.sidecars import (
     EMBEDDER_FILE,
     TEMPLATE_FILE,

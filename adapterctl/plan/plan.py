@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Spelled

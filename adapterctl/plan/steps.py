@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.container import Slot as Slot
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from adapterctl.binding.placement import Placement
+from adapterctl.containers.container import Slot as Slot
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors.ref import TensorRef
 
 
 class Recipe:

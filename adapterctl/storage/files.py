@@ -64,7 +64,8 @@ class LocalFile(InputFile):
             ) from None
         if not stat.S_ISREG(status.st_mode):
             raise InputError(
-                f"{self.label} is not a regular file", hint="Pipes and devices cannot be read twice. Save the data to a file, and name that."
+                f"{self.label} is not a regular file",
+                hint="Pipes and devices cannot be read twice. Save the data to a file, and name that.",
             )
         self._signature = (status.st_size, status.st_mtime_ns)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.hub.store import HubStore, may_be_on_hub
@@ -21,7 +22,7 @@ def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...
     """A local path wins over a Hub id, and a name with one of `file_suffixes` is never taken for one."""
     if store := _find_by_scheme(address):
         return store.find(address, revision)
-    if os.path.lexists(os.path.expanduser(address)):
+    if address and os.path.lexists(Path(os.path.expanduser(address))):
         return LocalStore().find(address, revision)
     if may_be_on_hub(address, file_suffixes):
         return HubStore().find(address, revision)

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from adapterctl.cli.main import main
-from adapterctl.execution.writer import Writer
+from adapterctl.storage.local.writer import LocalWriter
 from tests.support import files
 from tests.support.files import P, Q, factors, snapshot, write_adapter, write_base
 
@@ -188,7 +188,7 @@ def test_full_disk(scene):
         def write(*_):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        Writer.write = write
+        LocalWriter.write = write
 
     def fill_before():
         usage = shutil.disk_usage(".")

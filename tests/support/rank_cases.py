@@ -22,7 +22,7 @@ from unittest import mock
 
 import adapterctl
 from adapterctl.cli.main import main, run
-from adapterctl.execution.writer import Writer
+from adapterctl.storage.local.writer import LocalWriter
 
 RANK = int(os.environ["RANK"])
 
@@ -55,7 +55,7 @@ def train(name, kind):
 
 def spied(record, case):
     """Notes this rank's own writes and each gather, and brings about the case's failure."""
-    write = Writer.write
+    write = LocalWriter.write
 
     def watched_write(writer, name, offset, data):
         record["written"] += len(data)
@@ -69,7 +69,7 @@ def spied(record, case):
         write(writer, name, offset, data)
 
     stack = contextlib.ExitStack()
-    stack.enter_context(mock.patch.object(Writer, "write", watched_write))
+    stack.enter_context(mock.patch.object(LocalWriter, "write", watched_write))
     if "--engine model" in case["line"]:
         from deepspeed.runtime.zero import GatheredParameters
 

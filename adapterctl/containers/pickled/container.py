@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.safetensors import Safetensors
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from adapterctl.containers.container import Container, Contents, Slot
 from adapterctl.containers.pickled.reading import read_pickled
 from adapterctl.containers.pickled.writing import lay_out_archive
 from adapterctl.containers.pickled.zip_members import ZIP_MAGIC
+from adapterctl.containers.safetensors import Safetensors
 from adapterctl.storage.files import InputFile
 
 

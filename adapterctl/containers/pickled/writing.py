@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import io
-from typing import Any
-from collections.abc import Sequence
-from adapterctl.containers.container import Slot
 import pickle
 import zipfile
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from adapterctl.containers.container import Slot
 from adapterctl.containers.pickled.unpickler import STORAGE_TYPES
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.tensors.ref import TensorRef
@@ -74,10 +72,16 @@ def _pickle_tensor(name: str, key: str, tensor: TensorRef) -> bytes:
             code=Code.UNSUPPORTED_DTYPE,
         )
     kind = _pickle_global("torch", _STORAGE_OF[tensor.dtype.name])
-    storage = _pickle_tuple([_pickle_text("storage"), kind, _pickle_text(key), _pickle_text("cpu"), _pickle_number(tensor.numel)])
+    storage = _pickle_tuple(
+        [_pickle_text("storage"), kind, _pickle_text(key), _pickle_text("cpu"), _pickle_number(tensor.numel)]
+    )
     hooks = _pickle_global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-    shape, strides = (_pickle_tuple(map(_pickle_number, sizes)) for sizes in (tensor.shape, row_major(tensor.shape)))
-    arguments = _pickle_tuple([storage + pickle.BINPERSID, _pickle_number(0), shape, strides, pickle.NEWFALSE, hooks])
+    shape, strides = (
+        _pickle_tuple(map(_pickle_number, sizes)) for sizes in (tensor.shape, row_major(tensor.shape))
+    )
+    arguments = _pickle_tuple(
+        [storage + pickle.BINPERSID, _pickle_number(0), shape, strides, pickle.NEWFALSE, hooks]
+    )
     return _pickle_global("torch._utils", "_rebuild_tensor_v2") + arguments + pickle.REDUCE
 
 

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 
 from adapterctl.errors import Code, InputError
-from adapterctl.storage.files import FileStream, InputFile, LocalFile
+from adapterctl.storage.files import FileStream, InputFile
 
 ZIP_MAGIC = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4s22xHH")

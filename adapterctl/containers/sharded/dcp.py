@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.container import explain_missing_shards
-import re
-from adapterctl.containers.container import ShardedContainer
 import functools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.container import ShardedContainer, explain_missing_shards
 from adapterctl.containers.pickled.reading import (
     KeyPath,
     load_pickled,
@@ -21,7 +20,7 @@ from adapterctl.containers.pickled.reading import (
     understood,
 )
 from adapterctl.containers.pickled.unpickler import as_count, as_shape, as_tensor, unpickle
-from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, stays_inside
 from adapterctl.tensors import views

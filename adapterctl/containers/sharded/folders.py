@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.container import ShardedContainer
-from adapterctl.containers.registry import SHARDED_CONTAINERS
 import re
 from dataclasses import replace
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.container import ShardedContainer
+from adapterctl.containers.registry import SHARDED_CONTAINERS
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.files import Folder
 from adapterctl.storage.text import read_text

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.container import ShardedContainer, explain_missing_shards
 import functools
 import math
 import re
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.container import ShardedContainer, explain_missing_shards
 from adapterctl.containers.pickled.reading import load_pickled, understood
 from adapterctl.containers.pickled.unpickler import Pickled, as_count, as_shape, as_tensor
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
@@ -51,7 +51,9 @@ def _read_step(folder: Folder) -> Checkpoint:
     partitioned = any(match[3] == "model" for match in found)
     first = _name_shard(0, "model") if partitioned else _WHOLE_MODEL
     if not folder.has(first):
-        raise explain_missing_shards(folder, [first] if partitioned else [f"{first}, or {_name_shard(0, 'model')}"])
+        raise explain_missing_shards(
+            folder, [first] if partitioned else [f"{first}, or {_name_shard(0, 'model')}"]
+        )
     with understood(folder.file(first), _WRITER):
         state = load_pickled(folder.file(first))
         tensors = {
@@ -66,7 +68,9 @@ def _read_step(folder: Folder) -> Checkpoint:
 
     prefix = "bf16_" if any(match[1] for match in found) else ""
     model_files = [_name_shard(process, "model") for process in range(processes)] if partitioned else [first]
-    optimizer_files = [prefix + _name_shard(process, "optim") for process in range(processes)] if groups else []
+    optimizer_files = (
+        [prefix + _name_shard(process, "optim") for process in range(processes)] if groups else []
+    )
     if missing := [name for name in model_files + optimizer_files if not folder.has(name)]:
         advice = f" Or name its {_WHOLE_MODEL}, which holds the weights in the training dtype."
         raise explain_missing_shards(folder, missing, "" if partitioned else advice)
@@ -82,7 +86,15 @@ def _read_step(folder: Folder) -> Checkpoint:
             tensors[alias] = tensors[name]
     trainable = frozenset(trained) | {alias for alias, name in aliases.items() if name in trained}
     shards: dict[str, list[str]] = {name: [] for name in model_files + optimizer_files}
-    return Checkpoint(folder.label, "zero", tensors, folder, shards, trainable=trainable if groups else None, has_master_weights=bool(groups and trainable))
+    return Checkpoint(
+        folder.label,
+        "zero",
+        tensors,
+        folder,
+        shards,
+        trainable=trainable if groups else None,
+        has_master_weights=bool(groups and trainable),
+    )
 
 
 def _master_weights(

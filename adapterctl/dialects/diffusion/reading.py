@@ -30,7 +30,6 @@ HEADER_PLACEHOLDERS = "placeholder_modules"
 """Lists the modules of zeros that were added only so that diffusers reads the others."""
 
 _TENSORS, _ASSUMED = "the .alpha tensors", "assumed"
-_FEW_REQUESTS = 16
 # A part of an adapter is configured from its tensors, whatever was stated for the whole.
 _PER_COMPONENT = (*TARGETING, "modules_to_save", "rank_pattern", "alpha_pattern")
 
@@ -41,9 +40,6 @@ def read(checkpoint: Checkpoint, options: ReadOptions, dialect: Dialect) -> Adap
         source: peft_keys.Key("update", key.stem, key.role, key.adapter) for source, key in keys.items()
     }
     adapter = Adapter(checkpoint, dialect, name=chosen_name(checkpoint, as_peft, options.adapter_name))
-    # Alphas and a row of each fused B are read. They lie all over the file, and each would cost a request.
-    if sum(key.role == "alpha" or key.stem.endswith("qkv") for key in keys.values()) > _FEW_REQUESTS:
-        checkpoint.download()
     scales = _Scales(adapter, options)
     placeholders = checkpoint.metadata.get(HEADER_PLACEHOLDERS, "").split()
     for stem, parts in _modules(adapter, keys).items():

@@ -55,7 +55,7 @@ def _attach(adapter: Adapter, file_name: str, source: str, tensor: TensorRef) ->
     elif key.adapter and adapter.name and key.adapter != adapter.name:
         adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
     # Shards hold the same step's values, before they were rounded for the companion.
-    elif held is not None and (adapter.checkpoint.format in ("zero", "dcp") or same_bytes(held, tensor)):
+    elif held is not None and (adapter.checkpoint.is_sharded or same_bytes(held, tensor)):
         adapter.skipped[f"{file_name}: {source}"] = "the checkpoint holds it too"
         if key.part == "plain" and adapter.saved[key.name].role == "base":  # Not frozen, then.
             adapter.saved[key.name] = _saved(key, adapter.saved[key.name].source, held, file_name)

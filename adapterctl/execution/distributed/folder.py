@@ -118,7 +118,9 @@ class _PooledFolder(LocalFolder):
 
     def sub(self, name: str) -> Folder:
         prefix = f"{name}/"
-        inner = {key.removeprefix(prefix): one for key, one in self._holders.items() if key.startswith(prefix)}
+        inner = {
+            key.removeprefix(prefix): one for key, one in self._holders.items() if key.startswith(prefix)
+        }
         return _PooledFolder(self.path / name, self._group, inner)
 
 

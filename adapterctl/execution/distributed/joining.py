@@ -1,8 +1,7 @@
-"""Joining a launcher's processes for the length of one command, which then succeeds or fails on all of them."""
+"""Joining a launcher's processes for one command, which then succeeds or fails on all of them."""
 
 from __future__ import annotations
 
-from adapterctl.execution.distributed.group import Group
 import _thread
 import contextlib
 import os
@@ -15,13 +14,14 @@ from contextvars import ContextVar
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code
+from adapterctl.execution.distributed.group import Group
 from adapterctl.execution.distributed.launch import Launch, find_launch, interrupted
 from adapterctl.execution.distributed.processes import POLL_SECONDS, LaunchedGroup, Stopped
 from adapterctl.execution.signals import STOP_SIGNALS
 
 Tell = Callable[[AdapterctlError], object]
 
-# Most failures strike all group, and process 0's own words for one are those of a single process.
+# Most failures strike all processes, and process 0's own words for one are those of a single process.
 _GRACE_SECONDS = 2.0
 # A launcher's SIGTERM can arrive before the news of the process that it is about.
 _NEWS_SECONDS = 0.5
@@ -111,7 +111,7 @@ class _Run:
         if failures:
             cause = str(failures[0]).partition("\n")[0]
             raise AdapterctlError(
-                f"process {self._launch.process} cannot join the launcher's {self._launch.size} processes: {cause}",
+                f"process {self._launch.process} of {self._launch.size} cannot join the others: {cause}",
                 code=Code.CANNOT_JOIN,
                 hint="Every process must run this command. To run it in one process, pass --no-distributed.",
             )

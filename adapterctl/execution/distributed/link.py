@@ -30,7 +30,7 @@ Message = tuple[Any, ...]
 
 @functools.cache
 def message_group() -> Any:
-    """A group of all processes for our messages alone. The first call returns once every process has made it."""
+    """A group of all processes for our messages alone. The first call waits for all of them."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=_JOIN_TIMEOUT)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

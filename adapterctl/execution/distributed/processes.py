@@ -5,16 +5,15 @@ Every other process is linked to process 0, which hears of each failure, stops t
 
 from __future__ import annotations
 
-from adapterctl.execution.distributed.group import Group, Value
-import contextlib
 import copy
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from adapterctl.errors import AdapterctlError, Code
+from adapterctl.execution.distributed.group import Group, Value
 from adapterctl.execution.distributed.launch import Launch
 
 if TYPE_CHECKING:
@@ -101,7 +100,9 @@ class LaunchedGroup(Group):
             )
         if not self.is_first:
             return self._ends.get(0)
-        others = [_name_origin(error, process) for process, error in sorted(self._ends.copy().items()) if error]
+        others = [
+            _name_origin(error, process) for process, error in sorted(self._ends.copy().items()) if error
+        ]
         failures = filter(None, [own, *others])
         return min(failures, key=lambda error: _VAGUENESS.get(error.code, 0), default=None)
 

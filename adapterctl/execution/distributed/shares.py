@@ -38,7 +38,9 @@ def divide(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task]]:
         for index, task in enumerate(file_tasks):
             together[batch_of(task.work) or index].append(task)
         for group in together.values():
-            able = (process for process in crew if seats[process].sees_stage or isinstance(group[0].work, Step))
+            able = (
+                process for process in crew if seats[process].sees_stage or isinstance(group[0].work, Step)
+            )
             process = min(able, key=loads.__getitem__)
             shares[process] += group
             loads[process] += sum(task.size for task in group)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import torch
 
-from adapterctl.execution.distributed.processes import Ranks
+from adapterctl.execution.distributed.group import Group
 from adapterctl.integrations.gather import gathered, start_deepspeed
 from adapterctl.integrations.tensors import to_torch
 from adapterctl.tensors.ref import TensorRef
@@ -31,17 +31,17 @@ class PartitionedStore(Store):
     All ranks must read the same tensors in the same order.
     """
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._parameters: dict[TensorRef, torch.nn.Parameter] = {}
-        ranks.barrier()
+        group.barrier()
         start_deepspeed()
 
     def read(self, tensors: Mapping[str, TensorRef], keep: bool = True) -> Values:
         _return_free_memory()
         self._partition([t for t in dict.fromkeys(tensors.values()) if t not in self._parameters])
         # A wait inside DeepSpeed cannot be interrupted, so no rank goes in until all are about to.
-        self._ranks.barrier()
+        self._group.barrier()
         parameters = {name: self._parameters[tensor] for name, tensor in tensors.items()}
         with gathered(parameters.values()):
             return {
@@ -58,13 +58,13 @@ class PartitionedStore(Store):
         layer = torch.nn.ParameterList(
             torch.nn.Parameter(self._on_first_rank(tensor), requires_grad=False) for tensor in tensors
         )
-        self._ranks.barrier()
+        self._group.barrier()
         zero.Init(module=layer, mem_efficient_linear=False)
         self._parameters.update(zip(tensors, layer, strict=True))
 
     def _on_first_rank(self, tensor: TensorRef) -> torch.Tensor:
         """DeepSpeed broadcasts rank 0's values."""
-        if self._ranks.rank:
+        if not self._group.is_first:
             return torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype.name))
         return to_torch(tensor)
 

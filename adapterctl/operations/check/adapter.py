@@ -36,7 +36,6 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> CheckReport:
     entry = Checked(adapter.label, adapter.name, len(adapter.updates))
     findings = [*explain(adapter), *unread_findings(adapter)]
     if not options.headers_only:
-        adapter.checkpoint.download()
         findings += explain(adapter, value_faults(adapter))
     bound = []
     if options.base is not None and adapter.method in PROMPT_METHODS:

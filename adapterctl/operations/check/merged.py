@@ -63,8 +63,6 @@ def audit_merge(
 
 
 def _audit_tensors(steps: list[Step], base: Lookup, merged: Lookup, jobs: int | None) -> CheckReport:
-    for lookup in (base, merged):
-        lookup.base.checkpoint.download()
     auditor = MergeAudit(steps, base, merged)
     sizes = [step.nbytes for step in steps]
     results = map_with_progress(f"auditing {merged.base.label}", auditor.judge, steps, sizes, jobs)

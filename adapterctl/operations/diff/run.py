@@ -42,7 +42,6 @@ def diff(options: DiffOptions) -> DiffReport:
         for adapter in adapters:
             require_sound(adapter, allow=[Code.RESIDUAL_BASE, Code.MISSING_HEAD, Code.ZERO_ALPHA])
             report.notes += adapter.notes
-            adapter.checkpoint.download()
         selection.require_all_used()
         tensors, paired = compare_updates(adapters[0], adapters[1], options.atol, update_rtol, options.jobs)
     else:

@@ -34,8 +34,6 @@ def pair_weights(a: Checkpoint, b: Checkpoint, selection: Selection) -> tuple[Te
             stored = filter(None, (lookup.stored.get(lookup.memory_name(name)) for name in other))
             own.update({name: lookup.tensors[name] for name in stored if name not in lookup.base.tensors})
         second, notes = align_names(first, second, lookups[0].memory_name, lookups[1].memory_name)
-    for checkpoint in (a, b):
-        checkpoint.download()
     return (first, second), DiffReport(notes=notes)
 
 

@@ -24,7 +24,7 @@ from adapterctl.execution.spill import Spill
 from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
-from adapterctl.operations.reworking.reduction import as_lora, check_output_early
+from adapterctl.operations.reworking.reduction import as_lora
 from adapterctl.operations.reworking.report import ModuleFit, describe_fit, describe_fits
 from adapterctl.operations.working import map_with_progress
 from adapterctl.operations.writing import run_plan
@@ -47,9 +47,7 @@ def extract_difference(job: ExtractJob, base: Checkpoint, goal: Goal) -> Extract
     comparison = compare(_read_model(job.checkpoint), _read_model(base))
     wanted = {pair.name for pair in comparison.pairs if job.selection.keeps(pair.source)}
     job.selection.require_all_used()
-    check_output_early(job.destination, [job.checkpoint, base])
-    job.checkpoint.download()
-    base.download()
+    job.destination.check_early([job.checkpoint, base])
 
     adapter = Adapter(job.checkpoint, PEFT, config=_make_config(comparison, base))
     # For these tasks peft always expects a saved copy of the head.

@@ -24,8 +24,6 @@ from adapterctl.operations.writing import make_destination
 from adapterctl.plan.plan import parse_size
 from adapterctl.tensors.dtypes import output_dtype
 
-_SHARDED = ("zero", "dcp")
-
 
 @command(ExtractOptions)
 def extract(options: ExtractOptions) -> ExtractReport:
@@ -43,7 +41,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
         base = None
         if options.base is not None:
             # The revision is the source's if that is on the Hub, and otherwise the base's.
-            revision = options.revision if checkpoint.local_paths() else None
+            revision = None if checkpoint.revision_applies else options.revision
             base = open_checkpoint(options.base, revision=revision, prefer="model")
         target = replace(destination, distributed=distributed)
         job = ExtractJob(options, checkpoint, reading, selection, target, dtype, shard_size)
@@ -57,7 +55,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
 
 
 def _describe_source(checkpoint: Checkpoint, original: Checkpoint | None, difference: bool) -> ExtractReport:
-    sharded = checkpoint.format in _SHARDED
+    sharded = checkpoint.is_sharded
     step = next(iter(checkpoint.shards), "").rpartition("/")[0] if sharded else ""
     return ExtractReport(
         source=checkpoint.label,
@@ -75,6 +73,6 @@ def _open_source(source: Source, revision: str | None, tag: str | None, as_model
     if as_model:
         return open_in(folder, name, prefer="model", tag=tag)
     checkpoint = open_in(folder, name, prefer="shards", tag=tag)
-    if name is None and checkpoint.format not in _SHARDED and detect(checkpoint) is None:
+    if name is None and not checkpoint.is_sharded and detect(checkpoint) is None:
         return open_in(folder, prefer="adapter")
     return checkpoint

@@ -166,7 +166,7 @@ def _account_for_tensors(read: list[Adapter], adapters: list[Adapter], job: Extr
             "the input does not record what was trained, so the base's own tensors count as frozen; "
             "with --base, those that changed are found and kept"
         )
-    if job.checkpoint.format == "zero" and trainable and job.dtype is None:
+    if job.checkpoint.has_master_weights and job.dtype is None:
         report.notes.append(
             "the values are the optimizer's master weights; --dtype rounds them as training did"
         )

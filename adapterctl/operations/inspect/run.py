@@ -139,7 +139,6 @@ def _describe_fit(adapter: Adapter, base: Source, revision: str | None) -> Inspe
 
 
 def _measure_updates(adapter: Adapter) -> InspectReport:
-    adapter.checkpoint.download()
     norms = parallel_map(update_norm, list(adapter.updates.values()))
     stats = [
         UpdateSize(module, pattern_of(module), layer_of(module), norm)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 
 from adapterctl.adapters.tasks import AUTO_CLASSES
@@ -110,7 +111,7 @@ def _add_pair(
     prompt = inputs.learned
     assert isinstance(prompt, Prompt)
     _add_base(plan, inputs.base, [], shard_size, "base/")
-    plan.add_adapter(prompt.spelled(str(destination.path / "base")), folder="adapter/")
+    plan.add_adapter(prompt.spelled(os.path.join(destination.target.address, "base")), folder="adapter/")
     carry_adapters(plan, [inputs.checkpoint], "adapter/")
     root = destination.label.rstrip("/")
     lines = _write_peft_lines(prompt, inputs.base, f"{root}/base", f"{root}/adapter")

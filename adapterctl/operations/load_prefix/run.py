@@ -64,7 +64,7 @@ def _generate_text(inputs: PrefixInputs, prompt: str, options: LoadPrefixOptions
     from adapterctl.integrations.loading import Loading
 
     # A revision belongs to the checkpoint if that is on the Hub.
-    revision = options.revision if inputs.checkpoint.local_paths() else None
+    revision = None if inputs.checkpoint.revision_applies else options.revision
     loading = Loading(revision=revision, trust_remote_code=options.trust_remote_code)
     folder = inputs.base.checkpoint.folder
     base = folder.label if folder else inputs.base.label

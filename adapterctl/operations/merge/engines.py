@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.errors import UnsupportedError
-from adapterctl.execution.distributed.joining import joined
+from adapterctl.execution.distributed.joining import join_group
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.options import list_names
 from adapterctl.operations.pipelines import Target
@@ -35,16 +35,15 @@ def start_engine(job: MergeJob) -> contextlib.AbstractContextManager[BindAdapter
 @contextlib.contextmanager
 def _start_model_engine(job: MergeJob) -> Iterator[BindAdapters]:
     _require_supported(job)
-    with joined(job.destination.distributed) as ranks:
-        if ranks:
+    with join_group(job.destination.distributed) as group:
+        if group.size > 1:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Read when DeepSpeed is imported, as peft may do.
         from adapterctl.integrations.engine.merging import bind_with_peft, repeatable
         from adapterctl.integrations.engine.store import PartitionedStore, Store
 
         def bind_layers(target: Target, lookup: Lookup) -> list[Binding]:
-            target.checkpoint.download()
             partitions = not job.destination.dry_run and importlib.util.find_spec("deepspeed")
-            store = PartitionedStore(ranks) if ranks and partitions else Store()
+            store = PartitionedStore(group) if group.size > 1 and partitions else Store()
             trust, ignored = job.options.trust_remote_code, list_names(job.options.ignore_field)
             return bind_with_peft(target.adapters, job.weights, lookup, store, trust, ignored)
 

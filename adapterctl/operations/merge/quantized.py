@@ -98,7 +98,6 @@ def describe_base(model: MergedModel, base: Base, job: MergeJob) -> MergeReport:
     # The model engine's results exist only while they are being written.
     if job.destination.dry_run or job.engine == "model" or not pairs:
         return report
-    base.checkpoint.download()
     # Multiples of the golden ratio do not fall into step with the kinds of layer, as an even stride would.
     places = sorted(range(len(pairs)), key=lambda place: place * 0.6180339887 % 1)[:_MEASURED_WEIGHTS]
     measures = parallel_map(lambda place: error_beside_update(*pairs[place]), places, job.destination.jobs)

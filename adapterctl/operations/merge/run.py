@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from adapterctl.execution.runner import execute
 from adapterctl.operations.command import command
 from adapterctl.operations.merge.binding import bind_target
 from adapterctl.operations.merge.engines import start_engine
@@ -12,7 +13,7 @@ from adapterctl.operations.merge.options import MergeOptions
 from adapterctl.operations.merge.planning import plan_output
 from adapterctl.operations.merge.report import MergeReport
 from adapterctl.operations.merge.results import describe_inputs, describe_rounding, require_change
-from adapterctl.operations.writing import describe_output, execute_plan
+from adapterctl.operations.writing import describe_output
 
 
 @command(MergeOptions)
@@ -22,7 +23,7 @@ def merge(options: MergeOptions) -> MergeReport:
     with start_engine(job) as bind_adapters:
         bound = [bind_target(job, target, bind_adapters) for target in job.bases.targets]
         plan, planned = plan_output(job, bound)
-        outcome = execute_plan(plan, job.destination, functools.partial(require_change, job, plan))
+        outcome = execute(plan, job.destination, functools.partial(require_change, job, plan))
     return describe_inputs(job, bound).including(
         planned, describe_rounding(job, plan, outcome), describe_output(plan, job.destination, outcome)
     )

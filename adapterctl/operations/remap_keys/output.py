@@ -46,6 +46,4 @@ def add_spelled(
     if not spelled.tensors:  # The weights are in the plan already, as shards.
         job.plan.add_files(spelled.side_files, folder)
         return
-    if spelled.writer and not job.destination.dry_run:
-        source.download()
     job.plan.add_adapter(spelled, folder=folder)

@@ -21,7 +21,6 @@ from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.spill import Spill
 from adapterctl.operations.reworking.module import Rework, Term
-from adapterctl.operations.reworking.reduction import check_output_early
 from adapterctl.operations.reworking.report import ReworkReport, describe_fits
 from adapterctl.operations.working import map_with_progress
 from adapterctl.operations.writing import run_plan
@@ -41,7 +40,6 @@ def take_factors(adapter: Adapter) -> tuple[Adapter, ReworkReport]:
         )
     require_sound(adapter)
     own = without_base(adapter)
-    own.checkpoint.download()
     require_sound(own, [fault for fault in value_faults(own) if fault.code == Code.NOT_FINITE])
     report = ReworkReport(notes=own.notes)
     if own.dialect.loaded_by_peft and own.method in ("LOHA", "LOKR", "ADALORA"):
@@ -88,7 +86,7 @@ class ReworkJob:
                 "the output cannot be GGUF", hint="Convert the result with `remap-keys --to gguf`."
             )
         to = self.to or (result.dialect.name if result.dialect.name in READABLE else "peft")
-        check_output_early(destination, checkpoints)
+        destination.check_early(checkpoints)
         sizes = [sum(t.nbytes for u, _ in terms[name] for t in u.tensors().values()) for name in terms]
 
         with contextlib.closing(Spill(destination)) as spill:

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.compute.lowrank import Factors, Goal
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.execution.destination import Destination
 from adapterctl.execution.spill import Spill
 from adapterctl.operations.reworking.options import RankOptions
 from adapterctl.tensors.ref import Shape
@@ -27,10 +23,3 @@ def as_lora(factors: Factors, shape: Shape, spill: Spill, embedding: bool = Fals
         alpha=rank,
         embedding=embedding,
     )
-
-
-def check_output_early(destination: Destination, inputs: Sequence[Checkpoint]) -> None:
-    """Refuse a taken output before the arithmetic, not after. Under a launcher only the runner can tell."""
-    if not destination.distributed:
-        destination.require_apart_from(path for checkpoint in inputs for path in checkpoint.local_paths())
-        destination.require_free()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from adapterctl.storage.store import ListedFolder
 import contextlib
 import threading
 from collections.abc import Iterator
@@ -21,8 +20,9 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from adapterctl.errors import AdapterctlError, Code, InputError
-from adapterctl.storage.files import Folder, InputFile, LocalFile, is_listed, stays_inside
+from adapterctl.storage.files import InputFile, LocalFile, stays_inside
 from adapterctl.storage.hub.cache import Listing, find_snapshot, recall_listing, remember_listing
+from adapterctl.storage.store import ListedFolder
 
 _TIMEOUT_SECONDS = 30
 _LISTING_RETRIES = 3  # Fewer than the library's five: a mistyped path ends up here too.

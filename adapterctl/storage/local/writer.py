@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from adapterctl.storage.files import InputFile
-from adapterctl.storage.output import Writer
 import contextlib
 import errno
 import io
@@ -11,7 +9,8 @@ import os
 from collections import deque
 from pathlib import Path
 
-from adapterctl.tensors.ref import Span
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.output import Writer
 
 _WRITE_BACK_BYTES = 8 << 20
 _RANGES_IN_FLIGHT = 3
