@@ -58,21 +58,20 @@ class MergeAudit:
 
     def judge(self, step: Step) -> Audit | str | None:
         """An updated weight's audit. For other tensors, what is wrong, if anything."""
-        name, recipe = self._names[step.name], step.recipe
-        source = next(recipe.inputs())
+        name, source, merge = self._names[step.name], step.source, step.merge
         found = None if name is None else self._tensor(name)
         if found is None:
             optional = _OPTIONAL.search(step.name) or step.name.partition(".")[0] in HEADS
-            return "dropped" if optional and not isinstance(recipe, Merge) else "lost"
-        if isinstance(recipe, Merge) and recipe.placements:
+            return "dropped" if optional and not merge else "lost"
+        if merge and merge.placements:
             return (
-                audit(recipe, found, self._is_quantized)
+                audit(merge, found, self._is_quantized)
                 if found.shape == source.shape
                 else Audit("altered", None)
             )
         if (self._is_quantized and found.spans() is None) or is_rounding_of(found, source):
             return None
-        return "not saved" if isinstance(recipe, Merge) else "changed"
+        return "not saved" if merge else "changed"
 
     def findings(self, steps: Sequence[Step], results: Sequence[Audit | str | None]) -> list[Finding]:
         label = self._merged.base.label

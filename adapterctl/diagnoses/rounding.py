@@ -8,13 +8,13 @@ from adapterctl.compute.audit import sampled_rounding
 from adapterctl.compute.measure import MOSTLY_LOST, total
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.errors import Code
-from adapterctl.plan.steps import Merge, Step
+from adapterctl.plan.steps import Step
 
 _SAMPLED_WEIGHTS = 48
 
 
 def rounding_findings(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
-    merges = [step.recipe for step in steps if isinstance(step.recipe, Merge) and step.recipe.placements]
+    merges = [step.merge for step in steps if step.merge and step.merge.placements]
     sample = (
         [merges[index * len(merges) // _SAMPLED_WEIGHTS] for index in range(_SAMPLED_WEIGHTS)]
         if len(merges) > _SAMPLED_WEIGHTS

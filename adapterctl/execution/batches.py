@@ -45,5 +45,5 @@ class BatchTensor(TensorRef):
 
 
 def batch_of(work: object) -> Batch | None:
-    inputs = work.recipe.inputs() if isinstance(work, Step) else ()
+    inputs = work.inputs() if isinstance(work, Step) else ()
     return next((tensor.batch for tensor in inputs if isinstance(tensor, BatchTensor)), None)

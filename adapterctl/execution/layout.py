@@ -9,7 +9,7 @@ from adapterctl.containers.registry import find_by_name
 from adapterctl.containers.safetensors import Safetensors
 from adapterctl.errors import Code, OutputError
 from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.plan.steps import Copy, Step
+from adapterctl.plan.steps import Step
 from adapterctl.storage.files import stays_inside
 from adapterctl.tensors.ref import Span
 
@@ -52,7 +52,7 @@ class Layout:
             self.add_step(name, tuple(offsets[slot.name] for slot in step.slots), step)
 
     def add_step(self, name: str, offsets: tuple[int, ...], step: Step) -> None:
-        spans = step.recipe.tensor.spans() if isinstance(step.recipe, Copy) else None
+        spans = None if step.merge else step.source.spans()
         if spans is None or any(span.file.is_checked_in_order for span in spans):
             self.tasks.append(Task(name, offsets, step, step.nbytes))
             return

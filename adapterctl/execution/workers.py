@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from adapterctl.compute.cpu import one_blas_thread
 from adapterctl.compute.measure import Measure
-from adapterctl.compute.recipes import Worker
+from adapterctl.compute.worker import Worker
 from adapterctl.execution.batches import Batch, batch_of
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.layout import Task
@@ -91,7 +91,7 @@ def parallel_map(
 
 def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, stop: threading.Event) -> None:
     if isinstance(task.work, Step):
-        for piece in worker.pieces(task.work):
+        for piece in worker.compute_pieces(task.work):
             writer.write(task.file, task.offsets[piece.slot] + piece.offset, piece.data)
             progress.advance(len(piece.data))
             if stop.is_set():

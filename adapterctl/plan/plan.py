@@ -48,7 +48,7 @@ class Plan:
                 yield from content.steps
 
     def list_input_files(self) -> list[InputFile]:
-        read = {file for step in self.steps() for tensor in step.recipe.inputs() for file in tensor.files()}
+        read = {file for step in self.steps() for tensor in step.inputs() for file in tensor.files()}
         copied = {content for content in self.files.values() if isinstance(content, InputFile)}
         return sorted(read | copied, key=lambda file: file.label)
 

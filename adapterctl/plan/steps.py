@@ -7,28 +7,14 @@ from dataclasses import dataclass
 
 from adapterctl.binding.placement import Placement
 from adapterctl.containers.container import Slot as Slot
+from adapterctl.quantization.encoding import Encoder
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TensorRef
 
 
-class Recipe:
-    """How a step's bytes are made. `compute.recipes` holds the arithmetic for each subclass."""
-
-    def inputs(self) -> Iterator[TensorRef]:
-        raise NotImplementedError
-
-
 @dataclass(frozen=True)
-class Copy(Recipe):
-    tensor: TensorRef
-
-    def inputs(self) -> Iterator[TensorRef]:
-        yield self.tensor
-
-
-@dataclass(frozen=True)
-class Merge(Recipe):
+class Merge:
     """`source` with each placement applied in float32, and rounded once."""
 
     source: TensorRef
@@ -46,9 +32,17 @@ class Merge(Recipe):
 
 @dataclass(frozen=True)
 class Step:
+    """A copy, unless it has a `merge`."""
+
     slots: tuple[Slot, ...]
-    """One, unless the recipe also makes scales."""
-    recipe: Recipe
+    """One, unless an encoder also makes scales."""
+    source: TensorRef
+    merge: Merge | None = None
+    encoder: Encoder | None = None
+    """Quantizes the merged values, straight from float32."""
+
+    def inputs(self) -> Iterator[TensorRef]:
+        return self.merge.inputs() if self.merge else iter([self.source])
 
     @property
     def name(self) -> str:
@@ -63,8 +57,14 @@ def copy_step(name: str, tensor: TensorRef, dtype: DType | None = None) -> Step:
     """A copy, in which floating-point values are cast to `dtype` if that is given."""
     if dtype is not None and tensor.dtype.is_float:
         tensor = views.cast(tensor, dtype)
-    return Step((Slot(name, tensor.dtype, tensor.shape, tensor),), Copy(tensor))
+    return Step((Slot(name, tensor.dtype, tensor.shape, tensor),), tensor)
 
 
 def merge_step(name: str, merge: Merge) -> Step:
-    return Step((Slot(name, merge.dtype, merge.source.shape),), merge)
+    return Step((Slot(name, merge.dtype, merge.source.shape),), merge.source, merge)
+
+
+def quantize_step(name: str, merge: Merge, encoder: Encoder) -> Step:
+    return Step(
+        tuple(encoder.list_slots(name, merge.source.shape, merge.dtype)), merge.source, merge, encoder
+    )

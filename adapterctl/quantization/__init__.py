@@ -4,30 +4,14 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from adapterctl.architectures.base import Base, nested_configs
 from adapterctl.errors import counted
-from adapterctl.quantization.codecs import awq, bitsandbytes, chatglm, compressed_tensors, fp8, gptq, mxfp4
 from adapterctl.quantization.decoding import Decoding, QuantizedWeight
-from adapterctl.storage.text import as_number
+from adapterctl.quantization.registry import CODECS, list_settings_files
 from adapterctl.tensors.ref import TensorRef
-
-_FORMATS: dict[str, Callable[[Decoding], None]] = {
-    "awq": awq.decode,
-    "bitsandbytes": bitsandbytes.decode,
-    "chatglm": chatglm.decode,
-    "compressed-tensors": compressed_tensors.decode,
-    "fbgemm_fp8": fp8.decode_per_channel,
-    "fp8": fp8.decode_blocks,
-    "gptq": gptq.decode,
-    "mxfp4": mxfp4.decode,
-}
-
-QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-"""Where older releases kept the settings. Servers still look there, so a decoded model must not have them."""
 
 _ENTRIES = ("quantization_config", "compression_config")
 _SCALE_NAME = re.compile(
@@ -38,12 +22,13 @@ _SCALE_NAME = re.compile(
 
 def decoded(base: Base) -> Base:
     """`base` with each quantized weight as a floating-point view, and its scales and config entry gone."""
-    method, settings = _stated(base)
-    # bitsandbytes' tensors describe themselves, so they need no config.
-    decoding = Decoding(base, method or "bitsandbytes", settings)
-    if decoding.method not in _FORMATS:
+    method, settings = _read_settings(base)
+    codecs = [codec for codec in CODECS if (codec.method == method if method else codec.describes_itself)]
+    decoding = Decoding(base, method or codecs[0].method, settings)
+    if not codecs:
         raise decoding.unsupported(f"is quantized with {method}, which adapterctl does not decode")
-    _FORMATS[decoding.method](decoding)
+    for codec in codecs:
+        codec.decode(decoding)
     tensors = decoding.result()
     if left := [f"{name} ({t.dtype.name})" for name, t in tensors.items() if _is_quantized(name, t)]:
         cause = f"that do not belong to its {method} weights" if method else "and no config that says how"
@@ -51,8 +36,12 @@ def decoded(base: Base) -> Base:
     if not method and not decoding.weights:
         return base
     if not decoding.weights:
-        decoding.notes.append(f"the base's config names {method}, but no weight is quantized; it is dropped")
-    return replace(base, config=_plain(base.config), tensors=tensors, notes=base.notes + decoding.notes)
+        decoding.notes.append(
+            f"the base's config names {method}, but no weight is quantized, so that entry is removed"
+        )
+    return replace(
+        base, config=_remove_settings(base.config), tensors=tensors, notes=base.notes + decoding.notes
+    )
 
 
 def as_computed(tensor: TensorRef) -> TensorRef:
@@ -60,18 +49,29 @@ def as_computed(tensor: TensorRef) -> TensorRef:
     return tensor.computed if isinstance(tensor, QuantizedWeight) else tensor
 
 
-def _stated(base: Base) -> tuple[str | None, dict[str, Any]]:
+def list_formats(base: Base) -> list[str]:
+    """Those that the weights of a decoded base were in."""
+    return sorted({tensor.format for tensor in base.tensors.values() if isinstance(tensor, QuantizedWeight)})
+
+
+def find_errors(base: Base) -> dict[TensorRef, TensorRef | None]:
+    """The quantization error of each decoded weight, by what `as_computed` gives for it."""
+    return {one.computed: one.error for one in base.tensors.values() if isinstance(one, QuantizedWeight)}
+
+
+def _read_settings(base: Base) -> tuple[str | None, dict[str, Any]]:
     for config in nested_configs(base.config):
         for settings in filter(None, map(config.get, _ENTRIES)):
             if not isinstance(settings, dict):
                 return "an unnamed method", {}
-            early = "load_in_4bit" in settings or "load_in_8bit" in settings
-            method = settings.get("quant_method") or ("bitsandbytes" if early else "an unnamed method")
+            marked = (codec.method for codec in CODECS if codec.marker_key in settings)
+            method = settings.get("quant_method") or next(marked, "an unnamed method")
             return str(method).strip().lower(), settings
-    if base.model_type == "chatglm" and as_number(base.config.get("quantization_bit")):
-        return "chatglm", base.config
+    for codec in CODECS:
+        if settings := codec.find_settings(base):
+            return codec.method, settings
     if any(name.endswith(".qweight") for name in base.tensors):
-        for file_name, method in QUANTIZATION_FILES.items():
+        for file_name, method in list_settings_files().items():
             if settings := base.checkpoint.side_json(file_name):
                 return str(settings.get("quant_method") or method).lower(), settings
     return None, {}
@@ -86,11 +86,11 @@ def _is_quantized(name: str, tensor: TensorRef) -> bool:
     return narrow or (last == "weight" and "int" in dtype.name)
 
 
-def _plain(config: dict[str, Any]) -> dict[str, Any]:
+def _remove_settings(config: dict[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(config)
     for part in nested_configs(config):
         for key in (*_ENTRIES, "_pre_quantization_dtype"):
             part.pop(key, None)
-        if "quantization_bit" in part:
-            part["quantization_bit"] = 0
+        for codec in CODECS:
+            part.update({key: value for key, value in codec.plain_values.items() if key in part})
     return config

@@ -3,9 +3,9 @@ import torch
 
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.binding.placement import Placement
-from adapterctl.compute.recipes import Worker
-from adapterctl.plan.quantizing import quantize_step
-from adapterctl.plan.steps import Merge
+from adapterctl.compute.worker import Worker
+from adapterctl.plan.steps import Merge, quantize_step
+from adapterctl.quantization.registry import list_encoders
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.floats import from_floats
 from tests.support.files import random
@@ -15,9 +15,9 @@ def test_parts_of_a_fused_weight_may_end_inside_a_block():
     weight, a, b = random(3 * 1001, 200), random(1, 200), random(1001, 1)
     update = Lora(a=from_floats(a.numpy()), b=from_floats(b.numpy()), scale=1.0)
     merge = Merge(from_floats(weight.numpy()), (Placement(update, part=(1, 3)),), F32)
-    step, worker = quantize_step("weight", merge, "nf4", 64), Worker()
+    step, worker = quantize_step("weight", merge, list_encoders()["nf4"]), Worker()
     written = [bytearray(slot.nbytes) for slot in step.slots]
-    for piece in worker.pieces(step):
+    for piece in worker.compute_pieces(step):
         written[piece.slot][piece.offset : piece.offset + len(piece.data)] = piece.data
     weight[1001:2002] += b @ a
     codes, state = bnb.quantize_4bit(weight, quant_type="nf4")

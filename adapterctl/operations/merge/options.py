@@ -6,6 +6,10 @@ from typing import Annotated
 
 from adapterctl.operations import options as shared
 from adapterctl.operations.options import Flag, Weighted
+from adapterctl.quantization.registry import list_encoders
+
+_OUTPUT_FORMATS = tuple(name for name, encoder in list_encoders().items() if encoder.is_for_output)
+_TRAINING_FORMATS = tuple(name for name, encoder in list_encoders().items() if encoder.is_for_training)
 
 
 @dataclass(frozen=True)
@@ -16,12 +20,10 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
     ]
     _: KW_ONLY
     base: shared.BaseModel = None
-    quantize: Annotated[str | None, Flag("Write a quantized model.", choices=("nf4", "int8", "fp8"))] = None
+    quantize: Annotated[str | None, Flag("Write a quantized model.", choices=_OUTPUT_FORMATS)] = None
     as_quantized: Annotated[
         str | None,
-        Flag(
-            "Quantize and restore the base first, as QLoRA training saw it.", choices=("nf4", "fp4", "int8")
-        ),
+        Flag("Quantize and restore the base first, as QLoRA training saw it.", choices=_TRAINING_FORMATS),
     ] = None
     residual_base: shared.ResidualBase = False
     engine: Annotated[

@@ -17,8 +17,7 @@ from adapterctl.operations.report import Report
 from adapterctl.plan.carrying import carry_files, carry_into_model, carry_model, leave_out_adapter
 from adapterctl.plan.merged_model import merged_model
 from adapterctl.plan.plan import Content, Plan
-from adapterctl.plan.steps import Copy, Merge
-from adapterctl.quantization import QUANTIZATION_FILES
+from adapterctl.quantization.registry import list_settings_files
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.text import json_bytes
 
@@ -30,7 +29,7 @@ def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, Merg
     reports = [_add_model(plan, job, each) for each in bound]
     return plan, replace(
         MergeReport().including(*reports),
-        copied=sum(isinstance(step.recipe, Copy) for step in plan.steps()),
+        copied=sum(step.merge is None for step in plan.steps()),
         updated=sum(report.updated for report in reports),
         replaced=sum(report.replaced for report in reports),
     )
@@ -39,7 +38,7 @@ def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, Merg
 def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget) -> MergeReport:
     target, base = bound.target, bound.lookup.base
     model = merged_model(bound.bindings, bound.lookup, job.dtype)
-    merges = [step.recipe for step in model.steps if isinstance(step.recipe, Merge)]
+    merges = [step.merge for step in model.steps if step.merge]
     planned = MergeReport(
         notes=base.notes + model.notes,
         warnings=model.warnings,
@@ -65,7 +64,7 @@ def _add_side_files(plan: Plan, job: MergeJob, target: Target, config: dict[str,
             leave_out_adapter(plan, adapter, "a pipeline has no place for it")
     else:
         report.notes += carry_into_model(plan, adapters, config)
-    for name in QUANTIZATION_FILES:
+    for name in list_settings_files():
         plan.leave_out(target.folder + name, "the base's quantization settings")
     if plan.single_file:
         if config and config != target.checkpoint.side_json(CONFIG_NAME):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,20 +13,20 @@ from adapterctl.architectures.language.linear_layers import layers_of
 from adapterctl.architectures.language.ties import head_module
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.measure import total
-from adapterctl.compute.quantized.round_trip import Difference, RoundTrip, error_beside_update
+from adapterctl.compute.quantizing import measure_error_beside_update
 from adapterctl.errors import Code, UnsupportedError, UsageError, counted, first_few
 from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.report import BaseError, MergeReport
 from adapterctl.operations.merge.residual import is_recomputable
 from adapterctl.plan.merged_model import MergedModel
-from adapterctl.plan.quantizing import BLOCK_4BIT, config_entry, fits_fp8, fp8_block, quantize_step
-from adapterctl.plan.steps import Copy, Merge, Step
-from adapterctl.quantization.decoding import QuantizedWeight
+from adapterctl.plan.steps import Merge, Step, quantize_step
+from adapterctl.quantization import find_errors, list_formats
+from adapterctl.quantization.encoding import Encoder
 from adapterctl.quantization.packing import Flipped
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.quantization.registry import list_encoders
+from adapterctl.quantization.round_trip import quantize_and_restore
+from adapterctl.tensors.ref import Shape
 
 _BITSANDBYTES_NAME = re.compile(r"bnb-[48]bit|[-_]nf4\b", re.IGNORECASE)
 _MEASURED_WEIGHTS = 64
@@ -34,7 +34,7 @@ _MEASURED_WEIGHTS = 64
 
 def restore_as_trained(base: Base, job: MergeJob) -> tuple[Base, MergeReport]:
     """`base` as QLoRA training saw it, if `--as-quantized` asks for that."""
-    formats = _formats(base)
+    formats = ", ".join(list_formats(base))
     for adapter in job.adapters:
         if (
             (formats or job.options.as_quantized)
@@ -65,21 +65,17 @@ def restore_as_trained(base: Base, job: MergeJob) -> tuple[Base, MergeReport]:
         raise UnsupportedError(
             f"{base.label} has no linear layer to quantize", hint="Leave out --as-quantized."
         )
-    restored = {name: _round_trip(base, name, job.options.as_quantized) for name in names}
+    encoder = list_encoders()[job.options.as_quantized]
+    restored = {
+        name: quantize_and_restore(base.tensors[name], encoder, base.is_conv1d(_module(name)))
+        for name in names
+    }
     return replace(base, tensors=base.tensors | restored), report
-
-
-def _round_trip(base: Base, name: str, format: str) -> TensorRef:
-    weight = base.tensors[name]
-    turn: Callable[[TensorRef], TensorRef] = Flipped if base.is_conv1d(_module(name)) else lambda same: same
-    # bitsandbytes restores 4 bits to the weight's own type, and int8 to float32.
-    restored = turn(views.cast(RoundTrip(turn(weight), format), F32 if format == "int8" else weight.dtype))
-    return QuantizedWeight(format, restored, weight.dtype, Difference(restored, weight))
 
 
 def describe_base(model: MergedModel, base: Base, job: MergeJob) -> MergeReport:
     """Say which base the update goes onto, and how its quantization error compares with the update."""
-    if not (formats := _formats(base)):
+    if not (formats := ", ".join(list_formats(base))):
         notes = [
             f"{adapter.label} names a quantized base, {adapter.base_model}; --as-quantized merges onto the "
             "weights that its training saw"
@@ -88,10 +84,8 @@ def describe_base(model: MergedModel, base: Base, job: MergeJob) -> MergeReport:
         ]
         return MergeReport(notes=notes)
     report = MergeReport(base_quantization=formats)
-    errors = {t.computed: t.error for t in base.tensors.values() if isinstance(t, QuantizedWeight)}
-    merges = [
-        step.recipe for step in model.steps if isinstance(step.recipe, Merge) and step.recipe.placements
-    ]
+    errors = find_errors(base)
+    merges = [step.merge for step in model.steps if step.merge and step.merge.placements]
     pairs = [
         (merge, error) for merge in merges if (error := errors.get(merge.source)) and len(error.shape) == 2
     ]
@@ -100,7 +94,9 @@ def describe_base(model: MergedModel, base: Base, job: MergeJob) -> MergeReport:
         return report
     # Multiples of the golden ratio do not fall into step with the kinds of layer, as an even stride would.
     places = sorted(range(len(pairs)), key=lambda place: place * 0.6180339887 % 1)[:_MEASURED_WEIGHTS]
-    measures = parallel_map(lambda place: error_beside_update(*pairs[place]), places, job.destination.jobs)
+    measures = parallel_map(
+        lambda place: measure_error_beside_update(*pairs[place]), places, job.destination.jobs
+    )
     if (overall := total(measures)).update:
         report.base_error = BaseError(overall.relative_error, estimated=not job.options.as_quantized)
     return report
@@ -110,6 +106,7 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob) -> MergeRe
     """Turn the steps of the linear layers into quantized ones, and say so in the config."""
     base, format = lookup.base, job.options.quantize
     assert format is not None
+    encoder = list_encoders()[format]
     if job.destination.is_file or not base.model_type or len(job.bases.targets) > 1:
         raise UsageError(
             "--quantize writes a transformers model, with the format in its config.json",
@@ -124,17 +121,17 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob) -> MergeRe
     slots = {step.name: step.slots[0] for step in model.steps}
     shapes = {name: slot.shape for name, slot in slots.items() if slot.dtype.is_float and slot.nbytes}
     merges = {
-        s.name: merge for s in model.steps if s.name in shapes and (merge := _as_linear(s, base, format))
+        s.name: merge for s in model.steps if s.name in shapes and (merge := _as_linear(s, base, encoder))
     }
-    chosen, block, skipped, left = choose_weights(lookup, shapes, merges.keys(), format)
+    chosen, encoder, skipped, left = choose_weights(lookup, shapes, merges.keys(), encoder)
     if not chosen:
         raise UnsupportedError(
             f"{base.label} has no layer that transformers loads as {format}",
             hint="Try another format, or leave out --quantize.",
         )
-    quantized = {name: quantize_step(name, merges[name], format, block) for name in chosen}
+    quantized = {name: quantize_step(name, merges[name], encoder) for name in chosen}
     model.steps = [quantized.get(step.name, step) for step in model.steps]
-    model.config["quantization_config"] = config_entry(format, block, slots[chosen[0]].dtype, skipped)
+    model.config["quantization_config"] = encoder.make_config_entry(slots[chosen[0]].dtype, skipped)
     report = MergeReport(quantization=format)
     report.notes.append(f"{counted(len(chosen), 'weight')} quantized to {format}")
     if left:
@@ -147,7 +144,7 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob) -> MergeRe
 
 class _Choice(NamedTuple):
     weights: list[str]
-    block: int
+    encoder: Encoder
     skipped: list[str]
     """The modules that transformers must not convert, by their names in the files and in memory."""
     left: list[str]
@@ -155,16 +152,17 @@ class _Choice(NamedTuple):
 
 
 def choose_weights(
-    lookup: Lookup, shapes: dict[str, Shape], possible: Collection[str], format: str
+    lookup: Lookup, shapes: dict[str, Shape], possible: Collection[str], encoder: Encoder
 ) -> _Choice:
     layers = layers_of(lookup.base, shapes)
-    # Each group is quantized whole or not at all. bitsandbytes has no layer for fused experts.
+    # Each group is quantized whole or not at all.
     groups = {_module(name): [name] for name in layers.linear}
-    block = BLOCK_4BIT
-    if format == "fp8":
+    if encoder.takes_experts:
         groups |= layers.experts
-        block = fp8_block([shapes[name] for names in groups.values() for name in names if name in possible])
-        possible = {name for name in possible if fits_fp8(shapes[name], block)}
+    encoder = encoder.adapt_to(
+        [shapes[name] for names in groups.values() for name in names if name in possible]
+    )
+    possible = {name for name in possible if encoder.fits(shapes[name])}
     left = [module for module, names in groups.items() if not all(name in possible for name in names)]
     left += [module for module in layers.experts if module not in groups]
     stored = [head_module(lookup.base), *layers.others, *left]
@@ -173,28 +171,22 @@ def choose_weights(
     )
     # transformers also skips a module whose name merely ends as a skipped one's does.
     weights = [name for module, names in groups.items() if not module.endswith(skipped) for name in names]
-    return _Choice(weights, block, list(skipped), left)
+    return _Choice(weights, encoder, list(skipped), left)
 
 
-def _as_linear(step: Step, base: Base, format: str) -> Merge | None:
+def _as_linear(step: Step, base: Base, encoder: Encoder) -> Merge | None:
     """The step's work on the weight as [out, in], which is how quantized layers hold it."""
-    recipe = step.recipe
-    if isinstance(recipe, Copy):
-        recipe = Merge(recipe.tensor, (), recipe.tensor.dtype)
-    if not isinstance(recipe, Merge) or len(recipe.source.shape) != 2 or not step.name.endswith(".weight"):
+    merge = step.merge or Merge(step.source, (), step.source.dtype)
+    if len(merge.source.shape) != 2 or not step.name.endswith(".weight"):
         return None
     if not base.is_conv1d(_module(step.name)):
-        return recipe
-    if format == "fp8" or any(p.update.transposed is not None or p.part[1] > 1 for p in recipe.placements):
+        return merge
+    if not encoder.takes_conv1d or any(
+        p.update.transposed is not None or p.part[1] > 1 for p in merge.placements
+    ):
         return None
-    placements = tuple(replace(p, transposed=not p.transposed) for p in recipe.placements)
-    return Merge(
-        Flipped(recipe.source), placements, recipe.dtype, recipe.original and Flipped(recipe.original)
-    )
-
-
-def _formats(base: Base) -> str:
-    return ", ".join(sorted({t.format for t in base.tensors.values() if isinstance(t, QuantizedWeight)}))
+    placements = tuple(replace(p, transposed=not p.transposed) for p in merge.placements)
+    return Merge(Flipped(merge.source), placements, merge.dtype, merge.original and Flipped(merge.original))
 
 
 def _module(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding
 from adapterctl.quantization.grid import Grid, block_of, stated_block
 from adapterctl.quantization.packing import Flipped, UnpackedDown
@@ -43,3 +44,6 @@ def _decode(decoding: Decoding, module: str) -> None:
     codes, zeros = (UnpackedDown(Flipped(words), 4, outputs, _PLACES) for words in (packed, points))
     values = views.cast(Grid(codes, Flipped(scales), block, zeros), scales.dtype)
     decoding.put(f"{module}.qweight", f"{module}.weight", "awq", decoding.as_stored(module, values))
+
+
+CODEC = Codec("awq", decode, settings_file="quant_config.json")

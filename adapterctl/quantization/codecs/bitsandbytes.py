@@ -1,4 +1,4 @@
-"""bitsandbytes: NF4 and FP4 in blocks, with plain or nested scales, and int8 by rows."""
+"""bitsandbytes' 4-bit formats: NF4 and FP4 in blocks, with plain or nested scales."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from adapterctl.containers.container import Slot
+from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding, float_type
-from adapterctl.quantization.grid import Grid
+from adapterctl.quantization.encoding import Encoded, Encoder, invert_safely, make_constant
 from adapterctl.storage import limits
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import BF16, F32, I8, I32, I64, U8
+from adapterctl.tensors.dtypes import BF16, F32, I8, U8, DType
 from adapterctl.tensors.floats import read_floats, read_raw
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors.ref import Shape, TensorRef
 
 STATE = ".quant_state.bitsandbytes__"
 _STATE_BYTES = 4096
@@ -37,21 +39,6 @@ def decode(decoding: Decoding) -> None:
     for format in LEVELS:
         for name in decoding.stems(STATE + format):
             _decode_4bit(decoding, name, format)
-    for module in decoding.stems(".SCB"):
-        _decode_int8(decoding, module)
-
-
-def _decode_int8(decoding: Decoding, module: str) -> None:
-    name = f"{module}.weight"
-    codes = decoding.take(name, [I8], axes=[2])
-    scales = decoding.take(f"{module}.SCB", FLOATS, (codes.rows, 1))
-    layout = decoding.take_any(f"{module}.weight_format", (U8, I8, I32, I64), ())
-    if layout is not None and any(layout.read()):
-        raise decoding.unsupported(f"holds {name} in a tiled int8 layout of early bitsandbytes releases")
-    block = (1, codes.columns)
-    values = Grid(codes, scales, block, factor=1 / 127)
-    error = Grid(views.zeros(I8, codes.shape), scales, block, offset=-1, factor=1 / 127 / math.sqrt(12))
-    decoding.put(name, name, "int8", decoding.as_stored(module, values), decoding.as_stored(module, error))
 
 
 def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
@@ -192,3 +179,69 @@ class _NestedScales(views.RowView):
 
     def parents(self) -> Iterable[TensorRef]:
         return self.codes, self.levels, self.scales
+
+
+class _BlockEncoder(Encoder):
+    def count_block_rows(self, columns: int) -> int:
+        return self.block // math.gcd(self.block, columns)
+
+    def encode(self, values: Array) -> Encoded:
+        block = self.block
+        levels, order, bounds = _sort_levels(self.name)
+        flat = values.reshape(-1)
+        blocks = (np.pad(flat, (0, -len(flat) % block)) if len(flat) % block else flat).reshape(-1, block)
+        largest = _find_largest(blocks)[:, None]
+        shares = (blocks * invert_safely(largest)).reshape(-1)
+        # Fifteen comparisons of whole arrays are several times faster than a binary search.
+        codes, above = np.zeros(len(shares), np.uint8), np.empty(len(shares), bool)
+        for bound in bounds:
+            codes += np.greater(shares, bound, out=above).view(np.uint8)
+        if self.name != "nf4":
+            codes = order.take(codes, mode="wrap")
+        pairs = codes.view("<u2")[: (len(flat) + 1) // 2]
+        packed = ((pairs << 4) | (pairs >> 8)).astype(np.uint8)
+
+        def restore() -> Array:
+            restored = levels.take(codes, mode="wrap").reshape(-1, block) * largest
+            return np.asarray(restored.reshape(-1)[: len(flat)].reshape(values.shape))
+
+        return Encoded(packed, largest, restore)
+
+    def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
+        state = {"quant_type": self.name, "blocksize": self.block, "dtype": dtype.name, "shape": shape}
+        text, count = json.dumps(state).encode(), math.prod(shape)
+        return [
+            Slot(name, U8, (math.ceil(count / 2), 1)),
+            Slot(f"{name}.absmax", F32, (math.ceil(count / self.block),)),
+            make_constant(f"{name}.quant_map", F32, (16,), struct.pack("<16f", *LEVELS[self.name])),
+            make_constant(name + STATE + self.name, U8, (len(text),), text),
+        ]
+
+    def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:
+        return {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            "load_in_8bit": False,
+            "llm_int8_skip_modules": skipped,
+            "bnb_4bit_quant_type": self.name,
+            "bnb_4bit_compute_dtype": dtype.name,
+            "bnb_4bit_quant_storage": "uint8",
+            "bnb_4bit_use_double_quant": False,
+        }
+
+
+def _find_largest(blocks: Array) -> Array:
+    """Each row's largest magnitude. numpy reduces short rows faster as integers, which sort the same way."""
+    return np.asarray((blocks.view(np.int32) & 0x7FFFFFFF).max(1).view(np.float32))
+
+
+@functools.cache
+def _sort_levels(format: str) -> tuple[Array, Array, Array]:
+    """The levels by code, the codes from lowest to highest, and the points halfway between those."""
+    levels = np.array(LEVELS[format], np.float32)
+    order = np.argsort(levels, kind="stable")
+    return levels, order.astype(np.uint8), (levels[order[:-1]] + levels[order[1:]]) / 2
+
+
+_ENCODERS = (_BlockEncoder("nf4", 64), _BlockEncoder("fp4", 64, is_for_output=False))
+CODEC = Codec("bitsandbytes", decode, _ENCODERS, marker_key="load_in_4bit", describes_itself=True)

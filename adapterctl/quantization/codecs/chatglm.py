@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from adapterctl.architectures.base import Base
+from adapterctl.quantization.codec import Codec, Settings
 from adapterctl.quantization.decoding import FLOATS, Decoding
 from adapterctl.quantization.grid import Grid
 from adapterctl.storage.text import as_number
@@ -21,3 +23,11 @@ def decode(decoding: Decoding) -> None:
         scales = decoding.take(f"{name}_scale", FLOATS, (codes.rows, 1))
         values = views.cast(Grid(codes, scales, (1, codes.columns)), scales.dtype)
         decoding.put(name, name, "chatglm-int8", values)
+
+
+def _find_settings(base: Base) -> Settings | None:
+    is_quantized = base.model_type == "chatglm" and as_number(base.config.get("quantization_bit"))
+    return base.config if is_quantized else None
+
+
+CODEC = Codec("chatglm", decode, find_settings=_find_settings, plain_values={"quantization_bit": 0})

@@ -10,6 +10,7 @@ import math
 import struct
 from typing import Any
 
+from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.codecs.fp8 import FP8
 from adapterctl.quantization.decoding import FLOATS, Decoding
 from adapterctl.quantization.grid import E2M1, Block, Grid, as_exponents, block_of, stated_block
@@ -105,3 +106,6 @@ def _zero_points(
         words = decoding.take(name, [I32], (math.ceil(scales.rows * bits / 32), scales.columns))
         return UnpackedDown(words, bits, scales.rows), 0
     return decoding.take_any(name, (I8, *FP8), scales.shape), 1 << (bits - 1) if bits else 0
+
+
+CODEC = Codec("compressed-tensors", decode)

@@ -5,7 +5,15 @@ The kernels multiply the exact codes and scale the sums, so these weights are de
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from adapterctl.containers.container import Slot
+from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding
+from adapterctl.quantization.encoding import Encoded, Encoder, invert_safely
 from adapterctl.quantization.grid import (
     E2M1,
     Block,
@@ -17,11 +25,14 @@ from adapterctl.quantization.grid import (
     stated_block,
 )
 from adapterctl.quantization.packing import UnpackedAcross
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F8_E4M3, F8_E5M2, F8_E8M0, I8, U8
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import floats, views
+from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.dtypes import F8_E4M3, F8_E5M2, F8_E8M0, F32, I8, U8, DType
+from adapterctl.tensors.ref import Shape, TensorRef
 
 FP8 = (F8_E4M3, F8_E5M2)
+_LARGEST_VALUE = 448
+_BLOCKS = (128, 64, 32)
 
 
 def decode_blocks(decoding: Decoding) -> None:
@@ -61,3 +72,67 @@ def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Block])
         for part, grid in zip(matrices(codes), matrices(scales), strict=True)
     ]
     decoding.put(name, name, "fp8", stacked(parts, leading))
+
+
+class _BlockEncoder(Encoder):
+    takes_experts = True
+    takes_conv1d = False
+
+    def adapt_to(self, shapes: Sequence[Shape]) -> Encoder:
+        """Blocks of 128, which all kernels take, unless most of the weights do not divide by that."""
+        for encoder in (replace(self, block=block) for block in _BLOCKS):
+            if 2 * sum(map(math.prod, filter(encoder.fits, shapes))) > sum(map(math.prod, shapes)):
+                return encoder
+        return self
+
+    def fits(self, shape: Shape) -> bool:
+        """transformers' decoder and kernels disagree on a partial block, unless it is the only one."""
+        return all(size < self.block or size % self.block == 0 for size in shape)
+
+    def encode(self, values: Array) -> Encoded:
+        rows, columns = values.shape
+        height, width = min(self.block, rows), min(self.block, columns)
+        bands = values.reshape(-1, height, columns)
+        largest = np.abs(bands).max(1).reshape(len(bands), -1, width).max(2)
+        factors = np.where(
+            largest > 1e-30, invert_safely(largest) * np.float32(_LARGEST_VALUE), np.float32(1)
+        )
+        scales = 1 / factors
+        codes = _round_to_e4m3(bands * factors.repeat(width, 1)[:, None])
+        return Encoded(
+            codes,
+            scales,
+            lambda: (floats.widen(codes, F8_E4M3) * scales.repeat(width, 1)[:, None]).reshape(rows, columns),
+        )
+
+    def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
+        grid = tuple(math.ceil(size / self.block) for size in shape)
+        return [Slot(name, F8_E4M3, shape), Slot(f"{name}_scale_inv", F32, grid)]
+
+    def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:
+        return {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [self.block, self.block],
+            "modules_to_not_convert": skipped,
+        }
+
+
+def _round_to_e4m3(values: Array) -> Array:
+    """Round to nearest, ties to even. No magnitude may be over 448."""
+    # Adding 2^20 times a value's own power of two makes the FPU round it to three fraction bits, and leaves
+    # its four significant bits at the bottom of the sum.
+    power = np.maximum((values.view(np.uint32) & 0x7F800000).view(np.float32), np.float32(2.0**-6))
+    power *= np.float32(2.0**20)
+    power += np.abs(values)
+    bits = power.view(np.uint32)
+    codes = bits.astype(np.uint8)
+    bits >>= 20
+    codes += bits.astype(np.uint8) - np.uint8((127 + 20 - 6) * 8 % 256)
+    codes |= np.signbit(values) * np.uint8(128)
+    return np.asarray(codes)
+
+
+BY_BLOCK = Codec("fp8", decode_blocks, (_BlockEncoder("fp8", _BLOCKS[0], is_for_training=False),))
+BY_CHANNEL = Codec("fbgemm_fp8", decode_per_channel)

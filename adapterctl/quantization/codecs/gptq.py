@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from adapterctl.errors import counted
+from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding
 from adapterctl.quantization.grid import Grid, block_of, stated_block
 from adapterctl.quantization.packing import Flipped, UnpackedAcross, UnpackedDown
@@ -81,3 +82,6 @@ def _drop_added_biases(decoding: Decoding, modules: list[str]) -> None:
         del decoding.unclaimed[name]
     if added:
         decoding.notes.append(f"{counted(len(added), 'bias tensor')} of zeros, added by GPTQ, left out")
+
+
+CODEC = Codec("gptq", decode, settings_file="quantize_config.json")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import Decoding
 from adapterctl.quantization.grid import E2M1, Grid, as_exponents, matrices, stacked
 from adapterctl.quantization.packing import Flipped, UnpackedDown
@@ -25,3 +26,6 @@ def decode(decoding: Decoding) -> None:
             for part, grid in zip(matrices(packed), matrices(scales), strict=True)
         ]
         decoding.put(f"{name}_blocks", name, "mxfp4", stacked(parts, (experts,)))
+
+
+CODEC = Codec("mxfp4", decode)

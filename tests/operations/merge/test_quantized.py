@@ -1,5 +1,7 @@
 """`--as-quantized` and `--quantize`, against transformers and bitsandbytes."""
 
+from dataclasses import replace
+
 import bitsandbytes as bnb
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import transformers as tf
 
 import adapterctl
 from adapterctl.errors import InputError, UnsupportedError, UsageError
-from adapterctl.quantization.encoding import encode
+from adapterctl.quantization.registry import list_encoders
 from tests.support.docs import run_examples
 from tests.support.files import Q, factors, random, read_json, read_tensors, write_adapter, write_base
 from tests.support.models import ARCHITECTURES, assert_same_logits, load, logits, lora, save_pair, tiny_model
@@ -140,7 +142,7 @@ def test_fp8_rounds_every_value_as_torch_does():
     halves = (levels[1:] + levels[:-1]) / 2
     values = torch.cat([levels, halves, halves * 1.0000002, halves * 0.9999998])
     values = torch.stack([values, -values])
-    codes = encode(values.numpy(), "fp8", 1024).codes
+    codes = replace(list_encoders()["fp8"], block=1024).encode(values.numpy()).codes
     np.testing.assert_array_equal(codes.reshape(2, -1), values.to(torch.float8_e4m3fn).view(torch.uint8))
 
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import merged_tiles, not_finite
-from adapterctl.plan.quantizing import Quantize
 from adapterctl.plan.steps import Merge
-from adapterctl.quantization.encoding import encode, rows_per_block
+from adapterctl.quantization.encoding import Encoder
 from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.ref import TILE, same_bytes
+from adapterctl.tensors.ref import TILE, TensorRef, same_bytes
+
+_SAMPLE_ELEMENTS = 1 << 15
 
 
 class _Band(NamedTuple):
@@ -23,7 +24,7 @@ class _Band(NamedTuple):
     def copy(self, rows: slice) -> _Band:
         return _Band(self.values[rows].copy(), None if self.before is None else self.before[rows])
 
-    def joined(self, other: _Band) -> _Band:
+    def join(self, other: _Band) -> _Band:
         values = np.concatenate([self.values, other.values])
         if self.before is None and other.before is None:
             return _Band(values, None)
@@ -32,38 +33,35 @@ class _Band(NamedTuple):
         )
 
 
-def quantized_bytes(
-    name: str, recipe: Quantize, device: Cpu, measure: Measure
+def compute_quantized_bytes(
+    name: str, merge: Merge, encoder: Encoder, device: Cpu, measure: Measure
 ) -> Iterator[tuple[int, int, memoryview]]:
-    """Each piece's slot, offset and bytes."""
-    merge, format, block = recipe.merge, recipe.format, recipe.block
+    """The slot, offset and bytes of each piece of the codes and the scales."""
     if merge.original is not None:
         measure.changed = not same_bytes(merge.source, merge.original)
     columns = merge.source.columns
-    unit = rows_per_block(format, block, columns)
+    unit = encoder.count_block_rows(columns)
     offsets = [0, 0]
     with np.errstate(all="ignore"):
-        for values, before in _bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
+        for values, before in _merge_bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
             if not floats.fits(values, merge.dtype):
                 raise not_finite(name, merge, values)
-            encoded = encode(values, format, block)
+            encoded = encoder.encode(values)
             if before is not None:
                 measure.add(before, values, encoded.restore())
-                measure.changed = measure.changed or not encoded.same_as(encode(before, format, block))
+                measure.changed = measure.changed or not encoded.same_as(encoder.encode(before))
             for slot, part in enumerate((encoded.codes, encoded.scales)):
                 yield slot, offsets[slot], floats.as_bytes(part)
                 offsets[slot] += part.nbytes
-    for slot, constant in enumerate(recipe.constants, 2):
-        yield slot, 0, memoryview(constant)
 
 
-def _bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[_Band]:
+def _merge_bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[_Band]:
     """Whole blocks of rows. A tile is one band, except where a fused weight's parts end inside a block."""
     waiting: _Band | None = None
     for tile in merged_tiles(merge, device, measure, height * merge.source.columns):
         band = _Band(device.to_host(tile.values), tile.before)
         if waiting is not None:
-            band = waiting.joined(band)
+            band = waiting.join(band)
         is_last = tile.start + len(tile.values) == merge.source.rows
         whole = len(band.values) if is_last else len(band.values) // height * height
         waiting = None
@@ -71,3 +69,15 @@ def _bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator
             band, waiting = band.copy(slice(whole)), band.copy(slice(whole, None))
         if whole:
             yield band
+
+
+def measure_error_beside_update(merge: Merge, error: TensorRef) -> Measure:
+    """The squares of a weight's quantization error and of its update, estimated from its first rows."""
+    measure = Measure()
+    with np.errstate(all="ignore"):
+        tile = next(merged_tiles(merge, Cpu(), measure, _SAMPLE_ELEMENTS))
+        if tile.before is not None:
+            share = merge.source.numel / tile.before.size
+            measure.update = share * float(np.square(tile.values - tile.before).sum())
+            measure.error = share * float(np.square(floats.read_floats(error, 0, len(tile.before))).sum())
+    return measure

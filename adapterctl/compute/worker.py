@@ -10,10 +10,9 @@ from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.devices import open_device
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import merged_bytes
-from adapterctl.compute.quantized.merging import quantized_bytes
+from adapterctl.compute.quantizing import compute_quantized_bytes
 from adapterctl.errors import Code, InputError
-from adapterctl.plan.quantizing import Quantize
-from adapterctl.plan.steps import Copy, Merge, Step
+from adapterctl.plan.steps import Step
 
 _COPY_BYTES = 1 << 22
 
@@ -26,46 +25,40 @@ class Piece(NamedTuple):
 
 
 class Worker:
-    """One thread's means of running recipes. numpy is imported when the first step needs it."""
+    """One thread's means of running steps."""
 
     def __init__(self, device: str = "cpu") -> None:
         self._device_name = device
-        self._device: Cpu | None = None
-        self._buffer: memoryview | None = None
         self.measures: dict[str, Measure] = {}
+        self._device: Cpu | None = None
 
-    @property
-    def device(self) -> Cpu:
-        self._device = self._device or open_device(self._device_name)
-        return self._device
-
-    @property
+    @functools.cached_property
     def buffer(self) -> memoryview:
-        self._buffer = self._buffer or memoryview(bytearray(_COPY_BYTES))
-        return self._buffer
+        return memoryview(bytearray(_COPY_BYTES))
 
-    def pieces(self, step: Step) -> Iterator[Piece]:
+    def compute_pieces(self, step: Step) -> Iterator[Piece]:
         _keep_freed_memory()
-        recipe = step.recipe
-        if isinstance(recipe, Copy):
-            yield from self._copied(step, recipe)
+        if step.merge is None:
+            yield from self._copy_source(step)
             return
+        device = self._device = self._device or open_device(self._device_name)
         measure = self.measures[step.name] = Measure()
-        if isinstance(recipe, Merge):
-            for offset, data in merged_bytes(step.name, recipe, self.device, measure):
+        if step.encoder is None:
+            for offset, data in merged_bytes(step.name, step.merge, device, measure):
                 yield Piece(0, offset, data)
-        elif isinstance(recipe, Quantize):
-            for piece in quantized_bytes(step.name, recipe, self.device, measure):
-                yield Piece(*piece)
-        else:
-            raise TypeError(f"no arithmetic for {recipe!r}")
+            return
+        for piece in compute_quantized_bytes(step.name, step.merge, step.encoder, device, measure):
+            yield Piece(*piece)
+        for index, slot in enumerate(step.slots):
+            if slot.source:
+                yield Piece(index, 0, memoryview(slot.source.read()))
 
-    def _copied(self, step: Step, recipe: Copy) -> Iterator[Piece]:
-        size = recipe.tensor.nbytes
+    def _copy_source(self, step: Step) -> Iterator[Piece]:
+        size = step.source.nbytes
         for offset in range(0, size, _COPY_BYTES):
             data = self.buffer[: size - offset]
             try:
-                recipe.tensor.read_into(data, offset)
+                step.source.read_into(data, offset)
             except InputError as error:
                 if error.code == Code.OVERFLOW:
                     error.message = f"{step.name}: {error.message}"

@@ -1,1 +1,0 @@
-"""The arithmetic of quantized inputs and outputs."""
