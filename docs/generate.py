@@ -13,20 +13,21 @@ import adapterctl
 from adapterctl.cli.completions import script
 from adapterctl.cli.tree import command_tree
 from adapterctl.errors import Code
-from adapterctl.operations.report import Report
+from adapterctl.operations.report import Report, WriteReport
 
 ROOT = Path(__file__).parents[1]
 SHARED_FLAGS = ("--json", "--report", "--quiet", "--no-distributed", "--help")
 JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "None": "null"}
 
 
-def generated():
+def generate_files():
     completions = {"bash": "adapterctl.bash", "zsh": "_adapterctl", "fish": "adapterctl.fish"}
     files = {f"completions/{name}": script(shell) for shell, name in completions.items()}
-    return files | {f"docs/{page.__name__}.md": "\n".join(page()) + "\n" for page in (reference, codes)}
+    pages = {"docs/reference.md": write_reference(), "docs/codes.md": write_codes()}
+    return files | {path: "\n".join(lines) + "\n" for path, lines in pages.items()}
 
 
-def codes():
+def write_codes():
     yield "# Error and finding codes\n"
     yield "Made from the code by `make generate`. A command that fails gives one of these in `error.code`."
     yield "`check` and `inspect` give them in their findings, each with the severity shown here."
@@ -34,24 +35,26 @@ def codes():
         if heading:
             yield f"\n## {heading}\n\n| Code | Severity | Meaning |\n|---|---|---|"
         else:
-            yield row(f"`{Code[name]}`", Code[name].severity, Code[name].meaning)
+            yield format_row(f"`{Code[name]}`", Code[name].severity, Code[name].meaning)
 
 
-def reference():
+def write_reference():
     commands = command_tree()
     yield "# Command and JSON reference\n"
     yield "Made from the code by `make generate`."
-    yield "[Conventions](conventions.md) covers exit codes, errors and paths.\n"
+    yield "[Conventions](conventions.md) covers exit statuses, errors and paths.\n"
     yield "Every command takes these flags:\n"
-    yield from flag_table(flag for flag in commands[0].flags if flag.names[-1] in SHARED_FLAGS)
+    yield from tabulate_flags(flag for flag in commands[0].flags if flag.names[-1] in SHARED_FLAGS)
     yield "Every JSON object starts with `schema` (1), `command` and `ok`, and a report has these fields:\n"
-    yield from field_table(Report, [], inherited=True)
+    yield from tabulate_fields(Report, [])
+    yield "The report of a command that writes also has these:\n"
+    yield from tabulate_fields(WriteReport, [])
     for command in commands:
         name = command.name.replace("-", "_")
         module = importlib.import_module(f"adapterctl.cli.commands.{name}")
         usage = " ".join(argument.metavar for argument in command.arguments)
         yield f"## {command.name}\n\n`adapterctl {command.name} {usage}`\n\n{command.help}\n"
-        yield from flag_table(
+        yield from tabulate_flags(
             [*command.arguments, *(f for f in command.flags if f.names[-1] not in SHARED_FLAGS)]
         )
         yield (
@@ -65,64 +68,59 @@ def reference():
             report = module.CompletionsReport
         pending = [report]
         for kind in pending:
-            yield "JSON fields:\n" if kind is report else f"*{kind.__name__}*:\n"
-            yield from field_table(kind, pending)
+            yield "Its report adds these fields:\n" if kind is report else f"*{kind.__name__}* has these:\n"
+            yield from tabulate_fields(kind, pending)
 
 
-def flag_table(parameters):
+def tabulate_flags(parameters):
     yield "| Flag | Meaning |\n|---|---|"
     for parameter in parameters:
         spelled = " ".join(filter(None, [", ".join(parameter.names), parameter.metavar]))
-        yield row(f"`{spelled}`", parameter.help)
+        yield format_row(f"`{spelled}`", parameter.help)
     yield ""
 
 
-def field_table(kind, pending, inherited=False):
+def tabulate_fields(kind, pending):
     """Adds the dataclasses that its fields hold to `pending`."""
     yield "| Field | Type | Meaning |\n|---|---|---|"
     for owner in reversed(kind.__mro__[:-1]):
-        if owner is Report and not inherited:
+        if owner in (Report, WriteReport) and owner is not kind:
             continue
         body = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0].body
         for node, following in zip(body, [*body[1:], None], strict=True):
             if isinstance(node, ast.AnnAssign):
                 is_text = isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant)
                 meaning = " ".join(following.value.value.split()) if is_text else ""
-                yield row(f"`{node.target.id}`", json_type(node.annotation, owner, pending), meaning)
+                yield format_row(
+                    f"`{node.target.id}`", name_json_type(node.annotation, owner, pending), meaning
+                )
     yield ""
 
 
-def json_type(node, owner, pending):
+def name_json_type(node, owner, pending):
     if isinstance(node, ast.BinOp):
-        return " or ".join(json_type(side, owner, pending) for side in (node.left, node.right))
+        return " or ".join(name_json_type(side, owner, pending) for side in (node.left, node.right))
     if isinstance(node, ast.Subscript):
         inner = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
         if node.value.id == "Literal":
             return "string"
         if node.value.id == "dict":
-            return f"map of {json_type(inner[1], owner, pending)}"
-        return f"list of {json_type(inner[0], owner, pending)}"
+            return f"map of {name_json_type(inner[1], owner, pending)}"
+        return f"list of {name_json_type(inner[0], owner, pending)}"
     name = ast.unparse(node)
-    kind = resolved(name, owner)
+    kind = getattr(sys.modules[owner.__module__], name, None)
     if not dataclasses.is_dataclass(kind):
         return JSON_TYPES.get(name, "string")
-    pending += [kind] * (kind not in pending)
+    if kind not in pending:
+        pending.append(kind)
     return f"*{name}*"
 
 
-def resolved(name, owner):
-    """The name may be imported for type checkers only."""
-    module = sys.modules[owner.__module__]
-    if found := re.search(rf"^ +from (adapterctl\S+) import {name}$", inspect.getsource(module), re.M):
-        module = importlib.import_module(found[1])
-    return getattr(module, name, None)
-
-
-def row(*cells):
+def format_row(*cells):
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 if __name__ == "__main__":
-    for path, text in generated().items():
+    for path, text in generate_files().items():
         (ROOT / path).parent.mkdir(exist_ok=True)
         (ROOT / path).write_text(text, encoding="utf-8")

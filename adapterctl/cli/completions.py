@@ -10,14 +10,14 @@ _NOTICE = "# Made by `adapterctl completions {}`."
 
 
 def script(shell: str) -> str:
-    lines = {"bash": _bash, "zsh": _zsh, "fish": _fish}[shell](command_tree())
+    lines = {"bash": _write_bash, "zsh": _write_zsh, "fish": _write_fish}[shell](command_tree())
     lines.insert(
         1 if shell == "zsh" else 0, _NOTICE.format(shell)
     )  # zsh reads its #compdef from the first line.
     return "\n".join(lines) + "\n"
 
 
-def _bash(commands: list[Command]) -> list[str]:
+def _write_bash(commands: list[Command]) -> list[str]:
     lines = [
         "_adapterctl() {",
         "  local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD-1]} words='' paths='' line",
@@ -31,11 +31,13 @@ def _bash(commands: list[Command]) -> list[str]:
     ]
     for command in commands:
         lines += [f"      {command.name})", "        case $previous in"]
-        lines += [f"          {'|'.join(f.names)}) {_bash_values(f)} ;;" for f in command.flags if f.metavar]
+        lines += [
+            f"          {'|'.join(f.names)}) {_write_bash_values(f)} ;;" for f in command.flags if f.metavar
+        ]
         flags = " ".join(name for flag in command.flags for name in flag.names)
         lines += [
             f"          *) if [[ $word == -* ]]; then words='{flags}'",
-            f"             else {_bash_values(command.arguments[0])}; fi ;;",
+            f"             else {_write_bash_values(command.arguments[0])}; fi ;;",
             "        esac ;;",
         ]
     return [
@@ -52,13 +54,13 @@ def _bash(commands: list[Command]) -> list[str]:
     ]
 
 
-def _bash_values(parameter: Parameter) -> str:
+def _write_bash_values(parameter: Parameter) -> str:
     return "paths=1" if parameter.takes_path else f"words='{' '.join(parameter.choices)}'"
 
 
-def _zsh(commands: list[Command]) -> list[str]:
+def _write_zsh(commands: list[Command]) -> list[str]:
     lines = ["#compdef adapterctl", "_adapterctl() {", "  if ((CURRENT == 2)); then", "    local -a names=("]
-    lines += [f"      '{command.name}:{_zsh_text(command.summary)}'" for command in commands]
+    lines += [f"      '{command.name}:{_escape_for_zsh(command.summary)}'" for command in commands]
     lines += [
         "      '--help:Show the help.' '--version:Print the version.'",
         "    )",
@@ -72,11 +74,11 @@ def _zsh(commands: list[Command]) -> list[str]:
     for command in commands:
         specs = [
             f"'{'*' if flag.repeats else ''}{name}{'=' if flag.metavar and len(name) > 2 else ''}"
-            f"[{_zsh_text(flag.help)}]{_zsh_values(flag) if flag.metavar else ''}'"
+            f"[{_escape_for_zsh(flag.help)}]{_write_zsh_values(flag) if flag.metavar else ''}'"
             for flag in command.flags
             for name in flag.names
         ]
-        specs += [f"'{'*' if each.repeats else ''}{_zsh_values(each)}'" for each in command.arguments]
+        specs += [f"'{'*' if each.repeats else ''}{_write_zsh_values(each)}'" for each in command.arguments]
         lines += [f"    {command.name}) _arguments \\", *(f"      {spec} \\" for spec in specs), "      ;;"]
     return [
         *lines,
@@ -87,37 +89,37 @@ def _zsh(commands: list[Command]) -> list[str]:
     ]
 
 
-def _zsh_values(parameter: Parameter) -> str:
+def _write_zsh_values(parameter: Parameter) -> str:
     if parameter.takes_path:
         return ":path:_files"
     return f":value:({' '.join(parameter.choices)})" if parameter.choices else ":value: "
 
 
-def _zsh_text(text: str) -> str:
+def _escape_for_zsh(text: str) -> str:
     return re.sub(r"([\[\]:\\])", r"\\\1", text).replace("'", "'\\''")
 
 
-def _fish(commands: list[Command]) -> list[str]:
+def _write_fish(commands: list[Command]) -> list[str]:
     start = "complete -c adapterctl"
     lines = [f"{start} -f", f"{start} -n __fish_use_subcommand -l version -d 'Print the version.'"]
     for command in commands:
         inside = f"{start} -n '__fish_seen_subcommand_from {command.name}'"
         lines += [
-            f"{start} -n __fish_use_subcommand -a {command.name} -d {_fish_text(command.summary)}",
-            f"{inside} {_fish_values(command.arguments[0])}",
+            f"{start} -n __fish_use_subcommand -a {command.name} -d {_quote_for_fish(command.summary)}",
+            f"{inside} {_write_fish_values(command.arguments[0])}",
         ]
         for flag in command.flags:
             names = " ".join(f"-l {name[2:]}" if len(name) > 2 else f"-s {name[1]}" for name in flag.names)
-            values = f" -r {_fish_values(flag)}" if flag.metavar else ""
-            lines.append(f"{inside} {names}{values} -d {_fish_text(flag.help)}")
+            values = f" -r {_write_fish_values(flag)}" if flag.metavar else ""
+            lines.append(f"{inside} {names}{values} -d {_quote_for_fish(flag.help)}")
     return lines
 
 
-def _fish_values(parameter: Parameter) -> str:
+def _write_fish_values(parameter: Parameter) -> str:
     if parameter.takes_path:
         return "-F"
     return f"-f -a '{' '.join(parameter.choices)}'" if parameter.choices else "-f"
 
 
-def _fish_text(text: str) -> str:
+def _quote_for_fish(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"

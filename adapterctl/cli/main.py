@@ -31,7 +31,7 @@ def main() -> NoReturn:
     except Terminated:
         status = 143
     if status and find_launch():
-        # Threads may still wait inside torch.distributed for a rank that has gone, which would hang the exit.
+        # Threads may still wait inside torch.distributed for a lost process, which would hang the exit.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> int:
         return _run(arguments)
     with contextlib.redirect_stdout(io.StringIO()) as held:
         status = _run(arguments)
-    if status:  # The launcher may now stop rank 0 before it has said why.
+    if status:  # The launcher may now stop process 0 before it has said why.
         sys.stdout.write(held.getvalue())
     return status
 

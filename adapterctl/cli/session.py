@@ -11,7 +11,7 @@ from pathlib import Path
 from signal import SIGINT, SIGTERM
 from typing import Annotated, Any
 
-from adapterctl.cli.render.progress import progress_display
+from adapterctl.cli.render.progress import make_progress_display
 from adapterctl.cli.render.screen import Screen
 from adapterctl.cli.report_file import check_report_file, write_report_file
 from adapterctl.cli.streams import flush_stdout
@@ -96,7 +96,7 @@ class Session:
             if not self._is_first and not _is_debugging():
                 stack.enter_context(contextlib.redirect_stderr(Discarded()))
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-            stack.enter_context(reporting_to(progress_display(self.options.quiet)))
+            stack.enter_context(reporting_to(make_progress_display(self.options.quiet)))
             try:
                 if self._is_first and self.options.report is not None:
                     check_report_file(Path(self.options.report))

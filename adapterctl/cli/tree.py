@@ -44,7 +44,7 @@ def command_tree() -> list[Command]:
     commands = []
     for name, command in root.commands.items():
         parameters = [
-            _parameter(p, _choices(types[name][p.name]))
+            _describe_parameter(p, _list_choices(types[name][p.name]))
             for p in command.params
             if not getattr(p, "hidden", False)
         ]
@@ -53,13 +53,13 @@ def command_tree() -> list[Command]:
     return commands
 
 
-def _choices(annotation: Any) -> tuple[str, ...]:
+def _list_choices(annotation: Any) -> tuple[str, ...]:
     if get_origin(annotation) is Literal:
         return get_args(annotation)
-    return tuple(choice for inner in get_args(annotation) for choice in _choices(inner))
+    return tuple(choice for inner in get_args(annotation) for choice in _list_choices(inner))
 
 
-def _parameter(parameter: Any, choices: tuple[str, ...]) -> Parameter:
+def _describe_parameter(parameter: Any, choices: tuple[str, ...]) -> Parameter:
     is_flag = parameter.param_type_name == "option"
     metavar = "|".join(choices) or parameter.metavar or parameter.name.upper()
     return Parameter(

@@ -28,7 +28,7 @@ _OPTIMIZER_NAME = "optimizer.pt"
 _UNDER_LAYER = ".base_layer.weight"
 
 
-def unread_findings(adapter: Adapter) -> Iterator[Finding]:
+def check_unread_weights(adapter: Adapter) -> Iterator[Finding]:
     """Weights that were trained with the adapter, and that loading it would not bring back."""
     if not any(name.startswith("adapter_model.") for name in adapter.checkpoint.shards):
         return
@@ -36,7 +36,7 @@ def unread_findings(adapter: Adapter) -> Iterator[Finding]:
         message = f"weights beside it are not part of the adapter: {', '.join(names)}"
         hint = "If they were trained with it, as a value head is, your own code must load them."
         yield Finding(Code.UNREAD_WEIGHTS, adapter.label, message, hint=hint)
-    elif adapter.method == "LORA" and not adapter.faults and (lost := _unsaved_shapes(adapter)):
+    elif adapter.method == "LORA" and not adapter.faults and (lost := _find_unsaved_shapes(adapter)):
         yield Finding(
             Code.TRAINED_TENSORS_LOST,
             adapter.label,
@@ -48,12 +48,12 @@ def unread_findings(adapter: Adapter) -> Iterator[Finding]:
         )
 
 
-def _unsaved_shapes(adapter: Adapter) -> Counter[Shape]:
+def _find_unsaved_shapes(adapter: Adapter) -> Counter[Shape]:
     """An optimizer's file has no names, so shapes are compared. Empty wherever that cannot tell."""
     checkpoint, trained = adapter.checkpoint, Counter[Shape]()
     if checkpoint.folder and checkpoint.owns_folder:
         with contextlib.suppress(AdapterctlError):  # The adapter does not depend on these files.
-            trained.update(_trained_shapes(checkpoint.folder))
+            trained.update(_read_trained_shapes(checkpoint.folder))
     if not trained:
         return trained
     files = (checkpoint, *open_companions(checkpoint).values())
@@ -62,7 +62,7 @@ def _unsaved_shapes(adapter: Adapter) -> Counter[Shape]:
     return trained - saved if trained & saved else Counter()
 
 
-def _trained_shapes(folder: Folder) -> list[Shape]:
+def _read_trained_shapes(folder: Folder) -> list[Shape]:
     step = find_shards(folder)
     others = [name for name in folder.folders() if name != step and has_weights(folder.sub(name))]
     if others or any(map(folder.has, ("model.safetensors", "pytorch_model.bin"))):
@@ -76,7 +76,7 @@ def _trained_shapes(folder: Folder) -> list[Shape]:
     ]
 
 
-def overwrite_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def check_overwritten_tables(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     """peft saves the frozen embedding and head with some adapters, which undoes any later change to them."""
     tables = set(embeddings(lookup.base))
     frozen = {
@@ -88,7 +88,7 @@ def overwrite_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     }
     if not frozen or binding.adapter.holds_base:
         return
-    distances = {key: far for key, pair in sorted(frozen.items()) if (far := _distance_of_old_rows(*pair))}
+    distances = {key: far for key, pair in sorted(frozen.items()) if (far := _compare_old_rows(*pair))}
     if not distances:
         return
     if all(frozen[key][0].shape == frozen[key][1].shape for key in distances):
@@ -103,7 +103,7 @@ def overwrite_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     yield finding if any(key.endswith(_UNDER_LAYER) for key in frozen) else finding.with_severity("note")
 
 
-def _distance_of_old_rows(saved: TensorRef, own: TensorRef) -> float:
+def _compare_old_rows(saved: TensorRef, own: TensorRef) -> float:
     """Over the rows that both have, since the vocabulary may have been resized. Rounding does not count."""
     shape = (min(saved.rows, own.rows), *own.shape[1:])
     saved, own = views.window(saved, 0, shape), views.window(own, 0, shape)

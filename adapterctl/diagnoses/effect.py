@@ -37,14 +37,14 @@ _MAY_BE_SCALED = (
 _FOLLOWS_SCALE = (0, 18, 0)
 
 
-def merge_warnings(
+def check_merge(
     bindings: Sequence[Binding], weights: Sequence[float], lookup: Lookup, reads_values: bool
 ) -> Iterator[Finding]:
     """Raises where the merged model would be wrong."""
-    if obstacles := list(merge_obstacles(bindings, lookup)):
+    if obstacles := list(find_merge_obstacles(bindings, lookup)):
         raise as_error(obstacles)
     for binding, weight in zip(bindings, weights, strict=True):
-        yield from effect_findings(binding, lookup, reads_values)
+        yield from check_effect(binding, lookup, reads_values)
         # Under `base_layer`, peft saves the frozen table of an adapted embedding.
         whole = [s.source for s in binding.saved.values() if not s.source.endswith(".base_layer.weight")]
         if whole and weight != 1:
@@ -55,7 +55,7 @@ def merge_warnings(
             yield Finding(Code.NOT_WEIGHTED, binding.adapter.label, message, whole, hint)
 
 
-def merge_obstacles(bindings: Sequence[Binding], lookup: Lookup) -> Iterator[Finding]:
+def find_merge_obstacles(bindings: Sequence[Binding], lookup: Lookup) -> Iterator[Finding]:
     """Notes, because they stop a merge and not a loader."""
     base, label = lookup.base, bindings[0].adapter.label
     adapted = {key.name for key in map(parse_key, filter(has_role, base.tensors)) if key.part == "update"}
@@ -87,14 +87,14 @@ def merge_obstacles(bindings: Sequence[Binding], lookup: Lookup) -> Iterator[Fin
         yield Finding(Code.UNKNOWN_FAMILY, label, message, added, hint)
 
 
-def effect_findings(binding: Binding, lookup: Lookup, reads_values: bool) -> Iterator[Finding]:
-    yield from _unscaled_embedding(binding, lookup)
+def check_effect(binding: Binding, lookup: Lookup, reads_values: bool) -> Iterator[Finding]:
+    yield from _check_embedding_scale(binding, lookup)
     if reads_values:
-        yield from _bypassed(binding, lookup)
-        yield from _dwarfing(binding, lookup)
+        yield from _check_bypassed_modules(binding, lookup)
+        yield from _check_update_size(binding, lookup)
 
 
-def _unscaled_embedding(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def _check_embedding_scale(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     adapter = binding.adapter
     is_scaled = any(
         part.get("model_type") in _SCALED
@@ -129,7 +129,7 @@ def _unscaled_embedding(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     )
 
 
-def _bypassed(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def _check_bypassed_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     """Layers whose parent reads their weight and never calls them, so that peft's update takes no part."""
     adapter, bound = binding.adapter, set(binding.names.values())
 
@@ -153,7 +153,7 @@ def _bypassed(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         )
 
 
-def _dwarfing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def _check_update_size(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     """Only the largest updates are held against the base, which spares reading the rest of it."""
     placements = [
         (name, placement)

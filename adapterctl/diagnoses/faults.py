@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.containers.sharded.folders import holds_shards
-from adapterctl.diagnoses.finding import Finding, as_argument, as_error, command_line, repaired_path
+from adapterctl.diagnoses.finding import Finding, as_argument, as_error, command_line, name_repaired_copy
 from adapterctl.dialects.peft.writing import may_fold
 from adapterctl.errors import Code, counted
 
@@ -27,10 +27,10 @@ _DIAGNOSES = {
     ),
     Code.FLATTENED_TENSOR: _Diagnosis(
         "{count} of {total} tensors are flat where a matrix is expected",
-        f"It holds one FSDP rank's pieces. {_GATHER}, or save with a full state dict.",
+        f"It holds one FSDP process's pieces. {_GATHER}, or save with a full state dict.",
     ),
     Code.MISMATCHED_FACTORS: _Diagnosis(
-        "the tensors of {modules} do not fit together", f"They may be one rank's pieces. {_GATHER}."
+        "the tensors of {modules} do not fit together", f"They may be one process's pieces. {_GATHER}."
     ),
     Code.UNPAIRED_TENSOR: _Diagnosis(
         "{tensors} without a partner",
@@ -154,7 +154,7 @@ def explain(adapter: Adapter, faults: Iterable[Fault] | None = None, base: str =
     for fault in adapter.faults if faults is None else faults:
         groups[fault.code].append(fault)
     order = list(_DIAGNOSES)
-    findings = [_finding(adapter, code, groups[code], base) for code in sorted(groups, key=order.index)]
+    findings = [_make_finding(adapter, code, groups[code], base) for code in sorted(groups, key=order.index)]
     if any(fault.blames_base for group in groups.values() for fault in group):
         for finding in findings:
             if finding.code in (Code.UNMATCHED, Code.SHAPE_MISMATCH):
@@ -176,7 +176,7 @@ def require_sound(
         raise as_error(explain(adapter, faults, base))
 
 
-def _finding(adapter: Adapter, code: Code, faults: list[Fault], base: str) -> Finding:
+def _make_finding(adapter: Adapter, code: Code, faults: list[Fault], base: str) -> Finding:
     diagnosis, count = _DIAGNOSES[code], len(faults)
     message = diagnosis.message.format(
         count=f"{count:,}",
@@ -189,9 +189,11 @@ def _finding(adapter: Adapter, code: Code, faults: list[Fault], base: str) -> Fi
     finding = Finding(code, adapter.label, message, details, diagnosis.hint)
     if code in _HARMLESS_HERE:
         offer(finding, adapter, "extract" if adapter.holds_base or adapter.originals else "remap-keys")
-    elif code in _LOST_BY_SHARDING and (folder := _folder_with_shards(adapter)):
+    elif code in _LOST_BY_SHARDING and (folder := _find_folder_with_shards(adapter)):
         finding.hint = "It was saved without gathering. The shards beside it still hold the values:"
-        finding.command = command_line("extract", as_argument(folder), "-o", repaired_path(folder, "adapter"))
+        finding.command = command_line(
+            "extract", as_argument(folder), "-o", name_repaired_copy(folder, "adapter")
+        )
     return finding
 
 
@@ -207,7 +209,7 @@ def offer(finding: Finding, adapter: Adapter, command: str, *flags: str) -> Find
             if adapter.name and adapter.name != "default" and adapter.name.isidentifier()
             else "fixed"
         )
-        output = repaired_path(adapter.label, name)
+        output = name_repaired_copy(adapter.label, name)
         finding.command = command_line(
             command, as_argument(adapter.label), *flags, *adapter.flags, "-o", output
         )
@@ -223,7 +225,7 @@ def defer_repairs(findings: list[Finding]) -> None:
             finding.hint, finding.command = f"Repair {first.code} first, and check the result again.", None
 
 
-def _folder_with_shards(adapter: Adapter) -> str | None:
+def _find_folder_with_shards(adapter: Adapter) -> str | None:
     folder = adapter.checkpoint.folder
     if folder is None or adapter.checkpoint.is_sharded:
         return None

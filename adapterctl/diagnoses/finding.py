@@ -62,7 +62,7 @@ def as_argument(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
 
 
-def repaired_path(path: str, suffix: str = "fixed") -> str:
+def name_repaired_copy(path: str, suffix: str = "fixed") -> str:
     """A new name beside `path` for a repair command to write to."""
     path = os.path.normpath(path)
     if not os.path.exists(path):  # A Hub id.

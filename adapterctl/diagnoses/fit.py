@@ -28,7 +28,7 @@ from adapterctl.storage.text import as_number
 _CONVERTED = (RULES["llava"], RULES["mixtral"])
 
 
-def misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str, str]:
+def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str, str]:
     """The names that the loader would not find, with those that it would."""
     adapter = binding.adapter
     if not adapter.dialect.loaded_by_peft or not lookup.base.model_type:
@@ -53,9 +53,9 @@ def misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str
     return wrong
 
 
-def naming_findings(binding: Binding, lookup: Lookup, runtime: str | None) -> Iterator[Finding]:
+def check_names(binding: Binding, lookup: Lookup, runtime: str | None) -> Iterator[Finding]:
     adapter = binding.adapter
-    if wrong := misplaced(binding, lookup, runtime):
+    if wrong := find_misplaced(binding, lookup, runtime):
         finding = Finding(
             Code.WRONG_NAMES,
             adapter.label,
@@ -66,10 +66,10 @@ def naming_findings(binding: Binding, lookup: Lookup, runtime: str | None) -> It
         )
         yield offer(finding, adapter, "remap-keys", "--base", as_argument(lookup.base.label))
     elif adapter.configured_modules and not adapter.faults and not binding.faults:
-        yield from _missing(binding, lookup)
+        yield from _check_missing_modules(binding, lookup)
 
 
-def orientation_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def check_orientation(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     adapter = binding.adapter
     fused = {binding.names[name]: u for name, u in adapter.parameters().items()}
     current = parameters.written_transposed(parameters.CURRENT_ORIENTATION, lookup)
@@ -88,16 +88,16 @@ def orientation_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         )
 
 
-def vocabulary_findings(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def check_vocabulary(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     tables = embeddings(lookup.base)
-    tokens = token_count(binding.adapter.checkpoint) if tables else 0
+    tokens = _count_tokens(binding.adapter.checkpoint) if tables else 0
     if not tokens:
         return
     tied = [name for tie in lookup.ties if tables[0] in tie.members for name in tie.members]
     saved = [binding.saved[name].tensor for name in (tables[0], *tied) if name in binding.saved]
     rows = (saved[0] if saved else lookup.tensors[tables[0]]).rows
     # Some published tokenizers have more entries than their own model has rows.
-    if tokens > rows and tokens > token_count(lookup.base.checkpoint):
+    if tokens > rows and tokens > _count_tokens(lookup.base.checkpoint):
         yield Finding(
             Code.VOCABULARY_MISMATCH,
             binding.adapter.label,
@@ -116,7 +116,7 @@ def _differ_by_backbone(name: str, right: str, adapter: Adapter) -> bool:
     )
 
 
-def _missing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     """Modules that the config promises, the base has, and the file lacks."""
     adapter = binding.adapter
     config = PeftConfig(adapter.config, adapter.label)
@@ -160,6 +160,6 @@ def _missing(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         )
 
 
-def token_count(checkpoint: Checkpoint) -> int:
+def _count_tokens(checkpoint: Checkpoint) -> int:
     """One more than the highest token id beside a checkpoint, or 0 with no tokenizer there."""
     return Tokenizer(adapter_sidecars(checkpoint).files).size

@@ -59,7 +59,7 @@ class MergeAudit:
     def judge(self, step: Step) -> Audit | str | None:
         """An updated weight's audit. For other tensors, what is wrong, if anything."""
         name, source, merge = self._names[step.name], step.source, step.merge
-        found = None if name is None else self._tensor(name)
+        found = None if name is None else self._find_tensor(name)
         if found is None:
             optional = _OPTIONAL.search(step.name) or step.name.partition(".")[0] in HEADS
             return "dropped" if optional and not merge else "lost"
@@ -104,7 +104,7 @@ class MergeAudit:
             findings.append(Finding(Code.NOT_UNLOADED, label, message, leftover, _AGAIN))
         return findings
 
-    def _tensor(self, name: str) -> TensorRef | None:
+    def _find_tensor(self, name: str) -> TensorRef | None:
         merged = self._merged
         if name in merged.stored:
             return merged.tensors[merged.stored[name]]
@@ -117,7 +117,7 @@ class MergeAudit:
         return views.reshape(views.join(separate), merged.shape(name) or ()) if separate else None
 
 
-def config_findings(expected: dict[str, Any], base: Base, merged: Base) -> list[Finding]:
+def check_merged_config(expected: dict[str, Any], base: Base, merged: Base) -> list[Finding]:
     """The fields that the merge had to change for its tensors to load."""
     stale = [
         f"{field} should be {json.dumps(right[field])}"
@@ -131,7 +131,7 @@ def config_findings(expected: dict[str, Any], base: Base, merged: Base) -> list[
     return [Finding(Code.STALE_CONFIG, merged.label, message, stale, _AGAIN)] if stale else []
 
 
-def side_file_findings(adapters: Sequence[Checkpoint], base: Base, merged: Base) -> Iterator[Finding]:
+def check_side_files(adapters: Sequence[Checkpoint], base: Base, merged: Base) -> Iterator[Finding]:
     """Only what the adapters change is asked for. A lone file has nothing beside it to judge."""
     brought = [name for adapter in adapters for name in adapter_sidecars(adapter, stays_adapter=False).files]
     if not brought or not merged.checkpoint.owns_folder:
@@ -148,7 +148,7 @@ def side_file_findings(adapters: Sequence[Checkpoint], base: Base, merged: Base)
         message = "it lacks the tokenizer that the adapter was trained with"
         yield Finding(Code.WRONG_TOKENIZER, merged.label, message, differences, _AGAIN)
     if merged.config:
-        yield from _id_findings(right, old, found, merged)
+        yield from _check_token_ids(right, old, found, merged)
     if lost := [name for name in brought if EMBEDDER_FILE.fullmatch(name) and name not in files]:
         message = "it lacks files from which sentence-transformers builds the adapter's model"
         yield Finding(Code.SIDE_FILE_LOST, merged.label, message, lost, _AGAIN)
@@ -164,7 +164,7 @@ def _compare_tokenizers(right: Tokenizer, found: Tokenizer) -> Iterator[str]:
         yield "its chat template is another" if found.template else "it has no chat template"
 
 
-def _id_findings(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged: Base) -> Iterator[Finding]:
+def _check_token_ids(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged: Base) -> Iterator[Finding]:
     for field, number in sorted(right.special_ids.items() - old.special_ids.items()):
         stated = stated_ids(field, merged.config, found.read_json(GENERATION_CONFIG))
         if number in stated or not (stated or field == END_ID):
@@ -178,13 +178,13 @@ def _id_findings(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged: Bas
             yield Finding(Code.STALE_TOKEN_ID, merged.label, message, hint=_AGAIN).with_severity("warning")
 
 
-def already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:
+def check_already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:
     """loralib adds the update to the weights in `eval()`, and keeps the factors beside them."""
     adapter = binding.adapter
     if not adapter.dialect.may_be_merged:
         return []
     if lookup.base.checkpoint.folder is adapter.checkpoint.folder:
-        return [maybe_merged(adapter.label)]
+        return [warn_maybe_merged(adapter.label)]
     held = [
         name
         for name, placement in binding.placements
@@ -200,7 +200,7 @@ def already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:
     return [Finding(Code.ALREADY_MERGED, adapter.label, message, held, hint)]
 
 
-def maybe_merged(label: str) -> Finding:
+def warn_maybe_merged(label: str) -> Finding:
     return Finding(
         Code.MAYBE_MERGED,
         label,

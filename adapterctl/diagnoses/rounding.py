@@ -13,7 +13,7 @@ from adapterctl.plan.steps import Step
 _SAMPLED_WEIGHTS = 48
 
 
-def rounding_findings(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
+def check_rounding(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
     merges = [step.merge for step in steps if step.merge and step.merge.placements]
     sample = (
         [merges[index * len(merges) // _SAMPLED_WEIGHTS] for index in range(_SAMPLED_WEIGHTS)]

@@ -20,8 +20,6 @@ from adapterctl.dialects.peft import writing as peft_writing
 from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
 from adapterctl.errors import Code, UnsupportedError, counted
 
-RUNTIMES = ("peft", "vllm", "llama.cpp")
-
 _MERGE = "Serve a merged model, from `adapterctl merge`."
 _SERVE = "Serve it with peft."
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -59,7 +57,7 @@ class Subject:
         return Finding(code, self.adapter.label, message, details, hint or self.way_out)
 
 
-def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
+def check_runtime(runtime: str, subject: Subject) -> Iterator[Finding]:
     adapter, folder = subject.adapter, subject.adapter.checkpoint.folder
     is_folder = adapter.checkpoint.owns_folder and folder is not None and folder.has(CONFIG_NAME)
     if runtime != "peft" and adapter.method != "LORA":
@@ -68,7 +66,7 @@ def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
         )
         return
     if not adapter.dialect.loaded_by_peft or not is_folder:
-        yield _not_a_peft_folder(runtime, subject)
+        yield _explain_not_a_peft_folder(runtime, subject)
         return
     if companions := sorted({saved.companion for saved in adapter.saved.values() if saved.companion}):
         finding = subject.finding(
@@ -79,10 +77,10 @@ def runtime_findings(runtime: str, subject: Subject) -> Iterator[Finding]:
             offer(finding, adapter, "split-vit", "--join")
         yield finding
     if runtime != "peft":
-        yield from (_vllm if runtime == "vllm" else _llama_cpp)(subject)
+        yield from (_check_vllm if runtime == "vllm" else _check_llama_cpp)(subject)
 
 
-def _not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
+def _explain_not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
     adapter = subject.adapter
     finding = subject.finding(
         Code.NOT_A_PEFT_FOLDER, f"{runtime} reads a PEFT folder, with {CONFIG_NAME}", []
@@ -106,14 +104,14 @@ def _not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
     return offer(finding, adapter, "remap-keys", "--to", "peft", *base)
 
 
-def vllm_max_lora_rank(adapter: Adapter) -> int | None:
+def find_vllm_max_lora_rank(adapter: Adapter) -> int | None:
     """The least value of that flag which vLLM accepts for `adapter`. It goes by the config."""
     ranks = [adapter.config.get("r", 0), *(adapter.config.get("rank_pattern") or {}).values()]
     rank = max(rank for rank in (0, *ranks) if isinstance(rank, int))
     return next((allowed for allowed in _VLLM_RANKS if allowed >= rank), None)
 
 
-def special_scales(adapter: Adapter) -> list[str]:
+def find_special_scales(adapter: Adapter) -> list[str]:
     """The modules whose scale is not the config's lora_alpha over their rank."""
     is_lora = adapter.dialect.loaded_by_peft and adapter.method == "LORA"
     alpha = PeftConfig(adapter.config, adapter.label).stated_alpha if is_lora else None
@@ -127,7 +125,7 @@ def special_scales(adapter: Adapter) -> list[str]:
     ]
 
 
-def _vllm(subject: Subject) -> Iterator[Finding]:
+def _check_vllm(subject: Subject) -> Iterator[Finding]:
     adapter, config = subject.adapter, subject.adapter.config
     refused = [f"{field} is set" for field in _VLLM_FIELDS if peft_fields.is_set(config.get(field))]
     refused += [
@@ -156,10 +154,10 @@ def _vllm(subject: Subject) -> Iterator[Finding]:
     def is_skipped(key: str) -> bool:
         return key.endswith(tuple(f".{name}.base_layer.weight" for name in _EMBEDDINGS))
 
-    yield from _whole_tensors(
+    yield from _check_whole_tensors(
         subject, "vLLM", [name for name in adapter.saved if not is_head(name)], is_skipped
     )
-    needed = vllm_max_lora_rank(adapter)
+    needed = find_vllm_max_lora_rank(adapter)
     if needed is None:
         is_plain = not adapter.faults and all(update.is_additive for update in adapter.updates.values())
         hint = f"Lower it with `adapterctl resize --rank {_VLLM_RANKS[-1]}`, or merge it." if is_plain else ""
@@ -191,10 +189,10 @@ def _vllm(subject: Subject) -> Iterator[Finding]:
             yield subject.finding(Code.RUNTIME_REFUSES, "vLLM cannot change the vocabulary's size", resized)
 
 
-def _llama_cpp(subject: Subject) -> Iterator[Finding]:
+def _check_llama_cpp(subject: Subject) -> Iterator[Finding]:
     adapter = subject.adapter
     refused = [
-        f"{module} has {_in_words(update)}"
+        f"{module} has {_describe_update(update)}"
         for module, update in adapter.updates.items()
         if not update.as_lora() or not update.is_additive or update.needs_bias
     ]
@@ -217,8 +215,8 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
     def is_skipped(key: str) -> bool:
         return any(part in key for part in (".base_layer.weight", "_layernorm", ".norm"))
 
-    yield from _whole_tensors(subject, "llama.cpp", list(adapter.saved), is_skipped)
-    if scales := special_scales(adapter):
+    yield from _check_whole_tensors(subject, "llama.cpp", list(adapter.saved), is_skipped)
+    if scales := find_special_scales(adapter):
         message = "llama.cpp's converter ignores use_rslora and alpha_pattern"
         finding = subject.finding(Code.SCALE_IGNORED, message, scales, "Fold the scale into the factors:")
         if len({update.rank for update in adapter.updates.values()}) == 1:
@@ -230,19 +228,19 @@ def _llama_cpp(subject: Subject) -> Iterator[Finding]:
         yield finding
 
 
-def _in_words(update: Update) -> str:
+def _describe_update(update: Update) -> str:
     if update.token_indices:
         return "trainable tokens"
     return "a lora_bias" if update.needs_bias else f"an update of the kind {update.label}"
 
 
-def _whole_tensors(
+def _check_whole_tensors(
     subject: Subject, runtime: str, names: list[str], is_skipped: Callable[[str], bool]
 ) -> Iterator[Finding]:
     """A tensor saved whole may be skipped or dropped only if it equals the base's."""
     adapter = subject.adapter
     keys = [adapter.saved[name].source for name in names if not adapter.saved[name].companion]
-    unchanged = _equal_to_base(subject)
+    unchanged = _find_copies_of_base(subject)
     refused = [key for key in keys if not is_skipped(key)]
     if refused:
         finding = subject.finding(
@@ -267,7 +265,7 @@ def _whole_tensors(
             yield subject.finding(Code.RUNTIME_IGNORES, f"{message}, which differ from the base's", lost)
 
 
-def _equal_to_base(subject: Subject) -> set[str] | None:
+def _find_copies_of_base(subject: Subject) -> set[str] | None:
     if subject.bound is None or not subject.reads_values:
         return None
     lookup, binding = subject.bound

@@ -8,7 +8,7 @@ from adapterctl.compute.statistics import is_filled_with, is_finite
 from adapterctl.errors import Code
 
 
-def value_faults(adapter: Adapter) -> list[Fault]:
+def find_value_faults(adapter: Adapter) -> list[Fault]:
     saved = {} if adapter.holds_base else {saved.source: saved.tensor for saved in adapter.saved.values()}
     tensors = saved | {
         f"{module}.{role}": tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from adapterctl.adapters.names import unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
@@ -13,11 +13,10 @@ from adapterctl.dialects.dialect import Dialect
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import views
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import Shape, TensorRef, row_tiles
-
-if TYPE_CHECKING:
-    from adapterctl.tensors.floats import Array
 
 DIALECT = Dialect("chatglm")
 """peft's reader tells its files, and `load-prefix` writes them."""
@@ -197,10 +196,6 @@ class _Projected(views.RowView):
         self._values: Array | None = None
 
     def read_rows(self, start: int, stop: int) -> Array:
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_floats
-
         with self._lock:
             if self._values is None:
                 hidden = np.tanh(self._linear("trans.0", read_floats(self._tensors[TABLE])))
@@ -208,10 +203,6 @@ class _Projected(views.RowView):
         return self._values[start:stop]
 
     def _linear(self, layer: str, inputs: Array) -> Array:
-        import numpy as np
-
-        from adapterctl.tensors.floats import read_floats
-
         weight = self._tensors[f"{layer}.weight"]
         outputs = np.empty((len(inputs), weight.rows), np.float32)
         for start, stop in row_tiles(weight.rows, weight.columns, _MLP_TILE):

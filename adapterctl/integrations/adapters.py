@@ -17,7 +17,7 @@ from adapterctl.dialects.peft.prompts import TABLE
 from adapterctl.dialects.peft.writing import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted
 from adapterctl.integrations.gather import gathered
-from adapterctl.integrations.wrappers import plain_view, state, unwrap
+from adapterctl.integrations.wrappers import make_plain_view, state, unwrap
 from adapterctl.storage.text import json_bytes
 from adapterctl.tensors.ref import TensorRef
 
@@ -36,7 +36,7 @@ def chosen_name(model: torch.nn.Module, name: str | None) -> str:
         return name or names[0]
     problem = f"no adapter named {name}" if name else counted(len(names), "adapter")
     raise UsageError(
-        f"the model has {problem}" + " where one is expected" * (name is None),
+        f"the model has {problem}" if name else f"the model has {problem} where one is expected",
         code=Code.ADAPTER_NAME,
         details=names,
         hint=None if names else "Add one with peft first.",
@@ -64,7 +64,7 @@ def add_layers(
     return model
 
 
-def config_values(model: torch.nn.Module, name: str) -> dict[str, Any]:
+def export_config(model: torch.nn.Module, name: str) -> dict[str, Any]:
     """What peft would write to the adapter's adapter_config.json."""
     base = unwrap(model, keep_peft=False)
     values: dict[str, Any] = json.loads(json.dumps(configs(model)[name].to_dict(), default=sorted))
@@ -77,9 +77,11 @@ def config_values(model: torch.nn.Module, name: str) -> dict[str, Any]:
     return values
 
 
-def adapter_tensors(model: torch.nn.Module, name: str, bias: str | None = None) -> dict[str, torch.Tensor]:
+def collect_adapter_tensors(
+    model: torch.nn.Module, name: str, bias: str | None = None
+) -> dict[str, torch.Tensor]:
     """The adapter's tensors under the keys that peft saves. `bias` overrules the config's mode."""
-    view, config = plain_view(model, keep_peft=True), configs(model)[name]
+    view, config = make_plain_view(model, keep_peft=True), configs(model)[name]
     live = view.state_dict(keep_vars=True)
     if config.is_prompt_learning:  # Its encoder is run to make the saved table.
         with gathered(view.prompt_encoder[name].parameters()):
@@ -101,9 +103,9 @@ def adapter_tensors(model: torch.nn.Module, name: str, bias: str | None = None) 
     return own | (biases if mode == "all" else {})
 
 
-def resumable_tensors(model: torch.nn.Module, name: str) -> dict[str, torch.Tensor]:
-    """`adapter_tensors` under a file's keys, if they are the model's own and so can be set."""
-    tensors = adapter_tensors(model, name)
+def collect_resumable_tensors(model: torch.nn.Module, name: str) -> dict[str, torch.Tensor]:
+    """`collect_adapter_tensors` under a file's keys, if they are the model's own and so can be set."""
+    tensors = collect_adapter_tensors(model, name)
     own = {id(tensor) for tensor in state(model, keep_peft=True).values()}
     config = configs(model)[name]
     if config.is_prompt_learning or any(id(tensor) not in own for tensor in tensors.values()):
@@ -116,5 +118,5 @@ def resumable_tensors(model: torch.nn.Module, name: str) -> dict[str, torch.Tens
     return {prefix + key: tensor for key, tensor in tensors.items()}
 
 
-def as_peft_files(tensors: dict[str, TensorRef], values: dict[str, Any]) -> Spelled:
+def make_peft_files(tensors: dict[str, TensorRef], values: dict[str, Any]) -> Spelled:
     return Spelled(WEIGHTS_NAME, tensors, side_files={CONFIG_NAME: json_bytes(values)})

@@ -10,17 +10,17 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.integrations.adapters import add_layers
 from adapterctl.integrations.training.multimodal import train_whole
-from adapterctl.integrations.training.restoring import Restoration, restoration, stored_for
-from adapterctl.integrations.training.saving import whole_tensors
+from adapterctl.integrations.training.restoring import Restoration, prepare_restoration, read_stored
+from adapterctl.integrations.training.saving import gather_whole
 
 
 def attach(
     model: torch.nn.Module, adapters: Mapping[str, Adapter], active: Sequence[str], trainable: bool
 ) -> torch.nn.Module:
-    stored = {name: stored_for(model, adapter) for name, adapter in adapters.items()}
+    stored = {name: read_stored(model, adapter) for name, adapter in adapters.items()}
     for name, saved in stored.items():
         model = add_layers(model, name, saved.config.values, saved.label, trainable and name in active)
-    loads = {name: restoration(model, name, saved) for name, saved in stored.items()}
+    loads = {name: prepare_restoration(model, name, saved) for name, saved in stored.items()}
     _require_one_base(loads, active)
     for name in sorted(loads, key=lambda name: name in active):
         loads[name].apply()
@@ -47,7 +47,7 @@ def _require_one_base(loads: Mapping[str, Restoration], active: Sequence[str]) -
         values = {a: load.values[name].to(target.dtype) for a, load in loads.items() if name in load.in_base}
         chosen = [value for adapter, value in values.items() if adapter in active]
         if len(values) > 1 or not chosen:
-            final = chosen[0] if chosen else whole_tensors({name: target}, keep=True)[name].cpu()
+            final = chosen[0] if chosen else gather_whole({name: target}, keep=True)[name].cpu()
             conflicts += [f"{a}: {name}" for a, value in values.items() if not torch.equal(value, final)]
     if conflicts:
         raise InputError(

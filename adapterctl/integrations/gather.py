@@ -1,6 +1,6 @@
 """Whole values of parameters that ZeRO-3 may have partitioned. Plain tensors pass through untouched.
 
-Gathering is collective: every rank must make the same calls, with the same parameters in the same order.
+Gathering is collective: every process must make the same calls, with the same parameters in the same order.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ def start_deepspeed() -> None:
     try:
         import deepspeed
     except ImportError:
-        raise missing_extra("deepspeed", "partitioning a model between ranks") from None
+        raise missing_extra("deepspeed", "partitioning a model between processes") from None
 
     # On a CPU, DeepSpeed would compile a shared-memory all-reduce that only inference uses.
     getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
@@ -41,7 +41,7 @@ def full_shape(tensor: torch.Tensor) -> tuple[int, ...]:
 def gathered(tensors: Iterable[torch.Tensor], modifier_rank: int | None = None) -> Iterator[None]:
     """Inside the block, `tensors` hold their whole values.
 
-    Changes to a partitioned parameter are lost at the end, unless `modifier_rank` names the rank whose
+    Changes to a partitioned parameter are lost at the end, unless `modifier_rank` names the process whose
     values to keep. Parameters that an outer block has gathered are left to it.
     """
     pending = [t for t in tensors if is_partitioned(t) and not getattr(t, "_adapterctl_gathered", False)]
@@ -61,7 +61,7 @@ def gathered(tensors: Iterable[torch.Tensor], modifier_rank: int | None = None) 
                 parameter._adapterctl_gathered = False
 
 
-def bounded_groups(
+def group_by_size(
     tensors: Mapping[str, torch.Tensor], limit: int = GROUP_BYTES
 ) -> list[dict[str, torch.Tensor]]:
     """`tensors` in order, cut into groups of at most `limit` bytes when whole. A larger tensor is alone."""
@@ -80,9 +80,9 @@ def bounded_groups(
 def whole_copies(
     tensors: Mapping[str, torch.Tensor], keep: bool = True, limit: int = GROUP_BYTES
 ) -> dict[str, torch.Tensor]:
-    """A copy of each tensor on the CPU. A rank that passes `keep=False` takes part and gets nothing."""
+    """A copy of each tensor on the CPU. A process that passes `keep=False` takes part and gets nothing."""
     copies = {}
-    for group in bounded_groups(tensors, limit):
+    for group in group_by_size(tensors, limit):
         with gathered(group.values()):
             for name, tensor in group.items() if keep else ():
                 copies[name] = tensor.detach().to("cpu", copy=True).contiguous()

@@ -55,7 +55,7 @@ def load_config(base: Source, loading: Loading) -> Any:
             code=Code.NO_CONFIG,
             hint="Name the base model's folder or its Hub id.",
         )
-    return _from_pretrained(transformers.AutoConfig, base, loading)
+    return _load_pretrained(transformers.AutoConfig, base, loading)
 
 
 def load_model(
@@ -68,9 +68,9 @@ def load_model(
     """Raises if the files lack a weight, unless `may_lack` its name. `unquantized` lists modules."""
     arguments = {"dtype": loading.torch_dtype or "auto", "device_map": loading.device_map}
     if loading.quantize:
-        arguments["quantization_config"] = _quantization(base, config, loading, unquantized)
-    model_class = loading.model_class or _stated_class(config, loading)
-    model, found = _from_pretrained(
+        arguments["quantization_config"] = _configure_quantization(base, config, loading, unquantized)
+    model_class = loading.model_class or _find_stated_class(config, loading)
+    model, found = _load_pretrained(
         model_class, base, loading, config=config, output_loading_info=True, **arguments
     )
     if missing := sorted(name for name in found["missing_keys"] if not may_lack(name)):
@@ -111,7 +111,7 @@ def load_tokenizer(source: Source, loading: Loading) -> Any:
             code=Code.NO_TOKENIZER,
             hint="Save the model's tokenizer into it with tokenizer.save_pretrained().",
         )
-    return _from_pretrained(transformers.AutoTokenizer, source, loading)
+    return _load_pretrained(transformers.AutoTokenizer, source, loading)
 
 
 def take_trained_tokenizer(model: torch.nn.Module, trained: Source, base: Source, loading: Loading) -> Any:
@@ -126,7 +126,7 @@ def take_trained_tokenizer(model: torch.nn.Module, trained: Source, base: Source
     return tokenizer
 
 
-def collator_for(model: torch.nn.Module, tokenizer: Any) -> Any:
+def make_collator(model: torch.nn.Module, tokenizer: Any) -> Any:
     """Pads a batch. Labels that are sequences are padded with -100, which the loss skips."""
     if type(unwrap(model, keep_peft=False)).__name__.endswith(
         ("ForSequenceClassification", "ForQuestionAnswering")
@@ -135,7 +135,7 @@ def collator_for(model: torch.nn.Module, tokenizer: Any) -> Any:
     return transformers.DataCollatorForSeq2Seq(tokenizer)
 
 
-def _from_pretrained(loader: Any, source: Source, loading: Loading, **arguments: Any) -> Any:
+def _load_pretrained(loader: Any, source: Source, loading: Loading, **arguments: Any) -> Any:
     path = os.path.expanduser(source)
     folder, _ = locate(source, loading.revision)
     if folder.repository:
@@ -147,13 +147,13 @@ def _from_pretrained(loader: Any, source: Source, loading: Loading, **arguments:
         )
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            raise _needs_trust(path) from error
+            raise _ask_for_trust(path) from error
         raise InputError(
             f"transformers cannot load {path}: {str(error).strip().splitlines()[0]}", code=Code.CANNOT_LOAD
         ) from error
 
 
-def _stated_class(config: Any, loading: Loading) -> Any:
+def _find_stated_class(config: Any, loading: Loading) -> Any:
     remote = (getattr(config, "auto_map", None) or {}) if loading.trust_remote_code else {}
     names = [*(name for name in _REMOTE_CLASSES if name in remote), *(config.architectures or ())]
     name = next((name for name in names if hasattr(transformers, name)), None)
@@ -166,7 +166,7 @@ def _stated_class(config: Any, loading: Loading) -> Any:
     return getattr(transformers, name)
 
 
-def _needs_trust(label: str) -> UnsupportedError:
+def _ask_for_trust(label: str) -> UnsupportedError:
     return UnsupportedError(
         f"{label} can be loaded only by running the code that comes with it",
         code=Code.REMOTE_CODE,
@@ -174,7 +174,7 @@ def _needs_trust(label: str) -> UnsupportedError:
     )
 
 
-def _quantization(base: Source, config: Any, loading: Loading, unquantized: Sequence[str]) -> Any:
+def _configure_quantization(base: Source, config: Any, loading: Loading, unquantized: Sequence[str]) -> Any:
     if not transformers.utils.is_bitsandbytes_available():
         raise missing_extra("bitsandbytes", "quantizing a model")
     if getattr(config, "quantization_config", None) or getattr(config, "quantization_bit", None):

@@ -13,7 +13,7 @@ from adapterctl.containers.opening import Source
 from adapterctl.dialects.chatglm import ENCODER, Prefix
 from adapterctl.dialects.peft.prompts import TABLE, Prompt
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.integrations.adapters import adapter_tensors, add_layers
+from adapterctl.integrations.adapters import add_layers, collect_adapter_tensors
 from adapterctl.integrations.gather import gathered, is_partitioned
 from adapterctl.integrations.loading import Loading, load_config, load_for_task, load_model
 from adapterctl.integrations.tensors import ReadOnDemand
@@ -83,7 +83,7 @@ def _add_prompt(model: torch.nn.Module, prompt: Prompt) -> torch.nn.Module:
     values = prompt.config | _AS_TABLE[prompt.method] | {"num_virtual_tokens": prompt.length}
     model = add_layers(model, "default", values, prompt.label, trainable=True)
     table = model.prompt_encoder["default"].embedding.weight
-    _set(model, prompt.label, prompt.tensors, adapter_tensors(model, "default") | {TABLE: table})
+    _set(model, prompt.label, prompt.tensors, collect_adapter_tensors(model, "default") | {TABLE: table})
     return model
 
 

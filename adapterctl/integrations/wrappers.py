@@ -37,23 +37,23 @@ _PEFT_WRAPPERS = {
 
 
 def unwrap(model: torch.nn.Module, keep_peft: bool = True) -> torch.nn.Module:
-    *_, innermost = _nesting(model, keep_peft)
+    *_, innermost = _walk_wrappers(model, keep_peft)
     return innermost
 
 
-def engine_of(model: torch.nn.Module) -> Any:
+def find_engine(model: torch.nn.Module) -> Any:
     """The DeepSpeed engine among `model`'s wrappers, or None."""
-    return next((layer for layer in _nesting(model, True) if _is_a(layer, _ENGINE)), None)
+    return next((layer for layer in _walk_wrappers(model, True) if _is_a(layer, _ENGINE)), None)
 
 
 def is_bound_to_training(model: torch.nn.Module) -> bool:
     """Whether DDP or DeepSpeed has already listed the parameters that it will train."""
-    return any(_is_a(layer, _ENGINE) or _is_a(layer, _DDP) for layer in _nesting(model, True)) or any(
+    return any(_is_a(layer, _ENGINE) or _is_a(layer, _DDP) for layer in _walk_wrappers(model, True)) or any(
         getattr(parameter, "_z3_optimizer", None) for parameter in model.parameters()
     )
 
 
-def plain_view(model: torch.nn.Module, keep_peft: bool) -> torch.nn.Module:
+def make_plain_view(model: torch.nn.Module, keep_peft: bool) -> torch.nn.Module:
     """`model`'s tree without wrappers at any depth, for listing and setting tensors but not for running.
 
     The view shares each module's tables of parameters and buffers, so what is set in it is set in `model`.
@@ -63,16 +63,16 @@ def plain_view(model: torch.nn.Module, keep_peft: bool) -> torch.nn.Module:
         _is_a(parameter, ("torch.distributed.tensor", "DTensor")) for parameter in model.parameters()
     ):
         raise UnsupportedError(
-            "the model is sharded by FSDP or tensor parallelism, so a rank holds only pieces of it",
+            "the model is sharded by FSDP or tensor parallelism, so a process holds only pieces of it",
             code=Code.UNSUPPORTED_SHARDING,
             hint="Save it with torch's distributed checkpoints, and run `adapterctl extract` on those.",
         )
-    return _view(model, keep_peft)
+    return _make_view(model, keep_peft)
 
 
 def state(model: torch.nn.Module, keep_peft: bool) -> dict[str, torch.Tensor]:
     """The state dict without wrappers, holding the model's own parameters and not copies of them."""
-    return dict(plain_view(model, keep_peft).state_dict(keep_vars=True))
+    return dict(make_plain_view(model, keep_peft).state_dict(keep_vars=True))
 
 
 def require_unmerged(model: torch.nn.Module) -> None:
@@ -84,17 +84,18 @@ def require_unmerged(model: torch.nn.Module) -> None:
         )
 
 
-def _view(module: torch.nn.Module, keep_peft: bool) -> torch.nn.Module:
+def _make_view(module: torch.nn.Module, keep_peft: bool) -> torch.nn.Module:
     module = unwrap(module, keep_peft)
     view = object.__new__(type(module))
     children = {
-        name: None if child is None else _view(child, keep_peft) for name, child in module._modules.items()
+        name: None if child is None else _make_view(child, keep_peft)
+        for name, child in module._modules.items()
     }
     vars(view).update(vars(module), _modules=children)
     return view
 
 
-def _nesting(model: torch.nn.Module, keep_peft: bool) -> Iterator[torch.nn.Module]:
+def _walk_wrappers(model: torch.nn.Module, keep_peft: bool) -> Iterator[torch.nn.Module]:
     """`model`, then what each wrapper holds."""
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"a {type(model).__name__} was given where a torch module is expected")
@@ -102,9 +103,9 @@ def _nesting(model: torch.nn.Module, keep_peft: bool) -> Iterator[torch.nn.Modul
     wrappers = _WRAPPERS if keep_peft else _WRAPPERS | _PEFT_WRAPPERS
     attribute = next((name for kind, name in wrappers.items() if _is_a(model, kind)), None)
     if attribute:
-        yield from _nesting(getattr(model, attribute), keep_peft)
+        yield from _walk_wrappers(getattr(model, attribute), keep_peft)
     elif "_orig_mod" in vars(model):  # accelerate's regional compilation makes a copy that points back.
-        yield from _nesting(vars(model)["_orig_mod"], keep_peft)
+        yield from _walk_wrappers(vars(model)["_orig_mod"], keep_peft)
 
 
 def _is_a(value: object, kind: tuple[str, str]) -> bool:

@@ -1,7 +1,7 @@
 """The same surgery on models in memory, for training scripts.
 
 Every function takes a model as training holds it: plain, in DDP, compiled, or partitioned by ZeRO-3.
-With a partitioned model all ranks must make the call. What does not match raises an `AdapterctlError`.
+With a partitioned model all processes must make the call. What does not match raises an `AdapterctlError`.
 """
 
 from adapterctl.live.hooks import AdapterHooks, register_adapter_hooks

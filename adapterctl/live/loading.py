@@ -15,6 +15,8 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.errors import Code, UsageError
 from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import open_adapter
+from adapterctl.operations.load_prefix.inputs import open_inputs
+from adapterctl.operations.merge.run import merge
 from adapterctl.operations.options import list_names
 from adapterctl.tensors.dtypes import output_dtype
 
@@ -57,7 +59,7 @@ def load_base(base: Source, **options: Unpack[LoadOptions]) -> Loaded:
     from adapterctl.integrations.loading import Loading, load_config, load_model
 
     loading = Loading(**options)
-    return _complete(load_model(base, load_config(base, loading), loading), base, (), loading)
+    return _add_tokenizer(load_model(base, load_config(base, loading), loading), base, (), loading)
 
 
 @operation
@@ -67,7 +69,6 @@ def load_merged(base: Source, adapter: Source, **options: Unpack[LoadOptions]) -
     The merged weights pass through a temporary folder, and are quantized only after the merge.
     """
     from adapterctl.integrations.loading import Loading, load_config, load_model
-    from adapterctl.operations.merge.run import merge
 
     loading = Loading(**options)
     dtype = output_dtype(loading.dtype)
@@ -87,7 +88,7 @@ def load_merged(base: Source, adapter: Source, **options: Unpack[LoadOptions]) -
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=3)
     model.name_or_path = model.config.name_or_path = ""  # An adapter trained on it has no base on disk.
-    return _complete(model, base, [adapter], loading)
+    return _add_tokenizer(model, base, [adapter], loading)
 
 
 @operation
@@ -116,7 +117,9 @@ def load_with_adapters(
     first = opened[active[0]]
     saved = {name: whole.tensor for name, whole in first.saved.items()}
     model = load_for_task(base, loading, first.config.get("task_type"), saved)
-    return _complete(attach(model, opened, active, trainable), base, [adapters[n] for n in active], loading)
+    return _add_tokenizer(
+        attach(model, opened, active, trainable), base, [adapters[n] for n in active], loading
+    )
 
 
 @operation
@@ -135,7 +138,6 @@ def load_with_prefix(
     """
     from adapterctl.integrations import prefixes
     from adapterctl.integrations.loading import Loading, load_config, load_model
-    from adapterctl.operations.load_prefix.inputs import open_inputs
 
     loading = Loading(**options)
     if prefix is None:
@@ -146,22 +148,24 @@ def load_with_prefix(
             model = prefixes.load_chatglm(base, config, loading, length, projection)
         else:
             model = prefixes.add_fresh_prefix(load_model(base, config, loading), length, projection)
-        return _complete(model, base, (), loading)
+        return _add_tokenizer(model, base, (), loading)
     if length is not None or projection:
         raise UsageError("a saved prefix has its own length and projection", hint="Leave both out.")
     inputs = open_inputs(prefix, base, ReadOptions(), loading.revision, Selection())
     for warning in inputs.warnings:
         warnings.warn(warning, stacklevel=3)
     model = prefixes.load_saved(base, inputs.learned, loading)
-    return _complete(model, base, [prefix], loading)
+    return _add_tokenizer(model, base, [prefix], loading)
 
 
-def _complete(model: torch.nn.Module, base: Source, trained: Sequence[Source], loading: Loading) -> Loaded:
+def _add_tokenizer(
+    model: torch.nn.Module, base: Source, trained: Sequence[Source], loading: Loading
+) -> Loaded:
     """A tokenizer that was saved with what was `trained` wins over the base's."""
     from adapterctl.integrations.loading import (
-        collator_for,
         has_tokenizer,
         load_tokenizer,
+        make_collator,
         take_trained_tokenizer,
     )
 
@@ -171,4 +175,4 @@ def _complete(model: torch.nn.Module, base: Source, trained: Sequence[Source], l
     )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    return Loaded(model.eval(), tokenizer, collator_for(model, tokenizer))
+    return Loaded(model.eval(), tokenizer, make_collator(model, tokenizer))

@@ -40,10 +40,10 @@ def prepare_lora_llm(
 
     Its `save_pretrained` and `load_adapter` include `vit.safetensors`, so Trainer keeps the tower.
     """
-    from adapterctl.integrations.training.multimodal import add_language_lora, bare_base
+    from adapterctl.integrations.training.multimodal import add_language_lora, unwrap_base
 
     prepared = add_language_lora(
-        bare_base(model), config, list_names(vision_prefixes), list_names(aligner_prefixes)
+        unwrap_base(model), config, list_names(vision_prefixes), list_names(aligner_prefixes)
     )
     _keep_tower_in_checkpoints(prepared)
     return prepared
@@ -53,7 +53,7 @@ def prepare_lora_llm(
 def save_lora_llm(model: Module, output: str | os.PathLike[str], *, force: bool = False) -> None:
     """Write a PEFT folder, with the parameters that are trained whole in `vit.safetensors`.
 
-    Rank 0 writes it, whole or not at all. `force` replaces an earlier save, but never a folder that holds
+    Process 0 writes it, whole or not at all. `force` replaces an earlier save, but never a folder that holds
     optimizer state.
     """
     from adapterctl.integrations import adapters
@@ -61,19 +61,22 @@ def save_lora_llm(model: Module, output: str | os.PathLike[str], *, force: bool 
 
     destination = Destination(output, force)
     name = adapters.chosen_name(model, None)
-    whole = multimodal.with_buffers(model, multimodal.trained_whole(model, name))
+    whole = multimodal.add_buffers(model, multimodal.list_trained_whole(model, name))
     if not whole:
         raise UsageError(
             f"the model trains nothing but its adapter, so there is no {VIT_NAME} to write",
             code=Code.NO_TOWER,
             hint="Make the model with prepare_lora_llm, or save it with peft.",
         )
-    writes = saving.is_first_rank()
-    files = adapters.as_peft_files(
-        saving.to_write(adapters.resumable_tensors(model, name), writes), adapters.config_values(model, name)
+    writes = saving.is_first_process()
+    files = adapters.make_peft_files(
+        saving.gather_for_writing(adapters.collect_resumable_tensors(model, name), writes),
+        adapters.export_config(model, name),
     )
-    files.companions[VIT_NAME] = saving.to_write({PEFT_PREFIX + n: t for n, t in whole.items()}, writes)
-    with saving.in_step([model]):
+    files.companions[VIT_NAME] = saving.gather_for_writing(
+        {PEFT_PREFIX + n: t for n, t in whole.items()}, writes
+    )
+    with saving.keep_in_step([model]):
         if writes:
             saving.write_folder(destination, {"": files})
 
@@ -88,17 +91,19 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
     from adapterctl.integrations import adapters
     from adapterctl.integrations.training import multimodal, restoring, saving
 
-    with saving.in_step([model]):
+    with saving.keep_in_step([model]):
         name = adapters.chosen_name(model, None) if adapters.configs(model) else None
         stored = _open_with_tower(model, source, revision, name)
     if name is None:
         name = _NAME
         model = adapters.add_layers(
-            multimodal.bare_base(model), name, stored.config.values, stored.label, True
+            multimodal.unwrap_base(model), name, stored.config.values, stored.label, True
         )
         _keep_tower_in_checkpoints(model)
-    with saving.in_step([model]):
-        load = restoring.restoration(model, name, stored, also=multimodal.trained_whole(model, name))
+    with saving.keep_in_step([model]):
+        load = restoring.prepare_restoration(
+            model, name, stored, also=multimodal.list_trained_whole(model, name)
+        )
         whole = stored.beside.intersection(load.in_base)
         multimodal.require_trainable(model, whole)
     load.apply()
@@ -109,9 +114,9 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
 def _open_with_tower(
     model: Module, source: str | os.PathLike[str], revision: str | None, name: str | None
 ) -> Stored:
-    from adapterctl.integrations.training.restoring import stored_for
+    from adapterctl.integrations.training.restoring import read_stored
 
-    stored = stored_for(model, open_adapter(source, ReadOptions(), revision), name)
+    stored = read_stored(model, open_adapter(source, ReadOptions(), revision), name)
     if not stored.beside:
         raise InputError(
             f"{stored.label} has no {VIT_NAME}, so the tower would keep the values it has",
@@ -133,7 +138,7 @@ def _save_pretrained(model: PeftModel, save_directory: str, *args: Any, **kwargs
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
     if _NAME not in (kwargs.get("selected_adapters") or model.peft_config):
         return
-    tower = multimodal.tower_state(model, _NAME, kwargs.get("state_dict"))
+    tower = multimodal.collect_tower_state(model, _NAME, kwargs.get("state_dict"))
     if tower and kwargs.get("is_main_process", True):
         tensors = {PEFT_PREFIX + name: tensor for name, tensor in tower.items()}
         saving.replace_file(os.path.join(save_directory, VIT_NAME), tensors)
@@ -149,7 +154,9 @@ def _load_adapter(model: PeftModel, model_id: str, adapter_name: str, *args: Any
         return load()
     source = os.path.join(model_id, kwargs["subfolder"]) if kwargs.get("subfolder") else model_id
     stored = _open_with_tower(model, source, kwargs.get("revision"), _NAME)
-    tower = restoring.restoration(model, _NAME, stored, also=multimodal.trained_whole(model, _NAME))
+    tower = restoring.prepare_restoration(
+        model, _NAME, stored, also=multimodal.list_trained_whole(model, _NAME)
+    )
     result = load()
     tower.apply()
     return result

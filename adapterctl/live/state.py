@@ -32,43 +32,43 @@ def adapter_state_dict(
     """Whole copies, on the CPU, of one adapter's tensors under the keys that peft saves.
 
     `adapter_name` is needed where the model has several. `bias` says which of the base's biases to add, and
-    defaults to the adapter's config. With `rank0_only`, other ranks take part and get an empty dict.
+    defaults to the adapter's config. With `rank0_only`, other processes take part and get an empty dict.
     """
-    from adapterctl.integrations.adapters import adapter_tensors, chosen_name
+    from adapterctl.integrations.adapters import chosen_name, collect_adapter_tensors
     from adapterctl.integrations.gather import whole_copies
-    from adapterctl.integrations.training.saving import is_first_rank
+    from adapterctl.integrations.training.saving import is_first_process
 
     if bias not in (None, "none", "all", "lora_only"):
         raise UsageError(f"bias={bias!r} is not known", hint="Use 'none', 'all' or 'lora_only'.")
-    tensors = adapter_tensors(model, chosen_name(model, adapter_name), bias)
-    return whole_copies(tensors, keep=is_first_rank() or not rank0_only)
+    tensors = collect_adapter_tensors(model, chosen_name(model, adapter_name), bias)
+    return whole_copies(tensors, keep=is_first_process() or not rank0_only)
 
 
 def base_named_parameters(model: Module) -> Iterator[tuple[str, Parameter]]:
     """The base's own parameters, named as without peft. Partitioned ones are not gathered."""
-    from adapterctl.integrations.wrappers import plain_view
+    from adapterctl.integrations.wrappers import make_plain_view
 
-    yield from plain_view(model, keep_peft=False).named_parameters()
+    yield from make_plain_view(model, keep_peft=False).named_parameters()
 
 
 def base_named_buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
     """The base's own buffers, named as without peft."""
-    from adapterctl.integrations.wrappers import plain_view
+    from adapterctl.integrations.wrappers import make_plain_view
 
-    yield from plain_view(model, keep_peft=False).named_buffers()
+    yield from make_plain_view(model, keep_peft=False).named_buffers()
 
 
 def base_state_dict(model: Module, *, rank0_only: bool = False) -> dict[str, Tensor]:
     """The state dict that the base would have without peft.
 
     As in torch, the values share memory with the model, but partitioned ones are whole copies on the CPU.
-    With `rank0_only`, other ranks take part and get an empty dict.
+    With `rank0_only`, other processes take part and get an empty dict.
     """
-    from adapterctl.integrations.training.saving import is_first_rank, whole_tensors
+    from adapterctl.integrations.training.saving import gather_whole, is_first_process
     from adapterctl.integrations.wrappers import require_unmerged, state
 
     require_unmerged(model)
-    return whole_tensors(state(model, keep_peft=False), keep=is_first_rank() or not rank0_only)
+    return gather_whole(state(model, keep_peft=False), keep=is_first_process() or not rank0_only)
 
 
 def load_base_state_dict(model: Module, state_dict: Mapping[str, Tensor], *, assign: bool = False) -> None:

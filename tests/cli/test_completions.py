@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from docs.generate import ROOT, generated
+from docs.generate import ROOT, generate_files
 
 # What is typed before Tab, and the line afterwards.
 CASES = {
@@ -28,7 +28,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("path", "text"), generated().items(), ids=lambda value: value[:30])
+@pytest.mark.parametrize(("path", "text"), generate_files().items(), ids=lambda value: value[:30])
 def test_generated_file_is_current(path, text):
     assert (ROOT / path).read_text(encoding="utf-8") == text, "run `make generate`"
 

@@ -44,11 +44,13 @@ def show(report: DiffReport, screen: Screen) -> None:
         screen.table(("module", "size in A", "size in B", "relative", "cosine"), rows[:_ROWS])
     if changed:
         screen.line()
-        cells = [(c.name, _short(c.largest), _short(c.relative), c.cause or "") for c in changed]
+        cells = [
+            (c.name, _format_number(c.largest), _format_number(c.relative), c.cause or "") for c in changed
+        ]
         screen.table(("tensor", "largest", "relative", ""), cells[:_ROWS])
     if max(len(updates), len(changed)) > _ROWS:
         screen.line(f"These are the {_ROWS} that differ most; --json lists all.")
 
 
-def _short(number: float | None) -> str | None:
+def _format_number(number: float | None) -> str | None:
     return None if number is None else f"{number:.3g}"

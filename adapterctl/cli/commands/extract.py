@@ -30,7 +30,7 @@ def show(report: ExtractReport, screen: Screen) -> None:
     for adapter in report.adapters:
         parts = [counted(adapter.modules, "module")]
         if adapter.ranks:
-            parts.append(f"rank {fit.rank_range(adapter.ranks)}")
+            parts.append(f"rank {fit.format_ranks(adapter.ranks)}")
         if adapter.alpha_source:
             parts.append(f"alpha from {adapter.alpha_source}")
         if adapter.folder:

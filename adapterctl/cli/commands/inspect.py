@@ -49,7 +49,15 @@ def show(report: InspectReport, screen: Screen) -> None:
         screen.table(
             ("modules", "count", "layers", "kind", "rank", "alpha", "scale"),
             (
-                (g.pattern, g.count, g.layers or None, g.kind, g.rank, _short(g.alpha), _short(g.scale))
+                (
+                    g.pattern,
+                    g.count,
+                    g.layers or None,
+                    g.kind,
+                    g.rank,
+                    _format_number(g.alpha),
+                    _format_number(g.scale),
+                )
                 for g in report.groups
             ),
         )
@@ -64,5 +72,5 @@ def show(report: InspectReport, screen: Screen) -> None:
         screen.finding(finding)
 
 
-def _short(number: float | None) -> str | None:
+def _format_number(number: float | None) -> str | None:
     return None if number is None else f"{number:.4g}"

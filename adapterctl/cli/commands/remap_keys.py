@@ -46,12 +46,12 @@ def _show_entry(entry: Remapped, screen: Screen, in_full: bool) -> None:
     if entry.config_changes and not in_full:
         screen.field("config", ", ".join(change.field for change in entry.config_changes))
     for change in entry.config_changes if in_full else ():
-        screen.field("config", f"{change.field}: {_brief(change.old)} → {_brief(change.new)}")
+        screen.field("config", f"{change.field}: {_abbreviate(change.old)} → {_abbreviate(change.new)}")
     for line in some([f"{name} ({why})" for name, why in entry.left_out.items()]):
         screen.field("left out", line)
 
 
-def _brief(value: Any) -> str:
+def _abbreviate(value: Any) -> str:
     if isinstance(value, (list, dict)) and len(value) > 8:
         return f"{len(value)} entries"
     return json.dumps(value, ensure_ascii=False)

@@ -17,5 +17,5 @@ EXAMPLES = ("adapter --rank 8 -o small", "style.safetensors --keep 0.95 -o style
 
 
 def show(report: ResizeReport, screen: Screen) -> None:
-    screen.field("adapter", f"{report.adapter} (rank {fit.rank_range(report.ranks_before)})")
+    screen.field("adapter", f"{report.adapter} (rank {fit.format_ranks(report.ranks_before)})")
     fit.show_reworked(report, screen)

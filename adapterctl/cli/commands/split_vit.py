@@ -21,16 +21,16 @@ EXAMPLES = (
 
 
 def show(report: SplitReport, screen: Screen) -> None:
-    screen.field("language", _size(report.language))
+    screen.field("language", _describe_size(report.language))
     for label, part in (("tower", report.tower), ("aligner", report.aligner)):
         found = f"{', '.join(part.prefixes)} (from {report.prefixes_from})"
-        screen.field(label, f"{_size(part)}: {found}" if part.prefixes else "none")
+        screen.field(label, f"{_describe_size(part)}: {found}" if part.prefixes else "none")
     screen.field("saved", ", ".join(first_few(report.modules_to_save, 3)))
     screen.count_left_out(report.left_out)
     screen.written(report)
 
 
-def _size(part: PartSize) -> str:
+def _describe_size(part: PartSize) -> str:
     text = f"{counted(part.parameters, 'parameter')} in {counted(part.tensors, 'tensor')}"
     if part.adapter_parameters:
         text += f", {part.adapter_parameters:,} of them adapter updates"

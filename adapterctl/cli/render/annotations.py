@@ -24,14 +24,16 @@ def annotate(findings: Iterable[Finding]) -> None:
             finding.hint,
             finding.command,
         ]
-        message = "%0A".join(_escaped(line) for line in lines if line)
-        where = f"file={_property(finding.path)},title={_property(f'adapterctl {finding.code}')}"
+        message = "%0A".join(_escape_text(line) for line in lines if line)
+        where = (
+            f"file={_escape_property(finding.path)},title={_escape_property(f'adapterctl {finding.code}')}"
+        )
         print(f"::{_COMMANDS[finding.severity]} {where}::{message}", file=sys.stderr)
 
 
-def _escaped(text: str) -> str:
+def _escape_text(text: str) -> str:
     return printable(text).replace("%", "%25")
 
 
-def _property(text: str) -> str:
-    return _escaped(text).replace(":", "%3A").replace(",", "%2C")
+def _escape_property(text: str) -> str:
+    return _escape_text(text).replace(":", "%3A").replace(",", "%2C")

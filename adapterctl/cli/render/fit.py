@@ -11,7 +11,7 @@ from adapterctl.errors import counted, first_few
 from adapterctl.operations.reworking.report import FitReport, ReworkReport, describe_fits
 
 
-def rank_range(ranks: Collection[int]) -> str:
+def format_ranks(ranks: Collection[int]) -> str:
     if not ranks:
         return "-"
     return str(min(ranks)) if min(ranks) == max(ranks) else f"{min(ranks)}-{max(ranks)}"
@@ -29,7 +29,7 @@ def show_fit(report: FitReport, screen: Screen) -> None:
         groups[pattern_of(module.module)].append(module)
     rows = []
     for pattern, modules in sorted(groups.items()):
-        ranks, whole = rank_range([m.rank for m in modules if m.rank]), describe_fits(modules)
+        ranks, whole = format_ranks([m.rank for m in modules if m.rank]), describe_fits(modules)
         worst = max(module.error for module in modules)
         rows.append((pattern, len(modules), ranks, f"{whole.kept:.1%}", f"{whole.error:.1%}", f"{worst:.1%}"))
     screen.table(("module", "count", "rank", "kept", "error", "worst"), rows)
@@ -39,7 +39,7 @@ def show_fit(report: FitReport, screen: Screen) -> None:
 
 
 def show_reworked(report: ReworkReport, screen: Screen) -> None:
-    ranks = rank_range([module.rank for module in report.modules if module.rank])
+    ranks = format_ranks([module.rank for module in report.modules if module.rank])
     screen.field(
         "result", f"{counted(len(report.modules), 'module')}, rank {ranks}, {report.dialect} dialect"
     )

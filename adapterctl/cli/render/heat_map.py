@@ -35,7 +35,7 @@ def show_heat_map(sizes: list[UpdateSize], screen: Screen) -> None:
     ruler = "".join(str(layer).ljust(5 * cell) for layer in layers[::5])
     screen.line(("update size by layer".ljust(width) + ruler.rstrip(), "bold"))
     for group, cells in sorted(rows.items()):
-        marks = [_mark(cells.get(layer), largest) for layer in layers]
+        marks = [_choose_mark(cells.get(layer), largest) for layer in layers]
         screen.line(
             group.ljust(width),
             *((mark * cell, style) for mark, style in marks),
@@ -46,7 +46,7 @@ def show_heat_map(sizes: list[UpdateSize], screen: Screen) -> None:
     )
 
 
-def _mark(norm: float | None, largest: float) -> Span:
+def _choose_mark(norm: float | None, largest: float) -> Span:
     if norm is None:
         return " ", ""
     if not math.isfinite(norm) or not norm:

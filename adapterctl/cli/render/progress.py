@@ -13,7 +13,7 @@ from adapterctl.execution.progress import Progress
 _LOG_SECONDS = 30
 
 
-def progress_display(quiet: bool) -> Progress:
+def make_progress_display(quiet: bool) -> Progress:
     return Progress() if quiet else _Bar() if is_terminal(sys.stderr) else _Log()
 
 

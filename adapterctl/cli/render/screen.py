@@ -34,7 +34,7 @@ def in_github_actions() -> bool:
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
-def _without_workflow_commands(line: str) -> str:
+def _defuse_workflow_commands(line: str) -> str:
     """The runner obeys a line that starts with `::` or holds `##[`."""
     return (line.replace("::", ": :", 1) if line.lstrip().startswith("::") else line).replace("##[", "## [")
 
@@ -49,7 +49,7 @@ class Screen:
         encoding = stream.encoding or "utf-8"
         spans = [(text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in spans]
         if in_github_actions():
-            spans = [(_without_workflow_commands("".join(text for text, _ in spans)), "")]
+            spans = [(_defuse_workflow_commands("".join(text for text, _ in spans)), "")]
         if is_terminal(stream) and any(style for _, style in spans):
             from rich.console import Console
             from rich.text import Text
@@ -87,8 +87,8 @@ class Screen:
 
     def written(self, report: WriteReport) -> None:
         """The last lines of every writer's report."""
-        self._left_out("", report.left_out_files)
-        self._left_out("from the header: ", report.left_out_header)
+        self._group_left_out("", report.left_out_files)
+        self._group_left_out("from the header: ", report.left_out_header)
         self.notes(report)
         size = human_size(report.bytes_written)
         if report.dry_run:
@@ -99,26 +99,26 @@ class Screen:
             self.field("replaced", ", ".join(first_few(report.replaced_paths)))
             self.field("wrote", f"{report.output} ({size})")
 
-    def _left_out(self, start: str, reasons: Mapping[str, str]) -> None:
+    def _group_left_out(self, start: str, reasons: Mapping[str, str]) -> None:
         for reason in dict.fromkeys(reasons.values()):
             names = [name for name in reasons if reasons[name] == reason]
             self.field("left out", f"{start}{', '.join(first_few(names))} ({reason})")
 
     def finding(self, finding: Finding) -> None:
         heading = (f"{finding.severity}[{finding.code}]", _SEVERITY_STYLES[finding.severity])
-        self._problem(
+        self._show_problem(
             heading, f"{finding.path}: {finding.message}", finding.details, finding.advice, sys.stdout
         )
 
     def warning(self, message: str) -> None:
-        self._problem(("warning", _SEVERITY_STYLES["warning"]), message, [], None, sys.stderr)
+        self._show_problem(("warning", _SEVERITY_STYLES["warning"]), message, [], None, sys.stderr)
 
     def error(self, error: AdapterctlError) -> None:
-        self._problem(
+        self._show_problem(
             ("error", _SEVERITY_STYLES["error"]), error.message, error.details, error.hint, sys.stderr
         )
 
-    def _problem(
+    def _show_problem(
         self, heading: Span, message: str, details: list[str], hint: str | None, stream: TextIO
     ) -> None:
         self.line(heading, f": {message}", stream=stream)

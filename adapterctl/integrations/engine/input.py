@@ -27,14 +27,16 @@ class PeftInput(NamedTuple):
     """By key, as peft saves them."""
 
 
-def as_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInput:
+def make_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInput:
     """A file that peft saved goes in as it is. Any other is first spelled as peft would have saved it."""
     codes = {fault.code for fault in adapter.faults}
     if Code.NO_FORMULA in codes or (
         adapter.dialect.loaded_by_peft and adapter.configured_modules and Code.WRAPPED_KEYS not in codes
     ):
         values, saved = adapter.config, {saved.source for saved in adapter.saved.values()}
-        tensors = {_standard(k): tensor for k, tensor in adapter.checkpoint.tensors.items() if k not in saved}
+        tensors = {
+            _standardise_key(k): tensor for k, tensor in adapter.checkpoint.tensors.items() if k not in saved
+        }
         if len(tensors) < len(adapter.checkpoint.tensors.keys() - saved):
             raise InputError(
                 f"{adapter.label}: different keys mean the same tensor",
@@ -45,7 +47,7 @@ def as_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInput
         spelled = peft_writing.write(adapter, WriteOptions())
         values = json.loads(spelled.side_files[CONFIG_NAME])
         tensors = {key: tensor for key, tensor in spelled.tensors.items() if parse_key(key).part == "update"}
-    return PeftInput(_config(adapter, values, ignore_fields), tensors)
+    return PeftInput(_build_config(adapter, values, ignore_fields), tensors)
 
 
 def set_aside_whole(adapter: Adapter, given: PeftInput, model_names: Collection[str]) -> Adapter:
@@ -66,13 +68,13 @@ def set_aside_whole(adapter: Adapter, given: PeftInput, model_names: Collection[
     return whole
 
 
-def _standard(key: str) -> str:
+def _standardise_key(key: str) -> str:
     """Tensors that all layers share lie directly under `base_model.`."""
     name = unwrapped(key)
     return name if name.startswith("base_model.") else PEFT_PREFIX + name
 
 
-def _config(adapter: Adapter, values: dict[str, Any], ignore_fields: Collection[str]) -> Any:
+def _build_config(adapter: Adapter, values: dict[str, Any], ignore_fields: Collection[str]) -> Any:
     method = values.get("peft_type") or adapter.method
     config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(method)
     if config_class is None:

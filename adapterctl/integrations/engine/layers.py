@@ -21,7 +21,7 @@ from adapterctl.dialects.peft.keys import parse_key
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.integrations.engine.input import PeftInput
 from adapterctl.integrations.engine.layout import MemoryLayout
-from adapterctl.integrations.engine.skeleton import blank, fill_with_blanks
+from adapterctl.integrations.engine.skeleton import fill_with_blanks, make_blank
 from adapterctl.integrations.engine.store import Store, Values
 from adapterctl.integrations.tensors import to_torch
 from adapterctl.tensors.ref import TensorRef
@@ -58,9 +58,9 @@ class AppliedAdapter:
 
     def load(self, given: PeftInput, store: Store) -> None:
         """Raises unless each of the adapter's tensors found a place, and each place a tensor."""
-        with self._explaining("apply it to"):
+        with self._explain_failures("apply it to"):
             # Some methods draw progress bars of their own.
-            with self._feeding(given.config, store), contextlib.redirect_stderr(io.StringIO()):
+            with self._feed_weights(given.config, store), contextlib.redirect_stderr(io.StringIO()):
                 wrapped = peft.get_peft_model(self._model, given.config).eval()
             wrapped.base_model._check_merge_allowed()
             self._find_layers()
@@ -70,11 +70,11 @@ class AppliedAdapter:
 
     def merge(self, layer: Layer, stored: Values) -> Values:
         """The stored tensors of `layer` after its merge, which uses up both arguments."""
-        with self._explaining("merge it into"):
+        with self._explain_failures("merge it into"):
             values = self.layout.to_memory(layer.parameters, stored)
             module = self._model.get_submodule(layer.path)
             for name in layer.parameters:
-                self._weight(name).data = (
+                self._find_weight(name).data = (
                     values[name] + layer.shifts[name] if name in layer.shifts else values[name]
                 )
             if hasattr(module, "unload_and_optionally_merge_module"):
@@ -91,13 +91,15 @@ class AppliedAdapter:
                     hint="Serve it as an adapter, with peft.",
                 )
             for name in layer.parameters:
-                self._weight(name).data = blank(values[name].shape)  # Another module may be tied to it.
+                self._find_weight(name).data = make_blank(
+                    values[name].shape
+                )  # Another module may be tied to it.
                 values[name] = merged[name].float()
             self._model.set_submodule(layer.path, torch.nn.Identity())
             return self.layout.to_files(values)
 
     @contextlib.contextmanager
-    def _feeding(self, config: Any, store: Store) -> Iterator[None]:
+    def _feed_weights(self, config: Any, store: Store) -> Iterator[None]:
         """Have each layer hold its weights while peft wraps it: many methods start from their values."""
         tuner = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type]
         paths = {module: path for path, module in self._model.named_modules()}
@@ -107,7 +109,7 @@ class AppliedAdapter:
                 inner, config: Any, name: str, target: Any, *arguments: Any, **others: Any
             ) -> None:
                 plain = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
-                with self._holding([paths[plain]] if plain in paths else [], store):
+                with self._hold_weights([paths[plain]] if plain in paths else [], store):
                     super()._create_and_replace(config, name, target, *arguments, **others)
 
             def _pre_injection_hook(inner, model: Any, config: Any, name: str) -> None:
@@ -115,7 +117,7 @@ class AppliedAdapter:
                 if config.peft_type in _READS_ALL_TARGETS:
                     config = inner._prepare_adapter_config(config, inner.get_model_config(model))
                     targets = [p for p in paths.values() if inner._check_target_module_exists(config, p)]
-                with self._holding(targets, store):
+                with self._hold_weights(targets, store):
                     super()._pre_injection_hook(model, config, name)
 
         peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type] = Feeding
@@ -125,22 +127,22 @@ class AppliedAdapter:
             peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type] = tuner
 
     @contextlib.contextmanager
-    def _holding(self, paths: list[str], store: Store) -> Iterator[None]:
+    def _hold_weights(self, paths: list[str], store: Store) -> Iterator[None]:
         names = [name for path in paths for name in self._inside.get(path, ())]
-        self._faults += self._unusable(names)
+        self._faults += self._find_unusable(names)
         self._require_sound()
         stored = store.read({name: self._tensors[name] for name in self.layout.stored_names(names)})
         values = self.layout.to_memory(names, stored)
         for name in names:
-            self._weight(name).data = values[name].clone()
+            self._find_weight(name).data = values[name].clone()
         yield
         for name in names:
-            weight, before = self._weight(name), values[name]
+            weight, before = self._find_weight(name), values[name]
             if not torch.equal(weight.data, before):
                 self._shifts[name] = weight.data - before
-            weight.data = blank(before.shape)
+            weight.data = make_blank(before.shape)
 
-    def _weight(self, name: str) -> torch.Tensor:
+    def _find_weight(self, name: str) -> torch.Tensor:
         """The base's own tensor, under whatever peft has put around it."""
         found = self._model
         for segment in name.split("."):
@@ -149,7 +151,7 @@ class AppliedAdapter:
             found = found.get_base_layer() if isinstance(found, BaseTunerLayer) else found
         return found
 
-    def _unusable(self, names: list[str]) -> Iterator[Fault]:
+    def _find_unusable(self, names: list[str]) -> Iterator[Fault]:
         for name in names:
             if name not in self.layout.shapes:
                 yield Fault(Code.UNMATCHED, name, "is not in the base")
@@ -169,7 +171,7 @@ class AppliedAdapter:
             if isinstance(module, ModulesToSaveWrapper):
                 seen.add(path)
                 self._model.set_submodule(path, module.original_module)
-                if not any(name in self.adapter.saved for name in names) and not self._left_out(path):
+                if not any(name in self.adapter.saved for name in names) and not self._is_left_out(path):
                     self._faults.append(
                         Fault(Code.CONFIG_MISMATCH, path, "is in modules_to_save, but not in the file")
                     )
@@ -179,14 +181,14 @@ class AppliedAdapter:
                     f"{path}.{m.parameter_name}" for m in module.modules() if "parameter_name" in vars(m)
                 ]
                 names = targeted or names
-                self._faults += self._unusable(names)
+                self._faults += self._find_unusable(names)
                 self.layers.append(
                     Layer(path, names, {n: self._shifts.pop(n) for n in names if n in self._shifts})
                 )
 
     def _set_tensors(self, wrapped: Any, tensors: Mapping[str, TensorRef]) -> None:
         try:
-            found = peft.set_peft_model_state_dict(wrapped, {k: _widened(t) for k, t in tensors.items()})
+            found = peft.set_peft_model_state_dict(wrapped, {k: _widen(t) for k, t in tensors.items()})
         except RuntimeError as error:
             misfits = re.findall(
                 r"size mismatch for (\S+): .*?Size\((\[.*?])\).*?Size\((\[.*?])\)", str(error)
@@ -194,12 +196,12 @@ class AppliedAdapter:
             if not misfits:
                 raise
             self._faults += [
-                Fault(Code.SHAPE_MISMATCH, _as_saved(k), f"is {a}, where {b} fits", True)
+                Fault(Code.SHAPE_MISMATCH, _strip_adapter_name(k), f"is {a}, where {b} fits", True)
                 for k, a, b in misfits
             ]
             return
         self._faults += [
-            Fault(Code.UNMATCHED, _as_saved(key), "has no place in the model")
+            Fault(Code.UNMATCHED, _strip_adapter_name(key), "has no place in the model")
             for key in found.unexpected_keys
         ]
 
@@ -208,15 +210,15 @@ class AppliedAdapter:
         absent = set(found.missing_keys)
         loaded = {tensor.data_ptr() for key, tensor in state.items() if key not in absent}
         lacking = [
-            unwrapped(_as_saved(key))
+            unwrapped(_strip_adapter_name(key))
             for key in found.missing_keys
             if parse_key(key).name not in self._names
-            and (state[key].requires_grad or _as_saved(key) in saved)
+            and (state[key].requires_grad or _strip_adapter_name(key) in saved)
             and state[key].data_ptr() not in loaded  # Layers may share a tensor.
         ]
         present = {path for key in tensors for path in parents(unwrapped(key))}
         dropped = {
-            layer.path for layer in self.layers if layer.path not in present and self._left_out(layer.path)
+            layer.path for layer in self.layers if layer.path not in present and self._is_left_out(layer.path)
         }
         self.layers = [layer for layer in self.layers if layer.path not in dropped]
         self._faults += [
@@ -225,14 +227,14 @@ class AppliedAdapter:
             if dropped.isdisjoint(parents(name))
         ]
 
-    def _left_out(self, path: str) -> bool:
+    def _is_left_out(self, path: str) -> bool:
         return any(is_under(unwrapped(key), path) for key in self.adapter.skipped)
 
     def _require_sound(self) -> None:
         require_sound(self.adapter, self._faults, self._base_label)
 
     @contextlib.contextmanager
-    def _explaining(self, verb: str) -> Iterator[None]:
+    def _explain_failures(self, verb: str) -> Iterator[None]:
         try:
             with torch.no_grad():
                 yield
@@ -247,9 +249,9 @@ class AppliedAdapter:
             ) from error
 
 
-def _widened(tensor: TensorRef) -> torch.Tensor:
+def _widen(tensor: TensorRef) -> torch.Tensor:
     return to_torch(tensor).float() if tensor.dtype.is_float else to_torch(tensor)
 
 
-def _as_saved(key: str) -> str:
+def _strip_adapter_name(key: str) -> str:
     return re.sub(r"\.default(?=\.|$)", "", key)

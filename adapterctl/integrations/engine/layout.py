@@ -52,28 +52,28 @@ class MemoryLayout:
         self._groups: dict[str, _Group] = {}
         for group in groups.values():
             outlines = {name: torch.empty(tensors[name].shape, device="meta") for name in group.stored}
-            for name, outline in self._converted(group, outlines).items():
+            for name, outline in self._convert(group, outlines).items():
                 self.shapes[name], self._groups[name] = tuple(outline.shape), group
 
     def stored_names(self, parameters: Iterable[str]) -> list[str]:
-        return [name for group in self._groups_of(parameters) for name in group.stored]
+        return [name for group in self._find_groups(parameters) for name in group.stored]
 
     def to_memory(self, parameters: Iterable[str], stored: Values) -> Values:
         """`parameters`, and those that are stored in one tensor with them."""
-        groups = self._groups_of(parameters)
-        return {name: value for group in groups for name, value in self._converted(group, stored).items()}
+        groups = self._find_groups(parameters)
+        return {name: value for group in groups for name, value in self._convert(group, stored).items()}
 
     def to_files(self, values: Values) -> Values:
         """The reverse of `to_memory`."""
         stored: Values = {}
-        for group in self._groups_of(values):
-            stored |= self._reverted(group, {n: v for n, v in values.items() if self._groups[n] is group})
+        for group in self._find_groups(values):
+            stored |= self._revert(group, {n: v for n, v in values.items() if self._groups[n] is group})
         return stored
 
-    def _groups_of(self, parameters: Iterable[str]) -> list[_Group]:
+    def _find_groups(self, parameters: Iterable[str]) -> list[_Group]:
         return list(dict.fromkeys(self._groups[name] for name in parameters))
 
-    def _converted(self, group: _Group, stored: Values) -> Values:
+    def _convert(self, group: _Group, stored: Values) -> Values:
         if group.converter is None:
             return {group.name: stored[next(iter(group.stored))]}
         converter = copy.deepcopy(group.converter)
@@ -81,7 +81,7 @@ class MemoryLayout:
             converter.add_tensor(group.name, name, pattern, stored[name])
         return self._run(converter, group.name)
 
-    def _reverted(self, group: _Group, values: Values) -> Values:
+    def _revert(self, group: _Group, values: Values) -> Values:
         if group.converter is None:
             return dict.fromkeys(group.stored, values[group.name])
         reverse = group.converter.reverse_transform()
@@ -98,7 +98,7 @@ class MemoryLayout:
             next(waiting.get(group.converter.rename_source_key(name)[1], iter(())), ""): parts[name]
             for name in sorted(parts, key=conversion.dot_natural_key)
         }
-        if stored.keys() != group.stored.keys() or not _alike(self._converted(group, stored), values):
+        if stored.keys() != group.stored.keys() or not _are_alike(self._convert(group, stored), values):
             raise UnsupportedError(
                 f"transformers cannot turn {group.name} back into the tensors that the base stores",
                 code=Code.UNSUPPORTED_LAYOUT,
@@ -112,7 +112,7 @@ class MemoryLayout:
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def _alike(first: Values, second: Values) -> bool:
+def _are_alike(first: Values, second: Values) -> bool:
     return first.keys() == second.keys() and all(
         value.shape == second[name].shape and torch.allclose(value, second[name], 0, 0, equal_nan=True)
         for name, value in first.items()

@@ -21,7 +21,7 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.execution.batches import Batch, BatchTensor
-from adapterctl.integrations.engine.input import as_peft_input, set_aside_whole
+from adapterctl.integrations.engine.input import make_peft_input, set_aside_whole
 from adapterctl.integrations.engine.layers import AppliedAdapter, Layer
 from adapterctl.integrations.engine.skeleton import build_skeleton
 from adapterctl.integrations.engine.store import Store, Values
@@ -32,8 +32,8 @@ from adapterctl.tensors.ref import Shape, TensorRef
 
 
 @contextlib.contextmanager
-def repeatable() -> Iterator[None]:
-    """The same bytes for any number of ranks and cores, and none of the libraries' advice on training."""
+def make_repeatable() -> Iterator[None]:
+    """The same bytes for any number of processes and cores, and none of the libraries' advice on training."""
     threads, silenced = torch.get_num_threads(), logging.root.manager.disable
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
@@ -57,7 +57,7 @@ def bind_with_peft(
 ) -> list[Binding]:
     """Each adapter's whole tensors, and on the last binding what peft makes of the base under all of them."""
     base = lookup.base
-    inputs = [as_peft_input(adapter, ignore_fields) for adapter in adapters]
+    inputs = [make_peft_input(adapter, ignore_fields) for adapter in adapters]
     models, bindings = [], []
     for adapter, given in zip(adapters, inputs, strict=True):
         keys = [*(unwrapped(key) for key in given.tensors if key.startswith(PEFT_PREFIX)), *adapter.saved]
@@ -65,7 +65,7 @@ def bind_with_peft(
         bindings.append(bind(set_aside_whole(adapter, given, models[-1].state_dict()), lookup))
         require_sound(adapter, bindings[-1].faults, base.label)
 
-    tensors = _with_saved(bindings, lookup)
+    tensors = _apply_saved(bindings, lookup)
     turns = []
     for binding, model, given, weight in zip(bindings, models, inputs, weights, strict=True):
         applied = AppliedAdapter(binding.adapter, model, tensors, base.label)
@@ -74,14 +74,14 @@ def bind_with_peft(
         names = [name for layer in applied.layers for name in layer.parameters]
         if {f"{model.base_model_prefix}.{name}" for name in applied.layout.stored_names(names)} & set(names):
             binding.moves.append(Move(model.base_model_prefix, ""))
-    for batch in _batches(turns, tensors, store):
+    for batch in _group_into_batches(turns, tensors, store):
         for name, tensor in batch.tensors.items():
             merged = BatchTensor(F32, tensor.shape, batch, name)
             bindings[-1].placements.append((name, Placement(_Merged(values=merged))))
     return bindings
 
 
-def _with_saved(bindings: Sequence[Binding], lookup: Lookup) -> dict[str, TensorRef]:
+def _apply_saved(bindings: Sequence[Binding], lookup: Lookup) -> dict[str, TensorRef]:
     effects = effects_of(bindings, lookup).by_tensor
     tensors = lookup.tensors | {
         name: effect.source(lookup.tensors.get(name)) for name, effect in effects.items()
@@ -138,7 +138,9 @@ class _LayerBatch(Batch):
         self.held.clear()
 
 
-def _batches(turns: Sequence[_Turn], tensors: Mapping[str, TensorRef], store: Store) -> list[_LayerBatch]:
+def _group_into_batches(
+    turns: Sequence[_Turn], tensors: Mapping[str, TensorRef], store: Store
+) -> list[_LayerBatch]:
     """Layers that share a stored tensor go together, in the order of their adapters."""
     together: dict[str, dict[str, None]] = {}
     for turn in turns:

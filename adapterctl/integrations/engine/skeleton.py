@@ -24,7 +24,7 @@ from adapterctl.tensors.ref import Shape
 _OTHER_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 
 
-def blank(shape: Shape) -> torch.Tensor:
+def make_blank(shape: Shape) -> torch.Tensor:
     return torch.full((), torch.nan, dtype=torch.float32).expand(shape)
 
 
@@ -36,11 +36,11 @@ class _Weight(torch.nn.Parameter):  # type: ignore[misc]
 
 def build_skeleton(base: Base, adapter: Adapter, keys: Collection[str], trust_remote_code: bool) -> Any:
     """The class that the adapter was trained on: the first that has a layer for each of `keys`."""
-    config = _config(base, trust_remote_code)
+    config = _read_config(base, trust_remote_code)
     best, most, failure = None, -1, f"{CONFIG_NAME} names no class that it has"
-    for model_class in _classes(base, adapter, config, trust_remote_code):
+    for model_class in _list_classes(base, adapter, config, trust_remote_code):
         try:
-            model = _built(model_class, config, trust_remote_code)
+            model = _build_model(model_class, config, trust_remote_code)
         except Exception as error:
             failure = failure if best or "Unrecognized" in str(error) else str(error).partition("\n")[0]
             continue
@@ -66,16 +66,16 @@ def fill_with_blanks(model: Any, shapes: Mapping[str, Shape]) -> None:
         path, _, attribute = name.rpartition(".")
         module, shape = model.get_submodule(path), shapes.get(name, tuple(tensor.shape))
         if isinstance(tensor, torch.nn.Parameter):  # Tied ones stay tied.
-            setattr(module, attribute, weights.setdefault((id(tensor), shape), _Weight(blank(shape))))
+            setattr(module, attribute, weights.setdefault((id(tensor), shape), _Weight(make_blank(shape))))
         else:
-            setattr(module, attribute, blank(shape))
+            setattr(module, attribute, make_blank(shape))
         if attribute == "weight" and isinstance(module, torch.nn.Embedding):
             module.num_embeddings = shape[0]
         elif attribute == "weight" and isinstance(module, torch.nn.Linear):
             module.out_features = shape[0]
 
 
-def _config(base: Base, trust_remote_code: bool) -> Any:
+def _read_config(base: Base, trust_remote_code: bool) -> Any:
     folder = base.checkpoint.folder
     if not base.model_type or folder is None:
         raise UnsupportedError(
@@ -99,7 +99,7 @@ def _config(base: Base, trust_remote_code: bool) -> Any:
         ) from error
 
 
-def _classes(base: Base, adapter: Adapter, config: Any, trust_remote_code: bool) -> Iterator[Any]:
+def _list_classes(base: Base, adapter: Adapter, config: Any, trust_remote_code: bool) -> Iterator[Any]:
     mapped = adapter.config.get("auto_mapping")
     names = [
         mapped.get("base_model_class") if isinstance(mapped, dict) else None,
@@ -114,7 +114,7 @@ def _classes(base: Base, adapter: Adapter, config: Any, trust_remote_code: bool)
             yield found
 
 
-def _built(model_class: Any, config: Any, trust_remote_code: bool) -> Any:
+def _build_model(model_class: Any, config: Any, trust_remote_code: bool) -> Any:
     settings = {"dtype": torch.float32, "attn_implementation": "eager"}
     with torch.device("meta"):
         if model_class.__name__.startswith("AutoModel"):

@@ -26,9 +26,9 @@ class Store:
 
 
 class PartitionedStore(Store):
-    """ZeRO-3: rank 0 reads a weight once, when it is first needed, and each rank holds a slice of it.
+    """ZeRO-3: process 0 reads a weight once, when it is first needed, and each process holds a slice of it.
 
-    All ranks must read the same tensors in the same order.
+    All processes must read the same tensors in the same order.
     """
 
     def __init__(self, group: Group) -> None:
@@ -40,7 +40,7 @@ class PartitionedStore(Store):
     def read(self, tensors: Mapping[str, TensorRef], keep: bool = True) -> Values:
         _return_free_memory()
         self._partition([t for t in dict.fromkeys(tensors.values()) if t not in self._parameters])
-        # A wait inside DeepSpeed cannot be interrupted, so no rank goes in until all are about to.
+        # A wait inside DeepSpeed cannot be interrupted, so no process goes in until all are about to.
         self._group.barrier()
         parameters = {name: self._parameters[tensor] for name, tensor in tensors.items()}
         with gathered(parameters.values()):
@@ -63,7 +63,7 @@ class PartitionedStore(Store):
         self._parameters.update(zip(tensors, layer, strict=True))
 
     def _on_first_rank(self, tensor: TensorRef) -> torch.Tensor:
-        """DeepSpeed broadcasts rank 0's values."""
+        """DeepSpeed broadcasts process 0's values."""
         if not self._group.is_first:
             return torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype.name))
         return to_torch(tensor)

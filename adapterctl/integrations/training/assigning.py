@@ -7,14 +7,14 @@ from collections.abc import Collection, Mapping
 import torch
 
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted
-from adapterctl.integrations.gather import bounded_groups, full_shape, gathered, is_partitioned
-from adapterctl.integrations.wrappers import engine_of, plain_view, require_unmerged
+from adapterctl.integrations.gather import full_shape, gathered, group_by_size, is_partitioned
+from adapterctl.integrations.wrappers import find_engine, make_plain_view, require_unmerged
 from adapterctl.tensors.ref import Shape
 
 
 def load_base_state(model: torch.nn.Module, values: Mapping[str, torch.Tensor], assign: bool) -> None:
     require_unmerged(model)
-    view = plain_view(model, keep_peft=False)
+    view = make_plain_view(model, keep_peft=False)
     targets = view.state_dict(keep_vars=True)
     own = {id(tensor) for tensor in (*view.parameters(), *view.buffers())}
     if derived := [name for name, tensor in targets.items() if id(tensor) not in own]:
@@ -28,7 +28,7 @@ def load_base_state(model: torch.nn.Module, values: Mapping[str, torch.Tensor], 
         "the state dict", {name: tuple(value.shape) for name, value in values.items()}, targets, targets
     )
     require_tied_alike("the state dict", values, targets)
-    in_engine = engine_of(model) is not None
+    in_engine = find_engine(model) is not None
     replaced = {
         id(old): torch.nn.Parameter(new.detach(), old.requires_grad)
         if isinstance(old, torch.nn.Parameter)
@@ -87,7 +87,7 @@ def require_writable(model: torch.nn.Module, targets: Mapping[str, torch.Tensor]
             details=empty,
             hint="Load the model without offloading, or pass assign=True to load_base_state_dict.",
         )
-    if engine_of(model) is None and any(hasattr(tensor, "_hp_mapping") for tensor in targets.values()):
+    if find_engine(model) is None and any(hasattr(tensor, "_hp_mapping") for tensor in targets.values()):
         raise UsageError(
             "DeepSpeed keeps float32 copies of these weights, with which its next step would undo the load",
             hint="Pass the engine, not the module inside it.",
@@ -97,12 +97,12 @@ def require_writable(model: torch.nn.Module, targets: Mapping[str, torch.Tensor]
 def set_values(
     model: torch.nn.Module, targets: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]
 ) -> None:
-    """Copy `values` into `targets`, and into DeepSpeed's master weights. All ranks pass the same.
+    """Copy `values` into `targets`, and into DeepSpeed's master weights. All processes pass the same.
 
     Master weights that already round to the new values are more exact than those, and stay.
     """
     stale = False
-    for group in bounded_groups(targets):
+    for group in group_by_size(targets):
         with gathered(group.values(), modifier_rank=0), torch.no_grad():
             for name, target in group.items():
                 value = values[name].to(target.device)
@@ -111,13 +111,13 @@ def set_values(
                 elif target.requires_grad and getattr(target, "_z3_optimizer", None):
                     _set_master_partition(target, value)
                 target.copy_(value)
-    optimizer = getattr(engine_of(model), "optimizer", None)
+    optimizer = getattr(find_engine(model), "optimizer", None)
     if stale and hasattr(optimizer, "refresh_fp32_params"):
         optimizer.refresh_fp32_params()  # type: ignore[union-attr]
 
 
 def _set_master_partition(parameter: torch.nn.Parameter, value: torch.Tensor) -> None:
-    # safe_set_full_fp32_param fails on a parameter that does not divide evenly between the ranks.
+    # safe_set_full_fp32_param fails on a parameter that does not divide evenly between the processes.
     from deepspeed.utils import safe_get_local_fp32_param, safe_set_local_fp32_param
 
     master = safe_get_local_fp32_param(parameter)

@@ -12,11 +12,11 @@ import torch
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted
 from adapterctl.execution.destination import Destination
-from adapterctl.integrations.adapters import config_values, configs, resumable_tensors
+from adapterctl.integrations.adapters import collect_resumable_tensors, configs, export_config
 from adapterctl.integrations.gather import full_shape
 from adapterctl.integrations.training import layouts
-from adapterctl.integrations.training.restoring import Restoration, restoration, stored_for
-from adapterctl.integrations.training.saving import in_step, to_write, write_folder
+from adapterctl.integrations.training.restoring import Restoration, prepare_restoration, read_stored
+from adapterctl.integrations.training.saving import gather_for_writing, keep_in_step, write_folder
 from adapterctl.integrations.wrappers import is_bound_to_training, state, unwrap
 from adapterctl.storage.files import close_thread_files
 from adapterctl.tensors import views
@@ -40,7 +40,7 @@ class Checkpoints:
     ) -> None:
         self._accelerator, self._layout = accelerator, layout
         self._backend = accelerator.distributed_type.value
-        self._models = layouts.named_models(models, layout)
+        self._models = layouts.name_models(models, layout)
         self._asked = names
         if self._backend in ("FSDP", "MEGATRON_LM"):
             raise UnsupportedError(
@@ -49,7 +49,7 @@ class Checkpoints:
                 hint="Run `adapterctl extract` on its checkpoints.",
             )
         # Fail now on what would fail at the first checkpoint.
-        self._spelled(lambda tensors: {k: views.zeros(F32, full_shape(t)) for k, t in tensors.items()})
+        self._spell_adapters(lambda tensors: {k: views.zeros(F32, full_shape(t)) for k, t in tensors.items()})
 
     def register(self) -> list[Callable[[], object]]:
         """Returns what undoes it."""
@@ -70,8 +70,8 @@ class Checkpoints:
         accelerator = self._accelerator
         on_each_node = accelerator.project_configuration.save_on_each_node
         writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
-        spelled = self._spelled(functools.partial(to_write, writes=writes), spell=writes)
-        with in_step(self._models.values()):
+        spelled = self._spell_adapters(functools.partial(gather_for_writing, writes=writes), spell=writes)
+        with keep_in_step(self._models.values()):
             for name, files in spelled.items():
                 write_folder(Destination(Path(folder, name), force=True), files)
         weights.clear()
@@ -79,49 +79,53 @@ class Checkpoints:
     def _load(self, prepared: list[torch.nn.Module], folder: str) -> None:
         self._require_expected(prepared)
         try:
-            with in_step(self._models.values()):
-                loads = [load for name in self._names() for load in self._checked(name, Path(folder, name))]
+            with keep_in_step(self._models.values()):
+                loads = [
+                    load
+                    for name in self._list_names()
+                    for load in self._prepare_loads(name, Path(folder, name))
+                ]
             for load in loads:
                 load.apply()
         finally:
             close_thread_files()
         prepared.clear()
 
-    def _checked(self, name: str, folder: Path) -> list[Restoration]:
+    def _prepare_loads(self, name: str, folder: Path) -> list[Restoration]:
         if not folder.is_dir():
             raise InputError(
                 f"{folder.parent} has no subfolder for the adapter {name}",
                 code=Code.NOT_FOUND,
                 hint="The save did not finish, or was made with other adapters.",
             )
-        holders = self._holders(name)
+        holders = self._find_holders(name)
         parts = layouts.read(folder, list(holders), self._layout)
         return [
-            restoration(model, name, stored_for(model, parts[component], name))
+            prepare_restoration(model, name, read_stored(model, parts[component], name))
             for component, model in holders.items()
         ]
 
-    def _spelled(
+    def _spell_adapters(
         self, take: Callable[[dict[str, torch.Tensor]], dict[str, TensorRef]], spell: bool = True
     ) -> dict[str, dict[str, Spelled]]:
-        """Each adapter's files. A rank that does not `spell` them still has to `take` their tensors."""
+        """Each adapter's files. A process that does not `spell` them still has to `take` their tensors."""
         held = {
-            name: {c: resumable_tensors(model, name) for c, model in self._holders(name).items()}
-            for name in self._names()
+            name: {c: collect_resumable_tensors(model, name) for c, model in self._find_holders(name).items()}
+            for name in self._list_names()
         }
         self._require_all_saved(
             {id(t) for parts in held.values() for p in parts.values() for t in p.values()}
         )
         taken = {
             name: {
-                c: layouts.Part(take(tensors), config_values(self._models[c], name))
+                c: layouts.Part(take(tensors), export_config(self._models[c], name))
                 for c, tensors in parts.items()
             }
             for name, parts in held.items()
         }
         return {name: layouts.spell(name, parts, self._layout) for name, parts in taken.items() if spell}
 
-    def _names(self) -> list[str]:
+    def _list_names(self) -> list[str]:
         present = list(dict.fromkeys(name for model in self._models.values() for name in configs(model)))
         names = present if self._asked is None else list(self._asked)
         if not names or not set(names) <= set(present):
@@ -135,7 +139,7 @@ class Checkpoints:
             raise UsageError(f"the adapter name {unusable[0]} cannot name a folder", code=Code.ADAPTER_NAME)
         return names
 
-    def _holders(self, name: str) -> dict[str, torch.nn.Module]:
+    def _find_holders(self, name: str) -> dict[str, torch.nn.Module]:
         return {component: model for component, model in self._models.items() if name in configs(model)}
 
     def _require_expected(self, prepared: Sequence[torch.nn.Module]) -> None:
@@ -167,10 +171,10 @@ class Checkpoints:
         """torch's gradient scaler refuses float16 gradients. DeepSpeed keeps its own float32 weights."""
         if self._accelerator.mixed_precision != "fp16" or self._backend == "DEEPSPEED":
             return
-        for name in self._names():
-            for model in self._holders(name).values():
+        for name in self._list_names():
+            for model in self._find_holders(name).values():
                 # Adapters that are frozen now may take turns with the others.
-                tensors = resumable_tensors(model, name).values()
+                tensors = collect_resumable_tensors(model, name).values()
                 narrow = [t for t in tensors if isinstance(t, torch.nn.Parameter) and t.element_size() == 2]
                 if narrow and any(map(is_bound_to_training, self._accelerator._models)):
                     raise UsageError(

@@ -18,7 +18,7 @@ from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, UsageError
-from adapterctl.integrations.adapters import as_peft_files
+from adapterctl.integrations.adapters import make_peft_files
 from adapterctl.integrations.wrappers import unwrap
 from adapterctl.tensors.ref import TensorRef
 
@@ -30,7 +30,7 @@ class Part(NamedTuple):
     config: dict[str, Any]
 
 
-def named_models(
+def name_models(
     models: torch.nn.Module | Mapping[str, torch.nn.Module], layout: str
 ) -> dict[str, torch.nn.Module]:
     """A lone model is the component "" in PEFT's layout, and the pipeline's denoiser in diffusers'."""
@@ -55,7 +55,7 @@ def named_models(
 def spell(name: str, parts: Mapping[str, Part], layout: str) -> dict[str, Spelled]:
     """The files of the adapter `name`, by their places in its folder."""
     if layout == "peft":
-        return {f"{c}/" if c else "": as_peft_files(*part) for c, part in parts.items()}
+        return {f"{c}/" if c else "": make_peft_files(*part) for c, part in parts.items()}
     adapters = {
         component: PEFT.read(
             Checkpoint(f"the adapter {name}", "memory", part.tensors), ReadOptions(config=part.config)

@@ -16,21 +16,21 @@ from adapterctl.adapters.names import tails, unwrapped
 from adapterctl.architectures.language.towers import find_towers
 from adapterctl.dialects.peft.targets import select_exactly
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
-from adapterctl.integrations.adapters import adapter_tensors, configs
-from adapterctl.integrations.wrappers import engine_of, is_bound_to_training, plain_view, state, unwrap
+from adapterctl.integrations.adapters import collect_adapter_tensors, configs
+from adapterctl.integrations.wrappers import find_engine, is_bound_to_training, make_plain_view, state, unwrap
 
 # On the base: what has been trainable, so that a tower frozen halfway through a run is still saved.
 _TRAINED = "_adapterctl_trained_whole"
 
 
-def bare_base(model: torch.nn.Module) -> torch.nn.Module:
+def unwrap_base(model: torch.nn.Module) -> torch.nn.Module:
     """`model` without its wrappers, ready to be given an adapter."""
     base = unwrap(model)
     if configs(model):
         raise UsageError(
             "the model already has an adapter", details=configs(model), hint="Pass a plain base."
         )
-    if engine_of(model) or is_bound_to_training(base):
+    if find_engine(model) or is_bound_to_training(base):
         raise UsageError(
             "DeepSpeed's engine would not train layers that are added after it was made",
             hint="Add the adapter before deepspeed.initialize.",
@@ -44,7 +44,7 @@ def add_language_lora(
     config = copy.deepcopy(config) if config else peft.LoraConfig(task_type="CAUSAL_LM")
     if not isinstance(config, peft.LoraConfig):
         raise UsageError(f"config is a {type(config).__name__}, where a peft.LoraConfig is expected")
-    view = plain_view(base, keep_peft=False)
+    view = make_plain_view(base, keep_peft=False)
     names = [name for name, _ in view.named_parameters(remove_duplicate=False)]
     try:
         towers = find_towers(
@@ -63,7 +63,7 @@ def add_language_lora(
         n for n, m in modules.items() if isinstance(m, (torch.nn.Linear, Conv1D)) and not towers.holds(n)
     ]
     head = view.get_output_embeddings() if hasattr(view, "get_output_embeddings") else None
-    targets = _targets(config, linear, [name for name in linear if modules[name] is head])
+    targets = _choose_targets(config, linear, [name for name in linear if modules[name] is head])
     config.target_modules = select_exactly(targets, modules)
     config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
     model = peft.get_peft_model(base, config)
@@ -73,7 +73,7 @@ def add_language_lora(
 
 def require_trainable(model: torch.nn.Module, names: Collection[str]) -> None:
     """Raise unless setting `requires_grad` on these tensors of the base would get them trained."""
-    frozen = {name: p for name, p in _parameters(model, names).items() if not p.requires_grad}
+    frozen = {name: p for name, p in _find_parameters(model, names).items() if not p.requires_grad}
     if packed := [name for name, parameter in frozen.items() if not parameter.is_floating_point()]:
         raise UnsupportedError(
             "the tower is quantized, so it cannot be trained whole",
@@ -90,16 +90,16 @@ def require_trainable(model: torch.nn.Module, names: Collection[str]) -> None:
 
 
 def train_whole(model: torch.nn.Module, names: Collection[str]) -> None:
-    parameters = _parameters(model, names)
+    parameters = _find_parameters(model, names)
     for parameter in parameters.values():
         parameter.requires_grad_(True)
     setattr(unwrap(model, keep_peft=False), _TRAINED, frozenset(parameters))
 
 
-def trained_whole(model: torch.nn.Module, adapter_name: str) -> list[str]:
+def list_trained_whole(model: torch.nn.Module, adapter_name: str) -> list[str]:
     """The plain names of the base's parameters that are or were trainable, and are not the adapter's."""
     earlier = getattr(unwrap(model, keep_peft=False), _TRAINED, ())
-    in_adapter = {id(tensor) for tensor in adapter_tensors(model, adapter_name).values()}
+    in_adapter = {id(tensor) for tensor in collect_adapter_tensors(model, adapter_name).values()}
     return [
         name
         for name, tensor in state(model, keep_peft=False).items()
@@ -107,7 +107,7 @@ def trained_whole(model: torch.nn.Module, adapter_name: str) -> list[str]:
     ]
 
 
-def with_buffers(model: torch.nn.Module, names: Collection[str]) -> dict[str, torch.Tensor]:
+def add_buffers(model: torch.nn.Module, names: Collection[str]) -> dict[str, torch.Tensor]:
     """These parameters of the base, and the buffers of their modules, such as BatchNorm's running means."""
     wanted, owners = set(names), {name.rpartition(".")[0] for name in names}
     return {
@@ -118,7 +118,7 @@ def with_buffers(model: torch.nn.Module, names: Collection[str]) -> dict[str, to
     }
 
 
-def tower_state(
+def collect_tower_state(
     model: torch.nn.Module, adapter_name: str, gathered: Mapping[str, torch.Tensor] | None
 ) -> dict[str, torch.Tensor]:
     """What is trained whole, by its plain names, for a save by one process alone.
@@ -127,20 +127,20 @@ def tower_state(
     """
     names = getattr(unwrap(model, keep_peft=False), _TRAINED, ())
     if gathered is None:
-        return with_buffers(model, trained_whole(model, adapter_name))
+        return add_buffers(model, list_trained_whole(model, adapter_name))
     with contextlib.suppress(UnsupportedError):  # FSDP hides the parameters.
-        names = trained_whole(model, adapter_name)
+        names = list_trained_whole(model, adapter_name)
     owners = {unwrapped(name).rpartition(".")[0] for name in names}
     plain = {unwrapped(key).replace(".base_layer.", "."): tensor for key, tensor in gathered.items()}
     return {name: tensor for name, tensor in plain.items() if name.rpartition(".")[0] in owners}
 
 
-def _parameters(model: torch.nn.Module, names: Collection[str]) -> dict[str, torch.nn.Parameter]:
-    parameters = dict(plain_view(model, keep_peft=False).named_parameters(remove_duplicate=False))
+def _find_parameters(model: torch.nn.Module, names: Collection[str]) -> dict[str, torch.nn.Parameter]:
+    parameters = dict(make_plain_view(model, keep_peft=False).named_parameters(remove_duplicate=False))
     return {name: parameters[name] for name in names if name in parameters}
 
 
-def _targets(config: Any, linear: list[str], heads: list[str]) -> list[str]:
+def _choose_targets(config: Any, linear: list[str], heads: list[str]) -> list[str]:
     """The language model's `linear` layers that `config` selects."""
     asked = config.target_modules
     if not asked or asked == "all-linear":

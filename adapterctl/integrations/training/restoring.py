@@ -21,7 +21,7 @@ from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
 from adapterctl.dialects.peft.renaming import renamed_config, split_key
 from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.integrations.adapters import config_values, resumable_tensors
+from adapterctl.integrations.adapters import collect_resumable_tensors, export_config
 from adapterctl.integrations.tensors import ReadOnDemand
 from adapterctl.integrations.training.assigning import (
     require_fit,
@@ -29,7 +29,7 @@ from adapterctl.integrations.training.assigning import (
     require_writable,
     set_values,
 )
-from adapterctl.integrations.wrappers import plain_view, require_unmerged, state, unwrap
+from adapterctl.integrations.wrappers import make_plain_view, require_unmerged, state, unwrap
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
@@ -47,7 +47,7 @@ class Stored:
     label: str
     config: PeftConfig
     tensors: dict[str, TensorRef]
-    """By `_name_of` their keys."""
+    """By `_parse_name` their keys."""
     beside: frozenset[str]
     """The names among them that come from a companion file."""
 
@@ -66,9 +66,9 @@ class Restoration:
         set_values(self.model, self.targets, self.values)
 
 
-def stored_for(model: torch.nn.Module, adapter: Adapter, name: str | None = None) -> Stored:
+def read_stored(model: torch.nn.Module, adapter: Adapter, name: str | None = None) -> Stored:
     """`name` is the live adapter that it will be loaded into, if the model has it already."""
-    live = config_values(model, name) if name else {}
+    live = export_config(model, name) if name else {}
     # A setting that the live adapter shares needs no understanding.
     shared = [field for field, value in live.items() if adapter.config.get(field) == value]
     require_sound(adapter, [f for f in adapter.faults if f.name not in shared], allow=_SERVED_BY_PEFT)
@@ -83,12 +83,14 @@ def stored_for(model: torch.nn.Module, adapter: Adapter, name: str | None = None
         spelled = peft_writing.write(adapter, WriteOptions())
         tensors = spelled.tensors
         config = PeftConfig(json.loads(spelled.side_files[CONFIG_NAME]), adapter.label)
-    modules = [path for path, _ in plain_view(model, keep_peft=False).named_modules(remove_duplicate=False)]
-    respell = _respeller(model, adapter, modules)
+    modules = [
+        path for path, _ in make_plain_view(model, keep_peft=False).named_modules(remove_duplicate=False)
+    ]
+    respell = _make_respeller(model, adapter, modules)
     keys = {key: respell(split_key(key, config.method).standard) for key in tensors}
     beside = {respell(PEFT_PREFIX + n): saved.tensor for n, saved in adapter.saved.items() if saved.companion}
     beside = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in beside.items()}
-    named = {_name_of(keys[key], config.method): tensor for key, tensor in tensors.items()}
+    named = {_parse_name(keys[key], config.method): tensor for key, tensor in tensors.items()}
     if len(named) < len(tensors):
         raise InputError(
             f"{adapter.label} holds the same tensor under an older and a newer name",
@@ -99,11 +101,16 @@ def stored_for(model: torch.nn.Module, adapter: Adapter, name: str | None = None
     return Stored(adapter.label, config, named | beside, frozenset(beside))
 
 
-def restoration(model: torch.nn.Module, name: str, stored: Stored, also: Collection[str] = ()) -> Restoration:
+def prepare_restoration(
+    model: torch.nn.Module, name: str, stored: Stored, also: Collection[str] = ()
+) -> Restoration:
     """Check that `stored` fills the adapter `name`, and the base's tensors in `also`."""
     require_unmerged(model)
-    live = PeftConfig(config_values(model, name), "the model's config")
-    own = {_name_of(key, live.method): tensor for key, tensor in resumable_tensors(model, name).items()}
+    live = PeftConfig(export_config(model, name), "the model's config")
+    own = {
+        _parse_name(key, live.method): tensor
+        for key, tensor in collect_resumable_tensors(model, name).items()
+    }
     base = state(model, keep_peft=False)
     # A trained copy of a module may not land on the base's own.
     shared = {n: t for n, t in base.items() if n in stored.beside or not stored.config.saved_module(n)}
@@ -123,13 +130,13 @@ def restoration(model: torch.nn.Module, name: str, stored: Stored, also: Collect
     return Restoration(model, targets, values, [n for n, tensor in targets.items() if tensor is base.get(n)])
 
 
-def _name_of(key: str, method: str) -> str:
+def _parse_name(key: str, method: str) -> str:
     """A whole tensor's plain name, or the key of a method's tensor without peft's prefix."""
     split = split_key(key, method)
     return split.owner if split.owner and not split.adapts else split.standard.removeprefix(PEFT_PREFIX)
 
 
-def _respeller(model: torch.nn.Module, adapter: Adapter, modules: list[str]) -> Callable[[str], str]:
+def _make_respeller(model: torch.nn.Module, adapter: Adapter, modules: list[str]) -> Callable[[str], str]:
     """From a key saved under any transformers release to the same key for this model."""
     model_type = getattr(getattr(unwrap(model, keep_peft=False), "config", None), "model_type", None)
     rename = renamer(Base(adapter.checkpoint, {"model_type": model_type}, {}))

@@ -1,4 +1,4 @@
-"""Writing live tensors from one rank, and keeping the ranks of a partitioned model in step."""
+"""Writing live tensors from one process, and keeping the processes of a partitioned model in step."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from adapterctl.plan.plan import Plan
 from adapterctl.tensors.ref import TensorRef
 
 
-def is_first_rank() -> bool:
-    return not (_has_ranks() and torch.distributed.get_rank())
+def is_first_process() -> bool:
+    return not (_has_peers() and torch.distributed.get_rank())
 
 
-def whole_tensors(tensors: Mapping[str, torch.Tensor], keep: bool) -> dict[str, torch.Tensor]:
+def gather_whole(tensors: Mapping[str, torch.Tensor], keep: bool) -> dict[str, torch.Tensor]:
     """CPU copies of the partitioned tensors, and the others as they are. Empty without `keep`."""
     copies = whole_copies({name: t for name, t in tensors.items() if is_partitioned(t)}, keep)
     return {name: copies.get(name, tensor).detach() for name, tensor in tensors.items()} if keep else {}
 
 
-def to_write(tensors: Mapping[str, torch.Tensor], writes: bool) -> dict[str, TensorRef]:
-    return {name: TorchTensor(tensor) for name, tensor in whole_tensors(tensors, writes).items()}
+def gather_for_writing(tensors: Mapping[str, torch.Tensor], writes: bool) -> dict[str, TensorRef]:
+    return {name: TorchTensor(tensor) for name, tensor in gather_whole(tensors, writes).items()}
 
 
 def write_folder(destination: Destination, adapters: Mapping[str, Spelled]) -> None:
@@ -53,17 +53,17 @@ def replace_file(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
             hint="Pass the gathered state_dict, or call live.save_lora_llm in every process.",
         )
     plan = Plan([])
-    plan.add_adapter(Spelled(os.path.basename(path), to_write(tensors, writes=True)))
+    plan.add_adapter(Spelled(os.path.basename(path), gather_for_writing(tensors, writes=True)))
     execute(plan, Destination(path, force=True))
 
 
 @contextlib.contextmanager
-def in_step(models: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """If a model is partitioned, all ranks leave the block together, and one's failure is raised on all.
+def keep_in_step(models: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """If a model is partitioned, all processes leave the block together, and one's failure is raised on all.
 
-    A rank that failed alone would leave the others waiting in their next gather.
+    A process that failed alone would leave the others waiting in their next gather.
     """
-    if not _has_ranks() or not any(is_partitioned(p) for model in models for p in model.parameters()):
+    if not _has_peers() or not any(is_partitioned(p) for model in models for p in model.parameters()):
         yield
         return
     failures: list[AdapterctlError | None] = [None] * torch.distributed.get_world_size()
@@ -80,5 +80,5 @@ def in_step(models: Iterable[torch.nn.Module]) -> Iterator[None]:
             raise failure
 
 
-def _has_ranks() -> bool:
+def _has_peers() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())

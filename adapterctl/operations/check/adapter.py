@@ -8,20 +8,15 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
-from adapterctl.diagnoses.beside import overwrite_findings, unread_findings
-from adapterctl.diagnoses.effect import effect_findings, merge_obstacles
+from adapterctl.diagnoses.beside import check_overwritten_tables, check_unread_weights
+from adapterctl.diagnoses.effect import check_effect, find_merge_obstacles
 from adapterctl.diagnoses.faults import defer_repairs, explain, offer
 from adapterctl.diagnoses.finding import Finding
-from adapterctl.diagnoses.fit import misplaced, naming_findings, orientation_findings, vocabulary_findings
-from adapterctl.diagnoses.merged import already_merged, maybe_merged
-from adapterctl.diagnoses.rounding import rounding_findings
-from adapterctl.diagnoses.runtimes import (
-    Subject,
-    runtime_findings,
-    special_scales,
-    vllm_max_lora_rank,
-)
-from adapterctl.diagnoses.values import value_faults
+from adapterctl.diagnoses.fit import check_names, check_orientation, check_vocabulary, find_misplaced
+from adapterctl.diagnoses.merged import check_already_merged, warn_maybe_merged
+from adapterctl.diagnoses.rounding import check_rounding
+from adapterctl.diagnoses.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank
+from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.fields import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError, Code
@@ -34,9 +29,9 @@ from adapterctl.plan.merged_model import merged_model
 
 def check_adapter(adapter: Adapter, options: CheckOptions) -> CheckReport:
     entry = Checked(adapter.label, adapter.name, len(adapter.updates))
-    findings = [*explain(adapter), *unread_findings(adapter)]
+    findings = [*explain(adapter), *check_unread_weights(adapter)]
     if not options.headers_only:
-        findings += explain(adapter, value_faults(adapter))
+        findings += explain(adapter, find_value_faults(adapter))
     bound = []
     if options.base is not None and adapter.method in PROMPT_METHODS:
         findings += _check_prompt(adapter, options)
@@ -45,15 +40,15 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> CheckReport:
     for lookup, binding in bound:
         findings += _check_binding(binding, lookup, options)
         found = binding.names.keys() & binding.adapter.updates.keys()
-        entry.bound = (entry.bound or 0) + len(found - misplaced(binding, lookup, options.for_).keys())
+        entry.bound = (entry.bound or 0) + len(found - find_misplaced(binding, lookup, options.for_).keys())
     if options.base is None and adapter.dialect.may_be_merged and adapter.saved:
-        findings.append(maybe_merged(adapter.label))
+        findings.append(warn_maybe_merged(adapter.label))
     if options.for_:
-        findings += runtime_findings(
+        findings += check_runtime(
             options.for_, Subject(adapter, bound[0] if bound else None, not options.headers_only)
         )
-        entry.max_lora_rank = vllm_max_lora_rank(adapter) if options.for_ == "vllm" else None
-    elif (scales := special_scales(adapter)) and any(u.scale != 1 for u in adapter.updates.values()):
+        entry.max_lora_rank = find_vllm_max_lora_rank(adapter) if options.for_ == "vllm" else None
+    elif (scales := find_special_scales(adapter)) and any(u.scale != 1 for u in adapter.updates.values()):
         message = "its scale is not alpha over rank, which some loaders assume"
         finding = Finding(Code.SPECIAL_SCALE, adapter.label, message, scales, "To make all loaders agree:")
         findings.append(offer(finding, adapter, "remap-keys", "--fold-scale"))
@@ -83,18 +78,18 @@ def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> I
         )
     if binding.faults:
         return
-    yield from naming_findings(binding, lookup, options.for_)
-    yield from orientation_findings(binding, lookup)
-    yield from effect_findings(binding, lookup, not options.headers_only)
+    yield from check_names(binding, lookup, options.for_)
+    yield from check_orientation(binding, lookup)
+    yield from check_effect(binding, lookup, not options.headers_only)
     if options.headers_only:
         return
-    yield from vocabulary_findings(binding, lookup)
+    yield from check_vocabulary(binding, lookup)
     if not options.for_:  # Whether a runtime reads a saved table at all is a finding of its own.
-        yield from (found for found in overwrite_findings(binding, lookup) if found.severity != "note")
-    yield from already_merged(binding, lookup)
-    yield from merge_obstacles([binding], lookup)
+        yield from (found for found in check_overwritten_tables(binding, lookup) if found.severity != "note")
+    yield from check_already_merged(binding, lookup)
+    yield from find_merge_obstacles([binding], lookup)
     try:
-        yield from rounding_findings(adapter.label, merged_model([binding], lookup, None).steps)
+        yield from check_rounding(adapter.label, merged_model([binding], lookup, None).steps)
     except AdapterctlError as error:
         if error.code != Code.VOCABULARY_MISMATCH:
             raise

@@ -11,7 +11,7 @@ from adapterctl.compute.audit import Audit
 from adapterctl.containers.opening import Source, locate, open_in
 from adapterctl.diagnoses.faults import explain, require_sound
 from adapterctl.diagnoses.finding import Finding
-from adapterctl.diagnoses.merged import MergeAudit, config_findings, side_file_findings
+from adapterctl.diagnoses.merged import MergeAudit, check_merged_config, check_side_files
 from adapterctl.errors import Code
 from adapterctl.operations.bases import make_lookup, open_bases
 from adapterctl.operations.check.options import CheckOptions
@@ -55,10 +55,10 @@ def audit_merge(
         result = make_lookup(open_in(place, file_name, prefer="model"))
         model = merged_model(bindings, lookup, None)
         report = report.including(_audit_tensors(model.steps, lookup, result, options.jobs))
-        report.findings += config_findings(model.config, lookup.base, result.base)
+        report.findings += check_merged_config(model.config, lookup.base, result.base)
         if not target.folder:
             trained = [adapter.checkpoint for adapter in adapters]
-            report.findings += side_file_findings(trained, lookup.base, result.base)
+            report.findings += check_side_files(trained, lookup.base, result.base)
     return report
 
 

@@ -18,11 +18,7 @@ from adapterctl.operations.check.merged import audit_merge
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import Checked, CheckReport
 from adapterctl.operations.command import command, reading_files
-from adapterctl.operations.inputs import (
-    make_read_options,
-    open_adapter,
-    split_weights,
-)
+from adapterctl.operations.inputs import make_read_options, open_adapter, split_weights
 from adapterctl.storage.files import Folder
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d{1,15})")

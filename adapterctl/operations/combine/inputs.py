@@ -138,12 +138,12 @@ def _require_low_rank(parts: dict[str, list[Update]]) -> None:
 
 
 def _require_alike(parts: dict[str, list[Update]]) -> None:
-    forms = {name: list(dict.fromkeys(map(_form, updates))) for name, updates in parts.items()}
+    forms = {name: list(dict.fromkeys(map(_describe_shape, updates))) for name, updates in parts.items()}
     problems = [
         f"{name} is {' in one, and '.join(found)} in another" for name, found in forms.items() if found[1:]
     ]
     orientations = {
-        _orientation(fused) for updates in parts.values() for u in updates if (fused := u.as_parameter())
+        _find_orientation(fused) for updates in parts.values() for u in updates if (fused := u.as_parameter())
     }
     if len(orientations) > 1:
         problems.append("their expert factors come from peft releases that orient them differently")
@@ -156,7 +156,7 @@ def _require_alike(parts: dict[str, list[Update]]) -> None:
         )
 
 
-def _form(update: Update) -> str:
+def _describe_shape(update: Update) -> str:
     if fused := update.as_parameter():
         return f"{fused.experts} experts of {[fused.b.rows, fused.a.columns]}"
     shape = list(update.shape)
@@ -167,7 +167,7 @@ def _form(update: Update) -> str:
     )
 
 
-def _orientation(update: ParameterLora) -> int | None:
+def _find_orientation(update: ParameterLora) -> int | None:
     version = update.peft_version
     return None if version is None else (version >= (0, 19, 0)) + (version >= (0, 19, 1))
 
@@ -188,7 +188,7 @@ def _require_apart(result: Adapter, terms: dict[str, list[Term]]) -> None:
 def _require_same_naming(adapters: Sequence[Adapter], diffusion: bool) -> None:
     """Two names for one layer would give factors of which a loader applies only some."""
     for first, second in itertools.combinations(adapters, 2):
-        if clash := (_denoiser_clash if diffusion else _stack_clash)(first, second):
+        if clash := (_find_denoiser_clash if diffusion else _find_stack_clash)(first, second):
             raise InputError(
                 f"{first.label} and {second.label} name their layers differently",
                 code=Code.DIFFERENT_NAMING,
@@ -197,7 +197,7 @@ def _require_same_naming(adapters: Sequence[Adapter], diffusion: bool) -> None:
             )
 
 
-def _stack_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
+def _find_stack_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
     ours, theirs = (
         {stem_of(name): name for name in adapter.updates if layer_of(name) is not None}
         for adapter in (first, second)
@@ -209,7 +209,7 @@ def _stack_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
     return None
 
 
-def _denoiser_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
+def _find_denoiser_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
     ours, theirs = (
         {
             component_of(name): name

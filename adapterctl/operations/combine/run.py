@@ -10,10 +10,7 @@ from adapterctl.operations.combine.inputs import gather_terms
 from adapterctl.operations.combine.options import CombineOptions
 from adapterctl.operations.combine.report import CombinedAdapter, CombineReport
 from adapterctl.operations.command import command
-from adapterctl.operations.inputs import (
-    make_selection,
-    open_weighted,
-)
+from adapterctl.operations.inputs import make_selection, open_weighted
 from adapterctl.operations.reworking.job import ReworkJob, fuse_as_stored, take_factors
 from adapterctl.operations.reworking.reduction import make_goal
 from adapterctl.operations.writing import make_destination

@@ -14,11 +14,7 @@ from adapterctl.operations.diff.options import DiffOptions
 from adapterctl.operations.diff.report import DiffReport
 from adapterctl.operations.diff.tensors import compare_tensors, pair_weights
 from adapterctl.operations.diff.updates import compare_settings, compare_updates
-from adapterctl.operations.inputs import (
-    make_read_options,
-    make_selection,
-    open_named,
-)
+from adapterctl.operations.inputs import make_read_options, make_selection, open_named
 
 # Folding a scale into float32 factors moves an update by less than this.
 _UPDATE_RTOL = 1e-6

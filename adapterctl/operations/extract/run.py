@@ -15,10 +15,7 @@ from adapterctl.operations.extract.job import ExtractJob
 from adapterctl.operations.extract.options import ExtractOptions
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.extract.trained import extract_trained
-from adapterctl.operations.inputs import (
-    make_read_options,
-    make_selection,
-)
+from adapterctl.operations.inputs import make_read_options, make_selection
 from adapterctl.operations.reworking.reduction import make_goal
 from adapterctl.operations.writing import make_destination
 from adapterctl.plan.plan import parse_size

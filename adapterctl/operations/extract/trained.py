@@ -14,7 +14,7 @@ from adapterctl.architectures.base import CONFIG_NAME
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.diagnoses.faults import explain, require_sound
 from adapterctl.diagnoses.screening import looks_trained
-from adapterctl.diagnoses.values import value_faults
+from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.dialects.peft.keys import adapter_names
@@ -91,7 +91,7 @@ def _read_adapters(job: ExtractJob) -> list[Adapter]:
 
 
 def _check_against_own_base(adapter: Adapter) -> None:
-    """loralib spells an embedding's factors like any others, and one rank's pieces can look like factors."""
+    """loralib spells an embedding's factors like any others, and a shard's pieces can look like factors."""
     for module, update in adapter.loras().items():
         saved = adapter.saved.get(f"{module}.weight")
         if not adapter.dialect.marks_layers and _TABLE.search(module):
@@ -176,5 +176,5 @@ def _account_for_tensors(read: list[Adapter], adapters: list[Adapter], job: Extr
 def _check_values(adapter: Adapter) -> list[str]:
     if looks_trained(adapter):
         return []
-    findings = explain(adapter, value_faults(adapter))
+    findings = explain(adapter, find_value_faults(adapter))
     return [f"{finding.path}: {finding.message}. {finding.hint}" for finding in findings]

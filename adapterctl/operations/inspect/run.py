@@ -13,7 +13,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import explain
 from adapterctl.diagnoses.finding import Finding
-from adapterctl.diagnoses.values import value_faults
+from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter
@@ -21,10 +21,7 @@ from adapterctl.errors import Code, UsageError
 from adapterctl.execution.workers import parallel_map
 from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.command import command
-from adapterctl.operations.inputs import (
-    make_read_options,
-    open_named,
-)
+from adapterctl.operations.inputs import make_read_options, open_named
 from adapterctl.operations.inspect.options import InspectOptions
 from adapterctl.operations.inspect.report import BaseFit, InspectReport, ModuleGroup, TensorInfo, UpdateSize
 
@@ -144,4 +141,4 @@ def _measure_updates(adapter: Adapter) -> InspectReport:
         UpdateSize(module, pattern_of(module), layer_of(module), norm)
         for module, norm in zip(adapter.updates, norms, strict=True)
     ]
-    return InspectReport(stats=stats, findings=explain(adapter, value_faults(adapter)))
+    return InspectReport(stats=stats, findings=explain(adapter, find_value_faults(adapter)))

@@ -10,10 +10,7 @@ from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.peft.prompts import Prompt
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.operations.command import command
-from adapterctl.operations.inputs import (
-    make_read_options,
-    make_selection,
-)
+from adapterctl.operations.inputs import make_read_options, make_selection
 from adapterctl.operations.load_prefix.inputs import PrefixInputs, open_inputs
 from adapterctl.operations.load_prefix.options import LoadPrefixOptions
 from adapterctl.operations.load_prefix.planning import plan_output

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from adapterctl.architectures.base import CONFIG_NAME, Base, stored_base
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
-from adapterctl.diagnoses.beside import overwrite_findings, unread_findings
-from adapterctl.diagnoses.effect import merge_warnings
+from adapterctl.diagnoses.beside import check_overwritten_tables, check_unread_weights
+from adapterctl.diagnoses.effect import check_merge
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.diagnoses.finding import Finding, as_error
-from adapterctl.diagnoses.fit import vocabulary_findings
-from adapterctl.diagnoses.merged import already_merged
+from adapterctl.diagnoses.fit import check_vocabulary
+from adapterctl.diagnoses.merged import check_already_merged
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.operations.merge.engines import BindAdapters
 from adapterctl.operations.merge.job import MergeJob
@@ -58,15 +58,15 @@ def bind_target(job: MergeJob, target: Target, bind_adapters: BindAdapters) -> B
 
 def _find_doubts(bindings: list[Binding], lookup: Lookup, job: MergeJob) -> Iterator[Finding]:
     """What `check` would say and the user should hear. Weights that hold their update already are refused."""
-    yield from merge_warnings(bindings, job.weights, lookup, not job.destination.dry_run)
+    yield from check_merge(bindings, job.weights, lookup, not job.destination.dry_run)
     for binding in bindings:
-        yield from vocabulary_findings(binding, lookup)
-        yield from unread_findings(binding.adapter)
+        yield from check_vocabulary(binding, lookup)
+        yield from check_unread_weights(binding.adapter)
         if job.destination.dry_run:
             continue
-        yield from overwrite_findings(binding, lookup)
+        yield from check_overwritten_tables(binding, lookup)
         if binding.adapter.dialect.may_be_merged:
-            for finding in already_merged(binding, lookup):
+            for finding in check_already_merged(binding, lookup):
                 if finding.severity == "error":
                     raise as_error([finding])
                 yield finding

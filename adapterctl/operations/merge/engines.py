@@ -38,7 +38,7 @@ def _start_model_engine(job: MergeJob) -> Iterator[BindAdapters]:
     with join_group(job.destination.distributed) as group:
         if group.size > 1:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Read when DeepSpeed is imported, as peft may do.
-        from adapterctl.integrations.engine.merging import bind_with_peft, repeatable
+        from adapterctl.integrations.engine.merging import bind_with_peft, make_repeatable
         from adapterctl.integrations.engine.store import PartitionedStore, Store
 
         def bind_layers(target: Target, lookup: Lookup) -> list[Binding]:
@@ -47,7 +47,7 @@ def _start_model_engine(job: MergeJob) -> Iterator[BindAdapters]:
             trust, ignored = job.options.trust_remote_code, list_names(job.options.ignore_field)
             return bind_with_peft(target.adapters, job.weights, lookup, store, trust, ignored)
 
-        with repeatable():
+        with make_repeatable():
             yield bind_layers
 
 

@@ -10,10 +10,7 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.errors import Code, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import open_bases
-from adapterctl.operations.inputs import (
-    make_selection,
-    open_weighted,
-)
+from adapterctl.operations.inputs import make_selection, open_weighted
 from adapterctl.operations.merge.options import MergeOptions
 from adapterctl.operations.merge.residual import is_recomputable
 from adapterctl.operations.pipelines import Bases

@@ -7,11 +7,7 @@ from dataclasses import replace
 from adapterctl.compute.mixing import Method
 from adapterctl.errors import UnsupportedError, first_few
 from adapterctl.operations.command import command
-from adapterctl.operations.inputs import (
-    make_read_options,
-    make_selection,
-    open_adapter,
-)
+from adapterctl.operations.inputs import make_read_options, make_selection, open_adapter
 from adapterctl.operations.resize.options import ResizeOptions
 from adapterctl.operations.resize.report import ResizeReport
 from adapterctl.operations.reworking.job import ReworkJob, fuse_as_stored, take_factors

@@ -11,7 +11,7 @@ from adapterctl.adapters.separation import without_base
 from adapterctl.compute.lowrank import Goal
 from adapterctl.compute.mixing import Method
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.diagnoses.values import value_faults
+from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion.components import standardised
 from adapterctl.dialects.diffusion.original_names import unknown_names
@@ -40,7 +40,7 @@ def take_factors(adapter: Adapter) -> tuple[Adapter, ReworkReport]:
         )
     require_sound(adapter)
     own = without_base(adapter)
-    require_sound(own, [fault for fault in value_faults(own) if fault.code == Code.NOT_FINITE])
+    require_sound(own, [fault for fault in find_value_faults(own) if fault.code == Code.NOT_FINITE])
     report = ReworkReport(notes=own.notes)
     if own.dialect.loaded_by_peft and own.method in ("LOHA", "LOKR", "ADALORA"):
         report.warnings.append(

@@ -40,32 +40,34 @@ class Rework:
     def module(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
         """The terms are of one shape. Every result is at scale 1, which all loaders read alike."""
         parts = [(update.core, weight) for update, weight in terms if update.core]
-        core, fitted = self._on_weight(name, parts) if parts else (None, describe_fit(name, None, 0.0, 0.0))
-        return with_extras_of(core, [update for update, _ in terms], _summed_bias(terms)), fitted
+        core, fitted = (
+            self._rework_weight(name, parts) if parts else (None, describe_fit(name, None, 0.0, 0.0))
+        )
+        return with_extras_of(core, [update for update, _ in terms], _sum_biases(terms)), fitted
 
     def _stored(self, factor: TensorRef) -> TensorRef:
         return factor if self.dtype == F32 else views.cast(factor, self.dtype)
 
-    def _on_weight(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
+    def _rework_weight(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
         first = terms[0][0]
         if fused := first.as_parameter():
-            return self._experts(name, terms, fused)
+            return self._rework_experts(name, terms, fused)
         if all(update.as_dense() for update, _ in terms):
             dense = np.concatenate(list(mixed_tiles(terms, self.method, name)())).reshape(first.shape)
             fitted = describe_fit(name, None, float(np.vdot(dense, dense)), 0.0)
             return Difference(delta=self.spill.keep(dense)), fitted
-        stacked = self._stacked(terms)
+        stacked = self._stack_factors(terms)
         if stacked and (self.goal is None or stacked.rank <= (self.goal.rank or 0)):
             lora, fitted = stacked, describe_fit(name, stacked.rank, (update_norm(stacked) or 0.0) ** 2, 0.0)
         else:
-            factors = self._factors(name, terms)
+            factors = self._compute_factors(name, terms)
             lora = as_lora(factors, first.shape, self.spill)
             fitted = describe_fit(name, lora.rank, factors.total, factors.lost)
         if like := first.as_lora():
             lora = replace(lora, embedding=like.embedding, magnitude=like.magnitude)
         return replace(lora, a=self._stored(lora.a), b=self._stored(lora.b)), fitted
 
-    def _stacked(self, terms: Sequence[Term]) -> Lora | None:
+    def _stack_factors(self, terms: Sequence[Term]) -> Lora | None:
         """The exact sum, with the factors side by side. None unless the terms are LoRAs to be summed."""
         loras = [(lora, weight) for update, weight in terms if (lora := update.as_lora())]
         if self.method.name != "sum" or len(loras) < len(terms):
@@ -80,19 +82,23 @@ class Rework:
             alpha=a.rows,
         )
 
-    def _factors(self, name: str, terms: Sequence[Term]) -> Factors:
+    def _compute_factors(self, name: str, terms: Sequence[Term]) -> Factors:
         goal = self.goal or Goal(sum(update.rank or 0 for update, _ in terms))
-        if stacked := self._stacked(terms):
+        if stacked := self._stack_factors(terms):
             left, right = map(read_floats, stacked.factors())
             return truncate(left, right, goal)
         shape = terms[0][0].shape
         return factorise(mixed_tiles(terms, self.method, name), (shape[0], math.prod(shape[1:])), goal)
 
-    def _experts(self, name: str, terms: Sequence[Term], like: ParameterLora) -> tuple[Update, ModuleFit]:
+    def _rework_experts(
+        self, name: str, terms: Sequence[Term], like: ParameterLora
+    ) -> tuple[Update, ModuleFit]:
         """Each expert by itself; peft gives them all one rank."""
         fused = [(found, weight) for update, weight in terms if (found := update.as_parameter())]
         parts = [
-            self._factors(f"{name}.{index}", [(update.expert(index), weight) for update, weight in fused])
+            self._compute_factors(
+                f"{name}.{index}", [(update.expert(index), weight) for update, weight in fused]
+            )
             for index in range(like.experts)
         ]
         rank = max(len(part.right) for part in parts)
@@ -103,7 +109,7 @@ class Rework:
         return replace(like, a=self._stored(a), b=self._stored(b), rank=rank, scale=1.0, alpha=rank), fitted
 
 
-def _summed_bias(terms: Sequence[Term]) -> TensorRef | None:
+def _sum_biases(terms: Sequence[Term]) -> TensorRef | None:
     changes = [(change, weight) for update, weight in terms if (change := update.on_bias())]
     biases = [dense for change, weight in changes if (dense := change.as_dense(weight))]
     return (

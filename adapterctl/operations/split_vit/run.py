@@ -19,11 +19,7 @@ from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.execution.distributed.folder import with_pooled_files
 from adapterctl.operations.bases import locate_base, make_lookup
 from adapterctl.operations.command import command
-from adapterctl.operations.inputs import (
-    make_read_options,
-    make_selection,
-    open_named,
-)
+from adapterctl.operations.inputs import make_read_options, make_selection, open_named
 from adapterctl.operations.split_vit.adapter import join_adapter, plan_adapter, split_adapter
 from adapterctl.operations.split_vit.job import SplitJob
 from adapterctl.operations.split_vit.model import join_model, split_model

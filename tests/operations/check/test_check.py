@@ -54,11 +54,15 @@ def test_each_broken_adapter_gets_its_diagnosis(case, base, cli, tmp_path):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_no_false_alarm_on_healthy_adapters_or_pefts_merges(case, tmp_path):
+@pytest.mark.parametrize(
+    ("dtype", "safe_merge"),
+    [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)],
+    ids=["float32", "bfloat16", "bfloat16-safe-merge"],  # peft's safe merge rounds in another order.
+)
+def test_no_false_alarm_on_healthy_adapters_or_pefts_merges(dtype, safe_merge, case, tmp_path):
     architecture, config = CASES[case]
-    dtype = torch.bfloat16 if len(case) % 2 else torch.float32
     base, adapter, wrapped = save_pair(tmp_path, tiny_model(architecture, dtype), copy.deepcopy(config))
-    wrapped.merge_and_unload(safe_merge=len(case) % 3 == 0).save_pretrained(tmp_path / "merged")
+    wrapped.merge_and_unload(safe_merge=safe_merge).save_pretrained(tmp_path / "merged")
     merged = None if case == "ia3-conv-inputs" else tmp_path / "merged"  # peft's merge is wrong there.
     report = adapterctl.check(adapter, base=base, merged=merged, for_="peft", strict=True)
     assert report.findings == [] and report.checked[0].bound == report.checked[0].modules > 0
