@@ -9,18 +9,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.binding.components import Model, in_model, models_in, placed
+from adapterctl.architectures.diffusion.family import NATIVE
+from adapterctl.binding.components import Model, find_models, place_adapter, rename_for_model
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import has_weights, open_in
 from adapterctl.containers.sidecars import Sidecars, files_under, model_sidecars, why_clutter
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.diffusion.components import (
-    NATIVE,
-    base_class,
-    by_component,
+    get_base_class,
     is_component,
     names_a_denoiser,
-    renamed,
+    rename_modules,
+    split_components,
 )
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.storage.files import Folder
@@ -68,14 +68,16 @@ def split_by_component(folder: Folder, file_name: str | None, adapters: Sequence
     if not is_pipeline and not any(a.dialect.for_diffusion or names_a_denoiser(a) for a in adapters):
         return None
     label, models = open_models(folder, file_name)
-    spreads = [spread(adapter, models, label) for adapter in adapters]
+    spreads = [spread_adapter(adapter, models, label) for adapter in adapters]
     bases = Bases(label, [])
     for adapter, one in zip(adapters, spreads, strict=True):
         bases.notes += one.whole.notes[len(adapter.notes) :]
     for model in models if is_pipeline else models[:1]:
-        parts = [_in_file(one, model.checkpoint) for one in spreads]
+        parts = [_gather_for_file(one, model.checkpoint) for one in spreads]
         if not is_pipeline or any(part.updates or part.saved for part in parts):
-            bases.targets.append(Target(model.checkpoint, parts, f"{model.component}/" * is_pipeline))
+            bases.targets.append(
+                Target(model.checkpoint, parts, f"{model.component}/" if is_pipeline else "")
+            )
     if is_pipeline:
         _pass_the_rest(bases, folder)
     return bases
@@ -86,18 +88,18 @@ def open_models(folder: Folder, file_name: str | None) -> tuple[str, list[Model]
     if not _is_pipeline(folder, file_name):
         checkpoint = open_in(folder, file_name, prefer="model")
         place = Path(os.path.abspath(folder.path) if folder.path else folder.label).name
-        return checkpoint.label, models_in(checkpoint, place)
+        return checkpoint.label, find_models(checkpoint, place)
     return folder.label, [
-        replace(models_in(open_in(folder.sub(name), prefer="model"), name)[0], component=name)
-        for name in _components(folder)
+        replace(find_models(open_in(folder.sub(name), prefer="model"), name)[0], component=name)
+        for name in _list_components(folder)
         if is_component(name) and has_weights(folder.sub(name))
     ]
 
 
-def spread(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
-    whole = placed(adapter, models)
+def spread_adapter(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
+    whole = place_adapter(adapter, models)
     found: dict[Model, Adapter] = {}
-    parts = by_component(whole)
+    parts = split_components(whole)
     denoiser = next((model for model in models if model.is_denoiser), None)
     homeless = {}
     for component, part in parts.items():
@@ -111,10 +113,10 @@ def spread(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
         elif _is_controlnet(part) and "UNet" in model.class_name:
             homeless["controlnet"] = part
         else:
-            part = in_model(part, model)
-            found[model] = _together(found[model], part) if model in found else part
+            part = rename_for_model(part, model)
+            found[model] = _join_parts(found[model], part) if model in found else part
     if homeless:
-        raise _not_in_base(adapter, homeless, models, base)
+        raise _make_missing_error(adapter, homeless, models, base)
     known = set(adapter.faults)
     faults = [fault for part in found.values() for fault in part.faults if fault not in known]
     require_sound(adapter, dict.fromkeys(faults), base)
@@ -123,15 +125,17 @@ def spread(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
 
 def _is_controlnet(part: Adapter) -> bool:
     """A ControlNet has the names and shapes of half a UNet, so binding could not tell them apart."""
-    return "ControlNet" in base_class(part) or any(name.startswith("controlnet.") for name in part.updates)
+    return "ControlNet" in get_base_class(part) or any(
+        name.startswith("controlnet.") for name in part.updates
+    )
 
 
-def _together(first: Adapter, second: Adapter) -> Adapter:
+def _join_parts(first: Adapter, second: Adapter) -> Adapter:
     twice = (first.updates.keys() & second.updates.keys()) | (first.saved.keys() & second.saved.keys())
     faults = [
         *first.faults,
         *second.faults,
-        *(Fault(Code.COLLISION, name, "is named twice") for name in twice),
+        *(Fault(Code.COLLISION, name, "is named twice in the adapter") for name in twice),
     ]
     return replace(
         first, updates=first.updates | second.updates, saved=first.saved | second.saved, faults=faults
@@ -142,15 +146,15 @@ def _is_pipeline(folder: Folder, file_name: str | None) -> bool:
     return file_name in (None, INDEX_NAME) and folder.has(INDEX_NAME)
 
 
-def _components(folder: Folder) -> list[str]:
+def _list_components(folder: Folder) -> list[str]:
     """The folders that the pipeline loads. A component that it goes without is listed as [null, null]."""
     index = read_json_object(folder.file(INDEX_NAME))
     listed = [name for name, entry in index.items() if isinstance(entry, list) and entry[:1] != [None]]
     return [name for name in folder.folders() if name in listed]
 
 
-def _in_file(one: Spread, checkpoint: Checkpoint) -> Adapter:
-    adapter = renamed(one.whole, lambda module: None)
+def _gather_for_file(one: Spread, checkpoint: Checkpoint) -> Adapter:
+    adapter = rename_modules(one.whole, lambda module: None)
     for model, part in one.parts.items():
         if model.checkpoint is checkpoint:
             adapter.updates |= {model.root + name: update for name, update in part.updates.items()}
@@ -158,7 +162,7 @@ def _in_file(one: Spread, checkpoint: Checkpoint) -> Adapter:
     return adapter
 
 
-def _not_in_base(
+def _make_missing_error(
     adapter: Adapter, parts: dict[str, Adapter], models: Sequence[Model], base: str
 ) -> InputError:
     details, globs = [], []
@@ -176,12 +180,12 @@ def _not_in_base(
         f"and {base} holds {held}",
         code=Code.MISSING_COMPONENT,
         details=details,
-        hint=f"Pass the whole pipeline with --base, or leave that out: {' '.join(globs)}",
+        hint=f"Pass the whole pipeline with --base, or leave that part out with {' '.join(globs)}",
     )
 
 
 def _pass_the_rest(bases: Bases, folder: Folder) -> None:
-    passed, components = bases.passed, _components(folder)
+    passed, components = bases.passed, _list_components(folder)
     unused = f"{INDEX_NAME} does not load it"
     if whole := ", ".join(filter(_WEIGHTS.fullmatch, folder.files())):
         bases.notes.append(f"the update goes into the pipeline's folders, and not into {whole}")
@@ -194,12 +198,12 @@ def _pass_the_rest(bases: Bases, folder: Folder) -> None:
     changed = [target.folder for target in bases.targets]
     for name in components:
         if f"{name}/" not in changed:
-            inner = _loadable_files(folder.sub(name))
+            inner = _list_loadable_files(folder.sub(name))
             passed.files |= {f"{name}/{path}": file for path, file in inner.files.items()}
             passed.left_out |= {f"{name}/{path}": reason for path, reason in inner.left_out.items()}
 
 
-def _loadable_files(folder: Folder) -> Sidecars:
+def _list_loadable_files(folder: Folder) -> Sidecars:
     """A component's files, with one copy of its weights. As in merged ones, its name has no variant."""
     if not has_weights(folder):
         return files_under(folder)

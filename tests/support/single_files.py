@@ -5,8 +5,9 @@ from unittest import mock
 import torch
 from diffusers.loaders import single_file_utils as converters
 
-from adapterctl.architectures.diffusion.names import FLUX, OPEN_CLIP
-from adapterctl.dialects.diffusion.native import UnetLayout
+from adapterctl.architectures.diffusion.clip import CLIP
+from adapterctl.architectures.diffusion.flux import FLUX
+from adapterctl.architectures.diffusion.stable_diffusion import UNET
 from tests.support import diffusion as tiny
 
 _DENOISER = "model.diffusion_model."
@@ -19,16 +20,16 @@ def single_file(pipe):
         tensors = _through(FLUX, pipe.transformer.state_dict())
         return {name.replace("_norm.weight", "_norm.scale"): tensor for name, tensor in tensors.items()}
     state = pipe.unet.state_dict()
-    layout = UnetLayout.of_model([name.rpartition(".")[0] for name in state])
+    layout = UNET.fit_to_model([name.rpartition(".")[0] for name in state])
     tensors = {}
     for name, tensor in state.items():
         module, _, leaf = name.rpartition(".")
-        tensors[f"{_DENOISER}{layout.native(module)}.{leaf}"] = tensor
-    root = _CLIP["sdxl" if layout.is_sdxl else "sd"]
+        tensors[f"{_DENOISER}{layout.find_rule_for_module(module).native}.{leaf}"] = tensor
+    root = _CLIP["sd" if layout.has_one_text_encoder else "sdxl"]
     for name, tensor in pipe.text_encoder.state_dict().items():
         tensors[f"{root}text_model.{name.removeprefix('text_model.')}"] = tensor
-    if layout.is_sdxl:
-        for name, tensor in _through(OPEN_CLIP, pipe.text_encoder_2.state_dict()).items():
+    if not layout.has_one_text_encoder:
+        for name, tensor in _through(CLIP, pipe.text_encoder_2.state_dict()).items():
             tensors[
                 _OPEN_CLIP
                 + name.replace(".attn.weight", ".attn.in_proj_weight").replace(
@@ -62,7 +63,8 @@ def _through(table, state):
     tensors = {}
     for name in state:
         module, _, leaf = name.rpartition(".")
-        if layer := table.of_module(module):
+        if layer := table.find_rule_for_module(module):
             joined = torch.cat([state[f"{part}.{leaf}"] for part in layer.modules])
-            tensors[f"{layer.native}.{leaf}"] = joined.roll(len(joined) // 2, 0) if layer.swapped else joined
+            is_swapped = layer.moves_rows and len(layer.modules) == 1
+            tensors[f"{layer.native}.{leaf}"] = joined.roll(len(joined) // 2, 0) if is_swapped else joined
     return tensors

@@ -7,21 +7,21 @@ import re
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.diffusion.names import T5
+from adapterctl.architectures.diffusion.registry import TEXT_ENCODERS
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import reading as diffusion_reading
 from adapterctl.dialects.diffusion.components import (
-    by_component,
-    component_of,
+    get_component,
     is_component,
-    modules_of,
-    renamed,
+    list_modules,
+    list_unplaced_modules,
+    rename_modules,
+    split_components,
 )
-from adapterctl.dialects.diffusion.keys import saved_by_peft, telling_keys
+from adapterctl.dialects.diffusion.keys import find_telling_keys, is_saved_by_peft
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
-from adapterctl.dialects.diffusion.updates import inexpressible
-from adapterctl.dialects.diffusion.writing import for_writing, require_known_names
+from adapterctl.dialects.diffusion.writing import make_refusal, prepare_for_writing
 from adapterctl.dialects.peft import writing as peft_writing
 from adapterctl.dialects.peft.config import CONFIG_NAME
 
@@ -39,9 +39,9 @@ _FIELDS_IF_SET = ("use_dora", "lora_bias", "lora_dropout")
 
 def recognises(checkpoint: Checkpoint) -> bool:
     is_named_so = any(name.startswith("pytorch_lora_weights") for name in checkpoint.shards)
-    by_peft = saved_by_peft(checkpoint)
-    for key in telling_keys(checkpoint):
-        component = component_of(key.stem)
+    by_peft = is_saved_by_peft(checkpoint)
+    for key in find_telling_keys(checkpoint):
+        component = get_component(key.stem)
         if HEADER_CONFIG in checkpoint.metadata or key.spelling.endswith((".down", ".up")):
             return True
         if is_component(component) and not by_peft:
@@ -56,13 +56,13 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
-    adapter = for_writing(adapter, "diffusers")
+    adapter = prepare_for_writing(adapter, "diffusers")
     _require_loadable(adapter)
     spelled = Spelled(WEIGHTS_NAME, {name: saved.tensor for name, saved in adapter.saved.items()})
     for module, update in adapter.loras().items():
         tensors = (update.with_scale(1.0) if options.fold_scale else update).tensors()
         spelled.tensors |= {f"{module}.{ending}": tensor for ending, tensor in tensors.items()}
-    header = header_fields(adapter, options.fold_scale)
+    header = make_header_fields(adapter, options.fold_scale)
     spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(header, indent=2, sort_keys=True)}
     if not options.fold_scale and any(update.scale != 1 for update in adapter.updates.values()):
         spelled.notes.append(
@@ -71,12 +71,12 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     return spelled
 
 
-def header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
+def make_header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
     """Each component's config, with the component's name before each field."""
     fields: dict[str, object] = {}
-    for component, part in by_component(replace(adapter, saved={})).items():
+    for component, part in split_components(replace(adapter, saved={})).items():
         # Without this level, a name matches CLIP whether transformers keeps the level or not.
-        part = renamed(part, lambda name: name.removeprefix("text_model."))
+        part = rename_modules(part, lambda name: name.removeprefix("text_model."))
         part = replace(part, configured_modules=frozenset(), config=part.config | {"use_rslora": False})
         spelled = peft_writing.write(part, WriteOptions(fold_scale=fold_scale))
         config = json.loads(spelled.side_files[CONFIG_NAME])
@@ -86,20 +86,24 @@ def header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
 
 
 def _require_loadable(adapter: Adapter) -> None:
-    require_known_names(adapter, "diffusers")
+    if unknown := list_unplaced_modules(adapter):
+        reason = "its names are not those of a built-in family, so their form in diffusers is not known"
+        hint = "Pass the model with --base, so that its names can be matched."
+        raise make_refusal(adapter, "diffusers", reason, unknown, hint)
     others = {n: u for n, u in adapter.updates.items() if not u.as_lora() or u.transposed}
     if others:
         kinds = sorted({"embedding" if u.as_lora() else u.label for u in others.values()})
-        reason = f"diffusers loads LoRA, and DoRA on outputs, and this holds {', '.join(kinds)}"
-        raise inexpressible(adapter, "diffusers", reason, list(others))
+        reason = f"diffusers loads only LoRA and DoRA on outputs, and this adapter holds {', '.join(kinds)}"
+        raise make_refusal(adapter, "diffusers", reason, list(others))
     if whole := [saved.source for name, saved in adapter.saved.items() if not _REPLACEABLE.fullmatch(name)]:
-        raise inexpressible(
+        raise make_refusal(
             adapter, "diffusers", "diffusers does not load tensors that are saved whole", whole
         )
-    if t5 := [module for module in modules_of(adapter) if module.partition(".")[2] in T5]:
-        raise inexpressible(
-            adapter, "diffusers", "pipelines skip updates of the T5 encoder without a word", t5
-        )
+    for family in TEXT_ENCODERS:
+        modules = [module for module in list_modules(adapter) if module.partition(".")[2] in family.modules]
+        if modules and not family.is_loaded_by_diffusers:
+            reason = f"pipelines skip the updates of the {family.title} encoder without a warning"
+            raise make_refusal(adapter, "diffusers", reason, modules)
 
 
 DIALECT = Dialect("diffusers", recognises=recognises, reader=read, writer=write, for_diffusion=True)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.diffusion.components import component_of
+from adapterctl.dialects.diffusion.components import get_component
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.renaming import renamed_config
@@ -16,7 +16,7 @@ from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import parse_json
 
 
-def renamed_metadata(
+def rename_in_header(
     checkpoint: Checkpoint, keys: Mapping[str, str], dropped: Collection[str]
 ) -> dict[str, str]:
     """`checkpoint`'s header for its new `keys`."""
@@ -49,5 +49,5 @@ def renamed_metadata(
 
 
 def _split(name: str) -> tuple[str, str]:
-    component = component_of(name)
+    component = get_component(name)
     return component, name[len(component) + 1 :] if component else name

@@ -35,9 +35,9 @@ class Key(NamedTuple):
 
 def parse_key(key: str) -> Key | None:
     """None for a tensor that is no part of an update."""
-    pattern = _key_pattern(len(ROLES))
+    pattern = _compile_key_pattern(len(ROLES))
     found = (
-        pattern.fullmatch(_PROCESSOR.sub(_without_processor, unwrapped(key))) if len(key) < _LONGEST else None
+        pattern.fullmatch(_PROCESSOR.sub(_drop_processor, unwrapped(key))) if len(key) < _LONGEST else None
     )
     if found is None:
         return None
@@ -50,14 +50,14 @@ def parse_key(key: str) -> Key | None:
     return Key(found["stem"], role, found["spelling"], adapter)
 
 
-def telling_keys(checkpoint: Checkpoint) -> Iterator[Key]:
+def find_telling_keys(checkpoint: Checkpoint) -> Iterator[Key]:
     """The keys that only an adapter has. A whole wrapped model has none: it is peft's."""
     if not any(".base_layer." in key for key in checkpoint.tensors):
         keys = (parse_key(key) for key in checkpoint.tensors if _may_be_update(key))
         yield from (key for key in keys if key and key.role != "alpha")
 
 
-def saved_by_peft(checkpoint: Checkpoint) -> bool:
+def is_saved_by_peft(checkpoint: Checkpoint) -> bool:
     folder = checkpoint.folder
     is_named_so = any(name.startswith("adapter_model") for name in checkpoint.shards)
     return is_named_so and folder is not None and folder.has(CONFIG_NAME)
@@ -69,7 +69,7 @@ def _may_be_update(key: str) -> bool:
 
 
 @functools.cache
-def _key_pattern(role_count: int) -> re.Pattern[str]:
+def _compile_key_pattern(role_count: int) -> re.Pattern[str]:
     """`role_count` renews the cache when a kind is registered."""
     roles = [role for role, kind in ROLES.items() if kind.read_kohya and "embedding" not in role]
     spellings = "|".join(map(re.escape, (*_PLAIN_WORDS, *roles, "lora_mid", *_OTHER_SPELLINGS)))
@@ -79,7 +79,7 @@ def _key_pattern(role_count: int) -> re.Pattern[str]:
     )
 
 
-def _without_processor(found: re.Match[str]) -> str:
+def _drop_processor(found: re.Match[str]) -> str:
     name = found[1]
     if found.string.endswith("self_attn", 0, found.start()):
         name = f"{name.removeprefix('to_')}_proj"

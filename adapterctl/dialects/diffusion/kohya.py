@@ -9,29 +9,27 @@ from collections.abc import Iterable
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.update import Update
-from adapterctl.architectures.diffusion.names import CLIP, T5, flattened
+from adapterctl.architectures.diffusion.clip import CLIP
+from adapterctl.architectures.diffusion.family import NATIVE
+from adapterctl.architectures.diffusion.names import flatten
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import reading as diffusion_reading
-from adapterctl.dialects.diffusion.components import NATIVE, modules_of, renamed
-from adapterctl.dialects.diffusion.keys import telling_keys
-from adapterctl.dialects.diffusion.native import in_sgm
-from adapterctl.dialects.diffusion.original_names import add_updates, prepared
-from adapterctl.dialects.diffusion.updates import inexpressible
+from adapterctl.dialects.diffusion.components import KOHYA_ENCODERS, find_text_encoder, list_modules
+from adapterctl.dialects.diffusion.keys import find_telling_keys
+from adapterctl.dialects.diffusion.original_names import add_updates, prepare_parts
+from adapterctl.dialects.diffusion.writing import make_refusal
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
 WEIGHTS_NAME = "lora.safetensors"
 
-_ADDED_EMBEDDING = ("add_embedding.linear_1", "add_embedding.linear_2")
 _PREFIXES = {
     "": "",
     NATIVE: "lora_unet_",
     "unet": "lora_unet_",
     "transformer": "lora_transformer_",
-    "text_encoder": "lora_te1_",
-    "text_encoder_2": "lora_te2_",
-    "text_encoder_3": "lora_te3_",
+    **{component: prefix for prefix, component in KOHYA_ENCODERS.items()},
 }
 
 
@@ -40,7 +38,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
         key.stem.startswith(("lora_", "lycoris_"))
         or key.spelling in ("lora_down", "lora_up")
         or f"{key.stem}.alpha" in checkpoint.tensors
-        for key in telling_keys(checkpoint)
+        for key in find_telling_keys(checkpoint)
         if "." not in key.stem and "_" in key.stem
     )
 
@@ -50,54 +48,57 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
-    parts, layout, notes = prepared(adapter, options, "kohya")
+    parts, families, notes = prepare_parts(
+        adapter, options, "kohya", lambda family, module: family.is_native_in_kohya(module)
+    )
     _require_loadable(adapter, parts)
     has_transformer = not parts.keys().isdisjoint(("transformer", NATIVE))
     prefixes = dict(_PREFIXES)
-    if not (has_transformer or "text_encoder_2" in parts or (layout and layout.is_sdxl)):
+    has_second_encoder = "text_encoder_2" in parts or not all(f.has_one_text_encoder for f in families)
+    if not has_transformer and not has_second_encoder:
         prefixes["text_encoder"] = "lora_te_"
-    # sd-scripts trains SDXL under SGM's names, and earlier models under diffusers'.
-    if layout and layout.is_sdxl and layout.is_certain:
-        parts["unet"] = in_sgm(parts["unet"], layout)
-    elif layout:  # diffusers reads this embedding under SGM's name alone.
-        parts["unet"] = renamed(parts["unet"], lambda m: layout.native(m) if m in _ADDED_EMBEDDING else m)
     tensors: dict[str, TensorRef] = {}
     placeholders: list[str] = []
     for component, part in parts.items():
         prefix = prefixes[component]
-        if any(module in T5 for module in part.updates):
-            prefix = "lora_te3_"
-            notes.append("diffusers skips the updates of the T5 encoder; kohya and ComfyUI apply them")
-        stem = functools.partial(_stem, prefix)
+        for encoder in dict.fromkeys(filter(None, map(find_text_encoder, part.updates))):
+            prefix = encoder.kohya_prefix or prefix
+            if not encoder.is_loaded_by_diffusers:
+                notes.append(f"diffusers skips the updates of {encoder.title}; kohya and ComfyUI apply them")
+        stem = functools.partial(_make_stem, prefix)
         placeholders += map(stem, _add_placeholder(part))
         states_alpha = has_transformer or share_one_alpha(part, options.fold_scale)
         add_updates(tensors, part, stem, "kohya")
         for module in () if states_alpha else part.updates:
             del tensors[f"{stem(module)}.alpha"]
     spelled = Spelled(
-        WEIGHTS_NAME, {_as_lycoris(key, t, tensors): t for key, t in tensors.items()}, notes=notes
+        WEIGHTS_NAME, {_respell_for_lycoris(key, t, tensors): t for key, t in tensors.items()}, notes=notes
     )
-    sizes = size_entries(update for part in parts.values() for update in part.updates.values())
+    sizes = make_size_entries(update for part in parts.values() for update in part.updates.values())
     spelled.metadata = {"format": "pt", **sizes}
     if placeholders:
         spelled.metadata = {**spelled.metadata, diffusion_reading.HEADER_PLACEHOLDERS: " ".join(placeholders)}
-        notes.append("diffusers reads CLIP's attention only beside an out_proj, so one of zeros is added")
+        notes.append(
+            "diffusers reads CLIP's attention only beside an out_proj, so an out_proj of zeros is added"
+        )
     return spelled
 
 
-def _stem(prefix: str, module: str) -> str:
-    return prefix + flattened(module)
+def _make_stem(prefix: str, module: str) -> str:
+    return prefix + flatten(module)
 
 
 def _require_loadable(adapter: Adapter, parts: dict[str, Adapter]) -> None:
     if whole := [saved.source for saved in adapter.saved.values()]:
-        raise inexpressible(adapter, "kohya", "it has no way to store tensors that are saved whole", whole)
+        raise make_refusal(adapter, "kohya", "it has no way to store tensors that are saved whole", whole)
     if biased := [n for n, u in adapter.updates.items() if u.needs_bias and u.core and not u.core.as_dense()]:
-        raise inexpressible(
+        raise make_refusal(
             adapter, "kohya", "it has no way to store a bias beside factors", biased, "Use --to comfy."
         )
-    if others := [f"{name}.{m}" for name in parts.keys() - _PREFIXES.keys() for m in modules_of(parts[name])]:
-        raise inexpressible(adapter, "kohya", "it has no prefix for some components", others)
+    if others := [
+        f"{name}.{m}" for name in parts.keys() - _PREFIXES.keys() for m in list_modules(parts[name])
+    ]:
+        raise make_refusal(adapter, "kohya", "it has no prefix for some components", others)
 
 
 def share_one_alpha(part: Adapter, folded: bool) -> bool:
@@ -113,7 +114,7 @@ def share_one_alpha(part: Adapter, folded: bool) -> bool:
 
 
 def _add_placeholder(part: Adapter) -> list[str]:
-    attention = {n: u for n, u in part.loras().items() if n in CLIP and "self_attn" in n}
+    attention = {n: u for n, u in part.loras().items() if n in CLIP.modules and "self_attn" in n}
     if not attention or any(name.endswith("out_proj") for name in attention):
         return []
     name, lora = next(iter(attention.items()))
@@ -124,14 +125,14 @@ def _add_placeholder(part: Adapter) -> list[str]:
     return [name]
 
 
-def _as_lycoris(key: str, tensor: TensorRef, tensors: dict[str, TensorRef]) -> str:
+def _respell_for_lycoris(key: str, tensor: TensorRef, tensors: dict[str, TensorRef]) -> str:
     """LyCORIS has other endings for the differences of a norm."""
     stem, _, ending = key.rpartition(".")
     is_norm = ending in ("diff", "diff_b") and len(tensors.get(f"{stem}.diff", tensor).shape) == 1
     return f"{stem}.{'w_norm' if ending == 'diff' else 'b_norm'}" if is_norm else key
 
 
-def size_entries(updates: Iterable[Update]) -> dict[str, str]:
+def make_size_entries(updates: Iterable[Update]) -> dict[str, str]:
     """The header entries that give the most common rank and alpha."""
     sizes = Counter((u.rank, u.plain_alpha) for u in updates if u.as_lora())
     if not sizes:

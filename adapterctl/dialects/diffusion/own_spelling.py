@@ -10,15 +10,15 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
-from adapterctl.architectures.diffusion.names import FLUX, flattened
+from adapterctl.architectures.diffusion.names import flatten
+from adapterctl.architectures.diffusion.registry import DENOISERS
 from adapterctl.dialects.dialect import Spelled, WriteOptions
 from adapterctl.dialects.diffusion import diffusers, kohya
-from adapterctl.dialects.diffusion.components import by_component, component_of, renamed
-from adapterctl.dialects.diffusion.fused import fuse
+from adapterctl.dialects.diffusion.components import get_component, rename_modules, split_components
 from adapterctl.dialects.diffusion.keys import Key, parse_key
-from adapterctl.dialects.diffusion.original_names import unknown_names
+from adapterctl.dialects.diffusion.original_names import list_unknown_names
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
-from adapterctl.dialects.diffusion.updates import inexpressible
+from adapterctl.dialects.diffusion.writing import make_refusal
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
@@ -27,18 +27,19 @@ _ROLES = {"lora_down.weight": "lora_A", "lora_up.weight": "lora_B"}
 
 
 def fuse_weights(adapter: Adapter, everywhere: bool = False) -> Adapter:
-    """`adapter` with one update for each weight that its file fuses, or that BFL's names would."""
+    """One update for each weight that the file fuses; with `everywhere`, for each that the family fuses."""
     fused: dict[str, dict[str, Update]] = {}
-    inner = {name.removeprefix("transformer."): update for name, update in adapter.updates.items()}
-    seen = set()
-    for name, update in adapter.updates.items():
-        layer = FLUX.of_module(name.removeprefix("transformer."))
-        if layer is None or (len(layer.modules) == 1 and not layer.swapped):
-            continue
-        if everywhere or flattened(layer.native) in flattened(update.sources[0]):
-            fused[name] = {} if layer in seen else {f"transformer.{layer.native}": fuse(layer, inner)}
-            seen.add(layer)
-    return renamed(adapter, lambda name: None if name in fused else name, fused)
+    for family in DENOISERS:
+        prefix, seen = f"{family.component}.", set()
+        inner = {name.removeprefix(prefix): update for name, update in adapter.updates.items()}
+        for name, update in adapter.updates.items():
+            rule = family.find_rule_for_module(name.removeprefix(prefix))
+            if rule is None or not rule.moves_rows or name in fused:
+                continue
+            if everywhere or flatten(rule.native) in flatten(update.sources[0]):
+                fused[name] = {} if rule in seen else {prefix + rule.native: rule.to_native(inner)}
+                seen.add(rule)
+    return rename_modules(adapter, lambda name: None if name in fused else name, fused)
 
 
 def spell_alike(adapters: Sequence[Adapter]) -> bool:
@@ -47,9 +48,9 @@ def spell_alike(adapters: Sequence[Adapter]) -> bool:
     for adapter in adapters:
         own: dict[str, set[tuple[str, bool, str]]] = defaultdict(set)
         for name, update in adapter.updates.items():
-            component, keys = component_of(name), _keys(update)
+            component, keys = get_component(name), _parse_sources(update)
             key = keys.get("lora_A", next(iter(keys.values())))[1]
-            is_standard = flattened(key.stem).endswith(flattened(name.removeprefix(component)))
+            is_standard = flatten(key.stem).endswith(flatten(name.removeprefix(component)))
             ending = key.spelling if key.role == "lora_A" else "lora_down"
             own[component].add((_PREFIX.findall(key.stem)[0], is_standard, ending))
         for component, style in own.items():
@@ -62,7 +63,9 @@ def spell_alike(adapters: Sequence[Adapter]) -> bool:
 
 def has_no_other_spelling(adapter: Adapter, to: str, options: WriteOptions) -> bool:
     """Whether `adapter` stays in its dialect under names that only its own keys vouch for."""
-    return to == adapter.dialect.name and to in ("kohya", "comfy") and bool(unknown_names(adapter, options))
+    return (
+        to == adapter.dialect.name and to in ("kohya", "comfy") and bool(list_unknown_names(adapter, options))
+    )
 
 
 def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
@@ -70,16 +73,16 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
     keys: dict[str, dict[str, tuple[str, Key]]] = defaultdict(dict)
     for adapter in reversed(inputs):
         for name, update in adapter.updates.items():
-            keys[name] |= _keys(update)
+            keys[name] |= _parse_sources(update)
     # Only an alpha tensor can state a scale for every loader, so without one the factors must hold it.
     updates = {n: u if "alpha" in keys[n] else u.with_alpha(None) for n, u in result.updates.items()}
     result = replace(result, updates=updates)
     spelled = Spelled(
         (diffusers if result.dialect is diffusers.DIALECT else kohya).WEIGHTS_NAME,
         {saved.source: saved.tensor for saved in result.saved.values()},
-        _header(result),
+        _make_header(result),
     )
-    parts = by_component(result)
+    parts = split_components(result)
     for component, part in parts.items():
         names = {module: f"{component}.{module}" if component else module for module in part.updates}
         if "unet" in parts and all("alpha" in keys[name] for name in names.values()):
@@ -89,7 +92,7 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
     return spelled
 
 
-def _keys(update: Update) -> dict[str, tuple[str, Key]]:
+def _parse_sources(update: Update) -> dict[str, tuple[str, Key]]:
     """By role: the key in the file, and its meaning."""
     return {key.role: (source, key) for source in update.sources if (key := parse_key(source))}
 
@@ -98,7 +101,7 @@ def _spell_update(adapter: Adapter, update: Update, keys: dict[str, tuple[str, K
     source, key = next(iter(keys.values()))
     tensors = update.kohya_tensors()
     if tensors is None:
-        raise inexpressible(adapter, adapter.dialect.name, "it has no way to store this update", [source])
+        raise make_refusal(adapter, adapter.dialect.name, "it has no way to store this update", [source])
     if (lora := update.as_lora()) and lora.magnitude and "lora_magnitude_vector" in keys:
         del tensors["dora_scale"]
         tensors["lora_magnitude_vector"] = lora.magnitude
@@ -113,14 +116,16 @@ def _spell_update(adapter: Adapter, update: Update, keys: dict[str, tuple[str, K
     }
 
 
-def _header(result: Adapter) -> dict[str, str]:
+def _make_header(result: Adapter) -> dict[str, str]:
     header = dict(result.checkpoint.metadata)
     header |= {
-        name: text for name, text in kohya.size_entries(result.updates.values()).items() if name in header
+        name: text
+        for name, text in kohya.make_size_entries(result.updates.values()).items()
+        if name in header
     }
     if HEADER_CONFIG in header:
         is_prefixed = any("." in field for field in json.loads(header[HEADER_CONFIG]))
-        fields = diffusers.header_fields(result, fold_scale=False)
+        fields = diffusers.make_header_fields(result, fold_scale=False)
         header[HEADER_CONFIG] = json.dumps(
             {name if is_prefixed else name.rpartition(".")[2]: value for name, value in fields.items()}
         )

@@ -14,9 +14,8 @@ from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.update import Update
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
-from adapterctl.dialects.diffusion.components import component_of, standardised
+from adapterctl.dialects.diffusion.components import get_component, standardise_names
 from adapterctl.dialects.diffusion.keys import Key, parse_key
-from adapterctl.dialects.diffusion.updates import scalar
 from adapterctl.dialects.peft import keys as peft_keys
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.fields import TARGETING
@@ -24,6 +23,9 @@ from adapterctl.dialects.peft.reading import chosen_name, find_config
 from adapterctl.dialects.peft.updates import Parts
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.storage.text import parse_json
+from adapterctl.tensors import views
+from adapterctl.tensors.floats import read_floats
+from adapterctl.tensors.ref import TensorRef
 
 HEADER_CONFIG = "lora_adapter_metadata"
 HEADER_PLACEHOLDERS = "placeholder_modules"
@@ -42,7 +44,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions, dialect: Dialect) -> Adap
     adapter = Adapter(checkpoint, dialect, name=chosen_name(checkpoint, as_peft, options.adapter_name))
     scales = _Scales(adapter, options)
     placeholders = checkpoint.metadata.get(HEADER_PLACEHOLDERS, "").split()
-    for stem, parts in _modules(adapter, keys).items():
+    for stem, parts in _group_by_module(adapter, keys).items():
         if stem in placeholders and "lora_B" in parts and not any(parts["lora_B"][1].read()):
             adapter.skipped |= {source: "a placeholder of zeros" for source, _ in parts.values()}
         else:
@@ -60,10 +62,10 @@ def read(checkpoint: Checkpoint, options: ReadOptions, dialect: Dialect) -> Adap
     adapter.method = next((method for method in KINDS if method in methods), "LORA")
     for update in adapter.updates.values():
         adapter.config |= update.peft_settings()
-    return standardised(adapter)
+    return standardise_names(adapter)
 
 
-def _modules(adapter: Adapter, keys: dict[str, Key]) -> dict[str, Parts]:
+def _group_by_module(adapter: Adapter, keys: dict[str, Key]) -> dict[str, Parts]:
     modules: dict[str, Parts] = defaultdict(dict)
     for source, tensor in adapter.checkpoint.tensors.items():
         key = keys.get(source)
@@ -96,7 +98,7 @@ def _add_module(adapter: Adapter, stem: str, parts: Parts, scales: _Scales) -> N
     extras = {role: tensors.pop(role) for role in EXTRAS if role in tensors}
     core = read_core(tensors)
     if core is not None and core.scale is not None:
-        core = scales.applied(core, stem, parts)
+        core = scales.apply_scale(core, stem, parts)
     update = with_extras(core, extras) if core or not tensors else None
     if update is None:
         adapter.faults += [Fault(Code.UNPAIRED_TENSOR, source) for source in sources]
@@ -111,7 +113,7 @@ class _Scales:
         self._adapter, self._options = adapter, options
         self._sources: dict[str, list[float]] = defaultdict(list)
         checkpoint = adapter.checkpoint
-        self._configs = {} if options.config is not None else _header_configs(checkpoint)
+        self._configs = {} if options.config is not None else _read_header_configs(checkpoint)
         may_have_file = options.config is not None or (checkpoint.owns_folder and not self._configs)
         if may_have_file and (config := find_config(checkpoint, options, adapter.name)):
             self._configs[""] = config
@@ -121,17 +123,17 @@ class _Scales:
             values = next(iter(self._configs.values())).values
             adapter.config = {name: value for name, value in values.items() if name not in _PER_COMPONENT}
 
-    def applied(self, core: Update, stem: str, parts: Parts) -> Update:
-        component, options = component_of(stem), self._options
+    def apply_scale(self, core: Update, stem: str, parts: Parts) -> Update:
+        component, options = get_component(stem), self._options
         config = self._configs.get(component) or self._configs.get("")
         module = stem.removeprefix(f"{component}.")
         is_preferred = options.config is not None or "alpha" not in parts
         if config and is_preferred and (config.stated_alpha or options.alpha is None):
-            return self._from_config(core, config, module)
+            return self._apply_config(core, config, module)
         if core.rank is None:  # LyCORIS ignores this alpha, which is often infinite.
             return core
         if "alpha" in parts:
-            source, alpha = _TENSORS, scalar(*parts["alpha"], self._adapter.label)
+            source, alpha = _TENSORS, _read_alpha(*parts["alpha"], self._adapter.label)
             if not math.isfinite(alpha):
                 self._adapter.faults.append(Fault(Code.NOT_FINITE, parts["alpha"][0]))
             elif config and config.stated_alpha is not None and not math.isclose(alpha, config.alpha(module)):
@@ -146,7 +148,7 @@ class _Scales:
         self._sources[source].append(alpha)
         return core.restated(alpha / core.rank, alpha)
 
-    def _from_config(self, core: Update, config: PeftConfig, module: str) -> Update:
+    def _apply_config(self, core: Update, config: PeftConfig, module: str) -> Update:
         rank = core.rank or config.rank(module)
         if "r" in config.values and rank != config.rank(module) and self._options.config is None:
             cause = f"has rank {rank}, but {config.label} says {config.rank(module)}"
@@ -166,12 +168,12 @@ class _Scales:
         if assumed := sources.get(_ASSUMED):
             adapter.notes.append(
                 f"{adapter.label} states no alpha for {counted(len(assumed), 'module')}, so it is assumed to "
-                "equal the rank, as loaders do; if training used another, pass --alpha"
+                "equal the rank, which is this format's default; if training used another value, pass --alpha"
             )
         adapter.notes += [f"alpha 8 is {source}" for source in sources if source.startswith("peft's default")]
 
 
-def _header_configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
+def _read_header_configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
     """By component. A model's own `save_lora_adapter` names none."""
     if HEADER_CONFIG not in checkpoint.metadata:
         return {}
@@ -188,3 +190,13 @@ def _header_configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
         component, _, field = name.rpartition(".")
         grouped[component][field] = value
     return {component: PeftConfig(fields, label) for component, fields in grouped.items()}
+
+
+def _read_alpha(source: str, tensor: TensorRef, label: str) -> float:
+    if tensor.numel != 1:
+        raise InputError(
+            f"{label}: {source} has shape {list(tensor.shape)}, where one number is expected",
+            code=Code.BAD_FORMAT,
+            hint="Save the adapter again, or leave the tensor out with --exclude and pass --alpha.",
+        )
+    return float(read_floats(views.reshape(tensor, (1,)))[0])

@@ -3,35 +3,26 @@
 from __future__ import annotations
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.dialects.diffusion.components import (
-    component_of,
-    modules_of,
-    modules_without_component,
-    standardised,
-)
-from adapterctl.dialects.diffusion.updates import inexpressible
-from adapterctl.errors import Code, InputError
+from adapterctl.dialects.diffusion.components import get_component, list_modules, standardise_names
+from adapterctl.errors import Code, InputError, UnsupportedError
 
 
-def for_writing(adapter: Adapter, dialect: str) -> Adapter:
+def prepare_for_writing(adapter: Adapter, dialect: str) -> Adapter:
     """An adapter of any dialect, with a component for each of its dotted names."""
-    standard = standardised(adapter)
+    standard = standardise_names(adapter)
     if twice := [f"{fault.name} {fault.cause}" for fault in standard.faults if fault.code == Code.COLLISION]:
-        raise collision(adapter, twice)
-    modules = modules_of(standard)
+        raise make_collision_error(adapter, twice)
     has_task = adapter.config.get("task_type") not in (None, "FEATURE_EXTRACTION")
-    if unplaced := [name for name in modules if has_task or ("." in name and not component_of(name))]:
-        raise inexpressible(
-            adapter,
-            dialect,
-            "its names do not say which part of a diffusion pipeline it is for",
-            unplaced,
-            "Pass the pipeline with --base, or name the part, as in --add-prefix transformer.",
-        )
+    if unplaced := [
+        name for name in list_modules(standard) if has_task or ("." in name and not get_component(name))
+    ]:
+        reason = "its names do not say which component of a diffusion pipeline it is for"
+        hint = "Pass the pipeline with --base, or name the component, as in `--add-prefix transformer`."
+        raise make_refusal(adapter, dialect, reason, unplaced, hint)
     return standard
 
 
-def collision(adapter: Adapter, names: list[str]) -> InputError:
+def make_collision_error(adapter: Adapter, names: list[str]) -> InputError:
     return InputError(
         f"{adapter.label}: different keys mean the same tensor",
         code=Code.COLLISION,
@@ -40,12 +31,13 @@ def collision(adapter: Adapter, names: list[str]) -> InputError:
     )
 
 
-def require_known_names(adapter: Adapter, dialect: str) -> None:
-    if unknown := modules_without_component(adapter):
-        raise inexpressible(
-            adapter,
-            dialect,
-            "its names are not Stable Diffusion's or Flux.1's, so their form in diffusers is not known",
-            unknown,
-            "Pass the model with --base, so that its names can be matched.",
-        )
+def make_refusal(
+    adapter: Adapter, dialect: str, reason: str, names: list[str], hint: str | None = None
+) -> UnsupportedError:
+    return UnsupportedError(
+        f"{adapter.label} cannot be written for {dialect}: {reason}",
+        code=Code.LOSSY_CONVERSION,
+        details=names,
+        hint=hint
+        or "Leave these out with --exclude, or fold the adapter into a model with `adapterctl merge`.",
+    )

@@ -62,7 +62,7 @@ def spell(name: str, parts: Mapping[str, Part], layout: str) -> dict[str, Spelle
         )
         for component, part in parts.items()
     }
-    whole = components.joined(adapters)
+    whole = components.join_components(adapters)
     require_sound(whole)
     return {"": diffusers.DIALECT.write(whole, WriteOptions())}
 
@@ -75,7 +75,7 @@ def read(folder: Path, names: Sequence[str], layout: str) -> dict[str, Adapter]:
     else:
         whole = read_adapter(open_checkpoint(folder), ReadOptions())
         require_sound(whole)
-        parts = components.by_component(whole)
+        parts = components.split_components(whole)
         found = set(parts)
     if found != set(names):
         raise InputError(

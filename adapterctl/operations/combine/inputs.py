@@ -12,7 +12,7 @@ from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.names import layer_of
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.language.moves import possible_moves, stem_of
-from adapterctl.dialects.diffusion.components import component_of, standardised
+from adapterctl.dialects.diffusion.components import get_component, standardise_names
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.operations.report import Report
@@ -37,7 +37,7 @@ def gather_terms(
     """The result with all that passes through, and the terms of each module that is still to be computed."""
     diffusion = [adapter for adapter in adapters if adapter.dialect.for_diffusion]
     if diffusion:
-        adapters = [a if a.dialect.for_diffusion else standardised(a) for a in adapters]
+        adapters = [a if a.dialect.for_diffusion else standardise_names(a) for a in adapters]
     _require_same_naming(adapters, bool(diffusion))
     first = (diffusion or adapters)[0]
     result = Adapter(first.checkpoint, first.dialect, config=_join_configs(adapters))
@@ -212,7 +212,7 @@ def _find_stack_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None
 def _find_denoiser_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
     ours, theirs = (
         {
-            component_of(name): name
+            get_component(name): name
             for name in adapter.updates
             if not name.startswith(("text_encoder", "lora_te"))
         }

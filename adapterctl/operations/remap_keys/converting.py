@@ -8,7 +8,7 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import Spelled, WriteOptions
-from adapterctl.dialects.diffusion.components import is_component, joined
+from adapterctl.dialects.diffusion.components import is_component, join_components
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
 from adapterctl.dialects.peft.keys import parse_key
 from adapterctl.dialects.peft.versions import EXACT_PATTERNS_BEFORE, written_for
@@ -29,7 +29,7 @@ def add_converted(members: Sequence[tuple[Renaming, Remapped]], job: RemapJob) -
     if job.to and DIALECTS[job.to].for_diffusion and all(map(is_component, parts)):
         for _, entry in members:
             entry.folder = ""
-        _convert(joined(parts), members, job)
+        _convert(join_components(parts), members, job)
         return
     for adapter, member in zip(read, members, strict=True):
         _convert(adapter, [member], job)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
 from adapterctl.architectures.base import stored_base
+from adapterctl.architectures.diffusion.clip import CLIP
 from adapterctl.architectures.language.renames import RULES
 from adapterctl.binding.bind import bind
 from adapterctl.binding.components import Model
@@ -19,17 +20,16 @@ from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion.components import (
-    by_component,
-    clip_path,
-    modules_of,
+    list_modules,
     names_a_denoiser,
-    renamed,
+    rename_modules,
+    split_components,
 )
-from adapterctl.dialects.diffusion.updates import inexpressible
+from adapterctl.dialects.diffusion.writing import make_refusal
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, UsageError
 from adapterctl.operations.bases import locate_base
-from adapterctl.operations.pipelines import Spread, open_models, spread
+from adapterctl.operations.pipelines import Spread, open_models, spread_adapter
 from adapterctl.quantization import decoded
 
 Output = tuple[str, Adapter, WriteOptions]
@@ -46,7 +46,7 @@ def diffusion_outputs(
     choices = [name for name, d in DIALECTS.items() if d.loaded_by_peft or d.for_diffusion]
     if to not in choices:
         reason = "it is for a diffusion model, and that dialect is for language models"
-        raise inexpressible(adapter, to, reason, [], f"Use --to with one of: {', '.join(choices)}.")
+        raise make_refusal(adapter, to, reason, [], f"Use --to with one of: {', '.join(choices)}.")
     over_base = None if base is None else _bound(adapter, base, revision)
     if to == "peft":
         yield from _for_peft(adapter, over_base, options)
@@ -60,11 +60,11 @@ def diffusion_outputs(
 
 def _bound(adapter: Adapter, base: Source, revision: str | None) -> Spread:
     label, models = open_models(*locate_base(base, [adapter], revision))
-    result = spread(adapter, models, label)
+    result = spread_adapter(adapter, models, label)
     faults = []
     for model, part in result.parts.items():
         lookup = Lookup(decoded(stored_base(model.checkpoint)))
-        binding = bind(renamed(part, model.root.__add__), lookup)
+        binding = bind(rename_modules(part, model.root.__add__), lookup)
         faults += binding.faults
         if binding.moves and not binding.faults:
             raise UsageError(
@@ -85,10 +85,10 @@ def _for_peft(adapter: Adapter, over_base: Spread | None, options: WriteOptions)
         yield "", adapter, options
         return
     else:
-        split = by_component(adapter)
-        if flat := [name for name in modules_of(split[""]) if "." not in name] if "" in split else []:
+        split = split_components(adapter)
+        if flat := [name for name in list_modules(split[""]) if "." not in name] if "" in split else []:
             reason = "its names have underscores for dots, and are not those of a family that is known"
-            raise inexpressible(
+            raise make_refusal(
                 adapter, "peft", reason, flat, "Pass the model with --base to match its names."
             )
         parts = [(component, part, None) for component, part in split.items()]
@@ -101,7 +101,7 @@ def _for_peft(adapter: Adapter, over_base: Spread | None, options: WriteOptions)
     for component, part, model in parts:
         _require_peft_kinds(part)
         keeps_level = "WithProjection" in model.class_name if model else component != "text_encoder"
-        part = renamed(part, functools.partial(_in_memory, keeps_level=keeps_level))
+        part = rename_modules(part, functools.partial(_in_memory, keeps_level=keeps_level))
         own = options
         if model:
             modules = {_in_memory(module, keeps_level) for module in model.modules}
@@ -116,7 +116,7 @@ def _for_peft(adapter: Adapter, over_base: Spread | None, options: WriteOptions)
 
 def _in_memory(module: str, keeps_level: bool) -> str:
     """transformers 5 took the `text_model` level out of CLIP, but for the class with a projection."""
-    path = clip_path(module) if "." in module else None
+    path = CLIP.find_module(module) if "." in module else None
     if path is None:
         return module
     version = installed_transformers()
@@ -129,4 +129,4 @@ def _require_peft_kinds(part: Adapter) -> None:
         kinds = sorted(
             {f"part of a fused {u.label}" if u.core is u and u.rank else u.label for u in others.values()}
         )
-        raise inexpressible(part, "peft", f"peft has no layer for these: {', '.join(kinds)}", list(others))
+        raise make_refusal(part, "peft", f"peft has no layer for these: {', '.join(kinds)}", list(others))

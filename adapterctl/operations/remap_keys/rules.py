@@ -11,7 +11,7 @@ from adapterctl.adapters.names import parents, unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import Dialect, WriteOptions
-from adapterctl.dialects.diffusion.header_renaming import renamed_metadata
+from adapterctl.dialects.diffusion.header_renaming import rename_in_header
 from adapterctl.dialects.peft import reading as peft
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
@@ -49,7 +49,7 @@ class Renaming:
         return replace(
             checkpoint,
             tensors={keys[key]: tensor for key, tensor in checkpoint.tensors.items() if key in keys},
-            metadata=renamed_metadata(checkpoint, keys, self.dropped),
+            metadata=rename_in_header(checkpoint, keys, self.dropped),
             shards={name: [keys[k] for k in held if k in keys] for name, held in checkpoint.shards.items()},
         )
 

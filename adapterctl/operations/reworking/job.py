@@ -13,8 +13,8 @@ from adapterctl.compute.mixing import Method
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import WriteOptions
-from adapterctl.dialects.diffusion.components import standardised
-from adapterctl.dialects.diffusion.original_names import unknown_names
+from adapterctl.dialects.diffusion.components import standardise_names
+from adapterctl.dialects.diffusion.original_names import list_unknown_names
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
 from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, UnsupportedError, UsageError
@@ -63,8 +63,8 @@ def fuse_as_stored(adapters: Sequence[Adapter], to: str | None) -> list[Adapter]
     if keeps_spelling(adapters, to):
         return [fuse_weights(adapter) for adapter in adapters]
     if to in ("kohya", "comfy"):
-        standard = [standardised(adapter) for adapter in adapters]
-        if not any(unknown_names(adapter, WriteOptions()) for adapter in standard):
+        standard = [standardise_names(adapter) for adapter in adapters]
+        if not any(list_unknown_names(adapter, WriteOptions()) for adapter in standard):
             return [fuse_weights(adapter, everywhere=True) for adapter in standard]
     return list(adapters)
 

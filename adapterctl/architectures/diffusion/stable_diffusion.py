@@ -1,0 +1,163 @@
+"""The UNet of Stable Diffusion 1, 2 and XL, whose native names are those of Stability's SGM code."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from adapterctl.adapters.names import parents
+from adapterctl.architectures.diffusion.family import Denoiser, Evidence
+from adapterctl.architectures.diffusion.names import Names
+from adapterctl.architectures.diffusion.rules import Rule, nest, rename
+
+_USUAL_DEPTH = 3
+_LEVELS = 6
+_REAL_WIDTHS = (320, 640, 1280)
+_SDXL_CONTEXT = 2048
+_UP_BLOCK = re.compile(r"up_blocks\.(\d)\.(resnets|attentions|upsamplers)\.(\d)\b")
+_NATIVE_DOWNSAMPLER = re.compile(r"input_blocks\.([2-9])\.0\.op")
+_NATIVE_LONE_UPSAMPLER = re.compile(r"output_blocks\.(\d\d?)\.1\.conv")
+_ONLY_SDXL = re.compile(r"add_embedding|label_emb|transformer_blocks\.[1-9]")
+_ONLY_SD = re.compile(r"down_blocks\.0\.attentions|(up|down)_blocks\.3\.")
+
+_RESNET = (
+    rename("in_layers.0", "norm1"),
+    rename("in_layers.2", "conv1"),
+    rename("emb_layers.1", "time_emb_proj"),
+    rename("out_layers.0", "norm2"),
+    rename("out_layers.3", "conv2"),
+    rename("skip_connection", "conv_shortcut"),
+)
+_ATTENTION = (
+    *("norm", "proj_in", "proj_out"),
+    *(f"transformer_blocks.0.attn{number}.to_{name}" for number in (1, 2) for name in (*"qkv", "out.0")),
+    *(f"transformer_blocks.0.{name}" for name in ("ff.net.0.proj", "ff.net.2", "norm1", "norm2", "norm3")),
+)
+_EMBEDDER = (rename("0", "linear_1"), rename("2", "linear_2"))
+_FIXED_RULES = (
+    rename("input_blocks.0.0", "conv_in"),
+    rename("out.0", "conv_norm_out"),
+    rename("out.2", "conv_out"),
+    *nest("time_embed", "time_embedding", _EMBEDDER),
+    *nest("label_emb.0", "add_embedding", _EMBEDDER),
+    *nest("middle_block.0", "mid_block.resnets.0", _RESNET),
+    rename("middle_block.1", "mid_block.attentions.0"),
+    *nest("middle_block.2", "mid_block.resnets.1", _RESNET),
+)
+
+
+@functools.lru_cache(maxsize=8)
+def _build_tables(depth: int) -> tuple[dict[str, str], dict[str, str]]:
+    """From native names to diffusers', and back. Inside an attention block, the names agree."""
+    rules = list(_FIXED_RULES)
+    for index in range(_LEVELS * depth):
+        level, layer = divmod(index, depth)
+        down, up = f"input_blocks.{index + 1}", f"output_blocks.{index}"
+        rules += nest(f"{up}.0", f"up_blocks.{level}.resnets.{layer}", _RESNET)
+        rules.append(rename(f"{up}.1", f"up_blocks.{level}.attentions.{layer}"))
+        if layer < depth - 1:
+            rules += nest(f"{down}.0", f"down_blocks.{level}.resnets.{layer}", _RESNET)
+            rules.append(rename(f"{down}.1", f"down_blocks.{level}.attentions.{layer}"))
+        else:
+            rules.append(rename(f"{down}.0.op", f"down_blocks.{level}.downsamplers.0.conv"))
+            # The upsampler takes the place of the attention block, or follows it.
+            rules += [rename(f"{up}.{place}.conv", f"up_blocks.{level}.upsamplers.0.conv") for place in "12"]
+    return {rule.native: rule.modules[0] for rule in rules}, {rule.modules[0]: rule.native for rule in rules}
+
+
+def _list_modules() -> Iterable[tuple[str, str]]:
+    for native, name in _build_tables(2)[0].items():
+        if "attentions" in name:
+            yield from ((f"{native}.{inner}", f"{name}.{inner}") for inner in _ATTENTION)
+        else:
+            yield native, name
+
+
+def _translate_name(name: str, table: Mapping[str, str]) -> str | None:
+    if name in table:
+        return table[name]
+    block = next((block for block in parents(name) if block in table), None)
+    is_attention = block is not None and "attentions" in block + table[block]
+    return table[block] + name[len(block) :] if block and is_attention else None
+
+
+@dataclass
+class Unet(Denoiser):
+    """Native names count blocks through the whole model, so the rules depend on its layout."""
+
+    component = "unet"
+    natives, modules = map(Names, zip(*_list_modules(), strict=True))
+
+    depth: int = _USUAL_DEPTH
+    """The resnets in each up block, which is `layers_per_block` + 1."""
+    without_attention: frozenset[int] | None = None
+    """The up blocks that have none; None where that is not known."""
+    has_one_text_encoder: bool = True
+    """False for SDXL."""
+    assumption: str | None = None
+
+    def find_rule_for_native(self, native: str) -> Rule | None:
+        module = _translate_name(native, _build_tables(self.depth)[0]) if native in self.natives else None
+        return rename(native, module) if module else None
+
+    def find_rule_for_module(self, module: str) -> Rule | None:
+        native = _translate_name(module, _build_tables(self.depth)[1]) if module in self.modules else None
+        up = _UP_BLOCK.match(module)
+        if native and up and up[2] == "upsamplers":
+            if self.without_attention is None and up[1] == "0":
+                return None
+            if int(up[1]) in (self.without_attention or ()):
+                native = native.replace(".2.conv", ".1.conv")
+        return rename(native, module) if native else None
+
+    def claims(self, known: Collection[str], count: int) -> bool:
+        # Outside the blocks, other families have the same names.
+        return len(known) == count or any("block" in name for name in known)
+
+    def identify(self, evidence: Evidence) -> Unet:
+        if evidence.base_modules:
+            return self.fit_to_model(evidence.base_modules)
+        modules, shapes = evidence.modules, evidence.shapes
+        up = [found for module in modules if (found := _UP_BLOCK.match(module))]
+        depth = 1 + max((int(found[3]) for found in up), default=0)
+        is_sdxl = "text_encoder_2" in evidence.components or any(map(_ONLY_SDXL.search, modules))
+        is_sdxl |= any(shape[1:] == (_SDXL_CONTEXT,) for shape in shapes)
+        without: frozenset[int] | None = None
+        if any(found.group(1, 2) == ("0", "attentions") for found in up):
+            without = frozenset()
+        elif any(map(_ONLY_SD.match, modules)):
+            without = frozenset({0})
+        elif is_sdxl:
+            without = frozenset()
+        assumption = None
+        if depth < _USUAL_DEPTH and not any(shape[0] in _REAL_WIDTHS for shape in shapes):
+            assumption = "the UNet is taken to have two layers per block, as Stable Diffusion has"
+        return Unet(max(depth, _USUAL_DEPTH), without, not is_sdxl, assumption)
+
+    def fit_to_model(self, modules: Collection[str]) -> Unet:
+        is_sdxl = any(map(_ONLY_SDXL.search, modules))
+        if up := [found for module in modules if (found := _UP_BLOCK.match(module))]:
+            with_attention = {int(found[1]) for found in up if found[2] == "attentions"}
+            without = frozenset({int(found[1]) for found in up} - with_attention)
+            return Unet(max(2, 1 + max(int(found[3]) for found in up)), without, not is_sdxl)
+        downsamplers = [int(found[1]) for found in map(_NATIVE_DOWNSAMPLER.fullmatch, modules) if found]
+        depth = min(downsamplers, default=_USUAL_DEPTH)
+        lone = (int(found[1]) for found in map(_NATIVE_LONE_UPSAMPLER.fullmatch, modules) if found)
+        return Unet(depth, frozenset(index // depth for index in lone), not is_sdxl)
+
+    def restore_native(self, module: str, keys: Iterable[str]) -> str | None:
+        was_numbered = any("put_blocks" in key for key in keys)  # input_blocks and output_blocks
+        if self.depth == _USUAL_DEPTH or not was_numbered or module not in self.modules:
+            return None
+        return _translate_name(module, _build_tables(_USUAL_DEPTH)[1])
+
+    def is_native_in_kohya(self, module: str) -> bool:
+        # sd-scripts trains SDXL under native names, and earlier models under diffusers'.
+        is_native = not self.has_one_text_encoder and self.assumption is None
+        # diffusers reads the added embedding under its native name alone.
+        return (is_native or module.startswith("add_embedding.")) and super().is_native_in_kohya(module)
+
+
+UNET = Unet()
