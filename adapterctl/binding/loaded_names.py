@@ -9,6 +9,7 @@ from adapterctl.adapters.names import parents, unwrapped
 from adapterctl.architectures.language.renames import renamer
 from adapterctl.binding.bind import HEADS
 from adapterctl.binding.lookup import Lookup
+from adapterctl.storage.text import as_release
 
 _PREFIXES = {
     "transformer": "bloom codegen falcon gpt2 gpt_bigcode gpt_neo gptj mpt openai-gpt xlnet",
@@ -26,7 +27,7 @@ _WITH_HEAD = re.compile(r"For[A-Z]|Heads?Model$")
 
 def installed_transformers() -> tuple[int, ...] | None:
     try:
-        return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("transformers"))[:2]))
+        return as_release(importlib.metadata.version("transformers"))
     except importlib.metadata.PackageNotFoundError:
         return None
 

@@ -6,6 +6,8 @@ import json
 import math
 from typing import Any
 
+from packaging.version import Version
+
 from adapterctl.errors import Code, InputError, human_size
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile
@@ -128,6 +130,15 @@ def as_number(value: Any) -> float | None:
     if not math.isfinite(number):
         return None
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+def as_release(value: Any) -> tuple[int, ...] | None:
+    """A version's major, minor and micro numbers. A development build of peft adds `@` and its commit."""
+    try:
+        version = Version(str(value).partition("@")[0])
+    except ValueError:
+        return None
+    return (version.major, version.minor, version.micro) if len(version.release) > 1 else None
 
 
 def as_flag(value: Any) -> bool | None:

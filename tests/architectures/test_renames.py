@@ -1,5 +1,6 @@
 """The tables of names, against the installed transformers' models on the meta device."""
 
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -8,11 +9,13 @@ from transformers.models.auto import modeling_auto
 
 from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.renames import RULES, renamer
-from adapterctl.binding.loaded_names import BACKBONE_OF, LoadedNames, installed_transformers
+from adapterctl.binding.loaded_names import BACKBONE_OF, LoadedNames
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
+from tests.support.files import read_json, read_tensors
+from tests.support.multimodal import tiny_multimodal
 
 _CLASSES = {
     "clip_text_model": "CLIPTextModel",
@@ -86,5 +89,16 @@ def test_an_older_release_gets_its_own_names(version, expected):
     assert rename("vision_tower.vision_model.encoder.layers.0.mlp.fc1") == expected
 
 
-def test_the_installed_release_is_read_from_its_metadata():
-    assert installed_transformers() == tuple(map(int, tf.__version__.split(".")[:2]))
+@pytest.mark.parametrize("model_type", ["llava", "qwen2_vl"])
+def test_peft_finds_the_modules_of_a_saved_model_under_the_names_that_we_give(model_type, tmp_path):
+    """These families' files differ from their names in memory, by rules that depend on the release."""
+    model = tiny_multimodal(model_type)
+    model.save_pretrained(tmp_path)
+    stored = read_tensors(tmp_path)
+    lookup = Lookup(base_with(stored, **read_json(tmp_path / "config.json")))
+    names = LoadedNames(lookup)
+    queries = {names.tensor(lookup.memory_name(name)): name for name in stored if "q_proj.weight" in name}
+    assert queries and queries.keys().isdisjoint(stored)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=[n.removesuffix(".weight") for n in queries]))
+    for name, stored_name in queries.items():
+        assert model.get_submodule(name.removesuffix(".weight")).base_layer.weight.equal(stored[stored_name])

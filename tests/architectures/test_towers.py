@@ -1,13 +1,16 @@
+import peft
 import pytest
 import torch
 import transformers as tf
+from transformers.core_model_loading import revert_weight_conversion
 
-from adapterctl.architectures.language.towers import PREFIXES, find_towers
+from adapterctl.architectures.language.towers import find_towers
 
 # The families that transformers can build from a default config.
 NATIVE = (
     "qwen2_vl qwen2_5_vl qwen3_vl qwen3_5 glm4v qwen2_5_omni_thinker qwen3_omni_moe_thinker llava llava_next "
-    "paligemma gemma3 mistral3 internvl mllama llama4 idefics3 smolvlm deepseek_vl"
+    "paligemma gemma3 mistral3 internvl mllama llama4 idefics3 smolvlm deepseek_vl "
+    "qwen3_vl_moe qwen3_5_moe glm4v_moe llava_next_video llava_onevision vipllava idefics2"
 )
 
 
@@ -20,7 +23,8 @@ def test_the_table_agrees_with_transformers(model_type):
                 setattr(part, field, 1)
     with torch.device("meta"):
         model = getattr(tf, type(config).__name__.removesuffix("Config") + "ForConditionalGeneration")(config)
-    names = [name for name, _ in model.named_parameters()]
+    parameters = dict(model.named_parameters())
+    names = list(parameters)
     towers = find_towers(names, model_type)
 
     assert towers.source == "model_type" and towers.towers and towers.aligners
@@ -31,15 +35,21 @@ def test_the_table_agrees_with_transformers(model_type):
     assert set(filter(towers.holds, names)) == others
     assert set(filter(find_towers(names).holds, names)) == others
 
+    # transformers saves most families under the names of an earlier generation.
+    saved = revert_weight_conversion(model, {name: model.get_parameter(name) for name in others})
+    saved_language = revert_weight_conversion(
+        model, {n: p for n, p in parameters.items() if id(p) in language}
+    )
+    assert set(
+        filter(find_towers([*saved, *saved_language], model_type).holds, {**saved, **saved_language})
+    ) == set(saved)
 
-@pytest.mark.parametrize("model_type", PREFIXES)
-@pytest.mark.parametrize("level", ["", "model.", "module.base_model.model.model."])
-def test_each_family_splits_in_any_generation_and_wrapper(model_type, level):
-    parts = {f"{level}layers.0.visual_gate.weight": "language"}
-    for part, prefixes in zip(("tower", "aligner"), PREFIXES[model_type], strict=True):
-        parts |= {f"{level}{prefix}.0.weight": part for prefix in prefixes}
-    towers = find_towers(parts, model_type.upper())
-    assert {name: towers.part_of(name) for name in parts} == parts
+    wrapped = torch.nn.DataParallel(
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "qkv"]))
+    )
+    now = {name: id(p) for name, p in wrapped.named_parameters() if "lora_" not in name}
+    held = filter(find_towers(now, model_type.upper()).holds, now)
+    assert {now[name] for name in held} == {id(parameters[name]) for name in others}
 
 
 def test_an_adapters_name_is_no_tower():

@@ -4,15 +4,13 @@ import os
 import pty
 import re
 import select
-import shutil
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from docs.generate import ROOT, generate_files
+from tests.support.programs import find_program
 
 # What is typed before Tab, and the line afterwards.
 CASES = {
@@ -35,16 +33,6 @@ def test_generated_file_is_current(path, text):
 
 def test_command_prints_the_script(cli):
     assert cli("completions", "zsh").out == (ROOT / "completions/_adapterctl").read_text()
-
-
-def installed(shell):
-    root = Path(sys.prefix, "shells")
-    if not shutil.which(shell) and not (root / "bin" / shell).exists():
-        assert shutil.which("micromamba"), f"install {shell}, or micromamba to fetch it"
-        subprocess.run(
-            ["micromamba", "create", "-qy", "-p", root, "-c", "conda-forge", "zsh", "fish"], check=True
-        )
-    return shutil.which(shell) or root / "bin" / shell
 
 
 @pytest.fixture
@@ -70,7 +58,7 @@ def test_tab_in_a_terminal(shell, flags, start, folder):
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "TERM": "xterm"}
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), inside)
     process = subprocess.Popen(
-        [installed(shell), *flags, "-i"], cwd=folder, env=environment, start_new_session=True, **streams
+        [find_program(shell), *flags, "-i"], cwd=folder, env=environment, start_new_session=True, **streams
     )
 
     def answer(typed):
@@ -95,7 +83,7 @@ def test_fish(folder):
     for typed, line in CASES.items():
         commands = f"source {ROOT}/completions/adapterctl.fish; complete -C 'adapterctl {typed}'"
         done = subprocess.run(
-            [installed("fish"), "-Nc", commands], cwd=folder, capture_output=True, text=True, check=True
+            [find_program("fish"), "-Nc", commands], cwd=folder, capture_output=True, text=True, check=True
         )
         offered = [text.partition("\t")[0] for text in done.stdout.splitlines()]
         expected = [line[typed.rfind(" ") + 1 :]] if line != typed else []

@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+from collections import Counter
 
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -140,8 +142,12 @@ def test_a_rank_that_cannot_see_the_stage_writes_through_rank_0(two):
 @pytest.mark.parametrize("launched", ["two", "three"])
 def test_parameters_are_partitioned_before_each_gather(launched, request):
     cases = request.getfixturevalue(launched)
+    model = peft.PeftModel.from_pretrained(tiny_model(), cases.folder / "oft")
+    adapted = Counter(
+        layer.base_layer.weight.numel() for layer in model.modules() if hasattr(layer, "base_layer")
+    )
     for record in cases["model"]:
-        assert len(record["gathered"]) == 2 * 8  # Each layer: to be wrapped, and to be merged.
+        assert adapted and Counter(whole for _, _, whole in record["gathered"]) >= adapted
         assert all((held, own) == (0, -(-whole // cases.ranks)) for held, own, whole in record["gathered"])
         assert cases.ranks == 2 or any(whole % 3 for _, _, whole in record["gathered"])
 
@@ -169,10 +175,10 @@ def test_a_process_that_fails_alone_says_why(two, name, status):
     [
         ("missing", "not-found", "nowhere/lora"),
         ("exists", "output-exists", "merge already exists"),
-        ("full", "disk-full", "(on rank 1)"),
-        ("full-model", "disk-full", "(on rank 1)"),
-        ("unseen", "not-found", "(on rank 1)"),
-        ("stale", "ranks-disagree", "rank 1"),
+        ("full", "disk-full", "(in process 1)"),
+        ("full-model", "disk-full", "(in process 1)"),
+        ("unseen", "not-found", "(in process 1)"),
+        ("stale", "ranks-disagree", "process 1"),
     ],
 )
 def test_a_failure_on_any_rank_ends_all_with_one_message(two, name, code, words):
@@ -203,7 +209,7 @@ def test_a_killed_rank_ends_the_launch(launched, rank, request):
     assert cases.launched.status and not (cases.folder / "killed").exists()
     assert cases.launched.ended - float((cases.folder / "killed-at").read_text()) < 30
     assert re.findall(r"^error: (.*?) was killed", cases.launched.err, re.M) == [
-        f"rank {rank} of {cases.ranks}"
+        f"process {rank} of {cases.ranks}"
     ]
     assert len(re.findall(r"^error: ", cases.launched.err, re.M)) == 1
     if rank:  # Rank 0 owns the stage and the report.

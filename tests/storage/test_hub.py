@@ -132,6 +132,12 @@ def test_inspect_and_dry_runs_read_headers_by_range(hub, tmp_path):
     assert sum(size for _, size in hub.sent) < len(hub.files["model.safetensors"]) / 5
 
 
+def test_a_file_whose_values_are_read_crosses_the_network_about_once(hub):
+    for _ in range(3):
+        assert hub.run("diff", "org/base", "base")["ok"]
+    assert sum(size for _, size in hub.sent) < 1.6 * len(hub.files["model.safetensors"])
+
+
 def test_merge_downloads_one_format_and_then_works_offline(hub, tmp_path):
     adapter = write_adapter(tmp_path / "a", base_model_name_or_path="org/base")
     assert hub.run("merge", adapter, "-o", "online")["base"] == "org/base"

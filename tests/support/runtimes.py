@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +12,8 @@ from pathlib import Path
 
 import gguf
 import torch
+
+from tests.support.programs import find_program
 
 CACHE = Path(tempfile.gettempdir()) / "adapterctl-interop"
 
@@ -43,16 +44,6 @@ def mlx_logits(base, adapter, tokens):
     return torch.tensor(json.loads(mlx_python("-c", _MLX_LOGITS, base, adapter, json.dumps(tokens.tolist()))))
 
 
-def _llama_server():
-    root = CACHE / "llama.cpp"
-    if found := shutil.which("llama-server") or shutil.which("llama-server", path=root / "bin"):
-        return found
-    assert shutil.which("micromamba"), "put llama-server on the PATH, or micromamba to install it"
-    command = ["micromamba", "create", "-qy", "-p", root, "-c", "conda-forge", "llama.cpp=*=cpu*"]
-    subprocess.run(command, check=True)
-    return root / "bin/llama-server"
-
-
 @contextlib.contextmanager
 def llama_cpp(base, adapter):
     """A function from a prompt's token ids to the next greedy tokens, each with its likeliest rivals."""
@@ -60,7 +51,17 @@ def llama_cpp(base, adapter):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", "256", "-t", "1", "-np", "1"]
-    command = [_llama_server(), "-m", base, "--lora", adapter, "--host", "127.0.0.1", "--port", str(port)]
+    command = [
+        find_program("llama-server", "llama.cpp=*=cpu*"),
+        "-m",
+        base,
+        "--lora",
+        adapter,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def complete(tokens, count, strength=1):

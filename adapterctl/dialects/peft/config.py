@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from adapterctl.adapters.names import is_number, parents, tails
 from adapterctl.dialects.patterns import PatternMap, fullmatch
 from adapterctl.dialects.peft import fields
 from adapterctl.errors import Code, InputError
-from adapterctl.storage.text import as_flag, as_number
+from adapterctl.storage.text import as_flag, as_number, as_release
 
 CONFIG_NAME = "adapter_config.json"
 _FLAGS = (
@@ -46,8 +45,7 @@ class PeftConfig:
 
     @property
     def peft_version(self) -> tuple[int, ...] | None:
-        found = re.match(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", str(self.values.get("peft_version")))
-        return tuple(int(number or 0) for number in found.groups()) if found else None
+        return as_release(self.values.get("peft_version"))
 
     @property
     def attention_output_factor(self) -> int:

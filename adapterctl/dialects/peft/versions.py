@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft.config import LAST_TO_DOUBLE, PeftConfig
 from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
 from adapterctl.errors import Code, UnsupportedError, UsageError
+from adapterctl.storage.text import as_release
 
 Version = tuple[int, ...]
 
@@ -84,8 +84,7 @@ EXACT_PATTERNS_BEFORE = (0, 15)
 def parse_version(text: str | None) -> Version | None:
     if text is None:
         return None
-    found = re.fullmatch(r"v?(\d{1,3})\.(\d{1,3})(?:\.(\d{1,3}))?", str(text).strip())
-    version = tuple(int(number or 0) for number in found.groups()) if found else ()
+    version = as_release(text) or ()
     if version < (0, 3):
         raise UsageError(
             f"--peft-version {text} is not a release that can be written for",
