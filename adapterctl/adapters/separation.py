@@ -9,8 +9,6 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import is_under
 from adapterctl.tensors.ref import TensorRef
 
-BIAS_MODES = ("none", "all", "lora_only")
-
 # With an update on one of these, peft saves the table too.
 _TABLES = ("embed_tokens", "lm_head")
 

@@ -48,6 +48,9 @@ class Prefix:
     tensors: dict[str, TensorRef]
     """By their names inside `ENCODER`."""
 
+    dialect = "chatglm"
+    method = "PREFIX_TUNING"
+
     @property
     def length(self) -> int:
         return self.tensors[TABLE].rows

@@ -58,11 +58,11 @@ class WriteReport(Report):
     bytes_written: int = 0
     """The size of the output. After a dry run, it is the size that the output would have."""
     replaced_paths: list[str] = field(default_factory=list)
-    """The paths that `--force` deleted or overwrote; after a dry run, those that it would."""
+    """The paths that `--force` deleted or overwrote. After a dry run, they are those that it would."""
     copied_files: list[str] = field(default_factory=list)
     """The files that were copied from beside an input's weights, such as a tokenizer's."""
     left_out_files: dict[str, str] = field(default_factory=dict)
-    """Each file or folder that was not copied, with the reason. A further input's start with its path."""
+    """Each file or folder that was not copied, with the reason. Those of a later input have its path."""
     left_out_header: dict[str, str] = field(default_factory=dict)
     """Each entry of an input's safetensors header that the output lacks, with the reason."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from adapterctl.errors import UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.operations.options import WriterOptions
@@ -17,6 +18,12 @@ def make_destination(options: WriterOptions, device: str = "cpu") -> Destination
 
 def write(plan: Plan, destination: Destination, report: WriteReport) -> None:
     vars(report).update(vars(report.including(run_plan(plan, destination))))
+
+
+def refuse_gguf(destination: Destination, hint: str) -> None:
+    """Only `remap-keys` knows the names and the layout that llama.cpp needs."""
+    if destination.label.lower().endswith(".gguf"):
+        raise UsageError(f"{destination.label} names a GGUF file, which this command cannot write", hint=hint)
 
 
 def run_plan(plan: Plan, destination: Destination) -> WriteReport:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli.render.screen import Screen, format_number
 from adapterctl.errors import first_few
 
 if TYPE_CHECKING:
@@ -45,12 +45,9 @@ def show(report: DiffReport, screen: Screen) -> None:
     if changed:
         screen.line()
         cells = [
-            (c.name, _format_number(c.largest), _format_number(c.relative), c.cause or "") for c in changed
+            (c.name, format_number(c.largest, 3), format_number(c.relative, 3), c.cause or "")
+            for c in changed
         ]
         screen.table(("tensor", "largest", "relative", ""), cells[:_ROWS])
     if max(len(updates), len(changed)) > _ROWS:
         screen.line(f"These are the {_ROWS} that differ most; --json lists all.")
-
-
-def _format_number(number: float | None) -> str | None:
-    return None if number is None else f"{number:.3g}"

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from adapterctl.cli.render.heat_map import show_heat_map
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli.render.screen import Screen, format_number
 from adapterctl.errors import counted, first_few, human_size
 
 if TYPE_CHECKING:
@@ -55,8 +55,8 @@ def show(report: InspectReport, screen: Screen) -> None:
                     g.layers or None,
                     g.kind,
                     g.rank,
-                    _format_number(g.alpha),
-                    _format_number(g.scale),
+                    format_number(g.alpha, 4),
+                    format_number(g.scale, 4),
                 )
                 for g in report.groups
             ),
@@ -70,7 +70,3 @@ def show(report: InspectReport, screen: Screen) -> None:
     for finding in report.findings:
         screen.line()
         screen.finding(finding)
-
-
-def _format_number(number: float | None) -> str | None:
-    return None if number is None else f"{number:.4g}"

@@ -26,6 +26,10 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def format_number(number: float | None, digits: int) -> str | None:
+    return None if number is None else f"{number:.{digits}g}"
+
+
 def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 

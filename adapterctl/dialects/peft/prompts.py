@@ -31,6 +31,10 @@ class Prompt:
     tensors: dict[str, TensorRef]
     """`TABLE`, and whatever was saved with it, such as a classifier."""
 
+    dialect = "peft"
+    projection = False
+    """peft saves the result of a projection, and not its MLP."""
+
     @property
     def method(self) -> str:
         return str(self.config["peft_type"])

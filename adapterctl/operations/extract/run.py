@@ -7,7 +7,6 @@ from dataclasses import replace
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, locate, open_checkpoint, open_in
 from adapterctl.dialects.registry import detect
-from adapterctl.errors import UsageError
 from adapterctl.execution.distributed.folder import with_pooled_files
 from adapterctl.operations.command import command
 from adapterctl.operations.extract.difference import extract_difference
@@ -17,7 +16,7 @@ from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.extract.trained import extract_trained
 from adapterctl.operations.inputs import make_read_options, make_selection
 from adapterctl.operations.reworking.reduction import make_goal
-from adapterctl.operations.writing import make_destination
+from adapterctl.operations.writing import make_destination, refuse_gguf
 from adapterctl.plan.plan import parse_size
 from adapterctl.tensors.dtypes import output_dtype
 
@@ -26,10 +25,7 @@ from adapterctl.tensors.dtypes import output_dtype
 def extract(options: ExtractOptions) -> ExtractReport:
     """Write the adapter in `source` for peft. With `rank` or `keep`, factorise its change from `base`."""
     destination = make_destination(options)
-    if destination.label.lower().endswith(".gguf"):
-        raise UsageError(
-            "extract writes PEFT adapters", hint="Convert the result with `remap-keys --to gguf`."
-        )
+    refuse_gguf(destination, "Convert the result with `remap-keys --to gguf`.")
     dtype, shard_size = output_dtype(options.dtype), parse_size(options.max_shard_size)
     reading, selection, goal = make_read_options(options), make_selection(options), make_goal(options)
 

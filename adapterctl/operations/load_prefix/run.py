@@ -43,13 +43,13 @@ def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
 def _describe_inputs(inputs: PrefixInputs) -> LoadPrefixReport:
     learned = inputs.learned
     return LoadPrefixReport(
-        dialect="chatglm" if isinstance(learned, Prefix) else "peft",
-        method="PREFIX_TUNING" if isinstance(learned, Prefix) else learned.method,
+        dialect=learned.dialect,
+        method=learned.method,
         base=inputs.base.label,
         base_from_config=inputs.base_from_config,
         length=learned.length,
         width=learned.width,
-        projection=isinstance(learned, Prefix) and learned.projection,
+        projection=learned.projection,
         left_out=inputs.left_out,
         notes=inputs.notes,
         warnings=inputs.warnings,

@@ -14,7 +14,7 @@ from adapterctl.operations.inputs import make_selection, open_weighted
 from adapterctl.operations.merge.options import MergeOptions
 from adapterctl.operations.merge.residual import is_recomputable
 from adapterctl.operations.pipelines import Bases
-from adapterctl.operations.writing import make_destination
+from adapterctl.operations.writing import make_destination, refuse_gguf
 from adapterctl.plan.plan import parse_size
 from adapterctl.tensors.dtypes import DType, output_dtype
 
@@ -34,10 +34,7 @@ class MergeJob:
 
 def open_job(options: MergeOptions) -> MergeJob:
     destination = make_destination(options, options.device)
-    if destination.label.lower().endswith(".gguf"):
-        raise UsageError(
-            "merge writes safetensors, not GGUF", hint="Name a folder with -o, then convert that."
-        )
+    refuse_gguf(destination, "Name a folder with -o, then convert that.")
     dtype, shard_size = output_dtype(options.dtype), parse_size(options.max_shard_size)
     adapters, weights = open_weighted(options.adapters, options, make_selection(options))
     engine = options.engine

@@ -17,13 +17,13 @@ from adapterctl.dialects.diffusion.components import standardise_names
 from adapterctl.dialects.diffusion.original_names import list_unknown_names
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
 from adapterctl.dialects.registry import DIALECTS, READABLE
-from adapterctl.errors import Code, UnsupportedError, UsageError
+from adapterctl.errors import Code, UnsupportedError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.spill import Spill
 from adapterctl.operations.reworking.module import Rework, Term
 from adapterctl.operations.reworking.report import ReworkReport, describe_fits
 from adapterctl.operations.working import map_with_progress
-from adapterctl.operations.writing import run_plan
+from adapterctl.operations.writing import refuse_gguf, run_plan
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
 from adapterctl.tensors.dtypes import F32, DType
@@ -81,10 +81,7 @@ class ReworkJob:
     def run(self, result: Adapter, terms: Mapping[str, Sequence[Term]]) -> ReworkReport:
         """Give `result` one update for each module in `terms`, and write it."""
         destination, checkpoints = self.destination, [adapter.checkpoint for adapter in self.inputs]
-        if destination.label.lower().endswith(".gguf"):
-            raise UsageError(
-                "the output cannot be GGUF", hint="Convert the result with `remap-keys --to gguf`."
-            )
+        refuse_gguf(destination, "Convert the result with `remap-keys --to gguf`.")
         to = self.to or (result.dialect.name if result.dialect.name in READABLE else "peft")
         destination.check_early(checkpoints)
         sizes = [sum(t.nbytes for u, _ in terms[name] for t in u.tensors().values()) for name in terms]

@@ -57,7 +57,7 @@ def test_each_broken_adapter_gets_its_diagnosis(case, base, cli, tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "safe_merge"),
     [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)],
-    ids=["float32", "bfloat16", "bfloat16-safe-merge"],  # peft's safe merge rounds in another order.
+    ids=["float32", "bfloat16", "bfloat16-safe-merge"],
 )
 def test_no_false_alarm_on_healthy_adapters_or_pefts_merges(dtype, safe_merge, case, tmp_path):
     architecture, config = CASES[case]
