@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.ref import TensorRef
 
-CONFIG_NAME = "config.json"
 CONV1D_LAYERS = frozenset(("c_attn", "c_proj", "c_fc", "q_attn"))
 _CONV1D_FAMILIES = frozenset(("gpt2", "openai-gpt", "imagegpt", "decision_transformer"))
 
@@ -48,7 +48,7 @@ class Base:
 
 def stored_base(checkpoint: Checkpoint) -> Base:
     """The base as it is stored, with any quantized weights still packed."""
-    return Base(checkpoint, checkpoint.side_json(CONFIG_NAME) or {}, dict(checkpoint.tensors))
+    return Base(checkpoint, checkpoint.read_side_json(MODEL_CONFIG) or {}, dict(checkpoint.tensors))
 
 
 def nested_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -24,7 +24,7 @@ from adapterctl.binding.placement import Placement
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code
 from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape, TensorRef, same_bytes
+from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 
 # The top-level modules that a task class adds to a backbone.
 HEADS = frozenset(
@@ -67,7 +67,9 @@ class Binding:
             saved.source
             for name, saved in self.saved.items()
             if (own := lookup.tensors.get(name)) is not None
-            and same_bytes(saved.tensor, views.cast(own, saved.tensor.dtype) if own.dtype.is_float else own)
+            and has_same_bytes(
+                saved.tensor, views.cast(own, saved.tensor.dtype) if own.dtype.is_float else own
+            )
         }
 
 

@@ -16,7 +16,7 @@ from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.orientation import is_conv1d
 from adapterctl.errors import Code, InputError, counted
-from adapterctl.tensors.ref import Shape, TensorRef, same_bytes
+from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 
 Layer = Literal["linear", "conv1d", "embedding", "other"]
 
@@ -141,8 +141,8 @@ def _mark_ties(by_base_name: dict[str | None, Pair], base: Lookup) -> None:
     for tie in base.ties:
         members = [name for name in tie.members if name in by_base_name]
         for name in members[1:]:
-            if same_bytes(base.tensors[name], base.tensors[members[0]]):
+            if has_same_bytes(base.tensors[name], base.tensors[members[0]]):
                 first, pair = by_base_name[members[0]], by_base_name[name]
                 first.was_tied = pair.was_tied = True
-                if same_bytes(pair.tuned, first.tuned):
+                if has_same_bytes(pair.tuned, first.tuned):
                     first.tied_to = pair.tied_to = first.name

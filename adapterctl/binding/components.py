@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.architectures.base import CONFIG_NAME
 from adapterctl.architectures.diffusion.family import NATIVE, Denoiser, Family
 from adapterctl.architectures.diffusion.names import flatten
 from adapterctl.architectures.diffusion.registry import DENOISERS, TEXT_ENCODERS
@@ -23,6 +22,7 @@ from adapterctl.dialects.diffusion.components import (
     standardise_names,
 )
 from adapterctl.errors import Code
+from adapterctl.storage.names import MODEL_CONFIG
 
 # Where a single file keeps its denoiser, whose names say which component it is.
 _DENOISER_ROOTS = {f"model.{NATIVE}.": "", f"{NATIVE}.": ""}
@@ -60,7 +60,7 @@ class Model:
 
 
 def find_models(checkpoint: Checkpoint, folder_name: str) -> list[Model]:
-    config = (checkpoint.side_json(CONFIG_NAME) if checkpoint.owns_folder else None) or {}
+    config = (checkpoint.read_side_json(MODEL_CONFIG) if checkpoint.owns_folder else None) or {}
     class_name = str(config.get("_class_name") or config.get("architectures") or "")
     modules = {name.rpartition(".")[0] for name in checkpoint.tensors}
     known = _DENOISER_ROOTS | {root: own for family in TEXT_ENCODERS for root, own in family.roots.items()}

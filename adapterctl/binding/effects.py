@@ -14,7 +14,7 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.quantization import as_computed
-from adapterctl.tensors.ref import TensorRef, same_bytes
+from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 
 @dataclass
@@ -45,7 +45,7 @@ def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
     for binding in bindings:
         for name, saved in binding.saved.items():
             effect = effects.by_tensor.setdefault(name, Effect())
-            if effect.saved and not same_bytes(effect.saved.tensor, saved.tensor):
+            if effect.saved and not has_same_bytes(effect.saved.tensor, saved.tensor):
                 conflicts.append(saved.source)
             effect.saved = saved
         for name, placement in binding.placements:
@@ -91,7 +91,7 @@ def _settle(tie: Tie, bindings: Sequence[Binding], effects: Effects, lookup: Loo
         return
     first = lookup.tensors[tie.members[0]]
     # transformers leaves stored members that differ untied, whatever the config says.
-    members = [name for name in tie.members if same_bytes(lookup.tensors[name], first)]
+    members = [name for name in tie.members if has_same_bytes(lookup.tensors[name], first)]
     own = [effects.by_tensor.setdefault(name, Effect()) for name in members]
     shared = next((e.saved for e in own if e.saved and e.saved.role == "base"), None)
     for name, effect in zip(members, own, strict=True):
@@ -118,5 +118,5 @@ def _same(first: Effect, second: Effect, stored: TensorRef) -> bool:
     return (
         len(first.placements) == len(second.placements)
         and all(a.same_effect(b) for a, b in zip(first.placements, second.placements, strict=True))
-        and same_bytes(first.source(stored), second.source(stored))
+        and has_same_bytes(first.source(stored), second.source(stored))
     )

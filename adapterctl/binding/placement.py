@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from adapterctl.adapters.update import Update
-from adapterctl.tensors.ref import TensorRef, same_bytes
+from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Placement:
             pairs = list(zip(first.tensors().values(), second.tensors().values(), strict=True))
         else:
             return False
-        return all(same_bytes(*pair) for pair in pairs)
+        return all(has_same_bytes(*pair) for pair in pairs)
 
     def _settings(self) -> tuple[object, ...]:
         update = self.update

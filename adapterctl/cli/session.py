@@ -18,7 +18,7 @@ from adapterctl.cli.streams import flush_stdout
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
 from adapterctl.execution.distributed.joining import join_group
 from adapterctl.execution.distributed.launch import find_launch, interrupted
-from adapterctl.execution.progress import reporting_to
+from adapterctl.execution.progress import report_progress_to
 from adapterctl.operations.options import Flag, Options
 
 SCHEMA = 1
@@ -96,7 +96,7 @@ class Session:
             if not self._is_first and not _is_debugging():
                 stack.enter_context(contextlib.redirect_stderr(Discarded()))
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-            stack.enter_context(reporting_to(make_progress_display(self.options.quiet)))
+            stack.enter_context(report_progress_to(make_progress_display(self.options.quiet)))
             try:
                 if self._is_first and self.options.report is not None:
                     check_report_file(Path(self.options.report))

@@ -8,13 +8,13 @@ from typing import Literal
 
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
-from adapterctl.compute.merging import as_rows, merged_tiles
-from adapterctl.compute.statistics import flat_tiles
+from adapterctl.compute.merging import as_rows, merge_tiles
+from adapterctl.compute.statistics import read_flat_tiles
 from adapterctl.plan.steps import Merge
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F16, F32, DType
-from adapterctl.tensors.ref import TILE, TensorRef, same_bytes
+from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes
 
 Verdict = Literal["once", "absent", "twice", "scaled", "altered", "undecided"]
 
@@ -35,15 +35,15 @@ class Audit:
 def audit(merge: Merge, found: TensorRef, is_quantized: bool = False) -> Audit:
     """Each sum is a dot product with the update Δ, or a squared distance; rounding is as `found` shows it."""
     found = views.reshape(found, as_rows(merge).shape)
-    dtype = F32 if is_quantized else narrowest_type(found)
+    dtype = F32 if is_quantized else find_narrowest_type(found)
     sums = np.zeros(7)
     with np.errstate(all="ignore"):
-        for tile in merged_tiles(merge, Cpu(), Measure()):
+        for tile in merge_tiles(merge, Cpu(), Measure()):
             if tile.before is None:
                 continue
             exact, update = tile.values, tile.values - tile.before
             stored = floats.read_floats(found, tile.start, tile.start + len(exact))
-            never, once, twice = (_rounded(v, dtype) for v in (tile.before, exact, exact + update))
+            never, once, twice = (_round_to(v, dtype) for v in (tile.before, exact, exact + update))
             pairs = [(change - never, update) for change in (stored, once, twice)]
             pairs += [(d, d) for d in (update, stored - exact, once - exact, stored - never)]
             sums += [np.vdot(first, second) for first, second in pairs]
@@ -66,38 +66,38 @@ def audit(merge: Merge, found: TensorRef, is_quantized: bool = False) -> Audit:
     return Audit("twice" if is_twice else "scaled", times)
 
 
-def sampled_rounding(merge: Merge) -> Measure:
+def sample_rounding(merge: Merge) -> Measure:
     """The rounding error of a merge, from its first rows."""
     measure = Measure()
     with np.errstate(all="ignore"):
-        tile = next(merged_tiles(merge, Cpu(), measure, TILE // 4))
+        tile = next(merge_tiles(merge, Cpu(), measure, TILE // 4))
         if tile.before is not None:
-            measure.add(tile.before, tile.values, _rounded(tile.values, merge.dtype))
+            measure.add(tile.before, tile.values, _round_to(tile.values, merge.dtype))
     return measure
 
 
 def is_rounding_of(found: TensorRef, source: TensorRef) -> bool:
     """Whether `found` holds `source`'s values, as they are or rounded to the precision that it has."""
-    if found.shape != source.shape or same_bytes(found, source):
+    if found.shape != source.shape or has_same_bytes(found, source):
         return found.shape == source.shape
     if not (found.dtype.is_float and source.dtype.is_float):
         return False
     return any(
         all(
-            np.array_equal(stored, _rounded(values, dtype), equal_nan=True)
-            for stored, values in zip(flat_tiles(found), flat_tiles(source), strict=True)
+            np.array_equal(stored, _round_to(values, dtype), equal_nan=True)
+            for stored, values in zip(read_flat_tiles(found), read_flat_tiles(source), strict=True)
         )
         for dtype in ((found.dtype,) if found.dtype.bits == 16 else (F32, BF16, F16))
     )
 
 
-def narrowest_type(tensor: TensorRef) -> DType:
+def find_narrowest_type(tensor: TensorRef) -> DType:
     """A model that was merged in 16 bits may have been saved in 32."""
     if tensor.dtype.bits == 16:
         return tensor.dtype
-    values = next(flat_tiles(tensor))
-    return next((dtype for dtype in (BF16, F16) if np.array_equal(values, _rounded(values, dtype))), F32)
+    values = next(read_flat_tiles(tensor))
+    return next((dtype for dtype in (BF16, F16) if np.array_equal(values, _round_to(values, dtype))), F32)
 
 
-def _rounded(values: Array, dtype: DType) -> Array:
+def _round_to(values: Array, dtype: DType) -> Array:
     return floats.widen(floats.narrow(values, dtype), dtype)

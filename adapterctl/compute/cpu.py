@@ -24,13 +24,13 @@ class Cpu:
         return floats.read_floats(tensor, start, stop).reshape(-1, tensor.columns)
 
     def add_product(self, tile: Matrix, left: Matrix, right: Matrix) -> None:
-        tile += np.matmul(left, right, out=self._buffer("scratch", tile.shape, np.float32))
+        tile += np.matmul(left, right, out=self._reuse_buffer("scratch", tile.shape, np.float32))
 
     def read_tile(self, tensor: TensorRef, start: int, stop: int) -> Matrix:
         """As `load`, into a buffer that the next call overwrites."""
         shape = (stop - start, tensor.columns)
-        tile = self._buffer("tile", shape, np.float32)
-        raw = tile if tensor.dtype == F32 else self._buffer("raw", shape, floats.raw_type(tensor.dtype))
+        tile = self._reuse_buffer("tile", shape, np.float32)
+        raw = tile if tensor.dtype == F32 else self._reuse_buffer("raw", shape, floats.raw_type(tensor.dtype))
         tensor.read_into(floats.as_bytes(raw), start * tensor.columns * tensor.dtype.size)
         return tile if raw is tile else floats.widen(raw, tensor.dtype, tile)
 
@@ -43,10 +43,10 @@ class Cpu:
             return None
         if dtype == F32:
             return self.to_host(tile)
-        out = self._buffer("raw", tile.shape, floats.raw_type(dtype))
-        return floats.narrow(tile, dtype, out, self._buffer("scratch", tile.shape, np.uint32))
+        out = self._reuse_buffer("raw", tile.shape, floats.raw_type(dtype))
+        return floats.narrow(tile, dtype, out, self._reuse_buffer("scratch", tile.shape, np.uint32))
 
-    def _buffer(self, name: str, shape: tuple[int, int], kind: Any) -> Array:
+    def _reuse_buffer(self, name: str, shape: tuple[int, int], kind: Any) -> Array:
         size = shape[0] * shape[1] * np.dtype(kind).itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers[name] = np.empty(size, np.uint8)
@@ -54,7 +54,7 @@ class Cpu:
 
 
 @contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
+def limit_blas_threads() -> Iterator[None]:
     """Workers already fill the cores, and results must not depend on how a library splits a product."""
     from threadpoolctl import threadpool_limits
 

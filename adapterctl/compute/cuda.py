@@ -45,7 +45,7 @@ class TorchDevice(Cpu):
     def read_tile(self, tensor: TensorRef, start: int, stop: int) -> Matrix:
         if not tensor.dtype.is_float:
             return self.load(tensor, start, stop)
-        host = self._host_bytes((stop - start) * tensor.columns * tensor.dtype.size)
+        host = self._reuse_host_bytes((stop - start) * tensor.columns * tensor.dtype.size)
         tensor.read_into(host.numpy().data, start * tensor.columns * tensor.dtype.size)
         stored = host.view(getattr(torch, tensor.dtype.name)).view(stop - start, -1)
         return stored.to(self._device, non_blocking=True).to(torch.float32, copy=True)
@@ -57,11 +57,11 @@ class TorchDevice(Cpu):
         stored = tile.to(getattr(torch, dtype.name))
         if not torch.isfinite(stored).all():
             return None
-        host = self._host_bytes(stored.numel() * dtype.size)
+        host = self._reuse_host_bytes(stored.numel() * dtype.size)
         host.view(stored.dtype).view(stored.shape).copy_(stored)
         return np.asarray(host.numpy()).view(floats.raw_type(dtype)).reshape(stored.shape)
 
-    def _host_bytes(self, size: int) -> Any:
+    def _reuse_host_bytes(self, size: int) -> Any:
         """Pinned memory, once the transfer that was using it has ended."""
         if self._on_gpu:
             torch.cuda.current_stream(self._device).synchronize()

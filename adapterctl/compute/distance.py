@@ -6,10 +6,10 @@ import math
 from typing import NamedTuple
 
 from adapterctl.adapters.update import Update
-from adapterctl.compute.statistics import inner_product
+from adapterctl.compute.statistics import compute_inner_product
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.ref import TensorRef, row_tiles
+from adapterctl.tensors.ref import TensorRef, split_rows
 
 
 class TensorDistance(NamedTuple):
@@ -26,13 +26,13 @@ class UpdateDistance(NamedTuple):
     cosine: float
 
 
-def tensor_distance(first: TensorRef, second: TensorRef, atol: float, rtol: float) -> TensorDistance:
+def measure_tensor_distance(first: TensorRef, second: TensorRef, atol: float, rtol: float) -> TensorDistance:
     """For tensors of one shape. As in numpy, each element may differ by `atol + rtol·|second|`."""
     first, second = (views.reshape(tensor, (tensor.numel,)) for tensor in (first, second))
     largest, squares, within = 0.0, np.zeros(3), True
     with np.errstate(all="ignore"):
-        for start, stop in row_tiles(first.numel, 1):
-            a, b = _values(first, start, stop), _values(second, start, stop)
+        for start, stop in split_rows(first.numel, 1):
+            a, b = _read_exactly(first, start, stop), _read_exactly(second, start, stop)
             gap = np.abs(a - b)
             if not np.isfinite(gap).all():  # The same NaN or infinity on both sides is no difference.
                 same = (a == b) | (np.isnan(a) & np.isnan(b))
@@ -46,8 +46,12 @@ def tensor_distance(first: TensorRef, second: TensorRef, atol: float, rtol: floa
         return TensorDistance(largest, math.sqrt(squares[0] / size) if size else largest, within)
 
 
-def update_distance(first: Update, second: Update) -> UpdateDistance:
-    aa, bb, ab = inner_product(first, first), inner_product(second, second), inner_product(first, second)
+def measure_update_distance(first: Update, second: Update) -> UpdateDistance:
+    aa, bb, ab = (
+        compute_inner_product(first, first),
+        compute_inner_product(second, second),
+        compute_inner_product(first, second),
+    )
     if not math.isfinite(aa + bb + ab):
         return UpdateDistance(math.sqrt(abs(aa)), math.sqrt(abs(bb)), math.inf, math.nan)
     a, b = math.sqrt(max(0.0, aa)), math.sqrt(max(0.0, bb))
@@ -55,7 +59,7 @@ def update_distance(first: Update, second: Update) -> UpdateDistance:
     return UpdateDistance(a, b, math.sqrt(max(0.0, aa + bb - 2 * ab)), cosine)
 
 
-def _values(flat: TensorRef, start: int, stop: int) -> Array:
+def _read_exactly(flat: TensorRef, start: int, stop: int) -> Array:
     """Wide enough to hold each value exactly; for 64-bit integers, as wide as the machine has."""
     if flat.dtype.numpy and flat.dtype.code not in ("F16", "F32"):
         raw = floats.read_raw(flat, start, stop)

@@ -10,7 +10,7 @@ from adapterctl.adapters.update import Device, Formula, Update
 from adapterctl.errors import Code, InputError
 from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.ref import TILE, Shape, TensorRef, row_tiles
+from adapterctl.tensors.ref import TILE, Shape, TensorRef, split_rows
 
 _BLOCKS_KEPT = 8
 _TOLERANCE = 1e-8
@@ -37,16 +37,16 @@ class InitialRemoved(Update):
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         rank = self.trained.rank
         if self.method == "pissa":
-            right = _top_right_vectors(self.original, rank, self.name).T
-            left, scale = _times(self.original, right.T), 1.0
+            right = _find_right_vectors(self.original, rank, self.name).T
+            left, scale = _multiply(self.original, right.T), 1.0
         elif transposed:
             right = np.linalg.qr(floats.read_floats(self.original, 0, rank).T.astype(np.float64))[0].T
-            left, scale = _times(self.original, right.T), self.trained.scale
+            left, scale = _multiply(self.original, right.T), self.trained.scale
         else:
-            left = np.linalg.qr(np.concatenate([tile[:, :rank].copy() for _, tile in _tiles(self.original)]))[
-                0
-            ]
-            right = np.add.reduce([left[rows].T @ tile for rows, tile in _tiles(self.original)])
+            left = np.linalg.qr(
+                np.concatenate([tile[:, :rank].copy() for _, tile in _read_tiles(self.original)])
+            )[0]
+            right = np.add.reduce([left[rows].T @ tile for rows, tile in _read_tiles(self.original)])
             scale = self.trained.scale
         self._require_overlap(left if transposed else right.T)
         removal = Lora(a=floats.from_floats(right), b=floats.from_floats(left), scale=-scale)
@@ -62,29 +62,29 @@ class InitialRemoved(Update):
             )
 
 
-def _tiles(matrix: TensorRef) -> Iterator[tuple[slice, Array]]:
-    for start, stop in row_tiles(matrix.rows, matrix.columns, 8 * TILE):
+def _read_tiles(matrix: TensorRef) -> Iterator[tuple[slice, Array]]:
+    for start, stop in split_rows(matrix.rows, matrix.columns, 8 * TILE):
         yield slice(start, stop), floats.read_floats(matrix, start, stop).astype(np.float64)
 
 
-def _times(matrix: TensorRef, vectors: Array) -> Array:
-    return np.concatenate([tile @ vectors for _, tile in _tiles(matrix)])
+def _multiply(matrix: TensorRef, vectors: Array) -> Array:
+    return np.concatenate([tile @ vectors for _, tile in _read_tiles(matrix)])
 
 
-def _top_right_vectors(matrix: TensorRef, rank: int, name: str) -> Array:
+def _find_right_vectors(matrix: TensorRef, rank: int, name: str) -> Array:
     """By restarted block Lanczos on WᵀW. A randomized SVD's error would stay in the weight."""
 
-    def gram_times(vectors: Array) -> Array:
+    def multiply_gram(vectors: Array) -> Array:
         product = np.zeros_like(vectors)
-        for _, tile in _tiles(matrix):
+        for _, tile in _read_tiles(matrix):
             product += tile.T @ (tile @ vectors)
         return product
 
     size, width = matrix.columns, rank + 8
     if size <= (_BLOCKS_KEPT + 1) * width:
-        return np.linalg.eigh(gram_times(np.eye(size)))[1][:, ::-1][:, :rank]
+        return np.linalg.eigh(multiply_gram(np.eye(size)))[1][:, ::-1][:, :rank]
     basis = np.linalg.qr(np.random.default_rng(0).standard_normal((size, width)))[0]
-    images = gram_times(basis)
+    images = multiply_gram(basis)
     for _ in range(_MOST_PASSES):
         values, mixes = (part[..., ::-1] for part in np.linalg.eigh(basis.T @ images))
         best = basis @ mixes[:, :width]
@@ -95,7 +95,7 @@ def _top_right_vectors(matrix: TensorRef, rank: int, name: str) -> Array:
             basis, images = basis @ mixes[:, : 3 * width], images @ mixes[:, : 3 * width]
         for _ in range(2):  # Once is not orthogonal enough when the residuals are small.
             residuals = np.linalg.qr(residuals - basis @ (basis.T @ residuals))[0]
-        basis, images = np.hstack([basis, residuals]), np.hstack([images, gram_times(residuals)])
+        basis, images = np.hstack([basis, residuals]), np.hstack([images, multiply_gram(residuals)])
     raise InputError(
         f"the leading singular vectors of {name} are not distinct enough to find again",
         code=Code.RESIDUAL_BASE,

@@ -47,7 +47,7 @@ class Factors:
     def transposed(self) -> Factors:
         return Factors(self.right.T, self.left.T, self.total, self.lost)
 
-    def padded(self, rank: int) -> Factors:
+    def pad_to(self, rank: int) -> Factors:
         extra = rank - len(self.right)
         left, right = np.pad(self.left, ((0, 0), (0, extra))), np.pad(self.right, ((0, extra), (0, 0)))
         return Factors(left, right, self.total, self.lost)
@@ -78,17 +78,19 @@ def factorise(tiles: Tiles, shape: tuple[int, int], goal: Goal) -> Factors:
     factors = None
     # Past a quarter of the side, the passes cost more than the exact way.
     while factors is None and goal.keep != 1 and (width := rank + max(12, rank // 4)) <= side // 4:
-        basis, image = _leading_space(matrix, rank, width)
-        squares, rotation = _spectrum(_gram(image))
+        basis, image = _find_leading_space(matrix, rank, width)
+        squares, rotation = _compute_spectrum(_compute_gram(image))
         needed = goal.rank_for(squares, matrix.total)
         if needed <= rank or len(squares) < width:
-            factors = _balanced(basis @ rotation[:, :needed], (image @ rotation[:, :needed]).T, matrix.total)
+            factors = _balance_factors(
+                basis @ rotation[:, :needed], (image @ rotation[:, :needed]).T, matrix.total
+            )
         else:
             # No later singular value is larger than the last one seen.
             missing = (goal.keep or 1) * matrix.total - float(squares[:rank].sum())
             rank = max(2 * rank, rank + math.ceil(min(side, missing / squares[rank - 1])))
-    factors = factors or _exactly(matrix, goal)
-    return factors.padded(min(goal.rank or max(1, len(factors.right)), side))
+    factors = factors or _factorise_exactly(matrix, goal)
+    return factors.pad_to(min(goal.rank or max(1, len(factors.right)), side))
 
 
 class _Matrix:
@@ -114,27 +116,27 @@ class _Matrix:
     def whole(self) -> Array:
         return np.concatenate([tile.copy() for _, tile in self._read()]) if self._held is None else self._held
 
-    def times(self, other: Array) -> Array:
+    def multiply(self, other: Array) -> Array:
         product = np.empty((self.shape[0], other.shape[1]), np.float32)
         for rows, block in self.blocks():
             np.matmul(block, other, out=product[rows])
         return product
 
-    def transposed_times(self, other: Array) -> Array:
+    def multiply_transposed(self, other: Array) -> Array:
         product = np.zeros((other.shape[1], self.shape[1]), np.float32)
         for rows, block in self.blocks():
             product += other[rows].T @ block
         return product.T
 
 
-def _leading_space(matrix: _Matrix, rank: int, width: int) -> tuple[Array, Array]:
+def _find_leading_space(matrix: _Matrix, rank: int, width: int) -> tuple[Array, Array]:
     """Subspace iteration from a fixed random start. Gives orthonormal columns Q, and `matrixᵀ @ Q`."""
     probe = np.random.default_rng(0).standard_normal((matrix.shape[1], width), np.float32)
     lost = math.inf
     for _ in range(_MOST_PASSES):
-        basis = _orthonormal(matrix.times(probe))
-        image = matrix.transposed_times(basis)
-        squares, rotation = _spectrum(_gram(image))
+        basis = _orthonormalise(matrix.multiply(probe))
+        image = matrix.multiply_transposed(basis)
+        squares, rotation = _compute_spectrum(_compute_gram(image))
         before, lost = lost, matrix.total - float(squares[:rank].sum())
         if before - lost <= _SETTLED * lost + 1e-8 * matrix.total:
             break
@@ -142,19 +144,19 @@ def _leading_space(matrix: _Matrix, rank: int, width: int) -> tuple[Array, Array
     return basis, image
 
 
-def _exactly(matrix: _Matrix, goal: Goal) -> Factors:
+def _factorise_exactly(matrix: _Matrix, goal: Goal) -> Factors:
     """From the eigenvectors of the Gram matrix on the shorter side."""
     wide = matrix.whole() if matrix.shape[0] < matrix.shape[1] else None
     blocks = (block for _, block in matrix.blocks()) if wide is None else [wide.T]
-    squares, vectors = _spectrum(np.asarray(sum(map(_gram, blocks))))
+    squares, vectors = _compute_spectrum(np.asarray(sum(map(_compute_gram, blocks))))
     rank = goal.rank_for(squares, float(squares.sum()))
     basis, lost = vectors[:, :rank], float(squares[rank:].sum())
     if wide is None:
-        return _balanced(basis, matrix.times(basis).T, matrix.total, lost).transposed()
-    return _balanced(basis, basis.T @ wide, matrix.total, lost)
+        return _balance_factors(basis, matrix.multiply(basis).T, matrix.total, lost).transposed()
+    return _balance_factors(basis, basis.T @ wide, matrix.total, lost)
 
 
-def _balanced(basis: Array, projection: Array, total: float, lost: float | None = None) -> Factors:
+def _balance_factors(basis: Array, projection: Array, total: float, lost: float | None = None) -> Factors:
     """`basis` has orthonormal columns, and `projection` is the matrix in their terms."""
     squares = np.einsum("ij,ij->i", projection, projection, dtype=np.float64)
     roots = np.maximum(squares**0.25, 1e-30).astype(np.float32)
@@ -162,7 +164,7 @@ def _balanced(basis: Array, projection: Array, total: float, lost: float | None 
     return Factors(basis * roots, projection / roots[:, None], total, lost)
 
 
-def _gram(columns: Array) -> Array:
+def _compute_gram(columns: Array) -> Array:
     """In float64, as squaring halves the digits."""
     gram = np.zeros((columns.shape[1],) * 2)
     for start in range(0, len(columns), 2048):
@@ -171,17 +173,17 @@ def _gram(columns: Array) -> Array:
     return gram
 
 
-def _spectrum(gram: Array) -> tuple[Array, Array]:
+def _compute_spectrum(gram: Array) -> tuple[Array, Array]:
     """The eigenvalues that rise above rounding noise, largest first, and their vectors in float32."""
     values, vectors = np.linalg.eigh(gram)
     kept = np.flatnonzero(values > _NOISE * values.max(initial=0.0))[::-1]
     return values[kept], vectors[:, kept].astype(np.float32)
 
 
-def _orthonormal(columns: Array) -> Array:
+def _orthonormalise(columns: Array) -> Array:
     """The same span. Far faster than a QR, and the second round mends what the first one's rounding left."""
     for _ in range(2):
-        squares, rotation = _spectrum(_gram(columns))
+        squares, rotation = _compute_spectrum(_compute_gram(columns))
         columns = columns @ (rotation / np.sqrt(squares)).astype(np.float32)
         if not len(squares) or squares[-1] > 1e-3 * squares[0]:
             break

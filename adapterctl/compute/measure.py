@@ -25,9 +25,9 @@ class Measure:
 
     def add(self, before: Array, exact: Array, stored: Array) -> None:
         update, error = (exact - before).reshape(-1), (stored - exact).reshape(-1)
-        size = _squares(update)
+        size = _sum_squares(update)
         self.update += size
-        self.error += _squares(error)
+        self.error += _sum_squares(error)
         self.kept += size + float(error @ update)
 
     @property
@@ -46,6 +46,6 @@ def total(measures: Iterable[Measure]) -> Measure:
     return result
 
 
-def _squares(values: Array) -> float:
+def _sum_squares(values: Array) -> float:
     flat = values.reshape(-1)
     return float(flat @ flat)

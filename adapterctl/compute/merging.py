@@ -14,7 +14,7 @@ from adapterctl.errors import Code, InputError
 from adapterctl.plan.steps import Merge
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.ref import TensorRef, row_tiles
+from adapterctl.tensors.ref import TensorRef, split_rows
 
 # Measuring a tile costs as much as merging it, and one in this many gives the figure to two digits.
 _MEASURED_EVERY = 16
@@ -37,7 +37,7 @@ def as_rows(merge: Merge) -> TensorRef:
     return views.as_matrix(source)
 
 
-def merged_tiles(
+def merge_tiles(
     merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None
 ) -> Iterator[Tile]:
     """Tiles are kept for measuring at intervals, and all of them until `measure` has seen a change."""
@@ -50,7 +50,7 @@ def merged_tiles(
         span = parts // count
         for offset in range(span):
             by_part[index * span + offset].append((placement, offset * height))
-    ranges = list(row_tiles(height, matrix.columns, tile_elements or device.tile_elements))
+    ranges = list(split_rows(height, matrix.columns, tile_elements or device.tile_elements))
     for part in range(parts):
         first = part * height
         formulas: list[tuple[Formula, int]] = []
@@ -58,17 +58,20 @@ def merged_tiles(
             formula = placement.update.formula(device, placement.weight, placement.transposed)
             for start, stop in ranges if formula.needs_survey else ():
                 formula.survey(
-                    _applied(formulas, device.read_tile(matrix, first + start, first + stop), start), start
+                    _apply_formulas(formulas, device.read_tile(matrix, first + start, first + stop), start),
+                    start,
                 )
             formulas.append((formula, offset))
         for number, (start, stop) in enumerate(ranges):
             values = device.read_tile(matrix, first + start, first + stop)
             keep = formulas and (number % _MEASURED_EVERY == 0 or not measure.changed)
             before = device.to_host(values).copy() if keep else None
-            yield Tile(first + start, _applied(formulas, values, start), before)
+            yield Tile(first + start, _apply_formulas(formulas, values, start), before)
 
 
-def merged_bytes(name: str, merge: Merge, device: Cpu, measure: Measure) -> Iterator[tuple[int, memoryview]]:
+def compute_merged_bytes(
+    name: str, merge: Merge, device: Cpu, measure: Measure
+) -> Iterator[tuple[int, memoryview]]:
     """Each tile's offset and stored bytes."""
     original = merge.original
     if original is not None:
@@ -77,10 +80,10 @@ def merged_bytes(name: str, merge: Merge, device: Cpu, measure: Measure) -> Iter
     elif not merge.placements:
         measure.changed = True
     with np.errstate(all="ignore"):
-        for tile in merged_tiles(merge, device, measure):
+        for tile in merge_tiles(merge, device, measure):
             raw = device.rounded(tile.values, merge.dtype)
             if raw is None:
-                raise not_finite(name, merge, device.to_host(tile.values))
+                raise explain_not_finite(name, merge, device.to_host(tile.values))
             before = tile.before
             if before is not None:
                 measure.add(before, device.to_host(tile.values), floats.widen(raw, merge.dtype))
@@ -91,7 +94,7 @@ def merged_bytes(name: str, merge: Merge, device: Cpu, measure: Measure) -> Iter
             yield tile.start * raw.shape[1] * merge.dtype.size, floats.as_bytes(raw)
 
 
-def not_finite(name: str, merge: Merge, values: Array) -> InputError:
+def explain_not_finite(name: str, merge: Merge, values: Array) -> InputError:
     """The error for a tile that cannot be stored, naming the input at fault."""
     if np.isfinite(values).all():
         return InputError(
@@ -103,13 +106,13 @@ def not_finite(name: str, merge: Merge, values: Array) -> InputError:
         for role, tensor in placement.update.tensors().items():
             if not is_finite(tensor):
                 return InputError(
-                    f"{_file_of(tensor)}: the {role} for {name} holds NaN or infinite values",
+                    f"{_name_file(tensor)}: the {role} for {name} holds NaN or infinite values",
                     code=Code.NOT_FINITE,
                     hint="Training diverged before this save. Use an earlier checkpoint.",
                 )
     if not is_finite(merge.source):
         return InputError(
-            f"{_file_of(merge.source)}: {name} holds NaN or infinite values",
+            f"{_name_file(merge.source)}: {name} holds NaN or infinite values",
             code=Code.NOT_FINITE,
             hint="The file is damaged, or training diverged. Get it again, or use an earlier checkpoint.",
         )
@@ -120,11 +123,11 @@ def not_finite(name: str, merge: Merge, values: Array) -> InputError:
     )
 
 
-def _file_of(tensor: TensorRef) -> str:
+def _name_file(tensor: TensorRef) -> str:
     return next((file.label for file in tensor.files()), "the adapter")
 
 
-def _applied(formulas: list[tuple[Formula, int]], values: Matrix, start: int) -> Matrix:
+def _apply_formulas(formulas: list[tuple[Formula, int]], values: Matrix, start: int) -> Matrix:
     for formula, offset in formulas:
         formula.apply(values, start + offset)
     return values

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from adapterctl.adapters.update import Update
 from adapterctl.compute.lowrank import Tiles
-from adapterctl.compute.statistics import dense_tiles
+from adapterctl.compute.statistics import compute_dense_tiles
 from adapterctl.tensors.arrays import Array, np
 
 
@@ -21,17 +21,17 @@ class Method:
     seed: int = 0
 
 
-def mixed_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) -> Tiles:
+def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) -> Tiles:
     """`terms` are the updates with their weights. `name` seeds the draws, together with the method's seed."""
     weights = np.array([weight for _, weight in terms], np.float32).reshape(-1, 1, 1)
-    floors = [_floor(update, method.density) for update, _ in terms] if method.name == "ties" else []
+    floors = [_find_floor(update, method.density) for update, _ in terms] if method.name == "ties" else []
 
     def tiles() -> Iterator[Array]:
         draws = np.random.default_rng([method.seed, zlib.crc32(name.encode(errors="replace"))])
-        for parts in zip(*(dense_tiles(update) for update, _ in terms), strict=True):
+        for parts in zip(*(compute_dense_tiles(update) for update, _ in terms), strict=True):
             stack = np.stack(parts)
             if method.name == "ties":
-                yield _elected(stack, weights, floors)
+                yield _elect_signs(stack, weights, floors)
                 continue
             if method.name == "dare":
                 stack *= (draws.random(stack.shape, np.float32) < method.density) / np.float32(method.density)
@@ -40,7 +40,7 @@ def mixed_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str
     return tiles
 
 
-def _elected(stack: Array, weights: Array, floors: Sequence[float]) -> Array:
+def _elect_signs(stack: Array, weights: Array, floors: Sequence[float]) -> Array:
     """Trim each update, elect each entry's sign, and average those that agree with it."""
     stack *= np.abs(stack) >= np.array(floors, np.float32).reshape(-1, 1, 1)
     stack *= np.sign(weights)  # A subtracted update votes for the opposite sign.
@@ -49,7 +49,7 @@ def _elected(stack: Array, weights: Array, floors: Sequence[float]) -> Array:
     return mean
 
 
-def _floor(update: Update, density: float) -> float:
+def _find_floor(update: Update, density: float) -> float:
     """The least magnitude among the largest `density` of the entries.
 
     Magnitudes sort as their bits do, so two histograms find it, half the bits each, with one tile in memory.
@@ -58,7 +58,7 @@ def _floor(update: Update, density: float) -> float:
     bits = 0
     for shift in (16, 0):
         counts = np.zeros(1 << 16, np.int64)
-        for tile in dense_tiles(update):
+        for tile in compute_dense_tiles(update):
             values = np.abs(tile).view(np.uint32).reshape(-1)
             digits = values >> 16 if shift else values[values >> 16 == bits >> 16] & 0xFFFF
             counts += np.bincount(digits, minlength=1 << 16)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
-from adapterctl.compute.merging import merged_tiles, not_finite
+from adapterctl.compute.merging import explain_not_finite, merge_tiles
 from adapterctl.plan.steps import Merge
 from adapterctl.quantization.encoding import Encoder
 from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.ref import TILE, TensorRef, same_bytes
+from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes
 
 _SAMPLE_ELEMENTS = 1 << 15
 
@@ -38,14 +38,14 @@ def compute_quantized_bytes(
 ) -> Iterator[tuple[int, int, memoryview]]:
     """The slot, offset and bytes of each piece of the codes and the scales."""
     if merge.original is not None:
-        measure.changed = not same_bytes(merge.source, merge.original)
+        measure.changed = not has_same_bytes(merge.source, merge.original)
     columns = merge.source.columns
     unit = encoder.count_block_rows(columns)
     offsets = [0, 0]
     with np.errstate(all="ignore"):
         for values, before in _merge_bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
             if not floats.fits(values, merge.dtype):
-                raise not_finite(name, merge, values)
+                raise explain_not_finite(name, merge, values)
             encoded = encoder.encode(values)
             if before is not None:
                 measure.add(before, values, encoded.restore())
@@ -58,7 +58,7 @@ def compute_quantized_bytes(
 def _merge_bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[_Band]:
     """Whole blocks of rows. A tile is one band, except where a fused weight's parts end inside a block."""
     waiting: _Band | None = None
-    for tile in merged_tiles(merge, device, measure, height * merge.source.columns):
+    for tile in merge_tiles(merge, device, measure, height * merge.source.columns):
         band = _Band(device.to_host(tile.values), tile.before)
         if waiting is not None:
             band = waiting.join(band)
@@ -75,7 +75,7 @@ def measure_error_beside_update(merge: Merge, error: TensorRef) -> Measure:
     """The squares of a weight's quantization error and of its update, estimated from its first rows."""
     measure = Measure()
     with np.errstate(all="ignore"):
-        tile = next(merged_tiles(merge, Cpu(), measure, _SAMPLE_ELEMENTS))
+        tile = next(merge_tiles(merge, Cpu(), measure, _SAMPLE_ELEMENTS))
         if tile.before is not None:
             share = merge.source.numel / tile.before.size
             measure.update = share * float(np.square(tile.values - tile.before).sum())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.devices import open_device
 from adapterctl.compute.measure import Measure
-from adapterctl.compute.merging import merged_bytes
+from adapterctl.compute.merging import compute_merged_bytes
 from adapterctl.compute.quantizing import compute_quantized_bytes
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.steps import Step
@@ -44,7 +44,7 @@ class Worker:
         device = self._device = self._device or open_device(self._device_name)
         measure = self.measures[step.name] = Measure()
         if step.encoder is None:
-            for offset, data in merged_bytes(step.name, step.merge, device, measure):
+            for offset, data in compute_merged_bytes(step.name, step.merge, device, measure):
                 yield Piece(0, offset, data)
             return
         for piece in compute_quantized_bytes(step.name, step.merge, step.encoder, device, measure):

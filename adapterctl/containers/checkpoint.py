@@ -37,7 +37,7 @@ class Checkpoint:
     has_master_weights: bool = False
     """Whether the trained tensors are the optimizer's copies, which are wider than the model's."""
 
-    def side_json(self, name: str) -> dict[str, Any] | None:
+    def read_side_json(self, name: str) -> dict[str, Any] | None:
         if self.folder is None:
             return None
         if self.folder.has(name):
@@ -63,7 +63,7 @@ class Checkpoint:
         return [self.folder, *files] if self.owns_folder else files
 
 
-def main_dtype(tensors: Iterable[TensorRef]) -> DType | None:
+def find_main_dtype(tensors: Iterable[TensorRef]) -> DType | None:
     """The floating-point type that holds the most elements."""
     elements: Counter[DType] = Counter()
     for tensor in tensors:

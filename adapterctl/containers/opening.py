@@ -55,7 +55,7 @@ def open_checkpoint(source: Source, *, revision: str | None = None, prefer: Pref
     return open_in(folder, name, prefer=prefer)
 
 
-def path_text(source: Source) -> str:
+def spell_path(source: Source) -> str:
     if not isinstance(source, (str, os.PathLike)):
         raise UsageError(
             f"a path or a Hub id is expected, not a {type(source).__name__}",
@@ -68,7 +68,7 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     """The folder that `source` names, or the folder and name of its file. A local path wins."""
     if isinstance(source, Located):
         return source.folder, source.name
-    folder, name = find_input(path_text(source), revision, (*list_suffixes(), *ARCHIVE_SUFFIXES, ".json"))
+    folder, name = find_input(spell_path(source), revision, (*list_suffixes(), *ARCHIVE_SUFFIXES, ".json"))
     if name is not None and not is_partial(name) and name != LATEST:
         return folder, name
     around = folder.parent

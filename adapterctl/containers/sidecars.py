@@ -54,7 +54,7 @@ class Sidecars:
     """Each name, with the reason. A folder's name ends in `/`."""
 
 
-def model_sidecars(checkpoint: Checkpoint) -> Sidecars:
+def list_model_sidecars(checkpoint: Checkpoint) -> Sidecars:
     """All of a model's folder but other copies of its weights, adapter files, trainer state and leftovers."""
     weight_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
 
@@ -71,7 +71,7 @@ def model_sidecars(checkpoint: Checkpoint) -> Sidecars:
     return _sort_files(checkpoint, find_reason)
 
 
-def adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) -> Sidecars:
+def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) -> Sidecars:
     """What loaders read beside an adapter. Its folder is often a run's, with data that is not for sharing.
 
     Its model card and the like are kept only where the output `stays_adapter`.
@@ -100,22 +100,22 @@ def is_loader_file(name: str) -> bool:
     return any(kind.fullmatch(name) for kind in kinds)
 
 
-def unread_weights(checkpoint: Checkpoint) -> list[str]:
+def list_unread_weights(checkpoint: Checkpoint) -> list[str]:
     """Weight files in an adapter's folder that are no copy of it, nor of a model, nor trainer state."""
     folder = checkpoint.folder if checkpoint.owns_folder else None
     return [
         name
         for name in (folder.files() if folder else ())
         if _is_weights(name) and name not in checkpoint.shards
-        if not _ADAPTER.fullmatch(name) and not _why_never_carried(name)
+        if not _ADAPTER.fullmatch(name) and not _explain_never_carried(name)
     ]
 
 
-def files_under(folder: Folder, prefix: str = "") -> Sidecars:
+def list_files_under(folder: Folder, prefix: str = "") -> Sidecars:
     """A whole folder, without its hidden files and leftovers."""
     sidecars = Sidecars()
     for name in folder.list_entries():
-        _add_entry(sidecars, folder, name, why_clutter(name), prefix)
+        _add_entry(sidecars, folder, name, explain_clutter(name), prefix)
     return sidecars
 
 
@@ -128,7 +128,7 @@ def _sort_files(checkpoint: Checkpoint, find_reason: Callable[[Folder, str], str
     for name in folder.list_entries():
         is_own_index = _INDEX.fullmatch(name) and set(name.split(".")) - {"index", "json"} in stems
         if name not in read and not is_own_index:
-            _add_entry(sidecars, folder, name, _why_never_carried(name) or find_reason(folder, name))
+            _add_entry(sidecars, folder, name, _explain_never_carried(name) or find_reason(folder, name))
     return sidecars
 
 
@@ -140,12 +140,12 @@ def _add_entry(sidecars: Sidecars, folder: Folder, name: str, reason: str | None
     elif prefix.count("/") == _MAX_DEPTH:  # Links can form a loop.
         sidecars.left_out[prefix + name] = f"more than {_MAX_DEPTH} folders deep"
     else:
-        inner = files_under(folder.sub(name[:-1]), prefix + name)
+        inner = list_files_under(folder.sub(name[:-1]), prefix + name)
         sidecars.files |= inner.files
         sidecars.left_out |= inner.left_out
 
 
-def why_clutter(name: str) -> str | None:
+def explain_clutter(name: str) -> str | None:
     if name.startswith(".") or name == "__pycache__/":
         return "hidden"
     name = name.removesuffix("/")
@@ -169,7 +169,7 @@ def _is_unread(name: str) -> bool:
     return name.lower().endswith(list_suffixes(readable=False))
 
 
-def _why_never_carried(name: str) -> str | None:
+def _explain_never_carried(name: str) -> str | None:
     if name.endswith("/") and _FOREIGN_FOLDER.fullmatch(name[:-1]):
         return "other weights or trainer state"
     if _TRAINER_STATE.fullmatch(name):
@@ -181,4 +181,4 @@ def _why_never_carried(name: str) -> str | None:
         or _INDEX.fullmatch(name)
     ):
         return "another copy of the weights"
-    return why_clutter(name)
+    return explain_clutter(name)

@@ -10,7 +10,7 @@ from adapterctl.containers.registry import find_by_head
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, stays_inside
-from adapterctl.storage.text import packed_error, read_json_object, refuse_placeholder
+from adapterctl.storage.text import explain_archive, read_json_object, refuse_placeholder
 
 SHARD_NUMBER = re.compile(r"-(\d{1,9})-of-(\d{1,9})\b")
 
@@ -57,7 +57,7 @@ def _recognise_container(file: InputFile) -> Container:
     if container := find_by_head(head):
         return container
     if kind := next((kind for kind, magic in _ARCHIVES.items() if magic.match(head)), None):
-        raise packed_error(file.label, kind)
+        raise explain_archive(file.label, kind)
     raise InputError(
         f"{file.label} is neither a safetensors file nor a torch file",
         code=Code.BAD_FORMAT,

@@ -13,10 +13,10 @@ from adapterctl.architectures.language.ties import embeddings, is_token_head
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import is_rounding_of
-from adapterctl.compute.distance import tensor_distance
+from adapterctl.compute.distance import measure_tensor_distance
 from adapterctl.containers.opening import has_weights, open_in
 from adapterctl.containers.sharded.folders import find_shards, open_shards
-from adapterctl.containers.sidecars import unread_weights
+from adapterctl.containers.sidecars import list_unread_weights
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.dialects.peft.companions import COMPANIONS, open_companions
 from adapterctl.errors import AdapterctlError, Code, counted
@@ -32,7 +32,7 @@ def check_unread_weights(adapter: Adapter) -> Iterator[Finding]:
     """Weights that were trained with the adapter, and that loading it would not bring back."""
     if not any(name.startswith("adapter_model.") for name in adapter.checkpoint.shards):
         return
-    if names := [name for name in unread_weights(adapter.checkpoint) if name not in COMPANIONS]:
+    if names := [name for name in list_unread_weights(adapter.checkpoint) if name not in COMPANIONS]:
         message = f"weights beside it are not part of the adapter: {', '.join(names)}"
         hint = "If they were trained with it, as a value head is, your own code must load them."
         yield Finding(Code.UNREAD_WEIGHTS, adapter.label, message, hint=hint)
@@ -109,4 +109,4 @@ def _compare_old_rows(saved: TensorRef, own: TensorRef) -> float:
     saved, own = views.window(saved, 0, shape), views.window(own, 0, shape)
     if is_rounding_of(saved, own) or is_rounding_of(own, saved):
         return 0.0
-    return tensor_distance(saved, own, 0, 0).relative
+    return measure_tensor_distance(saved, own, 0, 0).relative

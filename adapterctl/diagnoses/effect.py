@@ -15,13 +15,14 @@ from adapterctl.architectures.language.ties import is_token_head
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import effects_of
 from adapterctl.binding.lookup import Lookup
-from adapterctl.compute.proportion import rough_size, times_the_weight
+from adapterctl.compute.proportion import estimate_size, measure_against_weight
 from adapterctl.diagnoses.finding import Finding, as_error
 from adapterctl.diagnoses.values import does_nothing
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import has_role, parse_key
 from adapterctl.errors import Code, counted
 from adapterctl.plan.steps import Merge
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_flag
 from adapterctl.tensors.dtypes import F32
 
@@ -117,7 +118,7 @@ def _check_embedding_scale(binding: Binding, lookup: Lookup) -> Iterator[Finding
         alphas |= {
             key: v for key, v in (config.values.get("alpha_pattern") or {}).items() if key not in alphas
         }
-        repair = f"set {json.dumps({'alpha_pattern': alphas} | version)} in its {CONFIG_NAME}"
+        repair = f"set {json.dumps({'alpha_pattern': alphas} | version)} in its {ADAPTER_CONFIG}"
     else:
         repair = "no merge gives what training saw, so serve it with that peft"
     yield Finding(
@@ -161,13 +162,13 @@ def _check_update_size(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
         if placement.update.sources and not placement.update.token_indices
     ]
     ratios: dict[str, float] = {}
-    for name, placement in sorted(placements, key=lambda pair: -rough_size(pair[1].update))[:_SUSPECTS]:
+    for name, placement in sorted(placements, key=lambda pair: -estimate_size(pair[1].update))[:_SUSPECTS]:
         weight = binding.saved[name].tensor if name in binding.saved else lookup.tensors[name]
         merges = [Merge(weight, (placement,), F32)]
         if (dora := placement.update.as_lora()) and dora.magnitude is not None:
             # Its rescaling would hide a product that has drowned the weight's direction.
             merges.append(Merge(weight, (replace(placement, update=replace(dora, magnitude=None)),), F32))
-        if len(weight.shape) > 1 and (ratio := max(map(times_the_weight, merges))) >= _DWARFING:
+        if len(weight.shape) > 1 and (ratio := max(map(measure_against_weight, merges))) >= _DWARFING:
             ratios[name] = max(ratio, ratios.get(name, 0.0))
     if ratios:
         yield Finding(

@@ -16,7 +16,7 @@ from adapterctl.binding.bind import Binding
 from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sidecars import adapter_sidecars
+from adapterctl.containers.sidecars import list_adapter_sidecars
 from adapterctl.diagnoses.faults import offer
 from adapterctl.diagnoses.finding import Finding, as_argument
 from adapterctl.dialects.peft.config import PeftConfig
@@ -162,4 +162,4 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
 
 def _count_tokens(checkpoint: Checkpoint) -> int:
     """One more than the highest token id beside a checkpoint, or 0 with no tokenizer there."""
-    return Tokenizer(adapter_sidecars(checkpoint).files).size
+    return Tokenizer(list_adapter_sidecars(checkpoint).files).size

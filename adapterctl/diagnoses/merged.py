@@ -15,14 +15,19 @@ from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import Audit, audit, is_rounding_of
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sidecars import EMBEDDER_FILE, TOKENIZER_FILE, adapter_sidecars, model_sidecars
+from adapterctl.containers.sidecars import (
+    EMBEDDER_FILE,
+    TOKENIZER_FILE,
+    list_adapter_sidecars,
+    list_model_sidecars,
+)
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.errors import Code, counted
 from adapterctl.plan.carrying import carry_into_model, carry_model
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Merge, Step
-from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, stated_ids
+from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import TensorRef
@@ -133,14 +138,16 @@ def check_merged_config(expected: dict[str, Any], base: Base, merged: Base) -> l
 
 def check_side_files(adapters: Sequence[Checkpoint], base: Base, merged: Base) -> Iterator[Finding]:
     """Only what the adapters change is asked for. A lone file has nothing beside it to judge."""
-    brought = [name for adapter in adapters for name in adapter_sidecars(adapter, stays_adapter=False).files]
+    brought = [
+        name for adapter in adapters for name in list_adapter_sidecars(adapter, stays_adapter=False).files
+    ]
     if not brought or not merged.checkpoint.owns_folder:
         return
     plan = Plan([*adapters, base.checkpoint])
     carry_model(plan, base.checkpoint)
     old = Tokenizer(plan.files)
     carry_into_model(plan, adapters, {})
-    files = model_sidecars(merged.checkpoint).files
+    files = list_model_sidecars(merged.checkpoint).files
     right, found = Tokenizer(plan.files), Tokenizer(files)
     # Without a tokenizer of its own, the model is used with the base's.
     used = found if any(map(TOKENIZER_FILE.fullmatch, files)) else old
@@ -166,7 +173,7 @@ def _compare_tokenizers(right: Tokenizer, found: Tokenizer) -> Iterator[str]:
 
 def _check_token_ids(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged: Base) -> Iterator[Finding]:
     for field, number in sorted(right.special_ids.items() - old.special_ids.items()):
-        stated = stated_ids(field, merged.config, found.read_json(GENERATION_CONFIG))
+        stated = find_stated_ids(field, merged.config, found.read_json(GENERATION_CONFIG))
         if number in stated or not (stated or field == END_ID):
             continue
         token = f"the adapter's {right.special_tokens[field]} (id {number})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from adapterctl.compute.audit import sampled_rounding
+from adapterctl.compute.audit import sample_rounding
 from adapterctl.compute.measure import MOSTLY_LOST, total
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.errors import Code
@@ -20,7 +20,7 @@ def check_rounding(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
         if len(merges) > _SAMPLED_WEIGHTS
         else merges
     )
-    error = total(map(sampled_rounding, sample)).relative_error
+    error = total(map(sample_rounding, sample)).relative_error
     if error >= MOSTLY_LOST:
         yield Finding(
             Code.UPDATE_LOST,

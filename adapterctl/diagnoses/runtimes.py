@@ -17,8 +17,9 @@ from adapterctl.diagnoses.finding import Finding, as_argument
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import fields as peft_fields
 from adapterctl.dialects.peft import writing as peft_writing
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, UnsupportedError, counted
+from adapterctl.storage.names import ADAPTER_CONFIG
 
 _MERGE = "Serve a merged model, from `adapterctl merge`."
 _SERVE = "Serve it with peft."
@@ -59,7 +60,7 @@ class Subject:
 
 def check_runtime(runtime: str, subject: Subject) -> Iterator[Finding]:
     adapter, folder = subject.adapter, subject.adapter.checkpoint.folder
-    is_folder = adapter.checkpoint.owns_folder and folder is not None and folder.has(CONFIG_NAME)
+    is_folder = adapter.checkpoint.owns_folder and folder is not None and folder.has(ADAPTER_CONFIG)
     if runtime != "peft" and adapter.method != "LORA":
         yield subject.finding(
             Code.RUNTIME_REFUSES, f"{runtime} takes LoRA only, and this is {adapter.method}", []
@@ -83,7 +84,7 @@ def check_runtime(runtime: str, subject: Subject) -> Iterator[Finding]:
 def _explain_not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
     adapter = subject.adapter
     finding = subject.finding(
-        Code.NOT_A_PEFT_FOLDER, f"{runtime} reads a PEFT folder, with {CONFIG_NAME}", []
+        Code.NOT_A_PEFT_FOLDER, f"{runtime} reads a PEFT folder, with {ADAPTER_CONFIG}", []
     )
     if subject.has(Code.PROMPT_METHOD) or not (adapter.updates or subject.has(Code.NO_FORMULA)):
         return finding

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.tensors.ref import TensorRef, row_tiles
+from adapterctl.tensors.ref import TensorRef, split_rows
 
 # Below this, a top byte less its sign is that of a finite value in every floating-point type.
 _LARGE = 0x7C
@@ -24,7 +24,7 @@ def _is_finite_and_not_zero(tensor: TensorRef) -> bool:
     if not tensor.dtype.is_float:
         return False
     size, has_values = tensor.dtype.size, False
-    for start, stop in row_tiles(tensor.numel, 1):
+    for start, stop in split_rows(tensor.numel, 1):
         tops = tensor.read(start * size, (stop - start) * size)[size - 1 :: size]
         if tops.translate(None, _ORDINARY):
             return False

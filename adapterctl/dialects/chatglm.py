@@ -16,7 +16,7 @@ from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import Shape, TensorRef, row_tiles
+from adapterctl.tensors.ref import Shape, TensorRef, split_rows
 
 DIALECT = Dialect("chatglm")
 """peft's reader tells its files, and `load-prefix` writes them."""
@@ -208,7 +208,7 @@ class _Projected(views.RowView):
     def _linear(self, layer: str, inputs: Array) -> Array:
         weight = self._tensors[f"{layer}.weight"]
         outputs = np.empty((len(inputs), weight.rows), np.float32)
-        for start, stop in row_tiles(weight.rows, weight.columns, _MLP_TILE):
+        for start, stop in split_rows(weight.rows, weight.columns, _MLP_TILE):
             outputs[:, start:stop] = inputs @ read_floats(weight, start, stop).T
         outputs += read_floats(self._tensors[f"{layer}.bias"])
         return outputs

@@ -13,11 +13,12 @@ from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.names import layer_of
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.config_file import own_config_name
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
 from adapterctl.errors import Code, InputError
-from adapterctl.storage.text import as_number, json_bytes
+from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.text import as_number, encode_json
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
@@ -37,14 +38,14 @@ def recognises(checkpoint: Checkpoint) -> bool:
     if any(key.endswith((".lora_a", ".lora_b")) for key in checkpoint.tensors):
         return True
     is_named = any(name.endswith(WEIGHTS_NAME) for name in checkpoint.shards)
-    return is_named and "fine_tune_type" in (checkpoint.side_json(CONFIG_NAME) or {})
+    return is_named and "fine_tune_type" in (checkpoint.read_side_json(ADAPTER_CONFIG) or {})
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     config, label = options.config, options.config_label
     if config is None:
         name = own_config_name(checkpoint)
-        config, label = checkpoint.side_json(name) or {}, f"the {name} of {checkpoint.label}"
+        config, label = checkpoint.read_side_json(name) or {}, f"the {name} of {checkpoint.label}"
     adapter = Adapter(checkpoint, DIALECT, config={"peft_type": "LORA", "task_type": "CAUSAL_LM"})
     if isinstance(config.get("model"), str):
         adapter.config["base_model_name_or_path"] = config["model"]
@@ -187,7 +188,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         "num_layers": int(depth) - first if depth and depth > first else -1,
         "lora_parameters": {"rank": rank, "scale": float(scale), "dropout": dropout, "keys": keys},
     }
-    spelled.side_files[CONFIG_NAME] = json_bytes(values)
+    spelled.side_files[ADAPTER_CONFIG] = encode_json(values)
     return spelled
 
 

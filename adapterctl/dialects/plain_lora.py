@@ -9,11 +9,12 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code, UnsupportedError
+from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag
 
 
 def base_config(base: Checkpoint | None) -> dict[str, Any]:
-    return (base.side_json("config.json") if base else None) or {}
+    return (base.read_side_json(MODEL_CONFIG) if base else None) or {}
 
 
 def is_tied(base: Checkpoint) -> bool:

@@ -44,6 +44,6 @@ class BatchTensor(TensorRef):
         return self.batch.files()
 
 
-def batch_of(work: object) -> Batch | None:
+def find_batch(work: object) -> Batch | None:
     inputs = work.inputs() if isinstance(work, Step) else ()
     return next((tensor.batch for tensor in inputs if isinstance(tensor, BatchTensor)), None)

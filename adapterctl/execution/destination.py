@@ -11,7 +11,7 @@ from pathlib import PurePath
 
 from adapterctl.compute.devices import check_device
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import path_text
+from adapterctl.containers.opening import spell_path
 from adapterctl.containers.registry import find_by_name
 from adapterctl.errors import Code, OutputError, UsageError, human_size
 from adapterctl.execution.distributed.joining import join_group
@@ -41,7 +41,7 @@ class Destination:
 
     @property
     def label(self) -> str:
-        return path_text(self.output)
+        return spell_path(self.output)
 
     @property
     def is_file(self) -> bool:

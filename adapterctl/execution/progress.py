@@ -24,7 +24,7 @@ _current: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 
 @contextlib.contextmanager
-def reporting_to(progress: Progress) -> Iterator[None]:
+def report_progress_to(progress: Progress) -> Iterator[None]:
     token = _current.set(progress)
     try:
         yield
@@ -33,7 +33,7 @@ def reporting_to(progress: Progress) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tracking(description: str, total_bytes: int) -> Iterator[Progress]:
+def track_progress(description: str, total_bytes: int) -> Iterator[Progress]:
     progress = _current.get() or Progress()
     progress.start(description, total_bytes)
     try:

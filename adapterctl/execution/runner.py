@@ -15,8 +15,8 @@ from adapterctl.execution.distributed.group import Group
 from adapterctl.execution.distributed.joining import join_group
 from adapterctl.execution.distributed.writing import follow_writing, lead_writing, require_same_work
 from adapterctl.execution.layout import Layout, lay_out
-from adapterctl.execution.progress import tracking
-from adapterctl.execution.signals import pass_point_of_no_return, signals_held
+from adapterctl.execution.progress import track_progress
+from adapterctl.execution.signals import hold_signals, pass_point_of_no_return
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Step
 from adapterctl.storage.files import InputFile
@@ -74,7 +74,7 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Gr
             verify(outcome)
         group.barrier()  # A process that has gone by now fails the run, so nothing may be committed.
         pass_point_of_no_return()
-        with signals_held():
+        with hold_signals():
             outcome.replaced = destination.require_free(plan.files)
             stage.commit()
     return group.broadcast(outcome)
@@ -102,12 +102,12 @@ def _lay_out_for(plan: Plan, destination: Destination) -> Layout:
 def _claim_stage(destination: Destination, written: Collection[str]) -> Iterator[Stage]:
     stage = destination.target.open_stage()
     try:
-        with signals_held():
+        with hold_signals():
             stage.claim()
         destination.require_free(written)
         yield stage
     finally:
-        with signals_held():
+        with hold_signals():
             stage.close()
 
 
@@ -118,7 +118,7 @@ def _prefetch_files(files: list[InputFile]) -> None:
 
 def _write_files(layout: Layout, stage: Stage, destination: Destination, group: Group) -> dict[str, Measure]:
     stage.create_files(layout.sizes)
-    with tracking(f"writing {destination.label}", layout.total_size) as progress:
+    with track_progress(f"writing {destination.label}", layout.total_size) as progress:
         measures = lead_writing(group, layout, stage, destination, progress)
         stage.flush(layout.sizes)
     # In the plan's order, so that their sums do not depend on which worker finished first.

@@ -22,7 +22,7 @@ def pass_point_of_no_return() -> None:
 
 
 @contextlib.contextmanager
-def signals_held() -> Iterator[None]:
+def hold_signals() -> Iterator[None]:
     """Let a commit or a clean-up finish before SIGINT or SIGTERM takes effect."""
     if threading.current_thread() is not threading.main_thread():
         yield

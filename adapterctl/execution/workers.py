@@ -10,10 +10,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from adapterctl.compute.cpu import one_blas_thread
+from adapterctl.compute.cpu import limit_blas_threads
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.worker import Worker
-from adapterctl.execution.batches import Batch, batch_of
+from adapterctl.execution.batches import Batch, find_batch
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.layout import Task
 from adapterctl.execution.progress import Progress
@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 _MOST_JOBS = 8  # More threads than this only wait for the disk.
 
 
-def default_jobs(processes: int = 1) -> int:
+def choose_job_count(processes: int = 1) -> int:
     """For one of `processes` that share this machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores // processes, _MOST_JOBS))
@@ -45,7 +45,7 @@ def run_share(
     batched: list[dict[Batch | None, list[Task]]] = [defaultdict(list) for _ in shares]
     for tasks, share in zip(batched, shares, strict=True):
         for task in share:
-            tasks[batch_of(task.work)].append(task)
+            tasks[find_batch(task.work)].append(task)
     own = batched[process]
     measures: dict[str, Measure] = {}
     for batches in itertools.zip_longest(*(filter(None, tasks) for tasks in batched)):
@@ -134,9 +134,9 @@ def _run_on_threads(
 
     with contextlib.ExitStack() as stack:
         if numeric:
-            stack.enter_context(one_blas_thread())
+            stack.enter_context(limit_blas_threads())
         try:
-            for _ in range(min(jobs or default_jobs(), len(items))):
+            for _ in range(min(jobs or choose_job_count(), len(items))):
                 done = threading.Event()
                 threading.Thread(target=guarded, args=(done,), daemon=True).start()
                 ended.append(done)

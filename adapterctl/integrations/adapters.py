@@ -12,13 +12,13 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from adapterctl.adapters.names import PEFT_PREFIX
 from adapterctl.dialects.dialect import Spelled
-from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.peft.prompts import TABLE
 from adapterctl.dialects.peft.writing import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted
 from adapterctl.integrations.gather import gathered
 from adapterctl.integrations.wrappers import make_plain_view, state, unwrap
-from adapterctl.storage.text import json_bytes
+from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.text import encode_json
 from adapterctl.tensors.ref import TensorRef
 
 _COPIES = frozenset(("original_module", "modules_to_save"))
@@ -119,4 +119,4 @@ def collect_resumable_tensors(model: torch.nn.Module, name: str) -> dict[str, to
 
 
 def make_peft_files(tensors: dict[str, TensorRef], values: dict[str, Any]) -> Spelled:
-    return Spelled(WEIGHTS_NAME, tensors, side_files={CONFIG_NAME: json_bytes(values)})
+    return Spelled(WEIGHTS_NAME, tensors, side_files={ADAPTER_CONFIG: encode_json(values)})

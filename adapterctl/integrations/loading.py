@@ -11,13 +11,13 @@ import torch
 import transformers
 
 from adapterctl.adapters.tasks import AUTO_CLASSES, HEAD_CLASSES
-from adapterctl.architectures.base import CONFIG_NAME
 from adapterctl.containers.opening import Source, locate
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted, missing_extra
 from adapterctl.integrations.wrappers import unwrap
 from adapterctl.plan.model_config import LABEL_LAYERS
 from adapterctl.plan.tokenizer import SPECIAL_IDS, align_special_ids
-from adapterctl.tensors.dtypes import output_dtype
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.tensors.dtypes import parse_output_dtype
 from adapterctl.tensors.ref import TensorRef
 
 QUANTIZATIONS = ("nf4", "int8")
@@ -37,21 +37,21 @@ class Loading:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
-        output_dtype(self.dtype)
+        parse_output_dtype(self.dtype)
         if self.quantize not in (None, *QUANTIZATIONS):
             raise UsageError(f"quantize={self.quantize!r} is not known", hint="Use 'nf4' or 'int8'.")
 
     @property
     def torch_dtype(self) -> torch.dtype | None:
-        dtype = output_dtype(self.dtype)
+        dtype = parse_output_dtype(self.dtype)
         return dtype and getattr(torch, dtype.name)
 
 
 def load_config(base: Source, loading: Loading) -> Any:
     folder, file_name = locate(base, loading.revision)
-    if file_name or not folder.has(CONFIG_NAME):
+    if file_name or not folder.has(MODEL_CONFIG):
         raise InputError(
-            f"{os.fspath(base)} is not a model folder with a {CONFIG_NAME}",
+            f"{os.fspath(base)} is not a model folder with a {MODEL_CONFIG}",
             code=Code.NO_CONFIG,
             hint="Name the base model's folder or its Hub id.",
         )
@@ -159,7 +159,7 @@ def _find_stated_class(config: Any, loading: Loading) -> Any:
     name = next((name for name in names if hasattr(transformers, name)), None)
     if name is None:
         raise InputError(
-            f"{config.name_or_path}: {CONFIG_NAME} names no model class that transformers has",
+            f"{config.name_or_path}: {MODEL_CONFIG} names no model class that transformers has",
             code=Code.CANNOT_LOAD,
             hint="Pass one as model_class, such as transformers.AutoModelForCausalLM.",
         )

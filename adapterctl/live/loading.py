@@ -18,7 +18,7 @@ from adapterctl.operations.inputs import open_adapter
 from adapterctl.operations.load_prefix.inputs import open_inputs
 from adapterctl.operations.merge.run import merge
 from adapterctl.operations.options import list_names
-from adapterctl.tensors.dtypes import output_dtype
+from adapterctl.tensors.dtypes import parse_output_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -71,7 +71,7 @@ def load_merged(base: Source, adapter: Source, **options: Unpack[LoadOptions]) -
     from adapterctl.integrations.loading import Loading, load_config, load_model
 
     loading = Loading(**options)
-    dtype = output_dtype(loading.dtype)
+    dtype = parse_output_dtype(loading.dtype)
     # Windows cannot delete a file that is still mapped.
     with tempfile.TemporaryDirectory(prefix="adapterctl-", ignore_cleanup_errors=True) as folder:
         report = merge(

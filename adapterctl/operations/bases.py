@@ -14,7 +14,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, locate, open_in
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.operations.pipelines import Bases, Target, split_by_component
-from adapterctl.quantization import decoded
+from adapterctl.quantization import decode_base
 from adapterctl.storage.files import Folder
 
 
@@ -45,7 +45,7 @@ def bind_everywhere(
 
 def make_lookup(checkpoint: Checkpoint) -> Lookup:
     """A model's tensors by their names in memory, with quantized weights decoded."""
-    return Lookup(decoded(stored_base(checkpoint)))
+    return Lookup(decode_base(stored_base(checkpoint)))
 
 
 def locate_base(

@@ -11,13 +11,13 @@ from pathlib import Path
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, has_weights, locate, open_in, path_text
+from adapterctl.containers.opening import Source, has_weights, locate, open_in, spell_path
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import UsageError
 from adapterctl.operations.options import ReaderOptions, SelectionOptions, SourceOptions, Weighted, list_names
 from adapterctl.storage.files import LocalFile
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_number, read_json_object
 
 
@@ -32,8 +32,8 @@ def make_read_options(options: SourceOptions, one_of_several: bool = False) -> R
         )
     if options.config is None:
         return reading
-    path = Path(path_text(options.config)).expanduser()
-    file = LocalFile(path / CONFIG_NAME if path.is_dir() else path)
+    path = Path(spell_path(options.config)).expanduser()
+    file = LocalFile(path / ADAPTER_CONFIG if path.is_dir() else path)
     return replace(reading, config=read_json_object(file), config_label=file.label)
 
 
@@ -87,7 +87,7 @@ def open_named(
 def _split_weight(adapter: Weighted) -> tuple[Source, float]:
     if isinstance(adapter, tuple):
         return adapter[0], float(adapter[1])
-    path, colon, weight = path_text(adapter).rpartition(":")
+    path, colon, weight = spell_path(adapter).rpartition(":")
     if not colon or not path or os.path.lexists(adapter):
         return adapter, 1.0
     try:

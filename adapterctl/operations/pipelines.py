@@ -13,7 +13,7 @@ from adapterctl.architectures.diffusion.family import NATIVE
 from adapterctl.binding.components import Model, find_models, place_adapter, rename_for_model
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import has_weights, open_in
-from adapterctl.containers.sidecars import Sidecars, files_under, model_sidecars, why_clutter
+from adapterctl.containers.sidecars import Sidecars, explain_clutter, list_files_under, list_model_sidecars
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.diffusion.components import (
     get_base_class,
@@ -190,7 +190,7 @@ def _pass_the_rest(bases: Bases, folder: Folder) -> None:
     if whole := ", ".join(filter(_WEIGHTS.fullmatch, folder.files())):
         bases.notes.append(f"the update goes into the pipeline's folders, and not into {whole}")
     for name in folder.files():
-        if reason := unused if _WEIGHTS.fullmatch(name) else why_clutter(name):
+        if reason := unused if _WEIGHTS.fullmatch(name) else explain_clutter(name):
             passed.left_out[name] = reason
         else:
             passed.files[name] = folder.file(name)
@@ -206,9 +206,9 @@ def _pass_the_rest(bases: Bases, folder: Folder) -> None:
 def _list_loadable_files(folder: Folder) -> Sidecars:
     """A component's files, with one copy of its weights. As in merged ones, its name has no variant."""
     if not has_weights(folder):
-        return files_under(folder)
+        return list_files_under(folder)
     checkpoint = open_in(folder, prefer="model")
-    sidecars = model_sidecars(checkpoint)
+    sidecars = list_model_sidecars(checkpoint)
     for name in folder.files():
         listed = read_json_object(folder.file(name)).get("weight_map") if ".index." in name else None
         if isinstance(listed, dict) and set(map(str, listed.values())) == set(checkpoint.shards):

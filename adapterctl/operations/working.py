@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from adapterctl.execution.progress import tracking
+from adapterctl.execution.progress import track_progress
 from adapterctl.execution.workers import parallel_map
 
 Item = TypeVar("Item")
@@ -26,5 +26,5 @@ def map_with_progress(
         progress.advance(sizes[place])
         return result
 
-    with tracking(description, sum(sizes)) as progress:
+    with track_progress(description, sum(sizes)) as progress:
         return parallel_map(work_and_advance, range(len(items)), jobs)

@@ -18,11 +18,10 @@ from adapterctl.containers.sidecars import (
     TEMPLATE_FILE,
     TOKENIZER_FILE,
     Sidecars,
-    adapter_sidecars,
-    model_sidecars,
+    list_adapter_sidecars,
+    list_model_sidecars,
 )
 from adapterctl.dialects.peft.companions import open_companions
-from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.tokenizer import (
     END_ID,
@@ -30,10 +29,11 @@ from adapterctl.plan.tokenizer import (
     TOKENIZER_CONFIG,
     Tokenizer,
     align_special_ids,
-    stated_ids,
+    find_stated_ids,
 )
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.text import json_bytes
+from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.text import encode_json
 
 _DATA_HASH = re.compile(r"sshs_\w+_hash|(modelspec\.)?(hash|checksum|sha\d+|md5)(_\w+)?")
 # Loaders scale by some of these, so only the writer of the tensors may state them.
@@ -55,18 +55,20 @@ _PROCESSOR_PARTS = {
 
 def carry_model(plan: Plan, model: Checkpoint, folder: str = "") -> None:
     """The output's `folder`, which is empty or ends in `/`, is `model` again."""
-    carry_files(plan, model_sidecars(model), folder, folder)
+    carry_files(plan, list_model_sidecars(model), folder, folder)
     _carry_header(plan, model, folder, folder)
 
 
 def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "") -> list[str]:
     """The output's `folder` is an adapter made of `adapters`, of which the first wins. Returns notes."""
     for adapter in adapters:
-        start = _path_of(adapter) if len(adapters) > 1 else folder
+        start = _name_origin(adapter) if len(adapters) > 1 else folder
         for file in (adapter, *open_companions(adapter).values()):
             _carry_header(plan, file, folder, start)
     beside = {
-        _path_of(adapter) if len(adapters) > 1 else folder: _beside_adapter(plan, adapter, stays_adapter=True)
+        _name_origin(adapter) if len(adapters) > 1 else folder: _sort_adapter_files(
+            plan, adapter, stays_adapter=True
+        )
         for adapter in reversed(adapters)
     }
     return _overlay_all(plan, beside, folder)
@@ -76,8 +78,8 @@ def carry_into_model(plan: Plan, adapters: Sequence[Checkpoint], config: dict[st
     """Lay the files of `adapters` over those of the model, and make `config` agree. Returns notes."""
     beside = {}
     for adapter in adapters:
-        _list_header(plan, adapter, "describes the adapter, not the model", _path_of(adapter))
-        beside[_path_of(adapter)] = _beside_adapter(plan, adapter, stays_adapter=False)
+        _list_header(plan, adapter, "describes the adapter, not the model", _name_origin(adapter))
+        beside[_name_origin(adapter)] = _sort_adapter_files(plan, adapter, stays_adapter=False)
     notes = _overlay_all(plan, beside, "")
     brings_tokenizer = any(TOKENIZER_FILE.fullmatch(name) for one in beside.values() for name in one.files)
     if config and brings_tokenizer and not plan.single_file:
@@ -87,7 +89,7 @@ def carry_into_model(plan: Plan, adapters: Sequence[Checkpoint], config: dict[st
 
 def carry_difference(plan: Plan, tuned: Checkpoint) -> None:
     """The output is an adapter that stands for the model `tuned`."""
-    sidecars = adapter_sidecars(tuned)
+    sidecars = list_adapter_sidecars(tuned)
     if sidecars.files.pop("README.md", None):
         sidecars.left_out["README.md"] = "describes the model, not the adapter"
     carry_files(plan, sidecars)
@@ -96,10 +98,10 @@ def carry_difference(plan: Plan, tuned: Checkpoint) -> None:
 
 def leave_out_adapter(plan: Plan, adapter: Checkpoint, reason: str) -> None:
     """The output takes nothing from `adapter` but tensors."""
-    sidecars = _beside_adapter(plan, adapter, stays_adapter=True)
+    sidecars = _sort_adapter_files(plan, adapter, stays_adapter=True)
     left_out = dict.fromkeys(sidecars.files, reason) | sidecars.left_out
-    carry_files(plan, Sidecars({}, left_out), start=_path_of(adapter))
-    _list_header(plan, adapter, reason, _path_of(adapter))
+    carry_files(plan, Sidecars({}, left_out), start=_name_origin(adapter))
+    _list_header(plan, adapter, reason, _name_origin(adapter))
 
 
 def carry_files(plan: Plan, sidecars: Sidecars, folder: str = "", start: str = "") -> None:
@@ -115,21 +117,21 @@ def carry_files(plan: Plan, sidecars: Sidecars, folder: str = "", start: str = "
             plan.files[folder + name], plan.carried[folder + name] = file, start + name
 
 
-def _path_of(checkpoint: Checkpoint) -> str:
+def _name_origin(checkpoint: Checkpoint) -> str:
     place = checkpoint.folder.label if checkpoint.folder and checkpoint.owns_folder else checkpoint.label
     return f"{place.rstrip('/')}/"
 
 
-def _beside_adapter(plan: Plan, adapter: Checkpoint, stays_adapter: bool) -> Sidecars:
+def _sort_adapter_files(plan: Plan, adapter: Checkpoint, stays_adapter: bool) -> Sidecars:
     """Does not list what the plan uses: the config, the companions, and other inputs in the same folder."""
-    sidecars = adapter_sidecars(adapter, stays_adapter)
-    read = {CONFIG_NAME, *open_companions(adapter)}
-    used = {PurePath(_path_of(other), name) for other in plan.inputs for name in ("", *other.shards)}
+    sidecars = list_adapter_sidecars(adapter, stays_adapter)
+    read = {ADAPTER_CONFIG, *open_companions(adapter)}
+    used = {PurePath(_name_origin(other), name) for other in plan.inputs for name in ("", *other.shards)}
     used |= {PurePath(file.label) for file in plan.files.values() if isinstance(file, InputFile)}
     sidecars.left_out = {
         name: reason
         for name, reason in sidecars.left_out.items()
-        if name not in read and PurePath(_path_of(adapter), name) not in used
+        if name not in read and PurePath(_name_origin(adapter), name) not in used
     }
     return sidecars
 
@@ -150,13 +152,13 @@ def _overlay(plan: Plan, newer: Sidecars, folder: str, start: str) -> list[str]:
     """Put `newer` in, and take out what a loader would prefer to it."""
     older = {name.removeprefix(folder): plan.files[name] for name in plan.carried if name.startswith(folder)}
     old, new, notes = Tokenizer(older), Tokenizer(newer.files), []
-    for name in _shadowing(list(older), newer, new) if older else ():
+    for name in _list_shadowing(list(older), newer, new) if older else ():
         plan.leave_out(folder + name, f"it would override the files of {start}")
     carry_files(plan, newer, folder, start)
     if TOKENIZER_CONFIG in older and TOKENIZER_CONFIG in newer.files and not new.has_template:
         if template := old.read_json(TOKENIZER_CONFIG).get("chat_template"):
             settings = new.read_json(TOKENIZER_CONFIG) | {"chat_template": template}
-            plan.files[folder + TOKENIZER_CONFIG] = json_bytes(settings)
+            plan.files[folder + TOKENIZER_CONFIG] = encode_json(settings)
         if old.has_template:
             notes.append(
                 f"the tokenizer of {start.rstrip('/')} has no chat template, so the earlier one is kept"
@@ -165,11 +167,11 @@ def _overlay(plan: Plan, newer: Sidecars, folder: str, start: str) -> list[str]:
     if parts and _PROCESSOR_CONFIG in older and _PROCESSOR_CONFIG not in newer.files:
         # transformers prefers a part that is nested there to the file of that part.
         settings = {key: value for key, value in old.read_json(_PROCESSOR_CONFIG).items() if key not in parts}
-        plan.files[folder + _PROCESSOR_CONFIG] = json_bytes(settings)
+        plan.files[folder + _PROCESSOR_CONFIG] = encode_json(settings)
     return notes
 
 
-def _shadowing(older: list[str], newer: Sidecars, tokenizer: Tokenizer) -> list[str]:
+def _list_shadowing(older: list[str], newer: Sidecars, tokenizer: Tokenizer) -> list[str]:
     names = []
     if newer.files.keys() & _VOCABULARIES:
         names += ["tokenizer.json", "added_tokens.json"]
@@ -187,10 +189,10 @@ def _follow_tokenizer(plan: Plan, config: dict[str, Any]) -> list[str]:
     ids, generation = tokenizer.special_ids, dict(tokenizer.read_json(GENERATION_CONFIG))
     changed = align_special_ids(ids, config, generation)
     if generation != tokenizer.read_json(GENERATION_CONFIG):
-        plan.files[GENERATION_CONFIG] = json_bytes(generation)
+        plan.files[GENERATION_CONFIG] = encode_json(generation)
     notes = []
     for field in changed:
-        numbers = stated_ids(field, config, generation)
+        numbers = find_stated_ids(field, config, generation)
         value = json.dumps(numbers if len(numbers) > 1 else numbers[0])
         notes.append(f"{field} is now {value}, as in the adapter's tokenizer")
     if END_ID in tokenizer.special_tokens and END_ID not in ids:

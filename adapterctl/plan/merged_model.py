@@ -10,7 +10,7 @@ from typing import Any
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import Effect, effects_of
 from adapterctl.binding.lookup import Lookup
-from adapterctl.containers.checkpoint import main_dtype
+from adapterctl.containers.checkpoint import find_main_dtype
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.plan import model_config
 from adapterctl.plan.steps import Merge, Step, copy_step, merge_step
@@ -30,7 +30,7 @@ class MergedModel:
     warnings: list[str] = field(default_factory=list)
 
 
-def merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType | None) -> MergedModel:
+def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType | None) -> MergedModel:
     base = lookup.base
     model = MergedModel(config=copy.deepcopy(base.config))
     effects = effects_of(bindings, lookup)
@@ -49,15 +49,15 @@ def merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType | Non
     prefix = f"{moves[0].old}." if moves and model.added else ""
     if prefix:
         model.notes.append(f"the base's names gain the prefix {prefix} so that the added head loads")
-    usual = main_dtype(base.tensors.values()) or F32
+    usual = find_main_dtype(base.tensors.values()) or F32
     for name, stored in tensors.items():
         effect = effects.by_tensor.get(name, Effect())
         full_name = prefix + name if name in base.tensors else name
-        model.steps.append(_step(full_name, stored, effect, _output_dtype(stored, usual, dtype)))
+        model.steps.append(_plan_step(full_name, stored, effect, _choose_dtype(stored, usual, dtype)))
     return model
 
 
-def _output_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) -> DType:
+def _choose_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) -> DType:
     if stored is None or not stored.dtype.is_float:
         return asked or usual
     # A float32 tensor in a 16-bit model, such as a router's bias, was kept wide on purpose.
@@ -65,7 +65,7 @@ def _output_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) -
     return stored.dtype if asked is None or kept_wide else asked
 
 
-def _step(name: str, stored: TensorRef | None, effect: Effect, dtype: DType) -> Step:
+def _plan_step(name: str, stored: TensorRef | None, effect: Effect, dtype: DType) -> Step:
     source = as_computed(effect.source(stored))
     if not (effect.saved or effect.placements) or not (source.dtype.is_float or effect.placements):
         return copy_step(name, source, dtype)

@@ -6,9 +6,10 @@ import re
 from typing import Any
 
 from adapterctl.adapters.tasks import HEAD_CLASSES, head_class
-from adapterctl.architectures.base import CONFIG_NAME, nested_configs, text_configs
+from adapterctl.architectures.base import nested_configs, text_configs
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
+from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_number
 from adapterctl.tensors.dtypes import DType
 
@@ -60,7 +61,7 @@ def set_task(config: dict[str, Any], binding: Binding, lookup: Lookup) -> list[s
             notes.append(
                 f"the base's own head is copied, though that class may not use it: {', '.join(unused[:3])}"
             )
-    trained = binding.adapter.checkpoint.side_json(CONFIG_NAME) or {}
+    trained = binding.adapter.checkpoint.read_side_json(MODEL_CONFIG) or {}
     known = (source.get("id2label") for source in (trained, config))
     labels = next((names for names in known if isinstance(names, dict) and len(names) == head.rows), None)
     if not name.startswith("qa_outputs") and (labels is None or labels is not config.get("id2label")):

@@ -12,7 +12,7 @@ from adapterctl.dialects.dialect import Spelled
 from adapterctl.errors import UsageError
 from adapterctl.plan.steps import Step, copy_step
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.text import json_bytes
+from adapterctl.storage.text import encode_json
 from adapterctl.tensors.dtypes import DType
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -85,7 +85,7 @@ class Plan:
             "metadata": {"total_size": sum(s.nbytes for s in steps)},
             "weight_map": dict(sorted(weight_map.items())),
         }
-        self.files[f"{folder}{stem}.safetensors.index.json"] = json_bytes(index)
+        self.files[f"{folder}{stem}.safetensors.index.json"] = encode_json(index)
 
     def add_adapter(self, spelled: Spelled, *, dtype: DType | None = None, folder: str = "") -> None:
         for file_name, tensors in {spelled.file_name: spelled.tensors, **spelled.companions}.items():

@@ -39,10 +39,10 @@ class Tokenizer:
         pairs = list(self.read_json("added_tokens.json").items())
         listed = self.read_json("tokenizer.json").get("added_tokens")
         if isinstance(listed, list):
-            pairs += [(_text_of(token), token.get("id")) for token in listed if isinstance(token, dict)]
+            pairs += [(_spell_token(token), token.get("id")) for token in listed if isinstance(token, dict)]
         decoder = self.read_json(TOKENIZER_CONFIG).get("added_tokens_decoder")
         if isinstance(decoder, dict):
-            pairs += [(_text_of(token), as_number(number)) for number, token in decoder.items()]
+            pairs += [(_spell_token(token), as_number(number)) for number, token in decoder.items()]
         return {text: number for text, number in pairs if isinstance(number, int)}
 
     @functools.cached_property
@@ -67,7 +67,7 @@ class Tokenizer:
         stated = self.read_json(TOKENIZER_CONFIG)
         if "added_tokens_decoder" not in stated:  # Only then does transformers read the older file.
             stated = stated | self.read_json("special_tokens_map.json")
-        tokens = {field: _text_of(stated.get(field.removesuffix("_id"))) for field in SPECIAL_IDS}
+        tokens = {field: _spell_token(stated.get(field.removesuffix("_id"))) for field in SPECIAL_IDS}
         return {field: text for field, text in tokens.items() if text}
 
     @property
@@ -92,15 +92,15 @@ class Tokenizer:
         return stated if isinstance(stated, str) else None
 
 
-def listed_ids(value: object) -> list[int]:
+def list_ids(value: object) -> list[int]:
     """A config gives one id, several, or none."""
     return [number for number in (value if isinstance(value, list) else [value]) if isinstance(number, int)]
 
 
-def stated_ids(field: str, config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
+def find_stated_ids(field: str, config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
     """The ids that generation uses. transformers takes `config`'s only without a generation config."""
     parts = [generation] if generation else text_configs(config)
-    return next(filter(None, (listed_ids(part.get(field)) for part in parts)), [])
+    return next(filter(None, (list_ids(part.get(field)) for part in parts)), [])
 
 
 def align_special_ids(
@@ -118,7 +118,7 @@ def align_special_ids(
             continue
         holders = [part for part in parts if part.get(field) is not None] or parts[-1:]
         for part in [*holders, generation] if generation else holders:
-            old = listed_ids(part.get(field))
+            old = list_ids(part.get(field))
             if number in old:
                 continue
             # Some models need a single id in their own config, so a list goes there only if it must.
@@ -128,6 +128,6 @@ def align_special_ids(
     return list(dict.fromkeys(changed))
 
 
-def _text_of(token: object) -> str:
+def _spell_token(token: object) -> str:
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else ""

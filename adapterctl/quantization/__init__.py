@@ -20,7 +20,7 @@ _SCALE_NAME = re.compile(
 )
 
 
-def decoded(base: Base) -> Base:
+def decode_base(base: Base) -> Base:
     """`base` with each quantized weight as a floating-point view, and its scales and config entry gone."""
     method, settings = _read_settings(base)
     codecs = [codec for codec in CODECS if (codec.method == method if method else codec.describes_itself)]
@@ -72,7 +72,7 @@ def _read_settings(base: Base) -> tuple[str | None, dict[str, Any]]:
             return codec.method, settings
     if any(name.endswith(".qweight") for name in base.tensors):
         for file_name, method in list_settings_files().items():
-            if settings := base.checkpoint.side_json(file_name):
+            if settings := base.checkpoint.read_side_json(file_name):
                 return str(settings.get("quant_method") or method).lower(), settings
     return None, {}
 

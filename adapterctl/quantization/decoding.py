@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from adapterctl.architectures.base import Base, text_configs
-from adapterctl.containers.checkpoint import main_dtype
+from adapterctl.containers.checkpoint import find_main_dtype
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.quantization.packing import Flipped
 from adapterctl.tensors import views
@@ -103,8 +103,8 @@ class Decoding:
         if not self.weights:
             return self.unclaimed
         stated = (c.get(key) for c in text_configs(self.base.config) for key in ("dtype", "torch_dtype"))
-        known = [dtype for name in stated if (dtype := float_type(name))]
-        dtype = known[0] if known else main_dtype(self.unclaimed.values()) or BF16
+        known = [dtype for name in stated if (dtype := parse_float_type(name))]
+        dtype = known[0] if known else find_main_dtype(self.unclaimed.values()) or BF16
         tensors: dict[str, TensorRef] = {}
         for name in self.base.tensors:
             if name in self.weights:
@@ -130,6 +130,6 @@ class Decoding:
         )
 
 
-def float_type(name: Any) -> DType | None:
+def parse_float_type(name: Any) -> DType | None:
     dtype = BY_NAME.get(str(name).strip().lower().removeprefix("torch."))
     return dtype if dtype in FLOATS else None

@@ -47,13 +47,13 @@ class Grid(views.RowView):
             values = read_floats(self.codes, start, stop)
         else:
             values = np.array(self.table, np.float32).take(read_raw(self.codes, start, stop), mode="wrap")
-        groups = self._groups()
+        groups = self._read_groups()
         with np.errstate(all="ignore"):
             if self.zeros is not None:
-                values -= self._spread(self._cells(self.zeros, start, stop), groups)
+                values -= self._spread(self._read_cells(self.zeros, start, stop), groups)
             if self.offset:
                 values -= np.float32(self.offset)
-            scales = self._cells(self.scales, start, stop)
+            scales = self._read_cells(self.scales, start, stop)
             if self.divisor is not None:
                 scales /= read_floats(self.divisor).reshape(())
             values *= self._spread(scales, groups)
@@ -61,7 +61,7 @@ class Grid(views.RowView):
                 values *= np.float32(self.factor)
         return values
 
-    def _cells(self, grid: TensorRef, start: int, stop: int) -> Array:
+    def _read_cells(self, grid: TensorRef, start: int, stop: int) -> Array:
         """The grid's row for each of these rows."""
         rows = np.arange(start, stop) // self.block[0]
         cells = read_floats(grid, int(rows[0]), int(rows[-1]) + 1)
@@ -76,7 +76,7 @@ class Grid(views.RowView):
             else cells.repeat(self.block[1], 1)[:, : self.columns]
         )
 
-    def _groups(self) -> Array | None:
+    def _read_groups(self) -> Array | None:
         """None where the columns are in their own order."""
         if self.groups is None:
             return None
@@ -96,7 +96,7 @@ class Grid(views.RowView):
         return [part for part in parts if part is not None]
 
 
-def block_of(shape: Shape, grid: Shape, stated: Iterable[Block] = ()) -> Block | None:
+def find_block(shape: Shape, grid: Shape, stated: Iterable[Block] = ()) -> Block | None:
     """The block that `grid` scales stand for: a stated one that fits, or else the one that divides evenly."""
     for block in stated:
         if all(math.ceil(size / side) == count for size, side, count in zip(shape, block, grid, strict=True)):
@@ -106,7 +106,7 @@ def block_of(shape: Shape, grid: Shape, stated: Iterable[Block] = ()) -> Block |
     return shape[0] // grid[0], shape[1] // grid[1]
 
 
-def stated_block(value: Any) -> list[Block]:
+def parse_block(value: Any) -> list[Block]:
     """A config's `[rows, columns]` or `"RxC"`, if it is one."""
     sides = value.split("x") if isinstance(value, str) else value if isinstance(value, list) else []
     numbers = [int(side) for side in (as_number(side) or 0 for side in sides) if side > 0 and side % 1 == 0]
@@ -118,11 +118,11 @@ def as_exponents(scales: TensorRef) -> TensorRef:
     return views.reshape(views.reinterpret(scales, F8_E8M0), scales.shape) if scales.dtype == U8 else scales
 
 
-def matrices(tensor: TensorRef) -> list[TensorRef]:
+def split_matrices(tensor: TensorRef) -> list[TensorRef]:
     """A matrix, or each of a stack of experts."""
     height, width = tensor.shape[-2:]
     return [views.window(tensor, first, (height, width)) for first in range(0, tensor.numel, height * width)]
 
 
-def stacked(parts: list[TensorRef], leading: Shape) -> TensorRef:
+def stack_matrices(parts: list[TensorRef], leading: Shape) -> TensorRef:
     return views.reshape(views.join(parts), (*leading, *parts[0].shape))

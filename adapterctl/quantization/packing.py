@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import U8
 from adapterctl.tensors.floats import raw_type, read_raw
-from adapterctl.tensors.ref import TensorRef, row_tiles
+from adapterctl.tensors.ref import TensorRef, split_rows
 from adapterctl.tensors.views import RowView
 
 _BAND_BYTES = 8 << 20
@@ -32,15 +32,15 @@ class Flipped(RowView):
         first, band = bands.pop(self, (0, None))
         if band is None or start < first or stop > first + len(band):
             ahead = max(stop, start + _BAND_BYTES // (self.columns * self.dtype.size))
-            first, band = start, self._band(start, min(ahead, self.rows))
+            first, band = start, self._read_band(start, min(ahead, self.rows))
         while len(bands) >= _BANDS_PER_THREAD:
             del bands[next(iter(bands))]
         bands[self] = first, band
         return band[start - first : stop - first].copy()
 
-    def _band(self, first: int, last: int) -> Array:
+    def _read_band(self, first: int, last: int) -> Array:
         band = np.empty((last - first, self.columns), raw_type(self.dtype))
-        for start, stop in row_tiles(self.columns, self.rows, 1 << 19):
+        for start, stop in split_rows(self.columns, self.rows, 1 << 19):
             band[:, start:stop] = read_raw(self.matrix, start, stop)[:, first:last].T
         return band
 
@@ -60,7 +60,7 @@ class UnpackedAcross(RowView):
         if self.bits == 8:
             return packed[:, : self.columns]
         if 8 % self.bits == 0:
-            return _fields_of_bytes(self.bits).take(packed, mode="wrap").view(np.uint8)[:, : self.columns]
+            return _tabulate_fields(self.bits).take(packed, mode="wrap").view(np.uint8)[:, : self.columns]
         byte, shift = np.divmod(np.arange(self.columns) * self.bits, 8)
         pairs = packed.astype(np.uint16)
         pairs[:, :-1] |= pairs[:, 1:] << 8
@@ -101,7 +101,7 @@ class UnpackedDown(RowView):
 
 
 @functools.cache
-def _fields_of_bytes(bits: int) -> Array:
+def _tabulate_fields(bits: int) -> Array:
     """For each byte, its fields as the bytes of one wider integer."""
     fields = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
     return fields.astype(np.uint8).view(f"<u{8 // bits}").reshape(256)

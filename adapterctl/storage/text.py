@@ -37,7 +37,7 @@ def refuse_placeholder(label: str, head: bytes) -> None:
         )
 
 
-def packed_error(label: str, kind: str, code: Code = Code.BAD_FORMAT) -> InputError:
+def explain_archive(label: str, kind: str, code: Code = Code.BAD_FORMAT) -> InputError:
     return InputError(
         f"{label} is a {kind} archive, not a weight file",
         code=code,
@@ -99,7 +99,7 @@ def read_json_object(file: InputFile) -> dict[str, Any]:
     return value
 
 
-def json_bytes(value: Any) -> bytes:
+def encode_json(value: Any) -> bytes:
     # Key order is kept: in peft's pattern maps the first match wins.
     return (json.dumps(value, indent=2) + "\n").encode()
 

@@ -18,7 +18,7 @@ class Deferred(TensorRef):
         self._files, self._find = files, find
         self._found: TensorRef | None = None
 
-    def _located(self) -> TensorRef:
+    def _locate(self) -> TensorRef:
         if self._found is None:
             found = self._find()
             if (found.dtype, found.shape) != (self.dtype, self.shape):
@@ -32,10 +32,10 @@ class Deferred(TensorRef):
         return self._found
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        self._located().read_into(buffer, offset)
+        self._locate().read_into(buffer, offset)
 
     def spans(self) -> list[Span] | None:
-        return self._located().spans()
+        return self._locate().spans()
 
     def files(self) -> Iterator[InputFile]:
         return iter(self._files)

@@ -59,7 +59,7 @@ _OUTPUT_SPELLINGS = {
 }
 
 
-def output_dtype(name: str | None) -> DType | None:
+def parse_output_dtype(name: str | None) -> DType | None:
     """The type that a `--dtype` value asks for."""
     if name is None:
         return None

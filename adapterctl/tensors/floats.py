@@ -75,7 +75,7 @@ def widen(raw: Array, dtype: DType, out: Array | None = None) -> Array:
         if not fits(out, F16):  # Infinities and NaNs come out as large numbers above.
             np.copyto(out, raw)
     elif dtype.code.startswith("F8_"):
-        np.take(_fp8_values(dtype.code), raw, out=out, mode="wrap")
+        np.take(_tabulate_fp8(dtype.code), raw, out=out, mode="wrap")
     else:
         with np.errstate(all="ignore"):
             np.copyto(out, raw.real, casting="unsafe")
@@ -129,7 +129,7 @@ def _narrow_float16(values: Array, out: Array, work: Array) -> None:
 
 
 @functools.cache
-def _fp8_values(code: str) -> Array:
+def _tabulate_fp8(code: str) -> Array:
     byte = np.arange(256)
     if code == "F8_E8M0":
         return np.where(byte == 255, np.nan, 2.0 ** (np.minimum(byte, 254) - 127)).astype(np.float32)

@@ -103,14 +103,14 @@ class MemoryTensor(TensorRef):
         buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
 
 
-def row_tiles(rows: int, columns: int, tile: int = TILE) -> Iterator[tuple[int, int]]:
+def split_rows(rows: int, columns: int, tile: int = TILE) -> Iterator[tuple[int, int]]:
     """Row ranges of about `tile` elements. They depend on the shape alone, so results do too."""
     step = max(1, tile // max(1, columns))
     for start in range(0, rows, step):
         yield start, min(start + step, rows)
 
 
-def same_bytes(first: TensorRef, second: TensorRef) -> bool:
+def has_same_bytes(first: TensorRef, second: TensorRef) -> bool:
     if first is second:
         return True
     if (first.dtype, first.shape) != (second.dtype, second.shape):

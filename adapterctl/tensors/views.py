@@ -13,7 +13,7 @@ from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import as_bytes, narrow, read_floats, read_raw
-from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, row_tiles
+from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, split_rows
 
 
 def window(source: TensorRef, first_element: int, shape: Iterable[int]) -> TensorRef:
@@ -49,18 +49,20 @@ def strided(
     """Elements of `storage` picked as torch's `as_strided` picks them."""
     if not math.prod(shape):
         return window(storage, 0, shape)
-    if all(size == 1 or s == e for size, s, e in zip(shape, strides, row_major(shape), strict=True)):
+    if all(size == 1 or s == e for size, s, e in zip(shape, strides, compute_strides(shape), strict=True)):
         return window(storage, first_element, shape)
     if min(strides) < 0:
         raise ValueError("negative stride")
-    return _Strided(window(storage, first_element, (_extent(shape, strides),)), tuple(shape), tuple(strides))
+    return _Strided(
+        window(storage, first_element, (_measure_extent(shape, strides),)), tuple(shape), tuple(strides)
+    )
 
 
 def permute(source: TensorRef, axes: Sequence[int]) -> TensorRef:
     storage, strides = (
         (source.storage, source.strides)
         if isinstance(source, _Strided)
-        else (source, row_major(source.shape))
+        else (source, compute_strides(source.shape))
     )
     return strided(storage, 0, [source.shape[axis] for axis in axes], [strides[axis] for axis in axes])
 
@@ -101,7 +103,7 @@ def computed(shape: Iterable[int], function: Callable[..., Array], *sources: Ten
     return _Computed(F32, shape, function, sources)
 
 
-def row_major(shape: Sequence[int]) -> Shape:
+def compute_strides(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -198,7 +200,7 @@ class _Strided(RowView):
         return self._gather(start * self.strides[0], (stop - start, *self.shape[1:]))
 
     def _gather(self, first: int, shape: Shape) -> Array:
-        extent = _extent(shape, self.strides)
+        extent = _measure_extent(shape, self.strides)
         if extent <= max(2 * math.prod(shape), 4 * TILE):
             flat = read_raw(self.storage, first, first + extent)
             return np.lib.stride_tricks.as_strided(
@@ -225,7 +227,7 @@ class _Converted(TensorRef):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         size = self.dtype.size
         flat, first = reshape(self.source, (self.numel,)), offset // size
-        for start, stop in row_tiles(len(buffer) // size, 1):
+        for start, stop in split_rows(len(buffer) // size, 1):
             values = floats.read_floats(flat, first + start, first + stop)
             if self.factor != 1:
                 values *= np.float32(self.factor)
@@ -258,5 +260,5 @@ class _Computed(RowView):
         return self.sources
 
 
-def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+def _measure_extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

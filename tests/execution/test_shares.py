@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adapterctl.execution.distributed.shares import Seat, divide
+from adapterctl.execution.distributed.shares import Seat, divide_tasks
 from adapterctl.execution.layout import Task
 from adapterctl.plan.steps import copy_step
 from adapterctl.tensors.dtypes import U8
@@ -21,7 +21,7 @@ def task(file, offset, size, computed=True):
 def test_each_task_has_one_rank_and_each_file_one_machine(specs, others):
     tasks = [task(file, offset, size, computed) for offset, (file, size, computed) in enumerate(specs)]
     seats = [Seat("x", True), *others]
-    shares = divide(tasks, seats)
+    shares = divide_tasks(tasks, seats)
     assert sorted((t for share in shares for t in share), key=lambda t: t.offsets) == tasks
     writers = {
         (t.file, seat.machine if seat.sees_stage else "x")
@@ -39,5 +39,5 @@ def test_each_task_has_one_rank_and_each_file_one_machine(specs, others):
 
 def test_shards_spread_evenly_over_machines_and_their_ranks():
     tasks = [task(f"shard-{number}", offset, 10) for number in range(6) for offset in range(4)]
-    shares = divide(tasks, [Seat(machine, True) for machine in "xxyyzz"])
+    shares = divide_tasks(tasks, [Seat(machine, True) for machine in "xxyyzz"])
     assert [len(share) for share in shares] == [4] * 6

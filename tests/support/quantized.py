@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import adapterctl
 from adapterctl.architectures.base import stored_base
 from adapterctl.containers.opening import open_checkpoint
-from adapterctl.quantization import decoded
+from adapterctl.quantization import decode_base
 from tests.support.files import read_json, read_tensors
 from tests.support.models import assert_same_logits, disturb, load, lora, tiny_model
 
@@ -102,7 +102,7 @@ def assert_merges_like(wrapped, folder, tolerance=1e-4, **options):
 
 
 def decoded_tensors(folder):
-    tensors = decoded(stored_base(open_checkpoint(folder, prefer="model"))).tensors
+    tensors = decode_base(stored_base(open_checkpoint(folder, prefer="model"))).tensors
     return {
         name: torch.frombuffer(tensor.read(), dtype=getattr(torch, tensor.dtype.name)).reshape(tensor.shape)
         for name, tensor in tensors.items()

@@ -13,7 +13,7 @@ from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.update import Device, Formula, Matrix, Update, Wrapper
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
-from adapterctl.tensors.ref import Shape, TensorRef, same_bytes
+from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +193,7 @@ def _one_lora(stack: Stacked) -> Lora | None:
     first = next(iter(loras.values()))
     scale = first.scale or 1.0
     loras = {index: lora.with_scale(scale) for index, lora in loras.items()}
-    shared = all(same_bytes(lora.a, first.a) for lora in loras.values())
+    shared = all(has_same_bytes(lora.a, first.a) for lora in loras.values())
     columns = {0: first} if shared else loras
     b_rows, biases = [], []
     for index, height in enumerate(stack.heights):

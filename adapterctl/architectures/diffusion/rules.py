@@ -13,7 +13,7 @@ from adapterctl.adapters.update import Update
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import row_tiles
+from adapterctl.tensors.ref import split_rows
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _drop_unused_ranks(lora: Lora) -> Lora | None:
     """Without the ranks at either end that B does not use."""
     b = views.as_matrix(lora.b)
     used = np.zeros(lora.rank, bool)
-    for start, stop in row_tiles(b.rows, b.columns):
+    for start, stop in split_rows(b.rows, b.columns):
         used |= read_floats(b, start, stop).any(0)
     if not used.any():
         return lora if lora.magnitude or lora.bias else None

@@ -10,12 +10,12 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from adapterctl.containers.pickled.unpickler import Pickled, StandIn, pickle_length, unpickle
+from adapterctl.containers.pickled.unpickler import Pickled, StandIn, measure_pickle, unpickle
 from adapterctl.containers.pickled.zip_members import LOCAL_HEADER, ZIP_MAGIC, ZipMember, has_checksum
 from adapterctl.errors import Code, InputError
 from adapterctl.storage import limits
 from adapterctl.storage.files import FileStream, InputFile
-from adapterctl.storage.text import packed_error
+from adapterctl.storage.text import explain_archive
 from adapterctl.tensors.deferred import Deferred
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import StoredTensor, TensorRef
@@ -64,14 +64,14 @@ def read_pickled(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, Tenso
             code=Code.BAD_PICKLE,
             hint="Its code is never run here. Save the weights alone: torch.save(model.state_dict(), path).",
         )
-    return split_weights(_named_tensors(value, file.label), file.label)
+    return split_weights(_name_tensors(value, file.label), file.label)
 
 
 def split_weights(
     tensors: dict[KeyPath, TensorRef], label: str
 ) -> tuple[dict[str, TensorRef], dict[str, TensorRef]]:
     """The tensors of nested dicts, as the weights by name and the rest."""
-    root = _weights_root(list(tensors))
+    root = _find_weights_root(list(tensors))
     weights, beside = {}, {}
     for path, tensor in tensors.items():
         inner = path[len(root) :]
@@ -84,18 +84,18 @@ def split_weights(
     return weights, beside
 
 
-def _weights_root(paths: list[KeyPath]) -> KeyPath:
+def _find_weights_root(paths: list[KeyPath]) -> KeyPath:
     if any(len(path) == 1 and "." in path[0] for path in paths):
         return ()  # This level is a state dict already.
     nested = {path[0] for path in paths if len(path) > 1}
     key = next((key for key in _WEIGHT_KEYS if key in nested), None)
     if key is None:
         return ()
-    return (key, *_weights_root([path[1:] for path in paths if path[0] == key and len(path) > 1]))
+    return (key, *_find_weights_root([path[1:] for path in paths if path[0] == key and len(path) > 1]))
 
 
 @contextlib.contextmanager
-def understood(file: InputFile, writer: str) -> Iterator[None]:
+def blame_file(file: InputFile, writer: str) -> Iterator[None]:
     """Around code that picks a pickled value apart: an unexpected structure is the file's fault."""
     try:
         yield
@@ -110,7 +110,7 @@ def understood(file: InputFile, writer: str) -> Iterator[None]:
         ) from error
 
 
-def _named_tensors(value: Any, label: str) -> dict[KeyPath, TensorRef]:
+def _name_tensors(value: Any, label: str) -> dict[KeyPath, TensorRef]:
     found: dict[KeyPath, TensorRef] = {}
     seen: set[int] = set()
     pending: list[tuple[KeyPath, Any]] = [((), value)]
@@ -133,11 +133,11 @@ def _named_tensors(value: Any, label: str) -> dict[KeyPath, TensorRef]:
         if len(path) >= limits.JSON_DEPTH:
             raise InputError(f"{label} is nested more than {limits.JSON_DEPTH} levels deep", code=Code.LIMIT)
         children: Iterable[tuple[Any, Any]] = item.items() if isinstance(item, dict) else enumerate(item)
-        pending += reversed([((*path, path_segment(key)), child) for key, child in children])
+        pending += reversed([((*path, spell_key(key)), child) for key, child in children])
     return found
 
 
-def path_segment(key: Any) -> str:
+def spell_key(key: Any) -> str:
     return (
         str(key)
         if isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63)
@@ -149,7 +149,7 @@ def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> An
     with zipfile.ZipFile(stream) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "data.pkl" not in members:
-            raise packed_error(file.label, "zip", code=Code.BAD_PICKLE)
+            raise explain_archive(file.label, "zip", code=Code.BAD_PICKLE)
         limits.check_pickle_size(members["data.pkl"].file_size)
         if "byteorder" in members and members["byteorder"].file_size == len("big"):
             raise ValueError("it was saved on a big-endian machine")
@@ -179,20 +179,20 @@ def _load_legacy(file: InputFile, start: int, stream: io.BufferedReader[Any]) ->
     # Nothing says how long these pickles are, and scanning one up to the limit in bytes takes minutes.
     most_opcodes = limits.LEGACY_PICKLE_OPCODES if file.size > limits.PICKLE_BYTES else None
 
-    def next_pickle() -> bytes:
-        return file.read(start + stream.tell(), pickle_length(stream, most_opcodes))
+    def read_next_pickle() -> bytes:
+        return file.read(start + stream.tell(), measure_pickle(stream, most_opcodes))
 
-    if unpickle(next_pickle()) != _LEGACY_MAGIC:
+    if unpickle(read_next_pickle()) != _LEGACY_MAGIC:
         raise ValueError("it is a pickle that torch.save did not write")
-    next_pickle()  # The protocol version.
-    next_pickle()  # Facts about the machine that saved it.
+    read_next_pickle()  # The protocol version.
+    read_next_pickle()  # Facts about the machine that saved it.
     storages: dict[str, StoredTensor] = {}
     value = unpickle(
-        next_pickle(),
+        read_next_pickle(),
         lambda key, dtype, count: storages.setdefault(key, StoredTensor(dtype, (count,), file, 0)),
     )
     # The data follows in the order of this list, each storage after its 8-byte count.
-    keys = unpickle(next_pickle())
+    keys = unpickle(read_next_pickle())
     if (
         not isinstance(keys, list)
         or not all(isinstance(key, str) for key in keys)

@@ -81,7 +81,7 @@ class _Dict(dict[Any, Any]):
     """OrderedDict and defaultdict. A state dict's pickle sets `_metadata` on it."""
 
 
-def pickle_length(stream: IO[bytes], most_opcodes: int | None = None) -> int:
+def measure_pickle(stream: IO[bytes], most_opcodes: int | None = None) -> int:
     """The length of the pickle that starts at the stream's position, once it is known to be bounded."""
     start = stream.tell()
     for count, (opcode, argument, position) in enumerate(pickletools.genops(_Bounded(stream))):  # type: ignore[arg-type]
@@ -101,7 +101,7 @@ def pickle_length(stream: IO[bytes], most_opcodes: int | None = None) -> int:
 def unpickle(data: bytes, storage: StorageReader | None = None) -> Any:
     """The pickled value, with each tensor as a `Pickled`. Raises ValueError if it is malformed."""
     try:
-        pickle_length(io.BytesIO(data))
+        measure_pickle(io.BytesIO(data))
         return _Unpickler(data, storage).load()
     except (
         pickle.UnpicklingError,
@@ -172,7 +172,7 @@ def as_tensor(value: Any) -> TensorRef:
     return value.tensor
 
 
-def _tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *_: Any) -> Pickled:
+def _build_tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *_: Any) -> Pickled:
     if len(shape) != len(strides):
         raise ValueError("a tensor's shape and strides disagree")
     tensor = views.strided(storage.tensor, as_count(offset), as_shape(shape), as_shape(strides))
@@ -181,16 +181,16 @@ def _tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *_: Any) ->
     return Pickled(tensor)
 
 
-def _typed_tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *rest: Any) -> Pickled:
+def _build_typed_tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *rest: Any) -> Pickled:
     if not isinstance(rest[2], DType):
         raise ValueError("a tensor has a dtype that is not known")
-    return _tensor(Pickled(views.reinterpret(storage.tensor, rest[2])), offset, shape, strides)
+    return _build_tensor(Pickled(views.reinterpret(storage.tensor, rest[2])), offset, shape, strides)
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
-    "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch._utils._rebuild_tensor_v3": _typed_tensor,
+    "torch._utils._rebuild_tensor": _build_tensor,
+    "torch._utils._rebuild_tensor_v2": _build_tensor,
+    "torch._utils._rebuild_tensor_v3": _build_typed_tensor,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._tensor._rebuild_from_type_v2": lambda build, _type, args, _state: build(*args),

@@ -12,7 +12,7 @@ from adapterctl.containers.container import Slot
 from adapterctl.containers.pickled.unpickler import STORAGE_TYPES
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.tensors.ref import TensorRef
-from adapterctl.tensors.views import row_major
+from adapterctl.tensors.views import compute_strides
 
 _CHUNK = 1 << 22
 _STORAGE_OF = {dtype: storage for storage, dtype in STORAGE_TYPES.items() if storage != "UntypedStorage"}
@@ -77,7 +77,7 @@ def _pickle_tensor(name: str, key: str, tensor: TensorRef) -> bytes:
     )
     hooks = _pickle_global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
     shape, strides = (
-        _pickle_tuple(map(_pickle_number, sizes)) for sizes in (tensor.shape, row_major(tensor.shape))
+        _pickle_tuple(map(_pickle_number, sizes)) for sizes in (tensor.shape, compute_strides(tensor.shape))
     )
     arguments = _pickle_tuple(
         [storage + pickle.BINPERSID, _pickle_number(0), shape, strides, pickle.NEWFALSE, hooks]

@@ -14,10 +14,10 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.container import ShardedContainer, explain_missing_shards
 from adapterctl.containers.pickled.reading import (
     KeyPath,
+    blame_file,
     load_pickled,
-    path_segment,
+    spell_key,
     split_weights,
-    understood,
 )
 from adapterctl.containers.pickled.unpickler import as_count, as_shape, as_tensor, unpickle
 from adapterctl.errors import Code, InputError, UnsupportedError
@@ -59,37 +59,37 @@ class Dcp(ShardedContainer):
 
 def _read_step(folder: Folder, optimizer: Folder | None) -> Checkpoint:
     """The optimizer's state tells what was trained."""
-    entries = _entries(folder)
+    entries = _read_entries(folder)
     names = sorted({chunk.file for entry in entries.values() for chunk in entry.chunks.values()})
     if missing := [name for name in names if not stays_inside(name) or not folder.has(name)]:
         raise explain_missing_shards(folder, missing)
     files = {name: folder.file(name) for name in names}
     tensors = {
-        path: _assembled(".".join(path), entry, files, folder.label) for path, entry in entries.items()
+        path: _assemble_tensor(".".join(path), entry, files, folder.label) for path, entry in entries.items()
     }
     weights, beside = split_weights(tensors, folder.label)
-    state = [*entries, *(_entries(optimizer) if optimizer and _indexes(optimizer) else ())]
+    state = [*entries, *(_read_entries(optimizer) if optimizer and _list_indexes(optimizer) else ())]
     shards: dict[str, list[str]] = {name: [] for name in names}
     return Checkpoint(
-        folder.label, "dcp", weights, folder, shards, beside=beside, trainable=_optimized(state, weights)
+        folder.label, "dcp", weights, folder, shards, beside=beside, trainable=_find_trained(state, weights)
     )
 
 
-def _indexes(folder: Folder) -> list[str]:
+def _list_indexes(folder: Folder) -> list[str]:
     """A save without collectives leaves one index per process."""
     return [name for name in folder.files() if name.endswith(".metadata")]
 
 
-def _entries(folder: Folder) -> dict[KeyPath, _Entry]:
-    if not _indexes(folder):
+def _read_entries(folder: Folder) -> dict[KeyPath, _Entry]:
+    if not _list_indexes(folder):
         raise InputError(
             f"{folder.label} lacks .metadata, the index of its shards",
             code=Code.MISSING_SHARD,
             hint="It is written last, and `cp *` skips it. Copy it too, or use an earlier checkpoint.",
         )
     entries: dict[KeyPath, _Entry] = {}
-    for file in map(folder.file, _indexes(folder)):
-        with understood(file, _WRITER):
+    for file in map(folder.file, _list_indexes(folder)):
+        with blame_file(file, _WRITER):
             limits.check_pickle_size(file.size)
             _add_entries(entries, unpickle(file.read(0, file.size)).state, file.label)
     return entries
@@ -114,7 +114,7 @@ def _add_entries(entries: dict[KeyPath, _Entry], metadata: dict[str, Any], label
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
         if not isinstance(dtype, DType):
             raise ValueError("a tensor has a dtype that is not known")
-        path = tuple(map(path_segment, paths.get(name, (name,))))
+        path = tuple(map(spell_key, paths.get(name, (name,))))
         entry = entries.setdefault(path, _Entry(dtype, as_shape(stored.state["size"])))
         for chunk in stored.state["chunks"]:
             offsets, sizes = as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"])
@@ -122,10 +122,10 @@ def _add_entries(entries: dict[KeyPath, _Entry], metadata: dict[str, Any], label
                 raise ValueError("a chunk has other axes than its tensor")
             if math.prod(sizes) and (place := places.get((name, offsets))):
                 file, start, length = place["relative_path"], place["offset"], place["length"]
-                entry.chunks[offsets] = _Chunk(sizes, path_segment(file), as_count(start), as_count(length))
+                entry.chunks[offsets] = _Chunk(sizes, spell_key(file), as_count(start), as_count(length))
 
 
-def _assembled(name: str, entry: _Entry, files: dict[str, InputFile], label: str) -> TensorRef:
+def _assemble_tensor(name: str, entry: _Entry, files: dict[str, InputFile], label: str) -> TensorRef:
     if not math.prod(entry.shape):
         return views.zeros(entry.dtype, entry.shape)
     pieces: dict[Shape, TensorRef] = {}
@@ -135,9 +135,11 @@ def _assembled(name: str, entry: _Entry, files: dict[str, InputFile], label: str
             raise InputError(
                 f"{file.label} is truncated", code=Code.TRUNCATED, hint="The save or copy did not finish."
             )
-        pieces[offsets] = Deferred(entry.dtype, chunk.sizes, [file], functools.partial(_load, file, chunk))
+        pieces[offsets] = Deferred(
+            entry.dtype, chunk.sizes, [file], functools.partial(_load_chunk, file, chunk)
+        )
     try:
-        return _joined(pieces, entry.shape, 0)
+        return _join_pieces(pieces, entry.shape, 0)
     except ValueError:
         raise InputError(
             f"{label}: the chunks of {name} do not add up to its shape, {list(entry.shape)}",
@@ -146,7 +148,7 @@ def _assembled(name: str, entry: _Entry, files: dict[str, InputFile], label: str
         ) from None
 
 
-def _joined(pieces: dict[Shape, TensorRef], shape: Shape, axis: int) -> TensorRef:
+def _join_pieces(pieces: dict[Shape, TensorRef], shape: Shape, axis: int) -> TensorRef:
     """Pieces that start together on the axes before `axis`, joined on it and on all later ones."""
     if axis == len(shape):
         (piece,) = pieces.values()
@@ -159,19 +161,19 @@ def _joined(pieces: dict[Shape, TensorRef], shape: Shape, axis: int) -> TensorRe
     for start in sorted(bands):
         if start != position:
             raise ValueError("a gap or an overlap")
-        parts.append(_joined(bands[start], shape, axis + 1))
+        parts.append(_join_pieces(bands[start], shape, axis + 1))
         position += parts[-1].shape[axis]
     if position != shape[axis]:
         raise ValueError("too short or too long")
     return views.join(parts, axis)
 
 
-def _load(file: InputFile, chunk: _Chunk) -> TensorRef:
-    with understood(file, _WRITER):
+def _load_chunk(file: InputFile, chunk: _Chunk) -> TensorRef:
+    with blame_file(file, _WRITER):
         return as_tensor(load_pickled(file, chunk.offset, chunk.length))
 
 
-def _optimized(paths: Iterable[Sequence[str]], weights: dict[str, TensorRef]) -> frozenset[str] | None:
+def _find_trained(paths: Iterable[Sequence[str]], weights: dict[str, TensorRef]) -> frozenset[str] | None:
     """The weights that have optimizer state, if that state goes by their names."""
     names = frozenset(path[-2] for path in paths if len(path) > 2 and path[-3] == "state")
     return names if names and names <= weights.keys() else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.container import ShardedContainer, explain_missing_shards
-from adapterctl.containers.pickled.reading import load_pickled, understood
+from adapterctl.containers.pickled.reading import blame_file, load_pickled
 from adapterctl.containers.pickled.unpickler import Pickled, as_count, as_shape, as_tensor
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.storage import limits
@@ -54,14 +54,18 @@ def _read_step(folder: Folder) -> Checkpoint:
         raise explain_missing_shards(
             folder, [first] if partitioned else [f"{first}, or {_name_shard(0, 'model')}"]
         )
-    with understood(folder.file(first), _WRITER):
+    with blame_file(folder.file(first), _WRITER):
         state = load_pickled(folder.file(first))
         tensors = {
-            _name(name): value.tensor for name, value in state["module"].items() if isinstance(value, Pickled)
+            _as_name(name): value.tensor
+            for name, value in state["module"].items()
+            if isinstance(value, Pickled)
         }
-        groups = [_shapes(group) for group in state.get("param_shapes") or ()]
-        frozen = _shapes(state.get("frozen_param_shapes") or {})
-        aliases = {_name(alias): _name(name) for alias, name in (state.get("shared_params") or {}).items()}
+        groups = [_as_shapes(group) for group in state.get("param_shapes") or ()]
+        frozen = _as_shapes(state.get("frozen_param_shapes") or {})
+        aliases = {
+            _as_name(alias): _as_name(name) for alias, name in (state.get("shared_params") or {}).items()
+        }
         processes = max([as_count(state.get("dp_world_size", 1)), *(int(match[2]) + 1 for match in found), 1])
     if processes > limits.TENSORS:
         raise InputError(f"{folder.label} claims to come from {processes:,} processes", code=Code.LIMIT)
@@ -75,9 +79,9 @@ def _read_step(folder: Folder) -> Checkpoint:
         advice = f" Or name its {_WHOLE_MODEL}, which holds the weights in the training dtype."
         raise explain_missing_shards(folder, missing, "" if partitioned else advice)
 
-    trained = _master_weights([folder.file(name) for name in optimizer_files], groups, partitioned)
+    trained = _read_master_weights([folder.file(name) for name in optimizer_files], groups, partitioned)
     if partitioned:
-        tensors |= _frozen([folder.file(name) for name in model_files], state, frozen)
+        tensors |= _read_frozen([folder.file(name) for name in model_files], state, frozen)
     tensors |= trained
     for alias, name in aliases.items():
         if name not in tensors:  # A frozen weight that the save left out, but for its second name.
@@ -97,27 +101,29 @@ def _read_step(folder: Folder) -> Checkpoint:
     )
 
 
-def _master_weights(
+def _read_master_weights(
     files: Sequence[InputFile], groups: Sequence[Shapes], partitioned: bool
 ) -> dict[str, TensorRef]:
     vectors: list[list[TensorRef]] = []
     paddings: list[list[int]] = []
     for file in files:
-        with understood(file, _WRITER):
+        with blame_file(file, _WRITER):
             state = load_pickled(file)["optimizer_state_dict"]
             counts = state["partition_count"]
             counts = set(map(as_count, counts if isinstance(counts, list) else [counts]))
             if state.get("ds_zero_partition_groups") or len(counts) > 1:
-                raise _unsupported(file.label, "expert parallelism")
+                raise _explain_layout(file.label, "expert parallelism")
             if counts != {len(files)}:
-                raise _disagree(
+                raise _explain_mismatch(
                     file, f"is one of {counts.pop()} parts, but the model ran on {len(files)} processes"
                 )
             flat = state["fp32_flat_groups" if partitioned else "single_partition_of_fp32_groups"]
             vectors.append([views.reshape(vector, (vector.numel,)) for vector in map(as_tensor, flat)])
             paddings = [[*map(as_count, group)] for group in state.get("param_alignment_paddings") or ()]
         if len(vectors[-1]) != len(groups):
-            raise _disagree(file, f"holds {counted(len(vectors[-1]), 'group')} for the model's {len(groups)}")
+            raise _explain_mismatch(
+                file, f"holds {counted(len(vectors[-1]), 'group')} for the model's {len(groups)}"
+            )
     tensors: dict[str, TensorRef] = {}
     for index, shapes in enumerate(groups):
         parts = [of_process[index] for of_process in vectors]
@@ -132,10 +138,12 @@ def _split_by_parameter(
     files: Sequence[InputFile], parts: Sequence[TensorRef], shapes: Shapes
 ) -> Iterator[tuple[str, TensorRef]]:
     """Stage 3: every process holds an equal slice of each parameter, at the same offset."""
-    lengths = [_slice_length(shape, len(parts)) for shape in shapes.values()]
+    lengths = [_count_slice(shape, len(parts)) for shape in shapes.values()]
     for file, part in zip(files, parts, strict=True):
         if part.numel != sum(lengths):
-            raise _disagree(file, f"holds {part.numel:,} values where the model needs {sum(lengths):,}")
+            raise _explain_mismatch(
+                file, f"holds {part.numel:,} values where the model needs {sum(lengths):,}"
+            )
     offset = 0
     for (name, shape), length in zip(shapes.items(), lengths, strict=True):
         yield (
@@ -153,7 +161,7 @@ def _split_by_group(
     needed = sum(map(math.prod, shapes.values())) + sum(paddings)
     # Some optimizers keep the padding that makes a group divide among the processes.
     if not 0 <= whole.numel - needed < 2 * len(parts) or len(paddings) not in (0, len(shapes)):
-        raise _disagree(
+        raise _explain_mismatch(
             files[0], f"and its peers hold {whole.numel:,} values where the model needs {needed:,}"
         )
     offset = 0
@@ -162,27 +170,30 @@ def _split_by_group(
         offset += math.prod(shape) + (paddings[index] if paddings else 0)
 
 
-def _frozen(files: Sequence[InputFile], first_state: Any, shapes: Shapes) -> dict[str, TensorRef]:
+def _read_frozen(files: Sequence[InputFile], first_state: Any, shapes: Shapes) -> dict[str, TensorRef]:
     """Stage 3. The other processes' model files are opened only when a frozen tensor is read."""
 
     @functools.cache
-    def state_of(process: int) -> Any:
+    def load_state(process: int) -> Any:
         return load_pickled(files[process]) if process else first_state
 
-    def fragment(process: int, name: str) -> TensorRef:
-        with understood(files[process], _WRITER):
-            piece = as_tensor(state_of(process)["frozen_param_fragments"][name])
-            return views.window(piece, 0, (_slice_length(shapes[name], len(files)),))
+    def read_fragment(process: int, name: str) -> TensorRef:
+        with blame_file(files[process], _WRITER):
+            piece = as_tensor(load_state(process)["frozen_param_fragments"][name])
+            return views.window(piece, 0, (_count_slice(shapes[name], len(files)),))
 
-    def finder(name: str) -> Callable[[], TensorRef]:
+    def make_finder(name: str) -> Callable[[], TensorRef]:
         return lambda: views.window(
-            views.join([fragment(process, name) for process in range(len(files))]), 0, shapes[name]
+            views.join([read_fragment(process, name) for process in range(len(files))]), 0, shapes[name]
         )
 
-    return {name: Deferred(fragment(0, name).dtype, shapes[name], files, finder(name)) for name in shapes}
+    return {
+        name: Deferred(read_fragment(0, name).dtype, shapes[name], files, make_finder(name))
+        for name in shapes
+    }
 
 
-def _slice_length(shape: Shape, processes: int) -> int:
+def _count_slice(shape: Shape, processes: int) -> int:
     return -(-math.prod(shape) // processes)
 
 
@@ -190,24 +201,24 @@ def _name_shard(process: int, kind: str) -> str:
     return f"zero_pp_rank_{process}_mp_rank_00_{kind}_states.pt"
 
 
-def _name(value: Any) -> str:
+def _as_name(value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError("a parameter's name is not text")
     return value
 
 
-def _shapes(entries: Any) -> Shapes:
-    return {_name(name): as_shape(shape) for name, shape in entries.items()}
+def _as_shapes(entries: Any) -> Shapes:
+    return {_as_name(name): as_shape(shape) for name, shape in entries.items()}
 
 
 def _refuse_other_layouts(folder: Folder) -> None:
     for name in (*folder.files(), *folder.folders()):
         for pattern, layout in _OTHER_LAYOUTS.items():
             if re.fullmatch(pattern, name):
-                raise _unsupported(folder.label, f"{layout} ({name})")
+                raise _explain_layout(folder.label, f"{layout} ({name})")
 
 
-def _unsupported(label: str, layout: str) -> UnsupportedError:
+def _explain_layout(label: str, layout: str) -> UnsupportedError:
     return UnsupportedError(
         f"{label} was saved with {layout}, and only plain ZeRO shards can be put together offline",
         code=Code.UNSUPPORTED_LAYOUT,
@@ -215,7 +226,7 @@ def _unsupported(label: str, layout: str) -> UnsupportedError:
     )
 
 
-def _disagree(file: InputFile, problem: str) -> InputError:
+def _explain_mismatch(file: InputFile, problem: str) -> InputError:
     return InputError(
         f"{file.label} {problem}",
         code=Code.BAD_SHARDS,

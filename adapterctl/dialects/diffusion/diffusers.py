@@ -23,7 +23,7 @@ from adapterctl.dialects.diffusion.keys import find_telling_keys, is_saved_by_pe
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
 from adapterctl.dialects.diffusion.writing import make_refusal, prepare_for_writing
 from adapterctl.dialects.peft import writing as peft_writing
-from adapterctl.dialects.peft.config import CONFIG_NAME
+from adapterctl.storage.names import ADAPTER_CONFIG
 
 WEIGHTS_NAME = "pytorch_lora_weights.safetensors"
 
@@ -79,7 +79,7 @@ def make_header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
         part = rename_modules(part, lambda name: name.removeprefix("text_model."))
         part = replace(part, configured_modules=frozenset(), config=part.config | {"use_rslora": False})
         spelled = peft_writing.write(part, WriteOptions(fold_scale=fold_scale))
-        config = json.loads(spelled.side_files[CONFIG_NAME])
+        config = json.loads(spelled.side_files[ADAPTER_CONFIG])
         names = (*_FIELDS, *filter(config.get, _FIELDS_IF_SET))
         fields |= {f"{component}.{name}": config[name] for name in names}
     return fields

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from adapterctl.adapters.kinds.registry import ROLES
 from adapterctl.adapters.names import unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.peft.keys import has_role
+from adapterctl.storage.names import ADAPTER_CONFIG
 
 _OTHER_SPELLINGS = {
     **{f"lora{joint}down": "lora_A" for joint in ("_", ".", "_linear_layer.")},
@@ -60,7 +60,7 @@ def find_telling_keys(checkpoint: Checkpoint) -> Iterator[Key]:
 def is_saved_by_peft(checkpoint: Checkpoint) -> bool:
     folder = checkpoint.folder
     is_named_so = any(name.startswith("adapter_model") for name in checkpoint.shards)
-    return is_named_so and folder is not None and folder.has(CONFIG_NAME)
+    return is_named_so and folder is not None and folder.has(ADAPTER_CONFIG)
 
 
 def _may_be_update(key: str) -> bool:

@@ -8,7 +8,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_in
 from adapterctl.dialects.peft.keys import Key, parse_key
 from adapterctl.errors import Code
-from adapterctl.tensors.ref import TensorRef, same_bytes
+from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 VIT_NAME = "vit.safetensors"
 LLAVA_NAME = "non_lora_trainables.bin"
@@ -55,7 +55,7 @@ def _attach(adapter: Adapter, file_name: str, source: str, tensor: TensorRef) ->
     elif key.adapter and adapter.name and key.adapter != adapter.name:
         adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
     # Shards hold the same step's values, before they were rounded for the companion.
-    elif held is not None and (adapter.checkpoint.is_sharded or same_bytes(held, tensor)):
+    elif held is not None and (adapter.checkpoint.is_sharded or has_same_bytes(held, tensor)):
         adapter.skipped[f"{file_name}: {source}"] = "the checkpoint holds it too"
         if key.part == "plain" and adapter.saved[key.name].role == "base":  # Not frozen, then.
             adapter.saved[key.name] = _saved(key, adapter.saved[key.name].source, held, file_name)

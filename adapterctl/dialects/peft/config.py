@@ -15,7 +15,6 @@ from adapterctl.dialects.peft import fields
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_flag, as_number, as_release
 
-CONFIG_NAME = "adapter_config.json"
 _FLAGS = (
     *("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "use_qalora"),
     *("inference_mode", "rank_dropout_scale", "use_effective_conv2d", "decompose_both"),

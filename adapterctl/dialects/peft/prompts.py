@@ -8,12 +8,12 @@ from typing import Any
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.chatglm import CacheShape, Prefix
 from adapterctl.dialects.dialect import ReadOptions, Spelled
-from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.peft.fields import PROMPT_METHODS
 from adapterctl.dialects.peft.reading import find_config
 from adapterctl.dialects.peft.writing import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError
-from adapterctl.storage.text import as_flag, as_number, json_bytes
+from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.text import as_flag, as_number, encode_json
 from adapterctl.tensors.ref import TensorRef
 
 TABLE = "prompt_embeddings"
@@ -65,8 +65,8 @@ class Prompt:
     def spelled(self, base: str) -> Spelled:
         # Outside inference mode, peft would run a fresh encoder over the stored output of the trained one.
         fields = {"base_model_name_or_path": base, "num_virtual_tokens": self.length, "inference_mode": True}
-        config = json_bytes(self.config | fields)
-        return Spelled(WEIGHTS_NAME, dict(self.tensors), side_files={CONFIG_NAME: config})
+        config = encode_json(self.config | fields)
+        return Spelled(WEIGHTS_NAME, dict(self.tensors), side_files={ADAPTER_CONFIG: config})
 
 
 def read_prompt(checkpoint: Checkpoint, options: ReadOptions) -> Prompt | None:
@@ -75,9 +75,9 @@ def read_prompt(checkpoint: Checkpoint, options: ReadOptions) -> Prompt | None:
     stated = find_config(checkpoint, options)
     if stated is None or stated.method not in PROMPT_METHODS:
         raise InputError(
-            f"{checkpoint.label} has no {CONFIG_NAME} of a prompt method, so {TABLE} cannot be read",
+            f"{checkpoint.label} has no {ADAPTER_CONFIG} of a prompt method, so {TABLE} cannot be read",
             code=Code.NEEDS_CONFIG,
-            hint=f"Pass the run's {CONFIG_NAME} with --config.",
+            hint=f"Pass the run's {ADAPTER_CONFIG} with --config.",
         )
     config = dict(stated.values)
     for field in _SIZES:

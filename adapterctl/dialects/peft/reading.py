@@ -14,7 +14,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.peft import fields
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.config_file import own_config_name, renamed_weights
 from adapterctl.dialects.peft.keys import Key, adapter_names, has_role, parse_key
 from adapterctl.dialects.peft.renaming import split_key
@@ -22,6 +22,7 @@ from adapterctl.dialects.peft.updates import Parts, add_updates, method_of
 from adapterctl.dialects.peft.versions import FIRST_RELEASE_OF
 from adapterctl.dialects.peft.writing import HEADER_CONFIG, write
 from adapterctl.errors import Code, InputError
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import parse_json
 
 _ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
@@ -55,8 +56,8 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
     own_folder = name is not None and name in folder.folders()
     if name not in (None, "default") and not own_folder and "default" in adapter_names(checkpoint.tensors):
         return None
-    path = f"{name}/{CONFIG_NAME}" if own_folder else own_config_name(checkpoint)
-    values = checkpoint.side_json(path)
+    path = f"{name}/{ADAPTER_CONFIG}" if own_folder else own_config_name(checkpoint)
+    values = checkpoint.read_side_json(path)
     if values is None:
         return None
     if "peft_type" not in values and "lora_alpha" not in values:

@@ -16,11 +16,12 @@ from adapterctl.adapters.names import PEFT_PREFIX, parents
 from adapterctl.adapters.update import Update
 from adapterctl.dialects.dialect import Spelled, WriteOptions
 from adapterctl.dialects.peft import fields
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.targets import exact_patterns, modules_to_save, retargeted
 from adapterctl.dialects.peft.updates import PARAMETER_ORDER
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.storage.text import json_bytes
+from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.text import encode_json
 from adapterctl.tensors.ref import TensorRef
 
 WEIGHTS_NAME = "adapter_model.safetensors"
@@ -62,7 +63,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
                 "a lone file has no config beside it, so the scale is folded into B (alpha = rank)"
             )
     else:
-        spelled.side_files[CONFIG_NAME] = json_bytes(config)
+        spelled.side_files[ADAPTER_CONFIG] = encode_json(config)
     return spelled
 
 

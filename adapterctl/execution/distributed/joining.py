@@ -90,14 +90,14 @@ class _Run:
                 signal.raise_signal(self._signal)
 
     def start(self) -> LaunchedGroup:
-        from adapterctl.execution.distributed.link import message_group  # It imports torch.
+        from adapterctl.execution.distributed.link import open_message_group  # It imports torch.
 
         failures: list[Exception] = []
         done = threading.Event()
 
         def join() -> None:
             try:
-                message_group()
+                open_message_group()
             except Exception as error:
                 failures.append(error)
             done.set()

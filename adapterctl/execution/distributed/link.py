@@ -29,7 +29,7 @@ Message = tuple[Any, ...]
 
 
 @functools.cache
-def message_group() -> Any:
+def open_message_group() -> Any:
     """A group of all processes for our messages alone. The first call waits for all of them."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=_JOIN_TIMEOUT)
@@ -44,7 +44,7 @@ class Link:
         self._broken = False
         self._waiting_since: float | None = None
         self._threads = [
-            threading.Thread(target=self._guarded, args=(loop,), daemon=True)
+            threading.Thread(target=self._run_guarded, args=(loop,), daemon=True)
             for loop in (self._send_all, self._receive_all)
         ]
 
@@ -70,7 +70,7 @@ class Link:
             while thread.is_alive() and not self.lost:
                 thread.join(0.05)
 
-    def _guarded(self, loop: Callable[[], None]) -> None:
+    def _run_guarded(self, loop: Callable[[], None]) -> None:
         try:
             loop()
         except Exception:
@@ -83,13 +83,13 @@ class Link:
                 message = self._outbox.get(timeout=_BEAT_SECONDS)
             except queue.Empty:
                 message = _BEAT
-            dist.send_object_list([message], self._peer, message_group(), torch.device("cpu"))
+            dist.send_object_list([message], self._peer, open_message_group(), torch.device("cpu"))
 
     def _receive_all(self) -> None:
         box: list[Any] = [None]
         while box[0] != _BYE:
             self._waiting_since = time.monotonic()
-            dist.recv_object_list(box, self._peer, message_group(), torch.device("cpu"))
+            dist.recv_object_list(box, self._peer, open_message_group(), torch.device("cpu"))
             self._waiting_since = None
             if isinstance(box[0], tuple):
                 self._receive(self._peer, box[0])

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from adapterctl.execution.batches import batch_of
+from adapterctl.execution.batches import find_batch
 from adapterctl.execution.layout import Task
 from adapterctl.plan.steps import Step
 
@@ -16,7 +16,7 @@ class Seat(NamedTuple):
     sees_stage: bool
 
 
-def divide(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task]]:
+def divide_tasks(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task]]:
     """Each process's tasks, in order and of about equal size.
 
     One machine writes all of a file: clients of a network file system cache whole pages, and would
@@ -36,7 +36,7 @@ def divide(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task]]:
         crew = min(crews.values(), key=lambda crew: sum(loads[process] for process in crew) / len(crew))
         together: dict[object, list[Task]] = defaultdict(list)
         for index, task in enumerate(file_tasks):
-            together[batch_of(task.work) or index].append(task)
+            together[find_batch(task.work) or index].append(task)
         for group in together.values():
             able = (
                 process for process in crew if seats[process].sees_stage or isinstance(group[0].work, Step)

@@ -16,10 +16,10 @@ from adapterctl.compute.measure import Measure
 from adapterctl.errors import Code, InputError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.distributed.group import Group
-from adapterctl.execution.distributed.shares import Seat, divide
+from adapterctl.execution.distributed.shares import Seat, divide_tasks
 from adapterctl.execution.layout import Layout
 from adapterctl.execution.progress import Progress
-from adapterctl.execution.workers import default_jobs, run_share
+from adapterctl.execution.workers import choose_job_count, run_share
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.output import Stage, Writer
 
@@ -75,9 +75,9 @@ def _write_share(
     """Returns the measures, and the names of the files that this process wrote to."""
     seat = Seat(_identify_machine(), sees_stage=stage is not None)
     seats = group.exchange(seat)
-    shares = divide(layout.tasks, seats)
+    shares = divide_tasks(layout.tasks, seats)
     neighbours = sum(other.machine == seat.machine for other in seats)  # They share its cores.
-    destination = replace(destination, jobs=destination.jobs or default_jobs(neighbours))
+    destination = replace(destination, jobs=destination.jobs or choose_job_count(neighbours))
     open_writer = stage.open_writer if stage else lambda: _RemoteWriter(group)
     measures = run_share(shares, group.index, open_writer, destination, progress)
     return measures, {task.file for task in shares[group.index]}

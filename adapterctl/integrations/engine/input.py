@@ -15,9 +15,10 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import fields as peft_fields
 from adapterctl.dialects.peft import writing as peft_writing
-from adapterctl.dialects.peft.config import CONFIG_NAME, LAST_TO_DOUBLE, PeftConfig
+from adapterctl.dialects.peft.config import LAST_TO_DOUBLE, PeftConfig
 from adapterctl.dialects.peft.keys import parse_key
 from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors.ref import TensorRef
 
 
@@ -45,7 +46,7 @@ def make_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInp
             )
     else:
         spelled = peft_writing.write(adapter, WriteOptions())
-        values = json.loads(spelled.side_files[CONFIG_NAME])
+        values = json.loads(spelled.side_files[ADAPTER_CONFIG])
         tensors = {key: tensor for key, tensor in spelled.tensors.items() if parse_key(key).part == "update"}
     return PeftInput(_build_config(adapter, values, ignore_fields), tensors)
 

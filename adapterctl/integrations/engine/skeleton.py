@@ -16,9 +16,10 @@ import transformers
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
 from adapterctl.adapters.tasks import AUTO_CLASSES
-from adapterctl.architectures.base import CONFIG_NAME, Base
+from adapterctl.architectures.base import Base
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.integrations.loading import Loading, load_config
+from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.ref import Shape
 
 _OTHER_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
@@ -37,7 +38,7 @@ class _Weight(torch.nn.Parameter):  # type: ignore[misc]
 def build_skeleton(base: Base, adapter: Adapter, keys: Collection[str], trust_remote_code: bool) -> Any:
     """The class that the adapter was trained on: the first that has a layer for each of `keys`."""
     config = _read_config(base, trust_remote_code)
-    best, most, failure = None, -1, f"{CONFIG_NAME} names no class that it has"
+    best, most, failure = None, -1, f"{MODEL_CONFIG} names no class that it has"
     for model_class in _list_classes(base, adapter, config, trust_remote_code):
         try:
             model = _build_model(model_class, config, trust_remote_code)
@@ -54,7 +55,7 @@ def build_skeleton(base: Base, adapter: Adapter, keys: Collection[str], trust_re
         raise InputError(
             f"transformers cannot build {base.label}: {failure}",
             code=Code.CANNOT_LOAD,
-            hint=f"Check its {CONFIG_NAME}, or upgrade transformers.",
+            hint=f"Check its {MODEL_CONFIG}, or upgrade transformers.",
         )
     return best
 
@@ -95,7 +96,7 @@ def _read_config(base: Base, trust_remote_code: bool) -> Any:
         raise InputError(
             f"transformers cannot build {base.label}: {cause}",
             code=Code.CANNOT_LOAD,
-            hint=f"Check its {CONFIG_NAME}, or upgrade transformers.",
+            hint=f"Check its {MODEL_CONFIG}, or upgrade transformers.",
         ) from error
 
 

@@ -14,12 +14,12 @@ from adapterctl.containers.opening import open_checkpoint
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import components, diffusers
-from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.integrations.adapters import make_peft_files
 from adapterctl.integrations.wrappers import unwrap
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors.ref import TensorRef
 
 
@@ -71,7 +71,9 @@ def read(folder: Path, names: Sequence[str], layout: str) -> dict[str, Adapter]:
     """The adapter's part for each of the components in `names`."""
     if layout == "peft":
         parts = {name: read_adapter(open_checkpoint(folder / name), ReadOptions()) for name in names}
-        found = {inner.name for inner in folder.iterdir() if (inner / CONFIG_NAME).is_file()} | parts.keys()
+        found = {
+            inner.name for inner in folder.iterdir() if (inner / ADAPTER_CONFIG).is_file()
+        } | parts.keys()
     else:
         whole = read_adapter(open_checkpoint(folder), ReadOptions())
         require_sound(whole)

@@ -17,7 +17,7 @@ from adapterctl.architectures.language.renames import renamer
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import writing as peft_writing
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.renaming import renamed_config, split_key
 from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
 from adapterctl.errors import Code, InputError, UnsupportedError
@@ -30,6 +30,7 @@ from adapterctl.integrations.training.assigning import (
     set_values,
 )
 from adapterctl.integrations.wrappers import make_plain_view, require_unmerged, state, unwrap
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
@@ -82,7 +83,7 @@ def read_stored(model: torch.nn.Module, adapter: Adapter, name: str | None = Non
     else:
         spelled = peft_writing.write(adapter, WriteOptions())
         tensors = spelled.tensors
-        config = PeftConfig(json.loads(spelled.side_files[CONFIG_NAME]), adapter.label)
+        config = PeftConfig(json.loads(spelled.side_files[ADAPTER_CONFIG]), adapter.label)
     modules = [
         path for path, _ in make_plain_view(model, keep_peft=False).named_modules(remove_duplicate=False)
     ]

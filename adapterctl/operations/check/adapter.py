@@ -24,7 +24,7 @@ from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import Checked, CheckReport
 from adapterctl.operations.load_prefix.inputs import open_inputs
-from adapterctl.plan.merged_model import merged_model
+from adapterctl.plan.merged_model import plan_merged_model
 
 
 def check_adapter(adapter: Adapter, options: CheckOptions) -> CheckReport:
@@ -89,7 +89,7 @@ def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> I
     yield from check_already_merged(binding, lookup)
     yield from find_merge_obstacles([binding], lookup)
     try:
-        yield from check_rounding(adapter.label, merged_model([binding], lookup, None).steps)
+        yield from check_rounding(adapter.label, plan_merged_model([binding], lookup, None).steps)
     except AdapterctlError as error:
         if error.code != Code.VOCABULARY_MISMATCH:
             raise

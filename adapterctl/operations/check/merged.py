@@ -18,7 +18,7 @@ from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import CheckReport, WeightAudit
 from adapterctl.operations.merge.residual import is_recomputable, remove_initial_values
 from adapterctl.operations.working import map_with_progress
-from adapterctl.plan.merged_model import merged_model
+from adapterctl.plan.merged_model import plan_merged_model
 from adapterctl.plan.steps import Step
 
 
@@ -53,7 +53,7 @@ def audit_merge(
                 remove_initial_values(binding, lookup)
         place = folder.sub(target.folder.rstrip("/")) if target.folder else folder
         result = make_lookup(open_in(place, file_name, prefer="model"))
-        model = merged_model(bindings, lookup, None)
+        model = plan_merged_model(bindings, lookup, None)
         report = report.including(_audit_tensors(model.steps, lookup, result, options.jobs))
         report.findings += check_merged_config(model.config, lookup.base, result.base)
         if not target.folder:

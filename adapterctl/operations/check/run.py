@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from adapterctl.containers.opening import Source, has_weights, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import AdapterctlError, Code, UsageError
@@ -20,6 +19,7 @@ from adapterctl.operations.check.report import Checked, CheckReport
 from adapterctl.operations.command import command, reading_files
 from adapterctl.operations.inputs import make_read_options, open_adapter, split_weights
 from adapterctl.storage.files import Folder
+from adapterctl.storage.names import ADAPTER_CONFIG
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d{1,15})")
 
@@ -70,7 +70,7 @@ def _find_adapter_folders(folder: Folder, name: str | None) -> Iterator[Folder]:
     inner = folder.folders()
     if name in inner and name is not None:
         yield folder.sub(name)
-    elif has_weights(folder) or folder.has(CONFIG_NAME):
+    elif has_weights(folder) or folder.has(ADAPTER_CONFIG):
         yield folder
     steps = {sub: int(found[1]) for sub in inner if (found := _CHECKPOINT.fullmatch(sub))}
     for sub in inner if name is None else ():
@@ -81,4 +81,4 @@ def _find_adapter_folders(folder: Folder, name: str | None) -> Iterator[Folder]:
 
 
 def _is_adapter_folder(folder: Folder) -> bool:
-    return folder.has(CONFIG_NAME) or folder.has("pytorch_lora_weights.safetensors")
+    return folder.has(ADAPTER_CONFIG) or folder.has("pytorch_lora_weights.safetensors")

@@ -17,7 +17,7 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.operations.report import Report
 from adapterctl.operations.reworking.module import Term
-from adapterctl.tensors.ref import same_bytes
+from adapterctl.tensors.ref import has_same_bytes
 
 _MERGE = "`adapterctl merge` applies them to a base one after the other."
 _SHARED = (
@@ -99,7 +99,7 @@ def _add_saved(result: Adapter, adapter: Adapter) -> None:
     if conflicts := [
         saved.source
         for name, saved in adapter.saved.items()
-        if name in result.saved and not same_bytes(saved.tensor, result.saved[name].tensor)
+        if name in result.saved and not has_same_bytes(saved.tensor, result.saved[name].tensor)
     ]:
         raise InputError(
             f"{adapter.label} and an earlier adapter save different values for "

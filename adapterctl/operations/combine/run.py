@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from adapterctl.adapters.update import Update
 from adapterctl.compute.mixing import Method
-from adapterctl.compute.statistics import update_norm
+from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.errors import Code, InputError
 from adapterctl.operations.combine.inputs import gather_terms
 from adapterctl.operations.combine.options import CombineOptions
@@ -14,7 +14,7 @@ from adapterctl.operations.inputs import make_selection, open_weighted
 from adapterctl.operations.reworking.job import ReworkJob, fuse_as_stored, take_factors
 from adapterctl.operations.reworking.reduction import make_goal
 from adapterctl.operations.writing import make_destination
-from adapterctl.tensors.dtypes import output_dtype
+from adapterctl.tensors.dtypes import parse_output_dtype
 
 _DENSITY = 0.5
 
@@ -22,7 +22,7 @@ _DENSITY = 0.5
 @command(CombineOptions)
 def combine(options: CombineOptions) -> CombineReport:
     """Write one adapter that holds the weighted sum of `adapters`' updates, or their TIES or DARE merge."""
-    destination, dtype = make_destination(options), output_dtype(options.dtype)
+    destination, dtype = make_destination(options), parse_output_dtype(options.dtype)
     opened, weights = open_weighted(options.adapters, options, make_selection(options))
     read, taken = zip(*map(take_factors, opened), strict=True)
     report = CombineReport(
@@ -52,4 +52,4 @@ def combine(options: CombineOptions) -> CombineReport:
 
 def _cancels(norm: float, term: Update, weight: float) -> bool:
     """Whether a sum is mere rounding noise beside one of its terms."""
-    return norm < 1e-5 * abs(weight) * (update_norm(term) or 0.0)
+    return norm < 1e-5 * abs(weight) * (measure_update_norm(term) or 0.0)

@@ -9,13 +9,13 @@ from typing import TypeVar
 from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.base import stored_base
 from adapterctl.binding.lookup import Lookup
-from adapterctl.compute.distance import tensor_distance
+from adapterctl.compute.distance import measure_tensor_distance
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import UnsupportedError
 from adapterctl.operations.diff.report import DiffReport, TensorChange
 from adapterctl.operations.working import map_with_progress
-from adapterctl.quantization import decoded
-from adapterctl.tensors.ref import TensorRef, same_bytes
+from adapterctl.quantization import decode_base
+from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 Value = TypeVar("Value")
 TensorPair = tuple[dict[str, TensorRef], dict[str, TensorRef]]
@@ -25,7 +25,7 @@ def pair_weights(a: Checkpoint, b: Checkpoint, selection: Selection) -> tuple[Te
     notes: list[str] = []
     bases = [stored_base(checkpoint) for checkpoint in (a, b)]
     with contextlib.suppress(UnsupportedError):  # A format that we cannot decode is compared as it is stored.
-        bases = [decoded(base) for base in bases]
+        bases = [decode_base(base) for base in bases]
     first, second = ({n: t for n, t in base.tensors.items() if selection.keeps(n)} for base in bases)
     if first.keys() != second.keys():
         lookups = [Lookup(base) for base in bases]
@@ -73,12 +73,12 @@ def compare_tensors(pair: TensorPair, atol: float, rtol: float, jobs: int | None
 def _compare_tensor(name: str, a: TensorRef, b: TensorRef, atol: float, rtol: float) -> TensorChange | None:
     if a.shape != b.shape:
         return TensorChange(name, cause=f"{list(a.shape)} → {list(b.shape)}")
-    if same_bytes(a, b):
+    if has_same_bytes(a, b):
         return None
     cause = None if a.dtype == b.dtype else f"{a.dtype.name} → {b.dtype.name}"
     if min(a.dtype.bits, b.dtype.bits) < 8:
         return TensorChange(name, cause=cause or "other bytes")
-    distance = tensor_distance(a, b, atol, rtol)
+    distance = measure_tensor_distance(a, b, atol, rtol)
     return (
         None if distance.within_tolerance else TensorChange(name, distance.largest, distance.relative, cause)
     )

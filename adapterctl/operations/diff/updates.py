@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
-from adapterctl.compute.distance import update_distance
+from adapterctl.compute.distance import measure_update_distance
 from adapterctl.dialects.peft.fields import IRRELEVANT
 from adapterctl.errors import Code
 from adapterctl.execution.workers import parallel_map
@@ -41,7 +41,9 @@ def compare_updates(
             comparable.append(module)
             for side, update in zip(tensors, pair, strict=True):
                 side |= _list_extra_tensors(module, update)
-    distances = parallel_map(lambda module: update_distance(first[module], second[module]), comparable, jobs)
+    distances = parallel_map(
+        lambda module: measure_update_distance(first[module], second[module]), comparable, jobs
+    )
     for module, (norm_a, norm_b, distance, cosine) in zip(comparable, distances, strict=True):
         differs = not distance <= atol + rtol * norm_b
         relative = distance / max(norm_a, norm_b) if distance else 0.0

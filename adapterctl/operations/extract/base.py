@@ -9,13 +9,13 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.separation import base_tensors, is_whole_model
-from adapterctl.architectures.base import CONFIG_NAME, Base, text_configs
+from adapterctl.architectures.base import Base, text_configs
 from adapterctl.architectures.language.ties import embeddings, head_module
 from adapterctl.binding.lookup import Lookup
-from adapterctl.compute.differences import same_values
-from adapterctl.containers.checkpoint import Checkpoint, main_dtype
+from adapterctl.compute.differences import has_same_values
+from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.opening import Source, locate
-from adapterctl.containers.sidecars import model_sidecars
+from adapterctl.containers.sidecars import list_model_sidecars
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import make_lookup
@@ -25,9 +25,10 @@ from adapterctl.plan.carrying import carry_files, carry_into_model
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import copy_step
 from adapterctl.storage.files import Folder
-from adapterctl.storage.text import as_flag, as_number, json_bytes
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.text import as_flag, as_number, encode_json
 from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import same_bytes
+from adapterctl.tensors.ref import has_same_bytes
 
 
 def find_changed_tensors(adapter: Adapter, original: Checkpoint | None) -> tuple[set[str], Report]:
@@ -58,7 +59,7 @@ def find_changed_tensors(adapter: Adapter, original: Checkpoint | None) -> tuple
         name
         for name, tensor in own.items()
         if found.get(name) not in lookup.stored
-        or not same_values(tensor, lookup.tensors[lookup.stored[found[name]]])
+        or not has_same_values(tensor, lookup.tensors[lookup.stored[found[name]]])
     }
     under = changed & {f"{module}.weight" for module in adapter.updates}
     is_merged = adapter.dialect.may_be_merged
@@ -79,7 +80,7 @@ def _find_resized_tables(adapter: Adapter) -> set[str]:
     """As in peft, the size to compare with is the named base's. Nothing is downloaded for it."""
     if not adapter.base_model or not os.path.isdir(os.path.expanduser(adapter.base_model)):
         return set()
-    config = Checkpoint("", "", {}, locate(adapter.base_model)[0]).side_json(CONFIG_NAME) or {}
+    config = Checkpoint("", "", {}, locate(adapter.base_model)[0]).read_side_json(MODEL_CONFIG) or {}
     base = Base(adapter.checkpoint, config, base_tensors(adapter))
     sizes = {as_number(part.get("vocab_size")) for part in text_configs(config)} - {None}
     tables = embeddings(base)[:1]
@@ -115,9 +116,9 @@ def plan_base(
             hint="Drop --base-out. The base is the model that training began from.",
         )
     around = _find_config(adapter, original)
-    base = Base(adapter.checkpoint, copy.deepcopy(around.side_json(CONFIG_NAME) or {}), tensors)
+    base = Base(adapter.checkpoint, copy.deepcopy(around.read_side_json(MODEL_CONFIG) or {}), tensors)
     _leave_out_tied(base)
-    usual = main_dtype(tensors.values())
+    usual = find_main_dtype(tensors.values())
     # ZeRO gives trained tensors in float32, whatever the type of the rest.
     trained = {
         name for name, saved in adapter.saved.items() if saved.source in (adapter.checkpoint.trainable or ())
@@ -127,10 +128,10 @@ def plan_base(
     plan.add_model(steps, max_shard_size=max_shard_size)
     if not destination.is_file:
         config = base.config and _correct_config(base, dtype or usual)
-        carry_files(plan, model_sidecars(around))
+        carry_files(plan, list_model_sidecars(around))
         report.notes += carry_into_model(plan, [adapter.checkpoint], config)
         if config:
-            plan.add_files({CONFIG_NAME: json_bytes(config)})
+            plan.add_files({MODEL_CONFIG: encode_json(config)})
         else:
             report.warnings.append(
                 f"no config.json lies beside {adapter.label}, so {destination.label} has none; "
@@ -152,7 +153,7 @@ def plan_base(
 def _find_config(adapter: Adapter, original: Checkpoint | None) -> Checkpoint:
     """Whatever has the model's config beside it: the input, `--base`, or the base that the adapter names."""
     for checkpoint in filter(None, (adapter.checkpoint, original)):
-        if checkpoint.side_json(CONFIG_NAME):
+        if checkpoint.read_side_json(MODEL_CONFIG):
             return checkpoint
     folder: Folder | None
     try:
@@ -169,7 +170,7 @@ def _leave_out_tied(base: Base) -> None:
             if (
                 name in base.tensors
                 and _is_tied(base)
-                and same_bytes(base.tensors[name], base.tensors[first])
+                and has_same_bytes(base.tensors[name], base.tensors[first])
             ):
                 del base.tensors[name]
 

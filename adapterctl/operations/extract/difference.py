@@ -13,7 +13,7 @@ from adapterctl.adapters.tasks import HEAD_CLASSES
 from adapterctl.architectures.base import Base, stored_base
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.binding.comparison import Comparison, Pair, compare, is_added_head
-from adapterctl.compute.differences import difference_tiles, same_values
+from adapterctl.compute.differences import has_same_values, subtract_tiles
 from adapterctl.compute.lowrank import Goal, factorise
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
@@ -30,7 +30,7 @@ from adapterctl.operations.working import map_with_progress
 from adapterctl.operations.writing import run_plan
 from adapterctl.plan.carrying import carry_difference
 from adapterctl.plan.plan import Plan
-from adapterctl.quantization import decoded
+from adapterctl.quantization import decode_base
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
 
@@ -93,7 +93,7 @@ def _read_model(checkpoint: Checkpoint) -> Base:
             f"{checkpoint.label} holds an adapter, and --rank and --keep are for two plain models",
             hint="Extract it without them. `adapterctl resize` lowers an adapter's rank.",
         )
-    return decoded(stored_base(checkpoint))
+    return decode_base(stored_base(checkpoint))
 
 
 def _make_config(comparison: Comparison, base: Checkpoint) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _make_config(comparison: Comparison, base: Checkpoint) -> dict[str, Any]:
 
 def _differs(pair: Pair) -> bool:
     untied = pair.was_tied and pair.tied_to is None  # It must not follow its former twin.
-    return pair.base is None or untied or not same_values(pair.tuned, pair.base)
+    return pair.base is None or untied or not has_same_values(pair.tuned, pair.base)
 
 
 def _is_factored(pair: Pair, embeddings: str) -> bool:
@@ -126,7 +126,7 @@ def _factorise_all(
         tuned, base = pair.tuned, pair.base
         assert base is not None
         try:
-            factors = factorise(lambda: difference_tiles(tuned, base), (tuned.rows, tuned.columns), goal)
+            factors = factorise(lambda: subtract_tiles(tuned, base), (tuned.rows, tuned.columns), goal)
         except FloatingPointError:
             raise InputError(
                 f"{pair.source} holds NaN or infinite values in {job.checkpoint.label} or {base_label}",

@@ -18,7 +18,7 @@ from adapterctl.operations.inputs import make_read_options, make_selection
 from adapterctl.operations.reworking.reduction import make_goal
 from adapterctl.operations.writing import make_destination, refuse_gguf
 from adapterctl.plan.plan import parse_size
-from adapterctl.tensors.dtypes import output_dtype
+from adapterctl.tensors.dtypes import parse_output_dtype
 
 
 @command(ExtractOptions)
@@ -26,7 +26,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
     """Write the adapter in `source` for peft. With `rank` or `keep`, factorise its change from `base`."""
     destination = make_destination(options)
     refuse_gguf(destination, "Convert the result with `remap-keys --to gguf`.")
-    dtype, shard_size = output_dtype(options.dtype), parse_size(options.max_shard_size)
+    dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
     reading, selection, goal = make_read_options(options), make_selection(options), make_goal(options)
 
     def extract_from(source: Source, distributed: bool) -> ExtractReport:

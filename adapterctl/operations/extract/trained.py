@@ -10,7 +10,6 @@ from pathlib import Path
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.names import parents
 from adapterctl.adapters.separation import base_tensors, is_whole_model, without_base
-from adapterctl.architectures.base import CONFIG_NAME
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.diagnoses.faults import explain, require_sound
 from adapterctl.diagnoses.screening import looks_trained
@@ -28,6 +27,7 @@ from adapterctl.operations.writing import run_plan
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
 from adapterctl.storage.files import InputFile, LocalFile
+from adapterctl.storage.names import MODEL_CONFIG
 
 _FOLDER_NAME = re.compile(r"[\w+@=, -]{1,200}")
 _TABLE = re.compile(r"embed(dings?|_tokens|_in|_positions)?$|(^|\.)(wte|wpe|shared)$")
@@ -125,18 +125,18 @@ def _add_adapter(plan: Plan, adapter: Adapter, whole: Adapter, folder: str, job:
     prefix = f"{folder}/" if folder else ""
     plan.add_adapter(spelled, dtype=job.dtype, folder=prefix)
     if LLAVA_NAME in spelled.companions and (config := _find_model_config(job.checkpoint)):
-        plan.add_files({CONFIG_NAME: config}, prefix)
+        plan.add_files({MODEL_CONFIG: config}, prefix)
     return ExtractReport(notes=spelled.notes, adapters=[describe_adapter(adapter, folder)])
 
 
 def _find_model_config(checkpoint: Checkpoint) -> InputFile | None:
     """LLaVA writes it at the end of the run, above the folders of the steps."""
     folder = checkpoint.folder
-    if folder is not None and folder.has(CONFIG_NAME):
-        return folder.file(CONFIG_NAME)
+    if folder is not None and folder.has(MODEL_CONFIG):
+        return folder.file(MODEL_CONFIG)
     if folder is None or folder.path is None or not folder.path.absolute().name.startswith("checkpoint-"):
         return None
-    above = Path(os.path.abspath(folder.path)).parent / CONFIG_NAME
+    above = Path(os.path.abspath(folder.path)).parent / MODEL_CONFIG
     return LocalFile(above) if above.is_file() else None
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
 from adapterctl.architectures.base import stored_base
-from adapterctl.compute.statistics import update_norm
+from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import explain
@@ -136,7 +136,7 @@ def _describe_fit(adapter: Adapter, base: Source, revision: str | None) -> Inspe
 
 
 def _measure_updates(adapter: Adapter) -> InspectReport:
-    norms = parallel_map(update_norm, list(adapter.updates.values()))
+    norms = parallel_map(measure_update_norm, list(adapter.updates.values()))
     stats = [
         UpdateSize(module, pattern_of(module), layer_of(module), norm)
         for module, norm in zip(adapter.updates, norms, strict=True)

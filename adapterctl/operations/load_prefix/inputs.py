@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.selection import Selection
-from adapterctl.architectures.base import CONFIG_NAME, Base, stored_base
+from adapterctl.architectures.base import Base, stored_base
 from adapterctl.binding.prompts import check_prompt
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, has_weights, open_in
@@ -20,6 +20,7 @@ from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.operations.bases import locate_base
 from adapterctl.operations.inputs import open_named
+from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.ref import TensorRef
 
 # Quantizing at load time adds the first to a model, and older code saved the second.
@@ -64,7 +65,7 @@ def open_inputs(
         return inputs
 
     others = {key: t for key, t in checkpoint.tensors.items() if chatglm.encoder_name(key) is None}
-    trained = checkpoint.side_json(CONFIG_NAME) or {}
+    trained = checkpoint.read_side_json(MODEL_CONFIG) or {}
     is_own_base = base is None and any(key.endswith("word_embeddings.weight") for key in others)
     if is_own_base:
         model = stored_base(replace(checkpoint, tensors={unwrapped(key): t for key, t in others.items()}))
@@ -87,7 +88,7 @@ def _open_base(
     checkpoint: Checkpoint, base: Source | None, config: dict[str, object], revision: str | None
 ) -> Base:
     folder, name = locate_base(base, [Adapter(checkpoint, PEFT, config=config)], revision)
-    if name is None and folder.has(CONFIG_NAME) and not has_weights(folder):
+    if name is None and folder.has(MODEL_CONFIG) and not has_weights(folder):
         # A config is enough to check a prefix and to convert it.
         return stored_base(Checkpoint(folder.label, "", {}, folder))
     return stored_base(open_in(folder, name, prefer="model"))

@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 
 from adapterctl.adapters.tasks import AUTO_CLASSES
-from adapterctl.architectures.base import CONFIG_NAME, Base
+from adapterctl.architectures.base import Base
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.peft import prompts as peft_prompts
@@ -19,7 +19,8 @@ from adapterctl.operations.load_prefix.report import LoadPrefixReport
 from adapterctl.plan.carrying import carry_adapters, carry_model, leave_out_adapter
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Step, copy_step
-from adapterctl.storage.text import json_bytes, read_text
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.text import encode_json, read_text
 from adapterctl.tensors.dtypes import F32
 
 
@@ -54,7 +55,7 @@ def _add_chatglm(
     _add_base(plan, replace(base, tensors=kept), steps, shard_size, "")
     if inputs.checkpoint.folder is not base.checkpoint.folder:
         leave_out_adapter(plan, inputs.checkpoint, "ChatGLM's loaders use the base's")
-    plan.files[CONFIG_NAME] = json_bytes(base.config | prefix.config_fields())
+    plan.files[MODEL_CONFIG] = encode_json(base.config | prefix.config_fields())
     report.notes += [
         f"{name} is corrected from {base.config[name]} to {value}".lower()
         for name, value in prefix.config_fields().items()
@@ -128,8 +129,8 @@ def _add_base(plan: Plan, base: Base, added: list[Step], shard_size: int | None,
     steps = [copy_step(name, tensor) for name, tensor in base.tensors.items()]
     plan.add_model([*steps, *added], like=base.checkpoint, max_shard_size=shard_size, folder=folder)
     carry_model(plan, base.checkpoint, folder)
-    if base.config and folder + CONFIG_NAME not in plan.files:
-        plan.files[folder + CONFIG_NAME] = json_bytes(base.config)
+    if base.config and folder + MODEL_CONFIG not in plan.files:
+        plan.files[folder + MODEL_CONFIG] = encode_json(base.config)
 
 
 def _write_peft_lines(prompt: Prompt, base: Base, base_path: str, adapter_path: str) -> list[str]:

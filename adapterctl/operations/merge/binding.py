@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from adapterctl.architectures.base import CONFIG_NAME, Base, stored_base
+from adapterctl.architectures.base import Base, stored_base
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.diagnoses.beside import check_overwritten_tables, check_unread_weights
@@ -21,7 +21,8 @@ from adapterctl.operations.merge.quantized import restore_as_trained
 from adapterctl.operations.merge.report import MergeReport
 from adapterctl.operations.merge.residual import is_recomputable, remove_initial_values
 from adapterctl.operations.pipelines import Target
-from adapterctl.quantization import decoded
+from adapterctl.quantization import decode_base
+from adapterctl.storage.names import MODEL_CONFIG
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class BoundTarget:
 
 def bind_target(job: MergeJob, target: Target, bind_adapters: BindAdapters) -> BoundTarget:
     stored, warnings = _read_base(target)
-    base, restored = restore_as_trained(decoded(stored), job)
+    base, restored = restore_as_trained(decode_base(stored), job)
     report = MergeReport(warnings=warnings).including(restored)
     lookup = Lookup(base)
     bindings = bind_adapters(target, lookup)
@@ -78,12 +79,12 @@ def _read_base(target: Target) -> tuple[Base, list[str]]:
     for adapter in target.adapters:
         # LLaVA adds a projector to a text-only base, and saves the whole model's config with the adapter.
         if any(saved.companion == LLAVA_NAME for saved in adapter.saved.values()):
-            if adapter.checkpoint.side_json(CONFIG_NAME) is None:
+            if adapter.checkpoint.read_side_json(MODEL_CONFIG) is None:
                 warnings.append(
                     f"{adapter.label} has no config.json beside {LLAVA_NAME}, so the output keeps the "
                     "base's, which may not build the projector"
                 )
-            trained = adapter.checkpoint.side_json(CONFIG_NAME) or base.config
+            trained = adapter.checkpoint.read_side_json(MODEL_CONFIG) or base.config
             quantization = {key: value for key, value in base.config.items() if key == "quantization_config"}
             base.config = {
                 key: value for key, value in trained.items() if key != "quantization_config"

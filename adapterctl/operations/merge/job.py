@@ -16,7 +16,7 @@ from adapterctl.operations.merge.residual import is_recomputable
 from adapterctl.operations.pipelines import Bases
 from adapterctl.operations.writing import make_destination, refuse_gguf
 from adapterctl.plan.plan import parse_size
-from adapterctl.tensors.dtypes import DType, output_dtype
+from adapterctl.tensors.dtypes import DType, parse_output_dtype
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class MergeJob:
 def open_job(options: MergeOptions) -> MergeJob:
     destination = make_destination(options, options.device)
     refuse_gguf(destination, "Name a folder with -o, then convert that.")
-    dtype, shard_size = output_dtype(options.dtype), parse_size(options.max_shard_size)
+    dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
     adapters, weights = open_weighted(options.adapters, options, make_selection(options))
     engine = options.engine
     if engine == "auto":

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from adapterctl.architectures.base import CONFIG_NAME
 from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.quantized import describe_base, quantize_model
@@ -15,11 +14,12 @@ from adapterctl.operations.merge.report import MergeReport
 from adapterctl.operations.pipelines import Target
 from adapterctl.operations.report import Report
 from adapterctl.plan.carrying import carry_files, carry_into_model, carry_model, leave_out_adapter
-from adapterctl.plan.merged_model import merged_model
+from adapterctl.plan.merged_model import plan_merged_model
 from adapterctl.plan.plan import Content, Plan
 from adapterctl.quantization.registry import list_settings_files
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.text import json_bytes
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.text import encode_json
 
 
 def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, MergeReport]:
@@ -37,7 +37,7 @@ def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, Merg
 
 def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget) -> MergeReport:
     target, base = bound.target, bound.lookup.base
-    model = merged_model(bound.bindings, bound.lookup, job.dtype)
+    model = plan_merged_model(bound.bindings, bound.lookup, job.dtype)
     merges = [step.merge for step in model.steps if step.merge]
     planned = MergeReport(
         notes=base.notes + model.notes,
@@ -67,14 +67,14 @@ def _add_side_files(plan: Plan, job: MergeJob, target: Target, config: dict[str,
     for name in list_settings_files():
         plan.leave_out(target.folder + name, "the base's quantization settings")
     if plan.single_file:
-        if config and config != target.checkpoint.side_json(CONFIG_NAME):
+        if config and config != target.checkpoint.read_side_json(MODEL_CONFIG):
             report.warnings.append(
                 "the result needs changes to config.json, which a lone file does not carry"
             )
     elif not config:
         report.warnings.append(f"{target.checkpoint.label} has no config.json, so the output has none")
-    elif not _holds_config(plan.files.get(target.folder + CONFIG_NAME), config):
-        plan.files[target.folder + CONFIG_NAME] = json_bytes(config)
+    elif not _holds_config(plan.files.get(target.folder + MODEL_CONFIG), config):
+        plan.files[target.folder + MODEL_CONFIG] = encode_json(config)
     return report
 
 

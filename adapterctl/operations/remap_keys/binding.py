@@ -27,7 +27,7 @@ from adapterctl.errors import Code
 from adapterctl.operations.bases import locate_base
 from adapterctl.operations.remap_keys.job import RemapJob, Remapped
 from adapterctl.operations.remap_keys.rules import Renaming
-from adapterctl.quantization import decoded
+from adapterctl.quantization import decode_base
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape
 
@@ -93,7 +93,7 @@ def _open_base(adapter: Adapter, job: RemapJob, entry: Remapped) -> Lookup:
     job.plan.inputs.append(checkpoint)
     if job.base is None:
         job.report.notes.append(f"the base is {checkpoint.label}, which the adapter's config names")
-    return Lookup(decoded(stored_base(checkpoint)))
+    return Lookup(decode_base(stored_base(checkpoint)))
 
 
 def _bound(adapter: Adapter, lookup: Lookup, job: RemapJob) -> Binding:

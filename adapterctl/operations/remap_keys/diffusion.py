@@ -30,7 +30,7 @@ from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, UsageError
 from adapterctl.operations.bases import locate_base
 from adapterctl.operations.pipelines import Spread, open_models, spread_adapter
-from adapterctl.quantization import decoded
+from adapterctl.quantization import decode_base
 
 Output = tuple[str, Adapter, WriteOptions]
 """A subfolder, empty or ending in `/`, and what to write there."""
@@ -63,7 +63,7 @@ def _bound(adapter: Adapter, base: Source, revision: str | None) -> Spread:
     result = spread_adapter(adapter, models, label)
     faults = []
     for model, part in result.parts.items():
-        lookup = Lookup(decoded(stored_base(model.checkpoint)))
+        lookup = Lookup(decode_base(stored_base(model.checkpoint)))
         binding = bind(rename_modules(part, model.root.__add__), lookup)
         faults += binding.faults
         if binding.moves and not binding.faults:

@@ -7,10 +7,10 @@ import re
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, has_weights, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.peft.config import CONFIG_NAME
 from adapterctl.dialects.registry import detect
 from adapterctl.operations.inputs import open_named
 from adapterctl.operations.remap_keys.job import RemapJob
+from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 
 _TRAINING_STATE = re.compile(r"\..*|checkpoint-\d+|global_step.*|(pytorch_model|optimizer)(_fsdp)?(_\d+)?")
 
@@ -28,7 +28,7 @@ def open_members(source: Source, job: RemapJob) -> tuple[dict[str, Checkpoint], 
         and detect(checkpoint := open_in(folder.sub(name)))
     }
     root = open_in(folder) if inner and _holds_adapter_file(folder.files()) else None
-    if not inner or (root is None and folder.has("config.json") and has_weights(folder)):
+    if not inner or (root is None and folder.has(MODEL_CONFIG) and has_weights(folder)):
         checkpoint, options = open_named(source, job.options, job.revision)
         return {"": checkpoint}, options
     # peft keeps the adapter `default` in the folder itself.
@@ -40,5 +40,5 @@ def _holds_adapter_file(names: list[str]) -> bool:
 
 
 def _holds_one_adapter(names: list[str]) -> bool:
-    lone = sum(name.endswith(".safetensors") for name in names) == 1 and "config.json" not in names
-    return _holds_adapter_file(names) or lone or CONFIG_NAME in names
+    lone = sum(name.endswith(".safetensors") for name in names) == 1 and MODEL_CONFIG not in names
+    return _holds_adapter_file(names) or lone or ADAPTER_CONFIG in names

@@ -7,11 +7,12 @@ from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Spelled
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.versions import for_version
 from adapterctl.dialects.peft.writing import HEADER_CONFIG
 from adapterctl.operations.remap_keys.job import RemapJob, Remapped
-from adapterctl.storage.text import json_bytes
+from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.text import encode_json
 from adapterctl.tensors import views
 
 
@@ -25,14 +26,14 @@ def add_spelled(
 ) -> None:
     """`part` is a further subfolder, for one component of a pipeline."""
     folder = entry.folder + part
-    stated = spelled.side_files.get(CONFIG_NAME) or spelled.metadata.get(HEADER_CONFIG)
+    stated = spelled.side_files.get(ADAPTER_CONFIG) or spelled.metadata.get(HEADER_CONFIG)
     if stated and "peft_type" in (config := json.loads(stated)):
         if job.peft_version:
             config = for_version(
                 PeftConfig(config, source.label), job.peft_version, job.options.ignore_fields
             )
-        if CONFIG_NAME in spelled.side_files:
-            spelled.side_files[CONFIG_NAME] = json_bytes(config)
+        if ADAPTER_CONFIG in spelled.side_files:
+            spelled.side_files[ADAPTER_CONFIG] = encode_json(config)
         if old_config:
             entry.note_config(old_config, config)
     for tensors in (spelled.tensors, *spelled.companions.values()):

@@ -15,7 +15,7 @@ from adapterctl.diagnoses.faults import explain, require_sound
 from adapterctl.dialects.dialect import ReadOptions, Spelled
 from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft import reading as peft
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import parse_key
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.renaming import split_key
@@ -33,7 +33,8 @@ from adapterctl.operations.remap_keys.rules import (
 from adapterctl.plan.carrying import carry_adapters, carry_model
 from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.steps import copy_step
-from adapterctl.storage.text import json_bytes
+from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
+from adapterctl.storage.text import encode_json
 
 # With these, a LoRA has tensors that an `Adapter` does not keep.
 _VARIANTS = (*fields.NO_FORMULA, "velora_config", "monteclora_config", "enable_lora")
@@ -85,7 +86,7 @@ def add_renamed(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
     if config and job.destination.is_file:
         spelled.metadata = {**spelled.metadata, HEADER_CONFIG: json.dumps(config.values)}
     elif config:
-        spelled.side_files[CONFIG_NAME] = json_bytes(config.values)
+        spelled.side_files[ADAPTER_CONFIG] = encode_json(config.values)
     entry.note_keys(renaming.keys.items())
     is_model = stem in ("model", "pytorch_model", "diffusion_pytorch_model") and not spelled.companions
     if is_model and not job.destination.is_file:
@@ -124,10 +125,10 @@ def _add_shards(model: Checkpoint, source: Checkpoint, job: RemapJob, entry: Rem
     if (
         job.dtype
         and f"{folder}config.json" in job.plan.carried
-        and (config := model.side_json("config.json"))
+        and (config := model.read_side_json(MODEL_CONFIG))
     ):
         set_dtype(config, job.dtype)
-        job.plan.files[f"{folder}config.json"] = json_bytes(config)
+        job.plan.files[f"{folder}config.json"] = encode_json(config)
 
 
 def _repair(renaming: Renaming, job: RemapJob, entry: Remapped) -> Collection[str] | None:

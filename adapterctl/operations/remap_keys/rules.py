@@ -14,7 +14,7 @@ from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.diffusion.header_renaming import rename_in_header
 from adapterctl.dialects.peft import reading as peft
 from adapterctl.dialects.peft.companions import open_companions
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import Key, adapter_names
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.renaming import renamed_config, split_key
@@ -22,6 +22,7 @@ from adapterctl.dialects.peft.writing import HEADER_CONFIG
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UsageError, counted
 from adapterctl.operations.remap_keys.job import NOT_ABOUT_NAMES, RemapJob
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors.ref import TensorRef
 
 
@@ -116,7 +117,7 @@ def settle_scale(renaming: Renaming, job: RemapJob) -> None:
     spelled = PEFT.write(adapter, WriteOptions(single_file, job.fold_scale))
     origins = origins_of(spelled.tensors, renaming.source.tensors)
     folded = {old: spelled.tensors[new] for old, new in origins}
-    config = spelled.metadata[HEADER_CONFIG] if single_file else spelled.side_files[CONFIG_NAME]
+    config = spelled.metadata[HEADER_CONFIG] if single_file else spelled.side_files[ADAPTER_CONFIG]
     renaming.source = replace(
         renaming.source,
         tensors=renaming.source.tensors | folded,

@@ -21,7 +21,7 @@ from adapterctl.operations.writing import make_destination, write
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan, parse_size
 from adapterctl.storage.files import LocalFile
-from adapterctl.tensors.dtypes import output_dtype
+from adapterctl.tensors.dtypes import parse_output_dtype
 
 
 @command(RemapKeysOptions)
@@ -53,7 +53,7 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
         experts=options.experts,
         peft_version=parse_version(options.peft_version),
         revision=options.revision,
-        dtype=output_dtype(options.dtype),
+        dtype=parse_output_dtype(options.dtype),
         max_shard_size=parse_size(options.max_shard_size),
     )
     if job.peft_version and (job.to not in (None, "peft") or destination.is_file):

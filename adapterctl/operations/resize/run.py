@@ -13,13 +13,13 @@ from adapterctl.operations.resize.report import ResizeReport
 from adapterctl.operations.reworking.job import ReworkJob, fuse_as_stored, take_factors
 from adapterctl.operations.reworking.reduction import make_goal
 from adapterctl.operations.writing import make_destination
-from adapterctl.tensors.dtypes import output_dtype
+from adapterctl.tensors.dtypes import parse_output_dtype
 
 
 @command(ResizeOptions)
 def resize(options: ResizeOptions) -> ResizeReport:
     """Write the closest adapter of at most `rank`, or the smallest that keeps `keep` of each update."""
-    destination, dtype = make_destination(options), output_dtype(options.dtype)
+    destination, dtype = make_destination(options), parse_output_dtype(options.dtype)
     selection = make_selection(options)
     read = open_adapter(options.adapter, make_read_options(options), options.revision, selection)
     selection.require_all_used()

@@ -14,8 +14,8 @@ from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.update import Update
 from adapterctl.compute.lowrank import Factors, Goal, factorise, truncate
-from adapterctl.compute.mixing import Method, mixed_tiles
-from adapterctl.compute.statistics import update_norm
+from adapterctl.compute.mixing import Method, mix_tiles
+from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.execution.spill import Spill
 from adapterctl.operations.reworking.reduction import as_lora
 from adapterctl.operations.reworking.report import ModuleFit, describe_fit
@@ -53,12 +53,15 @@ class Rework:
         if fused := first.as_parameter():
             return self._rework_experts(name, terms, fused)
         if all(update.as_dense() for update, _ in terms):
-            dense = np.concatenate(list(mixed_tiles(terms, self.method, name)())).reshape(first.shape)
+            dense = np.concatenate(list(mix_tiles(terms, self.method, name)())).reshape(first.shape)
             fitted = describe_fit(name, None, float(np.vdot(dense, dense)), 0.0)
             return Difference(delta=self.spill.keep(dense)), fitted
         stacked = self._stack_factors(terms)
         if stacked and (self.goal is None or stacked.rank <= (self.goal.rank or 0)):
-            lora, fitted = stacked, describe_fit(name, stacked.rank, (update_norm(stacked) or 0.0) ** 2, 0.0)
+            lora, fitted = (
+                stacked,
+                describe_fit(name, stacked.rank, (measure_update_norm(stacked) or 0.0) ** 2, 0.0),
+            )
         else:
             factors = self._compute_factors(name, terms)
             lora = as_lora(factors, first.shape, self.spill)
@@ -88,7 +91,7 @@ class Rework:
             left, right = map(read_floats, stacked.factors())
             return truncate(left, right, goal)
         shape = terms[0][0].shape
-        return factorise(mixed_tiles(terms, self.method, name), (shape[0], math.prod(shape[1:])), goal)
+        return factorise(mix_tiles(terms, self.method, name), (shape[0], math.prod(shape[1:])), goal)
 
     def _rework_experts(
         self, name: str, terms: Sequence[Term], like: ParameterLora
@@ -102,7 +105,7 @@ class Rework:
             for index in range(like.experts)
         ]
         rank = max(len(part.right) for part in parts)
-        parts = [part.padded(rank) for part in parts]
+        parts = [part.pad_to(rank) for part in parts]
         a = self.spill.keep(np.concatenate([part.right for part in parts]))
         b = self.spill.keep(np.stack([part.left for part in parts], axis=2).reshape(like.b.rows, -1))
         fitted = describe_fit(name, rank, sum(part.total for part in parts), sum(part.lost for part in parts))

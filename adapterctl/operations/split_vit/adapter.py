@@ -13,7 +13,7 @@ from adapterctl.architectures.language.towers import Towers
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.companions import VIT_NAME
-from adapterctl.dialects.peft.config import CONFIG_NAME, PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.operations.extract.base import find_changed_tensors
@@ -21,6 +21,7 @@ from adapterctl.operations.split_vit.job import SplitJob, describe_parts
 from adapterctl.operations.split_vit.report import SplitReport
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import parse_json
 
 
@@ -147,6 +148,6 @@ def plan_adapter(adapter: Adapter, job: SplitJob) -> tuple[Plan, SplitReport]:
     plan = Plan([adapter.checkpoint])
     plan.add_adapter(spelled, dtype=job.dtype)
     carry_adapters(plan, [adapter.checkpoint])
-    config = parse_json(spelled.side_files[CONFIG_NAME].decode(), CONFIG_NAME)
+    config = parse_json(spelled.side_files[ADAPTER_CONFIG].decode(), ADAPTER_CONFIG)
     saved, notes = config["modules_to_save"] or [], adapter.notes + spelled.notes
     return plan, SplitReport(modules_to_save=saved, left_out=adapter.skipped, notes=notes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
-from adapterctl.architectures.base import CONFIG_NAME, stored_base
+from adapterctl.architectures.base import stored_base
 from adapterctl.architectures.language.renames import renamer
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.peft.companions import VIT_NAME
@@ -16,7 +16,8 @@ from adapterctl.plan import model_config
 from adapterctl.plan.carrying import carry_model
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.steps import copy_step
-from adapterctl.storage.text import json_bytes
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.text import encode_json
 from adapterctl.tensors.ref import TensorRef
 
 STORED_NAMES = "vit_names.json"
@@ -40,7 +41,7 @@ def split_model(checkpoint: Checkpoint, job: SplitJob) -> tuple[Plan, SplitRepor
     steps = [copy_step(key, tensors[name], job.dtype) for name, key in keys.items()]
     plan.files[VIT_NAME] = TensorFile(steps, {"format": "pt"})
     if renamed := {key: name for name, key in keys.items() if key != PEFT_PREFIX + name}:
-        plan.files[STORED_NAMES] = json_bytes(renamed)
+        plan.files[STORED_NAMES] = encode_json(renamed)
     report.notes.append(
         f"config.json still describes the whole model, so a loader that skips {VIT_NAME} gets a random "
         "tower; --join restores it"
@@ -49,7 +50,7 @@ def split_model(checkpoint: Checkpoint, job: SplitJob) -> tuple[Plan, SplitRepor
 
 
 def join_model(checkpoint: Checkpoint, vit: Checkpoint, job: SplitJob) -> tuple[Plan, SplitReport]:
-    stored = checkpoint.side_json(STORED_NAMES) or {}
+    stored = checkpoint.read_side_json(STORED_NAMES) or {}
     if not all(isinstance(name, str) for name in stored.values()):
         raise InputError(
             f"{checkpoint.label}: {STORED_NAMES} is not a map of tensor names",
@@ -105,9 +106,9 @@ def _plan_model(checkpoint: Checkpoint, tensors: dict[str, TensorRef], job: Spli
     for name in (VIT_NAME, STORED_NAMES):
         plan.leave_out(name, "")
         plan.left_out_files.pop(name, None)  # A join has read them, and a split writes its own.
-    config = checkpoint.side_json(CONFIG_NAME)
+    config = checkpoint.read_side_json(MODEL_CONFIG)
     if config and job.dtype:
         model_config.set_dtype(config, job.dtype)
-    if config and (job.dtype or CONFIG_NAME not in plan.files):
-        plan.files[CONFIG_NAME] = json_bytes(config)
+    if config and (job.dtype or MODEL_CONFIG not in plan.files):
+        plan.files[MODEL_CONFIG] = encode_json(config)
     return plan

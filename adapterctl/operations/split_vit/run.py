@@ -6,7 +6,6 @@ import os
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.base import CONFIG_NAME
 from adapterctl.binding.bind import bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
@@ -27,7 +26,8 @@ from adapterctl.operations.split_vit.options import SplitVitOptions
 from adapterctl.operations.split_vit.report import SplitReport
 from adapterctl.operations.writing import make_destination, run_plan
 from adapterctl.plan.plan import Plan, parse_size
-from adapterctl.tensors.dtypes import output_dtype
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.tensors.dtypes import parse_output_dtype
 
 
 @command(SplitVitOptions)
@@ -37,11 +37,11 @@ def split_vit(options: SplitVitOptions) -> SplitReport:
     if destination.is_file:
         raise UsageError(f"{destination.label} names one file, and split-vit writes a folder")
     reading, selection = make_read_options(options), make_selection(options)
-    dtype, shard_size = output_dtype(options.dtype), parse_size(options.max_shard_size)
+    dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
 
     def split_source(source: Source, distributed: bool) -> SplitReport:
         checkpoint, remaining = _open_source(source, reading, options.revision, options.tag, options.join)
-        model_type = str((checkpoint.side_json(CONFIG_NAME) or {}).get("model_type") or "") or None
+        model_type = str((checkpoint.read_side_json(MODEL_CONFIG) or {}).get("model_type") or "") or None
         job = SplitJob(options, checkpoint.label, model_type, selection, dtype, shard_size)
         plan, planned = _plan_output(checkpoint, remaining, job)
         selection.require_all_used()

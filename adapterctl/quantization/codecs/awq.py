@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding
-from adapterctl.quantization.grid import Grid, block_of, stated_block
+from adapterctl.quantization.grid import Grid, find_block, parse_block
 from adapterctl.quantization.packing import Flipped, UnpackedDown
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import I32
@@ -34,8 +34,8 @@ def _decode(decoding: Decoding, module: str) -> None:
     packed = decoding.take(f"{module}.qweight", [I32], axes=[2])
     scales = decoding.take(f"{module}.scales", FLOATS, axes=[2])
     inputs, outputs = packed.rows, packed.columns * len(_PLACES)
-    stated = stated_block([1, decoding.settings.get("group_size") or decoding.settings.get("q_group_size")])
-    block = block_of((outputs, inputs), (outputs, scales.rows), stated)
+    stated = parse_block([1, decoding.settings.get("group_size") or decoding.settings.get("q_group_size")])
+    block = find_block((outputs, inputs), (outputs, scales.rows), stated)
     if scales.columns != outputs or block is None:
         raise decoding.damaged(
             f"{module}.scales", f"is {list(scales.shape)} for 4-bit codes of {[inputs, outputs]}"

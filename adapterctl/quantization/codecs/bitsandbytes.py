@@ -11,7 +11,7 @@ from typing import Any
 
 from adapterctl.containers.container import Slot
 from adapterctl.quantization.codec import Codec
-from adapterctl.quantization.decoding import FLOATS, Decoding, float_type
+from adapterctl.quantization.decoding import FLOATS, Decoding, parse_float_type
 from adapterctl.quantization.encoding import Encoded, Encoder, invert_safely, make_constant
 from adapterctl.storage import limits
 from adapterctl.tensors import views
@@ -42,7 +42,7 @@ def decode(decoding: Decoding) -> None:
 
 
 def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
-    state = _state(decoding, name + STATE + format, format)
+    state = _read_state(decoding, name + STATE + format, format)
     shape, block_size = state["shape"], state["blocksize"]
     count = math.prod(shape)
     # Under FSDP the bytes are stored as floats.
@@ -50,7 +50,7 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
     if packed.numel != (count + 1) // 2:
         raise decoding.damaged(name, f"has {packed.numel:,} bytes for a weight of {shape}")
     # The library's kernels hold the levels themselves, so a different table was not written by it.
-    stored_levels = struct.unpack("<16f", _float32(decoding, f"{name}.quant_map", 16).read())
+    stored_levels = struct.unpack("<16f", _take_float32(decoding, f"{name}.quant_map", 16).read())
     if not all(abs(a - b) < 0.005 for a, b in zip(stored_levels, LEVELS[format], strict=True)):
         raise decoding.damaged(f"{name}.quant_map", f"is not the {format} table")
     blocks = -(-count // block_size)
@@ -72,21 +72,21 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
     )
     values, error = (
         decoding.as_stored(name.removesuffix(".weight"), views.reshape(vector, shape))
-        for vector in (restored, blocks_of(_expected_errors(format)))
+        for vector in (restored, blocks_of(_estimate_errors(format)))
     )
     decoding.put(name, name, format, values, error)
 
 
-def _float32(decoding: Decoding, name: str, count: int) -> TensorRef:
+def _take_float32(decoding: Decoding, name: str, count: int) -> TensorRef:
     return views.cast(decoding.take(name, FLOATS, (count,)), F32)
 
 
-def _state(decoding: Decoding, name: str, format: str) -> dict[str, Any]:
+def _read_state(decoding: Decoding, name: str, format: str) -> dict[str, Any]:
     """The JSON that bitsandbytes keeps in a tensor of bytes."""
     tensor = decoding.take(name, [U8])
     try:
         state: dict[str, Any] = json.loads(tensor.read(0, min(tensor.nbytes, _STATE_BYTES)))
-        state["dtype"] = float_type(state["dtype"])
+        state["dtype"] = parse_float_type(state["dtype"])
         sizes = [*state["shape"], state["blocksize"], state.get("nested_blocksize", 1)]
         sound = (
             state["quant_type"] == format
@@ -105,7 +105,7 @@ def _state(decoding: Decoding, name: str, format: str) -> dict[str, Any]:
 
 
 @functools.cache
-def _expected_errors(format: str) -> tuple[float, ...]:
+def _estimate_errors(format: str) -> tuple[float, ...]:
     """For each code, the root mean square error of values spread evenly over the range that rounds to it."""
     levels = sorted(set(LEVELS[format]))
     errors = {}
@@ -138,7 +138,7 @@ class _Blocks(views.RowView):
         packed = read_raw(self.packed, first * size // 2, min(last * size // 2, self.packed.rows))
         if missing := -len(packed) % (size // 2):
             packed = np.pad(packed, (0, missing))
-        values = _level_pairs(self.levels).take(packed, mode="wrap").view(np.float32).reshape(-1, size)
+        values = _pair_levels(self.levels).take(packed, mode="wrap").view(np.float32).reshape(-1, size)
         with np.errstate(all="ignore"):
             values *= read_floats(self.scales, first, last)[:, None]
             if self.as_bfloat16:
@@ -153,7 +153,7 @@ class _Blocks(views.RowView):
 
 
 @functools.cache
-def _level_pairs(levels: tuple[float, ...]) -> Array:
+def _pair_levels(levels: tuple[float, ...]) -> Array:
     """Both of a byte's values, the high half first, as one 64-bit word: half as many look-ups."""
     values, byte = np.array(levels, np.float32), np.arange(256)
     return np.stack([values[byte >> 4], values[byte & 15]], 1).view(np.uint64).reshape(256)

@@ -13,7 +13,7 @@ from typing import Any
 from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.codecs.fp8 import FP8
 from adapterctl.quantization.decoding import FLOATS, Decoding
-from adapterctl.quantization.grid import E2M1, Block, Grid, as_exponents, block_of, stated_block
+from adapterctl.quantization.grid import E2M1, Block, Grid, as_exponents, find_block, parse_block
 from adapterctl.quantization.packing import UnpackedAcross, UnpackedDown
 from adapterctl.storage.text import as_flag, as_number
 from adapterctl.tensors import views
@@ -29,7 +29,7 @@ _LAYOUTS = {
 
 def decode(decoding: Decoding) -> None:
     settings = decoding.settings
-    groups = _objects(settings.get("config_groups"))
+    groups = _list_objects(settings.get("config_groups"))
     sparsity = settings.get("sparsity_config")
     for part in (settings, *groups, sparsity if isinstance(sparsity, dict) else {}):
         if (layout := str(part.get("format") or "dense").lower()) not in _LAYOUTS:
@@ -42,14 +42,14 @@ def decode(decoding: Decoding) -> None:
         block
         for scheme in schemes
         for stated in (scheme.get("block_structure"), [1, scheme.get("group_size")])
-        for block in stated_block(stated)
+        for block in parse_block(stated)
     ]
     for module in decoding.stems(".weight_scale"):
         _decode(decoding, module, schemes, blocks)
     decoding.drop_activation_scales()
 
 
-def _objects(value: Any) -> list[dict[str, Any]]:
+def _list_objects(value: Any) -> list[dict[str, Any]]:
     return [item for item in value.values() if isinstance(item, dict)] if isinstance(value, dict) else []
 
 
@@ -61,17 +61,17 @@ def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], bloc
     if codes.dtype == U8:
         codes, table = UnpackedAcross(codes, 4, 2 * codes.columns), E2M1
     elif codes.dtype == I32:
-        codes = _unpacked(decoding, name, codes, schemes)
+        codes = _unpack_codes(decoding, name, codes, schemes)
         bits = codes.bits
 
     scales = as_exponents(decoding.take(f"{name}_scale", (*FLOATS, F8_E4M3, U8), axes=(0, 1, 2)))
     scales = views.as_matrix(scales)
-    block = block_of(codes.shape, scales.shape, blocks)
+    block = find_block(codes.shape, scales.shape, blocks)
     if block is None:
         raise decoding.damaged(
             f"{name}_scale", f"is {list(scales.shape)} for a weight of {list(codes.shape)}"
         )
-    zeros, offset = _zero_points(decoding, f"{name}_zero_point", scales, bits)
+    zeros, offset = _take_zero_points(decoding, f"{name}_zero_point", scales, bits)
     if zeros is None and all(as_flag(s.get("symmetric")) is False for s in schemes or [{}]):
         raise decoding.damaged(f"{name}_zero_point", "is missing")
     divisor = decoding.take_any(f"{name}_global_scale", FLOATS, (1,))
@@ -83,7 +83,7 @@ def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], bloc
     decoding.put(stored, name, "compressed-tensors", values)
 
 
-def _unpacked(
+def _unpack_codes(
     decoding: Decoding, name: str, words: TensorRef, schemes: list[dict[str, Any]]
 ) -> UnpackedAcross:
     stated = decoding.take(f"{name}_shape", (I32, I64), (2,))
@@ -97,7 +97,7 @@ def _unpacked(
     return UnpackedAcross(words, fitting[0], columns)
 
 
-def _zero_points(
+def _take_zero_points(
     decoding: Decoding, name: str, scales: TensorRef, bits: int | None
 ) -> tuple[TensorRef | None, int]:
     """With what the codes were raised by. Packing raises both by half their range, which then cancels."""

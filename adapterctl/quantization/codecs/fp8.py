@@ -19,10 +19,10 @@ from adapterctl.quantization.grid import (
     Block,
     Grid,
     as_exponents,
-    block_of,
-    matrices,
-    stacked,
-    stated_block,
+    find_block,
+    parse_block,
+    split_matrices,
+    stack_matrices,
 )
 from adapterctl.quantization.packing import UnpackedAcross
 from adapterctl.tensors import floats, views
@@ -36,7 +36,7 @@ _BLOCKS = (128, 64, 32)
 
 
 def decode_blocks(decoding: Decoding) -> None:
-    stated = stated_block(decoding.settings.get("weight_block_size")) or [(128, 128)]
+    stated = parse_block(decoding.settings.get("weight_block_size")) or [(128, 128)]
     # DeepSeek packs its experts as pairs of 4-bit floats in int8.
     for name in [name for name, tensor in decoding.unclaimed.items() if tensor.dtype in (*FP8, I8)]:
         module = name.removesuffix(".weight")
@@ -62,16 +62,16 @@ def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Block])
     if scales.shape in (leading, (*leading, 1)):
         scales = views.reshape(scales, (*leading, 1, 1))
     fits = len(scales.shape) == len(codes.shape) and scales.shape[:-2] == leading
-    block = block_of((height, width), scales.shape[-2:], stated) if fits else None
+    block = find_block((height, width), scales.shape[-2:], stated) if fits else None
     if block is None or (is_fp4 and block != (1, 32)):
         raise decoding.damaged(
             scale_name, f"is {list(scales.shape)} for {codes.dtype.name} codes of {list(codes.shape)}"
         )
     parts: list[TensorRef] = [
         Grid(UnpackedAcross(part, 4, width), grid, block, table=E2M1) if is_fp4 else Grid(part, grid, block)
-        for part, grid in zip(matrices(codes), matrices(scales), strict=True)
+        for part, grid in zip(split_matrices(codes), split_matrices(scales), strict=True)
     ]
-    decoding.put(name, name, "fp8", stacked(parts, leading))
+    decoding.put(name, name, "fp8", stack_matrices(parts, leading))
 
 
 class _BlockEncoder(Encoder):

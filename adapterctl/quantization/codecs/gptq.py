@@ -5,7 +5,7 @@ from __future__ import annotations
 from adapterctl.errors import counted
 from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding
-from adapterctl.quantization.grid import Grid, block_of, stated_block
+from adapterctl.quantization.grid import Grid, find_block, parse_block
 from adapterctl.quantization.packing import Flipped, UnpackedAcross, UnpackedDown
 from adapterctl.storage.text import as_flag
 from adapterctl.tensors import views
@@ -43,8 +43,8 @@ def _decode(decoding: Decoding, module: str, zero_points: type[UnpackedDown]) ->
     groups = decoding.take_any(f"{module}.g_idx", (I32, I64), (inputs,))
     if groups is None and as_flag(decoding.settings.get("desc_act")):
         raise decoding.damaged(f"{module}.g_idx", "is missing")
-    stated = stated_block([1, decoding.settings.get("group_size")])
-    block = block_of((outputs, inputs), (outputs, scales.rows), stated)
+    stated = parse_block([1, decoding.settings.get("group_size")])
+    block = find_block((outputs, inputs), (outputs, scales.rows), stated)
     if block is None:
         raise decoding.damaged(f"{module}.scales", f"has {scales.rows} groups for {inputs} inputs")
     codes = UnpackedAcross(Flipped(packed), bits, inputs)

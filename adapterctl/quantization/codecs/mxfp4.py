@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import Decoding
-from adapterctl.quantization.grid import E2M1, Grid, as_exponents, matrices, stacked
+from adapterctl.quantization.grid import E2M1, Grid, as_exponents, split_matrices, stack_matrices
 from adapterctl.quantization.packing import Flipped, UnpackedDown
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F8_E8M0, U8
@@ -23,9 +23,9 @@ def decode(decoding: Decoding) -> None:
         packed = views.reshape(packed, (experts, outputs, blocks * block_bytes))
         parts: list[TensorRef] = [
             Grid(UnpackedDown(Flipped(part), 4, blocks * _BLOCK), Flipped(grid), (_BLOCK, 1), table=E2M1)
-            for part, grid in zip(matrices(packed), matrices(scales), strict=True)
+            for part, grid in zip(split_matrices(packed), split_matrices(scales), strict=True)
         ]
-        decoding.put(f"{name}_blocks", name, "mxfp4", stacked(parts, (experts,)))
+        decoding.put(f"{name}_blocks", name, "mxfp4", stack_matrices(parts, (experts,)))
 
 
 CODEC = Codec("mxfp4", decode)

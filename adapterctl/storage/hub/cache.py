@@ -18,6 +18,7 @@ from huggingface_hub.file_download import _cache_commit_hash_for_specific_revisi
 
 from adapterctl.errors import first_few
 from adapterctl.storage.files import write_whole
+from adapterctl.storage.names import MODEL_CONFIG
 
 # from_pretrained never fetches these, and a model is the same without them.
 _DOCUMENT = re.compile(
@@ -37,7 +38,7 @@ def remember_listing(repo: str, revision: str, listing: Listing) -> None:
     """Files are downloaded by commit, so the library does not learn by itself which revision that was."""
     storage = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
     with contextlib.suppress(OSError):  # A shared cache may be read-only.
-        write_whole(_listing_path(repo, listing.commit), json.dumps(listing.names))
+        write_whole(_locate_listing(repo, listing.commit), json.dumps(listing.names))
         _cache_commit_hash_for_specific_revision(str(storage), revision, listing.commit)
 
 
@@ -67,7 +68,7 @@ def recall_listing(repo: str, revision: str) -> Listing | None:
 def _list_cached_files(repo: str, commit: str, cached: set[str]) -> Listing:
     """For a cache that `from_pretrained` filled. It may have loaded the model and not its tokenizer."""
     is_known = any(hub.try_to_load_from_cache(repo, name, revision=commit) for name in _PREPROCESSORS)
-    expected = {_PREPROCESSORS[0]} if "config.json" in cached and not is_known else set()
+    expected = {_PREPROCESSORS[0]} if MODEL_CONFIG in cached and not is_known else set()
     caveat = (
         f"HF_HUB_OFFLINE is set, and the cache does not say which files {repo} has, so the output lacks any "
         f"that were never downloaded. To be sure, run `hf download {repo} --revision {commit}` online."
@@ -77,12 +78,12 @@ def _list_cached_files(repo: str, commit: str, cached: set[str]) -> Listing:
 
 def _read_listing(repo: str, commit: str) -> set[str] | None:
     with contextlib.suppress(OSError, ValueError):
-        return set(json.loads(_listing_path(repo, commit).read_bytes()))
+        return set(json.loads(_locate_listing(repo, commit).read_bytes()))
     with contextlib.suppress(CachedRepoTreeNotFoundError):  # `hf download` keeps a listing of its own.
         return {file.path for file in hub.get_cached_repo_tree(repo, revision=commit)}
     return None
 
 
-def _listing_path(repo: str, commit: str) -> Path:
+def _locate_listing(repo: str, commit: str) -> Path:
     folder = hub.cached_assets_path("adapterctl", repo, "listings", assets_dir=hub.constants.HF_ASSETS_CACHE)
     return folder / f"{commit}.json"

@@ -55,7 +55,7 @@ def _fetch_listing(repo: str, revision: str | None) -> Listing:
         url += f"/revision/{quote(revision, safe='')}"
     with _explain_hub_errors(repo, revision):
         validate_repo_id(repo)
-        reply = http_backoff("GET", url, max_retries=_LISTING_RETRIES, **_request_options({}))
+        reply = http_backoff("GET", url, max_retries=_LISTING_RETRIES, **_make_request_options({}))
         hub.hf_raise_for_status(reply)
         info = reply.json()
         if not REGEX_COMMIT_HASH.fullmatch(info.get("sha") or ""):
@@ -64,7 +64,7 @@ def _fetch_listing(repo: str, revision: str | None) -> Listing:
     return Listing(info["sha"], sorted(filter(stays_inside, names)))
 
 
-def _request_options(headers: dict[str, str]) -> dict[str, Any]:
+def _make_request_options(headers: dict[str, str]) -> dict[str, Any]:
     headers = build_hf_headers() | headers
     return {"headers": headers, "follow_redirects": True, "timeout": _TIMEOUT_SECONDS}
 
@@ -143,13 +143,13 @@ class _HubFile(InputFile):
         except hub_errors.HfHubHTTPError as error:
             if error.response.status_code < 500:  # The library has retried what else can pass.
                 raise
-        http_backoff("HEAD", self._url, **_request_options({}))  # Returns once the server is well again.
+        http_backoff("HEAD", self._url, **_make_request_options({}))  # Returns once the server is well again.
         return hub.hf_hub_download(self._repo, self._name, revision=self._commit)
 
     def _request(self, offset: int, length: int) -> bytes:
         self._require_online()
         wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
-        options = _request_options(wanted)
+        options = _make_request_options(wanted)
         # Streamed, because a mirror that ignores ranges would send the whole file into memory.
         with (
             _explain_hub_errors(self._repo, self._commit),
