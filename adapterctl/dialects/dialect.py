@@ -71,6 +71,10 @@ class Dialect(Conventions):
     writer: Callable[[Adapter, WriteOptions], Spelled] | None = None
     needs_base: bool = False
     """Whether writing it takes the base's config."""
+    needs_folder: bool = False
+    """Whether one file cannot hold it."""
+    own_suffix: str | None = None
+    """Set where it has a container to itself, so that an output's name selects it."""
     lists_modules: bool = False
     """Whether it has a config of its own that names modules, so that renaming keys must write it anew."""
 

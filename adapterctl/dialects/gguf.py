@@ -112,4 +112,4 @@ def _interleaved(b: TensorRef, heads: int) -> TensorRef:
     return views.reshape(views.permute(by_half, (0, 2, 1, 3)), b.shape)
 
 
-DIALECT = Dialect("gguf", writer=write, needs_base=True)
+DIALECT = Dialect("gguf", writer=write, needs_base=True, own_suffix=".gguf")

@@ -232,5 +232,11 @@ def _to_mlx(name: str, config: dict[str, Any]) -> str:
 
 
 DIALECT = Dialect(
-    "mlx", recognises=recognises, reader=read, writer=write, has_one_tied_layer=True, lists_modules=True
+    "mlx",
+    recognises=recognises,
+    reader=read,
+    writer=write,
+    has_one_tied_layer=True,
+    lists_modules=True,
+    needs_folder=True,
 )

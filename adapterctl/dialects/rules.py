@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from adapterctl.adapters.selection import Selection
 from adapterctl.dialects.patterns import substitute
 from adapterctl.errors import Code, InputError, UsageError, human_size
 from adapterctl.storage import limits
@@ -66,34 +65,31 @@ class Rules:
         def where(name: str) -> str:
             return f"{file}: {name}" if file else "--" + name.replace("_", "-")
 
-        old, new = (_prefix(step.get(name), where(name)) for name in _FIELDS[:2])
+        old, new = (_parse_prefix(step.get(name), where(name)) for name in _FIELDS[:2])
         if old or new:
             label = f"{where('strip_prefix')} {old}" if old else f"{where('add_prefix')} {new}"
             self.rules.append(_PrefixRule(old, new, label))
-        for pattern, replacement in _renames(step.get("rename"), where("rename")):
+        for pattern, replacement in _parse_renames(step.get("rename"), where("rename")):
             self.rules.append(_PatternRule(pattern, replacement, where("rename")))
-        self.include += _strings(step.get("include"), where("include"))
-        self.exclude += _strings(step.get("exclude"), where("exclude"))
+        self.include += _parse_strings(step.get("include"), where("include"))
+        self.exclude += _parse_strings(step.get("exclude"), where("exclude"))
         if len(self.rules) + len(self.include) + len(self.exclude) > limits.PATTERNS:
-            raise _too_many_rules(file or "the command")
+            raise _make_limit_error(file or "the command")
 
     def add_file(self, file: InputFile) -> None:
-        value = _parsed(file)
+        value = _parse_file(file)
         if isinstance(value, dict) and list(value) == ["rules"]:
             value = value["rules"]
         steps = value if isinstance(value, list) else [value]
         for step in steps or [None]:
             if not isinstance(step, dict) or not step:
-                raise _bad(file.label, "must hold a list of steps, each with at least one rule")
+                raise _make_rule_error(file.label, "must hold a list of steps, each with at least one rule")
             named = {str(name).strip().lower().lstrip("-").replace("-", "_"): v for name, v in step.items()}
             if unknown := [name for name in named if name not in _FIELDS]:
-                raise _bad(file.label, f"has a rule of no known kind: {unknown[0][:80]}")
+                raise _make_rule_error(file.label, f"has a rule of no known kind: {unknown[0][:80]}")
             if len(named) < len(step) or None in named.values():
-                raise _bad(file.label, "has a step with a rule that is empty or given twice")
+                raise _make_rule_error(file.label, "has a step with a rule that is empty or given twice")
             self.add_step(named, file.label)
-
-    def selection(self) -> Selection:
-        return Selection(self.include, self.exclude)
 
     def apply(self, name: str) -> str:
         new = name
@@ -120,33 +116,35 @@ class Rules:
             )
 
 
-def _prefix(value: Any, where: str) -> str:
+def _parse_prefix(value: Any, where: str) -> str:
     if value is None:
         return ""
     if not isinstance(value, str) or not value.strip("."):
-        raise _bad(where, "must be one dotted name")
+        raise _make_rule_error(where, "must be one dotted name")
     return value.strip(".")
 
 
-def _strings(value: Any, where: str) -> list[str]:
+def _parse_strings(value: Any, where: str) -> list[str]:
     values = [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
     if not all(isinstance(text, str) for text in values):
-        raise _bad(where, "must be a string or a list of strings")
+        raise _make_rule_error(where, "must be a string or a list of strings")
     return values
 
 
-def _renames(value: Any, where: str) -> Iterator[tuple[str, str]]:
+def _parse_renames(value: Any, where: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, Mapping):
-        yield from zip(_strings(list(value), where), _strings(list(value.values()), where), strict=True)
+        yield from zip(
+            _parse_strings(list(value), where), _parse_strings(list(value.values()), where), strict=True
+        )
         return
-    for text in _strings(value, where):
+    for text in _parse_strings(value, where):
         pattern, _, replacement = text.rpartition("=")  # A lookahead has an = of its own.
         if not pattern:
-            raise _bad(where, f"{text[:80]} is not of the form REGEX=REPLACEMENT")
+            raise _make_rule_error(where, f"{text[:80]} is not of the form REGEX=REPLACEMENT")
         yield pattern, replacement
 
 
-def _parsed(file: InputFile) -> Any:
+def _parse_file(file: InputFile) -> Any:
     text = read_text(file)
     if len(text) > _FILE_CHARACTERS:
         raise InputError(f"{file.label} is larger than {human_size(_FILE_CHARACTERS)}", code=Code.LIMIT)
@@ -164,7 +162,7 @@ def _parsed(file: InputFile) -> Any:
             self.nodes += 1
             self.depth += 1
             if self.nodes > _YAML_NODES:
-                raise _too_many_rules(file.label)
+                raise _make_limit_error(file.label)
             if self.depth > limits.JSON_DEPTH:
                 raise InputError(
                     f"{file.label} is nested more than {limits.JSON_DEPTH} levels deep", code=Code.LIMIT
@@ -189,11 +187,11 @@ def _parsed(file: InputFile) -> Any:
         ) from None
 
 
-def _too_many_rules(where: str) -> InputError:
+def _make_limit_error(where: str) -> InputError:
     return InputError(f"{where} holds more than {limits.PATTERNS:,} rules", code=Code.LIMIT)
 
 
-def _bad(where: str, problem: str) -> Exception:
+def _make_rule_error(where: str, problem: str) -> Exception:
     if where.startswith("--"):
         return UsageError(f"{where} {problem}", hint="See `adapterctl remap-keys --help`.")
     return InputError(

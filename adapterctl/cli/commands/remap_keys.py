@@ -13,7 +13,7 @@ from adapterctl.cli.render.screen import Screen
 from adapterctl.errors import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.remap_keys.job import Remapped, RemapReport
+    from adapterctl.operations.remap_keys.report import Remapped, RemapReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o adapter",

@@ -6,60 +6,70 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
-from adapterctl.architectures.base import stored_base
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.ties import head_module
 from adapterctl.binding.bind import HEADS, Binding, bind
 from adapterctl.binding.experts import with_expert_layout
 from adapterctl.binding.loaded_names import LoadedNames, installed_transformers
 from adapterctl.binding.lookup import Lookup
+from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_in
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.dialect import Dialect, WriteOptions
+from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.renaming import split_key
-from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code
-from adapterctl.operations.bases import locate_base
-from adapterctl.operations.remap_keys.job import RemapJob, Remapped
-from adapterctl.operations.remap_keys.rules import Renaming
-from adapterctl.quantization import decode_base
+from adapterctl.operations.bases import locate_base, make_lookup
+from adapterctl.operations.remap_keys.job import RemapJob
+from adapterctl.operations.remap_keys.renaming import Renaming
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape
 
 
-def fitted(
-    adapter: Adapter, to: str, options: WriteOptions, job: RemapJob, entry: Remapped
-) -> tuple[Adapter, WriteOptions]:
+class Part(NamedTuple):
+    """An adapter that is ready for its dialect's writer."""
+
+    folder: str
+    """A subfolder for one component of a pipeline: empty, or ending in `/`."""
+    adapter: Adapter
+    options: WriteOptions
+    base_label: str | None = None
+
+
+def fit_to_base(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Part]:
     """`adapter` under its base's names, and with its experts laid out as `to` needs them."""
-    has_fused = bool(adapter.parameters())
-    layout = job.experts or ("per-expert" if has_fused and not DIALECTS[to].loaded_by_peft else None)
-    table = adapter.table_for_head if not DIALECTS[to].has_one_tied_layer else None
-    if job.base is None and not DIALECTS[to].needs_base and not layout and not table:
-        return adapter, options
-    lookup = _open_base(adapter, job, entry)
+    options, notes = job.writing, []
+    layout = job.options.experts or ("per-expert" if adapter.parameters() and not to.loaded_by_peft else None)
+    table = None if to.has_one_tied_layer else adapter.table_for_head
+    if job.options.base is None and not to.needs_base and not layout and not table:
+        return [Part("", adapter, options)]
+    base, lookup = _open_base(adapter, job)
+    if job.options.base is None:
+        notes.append(f"the base is {base.label}, which the adapter's config names")
     if table:
-        adapter = _with_tied_head(adapter, table, lookup)
-    binding = _bound(adapter, lookup, job)
-    adapter = _with_kernels(adapter, binding, lookup)
-    if to != "peft":
-        adapter = _without_copies_of_base(adapter, binding, lookup)
+        adapter = _update_tied_head(adapter, table, lookup)
+    binding = _bind_soundly(adapter, lookup)
+    notes += [f"the names fit after a change of prefix: {move}" for move in binding.moves]
+    adapter = _restore_kernels(adapter, binding, lookup)
+    if not to.loaded_by_peft:
+        adapter = _drop_copies_of_base(adapter, binding, lookup)
     elif not layout and _are_fused_in_memory(binding, lookup):
         layout = "fused"
-        job.report.notes.append("transformers 5 fuses these experts; --experts per-expert keeps them apart")
+        notes.append("transformers 5 fuses these experts; --experts per-expert keeps them apart")
     names = LoadedNames(lookup, adapter.config.get("task_type"))
     options = replace(options, base=lookup.base.checkpoint, base_modules=None if layout else names.modules)
-    moved = with_expert_layout(adapter, layout, lookup) if layout else _under(names, adapter, binding)
+    moved = with_expert_layout(adapter, layout, lookup) if layout else _take_names(names, adapter, binding)
     is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
-    moved.config = moved.config | _identity(adapter.config, names, lookup.base.label, not is_same)
-    return moved, options
+    config = moved.config | _name_base(adapter.config, names, lookup.base.label, not is_same)
+    return [Part("", replace(moved, config=config, notes=notes + moved.notes), options, base.label)]
 
 
-def _with_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
+def _update_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
     """Give the head its own copy of the update that mlx-lm applies through the embedding."""
     updates, head = dict(adapter.updates), head_module(lookup.base)
     lora = updates[table].as_lora()
@@ -69,7 +79,7 @@ def _with_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
     return replace(adapter, dialect=PEFT, updates=updates)
 
 
-def _with_kernels(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+def _restore_kernels(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
     """peft loads a convolution's LoRA only with the kernel's axes, which other methods flatten."""
     updates = dict(adapter.updates)
     for module, update in adapter.loras().items():
@@ -87,25 +97,20 @@ def _are_fused_in_memory(binding: Binding, lookup: Lookup) -> bool:
     return is_recent and any(lookup.shape(module.parameter) is not None for module in modules)
 
 
-def _open_base(adapter: Adapter, job: RemapJob, entry: Remapped) -> Lookup:
-    checkpoint = open_in(*locate_base(job.base, [adapter], job.revision), prefer="model")
-    entry.base = checkpoint.label
-    job.plan.inputs.append(checkpoint)
-    if job.base is None:
-        job.report.notes.append(f"the base is {checkpoint.label}, which the adapter's config names")
-    return Lookup(decode_base(stored_base(checkpoint)))
+def _open_base(adapter: Adapter, job: RemapJob) -> tuple[Checkpoint, Lookup]:
+    checkpoint = open_in(*locate_base(job.options.base, [adapter], job.options.revision), prefer="model")
+    return checkpoint, make_lookup(checkpoint)
 
 
-def _bound(adapter: Adapter, lookup: Lookup, job: RemapJob) -> Binding:
+def _bind_soundly(adapter: Adapter, lookup: Lookup) -> Binding:
     # A lora_bias needs a bias in the base only to be merged.
     updates = adapter.updates | {module: replace(lora, bias=None) for module, lora in adapter.loras().items()}
     binding = bind(replace(adapter, updates=updates), lookup)
     require_sound(adapter, binding.faults, lookup.base.label)
-    job.report.notes += [f"the names fit after a change of prefix: {move}" for move in binding.moves]
     return binding
 
 
-def _under(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapter:
+def _take_names(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapter:
     renamed = replace(adapter, updates={}, saved={}, faults=[])
     for module, update in adapter.updates.items():
         renamed.add_update(names.module(binding.names[module]), update)
@@ -115,7 +120,7 @@ def _under(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapter:
     return renamed
 
 
-def _without_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+def _drop_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
     """peft saves embeddings that training never changed. Dialects with no room for them lose nothing."""
     same = binding.copies_of_base(lookup)
     return replace(
@@ -125,15 +130,13 @@ def _without_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) 
     )
 
 
-def follow_loaded_names(
-    renaming: Renaming, adapter: Adapter, job: RemapJob, entry: Remapped
-) -> frozenset[str]:
-    """By names alone, for a method whose shapes we do not know. Returns the base's modules."""
-    lookup = _open_base(adapter, job, entry)
+def follow_loaded_names(renaming: Renaming, adapter: Adapter, job: RemapJob) -> Renaming:
+    """By names alone, for a method whose shapes we do not know."""
+    base, lookup = _open_base(adapter, job)
     names = LoadedNames(lookup, adapter.config.get("task_type"))
     parsed = {key: split_key(key, renaming.method) for key in renaming.keys.values()}
     weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
-    found = _found(adapter, lookup, dict.fromkeys(weights.values(), lambda shape: True))
+    found = _find_names(adapter, lookup, dict.fromkeys(weights.values(), lambda shape: True))
 
     def rename(key: str) -> str:
         if key not in weights:
@@ -141,26 +144,30 @@ def follow_loaded_names(
         old, new = weights[key].split("."), names.tensor(found[weights[key]]).split(".")
         return PEFT_PREFIX + ".".join(new[:-1] + key.removeprefix(PEFT_PREFIX).split(".")[len(old) - 1 :])
 
-    renaming.then(rename)
-    assert renaming.stated is not None
-    moved = list(renaming.keys.values()) != list(parsed)
-    renaming.stated.values |= _identity(adapter.config, names, lookup.base.label, moved)
-    return names.modules
+    result, stated = renaming.rename_keys(rename), renaming.stated
+    assert stated is not None
+    values = stated.values | _name_base(
+        adapter.config, names, lookup.base.label, result.keys != renaming.keys
+    )
+    return replace(result, stated=PeftConfig(values, stated.label), base=base, base_modules=names.modules)
 
 
-def follow_stored_names(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
+def follow_stored_names(renaming: Renaming, job: RemapJob) -> Renaming:
     """A plain model takes the keys of the base's files."""
-    model = Adapter(renaming.renamed(renaming.source), PEFT)
-    lookup = _open_base(model, job, entry)
+    model = Adapter(renaming.make_checkpoint(), PEFT)
+    base, lookup = _open_base(model, job)
     tests: dict[str, Callable[[Shape], bool]] = {
         unwrapped(key): functools.partial(operator.eq, tensor.shape)
         for key, tensor in model.checkpoint.tensors.items()
     }
-    found = _found(model, lookup, tests)
-    renaming.then(lambda key: lookup.stored.get(name := found[unwrapped(key)], name))
+    found = _find_names(model, lookup, tests)
+    result = renaming.rename_keys(lambda key: lookup.stored.get(name := found[unwrapped(key)], name))
+    return replace(result, base=base)
 
 
-def _found(adapter: Adapter, lookup: Lookup, tests: Mapping[str, Callable[[Shape], bool]]) -> dict[str, str]:
+def _find_names(
+    adapter: Adapter, lookup: Lookup, tests: Mapping[str, Callable[[Shape], bool]]
+) -> dict[str, str]:
     """A head that the base lacks keeps its name."""
     heads = {
         name: name
@@ -179,7 +186,7 @@ def _found(adapter: Adapter, lookup: Lookup, tests: Mapping[str, Callable[[Shape
     return names
 
 
-def _identity(config: dict[str, Any], names: LoadedNames, base: str, moved: bool) -> dict[str, Any]:
+def _name_base(config: dict[str, Any], names: LoadedNames, base: str, moved: bool) -> dict[str, Any]:
     """The fields by which peft finds the base. Once names have moved, the old base no longer fits."""
     values: dict[str, Any] = {}
     if moved or not config.get("base_model_name_or_path"):

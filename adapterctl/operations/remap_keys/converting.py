@@ -1,61 +1,92 @@
-"""`remap-keys` by an adapter's meaning: read in one dialect, bound to a base, and spelled in another."""
+"""From checkpoints to an adapter, and from its parts to the files of a dialect."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.dialects.dialect import Spelled, WriteOptions
-from adapterctl.dialects.diffusion.components import is_component, join_components
+from adapterctl.dialects.dialect import Dialect, Spelled
+from adapterctl.dialects.diffusion.components import join_components
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
 from adapterctl.dialects.peft.keys import parse_key
+from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.versions import EXACT_PATTERNS_BEFORE, written_for
 from adapterctl.dialects.registry import DIALECTS, read_adapter
 from adapterctl.errors import Code, InputError
-from adapterctl.operations.remap_keys.binding import fitted
-from adapterctl.operations.remap_keys.diffusion import diffusion_outputs, is_diffusion
-from adapterctl.operations.remap_keys.job import RemapJob, Remapped
-from adapterctl.operations.remap_keys.output import add_spelled
-from adapterctl.operations.remap_keys.renaming import whole_model_error
-from adapterctl.operations.remap_keys.rules import Renaming, origins_of
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.operations.remap_keys.binding import Part
+from adapterctl.operations.remap_keys.job import RemapJob
+from adapterctl.operations.remap_keys.keys import make_whole_model_error
+from adapterctl.operations.remap_keys.members import joins_components
+from adapterctl.operations.remap_keys.output import Member, Result
+from adapterctl.operations.remap_keys.renaming import Renaming, trace_origins
 
 
-def add_converted(members: Sequence[tuple[Renaming, Remapped]], job: RemapJob) -> None:
-    read = [_read(renaming, job, entry) for renaming, entry in members]
-    parts = {entry.folder.rstrip("/"): adapter for (_, entry), adapter in zip(members, read, strict=True)}
-    if job.to and DIALECTS[job.to].for_diffusion and all(map(is_component, parts)):
-        for _, entry in members:
-            entry.folder = ""
-        _convert(join_components(parts), members, job)
-        return
-    for adapter, member in zip(read, members, strict=True):
-        _convert(adapter, [member], job)
+class Conversion(NamedTuple):
+    adapter: Adapter
+    to: Dialect
+    inputs: list[tuple[Renaming, Adapter]]
+    """What `adapter` is made of."""
 
 
-def _read(renaming: Renaming, job: RemapJob, entry: Remapped) -> Adapter:
-    checkpoint, options = renaming.renamed(renaming.source), job.options
+def read_group(group: Sequence[Renaming], job: RemapJob) -> Conversion:
+    inputs = [(renaming, _read_adapter(renaming, job)) for renaming in group]
+    adapter = inputs[0][1]
+    to = _choose_dialect(adapter, job)
+    if joins_components(group, job):
+        adapter = join_components({renaming.folder.rstrip("/"): part for renaming, part in inputs})
+    if job.peft_version:
+        has_patterns = adapter.config.get("rank_pattern") or adapter.config.get("alpha_pattern")
+        if has_patterns and job.peft_version < EXACT_PATTERNS_BEFORE:
+            adapter = replace(adapter, configured_modules=frozenset())
+        adapter = written_for(adapter, job.peft_version)
+    return Conversion(adapter, to, inputs)
+
+
+def spell_parts(conversion: Conversion, parts: Sequence[Part], job: RemapJob) -> Result:
+    adapter, to, inputs = conversion
+    files, skipped = {}, dict(adapter.skipped)
+    for folder, part, options, _ in parts:
+        skipped |= part.skipped
+        if options.base is None and not options.fold_scale and has_no_other_spelling(part, to.name, options):
+            whole = fuse_weights(part)
+            files[folder] = write_as_read(whole, [whole])
+        else:
+            files[folder] = to.write(part, options)
+    group = [renaming for renaming, _ in inputs]
+    return Result(
+        members=[_trace_member(renaming, own, files.values(), skipped) for renaming, own in inputs],
+        to=to.name,
+        folder="" if joins_components(group, job) else group[0].folder,
+        files=files,
+        bases=[part.options.base for part in parts if part.options.base],
+        base_label=parts[0].base_label,
+        notes=[note for part in parts for note in part.adapter.notes],
+    )
+
+
+def _read_adapter(renaming: Renaming, job: RemapJob) -> Adapter:
+    checkpoint, options = renaming.make_checkpoint(), job.reading
     is_changed = checkpoint.tensors.keys() != renaming.source.tensors.keys()
-    if is_changed and (config := renaming.config()):
+    if is_changed and (config := renaming.make_config()):
         options = replace(options, config=config.values, config_label=config.label)
     adapter = read_adapter(checkpoint, options)
     if renaming.stated and adapter.dialect.for_diffusion:
-        _keep_scales(adapter, read_adapter(renaming.source, job.options), renaming)
+        adapter = _restore_scales(adapter, read_adapter(renaming.source, job.reading), renaming)
     for name, saved in [item for item in adapter.saved.items() if item[1].companion]:
         del adapter.saved[name]
         if saved.source in renaming.keys:
             adapter.add_saved(parse_key(renaming.keys[saved.source]).name, saved)
-    entry.dialect = adapter.dialect.name
-    entry.to = job.to or _usual_target(adapter, job)
-    keeps_meaning = entry.to == "peft" and not job.experts
+    for_peft = _choose_dialect(adapter, job).loaded_by_peft
+    keeps_meaning = for_peft and not job.options.experts
     require_sound(adapter, allow=(Code.RESIDUAL_BASE, Code.NOT_MERGEABLE) if keeps_meaning else ())
     if adapter.holds_base:
-        raise whole_model_error(adapter)
-    if not adapter.updates and entry.to == "peft":
+        raise make_whole_model_error(adapter)
+    if not adapter.updates and for_peft:
         raise InputError(
-            f"{adapter.label} holds only whole tensors, of which peft cannot make an adapter",
+            f"{adapter.label} holds only whole tensors, from which peft cannot make an adapter",
             code=Code.NOT_AN_ADAPTER,
             hint="If it is of a method other than LoRA, pass its adapter_config.json with --config. "
             "`adapterctl merge` puts whole tensors into a model.",
@@ -63,67 +94,34 @@ def _read(renaming: Renaming, job: RemapJob, entry: Remapped) -> Adapter:
     return adapter
 
 
-def _usual_target(adapter: Adapter, job: RemapJob) -> str:
-    stays = adapter.dialect.for_diffusion or (DIALECTS[adapter.dialect.name].lists_modules and job.by_hand)
-    return adapter.dialect.name if stays and job.base is None and not job.peft_version else "peft"
+def _choose_dialect(adapter: Adapter, job: RemapJob) -> Dialect:
+    own = DIALECTS[adapter.dialect.name]
+    stays = own.for_diffusion or (own.lists_modules and job.by_hand)
+    return job.to or (own if stays and job.options.base is None and not job.peft_version else PEFT)
 
 
-def _keep_scales(adapter: Adapter, before: Adapter, renaming: Renaming) -> None:
+def _restore_scales(adapter: Adapter, before: Adapter, renaming: Renaming) -> Adapter:
     """Give each update its old scale, where rules made a PEFT adapter read as a dialect with no config."""
     require_sound(before)
-    scales = {renaming.keys.get(key): u.scale for u in before.updates.values() for key in u.sources}
-    for module, update in adapter.updates.items():
-        if (
-            update.peft_method
-            and update.scale is not None
-            and (scale := scales.get(update.sources[0])) is not None
-        ):
-            adapter.updates[module] = update.restated(scale, None)
-    adapter.faults = [fault for fault in adapter.faults if fault.code != Code.NO_ALPHA]
-    adapter.notes = before.notes
+    scales, updates = renaming.list_scales(before), dict(adapter.updates)
+    for module, update in updates.items():
+        scale = scales.get(update.sources[0])
+        if update.peft_method and update.scale is not None and scale is not None:
+            updates[module] = update.restated(scale, None)
+    faults = [fault for fault in adapter.faults if fault.code != Code.NO_ALPHA]
+    return replace(adapter, updates=updates, faults=faults, notes=before.notes)
 
 
-def _convert(adapter: Adapter, members: Sequence[tuple[Renaming, Remapped]], job: RemapJob) -> None:
-    renaming, entry = members[0]
-    to = entry.to or "peft"
-    options = WriteOptions(job.destination.is_file, job.fold_scale)
-    old_config = renaming.stated.values if renaming.stated else {}
-    patterns = adapter.config.get("rank_pattern") or adapter.config.get("alpha_pattern")
-    if patterns and job.peft_version and job.peft_version < EXACT_PATTERNS_BEFORE:
-        adapter.configured_modules = frozenset()
-    if job.peft_version:
-        adapter = written_for(adapter, job.peft_version)
-    if is_diffusion(adapter, to):
-        outputs = list(diffusion_outputs(adapter, to, job.base, job.revision, options))
-        job.plan.inputs += [options.base for _, _, options in outputs if options.base]
-        entry.base = None if job.base is None else str(job.base)
-    else:
-        outputs = [("", *fitted(adapter, to, options, job, entry))]
-    written: list[Spelled] = []
-    for folder, part, options in outputs:
-        if options.base is None and not job.fold_scale and has_no_other_spelling(part, to, options):
-            whole = fuse_weights(part)
-            written.append(write_as_read(whole, [whole]))
-        else:
-            written.append(DIALECTS[to].write(part, options))
-        job.report.notes += part.notes
-        add_spelled(written[-1], renaming.source, old_config, job, entry, folder)
-    skipped = adapter.skipped | {key: why for _, part, _ in outputs for key, why in part.skipped.items()}
-    for renaming, entry in members:
-        _account(adapter, renaming, written, skipped, entry)
-
-
-def _account(
-    adapter: Adapter, renaming: Renaming, written: Sequence[Spelled], skipped: dict[str, str], entry: Remapped
-) -> None:
-    inputs: dict[str, TensorRef] = dict(renaming.source.tensors)
-    inputs |= {saved.source: saved.tensor for saved in adapter.saved.values() if saved.companion}
+def _trace_member(
+    renaming: Renaming, adapter: Adapter, written: Iterable[Spelled], skipped: dict[str, str]
+) -> Member:
+    inputs = renaming.source.tensors | {s.source: s.tensor for s in adapter.saved.values() if s.companion}
     files = [tensors for spelled in written for tensors in (spelled.tensors, *spelled.companions.values())]
-    pairs = [pair for tensors in files for pair in origins_of(tensors, inputs)]
-    entry.note_keys(pairs)
+    pairs = [pair for tensors in files for pair in trace_origins(tensors, inputs)]
     old_key = {new: old for old, new in renaming.keys.items()}
-    entry.left_out |= {old_key.get(key, key): why for key, why in skipped.items()}
+    left_out = {old_key.get(key, key): why for key, why in skipped.items()}
     used = {old for old, _ in pairs}
     for old, new in renaming.keys.items():
         if old not in used and parse_key(new).part == "original":
-            entry.left_out[old] = "the frozen original of a saved module"
+            left_out[old] = "the frozen original of a saved module"
+    return Member(renaming, adapter.dialect.name, pairs, left_out)

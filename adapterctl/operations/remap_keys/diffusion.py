@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
-from adapterctl.architectures.base import stored_base
 from adapterctl.architectures.diffusion.clip import CLIP
 from adapterctl.architectures.language.renames import RULES
 from adapterctl.binding.bind import bind
 from adapterctl.binding.components import Model
 from adapterctl.binding.loaded_names import installed_transformers
-from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.dialect import Dialect
 from adapterctl.dialects.diffusion.components import (
     list_modules,
     names_a_denoiser,
@@ -28,42 +25,39 @@ from adapterctl.dialects.diffusion.components import (
 from adapterctl.dialects.diffusion.writing import make_refusal
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, UsageError
-from adapterctl.operations.bases import locate_base
+from adapterctl.operations.bases import locate_base, make_lookup
 from adapterctl.operations.pipelines import Spread, open_models, spread_adapter
-from adapterctl.quantization import decode_base
-
-Output = tuple[str, Adapter, WriteOptions]
-"""A subfolder, empty or ending in `/`, and what to write there."""
+from adapterctl.operations.remap_keys.binding import Part
+from adapterctl.operations.remap_keys.job import RemapJob
 
 
-def is_diffusion(adapter: Adapter, to: str) -> bool:
-    return DIALECTS[to].for_diffusion or adapter.dialect.for_diffusion or names_a_denoiser(adapter)
+def is_diffusion(adapter: Adapter, to: Dialect) -> bool:
+    return to.for_diffusion or adapter.dialect.for_diffusion or names_a_denoiser(adapter)
 
 
-def diffusion_outputs(
-    adapter: Adapter, to: str, base: Source | None, revision: str | None, options: WriteOptions
-) -> Iterator[Output]:
+def fit_to_pipeline(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Part]:
     choices = [name for name, d in DIALECTS.items() if d.loaded_by_peft or d.for_diffusion]
-    if to not in choices:
+    if to.name not in choices:
         reason = "it is for a diffusion model, and that dialect is for language models"
-        raise make_refusal(adapter, to, reason, [], f"Use --to with one of: {', '.join(choices)}.")
-    over_base = None if base is None else _bound(adapter, base, revision)
-    if to == "peft":
-        yield from _for_peft(adapter, over_base, options)
-    elif over_base is None:
-        yield "", adapter, options
-    else:
-        models = list(over_base.parts)
-        model = next((model for model in models if model.is_denoiser), models[0])
-        yield "", over_base.whole, replace(options, base=model.checkpoint, base_modules=model.modules)
+        raise make_refusal(adapter, to.name, reason, [], f"Use --to with one of: {', '.join(choices)}.")
+    base = job.options.base
+    if base is None:
+        must_split = to.loaded_by_peft and adapter.dialect.for_diffusion
+        return _split_for_peft(adapter, None, job) if must_split else [Part("", adapter, job.writing)]
+    spread = _bind_soundly(adapter, base, job.options.revision)
+    if to.loaded_by_peft:
+        return _split_for_peft(adapter, spread, job)
+    model = next((model for model in spread.parts if model.is_denoiser), next(iter(spread.parts)))
+    options = replace(job.writing, base=model.checkpoint, base_modules=model.modules)
+    return [Part("", spread.whole, options, str(base))]
 
 
-def _bound(adapter: Adapter, base: Source, revision: str | None) -> Spread:
+def _bind_soundly(adapter: Adapter, base: Source, revision: str | None) -> Spread:
     label, models = open_models(*locate_base(base, [adapter], revision))
     result = spread_adapter(adapter, models, label)
     faults = []
     for model, part in result.parts.items():
-        lookup = Lookup(decode_base(stored_base(model.checkpoint)))
+        lookup = make_lookup(model.checkpoint)
         binding = bind(rename_modules(part, model.root.__add__), lookup)
         faults += binding.faults
         if binding.moves and not binding.faults:
@@ -77,13 +71,12 @@ def _bound(adapter: Adapter, base: Source, revision: str | None) -> Spread:
     return result
 
 
-def _for_peft(adapter: Adapter, over_base: Spread | None, options: WriteOptions) -> Iterator[Output]:
+def _split_for_peft(adapter: Adapter, over_base: Spread | None, job: RemapJob) -> list[Part]:
+    """A PEFT adapter is for one model."""
+    options, results = job.writing, []
     parts: list[tuple[str, Adapter, Model | None]]
     if over_base:
         parts = [(model.component, part, model) for model, part in over_base.parts.items()]
-    elif not adapter.dialect.for_diffusion:
-        yield "", adapter, options
-        return
     else:
         split = split_components(adapter)
         if flat := [name for name in list_modules(split[""]) if "." not in name] if "" in split else []:
@@ -101,20 +94,22 @@ def _for_peft(adapter: Adapter, over_base: Spread | None, options: WriteOptions)
     for component, part, model in parts:
         _require_peft_kinds(part)
         keeps_level = "WithProjection" in model.class_name if model else component != "text_encoder"
-        part = rename_modules(part, functools.partial(_in_memory, keeps_level=keeps_level))
+        part = rename_modules(part, functools.partial(_name_in_memory, keeps_level=keeps_level))
         own = options
         if model:
-            modules = {_in_memory(module, keeps_level) for module in model.modules}
+            modules = {_name_in_memory(module, keeps_level) for module in model.modules}
             modules |= {parent for module in modules for parent in parents(module)}
             own = replace(options, base=model.checkpoint, base_modules=frozenset(modules))
         elif any("." not in module for module in part.updates):
             # In a list, Flux's top-level `proj_out` would also select the one in each block.
             part.config = part.config | {"target_modules": "|".join(map(re.escape, part.updates))}
             part.configured_modules = frozenset(part.updates)
-        yield f"{component}/" * (len(parts) > 1 and bool(component)), part, own
+        folder = f"{component}/" if len(parts) > 1 and component else ""
+        results.append(Part(folder, part, own, str(job.options.base) if over_base else None))
+    return results
 
 
-def _in_memory(module: str, keeps_level: bool) -> str:
+def _name_in_memory(module: str, keeps_level: bool) -> str:
     """transformers 5 took the `text_model` level out of CLIP, but for the class with a projection."""
     path = CLIP.find_module(module) if "." in module else None
     if path is None:

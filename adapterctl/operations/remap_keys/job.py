@@ -1,112 +1,91 @@
-"""What the parts of `remap-keys` share: the request, and the report."""
+"""The options of `remap-keys`, checked and parsed."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
 from adapterctl.adapters.selection import Selection
-from adapterctl.containers.opening import Source
-from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions
+from adapterctl.dialects.peft.versions import parse_version
+from adapterctl.dialects.registry import DIALECTS
 from adapterctl.dialects.rules import Rules
-from adapterctl.errors import Code
+from adapterctl.errors import UsageError
 from adapterctl.execution.destination import Destination
-from adapterctl.operations.report import WriteReport
-from adapterctl.plan.plan import Plan
-from adapterctl.tensors.dtypes import DType
-
-NOT_ABOUT_NAMES = (Code.RESIDUAL_BASE, Code.NOT_MERGEABLE, Code.NO_FORMULA, Code.PROMPT_METHOD)
-"""The faults that stop a merge or a conversion, and are none for an adapter that stays with peft."""
-
-_NUMBER = re.compile(r"(?<![^._])\d+(?![^._])")
-
-
-@dataclass
-class KeyChange:
-    old: str
-    """With each layer number as `*`."""
-    new: str
-    count: int
+from adapterctl.operations.inputs import make_read_options
+from adapterctl.operations.options import list_names
+from adapterctl.operations.remap_keys.options import RemapKeysOptions
+from adapterctl.operations.writing import make_destination
+from adapterctl.plan.plan import parse_size
+from adapterctl.storage.files import LocalFile
+from adapterctl.tensors.dtypes import DType, parse_output_dtype
 
 
-@dataclass
-class ConfigChange:
-    field: str
-    old: Any
-    new: Any
-    """Null also where the field is gone."""
-
-
-@dataclass
-class Remapped:
-    """One adapter or model."""
-
-    path: str
-    folder: str = ""
-    """Its subfolder in the output."""
-    dialect: str | None = None
-    """Null for a plain model."""
-    to: str | None = None
-    base: str | None = None
-    tensors_read: int = 0
-    tensors_written: int = 0
-    renamed: int = 0
-    recomputed: int = 0
-    """The output tensors whose bytes are not a plain copy: scaled, transposed, joined, cast or new."""
-    changes: list[KeyChange] = field(default_factory=list)
-    config_changes: list[ConfigChange] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
-    """Input tensors, each with the reason."""
-
-    def note_keys(self, pairs: Iterable[tuple[str, str]]) -> None:
-        """From pairs of an input key and an output key that it goes into."""
-        changed = [(old, new) for old, new in pairs if old != new]
-        self.renamed = len({old for old, _ in changed})
-        groups: dict[tuple[str, str], list[tuple[str, str]]] = {}
-        for old, new in changed:
-            groups.setdefault((_NUMBER.sub("*", old), _NUMBER.sub("*", new)), []).append((old, new))
-        for patterns, members in groups.items():
-            # A pattern would hide a change of the numbers themselves.
-            by_name = len(members) == 1 or patterns[0] == patterns[1]
-            self.changes += (
-                [KeyChange(*pair, 1) for pair in members] if by_name else [KeyChange(*patterns, len(members))]
-            )
-
-    def note_config(self, old: dict[str, Any], new: dict[str, Any]) -> None:
-        self.config_changes += [
-            ConfigChange(name, old.get(name), new.get(name))
-            for name in {**old, **new}
-            if (name in old and name not in new) or (old.get(name) or None) != (new.get(name) or None)
-        ]
-
-
-@dataclass(kw_only=True)
-class RemapReport(WriteReport):
-    inputs: list[Remapped] = field(default_factory=list)
-    """Several for a folder with one subfolder per named adapter."""
-
-
-@dataclass
+@dataclass(frozen=True)
 class RemapJob:
+    options: RemapKeysOptions
     destination: Destination
-    options: ReadOptions
+    reading: ReadOptions
     rules: Rules
     selection: Selection
-    base: Source | None
-    to: str | None
-    unwrap: bool
-    wrap: bool
-    fold_scale: bool
-    experts: str | None
+    to: Dialect | None
     peft_version: tuple[int, ...] | None
-    revision: str | None
     dtype: DType | None
     max_shard_size: int | None
-    plan: Plan = field(default_factory=lambda: Plan([]))
-    report: RemapReport = field(default_factory=RemapReport)
+
+    @property
+    def writing(self) -> WriteOptions:
+        return WriteOptions(self.destination.is_file, self.options.fold_scale)
 
     @property
     def by_hand(self) -> bool:
-        return bool(self.rules.rules) or self.wrap or self.unwrap
+        return bool(self.rules.rules) or self.options.wrap or self.options.unwrap
+
+    @property
+    def has_target(self) -> bool:
+        """Whether the user named a dialect or a base that the output must suit."""
+        return self.to is not None or self.options.base is not None
+
+
+def make_job(options: RemapKeysOptions) -> RemapJob:
+    destination, rules = make_destination(options), Rules()
+    if options.rules is not None:
+        rules.add_file(LocalFile(Path(options.rules).expanduser()))
+    rules.add_step(
+        {
+            "strip_prefix": options.strip_prefix,
+            "add_prefix": options.add_prefix,
+            "rename": options.rename if isinstance(options.rename, dict) else list_names(options.rename),
+            "include": list_names(options.include),
+            "exclude": list_names(options.exclude),
+        }
+    )
+    job = RemapJob(
+        options=options,
+        destination=destination,
+        reading=make_read_options(options),
+        rules=rules,
+        selection=Selection(rules.include, rules.exclude),
+        to=_choose_dialect(options.to, destination),
+        peft_version=parse_version(options.peft_version),
+        dtype=parse_output_dtype(options.dtype),
+        max_shard_size=parse_size(options.max_shard_size),
+    )
+    if job.peft_version and (destination.is_file or (job.to and not job.to.loaded_by_peft)):
+        raise UsageError(
+            "--peft-version rewrites adapter_config.json, which only a PEFT folder has",
+            hint="Drop it, or write a folder with --to peft.",
+        )
+    return job
+
+
+def _choose_dialect(name: str | None, destination: Destination) -> Dialect | None:
+    path = destination.label.lower()
+    by_suffix = next((d for d in DIALECTS.values() if d.own_suffix and path.endswith(d.own_suffix)), None)
+    to = DIALECTS[name] if name else None
+    if to and destination.is_file and (to.needs_folder or by_suffix is not (to if to.own_suffix else None)):
+        wanted = "a folder" if to.needs_folder else f"a folder or a {to.own_suffix or '.safetensors'} file"
+        raise UsageError(
+            f"{destination.label} cannot hold the dialect {name}", hint=f"Name {wanted} with -o."
+        )
+    return by_suffix or to

@@ -1,202 +1,183 @@
-"""`remap-keys` where only keys change: rules by hand, plain models, and PEFT methods of any formula."""
+"""A checkpoint under new keys, and the steps that give it the keys that the user asked for."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection
-from dataclasses import replace
-from pathlib import PurePath
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.registry import KINDS
-from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
+from adapterctl.adapters.names import parents, unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.diagnoses.faults import explain, require_sound
-from adapterctl.dialects.dialect import ReadOptions, Spelled
-from adapterctl.dialects.peft import fields
+from adapterctl.dialects.dialect import Dialect
+from adapterctl.dialects.diffusion.header_renaming import rename_in_header
 from adapterctl.dialects.peft import reading as peft
+from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.keys import parse_key
-from adapterctl.dialects.peft.reading import PEFT
-from adapterctl.dialects.peft.renaming import split_key
-from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
-from adapterctl.dialects.peft.writing import HEADER_CONFIG, WEIGHTS_NAME
+from adapterctl.dialects.peft.keys import Key, adapter_names
+from adapterctl.dialects.peft.renaming import renamed_config, split_key
 from adapterctl.dialects.registry import detect
-from adapterctl.errors import AdapterctlError, Code, InputError, UsageError, counted
-from adapterctl.operations.remap_keys.job import NOT_ABOUT_NAMES, RemapJob, Remapped
-from adapterctl.operations.remap_keys.output import add_spelled
-from adapterctl.operations.remap_keys.rules import (
-    Renaming,
-    drop_other_adapters,
-    settle_scale,
-)
-from adapterctl.plan.carrying import carry_adapters, carry_model
-from adapterctl.plan.model_config import set_dtype
-from adapterctl.plan.steps import copy_step
-from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
-from adapterctl.storage.text import encode_json
-
-# With these, a LoRA has tensors that an `Adapter` does not keep.
-_VARIANTS = (*fields.NO_FORMULA, "velora_config", "monteclora_config", "enable_lora")
+from adapterctl.errors import Code, InputError, UsageError, counted
+from adapterctl.operations.remap_keys.job import RemapJob
+from adapterctl.tensors.ref import TensorRef
 
 
-def stays_at_key_level(renaming: Renaming, job: RemapJob) -> bool:
-    if job.experts or job.to not in (None, "peft"):
-        return False
-    if renaming.dialect is None:
-        if job.by_hand and detect(renaming.renamed(renaming.source)) and (job.to or job.base):
-            return False
-        return bool(renaming.source.tensors) and not (job.to or job.fold_scale)
-    # Another release may need other values for these, which no renaming gives.
-    may_rescale = job.peft_version and any(ATTENTION_OUTPUT in key for key in renaming.keys)
-    literal = job.by_hand and not job.to and job.base is None and not may_rescale
-    if not renaming.dialect.loaded_by_peft:
-        # MLX's config lists its modules in a way of its own, so its writer makes a new one.
-        return literal and not job.fold_scale and not renaming.dialect.lists_modules
-    values = renaming.stated.values if renaming.stated else {}
-    is_variant = any(fields.is_set(values.get(name)) for name in _VARIANTS)
-    is_opaque = is_variant or renaming.method == "ADALORA" or renaming.method not in KINDS
-    must_fold = job.fold_scale or (renaming.method == "ADALORA" and job.destination.is_file)
-    return not must_fold if is_opaque else literal
+@dataclass(frozen=True)
+class Renaming:
+    """Each step takes one of these and returns another. The tensors stay as they are."""
 
+    source: Checkpoint
+    folder: str
+    """Its place in the output: empty, or ending in `/`."""
+    dialect: Dialect | None
+    stated: PeftConfig | None
+    """A PEFT adapter's config, written for the old keys."""
+    companions: dict[str, Checkpoint]
+    keys: dict[str, str]
+    """From each key that is kept, in the companions too, to its new one."""
+    dropped: list[str]
+    """Left out on request."""
+    others: dict[str, str] = field(default_factory=dict)
+    """Left out as no part of this adapter, each with the reason."""
+    restated: PeftConfig | None = None
+    """Takes the place of `stated` once a step has settled the scales."""
+    base: Checkpoint | None = None
+    base_modules: frozenset[str] | None = None
+    notes: tuple[str, ...] = ()
 
-def add_renamed(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
-    if job.peft_version and (renaming.dialect is not PEFT or not (renaming.stated or job.options.alpha)):
-        raise UsageError(f"{entry.path} has no PEFT config for --peft-version to rewrite")
-    if renaming.dialect is None:
-        _add_model(renaming, job, entry)
-        return
-    before = renaming.stated.values if renaming.stated else {}
-    base_modules = None
-    if not job.by_hand or job.to or job.base is not None:
-        base_modules = _repair(renaming, job, entry)
-    elif renaming.dialect.loaded_by_peft:
-        settle_scale(renaming, job)
-    result, config = renaming.renamed(renaming.source), renaming.config(base_modules)
-    result.metadata.pop(HEADER_CONFIG, None)
-    stem = PurePath(next(iter(result.shards), "")).stem if len(result.shards) == 1 else "model"
-    is_adapter = renaming.dialect.loaded_by_peft and (config is not None or stem == "adapter_model")
-    entry.to = found.name if (found := detect(result)) else None
-    if job.by_hand:
-        job.report.warnings += _harm_done(renaming, result, config, job.options)
-    spelled = Spelled(WEIGHTS_NAME if is_adapter else f"{stem}.safetensors", result.tensors)
-    spelled.metadata = {"format": "pt", **result.metadata}
-    spelled.companions = {name: renaming.renamed(file).tensors for name, file in renaming.companions.items()}
-    spelled.companions = {name: tensors for name, tensors in spelled.companions.items() if tensors}
-    if config and job.destination.is_file:
-        spelled.metadata = {**spelled.metadata, HEADER_CONFIG: json.dumps(config.values)}
-    elif config:
-        spelled.side_files[ADAPTER_CONFIG] = encode_json(config.values)
-    entry.note_keys(renaming.keys.items())
-    is_model = stem in ("model", "pytorch_model", "diffusion_pytorch_model") and not spelled.companions
-    if is_model and not job.destination.is_file:
-        _add_shards(result, renaming.source, job, entry)
-        spelled.tensors = {}
-    add_spelled(spelled, renaming.source, before, job, entry)
-    if spelled.tensors:
-        carry_adapters(job.plan, [renaming.source], entry.folder)
+    @property
+    def method(self) -> str:
+        return self.stated.method if self.stated else "LORA"
 
-
-def _add_model(renaming: Renaming, job: RemapJob, entry: Remapped) -> None:
-    if not job.by_hand:
-        renaming.then(unwrapped)
-    if job.base is not None:
-        from adapterctl.operations.remap_keys.binding import follow_stored_names
-
-        follow_stored_names(renaming, job, entry)
-    result = renaming.renamed(renaming.source)
-    entry.to = found.name if (found := detect(result)) else None
-    entry.note_keys(renaming.keys.items())
-    _add_shards(result, renaming.source, job, entry)
-
-
-def _add_shards(model: Checkpoint, source: Checkpoint, job: RemapJob, entry: Remapped) -> None:
-    steps = [copy_step(key, tensor, job.dtype) for key, tensor in model.tensors.items()]
-    entry.tensors_written += len(steps)
-    entry.recomputed += sum(
-        step.slots[0].dtype != tensor.dtype
-        for step, tensor in zip(steps, model.tensors.values(), strict=True)
-    )
-    folder = entry.folder
-    job.plan.add_model(
-        steps, like=model, max_shard_size=job.max_shard_size, folder=folder, metadata=model.metadata
-    )
-    carry_model(job.plan, source, folder)
-    if (
-        job.dtype
-        and f"{folder}config.json" in job.plan.carried
-        and (config := model.read_side_json(MODEL_CONFIG))
-    ):
-        set_dtype(config, job.dtype)
-        job.plan.files[f"{folder}config.json"] = encode_json(config)
-
-
-def _repair(renaming: Renaming, job: RemapJob, entry: Remapped) -> Collection[str] | None:
-    """Make the keys those that peft saves. Returns the base's modules, if there is a base."""
-    drop_other_adapters(renaming, job.options.adapter_name)
-    for key in [old for old, new in renaming.keys.items() if parse_key(new).part == "original"]:
-        del renaming.keys[key]
-        renaming.others[key] = "the frozen original of a saved module"
-    entry.left_out |= renaming.others
-    renaming.then(lambda key: split_key(key, renaming.method).standard)
-    config = renaming.config()
-    assert config is not None  # Only a config shows that the method is not plain LoRA.
-    options = replace(job.options, adapter_name=None, config=config.values, config_label=config.label)
-    adapter = peft.read(renaming.renamed(renaming.source), options)
-    packed = (Code.MISMATCHED_FACTORS, Code.CONFIG_MISMATCH) if config.values.get("use_bdlora") else ()
-    require_sound(adapter, allow=(*NOT_ABOUT_NAMES, *packed))
-    parsed = [split_key(key, renaming.method) for key in renaming.keys.values()]
-    adapted = {key.owner for key in parsed if key.adapts}
-    if sum(f"{PEFT_PREFIX}{name}.base_layer.weight" in adapter.checkpoint.tensors for name in adapted) > 4:
-        raise whole_model_error(adapter)
-    if job.base is None or not adapted:
-        return None
-    from adapterctl.operations.remap_keys.binding import follow_loaded_names
-
-    return follow_loaded_names(renaming, adapter, job, entry)
-
-
-def whole_model_error(adapter: Adapter) -> InputError:
-    return InputError(
-        f"{adapter.label} is a whole model with an adapter inside it",
-        code=Code.WRAPPED_MODEL,
-        hint="`adapterctl extract` writes the adapter, and with --base-out the base. To keep it whole and "
-        "change only its keys, give a rule such as --unwrap or --strip-prefix.",
-    )
-
-
-def _harm_done(
-    renaming: Renaming, result: Checkpoint, config: PeftConfig | None, options: ReadOptions
-) -> list[str]:
-    """Rules are followed to the letter, so say what they do to the adapter's meaning."""
-    name = detect(result)
-    if renaming.dialect is None or renaming.method not in KINDS:
-        return []
-    try:
-        stated = replace(options, alpha=None, config=renaming.stated.values) if renaming.stated else options
-        old = renaming.dialect.read(renaming.source, stated)
-        if name is None:
-            return ["the new keys are those of no known adapter dialect"]
-        own = replace(options, alpha=None, config=config.values) if config and name is PEFT else ReadOptions()
-        new = name.read(replace(result, folder=None, label="the output"), own)
-    except AdapterctlError:  # Rules also serve files that cannot be read as one adapter.
-        return []
-    known = {fault.code for fault in old.faults} & {*NOT_ABOUT_NAMES, Code.NO_ALPHA, Code.UNKNOWN_FIELD}
-    faults = [fault for fault in new.faults if fault.code not in known]
-    warnings = [
-        f"in the output, {finding.message}" + "".join(f" ({text})" for text in finding.details[:1])
-        for finding in explain(new, faults)
-        if not (new.holds_base and finding.code == Code.WRAPPED_KEYS)
-    ]
-    scales = {renaming.keys.get(key): u.scale for u in old.updates.values() for key in u.sources}
-    changed = [
-        module
-        for module, update in new.updates.items()
-        if any(f"{scales.get(key) or 0:.6g}" != f"{update.scale or 0:.6g}" for key in update.sources)
-    ]
-    if changed and Code.NO_ALPHA not in known:
-        warnings.append(
-            f"read as {name}, the new keys give {counted(len(changed), 'module')} another scale; "
-            "--fold-scale or --to keeps it"
+    def make_checkpoint(self, companion: Checkpoint | None = None) -> Checkpoint:
+        """`source`, or one of its companions, under the new keys."""
+        checkpoint, keys = companion or self.source, self.keys
+        return replace(
+            checkpoint,
+            tensors={keys[key]: tensor for key, tensor in checkpoint.tensors.items() if key in keys},
+            metadata=rename_in_header(checkpoint, keys, self.dropped),
+            shards={name: [keys[k] for k in held if k in keys] for name, held in checkpoint.shards.items()},
         )
-    return warnings
+
+    def make_config(self) -> PeftConfig | None:
+        """The config for the new keys."""
+        stated, own = self.restated or self.stated, self.source.tensors
+        if stated is None:
+            return None
+        keys = {old: new for old, new in self.keys.items() if old in own}
+        dropped = [key for key in self.dropped if key in own]
+        return PeftConfig(renamed_config(stated, keys, dropped, self.base_modules), stated.label)
+
+    def rename_keys(self, rename: Callable[[str], str]) -> Renaming:
+        keys = {old: rename(new) for old, new in self.keys.items()}
+        for file in (self.source, *self.companions.values()):
+            _require_distinct(file.label, {key: keys[key] for key in file.tensors if key in keys})
+        return replace(self, keys=keys)
+
+    def leave_out(self, reasons: dict[str, str]) -> Renaming:
+        keys = {old: new for old, new in self.keys.items() if old not in reasons}
+        return replace(self, keys=keys, others=self.others | reasons)
+
+    def list_scales(self, adapter: Adapter) -> dict[str | None, float | None]:
+        """The scales of `adapter`, which was read from the old keys, by new key."""
+        return {self.keys.get(key): u.scale for u in adapter.updates.values() for key in u.sources}
+
+
+def apply_rules(source: Checkpoint, folder: str, job: RemapJob) -> Renaming:
+    dialect, wanted = detect(source), job.reading.adapter_name
+    is_peft = dialect is not None and dialect.loaded_by_peft
+    stated = None
+    if is_peft or (dialect is None and job.options.wrap):
+        names = adapter_names(source.tensors)
+        stated = peft.find_config(source, job.reading, wanted or (names[0] if len(names) == 1 else None))
+    companions = open_companions(source) if dialect else {}
+    every = dict.fromkeys(key for file in (source, *companions.values()) for key in file.tensors)
+    keys = {key: key for key in every if job.selection.keeps(key)}
+    dropped = [key for key in every if key not in keys]
+    kept = replace(source, tensors={key: tensor for key, tensor in source.tensors.items() if key in keys})
+    if dropped and detect(kept) is None:  # A wrapped model without its adapter.
+        dialect = None
+    renaming = Renaming(source, folder, dialect, stated, companions, keys, dropped)
+    if job.by_hand and is_peft and wanted:
+        renaming = drop_other_adapters(renaming, wanted)
+    renaming = renaming.rename_keys(job.rules.apply)
+    return (
+        _change_wrapping(renaming, job.options.wrap) if job.options.wrap or job.options.unwrap else renaming
+    )
+
+
+def drop_other_adapters(renaming: Renaming, wanted: str | None) -> Renaming:
+    owners = {key: split_key(key, renaming.method).adapter for key in renaming.keys}
+    peft.chosen_name(
+        renaming.source, {k: Key("plain", k, adapter=name) for k, name in owners.items()}, wanted
+    )
+    others = {key: owner for key, owner in owners.items() if wanted and owner not in (None, wanted)}
+    return renaming.leave_out({key: f"belongs to the adapter {owner}" for key, owner in others.items()})
+
+
+def trace_origins(outputs: Mapping[str, TensorRef], inputs: Mapping[str, TensorRef]) -> list[tuple[str, str]]:
+    """Each pair of an input key and an output key that is a view of it."""
+    keys = {id(tensor): key for key, tensor in inputs.items()}
+
+    def read_by(tensor: TensorRef) -> Iterator[str]:
+        if id(tensor) in keys:
+            yield keys[id(tensor)]
+        else:
+            for parent in tensor.parents():
+                yield from read_by(parent)
+
+    return list(dict.fromkeys((old, new) for new, tensor in outputs.items() for old in read_by(tensor)))
+
+
+def _change_wrapping(renaming: Renaming, wrap: bool) -> Renaming:
+    parsed = {key: split_key(key, renaming.method) for key in renaming.keys.values()}
+    adapted = {key.owner for key in parsed.values() if key.adapts}
+    stated = renaming.stated
+    if wrap and not adapted and not (stated and stated.values.get("target_modules")):
+        raise UsageError(
+            f"{renaming.source.label} has no adapter tensors to show which modules --wrap is for",
+            hint="Pass an adapter_config.json with --config; its target_modules are wrapped.",
+        )
+
+    def is_target(module: str) -> bool:
+        if adapted or stated is None:
+            return module in adapted
+        if stated.values["target_modules"] == "all-linear":
+            raise UsageError(
+                f"{stated.label}: all-linear does not say which modules --wrap is for",
+                hint="List them in target_modules, as peft does when it saves.",
+            )
+        return stated.targets(module)
+
+    def change_key(key: str) -> str:
+        segments = key.split(".")
+        if parsed[key].adapts:  # peft tells its targeted parameters apart by these levels.
+            return key
+        if not wrap:
+            return ".".join(segment for segment in segments if segment != "base_layer")
+        if "base_layer" in segments:
+            return key
+        module = next((name for name in parents(key) if is_target(unwrapped(name))), None)
+        return key if module is None else f"{module}.base_layer{key[len(module) :]}"
+
+    changed = renaming.rename_keys(change_key)
+    if changed.keys == renaming.keys:
+        raise InputError(
+            f"{renaming.source.label}: {'--wrap' if wrap else '--unwrap'} matches no tensor",
+            code=Code.UNUSED_PATTERN,
+            hint="`inspect --keys` lists the keys.",
+        )
+    return changed
+
+
+def _require_distinct(label: str, keys: Mapping[str, str]) -> None:
+    sources = defaultdict(list)
+    for old, new in keys.items():
+        sources[new].append(old)
+    if clashes := [f"{' and '.join(old)} → {new}" for new, old in sources.items() if len(old) > 1]:
+        raise InputError(
+            f"{label}: {counted(len(clashes), 'new key')} would stand for several tensors",
+            code=Code.COLLISION,
+            details=clashes,
+            hint="Narrow the rule, or leave one of each pair out with --exclude.",
+        )
