@@ -16,10 +16,6 @@ def make_destination(options: WriterOptions, device: str = "cpu") -> Destination
     )
 
 
-def write(plan: Plan, destination: Destination, report: WriteReport) -> None:
-    vars(report).update(vars(report.including(run_plan(plan, destination))))
-
-
 def refuse_gguf(destination: Destination, hint: str) -> None:
     """Only `remap-keys` knows the names and the layout that llama.cpp needs."""
     if destination.label.lower().endswith(".gguf"):
