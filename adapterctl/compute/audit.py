@@ -12,7 +12,7 @@ from adapterctl.compute.merging import as_rows, merge_tiles
 from adapterctl.compute.statistics import read_flat_tiles
 from adapterctl.plan.steps import Merge
 from adapterctl.tensors import floats, views
-from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import BF16, F16, F32, DType
 from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes
 
@@ -43,7 +43,7 @@ def audit(merge: Merge, found: TensorRef, is_quantized: bool = False) -> Audit:
                 continue
             exact, update = tile.values, tile.values - tile.before
             stored = floats.read_floats(found, tile.start, tile.start + len(exact))
-            never, once, twice = (_round_to(v, dtype) for v in (tile.before, exact, exact + update))
+            never, once, twice = (floats.round_to(v, dtype) for v in (tile.before, exact, exact + update))
             pairs = [(change - never, update) for change in (stored, once, twice)]
             pairs += [(d, d) for d in (update, stored - exact, once - exact, stored - never)]
             sums += [np.vdot(first, second) for first, second in pairs]
@@ -72,7 +72,7 @@ def sample_rounding(merge: Merge) -> Measure:
     with np.errstate(all="ignore"):
         tile = next(merge_tiles(merge, Cpu(), measure, TILE // 4))
         if tile.before is not None:
-            measure.add(tile.before, tile.values, _round_to(tile.values, merge.dtype))
+            measure.add(tile.before, tile.values, floats.round_to(tile.values, merge.dtype))
     return measure
 
 
@@ -84,7 +84,7 @@ def is_rounding_of(found: TensorRef, source: TensorRef) -> bool:
         return False
     return any(
         all(
-            np.array_equal(stored, _round_to(values, dtype), equal_nan=True)
+            np.array_equal(stored, floats.round_to(values, dtype), equal_nan=True)
             for stored, values in zip(read_flat_tiles(found), read_flat_tiles(source), strict=True)
         )
         for dtype in ((found.dtype,) if found.dtype.bits == 16 else (F32, BF16, F16))
@@ -96,8 +96,6 @@ def find_narrowest_type(tensor: TensorRef) -> DType:
     if tensor.dtype.bits == 16:
         return tensor.dtype
     values = next(read_flat_tiles(tensor))
-    return next((dtype for dtype in (BF16, F16) if np.array_equal(values, _round_to(values, dtype))), F32)
-
-
-def _round_to(values: Array, dtype: DType) -> Array:
-    return floats.widen(floats.narrow(values, dtype), dtype)
+    return next(
+        (dtype for dtype in (BF16, F16) if np.array_equal(values, floats.round_to(values, dtype))), F32
+    )

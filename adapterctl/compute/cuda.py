@@ -19,9 +19,9 @@ def require_gpu(name: str) -> None:
     count = torch.cuda.device_count()
     if (torch.device(name).index or 0) >= count:
         raise UnsupportedError(
-            f"--device {name} is not there: torch {torch.__version__} sees {count} GPUs",
+            f"--device {name} is not available, because torch {torch.__version__} sees {count} GPUs",
             code=Code.NO_DEVICE,
-            hint="Drop --device. A merge on the CPU is usually bound by the disk.",
+            hint="Leave out --device. The disk, and not the CPU, usually limits the speed of a merge.",
         )
 
 

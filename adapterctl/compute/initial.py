@@ -58,7 +58,7 @@ class InitialRemoved(Update):
             raise InputError(
                 f"{self.name} is not the weight that this {self.method} adapter was initialised from",
                 code=Code.RESIDUAL_BASE,
-                hint="If the base is the residual one that training ran on, pass --residual-base.",
+                hint="If this base already has the initial values taken out, pass --residual-base.",
             )
 
 

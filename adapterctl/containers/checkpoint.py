@@ -44,9 +44,9 @@ class Checkpoint:
             return read_json_object(self.folder.file(name))
         for misnamed in filter(self.folder.has, (f"{name}.txt", f"{name}.json")):
             raise InputError(
-                f"{self.folder.file(misnamed).label} has one ending too many, so no loader finds it",
+                f"{self.folder.file(misnamed).label} has one extension too many, so no loader finds it",
                 code=Code.MISNAMED_FILE,
-                hint=f"Rename it to {name}. Browsers and editors add such endings.",
+                hint=f"Rename it to {name}. Browsers and editors add such extensions.",
             )
         return None
 

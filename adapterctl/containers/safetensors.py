@@ -120,5 +120,5 @@ def _parse_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str,
 
 def _explain_damage(file: InputFile, cause: str, code: Code = Code.BAD_HEADER) -> InputError:
     return InputError(
-        f"{file.label} is not a sound safetensors file: {cause}", code=code, hint="Get the file again."
+        f"{file.label} is not a valid safetensors file: {cause}", code=code, hint="Get the file again."
     )

@@ -193,7 +193,7 @@ class _Projected(views.RowView):
     """The MLP's output, evaluated on first use. Its weights pass in tiles: ChatGLM-6B's take 3.8 GB."""
 
     def __init__(self, prefix: Prefix) -> None:
-        super().__init__(F32, (prefix.length, prefix.width))
+        super().__init__(F32, (prefix.length, prefix.width), *prefix.tensors.values())
         self._tensors = prefix.tensors
         self._lock = threading.Lock()
         self._values: Array | None = None
@@ -212,6 +212,3 @@ class _Projected(views.RowView):
             outputs[:, start:stop] = inputs @ read_floats(weight, start, stop).T
         outputs += read_floats(self._tensors[f"{layer}.bias"])
         return outputs
-
-    def parents(self) -> Iterable[TensorRef]:
-        return self._tensors.values()

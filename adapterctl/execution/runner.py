@@ -147,5 +147,5 @@ def _explain_failure(error: OSError, destination: Destination) -> OutputError:
         code=Code.DISK_FULL if full else Code.CANNOT_WRITE,
         hint="Free some space, or write to another disk."
         if full
-        else "Write to a folder that you can change.",
+        else "Choose a folder that you may write to.",
     )

@@ -37,7 +37,7 @@ class Spill:
         except OSError as error:
             raise OutputError(
                 f"{self._label} cannot be written: {error.strerror or error}",
-                hint="Write to a folder that you can change, on a disk with room for twice the output.",
+                hint="Choose a folder that you may write to, on a disk with room for twice the output.",
             ) from error
         return _Spilled(values.shape, self, offset)
 

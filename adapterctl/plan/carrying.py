@@ -142,7 +142,7 @@ def _overlay_all(plan: Plan, beside: dict[str, Sidecars], folder: str) -> list[s
     notes = []
     if len(starts) > 1 and not plan.single_file:
         starts.sort(key=lambda start: Tokenizer(beside[start].files).size)
-        notes.append(f"the tokenizer is that of {starts[-1].rstrip('/')}, as no other has more tokens")
+        notes.append(f"the tokenizer is that of {starts[-1].rstrip('/')}, because no other has more tokens")
     for start in [*(start for start in beside if start not in starts), *starts]:
         notes += _overlay(plan, beside[start], folder, start)
     return notes

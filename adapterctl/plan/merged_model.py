@@ -71,8 +71,8 @@ def _plan_step(name: str, stored: TensorRef | None, effect: Effect, dtype: DType
         return copy_step(name, source, dtype)
     if dtype == F64:
         raise UnsupportedError(
-            f"{name} is float64, and merging works in float32",
+            f"{name} is float64, but adapterctl merges in float32",
             code=Code.UNSUPPORTED_DTYPE,
-            hint="Pass --dtype float32 to accept that.",
+            hint="Pass --dtype float32 to accept the loss of precision.",
         )
     return merge_step(name, Merge(source, tuple(effect.placements), dtype, stored if effect.saved else None))

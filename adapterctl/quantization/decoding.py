@@ -12,7 +12,7 @@ from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.quantization.packing import Flipped
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BF16, BY_NAME, F16, F32, DType
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors.ref import Shape, TensorRef, View
 
 FLOATS = (BF16, F16, F32)
 
@@ -22,13 +22,13 @@ _ACTIVATION_SCALE = re.compile(
 )
 
 
-class QuantizedWeight(TensorRef):
+class QuantizedWeight(View):
     """A decoded weight, in the type of the model's other weights."""
 
     def __init__(
         self, format: str, computed: TensorRef, dtype: DType, error: TensorRef | None = None
     ) -> None:
-        super().__init__(dtype, computed.shape)
+        super().__init__(dtype, computed.shape, computed)
         self.format = format
         self.computed = computed
         """The same values in the precision that the format's library computes with. Updates go onto these."""
@@ -37,9 +37,6 @@ class QuantizedWeight(TensorRef):
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         views.cast(self.computed, self.dtype).read_into(buffer, offset)
-
-    def parents(self) -> Iterable[TensorRef]:
-        return (self.computed,)
 
 
 class Decoding:
@@ -71,7 +68,7 @@ class Decoding:
         if shape is None:
             return tensor
         if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
-            raise self.damaged(name, f"is {list(tensor.shape)}, not {list(shape)}")
+            raise self.damaged(name, f"has the shape {list(tensor.shape)}, not {list(shape)}")
         return views.reshape(tensor, shape)
 
     def take_any(self, name: str, dtypes: Collection[DType], shape: Shape | None = None) -> TensorRef | None:
@@ -82,7 +79,7 @@ class Decoding:
     ) -> None:
         """Have `values` stand, as `name`, where the tensor `packed` stood."""
         if name in self.unclaimed:
-            raise self.damaged(name, f"is there as well as {packed}")
+            raise self.damaged(name, f"is stored beside its packed form {packed}")
         self.weights[packed] = name, format, values, error
 
     def as_stored(self, module: str, weight: TensorRef) -> TensorRef:
@@ -95,7 +92,8 @@ class Decoding:
             del self.unclaimed[name]
         if names:
             self.notes.append(
-                f"{counted(len(names), 'scale')} for activations left out, which a float model does not use"
+                f"the output leaves out {counted(len(names), 'scale')} for activations, which a "
+                "floating-point model does not use"
             )
 
     def result(self) -> dict[str, TensorRef]:

@@ -40,7 +40,8 @@ class Grid(views.RowView):
     factor: float = 1.0
 
     def __post_init__(self) -> None:
-        super().__init__(F32, self.codes.shape)
+        parts = (self.codes, self.scales, self.zeros, self.groups, self.divisor)
+        super().__init__(F32, self.codes.shape, *filter(None, parts))
 
     def read_rows(self, start: int, stop: int) -> Array:
         if self.table is None:
@@ -85,15 +86,11 @@ class Grid(views.RowView):
             return None
         if groups.min() < 0 or groups.max() >= self.scales.columns:
             raise InputError(
-                f"{next(self.groups.files()).label}: a g_idx names a group that has no scale",
+                f"{next(self.groups.files()).label}: a g_idx tensor names a group that has no scale",
                 code=Code.BAD_QUANTIZATION,
                 hint="Get the model again, or pass the floating-point model with --base.",
             )
         return groups
-
-    def parents(self) -> Iterable[TensorRef]:
-        parts = (self.codes, self.scales, self.zeros, self.groups, self.divisor)
-        return [part for part in parts if part is not None]
 
 
 def find_block(shape: Shape, grid: Shape, stated: Iterable[Block] = ()) -> Block | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import U8
@@ -24,7 +24,7 @@ class Flipped(RowView):
     """
 
     def __init__(self, matrix: TensorRef) -> None:
-        super().__init__(matrix.dtype, matrix.shape[::-1])
+        super().__init__(matrix.dtype, matrix.shape[::-1], matrix)
         self.matrix = matrix
 
     def read_rows(self, start: int, stop: int) -> Array:
@@ -44,15 +44,12 @@ class Flipped(RowView):
             band[:, start:stop] = read_raw(self.matrix, start, stop)[:, first:last].T
         return band
 
-    def parents(self) -> Iterable[TensorRef]:
-        return (self.matrix,)
-
 
 class UnpackedAcross(RowView):
     """Fields of `bits` bits that follow each other along each row, the lowest bits first."""
 
     def __init__(self, words: TensorRef, bits: int, columns: int) -> None:
-        super().__init__(U8, (words.rows, columns))
+        super().__init__(U8, (words.rows, columns), words)
         self.words, self.bits = words, bits
 
     def read_rows(self, start: int, stop: int) -> Array:
@@ -66,15 +63,12 @@ class UnpackedAcross(RowView):
         pairs[:, :-1] |= pairs[:, 1:] << 8
         return ((pairs.take(byte, 1) >> shift.astype(np.uint16)) & ((1 << self.bits) - 1)).astype(np.uint8)
 
-    def parents(self) -> Iterable[TensorRef]:
-        return (self.words,)
-
 
 class UnpackedDown(RowView):
     """Fields that follow each other down each column. `order` gives each row's place in its word."""
 
     def __init__(self, words: TensorRef, bits: int, rows: int, order: Sequence[int] = (0,)) -> None:
-        super().__init__(U8, (rows, words.columns))
+        super().__init__(U8, (rows, words.columns), words)
         self.words, self.bits, self.order = words, bits, order
 
     def read_rows(self, start: int, stop: int) -> Array:
@@ -95,9 +89,6 @@ class UnpackedDown(RowView):
 
     def read_words(self, start: int, stop: int) -> Array:
         return read_raw(self.words, start, stop).view(f"<u{self.words.dtype.size}")
-
-    def parents(self) -> Iterable[TensorRef]:
-        return (self.words,)
 
 
 @functools.cache

@@ -24,7 +24,10 @@ _FP8 = {"F8_E4M3": (4, 7), "F8_E5M2": (5, 15), "F8_E4M3FNUZ": (4, 8), "F8_E5M2FN
 def raw_type(dtype: DType) -> np.dtype[Any]:
     """The numpy type that carries `dtype`: itself, or an unsigned integer of its width."""
     if dtype.bits < 8:
-        raise UnsupportedError(f"{dtype.name} values can be copied but not read", code=Code.UNSUPPORTED_DTYPE)
+        raise UnsupportedError(
+            f"adapterctl can copy {dtype.name} values, but cannot compute with them",
+            code=Code.UNSUPPORTED_DTYPE,
+        )
     return np.dtype(dtype.numpy or f"<u{dtype.size}")
 
 
@@ -109,6 +112,11 @@ def narrow(values: Array, dtype: DType, out: Array | None = None, scratch: Array
     else:
         raise UnsupportedError(f"values cannot be rounded to {dtype.name}", code=Code.UNSUPPORTED_DTYPE)
     return out
+
+
+def round_to(values: Array, dtype: DType) -> Array:
+    """What is left of float32 `values` once they are stored as `dtype`."""
+    return widen(narrow(values, dtype), dtype)
 
 
 def _narrow_float16(values: Array, out: Array, work: Array) -> None:

@@ -26,6 +26,7 @@ class TensorRef(ABC):
     """A dtype, a shape, and a way to read any range of the row-major, little-endian bytes."""
 
     __slots__ = ("dtype", "shape")
+    parents: tuple[TensorRef, ...] = ()
 
     def __init__(self, dtype: DType, shape: Iterable[int]) -> None:
         self.dtype = dtype
@@ -56,12 +57,8 @@ class TensorRef(ABC):
         """The file ranges that hold these bytes as they are, or None if they must be computed."""
         return None
 
-    def parents(self) -> Iterable[TensorRef]:
-        """The tensors that a view reads."""
-        return ()
-
     def files(self) -> Iterator[InputFile]:
-        for parent in self.parents():
+        for parent in self.parents:
             yield from parent.files()
 
     def read(self, offset: int = 0, length: int | None = None) -> bytearray:
@@ -90,6 +87,14 @@ class StoredTensor(TensorRef):
 
     def files(self) -> Iterator[InputFile]:
         yield self.file
+
+
+class View(TensorRef):
+    """A tensor that reads others."""
+
+    def __init__(self, dtype: DType, shape: Iterable[int], *parents: TensorRef) -> None:
+        super().__init__(dtype, shape)
+        self.parents = parents
 
 
 class MemoryTensor(TensorRef):

@@ -12,8 +12,8 @@ from adapterctl.errors import Code, InputError
 from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.floats import as_bytes, narrow, read_floats, read_raw
-from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, split_rows
+from adapterctl.tensors.floats import as_bytes, read_floats, read_raw
+from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, View, split_rows
 
 
 def window(source: TensorRef, first_element: int, shape: Iterable[int]) -> TensorRef:
@@ -81,7 +81,14 @@ def join(parts: Sequence[TensorRef], axis: int = 0) -> TensorRef:
         parts = [cast(part, F32) for part in parts]
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    return _JoinedRows(parts, shape) if axis == 0 else _JoinedInRows(parts, shape, axis)
+    if axis == 0:
+        return _JoinedRows(parts, shape)
+    return RowsOf(
+        lambda *rows: np.concatenate([read_raw(part, *rows) for part in parts], axis),
+        parts[0].dtype,
+        shape,
+        *parts,
+    )
 
 
 def zeros(dtype: DType, shape: Iterable[int]) -> TensorRef:
@@ -100,14 +107,20 @@ def scaled(source: TensorRef, factor: float) -> TensorRef:
 
 def computed(shape: Iterable[int], function: Callable[..., Array], *sources: TensorRef) -> TensorRef:
     """`function` of the sources' float32 values. For small tensors: each read evaluates it whole."""
-    return _Computed(F32, shape, function, sources)
+    shape = tuple(shape)
+
+    def read_rows(start: int, stop: int) -> Array:
+        values = function(*map(read_floats, sources)).reshape(-1, math.prod(shape[1:]))
+        return values[start:stop].astype("f4")
+
+    return RowsOf(read_rows, F32, shape, *sources)
 
 
 def compute_strides(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-class RowView(TensorRef):
+class RowView(View):
     """Base of the views that produce whole rows at a time."""
 
     @abstractmethod
@@ -121,9 +134,22 @@ class RowView(TensorRef):
         buffer[:] = as_bytes(self.read_rows(start, stop))[skip : skip + len(buffer)]
 
 
-class _Window(TensorRef):
+class RowsOf(RowView):
+    """A view whose `read_rows` is a plain function."""
+
+    def __init__(
+        self, function: Callable[[int, int], Array], dtype: DType, shape: Iterable[int], *parents: TensorRef
+    ) -> None:
+        super().__init__(dtype, shape, *parents)
+        self._function = function
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self._function(start, stop)
+
+
+class _Window(View):
     def __init__(self, source: TensorRef, offset: int, shape: Iterable[int]) -> None:
-        super().__init__(source.dtype, shape)
+        super().__init__(source.dtype, shape, source)
         self.source, self.offset = source, offset
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -132,9 +158,6 @@ class _Window(TensorRef):
     def spans(self) -> list[Span] | None:
         spans = self.source.spans()
         return None if spans is None else cut_spans(spans, self.offset, self.nbytes)
-
-    def parents(self) -> Iterable[TensorRef]:
-        return (self.source,)
 
 
 def cut_spans(spans: Iterable[Span], skip: int, length: int) -> list[Span]:
@@ -149,41 +172,25 @@ def cut_spans(spans: Iterable[Span], skip: int, length: int) -> list[Span]:
     return kept
 
 
-class _JoinedRows(TensorRef):
+class _JoinedRows(View):
     def __init__(self, parts: Sequence[TensorRef], shape: Iterable[int]) -> None:
-        super().__init__(parts[0].dtype, shape)
-        self.parts = parts
+        super().__init__(parts[0].dtype, shape, *parts)
         self.starts = [0, *itertools.accumulate(part.nbytes for part in parts)]
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         while len(buffer):
             index = bisect.bisect_right(self.starts, offset) - 1
             length = min(len(buffer), self.starts[index + 1] - offset)
-            self.parts[index].read_into(buffer[:length], offset - self.starts[index])
+            self.parents[index].read_into(buffer[:length], offset - self.starts[index])
             buffer, offset = buffer[length:], offset + length
 
     def spans(self) -> list[Span] | None:
         joined = []
-        for part in self.parts:
+        for part in self.parents:
             if (spans := part.spans()) is None:
                 return None
             joined += spans
         return joined
-
-    def parents(self) -> Iterable[TensorRef]:
-        return self.parts
-
-
-class _JoinedInRows(RowView):
-    def __init__(self, parts: Sequence[TensorRef], shape: Iterable[int], axis: int) -> None:
-        super().__init__(parts[0].dtype, shape)
-        self.parts, self.axis = parts, axis
-
-    def read_rows(self, start: int, stop: int) -> Array:
-        return np.concatenate([read_raw(part, start, stop) for part in self.parts], self.axis)
-
-    def parents(self) -> Iterable[TensorRef]:
-        return self.parts
 
 
 class _Zeros(TensorRef):
@@ -193,7 +200,7 @@ class _Zeros(TensorRef):
 
 class _Strided(RowView):
     def __init__(self, storage: TensorRef, shape: Shape, strides: Shape) -> None:
-        super().__init__(storage.dtype, shape)
+        super().__init__(storage.dtype, shape, storage)
         self.storage, self.strides = storage, strides
 
     def read_rows(self, start: int, stop: int) -> Array:
@@ -215,13 +222,10 @@ class _Strided(RowView):
         ]
         return np.concatenate(pieces, axis)
 
-    def parents(self) -> Iterable[TensorRef]:
-        return (self.storage,)
 
-
-class _Converted(TensorRef):
+class _Converted(View):
     def __init__(self, source: TensorRef, dtype: DType, factor: float) -> None:
-        super().__init__(dtype, source.shape)
+        super().__init__(dtype, source.shape, source)
         self.source, self.factor = source, factor
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -240,24 +244,6 @@ class _Converted(TensorRef):
                     )
                 values[np.isnan(values)] = np.nan  # Rounding would turn some NaN patterns into numbers.
             buffer[start * size : stop * size] = floats.as_bytes(floats.narrow(values, self.dtype))
-
-    def parents(self) -> Iterable[TensorRef]:
-        return (self.source,)
-
-
-class _Computed(RowView):
-    def __init__(
-        self, dtype: DType, shape: Iterable[int], function: Callable[..., Array], sources: Sequence[TensorRef]
-    ) -> None:
-        super().__init__(dtype, shape)
-        self.function, self.sources = function, sources
-
-    def read_rows(self, start: int, stop: int) -> Array:
-        values = self.function(*map(read_floats, self.sources)).reshape(self.rows, self.columns)
-        return narrow(values[start:stop].astype("f4"), self.dtype)
-
-    def parents(self) -> Iterable[TensorRef]:
-        return self.sources
 
 
 def _measure_extent(shape: Sequence[int], strides: Sequence[int]) -> int:

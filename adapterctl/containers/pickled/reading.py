@@ -49,7 +49,7 @@ def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> 
             isinstance(error, zipfile.BadZipFile) or "exhausted" in str(error) or "truncated" in str(error)
         )
         raise InputError(
-            f"{file.label} is {'truncated or damaged' if cut_short else 'not a sound torch file'}: {error}",
+            f"{file.label} is {'truncated or damaged' if cut_short else 'not a valid torch file'}: {error}",
             code=Code.TRUNCATED if cut_short else Code.BAD_PICKLE,
             hint="Get the file again, or save it again with torch.save.",
         ) from error
@@ -106,7 +106,7 @@ def blame_file(file: InputFile, writer: str) -> Iterator[None]:
         raise InputError(
             f"{file.label} is not laid out as {writer} writes it: {cause[:200]}",
             code=Code.BAD_SHARDS,
-            hint="Get the file again. If it is sound, save a gathered state dict from the run instead.",
+            hint="Get the file again. If it is intact, save a gathered state dict from the run instead.",
         ) from error
 
 

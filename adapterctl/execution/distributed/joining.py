@@ -113,7 +113,7 @@ class _Run:
             raise AdapterctlError(
                 f"process {self._launch.process} of {self._launch.size} cannot join the others: {cause}",
                 code=Code.CANNOT_JOIN,
-                hint="Every process must run this command. To run it in one process, pass --no-distributed.",
+                hint="Every process must run this command. To run it alone, pass --no-distributed.",
             )
         self._group = LaunchedGroup(self._launch)
         threading.Thread(target=self._watch, args=(self._group,), daemon=True).start()

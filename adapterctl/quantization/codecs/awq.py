@@ -18,11 +18,15 @@ def decode(decoding: Decoding) -> None:
     if decoding.setting("backend", default="") == "llm-awq":
         layout = "llm-awq"
     if layout != "gemm":
-        raise decoding.unsupported(f"is AWQ in the {layout} layout, which adapterctl does not decode")
+        raise decoding.unsupported(
+            f"is an AWQ model in the {layout} layout, which adapterctl does not decode"
+        )
     for module in decoding.stems(".qweight"):
         _decode(decoding, module)
     if scaled := decoding.stems(".scales"):
-        raise decoding.unsupported("is AWQ with scaled activations, which a float model lacks", scaled)
+        raise decoding.unsupported(
+            "is an AWQ model with scaled activations, which a floating-point model cannot hold", scaled
+        )
     if decoding.weights:
         decoding.notes.append(
             "AWQ rescales each layer's channels, so the adapter must have been trained on this AWQ model, "
@@ -38,7 +42,7 @@ def _decode(decoding: Decoding, module: str) -> None:
     block = find_block((outputs, inputs), (outputs, scales.rows), stated)
     if scales.columns != outputs or block is None:
         raise decoding.damaged(
-            f"{module}.scales", f"is {list(scales.shape)} for 4-bit codes of {[inputs, outputs]}"
+            f"{module}.scales", f"has the shape {list(scales.shape)} for 4-bit codes of {[inputs, outputs]}"
         )
     points = decoding.take(f"{module}.qzeros", [I32], (scales.rows, packed.columns))
     codes, zeros = (UnpackedDown(Flipped(words), 4, outputs, _PLACES) for words in (packed, points))

@@ -6,7 +6,7 @@ import functools
 import json
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from adapterctl.containers.container import Slot
@@ -55,7 +55,7 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
         raise decoding.damaged(f"{name}.quant_map", f"is not the {format} table")
     blocks = -(-count // block_size)
     if "nested_offset" in state:
-        scales: TensorRef = _NestedScales(
+        scales = _unnest_scales(
             decoding.take(f"{name}.absmax", [U8], (blocks,)),
             decoding.take(f"{name}.nested_quant_map", FLOATS, (256,)),
             decoding.take(f"{name}.nested_absmax", FLOATS, (-(-blocks // state["nested_blocksize"]),)),
@@ -128,7 +128,7 @@ class _Blocks(views.RowView):
         levels: Sequence[float],
         as_bfloat16: bool = False,
     ) -> None:
-        super().__init__(F32, (count,))
+        super().__init__(F32, (count,), packed, scales)
         self.packed, self.scales, self.block_size, self.levels = packed, scales, block_size, levels
         self.as_bfloat16 = as_bfloat16
 
@@ -148,9 +148,6 @@ class _Blocks(views.RowView):
                 np.subtract(spread, values, out=values)
         return values.reshape(-1)[start - first * size : stop - first * size]
 
-    def parents(self) -> Iterable[TensorRef]:
-        return self.packed, self.scales
-
 
 @functools.cache
 def _pair_levels(levels: tuple[float, ...]) -> Array:
@@ -159,26 +156,19 @@ def _pair_levels(levels: tuple[float, ...]) -> Array:
     return np.stack([values[byte >> 4], values[byte & 15]], 1).view(np.uint64).reshape(256)
 
 
-class _NestedScales(views.RowView):
+def _unnest_scales(
+    codes: TensorRef, levels: TensorRef, scales: TensorRef, block: int, mean: float
+) -> TensorRef:
     """Double quantization: the scales, less their mean, are 8-bit codes in blocks of their own."""
 
-    def __init__(
-        self, codes: TensorRef, levels: TensorRef, scales: TensorRef, block_size: int, mean: float
-    ) -> None:
-        super().__init__(F32, codes.shape)
-        self.codes, self.levels, self.scales = codes, levels, scales
-        self.block_size, self.mean = block_size, mean
-
-    def read_rows(self, start: int, stop: int) -> Array:
-        first, skip = divmod(start, self.block_size)
-        scales = read_floats(self.scales, first, -(-stop // self.block_size)).repeat(self.block_size)
-        values = read_floats(self.levels).take(read_raw(self.codes, start, stop))
-        values *= scales[skip : skip + len(values)]
-        values += np.float32(self.mean)
+    def read_rows(start: int, stop: int) -> Array:
+        first, skip = divmod(start, block)
+        values = read_floats(levels).take(read_raw(codes, start, stop))
+        values *= read_floats(scales, first, -(-stop // block)).repeat(block)[skip : skip + len(values)]
+        values += np.float32(mean)
         return values
 
-    def parents(self) -> Iterable[TensorRef]:
-        return self.codes, self.levels, self.scales
+    return views.RowsOf(read_rows, F32, codes.shape, codes, levels, scales)
 
 
 class _BlockEncoder(Encoder):

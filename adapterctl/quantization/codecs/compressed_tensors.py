@@ -69,7 +69,7 @@ def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], bloc
     block = find_block(codes.shape, scales.shape, blocks)
     if block is None:
         raise decoding.damaged(
-            f"{name}_scale", f"is {list(scales.shape)} for a weight of {list(codes.shape)}"
+            f"{name}_scale", f"has the shape {list(scales.shape)} for a weight of {list(codes.shape)}"
         )
     zeros, offset = _take_zero_points(decoding, f"{name}_zero_point", scales, bits)
     if zeros is None and all(as_flag(s.get("symmetric")) is False for s in schemes or [{}]):
@@ -92,7 +92,9 @@ def _unpack_codes(
     fitting = [bits for bits in range(1, 9) if bits in widths and -(-columns * bits // 32) == words.columns]
     if rows != words.rows or len(fitting) != 1:
         raise decoding.damaged(
-            f"{name}_packed", f"is {list(words.shape)}, which no one scheme makes of {[rows, columns]}"
+            f"{name}_packed",
+            f"has the shape {list(words.shape)}, and the config does not settle how a weight of "
+            f"{[rows, columns]} was packed into it",
         )
     return UnpackedAcross(words, fitting[0], columns)
 

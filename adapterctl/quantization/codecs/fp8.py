@@ -65,7 +65,8 @@ def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Block])
     block = find_block((height, width), scales.shape[-2:], stated) if fits else None
     if block is None or (is_fp4 and block != (1, 32)):
         raise decoding.damaged(
-            scale_name, f"is {list(scales.shape)} for {codes.dtype.name} codes of {list(codes.shape)}"
+            scale_name,
+            f"has the shape {list(scales.shape)} for {codes.dtype.name} codes of {list(codes.shape)}",
         )
     parts: list[TensorRef] = [
         Grid(UnpackedAcross(part, 4, width), grid, block, table=E2M1) if is_fp4 else Grid(part, grid, block)

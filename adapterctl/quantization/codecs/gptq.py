@@ -21,9 +21,11 @@ def decode(decoding: Decoding) -> None:
     if as_flag(decoding.settings.get("is_marlin_format")):
         layout = "marlin"
     if layout not in ("gptq", "gptq_v2"):
-        raise decoding.unsupported(f"is GPTQ in the {layout} layout, which adapterctl does not decode")
+        raise decoding.unsupported(
+            f"is a GPTQ model in the {layout} layout, which adapterctl does not decode"
+        )
     if decoding.settings.get("rotation"):
-        raise decoding.unsupported("is GPTQ with rotated weights, which adapterctl does not decode")
+        raise decoding.unsupported("is a GPTQ model with rotated weights, which adapterctl does not decode")
     modules = decoding.stems(".qweight")
     for module in modules:
         _decode(decoding, module, _LessOne if layout == "gptq" else UnpackedDown)
@@ -38,7 +40,10 @@ def _decode(decoding: Decoding, module: str, zero_points: type[UnpackedDown]) ->
     # The config's `dynamic` may give each module a width of its own, so the shapes decide.
     bits, rest = divmod(zeros.columns * 32, outputs)
     if rest or bits not in _BITS or packed.rows * 32 % bits:
-        raise decoding.damaged(f"{module}.qzeros", f"is {list(zeros.shape)}, not of 2, 3, 4 or 8 bits")
+        raise decoding.damaged(
+            f"{module}.qzeros",
+            f"has the shape {list(zeros.shape)} and does not hold codes of 2, 3, 4 or 8 bits",
+        )
     inputs = packed.rows * 32 // bits
     groups = decoding.take_any(f"{module}.g_idx", (I32, I64), (inputs,))
     if groups is None and as_flag(decoding.settings.get("desc_act")):
@@ -81,7 +86,9 @@ def _drop_added_biases(decoding: Decoding, modules: list[str]) -> None:
     for name in added:
         del decoding.unclaimed[name]
     if added:
-        decoding.notes.append(f"{counted(len(added), 'bias tensor')} of zeros, added by GPTQ, left out")
+        decoding.notes.append(
+            f"the output leaves out {counted(len(added), 'bias tensor')} of zeros that GPTQ added"
+        )
 
 
 CODEC = Codec("gptq", decode, settings_file="quantize_config.json")

@@ -14,8 +14,6 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from adapterctl.errors import Code, OutputError
 from adapterctl.storage.files import close_thread_files
 from adapterctl.storage.local.writer import LocalWriter
@@ -44,6 +42,8 @@ def choose_stage_root(output: Path) -> Path:
 
 class LocalStage(Stage):
     def __init__(self, root: Path, output: Path, label: str, is_file: bool) -> None:
+        from filelock import FileLock  # It is slow to import, and commands that only read never need it.
+
         self._root, self._output, self._label, self._is_file = root, output, label, is_file
         self._inside = root.parent == output
         self._new, self._old = root / "new", root / "old"
@@ -57,7 +57,7 @@ class LocalStage(Stage):
         self._root.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
-        except (Timeout, FileNotFoundError):
+        except (TimeoutError, FileNotFoundError):
             raise OutputError(
                 f"another run is writing {self._label}",
                 code=Code.OUTPUT_BUSY,
