@@ -123,7 +123,7 @@ def trace_origins(outputs: Mapping[str, TensorRef], inputs: Mapping[str, TensorR
         if id(tensor) in keys:
             yield keys[id(tensor)]
         else:
-            for parent in tensor.parents():
+            for parent in tensor.parents:
                 yield from read_by(parent)
 
     return list(dict.fromkeys((old, new) for new, tensor in outputs.items() for old in read_by(tensor)))
