@@ -46,6 +46,8 @@ class Conventions:
     """Whether peft takes its keys and its config as they are."""
     for_diffusion: bool = False
     """Whether its names say which part of a diffusion pipeline they are for."""
+    has_native_names: bool = False
+    """Whether it names a denoiser's modules as the original code does, which fuses some weights."""
     may_be_merged: bool = False
     """Whether its trainer may have added the updates to the weights that it saved beside them."""
     marks_layers: bool = True

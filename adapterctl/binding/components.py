@@ -109,13 +109,13 @@ def rename_for_model(part: Adapter, model: Model) -> Adapter:
     if model.family and model.is_native:
         part = rename_to_native(part, model.family.fit_to_model(model.modules))
 
-    def stored(module: str) -> str:
+    def find_stored_name(module: str) -> str:
         # Flux's relatives have the same flattened names as Flux, with the dots elsewhere.
         twins = model.by_flat_name.get(flatten(module), [])
         spellings = (module, module.removeprefix("text_model."), *(twins if len(twins) == 1 else ()))
         return next((name for name in spellings if name in model.modules), module)
 
-    part = rename_modules(part, stored)
+    part = rename_modules(part, find_stored_name)
     tensors = model.checkpoint.tensors
     scales = {name: f"{name.removesuffix('.weight')}.scale" for name in part.saved}
     saved = {scales[n] if model.root + scales[n] in tensors else n: s for n, s in part.saved.items()}

@@ -62,17 +62,17 @@ class Rules:
     def add_step(self, step: Mapping[str, Any], file: str | None = None) -> None:
         """`step` maps the flags' names to their values."""
 
-        def where(name: str) -> str:
+        def locate(name: str) -> str:
             return f"{file}: {name}" if file else "--" + name.replace("_", "-")
 
-        old, new = (_parse_prefix(step.get(name), where(name)) for name in _FIELDS[:2])
+        old, new = (_parse_prefix(step.get(name), locate(name)) for name in _FIELDS[:2])
         if old or new:
-            label = f"{where('strip_prefix')} {old}" if old else f"{where('add_prefix')} {new}"
+            label = f"{locate('strip_prefix')} {old}" if old else f"{locate('add_prefix')} {new}"
             self.rules.append(_PrefixRule(old, new, label))
-        for pattern, replacement in _parse_renames(step.get("rename"), where("rename")):
-            self.rules.append(_PatternRule(pattern, replacement, where("rename")))
-        self.include += _parse_strings(step.get("include"), where("include"))
-        self.exclude += _parse_strings(step.get("exclude"), where("exclude"))
+        for pattern, replacement in _parse_renames(step.get("rename"), locate("rename")):
+            self.rules.append(_PatternRule(pattern, replacement, locate("rename")))
+        self.include += _parse_strings(step.get("include"), locate("include"))
+        self.exclude += _parse_strings(step.get("exclude"), locate("exclude"))
         if len(self.rules) + len(self.include) + len(self.exclude) > limits.PATTERNS:
             raise _make_limit_error(file or "the command")
 
@@ -86,7 +86,7 @@ class Rules:
                 raise _make_rule_error(file.label, "must hold a list of steps, each with at least one rule")
             named = {str(name).strip().lower().lstrip("-").replace("-", "_"): v for name, v in step.items()}
             if unknown := [name for name in named if name not in _FIELDS]:
-                raise _make_rule_error(file.label, f"has a rule of no known kind: {unknown[0][:80]}")
+                raise _make_rule_error(file.label, f"has an unknown kind of rule: {unknown[0][:80]}")
             if len(named) < len(step) or None in named.values():
                 raise _make_rule_error(file.label, "has a step with a rule that is empty or given twice")
             self.add_step(named, file.label)
@@ -111,7 +111,7 @@ class Rules:
                 "a rule matches no tensor",
                 code=Code.UNUSED_PATTERN,
                 details=unused,
-                hint=f"Rules see whole keys, such as {example}, and a prefix is whole leading segments. "
+                hint=f"Rules see whole keys, such as {example}, and a prefix must be whole segments. "
                 "`inspect --keys` lists the keys.",
             )
 

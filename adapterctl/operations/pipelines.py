@@ -170,7 +170,7 @@ def _make_missing_error(
         sources = [source for update in part.updates.values() for source in update.sources]
         sources += [saved.source for saved in part.saved.values()]
         details.append(
-            f"{component or 'the denoiser'}: {counted(len(set(sources)), 'tensor')}, as {sources[0]}"
+            f"{component or 'the denoiser'}: {counted(len(set(sources)), 'tensor')}, such as {sources[0]}"
         )
         prefixes = dict.fromkeys(found[0] for found in map(_KEY_PREFIX.match, sources) if found)
         globs += [f"--exclude '{prefix}*'" for prefix in prefixes]

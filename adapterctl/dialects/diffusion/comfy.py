@@ -24,7 +24,7 @@ _DIFFSYNTH = re.compile(r"(\w*blocks|layers|\w+_refiner)\.\d+\.((self|cross)_att
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    """BFL's own files, which have no prefix at all, count too."""
+    """Files with native names and no prefix at all count too."""
     by_peft = is_saved_by_peft(checkpoint)
     return any(
         (key.spelling in ("lora_down", "lora_up") and not is_component(get_component(key.stem)))
@@ -77,4 +77,6 @@ def _choose_prefix(component: str, part: Adapter) -> str:
     raise make_refusal(part, "comfy", f"ComfyUI's name for this {component} is not known", modules)
 
 
-DIALECT = Dialect("comfy", recognises=recognises, reader=read, writer=write, for_diffusion=True)
+DIALECT = Dialect(
+    "comfy", recognises=recognises, reader=read, writer=write, for_diffusion=True, has_native_names=True
+)

@@ -138,14 +138,15 @@ def rename_modules(
 def split_components(adapter: Adapter) -> dict[str, Adapter]:
     """Each component's part of a standardised adapter, under the component's own names."""
 
-    def part(component: str) -> Adapter:
+    def take_part(component: str) -> Adapter:
         prefix = f"{component}." if component else ""
         return rename_modules(
             adapter, lambda name: name[len(prefix) :] if get_component(name) == component else None
         )
 
     return {
-        component: part(component) for component in dict.fromkeys(map(get_component, list_modules(adapter)))
+        component: take_part(component)
+        for component in dict.fromkeys(map(get_component, list_modules(adapter)))
     }
 
 

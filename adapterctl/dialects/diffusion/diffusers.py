@@ -52,7 +52,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reading.read(checkpoint, options, DIALECT)
+    return diffusion_reading.read(checkpoint, options, DIALECT, needs_plain_keys=True)
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:

@@ -38,7 +38,7 @@ def rename_in_header(
         raise InputError(
             f"{label} has settings for each component, and the rules join two components",
             code=Code.COLLISION,
-            hint="Keep one of them with --include.",
+            hint="Keep one of the components with --include.",
         )
     values: dict[str, Any] = {}
     for (before, after), names in moves.items():

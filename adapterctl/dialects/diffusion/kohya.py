@@ -44,7 +44,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reading.read(checkpoint, options, DIALECT)
+    return diffusion_reading.read(checkpoint, options, DIALECT, zero_alpha_means_rank=True)
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -141,4 +141,6 @@ def make_size_entries(updates: Iterable[Update]) -> dict[str, str]:
     return {"ss_network_dim": str(rank), "ss_network_alpha": f"{alpha:g}"}
 
 
-DIALECT = Dialect("kohya", recognises=recognises, reader=read, writer=write, for_diffusion=True)
+DIALECT = Dialect(
+    "kohya", recognises=recognises, reader=read, writer=write, for_diffusion=True, has_native_names=True
+)

@@ -12,7 +12,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.names import flatten
 from adapterctl.architectures.diffusion.registry import DENOISERS
-from adapterctl.dialects.dialect import Spelled, WriteOptions
+from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import diffusers, kohya
 from adapterctl.dialects.diffusion.components import get_component, rename_modules, split_components
 from adapterctl.dialects.diffusion.keys import Key, parse_key
@@ -61,11 +61,9 @@ def spell_alike(adapters: Sequence[Adapter]) -> bool:
     return same_header == 1 and all(len(found) == 1 for found in styles.values())
 
 
-def has_no_other_spelling(adapter: Adapter, to: str, options: WriteOptions) -> bool:
+def has_no_other_spelling(adapter: Adapter, to: Dialect, options: WriteOptions) -> bool:
     """Whether `adapter` stays in its dialect under names that only its own keys vouch for."""
-    return (
-        to == adapter.dialect.name and to in ("kohya", "comfy") and bool(list_unknown_names(adapter, options))
-    )
+    return to is adapter.dialect and to.has_native_names and bool(list_unknown_names(adapter, options))
 
 
 def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:

@@ -36,13 +36,21 @@ _TENSORS, _ASSUMED = "the .alpha tensors", "assumed"
 _PER_COMPONENT = (*TARGETING, "modules_to_save", "rank_pattern", "alpha_pattern")
 
 
-def read(checkpoint: Checkpoint, options: ReadOptions, dialect: Dialect) -> Adapter:
+def read(
+    checkpoint: Checkpoint,
+    options: ReadOptions,
+    dialect: Dialect,
+    *,
+    needs_plain_keys: bool = False,
+    zero_alpha_means_rank: bool = False,
+) -> Adapter:
+    """`needs_plain_keys`: the loader skips a key with a wrapper's or an adapter's name in it."""
     keys = {source: key for source in checkpoint.tensors if (key := parse_key(source))}
     as_peft = {
         source: peft_keys.Key("update", key.stem, key.role, key.adapter) for source, key in keys.items()
     }
     adapter = Adapter(checkpoint, dialect, name=chosen_name(checkpoint, as_peft, options.adapter_name))
-    scales = _Scales(adapter, options)
+    scales = _Scales(adapter, options, zero_alpha_means_rank)
     placeholders = checkpoint.metadata.get(HEADER_PLACEHOLDERS, "").split()
     for stem, parts in _group_by_module(adapter, keys).items():
         if stem in placeholders and "lora_B" in parts and not any(parts["lora_B"][1].read()):
@@ -56,7 +64,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions, dialect: Dialect) -> Adap
         Fault(Code.WRAPPED_KEYS, source)
         for source, key in keys.items()
         if key.adapter or source != unwrapped(source)
-        if dialect.name == "diffusers"
+        if needs_plain_keys
     ]
     methods = {update.core.peft_method for update in adapter.updates.values() if update.core} - {"LORA"}
     adapter.method = next((method for method in KINDS if method in methods), "LORA")
@@ -109,8 +117,8 @@ def _add_module(adapter: Adapter, stem: str, parts: Parts, scales: _Scales) -> N
 class _Scales:
     """A module's alpha: `--config`, its tensor, the header or a config, `--alpha`, or else its rank."""
 
-    def __init__(self, adapter: Adapter, options: ReadOptions) -> None:
-        self._adapter, self._options = adapter, options
+    def __init__(self, adapter: Adapter, options: ReadOptions, zero_means_rank: bool) -> None:
+        self._adapter, self._options, self._zero_means_rank = adapter, options, zero_means_rank
         self._sources: dict[str, list[float]] = defaultdict(list)
         checkpoint = adapter.checkpoint
         self._configs = {} if options.config is not None else _read_header_configs(checkpoint)
@@ -139,7 +147,7 @@ class _Scales:
             elif config and config.stated_alpha is not None and not math.isclose(alpha, config.alpha(module)):
                 cause = f"has alpha {alpha:g}, but {config.label} says {config.alpha(module):g}"
                 self._adapter.faults.append(Fault(Code.CONFIG_MISMATCH, stem, cause))
-            if not alpha and self._adapter.dialect.name == "kohya":
+            if not alpha and self._zero_means_rank:
                 alpha = core.rank
             elif not alpha and options.alpha is not None:
                 source, alpha = "--alpha", options.alpha

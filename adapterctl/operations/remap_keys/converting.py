@@ -50,7 +50,7 @@ def spell_parts(conversion: Conversion, parts: Sequence[Part], job: RemapJob) ->
     files, skipped = {}, dict(adapter.skipped)
     for folder, part, options, _ in parts:
         skipped |= part.skipped
-        if options.base is None and not options.fold_scale and has_no_other_spelling(part, to.name, options):
+        if options.base is None and not options.fold_scale and has_no_other_spelling(part, to, options):
             whole = fuse_weights(part)
             files[folder] = write_as_read(whole, [whole])
         else:

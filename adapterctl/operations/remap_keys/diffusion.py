@@ -80,7 +80,7 @@ def _split_for_peft(adapter: Adapter, over_base: Spread | None, job: RemapJob) -
     else:
         split = split_components(adapter)
         if flat := [name for name in list_modules(split[""]) if "." not in name] if "" in split else []:
-            reason = "its names have underscores for dots, and are not those of a family that is known"
+            reason = "its names have underscores for dots, and are not those of a built-in family"
             raise make_refusal(
                 adapter, "peft", reason, flat, "Pass the model with --base to match its names."
             )
@@ -124,4 +124,6 @@ def _require_peft_kinds(part: Adapter) -> None:
         kinds = sorted(
             {f"part of a fused {u.label}" if u.core is u and u.rank else u.label for u in others.values()}
         )
-        raise make_refusal(part, "peft", f"peft has no layer for these: {', '.join(kinds)}", list(others))
+        raise make_refusal(
+            part, "peft", f"peft has no layer for these kinds of update: {', '.join(kinds)}", list(others)
+        )

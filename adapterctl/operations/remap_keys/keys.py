@@ -169,7 +169,7 @@ def _find_harm(
             renaming.source, replace(options, alpha=None, config=stated.values) if stated else options
         )
         if dialect is None:
-            return ["the new keys are those of no known adapter dialect"]
+            return ["no known adapter dialect has the new keys, so no loader will read them"]
         own = (
             replace(options, alpha=None, config=config.values)
             if config and dialect.loaded_by_peft
@@ -194,6 +194,6 @@ def _find_harm(
     if changed and Code.NO_ALPHA not in known:
         warnings.append(
             f"read as {dialect.name}, the new keys give {counted(len(changed), 'module')} another scale; "
-            "--fold-scale or --to keeps it"
+            "pass --fold-scale or --to to keep the old one"
         )
     return warnings

@@ -119,14 +119,14 @@ def trace_origins(outputs: Mapping[str, TensorRef], inputs: Mapping[str, TensorR
     """Each pair of an input key and an output key that is a view of it."""
     keys = {id(tensor): key for key, tensor in inputs.items()}
 
-    def read_by(tensor: TensorRef) -> Iterator[str]:
+    def find_sources(tensor: TensorRef) -> Iterator[str]:
         if id(tensor) in keys:
             yield keys[id(tensor)]
         else:
             for parent in tensor.parents:
-                yield from read_by(parent)
+                yield from find_sources(parent)
 
-    return list(dict.fromkeys((old, new) for new, tensor in outputs.items() for old in read_by(tensor)))
+    return list(dict.fromkeys((old, new) for new, tensor in outputs.items() for old in find_sources(tensor)))
 
 
 def _change_wrapping(renaming: Renaming, wrap: bool) -> Renaming:

@@ -62,7 +62,7 @@ def fuse_as_stored(adapters: Sequence[Adapter], to: str | None) -> list[Adapter]
     """What the output stores as one weight is reworked whole, or its rank would be the sum of its parts'."""
     if keeps_spelling(adapters, to):
         return [fuse_weights(adapter) for adapter in adapters]
-    if to in ("kohya", "comfy"):
+    if to and DIALECTS[to].has_native_names:
         standard = [standardise_names(adapter) for adapter in adapters]
         if not any(list_unknown_names(adapter, WriteOptions()) for adapter in standard):
             return [fuse_weights(adapter, everywhere=True) for adapter in standard]
