@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import adapterctl
-from adapterctl.compute import recipes
+from adapterctl.compute import worker
 from adapterctl.compute.cuda import TorchDevice
 from tests.operations.merge.test_kinds import CASES
 from tests.support.files import read_tensors
@@ -33,7 +33,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def test_torch_tiles_agree_with_peft(case, dtype, monkeypatch, tmp_path):
     architecture, config = CASES[case]
     base, adapter, wrapped = save_pair(tmp_path, tiny_model(architecture), copy.deepcopy(config))
-    monkeypatch.setattr(recipes, "open_device", lambda name: TorchDevice(DEVICE))
+    monkeypatch.setattr(worker, "open_device", lambda name: TorchDevice(DEVICE))
     monkeypatch.setattr(TorchDevice, "tile_elements", 100)
     report = adapterctl.merge(adapter, base=base, output=tmp_path / "out", device=DEVICE, dtype=str(dtype))
     wrapped.merge_and_unload().to(dtype).save_pretrained(tmp_path / "expected")
