@@ -52,7 +52,7 @@ def locate_base(
     base: Source | None, adapters: Sequence[Adapter], revision: str | None
 ) -> tuple[Folder, str | None]:
     """`revision` is the positional argument's if that is on the Hub, and otherwise the base's."""
-    if any(adapter.checkpoint.folder and not adapter.checkpoint.folder.path for adapter in adapters):
+    if any(adapter.checkpoint.revision_applies for adapter in adapters):
         revision = None
     if base is not None:
         return locate(base, revision)

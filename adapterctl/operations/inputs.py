@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
@@ -16,8 +15,8 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import UsageError
 from adapterctl.operations.options import ReaderOptions, SelectionOptions, SourceOptions, Weighted, list_names
-from adapterctl.storage.files import LocalFile
 from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.registry import open_file
 from adapterctl.storage.text import as_number, read_json_object
 
 
@@ -32,8 +31,7 @@ def make_read_options(options: SourceOptions, one_of_several: bool = False) -> R
         )
     if options.config is None:
         return reading
-    path = Path(spell_path(options.config)).expanduser()
-    file = LocalFile(path / ADAPTER_CONFIG if path.is_dir() else path)
+    file = open_file(spell_path(options.config), ADAPTER_CONFIG)
     return replace(reading, config=read_json_object(file), config_label=file.label)
 
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from adapterctl.errors import Code, InputError
+from adapterctl.storage.files import InputFile
 from adapterctl.storage.hub.store import HubStore, may_be_on_hub
 from adapterctl.storage.local.store import LocalStore
 from adapterctl.storage.output import Output
@@ -29,6 +30,14 @@ def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...
     raise InputError(
         f"{address or 'an empty path'} does not exist", code=Code.NOT_FOUND, hint="Check the path."
     )
+
+
+def open_file(address: str, usual_name: str | None = None) -> InputFile:
+    """A file of settings, which is never on the Hub. If `address` is a folder, its file `usual_name`."""
+    folder, name = (_find_by_scheme(address) or LocalStore()).find(address, None)
+    if name := name or usual_name:
+        return folder.file(name)
+    raise InputError(f"{address} is a folder, not a file", hint="Name a file in it.")
 
 
 def open_output(address: str, is_file: bool) -> Output:

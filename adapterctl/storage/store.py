@@ -58,6 +58,8 @@ class ListedFolder(Folder):
 
     def file(self, name: str) -> InputFile:
         path = self._prefix + name
+        if name not in self._paths:
+            raise InputError(f"{self.label} has no file {name}", code=Code.NOT_FOUND, hint="Check the path.")
         if path not in self._opened:
             self._opened[path] = self.open_file(path)
         return self._opened[path]

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adapterctl.dialects.peft.fields import KNOWN
+from adapterctl.adapters.kinds.registry import CONFIG_FIELDS
+from adapterctl.dialects.peft.fields import _COMMON
 from tests.fuzz.seeds import write_seeds
 from tests.fuzz.targets import TARGETS, Target
 
@@ -44,7 +45,9 @@ def test_damaged_bytes_raise_only_our_errors(name, folder):
 @pytest.mark.parametrize("name", ["adapter-config", "model-config", "index", "header"])
 def test_any_json_value_in_any_field_raises_only_our_errors(name, folder):
     target, outcomes = Target(name, folder), set()
-    fields = sorted({*json.loads(target.seed), *(KNOWN if name == "adapter-config" else ())})
+    fields = sorted(
+        {*json.loads(target.seed), *((*_COMMON, *CONFIG_FIELDS) if name == "adapter-config" else ())}
+    )
 
     @settings(max_examples=8)
     @given(VALUES)

@@ -54,7 +54,10 @@ DAMAGED = {
     "weight is stored beside": (layer(**GPTQ, weight=(F16, 8, 32)), entry("gptq")),
     "no scale": (layer(**GPTQ) | {f"{UP}.g_idx": torch.arange(32, dtype=I32)}, entry("gptq")),
     "SCB has the shape [8], not [12, 1]": (layer(weight=(I8, 12, 8), SCB=(F16, 8)), entry("bitsandbytes")),
-    "weight_scale_inv has the shape [5, 1]": (layer(weight=(F8, 12, 8), weight_scale_inv=(F16, 5, 1)), entry("fp8")),
+    "weight_scale_inv has the shape [5, 1]": (
+        layer(weight=(F8, 12, 8), weight_scale_inv=(F16, 5, 1)),
+        entry("fp8"),
+    ),
     "zero_point is missing": (layer(**BY_ROW), entry("compressed-tensors", **ASYMMETRIC)),
     "weight is float16": (layer(weight=(F16, 12, 8), weight_scale=(F16, 1)), entry("compressed-tensors")),
 }

@@ -120,7 +120,7 @@ def test_a_merge_within_the_store_equals_a_local_one(bucket, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "base"]
     adapterctl.merge("adapter", base="base", output="out", max_shard_size="1KB")
     assert bucket.list_under("bucket://b/out") == snapshot(tmp_path / "out")
-    merge_into("bucket://b/lone.safetensors")
+    merge_into("bucket://b/lone.safetensors", config="bucket://b/adapter")
     loaded = safetensors.torch.load(bucket.objects["bucket://b/lone.safetensors"])
     torch.testing.assert_close(loaded, read_tensors(tmp_path / "out"), atol=0, rtol=0)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from adapterctl.adapters.selection import Selection
+from adapterctl.containers.opening import spell_path
 from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions
 from adapterctl.dialects.peft.versions import parse_version
 from adapterctl.dialects.registry import DIALECTS
@@ -17,7 +17,7 @@ from adapterctl.operations.options import list_names
 from adapterctl.operations.remap_keys.options import RemapKeysOptions
 from adapterctl.operations.writing import make_destination
 from adapterctl.plan.plan import parse_size
-from adapterctl.storage.files import LocalFile
+from adapterctl.storage.registry import open_file
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
 
 
@@ -50,7 +50,7 @@ class RemapJob:
 def make_job(options: RemapKeysOptions) -> RemapJob:
     destination, rules = make_destination(options), Rules()
     if options.rules is not None:
-        rules.add_file(LocalFile(Path(options.rules).expanduser()))
+        rules.add_file(open_file(spell_path(options.rules)))
     rules.add_step(
         {
             "strip_prefix": options.strip_prefix,
