@@ -21,13 +21,15 @@ _adapterctl() {
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
+          --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
+          --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --residual-base --engine --trust-remote-code --dtype --max-shard-size --device --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --residual-base --engine --trust-remote-code --dtype --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       inspect)
@@ -36,10 +38,11 @@ _adapterctl() {
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
+          --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --keys --stats --revision --adapter-name --config --alpha --ignore-field --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --keys --stats --revision --adapter-name --config --checkpoint --alpha --ignore-field --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       check)
@@ -51,10 +54,11 @@ _adapterctl() {
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
+          --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --merged --residual-base --for --strict --headers-only -j --jobs --revision --adapter-name --config --alpha --ignore-field --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --merged --residual-base --for --strict --headers-only -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       diff)
@@ -65,12 +69,14 @@ _adapterctl() {
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
+          --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
+          --layers) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--atol --rtol -j --jobs --revision --adapter-name --config --alpha --ignore-field --include --exclude --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--atol --rtol -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       extract)
@@ -85,16 +91,18 @@ _adapterctl() {
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
+          --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
+          --layers) words='' ;;
           -j|--jobs) words='' ;;
           --rank) words='' ;;
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --embeddings --max-shard-size --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --embeddings --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       remap-keys)
@@ -113,13 +121,15 @@ _adapterctl() {
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
+          --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
+          --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       split-vit)
@@ -134,22 +144,26 @@ _adapterctl() {
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
+          --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
+          --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --dtype --max-shard-size --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       load-prefix)
         case $previous in
           -o|--output) paths=1 ;;
           --base) paths=1 ;;
+          --checkpoint) words='' ;;
           --to) words='model peft' ;;
           --prompt) words='' ;;
           --max-new-tokens) words='' ;;
+          --dtype) words='bfloat16 float16 float32' ;;
           --max-shard-size) words='' ;;
           --device) words='' ;;
           --revision) words='' ;;
@@ -157,9 +171,10 @@ _adapterctl() {
           --config) paths=1 ;;
           --include) words='' ;;
           --exclude) words='' ;;
+          --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-projection --prompt --max-new-tokens --trust-remote-code --max-shard-size --device --revision --adapter-name --config --include --exclude -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --checkpoint --to --fold-projection --prompt --max-new-tokens --dtype --trust-remote-code --max-shard-size --device --revision --adapter-name --config --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       combine)
@@ -172,16 +187,18 @@ _adapterctl() {
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
+          --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
+          --layers) words='' ;;
           -j|--jobs) words='' ;;
           --rank) words='' ;;
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --method --density --seed --to --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --method --density --seed --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       resize)
@@ -191,16 +208,18 @@ _adapterctl() {
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
+          --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
+          --layers) words='' ;;
           -j|--jobs) words='' ;;
           --rank) words='' ;;
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --to --revision --adapter-name --config --alpha --ignore-field --include --exclude -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       completions)

@@ -1,4 +1,4 @@
-"""`--include` and `--exclude`: globs on tensor names."""
+"""`--include` and `--exclude`, which are globs on tensor names, and `--layers`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,18 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
-from adapterctl.errors import Code, InputError
+from adapterctl.adapters.names import layer_of
+from adapterctl.errors import Code, InputError, UsageError
+
+Layers = str | int | Iterable[int] | None
 
 
 class Selection:
     def __init__(
-        self, include: str | Iterable[str] | None = (), exclude: str | Iterable[str] | None = ()
+        self,
+        include: str | Iterable[str] | None = (),
+        exclude: str | Iterable[str] | None = (),
+        layers: Layers = None,
     ) -> None:
         self._globs = {
             (flag, glob): re.compile(fnmatch.translate(glob))
@@ -20,15 +26,24 @@ class Selection:
         }
         self._has_include = any(flag == "--include" for flag, _ in self._globs)
         self._used: set[tuple[str, str]] = set()
+        self.layers = _parse_layers(layers)
 
     def __bool__(self) -> bool:
-        return bool(self._globs)
+        return bool(self._globs or self.layers)
 
     def keeps(self, name: str) -> bool:
         matched = [key for key, pattern in self._globs.items() if pattern.match(name)]
         self._used.update(matched)
         flags = {flag for flag, _ in matched}
         return "--exclude" not in flags and ("--include" in flags or not self._has_include)
+
+    def keeps_layer(self, name: str) -> bool:
+        """A name outside the numbered layers, such as an embedding's, is always kept."""
+        if not self.layers or (layer := layer_of(name)) is None:
+            return True
+        matched = [("--layers", text) for text, numbers in self.layers.items() if layer in numbers]
+        self._used.update(matched)
+        return bool(matched)
 
     def require_all_used(self) -> None:
         """Call once every name has been through `keeps`."""
@@ -39,3 +54,22 @@ class Selection:
                 details=unused,
                 hint="A glob must match the whole name, as in '*lm_head*'. `inspect --keys` lists the names.",
             )
+        if unused := [text for text in self.layers if ("--layers", text) not in self._used]:
+            raise InputError(
+                f"the input has nothing to keep in --layers {','.join(unused)}",
+                code=Code.UNUSED_PATTERN,
+                hint="Layers count from 0. `adapterctl inspect` shows which ones the input has.",
+            )
+
+
+def _parse_layers(layers: Layers) -> dict[str, range]:
+    if layers is None:
+        return {}
+    text = str(layers) if isinstance(layers, (str, int)) else ",".join(map(str, layers))
+    ranges = {}
+    for part in text.split(","):
+        found = re.fullmatch(r"(\d{1,9})(?:\s*-\s*(\d{1,9}))?", part.strip())
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise UsageError(f"--layers {text} is not a list of layers", hint="Write it as 0-9,20.")
+        ranges[found[0]] = range(int(found[1]), int(found[2] or found[1]) + 1)
+    return ranges

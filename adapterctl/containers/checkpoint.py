@@ -36,6 +36,8 @@ class Checkpoint:
     """Whether it is put together from the parts that the processes of a training run saved."""
     has_master_weights: bool = False
     """Whether the trained tensors are the optimizer's copies, which are wider than the model's."""
+    chosen_as: str | None = None
+    """Why it was taken from its run folder, if `--checkpoint` chose it."""
 
     def read_side_json(self, name: str) -> dict[str, Any] | None:
         if self.folder is None:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.registry import list_standard_names, list_suffixes
+from adapterctl.containers.runs import list_steps
 from adapterctl.containers.sharded.folders import (
     LATEST,
     STEP_FOLDER,
@@ -147,6 +148,9 @@ def _suggest_other_place(folder: Folder) -> str:
         for name in folder.folders()
         if not name.startswith(".") and (has_weights(folder.sub(name)) or folder.sub(name).has(LATEST))
     ]
+    if steps := list_steps(folder):
+        names = ", ".join(first_few([saved.folder.name for saved in steps]))
+        return f"Pass --checkpoint best, last or a step's number, or name one of its subfolders: {names}."
     if inner:
         return f"Name one of its subfolders: {', '.join(first_few(inner))}."
     if archives := [name for name in folder.files() if name.lower().endswith(ARCHIVE_SUFFIXES)]:

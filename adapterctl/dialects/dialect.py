@@ -21,7 +21,9 @@ class ReadOptions:
     config_label: str = "--config"
     ignore_fields: tuple[str, ...] = ()
     one_of_several: bool = False
-    """Whether `alpha` may be meant for another input of the same command."""
+    """Whether `alpha` or `checkpoint` may be meant for another input of the same command."""
+    checkpoint: str | None = None
+    """`best`, `last` or a step's number, for an input that is a run folder."""
 
     @property
     def flags(self) -> tuple[str, ...]:

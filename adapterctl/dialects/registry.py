@@ -45,6 +45,18 @@ def detect(checkpoint: Checkpoint) -> Dialect | None:
     return next((dialect for dialect in reversed(DIALECTS.values()) if dialect.recognises(checkpoint)), None)
 
 
+def list_keys_outside_layers(checkpoint: Checkpoint, options: ReadOptions, selection: Selection) -> list[str]:
+    """What `--layers` leaves out. An adapter keeps all that it saves whole: peft loads no part of a tower."""
+    if not selection.layers:
+        return []
+    owners = {}
+    if dialect := detect(checkpoint):
+        adapter = dialect.read(checkpoint, options)
+        owners = {key: module for module, update in adapter.updates.items() for key in update.sources}
+        owners |= {saved.source: "" for saved in adapter.saved.values()}
+    return [key for key in checkpoint.tensors if not selection.keeps_layer(owners.get(key, key))]
+
+
 def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Selection | None = None) -> Adapter:
     dialect = detect(checkpoint)
     if dialect is None and checkpoint.tensors:
@@ -58,6 +70,7 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
     excluded = {
         key: "left out on request" for key in checkpoint.tensors if selection and not selection.keeps(key)
     }
+    excluded |= dict.fromkeys(list_keys_outside_layers(checkpoint, options, selection), "left out on request")
     if excluded:
         kept = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in excluded}
         checkpoint = replace(checkpoint, tensors=kept)

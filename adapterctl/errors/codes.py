@@ -61,6 +61,9 @@ class Code(StrEnum):
     NO_CONFIG = "no-config", "A model has no config.json, and the job needs one."
     NO_TOKENIZER = "no-tokenizer", "A folder holds no tokenizer, and the job needs one."
     AMBIGUOUS = "ambiguous", "A folder holds several candidates, so you must name one."
+    NOT_A_RUN = "not-a-run", "`--checkpoint` or `--last` was given, and no input has enough checkpoints."
+    NO_BEST_CHECKPOINT = "no-best-checkpoint", "The run's best checkpoint is not known, or has been deleted."
+    BAD_RECEIPT = "bad-receipt", "A receipt is damaged or of a newer version. It stops `merge`.", "warning"
     UNSUPPORTED_LAYOUT = (
         "unsupported-layout",
         "The shards were saved in a way that cannot be put together offline.",
@@ -133,7 +136,10 @@ class Code(StrEnum):
     VOCABULARY_MISMATCH = "vocabulary-mismatch", "The tokenizer, the embedding and the head differ in size."
     QUANTIZED_BASE = "quantized-base", "The base is quantized in a way that is not decoded."
     BAD_QUANTIZATION = "bad-quantization", "The base's quantized tensors are damaged."
-    ALREADY_MERGED = "already-merged", "The weights hold the update already."
+    ALREADY_MERGED = (
+        "already-merged",
+        "The weights hold the update already. A warning in `check` if a receipt says so.",
+    )
     CONFLICTING_TENSORS = "conflicting-tensors", "Several adapters save different values for one tensor."
     MISSING_MODULES = "missing-modules", "`target_modules` selects layers that the file lacks.", "warning"
     EMBEDDING_REPLACED = (
@@ -168,6 +174,11 @@ class Code(StrEnum):
     WRONG_TOKENIZER = "wrong-tokenizer", "The adapter's added tokens, end token or chat template are gone."
     STALE_TOKEN_ID = "stale-token-id", "The end id is not the tokenizer's. A warning for the other ids."
     SIDE_FILE_LOST = "side-file-lost", "A file of sentence-transformers is gone."
+
+    EFFECT_LOST = "effect-lost", "With `--run`, much of what was learned is missing. A warning for a little."
+    NO_EFFECT = "no-effect", "With `--run`, the adapters change no output on these prompts.", "warning"
+    STOPS_ELSEWHERE = "stops-elsewhere", "With `--run`, an answer ends at another token.", "warning"
+    CANNOT_RUN = "cannot-run", "With `--run`, a model fails on the prompts, or gives no logits to compare."
 
     # A runtime, in `check --for`
     NOT_A_PEFT_FOLDER = "not-a-peft-folder", "The runtime reads only a PEFT folder."

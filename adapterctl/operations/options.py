@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Annotated, Any, NamedTuple, get_args
 
+from adapterctl.adapters.selection import Layers
 from adapterctl.errors import UsageError
 
 Source = str | os.PathLike[str]
@@ -95,6 +96,12 @@ TrustRemoteCode = Annotated[
 Tag = Annotated[
     str | None, Flag("Read the shards of this step, not those that the file `latest` names.", "STEP", READING)
 ]
+RunCheckpoint = Annotated[
+    str | int | None,
+    Flag(
+        "Read this checkpoint of a trainer's output folder: best, last or a step's number.", "WHICH", READING
+    ),
+]
 Device = Annotated[str, Flag("Compute on cpu (the default), cuda or cuda:N.", "DEVICE", WRITING)]
 
 
@@ -117,6 +124,7 @@ class SourceOptions(Options):
 class ReaderOptions(SourceOptions):
     """Shared by every command that reads an adapter."""
 
+    checkpoint: RunCheckpoint = None
     alpha: Annotated[
         float | None, Flag("Use this lora_alpha for an input that does not state its own.", "X", READING)
     ] = None
@@ -129,6 +137,9 @@ class ReaderOptions(SourceOptions):
 class SelectionOptions(Options):
     include: Annotated[Names, Flag("Use only the tensors that match.", "GLOB", READING, repeats=True)] = ()
     exclude: Annotated[Names, Flag("Leave out the tensors that match.", "GLOB", READING, repeats=True)] = ()
+    layers: Annotated[
+        Layers, Flag("Keep the updates of only these layers, as in 0-9,20.", "LIST", READING)
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -182,9 +182,10 @@ def test_a_peft_prompt_gives_the_same_logits(tmp_path, architecture, method):
     assert_same_logits(loaded_by(report), live)
     assert_faithful(report, [adapter, base], live)
     assert (logits(live)[:, -6:] - logits(model)).abs().max() > 1e-3
-    assert read_json(tmp_path / "out/adapter/adapter_config.json")["base_model_name_or_path"] == str(
-        tmp_path / "out/base"
-    )
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    assert str(tmp_path) not in (moved / "adapter/adapter_config.json").read_text()
+    assert peft.PeftConfig.from_pretrained(moved / "adapter").base_model_name_or_path == "base"
+    assert adapterctl.load_prefix(moved / "adapter", output=tmp_path / "out").base == str(moved / "base")
     adapterctl.load_prefix(adapter, base=base, output=tmp_path / "out", force=True)
 
 

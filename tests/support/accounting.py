@@ -18,6 +18,7 @@ _READ = re.compile(
 )
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata)", re.IGNORECASE)
 _EDITED = re.compile(r"((generation|tokenizer|processor)_)?config\.json")
+_CHOOSE_FROM_RUN = {"load_prefix": ("checkpoint_",)}
 _SETTINGS = ("format", "adapter_config", "lora_adapter_metadata", "ss_network_dim", "ss_network_alpha")
 
 
@@ -30,6 +31,8 @@ def accounted(name):
     def call(*arguments, **keywords):
         report = writer(*arguments, **keywords)
         given = arguments[0] if arguments else keywords[first]
+        if any(keywords.get(flag) is not None for flag in _CHOOSE_FROM_RUN.get(name, ("checkpoint", "last"))):
+            given = [step for path in _paths(given) for step in _list_chosen(path, report)]
         if report.output and not report.dry_run:
             writes_base = name == "merge" or getattr(report, "copied", 0)
             assert_accounted(report, *_paths([given, report.base] if writes_base else given))
@@ -69,6 +72,12 @@ def _paths(given):
         return []
     candidates = (Path(given), Path(re.sub(r":[-\d.e]+$", "", os.fspath(given))))
     return [path for path in candidates if path.exists()][:1]
+
+
+def _list_chosen(run, report):
+    """The checkpoints of a run that the report names, or a plain input itself."""
+    steps = list(run.glob("checkpoint-*"))
+    return [step for step in steps if f"{step}'" in str(report.to_dict())] if steps else [run]
 
 
 def _is_listed(path, source, left_out):

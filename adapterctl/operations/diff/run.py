@@ -14,7 +14,7 @@ from adapterctl.operations.diff.options import DiffOptions
 from adapterctl.operations.diff.report import DiffReport
 from adapterctl.operations.diff.tensors import compare_tensors, pair_weights
 from adapterctl.operations.diff.updates import compare_settings, compare_updates
-from adapterctl.operations.inputs import make_read_options, make_selection, open_named
+from adapterctl.operations.inputs import make_read_options, make_selection, open_named, require_run
 
 # Folding a scale into float32 factors moves an update by less than this.
 _UPDATE_RTOL = 1e-6
@@ -29,6 +29,7 @@ def diff(options: DiffOptions) -> DiffReport:
     reading, selection = make_read_options(options, one_of_several=True), make_selection(options)
     opened = [open_named(source, reading, options.revision) for source in (options.a, options.b)]
     a, b = (checkpoint for checkpoint, _ in opened)
+    require_run(reading, [a, b])
     report = DiffReport(a=a.label, b=b.label)
     update_rtol = _UPDATE_RTOL if options.rtol is None else options.rtol
     adapters = []

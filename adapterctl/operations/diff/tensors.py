@@ -26,7 +26,10 @@ def pair_weights(a: Checkpoint, b: Checkpoint, selection: Selection) -> tuple[Te
     bases = [stored_base(checkpoint) for checkpoint in (a, b)]
     with contextlib.suppress(UnsupportedError):  # A format that we cannot decode is compared as it is stored.
         bases = [decode_base(base) for base in bases]
-    first, second = ({n: t for n, t in base.tensors.items() if selection.keeps(n)} for base in bases)
+    first, second = (
+        {n: t for n, t in base.tensors.items() if selection.keeps(n) and selection.keeps_layer(n)}
+        for base in bases
+    )
     if first.keys() != second.keys():
         lookups = [Lookup(base) for base in bases]
         # A tied head is the same weight, whether or not a file holds it.

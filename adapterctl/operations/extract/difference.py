@@ -45,7 +45,11 @@ _TASKS = {
 
 def extract_difference(job: ExtractJob, base: Checkpoint, goal: Goal) -> ExtractReport:
     comparison = compare(_read_model(job.checkpoint), _read_model(base))
-    wanted = {pair.name for pair in comparison.pairs if job.selection.keeps(pair.source)}
+    wanted = {
+        pair.name
+        for pair in comparison.pairs
+        if job.selection.keeps(pair.source) and job.selection.keeps_layer(pair.source)
+    }
     job.selection.require_all_used()
     job.destination.check_early([job.checkpoint, base])
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, locate, open_checkpoint, open_in
+from adapterctl.containers.opening import Source, open_checkpoint, open_in
+from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import detect
 from adapterctl.execution.distributed.folder import with_pooled_files
 from adapterctl.operations.command import command
@@ -14,7 +15,7 @@ from adapterctl.operations.extract.job import ExtractJob
 from adapterctl.operations.extract.options import ExtractOptions
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.extract.trained import extract_trained
-from adapterctl.operations.inputs import make_read_options, make_selection
+from adapterctl.operations.inputs import locate_step, make_read_options, make_selection
 from adapterctl.operations.reworking.reduction import make_goal
 from adapterctl.operations.writing import make_destination, refuse_gguf
 from adapterctl.plan.plan import parse_size
@@ -30,7 +31,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
     reading, selection, goal = make_read_options(options), make_selection(options), make_goal(options)
 
     def extract_from(source: Source, distributed: bool) -> ExtractReport:
-        checkpoint = _open_source(source, options.revision, options.tag, as_model=goal is not None)
+        checkpoint = _open_source(source, reading, options.revision, options.tag, as_model=goal is not None)
         base = None
         if options.base is not None:
             # The revision is the source's if that is on the Hub, and otherwise the base's.
@@ -60,9 +61,11 @@ def _describe_source(checkpoint: Checkpoint, original: Checkpoint | None, differ
     )
 
 
-def _open_source(source: Source, revision: str | None, tag: str | None, as_model: bool) -> Checkpoint:
+def _open_source(
+    source: Source, reading: ReadOptions, revision: str | None, tag: str | None, as_model: bool
+) -> Checkpoint:
     """Shards come first, then a whole model: the adapter file beside them is often the broken one."""
-    folder, name = locate(source, revision)
+    folder, name, _ = locate_step(source, reading, revision)
     if as_model:
         return open_in(folder, name, prefer="model", tag=tag)
     checkpoint = open_in(folder, name, prefer="shards", tag=tag)

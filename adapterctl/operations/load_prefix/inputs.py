@@ -10,7 +10,7 @@ from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.base import Base, stored_base
 from adapterctl.binding.prompts import check_prompt
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, has_weights, open_in
+from adapterctl.containers.opening import Located, Source, has_weights, open_in
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.dialect import ReadOptions
@@ -26,6 +26,8 @@ from adapterctl.tensors.ref import TensorRef
 # Quantizing at load time adds the first to a model, and older code saved the second.
 _MADE_BY_LOADING = (".weight_scale", ".inv_freq")
 _SAMPLE_BYTES = 1 << 12
+PAIRED_BASE = "base"
+"""How the adapter of a written pair names the folder beside its own."""
 
 
 @dataclass
@@ -87,6 +89,14 @@ def open_inputs(
 def _open_base(
     checkpoint: Checkpoint, base: Source | None, config: dict[str, object], revision: str | None
 ) -> Base:
+    around = checkpoint.folder and checkpoint.folder.parent
+    if (
+        base is None
+        and config.get("base_model_name_or_path") == PAIRED_BASE
+        and around
+        and PAIRED_BASE in around.folders()
+    ):
+        base = Located(PAIRED_BASE, around.sub(PAIRED_BASE), None)
     folder, name = locate_base(base, [Adapter(checkpoint, PEFT, config=config)], revision)
     if name is None and folder.has(MODEL_CONFIG) and not has_weights(folder):
         # A config is enough to check a prefix and to convert it.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
 from adapterctl.adapters.tasks import AUTO_CLASSES
@@ -13,7 +12,7 @@ from adapterctl.dialects.peft import prompts as peft_prompts
 from adapterctl.dialects.peft.prompts import Prompt
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.execution.destination import Destination
-from adapterctl.operations.load_prefix.inputs import PrefixInputs
+from adapterctl.operations.load_prefix.inputs import PAIRED_BASE, PrefixInputs
 from adapterctl.operations.load_prefix.options import LoadPrefixOptions
 from adapterctl.operations.load_prefix.report import LoadPrefixReport
 from adapterctl.plan.carrying import carry_adapters, carry_model, leave_out_adapter
@@ -112,7 +111,10 @@ def _add_pair(
     prompt = inputs.learned
     assert isinstance(prompt, Prompt)
     _add_base(plan, inputs.base, [], shard_size, "base/")
-    plan.add_adapter(prompt.spelled(os.path.join(destination.target.address, "base")), folder="adapter/")
+    # No path of this machine goes into the config, so that the folder can be moved.
+    folder = inputs.base.checkpoint.folder
+    is_hub_id = folder and folder.repository == inputs.base.label and folder.revision in (None, "main")
+    plan.add_adapter(prompt.spelled(inputs.base.label if is_hub_id else PAIRED_BASE), folder="adapter/")
     carry_adapters(plan, [inputs.checkpoint], "adapter/")
     root = destination.label.rstrip("/")
     lines = _write_peft_lines(prompt, inputs.base, f"{root}/base", f"{root}/adapter")

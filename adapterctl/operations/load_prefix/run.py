@@ -10,7 +10,7 @@ from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.peft.prompts import Prompt
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.operations.command import command
-from adapterctl.operations.inputs import make_read_options, make_selection
+from adapterctl.operations.inputs import make_read_options, make_selection, parse_checkpoint
 from adapterctl.operations.load_prefix.inputs import PrefixInputs, open_inputs
 from adapterctl.operations.load_prefix.options import LoadPrefixOptions
 from adapterctl.operations.load_prefix.planning import plan_output
@@ -25,6 +25,7 @@ def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
     check_device(options.device)
     destination = None if options.output is None else make_destination(options)
     shard_size, reading = parse_size(options.max_shard_size), make_read_options(options)
+    reading = replace(reading, checkpoint=parse_checkpoint(options.checkpoint_))
     inputs = open_inputs(options.checkpoint, options.base, reading, options.revision, make_selection(options))
     report = _describe_inputs(inputs)
     if not options.dry_run:
@@ -62,7 +63,7 @@ def _generate_text(inputs: PrefixInputs, prompt: str, options: LoadPrefixOptions
 
     # A revision belongs to the checkpoint if that is on the Hub.
     revision = None if inputs.checkpoint.revision_applies else options.revision
-    loading = Loading(revision=revision, trust_remote_code=options.trust_remote_code)
+    loading = Loading(options.dtype, revision=revision, trust_remote_code=options.trust_remote_code)
     folder = inputs.base.checkpoint.folder
     base = folder.label if folder else inputs.base.label
     return generate_with_prefix(base, inputs.learned, loading, prompt, options.max_new_tokens, options.device)

@@ -65,7 +65,7 @@ def make_job(options: RemapKeysOptions) -> RemapJob:
         destination=destination,
         reading=make_read_options(options),
         rules=rules,
-        selection=Selection(rules.include, rules.exclude),
+        selection=Selection(rules.include, rules.exclude, options.layers),
         to=_choose_dialect(options.to, destination),
         peft_version=parse_version(options.peft_version),
         dtype=parse_output_dtype(options.dtype),

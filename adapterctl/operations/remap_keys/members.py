@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import has_weights, locate, open_in
+from adapterctl.containers.opening import has_weights, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.components import is_component
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError
-from adapterctl.operations.inputs import open_named
+from adapterctl.operations.inputs import locate_step, open_named
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.operations.remap_keys.renaming import Renaming
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
@@ -22,7 +22,7 @@ _TRAINING_STATE = re.compile(r"\..*|checkpoint-\d+|global_step.*|(pytorch_model|
 def open_members(job: RemapJob) -> tuple[dict[str, Checkpoint], ReadOptions]:
     """Each input by its place in the output, which is empty or ends in `/`, and the options left for it."""
     source, revision = job.options.source, job.options.revision
-    folder, file_name = locate(source, revision)
+    folder, file_name, _ = locate_step(source, job.reading, revision)
     is_one = file_name or job.reading.adapter_name or folder.has("model_index.json")
     names = [] if is_one else folder.folders()
     inner = {

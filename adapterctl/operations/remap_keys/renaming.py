@@ -16,7 +16,7 @@ from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import Key, adapter_names
 from adapterctl.dialects.peft.renaming import renamed_config, split_key
-from adapterctl.dialects.registry import detect
+from adapterctl.dialects.registry import detect, list_keys_outside_layers
 from adapterctl.errors import Code, InputError, UsageError, counted
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.tensors.ref import TensorRef
@@ -92,7 +92,8 @@ def apply_rules(source: Checkpoint, folder: str, job: RemapJob) -> Renaming:
         stated = peft.find_config(source, job.reading, wanted or (names[0] if len(names) == 1 else None))
     companions = open_companions(source) if dialect else {}
     every = dict.fromkeys(key for file in (source, *companions.values()) for key in file.tensors)
-    keys = {key: key for key in every if job.selection.keeps(key)}
+    outside = set(list_keys_outside_layers(source, job.reading, job.selection))
+    keys = {key: key for key in every if job.selection.keeps(key) and key not in outside}
     dropped = [key for key in every if key not in keys]
     kept = replace(source, tensors={key: tensor for key, tensor in source.tensors.items() if key in keys})
     if dropped and detect(kept) is None:  # A wrapped model without its adapter.

@@ -9,7 +9,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.binding.bind import bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, locate, open_in
+from adapterctl.containers.opening import Source, open_in
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.companions import COMPANIONS, VIT_NAME, open_companions
@@ -18,7 +18,7 @@ from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.execution.distributed.folder import with_pooled_files
 from adapterctl.operations.bases import locate_base, make_lookup
 from adapterctl.operations.command import command
-from adapterctl.operations.inputs import make_read_options, make_selection, open_named
+from adapterctl.operations.inputs import locate_step, make_read_options, make_selection, open_named
 from adapterctl.operations.split_vit.adapter import join_adapter, plan_adapter, split_adapter
 from adapterctl.operations.split_vit.job import SplitJob
 from adapterctl.operations.split_vit.model import join_model, split_model
@@ -55,7 +55,7 @@ def _open_source(
     source: Source, options: ReadOptions, revision: str | None, tag: str | None, join: bool
 ) -> tuple[Checkpoint, ReadOptions]:
     """To split, shards come first: the adapter file that a trainer saves beside them lacks the tower."""
-    folder, name = locate(source, revision)
+    folder, name, _ = locate_step(source, options, revision)
     if tag or not (join or options.adapter_name in folder.folders()):
         checkpoint = open_in(folder, name, prefer="shards", tag=tag)
         if tag or name or detect(checkpoint):
