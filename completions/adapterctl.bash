@@ -24,12 +24,15 @@ _adapterctl() {
           --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
+          --scale) words='' ;;
+          --family) words='' ;;
+          --component) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --residual-base --engine --trust-remote-code --dtype --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --residual-base --engine --trust-remote-code --dtype --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       inspect)
@@ -41,8 +44,11 @@ _adapterctl() {
           --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
+          --scale) words='' ;;
+          --family) words='' ;;
+          --component) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --keys --stats --revision --adapter-name --config --checkpoint --alpha --ignore-field --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --keys --stats --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       check)
@@ -57,8 +63,11 @@ _adapterctl() {
           --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
+          --scale) words='' ;;
+          --family) words='' ;;
+          --component) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --merged --residual-base --for --strict --headers-only -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --merged --residual-base --for --strict --headers-only -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       diff)
@@ -72,11 +81,14 @@ _adapterctl() {
           --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
+          --scale) words='' ;;
+          --family) words='' ;;
+          --component) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
           --layers) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--atol --rtol -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--atol --rtol -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       extract)
@@ -94,6 +106,9 @@ _adapterctl() {
           --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
+          --scale) words='' ;;
+          --family) words='' ;;
+          --component) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
           --layers) words='' ;;
@@ -102,7 +117,7 @@ _adapterctl() {
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --embeddings --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --embeddings --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       remap-keys)
@@ -124,12 +139,15 @@ _adapterctl() {
           --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
+          --scale) words='' ;;
+          --family) words='' ;;
+          --component) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       split-vit)
@@ -147,12 +165,15 @@ _adapterctl() {
           --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
+          --scale) words='' ;;
+          --family) words='' ;;
+          --component) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       load-prefix)
@@ -190,6 +211,9 @@ _adapterctl() {
           --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
+          --scale) words='' ;;
+          --family) words='' ;;
+          --component) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
           --layers) words='' ;;
@@ -198,7 +222,7 @@ _adapterctl() {
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --method --density --seed --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --method --density --seed --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       resize)
@@ -211,6 +235,9 @@ _adapterctl() {
           --checkpoint) words='' ;;
           --alpha) words='' ;;
           --ignore-field) words='' ;;
+          --scale) words='' ;;
+          --family) words='' ;;
+          --component) words='' ;;
           --include) words='' ;;
           --exclude) words='' ;;
           --layers) words='' ;;
@@ -219,7 +246,7 @@ _adapterctl() {
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       completions)

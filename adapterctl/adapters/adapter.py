@@ -87,6 +87,12 @@ class Adapter:
     notes: list[str] = field(default_factory=list)
     flags: tuple[str, ...] = ()
     """The flags that it was read with, which a printed command must repeat."""
+    family: str | None = None
+    """The family of diffusion models that `--family` or a base says it is for."""
+    families: tuple[str, ...] = ()
+    """Those that its names, shapes and header fit, once its names have been standardised."""
+    component: str | None = None
+    """The pipeline's component that `--component` says it is for."""
 
     @property
     def label(self) -> str:

@@ -31,8 +31,10 @@ class Selection:
     def __bool__(self) -> bool:
         return bool(self._globs or self.layers)
 
-    def keeps(self, name: str) -> bool:
-        matched = [key for key, pattern in self._globs.items() if pattern.match(name)]
+    def keeps(self, name: str, module: str | None = None) -> bool:
+        """`module` is what reports call the owner of the tensor `name`."""
+        names = list_glob_names([name], module) if module else [name]
+        matched = [key for key, pattern in self._globs.items() if any(map(pattern.match, names))]
         self._used.update(matched)
         flags = {flag for flag, _ in matched}
         return "--exclude" not in flags and ("--include" in flags or not self._has_include)
@@ -60,6 +62,11 @@ class Selection:
                 code=Code.UNUSED_PATTERN,
                 hint="Layers count from 0. `adapterctl inspect` shows which ones the input has.",
             )
+
+
+def list_glob_names(keys: Iterable[str], module: str) -> list[str]:
+    """All that a glob may match. With the final dot, `*.to_q.*` fits a module as it fits a key."""
+    return [*keys, module, f"{module}."]
 
 
 def _parse_layers(layers: Layers) -> dict[str, range]:

@@ -154,6 +154,16 @@ class Update(ABC):
         """The same effect at another scale, with the difference multiplied into one factor."""
         return self
 
+    def reweight(self, weight: float) -> Update | None:
+        """`weight` times its effect, multiplied into one factor. None if its kind cannot express that."""
+        if not self.is_additive or self.scale is None:
+            return None
+        if not self.scale:
+            return self
+        return (
+            self.restated(self.scale * weight, None).with_scale(self.scale).restated(self.scale, self.alpha)
+        )
+
     def with_alpha(self, alpha: float | None) -> Update:
         """The same effect at another alpha; None stands for the rank."""
         return self.with_scale(alpha / self.rank if alpha and self.rank else 1.0)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Conventions
+from adapterctl.adapters.reweighting import Reweighting
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import UsageError
 from adapterctl.tensors.ref import TensorRef
@@ -24,6 +25,9 @@ class ReadOptions:
     """Whether `alpha` or `checkpoint` may be meant for another input of the same command."""
     checkpoint: str | None = None
     """`best`, `last` or a step's number, for an input that is a run folder."""
+    reweighting: Reweighting = field(default_factory=Reweighting)
+    family: str | None = None
+    component: str | None = None
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -32,6 +36,9 @@ class ReadOptions:
             ("--alpha", self.alpha),
             ("--config", None if self.config is None else self.config_label),
             *(("--ignore-field", name) for name in self.ignore_fields),
+            *(("--scale", f"{glob}={weight}") for glob, weight in self.reweighting.weights),
+            ("--family", self.family),
+            ("--component", self.component),
         ]
         return tuple(f"{flag}={value}" for flag, value in values if value is not None)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.selection import Selection
@@ -13,7 +15,7 @@ from adapterctl.dialects.diffusion import comfy, diffusers, kohya
 from adapterctl.dialects.peft.companions import attach_companions
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.dialects.peft.reading import LORALIB, PEFT
-from adapterctl.errors import Code, InputError
+from adapterctl.errors import AdapterctlError, Code, InputError
 
 DIALECTS: dict[str, Dialect] = {}
 WRITABLE: list[str] = []
@@ -45,16 +47,39 @@ def detect(checkpoint: Checkpoint) -> Dialect | None:
     return next((dialect for dialect in reversed(DIALECTS.values()) if dialect.recognises(checkpoint)), None)
 
 
-def list_keys_outside_layers(checkpoint: Checkpoint, options: ReadOptions, selection: Selection) -> list[str]:
-    """What `--layers` leaves out. An adapter keeps all that it saves whole: peft loads no part of a tower."""
-    if not selection.layers:
-        return []
-    owners = {}
+class Unwanted(NamedTuple):
+    keys: list[str]
+    modules: list[str]
+    """Those that share their keys with a module that stays, as the parts of a fused weight do."""
+
+
+def find_unwanted(checkpoint: Checkpoint, options: ReadOptions, selection: Selection) -> Unwanted:
+    """What `--include`, `--exclude` and `--layers` leave out, by its key or by its name in reports."""
+    if not selection:
+        return Unwanted([], [])
+    adapter = Adapter(checkpoint, PEFT)
     if dialect := detect(checkpoint):
-        adapter = dialect.read(checkpoint, options)
-        owners = {key: module for module, update in adapter.updates.items() for key in update.sources}
-        owners |= {saved.source: "" for saved in adapter.saved.values()}
-    return [key for key in checkpoint.tensors if not selection.keeps_layer(owners.get(key, key))]
+        try:
+            adapter = dialect.read(checkpoint, options)
+        except AdapterctlError:  # The tensors that stop it may be the ones to leave out.
+            if selection.layers:
+                raise
+    verdicts: dict[str, dict[str, bool]] = defaultdict(dict)
+    for module, update in adapter.updates.items():
+        for key in update.sources:
+            verdicts[key][module] = selection.keeps(key, module) and selection.keeps_layer(module)
+    for name, saved in adapter.saved.items():  # `--layers` keeps these: peft loads no part of a tower.
+        verdicts[saved.source][name] = selection.keeps(saved.source, name)
+    for key in checkpoint.tensors.keys() - verdicts.keys():
+        verdicts[key][key] = selection.keeps(key) and selection.keeps_layer(key)
+    keys = [key for key in checkpoint.tensors if not any(verdicts[key].values())]
+    modules = [
+        module
+        for module, update in adapter.updates.items()
+        if not any(verdicts[key][module] for key in update.sources)
+        and any(any(verdicts[key].values()) for key in update.sources)
+    ]
+    return Unwanted(keys, modules)
 
 
 def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Selection | None = None) -> Adapter:
@@ -67,10 +92,8 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
             "model, use `adapterctl extract TUNED --base BASE --rank R`.",
         )
     selection = selection or Selection()
-    excluded = {
-        key: "left out on request" for key in checkpoint.tensors if selection and not selection.keeps(key)
-    }
-    excluded |= dict.fromkeys(list_keys_outside_layers(checkpoint, options, selection), "left out on request")
+    unwanted = find_unwanted(checkpoint, options, selection)
+    excluded = dict.fromkeys(unwanted.keys, "left out on request")
     if excluded:
         kept = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in excluded}
         checkpoint = replace(checkpoint, tensors=kept)
@@ -78,6 +101,12 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
     if {update.scale for update in adapter.updates.values()} - {None} == {0}:
         adapter.faults.append(Fault(Code.ZERO_ALPHA, adapter.label))
     adapter.skipped.update(excluded)
+    adapter.updates = {name: u for name, u in adapter.updates.items() if name not in unwanted.modules}
+    adapter.family, adapter.component = options.family, options.component
+    if options.reweighting:
+        options.reweighting.apply(adapter)
+        if not options.one_of_several:
+            options.reweighting.require_all_used()
     if any(map(has_role, excluded)):
         adapter.configured_modules = frozenset()
     adapter.flags = options.flags

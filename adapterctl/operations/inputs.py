@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.reweighting import Reweighting
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, has_weights, locate, open_in, spell_path
@@ -34,6 +35,9 @@ def make_read_options(options: SourceOptions, one_of_several: bool = False) -> R
             alpha=as_number(options.alpha),
             ignore_fields=list_names(options.ignore_field),
             checkpoint=parse_checkpoint(options.checkpoint),
+            reweighting=Reweighting(options.scale),
+            family=options.family,
+            component=options.component,
         )
     if options.config is None:
         return reading
@@ -83,6 +87,7 @@ def open_weighted(
     reading = make_read_options(options, one_of_several=len(sources) > 1)
     opened = [open_adapter(source, reading, options.revision, selection) for source, _ in sources]
     selection.require_all_used()
+    reading.reweighting.require_all_used()
     require_run(reading, [adapter.checkpoint for adapter in opened])
     return opened, [weight for _, weight in sources]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Annotated, Any, NamedTuple, get_args
 
+from adapterctl.adapters.reweighting import Scales
 from adapterctl.adapters.selection import Layers
 from adapterctl.errors import UsageError
 
@@ -131,6 +132,17 @@ class ReaderOptions(SourceOptions):
     ignore_field: Annotated[
         Names, Flag("Accept this config field although it is unknown.", "NAME", READING, repeats=True)
     ] = ()
+    scale: Annotated[
+        Scales, Flag("Multiply the updates of the modules that match by W.", "GLOB=W", READING, repeats=True)
+    ] = ()
+    family: Annotated[
+        str | None,
+        Flag("Take a diffusion adapter to be for this family of models, such as wan.", "NAME", READING),
+    ] = None
+    component: Annotated[
+        str | None,
+        Flag("Take a diffusion adapter to be for this component, such as transformer_2.", "NAME", READING),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from adapterctl.adapters.kinds.difference import Difference
 from adapterctl.adapters.update import Device, Formula, Matrix, Update, Wrapper
+from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef
 
 
@@ -52,6 +53,12 @@ class Biased(Wrapper):
 
     def with_scale(self, scale: float) -> Biased:
         return replace(self, on_weight=self.on_weight and self.on_weight.with_scale(scale))
+
+    def reweight(self, weight: float) -> Biased | None:
+        on_weight = self.on_weight and self.on_weight.reweight(weight)
+        if self.on_weight and not on_weight:
+            return None
+        return replace(self, on_weight=on_weight, bias=views.scaled(self.bias, weight))
 
     def idle_values(self) -> list[tuple[TensorRef, float]]:
         return self.on_weight.idle_values() if self.on_weight else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adapterctl.adapters.update import Device, Formula, Matrix, Update
 from adapterctl.tensors import views
@@ -30,6 +30,9 @@ class Difference(Update):
 
     def as_dense(self, weight: float = 1.0) -> TensorRef:
         return views.scaled(self.delta, self.factor * weight)
+
+    def reweight(self, weight: float) -> Difference:
+        return replace(self, factor=self.factor * weight)
 
     def kohya_tensors(self) -> dict[str, TensorRef]:
         return {"diff": self.as_dense()}

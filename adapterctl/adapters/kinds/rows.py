@@ -24,6 +24,7 @@ class Rows(Wrapper):
     whole: Update
     start: int
     stop: int
+    factor: float = 1.0
 
     @property
     def shape(self) -> Shape:
@@ -45,14 +46,21 @@ class Rows(Wrapper):
         return shape[:1] == self.shape[:1] and self.whole.fits((self.whole.shape[0], *shape[1:]))
 
     def on_bias(self) -> Update | None:
-        on_bias = self.whole.on_bias()
+        on_bias = self.weighted_whole.on_bias()
         return on_bias and rows_of(on_bias, self.start, self.stop)
 
     def tensors(self) -> dict[str, TensorRef]:
         return self.whole.tensors()
 
+    def reweight(self, weight: float) -> Rows | None:
+        return replace(self, factor=self.factor * weight) if self.whole.reweight(weight) else None
+
+    @property
+    def weighted_whole(self) -> Update:
+        return (self.factor != 1 and self.whole.reweight(self.factor)) or self.whole
+
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return _Bands([(-self.start, self.shape[0], self.whole.formula(device, weight, False))])
+        return _Bands([(-self.start, self.shape[0], self.weighted_whole.formula(device, weight, False))])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +106,10 @@ class Stacked(Wrapper):
     def tensors(self) -> dict[str, TensorRef]:
         return {f"{role}.{start}": t for start, _, part in self.bands() for role, t in part.tensors().items()}
 
+    def reweight(self, weight: float) -> Stacked | None:
+        parts = tuple(part and part.reweight(weight) for part in self.parts)
+        return replace(self, parts=parts) if parts.count(None) == self.parts.count(None) else None
+
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         return _Bands([(start, stop, p.formula(device, weight, False)) for start, stop, p in self.bands()])
 
@@ -132,6 +144,9 @@ def rows_of(update: Update, start: int, stop: int) -> Update:
         return replace(update, b=views.take_rows(update.b, start, stop), magnitude=magnitude, bias=bias)
     if isinstance(update, Difference):
         return replace(update, delta=views.take_rows(update.delta, start, stop))
+    if isinstance(update, Biased):
+        on_weight = update.on_weight and rows_of(update.on_weight, start, stop)
+        return replace(update, on_weight=on_weight, bias=views.take_rows(update.bias, start, stop))
     bands = update.bands() if isinstance(update, Stacked) else ()
     return next(
         (part for top, bottom, part in bands if (top, bottom) == (start, stop)),
@@ -146,10 +161,14 @@ def stacked(parts: Sequence[Update | None], heights: Sequence[int]) -> Update:
     first = bands[0][2]
     joined: Update | None = None
     if isinstance(first, Rows) and len(bands) == len(parts) and first.whole.shape[0] == sum(heights):
-        in_place = (isinstance(p, Rows) and p.whole is first.whole and p.start == top for top, _, p in bands)
-        joined = first.whole if all(in_place) else None
+        in_place = (
+            isinstance(p, Rows) and p.whole is first.whole and (p.start, p.factor) == (top, first.factor)
+            for top, _, p in bands
+        )
+        joined = first.weighted_whole if all(in_place) else None
     elif all(p.shape == (bottom - top, *first.shape[1:]) for top, bottom, p in bands):
         joined = _one_lora(stack) or _one_difference(stack)
+    joined = joined or _one_biased(stack)
     sources = dict.fromkeys(source for _, _, part in bands for source in part.sources)
     return replace(joined or stack, sources=tuple(sources))
 
@@ -165,11 +184,22 @@ def swap_halves(update: Update) -> Update:
     rows = update.shape[0]
     if isinstance(update, Decomposed) and update.on_inputs:
         return replace(update, direction=swap_halves(update.direction))
-    if isinstance(update, Biased) and update.on_weight and normalises_inputs(update):
+    if isinstance(update, Biased) and update.on_weight:
         biases = [views.take_rows(update.bias, rows // 2, rows), views.take_rows(update.bias, 0, rows // 2)]
         return replace(update, on_weight=swap_halves(update.on_weight), bias=views.join(biases))
     halves = [rows_of(update, rows // 2, rows), rows_of(update, 0, rows // 2)]
     return stacked(halves, [half.shape[0] for half in halves])
+
+
+def _one_biased(stack: Stacked) -> Biased | None:
+    if not any(isinstance(part, Biased) for part in stack.parts):
+        return None
+    weights = [part.on_weight if isinstance(part, Biased) else part for part in stack.parts]
+    on_bias = stack.on_bias()
+    bias = on_bias.as_dense() if on_bias else None
+    if bias is None or any(weight and weight.needs_bias for weight in weights):
+        return None
+    return Biased(on_weight=stacked(weights, stack.heights) if any(weights) else None, bias=bias)
 
 
 def _one_difference(stack: Stacked) -> Difference | None:

@@ -46,6 +46,7 @@ def diff(options: DiffOptions) -> DiffReport:
         tensors, paired = pair_weights(a, b, selection)
         report.changed += compare_settings(*adapters) if adapters else []
         selection.require_all_used()
+    reading.reweighting.require_all_used()
     rtol = update_rtol if paired.updates else options.rtol or 0.0
     compared = compare_tensors(tensors, options.atol, rtol, options.jobs)
     return replace(report.including(paired, compared), same=paired.same + compared.same)

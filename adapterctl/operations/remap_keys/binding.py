@@ -149,7 +149,7 @@ def follow_loaded_names(renaming: Renaming, adapter: Adapter, job: RemapJob) -> 
     values = stated.values | _name_base(
         adapter.config, names, lookup.base.label, result.keys != renaming.keys
     )
-    return replace(result, stated=PeftConfig(values, stated.label), base=base, base_modules=names.modules)
+    return replace(result, restated=PeftConfig(values, stated.label), base=base, base_modules=names.modules)
 
 
 def follow_stored_names(renaming: Renaming, job: RemapJob) -> Renaming:

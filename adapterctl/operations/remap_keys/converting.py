@@ -73,6 +73,7 @@ def _read_adapter(renaming: Renaming, job: RemapJob) -> Adapter:
     if is_changed and (config := renaming.make_config()):
         options = replace(options, config=config.values, config_label=config.label)
     adapter = read_adapter(checkpoint, options)
+    adapter.updates = {n: u for n, u in adapter.updates.items() if n not in renaming.dropped_modules}
     if renaming.stated and adapter.dialect.for_diffusion:
         adapter = _restore_scales(adapter, read_adapter(renaming.source, job.reading), renaming)
     for name, saved in [item for item in adapter.saved.items() if item[1].companion]:

@@ -38,7 +38,8 @@ _MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 def needs_meaning(renaming: Renaming, job: RemapJob) -> bool:
     """Whether the input must be read as an adapter, because new keys alone cannot do the job."""
     folds = job.options.fold_scale
-    if job.options.experts or (job.to and not job.to.loaded_by_peft):
+    changes_updates = job.reading.reweighting or renaming.dropped_modules
+    if changes_updates or job.options.experts or (job.to and not job.to.loaded_by_peft):
         return True
     if renaming.dialect is None:
         becomes_adapter = job.by_hand and job.has_target and detect(renaming.make_checkpoint())

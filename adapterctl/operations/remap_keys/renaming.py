@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from adapterctl.adapters.adapter import Adapter
@@ -16,7 +16,7 @@ from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import Key, adapter_names
 from adapterctl.dialects.peft.renaming import renamed_config, split_key
-from adapterctl.dialects.registry import detect, list_keys_outside_layers
+from adapterctl.dialects.registry import detect, find_unwanted
 from adapterctl.errors import Code, InputError, UsageError, counted
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.tensors.ref import TensorRef
@@ -37,6 +37,8 @@ class Renaming:
     """From each key that is kept, in the companions too, to its new one."""
     dropped: list[str]
     """Left out on request."""
+    dropped_modules: Sequence[str] = ()
+    """Left out on request, although their keys stay for the other parts of a fused weight."""
     others: dict[str, str] = field(default_factory=dict)
     """Left out as no part of this adapter, each with the reason."""
     restated: PeftConfig | None = None
@@ -92,13 +94,16 @@ def apply_rules(source: Checkpoint, folder: str, job: RemapJob) -> Renaming:
         stated = peft.find_config(source, job.reading, wanted or (names[0] if len(names) == 1 else None))
     companions = open_companions(source) if dialect else {}
     every = dict.fromkeys(key for file in (source, *companions.values()) for key in file.tensors)
-    outside = set(list_keys_outside_layers(source, job.reading, job.selection))
-    keys = {key: key for key in every if job.selection.keeps(key) and key not in outside}
+    unwanted = find_unwanted(source, job.reading, job.selection)
+    outside = {*unwanted.keys, *(k for k in every if k not in source.tensors and not job.selection.keeps(k))}
+    keys = {key: key for key in every if key not in outside}
     dropped = [key for key in every if key not in keys]
     kept = replace(source, tensors={key: tensor for key, tensor in source.tensors.items() if key in keys})
     if dropped and detect(kept) is None:  # A wrapped model without its adapter.
         dialect = None
-    renaming = Renaming(source, folder, dialect, stated, companions, keys, dropped)
+    renaming = Renaming(
+        source, folder, dialect, stated, companions, keys, dropped, dropped_modules=unwanted.modules
+    )
     if job.by_hand and is_peft and wanted:
         renaming = drop_other_adapters(renaming, wanted)
     renaming = renaming.rename_keys(job.rules.apply)

@@ -34,6 +34,7 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
     )
     job.selection.require_all_used()
     results = [_remap_group(group, job) for group in group_members(renamings, job)]
+    job.reading.reweighting.require_all_used()
     if job.destination.is_file and len(results) > 1:
         raise UsageError(
             f"{options.source} holds {len(members)} adapters, and {job.destination.label} names one file",
