@@ -1,0 +1,48 @@
+"""Buffers are contiguous, and a type is `F32`, `BF16` or `F16`. Sizes that disagree raise ValueError.
+
+An output may be the very buffer of the source, if their types are of one width.
+"""
+
+from adapterctl.tensors.arrays import Array
+
+_Buffer = Array | memoryview
+_Draws = tuple[int, int] | None
+
+def convert(source: _Buffer, source_type: str, out: _Buffer, out_type: str, draws: _Draws, /) -> bool:
+    """Returns whether every value is finite in `out_type`. If not, and with `draws`, `out` is garbage."""
+
+def add_product(
+    source: _Buffer,
+    source_type: str,
+    left: _Buffer,
+    right: _Buffer,
+    rank: int,
+    out: _Buffer,
+    out_type: str,
+    draws: _Draws,
+    /,
+) -> bool:
+    """`out = source + left @ right`. Returns whether it is finite. If not, a 16-bit `out` is garbage."""
+
+def rescale_rows(tile: _Buffer, lengths: _Buffer, /) -> None:
+    """Gives each row of a float32 tile its length."""
+
+def decode(
+    codes: _Buffer, table: _Buffer, scales: _Buffer, block: int, out: _Buffer, out_type: str, /
+) -> None:
+    """Each byte's one or two values in `table`, times the scale of their block."""
+
+def audit(
+    before: _Buffer, exact: _Buffer, stored: _Buffer, stored_type: str, grid_type: str, /
+) -> tuple[float, ...]:
+    """The fields of `compute.measure.Sums`."""
+
+def compare(
+    first: _Buffer, first_type: str, second: _Buffer, second_type: str, atol: float, rtol: float, /
+) -> tuple[float, float, float, float, bool]:
+    """The largest gap; the squares of the gaps, of `first` and of `second`; and whether all are tolerated."""
+
+def list_instruction_sets() -> list[str]:
+    """Those that this processor has, the fastest first."""
+
+def select_instruction_set(name: str, /) -> None: ...

@@ -1,0 +1,59 @@
+/* What the module asks of an instruction set. Sizes are checked before any of these is called. */
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "Stored tensors are little-endian."
+#endif
+
+typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Type;
+
+static inline size_t size_of(Type type) { return type == FLOAT32 ? 4 : 2; }
+
+/* The values may lie at any address, so they are only ever copied, and never read through a cast. */
+typedef struct {
+    char *bytes;
+    Type type;
+} Values;
+
+/* Stochastic rounding. An element's draw follows from `counter` plus its index. */
+typedef struct {
+    bool enabled;
+    uint32_t counter, key;
+} Draws;
+
+typedef struct {
+    const char *left, *right; /* float32, [rows, rank] and [rank, columns] */
+    size_t rows, rank, columns;
+    float *panel; /* Room for rank * WIDEST_PANEL values, aligned for any vector. */
+} Product;
+
+enum { WIDEST_PANEL = 64, LARGEST_VECTOR_BYTES = 64 };
+
+typedef struct {
+    const char *codes, *table, *scales; /* The table has `fields` float32 values for each byte. */
+    size_t fields, block;
+} Blocks;
+
+/* The fields of `Sums` in compute/measure.py, in its order. */
+enum { SEEN, IF_ONCE, IF_TWICE, SIZE, DISTANCE, ROUNDING, MOVED, BIAS, BIAS_VARIANCE, STRAYED, AUDIT_SUMS };
+
+typedef struct {
+    double largest, gap_squares, first_squares, second_squares;
+    bool is_within;
+} Distance;
+
+/* Those that round return whether every value is finite in the output's type. */
+typedef struct {
+    const char *name;
+    bool (*convert)(Values source, Values out, size_t count, Draws draws);
+    bool (*add_product)(Values source, Values out, Product product, Draws draws);
+    void (*rescale_rows)(char *tile, const char *lengths, size_t rows, size_t columns);
+    void (*decode)(Blocks blocks, Values out, size_t count);
+    void (*audit)(const char *before, const char *exact, Values stored, Type grid, size_t count, double *sums);
+    Distance (*compare)(Values first, Values second, size_t count, float atol, float rtol);
+} Loops;
+
+extern const Loops avx512_loops, avx2_loops, portable_loops;
