@@ -26,6 +26,9 @@ class Device(Protocol):
     def add_product(self, tile: Matrix, left: Matrix, right: Matrix) -> None:
         """`tile += left @ right`."""
 
+    def rescale_rows(self, tile: Matrix, lengths: Matrix) -> None:
+        """Scale each row so that its norm is the value in that row of `lengths`, which has one column."""
+
 
 class Formula(ABC):
     """Applies an update to the rows of one stored tensor, top to bottom."""
@@ -39,6 +42,10 @@ class Formula(ABC):
     @abstractmethod
     def apply(self, tile: Matrix, start: int) -> None:
         """Change `tile`, whose first row is row `start`, in place."""
+
+    def factors(self, start: int, stop: int) -> tuple[Matrix, Matrix] | None:
+        """Two matrices, if all that `apply` does to these rows is to add their product."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from adapterctl.compute.cpu import Cpu
-from adapterctl.compute.measure import Measure
+from adapterctl.compute.measure import Measure, Sums, sum_tile
 from adapterctl.compute.merging import as_rows, merge_tiles
 from adapterctl.compute.statistics import read_flat_tiles
 from adapterctl.plan.steps import Merge
@@ -23,6 +23,7 @@ _SCALE_TOLERANCE = 0.03
 # bfloat16, and doubles the squared rounding error at most.
 _UPDATE_TOLERANCE = 0.03
 _ROUNDING_TOLERANCE = 4.0
+_STRAY_TOLERANCE = 0.01
 
 
 @dataclass
@@ -33,28 +34,41 @@ class Audit:
 
 
 def audit(merge: Merge, found: TensorRef, is_quantized: bool = False) -> Audit:
-    """Each sum is a dot product with the update Δ, or a squared distance; rounding is as `found` shows it."""
+    """Every element is compared with what a correct merge stores, at the precision that `found` shows."""
     found = views.reshape(found, as_rows(merge).shape)
-    dtype = F32 if is_quantized else find_narrowest_type(found)
-    sums = np.zeros(7)
+    grid = F32 if is_quantized else find_narrowest_type(found)
+    reader, totals = Cpu(), np.zeros(len(Sums._fields))
     with np.errstate(all="ignore"):
         for tile in merge_tiles(merge, Cpu(), Measure()):
-            if tile.before is None:
-                continue
-            exact, update = tile.values, tile.values - tile.before
-            stored = floats.read_floats(found, tile.start, tile.start + len(exact))
-            never, once, twice = (floats.round_to(v, dtype) for v in (tile.before, exact, exact + update))
-            pairs = [(change - never, update) for change in (stored, once, twice)]
-            pairs += [(d, d) for d in (update, stored - exact, once - exact, stored - never)]
-            sums += [np.vdot(first, second) for first, second in pairs]
-    seen, if_once, if_twice, size, distance, rounding, moved = map(float, sums)
+            if tile.before is not None:
+                stored = reader.read_stored(found, tile.start, tile.start + len(tile.values))
+                totals += sum_tile(tile.before, tile.values, stored, found.dtype, grid)
+    sums = Sums(*map(float, totals))
+    result = _judge_as_nearest(sums, found.numel, is_quantized)
+    if result.verdict != "once" and grid.bits == 16 and _is_stochastic_merge(sums):
+        return Audit("once", 1 + sums.bias / sums.size)
+    return result
+
+
+def _is_stochastic_merge(sums: Sums) -> bool:
+    """Each value is a neighbour of the exact one, and they lean neither with the update nor against it."""
+    return (
+        sums.moved > 0
+        and sums.size > 0
+        and sums.strayed <= _STRAY_TOLERANCE**2 * sums.size
+        and abs(sums.bias) <= _SCALE_TOLERANCE * sums.size + 5 * math.sqrt(abs(sums.bias_variance))
+    )
+
+
+def _judge_as_nearest(sums: Sums, elements: int, is_quantized: bool) -> Audit:
+    seen, if_once, if_twice, size, distance, rounding, moved, *_ = sums
     if not math.isfinite(distance):
         return Audit("altered", None)
     if if_once <= 0:
         return Audit("undecided" if distance <= _ROUNDING_TOLERANCE * rounding else "altered", None)
     times = seen / if_once
     # Noise that is not aligned with the update averages out over the elements.
-    noise = math.sqrt((distance if is_quantized else rounding) * size / found.numel) / if_once
+    noise = math.sqrt((distance if is_quantized else rounding) * size / elements) / if_once
     tolerance = min(0.4, _SCALE_TOLERANCE + 4 * noise)
     if not moved or abs(times) <= tolerance:
         return Audit("absent", times)

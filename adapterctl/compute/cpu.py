@@ -1,4 +1,4 @@
-"""Tiles on the CPU, with numpy. One `Cpu` belongs to one thread and reuses its buffers."""
+"""Tiles on the CPU, with the kernel or numpy. One `Cpu` belongs to one thread and reuses its buffers."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from adapterctl.adapters.update import Matrix
-from adapterctl.tensors import floats
+from adapterctl.tensors import floats, kernel
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.ref import TILE, TensorRef
+from adapterctl.tensors.stochastic import Draws, pick_neighbours
 
 
 class Cpu:
@@ -24,33 +25,72 @@ class Cpu:
         return floats.read_floats(tensor, start, stop).reshape(-1, tensor.columns)
 
     def add_product(self, tile: Matrix, left: Matrix, right: Matrix) -> None:
-        tile += np.matmul(left, right, out=self._reuse_buffer("scratch", tile.shape, np.float32))
+        if kernel.multiplies(len(right)):
+            kernel.compiled.add_product(tile, F32.code, left, right, len(right), tile, F32.code, None)
+        else:
+            tile += np.matmul(left, right, out=self._reuse_buffer("scratch", tile.shape, np.float32))
+
+    def rescale_rows(self, tile: Matrix, lengths: Matrix) -> None:
+        if self.uses_kernel(F32):
+            kernel.compiled.rescale_rows(tile, lengths)
+        else:
+            tile *= lengths / (tile[:, None, :] @ tile[:, :, None]).reshape(-1, 1) ** 0.5
+
+    def uses_kernel(self, *dtypes: DType) -> bool:
+        return kernel.handles(*dtypes)
+
+    def read_stored(self, tensor: TensorRef, start: int, stop: int) -> Array:
+        """Rows as they are stored, in a buffer that the next tile overwrites."""
+        name = "tile" if tensor.dtype == F32 else "raw"
+        raw = self._reuse_buffer(name, (stop - start, tensor.columns), floats.raw_type(tensor.dtype))
+        tensor.read_into(floats.as_bytes(raw), start * tensor.columns * tensor.dtype.size)
+        return raw
 
     def read_tile(self, tensor: TensorRef, start: int, stop: int) -> Matrix:
         """As `load`, into a buffer that the next call overwrites."""
-        shape = (stop - start, tensor.columns)
-        tile = self._reuse_buffer("tile", shape, np.float32)
-        raw = tile if tensor.dtype == F32 else self._reuse_buffer("raw", shape, floats.raw_type(tensor.dtype))
-        tensor.read_into(floats.as_bytes(raw), start * tensor.columns * tensor.dtype.size)
-        return tile if raw is tile else floats.widen(raw, tensor.dtype, tile)
+        raw = self.read_stored(tensor, start, stop)
+        if tensor.dtype == F32:
+            return raw
+        return floats.widen(raw, tensor.dtype, self._reuse_buffer("tile", raw.shape, np.float32))
 
     def to_host(self, tile: Matrix) -> Array:
         return np.asarray(tile)
 
-    def rounded(self, tile: Matrix, dtype: DType) -> Array | None:
+    def round_tile(self, tile: Matrix, dtype: DType, draws: Draws | None = None) -> Array | None:
         """`tile` as stored, valid until the next one is read. None if a value is not finite in `dtype`."""
+        if dtype == F32:
+            return self.to_host(tile) if floats.fits(tile, dtype) else None
+        out = self._reuse_buffer("raw", tile.shape, floats.raw_type(dtype))
+        if kernel.handles(dtype):
+            return out if kernel.compiled.convert(tile, F32.code, out, dtype.code, draws) else None
         if not floats.fits(tile, dtype):
             return None
-        if dtype == F32:
-            return self.to_host(tile)
-        out = self._reuse_buffer("raw", tile.shape, floats.raw_type(dtype))
-        return floats.narrow(tile, dtype, out, self._reuse_buffer("scratch", tile.shape, np.uint32))
+        values = pick_neighbours(tile, dtype, draws) if draws else tile
+        return floats.narrow(values, dtype, out, self._reuse_buffer("scratch", tile.shape, np.uint32))
 
-    def _reuse_buffer(self, name: str, shape: tuple[int, int], kind: Any) -> Array:
+    def merge_product(
+        self, tensor: TensorRef, start: int, factors: tuple[Array, Array], dtype: DType, draws: Draws | None
+    ) -> Array | None:
+        """What `read_tile`, `add_product` and `round_tile` give, in one pass of the kernel."""
+        left, right = factors
+        raw = self.read_stored(tensor, start, start + len(left))
+        out = raw if dtype == tensor.dtype else self._reuse_buffer("scratch", raw.shape, floats.raw_type(dtype))
+        is_finite = kernel.compiled.add_product(
+            raw, tensor.dtype.code, left, right, len(right), out, dtype.code, draws
+        )
+        return out if is_finite else None
+
+    def _reuse_buffer(self, name: str, shape: tuple[int, ...], kind: Any) -> Array:
         size = shape[0] * shape[1] * np.dtype(kind).itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers[name] = np.empty(size, np.uint8)
+            self._buffers[name] = _allocate_aligned(size)
         return np.ndarray(shape, kind, self._buffers[name].data)
+
+
+def _allocate_aligned(size: int) -> Array:
+    """A vector that straddles two cache lines takes twice as long to load or store."""
+    spare = np.empty(size + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size]
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors.stochastic import Draws
 
 
 def require_gpu(name: str) -> None:
@@ -42,6 +43,9 @@ class TorchDevice(Cpu):
     def add_product(self, tile: Matrix, left: Matrix, right: Matrix) -> None:
         tile.addmm_(left, right)
 
+    def uses_kernel(self, *dtypes: DType) -> bool:
+        return False
+
     def read_tile(self, tensor: TensorRef, start: int, stop: int) -> Matrix:
         if not tensor.dtype.is_float:
             return self.load(tensor, start, stop)
@@ -53,7 +57,9 @@ class TorchDevice(Cpu):
     def to_host(self, tile: Matrix) -> Array:
         return np.asarray(tile.cpu().numpy())
 
-    def rounded(self, tile: Matrix, dtype: DType) -> Array | None:
+    def round_tile(self, tile: Matrix, dtype: DType, draws: Draws | None = None) -> Array | None:
+        if draws and dtype.bits == 16:
+            return super().round_tile(self.to_host(tile), dtype, draws)
         stored = tile.to(getattr(torch, dtype.name))
         if not torch.isfinite(stored).all():
             return None

@@ -12,9 +12,11 @@ from adapterctl.compute.measure import Measure
 from adapterctl.compute.statistics import is_finite
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.steps import Merge
-from adapterctl.tensors import floats, views
+from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TensorRef, split_rows
+from adapterctl.tensors.stochastic import Draws, seed_draws
 
 # Measuring a tile costs as much as merging it, and one in this many gives the figure to two digits.
 _MEASURED_EVERY = 16
@@ -29,6 +31,18 @@ class Tile(NamedTuple):
     """The values before the updates, where the tile is to be measured."""
 
 
+class _Rows(NamedTuple):
+    """A tile that has not been read yet."""
+
+    matrix: TensorRef
+    start: int
+    height: int
+    formulas: list[tuple[Formula, int]]
+    """Each with the row, in its own count, at which this part of the matrix begins."""
+    start_in_part: int
+    is_measured: bool
+
+
 def as_rows(merge: Merge) -> TensorRef:
     """The source as the matrix that formulas see. Stacked experts lie one under the other."""
     source = merge.source
@@ -40,7 +54,12 @@ def as_rows(merge: Merge) -> TensorRef:
 def merge_tiles(
     merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None
 ) -> Iterator[Tile]:
-    """Tiles are kept for measuring at intervals, and all of them until `measure` has seen a change."""
+    for rows in _cut_rows(merge, device, measure, tile_elements):
+        yield _compute_tile(rows, device)
+
+
+def _cut_rows(merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None) -> Iterator[_Rows]:
+    """Tiles are measured at intervals, and all of them until `measure` has seen a change."""
     matrix = as_rows(merge)
     parts = max((placement.part[1] for placement in merge.placements), default=1)
     height = matrix.rows // parts
@@ -63,10 +82,14 @@ def merge_tiles(
                 )
             formulas.append((formula, offset))
         for number, (start, stop) in enumerate(ranges):
-            values = device.read_tile(matrix, first + start, first + stop)
-            keep = formulas and (number % _MEASURED_EVERY == 0 or not measure.changed)
-            before = device.to_host(values).copy() if keep else None
-            yield Tile(first + start, _apply_formulas(formulas, values, start), before)
+            is_measured = bool(formulas) and (number % _MEASURED_EVERY == 0 or not measure.changed)
+            yield _Rows(matrix, first + start, stop - start, formulas, start, is_measured)
+
+
+def _compute_tile(rows: _Rows, device: Cpu) -> Tile:
+    values = device.read_tile(rows.matrix, rows.start, rows.start + rows.height)
+    before = device.to_host(values).copy() if rows.is_measured else None
+    return Tile(rows.start, _apply_formulas(rows.formulas, values, rows.start_in_part), before)
 
 
 def compute_merged_bytes(
@@ -79,19 +102,37 @@ def compute_merged_bytes(
         original = None if measure.changed else views.reshape(original, as_rows(merge).shape)
     elif not merge.placements:
         measure.changed = True
+    seeded = None if merge.seed is None else seed_draws(merge.seed, name)
     with np.errstate(all="ignore"):
-        for tile in merge_tiles(merge, device, measure):
-            raw = device.rounded(tile.values, merge.dtype)
+        for rows in _cut_rows(merge, device, measure):
+            first = rows.start * rows.matrix.columns
+            draws = seeded and seeded.skip(first)
+            raw = _merge_in_one_pass(rows, merge.dtype, device, draws)
             if raw is None:
-                raise explain_not_finite(name, merge, device.to_host(tile.values))
-            before = tile.before
-            if before is not None:
-                measure.add(before, device.to_host(tile.values), floats.widen(raw, merge.dtype))
-            if original is not None and not measure.changed:
-                before = floats.read_floats(original, tile.start, tile.start + len(raw))
-            if before is not None and not measure.changed:
-                measure.changed = not np.array_equal(floats.narrow(before, merge.dtype), raw)
-            yield tile.start * raw.shape[1] * merge.dtype.size, floats.as_bytes(raw)
+                tile = _compute_tile(rows, device)
+                raw = device.round_tile(tile.values, merge.dtype, draws)
+                if raw is None:
+                    raise explain_not_finite(name, merge, device.to_host(tile.values))
+                before = tile.before
+                if before is not None:
+                    measure.add(before, device.to_host(tile.values), raw, merge.dtype)
+                if original is not None and not measure.changed:
+                    before = floats.read_floats(original, tile.start, tile.start + len(raw))
+                if before is not None and not measure.changed:
+                    measure.changed = not np.array_equal(floats.narrow(before, merge.dtype), raw)
+            yield first * merge.dtype.size, floats.as_bytes(raw)
+
+
+def _merge_in_one_pass(rows: _Rows, dtype: DType, device: Cpu, draws: Draws | None) -> Array | None:
+    """None where the float32 values are needed: to measure, for other formulas, or to explain a failure."""
+    if rows.is_measured or len(rows.formulas) != 1 or not device.uses_kernel(rows.matrix.dtype, dtype):
+        return None
+    ((formula, offset),) = rows.formulas
+    start = offset + rows.start_in_part
+    factors = formula.factors(start, start + rows.height)
+    if factors is None or not kernel.multiplies(len(factors[1])):
+        return None
+    return device.merge_product(rows.matrix, rows.start, factors, dtype, draws)
 
 
 def explain_not_finite(name: str, merge: Merge, values: Array) -> InputError:

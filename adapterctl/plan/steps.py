@@ -22,6 +22,8 @@ class Merge:
     dtype: DType
     original: TensorRef | None = None
     """The base's tensor, where `source` is a saved one that replaces it."""
+    seed: int | None = None
+    """The seed of stochastic rounding. None rounds to nearest."""
 
     def inputs(self) -> Iterator[TensorRef]:
         yield self.source

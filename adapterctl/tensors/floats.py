@@ -1,7 +1,7 @@
 """Stored values to float32 and back.
 
-numpy has no bfloat16 and converts float16 one element at a time, so both are done here with
-whole-array integer operations. Rounding is to nearest, ties to even, as in torch.
+numpy has no bfloat16 and converts float16 one element at a time, so without the kernel both are done
+here with whole-array integer operations. Rounding is to nearest, ties to even, as in torch.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import functools
 from typing import Any
 
 from adapterctl.errors import Code, UnsupportedError
+from adapterctl.tensors import kernel
 from adapterctl.tensors.arrays import Array as Array
 from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import BF16, F16, F32, DType
@@ -67,7 +68,9 @@ def widen(raw: Array, dtype: DType, out: Array | None = None) -> Array:
         if dtype == F32:
             return raw
         out = np.empty(raw.shape, np.float32)
-    if dtype == BF16:
+    if _suits_kernel(dtype, raw, out):
+        kernel.compiled.convert(raw, dtype.code, out, F32.code, None)
+    elif dtype == BF16:
         np.left_shift(raw, 16, out=out.view(np.uint32), dtype=np.uint32)
     elif dtype == F16 and raw.size > 1024:
         bits = out.view(np.int32)
@@ -77,6 +80,9 @@ def widen(raw: Array, dtype: DType, out: Array | None = None) -> Array:
         np.multiply(out, np.float32(2.0**112), out=out)
         if not fits(out, F16):  # Infinities and NaNs come out as large numbers above.
             np.copyto(out, raw)
+    elif dtype.code.startswith("F8_") and _suits_kernel(F32, raw, out):
+        table, scale = _tabulate_fp8(dtype.code), np.ones(1, np.float32)
+        kernel.compiled.decode(raw, table, scale, raw.size, out, F32.code)
     elif dtype.code.startswith("F8_"):
         np.take(_tabulate_fp8(dtype.code), raw, out=out, mode="wrap")
     else:
@@ -94,7 +100,9 @@ def narrow(values: Array, dtype: DType, out: Array | None = None, scratch: Array
         if dtype == F32:
             return values
         out = np.empty(values.shape, raw_type(dtype))
-    if dtype == BF16:
+    if values.dtype == np.float32 and _suits_kernel(dtype, values, out):
+        kernel.compiled.convert(values, F32.code, out, dtype.code, None)
+    elif dtype == BF16:
         bits = values.view(np.uint32)
         work = np.empty(values.shape, np.uint32) if scratch is None else scratch
         np.right_shift(bits, 16, out=work)
@@ -117,6 +125,10 @@ def narrow(values: Array, dtype: DType, out: Array | None = None, scratch: Array
 def round_to(values: Array, dtype: DType) -> Array:
     """What is left of float32 `values` once they are stored as `dtype`."""
     return widen(narrow(values, dtype), dtype)
+
+
+def _suits_kernel(dtype: DType, source: Array, out: Array) -> bool:
+    return kernel.handles(dtype) and source.size > 0 and source.flags.c_contiguous and out.flags.c_contiguous
 
 
 def _narrow_float16(values: Array, out: Array, work: Array) -> None:

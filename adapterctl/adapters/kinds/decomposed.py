@@ -77,7 +77,7 @@ class Decomposed(Wrapper):
         magnitude = device.load(views.reshape(self.magnitude, (self.magnitude.numel, 1)))
         if self.on_inputs:
             return _ByInput(direction, magnitude, weight)
-        return Rescaled(direction, magnitude, weight, False)
+        return Rescaled(device, direction, magnitude, weight, False)
 
 
 class _ByInput(Formula):

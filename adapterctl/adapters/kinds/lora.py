@@ -114,7 +114,7 @@ class Lora(Update):
         if self.magnitude is None:
             return _Product(self, device, weight, transposed)
         magnitude = device.load(views.reshape(self.magnitude, (self.magnitude.numel, 1)))
-        return Rescaled(_Product(self, device, 1.0, transposed), magnitude, weight, transposed)
+        return Rescaled(device, _Product(self, device, 1.0, transposed), magnitude, weight, transposed)
 
 
 class _Product(Formula):
@@ -122,15 +122,19 @@ class _Product(Formula):
         left, right = lora.factors(transposed)
         self._device = device
         self._left = RowBlocks(device, left)
-        self._right = device.load(right) * (lora.scale * weight)
+        self._right = device.load(right) * float(lora.scale * weight)
 
     def apply(self, tile: Matrix, start: int) -> None:
-        self._device.add_product(tile, self._left.rows(start, start + len(tile)), self._right)
+        self._device.add_product(tile, *self.factors(start, start + len(tile)))
+
+    def factors(self, start: int, stop: int) -> tuple[Matrix, Matrix]:
+        return self._left.rows(start, stop), self._right
 
 
 class Rescaled(Formula):
-    def __init__(self, product: Formula, magnitude: Matrix, weight: float, by_column: bool) -> None:
-        self._product, self._magnitude, self._weight = product, magnitude, weight
+    def __init__(self, device: Device, product: Formula, magnitude: Matrix, weight: float, by_column: bool) -> None:
+        self._device, self._product, self._weight = device, product, weight
+        self._lengths = magnitude * weight
         self.needs_survey = by_column
         self._column_squares: Matrix = 0.0
 
@@ -142,11 +146,9 @@ class Rescaled(Formula):
         kept = None if self._weight == 1 else tile * (1 - self._weight)
         self._product.apply(tile, start)
         if self.needs_survey:
-            magnitude, squares = self._magnitude.reshape(1, -1), self._column_squares.reshape(1, -1)
+            tile *= self._lengths.reshape(1, -1) / self._column_squares.reshape(1, -1) ** 0.5
         else:
-            magnitude = self._magnitude[start : start + len(tile)]
-            squares = (tile[:, None, :] @ tile[:, :, None]).reshape(-1, 1)
-        tile *= magnitude * self._weight / squares**0.5
+            self._device.rescale_rows(tile, self._lengths[start : start + len(tile)])
         if kept is not None:
             tile += kept
 

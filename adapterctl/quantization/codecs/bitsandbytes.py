@@ -14,10 +14,10 @@ from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding, parse_float_type
 from adapterctl.quantization.encoding import Encoded, Encoder, invert_safely, make_constant
 from adapterctl.storage import limits
-from adapterctl.tensors import views
+from adapterctl.tensors import kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F32, I8, U8, DType
-from adapterctl.tensors.floats import read_floats, read_raw
+from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw
 from adapterctl.tensors.ref import Shape, TensorRef
 
 STATE = ".quant_state.bitsandbytes__"
@@ -66,7 +66,7 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
         scales = decoding.take(f"{name}.absmax", FLOATS, (blocks,))
     blocks_of = functools.partial(_Blocks, packed, scales, block_size, count)
     restored = (
-        blocks_of(LEVELS[format], as_bfloat16=True)
+        blocks_of(LEVELS[format], BF16)
         if state["dtype"] == BF16
         else views.cast(blocks_of(LEVELS[format]), state["dtype"])
     )
@@ -126,11 +126,10 @@ class _Blocks(views.RowView):
         block_size: int,
         count: int,
         levels: Sequence[float],
-        as_bfloat16: bool = False,
+        dtype: DType = F32,
     ) -> None:
-        super().__init__(F32, (count,), packed, scales)
+        super().__init__(dtype, (count,), packed, scales)
         self.packed, self.scales, self.block_size, self.levels = packed, scales, block_size, levels
-        self.as_bfloat16 = as_bfloat16
 
     def read_rows(self, start: int, stop: int) -> Array:
         size = self.block_size
@@ -138,14 +137,16 @@ class _Blocks(views.RowView):
         packed = read_raw(self.packed, first * size // 2, min(last * size // 2, self.packed.rows))
         if missing := -len(packed) % (size // 2):
             packed = np.pad(packed, (0, missing))
-        values = _pair_levels(self.levels).take(packed, mode="wrap").view(np.float32).reshape(-1, size)
-        with np.errstate(all="ignore"):
-            values *= read_floats(self.scales, first, last)[:, None]
-            if self.as_bfloat16:
-                # Veltkamp's split rounds to 8 significant bits in a third of the time of a cast and back.
-                spread = values * np.float32(2**16 + 1)
-                np.subtract(spread, values, out=values)
-                np.subtract(spread, values, out=values)
+        pairs, scales = _pair_levels(self.levels), read_floats(self.scales, first, last)
+        if kernel.handles(self.dtype):
+            values = np.empty(2 * len(packed), raw_type(self.dtype))
+            kernel.compiled.decode(packed, pairs, scales, size, values, self.dtype.code)
+        else:
+            values = pairs.take(packed, mode="wrap").view(np.float32).reshape(-1, size)
+            scales[np.isnan(scales)] = np.nan  # Rounding would turn some NaN patterns into numbers.
+            with np.errstate(all="ignore"):
+                values *= scales[:, None]
+            values = narrow(values, self.dtype)
         return values.reshape(-1)[start - first * size : stop - first * size]
 
 

@@ -18,11 +18,13 @@ else:
     except ImportError:
         compiled = None
 
-__all__ = ["choose_path", "compiled", "handles", "list_paths"]
+__all__ = ["choose_path", "compiled", "handles", "list_paths", "multiplies"]
 
 NUMPY = "numpy"
 VARIABLE = "ADAPTERCTL_KERNEL"
 
+_WIDE_PATHS = ("avx512", "avx2")
+_HIGHEST_NARROW_RANK = 16
 _TYPES = frozenset((F32, BF16, F16))
 
 
@@ -48,3 +50,8 @@ def choose_path() -> str:
 def handles(*dtypes: DType) -> bool:
     """Whether `compiled` is to be used for values of these types."""
     return choose_path() != NUMPY and _TYPES.issuperset(dtypes)
+
+
+def multiplies(rank: int) -> bool:
+    """Whether `compiled` is to compute a product. With 128-bit vectors, a high rank is left to BLAS."""
+    return handles() and rank > 0 and (rank <= _HIGHEST_NARROW_RANK or choose_path() in _WIDE_PATHS)
