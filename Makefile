@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 TORCH := torch==2.13.0
+KERNEL := adapterctl/tensors/kernel
 
-.PHONY: env demo test test-fast test-interop test-oldest lint format generate fuzz benchmark
+.PHONY: env kernel demo test test-fast test-interop test-oldest lint format generate fuzz benchmark
 
 env: $(VENV)/.ready
 
@@ -14,10 +15,16 @@ $(VENV)/.ready: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+# An install goes on without the kernel if it cannot be compiled. Tests and benchmarks must not.
+kernel: env $(KERNEL)/_compiled.abi3.so
+
+$(KERNEL)/_compiled.abi3.so: $(wildcard $(KERNEL)/*.[ch]) hatch_build.py | $(VENV)/.ready
+	$(BIN)/python hatch_build.py
+
 demo: env
 	$(BIN)/python docs/demo.py
 
-test: env
+test: kernel
 	$(BIN)/python -m compileall -q adapterctl
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --quiet
 
@@ -26,10 +33,10 @@ SLOW := execution/test_launcher.py execution/test_faults.py live/test_zero.py te
 	cli/test_exit_status.py cli/test_completions.py operations/test_split_vit.py operations/extract/test_shards.py \
 	operations/extract/test_difference.py operations/merge/test_real_model.py operations/merge/test_model.py \
 	operations/merge/test_quantized.py fuzz
-test-fast: env
+test-fast: kernel
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --quiet $(addprefix --ignore=tests/,$(SLOW))
 
-test-interop: env
+test-interop: kernel
 	$(BIN)/python -m pytest -m interop
 
 test-oldest:
@@ -56,5 +63,5 @@ fuzz: env
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz $(SECONDS)
 
-benchmark: env
+benchmark: kernel
 	$(BIN)/python -m benchmarks

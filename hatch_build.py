@@ -3,6 +3,7 @@
 import shutil
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
@@ -15,10 +16,16 @@ SOURCES = Path(__file__).resolve().parent / KERNEL
 FLAGS = ["-O3", "-g0", "-fno-wrapv", "-fno-math-errno", "-ffp-contract=fast", "-fvisibility=hidden"]
 
 
-def compile_kernel(folder: Path, flags: list[str] = FLAGS) -> Path:
+def compile_kernel(folder: Path, flags: Sequence[str] = FLAGS, link_flags: Sequence[str] = ()) -> Path:
     """Returns the library, which is built in `folder`."""
     sources = sorted(map(str, SOURCES.glob("*.c")))
-    extension = Extension("_compiled", sources, extra_compile_args=flags, py_limited_api=True)
+    extension = Extension(
+        "_compiled",
+        sources,
+        extra_compile_args=list(flags),
+        extra_link_args=list(link_flags),
+        py_limited_api=True,
+    )
     command = Distribution({"ext_modules": [extension]}).get_command_obj("build_ext")
     command.build_lib = command.build_temp = str(folder)
     command.ensure_finalized()

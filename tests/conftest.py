@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import adapterctl
+from adapterctl.tensors import kernel
 from tests.support.accounting import WRITERS, accounted
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -45,6 +46,15 @@ def cli(capsys):
         return Run(status, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture(params=kernel.list_paths())
+def kernel_path(request, monkeypatch):
+    """Runs a test with numpy, and with each instruction set of the kernel that this processor has."""
+    monkeypatch.setenv(kernel.VARIABLE, request.param)
+    kernel.choose_path.cache_clear()
+    yield request.param
+    kernel.choose_path.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,9 @@ import typer
 import adapterctl
 from adapterctl.cli import commands
 from adapterctl.cli.session import Session, SessionOptions
+from adapterctl.errors import UsageError
 from adapterctl.operations.options import Flag, Option, Options
+from adapterctl.tensors import kernel
 
 _ORDER = (
     "merge",
@@ -72,13 +74,23 @@ def build_command(only: str | None = None) -> Any:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"adapterctl {adapterctl.__version__}")
+        try:
+            path = kernel.choose_path()
+        except UsageError as error:
+            raise typer.BadParameter(f"{error.message}. {error.hint}") from None
+        print(f"adapterctl {adapterctl.__version__} (kernel: {path})")
         raise typer.Exit
 
 
 def _declare_root_flags(
     version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+        bool,
+        typer.Option(
+            "--version",
+            help="Print the version, and the kernel in use.",
+            callback=_print_version,
+            is_eager=True,
+        ),
     ] = False,
     local_rank: Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)] = 0,
 ) -> None:

@@ -74,7 +74,9 @@ class Cpu:
         """What `read_tile`, `add_product` and `round_tile` give, in one pass of the kernel."""
         left, right = factors
         raw = self.read_stored(tensor, start, start + len(left))
-        out = raw if dtype == tensor.dtype else self._reuse_buffer("scratch", raw.shape, floats.raw_type(dtype))
+        out = (
+            raw if dtype == tensor.dtype else self._reuse_buffer("scratch", raw.shape, floats.raw_type(dtype))
+        )
         is_finite = kernel.compiled.add_product(
             raw, tensor.dtype.code, left, right, len(right), out, dtype.code, draws
         )

@@ -36,7 +36,9 @@ class Measure:
             size, distance, bias = sums.size, sums.distance, sums.bias
         else:
             update, error = exact - before, floats.widen(stored, dtype) - exact
-            size, distance, bias = (_dot(*pair) for pair in ((update, update), (error, error), (error, update)))
+            size, distance, bias = (
+                _dot(*pair) for pair in ((update, update), (error, error), (error, update))
+            )
         self.update += size
         self.error += distance
         self.kept += size + bias
@@ -45,6 +47,11 @@ class Measure:
     def relative_error(self) -> float:
         """The size of the rounding error over the size of the update."""
         return math.sqrt(self.error / self.update) if self.update else 0.0
+
+    @property
+    def survived(self) -> float:
+        """The share of the update that is stored, along its own direction."""
+        return self.kept / self.update if self.update else 1.0
 
 
 class Sums(NamedTuple):

@@ -58,7 +58,9 @@ def merge_tiles(
         yield _compute_tile(rows, device)
 
 
-def _cut_rows(merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None) -> Iterator[_Rows]:
+def _cut_rows(
+    merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None
+) -> Iterator[_Rows]:
     """Tiles are measured at intervals, and all of them until `measure` has seen a change."""
     matrix = as_rows(merge)
     parts = max((placement.part[1] for placement in merge.placements), default=1)

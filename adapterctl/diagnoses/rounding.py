@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from adapterctl.compute.audit import sample_rounding
-from adapterctl.compute.measure import MOSTLY_LOST, total
+from adapterctl.compute.measure import MOSTLY_KEPT, MOSTLY_LOST, total
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.errors import Code
 from adapterctl.plan.steps import Step
@@ -20,12 +20,22 @@ def check_rounding(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
         if len(merges) > _SAMPLED_WEIGHTS
         else merges
     )
-    error = total(map(sample_rounding, sample)).relative_error
-    if error >= MOSTLY_LOST:
+    overall = total(map(sample_rounding, sample))
+    if overall.relative_error >= MOSTLY_LOST:
+        dtype = sample[0].dtype
+        helps = dtype.bits == 16 and overall.survived < MOSTLY_KEPT
+        flags = "--rounding stochastic or --dtype float32" if helps else "--dtype float32"
         yield Finding(
             Code.UPDATE_LOST,
             label,
-            f"a merge in {sample[0].dtype.name} would lose most of the update: "
-            f"its rounding error is {error:.0%} of the update's size",
-            hint="Merge with --dtype float32, or serve it as an adapter.",
+            f"a merge in {dtype.name} {describe_loss(overall.survived)} the update: "
+            f"its rounding error is {overall.relative_error:.0%} of the update's size",
+            hint=f"Merge with {flags}, or serve it as an adapter.",
         )
+
+
+def describe_loss(survived: float) -> str:
+    """What a coarse rounding does, as the words before "the update"."""
+    if survived >= MOSTLY_KEPT:
+        return "adds much noise to"
+    return "loses most of" if survived < 0.5 else f"loses {1 - survived:.0%} of"

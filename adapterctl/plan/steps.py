@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adapterctl.binding.placement import Placement
 from adapterctl.containers.container import Slot as Slot
@@ -64,6 +64,13 @@ def copy_step(name: str, tensor: TensorRef, dtype: DType | None = None) -> Step:
 
 def merge_step(name: str, merge: Merge) -> Step:
     return Step((Slot(name, merge.dtype, merge.source.shape),), merge.source, merge)
+
+
+def round_stochastically(step: Step, seed: int) -> Step:
+    """Only a weight that gets an update: a tensor that was saved whole is rounded as a loader would."""
+    if step.merge and step.merge.placements:
+        return replace(step, merge=replace(step.merge, seed=seed))
+    return step
 
 
 def quantize_step(name: str, merge: Merge, encoder: Encoder) -> Step:

@@ -10,6 +10,7 @@ import pytest
 
 import adapterctl
 from adapterctl.cli.tree import command_tree
+from adapterctl.tensors import kernel
 from tests.support.files import Q, read_json, read_tensors, snapshot, write_adapter, write_base
 
 COMMANDS = {command.name: command for command in command_tree()}
@@ -39,7 +40,8 @@ def test_function_takes_the_flags_as_keywords(name):
 
 
 def test_version_and_the_launchers_flag(cli):
-    assert cli("--local_rank=0", "--version") == (0, f"adapterctl {adapterctl.__version__}\n", "")
+    version = f"adapterctl {adapterctl.__version__} (kernel: {kernel.choose_path()})\n"
+    assert cli("--local_rank=0", "--version") == (0, version, "")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import torch
 from adapterctl.tensors import floats
 from adapterctl.tensors.dtypes import BF16, BY_NAME, F16
 
+pytestmark = pytest.mark.usefixtures("kernel_path")
+
 NARROW = [
     "bfloat16",
     "float16",

@@ -132,7 +132,9 @@ class _Product(Formula):
 
 
 class Rescaled(Formula):
-    def __init__(self, device: Device, product: Formula, magnitude: Matrix, weight: float, by_column: bool) -> None:
+    def __init__(
+        self, device: Device, product: Formula, magnitude: Matrix, weight: float, by_column: bool
+    ) -> None:
         self._device, self._product, self._weight = device, product, weight
         self._lengths = magnitude * weight
         self.needs_survey = by_column

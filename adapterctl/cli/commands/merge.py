@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 EXAMPLES = (
     "run/checkpoint-500 -o merged",
     "style:0.7 facts --base ./llama -o merged --dtype float32",
+    "small-update -o merged --rounding stochastic",
     "qlora --base ./llama --as-quantized nf4 -o merged",
 )
 
@@ -40,9 +41,9 @@ def show(report: MergeReport, screen: Screen) -> None:
     screen.list_left_out({name: why for a in report.adapters for name, why in a.left_out.items()})
     if (rounding := report.rounding) and rounding.error:
         worst = f"{rounding.worst_tensor.removesuffix('.weight')}, {rounding.worst_error:.1%}"
-        screen.field(
-            "rounding", f"{rounding.dtype} adds {rounding.error:.1%} error to the update (worst: {worst})"
+        how = (
+            rounding.dtype if rounding.seed is None else f"stochastic {rounding.dtype} (seed {rounding.seed})"
         )
-    if report.quantization and rounding:
+        screen.field("rounding", f"{how} adds {rounding.error:.1%} error to the update (worst: {worst})")
         screen.field("survived", f"{min(max(rounding.survived, 0), 1):.0%} of the update")
     screen.written(report)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
+from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
 from adapterctl.operations.options import Flag, Weighted
 from adapterctl.quantization.registry import list_encoders
@@ -36,5 +37,31 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
     ] = "auto"
     trust_remote_code: shared.TrustRemoteCode = False
     dtype: shared.Dtype = None
+    rounding: Annotated[
+        str,
+        Flag(
+            "How updated weights are rounded to a 16-bit type. The default, nearest, drops most of a very "
+            "small update. stochastic keeps all of it on average, and adds more noise.",
+            choices=("nearest", "stochastic"),
+        ),
+    ] = "nearest"
+    seed: Annotated[int | None, Flag("Seed the draws of stochastic rounding. The default is 0.", "N")] = None
     max_shard_size: shared.MaxShardSize = None
     device: shared.Device = "cpu"
+
+    def validate(self) -> None:
+        super().validate()
+        if self.seed is not None and self.rounding != "stochastic":
+            raise UsageError("--seed applies to stochastic rounding", hint="Add --rounding stochastic.")
+        if self.seed is not None and self.seed < 0:
+            raise UsageError(f"--seed {self.seed} is negative", hint="Use 0 or more.")
+        if self.rounding == "stochastic" and self.quantize:
+            raise UsageError(
+                "--rounding stochastic applies to bfloat16 and float16, and not to quantized formats",
+                hint="Leave out either --rounding or --quantize.",
+            )
+
+    @property
+    def rounding_seed(self) -> int | None:
+        """None for rounding to nearest."""
+        return (self.seed or 0) if self.rounding == "stochastic" else None

@@ -16,6 +16,7 @@ from adapterctl.operations.report import Report
 from adapterctl.plan.carrying import carry_files, carry_into_model, carry_model, leave_out_adapter
 from adapterctl.plan.merged_model import plan_merged_model
 from adapterctl.plan.plan import Content, Plan
+from adapterctl.plan.steps import round_stochastically
 from adapterctl.quantization.registry import list_settings_files
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import MODEL_CONFIG
@@ -38,6 +39,8 @@ def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, Merg
 def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget) -> MergeReport:
     target, base = bound.target, bound.lookup.base
     model = plan_merged_model(bound.bindings, bound.lookup, job.dtype)
+    if (seed := job.options.rounding_seed) is not None:
+        model.steps = [round_stochastically(step, seed) for step in model.steps]
     merges = [step.merge for step in model.steps if step.merge]
     planned = MergeReport(
         notes=base.notes + model.notes,

@@ -37,6 +37,10 @@ class Rounding:
     """The ratio in that weight."""
     survived: float = 1.0
     """The share of the update that the stored weights hold, measured along the update's own direction."""
+    method: str = "nearest"
+    """How values were rounded: `nearest` or `stochastic`."""
+    seed: int | None = None
+    """The seed of stochastic rounding."""
 
 
 @dataclass
@@ -57,6 +61,8 @@ class MergeReport(WriteReport):
     """The commit that was read, if the base is on the Hub."""
     engine: str = "stream"
     """The engine that ran: `stream` or `model`."""
+    kernel: str = "numpy"
+    """What computes on the CPU: `numpy`, or the compiled kernel as `avx512`, `avx2`, `neon` or `portable`."""
     adapters: list[MergedAdapter] = field(default_factory=list)
     """The adapters, in the order in which they were applied."""
     updated: int = 0

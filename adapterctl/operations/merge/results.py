@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.compute.measure import MOSTLY_LOST, total
+from adapterctl.compute.measure import MOSTLY_KEPT, MOSTLY_LOST, total
+from adapterctl.diagnoses.rounding import describe_loss
 from adapterctl.errors import Code, InputError
 from adapterctl.execution.runner import Outcome
 from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.job import MergeJob, list_missing_formulas
 from adapterctl.operations.merge.report import MergedAdapter, MergeReport, Rounding
 from adapterctl.plan.plan import Plan
+from adapterctl.tensors import kernel
 
 
 def describe_inputs(job: MergeJob, bound: Sequence[BoundTarget]) -> MergeReport:
@@ -30,6 +32,7 @@ def describe_inputs(job: MergeJob, bound: Sequence[BoundTarget]) -> MergeReport:
         base_from_config=job.bases.from_config,
         base_commit=folder.commit if folder else None,
         engine=job.engine,
+        kernel=kernel.choose_path(),
         adapters=adapters,
         notes=[*notes, *(note for adapter in job.adapters for note in adapter.notes), *job.bases.notes],
     )
@@ -55,15 +58,17 @@ def _recount_tensors(entry: MergedAdapter, adapter: Adapter) -> MergedAdapter:
 def describe_rounding(job: MergeJob, plan: Plan, outcome: Outcome) -> MergeReport:
     if job.destination.dry_run:
         return MergeReport()
-    rounding, quantized = _measure_rounding(job, plan, outcome), job.options.quantize
+    rounding = _measure_rounding(job, plan, outcome)
     report = MergeReport(
         changed=sum(measure.changed for measure in outcome.measures.values()), rounding=rounding
     )
-    if rounding and rounding.error >= MOSTLY_LOST:
-        fate = "adds much noise to" if quantized and rounding.survived >= MOSTLY_LOST else "loses most of"
+    if rounding and rounding.method == "stochastic":
+        if rounding.dtype == "float32":
+            report.notes.append("--rounding stochastic has no effect on float32 weights")
+    elif rounding and rounding.error >= MOSTLY_LOST:
         report.warnings.append(
-            f"rounding to {rounding.dtype} {fate} the update: its error is "
-            f"{rounding.error:.0%} of the update's size. {_suggest_remedy(job)}"
+            f"rounding to {rounding.dtype} {describe_loss(rounding.survived)} the update: its error is "
+            f"{rounding.error:.0%} of the update's size. {_suggest_remedy(job, rounding)}"
         )
     return report
 
@@ -78,7 +83,7 @@ def require_change(job: MergeJob, plan: Plan, outcome: Outcome) -> None:
         raise InputError(
             f"{start}: the whole update is lost in rounding to {rounding.dtype}",
             code=Code.UPDATE_LOST,
-            hint=_suggest_remedy(job),
+            hint=_suggest_remedy(job, rounding),
         )
     raise InputError(
         f"{start}: the update is zero",
@@ -96,9 +101,19 @@ def _measure_rounding(job: MergeJob, plan: Plan, outcome: Outcome) -> Rounding |
         step.slots[0].dtype.name for step in plan.steps() if step.name == worst
     )
     return Rounding(
-        dtype, overall.relative_error, worst, measure.relative_error, overall.kept / overall.update
+        dtype=dtype,
+        error=overall.relative_error,
+        worst_tensor=worst,
+        worst_error=measure.relative_error,
+        survived=overall.survived,
+        method=job.options.rounding,
+        seed=job.options.rounding_seed,
     )
 
 
-def _suggest_remedy(job: MergeJob) -> str:
-    return "Leave out --quantize to keep it." if job.options.quantize else "Use --dtype float32 to keep it."
+def _suggest_remedy(job: MergeJob, rounding: Rounding) -> str:
+    if job.options.quantize:
+        return "Leave out --quantize to keep it."
+    if rounding.method == "nearest" and rounding.dtype != "float32" and rounding.survived < MOSTLY_KEPT:
+        return "Use --rounding stochastic or --dtype float32 to keep it."
+    return "Use --dtype float32 to keep it."
