@@ -16,6 +16,8 @@ _adapterctl() {
           --as-quantized) words='nf4 fp4 int8' ;;
           --engine) words='auto stream model' ;;
           --dtype) words='bfloat16 float16 float32' ;;
+          --rounding) words='nearest stochastic' ;;
+          --seed) words='' ;;
           --max-shard-size) words='' ;;
           --device) words='' ;;
           --revision) words='' ;;
@@ -32,7 +34,7 @@ _adapterctl() {
           --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --residual-base --engine --trust-remote-code --dtype --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --residual-base --engine --trust-remote-code --dtype --rounding --seed --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       inspect)

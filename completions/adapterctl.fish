@@ -11,6 +11,8 @@ complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l residual-base -
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l engine -r -f -a 'auto stream model' -d 'stream computes with adapterctl\'s own formulas, and model has peft compute one layer at a time. The default, auto, uses model only for a method that stream lacks.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l trust-remote-code -d 'Allow the model code that comes with the base to run.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l dtype -r -f -a 'bfloat16 float16 float32' -d 'Store floating-point tensors in this type. By default they keep their own.'
+complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l rounding -r -f -a 'nearest stochastic' -d 'How updated weights are rounded to a 16-bit type. The default, nearest, drops most of a very small update. stochastic keeps all of it on average, and adds more noise.'
+complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l seed -r -f -d 'Seed the draws of stochastic rounding. The default is 0.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l max-shard-size -r -f -d 'Split the weights into files of at most this size, such as 5GB.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l device -r -f -d 'Compute on cpu (the default), cuda or cuda:N.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l revision -r -f -d 'Use this branch, tag or commit of a Hub id.'

@@ -101,7 +101,7 @@ def test_dora_gives_each_row_its_magnitude(columns, merge):
     torch.testing.assert_close(merge(weight, b, a, magnitude=magnitude), expected.float())
 
 
-@pytest.mark.parametrize(("one", "other"), itertools.combinations_with_replacement(TYPES, 2))
+@pytest.mark.parametrize(("one", "other"), list(itertools.combinations_with_replacement(TYPES, 2)))
 def test_diff_measures_what_torch_does(one, other, tmp_path):
     first = random(4099, dtype=one)
     second = (first + random(4099, seed=1) / 50).to(other)
@@ -114,7 +114,7 @@ def test_diff_measures_what_torch_does(one, other, tmp_path):
     changes = adapterctl.diff(*paths).changed
     assert len(changes) == 2
     for change in changes:
-        assert list(vars(change).values())[1:3] == pytest.approx([gap.max(), relative], rel=1e-5)
+        assert (change.largest, change.relative) == pytest.approx((gap.max().item(), relative.item()), rel=1e-5)
     for atol, rtol in ((1.1, 0), (0.9, 0), (0.1, 100), (0.1, 0.01)):
         is_close = first.float().allclose(second.float(), rtol, atol)
         assert len(adapterctl.diff(*paths, atol=atol, rtol=rtol).changed) == (0 if is_close else 2)

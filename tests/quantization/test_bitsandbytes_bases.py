@@ -88,13 +88,13 @@ def test_scales_may_lie_in_another_shard(tmp_path):
         ((4, 32, 64), torch.float32, {"blocksize": 32}),
     ],
 )
-def test_nf4_is_decoded_to_the_same_bits(shape, dtype, settings, tmp_path):
+def test_nf4_is_decoded_to_the_same_bits(shape, dtype, settings, kernel_path, tmp_path):
     tensors, expected = packed(OTHER, random(*shape, dtype=dtype), quant_type="nf4", **settings)
     ours = decoded_tensors(write_base(tmp_path, tensors, dtype, quantization_config=ENTRY))[OTHER]
     assert torch.equal(ours, expected)
 
 
-def test_ties_round_to_even_in_bfloat16(tmp_path):
+def test_ties_round_to_even_in_bfloat16(kernel_path, tmp_path):
     tensors, _ = packed(OTHER, torch.ones(256, 64, dtype=torch.bfloat16), quant_type="nf4")
     scales = tensors[f"{OTHER}.absmax"] = 1 + torch.arange(256) / 256
     assert torch.equal(decoded_tensors(write_base(tmp_path, tensors))[OTHER][:, 0], scales.bfloat16())

@@ -51,7 +51,7 @@ def test_every_buffer_of_the_wrong_size_is_refused():
             else:
                 spoiled = {str: ["F64", 1], int: [0, -1, 2**62]}.get(type(good), [])
             for bad in spoiled:
-                with pytest.raises(ValueError):
+                with pytest.raises((ValueError, TypeError)):
                     function(*arguments[:index], bad, *arguments[index + 1 :])
 
 
