@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -16,10 +17,16 @@ from adapterctl.cli.streams import guard_streams
 from adapterctl.execution.distributed.launch import find_launch
 from adapterctl.execution.signals import commits_are_final
 
+# Modules, headers and plans live until the end, so frequent collections would take time and free nothing.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
 
 def main() -> NoReturn:
     # Workers use one BLAS thread each, and idle pools would only cost memory and start-up time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # typer parses with pydantic, which would search every installed package for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, _terminate)
     commits_are_final.set(True)
     try:
@@ -35,6 +42,7 @@ def main() -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    gc.freeze()  # Otherwise the interpreter walks all objects several times on its way out.
     sys.exit(status)
 
 

@@ -1,37 +1,23 @@
-"""Running tasks on a few threads. numpy and file calls release the interpreter's lock."""
+"""Running one process's share of the tasks."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
-from adapterctl.compute.cpu import limit_blas_threads
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.worker import Worker
 from adapterctl.execution.batches import Batch, find_batch
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.layout import Task
 from adapterctl.execution.progress import Progress
+from adapterctl.execution.threads import run_on_threads
 from adapterctl.plan.steps import Step
-from adapterctl.storage.files import close_thread_files
 from adapterctl.storage.output import Writer
 from adapterctl.tensors.ref import Span
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_MOST_JOBS = 8  # More threads than this only wait for the disk.
-
-
-def choose_job_count(processes: int = 1) -> int:
-    """For one of `processes` that share this machine."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // processes, _MOST_JOBS))
 
 
 def run_share(
@@ -71,22 +57,8 @@ def _run_tasks(
                 _run_task(task, worker, writer, progress, stop)
         measures.update(worker.measures)
 
-    _run_on_threads(work, tasks, destination.jobs, any(isinstance(task.work, Step) for task in tasks))
+    run_on_threads(work, tasks, destination.jobs, any(isinstance(task.work, Step) for task in tasks))
     return measures
-
-
-def parallel_map(
-    function: Callable[[Item], Result], items: Sequence[Item], jobs: int | None = None
-) -> list[Result]:
-    """For numeric work: each thread's matrix products use that thread alone."""
-    results: dict[int, Result] = {}
-
-    def work(taken: Iterator[int], _: threading.Event) -> None:
-        for index in taken:
-            results[index] = function(items[index])
-
-    _run_on_threads(work, range(len(items)), jobs, numeric=True)
-    return [results[index] for index in range(len(items))]
 
 
 def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, stop: threading.Event) -> None:
@@ -103,49 +75,3 @@ def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, st
     else:
         writer.write(task.file, task.offsets[0], task.work)
     progress.advance(task.size)
-
-
-def _run_on_threads(
-    work: Callable[[Iterator[Item], threading.Event], None],
-    items: Sequence[Item],
-    jobs: int | None,
-    numeric: bool,
-) -> None:
-    """Each thread takes items as it is ready. The first failure stops all, and is raised at the end."""
-    stop, pending = threading.Event(), deque(items)
-    failures: list[BaseException] = []
-    # Thread.join forgets a thread when a signal interrupts it, so each one reports its own end.
-    ended: list[threading.Event] = []
-
-    def take_items() -> Iterator[Item]:
-        with contextlib.suppress(IndexError):
-            while not stop.is_set():
-                yield pending.popleft()
-
-    def guarded(done: threading.Event) -> None:
-        try:
-            work(take_items(), stop)
-        except BaseException as error:
-            failures.append(error)
-            stop.set()
-        finally:
-            close_thread_files()
-            done.set()
-
-    with contextlib.ExitStack() as stack:
-        if numeric:
-            stack.enter_context(limit_blas_threads())
-        try:
-            for _ in range(min(jobs or choose_job_count(), len(items))):
-                done = threading.Event()
-                threading.Thread(target=guarded, args=(done,), daemon=True).start()
-                ended.append(done)
-            for done in ended:
-                while not done.wait(0.2):  # On Windows a wait with no timeout ignores Ctrl-C.
-                    pass
-        finally:
-            stop.set()
-            for done in ended:
-                done.wait()
-    if failures:
-        raise failures[0]

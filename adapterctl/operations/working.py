@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from adapterctl.execution.progress import track_progress
-from adapterctl.execution.workers import parallel_map
+from adapterctl.execution.threads import parallel_map
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -114,7 +114,9 @@ def test_diff_measures_what_torch_does(one, other, tmp_path):
     changes = adapterctl.diff(*paths).changed
     assert len(changes) == 2
     for change in changes:
-        assert (change.largest, change.relative) == pytest.approx((gap.max().item(), relative.item()), rel=1e-5)
+        assert (change.largest, change.relative) == pytest.approx(
+            (gap.max().item(), relative.item()), rel=1e-5
+        )
     for atol, rtol in ((1.1, 0), (0.9, 0), (0.1, 100), (0.1, 0.01)):
         is_close = first.float().allclose(second.float(), rtol, atol)
         assert len(adapterctl.diff(*paths, atol=atol, rtol=rtol).changed) == (0 if is_close else 2)

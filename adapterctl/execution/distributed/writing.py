@@ -19,7 +19,8 @@ from adapterctl.execution.distributed.group import Group
 from adapterctl.execution.distributed.shares import Seat, divide_tasks
 from adapterctl.execution.layout import Layout
 from adapterctl.execution.progress import Progress
-from adapterctl.execution.workers import choose_job_count, run_share
+from adapterctl.execution.threads import choose_job_count
+from adapterctl.execution.workers import run_share
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.output import Stage, Writer
 

@@ -7,7 +7,7 @@ from adapterctl.adapters.update import Update
 from adapterctl.compute.distance import measure_update_distance
 from adapterctl.dialects.peft.fields import IRRELEVANT
 from adapterctl.errors import Code
-from adapterctl.execution.workers import parallel_map
+from adapterctl.execution.threads import parallel_map
 from adapterctl.operations.diff.report import DiffReport, TensorChange, UpdateChange
 from adapterctl.operations.diff.tensors import TensorPair, align_names
 from adapterctl.tensors import views

@@ -21,7 +21,7 @@ from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.execution.spill import Spill
-from adapterctl.execution.workers import parallel_map
+from adapterctl.execution.threads import parallel_map
 from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.reworking.reduction import as_lora

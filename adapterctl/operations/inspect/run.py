@@ -18,7 +18,7 @@ from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code, UsageError
-from adapterctl.execution.workers import parallel_map
+from adapterctl.execution.threads import parallel_map
 from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.command import command
 from adapterctl.operations.inputs import make_read_options, open_named

@@ -15,7 +15,7 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.measure import total
 from adapterctl.compute.quantizing import measure_error_beside_update
 from adapterctl.errors import Code, UnsupportedError, UsageError, counted, first_few
-from adapterctl.execution.workers import parallel_map
+from adapterctl.execution.threads import parallel_map
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.report import BaseError, MergeReport
 from adapterctl.operations.merge.residual import is_recomputable
