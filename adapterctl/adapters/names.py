@@ -13,6 +13,9 @@ PEFT_PREFIX = "base_model.model."
 
 def unwrapped(name: str) -> str:
     """`name` without wrapper segments and peft's prefix, wherever and however often they occur."""
+    rest = name.removeprefix(PEFT_PREFIX)
+    if "base_model" not in rest and "module" not in rest and "_orig_mod" not in rest:
+        return rest  # Nearly every name, and a model may have hundreds of thousands.
     segments = [segment for segment in name.split(".") if segment not in WRAPPERS] or [name]
     index = 0
     while index < len(segments) - 2:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import struct
@@ -17,6 +18,7 @@ from adapterctl.tensors.dtypes import BY_CODE, DType
 from adapterctl.tensors.ref import Shape, StoredTensor, TensorRef
 
 _AGAIN = "The save, copy or download did not finish; get the file again."
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Safetensors(Container):
@@ -79,15 +81,20 @@ def _read_header(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, str]]
 
 def _encode_header(slots: Iterable[Slot], metadata: Mapping[str, str]) -> bytes:
     """Everything before the data, for tensors stored in the given order."""
-    header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
+    # Each entry goes straight to text: as objects, those of a large model take several times the memory.
+    entries = (
+        {"__metadata__": f'"__metadata__":{_to_json(dict(sorted(metadata.items())))}'} if metadata else {}
+    )
     position = 0
     for name, dtype, shape, _ in slots:
-        if name in header:
+        if name in entries:
             raise OutputError(f"two tensors would be written as {name}", code=Code.COLLISION)
         stop = position + math.prod(shape) * dtype.bits // 8
-        header[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": (position, stop)}
+        entries[name] = (
+            f'{_to_json(name)}:{{{_encode_type(dtype, shape)},"data_offsets":[{position},{stop}]}}'
+        )
         position = stop
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = f"{{{','.join(entries.values())}}}".encode()
     text += b" " * (-len(text) % 8)
     if len(text) > limits.HEADER_BYTES:
         raise OutputError(
@@ -98,12 +105,24 @@ def _encode_header(slots: Iterable[Slot], metadata: Mapping[str, str]) -> bytes:
     return struct.pack("<Q", len(text)) + text
 
 
+@functools.lru_cache(maxsize=256)
+def _encode_type(dtype: DType, shape: Shape) -> str:
+    return f'"dtype":"{dtype.code}","shape":{_to_json(shape)}'
+
+
+@functools.lru_cache(maxsize=256)
+def _share_shape(shape: Shape) -> Shape:
+    """Most tensors of a model have one of a few shapes, which then exist once."""
+    return shape
+
+
 def _parse_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str, DType, Shape]:
     try:
         code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        sound = isinstance(shape, list) and all(
-            type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop)
-        )
+        sound = isinstance(shape, list)
+        for number in (*shape, start, stop):
+            if type(number) is not int or not 0 <= number < 2**63:
+                sound = False
         dtype = BY_CODE.get(code)
     except (KeyError, TypeError, ValueError):
         sound = False
@@ -115,7 +134,7 @@ def _parse_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str,
         raise _explain_damage(file, f"{name} has the unknown dtype {code}")
     if math.prod(shape) * dtype.bits != (stop - start) * 8:
         raise _explain_damage(file, f"{name} has {stop - start} bytes, which is not {dtype.name} {shape}")
-    return start, stop, name, dtype, tuple(shape)
+    return start, stop, name, dtype, _share_shape(tuple(shape))
 
 
 def _explain_damage(file: InputFile, cause: str, code: Code = Code.BAD_HEADER) -> InputError:

@@ -14,6 +14,8 @@ from adapterctl.storage.files import InputFile
 
 _LFS_POINTER = b"version https://git-lfs"
 
+_NESTING = (dict, list)
+
 
 def refuse_placeholder(label: str, head: bytes) -> None:
     """Name the things that a failed download leaves in a file's place."""
@@ -105,14 +107,13 @@ def encode_json(value: Any) -> bytes:
 
 
 def _check_depth(value: Any) -> None:
-    level = [value]
+    level = [value] if type(value) in _NESTING else []
     for _ in range(limits.JSON_DEPTH + 1):
         level = [
             child
             for item in level
-            if isinstance(item, (dict, list))
-            for child in (item.values() if isinstance(item, dict) else item)
-            if isinstance(child, (dict, list))
+            for child in (item.values() if type(item) is dict else item)
+            if type(child) in _NESTING
         ]
         if not level:
             return

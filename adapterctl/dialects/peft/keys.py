@@ -29,6 +29,8 @@ class Key(NamedTuple):
 def parse_key(key: str) -> Key:
     segments = unwrapped(key).split(".")
     for index, segment in enumerate(segments):
+        if segment not in ROLES and segment not in ("modules_to_save", "original_module"):
+            continue
         before, after = segments[:index], segments[index + 1 :]
         if segment in ROLES and index and len(after) <= 2:
             ending = after.pop() if after and after[-1] in ("weight", "bias") else None

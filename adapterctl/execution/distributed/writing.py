@@ -21,11 +21,13 @@ from adapterctl.execution.layout import Layout
 from adapterctl.execution.progress import Progress
 from adapterctl.execution.threads import choose_job_count
 from adapterctl.execution.workers import run_share
+from adapterctl.plan.steps import Step
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.output import Stage, Writer
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _PROGRESS_SECONDS = 0.25
+_SMALL_TASK_BYTES = 1 << 16
 
 
 def require_same_work(group: Group, layout: Layout, inputs: Sequence[InputFile]) -> None:
@@ -78,10 +80,20 @@ def _write_share(
     seats = group.exchange(seat)
     shares = divide_tasks(layout.tasks, seats)
     neighbours = sum(other.machine == seat.machine for other in seats)  # They share its cores.
-    destination = replace(destination, jobs=destination.jobs or choose_job_count(neighbours))
+    destination = replace(destination, jobs=destination.jobs or _count_useful_jobs(layout, neighbours))
     open_writer = stage.open_writer if stage else lambda: _RemoteWriter(group)
     measures = run_share(shares, group.index, open_writer, destination, progress)
     return measures, {task.file for task in shares[group.index]}
+
+
+def _count_useful_jobs(layout: Layout, neighbours: int) -> int:
+    """Threads that pass the interpreter back and forth for each small task are slower than one alone."""
+    if layout.total_size < _SMALL_TASK_BYTES * len(layout.tasks):
+        steps = (task.work for task in layout.tasks if isinstance(task.work, Step))
+        first = next(steps, None)
+        if first and all(file.path for file in first.source.files()):  # Over a network, they hide the waits.
+            return 1
+    return choose_job_count(neighbours)
 
 
 class _RemoteWriter(Writer):
