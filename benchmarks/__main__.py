@@ -25,13 +25,20 @@ def main() -> None:
     parser.add_argument(
         "--no-peers", action="store_true", help="leave out peers that need their own virtualenv"
     )
+    parser.add_argument(
+        "--baseline", type=Path, help="another checkout of adapterctl, to time beside this one"
+    )
+    parser.add_argument("--ram-disk", type=Path, default=Path("/dev/shm"))
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(names):
         parser.error(f"no such suite: {', '.join(unknown)}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     # An installed package has its bytecode, as the peers do; a checkout may not.
-    compileall.compile_dir(Path(__file__).parents[1] / "adapterctl", quiet=1)
-    bench = Bench(arguments.folder.resolve(), arguments.repeats, not arguments.no_peers)
+    baseline = arguments.baseline and arguments.baseline.resolve()
+    for checkout in filter(None, (Path(__file__).parents[1], baseline)):
+        compileall.compile_dir(checkout / "adapterctl", quiet=1)
+    ram_disk = arguments.ram_disk if arguments.ram_disk.is_dir() else None
+    bench = Bench(arguments.folder.resolve(), arguments.repeats, not arguments.no_peers, baseline, ram_disk)
     for name in arguments.suites or names:
         importlib.import_module(f"benchmarks.suites.{name}").run(bench)
     shutil.rmtree(bench.output, ignore_errors=True)

@@ -10,8 +10,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 Command = Sequence[str | Path]
 
@@ -28,6 +29,14 @@ class Timing:
     slowest: float
     megabytes: float
     """The peak resident memory of the largest process."""
+    cpu_seconds: float
+    """The median of user and system time."""
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float
+    cpu_seconds: float
 
 
 @dataclass
@@ -37,7 +46,17 @@ class Bench:
     repeats: int = 3
     peers: bool = True
     """Whether to include the peers that need an environment of their own."""
-    rows: list[str] = field(default_factory=list)
+    baseline: Path | None = None
+    """Another checkout of adapterctl, to time beside this one."""
+    ram_disk: Path | None = None
+
+    def versions(self, *arguments: str | Path) -> dict[str, Command]:
+        """One command line for this checkout, and for the baseline if there is one."""
+        commands: dict[str, Command] = {"adapterctl": [*ADAPTERCTL, *arguments]}
+        if self.baseline:
+            python = ["env", f"PYTHONPATH={self.baseline}", sys.executable, "-P"]
+            commands["baseline"] = [*python, "-m", "adapterctl", *arguments]
+        return commands
 
     @property
     def output(self) -> Path:
@@ -48,26 +67,27 @@ class Bench:
         self, title: str, commands: dict[str, Command], once: Sequence[str] = ()
     ) -> dict[str, Timing]:
         """Run the commands in turns, and print a table. The slow ones named in `once` run a single time."""
-        runs: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
+        runs: dict[str, list[Run]] = {name: [] for name in commands}
         for turn in range(self.repeats):
             for name, command in commands.items():
                 if turn == 0 or name not in once:
                     runs[name].append(self.time(command))
-        print(f"\n### {title}\n\n| | Seconds | Range | Peak MB |\n|---|--:|--:|--:|")
+        print(f"\n### {title}\n\n| | Seconds | Range | CPU seconds | Peak MB |\n|---|--:|--:|--:|--:|")
         timings = {}
         for name, results in runs.items():
-            seconds = [result[0] for result in results]
+            seconds, megabytes, cpu = zip(*results, strict=True)
             timing = Timing(
-                statistics.median(seconds), min(seconds), max(seconds), max(r[1] for r in results)
+                statistics.median(seconds), min(seconds), max(seconds), max(megabytes), statistics.median(cpu)
             )
             spread = f"{timing.fastest:.2f}–{timing.slowest:.2f}" if len(seconds) > 1 else "one run"
-            print(f"| {name} | {timing.seconds:.2f} | {spread} | {timing.megabytes:,.0f} |", flush=True)
+            figures = f"{timing.seconds:.2f} | {spread} | {timing.cpu_seconds:.2f} | {timing.megabytes:,.0f}"
+            print(f"| {name} | {figures} |", flush=True)
             timings[name] = timing
         print()
         return timings
 
-    def time(self, command: Command) -> tuple[float, float]:
-        """Seconds and peak megabytes. The output stays until the next command."""
+    def time(self, command: Command) -> Run:
+        """The output stays until the next command."""
         shutil.rmtree(self.output, ignore_errors=True)
         _read_into_cache(command)
         os.sync()
@@ -81,7 +101,8 @@ class Bench:
             if process.returncode:
                 log.seek(0)
                 raise SystemExit(f"{command} failed:\n{log.read().decode(errors='replace')[-3000:]}")
-        return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+        megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+        return Run(seconds, megabytes, usage.ru_utime + usage.ru_stime)
 
     def made(self, name: str, *command: str | Path) -> Path:
         """The folder `name`, built once by `python COMMAND… FOLDER`.
@@ -121,3 +142,13 @@ def target(text: str, value: float, *, at_most: float | None = None, at_least: f
     met = (at_most is None or value <= at_most) and (at_least is None or value >= at_least)
     goal = f"at most {at_most:g}" if at_most is not None else f"at least {at_least:g}"
     print(f"- {text}: {value:.3g} (target: {goal}; {'met' if met else 'MISSED'})", flush=True)
+
+
+def target_speedup(times: dict[str, Timing], at_least: float) -> None:
+    if "baseline" in times:
+        speedup = times["baseline"].seconds / times["adapterctl"].seconds
+        target("the baseline's time over ours", speedup, at_least=at_least)
+
+
+def target_copy_ratio(times: dict[str, Timing], at_most: float) -> None:
+    target("time over the copy's", times["adapterctl"].seconds / times["cp -r"].seconds, at_most=at_most)

@@ -41,7 +41,7 @@ def measure_tensor_distance(first: TensorRef, second: TensorRef, atol: float, rt
     readers = Cpu(), Cpu()
     largest, squares, within = 0.0, np.zeros(3), True
     with np.errstate(all="ignore"):
-        for rows in split_rows(first.numel, 1):
+        for rows in split_rows(first.numel, 1, Cpu.tile_elements):
             gaps = None
             if kernel.handles(first.dtype, second.dtype):
                 a, b = readers[0].read_stored(first, *rows), readers[1].read_stored(second, *rows)

@@ -11,7 +11,7 @@ from adapterctl.tensors.arrays import Array, np
 Tiles = Callable[[], Iterable[Array]]
 """Gives a float32 matrix's rows, top to bottom, each time it is called."""
 
-_HELD_ELEMENTS = 1 << 26  # A larger matrix is read again for each pass over it.
+_HELD_ELEMENTS = 1 << 21  # A larger matrix is read again for each pass over it, in blocks of this size.
 _FIRST_GUESS = 48
 _SETTLED = 0.004  # A pass that lowers the squared error by less than this share is the last.
 _MOST_PASSES = 12
@@ -96,25 +96,32 @@ def factorise(tiles: Tiles, shape: tuple[int, int], goal: Goal) -> Factors:
 class _Matrix:
     def __init__(self, tiles: Tiles, shape: tuple[int, int]) -> None:
         self.shape, self._tiles = shape, tiles
-        self._held = np.empty(shape, np.float32) if math.prod(shape) <= _HELD_ELEMENTS else None
-        self.total = 0.0
+        height = max(1, _HELD_ELEMENTS // max(1, shape[1]))
+        self._block = np.empty((min(shape[0], height), shape[1]), np.float32)
         with np.errstate(all="ignore"):
-            for rows, tile in self._read():
-                self.total += float(np.einsum("ij,ij->i", tile, tile).sum(dtype=np.float64))
-                if self._held is not None:
-                    self._held[rows] = tile
+            squares = (np.einsum("ij,ij->i", block, block) for _, block in self._read())
+            self.total = sum(float(rows.sum(dtype=np.float64)) for rows in squares)
 
     def _read(self) -> Iterator[tuple[slice, Array]]:
-        start = 0
+        """Tiles gathered into blocks, because products of a few rows are slow. Each overwrites the last."""
+        start = filled = 0
         for tile in self._tiles():
-            yield slice(start, start + len(tile)), tile
-            start += len(tile)
+            while len(tile):
+                count = min(len(tile), len(self._block) - filled)
+                self._block[filled : filled + count] = tile[:count]
+                tile, filled = tile[count:], filled + count
+                if filled == len(self._block) or start + filled == self.shape[0]:
+                    yield slice(start, start + filled), self._block[:filled]
+                    start, filled = start + filled, 0
 
     def blocks(self) -> Iterable[tuple[slice, Array]]:
-        return self._read() if self._held is None else [(slice(None), self._held)]
+        return [(slice(None), self._block)] if len(self._block) == self.shape[0] else self._read()
 
     def whole(self) -> Array:
-        return np.concatenate([tile.copy() for _, tile in self._read()]) if self._held is None else self._held
+        matrix = np.empty(self.shape, np.float32)
+        for rows, block in self.blocks():
+            matrix[rows] = block
+        return matrix
 
     def multiply(self, other: Array) -> Array:
         product = np.empty((self.shape[0], other.shape[1]), np.float32)

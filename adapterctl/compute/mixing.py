@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from adapterctl.adapters.update import Update
+from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.lowrank import Tiles
 from adapterctl.compute.statistics import compute_dense_tiles
 from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.ref import split_rows
 
 
 @dataclass(frozen=True)
@@ -23,30 +27,59 @@ class Method:
 
 def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) -> Tiles:
     """`terms` are the updates with their weights. `name` seeds the draws, together with the method's seed."""
-    weights = np.array([weight for _, weight in terms], np.float32).reshape(-1, 1, 1)
+    weights = np.array([weight for _, weight in terms], np.float32)
     floors = [_find_floor(update, method.density) for update, _ in terms] if method.name == "ties" else []
 
     def tiles() -> Iterator[Array]:
         draws = np.random.default_rng([method.seed, zlib.crc32(name.encode(errors="replace"))])
-        for parts in zip(*(compute_dense_tiles(update) for update, _ in terms), strict=True):
-            stack = np.stack(parts)
+        for parts in _compute_parts([update for update, _ in terms]):
             if method.name == "ties":
-                yield _elect_signs(stack, weights, floors)
+                yield _elect_signs(parts, weights, floors)
                 continue
             if method.name == "dare":
-                stack *= (draws.random(stack.shape, np.float32) < method.density) / np.float32(method.density)
-            yield (stack * weights).sum(0)
+                parts = (_drop_entries(part, method.density, draws) for part in parts)
+            yield functools.reduce(np.add, map(np.multiply, parts, weights))
 
     return tiles
 
 
-def _elect_signs(stack: Array, weights: Array, floors: Sequence[float]) -> Array:
+def _compute_parts(updates: Sequence[Update]) -> Iterator[Iterator[Array]]:
+    """For each tile, the updates' rows one after the other, so that memory does not follow their number."""
+    rows, columns = updates[0].shape[0], math.prod(updates[0].shape[1:])
+    device = Cpu()
+    formulas = [update.formula(device, 1.0, transposed=False) for update in updates]
+
+    def compute_rows(start: int, stop: int) -> Iterator[Array]:
+        for formula in formulas:
+            part = np.zeros((stop - start, columns), np.float32)
+            formula.apply(part, start)
+            yield part
+
+    return itertools.starmap(compute_rows, split_rows(rows, columns))
+
+
+def _drop_entries(part: Array, density: float, draws: np.random.Generator) -> Array:
+    part *= (draws.random(part.shape, np.float32) < density) / np.float32(density)
+    return part
+
+
+def _elect_signs(parts: Iterator[Array], weights: Array, floors: Sequence[float]) -> Array:
     """Trim each update, elect each entry's sign, and average those that agree with it."""
-    stack *= np.abs(stack) >= np.array(floors, np.float32).reshape(-1, 1, 1)
-    stack *= np.sign(weights)  # A subtracted update votes for the opposite sign.
-    agreeing = np.where(stack.sum(0) >= 0, stack > 0, stack < 0)
-    mean: Array = (stack * agreeing * np.abs(weights)).sum(0) / np.maximum(agreeing.sum(0, np.float32), 1)
-    return mean
+    tally: Array | None = None
+    for part, weight, floor in zip(parts, weights, floors, strict=True):
+        if tally is None:
+            tally = np.zeros((5, *part.shape), np.float32)
+        votes, above, below, count_above, count_below = tally
+        part *= np.abs(part) >= np.float32(floor)
+        part *= np.sign(weight)  # A subtracted update votes for the opposite sign.
+        votes += part
+        count_above += part > 0
+        count_below += part < 0
+        part *= np.abs(weight)
+        above += np.maximum(part, 0)
+        below += np.minimum(part, 0)
+    is_above = votes >= 0
+    return np.asarray(np.where(is_above, above, below) / np.where(is_above, count_above, count_below).clip(1))
 
 
 def _find_floor(update: Update, density: float) -> float:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 import threading
+from collections.abc import Iterable, Iterator
 
+from adapterctl.compute.lowrank import Tiles
 from adapterctl.errors import OutputError
 from adapterctl.execution.destination import Destination
 from adapterctl.tensors.arrays import Array
 from adapterctl.tensors.dtypes import F32
-from adapterctl.tensors.floats import as_bytes
+from adapterctl.tensors.floats import as_bytes, read_floats
 from adapterctl.tensors.ref import Shape, TensorRef
 
-_IN_MEMORY = 1 << 26
+_IN_MEMORY = 1 << 23
 
 
 class Spill:
@@ -20,7 +23,7 @@ class Spill:
 
     def __init__(self, destination: Destination) -> None:
         self._label = destination.label
-        folder = destination.target.scratch_folder
+        self._destination, folder = destination, destination.target.scratch_folder
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder) if folder else None)  # noqa: SIM115
         self._lock = threading.Lock()
 
@@ -40,6 +43,13 @@ class Spill:
                 hint="Choose a folder that you may write to, on a disk with room for twice the output.",
             ) from error
         return _Spilled(values.shape, self, offset)
+
+    @contextlib.contextmanager
+    def keep_tiles(self, tiles: Iterable[Array]) -> Iterator[Tiles]:
+        """For tiles that are slow to compute and needed often. They lie in a file of their own meanwhile."""
+        with contextlib.closing(Spill(self._destination)) as spill:
+            kept = [spill.keep(tile) for tile in tiles]
+            yield lambda: map(read_floats, kept)
 
     def read(self, offset: int, length: int) -> bytes:
         with self._lock:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import sys
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.harness import ADAPTERCTL, Bench, Command, target
+from benchmarks.harness import Bench, Command, target, target_copy_ratio
 from benchmarks.suites.extract import MERGEKIT
 
 PEERS = Path(__file__).parents[1] / "peers"
@@ -15,32 +17,37 @@ PEERS = Path(__file__).parents[1] / "peers"
 _AXOLOTL = ("peft==0.20.0 transformers==5.16.1 click colorama pydantic requests", "--no-deps axolotl==0.19.0")
 
 
-def contenders(bench: Bench, base: Path, adapter: Path) -> dict[str, Command]:
-    commands: dict[str, Command] = {
-        "cp -r": ["cp", "-r", base, bench.output],
-        "adapterctl": [*ADAPTERCTL, "merge", adapter, "--base", base, "-o", bench.output],
-        "peft": [sys.executable, PEERS / "peft_merge.py", base, adapter, bench.output],
-    }
-    if bench.peers:
-        python = bench.environment("axolotl", *_AXOLOTL) / "python"
-        commands["axolotl"] = [python, PEERS / "axolotl_merge.py", base, adapter, bench.output]
-    return commands
+def beside_copy(bench: Bench, base: Path, adapter: Path) -> dict[str, Command]:
+    copy: Command = ["cp", "-r", base, bench.output]
+    return {"cp -r": copy, **bench.versions("merge", adapter, "--base", base, "-o", bench.output)}
 
 
 def run(bench: Bench) -> None:
     base, adapter = models.base(bench), models.adapter(bench)
-    commands = contenders(bench, base, adapter)
+    commands = beside_copy(bench, base, adapter)
+    commands["--rounding stochastic"] = [*commands["adapterctl"], "--rounding", "stochastic"]
+    commands["without the kernel"] = ["env", "ADAPTERCTL_KERNEL=numpy", *commands["adapterctl"]]
+    commands["peft"] = [sys.executable, PEERS / "peft_merge.py", base, adapter, bench.output]
     if bench.peers:
+        python = bench.environment("axolotl", *_AXOLOTL) / "python"
+        commands["axolotl"] = [python, PEERS / "axolotl_merge.py", base, adapter, bench.output]
         commands["mergekit"] = _mergekit(bench, base, adapter)
     times = bench.compare("merge: 1.1B base, r=16", commands, once=["peft", "axolotl", "mergekit"])
     ours = times["adapterctl"]
-    target("time over the copy's", ours.seconds / times["cp -r"].seconds, at_most=1.15)
+    target_copy_ratio(times, at_most=1)
     target("peft's time over ours", times["peft"].seconds / ours.seconds, at_least=5)
-    target("peak MB", ours.megabytes, at_most=350)
+    target("peak MB", ours.megabytes, at_most=100)
+    if bench.baseline:
+        target("CPU time over the baseline's", ours.cpu_seconds / times["baseline"].cpu_seconds, at_most=0.5)
 
-    dora = contenders(bench, base, models.adapter(bench, rank=128, dora=True))
-    dora.pop("axolotl", None)
-    bench.compare("merge: 1.1B base, r=128 DoRA", dora, once=list(dora))
+    if bench.ram_disk:
+        with tempfile.TemporaryDirectory(dir=bench.ram_disk) as folder:
+            in_memory = replace(bench, folder=Path(folder))
+            times = in_memory.compare("the same into a RAM disk", beside_copy(in_memory, base, adapter))
+        target_copy_ratio(times, at_most=1.5)
+
+    commands = beside_copy(bench, base, models.adapter(bench, rank=128, dora=True))
+    target_copy_ratio(bench.compare("merge: 1.1B base, r=128 DoRA", commands), at_most=1.25)
 
 
 def _mergekit(bench: Bench, base: Path, adapter: Path) -> Command:

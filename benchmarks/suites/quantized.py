@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from benchmarks import models
-from benchmarks.harness import ADAPTERCTL, Bench, Command, target
+from benchmarks.harness import ADAPTERCTL, Bench, Command, target, target_copy_ratio
 from benchmarks.suites.merge import PEERS
 
 _SAVE_AS_NF4 = """
@@ -25,13 +25,15 @@ def run(bench: Bench) -> None:
     nf4 = bench.made("base-1.1B-nf4", "-c", _SAVE_AS_NF4, original)
     merge = [*ADAPTERCTL, "merge", adapter, "-o", bench.output, "--base"]
     commands: dict[str, Command] = {
-        "adapterctl": [*merge, nf4],
+        "cp -r": ["cp", "-r", original, bench.output],  # It is as large as the output.
+        **bench.versions("merge", adapter, "-o", bench.output, "--base", nf4),
         "transformers and peft": [sys.executable, PEERS / "peft_merge_nf4.py", nf4, adapter, bench.output],
     }
-    times = bench.compare("merge: NF4 copy of the 1.1B base, r=16", commands)
+    times = bench.compare("merge: NF4 copy of the 1.1B base, r=16", commands, once=["transformers and peft"])
+    target_copy_ratio(times, at_most=1.25)
     ours = times["adapterctl"]
     target("their time over ours", times["transformers and peft"].seconds / ours.seconds, at_least=3)
-    target("peak MB", ours.megabytes, at_most=400)
+    target("peak MB", ours.megabytes, at_most=100)
 
     flags = ("--as-quantized nf4", "--quantize nf4", "--quantize int8", "--quantize fp8")
     commands = {flag: [*merge, original, *flag.split()] for flag in flags}

@@ -20,7 +20,7 @@ def run(bench: Bench) -> None:
     digests = set()
     for ranks in (1, 2, 4):
         with tempfile.TemporaryDirectory() as peaks:
-            seconds, _ = bench.time([*_launcher(ranks), __name__, peaks, *merge, "-o", bench.output])
+            seconds, *_ = bench.time([*_launcher(ranks), __name__, peaks, *merge, "-o", bench.output])
             each = [Path(peaks, str(rank)).read_text() for rank in range(ranks)]
         print(f"| {ranks} | {seconds:.0f} | {' / '.join(each)} |", flush=True)
         digests.add(_digest(bench.output / "model.safetensors"))

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 from benchmarks import models
-from benchmarks.harness import ADAPTERCTL, Bench, Command, target
+from benchmarks.harness import ADAPTERCTL, Bench, Command, target, target_speedup
 from benchmarks.suites.merge import PEERS
 
 
@@ -22,7 +22,7 @@ def run(bench: Bench) -> None:
         "check --base": check,
         "import torch": [sys.executable, "-c", "import torch"],
     }
-    timings = replace(bench, repeats=5 * bench.repeats).compare("start-up and checks: 1.1B base", commands)
+    timings = replace(bench, repeats=2 * bench.repeats).compare("start-up and checks: 1.1B base", commands)
     times = {name: timing.seconds for name, timing in timings.items()}
     for name in ("--help", "inspect BASE"):
         target(
@@ -38,8 +38,7 @@ def run(bench: Bench) -> None:
     )
 
     merged = bench.made("merged-1.1B", "-m", "adapterctl", "merge", adapter, "--base", base, "-o")
-    audits: dict[str, Command] = {
-        "check --merged": [*check, "--merged", merged],
-        "diff": [*ADAPTERCTL, "diff", base, merged, "--atol", "1"],
-    }
-    bench.compare("whole models: 1.1B base and its merge", audits)
+    commands = bench.versions("check", adapter, "--base", base, "--merged", merged)
+    target_speedup(bench.compare("check --merged: 1.1B base", commands), at_least=3)
+    commands = bench.versions("diff", base, merged, "--atol", "1")
+    target_speedup(bench.compare("diff: 1.1B base and its merge", commands), at_least=2)

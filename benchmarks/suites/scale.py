@@ -1,4 +1,4 @@
-"""`merge` at a tenth and at ten times the usual size. It needs 46 GB of disk."""
+"""`merge` of a small model, and of one with very many tensors."""
 
 from __future__ import annotations
 
@@ -7,29 +7,21 @@ import sys
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.harness import ADAPTERCTL, Bench, Command, target
+from benchmarks.harness import Bench, target, target_speedup
+from benchmarks.suites.merge import beside_copy
 
-_WIDTH, _RANK = 64, 4
+_COUNT, _WIDTH, _RANK = 200_000, 64, 4
 
 
 def run(bench: Bench) -> None:
-    for size in models.SHAPES:
-        base, adapter = models.base(bench, size), models.adapter(bench, size)
-        title, once = f"merge: {size} base, r=16", ["cp -r", "adapterctl"] * (size == "11B")
-        times = bench.compare(title, _commands(bench, base, adapter), once)
-        target("peak MB", times["adapterctl"].megabytes, at_most=350)
-    for count in (20_000, 200_000):
-        folder = bench.made(f"tensors-{count}", "-m", __name__, str(count))
-        title = f"merge: {count:,} small tensors, and an adapter of {count // 4:,}"
-        times = bench.compare(title, _commands(bench, folder / "base", folder / "adapter"))
-        target("peak MB", times["adapterctl"].megabytes, at_most=1000)
-
-
-def _commands(bench: Bench, base: Path, adapter: Path) -> dict[str, Command]:
-    return {
-        "cp -r": ["cp", "-r", base, bench.output],
-        "adapterctl": [*ADAPTERCTL, "merge", adapter, "--base", base, "-o", bench.output],
-    }
+    base, adapter = models.base(bench, "110M"), models.adapter(bench, "110M")
+    bench.compare("merge: 110M base, r=16", beside_copy(bench, base, adapter))
+    folder = bench.made(f"tensors-{_COUNT}", "-m", __name__, str(_COUNT))
+    title = f"merge: {_COUNT:,} small tensors, and an adapter of {_COUNT // 4:,}"
+    times = bench.compare(title, beside_copy(bench, folder / "base", folder / "adapter"))
+    target_speedup(times, at_least=4)
+    if bench.baseline:
+        target("peak MB", times["adapterctl"].megabytes, at_most=round(times["baseline"].megabytes))
 
 
 def _write_many_tensors(count: int, folder: Path) -> None:

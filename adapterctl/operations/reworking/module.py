@@ -53,9 +53,10 @@ class Rework:
         if fused := first.as_parameter():
             return self._rework_experts(name, terms, fused)
         if all(update.as_dense() for update, _ in terms):
-            dense = np.concatenate(list(mix_tiles(terms, self.method, name)())).reshape(first.shape)
-            fitted = describe_fit(name, None, float(np.vdot(dense, dense)), 0.0)
-            return Difference(delta=self.spill.keep(dense)), fitted
+            kept = [self.spill.keep(tile) for tile in mix_tiles(terms, self.method, name)()]
+            squares = sum(float(np.vdot(tile, tile)) for tile in map(read_floats, kept))
+            delta = views.reshape(views.join(kept), first.shape)
+            return Difference(delta=delta), describe_fit(name, None, squares, 0.0)
         stacked = self._stack_factors(terms)
         if stacked and (self.goal is None or stacked.rank <= (self.goal.rank or 0)):
             lora, fitted = (
@@ -91,7 +92,8 @@ class Rework:
             left, right = map(read_floats, stacked.factors())
             return truncate(left, right, goal)
         shape = terms[0][0].shape
-        return factorise(mix_tiles(terms, self.method, name), (shape[0], math.prod(shape[1:])), goal)
+        with self.spill.keep_tiles(mix_tiles(terms, self.method, name)()) as tiles:
+            return factorise(tiles, (shape[0], math.prod(shape[1:])), goal)
 
     def _rework_experts(
         self, name: str, terms: Sequence[Term], like: ParameterLora

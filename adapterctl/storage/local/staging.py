@@ -16,7 +16,7 @@ from pathlib import Path
 
 from adapterctl.errors import Code, OutputError
 from adapterctl.storage.files import close_thread_files
-from adapterctl.storage.local.writer import LocalWriter
+from adapterctl.storage.local.direct import open_local_writer
 from adapterctl.storage.output import Stage, Writer, order_for_commit
 
 _STAGE_SUFFIX = ".adapterctl-stage"
@@ -80,7 +80,7 @@ class LocalStage(Stage):
         return os.path.relpath(token, self._output.parent)
 
     def open_writer(self) -> Writer:
-        return LocalWriter(self._new)
+        return open_local_writer(self._new)
 
     def flush(self, names: Iterable[str]) -> None:
         for name in names:
