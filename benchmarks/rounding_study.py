@@ -59,7 +59,7 @@ def measure_divergence(found, wanted):
 
 
 def measure_merge(wanted, **options):
-    """The share that the report gives, the share of the effect on the outputs, and the relative divergence."""
+    """The report's two figures, the share of the effect on the outputs, and the relative divergence."""
     report = adapterctl.merge(folder / "adapter", base=base, output=folder / "merged", force=True, **options)
     found, learned = predict(load(folder / "merged")), wanted - untrained
     kept = (wanted.exp() * (found - untrained) * learned).sum() / (wanted.exp() * learned**2).sum()

@@ -52,7 +52,7 @@ typedef struct {
     bool (*add_product)(Values source, Values out, Product product, Draws draws);
     void (*rescale_rows)(char *tile, const char *lengths, size_t rows, size_t columns);
     void (*decode)(Blocks blocks, Values out, size_t count);
-    void (*audit)(const char *before, const char *exact, Values stored, Type grid, size_t count, double *sums);
+    void (*audit)(const char *before, const char *exact, Values stored, Type grid, size_t count, double *);
     Distance (*compare)(Values first, Values second, size_t count, float atol, float rtol);
 } Loops;
 

@@ -40,7 +40,8 @@ INLINE void fill_panel(Product product, size_t column, size_t width) {
 }
 
 /* One block of the product, summed in registers. Inlined, it would have to share them with its caller. */
-TARGET static __attribute__((noinline)) void multiply_block(const Product *product, size_t first_row, Floats *block) {
+TARGET __attribute__((noinline))
+static void multiply_block(const Product *product, size_t first_row, Floats *block) {
     Floats sums[BLOCK_ROWS][BLOCK_VECTORS];
     const char *rows[BLOCK_ROWS];
     UNROLLED for (int r = 0; r < BLOCK_ROWS; r++) {
@@ -65,7 +66,9 @@ TARGET static __attribute__((noinline)) void multiply_block(const Product *produ
 INLINE Bits add_vector(Values source, Values out, size_t index, size_t lanes, Floats update, Draws draws) {
     Floats values = load(source, index, lanes) + update;
     Bits overflow = mark_overflow(values, out.type);
-    if (draws.enabled && out.type != FLOAT32) values = pick_neighbours(values, out.type, draw_bits(draws, index));
+    if (draws.enabled && out.type != FLOAT32) {
+        values = pick_neighbours(values, out.type, draw_bits(draws, index));
+    }
     store(out, index, lanes, values);
     return overflow;
 }
@@ -84,7 +87,9 @@ INLINE bool add_panel(Values source, Values out, Product product, Draws draws, s
         for (size_t r = 0; r < height; r++) {
             const Floats *update = block + r * BLOCK_VECTORS;
             size_t start = corner + r * product.columns;
-            FOR_VECTORS(0, width, overflow |= add_vector(source, out, start + index, lanes, *update++, draws));
+            FOR_VECTORS(
+                0, width, overflow |= add_vector(source, out, start + index, lanes, *update++, draws)
+            );
         }
     }
     return !has_any_sign(overflow);

@@ -224,7 +224,9 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_compiled", .m_size = -1, .m_methods = methods};
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_compiled", .m_size = -1, .m_methods = methods
+};
 
 PyMODINIT_FUNC PyInit__compiled(void) {
     supported_count = 0;

@@ -142,15 +142,15 @@ INLINE void store(Values to, size_t index, size_t count, Floats values) {
 INLINE Values as_float32(const void *bytes) { return (Values){(char *)bytes, FLOAT32}; }
 
 /* Runs STEP with `index` and `lanes` set for each vector from START to STOP. Only the last can be short. */
-#define FOR_VECTORS(START, STOP, STEP)              \
-    do {                                            \
-        size_t index = (START);                     \
+#define FOR_VECTORS(START, STOP, STEP)                    \
+    do {                                                  \
+        size_t index = (START);                           \
         for (; index + LANES <= (STOP); index += LANES) { \
-            const size_t lanes = LANES;             \
-            STEP;                                   \
-        }                                           \
-        if (index < (STOP)) {                       \
-            const size_t lanes = (STOP) - index;    \
-            STEP;                                   \
-        }                                           \
+            const size_t lanes = LANES;                   \
+            STEP;                                         \
+        }                                                 \
+        if (index < (STOP)) {                             \
+            const size_t lanes = (STOP) - index;          \
+            STEP;                                         \
+        }                                                 \
     } while (0)
