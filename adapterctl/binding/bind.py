@@ -74,7 +74,7 @@ class Binding:
 
 
 def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
-    targets = {module: _weight_name(module, update) for module, update in adapter.updates.items()}
+    targets = {module: _weight_name(module, update, lookup) for module, update in adapter.updates.items()}
     wanted = {
         name: functools.partial(_resembles, saved.tensor.shape)
         for name, saved in adapter.saved.items()
@@ -106,8 +106,9 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
     return binding
 
 
-def _weight_name(module: str, update: Update) -> str:
-    return module if update.as_parameter() else f"{module}.weight"
+def _weight_name(module: str, update: Update, lookup: Lookup) -> str:
+    is_bare = update.as_parameter() or (update.as_dense() and module in lookup.stored)
+    return module if is_bare else f"{module}.weight"
 
 
 def _unmatched(name: str, tensor: str, shape: Shape, lookup: Lookup) -> Fault:

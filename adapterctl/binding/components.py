@@ -1,31 +1,29 @@
-"""The models in a diffusion base, and a diffusion adapter under the names that each of them stores."""
+"""A diffusion adapter under the names that each model of a base stores."""
 
 from __future__ import annotations
 
-import functools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.architectures.diffusion.family import NATIVE, Denoiser, Family
+from adapterctl.architectures.diffusion.components import NATIVE, is_transformer
+from adapterctl.architectures.diffusion.family import Denoiser, Family
 from adapterctl.architectures.diffusion.names import flatten
-from adapterctl.architectures.diffusion.registry import DENOISERS, TEXT_ENCODERS
-from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.architectures.diffusion.registry import DENOISERS
+from adapterctl.architectures.diffusion.rules import Rule
+from adapterctl.binding.pipeline_models import Model
 from adapterctl.dialects.diffusion.components import (
-    KOHYA_ENCODERS,
-    guess_denoiser,
-    is_component,
+    list_modules,
     list_unplaced_modules,
     rename_modules,
     rename_to_native,
-    standardise_names,
 )
+from adapterctl.dialects.diffusion.families import list_families, list_titles, make_family_error
+from adapterctl.dialects.diffusion.standard_names import standardise_names
+from adapterctl.dialects.diffusion.text_names import KOHYA_ENCODERS
 from adapterctl.errors import Code
-from adapterctl.storage.names import MODEL_CONFIG
 
-# Where a single file keeps its denoiser, whose names say which component it is.
-_DENOISER_ROOTS = {f"model.{NATIVE}.": "", f"{NATIVE}.": ""}
 _KOHYA_PREFIXES = {
     **dict.fromkeys(("lora_unet_", "lora_transformer_", "lycoris_", f"{NATIVE}."), ("unet", "transformer")),
     **{prefix: (component,) for prefix, component in KOHYA_ENCODERS.items()},
@@ -33,58 +31,14 @@ _KOHYA_PREFIXES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Model:
-    checkpoint: Checkpoint
-    component: str
-    """Empty where neither its place nor its names tell."""
-    root: str
-    """What its tensors' names begin with."""
-    modules: frozenset[str]
-    """After the root."""
-    family: Family | None
-    is_native: bool
-    """Whether its names are those of its original code, and not diffusers'."""
-    class_name: str
-
-    @property
-    def is_denoiser(self) -> bool:
-        return not self.component.startswith("text_encoder")
-
-    @functools.cached_property
-    def by_flat_name(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for module in sorted(self.modules):
-            found[flatten(module)].append(module)
-        return dict(found)
-
-
-def find_models(checkpoint: Checkpoint, folder_name: str) -> list[Model]:
-    config = (checkpoint.read_side_json(MODEL_CONFIG) if checkpoint.owns_folder else None) or {}
-    class_name = str(config.get("_class_name") or config.get("architectures") or "")
-    modules = {name.rpartition(".")[0] for name in checkpoint.tensors}
-    known = _DENOISER_ROOTS | {root: own for family in TEXT_ENCODERS for root, own in family.roots.items()}
-    roots = {root: part for root, part in known.items() if any(name.startswith(root) for name in modules)}
-    if "text_encoders.clip_g.transformer." in roots and "text_encoders.t5xxl.transformer." in roots:
-        roots["text_encoders.t5xxl.transformer."] = "text_encoder_3"
-    own_place = folder_name if is_component(folder_name) and config else ""
-    models = []
-    for root, component in (roots or {"": own_place}).items():
-        own = frozenset(name[len(root) :] for name in modules if name.startswith(root))
-        family, is_native = _recognise_family(own, class_name)
-        guess = family.choose_component(class_name, is_native) if family else guess_denoiser(class_name)
-        component = component or guess or ("transformer" if root else "")
-        models.append(Model(checkpoint, component, root, own, family, is_native, class_name))
-    return models
-
-
 def place_adapter(adapter: Adapter, models: Sequence[Model]) -> Adapter:
     """`adapter` under standard names, with those that only a base can explain taken from `models`."""
     modules = {model.component: model.modules for model in reversed(models)}
     families = [f.fit_to_model(modules[f.component]) if f.component in modules else f for f in DENOISERS]
     adapter = standardise_names(_restore_native_names(adapter, families), families)
+    adapter = _follow_family_of_base(adapter, models, families)
     open_names = list_unplaced_modules(adapter)
-    fits = {module: list(_find_fits(module, models)) for module in open_names}
+    fits = {module: list(dict.fromkeys(_find_fits(module, models))) for module in open_names}
     # A trainer puts one prefix before all its names, so a name that needs another has matched by chance.
     prefixes = Counter(found[0][0] for found in fits.values() if found and found[0][0] not in _KOHYA_PREFIXES)
     allowed = {*_KOHYA_PREFIXES, *(prefix for prefix, _ in prefixes.most_common(1))}
@@ -106,31 +60,51 @@ def place_adapter(adapter: Adapter, models: Sequence[Model]) -> Adapter:
 
 def rename_for_model(part: Adapter, model: Model) -> Adapter:
     """A component's part of a placed adapter under `model`'s names, without its root."""
-    if model.family and model.is_native:
-        part = rename_to_native(part, model.family.fit_to_model(model.modules))
+    own = (family for family in model.families if family.name in part.families)
+    family: Family | None = model.encoder or next(own, None) or next(iter(model.families), None)
+    if family and not model.class_name:
+        family = family.fit_to_model(model.modules)
+        part = rename_to_native(
+            part, {module: _find_stored_rule(module, family, model) for module in list_modules(part)}
+        )
 
     def find_stored_name(module: str) -> str:
         # Flux's relatives have the same flattened names as Flux, with the dots elsewhere.
         twins = model.by_flat_name.get(flatten(module), [])
-        spellings = (module, module.removeprefix("text_model."), *(twins if len(twins) == 1 else ()))
+        core = model.encoder and model.encoder.find_core(module)
+        spellings = (module, model.by_core_name.get(core or "", ""), *(twins if len(twins) == 1 else ()))
         return next((name for name in spellings if name in model.modules), module)
 
     part = rename_modules(part, find_stored_name)
-    tensors = model.checkpoint.tensors
-    scales = {name: f"{name.removesuffix('.weight')}.scale" for name in part.saved}
-    saved = {scales[n] if model.root + scales[n] in tensors else n: s for n, s in part.saved.items()}
+    bare = {name: name.removesuffix(".weight") for name in part.saved}
+    saved = {
+        bare[n] if model.root + bare[n] in model.checkpoint.tensors else n: s for n, s in part.saved.items()
+    }
     return replace(part, saved=saved)
 
 
-def _recognise_family(modules: frozenset[str], class_name: str) -> tuple[Family | None, bool]:
-    """Also returns whether the names are native. A model whose config names a class has diffusers' names."""
-    inner = [flatten(name) for name in modules if "block" in name or "layer" in name]
-    for family in (*DENOISERS, *TEXT_ENCODERS):
-        if any(map(family.find_module, inner)):
-            return family, False
-        if not class_name and any(map(family.natives.find, inner)):
-            return family, True
-    return None, not class_name
+def _find_stored_rule(module: str, family: Family, model: Model) -> Rule | None:
+    """A family may have several native names for a module. None where the model has diffusers' name."""
+    rules = family.list_rules_for_module(module)
+    usual = rules[0] if rules and model.is_native and module not in model.modules else None
+    return next((rule for rule in rules if rule.native in model.modules), usual)
+
+
+def _follow_family_of_base(adapter: Adapter, models: Sequence[Model], fitted: Sequence[Denoiser]) -> Adapter:
+    """The base settles which family the adapter is read for, unless the adapter is clearly for another."""
+    model, own = next((model for model in models if model.families), None), list_families(adapter)
+    if model is None or any(family.component != model.families[0].component for family in own[:1]):
+        return adapter
+    shared = [family for family in own if family in model.families]
+    shapes = {name.partition(".")[2]: update.shape for name, update in adapter.updates.items()}
+    filled = [family for family in own if family.fits_release(shapes, fills=True)]
+    if own and (not shared or (filled and set(filled).isdisjoint(shared))):
+        theirs = model.families[0]
+        cause = f"is for {list_titles(filled or own)}, and {model.checkpoint.label} is {theirs.title}"
+        hint = f"Pass a model of its own family. If it is meant for this one, pass --family {theirs.name}."
+        raise make_family_error(adapter, cause, hint=hint)
+    names = tuple(family.name for family in shared or model.families)
+    return standardise_names(replace(adapter, families=names), fitted, by_base=True)
 
 
 def _restore_native_names(adapter: Adapter, families: Sequence[Denoiser]) -> Adapter:
@@ -158,10 +132,11 @@ def _find_fits(module: str, models: Sequence[Model]) -> Iterator[tuple[str, str]
     for prefix in prefixes:
         path = module[len(prefix) :]
         for model in models:
-            if known and model.component and model.component not in _KOHYA_PREFIXES[known]:
+            place = "transformer" if is_transformer(model.component) else model.component
+            if known and place and place not in _KOHYA_PREFIXES[known]:
                 continue
             is_native = model.is_denoiser and model.is_native
-            component = NATIVE if is_native else model.component or "transformer"
+            component = NATIVE if is_native else place or "transformer"
             for name in model.by_flat_name.get(flatten(path), ()):
                 if "." not in path or name == path:
                     yield prefix, f"{component}.{name}"

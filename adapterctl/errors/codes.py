@@ -127,6 +127,7 @@ class Code(StrEnum):
     UNMATCHED = "unmatched", "Some modules or tensors are not in the base."
     SHAPE_MISMATCH = "shape-mismatch", "Some modules or tensors have another shape in the base."
     AMBIGUOUS_BINDING = "ambiguous-binding", "The adapter's names fit the base in more than one way."
+    WRONG_FAMILY = "wrong-family", "The adapter is for another family of diffusion models."
     MISSING_COMPONENT = "missing-component", "The adapter has a part for a component that the base lacks."
     WRONG_NAMES = "wrong-names", "The adapter fits, but under names that its loader would skip."
     OLD_ORIENTATION = "old-orientation", "Expert factors lie as peft wrote them before 0.19.1."

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 
+from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.containers.registry import find_by_name
 from adapterctl.containers.sidecars import is_loader_file
 from adapterctl.containers.weight_files import SHARD_NUMBER
-from adapterctl.dialects.diffusion.components import is_component
 from adapterctl.dialects.peft.companions import COMPANIONS
 from adapterctl.errors import InputError
 from adapterctl.storage.files import Folder, is_listed, starts_as_report

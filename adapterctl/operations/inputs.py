@@ -11,6 +11,8 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.reweighting import Reweighting
 from adapterctl.adapters.selection import Selection
+from adapterctl.architectures.diffusion.components import is_component
+from adapterctl.architectures.diffusion.registry import get_denoiser
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, has_weights, locate, open_in, spell_path
 from adapterctl.containers.runs import choose_step, list_steps
@@ -30,13 +32,18 @@ def make_read_options(options: SourceOptions, one_of_several: bool = False) -> R
     if isinstance(options, ReaderOptions):
         if options.alpha is not None and not math.isfinite(options.alpha):
             raise UsageError(f"--alpha {options.alpha} is not a finite number")
+        if options.component is not None and not is_component(options.component):
+            raise UsageError(
+                f"--component {options.component} is not known",
+                hint="Name a folder of the pipeline, such as transformer_2, unet or text_encoder.",
+            )
         reading = replace(
             reading,
             alpha=as_number(options.alpha),
             ignore_fields=list_names(options.ignore_field),
             checkpoint=parse_checkpoint(options.checkpoint),
             reweighting=Reweighting(options.scale),
-            family=options.family,
+            family=get_denoiser(options.family).name if options.family else None,
             component=options.component,
         )
     if options.config is None:

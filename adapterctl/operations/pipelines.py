@@ -8,20 +8,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.architectures.diffusion.family import NATIVE
-from adapterctl.binding.components import Model, find_models, place_adapter, rename_for_model
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.diffusion.components import (
+    NATIVE,
+    SIDE_MODELS,
+    is_component,
+    is_text_encoder,
+    is_transformer,
+)
+from adapterctl.architectures.diffusion.registry import find_text_encoder
+from adapterctl.binding.components import place_adapter, rename_for_model
+from adapterctl.binding.pipeline_models import Model, find_models
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import has_weights, open_in
 from adapterctl.containers.sidecars import Sidecars, explain_clutter, list_files_under, list_model_sidecars
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.diffusion.components import (
     get_base_class,
-    is_component,
-    names_a_denoiser,
+    join_parts,
+    list_modules,
     rename_modules,
     split_components,
 )
+from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.storage.files import Folder
 from adapterctl.storage.text import read_json_object
@@ -64,7 +73,7 @@ class Spread:
 
 def split_by_component(folder: Folder, file_name: str | None, adapters: Sequence[Adapter]) -> Bases | None:
     """None where the base is one ordinary model."""
-    is_pipeline = _is_pipeline(folder, file_name)
+    is_pipeline = is_pipeline_folder(folder, file_name)
     if not is_pipeline and not any(a.dialect.for_diffusion or names_a_denoiser(a) for a in adapters):
         return None
     label, models = open_models(folder, file_name)
@@ -85,7 +94,7 @@ def split_by_component(folder: Folder, file_name: str | None, adapters: Sequence
 
 def open_models(folder: Folder, file_name: str | None) -> tuple[str, list[Model]]:
     """The base's label, and the models in it that an adapter can be for."""
-    if not _is_pipeline(folder, file_name):
+    if not is_pipeline_folder(folder, file_name):
         checkpoint = open_in(folder, file_name, prefer="model")
         place = Path(os.path.abspath(folder.path) if folder.path else folder.label).name
         return checkpoint.label, find_models(checkpoint, place)
@@ -99,28 +108,67 @@ def open_models(folder: Folder, file_name: str | None) -> tuple[str, list[Model]
 def spread_adapter(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
     whole = place_adapter(adapter, models)
     found: dict[Model, Adapter] = {}
-    parts = split_components(whole)
-    denoiser = next((model for model in models if model.is_denoiser), None)
+    has_side_models = any(model.component in SIDE_MODELS for model in models)
+    parts = split_components(whole, as_native=not has_side_models and any(m.is_native for m in models))
     homeless = {}
     for component, part in parts.items():
-        model = next((model for model in models if model.component == component), None)
-        if model is None and component in ("", NATIVE):  # Binding says which of these names are not there.
-            model = denoiser or (models[0] if len(models) == 1 else None)
-        elif model is None and len(parts) == 1 and denoiser and not denoiser.component:
-            model = denoiser
+        if (
+            adapter.component
+            and component in ("transformer", NATIVE, "")
+            and is_transformer(adapter.component)
+        ):
+            component = adapter.component
+        model = _choose_model(component, part, models, is_whole=len(parts) == 1)
         if model is None:
             homeless[component] = part
         elif _is_controlnet(part) and "UNet" in model.class_name:
             homeless["controlnet"] = part
         else:
             part = rename_for_model(part, model)
-            found[model] = _join_parts(found[model], part) if model in found else part
+            found[model] = join_parts(found[model], part) if model in found else part
     if homeless:
         raise _make_missing_error(adapter, homeless, models, base)
     known = set(adapter.faults)
     faults = [fault for part in found.values() for fault in part.faults if fault not in known]
     require_sound(adapter, dict.fromkeys(faults), base)
+    denoisers = [model.component for model in models if is_transformer(model.component)]
+    changed = [model.component for model in found if model.component in denoisers]
+    if changed and not adapter.component and (others := [name for name in denoisers if name not in changed]):
+        whole.notes.append(
+            f"{adapter.label} is taken to be for {changed[0]}, and not for {' or '.join(others)}; "
+            f"--component {others[0]} chooses that one"
+        )
     return Spread(whole, found)
+
+
+def _choose_model(component: str, part: Adapter, models: Sequence[Model], is_whole: bool) -> Model | None:
+    model = next((model for model in models if model.component == component), None)
+    if is_text_encoder(component):
+        # Its number in the adapter may be that of another family's pipeline.
+        encoder = find_text_encoder(list_modules(part)[0])
+        alike = [model for model in models if encoder and model.encoder is encoder]
+        is_other = model is not None and model.encoder is not encoder
+        is_by_kind = encoder is not None and not encoder.is_loaded_by_diffusers
+        return alike[0] if len(alike) == 1 and (is_other or is_by_kind) else model
+    if model:
+        return model
+    denoiser = next(
+        (model for model in models if model.is_denoiser and model.component not in SIDE_MODELS), None
+    )
+    if component in ("", NATIVE):  # Binding says which of these names are not there.
+        return denoiser or (models[0] if len(models) == 1 else None)
+    if denoiser and is_whole and not denoiser.component:
+        return denoiser
+    # A lone transformer may be any of a pipeline's, unless its folder and the user both say which.
+    is_alone = denoiser is not None and (len(models) == 1 or not denoiser.class_name)
+    if denoiser and is_alone and is_transformer(denoiser.component) and is_transformer(component):
+        is_open = denoiser.component == "transformer" and not denoiser.class_name
+        return (
+            denoiser
+            if (is_open and part.component) or (component == "transformer" and not part.component)
+            else None
+        )
+    return None
 
 
 def _is_controlnet(part: Adapter) -> bool:
@@ -130,19 +178,7 @@ def _is_controlnet(part: Adapter) -> bool:
     )
 
 
-def _join_parts(first: Adapter, second: Adapter) -> Adapter:
-    twice = (first.updates.keys() & second.updates.keys()) | (first.saved.keys() & second.saved.keys())
-    faults = [
-        *first.faults,
-        *second.faults,
-        *(Fault(Code.COLLISION, name, "is named twice in the adapter") for name in twice),
-    ]
-    return replace(
-        first, updates=first.updates | second.updates, saved=first.saved | second.saved, faults=faults
-    )
-
-
-def _is_pipeline(folder: Folder, file_name: str | None) -> bool:
+def is_pipeline_folder(folder: Folder, file_name: str | None) -> bool:
     return file_name in (None, INDEX_NAME) and folder.has(INDEX_NAME)
 
 

@@ -252,27 +252,12 @@ def test_a_base_gives_back_the_dots(save, stem, weight):
 
 
 def test_flattened_names_are_never_guessed(save):
-    path = save(lora("lora_unet_blocks_0_self_attn_q", alpha=1.0))
+    path = save(lora("lora_unet_stages_0_self_mix_q", alpha=1.0))
     assert all("--base" in refusal(convert, path, to).hint for to in ("peft", "diffusers"))
     torch.testing.assert_close(read_tensors(convert(path, "kohya")), read_tensors(path))
-    twins = {"blocks.0.self_attn.q.weight": random(8, 8), "blocks.0.self.attn_q.weight": random(8, 8)}
+    twins = {"stages.0.self_mix.q.weight": random(8, 8), "stages.0.self.mix_q.weight": random(8, 8)}
     assert refusal(merged, path, twins, save).code == "ambiguous-binding"
     assert refusal(merged, path, {"q.weight": random(8, 8)}, save).code == "unmatched"
-
-
-def test_relatives_of_flux_are_not_taken_for_it(save):
-    wider = lora("lora_unet_single_blocks_0_linear1", rows=72) | lora(
-        "lora_unet_double_blocks_0_img_attn_proj"
-    )
-    assert refusal(convert, save(wider), "diffusers").code == "lossy-conversion"
-    qwen = lora(f"transformer.{TO_Q}", PEFT) | lora("transformer.transformer_blocks.0.img_mlp.net.2", PEFT)
-    attention_only = lora(f"transformer.{TO_Q}", PEFT)
-    z_image = lora("lora_unet_layers_0_attention_to_q")
-    for tensors, to in itertools.product((qwen, attention_only), ("kohya", "comfy")):
-        assert refusal(convert, save(tensors), to).code == "lossy-conversion"
-    assert refusal(convert, save(z_image), "comfy").code == "lossy-conversion"
-    gated = lora("diffusion_model.double_blocks.0.img_mlp.0", PEFT, rows=48)
-    assert refusal(convert, save(gated), "diffusers").code == "lossy-conversion"
 
 
 @pytest.mark.parametrize("stem", ["blocks.0.self_attn.q", TO_Q, "layers.0.attention.to_q"])

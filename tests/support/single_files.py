@@ -5,9 +5,9 @@ from unittest import mock
 import torch
 from diffusers.loaders import single_file_utils as converters
 
-from adapterctl.architectures.diffusion.clip import CLIP
-from adapterctl.architectures.diffusion.flux import FLUX
-from adapterctl.architectures.diffusion.stable_diffusion import UNET
+from adapterctl.architectures.diffusion.image.flux import FLUX
+from adapterctl.architectures.diffusion.image.stable_diffusion import UNET
+from adapterctl.architectures.diffusion.text.clip import CLIP
 from tests.support import diffusion as tiny
 
 _DENOISER = "model.diffusion_model."
@@ -24,7 +24,7 @@ def single_file(pipe):
     tensors = {}
     for name, tensor in state.items():
         module, _, leaf = name.rpartition(".")
-        tensors[f"{_DENOISER}{layout.find_rule_for_module(module).native}.{leaf}"] = tensor
+        tensors[f"{_DENOISER}{layout.list_rules_for_module(module)[0].native}.{leaf}"] = tensor
     root = _CLIP["sd" if layout.has_one_text_encoder else "sdxl"]
     for name, tensor in pipe.text_encoder.state_dict().items():
         tensors[f"{root}text_model.{name.removeprefix('text_model.')}"] = tensor
@@ -63,7 +63,7 @@ def _through(table, state):
     tensors = {}
     for name in state:
         module, _, leaf = name.rpartition(".")
-        if layer := table.find_rule_for_module(module):
+        for layer in table.list_rules_for_module(module)[:1]:
             joined = torch.cat([state[f"{part}.{leaf}"] for part in layer.modules])
             is_swapped = layer.moves_rows and len(layer.modules) == 1
             tensors[f"{layer.native}.{leaf}"] = joined.roll(len(joined) // 2, 0) if is_swapped else joined

@@ -5,39 +5,50 @@ A module has two names: the one in diffusers, and the native one in the model's 
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar, NamedTuple
 
 from adapterctl.architectures.diffusion.names import Names
 from adapterctl.architectures.diffusion.rules import Rule
 from adapterctl.tensors.ref import Shape
 
-NATIVE = "diffusion_model"
-"""In the place of a component: a denoiser under its native names."""
-
-_BLOCK = re.compile(r"((?:[a-z_]+\.)*?(?:[a-z_]*blocks|layers))\.([0-9]{1,4})(\..*)")
+_TELLING_DEPTH = 16  # People train the first few blocks alone, but hardly as many as this.
 
 
+@dataclass(eq=False)
 class Family:
     component: ClassVar[str]
     """Its usual folder in a pipeline."""
 
-    def __init__(self, rules: Collection[Rule], other_modules: Iterable[str] = ()) -> None:
-        self._by_native = {rule.native: rule for rule in rules}
-        self._by_module = {module: rule for rule in rules for module in rule.modules}
-        self.natives = Names(self._by_native)
-        self.modules = Names([*self._by_module, *other_modules])
+    title: str
+    rules: Sequence[Rule]
+    """Where several have the same module, the first one that suits the dialect is written."""
+    other_modules: Sequence[str] = ()
+    """Those that have no native name."""
+
+    @functools.cached_property
+    def _natives(self) -> Names[Rule]:
+        return Names((rule.native, rule) for rule in self.rules)
+
+    @functools.cached_property
+    def _modules(self) -> Names[Rule | None]:
+        ruled = ((module, rule) for rule in self.rules for module in rule.modules)
+        return Names([*ruled, *((module, None) for module in self.other_modules)])
 
     def find_module(self, path: str) -> str | None:
         """The name in diffusers that `path` spells, flattened or not."""
-        return self.modules.find(path)
+        return self._modules.find(path)
 
-    def find_rule_for_native(self, native: str) -> Rule | None:
-        return _look_up(native, self._by_native)
+    def list_rules_for_native(self, path: str) -> list[Rule]:
+        """`path` may be flattened."""
+        return [rule.fill_in(numbers) for _, numbers, rule in self._natives.match(path)]
 
-    def find_rule_for_module(self, module: str) -> Rule | None:
-        return _look_up(module, self._by_module)
+    def list_rules_for_module(self, module: str) -> list[Rule]:
+        found = self._modules.match(module)
+        return [rule.fill_in(numbers) for name, numbers, rule in found if rule and name == module]
 
     def fit_to_model(self, modules: Collection[str]) -> Family:
         """The family with the rules for the model that has `modules`, where those depend on its layout."""
@@ -53,24 +64,44 @@ class Evidence(NamedTuple):
 
     modules: Sequence[str]
     shapes: Sequence[Shape]
-    keys: Collection[str]
-    """As the adapter's file has them."""
-    class_name: str
     components: Collection[str]
     """All that the adapter has a part for."""
     base_modules: Collection[str]
     """Empty without a base."""
 
 
+@dataclass(eq=False)
 class Denoiser(Family):
     component = "transformer"
-    class_name: ClassVar[str]
-    """A part of the name of its class in diffusers."""
-    marks: ClassVar[tuple[str, ...]] = ()
-    """Parts of names that its relatives lack."""
-    foreign_components: ClassVar[tuple[str, ...]] = ()
-    """Components that only its relatives have."""
-    has_one_text_encoder = False
+
+    _: KW_ONLY
+    name: str
+    """As `--family` takes it."""
+    classes: str
+    """A pattern for the start of the names of its classes in diffusers."""
+    in_header: str = ""
+    """A pattern for what a header calls it, in lower-case letters and digits. By default, `name`."""
+    stacks: Sequence[str] = ("transformer_blocks",)
+    releases: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """By the width of each released model, the most blocks that it has in each of `stacks`."""
+    telling_module: str | None = None
+    """The start of a name by which its models differ from those of another family of the same class."""
+    encoders: Mapping[str, str] = field(default_factory=dict)
+    """Its pipeline's text encoders by component, under ComfyUI's names for them."""
+    not_linear: str | None = None
+    """A pattern for the modules whose weight is a matrix that LoRA has no layer for."""
+    is_trained_under_diffusers_names: bool = False
+    """Whether trainers put those behind the prefixes that otherwise stand before native names."""
+    comfy_reads: Collection[str] | None = ()
+    """The prefixes behind which ComfyUI takes diffusers' names. None if ComfyUI lacks the family."""
+    comfy_reads_natives: Collection[str] = ()
+    """The prefixes behind which it takes native names, besides `diffusion_model.` and `lora_unet_`."""
+    diffusers_reads: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """By a key's prefix and its word for A, a pattern for the names that diffusers converts correctly."""
+    diffusers_loads_lokr: bool = False
+    header_alpha: str | None = None
+    """The header entry in which its makers' LoRAs state their alpha."""
+    has_one_text_encoder: bool = False
     assumption: str | None = None
     """What its native names rest on, where neither the adapter nor a base settled it."""
 
@@ -78,16 +109,33 @@ class Denoiser(Family):
         """Whether an adapter is for it, if of its `count` modules the rules explain those in `known`."""
         return len(known) == count  # Relatives share many names.
 
-    def identify(self, evidence: Evidence) -> Denoiser | None:
-        """The family with the rules for this adapter, or None if its native names would be a guess."""
-        names = evidence.base_modules or [*evidence.modules, *evidence.keys]
-        is_marked = any(mark in name for mark in self.marks for name in names)
-        is_certain = (
-            (is_marked or self.class_name in evidence.class_name)
-            and {"", NATIVE, *self.foreign_components}.isdisjoint(evidence.components)
-            and all(map(self.find_rule_for_module, (*evidence.modules, *evidence.base_modules)))
-        )
-        return self if is_certain else None
+    def has_class(self, class_name: str) -> bool:
+        return re.match(self.classes, class_name) is not None
+
+    def is_named_in(self, header_text: str) -> bool:
+        pattern = self.in_header or self.name.replace("-", "")
+        return re.search(pattern, re.sub(r"[^a-z0-9]", "", header_text.lower())) is not None
+
+    def fits_release(self, shapes: Mapping[str, Shape], fills: bool = False) -> bool:
+        """Whether a released model has these modules. With `fills`, they must reach all of its blocks."""
+        numbers: list[set[int]] = [set() for _ in self.stacks]
+        sizes = []
+        for module, shape in shapes.items():
+            stack, number, *_ = [*module.split("."), ""]
+            if stack in self.stacks and number.isdecimal():
+                numbers[self.stacks.index(stack)].add(int(number))
+                sizes.append(shape[:2])
+        for width, depths in self.releases.items():
+            used = [(own, depth) for own, depth in zip(numbers, depths, strict=True) if own]
+            is_inside = all(max(own) < depth for own, depth in used)
+            is_full = all(len(own) == depth >= _TELLING_DEPTH for own, depth in used)
+            if 2 * sum(width in size for size in sizes) > len(sizes) and is_inside and (is_full or not fills):
+                return True
+        return False
+
+    def fit_to_adapter(self, evidence: Evidence) -> Denoiser:
+        """The family with the rules for this adapter, where those depend on the model's layout."""
+        return self
 
     def fit_to_model(self, modules: Collection[str]) -> Denoiser:
         return self
@@ -98,28 +146,35 @@ class Denoiser(Family):
 
     def is_native_in_kohya(self, module: str) -> bool:
         """Whether a kohya file has `module` under its native name."""
-        return self.find_rule_for_module(module) is not None
-
-    def is_read_by_diffusers(self, native: str) -> bool:
-        """Whether diffusers loads this module from a kohya or ComfyUI file."""
         return True
 
 
 class TextEncoder(Family):
-    title: ClassVar[str]
-    roots: ClassVar[Mapping[str, str]]
+    roots: ClassVar[Mapping[str, str]] = {}
     """The prefixes under which a single-file model holds it, each with the component that it is there."""
     comfy_names: ClassVar[Mapping[str, str]]
     """ComfyUI's names for it, each with the component that it usually is."""
-    kohya_prefix: ClassVar[str | None] = None
-    """Set where kohya has one prefix for it, whichever component it is."""
-    is_loaded_by_diffusers = True
+    is_loaded_by_diffusers = False
+
+    def find_core(self, module: str) -> str | None:
+        """What all spellings of one module have in common."""
+        return self.find_module(module)
+
+    def choose_place(self, has_second_clip: bool) -> str:
+        """Its component, where the prefix leaves that open and the denoiser's family is not known."""
+        return self.component
 
     def choose_comfy_name(self, component: str, shapes: Sequence[Shape]) -> str | None:
+        """Where the denoiser's family is not known."""
         return next(iter(self.comfy_names))
 
+    def spell_for_comfy(self, name: str, module: str) -> str:
+        return f"text_encoders.{name}.transformer.{module}"
 
-def _look_up(name: str, rules: Mapping[str, Rule]) -> Rule | None:
-    found = _BLOCK.fullmatch(name)
-    pattern, number = (f"{found[1]}.*{found[3]}", found[2]) if found else (name, "")
-    return rules[pattern].fill_in(number) if pattern in rules else None
+    def choose_kohya_prefix(self, is_alone: bool) -> str | None:
+        """Set where the prefix does not go by its component. `is_alone`: it is the only encoder."""
+        return None
+
+    def find_missing_partner(self, modules: Collection[str]) -> tuple[str, str] | None:
+        """A module without which diffusers fails on a kohya file, after one of the same shape."""
+        return None

@@ -1,26 +1,40 @@
-"""Sets of module names, in which `*` stands for a block's number."""
+"""Tables of module names, in which `*` stands for a block's number."""
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
 
-_NUMBER = re.compile(r"(?<=[._])(?:0|[1-9][0-9]{0,3}|\*)(?=[._]|$)")
+Value = TypeVar("Value")
+
+_SLOT = re.compile(r"[0-9]+|\*")
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,3}")
+_LEAF = re.compile(r"\.(in_proj_)?(weight|bias)$")
 
 
-class Names:
+class Names(Generic[Value]):
     """Knowing the names is the only way to undo kohya's flattening, which turns dots into underscores."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._dotted = {flatten(pattern): pattern for pattern in {_NUMBER.sub("*", name) for name in names}}
+    def __init__(self, entries: Iterable[tuple[str, Value]]) -> None:
+        self._by_outline: dict[str, list[tuple[str, list[str], Value]]] = defaultdict(list)
+        for pattern, value in entries:
+            outline, slots = _take_numbers(pattern)
+            self._by_outline[outline].append((pattern, slots, value))
+
+    def match(self, name: str) -> Iterator[tuple[str, list[str], Value]]:
+        """For each entry that `name` spells, flattened or not: its dotted form, its numbers and its value."""
+        outline, given = _take_numbers(name)
+        for pattern, slots, value in self._by_outline.get(outline, ()):
+            numbers = [number for slot, number in zip(slots, given, strict=True) if slot == "*"]
+            dotted = fill_in(pattern, numbers)
+            if name in (dotted, flatten(dotted)) and all(map(_NUMBER.fullmatch, numbers)):
+                yield dotted, numbers, value
 
     def find(self, name: str) -> str | None:
-        """`name` with its dots, if it is one of these, flattened or not."""
-        pattern = self._dotted.get(_NUMBER.sub("*", flatten(name)))
-        if pattern is None or "*" in name:
-            return None
-        found = pattern.replace("*", "{}").format(*_NUMBER.findall(name))
-        return found if name in (found, flatten(found)) else None
+        return next((dotted for dotted, _, _ in self.match(name)), None)
 
     def __contains__(self, name: str) -> bool:
         return self.find(name) == name
@@ -28,3 +42,17 @@ class Names:
 
 def flatten(name: str) -> str:
     return name.replace(".", "_")
+
+
+def fill_in(pattern: str, numbers: Sequence[str]) -> str:
+    return pattern.replace("*", "{}").format(*numbers)
+
+
+def find_owner(tensor: str) -> str:
+    """The module that holds a weight or a bias. Any other tensor counts as a module of its own."""
+    return _LEAF.sub("", tensor)
+
+
+@functools.lru_cache(maxsize=1 << 13)  # Every family is asked about the same names.
+def _take_numbers(name: str) -> tuple[str, list[str]]:
+    return _SLOT.sub("*", flatten(name)), _SLOT.findall(name)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, Self
 
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.kinds.rows import normalises_inputs, rows_of, stacked, swap_halves
 from adapterctl.adapters.update import Update
+from adapterctl.architectures.diffusion.names import fill_in, flatten
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np
 from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import split_rows
+
+InComfy = Literal["always", "dotted", "none"]
 
 
 @dataclass(frozen=True)
@@ -22,40 +25,49 @@ class Rule:
 
     native: str
     modules: tuple[str, ...]
+    in_comfy: InComfy = "always"
+    """Whether ComfyUI matches `native` both dotted and flattened, only dotted, or not at all."""
+    fits: Callable[[int, int], bool] | None = field(default=None, compare=False)
+    """A test of a matrix's rows and columns, where only they tell it from a relative's."""
     moves_rows: ClassVar[bool] = False
 
-    def to_diffusers(self, update: Update) -> dict[str, Update] | None:
-        """The updates by module, or None if `update` cannot be for this weight."""
+    def accepts(self, update: Update) -> bool:
+        """Whether `update` can be for the native weight."""
+        return self.fits is None or len(update.shape) != 2 or self.fits(*update.shape)
+
+    def to_diffusers(self, update: Update) -> dict[str, Update]:
         return {self.modules[0]: update}
 
     def to_native(self, updates: Mapping[str, Update]) -> Update:
         """One update from those in `updates` that are for this rule's modules."""
         return updates[self.modules[0]]
 
-    def fill_in(self, number: str) -> Self:
-        modules = tuple(module.replace("*", number) for module in self.modules)
-        return replace(self, native=self.native.replace("*", number), modules=modules)
+    def is_spelled_in(self, update: Update) -> bool:
+        """Whether `update` was read from keys with this native name."""
+        return any(f"{flatten(self.native)}_" in flatten(key) for key in update.sources)
+
+    def acts_like(self, other: Rule) -> bool:
+        return (type(self), self.modules) == (type(other), other.modules)
+
+    def fill_in(self, numbers: Sequence[str]) -> Self:
+        modules = tuple(fill_in(module, numbers) for module in self.modules)
+        return replace(self, native=fill_in(self.native, numbers), modules=modules)
 
 
-@dataclass(frozen=True)
-class _Widening(Rule):
-    ratio: int
-
-    def to_diffusers(self, update: Update) -> dict[str, Update] | None:
-        fits = len(update.shape) != 2 or update.shape[0] == self.ratio * update.shape[1]
-        return super().to_diffusers(update) if fits else None
-
-
-@dataclass(frozen=True)
-class _Fusion(Rule):
+@dataclass(frozen=True, kw_only=True)
+class Fusion(Rule):
     shares: tuple[int, ...]
+    inputs: int | None
     moves_rows = True
 
-    def to_diffusers(self, update: Update) -> dict[str, Update] | None:
-        width, rest = divmod(update.shape[0], sum(self.shares))
-        if rest or update.shape[1:] not in ((), (width,)) or normalises_inputs(update):
-            return None
-        edges = itertools.pairwise([0, *itertools.accumulate(share * width for share in self.shares)])
+    def accepts(self, update: Update) -> bool:
+        unit, rest = divmod(update.shape[0], sum(self.shares))
+        has_inputs = self.inputs is None or update.shape[1:] in ((), (self.inputs * unit,))
+        return has_inputs and len(update.shape) <= 2 and not rest and not normalises_inputs(update)
+
+    def to_diffusers(self, update: Update) -> dict[str, Update]:
+        unit = update.shape[0] // sum(self.shares)
+        edges = itertools.pairwise([0, *itertools.accumulate(share * unit for share in self.shares)])
         parts = {module: rows_of(update, *edge) for module, edge in zip(self.modules, edges, strict=True)}
         loras = {module: lora for module, part in parts.items() if (lora := part.as_lora())}
         if all(read_floats(lora.b, 0, 1).all() for lora in loras.values()):  # One row shows a dense B.
@@ -67,34 +79,54 @@ class _Fusion(Rule):
     def to_native(self, updates: Mapping[str, Update]) -> Update:
         parts = [updates.get(module) for module in self.modules]
         bands = list(zip(parts, self.shares, strict=True))
-        width = next(part.shape[0] // share for part, share in bands if part)
-        return stacked(parts, [part.shape[0] if part else share * width for part, share in bands])
+        unit = next(part.shape[0] // share for part, share in bands if part)
+        return stacked(parts, [part.shape[0] if part else share * unit for part, share in bands])
 
 
 @dataclass(frozen=True)
 class _Swap(Rule):
     moves_rows = True
 
-    def to_diffusers(self, update: Update) -> dict[str, Update] | None:
-        return None if update.shape[0] % 2 else {self.modules[0]: swap_halves(update)}
+    def accepts(self, update: Update) -> bool:
+        return not update.shape[0] % 2
+
+    def to_diffusers(self, update: Update) -> dict[str, Update]:
+        return {self.modules[0]: swap_halves(update)}
 
     def to_native(self, updates: Mapping[str, Update]) -> Update:
         return swap_halves(updates[self.modules[0]])
 
 
-def rename(native: str, module: str, *, widens: int | None = None) -> Rule:
-    """`widens` is the ratio of outputs to inputs, where only that tells a family from a relative."""
-    return Rule(native, (module,)) if widens is None else _Widening(native, (module,), widens)
+def rename(native: str, module: str, *, fits: Callable[[int, int], bool] | None = None) -> Rule:
+    return Rule(native, (module,), fits=fits)
 
 
-def fuse(native: str, *modules: str, shares: tuple[int, ...] | None = None) -> Rule:
-    """`native` holds the rows of `modules` in turn. `shares` are their heights, in multiples of its width."""
-    return _Fusion(native, modules, shares or (1,) * len(modules))
+def keep(*names: str) -> list[Rule]:
+    """Modules that have one name everywhere."""
+    return [rename(name, name) for name in names]
+
+
+def parameter(native: str, module: str | None = None) -> Rule:
+    """`native` is the whole name of a tensor that is no layer's weight."""
+    return Rule(native, (module or native,), "dotted")
+
+
+def fuse(native: str, *modules: str, shares: tuple[int, ...] | None = None, inputs: int | None = 1) -> Rule:
+    """`native` holds the rows of `modules` in turn.
+
+    `shares` are their heights, and `inputs` is the number of columns in the same unit, if that is fixed.
+    """
+    return Fusion(native, modules, shares=shares or (1,) * len(modules), inputs=inputs)
 
 
 def swap(native: str, module: str) -> Rule:
     """The two have the halves of their rows in opposite order."""
     return _Swap(native, (module,))
+
+
+def alias(rules: Iterable[Rule], in_comfy: InComfy = "none") -> list[Rule]:
+    """`rules` for native names that are not ComfyUI's own."""
+    return [replace(rule, in_comfy=in_comfy) for rule in rules]
 
 
 def nest(native_block: str, block: str, rules: Iterable[Rule]) -> list[Rule]:
@@ -103,10 +135,13 @@ def nest(native_block: str, block: str, rules: Iterable[Rule]) -> list[Rule]:
         replace(
             rule,
             native=f"{native_block}.{rule.native}",
-            modules=tuple(f"{block}.{module}" for module in rule.modules),
+            modules=tuple(f"{block}.{module}" if block else module for module in rule.modules),
         )
         for rule in rules
     ]
+
+
+TIMESTEP_MLP = (rename("mlp.0", "linear_1"), rename("mlp.2", "linear_2"))
 
 
 def _drop_unused_ranks(lora: Lora) -> Lora | None:

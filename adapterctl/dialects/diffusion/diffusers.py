@@ -7,21 +7,26 @@ import re
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.diffusion.registry import TEXT_ENCODERS
+from adapterctl.architectures.diffusion.components import (
+    get_component,
+    is_component,
+    is_text_encoder,
+    is_transformer,
+)
+from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import reading as diffusion_reading
 from adapterctl.dialects.diffusion.components import (
-    get_component,
-    is_component,
     list_modules,
     list_unplaced_modules,
     rename_modules,
     split_components,
 )
 from adapterctl.dialects.diffusion.keys import find_telling_keys, is_saved_by_peft
+from adapterctl.dialects.diffusion.lokr_for_diffusers import spell_lokr
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
-from adapterctl.dialects.diffusion.writing import make_refusal, prepare_for_writing
+from adapterctl.dialects.diffusion.writing import make_refusal, make_unknown_family_error, prepare_for_writing
 from adapterctl.dialects.peft import writing as peft_writing
 from adapterctl.storage.names import ADAPTER_CONFIG
 
@@ -46,6 +51,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
             return True
         if is_component(component) and not by_peft:
             is_telling = key.spelling != key.role or f"{key.stem}.alpha" in checkpoint.tensors
+            is_telling |= is_denoiser_module(key.stem.removeprefix(f"{component}."))
             if component != "transformer" or is_named_so or is_telling or _DENOISER_SEGMENT.search(key.stem):
                 return True
     return False
@@ -57,6 +63,14 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     adapter = prepare_for_writing(adapter, "diffusers")
+    if unknown := list_unplaced_modules(adapter):
+        raise make_unknown_family_error(adapter, "diffusers", unknown)
+    if (
+        adapter.updates
+        and not adapter.saved
+        and all(u.label == "lokr" and u.is_additive and not u.needs_bias for u in adapter.updates.values())
+    ):
+        return Spelled(WEIGHTS_NAME, spell_lokr(adapter))
     _require_loadable(adapter)
     spelled = Spelled(WEIGHTS_NAME, {name: saved.tensor for name, saved in adapter.saved.items()})
     for module, update in adapter.loras().items():
@@ -67,6 +81,10 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     if not options.fold_scale and any(update.scale != 1 for update in adapter.updates.values()):
         spelled.notes.append(
             "alpha is in the header, which only diffusers reads; --fold-scale suits any loader"
+        )
+    if is_transformer(adapter.component or "") and adapter.component != "transformer":
+        spelled.notes.append(
+            f"the keys do not name {adapter.component}; load_lora_weights takes a flag for it"
         )
     return spelled
 
@@ -86,24 +104,28 @@ def make_header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
 
 
 def _require_loadable(adapter: Adapter) -> None:
-    if unknown := list_unplaced_modules(adapter):
-        reason = "its names are not those of a built-in family, so their form in diffusers is not known"
-        hint = "Pass the model with --base, so that its names can be matched."
-        raise make_refusal(adapter, "diffusers", reason, unknown, hint)
     others = {n: u for n, u in adapter.updates.items() if not u.as_lora() or u.transposed}
     if others:
         kinds = sorted({"embedding" if u.as_lora() else u.label for u in others.values()})
-        reason = f"diffusers loads only LoRA and DoRA on outputs, and this adapter holds {', '.join(kinds)}"
+        reason = f"diffusers loads LoRA, DoRA on outputs or a LoKr alone, and this holds {', '.join(kinds)}"
         raise make_refusal(adapter, "diffusers", reason, list(others))
     if whole := [saved.source for name, saved in adapter.saved.items() if not _REPLACEABLE.fullmatch(name)]:
         raise make_refusal(
             adapter, "diffusers", "diffusers does not load tensors that are saved whole", whole
         )
-    for family in TEXT_ENCODERS:
-        modules = [module for module in list_modules(adapter) if module.partition(".")[2] in family.modules]
-        if modules and not family.is_loaded_by_diffusers:
-            reason = f"pipelines skip the updates of the {family.title} encoder without a warning"
-            raise make_refusal(adapter, "diffusers", reason, modules)
+    if skipped := list_skipped_encoders(adapter):
+        reason = f"pipelines skip the updates of {next(iter(skipped.values()))} without a warning"
+        raise make_refusal(adapter, "diffusers", reason, list(skipped))
+
+
+def list_skipped_encoders(adapter: Adapter) -> dict[str, str]:
+    """The modules in text encoders into which no pipeline loads a LoRA, each with its encoder's title."""
+    encoders = {
+        module: find_text_encoder(module.partition(".")[2])
+        for module in list_modules(adapter)
+        if is_text_encoder(get_component(module))
+    }
+    return {module: own.title for module, own in encoders.items() if own and not own.is_loaded_by_diffusers}
 
 
 DIALECT = Dialect("diffusers", recognises=recognises, reader=read, writer=write, for_diffusion=True)

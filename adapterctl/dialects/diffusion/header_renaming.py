@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from adapterctl.architectures.diffusion.components import get_component
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.diffusion.components import get_component
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.renaming import renamed_config

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from adapterctl.adapters.kinds.registry import ROLES
 from adapterctl.adapters.names import unwrapped
+from adapterctl.architectures.diffusion.components import NATIVE, TRANSFORMERS
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.storage.names import ADAPTER_CONFIG
@@ -18,9 +19,15 @@ _OTHER_SPELLINGS = {
     **{f"lora{joint}up": "lora_B" for joint in ("_", ".", "_linear_layer.")},
     "w_norm": "diff",
     "b_norm": "diff_b",
+    "diff_m": "diff",
 }
 _PLAIN_WORDS = ("alpha", "dora_scale", "diff", "diff_b", "set_weight")
 _PROCESSOR = re.compile(r"(?:\.processor)?\.(to_[qkv]|to_out|add_[kv]_proj)_lora\.(down|up)\.weight$")
+_XLABS = re.compile(r"(?P<stem>.+\.processor\.(?:qkv|proj)_lora[12]?)\.(?P<spelling>down|up)\.weight")
+_PREFIX = re.compile(
+    r"(?:lora_unet|lora_transformer|lycoris)_+(?=[^.]+$)"
+    rf"|(?:unet|{TRANSFORMERS}|(?:model\.)?{NATIVE}|conditional_transformer|pipe\.dit|net)\.(?=.)|"
+)
 _LONGEST = 1000
 
 
@@ -35,6 +42,8 @@ class Key(NamedTuple):
 
 def parse_key(key: str) -> Key | None:
     """None for a tensor that is no part of an update."""
+    if ".processor." in key and (found := _XLABS.fullmatch(unwrapped(key[:_LONGEST]))):
+        return Key(found["stem"], _OTHER_SPELLINGS[f"lora_{found['spelling']}"], found["spelling"])
     pattern = _compile_key_pattern(len(ROLES))
     found = (
         pattern.fullmatch(_PROCESSOR.sub(_drop_processor, unwrapped(key))) if len(key) < _LONGEST else None
@@ -47,7 +56,15 @@ def parse_key(key: str) -> Key | None:
     # A module may be called `alpha` or `diff`, so only peft's own roles are followed by an adapter's name.
     if role.removesuffix(".bias") in _PLAIN_WORDS and (adapter or found["leaf"]):
         return None
-    return Key(found["stem"], role, found["spelling"], adapter)
+    # Wan's distillation LoRAs have this ending for a block's table, which is no layer's weight.
+    stem = f"{found['stem']}.modulation" if found["spelling"] == "diff_m" else found["stem"]
+    return Key(stem, role, found["spelling"], adapter)
+
+
+def split_prefix(module: str) -> tuple[str, str]:
+    """The prefix with which trainers mark a denoiser, if there is one, and the rest."""
+    prefix = _PREFIX.findall(module)[0]
+    return prefix, module[len(prefix) :]
 
 
 def find_telling_keys(checkpoint: Checkpoint) -> Iterator[Key]:
@@ -60,12 +77,21 @@ def find_telling_keys(checkpoint: Checkpoint) -> Iterator[Key]:
 def is_saved_by_peft(checkpoint: Checkpoint) -> bool:
     folder = checkpoint.folder
     is_named_so = any(name.startswith("adapter_model") for name in checkpoint.shards)
-    return is_named_so and folder is not None and folder.has(ADAPTER_CONFIG)
+    # diffusion-pipe saves a folder like peft's, with keys that are meant for ComfyUI.
+    is_for_comfy = all(
+        key.startswith((f"{NATIVE}.", "transformer.double_blocks.", "transformer.single_blocks."))
+        for key in checkpoint.tensors
+    )
+    return is_named_so and not is_for_comfy and folder is not None and folder.has(ADAPTER_CONFIG)
 
 
 def _may_be_update(key: str) -> bool:
     """A quick test, which spares a model's many keys the pattern."""
-    return "lora" in key or has_role(key) or key.endswith((".diff", ".diff_b", "_norm", ".set_weight"))
+    return (
+        "lora" in key
+        or has_role(key)
+        or key.endswith((".diff", ".diff_b", ".diff_m", "_norm", ".set_weight"))
+    )
 
 
 @functools.cache

@@ -9,15 +9,17 @@ from collections.abc import Iterable
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.update import Update
-from adapterctl.architectures.diffusion.clip import CLIP
-from adapterctl.architectures.diffusion.family import NATIVE
+from adapterctl.architectures.diffusion.components import NATIVE
+from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
 from adapterctl.architectures.diffusion.names import flatten
+from adapterctl.architectures.diffusion.registry import find_text_encoder
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import reading as diffusion_reading
-from adapterctl.dialects.diffusion.components import KOHYA_ENCODERS, find_text_encoder, list_modules
+from adapterctl.dialects.diffusion.components import list_modules
 from adapterctl.dialects.diffusion.keys import find_telling_keys
 from adapterctl.dialects.diffusion.original_names import add_updates, prepare_parts
+from adapterctl.dialects.diffusion.text_names import KOHYA_ENCODERS
 from adapterctl.dialects.diffusion.writing import make_refusal
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
@@ -48,25 +50,28 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
-    parts, families, notes = prepare_parts(
-        adapter, options, "kohya", lambda family, module: family.is_native_in_kohya(module)
-    )
+    parts, family, notes = prepare_parts(adapter, options, "kohya", flattens=True)
     _require_loadable(adapter, parts)
     has_transformer = not parts.keys().isdisjoint(("transformer", NATIVE))
     prefixes = dict(_PREFIXES)
-    has_second_encoder = "text_encoder_2" in parts or not all(f.has_one_text_encoder for f in families)
+    has_second_encoder = "text_encoder_2" in parts or (family and not family.has_one_text_encoder)
     if not has_transformer and not has_second_encoder:
         prefixes["text_encoder"] = "lora_te_"
     tensors: dict[str, TensorRef] = {}
     placeholders: list[str] = []
     for component, part in parts.items():
+        encoder = (
+            None
+            if component in ("", NATIVE, "unet", "transformer")
+            else find_text_encoder(next(iter(part.updates)))
+        )
         prefix = prefixes[component]
-        for encoder in dict.fromkeys(filter(None, map(find_text_encoder, part.updates))):
-            prefix = encoder.kohya_prefix or prefix
+        if encoder:
+            prefix = encoder.choose_kohya_prefix(_has_one_encoder(family, component)) or prefix
             if not encoder.is_loaded_by_diffusers:
-                notes.append(f"diffusers skips the updates of {encoder.title}; kohya and ComfyUI apply them")
-        stem = functools.partial(_make_stem, prefix)
-        placeholders += map(stem, _add_placeholder(part))
+                notes.append(f"diffusers skips the updates of {encoder.title}")
+        stem = functools.partial(_make_stem, prefix, encoder)
+        placeholders += map(stem, _add_placeholder(part, encoder) if encoder else ())
         states_alpha = has_transformer or share_one_alpha(part, options.fold_scale)
         add_updates(tensors, part, stem, "kohya")
         for module in () if states_alpha else part.updates:
@@ -84,8 +89,12 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     return spelled
 
 
-def _make_stem(prefix: str, module: str) -> str:
-    return prefix + flatten(module)
+def _has_one_encoder(family: Denoiser | None, component: str) -> bool:
+    return component == "text_encoder" and (family is None or len(family.encoders) == 1)
+
+
+def _make_stem(prefix: str, encoder: TextEncoder | None, module: str) -> str:
+    return prefix + flatten((encoder and encoder.find_core(module)) or module)
 
 
 def _require_loadable(adapter: Adapter, parts: dict[str, Adapter]) -> None:
@@ -113,12 +122,11 @@ def share_one_alpha(part: Adapter, folded: bool) -> bool:
     return True
 
 
-def _add_placeholder(part: Adapter) -> list[str]:
-    attention = {n: u for n, u in part.loras().items() if n in CLIP.modules and "self_attn" in n}
-    if not attention or any(name.endswith("out_proj") for name in attention):
+def _add_placeholder(part: Adapter, encoder: TextEncoder) -> list[str]:
+    loras = part.loras()
+    if (pair := encoder.find_missing_partner(loras)) is None:
         return []
-    name, lora = next(iter(attention.items()))
-    name = f"{name.rpartition('.')[0]}.out_proj"
+    lora, name = loras[pair[0]], pair[1]
     if name in part.updates or lora.magnitude:
         return []
     part.updates[name] = Lora(a=lora.a, b=views.zeros(lora.b.dtype, lora.b.shape), scale=lora.scale)

@@ -2,59 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.diffusion.family import NATIVE, Denoiser, Evidence
+from adapterctl.architectures.diffusion.components import NATIVE, is_transformer
+from adapterctl.architectures.diffusion.family import Denoiser, Evidence
 from adapterctl.architectures.diffusion.registry import DENOISERS
+from adapterctl.architectures.diffusion.rules import Rule
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion.components import (
-    get_base_class,
+    join_parts,
     list_modules,
     rename_to_native,
     split_components,
 )
-from adapterctl.dialects.diffusion.writing import make_collision_error, make_refusal, prepare_for_writing
+from adapterctl.dialects.diffusion.families import list_families
+from adapterctl.dialects.diffusion.writing import (
+    make_collision_error,
+    make_refusal,
+    make_unknown_family_error,
+    prepare_for_writing,
+)
+from adapterctl.errors import Code
 from adapterctl.tensors.ref import TensorRef
 
 
 class Prepared(NamedTuple):
     parts: dict[str, Adapter]
     """By component. A transformer that has its native names is under `NATIVE`."""
-    families: list[Denoiser]
+    family: Denoiser | None
     notes: list[str]
 
 
-def prepare_parts(
-    adapter: Adapter, options: WriteOptions, dialect: str, is_native: Callable[[Denoiser, str], bool]
-) -> Prepared:
-    """`is_native` says whether the dialect has a module under its native name."""
+def prepare_parts(adapter: Adapter, options: WriteOptions, dialect: str, flattens: bool) -> Prepared:
     adapter = prepare_for_writing(adapter, dialect)
+    parts, notes = split_components(adapter, as_native=True), []
+    if further := [name for name in parts if is_transformer(name) and name != "transformer"]:
+        reason = "a file in that dialect is for one denoiser, and does not name it"
+        raise make_refusal(adapter, dialect, reason, further, f"Choose one, as in --component {further[0]}.")
     if unknown := list_unknown_names(adapter, options):
-        reason = "its names do not show which family of models it is for, so their new form is not known"
-        hint = "Pass the model with --base. If its family is not built in, pass it as a single file."
-        raise make_refusal(adapter, dialect, reason, unknown, hint)
-    parts, notes = split_components(adapter), []
-    families = _identify_denoisers(parts, options)
-    for component, family in families.items():
-        wanted = [module for module in list_modules(parts[component]) if is_native(family, module)]
-        if unknown := [module for module in wanted if not family.find_rule_for_module(module)]:
-            reason = "the names that some modules have in that dialect are not known"
-            raise make_refusal(
-                adapter, dialect, reason, unknown, "Pass the model with --base, or use --to kohya."
-            )
-        native = rename_to_native(parts[component], family, set(wanted))
-        if component != "transformer":  # A UNet has one prefix for both kinds of names.
-            parts[component] = native
+        raise make_unknown_family_error(adapter, dialect, unknown)
+    family = choose_family(adapter, options)
+    if family and (part := parts.get(family.component)):
+        native = rename_to_native(part, _choose_rules(part, family, dialect, flattens))
+        if family.component != "transformer":  # A UNet has one prefix for both kinds of names.
+            parts[family.component] = native
         elif all(update.kohya_tensors() for update in native.updates.values()):
-            parts[NATIVE] = native
-            del parts[component]
-            if skipped := ", ".join(name for name in native.updates if not family.is_read_by_diffusers(name)):
-                notes.append(f"diffusers skips {skipped} in this dialect; it reads them after --to diffusers")
-        else:
+            parts[NATIVE] = join_parts(parts[NATIVE], native) if NATIVE in parts else native
+            del parts[family.component]
+            if twice := [fault.name for fault in parts[NATIVE].faults if fault.code == Code.COLLISION]:
+                raise make_collision_error(adapter, twice)
+        elif ("lora_transformer_" if flattens else "transformer.") in (family.comfy_reads or ()):
             notes.append(
                 "updates of this kind cannot be fused, so they keep diffusers' names, which ComfyUI reads"
+            )
+        else:
+            apart = [name for name, update in native.updates.items() if not update.kohya_tensors()]
+            raise make_refusal(
+                adapter, dialect, "these weights are fused, and their updates cannot be", apart
             )
     if options.fold_scale:
         for part in parts.values():
@@ -63,7 +69,7 @@ def prepare_parts(
         notes.append(
             "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs"
         )
-    return Prepared(parts, list(families.values()), notes)
+    return Prepared(parts, family, notes)
 
 
 def add_updates(
@@ -82,27 +88,54 @@ def add_updates(
 
 def list_unknown_names(adapter: Adapter, options: WriteOptions) -> list[str]:
     """The modules of a standardised adapter whose names in the original code would be a guess."""
-    parts = split_components(adapter)
+    parts = split_components(adapter, as_native=True)
     # Only a base can vouch for names that no table has.
     unknown = [name for name in ("", NATIVE) if name in parts and options.base is None]
-    if "transformer" in parts and "transformer" not in _identify_denoisers(parts, options):
+    if "transformer" in parts and not (
+        (family := choose_family(adapter, options)) and family.component == "transformer"
+    ):
         unknown.append("transformer")
     return [module for name in unknown for module in list_modules(parts[name])]
 
 
-def _identify_denoisers(parts: dict[str, Adapter], options: WriteOptions) -> dict[str, Denoiser]:
-    """By component."""
-    families: dict[str, Denoiser] = {}
-    for family in DENOISERS:
-        if (part := parts.get(family.component)) and family.component not in families:
-            evidence = Evidence(
-                modules=list_modules(part),
-                shapes=[update.shape for update in part.updates.values()],
-                keys=part.checkpoint.tensors,
-                class_name=get_base_class(part),
-                components=parts,
-                base_modules=options.base_modules or (),
-            )
-            if identified := family.identify(evidence):
-                families[family.component] = identified
-    return families
+def choose_family(adapter: Adapter, options: WriteOptions) -> Denoiser | None:
+    """Of those that a standardised adapter fits, one whose native names all the others understand."""
+    parts = split_components(adapter, as_native=True)
+    families = list_families(adapter)
+    if not families and "unet" in parts:
+        families = [family for family in DENOISERS if family.component == "unet"]
+    for family in families:
+        part = parts.get(family.component)
+        if part is None:
+            return family
+        modules = list_modules(part)
+        if family.other_modules and not family.rules:
+            continue
+        if all(_understands(other, family, modules) for other in families if other is not family):
+            shapes = [update.shape for update in part.updates.values()]
+            return family.fit_to_adapter(Evidence(modules, shapes, parts, options.base_modules or ()))
+    return None
+
+
+def choose_rule(family: Denoiser, module: str, flattens: bool = False) -> Rule | None:
+    """The rule for the native name that ComfyUI matches."""
+    matched = ("always",) if flattens else ("always", "dotted")
+    return next((rule for rule in family.list_rules_for_module(module) if rule.in_comfy in matched), None)
+
+
+def _understands(reader: Denoiser, writer: Denoiser, modules: list[str]) -> bool:
+    rules = filter(None, (choose_rule(writer, module) for module in modules))
+    return all(any(map(rule.acts_like, reader.list_rules_for_native(rule.native))) for rule in rules)
+
+
+def _choose_rules(part: Adapter, family: Denoiser, dialect: str, flattens: bool) -> Mapping[str, Rule | None]:
+    modules = [module for module in list_modules(part) if not flattens or family.is_native_in_kohya(module)]
+    rules = {module: choose_rule(family, module, flattens) for module in modules}
+    if unknown := [module for module in modules if not family.list_rules_for_module(module)]:
+        reason = "the names that some modules have in that dialect are not known"
+        hint = "Pass the model with --base, or use --to kohya." if family.component == "unet" else None
+        raise make_refusal(part, dialect, reason, unknown, hint)
+    if nameless := [module for module, rule in rules.items() if rule is None]:
+        hint = "Use --to comfy." if all(choose_rule(family, module) for module in nameless) else None
+        raise make_refusal(part, dialect, "it has no name for some tensors of the model", nameless, hint)
+    return rules

@@ -9,56 +9,78 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.names import PEFT_PREFIX
 from adapterctl.adapters.update import Update
-from adapterctl.architectures.diffusion.names import flatten
-from adapterctl.architectures.diffusion.registry import DENOISERS
+from adapterctl.architectures.diffusion.components import get_component, is_transformer
+from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import diffusers, kohya
-from adapterctl.dialects.diffusion.components import get_component, rename_modules, split_components
-from adapterctl.dialects.diffusion.keys import Key, parse_key
-from adapterctl.dialects.diffusion.original_names import list_unknown_names
+from adapterctl.dialects.diffusion.components import rename_modules, split_components
+from adapterctl.dialects.diffusion.families import list_families
+from adapterctl.dialects.diffusion.keys import Key, parse_key, split_prefix
+from adapterctl.dialects.diffusion.original_names import choose_rule, list_unknown_names
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
 from adapterctl.dialects.diffusion.writing import make_refusal
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
-_PREFIX = re.compile(r"lora_[a-z]+\d?_|lycoris_|\w+\.|")
+_TEXT_PREFIX = re.compile(r"lora_te\d?_|text_encoder\w*\.|")
 _ROLES = {"lora_down.weight": "lora_A", "lora_up.weight": "lora_B"}
 
 
 def fuse_weights(adapter: Adapter, everywhere: bool = False) -> Adapter:
     """One update for each weight that the file fuses; with `everywhere`, for each that the family fuses."""
     fused: dict[str, dict[str, Update]] = {}
-    for family in DENOISERS:
-        prefix, seen = f"{family.component}.", set()
-        inner = {name.removeprefix(prefix): update for name, update in adapter.updates.items()}
-        for name, update in adapter.updates.items():
-            rule = family.find_rule_for_module(name.removeprefix(prefix))
-            if rule is None or not rule.moves_rows or name in fused:
-                continue
-            if everywhere or flatten(rule.native) in flatten(update.sources[0]):
-                fused[name] = {} if rule in seen else {prefix + rule.native: rule.to_native(inner)}
-                seen.add(rule)
+    for family in list_families(adapter)[
+        :1
+    ]:  # Where families differ on the file's names, those are not split.
+        for component, part in split_components(adapter).items():
+            seen = set()
+            for module, update in part.updates.items() if is_transformer(component) else ():
+                rules = family.list_rules_for_module(module)
+                spelled = (rule for rule in rules if rule.is_spelled_in(update))
+                rule = choose_rule(family, module) if everywhere else next(spelled, None)
+                if rule and rule.moves_rows:
+                    # Two files may have different native names for one weight.
+                    native = next(other.native for other in rules if other.modules == rule.modules)
+                    whole = {} if rule in seen else {f"{component}.{native}": rule.to_native(part.updates)}
+                    fused[f"{component}.{module}"] = whole
+                    seen.add(rule)
     return rename_modules(adapter, lambda name: None if name in fused else name, fused)
 
 
 def spell_alike(adapters: Sequence[Adapter]) -> bool:
     """Whether their keys can share one file: the same prefixes, the same naming and the same endings."""
-    styles: dict[str, set[frozenset[tuple[str, bool, str]]]] = defaultdict(set)
+    styles: dict[str, set[frozenset[tuple[object, ...]]]] = defaultdict(set)
+    namings = set()
     for adapter in adapters:
-        own: dict[str, set[tuple[str, bool, str]]] = defaultdict(set)
+        own: dict[str, set[tuple[object, ...]]] = defaultdict(set)
+        family, naming = next(iter(list_families(adapter)), None), set()
         for name, update in adapter.updates.items():
-            component, keys = get_component(name), _parse_sources(update)
-            key = keys.get("lora_A", next(iter(keys.values())))[1]
-            is_standard = flatten(key.stem).endswith(flatten(name.removeprefix(component)))
-            ending = key.spelling if key.role == "lora_A" else "lora_down"
-            own[component].add((_PREFIX.findall(key.stem)[0], is_standard, ending))
+            for source, key in _parse_keys(update):
+                prefix, path = split_prefix(key.stem)
+                start = (PEFT_PREFIX in source, prefix or _TEXT_PREFIX.findall(path)[0], key.adapter)
+                if key.role == "lora_A":
+                    own[get_component(name)].add((*start, key.spelling))
+                elif not update.as_lora():
+                    own[get_component(name)].add((*start, "lora_down"))
+                naming.add(family and _tell_naming(family, path))
         for component, style in own.items():
             styles[component].add(frozenset(style))
-    same_header = len(
-        {(adapter.dialect, HEADER_CONFIG in adapter.checkpoint.metadata) for adapter in adapters}
-    )
-    return same_header == 1 and all(len(found) == 1 for found in styles.values())
+        namings.add(frozenset(naming - {None}))
+    headers = {(adapter.dialect, HEADER_CONFIG in adapter.checkpoint.metadata) for adapter in adapters}
+    is_one_naming = len(namings - {frozenset()}) <= 1
+    return len(headers) == 1 and is_one_naming and all(len(found) == 1 for found in styles.values())
+
+
+def _tell_naming(family: Denoiser, path: str) -> str | None:
+    """None where diffusers and the original code have the same name, or neither has this one."""
+    rules, is_diffusers = family.list_rules_for_native(path), family.find_module(path) is not None
+    if bool(rules) == is_diffusers:
+        return None
+    if is_diffusers:
+        return "diffusers"
+    return "a trainer's own" if all(rule.in_comfy == "none" for rule in rules) else "native"
 
 
 def has_no_other_spelling(adapter: Adapter, to: Dialect, options: WriteOptions) -> bool:
@@ -92,7 +114,11 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
 
 def _parse_sources(update: Update) -> dict[str, tuple[str, Key]]:
     """By role: the key in the file, and its meaning."""
-    return {key.role: (source, key) for source in update.sources if (key := parse_key(source))}
+    return {key.role: (source, key) for source, key in _parse_keys(update)}
+
+
+def _parse_keys(update: Update) -> list[tuple[str, Key]]:
+    return [(source, key) for source in update.sources if (key := parse_key(source))]
 
 
 def _spell_update(adapter: Adapter, update: Update, keys: dict[str, tuple[str, Key]]) -> dict[str, TensorRef]:

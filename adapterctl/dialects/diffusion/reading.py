@@ -12,10 +12,12 @@ from adapterctl.adapters.kinds.extras import EXTRAS, read_core, with_extras
 from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.update import Update
+from adapterctl.architectures.diffusion.components import get_component
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
-from adapterctl.dialects.diffusion.components import get_component, standardise_names
+from adapterctl.dialects.diffusion.families import list_families
 from adapterctl.dialects.diffusion.keys import Key, parse_key
+from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.dialects.peft import keys as peft_keys
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.fields import TARGETING
@@ -50,6 +52,7 @@ def read(
         source: peft_keys.Key("update", key.stem, key.role, key.adapter) for source, key in keys.items()
     }
     adapter = Adapter(checkpoint, dialect, name=chosen_name(checkpoint, as_peft, options.adapter_name))
+    adapter.family, adapter.component = options.family, options.component
     scales = _Scales(adapter, options, zero_alpha_means_rank)
     placeholders = checkpoint.metadata.get(HEADER_PLACEHOLDERS, "").split()
     for stem, parts in _group_by_module(adapter, keys).items():
@@ -70,7 +73,21 @@ def read(
     adapter.method = next((method for method in KINDS if method in methods), "LORA")
     for update in adapter.updates.values():
         adapter.config |= update.peft_settings()
-    return standardise_names(adapter)
+    adapter = standardise_names(adapter)
+    entries = {family.header_alpha for family in list_families(adapter)}
+    entry = entries.pop() if len(entries) == 1 else None
+    if adapter.alpha_source == _ASSUMED and entry and (alpha := _read_header_alpha(checkpoint, entry)):
+        adapter = read(checkpoint, replace(options, alpha=alpha), dialect, needs_plain_keys=needs_plain_keys)
+        adapter.alpha_source = f"the header of {checkpoint.label}"
+    return adapter
+
+
+def _read_header_alpha(checkpoint: Checkpoint, entry: str) -> float | None:
+    try:
+        alpha = float(checkpoint.metadata.get(entry, ""))
+    except ValueError:
+        return None
+    return alpha if math.isfinite(alpha) else None
 
 
 def _group_by_module(adapter: Adapter, keys: dict[str, Key]) -> dict[str, Parts]:

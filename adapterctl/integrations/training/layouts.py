@@ -13,7 +13,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_checkpoint
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.diffusion import components, diffusers
+from adapterctl.dialects.diffusion import components, diffusers, standard_names
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, UsageError
@@ -62,7 +62,7 @@ def spell(name: str, parts: Mapping[str, Part], layout: str) -> dict[str, Spelle
         )
         for component, part in parts.items()
     }
-    whole = components.join_components(adapters)
+    whole = standard_names.join_components(adapters)
     require_sound(whole)
     return {"": diffusers.DIALECT.write(whole, WriteOptions())}
 

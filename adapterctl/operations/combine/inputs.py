@@ -11,8 +11,9 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.names import layer_of
 from adapterctl.adapters.update import Update
+from adapterctl.architectures.diffusion.components import get_component
 from adapterctl.architectures.language.moves import possible_moves, stem_of
-from adapterctl.dialects.diffusion.components import get_component, standardise_names
+from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.operations.report import Report
@@ -41,6 +42,7 @@ def gather_terms(
     _require_same_naming(adapters, bool(diffusion))
     first = (diffusion or adapters)[0]
     result = Adapter(first.checkpoint, first.dialect, config=_join_configs(adapters))
+    result.family, result.families, result.component = first.family, first.families, first.component
     terms: dict[str, list[Term]] = defaultdict(list)
     for adapter, weight in zip(adapters, weights, strict=True):
         for name, update in adapter.updates.items() if weight else ():

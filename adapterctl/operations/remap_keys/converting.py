@@ -9,8 +9,8 @@ from typing import NamedTuple
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import Dialect, Spelled
-from adapterctl.dialects.diffusion.components import join_components
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
+from adapterctl.dialects.diffusion.standard_names import join_components
 from adapterctl.dialects.peft.keys import parse_key
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.versions import EXACT_PATTERNS_BEFORE, written_for
@@ -50,7 +50,10 @@ def spell_parts(conversion: Conversion, parts: Sequence[Part], job: RemapJob) ->
     files, skipped = {}, dict(adapter.skipped)
     for folder, part, options, _ in parts:
         skipped |= part.skipped
-        if options.base is None and not options.fold_scale and has_no_other_spelling(part, to, options):
+        # Where only the updates are to change, the keys stay those that the user's loader reads.
+        only_edits = bool(job.reading.reweighting) and to.for_diffusion and not (job.to or job.by_hand)
+        stays = only_edits or has_no_other_spelling(part, to, options)
+        if options.base is None and not options.fold_scale and stays:
             whole = fuse_weights(part)
             files[folder] = write_as_read(whole, [whole])
         else:

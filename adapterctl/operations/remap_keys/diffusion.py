@@ -8,21 +8,22 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
-from adapterctl.architectures.diffusion.clip import CLIP
+from adapterctl.architectures.diffusion.text.clip import CLIP
 from adapterctl.architectures.language.renames import RULES
 from adapterctl.binding.bind import bind
-from adapterctl.binding.components import Model
 from adapterctl.binding.loaded_names import installed_transformers
+from adapterctl.binding.pipeline_models import Model
 from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.dialects.dialect import Dialect
+from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.diffusion.components import (
     list_modules,
-    names_a_denoiser,
+    list_unplaced_modules,
     rename_modules,
     split_components,
 )
-from adapterctl.dialects.diffusion.writing import make_refusal
+from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
+from adapterctl.dialects.diffusion.writing import make_refusal, make_unknown_family_error
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, UsageError
 from adapterctl.operations.bases import locate_base, make_lookup
@@ -43,11 +44,20 @@ def fit_to_pipeline(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Part]:
     base = job.options.base
     if base is None:
         must_split = to.loaded_by_peft and adapter.dialect.for_diffusion
-        return _split_for_peft(adapter, None, job) if must_split else [Part("", adapter, job.writing)]
+        return split_for_peft(adapter, None, job.writing) if must_split else [Part("", adapter, job.writing)]
     spread = _bind_soundly(adapter, base, job.options.revision)
     if to.loaded_by_peft:
-        return _split_for_peft(adapter, spread, job)
+        return split_for_peft(adapter, spread, job.writing, str(base))
     model = next((model for model in spread.parts if model.is_denoiser), next(iter(spread.parts)))
+    if (
+        to.has_native_names
+        and model.is_denoiser
+        and model.component != "unet"
+        and not (model.families or model.is_native)
+    ):
+        raise make_unknown_family_error(
+            replace(adapter, families=()), to.name, list_modules(spread.parts[model])
+        )
     options = replace(job.writing, base=model.checkpoint, base_modules=model.modules)
     return [Part("", spread.whole, options, str(base))]
 
@@ -71,14 +81,18 @@ def _bind_soundly(adapter: Adapter, base: Source, revision: str | None) -> Sprea
     return result
 
 
-def _split_for_peft(adapter: Adapter, over_base: Spread | None, job: RemapJob) -> list[Part]:
+def split_for_peft(
+    adapter: Adapter, over_base: Spread | None, options: WriteOptions, base: str | None = None
+) -> list[Part]:
     """A PEFT adapter is for one model."""
-    options, results = job.writing, []
+    results = []
     parts: list[tuple[str, Adapter, Model | None]]
     if over_base:
         parts = [(model.component, part, model) for model, part in over_base.parts.items()]
     else:
         split = split_components(adapter)
+        if adapter.families and (open_names := list_unplaced_modules(adapter)):
+            raise make_unknown_family_error(adapter, "peft", open_names)
         if flat := [name for name in list_modules(split[""]) if "." not in name] if "" in split else []:
             reason = "its names have underscores for dots, and are not those of a built-in family"
             raise make_refusal(
@@ -105,7 +119,7 @@ def _split_for_peft(adapter: Adapter, over_base: Spread | None, job: RemapJob) -
             part.config = part.config | {"target_modules": "|".join(map(re.escape, part.updates))}
             part.configured_modules = frozenset(part.updates)
         folder = f"{component}/" if len(parts) > 1 and component else ""
-        results.append(Part(folder, part, own, str(job.options.base) if over_base else None))
+        results.append(Part(folder, part, own, base))
     return results
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import has_weights, open_in
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.diffusion.components import is_component
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError
 from adapterctl.operations.inputs import locate_step, open_named

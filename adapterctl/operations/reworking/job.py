@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.separation import without_base
@@ -13,9 +13,10 @@ from adapterctl.compute.mixing import Method
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import WriteOptions
-from adapterctl.dialects.diffusion.components import standardise_names
+from adapterctl.dialects.diffusion.families import list_families, list_titles, make_family_error
 from adapterctl.dialects.diffusion.original_names import list_unknown_names
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
+from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.execution.destination import Destination
@@ -60,13 +61,32 @@ def keeps_spelling(adapters: Sequence[Adapter], to: str | None) -> bool:
 
 def fuse_as_stored(adapters: Sequence[Adapter], to: str | None) -> list[Adapter]:
     """What the output stores as one weight is reworked whole, or its rank would be the sum of its parts'."""
-    if keeps_spelling(adapters, to):
-        return [fuse_weights(adapter) for adapter in adapters]
-    if to and DIALECTS[to].has_native_names:
-        standard = [standardise_names(adapter) for adapter in adapters]
-        if not any(list_unknown_names(adapter, WriteOptions()) for adapter in standard):
-            return [fuse_weights(adapter, everywhere=True) for adapter in standard]
-    return list(adapters)
+    diffusion = [adapter.dialect for adapter in adapters if adapter.dialect.for_diffusion]
+    target = DIALECTS[to] if to else next(iter(diffusion), None)
+    if not diffusion and not (target and target.for_diffusion):
+        return list(adapters)
+    standard = _settle_family([standardise_names(adapter) for adapter in adapters])
+    if keeps_spelling(standard, to):
+        return [fuse_weights(adapter) for adapter in standard]
+    if (
+        target
+        and target.has_native_names
+        and not any(list_unknown_names(a, WriteOptions()) for a in standard)
+    ):
+        return [fuse_weights(adapter, everywhere=True) for adapter in standard]
+    return standard if diffusion else list(adapters)
+
+
+def _settle_family(adapters: Sequence[Adapter]) -> list[Adapter]:
+    """The adapters, read for the families that all of them fit."""
+    known = [adapter for adapter in adapters if adapter.families]
+    shared = known[0].families if known else ()
+    for adapter in known:
+        shared = tuple(name for name in shared if name in adapter.families)
+        if not shared and list_families(adapter)[0].component == list_families(known[0])[0].component:
+            own, first = (list_titles(list_families(one)) for one in (adapter, known[0]))
+            raise make_family_error(adapter, f"is for {own}, and {known[0].label} is for {first}")
+    return [standardise_names(replace(adapter, families=shared or adapter.families)) for adapter in adapters]
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
 from adapterctl.architectures.diffusion.family import TextEncoder
@@ -26,7 +26,7 @@ _RULES = (
 
 
 class Clip(TextEncoder):
-    title = "CLIP"
+    is_loaded_by_diffusers = True
     component = "text_encoder"
     roots: ClassVar[Mapping[str, str]] = {
         "cond_stage_model.transformer.": "text_encoder",
@@ -46,7 +46,7 @@ class Clip(TextEncoder):
     def find_module(self, path: str) -> str | None:
         """With the `text_model` level, which transformers 5 drops from some classes."""
         joint = "." if "." in path else "_"
-        return self.modules.find(path) or self.modules.find(f"text_model{joint}{path}")
+        return super().find_module(path) or super().find_module(f"text_model{joint}{path}")
 
     def choose_component(self, class_name: str, is_native: bool) -> str:
         return "text_encoder_2" if is_native or "WithProjection" in class_name else "text_encoder"
@@ -55,5 +55,11 @@ class Clip(TextEncoder):
         first = "clip_h" if any(_CLIP_H_WIDTH in shape for shape in shapes) else "clip_l"
         return {"text_encoder": first, "text_encoder_2": "clip_g"}.get(component)
 
+    def find_missing_partner(self, modules: Collection[str]) -> tuple[str, str] | None:
+        attention = [module for module in modules if "self_attn" in module]
+        if not attention or any(module.endswith("out_proj") for module in attention):
+            return None
+        return attention[0], f"{attention[0].rpartition('.')[0]}.out_proj"
 
-CLIP = Clip(_RULES, ("text_model.embeddings.position_embedding", "text_projection"))
+
+CLIP = Clip("CLIP", _RULES, ("text_model.embeddings.position_embedding", "text_projection"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adapterctl.adapters.names import parents
 from adapterctl.architectures.diffusion.family import Denoiser, Evidence
@@ -83,40 +83,46 @@ def _translate_name(name: str, table: Mapping[str, str]) -> str | None:
     return table[block] + name[len(block) :] if block and is_attention else None
 
 
-@dataclass
+_NATIVES, _MODULES = (
+    Names((pattern, None) for pattern in {re.sub(r"(?<=[._])\d+\b", "*", name) for name in names})
+    for names in zip(*_list_modules(), strict=True)
+)
+
+
+@dataclass(eq=False)
 class Unet(Denoiser):
     """Native names count blocks through the whole model, so the rules depend on its layout."""
 
     component = "unet"
-    natives, modules = map(Names, zip(*_list_modules(), strict=True))
 
     depth: int = _USUAL_DEPTH
     """The resnets in each up block, which is `layers_per_block` + 1."""
     without_attention: frozenset[int] | None = None
     """The up blocks that have none; None where that is not known."""
-    has_one_text_encoder: bool = True
-    """False for SDXL."""
-    assumption: str | None = None
 
-    def find_rule_for_native(self, native: str) -> Rule | None:
-        module = _translate_name(native, _build_tables(self.depth)[0]) if native in self.natives else None
-        return rename(native, module) if module else None
+    def find_module(self, path: str) -> str | None:
+        return _MODULES.find(path)
 
-    def find_rule_for_module(self, module: str) -> Rule | None:
-        native = _translate_name(module, _build_tables(self.depth)[1]) if module in self.modules else None
+    def list_rules_for_native(self, path: str) -> list[Rule]:
+        native = _NATIVES.find(path)
+        module = native and _translate_name(native, _build_tables(self.depth)[0])
+        return [rename(native, module)] if native and module else []
+
+    def list_rules_for_module(self, module: str) -> list[Rule]:
+        native = _translate_name(module, _build_tables(self.depth)[1]) if module in _MODULES else None
         up = _UP_BLOCK.match(module)
         if native and up and up[2] == "upsamplers":
             if self.without_attention is None and up[1] == "0":
-                return None
+                return []
             if int(up[1]) in (self.without_attention or ()):
                 native = native.replace(".2.conv", ".1.conv")
-        return rename(native, module) if native else None
+        return [rename(native, module)] if native else []
 
     def claims(self, known: Collection[str], count: int) -> bool:
         # Outside the blocks, other families have the same names.
         return len(known) == count or any("block" in name for name in known)
 
-    def identify(self, evidence: Evidence) -> Unet:
+    def fit_to_adapter(self, evidence: Evidence) -> Unet:
         if evidence.base_modules:
             return self.fit_to_model(evidence.base_modules)
         modules, shapes = evidence.modules, evidence.shapes
@@ -134,22 +140,27 @@ class Unet(Denoiser):
         assumption = None
         if depth < _USUAL_DEPTH and not any(shape[0] in _REAL_WIDTHS for shape in shapes):
             assumption = "the UNet is taken to have two layers per block, as Stable Diffusion has"
-        return Unet(max(depth, _USUAL_DEPTH), without, not is_sdxl, assumption)
+        return replace(self._lay_out(max(depth, _USUAL_DEPTH), without, is_sdxl), assumption=assumption)
 
     def fit_to_model(self, modules: Collection[str]) -> Unet:
         is_sdxl = any(map(_ONLY_SDXL.search, modules))
         if up := [found for module in modules if (found := _UP_BLOCK.match(module))]:
             with_attention = {int(found[1]) for found in up if found[2] == "attentions"}
             without = frozenset({int(found[1]) for found in up} - with_attention)
-            return Unet(max(2, 1 + max(int(found[3]) for found in up)), without, not is_sdxl)
+            return self._lay_out(max(2, 1 + max(int(found[3]) for found in up)), without, is_sdxl)
         downsamplers = [int(found[1]) for found in map(_NATIVE_DOWNSAMPLER.fullmatch, modules) if found]
         depth = min(downsamplers, default=_USUAL_DEPTH)
         lone = (int(found[1]) for found in map(_NATIVE_LONE_UPSAMPLER.fullmatch, modules) if found)
-        return Unet(depth, frozenset(index // depth for index in lone), not is_sdxl)
+        return self._lay_out(depth, frozenset(index // depth for index in lone), is_sdxl)
+
+    def _lay_out(self, depth: int, without_attention: frozenset[int] | None, is_sdxl: bool) -> Unet:
+        return replace(
+            self, depth=depth, without_attention=without_attention, has_one_text_encoder=not is_sdxl
+        )
 
     def restore_native(self, module: str, keys: Iterable[str]) -> str | None:
         was_numbered = any("put_blocks" in key for key in keys)  # input_blocks and output_blocks
-        if self.depth == _USUAL_DEPTH or not was_numbered or module not in self.modules:
+        if self.depth == _USUAL_DEPTH or not was_numbered or module not in _MODULES:
             return None
         return _translate_name(module, _build_tables(_USUAL_DEPTH)[1])
 
@@ -157,7 +168,16 @@ class Unet(Denoiser):
         # sd-scripts trains SDXL under native names, and earlier models under diffusers'.
         is_native = not self.has_one_text_encoder and self.assumption is None
         # diffusers reads the added embedding under its native name alone.
-        return (is_native or module.startswith("add_embedding.")) and super().is_native_in_kohya(module)
+        return (is_native or module.startswith("add_embedding.")) and bool(self.list_rules_for_module(module))
 
 
-UNET = Unet()
+UNET = Unet(
+    "Stable Diffusion 1, 2 and XL",
+    (),
+    name="sd",
+    classes="UNet",
+    in_header="sdxl|sdv?[12]|stablediffusion(xl|v?[12])",
+    is_trained_under_diffusers_names=True,
+    comfy_reads=("lora_unet_", "lycoris_"),
+    has_one_text_encoder=True,
+)

@@ -13,16 +13,11 @@ from tests.support.files import random, read_tensors
 ROWS = {"mix": 24, "out": 8, "gate": 16}
 
 
-class Toy(Denoiser):
-    class_name = "ToyTransformer"
-    marks = ("toy_blocks",)
-
-
 @pytest.fixture
 def deltas(tmp_path):
     """Registers the family, and writes a kohya file for it."""
     rules = [fuse("mix", "to_q", "to_kv", shares=(1, 2)), rename("out", "to_out"), swap("gate", "norm")]
-    DENOISERS.append(Toy(nest("core_blocks.*", "toy_blocks.*", rules)))
+    DENOISERS.append(Denoiser("Toy", nest("core_blocks.*", "toy_blocks.*", rules), name="toy", classes="Toy"))
     tensors, deltas = {}, {}
     for seed, (name, rows) in enumerate(ROWS.items()):
         a, b = random(2, 8, seed=seed), random(rows, 2, seed=seed + 5)

@@ -1,0 +1,116 @@
+"""Flux.1, whose native names are those of Black Forest Labs, and Chroma, which lacks its modulation."""
+
+from __future__ import annotations
+
+from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.rules import Rule, alias, fuse, keep, nest, rename, swap
+
+_MLP_RATIO = 4  # Flux.2 has the same names, with a gated MLP that is three times as wide as the model.
+QKV = ("attn.to_q", "attn.to_k", "attn.to_v")
+ADDED_QKV = ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj")
+EMBEDDER = (rename("in_layer", "linear_1"), rename("out_layer", "linear_2"))
+
+
+def _norms(native: str, query: str, key: str) -> list[Rule]:
+    """Files have a `scale`, which ComfyUI calls a weight once it is loaded."""
+    rules = [rename(f"{native}.query_norm", query), rename(f"{native}.key_norm", key)]
+    return [*rules, *alias(rename(f"{rule.native}.scale", *rule.modules) for rule in rules)]
+
+
+DOUBLE_ATTENTION = (
+    fuse("img_attn.qkv", *QKV),
+    fuse("txt_attn.qkv", *ADDED_QKV),
+    rename("img_attn.proj", "attn.to_out.0"),
+    rename("txt_attn.proj", "attn.to_add_out"),
+    *_norms("img_attn.norm", "attn.norm_q", "attn.norm_k"),
+    *_norms("txt_attn.norm", "attn.norm_added_q", "attn.norm_added_k"),
+)
+SINGLE_NORMS = _norms("norm", "attn.norm_q", "attn.norm_k")
+_MLP = (
+    rename("0", "net.0.proj", fits=lambda rows, columns: rows == _MLP_RATIO * columns),
+    rename("2", "net.2", fits=lambda rows, columns: columns != 3 * rows),
+)
+DOUBLE_BLOCK = (*DOUBLE_ATTENTION, *nest("img_mlp", "ff", _MLP), *nest("txt_mlp", "ff_context", _MLP))
+SINGLE_BLOCK = (
+    fuse("linear1", *QKV, "proj_mlp", shares=(1, 1, 1, _MLP_RATIO)),
+    rename("linear2", "proj_out", fits=lambda rows, columns: columns != 4 * rows),
+    *SINGLE_NORMS,
+)
+DOUBLE_MODULATION = (rename("img_mod.lin", "norm1.linear"), rename("txt_mod.lin", "norm1_context.linear"))
+SINGLE_MODULATION = rename("modulation.lin", "norm.linear")
+ENDS = (
+    rename("img_in", "x_embedder"),
+    rename("txt_in", "context_embedder"),
+    rename("final_layer.linear", "proj_out"),
+)
+# The native layer gives the shift before the scale, and diffusers' gives it after.
+LAST_MODULATION = swap("final_layer.adaLN_modulation.1", "norm_out.linear")
+STACKS = ("transformer_blocks", "single_transformer_blocks")
+COMFY_PREFIXES = ("transformer.", "lycoris_", "lora_transformer_", "")
+
+_SHARED = (
+    *nest("double_blocks.*", "transformer_blocks.*", DOUBLE_BLOCK),
+    *nest("single_blocks.*", "single_transformer_blocks.*", SINGLE_BLOCK),
+    *ENDS,
+    *alias(nest("single_blocks.*", "single_transformer_blocks.*", [fuse("linear1_qkv", *QKV)]), "dotted"),
+)
+_XLABS_DOUBLE = (
+    fuse("processor.qkv_lora1", *QKV),
+    fuse("processor.qkv_lora2", *ADDED_QKV),
+    rename("processor.proj_lora1", "attn.to_out.0"),
+    rename("processor.proj_lora2", "attn.to_add_out"),
+)
+_XLABS_SINGLE = (fuse("processor.qkv_lora", *QKV), rename("processor.proj_lora", "proj_out"))
+_DIFFSYNTH_DOUBLE = (
+    fuse("attn.a_to_qkv", *QKV),
+    fuse("attn.b_to_qkv", *ADDED_QKV),
+    rename("attn.a_to_out", "attn.to_out.0"),
+    rename("attn.b_to_out", "attn.to_add_out"),
+    *nest("ff_a", "ff", _MLP),
+    *nest("ff_b", "ff_context", _MLP),
+    rename("norm1_a.linear", "norm1.linear"),
+    rename("norm1_b.linear", "norm1_context.linear"),
+)
+_DIFFSYNTH_SINGLE = (
+    fuse("to_qkv_mlp", *QKV, "proj_mlp", shares=(1, 1, 1, _MLP_RATIO)),
+    *keep("proj_out", "norm.linear"),
+)
+
+FLUX = Denoiser(
+    "Flux.1",
+    (
+        *_SHARED,
+        *nest("double_blocks.*", "transformer_blocks.*", DOUBLE_MODULATION),
+        *nest("single_blocks.*", "single_transformer_blocks.*", [SINGLE_MODULATION]),
+        *nest("time_in", "time_text_embed.timestep_embedder", EMBEDDER),
+        *nest("vector_in", "time_text_embed.text_embedder", EMBEDDER),
+        *nest("guidance_in", "time_text_embed.guidance_embedder", EMBEDDER),
+        LAST_MODULATION,
+        *alias(nest("double_blocks.*", "transformer_blocks.*", _XLABS_DOUBLE)),
+        *alias(nest("blocks.*", "transformer_blocks.*", _DIFFSYNTH_DOUBLE)),
+        *alias(nest("single_blocks.*", "single_transformer_blocks.*", (*_XLABS_SINGLE, *_DIFFSYNTH_SINGLE))),
+    ),
+    name="flux",
+    classes="FluxTransformer",
+    in_header=r"flux(?![23]|.*chroma)",
+    stacks=STACKS,
+    releases={3072: (19, 38)},
+    encoders={"text_encoder": "clip_l", "text_encoder_2": "t5xxl"},
+    comfy_reads=COMFY_PREFIXES,
+)
+CHROMA = Denoiser(
+    "Chroma",
+    (
+        *_SHARED,
+        *keep("distilled_guidance_layer.in_proj", "distilled_guidance_layer.out_proj"),
+        *nest("distilled_guidance_layer.layers.*", "distilled_guidance_layer.layers.*", EMBEDDER),
+        *keep("distilled_guidance_layer.norms.*"),
+        *alias([rename("distilled_guidance_layer.norms.*.scale", "distilled_guidance_layer.norms.*")]),
+    ),
+    name="chroma",
+    classes="ChromaTransformer",
+    stacks=STACKS,
+    releases={3072: (19, 38)},
+    encoders={"text_encoder": "t5xxl"},
+    comfy_reads=COMFY_PREFIXES,
+)
