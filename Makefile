@@ -5,7 +5,7 @@ OLDEST := .venv-oldest
 TORCH := torch==2.13.0
 KERNEL := adapterctl/tensors/kernel
 
-.PHONY: env kernel demo test test-fast test-interop test-oldest lint format generate fuzz benchmark
+.PHONY: env kernel demo test test-fast test-interop test-oldest lint format generate fuzz benchmark sweep describe
 
 env: $(VENV)/.ready
 
@@ -65,3 +65,16 @@ fuzz: env
 
 benchmark: kernel
 	$(BIN)/python -m benchmarks
+
+# timm's models need torchvision, which has no build for the CPU torch of the other targets.
+SWEEP := .venv-sweep
+$(SWEEP)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(SWEEP)
+	$(SWEEP)/bin/pip install --quiet --editable '.[bitsandbytes]' torchvision timm scipy
+	touch $@
+
+sweep: $(SWEEP)/.ready
+	$(SWEEP)/bin/python -m tests.sweep $(TYPES)
+
+describe: $(SWEEP)/.ready
+	$(SWEEP)/bin/python -m tests.sweep.describe $(TYPES)

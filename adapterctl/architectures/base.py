@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from adapterctl.architectures.configs import nested_configs
+from adapterctl.architectures.language import mistral
+from adapterctl.architectures.language.architecture import Architecture, find_architecture
+from adapterctl.architectures.language.family import CodeSource, Family
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.ref import TensorRef
-
-CONV1D_LAYERS = frozenset(("c_attn", "c_proj", "c_fc", "q_attn"))
-_CONV1D_FAMILIES = frozenset(("gpt2", "openai-gpt", "imagegpt", "decision_transformer"))
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Base:
     tensors: dict[str, TensorRef]
     """By their names in the files. A quantized weight is one floating-point view here."""
     notes: list[str] = field(default_factory=list)
+    trusts_code: bool = False
+    """Whether the model's own code may run to describe it."""
 
     @property
     def label(self) -> str:
@@ -39,28 +42,29 @@ class Base:
             str(config.get("model_type") or "").lower() for config in nested_configs(self.config)
         )
 
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        folder, shapes = self.checkpoint.folder, {name: tensor.shape for name, tensor in self.tensors.items()}
+        if mistral.is_native(shapes) and (params := self.checkpoint.read_side_json(mistral.PARAMS)):
+            return Architecture(Family({}), *mistral.describe_native(params), shapes)
+        code = (
+            CodeSource(str(folder.path or folder.label), folder.commit)
+            if folder and self.trusts_code
+            else None
+        )
+        return find_architecture(Family(self.config or _guess_config(shapes), code), self.config, shapes)
+
     def is_conv1d(self, module: str) -> bool:
         """Whether the architecture stores this layer's weight as [in, out]."""
-        return module.rpartition(".")[2] in CONV1D_LAYERS and not _CONV1D_FAMILIES.isdisjoint(
-            self.model_types
-        )
+        return self.architecture.find_layer(self.architecture.memory_name(f"{module}.weight")) == "conv1d"
+
+
+def _guess_config(names: Iterable[str]) -> dict[str, Any]:
+    """A lone file has no config. These two layouts show in its names, and need their family's renamings."""
+    roots = {name.removeprefix("model.").partition(".")[0] for name in names}
+    return {"model_type": "qwen2_vl" if "visual" in roots else "llava" if "vision_tower" in roots else None}
 
 
 def stored_base(checkpoint: Checkpoint) -> Base:
     """The base as it is stored, with any quantized weights still packed."""
     return Base(checkpoint, checkpoint.read_side_json(MODEL_CONFIG) or {}, dict(checkpoint.tensors))
-
-
-def nested_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    yield config
-    for key, value in config.items():
-        if isinstance(value, dict) and (key.endswith("_config") or key in ("encoder", "decoder")):
-            yield from nested_configs(value)
-
-
-def text_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """`config`, and the configs inside it that describe the language model."""
-    yield config
-    for key in ("text_config", "llm_config", "language_config", "thinker_config", "decoder"):
-        if isinstance(config.get(key), dict):
-            yield from text_configs(config[key])

@@ -13,10 +13,12 @@ from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.names import is_number, parents, pattern_of
 from adapterctl.adapters.update import Update
+from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.architectures.language.experts import experts_of, part_for
 from adapterctl.architectures.language.moves import Move
-from adapterctl.architectures.language.ties import embeddings, head_module, is_input_embedding
 from adapterctl.architectures.language.towers import is_grafted
+from adapterctl.binding.assembled import can_scatter, scatter_tensor, scatter_update
+from adapterctl.binding.loaded_names import name_trained_class
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.orientation import is_transposed
 from adapterctl.binding.parameters import fitting_orientations, orientation, parameter_placements
@@ -26,17 +28,11 @@ from adapterctl.errors import Code
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 
-# The top-level modules that a task class adds to a backbone.
+# The top-level modules that a task class adds to a backbone, for classes that transformers does not describe.
 HEADS = frozenset(
     (
-        "score",
-        "classifier",
-        "pre_classifier",
-        "classification_head",
-        "qa_outputs",
-        "lm_head",
-        "v_head",
-        "pooler",
+        *("score", "classifier", "pre_classifier", "classification_head"),
+        *("qa_outputs", "lm_head", "v_head", "pooler"),
     )
 )
 
@@ -47,6 +43,9 @@ class _Problem(NamedTuple):
     code: Code
     cause: str
     blames_base: bool = False
+
+
+_NO_BIAS = _Problem(Code.MISSING_BIAS, "has a lora_bias, and the base's layer has no bias to add it to")
 
 
 @dataclass
@@ -78,7 +77,7 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
     wanted = {
         name: functools.partial(_resembles, saved.tensor.shape)
         for name, saved in adapter.saved.items()
-        if not _is_head(name) or lookup.shape(lookup.memory_name(name)) is not None
+        if not is_added_head(name, adapter, lookup) or lookup.shape(lookup.memory_name(name)) is not None
     } | {targets[module]: functools.partial(_may_fit, update) for module, update in adapter.updates.items()}
     found = lookup.find(wanted)
     binding = Binding(adapter, moves=found.moves, faults=found.faults)
@@ -117,7 +116,10 @@ def _unmatched(name: str, tensor: str, shape: Shape, lookup: Lookup) -> Fault:
     layers = [module for module in parents(tensor) if is_number(module.rpartition(".")[2])]
     lacks_layer = pattern_of(tensor) in lookup.patterns and not lookup.modules.issuperset(layers)
     lacks_sizes = len(shape) > 1 and lookup.sizes.isdisjoint(shape[:2])
-    return Fault(Code.UNMATCHED, name, "is not in the base", lacks_layer or lacks_sizes)
+    cause, base = "is not in the base", lookup.base
+    if base.model_type and base.architecture.outline is None:
+        cause += f", and transformers does not say how a {base.model_type} model renames its tensors"
+    return Fault(Code.UNMATCHED, name, cause, lacks_layer or lacks_sizes)
 
 
 def _has_other_sizes(own: Shape, stored: Shape) -> bool:
@@ -127,6 +129,19 @@ def _has_other_sizes(own: Shape, stored: Shape) -> bool:
 
 def _is_head(name: str) -> bool:
     return name.partition(".")[0] in HEADS
+
+
+def is_added_head(name: str, adapter: Adapter, lookup: Lookup) -> bool:
+    """Whether the class that was trained reads this tensor, even from a base that has none like it."""
+    if _is_head(name):
+        return True
+    trained = name_trained_class(lookup, adapter)
+    outline = trained and lookup.base.architecture.family.describe(trained)
+    if not outline or not outline.find_layer(name.rpartition(".")[0]):
+        return False
+    return not any(
+        pattern_of(own) in lookup.patterns for own in (name, name.removeprefix(f"{outline.prefix}."))
+    )
 
 
 def _resembles(saved: Shape, stored: Shape) -> bool:
@@ -139,6 +154,12 @@ def _may_fit(update: Update, shape: Shape) -> bool:
 
 
 def _bind_saved(binding: Binding, lookup: Lookup, name: str, saved: SavedTensor, target: str | None) -> None:
+    if target and (assembled := lookup.assemble(target)) and assembled.shape == saved.tensor.shape:
+        current = ChainMap({stored: own.tensor for stored, own in binding.saved.items()}, lookup.tensors)
+        for stored, changed in scatter_tensor(saved.tensor, assembled, current).items():
+            binding.saved[stored] = replace(saved, tensor=changed)
+        binding.names[name] = target
+        return
     if target and target not in lookup.stored and lookup.shape(target) == saved.tensor.shape:
         separate = [tensor for tensors in experts_of(target, lookup.stored_shape) for tensor in tensors]
         for index, tensor in enumerate(separate):
@@ -150,7 +171,8 @@ def _bind_saved(binding: Binding, lookup: Lookup, name: str, saved: SavedTensor,
             return
     if target not in lookup.stored:
         grafted = saved.companion == LLAVA_NAME and is_grafted(name, lookup.stored)
-        if not (grafted or _is_head(name) or (".pooler." in name and not saved.companion)):
+        is_head = is_added_head(name, binding.adapter, lookup)
+        if not (grafted or is_head or (".pooler." in name and not saved.companion)):
             binding.faults.append(_unmatched(name, name, saved.tensor.shape, lookup))
             return
         target = stored = name
@@ -171,9 +193,9 @@ def _may_change_rows(lookup: Lookup, stored: str) -> bool:
     name = lookup.memory_name(stored)
     return (
         _is_head(name)
-        or name.rpartition(".")[0] == head_module(lookup.base)
+        or name.rpartition(".")[0] == lookup.base.architecture.head
         or any(stored in tie.members for tie in lookup.ties)
-        or stored in embeddings(lookup.base)
+        or stored in lookup.base.architecture.embeddings
     )
 
 
@@ -189,8 +211,7 @@ def _bind_parameter(
     transposed = orientation(target, updates, lookup) if len(shape) == 3 else False
     if transposed is None:
         return _Problem(Code.AMBIGUOUS_ORIENTATION, "is square")
-    for name, placement in parameter_placements(target, update, transposed, lookup):
-        stored = lookup.stored.get(name, name)
+    for stored, placement in parameter_placements(target, update, transposed, lookup):
         if stored in lookup.tensors and (problem := _packed(lookup.tensors[stored])):
             return problem
         binding.placements.append((stored, replace(placement, weight=weight)))
@@ -206,11 +227,13 @@ def _bind_update(
     binding: Binding, lookup: Lookup, target: str, update: Update, weight: float
 ) -> _Problem | None:
     module = target.removesuffix(".weight")
+    if assembled := lookup.assemble(target):
+        return _bind_assembled(binding, lookup, module, assembled, update, weight)
     if target not in lookup.stored and (part := part_for(target, lookup.stored_shape)):
         stored = lookup.stored[part.tensor]
         if update.needs_bias or not update.fits(part.shape):
             return _misfit(update, part.shape)
-        binding.placements.append((stored, Placement(update, False, weight, part.part)))
+        binding.placements.append((stored, Placement(update, part.transposed, weight, part.part)))
         return _packed(lookup.tensors[stored])
     fused = f"{module}.in_proj_weight" in lookup.stored
     names = (f"{module}.in_proj_weight", f"{module}.in_proj_bias") if fused else (target, f"{module}.bias")
@@ -230,15 +253,35 @@ def _bind_update(
         return _misfit(update, tensor.shape)
     has_bias = bias in lookup.tensors or bias in binding.saved
     if update.needs_bias and not has_bias:
-        return _Problem(Code.MISSING_BIAS, "has a lora_bias, and the base's layer has no bias to add it to")
+        return _NO_BIAS
     # peft passes trainable tokens on from the input embedding, and from no other of the tied layers.
-    shared = is_input_embedding(stored, lookup.base) and (
+    shared = lookup.base.architecture.is_input_embedding(stored) and (
         update.token_indices is not None or binding.adapter.table_for_head is not None
     )
     binding.placements.append((stored, Placement(update, transposed, weight, shared=shared)))
     if has_bias and (on_bias := update.on_bias()):
         binding.placements.append((bias, Placement(on_bias, False, weight)))
     return None
+
+
+def _bind_assembled(
+    binding: Binding, lookup: Lookup, module: str, assembled: Assembled, update: Update, weight: float
+) -> _Problem | None:
+    transposed = bool(update.transposed)
+    if not update.fits(assembled.shape[::-1] if transposed else assembled.shape):
+        return _misfit(update, assembled.shape)
+    if not can_scatter(update, transposed, assembled):
+        return _Problem(Code.NOT_MERGEABLE, f"is {update.label} on a weight that the base stores in pieces")
+    placements = list(scatter_update(update, transposed, assembled, lookup.tensors))
+    bias, on_bias = f"{module}.bias", update.on_bias()
+    if on_bias and (pieces := lookup.assemble(bias)):
+        placements += scatter_update(on_bias, False, pieces, lookup.tensors)
+    elif on_bias and bias in lookup.stored:
+        placements.append((lookup.stored[bias], Placement(on_bias)))
+    elif update.needs_bias:
+        return _NO_BIAS
+    binding.placements += [(stored, replace(placement, weight=weight)) for stored, placement in placements]
+    return next(filter(None, (_packed(lookup.tensors[stored]) for stored, _ in placements)), None)
 
 
 def _misfit(update: Update, shape: Shape) -> _Problem:

@@ -10,7 +10,6 @@ from typing import Literal
 from adapterctl.adapters.names import is_under, layer_of
 from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.moves import side_of
-from adapterctl.architectures.language.ties import embeddings, head_module
 from adapterctl.binding.bind import HEADS
 from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.lookup import Lookup
@@ -56,7 +55,7 @@ class Comparison:
 def compare(tuned: Base, base: Base) -> Comparison:
     ours, theirs = Lookup(tuned), Lookup(base)
     loaded = LoadedNames(ours)
-    head = f"{head_module(tuned)}.weight"
+    head = f"{tuned.architecture.head}.weight"
     # A lookup supposes a tied head, which only a class that predicts tokens has.
     predicts_tokens = re.search(r"LM|Generation|PreTraining|^$", loaded.model_class or "")
     names = {
@@ -66,7 +65,10 @@ def compare(tuned: Base, base: Base) -> Comparison:
     }
     found = theirs.find({name: _resembling(ours.tensors[stored]) for name, stored in names.items()}).names
     matched = {name: theirs.stored[other] for name, other in found.items() if other in theirs.stored}
-    tables = {*embeddings(tuned)[:1], *(m for tie in ours.ties for m in tie.members if m.endswith(".weight"))}
+    tables = {
+        *tuned.architecture.embeddings[:1],
+        *(m for tie in ours.ties for m in tie.members if m.endswith(".weight")),
+    }
 
     result = Comparison(modules=loaded.modules, model_class=loaded.model_class)
     by_base_name = {}
@@ -96,7 +98,10 @@ def _resembling(tensor: TensorRef) -> Callable[[Shape], bool]:
 
 def _layer(lookup: Lookup, name: str, tensor: TensorRef, is_head: bool) -> Layer:
     module, _, last = name.rpartition(".")
-    if last != "weight" or not tensor.dtype.is_float or (_DOUBTFUL.search(module) and not is_head):
+    known = lookup.base.architecture.find_layer(name)
+    is_doubtful = _DOUBTFUL.search(module) and known not in ("linear", "wide", "conv1d")
+    is_doubtful = is_doubtful or (len(tensor.shape) == 2 and known in ("embedding", "other", "grouped"))
+    if last != "weight" or not tensor.dtype.is_float or (is_doubtful and not is_head):
         return "other"
     if f"{module.rpartition('.')[0]}.in_proj_weight" in lookup.stored:
         return "other"  # MultiheadAttention never calls its out_proj, so factors there would do nothing.

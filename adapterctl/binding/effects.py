@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from adapterctl.adapters.adapter import SavedTensor
-from adapterctl.adapters.tasks import HEAD_CLASSES
-from adapterctl.architectures.language.ties import Tie, is_token_head
+from adapterctl.adapters.tasks import HEAD_TASKS
+from adapterctl.architectures.language.architecture import Tie
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
@@ -58,12 +58,20 @@ def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
             details=conflicts,
             hint="Leave them out with --exclude.",
         )
-    for tie in lookup.ties:
-        members = [
-            name for name in tie.members if effects.predicts_tokens or not is_token_head(name, lookup.base)
-        ]
-        if members:
-            _settle(tie._replace(members=tuple(members)), bindings, effects, lookup)
+    ties = [
+        tie._replace(members=members)
+        for tie in lookup.ties
+        if (members := _list_members(tie, effects, lookup))
+    ]
+    parted = [_settle(tie, bindings, effects, lookup) for tie in ties]
+    effects.untied = any(is_parted and tie.flagged for tie, is_parted in zip(ties, parted, strict=True))
+    for tie, is_parted in zip(ties, parted, strict=True):
+        # Once the flag is off, every weight that it tied must be written.
+        for name in tie.members:
+            if is_parted or (effects.untied and tie.flagged):
+                effects.by_tensor.setdefault(name, Effect())
+            elif name not in lookup.base.tensors:
+                effects.by_tensor.pop(name, None)
     for name, effect in effects.by_tensor.items():
         for index, placement in enumerate(effect.placements):
             if placement.update.token_indices:
@@ -76,19 +84,24 @@ def _predicts_tokens(binding: Binding, lookup: Lookup) -> bool:
     """By the class that the adapter was trained on, as far as anything says."""
     touched = (*binding.saved, *(name for name, _ in binding.placements))
     config = binding.adapter.config
-    if any(is_token_head(name, lookup.base) for name in touched):
+    if any(lookup.base.architecture.is_token_head(name) for name in touched):
         return True
     if config.get("task_type"):
-        return config["task_type"] not in HEAD_CLASSES
+        return config["task_type"] not in HEAD_TASKS
     mapped = config.get("auto_mapping")
     trained_as = str(mapped.get("base_model_class")) if isinstance(mapped, dict) else ""
     return not re.search(r"(?<!Head)(?<!Heads)Model$|Classification$|QuestionAnswering$", trained_as)
 
 
-def _settle(tie: Tie, bindings: Sequence[Binding], effects: Effects, lookup: Lookup) -> None:
-    """Keep the members tied if they all end up equal, and write each of them if not."""
-    if effects.by_tensor.keys().isdisjoint(tie.members) and not (effects.untied and tie.flagged):
-        return
+def _list_members(tie: Tie, effects: Effects, lookup: Lookup) -> tuple[str, ...]:
+    is_head = lookup.base.architecture.is_token_head
+    return tuple(name for name in tie.members if effects.predicts_tokens or not is_head(name))
+
+
+def _settle(tie: Tie, bindings: Sequence[Binding], effects: Effects, lookup: Lookup) -> bool:
+    """Give each member what reaches it through the tie. Returns whether they end up different."""
+    if effects.by_tensor.keys().isdisjoint(tie.members):
+        return False
     first = lookup.tensors[tie.members[0]]
     # transformers leaves stored members that differ untied, whatever the config says.
     members = [name for name in tie.members if has_same_bytes(lookup.tensors[name], first)]
@@ -98,12 +111,7 @@ def _settle(tie: Tie, bindings: Sequence[Binding], effects: Effects, lookup: Loo
         if effect.saved is None or effect.saved.role == "base":
             effect.saved = effect.saved or shared
             effect.placements = [p for binding in bindings for p in _reaching(name, members, binding)]
-    equal = all(_same(own[0], effect, first) for effect in own[1:])
-    effects.untied |= not equal and tie.flagged
-    if equal and not (effects.untied and tie.flagged):
-        for name in members:
-            if name not in lookup.base.tensors:
-                del effects.by_tensor[name]
+    return not all(_same(own[0], effect, first) for effect in own[1:])
 
 
 def _reaching(name: str, members: Sequence[str], binding: Binding) -> list[Placement]:

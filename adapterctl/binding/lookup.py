@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from adapterctl.adapters.adapter import Fault
-from adapterctl.adapters.names import is_under, parents, pattern_of, unwrapped
+from adapterctl.adapters.names import is_under, parents, pattern_of
 from adapterctl.architectures.base import Base
+from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.architectures.language.experts import virtual_shape
 from adapterctl.architectures.language.moves import Move, best_moves, side_of, stem_of
-from adapterctl.architectures.language.renames import renamer
-from adapterctl.architectures.language.ties import Tie, ties
 from adapterctl.errors import Code
 from adapterctl.tensors.ref import Shape, TensorRef
 
@@ -30,15 +29,17 @@ class Lookup:
 
     def __init__(self, base: Base) -> None:
         self.base = base
-        self._rename = renamer(base)
-        self.ties: list[Tie] = ties(base, self.memory_name)
+        self.ties = base.architecture.ties
+        self.assemble: Callable[[str], Assembled | None] = functools.lru_cache(64)(base.architecture.assemble)
+        """For a tensor in memory that transformers makes from other tensors as it loads."""
         self.tensors: dict[str, TensorRef] = dict(base.tensors)
         """By stored name."""
+        self.stored: dict[str, str] = dict(base.architecture.stored)
+        """From the name in memory to the stored name."""
         for tie in self.ties:
             for member in tie.members:
                 self.tensors.setdefault(member, base.tensors[tie.members[0]])
-        self.stored: dict[str, str] = {self.memory_name(name): name for name in self.tensors}
-        """From the name in memory to the stored name."""
+                self.stored[self.memory_name(member)] = member
         self.aliases: dict[str, Shape] = {}
         """Names in memory that have no tensor of their own in the files, with their shapes."""
         for name, stored in self.stored.items():
@@ -47,12 +48,14 @@ class Lookup:
 
     @functools.cached_property
     def modules(self) -> frozenset[str]:
-        return frozenset(module for name in self.stored for module in parents(name))
+        return frozenset(
+            module for name in (*self.stored, *self.base.architecture.conversions) for module in parents(name)
+        )
 
     @functools.cached_property
     def patterns(self) -> frozenset[str]:
         """The names in memory, with each layer's number as `*`."""
-        return frozenset(map(pattern_of, self.stored))
+        return frozenset(map(pattern_of, (*self.stored, *self.base.architecture.conversions)))
 
     @functools.cached_property
     def sizes(self) -> frozenset[int]:
@@ -68,13 +71,15 @@ class Lookup:
         )
 
     def memory_name(self, name: str) -> str:
-        return self._rename(unwrapped(name).replace(".base_layer.", "."))
+        return self.base.architecture.memory_name(name)
 
     def stored_shape(self, name: str) -> Shape | None:
         return self.tensors[self.stored[name]].shape if name in self.stored else None
 
     def shape(self, name: str) -> Shape | None:
         """Also for a weight that is a part of a stored tensor, or several of them together."""
+        if assembled := self.assemble(name):
+            return assembled.shape
         if name in self.stored:
             return self.stored_shape(name)
         return self.aliases.get(name) or virtual_shape(name, self.stored_shape)
@@ -82,7 +87,11 @@ class Lookup:
     def find(self, wanted: Mapping[str, Callable[[Shape], bool]]) -> Found:
         """`wanted` gives each name's test of a shape, which decides between prefix changes."""
         found = Found()
-        renamed = {name: self._rename(name) for name in wanted}
+        renamed = {name: self.base.architecture.rename(name) for name in wanted}
+        # Where renamings form a chain, as from fc0 to fc1 to fc2, only all names together show their release.
+        exact = {name for name in wanted if self.shape(name) is not None}
+        if len(exact) == len(wanted) or not all(map(self.shape, renamed.values())):
+            renamed |= {name: name for name in exact}
         found.names = {name: new for name, new in renamed.items() if self.shape(new) is not None}
         if len(found.names) == len(wanted):
             return found
@@ -90,7 +99,9 @@ class Lookup:
         pending = {new: self._test(wanted[name]) for new, name in origin.items()}
         taken = set(found.names.values())
         settled = {stem_of(name) for name in taken}
-        stems = dict.fromkeys(stem_of(name) for name in (*self.stored, *self.aliases))
+        stems = dict.fromkeys(
+            stem_of(name) for name in (*self.stored, *self.aliases, *self.base.architecture.conversions)
+        )
 
         def is_free(name: str) -> bool:
             return name not in taken and self.shape(name) is not None

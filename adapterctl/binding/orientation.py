@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
-from adapterctl.architectures.base import CONV1D_LAYERS
-from adapterctl.architectures.language.families import KNOWN_LINEARS, is_among
 from adapterctl.binding.lookup import Lookup
 from adapterctl.tensors.ref import Shape
+
+# What the Conv1D layers are called in models that transformers does not describe.
+CONV1D_LAYERS = ("c_attn", "c_proj", "c_fc", "q_attn")
 
 
 def is_transposed(adapter: Adapter, lookup: Lookup, module: str, update: Update, shape: Shape) -> bool | None:
@@ -32,11 +33,13 @@ def is_transposed(adapter: Adapter, lookup: Lookup, module: str, update: Update,
 
 def is_conv1d(lookup: Lookup, module: str) -> bool:
     """By the family, or by the shape of the block's fused attention weight."""
+    if (layer := lookup.base.architecture.find_layer(f"{module}.weight")) not in (None, "mixed"):
+        return layer == "conv1d"
     if module.rpartition(".")[2] not in CONV1D_LAYERS:
         return False
     block = module.rpartition(".")[0].rpartition(".")[0]
     attention = lookup.shape(f"{block}.attn.c_attn.weight".lstrip("."))
-    return lookup.base.is_conv1d(module) or (attention is not None and attention[-1] == 3 * attention[0])
+    return attention is not None and attention[-1] == 3 * attention[0]
 
 
 def _shown_by_base(lookup: Lookup, module: str) -> bool | None:
@@ -44,7 +47,7 @@ def _shown_by_base(lookup: Lookup, module: str) -> bool | None:
     if is_conv1d(lookup, module):
         return True
     weight, bias = (lookup.stored_shape(f"{module}.{part}") for part in ("weight", "bias"))
-    if weight is None or bias is None or is_among(lookup.base, KNOWN_LINEARS):
+    if weight is None or bias is None or lookup.base.architecture.outline:
         return False
     return None if weight[0] == weight[-1] else bias == weight[1:]
 

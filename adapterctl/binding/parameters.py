@@ -8,6 +8,7 @@ from dataclasses import replace
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.architectures.language.experts import experts_of
+from adapterctl.binding.assembled import scatter_update
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
 from adapterctl.tensors import views
@@ -15,11 +16,6 @@ from adapterctl.tensors.ref import Shape
 
 CURRENT_ORIENTATION = (0, 19, 1)
 """The peft release since which B·A has the orientation of a Linear's weight."""
-
-# transformers flags these experts `is_transposed`: they are [experts, in, out].
-_FLAGGED = frozenset(("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter"))
-# These files may have the last two axes the other way round from memory.
-_SWAPPED_ON_LOADING = frozenset(("qwen3_vl_moe", "qwen3_vl_moe_text"))
 
 
 def fitting_orientations(update: ParameterLora, shape: Shape) -> set[bool]:
@@ -52,11 +48,13 @@ def orientation(name: str, updates: Mapping[str, ParameterLora], lookup: Lookup)
 
 def keeps_file_orientation(lookup: Lookup) -> bool:
     """Whether the base's fused experts are known to lie in memory as they do in its files."""
-    return bool(lookup.base.model_type) and _SWAPPED_ON_LOADING.isdisjoint(lookup.base.model_types)
+    architecture = lookup.base.architecture
+    return architecture.outline is not None and not architecture.may_turn_experts
 
 
 def written_transposed(version: tuple[int, ...], lookup: Lookup) -> bool:
-    flagged = not _FLAGGED.isdisjoint(lookup.base.model_types)
+    outline = lookup.base.architecture.outline
+    flagged = outline is not None and outline.transposed_experts
     return version < (0, 19) or flagged == (version >= CURRENT_ORIENTATION)
 
 
@@ -71,13 +69,17 @@ def expert_updates(update: ParameterLora, transposed: bool) -> Iterator[Lora]:
 def parameter_placements(
     name: str, update: ParameterLora, transposed: bool, lookup: Lookup
 ) -> Iterator[tuple[str, Placement]]:
-    """With each tensor's name in memory."""
-    separate = [] if name in lookup.stored else experts_of(name, lookup.stored_shape)
+    """With each tensor's stored name."""
+    assembled = lookup.assemble(name)
+    separate = [] if assembled or name in lookup.stored else experts_of(name, lookup.stored_shape)
     for index, expert in enumerate(expert_updates(update, transposed)):
+        if assembled:
+            yield from scatter_update(expert, False, assembled, lookup.tensors, index)
+            continue
         if not separate:
-            yield name, Placement(expert, part=(index, update.experts))
+            yield lookup.stored.get(name, name), Placement(expert, part=(index, update.experts))
             continue
         height = expert.b.rows // len(separate[index])
         for position, tensor in enumerate(separate[index]):
             rows = views.take_rows(expert.b, position * height, (position + 1) * height)
-            yield tensor, Placement(replace(expert, b=rows))
+            yield lookup.stored[tensor], Placement(replace(expert, b=rows))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from adapterctl.architectures.base import Base, text_configs
-from adapterctl.architectures.language.ties import embeddings
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.configs import text_configs
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.chatglm import CacheShape, misfit, stated_size
 from adapterctl.dialects.peft.prompts import Prompt, cache_fields
@@ -29,7 +29,9 @@ def check_prompt(prompt: Prompt, base: Base) -> bool:
         flaws = [f"its rows hold {width:,} values, and the base's {cache}"] * (width != cache.width)
         fields = cache_fields(cache)
     else:
-        tables = [table for name in embeddings(base) if (table := base.tensors[name]).dtype.is_float]
+        tables = [
+            table for name in base.architecture.embeddings if (table := base.tensors[name]).dtype.is_float
+        ]
         hidden = tables[0].columns if tables else stated_size(config, *_HIDDEN)
         if hidden is None:
             return False

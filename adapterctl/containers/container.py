@@ -69,6 +69,8 @@ class ShardedContainer(ABC):
     """A format in which each process of a training run saves its own part of every tensor."""
 
     name: str
+    adapter_folder: str | None = None
+    """Where its trainer may have saved the adapter alone, beside the shards."""
 
     @abstractmethod
     def owns(self, file_name: str) -> bool: ...

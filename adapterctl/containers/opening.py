@@ -17,6 +17,7 @@ from adapterctl.containers.sharded.folders import (
     holds_shards,
     is_partial,
     open_shards,
+    point_to_adapter,
 )
 from adapterctl.containers.weight_files import (
     SHARD_NUMBER,
@@ -33,7 +34,7 @@ Source = str | os.PathLike[str]
 Prefer = Literal["adapter", "model", "shards"]
 
 _ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights", "adapters")
-_MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp")
+_MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp", "consolidated")
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _TRAINER_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
 
@@ -92,6 +93,8 @@ def open_in(
     standard = list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS)
     if name is None and (tag or prefer == "shards" or not any(map(folder.has, standard))):
         step = find_shards(folder, tag)
+        if step == "" and prefer == "adapter":
+            point_to_adapter(folder)
         if step is not None:
             return open_shards(folder, step, folder.label)
     label = folder.label if name is None else folder.file(name).label

@@ -7,11 +7,12 @@ from adapterctl.containers.gguf import Gguf
 from adapterctl.containers.pickled.container import Torch
 from adapterctl.containers.safetensors import Safetensors
 from adapterctl.containers.sharded.dcp import Dcp
+from adapterctl.containers.sharded.verl import Verl
 from adapterctl.containers.sharded.zero import Zero
 
 CONTAINERS: list[Container] = [Safetensors(), Torch(), Gguf()]
 """A folder that holds its weights in several of these is read in the first."""
-SHARDED_CONTAINERS: list[ShardedContainer] = [Dcp(), Zero()]
+SHARDED_CONTAINERS: list[ShardedContainer] = [Dcp(), Zero(), Verl()]
 
 
 def register(container: Container | ShardedContainer) -> None:

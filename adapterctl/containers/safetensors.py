@@ -30,7 +30,7 @@ class Safetensors(Container):
         return head[8:].lstrip()[:1] == b"{" or (8 <= len(head) < 10 and head[4:8] == bytes(4))
 
     def read(self, file: InputFile) -> Contents:
-        return Contents(*_read_header(file))
+        return Contents(*read_header(file))
 
     def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
         # Wider elements come first, so that every tensor is aligned for memory mapping.
@@ -38,17 +38,17 @@ class Safetensors(Container):
         return [_encode_header(slots, metadata), *slots]
 
 
-def _read_header(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, str]]:
-    """The tensors in the order of their data, and the metadata."""
-    (length,) = struct.unpack("<Q", file.read(0, 8).ljust(8, b"\0"))
+def read_header(file: InputFile, offset: int = 0) -> tuple[dict[str, TensorRef], dict[str, str]]:
+    """The tensors in the order of their data, and the metadata. `offset` skips what comes before them."""
+    (length,) = struct.unpack("<Q", file.read(offset, 8).ljust(8, b"\0"))
     if length > limits.HEADER_BYTES:
         raise _explain_damage(
             file, f"its header claims {human_size(length)}, past the format's limit of 100 MB", Code.LIMIT
         )
-    if 8 + length > file.size:
+    if offset + 8 + length > file.size:
         raise InputError(f"{file.label} is truncated inside its header", code=Code.TRUNCATED, hint=_AGAIN)
     try:
-        header = parse_json(file.read(8, length).decode(), f"the header of {file.label}")
+        header = parse_json(file.read(offset + 8, length).decode(), f"the header of {file.label}")
     except UnicodeDecodeError:
         raise _explain_damage(file, "its header is not UTF-8") from None
     if not isinstance(header, dict):
@@ -65,9 +65,9 @@ def _read_header(file: InputFile) -> tuple[dict[str, TensorRef], dict[str, str]]
             raise _explain_damage(
                 file, f"{name} {'overlaps' if start < position else 'does not follow'} the tensor before"
             )
-        tensors[name] = StoredTensor(dtype, shape, file, 8 + length + start)
+        tensors[name] = StoredTensor(dtype, shape, file, offset + 8 + length + start)
         position = stop
-    expected = 8 + length + position
+    expected = offset + 8 + length + position
     if expected > file.size:
         raise InputError(
             f"{file.label} is truncated: it has {file.size:,} of {expected:,} bytes",

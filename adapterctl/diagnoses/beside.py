@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.language.ties import embeddings, is_token_head
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import is_rounding_of
@@ -78,12 +77,14 @@ def _read_trained_shapes(folder: Folder) -> list[Shape]:
 
 def check_overwritten_tables(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     """peft saves the frozen embedding and head with some adapters, which undoes any later change to them."""
-    tables = set(embeddings(lookup.base))
+    tables = set(lookup.base.architecture.embeddings)
     frozen = {
         saved.source: (saved.tensor, own)
         for name, saved in binding.saved.items()
         if saved.role == "base" and not saved.companion and (own := lookup.tensors.get(name)) is not None
-        if name in tables or is_token_head(name, lookup.base) or saved.source.endswith(_UNDER_LAYER)
+        if name in tables
+        or lookup.base.architecture.is_token_head(name)
+        or saved.source.endswith(_UNDER_LAYER)
         if len(own.shape) > 1 and own.shape[1:] == saved.tensor.shape[1:]
     }
     if not frozen or binding.adapter.holds_base:

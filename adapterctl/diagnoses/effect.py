@@ -9,9 +9,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from adapterctl.architectures.base import nested_configs
-from adapterctl.architectures.language.families import KNOWN_TIES, is_among
-from adapterctl.architectures.language.ties import is_token_head
+from adapterctl.architectures.configs import nested_configs
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import effects_of
 from adapterctl.binding.lookup import Lookup
@@ -69,10 +67,14 @@ def find_merge_obstacles(bindings: Sequence[Binding], lookup: Lookup) -> Iterato
             "plain model, which `adapterctl extract BASE -o ADAPTERS --base-out PLAIN` writes."
         )
         yield Finding(Code.WRAPPED_BASE, label, message, twice, hint)
-    if is_among(base, KNOWN_TIES):
+    if base.architecture.outline and base.model_type:
         return
     effects = effects_of(bindings, lookup)
-    added = [name for name in effects.by_tensor if name not in base.tensors and is_token_head(name, base)]
+    added = [
+        name
+        for name in effects.by_tensor
+        if name not in base.tensors and base.architecture.is_token_head(name)
+    ]
     if added or effects.untied:
         unknown = (
             f"where a {base.model_type} model reads it"

@@ -116,7 +116,7 @@ _DIAGNOSES = {
     Code.UNMATCHED: _Diagnosis(
         "{count} of its modules and tensors are not in {base}",
         "The model may have had other names in training than its files have; `adapterctl inspect --keys` "
-        "lists the names of each. If transformers renames them on loading, use `merge --engine model`.",
+        "lists the names of each. For a model with its own code, pass --trust-remote-code to `merge`.",
     ),
     Code.SHAPE_MISMATCH: _Diagnosis(
         "{count} of its modules and tensors have another shape in {base}",

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of, parents, pattern_of
-from adapterctl.architectures.base import text_configs
+from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.moves import side_of
-from adapterctl.architectures.language.renames import RULES
-from adapterctl.architectures.language.ties import embeddings
 from adapterctl.binding import parameters
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.loaded_names import LoadedNames
+from adapterctl.binding.loaded_names import find_loaded_names
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import list_adapter_sidecars
@@ -24,9 +22,6 @@ from adapterctl.errors import Code, counted
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.storage.text import as_number
 
-# peft follows these renames when it loads LoRA's keys. It follows none in its targets.
-_CONVERTED = (RULES["llava"], RULES["mixtral"])
-
 
 def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str, str]:
     """The names that the loader would not find, with those that it would."""
@@ -34,16 +29,16 @@ def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dic
     if not adapter.dialect.loaded_by_peft or not lookup.base.model_type:
         return {}
     task = adapter.config.get("task_type")
-    loaded = LoadedNames(lookup, task)
+    loaded = find_loaded_names(lookup, adapter, binding.names)
     config = PeftConfig(adapter.config, adapter.label)
+    outline = lookup.base.architecture.outline
+    peft_renames = outline is not None and outline.peft_renames
     wrong = {}
     for name, target in binding.names.items():
         right = loaded.module(target) if name in adapter.updates else loaded.tensor(target)
         # vLLM and llama.cpp read every generation of names.
         follows_renames = runtime in ("vllm", "llama.cpp") or (
-            name in adapter.updates
-            and RULES.get(lookup.base.model_type) in _CONVERTED
-            and config.targets(right)
+            name in adapter.updates and peft_renames and config.targets(right)
         )
         renamed = lookup.memory_name(name) if follows_renames or expert_module(name) else name
         # With no task, the class may be the bare backbone or have a head, whatever the base's config names.
@@ -89,7 +84,7 @@ def check_orientation(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
 
 
 def check_vocabulary(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
-    tables = embeddings(lookup.base)
+    tables = lookup.base.architecture.embeddings
     tokens = _count_tokens(binding.adapter.checkpoint) if tables else 0
     if not tokens:
         return
@@ -120,7 +115,7 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
     """Modules that the config promises, the base has, and the file lacks."""
     adapter = binding.adapter
     config = PeftConfig(adapter.config, adapter.label)
-    loaded = LoadedNames(lookup, adapter.config.get("task_type"))
+    loaded = find_loaded_names(lookup, adapter, binding.names)
     present = {loaded.module(binding.names[module]) for module in adapter.updates}
     patterns = {pattern_of(module) for module in present}
     # Layers past the stated count, such as DeepSeek's for multi-token prediction, are not built.

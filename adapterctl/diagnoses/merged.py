@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from adapterctl.architectures.base import Base, text_configs
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.language.experts import experts_of, part_for
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from adapterctl.adapters.tasks import AUTO_CLASSES, HEAD_CLASSES
+from adapterctl.adapters.tasks import AUTO_CLASSES, HEAD_TASKS
 from adapterctl.containers.opening import Source, locate
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted, missing_extra
 from adapterctl.integrations.wrappers import unwrap
@@ -88,7 +88,7 @@ def load_for_task(
 ) -> torch.nn.Module:
     """The base with the head of an adapter's task. It may lack what the adapter has `saved` whole."""
     config = load_config(base, loading)
-    if task_type in HEAD_CLASSES:
+    if task_type in HEAD_TASKS:
         loading = replace(
             loading, model_class=loading.model_class or getattr(transformers, AUTO_CLASSES[task_type])
         )

@@ -38,7 +38,7 @@ def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType 
     model.added = [name for name in tensors if name not in base.tensors]
     model.notes += settle_vocabulary(effects, lookup, model.config)
     if effects.untied:
-        model_config.untie(model.config, model.notes, model.warnings)
+        model_config.untie(model.config, lookup, model.notes, model.warnings)
     for binding in bindings:
         model.notes += model_config.set_task(model.config, binding, lookup)
     if dtype:

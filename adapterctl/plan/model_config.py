@@ -5,16 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from adapterctl.adapters.tasks import HEAD_CLASSES, head_class
-from adapterctl.architectures.base import nested_configs, text_configs
+from adapterctl.architectures.configs import nested_configs, text_configs
 from adapterctl.binding.bind import HEADS, Binding
+from adapterctl.binding.loaded_names import name_trained_class
 from adapterctl.binding.lookup import Lookup
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_number
 from adapterctl.tensors.dtypes import DType
 
-# In these, `tie_word_embeddings` also decides whether the decoder's output is scaled.
-_SCALED_WHEN_TIED = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano", "udop")
 LABEL_LAYERS = re.compile(r"(score|classifier|qa_outputs|(classifier|classification_head)\.out_proj)\.weight")
 
 
@@ -25,11 +23,12 @@ def set_dtype(config: dict[str, Any], dtype: DType) -> None:
         part.update(dict.fromkeys(stated or ["dtype"] * is_transformers_root, dtype.name))
 
 
-def untie(config: dict[str, Any], notes: list[str], warnings: list[str]) -> None:
+def untie(config: dict[str, Any], lookup: Lookup, notes: list[str], warnings: list[str]) -> None:
     notes.append("the embedding and the head now differ, so both are written")
-    if config.get("model_type") in _SCALED_WHEN_TIED:
+    outline = lookup.base.architecture.outline
+    if outline and outline.keeps_tie_flag:
         warnings.append(
-            "tie_word_embeddings stays true, because this family scales its output by that flag; "
+            "tie_word_embeddings stays true, because this family's computation depends on that flag; "
             "load the result with transformers 5 or later, which keeps differing weights apart"
         )
     elif config:
@@ -39,18 +38,21 @@ def untie(config: dict[str, Any], notes: list[str], warnings: list[str]) -> None
 
 def set_task(config: dict[str, Any], binding: Binding, lookup: Lookup) -> list[str]:
     """Name the class and the labels of a trained head. Returns notes."""
-    heads = {name: saved.tensor for name, saved in binding.saved.items() if LABEL_LAYERS.fullmatch(name)}
+    trained_as = name_trained_class(lookup, binding.adapter)
+    outline = lookup.base.architecture.family.describe(trained_as) if trained_as else None
+    heads = {
+        name: saved.tensor
+        for name, saved in binding.saved.items()
+        if (
+            name == f"{outline.labels}.weight" if outline and outline.labels else LABEL_LAYERS.fullmatch(name)
+        )
+    }
     if not heads or not config:
         return []
     name, head = next(iter(heads.items()))
     notes = []
-    task = binding.adapter.config.get("task_type") or ""
-    mapped = binding.adapter.config.get("auto_mapping")
-    trained_as = mapped.get("base_model_class") if isinstance(mapped, dict) else None
     classes = config.get("architectures")
-    if task in HEAD_CLASSES and not trained_as and isinstance(classes, list) and classes:
-        trained_as = head_class(lookup.base.model_type, str(classes[0]), task)
-    if isinstance(trained_as, str) and [trained_as] != classes:
+    if trained_as and [trained_as] != classes:
         config["architectures"] = [trained_as]
         notes.append(f"the model becomes a {trained_as}")
         if unused := [

@@ -68,9 +68,8 @@ class Plan:
         """
         like = None if self.single_file else like
         names = list(like.shards) if like else []
-        stem = (
-            "diffusion_pytorch_model" if names and names[0].startswith("diffusion_pytorch_model") else "model"
-        )
+        stems = ("diffusion_pytorch_model", "consolidated")
+        stem = next((stem for stem in stems if names and names[0].startswith(stem)), "model")
         shards = _shard_by_size(steps, max_shard_size) if max_shard_size else _shard_like(steps, like)
         metadata = {**(metadata or {}), "format": "pt"}
         if len(shards) == 1:

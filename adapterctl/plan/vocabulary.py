@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from adapterctl.adapters.adapter import SavedTensor
-from adapterctl.architectures.base import text_configs
-from adapterctl.architectures.language.ties import embeddings, head_module, is_token_head
+from adapterctl.architectures.configs import text_configs
 from adapterctl.binding.effects import Effect, Effects
 from adapterctl.binding.lookup import Lookup
 from adapterctl.errors import Code, InputError
@@ -17,17 +16,17 @@ _LOGITS_BIAS = "final_logits_bias"
 
 def settle_vocabulary(effects: Effects, lookup: Lookup, config: dict[str, Any]) -> list[str]:
     """Put the new size in `config`, and check that every tensor of that size has it. Returns notes."""
-    tables = embeddings(lookup.base)
+    tables = lookup.base.architecture.embeddings
     if not tables:
         return []
     old = lookup.tensors[tables[0]].rows
-    head = [lookup.stored.get(f"{head_module(lookup.base)}.{part}") for part in ("weight", "bias")]
+    head = [lookup.stored.get(f"{lookup.base.architecture.head}.{part}") for part in ("weight", "bias")]
     tied = [name for tie in lookup.ties for name in tie.members]
     sizes = {
         name: effects.by_tensor.get(name, Effect()).source(lookup.tensors[name]).rows
         for name in dict.fromkeys(filter(None, (tables[0], *head, *tied)))
         if lookup.tensors[name].rows == old and (name in lookup.base.tensors or name in effects.by_tensor)
-        if effects.predicts_tokens or not is_token_head(name, lookup.base)
+        if effects.predicts_tokens or not lookup.base.architecture.is_token_head(name)
     }
     changed = set(sizes.values()) - {old}
     if not changed:

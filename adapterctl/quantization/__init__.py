@@ -7,7 +7,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from adapterctl.architectures.base import Base, nested_configs
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.configs import nested_configs
 from adapterctl.errors import counted
 from adapterctl.quantization.decoding import Decoding, QuantizedWeight
 from adapterctl.quantization.registry import CODECS, list_settings_files

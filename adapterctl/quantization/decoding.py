@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from adapterctl.architectures.base import Base, text_configs
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.configs import text_configs
 from adapterctl.containers.checkpoint import find_main_dtype
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.quantization.packing import Flipped

@@ -1,99 +1,146 @@
-"""What we believe of each common family, against transformers' class for it on the meta device."""
+"""What is known of a model's family, beyond what the sweep asks of every type."""
 
-import bitsandbytes as bnb
+import json
+
+import peft
 import pytest
 import torch
 import transformers as tf
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.integrations import replace_with_bnb_linear
-from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear, replace_with_fp8_linear
-from transformers.models.auto import modeling_auto as auto
+from safetensors.torch import save_file
 
-from adapterctl.adapters.tasks import head_class
-from adapterctl.architectures.base import Base
-from adapterctl.architectures.language.families import KNOWN_LINEARS, KNOWN_TIES, is_among
-from adapterctl.binding.lookup import Lookup
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.operations.merge.quantized import choose_weights
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32
+import adapterctl
+from adapterctl.architectures.language import family
+from tests.support.files import modules_imported_by, read_json, read_tensors
+from tests.support.models import _DECODER, assert_same_logits, load, lora, save_pair, tiny_model, trained
+from tests.sweep import tiny
+from tests.sweep.judging import judge
 
-_CLASSES = {
-    **auto.MODEL_MAPPING_NAMES,
-    **auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
-    **auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    **auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-    **auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    **auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
-    **auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-}
-_IN_CI = ("llama", "gemma3", "qwen3_moe", "roberta", "t5")
+OWN_CODE = """
+import torch
+import transformers as tf
 
 
-def each_of(families):
-    """All of them take minutes."""
-    cases = [
-        pytest.param(name, marks=[] if name in _IN_CI else pytest.mark.interop) for name in sorted(families)
-    ]
-    return pytest.mark.parametrize("family", cases)
+class HomemadeConfig(tf.PreTrainedConfig):
+    model_type = "homemade"
 
 
-def saved_outline(family):
-    """A weightless tied model, and the lookup for the files that it would save."""
-    name = _CLASSES[family]
-    model_class = getattr(tf, name if isinstance(name, str) else name[0])
-    config = model_class.config_class()
-    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
-    for field in vars(config.get_text_config()).keys() & {
-        "num_experts",
-        "num_local_experts",
-        "n_routed_experts",
-    }:
-        setattr(config.get_text_config(), field, 4)
-    with torch.device("meta"):
-        model = model_class(config)
-    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
-    stored = revert_weight_conversion(model, {n: t for n, t in model.state_dict().items() if n not in tied})
-    tensors = {name: views.zeros(F32, tuple(tensor.shape)) for name, tensor in stored.items()}
-    return model, Lookup(Base(Checkpoint("base", "safetensors", tensors), config.to_dict(), tensors))
+class Homemade(tf.PreTrainedModel):
+    config_class = HomemadeConfig
+    _tied_weights_keys = {"out.words.weight": "table.weight"}
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.table = torch.nn.Embedding(48, 8)
+        self.out = torch.nn.ModuleDict({"words": torch.nn.Linear(8, 48, bias=False)})
+        self.post_init()
+
+    def get_input_embeddings(self):
+        return self.table
+
+    def get_output_embeddings(self):
+        return self.out["words"]
+
+    def forward(self, input_ids):
+        return tf.modeling_outputs.CausalLMOutput(logits=self.out["words"](self.table(input_ids)))
+"""
 
 
-@each_of(KNOWN_TIES)
-def test_ties_are_those_of_transformers(family):
-    model, lookup = saved_outline(family)
-    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
-    ours = {lookup.memory_name(name) for tie in lookup.ties for name in tie.members}
-    assert is_among(lookup.base, KNOWN_TIES) and ours == {*tied, *tied.values()}
+@pytest.mark.parametrize("model_type", ["nomic_bert", "mixtral", "blip-2"])
+def test_type_that_is_not_stored_is_described_by_the_installed_transformers(
+    model_type, tmp_path, monkeypatch
+):
+    lines = family.STORED.read_text().splitlines(keepends=True)
+    others = [line for line in lines if not line.startswith(f'{{"{model_type}":')]
+    (tmp_path / "families.jsonl").write_text("".join(others))
+    monkeypatch.setattr(family, "STORED", tmp_path / "families.jsonl")
+    outcomes = {
+        way: verdict.outcome for way, verdict in judge(model_type, tmp_path, ["linear", "tied"]).items()
+    }
+    assert len(others) == len(lines) - 1 and outcomes == {"linear": "right", "tied": "right"}
 
 
-@pytest.mark.parametrize("format", ["nf4", "fp8"])
-@each_of(KNOWN_LINEARS)
-def test_transformers_expects_quantized_weights_exactly_where_we_write_them(family, format):
-    model, lookup = saved_outline(family)
-    assert is_among(lookup.base, KNOWN_LINEARS)
-    shapes = {name: tensor.shape for name, tensor in lookup.base.tensors.items()}
-    turned = {n for n in shapes if format == "fp8" and lookup.base.is_conv1d(n.removesuffix(".weight"))}
-    possible = {n for n, shape in shapes.items() if len(shape) == 2 and n.endswith(".weight")} - turned
-    choice = choose_weights(lookup, shapes, possible, format)
-    if format == "fp8":
-        replace_with_fp8_linear(model, choice.skipped, tf.FineGrainedFP8Config())
-    else:
-        replace_with_bnb_linear(model, choice.skipped, tf.BitsAndBytesConfig(load_in_4bit=True))
-    quantized = (bnb.nn.Linear4bit, FP8Linear, FP8Experts)
-    expected = {name for name, module in model.named_modules() if isinstance(module, quantized)}
-    modules = (lookup.memory_name(name).removesuffix(".weight") for name in choice.weights)
-    assert {"".join(module.partition(".experts")[:2]) for module in modules} == expected
+def test_own_code_describes_a_model_only_when_it_is_trusted(tmp_path):
+    base = tmp_path / "base"
+    base.mkdir()
+    (base / "homemade.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "homemade.HomemadeConfig", "AutoModel": "homemade.Homemade"}
+    config = {"model_type": "homemade", "architectures": ["Homemade"], "tie_word_embeddings": True}
+    (base / "config.json").write_text(json.dumps(config | {"auto_map": classes}))
+    save_file({"table.weight": torch.randn(48, 8)}, base / "model.safetensors", {"format": "pt"})
+    wrapped = trained(
+        tf.AutoModel.from_pretrained(base, trust_remote_code=True), lora(target_modules=["words"])
+    )
+    wrapped.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    with pytest.raises(adapterctl.AdapterctlError, match="--trust-remote-code"):
+        adapterctl.merge(tmp_path / "adapter", base=base, output=tmp_path / "out")
+    adapterctl.merge(tmp_path / "adapter", base=base, output=tmp_path / "out", trust_remote_code=True)
+    assert_same_logits(tf.AutoModel.from_pretrained(tmp_path / "out", trust_remote_code=True), wrapped)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "qwen2_5_vl"])
+def test_common_bases_need_no_torch(model_type, tmp_path):
+    base, adapter, _ = save_pair(
+        tmp_path, tiny.tiny_model(model_type, tied=True), lora(target_modules=["q_proj"])
+    )
+    for command in (["merge", "-o", tmp_path / "out"], ["check"], ["inspect"]):
+        assert "torch" not in modules_imported_by(*command, adapter, "--base", base)
 
 
 @pytest.mark.parametrize(
-    ("task", "classes"),
+    "config",
     [
-        ("SEQ_CLS", auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
-        ("TOKEN_CLS", auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES),
-        ("QUESTION_ANS", auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES),
+        lora(target_modules=["k_proj"], use_dora=True),
+        lora(target_modules=["q_proj", "v_proj"], lora_bias=True, bias="lora_only"),
+        lora(target_modules=["v_proj"], modules_to_save=["k_proj"]),
+        peft.LoHaConfig(r=2, target_modules=["k_proj"]),
+        peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[]),
     ],
 )
-def test_class_of_a_trained_head_is_the_one_that_transformers_picks(task, classes):
-    saved_as = {family: _CLASSES[family] for family in classes if isinstance(_CLASSES.get(family), str)}
-    ours = {family: head_class(family, name, task) for family, name in saved_as.items()}
-    assert len(ours) > 50 and ours == {family: classes[family] for family in ours}
+def test_any_kind_lands_in_a_weight_that_is_stored_fused_and_permuted(config, tmp_path):
+    """Kimi's tower stores q, k and v as one tensor, with the rotary pairs of q and k side by side."""
+    base, adapter, wrapped = save_pair(tmp_path, tiny.tiny_model("kimi_k25"), config)
+    adapterctl.merge(adapter, base=base, output=tmp_path / "out")
+    assert read_tensors(tmp_path / "out").keys() == read_tensors(base).keys()
+    torch.testing.assert_close(load(tmp_path / "out").state_dict(), wrapped.merge_and_unload().state_dict())
+    assert adapterctl.check(adapter, base=base, merged=tmp_path / "out").ok
+
+
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+def test_adapter_of_an_omni_models_thinker_is_sound(task, tmp_path):
+    tiny.tiny_model("qwen2_5_omni").save_pretrained(tmp_path / "base")
+    thinker = tf.Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(tmp_path / "base")
+    wrapped = trained(thinker, lora(target_modules=["q_proj"], task_type=task))
+    wrapped.save_pretrained(tmp_path / "adapter")
+    assert adapterctl.check(tmp_path / "adapter", base=tmp_path / "base").findings == []
+    adapterctl.remap_keys(tmp_path / "adapter", base=tmp_path / "base", output=tmp_path / "same")
+    assert read_tensors(tmp_path / "same").keys() == read_tensors(tmp_path / "adapter").keys()
+    adapterctl.merge(tmp_path / "adapter", base=tmp_path / "base", output=tmp_path / "out")
+    merged = type(thinker).from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(merged.state_dict(), wrapped.merge_and_unload().state_dict())
+
+
+def test_base_with_other_parts_than_the_default_gets_their_layers(tmp_path):
+    """LLaVA's stored description has a Llama inside. GPT-NeoX calls every layer otherwise."""
+    vision = {
+        "model_type": "clip_vision_model",
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_hidden_layers": 1,
+    }
+    text = {"model_type": "gpt_neox", **_DECODER}
+    config = tf.LlavaConfig(
+        vision_config=vision | {"num_attention_heads": 2}, text_config=text, image_token_index=1
+    )
+    base, adapter, _ = save_pair(tmp_path, tf.LlavaForConditionalGeneration(config), lora())
+    adapterctl.merge(adapter, base=base, output=tmp_path / "out", quantize="nf4")
+    layer = load(tmp_path / "out").model.language_model.layers[0].attention.query_key_value
+    assert type(layer).__name__ == "Linear4bit"
+
+
+def test_names_follow_the_installed_release_where_it_is_not_the_stored_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("adapterctl.binding.loaded_names.is_other_release", lambda: True)
+    base, adapter, _ = save_pair(tmp_path, tiny_model("vit"), lora(target_modules=["q_proj"]))
+    assert "attention.attention.query" in " ".join(read_tensors(base))
+    assert adapterctl.check(adapter, base=base).findings == []
+    adapterctl.remap_keys(adapter, base=base, output=tmp_path / "out")
+    assert read_json(tmp_path / "out/adapter_config.json")["target_modules"] == ["q_proj"]

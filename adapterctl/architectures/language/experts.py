@@ -16,6 +16,8 @@ FUSED = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 _ROLE_OF = {name: role for role, names in PROJECTIONS.items() for name in names}
 _ONE_EXPERT = re.compile(rf"(.*\bexperts)\.(\d{{1,6}})\.({'|'.join(_ROLE_OF)})")
+# unsloth trains gpt-oss with a list of linear layers in place of each fused tensor.
+_LISTED_EXPERT = re.compile(r"(.*\bexperts\.(?:gate_up|down)_proj)s\.(\d{1,6})\.weight")
 
 Shapes = Callable[[str], Shape | None]
 """The shape of a stored tensor, by its name in memory."""
@@ -37,6 +39,8 @@ class Part(NamedTuple):
     tensor: str
     part: tuple[int, int]
     shape: Shape
+    transposed: bool = False
+    """Whether the tensor holds it as [in, out]."""
 
 
 def expert_module(module: str) -> ExpertModule | None:
@@ -46,6 +50,13 @@ def expert_module(module: str) -> ExpertModule | None:
 
 def part_for(name: str, shape_of: Shapes) -> Part | None:
     """Where `….experts.3.up_proj.weight` lies, if the files do not hold it under that name."""
+    if "_projs." in name and (found := _LISTED_EXPERT.fullmatch(name)):
+        fused, index = shape_of(found[1]) or (), int(found[2])
+        return (
+            Part(found[1], (index, fused[0]), fused[:0:-1], True)
+            if len(fused) == 3 and index < fused[0]
+            else None
+        )
     module = expert_module(name.removesuffix(".weight")) if name.endswith(".weight") else None
     if module is None:
         return None

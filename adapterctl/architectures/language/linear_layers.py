@@ -1,66 +1,104 @@
-"""Which of a float model's weights transformers quantizes, told from names and shapes alone."""
+"""Which of a float model's weights transformers quantizes."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from adapterctl.architectures.base import Base
-from adapterctl.architectures.language.ties import head_module
+from adapterctl.architectures.language.architecture import Architecture
+from adapterctl.errors import Code, UnsupportedError
 from adapterctl.tensors.ref import Shape
 
-_HEADS = ("lm_head", "score", "classifier", "qa_outputs")
-_TABLE = re.compile(
-    r"(^|_)(emb|embs|embed|embeds|embedder|embeddings?)(_|$)|^(wte|wpe|shared|relative_attention_bias)$"
-)
-_PROJECTION = re.compile(r"proj|mapping|linear|dense")
-_EXPERT = re.compile(r"(.*\bexperts)\.(\d+\.|\w+$)")
-_ROUTER = re.compile(r"(.*)\.(gate|router)\.")
-# Linear layers that transformers does not quantize, whatever the config says.
-_EXEMPT = {
-    "t5 mt5 umt5 pop2piano udop": r"\.wo$",
-    "blip-2": r"^qformer\.",
-    "axk2 deepseek_v32 glm_moe_dsa mistral_large4": r"\.indexer\.weights_proj$",
-    "deepseek_v4": r"\.compressor\..*(kv|gate|weights)_proj$|\.o_a_proj$",
-}
+_UNDER_EXPERTS = re.compile(r"(.*\.experts)\.")
 
 
 @dataclass
 class Layers:
-    linear: list[str] = field(default_factory=list)
-    """The weights of plain linear layers."""
+    """Modules are named as in memory, which is how a quantized model's config lists them."""
+
+    linear: dict[str, str] = field(default_factory=dict)
+    """The stored weight of each plain linear layer."""
+    grouped: dict[str, str] = field(default_factory=dict)
+    """That of each grouped linear layer, which only the formats that take experts have a layer for."""
     experts: dict[str, list[str]] = field(default_factory=dict)
-    """By the module that holds them. transformers fuses them on loading."""
+    """The stored weights of each module of fused experts."""
+    unconverted: dict[str, str] = field(default_factory=dict)
+    """The stored weight of each linear layer that transformers 5 never quantizes."""
+    taken_apart: list[str] = field(default_factory=list)
+    """The stored weights of those that become a linear layer for each expert when bitsandbytes loads them."""
+    converted: list[str] = field(default_factory=list)
+    """Linear layers that the loader cuts out of another tensor, which it cannot do to packed values."""
     others: list[str] = field(default_factory=list)
     """The modules with a matrix that stays as it is: heads, embeddings and routers."""
 
 
-def layers_of(base: Base, shapes: Mapping[str, Shape]) -> Layers:
-    """`shapes` has the model's floating-point tensors."""
+def sort_layers(base: Base, shapes: Mapping[str, Shape]) -> Layers:
+    """`shapes` has the model's floating-point tensors, by stored name."""
+    architecture = _describe_every_matrix(base)
     layers = Layers()
-    for name, shape in shapes.items():
-        if (found := _EXPERT.match(name)) and len(shape) > 1:
-            layers.experts.setdefault(found[1], []).append(name)
-    mixtures = {module.rpartition(".")[0] for module in layers.experts}
-    kept = {head_module(base), *_HEADS}
-    exempt = [pattern for types, pattern in _EXEMPT.items() if base.model_types.intersection(types.split())]
-    for name, shape in shapes.items():
-        if len(shape) != 2 or not name.endswith(".weight") or _EXPERT.match(name):
+    kept = {
+        f"{architecture.head}.weight",
+        *(architecture.memory_name(m) for t in architecture.ties for m in t.members),
+    }
+    labels = architecture.outline and architecture.outline.labels
+    sources = set()
+    for name, (_, _, groups) in architecture.conversions.items():
+        own, module = [source for group in groups for source in group], _name_module(architecture, name)
+        sources.update(own)
+        if architecture.find_layer(name) == "experts":
+            layers.experts.setdefault(module, []).extend(own)
+        elif name.endswith(".weight"):
+            (layers.converted if architecture.find_layer(name) == "linear" else layers.others).append(module)
+    for stored, shape in shapes.items():
+        if len(shape) < 2 or stored in sources:
             continue
-        module = name.removesuffix(".weight")
-        is_router = (found := _ROUTER.match(name)) and found[1] in mixtures
-        is_head = module in kept or module.endswith((".lm_head", ".output_layer"))
-        # MultiheadAttention reads its output layer's weight directly.
-        is_exempt = module.removesuffix("out_proj") + "in_proj_weight" in shapes
-        is_exempt = is_exempt or any(re.search(pattern, module) for pattern in exempt)
-        if is_head or is_router or is_exempt or _is_table(module, shapes):
-            layers.others.append(module)
-        else:
-            layers.linear.append(name)
+        name = architecture.memory_name(stored)
+        layer, module = architecture.find_layer(name), _name_module(architecture, name)
+        if layer in ("experts", "separable experts"):
+            layers.experts.setdefault(module, []).append(stored)
+            layers.taken_apart += [stored] if layer == "separable experts" else []
+        elif len(shape) == 2 and name.endswith(".weight"):
+            if layer in ("linear", "conv1d") and name not in kept and module not in (labels, "qa_outputs"):
+                layers.linear[module] = stored
+            elif layer == "grouped":
+                layers.grouped[module] = stored
+            else:
+                layers.others.append(module)
+                layers.unconverted |= {module: stored} if layer == "wide" and name not in kept else {}
+    layers.others += [_name_module(architecture, name) for name in sorted(kept) if name.endswith(".weight")]
     return layers
 
 
-def _is_table(module: str, names: Collection[str]) -> bool:
-    last = next((segment for segment in reversed(module.split(".")) if not segment.isdigit()), "")
-    return bool(_TABLE.search(last)) and not _PROJECTION.search(last) and f"{module}.bias" not in names
+def find_expert_lists(layers: Layers) -> set[str]:
+    """Modules that are called `experts` and hold ordinary layers. transformers' FP8 loader mistakes them."""
+    return {found[1] for module in layers.linear if (found := _UNDER_EXPERTS.match(module))}
+
+
+def _name_module(architecture: Architecture, name: str) -> str:
+    return architecture.add_prefix(name).rpartition(".")[0]
+
+
+def _describe_every_matrix(base: Base) -> Architecture:
+    """The stored description is of the type's default config, which may lack some of this model's layers."""
+    architecture = base.architecture
+    if architecture.outline is None or not base.model_type:
+        raise UnsupportedError(
+            f"{base.label}: transformers does not describe {base.model_type or 'a model without a config'}, "
+            "so it is not known which of its layers are quantized",
+            code=Code.UNKNOWN_FAMILY,
+            hint="For a model with its own code, pass --trust-remote-code. Otherwise merge in floating "
+            "point, and let transformers quantize the result as it loads it.",
+        )
+    sources = {source for _, _, groups in architecture.conversions.values() for g in groups for source in g}
+    names = [
+        n
+        for n, stored in architecture.stored.items()
+        if stored not in sources and len(base.tensors[stored].shape) > 1
+    ]
+    if all(
+        architecture.find_layer(name) not in (None, "mixed") for name in (*names, *architecture.conversions)
+    ):
+        return architecture
+    return architecture.as_class(architecture.outline.name, is_exact=True) or architecture

@@ -187,13 +187,20 @@ def _build_typed_tensor(storage: Pickled, offset: int, shape: Any, strides: Any,
     return _build_tensor(Pickled(views.reinterpret(storage.tensor, rest[2])), offset, shape, strides)
 
 
+def _build_subclass(build: Callable[..., Any], _type: Any, args: Any, state: Any) -> Any:
+    """A DTensor has its values in its state."""
+    built = build(*args)
+    built.__setstate__(state)
+    return built
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _build_tensor,
     "torch._utils._rebuild_tensor_v2": _build_tensor,
     "torch._utils._rebuild_tensor_v3": _build_typed_tensor,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-    "torch._tensor._rebuild_from_type_v2": lambda build, _type, args, _state: build(*args),
+    "torch._tensor._rebuild_from_type_v2": _build_subclass,
     "torch.Size": tuple,
     "collections.OrderedDict": _Dict,
     "collections.defaultdict": lambda *_: _Dict(),

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from adapterctl.containers.pickled.reading import (
     split_weights,
 )
 from adapterctl.containers.pickled.unpickler import as_count, as_shape, as_tensor, unpickle
+from adapterctl.containers.safetensors import read_header
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, stays_inside
@@ -30,6 +31,8 @@ from adapterctl.tensors.ref import Shape, TensorRef
 
 _WRITER = "torch.distributed.checkpoint"
 
+_TableReader = Callable[[InputFile, int], tuple[dict[str, TensorRef], dict[str, str]]]
+
 
 @dataclass(frozen=True)
 class _Chunk:
@@ -37,6 +40,7 @@ class _Chunk:
     file: str
     offset: int
     length: int
+    name: str
 
 
 @dataclass
@@ -64,8 +68,10 @@ def _read_step(folder: Folder, optimizer: Folder | None) -> Checkpoint:
     if missing := [name for name in names if not stays_inside(name) or not folder.has(name)]:
         raise explain_missing_shards(folder, missing)
     files = {name: folder.file(name) for name in names}
+    read_table = functools.cache(read_header)
     tensors = {
-        path: _assemble_tensor(".".join(path), entry, files, folder.label) for path, entry in entries.items()
+        path: _assemble_tensor(".".join(path), entry, files, folder.label, read_table)
+        for path, entry in entries.items()
     }
     weights, beside = split_weights(tensors, folder.label)
     state = [*entries, *(_read_entries(optimizer) if optimizer and _list_indexes(optimizer) else ())]
@@ -122,10 +128,14 @@ def _add_entries(entries: dict[KeyPath, _Entry], metadata: dict[str, Any], label
                 raise ValueError("a chunk has other axes than its tensor")
             if math.prod(sizes) and (place := places.get((name, offsets))):
                 file, start, length = place["relative_path"], place["offset"], place["length"]
-                entry.chunks[offsets] = _Chunk(sizes, spell_key(file), as_count(start), as_count(length))
+                entry.chunks[offsets] = _Chunk(
+                    sizes, spell_key(file), as_count(start), as_count(length), name
+                )
 
 
-def _assemble_tensor(name: str, entry: _Entry, files: dict[str, InputFile], label: str) -> TensorRef:
+def _assemble_tensor(
+    name: str, entry: _Entry, files: dict[str, InputFile], label: str, read_table: _TableReader
+) -> TensorRef:
     if not math.prod(entry.shape):
         return views.zeros(entry.dtype, entry.shape)
     pieces: dict[Shape, TensorRef] = {}
@@ -136,7 +146,10 @@ def _assemble_tensor(name: str, entry: _Entry, files: dict[str, InputFile], labe
                 f"{file.label} is truncated", code=Code.TRUNCATED, hint="The save or copy did not finish."
             )
         pieces[offsets] = Deferred(
-            entry.dtype, chunk.sizes, [file], functools.partial(_load_chunk, file, chunk)
+            entry.dtype,
+            chunk.sizes,
+            [file],
+            functools.partial(_load_chunk, file, chunk, entry.dtype, read_table),
         )
     try:
         return _join_pieces(pieces, entry.shape, 0)
@@ -168,8 +181,11 @@ def _join_pieces(pieces: dict[Shape, TensorRef], shape: Shape, axis: int) -> Ten
     return views.join(parts, axis)
 
 
-def _load_chunk(file: InputFile, chunk: _Chunk) -> TensorRef:
+def _load_chunk(file: InputFile, chunk: _Chunk, dtype: DType, read_table: _TableReader) -> TensorRef:
     with blame_file(file, _WRITER):
+        # With no room for a pickle around it, it is in the safetensors table that ends the file.
+        if chunk.length == math.prod(chunk.sizes) * dtype.size:
+            return read_table(file, chunk.offset)[0][chunk.name]
         return as_tensor(load_pickled(file, chunk.offset, chunk.length))
 
 

@@ -64,6 +64,18 @@ def find_shards(folder: Folder, tag: str | None = None) -> str | None:
     return wanted
 
 
+def point_to_adapter(folder: Folder) -> None:
+    """The shards hold the whole base too, which is rarely what a reader of adapters is meant to get."""
+    container = _find_container(folder)
+    if container and container.adapter_folder in folder.folders():
+        raise InputError(
+            f"{folder.label} holds {container.name}'s shards, with the adapter in a subfolder",
+            code=Code.AMBIGUOUS,
+            hint=f"Name {folder.label}/{container.adapter_folder}, or take the adapter out of the shards "
+            "with `adapterctl extract`.",
+        )
+
+
 def open_shards(folder: Folder, step: str, label: str) -> Checkpoint:
     """`step` is what `find_shards` gave. Side files are looked for in `folder`."""
     inner = folder.sub(step) if step else folder

@@ -59,7 +59,7 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
     path = f"{name}/{ADAPTER_CONFIG}" if own_folder else own_config_name(checkpoint)
     values = checkpoint.read_side_json(path)
     if values is None:
-        return None
+        return _find_verl_config(checkpoint) if checkpoint.is_sharded else None
     if "peft_type" not in values and "lora_alpha" not in values:
         raise InputError(
             f"{folder.file(path).label} is not a PEFT config: it has no peft_type",
@@ -67,6 +67,18 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
             hint="If it belongs to another library, pass a PEFT config with --config.",
         )
     return PeftConfig(values, folder.file(path).label)
+
+
+def _find_verl_config(checkpoint: Checkpoint) -> PeftConfig | None:
+    """verl saves a whole adapter beside its shards or, in later releases, only the rank, alpha and task."""
+    folder = checkpoint.folder
+    for path in (f"lora_adapter/{ADAPTER_CONFIG}", "lora_train_meta.json"):
+        if folder and (values := checkpoint.read_side_json(path)):
+            modules = sorted({key.name for key in map(parse_key, checkpoint.tensors) if key.part == "update"})
+            return PeftConfig(
+                {"peft_type": "LORA", "target_modules": modules} | values, folder.file(path).label
+            )
+    return None
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:

@@ -9,8 +9,8 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.separation import base_tensors, is_whole_model
-from adapterctl.architectures.base import Base, text_configs
-from adapterctl.architectures.language.ties import embeddings, head_module
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.configs import text_configs
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.differences import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
@@ -83,10 +83,10 @@ def _find_resized_tables(adapter: Adapter) -> set[str]:
     config = Checkpoint("", "", {}, locate(adapter.base_model)[0]).read_side_json(MODEL_CONFIG) or {}
     base = Base(adapter.checkpoint, config, base_tensors(adapter))
     sizes = {as_number(part.get("vocab_size")) for part in text_configs(config)} - {None}
-    tables = embeddings(base)[:1]
+    tables = base.architecture.embeddings[:1]
     if not tables or not sizes or base.tensors[tables[0]].rows in sizes:
         return set()
-    return {*tables, f"{head_module(base)}.weight", f"{head_module(base)}.bias"}
+    return {*tables, f"{base.architecture.head}.weight", f"{base.architecture.head}.bias"}
 
 
 def make_base_destination(base_out: Source, adapter_out: Destination) -> Destination:
@@ -182,7 +182,7 @@ def _is_tied(base: Base) -> bool:
 def _correct_config(base: Base, dtype: DType | None) -> dict[str, Any]:
     if dtype:
         model_config.set_dtype(base.config, dtype)
-    for table in embeddings(base)[:1]:
+    for table in base.architecture.embeddings[:1]:
         for part in text_configs(base.config):
             if "vocab_size" in part:
                 part["vocab_size"] = base.tensors[table].rows

@@ -9,7 +9,7 @@ from typing import Any
 from adapterctl.adapters.adapter import Adapter, SavedTensor
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.names import parents
-from adapterctl.adapters.tasks import HEAD_CLASSES
+from adapterctl.adapters.tasks import HEAD_TASKS
 from adapterctl.architectures.base import Base, stored_base
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.binding.comparison import Comparison, Pair, compare, is_added_head
@@ -55,7 +55,7 @@ def extract_difference(job: ExtractJob, base: Checkpoint, goal: Goal) -> Extract
 
     adapter = Adapter(job.checkpoint, PEFT, config=_make_config(comparison, base))
     # For these tasks peft always expects a saved copy of the head.
-    has_head = adapter.config["task_type"] in HEAD_CLASSES
+    has_head = adapter.config["task_type"] in HEAD_TASKS
     heads = {pair.name for pair in comparison.pairs if has_head and is_added_head(pair.name)}
     differs = parallel_map(_differs, comparison.pairs, job.destination.jobs)
     changed = [

@@ -37,6 +37,7 @@ class BoundTarget:
 
 def bind_target(job: MergeJob, target: Target, bind_adapters: BindAdapters) -> BoundTarget:
     stored, warnings = _read_base(target)
+    stored.trusts_code = job.options.trust_remote_code
     base, restored = restore_as_trained(decode_base(stored), job)
     report = MergeReport(warnings=warnings).including(restored)
     lookup = Lookup(base)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from adapterctl.architectures.language.mistral import PARAMS
 from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.quantized import describe_base, quantize_model
@@ -75,6 +76,8 @@ def _add_side_files(plan: Plan, job: MergeJob, target: Target, config: dict[str,
                 "the result needs changes to config.json, which a lone file does not carry"
             )
     elif not config:
+        if PARAMS in plan.files:  # Mistral's own layout has this in its place.
+            return report
         report.warnings.append(f"{target.checkpoint.label} has no config.json, so the output has none")
     elif not _holds_config(plan.files.get(target.folder + MODEL_CONFIG), config):
         plan.files[target.folder + MODEL_CONFIG] = encode_json(config)

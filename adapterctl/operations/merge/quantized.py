@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
+from adapterctl.adapters.names import parents
 from adapterctl.architectures.base import Base
-from adapterctl.architectures.language.families import KNOWN_LINEARS, is_among
-from adapterctl.architectures.language.linear_layers import layers_of
-from adapterctl.architectures.language.ties import head_module
+from adapterctl.architectures.language.experts import FUSED
+from adapterctl.architectures.language.linear_layers import Layers, find_expert_lists, sort_layers
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.measure import total
 from adapterctl.compute.quantizing import measure_error_beside_update
@@ -20,13 +19,13 @@ from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.report import BaseError, MergeReport
 from adapterctl.operations.merge.residual import is_recomputable
 from adapterctl.plan.merged_model import MergedModel
-from adapterctl.plan.steps import Merge, Step, quantize_step
+from adapterctl.plan.steps import Merge, Step, copy_step, quantize_step
 from adapterctl.quantization import find_errors, list_formats
 from adapterctl.quantization.encoding import Encoder
 from adapterctl.quantization.packing import Flipped
 from adapterctl.quantization.registry import list_encoders
 from adapterctl.quantization.round_trip import quantize_and_restore
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import views
 
 _BITSANDBYTES_NAME = re.compile(r"bnb-[48]bit|[-_]nf4\b", re.IGNORECASE)
 _MEASURED_WEIGHTS = 64
@@ -54,8 +53,10 @@ def restore_as_trained(base: Base, job: MergeJob) -> tuple[Base, MergeReport]:
             f"{base.label} is quantized already ({formats})",
             hint="Leave out --as-quantized, or pass the floating-point model with --base.",
         )
-    layers = layers_of(base, {n: t.shape for n, t in base.tensors.items() if t.dtype.is_float and t.numel})
-    names, report = layers.linear, MergeReport(as_quantized=True)
+    layers = sort_layers(base, {n: t.shape for n, t in base.tensors.items() if t.dtype.is_float and t.numel})
+    names, report = list(layers.linear.values()), MergeReport(as_quantized=True)
+    if base.model_type == "falcon":  # Its layers are of a subclass of Linear, which transformers 4 quantized.
+        names += layers.unconverted.values()
     # An adapter on single experts was trained where they were linear layers, and so were quantized.
     if any(re.search(r"\bexperts\.\d", module) for adapter in job.adapters for module in adapter.updates):
         names += [n for group in layers.experts.values() for n in group if len(base.tensors[n].shape) == 2]
@@ -112,18 +113,21 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob) -> MergeRe
             "--quantize writes a transformers model, with the format in its config.json",
             hint="Name a folder with -o, and a base whose config.json has a model_type.",
         )
-    if not is_among(base, KNOWN_LINEARS):
-        raise UnsupportedError(
-            f"{base.label}: it is not known which layers of {base.model_type} load as {format}",
-            code=Code.UNKNOWN_FAMILY,
-            hint="Leave out --quantize, and have transformers quantize the result as it loads it.",
-        )
     slots = {step.name: step.slots[0] for step in model.steps}
-    shapes = {name: slot.shape for name, slot in slots.items() if slot.dtype.is_float and slot.nbytes}
+    layers = sort_layers(
+        base, {n: slot.shape for n, slot in slots.items() if slot.dtype.is_float and slot.nbytes}
+    )
+    if layers.taken_apart and not encoder.takes_experts:
+        _take_experts_apart(model, layers, base)
+        slots = {step.name: step.slots[0] for step in model.steps}
     merges = {
-        s.name: merge for s in model.steps if s.name in shapes and (merge := _as_linear(s, base, encoder))
+        step.name: merge
+        for step in model.steps
+        if step.slots[0].dtype.is_float
+        and step.slots[0].nbytes
+        and (merge := _as_linear(step, base, encoder))
     }
-    chosen, encoder, skipped, left = choose_weights(lookup, shapes, merges.keys(), encoder)
+    chosen, encoder, skipped, left = _choose_weights(layers, merges, base, encoder)
     if not chosen:
         raise UnsupportedError(
             f"{base.label} has no layer that transformers loads as {format}",
@@ -151,27 +155,70 @@ class _Choice(NamedTuple):
     """Those of them that a user would expect to be quantized."""
 
 
-def choose_weights(
-    lookup: Lookup, shapes: dict[str, Shape], possible: Collection[str], encoder: Encoder
-) -> _Choice:
-    layers = layers_of(lookup.base, shapes)
+def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Base, encoder: Encoder) -> _Choice:
     # Each group is quantized whole or not at all.
-    groups = {_module(name): [name] for name in layers.linear}
+    groups = {module: [name] for module, name in layers.linear.items()}
     if encoder.takes_experts:
-        groups |= layers.experts
-    encoder = encoder.adapt_to(
-        [shapes[name] for names in groups.values() for name in names if name in possible]
-    )
-    possible = {name for name in possible if encoder.fits(shapes[name])}
-    left = [module for module, names in groups.items() if not all(name in possible for name in names)]
+        groups |= layers.experts | {module: [name] for module, name in layers.grouped.items()}
+    shapes = {
+        name: merges[name].source.shape for names in groups.values() for name in names if name in merges
+    }
+    encoder = encoder.adapt_to(list(shapes.values()))
+
+    def is_possible(name: str) -> bool:
+        if name not in shapes or not encoder.fits(shapes[name]):
+            return False
+        # The scales are lost on loading unless they are renamed along with their weight.
+        slots = quantize_step(name, merges[name], encoder).slots if base.architecture.has_own_rules else ()
+        old, new = _module(name), _module(base.architecture.rename(name))
+        return all(base.architecture.rename(slot.name) == slot.name.replace(old, new, 1) for slot in slots)
+
+    left = [module for module, names in groups.items() if not all(map(is_possible, names))]
     left += [module for module in layers.experts if module not in groups]
-    stored = [head_module(lookup.base), *layers.others, *left]
-    skipped = tuple(
-        sorted({*stored, *(_module(lookup.memory_name(f"{module}.weight")) for module in stored)})
-    )
-    # transformers also skips a module whose name merely ends as a skipped one's does.
-    weights = [name for module, names in groups.items() if not module.endswith(skipped) for name in names]
-    return _Choice(weights, encoder, list(skipped), left)
+    left += [*layers.converted, *(find_expert_lists(layers) if encoder.takes_experts else ())]
+    # Other loaders go by the names in the files.
+    stored = {base.architecture.add_prefix(name): own for name, own in base.architecture.stored.items()}
+    skipped = {*layers.others, *left}
+    skipped |= {_module(stored[f"{module}.weight"]) for module in skipped if f"{module}.weight" in stored}
+    skipped |= {
+        layers.experts[m][0].rpartition("experts.")[0] + "experts" for m in left if m in layers.experts
+    }
+    # transformers also skips what lies inside a skipped module, and what merely ends as its name does.
+    endings = tuple(skipped)
+    weights = [
+        name
+        for module, names in groups.items()
+        if not module.endswith(endings) and skipped.isdisjoint(parents(module))
+        for name in names
+    ]
+    return _Choice(weights, encoder, sorted(skipped), left)
+
+
+def _take_experts_apart(model: MergedModel, layers: Layers, base: Base) -> None:
+    """Llama 4 stores its experts as [experts, in, out], and loads them from bitsandbytes as linear layers."""
+    steps = []
+    for step in model.steps:
+        if step.name not in layers.taken_apart:
+            steps.append(step)
+            continue
+        if step.merge and step.merge.placements:
+            raise UnsupportedError(
+                f"{step.name} cannot be updated and taken apart for bitsandbytes in one step",
+                hint="Merge in floating point, and let transformers quantize the result as it loads it.",
+            )
+        owner, _, parameter = step.name.rpartition(".")
+        module = base.architecture.add_prefix(base.architecture.memory_name(step.name)).rpartition(".")[0]
+        layers.experts.pop(module, None)
+        for index in range(step.source.rows):
+            expert = views.transpose(
+                views.window(step.source, index * step.source.columns, step.source.shape[1:])
+            )
+            height = expert.rows // len(FUSED[parameter])
+            for position, role in enumerate(FUSED[parameter]):
+                name = layers.linear[f"{module}.{index}.{role}_proj"] = f"{owner}.{index}.{role}_proj.weight"
+                rows = views.take_rows(expert, position * height, (position + 1) * height)
+                steps.append(copy_step(name, rows, step.slots[0].dtype))
+    model.steps = steps
 
 
 def _as_linear(step: Step, base: Base, encoder: Encoder) -> Merge | None:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.architectures.language.experts import expert_module
-from adapterctl.architectures.language.ties import head_module
+from adapterctl.architectures.language.family import installed_transformers
 from adapterctl.binding.bind import HEADS, Binding, bind
 from adapterctl.binding.experts import with_expert_layout
-from adapterctl.binding.loaded_names import LoadedNames, installed_transformers
+from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_in
@@ -61,7 +61,7 @@ def fit_to_base(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Part]:
     elif not layout and _are_fused_in_memory(binding, lookup):
         layout = "fused"
         notes.append("transformers 5 fuses these experts; --experts per-expert keeps them apart")
-    names = LoadedNames(lookup, adapter.config.get("task_type"))
+    names = find_loaded_names(lookup, adapter, binding.names)
     options = replace(options, base=lookup.base.checkpoint, base_modules=None if layout else names.modules)
     moved = with_expert_layout(adapter, layout, lookup) if layout else _take_names(names, adapter, binding)
     is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
@@ -71,7 +71,7 @@ def fit_to_base(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Part]:
 
 def _update_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
     """Give the head its own copy of the update that mlx-lm applies through the embedding."""
-    updates, head = dict(adapter.updates), head_module(lookup.base)
+    updates, head = dict(adapter.updates), lookup.base.architecture.head
     lora = updates[table].as_lora()
     if lora and any(lookup.stored.get(f"{head}.weight") in tie.members for tie in lookup.ties):
         b, a = lora.factors(transposed=True)
@@ -133,7 +133,7 @@ def _drop_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> 
 def follow_loaded_names(renaming: Renaming, adapter: Adapter, job: RemapJob) -> Renaming:
     """By names alone, for a method whose shapes we do not know."""
     base, lookup = _open_base(adapter, job)
-    names = LoadedNames(lookup, adapter.config.get("task_type"))
+    names = find_loaded_names(lookup, adapter)
     parsed = {key: split_key(key, renaming.method) for key in renaming.keys.values()}
     weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
     found = _find_names(adapter, lookup, dict.fromkeys(weights.values(), lambda shape: True))

@@ -9,11 +9,9 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
 from adapterctl.architectures.diffusion.text.clip import CLIP
-from adapterctl.architectures.language.renames import RULES
+from adapterctl.architectures.language.family import installed_transformers
 from adapterctl.binding.bind import bind
-from adapterctl.binding.loaded_names import installed_transformers
 from adapterctl.binding.pipeline_models import Model
-from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.diffusion.components import (
@@ -129,7 +127,7 @@ def _name_in_memory(module: str, keeps_level: bool) -> str:
     if path is None:
         return module
     version = installed_transformers()
-    is_older = version is not None and version < RULES["clip_text_model"][0].since
+    is_older = version is not None and version < (5, 6)
     return path if keeps_level or is_older else path.removeprefix("text_model.")
 
 

@@ -6,7 +6,6 @@ from collections import Counter
 
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.architectures.base import stored_base
-from adapterctl.architectures.language.renames import renamer
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.errors import Code, InputError, counted
@@ -27,7 +26,7 @@ STORED_NAMES = "vit_names.json"
 def split_model(checkpoint: Checkpoint, job: SplitJob) -> tuple[Plan, SplitReport]:
     tensors = dict(_select_tensors(checkpoint, job, {}))
     towers = job.find_towers(tensors)
-    rename = renamer(stored_base(checkpoint))
+    rename = stored_base(checkpoint).architecture.rename
     keys = {name: PEFT_PREFIX + rename(name) for name in tensors if towers.holds(name)}
     _require_distinct(checkpoint, list(keys.values()))
     report = describe_parts(towers, tensors).including(_describe_model([checkpoint], job))

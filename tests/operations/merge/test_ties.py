@@ -90,32 +90,26 @@ def tiny_blip2():
 
 
 @pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
-def test_nested_head_is_refused_and_other_layers_merge(target, tmp_path):
-    base, adapter, _ = save_pair(tmp_path, tiny_blip2(), lora(target_modules=[target, "q_proj"]))
-    with pytest.raises(adapterctl.UnsupportedError, match="where a blip-2 model reads it is not known"):
-        adapterctl.merge(adapter, base=base, output=tmp_path / "out")
-    adapterctl.merge(adapter, base=base, output=tmp_path / "out", exclude=f"*{target}*")
-    assert isinstance(load(tmp_path / "out"), tf.Blip2ForConditionalGeneration)
+def test_nested_head_is_written_where_its_loader_reads_it(target, tmp_path):
+    base, adapter, wrapped = save_pair(tmp_path, tiny_blip2(), lora(target_modules=[target, "q_proj"]))
+    adapterctl.merge(adapter, base=base, output=tmp_path / "out")
+    assert_same_logits(load(tmp_path / "out").language_model, wrapped.language_model)
 
 
-def test_head_that_the_file_calls_otherwise_is_not_written_twice(tmp_path):
+def test_head_of_a_model_that_nothing_describes_is_not_written_twice(tmp_path):
     head = random(16, 8)
-    base = write_base(
-        tmp_path / "base", {"lm_head.weight": None, "head.weight": head}, model_type="deepseek_v4"
-    )
+    base = write_base(tmp_path / "base", {"lm_head.weight": None, "head.weight": head}, model_type="homemade")
     tensors = factors("lm_head", 16) | {f"{P}lm_head.base_layer.weight": head}
     adapter = write_adapter(tmp_path / "a", tensors, target_modules=["lm_head"])
     with pytest.raises(adapterctl.UnsupportedError, match="needs a head of its own"):
         adapterctl.merge(adapter, base=base, output=tmp_path / "out")
 
 
-@pytest.mark.parametrize(
-    ("family", "format"), [("llama4_text", "nf4"), ("phimoe", "fp8"), ("falcon", "int8")]
-)
-def test_family_whose_quantized_layers_are_not_known_is_refused(family, format, tmp_path):
-    base, adapter = write_base(tmp_path / "base", model_type=family), write_adapter(tmp_path / "a")
-    with pytest.raises(adapterctl.UnsupportedError, match=f"which layers of {family} load as {format}"):
-        adapterctl.merge(adapter, base=base, output=tmp_path / "out", quantize=format)
+def test_model_that_nothing_describes_merges_by_exact_names_and_is_not_quantized(tmp_path):
+    base, adapter = write_base(tmp_path / "base", model_type="homemade"), write_adapter(tmp_path / "a")
+    assert adapterctl.merge(adapter, base=base, output=tmp_path / "out").updated == 1
+    with pytest.raises(adapterctl.UnsupportedError, match="transformers does not describe homemade"):
+        adapterctl.merge(adapter, base=base, output=tmp_path / "nf4", quantize="nf4")
 
 
 def test_classifier_on_a_text_half_gets_the_class_that_was_trained(tmp_path):

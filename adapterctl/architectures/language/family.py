@@ -1,0 +1,172 @@
+"""What transformers says of a model type: from the stored answers where they hold, or else by asking it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from adapterctl.adapters.names import pattern_of
+from adapterctl.architectures.language.conversions import Rule
+
+STORED = Path(__file__).with_name("families.jsonl")
+
+
+class CodeSource(NamedTuple):
+    """Where a model's own code is, once the user has allowed it to run."""
+
+    place: str
+    revision: str | None
+
+
+class Outline:
+    """One model class without its weights. Its names are those in memory."""
+
+    def __init__(self, name: str, entry: Mapping[str, Any], rules: list[Rule], is_exact: bool) -> None:
+        self.name, self.rules, self.is_exact = name, rules, is_exact
+        self.prefix: str = entry.get("prefix", "")
+        """The attribute that holds the backbone, which the files of a bare backbone lack."""
+        self.peft_renames: bool = entry.get("peft_renames", False)
+        """Whether peft puts a LoRA's keys through the rules. It never does that to its targets."""
+        self.ties: list[list[str]] = entry.get("ties", [])
+        self.lasting_ties: list[list[str]] = entry.get("lasting_ties", [])
+        """Those that hold whatever `tie_word_embeddings` says."""
+        self.keeps_tie_flag: bool = entry.get("keeps_tie_flag", False)
+        self.saved_as: dict[str, str] = entry.get("saved_as", {})
+        self.embedding: str | None = entry.get("embedding")
+        self.head: str | None = entry.get("head")
+        self.labels: str | None = entry.get("labels")
+        """The layer with one output for each label."""
+        self.transposed_experts: bool = entry.get("transposed_experts", False)
+        self.layers = {name: kind for kind, names in entry["layers"].items() for name in names}
+
+    def find_layer(self, module: str) -> str | None:
+        """None if the class has no tensor there.
+
+        The kinds are `linear`, `wide` (linear, but never quantized), `grouped`, `conv1d`, `embedding`,
+        `experts`, `separable experts`, `other`, and `mixed` where it differs from layer to layer.
+        """
+        return self.layers.get(module) or self.layers.get(pattern_of(module))
+
+    def place(self, name: str) -> str | None:
+        """A tensor's name with the backbone's prefix added or removed as the loader would, or None."""
+        choices = (name, f"{self.prefix}.{name}", name.removeprefix(f"{self.prefix}."))
+        return next((choice for choice in choices if self.find_layer(choice.rpartition(".")[0])), None)
+
+
+class Family:
+    """The classes of one config."""
+
+    def __init__(self, config: dict[str, Any], code: CodeSource | None = None) -> None:
+        self._config = config | {"model_type": str(config.get("model_type") or "").lower()}
+        self.has_own_code = bool(config.get("auto_map"))
+        self._stored = _read_stored(self._config["model_type"]) or {}
+        self._code = code if self.has_own_code else None
+        self._outlines: dict[tuple[str, bool], Outline | None] = {}
+        self._must_ask = (
+            not self._stored or bool(self._code) or _has_other_parts(config, self._stored["parts"])
+        )
+
+    @functools.cached_property
+    def tasks(self) -> dict[str, str]:
+        """By the name of an Auto class, the class that it picks."""
+        if self._stored and not self._code:
+            return dict(self._stored["tasks"])
+        own = self._config.get("auto_map")
+        paths = own.items() if isinstance(own, dict) else ()
+        stated = {auto: str(path).rpartition(".")[2] for auto, path in paths if auto.startswith("AutoModel")}
+        return stated if self._code or not self._live_config else _describing().list_tasks(self._live_config)
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(dict.fromkeys((*self.tasks.values(), *self._stored.get("classes", ()))))
+
+    def describe(self, name: str, is_exact: bool = False) -> Outline | None:
+        """`is_exact` asks the installed transformers about this very config, whatever is stored."""
+        if (name, is_exact) not in self._outlines:
+            entry = self._stored.get("classes", {}).get(name)
+            is_missing = entry is None and name in self.tasks.values()
+            must_ask = is_exact or self._must_ask or is_missing or (entry or {}).get("follows_config")
+            asked = self._ask(name) if must_ask else None
+            self._outlines[name, is_exact] = asked or (entry and self._expand(name, entry))
+        return self._outlines[name, is_exact]
+
+    @functools.cached_property
+    def _live_config(self) -> Any:
+        # Asking takes seconds, and the release that gave the stored answers has nothing to add here.
+        is_foreign = self.has_own_code and not (self._stored or self._code or is_other_release())
+        if is_foreign or not self._config["model_type"]:
+            return None
+        try:
+            return _describing().make_config(self._config, *(self._code or ()))
+        except Exception:  # transformers lacks the type, or refuses the config.
+            return None
+
+    def _ask(self, name: str) -> Outline | None:
+        try:
+            entry = self._live_config and _describing().describe_class(self._live_config, name)
+        except Exception:  # The class does not exist, or needs a package that is not installed.
+            return None
+        return entry and Outline(name, entry, [Rule(rule) for rule in entry.get("rules", ())], is_exact=True)
+
+    def _expand(self, name: str, entry: dict[str, Any]) -> Outline:
+        rules = [Rule(self._stored["rules"][number]) for number in entry.get("rules", ())]
+        outline = Outline(name, entry, rules + list_common_rules(), is_exact=False)
+        if "backbone_lacks" in entry:
+            first = next(iter(self._stored["classes"].values()))["layers"]
+            inner = {
+                f"{outline.prefix}.{n}".rstrip("."): kind for kind, names in first.items() for n in names
+            }
+            outline.layers = {
+                n: k for n, k in inner.items() if n not in entry["backbone_lacks"]
+            } | outline.layers
+        return outline
+
+
+@functools.cache
+def list_common_rules() -> list[Rule]:
+    return [Rule(rule) for rule in (_read_stored("*") or {})["rules"]]
+
+
+def installed_transformers() -> tuple[int, ...] | None:
+    try:
+        return _release(importlib.metadata.version("transformers"))
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+@functools.cache
+def is_other_release() -> bool:
+    """Whether the installed transformers is not the one that gave the stored answers."""
+    return installed_transformers() not in (None, _release((_read_stored("*") or {})["transformers"]))
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in version.split(".")[:2])
+
+
+def _read_stored(model_type: str) -> dict[str, Any] | None:
+    """Each type has a line of its own, so that only that line is parsed."""
+    start = f"{{{json.dumps(model_type)}:".encode()
+    with STORED.open("rb") as lines:
+        return next((json.loads(line)[model_type] for line in lines if line.startswith(start)), None)
+
+
+def _has_other_parts(config: dict[str, Any], parts: Mapping[str, str]) -> bool:
+    for path, model_type in parts.items():
+        part: Any = config
+        for name in (*path.split("."), "model_type"):
+            part = part.get(name) if isinstance(part, dict) else None
+        if part not in (None, model_type):
+            return True
+    return False
+
+
+def _describing() -> ModuleType:
+    from adapterctl.architectures.language import describing  # It imports torch.
+
+    return describing

@@ -1,0 +1,1 @@
+"""Layouts that are one trainer's own. They are read, and not written."""
