@@ -14,6 +14,8 @@ _adapterctl() {
           --base) paths=1 ;;
           --quantize) words='nf4 int8 fp8' ;;
           --as-quantized) words='nf4 fp4 int8' ;;
+          --tokenizer) paths=1 ;;
+          --labels) words='' ;;
           --engine) words='auto stream model' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --rounding) words='nearest stochastic' ;;
@@ -34,7 +36,7 @@ _adapterctl() {
           --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --residual-base --engine --trust-remote-code --dtype --rounding --seed --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --tokenizer --labels --again --residual-base --engine --trust-remote-code --dtype --rounding --seed --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       inspect)
@@ -57,6 +59,8 @@ _adapterctl() {
         case $previous in
           --base) paths=1 ;;
           --merged) paths=1 ;;
+          --prompts) paths=1 ;;
+          --device) words='' ;;
           --for) words='peft vllm llama.cpp' ;;
           -j|--jobs) words='' ;;
           --revision) words='' ;;
@@ -68,8 +72,11 @@ _adapterctl() {
           --scale) words='' ;;
           --family) words='' ;;
           --component) words='' ;;
+          --include) words='' ;;
+          --exclude) words='' ;;
+          --layers) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --merged --residual-base --for --strict --headers-only -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --merged --run --prompts --device --trust-remote-code --residual-base --for --strict --headers-only -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       diff)
@@ -149,7 +156,7 @@ _adapterctl() {
           --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --drop-frozen --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       split-vit)
@@ -203,7 +210,8 @@ _adapterctl() {
       combine)
         case $previous in
           -o|--output) paths=1 ;;
-          --method) words='sum ties dare' ;;
+          --method) words='sum mean ties dare' ;;
+          --last) words='' ;;
           --density) words='' ;;
           --seed) words='' ;;
           --to) words='peft diffusers comfy kohya mlx' ;;
@@ -224,7 +232,7 @@ _adapterctl() {
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --method --density --seed --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --method --last --density --seed --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       resize)

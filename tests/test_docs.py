@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from safetensors.torch import save_file
 
 from tests.support.docs import ROOT, run_examples
 from tests.support.files import read_tensors
+from tests.support.live_models import save_base
 from tests.support.models import load, lora, tiny_model, trained
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -14,10 +16,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize("page", ["README.md", "docs/merge.md", "docs/check.md", "docs/python.md"])
 def test_examples_run(page, tmp_path):
-    tiny_model().bfloat16().save_pretrained(tmp_path / "llama")
+    save_base(tmp_path / "llama", tiny_model().bfloat16())
     model = load(tmp_path / "llama")
     for seed, name in ((1, "run/checkpoint-500"), (1, "run/checkpoint-900"), (2, "style")):
         trained(model, lora(), seed).save_pretrained(tmp_path / name)
+    log = {"log_history": [{"step": 500, "eval_loss": 1.5}]}
+    (tmp_path / "run/checkpoint-500/trainer_state.json").write_text(json.dumps(log))
     compiled = tmp_path / "run/checkpoint-900/adapter_model.safetensors"
     save_file({f"_orig_mod.{key}": tensor for key, tensor in read_tensors(compiled).items()}, compiled)
     assert run_examples(page, tmp_path) >= 2

@@ -153,6 +153,14 @@ class Update(ABC):
         """What it adds, where it stores that whole."""
         return None
 
+    @property
+    def set_values(self) -> TensorRef | None:
+        """What it sets and does not add: magnitudes, rows or multipliers. They have a mean, and no sum."""
+        return None
+
+    def with_set_values(self, values: TensorRef) -> Update:
+        return self
+
     def on_table(self, table: TensorRef) -> Update:
         """Itself, told the values that its weight has before any adapter changes them."""
         return self

@@ -246,6 +246,8 @@ def _bind_update(
     tensor = saved.tensor if saved else lookup.tensors[stored]
     if problem := _packed(tensor):
         return problem
+    if saved is None and weight == 1 and (grown := _grow_table(tensor, update)):
+        binding.saved[stored], tensor = SavedTensor(grown, update.sources[0], "base"), grown
     transposed = is_transposed(binding.adapter, lookup, module, update, tensor.shape)
     if transposed is None:
         return _Problem(Code.MIXED_LAYERS, "is square")
@@ -262,6 +264,14 @@ def _bind_update(
     if has_bias and (on_bias := update.on_bias()):
         binding.placements.append((bias, Placement(on_bias, False, weight)))
     return None
+
+
+def _grow_table(table: TensorRef, update: Update) -> TensorRef | None:
+    """`table` with rows for added tokens, if `update` gives every one of them its values."""
+    added = sorted(index for index in update.token_indices or () if index >= table.rows)
+    if not added or added != list(range(table.rows, table.rows + len(added))):
+        return None
+    return views.join([table, views.zeros(table.dtype, (len(added), *table.shape[1:]))])
 
 
 def _bind_assembled(

@@ -94,6 +94,19 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
     return _sort_files(checkpoint, find_reason)
 
 
+def list_tokenizer_files(folder: Folder) -> dict[str, InputFile]:
+    """With its chat templates."""
+    files = {
+        name: folder.file(name)
+        for name in folder.files()
+        if TOKENIZER_FILE.fullmatch(name) or TEMPLATE_FILE.fullmatch(name)
+    }
+    for name in folder.folders():
+        if TEMPLATE_FILE.fullmatch(f"{name}/"):
+            files |= list_files_under(folder.sub(name), f"{name}/").files
+    return files
+
+
 def is_loader_file(name: str) -> bool:
     """Whether a file of this name is known to belong beside the weights of a model or an adapter."""
     kinds = (TOKENIZER_FILE, TEMPLATE_FILE, EMBEDDER_FILE, _PROCESSOR_FILE, _ADAPTERS_OWN)

@@ -52,6 +52,11 @@ def as_error(findings: Sequence[Finding]) -> AdapterctlError:
     return kind(f"{first.path}: {first.message}", code=first.code, hint=first.advice, details=details)
 
 
+def convert_error(label: str, error: AdapterctlError) -> Finding:
+    message = error.message.removeprefix(f"{label}: ")
+    return Finding(error.code, label, message, error.details, error.hint).with_severity("error")
+
+
 def command_line(*words: str) -> str:
     """An adapterctl command in which no path or name can be read as shell syntax."""
     words = ("adapterctl", *words)

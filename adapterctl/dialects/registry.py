@@ -50,6 +50,12 @@ def detect(checkpoint: Checkpoint) -> Dialect | None:
     return next((dialect for dialect in reversed(DIALECTS.values()) if dialect.recognises(checkpoint)), None)
 
 
+def is_plain_model(checkpoint: Checkpoint) -> bool:
+    """Under an adapter's file name, what no dialect claims is an adapter that has lost its factors."""
+    is_named_so = any(name.startswith("adapter_model.") for name in checkpoint.shards)
+    return bool(checkpoint.tensors) and not is_named_so and detect(checkpoint) is None
+
+
 class Unwanted(NamedTuple):
     keys: list[str]
     modules: list[str]

@@ -12,7 +12,7 @@ from adapterctl.containers.weight_files import SHARD_NUMBER
 from adapterctl.dialects.peft.companions import COMPANIONS
 from adapterctl.errors import InputError
 from adapterctl.storage.files import Folder, is_listed, starts_as_report
-from adapterctl.storage.names import ADAPTER_CONFIG, ENTRY_POINTS, PIPELINE_INDEX
+from adapterctl.storage.names import ADAPTER_CONFIG, ENTRY_POINTS, PIPELINE_INDEX, RECEIPT
 from adapterctl.storage.text import read_json_object
 
 _WEIGHTS = re.compile(
@@ -89,7 +89,11 @@ def _is_layer(folder: Folder, name: str) -> bool:
 def _is_side_file(folder: Folder, name: str) -> bool:
     if name.endswith(".py"):  # A model's code cannot be told from a script that exists nowhere else.
         return False
-    if name in (*ENTRY_POINTS, *COMPANIONS) or is_loader_file(name) or _SAVED_WITH_WEIGHTS.fullmatch(name):
+    if (
+        name in (*ENTRY_POINTS, *COMPANIONS, RECEIPT)
+        or is_loader_file(name)
+        or _SAVED_WITH_WEIGHTS.fullmatch(name)
+    ):
         return True
     try:
         return starts_as_report(folder.file(name).read(0, 16))

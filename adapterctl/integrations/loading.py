@@ -65,15 +65,22 @@ def load_model(
     may_lack: Callable[[str], bool] = lambda name: False,
     unquantized: Sequence[str] = (),
 ) -> torch.nn.Module:
-    """Raises if the files lack a weight, unless `may_lack` its name. `unquantized` lists modules."""
+    """Raises for a missing or misshapen weight, unless `may_lack` its name. `unquantized` lists modules."""
     arguments = {"dtype": loading.torch_dtype or "auto", "device_map": loading.device_map}
     if loading.quantize:
         arguments["quantization_config"] = _configure_quantization(base, config, loading, unquantized)
     model_class = loading.model_class or _find_stated_class(config, loading)
     model, found = _load_pretrained(
-        model_class, base, loading, config=config, output_loading_info=True, **arguments
+        model_class,
+        base,
+        loading,
+        config=config,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **arguments,
     )
-    if missing := sorted(name for name in found["missing_keys"] if not may_lack(name)):
+    unread = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
+    if missing := sorted(name for name in unread if not may_lack(name)):
         raise InputError(
             f"{os.fspath(base)} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}",
             code=Code.UNMATCHED,
@@ -112,6 +119,10 @@ def load_tokenizer(source: Source, loading: Loading) -> Any:
             hint="Save the model's tokenizer into it with tokenizer.save_pretrained().",
         )
     return _load_pretrained(transformers.AutoTokenizer, source, loading)
+
+
+def load_processor(source: Source, loading: Loading) -> Any:
+    return _load_pretrained(transformers.AutoProcessor, source, loading)
 
 
 def take_trained_tokenizer(model: torch.nn.Module, trained: Source, base: Source, loading: Loading) -> Any:

@@ -20,6 +20,7 @@ from adapterctl.containers.sidecars import (
     Sidecars,
     list_adapter_sidecars,
     list_model_sidecars,
+    list_tokenizer_files,
 )
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.plan.plan import Plan, TensorFile
@@ -31,7 +32,7 @@ from adapterctl.plan.tokenizer import (
     align_special_ids,
     find_stated_ids,
 )
-from adapterctl.storage.files import InputFile
+from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import encode_json
 
@@ -74,16 +75,28 @@ def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "")
     return _overlay_all(plan, beside, folder)
 
 
-def carry_into_model(plan: Plan, adapters: Sequence[Checkpoint], config: dict[str, Any]) -> list[str]:
-    """Lay the files of `adapters` over those of the model, and make `config` agree. Returns notes."""
+def carry_into_model(
+    plan: Plan, adapters: Sequence[Checkpoint], config: dict[str, Any], tokenizer: Folder | None = None
+) -> list[str]:
+    """Lay the files of `adapters` over those of the model, and make `config` agree. Returns notes.
+
+    A `tokenizer` that the user has named goes on top of them all.
+    """
     beside = {}
     for adapter in adapters:
         _list_header(plan, adapter, "describes the adapter, not the model", _name_origin(adapter))
         beside[_name_origin(adapter)] = _sort_adapter_files(plan, adapter, stays_adapter=False)
+    named = f"{tokenizer.label.rstrip('/')}/" if tokenizer else ""
+    for sidecars in (sidecars for start, sidecars in beside.items() if named and start != named):
+        for name in list(filter(TOKENIZER_FILE.fullmatch, sidecars.files)):
+            del sidecars.files[name]
+            sidecars.left_out[name] = "--tokenizer names another"
     notes = _overlay_all(plan, beside, "")
+    if tokenizer:
+        notes += _overlay(plan, Sidecars(list_tokenizer_files(tokenizer)), "", named)
     brings_tokenizer = any(TOKENIZER_FILE.fullmatch(name) for one in beside.values() for name in one.files)
-    if config and brings_tokenizer and not plan.single_file:
-        notes += _follow_tokenizer(plan, config)
+    if config and (tokenizer or brings_tokenizer) and not plan.single_file:
+        notes += _follow_tokenizer(plan, config, "the named" if tokenizer else "the adapter's")
     return notes
 
 
@@ -98,10 +111,17 @@ def carry_difference(plan: Plan, tuned: Checkpoint) -> None:
 
 def leave_out_adapter(plan: Plan, adapter: Checkpoint, reason: str) -> None:
     """The output takes nothing from `adapter` but tensors."""
-    sidecars = _sort_adapter_files(plan, adapter, stays_adapter=True)
+    _leave_out_input(plan, adapter, _sort_adapter_files(plan, adapter, stays_adapter=True), reason)
+
+
+def leave_out_model(plan: Plan, model: Checkpoint, reason: str) -> None:
+    _leave_out_input(plan, model, list_model_sidecars(model), reason)
+
+
+def _leave_out_input(plan: Plan, source: Checkpoint, sidecars: Sidecars, reason: str) -> None:
     left_out = dict.fromkeys(sidecars.files, reason) | sidecars.left_out
-    carry_files(plan, Sidecars({}, left_out), start=_name_origin(adapter))
-    _list_header(plan, adapter, reason, _name_origin(adapter))
+    carry_files(plan, Sidecars({}, left_out), start=_name_origin(source))
+    _list_header(plan, source, reason, _name_origin(source))
 
 
 def carry_files(plan: Plan, sidecars: Sidecars, folder: str = "", start: str = "") -> None:
@@ -184,7 +204,7 @@ def _list_shadowing(older: list[str], newer: Sidecars, tokenizer: Tokenizer) -> 
     return [name for name in names if name not in newer.files]
 
 
-def _follow_tokenizer(plan: Plan, config: dict[str, Any]) -> list[str]:
+def _follow_tokenizer(plan: Plan, config: dict[str, Any], owner: str) -> list[str]:
     tokenizer = Tokenizer(plan.files)
     ids, generation = tokenizer.special_ids, dict(tokenizer.read_json(GENERATION_CONFIG))
     changed = align_special_ids(ids, config, generation)
@@ -194,7 +214,7 @@ def _follow_tokenizer(plan: Plan, config: dict[str, Any]) -> list[str]:
     for field in changed:
         numbers = find_stated_ids(field, config, generation)
         value = json.dumps(numbers if len(numbers) > 1 else numbers[0])
-        notes.append(f"{field} is now {value}, as in the adapter's tokenizer")
+        notes.append(f"{field} is now {value}, as in {owner} tokenizer")
     if END_ID in tokenizer.special_tokens and END_ID not in ids:
         notes.append(
             f"no JSON file gives the id of the end token {tokenizer.special_tokens[END_ID]}, so {END_ID} "

@@ -53,11 +53,11 @@ def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType 
     for name, stored in tensors.items():
         effect = effects.by_tensor.get(name, Effect())
         full_name = prefix + name if name in base.tensors else name
-        model.steps.append(_plan_step(full_name, stored, effect, _choose_dtype(stored, usual, dtype)))
+        model.steps.append(_plan_step(full_name, stored, effect, choose_dtype(stored, usual, dtype)))
     return model
 
 
-def _choose_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) -> DType:
+def choose_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) -> DType:
     if stored is None or not stored.dtype.is_float:
         return asked or usual
     # A float32 tensor in a 16-bit model, such as a router's bias, was kept wide on purpose.

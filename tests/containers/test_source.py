@@ -46,7 +46,7 @@ def test_endings_in_upper_case_are_found(merge, tmp_path):
     for path in (tmp_path / "adapter/adapter_model.safetensors", tmp_path / "base/model.safetensors"):
         path.rename(path.with_suffix(".SAFETENSORS"))
     assert merge().files == merge(tmp_path / "adapter/adapter_model.SAFETENSORS").files
-    assert merge().files == ["config.json", "model.safetensors"]
+    assert merge().files == ["README.md", "adapterctl_receipt.json", "config.json", "model.safetensors"]
     (tmp_path / "adapter/adapter_model.SAFETENSORS").rename(tmp_path / "adapter/Style.SAFETENSORS")
     merge()
 

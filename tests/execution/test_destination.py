@@ -127,7 +127,7 @@ def under(folder, names):
             "lora/ unet/notes.txt",
         ),
         (f"model_index.json {under('unet', MODEL)} style.safetensors", "style.safetensors"),
-        ("tokenizer.json README.md", "README.md tokenizer.json"),
+        ("tokenizer.json README.md", "tokenizer.json"),
     ],
 )
 def test_force_names_what_is_not_one_models_and_deletes_nothing(names, strangers, merge, tmp_path):
@@ -197,4 +197,5 @@ def test_a_dry_run_says_what_would_be_replaced(cli, merge, monkeypatch, tmp_path
 
 def test_output_never_shadows_an_inputs_weights(merge, tmp_path):
     merge("shards", max_shard_size="1KB")
-    assert refusal(merge, "shards/model.safetensors", tmp_path, base=tmp_path / "shards") == "output-is-input"
+    flags = {"base": tmp_path / "shards", "again": True}
+    assert refusal(merge, "shards/model.safetensors", tmp_path, **flags) == "output-is-input"

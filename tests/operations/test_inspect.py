@@ -67,8 +67,11 @@ def test_headers_need_no_numeric_library(tmp_path):
     for arguments in (
         ["--help"],
         ["inspect", adapter, "--base", base],
-        ["merge", adapter, "--base", base, "-o", tmp_path / "o", "-n"],
+        ["merge", adapter, "--base", base, "-o", tmp_path / "o.safetensors", "-n"],
     ):
         modules = modules_imported_by(*arguments)
         assert "adapterctl" in modules and modules.isdisjoint({"torch", "numpy", "huggingface_hub"})
+    # A folder's model card takes huggingface_hub's card data, but not its client.
+    modules = modules_imported_by("merge", adapter, "--base", base, "-o", tmp_path / "o", "-n")
+    assert modules.isdisjoint({"torch", "numpy", "httpx", "httpx2"})
     assert "torch" not in modules_imported_by("merge", adapter, "--base", base, "-o", tmp_path / "o")

@@ -9,7 +9,7 @@ import adapterctl
 from adapterctl.errors import AdapterctlError
 from tests.support import diffusion as tiny
 from tests.support.docs import run_examples
-from tests.support.files import factors, random, read_tensors, snapshot, write_adapter
+from tests.support.files import PROVENANCE, factors, random, read_tensors, snapshot, write_adapter
 from tests.support.models import disturb
 from tests.support.single_files import from_single_file, single_file
 
@@ -31,7 +31,7 @@ def test_merge_into_a_pipeline(tmp_path, family, dialect, use_dora):
     adapterctl.remap_keys(tmp_path / "lora", to=dialect, output=tmp_path / "converted")
     report = adapterctl.merge(tmp_path / "converted", base=tmp_path / "base", output=tmp_path / "merged")
     assert report.adapters[0].applied == len(read_tensors(tmp_path / "converted"))
-    assert snapshot(tmp_path / "merged").keys() == snapshot(tmp_path / "base").keys()
+    assert snapshot(tmp_path / "merged").keys() == snapshot(tmp_path / "base").keys() | PROVENANCE
     tiny.assert_same_output(tiny.load_pipeline(family, tmp_path / "merged"), pipe)
 
 

@@ -16,7 +16,16 @@ import torch
 from huggingface_hub import constants
 
 from adapterctl.integrations.loading import Loading, load_config, load_model
-from tests.support.files import Q, random, read_json, read_tensors, snapshot, write_adapter, write_base
+from tests.support.files import (
+    PROVENANCE,
+    Q,
+    random,
+    read_json,
+    read_tensors,
+    snapshot,
+    write_adapter,
+    write_base,
+)
 
 COMMITS = {"main": "a" * 40, "step1000": "b" * 40, "refs/pr/1": "b" * 40}
 
@@ -220,7 +229,10 @@ def test_one_failed_request_is_tried_again(kind, fault, hub, tmp_path):
     hub.faults[kind] = [fault]
     assert hub.merge()["ok"] and not hub.faults[kind]
     hub.merge(base="base", output="local")
-    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local")
+    out, local = snapshot(tmp_path / "out"), snapshot(tmp_path / "local")
+    assert {name for name in out | local if out.get(name) != local.get(name)} == PROVENANCE
+    (merge,) = json.loads(out["adapterctl_receipt.json"])["merges"]
+    assert (merge["base"], merge["base_commit"]) == ("org/base", COMMITS["main"])
 
 
 @pytest.mark.parametrize(

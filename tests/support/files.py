@@ -82,6 +82,10 @@ def snapshot(folder):
     }
 
 
+PROVENANCE = {"README.md", "adapterctl_receipt.json"}
+"""What a merge adds to the base's files. They name its inputs."""
+
+
 def modules_imported_by(*arguments):
     """The top-level modules that a successful command line imports in a fresh process."""
     command = [sys.executable, "-X", "importtime", "-m", "adapterctl", *map(str, arguments)]

@@ -36,6 +36,13 @@ class Biased(Wrapper):
     def needs_bias(self) -> bool:
         return True
 
+    @property
+    def set_values(self) -> TensorRef | None:
+        return self.on_weight.set_values if self.on_weight else None
+
+    def with_set_values(self, values: TensorRef) -> Biased:
+        return replace(self, on_weight=self.on_weight and self.on_weight.with_set_values(values))
+
     def fits(self, shape: Shape) -> bool:
         return self.on_weight.fits(shape) if self.on_weight else shape[:1] == self.bias.shape
 

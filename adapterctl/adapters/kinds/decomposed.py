@@ -37,6 +37,13 @@ class Decomposed(Wrapper):
     def is_additive(self) -> bool:
         return False
 
+    @property
+    def set_values(self) -> TensorRef:
+        return self.magnitude
+
+    def with_set_values(self, values: TensorRef) -> Decomposed:
+        return replace(self, magnitude=values)
+
     def fits(self, shape: Shape) -> bool:
         return self.direction.fits(shape) and (not self.on_inputs or shape[1:2] == (self.magnitude.numel,))
 

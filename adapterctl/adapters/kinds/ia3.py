@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
 from adapterctl.adapters.update import Device, Formula, Matrix, Update
@@ -31,6 +31,13 @@ class Ia3(Update):
     @property
     def is_feedforward(self) -> bool:
         return self.on_inputs
+
+    @property
+    def set_values(self) -> TensorRef:
+        return self.vector
+
+    def with_set_values(self, values: TensorRef) -> Ia3:
+        return replace(self, vector=values)
 
     def idle_values(self) -> list[tuple[TensorRef, float]]:
         return [(self.vector, 1.0)]

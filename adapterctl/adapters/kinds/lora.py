@@ -75,6 +75,13 @@ class Lora(Update):
     def label(self) -> str:
         return "lora" if self.magnitude is None else "dora"
 
+    @property
+    def set_values(self) -> TensorRef | None:
+        return self.magnitude
+
+    def with_set_values(self, values: TensorRef) -> Lora:
+        return replace(self, magnitude=values)
+
     def as_lora(self) -> Lora:
         return self
 

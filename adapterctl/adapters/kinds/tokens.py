@@ -32,6 +32,13 @@ class TokenRows(Update):
     def is_additive(self) -> bool:
         return False
 
+    @property
+    def set_values(self) -> TensorRef:
+        return self.rows
+
+    def with_set_values(self, values: TensorRef) -> TokenRows:
+        return replace(self, rows=values)
+
     def on_table(self, table: TensorRef) -> TokenRows:
         return replace(self, table=table)
 

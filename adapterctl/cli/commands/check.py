@@ -1,7 +1,7 @@
 """Find everything that would make an adapter fail or do nothing.
 
 The exit status is 3 if there is an error. Each finding has a stable code and, where one exists, the command
-that repairs it.
+that repairs it. A whole model is checked on its own: its index, config, tokenizer and values.
 """
 
 from __future__ import annotations
@@ -17,7 +17,12 @@ from adapterctl.errors import counted
 if TYPE_CHECKING:
     from adapterctl.operations.check.report import CheckReport
 
-EXAMPLES = ("run", "adapter --base ./llama --for vllm --strict", "adapter --base ./llama --merged merged")
+EXAMPLES = (
+    "run",
+    "adapter --base ./llama --for vllm --strict",
+    "adapter --base ./llama --merged merged --run",
+    "merged",
+)
 
 
 def run(**flags: Any) -> CheckReport:
@@ -29,6 +34,8 @@ def run(**flags: Any) -> CheckReport:
 def show(report: CheckReport, screen: Screen) -> None:
     for entry in report.checked:
         facts = [counted(entry.modules, "module")]
+        if entry.tensors is not None:
+            facts = [f"a whole model of {counted(entry.tensors, 'tensor')}"]
         if entry.bound is not None:
             facts = [f"{entry.bound:,} of {facts[0]} found in the base"]
         if entry.max_lora_rank:
@@ -39,6 +46,17 @@ def show(report: CheckReport, screen: Screen) -> None:
         screen.field(
             "merged", f"{once:,} of {counted(len(report.weights), 'updated tensor')} hold the update once"
         )
+    if outputs := report.run:
+        kept = "nothing was learned that these prompts show"
+        if outputs.kept is not None:
+            kept = f"the merged model keeps {int(outputs.kept * 1000) / 1000:.1%} of what was learned"
+        screen.field("outputs", f"{kept} (KL {outputs.kl:.2g}; the base's is {outputs.base_kl:.2g})")
+        choice = "label" if outputs.same_stops is None else "token"
+        screen.field(
+            "", f"same best {choice} at {outputs.top1:.1%} of {counted(outputs.positions, 'position')}"
+        )
+        if outputs.same_stops is not None:
+            screen.field("", f"same stop on {outputs.same_stops} of {counted(outputs.prompts, 'prompt')}")
     screen.notes(report)
     for finding in report.findings:
         screen.line()

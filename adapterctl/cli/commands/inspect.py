@@ -1,5 +1,6 @@
 """Say what a checkpoint is, from its headers.
 
+A trainer's output folder gets one row for each checkpoint, and a merged model shows its receipt.
 With --base, also say how many of an adapter's modules are found in that model, and why the others are not.
 """
 
@@ -12,12 +13,44 @@ from adapterctl.cli.render.screen import Screen, format_number
 from adapterctl.errors import counted, first_few, human_size
 
 if TYPE_CHECKING:
-    from adapterctl.operations.inspect.report import InspectReport
+    from adapterctl.operations.inspect.report import InspectReport, RunStep
 
-EXAMPLES = ("run/checkpoint-500", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")
+EXAMPLES = ("run", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")
 
 
 def show(report: InspectReport, screen: Screen) -> None:
+    if report.content == "run":
+        screen.field("path", report.path)
+        screen.field("kind", f"run, {counted(len(report.checkpoints), 'checkpoint')}")
+        screen.notes(report)
+    else:
+        _show_checkpoint(report, screen)
+    if report.checkpoints:
+        screen.line()
+        screen.table(
+            ("step", "loss", "eval loss", "update", "faults", ""), map(_make_row, report.checkpoints)
+        )
+        if any(row.findings for row in report.checkpoints):
+            screen.line()
+            screen.line("`adapterctl check` explains each fault, and gives its repair.")
+
+
+def _make_row(row: RunStep) -> tuple[object, ...]:
+    figures = (format_number(number, 4) for number in (row.train_loss, row.eval_loss, row.update_norm))
+    faults = ", ".join(finding.code for finding in row.findings if finding.severity != "note")
+    return (row.step, *figures, faults or None, "best" if row.best else "")
+
+
+def _show_receipt(report: InspectReport, screen: Screen) -> None:
+    for merge in report.receipt:
+        commit = f" at {merge.base_commit[:7]}" if merge.base_commit else ""
+        options = "".join(f", {name} {value}" for name, value in merge.options.items())
+        screen.field("receipt", f"merged into {merge.base}{commit} by adapterctl {merge.adapterctl}{options}")
+        for adapter in merge.adapters:
+            screen.field("", f"{adapter.weight:g} × {adapter.name} ({adapter.hash[:19]})")
+
+
+def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
     kind = [report.content, report.method, report.dialect and f"{report.dialect} dialect", report.task_type]
     kind += [
         report.model_type,
@@ -43,6 +76,8 @@ def show(report: InspectReport, screen: Screen) -> None:
     if fit := report.base:
         after = f", after a change of prefix: {'; '.join(fit.moves)}" if fit.moves else ""
         screen.field("binds", f"{fit.bound:,} of {counted(fit.modules, 'module')} to {fit.path}{after}")
+    screen.field("hash", report.hash)
+    _show_receipt(report, screen)
     screen.notes(report)
     if report.groups:
         screen.line()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from adapterctl.operations.merge.report import MergeReport
 
 EXAMPLES = (
-    "run/checkpoint-500 -o merged",
+    "run --checkpoint best -o merged",
     "style:0.7 facts --base ./llama -o merged --dtype float32",
     "small-update -o merged --rounding stochastic",
     "qlora --base ./llama --as-quantized nf4 -o merged",
@@ -22,6 +22,8 @@ EXAMPLES = (
 
 
 def show(report: MergeReport, screen: Screen) -> None:
+    for adapter in report.adapters:
+        screen.field("adapter", adapter.chosen_as and f"{adapter.path} ({adapter.chosen_as})")
     commit = f" at {report.base_commit[:7]}" if report.base_commit else ""
     origin = " (from adapter_config.json)" if report.base_from_config else ""
     screen.field("base", report.base + commit + origin)
@@ -46,4 +48,4 @@ def show(report: MergeReport, screen: Screen) -> None:
         )
         screen.field("rounding", f"{how} adds {rounding.error:.1%} error to the update (worst: {worst})")
         screen.field("survived", f"{min(max(rounding.survived, 0), 1):.0%} of the update")
-    screen.written(report)
+    screen.written(report, ", with a model card and a receipt" if report.card else ", with a receipt")

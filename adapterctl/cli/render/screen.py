@@ -89,7 +89,7 @@ class Screen:
         for reason, count in Counter(reasons.values()).items():
             self.field("left out", f"{counted(count, 'tensor')} ({reason})")
 
-    def written(self, report: WriteReport) -> None:
+    def written(self, report: WriteReport, ending: str = "") -> None:
         """The last lines of every writer's report."""
         self._group_left_out("", report.left_out_files)
         self._group_left_out("from the header: ", report.left_out_header)
@@ -101,7 +101,7 @@ class Screen:
             self.field("dry run", f"would write {report.output} ({size})")
         else:
             self.field("replaced", ", ".join(first_few(report.replaced_paths)))
-            self.field("wrote", f"{report.output} ({size})")
+            self.field("wrote", f"{report.output} ({size}){ending}")
 
     def _group_left_out(self, start: str, reasons: Mapping[str, str]) -> None:
         for reason in dict.fromkeys(reasons.values()):

@@ -118,7 +118,9 @@ def _tensors(adapter: Adapter, updates: dict[str, Update], method: str) -> dict[
             tensors[f"{PEFT_PREFIX}{stem}.{ending}"] = tensor
     for name, saved in adapter.saved.items():
         if not saved.companion:
-            tensors[PEFT_PREFIX + (_wrapped(name, updates) if saved.role == "base" else name)] = saved.tensor
+            key = _wrapped(name, updates) if saved.role == "base" else name
+            key = key.replace(".token_adapter.", ".") if method == "TRAINABLE_TOKENS" else key
+            tensors[PEFT_PREFIX + key] = saved.tensor
     return tensors
 
 

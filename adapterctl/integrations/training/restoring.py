@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,7 +31,7 @@ from adapterctl.integrations.training.assigning import (
 from adapterctl.integrations.wrappers import make_plain_view, require_unmerged, state, unwrap
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 _LOW_RANK = ("LORA", "ADALORA", "LOHA", "LOKR")
 # In other methods, the settings that change what the same tensors do.
@@ -115,6 +115,7 @@ def prepare_restoration(
     # A trained copy of a module may not land on the base's own.
     shared = {n: t for n, t in base.items() if n in stored.beside or not stored.config.saved_module(n)}
     targets = {n: base[n] for n in also} | shared | own
+    stored = _drop_twin_rows(stored, targets)
     require_fit(stored.label, {n: t.shape for n, t in stored.tensors.items()}, targets, [*own, *also])
     _require_same_strength(stored, live)
     targets, values = {n: targets[n] for n in stored.tensors}, ReadOnDemand(stored.tensors)
@@ -128,6 +129,14 @@ def prepare_restoration(
     require_tied_alike(stored.label, values, targets)
     require_writable(model, targets)
     return Restoration(model, targets, values, [n for n, tensor in targets.items() if tensor is base.get(n)])
+
+
+def _drop_twin_rows(stored: Stored, targets: Collection[str]) -> Stored:
+    """peft saves the trainable tokens of a tied head a second time, where the model has them once."""
+    rows = {name: t for name, t in stored.tensors.items() if name.endswith(".trainable_tokens_delta")}
+    loaded = [tensor for name, tensor in rows.items() if name in targets]
+    twins = {n for n in rows if n not in targets and any(has_same_bytes(rows[n], t) for t in loaded)}
+    return replace(stored, tensors={name: t for name, t in stored.tensors.items() if name not in twins})
 
 
 def _parse_name(key: str, method: str) -> str:

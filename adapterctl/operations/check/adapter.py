@@ -11,7 +11,7 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.diagnoses.beside import check_overwritten_tables, check_unread_weights
 from adapterctl.diagnoses.effect import check_effect, find_merge_obstacles
 from adapterctl.diagnoses.faults import defer_repairs, explain, offer
-from adapterctl.diagnoses.finding import Finding
+from adapterctl.diagnoses.finding import Finding, convert_error
 from adapterctl.diagnoses.fit import check_names, check_orientation, check_vocabulary, find_misplaced
 from adapterctl.diagnoses.merged import check_already_merged, warn_maybe_merged
 from adapterctl.diagnoses.rounding import check_rounding
@@ -24,6 +24,7 @@ from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import Checked, CheckReport
 from adapterctl.operations.load_prefix.inputs import open_inputs
+from adapterctl.operations.receipts import find_held_weight, hash_adapter, review_receipt
 from adapterctl.plan.merged_model import plan_merged_model
 
 
@@ -67,6 +68,17 @@ def _check_prompt(adapter: Adapter, options: CheckOptions) -> Iterator[Finding]:
         yield convert_error(adapter.label, error)
 
 
+def _check_receipt(adapter: Adapter, lookup: Lookup) -> Iterator[Finding]:
+    history, findings = review_receipt(lookup.base.checkpoint)
+    yield from findings
+    if history and (held := find_held_weight(history, hash_adapter(adapter))):
+        message = (
+            f"the receipt of {lookup.base.label} shows that it holds this adapter already, at weight {held:g}"
+        )
+        hint = "On that model, the adapter would apply once more. Use the original base."
+        yield Finding(Code.ALREADY_MERGED, adapter.label, message, hint=hint).with_severity("warning")
+
+
 def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> Iterator[Finding]:
     adapter = binding.adapter
     for finding in explain(adapter, binding.faults, lookup.base.label):
@@ -87,6 +99,7 @@ def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> I
     if not options.for_:  # Whether a runtime reads a saved table at all is a finding of its own.
         yield from (found for found in check_overwritten_tables(binding, lookup) if found.severity != "note")
     yield from check_already_merged(binding, lookup)
+    yield from _check_receipt(adapter, lookup)
     yield from find_merge_obstacles([binding], lookup)
     try:
         yield from check_rounding(adapter.label, plan_merged_model([binding], lookup, None).steps)
@@ -94,8 +107,3 @@ def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> I
         if error.code != Code.VOCABULARY_MISMATCH:
             raise
         yield convert_error(adapter.label, error)
-
-
-def convert_error(label: str, error: AdapterctlError) -> Finding:
-    message = error.message.removeprefix(f"{label}: ")
-    return Finding(error.code, label, message, error.details, error.hint).with_severity("error")

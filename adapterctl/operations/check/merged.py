@@ -12,9 +12,11 @@ from adapterctl.containers.opening import Source, locate, open_in
 from adapterctl.diagnoses.faults import explain, require_sound
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.diagnoses.merged import MergeAudit, check_merged_config, check_side_files
-from adapterctl.errors import Code
+from adapterctl.errors import Code, UnsupportedError
 from adapterctl.operations.bases import make_lookup, open_bases
 from adapterctl.operations.check.options import CheckOptions
+from adapterctl.operations.check.outputs import Trial, compare_outputs
+from adapterctl.operations.check.prompts import read_prompts
 from adapterctl.operations.check.report import CheckReport, WeightAudit
 from adapterctl.operations.merge.residual import is_recomputable, remove_initial_values
 from adapterctl.operations.working import map_with_progress
@@ -40,6 +42,13 @@ def audit_merge(
     if bases.from_config:
         report.notes.append(f"the base is {bases.label}, which the adapter's config names")
     folder, file_name = locate(merged)
+    chats = read_prompts(options.prompts) if options.run else []
+    if options.run and any(target.folder or not target.checkpoint.owns_folder for target in bases.targets):
+        raise UnsupportedError(
+            f"--run loads models with transformers, and {bases.label} is not the folder of one",
+            code=Code.CANNOT_RUN,
+            hint="Leave out --run.",
+        )
     for target in bases.targets:
         lookup = make_lookup(target.checkpoint)
         bindings = [
@@ -59,6 +68,9 @@ def audit_merge(
         if not target.folder:
             trained = [adapter.checkpoint for adapter in adapters]
             report.findings += check_side_files(trained, lookup.base, result.base)
+        if options.run:
+            trial = Trial(target.checkpoint, target.adapters, weights, model, result.base.checkpoint, chats)
+            report = report.including(compare_outputs(trial, report.findings, options))
     return report
 
 

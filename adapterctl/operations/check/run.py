@@ -3,49 +3,61 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from adapterctl.containers.opening import Source, has_weights, locate, open_in
+from adapterctl.adapters.selection import Selection
+from adapterctl.compute.devices import check_device
+from adapterctl.containers.opening import Source, has_weights, open_in
+from adapterctl.containers.runs import list_steps
+from adapterctl.diagnoses.finding import convert_error
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.keys import adapter_names
-from adapterctl.dialects.registry import read_adapter
+from adapterctl.dialects.registry import is_plain_model, read_adapter
 from adapterctl.errors import AdapterctlError, Code, UsageError
-from adapterctl.operations.check.adapter import check_adapter, convert_error
+from adapterctl.operations.check.adapter import check_adapter
 from adapterctl.operations.check.merged import audit_merge
+from adapterctl.operations.check.model import check_model
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import Checked, CheckReport
 from adapterctl.operations.command import command, reading_files
-from adapterctl.operations.inputs import make_read_options, open_adapter, split_weights
+from adapterctl.operations.inputs import (
+    locate_step,
+    make_read_options,
+    make_selection,
+    open_weighted,
+    split_weights,
+)
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
-
-_CHECKPOINT = re.compile(r"checkpoint-(\d{1,15})")
 
 
 @command(CheckOptions)
 def check(options: CheckOptions) -> CheckReport:
-    """Diagnose adapters, or every adapter of a run folder. With `merged`, they are those merged into it."""
-    sources = split_weights(options.paths)
-    reading = make_read_options(options, one_of_several=len(sources) > 1)
-    report = CheckReport(strict=options.strict)
+    """Diagnose adapters, models, or all those of a run folder. With `merged`, audit the adapters' merge."""
+    report, selection = CheckReport(strict=options.strict), make_selection(options)
     if options.merged is None:
+        sources = split_weights(options.paths)
+        reading = make_read_options(options, one_of_several=len(sources) > 1)
         for source, _ in sources:
-            report = report.including(*_check_source(source, reading, options))
+            report = report.including(*_check_source(source, reading, selection, options))
+        if report.ok:
+            selection.require_all_used()
     else:
-        adapters = [open_adapter(source, reading, options.revision) for source, _ in sources]
+        check_device(options.device)
+        adapters, weights = open_weighted(options.paths, options, selection)
         report = report.including(*(check_adapter(adapter, options) for adapter in adapters))
-        weights = [weight for _, weight in sources]
         report = report.including(audit_merge(options.merged, adapters, weights, options, report.findings))
     if options.residual_base:
         report.findings = [finding for finding in report.findings if finding.code != Code.RESIDUAL_BASE]
     return report
 
 
-def _check_source(source: Source, reading: ReadOptions, options: CheckOptions) -> Iterator[CheckReport]:
+def _check_source(
+    source: Source, reading: ReadOptions, selection: Selection, options: CheckOptions
+) -> Iterator[CheckReport]:
     """An adapter that cannot be read is a finding, so that the others are still checked."""
-    folder, file_name = locate(source, options.revision)
+    folder, file_name, _ = locate_step(source, reading, options.revision)
     places = [] if file_name else list(_find_adapter_folders(folder, reading.adapter_name))
     for place in places or [folder]:
         label = os.path.join(place.label, file_name) if file_name else place.label
@@ -53,10 +65,13 @@ def _check_source(source: Source, reading: ReadOptions, options: CheckOptions) -
         try:
             with reading_files():
                 checkpoint = open_in(place, file_name)
+                if is_plain_model(checkpoint) and options.base is None and options.for_ is None:
+                    yield check_model(checkpoint, options)
+                    continue
                 names = [] if reading.adapter_name else adapter_names(checkpoint.tensors)
                 several = [replace(reading, adapter_name=name) for name in names if len(names) > 1]
                 one = replace(reading, adapter_name=None) if named else reading
-                adapters = [read_adapter(checkpoint, own) for own in several or [one]]
+                adapters = [read_adapter(checkpoint, own, selection) for own in several or [one]]
         except AdapterctlError as error:
             if isinstance(error, UsageError) or error.code.startswith("hub-"):
                 raise
@@ -72,11 +87,11 @@ def _find_adapter_folders(folder: Folder, name: str | None) -> Iterator[Folder]:
         yield folder.sub(name)
     elif has_weights(folder) or folder.has(ADAPTER_CONFIG):
         yield folder
-    steps = {sub: int(found[1]) for sub in inner if (found := _CHECKPOINT.fullmatch(sub))}
+    steps = [saved.folder.name for saved in list_steps(folder)]
     for sub in inner if name is None else ():
         if sub not in steps and not sub.startswith(".") and _is_adapter_folder(folder.sub(sub)):
             yield folder.sub(sub)
-    for sub in sorted(steps, key=steps.__getitem__):
+    for sub in steps:
         yield from list(_find_adapter_folders(folder.sub(sub), name)) or [folder.sub(sub)]
 
 

@@ -33,9 +33,12 @@ _SHARED = (
 
 
 def gather_terms(
-    adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool
+    adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool, is_mean: bool
 ) -> tuple[Adapter, dict[str, list[Term]], Report]:
-    """The result with all that passes through, and the terms of each module that is still to be computed."""
+    """The result with all that passes through, and the terms of each module that is still to be computed.
+
+    For a mean, the adapters already agree in all that they set and do not add.
+    """
     diffusion = [adapter for adapter in adapters if adapter.dialect.for_diffusion]
     if diffusion:
         adapters = [a if a.dialect.for_diffusion else standardise_names(a) for a in adapters]
@@ -49,9 +52,11 @@ def gather_terms(
             terms[name].append((update, weight))
         _add_saved(result, adapter)
     for name, entries in list(terms.items()):
-        if len(entries) == 1 and entries[0][0].token_indices and entries[0][1] == 1:
+        update, weight = entries[0]
+        is_alone = len(entries) == 1 and update.token_indices and weight == 1
+        if is_alone or (is_mean and update.set_values and not update.is_resizable):
             result.updates[name] = terms.pop(name)[0][0]
-    _require_additive(terms)
+    _require_additive(terms, is_mean)
     parts = {name: [u.core for u, _ in entries if u.core] for name, entries in terms.items()}
     _require_alike(parts)
     if not may_reduce:
@@ -59,19 +64,21 @@ def gather_terms(
     _require_apart(result, terms)
     # Targets that were written for all of these modules still select exactly them.
     for adapter in adapters:
-        if adapter.method == "LORA" and adapter.configured_modules == terms.keys() | result.updates.keys():
+        keeps_method = adapter.method == "LORA" or not terms
+        if keeps_method and adapter.configured_modules == terms.keys() | result.updates.keys():
+            result.method = adapter.method
             result.config = adapter.config | {k: v for k, v in result.config.items() if k in _SHARED}
             result.configured_modules = adapter.configured_modules
             break
-    return result, dict(terms), _describe_losses(adapters, weights)
+    return result, dict(terms), _describe_losses(adapters, weights, is_mean)
 
 
-def _describe_losses(adapters: Sequence[Adapter], weights: Sequence[float]) -> Report:
+def _describe_losses(adapters: Sequence[Adapter], weights: Sequence[float], is_mean: bool) -> Report:
     notes = [
         f"{adapter.label} saves {counted(len(adapter.saved), 'tensor')} whole, "
         "which its weight does not scale"
         for adapter, weight in zip(adapters, weights, strict=True)
-        if adapter.saved and weight != 1
+        if adapter.saved and weight != 1 and not is_mean
     ]
     warnings = []
     for field in ("base_model_name_or_path", "task_type"):
@@ -108,19 +115,21 @@ def _add_saved(result: Adapter, adapter: Adapter) -> None:
             f"{counted(len(conflicts), 'tensor')}",
             code=Code.CONFLICTING_TENSORS,
             details=conflicts,
-            hint="Whole tensors cannot be summed without the base. Leave them out with --exclude.",
+            hint="Whole tensors cannot be summed without the base. --method mean averages them.",
         )
     result.saved |= adapter.saved
 
 
-def _require_additive(terms: dict[str, list[Term]]) -> None:
+def _require_additive(terms: dict[str, list[Term]], is_mean: bool) -> None:
     updates = [(name, update) for name, entries in terms.items() for update, _ in entries]
-    if odd := [f"{name} ({u.label})" for name, u in updates if not u.is_additive]:
+    if odd := [
+        f"{name} ({u.label})" for name, u in updates if not (u.is_additive or (is_mean and u.set_values))
+    ]:
         raise UnsupportedError(
             "these updates depend on the base's values, so they have no sum without it",
             code=Code.NOT_ADDITIVE,
             details=dict.fromkeys(odd),
-            hint=_MERGE,
+            hint=_MERGE if is_mean else f"{_MERGE} --method mean averages them.",
         )
 
 
@@ -183,7 +192,7 @@ def _require_apart(result: Adapter, terms: dict[str, list[Term]]) -> None:
             "one adapter saves a module whole that another updates, and peft cannot load both",
             code=Code.CONFLICTING_TENSORS,
             details=both,
-            hint=f"Leave one of them out with --exclude. Or {_MERGE}",
+            hint=_MERGE,
         )
 
 

@@ -18,8 +18,15 @@ class CombineOptions(RankOptions):
     _: KW_ONLY
     method: Annotated[
         str,
-        Flag("Join the updates in this way. The default, sum, is exact.", choices=("sum", "ties", "dare")),
+        Flag(
+            "Join the updates in this way. The default, sum, is exact. mean divides by the sum of the "
+            "weights, and also averages whole tensors and whole models.",
+            choices=("sum", "mean", "ties", "dare"),
+        ),
     ] = "sum"
+    last: Annotated[
+        int | None, Flag("Take the last N checkpoints of a run folder. sum then becomes mean.", "N")
+    ] = None
     density: Annotated[
         float | None, Flag("With ties or dare, keep this share of each update. The default is 0.5.", "SHARE")
     ] = None
@@ -28,7 +35,9 @@ class CombineOptions(RankOptions):
 
     def validate(self) -> None:
         super().validate()
-        if self.density is not None and self.method == "sum":
+        if self.last is not None and (self.last < 1 or self.checkpoint is not None):
+            raise UsageError("--last needs a number from 1 up, and takes the place of --checkpoint")
+        if self.density is not None and self.method in ("sum", "mean"):
             raise UsageError("--density applies to ties and dare", hint="Add --method ties or --method dare.")
         if self.seed is not None and self.method != "dare":
             raise UsageError("--seed applies to dare, the only random method", hint="Add --method dare.")

@@ -14,7 +14,7 @@ class CombinedAdapter:
     weight: float
     """The factor that its update was multiplied by."""
     dialect: str
-    """The dialect that it was read in."""
+    """The dialect that it was read in. It is empty for a whole model."""
     modules: int
     """The number of modules that it updates."""
 
@@ -22,7 +22,9 @@ class CombinedAdapter:
 @dataclass(kw_only=True)
 class CombineReport(ReworkReport):
     method: str
-    """How the updates were joined: `sum`, `ties` or `dare`."""
+    """How the updates were joined: `sum`, `mean`, `ties` or `dare`."""
+    content: str = "adapter"
+    """What the inputs and the output are: `adapter` or `model`."""
     density: float | None = None
     """The share of each update's entries that `ties` or `dare` kept."""
     seed: int | None = None

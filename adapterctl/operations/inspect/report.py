@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.operations.report import Report
+from adapterctl.plan.receipt import ReceiptMerge
 
 
 @dataclass
@@ -60,6 +61,24 @@ class UpdateSize:
     """The Frobenius norm of the update. It is null where that depends on the base, or is not finite."""
 
 
+@dataclass
+class RunStep:
+    step: int
+    """The number of training steps before it was saved."""
+    path: str
+    """The checkpoint's folder."""
+    best: bool = False
+    """True for the one that `--checkpoint best` chooses."""
+    train_loss: float | None = None
+    """The last training loss that was logged up to this step."""
+    eval_loss: float | None = None
+    """The loss of the evaluation at this step, if there was one."""
+    update_norm: float | None = None
+    """The Frobenius norm of all its updates together. It is null for a whole model."""
+    findings: list[Finding] = field(default_factory=list)
+    """What is wrong with it."""
+
+
 @dataclass(kw_only=True)
 class InspectReport(Report):
     path: str = ""
@@ -67,7 +86,7 @@ class InspectReport(Report):
     format: str = ""
     """The container that holds the tensors, such as `safetensors`."""
     content: str = "model"
-    """What it holds: `model`, `adapter`, or `wrapped model` for both in one."""
+    """What it holds: `model`, `adapter`, `wrapped model` for both in one, or `run` for only checkpoints."""
     dialect: str | None = None
     """The dialect that an adapter's keys are in."""
     method: str | None = None
@@ -114,3 +133,9 @@ class InspectReport(Report):
     """With `--keys`, every tensor."""
     stats: list[UpdateSize] | None = None
     """With `--stats`, the size of each update."""
+    hash: str | None = None
+    """With `--stats`, the hash by which a receipt would list the adapter."""
+    checkpoints: list[RunStep] = field(default_factory=list)
+    """The checkpoints of a run folder, in the order of training."""
+    receipt: list[ReceiptMerge] = field(default_factory=list)
+    """The merges that a model's receipt lists, oldest first."""

@@ -10,10 +10,12 @@ from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
 from adapterctl.architectures.base import stored_base
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source
+from adapterctl.containers.opening import Located, Source, has_weights, locate
+from adapterctl.containers.runs import list_steps
 from adapterctl.diagnoses.faults import explain
-from adapterctl.diagnoses.finding import Finding
+from adapterctl.diagnoses.model_files import check_empty_tensors
 from adapterctl.diagnoses.values import find_value_faults
+from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter
@@ -24,12 +26,32 @@ from adapterctl.operations.command import command
 from adapterctl.operations.inputs import make_read_options, open_named
 from adapterctl.operations.inspect.options import InspectOptions
 from adapterctl.operations.inspect.report import BaseFit, InspectReport, ModuleGroup, TensorInfo, UpdateSize
+from adapterctl.operations.inspect.runs import describe_run
+from adapterctl.operations.receipts import hash_adapter, review_receipt
 
 
 @command(InspectOptions)
 def inspect(options: InspectOptions) -> InspectReport:
-    """Describe an adapter or a model. Only `stats` reads tensor values."""
-    checkpoint, reading = open_named(options.path, make_read_options(options), options.revision)
+    """Describe an adapter, a model or a run folder. Only `stats` and a run's rows read tensor values."""
+    reading = make_read_options(options)
+    folder, file_name = locate(options.path, options.revision)
+    source = Located(options.path, folder, file_name)
+    steps = [] if file_name or reading.checkpoint else list_steps(folder)
+    if not steps:
+        return _describe_checkpoint(source, reading, options)
+    if has_weights(folder) or reading.adapter_name in folder.folders():
+        report = _describe_checkpoint(source, reading, options)
+    elif options.keys:
+        raise UsageError(
+            f"{folder.label} is a run, and --keys is for one checkpoint", hint="Add --checkpoint last."
+        )
+    else:
+        report = InspectReport(path=folder.label, content="run")
+    return report.including(describe_run(folder, steps, reading, options))
+
+
+def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectOptions) -> InspectReport:
+    checkpoint, reading = open_named(source, reading, options.revision)
     if checkpoint.tensors and detect(checkpoint) is None:
         if options.base is not None or options.stats:
             raise UsageError(
@@ -79,10 +101,8 @@ def _describe_model(checkpoint: Checkpoint) -> InspectReport:
     report.layers = number_ranges(
         layer for name in checkpoint.tensors if (layer := layer_of(name)) is not None
     )
-    if empty := [name for name, tensor in checkpoint.tensors.items() if tensor.shape == (0,)]:
-        message = f"{len(empty):,} of {len(checkpoint.tensors):,} tensors are empty"
-        hint = "It was saved under ZeRO-3 without gathering. Only the run's shards hold the values."
-        report.findings.append(Finding(Code.EMPTY_TENSOR, checkpoint.label, message, empty, hint))
+    report.receipt, report.findings = review_receipt(checkpoint)
+    report.findings += check_empty_tensors(checkpoint)
     return report
 
 
@@ -141,4 +161,6 @@ def _measure_updates(adapter: Adapter) -> InspectReport:
         UpdateSize(module, pattern_of(module), layer_of(module), norm)
         for module, norm in zip(adapter.updates, norms, strict=True)
     ]
-    return InspectReport(stats=stats, findings=explain(adapter, find_value_faults(adapter)))
+    return InspectReport(
+        stats=stats, hash=hash_adapter(adapter), findings=explain(adapter, find_value_faults(adapter))
+    )

@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.selection import Selection
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.errors import Code, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import open_bases
 from adapterctl.operations.inputs import make_selection, open_weighted
+from adapterctl.operations.merge.forgotten import open_tokenizer, parse_labels
 from adapterctl.operations.merge.options import MergeOptions
 from adapterctl.operations.merge.residual import is_recomputable
 from adapterctl.operations.pipelines import Bases
 from adapterctl.operations.writing import make_destination, refuse_gguf
 from adapterctl.plan.plan import parse_size
+from adapterctl.storage.files import Folder
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
 
 
@@ -30,13 +33,17 @@ class MergeJob:
     destination: Destination
     dtype: DType | None
     max_shard_size: int | None
+    selection: Selection
+    labels: list[str]
+    tokenizer: Folder | None
 
 
 def open_job(options: MergeOptions) -> MergeJob:
     destination = make_destination(options, options.device)
     refuse_gguf(destination, "Name a folder with -o, then convert that.")
     dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
-    adapters, weights = open_weighted(options.adapters, options, make_selection(options))
+    selection, labels = make_selection(options), parse_labels(options.labels)
+    adapters, weights = open_weighted(options.adapters, options, selection)
     engine = options.engine
     if engine == "auto":
         engine = "model" if list_missing_formulas(adapters) else "stream"
@@ -51,7 +58,25 @@ def open_job(options: MergeOptions) -> MergeJob:
             f"{destination.label} names one file, and {bases.label} is a pipeline",
             hint="Name a folder with -o.",
         )
-    return MergeJob(options, adapters, weights, bases, engine, destination, dtype, shard_size)
+    if (labels or options.tokenizer is not None) and (destination.is_file or bases.passed.files):
+        raise UsageError(
+            "--tokenizer and --labels need an output that is the folder of one model",
+            hint="Leave them out, or name a folder with -o.",
+        )
+    tokenizer = None if options.tokenizer is None else open_tokenizer(options.tokenizer)
+    return MergeJob(
+        options,
+        adapters,
+        weights,
+        bases,
+        engine,
+        destination,
+        dtype,
+        shard_size,
+        selection,
+        labels,
+        tokenizer,
+    )
 
 
 def list_missing_formulas(adapters: Sequence[Adapter]) -> list[str]:

@@ -26,6 +26,14 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
         str | None,
         Flag("Quantize and restore the base first, as QLoRA training saw it.", choices=_TRAINING_FORMATS),
     ] = None
+    tokenizer: Annotated[
+        shared.Source | None, Flag("Give the output the tokenizer of this folder or Hub id.", "PATH")
+    ] = None
+    labels: Annotated[
+        str | Sequence[str] | None,
+        Flag("Name a classifier's outputs, in the order of their ids.", "NAME,NAME..."),
+    ] = None
+    again: Annotated[bool, Flag("Merge an adapter although the base's receipt lists it already.")] = False
     residual_base: shared.ResidualBase = False
     engine: Annotated[
         str,

@@ -9,7 +9,9 @@ from typing import Any
 
 from adapterctl.architectures.language.mistral import PARAMS
 from adapterctl.operations.merge.binding import BoundTarget
+from adapterctl.operations.merge.forgotten import require_rows, set_labels
 from adapterctl.operations.merge.job import MergeJob
+from adapterctl.operations.merge.provenance import add_provenance, record_merge
 from adapterctl.operations.merge.quantized import describe_base, quantize_model
 from adapterctl.operations.merge.report import MergeReport
 from adapterctl.operations.pipelines import Target
@@ -28,7 +30,9 @@ def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, Merg
     inputs = [*(adapter.checkpoint for adapter in job.adapters), *(t.checkpoint for t in job.bases.targets)]
     plan = Plan(inputs, single_file=job.destination.is_file)
     carry_files(plan, job.bases.passed)
+    recorded = record_merge(job)
     reports = [_add_model(plan, job, each) for each in bound]
+    reports += [recorded, add_provenance(plan, job, recorded.receipt)]
     return plan, replace(
         MergeReport().including(*reports),
         copied=sum(step.merge is None for step in plan.steps()),
@@ -42,6 +46,10 @@ def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget) -> MergeReport:
     model = plan_merged_model(bound.bindings, bound.lookup, job.dtype)
     if (seed := job.options.rounding_seed) is not None:
         model.steps = [round_stochastically(step, seed) for step in model.steps]
+    if job.labels:
+        set_labels(model, job.labels, bound.lookup)
+    if job.tokenizer:
+        require_rows(job.tokenizer, model, bound.lookup)
     merges = [step.merge for step in model.steps if step.merge]
     planned = MergeReport(
         notes=base.notes + model.notes,
@@ -67,7 +75,7 @@ def _add_side_files(plan: Plan, job: MergeJob, target: Target, config: dict[str,
         for adapter in adapters:
             leave_out_adapter(plan, adapter, "a pipeline has no place for it")
     else:
-        report.notes += carry_into_model(plan, adapters, config)
+        report.notes += carry_into_model(plan, adapters, config, job.tokenizer)
     for name in list_settings_files():
         plan.leave_out(target.folder + name, "the base's quantization settings")
     if plan.single_file:

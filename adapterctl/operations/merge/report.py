@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from adapterctl.operations.report import WriteReport
+from adapterctl.plan.receipt import ReceiptMerge
 
 
 @dataclass
@@ -23,6 +24,8 @@ class MergedAdapter:
     """How many of them were saved whole, and replace or join the base's."""
     left_out: dict[str, str]
     """Each tensor that played no part, with the reason."""
+    chosen_as: str | None = None
+    """Why `--checkpoint` took it from its run folder."""
 
 
 @dataclass
@@ -85,3 +88,7 @@ class MergeReport(WriteReport):
     """How far quantization has moved the base, where that was measured."""
     quantization: str | None = None
     """The output's quantized format, if it has one."""
+    receipt: list[ReceiptMerge] = field(default_factory=list)
+    """The merges in the output's receipt, ending with this one. A dry run may leave the hashes as zeros."""
+    card: bool = False
+    """True if the output has a model card, which a lone file does not."""

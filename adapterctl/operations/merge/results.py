@@ -44,7 +44,14 @@ def _describe_adapter(adapter: Adapter, weight: float) -> MergedAdapter:
     left_out = adapter.skipped | dict.fromkeys(frozen, "the frozen original of a saved module")
     total = adapter.tensor_count + len(left_out)
     return MergedAdapter(
-        adapter.label, weight, adapter.dialect.name, total, adapter.tensor_count - saved, saved, left_out
+        adapter.label,
+        weight,
+        adapter.dialect.name,
+        total,
+        adapter.tensor_count - saved,
+        saved,
+        left_out,
+        adapter.checkpoint.chosen_as,
     )
 
 

@@ -26,6 +26,9 @@ class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
     fold_scale: Annotated[
         bool, Flag("Multiply each module's scale into B, so that alpha equals the rank.")
     ] = False
+    drop_frozen: Annotated[
+        bool, Flag("Leave out the tensors that were saved whole and are equal to the base's.")
+    ] = False
     experts: Annotated[
         str | None,
         Flag("Store the updates of a mixture of experts in this layout.", choices=("fused", "per-expert")),

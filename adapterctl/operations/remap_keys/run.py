@@ -10,6 +10,7 @@ from adapterctl.operations.command import command
 from adapterctl.operations.remap_keys.binding import fit_to_base
 from adapterctl.operations.remap_keys.converting import read_group, spell_parts
 from adapterctl.operations.remap_keys.diffusion import fit_to_pipeline, is_diffusion
+from adapterctl.operations.remap_keys.frozen import drop_frozen
 from adapterctl.operations.remap_keys.job import RemapJob, make_job
 from adapterctl.operations.remap_keys.keys import finish_keys, needs_meaning, spell_keys
 from adapterctl.operations.remap_keys.members import group_members, open_members
@@ -33,6 +34,8 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
         next((key for member in members.values() for key in member.tensors), "a.b.weight")
     )
     job.selection.require_all_used()
+    if options.drop_frozen:
+        renamings = [drop_frozen(renaming, job) for renaming in renamings]
     results = [_remap_group(group, job) for group in group_members(renamings, job)]
     job.reading.reweighting.require_all_used()
     if job.destination.is_file and len(results) > 1:

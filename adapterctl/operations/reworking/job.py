@@ -134,5 +134,5 @@ class ReworkJob:
         updates = (update for adapter in self.inputs for update in adapter.updates.values())
         dtypes = {t.dtype for update in updates for t in update.tensors().values() if len(t.shape) > 1}
         is_exact = self.goal is None and self.method.name == "sum"
-        dtype = F32 if is_exact or len(dtypes) > 1 else dtypes.pop()
+        dtype = F32 if is_exact or len(dtypes) != 1 else dtypes.pop()
         return dtype if dtype.bits == 16 else F32

@@ -38,7 +38,7 @@ class ReworkReport(FitReport):
     dialect: str = "peft"
     """The dialect of the output."""
     saved_whole: list[str] = field(default_factory=list)
-    """The tensors that the inputs save whole, which pass through as they are."""
+    """The tensors that the inputs save whole, which pass through as they are, or as their mean."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Each input tensor that played no part, with the reason."""
 

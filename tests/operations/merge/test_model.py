@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import adapterctl
 from tests.support.docs import run_examples
-from tests.support.files import P, Q, read_json, read_tensors
+from tests.support.files import PROVENANCE, P, Q, read_json, read_tensors
 from tests.support.models import assert_same_logits, load, logits, lora, save_pair, tiny_model, trained
 from tests.support.multimodal import assert_sees_alike, tiny_multimodal
 from tests.support.peft_methods import METHODS, method_config, save_trained
@@ -148,7 +148,8 @@ def test_it_works_in_float32_and_copies_what_the_class_does_not_build(dtype, tmp
     kept = {name: value.to(getattr(torch, dtype or "bfloat16")) for name, value in expected.items()}
     assert "draft_head" in kept
     torch.testing.assert_close(read_tensors(tmp_path / "out"), kept, atol=1e-7, rtol=0)
-    assert {p.name for p in (tmp_path / "out").iterdir()} == {p.name for p in (tmp_path / "base").iterdir()}
+    written, given = ({p.name for p in (tmp_path / name).iterdir()} for name in ("out", "base"))
+    assert written == given | PROVENANCE
 
 
 def test_a_live_state_dict_is_respelled_for_peft(llama, tmp_path):

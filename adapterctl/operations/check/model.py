@@ -1,0 +1,64 @@
+"""`check MODEL`: a whole model, on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from adapterctl.compute.statistics import is_finite
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.diagnoses.finding import Finding, convert_error
+from adapterctl.diagnoses.model_files import check_empty_tensors, check_index, check_tokenizer
+from adapterctl.diagnoses.shapes import check_shapes
+from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.operations.bases import make_lookup
+from adapterctl.operations.check.options import CheckOptions
+from adapterctl.operations.check.report import Checked, CheckReport
+from adapterctl.operations.receipts import review_receipt
+from adapterctl.operations.working import map_with_progress
+from adapterctl.storage.names import MODEL_CONFIG
+
+
+def check_model(model: Checkpoint, options: CheckOptions) -> CheckReport:
+    report = CheckReport(checked=[Checked(model.label, content="model", tensors=len(model.tensors))])
+    report.findings += [*check_empty_tensors(model), *review_receipt(model)[1]]
+    try:
+        report.findings += check_index(model)
+        if model.owns_folder and model.read_side_json(MODEL_CONFIG):
+            lookup = make_lookup(model)
+            report.findings += check_shapes(lookup)
+            report.findings += check_tokenizer(lookup)
+        elif model.owns_folder:
+            hint = "Copy it from the model that these weights were trained from."
+            report.findings.append(
+                Finding(Code.NO_CONFIG, model.label, f"it has no {MODEL_CONFIG}", hint=hint)
+            )
+        else:
+            report.notes.append(f"{model.label} is a lone file, so it has no config or tokenizer to check")
+    except UnsupportedError as error:
+        report.warnings.append(f"its shapes and its tokenizer were not checked: {error.message}")
+    except InputError as error:
+        if error.code.startswith("hub-"):
+            raise
+        report.findings.append(convert_error(model.label, error))
+    if not options.headers_only:
+        report.findings += _check_values(model, options.jobs)
+    return report
+
+
+def _check_values(model: Checkpoint, jobs: int | None) -> Iterator[Finding]:
+    names = [
+        name
+        for name, tensor in model.tensors.items()
+        if tensor.dtype.is_float or tensor.dtype.code.startswith("F8_")
+        if not name.endswith("masked_bias")  # Older saves hold this mask, which is -inf in float16.
+    ]
+    for file in {file for name in names for file in model.tensors[name].files()}:
+        file.prefetch()
+    tensors = [model.tensors[name] for name in names]
+    finite = map_with_progress(
+        f"reading {model.label}", is_finite, tensors, [t.nbytes for t in tensors], jobs
+    )
+    if broken := [name for name, is_sound in zip(names, finite, strict=True) if not is_sound]:
+        message = f"NaN or infinite values in {counted(len(broken), 'tensor')}"
+        hint = "Training diverged, or a value overflowed in a 16-bit type. Use an earlier checkpoint."
+        yield Finding(Code.NOT_FINITE, model.label, message, broken, hint)

@@ -1,0 +1,80 @@
+"""`inspect RUN`: one row for each checkpoint of a trainer's output folder."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.compute.statistics import measure_update_norm
+from adapterctl.containers.opening import Located
+from adapterctl.containers.runs import SavedStep, find_best_step
+from adapterctl.diagnoses.faults import explain
+from adapterctl.diagnoses.finding import Finding, convert_error
+from adapterctl.diagnoses.values import find_value_faults
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.registry import detect, read_adapter
+from adapterctl.errors import AdapterctlError, InputError, UsageError
+from adapterctl.execution.threads import parallel_map
+from adapterctl.operations.bases import bind_everywhere
+from adapterctl.operations.command import reading_files
+from adapterctl.operations.inputs import open_named
+from adapterctl.operations.inspect.options import InspectOptions
+from adapterctl.operations.inspect.report import InspectReport, RunStep
+from adapterctl.storage.files import Folder
+
+
+def describe_run(
+    run: Folder, steps: list[SavedStep], reading: ReadOptions, options: InspectOptions
+) -> InspectReport:
+    report = InspectReport()
+    reads_values = options.stats or run.path is not None
+    if not reads_values:
+        report.notes.append("the checkpoints are not on this machine, so only --stats reads their values")
+    best = None
+    try:
+        best = find_best_step(run, steps)[0]
+    except InputError as error:
+        report.notes.append(f"none is marked as the best, because {error.message}")
+    for saved in steps:
+        row = RunStep(saved.step, saved.folder.label, best=saved is best)
+        try:
+            row.train_loss, row.eval_loss = saved.train_loss, saved.eval_loss
+        except InputError as error:
+            row.findings.append(convert_error(row.path, error).with_severity("warning"))
+        report.checkpoints.append(_add_weights(row, saved.folder, reading, options, reads_values))
+    return report
+
+
+def _add_weights(
+    row: RunStep, folder: Folder, reading: ReadOptions, options: InspectOptions, reads_values: bool
+) -> RunStep:
+    """A checkpoint that cannot be read, such as one that is still being saved, is a row with a fault."""
+    try:
+        with reading_files():
+            checkpoint, own = open_named(Located(folder.label, folder, None), reading)
+            if checkpoint.tensors and detect(checkpoint) is None:
+                return row
+            adapter = read_adapter(checkpoint, own)
+            findings = explain(
+                adapter, [*adapter.faults, *(find_value_faults(adapter) if reads_values else ())]
+            )
+            norm = _measure_adapter(adapter) if reads_values else None
+    except AdapterctlError as error:
+        if isinstance(error, UsageError) or error.code.startswith("hub-"):
+            raise
+        return replace(row, findings=[*row.findings, convert_error(row.path, error)])
+    return replace(row, update_norm=norm, findings=row.findings + findings + _find_misfits(adapter, options))
+
+
+def _measure_adapter(adapter: Adapter) -> float | None:
+    norms = parallel_map(measure_update_norm, list(adapter.updates.values()))
+    known = [norm for norm in norms if norm is not None]
+    return math.hypot(*known) if known else None
+
+
+def _find_misfits(adapter: Adapter, options: InspectOptions) -> list[Finding]:
+    if options.base is None:
+        return []
+    label, bound = bind_everywhere(adapter, options.base, options.revision)
+    return explain(adapter, [fault for _, binding in bound for fault in binding.faults], label)

@@ -1,0 +1,151 @@
+"""The receipt and the model card that a merge leaves in its output."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import adapterctl
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.runs import STEP_NAME
+from adapterctl.errors import Code, InputError
+from adapterctl.operations.merge.job import MergeJob
+from adapterctl.operations.merge.report import MergeReport
+from adapterctl.operations.options import Option, list_names
+from adapterctl.operations.receipts import NO_HASH, find_held_weight, hash_adapter, read_history
+from adapterctl.plan.model_card import MODEL_CARD, read_card_fields, write_card
+from adapterctl.plan.plan import Plan
+from adapterctl.plan.receipt import ReceiptAdapter, ReceiptMerge, add_receipt
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.text import parse_json
+
+# These say where the inputs are or how the work is done, and leave no trace in the output's values.
+_NOT_RECORDED = (
+    *("adapters", "base", "revision", "checkpoint", "output", "force", "dry_run", "again"),
+    *("jobs", "distributed", "no_cache", "trust_remote_code"),
+)
+_CACHED = re.compile(r"models--(.+?)--(.+?)/snapshots/([0-9a-f]{40})/?(.*)")
+
+
+def record_merge(job: MergeJob) -> MergeReport:
+    """The receipt's entries, ending with this merge's. Refuses an adapter that the base holds already."""
+    report, history = MergeReport(), []
+    try:
+        history = read_history(job.bases)
+    except InputError as error:
+        if not job.options.again:
+            error.hint = f"{error.hint} Or pass --again, to merge without knowing what the base holds."
+            raise
+        report.warnings.append(f"{error.message}, so the output's receipt lists this merge alone")
+    needs_hashes = history or not job.destination.dry_run
+    entries = []
+    for adapter, weight in zip(job.adapters, job.weights, strict=True):
+        name, commit = _name_input(adapter.checkpoint)
+        content_hash = hash_adapter(adapter, job.options.jobs) if needs_hashes else NO_HASH
+        entries.append(ReceiptAdapter(name, weight, content_hash, commit))
+    this = ReceiptMerge(adapterctl.__version__, *_name_base(job), entries, _list_options(job))
+    if not job.options.again:
+        _refuse_repeats(job, history, this)
+    report.receipt = [*history, this]
+    return report
+
+
+def add_provenance(plan: Plan, job: MergeJob, merges: list[ReceiptMerge]) -> MergeReport:
+    add_receipt(plan, merges)
+    if plan.single_file:
+        return MergeReport()
+    report, inherited = MergeReport(card=True), {}
+    if isinstance(card := plan.files.get(MODEL_CARD), InputFile):
+        try:
+            inherited = read_card_fields(card)
+        except InputError as error:
+            report.warnings.append(f"{error.message}, so the output's model card lacks the licence and tags")
+    if _changes_class(plan, job):
+        inherited.pop("pipeline_tag", None)
+    base_id = inherited.get("base_model") if len(merges) > 1 else _find_base_id(job, merges[0].base)
+    plan.leave_out(MODEL_CARD, "describes the base; the output has its own model card")
+    plan.files[MODEL_CARD] = write_card(merges, base_id if isinstance(base_id, str) else None, inherited)
+    return report
+
+
+def _refuse_repeats(job: MergeJob, history: list[ReceiptMerge], this: ReceiptMerge) -> None:
+    repeats = []
+    for adapter, entry in zip(job.adapters, this.adapters, strict=True):
+        held, after = (find_held_weight(merges, entry.hash) for merges in (history, [*history, this]))
+        if held and not 0 <= after / held <= 1:
+            repeats.append(f"{adapter.label} is in it at weight {held:g}, which would become {after:g}")
+    if repeats:
+        raise InputError(
+            f"{job.bases.label} already holds what is to be merged into it, as its receipt shows",
+            code=Code.ALREADY_MERGED,
+            details=repeats,
+            hint="Merge into the original base, or pass --again if you mean it. "
+            "The opposite weight, as in ADAPTER:-1, takes an adapter out.",
+        )
+
+
+def _name_base(job: MergeJob) -> tuple[str, str | None]:
+    target = job.bases.targets[0]
+    name, commit = _name_input(target.checkpoint)
+    if not target.folder:
+        return name, commit
+    return (name.rpartition("/")[0] if commit else PurePath(os.path.abspath(job.bases.label)).name), commit
+
+
+def _name_input(checkpoint: Checkpoint) -> tuple[str, str | None]:
+    """A name that shows nothing of this machine, and the commit on the Hub."""
+    if checkpoint.folder and checkpoint.folder.commit:
+        return checkpoint.label, checkpoint.folder.commit
+    path = PurePath(os.path.abspath(checkpoint.label))
+    if cached := _CACHED.search(path.as_posix()):
+        return "/".join(filter(None, cached.group(1, 2, 4))), cached[3]
+    return f"{path.parent.name}/{path.name}" if STEP_NAME.fullmatch(path.name) else path.name, None
+
+
+def _find_base_id(job: MergeJob, name: str) -> str | None:
+    """A local base counts as the Hub's model that an adapter names, if its folder has that model's name."""
+    if _name_base(job)[1]:
+        folder = job.bases.targets[0].checkpoint.folder
+        return (folder and folder.repository) or "/".join(name.split("/")[:2])
+    pattern = rf"\w[\w.-]*/{re.escape(name)}"
+    stated = (adapter.base_model or "" for adapter in job.adapters)
+    return next((one for one in stated if re.fullmatch(pattern, one, re.I) and not os.path.exists(one)), None)
+
+
+def _changes_class(plan: Plan, job: MergeJob) -> bool:
+    written = plan.files.get(MODEL_CONFIG)
+    stored = job.bases.targets[0].checkpoint.read_side_json(MODEL_CONFIG) or {}
+    return isinstance(written, bytes) and (
+        parse_json(written, MODEL_CONFIG).get("architectures") != stored.get("architectures")
+    )
+
+
+def _list_options(job: MergeJob) -> dict[str, Any]:
+    """Spelled alike whether they came from the command line or from Python."""
+    parsed = {
+        "dtype": job.dtype.name if job.dtype else None,
+        "max_shard_size": job.max_shard_size,
+        "engine": "model" if job.engine == "model" else None,
+        "labels": job.labels or None,
+        "layers": ",".join(job.selection.layers) or None,
+    }
+    values = {
+        option.name: _spell_value(option, getattr(job.options, option.name))
+        for option in job.options.describe()
+        if option.name not in (*_NOT_RECORDED, *parsed)
+    }
+    return {name: value for name, value in sorted((values | parsed).items()) if value is not None}
+
+
+def _spell_value(option: Option, value: Any) -> Any:
+    if value is None or value == option.default or option.flag is None:
+        return None
+    if option.flag.metavar in ("PATH", "FILE", "DIR"):
+        return PurePath(os.path.abspath(value)).name
+    if isinstance(value, Mapping):
+        return [f"{key}={item}" for key, item in value.items()] or None
+    return (list(map(str, list_names(value))) or None) if option.flag.repeats else value

@@ -1,0 +1,67 @@
+"""What commands ask of receipts: which adapter this is, and whether a model holds it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.diagnoses.finding import Finding
+from adapterctl.errors import InputError
+from adapterctl.execution.threads import parallel_map
+from adapterctl.operations.pipelines import Bases
+from adapterctl.plan.receipt import ReceiptMerge, read_receipt, read_receipt_file
+from adapterctl.storage.names import RECEIPT
+from adapterctl.tensors.ref import TensorRef
+
+_CHUNK_BYTES = 1 << 20
+NO_HASH = "sha256:" + "0" * 64
+"""As long as a real one, for a dry run that needs only the receipt's size."""
+
+
+def hash_adapter(adapter: Adapter, jobs: int | None = None) -> str:
+    """Of the trained tensors that take effect, without their names, so that a repaired copy is the same.
+
+    Tensors of the base that were saved along stay out: they would cost a second pass over it.
+    """
+    saved = {one.source for one in adapter.saved.values()}
+    originals = set(map(id, adapter.originals.values()))
+    tensors = [one.tensor for one in adapter.saved.values() if one.role == "module"]
+    tensors += [
+        tensor
+        for key, tensor in adapter.checkpoint.tensors.items()
+        if key not in saved and key not in adapter.skipped and id(tensor) not in originals
+    ]
+    if not adapter.holds_base:
+        for file in {file for tensor in tensors for file in tensor.files()}:
+            file.prefetch()
+    return "sha256:" + hashlib.sha256(b"".join(sorted(parallel_map(_hash_tensor, tensors, jobs)))).hexdigest()
+
+
+def _hash_tensor(tensor: TensorRef) -> bytes:
+    digest = hashlib.sha256(f"{tensor.dtype.name} {list(tensor.shape)}".encode())
+    for offset in range(0, tensor.nbytes, _CHUNK_BYTES):
+        digest.update(tensor.read(offset, min(_CHUNK_BYTES, tensor.nbytes - offset)))
+    return digest.digest()
+
+
+def read_history(bases: Bases) -> list[ReceiptMerge]:
+    """A pipeline has one receipt, beside its models' folders."""
+    if RECEIPT in bases.passed.files:
+        return read_receipt_file(bases.passed.files[RECEIPT])
+    return read_receipt(bases.targets[0].checkpoint) if bases.targets else []
+
+
+def review_receipt(model: Checkpoint) -> tuple[list[ReceiptMerge], list[Finding]]:
+    """For the commands that only look, to which a damaged receipt is one more finding."""
+    try:
+        return read_receipt(model), []
+    except InputError as error:
+        return [], [Finding(error.code, model.label, error.message, hint=error.hint)]
+
+
+def find_held_weight(history: Sequence[ReceiptMerge], content_hash: str) -> float:
+    """How many times the model holds that adapter, after all that was added and taken out."""
+    weights = (one.weight for merge in history for one in merge.adapters if one.hash == content_hash)
+    return round(sum(weights), 9)
