@@ -3,7 +3,6 @@
 import contextlib
 import io
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -12,13 +11,16 @@ import torch
 import transformers
 from rich.console import Console
 from rich.text import Text
-from safetensors.torch import load_file, save_file
 
 from adapterctl.cli.main import run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 DOCS = Path(__file__).resolve().parent
-LINES = ("inspect run/checkpoint-20 --stats", "merge run/checkpoint-20 -o merged", "check run/checkpoint-30")
+LINES = (
+    "inspect run/checkpoint-20 --stats",
+    "merge run/checkpoint-20 -o merged",
+    "check run/checkpoint-20 --merged merged",
+)
 
 
 class Terminal(io.StringIO):
@@ -35,8 +37,8 @@ def train():
     model = peft.get_peft_model(
         transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"), config
     )
-    optimizer = torch.optim.SGD(
-        [parameter for parameter in model.parameters() if parameter.requires_grad], 0.3
+    optimizer = torch.optim.AdamW(
+        [parameter for parameter in model.parameters() if parameter.requires_grad], 2e-3
     )
     for step in range(20):
         text = torch.tensor([tokens[32 * step : 32 * step + 48]])
@@ -44,9 +46,6 @@ def train():
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained("run/checkpoint-20")
-    # The same adapter, as a run under torch.compile saves it.
-    path = shutil.copytree("run/checkpoint-20", "run/checkpoint-30") + "/adapter_model.safetensors"
-    save_file({f"_orig_mod.{key}": tensor for key, tensor in load_file(path).items()}, path)
 
 
 console = Console(record=True, width=112, file=io.StringIO())
@@ -54,7 +53,7 @@ with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
     train()
     for line in LINES:
         with contextlib.redirect_stdout(Terminal()) as terminal:
-            run(line.split())
+            assert run(line.split()) == 0, line
         console.print(
             Text(f"$ adapterctl {line}", "bold green"), Text.from_ansi(terminal.getvalue()), sep="\n"
         )
