@@ -12,6 +12,7 @@ from adapterctl.architectures.diffusion.text.clip import CLIP
 from adapterctl.architectures.language.family import installed_transformers
 from adapterctl.binding.bind import bind
 from adapterctl.binding.pipeline_models import Model
+from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.diffusion.components import (
