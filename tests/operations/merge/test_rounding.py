@@ -105,7 +105,7 @@ def test_check_accepts_one_merge_of_either_kind_and_no_other(dtype, kernel_path,
         report = case.audit()
         assert report.ok and report.weights[0].verdict == "once"
         assert report.weights[0].times == pytest.approx(1, abs=0.04)
-        case.merge("twice", base=tmp_path / "out", rounding=rounding)
+        case.merge("twice", base=tmp_path / "out", rounding=rounding, again=True)
         assert not case.audit("twice").ok
         for weight in (0.25, 1.5, 2, 3, -1):
             case.merge(rounding=rounding, weight=weight)
