@@ -118,7 +118,10 @@ class Adapter:
     def holds_base(self) -> bool:
         """Whether this is a whole wrapped model. An adapter alone saves four embedding tables at most."""
         weights = [
-            s.tensor for name, s in self.saved.items() if s.role == "base" and name.endswith(".weight")
+            saved.tensor
+            for name, saved in self.saved.items()
+            if saved.role == "base" and name.endswith(".weight")
+            if name.rsplit(".", 2)[0] not in self.updates  # An embedding may have a norm inside it.
         ]
         return any(f"{module}.weight" in self.saved for module in self.updates) and (
             len(weights) > 4 or any(len(weight.shape) == 1 for weight in weights)

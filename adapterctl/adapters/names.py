@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 
 # DDP and DeepSpeed, torch.compile, FSDP, activation checkpointing, Lightning.
@@ -9,6 +10,8 @@ WRAPPERS = frozenset(
     ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 )
 PEFT_PREFIX = "base_model.model."
+# Of the models that transformers ships, LeViT alone has a layer that is called `module`.
+_OWN_MODULE = re.compile(r"^(?!module\.).*stages\.\d+\.layers\.\d+\.module\.")
 
 
 def unwrapped(name: str) -> str:
@@ -16,7 +19,8 @@ def unwrapped(name: str) -> str:
     rest = name.removeprefix(PEFT_PREFIX)
     if "base_model" not in rest and "module" not in rest and "_orig_mod" not in rest:
         return rest  # Nearly every name, and a model may have hundreds of thousands.
-    segments = [segment for segment in name.split(".") if segment not in WRAPPERS] or [name]
+    wrappers = WRAPPERS - {"module"} if _OWN_MODULE.search(name) else WRAPPERS
+    segments = [segment for segment in name.split(".") if segment not in wrappers] or [name]
     index = 0
     while index < len(segments) - 2:
         if segments[index : index + 2] != ["base_model", "model"]:

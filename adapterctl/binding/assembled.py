@@ -30,7 +30,7 @@ def scatter_update(
         groups[run.tensor, run.part].append((run.rows, top))
         top += len(run.rows)
     for (name, part), runs in groups.items():
-        height = tensors[name].shape[part[1] > 1]
+        height = tensors[name].shape[-1 - len(assembled.row_shape)]
         rows, first = runs[0]
         if rows == range(height) and height == top:
             yield name, Placement(update, transposed != assembled.transposed, part=part)

@@ -40,6 +40,11 @@ class LoadedNames:
             return architecture.add_prefix(name) if lookup.shape(name) else name
         return move.apply(name)
 
+    def has_layer(self, module: str) -> bool:
+        """Whether the class has this layer of the base, as far as that is known."""
+        outline = self._architecture.outline
+        return outline is None or outline.find_layer(module) is not None
+
     def module(self, name: str) -> str:
         """For a targeted parameter too."""
         if self._lookup.shape(name) is not None:

@@ -46,7 +46,11 @@ class _Rows(NamedTuple):
 def as_rows(merge: Merge) -> TensorRef:
     """The source as the matrix that formulas see. Stacked experts lie one under the other."""
     source = merge.source
-    if len(source.shape) == 3 and any(placement.part[1] > 1 for placement in merge.placements):
+    # In a stack of one, only the update's height tells an expert from a convolution with one output.
+    if len(source.shape) == 3 and any(
+        placement.part[1] > 1 or source.rows == 1 < placement.update.shape[0]
+        for placement in merge.placements
+    ):
         return views.reshape(source, (source.shape[0] * source.shape[1], source.shape[2]))
     return views.as_matrix(source)
 

@@ -144,7 +144,9 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
     own = {loaded.tensor(lookup.memory_name(name)).rpartition(".")[0] for name in lookup.base.tensors}
     endings = tuple(config.names("modules_to_save"))
     if absent := [
-        module for module in modules if module.endswith(endings) and module in own and module not in held
+        module
+        for module in modules
+        if module.endswith(endings) and module in own and module not in held and loaded.has_layer(module)
     ]:
         yield Finding(
             Code.MISSING_HEAD,

@@ -56,7 +56,7 @@ class MergeAudit:
     """`steps` say what a correct merge is. `judge` may run on several threads."""
 
     def __init__(self, steps: Sequence[Step], base: Lookup, merged: Lookup) -> None:
-        self._merged = merged
+        self._merged, self._is_head = merged, base.base.architecture.is_token_head
         self._is_quantized = bool(merged.base.checkpoint.tensors.keys() - merged.base.tensors.keys())
         wanted = {base.memory_name(step.name): step for step in steps}
         found = merged.find({name: _has_shape(step) for name, step in wanted.items()}).names
@@ -67,7 +67,11 @@ class MergeAudit:
         name, source, merge = self._names[step.name], step.source, step.merge
         found = None if name is None else self._find_tensor(name)
         if found is None:
-            optional = _OPTIONAL.search(step.name) or step.name.partition(".")[0] in HEADS
+            optional = (
+                _OPTIONAL.search(step.name)
+                or step.name.partition(".")[0] in HEADS
+                or self._is_head(step.name)
+            )
             return "dropped" if optional and not merge else "lost"
         if merge and merge.placements:
             return (

@@ -24,6 +24,8 @@ from tests.sweep.tiny import tiny_model
 
 WAYS = ("linear", "tied", "untied", "experts", "classifier", "nf4", "fp8")
 FAULTS = ("wrong", "refused", "false alarm")
+_HEAD = re.compile(r"lm_head|classifier|score|qa_outputs")
+"""adapterctl leaves heads in floating point."""
 
 
 class Verdict(NamedTuple):
@@ -199,7 +201,7 @@ def _judge_quantized(case, way, output):
     except Exception as error:  # transformers cannot quantize it either.
         return Verdict("not built or reloaded", _brief(error))
     quantizable = {name for name, module in outline.named_modules() if before.get(name) is not module}
-    if not quantizable:
+    if all(map(_HEAD.search, quantizable)):
         return Verdict("no such layers")
     report = adapterctl.merge(case.adapter, base=case.base, output=output, quantize=way)
     is_partial = any("left in floating point" in note for note in report.notes)
@@ -228,8 +230,7 @@ def _judge_quantized(case, way, output):
             error = (found[name].float() - expected).norm() / (expected.norm() + 1e-9)
             allowed = 0.16 if name.rpartition(".")[0] in quantizable else 1e-4
             assert error <= allowed, f"{name} is off by {error:.2g} of its size"
-            is_head = re.search(r"lm_head|classifier|score|qa_outputs", name)  # These stay exact.
-            is_weight = name.removesuffix(".weight") in quantizable and not is_head
+            is_weight = name.removesuffix(".weight") in quantizable and not _HEAD.search(name)
             assert error > 1e-4 or is_partial or not is_weight or expected.numel() < 2, (
                 f"{name} is not quantized"
             )

@@ -9,13 +9,13 @@ from tests.sweep.judging import FAULTS, WAYS, judge
 from tests.sweep.tiny import class_name_of
 
 FAILED_ONCE = {
-    "linear": "deepseek_v4 kimi_k25 nomic_bert gte segformer rt_detr vision-encoder-decoder",
+    "linear": "levit deepseek_v4 kimi_k25 nomic_bert gte segformer rt_detr vision-encoder-decoder",
     "tied": "camembert blip-2 kosmos-2 llama4 deepseek_v4",
-    "untied": "deepseek_v4",
-    "experts": "nemotron_h",
-    "classifier": "gemma3_text",
+    "untied": "deepseek_v4 inkling2_text inkling_text",
+    "experts": "nemotron_h inkling_text inkling2_loop_text",
+    "classifier": "gemma3_text flaubert gpt_neox modernvbert",
     "nf4": "llama4 aimv2 altclip chinese_clip clip clipseg dia embedding_gemma2 embedding_gemma2_text",
-    "fp8": "phimoe deepseek_v4",
+    "fp8": "gemma3n_text phimoe deepseek_v4",
 }
 SAMPLE = random.Random(0).sample(sorted(filter(class_name_of, tf.CONFIG_MAPPING.keys())), 12)
 

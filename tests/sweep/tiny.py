@@ -72,6 +72,8 @@ SETTINGS = {
     "ernie4_5_vl_moe": {"text_config.hidden_size": 256},
     "beit": {"num_hidden_layers": 4, "out_indices": [1, 2, 3, 4]},
     "dbrx": {"attn_config.rope_theta": 10000.0},
+    "lw_detr": {"projector_scale_factors": [1.0], "num_feature_levels": 1},
+    "mobilebert": {"embedding_size": 16},
     "dinov2": {"use_swiglu_ffn": True},
     "vision-encoder-decoder": {
         "encoder": {"model_type": "vit"},

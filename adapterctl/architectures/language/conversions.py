@@ -85,7 +85,9 @@ def assemble(
     """What `rule` makes of the tensors that match each of its patterns; empty where that is not known."""
     names, operations = rule.list_outputs(first), [operation["name"] for operation in rule.operations]
     is_list = operations[0] in ("MergeModulelist", "ErnieFuseAndSplitTextVisionExperts")
-    by_expert = not is_list and any(operation.get("dim") == 1 for operation in rule.operations)
+    by_expert = not is_list and (
+        "Inkling2LoopDequantizeExperts" in operations or any(step.get("dim") == 1 for step in rule.operations)
+    )
     if any(len({shapes[name] for name in group}) != 1 or not shapes[group[0]] for group in sources):
         return {}
     parts: list[Assembled] | None = [_as_stored(group, shapes, is_list, by_expert) for group in sources]
@@ -113,6 +115,8 @@ def _operate(
     along_rows = operation.get("dim") == int(first.is_stack) and not operation.get("inverse")
     match operation["name"]:
         case "MergeModulelist" if operation["dim"] == 0:
+            return parts
+        case "Inkling2LoopDequantizeExperts" if len(parts) == 1:  # With no scales, it is not quantized.
             return parts
         case "Concatenate" if along_rows:
             return _concatenate(parts)

@@ -64,7 +64,7 @@ def describe_class(config: Any, class_name: str, is_exact: bool = True) -> dict[
         transforms = get_model_conversion_mapping(model, add_legacy=is_exact)
         description = {
             "prefix": model.base_model_prefix,
-            "layers": _list_layers(model, is_exact),
+            "layers": _list_layers(model, tied, is_exact),
             "rules": [_describe_rule(transform, model, is_exact) for transform in transforms],
             "peft_renames": get_checkpoint_conversion_mapping(model.config.model_type) is not None,
             "ties": ties,
@@ -142,9 +142,10 @@ def _flags(config: Any) -> dict[str, bool]:
     return {name: value for name, value in vars(config).items() if isinstance(value, bool) and name != _FLAG}
 
 
-def _list_layers(model: Any, is_exact: bool) -> dict[str, list[str]]:
+def _list_layers(model: Any, tied: Any, is_exact: bool) -> dict[str, list[str]]:
     """The modules that hold tensors, by what a loader makes of them."""
     unquantized = [*quantizers.get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ())]
+    unquantized += quantizers.get_keys_to_not_convert(tied)  # It skips the last weight, which a tie changes.
     patches = quantizers.MODULES_TO_PATCH_FOR_QUANTIZATION
     classes = defaultdict(set)
     owners = {name.rpartition(".")[0] for name in model.state_dict()}

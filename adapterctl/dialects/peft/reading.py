@@ -27,6 +27,7 @@ from adapterctl.storage.text import parse_json
 
 _ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
 _TRAINING_AID = re.compile(r"velora|monteclora")
+_OTHER_HEADS = ("sequence_summary", "logits_proj", "final_layer")
 _HEADS = {
     "SEQ_CLS": ("score", "classifier"),
     "TOKEN_CLS": ("score", "classifier"),
@@ -251,7 +252,11 @@ def _missing_head(adapter: Adapter, config: PeftConfig) -> list[Fault]:
         if name in _HEADS.get(config.values.get("task_type", ""), ())
     ]
     present = {segment for key in adapter.checkpoint.tensors for segment in key.split(".")} - {"lm_head"}
-    if not promised or not present or any(segment.endswith((*promised, "_head")) for segment in present):
+    if (
+        not promised
+        or not present
+        or any(segment.endswith((*promised, "_head", *_OTHER_HEADS)) for segment in present)
+    ):
         return []
     return [Fault(Code.MISSING_HEAD, " or ".join(dict.fromkeys(promised)), "is in modules_to_save")]
 
