@@ -18,7 +18,16 @@ _SPELLINGS = {
     "hidden_size": ("hidden_size", "n_embd", "d_model"),
     "num_hidden_layers": ("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
 }
-_UNUSUAL: dict[str, tuple[str, ...]] = {}
+_UNUSUAL = {
+    "vocab_size": (
+        *("cpmant", "csm", "inkling2", "inkling2_loop", "inkling2_loop_text", "inkling2_text"),
+        *("kyutai_speech_to_text", "mllama", "molmo2", "molmo2_text", "moshi", "qwen2_5_omni"),
+    ),
+    "num_hidden_layers": ("dory",),
+    "num_attention_heads × head_dim": ("musicflamingo",),
+    "num_key_value_heads × head_dim": ("inkling_text", "musicflamingo"),
+    "tensors": ("colmodernvbert", "modernbert", "modernbert-decoder", "modernvbert", "pe_audio", "zaya"),
+}
 """By field, the families in which it means something else. A test finds them among all of transformers'."""
 
 
@@ -53,7 +62,8 @@ def list_contradictions(lookup: Lookup) -> Iterator[tuple[str, str]]:
     for name in lookup.stored:
         if side_of(name) != "tower" and (found := _LAYER.fullmatch(name)):
             stacks[found[1]][int(found[2])][found[3]] = name
-    if len(stacks) == 1:  # With several, only the model's code knows which field counts which.
+    # With several stacks, or outside language models, only the model's code knows which field counts what.
+    if len(stacks) == 1 and lookup.base.architecture.embeddings and "vocab_size" in config:
         stem, layers = stacks.popitem()
         yield from _check_depth(stem, layers, config)
         yield from _check_widths(lookup, layers[min(layers)], config)
@@ -97,6 +107,9 @@ def _check_widths(lookup: Lookup, layer: dict[str, str], config: dict[str, Any])
     hidden, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
     shared, width = _read_size(config, "num_key_value_heads"), _read_size(config, "head_dim")
     width = width or (hidden and heads and hidden // heads)
+    # Latent and hybrid attention have heads of several sizes, each in a field of its own.
+    if any(re.search(r"\w_head_dim|_lora_rank|linear_\w*heads", field) for field in config):
+        width = None
     expected = (
         ("self_attn.q_proj.weight", 1, "hidden_size", hidden),
         ("self_attn.o_proj.weight", 1, "num_attention_heads × head_dim", heads and width and heads * width),
