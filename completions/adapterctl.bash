@@ -61,7 +61,7 @@ _adapterctl() {
           --merged) paths=1 ;;
           --prompts) paths=1 ;;
           --device) words='' ;;
-          --for) words='peft vllm llama.cpp' ;;
+          --for) words='peft vllm llama.cpp diffusers comfy' ;;
           -j|--jobs) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
@@ -108,6 +108,7 @@ _adapterctl() {
           --base-out) paths=1 ;;
           --base) paths=1 ;;
           --embeddings) words='auto lora whole' ;;
+          --to) words='peft diffusers comfy kohya mlx' ;;
           --max-shard-size) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
@@ -126,7 +127,7 @@ _adapterctl() {
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --embeddings --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --embeddings --to --factors-only --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       remap-keys)

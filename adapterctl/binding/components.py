@@ -10,7 +10,7 @@ from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.architectures.diffusion.components import NATIVE, is_transformer
 from adapterctl.architectures.diffusion.family import Denoiser, Family
 from adapterctl.architectures.diffusion.names import flatten
-from adapterctl.architectures.diffusion.registry import DENOISERS
+from adapterctl.architectures.diffusion.registry import list_denoisers
 from adapterctl.architectures.diffusion.rules import Rule
 from adapterctl.binding.pipeline_models import Model
 from adapterctl.dialects.diffusion.components import (
@@ -33,8 +33,7 @@ _KOHYA_PREFIXES = {
 
 def place_adapter(adapter: Adapter, models: Sequence[Model]) -> Adapter:
     """`adapter` under standard names, with those that only a base can explain taken from `models`."""
-    modules = {model.component: model.modules for model in reversed(models)}
-    families = [f.fit_to_model(modules[f.component]) if f.component in modules else f for f in DENOISERS]
+    families = _fit_families(models)
     adapter = standardise_names(_restore_native_names(adapter, families), families)
     adapter = _follow_family_of_base(adapter, models, families)
     open_names = list_unplaced_modules(adapter)
@@ -56,6 +55,33 @@ def place_adapter(adapter: Adapter, models: Sequence[Model]) -> Adapter:
         for prefix in allowed - {"", *_KOHYA_PREFIXES}
     ]
     return standardise_names(rename_modules(adapter, lambda module: new.get(module, module)), families)
+
+
+def name_as_standard(adapter: Adapter, models: Sequence[Model]) -> Adapter:
+    """For an adapter that has the names of `models`, each after its component or `diffusion_model`."""
+    for model in models:
+        if model.encoder and model.is_native:
+            adapter = _rename_from_native(adapter, model.encoder, f"{model.component}.")
+    families = _fit_families(models)
+    own = next((tuple(family.name for family in model.families) for model in models if model.families), ())
+    if not own:  # No table vouches for its names, whatever they look like.
+        return adapter
+    return standardise_names(replace(adapter, families=own), families, by_base=True)
+
+
+def _rename_from_native(adapter: Adapter, family: Family, start: str) -> Adapter:
+    parts = {
+        module: {start + name: part for name, part in rule.to_diffusers(update).items()}
+        for module, update in adapter.updates.items()
+        if module.startswith(start)
+        for rule in family.list_rules_for_native(module.removeprefix(start))
+    }
+    return rename_modules(adapter, lambda module: module, parts)
+
+
+def _fit_families(models: Sequence[Model]) -> list[Denoiser]:
+    modules = {model.component: model.modules for model in reversed(models)}
+    return [f.fit_to_model(modules[f.component]) if f.component in modules else f for f in list_denoisers()]
 
 
 def rename_for_model(part: Adapter, model: Model) -> Adapter:

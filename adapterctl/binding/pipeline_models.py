@@ -16,7 +16,7 @@ from adapterctl.architectures.diffusion.components import (
 )
 from adapterctl.architectures.diffusion.family import Denoiser, Family, TextEncoder
 from adapterctl.architectures.diffusion.names import find_owner, flatten
-from adapterctl.architectures.diffusion.registry import DENOISERS, TEXT_ENCODERS, is_denoiser_module
+from adapterctl.architectures.diffusion.registry import TEXT_ENCODERS, is_denoiser_module, list_denoisers
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.storage.names import MODEL_CONFIG
 
@@ -101,7 +101,7 @@ def _identify(model: Model) -> list[Model]:
         return [replace(model, component=model.component or guess, families=families)]
     found = []
     for encoder in TEXT_ENCODERS if not (model.root and model.is_denoiser) else ():
-        if any(encoder.find_module(name) or encoder.list_rules_for_native(name) for name in model.modules):
+        if any(map(encoder.knows, model.modules)):
             own = replace(model, encoder=encoder)
             guess = encoder.choose_component(model.class_name, own.is_native)
             found.append(replace(own, component=model.component or guess))
@@ -112,13 +112,13 @@ def _identify(model: Model) -> list[Model]:
 
 
 def _recognise_denoiser(modules: Collection[str], class_name: str) -> tuple[Denoiser, ...]:
-    if by_class := [family for family in DENOISERS if family.has_class(class_name)]:
+    if by_class := [family for family in list_denoisers() if family.has_class(class_name)]:
         marked = [
             f for f in by_class if f.telling_module and any(m.startswith(f.telling_module) for m in modules)
         ]
         return tuple(marked or (family for family in by_class if not family.telling_module))
     counts = {}
-    for family in DENOISERS:
+    for family in list_denoisers():
         known = [module for module in modules if family.find_module(module)]
         natives = [] if class_name else [module for module in modules if family.list_rules_for_native(module)]
         if (known and family.claims(known, len(modules))) or any(map(is_denoiser_module, natives)):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from adapterctl.compute.cpu import Cpu
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import TensorRef, has_same_bytes, split_rows
 
 
@@ -17,6 +18,13 @@ def subtract_tiles(tuned: TensorRef, base: TensorRef) -> Iterator[Array]:
         tile = first.read_tile(tuned, start, stop)
         tile -= second.read_tile(base, start, stop)
         yield tile
+
+
+def subtract_lazily(tuned: TensorRef, base: TensorRef) -> TensorRef:
+    def read_rows(start: int, stop: int) -> Array:
+        return np.subtract(floats.read_floats(tuned, start, stop), floats.read_floats(base, start, stop))
+
+    return views.RowsOf(read_rows, F32, tuned.shape, tuned, base)
 
 
 def has_same_values(tuned: TensorRef, base: TensorRef) -> bool:

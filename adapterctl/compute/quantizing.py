@@ -51,7 +51,8 @@ def compute_quantized_bytes(
                 measure.add(before, values, encoded.restore())
                 measure.changed = measure.changed or not encoded.same_as(encoder.encode(before))
             for slot, part in enumerate((encoded.codes, encoded.scales)):
-                yield slot, offsets[slot], floats.as_bytes(part)
+                if part.size:
+                    yield slot, offsets[slot], floats.as_bytes(part)
                 offsets[slot] += part.nbytes
 
 

@@ -84,6 +84,8 @@ class Dialect(Conventions):
     """Whether one file cannot hold it."""
     own_suffix: str | None = None
     """Set where it has a container to itself, so that an output's name selects it."""
+    holds_any_difference: bool = False
+    """Whether it can store a dense change of any tensor, and of a bias beside factors."""
     lists_modules: bool = False
     """Whether it has a config of its own that names modules, so that renaming keys must write it anew."""
 

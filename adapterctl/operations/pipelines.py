@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.base import stored_base
 from adapterctl.architectures.diffusion.components import (
     NATIVE,
     SIDE_MODELS,
@@ -31,7 +33,8 @@ from adapterctl.dialects.diffusion.components import (
     split_components,
 )
 from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
-from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.quantization import decode_base
 from adapterctl.storage.files import Folder
 from adapterctl.storage.text import read_json_object
 
@@ -103,6 +106,33 @@ def open_models(folder: Folder, file_name: str | None) -> tuple[str, list[Model]
         for name in _list_components(folder)
         if is_component(name) and has_weights(folder.sub(name))
     ]
+
+
+def open_whole_pipeline(folder: Folder, decoded: bool = False) -> dict[str, Checkpoint]:
+    """Every component that has weights, with its name before those of its tensors and files."""
+    found = {}
+    for name in _list_components(folder):
+        if has_weights(folder.sub(name)):
+            checkpoint = open_in(folder.sub(name), prefer="model")
+            base = stored_base(checkpoint)
+            with contextlib.suppress(
+                UnsupportedError
+            ):  # A format that we cannot decode stays as it is stored.
+                base = decode_base(base) if decoded else base
+            tensors = {f"{name}.{key}": tensor for key, tensor in base.tensors.items()}
+            shards = {
+                f"{name}/{file}": [f"{name}.{key}" for key in keys]
+                for file, keys in checkpoint.shards.items()
+            }
+            found[name] = replace(checkpoint, tensors=tensors, shards=shards)
+    return found
+
+
+def join_pipeline(folder: Folder, parts: Mapping[str, Checkpoint]) -> Checkpoint:
+    formats = ", ".join(dict.fromkeys(part.format for part in parts.values()))
+    tensors = {key: tensor for part in parts.values() for key, tensor in part.tensors.items()}
+    shards = {file: keys for part in parts.values() for file, keys in part.shards.items()}
+    return Checkpoint(folder.label, formats, tensors, folder, shards)
 
 
 def spread_adapter(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:

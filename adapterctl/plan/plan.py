@@ -96,6 +96,12 @@ class Plan:
     def add_files(self, files: Mapping[str, bytes | InputFile], folder: str = "") -> None:
         self.files.update({folder + name: content for name, content in files.items()})
 
+    def leave_out_of_headers(self, key: str, reason: str) -> None:
+        for file in self.files.values():
+            if isinstance(file, TensorFile):
+                file.metadata = {name: value for name, value in file.metadata.items() if name != key}
+        self.left_out_header[key] = reason
+
     def leave_out(self, name: str, reason: str) -> None:
         """Take out a file that was carried, if there is one of that name."""
         if name in self.carried:

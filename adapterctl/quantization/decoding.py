@@ -18,7 +18,7 @@ from adapterctl.tensors.ref import Shape, TensorRef, View
 FLOATS = (BF16, F16, F32)
 
 _ACTIVATION_SCALE = re.compile(
-    r"[._]activation_scale$|\.(qscale_act|input_scale_ub|(input|output)_(global_scale|scale|zero_point)"
+    r"[._]activation_scale$|\.(qscale_act|scale_input|input_scale_ub|(input|output)_(global_scale|scale|zero_point)"
     r"|([qkv]|kv)_(scale|zero_point))$"
 )
 

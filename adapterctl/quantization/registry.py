@@ -9,6 +9,7 @@ from adapterctl.quantization.codecs import (
     chatglm,
     compressed_tensors,
     fp8,
+    fp8_files,
     gptq,
     llm_int8,
     mxfp4,
@@ -24,6 +25,7 @@ CODECS = [
     compressed_tensors.CODEC,
     fp8.BY_BLOCK,
     fp8.BY_CHANNEL,
+    fp8_files.CODEC,
     mxfp4.CODEC,
 ]
 

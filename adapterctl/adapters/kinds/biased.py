@@ -56,6 +56,8 @@ class Biased(Wrapper):
         if flaw := self.on_weight and self.on_weight.flaw():
             return flaw
         sound = len(self.bias.shape) == 1 and self.bias.shape == self.shape[:1]
+        if self.on_weight and self.on_weight.as_dense() and len(self.shape) > 2:
+            sound |= self.bias.shape == self.shape[1:2]  # A transposed convolution has its inputs first.
         return None if sound else f"the bias is {list(self.bias.shape)} for a weight of {list(self.shape)}"
 
     def with_scale(self, scale: float) -> Biased:

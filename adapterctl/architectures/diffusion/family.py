@@ -59,6 +59,22 @@ class Family:
         return self.component
 
 
+class Reads(NamedTuple):
+    """A spelling that diffusers' loader converts correctly."""
+
+    stems: str
+    """A pattern for the start of a key."""
+    endings: Collection[str]
+    """The words for A, with `+alpha` where a module has that tensor."""
+    per_block: int = 0
+    """The modules that each block must have, from the first one on."""
+
+
+PEFT_ENDING = ("lora_A",)
+KOHYA_ENDINGS = ("lora_down", "lora_down+alpha")
+ANY_ENDING = ("lora_A", "lora_A+alpha", *KOHYA_ENDINGS)
+
+
 class Evidence(NamedTuple):
     """What is known about the model that a denoiser's part of an adapter is for."""
 
@@ -96,8 +112,8 @@ class Denoiser(Family):
     """The prefixes behind which ComfyUI takes diffusers' names. None if ComfyUI lacks the family."""
     comfy_reads_natives: Collection[str] = ()
     """The prefixes behind which it takes native names, besides `diffusion_model.` and `lora_unet_`."""
-    diffusers_reads: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    """By a key's prefix and its word for A, a pattern for the names that diffusers converts correctly."""
+    diffusers_reads: Sequence[Reads] = ()
+    """Besides its own spelling."""
     diffusers_loads_lokr: bool = False
     header_alpha: str | None = None
     """The header entry in which its makers' LoRAs state their alpha."""
@@ -115,6 +131,9 @@ class Denoiser(Family):
     def is_named_in(self, header_text: str) -> bool:
         pattern = self.in_header or self.name.replace("-", "")
         return re.search(pattern, re.sub(r"[^a-z0-9]", "", header_text.lower())) is not None
+
+    def lacks_layer_for(self, module: str) -> bool:
+        return self.not_linear is not None and re.search(self.not_linear, module) is not None
 
     def fits_release(self, shapes: Mapping[str, Shape], fills: bool = False) -> bool:
         """Whether a released model has these modules. With `fills`, they must reach all of its blocks."""
@@ -159,6 +178,13 @@ class TextEncoder(Family):
     def find_core(self, module: str) -> str | None:
         """What all spellings of one module have in common."""
         return self.find_module(module)
+
+    def knows(self, module: str) -> bool:
+        return bool(self.find_module(module) or self.list_rules_for_native(module))
+
+    def is_read_by_comfy(self, stem: str, comfy_name: str | None) -> bool:
+        """For a stem in another form than ComfyUI's own."""
+        return False
 
     def choose_place(self, has_second_clip: bool) -> str:
         """Its component, where the prefix leaves that open and the denoiser's family is not known."""

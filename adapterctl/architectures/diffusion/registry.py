@@ -2,36 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import re
 
 from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
-from adapterctl.architectures.diffusion.image import (
-    aura_flow,
-    ernie,
-    flux,
-    flux2,
-    flux3,
-    hidream,
-    ideogram,
-    krea,
-    lumina,
-    qwen_image,
-    sana,
-    sd3,
-    stable_diffusion,
-)
 from adapterctl.architectures.diffusion.text import clip, language, t5
-from adapterctl.architectures.diffusion.video import ace_step, cog, cosmos, hunyuan, ltx, minimax, mochi, wan
 from adapterctl.errors import UsageError
 
-DENOISERS: list[Denoiser] = [
-    stable_diffusion.UNET,
-    *(flux.FLUX, flux.CHROMA, flux2.FLUX2, flux3.FLUX3, sd3.SD3, aura_flow.AURA_FLOW),
-    *(qwen_image.QWEN_IMAGE, qwen_image.QWEN_IMAGE_21, lumina.Z_IMAGE, lumina.LUMINA2),
-    *(ideogram.IDEOGRAM4, ernie.ERNIE_IMAGE, krea.KREA2, hidream.HIDREAM, sana.SANA),
-    *(wan.WAN, wan.HELIOS, hunyuan.HUNYUAN_VIDEO, ltx.LTX, ltx.LTX2, mochi.MOCHI),
-    *(cosmos.COSMOS2, cosmos.ANIMA, cosmos.COSMOS1, minimax.MINIMAX_H3, ace_step.ACE_STEP, cog.COG),
-]
+_IMAGE = "stable_diffusion flux flux2 flux3 sd3 aura_flow qwen_image lumina ideogram ernie krea hidream sana"
+_VIDEO = "wan hunyuan ltx mochi cosmos minimax ace_step cog"
 TEXT_ENCODERS: list[TextEncoder] = [clip.CLIP, t5.T5, language.LANGUAGE_MODEL]
 
 # Vision and language models have `blocks.0.attn.qkv` and `layers.0.self_attn.q_proj` too, but none of these.
@@ -41,11 +21,19 @@ _ONLY_IN_DENOISERS = re.compile(
 )
 
 
+@functools.cache
+def list_denoisers() -> list[Denoiser]:
+    """The families of each file, in order. They are built on first use, which language models never need."""
+    files = [*(f"image.{name}" for name in _IMAGE.split()), *(f"video.{name}" for name in _VIDEO.split())]
+    modules = [importlib.import_module(f"{__package__}.{name}") for name in files]
+    return [value for module in modules for value in vars(module).values() if isinstance(value, Denoiser)]
+
+
 def get_denoiser(name: str) -> Denoiser:
-    for family in DENOISERS:
+    for family in list_denoisers():
         if family.name == name.lower():
             return family
-    names = ", ".join(sorted(family.name for family in DENOISERS))
+    names = ", ".join(sorted(family.name for family in list_denoisers()))
     raise UsageError(f"--family {name} is not known", hint=f"Use one of: {names}.")
 
 
@@ -57,6 +45,6 @@ def is_denoiser_module(path: str, only_native: bool = False) -> bool:
     """Whether a denoiser has this module, and no other kind of model. `only_native` bars diffusers' names."""
     if not _ONLY_IN_DENOISERS.search(path):
         return False
-    if any(family.find_module(path) for family in DENOISERS):
+    if any(family.find_module(path) for family in list_denoisers()):
         return not only_native
-    return any(family.list_rules_for_native(path) for family in DENOISERS)
+    return any(family.list_rules_for_native(path) for family in list_denoisers())

@@ -65,6 +65,10 @@ def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
     )
     dtypes = ", ".join(f"{count:,} {name}" for name, count in report.dtypes.items())
     screen.field("tensors", f"{dtypes or 0} ({counted(report.parameters, 'value')})")
+    screen.field("family", " or ".join(report.families))
+    for part in report.components:
+        size = f"{counted(part.parameters, 'value')}, {human_size(part.size_bytes)}"
+        screen.field("holds", f"{part.name}: {part.architecture or 'a model'}, {size}")
     screen.field("base", report.base_model)
     screen.field("adapters", ", ".join(report.adapter_names))
     screen.field("alpha", report.alpha_source and f"from {report.alpha_source}")

@@ -83,5 +83,11 @@ def _choose_spelling(component: str, part: Adapter, family: Denoiser | None) -> 
 
 
 DIALECT = Dialect(
-    "comfy", recognises=recognises, reader=read, writer=write, for_diffusion=True, has_native_names=True
+    "comfy",
+    recognises=recognises,
+    reader=read,
+    writer=write,
+    for_diffusion=True,
+    has_native_names=True,
+    holds_any_difference=True,
 )

@@ -42,9 +42,14 @@ class Key(NamedTuple):
 
 def parse_key(key: str) -> Key | None:
     """None for a tensor that is no part of an update."""
+    return _parse_key(key, len(ROLES))
+
+
+@functools.lru_cache(maxsize=1 << 16)  # Each dialect looks at every key.
+def _parse_key(key: str, role_count: int) -> Key | None:
     if ".processor." in key and (found := _XLABS.fullmatch(unwrapped(key[:_LONGEST]))):
         return Key(found["stem"], _OTHER_SPELLINGS[f"lora_{found['spelling']}"], found["spelling"])
-    pattern = _compile_key_pattern(len(ROLES))
+    pattern = _compile_key_pattern(role_count)
     found = (
         pattern.fullmatch(_PROCESSOR.sub(_drop_processor, unwrapped(key))) if len(key) < _LONGEST else None
     )

@@ -52,6 +52,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     parts, family, notes = prepare_parts(adapter, options, "kohya", flattens=True)
     _require_loadable(adapter, parts)
+    notes += _list_skipped_by_makers(parts[NATIVE], family) if family and NATIVE in parts else []
     has_transformer = not parts.keys().isdisjoint(("transformer", NATIVE))
     prefixes = dict(_PREFIXES)
     has_second_encoder = "text_encoder_2" in parts or (family and not family.has_one_text_encoder)
@@ -87,6 +88,16 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             "diffusers reads CLIP's attention only beside an out_proj, so an out_proj of zeros is added"
         )
     return spelled
+
+
+def _list_skipped_by_makers(part: Adapter, family: Denoiser) -> list[str]:
+    rules = [rule for module in part.updates for rule in family.list_rules_for_native(module)]
+    firsts = {rule.native: family.list_rules_for_module(rule.modules[0])[0].native for rule in rules}
+    if others := [native for native, first in firsts.items() if flatten(native) != flatten(first)]:
+        return [
+            f"{others[0]} is ComfyUI's name; musubi-tuner and the makers' code expect {firsts[others[0]]}"
+        ]
+    return []
 
 
 def _has_one_encoder(family: Denoiser | None, component: str) -> bool:

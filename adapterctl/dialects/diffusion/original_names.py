@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.diffusion.components import NATIVE, is_transformer
 from adapterctl.architectures.diffusion.family import Denoiser, Evidence
-from adapterctl.architectures.diffusion.registry import DENOISERS
+from adapterctl.architectures.diffusion.names import flatten
+from adapterctl.architectures.diffusion.registry import list_denoisers
 from adapterctl.architectures.diffusion.rules import Rule
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion.components import (
@@ -24,7 +26,7 @@ from adapterctl.dialects.diffusion.writing import (
     make_unknown_family_error,
     prepare_for_writing,
 )
-from adapterctl.errors import Code
+from adapterctl.errors import Code, first_few
 from adapterctl.tensors.ref import TensorRef
 
 
@@ -51,6 +53,7 @@ def prepare_parts(adapter: Adapter, options: WriteOptions, dialect: str, flatten
         elif all(update.kohya_tensors() for update in native.updates.values()):
             parts[NATIVE] = join_parts(parts[NATIVE], native) if NATIVE in parts else native
             del parts[family.component]
+            notes += _note_skipped_by_diffusers(native, family, flattens)
             if twice := [fault.name for fault in parts[NATIVE].faults if fault.code == Code.COLLISION]:
                 raise make_collision_error(adapter, twice)
         elif ("lora_transformer_" if flattens else "transformer.") in (family.comfy_reads or ()):
@@ -103,7 +106,7 @@ def choose_family(adapter: Adapter, options: WriteOptions) -> Denoiser | None:
     parts = split_components(adapter, as_native=True)
     families = list_families(adapter)
     if not families and "unet" in parts:
-        families = [family for family in DENOISERS if family.component == "unet"]
+        families = [family for family in list_denoisers() if family.component == "unet"]
     for family in families:
         part = parts.get(family.component)
         if part is None:
@@ -121,6 +124,18 @@ def choose_rule(family: Denoiser, module: str, flattens: bool = False) -> Rule |
     """The rule for the native name that ComfyUI matches."""
     matched = ("always",) if flattens else ("always", "dotted")
     return next((rule for rule in family.list_rules_for_module(module) if rule.in_comfy in matched), None)
+
+
+def _note_skipped_by_diffusers(native: Adapter, family: Denoiser, flattens: bool) -> list[str]:
+    """Only where diffusers reads the rest of the file, and so seems to work."""
+    patterns = [reads.stems for reads in family.diffusers_reads if "lora_down+alpha" in reads.endings]
+    stems = {
+        name: f"lora_unet_{flatten(name)}" if flattens else f"{NATIVE}.{name}" for name in native.updates
+    }
+    skipped = [name for name, stem in stems.items() if not any(re.match(own, stem) for own in patterns)]
+    if not 0 < len(skipped) < len(stems):
+        return []
+    return [f"diffusers skips {', '.join(first_few(skipped, 3))} in this dialect; --to diffusers keeps them"]
 
 
 def _understands(reader: Denoiser, writer: Denoiser, modules: list[str]) -> bool:

@@ -18,7 +18,7 @@ from adapterctl.architectures.diffusion.components import (
     is_transformer,
 )
 from adapterctl.architectures.diffusion.family import Denoiser
-from adapterctl.architectures.diffusion.registry import DENOISERS, find_text_encoder, is_denoiser_module
+from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module, list_denoisers
 from adapterctl.dialects.diffusion.components import get_base_class, list_modules, rename_modules
 from adapterctl.dialects.diffusion.families import Meaning, find_readings
 from adapterctl.dialects.diffusion.keys import split_prefix
@@ -31,9 +31,7 @@ def names_a_denoiser(adapter: Adapter) -> bool:
     return bool(adapter.family or adapter.component) or any(map(is_denoiser_module, paths))
 
 
-def standardise_names(
-    adapter: Adapter, denoisers: Sequence[Denoiser] = DENOISERS, by_base: bool = False
-) -> Adapter:
+def standardise_names(adapter: Adapter, denoisers: Sequence[Denoiser] = (), by_base: bool = False) -> Adapter:
     """`adapter` with the names that its family knows in their standard form, and fused updates split.
 
     `by_base`: its families are those of its base, so they need not explain every name.
@@ -41,7 +39,7 @@ def standardise_names(
     adapter = _name_lone_component(adapter)
     modules = list_modules(adapter)
     paths = {module: split_prefix(module) for module in modules if not is_text_name(module)}
-    readings = find_readings(adapter, paths, denoisers, by_base)
+    readings = find_readings(adapter, paths, denoisers or list_denoisers(), by_base)
     reading = next(iter(readings.values()), {})
     if not all(_agree(reading, other) for other in readings.values()):
         reading = {}

@@ -14,12 +14,13 @@ from adapterctl.diagnoses.faults import defer_repairs, explain, offer
 from adapterctl.diagnoses.finding import Finding, convert_error
 from adapterctl.diagnoses.fit import check_names, check_orientation, check_vocabulary, find_misplaced
 from adapterctl.diagnoses.merged import check_already_merged, warn_maybe_merged
+from adapterctl.diagnoses.pipeline_loaders import LOADERS, check_loader
 from adapterctl.diagnoses.rounding import check_rounding
 from adapterctl.diagnoses.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank
 from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.fields import PROMPT_METHODS
-from adapterctl.errors import AdapterctlError, Code
+from adapterctl.errors import AdapterctlError, Code, InputError
 from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import Checked, CheckReport
@@ -37,14 +38,24 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> CheckReport:
     if options.base is not None and adapter.method in PROMPT_METHODS:
         findings += _check_prompt(adapter, options)
     elif options.base is not None:
-        bound = bind_everywhere(adapter, options.base, options.revision)[1]
+        try:
+            bound = bind_everywhere(adapter, options.base, options.revision)[1]
+        except InputError as error:
+            if error.code != Code.WRONG_FAMILY:
+                raise
+            findings.append(convert_error(adapter.label, error))
     for lookup, binding in bound:
         findings += _check_binding(binding, lookup, options)
         found = binding.names.keys() & binding.adapter.updates.keys()
         entry.bound = (entry.bound or 0) + len(found - find_misplaced(binding, lookup, options.for_).keys())
     if options.base is None and adapter.dialect.may_be_merged and adapter.saved:
         findings.append(warn_maybe_merged(adapter.label))
-    if options.for_:
+    if options.for_ in LOADERS or (bound and not options.for_ and adapter.dialect.for_diffusion):
+        families = bound[0][1].adapter.families if bound else ()
+        findings += check_loader(options.for_, adapter, families, str(options.base) if bound else None)
+    if options.for_ in LOADERS:
+        findings = [finding for finding in findings if finding.code != Code.WRAPPED_KEYS]
+    elif options.for_:
         findings += check_runtime(
             options.for_, Subject(adapter, bound[0] if bound else None, not options.headers_only)
         )

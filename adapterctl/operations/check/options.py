@@ -34,7 +34,11 @@ class CheckOptions(shared.SelectionOptions, shared.ReaderOptions):
     trust_remote_code: shared.TrustRemoteCode = False
     residual_base: shared.ResidualBase = False
     for_: Annotated[
-        str | None, Flag("Also check what this runtime requires.", choices=("peft", "vllm", "llama.cpp"))
+        str | None,
+        Flag(
+            "Also check what this runtime requires.",
+            choices=("peft", "vllm", "llama.cpp", "diffusers", "comfy"),
+        ),
     ] = None
     strict: Annotated[bool, Flag("Fail on warnings too.")] = False
     headers_only: Annotated[bool, Flag("Check only names and shapes, and read no tensor values.")] = False

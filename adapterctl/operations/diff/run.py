@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.opening import Source, locate
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.diagnoses.finding import as_argument, command_line
+from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code
 from adapterctl.operations.command import command
@@ -15,6 +17,7 @@ from adapterctl.operations.diff.report import DiffReport
 from adapterctl.operations.diff.tensors import compare_tensors, pair_weights
 from adapterctl.operations.diff.updates import compare_settings, compare_updates
 from adapterctl.operations.inputs import make_read_options, make_selection, open_named, require_run
+from adapterctl.operations.pipelines import is_pipeline_folder, join_pipeline, open_whole_pipeline
 
 # Folding a scale into float32 factors moves an update by less than this.
 _UPDATE_RTOL = 1e-6
@@ -27,7 +30,7 @@ _OPAQUE = (Code.PROMPT_METHOD, Code.NO_FORMULA, Code.NOT_MERGEABLE)
 def diff(options: DiffOptions) -> DiffReport:
     """Compare two models tensor by tensor, or two adapters by each module's effective update."""
     reading, selection = make_read_options(options, one_of_several=True), make_selection(options)
-    opened = [open_named(source, reading, options.revision) for source in (options.a, options.b)]
+    opened = [_open_input(source, reading, options.revision) for source in (options.a, options.b)]
     a, b = (checkpoint for checkpoint, _ in opened)
     require_run(reading, [a, b])
     report = DiffReport(a=a.label, b=b.label)
@@ -50,6 +53,13 @@ def diff(options: DiffOptions) -> DiffReport:
     rtol = update_rtol if paired.updates else options.rtol or 0.0
     compared = compare_tensors(tensors, options.atol, rtol, options.jobs)
     return replace(report.including(paired, compared), same=paired.same + compared.same)
+
+
+def _open_input(source: Source, reading: ReadOptions, revision: str | None) -> tuple[Checkpoint, ReadOptions]:
+    folder, file_name = locate(source, revision)
+    if is_pipeline_folder(folder, file_name):
+        return join_pipeline(folder, open_whole_pipeline(folder, decoded=True)), reading
+    return open_named(source, reading, revision)
 
 
 def _warn_of_adapter_beside_model(checkpoints: list[Checkpoint]) -> list[str]:

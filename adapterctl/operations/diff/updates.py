@@ -5,6 +5,7 @@ from __future__ import annotations
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
 from adapterctl.compute.distance import measure_update_distance
+from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.dialects.peft.fields import IRRELEVANT
 from adapterctl.errors import Code
 from adapterctl.execution.threads import parallel_map
@@ -19,6 +20,8 @@ def compare_updates(
 ) -> tuple[TensorPair, DiffReport]:
     """Also returns what is left to compare as tensors."""
     report = DiffReport(mode="updates")
+    if a.dialect.for_diffusion != b.dialect.for_diffusion:
+        a, b = standardise_names(a), standardise_names(b)
     first, second = a.updates, b.updates
     if first.keys().isdisjoint(second) and a.dialect != b.dialect:  # Only one names its component.
         second, report.notes = align_names(first, second, _strip_component, _strip_component)

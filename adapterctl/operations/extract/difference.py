@@ -18,7 +18,7 @@ from adapterctl.compute.lowrank import Goal, factorise
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.reading import PEFT
-from adapterctl.dialects.registry import detect
+from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.execution.spill import Spill
 from adapterctl.execution.threads import parallel_map
@@ -48,7 +48,8 @@ def extract_difference(job: ExtractJob, base: Checkpoint, goal: Goal) -> Extract
     wanted = {
         pair.name
         for pair in comparison.pairs
-        if job.selection.keeps(pair.source) and job.selection.keeps_layer(pair.source)
+        if job.selection.keeps(pair.source, pair.name.rpartition(".")[0])
+        and job.selection.keeps_layer(pair.source)
     }
     job.selection.require_all_used()
     job.destination.check_early([job.checkpoint, base])
@@ -73,6 +74,11 @@ def extract_difference(job: ExtractJob, base: Checkpoint, goal: Goal) -> Extract
     factored = [
         pair for pair in changed if pair.name not in heads and _is_factored(pair, job.options.embeddings)
     ]
+    if job.options.factors_only:
+        names = {pair.name for pair in factored}
+        whole = [pair for pair in changed if (pair.tied_to or pair.name) not in names]
+        report.left_out |= {pair.source: "changed, and left out on request" for pair in whole}
+        changed = [pair for pair in changed if (pair.tied_to or pair.name) in names]
     if not factored:
         raise _explain_no_factors(job, base, changed)
 
@@ -82,7 +88,13 @@ def extract_difference(job: ExtractJob, base: Checkpoint, goal: Goal) -> Extract
         report.notes += _even_out_experts(adapter, comparison)
         adapter.config["fan_in_fan_out"] = any(pair.layer == "conv1d" for pair in factored)
         report.notes += _save_whole(adapter, changed, comparison)
-        spelled = PEFT.write(adapter, WriteOptions(job.destination.is_file, base_modules=comparison.modules))
+        job.reading.reweighting.apply(adapter)
+        job.reading.reweighting.require_all_used()
+        to = DIALECTS[job.options.to or PEFT.name]
+        options = WriteOptions(
+            job.destination.is_file, base=base if to.needs_base else None, base_modules=comparison.modules
+        )
+        spelled = to.write(adapter, options)
         plan = Plan([job.checkpoint, base], single_file=job.destination.is_file)
         plan.add_adapter(spelled, dtype=job.dtype)
         carry_difference(plan, job.checkpoint)

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
+from adapterctl.dialects.registry import READABLE
 from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
 from adapterctl.operations.options import Flag, Source
@@ -35,11 +36,23 @@ class ExtractOptions(RankOptions):
             choices=("auto", "lora", "whole"),
         ),
     ] = "auto"
+    to: Annotated[
+        str | None,
+        Flag("Write this dialect. The default is peft, and diffusers for a pipeline.", choices=READABLE),
+    ] = None
+    factors_only: Annotated[bool, Flag("Leave out the changes of norms, biases and other whole tensors.")] = (
+        False
+    )
     max_shard_size: shared.MaxShardSize = None
 
     def validate(self) -> None:
         super().validate()
         if not self.limits_rank:
+            if self.to not in (None, "peft") or self.factors_only:
+                raise UsageError(
+                    "--to and --factors-only apply to two full models",
+                    hint="Add --base, and --rank or --keep. `adapterctl remap-keys` converts an adapter.",
+                )
             if self.embeddings != "auto":
                 raise UsageError(
                     "--embeddings applies to two full models", hint="Add --base, and --rank or --keep."

@@ -38,6 +38,18 @@ class TensorInfo:
 
 
 @dataclass
+class Component:
+    name: str
+    """Its folder in the pipeline."""
+    architecture: str | None
+    """The class that its config names."""
+    parameters: int
+    """The number of values in its tensors."""
+    size_bytes: int
+    """The size of its tensors."""
+
+
+@dataclass
 class BaseFit:
     path: str
     """The base's path or Hub id."""
@@ -86,7 +98,7 @@ class InspectReport(Report):
     format: str = ""
     """The container that holds the tensors, such as `safetensors`."""
     content: str = "model"
-    """What it holds: `model`, `adapter`, `wrapped model` for both in one, or `run` for only checkpoints."""
+    """What it holds: `model`, `pipeline`, `adapter`, `wrapped model` for both in one, or a `run`."""
     dialect: str | None = None
     """The dialect that an adapter's keys are in."""
     method: str | None = None
@@ -99,6 +111,10 @@ class InspectReport(Report):
     """The `model_type` in a model's config."""
     architectures: list[str] = field(default_factory=list)
     """The classes that a model's config names."""
+    families: list[str] = field(default_factory=list)
+    """The families of diffusion models that an adapter or a model fits, as `--family` names them."""
+    components: list[Component] = field(default_factory=list)
+    """The models of a pipeline."""
     quantization: str | None = None
     """The `quant_method` in a quantized model's config."""
     adapter_names: list[str] = field(default_factory=list)

@@ -8,6 +8,9 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
 from adapterctl.architectures.base import stored_base
+from adapterctl.architectures.diffusion.names import find_owner
+from adapterctl.architectures.diffusion.registry import is_denoiser_module
+from adapterctl.binding.pipeline_models import find_models
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Located, Source, has_weights, locate
@@ -16,6 +19,8 @@ from adapterctl.diagnoses.faults import explain
 from adapterctl.diagnoses.model_files import check_empty_tensors
 from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.diffusion.keys import split_prefix
+from adapterctl.dialects.diffusion.standard_names import names_a_denoiser, standardise_names
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter
@@ -25,9 +30,25 @@ from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.command import command
 from adapterctl.operations.inputs import make_read_options, open_named
 from adapterctl.operations.inspect.options import InspectOptions
-from adapterctl.operations.inspect.report import BaseFit, InspectReport, ModuleGroup, TensorInfo, UpdateSize
+from adapterctl.operations.inspect.report import (
+    BaseFit,
+    Component,
+    InspectReport,
+    ModuleGroup,
+    TensorInfo,
+    UpdateSize,
+)
 from adapterctl.operations.inspect.runs import describe_run
+from adapterctl.operations.pipelines import (
+    is_pipeline_folder,
+    join_pipeline,
+    open_models,
+    open_whole_pipeline,
+)
 from adapterctl.operations.receipts import hash_adapter, review_receipt
+from adapterctl.storage.files import Folder
+from adapterctl.storage.names import PIPELINE_INDEX
+from adapterctl.storage.text import read_json_object
 
 
 @command(InspectOptions)
@@ -36,6 +57,9 @@ def inspect(options: InspectOptions) -> InspectReport:
     reading = make_read_options(options)
     folder, file_name = locate(options.path, options.revision)
     source = Located(options.path, folder, file_name)
+    if is_pipeline_folder(folder, file_name):
+        _refuse_adapter_flags(folder.label, options)
+        return _describe_pipeline(folder, options.keys)
     steps = [] if file_name or reading.checkpoint else list_steps(folder)
     if not steps:
         return _describe_checkpoint(source, reading, options)
@@ -53,11 +77,7 @@ def inspect(options: InspectOptions) -> InspectReport:
 def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectOptions) -> InspectReport:
     checkpoint, reading = open_named(source, reading, options.revision)
     if checkpoint.tensors and detect(checkpoint) is None:
-        if options.base is not None or options.stats:
-            raise UsageError(
-                f"{checkpoint.label} is a plain model, and --base and --stats are for adapters",
-                hint="`adapterctl diff` compares two models.",
-            )
+        _refuse_adapter_flags(checkpoint.label, options)
         return _describe_files(checkpoint, [], options.keys).including(_describe_model(checkpoint))
     report = _describe_files(checkpoint, list(open_companions(checkpoint).values()), options.keys)
     report.adapter_names = adapter_names(checkpoint.tensors)
@@ -72,6 +92,29 @@ def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectO
         report = report.including(_describe_fit(adapter, options.base, options.revision))
     if options.stats:
         report = report.including(_measure_updates(adapter))
+    return report
+
+
+def _refuse_adapter_flags(label: str, options: InspectOptions) -> None:
+    if options.base is not None or options.stats or options.scale:
+        raise UsageError(
+            f"{label} is a plain model, and --base, --stats and --scale are for adapters",
+            hint="`adapterctl diff` compares two models.",
+        )
+
+
+def _describe_pipeline(folder: Folder, with_keys: bool) -> InspectReport:
+    parts = open_whole_pipeline(folder)
+    report = _describe_files(join_pipeline(folder, parts), [], with_keys)
+    report.content = "pipeline"
+    report.architectures = [str(read_json_object(folder.file(PIPELINE_INDEX)).get("_class_name"))]
+    families = (family.name for model in open_models(folder, None)[1] for family in model.families)
+    report.families = list(dict.fromkeys(families))
+    for name, part in parts.items():
+        model, files = _describe_model(part), _describe_files(part, [], with_keys=False)
+        model_class = next(iter(model.architectures), None)
+        report.components.append(Component(name, model_class, files.parameters, files.size_bytes))
+        report.findings += model.findings
     return report
 
 
@@ -101,6 +144,10 @@ def _describe_model(checkpoint: Checkpoint) -> InspectReport:
     report.layers = number_ranges(
         layer for name in checkpoint.tensors if (layer := layer_of(name)) is not None
     )
+    if not base.model_type and any(
+        is_denoiser_module(split_prefix(find_owner(name))[1]) for name in checkpoint.tensors
+    ):
+        report.families = [family.name for model in find_models(checkpoint, "") for family in model.families]
     report.receipt, report.findings = review_receipt(checkpoint)
     report.findings += check_empty_tensors(checkpoint)
     return report
@@ -115,6 +162,8 @@ def _describe_adapter(adapter: Adapter) -> InspectReport:
     )
     report.task_type, report.alpha_source = adapter.config.get("task_type"), adapter.alpha_source
     report.notes += adapter.notes
+    if adapter.dialect.for_diffusion or names_a_denoiser(adapter):
+        report.families = list(adapter.families or standardise_names(adapter).families)
     report.findings = explain(adapter)
     report.targets = sorted({_shorten_name(module) for module in adapter.updates})
     report.layers = number_ranges(

@@ -20,6 +20,7 @@ from adapterctl.plan.carrying import carry_files, carry_into_model, carry_model,
 from adapterctl.plan.merged_model import plan_merged_model
 from adapterctl.plan.plan import Content, Plan
 from adapterctl.plan.steps import round_stochastically
+from adapterctl.quantization.codecs.fp8_files import HEADER_FORMATS
 from adapterctl.quantization.registry import list_settings_files
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import MODEL_CONFIG
@@ -70,6 +71,8 @@ def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget) -> MergeReport:
 def _add_side_files(plan: Plan, job: MergeJob, target: Target, config: dict[str, Any]) -> Report:
     report = Report()
     carry_model(plan, target.checkpoint, target.folder)
+    if HEADER_FORMATS in target.checkpoint.metadata:
+        plan.leave_out_of_headers(HEADER_FORMATS, "the base's quantization settings")
     adapters = [adapter.checkpoint for adapter in job.adapters]
     if target.folder:
         for adapter in adapters:

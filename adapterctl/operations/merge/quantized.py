@@ -15,6 +15,7 @@ from adapterctl.compute.measure import total
 from adapterctl.compute.quantizing import measure_error_beside_update
 from adapterctl.errors import Code, UnsupportedError, UsageError, counted, first_few
 from adapterctl.execution.threads import parallel_map
+from adapterctl.operations.merge.fp8_files import find_lone_denoiser, quantize_file
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.report import BaseError, MergeReport
 from adapterctl.operations.merge.residual import is_recomputable
@@ -107,10 +108,13 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob) -> MergeRe
     """Turn the steps of the linear layers into quantized ones, and say so in the config."""
     base, format = lookup.base, job.options.quantize
     assert format is not None
+    if format == "fp8" and (denoiser := find_lone_denoiser(base)):
+        return quantize_file(model, denoiser, job)
     encoder = list_encoders()[format]
     if job.destination.is_file or not base.model_type or len(job.bases.targets) > 1:
         raise UsageError(
-            "--quantize writes a transformers model, with the format in its config.json",
+            "--quantize writes a transformers model, with the format in its config.json, "
+            "or a single-file diffusion model in fp8",
             hint="Name a folder with -o, and a base whose config.json has a model_type.",
         )
     slots = {step.name: step.slots[0] for step in model.steps}

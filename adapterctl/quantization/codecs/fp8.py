@@ -31,7 +31,7 @@ from adapterctl.tensors.dtypes import F8_E4M3, F8_E5M2, F8_E8M0, F32, I8, U8, DT
 from adapterctl.tensors.ref import Shape, TensorRef
 
 FP8 = (F8_E4M3, F8_E5M2)
-_LARGEST_VALUE = 448
+LARGEST_VALUE = 448
 _BLOCKS = (128, 64, 32)
 
 
@@ -95,11 +95,9 @@ class _BlockEncoder(Encoder):
         height, width = min(self.block, rows), min(self.block, columns)
         bands = values.reshape(-1, height, columns)
         largest = np.abs(bands).max(1).reshape(len(bands), -1, width).max(2)
-        factors = np.where(
-            largest > 1e-30, invert_safely(largest) * np.float32(_LARGEST_VALUE), np.float32(1)
-        )
+        factors = np.where(largest > 1e-30, invert_safely(largest) * np.float32(LARGEST_VALUE), np.float32(1))
         scales = 1 / factors
-        codes = _round_to_e4m3(bands * factors.repeat(width, 1)[:, None])
+        codes = round_to_e4m3(bands * factors.repeat(width, 1)[:, None])
         return Encoded(
             codes,
             scales,
@@ -120,7 +118,7 @@ class _BlockEncoder(Encoder):
         }
 
 
-def _round_to_e4m3(values: Array) -> Array:
+def round_to_e4m3(values: Array) -> Array:
     """Round to nearest, ties to even. No magnitude may be over 448."""
     # Adding 2^20 times a value's own power of two makes the FPU round it to three fraction bits, and leaves
     # its four significant bits at the bottom of the sum.

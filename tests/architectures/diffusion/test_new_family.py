@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 import adapterctl
 from adapterctl.architectures.diffusion.family import Denoiser
-from adapterctl.architectures.diffusion.registry import DENOISERS
+from adapterctl.architectures.diffusion.registry import list_denoisers
 from adapterctl.architectures.diffusion.rules import fuse, nest, rename, swap
 from tests.support.files import random, read_tensors
 
@@ -17,7 +17,9 @@ ROWS = {"mix": 24, "out": 8, "gate": 16}
 def deltas(tmp_path):
     """Registers the family, and writes a kohya file for it."""
     rules = [fuse("mix", "to_q", "to_kv", shares=(1, 2)), rename("out", "to_out"), swap("gate", "norm")]
-    DENOISERS.append(Denoiser("Toy", nest("core_blocks.*", "toy_blocks.*", rules), name="toy", classes="Toy"))
+    list_denoisers().append(
+        Denoiser("Toy", nest("core_blocks.*", "toy_blocks.*", rules), name="toy", classes="Toy")
+    )
     tensors, deltas = {}, {}
     for seed, (name, rows) in enumerate(ROWS.items()):
         a, b = random(2, 8, seed=seed), random(rows, 2, seed=seed + 5)
@@ -26,7 +28,7 @@ def deltas(tmp_path):
         deltas[name] = b @ a
     save_file(tensors, tmp_path / "toy.safetensors")
     yield deltas
-    DENOISERS.pop()
+    list_denoisers().pop()
 
 
 def test_its_rules_run_both_ways(deltas, tmp_path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import keep, nest
 
 _BLOCK = keep(
@@ -21,4 +21,5 @@ ERNIE_IMAGE = Denoiser(
     classes="ErnieImageTransformer",
     encoders={"text_encoder": "llm"},
     comfy_reads=("transformer.",),
+    diffusers_reads=(Reads(r"diffusion_model\.|base_model\.model\.(?!diffusion_model)", PEFT_ENDING),),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import KOHYA_ENDINGS, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import Rule, alias, fuse, keep, nest, rename, swap
 
 _MLP_RATIO = 4  # Flux.2 has the same names, with a gated MLP that is three times as wide as the model.
@@ -97,6 +97,12 @@ FLUX = Denoiser(
     releases={3072: (19, 38)},
     encoders={"text_encoder": "clip_l", "text_encoder_2": "t5xxl"},
     comfy_reads=COMFY_PREFIXES,
+    diffusers_reads=(
+        Reads(r"(lora_unet_|diffusion_model\.)(double|single)_blocks|lora_te1?_text_model", KOHYA_ENDINGS),
+        Reads(r"lora_transformer_(single_)?transformer_blocks_\d+_attn_", ["lora_down+alpha"]),
+        Reads(r"transformer\.", ["lora_A+alpha", "lora_down"]),
+        Reads(r"(double|single)_blocks\.\d+\.processor\.", ["down"]),
+    ),
 )
 CHROMA = Denoiser(
     "Chroma",
@@ -113,4 +119,8 @@ CHROMA = Denoiser(
     releases={3072: (19, 38)},
     encoders={"text_encoder": "t5xxl"},
     comfy_reads=COMFY_PREFIXES,
+    diffusers_reads=(
+        Reads(r"(lora_unet_|diffusion_model\.)(double|single)_blocks|lora_te1?_text_model", KOHYA_ENDINGS),
+        Reads(r"transformer\.", ["lora_A+alpha", "lora_down"]),
+    ),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import KOHYA_ENDINGS, PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.image import flux
 from adapterctl.architectures.diffusion.rules import alias, fuse, nest, rename
 
@@ -39,4 +39,8 @@ FLUX2 = Denoiser(
     encoders={"text_encoder": "llm"},
     comfy_reads=flux.COMFY_PREFIXES,
     diffusers_loads_lokr=True,
+    diffusers_reads=(
+        Reads(r"lora_unet_(double|single)_blocks", KOHYA_ENDINGS),
+        Reads(r"(diffusion_model|base_model\.model)\.\w+_blocks\.", PEFT_ENDING),
+    ),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.image import flux
 from adapterctl.architectures.diffusion.rules import nest, rename, swap
 
@@ -42,4 +42,5 @@ FLUX3 = Denoiser(
     releases={3072: (28,)},
     encoders={"text_encoder": "llm"},
     comfy_reads=None,
+    diffusers_reads=(Reads(r"diffusion_model\.\w+_blocks\.", PEFT_ENDING),),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import keep, nest
 
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out", "q_rms_norm", "k_rms_norm")
@@ -33,4 +33,5 @@ HIDREAM = Denoiser(
     },
     not_linear=r"\.gate$",
     comfy_reads=("transformer.", "lycoris_"),
+    diffusers_reads=(Reads(r"diffusion_model\.", PEFT_ENDING),),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import ANY_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import fuse, keep, nest, rename
 
 _BLOCK = (
@@ -25,4 +25,5 @@ IDEOGRAM4 = Denoiser(
     releases={4608: (34,)},
     encoders={"text_encoder": "llm"},
     not_linear="embed_image_indicator",
+    diffusers_reads=(Reads(r"(diffusion_model|conditional_transformer)\.layers\.(?!.*to_)", ANY_ENDING),),
 )

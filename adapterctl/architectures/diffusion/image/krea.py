@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from adapterctl.adapters.kinds.difference import Difference
 from adapterctl.adapters.update import Update
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import Rule, keep, nest, parameter, rename
 from adapterctl.tensors import views
 
@@ -72,4 +72,7 @@ KREA2 = Denoiser(
     releases={6144: (28,)},
     encoders={"text_encoder": "llm"},
     comfy_reads=("transformer.", "diffusion_model.", "lycoris_", ""),
+    diffusers_reads=(
+        Reads(r"(diffusion_model\.|base_model\.model\.)+(blocks|txt[fm]|first|last|tmlp|tproj)", PEFT_ENDING),
+    ),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import ANY_ENDING, KOHYA_ENDINGS, PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import TIMESTEP_MLP, fuse, keep, nest, parameter, rename
 
 _ATTENTION = (rename("out", "to_out.0"), rename("q_norm", "norm_q"), rename("k_norm", "norm_k"))
@@ -28,25 +28,6 @@ _Z_BLOCK = (
     *keep("attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2"),
 )
 
-LUMINA2 = Denoiser(
-    "Lumina 2",
-    (
-        *nest("layers.*", "layers.*", _MODULATED),
-        *nest("noise_refiner.*", "noise_refiner.*", _MODULATED),
-        *nest("context_refiner.*", "context_refiner.*", (*_LUMINA_BLOCK, rename("attention_norm1", "norm1"))),
-        *nest("t_embedder", "time_caption_embed.timestep_embedder", TIMESTEP_MLP),
-        *nest("cap_embedder", "time_caption_embed.caption_embedder", keep("0", "1")),
-        *keep("x_embedder"),
-        rename("final_layer.adaLN_modulation.1", "norm_out.linear_1"),
-        rename("final_layer.linear", "norm_out.linear_2"),
-    ),
-    name="lumina2",
-    classes="Lumina2Transformer",
-    in_header="lumina",
-    stacks=("layers",),
-    releases={2304: (26,)},
-    encoders={"text_encoder": "llm"},
-)
 Z_IMAGE = Denoiser(
     "Z-Image",
     (
@@ -65,4 +46,35 @@ Z_IMAGE = Denoiser(
     is_trained_under_diffusers_names=True,
     comfy_reads=("transformer.", "diffusion_model.", "lycoris_", ""),
     diffusers_loads_lokr=True,
+    diffusers_reads=(
+        Reads(
+            r"(lora_unet_|diffusion_model\.)(?!.*(qkv|attention.out)$)(layers|noise_refiner|context_refiner|all_|t_embedder|cap_embedder)",
+            ANY_ENDING,
+        ),
+        Reads(
+            r"(?!.*(qkv|attention.out)$)(layers|noise_refiner|context_refiner|all_|t_embedder|cap_embedder)",
+            ["lora_A.default"],
+        ),
+        Reads(r"lora_unet_.*attention_(qkv|out)$", KOHYA_ENDINGS),
+    ),
+)
+LUMINA2 = Denoiser(
+    "Lumina 2",
+    (
+        *nest("layers.*", "layers.*", _MODULATED),
+        *nest("noise_refiner.*", "noise_refiner.*", _MODULATED),
+        *nest("context_refiner.*", "context_refiner.*", (*_LUMINA_BLOCK, rename("attention_norm1", "norm1"))),
+        *nest("t_embedder", "time_caption_embed.timestep_embedder", TIMESTEP_MLP),
+        *nest("cap_embedder", "time_caption_embed.caption_embedder", keep("0", "1")),
+        *keep("x_embedder"),
+        rename("final_layer.adaLN_modulation.1", "norm_out.linear_1"),
+        rename("final_layer.linear", "norm_out.linear_2"),
+    ),
+    name="lumina2",
+    classes="Lumina2Transformer",
+    in_header="lumina",
+    stacks=("layers",),
+    releases={2304: (26,)},
+    encoders={"text_encoder": "llm"},
+    diffusers_reads=(Reads(r"diffusion_model\.(layers|\w+_refiner)\.", PEFT_ENDING, per_block=7),),
 )

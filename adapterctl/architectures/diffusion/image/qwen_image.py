@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import ANY_ENDING, KOHYA_ENDINGS, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import fuse, keep, nest
 
 _ATTENTION = keep("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "attn.norm_q", "attn.norm_k")
@@ -37,6 +37,14 @@ QWEN_IMAGE = Denoiser(
     encoders={"text_encoder": "llm"},
     not_linear="addition_t_embedding",
     comfy_reads=("transformer.", "lycoris_", ""),
+    diffusers_reads=(
+        Reads("lora_unet_", KOHYA_ENDINGS),
+        Reads(r"diffusion_model\.", ANY_ENDING),
+        Reads(
+            r"(?!transformer\.|lora_|lycoris_|base_model)",
+            ["lora_A.default", "lora_A+alpha", "lora_down+alpha"],
+        ),
+    ),
 )
 QWEN_IMAGE_21 = Denoiser(
     "Qwen-Image 2.1",
@@ -51,4 +59,8 @@ QWEN_IMAGE_21 = Denoiser(
     encoders={"text_encoder": "llm"},
     is_trained_under_diffusers_names=True,
     comfy_reads=None,
+    diffusers_reads=(
+        Reads(r"diffusion_model\.(?!.*gate_up)", ANY_ENDING),
+        Reads(r"(?!transformer\.|base_model|.*gate_up)", ["lora_A.default"]),
+    ),
 )

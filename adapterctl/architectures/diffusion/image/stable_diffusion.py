@@ -8,7 +8,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.names import parents
-from adapterctl.architectures.diffusion.family import Denoiser, Evidence
+from adapterctl.architectures.diffusion.family import (
+    KOHYA_ENDINGS,
+    Denoiser,
+    Evidence,
+    Reads,
+)
 from adapterctl.architectures.diffusion.names import Names
 from adapterctl.architectures.diffusion.rules import Rule, nest, rename
 
@@ -180,4 +185,5 @@ UNET = Unet(
     is_trained_under_diffusers_names=True,
     comfy_reads=("lora_unet_", "lycoris_"),
     has_one_text_encoder=True,
+    diffusers_reads=(Reads(r"lora_(unet|te[12]?)_(?!output_blocks_\d+_1_conv)", KOHYA_ENDINGS),),
 )

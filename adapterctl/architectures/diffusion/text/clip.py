@@ -55,6 +55,9 @@ class Clip(TextEncoder):
         first = "clip_h" if any(_CLIP_H_WIDTH in shape for shape in shapes) else "clip_l"
         return {"text_encoder": first, "text_encoder_2": "clip_g"}.get(component)
 
+    def is_read_by_comfy(self, stem: str, comfy_name: str | None) -> bool:
+        return "text_model" in stem or stem.startswith("lora_te")
+
     def find_missing_partner(self, modules: Collection[str]) -> tuple[str, str] | None:
         attention = [module for module in modules if "self_attn" in module]
         if not attention or any(module.endswith("out_proj") for module in attention):

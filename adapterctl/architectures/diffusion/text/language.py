@@ -35,6 +35,9 @@ class LanguageModel(TextEncoder):
         """ComfyUI has a name for each size of each model, and also takes the path without one."""
         return f"text_encoders.transformer.model.{self.find_core(module)}"
 
+    def is_read_by_comfy(self, stem: str, comfy_name: str | None) -> bool:
+        return stem.startswith("lora_te_layers_")
+
     def choose_kohya_prefix(self, is_alone: bool) -> str | None:
         return "lora_te_" if is_alone else None
 

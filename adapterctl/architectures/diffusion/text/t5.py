@@ -31,6 +31,9 @@ class T5Encoder(TextEncoder):
     def choose_place(self, has_second_clip: bool) -> str:
         return "text_encoder_3" if has_second_clip else self.component
 
+    def is_read_by_comfy(self, stem: str, comfy_name: str | None) -> bool:
+        return comfy_name == "t5xxl" and stem.startswith("lora_te")
+
     def choose_kohya_prefix(self, is_alone: bool) -> str:
         return "lora_te1_" if is_alone else "lora_te3_"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import alias, keep, nest, parameter, rename
 
 _ATTENTION = (
@@ -32,4 +32,5 @@ ACE_STEP = Denoiser(
     classes="AceStepTransformer",
     encoders={"text_encoder": "llm"},
     not_linear="proj_out_conv",
+    diffusers_reads=(Reads(r"(base_model\.model\.)?layers\.\d+\.\w+_attn\.\w_proj", PEFT_ENDING),),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import keep, nest, parameter, rename
 
 _MLP = (rename("layer1", "net.0.proj"), rename("layer2", "net.2"))
@@ -49,21 +49,6 @@ _TEXT_CONDITIONER = keep(
     *("embed", "in_proj", "out_proj", "norm"),
 )
 
-COSMOS1 = Denoiser(
-    "Cosmos 1",
-    (
-        *nest("blocks.block*", "transformer_blocks.*", _BLOCK_1),
-        *nest("final_layer.adaLN_modulation", "norm_out", _MODULATION),
-        *nest("extra_pos_embedder", "learnable_pos_embed", (parameter(f"pos_emb_{axis}") for axis in "thw")),
-        rename("affline_norm", "time_embed.norm"),
-        *_ENDS,
-    ),
-    name="cosmos1",
-    classes="CosmosTransformer",
-    releases={4096: (28,), 5120: (36,)},
-    telling_module="learnable_pos_embed.",
-    encoders={"text_encoder": "t5xxl"},
-)
 COSMOS2 = Denoiser(
     "Cosmos Predict 2",
     (*_RULES_2, *keep("crossattn_proj.0")),
@@ -82,4 +67,20 @@ ANIMA = Denoiser(
     releases={2048: (28,)},
     encoders={"text_encoder": "llm"},
     not_linear=r"\.embed$",
+    diffusers_reads=(Reads(r"diffusion_model\.(?!transformer_blocks)", PEFT_ENDING),),
+)
+COSMOS1 = Denoiser(
+    "Cosmos 1",
+    (
+        *nest("blocks.block*", "transformer_blocks.*", _BLOCK_1),
+        *nest("final_layer.adaLN_modulation", "norm_out", _MODULATION),
+        *nest("extra_pos_embedder", "learnable_pos_embed", (parameter(f"pos_emb_{axis}") for axis in "thw")),
+        rename("affline_norm", "time_embed.norm"),
+        *_ENDS,
+    ),
+    name="cosmos1",
+    classes="CosmosTransformer",
+    releases={4096: (28,), 5120: (36,)},
+    telling_module="learnable_pos_embed.",
+    encoders={"text_encoder": "t5xxl"},
 )

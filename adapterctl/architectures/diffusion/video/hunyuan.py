@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.image import flux
 from adapterctl.architectures.diffusion.rules import TIMESTEP_MLP, alias, fuse, keep, nest, rename
 
@@ -76,4 +76,13 @@ HUNYUAN_VIDEO = Denoiser(
     releases={3072: (20, 40)},
     encoders={"text_encoder": "llm", "text_encoder_2": "clip_l"},
     comfy_reads_natives=("transformer.",),
+    diffusers_reads=(
+        Reads(
+            r"(diffusion_model\.|transformer\.)?"
+            r"(double_blocks\.\d+\.\w+(_qkv|_proj|\.fc\d|\.linear)"
+            r"|single_blocks\.\d+\.(linear\d|modulation\.linear))$",
+            PEFT_ENDING,
+            per_block=3,
+        ),
+    ),
 )

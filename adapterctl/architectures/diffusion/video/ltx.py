@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import Rule, alias, keep, nest, parameter, rename
 
 _ATTENTION = (
@@ -60,6 +60,7 @@ LTX = Denoiser(
     releases={2048: (28,), 4096: (48,)},
     encoders={"text_encoder": "t5xxl"},
     comfy_reads_natives=("",),
+    diffusers_reads=(Reads(r"diffusion_model\.(?!patchify|adaln)", PEFT_ENDING),),
 )
 LTX2 = Denoiser(
     "LTX-2",
@@ -76,4 +77,5 @@ LTX2 = Denoiser(
     releases={4096: (48,)},
     encoders={"text_encoder": "llm"},
     comfy_reads_natives=("",),
+    diffusers_reads=(Reads(r"(diffusion_model|text_embedding_projection)\.", PEFT_ENDING),),
 )

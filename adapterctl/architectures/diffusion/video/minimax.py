@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.update import Update
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import ANY_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import Fusion, keep, nest, rename, swap
 from adapterctl.tensors import views
 
@@ -84,4 +84,8 @@ MINIMAX_H3 = Denoiser(
     releases={5376: (50,)},
     encoders={"text_encoder": "llm"},
     header_alpha="alpha",
+    diffusers_reads=(
+        Reads(r"(diffusion_model\.|lora_unet_)?(?!transformer|lora_|lycoris_|base_model)", ANY_ENDING),
+        Reads(r"(?!transformer\.|base_model)", ["lora_A.default"]),
+    ),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import ANY_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import keep, nest, parameter, rename
 
 _ATTENTION = (
@@ -40,6 +40,11 @@ _SHARED = (
     rename("head.head", "proj_out"),
 )
 _VACE_BLOCK = (*_BLOCK, rename("before_proj", "proj_in"), rename("after_proj", "proj_out"))
+_IN_DIFFUSERS = (
+    Reads(r"diffusion_model\.blocks\.\d+\.(?!attn|ffn\.net)", ANY_ENDING),
+    Reads(r"diffusion_model\.(time_|text_embedding|head\.head|img_emb)", ["lora_A", "lora_down"]),
+    Reads(r"lora_unet_blocks_\d+_(self_|cross_|ffn_\d)", ["lora_down+alpha"], per_block=10),
+)
 
 WAN = Denoiser(
     "Wan",
@@ -56,6 +61,7 @@ WAN = Denoiser(
     stacks=("blocks",),
     encoders={"text_encoder": "umt5xxl"},
     not_linear="fps_embedding",
+    diffusers_reads=_IN_DIFFUSERS,
 )
 HELIOS = Denoiser(
     "Helios",
@@ -69,4 +75,5 @@ HELIOS = Denoiser(
     stacks=("blocks",),
     encoders={"text_encoder": "umt5xxl"},
     comfy_reads=None,
+    diffusers_reads=_IN_DIFFUSERS,
 )

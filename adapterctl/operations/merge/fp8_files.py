@@ -1,0 +1,75 @@
+"""`merge --quantize fp8` into a single-file diffusion model, which has no config to describe the format."""
+
+from __future__ import annotations
+
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.diffusion.names import find_owner
+from adapterctl.binding.pipeline_models import Model, find_models
+from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.measure import Measure
+from adapterctl.compute.merging import merge_tiles
+from adapterctl.errors import UnsupportedError, counted
+from adapterctl.operations.merge.job import MergeJob
+from adapterctl.operations.merge.report import MergeReport
+from adapterctl.operations.working import map_with_progress
+from adapterctl.plan.merged_model import MergedModel
+from adapterctl.plan.steps import Merge, Step, copy_step, quantize_step
+from adapterctl.quantization import as_computed
+from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE
+from adapterctl.quantization.codecs.fp8_files import MARKER, WEIGHT_SCALES, WholeEncoder
+from adapterctl.tensors import views
+from adapterctl.tensors.arrays import np
+from adapterctl.tensors.dtypes import F8_E4M3
+
+
+def find_lone_denoiser(base: Base) -> Model | None:
+    models = [] if base.config else find_models(base.checkpoint, "")
+    return next((model for model in models if model.is_denoiser and model.component), None)
+
+
+def quantize_file(model: MergedModel, denoiser: Model, job: MergeJob) -> MergeReport:
+    """The linear layers that the base has in FP8, or else those in its blocks. A plain file stays plain."""
+    stored = denoiser.checkpoint.tensors
+    linear = [step for step in model.steps if _is_linear(step, denoiser)]
+    were_fp8 = [step for step in linear if step.name in stored and stored[step.name].dtype in FP8]
+    chosen = were_fp8 or [step for step in linear if _is_in_block(step.name.removeprefix(denoiser.root))]
+    if not chosen:
+        raise UnsupportedError(
+            f"{denoiser.checkpoint.label} has no linear layer to quantize", hint="Leave out --quantize."
+        )
+    merges = [step.merge or Merge(as_computed(step.source), (), step.source.dtype) for step in chosen]
+    is_plain = bool(were_fp8) and not any(name.endswith(WEIGHT_SCALES) for name in stored)
+    largest = [0.0] * len(merges)
+    if not job.destination.dry_run:
+        sizes = [merge.source.nbytes for merge in merges]
+        largest = map_with_progress("measuring", _find_largest, merges, sizes, job.destination.jobs)
+    is_plain = is_plain and max(largest) <= LARGEST_VALUE
+    quantized = {
+        step.name: quantize_step(step.name, merge, WholeEncoder("fp8", largest=None if is_plain else own))
+        for step, merge, own in zip(chosen, merges, largest, strict=True)
+    }
+    model.steps = [quantized.get(step.name, step) for step in model.steps]
+    if not is_plain:
+        # With two elements, it tells ComfyUI to multiply in full precision, as there are no input scales.
+        model.steps.append(copy_step(denoiser.root + MARKER, views.zeros(F8_E4M3, (2,))))
+    form = "with no scales, as in the base" if is_plain else "each with a scale_weight, as ComfyUI reads them"
+    return MergeReport(
+        quantization="fp8", notes=[f"{counted(len(chosen), 'weight')} quantized to E4M3, {form}"]
+    )
+
+
+def _is_linear(step: Step, denoiser: Model) -> bool:
+    slot = step.slots[0]
+    is_matrix = slot.dtype.is_float and len(slot.shape) == 2 and slot.name.endswith(".weight")
+    module = find_owner(slot.name).removeprefix(denoiser.root)
+    is_table = any(family.lacks_layer_for(module) for family in denoiser.families)
+    return is_matrix and slot.name.startswith(denoiser.root) and module in denoiser.modules and not is_table
+
+
+def _is_in_block(name: str) -> bool:
+    return any(word in name for word in ("blocks.", "_block.", "layers.", "refiner."))
+
+
+def _find_largest(merge: Merge) -> float:
+    with np.errstate(all="ignore"):
+        return max(float(np.abs(tile.values).max()) for tile in merge_tiles(merge, Cpu(), Measure()))
