@@ -110,6 +110,8 @@ class Denoiser(Family):
     """Whether trainers put those behind the prefixes that otherwise stand before native names."""
     comfy_reads: Collection[str] | None = ()
     """The prefixes behind which ComfyUI takes diffusers' names. None if ComfyUI lacks the family."""
+    comfy_skips: tuple[str, ...] = ()
+    """The starts of those of diffusers' names that it does not take behind any of them."""
     comfy_reads_natives: Collection[str] = ()
     """The prefixes behind which it takes native names, besides `diffusion_model.` and `lora_unet_`."""
     diffusers_reads: Sequence[Reads] = ()

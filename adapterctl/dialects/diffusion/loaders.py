@@ -72,8 +72,8 @@ def is_read_by_comfy(written: Written, family: Denoiser) -> bool:
     prefix, path = written.prefix, written.path
     if family.component == "unet" and family.find_module(path) and prefix not in (family.comfy_reads or ()):
         return written.is_processor or (prefix in ("", "unet.") and ".to_" not in path)
-    if family.find_module(path) and prefix in (family.comfy_reads or ()):
-        return True
+    if (module := family.find_module(path)) and prefix in (family.comfy_reads or ()):
+        return not module.startswith(family.comfy_skips)
     if prefix not in (f"{NATIVE}.", "lora_unet_", "lora_unet__", *family.comfy_reads_natives):
         return False
     matched = ("always",) if prefix.endswith("_") else ("always", "dotted")

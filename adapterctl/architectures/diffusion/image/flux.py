@@ -115,6 +115,7 @@ CHROMA = Denoiser(
     ),
     name="chroma",
     classes="ChromaTransformer",
+    comfy_skips=("distilled_guidance_layer.",),
     stacks=STACKS,
     releases={3072: (19, 38)},
     encoders={"text_encoder": "t5xxl"},
