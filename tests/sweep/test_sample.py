@@ -14,7 +14,8 @@ FAILED_ONCE = {
     "untied": "deepseek_v4 inkling2_text inkling_text",
     "experts": "nemotron_h inkling_text inkling2_loop_text",
     "classifier": "gemma3_text flaubert gpt_neox modernvbert",
-    "nf4": "llama4 aimv2 altclip chinese_clip clip clipseg dia embedding_gemma2 embedding_gemma2_text",
+    "nf4": "qwen4_text llama4 aimv2 altclip chinese_clip clip clipseg dia embedding_gemma2 "
+    "embedding_gemma2_text",
     "fp8": "gemma3n_text phimoe deepseek_v4",
 }
 SAMPLE = random.Random(0).sample(sorted(filter(class_name_of, tf.CONFIG_MAPPING.keys())), 12)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ _TABLES = (
     *("tok_embeddings", "tokens_embed", "embeddings"),
 )
 _TABLE_ENDINGS = tuple(f".{name}.weight" for name in _TABLES)
-_NO_DIGITS = str.maketrans("", "", "0123456789")
+_NUMBER = re.compile(r"\.\d+(?=\.)")
 
 
 class Tie(NamedTuple):
@@ -41,34 +42,47 @@ class Architecture:
     """With no outline, the model is one that transformers does not describe, and names stay as they are."""
 
     def __init__(
-        self, family: Family, outline: Outline | None, config: dict[str, Any], shapes: Mapping[str, Shape]
+        self,
+        family: Family,
+        outline: Outline | None,
+        config: dict[str, Any],
+        shapes: Mapping[str, Shape],
+        examples: list[str] | None = None,
     ) -> None:
         self.family, self.outline, self._config, self._shapes = family, outline, config, shapes
+        # One stored name for each kind of tensor. A model may have 200,000 names, but has few kinds.
+        self._examples = examples or sorted({_NUMBER.sub(".0", name): name for name in shapes}.values())
         rules = outline.rules if outline else list_common_rules()
         self._renamings = [rule for rule in rules if not rule.operations]
         self._converters = [rule for rule in rules if rule.operations]
         self.has_own_rules = len(rules) > len(list_common_rules())
+        self._has_own_renamings = len(self._renamings) > len(list_common_rules())
         self._untouched: set[str] = set()
 
     def as_class(self, name: str, is_exact: bool = False) -> Architecture | None:
         """The same files, loaded by another class of the family."""
         outline = self.family.describe(name, is_exact)
-        return Architecture(self.family, outline, self._config, self._shapes) if outline else None
+        return (
+            Architecture(self.family, outline, self._config, self._shapes, self._examples)
+            if outline
+            else None
+        )
 
     def as_stored(self) -> Architecture:
         """The same files, loaded by the model's own code."""
-        return Architecture(self.family, None, self._config, self._shapes)
+        return Architecture(self.family, None, self._config, self._shapes, self._examples)
 
     def rename(self, name: str) -> str:
         """From a name in a file or an older release to the one in memory, the backbone's prefix aside."""
         # The common rules know no numbers, so one test serves all layers.
-        if not self.has_own_rules and name.translate(_NO_DIGITS) in self._untouched:
+        kind = _NUMBER.sub(".0", name)
+        if not self._has_own_renamings and kind in self._untouched:
             return name
         renamed = name
         for rule in self._renamings:
             renamed = rule.rename(renamed)[0]
         if renamed == name:
-            self._untouched.add(name.translate(_NO_DIGITS))
+            self._untouched.add(kind)
         elif self.outline and self.outline.place(name) and not self.outline.place(self._convert(renamed)[0]):
             return name
         return renamed
@@ -79,6 +93,8 @@ class Architecture:
     @functools.cached_property
     def stored(self) -> dict[str, str]:
         """From each name in memory to the stored name. The sources of conversions are only renamed."""
+        if not self._has_own_renamings and all(self.memory_name(name) == name for name in self._examples):
+            return {name: name for name in self._shapes}
         # Some rules act only once they have met an earlier name.
         renamed = {name: self.memory_name(name) for name in sorted(self._shapes)}
         return {renamed[name]: name for name in self._shapes}
@@ -102,9 +118,19 @@ class Architecture:
         }
 
     def assemble(self, name: str) -> Assembled | None:
-        if name not in self.conversions:
+        may_be_converted = self._converters and _NUMBER.sub(".0", name) in self._converted_kinds
+        if not may_be_converted or name not in self.conversions:
             return None
         return assemble(*self.conversions[name], self._shapes, self._config).get(name)
+
+    @functools.cached_property
+    def _converted_kinds(self) -> set[str]:
+        """They spare an adapter that meets no conversion the search through all names."""
+        names = self.stored if self._has_own_renamings else map(self.memory_name, self._examples)
+        found = (self._convert(name) for name in {_NUMBER.sub(".0", name): name for name in names}.values())
+        return {
+            _NUMBER.sub(".0", name) for first, rule, _ in found if rule for name in rule.list_outputs(first)
+        }
 
     @property
     def may_turn_experts(self) -> bool:
@@ -232,8 +258,7 @@ class Architecture:
     @functools.cached_property
     def _samples(self) -> list[tuple[str, str | None]]:
         """One name in memory for each kind of tensor, with its place in the outline."""
-        stored = {name.translate(_NO_DIGITS): name for name in self._shapes if name.endswith(".weight")}
-        names = [self.memory_name(name) for name in sorted(stored.values())]
+        names = [self.memory_name(name) for name in self._examples if name.endswith(".weight")]
         place = self.outline.place if self.outline else lambda name: None
         converted = [name if place(name) else self._convert(name)[0] for name in names]
         return [(name, place(name)) for name in converted]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -133,6 +132,8 @@ def list_common_rules() -> list[Rule]:
 
 
 def installed_transformers() -> tuple[int, ...] | None:
+    import importlib.metadata  # It would add a tenth to the start-up of every command.
+
     try:
         return _release(importlib.metadata.version("transformers"))
     except importlib.metadata.PackageNotFoundError:

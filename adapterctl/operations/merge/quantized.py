@@ -172,6 +172,8 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Base, encode
     def is_possible(name: str) -> bool:
         if name not in shapes or not encoder.fits(shapes[name]):
             return False
+        if "weight." in name:  # The loader takes the first `weight` in a key for the tensor's own name.
+            return False
         # The scales are lost on loading unless they are renamed along with their weight.
         slots = quantize_step(name, merges[name], encoder).slots if base.architecture.has_own_rules else ()
         old, new = _module(name), _module(base.architecture.rename(name))
