@@ -42,7 +42,7 @@ test-interop: kernel
 test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)
 	sed -n 's/.*"\([a-z_A-Z]\{2,\}\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml > $(OLDEST)/lowest.txt
-	$(OLDEST)/bin/pip install --quiet --no-compile -c $(OLDEST)/lowest.txt '.[gguf,bitsandbytes,deepspeed]' pytest hypothesis
+	$(OLDEST)/bin/pip install --quiet --no-compile -c $(OLDEST)/lowest.txt '.[gguf,bitsandbytes,deepspeed,s3]' pytest hypothesis
 	$(OLDEST)/bin/python -m pytest --quiet tests/test_every_command.py
 
 lint: env

@@ -36,7 +36,7 @@ _adapterctl() {
           --layers) words='' ;;
           -j|--jobs) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --tokenizer --labels --again --residual-base --engine --trust-remote-code --dtype --rounding --seed --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --tokenizer --labels --again --no-cache --residual-base --engine --trust-remote-code --dtype --rounding --seed --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       inspect)

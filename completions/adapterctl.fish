@@ -10,6 +10,7 @@ complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l as-quantized -r
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l tokenizer -r -F -d 'Give the output the tokenizer of this folder or Hub id.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l labels -r -f -d 'Name a classifier\'s outputs, in the order of their ids.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l again -d 'Merge an adapter although the base\'s receipt lists it already.'
+complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l no-cache -d 'Stream inputs from the Hub, and keep none of their weights on disk.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l residual-base -d 'State that the base is the residual model that PiSSA or a similar method trained on.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l engine -r -f -a 'auto stream model' -d 'stream computes with adapterctl\'s own formulas, and model has peft compute one layer at a time. The default, auto, uses model only for a method that stream lacks.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l trust-remote-code -d 'Allow the model code that comes with the base to run.'

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import adapterctl
 from adapterctl.tensors import kernel
+from tests.support import buckets
 from tests.support.accounting import WRITERS, accounted
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -62,3 +63,20 @@ def accounted_writers(monkeypatch):
     """Behind every call of a writer in this process stands the assertion that it lost nothing unsaid."""
     for name in WRITERS:
         monkeypatch.setitem(vars(adapterctl), name, accounted(name))
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with buckets.run_server(tmp_path_factory.mktemp("seaweedfs")) as server:
+        yield server
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """adapterctl reaches the server through this."""
+    with buckets.Proxy(s3) as proxy:
+        for name in buckets.list_foreign_settings():
+            monkeypatch.delenv(name)
+        for name, value in buckets.make_settings(proxy.server_port).items():
+            monkeypatch.setenv(name, value)
+        yield proxy

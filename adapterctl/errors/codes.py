@@ -69,6 +69,8 @@ class Code(StrEnum):
         "The shards were saved in a way that cannot be put together offline.",
     )
     UNSUPPORTED_DTYPE = "unsupported-dtype", "A tensor has a type that this job cannot handle."
+    BUCKET_DENIED = "bucket-denied", "The credentials for a bucket are missing, wrong or lack a permission."
+    BUCKET_UNREACHABLE = "bucket-unreachable", "A bucket's server cannot be reached, or keeps failing."
     HUB_GATED = "hub-gated", "A Hub model needs you to accept its terms and log in."
     HUB_REVISION = "hub-revision", "A Hub model has no such revision."
     HUB_UNREACHABLE = "hub-unreachable", "The Hub cannot be reached, and the cache lacks what is needed."

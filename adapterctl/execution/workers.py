@@ -63,6 +63,8 @@ def _run_tasks(
 
 def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, stop: threading.Event) -> None:
     if isinstance(task.work, Step):
+        for source, start, length in (task.work.source.spans() or [])[:1]:
+            source.announce(range(start, start + length))
         for piece in worker.compute_pieces(task.work):
             writer.write(task.file, task.offsets[piece.slot] + piece.offset, piece.data)
             progress.advance(len(piece.data))
@@ -71,6 +73,7 @@ def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, st
         return
     if isinstance(task.work, Span):
         source, start, length = task.work
+        source.announce(range(start, start + length))
         writer.copy(task.file, task.offsets[0], source, range(start, start + length), worker.buffer)
     else:
         writer.write(task.file, task.offsets[0], task.work)

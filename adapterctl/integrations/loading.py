@@ -152,6 +152,12 @@ def _load_pretrained(loader: Any, source: Source, loading: Loading, **arguments:
     if folder.repository:
         subfolder = folder.label.removeprefix(folder.repository).strip("/")
         arguments |= {"revision": folder.commit, "subfolder": subfolder}
+    elif folder.path is None:
+        raise UnsupportedError(
+            f"transformers cannot load from a bucket, and this job needs it to load {folder.label}",
+            code=Code.CANNOT_LOAD,
+            hint="Copy that folder to this machine, and name the copy.",
+        )
     try:
         return loader.from_pretrained(
             folder.repository or path, trust_remote_code=loading.trust_remote_code, **arguments

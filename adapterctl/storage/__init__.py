@@ -1,1 +1,1 @@
-"""Where bytes live: a local folder or the Hub."""
+"""Where bytes live: a local folder, the Hub or a bucket."""

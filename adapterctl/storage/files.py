@@ -35,6 +35,9 @@ class InputFile(ABC):
     def prefetch(self) -> None:  # noqa: B027
         """A hint that all of it is about to be read. Reading works without it."""
 
+    def announce(self, span: range) -> None:  # noqa: B027
+        """A hint that this thread is about to read `span`, from first to last."""
+
     def verify_unchanged(self) -> None:  # noqa: B027
         """Raise if the file is no longer what it was when it was opened."""
 

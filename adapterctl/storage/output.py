@@ -34,6 +34,9 @@ class Writer(ABC):
 class Stage(ABC):
     """Where an output is written before anyone can see it. The methods are called in this order."""
 
+    is_remote = False
+    """Whether writes go over a network, in parts that one process must put together."""
+
     @abstractmethod
     def claim(self) -> None:
         """Keep other runs out, and clear what an abandoned one has left."""
@@ -95,4 +98,8 @@ class Output(ABC):
 
 def order_for_commit(names: Iterable[str]) -> list[str]:
     """Files arrive in this order and leave in the reverse, so that no loader finds a part of a model."""
-    return sorted(names, key=lambda name: (name in ENTRY_POINTS, name.endswith(".index.json")))
+
+    def find_turn(name: str) -> tuple[bool, ...]:
+        return name in ENTRY_POINTS, name.rpartition("/")[2] in ENTRY_POINTS, name.endswith(".index.json")
+
+    return sorted(names, key=find_turn)

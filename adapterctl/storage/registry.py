@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
-from adapterctl.errors import Code, InputError
+from adapterctl.errors import Code, InputError, OutputError
+from adapterctl.storage.bucket.store import BucketStore
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.hub.store import HubStore, may_be_on_hub
 from adapterctl.storage.local.store import LocalStore
 from adapterctl.storage.output import Output
 from adapterctl.storage.store import Found, Store
 
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
+_SCHEME_HINT = "Name a local path, or a bucket as s3://BUCKET/PATH."
 _BY_SCHEME: dict[str, Store] = {}
 
 
 def register(store: Store) -> None:
     _BY_SCHEME.update(dict.fromkeys(store.schemes, store))
+
+
+register(BucketStore())
 
 
 def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...]) -> Found:
@@ -25,6 +32,12 @@ def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...
         return store.find(address, revision)
     if address and os.path.lexists(Path(os.path.expanduser(address))):
         return LocalStore().find(address, revision)
+    if scheme := _SCHEME.match(address):  # The rest is not quoted, as it may hold a credential.
+        raise InputError(
+            f"addresses that start with {scheme[0]} cannot be read",
+            code=Code.NOT_FOUND,
+            hint=f"{_SCHEME_HINT} A model on the Hub is named as ORG/NAME.",
+        )
     if may_be_on_hub(address, file_suffixes):
         return HubStore().find(address, revision)
     raise InputError(
@@ -41,7 +54,10 @@ def open_file(address: str, usual_name: str | None = None) -> InputFile:
 
 
 def open_output(address: str, is_file: bool) -> Output:
-    return (_find_by_scheme(address) or LocalStore()).open_output(address, is_file)
+    store = _find_by_scheme(address)
+    if store is None and (scheme := _SCHEME.match(address)):
+        raise OutputError(f"addresses that start with {scheme[0]} cannot be written", hint=_SCHEME_HINT)
+    return (store or LocalStore()).open_output(address, is_file)
 
 
 def _find_by_scheme(address: str) -> Store | None:

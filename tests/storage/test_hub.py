@@ -279,3 +279,28 @@ def test_transformers_loads_a_base_from_a_subfolder(cli, hub, monkeypatch, tmp_p
     loading = Loading(dtype="float32")
     model = load_model("org/base/early", load_config("org/base/early", loading), loading)
     assert model.get_parameter(f"{Q}.weight").equal(read_tensors(tmp_path / "early")[f"{Q}.weight"])
+
+
+def list_cached_files(tmp_path):
+    return [path for path in (tmp_path / "cache").glob("hub/*/snapshots/**/*") if path.is_file()]
+
+
+@pytest.mark.parametrize("faults", [[], [None, "cut", 503, "drop", None, "cut", "cut"]])
+def test_no_cache_streams_the_base_into_a_bucket(hub, cli, s3, proxy, tmp_path, faults):
+    key = f"from-hub-{len(faults)}"
+    merge = ("merge", write_adapter(tmp_path / "streamed"), "--base", "org/base", "-o")
+    hub.faults["range"] = list(faults)
+    done = cli(*merge, f"s3://models/{key}", "--no-cache")
+    assert done.status == 0, done.err
+    assert not hub.faults["range"] and not list_cached_files(tmp_path)
+    assert cli(*merge, "cached").status == 0 and list_cached_files(tmp_path)
+    assert s3.snapshot(key) == snapshot(tmp_path / "cached")
+    hub.sent.clear()
+    assert cli(*merge, "again", "--no-cache").status == 0
+    assert "model.safetensors" not in dict(hub.sent), "what the cache has already is used"
+
+
+def test_no_cache_gives_up_on_replies_that_always_break(hub, cli, tmp_path):
+    adapter = write_adapter(tmp_path / "streamed")
+    done = cli("merge", adapter, "--base", "org/flaky", "-o", "out", "--no-cache", "--json")
+    assert done.json["error"]["code"] == "hub-unreachable" and not (tmp_path / "out").exists()

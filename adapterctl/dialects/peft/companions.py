@@ -84,8 +84,8 @@ def _held(adapter: Adapter, key: Key) -> TensorRef | None:
 def _lacks_projector(adapter: Adapter) -> bool:
     """LLaVA writes its companion once, at the end of the run, above the folders of the steps."""
     folder = adapter.checkpoint.folder
-    if folder is None or folder.path is None or not adapter.checkpoint.owns_folder:
+    if folder is None or not adapter.checkpoint.owns_folder:
         return False
-    path = folder.path.absolute()
-    is_step = path.name.startswith("checkpoint-") and (path.parent / LLAVA_NAME).is_file()
+    above = folder.parent if folder.name.startswith("checkpoint-") else None
+    is_step = above is not None and above.has(LLAVA_NAME)
     return is_step and not any("mm_projector" in name for name in adapter.saved)

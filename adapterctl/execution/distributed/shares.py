@@ -14,6 +14,8 @@ from adapterctl.plan.steps import Step
 class Seat(NamedTuple):
     machine: str
     sees_stage: bool
+    uploads: bool = False
+    """Whether it sends its files to a store by itself, so that no neighbour can help with them."""
 
 
 def divide_tasks(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task]]:
@@ -21,11 +23,13 @@ def divide_tasks(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task
 
     One machine writes all of a file: clients of a network file system cache whole pages, and would
     overwrite each other where two tensors meet. A process that cannot see the stage writes through process 0,
-    and gets no plain copies, which would only add a trip over the network.
+    and gets no plain copies, which would only add a trip over the network. In a bucket, one process writes
+    all of a file.
     """
-    crews: dict[str, list[int]] = defaultdict(list)
+    crews: dict[str | int, list[int]] = defaultdict(list)
     for process, seat in enumerate(seats):
-        crews[seat.machine if seat.sees_stage else seats[0].machine].append(process)
+        writer = process if seat.sees_stage else 0
+        crews[writer if seats[writer].uploads else seats[writer].machine].append(process)
     files: dict[str, list[Task]] = defaultdict(list)
     for task in tasks:
         files[task.file].append(task)

@@ -28,6 +28,7 @@ from adapterctl.storage.output import Stage, Writer
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _PROGRESS_SECONDS = 0.25
 _SMALL_TASK_BYTES = 1 << 16
+_FEWEST_NETWORK_JOBS = 6
 
 
 def require_same_work(group: Group, layout: Layout, inputs: Sequence[InputFile]) -> None:
@@ -76,23 +77,27 @@ def _write_share(
     group: Group, layout: Layout, stage: Stage | None, destination: Destination, progress: Progress
 ) -> tuple[dict[str, Measure], set[str]]:
     """Returns the measures, and the names of the files that this process wrote to."""
-    seat = Seat(_identify_machine(), sees_stage=stage is not None)
+    seat = Seat(_identify_machine(), sees_stage=stage is not None, uploads=bool(stage and stage.is_remote))
     seats = group.exchange(seat)
     shares = divide_tasks(layout.tasks, seats)
     neighbours = sum(other.machine == seat.machine for other in seats)  # They share its cores.
-    destination = replace(destination, jobs=destination.jobs or _count_useful_jobs(layout, neighbours))
+    jobs = destination.jobs or _count_useful_jobs(layout, neighbours, seat.uploads)
+    destination = replace(destination, jobs=jobs)
     open_writer = stage.open_writer if stage else lambda: _RemoteWriter(group)
     measures = run_share(shares, group.index, open_writer, destination, progress)
     return measures, {task.file for task in shares[group.index]}
 
 
-def _count_useful_jobs(layout: Layout, neighbours: int) -> int:
-    """Threads that pass the interpreter back and forth for each small task are slower than one alone."""
-    if layout.total_size < _SMALL_TASK_BYTES * len(layout.tasks):
-        steps = (task.work for task in layout.tasks if isinstance(task.work, Step))
-        first = next(steps, None)
-        if first and all(file.path for file in first.source.files()):  # Over a network, they hide the waits.
-            return 1
+def _count_useful_jobs(layout: Layout, neighbours: int, uploads: bool) -> int:
+    """Over a network, threads hide the waits.
+
+    Otherwise, threads that pass the interpreter back and forth for each small task are slower than one alone.
+    """
+    first = next((task.work for task in layout.tasks if isinstance(task.work, Step)), None)
+    if uploads or (first and not all(file.path for file in first.source.files())):
+        return max(_FEWEST_NETWORK_JOBS, choose_job_count(neighbours))
+    if first and layout.total_size < _SMALL_TASK_BYTES * len(layout.tasks):
+        return 1
     return choose_job_count(neighbours)
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.names import parents
@@ -26,7 +24,7 @@ from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.writing import run_plan
 from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
-from adapterctl.storage.files import InputFile, LocalFile
+from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import MODEL_CONFIG
 
 _FOLDER_NAME = re.compile(r"[\w+@=, -]{1,200}")
@@ -134,10 +132,8 @@ def _find_model_config(checkpoint: Checkpoint) -> InputFile | None:
     folder = checkpoint.folder
     if folder is not None and folder.has(MODEL_CONFIG):
         return folder.file(MODEL_CONFIG)
-    if folder is None or folder.path is None or not folder.path.absolute().name.startswith("checkpoint-"):
-        return None
-    above = Path(os.path.abspath(folder.path)).parent / MODEL_CONFIG
-    return LocalFile(above) if above.is_file() else None
+    above = folder.parent if folder is not None and folder.name.startswith("checkpoint-") else None
+    return above.file(MODEL_CONFIG) if above is not None and above.has(MODEL_CONFIG) else None
 
 
 def _account_for_tensors(read: list[Adapter], adapters: list[Adapter], job: ExtractJob) -> ExtractReport:

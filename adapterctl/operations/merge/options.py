@@ -34,6 +34,10 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
         Flag("Name a classifier's outputs, in the order of their ids.", "NAME,NAME..."),
     ] = None
     again: Annotated[bool, Flag("Merge an adapter although the base's receipt lists it already.")] = False
+    no_cache: Annotated[
+        bool,
+        Flag("Stream inputs from the Hub, and keep none of their weights on disk.", panel=shared.READING),
+    ] = False
     residual_base: shared.ResidualBase = False
     engine: Annotated[
         str,

@@ -14,12 +14,14 @@ from adapterctl.operations.merge.planning import plan_output
 from adapterctl.operations.merge.report import MergeReport
 from adapterctl.operations.merge.results import describe_inputs, describe_rounding, require_change
 from adapterctl.operations.writing import describe_output
+from adapterctl.storage.hub.store import stream_from_hub
 
 
 @command(MergeOptions)
 def merge(options: MergeOptions) -> MergeReport:
     """Fold `adapters` into `base`, in order, and write a complete model to `output`."""
-    job = open_job(options)
+    with stream_from_hub(options.no_cache):
+        job = open_job(options)
     with start_engine(job) as bind_adapters:
         bound = [bind_target(job, target, bind_adapters) for target in job.bases.targets]
         plan, planned = plan_output(job, bound)

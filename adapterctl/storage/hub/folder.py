@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import REGEX_COMMIT_HASH
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    build_hf_headers,
     http_backoff,
     http_stream_backoff,
     validate_repo_id,
 )
 
-from adapterctl.errors import AdapterctlError, Code, InputError
+from adapterctl.errors import Code, InputError
 from adapterctl.storage.files import InputFile, LocalFile, stays_inside
 from adapterctl.storage.hub.cache import Listing, find_snapshot, recall_listing, remember_listing
+from adapterctl.storage.hub.requests import explain_hub_errors, make_request_options
+from adapterctl.storage.hub.streamed import StreamedFile
 from adapterctl.storage.store import ListedFolder
 
-_TIMEOUT_SECONDS = 30
 _LISTING_RETRIES = 3  # Fewer than the library's five: a mistyped path ends up here too.
 _HEAD_BYTES = 1 << 16
 _MOST_BYTES_BY_RANGE = 64 << 20
@@ -32,7 +29,7 @@ _BYTES_PER_ROUND_TRIP = 2 << 20  # What a download would fetch in the time that 
 _FREE_REQUESTS = 16
 
 
-def open_repository(repo: str, revision: str | None) -> ListedFolder:
+def open_repository(repo: str, revision: str | None, streams: bool = False) -> ListedFolder:
     """Pinned to one commit, so a push during the run cannot mix two versions."""
     try:
         listing = _fetch_listing(repo, revision)
@@ -45,7 +42,7 @@ def open_repository(repo: str, revision: str | None) -> ListedFolder:
             raise
         return _HubFolder(repo, revision, recalled, is_online=False)
     remember_listing(repo, revision or "main", listing)
-    return _HubFolder(repo, revision, listing, is_online=True)
+    return _HubFolder(repo, revision, listing, is_online=True, streams=streams)
 
 
 def _fetch_listing(repo: str, revision: str | None) -> Listing:
@@ -53,9 +50,9 @@ def _fetch_listing(repo: str, revision: str | None) -> Listing:
     url = f"{hub.constants.ENDPOINT}/api/models/{repo}"
     if revision:
         url += f"/revision/{quote(revision, safe='')}"
-    with _explain_hub_errors(repo, revision):
+    with explain_hub_errors(repo, revision):
         validate_repo_id(repo)
-        reply = http_backoff("GET", url, max_retries=_LISTING_RETRIES, **_make_request_options({}))
+        reply = http_backoff("GET", url, max_retries=_LISTING_RETRIES, **make_request_options({}))
         hub.hf_raise_for_status(reply)
         info = reply.json()
         if not REGEX_COMMIT_HASH.fullmatch(info.get("sha") or ""):
@@ -64,22 +61,20 @@ def _fetch_listing(repo: str, revision: str | None) -> Listing:
     return Listing(info["sha"], sorted(filter(stays_inside, names)))
 
 
-def _make_request_options(headers: dict[str, str]) -> dict[str, Any]:
-    headers = build_hf_headers() | headers
-    return {"headers": headers, "follow_redirects": True, "timeout": _TIMEOUT_SECONDS}
-
-
 class _HubFolder(ListedFolder):
     repository: str
     commit: str
 
-    def __init__(self, repo: str, revision: str | None, listing: Listing, is_online: bool) -> None:
+    def __init__(
+        self, repo: str, revision: str | None, listing: Listing, is_online: bool, streams: bool = False
+    ) -> None:
         super().__init__(repo, listing.names)
-        self.repository, self._is_online = repo, is_online
+        self.repository, self._is_online, self._streams = repo, is_online, streams
         self.revision, self.commit, self.caveat = revision, listing.commit, listing.caveat
 
     def open_file(self, path: str) -> InputFile:
-        return _HubFile(self.repository, self.commit, path, self._is_online)
+        file = _HubFile(self.repository, self.commit, path, self._is_online)
+        return StreamedFile(self.repository, self.commit, path) if self._streams and not file.path else file
 
 
 class _HubFile(InputFile):
@@ -132,7 +127,7 @@ class _HubFile(InputFile):
         with self._lock:
             if self._local is None:
                 self._require_online()
-                with _explain_hub_errors(self._repo, self._commit):
+                with explain_hub_errors(self._repo, self._commit):
                     self.path = Path(self._download())
                 self._local = LocalFile(self.path, self.label)
             return self._local
@@ -143,16 +138,16 @@ class _HubFile(InputFile):
         except hub_errors.HfHubHTTPError as error:
             if error.response.status_code < 500:  # The library has retried what else can pass.
                 raise
-        http_backoff("HEAD", self._url, **_make_request_options({}))  # Returns once the server is well again.
+        http_backoff("HEAD", self._url, **make_request_options({}))  # Returns once the server is well again.
         return hub.hf_hub_download(self._repo, self._name, revision=self._commit)
 
     def _request(self, offset: int, length: int) -> bytes:
         self._require_online()
         wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
-        options = _make_request_options(wanted)
+        options = make_request_options(wanted)
         # Streamed, because a mirror that ignores ranges would send the whole file into memory.
         with (
-            _explain_hub_errors(self._repo, self._commit),
+            explain_hub_errors(self._repo, self._commit),
             http_stream_backoff("GET", self._url, **options) as reply,
         ):
             if reply.status_code == 416:  # Only an empty file has no first byte.
@@ -183,43 +178,3 @@ class _HubFile(InputFile):
                 hint=f"Run the command again with a connection. To do without that file, pass the cache's "
                 f"folder in place of {self._repo}: {find_snapshot(self._repo, self._commit)}",
             )
-
-
-@contextlib.contextmanager
-def _explain_hub_errors(repo: str, revision: str | None) -> Iterator[None]:
-    login = "run `hf auth login` or set HF_TOKEN"
-    try:
-        yield
-    except AdapterctlError:
-        raise
-    except hub_errors.GatedRepoError as error:
-        raise InputError(
-            f"{repo} is a gated model",
-            code=Code.HUB_GATED,
-            hint=f"Accept its terms on the Hub, then {login}.",
-        ) from error
-    except hub_errors.RevisionNotFoundError as error:
-        raise InputError(
-            f"{repo} has no revision {revision}",
-            code=Code.HUB_REVISION,
-            hint="Name a branch, tag or commit that exists.",
-        ) from error
-    except Exception as error:
-        # The HTTP client differs between releases of huggingface_hub, and so do its exceptions.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, hub_errors.HFValidationError):
-            raise InputError(
-                f"{repo} is not a local path, nor a Hub model that you can read",
-                code=Code.NOT_FOUND,
-                hint=f"Check the spelling. If it is private, {login}.",
-            ) from error
-        if isinstance(error, OSError) and error.filename:
-            raise
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        if hub.constants.HF_HUB_OFFLINE:
-            cause = "HF_HUB_OFFLINE is set"
-        raise InputError(
-            f"{repo} is not a local path, and could not be fetched from the Hub: {cause}",
-            code=Code.HUB_UNREACHABLE,
-            hint="Check the path and the connection, then try again; or pass a local copy.",
-        ) from error

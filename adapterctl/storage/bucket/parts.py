@@ -1,0 +1,87 @@
+"""From writes at any position to the parts of multipart uploads."""
+
+from __future__ import annotations
+
+import io
+import tempfile
+import threading
+from collections.abc import Mapping
+from typing import IO, NamedTuple
+
+from adapterctl.storage.bucket.client import Bucket
+from adapterctl.storage.output import Writer
+
+PART_BYTES = 8 << 20  # S3 takes no less than 5 MiB, except at a file's end.
+_MOST_PARTS = 10_000
+_MOST_BYTES_IN_MEMORY = 192 << 20
+
+
+class Upload(NamedTuple):
+    key: str
+    id: str
+    size: int
+
+    @property
+    def part_size(self) -> int:
+        return max(PART_BYTES, -(-self.size // _MOST_PARTS))
+
+    def measure_part(self, index: int) -> int:
+        return min(self.part_size, self.size - index * self.part_size)
+
+    def list_part_sizes(self) -> list[int]:
+        return [self.measure_part(index) for index in range(-(-self.size // self.part_size))] or [0]
+
+
+class _Part:
+    def __init__(self, size: int, in_memory: bool) -> None:
+        self.missing, self.memory = size, size if in_memory else 0
+        self.body: IO[bytes] = io.BytesIO(bytes(size)) if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
+
+    def fill(self, offset: int, data: memoryview) -> bool:
+        """Whether the part is now whole."""
+        with self._lock:
+            self.body.seek(offset)
+            self.missing -= self.body.write(data)
+            return self.missing == 0
+
+
+class PartWriter(Writer):
+    """Shared by a process's threads. The one that writes a part's last byte uploads it.
+
+    Tasks come in about the file's order, so few parts are open. Where they do not, the rest wait on disk.
+    """
+
+    def __init__(self, bucket: Bucket, uploads: Mapping[str, Upload]) -> None:
+        self._bucket, self._uploads = bucket, uploads
+        self._open: dict[tuple[Upload, int], _Part] = {}
+        self._lock = threading.Lock()
+
+    def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
+        upload, rest = self._uploads[name], memoryview(data)
+        while len(rest):
+            index, start = divmod(offset, upload.part_size)
+            piece = rest[: upload.part_size - start]
+            part = self._open_part(upload, index)
+            if part.fill(start, piece):
+                with part.body as body:
+                    body.seek(0)
+                    self.send(upload, index, body)
+                with self._lock:
+                    del self._open[upload, index]
+            offset, rest = offset + len(piece), rest[len(piece) :]
+
+    def send(self, upload: Upload, index: int, body: IO[bytes] | bytes) -> None:
+        self._bucket.call("upload_part", upload.key, UploadId=upload.id, PartNumber=index + 1, Body=body)
+
+    def require_all_sent(self) -> None:
+        if unsent := sorted({upload.key for upload, _ in self._open}):
+            raise RuntimeError(f"some bytes of {', '.join(unsent)} were never written")
+
+    def _open_part(self, upload: Upload, index: int) -> _Part:
+        with self._lock:
+            if (upload, index) not in self._open:
+                size = upload.measure_part(index)
+                held = sum(part.memory for part in self._open.values())
+                self._open[upload, index] = _Part(size, in_memory=held + size <= _MOST_BYTES_IN_MEMORY)
+            return self._open[upload, index]

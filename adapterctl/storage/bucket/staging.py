@@ -1,0 +1,149 @@
+"""An output in a bucket. Its stage is a set of unfinished uploads, which no reader can see."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from adapterctl.errors import AdapterctlError, Code
+from adapterctl.storage.bucket.client import Bucket, explain_lost_upload
+from adapterctl.storage.bucket.folder import BucketFolder
+from adapterctl.storage.bucket.parts import PartWriter, Upload
+from adapterctl.storage.files import Folder
+from adapterctl.storage.output import Output, Stage, Writer, order_for_commit
+
+_PROBE = ".adapterctl-probe"
+_RUN = "adapterctl-run"
+
+
+class BucketOutput(Output):
+    def __init__(self, bucket_name: str, key: str, is_file: bool) -> None:
+        self.bucket, self.key, self.is_file = Bucket(bucket_name, is_output=True), key, is_file
+        self.address = self.bucket.spell(key)
+        self.prefix = key if is_file or not key else f"{key}/"
+
+    def find_existing(self) -> Literal["file", "folder"] | None:
+        if self.open_folder().list_entries():
+            return "folder"
+        # A folder's sibling is not looked at, since the credentials may reach no further than its prefix.
+        return "file" if self.is_file and self.list_objects() else None
+
+    def list_objects(self) -> list[str]:
+        """What a commit replaces, by the rest of each key after `prefix`."""
+        pages = self.bucket.list_pages("list_objects_v2", self.key, Prefix=self.prefix)
+        keys = (entry["Key"] for page in pages for entry in page.get("Contents", ()))
+        names = [key.removeprefix(self.prefix) for key in keys if not key.endswith("/")]
+        return [name for name in names if not name] if self.is_file else names
+
+    def open_folder(self) -> Folder:
+        return BucketFolder(self.bucket, self.key)
+
+    def open_stage(self) -> Stage:
+        return _BucketStage(self, {})
+
+    def join_stage(self, invitation: str) -> Stage | None:
+        address, _, uploads = invitation.rpartition("\n")
+        if address != self.address:
+            return None
+        return _BucketStage(self, {name: Upload(*fields) for name, fields in json.loads(uploads).items()})
+
+
+class _BucketStage(Stage):
+    is_remote = True
+
+    def __init__(self, output: BucketOutput, uploads: dict[str, Upload]) -> None:
+        self._output, self._bucket, self._uploads = output, output.bucket, uploads
+        self._writer = PartWriter(self._bucket, uploads)
+        self._run = uuid.uuid4().hex
+
+    def claim(self) -> None:
+        """Try every permission now. Other runs are kept out by `create_files`."""
+        probe = self._uploads[_PROBE] = self._begin(self._output.prefix + _PROBE, 0)
+        self._list_parts(probe)
+        self._abort_rivals()  # A request that was sent twice has begun two uploads.
+        self._abort(probe.key, self._uploads.pop(_PROBE).id)
+        if self._output.list_objects():
+            self._bucket.call("delete_object", probe.key)
+
+    def create_files(self, sizes: Mapping[str, int]) -> None:
+        """Cancels all other uploads to the same keys, whether their runs are dead or alive.
+
+        Ours are begun first, so of two runs at least one sees the other, and they cannot both commit.
+        """
+        for name, size in sizes.items():
+            key = self._output.key if self._output.is_file else self._output.prefix + name
+            self._uploads[name] = self._begin(key, size)
+            if not size:
+                self._writer.send(self._uploads[name], 0, b"")
+        self._abort_rivals()
+
+    def invite(self) -> str:
+        return f"{self._output.address}\n{json.dumps(self._uploads)}"
+
+    def open_writer(self) -> Writer:
+        return self._writer
+
+    def flush(self, names: Iterable[str]) -> None:
+        self._writer.require_all_sent()
+
+    def commit(self) -> None:
+        # The server's own account, which covers every process, comes before anything is deleted.
+        parts = {name: self._list_parts(upload) for name, upload in self._uploads.items()}
+        for name, upload in self._uploads.items():
+            if [part["Size"] for part in parts[name]] != upload.list_part_sizes():
+                raise explain_lost_upload(self._bucket.spell(upload.key))
+        if not self._output.is_file:  # One object is replaced in one step.
+            for name in reversed(order_for_commit(self._output.list_objects())):
+                self._bucket.call("delete_object", self._output.prefix + name)
+        for name in order_for_commit(self._uploads):
+            self._complete(self._uploads[name], parts[name])
+            del self._uploads[name]
+
+    def close(self) -> None:
+        # After one failure the rest would only wait for the same retries. The next run clears them.
+        with contextlib.suppress(AdapterctlError):
+            for upload in self._uploads.values():
+                self._abort(upload.key, upload.id)
+
+    def _begin(self, key: str, size: int) -> Upload:
+        reply = self._bucket.call("create_multipart_upload", key, Metadata={_RUN: self._run})
+        return Upload(key, reply["UploadId"], size)
+
+    def _list_parts(self, upload: Upload) -> list[dict[str, Any]]:
+        pages = self._bucket.list_pages("list_parts", upload.key, Key=upload.key, UploadId=upload.id)
+        # Some servers list a part twice if it was sent twice.
+        parts = {part["PartNumber"]: part for page in pages for part in page.get("Parts", ())}
+        return [parts[number] for number in sorted(parts)]
+
+    def _abort_rivals(self) -> None:
+        for key, own_id, _ in self._uploads.values():
+            for page in self._bucket.list_pages("list_multipart_uploads", key, Prefix=key):
+                for entry in page.get("Uploads", ()):
+                    if entry["Key"] == key and entry["UploadId"] != own_id:
+                        self._abort(key, entry["UploadId"])
+
+    def _complete(self, upload: Upload, parts: list[dict[str, Any]]) -> None:
+        listed = {"Parts": [{"PartNumber": part["PartNumber"], "ETag": part["ETag"]} for part in parts]}
+        try:
+            self._bucket.call(
+                "complete_multipart_upload", upload.key, UploadId=upload.id, MultipartUpload=listed
+            )
+        except AdapterctlError:
+            if not self._has_arrived(upload):  # If only the reply was lost, the retry finds no upload.
+                raise
+
+    def _has_arrived(self, upload: Upload) -> bool:
+        with contextlib.suppress(AdapterctlError):
+            metadata = self._bucket.call("head_object", upload.key)["Metadata"]
+            return any((name.lower(), value) == (_RUN, self._run) for name, value in metadata.items())
+        return False
+
+    def _abort(self, key: str, upload_id: str) -> None:
+        try:
+            self._bucket.call("abort_multipart_upload", key, UploadId=upload_id)
+        except AdapterctlError as error:
+            if error.code != Code.OUTPUT_BUSY:  # That one means that it is gone already.
+                raise

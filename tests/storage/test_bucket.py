@@ -1,0 +1,326 @@
+"""Inputs and outputs in a real S3 server. The oracle is the same command on local folders."""
+
+import collections
+import json
+import sys
+import time
+import uuid
+
+import pytest
+import torch
+import transformers
+
+import adapterctl
+from adapterctl.storage.bucket import parts
+from tests.support import buckets
+from tests.support.files import Q, factors, modules_imported_by, random, snapshot, write_adapter, write_base
+
+IN = "s3://models/in"
+LARGE = "model.layers.0.large"
+SHARDS = {"max_shard_size": "1KB"}
+
+
+@pytest.fixture(autouse=True)
+def accounted_writers():
+    """The suite's own accounting looks at local folders."""
+
+
+@pytest.fixture(scope="module")
+def local(s3, tmp_path_factory):
+    """`large` takes three parts, and its updated weight several tiles."""
+    folder = tmp_path_factory.mktemp("inputs")
+    (write_base(folder / "base") / "merges.txt").touch()
+    write_adapter(folder / "adapter")
+    write_base(folder / "large", {f"{LARGE}.weight": random(3000, 1000), "model.rest": random(1500, 1001)})
+    write_adapter(folder / "wide", factors() | factors(LARGE, 3000, 1000), target_modules=["q_proj", "large"])
+    s3.put_folder("in", folder)
+    for name, adapter, base, options in (("small", "adapter", "base", SHARDS), ("big", "wide", "large", {})):
+        adapterctl.merge(folder / adapter, base=folder / base, output=folder / name, **options)
+    return folder
+
+
+@pytest.fixture
+def out(local, proxy, monkeypatch, tmp_path):
+    """A new key. Retries do not pause."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    return f"out-{uuid.uuid4().hex}"
+
+
+def merge_small(key, adapter=f"{IN}/adapter", base=f"{IN}/base", **options):
+    return adapterctl.merge(adapter, base=base, output=f"s3://models/{key}", **(SHARDS | options))
+
+
+def merge_big(key):
+    return adapterctl.merge(f"{IN}/wide", base=f"{IN}/large", output=f"s3://models/{key}")
+
+
+def catch(function, *arguments, **options):
+    with pytest.raises(adapterctl.AdapterctlError) as caught:
+        function(*arguments, **options)
+    return caught.value
+
+
+def test_a_merge_between_buckets_equals_a_local_one(s3, proxy, local, out, tmp_path):
+    merge_big(out)
+    assert s3.snapshot(out) == snapshot(local / "big")
+    assert proxy.list_keys("part").count(f"{out}/model.safetensors") == 3
+    reads = [size for key, size in proxy.sent if key == "in/large/model.safetensors"]
+    assert max(reads) == 3000 * 1000 * 4, "all tiles of a tensor come in one reply"
+    assert sum(reads) < 1.02 * (local / "large/model.safetensors").stat().st_size
+    assert not s3.list_uploads(out) and not list(tmp_path.iterdir())
+
+
+def test_parts_that_do_not_fit_in_memory_wait_on_disk(s3, local, out, monkeypatch):
+    monkeypatch.setattr(parts, "_MOST_BYTES_IN_MEMORY", parts.PART_BYTES)
+    merge_big(out)
+    assert s3.snapshot(out) == snapshot(local / "big")
+
+
+def test_a_file_of_any_size_has_few_enough_parts():
+    for size in (0, 1, parts.PART_BYTES, 10_000 * parts.PART_BYTES + 1, 10**12):
+        sizes = parts.Upload("key", "id", size).list_part_sizes()
+        assert sum(sizes) == size and 1 <= len(sizes) <= 10_000
+
+
+def test_shards_arrive_before_the_index_and_the_config(s3, proxy, local, out):
+    merge_small(f"{out}/with space/", adapter=f"{IN}/adapter:1")
+    assert s3.snapshot(f"{out}/with space") == snapshot(local / "small")
+    *_, index, config = (key.rpartition("/")[2] for key in proxy.list_keys("complete"))
+    assert (index, config) == ("model.safetensors.index.json", "config.json")
+
+
+def test_one_file_is_read_and_written(s3, local, out):
+    options = {"config": f"{IN}/adapter/adapter_config.json", "max_shard_size": None}
+    s3.put(f"{out}.safetensors.old", b"a neighbour")
+    merge_small(f"{out}.safetensors", f"{IN}/adapter/adapter_model.safetensors", **options)
+    assert catch(merge_small, f"{out}.safetensors", **options).code == "output-exists"
+    merge_small(f"{out}.safetensors", force=True, **options)
+    adapterctl.merge(
+        local / "adapter",
+        base=local / "base",
+        output="lone.safetensors",
+        config=local / "adapter/adapter_config.json",
+    )
+    with open("lone.safetensors", "rb") as file:
+        assert s3.get(f"{out}.safetensors") == file.read()
+    assert s3.get(f"{out}.safetensors.old") == b"a neighbour"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "remap-keys {0}/adapter --to mlx",
+        "combine {0}/adapter {0}/adapter:0.5",
+        "resize {0}/wide --rank 1",
+        "extract {0}/small --base {0}/base --rank 2",
+        "merge {0}/adapter --base {0}/base --engine model",
+    ],
+)
+def test_other_writers_give_the_same_weights(s3, local, out, cli, tmp_path, line):
+    s3.put_folder("in/small", local / "small")
+    for place, output in ((IN, f"s3://models/{out}"), (local, "local")):
+        done = cli(*line.format(place).split(), "-o", output)
+        assert done.status == 0, done.err
+    uploaded, expected = s3.snapshot(out), snapshot(tmp_path / "local")
+    assert uploaded.keys() == expected.keys()
+    assert all(uploaded[name] == expected[name] for name in expected if name.endswith(".safetensors"))
+
+
+def test_the_commands_that_only_read(out, cli):
+    merge_small(out)
+    merged = f"s3://models/{out}"
+    for line in (
+        f"inspect {IN}/adapter --stats",
+        f"check {IN}/adapter --base {IN}/base --merged {merged}",
+        f"diff {IN}/adapter {IN}/adapter/adapter_model.safetensors",
+    ):
+        done = cli(*line.split())
+        assert done.status == 0, done.out + done.err
+
+
+def test_a_trial_run_says_that_it_needs_local_models(s3, out, cli):
+    merge_small(out)
+    s3.put(f"{out}/tokenizer.json", b"{}")
+    done = cli("check", f"{IN}/adapter", "--base", f"{IN}/base", "--merged", f"s3://models/{out}", "--run")
+    assert done.status != 0 and "transformers cannot load from a bucket" in done.out + done.err
+
+
+def test_a_step_is_judged_by_the_files_of_its_run(s3, local, out):
+    s3.put_folder(f"{out}/checkpoint-5", local / "adapter")
+    assert adapterctl.inspect(f"s3://models/{out}").to_dict()["checkpoints"]
+    merge_small(f"{out}-a", f"s3://models/{out}", checkpoint="last")
+    s3.put(f"{out}/non_lora_trainables.bin", b"")
+    report = merge_small(f"{out}-b", f"s3://models/{out}/checkpoint-5")
+    assert "its trained projector is missing" in str(report.to_dict())
+
+
+@pytest.mark.parametrize("fault", [503, "drop", "cut", "mute", "slow"])
+def test_passing_faults_are_overcome(s3, proxy, local, out, fault):
+    """Each kind of request fails once for each object, and every read of the weights does."""
+    seen = collections.Counter()
+
+    def spoil(request):
+        kind = request.action, request.key, request.range and request.range.partition("-")[2]
+        seen[kind] += 1
+        is_spoiled = seen[kind] == 1 and (fault != "slow" or request.action == "part")
+        return fault if is_spoiled else None
+
+    proxy.spoil = spoil
+    merge_big(out)
+    assert s3.snapshot(out) == snapshot(local / "big")
+    assert not s3.list_uploads(out)
+
+
+@pytest.mark.parametrize(("action", "fault"), [("part", 503), ("part", "drop"), ("read", "cut")])
+def test_a_lasting_fault_leaves_the_old_output_and_no_upload(s3, proxy, local, out, action, fault):
+    s3.put_folder(out, local / "small")
+
+    def spoil(request):
+        is_late = request.key.endswith(".safetensors") and proxy.list_keys("begin")
+        if action == "read" and is_late and request.key == "in/large/model.safetensors":
+            return "cut"
+        return fault if is_late and request.action == action == "part" else None
+
+    proxy.spoil = spoil
+    error = catch(adapterctl.merge, f"{IN}/wide", base=f"{IN}/large", output=f"s3://models/{out}", force=True)
+    assert error.code == "bucket-unreachable"
+    assert s3.snapshot(out) == snapshot(local / "small") and not s3.list_uploads(out)
+
+
+def test_no_moment_of_a_replacement_loads_as_another_model(s3, proxy, local, out, tmp_path):
+    merge_small(out, adapter=f"{IN}/adapter:2", max_shard_size="600B")
+    old, states = s3.snapshot(out), []
+
+    def look(request):
+        if request.action in ("delete", "complete"):
+            states.append(s3.snapshot(out))
+
+    proxy.requests.clear()
+    proxy.spoil = look
+    merge_small(out, force=True)
+    new = s3.snapshot(out)
+    assert new == snapshot(local / "small") and len(states) > len(old) + len(new) - 1
+    changes = [
+        one.action for one in proxy.requests if one.action in ("part", "delete") and "probe" not in one.key
+    ]
+    assert changes == sorted(changes, reverse=True), "every part is uploaded before anything is deleted"
+    for number, state in enumerate(state for state in states if state != old):
+        assert state.items() <= old.items() or state.items() <= new.items()
+        (folder := tmp_path / str(number)).mkdir()
+        for name, data in state.items():
+            (folder / name).write_bytes(data)
+        with pytest.raises((OSError, ValueError)):
+            transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_force_finishes_what_a_broken_commit_left(s3, proxy, local, out):
+    proxy.spoil = lambda request: 503 if request.action == "complete" and "index" in request.key else None
+    assert catch(merge_small, out).code == "bucket-unreachable"
+    assert "config.json" not in s3.snapshot(out) and not s3.list_uploads(out)
+    proxy.spoil = lambda request: None
+    merge_small(out, force=True)
+    assert s3.snapshot(out) == snapshot(local / "small")
+
+
+def test_of_two_runs_to_one_output_the_later_wins(s3, proxy, local, out):
+    def start_rival(request):
+        if request.action == "part" and request.key.endswith(".safetensors"):
+            proxy.spoil = lambda request: None
+            merge_small(out)
+
+    proxy.spoil = start_rival
+    assert catch(merge_small, out, adapter=f"{IN}/adapter:2", force=True, jobs=1).code == "output-busy"
+    assert s3.snapshot(out) == snapshot(local / "small") and not s3.list_uploads(out)
+
+
+def test_only_abandoned_uploads_to_the_same_keys_are_cleared(s3, out):
+    for name in ("config.json", "config.json.theirs"):
+        s3.client.create_multipart_upload(Bucket=buckets.BUCKET, Key=f"{out}/{name}")
+    merge_small(out)
+    assert s3.list_uploads(out) == [f"{out}/config.json.theirs"]
+
+
+@pytest.mark.parametrize("moment", ["begin", "head"])
+def test_an_input_that_changes_is_an_error(s3, proxy, local, out, tmp_path, moment):
+    s3.put_folder(f"{out}-base", local / "base")
+    other = write_base(tmp_path / "other", {f"{Q}.weight": random(8, 8, dtype=torch.bfloat16)})
+
+    def change(request):
+        if request.action == moment:
+            s3.put(f"{out}-base/model.safetensors", (other / "model.safetensors").read_bytes())
+
+    proxy.spoil = change
+    assert catch(merge_small, out, base=f"s3://models/{out}-base").code == "input-changed"
+    assert not s3.snapshot(out) and not s3.list_uploads(out)
+
+
+def test_the_guards_on_an_output_hold(s3, proxy, local, out):
+    s3.put_folder(out, local / "small")
+    s3.put(f"{out}/notes/thesis.txt", b"the only copy")
+    assert catch(merge_small, out).code == "output-exists"
+    assert catch(merge_small, out, force=True).code == "output-protected"
+    for key in ("in/base", "in/base/", "in", ""):
+        assert catch(merge_small, key, force=True).code == "output-is-input"
+    assert all("probe" in key for key in proxy.list_keys("delete") + proxy.list_keys("begin"))
+    proxy.requests.clear()
+    merge_small(f"{out}-dry", dry_run=True)
+    assert {request.action for request in proxy.requests} <= {"list", "read", "head"}
+
+
+@pytest.mark.parametrize(
+    ("action", "permission"),
+    [
+        ("begin", "PutObject"),
+        ("list parts", "ListMultipartUploadParts"),
+        ("list uploads", "ListBucketMultipartUploads"),
+        ("abort", "AbortMultipartUpload"),
+        ("delete", "DeleteObject"),
+    ],
+)
+def test_a_missing_permission_is_named_before_any_upload(s3, proxy, local, out, action, permission):
+    s3.put_folder(out, local / "small")
+    proxy.spoil = lambda request: 403 if request.action == action else None
+    error = catch(merge_small, out, force=True)
+    assert error.code == "bucket-denied" and f"s3:{permission}." in error.hint
+    assert not proxy.list_keys("part")
+
+
+@pytest.mark.parametrize(
+    ("settings", "output", "code", "text"),
+    [
+        ({"AWS_ACCESS_KEY_ID": buckets.READING_KEY}, "s3://models/x", "bucket-denied", "s3:PutObject"),
+        ({"AWS_SECRET_ACCESS_KEY": "made-up-wrong"}, "s3://models/x", "bucket-denied", "were refused"),
+        ({"AWS_SECRET_ACCESS_KEY": ""}, "s3://models/x", "bucket-denied", "AWS_SECRET_ACCESS_KEY"),
+        ({}, "s3://absent/x", "not-found", "the bucket absent does not exist"),
+        ({}, "s3://made-up-key:made-up-secret@models/x", "usage", "no credentials"),
+        ({}, "s3://models/x?X-Amz-Signature=made-up", "usage", "no credentials"),
+        ({}, "s3://models/x/../in/base", "usage", "s3://BUCKET/PATH"),
+        ({}, "gs://made-up-key@models/x", "cannot-write", "start with gs://"),
+    ],
+)
+def test_refusals_quote_no_credential(out, cli, monkeypatch, tmp_path, settings, output, code, text):
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    done = cli("merge", f"{IN}/adapter", "--base", f"{IN}/base", "-o", output, "--json")
+    assert done.json["error"]["code"] == code and text in json.dumps(done.json)
+    assert "made-up" not in done.out + done.err and not list(tmp_path.iterdir())
+
+
+def test_a_report_and_an_output_hold_no_credential(s3, out):
+    report = merge_small(out)
+    assert b"made-up" not in b"".join([json.dumps(report.to_dict()).encode(), *s3.snapshot(out).values()])
+
+
+def test_what_is_not_there_is_named(out, monkeypatch):
+    assert f"{IN}/adapt does not exist" in str(catch(adapterctl.inspect, f"{IN}/adapt"))
+    assert "start with az://" in str(catch(adapterctl.inspect, "az://container/adapter"))
+    monkeypatch.setitem(sys.modules, "botocore", None)
+    assert catch(adapterctl.inspect, f"{IN}/adapter").code == "missing-extra"
+
+
+def test_a_local_command_does_not_import_the_library(local, tmp_path):
+    imported = modules_imported_by(
+        "merge", local / "adapter", "--base", local / "base", "-o", tmp_path / "out"
+    )
+    assert "botocore" not in imported
