@@ -56,7 +56,7 @@ class MergeAudit:
     """`steps` say what a correct merge is. `judge` may run on several threads."""
 
     def __init__(self, steps: Sequence[Step], base: Lookup, merged: Lookup) -> None:
-        self._merged, self._is_head = merged, base.base.architecture.is_token_head
+        self._base, self._merged = base, merged
         self._is_quantized = bool(merged.base.checkpoint.tensors.keys() - merged.base.tensors.keys())
         wanted = {base.memory_name(step.name): step for step in steps}
         found = merged.find({name: _has_shape(step) for name, step in wanted.items()}).names
@@ -70,7 +70,7 @@ class MergeAudit:
             optional = (
                 _OPTIONAL.search(step.name)
                 or step.name.partition(".")[0] in HEADS
-                or self._is_head(step.name)
+                or self._is_unused(step.name)
             )
             return "dropped" if optional and not merge else "lost"
         if merge and merge.placements:
@@ -113,6 +113,14 @@ class MergeAudit:
             message = "it still holds peft's layers, whose names transformers does not load"
             findings.append(Finding(Code.NOT_UNLOADED, label, message, leftover, _AGAIN))
         return findings
+
+    def _is_unused(self, stored: str) -> bool:
+        """Whether the base's class has this layer, and the merged model's class does not."""
+        before, after = self._base.base.architecture, self._merged.base.architecture
+        if before.is_token_head(stored):
+            return True
+        had_layer = before.find_layer(before.memory_name(stored)) is not None
+        return had_layer and after.outline is not None and after.find_layer(after.memory_name(stored)) is None
 
     def _find_tensor(self, name: str) -> TensorRef | None:
         merged = self._merged

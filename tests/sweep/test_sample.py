@@ -13,10 +13,10 @@ FAILED_ONCE = {
     "tied": "camembert blip-2 kosmos-2 llama4 deepseek_v4",
     "untied": "deepseek_v4 inkling2_text inkling_text",
     "experts": "nemotron_h inkling_text inkling2_loop_text",
-    "classifier": "gemma3_text flaubert gpt_neox modernvbert",
+    "classifier": "gemma3_text flaubert gpt_neox modernvbert ultravbert xlm xlnet",
     "nf4": "qwen4_text llama4 aimv2 altclip chinese_clip clip clipseg dia embedding_gemma2 "
     "embedding_gemma2_text",
-    "fp8": "gemma3n_text phimoe deepseek_v4",
+    "fp8": "sam3_tracker_video voxtral_realtime gemma3n_text phimoe deepseek_v4",
 }
 SAMPLE = random.Random(0).sample(sorted(filter(class_name_of, tf.CONFIG_MAPPING.keys())), 12)
 

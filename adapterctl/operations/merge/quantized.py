@@ -139,6 +139,8 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob) -> MergeRe
         )
     quantized = {name: quantize_step(name, merges[name], encoder) for name in chosen}
     model.steps = [quantized.get(step.name, step) for step in model.steps]
+    if encoder.takes_experts:
+        model.steps = [_protect_scale(step, base) for step in model.steps]
     model.config["quantization_config"] = encoder.make_config_entry(slots[chosen[0]].dtype, skipped)
     report = MergeReport(quantization=format)
     report.notes.append(f"{counted(len(chosen), 'weight')} quantized to {format}")
@@ -198,6 +200,14 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Base, encode
         for name in names
     ]
     return _Choice(weights, encoder, sorted(skipped), left)
+
+
+def _protect_scale(step: Step, base: Base) -> Step:
+    """The FP8 loader takes a tensor called `scale` for a weight's own, unless it has its name in memory."""
+    if not step.name.endswith(".scale"):
+        return step
+    name = base.architecture.add_prefix(base.architecture.memory_name(step.name))
+    return replace(step, slots=(step.slots[0]._replace(name=name),))
 
 
 def _take_experts_apart(model: MergedModel, layers: Layers, base: Base) -> None:
