@@ -175,3 +175,12 @@ def test_model_engine_and_live_loading_follow_the_release_too(tmp_path):
     expected = reloaded(model, adapter)(pixel_values=pixels).pooler_output
     for ours in (load(tmp_path / "out"), live.load_with_adapters(base, {"old": adapter}, active="old").model):
         torch.testing.assert_close(ours(pixel_values=pixels).pooler_output, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_scale_weights_the_modules_that_it_matches(tmp_path):
+    base, adapter, wrapped = save_pair(tmp_path, tiny_model(), lora())
+    adapterctl.merge(adapter, base=base, scale=["*mlp*=0.5", "*layers.1.mlp*=2"], output=tmp_path / "out")
+    for name, module in wrapped.named_modules():
+        if ".mlp." in name and hasattr(module, "scaling"):
+            module.scaling["default"] *= 2 if "layers.1." in name else 0.5
+    assert_same_logits(load(tmp_path / "out"), wrapped)
