@@ -14,7 +14,7 @@ import adapterctl
 from adapterctl import live
 from tests.support.files import read_json
 from tests.support.live_models import tokenizer
-from tests.support.models import disturb, load, lora, save_pair, trained
+from tests.support.models import assert_same_logits, disturb, load, lora, save_pair, tiny_model, trained
 
 nn = torch.nn
 # Each layer, and the shape of its input.
