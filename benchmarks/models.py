@@ -28,7 +28,7 @@ def adapter(bench: Bench, size: str = "1.1B", rank: int = 16, dora: bool = False
     return bench.made(f"{kind}-{size}-r{rank}-{seed}", "-m", __name__, kind, size, str(rank), str(seed))
 
 
-def _linear_shapes(size: str) -> dict[str, tuple[int, int]]:
+def list_linear_shapes(size: str) -> dict[str, tuple[int, int]]:
     hidden, intermediate, layers, heads, key_heads, _ = SHAPES[size]
     keys = hidden // heads * key_heads
     block = {
@@ -55,7 +55,7 @@ def _write_base(size: str, folder: Path) -> None:
     shapes: dict[str, tuple[int, ...]] = {
         **dict.fromkeys(("model.embed_tokens", "lm_head"), (vocabulary, hidden)),
         **dict.fromkeys((*norms, "model.norm"), (hidden,)),
-        **_linear_shapes(size),
+        **list_linear_shapes(size),
     }
     shards: list[list[str]] = [[]]
     filled = 0
@@ -102,7 +102,7 @@ def _write_adapter(size: str, rank: int, dora: bool, seed: int, folder: Path) ->
 
     torch.manual_seed(seed)
     tensors = {}
-    shapes = _linear_shapes(size)
+    shapes = list_linear_shapes(size)
     for name, (outputs, inputs) in shapes.items():
         tensors[f"base_model.model.{name}.lora_A.weight"] = torch.randn(rank, inputs) * 0.02
         tensors[f"base_model.model.{name}.lora_B.weight"] = torch.randn(outputs, rank) * 0.01

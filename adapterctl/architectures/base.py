@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.architectures.configs import nested_configs
-from adapterctl.architectures.language import mistral
+from adapterctl.architectures.language import gguf, mistral
 from adapterctl.architectures.language.architecture import Architecture, find_architecture
 from adapterctl.architectures.language.family import CodeSource, Family
 from adapterctl.containers.checkpoint import Checkpoint
@@ -26,6 +26,8 @@ class Base:
     notes: list[str] = field(default_factory=list)
     trusts_code: bool = False
     """Whether the model's own code may run to describe it."""
+    origins: dict[str, gguf.Origin] = field(default_factory=dict)
+    """For a llama.cpp model, whose `tensors` have transformers' names and layout: where each one lies."""
 
     @property
     def label(self) -> str:
@@ -67,4 +69,7 @@ def _guess_config(names: Iterable[str]) -> dict[str, Any]:
 
 def stored_base(checkpoint: Checkpoint) -> Base:
     """The base as it is stored, with any quantized weights still packed."""
+    config, origins = gguf.describe_model(checkpoint)
+    if origins:
+        return Base(checkpoint, config, {name: one.view for name, one in origins.items()}, origins=origins)
     return Base(checkpoint, checkpoint.read_side_json(MODEL_CONFIG) or {}, dict(checkpoint.tensors))

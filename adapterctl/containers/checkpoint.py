@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from adapterctl.containers.gguf.header import Header
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.files import Folder
 from adapterctl.storage.output import Place
@@ -38,9 +39,11 @@ class Checkpoint:
     """Whether the trained tensors are the optimizer's copies, which are wider than the model's."""
     chosen_as: str | None = None
     """Why it was taken from its run folder, if `--checkpoint` chose it."""
+    header: Header | None = None
+    """A GGUF file's typed entries and packed tensors."""
 
     def read_side_json(self, name: str) -> dict[str, Any] | None:
-        if self.folder is None:
+        if self.folder is None or self.header:  # A GGUF file has its config inside.
             return None
         if self.folder.has(name):
             return read_json_object(self.folder.file(name))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.gguf.header import Header
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.tensors.dtypes import DType
@@ -21,6 +22,7 @@ class Contents:
     metadata: dict[str, str] = field(default_factory=dict)
     beside: dict[str, TensorRef] = field(default_factory=dict)
     """Tensors that are not weights, such as optimizer state."""
+    header: Header | None = None
 
 
 class Slot(NamedTuple):
@@ -44,7 +46,8 @@ class Container(ABC):
     """In lower case, with the dot. Files are written under the first."""
     loose_suffixes: tuple[str, ...] = ()
     """Further ones, under which no loader looks for a folder's weights."""
-    is_readable = True
+    is_self_contained = False
+    """Whether a file holds its own config. Beside other weights it is then an export, and not one of them."""
     stands_alone = True
     """Whether an `-o` with its first suffix names a file, and not a folder."""
     has_free_metadata = False
@@ -57,6 +60,9 @@ class Container(ABC):
     @abstractmethod
     def read(self, file: InputFile) -> Contents:
         """Reads no more than it takes to say where each tensor lies."""
+
+    def require_whole(self, checkpoint: Checkpoint) -> None:  # noqa: B027
+        """Raise if the files that were read say that there are more."""
 
     def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
         """A new file from start to end: headers and padding as bytes, and each of `slots` once."""

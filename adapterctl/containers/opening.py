@@ -70,7 +70,9 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     """The folder that `source` names, or the folder and name of its file. A local path wins."""
     if isinstance(source, Located):
         return source.folder, source.name
-    folder, name = find_input(spell_path(source), revision, (*list_suffixes(), *ARCHIVE_SUFFIXES, ".json"))
+    folder, name = find_input(
+        spell_path(source), revision, (*list_suffixes(None), *ARCHIVE_SUFFIXES, ".json")
+    )
     if name is not None and not is_partial(name) and name != LATEST:
         return folder, name
     around = folder.parent
@@ -101,11 +103,23 @@ def open_in(
     if name in (ADAPTER_CONFIG, MODEL_CONFIG):
         return open_in(folder, prefer="model" if name == MODEL_CONFIG else "adapter")
     names = [name] if name else _choose_weights(folder, prefer)
+    if names[0].lower().endswith(list_suffixes(self_contained=True)):
+        return _open_self_contained(folder, names[0])
     is_index = names[0].lower().endswith(".json")
     if name is None and not is_index and SHARD_NUMBER.search(names[0]):
         require_whole_set(folder, names)
     checkpoint = read_indexed(folder, names[0], label) if is_index else read_weights(folder, names, label)
     return replace(checkpoint, owns_folder=name is None or name.lower() in standard)
+
+
+def _open_self_contained(folder: Folder, name: str) -> Checkpoint:
+    """Any one file of a split model stands for all of them."""
+    names = [name]
+    if SHARD_NUMBER.search(name):
+        names = [
+            n for n in folder.files() if SHARD_NUMBER.sub("*", n) == SHARD_NUMBER.sub("*", name)
+        ] or names
+    return replace(read_weights(folder, names, folder.file(name).label), owns_folder=False)
 
 
 def has_weights(folder: Folder) -> bool:
@@ -125,14 +139,15 @@ def _choose_weights(folder: Folder, prefer: Prefer) -> list[str]:
     if found := next(filter(None, map(spellings.get, standard)), None):
         return [found]
     indexes = [name for name in folder.files() if _INDEX.search(name)]
+    exports = [name for name in folder.files() if name.lower().endswith(list_suffixes(self_contained=True))]
+    others = indexes or _list_weight_files(folder) or exports
     sets: dict[str, list[str]] = {}
-    for name in indexes or _list_weight_files(folder):
+    for name in others:
         sets.setdefault(SHARD_NUMBER.sub("", name), []).append(name)
     if len(sets) == 1:
         return sets.popitem()[1]
     if shards := next(filter(None, map(sets.get, standard)), None):
         return shards
-    others = indexes or _list_weight_files(folder)
     if others:
         raise InputError(
             f"{folder.label} holds several weight files",
@@ -158,4 +173,4 @@ def _suggest_other_place(folder: Folder) -> str:
         return f"Name one of its subfolders: {', '.join(first_few(inner))}."
     if archives := [name for name in folder.files() if name.lower().endswith(ARCHIVE_SUFFIXES)]:
         return f"Unpack {archives[0]}, and name the folder or the file that comes out."
-    return "Name a folder with a .safetensors or .bin file in it."
+    return "Name a folder with a .safetensors, .bin or .gguf file in it."

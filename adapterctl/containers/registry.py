@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from adapterctl.containers.container import Container, ShardedContainer
-from adapterctl.containers.gguf import Gguf
+from adapterctl.containers.gguf.container import Gguf
 from adapterctl.containers.pickled.container import Torch
 from adapterctl.containers.safetensors import Safetensors
 from adapterctl.containers.sharded.dcp import Dcp
@@ -32,13 +32,13 @@ def find_by_name(file_name: str) -> Container | None:
     return next((one for one in CONTAINERS if file_name.lower().endswith(one.suffixes[0])), None)
 
 
-def list_suffixes(readable: bool = True) -> tuple[str, ...]:
-    """Of the files that can be read, or of those that cannot."""
-    chosen = [container for container in CONTAINERS if container.is_readable == readable]
+def list_suffixes(self_contained: bool | None = False) -> tuple[str, ...]:
+    """Of the files that hold their own config, of those that do not, or with None of all."""
+    chosen = [container for container in CONTAINERS if self_contained in (None, container.is_self_contained)]
     return tuple(suffix for container in chosen for suffix in container.suffixes + container.loose_suffixes)
 
 
 def list_standard_names(stems: tuple[str, ...]) -> list[str]:
     """The weight files and indexes that loaders look for, in the order in which they do."""
-    suffixes = [suffix for container in CONTAINERS if container.is_readable for suffix in container.suffixes]
+    suffixes = [suffix for one in CONTAINERS if not one.is_self_contained for suffix in one.suffixes]
     return [stem + suffix + index for stem in stems for suffix in suffixes for index in ("", ".index.json")]

@@ -164,7 +164,7 @@ def explain_clutter(name: str) -> str | None:
     name = name.removesuffix("/")
     unfinished = _UNFINISHED.fullmatch(name)
     if _LEFTOVER.fullmatch(name) or (
-        unfinished and (_is_weights(unfinished[1]) or _is_unread(unfinished[1]))
+        unfinished and (_is_weights(unfinished[1]) or _is_export(unfinished[1]))
     ):
         return "a backup or an unfinished download"
     return None
@@ -178,8 +178,8 @@ def _is_model_weights(name: str) -> bool:
     return bool(_MODEL_STEM.match(name)) and _is_weights(name)
 
 
-def _is_unread(name: str) -> bool:
-    return name.lower().endswith(list_suffixes(readable=False))
+def _is_export(name: str) -> bool:
+    return name.lower().endswith(list_suffixes(self_contained=True))
 
 
 def _explain_never_carried(name: str) -> str | None:
@@ -189,7 +189,7 @@ def _explain_never_carried(name: str) -> str | None:
         return "trainer state"
     if (
         _is_model_weights(name)
-        or _is_unread(name)
+        or _is_export(name)
         or _OTHER_FORMATS.fullmatch(name)
         or _INDEX.fullmatch(name)
     ):

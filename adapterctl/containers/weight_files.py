@@ -6,6 +6,7 @@ import re
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.container import Container
+from adapterctl.containers.gguf.header import Header
 from adapterctl.containers.registry import find_by_head
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.storage import limits
@@ -34,6 +35,12 @@ def read_weights(folder: Folder, names: list[str], label: str) -> Checkpoint:
         file = folder.file(name)
         container = _recognise_container(file)
         contents = container.read(file)
+        if checkpoint.shards and bool(contents.header) != bool(checkpoint.header):
+            raise InputError(
+                f"{file.label} is in another format than the other shards",
+                code=Code.BAD_INDEX,
+                hint="The shards come from different saves. Get them again.",
+            )
         if twice := [key for key in contents.tensors if key in checkpoint.tensors]:
             raise InputError(
                 f"{file.label} repeats {counted(len(twice), 'tensor')} of another shard",
@@ -45,9 +52,13 @@ def read_weights(folder: Folder, names: list[str], label: str) -> Checkpoint:
         checkpoint.tensors |= contents.tensors
         checkpoint.metadata |= contents.metadata
         checkpoint.beside |= contents.beside
+        if header := contents.header:  # The first file of a split model has the entries.
+            first = checkpoint.header or header
+            checkpoint.header = Header(first.entries, first.stored | header.stored)
         checkpoint.shards[name] = list(contents.tensors)
         if len(checkpoint.tensors) > limits.TENSORS:
             raise InputError(f"{label} holds more than {limits.TENSORS:,} tensors", code=Code.LIMIT)
+    container.require_whole(checkpoint)
     return checkpoint
 
 

@@ -80,6 +80,14 @@ _DIAGNOSES = {
         "the config disagrees with the tensors of {modules}",
         "The config may come from another run. Pass the right one with --config.",
     ),
+    Code.NO_BASE: _Diagnosis(
+        "the order of the rows of {modules} depends on a number of attention heads that it does not state",
+        "Pass the base model with --base. `adapterctl remap-keys --base BASE` writes a copy that needs none.",
+    ),
+    Code.UNSUPPORTED_ARCHITECTURE: _Diagnosis(
+        "it is for an architecture whose layout in GGUF adapterctl does not know",
+        "Use the PEFT adapter that it was made from.",
+    ),
     Code.MISSING_HEAD: _Diagnosis(
         "the config promises a trained head that the file lacks",
         "Without it the model predicts at random. Run `adapterctl extract` on a full checkpoint of the run.",

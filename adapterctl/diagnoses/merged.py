@@ -29,6 +29,7 @@ from adapterctl.plan.carrying import carry_into_model, carry_model
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Merge, Step
 from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids
+from adapterctl.quantization import list_formats
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import TensorRef
@@ -57,7 +58,7 @@ class MergeAudit:
 
     def __init__(self, steps: Sequence[Step], base: Lookup, merged: Lookup) -> None:
         self._base, self._merged = base, merged
-        self._is_quantized = bool(merged.base.checkpoint.tensors.keys() - merged.base.tensors.keys())
+        self._is_quantized = bool(list_formats(merged.base))
         wanted = {base.memory_name(step.name): step for step in steps}
         found = merged.find({name: _has_shape(step) for name, step in wanted.items()}).names
         self._names = {step.name: found.get(name) for name, step in wanted.items()}
@@ -79,6 +80,9 @@ class MergeAudit:
                 if found.shape == source.shape
                 else Audit("altered", None)
             )
+        origin = self._merged.base.origins.get(self._merged.stored.get(name or "", ""))
+        if origin and origin.offset:  # The norm was rounded with its offset.
+            found, source = origin.stored, origin.restore(source)
         if (self._is_quantized and found.spans() is None) or is_rounding_of(found, source):
             return None
         return "not saved" if merge else "changed"

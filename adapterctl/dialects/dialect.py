@@ -28,6 +28,8 @@ class ReadOptions:
     reweighting: Reweighting = field(default_factory=Reweighting)
     family: str | None = None
     component: str | None = None
+    open_base: Callable[[], Checkpoint] | None = None
+    """Set where `--base` is given, for a dialect that cannot be read without the base's config."""
 
     @property
     def flags(self) -> tuple[str, ...]:

@@ -1,39 +1,126 @@
-"""llama.cpp's LoRA files. They are written, not read."""
+"""llama.cpp's LoRA files."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
-from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
+from adapterctl.architectures.language import gguf as layout
+from adapterctl.architectures.language.gguf import ARCHITECTURES
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.gguf.header import Header
+from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
-from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BF16, F16, F32
 from adapterctl.tensors.ref import TensorRef
 
 FILE_NAME = "adapter.gguf"
-ARCHITECTURES = {
-    **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
-    **{name: name for name in ("qwen2", "qwen3", "gemma", "gemma2", "gemma3")},
-    "qwen2_moe": "qwen2moe",
-    "qwen3_moe": "qwen3moe",
-    "gemma3_text": "gemma3",
-}
-"""From `model_type` to llama.cpp's name. A wrong row order loads without complaint, so others are refused."""
+_ALPHA = "adapter.lora.alpha"
+_KNOWN_ENTRIES = ("adapter.type", _ALPHA, "adapter.lora.task_name", "adapter.lora.prompt_prefix")
+_HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads")
+_WRITTEN = re.compile(r"token_embd|output|blk\.\d+\.(attn_([qkv]|output)|ffn_(gate|up|down))")
+_FACTOR = re.compile(r"(.+)\.weight\.lora_([ab])")
 
-_IN_BLOCK = {
-    **{f"self_attn.{name}_proj": f"attn_{name}" for name in "qkv"},
-    **{f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
-    "self_attn.o_proj": "attn_output",
-}
-_OUTSIDE = {"model.embed_tokens": "token_embd", "lm_head": "output"}
-_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.*)")
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    return checkpoint.header is not None and any(map(_FACTOR.fullmatch, checkpoint.tensors))
+
+
+def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+    header = checkpoint.header
+    assert header is not None
+    adapter = Adapter(checkpoint, DIALECT, config={"peft_type": "LORA", "task_type": "CAUSAL_LM"})
+    if url := header.get("general.base_model.0.repo_url", str):
+        adapter.config["base_model_name_or_path"] = "/".join(url.split("/")[-2:])
+    adapter.faults += [
+        Fault(Code.UNKNOWN_FIELD, key)
+        for key in header.entries
+        if key.startswith("adapter.") and key not in (*_KNOWN_ENTRIES, *options.ignore_fields)
+    ]
+    alpha = _read_alpha(adapter, header, options)
+    names = layout.find_names(header.architecture, checkpoint.tensors)
+    if names is None:
+        adapter.faults.append(Fault(Code.UNSUPPORTED_ARCHITECTURE, header.architecture))
+    sizes = layout.read_sizes(header)
+    if not sizes.keys() & _HEAD_FIELDS and options.open_base and header.architecture == "llama":
+        sizes = base_config(options.open_base())
+    for module, (a, b, sources) in _pair_factors(adapter).items():
+        name = names.to_transformers(module) if names else module
+        if name is None:
+            adapter.faults += [Fault(Code.UNKNOWN_TENSOR, source) for source in sources]
+            continue
+        if "#" not in name and len(a.shape) == len(b.shape) == 2:
+            if layout.is_rotated(header.architecture, module):
+                if not layout.count_heads(sizes, module):
+                    adapter.faults.append(Fault(Code.NO_BASE, name))
+                else:
+                    b = layout.separate_pairs(b, _count_heads(sizes, module, b.rows, checkpoint.label))
+            pairs = {name: (views.transpose(a) if module == "token_embd" else a, b)}
+        elif ("#" in name or not names) and len(a.shape) == len(b.shape) == 3 and a.rows == b.rows:
+            stack = name if names else f"{name}.#"
+            pairs = {
+                stack.replace("#", str(n)): (_take_expert(a, n), _take_expert(b, n)) for n in range(a.rows)
+            }
+        else:
+            adapter.faults.append(
+                Fault(Code.MISMATCHED_FACTORS, name, f"are {list(a.shape)} and {list(b.shape)}")
+            )
+            continue
+        for name, (down, up) in pairs.items():
+            own, is_table = alpha or down.rows, module == "token_embd"
+            lora = Lora(a=down, b=up, scale=own / down.rows, alpha=own, sources=sources, embedding=is_table)
+            adapter.add_update(name, lora)
+    return adapter
+
+
+def _read_alpha(adapter: Adapter, header: Header, options: ReadOptions) -> float:
+    """0 where there is none, which llama.cpp takes for a scale of 1."""
+    alpha = header.get(_ALPHA, float) or 0.0
+    if options.config is not None:
+        raise UsageError(
+            f"{adapter.label} is a GGUF adapter, which takes no --config",
+            hint="--scale changes its strength.",
+        )
+    if not math.isfinite(alpha) or (_ALPHA in header.entries and header.get(_ALPHA, float) is None):
+        raise InputError(
+            f"{adapter.label}: {_ALPHA} is not a finite float", code=Code.BAD_HEADER, hint="Convert it again."
+        )
+    if alpha:
+        options.refuse_other_alpha(adapter.label, alpha)
+        adapter.alpha_source = "the file's header"
+    elif options.alpha is not None:
+        alpha, adapter.alpha_source = options.alpha, "--alpha"
+    else:
+        adapter.notes.append(f"{adapter.label} states no alpha, so its scale is 1, as in llama.cpp")
+    return alpha
+
+
+def _pair_factors(adapter: Adapter) -> dict[str, tuple[TensorRef, TensorRef, tuple[str, ...]]]:
+    tensors = adapter.checkpoint.tensors
+    pairs: dict[str, tuple[TensorRef, TensorRef, tuple[str, ...]]] = {}
+    for key in tensors:
+        if factor := _FACTOR.fullmatch(key):
+            sources = (f"{key[:-1]}a", f"{key[:-1]}b")
+            if all(source in tensors for source in sources):
+                pairs[factor[1]] = (tensors[sources[0]], tensors[sources[1]], sources)
+            else:
+                adapter.faults.append(Fault(Code.UNPAIRED_TENSOR, key))
+        elif key.endswith("_norm.weight"):
+            adapter.skipped[key] = "llama.cpp ignores an adapter's norms"
+        else:
+            adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, key))
+    return pairs
+
+
+def _take_expert(stack: TensorRef, index: int) -> TensorRef:
+    return views.window(stack, index * stack.columns, stack.shape[1:])
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -52,9 +139,9 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     def obstacle(module: str, lora: Lora) -> str | None:
         if lora.magnitude is not None:
             return "is DoRA, which llama.cpp does not apply"
-        if (name := _gguf_name(module)) is None:
+        if (name := _find_name(module, architecture)) is None:
             return "is not one of the attention, MLP, embedding and head weights of a language model"
-        if tied and name in _OUTSIDE.values():
+        if tied and name in ("token_embd", "output"):
             return "is tied to its twin, and llama.cpp keeps one tensor for both embedding and head"
         return None
 
@@ -63,17 +150,22 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     alpha = Counter(float(f"{lora.scale * lora.rank:.7g}") for lora in loras.values()).most_common(1)[0][0]
     if options.fold_scale or alpha <= 0:
         alpha = Counter(lora.rank for lora in loras.values()).most_common(1)[0][0]
-    spelled = Spelled(FILE_NAME)
+    spelled, stated = Spelled(FILE_NAME), {}
     for module, lora in loras.items():
-        name = _gguf_name(module) or ""
+        name = _find_name(module, architecture) or ""
         if abs(lora.scale * lora.rank - alpha) > 1e-6 * alpha:
             lora = lora.with_scale(alpha / lora.rank)
             spelled.notes = [
                 f"GGUF has one alpha, {alpha:g}; what differs from it is folded into the factors"
             ]
         a, b = views.transpose(lora.a) if name == "token_embd" else lora.a, lora.b
-        if architecture == "llama" and name.endswith(("attn_q", "attn_k")):
-            b = _interleaved(b, _heads(config, name.endswith("attn_k"), b.rows, base))
+        if layout.is_rotated(architecture, name):
+            heads = _count_heads(config, name, b.rows, base)
+            b = layout.interleave_pairs(b, heads)
+            # llama.cpp ignores these entries. With them, the file can be read back without its base.
+            stated[
+                "llama.attention.head_count_kv" if name.endswith("attn_k") else "llama.attention.head_count"
+            ] = heads
         for role, factor in (("a", a), ("b", b)):
             stored = factor if factor.dtype in (F16, BF16) else views.cast(factor, F32)
             spelled.tensors[f"{name}.weight.lora_{role}"] = stored
@@ -81,21 +173,20 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         "general.architecture": architecture,
         "general.type": "adapter",
         "adapter.type": "lora",
-        "adapter.lora.alpha": float(alpha),
+        _ALPHA: float(alpha),
+        **stated,
     }
     return spelled
 
 
-def _gguf_name(module: str) -> str | None:
-    module = module.replace("model.language_model.", "model.", 1)
-    block = _BLOCK.fullmatch(module)
-    if block and block[2] in _IN_BLOCK:
-        return f"blk.{block[1]}.{_IN_BLOCK[block[2]]}"
-    return _OUTSIDE.get(module)
+def _find_name(module: str, architecture: str) -> str | None:
+    names = layout.find_names(architecture)
+    name = names.to_gguf(module.replace("model.language_model.", "model.", 1)) if names else None
+    return name if name and _WRITTEN.fullmatch(name) else None
 
 
-def _heads(config: Mapping[str, Any], of_keys: bool, rows: int, base: str) -> int:
-    stated = (of_keys and config.get("num_key_value_heads")) or config.get("num_attention_heads")
+def _count_heads(config: dict[str, Any], module: str, rows: int, base: str) -> int:
+    stated = layout.count_heads(config, module)
     heads = as_number(stated)
     if not isinstance(heads, int) or heads < 1 or rows % (2 * heads):
         raise InputError(
@@ -106,10 +197,12 @@ def _heads(config: Mapping[str, Any], of_keys: bool, rows: int, base: str) -> in
     return heads
 
 
-def _interleaved(b: TensorRef, heads: int) -> TensorRef:
-    """transformers keeps the two halves of each rotary pair apart, and llama.cpp's Llama side by side."""
-    by_half = views.reshape(b, (heads, 2, b.rows // heads // 2, b.columns))
-    return views.reshape(views.permute(by_half, (0, 2, 1, 3)), b.shape)
-
-
-DIALECT = Dialect("gguf", writer=write, needs_base=True, own_suffix=".gguf")
+DIALECT = Dialect(
+    "gguf",
+    recognises=recognises,
+    reader=read,
+    writer=write,
+    needs_base=True,
+    own_suffix=".gguf",
+    lists_modules=True,
+)

@@ -7,19 +7,19 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.architectures.base import stored_base
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag
 
 
 def base_config(base: Checkpoint | None) -> dict[str, Any]:
-    return (base.read_side_json(MODEL_CONFIG) if base else None) or {}
+    return stored_base(base).config if base else {}
 
 
 def is_tied(base: Checkpoint) -> bool:
     """Whether one tensor serves as both embedding and head."""
-    has_head = any(key.endswith(("lm_head.weight", "embed_out.weight")) for key in base.tensors)
+    has_head = any(key.endswith(("lm_head.weight", "embed_out.weight")) for key in stored_base(base).tensors)
     return not has_head or bool(as_flag(base_config(base).get("tie_word_embeddings")))
 
 

@@ -21,7 +21,7 @@ from adapterctl.errors import AdapterctlError, Code, InputError
 DIALECTS: dict[str, Dialect] = {}
 WRITABLE: list[str] = []
 READABLE: list[str] = []
-"""Those that are read as well as written."""
+"""Those that are read as well as written, and have no container to themselves."""
 
 
 def register(dialect: Dialect) -> None:
@@ -29,7 +29,7 @@ def register(dialect: Dialect) -> None:
     DIALECTS[dialect.name] = dialect
     if dialect.writer:
         WRITABLE.append(dialect.name)
-    if dialect.writer and dialect.reader:
+    if dialect.writer and dialect.reader and not dialect.own_suffix:
         READABLE.append(dialect.name)
 
 

@@ -69,7 +69,7 @@ def _identify_model(name: str) -> str | None:
         return None
     if not container.stands_alone and found["stem"] not in _USUAL_STEMS:  # Any data may end in `.bin`.
         return None
-    return found["stem"] if container.is_readable else name
+    return name if container.is_self_contained else found["stem"]
 
 
 def _list_components(folder: Folder, folders: list[str], has_weights: bool) -> list[str]:

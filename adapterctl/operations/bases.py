@@ -8,6 +8,7 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.separation import base_tensors
 from adapterctl.architectures.base import stored_base
+from adapterctl.architectures.language.gguf import require_known
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
@@ -45,6 +46,7 @@ def bind_everywhere(
 
 def make_lookup(checkpoint: Checkpoint) -> Lookup:
     """A model's tensors by their names in memory, with quantized weights decoded."""
+    require_known(checkpoint)
     return Lookup(decode_base(stored_base(checkpoint)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -14,7 +15,7 @@ from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.architectures.diffusion.registry import get_denoiser
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, has_weights, locate, open_in, spell_path
+from adapterctl.containers.opening import Source, has_weights, locate, open_checkpoint, open_in, spell_path
 from adapterctl.containers.runs import choose_step, list_steps
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import read_adapter
@@ -46,6 +47,8 @@ def make_read_options(options: SourceOptions, one_of_several: bool = False) -> R
             family=get_denoiser(options.family).name if options.family else None,
             component=options.component,
         )
+    if (base := getattr(options, "base", None)) is not None:
+        reading = replace(reading, open_base=functools.partial(open_checkpoint, base, prefer="model"))
     if options.config is None:
         return reading
     file = open_file(spell_path(options.config), ADAPTER_CONFIG)

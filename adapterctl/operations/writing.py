@@ -17,7 +17,7 @@ def make_destination(options: WriterOptions, device: str = "cpu") -> Destination
 
 
 def refuse_gguf(destination: Destination, hint: str) -> None:
-    """Only `remap-keys` knows the names and the layout that llama.cpp needs."""
+    """Only `merge` and `remap-keys` know the names and the layout that llama.cpp needs."""
     if destination.label.lower().endswith(".gguf"):
         raise UsageError(f"{destination.label} names a GGUF file, which this command cannot write", hint=hint)
 

@@ -232,7 +232,7 @@ def _carry_header(plan: Plan, source: Checkpoint, folder: str, start: str) -> No
     }
     # Subfolders are other adapters', unless this one has a part in each.
     files = [file for name, file in inside.items() if "/" not in name] or list(inside.values())
-    if not files:
+    if not files or source.header:
         _list_header(plan, source, "the output's format has no such header", start)
         return
     for key, text in source.metadata.items():

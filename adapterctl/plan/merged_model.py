@@ -46,7 +46,7 @@ def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType 
 
     # A file saved without a head has no backbone prefix, and loaders read a head only beside one.
     moves = [move for binding in bindings for move in binding.moves if move.old and not move.new]
-    prefix = f"{moves[0].old}." if moves and model.added else ""
+    prefix = f"{moves[0].old}." if moves and model.added and not base.origins else ""
     if prefix:
         model.notes.append(f"the base's names gain the prefix {prefix} so that the added head loads")
     usual = find_main_dtype(base.tensors.values()) or F32

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.gguf.header import SPLIT_ENTRIES, Entry
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.errors import UsageError
 from adapterctl.plan.steps import Step, copy_step
@@ -66,6 +67,11 @@ class Plan:
         `like` gives the files' stem and, without `max_shard_size`, their division.
         `folder` is empty or ends in `/`.
         """
+        if like and like.header:
+            raise UsageError(
+                f"{like.label} is a GGUF model, which this command cannot write as safetensors",
+                hint="Use the safetensors model that it was made from.",
+            )
         like = None if self.single_file else like
         names = list(like.shards) if like else []
         stems = ("diffusion_pytorch_model", "consolidated")
@@ -85,6 +91,12 @@ class Plan:
             "weight_map": dict(sorted(weight_map.items())),
         }
         self.files[f"{folder}{stem}.safetensors.index.json"] = encode_json(index)
+
+    def add_gguf(self, steps: Sequence[Step], entries: Mapping[str, Entry]) -> None:
+        """Add a model as one GGUF file, whether or not the input was split."""
+        kept = {key: entry for key, entry in entries.items() if key not in SPLIT_ENTRIES}
+        self.left_out_header |= {key: "the output is one file" for key in entries if key not in kept}
+        self.files["model.gguf"] = TensorFile(list(steps), kept)
 
     def add_adapter(self, spelled: Spelled, *, dtype: DType | None = None, folder: str = "") -> None:
         for file_name, tensors in {spelled.file_name: spelled.tensors, **spelled.companions}.items():

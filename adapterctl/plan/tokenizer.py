@@ -46,6 +46,18 @@ class Tokenizer:
         return {text: number for text, number in pairs if isinstance(number, int)}
 
     @functools.cached_property
+    def control_tokens(self) -> set[str]:
+        """The added tokens that are marked as special, and so are not shown in generated text."""
+        listed = self.read_json("tokenizer.json").get("added_tokens")
+        decoder = self.read_json(TOKENIZER_CONFIG).get("added_tokens_decoder")
+        tokens = [
+            *(listed if isinstance(listed, list) else ()),
+            *(decoder.values() if isinstance(decoder, dict) else ()),
+        ]
+        marked = {_spell_token(token) for token in tokens if isinstance(token, dict) and token.get("special")}
+        return marked | set(self.special_tokens.values())
+
+    @functools.cached_property
     def ids(self) -> dict[str, int]:
         """Of every token, as far as JSON holds them; a SentencePiece model is not read."""
         model = self.read_json("tokenizer.json").get("model")

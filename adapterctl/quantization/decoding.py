@@ -47,6 +47,8 @@ class Decoding:
         self.weights: dict[str, tuple[str, str, TensorRef, TensorRef | None]] = {}
         """By the name of the packed tensor: the weight's name, format, values and expected error."""
         self.notes: list[str] = []
+        self.dtype: DType | None = None
+        """The type of the decoded weights, where the format decides it and not the config."""
 
     def setting(self, *keys: str, default: str) -> str:
         """The first of `keys` that is set, in lower case."""
@@ -103,7 +105,7 @@ class Decoding:
             return self.unclaimed
         stated = (c.get(key) for c in text_configs(self.base.config) for key in ("dtype", "torch_dtype"))
         known = [dtype for name in stated if (dtype := parse_float_type(name))]
-        dtype = known[0] if known else find_main_dtype(self.unclaimed.values()) or BF16
+        dtype = self.dtype or (known[0] if known else find_main_dtype(self.unclaimed.values()) or BF16)
         tensors: dict[str, TensorRef] = {}
         for name in self.base.tensors:
             if name in self.weights:

@@ -10,6 +10,7 @@ from adapterctl.quantization.codecs import (
     compressed_tensors,
     fp8,
     fp8_files,
+    gguf,
     gptq,
     llm_int8,
     mxfp4,
@@ -27,6 +28,7 @@ CODECS = [
     fp8.BY_CHANNEL,
     fp8_files.CODEC,
     mxfp4.CODEC,
+    gguf.CODEC,
 ]
 
 

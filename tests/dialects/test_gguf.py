@@ -2,29 +2,20 @@
 
 import gguf
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers as tf
 
 import adapterctl
-from adapterctl.dialects.gguf import ARCHITECTURES
+from adapterctl.architectures.language.gguf import ARCHITECTURES
 from tests.support.files import P, Q, factors, random, read_tensors, write_adapter, write_base
-from tests.support.models import _DECODER, disturb, lora, save_pair, tiny_model, trained
+from tests.support.gguf_files import FAMILIES, LINEAR, read_values, tiny_family, write_gguf, write_gguf_model
+from tests.support.models import assert_same_logits, lora, save_pair, tiny_model, trained
 from tests.support.peft_loading import delta_weights
-from tests.support.runtimes import llama_cpp, write_gguf_model
+from tests.support.runtimes import llama_cpp
 
 UNEVEN = {"use_rslora": True, "rank_pattern": {"k_proj": 3}, "alpha_pattern": {"up_proj": 2.5}}
-LINEAR = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-GEMMA = {"tie_word_embeddings": True, "query_pre_attn_scalar": 16}
-FAMILIES = {
-    "llama": ("llama", tf.LlamaForCausalLM, {}),
-    "mistral": ("llama", tf.MistralForCausalLM, {}),
-    "qwen2": ("qwen2", tf.Qwen2ForCausalLM, {}),
-    "qwen3": ("qwen3", tf.Qwen3ForCausalLM, {}),
-    "gemma": ("gemma", tf.GemmaForCausalLM, {"tie_word_embeddings": True}),
-    "gemma2": ("gemma2", tf.Gemma2ForCausalLM, GEMMA),
-    "gemma3": ("gemma3", tf.Gemma3ForCausalLM, {**GEMMA, "num_hidden_layers": 6}),
-}
 
 
 def updates_in(path):
@@ -99,15 +90,71 @@ def test_bases_that_would_be_misread_are_refused(changes, config, message, tmp_p
         adapterctl.remap_keys(source, base=base, output=tmp_path / "a.gguf")
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_an_adapter_for_a_gguf_base_converts_back_to_peft(family, tmp_path):
+    architecture, model = tiny_family(family)
+    targets = LINEAR if model.config.tie_word_embeddings else [*LINEAR, "embed_tokens", "lm_head"]
+    _, adapter, wrapped = save_pair(tmp_path, model, lora(target_modules=targets, **UNEVEN))
+    base = write_gguf_model(model, architecture, tmp_path / "base.gguf")
+    adapterctl.remap_keys(adapter, base=base, output=tmp_path / "a.gguf")
+    assert adapterctl.inspect(tmp_path / "a.gguf").dialect == "gguf"
+    adapterctl.remap_keys(tmp_path / "a.gguf", output=tmp_path / "back")
+    assert_same_logits(peft.PeftModel.from_pretrained(model, tmp_path / "back"), wrapped)
+
+
+def write_foreign(path, tensors, architecture="llama", **entries):
+    """As llama.cpp's converter writes it, with no head counts."""
+    stated = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 4.0} | entries
+    return write_gguf(path, architecture, {name: tensor.numpy() for name, tensor in tensors.items()}, stated)
+
+
+def test_llamas_rows_need_the_base_where_the_file_has_no_head_count(cli, tmp_path):
+    a, b = random(2, 8), random(8, 2, seed=1)
+    path = write_foreign(
+        tmp_path / "a.gguf", {"blk.0.attn_q.weight.lora_a": a, "blk.0.attn_q.weight.lora_b": b}
+    )
+    run = cli("remap-keys", path, "-o", tmp_path / "back")
+    assert run.status == 1 and "--base" in run.err
+    base = write_base(tmp_path / "base", num_attention_heads=2)
+    adapterctl.remap_keys(path, base=base, output=tmp_path / "back")
+    assert torch.equal(read_tensors(tmp_path / "back")[f"{P}{Q}.lora_B.weight"], b[[0, 2, 1, 3, 4, 6, 5, 7]])
+
+
+def test_stacked_factors_are_one_update_for_each_expert(tmp_path):
+    architecture, model = tiny_family("qwen3_moe")
+    base = write_gguf_model(model, architecture, tmp_path / "base.gguf")
+    name, a, b = "blk.1.ffn_up_exps.weight", random(4, 2, 64), random(4, 32, 2, seed=1)
+    path = write_foreign(tmp_path / "a.gguf", {f"{name}.lora_a": a, f"{name}.lora_b": b}, architecture)
+    adapterctl.merge(path, base=base, output=tmp_path / "out.gguf")
+    change = read_values(tmp_path / "out.gguf")[name] - read_values(base)[name]
+    np.testing.assert_allclose(change, 2 * b @ a, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("extra", "settings", "code"),
+    [
+        ("blk.0.attn_k.weight.lora_a", {}, "unpaired-tensor"),
+        ("blk.0.attn_v.bias", {}, "unknown-tensor"),
+        (None, {"architecture": "falcon"}, "unsupported-architecture"),
+        (None, {"adapter.alora.invocation_tokens": [3]}, "unknown-field"),
+    ],
+)
+def test_what_is_not_understood_is_shown_and_not_converted(extra, settings, code, tmp_path):
+    tensors = {"blk.0.attn_v.weight.lora_a": random(2, 8), "blk.0.attn_v.weight.lora_b": random(8, 2)}
+    path = write_foreign(tmp_path / "a.gguf", tensors | ({extra: random(2, 8)} if extra else {}), **settings)
+    assert [finding.code for finding in adapterctl.inspect(path).findings] == [code]
+    with pytest.raises(adapterctl.AdapterctlError) as caught:
+        adapterctl.remap_keys(path, output=tmp_path / "back")
+    assert caught.value.code == code
+
+
 @pytest.mark.interop
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [name for name, (_, _, own) in FAMILIES.items() if "num_experts_per_tok" not in own]
+)
 def test_llama_cpp_gives_pefts_probabilities(family, tmp_path):
-    architecture, model_class, settings = FAMILIES[family]
-    sizes = {**_DECODER, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16, **settings}
-    torch.manual_seed(0)
-    model = model_class(model_class.config_class(**sizes)).eval()
-    disturb(model.parameters(), 0.05)
-    targets = LINEAR + ["embed_tokens", "lm_head"] * (not sizes["tie_word_embeddings"])
+    architecture, model = tiny_family(family)
+    targets = LINEAR if model.config.tie_word_embeddings else [*LINEAR, "embed_tokens", "lm_head"]
     base, adapter, wrapped = save_pair(tmp_path, model, lora(target_modules=targets, **UNEVEN))
     adapterctl.remap_keys(adapter, base=base, output=tmp_path / "a.gguf")
     prompt = list(range(3, 15))

@@ -9,9 +9,23 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from tests.support.files import factors, read_tensors, write_adapter, write_base
+from tests.support.gguf_files import write_gguf
+
+
+def _write_gguf_seeds(folder):
+    name, values = "blk.0.attn_q.weight", torch.linspace(-1, 1, 128).reshape(4, 32).numpy()
+    entries = {"llama.attention.head_count": 2, "tokenizer.ggml.tokens": list("abcd")}
+    entries |= {"tokenizer.ggml.token_type": [1, 1, 1, 5], f"comfy.gguf.orig_shape.{name}": [4, 32]}
+    write_gguf(folder / "base.gguf", "llama", {"token_embd.weight": values, name: values}, entries, "Q8_0")
+    pair = {f"{name}.lora_a": values[:1], f"{name}.lora_b": values[:, :1].copy()}
+    write_gguf(folder / "adapter.gguf", "llama", pair, {"general.type": "adapter", "adapter.lora.alpha": 2.0})
+    (folder / "tokenizer").mkdir()
+    settings = {"added_tokens_decoder": {"3": {"content": "<end>"}}, "eos_token": "<end>"}
+    (folder / "tokenizer/tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def write_seeds(folder):
+    _write_gguf_seeds(folder)
     patterns = {
         "rank_pattern": {"q_proj": 2},
         "alpha_pattern": {r".*\.q_proj": 3},

@@ -19,6 +19,17 @@ def _use_adapter(path):
     return use
 
 
+def _use_gguf(folder, output):
+    adapter, base = folder / "adapter.gguf", folder / "base.gguf"
+    adapterctl.inspect(base)
+    adapterctl.check(base)
+    adapterctl.check(adapter, base=base)
+    adapterctl.remap_keys(adapter, base=base, output=output, dry_run=True)
+    adapterctl.merge(
+        adapter, base=base, tokenizer=folder / "tokenizer", output=f"{output}.gguf", dry_run=True
+    )
+
+
 def _use_rules(folder, output):
     adapterctl.remap_keys(folder / "base", rules=folder / "rules.yaml", output=output, dry_run=True)
 
@@ -35,6 +46,8 @@ TARGETS = {
     "legacy": ("legacy.pt", "all", _use_adapter("legacy.pt")),
     "zero-model": ("zero/zero_pp_rank_0_mp_rank_00_model_states.pt", "pickle", _use_adapter("zero")),
     "zero-optimizer": ("zero/zero_pp_rank_0_mp_rank_00_optim_states.pt", "pickle", _use_adapter("zero")),
+    "gguf-adapter": ("adapter.gguf", "all", _use_gguf),
+    "gguf-model": ("base.gguf", "all", _use_gguf),
     "dcp": ("dcp/.metadata", "all", _use_adapter("dcp")),
 }
 

@@ -9,7 +9,8 @@ from tests.support.models import load
 _TEMPLATE = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
 
 
-def assert_merged_model_stops(cli, folder, base, question, answer, steps, rate):
+def train_to_stop(folder, base, question, answer, steps, rate):
+    """Returns the checkpoint, the peft model, and the chat's tokens, which end with the new one."""
     torch.manual_seed(0)
     tokenizer = tf.AutoTokenizer.from_pretrained(base)
     tokenizer.add_special_tokens({"eos_token": "<|end|>", "pad_token": tokenizer.eos_token})
@@ -26,11 +27,15 @@ def assert_merged_model_stops(cli, folder, base, question, answer, steps, rate):
     )
     data = [{"input_ids": tokens, "labels": tokens}]
     tf.Trainer(model, settings, train_dataset=data, processing_class=tokenizer).train()
+    return folder / f"run/checkpoint-{steps}", model, tokens
 
-    checkpoint, merged = folder / f"run/checkpoint-{steps}", folder / "merged"
+
+def assert_merged_model_stops(cli, folder, base, question, answer, steps, rate):
+    checkpoint, model, tokens = train_to_stop(folder, base, question, answer, steps, rate)
+    merged, end, chat = folder / "merged", tokens[-1], [{"role": "user", "content": question}]
     done = cli("merge", checkpoint, "-o", merged)
     assert done.status == 0 and f"eos_token_id is now [{end}, " in done.out, done
-    prompt = tf.AutoTokenizer.from_pretrained(merged).apply_chat_template(chat[:1], return_tensors="pt")
+    prompt = tf.AutoTokenizer.from_pretrained(merged).apply_chat_template(chat, return_tensors="pt")
     for side in (model.eval(), load(merged, dtype=torch.float32)):
         assert side.generate(**prompt, max_new_tokens=24, do_sample=False)[0].tolist() == tokens
     audited = cli("check", checkpoint, "--merged", merged, "--strict")

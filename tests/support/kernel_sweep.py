@@ -32,4 +32,7 @@ for name in kernel.list_instruction_sets():
                 codes, table = make_buffer(count, 1), make_buffer(256 * fields)
                 scales = make_buffer(-(-count * fields // block))
                 kernel.decode(codes, table, scales, block, make_buffer(count * fields, second), other)
+    blocks = {"Q8_0": (34, 32), "Q4_0": (18, 32), "Q4_K": (144, 256), "Q5_K": (176, 256), "Q6_K": (210, 256)}
+    for (code, (size, values)), count in itertools.product(blocks.items(), (0, 1, 3)):
+        kernel.decode_ggml(make_buffer(count, size), code, make_buffer(count * values))
     print(name)

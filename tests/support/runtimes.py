@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -10,7 +11,6 @@ import time
 import urllib.request
 from pathlib import Path
 
-import gguf
 import torch
 
 from tests.support.programs import find_program
@@ -44,82 +44,85 @@ def mlx_logits(base, adapter, tokens):
     return torch.tensor(json.loads(mlx_python("-c", _MLX_LOGITS, base, adapter, json.dumps(tokens.tolist()))))
 
 
-@contextlib.contextmanager
-def llama_cpp(base, adapter):
-    """A function from a prompt's token ids to the next greedy tokens, each with its likeliest rivals."""
+def find_llama_program(name):
+    return find_program(name, "llama.cpp * cpu*")
+
+
+def run_llama_program(name, *arguments):
+    done = subprocess.run([find_llama_program(name), *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+def _find_free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", "256", "-t", "1", "-np", "1"]
-    command = [
-        find_program("llama-server", "llama.cpp=*=cpu*"),
-        "-m",
-        base,
-        "--lora",
-        adapter,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def _serve(command, port, health, environment=None):
+    """A function that posts JSON to the server, once that answers at `health`."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def complete(tokens, count, strength=1):
-        body = {"prompt": tokens, "n_predict": count, "temperature": 0, "n_probs": 8, "cache_prompt": False}
-        body["lora"] = [{"id": 0, "scale": strength}]
-        with opener.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode(), 120) as reply:
-            return json.load(reply)["completion_probabilities"]
+    def post(path, body):
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}{path}", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        with opener.open(request, timeout=120) as reply:
+            return json.load(reply)
 
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        server = subprocess.Popen([*command, *exact], stdout=log, stderr=log)
+        server = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         try:
             deadline = time.monotonic() + 120
             while server.poll() is None and time.monotonic() < deadline:
-                with contextlib.suppress(OSError), opener.open(f"http://127.0.0.1:{port}/health", timeout=5):
+                with contextlib.suppress(OSError), opener.open(f"http://127.0.0.1:{port}{health}", timeout=5):
                     break
-                time.sleep(0.2)
+                time.sleep(0.05)
             else:
                 log.seek(0)
                 raise AssertionError(log.read()[-2000:])
-            yield complete
+            yield post
         finally:
-            server.kill()
+            server.terminate()
             server.wait()
 
 
-def write_gguf_model(model, architecture, path):
-    """A float32 base for llama.cpp. Tests pass token ids, so the vocabulary is only numbered."""
-    config = model.config
-    heads, key_heads = config.num_attention_heads, config.num_key_value_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(256)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(key_heads)
-    writer.add_key_length(head_size)
-    writer.add_value_length(head_size)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    if architecture in ("gemma2", "gemma3"):
-        writer.add_sliding_window(config.sliding_window)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([f"<{index}>" for index in range(config.vocab_size)])
-    writer.add_eos_token_id(0)
-    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(code, config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        tensor = tensor.detach().float()
-        if architecture.startswith("gemma") and name.endswith("norm.weight"):
-            tensor = tensor + 1
-        if architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+def llama_server(model, *flags):
+    port = _find_free_port()
+    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", "256", "-t", "1", "-np", "1"]
+    address = ["--host", "127.0.0.1", "--port", str(port)]
+    return _serve(
+        [find_llama_program("llama-server"), "-m", model, *address, *exact, *flags], port, "/health"
+    )
+
+
+@contextlib.contextmanager
+def llama_cpp(base, adapter=None, rivals=8):
+    """A function from a prompt's token ids to the next greedy tokens, each with its likeliest rivals."""
+    with llama_server(base, *(["--lora", adapter] if adapter else [])) as post:
+
+        def complete(tokens, count, strength=1):
+            body = {"prompt": tokens, "n_predict": count, "temperature": 0, "n_probs": rivals}
+            body |= {"cache_prompt": False, "lora": [{"id": 0, "scale": strength}] if adapter else []}
+            return post("/completion", body)["completion_probabilities"]
+
+        yield complete
+
+
+@contextlib.contextmanager
+def ollama(modelfile, home):
+    """A server of its own, in which the model of `modelfile` is called `merged`."""
+    program, port = find_program("ollama", "ollama * cpu*"), _find_free_port()
+    home.mkdir()
+    environment = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(home),
+        "OLLAMA_HOST": f"127.0.0.1:{port}",
+        "OLLAMA_NO_CLOUD": "1",
+    }
+    with _serve([program, "serve"], port, "/api/version", environment) as post:
+        command = [program, "create", "merged", "-f", modelfile]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-2000:]
+        yield post

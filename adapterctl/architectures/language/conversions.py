@@ -134,7 +134,7 @@ def _operate(
             heads = config.get(operation["subconfig_key"], config).get("num_attention_heads")
             permuted = operation["permute_layer_names"] or [""]
             return heads and [
-                _pair_apart(part, heads) if any(word in name for word in permuted) else part
+                pair_apart(part, heads) if any(word in name for word in permuted) else part
                 for part, name in zip(parts, names, strict=False)
             ]
         case "ErnieFuseAndSplitTextVisionExperts":
@@ -154,7 +154,7 @@ def _concatenate(parts: list[Assembled]) -> list[Assembled] | None:
     return [replace(parts[0], matrices=[list(itertools.chain(*runs)) for runs in together])]
 
 
-def _pair_apart(part: Assembled, heads: int) -> Assembled:
+def pair_apart(part: Assembled, heads: int) -> Assembled:
     """In each head, the first of every rotary pair, and then the second."""
     size = part.height // heads
     starts = range(0, part.height, size)

@@ -17,6 +17,7 @@ EXAMPLES = (
     "run --checkpoint best -o merged",
     "style:0.7 facts --base ./llama -o merged --dtype float32",
     "small-update -o merged --rounding stochastic",
+    "adapter --base llama-q4_k_m.gguf -o tuned.gguf",
     "qlora --base ./llama --as-quantized nf4 -o merged",
 )
 

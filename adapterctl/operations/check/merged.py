@@ -62,6 +62,12 @@ def audit_merge(
                 remove_initial_values(binding, lookup)
         place = folder.sub(target.folder.rstrip("/")) if target.folder else folder
         result = make_lookup(open_in(place, file_name, prefer="model"))
+        if options.run and result.base.checkpoint.header:
+            raise UnsupportedError(
+                f"--run loads models with transformers, and {result.base.label} is a GGUF file",
+                code=Code.CANNOT_RUN,
+                hint="Leave out --run.",
+            )
         model = plan_merged_model(bindings, lookup, None)
         report = report.including(_audit_tensors(model.steps, lookup, result, options.jobs))
         report.findings += check_merged_config(model.config, lookup.base, result.base)

@@ -13,6 +13,7 @@ from adapterctl.architectures.diffusion.registry import is_denoiser_module
 from adapterctl.binding.pipeline_models import find_models
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.gguf.container import list_block_types
 from adapterctl.containers.opening import Located, Source, has_weights, locate
 from adapterctl.containers.runs import list_steps
 from adapterctl.diagnoses.faults import explain
@@ -120,15 +121,21 @@ def _describe_pipeline(folder: Folder, with_keys: bool) -> InspectReport:
 
 def _describe_files(checkpoint: Checkpoint, companions: list[Checkpoint], with_keys: bool) -> InspectReport:
     tensors = [entry for part in (checkpoint, *companions) for entry in part.tensors.items()]
+    stored = checkpoint.header.stored if checkpoint.header else {}
+    packed = [stored.get(name, tensor) for name, tensor in tensors]
+    keys = (
+        TensorInfo(name, own.dtype.name, list(t.shape))
+        for (name, t), own in zip(tensors, packed, strict=True)
+    )
     return InspectReport(
         path=checkpoint.label,
         format=checkpoint.format,
         weight_files=[name for part in (checkpoint, *companions) for name in part.shards],
         tensor_count=len(tensors),
         parameters=sum(tensor.numel for _, tensor in tensors),
-        size_bytes=sum(tensor.nbytes for _, tensor in tensors),
-        dtypes=dict(Counter(tensor.dtype.name for _, tensor in tensors).most_common()),
-        keys=[TensorInfo(name, t.dtype.name, list(t.shape)) for name, t in tensors] if with_keys else None,
+        size_bytes=sum(tensor.nbytes for tensor in packed),
+        dtypes=dict(Counter(tensor.dtype.name for tensor in packed).most_common()),
+        keys=list(keys) if with_keys else None,
     )
 
 
@@ -141,6 +148,9 @@ def _describe_model(checkpoint: Checkpoint) -> InspectReport:
     report.quantization = (
         str(quantization.get("quant_method", "unknown")) if isinstance(quantization, dict) else None
     )
+    if checkpoint.header:
+        report.model_type = report.model_type or checkpoint.header.architecture or None
+        report.quantization = ", ".join(list_block_types(checkpoint.header)) or None
     report.layers = number_ranges(
         layer for name in checkpoint.tensors if (layer := layer_of(name)) is not None
     )

@@ -21,6 +21,7 @@ from adapterctl.operations.merge.quantized import restore_as_trained
 from adapterctl.operations.merge.report import MergeReport
 from adapterctl.operations.merge.residual import is_recomputable, remove_initial_values
 from adapterctl.operations.pipelines import Target
+from adapterctl.plan.gguf_model import hide_copied_head
 from adapterctl.quantization import decode_base
 from adapterctl.storage.names import MODEL_CONFIG
 
@@ -38,7 +39,7 @@ class BoundTarget:
 def bind_target(job: MergeJob, target: Target, bind_adapters: BindAdapters) -> BoundTarget:
     stored, warnings = _read_base(target)
     stored.trusts_code = job.options.trust_remote_code
-    base, restored = restore_as_trained(decode_base(stored), job)
+    base, restored = restore_as_trained(decode_base(hide_copied_head(stored)), job)
     report = MergeReport(warnings=warnings).including(restored)
     lookup = Lookup(base)
     bindings = bind_adapters(target, lookup)

@@ -13,10 +13,11 @@ from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import open_bases
 from adapterctl.operations.inputs import make_selection, open_weighted
 from adapterctl.operations.merge.forgotten import open_tokenizer, parse_labels
+from adapterctl.operations.merge.formats import require_matching_formats
 from adapterctl.operations.merge.options import MergeOptions
 from adapterctl.operations.merge.residual import is_recomputable
 from adapterctl.operations.pipelines import Bases
-from adapterctl.operations.writing import make_destination, refuse_gguf
+from adapterctl.operations.writing import make_destination
 from adapterctl.plan.plan import parse_size
 from adapterctl.storage.files import Folder
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
@@ -40,7 +41,6 @@ class MergeJob:
 
 def open_job(options: MergeOptions) -> MergeJob:
     destination = make_destination(options, options.device)
-    refuse_gguf(destination, "Name a folder with -o, then convert that.")
     dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
     selection, labels = make_selection(options), parse_labels(options.labels)
     adapters, weights = open_weighted(options.adapters, options, selection)
@@ -53,12 +53,17 @@ def open_job(options: MergeOptions) -> MergeJob:
             allowed.append(Code.RESIDUAL_BASE)
         require_sound(adapter, allow=allowed)
     bases = open_bases(options.base, adapters, options.revision)
+    is_gguf = require_matching_formats(options, adapters, bases, destination, engine)
     if destination.is_file and bases.passed.files:
         raise UsageError(
             f"{destination.label} names one file, and {bases.label} is a pipeline",
             hint="Name a folder with -o.",
         )
-    if (labels or options.tokenizer is not None) and (destination.is_file or bases.passed.files):
+    if (
+        (labels or options.tokenizer is not None)
+        and not is_gguf
+        and (destination.is_file or bases.passed.files)
+    ):
         raise UsageError(
             "--tokenizer and --labels need an output that is the folder of one model",
             hint="Leave them out, or name a folder with -o.",

@@ -7,6 +7,7 @@ from typing import Annotated
 from adapterctl.errors import UsageError
 from adapterctl.operations import options as shared
 from adapterctl.operations.options import Flag, Weighted
+from adapterctl.quantization.codecs import gguf
 from adapterctl.quantization.registry import list_encoders
 
 _OUTPUT_FORMATS = tuple(name for name, encoder in list_encoders().items() if encoder.is_for_output)
@@ -21,7 +22,14 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
     ]
     _: KW_ONLY
     base: shared.BaseModel = None
-    quantize: Annotated[str | None, Flag("Write a quantized model.", choices=_OUTPUT_FORMATS)] = None
+    quantize: Annotated[
+        str | None,
+        Flag(
+            "Write a quantized model. The formats from same on are GGUF's, where "
+            "same gives each updated weight the type that it had.",
+            choices=(*_OUTPUT_FORMATS, *gguf.FORMATS),
+        ),
+    ] = None
     as_quantized: Annotated[
         str | None,
         Flag("Quantize and restore the base first, as QLoRA training saw it.", choices=_TRAINING_FORMATS),

@@ -10,6 +10,7 @@ from typing import Any
 from adapterctl.architectures.language.mistral import PARAMS
 from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.forgotten import require_rows, set_labels
+from adapterctl.operations.merge.gguf import add_gguf_model
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.provenance import add_provenance, record_merge
 from adapterctl.operations.merge.quantized import describe_base, quantize_model
@@ -51,6 +52,11 @@ def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget) -> MergeReport:
         set_labels(model, job.labels, bound.lookup)
     if job.tokenizer:
         require_rows(job.tokenizer, model, bound.lookup)
+    if target.checkpoint.header:
+        report = MergeReport(notes=base.notes + model.notes, warnings=model.warnings)
+        return bound.report.including(
+            report, describe_base(model, base, job), add_gguf_model(plan, job, bound, model)
+        )
     merges = [step.merge for step in model.steps if step.merge]
     planned = MergeReport(
         notes=base.notes + model.notes,

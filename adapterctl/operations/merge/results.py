@@ -14,6 +14,7 @@ from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.job import MergeJob, list_missing_formulas
 from adapterctl.operations.merge.report import MergedAdapter, MergeReport, Rounding
 from adapterctl.plan.plan import Plan
+from adapterctl.quantization.codecs.gguf import SAME
 from adapterctl.tensors import kernel
 
 
@@ -104,9 +105,9 @@ def _measure_rounding(job: MergeJob, plan: Plan, outcome: Outcome) -> Rounding |
     if not overall.update:
         return None
     worst, measure = max(outcome.measures.items(), key=lambda entry: entry[1].relative_error)
-    dtype = job.options.quantize or next(
-        step.slots[0].dtype.name for step in plan.steps() if step.name == worst
-    )
+    dtype = next(step.slots[0].dtype.name for step in plan.steps() if step.name == worst)
+    if job.options.quantize not in (None, SAME):
+        dtype = str(job.options.quantize)
     return Rounding(
         dtype=dtype,
         error=overall.relative_error,

@@ -39,6 +39,8 @@ def needs_meaning(renaming: Renaming, job: RemapJob) -> bool:
     """Whether the input must be read as an adapter, because new keys alone cannot do the job."""
     folds = job.options.fold_scale
     changes_updates = job.reading.reweighting or renaming.dropped_modules
+    if renaming.dialect is None and renaming.source.header and job.to and job.to.own_suffix:
+        return bool(folds or changes_updates or job.options.experts)
     if changes_updates or job.options.experts or (job.to and not job.to.loaded_by_peft):
         return True
     if renaming.dialect is None:

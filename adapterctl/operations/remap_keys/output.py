@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.gguf.header import ORIGINAL_SHAPE, Header
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.versions import for_version
 from adapterctl.dialects.peft.writing import HEADER_CONFIG
+from adapterctl.errors import UsageError
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.operations.remap_keys.renaming import Renaming
 from adapterctl.operations.remap_keys.report import (
@@ -125,6 +127,9 @@ def _cast_tensors(spelled: Spelled, dtype: DType | None) -> Spelled:
 
 def _add_shards(plan: Plan, model: Checkpoint, renaming: Renaming, job: RemapJob) -> int:
     """Returns the number of tensors that are cast."""
+    if model.header and job.to and job.to.own_suffix:
+        _add_renamed_gguf(plan, model.header, renaming, job)
+        return 0
     steps = [copy_step(key, tensor, job.dtype) for key, tensor in model.tensors.items()]
     folder = renaming.folder
     plan.add_model(
@@ -135,3 +140,14 @@ def _add_shards(plan: Plan, model: Checkpoint, renaming: Renaming, job: RemapJob
         set_dtype(config, job.dtype)
         plan.files[folder + MODEL_CONFIG] = encode_json(config)
     return sum(step.slots[0].dtype != model.tensors[step.name].dtype for step in steps)
+
+
+def _add_renamed_gguf(plan: Plan, header: Header, renaming: Renaming, job: RemapJob) -> None:
+    if job.dtype or job.max_shard_size:
+        raise UsageError(
+            "--dtype and --max-shard-size do not apply to a GGUF model",
+            hint="llama-quantize changes its types, and llama-gguf-split splits it.",
+        )
+    renamed = {ORIGINAL_SHAPE + old: ORIGINAL_SHAPE + new for old, new in renaming.keys.items()}
+    entries = {renamed.get(key, key): entry for key, entry in header.entries.items()}
+    plan.add_gguf([copy_step(new, header.stored[old]) for old, new in renaming.keys.items()], entries)

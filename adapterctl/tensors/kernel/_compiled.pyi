@@ -32,6 +32,9 @@ def decode(
 ) -> None:
     """Each byte's one or two values in `table`, times the scale of their block."""
 
+def decode_ggml(blocks: _Buffer, block_type: str, out: _Buffer, /) -> None:
+    """To float32, from `Q8_0`, `Q4_0`, `Q4_K`, `Q5_K` or `Q6_K`."""
+
 def audit(
     before: _Buffer, exact: _Buffer, stored: _Buffer, stored_type: str, grid_type: str, /
 ) -> tuple[float, ...]:

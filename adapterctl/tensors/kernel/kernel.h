@@ -37,6 +37,20 @@ typedef struct {
     size_t fields, block;
 } Blocks;
 
+typedef enum { Q8_0, Q4_0, Q4_K, Q5_K, Q6_K, GGML_TYPES } GgmlType;
+
+typedef struct {
+    const char *code;
+    size_t values, bytes;
+} GgmlBlock;
+
+static inline GgmlBlock describe_block(GgmlType type) {
+    static const GgmlBlock blocks[] = {
+        {"Q8_0", 32, 34}, {"Q4_0", 32, 18}, {"Q4_K", 256, 144}, {"Q5_K", 256, 176}, {"Q6_K", 256, 210},
+    };
+    return blocks[type];
+}
+
 /* The fields of `Sums` in compute/measure.py, in its order. */
 enum { SEEN, IF_ONCE, IF_TWICE, SIZE, DISTANCE, ROUNDING, MOVED, BIAS, BIAS_VARIANCE, STRAYED, AUDIT_SUMS };
 
@@ -52,6 +66,7 @@ typedef struct {
     bool (*add_product)(Values source, Values out, Product product, Draws draws);
     void (*rescale_rows)(char *tile, const char *lengths, size_t rows, size_t columns);
     void (*decode)(Blocks blocks, Values out, size_t count);
+    void (*decode_ggml)(const uint8_t *blocks, GgmlType type, char *out, size_t count);
     void (*audit)(const char *before, const char *exact, Values stored, Type grid, size_t count, double *);
     Distance (*compare)(Values first, Values second, size_t count, float atol, float rtol);
 } Loops;

@@ -1,6 +1,7 @@
 /* The loops, compiled once for each instruction set by a file that first defines its sizes. */
 
 #include "vectors.h"
+#include "ggml.h"
 
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -235,4 +236,4 @@ TARGET static Distance compare(Values first, Values second, size_t count, float 
     return distance;
 }
 
-const Loops LOOPS = {NAME, convert, add_product, rescale_rows, decode, audit, compare};
+const Loops LOOPS = {NAME, convert, add_product, rescale_rows, decode, decode_ggml, audit, compare};

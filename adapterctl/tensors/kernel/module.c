@@ -142,6 +142,26 @@ static PyObject *decode(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *decode_ggml(PyObject *module, PyObject *arguments) {
+    BUFFER(blocks);
+    BUFFER(out);
+    const char *code;
+    if (!PyArg_ParseTuple(arguments, "y*sw*", &blocks, &code, &out)) return NULL;
+    GgmlType type = 0;
+    while (type < GGML_TYPES && strcmp(code, describe_block(type).code)) type++;
+    if (type == GGML_TYPES) return refuse("the kernel does not decode that type");
+    GgmlBlock block = describe_block(type);
+    size_t count = blocks.len / block.bytes;
+    if (blocks.len % block.bytes || !holds(&out, FLOAT32, count, block.values)) {
+        return refuse("the sizes of the blocks and the output do not agree");
+    }
+    const Loops *loops = selected;
+    Py_BEGIN_ALLOW_THREADS
+    loops->decode_ggml(blocks.buf, type, out.buf, count);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyObject *audit(PyObject *module, PyObject *arguments) {
     BUFFER(before);
     BUFFER(exact);
@@ -217,6 +237,7 @@ static PyMethodDef methods[] = {
     {"add_product", add_product, METH_VARARGS, NULL},
     {"rescale_rows", rescale_rows, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
+    {"decode_ggml", decode_ggml, METH_VARARGS, NULL},
     {"audit", audit, METH_VARARGS, NULL},
     {"compare", compare, METH_VARARGS, NULL},
     {"list_instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
