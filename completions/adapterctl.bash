@@ -12,7 +12,7 @@ _adapterctl() {
         case $previous in
           -o|--output) paths=1 ;;
           --base) paths=1 ;;
-          --quantize) words='nf4 int8 fp8' ;;
+          --quantize) words='nf4 int8 fp8 same q8_0 q5_1 q5_0 q4_1 q4_0 q6_k q5_k_m q5_k_s q4_k_m q4_k_s q3_k_l q3_k_m q3_k_s q2_k' ;;
           --as-quantized) words='nf4 fp4 int8' ;;
           --tokenizer) paths=1 ;;
           --labels) words='' ;;

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 import adapterctl
 from tests.support import denoisers
+from tests.support.docs import run_examples
 from tests.support.files import random
 from tests.support.gguf_files import (
     FAMILIES,
@@ -111,6 +112,11 @@ def test_diff_sees_through_the_layout(family, tmp_path):
         tmp_path / "model", write_gguf_model(model, architecture, tmp_path / "m.gguf"), atol=1e-6
     )
     assert report.same and not (report.changed or report.added or report.removed)
+
+
+def test_the_manuals_examples_run(tmp_path):
+    save_pair(tmp_path, "llama", lora(), "F16")
+    assert run_examples("docs/gguf.md", tmp_path) == 3
 
 
 def test_a_split_base_gives_one_file(tmp_path):
