@@ -13,7 +13,16 @@ import transformers
 import adapterctl
 from adapterctl.storage.bucket import parts
 from tests.support import buckets
-from tests.support.files import Q, factors, modules_imported_by, random, snapshot, write_adapter, write_base
+from tests.support.files import (
+    Q,
+    factors,
+    modules_imported_by,
+    random,
+    read_tensors,
+    snapshot,
+    write_adapter,
+    write_base,
+)
 
 IN = "s3://models/in"
 LARGE = "model.layers.0.large"
@@ -125,6 +134,26 @@ def test_other_writers_give_the_same_weights(s3, local, out, cli, tmp_path, line
     uploaded, expected = s3.snapshot(out), snapshot(tmp_path / "local")
     assert uploaded.keys() == expected.keys()
     assert all(uploaded[name] == expected[name] for name in expected if name.endswith(".safetensors"))
+
+
+def test_extract_leaves_the_moments_of_zero_shards_in_the_bucket(s3, proxy, out, tmp_path):
+    tensors, run = factors(), write_adapter(tmp_path / "run")
+    (run / "adapter_model.safetensors").unlink()
+    model = {"module": dict.fromkeys(tensors, torch.zeros(0)), "dp_world_size": 1, "shared_params": {}}
+    model["param_shapes"] = [{name: tensor.shape for name, tensor in tensors.items()}]
+    optimizer = {
+        "zero_stage": 3,
+        "partition_count": 1,
+        "optimizer_state_dict": {"exp_avg": random(2_000_000)},
+    }
+    optimizer["fp32_flat_groups"] = [torch.cat([tensor.flatten() for tensor in tensors.values()])]
+    (run / "global_step1").mkdir()
+    for kind, state in (("model", model), ("optim", {"optimizer_state_dict": optimizer})):
+        torch.save(state, run / f"global_step1/zero_pp_rank_0_mp_rank_00_{kind}_states.pt")
+    s3.put_folder(out, run)
+    adapterctl.extract(f"s3://models/{out}/global_step1", output="adapter")
+    torch.testing.assert_close(read_tensors(tmp_path / "adapter"), tensors, atol=0, rtol=0)
+    assert sum(size for _, size in proxy.sent) < 200_000
 
 
 def test_the_commands_that_only_read(out, cli):

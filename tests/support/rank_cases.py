@@ -4,6 +4,8 @@ A case has `line`, a command line, in which `{case}` is its name. It may have:
 - `apart`: each rank runs in its own folder `nodeN`, as if on a machine of its own;
 - `full_disk`: the rank whose writes fail;
 - `killed`: the rank that dies as it writes, while the others write slowly. This ends the launch;
+- `stalls`: each rank that writes leaves a file `stalled-N` and goes on slowly, for the test to end it;
+- `after`: a file to wait for first;
 - `python`: keywords with which to call the command's function, in place of the command line;
 - `train`: in place of all that, which model to train under ZeRO-3.
 """
@@ -22,9 +24,11 @@ from unittest import mock
 
 import adapterctl
 from adapterctl.cli.main import main, run
+from adapterctl.storage.bucket.parts import PartWriter
 from adapterctl.storage.local.writer import LocalWriter
 
 RANK = int(os.environ["RANK"])
+STALLED = Path(f"stalled-{RANK}").absolute()
 
 
 def train(name, kind):
@@ -53,6 +57,15 @@ def train(name, kind):
     dist.barrier()
 
 
+def stalled(write):
+    def write_slowly(*arguments):
+        STALLED.touch()
+        time.sleep(2)
+        write(*arguments)
+
+    return write_slowly
+
+
 def spied(record, case):
     """Notes this rank's own writes and each gather, and brings about the case's failure."""
     write = LocalWriter.write
@@ -70,6 +83,8 @@ def spied(record, case):
 
     stack = contextlib.ExitStack()
     stack.enter_context(mock.patch.object(LocalWriter, "write", watched_write))
+    for writer in (LocalWriter, PartWriter) if "stalls" in case else ():
+        stack.enter_context(mock.patch.object(writer, "write", stalled(writer.write)))
     if "--engine model" in case["line"]:
         from deepspeed.runtime.zero import GatheredParameters
 
@@ -97,9 +112,11 @@ def run_case(name, case, root):
     arguments = case["line"].format(case=name).split()
     record = {"written": 0, "gathered": []}
     out, err = io.StringIO(), io.StringIO()
+    while "after" in case and not (root / case["after"]).exists():
+        time.sleep(0.05)
     os.chdir(root / f"node{RANK}" if case.get("apart") else root)
     with spied(record, case):
-        if "killed" in case:
+        if "killed" in case or "stalls" in case:
             sys.argv[1:] = arguments
             main()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):

@@ -1,0 +1,140 @@
+"""A merge into a bucket, from a bucket and from a mock of the Hub, beside rclone's copy of the base."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import resource
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from benchmarks import models
+from benchmarks.harness import ADAPTERCTL, Bench, Command, target
+from tests.support import buckets
+from tests.support.programs import find_program
+
+_COMMIT = "a" * 40
+
+
+def run(bench: Bench) -> None:
+    base, adapter = models.base(bench), models.adapter(bench)
+    with (
+        tempfile.TemporaryDirectory(dir=bench.folder) as scratch,
+        buckets.run_server(Path(scratch)) as server,
+        _serve_as_hub(base) as hub,
+    ):
+        env = _make_environment(server.port, hub, Path(scratch))
+        rclone = [*env, find_program("rclone"), "--quiet"]
+        for folder in (base, adapter):
+            subprocess.run([*rclone, "copy", folder, f"from:models/{folder.name}"], check=True)
+        (names := Path(scratch, "names")).write_text("\n".join(path.name for path in base.iterdir()))
+        merge = [*env, *ADAPTERCTL, "merge", f"s3://models/{adapter.name}", "-o", "s3://models/out", "--base"]
+        contests = {
+            "bucket": ([f"s3://models/{base.name}"], [f"from:models/{base.name}"]),
+            "Hub": (["org/base", "--no-cache"], ["hub:", "--files-from", names, "--no-traverse"]),
+        }
+        print("\n### merge into a bucket: 1.1B base, r=16\n")
+        print("| | Seconds | CPU seconds | Peak MB | MB written to disk |\n|---|--:|--:|--:|--:|")
+        _measure(
+            bench,
+            "adapterctl, all local",
+            [*ADAPTERCTL, "merge", adapter, "--base", base, "-o", bench.output],
+        )
+        expected = bench.output.rename(Path(scratch, "expected"))
+        figures = {}
+        for source, (ours, theirs) in contests.items():
+            figures[source] = _measure(bench, f"adapterctl, from the {source}", [*merge, *ours])
+            compare = ["check", "--download", "--include", "*.safetensors", expected, "to:models/out"]
+            subprocess.run([*rclone, *compare], check=True)
+            subprocess.run([*rclone, "delete", "to:models/out"], check=True)
+            copy = [*rclone, "copy", *theirs, "to:models/out"]
+            figures[source] += _measure(bench, f"rclone, from the {source}", copy)[:1]
+            subprocess.run([*rclone, "check", "--size-only", base, "to:models/out"], check=True)
+            subprocess.run([*rclone, "delete", "to:models/out"], check=True)
+    print()
+    for source, (seconds, memory, disk, copy_seconds) in figures.items():
+        target(f"from the {source}, time over rclone's", seconds / copy_seconds, at_most=1.25)
+        target(f"from the {source}, MB of memory", memory, at_most=400)
+        target(f"from the {source}, MB of disk", disk, at_most=50)
+
+
+def _measure(bench: Bench, name: str, command: Command) -> tuple[float, ...]:
+    """The kernel's count of written blocks includes files that were deleted again."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock
+    seconds, memory, cpu = bench.time(command)
+    disk = (resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock - before) * 512 / 1e6
+    print(f"| {name} | {seconds:.1f} | {cpu:.1f} | {memory:,.0f} | {disk:,.1f} |", flush=True)
+    return seconds, memory, disk
+
+
+def _make_environment(port: int, hub: str, home: Path) -> list[str]:
+    """rclone gets two remotes, since within one it would let the server copy."""
+    settings = buckets.make_settings(port) | {"HOME": str(home), "HF_ENDPOINT": hub}
+    remote = {"TYPE": "s3", "PROVIDER": "SeaweedFS", "ENDPOINT": settings["AWS_ENDPOINT_URL"]}
+    remote |= {"ACCESS_KEY_ID": buckets.KEY, "SECRET_ACCESS_KEY": buckets.SECRET}
+    settings |= {f"RCLONE_CONFIG_{name}_{key}": remote[key] for name in ("FROM", "TO") for key in remote}
+    settings["RCLONE_CONFIG_HUB_TYPE"] = "http"
+    settings["RCLONE_CONFIG_HUB_URL"] = f"{hub}/org/base/resolve/{_COMMIT}/"
+    settings["PYTHONPATH"] = str(Path(__file__).parents[2])
+    return ["env", "-i", *(f"{name}={value}" for name, value in settings.items())]
+
+
+@contextlib.contextmanager
+def _serve_as_hub(folder: Path) -> Iterator[str]:
+    class Handler(_HubHandler):
+        files = folder
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+class _HubHandler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    files: Path
+
+    def do_GET(self) -> None:
+        path = self.files / self.path.rpartition("/")[2]
+        if self.path.startswith("/api/models/"):
+            siblings = [{"rfilename": name} for name in os.listdir(self.files)]
+            listing = json.dumps({"sha": _COMMIT, "siblings": siblings}).encode()
+            self._send_headers(200, len(listing))
+            self.wfile.write(listing)
+        elif path.is_file():
+            self._send_file(path)
+        else:
+            self._send_headers(404, 0)
+
+    do_HEAD = do_GET
+
+    def _send_file(self, path: Path) -> None:
+        size = path.stat().st_size
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            span = range(int(wanted[1]), min(size, int(wanted[2] or size) + 1))
+            self._send_headers(206, len(span), f"bytes {span.start}-{span.stop - 1}/{size}")
+        else:
+            span = range(size)
+            self._send_headers(200, size)
+        if self.command == "GET":
+            with path.open("rb") as file:
+                self.connection.sendfile(file, span.start, len(span))
+
+    def _send_headers(self, status: int, length: int, content_range: str | None = None) -> None:
+        self.send_response(status)
+        self.send_header("Content-Length", str(length))
+        if content_range:
+            self.send_header("Content-Range", content_range)
+        self.end_headers()
+
+    def log_message(self, *_: object) -> None:
+        pass
