@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from adapterctl.errors import Code, InputError, OutputError
-from adapterctl.storage.bucket.store import BucketStore
+from adapterctl.storage.bucket.store import ObstoreStore, S3Store
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.hub.store import HubStore, may_be_on_hub
 from adapterctl.storage.local.store import LocalStore
@@ -15,7 +15,7 @@ from adapterctl.storage.output import Output
 from adapterctl.storage.store import Found, Store
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
-_SCHEME_HINT = "Name a local path, or a bucket as s3://BUCKET/PATH."
+_SCHEME_HINT = "Name a local path, or a bucket as s3://, gs:// or az://BUCKET/PATH."
 _BY_SCHEME: dict[str, Store] = {}
 
 
@@ -23,7 +23,8 @@ def register(store: Store) -> None:
     _BY_SCHEME.update(dict.fromkeys(store.schemes, store))
 
 
-register(BucketStore())
+register(S3Store())
+register(ObstoreStore())
 
 
 def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...]) -> Found:

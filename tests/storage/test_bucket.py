@@ -11,7 +11,9 @@ import torch
 import transformers
 
 import adapterctl
+from adapterctl.storage import registry
 from adapterctl.storage.bucket import parts
+from adapterctl.storage.bucket.store import ObstoreStore
 from tests.support import buckets
 from tests.support.files import (
     Q,
@@ -325,7 +327,8 @@ def test_a_missing_permission_is_named_before_any_upload(s3, proxy, local, out, 
         ({}, "s3://made-up-key:made-up-secret@models/x", "usage", "no credentials"),
         ({}, "s3://models/x?X-Amz-Signature=made-up", "usage", "no credentials"),
         ({}, "s3://models/x/../in/base", "usage", "s3://BUCKET/PATH"),
-        ({}, "gs://made-up-key@models/x", "cannot-write", "start with gs://"),
+        ({}, "gs://made-up-key@models/x", "usage", "gs://BUCKET/PATH, with no credentials"),
+        ({}, "ftp://made-up-key@models/x", "cannot-write", "start with ftp://"),
     ],
 )
 def test_refusals_quote_no_credential(out, cli, monkeypatch, tmp_path, settings, output, code, text):
@@ -343,13 +346,103 @@ def test_a_report_and_an_output_hold_no_credential(s3, out):
 
 def test_what_is_not_there_is_named(out, monkeypatch):
     assert f"{IN}/adapt does not exist" in str(catch(adapterctl.inspect, f"{IN}/adapt"))
-    assert "start with az://" in str(catch(adapterctl.inspect, "az://container/adapter"))
+    assert "start with ftp://" in str(catch(adapterctl.inspect, "ftp://models/adapter"))
     monkeypatch.setitem(sys.modules, "botocore", None)
-    assert catch(adapterctl.inspect, f"{IN}/adapter").code == "missing-extra"
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    for scheme in ("s3", "gs", "az"):
+        assert catch(adapterctl.inspect, f"{scheme}://models/in/adapter").code == "missing-extra"
 
 
 def test_a_local_command_does_not_import_the_library(local, tmp_path):
     imported = modules_imported_by(
         "merge", local / "adapter", "--base", local / "base", "-o", tmp_path / "out"
     )
-    assert "botocore" not in imported
+    assert "botocore" not in imported and "obstore" not in imported
+
+
+class TestThroughObstore:
+    """The path of gs:// and az://. obstore treats all services alike, and can also reach this server."""
+
+    @pytest.fixture(autouse=True)
+    def obstore_for_s3(self, proxy, monkeypatch):
+        monkeypatch.setitem(registry._BY_SCHEME, "s3", ObstoreStore())
+        monkeypatch.setenv("AWS_DISABLE_BULK_DELETE", "true")
+        monkeypatch.setattr("adapterctl.storage.bucket.obstore_client.ATTEMPTS", 2)
+
+    @pytest.mark.parametrize("fault", [None, 503, "cut"])
+    def test_a_merge_equals_a_local_one(self, s3, proxy, local, out, fault):
+        seen = collections.Counter()
+
+        def spoil(request):
+            kind = request.action, request.key, request.range and request.range.partition("-")[2]
+            seen[kind] += 1
+            return (
+                fault
+                if seen[kind] == 1 and request.action in ("read", "part") and "large" in request.key
+                else None
+            )
+
+        proxy.spoil = spoil
+        merge_big(out)
+        assert s3.snapshot(out) == snapshot(local / "big") and not s3.list_uploads(out)
+
+    def test_parts_wait_for_those_before_them(self, s3, out):
+        data = random(5_000_000).numpy().tobytes()
+        stage = registry.open_output(f"s3://models/{out}", is_file=False).open_stage()
+        stage.claim()
+        stage.create_files({"sub/data": len(data)})
+        for start in reversed(range(0, len(data), 3_000_000)):
+            stage.open_writer().write("sub/data", start, data[start : start + 3_000_000])
+        stage.commit()
+        assert s3.snapshot(out) == {"sub/data": data}
+
+    test_one_file_is_read_and_written = staticmethod(test_one_file_is_read_and_written)
+    test_the_commands_that_only_read = staticmethod(test_the_commands_that_only_read)
+
+    def test_no_moment_of_a_replacement_mixes_old_and_new(self, s3, proxy, local, out):
+        merge_small(out, adapter=f"{IN}/adapter:2", max_shard_size="600B")
+        old, states = s3.snapshot(out), []
+        proxy.spoil = lambda request: states.append(s3.snapshot(out)) if request.action == "delete" else None
+        merge_small(out, force=True, jobs=1)
+        new = s3.snapshot(out)
+        assert new == snapshot(local / "small") and len(states) > len(old) + len(new)
+        for state in states:
+            named = {name: data for name, data in state.items() if not name.endswith(".adapterctl-part")}
+            assert named.items() <= old.items() or named.items() <= new.items()
+            assert named in (old, new) or "config.json" not in named
+            assert named == old or set(new.values()) <= set(state.values()), "all new bytes come first"
+
+    @pytest.mark.parametrize("action", ["part", "read"])
+    def test_a_lasting_fault_leaves_the_old_output(self, s3, proxy, local, out, action):
+        s3.put_folder(out, local / "small")
+        proxy.spoil = lambda request: (
+            503
+            if request.action == action
+            and proxy.list_keys("put")
+            and (action == "part" or "large" in request.key)
+            else None
+        )
+        error = catch(
+            adapterctl.merge, f"{IN}/wide", base=f"{IN}/large", output=f"s3://models/{out}", force=True
+        )
+        assert error.code == "bucket-unreachable" and s3.snapshot(out) == snapshot(local / "small")
+
+    def test_what_a_killed_run_left_is_cleared(self, s3, local, out):
+        s3.put(f"{out}/.{uuid.uuid4().hex}.adapterctl-part", b"abandoned")
+        merge_small(out)
+        assert s3.snapshot(out) == snapshot(local / "small")
+
+    def test_an_input_that_changes_is_an_error(self, s3, proxy, local, out):
+        s3.put_folder(f"{out}-base", local / "base")
+        key = f"{out}-base/model.safetensors"
+        other = s3.get(key)[:-1] + b"?"
+        proxy.spoil = lambda request: s3.put(key, other) if request.action == "put" else None
+        assert catch(merge_small, out, base=f"s3://models/{out}-base").code == "input-changed"
+        assert not s3.snapshot(out)
+
+    def test_refusals_come_early_and_quote_no_credential(self, proxy, out, monkeypatch):
+        assert catch(merge_small, "in/base", force=True).code == "output-is-input"
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", buckets.READING_KEY)
+        error = catch(merge_small, out)
+        assert error.code == "bucket-denied" and "made-up" not in f"{error} {error.hint}"
+        assert len(proxy.list_keys("put")) == 1

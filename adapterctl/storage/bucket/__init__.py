@@ -1,1 +1,1 @@
-"""Buckets that speak the S3 protocol."""
+"""Buckets: S3 through botocore, and those of Google and Azure through obstore."""

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Generator
 
 from adapterctl.errors import Code, InputError
-from adapterctl.storage.bucket.client import Bucket, explain_change
+from adapterctl.storage.bucket.bucket import STAGED_SUFFIX, Bucket, Entry
 from adapterctl.storage.files import Folder, InputFile, is_listed, stays_inside
-from adapterctl.storage.ranged import CHUNK_BYTES, RangedFile
-
-
-def open_folder(bucket_name: str, key: str) -> Folder:
-    return BucketFolder(Bucket(bucket_name, is_output=False), key)
+from adapterctl.storage.ranged import RangedFile
 
 
 class BucketFolder(Folder):
@@ -26,16 +21,10 @@ class BucketFolder(Folder):
 
     @functools.cached_property
     def _listing(self) -> tuple[dict[str, InputFile], list[str]]:
-        pages = self._bucket.list_pages("list_objects_v2", self._key, Prefix=self._prefix, Delimiter="/")
+        entries, inner = self._bucket.list_level(self._key)
         start = len(self._prefix)
-        files: dict[str, InputFile] = {
-            entry["Key"][start:]: _Object(self._bucket, entry["Key"], entry["Size"], entry["ETag"])
-            for page in pages
-            for entry in page.get("Contents", ())
-        }
-        return files, [
-            entry["Prefix"][start:-1] for page in pages for entry in page.get("CommonPrefixes", ())
-        ]
+        files: dict[str, InputFile] = {entry.key[start:]: _Object(self._bucket, entry) for entry in entries}
+        return files, [key[start:] for key in inner]
 
     @property
     def parent(self) -> Folder | None:
@@ -65,34 +54,19 @@ class BucketFolder(Folder):
 
 def _is_usable(name: str) -> bool:
     """Consoles mark a folder with an object that has no name, and a key may hold `..`."""
-    return is_listed(name) and stays_inside(name)
+    return is_listed(name) and stays_inside(name) and not name.endswith(STAGED_SUFFIX)
 
 
 class _Object(RangedFile):
-    def __init__(self, bucket: Bucket, key: str, size: int, etag: str) -> None:
-        self._bucket, self._key, self._size, self._etag = bucket, key, size, etag
-        self.label = bucket.spell(key)
+    def __init__(self, bucket: Bucket, entry: Entry) -> None:
+        self._bucket, self._entry, self.label = bucket, entry, bucket.spell(entry.key)
 
     @property
     def size(self) -> int:
-        return self._size
+        return self._entry.size
 
     def request(self, span: range) -> Generator[bytes, None, None]:
-        from botocore.exceptions import BotoCoreError
-        from urllib3.exceptions import HTTPError
-
-        wanted = f"{span.start}-{span.stop - 1}"
-        reply = self._bucket.call("get_object", self._key, Range=f"bytes={wanted}", IfMatch=self._etag)
-        with contextlib.closing(reply["Body"]) as body:
-            self._require_version(reply["ETag"])  # Not every server honours If-Match.
-            if reply["ContentLength"] != len(span):
-                raise InputError(
-                    f"the server of {self.label} did not send the bytes {wanted} that were asked for",
-                    code=Code.BUCKET_UNREACHABLE,
-                    hint="It must support ranges. Otherwise, download the file and name that copy.",
-                )
-            with contextlib.suppress(BotoCoreError, HTTPError):
-                yield from body.iter_chunks(CHUNK_BYTES)
+        return self._bucket.read(self._entry, span)
 
     def explain_broken_replies(self) -> InputError:
         return InputError(
@@ -102,8 +76,4 @@ class _Object(RangedFile):
         )
 
     def verify_unchanged(self) -> None:
-        self._require_version(self._bucket.call("head_object", self._key)["ETag"])
-
-    def _require_version(self, etag: str) -> None:
-        if etag.strip('"') != self._etag.strip('"'):
-            raise explain_change(self.label)
+        self._bucket.require_version(self._entry, self._bucket.fetch_etag(self._entry.key))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import io
+import json
 import tempfile
 import threading
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import IO, NamedTuple
 
-from adapterctl.storage.bucket.client import Bucket
 from adapterctl.storage.output import Writer
 
 PART_BYTES = 8 << 20  # S3 takes no less than 5 MiB, except at a file's end.
@@ -32,6 +33,10 @@ class Upload(NamedTuple):
         return [self.measure_part(index) for index in range(-(-self.size // self.part_size))] or [0]
 
 
+def parse_uploads(text: str) -> dict[str, Upload]:
+    return {name: Upload(*fields) for name, fields in json.loads(text).items()}
+
+
 class _Part:
     def __init__(self, size: int, in_memory: bool) -> None:
         self.missing, self.memory = size, size if in_memory else 0
@@ -52,8 +57,8 @@ class PartWriter(Writer):
     Tasks come in about the file's order, so few parts are open. Where they do not, the rest wait on disk.
     """
 
-    def __init__(self, bucket: Bucket, uploads: Mapping[str, Upload]) -> None:
-        self._bucket, self._uploads = bucket, uploads
+    def __init__(self, uploads: Mapping[str, Upload]) -> None:
+        self._uploads = uploads
         self._open: dict[tuple[Upload, int], _Part] = {}
         self._lock = threading.Lock()
 
@@ -62,17 +67,25 @@ class PartWriter(Writer):
         while len(rest):
             index, start = divmod(offset, upload.part_size)
             piece = rest[: upload.part_size - start]
-            part = self._open_part(upload, index)
-            if part.fill(start, piece):
-                with part.body as body:
-                    body.seek(0)
-                    self.send(upload, index, body)
-                with self._lock:
-                    del self._open[upload, index]
+            if self._open_part(upload, index).fill(start, piece):
+                self.deliver(upload, index)
             offset, rest = offset + len(piece), rest[len(piece) :]
 
-    def send(self, upload: Upload, index: int, body: IO[bytes] | bytes) -> None:
-        self._bucket.call("upload_part", upload.key, UploadId=upload.id, PartNumber=index + 1, Body=body)
+    def is_whole(self, upload: Upload, index: int) -> bool:
+        part = self._open.get((upload, index))
+        return part is not None and not part.missing
+
+    def deliver(self, upload: Upload, index: int) -> None:
+        with self._open[upload, index].body as body:
+            try:
+                body.seek(0)
+                self.send(upload, index, body)
+            finally:
+                with self._lock:
+                    del self._open[upload, index]
+
+    @abstractmethod
+    def send(self, upload: Upload, index: int, body: IO[bytes]) -> None: ...
 
     def require_all_sent(self) -> None:
         if unsent := sorted({upload.key for upload, _ in self._open}):

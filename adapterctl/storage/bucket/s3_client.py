@@ -1,4 +1,4 @@
-"""Requests to one bucket, and what their failures mean. botocore finds the credentials, signs and retries."""
+"""Requests to an S3 bucket, and what their failures mean. botocore finds credentials, signs and retries."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import contextlib
 import functools
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
-from adapterctl.errors import AdapterctlError, Code, InputError, OutputError, missing_extra
+from adapterctl.errors import AdapterctlError, Code, InputError, missing_extra
+from adapterctl.storage.bucket.bucket import ATTEMPTS, Bucket, Entry, explain_change, explain_lost_upload
+from adapterctl.storage.ranged import CHUNK_BYTES
 
-_ATTEMPTS = 6
 _CONNECTIONS = 64
 _PERMISSIONS = {
     "list_objects_v2": "s3:ListBucket",
@@ -29,18 +30,45 @@ _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken
 _CREDENTIALS_HINT = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 
 
-class Bucket:
+class S3Bucket(Bucket):
     def __init__(self, name: str, is_output: bool) -> None:
         if importlib.util.find_spec("botocore") is None:
             raise missing_extra("botocore", "an s3:// address")
-        self.name = name
-        self._error_type = OutputError if is_output else InputError
+        super().__init__("s3", name, is_output)
         settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
         with self._explain_errors("", ""):
             self._client = _open_client(settings)
 
-    def spell(self, key: str) -> str:
-        return f"s3://{self.name}/{key}".rstrip("/")
+    def list_level(self, folder: str) -> tuple[list[Entry], list[str]]:
+        pages = self.list_pages("list_objects_v2", folder, Prefix=folder and f"{folder}/", Delimiter="/")
+        inner = [entry["Prefix"][:-1] for page in pages for entry in page.get("CommonPrefixes", ())]
+        return _make_entries(pages), inner
+
+    def list_all(self, prefix: str) -> list[Entry]:
+        return _make_entries(self.list_pages("list_objects_v2", prefix, Prefix=prefix))
+
+    def read(self, entry: Entry, span: range) -> Generator[bytes, None, None]:
+        from botocore.exceptions import BotoCoreError
+        from urllib3.exceptions import HTTPError
+
+        wanted = f"{span.start}-{span.stop - 1}"
+        reply = self.call("get_object", entry.key, Range=f"bytes={wanted}", IfMatch=entry.etag)
+        with contextlib.closing(reply["Body"]) as body:
+            self.require_version(entry, reply["ETag"])  # Not every server honours If-Match.
+            if reply["ContentLength"] != len(span):
+                raise InputError(
+                    f"the server of {self.spell(entry.key)} did not send just the bytes {wanted}",
+                    code=Code.BUCKET_UNREACHABLE,
+                    hint="It must support ranges. Otherwise, download the file and name that copy.",
+                )
+            with contextlib.suppress(BotoCoreError, HTTPError):
+                yield from body.iter_chunks(CHUNK_BYTES)
+
+    def fetch_etag(self, key: str) -> str:
+        return str(self.call("head_object", key)["ETag"])
+
+    def delete(self, key: str) -> None:
+        self.call("delete_object", key)
 
     def call(self, action: str, key: str, **arguments: Any) -> Any:
         with self._explain_errors(action, key):
@@ -106,20 +134,8 @@ class Bucket:
         )
 
 
-def explain_change(label: str) -> InputError:
-    return InputError(
-        f"{label} changed while it was being read",
-        code=Code.INPUT_CHANGED,
-        hint="Wait for whatever is writing it to finish, then run the command again.",
-    )
-
-
-def explain_lost_upload(label: str) -> OutputError:
-    return OutputError(
-        f"the upload of {label} was cancelled, probably by a later run to the same output",
-        code=Code.OUTPUT_BUSY,
-        hint="Let that run finish, or write to another path.",
-    )
+def _make_entries(pages: list[Any]) -> list[Entry]:
+    return [Entry(one["Key"], one["Size"], one["ETag"]) for page in pages for one in page.get("Contents", ())]
 
 
 @functools.lru_cache(maxsize=1)
@@ -133,7 +149,7 @@ def _open_client(settings: tuple[tuple[str, str], ...]) -> Any:
         region_name=os.environ.get("AWS_REGION"),  # Unlike AWS's other libraries, botocore ignores it.
         retries={
             "mode": "standard",
-            "total_max_attempts": session.get_config_variable("max_attempts") or _ATTEMPTS,
+            "total_max_attempts": session.get_config_variable("max_attempts") or ATTEMPTS,
         },
         max_pool_connections=_CONNECTIONS,
         # Many other servers reject the newer checksums. TLS or the signature covers each part's bytes.

@@ -1,62 +1,45 @@
-"""An output in a bucket. Its stage is a set of unfinished uploads, which no reader can see."""
+"""A stage of unfinished multipart uploads, which no reader can see."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import IO, Any
 
 from adapterctl.errors import AdapterctlError, Code
-from adapterctl.storage.bucket.client import Bucket, explain_lost_upload
-from adapterctl.storage.bucket.folder import BucketFolder
-from adapterctl.storage.bucket.parts import PartWriter, Upload
-from adapterctl.storage.files import Folder
-from adapterctl.storage.output import Output, Stage, Writer, order_for_commit
+from adapterctl.storage.bucket.bucket import explain_lost_upload
+from adapterctl.storage.bucket.output import BucketOutput
+from adapterctl.storage.bucket.parts import PartWriter, Upload, parse_uploads
+from adapterctl.storage.bucket.s3_client import S3Bucket
+from adapterctl.storage.output import Stage, Writer, order_for_commit
 
 _PROBE = ".adapterctl-probe"
 _RUN = "adapterctl-run"
 
 
-class BucketOutput(Output):
-    def __init__(self, bucket_name: str, key: str, is_file: bool) -> None:
-        self.bucket, self.key, self.is_file = Bucket(bucket_name, is_output=True), key, is_file
-        self.address = self.bucket.spell(key)
-        self.prefix = key if is_file or not key else f"{key}/"
-
-    def find_existing(self) -> Literal["file", "folder"] | None:
-        if self.open_folder().list_entries():
-            return "folder"
-        # A folder's sibling is not looked at, since the credentials may reach no further than its prefix.
-        return "file" if self.is_file and self.list_objects() else None
-
-    def list_objects(self) -> list[str]:
-        """What a commit replaces, by the rest of each key after `prefix`."""
-        pages = self.bucket.list_pages("list_objects_v2", self.key, Prefix=self.prefix)
-        keys = (entry["Key"] for page in pages for entry in page.get("Contents", ()))
-        names = [key.removeprefix(self.prefix) for key in keys if not key.endswith("/")]
-        return [name for name in names if not name] if self.is_file else names
-
-    def open_folder(self) -> Folder:
-        return BucketFolder(self.bucket, self.key)
-
-    def open_stage(self) -> Stage:
-        return _BucketStage(self, {})
-
-    def join_stage(self, invitation: str) -> Stage | None:
-        address, _, uploads = invitation.rpartition("\n")
-        if address != self.address:
-            return None
-        return _BucketStage(self, {name: Upload(*fields) for name, fields in json.loads(uploads).items()})
+class S3Output(BucketOutput[S3Bucket]):
+    def make_stage(self, uploads: str) -> Stage:
+        return _Stage(self, parse_uploads(uploads))
 
 
-class _BucketStage(Stage):
+class _Writer(PartWriter):
+    def __init__(self, bucket: S3Bucket, uploads: Mapping[str, Upload]) -> None:
+        super().__init__(uploads)
+        self._bucket = bucket
+
+    def send(self, upload: Upload, index: int, body: IO[bytes]) -> None:
+        self._bucket.call("upload_part", upload.key, UploadId=upload.id, PartNumber=index + 1, Body=body)
+
+
+class _Stage(Stage):
     is_remote = True
 
-    def __init__(self, output: BucketOutput, uploads: dict[str, Upload]) -> None:
+    def __init__(self, output: S3Output, uploads: dict[str, Upload]) -> None:
         self._output, self._bucket, self._uploads = output, output.bucket, uploads
-        self._writer = PartWriter(self._bucket, uploads)
+        self._writer = _Writer(self._bucket, uploads)
         self._run = uuid.uuid4().hex
 
     def claim(self) -> None:
@@ -66,7 +49,7 @@ class _BucketStage(Stage):
         self._abort_rivals()  # A request that was sent twice has begun two uploads.
         self._abort(probe.key, self._uploads.pop(_PROBE).id)
         if self._output.list_objects():
-            self._bucket.call("delete_object", probe.key)
+            self._bucket.delete(probe.key)
 
     def create_files(self, sizes: Mapping[str, int]) -> None:
         """Cancels all other uploads to the same keys, whether their runs are dead or alive.
@@ -74,10 +57,9 @@ class _BucketStage(Stage):
         Ours are begun first, so of two runs at least one sees the other, and they cannot both commit.
         """
         for name, size in sizes.items():
-            key = self._output.key if self._output.is_file else self._output.prefix + name
-            self._uploads[name] = self._begin(key, size)
+            self._uploads[name] = self._begin(self._output.find_key(name), size)
             if not size:
-                self._writer.send(self._uploads[name], 0, b"")
+                self._writer.send(self._uploads[name], 0, io.BytesIO())
         self._abort_rivals()
 
     def invite(self) -> str:
@@ -95,9 +77,7 @@ class _BucketStage(Stage):
         for name, upload in self._uploads.items():
             if [part["Size"] for part in parts[name]] != upload.list_part_sizes():
                 raise explain_lost_upload(self._bucket.spell(upload.key))
-        if not self._output.is_file:  # One object is replaced in one step.
-            for name in reversed(order_for_commit(self._output.list_objects())):
-                self._bucket.call("delete_object", self._output.prefix + name)
+        self._output.delete_old_objects()
         for name in order_for_commit(self._uploads):
             self._complete(self._uploads[name], parts[name])
             del self._uploads[name]

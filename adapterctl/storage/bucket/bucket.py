@@ -1,0 +1,67 @@
+"""What is asked of a bucket, whichever service keeps it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from typing import NamedTuple
+
+from adapterctl.errors import Code, InputError, OutputError
+
+ATTEMPTS = 6
+STAGED_SUFFIX = ".adapterctl-part"
+"""Of an object that waits to be renamed. Listings of inputs and outputs leave it out."""
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    etag: str
+
+
+class Bucket(ABC):
+    def __init__(self, scheme: str, name: str, is_output: bool) -> None:
+        self.scheme, self.name = scheme, name
+        self._error_type = OutputError if is_output else InputError
+
+    def spell(self, key: str) -> str:
+        return f"{self.scheme}://{self.name}/{key}".rstrip("/")
+
+    @abstractmethod
+    def list_level(self, folder: str) -> tuple[list[Entry], list[str]]:
+        """The objects directly in `folder`, and the keys of its subfolders. No key ends in `/`."""
+
+    @abstractmethod
+    def list_all(self, prefix: str) -> list[Entry]:
+        """The objects whose keys start with `prefix`. They may be of one level, unless it names a folder."""
+
+    @abstractmethod
+    def read(self, entry: Entry, span: range) -> Generator[bytes, None, None]:
+        """As `RangedFile.request`, from that version of the object."""
+
+    @abstractmethod
+    def fetch_etag(self, key: str) -> str: ...
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """It is no error if the object is gone already."""
+
+    def require_version(self, entry: Entry, etag: str) -> None:
+        if etag.strip('"') != entry.etag.strip('"'):
+            raise explain_change(self.spell(entry.key))
+
+
+def explain_change(label: str) -> InputError:
+    return InputError(
+        f"{label} changed while it was being read",
+        code=Code.INPUT_CHANGED,
+        hint="Wait for whatever is writing it to finish, then run the command again.",
+    )
+
+
+def explain_lost_upload(label: str) -> OutputError:
+    return OutputError(
+        f"the upload of {label} was cancelled, probably by a later run to the same output",
+        code=Code.OUTPUT_BUSY,
+        hint="Let that run finish, or write to another path.",
+    )
