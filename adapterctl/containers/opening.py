@@ -136,7 +136,8 @@ def _choose_weights(folder: Folder, prefer: Prefer) -> list[str]:
     stems = _ADAPTER_STEMS + _MODEL_STEMS if prefer == "adapter" else _MODEL_STEMS + _ADAPTER_STEMS
     standard = list_standard_names(stems)
     spellings = {name.lower(): name for name in folder.files()}  # Lower case sorts last, and so wins.
-    if found := next(filter(None, map(spellings.get, standard)), None):
+    found = next(filter(None, map(spellings.get, standard)), None)
+    if found and not found.startswith("consolidated"):  # Mistral's own file yields even to unindexed shards.
         return [found]
     indexes = [name for name in folder.files() if _INDEX.search(name)]
     exports = [name for name in folder.files() if name.lower().endswith(list_suffixes(self_contained=True))]

@@ -136,7 +136,7 @@ def test_merge_into_a_bfl_file(tmp_path, config):
 
 
 def test_the_manual(tmp_path):
-    prepared(tmp_path, "flux")
+    prepared(tmp_path, "flux", keep=lambda name: "blocks" in name or name.startswith("text_encoder"))
     (tmp_path / "base").rename(tmp_path / "flux")
     adapterctl.remap_keys(tmp_path / "lora", to="kohya", output=tmp_path / "style.safetensors")
     save_file(single_file(tiny.pipeline("flux")), tmp_path / "flux1-dev.safetensors")

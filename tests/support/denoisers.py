@@ -85,9 +85,9 @@ FAMILIES = {
         "hidden_size": 24, "num_layers": 2, "num_refiner_layers": 1, "num_attention_heads": 3,
         "num_kv_heads": 1, "in_channels": 4, "multiple_of": 4, "cap_feat_dim": 12,
         "axes_dim_rope": (2, 2, 4), "axes_lens": (8, 8, 8)}),
-    "ideogram4": Tiny("Ideogram4Transformer2DModel", "Ideogram4", _HEADS | {
+    "ideogram4": Tiny("Ideogram46Transformer2DModel", "Ideogram46", _HEADS | {
         "num_layers": 2, "in_channels": 4, "intermediate_size": 20, "adaln_dim": 6, "llm_features_dim": 12,
-        "mrope_section": (2, 1, 1)}, "ideogram4"),
+        "ref_in_channels": 8, "mrope_section": (2, 1, 1)}),
     "ernie-image": Tiny("ErnieImageTransformer2DModel", "ErnieImage", {
         "hidden_size": 16, "num_attention_heads": 2, "num_layers": 2, "ffn_hidden_size": 20,
         "in_channels": 4, "out_channels": 4, "text_in_dim": 12, "rope_axes_dim": (2, 2, 4)}),

@@ -75,7 +75,7 @@ def spied(record, case):
         if case.get("full_disk") == RANK:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if "killed" in case:
-            time.sleep(1 if case["killed"] == RANK else 5)
+            time.sleep(1 if case["killed"] == RANK else 2)
         if case.get("killed") == RANK:
             Path("killed-at").write_text(str(time.time()))
             os.kill(os.getpid(), signal.SIGKILL)

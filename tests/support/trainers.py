@@ -22,7 +22,7 @@ SPELLINGS = {
     "onetrainer": (False, "lora_transformer_", _KOHYA),
     "lycoris": (False, "lycoris_", _KOHYA),
 }
-_NOT_LINEAR = re.compile(r"ff_i\.gate|embed_image_indicator")
+_NOT_LINEAR = re.compile(r"ff_i\.gate|_indicator")
 _IN_BLOCKS = re.compile(r"(blocks|layers|refiner)\.[a-z_.]*\d")
 
 

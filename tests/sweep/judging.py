@@ -184,9 +184,10 @@ def _assert_same_outputs(merged, case):
     except Exception:
         return
     with torch.no_grad():
+        found = merged(**inputs)[0]
         # peft's merge unties the config, which rescales some models; its live layers are bypassed in others.
-        found, references = merged(**inputs)[0], (expected, case.live(**inputs)[0])
-    assert any(torch.allclose(found, reference, 1e-2, 1e-3) for reference in references), "the outputs differ"
+        references = (model(**inputs)[0] for model in (case.expected, case.live))
+        assert any(torch.allclose(found, one, 1e-2, 1e-3) for one in references), "the outputs differ"
 
 
 def _judge_quantized(case, way, output):

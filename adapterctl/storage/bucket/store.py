@@ -1,10 +1,15 @@
-"""Addresses of the form `scheme://bucket/path`. The rest is imported at the first, to start up no later."""
+"""Addresses of the form `scheme://bucket/path`."""
 
 from __future__ import annotations
 
 import re
 
 from adapterctl.errors import Code, InputError, UsageError
+from adapterctl.storage.bucket.folder import BucketFolder
+from adapterctl.storage.bucket.obstore_client import ObstoreBucket
+from adapterctl.storage.bucket.obstore_stage import ObstoreOutput
+from adapterctl.storage.bucket.s3_client import S3Bucket
+from adapterctl.storage.bucket.s3_stage import S3Output
 from adapterctl.storage.files import Folder
 from adapterctl.storage.output import Output
 from adapterctl.storage.store import Found, Store
@@ -16,16 +21,10 @@ class S3Store(Store):
     schemes = ("s3",)
 
     def find(self, address: str, revision: str | None) -> Found:
-        from adapterctl.storage.bucket.folder import BucketFolder
-        from adapterctl.storage.bucket.s3_client import S3Bucket
-
         _, name, key = _split_address(address)
         return _find_in(BucketFolder(S3Bucket(name, is_output=False), key))
 
     def open_output(self, address: str, is_file: bool) -> Output:
-        from adapterctl.storage.bucket.s3_client import S3Bucket
-        from adapterctl.storage.bucket.s3_stage import S3Output
-
         _, name, key = _split_address(address)
         return S3Output(S3Bucket(name, is_output=True), key, is_file)
 
@@ -36,16 +35,10 @@ class ObstoreStore(Store):
     schemes = ("gs", "az")
 
     def find(self, address: str, revision: str | None) -> Found:
-        from adapterctl.storage.bucket.folder import BucketFolder
-        from adapterctl.storage.bucket.obstore_client import ObstoreBucket
-
         scheme, name, key = _split_address(address)
         return _find_in(BucketFolder(ObstoreBucket(scheme, name, is_output=False), key))
 
     def open_output(self, address: str, is_file: bool) -> Output:
-        from adapterctl.storage.bucket.obstore_client import ObstoreBucket
-        from adapterctl.storage.bucket.obstore_stage import ObstoreOutput
-
         scheme, name, key = _split_address(address)
         return ObstoreOutput(ObstoreBucket(scheme, name, is_output=True), key, is_file)
 

@@ -60,7 +60,7 @@ def list_spellings(name):
 
 def test_every_loader_of_diffusers_is_covered_or_named_in_the_manual():
     covered = {tiny.loader for tiny in denoisers.FAMILIES.values()}
-    covered |= {"StableDiffusion", "StableDiffusionXL", "SkyReelsV2", "PikaH3Flex", ""}
+    covered |= {"StableDiffusion", "StableDiffusionXL", "SkyReelsV2", "PikaH3Flex", "Ideogram4", ""}
     for name, loader in vars(lora_pipeline).items():
         if name.endswith("LoraLoaderMixin") and (stem := name.removesuffix("LoraLoaderMixin")) not in covered:
             assert "_convert_" not in inspect.getsource(loader), name

@@ -283,3 +283,16 @@ def test_extracting_names_what_a_dialect_cannot_hold(tmp_path):
         key for key, t in base.items() if t.ndim == 1 or not key.endswith(".weight")
     }
     assert adapterctl.check(tmp_path / "out.safetensors", for_="diffusers").ok
+
+
+@pytest.mark.parametrize(("outer", "is_read"), [("attn_proj", True), ("_in", False), ("final_layer", False)])
+def test_the_check_follows_diffusers_on_fluxs_outer_layers(tmp_path, outer, is_read):
+    """diffusers has code for kohya's outer layers, but does not apply them as they were trained."""
+    whole = read_tensors(save_lora("flux", "sd-scripts", tmp_path)[0])
+    path = save(tmp_path, {key: one for key, one in whole.items() if outer in key or "attn_proj" in key})
+    denoisers.pipeline("flux").save_pretrained(tmp_path / "base")
+    adapterctl.merge(path, base=tmp_path / "base", output=tmp_path / "out")
+    merged = read_tensors(tmp_path / "out/transformer/diffusion_pytorch_model.safetensors")
+    fused = denoisers.fuse_with_diffusers("flux", path)
+    assert all(torch.allclose(fused[key], merged[key], atol=2e-4) for key in merged) == is_read
+    assert adapterctl.check(path, for_="diffusers", family="flux", headers_only=True).ok == is_read

@@ -304,11 +304,8 @@ def test_output_holds_what_a_model_needs_and_nothing_stale(tmp_path):
     inputs = snapshot(tmp_path)
     report = adapterctl.merge(adapter, output=tmp_path / "out")
     written = snapshot(tmp_path / "out")
-    assert (
-        sorted(written)
-        == report.files
-        == ["LICENSE", "config.json", "model.safetensors", "modeling_x.py", "tokenizer.json"]
-    )
+    carried = ["LICENSE", "config.json", "model.safetensors", "modeling_x.py", "tokenizer.json"]
+    assert sorted(written) == report.files == sorted([*carried, "README.md", "adapterctl_receipt.json"])
     assert written["tokenizer.json"] == b'{"adapter": 1}' and report.base_from_config
     assert inputs.items() <= snapshot(tmp_path).items()
     before, after = read_tensors(base), read_tensors(tmp_path / "out")
@@ -362,8 +359,9 @@ def test_classifier_with_an_added_token_needs_no_head(tied, tmp_path):
 def test_second_merge_warns_before_it_undoes_the_firsts_embedding(tmp_path):
     base, adapter, _ = save_pair(tmp_path, tiny_model(), lora(target_modules=["embed_tokens"]))
     assert adapterctl.merge(adapter, base=base, output=tmp_path / "one").warnings == []
-    (warning,) = adapterctl.merge((adapter, 2), base=tmp_path / "one", output=tmp_path / "two").warnings
-    adapterctl.merge(adapter, base=tmp_path / "one", output=tmp_path / "kept", exclude=warning.split()[-1])
+    onto_first = {"base": tmp_path / "one", "again": True}
+    (warning,) = adapterctl.merge((adapter, 2), output=tmp_path / "two", **onto_first).warnings
+    adapterctl.merge(adapter, output=tmp_path / "kept", exclude=warning.split()[-1], **onto_first)
     adapterctl.merge((adapter, 2), base=base, output=tmp_path / "twice")
     torch.testing.assert_close(read_tensors(tmp_path / "kept"), read_tensors(tmp_path / "twice"))
 

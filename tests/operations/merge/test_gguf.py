@@ -116,7 +116,7 @@ def test_diff_sees_through_the_layout(family, tmp_path):
 
 def test_the_manuals_examples_run(tmp_path):
     save_pair(tmp_path, "llama", lora(), "F16")
-    assert run_examples("docs/gguf.md", tmp_path) == 3
+    assert run_examples("docs/gguf.md", tmp_path) == 5
 
 
 def test_a_split_base_gives_one_file(tmp_path):

@@ -159,8 +159,8 @@ def test_nf4_blocks_run_on_across_rows_and_tiles(shape, tmp_path):
     )
     ours = read_tensors(tmp_path / "out")
     assert torch.equal(ours[f"{Q}.weight"], codes) and torch.equal(ours[f"{Q}.weight.absmax"], state.absmax)
-    merged(tmp_path, "twice", "out")
-    merged(tmp_path, "trip", "float", as_quantized="nf4")
+    merged(tmp_path, "twice", "out", again=True)
+    merged(tmp_path, "trip", "float", as_quantized="nf4", again=True)
     torch.testing.assert_close(*(read_tensors(tmp_path / name) for name in ("twice", "trip")), atol=0, rtol=0)
 
 

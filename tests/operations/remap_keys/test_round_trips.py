@@ -103,6 +103,7 @@ def test_updates_survive(family, first, second, tmp_path):
         route = [first, second] if second == "gguf" else [first, second, first, "peft"]
         for step, dialect in enumerate(route):
             options = {"to": dialect, "base": base, "fold_scale": seed == 2 and step == 1}
+            options |= {"family": family} if family == "flux" else {}
             adapterctl.remap_keys(folder / str(step), output=folder / str(step + 1), **options)
         if second != "gguf":
             assert_same_updates(model, folder / "4", expected)

@@ -1,4 +1,4 @@
-"""Ideogram 4, whose native names differ from diffusers' only in the attention."""
+"""Ideogram 4 and 4.6, whose native names differ from diffusers' only in the attention."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ IDEOGRAM4 = Denoiser(
         *nest("layers.*", "layers.*", _BLOCK),
         *keep("input_proj", "llm_cond_norm", "llm_cond_proj", "t_embedding.mlp_in", "t_embedding.mlp_out"),
         *keep("adaln_proj", "embed_image_indicator", "final_layer.linear", "final_layer.adaln_modulation"),
+        *keep("ref_latent_proj", "reference_latent_indicator"),
     ),
     name="ideogram4",
-    classes="Ideogram4Transformer",
+    classes="Ideogram46?Transformer",
     stacks=("layers",),
     releases={4608: (34,)},
     encoders={"text_encoder": "llm"},
-    not_linear="embed_image_indicator",
+    not_linear="embed_image_indicator|reference_latent_indicator",
     diffusers_reads=(Reads(r"(diffusion_model|conditional_transformer)\.layers\.(?!.*to_)", ANY_ENDING),),
 )
