@@ -7,12 +7,15 @@ import json
 import os
 import re
 import resource
+import shutil
+import statistics
 import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import models
 from benchmarks.harness import ADAPTERCTL, Bench, Command, target
@@ -22,8 +25,46 @@ from tests.support.programs import find_program
 _COMMIT = "a" * 40
 
 
+class _Figures(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    memory: float
+    disk: float
+
+
 def run(bench: Bench) -> None:
     base, adapter = models.base(bench), models.adapter(bench)
+    bench.time([*ADAPTERCTL, "merge", adapter, "--base", base, "-o", bench.output])
+    expected = bench.output.rename(bench.folder / f"expected-{os.getpid()}")
+    with _serve(bench, base, adapter) as (rclone, merge), tempfile.NamedTemporaryFile("w") as names:
+        print(*os.listdir(base), sep="\n", file=names, flush=True)
+        contests = {
+            "bucket": ([f"s3://models/{base.name}"], [f"from:models/{base.name}"]),
+            "Hub": (["org/base", "--no-cache"], ["hub:", "--files-from", names.name, "--no-traverse"]),
+        }
+        for source, (ours, theirs) in contests.items():
+            runs: dict[str, list[_Figures]] = {"adapterctl": [], "rclone": []}
+            for _ in range(bench.repeats):
+                runs["adapterctl"].append(_measure(bench, [*merge, *ours]))
+                _check_and_delete(rclone, expected, "--download", "--include", "*.safetensors")
+                runs["rclone"].append(_measure(bench, [*rclone, "copy", *theirs, "to:models/out"]))
+                _check_and_delete(rclone, base, "--size-only")
+            own, peer = _report(f"merge from the {source} into a bucket: 1.1B base, r=16", runs)
+            target("time over rclone's", own.seconds / peer.seconds, at_most=1.25)
+    shutil.rmtree(expected)
+
+
+def run_large(bench: Bench) -> None:
+    """The server holds the base and the output, so this needs another 45 GB."""
+    base, adapter = models.base(bench, "11B"), models.adapter(bench, "11B")
+    with _serve(bench, base, adapter) as (_, merge):
+        runs = {"adapterctl": [_measure(bench, [*merge, f"s3://models/{base.name}"])]}
+        _report("merge from the bucket into a bucket: 11B base, r=16", runs)
+
+
+@contextlib.contextmanager
+def _serve(bench: Bench, base: Path, adapter: Path) -> Iterator[tuple[Command, Command]]:
+    """The starts of rclone's commands and of the merge, which lacks only its base."""
     with (
         tempfile.TemporaryDirectory(dir=bench.folder) as scratch,
         buckets.run_server(Path(scratch)) as server,
@@ -33,44 +74,39 @@ def run(bench: Bench) -> None:
         rclone = [*env, find_program("rclone"), "--quiet"]
         for folder in (base, adapter):
             subprocess.run([*rclone, "copy", folder, f"from:models/{folder.name}"], check=True)
-        (names := Path(scratch, "names")).write_text("\n".join(path.name for path in base.iterdir()))
-        merge = [*env, *ADAPTERCTL, "merge", f"s3://models/{adapter.name}", "-o", "s3://models/out", "--base"]
-        contests = {
-            "bucket": ([f"s3://models/{base.name}"], [f"from:models/{base.name}"]),
-            "Hub": (["org/base", "--no-cache"], ["hub:", "--files-from", names, "--no-traverse"]),
-        }
-        print("\n### merge into a bucket: 1.1B base, r=16\n")
-        print("| | Seconds | CPU seconds | Peak MB | MB written to disk |\n|---|--:|--:|--:|--:|")
-        _measure(
-            bench,
-            "adapterctl, all local",
-            [*ADAPTERCTL, "merge", adapter, "--base", base, "-o", bench.output],
-        )
-        expected = bench.output.rename(Path(scratch, "expected"))
-        figures = {}
-        for source, (ours, theirs) in contests.items():
-            figures[source] = _measure(bench, f"adapterctl, from the {source}", [*merge, *ours])
-            compare = ["check", "--download", "--include", "*.safetensors", expected, "to:models/out"]
-            subprocess.run([*rclone, *compare], check=True)
-            subprocess.run([*rclone, "delete", "to:models/out"], check=True)
-            copy = [*rclone, "copy", *theirs, "to:models/out"]
-            figures[source] += _measure(bench, f"rclone, from the {source}", copy)[:1]
-            subprocess.run([*rclone, "check", "--size-only", base, "to:models/out"], check=True)
-            subprocess.run([*rclone, "delete", "to:models/out"], check=True)
-    print()
-    for source, (seconds, memory, disk, copy_seconds) in figures.items():
-        target(f"from the {source}, time over rclone's", seconds / copy_seconds, at_most=1.25)
-        target(f"from the {source}, MB of memory", memory, at_most=400)
-        target(f"from the {source}, MB of disk", disk, at_most=50)
+        merge = ["merge", f"s3://models/{adapter.name}", "-o", "s3://models/out", "--base"]
+        yield rclone, [*env, *ADAPTERCTL, *merge]
 
 
-def _measure(bench: Bench, name: str, command: Command) -> tuple[float, ...]:
+def _check_and_delete(rclone: Command, expected: Path, *flags: str) -> None:
+    subprocess.run([*rclone, "check", *flags, expected, "to:models/out"], check=True)
+    subprocess.run([*rclone, "delete", "to:models/out"], check=True)
+
+
+def _measure(bench: Bench, command: Command) -> _Figures:
     """The kernel's count of written blocks includes files that were deleted again."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock
     seconds, memory, cpu = bench.time(command)
     disk = (resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock - before) * 512 / 1e6
-    print(f"| {name} | {seconds:.1f} | {cpu:.1f} | {memory:,.0f} | {disk:,.1f} |", flush=True)
-    return seconds, memory, disk
+    return _Figures(seconds, cpu, memory, disk)
+
+
+def _report(title: str, runs: dict[str, list[_Figures]]) -> list[_Figures]:
+    """Returns the median times and the highest needs of each command. The first is ours."""
+    print(f"\n### {title}\n\n| | Seconds | Range | CPU seconds | Peak MB | MB written to disk |")
+    print("|---|--:|--:|--:|--:|--:|")
+    rows = []
+    for name, results in runs.items():
+        seconds, cpu, memory, disk = zip(*results, strict=True)
+        rows.append(
+            row := _Figures(statistics.median(seconds), statistics.median(cpu), max(memory), max(disk))
+        )
+        times = f"{row.seconds:.1f} | {min(seconds):.1f}–{max(seconds):.1f} | {row.cpu_seconds:.1f}"
+        print(f"| {name} | {times} | {row.memory:,.0f} | {row.disk:,.1f} |")
+    print()
+    target("MB of memory", rows[0].memory, at_most=400)
+    target("MB of disk", rows[0].disk, at_most=50)
+    return rows
 
 
 def _make_environment(port: int, hub: str, home: Path) -> list[str]:
@@ -102,6 +138,10 @@ class _HubHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     files: Path
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # A client may hang up.
+            super().handle()
 
     def do_GET(self) -> None:
         path = self.files / self.path.rpartition("/")[2]
