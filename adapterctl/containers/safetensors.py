@@ -82,19 +82,21 @@ def read_header(file: InputFile, offset: int = 0) -> tuple[dict[str, TensorRef],
 def _encode_header(slots: Iterable[Slot], metadata: Mapping[str, str]) -> bytes:
     """Everything before the data, for tensors stored in the given order."""
     # Each entry goes straight to text: as objects, those of a large model take several times the memory.
-    entries = (
-        {"__metadata__": f'"__metadata__":{_to_json(dict(sorted(metadata.items())))}'} if metadata else {}
-    )
-    position = 0
+    text, names, position = bytearray(b"{"), set(), 0
+    if metadata:
+        text += f'"__metadata__":{_to_json(dict(sorted(metadata.items())))},'.encode()
+        names.add("__metadata__")
     for name, dtype, shape, _ in slots:
-        if name in entries:
+        if name in names:
             raise OutputError(f"two tensors would be written as {name}", code=Code.COLLISION)
+        names.add(name)
         stop = position + math.prod(shape) * dtype.bits // 8
-        entries[name] = (
-            f'{_to_json(name)}:{{{_encode_type(dtype, shape)},"data_offsets":[{position},{stop}]}}'
-        )
+        entry = f'{_to_json(name)}:{{{_encode_type(dtype, shape)},"data_offsets":[{position},{stop}]}},'
+        text += entry.encode()
         position = stop
-    text = f"{{{','.join(entries.values())}}}".encode()
+    if names:
+        text.pop()  # The last comma.
+    text += b"}"
     text += b" " * (-len(text) % 8)
     if len(text) > limits.HEADER_BYTES:
         raise OutputError(

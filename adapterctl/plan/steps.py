@@ -13,7 +13,7 @@ from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TensorRef
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Merge:
     """`source` with each placement applied in float32, and rounded once."""
 
@@ -32,7 +32,7 @@ class Merge:
             yield from placement.update.tensors().values()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Step:
     """A copy, unless it has a `merge`."""
 

@@ -45,7 +45,7 @@ def parse_key(key: str) -> Key | None:
     return _parse_key(key, len(ROLES))
 
 
-@functools.lru_cache(maxsize=1 << 16)  # Each dialect looks at every key.
+@functools.lru_cache(maxsize=1 << 14)  # Each dialect looks at every key.
 def _parse_key(key: str, role_count: int) -> Key | None:
     if ".processor." in key and (found := _XLABS.fullmatch(unwrapped(key[:_LONGEST]))):
         return Key(found["stem"], _OTHER_SPELLINGS[f"lora_{found['spelling']}"], found["spelling"])
