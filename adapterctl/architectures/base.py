@@ -13,6 +13,7 @@ from adapterctl.architectures.language.architecture import Architecture, find_ar
 from adapterctl.architectures.language.family import CodeSource, Family
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.tensors import ggml
 from adapterctl.tensors.ref import TensorRef
 
 
@@ -55,6 +56,14 @@ class Base:
             else None
         )
         return find_architecture(Family(self.config or _guess_config(shapes), code), self.config, shapes)
+
+    def estimate_block_noise(self, name: str) -> float:
+        """The relative error that a GGUF weight's quantization explains. It halves with each bit."""
+        if self.checkpoint.header is None or name not in self.origins:
+            return 0.0
+        dtype = self.checkpoint.header.stored[self.origins[name].name].dtype
+        values = ggml.count_block_values(dtype)
+        return 4 * 0.5 ** (dtype.bits / values) if values > 1 else 0.0
 
     def is_conv1d(self, module: str) -> bool:
         """Whether the architecture stores this layer's weight as [in, out]."""

@@ -79,7 +79,7 @@ def check_overwritten_tables(binding: Binding, lookup: Lookup) -> Iterator[Findi
     """peft saves the frozen embedding and head with some adapters, which undoes any later change to them."""
     tables = set(lookup.base.architecture.embeddings)
     frozen = {
-        saved.source: (saved.tensor, own)
+        saved.source: (saved.tensor, own, _estimate_noise(name, lookup))
         for name, saved in binding.saved.items()
         if saved.role == "base" and not saved.companion and (own := lookup.tensors.get(name)) is not None
         if name in tables
@@ -89,7 +89,7 @@ def check_overwritten_tables(binding: Binding, lookup: Lookup) -> Iterator[Findi
     }
     if not frozen or binding.adapter.holds_base:
         return
-    distances = {key: far for key, pair in sorted(frozen.items()) if (far := _compare_old_rows(*pair))}
+    distances = {key: far for key, tables in sorted(frozen.items()) if (far := _compare_old_rows(*tables))}
     if not distances:
         return
     if all(frozen[key][0].shape == frozen[key][1].shape for key in distances):
@@ -104,10 +104,16 @@ def check_overwritten_tables(binding: Binding, lookup: Lookup) -> Iterator[Findi
     yield finding if any(key.endswith(_UNDER_LAYER) for key in frozen) else finding.with_severity("note")
 
 
-def _compare_old_rows(saved: TensorRef, own: TensorRef) -> float:
+def _estimate_noise(name: str, lookup: Lookup) -> float:
+    tied = next((tie.members for tie in lookup.ties if name in tie.members), [name])
+    return max(map(lookup.base.estimate_block_noise, tied))
+
+
+def _compare_old_rows(saved: TensorRef, own: TensorRef, noise: float) -> float:
     """Over the rows that both have, since the vocabulary may have been resized. Rounding does not count."""
     shape = (min(saved.rows, own.rows), *own.shape[1:])
     saved, own = views.window(saved, 0, shape), views.window(own, 0, shape)
     if is_rounding_of(saved, own) or is_rounding_of(own, saved):
         return 0.0
-    return measure_tensor_distance(saved, own, 0, 0).relative
+    distance = measure_tensor_distance(saved, own, 0, 0).relative
+    return 0.0 if distance <= noise else distance

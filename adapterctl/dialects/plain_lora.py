@@ -44,9 +44,7 @@ def plain_loras(
             loras[module] = lora
     whole = [f"{saved.source} is a whole tensor" for saved in adapter.saved.values()]
     if lost or whole or not loras:
-        hint = (
-            "`adapterctl merge` keeps everything; convert its result as a model. --exclude accepts the loss."
-        )
+        hint = "`adapterctl merge` into the base keeps everything. --exclude accepts the loss."
         if whole:
             hint += " With --base, whole tensors that equal the base's own are dropped, which loses nothing."
         raise UnsupportedError(

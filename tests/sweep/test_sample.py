@@ -14,7 +14,7 @@ FAILED_ONCE = {
     "untied": "deepseek_v4 inkling2_text inkling_text",
     "experts": "nemotron_h inkling_text inkling2_loop_text",
     "classifier": "gemma3_text flaubert gpt_neox modernvbert ultravbert xlm xlnet",
-    "nf4": "qwen4_text llama4 aimv2 altclip chinese_clip clip clipseg dia embedding_gemma2 "
+    "nf4": "olmo qwen4_text llama4 aimv2 altclip chinese_clip clip clipseg dia embedding_gemma2 "
     "embedding_gemma2_text",
     "fp8": "sam3_tracker_video voxtral_realtime gemma3n_text phimoe deepseek_v4",
 }

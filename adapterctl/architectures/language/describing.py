@@ -145,7 +145,8 @@ def _flags(config: Any) -> dict[str, bool]:
 def _list_layers(model: Any, tied: Any, is_exact: bool) -> dict[str, list[str]]:
     """The modules that hold tensors, by what a loader makes of them."""
     unquantized = [*quantizers.get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ())]
-    unquantized += quantizers.get_keys_to_not_convert(tied)  # It skips the last weight, which a tie changes.
+    if not is_exact:  # It skips the last weight, which a tie changes.
+        unquantized += quantizers.get_keys_to_not_convert(tied)
     patches = quantizers.MODULES_TO_PATCH_FOR_QUANTIZATION
     classes = defaultdict(set)
     owners = {name.rpartition(".")[0] for name in model.state_dict()}

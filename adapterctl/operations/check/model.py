@@ -33,7 +33,7 @@ def check_model(model: Checkpoint, options: CheckOptions) -> CheckReport:
                 Finding(Code.NO_CONFIG, model.label, f"it has no {MODEL_CONFIG}", hint=hint)
             )
         else:
-            report.notes.append(f"{model.label} is a lone file, so it has no config or tokenizer to check")
+            report.notes.append(f"{model.label} is a lone file, so no config or tokenizer was checked")
     except UnsupportedError as error:
         report.warnings.append(f"its shapes and its tokenizer were not checked: {error.message}")
     except InputError as error:

@@ -118,4 +118,4 @@ def _state_format(format: str) -> dict[str, Entry]:
 
 
 def _list_names(dtypes: dict[str, DType]) -> str:
-    return " and ".join(sorted({dtype.name for dtype in dtypes.values()}))
+    return ", ".join(sorted({dtype.name for dtype in dtypes.values()}))

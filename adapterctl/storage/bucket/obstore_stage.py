@@ -3,36 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import IO, Any
 
 from adapterctl.errors import AdapterctlError, Code, OutputError
 from adapterctl.storage.bucket.bucket import STAGED_SUFFIX, explain_lost_upload
 from adapterctl.storage.bucket.obstore_client import ObstoreBucket
-from adapterctl.storage.bucket.output import BucketOutput
-from adapterctl.storage.bucket.parts import PartWriter, Upload, parse_uploads
-from adapterctl.storage.output import Stage, Writer, order_for_commit
+from adapterctl.storage.bucket.output import BucketOutput, BucketStage
+from adapterctl.storage.bucket.parts import PartWriter, Upload
+from adapterctl.storage.output import Stage, order_for_commit
 
 _PARTS_IN_FLIGHT = 4
 
 
 class ObstoreOutput(BucketOutput[ObstoreBucket]):
-    def make_stage(self, uploads: str) -> Stage:
-        return _Stage(self, parse_uploads(uploads))
+    def make_stage(self, uploads: dict[str, Upload]) -> Stage:
+        return _Stage(self, uploads)
 
 
-class _Stage(Stage):
+class _Stage(BucketStage[ObstoreBucket]):
     """An upload's `id` is the key under which its object waits."""
 
-    is_remote = True
-
     def __init__(self, output: ObstoreOutput, uploads: dict[str, Upload]) -> None:
-        self._output, self._bucket, self._uploads = output, output.bucket, uploads
-        self._writer = _OrderedWriter(self._bucket, uploads)
+        self._ordered = _OrderedWriter(output.bucket, uploads)
+        super().__init__(output, uploads, self._ordered)
 
     def claim(self) -> None:
         """Tries every permission now."""
@@ -46,15 +43,6 @@ class _Stage(Stage):
             self._uploads[name] = Upload(self._output.find_key(name), self._name_staged(), size)
             if not size:
                 self._put_empty(self._uploads[name].id)
-
-    def invite(self) -> str:
-        return f"{self._output.address}\n{json.dumps(self._uploads)}"
-
-    def open_writer(self) -> Writer:
-        return self._writer
-
-    def flush(self, names: Iterable[str]) -> None:
-        self._writer.require_all_sent()
 
     def commit(self) -> None:
         self._clear_others()
@@ -70,7 +58,7 @@ class _Stage(Stage):
     def close(self) -> None:
         # After one failure the rest would only wait for the same retries. The next run clears them.
         with contextlib.suppress(AdapterctlError):
-            self._writer.end_uploads()
+            self._ordered.end_uploads()
         with contextlib.suppress(AdapterctlError):
             for upload in self._uploads.values():
                 self._bucket.delete(upload.id)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from abc import abstractmethod
+from collections.abc import Iterable
 from typing import Generic, Literal, TypeVar
 
 from adapterctl.storage.bucket.bucket import STAGED_SUFFIX, Bucket
 from adapterctl.storage.bucket.folder import BucketFolder
+from adapterctl.storage.bucket.parts import PartWriter, Upload
 from adapterctl.storage.files import Folder
-from adapterctl.storage.output import Output, Stage, order_for_commit
+from adapterctl.storage.output import Output, Stage, Writer, order_for_commit
 
 _Bucket = TypeVar("_Bucket", bound=Bucket)
 
@@ -43,12 +46,29 @@ class BucketOutput(Output, Generic[_Bucket]):
         return BucketFolder(self.bucket, self.key)
 
     def open_stage(self) -> Stage:
-        return self.make_stage("{}")
+        return self.make_stage({})
 
     def join_stage(self, invitation: str) -> Stage | None:
         address, _, uploads = invitation.rpartition("\n")
-        return self.make_stage(uploads) if address == self.address else None
+        if address != self.address:
+            return None
+        return self.make_stage({name: Upload(*fields) for name, fields in json.loads(uploads).items()})
 
     @abstractmethod
-    def make_stage(self, uploads: str) -> Stage:
-        """`uploads` is the JSON of those that have begun."""
+    def make_stage(self, uploads: dict[str, Upload]) -> Stage: ...
+
+
+class BucketStage(Stage, Generic[_Bucket]):
+    is_remote = True
+
+    def __init__(self, output: BucketOutput[_Bucket], uploads: dict[str, Upload], writer: PartWriter) -> None:
+        self._output, self._bucket, self._uploads, self._writer = output, output.bucket, uploads, writer
+
+    def invite(self) -> str:
+        return f"{self._output.address}\n{json.dumps(self._uploads)}"
+
+    def open_writer(self) -> Writer:
+        return self._writer
+
+    def flush(self, names: Iterable[str]) -> None:
+        self._writer.require_all_sent()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import tempfile
 import threading
 from abc import abstractmethod
@@ -31,10 +30,6 @@ class Upload(NamedTuple):
 
     def list_part_sizes(self) -> list[int]:
         return [self.measure_part(index) for index in range(-(-self.size // self.part_size))] or [0]
-
-
-def parse_uploads(text: str) -> dict[str, Upload]:
-    return {name: Upload(*fields) for name, fields in json.loads(text).items()}
 
 
 class _Part:

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import io
-import json
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import IO, Any
 
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.storage.bucket.bucket import explain_lost_upload
-from adapterctl.storage.bucket.output import BucketOutput
-from adapterctl.storage.bucket.parts import PartWriter, Upload, parse_uploads
+from adapterctl.storage.bucket.output import BucketOutput, BucketStage
+from adapterctl.storage.bucket.parts import PartWriter, Upload
 from adapterctl.storage.bucket.s3_client import S3Bucket
-from adapterctl.storage.output import Stage, Writer, order_for_commit
+from adapterctl.storage.output import Stage, order_for_commit
 
 _PROBE = ".adapterctl-probe"
 _RUN = "adapterctl-run"
 
 
 class S3Output(BucketOutput[S3Bucket]):
-    def make_stage(self, uploads: str) -> Stage:
-        return _Stage(self, parse_uploads(uploads))
+    def make_stage(self, uploads: dict[str, Upload]) -> Stage:
+        return _Stage(self, uploads)
 
 
 class _Writer(PartWriter):
@@ -34,12 +33,9 @@ class _Writer(PartWriter):
         self._bucket.call("upload_part", upload.key, UploadId=upload.id, PartNumber=index + 1, Body=body)
 
 
-class _Stage(Stage):
-    is_remote = True
-
+class _Stage(BucketStage[S3Bucket]):
     def __init__(self, output: S3Output, uploads: dict[str, Upload]) -> None:
-        self._output, self._bucket, self._uploads = output, output.bucket, uploads
-        self._writer = _Writer(self._bucket, uploads)
+        super().__init__(output, uploads, _Writer(output.bucket, uploads))
         self._run = uuid.uuid4().hex
 
     def claim(self) -> None:
@@ -61,15 +57,6 @@ class _Stage(Stage):
             if not size:
                 self._writer.send(self._uploads[name], 0, io.BytesIO())
         self._abort_rivals()
-
-    def invite(self) -> str:
-        return f"{self._output.address}\n{json.dumps(self._uploads)}"
-
-    def open_writer(self) -> Writer:
-        return self._writer
-
-    def flush(self, names: Iterable[str]) -> None:
-        self._writer.require_all_sent()
 
     def commit(self) -> None:
         # The server's own account, which covers every process, comes before anything is deleted.

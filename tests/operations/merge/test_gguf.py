@@ -297,3 +297,14 @@ def test_a_diffusion_model_takes_a_lora_as_diffusers_fuses_it(tmp_path):
     found = denoisers.convert("wan", {n: torch.tensor(t).reshape(native[n].shape) for n, t in merged.items()})
     expected = denoisers.fuse_with_diffusers("wan", tmp_path / "lora.safetensors")
     torch.testing.assert_close(found, dict(expected), atol=0.025, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+@pytest.mark.parametrize("is_other", [False, True])
+def test_quantization_alone_does_not_make_a_saved_embedding_another(kind, is_other, tmp_path):
+    base, adapter, wrapped = save_pair(tmp_path, "llama", lora(target_modules=["embed_tokens"]), kind)
+    wrapped.get_input_embeddings().base_layer.weight.data *= 1 + is_other
+    wrapped.save_pretrained(adapter, save_embedding_layers=True)
+    assert read_stored(base)["token_embd.weight"][0] == kind
+    codes = [finding.code for finding in adapterctl.check(adapter, base=base).findings]
+    assert ("embedding-replaced" in codes) == is_other
