@@ -24,7 +24,7 @@ from tests.sweep.tiny import tiny_model
 
 WAYS = ("linear", "tied", "untied", "experts", "classifier", "nf4", "fp8")
 FAULTS = ("wrong", "refused", "false alarm")
-_HEAD = re.compile(r"(^|[._])head\.|classifier|score|qa_outputs|^fc\.")
+_HEAD = re.compile(r"(^|[._])head\.|classifier|score|qa_outputs|^(timm_model\.)?fc\.")
 """adapterctl leaves heads in floating point."""
 
 

@@ -43,7 +43,7 @@ def prepare_parts(adapter: Adapter, options: WriteOptions, dialect: str, flatten
     if further := [name for name in parts if is_transformer(name) and name != "transformer"]:
         reason = "a file in that dialect is for one denoiser, and does not name it"
         raise make_refusal(adapter, dialect, reason, further, f"Choose one, as in --component {further[0]}.")
-    if unknown := list_unknown_names(adapter, options):
+    if unknown := list_unknown_names(adapter, options, are_own=adapter.dialect.name == dialect):
         raise make_unknown_family_error(adapter, dialect, unknown)
     family = choose_family(adapter, options)
     if family and (part := parts.get(family.component)):
@@ -89,11 +89,14 @@ def add_updates(
         tensors |= {f"{stem(module)}.{ending}": tensor for ending, tensor in (own or {}).items()}
 
 
-def list_unknown_names(adapter: Adapter, options: WriteOptions) -> list[str]:
-    """The modules of a standardised adapter whose names in the original code would be a guess."""
+def list_unknown_names(adapter: Adapter, options: WriteOptions, are_own: bool = False) -> list[str]:
+    """The modules of a standardised adapter whose names in the original code would be a guess.
+
+    `are_own`: it was read from the dialect that is being written.
+    """
     parts = split_components(adapter, as_native=True)
-    # Only a base can vouch for names that no table has.
-    unknown = [name for name in ("", NATIVE) if name in parts and options.base is None]
+    # Only a base, or the file that they came from, can vouch for names that no table has.
+    unknown = [name for name in ("", NATIVE) if name in parts and options.base is None and not are_own]
     if "transformer" in parts and not (
         (family := choose_family(adapter, options)) and family.component == "transformer"
     ):

@@ -296,3 +296,23 @@ def test_the_check_follows_diffusers_on_fluxs_outer_layers(tmp_path, outer, is_r
     fused = denoisers.fuse_with_diffusers("flux", path)
     assert all(torch.allclose(fused[key], merged[key], atol=2e-4) for key in merged) == is_read
     assert adapterctl.check(path, for_="diffusers", family="flux", headers_only=True).ok == is_read
+
+
+@pytest.mark.parametrize(
+    ("stem", "dialect"),
+    [
+        ("lycoris_odd_block_0", "kohya"),
+        ("lora_unet_odd_blocks_0_mix", "kohya"),
+        ("lora_transformer_odd_blocks_0_mix", "kohya"),
+        ("diffusion_model.odd_blocks.0.mix", "comfy"),
+    ],
+)
+def test_an_unknown_family_is_rewritten_in_its_own_dialect(tmp_path, stem, dialect):
+    tensors = lora([stem], endings=("lora_down.weight", "lora_up.weight"))
+    path = save(tmp_path, tensors | {f"{stem}.alpha": torch.tensor(4.0)})
+    adapterctl.remap_keys(path, to=dialect, fold_scale=True, output=tmp_path / "out.safetensors")
+    found = read_tensors(tmp_path / "out.safetensors")
+    assert found.pop(f"{stem}.alpha", 2) == 2
+    torch.testing.assert_close(
+        found, tensors | {f"{stem}.lora_up.weight": 2 * tensors[f"{stem}.lora_up.weight"]}
+    )
