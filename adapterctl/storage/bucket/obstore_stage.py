@@ -7,7 +7,7 @@ import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, OutputError
 from adapterctl.storage.bucket.bucket import STAGED_SUFFIX, explain_lost_upload
@@ -111,7 +111,7 @@ class _OrderedWriter(PartWriter):
                 super().deliver(upload, self._turns[upload])
                 self._turns[upload] += 1
 
-    def send(self, upload: Upload, index: int, body: IO[bytes]) -> None:
+    def send(self, upload: Upload, index: int, body: bytes | bytearray) -> None:
         from obstore import open_writer
 
         with self._bucket.explain_errors("written", upload.key):
@@ -125,7 +125,7 @@ class _OrderedWriter(PartWriter):
             stream = self._streams.pop(upload, None)  # A stream that has failed must not be used again.
             if stream is None:
                 raise OSError("an earlier part was not sent")
-            stream.write(body.read())
+            stream.write(bytes(body))  # It is sent later, so it must be a copy.
             if (index + 1) * upload.part_size < upload.size:
                 self._streams[upload] = stream
             else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import tempfile
 import threading
 from abc import abstractmethod
@@ -33,17 +32,28 @@ class Upload(NamedTuple):
 
 
 class _Part:
-    def __init__(self, size: int, in_memory: bool) -> None:
-        self.missing, self.memory = size, size if in_memory else 0
-        self.body: IO[bytes] = io.BytesIO(bytes(size)) if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+    def __init__(self, size: int, body: bytearray | IO[bytes]) -> None:
+        self.missing, self.body = size, body
+        self.memory = size if isinstance(body, bytearray) else 0
         self._lock = threading.Lock()
 
     def fill(self, offset: int, data: memoryview) -> bool:
         """Whether the part is now whole."""
         with self._lock:
-            self.body.seek(offset)
-            self.missing -= self.body.write(data)
+            if isinstance(self.body, bytearray):
+                memoryview(self.body)[offset : offset + len(data)] = data
+            else:
+                self.body.seek(offset)
+                self.body.write(data)
+            self.missing -= len(data)
             return self.missing == 0
+
+    def take_bytes(self) -> bytes | bytearray:
+        if isinstance(self.body, bytearray):
+            return self.body
+        with self.body as file:
+            file.seek(0)
+            return file.read()
 
 
 class PartWriter(Writer):
@@ -55,6 +65,7 @@ class PartWriter(Writer):
     def __init__(self, uploads: Mapping[str, Upload]) -> None:
         self._uploads = uploads
         self._open: dict[tuple[Upload, int], _Part] = {}
+        self._spare: list[bytearray] = []  # Fresh memory costs about as much as filling it.
         self._lock = threading.Lock()
 
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
@@ -71,16 +82,18 @@ class PartWriter(Writer):
         return part is not None and not part.missing
 
     def deliver(self, upload: Upload, index: int) -> None:
-        with self._open[upload, index].body as body:
-            try:
-                body.seek(0)
-                self.send(upload, index, body)
-            finally:
-                with self._lock:
-                    del self._open[upload, index]
+        body = self._open[upload, index].take_bytes()
+        try:
+            self.send(upload, index, body)
+        finally:
+            with self._lock:
+                del self._open[upload, index]
+        if isinstance(body, bytearray) and len(body) == PART_BYTES:
+            self._spare.append(body)
 
     @abstractmethod
-    def send(self, upload: Upload, index: int, body: IO[bytes]) -> None: ...
+    def send(self, upload: Upload, index: int, body: bytes | bytearray) -> None:
+        """`body` is valid only during the call."""
 
     def require_all_sent(self) -> None:
         if unsent := sorted({upload.key for upload, _ in self._open}):
@@ -90,6 +103,11 @@ class PartWriter(Writer):
         with self._lock:
             if (upload, index) not in self._open:
                 size = upload.measure_part(index)
-                held = sum(part.memory for part in self._open.values())
-                self._open[upload, index] = _Part(size, in_memory=held + size <= _MOST_BYTES_IN_MEMORY)
+                self._open[upload, index] = _Part(size, self._find_room(size))
             return self._open[upload, index]
+
+    def _find_room(self, size: int) -> bytearray | IO[bytes]:
+        if size == PART_BYTES and self._spare:
+            return self._spare.pop()
+        held = sum(part.memory for part in self._open.values())
+        return bytearray(size) if held + size <= _MOST_BYTES_IN_MEMORY else tempfile.TemporaryFile()

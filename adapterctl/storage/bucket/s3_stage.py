@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import uuid
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.storage.bucket.bucket import explain_lost_upload
@@ -29,7 +28,7 @@ class _Writer(PartWriter):
         super().__init__(uploads)
         self._bucket = bucket
 
-    def send(self, upload: Upload, index: int, body: IO[bytes]) -> None:
+    def send(self, upload: Upload, index: int, body: bytes | bytearray) -> None:
         self._bucket.call("upload_part", upload.key, UploadId=upload.id, PartNumber=index + 1, Body=body)
 
 
@@ -55,7 +54,7 @@ class _Stage(BucketStage[S3Bucket]):
         for name, size in sizes.items():
             self._uploads[name] = self._begin(self._output.find_key(name), size)
             if not size:
-                self._writer.send(self._uploads[name], 0, io.BytesIO())
+                self._writer.send(self._uploads[name], 0, b"")
         self._abort_rivals()
 
     def commit(self) -> None:

@@ -12,7 +12,7 @@ from huggingface_hub.utils import http_stream_backoff  # type: ignore[attr-defin
 
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.hub.requests import explain_hub_errors, make_request_options
-from adapterctl.storage.ranged import RangedFile
+from adapterctl.storage.ranged import CHUNK_BYTES, RangedFile
 
 
 class StreamedFile(RangedFile):
@@ -33,7 +33,7 @@ class StreamedFile(RangedFile):
             self._require_range(reply)
             # The HTTP client differs between releases of huggingface_hub, and so do its exceptions.
             with contextlib.suppress(Exception):
-                yield from reply.iter_bytes()
+                yield from reply.iter_bytes(CHUNK_BYTES)
 
     def explain_broken_replies(self) -> InputError:
         return InputError(
