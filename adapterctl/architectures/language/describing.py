@@ -62,9 +62,10 @@ def describe_class(config: Any, class_name: str, is_exact: bool = True) -> dict[
         model = _build(config, class_name, is_tied=False) if _list_ties(tied) else tied
         ties, lasting = _list_ties(tied), _list_ties(model)
         transforms = get_model_conversion_mapping(model, add_legacy=is_exact)
+        may_be_tied = not is_exact or any(getattr(part, _FLAG, False) for part in list_configs(config))
         description = {
             "prefix": model.base_model_prefix,
-            "layers": _list_layers(model, tied, is_exact),
+            "layers": _list_layers(model, tied if may_be_tied else model, is_exact),
             "rules": [_describe_rule(transform, model, is_exact) for transform in transforms],
             "peft_renames": get_checkpoint_conversion_mapping(model.config.model_type) is not None,
             "ties": ties,
@@ -145,8 +146,7 @@ def _flags(config: Any) -> dict[str, bool]:
 def _list_layers(model: Any, tied: Any, is_exact: bool) -> dict[str, list[str]]:
     """The modules that hold tensors, by what a loader makes of them."""
     unquantized = [*quantizers.get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ())]
-    if not is_exact:  # It skips the last weight, which a tie changes.
-        unquantized += quantizers.get_keys_to_not_convert(tied)
+    unquantized += quantizers.get_keys_to_not_convert(tied)  # It skips the last weight, which a tie changes.
     patches = quantizers.MODULES_TO_PATCH_FOR_QUANTIZATION
     classes = defaultdict(set)
     owners = {name.rpartition(".")[0] for name in model.state_dict()}
