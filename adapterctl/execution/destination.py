@@ -58,11 +58,13 @@ class Destination:
         return PurePath(self.target.address)
 
     def check_early(self, inputs: Iterable[Checkpoint]) -> None:
-        """Refuse a taken output before long arithmetic, and not after it."""
+        """Refuse a taken or forbidden output before long arithmetic or a download, and not after it."""
         with join_group(self.distributed) as group:
             if group.is_first:
                 self.require_apart_from([place for one in inputs for place in one.list_places()])
                 self.require_free()
+                if not self.dry_run:
+                    self.target.try_access()
 
     def require_apart_from(self, inputs: Collection[Place]) -> None:
         if self.target.find_existing():

@@ -81,6 +81,9 @@ class Output(ABC):
     @abstractmethod
     def open_stage(self) -> Stage: ...
 
+    def try_access(self) -> None:  # noqa: B027
+        """Raise if writing would be denied, where only trying can tell. Nothing is left behind."""
+
     def join_stage(self, invitation: str) -> Stage | None:
         """Another process's stage, for writing and flushing only. None if it cannot be reached from here."""
         return None

@@ -25,7 +25,6 @@ def _write_gguf_seeds(folder):
 
 
 def write_seeds(folder):
-    _write_gguf_seeds(folder)
     patterns = {
         "rank_pattern": {"q_proj": 2},
         "alpha_pattern": {r".*\.q_proj": 3},
@@ -43,6 +42,7 @@ def write_seeds(folder):
     torch.save(factors(), folder / "legacy.pt", _use_new_zipfile_serialization=False)
     with warnings.catch_warnings(action="ignore"):
         dcp.save({"model": factors()}, checkpoint_id=folder / "dcp", no_dist=True)
+    _write_gguf_seeds(folder)
     (folder / "zero").mkdir()
     model = {"module": dict.fromkeys(factors(), torch.zeros(0)), "dp_world_size": 1, "shared_params": {}}
     model["param_shapes"] = [{name: tensor.shape for name, tensor in factors().items()}]

@@ -339,6 +339,12 @@ def test_refusals_quote_no_credential(out, cli, monkeypatch, tmp_path, settings,
     assert "made-up" not in done.out + done.err and not list(tmp_path.iterdir())
 
 
+def test_a_denied_output_is_named_before_any_weight_is_read(proxy, out):
+    proxy.spoil = lambda request: 403 if request.action == "begin" else None
+    assert catch(merge_big, out).code == "bucket-denied"
+    assert sum(size for key, size in proxy.sent if key == "in/large/model.safetensors") < 100_000
+
+
 def test_a_report_and_an_output_hold_no_credential(s3, out):
     report = merge_small(out)
     assert b"made-up" not in b"".join([json.dumps(report.to_dict()).encode(), *s3.snapshot(out).values()])

@@ -22,6 +22,8 @@ def merge(options: MergeOptions) -> MergeReport:
     """Fold `adapters` into `base`, in order, and write a complete model to `output`."""
     with stream_from_hub(options.no_cache):
         job = open_job(options)
+    bases = [target.checkpoint for target in job.bases.targets]
+    job.destination.check_early([*bases, *(adapter.checkpoint for adapter in job.adapters)])
     with start_engine(job) as bind_adapters:
         bound = [bind_target(job, target, bind_adapters) for target in job.bases.targets]
         plan, planned = plan_output(job, bound)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -47,6 +48,10 @@ class BucketOutput(Output, Generic[_Bucket]):
 
     def open_stage(self) -> Stage:
         return self.make_stage({})
+
+    def try_access(self) -> None:
+        with contextlib.closing(self.open_stage()) as stage:
+            stage.claim()
 
     def join_stage(self, invitation: str) -> Stage | None:
         address, _, uploads = invitation.rpartition("\n")
