@@ -57,12 +57,13 @@ class Destination:
         """The full address, for comparing and for taking apart. Only `target` can open it."""
         return PurePath(self.target.address)
 
-    def check_early(self, inputs: Iterable[Checkpoint]) -> None:
+    def check_early(self, inputs: Iterable[Checkpoint], *, only_access: bool = False) -> None:
         """Refuse a taken or forbidden output before long arithmetic or a download, and not after it."""
         with join_group(self.distributed) as group:
             if group.is_first:
                 self.require_apart_from([place for one in inputs for place in one.list_places()])
-                self.require_free()
+                if not only_access:
+                    self.require_free()
                 if not self.dry_run:
                     self.target.try_access()
 

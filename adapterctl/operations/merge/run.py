@@ -22,8 +22,9 @@ def merge(options: MergeOptions) -> MergeReport:
     """Fold `adapters` into `base`, in order, and write a complete model to `output`."""
     with stream_from_hub(options.no_cache):
         job = open_job(options)
-    bases = [target.checkpoint for target in job.bases.targets]
-    job.destination.check_early([*bases, *(adapter.checkpoint for adapter in job.adapters)])
+    inputs = [adapter.checkpoint for adapter in job.adapters] + [one.checkpoint for one in job.bases.targets]
+    # Whether the output is free shows only once the stage has recovered an interrupted commit.
+    job.destination.check_early(inputs, only_access=True)
     with start_engine(job) as bind_adapters:
         bound = [bind_target(job, target, bind_adapters) for target in job.bases.targets]
         plan, planned = plan_output(job, bound)
