@@ -97,7 +97,7 @@ class LocalFile(InputFile):
             while len(buffer):
                 count = handle.readinto(buffer)
                 if not count:
-                    raise self._explain_change()
+                    raise explain_change(self.label)
                 buffer = buffer[count:]
         except OSError as error:
             raise InputError(
@@ -110,16 +110,17 @@ class LocalFile(InputFile):
         try:
             status = self.path.stat()
         except FileNotFoundError:
-            raise self._explain_change() from None
+            raise explain_change(self.label) from None
         if (status.st_size, status.st_mtime_ns) != self._signature:
-            raise self._explain_change()
+            raise explain_change(self.label)
 
-    def _explain_change(self) -> InputError:
-        return InputError(
-            f"{self.label} changed while it was being read",
-            code=Code.INPUT_CHANGED,
-            hint="Wait for whatever is writing it to finish, then run the command again.",
-        )
+
+def explain_change(label: str) -> InputError:
+    return InputError(
+        f"{label} changed while it was being read",
+        code=Code.INPUT_CHANGED,
+        hint="Wait for whatever is writing it to finish, then run the command again.",
+    )
 
 
 def close_thread_files() -> None:

@@ -382,11 +382,8 @@ class TestThroughObstore:
         def spoil(request):
             kind = request.action, request.key, request.range and request.range.partition("-")[2]
             seen[kind] += 1
-            return (
-                fault
-                if seen[kind] == 1 and request.action in ("read", "part") and "large" in request.key
-                else None
-            )
+            is_weights = request.action == "part" or (request.action == "read" and "large" in request.key)
+            return fault if seen[kind] == 1 and is_weights else None
 
         proxy.spoil = spoil
         merge_big(out)

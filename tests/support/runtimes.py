@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from tests.support.launching import free_port
 from tests.support.programs import find_program
 
 CACHE = Path(tempfile.gettempdir()) / "adapterctl-interop"
@@ -53,12 +53,6 @@ def run_llama_program(name, *arguments):
     assert done.returncode == 0, done.stderr[-2000:]
 
 
-def _find_free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @contextlib.contextmanager
 def _serve(command, port, health, environment=None):
     """A function that posts JSON to the server, once that answers at `health`."""
@@ -89,7 +83,7 @@ def _serve(command, port, health, environment=None):
 
 
 def llama_server(model, *flags):
-    port = _find_free_port()
+    port = free_port()
     exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", "256", "-t", "1", "-np", "1"]
     address = ["--host", "127.0.0.1", "--port", str(port)]
     return _serve(
@@ -113,7 +107,7 @@ def llama_cpp(base, adapter=None, rivals=8):
 @contextlib.contextmanager
 def ollama(modelfile, home):
     """A server of its own, in which the model of `modelfile` is called `merged`."""
-    program, port = find_program("ollama", "ollama * cpu*"), _find_free_port()
+    program, port = find_program("ollama", "ollama * cpu*"), free_port()
     home.mkdir()
     environment = {
         "PATH": os.environ["PATH"],

@@ -7,6 +7,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 from adapterctl.errors import Code, InputError, OutputError
+from adapterctl.storage.files import explain_change
 
 ATTEMPTS = 6
 STAGED_SUFFIX = ".adapterctl-part"
@@ -49,14 +50,6 @@ class Bucket(ABC):
     def require_version(self, entry: Entry, etag: str) -> None:
         if etag.strip('"') != entry.etag.strip('"'):
             raise explain_change(self.spell(entry.key))
-
-
-def explain_change(label: str) -> InputError:
-    return InputError(
-        f"{label} changed while it was being read",
-        code=Code.INPUT_CHANGED,
-        hint="Wait for whatever is writing it to finish, then run the command again.",
-    )
 
 
 def explain_lost_upload(label: str) -> OutputError:

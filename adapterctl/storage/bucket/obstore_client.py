@@ -8,7 +8,8 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from adapterctl.errors import Code, missing_extra
-from adapterctl.storage.bucket.bucket import ATTEMPTS, Bucket, Entry, explain_change
+from adapterctl.storage.bucket.bucket import ATTEMPTS, Bucket, Entry
+from adapterctl.storage.files import explain_change
 from adapterctl.storage.ranged import CHUNK_BYTES
 
 _HINT = "Check the bucket's name, the connection, and the GOOGLE_* or AZURE_* variables with the credentials."

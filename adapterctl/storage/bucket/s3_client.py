@@ -10,7 +10,8 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, InputError, missing_extra
-from adapterctl.storage.bucket.bucket import ATTEMPTS, Bucket, Entry, explain_change, explain_lost_upload
+from adapterctl.storage.bucket.bucket import ATTEMPTS, Bucket, Entry, explain_lost_upload
+from adapterctl.storage.files import explain_change
 from adapterctl.storage.ranged import CHUNK_BYTES
 
 _CONNECTIONS = 64
