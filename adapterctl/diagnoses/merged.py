@@ -25,8 +25,8 @@ from adapterctl.containers.sidecars import (
 from adapterctl.diagnoses.finding import Finding
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.errors import Code, counted
-from adapterctl.plan.carrying import carry_into_model, carry_model
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_into_model, carry_model
 from adapterctl.plan.steps import Merge, Step
 from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids
 from adapterctl.quantization import list_formats

@@ -16,11 +16,11 @@ from adapterctl.operations.combine.options import CombineOptions
 from adapterctl.operations.combine.report import CombinedAdapter, CombineReport
 from adapterctl.operations.inputs import make_selection
 from adapterctl.operations.writing import make_destination, refuse_gguf, run_plan
-from adapterctl.plan.carrying import carry_model, leave_out_model
 from adapterctl.plan.merged_model import choose_dtype
 from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.receipt import drop_receipt
+from adapterctl.plan.side_files import carry_model, leave_out_model
 from adapterctl.plan.steps import copy_step
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import encode_json

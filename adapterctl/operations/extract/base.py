@@ -21,8 +21,8 @@ from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import make_lookup
 from adapterctl.operations.report import Report
 from adapterctl.plan import model_config
-from adapterctl.plan.carrying import carry_files, carry_into_model
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_files, carry_into_model
 from adapterctl.plan.steps import copy_step
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import MODEL_CONFIG

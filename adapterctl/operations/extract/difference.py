@@ -28,8 +28,8 @@ from adapterctl.operations.reworking.reduction import as_lora
 from adapterctl.operations.reworking.report import ModuleFit, describe_fit, describe_fits
 from adapterctl.operations.working import map_with_progress
 from adapterctl.operations.writing import run_plan
-from adapterctl.plan.carrying import carry_difference
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_difference
 from adapterctl.quantization import decode_base
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32

@@ -22,8 +22,8 @@ from adapterctl.operations.extract.base import find_changed_tensors, make_base_d
 from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.writing import run_plan
-from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_adapters
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import MODEL_CONFIG
 

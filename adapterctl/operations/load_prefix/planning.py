@@ -15,8 +15,8 @@ from adapterctl.execution.destination import Destination
 from adapterctl.operations.load_prefix.inputs import PAIRED_BASE, PrefixInputs
 from adapterctl.operations.load_prefix.options import LoadPrefixOptions
 from adapterctl.operations.load_prefix.report import LoadPrefixReport
-from adapterctl.plan.carrying import carry_adapters, carry_model, leave_out_adapter
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_adapters, carry_model, leave_out_adapter
 from adapterctl.plan.steps import Step, copy_step
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import encode_json, read_text

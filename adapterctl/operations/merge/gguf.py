@@ -16,11 +16,11 @@ from adapterctl.errors import Code, UnsupportedError, counted
 from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.report import MergeReport
-from adapterctl.plan.carrying import leave_out_adapter
 from adapterctl.plan.gguf_model import Tensor, describe_growth, list_tensors, plan_step
 from adapterctl.plan.gguf_tokenizer import TokenizerEdits, edit_tokenizer
 from adapterctl.plan.merged_model import MergedModel
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import leave_out_adapter
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.quantization import llama_cpp
 from adapterctl.quantization.codecs.gguf import MIXTURES, SAME, require_encoder

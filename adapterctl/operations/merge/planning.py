@@ -17,9 +17,9 @@ from adapterctl.operations.merge.quantized import describe_base, quantize_model
 from adapterctl.operations.merge.report import MergeReport
 from adapterctl.operations.pipelines import Target
 from adapterctl.operations.report import Report
-from adapterctl.plan.carrying import carry_files, carry_into_model, carry_model, leave_out_adapter
 from adapterctl.plan.merged_model import plan_merged_model
 from adapterctl.plan.plan import Content, Plan
+from adapterctl.plan.side_files import carry_files, carry_into_model, carry_model, leave_out_adapter
 from adapterctl.plan.steps import round_stochastically
 from adapterctl.quantization.codecs.fp8_files import HEADER_FORMATS
 from adapterctl.quantization.registry import list_settings_files

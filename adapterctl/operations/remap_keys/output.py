@@ -23,9 +23,9 @@ from adapterctl.operations.remap_keys.report import (
     compare_configs,
     group_changes,
 )
-from adapterctl.plan.carrying import carry_adapters, carry_model
 from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_adapters, carry_model
 from adapterctl.plan.steps import copy_step
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.text import encode_json

@@ -25,8 +25,8 @@ from adapterctl.operations.reworking.module import Rework, Term
 from adapterctl.operations.reworking.report import ReworkReport, describe_fits
 from adapterctl.operations.working import map_with_progress
 from adapterctl.operations.writing import refuse_gguf, run_plan
-from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_adapters
 from adapterctl.tensors.dtypes import F32, DType
 
 

@@ -19,8 +19,8 @@ from adapterctl.errors import Code, InputError, counted
 from adapterctl.operations.extract.base import find_changed_tensors
 from adapterctl.operations.split_vit.job import SplitJob, describe_parts
 from adapterctl.operations.split_vit.report import SplitReport
-from adapterctl.plan.carrying import carry_adapters
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_adapters
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import parse_json
 

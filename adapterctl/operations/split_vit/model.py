@@ -12,8 +12,8 @@ from adapterctl.errors import Code, InputError, counted
 from adapterctl.operations.split_vit.job import SplitJob, describe_parts
 from adapterctl.operations.split_vit.report import SplitReport
 from adapterctl.plan import model_config
-from adapterctl.plan.carrying import carry_model
 from adapterctl.plan.plan import Plan, TensorFile
+from adapterctl.plan.side_files import carry_model
 from adapterctl.plan.steps import copy_step
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import encode_json
