@@ -84,7 +84,6 @@ class Adapter:
     configured_modules: frozenset[str] = frozenset()
     """The modules that `config`'s targets were written for."""
     alpha_source: str | None = None
-    notes: list[str] = field(default_factory=list)
     flags: tuple[str, ...] = ()
     """The flags that it was read with, which a printed command must repeat."""
     family: str | None = None

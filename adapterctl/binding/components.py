@@ -23,6 +23,7 @@ from adapterctl.dialects.diffusion.families import list_families, list_titles, m
 from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.dialects.diffusion.text_names import KOHYA_ENCODERS
 from adapterctl.errors import Code
+from adapterctl.errors.findings import note
 
 _KOHYA_PREFIXES = {
     **dict.fromkeys(("lora_unet_", "lora_transformer_", "lycoris_", f"{NATIVE}."), ("unet", "transformer")),
@@ -50,10 +51,8 @@ def place_adapter(adapter: Adapter, models: Sequence[Model]) -> Adapter:
             )
         elif meanings:
             new[module] = meanings[0]
-    adapter.notes += [
-        f"{adapter.label} is matched to the base without its prefix {prefix}"
-        for prefix in allowed - {"", *_KOHYA_PREFIXES}
-    ]
+    for prefix in allowed - {"", *_KOHYA_PREFIXES}:
+        note(Code.NAMES_MOVED, f"{adapter.label} is matched to the base without its prefix {prefix}")
     return standardise_names(rename_modules(adapter, lambda module: new.get(module, module)), families)
 
 

@@ -112,7 +112,9 @@ class Session:
 
     def _show(self, report: Any, show: Callable[[Any, Screen], None]) -> int:
         screen = Screen()
-        for warning in report.warnings:
+        # `check` and `inspect` show their findings in full, and their warnings are among those.
+        is_shown = self.command in ("check", "inspect") and not (self.options.json or self.options.quiet)
+        for warning in () if is_shown else report.warnings:
             screen.warning(warning)
         is_told = not (self.options.json or self.options.report) or self._emit(
             {"ok": report.ok, **report.to_dict()}

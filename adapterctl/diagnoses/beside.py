@@ -16,9 +16,9 @@ from adapterctl.compute.distance import measure_tensor_distance
 from adapterctl.containers.opening import has_weights, open_in
 from adapterctl.containers.sharded.folders import find_shards, open_shards
 from adapterctl.containers.sidecars import list_unread_weights
-from adapterctl.diagnoses.finding import Finding
 from adapterctl.dialects.peft.companions import COMPANIONS, open_companions
 from adapterctl.errors import AdapterctlError, Code, counted
+from adapterctl.errors.findings import Finding
 from adapterctl.storage.files import Folder
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef

@@ -14,11 +14,11 @@ from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import effects_of
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.proportion import estimate_size, measure_against_weight
-from adapterctl.diagnoses.finding import Finding, as_error
 from adapterctl.diagnoses.values import does_nothing
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import has_role, parse_key
 from adapterctl.errors import Code, counted
+from adapterctl.errors.findings import Finding, as_error
 from adapterctl.plan.steps import Merge
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_flag

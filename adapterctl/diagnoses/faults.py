@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.containers.sharded.folders import holds_shards
-from adapterctl.diagnoses.finding import Finding, as_argument, as_error, command_line, name_repaired_copy
+from adapterctl.diagnoses.finding import as_argument, command_line, name_repaired_copy
 from adapterctl.dialects.peft.writing import may_fold
 from adapterctl.errors import Code, counted
+from adapterctl.errors.findings import Finding, as_error
 
 
 class _Diagnosis(NamedTuple):

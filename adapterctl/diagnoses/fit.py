@@ -16,9 +16,10 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import list_adapter_sidecars
 from adapterctl.diagnoses.faults import offer
-from adapterctl.diagnoses.finding import Finding, as_argument
+from adapterctl.diagnoses.finding import as_argument
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, counted
+from adapterctl.errors.findings import Finding
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.storage.text import as_number
 

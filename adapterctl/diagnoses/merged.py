@@ -22,9 +22,9 @@ from adapterctl.containers.sidecars import (
     list_adapter_sidecars,
     list_model_sidecars,
 )
-from adapterctl.diagnoses.finding import Finding
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.errors import Code, counted
+from adapterctl.errors.findings import Finding
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_into_model, carry_model
 from adapterctl.plan.steps import Merge, Step

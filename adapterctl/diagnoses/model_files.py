@@ -8,8 +8,8 @@ from adapterctl.architectures.configs import text_configs
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import list_model_sidecars
-from adapterctl.diagnoses.finding import Finding
 from adapterctl.errors import Code, counted
+from adapterctl.errors.findings import Finding
 from adapterctl.plan.tokenizer import (
     END_ID,
     GENERATION_CONFIG,

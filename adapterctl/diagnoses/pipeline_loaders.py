@@ -9,7 +9,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.diffusion.components import get_component, is_transformer
 from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.diagnoses.faults import offer
-from adapterctl.diagnoses.finding import Finding, as_argument
+from adapterctl.diagnoses.finding import as_argument
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion import comfy, diffusers
 from adapterctl.dialects.diffusion.components import list_modules
@@ -23,6 +23,7 @@ from adapterctl.dialects.diffusion.loaders import (
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
 from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.errors import AdapterctlError, Code, counted
+from adapterctl.errors.findings import Finding
 
 LOADERS = {"diffusers": diffusers.DIALECT, "comfy": comfy.DIALECT}
 

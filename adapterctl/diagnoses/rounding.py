@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from adapterctl.compute.audit import sample_rounding
 from adapterctl.compute.measure import MOSTLY_KEPT, MOSTLY_LOST, total
-from adapterctl.diagnoses.finding import Finding
 from adapterctl.errors import Code
+from adapterctl.errors.findings import Finding
 from adapterctl.plan.steps import Step
 
 _SAMPLED_WEIGHTS = 48

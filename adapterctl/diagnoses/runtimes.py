@@ -13,12 +13,13 @@ from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.diagnoses.faults import offer
-from adapterctl.diagnoses.finding import Finding, as_argument
+from adapterctl.diagnoses.finding import as_argument
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import fields as peft_fields
 from adapterctl.dialects.peft import writing as peft_writing
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, UnsupportedError, counted
+from adapterctl.errors.findings import Finding
 from adapterctl.storage.names import ADAPTER_CONFIG
 
 _MERGE = "Serve a merged model, from `adapterctl merge`."

@@ -10,8 +10,8 @@ from typing import Any
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding.lookup import Lookup
-from adapterctl.diagnoses.finding import Finding
 from adapterctl.errors import Code, counted
+from adapterctl.errors.findings import Finding
 
 _LAYER = re.compile(r"((?:\w+\.)*?(?:layers|layer|h|blocks|block))\.(\d{1,9})\.(.+)")
 _SPELLINGS = {

@@ -72,7 +72,6 @@ class Spelled:
     side_files: dict[str, bytes] = field(default_factory=dict)
     companions: dict[str, dict[str, TensorRef]] = field(default_factory=dict)
     """Further safetensors files, by name."""
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

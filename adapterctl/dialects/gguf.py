@@ -16,6 +16,7 @@ from adapterctl.containers.gguf.header import Header
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
+from adapterctl.errors.findings import note
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BF16, F16, F32
@@ -98,7 +99,7 @@ def _read_alpha(adapter: Adapter, header: Header, options: ReadOptions) -> float
     elif options.alpha is not None:
         alpha, adapter.alpha_source = options.alpha, "--alpha"
     else:
-        adapter.notes.append(f"{adapter.label} states no alpha, so its scale is 1, as in llama.cpp")
+        note(Code.ALPHA_ASSUMED, f"{adapter.label} states no alpha, so its scale is 1, as in llama.cpp")
     return alpha
 
 
@@ -155,9 +156,10 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         name = _find_name(module, architecture) or ""
         if abs(lora.scale * lora.rank - alpha) > 1e-6 * alpha:
             lora = lora.with_scale(alpha / lora.rank)
-            spelled.notes = [
-                f"GGUF has one alpha, {alpha:g}; what differs from it is folded into the factors"
-            ]
+            note(
+                Code.SCALE_FOLDED,
+                f"GGUF has one alpha, {alpha:g}; what differs from it is folded into the factors",
+            )
         a, b = views.transpose(lora.a) if name == "token_embd" else lora.a, lora.b
         if layout.is_rotated(architecture, name):
             heads = _count_heads(config, name, b.rows, base)

@@ -17,6 +17,7 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.config_file import own_config_name
 from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
 from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_number, encode_json
 from adapterctl.tensors import views
@@ -137,9 +138,10 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
         and stated["alpha"] != stated.get("rank")
         and "lora_layers" in config
     ):
-        adapter.notes.append(
+        note(
+            Code.ALPHA_ASSUMED,
             f"{label} has both scale and alpha. The scale {stated['scale']:g} is used, as in mlx-lm 0.15 and "
-            "later; for a run on an earlier release, pass a config whose scale is multiplied by alpha/rank"
+            "later; for a run on an earlier release, pass a config whose scale is multiplied by alpha/rank",
         )
 
 
@@ -161,21 +163,26 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     scale = 1.0 if options.fold_scale or not scale else scale
     spelled = Spelled(WEIGHTS_NAME, metadata={"format": "mlx"})
     if any(lora.scale != scale for lora in loras.values()):
-        spelled.notes.append(f"MLX has one scale, {scale:g}; what differs from it is folded into the factors")
+        note(
+            Code.SCALE_FOLDED,
+            f"MLX has one scale, {scale:g}; what differs from it is folded into the factors",
+        )
     if any(lora.rank != rank for lora in loras.values()):
-        spelled.notes.append(f"MLX has one rank, so smaller factors are padded with zeros to {rank}")
+        note(Code.PADDED, f"MLX has one rank, so smaller factors are padded with zeros to {rank}")
     uniform = {module: lora.with_scale(scale).padded(rank) for module, lora in loras.items()}
     spelled.tensors = dict(_tensors(uniform, config))
 
     modules = list(dict.fromkeys(key.rpartition(".")[0] for key in spelled.tensors))
     blocks = {module: found.end() for module in modules if (found := _BLOCK.match(module))}
     if foreign := [m for m in modules if m not in blocks and layer_of(m) is not None]:
-        spelled.notes.append(
-            f"mlx-lm may know {foreign[0]} by another name; it reports keys that it cannot place"
+        note(
+            Code.LOADERS_DIFFER,
+            f"mlx-lm may know {foreign[0]} by another name; it reports keys that it cannot place",
         )
     if options.base is None and any(lora.embedding for lora in loras.values()):
-        spelled.notes.append(
-            "on a tied base, MLX applies the embedding's update to the head too; --base checks that"
+        note(
+            Code.LOADERS_DIFFER,
+            "on a tied base, MLX applies the embedding's update to the head too; --base checks that",
         )
     # MLX counts from the last layer, so anything but -1 (all) needs the base's depth.
     depth = as_number(config.get("num_hidden_layers"))

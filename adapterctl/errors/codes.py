@@ -210,6 +210,57 @@ class Code(StrEnum):
     NOT_A_PREFIX = "not-a-prefix", "The input holds no learned prefix."
     BAD_PREFIX = "bad-prefix", "The tensors of a prefix do not fit together."
 
+    RULES_CHANGE_MEANING = (
+        "rules-change-meaning",
+        "The new keys are read in another way than the old.",
+        "warning",
+    )
+    INPUTS_DIFFER = "inputs-differ", "The inputs of `combine` state different bases or settings.", "warning"
+    INEXACT_MEAN = "inexact-mean", "The mean of these updates is not the mean of their effects.", "warning"
+    KERNELS_UNKNOWN = "kernels-unknown", "The input does not show which layers are convolutions.", "warning"
+    TENSORS_LEFT_OUT = "tensors-left-out", "The extracted adapter lacks some trained tensors.", "warning"
+    LOOSE_TENSORS = "loose-tensors", "peft loads some tensors, and would not save them again.", "warning"
+    BASE_DIFFERS = "base-differs", "The base is not quite the one that training used.", "warning"
+    ADAPTER_AND_MODEL = "adapter-and-model", "`diff` was given an adapter and a model.", "warning"
+
+    # What a command assumed or decided
+    INPUT_CHOSEN = "input-chosen", "A base, a config or an adapter was taken that no flag named.", "note"
+    ALPHA_ASSUMED = "alpha-assumed", "The input states no alpha, so its loader's default is used.", "note"
+    FAMILY_ASSUMED = "family-assumed", "The input does not show which model it is for.", "note"
+    BASE_ASSUMED_FROZEN = "base-assumed-frozen", "Nothing shows whether training changed the base.", "note"
+    MASTER_WEIGHTS = "master-weights", "The values are the optimizer's own, wider copies.", "note"
+    NAMES_MOVED = "names-moved", "Names were matched after a change of their prefix or spelling.", "note"
+    OTHER_SPELLING = (
+        "other-spelling",
+        "Some updates are stored in the one form that their loader reads.",
+        "note",
+    )
+    OTHER_DTYPE = "other-dtype", "Tensors of different types are compared by value.", "note"
+    LOADERS_DIFFER = "loaders-differ", "Not every loader of the dialect reads all of the output.", "note"
+    SCALE_FOLDED = "scale-folded", "A scale was multiplied into the factors.", "note"
+    PADDED = "padded", "Zeros were added, because a loader needs them.", "note"
+    KIND_CHANGED = "kind-changed", "The output is of another method than the input.", "note"
+    KEPT_AS_IS = "kept-as-is", "Some tensors pass through unchanged.", "note"
+    AVERAGED_WHOLE = "averaged-whole", "The mean covers tensors that are saved whole.", "note"
+    FROZEN_DROPPED = "frozen-dropped", "Tensors that equal the base's were left out.", "note"
+    CONFIG_UPDATED = "config-updated", "The output's config was changed to describe its tensors.", "note"
+    TOKENIZER_UPDATED = "tokenizer-updated", "The output takes tokens or a template from training.", "note"
+    VOCABULARY_RESIZED = (
+        "vocabulary-resized",
+        "The embedding has another number of rows than the base's.",
+        "note",
+    )
+    UNTIED = "untied", "The embedding and the head now differ, so both are written.", "note"
+    TIE_FLAG_KEPT = (
+        "tie-flag-kept",
+        "The config still states a tie that the weights no longer have.",
+        "warning",
+    )
+    HEAD_COPIED = "head-copied", "The base's own head is copied, and the new class may not use it.", "note"
+    VALUES_UNREAD = "values-unread", "The values are remote, so only `--stats` reads them.", "note"
+    NOT_CHECKED = "not-checked", "Something could not be checked. A note for a lone file.", "warning"
+    NOISY_RUN = "noisy-run", "With `--run`, the models had to compute in a 16-bit type.", "warning"
+
     # Models in memory
     REMOTE_CODE = "remote-code", "The model runs its own code, which needs `--trust-remote-code`."
     CANNOT_LOAD = "cannot-load", "transformers cannot build or load the model."

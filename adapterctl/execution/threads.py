@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import threading
 from collections import deque
@@ -71,7 +72,9 @@ def run_on_threads(
         try:
             for _ in range(min(jobs or choose_job_count(), len(items))):
                 done = threading.Event()
-                threading.Thread(target=guarded, args=(done,), daemon=True).start()
+                threading.Thread(
+                    target=contextvars.copy_context().run, args=(guarded, done), daemon=True
+                ).start()
                 ended.append(done)
             for done in ended:
                 while not done.wait(0.2):  # On Windows a wait with no timeout ignores Ctrl-C.

@@ -13,6 +13,7 @@ from adapterctl.containers.opening import Source
 from adapterctl.dialects.chatglm import is_chatglm
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.errors import Code, UsageError
+from adapterctl.errors.findings import keep_log
 from adapterctl.operations.command import operation
 from adapterctl.operations.inputs import open_adapter
 from adapterctl.operations.load_prefix.inputs import open_inputs
@@ -151,9 +152,11 @@ def load_with_prefix(
         return _add_tokenizer(model, base, (), loading)
     if length is not None or projection:
         raise UsageError("a saved prefix has its own length and projection", hint="Leave both out.")
-    inputs = open_inputs(prefix, base, ReadOptions(), loading.revision, Selection())
-    for warning in inputs.warnings:
-        warnings.warn(warning, stacklevel=3)
+    with keep_log() as findings:
+        inputs = open_inputs(prefix, base, ReadOptions(), loading.revision, Selection())
+    for finding in findings:
+        if finding.severity == "warning":
+            warnings.warn(str(finding), stacklevel=3)
     model = prefixes.load_saved(base, inputs.learned, loading)
     return _add_tokenizer(model, base, [prefix], loading)
 

@@ -10,25 +10,33 @@ from dataclasses import MISSING
 from typing import ParamSpec, TypeVar, cast
 
 from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import keep_log
 from adapterctl.execution.distributed.joining import join_group
 from adapterctl.operations.options import Option, Options
+from adapterctl.operations.report import Report
 from adapterctl.storage.files import close_thread_files
 
 Arguments = ParamSpec("Arguments")
 Given = TypeVar("Given", bound=Options)
 Result = TypeVar("Result")
+Reported = TypeVar("Reported", bound=Report)
 
 
 def command(
     options_type: Callable[Arguments, Given],
-) -> Callable[[Callable[[Given], Result]], Callable[Arguments, Result]]:
+) -> Callable[[Callable[[Given], Reported]], Callable[Arguments, Reported]]:
     """The decorated function takes one options value. Its callers pass that type's fields as arguments."""
 
-    def decorate(run: Callable[[Given], Result]) -> Callable[Arguments, Result]:
+    def decorate(run: Callable[[Given], Reported]) -> Callable[Arguments, Reported]:
         @operation
         @functools.wraps(run)
-        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            return run(options_type(*args, **kwargs))
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Reported:
+            with keep_log() as findings:
+                report = run(options_type(*args, **kwargs))
+            report.findings = findings
+            report.notes += [str(finding) for finding in findings if finding.severity == "note"]
+            report.warnings += [str(finding) for finding in findings if finding.severity == "warning"]
+            return report
 
         parameters = [_make_parameter(option) for option in cast(type[Options], options_type).describe()]
         report = inspect.get_annotations(run, eval_str=True)["return"]

@@ -34,6 +34,7 @@ from adapterctl.dialects.diffusion.components import (
 )
 from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.errors.findings import note
 from adapterctl.quantization import decode_base
 from adapterctl.storage.files import Folder
 from adapterctl.storage.text import read_json_object
@@ -60,7 +61,6 @@ class Bases:
     targets: list[Target]
     passed: Sidecars = field(default_factory=Sidecars)
     """The files outside the targets, which an output copies or leaves out."""
-    notes: list[str] = field(default_factory=list)
     from_config: bool = False
 
 
@@ -82,8 +82,6 @@ def split_by_component(folder: Folder, file_name: str | None, adapters: Sequence
     label, models = open_models(folder, file_name)
     spreads = [spread_adapter(adapter, models, label) for adapter in adapters]
     bases = Bases(label, [])
-    for adapter, one in zip(adapters, spreads, strict=True):
-        bases.notes += one.whole.notes[len(adapter.notes) :]
     for model in models if is_pipeline else models[:1]:
         parts = [_gather_for_file(one, model.checkpoint) for one in spreads]
         if not is_pipeline or any(part.updates or part.saved for part in parts):
@@ -164,9 +162,10 @@ def spread_adapter(adapter: Adapter, models: Sequence[Model], base: str) -> Spre
     denoisers = [model.component for model in models if is_transformer(model.component)]
     changed = [model.component for model in found if model.component in denoisers]
     if changed and not adapter.component and (others := [name for name in denoisers if name not in changed]):
-        whole.notes.append(
+        note(
+            Code.FAMILY_ASSUMED,
             f"{adapter.label} is taken to be for {changed[0]}, and not for {' or '.join(others)}; "
-            f"--component {others[0]} chooses that one"
+            f"--component {others[0]} chooses that one",
         )
     return Spread(whole, found)
 
@@ -254,7 +253,7 @@ def _pass_the_rest(bases: Bases, folder: Folder) -> None:
     passed, components = bases.passed, _list_components(folder)
     unused = f"{INDEX_NAME} does not load it"
     if whole := ", ".join(filter(_WEIGHTS.fullmatch, folder.files())):
-        bases.notes.append(f"the update goes into the pipeline's folders, and not into {whole}")
+        note(Code.INPUT_CHOSEN, f"the update goes into the pipeline's folders, and not into {whole}")
     for name in folder.files():
         if reason := unused if _WEIGHTS.fullmatch(name) else explain_clutter(name):
             passed.left_out[name] = reason

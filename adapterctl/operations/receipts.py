@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.diagnoses.finding import Finding
 from adapterctl.errors import InputError
+from adapterctl.errors.findings import Finding, log
 from adapterctl.execution.threads import parallel_map
 from adapterctl.operations.pipelines import Bases
 from adapterctl.plan.receipt import ReceiptMerge, read_receipt, read_receipt_file
@@ -53,12 +53,13 @@ def read_history(bases: Bases) -> list[ReceiptMerge]:
     return read_receipt(bases.targets[0].checkpoint) if bases.targets else []
 
 
-def review_receipt(model: Checkpoint) -> tuple[list[ReceiptMerge], list[Finding]]:
-    """For the commands that only look, to which a damaged receipt is one more finding."""
+def review_receipt(model: Checkpoint) -> list[ReceiptMerge]:
+    """Read a receipt for a command that only looks, to which a damaged one is one more finding."""
     try:
-        return read_receipt(model), []
+        return read_receipt(model)
     except InputError as error:
-        return [], [Finding(error.code, model.label, error.message, hint=error.hint)]
+        log([Finding(error.code, model.label, error.message, hint=error.hint)])
+        return []
 
 
 def find_held_weight(history: Sequence[ReceiptMerge], content_hash: str) -> float:

@@ -8,14 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from adapterctl.errors import Code
+from adapterctl.errors.findings import Finding
 
 
 @dataclass(kw_only=True)
 class Report:
+    findings: list[Finding] = field(default_factory=list)
+    """Everything that the command found, assumed or decided, each with its code."""
     notes: list[str] = field(default_factory=list)
-    """What the command assumed or decided on the way."""
+    """The text of each finding that is a note."""
     warnings: list[str] = field(default_factory=list)
-    """What may make the result differ from what you expect."""
+    """The text of each finding that is a warning."""
 
     @property
     def ok(self) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from adapterctl.containers.gguf.header import FLOAT32, INT32, STRING, Entry, Header, make_array, make_entry
 from adapterctl.errors import Code, InputError, counted, first_few
+from adapterctl.errors.findings import note, warn
 from adapterctl.plan.tokenizer import END_ID, Tokenizer
 
 _TOKENS, _TYPES, _SCORES = (f"tokenizer.ggml.{name}" for name in ("tokens", "token_type", "scores"))
@@ -24,29 +24,23 @@ _LOWEST_SCORE = -1000.0
 _TOLERATED_SHARE = 0.001
 
 
-@dataclass
-class TokenizerEdits:
-    entries: dict[str, Entry] = field(default_factory=dict)
-    """Only those that change."""
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
 def edit_tokenizer(
     header: Header, tokenizer: Tokenizer, template: str | None, rows: tuple[int, int], label: str
-) -> TokenizerEdits:
-    """`rows` are the embedding's before and after the merge. `tokenizer` may have no files."""
-    edits = TokenizerEdits()
+) -> dict[str, Entry]:
+    """The entries that change. `rows` are the embedding's before and after the merge."""
+    edits: dict[str, Entry] = {}
     if tokenizer.ids or rows[0] != rows[1]:
         _edit_tokens(edits, header, tokenizer, rows[1], label)
     _edit_special_ids(edits, header, tokenizer, rows[1], label)
     if template and template != header.get(_TEMPLATE, str):
-        edits.entries[_TEMPLATE] = make_entry(template)
-        edits.notes.append("the chat template is now the one that training used")
+        edits[_TEMPLATE] = make_entry(template)
+        note(Code.TOKENIZER_UPDATED, "the chat template is now the one that training used")
     return edits
 
 
-def _edit_tokens(edits: TokenizerEdits, header: Header, tokenizer: Tokenizer, rows: int, label: str) -> None:
+def _edit_tokens(
+    edits: dict[str, Entry], header: Header, tokenizer: Tokenizer, rows: int, label: str
+) -> None:
     old = header.get(_TOKENS, list) or []
     old_types = header.get(_TYPES, list) or [_NORMAL] * len(old)
     if not old or len(old_types) != len(old) or not isinstance(old[0], str) or type(old_types[0]) is not int:
@@ -65,21 +59,21 @@ def _edit_tokens(edits: TokenizerEdits, header: Header, tokenizer: Tokenizer, ro
             added.append(text)
     if tokens == old:
         return
-    edits.entries |= {_TOKENS: make_array(STRING, tokens), _TYPES: make_array(INT32, types)}
+    edits |= {_TOKENS: make_array(STRING, tokens), _TYPES: make_array(INT32, types)}
     if (scores := header.get(_SCORES, list)) and isinstance(scores[0], float):
-        edits.entries[_SCORES] = make_array(
-            FLOAT32, [*scores[:rows], *[_LOWEST_SCORE] * (rows - len(scores))]
-        )
+        edits[_SCORES] = make_array(FLOAT32, [*scores[:rows], *[_LOWEST_SCORE] * (rows - len(scores))])
     if (size := f"{header.architecture}.vocab_size") in header.entries:
-        edits.entries[size] = make_entry(rows)
+        edits[size] = make_entry(rows)
     if added:
-        edits.notes.append(
-            f"the tokenizer gains {counted(len(added), 'token')}: {' '.join(first_few(added))}"
+        note(
+            Code.TOKENIZER_UPDATED,
+            f"the tokenizer gains {counted(len(added), 'token')}: {' '.join(first_few(added))}",
         )
     elif rows > len(old) and not tokenizer.ids:
-        edits.warnings.append(
+        warn(
+            Code.NO_TOKENIZER,
             f"the embedding gains {counted(rows - len(old), 'row')}, and no tokenizer says for which tokens, "
-            "so they are marked as unused. Pass the one that training used with --tokenizer."
+            "so they are marked as unused. Pass the one that training used with --tokenizer.",
         )
 
 
@@ -109,7 +103,7 @@ def _is_same(stored: str, text: str) -> bool:
 
 
 def _edit_special_ids(
-    edits: TokenizerEdits, header: Header, tokenizer: Tokenizer, rows: int, label: str
+    edits: dict[str, Entry], header: Header, tokenizer: Tokenizer, rows: int, label: str
 ) -> None:
     for name, text in tokenizer.special_tokens.items():
         key, number = _SPECIAL_IDS[name], tokenizer.special_ids.get(name)
@@ -121,17 +115,17 @@ def _edit_special_ids(
             continue
         if number == (old := header.get(key, int)):
             continue
-        edits.entries[key] = make_entry(number)
-        edits.notes.append(f"{key} is now {number}, which is {text}")
+        edits[key] = make_entry(number)
+        note(Code.TOKENIZER_UPDATED, f"{key} is now {number}, which is {text}")
         if name != END_ID:
             continue
         # The old end token still stops, as it does after a merge into safetensors.
         free = [other for other in _OTHER_END_IDS if other not in header.entries]
         if free and old is not None and 0 <= old < rows:
-            edits.entries[free[0]] = make_entry(old)
+            edits[free[0]] = make_entry(old)
         if listed := header.get(_ALL_END_IDS, list):
             kept = [one for one in listed if type(one) is int and 0 <= one < rows and one != number]
-            edits.entries[_ALL_END_IDS] = make_array(INT32, [number, *kept])
+            edits[_ALL_END_IDS] = make_array(INT32, [number, *kept])
 
 
 def _explain_mismatch(message: str, details: list[str]) -> InputError:

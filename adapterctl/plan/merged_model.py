@@ -12,6 +12,7 @@ from adapterctl.binding.effects import Effect, effects_of
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import find_main_dtype
 from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors.findings import note
 from adapterctl.plan import model_config
 from adapterctl.plan.steps import Merge, Step, copy_step, merge_step
 from adapterctl.plan.vocabulary import settle_vocabulary
@@ -26,8 +27,6 @@ class MergedModel:
     config: dict[str, Any] = field(default_factory=dict)
     added: list[str] = field(default_factory=list)
     """The tensors that the base's files lack."""
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType | None) -> MergedModel:
@@ -36,11 +35,11 @@ def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType 
     effects = effects_of(bindings, lookup)
     tensors = {name: lookup.tensors.get(name) for name in (*base.tensors, *effects.by_tensor)}
     model.added = [name for name in tensors if name not in base.tensors]
-    model.notes += settle_vocabulary(effects, lookup, model.config)
+    settle_vocabulary(effects, lookup, model.config)
     if effects.untied:
-        model_config.untie(model.config, lookup, model.notes, model.warnings)
+        model_config.untie(model.config, lookup)
     for binding in bindings:
-        model.notes += model_config.set_task(model.config, binding, lookup)
+        model_config.set_task(model.config, binding, lookup)
     if dtype:
         model_config.set_dtype(model.config, dtype)
 
@@ -48,7 +47,7 @@ def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType 
     moves = [move for binding in bindings for move in binding.moves if move.old and not move.new]
     prefix = f"{moves[0].old}." if moves and model.added and not base.origins else ""
     if prefix:
-        model.notes.append(f"the base's names gain the prefix {prefix} so that the added head loads")
+        note(Code.NAMES_MOVED, f"the base's names gain the prefix {prefix} so that the added head loads")
     usual = find_main_dtype(base.tensors.values()) or F32
     for name, stored in tensors.items():
         effect = effects.by_tensor.get(name, Effect())

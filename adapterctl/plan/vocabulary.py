@@ -9,16 +9,17 @@ from adapterctl.architectures.configs import text_configs
 from adapterctl.binding.effects import Effect, Effects
 from adapterctl.binding.lookup import Lookup
 from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import note
 from adapterctl.tensors import views
 
 _LOGITS_BIAS = "final_logits_bias"
 
 
-def settle_vocabulary(effects: Effects, lookup: Lookup, config: dict[str, Any]) -> list[str]:
-    """Put the new size in `config`, and check that every tensor of that size has it. Returns notes."""
+def settle_vocabulary(effects: Effects, lookup: Lookup, config: dict[str, Any]) -> None:
+    """Put the new size in `config`, and check that every tensor of that size has it."""
     tables = lookup.base.architecture.embeddings
     if not tables:
-        return []
+        return
     old = lookup.tensors[tables[0]].rows
     head = [lookup.stored.get(f"{lookup.base.architecture.head}.{part}") for part in ("weight", "bias")]
     tied = [name for tie in lookup.ties for name in tie.members]
@@ -30,7 +31,7 @@ def settle_vocabulary(effects: Effects, lookup: Lookup, config: dict[str, Any]) 
     }
     changed = set(sizes.values()) - {old}
     if not changed:
-        return []
+        return
     if len(set(sizes.values())) > 1:
         raise InputError(
             f"the adapter changes the vocabulary of {lookup.base.label} in only some of its tensors",
@@ -51,4 +52,4 @@ def settle_vocabulary(effects: Effects, lookup: Lookup, config: dict[str, Any]) 
         for key in ("vocab_size", "padded_vocab_size", "decoder_vocab_size"):
             if str(part.get(key)) == str(old):
                 part[key] = new
-    return [f"the vocabulary changes from {old:,} to {new:,} tokens"]
+    note(Code.VOCABULARY_RESIZED, f"the vocabulary changes from {old:,} to {new:,} tokens")

@@ -357,7 +357,7 @@ def test_a_language_models_adapter_is_refused(tmp_path):
 )
 def test_faults(save, tensors, code):
     path = save(tensors)
-    assert [finding.code for finding in adapterctl.inspect(path).findings] == [code]
+    assert [f.code for f in adapterctl.inspect(path).findings if f.severity != "note"] == [code]
     assert refusal(convert, path, "diffusers").code == code
 
 

@@ -27,7 +27,7 @@ EXAMPLES = (
 
 def run(**flags: Any) -> CheckReport:
     report = adapterctl.check(**flags)
-    annotate(report.findings)
+    annotate(finding for finding in report.findings if finding.path)
     return report
 
 
@@ -57,11 +57,7 @@ def show(report: CheckReport, screen: Screen) -> None:
         )
         if outputs.same_stops is not None:
             screen.field("", f"same stop on {outputs.same_stops} of {counted(outputs.prompts, 'prompt')}")
-    screen.notes(report)
-    for finding in report.findings:
-        screen.line()
-        screen.finding(finding)
-    if report.findings:
+    if screen.findings(report.findings):
         screen.line()
     severities = Counter(finding.severity for finding in report.findings)
     counts = ", ".join(counted(severities[name], name) for name in ("error", "warning"))

@@ -22,7 +22,7 @@ def show(report: InspectReport, screen: Screen) -> None:
     if report.content == "run":
         screen.field("path", report.path)
         screen.field("kind", f"run, {counted(len(report.checkpoints), 'checkpoint')}")
-        screen.notes(report)
+        screen.findings(report.findings)
     else:
         _show_checkpoint(report, screen)
     if report.checkpoints:
@@ -82,7 +82,6 @@ def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
         screen.field("binds", f"{fit.bound:,} of {counted(fit.modules, 'module')} to {fit.path}{after}")
     screen.field("hash", report.hash)
     _show_receipt(report, screen)
-    screen.notes(report)
     if report.groups:
         screen.line()
         screen.table(
@@ -106,6 +105,4 @@ def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
     if report.keys:
         screen.line()
         screen.table(("tensor", "dtype", "shape"), ((key.name, key.dtype, key.shape) for key in report.keys))
-    for finding in report.findings:
-        screen.line()
-        screen.finding(finding)
+    screen.findings(report.findings)

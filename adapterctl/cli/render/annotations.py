@@ -10,7 +10,7 @@ from adapterctl.cli.render.screen import in_github_actions, printable
 from adapterctl.errors import first_few
 
 if TYPE_CHECKING:
-    from adapterctl.diagnoses.finding import Finding
+    from adapterctl.errors.findings import Finding
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 
@@ -19,7 +19,7 @@ def annotate(findings: Iterable[Finding]) -> None:
     """The runner reads stderr too, so stdout stays free for `--json`."""
     for finding in findings if in_github_actions() else ():
         lines = [
-            f"{finding.path}: {finding.message}",
+            finding.headline,
             *first_few(finding.details),
             finding.hint,
             finding.command,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 from adapterctl.errors import AdapterctlError, counted, first_few, human_size
 
 if TYPE_CHECKING:
-    from adapterctl.diagnoses.finding import Finding
+    from adapterctl.errors.findings import Finding
     from adapterctl.operations.report import Report, WriteReport
 
 Span = tuple[str, str]
@@ -108,11 +108,16 @@ class Screen:
             names = [name for name in reasons if reasons[name] == reason]
             self.field("left out", f"{start}{', '.join(first_few(names))} ({reason})")
 
-    def finding(self, finding: Finding) -> None:
-        heading = (f"{finding.severity}[{finding.code}]", _SEVERITY_STYLES[finding.severity])
-        self._show_problem(
-            heading, f"{finding.path}: {finding.message}", finding.details, finding.advice, sys.stdout
-        )
+    def findings(self, findings: Sequence[Finding]) -> bool:
+        """Show notes about the run as rows, and all others in full. Returns whether there were others."""
+        rows = [finding for finding in findings if finding.severity == "note" and not finding.path]
+        for finding in rows:
+            self.field("note", finding.message)
+        for finding in (finding for finding in findings if finding not in rows):
+            self.line()
+            heading = (f"{finding.severity}[{finding.code}]", _SEVERITY_STYLES[finding.severity])
+            self._show_problem(heading, finding.headline, finding.details, finding.advice, sys.stdout)
+        return len(rows) < len(findings)
 
     def warning(self, message: str) -> None:
         self._show_problem(("warning", _SEVERITY_STYLES["warning"]), message, [], None, sys.stderr)

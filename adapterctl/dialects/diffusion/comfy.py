@@ -17,6 +17,8 @@ from adapterctl.dialects.diffusion.components import list_modules
 from adapterctl.dialects.diffusion.keys import find_telling_keys, is_saved_by_peft, split_prefix
 from adapterctl.dialects.diffusion.original_names import add_updates, prepare_parts
 from adapterctl.dialects.diffusion.writing import make_refusal
+from adapterctl.errors import Code
+from adapterctl.errors.findings import note
 
 WEIGHTS_NAME = "lora.safetensors"
 
@@ -39,10 +41,10 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
-    parts, family, notes = prepare_parts(adapter, options, "comfy", flattens=False)
+    parts, family = prepare_parts(adapter, options, "comfy", flattens=False)
     if family and family.assumption:
-        notes.append(f"{family.assumption}; pass --base to be sure")
-    spelled = Spelled(WEIGHTS_NAME, notes=notes)
+        note(Code.FAMILY_ASSUMED, f"{family.assumption}; pass --base to be sure")
+    spelled = Spelled(WEIGHTS_NAME)
     for component, part in parts.items():
         stem = _choose_spelling(component, part, family)
         add_updates(spelled.tensors, part, stem, "comfy")

@@ -48,7 +48,7 @@ def rename_modules(
     parts: Mapping[str, Parts] | None = None,
 ) -> Adapter:
     """A copy without the modules that `rename` gives None for. `parts` replace a module's update."""
-    result = replace(adapter, updates={}, saved={}, faults=list(adapter.faults), notes=list(adapter.notes))
+    result = replace(adapter, updates={}, saved={}, faults=list(adapter.faults))
     for module, update in adapter.updates.items():
         new = rename(module)
         for name, part in ((parts or {}).get(module) or ({} if new is None else {new: update})).items():

@@ -28,6 +28,8 @@ from adapterctl.dialects.diffusion.lokr_for_diffusers import spell_lokr
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
 from adapterctl.dialects.diffusion.writing import make_refusal, make_unknown_family_error, prepare_for_writing
 from adapterctl.dialects.peft import writing as peft_writing
+from adapterctl.errors import Code
+from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
 
 WEIGHTS_NAME = "pytorch_lora_weights.safetensors"
@@ -79,12 +81,14 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     header = make_header_fields(adapter, options.fold_scale)
     spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(header, indent=2, sort_keys=True)}
     if not options.fold_scale and any(update.scale != 1 for update in adapter.updates.values()):
-        spelled.notes.append(
-            "alpha is in the header, which only diffusers reads; --fold-scale suits any loader"
+        note(
+            Code.LOADERS_DIFFER,
+            "alpha is in the header, which only diffusers reads; --fold-scale suits any loader",
         )
     if is_transformer(adapter.component or "") and adapter.component != "transformer":
-        spelled.notes.append(
-            f"the keys do not name {adapter.component}; load_lora_weights takes a flag for it"
+        note(
+            Code.NEEDS_FLAG,
+            f"the keys do not name {adapter.component}; load_lora_weights takes a flag for it",
         )
     return spelled
 

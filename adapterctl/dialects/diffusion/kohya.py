@@ -21,6 +21,8 @@ from adapterctl.dialects.diffusion.keys import find_telling_keys
 from adapterctl.dialects.diffusion.original_names import add_updates, prepare_parts
 from adapterctl.dialects.diffusion.text_names import KOHYA_ENCODERS
 from adapterctl.dialects.diffusion.writing import make_refusal
+from adapterctl.errors import Code
+from adapterctl.errors.findings import note
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
@@ -50,9 +52,10 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
-    parts, family, notes = prepare_parts(adapter, options, "kohya", flattens=True)
+    parts, family = prepare_parts(adapter, options, "kohya", flattens=True)
     _require_loadable(adapter, parts)
-    notes += _list_skipped_by_makers(parts[NATIVE], family) if family and NATIVE in parts else []
+    if family and NATIVE in parts:
+        _note_skipped_by_makers(parts[NATIVE], family)
     has_transformer = not parts.keys().isdisjoint(("transformer", NATIVE))
     prefixes = dict(_PREFIXES)
     has_second_encoder = "text_encoder_2" in parts or (family and not family.has_one_text_encoder)
@@ -70,34 +73,33 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         if encoder:
             prefix = encoder.choose_kohya_prefix(_has_one_encoder(family, component)) or prefix
             if not encoder.is_loaded_by_diffusers:
-                notes.append(f"diffusers skips the updates of {encoder.title}")
+                note(Code.LOADERS_DIFFER, f"diffusers skips the updates of {encoder.title}")
         stem = functools.partial(_make_stem, prefix, encoder)
         placeholders += map(stem, _add_placeholder(part, encoder) if encoder else ())
         states_alpha = has_transformer or share_one_alpha(part, options.fold_scale)
         add_updates(tensors, part, stem, "kohya")
         for module in () if states_alpha else part.updates:
             del tensors[f"{stem(module)}.alpha"]
-    spelled = Spelled(
-        WEIGHTS_NAME, {_respell_for_lycoris(key, t, tensors): t for key, t in tensors.items()}, notes=notes
-    )
+    spelled = Spelled(WEIGHTS_NAME, {_respell_for_lycoris(key, t, tensors): t for key, t in tensors.items()})
     sizes = make_size_entries(update for part in parts.values() for update in part.updates.values())
     spelled.metadata = {"format": "pt", **sizes}
     if placeholders:
         spelled.metadata = {**spelled.metadata, diffusion_reading.HEADER_PLACEHOLDERS: " ".join(placeholders)}
-        notes.append(
-            "diffusers reads CLIP's attention only beside an out_proj, so an out_proj of zeros is added"
+        note(
+            Code.PADDED,
+            "diffusers reads CLIP's attention only beside an out_proj, so an out_proj of zeros is added",
         )
     return spelled
 
 
-def _list_skipped_by_makers(part: Adapter, family: Denoiser) -> list[str]:
+def _note_skipped_by_makers(part: Adapter, family: Denoiser) -> None:
     rules = [rule for module in part.updates for rule in family.list_rules_for_native(module)]
     firsts = {rule.native: family.list_rules_for_module(rule.modules[0])[0].native for rule in rules}
     if others := [native for native, first in firsts.items() if flatten(native) != flatten(first)]:
-        return [
-            f"{others[0]} is ComfyUI's name; musubi-tuner and the makers' code expect {firsts[others[0]]}"
-        ]
-    return []
+        note(
+            Code.LOADERS_DIFFER,
+            f"{others[0]} is ComfyUI's name; musubi-tuner and the makers' code expect {firsts[others[0]]}",
+        )
 
 
 def _has_one_encoder(family: Denoiser | None, component: str) -> bool:

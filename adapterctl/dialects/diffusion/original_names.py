@@ -27,6 +27,7 @@ from adapterctl.dialects.diffusion.writing import (
     prepare_for_writing,
 )
 from adapterctl.errors import Code, first_few
+from adapterctl.errors.findings import note
 from adapterctl.tensors.ref import TensorRef
 
 
@@ -34,12 +35,11 @@ class Prepared(NamedTuple):
     parts: dict[str, Adapter]
     """By component. A transformer that has its native names is under `NATIVE`."""
     family: Denoiser | None
-    notes: list[str]
 
 
 def prepare_parts(adapter: Adapter, options: WriteOptions, dialect: str, flattens: bool) -> Prepared:
     adapter = prepare_for_writing(adapter, dialect)
-    parts, notes = split_components(adapter, as_native=True), []
+    parts = split_components(adapter, as_native=True)
     if further := [name for name in parts if is_transformer(name) and name != "transformer"]:
         reason = "a file in that dialect is for one denoiser, and does not name it"
         raise make_refusal(adapter, dialect, reason, further, f"Choose one, as in --component {further[0]}.")
@@ -53,12 +53,13 @@ def prepare_parts(adapter: Adapter, options: WriteOptions, dialect: str, flatten
         elif all(update.kohya_tensors() for update in native.updates.values()):
             parts[NATIVE] = join_parts(parts[NATIVE], native) if NATIVE in parts else native
             del parts[family.component]
-            notes += _note_skipped_by_diffusers(native, family, flattens)
+            _note_skipped_by_diffusers(native, family, flattens)
             if twice := [fault.name for fault in parts[NATIVE].faults if fault.code == Code.COLLISION]:
                 raise make_collision_error(adapter, twice)
         elif ("lora_transformer_" if flattens else "transformer.") in (family.comfy_reads or ()):
-            notes.append(
-                "updates of this kind cannot be fused, so they keep diffusers' names, which ComfyUI reads"
+            note(
+                Code.OTHER_SPELLING,
+                "updates of this kind cannot be fused, so they keep diffusers' names, which ComfyUI reads",
             )
         else:
             apart = [name for name, update in native.updates.items() if not update.kohya_tensors()]
@@ -69,10 +70,11 @@ def prepare_parts(adapter: Adapter, options: WriteOptions, dialect: str, flatten
         for part in parts.values():
             part.updates = {module: update.with_alpha(None) for module, update in part.updates.items()}
     if any(update.label.endswith("dora") for update in adapter.updates.values()):
-        notes.append(
-            "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs"
+        note(
+            Code.LOADERS_DIFFER,
+            "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs",
         )
-    return Prepared(parts, family, notes)
+    return Prepared(parts, family)
 
 
 def add_updates(
@@ -129,16 +131,18 @@ def choose_rule(family: Denoiser, module: str, flattens: bool = False) -> Rule |
     return next((rule for rule in family.list_rules_for_module(module) if rule.in_comfy in matched), None)
 
 
-def _note_skipped_by_diffusers(native: Adapter, family: Denoiser, flattens: bool) -> list[str]:
+def _note_skipped_by_diffusers(native: Adapter, family: Denoiser, flattens: bool) -> None:
     """Only where diffusers reads the rest of the file, and so seems to work."""
     patterns = [reads.stems for reads in family.diffusers_reads if "lora_down+alpha" in reads.endings]
     stems = {
         name: f"lora_unet_{flatten(name)}" if flattens else f"{NATIVE}.{name}" for name in native.updates
     }
     skipped = [name for name, stem in stems.items() if not any(re.match(own, stem) for own in patterns)]
-    if not 0 < len(skipped) < len(stems):
-        return []
-    return [f"diffusers skips {', '.join(first_few(skipped, 3))} in this dialect; --to diffusers keeps them"]
+    if 0 < len(skipped) < len(stems):
+        note(
+            Code.LOADERS_DIFFER,
+            f"diffusers skips {', '.join(first_few(skipped, 3))} in this dialect; --to diffusers keeps them",
+        )
 
 
 def _understands(reader: Denoiser, writer: Denoiser, modules: list[str]) -> bool:

@@ -24,6 +24,7 @@ from adapterctl.dialects.peft.fields import TARGETING
 from adapterctl.dialects.peft.reading import chosen_name, find_config
 from adapterctl.dialects.peft.updates import Parts
 from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors.findings import note
 from adapterctl.storage.text import parse_json
 from adapterctl.tensors import views
 from adapterctl.tensors.floats import read_floats
@@ -191,11 +192,14 @@ class _Scales:
             for alpha in {alpha for alphas in sources.values() for alpha in alphas}:
                 self._options.refuse_other_alpha(adapter.label, alpha)
         if assumed := sources.get(_ASSUMED):
-            adapter.notes.append(
-                f"{adapter.label} states no alpha for {counted(len(assumed), 'module')}, so it is assumed to "
-                "equal the rank, which is this format's default; if training used another value, pass --alpha"
+            note(
+                Code.ALPHA_ASSUMED,
+                f"{adapter.label} states no alpha for {counted(len(assumed), 'module')}, so it is assumed "
+                "to equal the rank, this format's default; if training used another value, pass --alpha",
             )
-        adapter.notes += [f"alpha 8 is {source}" for source in sources if source.startswith("peft's default")]
+        for source in sources:
+            if source.startswith("peft's default"):
+                note(Code.ALPHA_ASSUMED, f"alpha 8 is {source}")
 
 
 def _read_header_configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:

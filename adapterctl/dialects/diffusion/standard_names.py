@@ -63,13 +63,12 @@ def standardise_names(adapter: Adapter, denoisers: Sequence[Denoiser] = (), by_b
 
 def join_components(parts: Mapping[str, Adapter]) -> Adapter:
     """One adapter from one for each component."""
-    whole = replace(next(iter(parts.values())), updates={}, saved={}, skipped={}, faults=[], notes=[])
+    whole = replace(next(iter(parts.values())), updates={}, saved={}, skipped={}, faults=[])
     for component, part in parts.items():
         whole.updates |= {f"{component}.{name}": update for name, update in part.updates.items()}
         whole.saved |= {f"{component}.{name}": saved for name, saved in part.saved.items()}
         whole.skipped |= part.skipped
         whole.faults += part.faults
-        whole.notes += part.notes
     return standardise_names(whole)
 
 

@@ -8,6 +8,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_in
 from adapterctl.dialects.peft.keys import Key, parse_key
 from adapterctl.errors import Code
+from adapterctl.errors.findings import note
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 VIT_NAME = "vit.safetensors"
@@ -40,9 +41,10 @@ def attach_companions(adapter: Adapter, selection: Selection) -> None:
             else:
                 _attach(adapter, file_name, source, tensor)
     if not companions and _lacks_projector(adapter):
-        adapter.notes.append(
+        note(
+            Code.TRAINED_TENSORS_LOST,
             f"{adapter.label} comes from a LLaVA run and has no {LLAVA_NAME}, so its trained projector is "
-            "missing; `adapterctl extract` recovers it from this step's ZeRO shards"
+            "missing; `adapterctl extract` recovers it from this step's ZeRO shards",
         )
 
 

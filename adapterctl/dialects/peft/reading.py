@@ -22,6 +22,7 @@ from adapterctl.dialects.peft.updates import Parts, add_updates, method_of
 from adapterctl.dialects.peft.versions import FIRST_RELEASE_OF
 from adapterctl.dialects.peft.writing import HEADER_CONFIG, write
 from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import parse_json
 
@@ -94,7 +95,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
         and HEADER_CONFIG not in checkpoint.metadata
         and renamed_weights(checkpoint)
     ):
-        adapter.notes.append(f"the config of {checkpoint.label} is {stated.label}")
+        note(Code.INPUT_CHOSEN, f"the config of {checkpoint.label} is {stated.label}")
     if not checkpoint.tensors:
         adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
     if _is_other_method(adapter):
@@ -176,7 +177,7 @@ def _with_alpha(adapter: Adapter, stated: PeftConfig | None, options: ReadOption
         adapter.alpha_source = "--alpha"
     elif stated is not None:
         adapter.alpha_source = "peft's default"
-        adapter.notes.append(f"{config.label} states no alpha, so peft's default of 8 applies")
+        note(Code.ALPHA_ASSUMED, f"{config.label} states no alpha, so peft's default of 8 applies")
     elif any(map(has_role, adapter.checkpoint.tensors)):
         adapter.faults.append(Fault(Code.NO_ALPHA, adapter.label))
     return config

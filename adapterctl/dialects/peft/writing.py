@@ -20,6 +20,7 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.targets import exact_patterns, modules_to_save, retargeted
 from adapterctl.dialects.peft.updates import PARAMETER_ORDER
 from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import encode_json
 from adapterctl.tensors.ref import TensorRef
@@ -59,8 +60,9 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(config)}
         if method == "LORA":
             spelled.metadata = {**spelled.metadata, "scale": "folded into lora_B; alpha equals the rank"}
-            spelled.notes.append(
-                "a lone file has no config beside it, so the scale is folded into B (alpha = rank)"
+            note(
+                Code.SCALE_FOLDED,
+                "a lone file has no config beside it, so the scale is folded into B (alpha = rank)",
             )
     else:
         spelled.side_files[ADAPTER_CONFIG] = encode_json(config)

@@ -11,7 +11,6 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.diagnoses.beside import check_overwritten_tables, check_unread_weights
 from adapterctl.diagnoses.effect import check_effect, find_merge_obstacles
 from adapterctl.diagnoses.faults import defer_repairs, explain, offer
-from adapterctl.diagnoses.finding import Finding, convert_error
 from adapterctl.diagnoses.fit import check_names, check_orientation, check_vocabulary, find_misplaced
 from adapterctl.diagnoses.merged import check_already_merged, warn_maybe_merged
 from adapterctl.diagnoses.pipeline_loaders import LOADERS, check_loader
@@ -21,15 +20,16 @@ from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.fields import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError, Code, InputError
+from adapterctl.errors.findings import Finding, convert_error, keep_log, log
 from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.check.options import CheckOptions
-from adapterctl.operations.check.report import Checked, CheckReport
+from adapterctl.operations.check.report import Checked
 from adapterctl.operations.load_prefix.inputs import open_inputs
 from adapterctl.operations.receipts import find_held_weight, hash_adapter, review_receipt
 from adapterctl.plan.merged_model import plan_merged_model
 
 
-def check_adapter(adapter: Adapter, options: CheckOptions) -> CheckReport:
+def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
     entry = Checked(adapter.label, adapter.name, len(adapter.updates))
     findings = [*explain(adapter), *check_unread_weights(adapter)]
     if not options.headers_only:
@@ -65,7 +65,8 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> CheckReport:
         finding = Finding(Code.SPECIAL_SCALE, adapter.label, message, scales, "To make all loaders agree:")
         findings.append(offer(finding, adapter, "remap-keys", "--fold-scale"))
     defer_repairs(findings)
-    return CheckReport(checked=[entry], notes=adapter.notes, findings=findings)
+    log(findings)
+    return entry
 
 
 def _check_prompt(adapter: Adapter, options: CheckOptions) -> Iterator[Finding]:
@@ -80,8 +81,7 @@ def _check_prompt(adapter: Adapter, options: CheckOptions) -> Iterator[Finding]:
 
 
 def _check_receipt(adapter: Adapter, lookup: Lookup) -> Iterator[Finding]:
-    history, findings = review_receipt(lookup.base.checkpoint)
-    yield from findings
+    history = review_receipt(lookup.base.checkpoint)
     if history and (held := find_held_weight(history, hash_adapter(adapter))):
         message = (
             f"the receipt of {lookup.base.label} shows that it holds this adapter already, at weight {held:g}"
@@ -113,7 +113,9 @@ def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> I
     yield from _check_receipt(adapter, lookup)
     yield from find_merge_obstacles([binding], lookup)
     try:
-        yield from check_rounding(adapter.label, plan_merged_model([binding], lookup, None).steps)
+        with keep_log():  # No merge is made, so what one would decide is not said.
+            steps = plan_merged_model([binding], lookup, None).steps
+        yield from check_rounding(adapter.label, steps)
     except AdapterctlError as error:
         if error.code != Code.VOCABULARY_MISMATCH:
             raise

@@ -10,9 +10,9 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import Audit
 from adapterctl.containers.opening import Source, locate, open_in
 from adapterctl.diagnoses.faults import explain, require_sound
-from adapterctl.diagnoses.finding import Finding
 from adapterctl.diagnoses.merged import MergeAudit, check_merged_config, check_side_files
 from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors.findings import keep_log, list_logged, log, note, warn
 from adapterctl.operations.bases import make_lookup, open_bases
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.outputs import Trial, compare_outputs
@@ -29,18 +29,18 @@ def audit_merge(
     adapters: Sequence[Adapter],
     weights: Sequence[float],
     options: CheckOptions,
-    known: Sequence[Finding],
 ) -> CheckReport:
-    """`known` are the findings about the adapters themselves."""
-    if any(finding.severity == "error" and finding.command is None for finding in known):
-        return CheckReport(warnings=[f"{merged} was not audited, because of the errors in the adapter"])
+    """Call it once the findings about the adapters themselves are logged."""
+    if any(finding.severity == "error" and finding.command is None for finding in list_logged()):
+        warn(Code.NOT_CHECKED, f"{merged} was not audited, because of the errors in the adapter")
+        return CheckReport()
     for adapter in adapters:
         may_be_residual = options.residual_base or is_recomputable(adapter)
         require_sound(adapter, allow=[Code.RESIDUAL_BASE] if may_be_residual else [])
     bases = open_bases(options.base, adapters, options.revision)
     report = CheckReport(weights=[])
     if bases.from_config:
-        report.notes.append(f"the base is {bases.label}, which the adapter's config names")
+        note(Code.INPUT_CHOSEN, f"the base is {bases.label}, which the adapter's config names")
     folder, file_name = locate(merged)
     chats = read_prompts(options.prompts) if options.run else []
     if options.run and any(target.folder or not target.checkpoint.owns_folder for target in bases.targets):
@@ -55,7 +55,7 @@ def audit_merge(
             bind(adapter, lookup, weight) for adapter, weight in zip(target.adapters, weights, strict=True)
         ]
         if unbound := [f for b in bindings for f in explain(b.adapter, b.faults, lookup.base.label)]:
-            report.findings += [finding for finding in unbound if finding not in (*known, *report.findings)]
+            log(unbound)
             continue
         for binding in bindings:
             if is_recomputable(binding.adapter) and not options.residual_base:
@@ -68,19 +68,20 @@ def audit_merge(
                 code=Code.CANNOT_RUN,
                 hint="Leave out --run.",
             )
-        model = plan_merged_model(bindings, lookup, None)
-        report = report.including(_audit_tensors(model.steps, lookup, result, options.jobs))
-        report.findings += check_merged_config(model.config, lookup.base, result.base)
+        with keep_log():
+            model = plan_merged_model(bindings, lookup, None)
+        report.weights = [*(report.weights or ()), *_audit_tensors(model.steps, lookup, result, options.jobs)]
+        log(check_merged_config(model.config, lookup.base, result.base))
         if not target.folder:
             trained = [adapter.checkpoint for adapter in adapters]
-            report.findings += check_side_files(trained, lookup.base, result.base)
+            log(check_side_files(trained, lookup.base, result.base))
         if options.run:
             trial = Trial(target.checkpoint, target.adapters, weights, model, result.base.checkpoint, chats)
-            report = report.including(compare_outputs(trial, report.findings, options))
+            report.run = compare_outputs(trial, options)
     return report
 
 
-def _audit_tensors(steps: list[Step], base: Lookup, merged: Lookup, jobs: int | None) -> CheckReport:
+def _audit_tensors(steps: list[Step], base: Lookup, merged: Lookup, jobs: int | None) -> list[WeightAudit]:
     auditor = MergeAudit(steps, base, merged)
     sizes = [step.nbytes for step in steps]
     results = map_with_progress(f"auditing {merged.base.label}", auditor.judge, steps, sizes, jobs)
@@ -89,4 +90,5 @@ def _audit_tensors(steps: list[Step], base: Lookup, merged: Lookup, jobs: int | 
         for step, result in zip(steps, results, strict=True)
         if isinstance(result, Audit)
     ]
-    return CheckReport(findings=auditor.findings(steps, results), weights=weights)
+    log(auditor.findings(steps, results))
+    return weights

@@ -6,43 +6,41 @@ from collections.abc import Iterator
 
 from adapterctl.compute.statistics import is_finite
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.diagnoses.finding import Finding, convert_error
 from adapterctl.diagnoses.model_files import check_empty_tensors, check_index, check_tokenizer
 from adapterctl.diagnoses.shapes import check_shapes
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.errors.findings import Finding, convert_error, log, note, warn
 from adapterctl.operations.bases import make_lookup
 from adapterctl.operations.check.options import CheckOptions
-from adapterctl.operations.check.report import Checked, CheckReport
+from adapterctl.operations.check.report import Checked
 from adapterctl.operations.receipts import review_receipt
 from adapterctl.operations.working import map_with_progress
 from adapterctl.storage.names import MODEL_CONFIG
 
 
-def check_model(model: Checkpoint, options: CheckOptions) -> CheckReport:
-    report = CheckReport(checked=[Checked(model.label, content="model", tensors=len(model.tensors))])
-    report.findings += [*check_empty_tensors(model), *review_receipt(model)[1]]
+def check_model(model: Checkpoint, options: CheckOptions) -> Checked:
+    log(check_empty_tensors(model))
+    review_receipt(model)
     try:
-        report.findings += check_index(model)
+        log(check_index(model))
         if model.owns_folder and model.read_side_json(MODEL_CONFIG):
             lookup = make_lookup(model)
-            report.findings += check_shapes(lookup)
-            report.findings += check_tokenizer(lookup)
+            log(check_shapes(lookup))
+            log(check_tokenizer(lookup))
         elif model.owns_folder:
             hint = "Copy it from the model that these weights were trained from."
-            report.findings.append(
-                Finding(Code.NO_CONFIG, model.label, f"it has no {MODEL_CONFIG}", hint=hint)
-            )
+            log([Finding(Code.NO_CONFIG, model.label, f"it has no {MODEL_CONFIG}", hint=hint)])
         else:
-            report.notes.append(f"{model.label} is a lone file, so no config or tokenizer was checked")
+            note(Code.NOT_CHECKED, f"{model.label} is a lone file, so no config or tokenizer was checked")
     except UnsupportedError as error:
-        report.warnings.append(f"its shapes and its tokenizer were not checked: {error.message}")
+        warn(Code.NOT_CHECKED, f"its shapes and its tokenizer were not checked: {error.message}")
     except InputError as error:
         if error.code.startswith("hub-"):
             raise
-        report.findings.append(convert_error(model.label, error))
+        log([convert_error(model.label, error)])
     if not options.headers_only:
-        report.findings += _check_values(model, options.jobs)
-    return report
+        log(_check_values(model, options.jobs))
+    return Checked(model.label, content="model", tensors=len(model.tensors))
 
 
 def _check_values(model: Checkpoint, jobs: int | None) -> Iterator[Finding]:

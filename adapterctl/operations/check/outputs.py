@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
-from adapterctl.diagnoses.finding import Finding, convert_error
 from adapterctl.diagnoses.rounding import check_rounding
 from adapterctl.errors import AdapterctlError, Code, counted
+from adapterctl.errors.findings import Finding, convert_error, list_logged, log, warn
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.prompts import Chat
-from adapterctl.operations.check.report import CheckReport, RunComparison
+from adapterctl.operations.check.report import RunComparison
 from adapterctl.operations.inputs import make_selection
 from adapterctl.plan.merged_model import MergedModel
 from adapterctl.storage.names import MODEL_CONFIG
@@ -35,8 +35,8 @@ class Trial:
     chats: Sequence[Chat]
 
 
-def compare_outputs(trial: Trial, audited: Sequence[Finding], options: CheckOptions) -> CheckReport:
-    """`audited` are the findings about the merged weights, which tell the cause of a loss."""
+def compare_outputs(trial: Trial, options: CheckOptions) -> RunComparison | None:
+    """Run the models. Call it after the audit, whose findings tell the cause of a loss."""
     from adapterctl.integrations.loading import Loading
     from adapterctl.integrations.trial.comparing import compare_models
     from adapterctl.integrations.trial.memory import choose_precision
@@ -62,7 +62,8 @@ def compare_outputs(trial: Trial, audited: Sequence[Finding], options: CheckOpti
     )
     result = compare_models(recipe, trial.merged.label, trial.chats, options.device)
     if isinstance(merged := result.merged, AdapterctlError):
-        return CheckReport(findings=[convert_error(trial.merged.label, merged)])
+        log([convert_error(trial.merged.label, merged)])
+        return None
     run = RunComparison(
         kl=merged.kl,
         base_kl=result.base.kl,
@@ -75,14 +76,14 @@ def compare_outputs(trial: Trial, audited: Sequence[Finding], options: CheckOpti
         dtype=dtype,
         device=options.device,
     )
-    report = CheckReport(run=run, findings=list(_judge_effect(run, trial, audited)))
-    if not report.findings or merged.ignored_ends:
-        report.findings += _judge_stops(run, sorted(merged.ignored_ends), trial.merged.label)
+    log(lost := list(_judge_effect(run, trial, list_logged())))
+    if not lost or merged.ignored_ends:
+        log(_judge_stops(run, sorted(merged.ignored_ends), trial.merged.label))
     if dtype != "float32":
-        report.warnings.append(
-            f"float32 would not fit in memory, so the models ran in {dtype}, which adds noise"
+        warn(
+            Code.NOISY_RUN, f"float32 would not fit in memory, so the models ran in {dtype}, which adds noise"
         )
-    return report
+    return run
 
 
 def _judge_effect(run: RunComparison, trial: Trial, audited: Sequence[Finding]) -> Iterator[Finding]:

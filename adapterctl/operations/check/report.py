@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from adapterctl.diagnoses.finding import Finding
 from adapterctl.operations.report import Report
 
 
@@ -66,8 +65,6 @@ class CheckReport(Report):
     """True if warnings count as failures, because of `--strict`."""
     checked: list[Checked] = field(default_factory=list)
     """Every adapter or model that was checked."""
-    findings: list[Finding] = field(default_factory=list)
-    """Everything that was found, in all of them."""
     weights: list[WeightAudit] | None = None
     """With `--merged`, the verdict on each weight that should hold an update."""
     run: RunComparison | None = None

@@ -10,11 +10,11 @@ from adapterctl.adapters.selection import Selection
 from adapterctl.compute.devices import check_device
 from adapterctl.containers.opening import Source, has_weights, open_in
 from adapterctl.containers.runs import list_steps
-from adapterctl.diagnoses.finding import convert_error
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import is_plain_model, read_adapter
 from adapterctl.errors import AdapterctlError, Code, UsageError
+from adapterctl.errors.findings import convert_error, keep_log, log
 from adapterctl.operations.check.adapter import check_adapter
 from adapterctl.operations.check.merged import audit_merge
 from adapterctl.operations.check.model import check_model
@@ -35,27 +35,28 @@ from adapterctl.storage.names import ADAPTER_CONFIG
 @command(CheckOptions)
 def check(options: CheckOptions) -> CheckReport:
     """Diagnose adapters, models, or all those of a run folder. With `merged`, audit the adapters' merge."""
-    report, selection = CheckReport(strict=options.strict), make_selection(options)
-    if options.merged is None:
-        sources = split_weights(options.paths)
-        reading = make_read_options(options, one_of_several=len(sources) > 1)
-        for source, _ in sources:
-            report = report.including(*_check_source(source, reading, selection, options))
-        if report.ok:
-            selection.require_all_used()
-    else:
-        check_device(options.device)
-        adapters, weights = open_weighted(options.paths, options, selection)
-        report = report.including(*(check_adapter(adapter, options) for adapter in adapters))
-        report = report.including(audit_merge(options.merged, adapters, weights, options, report.findings))
-    if options.residual_base:
-        report.findings = [finding for finding in report.findings if finding.code != Code.RESIDUAL_BASE]
-    return report
+    report, selection = CheckReport(), make_selection(options)
+    with keep_log() as findings:
+        if options.merged is None:
+            sources = split_weights(options.paths)
+            reading = make_read_options(options, one_of_several=len(sources) > 1)
+            checked = [
+                one for source, _ in sources for one in _check_source(source, reading, selection, options)
+            ]
+            if all(finding.severity != "error" for finding in findings):
+                selection.require_all_used()
+        else:
+            check_device(options.device)
+            adapters, weights = open_weighted(options.paths, options, selection)
+            checked = [check_adapter(adapter, options) for adapter in adapters]
+            report = audit_merge(options.merged, adapters, weights, options)
+    log(finding for finding in findings if not (options.residual_base and finding.code == Code.RESIDUAL_BASE))
+    return replace(report, strict=options.strict, checked=checked)
 
 
 def _check_source(
     source: Source, reading: ReadOptions, selection: Selection, options: CheckOptions
-) -> Iterator[CheckReport]:
+) -> Iterator[Checked]:
     """An adapter that cannot be read is a finding, so that the others are still checked."""
     folder, file_name, _ = locate_step(source, reading, options.revision)
     places = [] if file_name else list(_find_adapter_folders(folder, reading.adapter_name))
@@ -75,7 +76,8 @@ def _check_source(
         except AdapterctlError as error:
             if isinstance(error, UsageError) or error.code.startswith("hub-"):
                 raise
-            yield CheckReport(checked=[Checked(label)], findings=[convert_error(label, error)])
+            log([convert_error(label, error)])
+            yield Checked(label)
         else:
             yield from (check_adapter(adapter, options) for adapter in adapters)
 

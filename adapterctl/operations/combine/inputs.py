@@ -16,7 +16,7 @@ from adapterctl.architectures.language.moves import possible_moves, stem_of
 from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
-from adapterctl.operations.report import Report
+from adapterctl.errors.findings import note, warn
 from adapterctl.operations.reworking.module import Term
 from adapterctl.tensors.ref import has_same_bytes
 
@@ -34,7 +34,7 @@ _SHARED = (
 
 def gather_terms(
     adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool, is_mean: bool
-) -> tuple[Adapter, dict[str, list[Term]], Report]:
+) -> tuple[Adapter, dict[str, list[Term]]]:
     """The result with all that passes through, and the terms of each module that is still to be computed.
 
     For a mean, the adapters already agree in all that they set and do not add.
@@ -70,22 +70,21 @@ def gather_terms(
             result.config = adapter.config | {k: v for k, v in result.config.items() if k in _SHARED}
             result.configured_modules = adapter.configured_modules
             break
-    return result, dict(terms), _describe_losses(adapters, weights, is_mean)
+    _log_losses(adapters, weights, is_mean)
+    return result, dict(terms)
 
 
-def _describe_losses(adapters: Sequence[Adapter], weights: Sequence[float], is_mean: bool) -> Report:
-    notes = [
-        f"{adapter.label} saves {counted(len(adapter.saved), 'tensor')} whole, "
-        "which its weight does not scale"
-        for adapter, weight in zip(adapters, weights, strict=True)
-        if adapter.saved and weight != 1 and not is_mean
-    ]
-    warnings = []
+def _log_losses(adapters: Sequence[Adapter], weights: Sequence[float], is_mean: bool) -> None:
+    for adapter, weight in zip(adapters, weights, strict=True):
+        if adapter.saved and weight != 1 and not is_mean:
+            whole = counted(len(adapter.saved), "tensor")
+            note(Code.NOT_WEIGHTED, f"{adapter.label} saves {whole} whole, which its weight does not scale")
     for field in ("base_model_name_or_path", "task_type"):
         values = dict.fromkeys(str(a.config[field]) for a in adapters if a.config.get(field))
         if len(values) > 1:
-            warnings.append(f"the adapters differ in {field} ({', '.join(values)}); the first is kept")
-    return Report(notes=notes, warnings=warnings)
+            warn(
+                Code.INPUTS_DIFFER, f"the adapters differ in {field} ({', '.join(values)}); the first is kept"
+            )
 
 
 def _join_configs(adapters: Sequence[Adapter]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from adapterctl.compute.averaging import are_all_equal, average_tensors
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import list_adapter_sidecars
 from adapterctl.errors import Code, InputError, UsageError, counted
-from adapterctl.operations.report import Report
+from adapterctl.errors.findings import note, warn
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.ref import TensorRef
@@ -29,7 +29,7 @@ def divide_weights(weights: Sequence[float]) -> list[float]:
 
 def average_set_values(
     adapters: Sequence[Adapter], shares: Sequence[float], dtype: DType | None
-) -> tuple[list[Adapter], Report]:
+) -> list[Adapter]:
     """The adapters again, each with the mean of all that they set: saved tensors, rows and magnitudes."""
     require_same_tokens([adapter.checkpoint for adapter in adapters])
     labels = [adapter.label for adapter in adapters]
@@ -64,15 +64,15 @@ def average_set_values(
         )
         for a in adapters
     ]
-    report = Report()
     if count := sum(saved[name].tensor is not first.tensor for name, first in adapters[0].saved.items()):
-        report.notes.append(f"the mean covers {counted(count, 'tensor')} that the adapters save whole")
+        note(Code.AVERAGED_WHOLE, f"the mean covers {counted(count, 'tensor')} that the adapters save whole")
     if len(adapters) > 1 and any(update.is_resizable for update, _ in setting[0].values()):
-        report.warnings.append(
+        warn(
+            Code.INEXACT_MEAN,
             "DoRA's directions and magnitudes are averaged apart, which is not exactly the mean of the "
-            "adapters' effects. For that, merge each into the base, then average those models"
+            "adapters' effects. For that, merge each into the base, then average those models",
         )
-    return averaged, report
+    return averaged
 
 
 def average_unless_equal(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
+from adapterctl.errors.findings import warn
 from adapterctl.operations.combine.mean import (
     average_unless_equal,
     require_same_forms,
@@ -58,7 +59,7 @@ def average_models(
         saved_whole=list(first.tensors),
     )
     if differing := sorted(fields.difference(_NOT_BEHAVIOUR)):
-        report.warnings.append(f"the models' configs differ in {', '.join(differing)}; the first is kept")
+        warn(Code.INPUTS_DIFFER, f"the models' configs differ in {', '.join(differing)}; the first is kept")
     if dtype and MODEL_CONFIG in plan.carried:
         set_dtype(configs[0], dtype)
         plan.files[MODEL_CONFIG] = encode_json(configs[0])

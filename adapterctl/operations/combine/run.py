@@ -12,6 +12,7 @@ from adapterctl.containers.opening import Located, Source, locate
 from adapterctl.containers.runs import list_steps
 from adapterctl.dialects.registry import is_plain_model
 from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors.findings import warn
 from adapterctl.operations.combine.inputs import gather_terms
 from adapterctl.operations.combine.mean import average_set_values, divide_weights
 from adapterctl.operations.combine.models import average_models
@@ -58,9 +59,8 @@ def combine(options: CombineOptions) -> CombineReport:
     inputs = fused = fuse_as_stored(read, options.to)
     if method == "mean":
         weights, used = [w for w in weights if w], [a for a, w in zip(fused, weights, strict=True) if w]
-        inputs, averaged = average_set_values(used, weights, dtype)
-        report = report.including(averaged)
-    result, terms, gathered = gather_terms(inputs, weights, options.limits_rank, is_mean=method == "mean")
+        inputs = average_set_values(used, weights, dtype)
+    result, terms = gather_terms(inputs, weights, options.limits_rank, is_mean=method == "mean")
     if not terms and not (method == "mean" and result.updates):
         raise InputError(
             "there is nothing to combine: no adapter with factors has a weight other than 0",
@@ -69,9 +69,9 @@ def combine(options: CombineOptions) -> CombineReport:
         )
     mixing = Method("sum" if method == "mean" else method, report.density or 1.0, report.seed or 0)
     job = ReworkJob(fused, mixing, make_goal(options), destination, dtype, options.to)
-    report = report.including(gathered, job.run(result, terms))
+    report = report.including(job.run(result, terms))
     if terms and all(_cancels(module.norm, *terms[module.module][0]) for module in report.modules):
-        report.warnings.append("the updates cancel out, so the result's factors change nothing")
+        warn(Code.ZERO_UPDATE, "the updates cancel out, so the result's factors change nothing")
     return report
 
 

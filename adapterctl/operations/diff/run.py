@@ -11,6 +11,7 @@ from adapterctl.diagnoses.finding import as_argument, command_line
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code
+from adapterctl.errors.findings import warn
 from adapterctl.operations.command import command
 from adapterctl.operations.diff.options import DiffOptions
 from adapterctl.operations.diff.report import DiffReport
@@ -41,12 +42,11 @@ def diff(options: DiffOptions) -> DiffReport:
     if adapters and not any(fault.code in _OPAQUE for adapter in adapters for fault in adapter.faults):
         for adapter in adapters:
             require_sound(adapter, allow=[Code.RESIDUAL_BASE, Code.MISSING_HEAD, Code.ZERO_ALPHA])
-            report.notes += adapter.notes
         selection.require_all_used()
         tensors, paired = compare_updates(adapters[0], adapters[1], options.atol, update_rtol, options.jobs)
     else:
-        report.warnings += _warn_of_adapter_beside_model([a, b])
-        tensors, paired = pair_weights(a, b, selection)
+        _warn_of_adapter_beside_model([a, b])
+        tensors, paired = pair_weights(a, b, selection), DiffReport()
         report.changed += compare_settings(*adapters) if adapters else []
         selection.require_all_used()
     reading.reweighting.require_all_used()
@@ -62,13 +62,14 @@ def _open_input(source: Source, reading: ReadOptions, revision: str | None) -> t
     return open_named(source, reading, revision)
 
 
-def _warn_of_adapter_beside_model(checkpoints: list[Checkpoint]) -> list[str]:
+def _warn_of_adapter_beside_model(checkpoints: list[Checkpoint]) -> None:
     """A model that peft has wrapped may well be compared with a plain one."""
     adapters, models = ([c for c in checkpoints if bool(detect(c)) == kind] for kind in (True, False))
     if len(adapters) != 1 or sum(".base_layer." in key for key in adapters[0].tensors) > _SAVED_TABLES:
-        return []
+        return
     adapter, model = (as_argument(side[0].label) for side in (adapters, models))
-    return [
+    warn(
+        Code.ADAPTER_AND_MODEL,
         f"{adapter} is an adapter and {model} is a model. To see whether the model holds its update, run: "
-        + command_line("check", adapter, "--base", "BASE", "--merged", model)
-    ]
+        + command_line("check", adapter, "--base", "BASE", "--merged", model),
+    )

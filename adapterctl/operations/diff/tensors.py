@@ -11,7 +11,8 @@ from adapterctl.architectures.base import stored_base
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.distance import measure_tensor_distance
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.errors import UnsupportedError
+from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors.findings import note
 from adapterctl.operations.diff.report import DiffReport, TensorChange
 from adapterctl.operations.working import map_with_progress
 from adapterctl.quantization import decode_base
@@ -21,8 +22,7 @@ Value = TypeVar("Value")
 TensorPair = tuple[dict[str, TensorRef], dict[str, TensorRef]]
 
 
-def pair_weights(a: Checkpoint, b: Checkpoint, selection: Selection) -> tuple[TensorPair, DiffReport]:
-    notes: list[str] = []
+def pair_weights(a: Checkpoint, b: Checkpoint, selection: Selection) -> TensorPair:
     bases = [stored_base(checkpoint) for checkpoint in (a, b)]
     with contextlib.suppress(UnsupportedError):  # A format that we cannot decode is compared as it is stored.
         bases = [decode_base(base) for base in bases]
@@ -36,8 +36,8 @@ def pair_weights(a: Checkpoint, b: Checkpoint, selection: Selection) -> tuple[Te
         for own, other, lookup in ((first, second, lookups[0]), (second, first, lookups[1])):
             stored = filter(None, (lookup.stored.get(lookup.memory_name(name)) for name in other))
             own.update({name: lookup.tensors[name] for name in stored if name not in lookup.base.tensors})
-        second, notes = align_names(first, second, lookups[0].memory_name, lookups[1].memory_name)
-    return (first, second), DiffReport(notes=notes)
+        second = align_names(first, second, lookups[0].memory_name, lookups[1].memory_name)
+    return first, second
 
 
 def align_names(
@@ -45,13 +45,14 @@ def align_names(
     second: Mapping[str, Value],
     first_key: Callable[[str], str],
     second_key: Callable[[str], str],
-) -> tuple[dict[str, Value], list[str]]:
-    """`second`, under `first`'s names wherever the keys say that two names mean the same, and a note."""
+) -> dict[str, Value]:
+    """`second`, under `first`'s names wherever the keys say that two names mean the same."""
     spare = {first_key(name): name for name in first if name not in second}
     names = {name: name if name in first else spare.pop(second_key(name), name) for name in second}
     moved = [(old, new) for old, new in names.items() if old != new]
-    notes = [f"{len(moved):,} names are spelled differently, as in {new} and {old}" for old, new in moved[:1]]
-    return {names[name]: value for name, value in second.items()}, notes
+    for old, new in moved[:1]:
+        note(Code.NAMES_MOVED, f"{len(moved):,} names are spelled differently, as in {new} and {old}")
+    return {names[name]: value for name, value in second.items()}
 
 
 def compare_tensors(pair: TensorPair, atol: float, rtol: float, jobs: int | None) -> DiffReport:
@@ -63,13 +64,13 @@ def compare_tensors(pair: TensorPair, atol: float, rtol: float, jobs: int | None
 
     sizes = [first[name].nbytes for name in shared]
     changes = list(filter(None, map_with_progress("comparing", compare, shared, sizes, jobs)))
-    recast = sum(first[name].dtype != second[name].dtype for name in shared)
+    if recast := sum(first[name].dtype != second[name].dtype for name in shared):
+        note(Code.OTHER_DTYPE, f"{recast:,} tensors have another dtype, and are compared by value")
     return DiffReport(
         added=[name for name in second if name not in first],
         removed=[name for name in first if name not in second],
         changed=changes,
         same=len(shared) - len(changes),
-        notes=[f"{recast:,} tensors have another dtype, and are compared by value"] if recast else [],
     )
 
 

@@ -24,7 +24,7 @@ def compare_updates(
         a, b = standardise_names(a), standardise_names(b)
     first, second = a.updates, b.updates
     if first.keys().isdisjoint(second) and a.dialect != b.dialect:  # Only one names its component.
-        second, report.notes = align_names(first, second, _strip_component, _strip_component)
+        second = align_names(first, second, _strip_component, _strip_component)
     report.added += [name for name in second if name not in first]
     report.removed += [name for name in first if name not in second]
     tensors = [{name: saved.tensor for name, saved in adapter.saved.items()} for adapter in (a, b)]

@@ -17,9 +17,9 @@ from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.opening import Source, locate
 from adapterctl.containers.sidecars import list_model_sidecars
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
+from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import make_lookup
-from adapterctl.operations.report import Report
 from adapterctl.plan import model_config
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_files, carry_into_model
@@ -31,13 +31,12 @@ from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import has_same_bytes
 
 
-def find_changed_tensors(adapter: Adapter, original: Checkpoint | None) -> tuple[set[str], Report]:
+def find_changed_tensors(adapter: Adapter, original: Checkpoint | None) -> set[str]:
     """The base's tensors in `adapter` that differ from `original`'s; without that, the resized embeddings."""
-    report = Report()
     if not is_whole_model(adapter):
-        return set(), report
+        return set()
     if original is None:
-        return _find_resized_tables(adapter), report
+        return _find_resized_tables(adapter)
     lookup = make_lookup(original)
     own = {name: saved.tensor for name, saved in adapter.saved.items() if saved.role == "base"}
     # A quantized weight cannot have been trained, and its scales are named after it.
@@ -69,11 +68,12 @@ def find_changed_tensors(adapter: Adapter, original: Checkpoint | None) -> tuple
             if is_merged
             else "They are kept whole. Check that this is the base it was trained on."
         )
-        report.warnings.append(
+        warn(
+            Code.BASE_DIFFERS,
             f"{counted(len(under), 'weight')} under the factors differ from those of {original.label}: "
-            f"{', '.join(first_few(sorted(under), 2))}. {outcome}"
+            f"{', '.join(first_few(sorted(under), 2))}. {outcome}",
         )
-    return changed - under if is_merged else changed, report
+    return changed - under if is_merged else changed
 
 
 def _find_resized_tables(adapter: Adapter) -> set[str]:
@@ -106,8 +106,8 @@ def plan_base(
     destination: Destination,
     dtype: DType | None,
     max_shard_size: int | None,
-) -> tuple[Plan, Report]:
-    tensors, report = base_tensors(adapter), Report()
+) -> Plan:
+    tensors = base_tensors(adapter)
     lacking = [module for module in adapter.updates if not {module, f"{module}.weight"} & tensors.keys()]
     if not is_whole_model(adapter) or len(lacking) == len(adapter.updates):
         raise InputError(
@@ -129,25 +129,28 @@ def plan_base(
     if not destination.is_file:
         config = base.config and _correct_config(base, dtype or usual)
         carry_files(plan, list_model_sidecars(around))
-        report.notes += carry_into_model(plan, [adapter.checkpoint], config)
+        carry_into_model(plan, [adapter.checkpoint], config)
         if config:
             plan.add_files({MODEL_CONFIG: encode_json(config)})
         else:
-            report.warnings.append(
+            warn(
+                Code.NO_CONFIG,
                 f"no config.json lies beside {adapter.label}, so {destination.label} has none; "
-                "--base names a model to take it from"
+                "--base names a model to take it from",
             )
     if adapter.dialect.may_be_merged:
-        report.warnings.append(
+        warn(
+            Code.MAYBE_MERGED,
             f"loralib adds the update to the weights in eval mode, so {destination.label} may contain it; "
-            "`adapterctl check --base` tells, given the original"
+            "`adapterctl check --base` tells, given the original",
         )
     packed = any(name.endswith(".weight") and not tensor.dtype.is_float for name, tensor in tensors.items())
     if packed and "quantization_config" not in base.config:
-        report.warnings.append(
-            f"{destination.label} is quantized; add the run's quantization_config to its config"
+        warn(
+            Code.BAD_QUANTIZATION,
+            f"{destination.label} is quantized; add the run's quantization_config to its config",
         )
-    return plan, report
+    return plan
 
 
 def _find_config(adapter: Adapter, original: Checkpoint | None) -> Checkpoint:

@@ -20,6 +20,7 @@ from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
+from adapterctl.errors.findings import note, warn
 from adapterctl.execution.spill import Spill
 from adapterctl.execution.threads import parallel_map
 from adapterctl.operations.extract.job import ExtractJob, describe_adapter
@@ -85,9 +86,9 @@ def extract_difference(job: ExtractJob, base: Checkpoint, goal: Goal) -> Extract
     with contextlib.closing(Spill(job.destination)) as spill:
         results = _factorise_all(factored, job, base.label, goal, spill)
         adapter.updates = {fitted.module: lora for lora, fitted in results}
-        report.notes += _even_out_experts(adapter, comparison)
+        _even_out_experts(adapter, comparison)
         adapter.config["fan_in_fan_out"] = any(pair.layer == "conv1d" for pair in factored)
-        report.notes += _save_whole(adapter, changed, comparison)
+        _save_whole(adapter, changed, comparison)
         job.reading.reweighting.apply(adapter)
         job.reading.reweighting.require_all_used()
         to = DIALECTS[job.options.to or PEFT.name]
@@ -159,7 +160,7 @@ def _factorise_all(
     return map_with_progress("factorising", factorise_pair, pairs, sizes, job.destination.jobs)
 
 
-def _even_out_experts(adapter: Adapter, comparison: Comparison) -> list[str]:
+def _even_out_experts(adapter: Adapter, comparison: Comparison) -> None:
     """peft and vLLM stack the experts' factors, so they need every expert, all at one rank."""
     shapes = {
         module: pair.tuned.shape
@@ -169,7 +170,7 @@ def _even_out_experts(adapter: Adapter, comparison: Comparison) -> list[str]:
     found = {name: lora for name in shapes if isinstance(lora := adapter.updates.get(name), Lora)}
     ranks = {lora.rank for lora in found.values()}
     if not found or (len(ranks) == 1 and len(found) == len(shapes)):
-        return []
+        return
     for name, (outputs, inputs) in shapes.items():
         own = [found[name]] if name in found else []
         extra = max(ranks) - sum(lora.rank for lora in own)
@@ -178,10 +179,10 @@ def _even_out_experts(adapter: Adapter, comparison: Comparison) -> list[str]:
             factors.append((views.zeros(F32, (extra, inputs)), views.zeros(F32, (outputs, extra))))
         a, b = views.join([a for a, _ in factors]), views.join([b for _, b in factors], axis=1)
         adapter.updates[name] = Lora(a=a, b=b, scale=1.0, alpha=a.rows)
-    return [f"loaders need one rank for all experts, so zeros fill each up to {max(ranks)}"]
+    note(Code.PADDED, f"loaders need one rank for all experts, so zeros fill each up to {max(ranks)}")
 
 
-def _save_whole(adapter: Adapter, changed: list[Pair], comparison: Comparison) -> list[str]:
+def _save_whole(adapter: Adapter, changed: list[Pair], comparison: Comparison) -> None:
     """A layer whose weight is saved becomes one of `modules_to_save`, which leaves the base's own intact."""
     whole = [
         pair
@@ -201,13 +202,16 @@ def _save_whole(adapter: Adapter, changed: list[Pair], comparison: Comparison) -
         adapter.saved.setdefault(pair.name, SavedTensor(pair.tuned, pair.source, "base"))
     table = next((pair for pair in whole if pair.layer == "embedding" and pair.base), None)
     if table and table.base and table.base.rows != table.tuned.rows:
-        return [
+        note(
+            Code.VOCABULARY_RESIZED,
             f"the vocabulary changes from {table.base.rows:,} to {table.tuned.rows:,} tokens; "
-            f"call resize_token_embeddings({table.tuned.rows}) on the base before peft loads the adapter"
-        ]
-    if table and table.tied_to:
-        return [f"{table.name} is tied, so it is saved whole; --embeddings lora factorises it, as vLLM needs"]
-    return []
+            f"call resize_token_embeddings({table.tuned.rows}) on the base before peft loads the adapter",
+        )
+    elif table and table.tied_to:
+        note(
+            Code.KEPT_AS_IS,
+            f"{table.name} is tied, so it is saved whole; --embeddings lora factorises it, as vLLM needs",
+        )
 
 
 def _describe_left_out(comparison: Comparison, excluded: list[Pair]) -> ExtractReport:
@@ -218,9 +222,10 @@ def _describe_left_out(comparison: Comparison, excluded: list[Pair]) -> ExtractR
     ):
         report.left_out |= dict.fromkeys(names, reason)
     if names := comparison.only_tuned:
-        report.warnings.append(
+        warn(
+            Code.TENSORS_LEFT_OUT,
             f"the base has no place for {counted(len(names), 'tensor')} of the tuned model, "
-            f"which the adapter therefore lacks: {', '.join(first_few(names, 2))}"
+            f"which the adapter therefore lacks: {', '.join(first_few(names, 2))}",
         )
     return report
 

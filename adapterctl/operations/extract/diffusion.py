@@ -86,7 +86,6 @@ def extract_from_models(
         plan = Plan(inputs, single_file=job.destination.is_file)
         for folder, spelled in _spell(adapter, to, base, job).items():
             plan.add_adapter(spelled, dtype=job.dtype, folder=folder)
-            report.notes += spelled.notes
         _carry_files(plan, job.checkpoint, is_pipeline=tuned[0].checkpoint is not job.checkpoint)
         written = run_plan(plan, job.destination)
     report.adapters.append(describe_adapter(adapter))

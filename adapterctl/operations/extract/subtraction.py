@@ -17,6 +17,7 @@ from adapterctl.compute.differences import has_same_values, subtract_lazily
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect
 from adapterctl.errors import Code, InputError, counted, first_few
+from adapterctl.errors.findings import warn
 from adapterctl.execution.threads import parallel_map
 from adapterctl.operations.extract.job import ExtractJob
 from adapterctl.operations.extract.report import ExtractReport
@@ -59,8 +60,9 @@ def subtract_models(
     if unusable:
         report.left_out |= dict(sorted(unusable.items()))
         names = ", ".join(first_few(sorted(unusable), 2))
-        report.warnings.append(
-            f"the adapter lacks {counted(len(unusable), 'tensor')} of the tuned model: {names}"
+        warn(
+            Code.TENSORS_LEFT_OUT,
+            f"the adapter lacks {counted(len(unusable), 'tensor')} of the tuned model: {names}",
         )
     return name_as_standard(adapter, tuned), report
 

@@ -18,6 +18,7 @@ from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, counted, first_few
+from adapterctl.errors.findings import log, note, warn
 from adapterctl.operations.extract.base import find_changed_tensors, make_base_destination, plan_base
 from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
@@ -37,28 +38,26 @@ def extract_trained(job: ExtractJob, base: Checkpoint | None) -> ExtractReport:
     plan = Plan([job.checkpoint, *filter(None, [base])], single_file=job.destination.is_file)
     report, adapters = ExtractReport(), []
     for whole in read:
-        changed, compared = find_changed_tensors(whole, base)
+        changed = find_changed_tensors(whole, base)
         adapter = _remove_base(whole, changed, job.options.bias, base)
-        report.notes += [note for note in adapter.notes if note not in report.notes]
         # peft keeps `default` in the folder itself, and each other adapter in a subfolder.
         folder = "" if len(read) == 1 or adapter.name == "default" else str(adapter.name)
-        report = report.including(compared, _add_adapter(plan, adapter, whole, folder, job))
+        report = report.including(_add_adapter(plan, adapter, whole, folder, job))
         adapters.append(adapter)
     report = report.including(_account_for_tensors(read, adapters, job))
     carry_adapters(plan, [job.checkpoint])
 
     if job.options.base_out is not None:
         destination = make_base_destination(job.options.base_out, job.destination)
-        base_plan, planned = plan_base(read[0], base, destination, job.dtype, job.max_shard_size)
+        base_plan = plan_base(read[0], base, destination, job.dtype, job.max_shard_size)
         # The adapter's output is checked first, so that neither is written if the other cannot be.
         run_plan(plan, replace(job.destination, dry_run=True))
         replaced = run_plan(base_plan, destination).replaced_paths
-        report = report.including(
-            planned, ExtractReport(base_output=destination.label, replaced_paths=replaced)
-        )
+        report = report.including(ExtractReport(base_output=destination.label, replaced_paths=replaced))
     report = report.including(run_plan(plan, job.destination))
-    if not job.destination.dry_run:
-        report.warnings += [warning for adapter in adapters for warning in _check_values(adapter)]
+    for adapter in adapters:
+        if not job.destination.dry_run and not looks_trained(adapter):
+            log(finding.with_severity("warning") for finding in explain(adapter, find_value_faults(adapter)))
     return report
 
 
@@ -124,7 +123,7 @@ def _add_adapter(plan: Plan, adapter: Adapter, whole: Adapter, folder: str, job:
     plan.add_adapter(spelled, dtype=job.dtype, folder=prefix)
     if LLAVA_NAME in spelled.companions and (config := _find_model_config(job.checkpoint)):
         plan.add_files({MODEL_CONFIG: config}, prefix)
-    return ExtractReport(notes=spelled.notes, adapters=[describe_adapter(adapter, folder)])
+    return ExtractReport(adapters=[describe_adapter(adapter, folder)])
 
 
 def _find_model_config(checkpoint: Checkpoint) -> InputFile | None:
@@ -152,25 +151,21 @@ def _account_for_tensors(read: list[Adapter], adapters: list[Adapter], job: Extr
         if saved.source not in used and (alone or saved.source in (trainable or ()))
     ]:
         report.left_out |= dict.fromkeys(biases, f"--bias {job.options.bias}")
-        report.warnings.append(
+        warn(
+            Code.TENSORS_LEFT_OUT,
             f"--bias {job.options.bias} leaves out {counted(len(biases), 'trained tensor')}: "
-            f"{', '.join(first_few(biases, 2))}"
+            f"{', '.join(first_few(biases, 2))}",
         )
     report.base_tensors = len(job.checkpoint.tensors.keys() - used - report.left_out.keys())
     if trainable is None and not alone and job.options.base is None:
-        report.notes.append(
+        note(
+            Code.BASE_ASSUMED_FROZEN,
             "the input does not record what was trained, so the base's own tensors count as frozen; "
-            "with --base, those that changed are found and kept"
+            "with --base, those that changed are found and kept",
         )
     if job.checkpoint.has_master_weights and job.dtype is None:
-        report.notes.append(
-            "the values are the optimizer's master weights; --dtype rounds them as training did"
+        note(
+            Code.MASTER_WEIGHTS,
+            "the values are the optimizer's master weights; --dtype rounds them as training did",
         )
     return report
-
-
-def _check_values(adapter: Adapter) -> list[str]:
-    if looks_trained(adapter):
-        return []
-    findings = explain(adapter, find_value_faults(adapter))
-    return [f"{finding.path}: {finding.message}. {finding.hint}" for finding in findings]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from adapterctl.diagnoses.finding import Finding
+from adapterctl.errors.findings import Finding
 from adapterctl.operations.report import Report
 from adapterctl.plan.receipt import ReceiptMerge
 
@@ -141,8 +141,6 @@ class InspectReport(Report):
     """The tensors that an adapter saves whole, beside its updates."""
     companions: list[str] = field(default_factory=list)
     """The further weight files that belong to an adapter, such as `vit.safetensors`."""
-    findings: list[Finding] = field(default_factory=list)
-    """What is wrong with the input."""
     base: BaseFit | None = None
     """With `--base`, how the adapter fits that model."""
     keys: list[TensorInfo] | None = None

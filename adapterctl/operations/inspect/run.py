@@ -26,6 +26,7 @@ from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code, UsageError
+from adapterctl.errors.findings import log, note
 from adapterctl.execution.threads import parallel_map
 from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.command import command
@@ -84,8 +85,9 @@ def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectO
     report.adapter_names = adapter_names(checkpoint.tensors)
     if len(report.adapter_names) > 1 and reading.adapter_name is None:
         reading = replace(reading, adapter_name=report.adapter_names[0])
-        report.notes.append(
-            f"this describes the adapter {reading.adapter_name}; --adapter-name picks another"
+        note(
+            Code.INPUT_CHOSEN,
+            f"this describes the adapter {reading.adapter_name}; --adapter-name picks another",
         )
     adapter = read_adapter(checkpoint, reading)
     report = report.including(_describe_adapter(adapter))
@@ -115,7 +117,6 @@ def _describe_pipeline(folder: Folder, with_keys: bool) -> InspectReport:
         model, files = _describe_model(part), _describe_files(part, [], with_keys=False)
         model_class = next(iter(model.architectures), None)
         report.components.append(Component(name, model_class, files.parameters, files.size_bytes))
-        report.findings += model.findings
     return report
 
 
@@ -158,8 +159,8 @@ def _describe_model(checkpoint: Checkpoint) -> InspectReport:
         is_denoiser_module(split_prefix(find_owner(name))[1]) for name in checkpoint.tensors
     ):
         report.families = [family.name for model in find_models(checkpoint, "") for family in model.families]
-    report.receipt, report.findings = review_receipt(checkpoint)
-    report.findings += check_empty_tensors(checkpoint)
+    report.receipt = review_receipt(checkpoint)
+    log(check_empty_tensors(checkpoint))
     return report
 
 
@@ -171,10 +172,9 @@ def _describe_adapter(adapter: Adapter) -> InspectReport:
         adapter.base_model,
     )
     report.task_type, report.alpha_source = adapter.config.get("task_type"), adapter.alpha_source
-    report.notes += adapter.notes
     if adapter.dialect.for_diffusion or names_a_denoiser(adapter):
         report.families = list(adapter.families or standardise_names(adapter).families)
-    report.findings = explain(adapter)
+    log(explain(adapter))
     report.targets = sorted({_shorten_name(module) for module in adapter.updates})
     report.layers = number_ranges(
         layer for module in adapter.updates if (layer := layer_of(module)) is not None
@@ -211,7 +211,8 @@ def _describe_fit(adapter: Adapter, base: Source, revision: str | None) -> Inspe
     moves = [str(move) for binding in bindings for move in binding.moves]
     fit = BaseFit(label, sum(len(binding.adapter.updates) for binding in bindings), count, moves)
     faults = [fault for binding in bindings for fault in binding.faults]
-    return InspectReport(base=fit, findings=explain(adapter, faults, label))
+    log(explain(adapter, faults, label))
+    return InspectReport(base=fit)
 
 
 def _measure_updates(adapter: Adapter) -> InspectReport:
@@ -220,6 +221,5 @@ def _measure_updates(adapter: Adapter) -> InspectReport:
         UpdateSize(module, pattern_of(module), layer_of(module), norm)
         for module, norm in zip(adapter.updates, norms, strict=True)
     ]
-    return InspectReport(
-        stats=stats, hash=hash_adapter(adapter), findings=explain(adapter, find_value_faults(adapter))
-    )
+    log(explain(adapter, find_value_faults(adapter)))
+    return InspectReport(stats=stats, hash=hash_adapter(adapter))

@@ -10,11 +10,11 @@ from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.opening import Located
 from adapterctl.containers.runs import SavedStep, find_best_step
 from adapterctl.diagnoses.faults import explain
-from adapterctl.diagnoses.finding import Finding, convert_error
 from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import detect, read_adapter
-from adapterctl.errors import AdapterctlError, InputError, UsageError
+from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
+from adapterctl.errors.findings import Finding, convert_error, note
 from adapterctl.execution.threads import parallel_map
 from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.command import reading_files
@@ -30,12 +30,14 @@ def describe_run(
     report = InspectReport()
     reads_values = options.stats or run.path is not None
     if not reads_values:
-        report.notes.append("the checkpoints are not on this machine, so only --stats reads their values")
+        note(
+            Code.VALUES_UNREAD, "the checkpoints are not on this machine, so only --stats reads their values"
+        )
     best = None
     try:
         best = find_best_step(run, steps)[0]
     except InputError as error:
-        report.notes.append(f"none is marked as the best, because {error.message}")
+        note(Code.NO_BEST_CHECKPOINT, f"none is marked as the best, because {error.message}")
     for saved in steps:
         row = RunStep(saved.step, saved.folder.label, best=saved is best)
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import unwrapped
@@ -18,6 +18,7 @@ from adapterctl.dialects.peft.prompts import Prompt, read_prompt
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors.findings import note, warn
 from adapterctl.operations.bases import locate_base
 from adapterctl.operations.inputs import open_named
 from adapterctl.storage.names import MODEL_CONFIG
@@ -37,8 +38,6 @@ class PrefixInputs:
     base: Base
     base_from_config: bool
     left_out: dict[str, str]
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 def open_inputs(
@@ -77,12 +76,14 @@ def open_inputs(
     inputs = PrefixInputs(checkpoint, learned, model, base is None and not is_own_base, left_out)
     chatglm.check_fit(learned, model.config, model.label)
     if is_own_base:
-        inputs.notes.append(f"{checkpoint.label} holds the whole model, so it is its own base")
+        note(Code.INPUT_CHOSEN, f"{checkpoint.label} holds the whole model, so it is its own base")
     else:
         _leave_out_frozen(inputs, others)
     bits = [chatglm.stated_size(config, "quantization_bit") for config in (trained, model.config)]
     if bits[0] and bits[0] != bits[1]:
-        inputs.notes.append(f"the prefix was trained on a {bits[0]}-bit model, which {model.label} is not")
+        note(
+            Code.BASE_DIFFERS, f"the prefix was trained on a {bits[0]}-bit model, which {model.label} is not"
+        )
     return inputs
 
 
@@ -106,11 +107,12 @@ def _open_base(
 
 def _check_prompt(inputs: PrefixInputs, prompt: Prompt) -> None:
     if not check_prompt(prompt, inputs.base):
-        inputs.warnings.append(
-            f"the config of {inputs.base.label} does not give the width of a prefix, so it was not checked"
+        warn(
+            Code.NOT_CHECKED,
+            f"the config of {inputs.base.label} does not give the width of a prefix, so it was not checked",
         )
     if (stated := prompt.config.get("num_virtual_tokens")) != prompt.length:
-        inputs.notes.append(f"num_virtual_tokens is corrected from {stated} to {prompt.length}")
+        note(Code.CONFIG_UPDATED, f"num_virtual_tokens is corrected from {stated} to {prompt.length}")
 
 
 def _leave_out_frozen(inputs: PrefixInputs, others: dict[str, TensorRef]) -> None:
@@ -129,9 +131,10 @@ def _leave_out_frozen(inputs: PrefixInputs, others: dict[str, TensorRef]) -> Non
             hint="If the prefix does not need them, leave them out with --exclude.",
         )
     if changed := [key for key, twin in twins.items() if twin is not None and _differ(others[key], twin)]:
-        inputs.warnings.append(
+        warn(
+            Code.BASE_DIFFERS,
             f"{label} and {base.label} differ in {counted(len(changed), 'tensor')}, such as {changed[0]}; "
-            "the base's are used. Leave out --base to keep the checkpoint's own."
+            "the base's are used. Leave out --base to keep the checkpoint's own.",
         )
     inputs.left_out |= dict.fromkeys(others, "the base has its own")
 

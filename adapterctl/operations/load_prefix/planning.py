@@ -11,6 +11,7 @@ from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.peft import prompts as peft_prompts
 from adapterctl.dialects.peft.prompts import Prompt
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.errors.findings import note, warn
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.load_prefix.inputs import PAIRED_BASE, PrefixInputs
 from adapterctl.operations.load_prefix.options import LoadPrefixOptions
@@ -33,9 +34,10 @@ def plan_output(
         report = _add_chatglm(plan, inputs, options.fold_projection, shard_size, destination)
     else:
         report = _add_pair(plan, inputs, shard_size, destination)
-    report.warnings.append(
+    warn(
+        Code.PROMPT_METHOD,
         "a prefix is not part of the weights: runtimes other than the loader shown here, such as vLLM "
-        "and llama.cpp, may ignore it and give the base's outputs"
+        "and llama.cpp, may ignore it and give the base's outputs",
     )
     return plan, report
 
@@ -49,23 +51,22 @@ def _add_chatglm(
         prefix, report.folded = prefix.folded(), True
     kept = {name: tensor for name, tensor in base.tensors.items() if chatglm.encoder_name(name) is None}
     if len(kept) < len(base.tensors):
-        report.notes.append(f"{base.label} has a prefix of its own, which this one replaces")
+        note(Code.CONFIG_UPDATED, f"{base.label} has a prefix of its own, which this one replaces")
     steps = [copy_step(f"{chatglm.ENCODER}.{name}", tensor, F32) for name, tensor in prefix.tensors.items()]
     _add_base(plan, replace(base, tensors=kept), steps, shard_size, "")
     if inputs.checkpoint.folder is not base.checkpoint.folder:
         leave_out_adapter(plan, inputs.checkpoint, "ChatGLM's loaders use the base's")
     plan.files[MODEL_CONFIG] = encode_json(base.config | prefix.config_fields())
-    report.notes += [
-        f"{name} is corrected from {base.config[name]} to {value}".lower()
-        for name, value in prefix.config_fields().items()
-        if base.config.get(name) not in (None, value)
-    ]
+    for name, value in prefix.config_fields().items():
+        if base.config.get(name) not in (None, value):
+            note(Code.CONFIG_UPDATED, f"{name} is corrected from {base.config[name]} to {value}".lower())
     folder = base.checkpoint.folder
     code = [name for name in plan.carried if name.startswith("modeling") and name.endswith(".py")]
     if folder and code and not any("prefix_encoder" in read_text(folder.file(name)) for name in code):
-        report.warnings.append(
+        warn(
+            Code.RUNTIME_IGNORES,
             f"{code[0]} of {base.label} has no prefix encoder and would ignore the prefix; "
-            "use the revision of the base that it was trained on"
+            "use the revision of the base that it was trained on",
         )
     report.copied = len(kept)
     report.load_with = [
@@ -94,9 +95,10 @@ def _add_adapter(plan: Plan, inputs: PrefixInputs, destination: Destination) -> 
     if isinstance(learned, Prefix):
         report.folded = learned.projection
         learned = peft_prompts.as_prompt(learned, chatglm.cache_shape(base.config, base.label))
-        report.warnings.append(
+        warn(
+            Code.RUNTIME_REFUSES,
             "peft passes keys and values with the batch first, and ChatGLM's own code expects the tokens "
-            "first; use this adapter with a port of the model that takes transformers' cache"
+            "first; use this adapter with a port of the model that takes transformers' cache",
         )
     plan.add_adapter(learned.spelled(base.label))
     carry_adapters(plan, [inputs.checkpoint])

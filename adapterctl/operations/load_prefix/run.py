@@ -52,8 +52,6 @@ def _describe_inputs(inputs: PrefixInputs) -> LoadPrefixReport:
         width=learned.width,
         projection=learned.projection,
         left_out=inputs.left_out,
-        notes=inputs.notes,
-        warnings=inputs.warnings,
     )
 
 

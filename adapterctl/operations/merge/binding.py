@@ -11,10 +11,10 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.diagnoses.beside import check_overwritten_tables, check_unread_weights
 from adapterctl.diagnoses.effect import check_merge
 from adapterctl.diagnoses.faults import require_sound
-from adapterctl.diagnoses.finding import Finding, as_error
 from adapterctl.diagnoses.fit import check_vocabulary
 from adapterctl.diagnoses.merged import check_already_merged
 from adapterctl.dialects.peft.companions import LLAVA_NAME
+from adapterctl.errors.findings import Finding, as_error
 from adapterctl.operations.merge.engines import BindAdapters
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.quantized import restore_as_trained

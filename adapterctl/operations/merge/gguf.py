@@ -17,7 +17,7 @@ from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.report import MergeReport
 from adapterctl.plan.gguf_model import Tensor, describe_growth, list_tensors, plan_step
-from adapterctl.plan.gguf_tokenizer import TokenizerEdits, edit_tokenizer
+from adapterctl.plan.gguf_tokenizer import edit_tokenizer
 from adapterctl.plan.merged_model import MergedModel
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import leave_out_adapter
@@ -34,10 +34,10 @@ def add_gguf_model(plan: Plan, job: MergeJob, bound: BoundTarget, model: MergedM
     base, header = bound.lookup.base, bound.target.checkpoint.header
     assert header is not None
     tensors = list_tensors(model, base, header)
-    edits = _follow_tokenizer(job, header, tensors) if base.origins else TokenizerEdits()
-    entries = header.entries | edits.entries
+    edits = _follow_tokenizer(job, header, tensors) if base.origins else {}
+    entries = header.entries | edits
     dtypes = {tensor.name: job.dtype for tensor in tensors if tensor.merge and job.dtype}
-    report = MergeReport(notes=edits.notes, warnings=edits.warnings, quantization=job.options.quantize)
+    report = MergeReport(quantization=job.options.quantize)
     if format := job.options.quantize:
         chosen = _choose_types(format, tensors, entries, is_language_model=bool(base.origins))
         if not chosen:
@@ -63,7 +63,7 @@ def add_gguf_model(plan: Plan, job: MergeJob, bound: BoundTarget, model: MergedM
     return report
 
 
-def _follow_tokenizer(job: MergeJob, header: Header, tensors: Sequence[Tensor]) -> TokenizerEdits:
+def _follow_tokenizer(job: MergeJob, header: Header, tensors: Sequence[Tensor]) -> dict[str, Entry]:
     """As for a folder, the last tokenizer wins, but for one with more tokens, and `--tokenizer` over all."""
     found = [
         Tokenizer(list_adapter_sidecars(one.checkpoint, stays_adapter=False).files) for one in job.adapters

@@ -53,14 +53,13 @@ def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget) -> MergeReport:
     if job.tokenizer:
         require_rows(job.tokenizer, model, bound.lookup)
     if target.checkpoint.header:
-        report = MergeReport(notes=base.notes + model.notes, warnings=model.warnings)
+        report = MergeReport(notes=base.notes)
         return bound.report.including(
             report, describe_base(model, base, job), add_gguf_model(plan, job, bound, model)
         )
     merges = [step.merge for step in model.steps if step.merge]
     planned = MergeReport(
-        notes=base.notes + model.notes,
-        warnings=model.warnings,
+        notes=base.notes,
         added=model.added,
         updated=sum(bool(merge.placements) for merge in merges),
         replaced=sum(merge.original is not None for merge in merges),

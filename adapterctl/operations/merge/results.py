@@ -35,7 +35,9 @@ def describe_inputs(job: MergeJob, bound: Sequence[BoundTarget]) -> MergeReport:
         engine=job.engine,
         kernel=kernel.choose_path(),
         adapters=adapters,
-        notes=[*notes, *(note for adapter in job.adapters for note in adapter.notes), *job.bases.notes],
+        notes=[
+            *notes,
+        ],
     )
 
 

@@ -24,6 +24,7 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.renaming import split_key
 from adapterctl.errors import Code
+from adapterctl.errors.findings import note
 from adapterctl.operations.bases import locate_base, make_lookup
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.operations.remap_keys.renaming import Renaming
@@ -43,30 +44,31 @@ class Part(NamedTuple):
 
 def fit_to_base(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Part]:
     """`adapter` under its base's names, and with its experts laid out as `to` needs them."""
-    options, notes = job.writing, []
+    options = job.writing
     layout = job.options.experts or ("per-expert" if adapter.parameters() and not to.loaded_by_peft else None)
     table = None if to.has_one_tied_layer else adapter.table_for_head
     if job.options.base is None and not to.needs_base and not layout and not table:
         return [Part("", adapter, options)]
     base, lookup = _open_base(adapter, job)
     if job.options.base is None:
-        notes.append(f"the base is {base.label}, which the adapter's config names")
+        note(Code.INPUT_CHOSEN, f"the base is {base.label}, which the adapter's config names")
     if table:
         adapter = _update_tied_head(adapter, table, lookup)
     binding = _bind_soundly(adapter, lookup)
-    notes += [f"the names fit after a change of prefix: {move}" for move in binding.moves]
+    for move in binding.moves:
+        note(Code.NAMES_MOVED, f"the names fit after a change of prefix: {move}")
     adapter = _restore_kernels(adapter, binding, lookup)
     if not to.loaded_by_peft:
         adapter = _drop_copies_of_base(adapter, binding, lookup)
     elif not layout and _are_fused_in_memory(binding, lookup):
         layout = "fused"
-        notes.append("transformers 5 fuses these experts; --experts per-expert keeps them apart")
+        note(Code.OTHER_SPELLING, "transformers 5 fuses these experts; --experts per-expert keeps them apart")
     names = find_loaded_names(lookup, adapter, binding.names)
     options = replace(options, base=lookup.base.checkpoint, base_modules=None if layout else names.modules)
     moved = with_expert_layout(adapter, layout, lookup) if layout else _take_names(names, adapter, binding)
     is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
     config = moved.config | _name_base(adapter.config, names, lookup.base.label, not is_same)
-    return [Part("", replace(moved, config=config, notes=notes + moved.notes), options, base.label)]
+    return [Part("", replace(moved, config=config), options, base.label)]
 
 
 def _update_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:

@@ -16,6 +16,7 @@ from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.versions import EXACT_PATTERNS_BEFORE, written_for
 from adapterctl.dialects.registry import DIALECTS, read_adapter
 from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import keep_log, log
 from adapterctl.operations.remap_keys.binding import Part
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.operations.remap_keys.keys import make_whole_model_error
@@ -66,7 +67,6 @@ def spell_parts(conversion: Conversion, parts: Sequence[Part], job: RemapJob) ->
         files=files,
         bases=[part.options.base for part in parts if part.options.base],
         base_label=parts[0].base_label,
-        notes=[note for part in parts for note in part.adapter.notes],
     )
 
 
@@ -75,10 +75,13 @@ def _read_adapter(renaming: Renaming, job: RemapJob) -> Adapter:
     is_changed = checkpoint.tensors.keys() != renaming.source.tensors.keys()
     if is_changed and (config := renaming.make_config()):
         options = replace(options, config=config.values, config_label=config.label)
-    adapter = read_adapter(checkpoint, options)
+    with keep_log() as logged:
+        adapter = read_adapter(checkpoint, options)
     adapter.updates = {n: u for n, u in adapter.updates.items() if n not in renaming.dropped_modules}
     if renaming.stated and adapter.dialect.for_diffusion:
         adapter = _restore_scales(adapter, read_adapter(renaming.source, job.reading), renaming)
+    else:
+        log(logged)
     for name, saved in [item for item in adapter.saved.items() if item[1].companion]:
         del adapter.saved[name]
         if saved.source in renaming.keys:
@@ -113,7 +116,7 @@ def _restore_scales(adapter: Adapter, before: Adapter, renaming: Renaming) -> Ad
         if update.peft_method and update.scale is not None and scale is not None:
             updates[module] = update.restated(scale, None)
     faults = [fault for fault in adapter.faults if fault.code != Code.NO_ALPHA]
-    return replace(adapter, updates=updates, faults=faults, notes=before.notes)
+    return replace(adapter, updates=updates, faults=faults)
 
 
 def _trace_member(

@@ -12,6 +12,7 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, counted, human_size
+from adapterctl.errors.findings import note
 from adapterctl.operations.bases import bind_everywhere
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.operations.remap_keys.keys import make_whole_model_error
@@ -27,23 +28,23 @@ def drop_frozen(renaming: Renaming, job: RemapJob) -> Renaming:
     if adapter.holds_base:
         raise make_whole_model_error(adapter)
     frozen: set[str] = set()
-    notes = []
     for lookup, binding in bind_everywhere(adapter, job.options.base, job.options.revision)[1]:
         require_sound(adapter, binding.faults, lookup.base.label, allow=(Code.MISSING_BIAS,))
         grown = _list_grown_tables(binding, lookup)
         dropped = _keep_whole_groups(binding.copies_of_base(lookup) | grown.keys(), binding, lookup)
         frozen |= dropped
         if rows := [grown[key] for key in dropped & grown.keys()]:
-            notes.append(
+            note(
+                Code.VOCABULARY_RESIZED,
                 f"the added tokens' rows remain as trainable tokens; resize the base to {rows[0]:,} tokens "
-                "before peft loads the result, which `adapterctl merge` does by itself"
+                "before peft loads the result, which `adapterctl merge` does by itself",
             )
     keys = [old for old, new in renaming.keys.items() if new in frozen]
     files = (renaming.source, *renaming.companions.values())
     size = sum(file.tensors[key].nbytes for file in files for key in keys if key in file.tensors)
-    notes.insert(0, f"--drop-frozen removes {counted(len(keys), 'tensor')} ({human_size(size)})")
+    note(Code.FROZEN_DROPPED, f"--drop-frozen removes {counted(len(keys), 'tensor')} ({human_size(size)})")
     result = renaming.leave_out(dict.fromkeys(keys, "equal to the base's own"))
-    return replace(result, dropped=[*renaming.dropped, *keys], notes=(*renaming.notes, *notes))
+    return replace(result, dropped=[*renaming.dropped, *keys])
 
 
 def _list_grown_tables(binding: Binding, lookup: Lookup) -> dict[str, int]:

@@ -21,6 +21,7 @@ from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
 from adapterctl.dialects.peft.writing import HEADER_CONFIG, WEIGHTS_NAME
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError, counted
+from adapterctl.errors.findings import keep_log, warn
 from adapterctl.operations.remap_keys.binding import follow_loaded_names, follow_stored_names
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.operations.remap_keys.output import Member, Result
@@ -73,7 +74,7 @@ def finish_keys(renaming: Renaming, job: RemapJob) -> Renaming:
 
 def spell_keys(renaming: Renaming, job: RemapJob) -> Result:
     checkpoint, base = renaming.make_checkpoint(), renaming.base
-    files, is_model, warnings = {}, True, []
+    files, is_model = {}, True
     if renaming.dialect is not None:
         config = renaming.make_config()
         checkpoint.metadata.pop(HEADER_CONFIG, None)
@@ -91,7 +92,10 @@ def spell_keys(renaming: Renaming, job: RemapJob) -> Result:
             spelled.side_files[ADAPTER_CONFIG] = encode_json(config.values)
         is_model = stem in _MODEL_STEMS and not spelled.companions and not job.destination.is_file
         files = {"": replace(spelled, tensors={}) if is_model else spelled}
-        warnings = _find_harm(renaming, checkpoint, config, job.reading) if job.by_hand else []
+        with keep_log():  # What the trial readings assume is of no interest.
+            harms = _find_harm(renaming, checkpoint, config, job.reading) if job.by_hand else []
+        for harm in harms:
+            warn(Code.RULES_CHANGE_MEANING, harm)
     dialect, to = renaming.dialect, detect(checkpoint)
     return Result(
         members=[Member(renaming, dialect.name if dialect else None, list(renaming.keys.items()), {})],
@@ -101,8 +105,6 @@ def spell_keys(renaming: Renaming, job: RemapJob) -> Result:
         model=checkpoint if is_model else None,
         bases=[base] if base else [],
         base_label=base.label if base else None,
-        notes=renaming.notes,
-        warnings=warnings,
     )
 
 
@@ -146,7 +148,6 @@ def _settle_scale(renaming: Renaming, job: RemapJob) -> Renaming:
             source, tensors=source.tensors | folded, metadata={**source.metadata, **spelled.metadata}
         ),
         restated=PeftConfig(json.loads(config), source.label),
-        notes=(*renaming.notes, *spelled.notes),
     )
 
 

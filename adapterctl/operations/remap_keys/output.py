@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from adapterctl.containers.checkpoint import Checkpoint
@@ -55,14 +55,12 @@ class Result:
     """Set where the weights are a model's, which are written in shards and keep its side files."""
     bases: Sequence[Checkpoint] = ()
     base_label: str | None = None
-    notes: Sequence[str] = ()
-    warnings: list[str] = field(default_factory=list)
 
 
 def add_result(plan: Plan, result: Result, job: RemapJob) -> RemapReport:
     entries = [_describe_member(member, result) for member in result.members]
     entry, renaming = entries[0], result.members[0].renaming
-    entry.base, notes = result.base_label, list(result.notes)
+    entry.base, notes = result.base_label, []
     if result.model:
         entry.tensors_written = len(result.model.tensors)
         entry.recomputed = _add_shards(plan, result.model, renaming, job)
@@ -73,14 +71,13 @@ def add_result(plan: Plan, result: Result, job: RemapJob) -> RemapReport:
         entry.config_changes += changes
         entry.tensors_written += len(tensors)
         entry.recomputed += sum(tensor.spans() is None for tensor in tensors)
-        notes += spelled.notes
         if spelled.tensors:
             plan.add_adapter(spelled, folder=result.folder + part)
         else:
             plan.add_files(spelled.side_files, result.folder + part)
     if not result.model:
         notes += carry_adapters(plan, [member.renaming.source for member in result.members], result.folder)
-    return RemapReport(inputs=entries, notes=notes, warnings=result.warnings)
+    return RemapReport(inputs=entries, notes=notes)
 
 
 def _describe_member(member: Member, result: Result) -> Remapped:

@@ -45,7 +45,6 @@ class Renaming:
     """Takes the place of `stated` once a step has settled the scales."""
     base: Checkpoint | None = None
     base_modules: frozenset[str] | None = None
-    notes: tuple[str, ...] = ()
 
     @property
     def method(self) -> str:

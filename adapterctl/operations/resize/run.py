@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from adapterctl.compute.mixing import Method
-from adapterctl.errors import UnsupportedError, first_few
+from adapterctl.errors import Code, UnsupportedError, first_few
+from adapterctl.errors.findings import note
 from adapterctl.operations.command import command
 from adapterctl.operations.inputs import make_read_options, make_selection, open_adapter
 from adapterctl.operations.resize.options import ResizeOptions
@@ -34,12 +35,15 @@ def resize(options: ResizeOptions) -> ResizeReport:
         )
     report.ranks_before = sorted({update.rank for update in factored.values() if update.rank})
     if not all(update.is_additive for update in factored.values()):
-        report.notes.append("DoRA's magnitudes are kept, and the error is that of the low-rank part")
+        note(Code.KEPT_AS_IS, "DoRA's magnitudes are kept, and the error is that of the low-rank part")
     if read.method in ("LOHA", "LOKR"):
-        report.notes.append(f"the result is a LoRA, as {read.method}'s own form has no closest smaller one")
+        note(
+            Code.KIND_CHANGED, f"the result is a LoRA, as {read.method}'s own form has no closest smaller one"
+        )
     if passed := [name for name in read.updates if name not in factored]:
-        report.notes.append(
-            f"kept as they are, since they have no rank to lower: {', '.join(first_few(passed, 2))}"
+        note(
+            Code.KEPT_AS_IS,
+            f"kept as they are, since they have no rank to lower: {', '.join(first_few(passed, 2))}",
         )
     job = ReworkJob([read], Method(), make_goal(options), destination, dtype, options.to)
     return report.including(

@@ -19,6 +19,7 @@ from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike
 from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.spill import Spill
 from adapterctl.operations.reworking.module import Rework, Term
@@ -42,11 +43,12 @@ def take_factors(adapter: Adapter) -> tuple[Adapter, ReworkReport]:
     require_sound(adapter)
     own = without_base(adapter)
     require_sound(own, [fault for fault in find_value_faults(own) if fault.code == Code.NOT_FINITE])
-    report = ReworkReport(notes=own.notes)
+    report = ReworkReport()
     if own.dialect.loaded_by_peft and own.method in ("LOHA", "LOKR", "ADALORA"):
-        report.warnings.append(
+        warn(
+            Code.KERNELS_UNKNOWN,
             f"{own.method} files do not show which layers are convolutions. If {own.label} adapts one, "
-            "peft loads the result only after `adapterctl remap-keys RESULT --base BASE`"
+            "peft loads the result only after `adapterctl remap-keys RESULT --base BASE`",
         )
     report.left_out |= own.skipped
     report.left_out |= {
@@ -124,7 +126,7 @@ class ReworkJob:
                 spelled = DIALECTS[to].write(result, WriteOptions(destination.is_file))
             plan = Plan(checkpoints, single_file=destination.is_file)
             plan.add_adapter(spelled, dtype=self.dtype)
-            notes = [*carry_adapters(plan, checkpoints), *spelled.notes]
+            notes = carry_adapters(plan, checkpoints)
             written = run_plan(plan, destination)
         report = ReworkReport(dialect=to, saved_whole=list(result.saved), notes=notes)
         return report.including(describe_fits([fitted for _, fitted in outcomes]), written)

@@ -16,6 +16,7 @@ from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors.findings import note, warn
 from adapterctl.operations.extract.base import find_changed_tensors
 from adapterctl.operations.split_vit.job import SplitJob, describe_parts
 from adapterctl.operations.split_vit.report import SplitReport
@@ -59,8 +60,8 @@ def split_adapter(
     if adapter.configured_modules:
         adapter.configured_modules |= {name.rpartition(".")[0] for name in tower}
     if count := sum(map(towers.holds, adapter.updates)):
-        report.notes.append(f"the adapter keeps its updates to {counted(count, 'module')} of the tower")
-    report.notes.append(f"peft alone ignores {VIT_NAME}; use --join for peft, or merge")
+        note(Code.KEPT_AS_IS, f"the adapter keeps its updates to {counted(count, 'module')} of the tower")
+    note(Code.COMPANION_IGNORED, f"peft alone ignores {VIT_NAME}; use --join for peft, or merge")
     return adapter, report.including(_describe_adapter(adapter, towers))
 
 
@@ -76,9 +77,10 @@ def join_adapter(adapter: Adapter, base_names: Collection[str], job: SplitJob) -
     }
     report = _describe_adapter(adapter, towers)
     if loose := len(moved) - len(modules):
-        report.warnings.append(
+        warn(
+            Code.LOOSE_TENSORS,
             f"modules_to_save cannot hold {counted(loose, 'tensor')}, whose modules have updates too or were "
-            "trained in part. peft loads them into the base itself, and leaves them out if it saves again."
+            "trained in part. peft loads them into the base itself, and leaves them out if it saves again.",
         )
     listed = [*_list_stated_copies(adapter), *dict.fromkeys(modules.values())]
     config = adapter.config | {"modules_to_save": listed}
@@ -97,16 +99,17 @@ def _describe_adapter(adapter: Adapter, towers: Towers) -> SplitReport:
 
 def _remove_frozen(whole: Adapter, original: Checkpoint | None) -> tuple[Adapter, SplitReport]:
     """Without the frozen language model that a training checkpoint holds."""
-    changed, compared = find_changed_tensors(whole, original)
+    changed = find_changed_tensors(whole, original)
     adapter = without_base(whole, changed=changed)
     used = {saved.source for saved in adapter.saved.values()}
     used.update(source for update in adapter.updates.values() for source in update.sources)
     frozen = [key for key in whole.checkpoint.tensors if key not in used and key not in whole.skipped]
-    report = SplitReport(left_out=dict.fromkeys(frozen, "the base's own")).including(compared)
+    report = SplitReport(left_out=dict.fromkeys(frozen, "the base's own"))
     if frozen and whole.checkpoint.trainable is None and original is None:
-        report.notes.append(
+        note(
+            Code.BASE_ASSUMED_FROZEN,
             "the input does not record what was trained, so the language model's own weights count as "
-            "frozen; with --base, those that changed are found and kept"
+            "frozen; with --base, those that changed are found and kept",
         )
     return adapter, report
 
@@ -149,5 +152,5 @@ def plan_adapter(adapter: Adapter, job: SplitJob) -> tuple[Plan, SplitReport]:
     plan.add_adapter(spelled, dtype=job.dtype)
     carry_adapters(plan, [adapter.checkpoint])
     config = parse_json(spelled.side_files[ADAPTER_CONFIG].decode(), ADAPTER_CONFIG)
-    saved, notes = config["modules_to_save"] or [], adapter.notes + spelled.notes
-    return plan, SplitReport(modules_to_save=saved, left_out=adapter.skipped, notes=notes)
+    saved = config["modules_to_save"] or []
+    return plan, SplitReport(modules_to_save=saved, left_out=adapter.skipped)

@@ -9,6 +9,7 @@ from adapterctl.architectures.base import stored_base
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors.findings import note
 from adapterctl.operations.split_vit.job import SplitJob, describe_parts
 from adapterctl.operations.split_vit.report import SplitReport
 from adapterctl.plan import model_config
@@ -41,9 +42,10 @@ def split_model(checkpoint: Checkpoint, job: SplitJob) -> tuple[Plan, SplitRepor
     plan.files[VIT_NAME] = TensorFile(steps, {"format": "pt"})
     if renamed := {key: name for name, key in keys.items() if key != PEFT_PREFIX + name}:
         plan.files[STORED_NAMES] = encode_json(renamed)
-    report.notes.append(
+    note(
+        Code.COMPANION_IGNORED,
         f"config.json still describes the whole model, so a loader that skips {VIT_NAME} gets a random "
-        "tower; --join restores it"
+        "tower; --join restores it",
     )
     return plan, report
 

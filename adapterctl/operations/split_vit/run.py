@@ -15,6 +15,7 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.companions import COMPANIONS, VIT_NAME, open_companions
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
+from adapterctl.errors.findings import note
 from adapterctl.execution.distributed.folder import with_pooled_files
 from adapterctl.operations.bases import locate_base, make_lookup
 from adapterctl.operations.command import command
@@ -92,7 +93,7 @@ def _plan_output(checkpoint: Checkpoint, reading: ReadOptions, job: SplitJob) ->
     if lookup:
         plan.inputs.append(lookup.base.checkpoint)
         if base is None:
-            report.notes.append(f"the base is {lookup.base.label} (from adapter_config.json)")
+            note(Code.INPUT_CHOSEN, f"the base is {lookup.base.label} (from adapter_config.json)")
     return plan, report.including(moved)
 
 
