@@ -18,7 +18,7 @@ _adapterctl() {
           --labels) words='' ;;
           --engine) words='auto stream model' ;;
           --dtype) words='bfloat16 float16 float32' ;;
-          --rounding) words='nearest stochastic' ;;
+          --rounding) words='auto nearest stochastic' ;;
           --seed) words='' ;;
           --max-shard-size) words='' ;;
           --device) words='' ;;

@@ -40,6 +40,10 @@ class Effects:
 
 
 def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
+    bindings = [
+        replace(one, placements=[(name, replace(p, adapter=index)) for name, p in one.placements])
+        for index, one in enumerate(bindings)
+    ]
     effects = Effects(predicts_tokens=any(_predicts_tokens(binding, lookup) for binding in bindings))
     conflicts = []
     for binding in bindings:

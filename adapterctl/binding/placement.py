@@ -18,6 +18,8 @@ class Placement:
     """The tensor's rows are cut into `part[1]` equal parts, and the update applies to number `part[0]`."""
     shared: bool = False
     """Whether the weights that are tied to the tensor get the update too."""
+    adapter: int = 0
+    """Which of a merge's adapters it comes from."""
 
     def same_effect(self, other: Placement) -> bool:
         first, second = self.update, other.update

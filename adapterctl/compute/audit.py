@@ -14,7 +14,7 @@ from adapterctl.plan.steps import Merge
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import BF16, F16, F32, DType
-from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes
+from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 Verdict = Literal["once", "absent", "twice", "scaled", "altered", "undecided"]
 
@@ -78,16 +78,6 @@ def _judge_as_nearest(sums: Sums, elements: int, is_quantized: bool) -> Audit:
     # Merging twice rounds twice, which keeps either what one merge keeps, doubled, or what 2Δ would.
     is_twice = min(abs(times - 2), abs(seen - if_twice) / if_once) <= 2 * tolerance
     return Audit("twice" if is_twice else "scaled", times)
-
-
-def sample_rounding(merge: Merge) -> Measure:
-    """The rounding error of a merge, from its first rows."""
-    measure = Measure()
-    with np.errstate(all="ignore"):
-        tile = next(merge_tiles(merge, Cpu(), measure, TILE // 4))
-        if tile.before is not None:
-            measure.add(tile.before, tile.values, floats.round_to(tile.values, merge.dtype))
-    return measure
 
 
 def is_rounding_of(found: TensorRef, source: TensorRef) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from adapterctl.tensors import floats, kernel
@@ -12,36 +13,118 @@ from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.stochastic import measure_spacing
 
-MOSTLY_LOST = 0.5
-"""The rounding error, relative to the update, from which the user is warned."""
-MOSTLY_KEPT = 0.9
-"""If less of the update than this survives rounding to nearest, stochastic rounding is worth its noise."""
+Turns = dict[int, Array]
+"""For each adapter that updates some values, in order, what they were before its turn."""
+
+MAY_BE_LOST = 0.02
+"""The share of an adapter's update that rounding may take away."""
+CERTAIN = 4.0
+"""The number of standard deviations that chance does not explain."""
+
+
+@dataclass
+class Share:
+    """Sums over the measured values of one adapter's update Δ, and of the error that storing adds to them."""
+
+    size: float = 0.0
+    """Δ·Δ"""
+    bias: float = 0.0
+    """error·Δ"""
+    noise: float = 0.0
+    """The variance of `bias`, as these errors show it."""
+    chance: float = 0.0
+    """The variance of `bias` that is to be expected because the base lies between a format's levels."""
+    shrinkage: float = 0.0
+    """The part of `size` that a coarse format takes from any values, the base's own too."""
+
+    def add(self, other: Share, times: float = 1.0) -> None:
+        self.size += times * other.size
+        self.bias += times * other.bias
+        self.noise += times**2 * other.noise
+        self.chance += times**2 * other.chance
+        self.shrinkage += times * other.shrinkage
+
+    @property
+    def survived(self) -> float:
+        """The share of the update that is stored, along its own direction."""
+        return 1 + self.bias / self.size if self.size else 1.0
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether more of it is gone than is allowed, beyond doubt."""
+        doubt = CERTAIN * math.sqrt(max(self.noise, self.chance))
+        return -self.bias > MAY_BE_LOST * self.size + self.shrinkage + doubt
 
 
 @dataclass
 class Measure:
-    """Sums of squares over the measured tiles of one tensor."""
+    """Sums of squares over the measured values of one tensor."""
 
     update: float = 0.0
     error: float = 0.0
-    kept: float = 0.0
-    """The stored change's dot product with the update."""
+    shares: dict[int, Share] = field(default_factory=dict)
+    """By the adapter's place in the merge."""
+    count: int = 0
     changed: bool = False
     """Whether any stored value differs from the base's. This is exact, not sampled."""
+    is_stochastic: bool = False
 
-    def add(self, before: Array, exact: Array, stored: Array, dtype: DType = F32) -> None:
-        """`stored` is of `dtype`."""
-        if kernel.handles(dtype):
-            sums = sum_tile(before, exact, stored, dtype, dtype)
-            size, distance, bias = sums.size, sums.distance, sums.bias
-        else:
-            update, error = exact - before, floats.widen(stored, dtype) - exact
-            size, distance, bias = (
-                _dot(*pair) for pair in ((update, update), (error, error), (error, update))
-            )
-        self.update += size
-        self.error += distance
-        self.kept += size + bias
+    def add(self, turns: Turns, exact: Array, stored: Array, dtype: DType = F32) -> None:
+        """For a floating-point tensor. `stored` is of `dtype`."""
+        if len(turns) > 1 or not kernel.handles(dtype):
+            self.add_exactly(turns, exact, floats.widen(stored, dtype))
+            return
+        ((adapter, before),) = turns.items()
+        sums = sum_tile(before, exact, stored, dtype, dtype)
+        self.update += sums.size
+        self.error += sums.distance
+        self.count += exact.size
+        self.shares.setdefault(adapter, Share()).add(Share(sums.size, sums.bias, sums.bias_variance))
+
+    def add_exactly(self, turns: Turns, exact: Array, stored: Array) -> None:
+        """As `add`, with the same sums on every path of the kernel. `stored` is float32."""
+        error = stored - exact
+        self._add_errors(turns, exact, error, error)
+
+    def add_quantized(self, turns: Turns, exact: Array, stored: Array, never: Array) -> None:
+        """`never` is the base in the same format. Its error is the format's usual one, and no loss."""
+        before = next(iter(turns.values()))
+        usual, error = never - before, stored - exact
+        # A value that is d from the nearest level lies in a gap of 4d, on average. An update moves it by a
+        # whole gap or not at all, and one that is larger than the gap gives it a new error.
+        distance = np.abs(usual)
+        variance = distance * np.minimum(4 * np.abs(exact - before), 2 * distance)
+        shrinkage = 2 * _dot(usual, usual) / (_dot(before, before) or 1.0)
+        self._add_errors(turns, exact, error, error - usual, variance, shrinkage)
+
+    def _add_errors(
+        self,
+        turns: Turns,
+        exact: Array,
+        error: Array,
+        added: Array,
+        variance: Array | None = None,
+        shrinkage: float = 0.0,
+    ) -> None:
+        stages = [*turns.values(), exact]
+        for adapter, (before, after) in zip(turns, itertools.pairwise(stages), strict=True):
+            update = after - before
+            size, products = _dot(update, update), added * update
+            chance = 0.0 if variance is None else _dot(variance * update, update)
+            share = Share(size, _dot(added, update), _dot(products, products), chance, shrinkage * size)
+            self.shares.setdefault(adapter, Share()).add(share)
+        whole = update if len(turns) == 1 else exact - stages[0]
+        self.update += _dot(whole, whole)
+        self.error += _dot(error, error)
+        self.count += exact.size
+
+    def extend_to(self, elements: int) -> None:
+        """Let the sums stand for the whole tensor, so that large and small ones add up rightly."""
+        times = elements / self.count if self.count else 1.0
+        self.update, self.error, self.count = times * self.update, times * self.error, elements
+        measured, self.shares = self.shares, {adapter: Share() for adapter in self.shares}
+        for adapter, share in measured.items():
+            self.shares[adapter].add(share, times)
 
     @property
     def relative_error(self) -> float:
@@ -50,8 +133,8 @@ class Measure:
 
     @property
     def survived(self) -> float:
-        """The share of the update that is stored, along its own direction."""
-        return self.kept / self.update if self.update else 1.0
+        """The least share that is stored of any adapter's update."""
+        return min((share.survived for share in self.shares.values() if share.size), default=1.0)
 
 
 class Sums(NamedTuple):
@@ -107,9 +190,11 @@ def total(measures: Iterable[Measure]) -> Measure:
     result = Measure()
     for measure in measures:
         result.update += measure.update
-        result.kept += measure.kept
+        for adapter, share in measure.shares.items():
+            result.shares.setdefault(adapter, Share()).add(share)
         result.error += measure.error if measure.update else 0.0
         result.changed |= measure.changed
+        result.is_stochastic |= measure.is_stochastic
     return result
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from adapterctl.adapters.update import Formula, Matrix
 from adapterctl.compute.cpu import Cpu
-from adapterctl.compute.measure import Measure
+from adapterctl.compute.measure import Measure, Turns
 from adapterctl.compute.statistics import is_finite
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.steps import Merge
@@ -16,7 +16,7 @@ from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TensorRef, split_rows
-from adapterctl.tensors.stochastic import Draws, seed_draws
+from adapterctl.tensors.stochastic import Draws
 
 # Measuring a tile costs as much as merging it, and one in this many gives the figure to two digits.
 _MEASURED_EVERY = 16
@@ -27,8 +27,20 @@ class Tile(NamedTuple):
     """Its first row in `as_rows(merge.source)`."""
     values: Matrix
     """float32 on the device, valid until the next tile."""
-    before: Array | None
-    """The values before the updates, where the tile is to be measured."""
+    turns: Turns
+    """Empty unless the tile is to be measured."""
+
+    @property
+    def before(self) -> Array | None:
+        """The values before the updates, where the tile is to be measured."""
+        return next(iter(self.turns.values()), None)
+
+
+class _Applied(NamedTuple):
+    formula: Formula
+    offset: int
+    """The row, in the formula's own count, at which this part of the matrix begins."""
+    adapter: int
 
 
 class _Rows(NamedTuple):
@@ -37,8 +49,7 @@ class _Rows(NamedTuple):
     matrix: TensorRef
     start: int
     height: int
-    formulas: list[tuple[Formula, int]]
-    """Each with the row, in its own count, at which this part of the matrix begins."""
+    formulas: list[_Applied]
     start_in_part: int
     is_measured: bool
 
@@ -62,44 +73,88 @@ def merge_tiles(
         yield _compute_tile(rows, device)
 
 
+def merge_ranges(merge: Merge, device: Cpu, ranges: Sequence[tuple[int, int]]) -> Iterator[Tile]:
+    """Only these rows, which ascend. Each range is one tile on the host, with its turns."""
+    parts = _Parts(merge, device, device.tile_elements)
+    for start, stop in ranges:
+        pieces = []
+        for part in range(start // parts.height, -(-stop // parts.height)):
+            top = part * parts.height
+            first, last = max(start, top), min(stop, top + parts.height)
+            rows = _Rows(parts.matrix, first, last - first, parts.list_formulas(part), first - top, True)
+            tile = _compute_tile(rows, device)
+            pieces.append(tile._replace(values=device.to_host(tile.values).copy()))
+        yield join_tiles(pieces)
+
+
+def join_tiles(tiles: Sequence[Tile]) -> Tile:
+    """One under the other, on the host. Rows that an adapter does not reach are unchanged by its turn."""
+    if len(tiles) == 1:
+        return tiles[0]
+
+    def find_before(tile: Tile, adapter: int) -> Array:
+        return next((values for other, values in tile.turns.items() if other >= adapter), tile.values)
+
+    adapters = sorted({adapter for tile in tiles for adapter in tile.turns})
+    turns = {one: np.concatenate([find_before(tile, one) for tile in tiles]) for one in adapters}
+    return Tile(tiles[0].start, np.concatenate([tile.values for tile in tiles]), turns)
+
+
+class _Parts:
+    """A matrix cut into equal parts, to each of which whole formulas apply."""
+
+    def __init__(self, merge: Merge, device: Cpu, tile_elements: int) -> None:
+        self.matrix, self._device = as_rows(merge), device
+        self.count = max((placement.part[1] for placement in merge.placements), default=1)
+        self.height = self.matrix.rows // self.count
+        self.ranges = list(split_rows(self.height, self.matrix.columns, tile_elements))
+        self._placements = defaultdict(list)
+        for placement in merge.placements:
+            index, count = placement.part
+            span = self.count // count
+            for offset in range(span):
+                self._placements[index * span + offset].append((placement, offset * self.height))
+        self._last: tuple[int, list[_Applied]] = -1, []
+
+    def list_formulas(self, part: int) -> list[_Applied]:
+        if self._last[0] == part:
+            return self._last[1]
+        first = part * self.height
+        formulas: list[_Applied] = []
+        for placement, offset in self._placements[part]:
+            formula = placement.update.formula(self._device, placement.weight, placement.transposed)
+            for start, stop in self.ranges if formula.needs_survey else ():
+                rows = _Rows(self.matrix, first + start, stop - start, formulas, start, False)
+                formula.survey(_compute_tile(rows, self._device).values, start)
+            formulas.append(_Applied(formula, offset, placement.adapter))
+        self._last = part, formulas
+        return formulas
+
+
 def _cut_rows(
     merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None
 ) -> Iterator[_Rows]:
     """Tiles are measured at intervals, and all of them until `measure` has seen a change."""
-    matrix = as_rows(merge)
-    parts = max((placement.part[1] for placement in merge.placements), default=1)
-    height = matrix.rows // parts
-    by_part = defaultdict(list)
-    for placement in merge.placements:
-        index, count = placement.part
-        span = parts // count
-        for offset in range(span):
-            by_part[index * span + offset].append((placement, offset * height))
-    ranges = list(split_rows(height, matrix.columns, tile_elements or device.tile_elements))
-    for part in range(parts):
-        first = part * height
-        formulas: list[tuple[Formula, int]] = []
-        for placement, offset in by_part[part]:
-            formula = placement.update.formula(device, placement.weight, placement.transposed)
-            for start, stop in ranges if formula.needs_survey else ():
-                formula.survey(
-                    _apply_formulas(formulas, device.read_tile(matrix, first + start, first + stop), start),
-                    start,
-                )
-            formulas.append((formula, offset))
-        for number, (start, stop) in enumerate(ranges):
+    parts = _Parts(merge, device, tile_elements or device.tile_elements)
+    for part in range(parts.count):
+        formulas = parts.list_formulas(part)
+        for number, (start, stop) in enumerate(parts.ranges):
             is_measured = bool(formulas) and (number % _MEASURED_EVERY == 0 or not measure.changed)
-            yield _Rows(matrix, first + start, stop - start, formulas, start, is_measured)
+            yield _Rows(parts.matrix, part * parts.height + start, stop - start, formulas, start, is_measured)
 
 
 def _compute_tile(rows: _Rows, device: Cpu) -> Tile:
     values = device.read_tile(rows.matrix, rows.start, rows.start + rows.height)
-    before = device.to_host(values).copy() if rows.is_measured else None
-    return Tile(rows.start, _apply_formulas(rows.formulas, values, rows.start_in_part), before)
+    turns: Turns = {}
+    for formula, offset, adapter in rows.formulas:
+        if rows.is_measured and adapter not in turns:
+            turns[adapter] = device.to_host(values).copy()
+        formula.apply(values, rows.start_in_part + offset)
+    return Tile(rows.start, values, turns)
 
 
 def compute_merged_bytes(
-    name: str, merge: Merge, device: Cpu, measure: Measure
+    name: str, merge: Merge, device: Cpu, measure: Measure, seeded: Draws | None = None
 ) -> Iterator[tuple[int, memoryview]]:
     """Each tile's offset and stored bytes."""
     original = merge.original
@@ -108,7 +163,6 @@ def compute_merged_bytes(
         original = None if measure.changed else views.reshape(original, as_rows(merge).shape)
     elif not merge.placements:
         measure.changed = True
-    seeded = None if merge.seed is None else seed_draws(merge.seed, name)
     with np.errstate(all="ignore"):
         for rows in _cut_rows(merge, device, measure):
             first = rows.start * rows.matrix.columns
@@ -121,7 +175,7 @@ def compute_merged_bytes(
                     raise explain_not_finite(name, merge, device.to_host(tile.values))
                 before = tile.before
                 if before is not None:
-                    measure.add(before, device.to_host(tile.values), raw, merge.dtype)
+                    measure.add(tile.turns, device.to_host(tile.values), raw, merge.dtype)
                 if original is not None and not measure.changed:
                     before = floats.read_floats(original, tile.start, tile.start + len(raw))
                 if before is not None and not measure.changed:
@@ -133,7 +187,7 @@ def _merge_in_one_pass(rows: _Rows, dtype: DType, device: Cpu, draws: Draws | No
     """None where the float32 values are needed: to measure, for other formulas, or to explain a failure."""
     if rows.is_measured or len(rows.formulas) != 1 or not device.uses_kernel(rows.matrix.dtype, dtype):
         return None
-    ((formula, offset),) = rows.formulas
+    ((formula, offset, _),) = rows.formulas
     start = offset + rows.start_in_part
     factors = formula.factors(start, start + rows.height)
     if factors is None or not kernel.multiplies(len(factors[1])):
@@ -172,9 +226,3 @@ def explain_not_finite(name: str, merge: Merge, values: Array) -> InputError:
 
 def _name_file(tensor: TensorRef) -> str:
     return next((file.label for file in tensor.files()), "the adapter")
-
-
-def _apply_formulas(formulas: list[tuple[Formula, int]], values: Matrix, start: int) -> Matrix:
-    for formula, offset in formulas:
-        formula.apply(values, start + offset)
-    return values

@@ -3,38 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
-from adapterctl.compute.merging import explain_not_finite, merge_tiles
+from adapterctl.compute.merging import Tile, explain_not_finite, join_tiles, merge_tiles
 from adapterctl.plan.steps import Merge
 from adapterctl.quantization.encoding import Encoder
 from adapterctl.tensors import floats
-from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.arrays import np
 from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes
+from adapterctl.tensors.stochastic import Draws
 
 _SAMPLE_ELEMENTS = 1 << 15
 
 
-class _Band(NamedTuple):
-    values: Array
-    before: Array | None
-
-    def copy(self, rows: slice) -> _Band:
-        return _Band(self.values[rows].copy(), None if self.before is None else self.before[rows])
-
-    def join(self, other: _Band) -> _Band:
-        values = np.concatenate([self.values, other.values])
-        if self.before is None and other.before is None:
-            return _Band(values, None)
-        return _Band(
-            values, np.concatenate([b.values if b.before is None else b.before for b in (self, other)])
-        )
-
-
 def compute_quantized_bytes(
-    name: str, merge: Merge, encoder: Encoder, device: Cpu, measure: Measure
+    name: str, merge: Merge, encoder: Encoder, device: Cpu, measure: Measure, seeded: Draws | None = None
 ) -> Iterator[tuple[int, int, memoryview]]:
     """The slot, offset and bytes of each piece of the codes and the scales."""
     if merge.original is not None:
@@ -43,33 +27,35 @@ def compute_quantized_bytes(
     unit = encoder.count_block_rows(columns)
     offsets = [0, 0]
     with np.errstate(all="ignore"):
-        for values, before in _merge_bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
-            if not floats.fits(values, merge.dtype):
-                raise explain_not_finite(name, merge, values)
-            encoded = encoder.encode(values)
-            if before is not None:
-                measure.add(before, values, encoded.restore())
-                measure.changed = measure.changed or not encoded.same_as(encoder.encode(before))
+        for band in _merge_bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
+            if not floats.fits(band.values, merge.dtype):
+                raise explain_not_finite(name, merge, band.values)
+            encoded = encoder.encode(band.values, seeded and seeded.skip(band.start * columns))
+            if band.before is not None:
+                never = encoder.encode(band.before)
+                measure.add_quantized(band.turns, band.values, encoded.restore(), never.restore())
+                measure.changed = measure.changed or not encoded.same_as(never)
             for slot, part in enumerate((encoded.codes, encoded.scales)):
                 if part.size:
                     yield slot, offsets[slot], floats.as_bytes(part)
                 offsets[slot] += part.nbytes
 
 
-def _merge_bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[_Band]:
+def _merge_bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[Tile]:
     """Whole blocks of rows. A tile is one band, except where a fused weight's parts end inside a block."""
-    waiting: _Band | None = None
+    waiting: list[Tile] = []
     for tile in merge_tiles(merge, device, measure, height * merge.source.columns):
-        band = _Band(device.to_host(tile.values), tile.before)
-        if waiting is not None:
-            band = waiting.join(band)
-        is_last = tile.start + len(tile.values) == merge.source.rows
-        whole = len(band.values) if is_last else len(band.values) // height * height
-        waiting = None
-        if whole < len(band.values):
-            band, waiting = band.copy(slice(whole)), band.copy(slice(whole, None))
+        band = join_tiles([*waiting, tile._replace(values=device.to_host(tile.values))])
+        count = len(band.values)
+        whole = count if band.start + count == merge.source.rows else count // height * height
+        waiting = [_copy_rows(band, whole, count)] if whole < count else []
         if whole:
-            yield band
+            yield _copy_rows(band, 0, whole) if waiting else band
+
+
+def _copy_rows(tile: Tile, start: int, stop: int) -> Tile:
+    turns = {adapter: values[start:stop] for adapter, values in tile.turns.items()}
+    return Tile(tile.start + start, tile.values[start:stop].copy(), turns)
 
 
 def measure_error_beside_update(merge: Merge, error: TensorRef) -> Measure:

@@ -11,6 +11,7 @@ from adapterctl.compute.devices import open_device
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import compute_merged_bytes
 from adapterctl.compute.quantizing import compute_quantized_bytes
+from adapterctl.compute.rounding import choose_draws
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.steps import Step
 
@@ -38,17 +39,21 @@ class Worker:
 
     def compute_pieces(self, step: Step) -> Iterator[Piece]:
         _keep_freed_memory()
+        draws = choose_draws(step.name, step.merge, step.encoder) if step.merge else None
+        for source, start, length in (step.source.spans() or [])[:1]:
+            source.announce(range(start, start + length))
         if step.merge is None:
             yield from self._copy_source(step)
             return
         device = self._device = self._device or open_device(self._device_name)
-        measure = self.measures[step.name] = Measure()
+        measure = self.measures[step.name] = Measure(is_stochastic=draws is not None)
         if step.encoder is None:
-            for offset, data in compute_merged_bytes(step.name, step.merge, device, measure):
+            for offset, data in compute_merged_bytes(step.name, step.merge, device, measure, draws):
                 yield Piece(0, offset, data)
-            return
-        for piece in compute_quantized_bytes(step.name, step.merge, step.encoder, device, measure):
-            yield Piece(*piece)
+        else:
+            for piece in compute_quantized_bytes(step.name, step.merge, step.encoder, device, measure, draws):
+                yield Piece(*piece)
+        measure.extend_to(step.source.numel)
         for index, slot in enumerate(step.slots):
             if slot.source:
                 yield Piece(index, 0, memoryview(slot.source.read()))

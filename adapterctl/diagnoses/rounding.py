@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from adapterctl.compute.audit import sample_rounding
-from adapterctl.compute.measure import MOSTLY_KEPT, MOSTLY_LOST, total
+from adapterctl.compute.measure import total
+from adapterctl.compute.rounding import sample_rounding
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
 from adapterctl.plan.steps import Step
@@ -21,21 +21,16 @@ def check_rounding(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
         else merges
     )
     overall = total(map(sample_rounding, sample))
-    if overall.relative_error >= MOSTLY_LOST:
-        dtype = sample[0].dtype
-        helps = dtype.bits == 16 and overall.survived < MOSTLY_KEPT
-        flags = "--rounding stochastic or --dtype float32" if helps else "--dtype float32"
+    if any(share.is_lost for share in overall.shares.values()):
         yield Finding(
             Code.UPDATE_LOST,
             label,
-            f"a merge in {dtype.name} {describe_loss(overall.survived)} the update: "
-            f"its rounding error is {overall.relative_error:.0%} of the update's size",
-            hint=f"Merge with {flags}, or serve it as an adapter.",
-        )
+            f"a merge that rounds to the nearest {sample[0].dtype.name}, as peft's does, "
+            f"{describe_loss(overall.survived)} the update",
+            hint="Merge with `adapterctl merge`, which keeps it, or serve it as an adapter.",
+        ).with_severity("note")
 
 
 def describe_loss(survived: float) -> str:
     """What a coarse rounding does, as the words before "the update"."""
-    if survived >= MOSTLY_KEPT:
-        return "adds much noise to"
     return "loses most of" if survived < 0.5 else f"loses {1 - survived:.0%} of"

@@ -152,7 +152,7 @@ class Code(StrEnum):
     )
     EMBEDDING_SCALE = "embedding-scale", "peft 0.17 and older scaled this update differently.", "warning"
     BYPASSED_MODULES = "bypassed-modules", "The model never calls some adapted layers.", "warning"
-    UPDATE_LOST = "update-lost", "Rounding to the output's type loses most of the update.", "warning"
+    UPDATE_LOST = "update-lost", "Rounding loses more than 2% of the update."
     UPDATE_TOO_LARGE = "update-too-large", "An update is 50 or more times as large as its weight.", "warning"
     NOT_WEIGHTED = "not-weighted", "A weight does not scale the tensors that are saved whole.", "warning"
     WRAPPED_BASE = "wrapped-base", "`merge` refuses a base with LoRAs of its own on these modules.", "note"

@@ -63,8 +63,6 @@ def _run_tasks(
 
 def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, stop: threading.Event) -> None:
     if isinstance(task.work, Step):
-        for source, start, length in (task.work.source.spans() or [])[:1]:
-            source.announce(range(start, start + length))
         for piece in worker.compute_pieces(task.work):
             writer.write(task.file, task.offsets[piece.slot] + piece.offset, piece.data)
             progress.advance(len(piece.data))

@@ -114,7 +114,8 @@ def _join_merges(group: Sequence[tuple[Origin, Merge | None]], stored: TensorRef
         source = views.join(sources) if is_replaced else stored
     else:
         source, stored = sources[0], group[0][0].stored
-    return replace(merges[0], source=source, placements=placements, original=stored if is_replaced else None)
+    first = next((merge for merge in merges if merge.placements), merges[0])
+    return replace(first, source=source, placements=placements, original=stored if is_replaced else None)
 
 
 def _move(placement: Placement, origin: Origin) -> Iterator[Placement]:
@@ -137,7 +138,7 @@ def _move(placement: Placement, origin: Origin) -> Iterator[Placement]:
         yield replace(placement, update=replace(lora, b=interleave_pairs(lora.b, origin.heads)))
     else:
         for _, scattered in scatter_update(update, placement.transposed, rows, {origin.name: tensor}):
-            yield replace(scattered, weight=placement.weight)
+            yield replace(scattered, weight=placement.weight, adapter=placement.adapter)
 
 
 def _as_rows(tensor: TensorRef) -> TensorRef:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from adapterctl.binding.placement import Placement
 from adapterctl.containers.container import Slot as Slot
@@ -11,6 +12,16 @@ from adapterctl.quantization.encoding import Encoder
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TensorRef
+
+
+class RoundingRule(NamedTuple):
+    method: str = "nearest"
+    """`nearest`, `stochastic`, or `auto`, which takes the first for a weight whose update survives it."""
+    seed: str = ""
+    """What the draws follow from, beside a tensor's name."""
+
+
+NEAREST = RoundingRule()
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +33,7 @@ class Merge:
     dtype: DType
     original: TensorRef | None = None
     """The base's tensor, where `source` is a saved one that replaces it."""
-    seed: int | None = None
-    """The seed of stochastic rounding. None rounds to nearest."""
+    rounding: RoundingRule = NEAREST
 
     def inputs(self) -> Iterator[TensorRef]:
         yield self.source
@@ -66,10 +76,10 @@ def merge_step(name: str, merge: Merge) -> Step:
     return Step((Slot(name, merge.dtype, merge.source.shape),), merge.source, merge)
 
 
-def round_stochastically(step: Step, seed: int) -> Step:
+def set_rounding(step: Step, rule: RoundingRule) -> Step:
     """Only a weight that gets an update: a tensor that was saved whole is rounded as a loader would."""
     if step.merge and step.merge.placements:
-        return replace(step, merge=replace(step.merge, seed=seed))
+        return replace(step, merge=replace(step.merge, rounding=rule))
     return step
 
 

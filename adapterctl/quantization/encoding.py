@@ -11,6 +11,7 @@ from adapterctl.containers.container import Slot
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import MemoryTensor, Shape
+from adapterctl.tensors.stochastic import Draws
 
 
 class Encoded(NamedTuple):
@@ -40,6 +41,11 @@ class Encoder(ABC):
     restores_to: ClassVar[DType | None] = None
     """The type in which the library computes with the weight, if that is not the weight's own."""
 
+    @property
+    def takes_draws(self) -> bool:
+        """False where another program chooses the codes."""
+        return True
+
     def adapt_to(self, shapes: Sequence[Shape]) -> Encoder:
         """The encoder whose block suits a model with these weights."""
         return self
@@ -52,7 +58,8 @@ class Encoder(ABC):
         return self.block
 
     @abstractmethod
-    def encode(self, values: Array) -> Encoded: ...
+    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
+        """With `draws`, the scaled values first go through `pick_levels`, with the decoder's levels."""
 
     @abstractmethod
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:

@@ -6,6 +6,7 @@ however the work is divided, and the same here as in the kernel.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import struct
 from typing import NamedTuple
@@ -24,7 +25,7 @@ class Draws(NamedTuple):
         return Draws((self.counter + elements) % 2**32, self.key)
 
 
-def seed_draws(seed: int, name: str) -> Draws:
+def seed_draws(seed: str, name: str) -> Draws:
     digest = hashlib.sha256(f"{seed}:{name}".encode(errors="replace")).digest()
     return Draws(*struct.unpack_from("<II", digest))
 
@@ -41,6 +42,31 @@ def pick_neighbours(values: Array, dtype: DType, draws: Draws) -> Array:
     bits += _draw_bits(draws, values.size).reshape(values.shape) >> (32 - dropped)
     bits &= np.uint32(2**32 - 2**dropped)
     return np.asarray(np.copysign(magnitudes - lift, values))
+
+
+def pick_levels(values: Array, levels: tuple[float, ...], draws: Draws) -> Array:
+    """Finite float32 `values`, each moved to one of the two `levels` around it, or to the outermost."""
+    below, above, places = _tabulate_levels(levels)
+    index = places.take(values.view(np.uint32) >> 16)
+    index += values >= above.take(index)
+    low, high = below.take(index), above.take(index)
+    chances = (_draw_bits(draws, values.size) >> 8).astype(np.float32).reshape(values.shape)
+    chances *= np.float32(2.0**-24)
+    return np.where(values - low > chances * (high - low), high, low)
+
+
+@functools.cache
+def _tabulate_levels(levels: tuple[float, ...]) -> tuple[Array, Array, Array]:
+    """The levels in order, the next one for each, and the last level that is not above each bfloat16's range.
+
+    The look-up is far faster than a search. It needs levels that are no closer together than bfloat16's.
+    """
+    ordered = np.unique(np.array(levels, np.float32))
+    bits = np.arange(1 << 16, dtype=np.uint32) << 16
+    least = np.where(bits >> 31, bits | 0xFFFF, bits).view(np.float32)
+    places = np.maximum(np.searchsorted(ordered, least, "right") - 1, 0)
+    # The top level is there twice, so that a value beyond it has a place to step to.
+    return np.append(ordered, ordered[-1]), np.append(ordered[1:], ordered[[-1, -1]]), places
 
 
 def measure_spacing(values: Array, dtype: DType) -> Array:

@@ -46,7 +46,7 @@ def test_torch_tiles_round_stochastically_as_the_cpu_does(monkeypatch, tmp_path)
     tensors = {name: (factor * 16).round() / 256 for name, factor in factors().items()}
     inputs = {"adapters": write_adapter(tmp_path / "adapter", tensors), "base": write_base(tmp_path / "base")}
     adapterctl.merge(**inputs, output=tmp_path / "cpu", rounding="stochastic")
-    adapterctl.merge(**inputs, output=tmp_path / "nearest")
+    adapterctl.merge(**inputs, output=tmp_path / "nearest", rounding="nearest")
     monkeypatch.setattr(worker, "open_device", lambda name: TorchDevice(DEVICE))
     adapterctl.merge(**inputs, output=tmp_path / "torch", rounding="stochastic", device=DEVICE)
     found, cpu, nearest = (read_tensors(tmp_path / n)[f"{Q}.weight"] for n in ("torch", "cpu", "nearest"))

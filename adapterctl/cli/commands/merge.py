@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 EXAMPLES = (
     "run --checkpoint best -o merged",
     "style:0.7 facts --base ./llama -o merged --dtype float32",
-    "small-update -o merged --rounding stochastic",
     "adapter --base llama-q4_k_m.gguf -o tuned.gguf",
     "qlora --base ./llama --as-quantized nf4 -o merged",
 )
@@ -44,9 +43,8 @@ def show(report: MergeReport, screen: Screen) -> None:
     screen.list_left_out({name: why for a in report.adapters for name, why in a.left_out.items()})
     if (rounding := report.rounding) and rounding.error:
         worst = f"{rounding.worst_tensor.removesuffix('.weight')}, {rounding.worst_error:.1%}"
-        how = (
-            rounding.dtype if rounding.seed is None else f"stochastic {rounding.dtype} (seed {rounding.seed})"
-        )
+        drawn = f", stochastic in {counted(rounding.stochastic, 'weight')}," if rounding.stochastic else ""
+        how = rounding.dtype + drawn
         screen.field("rounding", f"{how} adds {rounding.error:.1%} error to the update (worst: {worst})")
         screen.field("survived", f"{min(max(rounding.survived, 0), 1):.0%} of the update")
     screen.written(report, ", with a model card and a receipt" if report.card else ", with a receipt")

@@ -130,5 +130,5 @@ def _name_remedy(trial: Trial, audited: Sequence[Finding]) -> str:
     if (trial.merged.read_side_json(MODEL_CONFIG) or {}).get("quantization_config"):
         return "Quantizing has lost it. Merge without --quantize, or serve the adapter on the quantized base."
     if dtype and is_narrow:
-        return f"Rounding to {dtype.name} has lost it. Merge with --rounding stochastic or --dtype float32."
+        return f"Rounding to {dtype.name} has lost it. Use `adapterctl merge`, or its --dtype float32."
     return "The weights are right, so compare its config.json with the base's, and look for other settings."

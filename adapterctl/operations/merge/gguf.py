@@ -12,7 +12,7 @@ from adapterctl.containers.sidecars import (
     list_adapter_sidecars,
     list_tokenizer_files,
 )
-from adapterctl.errors import Code, UnsupportedError, counted
+from adapterctl.errors import Code, UnsupportedError, UsageError, counted
 from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.report import MergeReport
@@ -23,7 +23,7 @@ from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import leave_out_adapter
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.quantization import llama_cpp
-from adapterctl.quantization.codecs.gguf import MIXTURES, SAME, require_encoder
+from adapterctl.quantization.codecs.gguf import MIXTURES, PLAIN_TYPES, SAME, require_encoder
 from adapterctl.tensors import ggml
 from adapterctl.tensors.dtypes import F32, DType
 
@@ -43,6 +43,12 @@ def add_gguf_model(plan: Plan, job: MergeJob, bound: BoundTarget, model: MergedM
         if not chosen:
             raise UnsupportedError(
                 f"--quantize {format} would quantize no weight of {base.label}", hint="Leave it out."
+            )
+        fixed = {name: dtype for name, dtype in chosen.items() if dtype.name not in PLAIN_TYPES}
+        if fixed and job.options.rounding == "stochastic":
+            raise UsageError(
+                f"--rounding stochastic cannot be used for {_list_names(fixed)}, which llama.cpp encodes",
+                hint="Leave out --quantize, or use --quantize q8_0.",
             )
         dtypes |= chosen
         entries |= {} if format == SAME else _state_format(format)

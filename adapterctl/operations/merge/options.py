@@ -60,28 +60,19 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
     rounding: Annotated[
         str,
         Flag(
-            "How updated weights are rounded to a 16-bit type. The default, nearest, drops most of a very "
-            "small update. stochastic keeps all of it on average, and adds more noise.",
-            choices=("nearest", "stochastic"),
+            "How updated weights are rounded. nearest drops most of a very small update. stochastic keeps "
+            "all of it on average, and adds more noise. The default, auto, takes nearest for each weight "
+            "whose update survives that, and stochastic for the others.",
+            choices=("auto", "nearest", "stochastic"),
         ),
-    ] = "nearest"
-    seed: Annotated[int | None, Flag("Seed the draws of stochastic rounding. The default is 0.", "N")] = None
+    ] = "auto"
+    seed: Annotated[int | None, Flag("Vary the draws of stochastic rounding. The default is 0.", "N")] = None
     max_shard_size: shared.MaxShardSize = None
     device: shared.Device = "cpu"
 
     def validate(self) -> None:
         super().validate()
-        if self.seed is not None and self.rounding != "stochastic":
-            raise UsageError("--seed applies to stochastic rounding", hint="Add --rounding stochastic.")
+        if self.seed is not None and self.rounding == "nearest":
+            raise UsageError("--seed applies to stochastic rounding", hint="Leave out --rounding nearest.")
         if self.seed is not None and self.seed < 0:
             raise UsageError(f"--seed {self.seed} is negative", hint="Use 0 or more.")
-        if self.rounding == "stochastic" and self.quantize:
-            raise UsageError(
-                "--rounding stochastic applies to bfloat16 and float16, and not to quantized formats",
-                hint="Leave out either --rounding or --quantize.",
-            )
-
-    @property
-    def rounding_seed(self) -> int | None:
-        """None for rounding to nearest."""
-        return (self.seed or 0) if self.rounding == "stochastic" else None

@@ -20,7 +20,7 @@ from adapterctl.operations.report import Report
 from adapterctl.plan.merged_model import plan_merged_model
 from adapterctl.plan.plan import Content, Plan
 from adapterctl.plan.side_files import carry_files, carry_into_model, carry_model, leave_out_adapter
-from adapterctl.plan.steps import round_stochastically
+from adapterctl.plan.steps import RoundingRule, set_rounding
 from adapterctl.quantization.codecs.fp8_files import HEADER_FORMATS
 from adapterctl.quantization.registry import list_settings_files
 from adapterctl.storage.files import InputFile
@@ -33,7 +33,10 @@ def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, Merg
     plan = Plan(inputs, single_file=job.destination.is_file)
     carry_files(plan, job.bases.passed)
     recorded = record_merge(job)
-    reports = [_add_model(plan, job, each) for each in bound]
+    # Earlier merges count too, or an adapter that is merged again would get the same draws again.
+    merged = [(one.hash, float(one.weight)) for entry in recorded.receipt for one in entry.adapters]
+    rounding = RoundingRule(job.options.rounding, repr((job.options.seed or 0, merged)))
+    reports = [_add_model(plan, job, each, rounding) for each in bound]
     reports += [recorded, add_provenance(plan, job, recorded.receipt)]
     return plan, replace(
         MergeReport().including(*reports),
@@ -43,11 +46,10 @@ def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, Merg
     )
 
 
-def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget) -> MergeReport:
+def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget, rounding: RoundingRule) -> MergeReport:
     target, base = bound.target, bound.lookup.base
     model = plan_merged_model(bound.bindings, bound.lookup, job.dtype)
-    if (seed := job.options.rounding_seed) is not None:
-        model.steps = [round_stochastically(step, seed) for step in model.steps]
+    model.steps = [set_rounding(step, rounding) for step in model.steps]
     if job.labels:
         set_labels(model, job.labels, bound.lookup)
     if job.tokenizer:

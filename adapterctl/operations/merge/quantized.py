@@ -249,7 +249,8 @@ def _as_linear(step: Step, base: Base, encoder: Encoder) -> Merge | None:
     ):
         return None
     placements = tuple(replace(p, transposed=not p.transposed) for p in merge.placements)
-    return Merge(Flipped(merge.source), placements, merge.dtype, merge.original and Flipped(merge.original))
+    original = merge.original and Flipped(merge.original)
+    return replace(merge, source=Flipped(merge.source), placements=placements, original=original)
 
 
 def _module(name: str) -> str:

@@ -39,11 +39,13 @@ class Rounding:
     worst_error: float
     """The ratio in that weight."""
     survived: float = 1.0
-    """The share of the update that the stored weights hold, measured along the update's own direction."""
+    """The least share of any adapter's update that the stored weights hold, along its own direction."""
     method: str = "nearest"
-    """How values were rounded: `nearest` or `stochastic`."""
+    """`stochastic` if any weight was rounded so, and otherwise `nearest`."""
     seed: int | None = None
     """The seed of stochastic rounding."""
+    stochastic: int = 0
+    """The number of weights that were rounded stochastically."""
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.compute.measure import MOSTLY_KEPT, MOSTLY_LOST, total
+from adapterctl.compute.measure import total
 from adapterctl.diagnoses.rounding import describe_loss
 from adapterctl.errors import Code, InputError
 from adapterctl.execution.runner import Outcome
@@ -14,6 +14,7 @@ from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.job import MergeJob, list_missing_formulas
 from adapterctl.operations.merge.report import MergedAdapter, MergeReport, Rounding
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.steps import Step
 from adapterctl.quantization.codecs.gguf import SAME
 from adapterctl.tensors import kernel
 
@@ -72,30 +73,48 @@ def describe_rounding(job: MergeJob, plan: Plan, outcome: Outcome) -> MergeRepor
     report = MergeReport(
         changed=sum(measure.changed for measure in outcome.measures.values()), rounding=rounding
     )
-    if rounding and rounding.method == "stochastic":
-        if rounding.dtype == "float32":
-            report.notes.append("--rounding stochastic has no effect on float32 weights")
-    elif rounding and rounding.error >= MOSTLY_LOST:
-        report.warnings.append(
-            f"rounding to {rounding.dtype} {describe_loss(rounding.survived)} the update: its error is "
-            f"{rounding.error:.0%} of the update's size. {_suggest_remedy(job, rounding)}"
-        )
+    if rounding and rounding.dtype == "float32" and job.options.rounding == "stochastic":
+        report.notes.append("--rounding stochastic has no effect on float32 weights")
+    if loss := _explain_loss(job, plan, outcome):
+        report.warnings.append(f"{loss.message}. {loss.hint}")
     return report
 
 
-def require_change(job: MergeJob, plan: Plan, outcome: Outcome) -> None:
-    if any(measure.changed for measure in outcome.measures.values()):
-        return
+def require_update(job: MergeJob, plan: Plan, outcome: Outcome) -> None:
+    """Refuses an output that lacks an adapter's update. `--rounding nearest` accepts a loss of part of it."""
+    if not any(measure.changed for measure in outcome.measures.values()):
+        raise _explain_no_change(job, plan, outcome)
+    if job.options.rounding != "nearest" and (loss := _explain_loss(job, plan, outcome)):
+        raise loss
+
+
+def _explain_loss(job: MergeJob, plan: Plan, outcome: Outcome) -> InputError | None:
+    for index, share in total(outcome.measures.values()).shares.items():
+        if share.is_lost:
+            steps = [step for step in plan.steps() if step.merge and step.merge.placements]
+            biases = {name: m.shares[index].bias for name, m in outcome.measures.items() if index in m.shares}
+            worst = min(steps, key=lambda step: biases.get(step.name, 0.0))
+            return InputError(
+                f"rounding to {_name_type(job, worst)} {describe_loss(share.survived)} the update of "
+                f"{job.adapters[index].label}",
+                code=Code.UPDATE_LOST,
+                hint=_suggest_remedy(job, worst, outcome),
+            )
+    return None
+
+
+def _explain_no_change(job: MergeJob, plan: Plan, outcome: Outcome) -> InputError:
     labels = " and ".join(adapter.label for adapter in job.adapters)
     start = f"merging {labels} changes no value of {job.bases.label}"
     rounding = _measure_rounding(job, plan, outcome)
     if rounding and rounding.dtype != "float32":
-        raise InputError(
+        worst = next(step for step in plan.steps() if step.name == rounding.worst_tensor)
+        return InputError(
             f"{start}: the whole update is lost in rounding to {rounding.dtype}",
             code=Code.UPDATE_LOST,
-            hint=_suggest_remedy(job, rounding),
+            hint=_suggest_remedy(job, worst, outcome),
         )
-    raise InputError(
+    return InputError(
         f"{start}: the update is zero",
         code=Code.NO_CHANGE,
         hint="B is all zeros until training changes it. Use a trained checkpoint, at a weight other than 0.",
@@ -107,23 +126,31 @@ def _measure_rounding(job: MergeJob, plan: Plan, outcome: Outcome) -> Rounding |
     if not overall.update:
         return None
     worst, measure = max(outcome.measures.items(), key=lambda entry: entry[1].relative_error)
-    dtype = next(step.slots[0].dtype.name for step in plan.steps() if step.name == worst)
-    if job.options.quantize not in (None, SAME):
-        dtype = str(job.options.quantize)
     return Rounding(
-        dtype=dtype,
+        dtype=_name_type(job, next(step for step in plan.steps() if step.name == worst)),
         error=overall.relative_error,
         worst_tensor=worst,
         worst_error=measure.relative_error,
         survived=overall.survived,
-        method=job.options.rounding,
-        seed=job.options.rounding_seed,
+        method="stochastic" if overall.is_stochastic else "nearest",
+        seed=(job.options.seed or 0) if overall.is_stochastic else None,
+        stochastic=sum(measure.is_stochastic for measure in outcome.measures.values()),
     )
 
 
-def _suggest_remedy(job: MergeJob, rounding: Rounding) -> str:
-    if job.options.quantize:
-        return "Leave out --quantize to keep it."
-    if rounding.method == "nearest" and rounding.dtype != "float32" and rounding.survived < MOSTLY_KEPT:
-        return "Use --rounding stochastic or --dtype float32 to keep it."
-    return "Use --dtype float32 to keep it."
+def _name_type(job: MergeJob, step: Step) -> str:
+    return step.slots[0].dtype.name if job.options.quantize in (None, SAME) else str(job.options.quantize)
+
+
+def _suggest_remedy(job: MergeJob, step: Step, outcome: Outcome) -> str:
+    if step.encoder and not step.encoder.takes_draws:
+        return (
+            f"llama.cpp encodes {step.encoder.name}, and rounds each value back to the level that it had. "
+            "Leave out --quantize, use --quantize q8_0, or merge into the floating-point model with "
+            "--quantize."
+        )
+    wider = "leave out --quantize" if step.encoder else "use --dtype float32"
+    if outcome.measures[step.name].is_stochastic:
+        return f"To keep it, {wider}."
+    drawn = "leave out --rounding" if job.options.rounding == "nearest" else "use --rounding stochastic"
+    return f"To keep it, {drawn}, or {wider}."

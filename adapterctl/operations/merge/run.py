@@ -12,7 +12,7 @@ from adapterctl.operations.merge.job import open_job
 from adapterctl.operations.merge.options import MergeOptions
 from adapterctl.operations.merge.planning import plan_output
 from adapterctl.operations.merge.report import MergeReport
-from adapterctl.operations.merge.results import describe_inputs, describe_rounding, require_change
+from adapterctl.operations.merge.results import describe_inputs, describe_rounding, require_update
 from adapterctl.operations.writing import describe_output
 from adapterctl.storage.hub.store import stream_from_hub
 
@@ -28,7 +28,7 @@ def merge(options: MergeOptions) -> MergeReport:
     with start_engine(job) as bind_adapters:
         bound = [bind_target(job, target, bind_adapters) for target in job.bases.targets]
         plan, planned = plan_output(job, bound)
-        outcome = execute(plan, job.destination, functools.partial(require_change, job, plan))
+        outcome = execute(plan, job.destination, functools.partial(require_update, job, plan))
     return describe_inputs(job, bound).including(
         planned, describe_rounding(job, plan, outcome), describe_output(plan, job.destination, outcome)
     )

@@ -19,6 +19,7 @@ from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F32, I8, U8, DType
 from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw
 from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors.stochastic import Draws, pick_levels
 
 STATE = ".quant_state.bitsandbytes__"
 _STATE_BYTES = 4096
@@ -176,13 +177,15 @@ class _BlockEncoder(Encoder):
     def count_block_rows(self, columns: int) -> int:
         return self.block // math.gcd(self.block, columns)
 
-    def encode(self, values: Array) -> Encoded:
+    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         block = self.block
         levels, order, bounds = _sort_levels(self.name)
         flat = values.reshape(-1)
         blocks = (np.pad(flat, (0, -len(flat) % block)) if len(flat) % block else flat).reshape(-1, block)
         largest = _find_largest(blocks)[:, None]
         shares = (blocks * invert_safely(largest)).reshape(-1)
+        if draws:
+            shares = pick_levels(shares, LEVELS[self.name], draws)
         # Fifteen comparisons of whole arrays are several times faster than a binary search.
         codes, above = np.zeros(len(shares), np.uint8), np.empty(len(shares), bool)
         for bound in bounds:

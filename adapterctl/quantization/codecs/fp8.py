@@ -5,6 +5,7 @@ The kernels multiply the exact codes and scale the sums, so these weights are de
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,6 +30,7 @@ from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F8_E4M3, F8_E5M2, F8_E8M0, F32, I8, U8, DType
 from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors.stochastic import Draws, pick_levels
 
 FP8 = (F8_E4M3, F8_E5M2)
 LARGEST_VALUE = 448
@@ -90,14 +92,14 @@ class _BlockEncoder(Encoder):
         """transformers' decoder and kernels disagree on a partial block, unless it is the only one."""
         return all(size < self.block or size % self.block == 0 for size in shape)
 
-    def encode(self, values: Array) -> Encoded:
+    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         rows, columns = values.shape
         height, width = min(self.block, rows), min(self.block, columns)
         bands = values.reshape(-1, height, columns)
         largest = np.abs(bands).max(1).reshape(len(bands), -1, width).max(2)
         factors = np.where(largest > 1e-30, invert_safely(largest) * np.float32(LARGEST_VALUE), np.float32(1))
         scales = 1 / factors
-        codes = round_to_e4m3(bands * factors.repeat(width, 1)[:, None])
+        codes = round_to_e4m3(bands * factors.repeat(width, 1)[:, None], draws)
         return Encoded(
             codes,
             scales,
@@ -118,8 +120,10 @@ class _BlockEncoder(Encoder):
         }
 
 
-def round_to_e4m3(values: Array) -> Array:
-    """Round to nearest, ties to even. No magnitude may be over 448."""
+def round_to_e4m3(values: Array, draws: Draws | None = None) -> Array:
+    """Round to nearest, ties to even, unless there are `draws`. No magnitude may be over 448."""
+    if draws:
+        values = pick_levels(values, _list_levels(), draws)
     # Adding 2^20 times a value's own power of two makes the FPU round it to three fraction bits, and leaves
     # its four significant bits at the bottom of the sum.
     power = np.maximum((values.view(np.uint32) & 0x7F800000).view(np.float32), np.float32(2.0**-6))
@@ -131,6 +135,12 @@ def round_to_e4m3(values: Array) -> Array:
     codes += bits.astype(np.uint8) - np.uint8((127 + 20 - 6) * 8 % 256)
     codes |= np.signbit(values) * np.uint8(128)
     return np.asarray(codes)
+
+
+@functools.cache
+def _list_levels() -> tuple[float, ...]:
+    values = floats.widen(np.arange(256, dtype=np.uint8), F8_E4M3)
+    return tuple(values[np.isfinite(values)].tolist())
 
 
 BY_BLOCK = Codec("fp8", decode_blocks, (_BlockEncoder("fp8", _BLOCKS[0], is_for_training=False),))

@@ -23,6 +23,7 @@ from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F8_E4M3, F32, DType
 from adapterctl.tensors.ref import Shape
+from adapterctl.tensors.stochastic import Draws
 
 MARKER = "scaled_fp8"
 HEADER_FORMATS = "_quantization_metadata"
@@ -97,9 +98,9 @@ class WholeEncoder(Encoder):
     def scale(self) -> float:
         return float(np.float32(max(self.largest / LARGEST_VALUE, 1e-30))) if self.largest else 1.0
 
-    def encode(self, values: Array) -> Encoded:
+    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         scale = np.float32(self.scale)
-        codes = round_to_e4m3(np.clip(values / scale, -LARGEST_VALUE, LARGEST_VALUE))
+        codes = round_to_e4m3(np.clip(values / scale, -LARGEST_VALUE, LARGEST_VALUE), draws)
         return Encoded(codes, np.empty(0, np.float32), lambda: floats.widen(codes, F8_E4M3) * scale)
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:

@@ -17,6 +17,7 @@ from adapterctl.tensors import ggml
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F16, DType
 from adapterctl.tensors.ref import Shape
+from adapterctl.tensors.stochastic import Draws, pick_levels
 
 SAME = "same"
 """Each updated weight in the type that it had."""
@@ -33,8 +34,14 @@ _GGML_TYPES = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
 class BlockEncoder(Encoder):
     dtype: DType = F16
 
-    def encode(self, values: Array) -> Encoded:
-        if self.name in PLAIN_TYPES:
+    @property
+    def takes_draws(self) -> bool:
+        return self.name in PLAIN_TYPES
+
+    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
+        if draws:
+            packed = _draw_blocks(values.reshape(-1, 32), self.name, draws).reshape(-1)
+        elif self.name in PLAIN_TYPES:
             packed = ggml.import_gguf().quantize(values, ggml.find_kind(self.dtype.code)).reshape(-1)
         else:
             packed = llama_cpp.encode_rows(values, self.dtype)
@@ -51,6 +58,38 @@ class BlockEncoder(Encoder):
 
     def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:
         return {}
+
+
+def _draw_blocks(blocks: Array, name: str, draws: Draws) -> Array:
+    """Blocks of a plain type. Their levels span all their values, since a clipped one loses its update."""
+    bits, low, high = int(name[1]), blocks.min(1, keepdims=True), blocks.max(1, keepdims=True)
+    half = 1 << bits - 1
+    if name.endswith("_1"):
+        levels, least = range(2 * half), _round_half(low, -np.inf)
+        scales = _round_half((high - least) / levels[-1], np.inf)
+        blocks, fields = blocks - least, [scales, least]
+    else:
+        # As in ggml, the largest magnitude takes the lowest level, which has no twin above zero.
+        levels, is_flipped = range(-half + (bits == 8), half), (high > -low) & (bits < 8)
+        down, up = np.where(is_flipped, high, -low), np.where(is_flipped, -low, high)
+        scales = _round_half(np.maximum(down / -levels[0], up / levels[-1]), np.inf)
+        fields = [np.where(is_flipped, -scales, scales)]
+    steps = np.divide(blocks, fields[0], out=np.zeros_like(blocks), where=scales != 0)
+    codes = pick_levels(steps, tuple(levels), draws).astype(np.int8)
+    if bits == 8:
+        fields.append(codes)
+    else:
+        codes -= levels[0]
+        fields += [np.packbits(codes >> 4, axis=1, bitorder="little")] if bits == 5 else []
+        fields.append(codes[:, :16] & 15 | codes[:, 16:] << 4)
+    return np.hstack([field.view(np.uint8) for field in fields])
+
+
+def _round_half(values: Array, towards: float) -> Array:
+    """To float16, in one direction. What float32's own rounding has added does not count."""
+    halves = values.astype(np.float16)
+    is_short = (values - halves) * np.sign(towards) > np.abs(values) * 2.0**-22
+    return np.where(is_short, np.nextafter(halves, np.float16(towards)), halves)
 
 
 def require_encoder(dtype: DType) -> None:

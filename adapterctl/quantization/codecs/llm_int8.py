@@ -14,6 +14,9 @@ from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F16, F32, I8, I32, I64, U8, DType
 from adapterctl.tensors.ref import Shape
+from adapterctl.tensors.stochastic import Draws, pick_levels
+
+_LEVELS = tuple(range(-127, 128))
 
 
 def decode(decoding: Decoding) -> None:
@@ -38,9 +41,10 @@ class _RowEncoder(Encoder):
     rounds_first_to = F16
     restores_to = F32
 
-    def encode(self, values: Array) -> Encoded:
+    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         largest = np.abs(values).max(1, keepdims=True)
-        codes = np.rint(values * (invert_safely(largest) * np.float32(127))).astype(np.int8)
+        steps = values * (invert_safely(largest) * np.float32(127))
+        codes = (pick_levels(steps, _LEVELS, draws) if draws else np.rint(steps)).astype(np.int8)
         return Encoded(codes, largest, lambda: codes * largest * np.float32(1 / 127))
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:

@@ -154,7 +154,7 @@ def test_tokenizer_larger_than_the_embedding(base, tmp_path):
 def test_update_that_the_dtype_would_lose(tmp_path):
     base = write_base(tmp_path / "base", {f"{Q}.weight": torch.ones(8, 8, dtype=torch.bfloat16)})
     adapter = write_adapter(tmp_path / "a", {A: torch.full((2, 8), 0.01), B: torch.full((8, 2), 0.025)})
-    assert codes(adapterctl.check(adapter, base=base), "warning") == ["update-lost"]
+    assert codes(adapterctl.check(adapter, base=base), "note") == ["update-lost"]
 
 
 @pytest.mark.parametrize("times", [0, 1])

@@ -80,8 +80,8 @@ def test_a_merge_that_is_absent_or_doubled(check, cli, tmp_path):
 
 def test_a_merge_that_is_rounded_away(check, tmp_path):
     save_adapter(tmp_path, tiny_model().bfloat16(), size=4e-5)
-    merge(tmp_path)
-    assert "--rounding stochastic" in find_loss(check()).hint
+    merge(tmp_path, rounding="nearest")
+    assert "adapterctl merge" in find_loss(check()).hint
     merge(tmp_path, dtype="float32", force=True)
     assert check().run.kept > 0.99
 

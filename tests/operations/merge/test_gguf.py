@@ -214,12 +214,17 @@ def test_quantizing_gives_the_bytes_of_llama_quantize(family, format, with_llama
     assert report.rounding.dtype == format
 
 
-def test_the_report_says_how_much_survives_quantizing_again(with_llama_cpp, tmp_path):
+def test_a_k_quant_that_would_lose_the_update_is_refused(with_llama_cpp, tmp_path):
     wide, adapter, _ = save_pair(tmp_path, "llama", lora(target_modules=["up_proj"]), **WIDE)
     base, name = tmp_path / "q.gguf", "blk.0.ffn_up.weight"
     run_llama_program("llama-quantize", wide, base, "q4_k_m", 1)
     adapterctl.merge((adapter, 0.01), base=base, dtype="float32", output=tmp_path / "exact.gguf")
-    report = adapterctl.merge((adapter, 0.01), base=base, quantize="same", output=tmp_path / "out.gguf")
+    again = {"base": base, "quantize": "same", "output": tmp_path / "out.gguf"}
+    with pytest.raises(adapterctl.AdapterctlError, match="q4_k loses most of the update") as caught:
+        adapterctl.merge((adapter, 0.01), **again)
+    assert caught.value.code == "update-lost" and "Leave out --quantize" in caught.value.hint
+    assert not (tmp_path / "out.gguf").exists()
+    report = adapterctl.merge((adapter, 0.01), rounding="nearest", **again)
     assert [kind for kind, _ in read_stored(tmp_path / "out.gguf").values()] == [
         k for k, _ in read_stored(base).values()
     ]

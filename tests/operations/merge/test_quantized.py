@@ -175,13 +175,15 @@ def test_a_mixture_of_experts_loads(family, format, tmp_path):
     assert torch.cosine_similarity(logits(load_quantized(tmp_path / "out")), logits(wrapped), -1).mean() > 0.9
 
 
-def test_quantizing_again_reports_that_a_small_update_is_erased(tmp_path, cli):
+def test_quantizing_again_keeps_a_small_update_that_nearest_erases(tmp_path, cli):
     wide_llama().save_pretrained(tmp_path / "original")
     model = load_quantized(tmp_path / "original", "nf4")
     model.save_pretrained(tmp_path / "base")
     wrapped = train_on(model, tmp_path / "adapter", size=0.0005)
     assert assert_merges_like(wrapped, tmp_path).rounding.survived == pytest.approx(1, abs=0.01)
-    again = merged(tmp_path, "again", quantize="nf4")
+    kept = merged(tmp_path, "kept", quantize="nf4")
+    assert kept.rounding.survived > 0.98 and not kept.warnings
+    again = merged(tmp_path, "again", quantize="nf4", rounding="nearest")
     assert again.rounding.survived < 0.1 and "loses most of the update" in again.warnings[0]
     run = cli(
         "merge", tmp_path / "adapter", "--base", tmp_path / "base", "-o", tmp_path / "8", "--quantize", "int8"

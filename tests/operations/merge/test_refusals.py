@@ -108,17 +108,11 @@ def test_language_update_never_lands_on_a_tower(refusal, tmp_path):
 def test_update_lost_in_rounding(refusal, cli, tmp_path):
     write_base(tmp_path / "base", {f"{Q}.weight": torch.ones(8, 8, dtype=torch.bfloat16)})
     write_adapter(tmp_path / "adapter", {A: torch.full((2, 8), 0.01), B: torch.full((8, 2), 0.025)})
-    error = refusal()
+    error = refusal("--rounding", "nearest")
     assert error["code"] == "update-lost" and "--dtype float32" in error["hint"]
     paths = (tmp_path / "adapter", "--base", tmp_path / "base", "-o", tmp_path / "out")
     assert cli("merge", *paths, "--dtype", "float32").status == 0
     torch.testing.assert_close(read_tensors(tmp_path / "out")[f"{Q}.weight"], torch.full((8, 8), 1.001))
-
-
-def test_update_mostly_lost_warns(cli, tmp_path):
-    adapter = write_adapter(tmp_path / "adapter", lora_alpha=0.002)
-    done = cli("merge", adapter, "--base", write_base(tmp_path / "base"), "-o", tmp_path / "out")
-    assert done.status == 0 and "loses most of the update" in done.err
 
 
 def test_overflow_in_float16(refusal, tmp_path):

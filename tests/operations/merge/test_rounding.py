@@ -45,11 +45,11 @@ class Case:
 @pytest.mark.parametrize("dtype", TYPES)
 def test_stochastic_rounding_keeps_what_nearest_loses(dtype, kernel_path, tmp_path):
     case = Case(tmp_path, dtype)
-    report, merged = case.merge()
+    report, merged = case.merge(rounding="nearest")
     assert report.rounding.survived == pytest.approx(case.measure_survival(merged), abs=0.01)
-    assert report.rounding.survived < 0.6 and "--rounding stochastic" in report.warnings[0]
+    assert report.rounding.survived < 0.6 and "leave out --rounding" in report.warnings[0]
     assert (report.kernel, report.rounding.method, report.rounding.seed) == (kernel_path, "nearest", None)
-    report, merged = case.merge(rounding="stochastic")
+    report, merged = case.merge()
     assert case.measure_survival(merged) == pytest.approx(1, abs=0.04)
     assert report.rounding.survived == pytest.approx(case.measure_survival(merged), abs=0.01)
     assert (report.rounding.method, report.rounding.seed, report.warnings) == ("stochastic", 0, [])
@@ -113,10 +113,10 @@ def test_check_accepts_one_merge_of_either_kind_and_no_other(dtype, kernel_path,
     assert not case.audit("base").ok
 
 
-def test_check_suggests_the_flag(tmp_path):
+def test_check_notes_that_other_tools_would_lose_it(tmp_path):
     case = Case(tmp_path)
     findings = adapterctl.check(case.adapter, base=case.base).findings
-    assert "--rounding stochastic" in next(f.hint for f in findings if f.code == "update-lost")
+    assert "adapterctl merge" in next(f.hint for f in findings if f.code == "update-lost")
 
 
 def test_float32_has_nothing_to_round(tmp_path):
@@ -128,9 +128,8 @@ def test_float32_has_nothing_to_round(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--seed 1", "Add --rounding stochastic"),
+        ("--rounding nearest --seed 1", "Leave out --rounding nearest"),
         ("--rounding stochastic --seed -1", "negative"),
-        ("--rounding stochastic --quantize nf4", "not to quantized formats"),
         ("--rounding up", "nearest"),
     ],
 )

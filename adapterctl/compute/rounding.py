@@ -1,0 +1,123 @@
+"""The choice between rounding a weight to nearest and rounding it stochastically."""
+
+from __future__ import annotations
+
+import math
+
+from adapterctl.adapters.update import Matrix
+from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.measure import CERTAIN, MAY_BE_LOST, Measure, Share
+from adapterctl.compute.merging import Tile, as_rows, join_tiles, merge_ranges
+from adapterctl.plan.steps import Merge
+from adapterctl.quantization.encoding import Encoder
+from adapterctl.tensors import floats
+from adapterctl.tensors.arrays import np
+from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.ref import TILE, split_rows
+from adapterctl.tensors.stochastic import Draws, pick_neighbours, seed_draws
+
+_SAMPLE_ELEMENTS = 1 << 14
+_FEWEST_RUNS, _MOST_RUNS = 4, 16
+_TRIES = 32
+
+
+class _Numpy(Cpu):
+    """Kernels and GPUs add in orders of their own, and a last bit must not tip the choice."""
+
+    def add_product(self, tile: Matrix, left: Matrix, right: Matrix) -> None:
+        tile += left @ right
+
+    def uses_kernel(self, *dtypes: DType) -> bool:
+        return False
+
+
+def choose_draws(name: str, merge: Merge, encoder: Encoder | None) -> Draws | None:
+    """The draws for a weight, or None if it is to be rounded to nearest."""
+    method, seed = merge.rounding
+    if method == "nearest" or not (encoder.takes_draws if encoder else merge.dtype.bits == 16):
+        return None
+    if method == "auto":
+        measure = sample_rounding(merge, encoder)
+        unseen = math.sqrt(1 - measure.count / merge.source.numel) if measure.count else 0.0
+        if all(_survives(share, unseen) for share in measure.shares.values()):
+            return None
+    if 0 < merge.source.numel <= 2 * _SAMPLE_ELEMENTS:
+        return _find_even_draws(name, merge, encoder)
+    return seed_draws(seed, name)
+
+
+def _find_even_draws(name: str, merge: Merge, encoder: Encoder | None) -> Draws:
+    """Luck does not even out over the few values of a small weight, so it gets the best of several tries."""
+    misses: dict[Draws, float] = {}
+    with np.errstate(all="ignore"):
+        (tile,) = merge_ranges(merge, _Numpy(), [(0, as_rows(merge).rows)])
+        for attempt in range(_TRIES):
+            draws, measure = seed_draws(f"{merge.rounding.seed}:{attempt}", name), Measure()
+            if not floats.fits(tile.values, merge.dtype):
+                return draws
+            stored = (
+                encoder.encode(tile.values, draws).restore()
+                if encoder
+                else pick_neighbours(tile.values, merge.dtype, draws)
+            )
+            measure.add_exactly(tile.turns, tile.values, stored)
+            misses[draws] = max(abs(share.survived - 1) for share in measure.shares.values())
+            if misses[draws] <= MAY_BE_LOST / 2:
+                break
+    return min(misses, key=misses.__getitem__)
+
+
+def sample_rounding(merge: Merge, encoder: Encoder | None = None) -> Measure:
+    """What rounding to nearest does to rows from all over a weight."""
+    matrix, measure = as_rows(merge), Measure()
+    if not matrix.numel:
+        return measure
+    unit = encoder.count_block_rows(matrix.columns) if encoder else 1
+    with np.errstate(all="ignore"):
+        tiles = list(merge_ranges(merge, _Numpy(), _spread_ranges(merge, unit)))
+        _measure_tile(join_tiles(tiles), merge.dtype, encoder, measure)
+        # An update may lie in a few rows, such as those of new tokens.
+        missed = {one.adapter for one in merge.placements} - {n for n, s in measure.shares.items() if s.size}
+        if missed and measure.count < matrix.numel:
+            measure, band = Measure(), unit * matrix.columns
+            ranges = list(split_rows(matrix.rows, matrix.columns, band * max(1, TILE // band)))
+            for tile in merge_ranges(merge, _Numpy(), ranges):
+                _measure_tile(tile, merge.dtype, encoder, measure)
+    return measure
+
+
+def _spread_ranges(merge: Merge, unit: int) -> list[tuple[int, int]]:
+    """Runs of whole blocks of `unit` rows, from the middle of equal stretches of the weight."""
+    matrix = as_rows(merge)
+    blocks, wanted = -(-matrix.rows // unit), -(-_SAMPLE_ELEMENTS // (unit * matrix.columns))
+    parts = max(placement.part[1] for placement in merge.placements)
+    runs = min(max(parts, _FEWEST_RUNS if unit == 1 else min(wanted, _FEWEST_RUNS)), _MOST_RUNS)
+    height = -(-wanted // runs)
+    if 2 * runs * height >= blocks:
+        return [(0, matrix.rows)]
+    starts = ((2 * run + 1) * blocks // (2 * runs) - height // 2 for run in range(runs))
+    return [(start * unit, min((start + height) * unit, matrix.rows)) for start in starts]
+
+
+def _measure_tile(tile: Tile, dtype: DType, encoder: Encoder | None, measure: Measure) -> None:
+    if tile.before is None or not floats.fits(tile.values, dtype):  # The merge itself will say why.
+        return
+    if encoder:
+        stored, never = (encoder.encode(values).restore() for values in (tile.values, tile.before))
+        measure.add_quantized(tile.turns, tile.values, stored, never)
+    else:
+        measure.add_exactly(tile.turns, tile.values, floats.round_to(tile.values, dtype))
+
+
+def _survives(share: Share, unseen: float) -> bool:
+    """A sample must leave room for the rows that it has not seen, and for its own noise.
+
+    A base that lies between a format's levels gets the benefit of the doubt. Its own error decides which
+    values move, as draws would, and draws on top of that would double the format's noise.
+    """
+    noise = math.sqrt(share.noise)
+    allowed = MAY_BE_LOST * share.size
+    margin = unseen * (allowed / 2 + 2 * noise)
+    excuse = share.shrinkage + (CERTAIN + 2) * math.sqrt(share.chance)
+    # Where many values lie on ties, any update tips them by a whole step, and too much of it is stored.
+    return margin - allowed - excuse <= share.bias <= allowed + CERTAIN * noise
