@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.loader_files import (
+    EMBEDDER_FILE,
+    LICENCE_FILE,
+    MODEL_PART,
+    PROCESSOR_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    find_named_files,
+    is_library_file,
+    is_run_file,
+)
 from adapterctl.containers.opening import has_weights
 from adapterctl.containers.registry import list_suffixes
 from adapterctl.storage.files import Folder, InputFile
-from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX
 
 _MODEL_STEM = re.compile(r"(model|pytorch_model|diffusion_pytorch_model|consolidated)\b", re.IGNORECASE)
 _OTHER_FORMATS = re.compile(r".*\.(onnx|onnx_data|h5|msgpack|ot|tflite|mlmodel|nemo|llamafile)")
@@ -30,19 +41,13 @@ _FOREIGN_FOLDER = re.compile(
     r"checkpoint-.*|global_step.*|runs|wandb|logs|original|onnx|openvino|coreml|metal|.*\.mlpackage"
     r"|(pytorch_model_fsdp|optimizer)_\d+"
 )
-TOKENIZER_FILE = re.compile(
-    r"tokenizer.*\.(json|model(\.v\d+)?)|(\w+_)?vocab(-\w+)?\.(json|txt)|(merges|dict)\.txt|bpe\.codes"
-    r"|(added_tokens|special_tokens_map|normalizer|tekken|byte_maps|emoji|word_(shape|pronunciation))\.json"
-    r"|.*\.(spm|tiktoken|tokenizer)|(spiece|spm\w*|sentencepiece.*|ice_text|tiktoken)\.model|tokenization_\w+\.py"
-)
-TEMPLATE_FILE = re.compile(r"chat_template\.(json|jinja)|additional_chat_templates/.*")
-EMBEDDER_FILE = re.compile(r"(modules|config_sentence_transformers|sentence_[\w-]+_config)\.json|\d+_\w+/.*")
-"""sentence-transformers' settings, and its further layers in 1_Pooling, 2_Dense and so on."""
-_PROCESSOR_FILE = re.compile(
-    r"(\w*processor|audio_tokenizer|generation)_config\.json|(\w*processing|feature_extraction)_\w+\.py"
-)
-_ADAPTERS_OWN = re.compile(r"README\.md|(LICEN[CS]E|NOTICE)[\w.-]*|value_head\.(safetensors|bin)")
+_ADAPTERS_OWN = re.compile(r"README\.md|value_head\.(safetensors|bin)")
+_UNREAD = "no loader is known to read it"
+_LEFT_BY_RUN = "a training run's arguments, logs or data"
 _MAX_DEPTH = 6
+
+FindReason = Callable[[Folder, str], str | None]
+"""Why an entry of a folder is left out, or None."""
 
 
 @dataclass
@@ -52,13 +57,23 @@ class Sidecars:
     files: dict[str, InputFile] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     """Each name, with the reason. A folder's name ends in `/`."""
+    unknown: list[str] = field(default_factory=list)
+    """Those of `files` that are there only because an unknown loader may read them."""
 
 
-def list_model_sidecars(checkpoint: Checkpoint) -> Sidecars:
-    """All of a model's folder but other copies of its weights, adapter files, trainer state and leftovers."""
+def list_model_sidecars(checkpoint: Checkpoint, is_known: bool = True) -> Sidecars:
+    """The files that belong to a model. From the Hub, that is all but other weights, state and leftovers.
+
+    Of any other folder it is what a loader reads, the model's code and the licences. Unless its loader
+    `is_known`, that may be any file at the top that does not look like a training run's.
+    """
+    if checkpoint.folder is None or not checkpoint.owns_folder:
+        return Sidecars()
     weight_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
 
     def find_reason(folder: Folder, name: str) -> str | None:
+        if MODEL_PART.fullmatch(name):
+            return None
         if name.endswith("/"):
             is_layer = folder.has("modules.json") and EMBEDDER_FILE.fullmatch(name)
             is_other_model = not is_layer and has_weights(folder.sub(name[:-1]))
@@ -68,7 +83,21 @@ def list_model_sidecars(checkpoint: Checkpoint) -> Sidecars:
         is_copy = _is_weights(name) and folder.file(name).size > weight_bytes / 4
         return "another copy of the weights" if is_copy else None
 
-    return _sort_files(checkpoint, find_reason)
+    return _keep_model_files(
+        checkpoint.folder, find_reason, lambda why: _sort_files(checkpoint, why), is_known
+    )
+
+
+def list_pipeline_sidecars(folder: Folder, find_reason: FindReason) -> Sidecars:
+    """The files that belong to a pipeline, from its own folder or that of a component without weights."""
+
+    def sort(find_reason: FindReason) -> Sidecars:
+        sidecars = Sidecars()
+        for name in folder.list_entries():
+            _add_entry(sidecars, folder, name, explain_clutter(name) or find_reason(folder, name))
+        return sidecars
+
+    return _keep_model_files(folder, find_reason, sort, is_known=folder.has(PIPELINE_INDEX))
 
 
 def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) -> Sidecars:
@@ -79,19 +108,24 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
     names = checkpoint.folder.files() if checkpoint.folder and checkpoint.owns_folder else []
     # A model's config.json beside an adapter would make transformers look for that model there.
     is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not any(map(_is_model_weights, names))
+    named = find_named_files(checkpoint.folder, with_model=False) if checkpoint.folder and names else set()
 
     def find_reason(folder: Folder, name: str) -> str | None:
-        if any(kind.fullmatch(name) for kind in (TOKENIZER_FILE, TEMPLATE_FILE, _PROCESSOR_FILE)):
+        if any(
+            kind.fullmatch(name) for kind in (TOKENIZER_FILE, TEMPLATE_FILE, PROCESSOR_FILE, LICENCE_FILE)
+        ):
             return None
-        if "modules.json" in names and (EMBEDDER_FILE.fullmatch(name) or name.endswith(".py")):
-            return None  # The code is that of its custom layers.
+        if name in named:
+            return None
+        if "modules.json" in names and EMBEDDER_FILE.fullmatch(name):
+            return _LEFT_BY_RUN if name.endswith("/") and not _holds_layer(folder.sub(name[:-1])) else None
         if name == MODEL_CONFIG:
             return None if stays_adapter and is_alone else "the output has its own config"
         if _ADAPTERS_OWN.fullmatch(name):
             return None if stays_adapter else "belongs to the adapter, not to the model"
-        return "adapter file" if _ADAPTER.fullmatch(name) else "no loader is known to read it"
+        return "adapter file" if _ADAPTER.fullmatch(name) else _UNREAD
 
-    return _sort_files(checkpoint, find_reason)
+    return _without_run_files(_sort_files(checkpoint, find_reason), named)
 
 
 def list_tokenizer_files(folder: Folder) -> dict[str, InputFile]:
@@ -109,7 +143,7 @@ def list_tokenizer_files(folder: Folder) -> dict[str, InputFile]:
 
 def is_loader_file(name: str) -> bool:
     """Whether a file of this name is known to belong beside the weights of a model or an adapter."""
-    kinds = (TOKENIZER_FILE, TEMPLATE_FILE, EMBEDDER_FILE, _PROCESSOR_FILE, _ADAPTERS_OWN)
+    kinds = (TOKENIZER_FILE, TEMPLATE_FILE, EMBEDDER_FILE, PROCESSOR_FILE, LICENCE_FILE, _ADAPTERS_OWN)
     return any(kind.fullmatch(name) for kind in kinds)
 
 
@@ -132,7 +166,61 @@ def list_files_under(folder: Folder, prefix: str = "") -> Sidecars:
     return sidecars
 
 
-def _sort_files(checkpoint: Checkpoint, find_reason: Callable[[Folder, str], str | None]) -> Sidecars:
+def _is_published(folder: Folder) -> bool:
+    """Whether it is a repository of the Hub, also where it is named by its place in the Hub's cache."""
+    return folder.commit is not None or bool(
+        folder.path and HUB_SNAPSHOT.search(folder.path.resolve().as_posix())
+    )
+
+
+def _holds_layer(folder: Folder) -> bool:
+    """sentence-transformers numbers the folders of its layers, but so do people their data sets."""
+    return has_weights(folder) or any(map(is_library_file, folder.files()))
+
+
+def _keep_model_files(
+    folder: Folder, find_reason: FindReason, sort: Callable[[FindReason], Sidecars], is_known: bool
+) -> Sidecars:
+    """What `sort` gives, but of a folder that is not published only the model, its code and its licences."""
+    if _is_published(folder):
+        return sort(find_reason)
+    named, unknown = find_named_files(folder), []
+    has_own_classes = folder.has(PIPELINE_INDEX) or any(
+        name.startswith("diffusion_") for name in folder.files()
+    )
+
+    def find_local_reason(folder: Folder, name: str) -> str | None:
+        if name in named and not _ADAPTER.fullmatch(name):
+            return None
+        if reason := find_reason(folder, name):
+            return reason
+        if is_library_file(name) or LICENCE_FILE.fullmatch(name):
+            return None
+        if is_run_file(name):
+            return _LEFT_BY_RUN
+        if name.endswith("/"):
+            is_layer = folder.has("modules.json") and EMBEDDER_FILE.fullmatch(name)
+            return None if is_layer and _holds_layer(folder.sub(name[:-1])) else _UNREAD
+        if is_known and not name.endswith((".safetensors", *[".py"] * has_own_classes)):
+            return _UNREAD
+        unknown.append(name)
+        return None
+
+    return replace(_without_run_files(sort(find_local_reason), named), unknown=unknown)
+
+
+def _without_run_files(sidecars: Sidecars, named: set[str]) -> Sidecars:
+    """A folder that a loader reads may hold a run's files too."""
+    for path in list(sidecars.files):
+        *folders, name = path.split("/")
+        inner = [*(f"{one}/" for one in folders[1:]), name] if folders else []
+        if path not in named and not MODEL_PART.fullmatch(path) and any(map(is_run_file, inner)):
+            del sidecars.files[path]
+            sidecars.left_out[path] = _LEFT_BY_RUN
+    return sidecars
+
+
+def _sort_files(checkpoint: Checkpoint, find_reason: FindReason) -> Sidecars:
     sidecars, folder = Sidecars(), checkpoint.folder
     if folder is None or not checkpoint.owns_folder:
         return sidecars

@@ -16,12 +16,8 @@ from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import Audit, audit, is_rounding_of
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sidecars import (
-    EMBEDDER_FILE,
-    TOKENIZER_FILE,
-    list_adapter_sidecars,
-    list_model_sidecars,
-)
+from adapterctl.containers.loader_files import EMBEDDER_FILE, TOKENIZER_FILE
+from adapterctl.containers.sidecars import list_adapter_sidecars, list_model_sidecars
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.errors import Code, counted
 from adapterctl.errors.findings import Finding

@@ -256,6 +256,13 @@ class Code(StrEnum):
         "The config still states a tie that the weights no longer have.",
         "warning",
     )
+    LOCAL_PATH = "local-path", "A local path was left out of the output, or kept for its loader.", "note"
+    UNKNOWN_FILES = "unknown-files", "Files were copied because the model's loader may read them.", "note"
+    LICENCES_DIFFER = (
+        "licences-differ",
+        "The inputs have different licences, so the output states all.",
+        "note",
+    )
     HEAD_COPIED = "head-copied", "The base's own head is copied, and the new class may not use it.", "note"
     VALUES_UNREAD = "values-unread", "The values are remote, so only `--stats` reads them.", "note"
     NOT_CHECKED = "not-checked", "Something could not be checked. A note for a lone file.", "warning"

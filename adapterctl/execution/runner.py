@@ -17,6 +17,7 @@ from adapterctl.execution.distributed.writing import follow_writing, lead_writin
 from adapterctl.execution.layout import Layout, lay_out
 from adapterctl.execution.progress import track_progress
 from adapterctl.execution.signals import hold_signals, pass_point_of_no_return
+from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.steps import Step
 from adapterctl.storage.files import InputFile
@@ -43,6 +44,7 @@ def execute(plan: Plan, destination: Destination, verify: Verify | None = None) 
             details=plan.files,
             hint="Name a folder with -o.",
         )
+    remove_local_paths(plan)
     with join_group(destination.distributed) as group:
         try:
             if group.is_first:

@@ -23,7 +23,7 @@ from adapterctl.binding.components import place_adapter, rename_for_model
 from adapterctl.binding.pipeline_models import Model, find_models
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import has_weights, open_in
-from adapterctl.containers.sidecars import Sidecars, explain_clutter, list_files_under, list_model_sidecars
+from adapterctl.containers.sidecars import Sidecars, list_pipeline_sidecars
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.diffusion.components import (
     get_base_class,
@@ -35,6 +35,7 @@ from adapterctl.dialects.diffusion.components import (
 from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.errors.findings import note
+from adapterctl.plan.side_files import list_model_files
 from adapterctl.quantization import decode_base
 from adapterctl.storage.files import Folder
 from adapterctl.storage.text import read_json_object
@@ -254,26 +255,29 @@ def _pass_the_rest(bases: Bases, folder: Folder) -> None:
     unused = f"{INDEX_NAME} does not load it"
     if whole := ", ".join(filter(_WEIGHTS.fullmatch, folder.files())):
         note(Code.INPUT_CHOSEN, f"the update goes into the pipeline's folders, and not into {whole}")
-    for name in folder.files():
-        if reason := unused if _WEIGHTS.fullmatch(name) else explain_clutter(name):
-            passed.left_out[name] = reason
-        else:
-            passed.files[name] = folder.file(name)
-    passed.left_out |= {f"{name}/": unused for name in folder.folders() if name not in components}
+
+    def find_reason(folder: Folder, name: str) -> str | None:
+        return unused if name.endswith("/") or _WEIGHTS.fullmatch(name) else None
+
+    own = list_pipeline_sidecars(folder, find_reason)
+    passed.files |= own.files
+    passed.left_out |= {name: why for name, why in own.left_out.items() if name[:-1] not in components}
+    passed.unknown += own.unknown
     changed = [target.folder for target in bases.targets]
     for name in components:
         if f"{name}/" not in changed:
             inner = _list_loadable_files(folder.sub(name))
             passed.files |= {f"{name}/{path}": file for path, file in inner.files.items()}
             passed.left_out |= {f"{name}/{path}": reason for path, reason in inner.left_out.items()}
+            passed.unknown += [f"{name}/{path}" for path in inner.unknown]
 
 
 def _list_loadable_files(folder: Folder) -> Sidecars:
     """A component's files, with one copy of its weights. As in merged ones, its name has no variant."""
     if not has_weights(folder):
-        return list_files_under(folder)
+        return list_pipeline_sidecars(folder, lambda folder, name: None)
     checkpoint = open_in(folder, prefer="model")
-    sidecars = list_model_sidecars(checkpoint)
+    sidecars = list_model_files(checkpoint)
     for name in folder.files():
         listed = read_json_object(folder.file(name)).get("weight_map") if ".index." in name else None
         if isinstance(listed, dict) and set(map(str, listed.values())) == set(checkpoint.shards):

@@ -11,18 +11,20 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
+from adapterctl.architectures.language.family import has_known_loader
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.loader_files import EMBEDDER_FILE, LICENCE_FILE, TEMPLATE_FILE, TOKENIZER_FILE
 from adapterctl.containers.registry import find_by_name
 from adapterctl.containers.sidecars import (
-    EMBEDDER_FILE,
-    TEMPLATE_FILE,
-    TOKENIZER_FILE,
     Sidecars,
     list_adapter_sidecars,
     list_model_sidecars,
     list_tokenizer_files,
 )
 from adapterctl.dialects.peft.companions import open_companions
+from adapterctl.errors import Code
+from adapterctl.errors.findings import note
+from adapterctl.plan.licences import carry_licence, state_licences
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.tokenizer import (
     END_ID,
@@ -33,7 +35,7 @@ from adapterctl.plan.tokenizer import (
     find_stated_ids,
 )
 from adapterctl.storage.files import Folder, InputFile
-from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.text import encode_json
 
 _DATA_HASH = re.compile(r"sshs_\w+_hash|(modelspec\.)?(hash|checksum|sha\d+|md5)(_\w+)?")
@@ -54,9 +56,14 @@ _PROCESSOR_PARTS = {
 }
 
 
+def list_model_files(model: Checkpoint) -> Sidecars:
+    """The files that an output gets from beside the weights of `model`."""
+    return list_model_sidecars(model, has_known_loader(model.read_side_json(MODEL_CONFIG) or {}))
+
+
 def carry_model(plan: Plan, model: Checkpoint, folder: str = "") -> None:
     """The output's `folder`, which is empty or ends in `/`, is `model` again."""
-    carry_files(plan, list_model_sidecars(model), folder, folder)
+    carry_files(plan, list_model_files(model), folder, folder)
     _carry_header(plan, model, folder, folder)
 
 
@@ -72,7 +79,11 @@ def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "")
         )
         for adapter in reversed(adapters)
     }
-    return _overlay_all(plan, beside, folder)
+    for number, (start, sidecars) in enumerate(reversed(beside.items())):
+        _carry_licences(plan, sidecars, folder, start, is_own=number == 0)
+    notes = _overlay_all(plan, beside, folder)
+    state_licences(plan, adapters, folder)
+    return notes
 
 
 def carry_into_model(
@@ -86,6 +97,7 @@ def carry_into_model(
     for adapter in adapters:
         _list_header(plan, adapter, "describes the adapter, not the model", _name_origin(adapter))
         beside[_name_origin(adapter)] = _sort_adapter_files(plan, adapter, stays_adapter=False)
+        _carry_licences(plan, beside[_name_origin(adapter)], "", _name_origin(adapter))
     named = f"{tokenizer.label.rstrip('/')}/" if tokenizer else ""
     for sidecars in (sidecars for start, sidecars in beside.items() if named and start != named):
         for name in list(filter(TOKENIZER_FILE.fullmatch, sidecars.files)):
@@ -110,7 +122,7 @@ def carry_difference(plan: Plan, tuned: Checkpoint) -> None:
 
 
 def leave_out_adapter(plan: Plan, adapter: Checkpoint, reason: str) -> None:
-    """The output takes nothing from `adapter` but tensors."""
+    """The output takes nothing from `adapter` but tensors and licences."""
     _leave_out_input(plan, adapter, _sort_adapter_files(plan, adapter, stays_adapter=True), reason)
 
 
@@ -119,6 +131,7 @@ def leave_out_model(plan: Plan, model: Checkpoint, reason: str) -> None:
 
 
 def _leave_out_input(plan: Plan, source: Checkpoint, sidecars: Sidecars, reason: str) -> None:
+    _carry_licences(plan, sidecars, "", _name_origin(source))
     left_out = dict.fromkeys(sidecars.files, reason) | sidecars.left_out
     carry_files(plan, Sidecars({}, left_out), start=_name_origin(source))
     _list_header(plan, source, reason, _name_origin(source))
@@ -127,6 +140,9 @@ def _leave_out_input(plan: Plan, source: Checkpoint, sidecars: Sidecars, reason:
 def carry_files(plan: Plan, sidecars: Sidecars, folder: str = "", start: str = "") -> None:
     """In the report, `start` comes before each name: the output's `folder`, or a further input's path."""
     plan.left_out_files |= {start + name: reason for name, reason in sidecars.left_out.items()}
+    if sidecars.unknown and not plan.single_file:
+        names = ", ".join(folder + name for name in sidecars.unknown)
+        note(Code.UNKNOWN_FILES, f"these files are copied in case the model's loader reads them: {names}")
     for name, file in sidecars.files.items():
         if plan.single_file:
             plan.left_out_files[start + name] = "the output is one file"
@@ -135,6 +151,12 @@ def carry_files(plan: Plan, sidecars: Sidecars, folder: str = "", start: str = "
         elif getattr(plan.files.get(folder + name), "label", None) != file.label:
             plan.leave_out(folder + name, f"replaced by the one in {start}")
             plan.files[folder + name], plan.carried[folder + name] = file, start + name
+
+
+def _carry_licences(plan: Plan, sidecars: Sidecars, folder: str, start: str, is_own: bool = False) -> None:
+    """Takes them out of `sidecars`, where they would replace another input's."""
+    for name in [] if plan.single_file else list(filter(LICENCE_FILE.fullmatch, sidecars.files)):
+        carry_licence(plan, name, sidecars.files.pop(name), folder, start, is_own)
 
 
 def _name_origin(checkpoint: Checkpoint) -> str:

@@ -91,7 +91,7 @@ def test_there_and_back_and_merged_give_pefts_logits(case, tmp_path):
     assert read_json(tmp_path / "mlx/adapter_config.json")["num_layers"] == (1 if case == "last-layer" else 2)
     adapterctl.remap_keys(tmp_path / "mlx", output=tmp_path / "back")
     assert_same_logits(load_strictly(model, tmp_path / "back"), wrapped)
-    adapterctl.merge(tmp_path / "mlx", output=tmp_path / "merged")
+    adapterctl.merge(tmp_path / "mlx", base=base, output=tmp_path / "merged")
     assert_same_logits(load(tmp_path / "merged"), wrapped)
 
 

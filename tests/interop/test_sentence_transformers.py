@@ -1,6 +1,7 @@
 """sentence-transformers opens each writer's output, with the adapter's prompt, length and further layers."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import adapterctl
+from adapterctl.containers.loader_files import is_library_file
 from tests.support.files import read_json
 from tests.support.runtimes import CACHE
 
@@ -50,3 +52,22 @@ def test_each_output_embeds_as_the_trained_model_did(embedder, tmp_path):
     embedder("compare", tmp_path)
     errors = read_json(tmp_path / "errors.json")
     assert len(errors) == 6 and {name: error for name, error in errors.items() if not error < 1e-4} == {}
+
+
+@pytest.mark.parametrize("package", ["sentence-transformers==6.3.0", "timm==1.0.32"])
+def test_every_config_that_the_library_names_is_known(package, tmp_path):
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        tmp_path,
+    ]
+    subprocess.run([*install, package], check=True)
+    sources = "".join(path.read_text() for path in tmp_path.rglob("*.py"))
+    names = set(re.findall(r"""["']([\w-]*(?:config|modules|idf)[\w-]*\.json)["']""", sources))
+    assert "config.json" in names and [name for name in names if not is_library_file(name)] == []

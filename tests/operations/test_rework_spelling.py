@@ -103,7 +103,7 @@ def test_a_fused_weight_is_resized_whole_in_its_own_dtype(tmp_path, to):
     with safe_open(tmp_path / "small.safetensors", "pt") as file:
         written = file.metadata()
     assert written["ss_network_dim"] == "4" and "sshs_model_hash" not in written
-    assert to or written["ss_tag_frequency"] == words
+    assert json.loads(written["ss_tag_frequency"]) == {"dataset": {"ohwx": 12}}
 
 
 @pytest.mark.parametrize("dialect", ["diffusers", "kohya"])

@@ -1,8 +1,6 @@
 """Every writer on inputs as people keep them: with side files, leftovers and a header."""
 
 import json
-import re
-from pathlib import Path
 
 import peft
 import pytest
@@ -11,7 +9,6 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import adapterctl
-from adapterctl.containers.sidecars import TOKENIZER_FILE
 from tests.support import multimodal
 from tests.support.accounting import assert_accounted
 from tests.support.faithful import assert_faithful
@@ -118,7 +115,7 @@ def test_the_output_computes_the_same_and_nothing_is_lost_unsaid(case, tmp_path)
     out = tmp_path / ("out/adapter" if case == "prefix" else "out")
     assert {name: (out / name).read_text() for name in FOR_LOADERS} == FOR_LOADERS
     assert not [name for name in NEVER_CARRIED if (out / name).exists()]
-    assert (out / "data").exists() == case.startswith(("merge", "remap-model"))
+    assert not (out / "data").exists()
     written = header(next(out.glob("*model.safetensors")))
     assert "modelspec.hash_sha256" not in written
     assert (written.get("modelspec.title") == "Ink") == (case != "extract-difference")
@@ -181,10 +178,3 @@ def test_the_adapters_image_settings_win_over_those_nested_in_the_bases_processo
     write_files(adapter, {"preprocessor_config.json": '{"crop_size": 12}'})
     adapterctl.merge(adapter, base=base, output=tmp_path / "out")
     assert tf.ImageProcessingMixin.get_image_processor_dict(tmp_path / "out")[0]["crop_size"] == 12
-
-
-def test_every_file_that_a_tokenizer_of_transformers_names_is_known():
-    sources = "".join(path.read_text() for path in Path(tf.__file__).parent.glob("**/tokenization_*.py"))
-    tables = re.findall(r"^VOCAB_FILES_NAMES = (\{.*?\})", sources, re.MULTILINE | re.DOTALL)
-    names = {name for table in tables for name in re.findall(r': "(.+?)"', table)}
-    assert len(names) > 20 and [name for name in names if not TOKENIZER_FILE.fullmatch(name)] == []

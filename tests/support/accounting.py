@@ -18,6 +18,7 @@ _READ = re.compile(
 )
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata)", re.IGNORECASE)
 _EDITED = re.compile(r"((generation|tokenizer|processor)_)?config\.json")
+_LICENCE = re.compile(r"licen[cs]e|notice|copying", re.IGNORECASE)  # It may get its input's name.
 _CHOOSE_FROM_RUN = {"load_prefix": ("checkpoint_",)}
 _SETTINGS = ("format", "adapter_config", "lora_adapter_metadata", "ss_network_dim", "ss_network_alpha")
 
@@ -52,7 +53,7 @@ def assert_accounted(report, *inputs):
             if not path.name.startswith("._")  # macOS keeps a file's attributes there.
             if path.is_file() and path not in written and not _is_listed(path, source, report.left_out_files)
         ]
-        lost = [path for path in unlisted if not _is_carried(path, written)]
+        lost = [path for path in unlisted if not _is_carried(path, written, report)]
         weights = [path for path in lost if _WEIGHTS.fullmatch(path.name) and not _READ.fullmatch(path.name)]
         # Of the weight files in one folder, only one, or the shards of one, can have been read.
         whole = [path.parent for path in weights if not re.search(r"\d|metadata", path.name)]
@@ -62,6 +63,7 @@ def assert_accounted(report, *inputs):
         for key, text in (entry for path in weights for entry in _header(path).items()):
             is_kept = any(key in header and (header[key] == text or key in _SETTINGS) for header in headers)
             is_listed = any(name.rpartition("/")[2] == key for name in report.left_out_header)
+            is_listed |= any(key in header for header in headers) and _is_edited(key, report)
             assert is_kept or is_listed or key == "format", f"the header entry {key} of {source} is lost"
 
 
@@ -86,10 +88,15 @@ def _is_listed(path, source, left_out):
     return not listed.isdisjoint((path, *path.parents))
 
 
-def _is_carried(path, written):
+def _is_edited(name, report):
+    return any(name in note for note in report.notes)
+
+
+def _is_carried(path, written, report):
     name = re.sub(r"\.fp16(?=\.)", "", path.name)  # A pipeline's variant gets the plain name.
-    copies = [copy for copy in written if copy.name in (name, path.name)]
-    return any(_EDITED.fullmatch(name) or filecmp.cmp(copy, path, shallow=False) for copy in copies)
+    copies = [copy for copy in written if copy.name in (name, path.name) or _LICENCE.search(name)]
+    is_edited = _EDITED.fullmatch(name) or _is_edited(name, report)
+    return any(is_edited or filecmp.cmp(copy, path, shallow=False) for copy in copies)
 
 
 def _header(path):

@@ -126,6 +126,20 @@ class Family:
         return outline
 
 
+def has_known_loader(config: dict[str, Any]) -> bool:
+    """Whether transformers, diffusers or timm loads this model with no code but its own."""
+    if config.get("auto_map"):
+        return False
+    if "_diffusers_version" in config or "pretrained_cfg" in config:
+        return True
+    stored = _read_stored(str(config.get("model_type"))) or {}
+    known, stated = (
+        [*stored.get("classes", ()), *stored.get("tasks", {}).values()],
+        config.get("architectures"),
+    )
+    return bool(stored) and (not isinstance(stated, list) or all(name in known for name in stated))
+
+
 @functools.cache
 def list_common_rules() -> list[Rule]:
     return [Rule(rule) for rule in (_read_stored("*") or {})["rules"]]

@@ -17,6 +17,7 @@ from adapterctl.operations.combine.options import CombineOptions
 from adapterctl.operations.combine.report import CombinedAdapter, CombineReport
 from adapterctl.operations.inputs import make_selection
 from adapterctl.operations.writing import make_destination, refuse_gguf, run_plan
+from adapterctl.plan.licences import state_licences
 from adapterctl.plan.merged_model import choose_dtype
 from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.plan import Plan
@@ -51,6 +52,7 @@ def average_models(
     drop_receipt(plan, "describes one of the inputs, not their mean")
     for model in models[1:]:
         leave_out_model(plan, model, "the output has the first model's files")
+    state_licences(plan, models)
     fields = {key for other in configs for key in configs[0] | other if configs[0].get(key) != other.get(key)}
     report = CombineReport(
         method="mean",

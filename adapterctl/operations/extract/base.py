@@ -15,14 +15,13 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.differences import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.opening import Source, locate
-from adapterctl.containers.sidecars import list_model_sidecars
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
 from adapterctl.operations.bases import make_lookup
 from adapterctl.plan import model_config
 from adapterctl.plan.plan import Plan
-from adapterctl.plan.side_files import carry_files, carry_into_model
+from adapterctl.plan.side_files import carry_files, carry_into_model, list_model_files
 from adapterctl.plan.steps import copy_step
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import MODEL_CONFIG
@@ -128,7 +127,7 @@ def plan_base(
     plan.add_model(steps, max_shard_size=max_shard_size)
     if not destination.is_file:
         config = base.config and _correct_config(base, dtype or usual)
-        carry_files(plan, list_model_sidecars(around))
+        carry_files(plan, list_model_files(around))
         carry_into_model(plan, [adapter.checkpoint], config)
         if config:
             plan.add_files({MODEL_CONFIG: encode_json(config)})

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from adapterctl.binding.lookup import Lookup
+from adapterctl.containers.loader_files import TOKENIZER_FILE
 from adapterctl.containers.opening import Source, locate
-from adapterctl.containers.sidecars import TOKENIZER_FILE, list_model_sidecars, list_tokenizer_files
+from adapterctl.containers.sidecars import list_model_sidecars, list_tokenizer_files
 from adapterctl.errors import Code, InputError, UsageError, counted
 from adapterctl.plan.merged_model import MergedModel
 from adapterctl.plan.model_config import LABEL_LAYERS

@@ -6,12 +6,8 @@ from collections.abc import Sequence
 
 from adapterctl.architectures.language.gguf import EMBEDDING
 from adapterctl.containers.gguf.header import Entry, Header, make_entry
-from adapterctl.containers.sidecars import (
-    TEMPLATE_FILE,
-    TOKENIZER_FILE,
-    list_adapter_sidecars,
-    list_tokenizer_files,
-)
+from adapterctl.containers.loader_files import TEMPLATE_FILE, TOKENIZER_FILE
+from adapterctl.containers.sidecars import list_adapter_sidecars, list_tokenizer_files
 from adapterctl.errors import Code, UnsupportedError, UsageError, counted
 from adapterctl.operations.merge.binding import BoundTarget
 from adapterctl.operations.merge.job import MergeJob

@@ -12,15 +12,17 @@ import adapterctl
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.runs import STEP_NAME
 from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import note
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.report import MergeReport
 from adapterctl.operations.options import Option, list_names
 from adapterctl.operations.receipts import NO_HASH, find_held_weight, hash_adapter, read_history
-from adapterctl.plan.model_card import MODEL_CARD, read_card_fields, write_card
+from adapterctl.plan.licences import find_licences, join_licences, name_for_hub, state_licences
+from adapterctl.plan.model_card import HUB_ID, MODEL_CARD, list_texts, read_card_fields, write_card
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.receipt import ReceiptAdapter, ReceiptMerge, add_receipt
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG
 from adapterctl.storage.text import parse_json
 
 # These say where the inputs are or how the work is done, and leave no trace in the output's values.
@@ -28,7 +30,6 @@ _NOT_RECORDED = (
     *("adapters", "base", "revision", "checkpoint", "output", "force", "dry_run", "again"),
     *("jobs", "distributed", "no_cache", "trust_remote_code"),
 )
-_CACHED = re.compile(r"models--(.+?)--(.+?)/snapshots/([0-9a-f]{40})/?(.*)")
 
 
 def record_merge(job: MergeJob) -> MergeReport:
@@ -56,10 +57,15 @@ def record_merge(job: MergeJob) -> MergeReport:
 
 def add_provenance(plan: Plan, job: MergeJob, merges: list[ReceiptMerge]) -> MergeReport:
     add_receipt(plan, merges)
+    base, adapters = job.bases.targets[0].checkpoint, [adapter.checkpoint for adapter in job.adapters]
+    further = [name for adapter in adapters for name in find_licences(adapter, [base])]
+    card = plan.files.get(MODEL_CARD)
+    plan.leave_out(MODEL_CARD, "describes the base; the output has its own model card")
+    state_licences(plan, [base, *adapters])
     if plan.single_file:
         return MergeReport()
     report, inherited = MergeReport(card=True), {}
-    if isinstance(card := plan.files.get(MODEL_CARD), InputFile):
+    if isinstance(card, InputFile):
         try:
             inherited = read_card_fields(card)
         except InputError as error:
@@ -67,8 +73,14 @@ def add_provenance(plan: Plan, job: MergeJob, merges: list[ReceiptMerge]) -> Mer
     if _changes_class(plan, job):
         inherited.pop("pipeline_tag", None)
     base_id = inherited.get("base_model") if len(merges) > 1 else _find_base_id(job, merges[0].base)
-    plan.leave_out(MODEL_CARD, "describes the base; the output has its own model card")
-    plan.files[MODEL_CARD] = write_card(merges, base_id if isinstance(base_id, str) else None, inherited)
+    base_id = base_id if isinstance(base_id, str) and HUB_ID.fullmatch(base_id) else None
+    licences = join_licences(list_texts(inherited.get("license")), name_for_hub(further))
+    if len(licences) > 1:
+        note(
+            Code.LICENCES_DIFFER,
+            f"the inputs have different licences, and the card lists all: {', '.join(licences)}",
+        )
+    plan.files[MODEL_CARD] = write_card(merges, base_id, inherited, licences)
     return report
 
 
@@ -93,7 +105,7 @@ def _name_base(job: MergeJob) -> tuple[str, str | None]:
     name, commit = _name_input(target.checkpoint)
     if not target.folder:
         return name, commit
-    return (name.rpartition("/")[0] if commit else PurePath(os.path.abspath(job.bases.label)).name), commit
+    return (name.rpartition("/")[0] if commit else _name_path(job.bases.label)), commit
 
 
 def _name_input(checkpoint: Checkpoint) -> tuple[str, str | None]:
@@ -101,9 +113,16 @@ def _name_input(checkpoint: Checkpoint) -> tuple[str, str | None]:
     if checkpoint.folder and checkpoint.folder.commit:
         return checkpoint.label, checkpoint.folder.commit
     path = PurePath(os.path.abspath(checkpoint.label))
-    if cached := _CACHED.search(path.as_posix()):
+    if cached := HUB_SNAPSHOT.search(path.as_posix()):
         return "/".join(filter(None, cached.group(1, 2, 4))), cached[3]
-    return f"{path.parent.name}/{path.name}" if STEP_NAME.fullmatch(path.name) else path.name, None
+    name = _name_path(path)
+    return f"{_name_path(path.parent)}/{name}" if STEP_NAME.fullmatch(name) else name, None
+
+
+def _name_path(path: str | PurePath) -> str:
+    """The last part of a path. That of the home folder is the user's name, so it is not given."""
+    path = os.path.abspath(path)
+    return "home" if path == os.path.expanduser("~") else PurePath(path).name
 
 
 def _find_base_id(job: MergeJob, name: str) -> str | None:
@@ -145,7 +164,7 @@ def _spell_value(option: Option, value: Any) -> Any:
     if value is None or value == option.default or option.flag is None:
         return None
     if option.flag.metavar in ("PATH", "FILE", "DIR"):
-        return PurePath(os.path.abspath(value)).name
+        return _name_path(value)
     if isinstance(value, Mapping):
         return [f"{key}={item}" for key, item in value.items()] or None
     return (list(map(str, list_names(value))) or None) if option.flag.repeats else value

@@ -1,12 +1,15 @@
 """The manual's path from a Trainer run on a real model to a folder that is ready to publish."""
 
 import re
+import shutil
 
 import peft
+import pytest
 import torch
 import transformers as tf
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, snapshot_download
 
+import adapterctl
 from tests.support.docs import run_examples
 from tests.support.files import read_json
 from tests.support.models import load
@@ -44,3 +47,11 @@ def test_the_manuals_run_becomes_a_checked_model_with_a_card(capsys, tmp_path):
     assert merged == answer(best, eos_token_id=tokenizer.eos_token_id) and merged.endswith("<|end|>")
     average, small = (load_with_peft(tmp_path / name)(**prompt).logits for name in ("average", "small"))
     torch.testing.assert_close(small, average, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["openai/whisper-tiny", "sentence-transformers/all-MiniLM-L6-v2"])
+def test_a_local_copy_of_a_real_model_loses_no_file_that_its_loaders_read(name, tmp_path):
+    skipped = ["*.bin", "*.h5", "*.ot", "*.msgpack", "onnx/*", "openvino/*", "train_*", "data_*", ".git*"]
+    base = shutil.copytree(snapshot_download(name, ignore_patterns=skipped), tmp_path / "base")
+    report = adapterctl.remap_keys(base, output=tmp_path / "out", dry_run=True)
+    assert not report.left_out_files and len(report.files) > 10

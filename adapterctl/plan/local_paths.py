@@ -1,0 +1,206 @@
+"""Local paths in an output's configs, headers and cards. Only those that a loader needs are published."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from adapterctl.architectures.language.family import has_known_loader
+from adapterctl.containers.gguf.header import STRING, Entry, make_entry
+from adapterctl.containers.loader_files import RUN_FIELD, is_library_file
+from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import note
+from adapterctl.plan.model_card import HUB_ID, MODEL_CARD, edit_card_fields
+from adapterctl.plan.plan import Content, Plan, TensorFile
+from adapterctl.plan.receipt import HEADER_RECEIPT
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.names import ADAPTER_CONFIG, HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX
+from adapterctl.storage.text import encode_json, parse_json, read_text
+
+_PATH_IN_TEXT = re.compile(
+    r"(?:https://huggingface\.co/|file://|(?<![\w+/.~-]))"
+    r"(?:(?:[A-Za-z]:)?[\\/]+Users[\\/]+[\w.-]+ [\w.-]+(?=[\\/])|~/|[A-Za-z]:(?:\\+|/)(?=\w\w)|\\\\[\w.-]+\\"
+    r"|/(?:home|Users|root|mnt|media|Volumes|private|tmp|var|opt|srv|data|scratch|work|workspace|content"
+    r"|kaggle|projects?|fsx|gpfs|lustre|nfs|net|cluster|storage)\d*/)[^\s\"'`<>|,;)\]]*"
+)
+_PATH_START = re.compile(r"/[^/\s]+/|(~\w*|\.\.?|[A-Za-z]:)[\\/]|\\\\\w|(file|s3|gs|az)://")
+_DATA_OR_STEP = re.compile(r".*(\.(jsonl?|txt|csv|parquet|safetensors|ckpt|bin|pt)|/checkpoint-\d+)")
+_PLACE_FIELD = re.compile(r"(.*[._])?(path|file|dir|folder|model|datasets?|tower|checkpoint)s?")
+_OWN_NAME = re.compile(r"_?name_or_path")
+# What a model says or is told may look like a path.
+_CONTENT_FIELD = re.compile(r"id2label|label2id|\w*(tokens?(_decoder)?|template|prompts?|_text)|label_names")
+_LOADED_FIELD = re.compile(
+    r"(audio_)?tokenizer_name_or_path|(mm_)?\w+_tower|backbone|(index|passages|repo)_path|adapters"
+    r"|class_info_file|sudachi_\w+"
+)
+_TRAINING_ENTRY = re.compile(
+    r"ss_(datasets|(sd_model|vae)_name|\w+_(dirs?|path|file|config))|ot_config"
+    r"|quantize\.imatrix\.(file|dataset)"
+)
+_TAGS = "ss_tag_frequency"
+_HIDDEN = "(local-path)"
+
+IsNeeded = Callable[[str, str], bool]
+"""Takes the name of the field above, and the field's own."""
+
+
+def remove_local_paths(plan: Plan) -> None:
+    """Edit the plan's configs, headers and cards, and report each edit."""
+    for name, content in plan.files.items():
+        last = name.rpartition("/")[2]
+        if isinstance(content, TensorFile):
+            _clean_header(plan, content)
+        elif last == MODEL_CARD:
+            _clean_card(plan, name)
+        elif last == PIPELINE_INDEX or (last.endswith(".json") and "config" in last):
+            _clean_config(plan, name)
+
+
+def _read_text(content: Content | None) -> str:
+    """Empty for a file that is not text. It is copied as it is, for its loader to judge."""
+    with contextlib.suppress(InputError):
+        if isinstance(content, InputFile):
+            return read_text(content)
+    return content.decode() if isinstance(content, bytes) else ""
+
+
+def _parse_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(InputError):
+        if isinstance(values := parse_json(text, ""), dict):
+            return values
+    return {}
+
+
+def _is_local(field: str, value: Any) -> bool:
+    if isinstance(value, list):
+        return any(_is_local(field, item) for item in value)
+    if not isinstance(value, str) or not value:
+        return False
+    if (
+        RUN_FIELD.fullmatch(field)
+        or _PATH_IN_TEXT.match(value)
+        or (value[0] == "/" and os.path.exists(value))
+    ):
+        return value.strip("/") != ""
+    if not _PLACE_FIELD.fullmatch(field) or not re.search(r"[\\/]", value) or value.startswith("http"):
+        return False
+    is_hub_id = HUB_ID.fullmatch(value) and not _DATA_OR_STEP.fullmatch(value) and not os.path.exists(value)
+    return not is_hub_id
+
+
+def _clean_fields(value: Any, is_needed: IsNeeded, removed: list[str], above: str = "") -> Any:
+    """`value` without the fields that hold a needless path. Their names are added to `removed`."""
+    if isinstance(value, list):
+        return [_clean_fields(item, is_needed, removed, above) for item in value]
+    if not isinstance(value, dict):
+        return value
+    cleaned = {}
+    for field, item in value.items():
+        if _CONTENT_FIELD.fullmatch(field):
+            cleaned[field] = item
+        elif not _is_local(field, item) or is_needed(above, field):
+            cleaned[field] = _clean_fields(item, is_needed, removed, field)
+        else:
+            removed.append(field)
+            cached = HUB_SNAPSHOT.search(item) if isinstance(item, str) else None
+            if cached and not cached[4] and field.endswith("name_or_path"):
+                cleaned[field] = f"{cached[1]}/{cached[2]}"
+    return cleaned
+
+
+def _clean_config(plan: Plan, name: str) -> None:
+    folder, slash, last = name.rpartition("/")
+    values = _parse_object(_read_text(plan.files[name]))
+    is_known = has_known_loader(values) if last == MODEL_CONFIG else is_library_file(last)
+    is_known = (is_known or last == ADAPTER_CONFIG) and "auto_map" not in values
+    modules = [
+        file
+        for other, file in plan.files.items()
+        if other.startswith(folder + slash) and other.endswith(".py")
+    ]
+    kept: list[str] = []
+
+    def is_needed(above: str, field: str) -> bool:
+        if last == ADAPTER_CONFIG and field == "base_model_name_or_path":
+            return True
+        code = "" if is_known else "".join(map(_read_text, modules))
+        if _OWN_NAME.fullmatch(field):  # Loaders overwrite the outermost one.
+            needed = bool(above and re.search(rf"{re.escape(above)}\._?name_or_path", code))
+        elif RUN_FIELD.fullmatch(field) or (last.startswith("tokenizer") and field.endswith("_file")):
+            needed = field != "data" and not last.startswith("tokenizer") and f".{field}" in code
+        else:
+            needed = bool(_LOADED_FIELD.fullmatch(field)) or (not is_known and (not code or field in code))
+        kept.extend([field] * needed)
+        return needed
+
+    removed: list[str] = []
+    cleaned = _clean_fields(values, is_needed, removed)
+    if removed:
+        plan.files[name] = encode_json(cleaned)
+        note(Code.LOCAL_PATH, f"the local path in {', '.join(dict.fromkeys(removed))} is left out of {name}")
+    if kept:
+        note(
+            Code.LOCAL_PATH,
+            f"{name} keeps the path in {', '.join(dict.fromkeys(kept))}, which its loader may need",
+        )
+
+
+def _clean_header(plan: Plan, file: TensorFile) -> None:
+    cleaned = {}
+    for key, value in file.metadata.items():
+        old = value.value if isinstance(value, Entry) and value.kind == STRING else value
+        if not isinstance(old, str) or key == HEADER_RECEIPT or key.startswith("tokenizer."):
+            cleaned[key] = value
+        elif (new := _clean_entry(key, old)) is None:
+            plan.left_out_header[key] = "names local files or folders"
+        else:
+            cleaned[key] = make_entry(new) if isinstance(value, Entry) else new
+            if new != old:
+                note(Code.LOCAL_PATH, f"local paths and folder names are left out of the header's {key}")
+    file.metadata = cleaned
+
+
+def _clean_entry(key: str, text: str) -> str | None:
+    """None if nothing of it is to be kept."""
+    if key == _TAGS:
+        return _pool_tags(text)
+    if values := _parse_object(text):
+        removed: list[str] = []
+        values = _clean_fields(values, lambda above, field: False, removed)
+        return None if _TRAINING_ENTRY.fullmatch(key) else json.dumps(values) if removed else text
+    if _TRAINING_ENTRY.fullmatch(key) or _PATH_START.match(text) or _is_local(key, text):
+        return None
+    return _PATH_IN_TEXT.sub(_HIDDEN, text)
+
+
+def _pool_tags(text: str) -> str | None:
+    """kohya counts the words of the captions for each folder of pictures. Front ends add the folders up."""
+    counts: Counter[str] = Counter()
+    for tags in _parse_object(text).values():
+        if isinstance(tags, dict):
+            counts.update({tag: count for tag, count in tags.items() if isinstance(count, int | float)})
+    return json.dumps({"dataset": counts}) if counts else None
+
+
+def _clean_card(plan: Plan, name: str) -> None:
+    old, paths = _read_text(plan.files[name]), set()
+
+    def edit(field: str, texts: list[str]) -> list[str]:
+        local = {text for text in texts if _is_local(field, text) or _PATH_IN_TEXT.search(text)}
+        paths.update(local)
+        return [
+            text for text in texts if text not in local and not text.endswith(tuple(f":{p}" for p in paths))
+        ]
+
+    new = edit_card_fields(old, edit)
+    for path in sorted(paths, key=len, reverse=True):
+        new = re.sub(rf"(https://huggingface\.co/|(?<![\w/])){re.escape(path)}(?![\w/])", _HIDDEN, new)
+    new = _PATH_IN_TEXT.sub(_HIDDEN, new).replace(f"[{_HIDDEN}]({_HIDDEN})", _HIDDEN)
+    if new != old:
+        plan.files[name] = new.encode()
+        note(Code.LOCAL_PATH, f"local paths are left out of {name}")
