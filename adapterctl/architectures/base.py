@@ -12,7 +12,6 @@ from adapterctl.architectures.language import gguf, mistral
 from adapterctl.architectures.language.architecture import Architecture, find_architecture
 from adapterctl.architectures.language.family import CodeSource, Family
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors import ggml
 from adapterctl.tensors.ref import TensorRef
 
@@ -27,6 +26,8 @@ class Base:
     notes: list[str] = field(default_factory=list)
     trusts_code: bool = False
     """Whether the model's own code may run to describe it."""
+    folder: str = ""
+    """Its place in its model: empty, or a pipeline's component and `/`."""
     origins: dict[str, gguf.Origin] = field(default_factory=dict)
     """For a llama.cpp model, whose `tensors` have transformers' names and layout: where each one lies."""
 
@@ -74,11 +75,3 @@ def _guess_config(names: Iterable[str]) -> dict[str, Any]:
     """A lone file has no config. These two layouts show in its names, and need their family's renamings."""
     roots = {name.removeprefix("model.").partition(".")[0] for name in names}
     return {"model_type": "qwen2_vl" if "visual" in roots else "llava" if "vision_tower" in roots else None}
-
-
-def stored_base(checkpoint: Checkpoint) -> Base:
-    """The base as it is stored, with any quantized weights still packed."""
-    config, origins = gguf.describe_model(checkpoint)
-    if origins:
-        return Base(checkpoint, config, {name: one.view for name, one in origins.items()}, origins=origins)
-    return Base(checkpoint, checkpoint.read_side_json(MODEL_CONFIG) or {}, dict(checkpoint.tensors))

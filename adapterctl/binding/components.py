@@ -12,7 +12,6 @@ from adapterctl.architectures.diffusion.family import Denoiser, Family
 from adapterctl.architectures.diffusion.names import flatten
 from adapterctl.architectures.diffusion.registry import list_denoisers
 from adapterctl.architectures.diffusion.rules import Rule
-from adapterctl.binding.pipeline_models import Model
 from adapterctl.dialects.diffusion.components import (
     list_modules,
     list_unplaced_modules,
@@ -24,6 +23,7 @@ from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.dialects.diffusion.text_names import KOHYA_ENCODERS
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
+from adapterctl.models.networks import Network
 
 _KOHYA_PREFIXES = {
     **dict.fromkeys(("lora_unet_", "lora_transformer_", "lycoris_", f"{NATIVE}."), ("unet", "transformer")),
@@ -32,7 +32,7 @@ _KOHYA_PREFIXES = {
 }
 
 
-def place_adapter(adapter: Adapter, models: Sequence[Model]) -> Adapter:
+def place_adapter(adapter: Adapter, models: Sequence[Network]) -> Adapter:
     """`adapter` under standard names, with those that only a base can explain taken from `models`."""
     families = _fit_families(models)
     adapter = standardise_names(_restore_native_names(adapter, families), families)
@@ -56,7 +56,7 @@ def place_adapter(adapter: Adapter, models: Sequence[Model]) -> Adapter:
     return standardise_names(rename_modules(adapter, lambda module: new.get(module, module)), families)
 
 
-def name_as_standard(adapter: Adapter, models: Sequence[Model]) -> Adapter:
+def name_as_standard(adapter: Adapter, models: Sequence[Network]) -> Adapter:
     """For an adapter that has the names of `models`, each after its component or `diffusion_model`."""
     for model in models:
         if model.encoder and model.is_native:
@@ -78,12 +78,12 @@ def _rename_from_native(adapter: Adapter, family: Family, start: str) -> Adapter
     return rename_modules(adapter, lambda module: module, parts)
 
 
-def _fit_families(models: Sequence[Model]) -> list[Denoiser]:
+def _fit_families(models: Sequence[Network]) -> list[Denoiser]:
     modules = {model.component: model.modules for model in reversed(models)}
     return [f.fit_to_model(modules[f.component]) if f.component in modules else f for f in list_denoisers()]
 
 
-def rename_for_model(part: Adapter, model: Model) -> Adapter:
+def rename_for_model(part: Adapter, model: Network) -> Adapter:
     """A component's part of a placed adapter under `model`'s names, without its root."""
     own = (family for family in model.families if family.name in part.families)
     family: Family | None = model.encoder or next(own, None) or next(iter(model.families), None)
@@ -108,14 +108,16 @@ def rename_for_model(part: Adapter, model: Model) -> Adapter:
     return replace(part, saved=saved)
 
 
-def _find_stored_rule(module: str, family: Family, model: Model) -> Rule | None:
+def _find_stored_rule(module: str, family: Family, model: Network) -> Rule | None:
     """A family may have several native names for a module. None where the model has diffusers' name."""
     rules = family.list_rules_for_module(module)
     usual = rules[0] if rules and model.is_native and module not in model.modules else None
     return next((rule for rule in rules if rule.native in model.modules), usual)
 
 
-def _follow_family_of_base(adapter: Adapter, models: Sequence[Model], fitted: Sequence[Denoiser]) -> Adapter:
+def _follow_family_of_base(
+    adapter: Adapter, models: Sequence[Network], fitted: Sequence[Denoiser]
+) -> Adapter:
     """The base settles which family the adapter is read for, unless the adapter is clearly for another."""
     model, own = next((model for model in models if model.families), None), list_families(adapter)
     if model is None or any(family.component != model.families[0].component for family in own[:1]):
@@ -143,7 +145,7 @@ def _restore_native_names(adapter: Adapter, families: Sequence[Denoiser]) -> Ada
     return rename_modules(adapter, lambda module: new.get(module, module))
 
 
-def _find_fits(module: str, models: Sequence[Model]) -> Iterator[tuple[str, str]]:
+def _find_fits(module: str, models: Sequence[Network]) -> Iterator[tuple[str, str]]:
     """Each prefix that leaves a module of `models`, the shortest first, with that module's name."""
     known = next((prefix for prefix in _KOHYA_PREFIXES if module.startswith(prefix)), None)
     if known:

@@ -14,7 +14,7 @@ from adapterctl.architectures.language.gguf import ARCHITECTURES
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf.header import Header
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
+from adapterctl.dialects.plain_lora import is_tied, plain_loras
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.storage.text import as_number
@@ -51,7 +51,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
         adapter.faults.append(Fault(Code.UNSUPPORTED_ARCHITECTURE, header.architecture))
     sizes = layout.read_sizes(header)
     if not sizes.keys() & _HEAD_FIELDS and options.open_base and header.architecture == "llama":
-        sizes = base_config(options.open_base())
+        sizes = options.open_base().config
     for module, (a, b, sources) in _pair_factors(adapter).items():
         name = names.to_transformers(module) if names else module
         if name is None:
@@ -125,7 +125,7 @@ def _take_expert(stack: TensorRef, index: int) -> TensorRef:
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
-    config = base_config(options.base)
+    config = options.base.config if options.base else {}
     base = options.base.label if options.base else "the base"
     architecture = ARCHITECTURES.get(str(config.get("model_type")).lower())
     if options.base is None or architecture is None:

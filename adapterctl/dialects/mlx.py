@@ -15,7 +15,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.config_file import own_config_name
-from adapterctl.dialects.plain_lora import base_config, is_tied, plain_loras
+from adapterctl.dialects.plain_lora import is_tied, plain_loras
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
@@ -146,7 +146,7 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
-    config = base_config(options.base)
+    config = options.base.config if options.base else {}
     is_dora = any(lora.magnitude is not None for lora in adapter.loras().values())
     tied = options.base is not None and is_tied(options.base)
 

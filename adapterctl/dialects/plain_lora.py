@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.architectures.base import stored_base
-from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.architectures.base import Base
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.storage.text import as_flag
 
 
-def base_config(base: Checkpoint | None) -> dict[str, Any]:
-    return stored_base(base).config if base else {}
-
-
-def is_tied(base: Checkpoint) -> bool:
+def is_tied(base: Base) -> bool:
     """Whether one tensor serves as both embedding and head."""
-    has_head = any(key.endswith(("lm_head.weight", "embed_out.weight")) for key in stored_base(base).tensors)
-    return not has_head or bool(as_flag(base_config(base).get("tie_word_embeddings")))
+    has_head = any(key.endswith(("lm_head.weight", "embed_out.weight")) for key in base.tensors)
+    return not has_head or bool(as_flag(base.config.get("tie_word_embeddings")))
 
 
 def plain_loras(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import re
@@ -15,11 +14,12 @@ from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.architectures.diffusion.registry import get_denoiser
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, has_weights, locate, open_checkpoint, open_in, spell_path
+from adapterctl.containers.opening import Source, has_weights, locate, open_in, spell_path
 from adapterctl.containers.runs import choose_step, list_steps
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, UsageError
+from adapterctl.models.model import open_model
 from adapterctl.operations.options import ReaderOptions, SelectionOptions, SourceOptions, Weighted, list_names
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
@@ -48,7 +48,7 @@ def make_read_options(options: SourceOptions, one_of_several: bool = False) -> R
             component=options.component,
         )
     if (base := getattr(options, "base", None)) is not None:
-        reading = replace(reading, open_base=functools.partial(open_checkpoint, base, prefer="model"))
+        reading = replace(reading, open_base=lambda: open_model(base).stored)
     if options.config is None:
         return reading
     file = open_file(spell_path(options.config), ADAPTER_CONFIG)

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.base import stored_base
+from adapterctl.adapters.separation import base_tensors
+from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.components import (
     NATIVE,
     SIDE_MODELS,
-    is_component,
     is_text_encoder,
     is_transformer,
 )
 from adapterctl.architectures.diffusion.registry import find_text_encoder
+from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.components import place_adapter, rename_for_model
-from adapterctl.binding.pipeline_models import Model, find_models
+from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import has_weights, open_in
-from adapterctl.containers.sidecars import Sidecars, list_pipeline_sidecars
+from adapterctl.containers.opening import Source, has_weights, open_in
+from adapterctl.containers.sidecars import (
+    Sidecars,
+    list_pipeline_sidecars,
+)
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.diffusion.components import (
     get_base_class,
@@ -33,36 +35,27 @@ from adapterctl.dialects.diffusion.components import (
     split_components,
 )
 from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
-from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.errors import AdapterctlError, Code, InputError, counted
 from adapterctl.errors.findings import note
+from adapterctl.models.model import Model, list_components, open_base
+from adapterctl.models.networks import Network
 from adapterctl.plan.side_files import list_model_files
 from adapterctl.quantization import decode_base
 from adapterctl.storage.files import Folder
+from adapterctl.storage.names import PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
-
-INDEX_NAME = "model_index.json"
 
 _WEIGHTS = re.compile(r".*\.(safetensors|ckpt|bin|pt|pth|gguf)")
 _KEY_PREFIX = re.compile(r"lora_[a-z]+\d?_|text_encoders\.\w+\.|\w+\.")
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32)(?=\.)")
 
 
-@dataclass
-class Target:
-    checkpoint: Checkpoint
+class Target(NamedTuple):
+    """One part of a model, and what the adapters have for it."""
+
+    part: Base
     adapters: list[Adapter]
-    """Each adapter's part for this model, in the order given, and empty where it has none."""
-    folder: str = ""
-    """Its place in the output: empty, or ending in `/`."""
-
-
-@dataclass
-class Bases:
-    label: str
-    targets: list[Target]
-    passed: Sidecars = field(default_factory=Sidecars)
-    """The files outside the targets, which an output copies or leaves out."""
-    from_config: bool = False
+    """In the order given. One that has nothing for this part is empty."""
 
 
 @dataclass
@@ -71,72 +64,31 @@ class Spread:
 
     whole: Adapter
     """Under standard names."""
-    parts: dict[Model, Adapter]
+    parts: dict[Network, Adapter]
     """Under each model's own names, without its root."""
 
 
-def split_by_component(folder: Folder, file_name: str | None, adapters: Sequence[Adapter]) -> Bases | None:
-    """None where the base is one ordinary model."""
-    is_pipeline = is_pipeline_folder(folder, file_name)
-    if not is_pipeline and not any(a.dialect.for_diffusion or names_a_denoiser(a) for a in adapters):
-        return None
-    label, models = open_models(folder, file_name)
-    spreads = [spread_adapter(adapter, models, label) for adapter in adapters]
-    bases = Bases(label, [])
-    for model in models if is_pipeline else models[:1]:
-        parts = [_gather_for_file(one, model.checkpoint) for one in spreads]
-        if not is_pipeline or any(part.updates or part.saved for part in parts):
-            bases.targets.append(
-                Target(model.checkpoint, parts, f"{model.component}/" if is_pipeline else "")
-            )
-    if is_pipeline:
-        _pass_the_rest(bases, folder)
-    return bases
-
-
-def open_models(folder: Folder, file_name: str | None) -> tuple[str, list[Model]]:
-    """The base's label, and the models in it that an adapter can be for."""
-    if not is_pipeline_folder(folder, file_name):
-        checkpoint = open_in(folder, file_name, prefer="model")
-        place = Path(os.path.abspath(folder.path) if folder.path else folder.label).name
-        return checkpoint.label, find_models(checkpoint, place)
-    return folder.label, [
-        replace(find_models(open_in(folder.sub(name), prefer="model"), name)[0], component=name)
-        for name in _list_components(folder)
-        if is_component(name) and has_weights(folder.sub(name))
+def list_targets(model: Model, adapters: Sequence[Adapter]) -> list[Target]:
+    """Divide the adapters between the parts of `model` that they change."""
+    if not model.is_pipeline and not any(a.dialect.for_diffusion or names_a_denoiser(a) for a in adapters):
+        return [Target(model.stored, list(adapters))]
+    spreads = [spread_adapter(adapter, model) for adapter in adapters]
+    targets = [
+        Target(part, [_gather_for_file(one, part.checkpoint) for one in spreads]) for part in model.parts
     ]
+    return [t for t in targets if not model.is_pipeline or any(a.updates or a.saved for a in t.adapters)]
 
 
-def open_whole_pipeline(folder: Folder, decoded: bool = False) -> dict[str, Checkpoint]:
-    """Every component that has weights, with its name before those of its tensors and files."""
-    found = {}
-    for name in _list_components(folder):
-        if has_weights(folder.sub(name)):
-            checkpoint = open_in(folder.sub(name), prefer="model")
-            base = stored_base(checkpoint)
-            with contextlib.suppress(
-                UnsupportedError
-            ):  # A format that we cannot decode stays as it is stored.
-                base = decode_base(base) if decoded else base
-            tensors = {f"{name}.{key}": tensor for key, tensor in base.tensors.items()}
-            shards = {
-                f"{name}/{file}": [f"{name}.{key}" for key in keys]
-                for file, keys in checkpoint.shards.items()
-            }
-            found[name] = replace(checkpoint, tensors=tensors, shards=shards)
-    return found
+def bind_everywhere(adapter: Adapter, model: Model) -> list[tuple[Lookup, Binding]]:
+    """Bind `adapter` to each part of `model` that it changes."""
+    pairs = [(Lookup(decode_base(part)), own) for part, (own,) in list_targets(model, [adapter])]
+    return [(lookup, bind(own, lookup)) for lookup, own in pairs]
 
 
-def join_pipeline(folder: Folder, parts: Mapping[str, Checkpoint]) -> Checkpoint:
-    formats = ", ".join(dict.fromkeys(part.format for part in parts.values()))
-    tensors = {key: tensor for part in parts.values() for key, tensor in part.tensors.items()}
-    shards = {file: keys for part in parts.values() for file, keys in part.shards.items()}
-    return Checkpoint(folder.label, formats, tensors, folder, shards)
-
-
-def spread_adapter(adapter: Adapter, models: Sequence[Model], base: str) -> Spread:
+def spread_adapter(adapter: Adapter, whole_model: Model) -> Spread:
+    models, base = whole_model.networks, whole_model.label
     whole = place_adapter(adapter, models)
-    found: dict[Model, Adapter] = {}
+    found: dict[Network, Adapter] = {}
     has_side_models = any(model.component in SIDE_MODELS for model in models)
     parts = split_components(whole, as_native=not has_side_models and any(m.is_native for m in models))
     homeless = {}
@@ -171,7 +123,7 @@ def spread_adapter(adapter: Adapter, models: Sequence[Model], base: str) -> Spre
     return Spread(whole, found)
 
 
-def _choose_model(component: str, part: Adapter, models: Sequence[Model], is_whole: bool) -> Model | None:
+def _choose_model(component: str, part: Adapter, models: Sequence[Network], is_whole: bool) -> Network | None:
     model = next((model for model in models if model.component == component), None)
     if is_text_encoder(component):
         # Its number in the adapter may be that of another family's pipeline.
@@ -208,17 +160,6 @@ def _is_controlnet(part: Adapter) -> bool:
     )
 
 
-def is_pipeline_folder(folder: Folder, file_name: str | None) -> bool:
-    return file_name in (None, INDEX_NAME) and folder.has(INDEX_NAME)
-
-
-def _list_components(folder: Folder) -> list[str]:
-    """The folders that the pipeline loads. A component that it goes without is listed as [null, null]."""
-    index = read_json_object(folder.file(INDEX_NAME))
-    listed = [name for name, entry in index.items() if isinstance(entry, list) and entry[:1] != [None]]
-    return [name for name in folder.folders() if name in listed]
-
-
 def _gather_for_file(one: Spread, checkpoint: Checkpoint) -> Adapter:
     adapter = rename_modules(one.whole, lambda module: None)
     for model, part in one.parts.items():
@@ -229,7 +170,7 @@ def _gather_for_file(one: Spread, checkpoint: Checkpoint) -> Adapter:
 
 
 def _make_missing_error(
-    adapter: Adapter, parts: dict[str, Adapter], models: Sequence[Model], base: str
+    adapter: Adapter, parts: dict[str, Adapter], models: Sequence[Network], base: str
 ) -> InputError:
     details, globs = [], []
     for component, part in parts.items():
@@ -250,9 +191,10 @@ def _make_missing_error(
     )
 
 
-def _pass_the_rest(bases: Bases, folder: Folder) -> None:
-    passed, components = bases.passed, _list_components(folder)
-    unused = f"{INDEX_NAME} does not load it"
+def list_unchanged_files(folder: Folder, changed: Collection[str]) -> Sidecars:
+    """List a pipeline's files outside the `changed` folders, which an output copies or leaves out."""
+    passed, components = Sidecars(), list_components(folder)
+    unused = f"{PIPELINE_INDEX} does not load it"
     if whole := ", ".join(filter(_WEIGHTS.fullmatch, folder.files())):
         note(Code.INPUT_CHOSEN, f"the update goes into the pipeline's folders, and not into {whole}")
 
@@ -263,13 +205,13 @@ def _pass_the_rest(bases: Bases, folder: Folder) -> None:
     passed.files |= own.files
     passed.left_out |= {name: why for name, why in own.left_out.items() if name[:-1] not in components}
     passed.unknown += own.unknown
-    changed = [target.folder for target in bases.targets]
     for name in components:
         if f"{name}/" not in changed:
             inner = _list_loadable_files(folder.sub(name))
             passed.files |= {f"{name}/{path}": file for path, file in inner.files.items()}
             passed.left_out |= {f"{name}/{path}": reason for path, reason in inner.left_out.items()}
             passed.unknown += [f"{name}/{path}" for path in inner.unknown]
+    return passed
 
 
 def _list_loadable_files(folder: Folder) -> Sidecars:
@@ -286,3 +228,21 @@ def _list_loadable_files(folder: Folder) -> Sidecars:
             return sidecars
     sidecars.files |= {_VARIANT.sub("", shard): folder.file(shard) for shard in checkpoint.shards}
     return sidecars
+
+
+def open_targets(
+    base: Source | None, adapters: Sequence[Adapter], revision: str | None, trusts_code: bool
+) -> tuple[Model, list[Target]]:
+    """Open the base of a merge. A whole wrapped model that names no other is its own base."""
+    try:
+        model = open_base(base, adapters, revision, trusts_code)
+    except AdapterctlError:
+        if base is not None or len(adapters) > 1 or not (adapter := adapters[0]).holds_base:
+            raise
+        shards: dict[str, list[str]] = {name: [] for name in adapter.checkpoint.shards}
+        model = Model.of(
+            replace(adapter.checkpoint, tensors=base_tensors(adapter), shards=shards), trusts_code
+        )
+        copies = {name: saved for name, saved in adapter.saved.items() if saved.role != "base"}
+        return model, [Target(model.stored, [replace(adapter, saved=copies)])]
+    return model, list_targets(model, adapters)

@@ -10,7 +10,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import InputError
 from adapterctl.errors.findings import Finding, log
 from adapterctl.execution.threads import parallel_map
-from adapterctl.operations.pipelines import Bases
+from adapterctl.models.model import Model
 from adapterctl.plan.receipt import ReceiptMerge, read_receipt, read_receipt_file
 from adapterctl.storage.names import RECEIPT
 from adapterctl.tensors.ref import TensorRef
@@ -46,11 +46,11 @@ def _hash_tensor(tensor: TensorRef) -> bytes:
     return digest.digest()
 
 
-def read_history(bases: Bases) -> list[ReceiptMerge]:
-    """A pipeline has one receipt, beside its models' folders."""
-    if RECEIPT in bases.passed.files:
-        return read_receipt_file(bases.passed.files[RECEIPT])
-    return read_receipt(bases.targets[0].checkpoint) if bases.targets else []
+def read_history(model: Model) -> list[ReceiptMerge]:
+    """Read a model's receipt. A pipeline has one, beside its components' folders."""
+    if model.is_pipeline and model.folder and model.folder.has(RECEIPT):
+        return read_receipt_file(model.folder.file(RECEIPT))
+    return [] if model.is_pipeline else read_receipt(model.stored.checkpoint)
 
 
 def review_receipt(model: Checkpoint) -> list[ReceiptMerge]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from adapterctl.architectures.base import Base
 from adapterctl.architectures.configs import nested_configs
+from adapterctl.architectures.language.gguf import require_known
 from adapterctl.errors import counted
 from adapterctl.quantization.decoding import Decoding, QuantizedWeight
 from adapterctl.quantization.registry import CODECS, list_settings_files
@@ -23,6 +24,7 @@ _SCALE_NAME = re.compile(
 
 def decode_base(base: Base) -> Base:
     """`base` with each quantized weight as a floating-point view, and its scales and config entry gone."""
+    require_known(base.checkpoint)
     method, settings = _read_settings(base)
     codecs = [codec for codec in CODECS if (codec.method == method if method else codec.describes_itself)]
     decoding = Decoding(base, method or codecs[0].method, settings)

@@ -10,9 +10,7 @@ import transformers as tf
 from safetensors.torch import save_file
 
 import adapterctl
-from adapterctl.architectures.base import stored_base
-from adapterctl.containers.opening import open_checkpoint
-from adapterctl.quantization import decode_base
+from adapterctl.models.model import open_model
 from tests.support.files import read_json, read_tensors
 from tests.support.models import assert_same_logits, disturb, load, lora, tiny_model
 
@@ -102,7 +100,7 @@ def assert_merges_like(wrapped, folder, tolerance=1e-4, **options):
 
 
 def decoded_tensors(folder):
-    tensors = decode_base(stored_base(open_checkpoint(folder, prefer="model"))).tensors
+    tensors = open_model(folder).decoded.tensors
     return {
         name: torch.frombuffer(tensor.read(), dtype=getattr(torch, tensor.dtype.name)).reshape(tensor.shape)
         for name, tensor in tensors.items()

@@ -21,10 +21,11 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.fields import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError, Code, InputError
 from adapterctl.errors.findings import Finding, convert_error, keep_log, log
-from adapterctl.operations.bases import bind_everywhere
+from adapterctl.models.model import open_base
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import Checked
 from adapterctl.operations.load_prefix.inputs import open_inputs
+from adapterctl.operations.pipelines import bind_everywhere
 from adapterctl.operations.receipts import find_held_weight, hash_adapter, review_receipt
 from adapterctl.plan.merged_model import plan_merged_model
 
@@ -39,7 +40,9 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
         findings += _check_prompt(adapter, options)
     elif options.base is not None:
         try:
-            bound = bind_everywhere(adapter, options.base, options.revision)[1]
+            bound = bind_everywhere(
+                adapter, open_base(options.base, [adapter], options.revision, options.trust_remote_code)
+            )
         except InputError as error:
             if error.code != Code.WRONG_FAMILY:
                 raise

@@ -8,20 +8,22 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.binding.bind import bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import Audit
-from adapterctl.containers.opening import Source, locate, open_in
+from adapterctl.containers.opening import Located, Source, locate
 from adapterctl.diagnoses.faults import explain, require_sound
 from adapterctl.diagnoses.merged import MergeAudit, check_merged_config, check_side_files
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import keep_log, list_logged, log, note, warn
-from adapterctl.operations.bases import make_lookup, open_bases
+from adapterctl.models.model import open_model
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.outputs import Trial, compare_outputs
 from adapterctl.operations.check.prompts import read_prompts
 from adapterctl.operations.check.report import CheckReport, WeightAudit
 from adapterctl.operations.merge.residual import is_recomputable, remove_initial_values
+from adapterctl.operations.pipelines import open_targets
 from adapterctl.operations.working import map_with_progress
 from adapterctl.plan.merged_model import plan_merged_model
 from adapterctl.plan.steps import Step
+from adapterctl.quantization import decode_base
 
 
 def audit_merge(
@@ -37,20 +39,22 @@ def audit_merge(
     for adapter in adapters:
         may_be_residual = options.residual_base or is_recomputable(adapter)
         require_sound(adapter, allow=[Code.RESIDUAL_BASE] if may_be_residual else [])
-    bases = open_bases(options.base, adapters, options.revision)
+    base, targets = open_targets(options.base, adapters, options.revision, options.trust_remote_code)
     report = CheckReport(weights=[])
-    if bases.from_config:
-        note(Code.INPUT_CHOSEN, f"the base is {bases.label}, which the adapter's config names")
+    if base.from_config:
+        note(Code.INPUT_CHOSEN, f"the base is {base.label}, which the adapter's config names")
     folder, file_name = locate(merged)
     chats = read_prompts(options.prompts) if options.run else []
-    if options.run and any(target.folder or not target.checkpoint.owns_folder for target in bases.targets):
+    if options.run and any(
+        target.part.folder or not target.part.checkpoint.owns_folder for target in targets
+    ):
         raise UnsupportedError(
-            f"--run loads models with transformers, and {bases.label} is not the folder of one",
+            f"--run loads models with transformers, and {base.label} is not the folder of one",
             code=Code.CANNOT_RUN,
             hint="Leave out --run.",
         )
-    for target in bases.targets:
-        lookup = make_lookup(target.checkpoint)
+    for target in targets:
+        lookup = Lookup(decode_base(target.part))
         bindings = [
             bind(adapter, lookup, weight) for adapter, weight in zip(target.adapters, weights, strict=True)
         ]
@@ -60,8 +64,8 @@ def audit_merge(
         for binding in bindings:
             if is_recomputable(binding.adapter) and not options.residual_base:
                 remove_initial_values(binding, lookup)
-        place = folder.sub(target.folder.rstrip("/")) if target.folder else folder
-        result = make_lookup(open_in(place, file_name, prefer="model"))
+        place = folder.sub(target.part.folder.rstrip("/")) if target.part.folder else folder
+        result = Lookup(open_model(Located(merged, place, file_name)).decoded)
         if options.run and result.base.checkpoint.header:
             raise UnsupportedError(
                 f"--run loads models with transformers, and {result.base.label} is a GGUF file",
@@ -72,11 +76,13 @@ def audit_merge(
             model = plan_merged_model(bindings, lookup, None)
         report.weights = [*(report.weights or ()), *_audit_tensors(model.steps, lookup, result, options.jobs)]
         log(check_merged_config(model.config, lookup.base, result.base))
-        if not target.folder:
+        if not target.part.folder:
             trained = [adapter.checkpoint for adapter in adapters]
             log(check_side_files(trained, lookup.base, result.base))
         if options.run:
-            trial = Trial(target.checkpoint, target.adapters, weights, model, result.base.checkpoint, chats)
+            trial = Trial(
+                target.part.checkpoint, target.adapters, weights, model, result.base.checkpoint, chats
+            )
             report.run = compare_outputs(trial, options)
     return report
 

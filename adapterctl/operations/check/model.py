@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.statistics import is_finite
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.diagnoses.model_files import check_empty_tensors, check_index, check_tokenizer
 from adapterctl.diagnoses.shapes import check_shapes
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.errors.findings import Finding, convert_error, log, note, warn
-from adapterctl.operations.bases import make_lookup
+from adapterctl.models.model import Model
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import Checked
 from adapterctl.operations.receipts import review_receipt
@@ -24,7 +25,7 @@ def check_model(model: Checkpoint, options: CheckOptions) -> Checked:
     try:
         log(check_index(model))
         if model.owns_folder and model.read_side_json(MODEL_CONFIG):
-            lookup = make_lookup(model)
+            lookup = Lookup(Model.of(model).decoded)
             log(check_shapes(lookup))
             log(check_tokenizer(lookup))
         elif model.owns_folder:

@@ -5,20 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, locate
+from adapterctl.containers.opening import Located, Source, locate
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.diagnoses.finding import as_argument, command_line
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code
 from adapterctl.errors.findings import warn
+from adapterctl.models.model import is_pipeline_folder, open_model
 from adapterctl.operations.command import command
 from adapterctl.operations.diff.options import DiffOptions
 from adapterctl.operations.diff.report import DiffReport
 from adapterctl.operations.diff.tensors import compare_tensors, pair_weights
 from adapterctl.operations.diff.updates import compare_settings, compare_updates
 from adapterctl.operations.inputs import make_read_options, make_selection, open_named, require_run
-from adapterctl.operations.pipelines import is_pipeline_folder, join_pipeline, open_whole_pipeline
 
 # Folding a scale into float32 factors moves an update by less than this.
 _UPDATE_RTOL = 1e-6
@@ -58,7 +58,7 @@ def diff(options: DiffOptions) -> DiffReport:
 def _open_input(source: Source, reading: ReadOptions, revision: str | None) -> tuple[Checkpoint, ReadOptions]:
     folder, file_name = locate(source, revision)
     if is_pipeline_folder(folder, file_name):
-        return join_pipeline(folder, open_whole_pipeline(folder, decoded=True)), reading
+        return open_model(Located(source, folder, file_name)).as_checkpoint(decoded=True), reading
     return open_named(source, reading, revision)
 
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from adapterctl.adapters.selection import Selection
-from adapterctl.architectures.base import stored_base
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.distance import measure_tensor_distance
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors import Code
 from adapterctl.errors.findings import note
+from adapterctl.models.model import Model, decode_if_known
 from adapterctl.operations.diff.report import DiffReport, TensorChange
 from adapterctl.operations.working import map_with_progress
-from adapterctl.quantization import decode_base
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 Value = TypeVar("Value")
@@ -23,9 +21,7 @@ TensorPair = tuple[dict[str, TensorRef], dict[str, TensorRef]]
 
 
 def pair_weights(a: Checkpoint, b: Checkpoint, selection: Selection) -> TensorPair:
-    bases = [stored_base(checkpoint) for checkpoint in (a, b)]
-    with contextlib.suppress(UnsupportedError):  # A format that we cannot decode is compared as it is stored.
-        bases = [decode_base(base) for base in bases]
+    bases = [decode_if_known(Model.of(checkpoint).stored) for checkpoint in (a, b)]
     first, second = (
         {n: t for n, t in base.tensors.items() if selection.keeps(n) and selection.keeps_layer(n)}
         for base in bases

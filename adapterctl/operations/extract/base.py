@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from adapterctl.containers.opening import Source, locate
 from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
-from adapterctl.operations.bases import make_lookup
+from adapterctl.models.model import Model, open_local_base
 from adapterctl.plan import model_config
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_files, carry_into_model, list_model_files
@@ -36,7 +35,7 @@ def find_changed_tensors(adapter: Adapter, original: Checkpoint | None) -> set[s
         return set()
     if original is None:
         return _find_resized_tables(adapter)
-    lookup = make_lookup(original)
+    lookup = Lookup(Model.of(original).decoded)
     own = {name: saved.tensor for name, saved in adapter.saved.items() if saved.role == "base"}
     # A quantized weight cannot have been trained, and its scales are named after it.
     own = {
@@ -77,9 +76,10 @@ def find_changed_tensors(adapter: Adapter, original: Checkpoint | None) -> set[s
 
 def _find_resized_tables(adapter: Adapter) -> set[str]:
     """As in peft, the size to compare with is the named base's. Nothing is downloaded for it."""
-    if not adapter.base_model or not os.path.isdir(os.path.expanduser(adapter.base_model)):
+    named = open_local_base(adapter, needs_weights=False)
+    if named is None or named.is_pipeline:
         return set()
-    config = Checkpoint("", "", {}, locate(adapter.base_model)[0]).read_side_json(MODEL_CONFIG) or {}
+    config = named.stored.config
     base = Base(adapter.checkpoint, config, base_tensors(adapter))
     sizes = {as_number(part.get("vocab_size")) for part in text_configs(config)} - {None}
     tables = base.architecture.embeddings[:1]

@@ -10,7 +10,7 @@ from adapterctl.adapters.adapter import Adapter, SavedTensor
 from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.names import parents
 from adapterctl.adapters.tasks import HEAD_TASKS
-from adapterctl.architectures.base import Base, stored_base
+from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.binding.comparison import Comparison, Pair, compare, is_added_head
 from adapterctl.compute.differences import has_same_values, subtract_tiles
@@ -23,6 +23,7 @@ from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.spill import Spill
 from adapterctl.execution.threads import parallel_map
+from adapterctl.models.model import Model
 from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.reworking.reduction import as_lora
@@ -31,7 +32,6 @@ from adapterctl.operations.working import map_with_progress
 from adapterctl.operations.writing import run_plan
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_difference
-from adapterctl.quantization import decode_base
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
 
@@ -93,7 +93,9 @@ def extract_difference(job: ExtractJob, base: Checkpoint, goal: Goal) -> Extract
         job.reading.reweighting.require_all_used()
         to = DIALECTS[job.options.to or PEFT.name]
         options = WriteOptions(
-            job.destination.is_file, base=base if to.needs_base else None, base_modules=comparison.modules
+            job.destination.is_file,
+            base=Model.of(base).stored if to.needs_base else None,
+            base_modules=comparison.modules,
         )
         spelled = to.write(adapter, options)
         plan = Plan([job.checkpoint, base], single_file=job.destination.is_file)
@@ -110,7 +112,7 @@ def _read_model(checkpoint: Checkpoint) -> Base:
             f"{checkpoint.label} holds an adapter, and --rank and --keep are for two plain models",
             hint="Extract it without them. `adapterctl resize` lowers an adapter's rank.",
         )
-    return decode_base(stored_base(checkpoint))
+    return Model.of(checkpoint).decoded
 
 
 def _make_config(comparison: Comparison, base: Checkpoint) -> dict[str, Any]:

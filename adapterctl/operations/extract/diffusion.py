@@ -11,7 +11,6 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.biased import Biased
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.components import is_text_encoder
-from adapterctl.binding.pipeline_models import Model
 from adapterctl.compute.lowrank import Goal, factorise
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
@@ -20,6 +19,8 @@ from adapterctl.dialects.diffusion.own_spelling import fuse_weights
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.execution.spill import Spill
+from adapterctl.models.model import Model
+from adapterctl.models.networks import Network
 from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.extract.subtraction import subtract_models
@@ -41,8 +42,8 @@ _LEFT_OUT = "changed, and left out on request"
 
 def extract_from_models(
     job: ExtractJob,
-    tuned: Sequence[Model],
-    base: tuple[str, Sequence[Model]],
+    tuned: Sequence[Network],
+    base: Model,
     others: Sequence[str],
     goal: Goal,
 ) -> ExtractReport:
@@ -52,16 +53,16 @@ def extract_from_models(
         raise UsageError(
             f"--to {to.name} is for language models", hint="Use diffusers, kohya, comfy or peft."
         )
-    inputs = list({id(model.checkpoint): model.checkpoint for model in (*tuned, *base[1])}.values())
+    inputs = list({id(model.checkpoint): model.checkpoint for model in (*tuned, *base.networks)}.values())
     inputs.append(job.checkpoint)
     job.destination.check_early(inputs)
-    adapter, report = subtract_models(job, tuned, base[1], to, others)
+    adapter, report = subtract_models(job, tuned, base.networks, to, others)
     report.left_out |= adapter.skipped
     adapter = _keep_wanted(adapter, job, to, report)
     factored = [module for module, update in adapter.updates.items() if _is_factored(adapter, module, update)]
     if not factored:
         raise InputError(
-            f"{job.checkpoint.label} differs from {base[0]} in no layer that LoRA can update",
+            f"{job.checkpoint.label} differs from {base.label} in no layer that LoRA can update",
             code=Code.NO_CHANGE,
             details=[*adapter.updates, *report.left_out],
             hint="Check that the first is the tuned model, and --base the one that it was tuned from.",
@@ -171,13 +172,11 @@ def _factorise(module: str, update: Update, goal: Goal, spill: Spill) -> tuple[U
     return result, describe_fit(module, lora.rank, factors.total, factors.lost)
 
 
-def _spell(
-    adapter: Adapter, to: Dialect, base: tuple[str, Sequence[Model]], job: ExtractJob
-) -> dict[str, Spelled]:
+def _spell(adapter: Adapter, to: Dialect, base: Model, job: ExtractJob) -> dict[str, Spelled]:
     """By folder."""
-    (label, models), options = base, WriteOptions(job.destination.is_file)
+    label, models, options = base.label, base.networks, WriteOptions(job.destination.is_file)
     if to.loaded_by_peft:
-        parts = split_for_peft(adapter, spread_adapter(adapter, models, label), options, label)
+        parts = split_for_peft(adapter, spread_adapter(adapter, base), options, label)
         return {part.folder: to.write(part.adapter, part.options) for part in parts}
     model = next((model for model in models if model.is_denoiser), models[0])
-    return {"": to.write(adapter, replace(options, base=model.checkpoint, base_modules=model.modules))}
+    return {"": to.write(adapter, replace(options, base=model.part, base_modules=model.modules))}

@@ -6,15 +6,18 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.compute.differences import has_same_values
 from adapterctl.compute.lowrank import Goal
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, locate, open_checkpoint, open_in
+from adapterctl.containers.opening import Located, Source, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import UsageError
 from adapterctl.execution.distributed.folder import with_pooled_files
+from adapterctl.models.model import is_pipeline_folder, open_base, open_model
 from adapterctl.operations.command import command
 from adapterctl.operations.extract.difference import extract_difference
 from adapterctl.operations.extract.diffusion import extract_from_models
@@ -23,12 +26,6 @@ from adapterctl.operations.extract.options import ExtractOptions
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.extract.trained import extract_trained
 from adapterctl.operations.inputs import locate_step, make_read_options, make_selection
-from adapterctl.operations.pipelines import (
-    is_pipeline_folder,
-    join_pipeline,
-    open_models,
-    open_whole_pipeline,
-)
 from adapterctl.operations.reworking.reduction import make_goal
 from adapterctl.operations.writing import make_destination, refuse_gguf
 from adapterctl.plan.plan import parse_size
@@ -59,9 +56,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
         checkpoint = _open_source(source, reading, options.revision, options.tag, as_model=goal is not None)
         base = None
         if options.base is not None:
-            # The revision is the source's if that is on the Hub, and otherwise the base's.
-            revision = None if checkpoint.revision_applies else options.revision
-            base = open_checkpoint(options.base, revision=revision, prefer="model")
+            base = open_base(options.base, [Adapter(checkpoint, PEFT)], options.revision).stored.checkpoint
         job = make_job(checkpoint)
         if goal is not None and base is not None:
             extracted = extract_difference(job, base, goal)
@@ -80,27 +75,25 @@ def _extract_diffusion(
     is_pipeline = is_pipeline_folder(folder, name)
     if options.base is None or not (is_pipeline or (options.to and DIALECTS[options.to].for_diffusion)):
         return None
-    base_folder, base_name = locate(options.base, None if folder.commit else options.revision)
-    if is_pipeline != is_pipeline_folder(base_folder, base_name):
+    tuned = open_model(Located(source, folder, name))
+    checkpoint = tuned.as_checkpoint(decoded=True)
+    base = open_base(options.base, [Adapter(checkpoint, PEFT)], options.revision)
+    if is_pipeline != base.is_pipeline:
         raise UsageError(
             f"only one of {source} and {options.base} is a pipeline",
             hint="Pass two pipelines, two components or two single files.",
         )
-    tuned, base = open_models(folder, name)[1], open_models(base_folder, base_name)
-    if not is_pipeline:
-        checkpoint, others = tuned[0].checkpoint, []
-    else:
-        after, before = (open_whole_pipeline(one, decoded=True) for one in (folder, base_folder))
-        checkpoint, originals = join_pipeline(folder, after), join_pipeline(base_folder, before).tensors
-        others = [
-            key
-            for component, part in after.items()
-            if not is_component(component)
-            for key, tensor in part.tensors.items()
-            if key not in originals or not has_same_values(tensor, originals[key])
-        ]
-    report = ExtractReport(source=checkpoint.label, format=checkpoint.format, mode="difference", base=base[0])
-    return report.including(extract_from_models(make_job(checkpoint), tuned, base, others, goal))
+    originals = base.as_checkpoint(decoded=True).tensors
+    others = [
+        key
+        for key, tensor in checkpoint.tensors.items()
+        if is_pipeline and not is_component(key.partition(".")[0])
+        if key not in originals or not has_same_values(tensor, originals[key])
+    ]
+    report = ExtractReport(
+        source=checkpoint.label, format=checkpoint.format, mode="difference", base=base.label
+    )
+    return report.including(extract_from_models(make_job(checkpoint), tuned.networks, base, others, goal))
 
 
 def _describe_source(checkpoint: Checkpoint, original: Checkpoint | None, difference: bool) -> ExtractReport:

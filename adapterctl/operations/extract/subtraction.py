@@ -8,25 +8,24 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.biased import Biased
 from adapterctl.adapters.kinds.difference import Difference
-from adapterctl.architectures.base import stored_base
 from adapterctl.architectures.diffusion.components import NATIVE
 from adapterctl.architectures.diffusion.names import find_owner
 from adapterctl.binding.components import name_as_standard
-from adapterctl.binding.pipeline_models import Model
 from adapterctl.compute.differences import has_same_values, subtract_lazily
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect
 from adapterctl.errors import Code, InputError, counted, first_few
 from adapterctl.errors.findings import warn
 from adapterctl.execution.threads import parallel_map
+from adapterctl.models.model import Model
+from adapterctl.models.networks import Network
 from adapterctl.operations.extract.job import ExtractJob
 from adapterctl.operations.extract.report import ExtractReport
-from adapterctl.quantization import decode_base
 from adapterctl.tensors.ref import TensorRef
 
 
 def subtract_models(
-    job: ExtractJob, tuned: Sequence[Model], base: Sequence[Model], to: Dialect, others: Sequence[str]
+    job: ExtractJob, tuned: Sequence[Network], base: Sequence[Network], to: Dialect, others: Sequence[str]
 ) -> tuple[Adapter, ExtractReport]:
     """The updates have standard names."""
     adapter = Adapter(job.checkpoint, to, family=job.reading.family, component=job.reading.component)
@@ -68,11 +67,11 @@ def subtract_models(
 
 
 def _read_tensors(checkpoint: Checkpoint) -> dict[str, TensorRef]:
-    tensors = decode_base(stored_base(checkpoint)).tensors
+    tensors = Model.of(checkpoint).decoded.tensors
     return {name: tensor for name, tensor in tensors.items() if tensor.dtype.is_float and tensor.shape}
 
 
-def _require_same_layout(tuned: Checkpoint, base: Model | None, shared: int) -> None:
+def _require_same_layout(tuned: Checkpoint, base: Network | None, shared: int) -> None:
     if base and not shared:
         raise InputError(
             f"{tuned.label} and {base.checkpoint.label} have no tensor in common",
@@ -81,7 +80,7 @@ def _require_same_layout(tuned: Checkpoint, base: Model | None, shared: int) -> 
         )
 
 
-def _find_owning_model(name: str, models: Sequence[Model]) -> Model | None:
+def _find_owning_model(name: str, models: Sequence[Network]) -> Network | None:
     inside = [model for model in models if name.startswith(model.root)]
     module = find_owner(name)
     # Native text encoders, and those of other kinds, have no names that a loader reads.
@@ -90,7 +89,7 @@ def _find_owning_model(name: str, models: Sequence[Model]) -> Model | None:
     )
 
 
-def _add_difference(adapter: Adapter, model: Model, name: str, source: str, delta: TensorRef) -> None:
+def _add_difference(adapter: Adapter, model: Network, name: str, source: str, delta: TensorRef) -> None:
     module = find_owner(name).removeprefix(model.root)
     module = (
         f"{NATIVE if model.is_denoiser and model.is_native else model.component or 'transformer'}.{module}"

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
-from adapterctl.architectures.base import stored_base
+from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.names import find_owner
 from adapterctl.architectures.diffusion.registry import is_denoiser_module
-from adapterctl.binding.pipeline_models import find_models
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf.container import list_block_types
@@ -28,7 +27,8 @@ from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import log, note
 from adapterctl.execution.threads import parallel_map
-from adapterctl.operations.bases import bind_everywhere
+from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_model
+from adapterctl.models.networks import find_networks
 from adapterctl.operations.command import command
 from adapterctl.operations.inputs import make_read_options, open_named
 from adapterctl.operations.inspect.options import InspectOptions
@@ -41,14 +41,8 @@ from adapterctl.operations.inspect.report import (
     UpdateSize,
 )
 from adapterctl.operations.inspect.runs import describe_run
-from adapterctl.operations.pipelines import (
-    is_pipeline_folder,
-    join_pipeline,
-    open_models,
-    open_whole_pipeline,
-)
+from adapterctl.operations.pipelines import bind_everywhere
 from adapterctl.operations.receipts import hash_adapter, review_receipt
-from adapterctl.storage.files import Folder
 from adapterctl.storage.names import PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
 
@@ -61,7 +55,7 @@ def inspect(options: InspectOptions) -> InspectReport:
     source = Located(options.path, folder, file_name)
     if is_pipeline_folder(folder, file_name):
         _refuse_adapter_flags(folder.label, options)
-        return _describe_pipeline(folder, options.keys)
+        return _describe_pipeline(open_model(source), options.keys)
     steps = [] if file_name or reading.checkpoint else list_steps(folder)
     if not steps:
         return _describe_checkpoint(source, reading, options)
@@ -80,7 +74,9 @@ def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectO
     checkpoint, reading = open_named(source, reading, options.revision)
     if checkpoint.tensors and detect(checkpoint) is None:
         _refuse_adapter_flags(checkpoint.label, options)
-        return _describe_files(checkpoint, [], options.keys).including(_describe_model(checkpoint))
+        return _describe_files(checkpoint, [], options.keys).including(
+            _describe_model(Model.of(checkpoint).stored)
+        )
     report = _describe_files(checkpoint, list(open_companions(checkpoint).values()), options.keys)
     report.adapter_names = adapter_names(checkpoint.tensors)
     if len(report.adapter_names) > 1 and reading.adapter_name is None:
@@ -106,17 +102,18 @@ def _refuse_adapter_flags(label: str, options: InspectOptions) -> None:
         )
 
 
-def _describe_pipeline(folder: Folder, with_keys: bool) -> InspectReport:
-    parts = open_whole_pipeline(folder)
-    report = _describe_files(join_pipeline(folder, parts), [], with_keys)
+def _describe_pipeline(model: Model, with_keys: bool) -> InspectReport:
+    assert model.folder is not None
+    report = _describe_files(model.as_checkpoint(), [], with_keys)
     report.content = "pipeline"
-    report.architectures = [str(read_json_object(folder.file(PIPELINE_INDEX)).get("_class_name"))]
-    families = (family.name for model in open_models(folder, None)[1] for family in model.families)
-    report.families = list(dict.fromkeys(families))
-    for name, part in parts.items():
-        model, files = _describe_model(part), _describe_files(part, [], with_keys=False)
-        model_class = next(iter(model.architectures), None)
-        report.components.append(Component(name, model_class, files.parameters, files.size_bytes))
+    report.architectures = [str(read_json_object(model.folder.file(PIPELINE_INDEX)).get("_class_name"))]
+    report.families = list(dict.fromkeys(family.name for one in model.networks for family in one.families))
+    for part in model.parts:
+        classes, files = _describe_model(part).architectures, _describe_files(part.checkpoint, [], False)
+        name = part.folder.rstrip("/")
+        report.components.append(
+            Component(name, next(iter(classes), None), files.parameters, files.size_bytes)
+        )
     return report
 
 
@@ -140,8 +137,8 @@ def _describe_files(checkpoint: Checkpoint, companions: list[Checkpoint], with_k
     )
 
 
-def _describe_model(checkpoint: Checkpoint) -> InspectReport:
-    base, report = stored_base(checkpoint), InspectReport()
+def _describe_model(base: Base) -> InspectReport:
+    checkpoint, report = base.checkpoint, InspectReport()
     classes = base.config.get("architectures") or [base.config.get("_class_name")]
     quantization = base.config.get("quantization_config")
     report.model_type = base.model_type or None
@@ -158,7 +155,7 @@ def _describe_model(checkpoint: Checkpoint) -> InspectReport:
     if not base.model_type and any(
         is_denoiser_module(split_prefix(find_owner(name))[1]) for name in checkpoint.tensors
     ):
-        report.families = [family.name for model in find_models(checkpoint, "") for family in model.families]
+        report.families = [family.name for model in find_networks(base, "") for family in model.families]
     report.receipt = review_receipt(checkpoint)
     log(check_empty_tensors(checkpoint))
     return report
@@ -205,7 +202,8 @@ def _shorten_name(module: str) -> str:
 
 
 def _describe_fit(adapter: Adapter, base: Source, revision: str | None) -> InspectReport:
-    label, bound = bind_everywhere(adapter, base, revision)
+    model = open_base(base, [adapter], revision)
+    label, bound = model.label, bind_everywhere(adapter, model)
     bindings = [binding for _, binding in bound]
     count = sum(module in binding.names for binding in bindings for module in binding.adapter.updates)
     moves = [str(move) for binding in bindings for move in binding.moves]

@@ -16,11 +16,12 @@ from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import Finding, convert_error, note
 from adapterctl.execution.threads import parallel_map
-from adapterctl.operations.bases import bind_everywhere
+from adapterctl.models.model import open_base
 from adapterctl.operations.command import reading_files
 from adapterctl.operations.inputs import open_named
 from adapterctl.operations.inspect.options import InspectOptions
 from adapterctl.operations.inspect.report import InspectReport, RunStep
+from adapterctl.operations.pipelines import bind_everywhere
 from adapterctl.storage.files import Folder
 
 
@@ -78,5 +79,9 @@ def _measure_adapter(adapter: Adapter) -> float | None:
 def _find_misfits(adapter: Adapter, options: InspectOptions) -> list[Finding]:
     if options.base is None:
         return []
-    label, bound = bind_everywhere(adapter, options.base, options.revision)
-    return explain(adapter, [fault for _, binding in bound for fault in binding.faults], label)
+    base = open_base(options.base, [adapter], options.revision)
+    return explain(
+        adapter,
+        [fault for _, binding in bind_everywhere(adapter, base) for fault in binding.faults],
+        base.label,
+    )

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.selection import Selection
-from adapterctl.architectures.base import Base, stored_base
+from adapterctl.architectures.base import Base
 from adapterctl.binding.prompts import check_prompt
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Located, Source, has_weights, open_in
+from adapterctl.containers.opening import Located, Source
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.dialect import ReadOptions
@@ -19,7 +19,7 @@ from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.errors.findings import note, warn
-from adapterctl.operations.bases import locate_base
+from adapterctl.models.model import Model, open_base
 from adapterctl.operations.inputs import open_named
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.ref import TensorRef
@@ -60,7 +60,7 @@ def open_inputs(
             else "Name the checkpoint of the prefix-tuning run, and give the model with --base.",
         )
     if isinstance(learned, Prompt):
-        model = _open_base(checkpoint, base, learned.config, revision)
+        model = _find_paired_base(checkpoint, base, learned.config, revision)
         inputs = PrefixInputs(checkpoint, learned, model, base is None, left_out)
         _check_prompt(inputs, learned)
         return inputs
@@ -69,10 +69,10 @@ def open_inputs(
     trained = checkpoint.read_side_json(MODEL_CONFIG) or {}
     is_own_base = base is None and any(key.endswith("word_embeddings.weight") for key in others)
     if is_own_base:
-        model = stored_base(replace(checkpoint, tensors={unwrapped(key): t for key, t in others.items()}))
+        model = Model.of(replace(checkpoint, tensors={unwrapped(key): t for key, t in others.items()})).stored
     else:
         stated = {"base_model_name_or_path": trained.get("_name_or_path")}
-        model = _open_base(checkpoint, base, stated, revision)
+        model = _find_paired_base(checkpoint, base, stated, revision)
     inputs = PrefixInputs(checkpoint, learned, model, base is None and not is_own_base, left_out)
     chatglm.check_fit(learned, model.config, model.label)
     if is_own_base:
@@ -87,7 +87,7 @@ def open_inputs(
     return inputs
 
 
-def _open_base(
+def _find_paired_base(
     checkpoint: Checkpoint, base: Source | None, config: dict[str, object], revision: str | None
 ) -> Base:
     around = checkpoint.folder and checkpoint.folder.parent
@@ -98,11 +98,8 @@ def _open_base(
         and PAIRED_BASE in around.folders()
     ):
         base = Located(PAIRED_BASE, around.sub(PAIRED_BASE), None)
-    folder, name = locate_base(base, [Adapter(checkpoint, PEFT, config=config)], revision)
-    if name is None and folder.has(MODEL_CONFIG) and not has_weights(folder):
-        # A config is enough to check a prefix and to convert it.
-        return stored_base(Checkpoint(folder.label, "", {}, folder))
-    return stored_base(open_in(folder, name, prefer="model"))
+    # A config is enough to check a prefix and to convert it.
+    return open_base(base, [Adapter(checkpoint, PEFT, config=config)], revision, needs_weights=False).stored
 
 
 def _check_prompt(inputs: PrefixInputs, prompt: Prompt) -> None:

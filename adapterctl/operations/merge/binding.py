@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from adapterctl.architectures.base import Base, stored_base
+from adapterctl.architectures.base import Base
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.diagnoses.beside import check_overwritten_tables, check_unread_weights
@@ -38,7 +38,6 @@ class BoundTarget:
 
 def bind_target(job: MergeJob, target: Target, bind_adapters: BindAdapters) -> BoundTarget:
     stored, warnings = _read_base(target)
-    stored.trusts_code = job.options.trust_remote_code
     base, restored = restore_as_trained(decode_base(hide_copied_head(stored)), job)
     report = MergeReport(warnings=warnings).including(restored)
     lookup = Lookup(base)
@@ -77,7 +76,7 @@ def _find_doubts(bindings: list[Binding], lookup: Lookup, job: MergeJob) -> Iter
 
 def _read_base(target: Target) -> tuple[Base, list[str]]:
     """The base with the config that training used, and any warnings about that config."""
-    base, warnings = stored_base(target.checkpoint), []
+    base, warnings = replace(target.part), []
     for adapter in target.adapters:
         # LLaVA adds a projector to a text-only base, and saves the whole model's config with the adapter.
         if any(saved.companion == LLAVA_NAME for saved in adapter.saved.values()):

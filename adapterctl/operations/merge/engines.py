@@ -59,8 +59,8 @@ def _require_supported(job: MergeJob) -> None:
             "--engine model cannot add up the trainable tokens of several adapters",
             hint="Use --engine stream.",
         )
-    if any(target.folder for target in job.bases.targets):
+    if any(target.part.folder for target in job.targets):
         raise UnsupportedError(
-            f"--engine model needs a transformers model, and {job.bases.label} is a pipeline",
+            f"--engine model needs a transformers model, and {job.base.label} is a pipeline",
             hint="Use --engine stream, which merges LoRA, DoRA, LoHa and LoKr into pipelines.",
         )

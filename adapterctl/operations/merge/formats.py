@@ -9,23 +9,23 @@ from adapterctl.architectures.language.gguf import EMBEDDING, require_known
 from adapterctl.diagnoses.finding import as_argument, command_line
 from adapterctl.errors import UsageError
 from adapterctl.execution.destination import Destination
+from adapterctl.models.model import Model
 from adapterctl.operations.merge.options import MergeOptions
-from adapterctl.operations.pipelines import Bases
 from adapterctl.quantization.codecs import gguf
 
 
 def require_matching_formats(
-    options: MergeOptions, adapters: Sequence[Adapter], bases: Bases, destination: Destination, engine: str
+    options: MergeOptions, adapters: Sequence[Adapter], base: Model, destination: Destination, engine: str
 ) -> bool:
     """Returns whether the base and the output are GGUF files."""
-    model = next((target.checkpoint for target in bases.targets if target.checkpoint.header), None)
+    model = next((part.checkpoint for part in base.parts if part.checkpoint.header), None)
     writes_gguf = destination.label.lower().endswith(".gguf")
     if model is None:
         if writes_gguf:
-            raise _explain_conversion(adapters, bases, destination)
+            raise _explain_conversion(adapters, base, destination)
         if options.quantize in gguf.FORMATS:
             raise UsageError(
-                f"--quantize {options.quantize} is a format of GGUF, and {bases.label} is not a GGUF file",
+                f"--quantize {options.quantize} is a format of GGUF, and {base.label} is not a GGUF file",
                 hint="Pass a GGUF model with --base, and name a .gguf file with -o.",
             )
         return False
@@ -51,14 +51,14 @@ def require_matching_formats(
     return True
 
 
-def _explain_conversion(adapters: Sequence[Adapter], bases: Bases, destination: Destination) -> UsageError:
+def _explain_conversion(adapters: Sequence[Adapter], base: Model, destination: Destination) -> UsageError:
     merge = command_line("merge", *(as_argument(adapter.label) for adapter in adapters))
-    base, output = as_argument(bases.label), as_argument(destination.label)
+    label, output = as_argument(base.label), as_argument(destination.label)
     return UsageError(
-        f"{destination.label} names a GGUF file, and adapterctl does not convert {bases.label} to GGUF",
+        f"{destination.label} names a GGUF file, and adapterctl does not convert {base.label} to GGUF",
         details=[
             f"{merge} --base BASE.gguf -o {output}",
-            f"{merge} --base {base} -o merged && python convert_hf_to_gguf.py merged --outfile {output}",
+            f"{merge} --base {label} -o merged && python convert_hf_to_gguf.py merged --outfile {output}",
         ],
         hint="Merge into a GGUF file of the base, or merge into a folder and convert that with llama.cpp.",
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.names import find_owner
-from adapterctl.binding.pipeline_models import Model, find_models
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import merge_tiles
 from adapterctl.errors import UnsupportedError, counted
+from adapterctl.models.networks import Network, find_networks
 from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.report import MergeReport
 from adapterctl.operations.working import map_with_progress
@@ -22,12 +22,12 @@ from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import F8_E4M3
 
 
-def find_lone_denoiser(base: Base) -> Model | None:
-    models = [] if base.config else find_models(base.checkpoint, "")
+def find_lone_denoiser(base: Base) -> Network | None:
+    models = [] if base.config else find_networks(base, "")
     return next((model for model in models if model.is_denoiser and model.component), None)
 
 
-def quantize_file(model: MergedModel, denoiser: Model, job: MergeJob) -> MergeReport:
+def quantize_file(model: MergedModel, denoiser: Network, job: MergeJob) -> MergeReport:
     """The linear layers that the base has in FP8, or else those in its blocks. A plain file stays plain."""
     stored = denoiser.checkpoint.tensors
     linear = [step for step in model.steps if _is_linear(step, denoiser)]
@@ -58,7 +58,7 @@ def quantize_file(model: MergedModel, denoiser: Model, job: MergeJob) -> MergeRe
     )
 
 
-def _is_linear(step: Step, denoiser: Model) -> bool:
+def _is_linear(step: Step, denoiser: Network) -> bool:
     slot = step.slots[0]
     is_matrix = slot.dtype.is_float and len(slot.shape) == 2 and slot.name.endswith(".weight")
     module = find_owner(slot.name).removeprefix(denoiser.root)

@@ -27,7 +27,7 @@ _ROUTERS = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight")
 
 
 def add_gguf_model(plan: Plan, job: MergeJob, bound: BoundTarget, model: MergedModel) -> MergeReport:
-    base, header = bound.lookup.base, bound.target.checkpoint.header
+    base, header = bound.lookup.base, bound.target.part.checkpoint.header
     assert header is not None
     tensors = list_tensors(model, base, header)
     edits = _follow_tokenizer(job, header, tensors) if base.origins else {}
@@ -75,7 +75,7 @@ def _follow_tokenizer(job: MergeJob, header: Header, tensors: Sequence[Tensor]) 
         found.append(Tokenizer(list_tokenizer_files(job.tokenizer)))
     template = next(filter(None, (tokenizer.template for tokenizer in reversed(found))), None)
     table = next(tensor for tensor in tensors if tensor.name == EMBEDDING)
-    return edit_tokenizer(header, found[-1], template, (table.values.rows, table.shape[0]), job.bases.label)
+    return edit_tokenizer(header, found[-1], template, (table.values.rows, table.shape[0]), job.base.label)
 
 
 def _choose_types(

@@ -10,13 +10,13 @@ from adapterctl.adapters.selection import Selection
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.errors import Code, UsageError
 from adapterctl.execution.destination import Destination
-from adapterctl.operations.bases import open_bases
+from adapterctl.models.model import Model
 from adapterctl.operations.inputs import make_selection, open_weighted
 from adapterctl.operations.merge.forgotten import open_tokenizer, parse_labels
 from adapterctl.operations.merge.formats import require_matching_formats
 from adapterctl.operations.merge.options import MergeOptions
 from adapterctl.operations.merge.residual import is_recomputable
-from adapterctl.operations.pipelines import Bases
+from adapterctl.operations.pipelines import Target, open_targets
 from adapterctl.operations.writing import make_destination
 from adapterctl.plan.plan import parse_size
 from adapterctl.storage.files import Folder
@@ -28,7 +28,8 @@ class MergeJob:
     options: MergeOptions
     adapters: list[Adapter]
     weights: list[float]
-    bases: Bases
+    base: Model
+    targets: list[Target]
     engine: str
     """`stream` or `model`."""
     destination: Destination
@@ -52,17 +53,17 @@ def open_job(options: MergeOptions) -> MergeJob:
         if options.residual_base or (engine == "stream" and is_recomputable(adapter)):
             allowed.append(Code.RESIDUAL_BASE)
         require_sound(adapter, allow=allowed)
-    bases = open_bases(options.base, adapters, options.revision)
-    is_gguf = require_matching_formats(options, adapters, bases, destination, engine)
-    if destination.is_file and bases.passed.files:
+    base, targets = open_targets(options.base, adapters, options.revision, options.trust_remote_code)
+    is_gguf = require_matching_formats(options, adapters, base, destination, engine)
+    if destination.is_file and base.is_pipeline:
         raise UsageError(
-            f"{destination.label} names one file, and {bases.label} is a pipeline",
+            f"{destination.label} names one file, and {base.label} is a pipeline",
             hint="Name a folder with -o.",
         )
     if (
         (labels or options.tokenizer is not None)
         and not is_gguf
-        and (destination.is_file or bases.passed.files)
+        and (destination.is_file or base.is_pipeline)
     ):
         raise UsageError(
             "--tokenizer and --labels need an output that is the folder of one model",
@@ -73,7 +74,8 @@ def open_job(options: MergeOptions) -> MergeJob:
         options,
         adapters,
         weights,
-        bases,
+        base,
+        targets,
         engine,
         destination,
         dtype,

@@ -15,7 +15,7 @@ from adapterctl.operations.merge.job import MergeJob
 from adapterctl.operations.merge.provenance import add_provenance, record_merge
 from adapterctl.operations.merge.quantized import describe_base, quantize_model
 from adapterctl.operations.merge.report import MergeReport
-from adapterctl.operations.pipelines import Target
+from adapterctl.operations.pipelines import Target, list_unchanged_files
 from adapterctl.operations.report import Report
 from adapterctl.plan.merged_model import plan_merged_model
 from adapterctl.plan.plan import Content, Plan
@@ -29,9 +29,12 @@ from adapterctl.storage.text import encode_json
 
 
 def plan_output(job: MergeJob, bound: Sequence[BoundTarget]) -> tuple[Plan, MergeReport]:
-    inputs = [*(adapter.checkpoint for adapter in job.adapters), *(t.checkpoint for t in job.bases.targets)]
+    inputs = [*(adapter.checkpoint for adapter in job.adapters), *(t.part.checkpoint for t in job.targets)]
     plan = Plan(inputs, single_file=job.destination.is_file)
-    carry_files(plan, job.bases.passed)
+    if job.base.is_pipeline and job.base.folder:
+        carry_files(
+            plan, list_unchanged_files(job.base.folder, [target.part.folder for target in job.targets])
+        )
     recorded = record_merge(job)
     # Earlier merges count too, or an adapter that is merged again would get the same draws again.
     merged = [(one.hash, float(one.weight)) for entry in recorded.receipt for one in entry.adapters]
@@ -54,7 +57,7 @@ def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget, rounding: Rounding
         set_labels(model, job.labels, bound.lookup)
     if job.tokenizer:
         require_rows(job.tokenizer, model, bound.lookup)
-    if target.checkpoint.header:
+    if target.part.checkpoint.header:
         report = MergeReport(notes=base.notes)
         return bound.report.including(
             report, describe_base(model, base, job), add_gguf_model(plan, job, bound, model)
@@ -70,35 +73,35 @@ def _add_model(plan: Plan, job: MergeJob, bound: BoundTarget, rounding: Rounding
     if job.options.quantize:
         report = report.including(quantize_model(model, bound.lookup, job))
     plan.add_model(
-        model.steps, like=target.checkpoint, max_shard_size=job.max_shard_size, folder=target.folder
+        model.steps, like=target.part.checkpoint, max_shard_size=job.max_shard_size, folder=target.part.folder
     )
     return report.including(_add_side_files(plan, job, target, model.config))
 
 
 def _add_side_files(plan: Plan, job: MergeJob, target: Target, config: dict[str, Any]) -> Report:
     report = Report()
-    carry_model(plan, target.checkpoint, target.folder)
-    if HEADER_FORMATS in target.checkpoint.metadata:
+    carry_model(plan, target.part.checkpoint, target.part.folder)
+    if HEADER_FORMATS in target.part.checkpoint.metadata:
         plan.leave_out_of_headers(HEADER_FORMATS, "the base's quantization settings")
     adapters = [adapter.checkpoint for adapter in job.adapters]
-    if target.folder:
+    if target.part.folder:
         for adapter in adapters:
             leave_out_adapter(plan, adapter, "a pipeline has no place for it")
     else:
         report.notes += carry_into_model(plan, adapters, config, job.tokenizer)
     for name in list_settings_files():
-        plan.leave_out(target.folder + name, "the base's quantization settings")
+        plan.leave_out(target.part.folder + name, "the base's quantization settings")
     if plan.single_file:
-        if config and config != target.checkpoint.read_side_json(MODEL_CONFIG):
+        if config and config != target.part.checkpoint.read_side_json(MODEL_CONFIG):
             report.warnings.append(
                 "the result needs changes to config.json, which a lone file does not carry"
             )
     elif not config:
         if PARAMS in plan.files:  # Mistral's own layout has this in its place.
             return report
-        report.warnings.append(f"{target.checkpoint.label} has no config.json, so the output has none")
-    elif not _holds_config(plan.files.get(target.folder + MODEL_CONFIG), config):
-        plan.files[target.folder + MODEL_CONFIG] = encode_json(config)
+        report.warnings.append(f"{target.part.checkpoint.label} has no config.json, so the output has none")
+    elif not _holds_config(plan.files.get(target.part.folder + MODEL_CONFIG), config):
+        plan.files[target.part.folder + MODEL_CONFIG] = encode_json(config)
     return report
 
 

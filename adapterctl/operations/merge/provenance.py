@@ -36,7 +36,7 @@ def record_merge(job: MergeJob) -> MergeReport:
     """The receipt's entries, ending with this merge's. Refuses an adapter that the base holds already."""
     report, history = MergeReport(), []
     try:
-        history = read_history(job.bases)
+        history = read_history(job.base)
     except InputError as error:
         if not job.options.again:
             error.hint = f"{error.hint} Or pass --again, to merge without knowing what the base holds."
@@ -92,7 +92,7 @@ def _refuse_repeats(job: MergeJob, history: list[ReceiptMerge], this: ReceiptMer
             repeats.append(f"{adapter.label} is in it at weight {held:g}, which would become {after:g}")
     if repeats:
         raise InputError(
-            f"{job.bases.label} already holds what is to be merged into it, as its receipt shows",
+            f"{job.base.label} already holds what is to be merged into it, as its receipt shows",
             code=Code.ALREADY_MERGED,
             details=repeats,
             hint="Merge into the original base, or pass --again if you mean it. "
@@ -101,11 +101,11 @@ def _refuse_repeats(job: MergeJob, history: list[ReceiptMerge], this: ReceiptMer
 
 
 def _name_base(job: MergeJob) -> tuple[str, str | None]:
-    target = job.bases.targets[0]
-    name, commit = _name_input(target.checkpoint)
-    if not target.folder:
+    target = job.targets[0]
+    name, commit = _name_input(target.part.checkpoint)
+    if not target.part.folder:
         return name, commit
-    return (name.rpartition("/")[0] if commit else _name_path(job.bases.label)), commit
+    return (name.rpartition("/")[0] if commit else _name_path(job.base.label)), commit
 
 
 def _name_input(checkpoint: Checkpoint) -> tuple[str, str | None]:
@@ -128,7 +128,7 @@ def _name_path(path: str | PurePath) -> str:
 def _find_base_id(job: MergeJob, name: str) -> str | None:
     """A local base counts as the Hub's model that an adapter names, if its folder has that model's name."""
     if _name_base(job)[1]:
-        folder = job.bases.targets[0].checkpoint.folder
+        folder = job.targets[0].part.checkpoint.folder
         return (folder and folder.repository) or "/".join(name.split("/")[:2])
     pattern = rf"\w[\w.-]*/{re.escape(name)}"
     stated = (adapter.base_model or "" for adapter in job.adapters)
@@ -137,7 +137,7 @@ def _find_base_id(job: MergeJob, name: str) -> str | None:
 
 def _changes_class(plan: Plan, job: MergeJob) -> bool:
     written = plan.files.get(MODEL_CONFIG)
-    stored = job.bases.targets[0].checkpoint.read_side_json(MODEL_CONFIG) or {}
+    stored = job.targets[0].part.checkpoint.read_side_json(MODEL_CONFIG) or {}
     return isinstance(written, bytes) and (
         parse_json(written, MODEL_CONFIG).get("architectures") != stored.get("architectures")
     )

@@ -111,7 +111,7 @@ def quantize_model(model: MergedModel, lookup: Lookup, job: MergeJob) -> MergeRe
     if format == "fp8" and (denoiser := find_lone_denoiser(base)):
         return quantize_file(model, denoiser, job)
     encoder = list_encoders()[format]
-    if job.destination.is_file or not base.model_type or len(job.bases.targets) > 1:
+    if job.destination.is_file or not base.model_type or len(job.targets) > 1:
         raise UsageError(
             "--quantize writes a transformers model, with the format in its config.json, "
             "or a single-file diffusion model in fp8",

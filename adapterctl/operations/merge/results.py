@@ -28,10 +28,10 @@ def describe_inputs(job: MergeJob, bound: Sequence[BoundTarget]) -> MergeReport:
         for cause in list_missing_formulas(job.adapters)
         if job.options.engine == "auto"
     ]
-    folder = job.bases.targets[0].checkpoint.folder if job.bases.targets else None
+    folder = job.targets[0].part.checkpoint.folder if job.targets else None
     return MergeReport(
-        base=job.bases.label,
-        base_from_config=job.bases.from_config,
+        base=job.base.label,
+        base_from_config=job.base.from_config,
         base_commit=folder.commit if folder else None,
         engine=job.engine,
         kernel=kernel.choose_path(),
@@ -105,7 +105,7 @@ def _explain_loss(job: MergeJob, plan: Plan, outcome: Outcome) -> InputError | N
 
 def _explain_no_change(job: MergeJob, plan: Plan, outcome: Outcome) -> InputError:
     labels = " and ".join(adapter.label for adapter in job.adapters)
-    start = f"merging {labels} changes no value of {job.bases.label}"
+    start = f"merging {labels} changes no value of {job.base.label}"
     rounding = _measure_rounding(job, plan, outcome)
     if rounding and rounding.dtype != "float32":
         worst = next(step for step in plan.steps() if step.name == rounding.worst_tensor)

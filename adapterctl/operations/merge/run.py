@@ -22,11 +22,11 @@ def merge(options: MergeOptions) -> MergeReport:
     """Fold `adapters` into `base`, in order, and write a complete model to `output`."""
     with stream_from_hub(options.no_cache):
         job = open_job(options)
-    inputs = [adapter.checkpoint for adapter in job.adapters] + [one.checkpoint for one in job.bases.targets]
+    inputs = [adapter.checkpoint for adapter in job.adapters] + [one.part.checkpoint for one in job.targets]
     # Whether the output is free shows only once the stage has recovered an interrupted commit.
     job.destination.check_early(inputs, only_access=True)
     with start_engine(job) as bind_adapters:
-        bound = [bind_target(job, target, bind_adapters) for target in job.bases.targets]
+        bound = [bind_target(job, target, bind_adapters) for target in job.targets]
         plan, planned = plan_output(job, bound)
         outcome = execute(plan, job.destination, functools.partial(require_update, job, plan))
     return describe_inputs(job, bound).including(

@@ -16,8 +16,6 @@ from adapterctl.binding.bind import HEADS, Binding, bind
 from adapterctl.binding.experts import with_expert_layout
 from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names
 from adapterctl.binding.lookup import Lookup
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import open_in
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.peft.config import PeftConfig
@@ -25,7 +23,7 @@ from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.renaming import split_key
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
-from adapterctl.operations.bases import locate_base, make_lookup
+from adapterctl.models.model import open_base
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.operations.remap_keys.renaming import Renaming
 from adapterctl.tensors import views
@@ -49,7 +47,8 @@ def fit_to_base(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Part]:
     table = None if to.has_one_tied_layer else adapter.table_for_head
     if job.options.base is None and not to.needs_base and not layout and not table:
         return [Part("", adapter, options)]
-    base, lookup = _open_base(adapter, job)
+    lookup = Lookup(open_base(job.options.base, [adapter], job.options.revision).decoded)
+    base = lookup.base.checkpoint
     if job.options.base is None:
         note(Code.INPUT_CHOSEN, f"the base is {base.label}, which the adapter's config names")
     if table:
@@ -64,7 +63,7 @@ def fit_to_base(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Part]:
         layout = "fused"
         note(Code.OTHER_SPELLING, "transformers 5 fuses these experts; --experts per-expert keeps them apart")
     names = find_loaded_names(lookup, adapter, binding.names)
-    options = replace(options, base=lookup.base.checkpoint, base_modules=None if layout else names.modules)
+    options = replace(options, base=lookup.base, base_modules=None if layout else names.modules)
     moved = with_expert_layout(adapter, layout, lookup) if layout else _take_names(names, adapter, binding)
     is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
     config = moved.config | _name_base(adapter.config, names, lookup.base.label, not is_same)
@@ -99,11 +98,6 @@ def _are_fused_in_memory(binding: Binding, lookup: Lookup) -> bool:
     return is_recent and any(lookup.shape(module.parameter) is not None for module in modules)
 
 
-def _open_base(adapter: Adapter, job: RemapJob) -> tuple[Checkpoint, Lookup]:
-    checkpoint = open_in(*locate_base(job.options.base, [adapter], job.options.revision), prefer="model")
-    return checkpoint, make_lookup(checkpoint)
-
-
 def _bind_soundly(adapter: Adapter, lookup: Lookup) -> Binding:
     # A lora_bias needs a bias in the base only to be merged.
     updates = adapter.updates | {module: replace(lora, bias=None) for module, lora in adapter.loras().items()}
@@ -134,7 +128,8 @@ def _drop_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> 
 
 def follow_loaded_names(renaming: Renaming, adapter: Adapter, job: RemapJob) -> Renaming:
     """By names alone, for a method whose shapes we do not know."""
-    base, lookup = _open_base(adapter, job)
+    lookup = Lookup(open_base(job.options.base, [adapter], job.options.revision).decoded)
+    base = lookup.base.checkpoint
     names = find_loaded_names(lookup, adapter)
     parsed = {key: split_key(key, renaming.method) for key in renaming.keys.values()}
     weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
@@ -157,7 +152,8 @@ def follow_loaded_names(renaming: Renaming, adapter: Adapter, job: RemapJob) -> 
 def follow_stored_names(renaming: Renaming, job: RemapJob) -> Renaming:
     """A plain model takes the keys of the base's files."""
     model = Adapter(renaming.make_checkpoint(), PEFT)
-    base, lookup = _open_base(model, job)
+    lookup = Lookup(open_base(job.options.base, [model], job.options.revision).decoded)
+    base = lookup.base.checkpoint
     tests: dict[str, Callable[[Shape], bool]] = {
         unwrapped(key): functools.partial(operator.eq, tensor.shape)
         for key, tensor in model.checkpoint.tensors.items()

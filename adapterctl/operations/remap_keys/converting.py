@@ -65,7 +65,7 @@ def spell_parts(conversion: Conversion, parts: Sequence[Part], job: RemapJob) ->
         to=to.name,
         folder="" if joins_components(group, job) else group[0].folder,
         files=files,
-        bases=[part.options.base for part in parts if part.options.base],
+        bases=[part.options.base.checkpoint for part in parts if part.options.base],
         base_label=parts[0].base_label,
     )
 

@@ -11,7 +11,7 @@ from adapterctl.adapters.names import parents
 from adapterctl.architectures.diffusion.text.clip import CLIP
 from adapterctl.architectures.language.family import installed_transformers
 from adapterctl.binding.bind import bind
-from adapterctl.binding.pipeline_models import Model
+from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.opening import Source
 from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import Dialect, WriteOptions
@@ -25,10 +25,12 @@ from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
 from adapterctl.dialects.diffusion.writing import make_refusal, make_unknown_family_error
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, UsageError
-from adapterctl.operations.bases import locate_base, make_lookup
-from adapterctl.operations.pipelines import Spread, open_models, spread_adapter
+from adapterctl.models.model import open_base
+from adapterctl.models.networks import Network
+from adapterctl.operations.pipelines import Spread, spread_adapter
 from adapterctl.operations.remap_keys.binding import Part
 from adapterctl.operations.remap_keys.job import RemapJob
+from adapterctl.quantization import decode_base
 
 
 def is_diffusion(adapter: Adapter, to: Dialect) -> bool:
@@ -57,16 +59,16 @@ def fit_to_pipeline(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Part]:
         raise make_unknown_family_error(
             replace(adapter, families=()), to.name, list_modules(spread.parts[model])
         )
-    options = replace(job.writing, base=model.checkpoint, base_modules=model.modules)
+    options = replace(job.writing, base=model.part, base_modules=model.modules)
     return [Part("", spread.whole, options, str(base))]
 
 
 def _bind_soundly(adapter: Adapter, base: Source, revision: str | None) -> Spread:
-    label, models = open_models(*locate_base(base, [adapter], revision))
-    result = spread_adapter(adapter, models, label)
+    opened = open_base(base, [adapter], revision)
+    label, result = opened.label, spread_adapter(adapter, opened)
     faults = []
     for model, part in result.parts.items():
-        lookup = make_lookup(model.checkpoint)
+        lookup = Lookup(decode_base(model.part))
         binding = bind(rename_modules(part, model.root.__add__), lookup)
         faults += binding.faults
         if binding.moves and not binding.faults:
@@ -85,7 +87,7 @@ def split_for_peft(
 ) -> list[Part]:
     """A PEFT adapter is for one model."""
     results = []
-    parts: list[tuple[str, Adapter, Model | None]]
+    parts: list[tuple[str, Adapter, Network | None]]
     if over_base:
         parts = [(model.component, part, model) for model, part in over_base.parts.items()]
     else:
@@ -112,7 +114,7 @@ def split_for_peft(
         if model:
             modules = {_name_in_memory(module, keeps_level) for module in model.modules}
             modules |= {parent for module in modules for parent in parents(module)}
-            own = replace(options, base=model.checkpoint, base_modules=frozenset(modules))
+            own = replace(options, base=model.part, base_modules=frozenset(modules))
         elif any("." not in module for module in part.updates):
             # In a list, Flux's top-level `proj_out` would also select the one in each block.
             part.config = part.config | {"target_modules": "|".join(map(re.escape, part.updates))}

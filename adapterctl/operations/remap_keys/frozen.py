@@ -13,7 +13,8 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, counted, human_size
 from adapterctl.errors.findings import note
-from adapterctl.operations.bases import bind_everywhere
+from adapterctl.models.model import open_base
+from adapterctl.operations.pipelines import bind_everywhere
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.operations.remap_keys.keys import make_whole_model_error
 from adapterctl.operations.remap_keys.renaming import Renaming
@@ -28,7 +29,9 @@ def drop_frozen(renaming: Renaming, job: RemapJob) -> Renaming:
     if adapter.holds_base:
         raise make_whole_model_error(adapter)
     frozen: set[str] = set()
-    for lookup, binding in bind_everywhere(adapter, job.options.base, job.options.revision)[1]:
+    for lookup, binding in bind_everywhere(
+        adapter, open_base(job.options.base, [adapter], job.options.revision)
+    ):
         require_sound(adapter, binding.faults, lookup.base.label, allow=(Code.MISSING_BIAS,))
         grown = _list_grown_tables(binding, lookup)
         dropped = _keep_whole_groups(binding.copies_of_base(lookup) | grown.keys(), binding, lookup)

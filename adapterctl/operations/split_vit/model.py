@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
-from adapterctl.architectures.base import stored_base
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.errors import Code, InputError, counted
 from adapterctl.errors.findings import note
+from adapterctl.models.model import Model
 from adapterctl.operations.split_vit.job import SplitJob, describe_parts
 from adapterctl.operations.split_vit.report import SplitReport
 from adapterctl.plan import model_config
@@ -27,7 +27,7 @@ STORED_NAMES = "vit_names.json"
 def split_model(checkpoint: Checkpoint, job: SplitJob) -> tuple[Plan, SplitReport]:
     tensors = dict(_select_tensors(checkpoint, job, {}))
     towers = job.find_towers(tensors)
-    rename = stored_base(checkpoint).architecture.rename
+    rename = Model.of(checkpoint).stored.architecture.rename
     keys = {name: PEFT_PREFIX + rename(name) for name in tensors if towers.holds(name)}
     _require_distinct(checkpoint, list(keys.values()))
     report = describe_parts(towers, tensors).including(_describe_model([checkpoint], job))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
-from adapterctl.adapters.adapter import Adapter
 from adapterctl.binding.bind import bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.checkpoint import Checkpoint
@@ -14,10 +12,10 @@ from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.companions import COMPANIONS, VIT_NAME, open_companions
 from adapterctl.dialects.registry import detect, read_adapter
-from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.execution.distributed.folder import with_pooled_files
-from adapterctl.operations.bases import locate_base, make_lookup
+from adapterctl.models.model import decode_if_known, open_base, open_local_base
 from adapterctl.operations.command import command
 from adapterctl.operations.inputs import locate_step, make_read_options, make_selection, open_named
 from adapterctl.operations.split_vit.adapter import join_adapter, plan_adapter, split_adapter
@@ -79,7 +77,8 @@ def _plan_output(checkpoint: Checkpoint, reading: ReadOptions, job: SplitJob) ->
         return join_model(checkpoint, companions[VIT_NAME], job) if join else split_model(checkpoint, job)
     adapter = read_adapter(checkpoint, reading, job.selection)
     require_sound(adapter, allow=[Code.RESIDUAL_BASE])
-    lookup = _open_base(adapter, base, job.options.revision)
+    model = open_local_base(adapter) if base is None else open_base(base, [adapter], job.options.revision)
+    lookup = model and Lookup(decode_if_known(model.stored))
     given = lookup if base is not None else None
     if lookup:
         job = replace(job, model_type=job.model_type or lookup.base.model_type)
@@ -95,15 +94,3 @@ def _plan_output(checkpoint: Checkpoint, reading: ReadOptions, job: SplitJob) ->
         if base is None:
             note(Code.INPUT_CHOSEN, f"the base is {lookup.base.label} (from adapter_config.json)")
     return plan, report.including(moved)
-
-
-def _open_base(adapter: Adapter, base: Source | None, revision: str | None) -> Lookup | None:
-    """The base is optional: the one that the config names is used only if it lies on this machine."""
-    if base is None and not os.path.isdir(adapter.base_model or ""):
-        return None
-    try:
-        return make_lookup(open_in(*locate_base(base, [adapter], revision), prefer="model"))
-    except AdapterctlError:
-        if base is None:
-            return None
-        raise

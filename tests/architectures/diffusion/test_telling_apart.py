@@ -66,7 +66,9 @@ def test_a_lora_is_not_baked_into_another_family(tmp_path):
     path = save(tmp_path, lora([TO_Q.format(0)]), {"modelspec.architecture": "flux-1-dev/lora"})
     base = save_pipeline("qwen-image", tmp_path)
     assert refusal(adapterctl.merge, path, base=base, output=tmp_path / "out").code == "wrong-family"
-    assert [finding.code for finding in adapterctl.check(path, base=base).findings] == ["wrong-family"]
+    assert [finding.code for finding in adapterctl.check(path, base=base).findings if finding.path] == [
+        "wrong-family"
+    ]
     assert adapterctl.merge(path, base=base, family="qwen-image", output=tmp_path / "out").updated == 1
     other, _ = save_lora("qwen-image", "diffusers", tmp_path)
     assert refusal(adapterctl.combine, [path, other], output=tmp_path / "sum").code == "wrong-family"
@@ -112,7 +114,7 @@ def test_names_that_no_loader_matches_fail_the_check(tmp_path):
     base = save_pipeline("wan", tmp_path)
     path, _ = save_lora("wan", "onetrainer", tmp_path)
     for flags in ({"base": base}, {"for_": "comfy"}, {"for_": "diffusers"}):
-        (finding,) = adapterctl.check(path, **flags).findings
+        (finding,) = [one for one in adapterctl.check(path, **flags).findings if one.path]
         assert finding.code == "runtime-ignores" and "remap-keys" in finding.command
     for to in ("comfy", "diffusers"):
         convert(path, to)

@@ -1,4 +1,4 @@
-"""The models in a diffusion base: which component each is, and of which family."""
+"""The networks in a diffusion model's files: which component each is, and of which family."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.components import (
     NATIVE,
     guess_from_class,
@@ -18,7 +19,6 @@ from adapterctl.architectures.diffusion.family import Denoiser, Family, TextEnco
 from adapterctl.architectures.diffusion.names import find_owner, flatten
 from adapterctl.architectures.diffusion.registry import TEXT_ENCODERS, is_denoiser_module, list_denoisers
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.storage.names import MODEL_CONFIG
 
 _DENOISER_ROOTS = (f"model.{NATIVE}.", f"{NATIVE}.")
 _RARE_ROOTS = ("net.", "model.model.")  # Other kinds of model have these too.
@@ -28,8 +28,8 @@ _CERTAIN_SHARE = 0.9
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
-    checkpoint: Checkpoint
+class Network:
+    part: Base
     component: str
     """Empty where neither its place nor its names tell."""
     root: str
@@ -40,6 +40,10 @@ class Model:
     families: tuple[Denoiser, ...] = ()
     """Those that a denoiser may be of."""
     encoder: TextEncoder | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.part.checkpoint
 
     @property
     def is_denoiser(self) -> bool:
@@ -68,15 +72,16 @@ class Model:
         return {core: name for name in self.modules if encoder and (core := encoder.find_core(name))}
 
 
-def find_models(checkpoint: Checkpoint, folder_name: str) -> list[Model]:
-    config = (checkpoint.read_side_json(MODEL_CONFIG) if checkpoint.owns_folder else None) or {}
+def find_networks(part: Base, folder_name: str) -> list[Network]:
+    checkpoint = part.checkpoint
+    config = part.config if checkpoint.owns_folder else {}
     class_name = str(config.get("_class_name") or config.get("architectures") or "")
     modules = {find_owner(name) for name in checkpoint.tensors if not name.endswith(_SCALES)}
     own_place = folder_name if is_component(folder_name) and config else ""
     models = []
     for root, component in (_find_roots(modules) or {"": own_place}).items():
         own = frozenset(name[len(root) :] for name in modules if name.startswith(root))
-        models += _identify(Model(checkpoint, component, root, own, class_name))
+        models += _identify(Network(part, component, root, own, class_name))
     return [_place_encoder(model, models) for model in models]
 
 
@@ -94,7 +99,7 @@ def _find_roots(modules: Collection[str]) -> dict[str, str]:
     return roots
 
 
-def _identify(model: Model) -> list[Model]:
+def _identify(model: Network) -> list[Network]:
     """One file may hold several text encoders with no prefix, as their names do not clash."""
     if model.is_denoiser and (families := _recognise_denoiser(model.modules, model.class_name)):
         guess = guess_from_class(model.class_name) or families[0].component
@@ -130,7 +135,7 @@ def _recognise_denoiser(modules: Collection[str], class_name: str) -> tuple[Deno
     return tuple(family for family in ranked if counts[family] == most or not is_certain)
 
 
-def _place_encoder(model: Model, models: list[Model]) -> Model:
+def _place_encoder(model: Network, models: list[Network]) -> Network:
     """Behind ComfyUI's name for it, an encoder's number depends on the pipeline."""
     label = _COMFY_ENCODER.fullmatch(model.root)
     if model.encoder is None or label is None:

@@ -1,0 +1,1 @@
+"""Whole models: how they are opened, and what is in them."""

@@ -1,0 +1,175 @@
+"""A model, and the only way to open one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.diffusion.components import is_component
+from adapterctl.architectures.language import gguf
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.opening import Located, Source, has_weights, locate, open_in
+from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError
+from adapterctl.models.networks import Network, find_networks
+from adapterctl.quantization import decode_base
+from adapterctl.storage.files import Folder
+from adapterctl.storage.names import MODEL_CONFIG, PIPELINE_INDEX
+from adapterctl.storage.text import read_json_object
+
+
+@dataclass
+class Model:
+    """One set of weights with its config, or a pipeline with one such part for each component."""
+
+    label: str
+    folder: Folder | None
+    parts: list[Base]
+    """As they are stored, with any quantized weights still packed."""
+    is_pipeline: bool = False
+    from_config: bool = False
+    """Whether an adapter's config named it, and no flag did."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, trusts_code: bool = False) -> Model:
+        """The model in a checkpoint that is open already."""
+        return cls(checkpoint.label, checkpoint.folder, [_read_part(checkpoint, trusts_code)])
+
+    @property
+    def stored(self) -> Base:
+        """The only part, for the jobs that a pipeline cannot have."""
+        if self.is_pipeline:
+            names = ", ".join(part.folder.rstrip("/") for part in self.parts)
+            raise InputError(
+                f"{self.label} is a pipeline, and this job needs one model",
+                code=Code.NO_WEIGHTS,
+                hint=f"Name one of its subfolders: {names}.",
+            )
+        return self.parts[0]
+
+    @functools.cached_property
+    def decoded(self) -> Base:
+        """The only part, with each quantized weight as a floating-point view."""
+        return decode_base(self.stored)
+
+    @functools.cached_property
+    def networks(self) -> list[Network]:
+        """The denoisers and text encoders in it, which a diffusion adapter can be for."""
+        if not self.is_pipeline:
+            folder = self.folder
+            place = Path(os.path.abspath(folder.path) if folder.path else folder.label).name if folder else ""
+            return find_networks(self.stored, place)
+        return [
+            replace(find_networks(part, name)[0], component=name)
+            for part in self.parts
+            if is_component(name := part.folder.rstrip("/"))
+        ]
+
+    def as_checkpoint(self, decoded: bool = False) -> Checkpoint:
+        """All tensors in one table. In a pipeline, each name starts with its component's."""
+        if not self.is_pipeline:
+            return self.stored.checkpoint
+        formats = ", ".join(dict.fromkeys(part.checkpoint.format for part in self.parts))
+        whole = Checkpoint(self.label, formats, {}, self.folder)
+        for part in map(decode_if_known, self.parts) if decoded else self.parts:
+            start = part.folder.replace("/", ".")
+            whole.tensors |= {start + name: tensor for name, tensor in part.tensors.items()}
+            for file, names in part.checkpoint.shards.items():
+                whole.shards[part.folder + file] = [start + name for name in names]
+        return whole
+
+
+def open_model(
+    source: Source, revision: str | None = None, trusts_code: bool = False, needs_weights: bool = True
+) -> Model:
+    """Read the headers and configs. Unless it `needs_weights`, a folder with only a config will do."""
+    folder, name = locate(source, revision)
+    if is_pipeline_folder(folder, name):
+        parts = [
+            _read_part(open_in(folder.sub(own), prefer="model"), trusts_code, f"{own}/")
+            for own in list_components(folder)
+            if has_weights(folder.sub(own))
+        ]
+        return Model(folder.label, folder, parts, is_pipeline=True)
+    if not (needs_weights or name or has_weights(folder)) and folder.has(MODEL_CONFIG):
+        return Model.of(Checkpoint(folder.label, "", {}, folder))
+    return Model.of(open_in(folder, name, prefer="model"), trusts_code)
+
+
+def open_base(
+    base: Source | None,
+    adapters: Sequence[Adapter],
+    revision: str | None = None,
+    trusts_code: bool = False,
+    needs_weights: bool = True,
+) -> Model:
+    """Open `base`, or else the model that the adapters' configs name.
+
+    `revision` is the adapters' if they are on the Hub, and otherwise the base's.
+    """
+    if any(adapter.checkpoint.revision_applies for adapter in adapters):
+        revision = None
+    if base is not None:
+        return open_model(base, revision, trusts_code, needs_weights)
+    model = open_model(_locate_named_base(adapters, revision), None, trusts_code, needs_weights)
+    return replace(model, from_config=True)
+
+
+def open_local_base(adapter: Adapter, needs_weights: bool = True) -> Model | None:
+    """Open the base that the adapter's config names, if that is a readable folder on this machine."""
+    if os.path.isdir(os.path.expanduser(adapter.base_model or "")):
+        with contextlib.suppress(AdapterctlError):
+            return open_base(None, [adapter], needs_weights=needs_weights)
+    return None
+
+
+def decode_if_known(part: Base) -> Base:
+    """Decode a part, but leave it as it is stored if its format is not read."""
+    try:
+        return decode_base(part)
+    except UnsupportedError:
+        return part
+
+
+def is_pipeline_folder(folder: Folder, file_name: str | None) -> bool:
+    return file_name in (None, PIPELINE_INDEX) and folder.has(PIPELINE_INDEX)
+
+
+def list_components(folder: Folder) -> list[str]:
+    """List the folders that a pipeline loads. A component that it goes without is listed as [null, null]."""
+    index = read_json_object(folder.file(PIPELINE_INDEX))
+    listed = [name for name, entry in index.items() if isinstance(entry, list) and entry[:1] != [None]]
+    return [name for name in folder.folders() if name in listed]
+
+
+def _read_part(checkpoint: Checkpoint, trusts_code: bool, folder: str = "") -> Base:
+    config, origins = gguf.describe_model(checkpoint)
+    tensors = {name: origin.view for name, origin in origins.items()} or dict(checkpoint.tensors)
+    config = config or checkpoint.read_side_json(MODEL_CONFIG) or {}
+    return Base(checkpoint, config, tensors, trusts_code=trusts_code, folder=folder, origins=origins)
+
+
+def _locate_named_base(adapters: Sequence[Adapter], revision: str | None) -> Located:
+    stated = {adapter.base_model: adapter for adapter in adapters if adapter.base_model}
+    if len(stated) != 1:
+        raise UsageError(
+            "the adapters name different bases" if stated else f"{adapters[0].label} does not name its base",
+            code=Code.NO_BASE,
+            details=stated,
+            hint="Pass the base model with --base.",
+        )
+    name, adapter = stated.popitem()
+    stated_revision = adapter.config.get("revision")
+    if isinstance(stated_revision, str) and stated_revision != "unsloth":  # Unsloth signs its work there.
+        revision = revision or stated_revision
+    try:
+        return Located(name, *locate(name, revision or None))
+    except InputError as error:
+        error.message += f" (it is the base that {adapter.label} names)"
+        error.hint = "Pass the base with --base." if error.code == Code.NOT_FOUND else error.hint
+        raise
