@@ -57,7 +57,7 @@ def record_merge(job: MergeJob) -> MergeReport:
 
 def add_provenance(plan: Plan, job: MergeJob, merges: list[ReceiptMerge]) -> MergeReport:
     add_receipt(plan, merges)
-    base, adapters = job.bases.targets[0].checkpoint, [adapter.checkpoint for adapter in job.adapters]
+    base, adapters = job.targets[0].part.checkpoint, [adapter.checkpoint for adapter in job.adapters]
     further = [name for adapter in adapters for name in find_licences(adapter, [base])]
     card = plan.files.get(MODEL_CARD)
     plan.leave_out(MODEL_CARD, "describes the base; the output has its own model card")
