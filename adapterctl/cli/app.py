@@ -22,7 +22,7 @@ import adapterctl
 from adapterctl.cli import commands
 from adapterctl.cli.session import Session, SessionOptions
 from adapterctl.errors import UsageError
-from adapterctl.operations.options import Flag, Option, Options
+from adapterctl.operations.options import Flag, Option, Options, list_input_paths
 from adapterctl.tensors import kernel
 
 _ORDER = (
@@ -104,7 +104,8 @@ def _make_callback(name: str, module: ModuleType) -> Callable[..., int]:
     shares_work = any(option.name == "distributed" for option in own)
 
     def run(**flags: Any) -> int:
-        session = Session(name, SessionOptions(**{o.name: flags.pop(o.name) for o in reporting}))
+        settings = SessionOptions(**{o.name: flags.pop(o.name) for o in reporting})
+        session = Session(name, settings, tuple(list_input_paths(own, flags)))
         if shares_work:
             flags["distributed"] = not session.options.no_distributed
 

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from adapterctl.errors import Code, OutputError
-from adapterctl.storage.files import is_report, write_whole
+from adapterctl.storage.files import LocalFile, write_whole
+from adapterctl.storage.text import read_report
 
 
-def check_report_file(path: Path) -> None:
-    """Only an earlier report may be overwritten, so no input can be."""
+def check_report_file(path: Path, inputs: Iterable[str] = ()) -> None:
+    """Only an earlier report or an empty file may be overwritten, and neither if it is an input."""
     try:
-        if path.is_dir() or (path.is_file() and path.stat().st_size and not is_report(path)):
+        is_report = path.is_file() and read_report(LocalFile(path)) is not None
+        if path.is_file() and any(_belongs_to(path, name, is_report) for name in inputs):
+            raise OutputError(
+                f"the report {path} would replace an input",
+                code=Code.OUTPUT_IS_INPUT,
+                hint="Name another file.",
+            )
+        if path.is_dir() or (path.is_file() and path.stat().st_size and not is_report):
             raise OutputError(
                 f"{path} exists and is not a report", code=Code.OUTPUT_EXISTS, hint="Name another file."
             )
@@ -23,6 +32,13 @@ def check_report_file(path: Path) -> None:
             )
     except OSError as error:
         raise OutputError(f"the report {path} cannot be written: {error.strerror}") from error
+
+
+def _belongs_to(path: Path, source: str, is_report: bool) -> bool:
+    """Of the files in an input's folder, an earlier report is no part of that input."""
+    source = os.path.expanduser(source)
+    places = [path] if is_report or path.stat().st_size else [path, path.absolute().parent]
+    return os.path.exists(source) and any(place.samefile(source) for place in places)
 
 
 def write_report_file(path: Path, text: str) -> None:

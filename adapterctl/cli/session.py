@@ -52,6 +52,8 @@ class Discarded(io.StringIO):
 class Session:
     command: str | None
     options: SessionOptions
+    inputs: Sequence[str] = ()
+    """The paths that the command's flags name."""
 
     def __post_init__(self) -> None:
         self._launch = None if self.options.no_distributed else find_launch()
@@ -99,7 +101,7 @@ class Session:
             stack.enter_context(report_progress_to(make_progress_display(self.options.quiet)))
             try:
                 if self._is_first and self.options.report is not None:
-                    check_report_file(Path(self.options.report))
+                    check_report_file(Path(self.options.report), self.inputs)
                     self._report_path = Path(self.options.report)
                 return call()
             except Exception as error:

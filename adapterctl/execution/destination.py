@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import functools
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from adapterctl.compute.devices import check_device
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import spell_path
+from adapterctl.containers.opening import open_checkpoint, spell_path
 from adapterctl.containers.registry import find_by_name
-from adapterctl.errors import Code, OutputError, UsageError, human_size
+from adapterctl.dialects.registry import is_plain_model
+from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError, human_size
 from adapterctl.execution.distributed.joining import join_group
-from adapterctl.execution.replacing import find_strangers
-from adapterctl.storage.output import Output, Place
+from adapterctl.execution.inputs import find_places, list_stated_bases
+from adapterctl.execution.inventory import is_adapter_weights, is_model_weights, take_inventory
+from adapterctl.execution.signals import hold_signals
+from adapterctl.plan.plan import Plan, TensorFile
+from adapterctl.storage.output import Output, Place, Stage
 from adapterctl.storage.registry import open_output
 
 _PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
@@ -31,6 +37,10 @@ class Destination:
     jobs: int | None = None
     device: str = "cpu"
     distributed: bool = False
+    named: tuple[str, ...] = ()
+    """The paths that the command's other flags name. Each is an input, whether or not it is read."""
+    config: str | None = None
+    """The adapter's config, if a flag names it. The base that it names is an input too."""
 
     def __post_init__(self) -> None:
         if not self.label:
@@ -57,48 +67,59 @@ class Destination:
         """The full address, for comparing and for taking apart. Only `target` can open it."""
         return PurePath(self.target.address)
 
-    def check_early(self, inputs: Iterable[Checkpoint], *, only_access: bool = False) -> None:
+    def check_early(self, inputs: Sequence[Checkpoint]) -> None:
         """Refuse a taken or forbidden output before long arithmetic or a download, and not after it."""
-        with join_group(self.distributed) as group:
+        with join_group(self.distributed) as group, self.explain_failures():
             if group.is_first:
-                self.require_apart_from([place for one in inputs for place in one.list_places()])
-                if not only_access:
+                self.require_apart_from(inputs)
+                with contextlib.nullcontext() if self.dry_run else self.claim_stage():
                     self.require_free()
-                if not self.dry_run:
-                    self.target.try_access()
 
-    def require_apart_from(self, inputs: Collection[Place]) -> None:
-        if self.target.find_existing():
-            if self.target.contains_any(inputs):
-                raise OutputError(
-                    f"{self.label} is, or contains, an input",
-                    code=Code.OUTPUT_IS_INPUT,
-                    hint="Inputs are never changed. Write to another path.",
-                )
-        elif self.is_file and self.path.stem in _PREFERRED_STEMS and self.target.lies_in_any(inputs):
+    @contextlib.contextmanager
+    def claim_stage(self) -> Iterator[Stage]:
+        """Claiming recovers an interrupted commit, so only then does it show whether the output is free."""
+        stage = self.target.open_stage()
+        try:
+            with hold_signals():
+                stage.claim()
+            yield stage
+        finally:
+            with hold_signals():
+                stage.close()
+
+    def require_apart_from(self, inputs: Sequence[Checkpoint], files: Collection[Place] = ()) -> None:
+        """Refuse an output that would replace, or stand in for, anything that the run reads or names."""
+        exists = self.target.find_existing()
+        may_shadow = self.is_file and self.path.stem in _PREFERRED_STEMS
+        if not (exists or may_shadow):
+            return
+        named = find_places([*self.named, *list_stated_bases(inputs, self.config)], self.label)
+        places = [*files, *named, *(place for one in inputs for place in one.list_places())]
+        if exists and self.target.contains_any(places):
+            raise OutputError(
+                f"{self.label} is, or contains, an input",
+                code=Code.OUTPUT_IS_INPUT,
+                hint="What a flag or the adapter's config names is never changed. Write to another path.",
+            )
+        if may_shadow and self.target.lies_in_any(places):
             raise OutputError(
                 f"{self.label} lies in an input's folder, and loaders would read it in place of that input",
                 code=Code.OUTPUT_IS_INPUT,
                 hint="Inputs are never changed. Write to another folder, or under another name.",
             )
 
-    def require_free(self, written: Collection[str] | None = None) -> list[str]:
-        """Refuse an existing output, unless it is empty or `force` may replace it. Returns what that deletes.
+    def require_free(self, plan: Plan | None = None) -> list[str]:
+        """Refuse an existing output, unless it is empty or `force` may replace it.
 
-        `written` names the new output's files. Until they are known, only training state is protected.
+        Returns the files that this deletes, by their paths in the output. An output that is one file has
+        the empty path. Until the `plan` is known, only training state is protected.
         """
         existing = self.target.find_existing()
         if existing is None:
             return []
-        if existing != ("file" if self.is_file else "folder"):
-            raise OutputError(
-                f"{self.label} exists and is not a {'regular file' if self.is_file else 'folder'}",
-                code=Code.OUTPUT_EXISTS,
-                hint="Write to another path.",
-            )
-        folder = self.target.open_folder()
-        names = [] if self.is_file else sorted(folder.list_entries(), key=lambda name: name.rstrip("/"))
-        if not self.is_file and not names:
+        self._require_kind(existing)
+        entries = [""] if self.is_file else self.target.open_folder().list_entries()
+        if not entries:
             return []
         if not self.force:
             raise OutputError(
@@ -106,19 +127,73 @@ class Destination:
                 code=Code.OUTPUT_EXISTS,
                 hint="Pass --force to replace it, or write to another path.",
             )
+        if state := [name for name in entries if _TRAINING_STATE.fullmatch(name.rstrip("/"))]:
+            raise self._explain_protection("it holds training state", state)
+        if plan is None:
+            return []
         if self.is_file:
-            return [self.label]
-        state = [name for name in names if _TRAINING_STATE.fullmatch(name.rstrip("/"))]
-        strangers = state if written is None else list(find_strangers(folder, written))
-        if strangers:
-            what = "training state" if state else "more than the files of one model or adapter"
+            is_model = _writes_adapter(plan) and self._is_other_model(plan)
+        else:
+            old = take_inventory(self.target.open_folder(), [*plan.files, *self.target.list_left_over()])
+            if old.strangers:
+                raise self._explain_protection(
+                    "it holds more than the files of one model or adapter", old.strangers
+                )
+            entries, is_model = sorted(old.own), old.is_model
+        if is_model and _writes_adapter(plan):
+            raise self._explain_protection("it is a model, and the output is an adapter")
+        return entries
+
+    def spell(self, names: Collection[str]) -> list[str]:
+        """The paths that `require_free` returns, as the user would type them."""
+        return [os.path.join(self.label, name) if name else self.label for name in names]
+
+    def _require_kind(self, existing: str) -> None:
+        if existing == "link":
             raise OutputError(
-                f"--force will not replace {self.label}: it holds {what}",
-                code=Code.OUTPUT_PROTECTED,
-                details=strangers,
-                hint="Nothing was deleted. Move these away, or write to another path.",
+                f"{self.label} is a link, and what it leads to is never replaced",
+                code=Code.OUTPUT_PROTECTED if self.force else Code.OUTPUT_EXISTS,
+                hint="Remove the link, or name the path that it leads to.",
             )
-        return [os.path.join(self.label, name) for name in names]
+        if existing != ("file" if self.is_file else "folder"):
+            raise OutputError(
+                f"{self.label} exists and is not a {'regular file' if self.is_file else 'folder'}",
+                code=Code.OUTPUT_EXISTS,
+                hint="Write to another path.",
+            )
+
+    def _is_other_model(self, plan: Plan) -> bool:
+        """An adapter whose keys no dialect knows looks like a model, but not to a run that writes them."""
+        try:
+            old = open_checkpoint(self.label)
+        except AdapterctlError as error:
+            if error.code.startswith("bucket-"):
+                raise
+            return False
+        written = {slot.name for step in plan.steps() for slot in step.slots}
+        return is_plain_model(old) and not written.issuperset(old.tensors)
+
+    def _explain_protection(self, reason: str, names: Collection[str] = ()) -> OutputError:
+        return OutputError(
+            f"--force will not replace {self.label}: {reason}",
+            code=Code.OUTPUT_PROTECTED,
+            details=names,
+            hint=f"Nothing was deleted. Move {'these' if names else 'it'} away, or write to another path.",
+        )
+
+    @contextlib.contextmanager
+    def explain_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None))
+            raise OutputError(
+                f"{self.label} cannot be written: {error.strerror or error}",
+                code=Code.DISK_FULL if full else Code.CANNOT_WRITE,
+                hint="Free some space, or write to another disk."
+                if full
+                else "Choose a folder that you may write to.",
+            ) from error
 
     def require_space(self, size: int) -> None:
         free = self.target.count_free_bytes()
@@ -128,3 +203,11 @@ class Destination:
                 code=Code.DISK_FULL,
                 hint="Free some space, or write to another disk.",
             )
+
+
+def _writes_adapter(plan: Plan) -> bool:
+    """Weights that keep their input's own file name are what that input was."""
+    names = [name for name, content in plan.files.items() if isinstance(content, TensorFile)]
+    if any(map(is_model_weights, names)):
+        return False
+    return any(map(is_adapter_weights, names)) or not all(map(is_plain_model, plan.inputs[:1]))

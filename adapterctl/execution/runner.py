@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import errno
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from adapterctl.compute.measure import Measure
 from adapterctl.containers.pickled.zip_members import verify_archive
-from adapterctl.errors import Code, OutputError, UsageError
+from adapterctl.errors import UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.distributed.group import Group
 from adapterctl.execution.distributed.joining import join_group
@@ -19,6 +17,7 @@ from adapterctl.execution.progress import track_progress
 from adapterctl.execution.signals import hold_signals, pass_point_of_no_return
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.plan import Plan
+from adapterctl.plan.receipt import record_files
 from adapterctl.plan.steps import Step
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.output import Stage
@@ -45,29 +44,29 @@ def execute(plan: Plan, destination: Destination, verify: Verify | None = None) 
             hint="Name a folder with -o.",
         )
     remove_local_paths(plan)
-    with join_group(destination.distributed) as group:
-        try:
-            if group.is_first:
-                return _lead(plan, destination, verify, group)
-            return _follow(plan, destination, group)
-        except OSError as error:
-            raise _explain_failure(error, destination) from error
+    record_files(plan)
+    with join_group(destination.distributed) as group, destination.explain_failures():
+        if group.is_first:
+            return _lead(plan, destination, verify, group)
+        return _follow(plan, destination, group)
 
 
 def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Group) -> Outcome:
     inputs = plan.list_input_files()
-    destination.require_apart_from([*inputs, *(place for one in plan.inputs for place in one.list_places())])
+    destination.require_apart_from(plan.inputs, inputs)
     layout = _lay_out_for(plan, destination)
     names = [destination.path.name] if destination.is_file else sorted(plan.files)
     outcome = Outcome(names, layout.total_size)
     if destination.dry_run:
-        outcome.replaced = destination.require_free(plan.files)
+        outcome.replaced = destination.spell(destination.require_free(plan))
         destination.require_space(outcome.size)
         return group.broadcast(outcome)
-    with _claim_stage(destination, plan.files) as stage:
+    with destination.claim_stage() as stage:
+        destination.require_free(plan)
         group.broadcast(None)
         _prefetch_files(inputs)
-        destination.require_apart_from(inputs)  # They may now lie in a cache, which is an input too.
+        # They may now lie in a cache, which is an input too. So may an output that was just recovered.
+        destination.require_apart_from(plan.inputs, inputs)
         destination.require_space(outcome.size)
         require_same_work(group, layout, inputs)
         outcome.measures = _write_files(layout, stage, destination, group)
@@ -75,10 +74,12 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Gr
         if verify:
             verify(outcome)
         group.barrier()  # A process that has gone by now fails the run, so nothing may be committed.
+        stage.lock()
         pass_point_of_no_return()
         with hold_signals():
-            outcome.replaced = destination.require_free(plan.files)
-            stage.commit()
+            replaced = destination.require_free(plan)
+            stage.commit(replaced)
+            outcome.replaced = destination.spell(replaced)
     return group.broadcast(outcome)
 
 
@@ -98,19 +99,6 @@ def _follow(plan: Plan, destination: Destination, group: Group) -> Outcome:
 
 def _lay_out_for(plan: Plan, destination: Destination) -> Layout:
     return lay_out(plan, destination.label if destination.is_file else None)
-
-
-@contextlib.contextmanager
-def _claim_stage(destination: Destination, written: Collection[str]) -> Iterator[Stage]:
-    stage = destination.target.open_stage()
-    try:
-        with hold_signals():
-            stage.claim()
-        destination.require_free(written)
-        yield stage
-    finally:
-        with hold_signals():
-            stage.close()
 
 
 def _prefetch_files(files: list[InputFile]) -> None:
@@ -140,14 +128,3 @@ def _require_unchanged(plan: Plan, inputs: list[InputFile]) -> None:
     planned = {file for one in plan.inputs for tensor in one.tensors.values() for file in tensor.files()}
     for file in planned.union(inputs):
         file.verify_unchanged()
-
-
-def _explain_failure(error: OSError, destination: Destination) -> OutputError:
-    full = error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None))
-    return OutputError(
-        f"{destination.label} cannot be written: {error.strerror or error}",
-        code=Code.DISK_FULL if full else Code.CANNOT_WRITE,
-        hint="Free some space, or write to another disk."
-        if full
-        else "Choose a folder that you may write to.",
-    )

@@ -1,7 +1,8 @@
 """The options that commands share. Each field is both a flag and a keyword of the Python function."""
 
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Annotated, Any, NamedTuple, get_args
 
@@ -33,6 +34,8 @@ class Flag:
     more_in_python: bool = False
     """Whether the Python function takes more spellings than `choices`, and checks them itself."""
     repeats: bool = False
+    is_output: bool = False
+    """Every other flag that takes a path names an input, which no output may replace."""
 
 
 class Option(NamedTuple):
@@ -79,6 +82,27 @@ def match_choice(flag: str, value: str, choices: Sequence[str]) -> str:
     if (choice := str(value).lower()) not in choices:
         raise UsageError(f"{flag} {value} is not known", hint=f"Use one of: {', '.join(choices)}.")
     return choice
+
+
+def list_input_paths(options: Iterable[Option], values: Mapping[str, Any]) -> Iterator[str]:
+    """The paths that a command was given, but for those of its outputs."""
+    for option in options:
+        if _takes_path(option.type) and not (option.flag and option.flag.is_output):
+            yield from _list_paths(values.get(option.name))
+
+
+def _takes_path(kind: Any) -> bool:
+    return kind == os.PathLike[str] or any(map(_takes_path, get_args(kind)))
+
+
+def _list_paths(value: Any) -> Iterator[str]:
+    if isinstance(value, (str, os.PathLike)):
+        yield (path := os.fspath(value))
+        if weighted := re.fullmatch(r"(.+):[-+\d.eE]+", path):
+            yield weighted[1]
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _list_paths(item)
 
 
 def list_names(names: Names) -> tuple[str, ...]:
@@ -160,7 +184,13 @@ class WriterOptions(SelectionOptions):
 
     output: Annotated[
         Source,
-        Flag("Write this folder, or one file if the name ends in .safetensors.", "PATH", WRITING, "-o"),
+        Flag(
+            "Write this folder, or one file if the name ends in .safetensors.",
+            "PATH",
+            WRITING,
+            "-o",
+            is_output=True,
+        ),
     ]
     jobs: Annotated[int | None, Flag(_JOBS, "N", WRITING, "-j")] = None
     force: Annotated[bool, Flag("Replace a model or adapter at the output path.", None, WRITING, "-f")] = (

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from adapterctl.containers.opening import spell_path
 from adapterctl.errors import UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import Outcome, execute
-from adapterctl.operations.options import WriterOptions
+from adapterctl.operations.options import WriterOptions, list_input_paths
 from adapterctl.operations.report import WriteReport
 from adapterctl.plan.plan import Plan
 
 
 def make_destination(options: WriterOptions, device: str = "cpu") -> Destination:
+    config = getattr(options, "config", None)
     return Destination(
-        options.output, options.force, options.dry_run, options.jobs, device, options.distributed
+        options.output,
+        options.force,
+        options.dry_run,
+        options.jobs,
+        device,
+        options.distributed,
+        named=tuple(list_input_paths(options.describe(), vars(options))),
+        config=None if config is None else spell_path(config),
     )
 
 

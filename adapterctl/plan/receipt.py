@@ -74,6 +74,12 @@ def add_receipt(plan: Plan, merges: list[ReceiptMerge]) -> None:
             file.metadata = {**file.metadata, HEADER_RECEIPT: json.dumps(values)}
 
 
+def record_files(plan: Plan) -> None:
+    """Have the output's own receipt list its files, which are then all that `--force` may delete."""
+    if isinstance(receipt := plan.files.get(RECEIPT), bytes):
+        plan.files[RECEIPT] = encode_json(json.loads(receipt) | {"files": sorted(plan.files)})
+
+
 def drop_receipt(plan: Plan, reason: str) -> None:
     plan.leave_out(RECEIPT, reason)
     for file in plan.files.values():

@@ -248,16 +248,6 @@ def is_listed(name: str) -> bool:
     return not name.startswith("._") and name != "__MACOSX"
 
 
-def is_report(path: Path) -> bool:
-    """Whether `--report` wrote this file."""
-    with path.open("rb") as file:
-        return starts_as_report(file.read(16))
-
-
-def starts_as_report(head: bytes) -> bool:
-    return b'"schema"' in head[:16]
-
-
 def write_whole(path: Path, text: str) -> None:
     """Replace a small file in one step, so that no reader finds a part of it."""
     draft = path.with_name(f".adapterctl-{uuid.uuid4().hex}")

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
+from adapterctl.errors import Code, OutputError
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.names import ENTRY_POINTS
 
@@ -39,7 +40,7 @@ class Stage(ABC):
 
     @abstractmethod
     def claim(self) -> None:
-        """Keep other runs out, and clear what an abandoned one has left."""
+        """Raise if writing is denied. Where a lock is free to hold, take it and clear an abandoned run."""
 
     @abstractmethod
     def create_files(self, sizes: Mapping[str, int]) -> None: ...
@@ -55,9 +56,15 @@ class Stage(ABC):
     def flush(self, names: Iterable[str]) -> None:
         """Make what this process has written to these files survive a crash."""
 
+    def lock(self) -> None:  # noqa: B027
+        """Keep other runs from changing the output until `close`, unless `claim` has done so."""
+
     @abstractmethod
-    def commit(self) -> None:
-        """Replace the output. A store that cannot do so in one step follows `order_for_commit`."""
+    def commit(self, replaced: Collection[str]) -> None:
+        """Put the new files in the place of those `replaced`, and delete no other.
+
+        A store that cannot do so in one step follows `order_for_commit`.
+        """
 
     @abstractmethod
     def close(self) -> None:
@@ -71,18 +78,19 @@ class Output(ABC):
     """Where temporary files go, if not into the system's folder."""
 
     @abstractmethod
-    def find_existing(self) -> Literal["file", "folder", "other"] | None:
+    def find_existing(self) -> Literal["file", "folder", "link", "other"] | None:
         """What is at the address now."""
 
     @abstractmethod
     def open_folder(self) -> Folder:
-        """All that a commit would delete, if a folder is at the address."""
+        """The folder at the address, with the entries that an input's listing would hide."""
 
     @abstractmethod
     def open_stage(self) -> Stage: ...
 
-    def try_access(self) -> None:  # noqa: B027
-        """Raise if writing would be denied, where only trying can tell. Nothing is left behind."""
+    def list_left_over(self) -> list[str]:
+        """The files that an interrupted commit was deleting or adding, where it cannot be recovered."""
+        return []
 
     def join_stage(self, invitation: str) -> Stage | None:
         """Another process's stage, for writing and flushing only. None if it cannot be reached from here."""
@@ -97,6 +105,14 @@ class Output(ABC):
 
     def count_free_bytes(self) -> int | None:
         return None
+
+
+def explain_busy(label: str) -> OutputError:
+    return OutputError(
+        f"another run is writing {label}",
+        code=Code.OUTPUT_BUSY,
+        hint="Wait for it to finish, or write to another path.",
+    )
 
 
 def order_for_commit(names: Iterable[str]) -> list[str]:

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from adapterctl.errors import Code, InputError, OutputError
+from adapterctl.errors import Code, InputError, OutputError, UsageError
 from adapterctl.storage.bucket.store import ObstoreStore, S3Store
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.hub.store import HubStore, may_be_on_hub
@@ -44,6 +44,19 @@ def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...
     raise InputError(
         f"{address or 'an empty path'} does not exist", code=Code.NOT_FOUND, hint="Check the path."
     )
+
+
+def find_in_store_of(output: str, address: str) -> Found | None:
+    """What is at `address`, if that is in the same bucket as `output`, or both are local. No Hub is asked."""
+    store = _find_by_scheme(output)
+    if store is None:
+        return LocalStore().find(address, None) if os.path.exists(os.path.expanduser(address)) else None
+    try:
+        return store.find(address, None) if address.split("/")[:3] == output.split("/")[:3] else None
+    except (InputError, UsageError) as error:
+        if error.code == Code.BUCKET_UNREACHABLE:
+            raise
+        return None
 
 
 def open_file(address: str, usual_name: str | None = None) -> InputFile:

@@ -92,6 +92,16 @@ def parse_json(text: str | bytes, label: str) -> Any:
     return value
 
 
+def read_report(file: InputFile) -> dict[str, Any] | None:
+    """The fields of a file that `--report` wrote, or None for any other file."""
+    try:
+        values = read_json_object(file) if b'"schema"' in file.read(0, 16) else {}
+    except InputError:
+        return None
+    is_ours = list(values)[:3] == ["schema", "command", "ok"] and isinstance(values["schema"], int)
+    return values if is_ours and isinstance(values["ok"], bool) else None
+
+
 def read_json_object(file: InputFile) -> dict[str, Any]:
     value = parse_json(read_bytes(file), file.label)
     if not isinstance(value, dict):

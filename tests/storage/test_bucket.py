@@ -12,7 +12,8 @@ import transformers
 
 import adapterctl
 from adapterctl.storage import registry
-from adapterctl.storage.bucket import parts
+from adapterctl.storage.bucket import lock, obstore_stage, parts
+from adapterctl.storage.bucket.output import BucketStage
 from adapterctl.storage.bucket.store import ObstoreStore
 from tests.support import buckets
 from tests.support.files import (
@@ -64,6 +65,15 @@ def merge_small(key, adapter=f"{IN}/adapter", base=f"{IN}/base", **options):
 
 def merge_big(key):
     return adapterctl.merge(f"{IN}/wide", base=f"{IN}/large", output=f"s3://models/{key}")
+
+
+def is_ours(key):
+    return key.endswith(".adapterctl-part")
+
+
+def list_visible(s3, key):
+    names = [name for name in s3.list_keys(f"{key}/") if not is_ours(name)]
+    return {name.removeprefix(f"{key}/"): s3.get(name) for name in names}
 
 
 def catch(function, *arguments, **options):
@@ -224,8 +234,8 @@ def test_no_moment_of_a_replacement_loads_as_another_model(s3, proxy, local, out
     old, states = s3.snapshot(out), []
 
     def look(request):
-        if request.action in ("delete", "complete"):
-            states.append(s3.snapshot(out))
+        if find_commit_step(request, out):
+            states.append(list_visible(s3, out))
 
     proxy.requests.clear()
     proxy.spoil = look
@@ -233,7 +243,7 @@ def test_no_moment_of_a_replacement_loads_as_another_model(s3, proxy, local, out
     new = s3.snapshot(out)
     assert new == snapshot(local / "small") and len(states) > len(old) + len(new) - 1
     changes = [
-        one.action for one in proxy.requests if one.action in ("part", "delete") and "probe" not in one.key
+        one.action for one in proxy.requests if one.action in ("part", "delete") and not is_ours(one.key)
     ]
     assert changes == sorted(changes, reverse=True), "every part is uploaded before anything is deleted"
     for number, state in enumerate(state for state in states if state != old):
@@ -254,7 +264,7 @@ def test_force_finishes_what_a_broken_commit_left(s3, proxy, local, out):
     assert s3.snapshot(out) == snapshot(local / "small")
 
 
-def test_of_two_runs_to_one_output_the_later_wins(s3, proxy, local, out):
+def test_of_two_runs_to_one_output_the_first_to_commit_wins(s3, proxy, local, out):
     def start_rival(request):
         if request.action == "part" and request.key.endswith(".safetensors"):
             proxy.spoil = lambda request: None
@@ -263,6 +273,121 @@ def test_of_two_runs_to_one_output_the_later_wins(s3, proxy, local, out):
     proxy.spoil = start_rival
     assert catch(merge_small, out, adapter=f"{IN}/adapter:2", force=True, jobs=1).code == "output-busy"
     assert s3.snapshot(out) == snapshot(local / "small") and not s3.list_uploads(out)
+
+
+def find_commit_step(request, out):
+    """`delete` for an old object, and `arrive` for a new one, by either library."""
+    if request.key.startswith(f"{out}/") and not is_ours(request.key):
+        return {"delete": "delete", "complete": "arrive", "put": "arrive"}.get(request.action)
+    return None
+
+
+@pytest.mark.parametrize("is_suspended", [False, True])
+@pytest.mark.parametrize("step", ["delete", "arrive"])
+def test_a_run_that_stalls_in_its_commit_wins_whole_or_not_at_all(
+    s3, proxy, local, out, monkeypatch, step, is_suspended
+):
+    """A run that only waits for the server keeps its lock. One whose process is suspended loses it."""
+    merge_small(out, adapter=f"{IN}/adapter:3", max_shard_size="500B")
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
+    if is_suspended:
+        monkeypatch.setattr(lock.BucketLock, "_keep_renewing", lambda self: None)
+    runs = [{}, {"adapter": f"{IN}/adapter:2", "max_shard_size": "600B"}]
+    stalled, loser = (runs[1], runs[0]) if is_suspended else runs
+    codes, steps = [], []
+
+    def attempt(options):
+        try:
+            merge_small(out, force=True, **options)
+        except adapterctl.AdapterctlError as error:
+            codes.append(error.code)
+
+    def start_rival(request):
+        steps.append(find_commit_step(request, out))
+        is_due = "delete" in steps and request.action == "read" if step == "look" else steps.count(step) == 2
+        if is_due:
+            proxy.spoil = lambda request: None
+            attempt(loser)
+
+    proxy.spoil = start_rival
+    attempt(stalled)
+    assert len(codes) == 1 and codes[0] in ("output-busy", "bucket-unreachable")
+    assert s3.snapshot(out) == snapshot(local / "small") and not s3.list_uploads(out)
+
+
+@pytest.mark.parametrize("step", ["delete", "arrive"])
+def test_force_finishes_what_a_killed_commit_left(s3, proxy, local, out, monkeypatch, step):
+    s3.put_folder(out, local / "adapter")
+    s3.put(f"{out}/LICENSE", b"terms")
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.3)
+
+    def cut_off(request):
+        steps = [find_commit_step(one, out) for one in proxy.requests]
+        return 403 if steps.count(step) >= 3 else None
+
+    proxy.spoil = cut_off
+    catch(merge_small, out, force=True, max_shard_size="600B")
+    left = list_visible(s3, out)
+    assert left.keys() == {"LICENSE"} if step == "delete" else len(left) == 2
+    assert json.loads(s3.get(f"{out}/.lock.adapterctl-part"))["holder"]
+    proxy.spoil = lambda request: None
+    s3.put(f"{out}/notes.txt", b"mine")
+    assert catch(merge_small, out, force=True).details == ["notes.txt"]
+    s3.client.delete_object(Bucket=buckets.BUCKET, Key=f"{out}/notes.txt")
+    merge_small(out, force=True)
+    assert s3.snapshot(out) == snapshot(local / "small") and not s3.list_uploads(out)
+
+
+def test_the_lock_is_written_only_over_the_version_that_was_read(out):
+    bucket = registry.open_output(f"s3://models/{out}", is_file=False).bucket
+    assert bucket.fetch_small(out) == (b"", None)
+    first = bucket.put_if(out, b"1", None)
+    assert bucket.put_if(out, b"2", None) is None and bucket.put_if(out, b"3", first)
+    assert bucket.put_if(out, b"4", first) is None and bucket.fetch_small(out)[0] == b"3"
+
+
+def test_an_object_that_arrives_during_the_commit_stays(s3, out, monkeypatch):
+    merge_small(out)
+    commit = BucketStage.commit
+
+    def arrive_first(*arguments):
+        s3.put(f"{out}/notes.txt", b"new")
+        commit(*arguments)
+
+    monkeypatch.setattr(BucketStage, "commit", arrive_first)
+    merge_small(out, force=True)
+    assert s3.get(f"{out}/notes.txt") == b"new"
+
+
+@pytest.mark.parametrize("name", ["/x", "../x", "._x", "__MACOSX/x", "a\\..\\b"])
+def test_a_key_that_inputs_hide_counts_as_existing(s3, proxy, out, name):
+    """This server would tidy such a key, so only its listings show one."""
+    s3.put(f"{out}/odd", b"the only copy")
+    proxy.edit = lambda data: data.replace(f"{out}/odd<".encode(), f"{out}/{name}<".encode())
+    assert catch(merge_small, out).code == "output-exists"
+    assert catch(merge_small, out, force=True).code in ("output-protected", "input-changed")
+    assert all(map(is_ours, proxy.list_keys("delete")))
+
+
+def test_credentials_that_only_add_objects_fill_an_empty_place(s3, proxy, local, out):
+    proxy.spoil = lambda one: 403 if one.action in ("delete", "read") and out in one.key else None
+    merge_small(out)
+    assert s3.snapshot(out) == snapshot(local / "small")
+    assert proxy.list_keys("begin").count(f"{out}/.adapterctl-probe") == 1
+
+
+def test_a_server_without_conditional_writes_is_written_to(s3, proxy, local, out):
+    proxy.spoil = lambda one: 501 if one.action == "put" and len(proxy.list_keys("put")) % 2 else None
+    merge_small(out)
+    assert s3.snapshot(out) == snapshot(local / "small")
+
+
+def test_what_flags_and_configs_name_in_a_bucket_is_an_input(s3, local, out, tmp_path):
+    s3.put_folder(out, local / "adapter")
+    config = f"s3://models/{out}/adapter_config.json"
+    assert catch(merge_small, out, config=config, force=True).code == "output-is-input"
+    named = write_adapter(tmp_path / "named", base_model_name_or_path=f"s3://models/{out}")
+    assert catch(merge_small, out, named, force=True).code == "output-is-input"
 
 
 def test_only_abandoned_uploads_to_the_same_keys_are_cleared(s3, out):
@@ -396,11 +521,49 @@ class TestThroughObstore:
         stage.create_files({"sub/data": len(data)})
         for start in reversed(range(0, len(data), 3_000_000)):
             stage.open_writer().write("sub/data", start, data[start : start + 3_000_000])
-        stage.commit()
+        stage.commit([])
+        stage.close()
         assert s3.snapshot(out) == {"sub/data": data}
 
     test_one_file_is_read_and_written = staticmethod(test_one_file_is_read_and_written)
     test_the_commands_that_only_read = staticmethod(test_the_commands_that_only_read)
+
+    @pytest.mark.parametrize(("step", "is_suspended"), [("delete", False), ("look", True), ("arrive", True)])
+    def test_a_run_that_stalls(self, s3, proxy, local, out, monkeypatch, step, is_suspended):
+        """obstore cannot delete by version, so a suspended run is stopped only by its `look` at the lock."""
+        test_a_run_that_stalls_in_its_commit_wins_whole_or_not_at_all(
+            s3, proxy, local, out, monkeypatch, step, is_suspended
+        )
+
+    test_a_killed_commit = staticmethod(test_force_finishes_what_a_killed_commit_left)
+    test_the_lock = staticmethod(test_the_lock_is_written_only_over_the_version_that_was_read)
+
+    @pytest.mark.parametrize("ends", [True, False])
+    def test_a_pending_copy_is_waited_for_and_its_source_kept(self, s3, proxy, local, out, monkeypatch, ends):
+        """As on Azure, a pending copy's target is empty, and is filled only if the source is there."""
+        merge_small(out, adapter=f"{IN}/adapter:2")
+        monkeypatch.setattr(obstore_stage, "COPY_SECONDS", 60 if ends else 0.1)
+        copied, looks = {}, collections.Counter()
+
+        def keep_pending(request):
+            if request.action == "head" and request.key.startswith(out) and not is_ours(request.key):
+                data = copied.setdefault(request.key, s3.get(request.key))
+                looks[request.key] += 1
+                is_done = ends and looks[request.key] == 3 and data in list_staged()
+                s3.put(request.key, data if is_done else b"")
+
+        def list_staged():
+            return [s3.get(key) for key in s3.list_keys(f"{out}/") if is_ours(key) and ".lock" not in key]
+
+        proxy.spoil = keep_pending
+        expected = snapshot(local / "small")
+        if not ends:
+            error = catch(merge_small, out, force=True)
+            kept = dict(line.replace("s3://models/", "").split(" as ") for line in error.details)
+            assert {name.removeprefix(f"{out}/"): s3.get(key) for name, key in kept.items()} == expected
+            proxy.spoil = lambda request: None
+        merge_small(out, force=True)
+        assert s3.snapshot(out) == expected and copied
 
     def test_no_moment_of_a_replacement_mixes_old_and_new(self, s3, proxy, local, out):
         merge_small(out, adapter=f"{IN}/adapter:2", max_shard_size="600B")

@@ -85,8 +85,8 @@ class Upload(Output, Stage, Writer):
     def flush(self, names):
         assert set(names) == self.parts.keys()
 
-    def commit(self):
-        for name in reversed(order_for_commit(self.bucket.list_under(self.address))):
+    def commit(self, replaced):
+        for name in reversed(order_for_commit(filter(None, replaced))):
             del self.bucket.objects[f"{self.address}/{name}"]
         for name in order_for_commit(self.parts):
             key = self.address if self.is_file else f"{self.address}/{name}"

@@ -132,6 +132,7 @@ class Proxy(ThreadingHTTPServer):
     """`spoil(request)` gives a status, `drop`, `slow`, `cut` or `mute`, or None to let the request pass.
 
     `drop` closes the connection at once, `cut` after half of the reply, and `mute` once the server has acted.
+    `edit(data)` changes the reply to a listing.
     """
 
     request_queue_size = 64
@@ -139,6 +140,7 @@ class Proxy(ThreadingHTTPServer):
     def __init__(self, server):
         super().__init__(("127.0.0.1", 0), _Forwarder)
         self.target, self.requests, self.sent, self.spoil = server.port, [], [], lambda request: None
+        self.edit = lambda data: data
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -175,6 +177,9 @@ class _Forwarder(BaseHTTPRequestHandler):
             connection.request(self.command, self.path, body, headers)
             reply = connection.getresponse()
             data = reply.read()
+        if request.action == "list":
+            data = self.server.edit(data)
+            del reply.headers["Content-Length"]
         if fault == "slow":
             threading.Event().wait(0.2)
         headers = [header for header in reply.getheaders() if header[0] != "Transfer-Encoding"]

@@ -26,7 +26,9 @@ class ExtractOptions(RankOptions):
             choices=("none", "all", "lora_only"),
         ),
     ] = None
-    base_out: Annotated[Source | None, Flag("Also write the unwrapped base model here.", "DIR")] = None
+    base_out: Annotated[
+        Source | None, Flag("Also write the unwrapped base model here.", "DIR", is_output=True)
+    ] = None
     base: shared.BaseModel = None
     embeddings: Annotated[
         str,

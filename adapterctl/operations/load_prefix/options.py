@@ -14,7 +14,7 @@ class LoadPrefixOptions(shared.WriterOptions, shared.SourceOptions):
         Source, Flag("A ChatGLM P-tuning v2 checkpoint, or a PEFT prompt folder.", "CHECKPOINT")
     ]
     _: KW_ONLY
-    output: Annotated[Source | None, Flag("Write this folder.", "PATH", WRITING, "-o")] = None  # type: ignore[assignment]
+    output: Annotated[Source | None, Flag("Write this folder.", "PATH", WRITING, "-o", is_output=True)] = None  # type: ignore[assignment]
     base: shared.BaseModel = None
     checkpoint_: shared.RunCheckpoint = None
     to: Annotated[

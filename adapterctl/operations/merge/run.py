@@ -23,8 +23,7 @@ def merge(options: MergeOptions) -> MergeReport:
     with stream_from_hub(options.no_cache):
         job = open_job(options)
     inputs = [adapter.checkpoint for adapter in job.adapters] + [one.part.checkpoint for one in job.targets]
-    # Whether the output is free shows only once the stage has recovered an interrupted commit.
-    job.destination.check_early(inputs, only_access=True)
+    job.destination.check_early(inputs)
     with start_engine(job) as bind_adapters:
         bound = [bind_target(job, target, bind_adapters) for target in job.targets]
         plan, planned = plan_output(job, bound)

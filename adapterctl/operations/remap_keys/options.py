@@ -18,7 +18,11 @@ class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
     output: Annotated[
         Source,
         Flag(
-            "Write this folder, or one file if the name ends in .safetensors or .gguf.", "PATH", WRITING, "-o"
+            "Write this folder, or one file if the name ends in .safetensors or .gguf.",
+            "PATH",
+            WRITING,
+            "-o",
+            is_output=True,
         ),
     ]
     base: shared.BaseModel = None

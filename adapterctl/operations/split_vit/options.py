@@ -11,7 +11,7 @@ from adapterctl.operations.options import WRITING, Flag, Names, Source
 class SplitVitOptions(shared.WriterOptions, shared.ReaderOptions):
     source: Annotated[Source, Flag("A training checkpoint, its shards, an adapter or a model.", "SOURCE")]
     _: KW_ONLY
-    output: Annotated[Source, Flag("Write this folder.", "PATH", WRITING, "-o")]
+    output: Annotated[Source, Flag("Write this folder.", "PATH", WRITING, "-o", is_output=True)]
     join: Annotated[bool, Flag("Do the reverse, and write one PEFT adapter that holds the tower.")] = False
     vision_prefix: Annotated[Names, Flag("Treat this module as a vision tower.", "PREFIX", repeats=True)] = ()
     aligner_prefix: Annotated[

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adapterctl.errors import Code, InputError, OutputError
 from adapterctl.storage.files import explain_change
@@ -44,8 +44,21 @@ class Bucket(ABC):
     def fetch_etag(self, key: str) -> str: ...
 
     @abstractmethod
+    def fetch_small(self, key: str) -> tuple[bytes, Any]:
+        """A whole object and its version, which is None if there is no such object."""
+
+    @abstractmethod
+    def put_if(self, key: str, data: bytes, version: Any) -> Any:
+        """Write an object if it still has `version`. Returns its new version, or None if it had another."""
+
+    @abstractmethod
     def delete(self, key: str) -> None:
         """It is no error if the object is gone already."""
+
+    def delete_version(self, entry: Entry) -> bool:
+        """Delete an object, unless the service can tell that it is another by now, or will not say."""
+        self.delete(entry.key)
+        return True
 
     def require_version(self, entry: Entry, etag: str) -> None:
         if etag.strip('"') != entry.etag.strip('"'):
@@ -54,7 +67,7 @@ class Bucket(ABC):
 
 def explain_lost_upload(label: str) -> OutputError:
     return OutputError(
-        f"the upload of {label} was cancelled, probably by a later run to the same output",
+        f"the upload of {label} was cancelled, probably by another run to the same output",
         code=Code.OUTPUT_BUSY,
         hint="Let that run finish, or write to another path.",
     )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.bucket.bucket import STAGED_SUFFIX, Bucket, Entry
 from adapterctl.storage.files import Folder, InputFile, is_listed, stays_inside
 from adapterctl.storage.ranged import RangedFile
+from adapterctl.storage.store import ListedFolder
 
 
 class BucketFolder(Folder):
@@ -55,6 +56,17 @@ class BucketFolder(Folder):
 def _is_usable(name: str) -> bool:
     """Consoles mark a folder with an object that has no name, and a key may hold `..`."""
     return is_listed(name) and stays_inside(name) and not name.endswith(STAGED_SUFFIX)
+
+
+class ReplacedFolder(ListedFolder):
+    """Hides no key, however odd: `a//b` lies in a subfolder that has no name."""
+
+    def __init__(self, bucket: Bucket, key: str, entries: Mapping[str, Entry]) -> None:
+        super().__init__(bucket.spell(key), ())
+        self._bucket, self._entries, self._paths = bucket, entries, set(entries)
+
+    def open_file(self, path: str) -> InputFile:
+        return _Object(self._bucket, self._entries[path])
 
 
 class _Object(RangedFile):

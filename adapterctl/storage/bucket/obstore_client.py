@@ -55,6 +55,21 @@ class ObstoreBucket(Bucket):
         with self.explain_errors("read", key):
             return str(self.store.head(key)["e_tag"])
 
+    def fetch_small(self, key: str) -> tuple[bytes, Any]:
+        with self.explain_errors("read", key), contextlib.suppress(FileNotFoundError):
+            reply = self.store.get(key)
+            version = _take_version(reply.meta)
+            return bytes(reply.bytes()), version
+        return b"", None
+
+    def put_if(self, key: str, data: bytes, version: Any) -> Any:
+        from obstore.exceptions import AlreadyExistsError, PreconditionError
+
+        conflicts = (AlreadyExistsError, PreconditionError, FileNotFoundError)
+        with self.explain_errors("written", key), contextlib.suppress(*conflicts):
+            return _take_version(self.store.put(key, data, mode=version or "create"))
+        return None
+
     def delete(self, key: str) -> None:
         with self.explain_errors("deleted", key), contextlib.suppress(FileNotFoundError):
             self.store.delete(key)
@@ -79,6 +94,11 @@ class ObstoreBucket(Bucket):
             raise self._error_type(
                 f"{label} cannot be {done}", code=Code.BUCKET_UNREACHABLE, hint=_HINT
             ) from None
+
+
+def _take_version(fields: Any) -> dict[str, str]:
+    """Azure's conditions go by the ETag, and Google's by the version."""
+    return {name: fields[name] for name in ("e_tag", "version") if fields.get(name)}
 
 
 def _make_entries(objects: Iterable[Any]) -> list[Entry]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, OutputError
@@ -14,9 +15,13 @@ from adapterctl.storage.bucket.bucket import STAGED_SUFFIX, explain_lost_upload
 from adapterctl.storage.bucket.obstore_client import ObstoreBucket
 from adapterctl.storage.bucket.output import BucketOutput, BucketStage
 from adapterctl.storage.bucket.parts import PartWriter, Upload
-from adapterctl.storage.output import Stage, order_for_commit
+from adapterctl.storage.output import Stage
 
 _PARTS_IN_FLIGHT = 4
+COPY_SECONDS = 600.0
+"""How long a copy may be pending, beyond what its size takes at the slowest rate."""
+_SLOWEST_BYTES_PER_SECOND = 10_000_000
+_LONGEST_PAUSE = 5.0
 
 
 class ObstoreOutput(BucketOutput[ObstoreBucket]):
@@ -30,13 +35,12 @@ class _Stage(BucketStage[ObstoreBucket]):
     def __init__(self, output: ObstoreOutput, uploads: dict[str, Upload]) -> None:
         self._ordered = _OrderedWriter(output.bucket, uploads)
         super().__init__(output, uploads, self._ordered)
+        self._is_only_copy = False
 
-    def claim(self) -> None:
-        """Tries every permission now."""
-        probe = self._name_staged()
-        self._put_empty(probe)
-        self._rename(probe, self._name_staged())
-        self._clear_others()
+    def _try_uploading(self) -> None:
+        """`close` needs to delete what is staged, so that is tried too."""
+        self._put_empty(probe := self._name_staged())
+        self._bucket.delete(probe)
 
     def create_files(self, sizes: Mapping[str, int]) -> None:
         for name, size in sizes.items():
@@ -44,22 +48,34 @@ class _Stage(BucketStage[ObstoreBucket]):
             if not size:
                 self._put_empty(self._uploads[name].id)
 
-    def commit(self) -> None:
-        self._clear_others()
+    def _require_whole(self) -> None:
         sizes = self._measure_staged()
         for upload in self._uploads.values():
             if sizes.get(upload.id) != upload.size:
                 raise explain_lost_upload(self._bucket.spell(upload.key))
-        self._output.delete_old_objects()
-        for name in order_for_commit(self._uploads):
-            self._rename(self._uploads[name].id, self._uploads[name].key)
-            del self._uploads[name]
 
-    def close(self) -> None:
-        # After one failure the rest would only wait for the same retries. The next run clears them.
+    def _cancel_others(self, names: Collection[str]) -> None:
+        for key in self._measure_staged().keys() - {upload.id for upload in self._uploads.values()}:
+            self._bucket.delete(key)
+        self._is_only_copy = True  # The old output is the next to go.
+
+    def _publish(self, name: str) -> None:
+        upload = self._uploads[name]
+        try:
+            if upload.size:
+                self._copy(upload)
+            else:  # Its size would not show whether a copy is done.
+                self._put_empty(upload.key)
+        except AdapterctlError as error:
+            error.hint = "Run the command again with --force. Until then, the new files are kept as listed."
+            spell = self._bucket.spell
+            error.details = [f"{spell(one.key)} as {spell(one.id)}" for one in self._uploads.values()]
+            raise
+
+    def _discard(self) -> None:
         with contextlib.suppress(AdapterctlError):
             self._ordered.end_uploads()
-        with contextlib.suppress(AdapterctlError):
+        if self._is_committed or not self._is_only_copy:
             for upload in self._uploads.values():
                 self._bucket.delete(upload.id)
 
@@ -72,27 +88,24 @@ class _Stage(BucketStage[ObstoreBucket]):
         entries = self._bucket.list_all(f"{self._output.prefix}.")
         return {key: size for key, size, _ in entries if key.endswith(STAGED_SUFFIX) and len(key) == length}
 
-    def _clear_others(self) -> None:
-        for key in self._measure_staged().keys() - {upload.id for upload in self._uploads.values()}:
-            self._bucket.delete(key)
-
     def _put_empty(self, key: str) -> None:
         with self._bucket.explain_errors("written", self._output.key):
             self._bucket.store.put(key, b"")
 
-    def _rename(self, old: str, new: str) -> None:
-        """Azure may answer before its copy is done, so the old object stays until the new one is whole."""
-        store = self._bucket.store
-        with self._bucket.explain_errors("written", self._output.key):
-            store.copy(old, new)
-            is_whole = store.head(new)["size"] == store.head(old)["size"]
-        if not is_whole:
-            raise OutputError(
-                f"the server did not finish copying to {self._bucket.spell(new)}",
-                code=Code.BUCKET_UNREACHABLE,
-                hint="Run the command again with --force.",
-            )
-        self._bucket.delete(old)
+    def _copy(self, upload: Upload) -> None:
+        """Azure may answer that a copy is pending. Its target is then empty until the copy is done."""
+        store, pause = self._bucket.store, 0.1
+        deadline = time.monotonic() + COPY_SECONDS + upload.size / _SLOWEST_BYTES_PER_SECOND
+        with self._bucket.explain_errors("written", upload.key):
+            store.copy(upload.id, upload.key)
+            while store.head(upload.key)["size"] != upload.size:
+                if time.monotonic() > deadline:
+                    raise OutputError(
+                        f"the server did not finish copying to {self._bucket.spell(upload.key)}",
+                        code=Code.BUCKET_UNREACHABLE,
+                    )
+                self._require_lock()
+                time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
 
 
 class _OrderedWriter(PartWriter):

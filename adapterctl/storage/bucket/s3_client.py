@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import functools
+import hashlib
 import importlib.util
 import os
 from collections.abc import Generator, Iterator
@@ -19,6 +21,7 @@ _PERMISSIONS = {
     "list_objects_v2": "s3:ListBucket",
     "get_object": "s3:GetObject",
     "head_object": "s3:GetObject",
+    "put_object": "s3:PutObject",
     "create_multipart_upload": "s3:PutObject",
     "upload_part": "s3:PutObject",
     "complete_multipart_upload": "s3:PutObject",
@@ -68,8 +71,56 @@ class S3Bucket(Bucket):
     def fetch_etag(self, key: str) -> str:
         return str(self.call("head_object", key)["ETag"])
 
+    def fetch_small(self, key: str) -> tuple[bytes, Any]:
+        from botocore.exceptions import BotoCoreError, ClientError
+        from urllib3.exceptions import HTTPError
+
+        with self._explain_errors("get_object", key):
+            for attempts_left in reversed(range(ATTEMPTS)):
+                try:
+                    reply = self._client.get_object(Bucket=self.name, Key=key)
+                except ClientError as error:
+                    if _find_status(error) != 404:
+                        raise
+                    break
+                # botocore does not retry a reply that breaks off.
+                with contextlib.suppress(*((BotoCoreError, HTTPError) if attempts_left else ())):
+                    return reply["Body"].read(), reply["ETag"]
+        return b"", None
+
+    def put_if(self, key: str, data: bytes, version: Any) -> Any:
+        from botocore.exceptions import ClientError
+
+        # A bucket with Object Lock takes no object without a checksum.
+        checksum = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        put = functools.partial(
+            self._client.put_object, Bucket=self.name, Key=key, Body=data, ContentMD5=checksum
+        )
+        with self._explain_errors("put_object", key):
+            try:
+                return (put(IfNoneMatch="*") if version is None else put(IfMatch=version))["ETag"]
+            except ClientError as error:
+                status = _find_status(error)
+                if status == 501:  # The server has no conditional writes, so a look must do.
+                    return put()["ETag"] if self.fetch_small(key)[1] == version else None
+                if status not in (404, 409, 412):
+                    raise
+                return None
+
     def delete(self, key: str) -> None:
         self.call("delete_object", key)
+
+    def delete_version(self, entry: Entry) -> bool:
+        from botocore.exceptions import ClientError
+
+        with self._explain_errors("delete_object", entry.key):
+            try:
+                self._client.delete_object(Bucket=self.name, Key=entry.key, IfMatch=entry.etag)
+            except ClientError as error:
+                if _find_status(error) not in (400, 404, 409, 412, 501):
+                    raise
+                return False
+        return True
 
     def call(self, action: str, key: str, **arguments: Any) -> Any:
         with self._explain_errors(action, key):
@@ -89,7 +140,7 @@ class S3Bucket(Bucket):
         try:
             yield
         except exceptions.ClientError as error:
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            status = _find_status(error)
             cause = error.response.get("Error", {}).get("Code") or str(status)
             raise self._explain_reply(action, label, status, cause) from None
         except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
@@ -133,6 +184,10 @@ class S3Bucket(Bucket):
             code=Code.BUCKET_UNREACHABLE,
             hint="Try again later. AWS_MAX_ATTEMPTS sets how often a request is tried.",
         )
+
+
+def _find_status(error: Any) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
 def _make_entries(pages: list[Any]) -> list[Entry]:

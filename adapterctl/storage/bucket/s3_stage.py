@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code
@@ -12,7 +12,7 @@ from adapterctl.storage.bucket.bucket import explain_lost_upload
 from adapterctl.storage.bucket.output import BucketOutput, BucketStage
 from adapterctl.storage.bucket.parts import PartWriter, Upload
 from adapterctl.storage.bucket.s3_client import S3Bucket
-from adapterctl.storage.output import Stage, order_for_commit
+from adapterctl.storage.output import Stage
 
 _PROBE = ".adapterctl-probe"
 _RUN = "adapterctl-run"
@@ -36,43 +36,39 @@ class _Stage(BucketStage[S3Bucket]):
     def __init__(self, output: S3Output, uploads: dict[str, Upload]) -> None:
         super().__init__(output, uploads, _Writer(output.bucket, uploads))
         self._run = uuid.uuid4().hex
+        self._parts: dict[str, list[dict[str, Any]]] = {}
 
-    def claim(self) -> None:
-        """Try every permission now. Other runs are kept out by `create_files`."""
+    def _try_uploading(self) -> None:
         probe = self._uploads[_PROBE] = self._begin(self._output.prefix + _PROBE, 0)
-        self._list_parts(probe)
-        self._abort_rivals()  # A request that was sent twice has begun two uploads.
+        with _allow_lost_upload():  # A run that starts at the same moment aborts ours.
+            self._list_parts(probe)
+        self._abort_others(probe.key, probe.id)  # A request that was sent twice has begun two uploads.
         self._abort(probe.key, self._uploads.pop(_PROBE).id)
-        if self._output.list_objects():
-            self._bucket.delete(probe.key)
 
     def create_files(self, sizes: Mapping[str, int]) -> None:
-        """Cancels all other uploads to the same keys, whether their runs are dead or alive.
-
-        Ours are begun first, so of two runs at least one sees the other, and they cannot both commit.
-        """
         for name, size in sizes.items():
             self._uploads[name] = self._begin(self._output.find_key(name), size)
             if not size:
                 self._writer.send(self._uploads[name], 0, b"")
-        self._abort_rivals()
 
-    def commit(self) -> None:
-        # The server's own account, which covers every process, comes before anything is deleted.
-        parts = {name: self._list_parts(upload) for name, upload in self._uploads.items()}
+    def _require_whole(self) -> None:
         for name, upload in self._uploads.items():
-            if [part["Size"] for part in parts[name]] != upload.list_part_sizes():
+            self._parts[name] = self._list_parts(upload)
+            if [part["Size"] for part in self._parts[name]] != upload.list_part_sizes():
                 raise explain_lost_upload(self._bucket.spell(upload.key))
-        self._output.delete_old_objects()
-        for name in order_for_commit(self._uploads):
-            self._complete(self._uploads[name], parts[name])
-            del self._uploads[name]
 
-    def close(self) -> None:
-        # After one failure the rest would only wait for the same retries. The next run clears them.
-        with contextlib.suppress(AdapterctlError):
-            for upload in self._uploads.values():
-                self._abort(upload.key, upload.id)
+    def _cancel_others(self, names: Collection[str]) -> None:
+        for name in names:
+            own = self._uploads.get(name)
+            self._abort_others(self._output.find_key(name), own.id if own else None)
+
+    def _publish(self, name: str) -> None:
+        self._complete(self._uploads[name], self._parts[name])
+        del self._uploads[name]
+
+    def _discard(self) -> None:
+        for upload in self._uploads.values():
+            self._abort(upload.key, upload.id)
 
     def _begin(self, key: str, size: int) -> Upload:
         reply = self._bucket.call("create_multipart_upload", key, Metadata={_RUN: self._run})
@@ -84,12 +80,11 @@ class _Stage(BucketStage[S3Bucket]):
         parts = {part["PartNumber"]: part for page in pages for part in page.get("Parts", ())}
         return [parts[number] for number in sorted(parts)]
 
-    def _abort_rivals(self) -> None:
-        for key, own_id, _ in self._uploads.values():
-            for page in self._bucket.list_pages("list_multipart_uploads", key, Prefix=key):
-                for entry in page.get("Uploads", ()):
-                    if entry["Key"] == key and entry["UploadId"] != own_id:
-                        self._abort(key, entry["UploadId"])
+    def _abort_others(self, key: str, own_id: str | None) -> None:
+        for page in self._bucket.list_pages("list_multipart_uploads", key, Prefix=key):
+            for entry in page.get("Uploads", ()):
+                if entry["Key"] == key and entry["UploadId"] != own_id:
+                    self._abort(key, entry["UploadId"])
 
     def _complete(self, upload: Upload, parts: list[dict[str, Any]]) -> None:
         listed = {"Parts": [{"PartNumber": part["PartNumber"], "ETag": part["ETag"]} for part in parts]}
@@ -108,8 +103,14 @@ class _Stage(BucketStage[S3Bucket]):
         return False
 
     def _abort(self, key: str, upload_id: str) -> None:
-        try:
+        with _allow_lost_upload():
             self._bucket.call("abort_multipart_upload", key, UploadId=upload_id)
-        except AdapterctlError as error:
-            if error.code != Code.OUTPUT_BUSY:  # That one means that it is gone already.
-                raise
+
+
+@contextlib.contextmanager
+def _allow_lost_upload() -> Iterator[None]:
+    try:
+        yield
+    except AdapterctlError as error:
+        if error.code != Code.OUTPUT_BUSY:
+            raise

@@ -11,19 +11,20 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from adapterctl.errors import Code, OutputError
 from adapterctl.storage.files import close_thread_files
 from adapterctl.storage.local.direct import open_local_writer
-from adapterctl.storage.output import Stage, Writer, order_for_commit
+from adapterctl.storage.output import Stage, Writer, explain_busy, order_for_commit
 
 _STAGE_SUFFIX = ".adapterctl-stage"
+_LOST = "lost+found"
 
 
 def list_entries(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if entry.name not in (_STAGE_SUFFIX, "lost+found"))
+    return sorted(entry for entry in folder.iterdir() if entry.name not in (_STAGE_SUFFIX, _LOST))
 
 
 def choose_stage_root(output: Path) -> Path:
@@ -32,7 +33,8 @@ def choose_stage_root(output: Path) -> Path:
         or _is_bind_mount(output)
         or output.samefile(".")
         or not os.access(output.parent, os.W_OK)
-        or (output / _STAGE_SUFFIX).exists()
+        or any((output / name).exists() for name in (_STAGE_SUFFIX, _LOST))
+        or not _may_copy_owner(output)
     ):
         return output / _STAGE_SUFFIX
     is_short = len(os.fsencode(output.name)) < 200
@@ -58,15 +60,13 @@ class LocalStage(Stage):
         try:
             self._lock.acquire()
         except (TimeoutError, FileNotFoundError):
-            raise OutputError(
-                f"another run is writing {self._label}",
-                code=Code.OUTPUT_BUSY,
-                hint="Wait for it to finish, or write to another path.",
-            ) from None
+            raise explain_busy(self._label) from None
         self._recover()
         self._new.mkdir()
 
     def create_files(self, sizes: Mapping[str, int]) -> None:
+        if self._output.is_dir() and not self._inside:  # First, so that the files inherit its group and ACL.
+            _copy_access(self._output, self._new)
         for name, size in sizes.items():
             (self._new / name).parent.mkdir(parents=True, exist_ok=True)
             with (self._new / name).open("xb") as file:
@@ -89,19 +89,23 @@ class LocalStage(Stage):
         for folder, _, _ in os.walk(self._new):
             _flush_folder(Path(folder))
 
-    def commit(self) -> None:
+    def commit(self, replaced: Collection[str]) -> None:
         close_thread_files()  # Windows renames no folder that holds an open file.
         if self._is_file:
             (only,) = self._new.iterdir()
+            if replaced:
+                _copy_access(self._output, only)
             os.replace(only, self._output)
         elif self._inside:
             self._old.mkdir()
             _move_entries(self._output, self._old, entry_points_last=False)
+            self._require_listed(replaced)
             self._committing.touch()
             _move_entries(self._new, self._output, entry_points_last=True)
         else:
             if self._output.exists():
                 os.rename(self._output, self._old)
+                self._require_listed(replaced)
             os.rename(self._new, self._output)
         self._is_committed = True
         _flush_folder(self._root.parent)
@@ -123,6 +127,16 @@ class LocalStage(Stage):
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
+    def _require_listed(self, replaced: Collection[str]) -> None:
+        """A file may have arrived since the output was looked at. `close` then puts everything back."""
+        if arrived := sorted(set(_list_files(self._old)).difference(replaced)):
+            raise OutputError(
+                f"{self._label} has gained files while it was being replaced",
+                code=Code.OUTPUT_PROTECTED,
+                details=arrived,
+                hint="Nothing was deleted. Move these away, or write to another path.",
+            )
+
     def _recover(self) -> None:
         """Finish or undo a commit that was cut short, and clear the stage."""
         if self._committing.exists():
@@ -136,6 +150,33 @@ class LocalStage(Stage):
             if leftover.exists():
                 shutil.rmtree(leftover)
         self._committing.unlink(missing_ok=True)
+
+
+def _list_files(folder: Path, prefix: str = "") -> Iterator[str]:
+    for entry in folder.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            yield from _list_files(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name
+
+
+def _may_copy_owner(folder: Path) -> bool:
+    if not hasattr(os, "geteuid") or os.geteuid() == 0:
+        return True
+    status = folder.stat()
+    return status.st_uid == os.geteuid() and status.st_gid in (os.getegid(), *os.getgroups())
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Give `new` the owner, group, mode and ACL of `old`, as far as the file system has them."""
+    status = old.stat()
+    for owner in (status.st_uid, -1) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):
+            os.chown(new, owner, status.st_gid)
+            break
+    with contextlib.suppress(OSError):
+        shutil.copystat(old, new)
+        os.utime(new)
 
 
 def _flush_folder(path: Path) -> None:

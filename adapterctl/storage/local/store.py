@@ -32,7 +32,12 @@ class _LocalOutput(Output):
         # On the output's disk, because the system's temporary folder may itself be memory.
         self.scratch_folder = next(filter(os.path.isdir, (self._path, *self._path.parents)))
 
-    def find_existing(self) -> Literal["file", "folder", "other"] | None:
+    def find_existing(self) -> Literal["file", "folder", "link", "other"] | None:
+        # A link may lead to a folder that is still to be filled, as on another disk.
+        if Path(os.path.expanduser(self._label)).is_symlink() and (
+            self._is_file or (self._path.is_dir() and list_entries(self._path))
+        ):
+            return "link"
         if self._path.is_dir():
             return "folder"
         if self._path.is_file():
@@ -40,7 +45,7 @@ class _LocalOutput(Output):
         return "other" if self._path.exists() else None
 
     def open_folder(self) -> Folder:
-        return _ReplacedFolder(self._path)
+        return _ReplacedFolder(self._path, is_top=True)
 
     def open_stage(self) -> Stage:
         return LocalStage(choose_stage_root(self._path), self._path, self._label, self._is_file)
@@ -54,7 +59,7 @@ class _LocalOutput(Output):
     def contains_any(self, places: Collection[Place]) -> bool:
         around = {folder for path in _resolve_paths(places) for folder in (path, *path.parents)}
         # Comparing files, not names, also catches bind mounts and file systems that ignore case.
-        return any(path.exists() and path.samefile(self._path) for path in around)
+        return self._path.exists() and any(path.exists() and path.samefile(self._path) for path in around)
 
     def lies_in_any(self, places: Collection[Place]) -> bool:
         return self._path.parent in _resolve_paths(places)
@@ -66,11 +71,15 @@ class _LocalOutput(Output):
 class _ReplacedFolder(LocalFolder):
     """Hides nothing but the stage. A link to a folder is deleted as a file is, so it counts as one."""
 
+    def __init__(self, path: Path, is_top: bool = False) -> None:
+        super().__init__(path)
+        self._entries = list_entries(path) if is_top else sorted(path.iterdir())
+
     def files(self) -> list[str]:
-        return sorted({entry.name for entry in list_entries(self.path)}.difference(self.folders()))
+        return sorted({entry.name for entry in self._entries}.difference(self.folders()))
 
     def folders(self) -> list[str]:
-        return [entry.name for entry in list_entries(self.path) if entry.is_dir() and not entry.is_symlink()]
+        return [entry.name for entry in self._entries if entry.is_dir() and not entry.is_symlink()]
 
     def sub(self, name: str) -> Folder:
         return _ReplacedFolder(self.path / name)
