@@ -79,7 +79,10 @@ class Code(StrEnum):
     CANNOT_WRITE = "cannot-write", "The system cannot write the output."
     DISK_FULL = "disk-full", "The output's disk has too little room."
     OUTPUT_EXISTS = "output-exists", "The output exists already, and `--force` was not given."
-    OUTPUT_PROTECTED = "output-protected", "`--force` would delete more than one model or adapter."
+    OUTPUT_PROTECTED = (
+        "output-protected",
+        "`--force` would delete what it may not, or replace a link's target.",
+    )
     OUTPUT_IS_INPUT = "output-is-input", "The output is an input, contains one, or would hide one."
     OUTPUT_BUSY = "output-busy", "Another run is writing the same output."
     UNSAFE_NAME = "unsafe-name", "A name from an input would lead out of the output folder."

@@ -176,4 +176,5 @@ def _is_own_report(folder: Folder, name: str) -> bool:
     """Whether `--report` wrote this file about the files around it, or about a failure."""
     report = next(map(read_report, open_files(folder, [name])), None) or {}
     files = report.get("files") if "replaced_paths" in report else None
-    return "error" in report or (isinstance(files, list) and all(folder.has(str(path)) for path in files))
+    is_failure = isinstance(report.get("error"), dict)
+    return is_failure or (isinstance(files, list) and all(folder.has(str(path)) for path in files))

@@ -104,7 +104,14 @@ CONTENTS = {
     "modules.json": [{"path": path} for path in ("", "1_Pooling", "2_Dense")],
     "adapterctl_receipt.json": {"files": [*MODEL.split(), "adapterctl_receipt.json"]},
     "table.json": {"schema": {"fields": []}, "data": []},
-    "inspect.json": {"schema": 1, "command": "inspect", "ok": True},
+    "report.json": {
+        "schema": 1,
+        "command": "resize",
+        "ok": True,
+        "error": 0.1,
+        "files": ["x"],
+        "replaced_paths": [],
+    },
 }
 
 
@@ -131,8 +138,8 @@ def under(folder, names):
         (f"{ADAPTER} {under('1_run', ADAPTER)}", "1_run/"),
         (f"{ADAPTER} adapter_model-best.safetensors", "adapter_model-best.safetensors"),
         (
-            f"{ADAPTER} judge_prompt.jinja table.json inspect.json",
-            "judge_prompt.jinja table.json inspect.json",
+            f"{ADAPTER} judge_prompt.jinja table.json report.json",
+            "judge_prompt.jinja table.json report.json",
         ),
         (f"{ADAPTER} vocab.txt tokenizer_notes.json x.tiktoken", "vocab.txt tokenizer_notes.json x.tiktoken"),
         (

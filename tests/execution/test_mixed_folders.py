@@ -62,5 +62,5 @@ def test_a_writer_removes_only_what_it_lists(writer, cli, monkeypatch, tmp_path)
             assert done["replaced_paths"] == planned["replaced_paths"]
             assert sorted(done["replaced_paths"]) == sorted(f"out/{name}" for name in before)
         assert scene.result() == (new if done["ok"] else before)
-        outcomes.add("replaced" if done["ok"] and before else done.get("error", {}).get("code"))
+        outcomes.add(("replaced" if before else "new") if done["ok"] else done["error"]["code"])
     assert {"replaced", "output-protected"} <= outcomes
