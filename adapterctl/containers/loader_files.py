@@ -57,7 +57,7 @@ _RUN_FILE = re.compile(
 )
 RUN_FIELD = re.compile(
     r"(\w+_)?(output|logging|log|cache|save|run|data|dataset|train|eval|validation|test|image|video|resume)"
-    r"(_\w+)?_(dir|folder|root|path|file)s?|data|adapter_path|resume_from\w*|pretrain_mm_mlp_adapter"
+    r"(_\w+)?_(dir|folder|root|path|file)s?|adapter_path|resume_from\w*|pretrain_mm_mlp_adapter"
 )
 """The fields of a config in which a trainer notes where its own files were."""
 _MODELS_OWN = re.compile(r"config\.json|(modeling|configuration)_\w+\.py")
@@ -86,7 +86,7 @@ def find_named_files(folder: Folder, with_model: bool = True) -> set[str]:
     """
     entries, named = set(folder.list_entries()), set()
     modules = []
-    for name in entries if with_model else entries.difference(filter(_MODELS_OWN.fullmatch, entries)):
+    for name in (name for name in entries if with_model or not _MODELS_OWN.fullmatch(name)):
         if name.endswith(".py") and is_library_file(name):
             modules.append(name)
         elif name.endswith(".json") and is_library_file(name) and _may_name_files(name):

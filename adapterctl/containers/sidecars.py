@@ -94,7 +94,7 @@ def list_pipeline_sidecars(folder: Folder, find_reason: FindReason) -> Sidecars:
     def sort(find_reason: FindReason) -> Sidecars:
         sidecars = Sidecars()
         for name in folder.list_entries():
-            _add_entry(sidecars, folder, name, explain_clutter(name) or find_reason(folder, name))
+            _add_entry(sidecars, folder, name, _explain_clutter(name) or find_reason(folder, name))
         return sidecars
 
     return _keep_model_files(folder, find_reason, sort, is_known=folder.has(PIPELINE_INDEX))
@@ -137,14 +137,8 @@ def list_tokenizer_files(folder: Folder) -> dict[str, InputFile]:
     }
     for name in folder.folders():
         if TEMPLATE_FILE.fullmatch(f"{name}/"):
-            files |= list_files_under(folder.sub(name), f"{name}/").files
+            files |= _list_files_under(folder.sub(name), f"{name}/").files
     return files
-
-
-def is_loader_file(name: str) -> bool:
-    """Whether a file of this name is known to belong beside the weights of a model or an adapter."""
-    kinds = (TOKENIZER_FILE, TEMPLATE_FILE, EMBEDDER_FILE, PROCESSOR_FILE, LICENCE_FILE, _ADAPTERS_OWN)
-    return any(kind.fullmatch(name) for kind in kinds)
 
 
 def list_unread_weights(checkpoint: Checkpoint) -> list[str]:
@@ -158,11 +152,11 @@ def list_unread_weights(checkpoint: Checkpoint) -> list[str]:
     ]
 
 
-def list_files_under(folder: Folder, prefix: str = "") -> Sidecars:
+def _list_files_under(folder: Folder, prefix: str = "") -> Sidecars:
     """A whole folder, without its hidden files and leftovers."""
     sidecars = Sidecars()
     for name in folder.list_entries():
-        _add_entry(sidecars, folder, name, explain_clutter(name), prefix)
+        _add_entry(sidecars, folder, name, _explain_clutter(name), prefix)
     return sidecars
 
 
@@ -241,12 +235,12 @@ def _add_entry(sidecars: Sidecars, folder: Folder, name: str, reason: str | None
     elif prefix.count("/") == _MAX_DEPTH:  # Links can form a loop.
         sidecars.left_out[prefix + name] = f"more than {_MAX_DEPTH} folders deep"
     else:
-        inner = list_files_under(folder.sub(name[:-1]), prefix + name)
+        inner = _list_files_under(folder.sub(name[:-1]), prefix + name)
         sidecars.files |= inner.files
         sidecars.left_out |= inner.left_out
 
 
-def explain_clutter(name: str) -> str | None:
+def _explain_clutter(name: str) -> str | None:
     if name.startswith(".") or name == "__pycache__/":
         return "hidden"
     name = name.removesuffix("/")
@@ -282,4 +276,4 @@ def _explain_never_carried(name: str) -> str | None:
         or _INDEX.fullmatch(name)
     ):
         return "another copy of the weights"
-    return explain_clutter(name)
+    return _explain_clutter(name)

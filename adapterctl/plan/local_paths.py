@@ -59,6 +59,8 @@ def remove_local_paths(plan: Plan) -> None:
             _clean_card(plan, name)
         elif last == PIPELINE_INDEX or (last.endswith(".json") and "config" in last):
             _clean_config(plan, name)
+        elif last.endswith((".yaml", ".yml", ".toml")) and _PATH_IN_TEXT.search(_read_text(content)):
+            note(Code.LOCAL_PATH, f"{name} keeps a local path, which its loader may need")
 
 
 def _read_text(content: Content | None) -> str:
@@ -115,7 +117,10 @@ def _clean_fields(value: Any, is_needed: IsNeeded, removed: list[str], above: st
 
 def _clean_config(plan: Plan, name: str) -> None:
     folder, slash, last = name.rpartition("/")
-    values = _parse_object(_read_text(plan.files[name]))
+    text = _read_text(plan.files[name])
+    if not (values := _parse_object(text)):
+        _replace_text(plan, name, text, _PATH_IN_TEXT.sub(_HIDDEN, text))
+        return
     is_known = has_known_loader(values) if last == MODEL_CONFIG else is_library_file(last)
     is_known = (is_known or last == ADAPTER_CONFIG) and "auto_map" not in values
     modules = [
@@ -132,7 +137,7 @@ def _clean_config(plan: Plan, name: str) -> None:
         if _OWN_NAME.fullmatch(field):  # Loaders overwrite the outermost one.
             needed = bool(above and re.search(rf"{re.escape(above)}\._?name_or_path", code))
         elif RUN_FIELD.fullmatch(field) or (last.startswith("tokenizer") and field.endswith("_file")):
-            needed = field != "data" and not last.startswith("tokenizer") and f".{field}" in code
+            needed = not last.startswith("tokenizer") and f".{field}" in code
         else:
             needed = bool(_LOADED_FIELD.fullmatch(field)) or (not is_known and (not code or field in code))
         kept.extend([field] * needed)
@@ -140,6 +145,8 @@ def _clean_config(plan: Plan, name: str) -> None:
 
     removed: list[str] = []
     cleaned = _clean_fields(values, is_needed, removed)
+    if last == ADAPTER_CONFIG and cleaned.pop("data", None):  # mlx-lm's name for the data set's folder.
+        removed.append("data")
     if removed:
         plan.files[name] = encode_json(cleaned)
         note(Code.LOCAL_PATH, f"the local path in {', '.join(dict.fromkeys(removed))} is left out of {name}")
@@ -201,6 +208,10 @@ def _clean_card(plan: Plan, name: str) -> None:
     for path in sorted(paths, key=len, reverse=True):
         new = re.sub(rf"(https://huggingface\.co/|(?<![\w/])){re.escape(path)}(?![\w/])", _HIDDEN, new)
     new = _PATH_IN_TEXT.sub(_HIDDEN, new).replace(f"[{_HIDDEN}]({_HIDDEN})", _HIDDEN)
+    _replace_text(plan, name, old, new)
+
+
+def _replace_text(plan: Plan, name: str, old: str, new: str) -> None:
     if new != old:
         plan.files[name] = new.encode()
         note(Code.LOCAL_PATH, f"local paths are left out of {name}")

@@ -48,7 +48,7 @@ def test_each_output_embeds_as_the_trained_model_did(embedder, tmp_path):
     adapterctl.remap_keys(adapter, fold_scale=True, output=outputs / "remapped")
     adapterctl.extract(adapter, output=outputs / "extracted")
     adapterctl.extract(merged.output, base=merged.base, rank=2, output=outputs / "difference")
-    assert not adapterctl.check(adapter, merged=merged.output).findings
+    assert [one.code for one in adapterctl.check(adapter, merged=merged.output).findings] == ["input-chosen"]
     embedder("compare", tmp_path)
     errors = read_json(tmp_path / "errors.json")
     assert len(errors) == 6 and {name: error for name, error in errors.items() if not error < 1e-4} == {}

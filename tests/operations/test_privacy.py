@@ -13,9 +13,13 @@ from safetensors.torch import save_file
 
 import adapterctl
 from adapterctl import live
+from tests.operations import test_side_files
+from tests.operations.test_pipelines import prepared
 from tests.operations.test_side_files import cases, header, write_files
+from tests.support import diffusion
 from tests.support.files import factors, read_json, snapshot, write_adapter, write_base
 from tests.support.models import assert_same_logits, load, lora, save_pair, tiny_model, trained
+from tests.support.multimodal import tiny_multimodal
 
 HOME = "/home/alice/clients"
 RUN_FILES = (
@@ -61,8 +65,6 @@ def assert_private(output):
     ],
 )
 def test_no_writer_publishes_a_runs_files_or_paths(case, tmp_path, monkeypatch):
-    from tests.operations import test_side_files
-
     def as_a_run_leaves(folder, clutter=test_side_files.cluttered):
         write_files(clutter(folder), dict.fromkeys(RUN_FILES, "alice") | {"README.md": TRAINERS_CARD})
         edit_json(
@@ -234,8 +236,6 @@ def test_a_gguf_header_loses_its_paths_and_states_both_licences(tmp_path):
 
 
 def test_a_live_save_leaves_out_the_paths_that_peft_does_not_load(tmp_path):
-    from tests.support.multimodal import tiny_multimodal
-
     model = live.prepare_lora_llm(tiny_multimodal("llava"))
     model.peft_config["default"].corda_config = {"cache_file": f"{HOME}/corda.pt"}
     live.save_lora_llm(model, tmp_path / "out")
@@ -289,3 +289,31 @@ def test_names_and_languages_stay_text_in_the_card(tmp_path):
     spans = [span for block in MarkdownIt().parse(card.text) for span in block.children or ()]
     assert {span.type for span in spans} <= {"text", "code_inline", "softbreak"}
     assert spans[0].content == name
+
+
+def test_a_pipeline_and_each_of_its_components_leave_the_run_behind(tmp_path):
+    pipe, base = prepared(tmp_path, "sd"), tmp_path / "base"
+    for folder in (base, base / "unet", base / "text_encoder", base / "scheduler"):
+        write_files(folder, dict.fromkeys(RUN_FILES, "alice"))
+    for name in ("model_index.json", "unet/config.json", "text_encoder/config.json"):
+        edit_json(base / name, _name_or_path=HOME)
+    licensed(base, "openrail", "RAIL"), licensed(tmp_path / "lora", "mit", "MIT")
+    adapterctl.merge(tmp_path / "lora", base=base, output=tmp_path / "out")
+    assert_private(tmp_path / "out")
+    assert {path.read_text() for path in (tmp_path / "out").glob("LICENSE*")} == {"RAIL", "MIT"}
+    assert ModelCard.load(tmp_path / "out/README.md").data.license == ["openrail", "mit"]
+    diffusion.assert_same_output(diffusion.load_pipeline("sd", tmp_path / "out"), pipe)
+
+
+def test_a_config_that_is_not_valid_json_loses_its_paths_too(tmp_path):
+    adapter = write_adapter(tmp_path / "adapter")
+    (adapter / "tokenizer_config.json").write_text(f'{{"name_or_path": "{HOME}",}}')
+    adapterctl.resize(adapter, rank=1, output=tmp_path / "out")
+    assert_private(tmp_path / "out")
+
+
+def test_mlx_lms_arguments_do_not_outlive_a_rewrite(tmp_path):
+    adapterctl.remap_keys(write_adapter(tmp_path / "adapter"), to="mlx", output=tmp_path / "mlx")
+    edit_json(tmp_path / "mlx/adapter_config.json", data="alice", adapter_path="alice", model=HOME)
+    adapterctl.remap_keys(tmp_path / "mlx", rename={"layers.0": "layers.1"}, output=tmp_path / "out")
+    assert_private(tmp_path / "out")
