@@ -77,8 +77,11 @@ for rate in LEARNING_RATES:
     model = train(rate)
     model.save_pretrained(folder / "adapter", save_embedding_layers=False)
     wanted, size = predict(model), measure_update(model)
-    draws = [measure_merge(wanted, rounding="stochastic", seed=seed) for seed in range(SEEDS)]
-    rows = {"nearest": measure_merge(wanted), "stochastic": map(statistics.mean, zip(*draws, strict=True))}
+    draws = [measure_merge(wanted, seed=seed) for seed in range(SEEDS)]
+    rows = {
+        "nearest": measure_merge(wanted, rounding="nearest"),
+        "auto": map(statistics.mean, zip(*draws, strict=True)),
+    }
     for name, (survived, error, kept, divergence) in rows.items():
         figures = f"{survived:.0%} | {error:.0%} | {kept:.1%} | {divergence:.2%}"
         print(f"| {rate:g} | {size:.1e} | {name} | {figures} |", flush=True)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from adapterctl.compute.cpu import Cpu
-from adapterctl.compute.measure import Measure, Sums, sum_tile
-from adapterctl.compute.merging import as_rows, merge_tiles
+from adapterctl.compute.measure import CERTAIN, Measure, Share, Sums, sum_tile
+from adapterctl.compute.merging import Tile, as_rows, merge_tiles
 from adapterctl.compute.statistics import read_flat_tiles
 from adapterctl.plan.steps import Merge
 from adapterctl.tensors import floats, views
-from adapterctl.tensors.arrays import np
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F16, F32, DType
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
-Verdict = Literal["once", "absent", "twice", "scaled", "altered", "undecided"]
+Verdict = Literal["once", "absent", "twice", "scaled", "altered", "lost", "undecided"]
 
 _SCALE_TOLERANCE = 0.03
 # Other tools round the factors or the update before adding it. That costs about 1% of the update in
@@ -24,6 +25,8 @@ _SCALE_TOLERANCE = 0.03
 _UPDATE_TOLERANCE = 0.03
 _ROUNDING_TOLERANCE = 4.0
 _STRAY_TOLERANCE = 0.01
+# The squared error of the coarsest formats, over the squares of the weight.
+_QUANTIZATION_TOLERANCE = 0.5
 
 
 @dataclass
@@ -31,23 +34,74 @@ class Audit:
     verdict: Verdict
     times: float | None
     """The multiple of the update that fits best. None where rounding would leave nothing of it."""
+    shares: dict[int, Share] = field(default_factory=dict)
+    """How much it holds of each adapter's update. Summed over a model, these show what one tensor cannot."""
 
 
 def audit(merge: Merge, found: TensorRef, is_quantized: bool = False) -> Audit:
     """Every element is compared with what a correct merge stores, at the precision that `found` shows."""
     found = views.reshape(found, as_rows(merge).shape)
-    grid = F32 if is_quantized else find_narrowest_type(found)
-    reader, totals = Cpu(), np.zeros(len(Sums._fields))
     with np.errstate(all="ignore"):
-        for tile in merge_tiles(merge, Cpu(), Measure()):
-            if tile.before is not None:
-                stored = reader.read_stored(found, tile.start, tile.start + len(tile.values))
-                totals += sum_tile(tile.before, tile.values, stored, found.dtype, grid)
-    sums = Sums(*map(float, totals))
-    result = _judge_as_nearest(sums, found.numel, is_quantized)
-    if result.verdict != "once" and grid.bits == 16 and _is_stochastic_merge(sums):
-        return Audit("once", 1 + sums.bias / sums.size)
+        result = (_audit_quantized if is_quantized else _audit_floats)(merge, found)
+    if result.verdict == "once" and (lost := [one for one in result.shares.values() if one.is_lost]):
+        return replace(result, verdict="lost", times=min(share.survived for share in lost))
     return result
+
+
+def _pair_tiles(merge: Merge, found: TensorRef) -> Iterator[tuple[Tile, Array, Array]]:
+    """Each updated tile, its values before, and the rows that `found` stores in its place."""
+    reader = Cpu()
+    for tile in merge_tiles(merge, Cpu(), Measure()):
+        if tile.before is not None:
+            yield tile, tile.before, reader.read_stored(found, tile.start, tile.start + len(tile.values))
+
+
+def _audit_floats(merge: Merge, found: TensorRef) -> Audit:
+    grid, totals, measure = find_narrowest_type(found), np.zeros(len(Sums._fields)), Measure()
+    first, *others = {placement.adapter for placement in merge.placements}
+    for tile, before, stored in _pair_tiles(merge, found):
+        totals += sum_tile(before, tile.values, stored, found.dtype, grid)
+        if others:
+            measure.add_exactly(tile.turns, tile.values, floats.widen(stored, found.dtype))
+    sums = Sums(*map(float, totals))
+    result, noise = _judge_as_nearest(sums, found.numel), sums.distance * sums.size / found.numel
+    if result.verdict != "once" and grid.bits == 16 and _is_stochastic_merge(sums):
+        result, noise = Audit("once", 1 + sums.bias / sums.size), abs(sums.bias_variance)
+    elif result.verdict == "scaled" and abs(sums.bias - sums.size) <= 2 * _SCALE_TOLERANCE * sums.size:
+        result = Audit("twice", 1 + sums.bias / sums.size)
+    return replace(result, shares=measure.shares or {first: Share(sums.size, sums.bias, noise)})
+
+
+def _audit_quantized(merge: Merge, found: TensorRef) -> Audit:
+    """Any tool may have chosen the levels, so the error counts as noise unless it leans with the update."""
+    measure, whole, squares, is_moved = Measure(), Measure(), 0.0, False
+    is_alone = len({placement.adapter for placement in merge.placements}) == 1
+    for tile, before, stored in _pair_tiles(merge, found):
+        stored = floats.widen(stored, found.dtype)
+        measure.add_exactly(tile.turns, tile.values, stored)
+        if not is_alone:
+            whole.add_exactly({0: before}, tile.values, stored)
+        squares += float(np.vdot(tile.values, tile.values))
+        is_moved = is_moved or not np.array_equal(stored, before)
+    if not measure.error <= _QUANTIZATION_TOLERANCE * squares + 4 * measure.update:
+        return Audit("altered", None)
+    if not measure.update:
+        return Audit("undecided", None)
+    for share in (*measure.shares.values(), *whole.shares.values()):
+        share.excuse(measure.error, squares)
+    (share,) = (measure if is_alone else whole).shares.values()
+    return Audit(judge_share(share) if is_moved else "absent", share.survived, measure.shares)
+
+
+def judge_share(share: Share) -> Verdict:
+    """Which multiple of its update a quantized tensor holds, or several together, as far as noise shows."""
+    times, noise = share.survived, (CERTAIN + 1) * math.sqrt(share.noise) / share.size
+    tolerance = _SCALE_TOLERANCE + noise
+    if -tolerance - share.shrinkage / share.size <= times - 1 <= tolerance + share.ties / share.size:
+        return "once" if noise < 0.5 else "undecided"
+    if abs(times) <= tolerance:
+        return "absent"
+    return "twice" if abs(times - 2) <= 2 * tolerance else "scaled"
 
 
 def _is_stochastic_merge(sums: Sums) -> bool:
@@ -60,7 +114,7 @@ def _is_stochastic_merge(sums: Sums) -> bool:
     )
 
 
-def _judge_as_nearest(sums: Sums, elements: int, is_quantized: bool) -> Audit:
+def _judge_as_nearest(sums: Sums, elements: int) -> Audit:
     seen, if_once, if_twice, size, distance, rounding, moved, *_ = sums
     if not math.isfinite(distance):
         return Audit("altered", None)
@@ -68,13 +122,13 @@ def _judge_as_nearest(sums: Sums, elements: int, is_quantized: bool) -> Audit:
         return Audit("undecided" if distance <= _ROUNDING_TOLERANCE * rounding else "altered", None)
     times = seen / if_once
     # Noise that is not aligned with the update averages out over the elements.
-    noise = math.sqrt((distance if is_quantized else rounding) * size / elements) / if_once
+    noise = math.sqrt(rounding * size / elements) / if_once
     tolerance = min(0.4, _SCALE_TOLERANCE + 4 * noise)
     if not moved or abs(times) <= tolerance:
         return Audit("absent", times)
     if abs(times - 1) <= tolerance:
         is_close = distance <= _ROUNDING_TOLERANCE * rounding + _UPDATE_TOLERANCE**2 * size
-        return Audit("once" if is_close or is_quantized else "altered", times)
+        return Audit("once" if is_close else "altered", times)
     # Merging twice rounds twice, which keeps either what one merge keeps, doubled, or what 2Δ would.
     is_twice = min(abs(times - 2), abs(seen - if_twice) / if_once) <= 2 * tolerance
     return Audit("twice" if is_twice else "scaled", times)
@@ -96,8 +150,8 @@ def is_rounding_of(found: TensorRef, source: TensorRef) -> bool:
 
 
 def find_narrowest_type(tensor: TensorRef) -> DType:
-    """A model that was merged in 16 bits may have been saved in 32."""
-    if tensor.dtype.bits == 16:
+    """A model that was merged in 16 bits may have been saved in 32, and one in bfloat16 as a float16 GGUF."""
+    if tensor.dtype == BF16:
         return tensor.dtype
     values = next(read_flat_tiles(tensor))
     return next(

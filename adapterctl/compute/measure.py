@@ -20,6 +20,8 @@ MAY_BE_LOST = 0.02
 """The share of an adapter's update that rounding may take away."""
 CERTAIN = 4.0
 """The number of standard deviations that chance does not explain."""
+_FROM_TIES = 0.02
+"""The most that a quantized weight's error leans with its update because some of its values were ties."""
 
 
 @dataclass
@@ -36,6 +38,8 @@ class Share:
     """The variance of `bias` that is to be expected because the base lies between a format's levels."""
     shrinkage: float = 0.0
     """The part of `size` that a coarse format takes from any values, the base's own too."""
+    ties: float = 0.0
+    """How much `bias` may come from values halfway between two levels, which the least update tips over."""
 
     def add(self, other: Share, times: float = 1.0) -> None:
         self.size += times * other.size
@@ -43,6 +47,12 @@ class Share:
         self.noise += times**2 * other.noise
         self.chance += times**2 * other.chance
         self.shrinkage += times * other.shrinkage
+        self.ties += times * other.ties
+
+    def excuse(self, usual: float, squares: float) -> None:
+        """Allow for a format whose error has the squares `usual` on values that have `squares`."""
+        self.shrinkage = min(2 * usual / (squares or 1.0), 0.5) * self.size
+        self.ties = _FROM_TIES * math.sqrt(usual * self.size)
 
     @property
     def survived(self) -> float:
@@ -84,7 +94,8 @@ class Measure:
     def add_exactly(self, turns: Turns, exact: Array, stored: Array) -> None:
         """As `add`, with the same sums on every path of the kernel. `stored` is float32."""
         error = stored - exact
-        self._add_errors(turns, exact, error, error)
+        for adapter, share in self._compare(turns, exact, error, error):
+            self.shares.setdefault(adapter, Share()).add(share)
 
     def add_quantized(self, turns: Turns, exact: Array, stored: Array, never: Array) -> None:
         """`never` is the base in the same format. Its error is the format's usual one, and no loss."""
@@ -94,29 +105,26 @@ class Measure:
         # whole gap or not at all, and one that is larger than the gap gives it a new error.
         distance = np.abs(usual)
         variance = distance * np.minimum(4 * np.abs(exact - before), 2 * distance)
-        shrinkage = 2 * _dot(usual, usual) / (_dot(before, before) or 1.0)
-        self._add_errors(turns, exact, error, error - usual, variance, shrinkage)
+        for adapter, share in self._compare(turns, exact, error, error - usual, variance):
+            share.excuse(_dot(usual, usual), _dot(before, before))
+            self.shares.setdefault(adapter, Share()).add(share)
 
-    def _add_errors(
-        self,
-        turns: Turns,
-        exact: Array,
-        error: Array,
-        added: Array,
-        variance: Array | None = None,
-        shrinkage: float = 0.0,
-    ) -> None:
-        stages = [*turns.values(), exact]
+    def _compare(
+        self, turns: Turns, exact: Array, error: Array, added: Array, variance: Array | None = None
+    ) -> list[tuple[int, Share]]:
+        """Adds to the totals, and returns each adapter's share. `added` is what counts against it."""
+        stages, shares = [*turns.values(), exact], []
         for adapter, (before, after) in zip(turns, itertools.pairwise(stages), strict=True):
             update = after - before
             size, products = _dot(update, update), added * update
             chance = 0.0 if variance is None else _dot(variance * update, update)
-            share = Share(size, _dot(added, update), _dot(products, products), chance, shrinkage * size)
-            self.shares.setdefault(adapter, Share()).add(share)
-        whole = update if len(turns) == 1 else exact - stages[0]
-        self.update += _dot(whole, whole)
+            shares.append((adapter, Share(size, _dot(added, update), _dot(products, products), chance)))
+        if len(turns) > 1:
+            size = _dot(update := exact - stages[0], update)
+        self.update += size
         self.error += _dot(error, error)
         self.count += exact.size
+        return shares
 
     def extend_to(self, elements: int) -> None:
         """Let the sums stand for the whole tensor, so that large and small ones add up rightly."""

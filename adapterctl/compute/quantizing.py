@@ -11,16 +11,23 @@ from adapterctl.plan.steps import Merge
 from adapterctl.quantization.encoding import Encoder
 from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import np
+from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes
-from adapterctl.tensors.stochastic import Draws
+from adapterctl.tensors.stochastic import Draws, pick_neighbours
 
 _SAMPLE_ELEMENTS = 1 << 15
 
 
 def compute_quantized_bytes(
-    name: str, merge: Merge, encoder: Encoder, device: Cpu, measure: Measure, seeded: Draws | None = None
+    name: str,
+    merge: Merge,
+    encoder: Encoder,
+    device: Cpu,
+    measure: Measure,
+    seeded: Draws | None = None,
+    through: DType | None = None,
 ) -> Iterator[tuple[int, int, memoryview]]:
-    """The slot, offset and bytes of each piece of the codes and the scales."""
+    """The slot, offset and bytes of each piece of the codes and the scales. See `Choice` for the draws."""
     if merge.original is not None:
         measure.changed = not has_same_bytes(merge.source, merge.original)
     columns = merge.source.columns
@@ -30,7 +37,10 @@ def compute_quantized_bytes(
         for band in _merge_bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
             if not floats.fits(band.values, merge.dtype):
                 raise explain_not_finite(name, merge, band.values)
-            encoded = encoder.encode(band.values, seeded and seeded.skip(band.start * columns))
+            values, draws = band.values, seeded and seeded.skip(band.start * columns)
+            if draws and through and floats.fits(values, through):
+                values = pick_neighbours(values, through, draws)
+            encoded = encoder.encode(values, None if through else draws)
             if band.before is not None:
                 never = encoder.encode(band.before)
                 measure.add_quantized(band.turns, band.values, encoded.restore(), never.restore())

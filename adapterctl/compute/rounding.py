@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 from adapterctl.adapters.update import Matrix
+from adapterctl.compute.audit import find_narrowest_type
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import CERTAIN, MAY_BE_LOST, Measure, Share
 from adapterctl.compute.merging import Tile, as_rows, join_tiles, merge_ranges
-from adapterctl.plan.steps import Merge
+from adapterctl.plan.steps import Merge, Step
 from adapterctl.quantization.encoding import Encoder
-from adapterctl.tensors import floats
-from adapterctl.tensors.arrays import np
+from adapterctl.tensors import floats, views
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TILE, split_rows
 from adapterctl.tensors.stochastic import Draws, pick_neighbours, seed_draws
@@ -19,6 +22,8 @@ from adapterctl.tensors.stochastic import Draws, pick_neighbours, seed_draws
 _SAMPLE_ELEMENTS = 1 << 14
 _FEWEST_RUNS, _MOST_RUNS = 4, 16
 _TRIES = 32
+_NEIGHBOURS = 64
+"""So many values in a row have at most two scales in most formats."""
 
 
 class _Numpy(Cpu):
@@ -31,19 +36,41 @@ class _Numpy(Cpu):
         return False
 
 
-def choose_draws(name: str, merge: Merge, encoder: Encoder | None) -> Draws | None:
-    """The draws for a weight, or None if it is to be rounded to nearest."""
-    method, seed = merge.rounding
-    if method == "nearest" or not (encoder.takes_draws if encoder else merge.dtype.bits == 16):
-        return None
-    if method == "auto":
-        measure = sample_rounding(merge, encoder)
-        unseen = math.sqrt(1 - measure.count / merge.source.numel) if measure.count else 0.0
-        if all(_survives(share, unseen) for share in measure.shares.values()):
-            return None
-    if 0 < merge.source.numel <= 2 * _SAMPLE_ELEMENTS:
-        return _find_even_draws(name, merge, encoder)
-    return seed_draws(seed, name)
+class Choice(NamedTuple):
+    draws: Draws | None = None
+    """None rounds to nearest."""
+    through: DType | None = None
+    """Where set, the draws round to this type, and the encoder then takes the nearest level."""
+
+
+def choose_rounding(step: Step) -> Choice:
+    name, merge, encoder = step.name, step.merge, step.encoder
+    if merge is None or merge.rounding.method == "nearest" or not merge.source.numel:
+        return Choice()
+    draws = seed_draws(merge.rounding.seed, name)
+    can_draw = encoder.takes_draws if encoder else merge.dtype.bits == 16
+    if can_draw and (merge.rounding.method == "stochastic" or not _survives(merge, encoder)):
+        is_small = merge.source.numel <= 2 * _SAMPLE_ELEMENTS
+        return Choice(_find_even_draws(name, merge, encoder) if is_small else draws)
+    # A 16-bit base has too few values to lie evenly between a format's levels. An update below their spacing
+    # would move too many of them or too few, so it first goes into that type, as a plain merge puts it.
+    if (
+        encoder
+        and (dtype := _find_base_type(merge)).bits == 16
+        and not _survives(replace(merge, dtype=dtype))
+    ):
+        return Choice(draws, dtype)
+    return Choice()
+
+
+def _survives(merge: Merge, encoder: Encoder | None = None) -> bool:
+    measure = sample_rounding(merge, encoder)
+    unseen = math.sqrt(1 - measure.count / merge.source.numel)
+    return all(_is_surely_kept(share, unseen) for share in measure.shares.values())
+
+
+def _find_base_type(merge: Merge) -> DType:
+    return find_narrowest_type(views.take_rows(matrix := as_rows(merge), 0, min(matrix.rows, 8)))
 
 
 def _find_even_draws(name: str, merge: Merge, encoder: Encoder | None) -> Draws:
@@ -104,12 +131,25 @@ def _measure_tile(tile: Tile, dtype: DType, encoder: Encoder | None, measure: Me
         return
     if encoder:
         stored, never = (encoder.encode(values).restore() for values in (tile.values, tile.before))
-        measure.add_quantized(tile.turns, tile.values, stored, never)
+        if _is_coarser(tile.before, never):
+            measure.add_exactly(tile.turns, tile.values, stored - never + tile.before)
+        else:
+            measure.add_quantized(tile.turns, tile.values, stored, never)
     else:
         measure.add_exactly(tile.turns, tile.values, floats.round_to(tile.values, dtype))
 
 
-def _survives(share: Share, unseen: float) -> bool:
+def _is_coarser(base: Array, encoded: Array) -> bool:
+    """Whether a base has so few levels of its own that its error in the new format is no matter of chance."""
+    count = base.size - base.size % _NEIGHBOURS
+    old, new = (
+        np.count_nonzero(np.diff(np.sort(values.reshape(-1)[:count].reshape(-1, _NEIGHBOURS))))
+        for values in (base, encoded)
+    )
+    return bool(old < 0.8 * count and new > 0.97 * old)
+
+
+def _is_surely_kept(share: Share, unseen: float) -> bool:
     """A sample must leave room for the rows that it has not seen, and for its own noise.
 
     A base that lies between a format's levels gets the benefit of the doubt. Its own error decides which
@@ -119,5 +159,5 @@ def _survives(share: Share, unseen: float) -> bool:
     allowed = MAY_BE_LOST * share.size
     margin = unseen * (allowed / 2 + 2 * noise)
     excuse = share.shrinkage + (CERTAIN + 2) * math.sqrt(share.chance)
-    # Where many values lie on ties, any update tips them by a whole step, and too much of it is stored.
-    return margin - allowed - excuse <= share.bias <= allowed + CERTAIN * noise
+    # Too much is stored where an update tips many values by a whole step.
+    return margin - allowed - excuse <= share.bias <= allowed + share.ties + CERTAIN * noise

@@ -11,7 +11,7 @@ from adapterctl.compute.devices import open_device
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import compute_merged_bytes
 from adapterctl.compute.quantizing import compute_quantized_bytes
-from adapterctl.compute.rounding import choose_draws
+from adapterctl.compute.rounding import choose_rounding
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.steps import Step
 
@@ -39,7 +39,7 @@ class Worker:
 
     def compute_pieces(self, step: Step) -> Iterator[Piece]:
         _keep_freed_memory()
-        draws = choose_draws(step.name, step.merge, step.encoder) if step.merge else None
+        draws, through = choose_rounding(step)
         for source, start, length in (step.source.spans() or [])[:1]:
             source.announce(range(start, start + length))
         if step.merge is None:
@@ -51,8 +51,10 @@ class Worker:
             for offset, data in compute_merged_bytes(step.name, step.merge, device, measure, draws):
                 yield Piece(0, offset, data)
         else:
-            for piece in compute_quantized_bytes(step.name, step.merge, step.encoder, device, measure, draws):
-                yield Piece(*piece)
+            pieces = compute_quantized_bytes(
+                step.name, step.merge, step.encoder, device, measure, draws, through
+            )
+            yield from map(Piece._make, pieces)
         measure.extend_to(step.source.numel)
         for index, slot in enumerate(step.slots):
             if slot.source:

@@ -6,7 +6,7 @@ import json
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from adapterctl.architectures.base import Base
@@ -14,7 +14,8 @@ from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.language.experts import experts_of, part_for
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
-from adapterctl.compute.audit import Audit, audit, is_rounding_of
+from adapterctl.compute.audit import Audit, audit, is_rounding_of, judge_share
+from adapterctl.compute.measure import Measure, Share, total
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.loader_files import EMBEDDER_FILE, TOKENIZER_FILE
 from adapterctl.containers.sidecars import list_adapter_sidecars, list_model_sidecars
@@ -25,7 +26,8 @@ from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_into_model, carry_model
 from adapterctl.plan.steps import Merge, Step
 from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids
-from adapterctl.quantization import list_formats
+from adapterctl.quantization import as_computed, list_formats
+from adapterctl.quantization.decoding import QuantizedWeight
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import TensorRef
@@ -36,10 +38,14 @@ _VERDICTS: dict[str, tuple[Code, str]] = {
     "twice": (Code.UPDATE_TWICE, "the update was added twice to {count}"),
     "scaled": (Code.UPDATE_SCALED, "the update is in {count} at another scale{scale}"),
     "altered": (Code.UPDATE_ALTERED, "the update is in {count} along with other changes"),
-    "undecided": (Code.UPDATE_UNDECIDED, "the update is zero, or too small to store, in {count}"),
+    "lost": (Code.UPDATE_LOST, "rounding has left only a part of the update in {count}{scale}"),
+    "undecided": (
+        Code.UPDATE_UNDECIDED,
+        "the update is zero, or too small to tell from rounding, in {count}",
+    ),
     "not saved": (Code.SAVED_TENSOR_ABSENT, "it does not hold the adapter's own values for {count}"),
     "changed": (Code.UNTOUCHED_CHANGED, "{count} that no adapter touches differ from the base's"),
-    "lost": (Code.TENSOR_LOST, "it lacks {count} of the base"),
+    "gone": (Code.TENSOR_LOST, "it lacks {count} of the base"),
     "dropped": (
         Code.HEAD_DROPPED,
         "it lacks {count} of heads and buffers that its class may not build",
@@ -69,13 +75,14 @@ class MergeAudit:
                 or step.name.partition(".")[0] in HEADS
                 or self._is_unused(step.name)
             )
-            return "dropped" if optional and not merge else "lost"
+            return "dropped" if optional and not merge else "gone"
         if merge and merge.placements:
-            return (
-                audit(merge, found, self._is_quantized)
-                if found.shape == source.shape
-                else Audit("altered", None)
+            if found.shape != source.shape:
+                return Audit("altered", None)
+            is_packed = (
+                isinstance(found, QuantizedWeight) if name in self._merged.stored else self._is_quantized
             )
+            return audit(merge, as_computed(found), is_packed)
         origin = self._merged.base.origins.get(self._merged.stored.get(name or "", ""))
         if origin and origin.offset:  # The norm was rounded with its offset.
             found, source = origin.stored, origin.restore(source)
@@ -90,17 +97,16 @@ class MergeAudit:
             if result is not None:
                 verdict, times = (result, None) if isinstance(result, str) else (result.verdict, result.times)
                 groups[verdict][step.name] = times
-        if "undecided" in groups and not any(
-            isinstance(r, Audit) and r.verdict != "undecided" for r in results
-        ):
-            groups["absent"] = groups.pop("undecided")  # Nothing at all was stored.
+        audits = {s.name: r for s, r in zip(steps, results, strict=True) if isinstance(r, Audit)}
+        _judge_together(audits, groups)
         findings = []
         for verdict, (code, message) in _VERDICTS.items():
             if group := groups.get(verdict):
                 scales = [times for times in group.values() if times is not None]
                 scale = f", typically {statistics.median(scales):.3g} times" if scales else ""
                 details = [
-                    name + (f" ({times:.3g} times)" if verdict == "scaled" else "")
+                    name
+                    + (f" ({times:.3g} times)" if verdict in ("scaled", "lost") and times is not None else "")
                     for name, times in group.items()
                 ]
                 text = message.format(count=counted(len(group), "tensor"), scale=scale)
@@ -133,6 +139,31 @@ class MergeAudit:
             merged.tensors[merged.stored[n]] for names in experts_of(name, merged.stored_shape) for n in names
         ]
         return views.reshape(views.join(separate), merged.shape(name) or ()) if separate else None
+
+
+def _judge_together(audits: dict[str, Audit], groups: dict[str, dict[str, float | None]]) -> None:
+    """Regroups the tensors by what their sum shows. An update is lost or kept as a whole."""
+    if audits and all(one.verdict == "undecided" and one.times is None for one in audits.values()):
+        groups["absent"] = groups.pop("undecided")  # Nothing at all was stored.
+        return
+    noisy = {
+        name: one for name, one in audits.items() if one.verdict == "undecided" and one.times is not None
+    }
+    verdicts = {judge_share(share) for share in _sum_shares(noisy.values()) if share.size}
+    if noisy and verdicts != {"undecided"} and verdicts != {"once", "undecided"}:
+        moved = {name: groups["undecided"].pop(name) for name in noisy}
+        if wrong := sorted(verdicts - {"once", "undecided"}):
+            groups[wrong[0]] |= moved
+            return
+    plausible = {name: one for name, one in audits.items() if one.verdict in ("once", "lost", "undecided")}
+    if not any(share.is_lost for share in _sum_shares(plausible.values())):
+        groups.pop("lost", None)
+    elif "lost" not in groups:
+        groups["lost"] = dict.fromkeys(plausible)
+
+
+def _sum_shares(audits: Iterable[Audit]) -> list[Share]:
+    return list(total(Measure(shares=one.shares) for one in audits).shares.values())
 
 
 def check_merged_config(expected: dict[str, Any], base: Base, merged: Base) -> list[Finding]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.measure import total
 from adapterctl.compute.rounding import sample_rounding
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
 from adapterctl.plan.steps import Step
+from adapterctl.tensors.dtypes import F32, F64, DType
 
 _SAMPLED_WEIGHTS = 48
 
@@ -29,6 +31,11 @@ def check_rounding(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
             f"{describe_loss(overall.survived)} the update",
             hint="Merge with `adapterctl merge`, which keeps it, or serve it as an adapter.",
         ).with_severity("note")
+
+
+def find_working_dtype(lookup: Lookup) -> DType | None:
+    """The `--dtype` with which a merge is judged. Only a float64 base needs one."""
+    return F32 if any(tensor.dtype == F64 for tensor in lookup.tensors.values()) else None
 
 
 def describe_loss(survived: float) -> str:

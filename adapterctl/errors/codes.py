@@ -170,7 +170,7 @@ class Code(StrEnum):
     UPDATE_TWICE = "update-twice", "The update was added twice."
     UPDATE_SCALED = "update-scaled", "The update is there at another scale."
     UPDATE_ALTERED = "update-altered", "The update is there, along with other changes."
-    UPDATE_UNDECIDED = "update-undecided", "The update is zero, or too small to store.", "note"
+    UPDATE_UNDECIDED = "update-undecided", "The update is zero, or too small to tell from rounding.", "note"
     SAVED_TENSOR_ABSENT = "saved-tensor-absent", "A tensor that the adapter saves whole has other values."
     UNTOUCHED_CHANGED = "untouched-changed", "A tensor that no adapter touches differs from the base's."
     TENSOR_LOST = "tensor-lost", "A tensor of the base is gone."

@@ -84,6 +84,7 @@ def set_rounding(step: Step, rule: RoundingRule) -> Step:
 
 
 def quantize_step(name: str, merge: Merge, encoder: Encoder) -> Step:
+    encoder = replace(encoder, weight_type=merge.dtype)
     return Step(
         tuple(encoder.list_slots(name, merge.source.shape, merge.dtype)), merge.source, merge, encoder
     )

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from adapterctl.containers.container import Slot
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.ref import MemoryTensor, Shape
 from adapterctl.tensors.stochastic import Draws
 
@@ -34,6 +34,8 @@ class Encoder(ABC):
     """Whether `--quantize` offers it."""
     is_for_training: bool = True
     """Whether `--as-quantized` offers it."""
+    weight_type: DType = F32
+    """The type of the model's weights, to which some decoders round their levels."""
     takes_experts: ClassVar[bool] = False
     takes_conv1d: ClassVar[bool] = True
     rounds_first_to: ClassVar[DType | None] = None

@@ -25,7 +25,8 @@ def beside_copy(bench: Bench, base: Path, adapter: Path) -> dict[str, Command]:
 def run(bench: Bench) -> None:
     base, adapter = models.base(bench), models.adapter(bench)
     commands = beside_copy(bench, base, adapter)
-    commands["--rounding stochastic"] = [*commands["adapterctl"], "--rounding", "stochastic"]
+    for method in ("nearest", "stochastic"):
+        commands[f"--rounding {method}"] = [*commands["adapterctl"], "--rounding", method]
     commands["without the kernel"] = ["env", "ADAPTERCTL_KERNEL=numpy", *commands["adapterctl"]]
     commands["peft"] = [sys.executable, PEERS / "peft_merge.py", base, adapter, bench.output]
     if bench.peers:

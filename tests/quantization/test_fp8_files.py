@@ -69,6 +69,30 @@ def test_decoded_merged_and_written_again(tmp_path, dtype, scale_name):
         )
 
 
+@pytest.mark.parametrize("has_scale", [False, True])
+@pytest.mark.parametrize("size", [0.001, 0.01, 0.03])
+def test_a_small_update_survives_on_the_levels_of_fp8(has_scale, size, tmp_path):
+    name, stem = f"{LAYERS[0]}.weight", "lora_unet_blocks_0_self_attn_q"
+    weight, down, up = random(1024, 1536) / 8, random(16, 1536), random(1024, 16)
+    scale = weight.abs().max() / 448 if has_scale else torch.tensor(1.0)
+    tensors = {name: (weight / scale).to(torch.float8_e4m3fn), f"{ROOT}blocks.0.norm3.weight": random(16)}
+    if has_scale:
+        marker = torch.zeros(2).to(torch.float8_e4m3fn)
+        tensors |= {f"{LAYERS[0]}.scale_weight": scale, f"{ROOT}scaled_fp8": marker}
+    up *= size * weight.norm() / (up @ down).norm()
+    save_file(tensors, tmp_path / "base.safetensors")
+    save_file({f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up}, tmp_path / "lora.safetensors")
+    for rounding, is_kept in (("auto", True), ("nearest", False)):
+        written = merge(tmp_path, quantize="fp8", rounding=rounding)
+        after = written[name].float() * written.get(f"{LAYERS[0]}.scale_weight", 1.0)
+        share = float(
+            ((after - tensors[name].float() * scale) * (up @ down)).sum() / (up @ down).square().sum()
+        )
+        assert (abs(share - 1) < 0.02) == is_kept
+        places = {"base": tmp_path / "base.safetensors", "merged": tmp_path / "out.safetensors"}
+        assert adapterctl.check(tmp_path / "lora.safetensors", **places).ok == is_kept
+
+
 def test_a_floating_point_file_gains_scales(tmp_path):
     weights = write_inputs(tmp_path, torch.float32, None)
     written = merge(tmp_path, quantize="fp8")

@@ -55,7 +55,7 @@ def bind_with_peft(
     trust_remote_code: bool,
     ignore_fields: Collection[str],
 ) -> list[Binding]:
-    """Each adapter's whole tensors, and on the last binding what peft makes of the base under all of them."""
+    """Each adapter's whole tensors, and what peft makes of the base under it and those before it."""
     base = lookup.base
     inputs = [make_peft_input(adapter, ignore_fields) for adapter in adapters]
     models, bindings = [], []
@@ -67,17 +67,18 @@ def bind_with_peft(
 
     tensors = _apply_saved(bindings, lookup)
     turns = []
-    for binding, model, given, weight in zip(bindings, models, inputs, weights, strict=True):
+    for place, (binding, model, given) in enumerate(zip(bindings, models, inputs, strict=True)):
         applied = AppliedAdapter(binding.adapter, model, tensors, base.label)
         applied.load(given, store)
-        turns += [_Turn(applied, layer, weight) for layer in applied.layers]
+        turns += [_Turn(applied, layer, weights[place], place) for layer in applied.layers]
         names = [name for layer in applied.layers for name in layer.parameters]
         if {f"{model.base_model_prefix}.{name}" for name in applied.layout.stored_names(names)} & set(names):
             binding.moves.append(Move(model.base_model_prefix, ""))
     for batch in _group_into_batches(turns, tensors, store):
-        for name, tensor in batch.tensors.items():
-            merged = BatchTensor(F32, tensor.shape, batch, name)
-            bindings[-1].placements.append((name, Placement(_Merged(values=merged))))
+        # Each adapter's result is kept, so that rounding can be judged by each one's update.
+        for place, name in dict.fromkeys((t.place, n) for t in batch.turns for n in t.stored_names):
+            merged = BatchTensor(F32, batch.tensors[name].shape, batch, f"{place}:{name}")
+            bindings[place].placements.append((name, Placement(_Merged(values=merged))))
     return bindings
 
 
@@ -98,6 +99,8 @@ class _Turn(NamedTuple):
     applied: AppliedAdapter
     layer: Layer
     weight: float
+    place: int
+    """The adapter's place in the merge."""
 
     @property
     def stored_names(self) -> list[str]:
@@ -122,14 +125,23 @@ class _LayerBatch(Batch):
         self.held |= self.store.read(self.tensors, keep)
 
     def compute(self) -> None:
+        latest = {name: name for name in self.tensors}
         for turn in self.turns:
-            before = {name: self.held.pop(name) for name in turn.stored_names}
+            keys = {name: f"{turn.place}:{name}" for name in turn.stored_names}
+            # peft merges in place, and an earlier adapter's result is still needed.
+            before = {
+                name: self.held.pop(old) if (old := latest[name]) in (name, key) else self.held[old].clone()
+                for name, key in keys.items()
+            }
             whole = turn.weight == 1
             merged = turn.applied.merge(
                 turn.layer, before if whole else {n: v.clone() for n, v in before.items()}
             )
             for name, value in merged.items():
-                self.held[name] = (value if whole else before[name].lerp_(value, turn.weight)).contiguous()
+                self.held[keys[name]] = (
+                    value if whole else before[name].lerp_(value, turn.weight)
+                ).contiguous()
+            latest |= keys
 
     def values(self, name: str) -> memoryview:
         return memoryview(self.held[name].reshape(-1).view(torch.uint8).numpy())

@@ -14,7 +14,7 @@ from adapterctl.diagnoses.faults import defer_repairs, explain, offer
 from adapterctl.diagnoses.fit import check_names, check_orientation, check_vocabulary, find_misplaced
 from adapterctl.diagnoses.merged import check_already_merged, warn_maybe_merged
 from adapterctl.diagnoses.pipeline_loaders import LOADERS, check_loader
-from adapterctl.diagnoses.rounding import check_rounding
+from adapterctl.diagnoses.rounding import check_rounding, find_working_dtype
 from adapterctl.diagnoses.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank
 from adapterctl.diagnoses.values import find_value_faults
 from adapterctl.dialects.dialect import ReadOptions
@@ -117,8 +117,9 @@ def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> I
     yield from find_merge_obstacles([binding], lookup)
     try:
         with keep_log():  # No merge is made, so what one would decide is not said.
-            steps = plan_merged_model([binding], lookup, None).steps
-        yield from check_rounding(adapter.label, steps)
+            steps = plan_merged_model([binding], lookup, find_working_dtype(lookup)).steps
+        if options.merged is None:  # The audit says what the merge at hand has kept.
+            yield from check_rounding(adapter.label, steps)
     except AdapterctlError as error:
         if error.code != Code.VOCABULARY_MISMATCH:
             raise

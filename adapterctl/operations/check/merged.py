@@ -11,6 +11,7 @@ from adapterctl.compute.audit import Audit
 from adapterctl.containers.opening import Located, Source, locate
 from adapterctl.diagnoses.faults import explain, require_sound
 from adapterctl.diagnoses.merged import MergeAudit, check_merged_config, check_side_files
+from adapterctl.diagnoses.rounding import find_working_dtype
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import keep_log, list_logged, log, note, warn
 from adapterctl.models.model import open_model
@@ -73,7 +74,7 @@ def audit_merge(
                 hint="Leave out --run.",
             )
         with keep_log():
-            model = plan_merged_model(bindings, lookup, None)
+            model = plan_merged_model(bindings, lookup, find_working_dtype(lookup))
         report.weights = [*(report.weights or ()), *_audit_tensors(model.steps, lookup, result, options.jobs)]
         log(check_merged_config(model.config, lookup.base, result.base))
         if not target.part.folder:

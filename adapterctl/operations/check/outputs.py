@@ -125,7 +125,7 @@ def _name_remedy(trial: Trial, audited: Sequence[Finding]) -> str:
     is_narrow = dtype is not None and dtype.bits <= 16
     # An update that was rounded away entirely looks like one that was never added.
     is_tiny = is_narrow and any(check_rounding(trial.merged.label, trial.expected.steps))
-    if errors.keys() - ({Code.UPDATE_ABSENT} if is_tiny else set()):
+    if errors.keys() - {Code.UPDATE_LOST} - ({Code.UPDATE_ABSENT} if is_tiny else set()):
         return "The other findings show what is wrong. Merge again from the base, with `adapterctl merge`."
     if (trial.merged.read_side_json(MODEL_CONFIG) or {}).get("quantization_config"):
         return "Quantizing has lost it. Merge without --quantize, or serve the adapter on the quantized base."

@@ -30,7 +30,7 @@ class WeightAudit:
     tensor: str
     """The name of the weight."""
     verdict: str
-    """How the update is in it: `once`, `absent`, `twice`, `scaled`, `altered` or `undecided`."""
+    """How the update is in it: `once`, `absent`, `twice`, `scaled`, `altered`, `lost` or `undecided`."""
     times: float | None
     """The multiple of the update that the weight holds."""
 

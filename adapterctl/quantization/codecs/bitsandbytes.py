@@ -17,9 +17,9 @@ from adapterctl.storage import limits
 from adapterctl.tensors import kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F32, I8, U8, DType
-from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw
+from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw, round_to
 from adapterctl.tensors.ref import Shape, TensorRef
-from adapterctl.tensors.stochastic import Draws, pick_levels
+from adapterctl.tensors.stochastic import Draws, measure_spacing, pick_levels, pick_neighbours
 
 STATE = ".quant_state.bitsandbytes__"
 _STATE_BYTES = 4096
@@ -179,27 +179,36 @@ class _BlockEncoder(Encoder):
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         block = self.block
-        levels, order, bounds = _sort_levels(self.name)
+        levels, dtype = _sort_levels(self.name)[0], self.weight_type
         flat = values.reshape(-1)
         blocks = (np.pad(flat, (0, -len(flat) % block)) if len(flat) % block else flat).reshape(-1, block)
         largest = _find_largest(blocks)[:, None]
-        shares = (blocks * invert_safely(largest)).reshape(-1)
+        if draws and dtype.bits == 16:
+            blocks, largest = _draw_scales(blocks, largest, dtype, draws)
+        factors = invert_safely(largest)
+        shares = blocks * factors
+        codes = self._find_nearest(shares)
         if draws:
-            shares = pick_levels(shares, LEVELS[self.name], draws)
-        # Fifteen comparisons of whole arrays are several times faster than a binary search.
-        codes, above = np.zeros(len(shares), np.uint8), np.empty(len(shares), bool)
-        for bound in bounds:
-            codes += np.greater(shares, bound, out=above).view(np.uint8)
-        if self.name != "nf4":
-            codes = order.take(codes, mode="wrap")
+            # The decoder rounds each level. A value that lies on the result needs no draw.
+            nearest = levels.take(codes, mode="wrap").reshape(-1, block) * largest
+            shares -= (round_to(nearest, dtype) - nearest) * factors
+            codes = self._find_nearest(pick_levels(shares, LEVELS[self.name], draws))
         pairs = codes.view("<u2")[: (len(flat) + 1) // 2]
         packed = ((pairs << 4) | (pairs >> 8)).astype(np.uint8)
 
         def restore() -> Array:
             restored = levels.take(codes, mode="wrap").reshape(-1, block) * largest
-            return np.asarray(restored.reshape(-1)[: len(flat)].reshape(values.shape))
+            return round_to(restored.reshape(-1)[: len(flat)].reshape(values.shape), dtype)
 
         return Encoded(packed, largest, restore)
+
+    def _find_nearest(self, shares: Array) -> Array:
+        _, order, bounds = _sort_levels(self.name)
+        # Fifteen comparisons of whole arrays are several times faster than a binary search.
+        codes, above = np.zeros(shares.size, np.uint8), np.empty(shares.size, bool)
+        for bound in bounds:
+            codes += np.greater(shares.reshape(-1), bound, out=above).view(np.uint8)
+        return codes if self.name == "nf4" else order.take(codes, mode="wrap")
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         state = {"quant_type": self.name, "blocksize": self.block, "dtype": dtype.name, "shape": shape}
@@ -222,6 +231,18 @@ class _BlockEncoder(Encoder):
             "bnb_4bit_quant_storage": "uint8",
             "bnb_4bit_use_double_quant": False,
         }
+
+
+def _draw_scales(blocks: Array, largest: Array, dtype: DType, draws: Draws) -> tuple[Array, Array]:
+    """Scales that `dtype` holds, or the decoder would round away the update of each block's largest value.
+
+    What lies above the lower of a scale's two neighbours is clipped if that one is drawn. It is stretched if
+    the other is, and so it is kept on average.
+    """
+    scales = pick_neighbours(largest, dtype, Draws(draws.counter, draws.key ^ 0xFFFFFFFF))
+    lower = scales - measure_spacing(largest, dtype)
+    stretch = np.divide(scales - largest, largest - lower, out=np.zeros_like(scales), where=scales > largest)
+    return blocks + np.copysign(np.maximum(np.abs(blocks) - lower, 0) * stretch, blocks), scales
 
 
 def _find_largest(blocks: Array) -> Array:

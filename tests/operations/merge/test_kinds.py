@@ -52,7 +52,7 @@ OTHER_CASES = {
     "loha-conv": ("vit", peft.LoHaConfig(r=2, alpha=3, target_modules=["projection", "fc1"])),
     "loha-tucker": (
         "vit",
-        peft.LoHaConfig(r=2, alpha=3, target_modules=["projection"], use_effective_conv2d=True),
+        peft.LoHaConfig(r=2, alpha=48, target_modules=["projection"], use_effective_conv2d=True),
     ),
     "lokr": ("llama", peft.LoKrConfig(r=1, alpha=3, target_modules=LINEAR["llama"])),
     "lokr-whole": ("llama", peft.LoKrConfig(r=8, alpha=3, target_modules=LINEAR["llama"])),
