@@ -365,7 +365,7 @@ def test_a_key_that_inputs_hide_counts_as_existing(s3, proxy, out, name):
     s3.put(f"{out}/odd", b"the only copy")
     proxy.edit = lambda data: data.replace(f"{out}/odd<".encode(), f"{out}/{name}<".encode())
     assert catch(merge_small, out).code == "output-exists"
-    assert catch(merge_small, out, force=True).code in ("output-protected", "input-changed")
+    assert catch(merge_small, out, force=True).code == "output-protected"
     assert all(map(is_ours, proxy.list_keys("delete")))
 
 
