@@ -74,7 +74,7 @@ def _audit_floats(merge: Merge, found: TensorRef) -> Audit:
 
 def _audit_quantized(merge: Merge, found: TensorRef) -> Audit:
     """Any tool may have chosen the levels, so the error counts as noise unless it leans with the update."""
-    measure, whole, squares, is_moved = Measure(), Measure(), 0.0, False
+    measure, whole, squares, step, is_moved = Measure(), Measure(), 0.0, 0.0, False
     is_alone = len({placement.adapter for placement in merge.placements}) == 1
     for tile, before, stored in _pair_tiles(merge, found):
         stored = floats.widen(stored, found.dtype)
@@ -82,20 +82,34 @@ def _audit_quantized(merge: Merge, found: TensorRef) -> Audit:
         if not is_alone:
             whole.add_exactly({0: before}, tile.values, stored)
         squares += float(np.vdot(tile.values, tile.values))
+        step = step or _estimate_step(stored)
         is_moved = is_moved or not np.array_equal(stored, before)
     if not measure.error <= _QUANTIZATION_TOLERANCE * squares + 4 * measure.update:
         return Audit("altered", None)
     if not measure.update:
         return Audit("undecided", None)
+    # Stochastic rounding may move so few values that their errors do not show how much is left to chance.
+    variance = step * min(2 * math.sqrt(measure.update / measure.count), step / 6)
     for share in (*measure.shares.values(), *whole.shares.values()):
         share.excuse(measure.error, squares)
+        share.chance = variance * share.size
     (share,) = (measure if is_alone else whole).shares.values()
-    return Audit(judge_share(share) if is_moved else "absent", share.survived, measure.shares)
+    verdict = judge_share(share)
+    if not is_moved:
+        return Audit(verdict, None, measure.shares) if verdict == "undecided" else Audit("absent", 0.0)
+    return Audit(verdict, share.survived, measure.shares)
+
+
+def _estimate_step(stored: Array) -> float:
+    """The usual gap between two levels, from runs of values that are short enough to share a scale."""
+    flat = stored.reshape(-1)[: min(stored.size // 32, 128) * 32]
+    gaps = np.diff(np.sort(flat.reshape(-1, 32)))
+    return float(np.quantile(gaps[gaps > 0], 0.25)) if (gaps > 0).any() else 0.0
 
 
 def judge_share(share: Share) -> Verdict:
     """Which multiple of its update a quantized tensor holds, or several together, as far as noise shows."""
-    times, noise = share.survived, (CERTAIN + 1) * math.sqrt(share.noise) / share.size
+    times, noise = share.survived, (CERTAIN + 1) * share.deviation / share.size
     tolerance = _SCALE_TOLERANCE + noise
     if -tolerance - share.shrinkage / share.size <= times - 1 <= tolerance + share.ties / share.size:
         return "once" if noise < 0.5 else "undecided"

@@ -35,7 +35,7 @@ class Share:
     noise: float = 0.0
     """The variance of `bias`, as these errors show it."""
     chance: float = 0.0
-    """The variance of `bias` that is to be expected because the base lies between a format's levels."""
+    """The variance of `bias` that is to be expected from the gaps between a format's levels."""
     shrinkage: float = 0.0
     """The part of `size` that a coarse format takes from any values, the base's own too."""
     ties: float = 0.0
@@ -60,10 +60,14 @@ class Share:
         return 1 + self.bias / self.size if self.size else 1.0
 
     @property
+    def deviation(self) -> float:
+        """The standard deviation of `bias`."""
+        return math.sqrt(max(self.noise, self.chance))
+
+    @property
     def is_lost(self) -> bool:
         """Whether more of it is gone than is allowed, beyond doubt."""
-        doubt = CERTAIN * math.sqrt(max(self.noise, self.chance))
-        return -self.bias > MAY_BE_LOST * self.size + self.shrinkage + doubt
+        return -self.bias > MAY_BE_LOST * self.size + self.shrinkage + CERTAIN * self.deviation
 
 
 @dataclass

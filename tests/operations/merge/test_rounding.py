@@ -281,6 +281,17 @@ def test_a_base_on_the_levels_of_a_format_keeps_its_update(format, tmp_path):
     assert "loses most of the update" in report.warnings[0] and not audited.ok
 
 
+def test_a_weight_in_which_few_values_move_passes_the_audit(tmp_path):
+    _, adapter, _ = save_pair(tmp_path, tiny_family("llama", hidden_size=256)[1], lora())
+    base, merged = tmp_path / "nf4", tmp_path / "out"
+    adapterctl.merge((adapter, 0.01), base=tmp_path / "base", quantize="nf4", output=base)
+    for seed in range(3):
+        options = {"quantize": "nf4", "seed": seed, "again": True, "force": True}
+        adapterctl.merge((adapter, 1e-5), base=base, output=merged, **options)
+        assert adapterctl.check((adapter, 1e-5), base=base, merged=merged).ok
+    assert not adapterctl.check((adapter, 1e-5), base=base, merged=base).ok
+
+
 class GgufCase:
     """A bfloat16 model, and an adapter on one large weight."""
 
