@@ -40,7 +40,6 @@ def test_the_merged_model_prefers_what_the_adapter_does(trl, cli, monkeypatch, t
     assert cli("merge", "dpo", "-o", "nearest", "--rounding", "nearest").status == 0
     trl("measure", "margins.json", "tuned", "dpo", "default", "nearest")
     margins = read_json(tmp_path / "margins.json")
-    print(margins)
     assert margins["live"] > 0.02
     assert margins["default"] == pytest.approx(margins["live"], rel=0.1)
     assert margins["nearest"] < 0.5 * margins["live"]

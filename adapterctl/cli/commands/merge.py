@@ -45,6 +45,6 @@ def show(report: MergeReport, screen: Screen) -> None:
         worst = f"{rounding.worst_tensor.removesuffix('.weight')}, {rounding.worst_error:.1%}"
         drawn = f", stochastic in {counted(rounding.stochastic, 'weight')}," if rounding.stochastic else ""
         how = rounding.dtype + drawn
-        screen.field("rounding", f"{how} adds {rounding.error:.1%} error to the update (worst: {worst})")
+        screen.field("rounding", f"{how} adds {rounding.error:.1%} noise to the update (worst: {worst})")
         screen.field("survived", f"{min(max(rounding.survived, 0), 1):.0%} of the update")
     screen.written(report, ", with a model card and a receipt" if report.card else ", with a receipt")
