@@ -23,7 +23,6 @@ class Base:
     """Empty where there is none."""
     tensors: dict[str, TensorRef]
     """By their names in the files. A quantized weight is one floating-point view here."""
-    notes: list[str] = field(default_factory=list)
     trusts_code: bool = False
     """Whether the model's own code may run to describe it."""
     folder: str = ""

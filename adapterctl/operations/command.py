@@ -34,8 +34,8 @@ def command(
             with keep_log() as findings:
                 report = run(options_type(*args, **kwargs))
             report.findings = findings
-            report.notes += [str(finding) for finding in findings if finding.severity == "note"]
-            report.warnings += [str(finding) for finding in findings if finding.severity == "warning"]
+            report.notes = [str(finding) for finding in findings if finding.severity == "note"]
+            report.warnings = [str(finding) for finding in findings if finding.severity == "warning"]
             return report
 
         parameters = [_make_parameter(option) for option in cast(type[Options], options_type).describe()]

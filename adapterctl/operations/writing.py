@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import TypeVar
+
 from adapterctl.containers.opening import spell_path
-from adapterctl.errors import UsageError
+from adapterctl.errors import Code, UsageError
+from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.operations.options import WriterOptions, list_input_paths
 from adapterctl.operations.report import WriteReport
 from adapterctl.plan.plan import Plan
+
+Written = TypeVar("Written", bound=WriteReport)
 
 
 def make_destination(options: WriterOptions, device: str = "cpu") -> Destination:
@@ -32,19 +38,26 @@ def refuse_gguf(destination: Destination, hint: str) -> None:
 
 
 def run_plan(plan: Plan, destination: Destination) -> WriteReport:
-    return describe_output(plan, destination, execute(plan, destination))
+    return describe_output(WriteReport(), plan, destination, execute(plan, destination))
 
 
-def describe_output(plan: Plan, destination: Destination, outcome: Outcome) -> WriteReport:
-    caveats = [checkpoint.folder.caveat for checkpoint in plan.inputs if checkpoint.folder]
-    return WriteReport(
+def write_output(report: Written, plan: Plan, destination: Destination) -> Written:
+    """Run `plan`, and complete `report` with what was written."""
+    return describe_output(report, plan, destination, execute(plan, destination))
+
+
+def describe_output(report: Written, plan: Plan, destination: Destination, outcome: Outcome) -> Written:
+    for checkpoint in plan.inputs:
+        if checkpoint.folder and checkpoint.folder.caveat:
+            warn(Code.PARTIAL_CACHE, checkpoint.folder.caveat)
+    return replace(
+        report,
         output=destination.label,
         dry_run=destination.dry_run,
         files=outcome.files,
         bytes_written=outcome.size,
-        replaced_paths=list(outcome.replaced),
+        replaced_paths=[*report.replaced_paths, *outcome.replaced],
         copied_files=list(plan.carried),
         left_out_files=plan.left_out_files,
         left_out_header=plan.left_out_header,
-        warnings=list(dict.fromkeys(filter(None, caveats))),
     )

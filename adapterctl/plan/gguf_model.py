@@ -15,8 +15,9 @@ from adapterctl.binding.assembled import can_scatter, scatter_update
 from adapterctl.binding.placement import Placement
 from adapterctl.containers.gguf.container import count_values
 from adapterctl.containers.gguf.header import Header
-from adapterctl.errors import Code, UnsupportedError, counted
-from adapterctl.plan.merged_model import MergedModel
+from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors.findings import note
+from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.steps import Merge, Slot, Step, copy_step
 from adapterctl.quantization.codecs.gguf import BlockEncoder
 from adapterctl.tensors import floats, ggml, views
@@ -69,13 +70,11 @@ def hide_copied_head(base: Base) -> Base:
     if not np.linalg.norm(head - table) < _TWIN_DISTANCE * np.linalg.norm(head):
         return base
     kept = {name: tensor for name, tensor in base.tensors.items() if name != _HEAD_NAME}
-    note = f"{HEAD} is a copy of {EMBEDDING} in another type, so the two are taken to be tied"
-    return replace(
-        base, tensors=kept, config=base.config | {"tie_word_embeddings": True}, notes=[*base.notes, note]
-    )
+    note(Code.DECODED, f"{HEAD} is a copy of {EMBEDDING} in another type, so the two are taken to be tied")
+    return replace(base, tensors=kept, config=base.config | {"tie_word_embeddings": True})
 
 
-def list_tensors(model: MergedModel, base: Base, header: Header) -> list[Tensor]:
+def list_tensors(model: MergedPart, base: Base, header: Header) -> list[Tensor]:
     """In the order of the base, with a new head at the end."""
     values = base.checkpoint.tensors
     origins = base.origins or {name: Origin(name, tensor) for name, tensor in values.items()}
@@ -162,11 +161,3 @@ def plan_step(tensor: Tensor, dtype: DType | None) -> Step:
     # Blocks hold their scales in float16.
     merge, encoder = replace(merge, dtype=F16), BlockEncoder(dtype.name, dtype=dtype)
     return Step(tuple(encoder.list_slots(name, tensor.shape, dtype)), merge.source, merge, encoder)
-
-
-def describe_growth(tensors: Sequence[Tensor], steps: Sequence[Step]) -> list[str]:
-    count = sum(
-        one.is_quantized and step.slots[0].dtype.is_float for one, step in zip(tensors, steps, strict=True)
-    )
-    note = f"{counted(count, 'updated weight')} no longer quantized; --quantize same quantizes them again"
-    return [note] if count else []

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import Effect, effects_of
 from adapterctl.binding.lookup import Lookup
@@ -14,6 +15,7 @@ from adapterctl.containers.checkpoint import find_main_dtype
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.plan import model_config
+from adapterctl.plan.layouts import choose_dtype
 from adapterctl.plan.steps import Merge, Step, copy_step, merge_step
 from adapterctl.plan.vocabulary import settle_vocabulary
 from adapterctl.quantization import as_computed
@@ -22,16 +24,25 @@ from adapterctl.tensors.ref import TensorRef
 
 
 @dataclass
-class MergedModel:
+class MergedPart:
+    """One part of a base, with the adapters folded in."""
+
+    lookup: Lookup
+    bindings: Sequence[Binding]
+    config: dict[str, Any]
     steps: list[Step] = field(default_factory=list)
-    config: dict[str, Any] = field(default_factory=dict)
+    """One for each tensor, in floating point and under the name that transformers would store it by."""
     added: list[str] = field(default_factory=list)
     """The tensors that the base's files lack."""
 
+    @property
+    def adapters(self) -> list[Adapter]:
+        return [binding.adapter for binding in self.bindings]
 
-def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType | None) -> MergedModel:
+
+def fold_bindings(bindings: Sequence[Binding], lookup: Lookup, dtype: DType | None) -> MergedPart:
     base = lookup.base
-    model = MergedModel(config=copy.deepcopy(base.config))
+    model = MergedPart(lookup, bindings, copy.deepcopy(base.config))
     effects = effects_of(bindings, lookup)
     tensors = {name: lookup.tensors.get(name) for name in (*base.tensors, *effects.by_tensor)}
     model.added = [name for name in tensors if name not in base.tensors]
@@ -40,8 +51,6 @@ def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType 
         model_config.untie(model.config, lookup)
     for binding in bindings:
         model_config.set_task(model.config, binding, lookup)
-    if dtype:
-        model_config.set_dtype(model.config, dtype)
 
     # A file saved without a head has no backbone prefix, and loaders read a head only beside one.
     moves = [move for binding in bindings for move in binding.moves if move.old and not move.new]
@@ -54,14 +63,6 @@ def plan_merged_model(bindings: Sequence[Binding], lookup: Lookup, dtype: DType 
         full_name = prefix + name if name in base.tensors else name
         model.steps.append(_plan_step(full_name, stored, effect, choose_dtype(stored, usual, dtype)))
     return model
-
-
-def choose_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) -> DType:
-    if stored is None or not stored.dtype.is_float:
-        return asked or usual
-    # A float32 tensor in a 16-bit model, such as a router's bias, was kept wide on purpose.
-    kept_wide = stored.dtype == F32 and usual.bits == 16
-    return stored.dtype if asked is None or kept_wide else asked
 
 
 def _plan_step(name: str, stored: TensorRef | None, effect: Effect, dtype: DType) -> Step:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.gguf.header import SPLIT_ENTRIES, Entry
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.errors import UsageError
 from adapterctl.plan.steps import Step, copy_step
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.text import encode_json
 from adapterctl.tensors.dtypes import DType
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -53,51 +51,6 @@ class Plan:
         copied = {content for content in self.files.values() if isinstance(content, InputFile)}
         return sorted(read | copied, key=lambda file: file.label)
 
-    def add_model(
-        self,
-        steps: Sequence[Step],
-        *,
-        like: Checkpoint | None = None,
-        max_shard_size: int | None = None,
-        folder: str = "",
-        metadata: Mapping[str, str] | None = None,
-    ) -> None:
-        """Add a model's weights, with an index if they fill several files.
-
-        `like` gives the files' stem and, without `max_shard_size`, their division.
-        `folder` is empty or ends in `/`.
-        """
-        if like and like.header:
-            raise UsageError(
-                f"{like.label} is a GGUF model, which this command cannot write as safetensors",
-                hint="Use the safetensors model that it was made from.",
-            )
-        like = None if self.single_file else like
-        names = list(like.shards) if like else []
-        stems = ("diffusion_pytorch_model", "consolidated")
-        stem = next((stem for stem in stems if names and names[0].startswith(stem)), "model")
-        shards = _shard_by_size(steps, max_shard_size) if max_shard_size else _shard_like(steps, like)
-        metadata = {**(metadata or {}), "format": "pt"}
-        if len(shards) == 1:
-            self.files[f"{folder}{stem}.safetensors"] = TensorFile(shards[0], metadata)
-            return
-        weight_map: dict[str, str] = {}
-        for number, shard in enumerate(shards, 1):
-            name = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
-            self.files[folder + name] = TensorFile(shard, metadata)
-            weight_map |= {slot.name: name for step in shard for slot in step.slots}
-        index = {
-            "metadata": {"total_size": sum(s.nbytes for s in steps)},
-            "weight_map": dict(sorted(weight_map.items())),
-        }
-        self.files[f"{folder}{stem}.safetensors.index.json"] = encode_json(index)
-
-    def add_gguf(self, steps: Sequence[Step], entries: Mapping[str, Entry]) -> None:
-        """Add a model as one GGUF file, whether or not the input was split."""
-        kept = {key: entry for key, entry in entries.items() if key not in SPLIT_ENTRIES}
-        self.left_out_header |= {key: "the output is one file" for key in entries if key not in kept}
-        self.files["model.gguf"] = TensorFile(list(steps), kept)
-
     def add_adapter(self, spelled: Spelled, *, dtype: DType | None = None, folder: str = "") -> None:
         for file_name, tensors in {spelled.file_name: spelled.tensors, **spelled.companions}.items():
             steps = [copy_step(name, tensor, dtype) for name, tensor in tensors.items()]
@@ -130,27 +83,3 @@ def parse_size(size: str | int | None) -> int | None:
     if not count:
         raise UsageError(f"--max-shard-size {size} is not a size", hint="Write it as 5GB or 500MiB.")
     return count
-
-
-def _shard_by_size(steps: Sequence[Step], limit: int) -> list[list[Step]]:
-    shards: list[list[Step]] = [[]]
-    size = 0
-    for step in steps:
-        if shards[-1] and size + step.nbytes > limit:
-            shards.append([])
-            size = 0
-        shards[-1].append(step)
-        size += step.nbytes
-    return shards
-
-
-def _shard_like(steps: Sequence[Step], like: Checkpoint | None) -> list[list[Step]]:
-    """A tensor that `like` lacks goes with the one before it."""
-    shard_of = {name: shard for shard, names in (like.shards if like else {}).items() for name in names}
-    shards: dict[str, list[Step]] = {}
-    shard = next(iter(shard_of.values()), "")
-    for step in steps:
-        # Names may have gained a prefix.
-        shard = shard_of.get(step.name) or shard_of.get(step.name.partition(".")[2], shard)
-        shards.setdefault(shard, []).append(step)
-    return list(shards.values()) or [[]]

@@ -67,8 +67,8 @@ def carry_model(plan: Plan, model: Checkpoint, folder: str = "") -> None:
     _carry_header(plan, model, folder, folder)
 
 
-def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "") -> list[str]:
-    """The output's `folder` is an adapter made of `adapters`, of which the first wins. Returns notes."""
+def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "") -> None:
+    """The output's `folder` is an adapter made of `adapters`, of which the first wins."""
     for adapter in adapters:
         start = _name_origin(adapter) if len(adapters) > 1 else folder
         for file in (adapter, *open_companions(adapter).values()):
@@ -81,15 +81,14 @@ def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "")
     }
     for number, (start, sidecars) in enumerate(reversed(beside.items())):
         _carry_licences(plan, sidecars, folder, start, is_own=number == 0)
-    notes = _overlay_all(plan, beside, folder)
+    _overlay_all(plan, beside, folder)
     state_licences(plan, adapters, folder)
-    return notes
 
 
 def carry_into_model(
     plan: Plan, adapters: Sequence[Checkpoint], config: dict[str, Any], tokenizer: Folder | None = None
-) -> list[str]:
-    """Lay the files of `adapters` over those of the model, and make `config` agree. Returns notes.
+) -> None:
+    """Lay the files of `adapters` over those of the model, and make `config` agree.
 
     A `tokenizer` that the user has named goes on top of them all.
     """
@@ -103,13 +102,12 @@ def carry_into_model(
         for name in list(filter(TOKENIZER_FILE.fullmatch, sidecars.files)):
             del sidecars.files[name]
             sidecars.left_out[name] = "--tokenizer names another"
-    notes = _overlay_all(plan, beside, "")
+    _overlay_all(plan, beside, "")
     if tokenizer:
-        notes += _overlay(plan, Sidecars(list_tokenizer_files(tokenizer)), "", named)
+        _overlay(plan, Sidecars(list_tokenizer_files(tokenizer)), "", named)
     brings_tokenizer = any(TOKENIZER_FILE.fullmatch(name) for one in beside.values() for name in one.files)
     if config and (tokenizer or brings_tokenizer) and not plan.single_file:
-        notes += _follow_tokenizer(plan, config, "the named" if tokenizer else "the adapter's")
-    return notes
+        _follow_tokenizer(plan, config, "the named" if tokenizer else "the adapter's")
 
 
 def carry_difference(plan: Plan, tuned: Checkpoint) -> None:
@@ -178,22 +176,23 @@ def _sort_adapter_files(plan: Plan, adapter: Checkpoint, stays_adapter: bool) ->
     return sidecars
 
 
-def _overlay_all(plan: Plan, beside: dict[str, Sidecars], folder: str) -> list[str]:
+def _overlay_all(plan: Plan, beside: dict[str, Sidecars], folder: str) -> None:
     """The last wins, but for one whose tokenizer has more tokens: the weights have rows for those."""
     starts = [start for start in beside if any(map(TOKENIZER_FILE.fullmatch, beside[start].files))]
-    notes = []
     if len(starts) > 1 and not plan.single_file:
         starts.sort(key=lambda start: Tokenizer(beside[start].files).size)
-        notes.append(f"the tokenizer is that of {starts[-1].rstrip('/')}, because no other has more tokens")
+        note(
+            Code.TOKENIZER_UPDATED,
+            f"the tokenizer is that of {starts[-1].rstrip('/')}, because no other has more tokens",
+        )
     for start in [*(start for start in beside if start not in starts), *starts]:
-        notes += _overlay(plan, beside[start], folder, start)
-    return notes
+        _overlay(plan, beside[start], folder, start)
 
 
-def _overlay(plan: Plan, newer: Sidecars, folder: str, start: str) -> list[str]:
+def _overlay(plan: Plan, newer: Sidecars, folder: str, start: str) -> None:
     """Put `newer` in, and take out what a loader would prefer to it."""
     older = {name.removeprefix(folder): plan.files[name] for name in plan.carried if name.startswith(folder)}
-    old, new, notes = Tokenizer(older), Tokenizer(newer.files), []
+    old, new = Tokenizer(older), Tokenizer(newer.files)
     for name in _list_shadowing(list(older), newer, new) if older else ():
         plan.leave_out(folder + name, f"it would override the files of {start}")
     carry_files(plan, newer, folder, start)
@@ -202,15 +201,15 @@ def _overlay(plan: Plan, newer: Sidecars, folder: str, start: str) -> list[str]:
             settings = new.read_json(TOKENIZER_CONFIG) | {"chat_template": template}
             plan.files[folder + TOKENIZER_CONFIG] = encode_json(settings)
         if old.has_template:
-            notes.append(
-                f"the tokenizer of {start.rstrip('/')} has no chat template, so the earlier one is kept"
+            note(
+                Code.TOKENIZER_UPDATED,
+                f"the tokenizer of {start.rstrip('/')} has no chat template, so the earlier one is kept",
             )
     parts = [part for part, name in _PROCESSOR_PARTS.items() if name in newer.files]
     if parts and _PROCESSOR_CONFIG in older and _PROCESSOR_CONFIG not in newer.files:
         # transformers prefers a part that is nested there to the file of that part.
         settings = {key: value for key, value in old.read_json(_PROCESSOR_CONFIG).items() if key not in parts}
         plan.files[folder + _PROCESSOR_CONFIG] = encode_json(settings)
-    return notes
 
 
 def _list_shadowing(older: list[str], newer: Sidecars, tokenizer: Tokenizer) -> list[str]:
@@ -226,23 +225,22 @@ def _list_shadowing(older: list[str], newer: Sidecars, tokenizer: Tokenizer) -> 
     return [name for name in names if name not in newer.files]
 
 
-def _follow_tokenizer(plan: Plan, config: dict[str, Any], owner: str) -> list[str]:
+def _follow_tokenizer(plan: Plan, config: dict[str, Any], owner: str) -> None:
     tokenizer = Tokenizer(plan.files)
     ids, generation = tokenizer.special_ids, dict(tokenizer.read_json(GENERATION_CONFIG))
     changed = align_special_ids(ids, config, generation)
     if generation != tokenizer.read_json(GENERATION_CONFIG):
         plan.files[GENERATION_CONFIG] = encode_json(generation)
-    notes = []
     for field in changed:
         numbers = find_stated_ids(field, config, generation)
         value = json.dumps(numbers if len(numbers) > 1 else numbers[0])
-        notes.append(f"{field} is now {value}, as in {owner} tokenizer")
+        note(Code.CONFIG_UPDATED, f"{field} is now {value}, as in {owner} tokenizer")
     if END_ID in tokenizer.special_tokens and END_ID not in ids:
-        notes.append(
+        note(
+            Code.STALE_TOKEN_ID,
             f"no JSON file gives the id of the end token {tokenizer.special_tokens[END_ID]}, so {END_ID} "
-            "stays as the base has it"
+            "stays as the base has it",
         )
-    return notes
 
 
 def _carry_header(plan: Plan, source: Checkpoint, folder: str, start: str) -> None:

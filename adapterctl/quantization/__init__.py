@@ -10,7 +10,8 @@ from typing import Any
 from adapterctl.architectures.base import Base
 from adapterctl.architectures.configs import nested_configs
 from adapterctl.architectures.language.gguf import require_known
-from adapterctl.errors import counted
+from adapterctl.errors import Code, counted
+from adapterctl.errors.findings import note
 from adapterctl.quantization.decoding import Decoding, QuantizedWeight
 from adapterctl.quantization.registry import CODECS, list_settings_files
 from adapterctl.tensors.ref import TensorRef
@@ -39,12 +40,11 @@ def decode_base(base: Base) -> Base:
     if not method and not decoding.weights:
         return base
     if not decoding.weights:
-        decoding.notes.append(
-            f"the base's config names {method}, but no weight is quantized, so that entry is removed"
+        note(
+            Code.DECODED,
+            f"the base's config names {method}, but no weight is quantized, so that entry is removed",
         )
-    return replace(
-        base, config=_remove_settings(base.config), tensors=tensors, notes=base.notes + decoding.notes
-    )
+    return replace(base, config=_remove_settings(base.config), tensors=tensors)
 
 
 def as_computed(tensor: TensorRef) -> TensorRef:

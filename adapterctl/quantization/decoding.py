@@ -10,6 +10,7 @@ from adapterctl.architectures.base import Base
 from adapterctl.architectures.configs import text_configs
 from adapterctl.containers.checkpoint import find_main_dtype
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.errors.findings import note
 from adapterctl.quantization.packing import Flipped
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BF16, BY_NAME, F16, F32, DType
@@ -46,7 +47,6 @@ class Decoding:
         self.unclaimed = dict(base.tensors)
         self.weights: dict[str, tuple[str, str, TensorRef, TensorRef | None]] = {}
         """By the name of the packed tensor: the weight's name, format, values and expected error."""
-        self.notes: list[str] = []
         self.dtype: DType | None = None
         """The type of the decoded weights, where the format decides it and not the config."""
 
@@ -94,9 +94,10 @@ class Decoding:
         for name in names:
             del self.unclaimed[name]
         if names:
-            self.notes.append(
-                f"the output leaves out {counted(len(names), 'scale')} for activations, which a "
-                "floating-point model does not use"
+            note(
+                Code.DECODED,
+                f"decoding leaves out {counted(len(names), 'scale')} for activations, which a "
+                "floating-point model does not use",
             )
 
     def result(self) -> dict[str, TensorRef]:

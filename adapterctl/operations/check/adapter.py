@@ -25,9 +25,9 @@ from adapterctl.models.model import open_base
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import Checked
 from adapterctl.operations.load_prefix.inputs import open_inputs
-from adapterctl.operations.pipelines import bind_everywhere
 from adapterctl.operations.receipts import find_held_weight, hash_adapter, review_receipt
-from adapterctl.plan.merged_model import plan_merged_model
+from adapterctl.plan.merged_model import fold_bindings
+from adapterctl.surgery.targets import bind_everywhere
 
 
 def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
@@ -117,7 +117,7 @@ def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> I
     yield from find_merge_obstacles([binding], lookup)
     try:
         with keep_log():  # No merge is made, so what one would decide is not said.
-            steps = plan_merged_model([binding], lookup, find_working_dtype(lookup)).steps
+            steps = fold_bindings([binding], lookup, find_working_dtype(lookup)).steps
         if options.merged is None:  # The audit says what the merge at hand has kept.
             yield from check_rounding(adapter.label, steps)
     except AdapterctlError as error:

@@ -14,17 +14,16 @@ from adapterctl.diagnoses.merged import MergeAudit, check_merged_config, check_s
 from adapterctl.diagnoses.rounding import find_working_dtype
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import keep_log, list_logged, log, note, warn
+from adapterctl.execution.working import map_with_progress
 from adapterctl.models.model import open_model
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.outputs import Trial, compare_outputs
 from adapterctl.operations.check.prompts import read_prompts
 from adapterctl.operations.check.report import CheckReport, WeightAudit
-from adapterctl.operations.merge.residual import is_recomputable, remove_initial_values
-from adapterctl.operations.pipelines import open_targets
-from adapterctl.operations.working import map_with_progress
-from adapterctl.plan.merged_model import plan_merged_model
+from adapterctl.plan.merged_model import fold_bindings
 from adapterctl.plan.steps import Step
 from adapterctl.quantization import decode_base
+from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
 
 
 def audit_merge(
@@ -40,7 +39,8 @@ def audit_merge(
     for adapter in adapters:
         may_be_residual = options.residual_base or is_recomputable(adapter)
         require_sound(adapter, allow=[Code.RESIDUAL_BASE] if may_be_residual else [])
-    base, targets = open_targets(options.base, adapters, options.revision, options.trust_remote_code)
+    base = open_merge_base(options.base, list(adapters), options.revision, options.trust_remote_code)
+    targets = list_targets(base, adapters)
     report = CheckReport(weights=[])
     if base.from_config:
         note(Code.INPUT_CHOSEN, f"the base is {base.label}, which the adapter's config names")
@@ -74,7 +74,7 @@ def audit_merge(
                 hint="Leave out --run.",
             )
         with keep_log():
-            model = plan_merged_model(bindings, lookup, find_working_dtype(lookup))
+            model = fold_bindings(bindings, lookup, find_working_dtype(lookup))
         report.weights = [*(report.weights or ()), *_audit_tensors(model.steps, lookup, result, options.jobs)]
         log(check_merged_config(model.config, lookup.base, result.base))
         if not target.part.folder:

@@ -11,11 +11,11 @@ from adapterctl.diagnoses.model_files import check_empty_tensors, check_index, c
 from adapterctl.diagnoses.shapes import check_shapes
 from adapterctl.errors import Code, InputError, UnsupportedError, counted
 from adapterctl.errors.findings import Finding, convert_error, log, note, warn
+from adapterctl.execution.working import map_with_progress
 from adapterctl.models.model import Model
 from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.report import Checked
 from adapterctl.operations.receipts import review_receipt
-from adapterctl.operations.working import map_with_progress
 from adapterctl.storage.names import MODEL_CONFIG
 
 

@@ -15,7 +15,7 @@ from adapterctl.operations.check.options import CheckOptions
 from adapterctl.operations.check.prompts import Chat
 from adapterctl.operations.check.report import RunComparison
 from adapterctl.operations.inputs import make_selection
-from adapterctl.plan.merged_model import MergedModel
+from adapterctl.plan.merged_model import MergedPart
 from adapterctl.storage.names import MODEL_CONFIG
 
 # The divergence grows with the square of a small change, so half of an update is a quarter of it.
@@ -30,7 +30,7 @@ class Trial:
     base: Checkpoint
     adapters: Sequence[Adapter]
     weights: Sequence[float]
-    expected: MergedModel
+    expected: MergedPart
     merged: Checkpoint
     chats: Sequence[Chat]
 

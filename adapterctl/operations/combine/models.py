@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
@@ -17,15 +18,13 @@ from adapterctl.operations.combine.options import CombineOptions
 from adapterctl.operations.combine.report import CombinedAdapter, CombineReport
 from adapterctl.operations.inputs import make_selection
 from adapterctl.operations.writing import make_destination, refuse_gguf, run_plan
+from adapterctl.plan.layouts import choose_dtype, write_model
 from adapterctl.plan.licences import state_licences
-from adapterctl.plan.merged_model import choose_dtype
-from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.receipt import drop_receipt
-from adapterctl.plan.side_files import carry_model, leave_out_model
+from adapterctl.plan.side_files import leave_out_model
 from adapterctl.plan.steps import copy_step
 from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.storage.text import encode_json
 from adapterctl.tensors.dtypes import F32, parse_output_dtype
 
 _NOT_BEHAVIOUR = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
@@ -47,8 +46,7 @@ def average_models(
         mean = average_unless_equal(name, [model.tensors[name] for model in models], shares, own)
         steps.append(copy_step(name, mean, own))
     plan = Plan(list(models), single_file=destination.is_file)
-    plan.add_model(steps, like=first)
-    carry_model(plan, first)
+    write_model(plan, first, steps, copy.deepcopy(configs[0]) if first.owns_folder else {}, dtype=dtype)
     drop_receipt(plan, "describes one of the inputs, not their mean")
     for model in models[1:]:
         leave_out_model(plan, model, "the output has the first model's files")
@@ -62,9 +60,6 @@ def average_models(
     )
     if differing := sorted(fields.difference(_NOT_BEHAVIOUR)):
         warn(Code.INPUTS_DIFFER, f"the models' configs differ in {', '.join(differing)}; the first is kept")
-    if dtype and MODEL_CONFIG in plan.carried:
-        set_dtype(configs[0], dtype)
-        plan.files[MODEL_CONFIG] = encode_json(configs[0])
     return report.including(run_plan(plan, destination))
 
 

@@ -11,9 +11,9 @@ from adapterctl.compute.distance import measure_tensor_distance
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
+from adapterctl.execution.working import map_with_progress
 from adapterctl.models.model import Model, decode_if_known
 from adapterctl.operations.diff.report import DiffReport, TensorChange
-from adapterctl.operations.working import map_with_progress
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 Value = TypeVar("Value")

@@ -18,13 +18,12 @@ from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model, open_local_base
-from adapterctl.plan import model_config
+from adapterctl.plan.layouts import write_model
 from adapterctl.plan.plan import Plan
-from adapterctl.plan.side_files import carry_files, carry_into_model, list_model_files
 from adapterctl.plan.steps import copy_step
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.storage.text import as_flag, as_number, encode_json
+from adapterctl.storage.text import as_flag, as_number
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import has_same_bytes
 
@@ -124,19 +123,21 @@ def plan_base(
     }
     steps = [copy_step(name, t, dtype or (usual if name in trained else None)) for name, t in tensors.items()]
     plan = Plan([adapter.checkpoint, *filter(None, [original])], single_file=destination.is_file)
-    plan.add_model(steps, max_shard_size=max_shard_size)
-    if not destination.is_file:
-        config = base.config and _correct_config(base, dtype or usual)
-        carry_files(plan, list_model_files(around))
-        carry_into_model(plan, [adapter.checkpoint], config)
-        if config:
-            plan.add_files({MODEL_CONFIG: encode_json(config)})
-        else:
-            warn(
-                Code.NO_CONFIG,
-                f"no config.json lies beside {adapter.label}, so {destination.label} has none; "
-                "--base names a model to take it from",
-            )
+    write_model(
+        plan,
+        replace(around, shards={}, metadata={}, header=None),
+        steps,
+        base.config and _correct_vocabulary(base),
+        dtype=dtype or usual,
+        max_shard_size=max_shard_size,
+        trained=[adapter.checkpoint],
+    )
+    if not base.config and not destination.is_file:
+        warn(
+            Code.NO_CONFIG,
+            f"no config.json lies beside {adapter.label}, so {destination.label} has none; "
+            "--base names a model to take it from",
+        )
     if adapter.dialect.may_be_merged:
         warn(
             Code.MAYBE_MERGED,
@@ -181,9 +182,7 @@ def _is_tied(base: Base) -> bool:
     return any(as_flag(part.get("tie_word_embeddings")) for part in text_configs(base.config))
 
 
-def _correct_config(base: Base, dtype: DType | None) -> dict[str, Any]:
-    if dtype:
-        model_config.set_dtype(base.config, dtype)
+def _correct_vocabulary(base: Base) -> dict[str, Any]:
     for table in base.architecture.embeddings[:1]:
         for part in text_configs(base.config):
             if "vocab_size" in part:

@@ -23,12 +23,12 @@ from adapterctl.errors import Code, InputError, UsageError, counted, first_few
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.spill import Spill
 from adapterctl.execution.threads import parallel_map
+from adapterctl.execution.working import map_with_progress
 from adapterctl.models.model import Model
 from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.reworking.reduction import as_lora
 from adapterctl.operations.reworking.report import ModuleFit, describe_fit, describe_fits
-from adapterctl.operations.working import map_with_progress
 from adapterctl.operations.writing import run_plan
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_difference

@@ -19,19 +19,19 @@ from adapterctl.dialects.diffusion.own_spelling import fuse_weights
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.execution.spill import Spill
+from adapterctl.execution.working import map_with_progress
 from adapterctl.models.model import Model
 from adapterctl.models.networks import Network
 from adapterctl.operations.extract.job import ExtractJob, describe_adapter
 from adapterctl.operations.extract.report import ExtractReport
 from adapterctl.operations.extract.subtraction import subtract_models
-from adapterctl.operations.pipelines import spread_adapter
 from adapterctl.operations.remap_keys.diffusion import split_for_peft
 from adapterctl.operations.reworking.reduction import as_lora
 from adapterctl.operations.reworking.report import ModuleFit, describe_fit, describe_fits
-from adapterctl.operations.working import map_with_progress
 from adapterctl.operations.writing import run_plan
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_difference
+from adapterctl.surgery.targets import spread_adapter
 from adapterctl.tensors import views
 from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import split_rows

@@ -41,10 +41,10 @@ from adapterctl.operations.inspect.report import (
     UpdateSize,
 )
 from adapterctl.operations.inspect.runs import describe_run
-from adapterctl.operations.pipelines import bind_everywhere
 from adapterctl.operations.receipts import hash_adapter, review_receipt
 from adapterctl.storage.names import PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
+from adapterctl.surgery.targets import bind_everywhere
 
 
 @command(InspectOptions)

@@ -21,8 +21,8 @@ from adapterctl.operations.command import reading_files
 from adapterctl.operations.inputs import open_named
 from adapterctl.operations.inspect.options import InspectOptions
 from adapterctl.operations.inspect.report import InspectReport, RunStep
-from adapterctl.operations.pipelines import bind_everywhere
 from adapterctl.storage.files import Folder
+from adapterctl.surgery.targets import bind_everywhere
 
 
 def describe_run(

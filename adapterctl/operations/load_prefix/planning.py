@@ -16,11 +16,11 @@ from adapterctl.execution.destination import Destination
 from adapterctl.operations.load_prefix.inputs import PAIRED_BASE, PrefixInputs
 from adapterctl.operations.load_prefix.options import LoadPrefixOptions
 from adapterctl.operations.load_prefix.report import LoadPrefixReport
+from adapterctl.plan.layouts import copy_weights, write_model
 from adapterctl.plan.plan import Plan
-from adapterctl.plan.side_files import carry_adapters, carry_model, leave_out_adapter
+from adapterctl.plan.side_files import carry_adapters, leave_out_adapter
 from adapterctl.plan.steps import Step, copy_step
-from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.storage.text import encode_json, read_text
+from adapterctl.storage.text import read_text
 from adapterctl.tensors.dtypes import F32
 
 
@@ -53,10 +53,11 @@ def _add_chatglm(
     if len(kept) < len(base.tensors):
         note(Code.CONFIG_UPDATED, f"{base.label} has a prefix of its own, which this one replaces")
     steps = [copy_step(f"{chatglm.ENCODER}.{name}", tensor, F32) for name, tensor in prefix.tensors.items()]
-    _add_base(plan, replace(base, tensors=kept), steps, shard_size, "")
+    _add_base(
+        plan, replace(base, tensors=kept, config=base.config | prefix.config_fields()), steps, shard_size, ""
+    )
     if inputs.checkpoint.folder is not base.checkpoint.folder:
         leave_out_adapter(plan, inputs.checkpoint, "ChatGLM's loaders use the base's")
-    plan.files[MODEL_CONFIG] = encode_json(base.config | prefix.config_fields())
     for name, value in prefix.config_fields().items():
         if base.config.get(name) not in (None, value):
             note(Code.CONFIG_UPDATED, f"{name} is corrected from {base.config[name]} to {value}".lower())
@@ -130,11 +131,8 @@ def _add_base(plan: Plan, base: Base, added: list[Step], shard_size: int | None,
             code=Code.NO_WEIGHTS,
             hint="Pass the whole model with --base, or write only an adapter with --to peft.",
         )
-    steps = [copy_step(name, tensor) for name, tensor in base.tensors.items()]
-    plan.add_model([*steps, *added], like=base.checkpoint, max_shard_size=shard_size, folder=folder)
-    carry_model(plan, base.checkpoint, folder)
-    if base.config and folder + MODEL_CONFIG not in plan.files:
-        plan.files[folder + MODEL_CONFIG] = encode_json(base.config)
+    steps = [*copy_weights(base.tensors, None), *added]
+    write_model(plan, base.checkpoint, steps, base.config, max_shard_size=shard_size, folder=folder)
 
 
 def _write_peft_lines(prompt: Prompt, base: Base, base_path: str, adapter_path: str) -> list[str]:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 import adapterctl
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.runs import STEP_NAME
 from adapterctl.errors import Code, InputError
-from adapterctl.errors.findings import note
-from adapterctl.operations.merge.job import MergeJob
-from adapterctl.operations.merge.report import MergeReport
+from adapterctl.errors.findings import note, warn
+from adapterctl.models.model import Model
+from adapterctl.operations.inputs import make_selection
+from adapterctl.operations.merge.options import MergeOptions
 from adapterctl.operations.options import Option, list_names
 from adapterctl.operations.receipts import NO_HASH, find_held_weight, hash_adapter, read_history
 from adapterctl.plan.licences import find_licences, join_licences, name_for_hub, state_licences
@@ -24,6 +26,7 @@ from adapterctl.plan.receipt import ReceiptAdapter, ReceiptMerge, add_receipt
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG
 from adapterctl.storage.text import parse_json
+from adapterctl.surgery.merge.settings import MergeSettings
 
 # These say where the inputs are or how the work is done, and leave no trace in the output's values.
 _NOT_RECORDED = (
@@ -32,47 +35,54 @@ _NOT_RECORDED = (
 )
 
 
-def record_merge(job: MergeJob) -> MergeReport:
+def record_merge(
+    adapters: Sequence[Adapter],
+    weights: Sequence[float],
+    base: Model,
+    options: MergeOptions,
+    settings: MergeSettings,
+) -> list[ReceiptMerge]:
     """The receipt's entries, ending with this merge's. Refuses an adapter that the base holds already."""
-    report, history = MergeReport(), []
+    history = []
     try:
-        history = read_history(job.base)
+        history = read_history(base)
     except InputError as error:
-        if not job.options.again:
+        if not options.again:
             error.hint = f"{error.hint} Or pass --again, to merge without knowing what the base holds."
             raise
-        report.warnings.append(f"{error.message}, so the output's receipt lists this merge alone")
-    needs_hashes = history or not job.destination.dry_run
+        warn(Code.BAD_RECEIPT, f"{error.message}, so the output's receipt lists this merge alone")
+    needs_hashes = history or not settings.destination.dry_run
     entries = []
-    for adapter, weight in zip(job.adapters, job.weights, strict=True):
+    for adapter, weight in zip(adapters, weights, strict=True):
         name, commit = _name_input(adapter.checkpoint)
-        content_hash = hash_adapter(adapter, job.options.jobs) if needs_hashes else NO_HASH
+        content_hash = hash_adapter(adapter, options.jobs) if needs_hashes else NO_HASH
         entries.append(ReceiptAdapter(name, weight, content_hash, commit))
-    this = ReceiptMerge(adapterctl.__version__, *_name_base(job), entries, _list_options(job))
-    if not job.options.again:
-        _refuse_repeats(job, history, this)
-    report.receipt = [*history, this]
-    return report
+    this = ReceiptMerge(adapterctl.__version__, *_name_base(base), entries, _list_options(options, settings))
+    if not options.again:
+        _refuse_repeats(adapters, base, history, this)
+    return [*history, this]
 
 
-def add_provenance(plan: Plan, job: MergeJob, merges: list[ReceiptMerge]) -> MergeReport:
+def add_provenance(plan: Plan, adapters: Sequence[Adapter], base: Model, merges: list[ReceiptMerge]) -> None:
     add_receipt(plan, merges)
-    base, adapters = job.targets[0].part.checkpoint, [adapter.checkpoint for adapter in job.adapters]
-    further = [name for adapter in adapters for name in find_licences(adapter, [base])]
+    stored, trained = base.parts[0].checkpoint, [adapter.checkpoint for adapter in adapters]
+    further = [name for adapter in trained for name in find_licences(adapter, [stored])]
     card = plan.files.get(MODEL_CARD)
     plan.leave_out(MODEL_CARD, "describes the base; the output has its own model card")
-    state_licences(plan, [base, *adapters])
+    state_licences(plan, [stored, *trained])
     if plan.single_file:
-        return MergeReport()
-    report, inherited = MergeReport(card=True), {}
+        return
+    inherited = {}
     if isinstance(card, InputFile):
         try:
             inherited = read_card_fields(card)
         except InputError as error:
-            report.warnings.append(f"{error.message}, so the output's model card lacks the licence and tags")
-    if _changes_class(plan, job):
+            warn(Code.BAD_INPUT, f"{error.message}, so the output's model card lacks the licence and tags")
+    if _changes_class(plan, base):
         inherited.pop("pipeline_tag", None)
-    base_id = inherited.get("base_model") if len(merges) > 1 else _find_base_id(job, merges[0].base)
+    base_id = (
+        inherited.get("base_model") if len(merges) > 1 else _find_base_id(adapters, base, merges[0].base)
+    )
     base_id = base_id if isinstance(base_id, str) and HUB_ID.fullmatch(base_id) else None
     licences = join_licences(list_texts(inherited.get("license")), name_for_hub(further))
     if len(licences) > 1:
@@ -81,18 +91,19 @@ def add_provenance(plan: Plan, job: MergeJob, merges: list[ReceiptMerge]) -> Mer
             f"the inputs have different licences, and the card lists all: {', '.join(licences)}",
         )
     plan.files[MODEL_CARD] = write_card(merges, base_id, inherited, licences)
-    return report
 
 
-def _refuse_repeats(job: MergeJob, history: list[ReceiptMerge], this: ReceiptMerge) -> None:
+def _refuse_repeats(
+    adapters: Sequence[Adapter], base: Model, history: list[ReceiptMerge], this: ReceiptMerge
+) -> None:
     repeats = []
-    for adapter, entry in zip(job.adapters, this.adapters, strict=True):
+    for adapter, entry in zip(adapters, this.adapters, strict=True):
         held, after = (find_held_weight(merges, entry.hash) for merges in (history, [*history, this]))
         if held and not 0 <= after / held <= 1:
             repeats.append(f"{adapter.label} is in it at weight {held:g}, which would become {after:g}")
     if repeats:
         raise InputError(
-            f"{job.base.label} already holds what is to be merged into it, as its receipt shows",
+            f"{base.label} already holds what is to be merged into it, as its receipt shows",
             code=Code.ALREADY_MERGED,
             details=repeats,
             hint="Merge into the original base, or pass --again if you mean it. "
@@ -100,12 +111,11 @@ def _refuse_repeats(job: MergeJob, history: list[ReceiptMerge], this: ReceiptMer
         )
 
 
-def _name_base(job: MergeJob) -> tuple[str, str | None]:
-    target = job.targets[0]
-    name, commit = _name_input(target.part.checkpoint)
-    if not target.part.folder:
+def _name_base(base: Model) -> tuple[str, str | None]:
+    name, commit = _name_input(base.parts[0].checkpoint)
+    if not base.is_pipeline:
         return name, commit
-    return (name.rpartition("/")[0] if commit else _name_path(job.base.label)), commit
+    return (name.rpartition("/")[0] if commit else _name_path(base.label)), commit
 
 
 def _name_input(checkpoint: Checkpoint) -> tuple[str, str | None]:
@@ -125,36 +135,35 @@ def _name_path(path: str | PurePath) -> str:
     return "home" if path == os.path.expanduser("~") else PurePath(path).name
 
 
-def _find_base_id(job: MergeJob, name: str) -> str | None:
+def _find_base_id(adapters: Sequence[Adapter], base: Model, name: str) -> str | None:
     """A local base counts as the Hub's model that an adapter names, if its folder has that model's name."""
-    if _name_base(job)[1]:
-        folder = job.targets[0].part.checkpoint.folder
-        return (folder and folder.repository) or "/".join(name.split("/")[:2])
+    if _name_base(base)[1]:
+        return (base.folder and base.folder.repository) or "/".join(name.split("/")[:2])
     pattern = rf"\w[\w.-]*/{re.escape(name)}"
-    stated = (adapter.base_model or "" for adapter in job.adapters)
+    stated = (adapter.base_model or "" for adapter in adapters)
     return next((one for one in stated if re.fullmatch(pattern, one, re.I) and not os.path.exists(one)), None)
 
 
-def _changes_class(plan: Plan, job: MergeJob) -> bool:
+def _changes_class(plan: Plan, base: Model) -> bool:
     written = plan.files.get(MODEL_CONFIG)
-    stored = job.targets[0].part.checkpoint.read_side_json(MODEL_CONFIG) or {}
+    stored = base.parts[0].config
     return isinstance(written, bytes) and (
         parse_json(written, MODEL_CONFIG).get("architectures") != stored.get("architectures")
     )
 
 
-def _list_options(job: MergeJob) -> dict[str, Any]:
+def _list_options(options: MergeOptions, settings: MergeSettings) -> dict[str, Any]:
     """Spelled alike whether they came from the command line or from Python."""
     parsed = {
-        "dtype": job.dtype.name if job.dtype else None,
-        "max_shard_size": job.max_shard_size,
-        "engine": "model" if job.engine == "model" else None,
-        "labels": job.labels or None,
-        "layers": ",".join(job.selection.layers) or None,
+        "dtype": settings.dtype.name if settings.dtype else None,
+        "max_shard_size": settings.max_shard_size,
+        "engine": "model" if settings.engine == "model" else None,
+        "labels": list(settings.labels) or None,
+        "layers": ",".join(make_selection(options).layers) or None,
     }
     values = {
-        option.name: _spell_value(option, getattr(job.options, option.name))
-        for option in job.options.describe()
+        option.name: _spell_value(option, getattr(options, option.name))
+        for option in options.describe()
         if option.name not in (*_NOT_RECORDED, *parsed)
     }
     return {name: value for name, value in sorted((values | parsed).items()) if value is not None}

@@ -27,10 +27,10 @@ from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, UsageError
 from adapterctl.models.model import open_base
 from adapterctl.models.networks import Network
-from adapterctl.operations.pipelines import Spread, spread_adapter
 from adapterctl.operations.remap_keys.binding import Part
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.quantization import decode_base
+from adapterctl.surgery.targets import Spread, spread_adapter
 
 
 def is_diffusion(adapter: Adapter, to: Dialect) -> bool:

@@ -14,10 +14,10 @@ from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, counted, human_size
 from adapterctl.errors.findings import note
 from adapterctl.models.model import open_base
-from adapterctl.operations.pipelines import bind_everywhere
 from adapterctl.operations.remap_keys.job import RemapJob
 from adapterctl.operations.remap_keys.keys import make_whole_model_error
 from adapterctl.operations.remap_keys.renaming import Renaming
+from adapterctl.surgery.targets import bind_everywhere
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import has_same_bytes
 

@@ -23,9 +23,9 @@ from adapterctl.operations.remap_keys.report import (
     compare_configs,
     group_changes,
 )
-from adapterctl.plan.model_config import set_dtype
+from adapterctl.plan.layouts import copy_weights, write_gguf, write_model
 from adapterctl.plan.plan import Plan
-from adapterctl.plan.side_files import carry_adapters, carry_model
+from adapterctl.plan.side_files import carry_adapters
 from adapterctl.plan.steps import copy_step
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.text import encode_json
@@ -60,7 +60,7 @@ class Result:
 def add_result(plan: Plan, result: Result, job: RemapJob) -> RemapReport:
     entries = [_describe_member(member, result) for member in result.members]
     entry, renaming = entries[0], result.members[0].renaming
-    entry.base, notes = result.base_label, []
+    entry.base = result.base_label
     if result.model:
         entry.tensors_written = len(result.model.tensors)
         entry.recomputed = _add_shards(plan, result.model, renaming, job)
@@ -76,8 +76,8 @@ def add_result(plan: Plan, result: Result, job: RemapJob) -> RemapReport:
         else:
             plan.add_files(spelled.side_files, result.folder + part)
     if not result.model:
-        notes += carry_adapters(plan, [member.renaming.source for member in result.members], result.folder)
-    return RemapReport(inputs=entries, notes=notes)
+        carry_adapters(plan, [member.renaming.source for member in result.members], result.folder)
+    return RemapReport(inputs=entries)
 
 
 def _describe_member(member: Member, result: Result) -> Remapped:
@@ -127,15 +127,19 @@ def _add_shards(plan: Plan, model: Checkpoint, renaming: Renaming, job: RemapJob
     if model.header and job.to and job.to.own_suffix:
         _add_renamed_gguf(plan, model.header, renaming, job)
         return 0
-    steps = [copy_step(key, tensor, job.dtype) for key, tensor in model.tensors.items()]
-    folder = renaming.folder
-    plan.add_model(
-        steps, like=model, max_shard_size=job.max_shard_size, folder=folder, metadata=model.metadata
+    steps, config = (
+        copy_weights(model.tensors, job.dtype),
+        model.owns_folder and model.read_side_json(MODEL_CONFIG),
     )
-    carry_model(plan, renaming.source, folder)
-    if job.dtype and folder + MODEL_CONFIG in plan.carried and (config := model.read_side_json(MODEL_CONFIG)):
-        set_dtype(config, job.dtype)
-        plan.files[folder + MODEL_CONFIG] = encode_json(config)
+    write_model(
+        plan,
+        model,
+        steps,
+        config or {},
+        dtype=job.dtype,
+        max_shard_size=job.max_shard_size,
+        folder=renaming.folder,
+    )
     return sum(step.slots[0].dtype != model.tensors[step.name].dtype for step in steps)
 
 
@@ -147,4 +151,4 @@ def _add_renamed_gguf(plan: Plan, header: Header, renaming: Renaming, job: Remap
         )
     renamed = {ORIGINAL_SHAPE + old: ORIGINAL_SHAPE + new for old, new in renaming.keys.items()}
     entries = {renamed.get(key, key): entry for key, entry in header.entries.items()}
-    plan.add_gguf([copy_step(new, header.stored[old]) for old, new in renaming.keys.items()], entries)
+    write_gguf(plan, [copy_step(new, header.stored[old]) for old, new in renaming.keys.items()], entries)

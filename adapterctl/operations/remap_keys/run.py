@@ -49,7 +49,6 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
     bases = [base for result in results for base in result.bases]
     plan = Plan([*members.values(), *bases], single_file=job.destination.is_file)
     report = RemapReport().including(*(add_result(plan, result, job) for result in results))
-    report.notes = list(dict.fromkeys(report.notes))
     return report.including(run_plan(plan, job.destination))
 
 

@@ -22,9 +22,9 @@ from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.spill import Spill
+from adapterctl.execution.working import map_with_progress
 from adapterctl.operations.reworking.module import Rework, Term
 from adapterctl.operations.reworking.report import ReworkReport, describe_fits
-from adapterctl.operations.working import map_with_progress
 from adapterctl.operations.writing import refuse_gguf, run_plan
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_adapters
@@ -126,9 +126,9 @@ class ReworkJob:
                 spelled = DIALECTS[to].write(result, WriteOptions(destination.is_file))
             plan = Plan(checkpoints, single_file=destination.is_file)
             plan.add_adapter(spelled, dtype=self.dtype)
-            notes = carry_adapters(plan, checkpoints)
+            carry_adapters(plan, checkpoints)
             written = run_plan(plan, destination)
-        report = ReworkReport(dialect=to, saved_whole=list(result.saved), notes=notes)
+        report = ReworkReport(dialect=to, saved_whole=list(result.saved))
         return report.including(describe_fits([fitted for _, fitted in outcomes]), written)
 
     def _choose_dtype(self) -> DType:

@@ -12,11 +12,9 @@ from adapterctl.errors.findings import note
 from adapterctl.models.model import Model
 from adapterctl.operations.split_vit.job import SplitJob, describe_parts
 from adapterctl.operations.split_vit.report import SplitReport
-from adapterctl.plan import model_config
+from adapterctl.plan.layouts import copy_weights, write_model
 from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.plan.side_files import carry_model
 from adapterctl.plan.steps import copy_step
-from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import encode_json
 from adapterctl.tensors.ref import TensorRef
 
@@ -101,15 +99,9 @@ def _require_distinct(checkpoint: Checkpoint, names: list[str]) -> None:
 
 def _plan_model(checkpoint: Checkpoint, tensors: dict[str, TensorRef], job: SplitJob) -> Plan:
     plan = Plan([checkpoint])
-    steps = [copy_step(name, tensor, job.dtype) for name, tensor in tensors.items()]
-    plan.add_model(steps, like=checkpoint, max_shard_size=job.max_shard_size)
-    carry_model(plan, checkpoint)
+    steps, config = copy_weights(tensors, job.dtype), Model.of(checkpoint).stored.config
+    write_model(plan, checkpoint, steps, config, dtype=job.dtype, max_shard_size=job.max_shard_size)
     for name in (VIT_NAME, STORED_NAMES):
         plan.leave_out(name, "")
         plan.left_out_files.pop(name, None)  # A join has read them, and a split writes its own.
-    config = checkpoint.read_side_json(MODEL_CONFIG)
-    if config and job.dtype:
-        model_config.set_dtype(config, job.dtype)
-    if config and (job.dtype or MODEL_CONFIG not in plan.files):
-        plan.files[MODEL_CONFIG] = encode_json(config)
     return plan

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from adapterctl.errors import Code
+from adapterctl.errors.findings import note
 from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding
 from adapterctl.quantization.grid import Grid, find_block, parse_block
@@ -28,9 +30,10 @@ def decode(decoding: Decoding) -> None:
             "is an AWQ model with scaled activations, which a floating-point model cannot hold", scaled
         )
     if decoding.weights:
-        decoding.notes.append(
+        note(
+            Code.DECODED,
             "AWQ rescales each layer's channels, so the adapter must have been trained on this AWQ model, "
-            "not on the original"
+            "not on the original",
         )
 
 

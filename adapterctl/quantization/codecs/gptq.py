@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from adapterctl.errors import counted
+from adapterctl.errors import Code, counted
+from adapterctl.errors.findings import note
 from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding
 from adapterctl.quantization.grid import Grid, find_block, parse_block
@@ -86,8 +87,8 @@ def _drop_added_biases(decoding: Decoding, modules: list[str]) -> None:
     for name in added:
         del decoding.unclaimed[name]
     if added:
-        decoding.notes.append(
-            f"the output leaves out {counted(len(added), 'bias tensor')} of zeros that GPTQ added"
+        note(
+            Code.DECODED, f"decoding leaves out {counted(len(added), 'bias tensor')} of zeros that GPTQ added"
         )
 
 

@@ -230,19 +230,16 @@ def _list_loadable_files(folder: Folder) -> Sidecars:
     return sidecars
 
 
-def open_targets(
-    base: Source | None, adapters: Sequence[Adapter], revision: str | None, trusts_code: bool
-) -> tuple[Model, list[Target]]:
-    """Open the base of a merge. A whole wrapped model that names no other is its own base."""
+def open_merge_base(
+    base: Source | None, adapters: list[Adapter], revision: str | None, trusts_code: bool
+) -> Model:
+    """Open the base of a merge. A whole wrapped model that names no other gives up its own."""
     try:
-        model = open_base(base, adapters, revision, trusts_code)
+        return open_base(base, adapters, revision, trusts_code)
     except AdapterctlError:
         if base is not None or len(adapters) > 1 or not (adapter := adapters[0]).holds_base:
             raise
-        shards: dict[str, list[str]] = {name: [] for name in adapter.checkpoint.shards}
-        model = Model.of(
-            replace(adapter.checkpoint, tensors=base_tensors(adapter), shards=shards), trusts_code
-        )
-        copies = {name: saved for name, saved in adapter.saved.items() if saved.role != "base"}
-        return model, [Target(model.stored, [replace(adapter, saved=copies)])]
-    return model, list_targets(model, adapters)
+    shards: dict[str, list[str]] = {name: [] for name in adapter.checkpoint.shards}
+    own = replace(adapter.checkpoint, tensors=base_tensors(adapter), shards=shards)
+    adapter.saved = {name: saved for name, saved in adapter.saved.items() if saved.role != "base"}
+    return Model.of(own, trusts_code)

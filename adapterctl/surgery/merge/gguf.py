@@ -4,78 +4,92 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.gguf import EMBEDDING
 from adapterctl.containers.gguf.header import Entry, Header, make_entry
 from adapterctl.containers.loader_files import TEMPLATE_FILE, TOKENIZER_FILE
 from adapterctl.containers.sidecars import list_adapter_sidecars, list_tokenizer_files
 from adapterctl.errors import Code, UnsupportedError, UsageError, counted
-from adapterctl.operations.merge.binding import BoundTarget
-from adapterctl.operations.merge.job import MergeJob
-from adapterctl.operations.merge.report import MergeReport
-from adapterctl.plan.gguf_model import Tensor, describe_growth, list_tensors, plan_step
+from adapterctl.errors.findings import note
+from adapterctl.plan.gguf_model import Tensor, list_tensors, plan_step
 from adapterctl.plan.gguf_tokenizer import edit_tokenizer
-from adapterctl.plan.merged_model import MergedModel
+from adapterctl.plan.layouts import write_gguf
+from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import leave_out_adapter
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.quantization import llama_cpp
 from adapterctl.quantization.codecs.gguf import MIXTURES, PLAIN_TYPES, SAME, require_encoder
+from adapterctl.storage.files import Folder
+from adapterctl.surgery.merge.settings import MergeSettings
 from adapterctl.tensors import ggml
 from adapterctl.tensors.dtypes import F32, DType
 
 _ROUTERS = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight")
 
 
-def add_gguf_model(plan: Plan, job: MergeJob, bound: BoundTarget, model: MergedModel) -> MergeReport:
-    base, header = bound.lookup.base, bound.target.part.checkpoint.header
-    assert header is not None
-    tensors = list_tensors(model, base, header)
-    edits = _follow_tokenizer(job, header, tensors) if base.origins else {}
-    entries = header.entries | edits
-    dtypes = {tensor.name: job.dtype for tensor in tensors if tensor.merge and job.dtype}
-    report = MergeReport(quantization=job.options.quantize)
-    if format := job.options.quantize:
-        chosen = _choose_types(format, tensors, entries, is_language_model=bool(base.origins))
-        if not chosen:
-            raise UnsupportedError(
-                f"--quantize {format} would quantize no weight of {base.label}", hint="Leave it out."
-            )
-        fixed = {name: dtype for name, dtype in chosen.items() if dtype.name not in PLAIN_TYPES}
-        if fixed and job.options.rounding == "stochastic":
-            raise UsageError(
-                f"--rounding stochastic cannot be used for {_list_names(fixed)}, which llama.cpp encodes",
-                hint="Leave out --quantize, or use --quantize q8_0.",
-            )
-        dtypes |= chosen
+def write_merged_gguf(plan: Plan, model: MergedPart, header: Header, settings: MergeSettings) -> None:
+    base = model.lookup.base
+    tensors, entries = list_tensors(model, base, header), dict(header.entries)
+    if base.origins:
+        entries |= _follow_tokenizer(model, settings.tokenizer, header, tensors)
+    dtypes = {tensor.name: settings.dtype for tensor in tensors if tensor.merge and settings.dtype}
+    if format := settings.quantize:
+        dtypes |= _choose_blocks(format, tensors, entries, base, settings)
         entries |= {} if format == SAME else _state_format(format)
-        report.notes.append(f"{counted(len(chosen), 'weight')} quantized to {_list_names(chosen)}")
-    steps = [plan_step(tensor, dtypes.get(tensor.name)) for tensor in tensors]
-    if not format:
-        report.notes += describe_growth(tensors, steps)
-    plan.add_gguf(steps, entries)
-    merges = [tensor.merge for tensor in tensors if tensor.merge]
-    report.added = [tensor.name for tensor in tensors if tensor.name not in header.stored]
-    report.updated = sum(bool(merge.placements) for merge in merges)
-    report.replaced = sum(merge.original is not None for merge in merges)
-    for adapter in job.adapters:
+    elif count := sum(tensor.is_quantized for tensor in tensors if tensor.merge):
+        grown = counted(count, "updated weight")
+        note(Code.QUANTIZED, f"{grown} no longer quantized; --quantize same quantizes them again")
+    write_gguf(plan, [plan_step(tensor, dtypes.get(tensor.name)) for tensor in tensors], entries)
+    model.added = [tensor.name for tensor in tensors if tensor.name not in header.stored]
+    for adapter in model.adapters:
         leave_out_adapter(plan, adapter.checkpoint, "the output is one file")
     for name in plan.left_out_files if base.origins else ():
         if any(kind.fullmatch(name.rpartition("/")[2]) for kind in (TOKENIZER_FILE, TEMPLATE_FILE)):
             plan.left_out_files[name] = "the output has its tokenizer inside"
-    return report
 
 
-def _follow_tokenizer(job: MergeJob, header: Header, tensors: Sequence[Tensor]) -> dict[str, Entry]:
+def _choose_blocks(
+    format: str, tensors: Sequence[Tensor], entries: dict[str, Entry], base: Base, settings: MergeSettings
+) -> dict[str, DType]:
+    """Choose the type of each tensor that is to be stored in blocks."""
+    wanted = _choose_types(format, tensors, entries, is_language_model=bool(base.origins))
+    chosen = {
+        one.name: dtype
+        for one in tensors
+        if (dtype := wanted.get(one.name)) and ggml.count_block_values(dtype) > 1 and one.fits(dtype)
+    }
+    if not chosen:
+        raise UnsupportedError(
+            f"--quantize {format} would quantize no weight of {base.label}", hint="Leave it out."
+        )
+    for needed in set(chosen.values()):
+        require_encoder(needed)
+    fixed = {name: dtype for name, dtype in chosen.items() if dtype.name not in PLAIN_TYPES}
+    if fixed and settings.rounding.method == "stochastic":
+        raise UsageError(
+            f"--rounding stochastic cannot be used for {_list_names(fixed)}, which llama.cpp encodes",
+            hint="Leave out --quantize, or use --quantize q8_0.",
+        )
+    note(Code.QUANTIZED, f"{counted(len(chosen), 'weight')} quantized to {_list_names(chosen)}")
+    return chosen
+
+
+def _follow_tokenizer(
+    model: MergedPart, named: Folder | None, header: Header, tensors: Sequence[Tensor]
+) -> dict[str, Entry]:
     """As for a folder, the last tokenizer wins, but for one with more tokens, and `--tokenizer` over all."""
     found = [
-        Tokenizer(list_adapter_sidecars(one.checkpoint, stays_adapter=False).files) for one in job.adapters
+        Tokenizer(list_adapter_sidecars(one.checkpoint, stays_adapter=False).files) for one in model.adapters
     ]
     found.sort(key=lambda tokenizer: tokenizer.size)
-    if job.tokenizer:
-        found.append(Tokenizer(list_tokenizer_files(job.tokenizer)))
+    if named:
+        found.append(Tokenizer(list_tokenizer_files(named)))
     template = next(filter(None, (tokenizer.template for tokenizer in reversed(found))), None)
     table = next(tensor for tensor in tensors if tensor.name == EMBEDDING)
-    return edit_tokenizer(header, found[-1], template, (table.values.rows, table.shape[0]), job.base.label)
+    return edit_tokenizer(
+        header, found[-1], template, (table.values.rows, table.shape[0]), model.lookup.base.label
+    )
 
 
 def _choose_types(
@@ -101,14 +115,7 @@ def _choose_types(
     else:
         weights = (one.name for one in open_ones if one.name.endswith(".weight"))
         wanted = {name: by_code[format.upper()] for name in weights if not name.endswith(_ROUTERS)}
-    chosen = {
-        one.name: dtype
-        for one in tensors
-        if (dtype := wanted.get(one.name)) and ggml.count_block_values(dtype) > 1 and one.fits(dtype)
-    }
-    for needed in set(chosen.values()):
-        require_encoder(needed)
-    return chosen
+    return wanted
 
 
 def _state_format(format: str) -> dict[str, Entry]:

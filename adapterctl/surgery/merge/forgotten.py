@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from adapterctl.binding.lookup import Lookup
 from adapterctl.containers.loader_files import TOKENIZER_FILE
 from adapterctl.containers.opening import Source, locate
 from adapterctl.containers.sidecars import list_model_sidecars, list_tokenizer_files
 from adapterctl.errors import Code, InputError, UsageError, counted
-from adapterctl.plan.merged_model import MergedModel
+from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.model_config import LABEL_LAYERS
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.storage.files import Folder
@@ -27,7 +26,8 @@ def parse_labels(labels: str | Sequence[str] | None) -> list[str]:
     return names
 
 
-def set_labels(model: MergedModel, labels: list[str], lookup: Lookup) -> None:
+def set_labels(model: MergedPart, labels: Sequence[str]) -> None:
+    lookup = model.lookup
     base, classes = lookup.base.label, model.config.get("architectures")
     outline = (
         lookup.base.architecture.family.describe(str(classes[0]))
@@ -65,7 +65,8 @@ def open_tokenizer(source: Source) -> Folder:
     return folder
 
 
-def require_rows(folder: Folder, model: MergedModel, lookup: Lookup) -> None:
+def require_rows(folder: Folder, model: MergedPart) -> None:
+    lookup = model.lookup
     tables = lookup.base.architecture.embeddings[:1]
     rows = next((step.source.rows for step in model.steps if step.name.endswith(tuple(tables))), None)
     tokens = Tokenizer(list_tokenizer_files(folder)).size

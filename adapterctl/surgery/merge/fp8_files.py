@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.names import find_owner
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import merge_tiles
-from adapterctl.errors import UnsupportedError, counted
+from adapterctl.errors import Code, UnsupportedError, counted
+from adapterctl.errors.findings import note
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.working import map_with_progress
 from adapterctl.models.networks import Network, find_networks
-from adapterctl.operations.merge.job import MergeJob
-from adapterctl.operations.merge.report import MergeReport
-from adapterctl.operations.working import map_with_progress
-from adapterctl.plan.merged_model import MergedModel
 from adapterctl.plan.steps import Merge, Step, copy_step, quantize_step
 from adapterctl.quantization import as_computed
 from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE
@@ -27,35 +28,41 @@ def find_lone_denoiser(base: Base) -> Network | None:
     return next((model for model in models if model.is_denoiser and model.component), None)
 
 
-def quantize_file(model: MergedModel, denoiser: Network, job: MergeJob) -> MergeReport:
-    """The linear layers that the base has in FP8, or else those in its blocks. A plain file stays plain."""
+def quantize_file(steps: Sequence[Step], denoiser: Network, destination: Destination) -> list[Step]:
+    """Plan a denoiser's linear layers in FP8. A file that has no scales gets none, if its values fit."""
     stored = denoiser.checkpoint.tensors
-    linear = [step for step in model.steps if _is_linear(step, denoiser)]
+    chosen, were_fp8 = _choose_steps(steps, denoiser)
+    merges = [step.merge or Merge(as_computed(step.source), (), step.source.dtype) for step in chosen]
+    is_plain = were_fp8 and not any(name.endswith(WEIGHT_SCALES) for name in stored)
+    largest = [0.0] * len(merges)
+    if not destination.dry_run:
+        sizes = [merge.source.nbytes for merge in merges]
+        largest = map_with_progress("measuring", _find_largest, merges, sizes, destination.jobs)
+    is_plain = is_plain and max(largest) <= LARGEST_VALUE
+    quantized = {
+        step.name: quantize_step(step.name, merge, WholeEncoder("fp8", largest=None if is_plain else own))
+        for step, merge, own in zip(chosen, merges, largest, strict=True)
+    }
+    written = [quantized.get(step.name, step) for step in steps]
+    if not is_plain:
+        # With two elements, it tells ComfyUI to multiply in full precision, as there are no input scales.
+        written.append(copy_step(denoiser.root + MARKER, views.zeros(F8_E4M3, (2,))))
+    form = "with no scales, as in the base" if is_plain else "each with a scale_weight, as ComfyUI reads them"
+    note(Code.QUANTIZED, f"{counted(len(chosen), 'weight')} quantized to E4M3, {form}")
+    return written
+
+
+def _choose_steps(steps: Sequence[Step], denoiser: Network) -> tuple[list[Step], bool]:
+    """Choose the linear layers that the base has in FP8, or else those in its blocks, and say which."""
+    stored = denoiser.checkpoint.tensors
+    linear = [step for step in steps if _is_linear(step, denoiser)]
     were_fp8 = [step for step in linear if step.name in stored and stored[step.name].dtype in FP8]
     chosen = were_fp8 or [step for step in linear if _is_in_block(step.name.removeprefix(denoiser.root))]
     if not chosen:
         raise UnsupportedError(
             f"{denoiser.checkpoint.label} has no linear layer to quantize", hint="Leave out --quantize."
         )
-    merges = [step.merge or Merge(as_computed(step.source), (), step.source.dtype) for step in chosen]
-    is_plain = bool(were_fp8) and not any(name.endswith(WEIGHT_SCALES) for name in stored)
-    largest = [0.0] * len(merges)
-    if not job.destination.dry_run:
-        sizes = [merge.source.nbytes for merge in merges]
-        largest = map_with_progress("measuring", _find_largest, merges, sizes, job.destination.jobs)
-    is_plain = is_plain and max(largest) <= LARGEST_VALUE
-    quantized = {
-        step.name: quantize_step(step.name, merge, WholeEncoder("fp8", largest=None if is_plain else own))
-        for step, merge, own in zip(chosen, merges, largest, strict=True)
-    }
-    model.steps = [quantized.get(step.name, step) for step in model.steps]
-    if not is_plain:
-        # With two elements, it tells ComfyUI to multiply in full precision, as there are no input scales.
-        model.steps.append(copy_step(denoiser.root + MARKER, views.zeros(F8_E4M3, (2,))))
-    form = "with no scales, as in the base" if is_plain else "each with a scale_weight, as ComfyUI reads them"
-    return MergeReport(
-        quantization="fp8", notes=[f"{counted(len(chosen), 'weight')} quantized to E4M3, {form}"]
-    )
+    return chosen, bool(were_fp8)
 
 
 def _is_linear(step: Step, denoiser: Network) -> bool:

@@ -1,0 +1,133 @@
+"""The only ways to write a model: as safetensors with their side files, or as one GGUF file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
+from adapterctl.containers.gguf.header import SPLIT_ENTRIES, Entry
+from adapterctl.errors import UsageError
+from adapterctl.plan.model_config import set_dtype
+from adapterctl.plan.plan import Content, Plan, TensorFile
+from adapterctl.plan.side_files import carry_into_model, carry_model, leave_out_adapter
+from adapterctl.plan.steps import Step, copy_step
+from adapterctl.storage.files import Folder, InputFile
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.text import encode_json
+from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors.ref import TensorRef
+
+_OTHER_STEMS = ("diffusion_pytorch_model", "consolidated")
+
+
+def choose_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) -> DType:
+    """Choose a tensor's type in the output. `usual` is the type of most of the model."""
+    if stored is None or not stored.dtype.is_float:
+        return asked or usual
+    # A float32 tensor in a 16-bit model, such as a router's bias, was kept wide on purpose.
+    kept_wide = stored.dtype == F32 and usual.bits == 16
+    return stored.dtype if asked is None or kept_wide else asked
+
+
+def copy_weights(tensors: Mapping[str, TensorRef], dtype: DType | None) -> list[Step]:
+    """Plan a copy of a model's tensors, in `dtype` if that is given."""
+    usual = find_main_dtype(tensors.values()) or F32
+    return [copy_step(name, t, dtype and choose_dtype(t, usual, dtype)) for name, t in tensors.items()]
+
+
+def write_model(
+    plan: Plan,
+    source: Checkpoint,
+    steps: Sequence[Step],
+    config: dict[str, Any],
+    *,
+    dtype: DType | None = None,
+    max_shard_size: int | None = None,
+    folder: str = "",
+    trained: Sequence[Checkpoint] = (),
+    tokenizer: Folder | None = None,
+) -> None:
+    """Add a model to `plan`, with the shards, the header entries and the side files of `source`.
+
+    The files of the `trained` adapters and then those of `tokenizer` go on top, and `config` is edited to
+    agree with them and with `dtype`. `folder` is the model's place in the output: empty, or ending in `/`.
+    """
+    if source.header:
+        raise UsageError(
+            f"{source.label} is a GGUF model, which this command cannot write as safetensors",
+            hint="Use the safetensors model that it was made from.",
+        )
+    _add_shards(plan, steps, None if plan.single_file else source, max_shard_size, folder)
+    carry_model(plan, source, folder)
+    if folder:
+        for adapter in trained:
+            leave_out_adapter(plan, adapter, "a pipeline has no place for it")
+    else:
+        carry_into_model(plan, trained, config, tokenizer)
+    if dtype:
+        set_dtype(config, dtype)
+    if config and not plan.single_file and not _holds_config(plan.files.get(folder + MODEL_CONFIG), config):
+        plan.files[folder + MODEL_CONFIG] = encode_json(config)
+
+
+def write_gguf(plan: Plan, steps: Sequence[Step], entries: Mapping[str, Entry]) -> None:
+    """Add a model to `plan` as one GGUF file, whether or not the input was split."""
+    kept = {key: entry for key, entry in entries.items() if key not in SPLIT_ENTRIES}
+    plan.left_out_header |= {key: "the output is one file" for key in entries if key not in kept}
+    plan.files["model.gguf"] = TensorFile(list(steps), kept)
+
+
+def _add_shards(
+    plan: Plan, steps: Sequence[Step], like: Checkpoint | None, max_shard_size: int | None, folder: str
+) -> None:
+    """`like` gives the files' stem and, without `max_shard_size`, their division."""
+    first = next(iter(like.shards), "") if like else ""
+    stem = next(filter(first.startswith, _OTHER_STEMS), "model")
+    shards = _shard_by_size(steps, max_shard_size) if max_shard_size else _shard_like(steps, like)
+    if len(shards) == 1:
+        plan.files[f"{folder}{stem}.safetensors"] = TensorFile(shards[0], {"format": "pt"})
+        return
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
+        plan.files[folder + name] = TensorFile(shard, {"format": "pt"})
+        weight_map |= {slot.name: name for step in shard for slot in step.slots}
+    index = {
+        "metadata": {"total_size": sum(s.nbytes for s in steps)},
+        "weight_map": dict(sorted(weight_map.items())),
+    }
+    plan.files[f"{folder}{stem}.safetensors.index.json"] = encode_json(index)
+
+
+def _shard_by_size(steps: Sequence[Step], limit: int) -> list[list[Step]]:
+    shards: list[list[Step]] = [[]]
+    size = 0
+    for step in steps:
+        if shards[-1] and size + step.nbytes > limit:
+            shards.append([])
+            size = 0
+        shards[-1].append(step)
+        size += step.nbytes
+    return shards
+
+
+def _shard_like(steps: Sequence[Step], like: Checkpoint | None) -> list[list[Step]]:
+    """A tensor that `like` lacks goes with the one before it."""
+    shard_of = {name: shard for shard, names in (like.shards if like else {}).items() for name in names}
+    shards: dict[str, list[Step]] = {}
+    shard = next(iter(shard_of.values()), "")
+    for step in steps:
+        # Names may have gained a prefix.
+        shard = shard_of.get(step.name) or shard_of.get(step.name.partition(".")[2], shard)
+        shards.setdefault(shard, []).append(step)
+    return list(shards.values()) or [[]]
+
+
+def _holds_config(file: Content | None, config: dict[str, Any]) -> bool:
+    """Whether a copy of `file` would do. Loaders read only plain UTF-8."""
+    try:
+        return isinstance(file, InputFile) and json.loads(file.read(0, file.size).decode()) == config
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""The plan of a merge, which `merge` writes and `check --merged` compares a model with."""

@@ -1,0 +1,196 @@
+"""From adapters and a base to every tensor and file of their merge."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.base import Base
+from adapterctl.architectures.language.mistral import PARAMS
+from adapterctl.binding.bind import Binding, bind
+from adapterctl.binding.lookup import Lookup
+from adapterctl.diagnoses.beside import check_overwritten_tables, check_unread_weights
+from adapterctl.diagnoses.effect import check_merge
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.diagnoses.fit import check_vocabulary
+from adapterctl.diagnoses.merged import check_already_merged
+from adapterctl.dialects.peft.companions import LLAVA_NAME
+from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors.findings import as_error, log, note, warn
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.distributed.joining import join_group
+from adapterctl.models.model import Model
+from adapterctl.plan.gguf_model import hide_copied_head
+from adapterctl.plan.layouts import write_model
+from adapterctl.plan.merged_model import MergedPart, fold_bindings
+from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_files
+from adapterctl.plan.steps import set_rounding
+from adapterctl.quantization import decode_base
+from adapterctl.quantization.codecs.fp8_files import HEADER_FORMATS
+from adapterctl.quantization.registry import list_settings_files
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.surgery.merge.forgotten import require_rows, set_labels
+from adapterctl.surgery.merge.gguf import write_merged_gguf
+from adapterctl.surgery.merge.quantized import quantize_model, restore_as_trained
+from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
+from adapterctl.surgery.merge.settings import MergeSettings, require_layout
+from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
+
+_Binder = Callable[[Sequence[Adapter], Lookup], list[Binding]]
+
+
+class MergePlan(NamedTuple):
+    output: Plan
+    """It lacks only the receipt and the model card."""
+    parts: list[MergedPart]
+
+
+@contextlib.contextmanager
+def plan_merge(
+    adapters: Sequence[Adapter], weights: Sequence[float], base: Model, settings: MergeSettings
+) -> Iterator[MergePlan]:
+    """Plan the merge. The model engine computes only while the plan runs, so run it inside the block."""
+    require_layout(settings, adapters, base)
+    targets = list_targets(base, adapters)
+    inputs = [*(adapter.checkpoint for adapter in adapters), *(part.checkpoint for part, _ in targets)]
+    plan = Plan(inputs, single_file=settings.destination.is_file)
+    if base.is_pipeline and base.folder:
+        carry_files(plan, list_unchanged_files(base.folder, [part.folder for part, _ in targets]))
+    with _start_engine(adapters, weights, base, settings) as bind_all:
+        parts = [_merge_part(target, weights, bind_all, settings) for target in targets]
+        for part in parts:
+            _write_part(plan, part, settings)
+        yield MergePlan(plan, parts)
+
+
+def _merge_part(
+    target: Target, weights: Sequence[float], bind_all: _Binder, settings: MergeSettings
+) -> MergedPart:
+    decoded = decode_base(hide_copied_head(_take_trained_config(target)))
+    lookup = Lookup(restore_as_trained(decoded, target.adapters, settings))
+    bindings = bind_all(target.adapters, lookup)
+    for binding in bindings:
+        adapter = binding.adapter
+        require_sound(adapter, binding.faults, lookup.base.label)
+        if is_recomputable(adapter) and not settings.residual_base:
+            remove_initial_values(binding, lookup)
+            note(
+                Code.RESIDUAL_BASE,
+                f"the {adapter.initialisation} initial values are taken out of the base first",
+            )
+        for move in binding.moves:
+            note(Code.NAMES_MOVED, f"{adapter.label} binds after a change of prefix: {move}")
+    _heed_doubts(bindings, weights, lookup, reads_values=not settings.destination.dry_run)
+    part = fold_bindings(bindings, lookup, settings.dtype)
+    part.steps = [set_rounding(step, settings.rounding) for step in part.steps]
+    if settings.labels:
+        set_labels(part, settings.labels)
+    if settings.tokenizer:
+        require_rows(settings.tokenizer, part)
+    return part
+
+
+def _heed_doubts(
+    bindings: list[Binding], weights: Sequence[float], lookup: Lookup, reads_values: bool
+) -> None:
+    """Log what `check` would say. Weights that hold their update already are refused."""
+    doubts = list(check_merge(bindings, weights, lookup, reads_values))
+    for binding in bindings:
+        doubts += [*check_vocabulary(binding, lookup), *check_unread_weights(binding.adapter)]
+        if reads_values:
+            doubts += [*check_overwritten_tables(binding, lookup), *check_already_merged(binding, lookup)]
+    if twice := [doubt for doubt in doubts if doubt.code == Code.ALREADY_MERGED]:
+        raise as_error(twice)
+    log(doubt if doubt.severity == "note" else doubt.with_severity("warning") for doubt in doubts)
+
+
+def _take_trained_config(target: Target) -> Base:
+    """LLaVA adds a projector to a text-only base, and saves the whole model's config with the adapter."""
+    part = target.part
+    for adapter in target.adapters:
+        if not any(saved.companion == LLAVA_NAME for saved in adapter.saved.values()):
+            continue
+        if trained := adapter.checkpoint.read_side_json(MODEL_CONFIG):
+            trained.pop("quantization_config", None)
+            quantization = {key: value for key, value in part.config.items() if key == "quantization_config"}
+            part = replace(part, config=trained | quantization)
+        else:
+            warn(
+                Code.NO_CONFIG,
+                f"{adapter.label} has no config.json beside {LLAVA_NAME}, so the output keeps the base's, "
+                "which may not build the projector",
+            )
+    return part
+
+
+def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
+    source, folder = part.lookup.base.checkpoint, part.lookup.base.folder
+    if source.header:
+        write_merged_gguf(plan, part, source.header, settings)
+        return
+    write_model(
+        plan,
+        source,
+        quantize_model(part, settings.quantize, settings) if settings.quantize else part.steps,
+        part.config,
+        dtype=settings.dtype,
+        max_shard_size=settings.max_shard_size,
+        folder=folder,
+        trained=[adapter.checkpoint for adapter in part.adapters],
+        tokenizer=settings.tokenizer,
+    )
+    if HEADER_FORMATS in source.metadata:
+        plan.leave_out_of_headers(HEADER_FORMATS, "the base's quantization settings")
+    for name in list_settings_files():
+        plan.leave_out(folder + name, "the base's quantization settings")
+    if plan.single_file and part.config and part.config != source.read_side_json(MODEL_CONFIG):
+        warn(Code.STALE_CONFIG, "the result needs changes to config.json, which a lone file does not carry")
+    elif not (plan.single_file or part.config or PARAMS in plan.files):  # Mistral's own layout has no config.
+        warn(Code.NO_CONFIG, f"{source.label} has no config.json, so the output has none")
+
+
+@contextlib.contextmanager
+def _start_engine(
+    adapters: Sequence[Adapter], weights: Sequence[float], base: Model, settings: MergeSettings
+) -> Iterator[_Binder]:
+    """The two engines differ only in how they bind adapters."""
+    if settings.engine == "stream":
+        yield lambda own, lookup: [bind(one, lookup, w) for one, w in zip(own, weights, strict=True)]
+        return
+    _require_model_engine(adapters, base, settings.destination)
+    with join_group(settings.destination.distributed) as group:
+        if group.size > 1:
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Read when DeepSpeed is imported, as peft may do.
+        from adapterctl.integrations.engine.merging import bind_with_peft, make_repeatable
+        from adapterctl.integrations.engine.store import PartitionedStore, Store
+
+        def bind_layers(own: Sequence[Adapter], lookup: Lookup) -> list[Binding]:
+            partitions = not settings.destination.dry_run and importlib.util.find_spec("deepspeed")
+            store = PartitionedStore(group) if group.size > 1 and partitions else Store()
+            return bind_with_peft(
+                own, weights, lookup, store, lookup.base.trusts_code, settings.ignored_fields
+            )
+
+        with make_repeatable():
+            yield bind_layers
+
+
+def _require_model_engine(adapters: Sequence[Adapter], base: Model, destination: Destination) -> None:
+    if destination.device != "cpu":
+        raise UnsupportedError("--engine model works on the CPU only", hint="Leave out --device.")
+    if sum(any(u.token_indices for u in adapter.updates.values()) for adapter in adapters) > 1:
+        raise UnsupportedError(
+            "--engine model cannot add up the trainable tokens of several adapters",
+            hint="Use --engine stream.",
+        )
+    if base.is_pipeline:
+        raise UnsupportedError(
+            f"--engine model needs a transformers model, and {base.label} is a pipeline",
+            hint="Use --engine stream, which merges LoRA, DoRA, LoHa and LoKr into pipelines.",
+        )

@@ -1,0 +1,111 @@
+"""What shapes a merge's output, and which of that goes with which kind of base."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.language.gguf import EMBEDDING, require_known
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.diagnoses.faults import require_sound
+from adapterctl.diagnoses.finding import as_argument, command_line
+from adapterctl.errors import Code, UsageError
+from adapterctl.errors.findings import note
+from adapterctl.execution.destination import Destination
+from adapterctl.models.model import Model
+from adapterctl.plan.steps import NEAREST, RoundingRule
+from adapterctl.quantization.codecs import gguf
+from adapterctl.storage.files import Folder
+from adapterctl.surgery.merge.residual import is_recomputable
+from adapterctl.tensors.dtypes import DType
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSettings:
+    destination: Destination
+    """A dry run reads no values."""
+    dtype: DType | None = None
+    rounding: RoundingRule = NEAREST
+    quantize: str | None = None
+    as_quantized: str | None = None
+    labels: Sequence[str] = ()
+    tokenizer: Folder | None = None
+    max_shard_size: int | None = None
+    residual_base: bool = False
+    engine: str = "stream"
+    ignored_fields: Sequence[str] = ()
+
+
+def choose_engine(adapters: Sequence[Adapter], asked: str, residual_base: bool) -> str:
+    """Choose `stream` or `model`, and refuse the adapters that it cannot merge."""
+    lacking = [fault for adapter in adapters for fault in adapter.faults if fault.code == Code.NO_FORMULA]
+    engine = asked if asked != "auto" else "model" if lacking else "stream"
+    for adapter in adapters:
+        allowed = [Code.NO_FORMULA] if engine == "model" else []
+        if residual_base or (engine == "stream" and is_recomputable(adapter)):
+            allowed.append(Code.RESIDUAL_BASE)
+        require_sound(adapter, allow=allowed)
+    for fault in lacking if asked == "auto" else ():
+        cause = f"{fault.name} {fault.cause}, which the streaming engine has no formula for"
+        note(Code.ENGINE_CHOSEN, f"{cause}, so peft merges it")
+    return engine
+
+
+def require_layout(settings: MergeSettings, adapters: Sequence[Adapter], base: Model) -> None:
+    """Refuse an output or a setting that the layout of `base` has no place for."""
+    destination = settings.destination
+    if model := next((part.checkpoint for part in base.parts if part.checkpoint.header), None):
+        _require_gguf(settings, model)
+    elif destination.label.lower().endswith(".gguf"):
+        raise _explain_conversion(adapters, base, destination)
+    elif settings.quantize in gguf.FORMATS:
+        raise UsageError(
+            f"--quantize {settings.quantize} is a format of GGUF, and {base.label} is not a GGUF file",
+            hint="Pass a GGUF model with --base, and name a .gguf file with -o.",
+        )
+    elif destination.is_file and base.is_pipeline:
+        raise UsageError(
+            f"{destination.label} names one file, and {base.label} is a pipeline",
+            hint="Name a folder with -o.",
+        )
+    elif (settings.labels or settings.tokenizer) and (destination.is_file or base.is_pipeline):
+        raise UsageError(
+            "--tokenizer and --labels need an output that is the folder of one model",
+            hint="Leave them out, or name a folder with -o.",
+        )
+
+
+def _require_gguf(settings: MergeSettings, model: Checkpoint) -> None:
+    if not settings.destination.label.lower().endswith(".gguf"):
+        raise UsageError(
+            f"{model.label} is a GGUF file, and merging into it gives another",
+            hint="Name a .gguf file with -o.",
+        )
+    require_known(model)
+    unfit = {
+        f"--quantize {settings.quantize}": settings.quantize not in (None, *gguf.FORMATS),
+        "--as-quantized": settings.as_quantized,
+        "--labels": settings.labels,
+        "--max-shard-size": settings.max_shard_size,
+        "--tokenizer": settings.tokenizer and EMBEDDING not in model.tensors,
+        "the model engine": settings.engine == "model",
+    }
+    if refused := [name for name, is_given in unfit.items() if is_given]:
+        raise UsageError(
+            f"{refused[0]} cannot be used with the GGUF base {model.label}",
+            hint="Do without it, or merge into the safetensors model.",
+        )
+
+
+def _explain_conversion(adapters: Sequence[Adapter], base: Model, destination: Destination) -> UsageError:
+    merge = command_line("merge", *(as_argument(adapter.label) for adapter in adapters))
+    label, output = as_argument(base.label), as_argument(destination.label)
+    return UsageError(
+        f"{destination.label} names a GGUF file, and adapterctl does not convert {base.label} to GGUF",
+        details=[
+            f"{merge} --base BASE.gguf -o {output}",
+            f"{merge} --base {label} -o merged && python convert_hf_to_gguf.py merged --outfile {output}",
+        ],
+        hint="Merge into a GGUF file of the base, or merge into a folder and convert that with llama.cpp.",
+    )
