@@ -30,11 +30,11 @@ test: kernel
 
 # These start other processes, download models, or go through every family.
 SLOW := execution/test_launcher.py execution/test_faults.py live/test_zero.py test_docs.py test_packaging.py \
-	cli/test_exit_status.py cli/test_completions.py operations/test_split_vit.py operations/extract/test_shards.py \
-	operations/extract/test_difference.py operations/merge/test_real_model.py operations/merge/test_model.py \
-	operations/merge/test_quantized.py fuzz sweep storage/test_bucket.py storage/test_hub.py \
-	operations/check/test_running.py operations/check/test_check.py operations/check/test_advice.py \
-	operations/test_pipelines.py operations/merge/test_gguf.py operations/merge/test_gguf_runtimes.py \
+	cli/test_exit_status.py cli/test_completions.py commands/test_split_vit.py commands/extract/test_shards.py \
+	commands/extract/test_difference.py commands/merge/test_real_model.py commands/merge/test_model.py \
+	commands/merge/test_quantized.py fuzz sweep storage/test_bucket.py storage/test_hub.py \
+	commands/check/test_running.py commands/check/test_check.py commands/check/test_advice.py \
+	commands/test_pipelines.py commands/merge/test_gguf.py commands/merge/test_gguf_runtimes.py \
 	architectures/diffusion/test_matrix.py architectures/test_families.py dialects/test_diffusion_loaders.py
 test-fast: kernel
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --quiet $(addprefix --ignore=tests/,$(SLOW))

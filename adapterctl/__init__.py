@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 from adapterctl.errors import AdapterctlError, InputError, OutputError, UnsupportedError, UsageError
 
 if TYPE_CHECKING:
-    from adapterctl.operations.check.run import check
-    from adapterctl.operations.combine.run import combine
-    from adapterctl.operations.diff.run import diff
-    from adapterctl.operations.extract.run import extract
-    from adapterctl.operations.inspect.run import inspect
-    from adapterctl.operations.load_prefix.run import load_prefix
-    from adapterctl.operations.merge.run import merge
-    from adapterctl.operations.remap_keys.run import remap_keys
-    from adapterctl.operations.resize.run import resize
-    from adapterctl.operations.split_vit.run import split_vit
+    from adapterctl.commands.check.run import check
+    from adapterctl.commands.combine.run import combine
+    from adapterctl.commands.diff.run import diff
+    from adapterctl.commands.extract.run import extract
+    from adapterctl.commands.inspect.run import inspect
+    from adapterctl.commands.load_prefix.run import load_prefix
+    from adapterctl.commands.merge.run import merge
+    from adapterctl.commands.remap_keys.run import remap_keys
+    from adapterctl.commands.resize.run import resize
+    from adapterctl.commands.split_vit.run import split_vit
 
 __version__ = "0.2.0"
 __all__ = [
@@ -42,5 +42,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Each command is imported on first use, so that none pays for another's start-up.
     if name in __all__:
-        return getattr(importlib.import_module(f"adapterctl.operations.{name}.run"), name)
+        return getattr(importlib.import_module(f"adapterctl.commands.{name}.run"), name)
     raise AttributeError(f"module 'adapterctl' has no attribute {name!r}")

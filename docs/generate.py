@@ -12,8 +12,8 @@ from pathlib import Path
 import adapterctl
 from adapterctl.cli.completions import script
 from adapterctl.cli.tree import command_tree
+from adapterctl.commands.report import Report, WriteReport
 from adapterctl.errors import Code
-from adapterctl.operations.report import Report, WriteReport
 
 ROOT = Path(__file__).parents[1]
 SHARED_FLAGS = ("--json", "--report", "--quiet", "--no-distributed", "--help")

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from adapterctl.adapters.names import is_under, layer_of
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.moves import side_of
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import HEADS
 from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.orientation import is_conv1d
-from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors import Code, InputError
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
+from adapterctl.text import counted
 
 Layer = Literal["linear", "conv1d", "embedding", "other"]
 
@@ -52,7 +53,7 @@ class Comparison:
     model_class: str | None = None
 
 
-def compare(tuned: Base, base: Base) -> Comparison:
+def compare(tuned: Part, base: Part) -> Comparison:
     ours, theirs = Lookup(tuned), Lookup(base)
     loaded = LoadedNames(ours)
     head = f"{tuned.architecture.head}.weight"
@@ -110,7 +111,7 @@ def _layer(lookup: Lookup, name: str, tensor: TensorRef, is_head: bool) -> Layer
     return "conv1d" if len(tensor.shape) == 2 and is_conv1d(lookup, module) else "linear"
 
 
-def _require_same_architecture(result: Comparison, tuned: Base, base: Base) -> None:
+def _require_same_architecture(result: Comparison, tuned: Part, base: Part) -> None:
     resizable = {pair.name.rpartition(".")[0] for pair in result.pairs if pair.is_table}
     problems = [
         f"{pair.source} is {list(pair.tuned.shape)}, and {list(pair.base.shape)} in the base"

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.architectures.diffusion.components import NATIVE, is_transformer
-from adapterctl.architectures.diffusion.family import Denoiser, Family
+from adapterctl.architectures.diffusion.family import Denoiser, DiffusionFamily
 from adapterctl.architectures.diffusion.names import flatten
 from adapterctl.architectures.diffusion.registry import list_denoisers
 from adapterctl.architectures.diffusion.rules import Rule
@@ -68,7 +68,7 @@ def name_as_standard(adapter: Adapter, models: Sequence[Network]) -> Adapter:
     return standardise_names(replace(adapter, families=own), families, by_base=True)
 
 
-def _rename_from_native(adapter: Adapter, family: Family, start: str) -> Adapter:
+def _rename_from_native(adapter: Adapter, family: DiffusionFamily, start: str) -> Adapter:
     parts = {
         module: {start + name: part for name, part in rule.to_diffusers(update).items()}
         for module, update in adapter.updates.items()
@@ -86,7 +86,7 @@ def _fit_families(models: Sequence[Network]) -> list[Denoiser]:
 def rename_for_model(part: Adapter, model: Network) -> Adapter:
     """A component's part of a placed adapter under `model`'s names, without its root."""
     own = (family for family in model.families if family.name in part.families)
-    family: Family | None = model.encoder or next(own, None) or next(iter(model.families), None)
+    family: DiffusionFamily | None = model.encoder or next(own, None) or next(iter(model.families), None)
     if family and not model.class_name:
         family = family.fit_to_model(model.modules)
         part = rename_to_native(
@@ -108,7 +108,7 @@ def rename_for_model(part: Adapter, model: Network) -> Adapter:
     return replace(part, saved=saved)
 
 
-def _find_stored_rule(module: str, family: Family, model: Network) -> Rule | None:
+def _find_stored_rule(module: str, family: DiffusionFamily, model: Network) -> Rule | None:
     """A family may have several native names for a module. None where the model has diffusers' name."""
     rules = family.list_rules_for_module(module)
     usual = rules[0] if rules and model.is_native and module not in model.modules else None

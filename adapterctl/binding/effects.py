@@ -12,9 +12,10 @@ from adapterctl.architectures.language.architecture import Tie
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
-from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors import Code, InputError
 from adapterctl.quantization import as_computed
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
+from adapterctl.text import counted
 
 
 @dataclass

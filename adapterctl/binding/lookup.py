@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from adapterctl.adapters.adapter import Fault
 from adapterctl.adapters.names import is_under, parents, pattern_of
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.architectures.language.experts import virtual_shape
 from adapterctl.architectures.language.moves import Move, best_moves, side_of, stem_of
+from adapterctl.architectures.part import Part
 from adapterctl.errors import Code
 from adapterctl.tensors.ref import Shape, TensorRef
 
@@ -27,7 +27,7 @@ class Found:
 class Lookup:
     """A base's tensors by their names in memory, with the tied ones that its files leave out."""
 
-    def __init__(self, base: Base) -> None:
+    def __init__(self, base: Part) -> None:
         self.base = base
         self.ties = base.architecture.ties
         self.assemble: Callable[[str], Assembled | None] = functools.lru_cache(64)(base.architecture.assemble)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.part import Part
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.chatglm import CacheShape, misfit, stated_size
 from adapterctl.dialects.peft.prompts import Prompt, cache_fields
@@ -16,7 +16,7 @@ _HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
 _IRREGULAR = ("global_head_dim", "per_layer_config", "kv_lora_rank")
 
 
-def check_prompt(prompt: Prompt, base: Base) -> bool:
+def check_prompt(prompt: Prompt, base: Part) -> bool:
     """Raise if `prompt` cannot be `base`'s. Returns whether the base says enough of itself to tell."""
     config = [*text_configs(base.config)][-1]
     width = prompt.width

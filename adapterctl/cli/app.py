@@ -21,8 +21,8 @@ import typer
 import adapterctl
 from adapterctl.cli import commands
 from adapterctl.cli.session import Session, SessionOptions
+from adapterctl.commands.options import Flag, Option, Options, list_input_paths
 from adapterctl.errors import UsageError
-from adapterctl.operations.options import Flag, Option, Options, list_input_paths
 from adapterctl.tensors import kernel
 
 _ORDER = (
@@ -123,7 +123,7 @@ def _make_callback(name: str, module: ModuleType) -> Callable[..., int]:
 def _find_options_type(function_name: str, module: ModuleType) -> type[Options]:
     type_name = function_name.title().replace("_", "") + "Options"
     if not hasattr(module, type_name):
-        module = importlib.import_module(f"adapterctl.operations.{function_name}.options")
+        module = importlib.import_module(f"adapterctl.commands.{function_name}.options")
     found: type[Options] = getattr(module, type_name)
     return found
 

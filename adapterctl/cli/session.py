@@ -15,11 +15,11 @@ from adapterctl.cli.render.progress import make_progress_display
 from adapterctl.cli.render.screen import Screen
 from adapterctl.cli.report_file import check_report_file, write_report_file
 from adapterctl.cli.streams import flush_stdout
+from adapterctl.commands.options import Flag, Options
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
 from adapterctl.execution.distributed.joining import join_group
 from adapterctl.execution.distributed.launch import find_launch, interrupted
 from adapterctl.execution.progress import report_progress_to
-from adapterctl.operations.options import Flag, Options
 
 SCHEMA = 1
 _PANEL = "Reporting"

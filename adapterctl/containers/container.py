@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf.header import Header
-from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.text import counted
 
 
 @dataclass

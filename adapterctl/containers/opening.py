@@ -25,10 +25,11 @@ from adapterctl.containers.weight_files import (
     read_weights,
     require_whole_set,
 )
-from adapterctl.errors import Code, InputError, UsageError, first_few
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG, ARCHIVE_SUFFIXES, MODEL_CONFIG
 from adapterctl.storage.registry import find_input
+from adapterctl.text import first_few
 
 Source = str | os.PathLike[str]
 Prefer = Literal["adapter", "model", "shards"]

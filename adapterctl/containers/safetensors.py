@@ -10,12 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from adapterctl.containers.container import Container, Contents, Slot
-from adapterctl.errors import Code, InputError, OutputError, human_size
+from adapterctl.errors import Code, InputError, OutputError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.text import parse_json
 from adapterctl.tensors.dtypes import BY_CODE, DType
 from adapterctl.tensors.ref import Shape, StoredTensor, TensorRef
+from adapterctl.text import human_size
 
 _AGAIN = "The save, copy or download did not finish; get the file again."
 _to_json = json.JSONEncoder(separators=(",", ":")).encode

@@ -8,10 +8,11 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.container import Container
 from adapterctl.containers.gguf.header import Header
 from adapterctl.containers.registry import find_by_head
-from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors import Code, InputError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, stays_inside
 from adapterctl.storage.text import explain_archive, read_json_object, refuse_placeholder
+from adapterctl.text import counted
 
 SHARD_NUMBER = re.compile(r"-(\d{1,9})-of-(\d{1,9})\b")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Conventions
 from adapterctl.adapters.reweighting import Reweighting
-from adapterctl.architectures.base import Base
+from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import UsageError
 from adapterctl.tensors.ref import TensorRef
@@ -29,7 +29,7 @@ class ReadOptions:
     reweighting: Reweighting = field(default_factory=Reweighting)
     family: str | None = None
     component: str | None = None
-    open_base: Callable[[], Base] | None = None
+    open_base: Callable[[], Part] | None = None
     """Set where `--base` is given, for a dialect that cannot be read without the base's config."""
 
     @property
@@ -58,7 +58,7 @@ class WriteOptions:
     single_file: bool = False
     """The output is one file, with no room for a config beside it."""
     fold_scale: bool = False
-    base: Base | None = None
+    base: Part | None = None
     base_modules: frozenset[str] | None = None
     """Every module of the base, by its name in memory, where that is known."""
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.architectures.base import Base
+from adapterctl.architectures.part import Part
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.storage.text import as_flag
 
 
-def is_tied(base: Base) -> bool:
+def is_tied(base: Part) -> bool:
     """Whether one tensor serves as both embedding and head."""
     has_head = any(key.endswith(("lm_head.weight", "embed_out.weight")) for key in base.tensors)
     return not has_head or bool(as_flag(base.config.get("tie_word_embeddings")))

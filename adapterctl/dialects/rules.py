@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.dialects.patterns import substitute
-from adapterctl.errors import Code, InputError, UsageError, human_size
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.text import parse_json, read_text
+from adapterctl.text import human_size
 
 _FIELDS = ("strip_prefix", "add_prefix", "rename", "include", "exclude")
 _SLIP = re.compile(r"(^|\.)(\.|$)|\s")  # An empty segment, or a space.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from adapterctl.errors.codes import Code as Code
+from adapterctl.text import first_few
 
 
 class AdapterctlError(Exception):
@@ -61,21 +62,3 @@ def missing_extra(package: str, purpose: str) -> UnsupportedError:
         code=Code.MISSING_EXTRA,
         hint=f"Install it: pip install {package}",
     )
-
-
-def first_few(items: Sequence[str], limit: int = 5) -> list[str]:
-    if len(items) <= limit + 1:
-        return list(items)
-    return [*items[:limit], f"and {len(items) - limit} more"]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def human_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} TB"

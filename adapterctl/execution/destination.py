@@ -16,7 +16,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_checkpoint, spell_path
 from adapterctl.containers.registry import find_by_name
 from adapterctl.dialects.registry import is_plain_model
-from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError, human_size
+from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
 from adapterctl.execution.distributed.joining import join_group
 from adapterctl.execution.inputs import find_places, list_stated_bases
 from adapterctl.execution.inventory import is_adapter_weights, is_model_weights, take_inventory
@@ -24,6 +24,7 @@ from adapterctl.execution.signals import hold_signals
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.storage.output import Output, Place, Stage
 from adapterctl.storage.registry import open_output
+from adapterctl.text import human_size
 
 _PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
 _TRAINING_STATE = re.compile(r"optimizer\..*|global_step\d+|checkpoint-\d+")

@@ -14,12 +14,13 @@ from adapterctl.adapters.names import PEFT_PREFIX
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.prompts import TABLE
 from adapterctl.dialects.peft.writing import WEIGHTS_NAME
-from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.integrations.gather import gathered
 from adapterctl.integrations.wrappers import make_plain_view, state, unwrap
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import encode_json
 from adapterctl.tensors.ref import TensorRef
+from adapterctl.text import counted
 
 _COPIES = frozenset(("original_module", "modules_to_save"))
 

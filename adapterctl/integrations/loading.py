@@ -12,13 +12,14 @@ import transformers
 
 from adapterctl.adapters.tasks import AUTO_CLASSES, HEAD_TASKS
 from adapterctl.containers.opening import Source, locate
-from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted, missing_extra
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, missing_extra
 from adapterctl.integrations.wrappers import unwrap
 from adapterctl.plan.model_config import LABEL_LAYERS
 from adapterctl.plan.tokenizer import SPECIAL_IDS, align_special_ids
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.dtypes import parse_output_dtype
 from adapterctl.tensors.ref import TensorRef
+from adapterctl.text import counted
 
 QUANTIZATIONS = ("nf4", "int8")
 _REMOTE_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")

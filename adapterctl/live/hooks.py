@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from adapterctl.operations.options import list_names
+from adapterctl.commands.options import list_names
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

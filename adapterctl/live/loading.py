@@ -9,16 +9,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from adapterctl.adapters.selection import Selection
+from adapterctl.commands.command import operation
+from adapterctl.commands.inputs import open_adapter
+from adapterctl.commands.load_prefix.inputs import open_inputs
+from adapterctl.commands.merge.run import merge
+from adapterctl.commands.options import list_names
 from adapterctl.containers.opening import Source
 from adapterctl.dialects.chatglm import is_chatglm
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import keep_log
-from adapterctl.operations.command import operation
-from adapterctl.operations.inputs import open_adapter
-from adapterctl.operations.load_prefix.inputs import open_inputs
-from adapterctl.operations.merge.run import merge
-from adapterctl.operations.options import list_names
 from adapterctl.tensors.dtypes import parse_output_dtype
 
 if TYPE_CHECKING:

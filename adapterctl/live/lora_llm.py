@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from adapterctl.adapters.names import PEFT_PREFIX
+from adapterctl.commands.command import operation
+from adapterctl.commands.inputs import open_adapter
+from adapterctl.commands.options import list_names
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.execution.destination import Destination
-from adapterctl.operations.command import operation
-from adapterctl.operations.inputs import open_adapter
-from adapterctl.operations.options import list_names
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel

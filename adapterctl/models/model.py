@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.architectures.language import gguf
+from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Located, Source, has_weights, locate, open_in
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError
@@ -29,7 +29,7 @@ class Model:
 
     label: str
     folder: Folder | None
-    parts: list[Base]
+    parts: list[Part]
     """As they are stored, with any quantized weights still packed."""
     is_pipeline: bool = False
     from_config: bool = False
@@ -41,7 +41,7 @@ class Model:
         return cls(checkpoint.label, checkpoint.folder, [_read_part(checkpoint, trusts_code)])
 
     @property
-    def stored(self) -> Base:
+    def stored(self) -> Part:
         """The only part, for the jobs that a pipeline cannot have."""
         if self.is_pipeline:
             names = ", ".join(part.folder.rstrip("/") for part in self.parts)
@@ -53,7 +53,7 @@ class Model:
         return self.parts[0]
 
     @functools.cached_property
-    def decoded(self) -> Base:
+    def decoded(self) -> Part:
         """The only part, with each quantized weight as a floating-point view."""
         return decode_base(self.stored)
 
@@ -128,7 +128,7 @@ def open_local_base(adapter: Adapter, needs_weights: bool = True) -> Model | Non
     return None
 
 
-def decode_if_known(part: Base) -> Base:
+def decode_if_known(part: Part) -> Part:
     """Decode a part, but leave it as it is stored if its format is not read."""
     try:
         return decode_base(part)
@@ -147,11 +147,11 @@ def list_components(folder: Folder) -> list[str]:
     return [name for name in folder.folders() if name in listed]
 
 
-def _read_part(checkpoint: Checkpoint, trusts_code: bool, folder: str = "") -> Base:
+def _read_part(checkpoint: Checkpoint, trusts_code: bool, folder: str = "") -> Part:
     config, origins = gguf.describe_model(checkpoint)
     tensors = {name: origin.view for name, origin in origins.items()} or dict(checkpoint.tensors)
     config = config or checkpoint.read_side_json(MODEL_CONFIG) or {}
-    return Base(checkpoint, config, tensors, trusts_code=trusts_code, folder=folder, origins=origins)
+    return Part(checkpoint, config, tensors, trusts_code=trusts_code, folder=folder, origins=origins)
 
 
 def _locate_named_base(adapters: Sequence[Adapter], revision: str | None) -> Located:

@@ -8,16 +8,16 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.components import (
     NATIVE,
     guess_from_class,
     is_component,
     is_text_encoder,
 )
-from adapterctl.architectures.diffusion.family import Denoiser, Family, TextEncoder
+from adapterctl.architectures.diffusion.family import Denoiser, DiffusionFamily, TextEncoder
 from adapterctl.architectures.diffusion.names import find_owner, flatten
 from adapterctl.architectures.diffusion.registry import TEXT_ENCODERS, is_denoiser_module, list_denoisers
+from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 
 _DENOISER_ROOTS = (f"model.{NATIVE}.", f"{NATIVE}.")
@@ -29,7 +29,7 @@ _CERTAIN_SHARE = 0.9
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    part: Base
+    part: Part
     component: str
     """Empty where neither its place nor its names tell."""
     root: str
@@ -52,7 +52,7 @@ class Network:
     @functools.cached_property
     def is_native(self) -> bool:
         """Whether its names are those of its original code. One whose config names a class has diffusers'."""
-        family: Family | None = self.encoder or next(iter(self.families), None)
+        family: DiffusionFamily | None = self.encoder or next(iter(self.families), None)
         if self.class_name or family is None:
             return not self.class_name
         natives = sum(bool(family.list_rules_for_native(module)) for module in self.modules)
@@ -72,7 +72,7 @@ class Network:
         return {core: name for name in self.modules if encoder and (core := encoder.find_core(name))}
 
 
-def find_networks(part: Base, folder_name: str) -> list[Network]:
+def find_networks(part: Part, folder_name: str) -> list[Network]:
     checkpoint = part.checkpoint
     config = part.config if checkpoint.owns_folder else {}
     class_name = str(config.get("_class_name") or config.get("architectures") or "")

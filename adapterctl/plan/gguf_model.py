@@ -8,17 +8,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.conversions import Assembled, Run, pair_apart
 from adapterctl.architectures.language.gguf import EMBEDDING, HEAD, Origin, can_have_head, interleave_pairs
+from adapterctl.architectures.part import Part
 from adapterctl.binding.assembled import can_scatter, scatter_update
 from adapterctl.binding.placement import Placement
+from adapterctl.containers.container import Slot
 from adapterctl.containers.gguf.container import count_values
 from adapterctl.containers.gguf.header import Header
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.steps import Merge, Slot, Step, copy_step
+from adapterctl.plan.steps import Merge, Step, copy_step
 from adapterctl.quantization.codecs.gguf import BlockEncoder
 from adapterctl.tensors import floats, ggml, views
 from adapterctl.tensors.arrays import np
@@ -58,7 +59,7 @@ class Tensor(NamedTuple):
         return len(self.shape) > 1 and not self.shape[-1] % block and not source.columns % block
 
 
-def hide_copied_head(base: Base) -> Base:
+def hide_copied_head(base: Part) -> Part:
     """Some files hold a tied head as a second copy, in another type. An update must reach both, as one."""
     header, tensors = base.checkpoint.header, base.checkpoint.tensors
     if header is None or _HEAD_NAME not in base.origins or tensors[HEAD].shape != tensors[EMBEDDING].shape:
@@ -74,7 +75,7 @@ def hide_copied_head(base: Base) -> Base:
     return replace(base, tensors=kept, config=base.config | {"tie_word_embeddings": True})
 
 
-def list_tensors(model: MergedPart, base: Base, header: Header) -> list[Tensor]:
+def list_tensors(model: MergedPart, base: Part, header: Header) -> list[Tensor]:
     """In the order of the base, with a new head at the end."""
     values = base.checkpoint.tensors
     origins = base.origins or {name: Origin(name, tensor) for name, tensor in values.items()}

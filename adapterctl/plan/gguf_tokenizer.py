@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from adapterctl.containers.gguf.header import FLOAT32, INT32, STRING, Entry, Header, make_array, make_entry
-from adapterctl.errors import Code, InputError, counted, first_few
+from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn
 from adapterctl.plan.tokenizer import END_ID, Tokenizer
+from adapterctl.text import counted, first_few
 
 _TOKENS, _TYPES, _SCORES = (f"tokenizer.ggml.{name}" for name in ("tokens", "token_type", "scores"))
 _TEMPLATE = "tokenizer.chat_template"

@@ -7,14 +7,15 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.configs import nested_configs
 from adapterctl.architectures.language.gguf import require_known
-from adapterctl.errors import Code, counted
+from adapterctl.architectures.part import Part
+from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from adapterctl.quantization.decoding import Decoding, QuantizedWeight
 from adapterctl.quantization.registry import CODECS, list_settings_files
 from adapterctl.tensors.ref import TensorRef
+from adapterctl.text import counted
 
 _ENTRIES = ("quantization_config", "compression_config")
 _SCALE_NAME = re.compile(
@@ -23,7 +24,7 @@ _SCALE_NAME = re.compile(
 )
 
 
-def decode_base(base: Base) -> Base:
+def decode_base(base: Part) -> Part:
     """`base` with each quantized weight as a floating-point view, and its scales and config entry gone."""
     require_known(base.checkpoint)
     method, settings = _read_settings(base)
@@ -52,17 +53,17 @@ def as_computed(tensor: TensorRef) -> TensorRef:
     return tensor.computed if isinstance(tensor, QuantizedWeight) else tensor
 
 
-def list_formats(base: Base) -> list[str]:
+def list_formats(base: Part) -> list[str]:
     """Those that the weights of a decoded base were in."""
     return sorted({tensor.format for tensor in base.tensors.values() if isinstance(tensor, QuantizedWeight)})
 
 
-def find_errors(base: Base) -> dict[TensorRef, TensorRef | None]:
+def find_errors(base: Part) -> dict[TensorRef, TensorRef | None]:
     """The quantization error of each decoded weight, by what `as_computed` gives for it."""
     return {one.computed: one.error for one in base.tensors.values() if isinstance(one, QuantizedWeight)}
 
 
-def _read_settings(base: Base) -> tuple[str | None, dict[str, Any]]:
+def _read_settings(base: Part) -> tuple[str | None, dict[str, Any]]:
     for config in nested_configs(base.config):
         for settings in filter(None, map(config.get, _ENTRIES)):
             if not isinstance(settings, dict):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from adapterctl.architectures.base import Base
+from adapterctl.architectures.part import Part
 from adapterctl.quantization.decoding import Decoding
 from adapterctl.quantization.encoding import Encoder
 
@@ -21,7 +21,7 @@ class Codec:
     encoders: tuple[Encoder, ...] = ()
     marker_key: str | None = None
     """A setting that gives the format away where the config names no method."""
-    find_settings: Callable[[Base], Settings | None] = lambda base: None
+    find_settings: Callable[[Part], Settings | None] = lambda base: None
     """For a model whose config has no `quantization_config`."""
     settings_file: str | None = None
     """Where older releases kept the settings. Servers still look there, so a decoded model must lack it."""

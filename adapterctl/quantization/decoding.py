@@ -6,15 +6,16 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import find_main_dtype
-from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.quantization.packing import Flipped
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BF16, BY_NAME, F16, F32, DType
 from adapterctl.tensors.ref import Shape, TensorRef, View
+from adapterctl.text import counted
 
 FLOATS = (BF16, F16, F32)
 
@@ -42,7 +43,7 @@ class QuantizedWeight(View):
 
 
 class Decoding:
-    def __init__(self, base: Base, method: str, settings: dict[str, Any]) -> None:
+    def __init__(self, base: Part, method: str, settings: dict[str, Any]) -> None:
         self.base, self.method, self.settings = base, method, settings
         self.unclaimed = dict(base.tensors)
         self.weights: dict[str, tuple[str, str, TensorRef, TensorRef | None]] = {}

@@ -1,6 +1,7 @@
 """Bounds on what an input may ask of us. Each is far above real use, and is refused quickly past it."""
 
-from adapterctl.errors import Code, InputError, human_size
+from adapterctl.errors import Code, InputError
+from adapterctl.text import human_size
 
 HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 TEXT_BYTES = 256_000_000

@@ -8,9 +8,10 @@ from typing import Any
 
 from packaging.version import Version
 
-from adapterctl.errors import Code, InputError, human_size
+from adapterctl.errors import Code, InputError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile
+from adapterctl.text import human_size
 
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.separation import base_tensors
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.components import (
     NATIVE,
     SIDE_MODELS,
@@ -17,16 +16,17 @@ from adapterctl.architectures.diffusion.components import (
     is_transformer,
 )
 from adapterctl.architectures.diffusion.registry import find_text_encoder
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.components import place_adapter, rename_for_model
 from adapterctl.binding.lookup import Lookup
+from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, has_weights, open_in
 from adapterctl.containers.sidecars import (
     Sidecars,
     list_pipeline_sidecars,
 )
-from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.diffusion.components import (
     get_base_class,
     join_parts,
@@ -35,7 +35,7 @@ from adapterctl.dialects.diffusion.components import (
     split_components,
 )
 from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
-from adapterctl.errors import AdapterctlError, Code, InputError, counted
+from adapterctl.errors import AdapterctlError, Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.models.model import Model, list_components, open_base
 from adapterctl.models.networks import Network
@@ -44,6 +44,7 @@ from adapterctl.quantization import decode_base
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
+from adapterctl.text import counted
 
 _WEIGHTS = re.compile(r".*\.(safetensors|ckpt|bin|pt|pth|gguf)")
 _KEY_PREFIX = re.compile(r"lora_[a-z]+\d?_|text_encoders\.\w+\.|\w+\.")
@@ -53,7 +54,7 @@ _VARIANT = re.compile(r"\.(fp16|bf16|fp32)(?=\.)")
 class Target(NamedTuple):
     """One part of a model, and what the adapters have for it."""
 
-    part: Base
+    part: Part
     adapters: list[Adapter]
     """In the order given. One that has nothing for this part is empty."""
 

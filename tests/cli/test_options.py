@@ -8,10 +8,10 @@ from typing import Annotated, get_type_hints
 import pytest
 
 import adapterctl
-from adapterctl.operations.command import command
-from adapterctl.operations.merge.options import MergeOptions
-from adapterctl.operations.options import Flag
-from adapterctl.operations.report import Report, WriteReport
+from adapterctl.commands.command import command
+from adapterctl.commands.merge.options import MergeOptions
+from adapterctl.commands.options import Flag
+from adapterctl.commands.report import Report, WriteReport
 from docs.generate import generate_files
 
 
@@ -24,7 +24,7 @@ def test_a_new_field_is_a_new_flag_and_keyword(cli, monkeypatch):
     def merge(options: Wider) -> Report:
         return Report(notes=[options.shade, *options.adapters])
 
-    monkeypatch.setattr("adapterctl.operations.merge.options.MergeOptions", Wider)
+    monkeypatch.setattr("adapterctl.commands.merge.options.MergeOptions", Wider)
     monkeypatch.setattr(adapterctl, "merge", merge)
     assert cli("merge", "a", "-o", "out", "--shade", "DARK", "--json").json["notes"] == ["dark", "a"]
     assert merge(["a"], output="out").notes == ["light", "a"]

@@ -8,7 +8,7 @@ import torch
 import adapterctl
 from adapterctl.compute import worker
 from adapterctl.compute.cuda import TorchDevice
-from tests.operations.merge.test_kinds import CASES
+from tests.commands.merge.test_kinds import CASES
 from tests.support.files import Q, factors, read_tensors, write_adapter, write_base
 from tests.support.models import save_pair, tiny_model
 

@@ -6,13 +6,13 @@ import dataclasses
 import pytest
 
 import adapterctl
+from adapterctl.commands.inputs import open_adapter
 from adapterctl.dialects.dialect import ReadOptions, WriteOptions
 from adapterctl.dialects.peft import writing as peft_writing
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import execute
-from adapterctl.operations.inputs import open_adapter
 from adapterctl.plan.plan import Plan
-from tests.operations.merge.test_kinds import CASES, KINDS, OTHER_CASES
+from tests.commands.merge.test_kinds import CASES, KINDS, OTHER_CASES
 from tests.support.files import factors, read_json, write_adapter
 from tests.support.models import assert_same_logits, lora, save_pair, tiny_model
 from tests.support.peft_loading import load_strictly

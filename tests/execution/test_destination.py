@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 import adapterctl
-from adapterctl.operations.options import list_input_paths
+from adapterctl.commands.options import list_input_paths
 from adapterctl.storage.local.staging import LocalStage
 from tests.support.accounting import WRITERS
 from tests.support.files import factors, read_json, snapshot, write_adapter, write_base
@@ -275,7 +275,7 @@ def test_whatever_a_flag_names_is_an_input(line, refused, tmp_path):
 
 def test_each_flag_that_takes_a_path_is_an_input_or_an_output():
     for name in WRITERS:
-        module = importlib.import_module(f"adapterctl.operations.{name}.options")
+        module = importlib.import_module(f"adapterctl.commands.{name}.options")
         options = getattr(module, f"{name.title().replace('_', '')}Options").describe()
         paths = {
             o.name for o in options if o.positional or (o.flag and o.flag.metavar in ("PATH", "FILE", "DIR"))

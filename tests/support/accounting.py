@@ -25,7 +25,7 @@ _SETTINGS = ("format", "adapter_config", "lora_adapter_metadata", "ss_network_di
 
 def accounted(name):
     """The public function of a writer, followed by `assert_accounted` on its local inputs."""
-    writer = getattr(importlib.import_module(f"adapterctl.operations.{name}.run"), name)
+    writer = getattr(importlib.import_module(f"adapterctl.commands.{name}.run"), name)
     first = next(iter(inspect.signature(writer).parameters))
 
     @functools.wraps(writer)

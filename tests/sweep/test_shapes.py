@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers as tf
 
-from adapterctl.architectures.base import Base
+from adapterctl.architectures.part import Part
 from adapterctl.binding.lookup import Lookup
+from adapterctl.checks.shapes import check_shapes
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.diagnoses.shapes import check_shapes
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
 from tests.sweep.tiny import class_name_of
@@ -24,7 +24,7 @@ def build_lookup(model_type):
         return None
     config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
     tensors = {name: views.zeros(F32, tensor.shape) for name, tensor in model.state_dict().items()}
-    return Lookup(Base(Checkpoint(model_type, "", tensors), config, tensors))
+    return Lookup(Part(Checkpoint(model_type, "", tensors), config, tensors))
 
 
 @pytest.mark.interop

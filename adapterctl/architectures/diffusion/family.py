@@ -19,7 +19,7 @@ _TELLING_DEPTH = 16  # People train the first few blocks alone, but hardly as ma
 
 
 @dataclass(eq=False)
-class Family:
+class DiffusionFamily:
     component: ClassVar[str]
     """Its usual folder in a pipeline."""
 
@@ -50,7 +50,7 @@ class Family:
         found = self._modules.match(module)
         return [rule.fill_in(numbers) for name, numbers, rule in found if rule and name == module]
 
-    def fit_to_model(self, modules: Collection[str]) -> Family:
+    def fit_to_model(self, modules: Collection[str]) -> DiffusionFamily:
         """The family with the rules for the model that has `modules`, where those depend on its layout."""
         return self
 
@@ -87,7 +87,7 @@ class Evidence(NamedTuple):
 
 
 @dataclass(eq=False)
-class Denoiser(Family):
+class Denoiser(DiffusionFamily):
     component = "transformer"
 
     _: KW_ONLY
@@ -170,7 +170,7 @@ class Denoiser(Family):
         return True
 
 
-class TextEncoder(Family):
+class TextEncoder(DiffusionFamily):
     roots: ClassVar[Mapping[str, str]] = {}
     """The prefixes under which a single-file model holds it, each with the component that it is there."""
     comfy_names: ClassVar[Mapping[str, str]]

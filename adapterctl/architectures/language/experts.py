@@ -33,7 +33,7 @@ class ExpertModule(NamedTuple):
         return next(f"{self.owner}.{name}" for name, roles in FUSED.items() if self.role in roles)
 
 
-class Part(NamedTuple):
+class ExpertSlice(NamedTuple):
     """One expert's weight, as an equal part of a stored tensor's rows."""
 
     tensor: str
@@ -48,12 +48,12 @@ def expert_module(module: str) -> ExpertModule | None:
     return ExpertModule(found[1], int(found[2]), _ROLE_OF[found[3]]) if found else None
 
 
-def part_for(name: str, shape_of: Shapes) -> Part | None:
+def part_for(name: str, shape_of: Shapes) -> ExpertSlice | None:
     """Where `….experts.3.up_proj.weight` lies, if the files do not hold it under that name."""
     if "_projs." in name and (found := _LISTED_EXPERT.fullmatch(name)):
         fused, index = shape_of(found[1]) or (), int(found[2])
         return (
-            Part(found[1], (index, fused[0]), fused[:0:-1], True)
+            ExpertSlice(found[1], (index, fused[0]), fused[:0:-1], True)
             if len(fused) == 3 and index < fused[0]
             else None
         )
@@ -61,14 +61,16 @@ def part_for(name: str, shape_of: Shapes) -> Part | None:
     if module is None:
         return None
     if (own := _own_tensor(module, shape_of)) and (shape := shape_of(own)):
-        return Part(own, (0, 1), shape)
+        return ExpertSlice(own, (0, 1), shape)
     gate_up, down = (shape_of(f"{module.owner}.{parameter}") for parameter in FUSED)
     # gpt-oss and Llama 4 store [experts, in, out], and never had one module per expert.
     if not down or len(down) != 3 or gate_up != (down[0], 2 * down[2], down[1]) or module.expert >= down[0]:
         return None
     if module.role == "down":
-        return Part(module.parameter, (module.expert, down[0]), down[1:])
-    return Part(module.parameter, (2 * module.expert + (module.role == "up"), 2 * down[0]), down[:0:-1])
+        return ExpertSlice(module.parameter, (module.expert, down[0]), down[1:])
+    return ExpertSlice(
+        module.parameter, (2 * module.expert + (module.role == "up"), 2 * down[0]), down[:0:-1]
+    )
 
 
 def experts_of(name: str, shape_of: Shapes) -> list[list[str]]:

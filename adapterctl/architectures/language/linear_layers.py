@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.architecture import Architecture
+from adapterctl.architectures.part import Part
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.tensors.ref import Shape
 
@@ -34,7 +34,7 @@ class Layers:
     """The modules with a matrix that stays as it is: heads, embeddings and routers."""
 
 
-def sort_layers(base: Base, shapes: Mapping[str, Shape]) -> Layers:
+def sort_layers(base: Part, shapes: Mapping[str, Shape]) -> Layers:
     """`shapes` has the model's floating-point tensors, by stored name."""
     architecture = _describe_every_matrix(base)
     layers = Layers()
@@ -80,7 +80,7 @@ def _name_module(architecture: Architecture, name: str) -> str:
     return architecture.add_prefix(name).rpartition(".")[0]
 
 
-def _describe_every_matrix(base: Base) -> Architecture:
+def _describe_every_matrix(base: Part) -> Architecture:
     """The stored description is of the type's default config, which may lack some of this model's layers."""
     architecture = base.architecture
     if architecture.outline is None or not base.model_type:

@@ -10,7 +10,7 @@ from typing import Literal
 from adapterctl.adapters.names import is_number, is_under, parents, unwrapped
 from adapterctl.errors import Code, InputError
 
-Part = Literal["language", "tower", "aligner"]
+Section = Literal["language", "tower", "aligner"]
 
 # Model types, towers, aligners. Each prefix also stands for itself after `model.`, where
 # transformers 4.52 moved most of them.
@@ -82,7 +82,7 @@ class Towers:
     aligners: tuple[str, ...]
     source: Literal["flags", "model_type", "names"]
 
-    def part_of(self, name: str) -> Part:
+    def part_of(self, name: str) -> Section:
         """The part of a tensor or a module; wrappers are ignored. The longest prefix wins."""
         name = unwrapped(name)
         for prefix in (name, *parents(name)):

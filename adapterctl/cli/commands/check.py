@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import adapterctl
 from adapterctl.cli.render.annotations import annotate
 from adapterctl.cli.render.screen import Screen
-from adapterctl.errors import counted
+from adapterctl.text import counted
 
 if TYPE_CHECKING:
-    from adapterctl.operations.check.report import CheckReport
+    from adapterctl.commands.check.report import CheckReport
 
 EXAMPLES = (
     "run",

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from adapterctl.cli.render import fit
 from adapterctl.cli.render.screen import Screen
-from adapterctl.errors import counted
+from adapterctl.text import counted
 
 if TYPE_CHECKING:
-    from adapterctl.operations.combine.report import CombineReport
+    from adapterctl.commands.combine.report import CombineReport
 
 EXAMPLES = (
     "style:0.7 facts -o both",

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from adapterctl.cli.completions import script
 from adapterctl.cli.render.screen import Screen
-from adapterctl.operations.options import Flag, Options
-from adapterctl.operations.report import Report
+from adapterctl.commands.options import Flag, Options
+from adapterctl.commands.report import Report
 
 EXAMPLES = (
     "bash > ~/.local/share/bash-completion/completions/adapterctl",

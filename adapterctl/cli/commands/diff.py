@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from adapterctl.cli.render.screen import Screen, format_number
-from adapterctl.errors import first_few
+from adapterctl.text import first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.diff.report import DiffReport
+    from adapterctl.commands.diff.report import DiffReport
 
 EXAMPLES = (
     "run/checkpoint-400 run/checkpoint-500",

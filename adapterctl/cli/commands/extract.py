@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from adapterctl.cli.render import fit
 from adapterctl.cli.render.screen import Screen
-from adapterctl.errors import counted, first_few
+from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.extract.report import ExtractReport
+    from adapterctl.commands.extract.report import ExtractReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o adapter",

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from adapterctl.cli.render.heat_map import show_heat_map
 from adapterctl.cli.render.screen import Screen, format_number
-from adapterctl.errors import counted, first_few, human_size
+from adapterctl.text import counted, first_few, human_size
 
 if TYPE_CHECKING:
-    from adapterctl.operations.inspect.report import InspectReport, RunStep
+    from adapterctl.commands.inspect.report import InspectReport, RunStep
 
 EXAMPLES = ("run", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from adapterctl.cli.render.screen import Screen
-from adapterctl.errors import counted
+from adapterctl.text import counted
 
 if TYPE_CHECKING:
-    from adapterctl.operations.load_prefix.report import LoadPrefixReport
+    from adapterctl.commands.load_prefix.report import LoadPrefixReport
 
 EXAMPLES = (
     "run/checkpoint-3000 --base ./chatglm3-6b -o deploy",

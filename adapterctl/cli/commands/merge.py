@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from adapterctl.cli.render.screen import Screen
-from adapterctl.errors import counted, first_few
+from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.merge.report import MergeReport
+    from adapterctl.commands.merge.report import MergeReport
 
 EXAMPLES = (
     "run --checkpoint best -o merged",

@@ -10,10 +10,10 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from adapterctl.cli.render.screen import Screen
-from adapterctl.errors import counted, first_few
+from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.remap_keys.report import Remapped, RemapReport
+    from adapterctl.commands.remap_keys.report import Remapped, RemapReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o adapter",

@@ -11,7 +11,7 @@ from adapterctl.cli.render import fit
 from adapterctl.cli.render.screen import Screen
 
 if TYPE_CHECKING:
-    from adapterctl.operations.resize.report import ResizeReport
+    from adapterctl.commands.resize.report import ResizeReport
 
 EXAMPLES = ("adapter --rank 8 -o small", "style.safetensors --keep 0.95 -o style-small.safetensors")
 

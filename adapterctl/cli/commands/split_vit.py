@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from adapterctl.cli.render.screen import Screen
-from adapterctl.errors import counted, first_few
+from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.operations.split_vit.report import PartSize, SplitReport
+    from adapterctl.commands.split_vit.report import PartSize, SplitReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o split",

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from adapterctl.cli.render.screen import in_github_actions, printable
-from adapterctl.errors import first_few
+from adapterctl.text import first_few
 
 if TYPE_CHECKING:
     from adapterctl.errors.findings import Finding

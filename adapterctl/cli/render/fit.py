@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from adapterctl.adapters.names import pattern_of
 from adapterctl.cli.render.screen import Screen
-from adapterctl.errors import counted, first_few
-from adapterctl.operations.reworking.report import FitReport, ReworkReport, describe_fits
+from adapterctl.commands.reworking.report import FitReport, ReworkReport, describe_fits
+from adapterctl.text import counted, first_few
 
 
 def format_ranks(ranks: Collection[int]) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from adapterctl.cli.render.screen import Screen, Span
 
 if TYPE_CHECKING:
-    from adapterctl.operations.inspect.report import UpdateSize
+    from adapterctl.commands.inspect.report import UpdateSize
 
 _STEPS = "▁▂▃▄▅▆▇█"
 _COLOURS = ("blue", "blue", "cyan", "green", "green", "yellow", "bright_red", "red")

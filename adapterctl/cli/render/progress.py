@@ -7,8 +7,8 @@ import threading
 import time
 
 from adapterctl.cli.render.screen import is_terminal, printable
-from adapterctl.errors import human_size
 from adapterctl.execution.progress import Progress
+from adapterctl.text import human_size
 
 _LOG_SECONDS = 30
 

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from adapterctl.errors import AdapterctlError, counted, first_few, human_size
+from adapterctl.errors import AdapterctlError
+from adapterctl.text import counted, first_few, human_size
 
 if TYPE_CHECKING:
+    from adapterctl.commands.report import Report, WriteReport
     from adapterctl.errors.findings import Finding
-    from adapterctl.operations.report import Report, WriteReport
 
 Span = tuple[str, str]
 """Text, and its rich style."""

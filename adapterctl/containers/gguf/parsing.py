@@ -18,12 +18,13 @@ from adapterctl.containers.gguf.header import (
     Entry,
     Header,
 )
-from adapterctl.errors import Code, InputError, UnsupportedError, human_size
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile
 from adapterctl.tensors import ggml
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Shape, StoredTensor, TensorRef
+from adapterctl.text import human_size
 
 _AGAIN = "The download or the copy did not finish, or the file is damaged. Get it again."
 _FIRST_READ = 1 << 16

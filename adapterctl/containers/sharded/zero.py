@@ -12,12 +12,13 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.container import ShardedContainer, explain_missing_shards
 from adapterctl.containers.pickled.reading import blame_file, load_pickled
 from adapterctl.containers.pickled.unpickler import Pickled, as_count, as_shape, as_tensor
-from adapterctl.errors import Code, InputError, UnsupportedError, counted
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.tensors import views
 from adapterctl.tensors.deferred import Deferred
 from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.text import counted
 
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
 _SHARD_FILE = re.compile(r"(bf16_)?zero_pp_rank_(\d{1,9})_mp_rank_00_(model|optim)_states\.pt")

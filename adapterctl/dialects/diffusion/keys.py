@@ -31,7 +31,7 @@ _PREFIX = re.compile(
 _LONGEST = 1000
 
 
-class Key(NamedTuple):
+class DiffusionKey(NamedTuple):
     stem: str
     """The module as the file names it, without wrappers."""
     role: str
@@ -40,15 +40,15 @@ class Key(NamedTuple):
     adapter: str | None = None
 
 
-def parse_key(key: str) -> Key | None:
+def parse_diffusion_key(key: str) -> DiffusionKey | None:
     """None for a tensor that is no part of an update."""
     return _parse_key(key, len(ROLES))
 
 
 @functools.lru_cache(maxsize=1 << 14)  # Each dialect looks at every key.
-def _parse_key(key: str, role_count: int) -> Key | None:
+def _parse_key(key: str, role_count: int) -> DiffusionKey | None:
     if ".processor." in key and (found := _XLABS.fullmatch(unwrapped(key[:_LONGEST]))):
-        return Key(found["stem"], _OTHER_SPELLINGS[f"lora_{found['spelling']}"], found["spelling"])
+        return DiffusionKey(found["stem"], _OTHER_SPELLINGS[f"lora_{found['spelling']}"], found["spelling"])
     pattern = _compile_key_pattern(role_count)
     found = (
         pattern.fullmatch(_PROCESSOR.sub(_drop_processor, unwrapped(key))) if len(key) < _LONGEST else None
@@ -63,7 +63,7 @@ def _parse_key(key: str, role_count: int) -> Key | None:
         return None
     # Wan's distillation LoRAs have this ending for a block's table, which is no layer's weight.
     stem = f"{found['stem']}.modulation" if found["spelling"] == "diff_m" else found["stem"]
-    return Key(stem, role, found["spelling"], adapter)
+    return DiffusionKey(stem, role, found["spelling"], adapter)
 
 
 def split_prefix(module: str) -> tuple[str, str]:
@@ -72,10 +72,10 @@ def split_prefix(module: str) -> tuple[str, str]:
     return prefix, module[len(prefix) :]
 
 
-def find_telling_keys(checkpoint: Checkpoint) -> Iterator[Key]:
+def find_telling_keys(checkpoint: Checkpoint) -> Iterator[DiffusionKey]:
     """The keys that only an adapter has. A whole wrapped model has none: it is peft's."""
     if not any(".base_layer." in key for key in checkpoint.tensors):
-        keys = (parse_key(key) for key in checkpoint.tensors if _may_be_update(key))
+        keys = (parse_diffusion_key(key) for key in checkpoint.tensors if _may_be_update(key))
         yield from (key for key in keys if key and key.role != "alpha")
 
 

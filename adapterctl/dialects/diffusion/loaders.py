@@ -15,7 +15,7 @@ from adapterctl.adapters.names import layer_of
 from adapterctl.architectures.diffusion.components import NATIVE, get_component, is_text_encoder
 from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.architectures.diffusion.registry import find_text_encoder
-from adapterctl.dialects.diffusion.keys import Key, parse_key, split_prefix
+from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key, split_prefix
 
 _OLD_WORDS = ("lora.down", "lora_linear_layer.down")
 _NOT_IN_COMFY = ("lora_magnitude_vector", "lora_B.bias")
@@ -28,7 +28,7 @@ class Written(NamedTuple):
     prefix: str
     """With any wrappers."""
     path: str
-    keys: list[Key]
+    keys: list[DiffusionKey]
     is_processor: bool
     """Whether it is named as diffusers' attention processors once were."""
 
@@ -50,7 +50,7 @@ class Written(NamedTuple):
 def describe_spellings(adapter: Adapter) -> Iterator[Written]:
     """For a standardised adapter."""
     for module, update in adapter.updates.items():
-        keys = {source: key for source in update.sources if (key := parse_key(source))}
+        keys = {source: key for source in update.sources if (key := parse_diffusion_key(source))}
         if keys:
             source, key = next(iter(keys.items()))
             path = (

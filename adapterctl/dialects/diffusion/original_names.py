@@ -26,9 +26,10 @@ from adapterctl.dialects.diffusion.writing import (
     make_unknown_family_error,
     prepare_for_writing,
 )
-from adapterctl.errors import Code, first_few
+from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from adapterctl.tensors.ref import TensorRef
+from adapterctl.text import first_few
 
 
 class Prepared(NamedTuple):

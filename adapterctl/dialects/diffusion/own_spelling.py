@@ -17,7 +17,7 @@ from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import diffusers, kohya
 from adapterctl.dialects.diffusion.components import rename_modules, split_components
 from adapterctl.dialects.diffusion.families import list_families
-from adapterctl.dialects.diffusion.keys import Key, parse_key, split_prefix
+from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key, split_prefix
 from adapterctl.dialects.diffusion.original_names import choose_rule, list_unknown_names
 from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
 from adapterctl.dialects.diffusion.writing import make_refusal
@@ -90,7 +90,7 @@ def has_no_other_spelling(adapter: Adapter, to: Dialect, options: WriteOptions) 
 
 def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
     """`result` under the keys of `inputs`, which spell alike and went through `fuse_weights`."""
-    keys: dict[str, dict[str, tuple[str, Key]]] = defaultdict(dict)
+    keys: dict[str, dict[str, tuple[str, DiffusionKey]]] = defaultdict(dict)
     for adapter in reversed(inputs):
         for name, update in adapter.updates.items():
             keys[name] |= _parse_sources(update)
@@ -112,16 +112,18 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
     return spelled
 
 
-def _parse_sources(update: Update) -> dict[str, tuple[str, Key]]:
+def _parse_sources(update: Update) -> dict[str, tuple[str, DiffusionKey]]:
     """By role: the key in the file, and its meaning."""
     return {key.role: (source, key) for source, key in _parse_keys(update)}
 
 
-def _parse_keys(update: Update) -> list[tuple[str, Key]]:
-    return [(source, key) for source in update.sources if (key := parse_key(source))]
+def _parse_keys(update: Update) -> list[tuple[str, DiffusionKey]]:
+    return [(source, key) for source in update.sources if (key := parse_diffusion_key(source))]
 
 
-def _spell_update(adapter: Adapter, update: Update, keys: dict[str, tuple[str, Key]]) -> dict[str, TensorRef]:
+def _spell_update(
+    adapter: Adapter, update: Update, keys: dict[str, tuple[str, DiffusionKey]]
+) -> dict[str, TensorRef]:
     source, key = next(iter(keys.values()))
     tensors = update.kohya_tensors()
     if tensors is None:

@@ -16,19 +16,20 @@ from adapterctl.architectures.diffusion.components import get_component
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.diffusion.families import list_families
-from adapterctl.dialects.diffusion.keys import Key, parse_key
+from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key
 from adapterctl.dialects.diffusion.standard_names import standardise_names
 from adapterctl.dialects.peft import keys as peft_keys
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.fields import TARGETING
 from adapterctl.dialects.peft.reading import chosen_name, find_config
 from adapterctl.dialects.peft.updates import Parts
-from adapterctl.errors import Code, InputError, counted
+from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.storage.text import parse_json
 from adapterctl.tensors import views
 from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import TensorRef
+from adapterctl.text import counted
 
 HEADER_CONFIG = "lora_adapter_metadata"
 HEADER_PLACEHOLDERS = "placeholder_modules"
@@ -48,7 +49,7 @@ def read(
     zero_alpha_means_rank: bool = False,
 ) -> Adapter:
     """`needs_plain_keys`: the loader skips a key with a wrapper's or an adapter's name in it."""
-    keys = {source: key for source in checkpoint.tensors if (key := parse_key(source))}
+    keys = {source: key for source in checkpoint.tensors if (key := parse_diffusion_key(source))}
     as_peft = {
         source: peft_keys.Key("update", key.stem, key.role, key.adapter) for source, key in keys.items()
     }
@@ -91,7 +92,7 @@ def _read_header_alpha(checkpoint: Checkpoint, entry: str) -> float | None:
     return alpha if math.isfinite(alpha) else None
 
 
-def _group_by_module(adapter: Adapter, keys: dict[str, Key]) -> dict[str, Parts]:
+def _group_by_module(adapter: Adapter, keys: dict[str, DiffusionKey]) -> dict[str, Parts]:
     modules: dict[str, Parts] = defaultdict(dict)
     for source, tensor in adapter.checkpoint.tensors.items():
         key = keys.get(source)

@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.integrations.gather import full_shape, gathered, group_by_size, is_partitioned
 from adapterctl.integrations.wrappers import find_engine, make_plain_view, require_unmerged
 from adapterctl.tensors.ref import Shape
+from adapterctl.text import counted
 
 
 def load_base_state(model: torch.nn.Module, values: Mapping[str, torch.Tensor], assign: bool) -> None:

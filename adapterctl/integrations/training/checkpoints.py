@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from adapterctl.dialects.dialect import Spelled
-from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, counted
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.integrations.adapters import collect_resumable_tensors, configs, export_config
 from adapterctl.integrations.gather import full_shape
@@ -22,6 +22,7 @@ from adapterctl.storage.files import close_thread_files
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import TensorRef
+from adapterctl.text import counted
 
 # DeepSpeed writes its own checkpoint before any hook runs. These keep the frozen weights out of it.
 _LEAN_DEEPSPEED = {
@@ -118,7 +119,7 @@ class Checkpoints:
         )
         taken = {
             name: {
-                c: layouts.Part(take(tensors), export_config(self._models[c], name))
+                c: layouts.Piece(take(tensors), export_config(self._models[c], name))
                 for c, tensors in parts.items()
             }
             for name, parts in held.items()

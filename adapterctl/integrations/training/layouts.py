@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_checkpoint
-from adapterctl.diagnoses.faults import require_sound
 from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import components, diffusers, standard_names
 from adapterctl.dialects.peft.reading import PEFT
@@ -23,7 +23,7 @@ from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors.ref import TensorRef
 
 
-class Part(NamedTuple):
+class Piece(NamedTuple):
     """What one model holds of an adapter."""
 
     tensors: dict[str, TensorRef]
@@ -52,7 +52,7 @@ def name_models(
     return {component: models}
 
 
-def spell(name: str, parts: Mapping[str, Part], layout: str) -> dict[str, Spelled]:
+def spell(name: str, parts: Mapping[str, Piece], layout: str) -> dict[str, Spelled]:
     """The files of the adapter `name`, by their places in its folder."""
     if layout == "peft":
         return {f"{c}/" if c else "": make_peft_files(*part) for c, part in parts.items()}

@@ -12,8 +12,8 @@ import torch
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import PEFT_PREFIX, parents
-from adapterctl.architectures.base import Base
-from adapterctl.diagnoses.faults import require_sound
+from adapterctl.architectures.part import Part
+from adapterctl.checks.faults import require_sound
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import writing as peft_writing
 from adapterctl.dialects.peft.config import PeftConfig
@@ -148,7 +148,7 @@ def _parse_name(key: str, method: str) -> str:
 def _make_respeller(model: torch.nn.Module, adapter: Adapter, modules: list[str]) -> Callable[[str], str]:
     """From a key saved under any transformers release to the same key for this model."""
     model_type = getattr(getattr(unwrap(model, keep_peft=False), "config", None), "model_type", None)
-    rename = Base(adapter.checkpoint, {"model_type": model_type}, {}).architecture.rename
+    rename = Part(adapter.checkpoint, {"model_type": model_type}, {}).architecture.rename
     live = {rename(module): module for module in modules}
 
     def respell(key: str) -> str:

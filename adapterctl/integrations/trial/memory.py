@@ -10,7 +10,8 @@ import psutil
 import torch
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.errors import AdapterctlError, Code, human_size
+from adapterctl.errors import AdapterctlError, Code
+from adapterctl.text import human_size
 
 _HEADROOM = 1.25
 """For activations, and for the tensors that are being converted while a model loads."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.architectures.base import Base
+from adapterctl.architectures.part import Part
 from adapterctl.quantization.codec import Codec, Settings
 from adapterctl.quantization.decoding import FLOATS, Decoding
 from adapterctl.quantization.grid import Grid
@@ -25,7 +25,7 @@ def decode(decoding: Decoding) -> None:
         decoding.put(name, name, "chatglm-int8", values)
 
 
-def _find_settings(base: Base) -> Settings | None:
+def _find_settings(base: Part) -> Settings | None:
     is_quantized = base.model_type == "chatglm" and as_number(base.config.get("quantization_bit"))
     return base.config if is_quantized else None
 

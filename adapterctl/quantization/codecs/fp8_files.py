@@ -10,9 +10,9 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.names import find_owner
 from adapterctl.architectures.diffusion.registry import is_denoiser_module
+from adapterctl.architectures.part import Part
 from adapterctl.containers.container import Slot
 from adapterctl.quantization.codec import Codec, Settings
 from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE, round_to_e4m3
@@ -33,7 +33,7 @@ _ROOTS = ("model.diffusion_model.", "diffusion_model.", "net.", "model.model.")
 _FORMATS = ("float8_e4m3fn", "float8_e5m2")
 
 
-def _find_settings(base: Base) -> Settings | None:
+def _find_settings(base: Part) -> Settings | None:
     names = [name for name, tensor in base.tensors.items() if tensor.dtype in FP8]
     if base.model_type or not names:
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from adapterctl.architectures.base import Base
+from adapterctl.architectures.part import Part
 from adapterctl.containers.container import Slot
 from adapterctl.containers.gguf.container import list_block_types
 from adapterctl.errors import UnsupportedError
@@ -112,7 +112,7 @@ def decode(decoding: Decoding) -> None:
             decoding.put(name, name, dtype.name, decoding.unclaimed.pop(name))
 
 
-def find_settings(base: Base) -> Settings | None:
+def find_settings(base: Part) -> Settings | None:
     formats = list_block_types(base.checkpoint.header) if base.checkpoint.header else []
     return {"formats": formats} if formats else None
 

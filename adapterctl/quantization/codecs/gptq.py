@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.errors import Code, counted
+from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from adapterctl.quantization.codec import Codec
 from adapterctl.quantization.decoding import FLOATS, Decoding
@@ -12,6 +12,7 @@ from adapterctl.storage.text import as_flag
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array
 from adapterctl.tensors.dtypes import I32, I64
+from adapterctl.text import counted
 
 _BITS = (2, 3, 4, 8)
 _WITHOUT_BIASES = ("llama", "mistral", "mixtral")

@@ -16,9 +16,9 @@ import huggingface_hub as hub
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError
 from huggingface_hub.file_download import _cache_commit_hash_for_specific_revision, repo_folder_name
 
-from adapterctl.errors import first_few
 from adapterctl.storage.files import write_whole
 from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.text import first_few
 
 # from_pretrained never fetches these, and a model is the same without them.
 _DOCUMENT = re.compile(

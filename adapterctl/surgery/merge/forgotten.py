@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from adapterctl.containers.loader_files import TOKENIZER_FILE
 from adapterctl.containers.opening import Source, locate
 from adapterctl.containers.sidecars import list_model_sidecars, list_tokenizer_files
-from adapterctl.errors import Code, InputError, UsageError, counted
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.model_config import LABEL_LAYERS
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.storage.files import Folder
+from adapterctl.text import counted
 
 
 def parse_labels(labels: str | Sequence[str] | None) -> list[str]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.diffusion.names import find_owner
+from adapterctl.architectures.part import Part
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import merge_tiles
-from adapterctl.errors import Code, UnsupportedError, counted
+from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.working import map_with_progress
@@ -21,9 +21,10 @@ from adapterctl.quantization.codecs.fp8_files import MARKER, WEIGHT_SCALES, Whol
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import F8_E4M3
+from adapterctl.text import counted
 
 
-def find_lone_denoiser(base: Base) -> Network | None:
+def find_lone_denoiser(base: Part) -> Network | None:
     models = [] if base.config else find_networks(base, "")
     return next((model for model in models if model.is_denoiser and model.component), None)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.gguf import EMBEDDING
+from adapterctl.architectures.part import Part
 from adapterctl.containers.gguf.header import Entry, Header, make_entry
 from adapterctl.containers.loader_files import TEMPLATE_FILE, TOKENIZER_FILE
 from adapterctl.containers.sidecars import list_adapter_sidecars, list_tokenizer_files
-from adapterctl.errors import Code, UnsupportedError, UsageError, counted
+from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.plan.gguf_model import Tensor, list_tensors, plan_step
 from adapterctl.plan.gguf_tokenizer import edit_tokenizer
@@ -24,6 +24,7 @@ from adapterctl.storage.files import Folder
 from adapterctl.surgery.merge.settings import MergeSettings
 from adapterctl.tensors import ggml
 from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.text import counted
 
 _ROUTERS = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight")
 
@@ -50,7 +51,7 @@ def write_merged_gguf(plan: Plan, model: MergedPart, header: Header, settings: M
 
 
 def _choose_blocks(
-    format: str, tensors: Sequence[Tensor], entries: dict[str, Entry], base: Base, settings: MergeSettings
+    format: str, tensors: Sequence[Tensor], entries: dict[str, Entry], base: Part, settings: MergeSettings
 ) -> dict[str, DType]:
     """Choose the type of each tensor that is to be stored in blocks."""
     wanted = _choose_types(format, tensors, entries, is_language_model=bool(base.origins))

@@ -10,15 +10,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.mistral import PARAMS
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
-from adapterctl.diagnoses.beside import check_overwritten_tables, check_unread_weights
-from adapterctl.diagnoses.effect import check_merge
-from adapterctl.diagnoses.faults import require_sound
-from adapterctl.diagnoses.fit import check_vocabulary
-from adapterctl.diagnoses.merged import check_already_merged
+from adapterctl.checks.beside import check_overwritten_tables, check_unread_weights
+from adapterctl.checks.effect import check_merge
+from adapterctl.checks.faults import require_sound
+from adapterctl.checks.fit import check_vocabulary
+from adapterctl.checks.merged import check_already_merged
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import as_error, log, note, warn
@@ -110,7 +110,7 @@ def _heed_doubts(
     log(doubt if doubt.severity == "note" else doubt.with_severity("warning") for doubt in doubts)
 
 
-def _take_trained_config(target: Target) -> Base:
+def _take_trained_config(target: Target) -> Part:
     """LLaVA adds a projector to a text-only base, and saves the whole model's config with the adapter."""
     part = target.part
     for adapter in target.adapters:
@@ -167,12 +167,12 @@ def _start_engine(
     with join_group(settings.destination.distributed) as group:
         if group.size > 1:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Read when DeepSpeed is imported, as peft may do.
-        from adapterctl.integrations.engine.merging import bind_with_peft, make_repeatable
-        from adapterctl.integrations.engine.store import PartitionedStore, Store
+        from adapterctl.integrations.model_engine.memory import LayerMemory, PartitionedMemory
+        from adapterctl.integrations.model_engine.merging import bind_with_peft, make_repeatable
 
         def bind_layers(own: Sequence[Adapter], lookup: Lookup) -> list[Binding]:
             partitions = not settings.destination.dry_run and importlib.util.find_spec("deepspeed")
-            store = PartitionedStore(group) if group.size > 1 and partitions else Store()
+            store = PartitionedMemory(group) if group.size > 1 and partitions else LayerMemory()
             return bind_with_peft(
                 own, weights, lookup, store, lookup.base.trusts_code, settings.ignored_fields
             )

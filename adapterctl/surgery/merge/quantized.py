@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
-from adapterctl.architectures.base import Base
 from adapterctl.architectures.language.experts import FUSED
 from adapterctl.architectures.language.linear_layers import Layers, find_expert_lists, sort_layers
+from adapterctl.architectures.part import Part
 from adapterctl.compute.measure import total
 from adapterctl.compute.quantizing import measure_error_beside_update
-from adapterctl.errors import Code, UnsupportedError, UsageError, counted, first_few
+from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.execution.threads import parallel_map
 from adapterctl.plan.merged_model import MergedPart
@@ -28,12 +28,13 @@ from adapterctl.surgery.merge.fp8_files import find_lone_denoiser, quantize_file
 from adapterctl.surgery.merge.residual import is_recomputable
 from adapterctl.surgery.merge.settings import MergeSettings
 from adapterctl.tensors import views
+from adapterctl.text import counted, first_few
 
 _BITSANDBYTES_NAME = re.compile(r"bnb-[48]bit|[-_]nf4\b", re.IGNORECASE)
 _MEASURED_WEIGHTS = 64
 
 
-def restore_as_trained(base: Base, adapters: Sequence[Adapter], settings: MergeSettings) -> Base:
+def restore_as_trained(base: Part, adapters: Sequence[Adapter], settings: MergeSettings) -> Part:
     """Give `base` the weights that QLoRA training saw, if `--as-quantized` asks for that."""
     formats = ", ".join(list_formats(base))
     for adapter in adapters:
@@ -65,7 +66,7 @@ def restore_as_trained(base: Base, adapters: Sequence[Adapter], settings: MergeS
     return replace(base, tensors=base.tensors | restored)
 
 
-def _list_quantized_in_training(base: Base, adapters: Sequence[Adapter]) -> list[str]:
+def _list_quantized_in_training(base: Part, adapters: Sequence[Adapter]) -> list[str]:
     layers = sort_layers(base, {n: t.shape for n, t in base.tensors.items() if t.dtype.is_float and t.numel})
     names = list(layers.linear.values())
     if base.model_type == "falcon":  # Its layers are of a subclass of Linear, which transformers 4 quantized.
@@ -145,7 +146,7 @@ class _Choice(NamedTuple):
     """Those of them that a user would expect to be quantized."""
 
 
-def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Base, encoder: Encoder) -> _Choice:
+def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Part, encoder: Encoder) -> _Choice:
     # Each group is quantized whole or not at all.
     groups = {module: [name] for module, name in layers.linear.items()}
     if encoder.takes_experts:
@@ -180,7 +181,7 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Base, encode
     return _Choice(weights, encoder, sorted(skipped), left)
 
 
-def _protect_scale(step: Step, base: Base, encoder: Encoder) -> Step:
+def _protect_scale(step: Step, base: Part, encoder: Encoder) -> Step:
     """The FP8 loader takes a tensor called `scale` for a weight's own, unless it has its name in memory."""
     if not (encoder.takes_experts and step.name.endswith(".scale")):
         return step
@@ -188,7 +189,7 @@ def _protect_scale(step: Step, base: Base, encoder: Encoder) -> Step:
     return replace(step, slots=(step.slots[0]._replace(name=name),))
 
 
-def _take_experts_apart(whole: list[Step], layers: Layers, base: Base) -> list[Step]:
+def _take_experts_apart(whole: list[Step], layers: Layers, base: Part) -> list[Step]:
     """Llama 4 stores its experts as [experts, in, out], and loads them from bitsandbytes as linear layers."""
     steps = []
     for step in whole:
@@ -215,7 +216,7 @@ def _take_experts_apart(whole: list[Step], layers: Layers, base: Base) -> list[S
     return steps
 
 
-def _as_linear(step: Step, base: Base, encoder: Encoder) -> Merge | None:
+def _as_linear(step: Step, base: Part, encoder: Encoder) -> Merge | None:
     """The step's work on the weight as [out, in], which is how quantized layers hold it."""
     merge = step.merge or Merge(step.source, (), step.source.dtype)
     if len(merge.source.shape) != 2 or not step.name.endswith(".weight"):
@@ -235,7 +236,7 @@ def _module(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def _list_skipped(layers: Layers, left: list[str], base: Base) -> set[str]:
+def _list_skipped(layers: Layers, left: list[str], base: Part) -> set[str]:
     # Other loaders go by the names in the files.
     stored = {base.architecture.add_prefix(name): own for name, own in base.architecture.stored.items()}
     skipped = {*layers.others, *left}

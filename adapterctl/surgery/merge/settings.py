@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.gguf import EMBEDDING, require_known
+from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.diagnoses.faults import require_sound
-from adapterctl.diagnoses.finding import as_argument, command_line
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.execution.destination import Destination
@@ -19,6 +18,7 @@ from adapterctl.quantization.codecs import gguf
 from adapterctl.storage.files import Folder
 from adapterctl.surgery.merge.residual import is_recomputable
 from adapterctl.tensors.dtypes import DType
+from adapterctl.text import as_argument, command_line
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,120 @@
+"""Findings about what an adapter brings besides its updates."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.binding.bind import Binding
+from adapterctl.binding.lookup import Lookup
+from adapterctl.compute.audit import is_rounding_of
+from adapterctl.compute.distance import measure_tensor_distance
+from adapterctl.containers.opening import has_weights, open_in
+from adapterctl.containers.sharded.folders import find_shards, open_shards
+from adapterctl.containers.sidecars import list_unread_weights
+from adapterctl.dialects.peft.companions import COMPANIONS, open_companions
+from adapterctl.errors import AdapterctlError, Code
+from adapterctl.errors.findings import Finding
+from adapterctl.storage.files import Folder
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.text import counted
+
+_OPTIMIZER_NAME = "optimizer.pt"
+_UNDER_LAYER = ".base_layer.weight"
+
+
+def check_unread_weights(adapter: Adapter) -> Iterator[Finding]:
+    """Weights that were trained with the adapter, and that loading it would not bring back."""
+    if not any(name.startswith("adapter_model.") for name in adapter.checkpoint.shards):
+        return
+    if names := [name for name in list_unread_weights(adapter.checkpoint) if name not in COMPANIONS]:
+        message = f"weights beside it are not part of the adapter: {', '.join(names)}"
+        hint = "If they were trained with it, as a value head is, your own code must load them."
+        yield Finding(Code.UNREAD_WEIGHTS, adapter.label, message, hint=hint)
+    elif adapter.method == "LORA" and not adapter.faults and (lost := _find_unsaved_shapes(adapter)):
+        yield Finding(
+            Code.TRAINED_TENSORS_LOST,
+            adapter.label,
+            f"its optimizer state shows that the run trained {counted(lost.total(), 'tensor')} that it lacks",
+            [f"{count} of shape {list(shape)}" for shape, count in lost.items()],
+            "peft saves only the adapter, and no tower or layer that was unfrozen beside it. `adapterctl "
+            "extract` recovers them from DeepSpeed's shards. Without those, train again with "
+            "live.prepare_lora_llm, or with the layers in modules_to_save.",
+        )
+
+
+def _find_unsaved_shapes(adapter: Adapter) -> Counter[Shape]:
+    """An optimizer's file has no names, so shapes are compared. Empty wherever that cannot tell."""
+    checkpoint, trained = adapter.checkpoint, Counter[Shape]()
+    if checkpoint.folder and checkpoint.owns_folder:
+        with contextlib.suppress(AdapterctlError):  # The adapter does not depend on these files.
+            trained.update(_read_trained_shapes(checkpoint.folder))
+    if not trained:
+        return trained
+    files = (checkpoint, *open_companions(checkpoint).values())
+    saved = Counter(tensor.shape for file in files for tensor in file.tensors.values())
+    # No shape is shared if the optimizer flattens or projects its state.
+    return trained - saved if trained & saved else Counter()
+
+
+def _read_trained_shapes(folder: Folder) -> list[Shape]:
+    step = find_shards(folder)
+    others = [name for name in folder.folders() if name != step and has_weights(folder.sub(name))]
+    if others or any(map(folder.has, ("model.safetensors", "pytorch_model.bin"))):
+        return []  # Further adapters or layers, which may hold the rest.
+    if step is not None:
+        shards = open_shards(folder, step, folder.label)
+        return [shards.tensors[name].shape for name in shards.trainable or () if name in shards.tensors]
+    moments = open_in(folder, _OPTIMIZER_NAME).tensors if folder.has(_OPTIMIZER_NAME) else {}
+    return [
+        t.shape for name, t in moments.items() if name.endswith((".exp_avg", ".state1", ".momentum_buffer"))
+    ]
+
+
+def check_overwritten_tables(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+    """peft saves the frozen embedding and head with some adapters, which undoes any later change to them."""
+    tables = set(lookup.base.architecture.embeddings)
+    frozen = {
+        saved.source: (saved.tensor, own, _estimate_noise(name, lookup))
+        for name, saved in binding.saved.items()
+        if saved.role == "base" and not saved.companion and (own := lookup.tensors.get(name)) is not None
+        if name in tables
+        or lookup.base.architecture.is_token_head(name)
+        or saved.source.endswith(_UNDER_LAYER)
+        if len(own.shape) > 1 and own.shape[1:] == saved.tensor.shape[1:]
+    }
+    if not frozen or binding.adapter.holds_base:
+        return
+    distances = {key: far for key, tables in sorted(frozen.items()) if (far := _compare_old_rows(*tables))}
+    if not distances:
+        return
+    if all(frozen[key][0].shape == frozen[key][1].shape for key in distances):
+        flags = " ".join(f"--exclude {shlex.quote(glob.escape(key))}" for key in distances)
+        hint = f"If the base was changed after training, as by another merge, keep its own with {flags}"
+    else:
+        hint = "Unless training changed it, this is not the base that the adapter was trained on."
+    share = f"{100 * max(distances.values()):.3g}%"
+    message = f"it saves an embedding that differs from the base's by {share}, and takes its place"
+    finding = Finding(Code.EMBEDDING_REPLACED, binding.adapter.label, message, hint=hint)
+    # A table outside peft's layers may have been unfrozen and trained.
+    yield finding if any(key.endswith(_UNDER_LAYER) for key in frozen) else finding.with_severity("note")
+
+
+def _estimate_noise(name: str, lookup: Lookup) -> float:
+    tied = next((tie.members for tie in lookup.ties if name in tie.members), [name])
+    return max(map(lookup.base.estimate_block_noise, tied))
+
+
+def _compare_old_rows(saved: TensorRef, own: TensorRef, noise: float) -> float:
+    """Over the rows that both have, since the vocabulary may have been resized. Rounding does not count."""
+    shape = (min(saved.rows, own.rows), *own.shape[1:])
+    saved, own = views.window(saved, 0, shape), views.window(own, 0, shape)
+    if is_rounding_of(saved, own) or is_rounding_of(own, saved):
+        return 0.0
+    distance = measure_tensor_distance(saved, own, 0, 0).relative
+    return 0.0 if distance <= noise else distance

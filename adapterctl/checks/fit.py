@@ -1,0 +1,163 @@
+"""Findings about an adapter that binds to its base: will the loader find it, and will it have an effect?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.names import layer_of, parents, pattern_of
+from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.language.experts import expert_module
+from adapterctl.architectures.language.moves import side_of
+from adapterctl.binding import parameters
+from adapterctl.binding.bind import Binding
+from adapterctl.binding.loaded_names import find_loaded_names
+from adapterctl.binding.lookup import Lookup
+from adapterctl.checks.faults import offer
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.sidecars import list_adapter_sidecars
+from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.errors import Code
+from adapterctl.errors.findings import Finding
+from adapterctl.plan.tokenizer import Tokenizer
+from adapterctl.storage.text import as_number
+from adapterctl.text import as_argument, counted
+
+
+def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str, str]:
+    """The names that the loader would not find, with those that it would."""
+    adapter = binding.adapter
+    if not adapter.dialect.loaded_by_peft or not lookup.base.model_type:
+        return {}
+    task = adapter.config.get("task_type")
+    loaded = find_loaded_names(lookup, adapter, binding.names)
+    config = PeftConfig(adapter.config, adapter.label)
+    outline = lookup.base.architecture.outline
+    peft_renames = outline is not None and outline.peft_renames
+    wrong = {}
+    for name, target in binding.names.items():
+        right = loaded.module(target) if name in adapter.updates else loaded.tensor(target)
+        # vLLM and llama.cpp read every generation of names.
+        follows_renames = runtime in ("vllm", "llama.cpp") or (
+            name in adapter.updates and peft_renames and config.targets(right)
+        )
+        renamed = lookup.memory_name(name) if follows_renames or expert_module(name) else name
+        # With no task, the class may be the bare backbone or have a head, whatever the base's config names.
+        either_class = task in (None, "FEATURE_EXTRACTION") and _differ_by_backbone(renamed, right, adapter)
+        if right not in (name, renamed) and not either_class:
+            wrong[name] = right
+    return wrong
+
+
+def check_names(binding: Binding, lookup: Lookup, runtime: str | None) -> Iterator[Finding]:
+    adapter = binding.adapter
+    if wrong := find_misplaced(binding, lookup, runtime):
+        finding = Finding(
+            Code.WRONG_NAMES,
+            adapter.label,
+            f"{len(wrong):,} of its {counted(len(binding.names), 'name')} are not those of "
+            f"{lookup.base.label} in memory, so the loader would skip them",
+            [f"{name} should be {right}" for name, right in wrong.items()],
+            "Write a copy under the base's names:",
+        )
+        yield offer(finding, adapter, "remap-keys", "--base", as_argument(lookup.base.label))
+    elif adapter.configured_modules and not adapter.faults and not binding.faults:
+        yield from _check_missing_modules(binding, lookup)
+
+
+def check_orientation(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+    adapter = binding.adapter
+    fused = {binding.names[name]: u for name, u in adapter.parameters().items()}
+    current = parameters.written_transposed(parameters.CURRENT_ORIENTATION, lookup)
+    turned = [
+        name
+        for name, update in fused.items()
+        if update.experts > 1 and parameters.orientation(name, fused, lookup) != current
+    ]
+    if turned and parameters.keeps_file_orientation(lookup):
+        message = (
+            "its expert factors have the orientation of an older peft, which peft 0.19.1 and later misread"
+        )
+        finding = Finding(Code.OLD_ORIENTATION, adapter.label, message, turned, "Turn them round:")
+        yield offer(
+            finding, adapter, "remap-keys", "--base", as_argument(lookup.base.label), "--experts", "fused"
+        )
+
+
+def check_vocabulary(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+    tables = lookup.base.architecture.embeddings
+    tokens = _count_tokens(binding.adapter.checkpoint) if tables else 0
+    if not tokens:
+        return
+    tied = [name for tie in lookup.ties if tables[0] in tie.members for name in tie.members]
+    saved = [binding.saved[name].tensor for name in (tables[0], *tied) if name in binding.saved]
+    rows = (saved[0] if saved else lookup.tensors[tables[0]]).rows
+    # Some published tokenizers have more entries than their own model has rows.
+    if tokens > rows and tokens > _count_tokens(lookup.base.checkpoint):
+        yield Finding(
+            Code.VOCABULARY_MISMATCH,
+            binding.adapter.label,
+            f"its tokenizer has {tokens:,} tokens, and the embedding it would run with has {rows:,} rows",
+            hint="The rows for the added tokens were not saved. Run `adapterctl extract` on a full "
+            "checkpoint, or pass the resized base that training used.",
+        )
+
+
+def _differ_by_backbone(name: str, right: str, adapter: Adapter) -> bool:
+    mapped = adapter.config.get("auto_mapping")
+    trained_as = str(mapped.get("base_model_class")) if isinstance(mapped, dict) else ""
+    is_bare = adapter.config.get("task_type") or (trained_as.endswith("Model") and "Head" not in trained_as)
+    return (
+        name == right.partition(".")[2] if is_bare else bool(trained_as) and right == name.partition(".")[2]
+    )
+
+
+def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+    """Modules that the config promises, the base has, and the file lacks."""
+    adapter = binding.adapter
+    config = PeftConfig(adapter.config, adapter.label)
+    loaded = find_loaded_names(lookup, adapter, binding.names)
+    present = {loaded.module(binding.names[module]) for module in adapter.updates}
+    patterns = {pattern_of(module) for module in present}
+    # Layers past the stated count, such as DeepSeek's for multi-token prediction, are not built.
+    counts = [as_number(part.get("num_hidden_layers")) for part in text_configs(lookup.base.config)]
+    built = max(filter(None, counts), default=float("inf"))
+    modules = sorted(m for m in loaded.modules if side_of(m) == "tower" or (layer_of(m) or 0) < built)
+    explicit = config.values.get("target_modules") not in (None, "all-linear")
+    lacking = [
+        module
+        for module in modules
+        if explicit
+        and adapter.method != "ADALORA"
+        and module not in present
+        and pattern_of(module) in patterns
+        if config.targets(module) and not config.saved_module(f"{module}.weight")
+    ]
+    if lacking:
+        yield Finding(
+            Code.MISSING_MODULES,
+            adapter.label,
+            f"target_modules selects {counted(len(lacking), 'module')} of the base that the file lacks",
+            lacking,
+            "The save may be incomplete, as when one stage of a pipeline wrote it. They stay untrained.",
+        )
+    held = {module for name in adapter.saved for module in parents(loaded.tensor(binding.names[name]))}
+    own = {loaded.tensor(lookup.memory_name(name)).rpartition(".")[0] for name in lookup.base.tensors}
+    endings = tuple(config.names("modules_to_save"))
+    if absent := [
+        module
+        for module in modules
+        if module.endswith(endings) and module in own and module not in held and loaded.has_layer(module)
+    ]:
+        yield Finding(
+            Code.MISSING_HEAD,
+            adapter.label,
+            f"modules_to_save promises {counted(len(absent), 'trained module')} that the file lacks",
+            absent,
+            "Run `adapterctl extract` on a full checkpoint of the run.",
+        )
+
+
+def _count_tokens(checkpoint: Checkpoint) -> int:
+    """One more than the highest token id beside a checkpoint, or 0 with no tokenizer there."""
+    return Tokenizer(list_adapter_sidecars(checkpoint).files).size

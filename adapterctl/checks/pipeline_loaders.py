@@ -1,0 +1,133 @@
+"""What diffusers or ComfyUI would refuse, skip or apply at another scale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.diffusion.components import get_component, is_transformer
+from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.checks.faults import offer
+from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.diffusion import comfy, diffusers
+from adapterctl.dialects.diffusion.components import list_modules
+from adapterctl.dialects.diffusion.families import list_families
+from adapterctl.dialects.diffusion.loaders import (
+    Written,
+    describe_spellings,
+    is_read_by_comfy,
+    list_skipped_by_diffusers,
+)
+from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
+from adapterctl.dialects.diffusion.standard_names import standardise_names
+from adapterctl.errors import AdapterctlError, Code
+from adapterctl.errors.findings import Finding
+from adapterctl.text import as_argument, counted
+
+LOADERS = {"diffusers": diffusers.DIALECT, "comfy": comfy.DIALECT}
+
+
+def check_loader(
+    loader: str | None, read: Adapter, families: tuple[str, ...], base: str | None
+) -> Iterator[Finding]:
+    """`families` are those that a base has settled. With no `loader`, one of the two must read each key."""
+    adapter = standardise_names(replace(read, families=families or read.families), by_base=bool(families))
+    family, spellings = next(iter(list_families(adapter)), None), list(describe_spellings(adapter))
+    if loader is None:
+        findings = _check_either(adapter, family, spellings)
+    else:
+        findings = (_check_comfy if loader == "comfy" else _check_diffusers)(adapter, family, spellings)
+    for finding in findings:
+        yield finding if finding.hint else _offer_conversion(finding, adapter, loader or "comfy", base)
+
+
+def _check_diffusers(
+    adapter: Adapter, family: Denoiser | None, spellings: list[Written]
+) -> Iterator[Finding]:
+    try:
+        diffusers.write(adapter, WriteOptions())
+    except AdapterctlError as error:
+        reason = error.message.rpartition("for diffusers: ")[2]
+        yield Finding(Code.RUNTIME_REFUSES, adapter.label, reason, error.details, error.hint)
+        return
+    if skipped := list_skipped_by_diffusers(spellings, family):
+        yield _describe_skipped(adapter, skipped, "diffusers would skip, refuse or misread")
+    elif HEADER_CONFIG not in adapter.checkpoint.metadata and not (family and family.header_alpha):
+        yield from _check_scales(adapter, spellings, "diffusers")
+        alphas = {u.plain_alpha for name, u in adapter.updates.items() if get_component(name) == "unet"}
+        if len(alphas) > 1 and any(written.has("alpha") for written in spellings):
+            message = "diffusers gives all modules of a UNet the most common alpha, and these have several"
+            yield Finding(Code.SCALE_IGNORED, adapter.label, message)
+
+
+def _check_comfy(adapter: Adapter, family: Denoiser | None, spellings: list[Written]) -> Iterator[Finding]:
+    if family is None or family.comfy_reads is None:
+        message = f"it is not known which names ComfyUI has for {family.title if family else 'its model'}"
+        yield Finding(
+            Code.UNKNOWN_FAMILY,
+            adapter.label,
+            message,
+            [],
+            "Try it there, and watch the log for unloaded keys.",
+        ).with_severity("warning")
+    elif skipped := [written for written in spellings if not is_read_by_comfy(written, family)]:
+        yield _describe_skipped(adapter, skipped, f"ComfyUI would skip in a model of {family.title}")
+        return
+    if whole := [
+        saved.source for saved in adapter.saved.values() if not saved.source.endswith(".set_weight")
+    ]:
+        yield Finding(
+            Code.RUNTIME_IGNORES, adapter.label, "ComfyUI would skip the tensors that it saves whole", whole
+        )
+    yield from _check_scales(adapter, spellings, "ComfyUI")
+
+
+def _check_either(adapter: Adapter, family: Denoiser | None, spellings: list[Written]) -> Iterator[Finding]:
+    """The makers' code reads native names, and LyCORIS its own prefix, so those have a loader in any case."""
+    if family is None or not list_modules(adapter):
+        return
+    skipped = [
+        written
+        for written in list_skipped_by_diffusers(spellings, family)
+        if is_transformer(get_component(written.module))
+        and written.prefix != "lycoris_"
+        and written.ending.startswith("lora_down")
+        and not family.list_rules_for_native(written.path)
+        and not is_read_by_comfy(written, family)
+    ]
+    if skipped:
+        yield _describe_skipped(adapter, skipped, f"neither diffusers nor ComfyUI reads for {family.title}")
+
+
+def _check_scales(adapter: Adapter, spellings: list[Written], loader: str) -> Iterator[Finding]:
+    scales = {
+        written.module: adapter.updates[written.module].scale
+        for written in spellings
+        if not written.has("alpha")
+    }
+    if lost := [
+        f"{module} has scale {scale:g}" for module, scale in scales.items() if scale not in (None, 1)
+    ]:
+        message = f"{loader} does not read the alpha of {counted(len(lost), 'module')}, and would use scale 1"
+        yield Finding(Code.SCALE_IGNORED, adapter.label, message, lost)
+
+
+def _describe_skipped(adapter: Adapter, skipped: list[Written], clause: str) -> Finding:
+    keys = list(dict.fromkeys(adapter.updates[written.module].sources[0] for written in skipped))
+    return Finding(
+        Code.RUNTIME_IGNORES,
+        adapter.label,
+        f"it has keys for {counted(len(keys), 'module')} that {clause}",
+        keys,
+    )
+
+
+def _offer_conversion(finding: Finding, adapter: Adapter, to: str, base: str | None) -> Finding:
+    try:
+        LOADERS[to].write(adapter, WriteOptions())
+    except AdapterctlError as error:
+        finding.hint = error.hint
+        return finding
+    finding.hint = "Convert it:"
+    return offer(finding, adapter, "remap-keys", "--to", to, *(("--base", as_argument(base)) if base else ()))

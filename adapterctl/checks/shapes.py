@@ -1,0 +1,137 @@
+"""A whole model's config.json against the shapes of its tensors, without building the model."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.language.moves import side_of
+from adapterctl.binding.lookup import Lookup
+from adapterctl.errors import Code
+from adapterctl.errors.findings import Finding
+from adapterctl.text import counted
+
+_LAYER = re.compile(r"((?:\w+\.)*?(?:layers|layer|h|blocks|block))\.(\d{1,9})\.(.+)")
+_SPELLINGS = {
+    "hidden_size": ("hidden_size", "n_embd", "d_model"),
+    "num_hidden_layers": ("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
+}
+_UNUSUAL = {
+    "vocab_size": (
+        *("cpmant", "csm", "inkling2", "inkling2_loop", "inkling2_loop_text", "inkling2_text"),
+        *("kyutai_speech_to_text", "mllama", "molmo2", "molmo2_text", "moshi", "qwen2_5_omni"),
+    ),
+    "num_hidden_layers": ("dory",),
+    "num_attention_heads × head_dim": ("musicflamingo",),
+    "num_key_value_heads × head_dim": ("inkling_text", "musicflamingo"),
+    "tensors": ("colmodernvbert", "modernbert", "modernbert-decoder", "modernvbert", "pe_audio", "zaya"),
+}
+"""By field, the families in which it means something else. A test finds them among all of transformers'."""
+
+
+def check_shapes(lookup: Lookup) -> Iterator[Finding]:
+    base = lookup.base
+    # Of a family that transformers does not describe, the fields may mean anything.
+    severity = "error" if base.architecture.outline and not base.config.get("auto_map") else "warning"
+    problems = {
+        text: field
+        for field, text in list_contradictions(lookup)
+        if base.model_types.isdisjoint(_UNUSUAL.get(field, ()))
+    }
+    if stale := [text for text, field in problems.items() if field != "tensors"]:
+        hint = "Use the config.json that was saved with these weights, or correct these fields."
+        finding = Finding(
+            Code.STALE_CONFIG, base.label, "its config.json does not describe its tensors", stale, hint
+        )
+        yield finding if severity == "error" else finding.with_severity("warning")
+    if lost := [text for text, field in problems.items() if field == "tensors"]:
+        message = f"it lacks {counted(len(lost), 'tensor')}, which loaders would fill with random values"
+        finding = Finding(Code.TENSOR_LOST, base.label, message, lost, "Save or download the model again.")
+        yield finding if severity == "error" else finding.with_severity("warning")
+
+
+def list_contradictions(lookup: Lookup) -> Iterator[tuple[str, str]]:
+    """Each field that disagrees with the tensors, or `tensors` for one that is missing, with the evidence."""
+    config: dict[str, Any] = {}
+    for part in text_configs(lookup.base.config):
+        config |= part
+    yield from _check_tables(lookup, config)
+    stacks: dict[str, dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for name in lookup.stored:
+        if side_of(name) != "tower" and (found := _LAYER.fullmatch(name)):
+            stacks[found[1]][int(found[2])][found[3]] = name
+    # With several stacks, or outside language models, only the model's code knows which field counts what.
+    if len(stacks) == 1 and lookup.base.architecture.embeddings and "vocab_size" in config:
+        stem, layers = stacks.popitem()
+        yield from _check_depth(stem, layers, config)
+        yield from _check_widths(lookup, layers[min(layers)], config)
+
+
+def _check_tables(lookup: Lookup, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    architecture = lookup.base.architecture
+    outline = architecture.outline
+    for table in architecture.embeddings[:1]:
+        yield from _compare(lookup, table, 0, "vocab_size", _read_size(config, "vocab_size"))
+    if outline is None or [outline.name] != lookup.base.config.get("architectures"):
+        return
+    if outline.head and (head := f"{architecture.head}.weight") not in lookup.stored:
+        yield "tensors", f"{head}, although the config does not tie it to the embedding"
+    elif outline.head:
+        yield from _compare(lookup, lookup.stored[head], 0, "vocab_size", _read_size(config, "vocab_size"))
+    labels = lookup.base.config.get("id2label")
+    if outline.labels and (head := f"{outline.labels}.weight") not in lookup.stored:
+        yield "tensors", f"{head}, the head of a {outline.name}"
+    elif outline.labels and isinstance(labels, dict):
+        yield from _compare(lookup, lookup.stored[head], 0, "the length of id2label", len(labels))
+
+
+def _check_depth(
+    stem: str, layers: dict[int, dict[str, str]], config: dict[str, Any]
+) -> Iterator[tuple[str, str]]:
+    stated = _read_size(config, "num_hidden_layers")
+    # transformers skips the layers that some checkpoints have for predicting further tokens.
+    spare = _read_size(config, "num_nextn_predict_layers") or 0
+    if stated and not (stated <= len(layers) <= stated + spare and max(layers) == len(layers) - 1):
+        yield "num_hidden_layers", f"the config has {counted(stated, 'layer')}, and {stem} has {len(layers)}"
+    for number, layer in layers.items():
+        others = [set(other) for other in layers.values() if other is not layer]
+        if others and all(layer.keys() < other for other in others):
+            yield from (
+                ("tensors", f"{stem}.{number}.{n}") for n in sorted(set.intersection(*others) - set(layer))
+            )
+
+
+def _check_widths(lookup: Lookup, layer: dict[str, str], config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    hidden, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
+    shared, width = _read_size(config, "num_key_value_heads"), _read_size(config, "head_dim")
+    width = width or (hidden and heads and hidden // heads)
+    # Latent and hybrid attention have heads of several sizes, each in a field of its own.
+    if any(re.search(r"\w_head_dim|_lora_rank|linear_\w*heads", field) for field in config):
+        width = None
+    expected = (
+        ("self_attn.q_proj.weight", 1, "hidden_size", hidden),
+        ("self_attn.o_proj.weight", 1, "num_attention_heads × head_dim", heads and width and heads * width),
+        ("self_attn.k_proj.weight", 0, "num_key_value_heads × head_dim", shared and width and shared * width),
+        ("mlp.down_proj.weight", 1, "intermediate_size", _read_size(config, "intermediate_size")),
+    )
+    for name, axis, field, size in expected:
+        if name in layer:
+            yield from _compare(lookup, lookup.stored[layer[name]], axis, field, size)
+    if hidden and hidden not in lookup.sizes and "self_attn.q_proj.weight" not in layer:
+        yield "hidden_size", f"hidden_size is {hidden:,}, and no tensor has that size"
+
+
+def _compare(
+    lookup: Lookup, stored: str, axis: int, field: str, size: int | None
+) -> Iterator[tuple[str, str]]:
+    shape = lookup.tensors[stored].shape
+    if size and len(shape) == 2 and shape[axis] != size:
+        yield field, f"{field} is {size:,}, and {stored} is {list(shape)}"
+
+
+def _read_size(config: dict[str, Any], field: str) -> int | None:
+    values = (config.get(spelling) for spelling in _SPELLINGS.get(field, (field,)))
+    return next((value for value in values if isinstance(value, int)), None)

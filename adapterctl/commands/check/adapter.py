@@ -1,0 +1,126 @@
+"""Everything that is wrong with one adapter, alone and against its base."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.selection import Selection
+from adapterctl.binding.bind import Binding
+from adapterctl.binding.lookup import Lookup
+from adapterctl.checks.beside import check_overwritten_tables, check_unread_weights
+from adapterctl.checks.effect import check_effect, find_merge_obstacles
+from adapterctl.checks.faults import defer_repairs, explain, offer
+from adapterctl.checks.fit import check_names, check_orientation, check_vocabulary, find_misplaced
+from adapterctl.checks.merged import check_already_merged, warn_maybe_merged
+from adapterctl.checks.pipeline_loaders import LOADERS, check_loader
+from adapterctl.checks.rounding import check_rounding, find_working_dtype
+from adapterctl.checks.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank
+from adapterctl.checks.values import find_value_faults
+from adapterctl.commands.check.options import CheckOptions
+from adapterctl.commands.check.report import Checked
+from adapterctl.commands.load_prefix.inputs import open_inputs
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.peft.fields import PROMPT_METHODS
+from adapterctl.errors import AdapterctlError, Code, InputError
+from adapterctl.errors.findings import Finding, convert_error, keep_log, log
+from adapterctl.models.model import open_base
+from adapterctl.plan.merged_model import fold_bindings
+from adapterctl.surgery.receipts import find_held_weight, hash_adapter, review_receipt
+from adapterctl.surgery.targets import bind_everywhere
+
+
+def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
+    entry = Checked(adapter.label, adapter.name, len(adapter.updates))
+    findings = [*explain(adapter), *check_unread_weights(adapter)]
+    if not options.headers_only:
+        findings += explain(adapter, find_value_faults(adapter))
+    bound = []
+    if options.base is not None and adapter.method in PROMPT_METHODS:
+        findings += _check_prompt(adapter, options)
+    elif options.base is not None:
+        try:
+            bound = bind_everywhere(
+                adapter, open_base(options.base, [adapter], options.revision, options.trust_remote_code)
+            )
+        except InputError as error:
+            if error.code != Code.WRONG_FAMILY:
+                raise
+            findings.append(convert_error(adapter.label, error))
+    for lookup, binding in bound:
+        findings += _check_binding(binding, lookup, options)
+        found = binding.names.keys() & binding.adapter.updates.keys()
+        entry.bound = (entry.bound or 0) + len(found - find_misplaced(binding, lookup, options.for_).keys())
+    if options.base is None and adapter.dialect.may_be_merged and adapter.saved:
+        findings.append(warn_maybe_merged(adapter.label))
+    if options.for_ in LOADERS or (bound and not options.for_ and adapter.dialect.for_diffusion):
+        families = bound[0][1].adapter.families if bound else ()
+        findings += check_loader(options.for_, adapter, families, str(options.base) if bound else None)
+    if options.for_ in LOADERS:
+        findings = [finding for finding in findings if finding.code != Code.WRAPPED_KEYS]
+    elif options.for_:
+        findings += check_runtime(
+            options.for_, Subject(adapter, bound[0] if bound else None, not options.headers_only)
+        )
+        entry.max_lora_rank = find_vllm_max_lora_rank(adapter) if options.for_ == "vllm" else None
+    elif (scales := find_special_scales(adapter)) and any(u.scale != 1 for u in adapter.updates.values()):
+        message = "its scale is not alpha over rank, which some loaders assume"
+        finding = Finding(Code.SPECIAL_SCALE, adapter.label, message, scales, "To make all loaders agree:")
+        findings.append(offer(finding, adapter, "remap-keys", "--fold-scale"))
+    defer_repairs(findings)
+    log(findings)
+    return entry
+
+
+def _check_prompt(adapter: Adapter, options: CheckOptions) -> Iterator[Finding]:
+    if any(fault.code == Code.WRAPPED_KEYS for fault in adapter.faults):
+        return
+    try:
+        open_inputs(adapter.label, options.base, ReadOptions(), options.revision, Selection())
+    except AdapterctlError as error:
+        if error.code.startswith(("hub-", Code.NOT_FOUND)):
+            raise
+        yield convert_error(adapter.label, error)
+
+
+def _check_receipt(adapter: Adapter, lookup: Lookup) -> Iterator[Finding]:
+    history = review_receipt(lookup.base.checkpoint)
+    if history and (held := find_held_weight(history, hash_adapter(adapter))):
+        message = (
+            f"the receipt of {lookup.base.label} shows that it holds this adapter already, at weight {held:g}"
+        )
+        hint = "On that model, the adapter would apply once more. Use the original base."
+        yield Finding(Code.ALREADY_MERGED, adapter.label, message, hint=hint).with_severity("warning")
+
+
+def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> Iterator[Finding]:
+    adapter = binding.adapter
+    for finding in explain(adapter, binding.faults, lookup.base.label):
+        # These stop a merge, not a loader.
+        yield (
+            finding.with_severity("note")
+            if finding.code in (Code.MISSING_BIAS, Code.AMBIGUOUS_ORIENTATION, Code.MIXED_LAYERS)
+            else finding
+        )
+    if binding.faults:
+        return
+    yield from check_names(binding, lookup, options.for_)
+    yield from check_orientation(binding, lookup)
+    yield from check_effect(binding, lookup, not options.headers_only)
+    if options.headers_only:
+        return
+    yield from check_vocabulary(binding, lookup)
+    if not options.for_:  # Whether a runtime reads a saved table at all is a finding of its own.
+        yield from (found for found in check_overwritten_tables(binding, lookup) if found.severity != "note")
+    yield from check_already_merged(binding, lookup)
+    yield from _check_receipt(adapter, lookup)
+    yield from find_merge_obstacles([binding], lookup)
+    try:
+        with keep_log():  # No merge is made, so what one would decide is not said.
+            steps = fold_bindings([binding], lookup, find_working_dtype(lookup)).steps
+        if options.merged is None:  # The audit says what the merge at hand has kept.
+            yield from check_rounding(adapter.label, steps)
+    except AdapterctlError as error:
+        if error.code != Code.VOCABULARY_MISMATCH:
+            raise
+        yield convert_error(adapter.label, error)

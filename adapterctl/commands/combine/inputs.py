@@ -1,0 +1,236 @@
+"""Lining adapters up module by module for `combine`, and refusing what cannot be combined correctly."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.names import layer_of
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.diffusion.components import get_component
+from adapterctl.architectures.language.moves import possible_moves, stem_of
+from adapterctl.commands.reworking.module import Term
+from adapterctl.dialects.diffusion.standard_names import standardise_names
+from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.errors.findings import note, warn
+from adapterctl.tensors.ref import has_same_bytes
+from adapterctl.text import counted
+
+_MERGE = "`adapterctl merge` applies them to a base one after the other."
+_SHARED = (
+    "base_model_name_or_path",
+    "revision",
+    "task_type",
+    "auto_mapping",
+    "modules_to_save",
+    "fan_in_fan_out",
+    "ensure_weight_tying",
+)
+
+
+def gather_terms(
+    adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool, is_mean: bool
+) -> tuple[Adapter, dict[str, list[Term]]]:
+    """The result with all that passes through, and the terms of each module that is still to be computed.
+
+    For a mean, the adapters already agree in all that they set and do not add.
+    """
+    diffusion = [adapter for adapter in adapters if adapter.dialect.for_diffusion]
+    if diffusion:
+        adapters = [a if a.dialect.for_diffusion else standardise_names(a) for a in adapters]
+    _require_same_naming(adapters, bool(diffusion))
+    first = (diffusion or adapters)[0]
+    result = Adapter(first.checkpoint, first.dialect, config=_join_configs(adapters))
+    result.family, result.families, result.component = first.family, first.families, first.component
+    terms: dict[str, list[Term]] = defaultdict(list)
+    for adapter, weight in zip(adapters, weights, strict=True):
+        for name, update in adapter.updates.items() if weight else ():
+            terms[name].append((update, weight))
+        _add_saved(result, adapter)
+    for name, entries in list(terms.items()):
+        update, weight = entries[0]
+        is_alone = len(entries) == 1 and update.token_indices and weight == 1
+        if is_alone or (is_mean and update.set_values and not update.is_resizable):
+            result.updates[name] = terms.pop(name)[0][0]
+    _require_additive(terms, is_mean)
+    parts = {name: [u.core for u, _ in entries if u.core] for name, entries in terms.items()}
+    _require_alike(parts)
+    if not may_reduce:
+        _require_low_rank(parts)
+    _require_apart(result, terms)
+    # Targets that were written for all of these modules still select exactly them.
+    for adapter in adapters:
+        keeps_method = adapter.method == "LORA" or not terms
+        if keeps_method and adapter.configured_modules == terms.keys() | result.updates.keys():
+            result.method = adapter.method
+            result.config = adapter.config | {k: v for k, v in result.config.items() if k in _SHARED}
+            result.configured_modules = adapter.configured_modules
+            break
+    _log_losses(adapters, weights, is_mean)
+    return result, dict(terms)
+
+
+def _log_losses(adapters: Sequence[Adapter], weights: Sequence[float], is_mean: bool) -> None:
+    for adapter, weight in zip(adapters, weights, strict=True):
+        if adapter.saved and weight != 1 and not is_mean:
+            whole = counted(len(adapter.saved), "tensor")
+            note(Code.NOT_WEIGHTED, f"{adapter.label} saves {whole} whole, which its weight does not scale")
+    for field in ("base_model_name_or_path", "task_type"):
+        values = dict.fromkeys(str(a.config[field]) for a in adapters if a.config.get(field))
+        if len(values) > 1:
+            warn(
+                Code.INPUTS_DIFFER, f"the adapters differ in {field} ({', '.join(values)}); the first is kept"
+            )
+
+
+def _join_configs(adapters: Sequence[Adapter]) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for field in (*_SHARED, "peft_version", "lora_dropout"):
+        if stated := [adapter.config[field] for adapter in adapters if adapter.config.get(field)]:
+            config[field] = stated[0]
+    listed = [entry for a in adapters for entry in PeftConfig(a.config, a.label).names("modules_to_save")]
+    config["modules_to_save"] = list(dict.fromkeys(listed))
+    # With this set, peft would copy to the head what only one adapter did to the embedding.
+    if "ensure_weight_tying" in config:
+        config["ensure_weight_tying"] = all(a.config.get("ensure_weight_tying") for a in adapters)
+    for adapter in adapters:
+        if experts := list(adapter.parameters().values()):
+            config["peft_version"] = adapter.config.get("peft_version") if experts[0].peft_version else None
+    return config
+
+
+def _add_saved(result: Adapter, adapter: Adapter) -> None:
+    if conflicts := [
+        saved.source
+        for name, saved in adapter.saved.items()
+        if name in result.saved and not has_same_bytes(saved.tensor, result.saved[name].tensor)
+    ]:
+        raise InputError(
+            f"{adapter.label} and an earlier adapter save different values for "
+            f"{counted(len(conflicts), 'tensor')}",
+            code=Code.CONFLICTING_TENSORS,
+            details=conflicts,
+            hint="Whole tensors cannot be summed without the base. --method mean averages them.",
+        )
+    result.saved |= adapter.saved
+
+
+def _require_additive(terms: dict[str, list[Term]], is_mean: bool) -> None:
+    updates = [(name, update) for name, entries in terms.items() for update, _ in entries]
+    if odd := [
+        f"{name} ({u.label})" for name, u in updates if not (u.is_additive or (is_mean and u.set_values))
+    ]:
+        raise UnsupportedError(
+            "these updates depend on the base's values, so they have no sum without it",
+            code=Code.NOT_ADDITIVE,
+            details=dict.fromkeys(odd),
+            hint=_MERGE if is_mean else f"{_MERGE} --method mean averages them.",
+        )
+
+
+def _require_low_rank(parts: dict[str, list[Update]]) -> None:
+    kinds = {name: {update.kind for update in updates} for name, updates in parts.items()}
+    if dense := [
+        f"{name} ({' and '.join(sorted(found))})"
+        for name, found in kinds.items()
+        if len(found) > 1 or not all(update.sums_exactly for update in parts[name])
+    ]:
+        raise UnsupportedError(
+            "these updates are not of low rank, so their sum has no small exact form",
+            code=Code.NOT_LOW_RANK,
+            details=dense,
+            hint="Choose the result's size with --rank or --keep.",
+        )
+
+
+def _require_alike(parts: dict[str, list[Update]]) -> None:
+    forms = {name: list(dict.fromkeys(map(_describe_shape, updates))) for name, updates in parts.items()}
+    problems = [
+        f"{name} is {' in one, and '.join(found)} in another" for name, found in forms.items() if found[1:]
+    ]
+    orientations = {
+        _find_orientation(fused) for updates in parts.values() for u in updates if (fused := u.as_parameter())
+    }
+    if len(orientations) > 1:
+        problems.append("their expert factors come from peft releases that orient them differently")
+    if problems:
+        raise InputError(
+            "the adapters do not update the same model",
+            code=Code.SHAPE_MISMATCH,
+            details=problems,
+            hint="Combine only adapters that were trained on one base.",
+        )
+
+
+def _describe_shape(update: Update) -> str:
+    if fused := update.as_parameter():
+        return f"{fused.experts} experts of {[fused.b.rows, fused.a.columns]}"
+    shape = list(update.shape)
+    return (
+        f"an embedding of {shape}"
+        if update.transposed
+        else str(shape if set(shape[2:]) != {1} else shape[:2])
+    )
+
+
+def _find_orientation(update: ParameterLora) -> int | None:
+    version = update.peft_version
+    return None if version is None else (version >= (0, 19, 0)) + (version >= (0, 19, 1))
+
+
+def _require_apart(result: Adapter, terms: dict[str, list[Term]]) -> None:
+    copies = {
+        name.rpartition(".")[0] for name, s in result.saved.items() if s.role == "module" and not s.companion
+    }
+    if both := [name for name in terms if name in copies]:
+        raise UnsupportedError(
+            "one adapter saves a module whole that another updates, and peft cannot load both",
+            code=Code.CONFLICTING_TENSORS,
+            details=both,
+            hint=_MERGE,
+        )
+
+
+def _require_same_naming(adapters: Sequence[Adapter], diffusion: bool) -> None:
+    """Two names for one layer would give factors of which a loader applies only some."""
+    for first, second in itertools.combinations(adapters, 2):
+        if clash := (_find_denoiser_clash if diffusion else _find_stack_clash)(first, second):
+            raise InputError(
+                f"{first.label} and {second.label} name their layers differently",
+                code=Code.DIFFERENT_NAMING,
+                details=[f"{clash[0]} in {first.label}", f"{clash[1]} in {second.label}"],
+                hint="If they share a base, first rename each with `adapterctl remap-keys --base MODEL`.",
+            )
+
+
+def _find_stack_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
+    ours, theirs = (
+        {stem_of(name): name for name in adapter.updates if layer_of(name) is not None}
+        for adapter in (first, second)
+    )
+    for stem in ours.keys() - theirs.keys():
+        for other in theirs.keys() - ours.keys():
+            if possible_moves(ours[stem], [other]):
+                return ours[stem], theirs[other]
+    return None
+
+
+def _find_denoiser_clash(first: Adapter, second: Adapter) -> tuple[str, str] | None:
+    ours, theirs = (
+        {
+            get_component(name): name
+            for name in adapter.updates
+            if not name.startswith(("text_encoder", "lora_te"))
+        }
+        for adapter in (first, second)
+    )
+    return (
+        (min(ours.values()), min(theirs.values()))
+        if ours and theirs and ours.keys().isdisjoint(theirs)
+        else None
+    )

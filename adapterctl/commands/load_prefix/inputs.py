@@ -1,0 +1,145 @@
+"""The inputs of `load-prefix`: a learned prefix in either layout, and the base that it must fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.names import unwrapped
+from adapterctl.adapters.selection import Selection
+from adapterctl.architectures.part import Part
+from adapterctl.binding.prompts import check_prompt
+from adapterctl.commands.inputs import open_named
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.opening import Located, Source
+from adapterctl.dialects import chatglm
+from adapterctl.dialects.chatglm import Prefix
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.peft.prompts import Prompt, read_prompt
+from adapterctl.dialects.peft.reading import PEFT
+from adapterctl.dialects.registry import detect
+from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import note, warn
+from adapterctl.models.model import Model, open_base
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.tensors.ref import TensorRef
+from adapterctl.text import counted
+
+# Quantizing at load time adds the first to a model, and older code saved the second.
+_MADE_BY_LOADING = (".weight_scale", ".inv_freq")
+_SAMPLE_BYTES = 1 << 12
+PAIRED_BASE = "base"
+"""How the adapter of a written pair names the folder beside its own."""
+
+
+@dataclass
+class PrefixInputs:
+    checkpoint: Checkpoint
+    learned: Prefix | Prompt
+    base: Part
+    base_from_config: bool
+    left_out: dict[str, str]
+
+
+def open_inputs(
+    source: Source, base: Source | None, options: ReadOptions, revision: str | None, selection: Selection
+) -> PrefixInputs:
+    """Raises unless the prefix fits the base and every other tensor is accounted for."""
+    checkpoint, options = open_named(source, options, revision)
+    left_out = {key: "left out on request" for key in checkpoint.tensors if not selection.keeps(key)}
+    selection.require_all_used()
+    checkpoint = replace(
+        checkpoint, tensors={k: t for k, t in checkpoint.tensors.items() if k not in left_out}
+    )
+    learned = read_prompt(checkpoint, options) or chatglm.read_prefix(checkpoint)
+    if learned is None:
+        raise InputError(
+            f"{checkpoint.label} holds no prefix: no prefix_encoder tensors, and no prompt_embeddings",
+            code=Code.NOT_A_PREFIX,
+            hint="It is an adapter of another kind; `adapterctl merge` folds it into its base."
+            if detect(checkpoint)
+            else "Name the checkpoint of the prefix-tuning run, and give the model with --base.",
+        )
+    if isinstance(learned, Prompt):
+        model = _find_paired_base(checkpoint, base, learned.config, revision)
+        inputs = PrefixInputs(checkpoint, learned, model, base is None, left_out)
+        _check_prompt(inputs, learned)
+        return inputs
+
+    others = {key: t for key, t in checkpoint.tensors.items() if chatglm.encoder_name(key) is None}
+    trained = checkpoint.read_side_json(MODEL_CONFIG) or {}
+    is_own_base = base is None and any(key.endswith("word_embeddings.weight") for key in others)
+    if is_own_base:
+        model = Model.of(replace(checkpoint, tensors={unwrapped(key): t for key, t in others.items()})).stored
+    else:
+        stated = {"base_model_name_or_path": trained.get("_name_or_path")}
+        model = _find_paired_base(checkpoint, base, stated, revision)
+    inputs = PrefixInputs(checkpoint, learned, model, base is None and not is_own_base, left_out)
+    chatglm.check_fit(learned, model.config, model.label)
+    if is_own_base:
+        note(Code.INPUT_CHOSEN, f"{checkpoint.label} holds the whole model, so it is its own base")
+    else:
+        _leave_out_frozen(inputs, others)
+    bits = [chatglm.stated_size(config, "quantization_bit") for config in (trained, model.config)]
+    if bits[0] and bits[0] != bits[1]:
+        note(
+            Code.BASE_DIFFERS, f"the prefix was trained on a {bits[0]}-bit model, which {model.label} is not"
+        )
+    return inputs
+
+
+def _find_paired_base(
+    checkpoint: Checkpoint, base: Source | None, config: dict[str, object], revision: str | None
+) -> Part:
+    around = checkpoint.folder and checkpoint.folder.parent
+    if (
+        base is None
+        and config.get("base_model_name_or_path") == PAIRED_BASE
+        and around
+        and PAIRED_BASE in around.folders()
+    ):
+        base = Located(PAIRED_BASE, around.sub(PAIRED_BASE), None)
+    # A config is enough to check a prefix and to convert it.
+    return open_base(base, [Adapter(checkpoint, PEFT, config=config)], revision, needs_weights=False).stored
+
+
+def _check_prompt(inputs: PrefixInputs, prompt: Prompt) -> None:
+    if not check_prompt(prompt, inputs.base):
+        warn(
+            Code.NOT_CHECKED,
+            f"the config of {inputs.base.label} does not give the width of a prefix, so it was not checked",
+        )
+    if (stated := prompt.config.get("num_virtual_tokens")) != prompt.length:
+        note(Code.CONFIG_UPDATED, f"num_virtual_tokens is corrected from {stated} to {prompt.length}")
+
+
+def _leave_out_frozen(inputs: PrefixInputs, others: dict[str, TensorRef]) -> None:
+    """What was saved with the prefix should be the base's own tensors, which training left alone."""
+    label, base = inputs.checkpoint.label, inputs.base
+    if not base.tensors:
+        inputs.left_out |= dict.fromkeys(others, "not part of the prefix")
+        return
+    twins = {key: base.tensors.get(unwrapped(key)) for key in others}
+    tied = ("lm_head.weight",)
+    if strays := [k for k, twin in twins.items() if twin is None and not k.endswith(_MADE_BY_LOADING + tied)]:
+        raise InputError(
+            f"{label} holds {counted(len(strays), 'tensor')} of neither the prefix nor {base.label}",
+            code=Code.UNMATCHED,
+            details=strays,
+            hint="If the prefix does not need them, leave them out with --exclude.",
+        )
+    if changed := [key for key, twin in twins.items() if twin is not None and _differ(others[key], twin)]:
+        warn(
+            Code.BASE_DIFFERS,
+            f"{label} and {base.label} differ in {counted(len(changed), 'tensor')}, such as {changed[0]}; "
+            "the base's are used. Leave out --base to keep the checkpoint's own.",
+        )
+    inputs.left_out |= dict.fromkeys(others, "the base has its own")
+
+
+def _differ(first: TensorRef, second: TensorRef) -> bool:
+    """By their first bytes. A tensor in another type was cast or quantized for training, and says nothing."""
+    length = min(first.nbytes, _SAMPLE_BYTES)
+    if first.dtype != second.dtype or not first.dtype.is_float:
+        return False
+    return first.shape != second.shape or first.read(0, length) != second.read(0, length)

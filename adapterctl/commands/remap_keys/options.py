@@ -1,0 +1,65 @@
+"""The options of `remap-keys`."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from adapterctl.commands import options as shared
+from adapterctl.commands.options import WRITING, Flag, Names, Source
+from adapterctl.dialects.registry import WRITABLE
+from adapterctl.errors import UsageError
+
+_BY_HAND = "Renaming by hand"
+
+
+@dataclass(frozen=True)
+class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
+    source: Annotated[Source, Flag("An adapter, a folder of named adapters, or any checkpoint.", "SOURCE")]
+    _: KW_ONLY
+    output: Annotated[
+        Source,
+        Flag(
+            "Write this folder, or one file if the name ends in .safetensors or .gguf.",
+            "PATH",
+            WRITING,
+            "-o",
+            is_output=True,
+        ),
+    ]
+    base: shared.BaseModel = None
+    to: Annotated[str | None, Flag("Convert to this dialect.", choices=WRITABLE)] = None
+    fold_scale: Annotated[
+        bool, Flag("Multiply each module's scale into B, so that alpha equals the rank.")
+    ] = False
+    drop_frozen: Annotated[
+        bool, Flag("Leave out the tensors that were saved whole and are equal to the base's.")
+    ] = False
+    experts: Annotated[
+        str | None,
+        Flag("Store the updates of a mixture of experts in this layout.", choices=("fused", "per-expert")),
+    ] = None
+    peft_version: Annotated[
+        str | None, Flag("Write a config that this release of peft loads.", "VERSION")
+    ] = None
+    strip_prefix: Annotated[
+        str | None, Flag("Remove these leading segments of each key.", "PREFIX", _BY_HAND)
+    ] = None
+    add_prefix: Annotated[
+        str | None,
+        Flag("Put these segments before every key, or in the place of --strip-prefix.", "PREFIX", _BY_HAND),
+    ] = None
+    rename: Annotated[
+        Names | dict[str, str], Flag("Replace every match in each key.", "REGEX=TEXT", _BY_HAND, repeats=True)
+    ] = ()
+    rules: Annotated[Source | None, Flag("Apply the steps in this JSON or YAML file.", "FILE", _BY_HAND)] = (
+        None
+    )
+    unwrap: Annotated[bool, Flag("Rename X.base_layer.weight to X.weight.", panel=_BY_HAND)] = False
+    wrap: Annotated[
+        bool, Flag("Rename X.weight to X.base_layer.weight, where X is a target.", panel=_BY_HAND)
+    ] = False
+    dtype: shared.Dtype = None
+    max_shard_size: shared.MaxShardSize = None
+
+    def validate(self) -> None:
+        if self.wrap and self.unwrap:
+            raise UsageError("--wrap and --unwrap undo each other", hint="Use one of them.")

@@ -1,0 +1,20 @@
+"""The options of `resize`."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from adapterctl.commands.options import Flag, Source
+from adapterctl.commands.reworking.options import RankOptions, To
+from adapterctl.errors import UsageError
+
+
+@dataclass(frozen=True)
+class ResizeOptions(RankOptions):
+    adapter: Annotated[Source, Flag("The adapter, as a folder, a file or a Hub id.", "ADAPTER")]
+    _: KW_ONLY
+    to: To = None
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.limits_rank:
+            raise UsageError("resize needs a size", hint="Pass --rank R, or --keep 0.95.")
