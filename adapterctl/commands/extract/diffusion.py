@@ -14,7 +14,6 @@ from adapterctl.architectures.diffusion.components import is_text_encoder
 from adapterctl.commands.extract.job import ExtractJob, describe_adapter
 from adapterctl.commands.extract.report import ExtractReport
 from adapterctl.commands.extract.subtraction import subtract_models
-from adapterctl.commands.remap_keys.diffusion import split_for_peft
 from adapterctl.commands.reworking.reduction import as_lora
 from adapterctl.commands.reworking.report import ModuleFit, describe_fit, describe_fits
 from adapterctl.commands.writing import run_plan
@@ -31,6 +30,7 @@ from adapterctl.models.model import Model
 from adapterctl.models.networks import Network
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_difference
+from adapterctl.surgery.conversion import split_for_peft
 from adapterctl.surgery.targets import spread_adapter
 from adapterctl.tensors import views
 from adapterctl.tensors.floats import read_floats

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
@@ -19,34 +19,25 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands.remap_keys.job import RemapJob
 from adapterctl.commands.remap_keys.renaming import Renaming
-from adapterctl.dialects.dialect import Dialect, WriteOptions
+from adapterctl.dialects.dialect import Dialect
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reading import PEFT
 from adapterctl.dialects.peft.renaming import split_key
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from adapterctl.models.model import open_base
+from adapterctl.surgery.conversion import Fitted
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape
 
 
-class BoundKeys(NamedTuple):
-    """An adapter that is ready for its dialect's writer."""
-
-    folder: str
-    """A subfolder for one component of a pipeline: empty, or ending in `/`."""
-    adapter: Adapter
-    options: WriteOptions
-    base_label: str | None = None
-
-
-def fit_to_base(adapter: Adapter, to: Dialect, job: RemapJob) -> list[BoundKeys]:
+def fit_to_base(adapter: Adapter, to: Dialect, job: RemapJob) -> list[Fitted]:
     """`adapter` under its base's names, and with its experts laid out as `to` needs them."""
     options = job.writing
     layout = job.options.experts or ("per-expert" if adapter.parameters() and not to.loaded_by_peft else None)
     table = None if to.has_one_tied_layer else adapter.table_for_head
     if job.options.base is None and not to.needs_base and not layout and not table:
-        return [BoundKeys("", adapter, options)]
+        return [Fitted("", adapter, options)]
     lookup = Lookup(open_base(job.options.base, [adapter], job.options.revision).decoded)
     base = lookup.base.checkpoint
     if job.options.base is None:
@@ -67,7 +58,7 @@ def fit_to_base(adapter: Adapter, to: Dialect, job: RemapJob) -> list[BoundKeys]
     moved = with_expert_layout(adapter, layout, lookup) if layout else _take_names(names, adapter, binding)
     is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
     config = moved.config | _name_base(adapter.config, names, lookup.base.label, not is_same)
-    return [BoundKeys("", replace(moved, config=config), options, base.label)]
+    return [Fitted("", replace(moved, config=config), options, base.label)]
 
 
 def _update_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checks.faults import require_sound
-from adapterctl.commands.remap_keys.binding import BoundKeys
 from adapterctl.commands.remap_keys.job import RemapJob
 from adapterctl.commands.remap_keys.keys import make_whole_model_error
 from adapterctl.commands.remap_keys.members import joins_components
@@ -23,6 +22,7 @@ from adapterctl.dialects.peft.versions import EXACT_PATTERNS_BEFORE, written_for
 from adapterctl.dialects.registry import DIALECTS, read_adapter
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import keep_log, log
+from adapterctl.surgery.conversion import Fitted
 
 
 class Conversion(NamedTuple):
@@ -46,7 +46,7 @@ def read_group(group: Sequence[Renaming], job: RemapJob) -> Conversion:
     return Conversion(adapter, to, inputs)
 
 
-def spell_parts(conversion: Conversion, parts: Sequence[BoundKeys], job: RemapJob) -> Result:
+def spell_parts(conversion: Conversion, parts: Sequence[Fitted], job: RemapJob) -> Result:
     adapter, to, inputs = conversion
     files, skipped = {}, dict(adapter.skipped)
     for folder, part, options, _ in parts:
