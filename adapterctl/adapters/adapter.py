@@ -1,20 +1,31 @@
-"""An adapter, apart from how any file spells it."""
+"""An adapter, apart from how any file spells it and from the base that a checkpoint holds around it."""
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Collection
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.kinds.parameter import ParameterLora
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.names import is_under
+from adapterctl.adapters.update import Lora, ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code
 from adapterctl.tensors.ref import TensorRef
 
+AUTO_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
+"""peft's task types, and the transformers classes that serve them."""
+HEAD_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+"""Those that add a trained head."""
+
 
 class Fault(NamedTuple):
-    """Something wrong with one tensor, module or field. `diagnoses` explains faults by their code."""
+    """Something wrong with one tensor, module or field. `checks` explains faults by their code."""
 
     code: Code
     name: str
@@ -58,7 +69,7 @@ class Conventions:
 
 @dataclass
 class Adapter:
-    """Names are the model's names in memory, free of wrappers.
+    """An adapter's updates and saved tensors, under the model's names in memory and free of wrappers.
 
     Dialects read leniently: what they cannot place becomes a fault, so that `inspect` can show it
     and writers can refuse it. Each input tensor is a source of an update, saved, skipped or faulty.
@@ -178,3 +189,50 @@ def _broken(name: str, tensor: TensorRef, role: str) -> Fault | None:
     if not tensor.dtype.is_float and tensor.dtype.code not in ("F8_E4M3", "F8_E5M2"):
         return Fault(Code.NOT_FLOATING_POINT, name, f"is {tensor.dtype.name}")
     return None
+
+
+# With an update on one of these, peft saves the table too.
+_TABLES = ("embed_tokens", "lm_head")
+
+
+def without_base(adapter: Adapter, bias: str | None = None, changed: Collection[str] = ()) -> Adapter:
+    """`adapter` with only the saved tensors that are its own.
+
+    Those are what peft would save, all that the checkpoint records as trained, and the names in `changed`.
+    `bias` overrules all of these, and the config, for the base's biases.
+    """
+    trainable = adapter.checkpoint.trainable
+    alone = trainable is None and not is_whole_model(adapter)
+    mode = bias or adapter.config.get("bias")
+    has_tokens = any(update.token_indices for update in adapter.updates.values())
+    tables = [name for name in adapter.updates if name.rpartition(".")[2] in _TABLES and not has_tokens]
+
+    def belongs(name: str, source: str) -> bool:
+        module, _, last = name.rpartition(".")
+        by_mode = last == "bias" and (mode == "all" or (mode == "lora_only" and module in adapter.updates))
+        if any(is_under(name, table) for table in tables):
+            return True
+        if bias and last == "bias":
+            return by_mode
+        return by_mode or alone or name in changed or source in (trainable or ())
+
+    own = {
+        name: saved
+        for name, saved in adapter.saved.items()
+        if saved.role == "module" or saved.companion or belongs(name, saved.source)
+    }
+    return replace(adapter, saved=own, originals={})
+
+
+def is_whole_model(adapter: Adapter) -> bool:
+    return (
+        adapter.holds_base
+        or bool(adapter.originals)
+        or any(name in adapter.saved for name in adapter.updates)
+    )
+
+
+def base_tensors(adapter: Adapter) -> dict[str, TensorRef]:
+    """The model under the adapter, by plain names. A module's frozen original wins over its trained copy."""
+    tensors = {name: saved.tensor for name, saved in adapter.saved.items() if not saved.companion}
+    return tensors | adapter.originals

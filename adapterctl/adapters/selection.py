@@ -1,18 +1,23 @@
-"""`--include` and `--exclude`, which are globs on tensor names, and `--layers`."""
+"""The globs and layer numbers that choose tensors, and that give some modules a weight."""
 
 from __future__ import annotations
 
 import fnmatch
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of
-from adapterctl.errors import Code, InputError, UsageError
+from adapterctl.adapters.update import Update
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 
 Layers = str | int | Iterable[int] | None
 
 
 class Selection:
+    """The tensors that `--include`, `--exclude` and `--layers` keep."""
+
     def __init__(
         self,
         include: str | Iterable[str] | None = (),
@@ -32,7 +37,7 @@ class Selection:
         return bool(self._globs or self.layers)
 
     def keeps(self, name: str, module: str | None = None) -> bool:
-        """`module` is what reports call the owner of the tensor `name`."""
+        """Whether the globs keep a tensor. `module` is what reports call the owner of the tensor `name`."""
         names = list_glob_names([name], module) if module else [name]
         matched = [key for key, pattern in self._globs.items() if any(map(pattern.match, names))]
         self._used.update(matched)
@@ -40,7 +45,7 @@ class Selection:
         return "--exclude" not in flags and ("--include" in flags or not self._has_include)
 
     def keeps_layer(self, name: str) -> bool:
-        """A name outside the numbered layers, such as an embedding's, is always kept."""
+        """Whether its layer is kept. A name outside the numbered layers, as an embedding's, always is."""
         if not self.layers or (layer := layer_of(name)) is None:
             return True
         matched = [("--layers", text) for text, numbers in self.layers.items() if layer in numbers]
@@ -48,7 +53,7 @@ class Selection:
         return bool(matched)
 
     def require_all_used(self) -> None:
-        """Call once every name has been through `keeps`."""
+        """Refuse a pattern that matched nothing. Call it once every name has been through `keeps`."""
         if unused := [f"{flag} {glob}" for flag, glob in self._globs if (flag, glob) not in self._used]:
             raise InputError(
                 "a pattern matches no tensor",
@@ -80,3 +85,73 @@ def _parse_layers(layers: Layers) -> dict[str, range]:
             raise UsageError(f"--layers {text} is not a list of layers", hint="Write it as 0-9,20.")
         ranges[found[0]] = range(int(found[1]), int(found[2] or found[1]) + 1)
     return ranges
+
+
+Scales = str | Iterable[str] | Mapping[str, float] | None
+
+_NOT_ITS_EFFECT = (Code.RESIDUAL_BASE, Code.NO_FORMULA, Code.NOT_MERGEABLE)
+
+
+class Reweighting:
+    """The weights of `--scale GLOB=W`. Where several globs match a module, the last one counts."""
+
+    def __init__(self, scales: Scales = None) -> None:
+        if isinstance(scales, Mapping):
+            scales = [f"{glob}={weight}" for glob, weight in scales.items()]
+        self.weights = [
+            _parse_scale(text) for text in ([scales] if isinstance(scales, str) else scales or ())
+        ]
+        self._used: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self.weights)
+
+    def apply(self, adapter: Adapter) -> None:
+        weights = {module: self._find_weight(module, update) for module, update in adapter.updates.items()}
+        changed = {module: weight for module, weight in weights.items() if weight != 1}
+        is_opaque = any(fault.code in _NOT_ITS_EFFECT for fault in adapter.faults)
+        scaled = {
+            module: update
+            for module, weight in changed.items()
+            if not is_opaque and (update := adapter.updates[module].reweight(weight))
+        }
+        if fixed := [f"{name} ({adapter.updates[name].label})" for name in changed if name not in scaled]:
+            raise UnsupportedError(
+                f"{adapter.label}: --scale matches updates that depend on the base's values",
+                code=Code.NOT_ADDITIVE,
+                details=fixed,
+                hint="Select them with --include, and merge them with a weight, as in ADAPTER:0.5.",
+            )
+        if scaled:
+            adapter.updates |= scaled
+            adapter.configured_modules = frozenset()  # Its files no longer say what it does.
+
+    def require_all_used(self) -> None:
+        if unused := [f"--scale {glob}" for glob, _ in self.weights if glob not in self._used]:
+            raise InputError(
+                "a pattern matches no update",
+                code=Code.UNUSED_PATTERN,
+                details=unused,
+                hint="A glob must match a whole key or module name, as in '*blocks.3.*'. "
+                "`adapterctl inspect` lists the modules.",
+            )
+
+    def _find_weight(self, module: str, update: Update) -> float:
+        names = list_glob_names(update.sources, module)
+        found = 1.0
+        for glob, weight in self.weights:
+            if any(fnmatch.fnmatchcase(name, glob) for name in names):
+                self._used.add(glob)
+                found = weight
+        return found
+
+
+def _parse_scale(text: str) -> tuple[str, float]:
+    glob, _, number = text.rpartition("=")
+    try:
+        weight = float(number)
+    except ValueError:
+        weight = math.nan
+    if not glob or not math.isfinite(weight):
+        raise UsageError(f"--scale {text} is not a glob and a weight", hint="Write it as '*blocks.3.*=0.5'.")
+    return glob, weight

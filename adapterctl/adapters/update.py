@@ -1,56 +1,24 @@
-"""An update: what an adapter does to one weight, as shape rules and a formula for a tile."""
+"""An update, which is what an adapter does to one weight, and the plain forms that it can be asked for."""
 
 from __future__ import annotations
 
 import math
+import struct
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.adapters.formulas import Added, Device, Formula, Product, Rescaled
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef
 
-if TYPE_CHECKING:
-    from adapterctl.adapters.kinds.lora import Lora
-    from adapterctl.adapters.kinds.parameter import ParameterLora
-
-Matrix = Any
-"""A float32 numpy array or torch tensor. Formulas use only the operators that both share."""
-
-_BLOCK_ELEMENTS = 1 << 20
-
-
-class Device(Protocol):
-    def load(self, tensor: TensorRef, start: int = 0, stop: int | None = None) -> Matrix:
-        """Rows `start` to `stop`, with all later axes flattened."""
-
-    def add_product(self, tile: Matrix, left: Matrix, right: Matrix) -> None:
-        """`tile += left @ right`."""
-
-    def rescale_rows(self, tile: Matrix, lengths: Matrix) -> None:
-        """Scale each row so that its norm is the value in that row of `lengths`, which has one column."""
-
-
-class Formula(ABC):
-    """Applies an update to the rows of one stored tensor, top to bottom."""
-
-    needs_survey = False
-    """Whether `survey` must see every tile before `apply` is called."""
-
-    def survey(self, tile: Matrix, start: int) -> None:
-        raise NotImplementedError
-
-    @abstractmethod
-    def apply(self, tile: Matrix, start: int) -> None:
-        """Change `tile`, whose first row is row `start`, in place."""
-
-    def factors(self, start: int, stop: int) -> tuple[Matrix, Matrix] | None:
-        """Two matrices, if all that `apply` does to these rows is to add their product."""
-        return None
+_LARGEST_ALPHA = 3e38
 
 
 @dataclass(frozen=True, kw_only=True)
 class Update(ABC):
-    """A kind must give `tensors`, `formula` and `shape`. The rest has defaults that suit most."""
+    """What an adapter does to one weight. A kind must give `tensors`, `formula` and `shape`."""
 
     kind: ClassVar[str]
     peft_method: ClassVar[str | None] = None
@@ -207,11 +175,22 @@ class Update(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Wrapper(Update):
-    """An update made of others, which reports describe by the first of them."""
+    """An update made of others, which answers as the first of them does unless it knows better."""
 
     @property
     @abstractmethod
     def inner(self) -> Update: ...
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return self.inner.tensors()
+
+    @property
+    def shape(self) -> Shape:
+        return self.inner.shape
+
+    @property
+    def is_additive(self) -> bool:
+        return self.inner.is_additive
 
     @property
     def label(self) -> str:
@@ -234,17 +213,211 @@ class Wrapper(Update):
         return False
 
 
-class RowBlocks:
-    """The rows of a factor, loaded a block at a time: an embedding's factor is as long as the vocabulary."""
+@dataclass(frozen=True, kw_only=True)
+class Lora(Update):
+    """Δ = scale·B·A. With a magnitude it is DoRA, which rescales each output unit to that length."""
 
-    def __init__(self, device: Device, tensor: TensorRef) -> None:
-        self._device, self._tensor = device, tensor
-        self._start = self._stop = 0
-        self._block: Matrix = None
+    kind = "lora"
+    peft_method = "LORA"
+    sums_exactly = True
+    a: TensorRef
+    """[rank, in, *kernel]"""
+    b: TensorRef
+    """[out, rank, 1…]"""
+    scale: float
+    alpha: float | None = None
+    magnitude: TensorRef | None = None
+    bias: TensorRef | None = None
+    embedding: bool = False
 
-    def rows(self, start: int, stop: int) -> Matrix:
-        if self._block is None or start < self._start or stop > self._stop:
-            ahead = max(stop, start + _BLOCK_ELEMENTS // max(1, self._tensor.columns))
-            self._start, self._stop = start, min(ahead, self._tensor.rows)
-            self._block = self._device.load(self._tensor, self._start, self._stop)
-        return self._block[start - self._start : stop - self._start]
+    @property
+    def rank(self) -> int:
+        return self.a.rows
+
+    @property
+    def shape(self) -> Shape:
+        return (self.b.rows, *self.a.shape[1:])
+
+    @property
+    def transposed(self) -> bool | None:
+        return True if self.embedding else None
+
+    @property
+    def is_additive(self) -> bool:
+        return self.magnitude is None
+
+    @property
+    def needs_bias(self) -> bool:
+        return self.bias is not None
+
+    def tensors(self) -> dict[str, TensorRef]:
+        names = (
+            ("lora_embedding_A", "lora_embedding_B") if self.embedding else ("lora_A.weight", "lora_B.weight")
+        )
+        optional = {"lora_B.bias": self.bias, "lora_magnitude_vector": self.magnitude}
+        return {names[0]: self.a, names[1]: self.b} | {k: v for k, v in optional.items() if v is not None}
+
+    def flaw(self) -> str | None:
+        a, b = self.a.shape, self.b.shape
+        if len(b) < 2 or len(a) < 2 or a[0] != b[1] or math.prod(b[2:]) != 1:
+            grouped = len(a) > 2 and len(b) > 2 and b[1] and a[0] > b[1] and a[0] % b[1] == 0
+            cause = (
+                "it is a grouped convolution, which peft does not merge" if grouped else "their ranks differ"
+            )
+            return f"A is {list(a)} and B is {list(b)}: {cause}"
+        for name, tensor in (("magnitude", self.magnitude), ("bias", self.bias)):
+            if tensor is not None and tensor.numel != b[0]:
+                return f"the {name} has {tensor.numel} values for {b[0]} outputs"
+        return None
+
+    def on_bias(self) -> Update | None:
+        return None if self.bias is None else Difference(delta=self.bias, factor=self.scale)
+
+    @property
+    def label(self) -> str:
+        return "lora" if self.magnitude is None else "dora"
+
+    @property
+    def set_values(self) -> TensorRef | None:
+        return self.magnitude
+
+    def with_set_values(self, values: TensorRef) -> Lora:
+        return replace(self, magnitude=values)
+
+    def as_lora(self) -> Lora:
+        return self
+
+    def idle_values(self) -> list[tuple[TensorRef, float]]:
+        return [(self.a, 0.0), (self.b, 0.0)]
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        if self.embedding:
+            return None
+        lora, alpha = state_alpha(self)
+        tensors = {"lora_down.weight": lora.a, "lora_up.weight": lora.b, "alpha": alpha}
+        if lora.magnitude:
+            tensors["dora_scale"] = views.reshape(lora.magnitude, (lora.b.rows, *(1 for _ in lora.shape[1:])))
+        if lora.bias:
+            tensors["diff_b"] = views.scaled(lora.bias, lora.scale)
+        return tensors
+
+    def factors(self, transposed: bool = False) -> tuple[TensorRef, TensorRef]:
+        """Two matrices whose product, times `scale`, has the stored weight's orientation."""
+        a, b = views.as_matrix(self.a), views.as_matrix(self.b)
+        return (views.transpose(a), views.transpose(b)) if transposed else (b, a)
+
+    def with_scale(self, scale: float) -> Lora:
+        factor = self.scale / scale
+        bias = self.bias and views.scaled(self.bias, factor)
+        return replace(self, b=views.scaled(self.b, factor), bias=bias, scale=scale, alpha=scale * self.rank)
+
+    def padded(self, rank: int) -> Lora:
+        """The same update of a matrix at a higher rank, filled up with zeros."""
+        if not (extra := rank - self.rank):
+            return self
+        a = views.join([self.a, views.zeros(self.a.dtype, (extra, self.a.columns))])
+        b = views.join([self.b, views.zeros(self.b.dtype, (self.b.rows, extra))], axis=1)
+        return replace(self, a=a, b=b)
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        if self.magnitude is None:
+            return Product(device, *self.factors(transposed), self.scale * weight)
+        magnitude = device.load(views.reshape(self.magnitude, (self.magnitude.numel, 1)))
+        product = Product(device, *self.factors(transposed), self.scale)
+        return Rescaled(device, product, magnitude, weight, transposed)
+
+
+Scaled = TypeVar("Scaled", bound=Update)
+
+
+def state_alpha(update: Scaled) -> tuple[Scaled, TensorRef]:
+    """`update` at a scale that kohya's alpha tensor can state, and that tensor."""
+    # kohya takes an alpha of 0 for the rank, and ignores the alpha of a LoKr that is not factored.
+    if not 0 < abs(update.plain_alpha or 0) < _LARGEST_ALPHA and update.scale != 1:
+        update = cast(Scaled, update.with_scale(1.0))
+    return update, MemoryTensor(F32, (), struct.pack("<f", update.plain_alpha or 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParameterLora(Update):
+    """LoRA on a bare parameter, such as fused experts. An adapter lists it under the parameter's name."""
+
+    kind = "parameter"
+    peft_method = "LORA"
+    sums_exactly = True
+    a: TensorRef
+    """[experts·rank, ·], one block of rows per expert."""
+    b: TensorRef
+    """[·, rank·experts], with the experts' columns interleaved."""
+    rank: int
+    scale: float
+    alpha: float | None = None
+    peft_version: tuple[int, ...] | None = None
+    """The release that wrote it, which decides the orientation where shapes cannot."""
+
+    @property
+    def experts(self) -> int:
+        return self.a.rows // self.rank
+
+    @property
+    def shape(self) -> Shape:
+        return (self.experts * self.b.rows, self.a.columns)
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return {"lora_A.weight": self.a, "lora_B.weight": self.b}
+
+    def flaw(self) -> str | None:
+        a, b = self.a.shape, self.b.shape
+        if len(a) != 2 or len(b) != 2 or a[0] != b[1] or a[0] % self.rank:
+            return (
+                f"A is {list(a)} and B is {list(b)}, which is no whole number of experts at rank {self.rank}"
+            )
+        return None
+
+    def as_parameter(self) -> ParameterLora:
+        return self
+
+    def with_scale(self, scale: float) -> ParameterLora:
+        return replace(self, b=views.scaled(self.b, self.scale / scale), scale=scale, alpha=scale * self.rank)
+
+    def expert(self, index: int) -> Lora:
+        a = views.take_rows(self.a, index * self.rank, (index + 1) * self.rank)
+        b = views.strided(self.b, index, (self.b.rows, self.rank), (self.b.columns, self.experts))
+        return Lora(a=a, b=b, scale=self.scale, alpha=self.alpha, sources=self.sources)
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        raise TypeError("bind each expert by itself")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference(Update):
+    """A dense difference, added as it is: ComfyUI's `.diff`, or LoRA's effect on a bias."""
+
+    kind = "difference"
+    sums_exactly = True
+    is_resizable = False
+    delta: TensorRef
+    factor: float = 1.0
+
+    @property
+    def shape(self) -> Shape:
+        return self.delta.shape
+
+    @property
+    def transposed(self) -> bool:
+        return False
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return {"diff": self.delta}
+
+    def as_dense(self, weight: float = 1.0) -> TensorRef:
+        return views.scaled(self.delta, self.factor * weight)
+
+    def reweight(self, weight: float) -> Difference:
+        return replace(self, factor=self.factor * weight)
+
+    def kohya_tensors(self) -> dict[str, TensorRef]:
+        return {"diff": self.as_dense()}
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        return Added(device, views.transpose(self.delta) if transposed else self.delta, weight * self.factor)

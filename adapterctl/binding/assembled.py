@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from adapterctl.adapters.kinds.rows import normalises_inputs, rows_of
-from adapterctl.adapters.kinds.scattered import Scattered
+from adapterctl.adapters.kinds.rows import Scattered, normalises_inputs, rows_of
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.binding.placement import Placement

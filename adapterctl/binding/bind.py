@@ -10,9 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
-from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.names import is_number, parents, pattern_of
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.architectures.language.experts import experts_of, part_for
 from adapterctl.architectures.language.moves import Move

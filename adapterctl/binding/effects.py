@@ -6,8 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from adapterctl.adapters.adapter import SavedTensor
-from adapterctl.adapters.tasks import HEAD_TASKS
+from adapterctl.adapters.adapter import HEAD_TASKS, SavedTensor
 from adapterctl.architectures.language.architecture import Tie
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup

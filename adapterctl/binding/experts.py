@@ -6,9 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.kinds.parameter import ParameterLora
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Lora, ParameterLora, Update
 from adapterctl.architectures.language.experts import FUSED, PROJECTIONS, expert_module, part_for
 from adapterctl.binding import parameters
 from adapterctl.binding.bind import bind

@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.adapter import AUTO_CLASSES, HEAD_TASKS, Adapter
 from adapterctl.adapters.names import parents, unwrapped
-from adapterctl.adapters.tasks import AUTO_CLASSES, HEAD_TASKS
 from adapterctl.architectures.language.architecture import GENERATING, Architecture
 from adapterctl.architectures.language.family import is_other_release
 from adapterctl.architectures.language.moves import Move, stem_of

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.kinds.parameter import ParameterLora
+from adapterctl.adapters.update import Lora, ParameterLora
 from adapterctl.architectures.language.experts import experts_of
 from adapterctl.binding.assembled import scatter_update
 from adapterctl.binding.lookup import Lookup

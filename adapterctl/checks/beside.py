@@ -12,7 +12,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import is_rounding_of
-from adapterctl.compute.distance import measure_tensor_distance
+from adapterctl.compute.statistics import measure_tensor_distance
 from adapterctl.containers.opening import has_weights, open_in
 from adapterctl.containers.sharded.folders import find_shards, open_shards
 from adapterctl.containers.sidecars import list_unread_weights

@@ -14,7 +14,7 @@ from adapterctl.binding.bind import Binding
 from adapterctl.binding.effects import effects_of
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.values import does_nothing
-from adapterctl.compute.proportion import estimate_size, measure_against_weight
+from adapterctl.compute.merging import estimate_size, measure_against_weight
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import has_role, parse_key
 from adapterctl.errors import Code

@@ -9,8 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.reweighting import Reweighting
-from adapterctl.adapters.selection import Selection
+from adapterctl.adapters.selection import Reweighting, Selection
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.architectures.diffusion.registry import get_denoiser
 from adapterctl.commands.options import ReaderOptions, SelectionOptions, SourceOptions, Weighted, list_names

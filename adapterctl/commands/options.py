@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Annotated, Any, NamedTuple, get_args
 
-from adapterctl.adapters.reweighting import Scales
-from adapterctl.adapters.selection import Layers
+from adapterctl.adapters.selection import Layers, Scales
 from adapterctl.errors import UsageError
 
 Source = str | os.PathLike[str]

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from adapterctl.adapters.update import Matrix
+from adapterctl.adapters.formulas import Matrix
 from adapterctl.tensors import floats, kernel
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.update import Device, Formula, Update
+from adapterctl.adapters.formulas import Device, Formula
+from adapterctl.adapters.update import Lora, Update
 from adapterctl.errors import Code, InputError
 from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import Array, np

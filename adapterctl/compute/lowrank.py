@@ -54,7 +54,7 @@ class Factors:
 
 
 def truncate(left: Array, right: Array, goal: Goal) -> Factors:
-    """From the factors of an exact product: a QR of each, and an SVD of the small core."""
+    """Lower the rank of an exact product, by a QR of each, and an SVD of the small core."""
     (rows, upper), (columns, lower) = (np.linalg.qr(side.astype(np.float64)) for side in (left, right.T))
     u, values, vt = np.linalg.svd(upper @ lower.T, full_matrices=False)
     squares = values**2
@@ -68,8 +68,8 @@ def truncate(left: Array, right: Array, goal: Goal) -> Factors:
     )
 
 
-def factorise(tiles: Tiles, shape: tuple[int, int], goal: Goal) -> Factors:
-    """Raises FloatingPointError if a value is not finite."""
+def approximate(tiles: Tiles, shape: tuple[int, int], goal: Goal) -> Factors:
+    """Approximate a matrix by two factors. Raises FloatingPointError if a value is not finite."""
     matrix = _Matrix(tiles, shape)
     if not math.isfinite(matrix.total):
         raise FloatingPointError
@@ -152,7 +152,7 @@ def _find_leading_space(matrix: _Matrix, rank: int, width: int) -> tuple[Array, 
 
 
 def _factorise_exactly(matrix: _Matrix, goal: Goal) -> Factors:
-    """From the eigenvectors of the Gram matrix on the shorter side."""
+    """Factorise by the eigenvectors of the Gram matrix on the shorter side."""
     wide = matrix.whole() if matrix.shape[0] < matrix.shape[1] else None
     blocks = (block for _, block in matrix.blocks()) if wide is None else [wide.T]
     squares, vectors = _compute_spectrum(np.asarray(sum(map(_compute_gram, blocks))))
@@ -172,7 +172,7 @@ def _balance_factors(basis: Array, projection: Array, total: float, lost: float 
 
 
 def _compute_gram(columns: Array) -> Array:
-    """In float64, as squaring halves the digits."""
+    """`columnsᵀ @ columns`, in float64, as squaring halves the digits."""
     gram = np.zeros((columns.shape[1],) * 2)
     for start in range(0, len(columns), 2048):
         block = columns[start : start + 2048].astype(np.float64)

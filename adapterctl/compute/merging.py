@@ -1,25 +1,30 @@
-"""A tensor with its updates applied, tile by tile."""
+"""A tensor with its updates applied, tile by tile, as floating-point or quantized bytes."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from adapterctl.adapters.update import Formula, Matrix
-from adapterctl.compute.cpu import Cpu
+from adapterctl.adapters.formulas import Formula, Matrix
+from adapterctl.adapters.update import Update
+from adapterctl.compute.cpu import Cpu, limit_blas_threads
 from adapterctl.compute.measure import Measure, Turns
 from adapterctl.compute.statistics import is_finite
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.steps import Merge
+from adapterctl.quantization.encoding import Encoder
 from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import TensorRef, split_rows
-from adapterctl.tensors.stochastic import Draws
+from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes, split_rows
+from adapterctl.tensors.stochastic import Draws, pick_neighbours
 
 # Measuring a tile costs as much as merging it, and one in this many gives the figure to two digits.
 _MEASURED_EVERY = 16
+_GLIMPSE = 1024
+_SAMPLE_ELEMENTS = 1 << 15
 
 
 class Tile(NamedTuple):
@@ -226,3 +231,83 @@ def explain_not_finite(name: str, merge: Merge, values: Array) -> InputError:
 
 def _name_file(tensor: TensorRef) -> str:
     return next((file.label for file in tensor.files()), "the adapter")
+
+
+def compute_quantized_bytes(
+    name: str,
+    merge: Merge,
+    encoder: Encoder,
+    device: Cpu,
+    measure: Measure,
+    seeded: Draws | None = None,
+    through: DType | None = None,
+) -> Iterator[tuple[int, int, memoryview]]:
+    """The slot, offset and bytes of each piece of the codes and the scales. See `Choice` for the draws."""
+    if merge.original is not None:
+        measure.changed = not has_same_bytes(merge.source, merge.original)
+    columns = merge.source.columns
+    unit = encoder.count_block_rows(columns)
+    offsets = [0, 0]
+    with np.errstate(all="ignore"):
+        for band in _merge_bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
+            if not floats.fits(band.values, merge.dtype):
+                raise explain_not_finite(name, merge, band.values)
+            values, draws = band.values, seeded and seeded.skip(band.start * columns)
+            if draws and through and floats.fits(values, through):
+                values = pick_neighbours(values, through, draws)
+            encoded = encoder.encode(values, None if through else draws)
+            if band.before is not None:
+                never = encoder.encode(band.before)
+                measure.add_quantized(band.turns, band.values, encoded.restore(), never.restore())
+                measure.changed = measure.changed or not encoded.same_as(never)
+            for slot, part in enumerate((encoded.codes, encoded.scales)):
+                if part.size:
+                    yield slot, offsets[slot], floats.as_bytes(part)
+                offsets[slot] += part.nbytes
+
+
+def _merge_bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[Tile]:
+    """Whole blocks of rows. A tile is one band, except where a fused weight's parts end inside a block."""
+    waiting: list[Tile] = []
+    for tile in merge_tiles(merge, device, measure, height * merge.source.columns):
+        band = join_tiles([*waiting, tile._replace(values=device.to_host(tile.values))])
+        count = len(band.values)
+        whole = count if band.start + count == merge.source.rows else count // height * height
+        waiting = [_copy_rows(band, whole, count)] if whole < count else []
+        if whole:
+            yield _copy_rows(band, 0, whole) if waiting else band
+
+
+def _copy_rows(tile: Tile, start: int, stop: int) -> Tile:
+    turns = {adapter: values[start:stop] for adapter, values in tile.turns.items()}
+    return Tile(tile.start + start, tile.values[start:stop].copy(), turns)
+
+
+def measure_error_beside_update(merge: Merge, error: TensorRef) -> Measure:
+    """The squares of a weight's quantization error and of its update, estimated from its first rows."""
+    measure = Measure()
+    with np.errstate(all="ignore"):
+        tile = next(merge_tiles(merge, Cpu(), measure, _SAMPLE_ELEMENTS))
+        if tile.before is not None:
+            share = merge.source.numel / tile.before.size
+            measure.update = share * float(np.square(tile.values - tile.before).sum())
+            measure.error = share * float(np.square(floats.read_floats(error, 0, len(tile.before))).sum())
+    return measure
+
+
+def estimate_size(update: Update) -> float:
+    """Orders the updates of one adapter, from the first values of each of their tensors."""
+    size = abs(update.scale or 1.0)
+    for tensor in update.tensors().values():
+        values = floats.read_floats(views.reshape(tensor, (tensor.numel,)), 0, min(tensor.numel, _GLIMPSE))
+        size *= float(np.abs(values).max())
+    return size
+
+
+def measure_against_weight(merge: Merge) -> float:
+    """‖Δ‖ / ‖W‖ over the first rows that are updated; 0 for rows of zeros, which any update exceeds."""
+    with np.errstate(all="ignore"), limit_blas_threads():
+        tiles = merge_tiles(merge, Cpu(), Measure(), TILE // 4)
+        before, after = next((t.before.astype(np.float64), t.values) for t in tiles if t.before is not None)
+        weight, update = (float(np.linalg.norm(values)) for values in (before, after - before))
+    return update / weight if weight and math.isfinite(update) else 0.0

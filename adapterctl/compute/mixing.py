@@ -1,4 +1,4 @@
-"""Several updates of one weight made into one, tile by tile: their weighted sum, TIES and DARE."""
+"""Several updates or tensors made into one, tile by tile: their sum, TIES, DARE, mean or difference."""
 
 from __future__ import annotations
 
@@ -13,8 +13,12 @@ from adapterctl.adapters.update import Update
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.lowrank import Tiles
 from adapterctl.compute.statistics import compute_dense_tiles
+from adapterctl.errors import Code, InputError
+from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.ref import split_rows
+from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors.floats import read_floats
+from adapterctl.tensors.ref import TensorRef, has_same_bytes, split_rows
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Method:
 
 
 def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) -> Tiles:
-    """`terms` are the updates with their weights. `name` seeds the draws, together with the method's seed."""
+    """Make one update of several weighted ones. `name` seeds the draws, together with the method's seed."""
     weights = np.array([weight for _, weight in terms], np.float32)
     floors = [_find_floor(update, method.density) for update, _ in terms] if method.name == "ties" else []
 
@@ -100,3 +104,62 @@ def _find_floor(update: Update, density: float) -> float:
         wanted -= int(from_top[position - 1]) if position else 0
         bits |= (0xFFFF - position) << shift
     return float(np.uint32(bits).view(np.float32))
+
+
+def are_all_equal(tensors: Sequence[TensorRef]) -> bool:
+    return all(has_same_bytes(tensors[0], other) for other in tensors[1:])
+
+
+def average_tensors(
+    name: str, tensors: Sequence[TensorRef], shares: Sequence[float], dtype: DType | None
+) -> TensorRef:
+    """The mean by `shares`, computed as it is read. It is rounded once, to `dtype` or to their own type."""
+    flats = [views.reshape(tensor, (tensor.numel,)) for tensor in tensors]
+
+    def read_mean(first: int, last: int) -> Array:
+        mean = np.zeros(last - first, np.float32)
+        for start, stop in split_rows(last - first, 1):
+            for flat, share in zip(flats, shares, strict=True):
+                with np.errstate(all="ignore"):
+                    mean[start:stop] += read_floats(flat, first + start, first + stop) * np.float32(share)
+        if not np.isfinite(mean).all():
+            raise InputError(
+                f"the mean of {name} has NaN or infinite values",
+                code=Code.NOT_FINITE,
+                hint="`adapterctl check` finds the input that holds them.",
+            )
+        return mean
+
+    own = tensors[0].dtype if len({tensor.dtype for tensor in tensors}) == 1 else F32
+    mean = views.RowsOf(read_mean, F32, flats[0].shape, *flats)
+    return views.reshape(views.cast(mean, dtype or own), tensors[0].shape)
+
+
+def subtract_tiles(tuned: TensorRef, base: TensorRef) -> Iterator[Array]:
+    """Rows, with all later axes flattened. Each tile is valid until the next."""
+    first, second = Cpu(), Cpu()
+    for start, stop in split_rows(tuned.rows, tuned.columns):
+        tile = first.read_tile(tuned, start, stop)
+        tile -= second.read_tile(base, start, stop)
+        yield tile
+
+
+def subtract_lazily(tuned: TensorRef, base: TensorRef) -> TensorRef:
+    def read_rows(start: int, stop: int) -> Array:
+        return np.subtract(floats.read_floats(tuned, start, stop), floats.read_floats(base, start, stop))
+
+    return views.RowsOf(read_rows, F32, tuned.shape, tuned, base)
+
+
+def has_same_values(tuned: TensorRef, base: TensorRef) -> bool:
+    """Whether `tuned` is just `base`, loaded in `tuned`'s type."""
+    castable = tuned.dtype.is_float and base.dtype.is_float and tuned.dtype != base.dtype
+    if tuned.shape != base.shape or not castable:
+        return has_same_bytes(tuned, base)
+    one, other = (views.reshape(tensor, (tensor.numel,)) for tensor in (tuned, base))
+    return all(
+        np.array_equal(
+            floats.read_raw(one, *rows), floats.narrow(floats.read_floats(other, *rows), one.dtype)
+        )
+        for rows in split_rows(one.numel, 1)
+    )

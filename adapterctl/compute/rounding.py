@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapterctl.adapters.update import Matrix
+from adapterctl.adapters.formulas import Matrix
 from adapterctl.compute.audit import find_narrowest_type
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import CERTAIN, MAY_BE_LOST, Measure, Share

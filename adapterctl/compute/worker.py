@@ -1,18 +1,17 @@
-"""From a step to its bytes."""
+"""The worker that turns a step into its bytes, and the device that it computes on."""
 
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from adapterctl.compute.cpu import Cpu
-from adapterctl.compute.devices import open_device
 from adapterctl.compute.measure import Measure
-from adapterctl.compute.merging import compute_merged_bytes
-from adapterctl.compute.quantizing import compute_quantized_bytes
+from adapterctl.compute.merging import compute_merged_bytes, compute_quantized_bytes
 from adapterctl.compute.rounding import choose_rounding
-from adapterctl.errors import Code, InputError
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.plan.steps import Step
 
 _COPY_BYTES = 1 << 22
@@ -80,3 +79,21 @@ def _keep_freed_memory() -> None:
     Otherwise each tile's temporary arrays go back to the kernel, and page faults double the time to decode.
     """
     bytes(8 << 20)
+
+
+def check_device(name: str) -> None:
+    if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", name):
+        raise UsageError(f"--device {name} is not known", hint="Use cpu, cuda or cuda:N.")
+    if name != "cpu":
+        from adapterctl.compute.cuda import require_gpu
+
+        require_gpu(name)
+
+
+def open_device(name: str) -> Cpu:
+    """A device for one worker thread."""
+    if name != "cpu":
+        from adapterctl.compute.cuda import TorchDevice
+
+        return TorchDevice(name)
+    return Cpu()

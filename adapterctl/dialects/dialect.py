@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Conventions
-from adapterctl.adapters.reweighting import Reweighting
+from adapterctl.adapters.selection import Reweighting
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import UsageError

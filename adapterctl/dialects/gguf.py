@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.update import Lora
 from adapterctl.architectures.language import gguf as layout
 from adapterctl.architectures.language.gguf import ARCHITECTURES
 from adapterctl.containers.checkpoint import Checkpoint

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.names import layer_of
+from adapterctl.adapters.update import Lora
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft.config import PeftConfig

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.update import Lora
 from adapterctl.architectures.part import Part
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.storage.text import as_flag

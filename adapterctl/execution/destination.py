@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from adapterctl.compute.devices import check_device
+from adapterctl.compute.worker import check_device
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_checkpoint, spell_path
 from adapterctl.containers.registry import find_by_name

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from adapterctl.adapters.tasks import AUTO_CLASSES, HEAD_TASKS
+from adapterctl.adapters.adapter import AUTO_CLASSES, HEAD_TASKS
 from adapterctl.containers.opening import Source, locate
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, missing_extra
 from adapterctl.integrations.wrappers import unwrap

@@ -7,8 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.separation import base_tensors
+from adapterctl.adapters.adapter import Adapter, base_tensors
 from adapterctl.architectures.diffusion.components import (
     NATIVE,
     SIDE_MODELS,

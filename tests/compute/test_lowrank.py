@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adapterctl.compute import lowrank
-from adapterctl.compute.lowrank import Goal, factorise, truncate
+from adapterctl.compute.lowrank import Goal, approximate, truncate
 
 SPECTRA = {
     "flat": lambda n: np.ones(n),
@@ -23,7 +23,7 @@ def with_spectrum(shape, values, seed=0):
 
 
 def factors_of(matrix, goal):
-    return factorise(lambda: (matrix[i : i + 37] for i in range(0, len(matrix), 37)), matrix.shape, goal)
+    return approximate(lambda: (matrix[i : i + 37] for i in range(0, len(matrix), 37)), matrix.shape, goal)
 
 
 def error_of(factors, matrix):

@@ -1,7 +1,7 @@
 import bitsandbytes.functional as bnb
 import torch
 
-from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.update import Lora
 from adapterctl.binding.placement import Placement
 from adapterctl.compute.worker import Worker
 from adapterctl.plan.steps import Merge, quantize_step

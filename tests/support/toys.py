@@ -9,9 +9,10 @@ import sys
 from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.formulas import Formula
 from adapterctl.adapters.kind import Kind
 from adapterctl.adapters.kinds import registry as kinds
-from adapterctl.adapters.update import Formula, Update
+from adapterctl.adapters.update import Update
 from adapterctl.cli.main import run
 from adapterctl.containers import registry as containers
 from adapterctl.containers.container import Container, Contents

@@ -3,31 +3,193 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from adapterctl.adapters.formulas import Device, Formula, Matrix, Rescaled
 from adapterctl.adapters.kind import Tensors
-from adapterctl.adapters.kinds.biased import Biased
-from adapterctl.adapters.kinds.decomposed import Decomposed
-from adapterctl.adapters.kinds.difference import Difference
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.kinds.registry import KINDS
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Difference, Lora, Update, Wrapper
 from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors.ref import Shape, TensorRef
+
+
+@dataclass(frozen=True, kw_only=True)
+class Biased(Wrapper):
+    """A difference added to a layer's bias, beside any update of its weight: ComfyUI's `.diff_b`."""
+
+    kind = "biased"
+    on_weight: Update | None
+    bias: TensorRef
+
+    @property
+    def inner(self) -> Update:
+        return self.on_weight or self.on_bias()
+
+    @property
+    def core(self) -> Update | None:
+        return self.on_weight and self.on_weight.core
+
+    @property
+    def needs_bias(self) -> bool:
+        return True
+
+    @property
+    def set_values(self) -> TensorRef | None:
+        return self.on_weight.set_values if self.on_weight else None
+
+    def with_set_values(self, values: TensorRef) -> Biased:
+        return replace(self, on_weight=self.on_weight and self.on_weight.with_set_values(values))
+
+    def fits(self, shape: Shape) -> bool:
+        return self.on_weight.fits(shape) if self.on_weight else shape[:1] == self.bias.shape
+
+    def on_bias(self) -> Update:
+        return Difference(delta=self.bias)
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return (self.on_weight.tensors() if self.on_weight else {}) | {"lora_B.bias": self.bias}
+
+    def flaw(self) -> str | None:
+        if flaw := self.on_weight and self.on_weight.flaw():
+            return flaw
+        sound = len(self.bias.shape) == 1 and self.bias.shape == self.shape[:1]
+        if self.on_weight and self.on_weight.as_dense() and len(self.shape) > 2:
+            sound |= self.bias.shape == self.shape[1:2]  # A transposed convolution has its inputs first.
+        return None if sound else f"the bias is {list(self.bias.shape)} for a weight of {list(self.shape)}"
+
+    def with_scale(self, scale: float) -> Biased:
+        return replace(self, on_weight=self.on_weight and self.on_weight.with_scale(scale))
+
+    def reweight(self, weight: float) -> Biased | None:
+        on_weight = self.on_weight and self.on_weight.reweight(weight)
+        if self.on_weight and not on_weight:
+            return None
+        return replace(self, on_weight=on_weight, bias=views.scaled(self.bias, weight))
+
+    def idle_values(self) -> list[tuple[TensorRef, float]]:
+        return self.on_weight.idle_values() if self.on_weight else []
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        on_weight = self.on_weight.kohya_tensors() if self.on_weight else {}
+        return None if on_weight is None else on_weight | {"diff_b": self.bias}
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        return self.on_weight.formula(device, weight, False) if self.on_weight else _Unchanged()
+
+
+class _Unchanged(Formula):
+    def apply(self, tile: Matrix, start: int) -> None:
+        pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decomposed(Wrapper):
+    """LyCORIS's DoRA, on top of any update and along either axis. peft's own is part of `Lora`."""
+
+    kind = "decomposed"
+    direction: Update
+    magnitude: TensorRef
+    """[out, 1…], or [1, in, 1…] for the length of each input's weights."""
+
+    @property
+    def on_inputs(self) -> bool:
+        return self.magnitude.rows != self.shape[0]
+
+    @property
+    def inner(self) -> Update:
+        return self.direction
+
+    @property
+    def core(self) -> Update:
+        return self.direction
+
+    @property
+    def is_additive(self) -> bool:
+        return False
+
+    @property
+    def set_values(self) -> TensorRef:
+        return self.magnitude
+
+    def with_set_values(self, values: TensorRef) -> Decomposed:
+        return replace(self, magnitude=values)
+
+    def fits(self, shape: Shape) -> bool:
+        return self.direction.fits(shape) and (not self.on_inputs or shape[1:2] == (self.magnitude.numel,))
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return self.direction.tensors() | {"dora_scale": self.magnitude}
+
+    def flaw(self) -> str | None:
+        if flaw := self.direction.flaw():
+            return flaw
+        count = self.magnitude.numel
+        if self.on_inputs:
+            # A flattened kernel hides the number of inputs, but for being a multiple of it.
+            sound = (
+                self.magnitude.shape[:2] == (1, count) and len(self.shape) > 1 and not self.shape[1] % count
+            )
+        else:
+            sound = count == self.shape[0]
+        return (
+            None
+            if sound
+            else f"dora_scale is {list(self.magnitude.shape)} for a weight of {list(self.shape)}"
+        )
+
+    @property
+    def label(self) -> str:
+        name = "dora" if self.direction.label == "lora" else f"{self.direction.label} with dora"
+        return f"{name} on inputs" if self.on_inputs else name
+
+    def with_scale(self, scale: float) -> Decomposed:
+        return replace(self, direction=self.direction.with_scale(scale))
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        direction = self.direction.kohya_tensors()
+        return direction and direction | {"dora_scale": self.magnitude}
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        direction = self.direction.formula(device, 1.0, False)
+        magnitude = device.load(views.reshape(self.magnitude, (self.magnitude.numel, 1)))
+        if self.on_inputs:
+            return _ByInput(direction, magnitude, weight)
+        return Rescaled(device, direction, magnitude, weight, False)
+
+
+class _ByInput(Formula):
+    """An input's length is taken over every output and every position of the kernel."""
+
+    needs_survey = True
+
+    def __init__(self, direction: Formula, magnitude: Matrix, weight: float) -> None:
+        self._direction, self._magnitude, self._weight = direction, magnitude, weight
+        self._squares: Matrix = 0.0
+
+    def survey(self, tile: Matrix, start: int) -> None:
+        self._direction.apply(tile, start)
+        self._squares = self._squares + (tile * tile).sum(0).reshape(len(self._magnitude), -1).sum(1)
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        kept = tile * (1 - self._weight)
+        self._direction.apply(tile, start)
+        factors = self._magnitude * self._weight / self._squares[:, None] ** 0.5
+        tile[:] = (tile.reshape(len(tile), len(factors), -1) * factors).reshape(len(tile), -1) + kept
+
 
 EXTRAS = ("alpha", "dora_scale", "lora_magnitude_vector", "lora_B.bias", "diff_b")
 """The roles that go on top of a module's core."""
 
 
 def read_core(tensors: Tensors) -> Update | None:
-    """At scale 1. None unless `tensors` are exactly those of one kind."""
+    """Read an update at scale 1. None unless `tensors` are exactly those of one kind."""
     if tensors.keys() == {"diff"}:
         return Difference(delta=tensors["diff"]) if tensors["diff"].shape else None
     return next(filter(None, (kind.read_kohya and kind.read_kohya(tensors) for kind in KINDS.values())), None)
 
 
 def with_extras(core: Update | None, extras: Tensors) -> Update | None:
-    """None if they cannot belong together."""
+    """Put magnitudes and a bias around `core`. None if they cannot belong together."""
     magnitude, bias = extras.get("dora_scale"), extras.get("diff_b")
     update: Update | None = core
     if isinstance(core, Lora):
@@ -51,7 +213,7 @@ def with_extras(core: Update | None, extras: Tensors) -> Update | None:
 
 
 def with_extras_of(core: Update | None, originals: Sequence[Update], bias: TensorRef | None) -> Update:
-    """`core` in place of the cores of `originals`. Only a lone original may have magnitudes."""
+    """Put `core` in place of the cores of `originals`. Only a lone original may have magnitudes."""
     first = originals[0].on_weight if isinstance(originals[0], Biased) else originals[0]
     if core and isinstance(first, Decomposed):
         core = replace(first, direction=core)

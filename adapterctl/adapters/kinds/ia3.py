@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from adapterctl.adapters.formulas import Device, Formula, Matrix
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
-from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.adapters.update import Update
 from adapterctl.errors import Code
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from adapterctl.adapters.kind import Kind
-from adapterctl.adapters.kinds import adalora, ia3, loha, lokr, lora, tokens
+from adapterctl.adapters.kinds import ia3, lora, lycoris, tokens
 
 KINDS: dict[str, Kind] = {}
 """By `peft_type`."""
@@ -17,9 +17,9 @@ def register(kind: Kind) -> None:
     CONFIG_FIELDS.update(filter(None, (kind.alpha_field, *kind.config_fields, *kind.shape_fields)))
 
 
-register(lora.KIND)
-register(adalora.KIND)
-register(loha.KIND)
-register(lokr.KIND)
+register(lora.LORA)
+register(lora.ADALORA)
+register(lycoris.LOHA)
+register(lycoris.LOKR)
 register(ia3.KIND)
 register(tokens.KIND)

@@ -6,11 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from adapterctl.adapters.kinds.biased import Biased
-from adapterctl.adapters.kinds.decomposed import Decomposed
-from adapterctl.adapters.kinds.difference import Difference
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.update import Device, Formula, Matrix, Update, Wrapper
+from adapterctl.adapters.formulas import Device, Formula, Matrix
+from adapterctl.adapters.kinds.extras import Biased, Decomposed
+from adapterctl.adapters.update import Difference, Lora, Update, Wrapper
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
@@ -35,10 +33,6 @@ class Rows(Wrapper):
         return self.whole
 
     @property
-    def is_additive(self) -> bool:
-        return self.whole.is_additive
-
-    @property
     def needs_bias(self) -> bool:
         return self.whole.needs_bias
 
@@ -48,9 +42,6 @@ class Rows(Wrapper):
     def on_bias(self) -> Update | None:
         on_bias = self.weighted_whole.on_bias()
         return on_bias and rows_of(on_bias, self.start, self.stop)
-
-    def tensors(self) -> dict[str, TensorRef]:
-        return self.whole.tensors()
 
     def reweight(self, weight: float) -> Rows | None:
         return replace(self, factor=self.factor * weight) if self.whole.reweight(weight) else None
@@ -136,7 +127,7 @@ class _Bands(Formula):
 
 
 def rows_of(update: Update, start: int, stop: int) -> Update:
-    """The caller makes sure that each row's result does not depend on the other rows."""
+    """Cut out some rows. The caller makes sure that each row's result does not depend on the other rows."""
     if isinstance(update, Lora):
         magnitude, bias = (
             t and views.window(t, start, (stop - start,)) for t in (update.magnitude, update.bias)
@@ -174,7 +165,7 @@ def stacked(parts: Sequence[Update | None], heights: Sequence[int]) -> Update:
 
 
 def normalises_inputs(update: Update | None) -> bool:
-    """Such an update cannot be cut by rows: each length is taken over all of them."""
+    """Whether its lengths are taken over all rows, so that it cannot be cut by rows."""
     if isinstance(update, Biased):
         return normalises_inputs(update.on_weight)
     return isinstance(update, Decomposed) and update.on_inputs
@@ -213,7 +204,7 @@ def _one_difference(stack: Stacked) -> Difference | None:
 
 
 def _one_lora(stack: Stacked) -> Lora | None:
-    """Parts that share an A keep it. Otherwise the As are stacked, and the Bs lie on a diagonal."""
+    """Join LoRAs. Parts that share an A keep it; otherwise the As are stacked, and the Bs on a diagonal."""
     loras = {index: part for index, part in enumerate(stack.parts) if isinstance(part, Lora)}
     magnitudes = [lora.magnitude for lora in loras.values() if lora.magnitude]
     if len(loras) < len(list(stack.bands())) or len(stack.shape) != 2:
@@ -224,24 +215,70 @@ def _one_lora(stack: Stacked) -> Lora | None:
     scale = first.scale or 1.0
     loras = {index: lora.with_scale(scale) for index, lora in loras.items()}
     shared = all(has_same_bytes(lora.a, first.a) for lora in loras.values())
-    columns = {0: first} if shared else loras
+    b, bias = _join_outputs(loras, stack.heights, shared)
+    a = views.join([first.a] if shared else [lora.a for lora in loras.values()])
+    return Lora(
+        a=a,
+        b=b,
+        scale=scale,
+        alpha=scale * a.rows,
+        magnitude=views.join([views.reshape(m, (m.numel,)) for m in magnitudes]) if magnitudes else None,
+        bias=bias if stack.needs_bias else None,
+    )
+
+
+def _join_outputs(
+    loras: dict[int, Lora], heights: Sequence[int], shared: bool
+) -> tuple[TensorRef, TensorRef]:
+    """Join the Bs and the biases, with zeros wherever a band has none."""
+    first = next(iter(loras.values()))
     b_rows, biases = [], []
-    for index, height in enumerate(stack.heights):
+    for index, height in enumerate(heights):
         own = loras.get(index)
         blocks = [
             views.as_matrix(own.b)
             if own and (shared or column == index)
             else views.zeros(first.b.dtype, (height, lora.rank))
-            for column, lora in columns.items()
+            for column, lora in ({0: first} if shared else loras).items()
         ]
         b_rows.append(views.join(blocks, axis=1))
         biases.append(own.bias if own and own.bias else views.zeros(first.b.dtype, (height,)))
-    a = views.join([lora.a for lora in columns.values()])
-    return Lora(
-        a=a,
-        b=views.join(b_rows),
-        scale=scale,
-        alpha=scale * a.rows,
-        magnitude=views.join([views.reshape(m, (m.numel,)) for m in magnitudes]) if magnitudes else None,
-        bias=views.join(biases) if stack.needs_bias else None,
-    )
+    return views.join(b_rows), views.join(biases)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scattered(Wrapper):
+    """An update of a stored tensor that keeps its rows in other places than the weight in memory."""
+
+    kind = "scattered"
+    whole: Update
+    turned: bool
+    """Whether `whole` applies transposed, as an embedding's factors do."""
+    runs: tuple[tuple[range, int], ...]
+    """Rows of the stored tensor, each with the row in memory at which they begin."""
+    stored_shape: Shape
+
+    @property
+    def inner(self) -> Update:
+        return self.whole
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored_shape
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        return _OnRuns(self.whole.formula(device, weight, self.turned), self.runs)
+
+
+class _OnRuns(Formula):
+    def __init__(self, formula: Formula, runs: tuple[tuple[range, int], ...]) -> None:
+        self._formula, self._runs = formula, runs
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        for rows, first in self._runs:
+            skipped = max(0, -((rows.start - start) // rows.step))
+            if skipped < len(rows) and rows[skipped] < start + len(tile):
+                inside = slice(rows[skipped] - start, rows[-1] + 1 - start, rows.step)
+                values = tile[inside] * 1  # Formulas want rows that lie side by side.
+                self._formula.apply(values, first + skipped)
+                tile[inside] = values

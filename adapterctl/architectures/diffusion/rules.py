@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.kinds.rows import normalises_inputs, rows_of, stacked, swap_halves
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Lora, Update
 from adapterctl.architectures.diffusion.names import fill_in, flatten
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np

@@ -20,7 +20,7 @@ from adapterctl.commands.inputs import (
     open_weighted,
     split_weights,
 )
-from adapterctl.compute.devices import check_device
+from adapterctl.compute.worker import check_device
 from adapterctl.containers.opening import Source, has_weights, open_in
 from adapterctl.containers.runs import list_steps
 from adapterctl.dialects.dialect import ReadOptions

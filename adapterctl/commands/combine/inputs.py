@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.names import layer_of
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.architectures.diffusion.components import get_component
 from adapterctl.architectures.language.moves import possible_moves, stem_of
 from adapterctl.commands.reworking.module import Term

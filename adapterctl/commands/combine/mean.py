@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
-from adapterctl.compute.averaging import are_all_equal, average_tensors
+from adapterctl.compute.mixing import are_all_equal, average_tensors
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import list_adapter_sidecars
 from adapterctl.errors import Code, InputError, UsageError

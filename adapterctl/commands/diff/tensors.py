@@ -8,7 +8,7 @@ from typing import TypeVar
 from adapterctl.adapters.selection import Selection
 from adapterctl.binding.lookup import Lookup
 from adapterctl.commands.diff.report import DiffReport, TensorChange
-from adapterctl.compute.distance import measure_tensor_distance
+from adapterctl.compute.statistics import measure_tensor_distance
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note

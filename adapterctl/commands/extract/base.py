@@ -6,12 +6,11 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.separation import base_tensors, is_whole_model
+from adapterctl.adapters.adapter import Adapter, base_tensors, is_whole_model
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
 from adapterctl.binding.lookup import Lookup
-from adapterctl.compute.differences import has_same_values
+from adapterctl.compute.mixing import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.opening import Source, locate
 from adapterctl.errors import Code, InputError, UsageError

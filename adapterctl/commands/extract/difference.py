@@ -6,10 +6,9 @@ import contextlib
 import re
 from typing import Any
 
-from adapterctl.adapters.adapter import Adapter, SavedTensor
-from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.adapter import HEAD_TASKS, Adapter, SavedTensor
 from adapterctl.adapters.names import parents
-from adapterctl.adapters.tasks import HEAD_TASKS
+from adapterctl.adapters.update import Lora
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.part import Part
 from adapterctl.binding.comparison import Comparison, Pair, compare, is_added_head
@@ -18,8 +17,8 @@ from adapterctl.commands.extract.report import ExtractReport
 from adapterctl.commands.reworking.reduction import as_lora
 from adapterctl.commands.reworking.report import ModuleFit, describe_fit, describe_fits
 from adapterctl.commands.writing import run_plan
-from adapterctl.compute.differences import has_same_values, subtract_tiles
-from adapterctl.compute.lowrank import Goal, factorise
+from adapterctl.compute.lowrank import Goal, approximate
+from adapterctl.compute.mixing import has_same_values, subtract_tiles
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.reading import PEFT
@@ -146,7 +145,7 @@ def _factorise_all(
         tuned, base = pair.tuned, pair.base
         assert base is not None
         try:
-            factors = factorise(lambda: subtract_tiles(tuned, base), (tuned.rows, tuned.columns), goal)
+            factors = approximate(lambda: subtract_tiles(tuned, base), (tuned.rows, tuned.columns), goal)
         except FloatingPointError:
             raise InputError(
                 f"{pair.source} holds NaN or infinite values in {job.checkpoint.label} or {base_label}",

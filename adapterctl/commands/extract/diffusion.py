@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.biased import Biased
+from adapterctl.adapters.kinds.extras import Biased
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.components import is_text_encoder
 from adapterctl.commands.extract.job import ExtractJob, describe_adapter
@@ -17,7 +17,7 @@ from adapterctl.commands.extract.subtraction import subtract_models
 from adapterctl.commands.reworking.reduction import as_lora
 from adapterctl.commands.reworking.report import ModuleFit, describe_fit, describe_fits
 from adapterctl.commands.writing import run_plan
-from adapterctl.compute.lowrank import Goal, factorise
+from adapterctl.compute.lowrank import Goal, approximate
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
 from adapterctl.dialects.diffusion.families import list_families
@@ -156,7 +156,7 @@ def _factorise(module: str, update: Update, goal: Goal, spill: Spill) -> tuple[U
     assert dense is not None
     matrix = views.as_matrix(dense)
     try:
-        factors = factorise(
+        factors = approximate(
             lambda: (read_floats(matrix, *rows) for rows in split_rows(matrix.rows, matrix.columns)),
             (matrix.rows, matrix.columns),
             goal,

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.biased import Biased
-from adapterctl.adapters.kinds.difference import Difference
+from adapterctl.adapters.kinds.extras import Biased
+from adapterctl.adapters.update import Difference
 from adapterctl.architectures.diffusion.components import NATIVE
 from adapterctl.architectures.diffusion.names import find_owner
 from adapterctl.binding.components import name_as_standard
 from adapterctl.commands.extract.job import ExtractJob
 from adapterctl.commands.extract.report import ExtractReport
-from adapterctl.compute.differences import has_same_values, subtract_lazily
+from adapterctl.compute.mixing import has_same_values, subtract_lazily
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect
 from adapterctl.errors import Code, InputError

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.adapter import Adapter, Fault, base_tensors, is_whole_model, without_base
 from adapterctl.adapters.names import parents
-from adapterctl.adapters.separation import base_tensors, is_whole_model, without_base
 from adapterctl.checks.faults import explain, require_sound
 from adapterctl.checks.screening import looks_trained
 from adapterctl.checks.values import find_value_faults

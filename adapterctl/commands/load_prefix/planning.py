@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from adapterctl.adapters.tasks import AUTO_CLASSES
+from adapterctl.adapters.adapter import AUTO_CLASSES
 from adapterctl.architectures.part import Part
 from adapterctl.commands.load_prefix.inputs import PAIRED_BASE, PrefixInputs
 from adapterctl.commands.load_prefix.options import LoadPrefixOptions

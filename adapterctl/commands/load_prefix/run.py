@@ -11,8 +11,8 @@ from adapterctl.commands.load_prefix.options import LoadPrefixOptions
 from adapterctl.commands.load_prefix.planning import plan_output
 from adapterctl.commands.load_prefix.report import LoadPrefixReport
 from adapterctl.commands.writing import make_destination, run_plan
-from adapterctl.compute.devices import check_device
 from adapterctl.compute.statistics import is_finite
+from adapterctl.compute.worker import check_device
 from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.peft.prompts import Prompt
 from adapterctl.errors import Code, InputError

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.tasks import HEAD_TASKS
+from adapterctl.adapters.adapter import HEAD_TASKS, Adapter
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound

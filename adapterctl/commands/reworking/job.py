@@ -6,8 +6,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.separation import without_base
+from adapterctl.adapters.adapter import Adapter, without_base
 from adapterctl.checks.faults import require_sound
 from adapterctl.checks.values import find_value_faults
 from adapterctl.commands.reworking.module import Rework, Term

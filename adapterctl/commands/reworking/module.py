@@ -8,14 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from adapterctl.adapters.kinds.difference import Difference
 from adapterctl.adapters.kinds.extras import with_extras_of
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.kinds.parameter import ParameterLora
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Difference, Lora, ParameterLora, Update
 from adapterctl.commands.reworking.reduction import as_lora
 from adapterctl.commands.reworking.report import ModuleFit, describe_fit
-from adapterctl.compute.lowrank import Factors, Goal, factorise, truncate
+from adapterctl.compute.lowrank import Factors, Goal, approximate, truncate
 from adapterctl.compute.mixing import Method, mix_tiles
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.execution.spill import Spill
@@ -93,7 +90,7 @@ class Rework:
             return truncate(left, right, goal)
         shape = terms[0][0].shape
         with self.spill.keep_tiles(mix_tiles(terms, self.method, name)()) as tiles:
-            return factorise(tiles, (shape[0], math.prod(shape[1:])), goal)
+            return approximate(tiles, (shape[0], math.prod(shape[1:])), goal)
 
     def _rework_experts(
         self, name: str, terms: Sequence[Term], like: ParameterLora

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from adapterctl.adapters.kinds.lora import Lora
+from adapterctl.adapters.update import Lora
 from adapterctl.commands.reworking.options import RankOptions
 from adapterctl.compute.lowrank import Factors, Goal
 from adapterctl.execution.spill import Spill

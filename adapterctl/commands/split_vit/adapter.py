@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.adapter import Adapter, without_base
 from adapterctl.adapters.names import is_number, parents
-from adapterctl.adapters.separation import without_base
 from adapterctl.architectures.language.towers import Towers
 from adapterctl.commands.extract.base import find_changed_tensors
 from adapterctl.commands.split_vit.job import SplitJob, describe_parts

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.lora import Lora
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Lora, Update
 from adapterctl.architectures.diffusion.components import NATIVE
 from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
 from adapterctl.architectures.diffusion.names import flatten

@@ -6,8 +6,7 @@ import math
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.factored import Factored
-from adapterctl.adapters.kinds.lokr import LoKr
+from adapterctl.adapters.kinds.lycoris import Factored, LoKr
 from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.dialects.diffusion.components import rename_to_native, split_components
 from adapterctl.dialects.diffusion.families import list_families, list_titles

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from adapterctl.adapters.kinds import adalora
+from adapterctl.adapters.kinds.lora import ADALORA
 from adapterctl.adapters.kinds.registry import CONFIG_FIELDS
 
 PROMPT_METHODS = ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "MULTITASK_PROMPT_TUNING", "CPT", "CARTRIDGE")
 UNMERGEABLE_METHODS = ("LILY", "POLY", "SHADOW", "XLORA", "ADAPTION_PROMPT")
 
 TARGETING = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
-ADALORA_ONLY = adalora.KIND.config_fields
+ADALORA_ONLY = ADALORA.config_fields
 _HANDLED = (
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
     *("r", "rank_pattern", "alpha_pattern", "bias", "modules_to_save", "fan_in_fan_out"),

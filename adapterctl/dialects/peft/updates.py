@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.kind import ModuleFault
-from adapterctl.adapters.kinds.parameter import ParameterLora
 from adapterctl.adapters.kinds.registry import KINDS, ROLES
 from adapterctl.adapters.names import tails
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import Key
 from adapterctl.errors import Code

@@ -10,10 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, parents
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Lora, Update
 from adapterctl.dialects.dialect import Spelled, WriteOptions
 from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft.config import PeftConfig

@@ -6,9 +6,9 @@ import re
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.adapters.kinds.lora import Lora
 from adapterctl.adapters.kinds.rows import stacked
 from adapterctl.adapters.names import unwrapped
+from adapterctl.adapters.update import Lora
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.peft.config import PeftConfig

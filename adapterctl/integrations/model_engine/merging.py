@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.formulas import Device, Formula, Matrix
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
-from adapterctl.adapters.update import Device, Formula, Matrix, Update
+from adapterctl.adapters.update import Update
 from adapterctl.architectures.language.moves import Move
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.effects import effects_of

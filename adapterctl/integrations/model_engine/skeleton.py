@@ -13,9 +13,8 @@ from typing import Any
 import torch
 import transformers
 
-from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.adapter import AUTO_CLASSES, Adapter
 from adapterctl.adapters.names import parents
-from adapterctl.adapters.tasks import AUTO_CLASSES
 from adapterctl.architectures.part import Part
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.integrations.loading import Loading, load_config

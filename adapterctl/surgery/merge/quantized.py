@@ -13,7 +13,7 @@ from adapterctl.architectures.language.experts import FUSED
 from adapterctl.architectures.language.linear_layers import Layers, find_expert_lists, sort_layers
 from adapterctl.architectures.part import Part
 from adapterctl.compute.measure import total
-from adapterctl.compute.quantizing import measure_error_beside_update
+from adapterctl.compute.merging import measure_error_beside_update
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.execution.threads import parallel_map

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from adapterctl.adapters.kinds.difference import Difference
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Difference, Update
 from adapterctl.architectures.diffusion.family import PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import Rule, keep, nest, parameter, rename
 from adapterctl.tensors import views

@@ -1,0 +1,247 @@
+"""LoHa and LoKr, the kinds of LyCORIS."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from adapterctl.adapters.formulas import Device, Formula, Matrix, RowBlocks
+from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
+from adapterctl.adapters.update import Update, state_alpha
+from adapterctl.errors import Code
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape, TensorRef
+
+
+@dataclass(frozen=True)
+class Factored:
+    """A matrix stored whole, as two factors, or with a Tucker core as well."""
+
+    first: TensorRef
+    second: TensorRef | None = None
+    core: TensorRef | None = None
+    """[rank, rank, *kernel]. Its first two axes contract with the first axes of the factors."""
+
+    @classmethod
+    def pick(cls, parts: Tensors, stem: str, core: str) -> Factored | None:
+        """From `stem`, or from `stem_a` and `stem_b`. None if `parts` has neither form complete."""
+        present = [name for name in (stem, f"{stem}_a", f"{stem}_b", core) if name in parts]
+        if present == [stem]:
+            return cls(parts[stem])
+        if present[:2] == [f"{stem}_a", f"{stem}_b"]:
+            return cls(*(parts[name] for name in present))
+        return None
+
+    def named(self, stem: str, core: str) -> dict[str, TensorRef]:
+        if self.second is None:
+            return {stem: self.first}
+        return {f"{stem}_a": self.first, f"{stem}_b": self.second} | ({core: self.core} if self.core else {})
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.second is None else self.second.rows
+
+    @property
+    def shape(self) -> Shape:
+        if self.second is None:
+            return self.first.shape
+        if self.core is None:
+            return (self.first.rows, *self.second.shape[1:])
+        return (self.first.columns, self.second.columns, *self.core.shape[2:])
+
+    def flaw(self) -> str | None:
+        shapes = [part.shape for part in (self.first, self.second, self.core) if part is not None]
+        sound = all(len(shape) >= 2 for shape in shapes)
+        if sound and self.second is not None:
+            ranks = (self.first.columns, self.second.rows)
+            sound = self.core.shape[:2] == (self.first.rows, ranks[1]) if self.core else ranks[0] == ranks[1]
+        return (
+            None
+            if sound
+            else f"factors of {' and '.join(str(list(shape)) for shape in shapes)} do not multiply"
+        )
+
+    def pair(self) -> tuple[TensorRef, TensorRef]:
+        """[out, rank] and [rank, in·kernel], with any core multiplied into the second."""
+        assert self.second is not None
+        if self.core is None:
+            return views.as_matrix(self.first), views.as_matrix(self.second)
+        return views.transpose(views.as_matrix(self.first)), views.as_matrix(
+            with_core(self.second, self.core)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixPair(Update):
+    """An update that is some product of two such matrices."""
+
+    w1: Factored
+    w2: Factored
+    scale: float = 1.0
+    alpha: float | None = None
+
+    def configured(self, module: str, config: Settings) -> Self:
+        scale = config.scale(module, self.rank or config.rank(module))
+        return replace(self, scale=scale, alpha=config.alpha(module))
+
+    def with_scale(self, scale: float) -> Self:
+        w1 = replace(self.w1, first=views.scaled(self.w1.first, self.scale / scale))
+        return replace(self, w1=w1, scale=scale, alpha=self.rank and scale * self.rank)
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        update, alpha = state_alpha(self)
+        return update.tensors() | {"alpha": alpha}
+
+
+def with_core(down: TensorRef, core: TensorRef) -> TensorRef:
+    """The A of a plain convolution LoRA, [rank, in, *kernel], from a 1×1 A and a Tucker core."""
+    return views.computed(
+        (core.rows, down.columns, *core.shape[2:]),
+        lambda down, core: down.reshape(len(down), -1).T @ core.reshape(*core.shape[:2], -1),
+        down,
+        core,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoHa(MatrixPair):
+    """Δ is the element-wise product of two low-rank matrices."""
+
+    kind = "loha"
+    peft_method = "LOHA"
+
+    @property
+    def rank(self) -> int | None:
+        return self.w1.rank
+
+    @property
+    def shape(self) -> Shape:
+        return self.w1.shape
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return self.w1.named("hada_w1", "hada_t1") | self.w2.named("hada_w2", "hada_t2")
+
+    def flaw(self) -> str | None:
+        unequal = f"its two products are {list(self.w1.shape)} and {list(self.w2.shape)}"
+        return self.w1.flaw() or self.w2.flaw() or (None if self.w1.shape == self.w2.shape else unequal)
+
+    def peft_settings(self) -> dict[str, Any]:
+        return {"use_effective_conv2d": True} if self.w1.core else {}
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        pairs = [side.pair() for side in (self.w1, self.w2)]
+        if transposed:
+            pairs = [(views.transpose(right), views.transpose(left)) for left, right in pairs]
+        return _Hadamard(device, pairs, weight * self.scale)
+
+
+class _Hadamard(Formula):
+    def __init__(self, device: Device, pairs: list[tuple[TensorRef, TensorRef]], factor: float) -> None:
+        self._pairs = [(RowBlocks(device, left), device.load(right)) for left, right in pairs]
+        self._factor = factor
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        first, second = (left.rows(start, start + len(tile)) @ right for left, right in self._pairs)
+        first *= second
+        first *= self._factor
+        tile += first
+
+
+def _read_kohya_loha(tensors: Tensors) -> LoHa | None:
+    w1, w2 = (Factored.pick(tensors, f"hada_w{side}", f"hada_t{side}") for side in (1, 2))
+    update = LoHa(w1=w1, w2=w2) if w1 and w2 and w1.second and w2.second else None
+    return update if update and update.tensors().keys() == tensors.keys() else None
+
+
+def _read_loha(module: str, tensors: Tensors, config: Settings) -> LoHa | None:
+    update = _read_kohya_loha(tensors)
+    return update and update.configured(module, config)
+
+
+LOHA = Kind(
+    "LOHA",
+    ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2"),
+    _read_loha,
+    _read_kohya_loha,
+    alpha_field="alpha",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoKr(MatrixPair):
+    """Δ is the Kronecker product of two small matrices."""
+
+    kind = "lokr"
+    peft_method = "LOKR"
+    swapped: bool = False
+    """w2 ⊗ w1, with the kernel still last: what peft computes for a Conv1d whose w2 is stored whole."""
+
+    @property
+    def rank(self) -> int | None:
+        """None where neither matrix is factored."""
+        return self.w2.rank or self.w1.rank
+
+    @property
+    def shape(self) -> Shape:
+        w1, w2 = self.w1.shape, self.w2.shape
+        return (w1[0] * w2[0], w1[1] * w2[1], *w2[2:])
+
+    def tensors(self) -> dict[str, TensorRef]:
+        return self.w1.named("lokr_w1", "lokr_t1") | self.w2.named("lokr_w2", "lokr_t2")
+
+    def flaw(self) -> str | None:
+        return self.w1.flaw() or self.w2.flaw() or (None if len(self.w1.shape) == 2 else "w1 is not a matrix")
+
+    def kohya_tensors(self) -> dict[str, TensorRef] | None:
+        return None if self.swapped else super().kohya_tensors()
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        w1, w2 = (_whole(device, side) for side in (self.w1, self.w2))
+        w1 = w1 * (weight * self.scale)
+        if self.swapped:
+            return _Kronecker(w2, w1, kernel=self.w2.shape[2])
+        return _Kronecker(w1.T, w2.T) if transposed else _Kronecker(w1, w2)
+
+
+def _whole(device: Device, side: Factored) -> Matrix:
+    if side.second is None:
+        return device.load(side.first)
+    left, right = side.pair()
+    return device.load(left) @ device.load(right)
+
+
+class _Kronecker(Formula):
+    def __init__(self, outer: Matrix, inner: Matrix, kernel: int = 1) -> None:
+        self._outer, self._inner = outer.reshape(len(outer), -1, 1, kernel), inner[:, None, :, None]
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        rows, height = range(start, start + len(tile)), len(self._inner)
+        outer = self._outer[[row // height for row in rows]]
+        inner = self._inner[[row % height for row in rows]]
+        tile += (outer * inner).reshape(len(tile), -1)
+
+
+def _read_kohya_lokr(tensors: Tensors) -> LoKr | None:
+    w1, w2 = (Factored.pick(tensors, f"lokr_w{side}", f"lokr_t{side}") for side in (1, 2))
+    update = LoKr(w1=w1, w2=w2) if w1 and w2 else None
+    return update if update and update.tensors().keys() == tensors.keys() else None
+
+
+def _read_lokr(module: str, tensors: Tensors, config: Settings) -> LoKr | None:
+    if (update := _read_kohya_lokr(tensors)) is None:
+        return None
+    if update.rank is None and "r" not in config.values:
+        raise ModuleFault(Code.NEEDS_CONFIG, "is not factored, so only the config has its rank")
+    swapped = len(update.w2.shape) == 3 and update.w2.second is None
+    return replace(update, swapped=swapped).configured(module, config)
+
+
+LOKR = Kind(
+    "LOKR",
+    ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2"),
+    _read_lokr,
+    _read_kohya_lokr,
+    alpha_field="alpha",
+    config_fields=("rank_dropout_scale",),
+    shape_fields=("decompose_factor",),
+)
