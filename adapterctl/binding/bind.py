@@ -16,12 +16,17 @@ from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.architectures.language.experts import experts_of, part_for
 from adapterctl.architectures.language.moves import Move
 from adapterctl.architectures.language.towers import is_grafted
-from adapterctl.binding.assembled import can_scatter, scatter_tensor, scatter_update
-from adapterctl.binding.loaded_names import name_trained_class
-from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.orientation import is_transposed
-from adapterctl.binding.parameters import fitting_orientations, orientation, parameter_placements
-from adapterctl.binding.placement import Placement
+from adapterctl.binding.lookup import Lookup, name_trained_class
+from adapterctl.binding.placement import (
+    Placement,
+    can_scatter,
+    fitting_orientations,
+    is_transposed,
+    orientation,
+    parameter_placements,
+    scatter_tensor,
+    scatter_update,
+)
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code
 from adapterctl.tensors import views

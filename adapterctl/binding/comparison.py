@@ -11,9 +11,8 @@ from adapterctl.adapters.names import is_under, layer_of
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import HEADS
-from adapterctl.binding.loaded_names import LoadedNames
-from adapterctl.binding.lookup import Lookup
-from adapterctl.binding.orientation import is_conv1d
+from adapterctl.binding.lookup import LoadedNames, Lookup
+from adapterctl.binding.placement import is_conv1d
 from adapterctl.errors import Code, InputError
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 from adapterctl.text import counted

@@ -9,18 +9,21 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.architectures.diffusion.components import NATIVE, is_transformer
 from adapterctl.architectures.diffusion.family import Denoiser, DiffusionFamily
-from adapterctl.architectures.diffusion.names import flatten
 from adapterctl.architectures.diffusion.registry import list_denoisers
-from adapterctl.architectures.diffusion.rules import Rule
+from adapterctl.architectures.diffusion.rules import Rule, flatten
 from adapterctl.dialects.diffusion.components import (
     list_modules,
     list_unplaced_modules,
     rename_modules,
     rename_to_native,
 )
-from adapterctl.dialects.diffusion.families import list_families, list_titles, make_family_error
-from adapterctl.dialects.diffusion.standard_names import standardise_names
-from adapterctl.dialects.diffusion.text_names import KOHYA_ENCODERS
+from adapterctl.dialects.diffusion.names import (
+    KOHYA_ENCODERS,
+    list_families,
+    list_titles,
+    make_family_error,
+    standardise_names,
+)
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from adapterctl.models.networks import Network

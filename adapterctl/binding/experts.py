@@ -8,9 +8,15 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Lora, ParameterLora, Update
 from adapterctl.architectures.language.experts import FUSED, PROJECTIONS, expert_module, part_for
-from adapterctl.binding import parameters
 from adapterctl.binding.bind import bind
 from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.placement import (
+    CURRENT_ORIENTATION,
+    expert_updates,
+    keeps_file_orientation,
+    orientation,
+    written_transposed,
+)
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape
@@ -42,7 +48,7 @@ def with_expert_layout(adapter: Adapter, layout: str, lookup: Lookup | None) -> 
     config = {field: value for field, value in adapter.config.items() if field != "target_parameters"}
     if layout == "fused":
         # peft has no dropout on parameters, and the version tells readers the orientation.
-        config |= {"lora_dropout": 0.0, "peft_version": ".".join(map(str, parameters.CURRENT_ORIENTATION))}
+        config |= {"lora_dropout": 0.0, "peft_version": ".".join(map(str, CURRENT_ORIENTATION))}
     converted = (_fused if layout == "fused" else _per_expert)(updates, lookup, adapter.label)
     saved = {binding.names[name]: tensor for name, tensor in adapter.saved.items()}
     return replace(adapter, updates=converted, saved=saved, config=config, configured_modules=frozenset())
@@ -52,7 +58,7 @@ def _split(updates: dict[str, Update], lookup: Lookup) -> dict[str, list[Lora]]:
     """Each targeted parameter's experts, in the orientation that the base has."""
     fused = {name: found for name, update in updates.items() if (found := update.as_parameter())}
     return {
-        name: list(parameters.expert_updates(update, bool(parameters.orientation(name, fused, lookup))))
+        name: list(expert_updates(update, bool(orientation(name, fused, lookup))))
         for name, update in fused.items()
     }
 
@@ -96,11 +102,9 @@ def _fused(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, 
     for name, by_role in roles.items():
         split[name] = _joined(by_role, FUSED[name.rpartition(".")[2]], lookup.shape(name) or ())
     for name, experts in split.items():
-        if len(experts) > 1 and not parameters.keeps_file_orientation(lookup):
+        if len(experts) > 1 and not keeps_file_orientation(lookup):
             raise _impossible(label, "the base's config does not settle how its experts lie in memory")
-        transposed = len(experts) > 1 and parameters.written_transposed(
-            parameters.CURRENT_ORIENTATION, lookup
-        )
+        transposed = len(experts) > 1 and written_transposed(CURRENT_ORIENTATION, lookup)
         result[name] = _stacked(experts, transposed)
     return result
 
@@ -141,7 +145,7 @@ def _stacked(experts: list[Lora], transposed: bool) -> ParameterLora:
         rank=rank,
         scale=scale,
         alpha=scale * rank,
-        peft_version=parameters.CURRENT_ORIENTATION,
+        peft_version=CURRENT_ORIENTATION,
         sources=tuple(dict.fromkeys(source for expert in experts for source in expert.sources)),
     )
 

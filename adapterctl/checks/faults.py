@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.containers.sharded.folders import holds_shards
-from adapterctl.dialects.peft.writing import may_fold
+from adapterctl.dialects.peft.writer import may_fold
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding, as_error
 from adapterctl.text import as_argument, command_line, counted, name_repaired_copy

@@ -9,10 +9,9 @@ from adapterctl.adapters.names import layer_of, parents, pattern_of
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.moves import side_of
-from adapterctl.binding import parameters
+from adapterctl.binding import placement as parameters
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.loaded_names import find_loaded_names
-from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.lookup import Lookup, find_loaded_names
 from adapterctl.checks.faults import offer
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import list_adapter_sidecars

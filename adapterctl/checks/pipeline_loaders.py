@@ -12,15 +12,14 @@ from adapterctl.checks.faults import offer
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion import comfy, diffusers
 from adapterctl.dialects.diffusion.components import list_modules
-from adapterctl.dialects.diffusion.families import list_families
 from adapterctl.dialects.diffusion.loaders import (
     Written,
     describe_spellings,
     is_read_by_comfy,
     list_skipped_by_diffusers,
 )
-from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
-from adapterctl.dialects.diffusion.standard_names import standardise_names
+from adapterctl.dialects.diffusion.names import list_families, standardise_names
+from adapterctl.dialects.diffusion.reader import HEADER_CONFIG
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.errors.findings import Finding
 from adapterctl.text import as_argument, counted

@@ -15,7 +15,7 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import offer
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import fields as peft_fields
-from adapterctl.dialects.peft import writing as peft_writing
+from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import Finding
@@ -91,7 +91,7 @@ def _explain_not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
         return finding
     if not (adapter.dialect.loaded_by_peft or adapter.dialect.has_one_tied_layer):
         try:
-            peft_writing.write(adapter, WriteOptions())
+            peft_writer.write(adapter, WriteOptions())
         except UnsupportedError as error:
             finding.details.append(error.message)
             return finding

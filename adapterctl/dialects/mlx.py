@@ -12,10 +12,9 @@ from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.names import layer_of
 from adapterctl.adapters.update import Lora
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions, is_tied, plain_loras
 from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.config_file import own_config_name
-from adapterctl.dialects.plain_lora import is_tied, plain_loras
+from adapterctl.dialects.peft.reader import own_config_name
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG

@@ -14,8 +14,8 @@ from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.diffusion import comfy, diffusers, kohya
 from adapterctl.dialects.peft.companions import attach_companions
 from adapterctl.dialects.peft.keys import has_role
-from adapterctl.dialects.peft.reading import LORALIB, PEFT
-from adapterctl.dialects.trainers import mistral, tinker
+from adapterctl.dialects.peft.reader import LORALIB, PEFT
+from adapterctl.dialects.trainers import MISTRAL, TINKER
 from adapterctl.errors import AdapterctlError, Code, InputError
 
 DIALECTS: dict[str, Dialect] = {}
@@ -36,8 +36,8 @@ def register(dialect: Dialect) -> None:
 register(PEFT)
 register(LORALIB)
 register(chatglm.DIALECT)
-register(tinker.DIALECT)
-register(mistral.DIALECT)
+register(TINKER)
+register(MISTRAL)
 register(diffusers.DIALECT)
 register(comfy.DIALECT)
 register(kohya.DIALECT)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.peft.writing import HEADER_CONFIG
+from adapterctl.dialects.peft.writer import HEADER_CONFIG
 from adapterctl.errors import InputError
 from adapterctl.execution.inventory import open_files, read_leniently, take_inventory
 from adapterctl.storage.names import ADAPTER_CONFIG

@@ -13,7 +13,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from adapterctl.adapters.names import PEFT_PREFIX
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.prompts import TABLE
-from adapterctl.dialects.peft.writing import WEIGHTS_NAME
+from adapterctl.dialects.peft.writer import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.integrations.gather import gathered
 from adapterctl.integrations.wrappers import make_plain_view, state, unwrap

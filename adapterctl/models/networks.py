@@ -15,8 +15,8 @@ from adapterctl.architectures.diffusion.components import (
     is_text_encoder,
 )
 from adapterctl.architectures.diffusion.family import Denoiser, DiffusionFamily, TextEncoder
-from adapterctl.architectures.diffusion.names import find_owner, flatten
 from adapterctl.architectures.diffusion.registry import TEXT_ENCODERS, is_denoiser_module, list_denoisers
+from adapterctl.architectures.diffusion.rules import find_owner, flatten
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from adapterctl.architectures.language.conversions import Assembled, Run, pair_apart
 from adapterctl.architectures.language.gguf import EMBEDDING, HEAD, Origin, can_have_head, interleave_pairs
 from adapterctl.architectures.part import Part
-from adapterctl.binding.assembled import can_scatter, scatter_update
-from adapterctl.binding.placement import Placement
+from adapterctl.binding.placement import Placement, can_scatter, scatter_update
 from adapterctl.containers.container import Slot
 from adapterctl.containers.gguf.container import count_values
 from adapterctl.containers.gguf.header import Header

@@ -7,8 +7,7 @@ from typing import Any
 
 from adapterctl.architectures.configs import nested_configs, text_configs
 from adapterctl.binding.bind import HEADS, Binding
-from adapterctl.binding.loaded_names import name_trained_class
-from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.lookup import Lookup, name_trained_class
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note, warn
 from adapterctl.storage.names import MODEL_CONFIG

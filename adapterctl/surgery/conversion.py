@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
-from adapterctl.architectures.diffusion.text.clip import CLIP
+from adapterctl.architectures.diffusion.text_encoders import CLIP
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion.components import (
     list_modules,
@@ -17,7 +17,7 @@ from adapterctl.dialects.diffusion.components import (
     rename_modules,
     split_components,
 )
-from adapterctl.dialects.diffusion.writing import make_refusal, make_unknown_family_error
+from adapterctl.dialects.diffusion.writer import make_refusal, make_unknown_family_error
 from adapterctl.errors import UsageError
 from adapterctl.models.networks import Network
 from adapterctl.surgery.targets import Spread

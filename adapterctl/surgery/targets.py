@@ -33,7 +33,7 @@ from adapterctl.dialects.diffusion.components import (
     rename_modules,
     split_components,
 )
-from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
+from adapterctl.dialects.diffusion.names import names_a_denoiser
 from adapterctl.errors import AdapterctlError, Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.models.model import Model, list_components, open_base

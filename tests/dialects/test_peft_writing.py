@@ -8,7 +8,7 @@ import pytest
 import adapterctl
 from adapterctl.commands.inputs import open_adapter
 from adapterctl.dialects.dialect import ReadOptions, WriteOptions
-from adapterctl.dialects.peft import writing as peft_writing
+from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import execute
 from adapterctl.plan.plan import Plan
@@ -22,7 +22,7 @@ SOME = [*OTHER_CASES, *(f"{kind}-llama" for kind in KINDS), "dora-gpt2", "all-bi
 
 def rewritten(adapter, folder, **options):
     plan = Plan([])
-    plan.add_adapter(peft_writing.write(adapter, WriteOptions(**options)))
+    plan.add_adapter(peft_writer.write(adapter, WriteOptions(**options)))
     execute(plan, Destination(folder))
     return folder
 

@@ -15,8 +15,8 @@ import torch
 from diffusers.loaders import lora_conversion_utils, lora_pipeline
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-from adapterctl.architectures.diffusion.names import find_owner
 from adapterctl.architectures.diffusion.registry import get_denoiser
+from adapterctl.architectures.diffusion.rules import find_owner
 
 
 @dataclass

@@ -5,9 +5,9 @@ from unittest import mock
 import torch
 from diffusers.loaders import single_file_utils as converters
 
-from adapterctl.architectures.diffusion.image.flux import FLUX
-from adapterctl.architectures.diffusion.image.stable_diffusion import UNET
-from adapterctl.architectures.diffusion.text.clip import CLIP
+from adapterctl.architectures.diffusion.denoisers.flux import FLUX
+from adapterctl.architectures.diffusion.denoisers.stable_diffusion import UNET
+from adapterctl.architectures.diffusion.text_encoders import CLIP
 from tests.support import diffusion as tiny
 
 _DENOISER = "model.diffusion_model."

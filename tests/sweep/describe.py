@@ -7,10 +7,10 @@ from pathlib import Path
 
 import transformers as tf
 
-from adapterctl.architectures.language import describing
+from adapterctl.architectures.language import introspection
 from tests.sweep.tiny import class_name_of, tiny_config
 
-FILE = Path(describing.__file__).with_name("families.jsonl")
+FILE = Path(introspection.__file__).with_name("families.jsonl")
 
 
 def describe_type(model_type):
@@ -21,10 +21,10 @@ def describe_type(model_type):
             others = _classes_with_heads(config, getattr(tf, class_name_of(model_type)))
         except Exception:
             continue
-        tasks, classes = describing.list_tasks(config), {}
+        tasks, classes = introspection.list_tasks(config), {}
         for name in dict.fromkeys((tasks.get("AutoModel"), *tasks.values(), *others)):
             try:
-                classes[name] = describing.describe_class(config, name, is_exact=False)
+                classes[name] = introspection.describe_class(config, name, is_exact=False)
             except Exception:
                 continue
         if class_name_of(model_type) in classes:
@@ -34,7 +34,7 @@ def describe_type(model_type):
 
 def _classes_with_heads(config, known):
     module = importlib.import_module(known.__module__)
-    own = {type(part) for part in describing.list_configs(config)}
+    own = {type(part) for part in introspection.list_configs(config)}
     names = (name for name in module.__all__ if "PreTrainedModel" not in name)
     return [
         name
@@ -90,6 +90,6 @@ if __name__ == "__main__":
             entries[model_type] = entry
         else:
             print(f"{model_type} is left to be described when it is met", flush=True)
-    entries["*"] = {"transformers": tf.__version__, "rules": describing.describe_common_rules()}
+    entries["*"] = {"transformers": tf.__version__, "rules": introspection.describe_common_rules()}
     lines = (json.dumps({key: entries[key]}, separators=(",", ":")) for key in sorted(entries))
     FILE.write_text("".join(f"{line}\n" for line in lines))

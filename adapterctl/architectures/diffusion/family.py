@@ -11,8 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar, NamedTuple
 
-from adapterctl.architectures.diffusion.names import Names
-from adapterctl.architectures.diffusion.rules import Rule
+from adapterctl.architectures.diffusion.rules import Names, Rule
 from adapterctl.tensors.ref import Shape
 
 _TELLING_DEPTH = 16  # People train the first few blocks alone, but hardly as many as this.

@@ -7,12 +7,11 @@ import importlib
 import re
 
 from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
-from adapterctl.architectures.diffusion.text import clip, language, t5
+from adapterctl.architectures.diffusion.text_encoders import CLIP, LANGUAGE_MODEL, T5
 from adapterctl.errors import UsageError
 
-_IMAGE = "stable_diffusion flux flux2 flux3 sd3 aura_flow qwen_image lumina ideogram ernie krea hidream sana"
-_VIDEO = "wan hunyuan ltx mochi cosmos minimax ace_step cog"
-TEXT_ENCODERS: list[TextEncoder] = [clip.CLIP, t5.T5, language.LANGUAGE_MODEL]
+_FILES = ("stable_diffusion", "flux", "mmdit", "image", "video")
+TEXT_ENCODERS: list[TextEncoder] = [CLIP, T5, LANGUAGE_MODEL]
 
 # Vision and language models have `blocks.0.attn.qkv` and `layers.0.self_attn.q_proj` too, but none of these.
 _ONLY_IN_DENOISERS = re.compile(
@@ -24,8 +23,7 @@ _ONLY_IN_DENOISERS = re.compile(
 @functools.cache
 def list_denoisers() -> list[Denoiser]:
     """The families of each file, in order. They are built on first use, which language models never need."""
-    files = [*(f"image.{name}" for name in _IMAGE.split()), *(f"video.{name}" for name in _VIDEO.split())]
-    modules = [importlib.import_module(f"{__package__}.{name}") for name in files]
+    modules = [importlib.import_module(f"{__package__}.denoisers.{name}") for name in _FILES]
     return [value for module in modules for value in vars(module).values() if isinstance(value, Denoiser)]
 
 

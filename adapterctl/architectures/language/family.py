@@ -78,7 +78,9 @@ class Family:
         own = self._config.get("auto_map")
         paths = own.items() if isinstance(own, dict) else ()
         stated = {auto: str(path).rpartition(".")[2] for auto, path in paths if auto.startswith("AutoModel")}
-        return stated if self._code or not self._live_config else _describing().list_tasks(self._live_config)
+        return (
+            stated if self._code or not self._live_config else _introspection().list_tasks(self._live_config)
+        )
 
     @property
     def class_names(self) -> list[str]:
@@ -101,13 +103,13 @@ class Family:
         if is_foreign or not self._config["model_type"]:
             return None
         try:
-            return _describing().make_config(self._config, *(self._code or ()))
+            return _introspection().make_config(self._config, *(self._code or ()))
         except Exception:  # transformers lacks the type, or refuses the config.
             return None
 
     def _ask(self, name: str) -> Outline | None:
         try:
-            entry = self._live_config and _describing().describe_class(self._live_config, name)
+            entry = self._live_config and _introspection().describe_class(self._live_config, name)
         except Exception:  # The class does not exist, or needs a package that is not installed.
             return None
         return entry and Outline(name, entry, [Rule(rule) for rule in entry.get("rules", ())], is_exact=True)
@@ -181,7 +183,7 @@ def _has_other_parts(config: dict[str, Any], parts: Mapping[str, str]) -> bool:
     return False
 
 
-def _describing() -> ModuleType:
-    from adapterctl.architectures.language import describing  # It imports torch.
+def _introspection() -> ModuleType:
+    from adapterctl.architectures.language import introspection  # It imports torch.
 
-    return describing
+    return introspection

@@ -13,7 +13,7 @@ from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.architectures.diffusion.components import get_component
 from adapterctl.architectures.language.moves import possible_moves, stem_of
 from adapterctl.commands.reworking.module import Term
-from adapterctl.dialects.diffusion.standard_names import standardise_names
+from adapterctl.dialects.diffusion.names import standardise_names
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note, warn

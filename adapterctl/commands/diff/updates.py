@@ -7,7 +7,7 @@ from adapterctl.adapters.update import Update
 from adapterctl.commands.diff.report import DiffReport, TensorChange, UpdateChange
 from adapterctl.commands.diff.tensors import TensorPair, align_names
 from adapterctl.compute.statistics import measure_update_distance
-from adapterctl.dialects.diffusion.standard_names import standardise_names
+from adapterctl.dialects.diffusion.names import standardise_names
 from adapterctl.dialects.peft.fields import IRRELEVANT
 from adapterctl.errors import Code
 from adapterctl.execution.threads import parallel_map

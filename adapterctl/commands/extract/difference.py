@@ -21,7 +21,7 @@ from adapterctl.compute.lowrank import Goal, approximate
 from adapterctl.compute.mixing import has_same_values, subtract_tiles
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
-from adapterctl.dialects.peft.reading import PEFT
+from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note, warn

@@ -20,7 +20,7 @@ from adapterctl.commands.writing import run_plan
 from adapterctl.compute.lowrank import Goal, approximate
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
-from adapterctl.dialects.diffusion.families import list_families
+from adapterctl.dialects.diffusion.names import list_families
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError

@@ -23,7 +23,7 @@ from adapterctl.compute.mixing import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Located, Source, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.peft.reading import PEFT
+from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import UsageError
 from adapterctl.execution.distributed.folder import with_pooled_files

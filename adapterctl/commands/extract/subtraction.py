@@ -9,7 +9,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.extras import Biased
 from adapterctl.adapters.update import Difference
 from adapterctl.architectures.diffusion.components import NATIVE
-from adapterctl.architectures.diffusion.names import find_owner
+from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.binding.components import name_as_standard
 from adapterctl.commands.extract.job import ExtractJob
 from adapterctl.commands.extract.report import ExtractReport

@@ -18,7 +18,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.dialects.peft.keys import adapter_names
-from adapterctl.dialects.peft.reading import PEFT
+from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import log, note, warn

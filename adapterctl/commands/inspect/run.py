@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
-from adapterctl.architectures.diffusion.names import find_owner
 from adapterctl.architectures.diffusion.registry import is_denoiser_module
+from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import explain
 from adapterctl.checks.model_files import check_empty_tensors
@@ -32,7 +32,7 @@ from adapterctl.containers.opening import Located, Source, has_weights, locate
 from adapterctl.containers.runs import list_steps
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.keys import split_prefix
-from adapterctl.dialects.diffusion.standard_names import names_a_denoiser, standardise_names
+from adapterctl.dialects.diffusion.names import names_a_denoiser, standardise_names
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter

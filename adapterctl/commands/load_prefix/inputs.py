@@ -16,7 +16,7 @@ from adapterctl.dialects import chatglm
 from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.prompts import Prompt, read_prompt
-from adapterctl.dialects.peft.reading import PEFT
+from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn

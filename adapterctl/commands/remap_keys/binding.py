@@ -14,15 +14,14 @@ from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.family import installed_transformers
 from adapterctl.binding.bind import HEADS, Binding, bind
 from adapterctl.binding.experts import with_expert_layout
-from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names
-from adapterctl.binding.lookup import Lookup
+from adapterctl.binding.lookup import LoadedNames, Lookup, find_loaded_names
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands.remap_keys.job import RemapJob
 from adapterctl.commands.remap_keys.renaming import Renaming
 from adapterctl.dialects.dialect import Dialect
 from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.reading import PEFT
-from adapterctl.dialects.peft.renaming import split_key
+from adapterctl.dialects.peft.keys import split_key
+from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from adapterctl.models.model import open_base

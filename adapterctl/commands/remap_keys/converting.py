@@ -14,10 +14,10 @@ from adapterctl.commands.remap_keys.members import joins_components
 from adapterctl.commands.remap_keys.output import Member, Result
 from adapterctl.commands.remap_keys.renaming import Renaming, trace_origins
 from adapterctl.dialects.dialect import Dialect, Spelled
+from adapterctl.dialects.diffusion.names import join_components
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
-from adapterctl.dialects.diffusion.standard_names import join_components
 from adapterctl.dialects.peft.keys import parse_key
-from adapterctl.dialects.peft.reading import PEFT
+from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.peft.versions import EXACT_PATTERNS_BEFORE, written_for
 from adapterctl.dialects.registry import DIALECTS, read_adapter
 from adapterctl.errors import Code, InputError

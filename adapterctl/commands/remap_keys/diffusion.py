@@ -15,8 +15,8 @@ from adapterctl.dialects.diffusion.components import (
     list_modules,
     rename_modules,
 )
-from adapterctl.dialects.diffusion.standard_names import names_a_denoiser
-from adapterctl.dialects.diffusion.writing import make_refusal, make_unknown_family_error
+from adapterctl.dialects.diffusion.names import names_a_denoiser
+from adapterctl.dialects.diffusion.writer import make_refusal, make_unknown_family_error
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, UsageError
 from adapterctl.models.model import open_base

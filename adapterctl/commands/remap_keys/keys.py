@@ -18,11 +18,9 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.keys import parse_key
-from adapterctl.dialects.peft.reading import PEFT
-from adapterctl.dialects.peft.renaming import split_key
-from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
-from adapterctl.dialects.peft.writing import HEADER_CONFIG, WEIGHTS_NAME
+from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, parse_key, split_key
+from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.dialects.peft.writer import HEADER_CONFIG, WEIGHTS_NAME
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import keep_log, warn

@@ -21,7 +21,7 @@ from adapterctl.containers.gguf.header import ORIGINAL_SHAPE, Header
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.versions import for_version
-from adapterctl.dialects.peft.writing import HEADER_CONFIG
+from adapterctl.dialects.peft.writer import HEADER_CONFIG
 from adapterctl.errors import UsageError
 from adapterctl.plan.layouts import copy_weights, write_gguf, write_model
 from adapterctl.plan.plan import Plan

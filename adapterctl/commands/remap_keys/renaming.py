@@ -11,12 +11,12 @@ from adapterctl.adapters.names import parents, unwrapped
 from adapterctl.commands.remap_keys.job import RemapJob
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect
-from adapterctl.dialects.diffusion.header_renaming import rename_in_header
-from adapterctl.dialects.peft import reading as peft
+from adapterctl.dialects.diffusion.reader import rename_in_header
+from adapterctl.dialects.peft import reader as peft
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.keys import Key, adapter_names
-from adapterctl.dialects.peft.renaming import renamed_config, split_key
+from adapterctl.dialects.peft.keys import Key, adapter_names, split_key
+from adapterctl.dialects.peft.targets import renamed_config
 from adapterctl.dialects.registry import detect, find_unwanted
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.tensors.ref import TensorRef

@@ -15,10 +15,14 @@ from adapterctl.commands.writing import refuse_gguf, run_plan
 from adapterctl.compute.lowrank import Goal
 from adapterctl.compute.mixing import Method
 from adapterctl.dialects.dialect import WriteOptions
-from adapterctl.dialects.diffusion.families import list_families, list_titles, make_family_error
-from adapterctl.dialects.diffusion.original_names import list_unknown_names
+from adapterctl.dialects.diffusion.names import (
+    list_families,
+    list_titles,
+    make_family_error,
+    standardise_names,
+)
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
-from adapterctl.dialects.diffusion.standard_names import standardise_names
+from adapterctl.dialects.diffusion.writer import list_unknown_names
 from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import warn

@@ -16,7 +16,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.reading import PEFT
+from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn
 from adapterctl.plan.plan import Plan

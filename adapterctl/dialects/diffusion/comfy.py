@@ -12,11 +12,10 @@ from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.diffusion import reading as diffusion_reading
+from adapterctl.dialects.diffusion import reader as diffusion_reader
 from adapterctl.dialects.diffusion.components import list_modules
 from adapterctl.dialects.diffusion.keys import find_telling_keys, is_saved_by_peft, split_prefix
-from adapterctl.dialects.diffusion.original_names import add_updates, prepare_parts
-from adapterctl.dialects.diffusion.writing import make_refusal
+from adapterctl.dialects.diffusion.writer import add_updates, make_refusal, prepare_parts
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 
@@ -37,7 +36,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reading.read(checkpoint, options, DIALECT)
+    return diffusion_reader.read(checkpoint, options, DIALECT)
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:

@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.lycoris import Factored, LoKr
 from adapterctl.architectures.diffusion.components import (
     get_component,
     is_component,
     is_text_encoder,
     is_transformer,
 )
+from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.diffusion import reading as diffusion_reading
+from adapterctl.dialects.diffusion import reader as diffusion_reader
 from adapterctl.dialects.diffusion.components import (
     list_modules,
     list_unplaced_modules,
     rename_modules,
+    rename_to_native,
     split_components,
 )
 from adapterctl.dialects.diffusion.keys import find_telling_keys, is_saved_by_peft
-from adapterctl.dialects.diffusion.lokr_for_diffusers import spell_lokr
-from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
-from adapterctl.dialects.diffusion.writing import make_refusal, make_unknown_family_error, prepare_for_writing
-from adapterctl.dialects.peft import writing as peft_writing
+from adapterctl.dialects.diffusion.names import list_families, list_titles
+from adapterctl.dialects.diffusion.reader import HEADER_CONFIG
+from adapterctl.dialects.diffusion.writer import make_refusal, make_unknown_family_error, prepare_for_writing
+from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import TensorRef
 
 WEIGHTS_NAME = "pytorch_lora_weights.safetensors"
 
@@ -60,7 +66,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reading.read(checkpoint, options, DIALECT, needs_plain_keys=True)
+    return diffusion_reader.read(checkpoint, options, DIALECT, needs_plain_keys=True)
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -100,7 +106,7 @@ def make_header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
         # Without this level, a name matches CLIP whether transformers keeps the level or not.
         part = rename_modules(part, lambda name: name.removeprefix("text_model."))
         part = replace(part, configured_modules=frozenset(), config=part.config | {"use_rslora": False})
-        spelled = peft_writing.write(part, WriteOptions(fold_scale=fold_scale))
+        spelled = peft_writer.write(part, WriteOptions(fold_scale=fold_scale))
         config = json.loads(spelled.side_files[ADAPTER_CONFIG])
         names = (*_FIELDS, *filter(config.get, _FIELDS_IF_SET))
         fields |= {f"{component}.{name}": config[name] for name in names}
@@ -130,6 +136,70 @@ def list_skipped_encoders(adapter: Adapter) -> dict[str, str]:
         if is_text_encoder(get_component(module))
     }
     return {module: own.title for module, own in encoders.items() if own and not own.is_loaded_by_diffusers}
+
+
+def spell_lokr(adapter: Adapter) -> dict[str, TensorRef]:
+    families = list_families(adapter)
+    loading = [family for family in families if family.diffusers_loads_lokr]
+    parts = split_components(adapter)
+    if not loading or parts.keys() != {"transformer"}:
+        reason = f"diffusers has no loader for a LoKr of {list_titles(families) or 'this model'}"
+        raise make_refusal(
+            adapter, "diffusers", reason, list(adapter.updates), "Use --to comfy, or `adapterctl merge`."
+        )
+    updates = _fuse_projections(parts["transformer"], loading[0]).updates
+    lokrs = {name: u for name, u in updates.items() if isinstance(u, LoKr) and len(u.shape) == 2}
+    if others := [name for name in updates if name not in lokrs]:
+        raise make_refusal(adapter, "diffusers", "a LoKr of a fused weight cannot be split", others)
+    factors = {-1, *(lokr.w1.shape[0] for lokr in lokrs.values())}
+    if not any(all(_has_factor(lokr, factor) for lokr in lokrs.values()) for factor in factors):
+        reason = "peft cannot build the shapes of this LoKr from one decompose_factor"
+        raise make_refusal(
+            adapter, "diffusers", reason, list(lokrs), "Use --to comfy, or `adapterctl merge`."
+        )
+    return {
+        f"transformer.{name}.{ending}": tensor
+        for name, lokr in lokrs.items()
+        for ending, tensor in _fit_to_peft(lokr).tensors().items()
+    }
+
+
+def _fuse_projections(part: Adapter, family: Denoiser) -> Adapter:
+    """diffusers fuses some families' projections itself, under names in its own blocks."""
+    rules = {
+        module: rule
+        for module, update in part.updates.items()
+        for rule in family.list_rules_for_module(module)
+        if not isinstance(update, LoKr) and rule.native.endswith(("to_qkv", "to_added_qkv"))
+    }
+    return rename_to_native(part, rules)
+
+
+def _has_factor(lokr: LoKr, factor: int) -> bool:
+    return all(
+        _find_first_size(size, factor) == own for size, own in zip(lokr.shape, lokr.w1.shape, strict=True)
+    )
+
+
+def _find_first_size(size: int, factor: int) -> int:
+    """What peft gives w1 of an axis: the factor, or else the largest divisor up to it and to the root."""
+    if factor > 0 and not size % factor:
+        return factor
+    limit = min(math.isqrt(size), factor if factor > 0 else size)
+    return max(divisor for divisor in range(1, limit + 1) if not size % divisor)
+
+
+def _fit_to_peft(lokr: LoKr) -> LoKr:
+    """peft factors w2 only at a low rank. w1 is small, and is always whole if no module factors it."""
+    lokr = lokr.with_scale(1.0)
+    is_low = lokr.w2.rank is not None and 2 * lokr.w2.rank < max(lokr.w2.shape)
+    return replace(lokr, w1=_multiply_out(lokr.w1), w2=lokr.w2 if is_low else _multiply_out(lokr.w2))
+
+
+def _multiply_out(side: Factored) -> Factored:
+    if side.second is None:
+        return side
+    return Factored(views.computed(side.shape, lambda left, right: left @ right, *side.pair()))
 
 
 DIALECT = Dialect("diffusers", recognises=recognises, reader=read, writer=write, for_diffusion=True)

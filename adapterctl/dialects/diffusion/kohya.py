@@ -10,16 +10,15 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.architectures.diffusion.components import NATIVE
 from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
-from adapterctl.architectures.diffusion.names import flatten
 from adapterctl.architectures.diffusion.registry import find_text_encoder
+from adapterctl.architectures.diffusion.rules import flatten
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.diffusion import reading as diffusion_reading
+from adapterctl.dialects.diffusion import reader as diffusion_reader
 from adapterctl.dialects.diffusion.components import list_modules
 from adapterctl.dialects.diffusion.keys import find_telling_keys
-from adapterctl.dialects.diffusion.original_names import add_updates, prepare_parts
-from adapterctl.dialects.diffusion.text_names import KOHYA_ENCODERS
-from adapterctl.dialects.diffusion.writing import make_refusal
+from adapterctl.dialects.diffusion.names import KOHYA_ENCODERS
+from adapterctl.dialects.diffusion.writer import add_updates, make_refusal, prepare_parts
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from adapterctl.tensors import views
@@ -47,7 +46,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reading.read(checkpoint, options, DIALECT, zero_alpha_means_rank=True)
+    return diffusion_reader.read(checkpoint, options, DIALECT, zero_alpha_means_rank=True)
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -83,7 +82,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     sizes = make_size_entries(update for part in parts.values() for update in part.updates.values())
     spelled.metadata = {"format": "pt", **sizes}
     if placeholders:
-        spelled.metadata = {**spelled.metadata, diffusion_reading.HEADER_PLACEHOLDERS: " ".join(placeholders)}
+        spelled.metadata = {**spelled.metadata, diffusion_reader.HEADER_PLACEHOLDERS: " ".join(placeholders)}
         note(
             Code.PADDED,
             "diffusers reads CLIP's attention only beside an out_proj, so an out_proj of zeros is added",

@@ -16,11 +16,10 @@ from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import diffusers, kohya
 from adapterctl.dialects.diffusion.components import rename_modules, split_components
-from adapterctl.dialects.diffusion.families import list_families
 from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key, split_prefix
-from adapterctl.dialects.diffusion.original_names import choose_rule, list_unknown_names
-from adapterctl.dialects.diffusion.reading import HEADER_CONFIG
-from adapterctl.dialects.diffusion.writing import make_refusal
+from adapterctl.dialects.diffusion.names import list_families
+from adapterctl.dialects.diffusion.reader import HEADER_CONFIG
+from adapterctl.dialects.diffusion.writer import choose_rule, list_unknown_names, make_refusal
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 

@@ -6,10 +6,16 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from adapterctl.adapters.kinds.registry import ROLES
-from adapterctl.adapters.names import unwrapped
+from adapterctl.adapters.names import PEFT_PREFIX, WRAPPERS, unwrapped
+from adapterctl.dialects.peft.fields import PROMPT_METHODS
 
 # peft's own layers between a module and the tensors that it wraps.
 PEFT_LAYERS = ("base_layer", "token_adapter")
+
+PARAMETER_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+"""The order in which expert classes declare their parameters. peft nests the first one deepest."""
+ATTENTION_OUTPUT = ".base_layer.out_proj.lora_"
+"""In the keys of the out_proj that a MultiheadAttention's LoRA brings along."""
 
 
 class Key(NamedTuple):
@@ -58,3 +64,50 @@ def has_role(key: str) -> bool:
 
 def _plain(segments: list[str]) -> str:
     return ".".join(segment for segment in segments if segment not in PEFT_LAYERS)
+
+
+# Every other method's tensors begin with its own name.
+_TENSOR_PREFIXES = {"ADALORA": "lora_", "LOHA": "hada_", "ADAPTION_PROMPT": "adaption_"}
+
+
+# What may stand in a saved key where a live one has the adapter's name.
+_NOT_NAMES = (
+    *("weight", "bias", "U_low", "S_low", "V_low", "module_logits", "vector_a", "vector_b"),
+    *("X", "Xd", "Xu", "zeros"),
+)
+
+
+# Their saved keys follow no scheme of layer and tensor, or keep adapter names.
+VERBATIM_METHODS = (*PROMPT_METHODS, "SHADOW", "XLORA")
+
+
+class MethodKey(NamedTuple):
+    owner: str
+    """The module that it adapts, or a whole tensor's plain name. Empty for a tensor that layers share."""
+    adapts: bool
+    adapter: str | None
+    standard: str
+    """The key as peft saves it."""
+
+
+def split_key(key: str, method: str) -> MethodKey:
+    if method in VERBATIM_METHODS:
+        return MethodKey("", False, None, ".".join(s for s in key.split(".") if s not in WRAPPERS))
+    segments = unwrapped(key).split(".")
+    prefixes = (_TENSOR_PREFIXES.get(method, f"{method.lower()}_"), "trainable_tokens_")
+    index = next((i for i, segment in enumerate(segments) if i and segment.startswith(prefixes)), None)
+    if index is None:
+        parsed = parse_key(key)
+        name = parsed.name if parsed.part == "saved" else ".".join(segments)
+        return MethodKey(parsed.name, False, parsed.adapter, PEFT_PREFIX + name)
+    before, after = segments[: index + 1], segments[index + 1 :]
+    is_shared = before[:-1] == ["base_model"]  # VeRA's projections, for one, belong to no layer.
+    place = int(is_shared and method == "FROD")  # It names the kind of module first.
+    is_named = len(after) > place and after[place] not in _NOT_NAMES and not after[place].isdigit()
+    adapter = after.pop(place) if is_named else None
+    if before[-1] == "lora_magnitude_vector":
+        after = []
+    if is_shared:
+        return MethodKey("", False, adapter, ".".join(before + after))
+    module = ".".join(segment for segment in before[:-1] if segment not in PEFT_LAYERS)
+    return MethodKey(module, True, adapter, PEFT_PREFIX + ".".join(before + after))

@@ -9,8 +9,8 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.chatglm import CacheShape, Prefix
 from adapterctl.dialects.dialect import ReadOptions, Spelled
 from adapterctl.dialects.peft.fields import PROMPT_METHODS
-from adapterctl.dialects.peft.reading import find_config
-from adapterctl.dialects.peft.writing import WEIGHTS_NAME
+from adapterctl.dialects.peft.reader import find_config
+from adapterctl.dialects.peft.writer import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_flag, as_number, encode_json

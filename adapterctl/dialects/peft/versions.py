@@ -10,7 +10,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft.config import LAST_TO_DOUBLE, PeftConfig
-from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
+from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.storage.text import as_release
 

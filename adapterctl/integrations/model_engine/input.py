@@ -14,7 +14,7 @@ from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.checks.faults import require_sound
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import fields as peft_fields
-from adapterctl.dialects.peft import writing as peft_writing
+from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import LAST_TO_DOUBLE, PeftConfig
 from adapterctl.dialects.peft.keys import parse_key
 from adapterctl.errors import Code, InputError, UnsupportedError
@@ -45,7 +45,7 @@ def make_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInp
                 hint="Leave one of each pair out with --exclude.",
             )
     else:
-        spelled = peft_writing.write(adapter, WriteOptions())
+        spelled = peft_writer.write(adapter, WriteOptions())
         values = json.loads(spelled.side_files[ADAPTER_CONFIG])
         tensors = {key: tensor for key, tensor in spelled.tensors.items() if parse_key(key).part == "update"}
     return PeftInput(_build_config(adapter, values, ignore_fields), tensors)

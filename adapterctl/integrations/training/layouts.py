@@ -13,8 +13,9 @@ from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import open_checkpoint
 from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.diffusion import components, diffusers, standard_names
-from adapterctl.dialects.peft.reading import PEFT
+from adapterctl.dialects.diffusion import components, diffusers
+from adapterctl.dialects.diffusion import names as standard_names
+from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.integrations.adapters import make_peft_files

@@ -15,10 +15,10 @@ from adapterctl.adapters.names import PEFT_PREFIX, parents
 from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import require_sound
 from adapterctl.dialects.dialect import WriteOptions
-from adapterctl.dialects.peft import writing as peft_writing
+from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.renaming import renamed_config, split_key
-from adapterctl.dialects.peft.updates import ATTENTION_OUTPUT
+from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, split_key
+from adapterctl.dialects.peft.targets import renamed_config
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.integrations.adapters import collect_resumable_tensors, export_config
 from adapterctl.integrations.tensors import ReadOnDemand
@@ -80,7 +80,7 @@ def read_stored(model: torch.nn.Module, adapter: Adapter, name: str | None = Non
             tensors |= {k: views.scaled(t, factor) for k, t in tensors.items() if f"{ATTENTION_OUTPUT}B" in k}
             config.values.pop("peft_version", None)
     else:
-        spelled = peft_writing.write(adapter, WriteOptions())
+        spelled = peft_writer.write(adapter, WriteOptions())
         tensors = spelled.tensors
         config = PeftConfig(json.loads(spelled.side_files[ADAPTER_CONFIG]), adapter.label)
     modules = [

@@ -10,8 +10,8 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from adapterctl.architectures.diffusion.names import find_owner
 from adapterctl.architectures.diffusion.registry import is_denoiser_module
+from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.part import Part
 from adapterctl.containers.container import Slot
 from adapterctl.quantization.codec import Codec, Settings

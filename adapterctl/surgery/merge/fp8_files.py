@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from adapterctl.architectures.diffusion.names import find_owner
+from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.part import Part
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure

@@ -1,4 +1,4 @@
-"""Spelling an adapter as peft saves it: the keys, and a config that follows from the tensors."""
+"""The writer of peft's dialect: the keys as peft saves them, and a config that follows from the tensors."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from adapterctl.adapters.update import Lora, Update
 from adapterctl.dialects.dialect import Spelled, WriteOptions
 from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.keys import PARAMETER_ORDER
 from adapterctl.dialects.peft.targets import exact_patterns, modules_to_save, retargeted
-from adapterctl.dialects.peft.updates import PARAMETER_ORDER
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG

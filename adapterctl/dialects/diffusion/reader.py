@@ -1,9 +1,11 @@
-"""Reading diffusers, kohya and ComfyUI files. They differ in spelling alone, so they share a reader."""
+"""The reader of diffusers, kohya and ComfyUI files, which differ in spelling alone."""
 
 from __future__ import annotations
 
+import json
 import math
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +17,13 @@ from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.components import get_component
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
-from adapterctl.dialects.diffusion.families import list_families
 from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key
-from adapterctl.dialects.diffusion.standard_names import standardise_names
+from adapterctl.dialects.diffusion.names import list_families, standardise_names
 from adapterctl.dialects.peft import keys as peft_keys
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.fields import TARGETING
-from adapterctl.dialects.peft.reading import chosen_name, find_config
-from adapterctl.dialects.peft.updates import Parts
+from adapterctl.dialects.peft.reader import Parts, chosen_name, find_config
+from adapterctl.dialects.peft.targets import renamed_config
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.storage.text import parse_json
@@ -230,3 +231,40 @@ def _read_alpha(source: str, tensor: TensorRef, label: str) -> float:
             hint="Save the adapter again, or leave the tensor out with --exclude and pass --alpha.",
         )
     return float(read_floats(views.reshape(tensor, (1,)))[0])
+
+
+def rename_in_header(
+    checkpoint: Checkpoint, keys: Mapping[str, str], dropped: Collection[str]
+) -> dict[str, str]:
+    """`checkpoint`'s header for its new `keys`."""
+    metadata = dict(checkpoint.metadata)
+    if HEADER_CONFIG not in metadata or not (dropped or any(old != new for old, new in keys.items())):
+        return metadata
+    label = f"the header of {checkpoint.label}"
+    flat = parse_json(metadata[HEADER_CONFIG], label)
+    stated: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in flat.items() if isinstance(flat, dict) else ():
+        component, field = _split(name)
+        stated[component][field] = value
+    moves: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for old, new in keys.items():
+        (before, old_name), (after, new_name) = _split(old), _split(new)
+        if before in stated:
+            moves[before, after][old_name] = new_name
+    if len({after for _, after in moves}) < len(moves):
+        raise InputError(
+            f"{label} has settings for each component, and the rules join two components",
+            code=Code.COLLISION,
+            hint="Keep one of the components with --include.",
+        )
+    values: dict[str, Any] = {}
+    for (before, after), names in moves.items():
+        gone = [name for component, name in map(_split, dropped) if component == before]
+        config = renamed_config(PeftConfig(stated[before], label), names, gone)
+        values |= {f"{after}.{field}" if after else field: value for field, value in config.items()}
+    return metadata | {HEADER_CONFIG: json.dumps(values)}
+
+
+def _split(name: str) -> tuple[str, str]:
+    component = get_component(name)
+    return component, name[len(component) + 1 :] if component else name

@@ -1,4 +1,4 @@
-"""Asking transformers about a model class, by building it without weights.
+"""Descriptions of model classes, which transformers builds without weights for the purpose.
 
 The answers are JSON values, which `make describe` stores for every type that transformers ships.
 """

@@ -14,8 +14,7 @@ from adapterctl.architectures.diffusion.family import (
     Evidence,
     Reads,
 )
-from adapterctl.architectures.diffusion.names import Names
-from adapterctl.architectures.diffusion.rules import Rule, nest, rename
+from adapterctl.architectures.diffusion.rules import Names, Rule, nest, rename
 
 _USUAL_DEPTH = 3
 _LEVELS = 6

@@ -1,4 +1,4 @@
-"""Tinker's adapters: peft's files, under the names of Tinker's own models."""
+"""Dialects that are one trainer's own. They are read, and not written."""
 
 from __future__ import annotations
 
@@ -9,20 +9,74 @@ from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.kinds.rows import stacked
 from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.update import Lora
+from adapterctl.architectures.language.mistral import PARAMS, RENAMINGS, ROTATED, count_heads
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.fields import TARGETING
-from adapterctl.dialects.peft.reading import PEFT
-from adapterctl.errors import Code
+from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.errors import Code, InputError
+from adapterctl.storage.text import as_number
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
+
+_KEY = re.compile(r"layers\.\d+\.(attention\.w[qkvo]|feed_forward\.(experts\.\d+\.)?w[123])\.lora_A\.weight")
+
+
+def _is_mistral(checkpoint: Checkpoint) -> bool:
+    has_params = checkpoint.folder is not None and checkpoint.folder.has(PARAMS)
+    return has_params and any(map(_KEY.fullmatch, checkpoint.tensors))
+
+
+def _read_mistral(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+    params, label = checkpoint.read_side_json(PARAMS) or {}, f"the {PARAMS} of {checkpoint.label}"
+    stated = params.get("lora")
+    if options.config is None and isinstance(stated, dict):
+        rank, scale = as_number(stated.get("rank")), as_number(stated.get("scaling"))
+        if rank is None or scale is None:
+            raise InputError(
+                f"{label} does not give lora.rank and lora.scaling as numbers",
+                code=Code.BAD_CONFIG,
+                hint="Correct the file, or pass a PEFT config with --config.",
+            )
+        config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank * scale}
+        options = replace(options, config=config, config_label=label)
+    native = PEFT.read(checkpoint, options)
+    faults = [fault for fault in native.faults if fault.code != Code.WRAPPED_KEYS]
+    saved = {_rename(name): replace(tensor, role="module") for name, tensor in native.saved.items()}
+    adapter = replace(
+        native, dialect=MISTRAL, updates={}, saved=saved, faults=faults, configured_modules=frozenset()
+    )
+    for module, update in native.updates.items():
+        parent, _, layer = _rename(f"{module}.").removesuffix(".").rpartition(".")
+        if layer in ROTATED:
+            layer, field = ROTATED[layer]
+            lora, heads = update.as_lora(), count_heads(params, field)
+            if lora is None or not lora.is_additive or not heads or lora.b.rows % (2 * heads):
+                cause = f"has {update.shape[0]} rows, which the {field} of {label} does not divide into pairs"
+                faults.append(Fault(Code.CONFIG_MISMATCH, module, cause))
+                continue
+            pairs = views.reshape(lora.b, (heads, lora.b.rows // heads // 2, 2, lora.rank))
+            update = replace(lora, b=views.reshape(views.permute(pairs, (0, 2, 1, 3)), lora.b.shape))
+        adapter.updates[f"{parent}.{layer}".lstrip(".")] = update
+    return adapter
+
+
+def _rename(name: str) -> str:
+    for rule in RENAMINGS:
+        name = rule.rename(name)[0]
+    return name
+
+
+MISTRAL = Dialect("mistral", recognises=_is_mistral, reader=_read_mistral)
+"""mistral-finetune's `lora.safetensors`: Mistral's names and row order, with the scale in `params.json`."""
+
 
 _OWN_KEY = re.compile(r"\.(unembed_tokens|linear_attn\.in_proj_[qkv])\.lora_A\.weight$")
 _EXPERTS = re.compile(r"(.*\.experts)\.(w[123])\.lora_[AB]\.weight")
 
 
-def recognises(checkpoint: Checkpoint) -> bool:
+def _is_tinker(checkpoint: Checkpoint) -> bool:
     keys = [key for key in checkpoint.tensors if key.endswith(".lora_A.weight")]
     return any(
         _OWN_KEY.search(key) or (len(checkpoint.tensors[key].shape) == 3 and _EXPERTS.fullmatch(key))
@@ -30,14 +84,14 @@ def recognises(checkpoint: Checkpoint) -> bool:
     )
 
 
-def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+def _read_tinker(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     read_as_peft = PEFT.read(checkpoint, options)
     # peft's reader knows no stacks of experts, so what it made of them is discarded.
     stacks = {key: tensor for key, tensor in checkpoint.tensors.items() if _EXPERTS.fullmatch(key)}
     names = {*stacks, *(unwrapped(key).rpartition(".lora_")[0] for key in stacks)}
     adapter = replace(
         read_as_peft,
-        dialect=DIALECT,
+        dialect=TINKER,
         updates={name: update for name, update in read_as_peft.updates.items() if name not in names},
         faults=[fault for fault in read_as_peft.faults if fault.name not in names],
         config={field: value for field, value in read_as_peft.config.items() if field not in TARGETING},
@@ -87,4 +141,5 @@ def _add_experts(adapter: Adapter, sources: tuple[str, str], a: TensorRef, b: Te
         )
 
 
-DIALECT = Dialect("tinker", recognises=recognises, reader=read)
+TINKER = Dialect("tinker", recognises=_is_tinker, reader=_read_tinker)
+"""Tinker's adapters: peft's files, under the names of Tinker's own models."""

@@ -1,0 +1,516 @@
+"""The families of video and audio models."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.diffusion.denoisers import flux
+from adapterctl.architectures.diffusion.family import ANY_ENDING, PEFT_ENDING, Denoiser, Reads
+from adapterctl.architectures.diffusion.rules import (
+    TIMESTEP_MLP,
+    Fusion,
+    Rule,
+    alias,
+    fuse,
+    keep,
+    nest,
+    parameter,
+    rename,
+    swap,
+)
+from adapterctl.tensors import views
+
+# Wan 2.1 and 2.2 and the models that are built on them, whose native names are Alibaba's.
+_WAN_ATTENTION = (
+    *(rename(part, f"to_{part}") for part in "qkv"),
+    rename("o", "to_out.0"),
+    *keep("norm_q", "norm_k"),
+)
+_IMAGE_ATTENTION = (
+    rename("k_img", "add_k_proj"),
+    rename("v_img", "add_v_proj"),
+    rename("norm_k_img", "norm_added_k"),
+)
+_WAN_BLOCK = (
+    *nest("self_attn", "attn1", _WAN_ATTENTION),
+    *nest("cross_attn", "attn2", (*_WAN_ATTENTION, *_IMAGE_ATTENTION)),
+    rename("ffn.0", "ffn.net.0.proj"),
+    rename("ffn.2", "ffn.net.2"),
+    rename("norm3", "norm2"),
+    parameter("modulation", "scale_shift_table"),
+)
+_EMBEDDER = (rename("0", "linear_1"), rename("2", "linear_2"))
+_IMAGE_EMBEDDER = (
+    rename("proj.0", "norm1"),
+    rename("proj.1", "ff.net.0.proj"),
+    rename("proj.3", "ff.net.2"),
+    rename("proj.4", "norm2"),
+    parameter("emb_pos", "pos_embed"),
+)
+_SHARED = (
+    *nest("blocks.*", "blocks.*", _WAN_BLOCK),
+    *nest("time_embedding", "condition_embedder.time_embedder", _EMBEDDER),
+    *nest("text_embedding", "condition_embedder.text_embedder", _EMBEDDER),
+    rename("time_projection.1", "condition_embedder.time_proj"),
+    *keep("patch_embedding"),
+    rename("head.head", "proj_out"),
+)
+_VACE_BLOCK = (*_WAN_BLOCK, rename("before_proj", "proj_in"), rename("after_proj", "proj_out"))
+_IN_DIFFUSERS = (
+    Reads(r"diffusion_model\.blocks\.\d+\.(?!attn|ffn\.net)", ANY_ENDING),
+    Reads(r"diffusion_model\.(time_|text_embedding|head\.head|img_emb)", ["lora_A", "lora_down"]),
+    Reads(r"lora_unet_blocks_\d+_(self_|cross_|ffn_\d)", ["lora_down+alpha"], per_block=10),
+)
+
+WAN = Denoiser(
+    "Wan",
+    (
+        *_SHARED,
+        *nest("img_emb", "condition_embedder.image_embedder", _IMAGE_EMBEDDER),
+        *nest("vace_blocks.*", "vace_blocks.*", _VACE_BLOCK),
+        *keep("vace_patch_embedding", "fps_embedding"),
+        parameter("head.modulation", "scale_shift_table"),
+    ),
+    name="wan",
+    classes="(Wan|WanVACE|WanAnimate|SkyReelsV2|ChronoEdit)Transformer",
+    in_header="^wan|skyreelsv2",
+    stacks=("blocks",),
+    encoders={"text_encoder": "umt5xxl"},
+    not_linear="fps_embedding",
+    diffusers_reads=_IN_DIFFUSERS,
+)
+HELIOS = Denoiser(
+    "Helios",
+    (
+        *_SHARED,
+        *keep("patch_short", "patch_mid", "patch_long"),
+        parameter("head.modulation", "norm_out.scale_shift_table"),
+    ),
+    name="helios",
+    classes="HeliosTransformer",
+    stacks=("blocks",),
+    encoders={"text_encoder": "umt5xxl"},
+    comfy_reads=None,
+    diffusers_reads=_IN_DIFFUSERS,
+)
+
+
+# HunyuanVideo. Its native names are Tencent's, which ComfyUI turns into Flux's as it loads a model.
+_REFINER = ("txt_in.individual_token_refiner.blocks.*", "context_embedder.token_refiner.refiner_blocks.*")
+_DOUBLE = ("double_blocks.*", "transformer_blocks.*")
+_SINGLE = ("single_blocks.*", "single_transformer_blocks.*")
+_TIMESTEPS = {
+    "time_in": "time_text_embed.timestep_embedder",
+    "guidance_in": "time_text_embed.guidance_embedder",
+    "txt_in.t_embedder": "context_embedder.time_text_embed.timestep_embedder",
+}
+_TEXT = ("txt_in.c_embedder", "context_embedder.time_text_embed.text_embedder")
+_HUNYUAN_MLP = (rename("fc1", "net.0.proj"), rename("fc2", "net.2"))
+
+_TENCENT_DOUBLE = (
+    fuse("img_attn_qkv", *flux.QKV),
+    fuse("txt_attn_qkv", *flux.ADDED_QKV),
+    rename("img_attn_proj", "attn.to_out.0"),
+    rename("txt_attn_proj", "attn.to_add_out"),
+    *nest("img_mlp", "ff", _HUNYUAN_MLP),
+    *nest("txt_mlp", "ff_context", _HUNYUAN_MLP),
+    rename("img_mod.linear", "norm1.linear"),
+    rename("txt_mod.linear", "norm1_context.linear"),
+)
+_TENCENT_REFINER = (
+    fuse("self_attn_qkv", *flux.QKV),
+    rename("self_attn_proj", "attn.to_out.0"),
+    *nest("mlp", "ff", _HUNYUAN_MLP),
+)
+_TENCENT_IN_COMFY = (
+    *nest(*_DOUBLE, _TENCENT_DOUBLE),
+    *nest(*_SINGLE, [rename("modulation.linear", "norm.linear")]),
+    *nest(*_REFINER, _TENCENT_REFINER),
+)
+_TENCENT_ONLY = (
+    *nest(*_DOUBLE, (rename(f"img_attn_{part}_norm", f"attn.norm_{part}") for part in "qk")),
+    *nest(*_DOUBLE, (rename(f"txt_attn_{part}_norm", f"attn.norm_added_{part}") for part in "qk")),
+    *nest(*_SINGLE, (rename(f"{part}_norm", f"attn.norm_{part}") for part in "qk")),
+    *(rule for native, name in _TIMESTEPS.items() for rule in nest(native, name, TIMESTEP_MLP)),
+    *nest(*_TEXT, keep("linear_1", "linear_2")),
+)
+_COMFY_REFINER = (
+    fuse("self_attn.qkv", *flux.QKV),
+    rename("self_attn.proj", "attn.to_out.0"),
+    rename("mlp.0", "ff.net.0.proj"),
+    rename("mlp.2", "ff.net.2"),
+    rename("adaLN_modulation.1", "norm_out.linear"),
+    *keep("norm1", "norm2"),
+)
+
+HUNYUAN_VIDEO = Denoiser(
+    "HunyuanVideo",
+    (
+        *alias(_TENCENT_IN_COMFY, "dotted"),
+        *alias(_TENCENT_ONLY),
+        *nest(*_DOUBLE, (*flux.DOUBLE_BLOCK, *flux.DOUBLE_MODULATION)),
+        *nest(*_SINGLE, (*flux.SINGLE_BLOCK, flux.SINGLE_MODULATION)),
+        *nest(*_REFINER, _COMFY_REFINER),
+        *(rule for native, name in _TIMESTEPS.items() for rule in nest(native, name, flux.EMBEDDER)),
+        *nest(*_TEXT, flux.EMBEDDER),
+        *nest("vector_in", "time_text_embed.text_embedder", flux.EMBEDDER),
+        rename("txt_in.input_embedder", "context_embedder.proj_in"),
+        rename("img_in.proj", "x_embedder.proj"),
+        rename("final_layer.linear", "proj_out"),
+        flux.LAST_MODULATION,
+    ),
+    name="hunyuan-video",
+    classes="HunyuanVideo(Framepack)?Transformer",
+    in_header=r"hunyuanvideo(?!15)",
+    stacks=flux.STACKS,
+    releases={3072: (20, 40)},
+    encoders={"text_encoder": "llm", "text_encoder_2": "clip_l"},
+    comfy_reads_natives=("transformer.",),
+    diffusers_reads=(
+        Reads(
+            r"(diffusion_model\.|transformer\.)?"
+            r"(double_blocks\.\d+\.\w+(_qkv|_proj|\.fc\d|\.linear)"
+            r"|single_blocks\.\d+\.(linear\d|modulation\.linear))$",
+            PEFT_ENDING,
+            per_block=3,
+        ),
+    ),
+)
+
+
+# LTX-Video and LTX-2, whose native names are Lightricks'. Most of them are diffusers' too.
+_LTX_ATTENTION = (
+    *keep("to_q", "to_k", "to_v", "to_out.0", "to_gate_logits"),
+    rename("q_norm", "norm_q"),
+    rename("k_norm", "norm_k"),
+)
+_ADALN = keep("emb.timestep_embedder.linear_1", "emb.timestep_embedder.linear_2", "linear")
+
+
+def _list_stream_rules(start: str) -> list[Rule]:
+    """The video has no prefix, and the audio has one."""
+    block = [
+        *(rule for n in "12" for rule in nest(f"{start}attn{n}", f"{start}attn{n}", _LTX_ATTENTION)),
+        *keep(f"{start}ff.net.0.proj", f"{start}ff.net.2"),
+        parameter(f"{start}scale_shift_table"),
+        parameter(f"{start}prompt_scale_shift_table"),
+    ]
+    return [
+        *nest("transformer_blocks.*", "transformer_blocks.*", block),
+        *nest(f"{start}adaln_single", f"{start}time_embed", _ADALN),
+        rename(f"{start}patchify_proj", f"{start}proj_in"),
+        *keep(
+            f"{start}caption_projection.linear_1", f"{start}caption_projection.linear_2", f"{start}proj_out"
+        ),
+        parameter(f"{start}scale_shift_table"),
+    ]
+
+
+_BETWEEN_STREAMS = (
+    *nest("audio_to_video_attn", "audio_to_video_attn", _LTX_ATTENTION),
+    *nest("video_to_audio_attn", "video_to_audio_attn", _LTX_ATTENTION),
+    parameter("scale_shift_table_a2v_ca_video", "video_a2v_cross_attn_scale_shift_table"),
+    parameter("scale_shift_table_a2v_ca_audio", "audio_a2v_cross_attn_scale_shift_table"),
+)
+_ADALN_NAMES = {
+    "av_ca_video_scale_shift_adaln_single": "av_cross_attn_video_scale_shift",
+    "av_ca_audio_scale_shift_adaln_single": "av_cross_attn_audio_scale_shift",
+    "av_ca_a2v_gate_adaln_single": "av_cross_attn_video_a2v_gate",
+    "av_ca_v2a_gate_adaln_single": "av_cross_attn_audio_v2a_gate",
+    "prompt_adaln_single": "prompt_adaln",
+    "audio_prompt_adaln_single": "audio_prompt_adaln",
+}
+_TEXT_PROJECTIONS = [
+    rename(f"text_embedding_projection.{start}aggregate_embed", f"connectors.{start}text_proj_in")
+    for start in ("", "video_", "audio_")
+]
+
+LTX = Denoiser(
+    "LTX-Video",
+    _list_stream_rules(""),
+    name="ltx",
+    classes="LTXVideoTransformer",
+    in_header=r"ltx(?!(v|video)?2)",
+    releases={2048: (28,), 4096: (48,)},
+    encoders={"text_encoder": "t5xxl"},
+    comfy_reads_natives=("",),
+    diffusers_reads=(Reads(r"diffusion_model\.(?!patchify|adaln)", PEFT_ENDING),),
+)
+LTX2 = Denoiser(
+    "LTX-2",
+    (
+        *_list_stream_rules(""),
+        *_list_stream_rules("audio_"),
+        *nest("transformer_blocks.*", "transformer_blocks.*", _BETWEEN_STREAMS),
+        *(rule for native, name in _ADALN_NAMES.items() for rule in nest(native, name, _ADALN)),
+        *alias(_TEXT_PROJECTIONS),
+    ),
+    name="ltx2",
+    classes="LTX2",
+    in_header=r"ltx(v|video)?2",
+    releases={4096: (48,)},
+    encoders={"text_encoder": "llm"},
+    comfy_reads_natives=("",),
+    diffusers_reads=(Reads(r"(diffusion_model|text_embedding_projection)\.", PEFT_ENDING),),
+)
+
+
+# Mochi 1, whose native names are Genmo's.
+_MOCHI_BLOCK = (
+    fuse("attn.qkv_x", "attn1.to_q", "attn1.to_k", "attn1.to_v"),
+    fuse("attn.qkv_y", "attn1.add_q_proj", "attn1.add_k_proj", "attn1.add_v_proj", inputs=None),
+    rename("attn.proj_x", "attn1.to_out.0"),
+    rename("attn.proj_y", "attn1.to_add_out"),
+    *(rename(f"attn.{part}_norm_x", f"attn1.norm_{part}") for part in "qk"),
+    *(rename(f"attn.{part}_norm_y", f"attn1.norm_added_{part}") for part in "qk"),
+    swap("mlp_x.w1", "ff.net.0.proj"),
+    swap("mlp_y.w1", "ff_context.net.0.proj"),
+    rename("mlp_x.w2", "ff.net.2"),
+    rename("mlp_y.w2", "ff_context.net.2"),
+    rename("mod_x", "norm1.linear"),
+    # The last block only scales the text, which is narrower than the video.
+    rename("mod_y", "norm1_context.linear", fits=lambda rows, columns: rows > columns),
+    rename("mod_y", "norm1_context.linear_1", fits=lambda rows, columns: rows <= columns),
+)
+
+MOCHI = Denoiser(
+    "Mochi 1",
+    (
+        *nest("blocks.*", "transformer_blocks.*", _MOCHI_BLOCK),
+        *nest("t_embedder", "time_embed.timestep_embedder", TIMESTEP_MLP),
+        *nest("t5_y_embedder", "time_embed.pooler", keep("to_q", "to_kv", "to_out")),
+        rename("t5_yproj", "time_embed.caption_proj"),
+        rename("x_embedder.proj", "patch_embed.proj"),
+        parameter("pos_frequencies"),
+        rename("final_layer.linear", "proj_out"),
+        swap("final_layer.mod", "norm_out.linear"),
+    ),
+    name="mochi",
+    classes="MochiTransformer",
+    releases={3072: (48,)},
+    encoders={"text_encoder": "t5xxl"},
+    comfy_reads_natives=("",),
+)
+
+
+# NVIDIA's Cosmos, whose two generations share a class in diffusers, and Anima, built on the second.
+_COSMOS_MLP = (rename("layer1", "net.0.proj"), rename("layer2", "net.2"))
+_MODULATION = (rename("1", "linear_1"), rename("2", "linear_2"))
+_ENDS = (
+    *nest("t_embedder.1", "time_embed.t_embedder", keep("linear_1", "linear_2")),
+    rename("x_embedder.proj.1", "patch_embed.proj"),
+    rename("final_layer.linear", "proj_out"),
+)
+_ATTENTION_1 = (
+    *(rename(f"to_{part}.0", f"to_{part}") for part in "qkv"),
+    *(rename(f"to_{part}.1", f"norm_{part}") for part in "qk"),
+    *keep("to_out.0"),
+)
+_BLOCK_1 = (
+    *nest("blocks.0.block.attn", "attn1", _ATTENTION_1),
+    *nest("blocks.1.block.attn", "attn2", _ATTENTION_1),
+    *nest("blocks.2.block", "ff", _COSMOS_MLP),
+    *(rule for n in range(3) for rule in nest(f"blocks.{n}.adaLN_modulation", f"norm{n + 1}", _MODULATION)),
+)
+_ATTENTION_2 = (
+    *(rename(f"{part}_proj", f"to_{part}") for part in "qkv"),
+    *(rename(f"{part}_norm", f"norm_{part}") for part in "qk"),
+    rename("output_proj", "to_out.0"),
+)
+_BLOCK_2 = (
+    *nest("self_attn", "attn1", _ATTENTION_2),
+    *nest("cross_attn", "attn2", _ATTENTION_2),
+    *nest("mlp", "ff", _COSMOS_MLP),
+    *nest("adaln_modulation_self_attn", "norm1", _MODULATION),
+    *nest("adaln_modulation_cross_attn", "norm2", _MODULATION),
+    *nest("adaln_modulation_mlp", "norm3", _MODULATION),
+)
+_RULES_2 = (
+    *nest("blocks.*", "transformer_blocks.*", _BLOCK_2),
+    *nest("final_layer.adaln_modulation", "norm_out", _MODULATION),
+    rename("t_embedding_norm", "time_embed.norm"),
+    *_ENDS,
+)
+_TEXT_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")
+_TEXT_CONDITIONER = keep(
+    *(f"blocks.*.{kind}_attn.{name}" for kind in ("self", "cross") for name in _TEXT_ATTENTION),
+    *(f"blocks.*.{name}" for name in ("norm_self_attn", "norm_cross_attn", "norm_mlp", "mlp.0", "mlp.2")),
+    *("embed", "in_proj", "out_proj", "norm"),
+)
+
+COSMOS2 = Denoiser(
+    "Cosmos Predict 2",
+    (*_RULES_2, *keep("crossattn_proj.0")),
+    name="cosmos2",
+    classes="CosmosTransformer",
+    in_header="cosmos(predict)?2",
+    releases={2048: (28,), 5120: (36,)},
+    encoders={"text_encoder": "t5xxl"},
+)
+ANIMA = Denoiser(
+    "Anima",
+    (*_RULES_2, *nest("llm_adapter", "text_conditioner", _TEXT_CONDITIONER)),
+    name="anima",
+    classes="CosmosTransformer|AnimaTextConditioner",
+    in_header="^anima(?!te)",
+    releases={2048: (28,)},
+    encoders={"text_encoder": "llm"},
+    not_linear=r"\.embed$",
+    diffusers_reads=(Reads(r"diffusion_model\.(?!transformer_blocks)", PEFT_ENDING),),
+)
+COSMOS1 = Denoiser(
+    "Cosmos 1",
+    (
+        *nest("blocks.block*", "transformer_blocks.*", _BLOCK_1),
+        *nest("final_layer.adaLN_modulation", "norm_out", _MODULATION),
+        *nest("extra_pos_embedder", "learnable_pos_embed", (parameter(f"pos_emb_{axis}") for axis in "thw")),
+        rename("affline_norm", "time_embed.norm"),
+        *_ENDS,
+    ),
+    name="cosmos1",
+    classes="CosmosTransformer",
+    releases={4096: (28,), 5120: (36,)},
+    telling_module="learnable_pos_embed.",
+    encoders={"text_encoder": "t5xxl"},
+)
+
+
+# MiniMax-H3, whose native names are MiniMax's.
+_HEAD_WIDTH = 128
+_QKV = ("attn.to_q", "attn.to_k", "attn.to_v")
+
+
+def _is_by_diffsynth(update: Update) -> bool:
+    return any(".lora_B.default." in key for key in update.sources)
+
+
+@dataclass(frozen=True)
+class _Interleaved(Fusion):
+    """DiffSynth trains on MiniMax's own shards, in which each head has its query, key and value together."""
+
+    def is_spelled_in(self, update: Update) -> bool:
+        return _is_by_diffsynth(update) and super().is_spelled_in(update)
+
+    def accepts(self, update: Update) -> bool:
+        fits = update.as_lora() is not None and update.is_additive and not update.needs_bias
+        return fits and _is_by_diffsynth(update) and not update.shape[0] % (3 * _HEAD_WIDTH)
+
+    def to_diffusers(self, update: Update) -> dict[str, Update]:
+        return super().to_diffusers(_regroup(update, update.shape[0] // (3 * _HEAD_WIDTH)))
+
+    def to_native(self, updates: Mapping[str, Update]) -> Update:
+        return _regroup(super().to_native(updates), 3)
+
+
+@dataclass(frozen=True)
+class _Stacked(Fusion):
+    def is_spelled_in(self, update: Update) -> bool:
+        return not _is_by_diffsynth(update) and super().is_spelled_in(update)
+
+    def accepts(self, update: Update) -> bool:
+        return not _is_by_diffsynth(update) and super().accepts(update)
+
+
+def _regroup(update: Update, groups: int) -> Update:
+    """The first head of each of B's `groups`, then the second of each, and so on."""
+    lora = update.as_lora()
+    assert lora is not None
+    heads = views.reshape(lora.b, (groups, lora.b.rows // (groups * _HEAD_WIDTH), _HEAD_WIDTH * lora.rank))
+    return replace(lora, b=views.reshape(views.permute(heads, (1, 0, 2)), lora.b.shape))
+
+
+_MINIMAX_BLOCK = (
+    _Stacked("attn.qkv_proj", _QKV, shares=(1, 1, 1), inputs=None),
+    _Interleaved("attn.qkv_proj", _QKV, "none", shares=(1, 1, 1), inputs=None),
+    rename("attn.out_proj", "attn.to_out.0"),
+    *(rename(f"attn.{part}_norm", f"attn.norm_{part}") for part in "qk"),
+    swap("mlp.fc1", "ff.net.0.proj"),
+    rename("mlp.fc2", "ff.net.2"),
+    *keep("norm1", "norm2", "adaln_proj.linear"),
+)
+
+MINIMAX_H3 = Denoiser(
+    "MiniMax-H3",
+    (
+        *nest("blocks.*", "transformer_blocks.*", _MINIMAX_BLOCK),
+        *nest("token_refiner.blocks.*", "token_refiner.refiner_blocks.*", _MINIMAX_BLOCK),
+        *keep("token_refiner.final_norm"),
+        rename("time_embedder.proj_in", "time_embedder.linear_1"),
+        rename("time_embedder.proj_out", "time_embedder.linear_2"),
+        rename("video_patch_proj", "proj_in"),
+        rename("audio_patch_proj", "audio_proj_in"),
+        rename("condition_proj", "context_embedder"),
+        rename("final_layer.norm", "norm_out.norm"),
+        rename("final_layer.adaln_proj.linear", "norm_out.linear"),
+        rename("final_layer.video_out", "proj_out"),
+        rename("final_layer.audio_out", "audio_proj_out"),
+    ),
+    name="minimax-h3",
+    classes="MiniMaxH3Transformer",
+    releases={5376: (50,)},
+    encoders={"text_encoder": "llm"},
+    header_alpha="alpha",
+    diffusers_reads=(
+        Reads(r"(diffusion_model\.|lora_unet_)?(?!transformer|lora_|lycoris_|base_model)", ANY_ENDING),
+        Reads(r"(?!transformer\.|base_model)", ["lora_A.default"]),
+    ),
+)
+
+
+# ACE-Step 1.5, a music model. Its denoiser is under `decoder` in single files, but not in LoRAs.
+_ACE_ATTENTION = (
+    *(rename(f"{part}_proj", f"to_{part}") for part in "qkv"),
+    *(rename(f"{part}_norm", f"norm_{part}") for part in "qk"),
+    rename("o_proj", "to_out.0"),
+)
+_ACE_BLOCK = (
+    *nest("self_attn", "self_attn", _ACE_ATTENTION),
+    *nest("cross_attn", "cross_attn", _ACE_ATTENTION),
+    *keep("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj", "self_attn_norm", "cross_attn_norm", "mlp_norm"),
+    parameter("scale_shift_table"),
+)
+_DECODER = (
+    *nest("layers.*", "layers.*", _ACE_BLOCK),
+    *keep(*(f"time_embed{r}.{name}" for r in ("", "_r") for name in ("linear_1", "linear_2", "time_proj"))),
+    *keep("condition_embedder", "norm_out"),
+    rename("proj_in.1", "proj_in_conv"),
+    rename("proj_out.1", "proj_out_conv"),
+    parameter("scale_shift_table"),
+)
+
+ACE_STEP = Denoiser(
+    "ACE-Step",
+    (*nest("decoder", "", _DECODER), *alias(_DECODER)),
+    name="ace-step",
+    classes="AceStepTransformer",
+    encoders={"text_encoder": "llm"},
+    not_linear="proj_out_conv",
+    diffusers_reads=(Reads(r"(base_model\.model\.)?layers\.\d+\.\w+_attn\.\w_proj", PEFT_ENDING),),
+)
+
+
+# CogVideoX and CogView 4, for which diffusers knows no native names.
+# They are listed so that their adapters are not taken for those of Mochi, LTX or Cosmos, which look alike.
+_COG_BLOCK = (
+    *(f"attn1.{name}" for name in ("to_q", "to_k", "to_v", "to_out.0")),
+    *("ff.net.0.proj", "ff.net.2", "norm1.linear", "norm2.linear"),
+)
+
+COG = Denoiser(
+    "CogVideoX and CogView 4",
+    (),
+    (
+        *(f"transformer_blocks.*.{name}" for name in _COG_BLOCK),
+        "patch_embed.proj",
+        "norm_out.linear",
+        "proj_out",
+    ),
+    name="cog",
+    classes="(CogVideoX|CogView4)Transformer",
+    in_header="cogvi",
+    releases={1920: (30,), 3072: (42,), 4096: (30,)},
+    encoders={"text_encoder": "t5xxl"},
+    comfy_reads=None,
+)

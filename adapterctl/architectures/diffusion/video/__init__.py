@@ -1,1 +1,0 @@
-"""The families of video and audio models."""

@@ -1,0 +1,317 @@
+"""A diffusion adapter's names: `<component>.<path in diffusers>`, whatever its file calls them.
+
+Names that no family explains, or that two explain differently, stay as they are, flattened or behind
+`diffusion_model.`, until a base or `--family` says what they mean.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.diffusion.components import (
+    NATIVE,
+    get_component,
+    guess_from_class,
+    guess_from_modules,
+    is_transformer,
+)
+from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
+from adapterctl.architectures.diffusion.registry import (
+    find_text_encoder,
+    get_denoiser,
+    is_denoiser_module,
+    list_denoisers,
+)
+from adapterctl.architectures.diffusion.rules import Rule
+from adapterctl.dialects.diffusion.components import get_base_class, list_modules, rename_modules
+from adapterctl.dialects.diffusion.keys import split_prefix
+from adapterctl.errors import Code, InputError
+from adapterctl.tensors.ref import Shape
+
+KOHYA_ENCODERS = {
+    "lora_te_": "text_encoder",
+    **{f"lora_te{number}_": f"text_encoder_{number}".removesuffix("_1") for number in range(1, 5)},
+}
+
+_TEXT = re.compile(
+    r"(?:(?P<kohya>lora_te[1-4]?_)|(?P<component>text_encoder(?:_[2-9])?)\."
+    r"|text_encoders\.(?:(?P<comfy>\w+)\.)?transformer\.)(?P<path>.+)"
+)
+# Trainers use these for one kind of encoder, whichever component it is.
+_LOOSE_PREFIXES = ("lora_te_", "lora_te3_")
+
+
+class _TextName(NamedTuple):
+    module: str
+    encoder: TextEncoder
+    path: str
+    component: str | None
+    """None where the prefix does not settle it."""
+    label: str
+    """kohya's prefix, or ComfyUI's name for the encoder."""
+
+
+def is_text_name(module: str) -> bool:
+    return _TEXT.fullmatch(module) is not None
+
+
+def has_encoders(family: Denoiser, modules: Iterable[str]) -> bool:
+    """Whether the family's pipeline has the text encoders that `modules` are for."""
+    return all(_find_component(family, name) for name in _parse_names(modules))
+
+
+def read_text_names(modules: Iterable[str], family: Denoiser | None) -> dict[str, str]:
+    """The standard name of each module that is a known text encoder's."""
+    names = list(_parse_names(modules))
+    has_second_clip = any(
+        name.encoder.is_loaded_by_diffusers and _guess_component(name, False) == "text_encoder_2"
+        for name in names
+    )
+    new = {}
+    for name in names:
+        component = (family and _find_component(family, name)) or _guess_component(name, has_second_clip)
+        new[name.module] = f"{component}.{name.path}"
+    return new
+
+
+def _parse_names(modules: Iterable[str]) -> Iterator[_TextName]:
+    for found in filter(None, map(_TEXT.fullmatch, modules)):
+        encoder = find_text_encoder(found["path"])
+        if encoder and (path := encoder.find_module(found["path"])):
+            label = found["kohya"] or found["comfy"] or ""
+            component = found["component"] or (
+                None if label in _LOOSE_PREFIXES else KOHYA_ENCODERS.get(label)
+            )
+            yield _TextName(found.string, encoder, path, component, label)
+
+
+def _find_component(family: Denoiser, name: _TextName) -> str | None:
+    places = [component for component, own in family.encoders.items() if own in name.encoder.comfy_names]
+    if name.component:
+        return name.component if name.component in places else None
+    return next((place for place in places if family.encoders[place] == name.label), next(iter(places), None))
+
+
+def _guess_component(name: _TextName, has_second_clip: bool) -> str:
+    if name.component or name.label == "lora_te_":
+        return name.component or KOHYA_ENCODERS[name.label]
+    usual = name.encoder.comfy_names.get(name.label, name.encoder.component)
+    return name.encoder.choose_place(has_second_clip) if usual == name.encoder.component else usual
+
+
+Paths = Mapping[str, tuple[str, str]]
+"""By module: its prefix, and the rest of its name."""
+
+_HEADER_ENTRIES = ("modelspec.architecture", "ss_base_model_version")
+# The prefixes that began with the UNet stand before the native names of any denoiser.
+_GENERAL_PREFIX = re.compile(rf".*(unet|{NATIVE})[._]+")
+_PLAIN_STACK = re.compile(r"(layers|blocks)\.\d")
+
+
+class Meaning(NamedTuple):
+    """What one family takes a name for."""
+
+    component: str
+    modules: tuple[str, ...]
+    rule: Rule | None
+    """None for a name that is diffusers' already."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.place(module) for module in self.modules]
+
+    def place(self, module: str) -> str:
+        return module if get_component(module) else f"{self.component}.{module}"
+
+    def equals(self, other: Meaning) -> bool:
+        moves = [type(rule) if rule and rule.moves_rows else None for rule in (self.rule, other.rule)]
+        return self.names == other.names and moves[0] is moves[1]
+
+
+Readings = dict[Denoiser, dict[str, Meaning]]
+
+
+def list_families(adapter: Adapter) -> list[Denoiser]:
+    return [get_denoiser(name) for name in adapter.families]
+
+
+def find_readings(adapter: Adapter, paths: Paths, denoisers: Sequence[Denoiser], by_base: bool) -> Readings:
+    """Each family that fits as well as any other, with the meaning that it gives each module."""
+    allowed = (adapter.family,) if adapter.family else adapter.families
+    pool = [family for family in denoisers if not allowed or family.name in allowed]
+    if adapter.family or by_base:
+        readings = {family: _read_names(adapter, paths, family, is_given=True) for family in pool}
+        most = max(map(len, readings.values()), default=0)
+        if adapter.family and paths and not most:
+            raise make_family_error(adapter, f"has none of the names of {pool[0].title}", paths)
+        return {family: own for family, own in readings.items() if len(own) == most and (most or not paths)}
+    if not paths or _may_be_another_kind_of_model(paths):
+        return {}
+    readings = {}
+    for family in pool:
+        reading = _read_names(adapter, paths, family, is_given=False)
+        if reading and family.claims([meaning.names[0] for meaning in reading.values()], len(paths)):
+            readings[family] = reading
+    return _narrow_down(adapter, readings)
+
+
+def make_family_error(
+    adapter: Adapter, cause: str, details: Iterable[str] = (), hint: str = ""
+) -> InputError:
+    return InputError(
+        f"{adapter.label} {cause}",
+        code=Code.WRONG_FAMILY,
+        details=details,
+        hint=hint or "`adapterctl inspect` shows which families an adapter or a model fits.",
+    )
+
+
+def list_titles(families: Iterable[Denoiser]) -> str:
+    return " or ".join(family.title for family in families)
+
+
+def _may_be_another_kind_of_model(paths: Paths) -> bool:
+    if any(prefix or is_denoiser_module(path) for prefix, path in paths.values()):
+        return False
+    return any(_PLAIN_STACK.match(path) for _, path in paths.values())
+
+
+def _read_names(adapter: Adapter, paths: Paths, family: Denoiser, is_given: bool) -> dict[str, Meaning]:
+    saved = {name.rpartition(".")[0] for name in adapter.saved}
+    reading = {}
+    for module, (prefix, path) in paths.items():
+        is_general = _GENERAL_PREFIX.fullmatch(prefix) is not None
+        if "transformer" in prefix and not is_transformer(family.component):
+            continue
+        component = prefix[:-1] if is_transformer(prefix[:-1]) else family.component
+        update = adapter.updates.get(module)
+        for rule in family.list_rules_for_native(path):
+            if (update is None or rule.accepts(update)) and not (module in saved and rule.moves_rows):
+                reading[module] = Meaning(component, rule.modules, rule)
+                break
+        else:
+            is_usual = not is_general or is_given or family.is_trained_under_diffusers_names
+            if is_usual and (name := family.find_module(path)):
+                reading[module] = Meaning(component, (name,), None)
+    return reading
+
+
+def _narrow_down(adapter: Adapter, readings: Readings) -> Readings:
+    """Evidence that fits none of the families is ignored, as trainers do write wrong headers."""
+    class_name, modules = get_base_class(adapter), list_modules(adapter)
+    header = adapter.checkpoint.metadata
+
+    def list_shapes(family: Denoiser) -> dict[str, Shape]:
+        meanings = readings[family]
+        return {meanings[name].modules[0]: u.shape for name, u in adapter.updates.items() if name in meanings}
+
+    tests: list[Callable[[Denoiser], bool]] = [
+        lambda family: family.has_class(class_name),
+        lambda family: any(family.is_named_in(header.get(entry, "")) for entry in _HEADER_ENTRIES),
+        lambda family: has_encoders(family, modules),
+        lambda family: family.fits_release(list_shapes(family)),
+    ]
+    for test in tests:
+        if len(readings) > 1:
+            readings = {family: own for family, own in readings.items() if test(family)} or readings
+    return readings
+
+
+def names_a_denoiser(adapter: Adapter) -> bool:
+    """Whether an adapter of any dialect is for a denoiser, by the user's word or by its own names."""
+    paths = (split_prefix(module)[1] for module in adapter.updates)
+    return bool(adapter.family or adapter.component) or any(map(is_denoiser_module, paths))
+
+
+def standardise_names(adapter: Adapter, denoisers: Sequence[Denoiser] = (), by_base: bool = False) -> Adapter:
+    """`adapter` with the names that its family knows in their standard form, and fused updates split.
+
+    `by_base`: its families are those of its base, so they need not explain every name.
+    """
+    adapter = _name_lone_component(adapter)
+    modules = list_modules(adapter)
+    paths = {module: split_prefix(module) for module in modules if not is_text_name(module)}
+    readings = find_readings(adapter, paths, denoisers or list_denoisers(), by_base)
+    reading = next(iter(readings.values()), {})
+    if not all(_agree(reading, other) for other in readings.values()):
+        reading = {}
+    new = read_text_names(modules, next(iter(readings), None))
+    new |= {module: meaning.names[0] for module, meaning in reading.items()}
+    for module, (prefix, path) in paths.items():
+        if module not in new and prefix.endswith(f"{NATIVE}."):
+            new[module] = f"{NATIVE}.{path}"
+    bare = [module for module in modules if not get_component(new.get(module, module))]
+    if any("." in module for module in bare) and (reading or not readings):
+        new |= _guess_names(adapter, bare)
+    parts = {
+        module: {meaning.place(name): part for name, part in meaning.rule.to_diffusers(update).items()}
+        for module, update in adapter.updates.items()
+        if (meaning := reading.get(module)) and meaning.rule
+    }
+    result = rename_modules(adapter, lambda module: new.get(module, module), parts)
+    result.families = tuple(family.name for family in readings) or (() if by_base else adapter.families)
+    return _keep_chosen_denoiser(result)
+
+
+def join_components(parts: Mapping[str, Adapter]) -> Adapter:
+    """One adapter from one for each component."""
+    whole = replace(next(iter(parts.values())), updates={}, saved={}, skipped={}, faults=[])
+    for component, part in parts.items():
+        whole.updates |= {f"{component}.{name}": update for name, update in part.updates.items()}
+        whole.saved |= {f"{component}.{name}": saved for name, saved in part.saved.items()}
+        whole.skipped |= part.skipped
+        whole.faults += part.faults
+    return standardise_names(whole)
+
+
+def _agree(first: Mapping[str, Meaning], second: Mapping[str, Meaning]) -> bool:
+    return first.keys() == second.keys() and all(first[module].equals(second[module]) for module in first)
+
+
+def _name_lone_component(adapter: Adapter) -> Adapter:
+    """A PEFT adapter's names carry no component. Those of a denoiser are left to its family."""
+    component = adapter.component or guess_from_class(get_base_class(adapter))
+    if component in ("", "unet") or is_transformer(component):
+        return adapter
+    if any(
+        split_prefix(module)[0] or get_component(module) or is_text_name(module) for module in adapter.updates
+    ):
+        return adapter
+    return rename_modules(adapter, lambda module: f"{component}.{module}")
+
+
+def _guess_names(adapter: Adapter, modules: list[str]) -> dict[str, str]:
+    """For names that carry no component, and that no family of denoisers explains."""
+    class_name, encoder = get_base_class(adapter), find_text_encoder(modules[0])
+    if encoder and encoder.is_loaded_by_diffusers and all(map(encoder.find_module, modules)):
+        component = encoder.choose_component(class_name, is_native=False)
+        return {module: f"{component}.{encoder.find_module(module)}" for module in modules}
+    mapped = adapter.config.get("auto_mapping")
+    is_from_diffusers = isinstance(mapped, dict) and str(mapped.get("parent_library")).startswith("diffusers")
+    component = guess_from_class(class_name) if is_from_diffusers else guess_from_modules(modules)
+    if adapter.component and not adapter.dialect.for_diffusion:
+        component = adapter.component
+    return {module: f"{component}.{module}" for module in modules} if component else {}
+
+
+def _keep_chosen_denoiser(adapter: Adapter) -> Adapter:
+    """Of several denoisers' parts, only that of `--component`. Loaders take it as `transformer`."""
+    chosen, present = adapter.component or "", set(map(get_component, list_modules(adapter)))
+    if not is_transformer(chosen) or chosen not in present:
+        return adapter
+    others = set(filter(is_transformer, present)) - {chosen}
+    keys = [key for name, u in adapter.updates.items() if get_component(name) in others for key in u.sources]
+    keys += [saved.source for name, saved in adapter.saved.items() if get_component(name) in others]
+
+    def rename(module: str) -> str | None:
+        component = get_component(module)
+        if component in others:
+            return None
+        return f"transformer{module[len(chosen) :]}" if component == chosen else module
+
+    skipped = adapter.skipped | dict.fromkeys(keys, f"not for {chosen}")
+    return replace(rename_modules(adapter, rename), skipped=skipped)

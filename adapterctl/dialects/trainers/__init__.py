@@ -1,1 +1,0 @@
-"""Layouts that are one trainer's own. They are read, and not written."""
