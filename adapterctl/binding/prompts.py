@@ -1,4 +1,4 @@
-"""Whether a PEFT prompt fits a base: as embeddings of its width, or as keys and values of its layers."""
+"""Whether a prompt fits a base: as embeddings of its width, or as keys and values of its layers."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from typing import Any
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
 from adapterctl.dialects import chatglm
-from adapterctl.dialects.chatglm import CacheShape, misfit, stated_size
-from adapterctl.dialects.peft.prompts import Prompt, cache_fields
+from adapterctl.dialects.chatglm import CacheShape, stated_size
+from adapterctl.dialects.peft.prompts import Prompt
+from adapterctl.errors import InputError
+from adapterctl.errors.codes import Code
 from adapterctl.storage.text import as_flag
 
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
@@ -21,13 +23,14 @@ def check_prompt(prompt: Prompt, base: Part) -> bool:
     config = [*text_configs(base.config)][-1]
     width = prompt.width
     if prompt.fills_cache:
-        cache = (
-            chatglm.cache_shape(config, base.label) if chatglm.is_chatglm(config) else _cache_shape(config)
-        )
+        is_chatglm = prompt.encoder or chatglm.is_chatglm(config)
+        cache = chatglm.cache_shape(config, base.label) if is_chatglm else _cache_shape(config)
         if cache is None:
             return False
         flaws = [f"its rows hold {width:,} values, and the base's {cache}"] * (width != cache.width)
-        fields = cache_fields(cache)
+        if prompt.projection and not flaws:
+            flaws = _check_projection(prompt, config)
+        fields = cache.peft_fields
     else:
         tables = [
             table for name in base.architecture.embeddings if (table := base.tensors[name]).dtype.is_float
@@ -43,8 +46,19 @@ def check_prompt(prompt: Prompt, base: Part) -> bool:
         if prompt.config.get(field) not in (None, size)
     ]
     if flaws:
-        raise misfit(prompt.label, base.label, flaws)
+        raise InputError(
+            f"{prompt.label} does not fit {base.label}",
+            code=Code.SHAPE_MISMATCH,
+            details=flaws,
+            hint="Pass the model that it was trained on with --base.",
+        )
     return True
+
+
+def _check_projection(prompt: Prompt, config: dict[str, Any]) -> list[str]:
+    name, hidden = chatglm.MLP[0], stated_size(config, "hidden_size")
+    found, wanted = prompt.encoder[name].shape, (hidden, prompt.width if "kv_channels" in config else hidden)
+    return [f"{name} is {list(found)}, and {list(wanted)} in the base"] if found != wanted else []
 
 
 def _cache_shape(config: dict[str, Any]) -> CacheShape | None:

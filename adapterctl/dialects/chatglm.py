@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from adapterctl.adapters.names import unwrapped
@@ -23,7 +22,7 @@ DIALECT = Dialect("chatglm")
 
 ENCODER = "transformer.prefix_encoder"
 TABLE = "embedding.weight"
-_MLP = ("trans.0.weight", "trans.0.bias", "trans.2.weight", "trans.2.bias")
+MLP = ("trans.0.weight", "trans.0.bias", "trans.2.weight", "trans.2.bias")
 _MLP_TILE = 1 << 21
 
 
@@ -38,41 +37,13 @@ class CacheShape(NamedTuple):
     def width(self) -> int:
         return self.layers * 2 * self.heads * self.channels
 
+    @property
+    def peft_fields(self) -> dict[str, int]:
+        heads = self.heads
+        return {"num_layers": self.layers, "num_attention_heads": heads, "token_dim": heads * self.channels}
+
     def __str__(self) -> str:
         return f"{self.layers} layers × 2 × {self.heads} heads × {self.channels} channels = {self.width:,}"
-
-
-@dataclass(frozen=True)
-class Prefix:
-    label: str
-    tensors: dict[str, TensorRef]
-    """By their names inside `ENCODER`."""
-
-    dialect = "chatglm"
-    method = "PREFIX_TUNING"
-
-    @property
-    def length(self) -> int:
-        return self.tensors[TABLE].rows
-
-    @property
-    def projection(self) -> bool:
-        return _MLP[0] in self.tensors
-
-    @property
-    def width(self) -> int:
-        return self.tensors["trans.2.weight"].rows if self.projection else self.tensors[TABLE].columns
-
-    def table(self) -> TensorRef:
-        """The keys and values, [length, width] in float32."""
-        return _Projected(self) if self.projection else views.cast(self.tensors[TABLE], F32)
-
-    def folded(self) -> Prefix:
-        """The same keys and values, with no MLP."""
-        return Prefix(self.label, {TABLE: self.table()})
-
-    def config_fields(self) -> dict[str, Any]:
-        return {"pre_seq_len": self.length, "prefix_projection": self.projection}
 
 
 def encoder_name(key: str) -> str | None:
@@ -81,20 +52,20 @@ def encoder_name(key: str) -> str | None:
     return name if found else None
 
 
-def read_prefix(checkpoint: Checkpoint) -> Prefix | None:
-    """The prefix among a checkpoint's tensors, if it has one. Raises if its tensors do not form a whole."""
+def read_encoder(checkpoint: Checkpoint) -> dict[str, TensorRef]:
+    """The prefix encoder's tensors, if there are any, by their names inside it. They must form a whole."""
     tensors: dict[str, TensorRef] = {}
     flaws = []
     for key, tensor in checkpoint.tensors.items():
         if (name := encoder_name(key)) is None:
             continue
-        if name in tensors or name not in (TABLE, *_MLP):
+        if name in tensors or name not in (TABLE, *MLP):
             flaws.append(f"{key} {'repeats another key' if name in tensors else 'is of no known kind'}")
         elif not tensor.dtype.is_float:
             flaws.append(f"{key} is {tensor.dtype.name}")
         tensors[name] = tensor
     if not tensors:
-        return None
+        return {}
     if empty := [f"{name} has shape {list(t.shape)}" for name, t in tensors.items() if not t.numel]:
         raise InputError(
             f"{checkpoint.label}: the prefix is empty",
@@ -109,7 +80,12 @@ def read_prefix(checkpoint: Checkpoint) -> Prefix | None:
             details=flaws,
             hint="The save was incomplete, or is not of ChatGLM's prefix encoder. Use another checkpoint.",
         )
-    return Prefix(checkpoint.label, tensors)
+    return tensors
+
+
+def view_table(encoder: dict[str, TensorRef]) -> TensorRef:
+    """The keys and values that an encoder gives, [length, width] in float32."""
+    return _Projected(encoder) if MLP[0] in encoder else views.cast(encoder[TABLE], F32)
 
 
 def is_chatglm(config: Mapping[str, Any]) -> bool:
@@ -149,42 +125,19 @@ def cache_shape(config: Mapping[str, Any], label: str) -> CacheShape:
     return CacheShape(size("num_layers"), heads, size("hidden_size") // heads)
 
 
-def check_fit(prefix: Prefix, config: Mapping[str, Any], label: str) -> CacheShape:
-    """Raise unless the model with `config` builds an encoder of the prefix's shapes."""
-    cache = cache_shape(config, label)
-    flaws = [f"its rows hold {prefix.width:,} values, and the base's {cache}"] * (prefix.width != cache.width)
-    if prefix.projection and not flaws:
-        hidden = stated_size(config, "hidden_size")
-        wanted = (hidden, cache.width if "kv_channels" in config else hidden)
-        if (found := prefix.tensors[_MLP[0]].shape) != wanted:
-            flaws.append(f"{_MLP[0]} is {list(found)}, and {list(wanted)} in the base")
-    if flaws:
-        raise misfit(prefix.label, label, flaws)
-    return cache
-
-
-def misfit(prefix_label: str, base_label: str, flaws: Iterable[str]) -> InputError:
-    return InputError(
-        f"{prefix_label} does not fit {base_label}",
-        code=Code.SHAPE_MISMATCH,
-        details=flaws,
-        hint="Pass the model that it was trained on with --base.",
-    )
-
-
 def _shape_flaws(tensors: Mapping[str, TensorRef]) -> list[str]:
-    needed = (TABLE,) if tensors.keys() == {TABLE} else (TABLE, *_MLP)
+    needed = (TABLE,) if tensors.keys() == {TABLE} else (TABLE, *MLP)
     if missing := [f"{name} is missing" for name in needed if name not in tensors]:
         return missing
     if len(tensors[TABLE].shape) != 2:
         return [f"{TABLE} has shape {list(tensors[TABLE].shape)}, where a matrix is expected"]
     if len(needed) == 1:
         return []
-    inner, width = tensors[_MLP[0]].rows, tensors[_MLP[2]].rows
+    inner, width = tensors[MLP[0]].rows, tensors[MLP[2]].rows
     shapes: tuple[Shape, ...] = ((inner, tensors[TABLE].columns), (inner,), (width, inner), (width,))
     return [
         f"{name} has shape {list(tensors[name].shape)}, where {list(shape)} is expected"
-        for name, shape in zip(_MLP, shapes, strict=True)
+        for name, shape in zip(MLP, shapes, strict=True)
         if tensors[name].shape != shape
     ]
 
@@ -192,9 +145,9 @@ def _shape_flaws(tensors: Mapping[str, TensorRef]) -> list[str]:
 class _Projected(views.RowView):
     """The MLP's output, evaluated on first use. Its weights pass in tiles: ChatGLM-6B's take 3.8 GB."""
 
-    def __init__(self, prefix: Prefix) -> None:
-        super().__init__(F32, (prefix.length, prefix.width), *prefix.tensors.values())
-        self._tensors = prefix.tensors
+    def __init__(self, encoder: dict[str, TensorRef]) -> None:
+        super().__init__(F32, (encoder[TABLE].rows, encoder[MLP[2]].rows), *encoder.values())
+        self._tensors = encoder
         self._lock = threading.Lock()
         self._values: Array | None = None
 

@@ -10,12 +10,12 @@ import torch
 
 from adapterctl.adapters.names import is_under
 from adapterctl.containers.opening import Source
-from adapterctl.dialects.chatglm import ENCODER, Prefix
+from adapterctl.dialects.chatglm import ENCODER
 from adapterctl.dialects.peft.prompts import TABLE, Prompt
-from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.integrations.adapters import add_layers, collect_adapter_tensors
 from adapterctl.integrations.gather import gathered, is_partitioned
-from adapterctl.integrations.loading import Loading, load_config, load_for_task, load_model
+from adapterctl.integrations.loading import Loading, load_config, load_for_task, load_model, load_tokenizer
 from adapterctl.integrations.tensors import ReadOnDemand
 from adapterctl.integrations.training.assigning import require_fit, require_writable, set_values
 from adapterctl.tensors.ref import TensorRef
@@ -54,12 +54,12 @@ def load_chatglm(
     return model
 
 
-def load_saved(base: Source, learned: Prefix | Prompt, loading: Loading) -> torch.nn.Module:
-    if isinstance(learned, Prompt):
+def load_saved(base: Source, learned: Prompt, loading: Loading) -> torch.nn.Module:
+    if not learned.encoder:
         heads = {key.removeprefix("base_model."): tensor for key, tensor in learned.tensors.items()}
         return _add_prompt(load_for_task(base, loading, learned.config.get("task_type"), heads), learned)
     model = load_chatglm(base, load_config(base, loading), loading, learned.length, learned.projection)
-    _set(model, learned.label, learned.tensors, dict(model.get_submodule(ENCODER).named_parameters()))
+    _set(model, learned.label, learned.encoder, dict(model.get_submodule(ENCODER).named_parameters()))
     return model
 
 
@@ -93,3 +93,36 @@ def _set(
     require_fit(label, {name: tensor.shape for name, tensor in saved.items()}, targets, targets)
     require_writable(model, targets)
     set_values(model, targets, ReadOnDemand(saved))
+
+
+_GENERATING_TASKS = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+
+
+def generate_with_prefix(
+    base: str, learned: Prompt, loading: Loading, text: str, limit: int, device: str
+) -> str:
+    """The greedy continuation of `text`, which is not put in a chat template."""
+    if (task := learned.config.get("task_type")) not in _GENERATING_TASKS:
+        raise UnsupportedError(
+            f"{learned.label} was trained for the task {task}, which writes no text",
+            code=Code.CANNOT_GENERATE,
+            hint="Leave out --prompt.",
+        )
+    try:
+        tokenizer = load_tokenizer(base, loading)
+        model = load_saved(base, learned, loading).to(device).eval()
+        encoded = tokenizer(text, return_tensors="pt").to(device)
+        inputs = {name: value for name, value in encoded.items() if name != "token_type_ids"}
+        with torch.no_grad():
+            tokens = model.generate(**inputs, max_new_tokens=limit, do_sample=False)[0]
+    except (AdapterctlError, MemoryError):
+        raise
+    except Exception as error:  # A model's own code can fail in any way.
+        raise UnsupportedError(
+            f"{base} does not run here: {type(error).__name__}: {str(error).partition(chr(10))[0]}",
+            code=Code.CANNOT_GENERATE,
+            hint="A model's own code may need another release of transformers, or a GPU. Without --prompt, "
+            "no model is loaded.",
+        ) from error
+    start = 0 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+    return str(tokenizer.decode(tokens[start:], skip_special_tokens=True))

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 from adapterctl.adapters.selection import Selection
 from adapterctl.commands.command import operation
 from adapterctl.commands.inputs import open_adapter
-from adapterctl.commands.load_prefix.inputs import open_inputs
 from adapterctl.commands.merge.run import merge
 from adapterctl.commands.options import list_names
-from adapterctl.containers.opening import Source
+from adapterctl.containers.opening import Source, open_checkpoint
 from adapterctl.dialects.chatglm import is_chatglm
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import keep_log
+from adapterctl.surgery.prefixes import fit_prefix
 from adapterctl.tensors.dtypes import parse_output_dtype
 
 if TYPE_CHECKING:
@@ -153,7 +153,8 @@ def load_with_prefix(
     if length is not None or projection:
         raise UsageError("a saved prefix has its own length and projection", hint="Leave both out.")
     with keep_log() as findings:
-        inputs = open_inputs(prefix, base, ReadOptions(), loading.revision, Selection())
+        checkpoint = open_checkpoint(prefix, revision=loading.revision)
+        inputs = fit_prefix(checkpoint, base, ReadOptions(), loading.revision, Selection())
     for finding in findings:
         if finding.severity == "warning":
             warnings.warn(str(finding), stacklevel=3)

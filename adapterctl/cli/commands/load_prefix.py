@@ -12,7 +12,7 @@ from adapterctl.cli.render.screen import Screen
 from adapterctl.text import counted
 
 if TYPE_CHECKING:
-    from adapterctl.commands.load_prefix.report import LoadPrefixReport
+    from adapterctl.commands.load_prefix.run import LoadPrefixReport
 
 EXAMPLES = (
     "run/checkpoint-3000 --base ./chatglm3-6b -o deploy",

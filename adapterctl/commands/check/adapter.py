@@ -19,13 +19,14 @@ from adapterctl.checks.runtimes import Subject, check_runtime, find_special_scal
 from adapterctl.checks.values import find_value_faults
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
-from adapterctl.commands.load_prefix.inputs import open_inputs
+from adapterctl.containers.opening import open_checkpoint
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.fields import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError, Code, InputError
 from adapterctl.errors.findings import Finding, convert_error, keep_log, log
 from adapterctl.models.model import open_base
 from adapterctl.plan.merged_model import fold_bindings
+from adapterctl.surgery.prefixes import fit_prefix
 from adapterctl.surgery.receipts import find_held_weight, hash_adapter, review_receipt
 from adapterctl.surgery.targets import bind_everywhere
 
@@ -76,7 +77,13 @@ def _check_prompt(adapter: Adapter, options: CheckOptions) -> Iterator[Finding]:
     if any(fault.code == Code.WRAPPED_KEYS for fault in adapter.faults):
         return
     try:
-        open_inputs(adapter.label, options.base, ReadOptions(), options.revision, Selection())
+        fit_prefix(
+            open_checkpoint(adapter.label, revision=options.revision),
+            options.base,
+            ReadOptions(),
+            options.revision,
+            Selection(),
+        )
     except AdapterctlError as error:
         if error.code.startswith(("hub-", Code.NOT_FOUND)):
             raise

@@ -2,22 +2,60 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+from adapterctl.adapters.adapter import AUTO_CLASSES
+from adapterctl.architectures.part import Part
 from adapterctl.commands.command import command
-from adapterctl.commands.inputs import make_read_options, make_selection, parse_checkpoint
-from adapterctl.commands.load_prefix.inputs import PrefixInputs, open_inputs
+from adapterctl.commands.inputs import make_read_options, make_selection, open_named, parse_checkpoint
 from adapterctl.commands.load_prefix.options import LoadPrefixOptions
-from adapterctl.commands.load_prefix.planning import plan_output
-from adapterctl.commands.load_prefix.report import LoadPrefixReport
-from adapterctl.commands.writing import make_destination, run_plan
+from adapterctl.commands.report import WriteReport
+from adapterctl.commands.writing import make_destination, write_output
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device
-from adapterctl.dialects.chatglm import Prefix
+from adapterctl.dialects import chatglm
 from adapterctl.dialects.peft.prompts import Prompt
-from adapterctl.errors import Code, InputError
-from adapterctl.plan.plan import parse_size
+from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.errors.findings import note, warn
+from adapterctl.execution.runner import execute
+from adapterctl.plan.layouts import copy_weights, write_model
+from adapterctl.plan.plan import Plan, parse_size
+from adapterctl.plan.side_files import carry_adapters, leave_out_adapter
+from adapterctl.plan.steps import Step, copy_step
+from adapterctl.storage.text import read_text
+from adapterctl.surgery.prefixes import PAIRED_BASE, FittedPrefix, fit_prefix
+from adapterctl.tensors.dtypes import F32
 from adapterctl.text import counted
+
+
+@dataclass(kw_only=True)
+class LoadPrefixReport(WriteReport):
+    dialect: str = ""
+    """The dialect of the input: `chatglm` or `peft`."""
+    method: str = ""
+    """The method, as peft's `peft_type` names it."""
+    base: str = ""
+    """The base's path or Hub id."""
+    base_from_config: bool = False
+    """True if the checkpoint's config named the base."""
+    length: int = 0
+    """The number of virtual tokens, which configs call `pre_seq_len` or `num_virtual_tokens`."""
+    width: int = 0
+    """The number of values that each of those tokens gives the model."""
+    projection: bool = False
+    """True if the input holds an MLP that makes those values."""
+    folded: bool = False
+    """True if the output holds the MLP's result in its place."""
+    layout: str | None = None
+    """What was written: `model`, `adapter`, or `base and adapter`."""
+    copied: int = 0
+    """The number of tensors that were copied from the base."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Each input tensor that played no part, with the reason."""
+    load_with: list[str] = field(default_factory=list)
+    """Lines of Python that load the output."""
+    generation: str | None = None
+    """What the model wrote after the text of `--prompt`."""
 
 
 @command(LoadPrefixOptions)
@@ -27,25 +65,12 @@ def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
     destination = None if options.output is None else make_destination(options)
     shard_size, reading = parse_size(options.max_shard_size), make_read_options(options)
     reading = replace(reading, checkpoint=parse_checkpoint(options.checkpoint_))
-    inputs = open_inputs(options.checkpoint, options.base, reading, options.revision, make_selection(options))
-    report = _describe_inputs(inputs)
-    if not options.dry_run:
-        _require_finite(inputs.learned)
-    prompt = None if options.dry_run else options.prompt
-    if destination is None:
-        return replace(report, generation=prompt and _generate_text(inputs, prompt, options))
-
-    plan, planned = plan_output(inputs, options, shard_size, destination)
-    if prompt:
-        run_plan(plan, replace(destination, dry_run=True))  # Its refusals come first.
-        report.generation = _generate_text(inputs, prompt, options)
-    return report.including(planned, run_plan(plan, destination))
-
-
-def _describe_inputs(inputs: PrefixInputs) -> LoadPrefixReport:
+    selection = make_selection(options)
+    checkpoint, reading = open_named(options.checkpoint, reading, options.revision)
+    inputs = fit_prefix(checkpoint, options.base, reading, options.revision, selection)
     learned = inputs.learned
-    return LoadPrefixReport(
-        dialect=learned.dialect,
+    report = LoadPrefixReport(
+        dialect="chatglm" if learned.encoder else "peft",
         method=learned.method,
         base=inputs.base.label,
         base_from_config=inputs.base_from_config,
@@ -54,11 +79,42 @@ def _describe_inputs(inputs: PrefixInputs) -> LoadPrefixReport:
         projection=learned.projection,
         left_out=inputs.left_out,
     )
+    if not options.dry_run:
+        _require_finite(learned)
+    prompt = None if options.dry_run else options.prompt
+    if destination is None:
+        return replace(report, generation=prompt and _generate_text(inputs, prompt, options))
+    plan = Plan([inputs.checkpoint, inputs.base.checkpoint])
+    if options.to == "peft":
+        report.layout, report.folded = "adapter", learned.projection
+        _add_adapter(plan, inputs)
+        report.load_with = _write_peft_lines(inputs, inputs.base.label, destination.label)
+    elif learned.encoder or (options.to and chatglm.is_chatglm(inputs.base.config)):
+        report.layout, report.folded = "model", options.fold_projection and learned.projection
+        report.copied = _add_chatglm(plan, inputs, report.folded, shard_size)
+        report.load_with = [
+            "from transformers import AutoModel",
+            f"model = AutoModel.from_pretrained({destination.label!r}, trust_remote_code=True)",
+        ]
+    else:
+        report.layout, report.copied = "base and adapter", len(inputs.base.tensors)
+        _add_pair(plan, inputs, shard_size)
+        root = destination.label.rstrip("/")
+        report.load_with = _write_peft_lines(inputs, f"{root}/base", f"{root}/adapter")
+    warn(
+        Code.PROMPT_METHOD,
+        "a prefix is not part of the weights: runtimes other than the loader shown here, such as vLLM "
+        "and llama.cpp, may ignore it and give the base's outputs",
+    )
+    if prompt:
+        execute(plan, replace(destination, dry_run=True))  # Its refusals come first.
+        report.generation = _generate_text(inputs, prompt, options)
+    return write_output(report, plan, destination)
 
 
-def _generate_text(inputs: PrefixInputs, prompt: str, options: LoadPrefixOptions) -> str:
-    from adapterctl.integrations.generation import generate_with_prefix
+def _generate_text(inputs: FittedPrefix, prompt: str, options: LoadPrefixOptions) -> str:
     from adapterctl.integrations.loading import Loading
+    from adapterctl.integrations.prefixes import generate_with_prefix
 
     # A revision belongs to the checkpoint if that is on the Hub.
     revision = None if inputs.checkpoint.revision_applies else options.revision
@@ -68,11 +124,93 @@ def _generate_text(inputs: PrefixInputs, prompt: str, options: LoadPrefixOptions
     return generate_with_prefix(base, inputs.learned, loading, prompt, options.max_new_tokens, options.device)
 
 
-def _require_finite(learned: Prefix | Prompt) -> None:
-    if broken := [name for name, t in learned.tensors.items() if t.dtype.is_float and not is_finite(t)]:
+def _require_finite(learned: Prompt) -> None:
+    stored = learned.encoder or learned.tensors
+    if broken := [name for name, t in stored.items() if t.dtype.is_float and not is_finite(t)]:
         raise InputError(
             f"{learned.label}: NaN or infinite values in {counted(len(broken), 'tensor')}",
             code=Code.NOT_FINITE,
             details=broken,
             hint="Training diverged before this save. Use an earlier checkpoint.",
         )
+
+
+def _add_chatglm(plan: Plan, inputs: FittedPrefix, fold: bool, shard_size: int | None) -> int:
+    """Plan the base with the prefix in its own encoder. Returns the number of tensors that are copied."""
+    base, learned = inputs.base, inputs.learned
+    if not learned.fills_cache or len(learned.tensors) > 1:
+        raise UnsupportedError(
+            f"{learned.label} is {learned.method} with {counted(len(learned.tensors), 'tensor')}, and "
+            "ChatGLM's prefix encoder holds only keys and values",
+            code=Code.LOSSY_CONVERSION,
+            hint="Leave out --to, to write the base and the adapter side by side.",
+        )
+    keeps_mlp = learned.projection and not fold
+    encoder = learned.encoder if keeps_mlp else {chatglm.TABLE: learned.table}
+    fields = {"pre_seq_len": learned.length, "prefix_projection": keeps_mlp}
+    kept = {name: tensor for name, tensor in base.tensors.items() if chatglm.encoder_name(name) is None}
+    if len(kept) < len(base.tensors):
+        note(Code.CONFIG_UPDATED, f"{base.label} has a prefix of its own, which this one replaces")
+    steps = [copy_step(f"{chatglm.ENCODER}.{name}", tensor, F32) for name, tensor in encoder.items()]
+    _add_base(plan, replace(base, tensors=kept, config=base.config | fields), steps, shard_size, "")
+    if inputs.checkpoint.folder is not base.checkpoint.folder:
+        leave_out_adapter(plan, inputs.checkpoint, "ChatGLM's loaders use the base's")
+    for name, value in fields.items():
+        if base.config.get(name) not in (None, value):
+            note(Code.CONFIG_UPDATED, f"{name} is corrected from {base.config[name]} to {value}".lower())
+    folder = base.checkpoint.folder
+    code = [name for name in plan.carried if name.startswith("modeling") and name.endswith(".py")]
+    if folder and code and not any("prefix_encoder" in read_text(folder.file(name)) for name in code):
+        warn(
+            Code.RUNTIME_IGNORES,
+            f"{code[0]} of {base.label} has no prefix encoder and would ignore the prefix; "
+            "use the revision of the base that it was trained on",
+        )
+    return len(kept)
+
+
+def _add_adapter(plan: Plan, inputs: FittedPrefix) -> None:
+    base, learned = inputs.base, inputs.learned
+    if learned.encoder:
+        learned = learned.for_peft(chatglm.cache_shape(base.config, base.label))
+        warn(
+            Code.RUNTIME_REFUSES,
+            "peft passes keys and values with the batch first, and ChatGLM's own code expects the tokens "
+            "first; use this adapter with a port of the model that takes transformers' cache",
+        )
+    plan.add_adapter(learned.spelled(base.label))
+    carry_adapters(plan, [inputs.checkpoint])
+
+
+def _add_pair(plan: Plan, inputs: FittedPrefix, shard_size: int | None) -> None:
+    """In one folder, transformers would take the adapter for its own, and it has no prompt methods."""
+    _add_base(plan, inputs.base, [], shard_size, "base/")
+    # No path of this machine goes into the config, so that the folder can be moved.
+    folder = inputs.base.checkpoint.folder
+    is_hub_id = folder and folder.repository == inputs.base.label and folder.revision in (None, "main")
+    plan.add_adapter(
+        inputs.learned.spelled(inputs.base.label if is_hub_id else PAIRED_BASE), folder="adapter/"
+    )
+    carry_adapters(plan, [inputs.checkpoint], "adapter/")
+
+
+def _add_base(plan: Plan, base: Part, added: list[Step], shard_size: int | None, folder: str) -> None:
+    if not base.tensors:
+        raise InputError(
+            f"{base.label} holds no weight file",
+            code=Code.NO_WEIGHTS,
+            hint="Pass the whole model with --base, or write only an adapter with --to peft.",
+        )
+    steps = [*copy_weights(base.tensors, None), *added]
+    write_model(plan, base.checkpoint, steps, base.config, max_shard_size=shard_size, folder=folder)
+
+
+def _write_peft_lines(inputs: FittedPrefix, base_path: str, adapter_path: str) -> list[str]:
+    model_class = AUTO_CLASSES.get(inputs.learned.config.get("task_type") or "", "AutoModel")
+    trust = ", trust_remote_code=True" if "auto_map" in inputs.base.config else ""
+    return [
+        "from peft import PeftModel",
+        f"from transformers import {model_class}",
+        f"base = {model_class}.from_pretrained({base_path!r}{trust})",
+        f"model = PeftModel.from_pretrained(base, {adapter_path!r})",
+    ]

@@ -1,12 +1,12 @@
-"""peft's prompt methods: one table of virtual tokens, and a config that says how the model reads it."""
+"""A learned prefix or prompt: one table of virtual tokens, and a config that says how the model reads it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.chatglm import CacheShape, Prefix
+from adapterctl.dialects import chatglm
 from adapterctl.dialects.dialect import ReadOptions, Spelled
 from adapterctl.dialects.peft.fields import PROMPT_METHODS
 from adapterctl.dialects.peft.reader import find_config
@@ -31,9 +31,12 @@ class Prompt:
     tensors: dict[str, TensorRef]
     """`TABLE`, and whatever was saved with it, such as a classifier."""
 
-    dialect = "peft"
-    projection = False
-    """peft saves the result of a projection, and not its MLP."""
+    encoder: dict[str, TensorRef] = field(default_factory=dict)
+    """ChatGLM's prefix encoder, if the table comes from one. peft saves only an encoder's result."""
+
+    @property
+    def projection(self) -> bool:
+        return chatglm.MLP[0] in self.encoder
 
     @property
     def method(self) -> str:
@@ -62,6 +65,15 @@ class Prompt:
         default = 2 if self.config.get("task_type") == "SEQ_2_SEQ_LM" else 1
         return 1 if self.fills_cache else self.config.get("num_transformer_submodules") or default
 
+    def for_peft(self, cache: chatglm.CacheShape) -> Prompt:
+        """A ChatGLM prefix with the config that peft needs. Both order a row in the same way."""
+        fields = {
+            "num_transformer_submodules": 1,
+            "prefix_projection": False,
+            "encoder_hidden_size": cache.heads * cache.channels,
+        }
+        return Prompt(self.label, self.config | fields | cache.peft_fields, self.tensors)
+
     def spelled(self, base: str) -> Spelled:
         # Outside inference mode, peft would run a fresh encoder over the stored output of the trained one.
         fields = {"base_model_name_or_path": base, "num_virtual_tokens": self.length, "inference_mode": True}
@@ -70,8 +82,16 @@ class Prompt:
 
 
 def read_prompt(checkpoint: Checkpoint, options: ReadOptions) -> Prompt | None:
-    if TABLE not in checkpoint.tensors:
+    """The prefix or prompt of a checkpoint in peft's layout or in ChatGLM's, if it has one."""
+    if TABLE in checkpoint.tensors:
+        return _read_saved_by_peft(checkpoint, options)
+    if not (encoder := chatglm.read_encoder(checkpoint)):
         return None
+    config = {"peft_type": "PREFIX_TUNING", "task_type": "CAUSAL_LM"}
+    return Prompt(checkpoint.label, config, {TABLE: chatglm.view_table(encoder)}, encoder)
+
+
+def _read_saved_by_peft(checkpoint: Checkpoint, options: ReadOptions) -> Prompt:
     stated = find_config(checkpoint, options)
     if stated is None or stated.method not in PROMPT_METHODS:
         raise InputError(
@@ -80,12 +100,12 @@ def read_prompt(checkpoint: Checkpoint, options: ReadOptions) -> Prompt | None:
             hint=f"Pass the run's {ADAPTER_CONFIG} with --config.",
         )
     config = dict(stated.values)
-    for field in _SIZES:
-        if config.get(field) is not None:
-            config[field] = as_number(config[field])
-            if not isinstance(config[field], int) or config[field] < 1:
+    for size in _SIZES:
+        if config.get(size) is not None:
+            config[size] = as_number(config[size])
+            if not isinstance(config[size], int) or config[size] < 1:
                 raise InputError(
-                    f"{stated.label}: {field} is {stated.values[field]!r:.60}, not a whole number",
+                    f"{stated.label}: {size} is {stated.values[size]!r:.60}, not a whole number",
                     code=Code.BAD_CONFIG,
                     hint="Correct the file, or pass another with --config.",
                 )
@@ -100,23 +120,3 @@ def read_prompt(checkpoint: Checkpoint, options: ReadOptions) -> Prompt | None:
             hint="It may have been saved under ZeRO-3 or FSDP without gathering. Use another checkpoint.",
         )
     return prompt
-
-
-def as_prompt(prefix: Prefix, cache: CacheShape) -> Prompt:
-    """A ChatGLM prefix as prefix tuning. Both order a row in the same way."""
-    config = {
-        "peft_type": "PREFIX_TUNING",
-        "task_type": "CAUSAL_LM",
-        "num_transformer_submodules": 1,
-        "prefix_projection": False,
-        "encoder_hidden_size": cache.heads * cache.channels,
-    }
-    return Prompt(prefix.label, config | cache_fields(cache), {TABLE: prefix.table()})
-
-
-def cache_fields(cache: CacheShape) -> dict[str, int]:
-    return {
-        "num_layers": cache.layers,
-        "num_attention_heads": cache.heads,
-        "token_dim": cache.heads * cache.channels,
-    }

@@ -1,4 +1,4 @@
-"""The inputs of `load-prefix`: a learned prefix in either layout, and the base that it must fit."""
+"""A learned prefix or prompt, together with the base that it must fit."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.part import Part
 from adapterctl.binding.prompts import check_prompt
-from adapterctl.commands.inputs import open_named
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Located, Source
 from adapterctl.dialects import chatglm
-from adapterctl.dialects.chatglm import Prefix
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.prompts import Prompt, read_prompt
 from adapterctl.dialects.peft.reader import PEFT
@@ -33,25 +31,28 @@ PAIRED_BASE = "base"
 
 
 @dataclass
-class PrefixInputs:
+class FittedPrefix:
     checkpoint: Checkpoint
-    learned: Prefix | Prompt
+    learned: Prompt
     base: Part
     base_from_config: bool
     left_out: dict[str, str]
 
 
-def open_inputs(
-    source: Source, base: Source | None, options: ReadOptions, revision: str | None, selection: Selection
-) -> PrefixInputs:
-    """Raises unless the prefix fits the base and every other tensor is accounted for."""
-    checkpoint, options = open_named(source, options, revision)
+def fit_prefix(
+    checkpoint: Checkpoint,
+    base: Source | None,
+    options: ReadOptions,
+    revision: str | None,
+    selection: Selection,
+) -> FittedPrefix:
+    """Read a prefix and open its base. Raises unless the two fit and every other tensor is accounted for."""
     left_out = {key: "left out on request" for key in checkpoint.tensors if not selection.keeps(key)}
     selection.require_all_used()
     checkpoint = replace(
         checkpoint, tensors={k: t for k, t in checkpoint.tensors.items() if k not in left_out}
     )
-    learned = read_prompt(checkpoint, options) or chatglm.read_prefix(checkpoint)
+    learned = read_prompt(checkpoint, options)
     if learned is None:
         raise InputError(
             f"{checkpoint.label} holds no prefix: no prefix_encoder tensors, and no prompt_embeddings",
@@ -60,12 +61,27 @@ def open_inputs(
             if detect(checkpoint)
             else "Name the checkpoint of the prefix-tuning run, and give the model with --base.",
         )
-    if isinstance(learned, Prompt):
-        model = _find_paired_base(checkpoint, base, learned.config, revision)
-        inputs = PrefixInputs(checkpoint, learned, model, base is None, left_out)
-        _check_prompt(inputs, learned)
-        return inputs
+    if learned.encoder:
+        return _fit_encoder(checkpoint, learned, base, revision, left_out)
+    model = _find_paired_base(checkpoint, base, learned.config, revision)
+    if not check_prompt(learned, model):
+        warn(
+            Code.NOT_CHECKED,
+            f"the config of {model.label} does not give the width of a prefix, so it was not checked",
+        )
+    if (stated := learned.config.get("num_virtual_tokens")) != learned.length:
+        note(Code.CONFIG_UPDATED, f"num_virtual_tokens is corrected from {stated} to {learned.length}")
+    return FittedPrefix(checkpoint, learned, model, base is None, left_out)
 
+
+def _fit_encoder(
+    checkpoint: Checkpoint,
+    learned: Prompt,
+    base: Source | None,
+    revision: str | None,
+    left_out: dict[str, str],
+) -> FittedPrefix:
+    """ChatGLM's trainers save the encoder alone, or the whole model with it."""
     others = {key: t for key, t in checkpoint.tensors.items() if chatglm.encoder_name(key) is None}
     trained = checkpoint.read_side_json(MODEL_CONFIG) or {}
     is_own_base = base is None and any(key.endswith("word_embeddings.weight") for key in others)
@@ -74,18 +90,17 @@ def open_inputs(
     else:
         stated = {"base_model_name_or_path": trained.get("_name_or_path")}
         model = _find_paired_base(checkpoint, base, stated, revision)
-    inputs = PrefixInputs(checkpoint, learned, model, base is None and not is_own_base, left_out)
-    chatglm.check_fit(learned, model.config, model.label)
+    check_prompt(learned, model)
     if is_own_base:
         note(Code.INPUT_CHOSEN, f"{checkpoint.label} holds the whole model, so it is its own base")
     else:
-        _leave_out_frozen(inputs, others)
+        left_out |= _leave_out_frozen(checkpoint.label, others, model)
     bits = [chatglm.stated_size(config, "quantization_bit") for config in (trained, model.config)]
     if bits[0] and bits[0] != bits[1]:
         note(
             Code.BASE_DIFFERS, f"the prefix was trained on a {bits[0]}-bit model, which {model.label} is not"
         )
-    return inputs
+    return FittedPrefix(checkpoint, learned, model, base is None and not is_own_base, left_out)
 
 
 def _find_paired_base(
@@ -103,22 +118,10 @@ def _find_paired_base(
     return open_base(base, [Adapter(checkpoint, PEFT, config=config)], revision, needs_weights=False).stored
 
 
-def _check_prompt(inputs: PrefixInputs, prompt: Prompt) -> None:
-    if not check_prompt(prompt, inputs.base):
-        warn(
-            Code.NOT_CHECKED,
-            f"the config of {inputs.base.label} does not give the width of a prefix, so it was not checked",
-        )
-    if (stated := prompt.config.get("num_virtual_tokens")) != prompt.length:
-        note(Code.CONFIG_UPDATED, f"num_virtual_tokens is corrected from {stated} to {prompt.length}")
-
-
-def _leave_out_frozen(inputs: PrefixInputs, others: dict[str, TensorRef]) -> None:
+def _leave_out_frozen(label: str, others: dict[str, TensorRef], base: Part) -> dict[str, str]:
     """What was saved with the prefix should be the base's own tensors, which training left alone."""
-    label, base = inputs.checkpoint.label, inputs.base
     if not base.tensors:
-        inputs.left_out |= dict.fromkeys(others, "not part of the prefix")
-        return
+        return dict.fromkeys(others, "not part of the prefix")
     twins = {key: base.tensors.get(unwrapped(key)) for key in others}
     tied = ("lm_head.weight",)
     if strays := [k for k, twin in twins.items() if twin is None and not k.endswith(_MADE_BY_LOADING + tied)]:
@@ -134,7 +137,7 @@ def _leave_out_frozen(inputs: PrefixInputs, others: dict[str, TensorRef]) -> Non
             f"{label} and {base.label} differ in {counted(len(changed), 'tensor')}, such as {changed[0]}; "
             "the base's are used. Leave out --base to keep the checkpoint's own.",
         )
-    inputs.left_out |= dict.fromkeys(others, "the base has its own")
+    return dict.fromkeys(others, "the base has its own")
 
 
 def _differ(first: TensorRef, second: TensorRef) -> bool:
