@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from adapterctl.commands.resize.run import resize
     from adapterctl.commands.split_vit.run import split_vit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AdapterctlError",
     "InputError",

@@ -13,13 +13,16 @@ from adapterctl.binding import placement as parameters
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup, find_loaded_names
 from adapterctl.checks.faults import offer
+from adapterctl.compute.audit import audit
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import list_adapter_sidecars
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
+from adapterctl.plan.steps import Merge
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.storage.text import as_number
+from adapterctl.tensors.dtypes import F32
 from adapterctl.text import as_argument, counted
 
 
@@ -160,3 +163,34 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
 def _count_tokens(checkpoint: Checkpoint) -> int:
     """One more than the highest token id beside a checkpoint, or 0 with no tokenizer there."""
     return Tokenizer(list_adapter_sidecars(checkpoint).files).size
+
+
+def check_already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:
+    """loralib adds the update to the weights in `eval()`, and keeps the factors beside them."""
+    adapter = binding.adapter
+    if not adapter.dialect.may_be_merged:
+        return []
+    if lookup.base.checkpoint.folder is adapter.checkpoint.folder:
+        return [warn_maybe_merged(adapter.label)]
+    held = [
+        name
+        for name, placement in binding.placements
+        if name in binding.saved
+        and name in lookup.tensors
+        and lookup.tensors[name].shape == (found := binding.saved[name].tensor).shape
+        if audit(Merge(lookup.tensors[name], (placement,), F32), found).verdict not in ("absent", "undecided")
+    ]
+    if not held:
+        return []
+    message = f"{counted(len(held), 'weight')} in it already hold the update, and would get it twice"
+    hint = "`adapterctl extract` writes the factors alone, which then apply to the original base."
+    return [Finding(Code.ALREADY_MERGED, adapter.label, message, held, hint)]
+
+
+def warn_maybe_merged(label: str) -> Finding:
+    return Finding(
+        Code.MAYBE_MERGED,
+        label,
+        "loralib's weights already hold the update if the model was saved after eval()",
+        hint="Pass the original model with --base to find out.",
+    )

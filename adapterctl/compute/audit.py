@@ -171,3 +171,14 @@ def find_narrowest_type(tensor: TensorRef) -> DType:
     return next(
         (dtype for dtype in (BF16, F16) if np.array_equal(values, floats.round_to(values, dtype))), F32
     )
+
+
+def is_within(found: TensorRef, source: TensorRef, noise: float) -> bool:
+    """Whether `found` is no further from `source` than `noise` times the size of `source`."""
+    if found.shape != source.shape:
+        return False
+    error = squares = 0.0
+    for stored, values in zip(read_flat_tiles(found), read_flat_tiles(source), strict=True):
+        error += float(np.vdot(stored - values, stored - values))
+        squares += float(np.vdot(values, values))
+    return error <= noise**2 * squares

@@ -19,6 +19,7 @@ from adapterctl.storage.text import encode_json
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.ref import TensorRef
 
+GGUF_FILE = "model.gguf"
 _OTHER_STEMS = ("diffusion_pytorch_model", "consolidated")
 
 
@@ -76,7 +77,7 @@ def write_gguf(plan: Plan, steps: Sequence[Step], entries: Mapping[str, Entry]) 
     """Add a model to `plan` as one GGUF file, whether or not the input was split."""
     kept = {key: entry for key, entry in entries.items() if key not in SPLIT_ENTRIES}
     plan.left_out_header |= {key: "the output is one file" for key in entries if key not in kept}
-    plan.files["model.gguf"] = TensorFile(list(steps), kept)
+    plan.files[GGUF_FILE] = TensorFile(list(steps), kept)
 
 
 def _add_shards(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import json
 import logging
 import warnings
 from collections import defaultdict
@@ -37,6 +38,15 @@ def make_config(values: dict[str, Any], code_source: str | None = None, revision
                 code_source, revision=revision, trust_remote_code=True
             )
         return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+
+
+def fill_in_config(values: dict[str, Any]) -> dict[str, Any]:
+    """Give a config as transformers reads it, with every default. One that it cannot read stays as it is."""
+    try:
+        filled: dict[str, Any] = json.loads(make_config(values).to_json_string(use_diff=False))
+    except Exception:  # Each config class has its own ways to object.
+        return values
+    return filled
 
 
 def list_tasks(config: Any) -> dict[str, str]:

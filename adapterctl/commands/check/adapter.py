@@ -11,8 +11,14 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.beside import check_overwritten_tables, check_unread_weights
 from adapterctl.checks.effect import check_effect, find_merge_obstacles
 from adapterctl.checks.faults import defer_repairs, explain, offer
-from adapterctl.checks.fit import check_names, check_orientation, check_vocabulary, find_misplaced
-from adapterctl.checks.merged import check_already_merged, warn_maybe_merged
+from adapterctl.checks.fit import (
+    check_already_merged,
+    check_names,
+    check_orientation,
+    check_vocabulary,
+    find_misplaced,
+    warn_maybe_merged,
+)
 from adapterctl.checks.pipeline_loaders import LOADERS, check_loader
 from adapterctl.checks.rounding import check_rounding, find_working_dtype
 from adapterctl.checks.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank

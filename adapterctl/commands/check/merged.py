@@ -1,102 +1,234 @@
-"""`check --merged`: audit a merge that any tool made."""
+"""`check --merged`: hold a merge that any tool made against the plan that `merge` would run."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import adapterctl
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.binding.bind import bind
+from adapterctl.architectures.part import Part
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.faults import explain, require_sound
-from adapterctl.checks.merged import MergeAudit, check_merged_config, check_side_files
-from adapterctl.checks.rounding import find_working_dtype
+from adapterctl.checks.audit import MergeAudit
+from adapterctl.checks.merged_files import check_merged_config, check_side_files
+from adapterctl.checks.replay import Replay, is_as_written, is_lost, judge_replayed
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.outputs import Trial, compare_outputs
 from adapterctl.commands.check.prompts import read_prompts
 from adapterctl.commands.check.report import CheckReport, WeightAudit
+from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.compute.audit import Audit
-from adapterctl.containers.opening import Located, Source, locate
-from adapterctl.errors import Code, UnsupportedError
-from adapterctl.errors.findings import keep_log, list_logged, log, note, warn
+from adapterctl.compute.measure import Measure
+from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
+from adapterctl.errors.codes import Code
+from adapterctl.errors.findings import convert_error, keep_log, list_logged, log, note, warn
+from adapterctl.execution.destination import Destination
 from adapterctl.execution.working import map_with_progress
-from adapterctl.models.model import open_model
-from adapterctl.plan.merged_model import fold_bindings
-from adapterctl.plan.steps import Step
+from adapterctl.models.model import Model
+from adapterctl.plan.layouts import GGUF_FILE
+from adapterctl.plan.local_paths import remove_local_paths
+from adapterctl.plan.merged_model import MergedPart
+from adapterctl.plan.receipt import ReceiptMerge
+from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.quantization import decode_base
-from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
-from adapterctl.surgery.targets import list_targets, open_merge_base
+from adapterctl.quantization.codecs.gguf import PLAIN_TYPES
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.surgery.merge.plan import MergePlan, plan_merge
+from adapterctl.surgery.merge.settings import MergeSettings, choose_engine
+from adapterctl.surgery.receipts import hash_adapter, read_history
+from adapterctl.surgery.targets import open_merge_base
+from adapterctl.tensors.dtypes import F32, F64
+
+_READING = (
+    "adapter_name",
+    "alpha",
+    "ignore_field",
+    "scale",
+    "family",
+    "component",
+    "include",
+    "exclude",
+    "layers",
+    "residual_base",
+)
 
 
-def audit_merge(
-    merged: Source,
-    adapters: Sequence[Adapter],
-    weights: Sequence[float],
-    options: CheckOptions,
-) -> CheckReport:
+class Claim(NamedTuple):
+    """What the merged model should hold."""
+
+    adapters: list[Adapter]
+    weights: list[float]
+    options: CheckOptions
+    receipt: list[ReceiptMerge]
+    """Empty unless its last entry is the merge of these adapters."""
+
+
+def open_claim(options: CheckOptions, merged: Model) -> Claim:
+    """Open the adapters as the merge did, if its receipt lists them. A flag wins over the receipt."""
+    claim = None
+    with contextlib.suppress(AdapterctlError), keep_log() as findings:
+        claim = _follow_receipt(options, read_history(merged))
+    if claim is None:
+        return Claim(*open_weighted(options.paths, options, make_selection(options)), options, [])
+    log(findings)
+    return claim
+
+
+def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim | None:
+    if not receipt:
+        return None
+    recorded = receipt[-1].options
+    own = replace(options, **{n: recorded[n] for n in _READING if n in recorded and not getattr(options, n)})
+    adapters, weights = open_weighted(own.paths, own, make_selection(own))
+    if [hash_adapter(adapter) for adapter in adapters] != [one.hash for one in receipt[-1].adapters]:
+        return None
+    if recorded:
+        settings = ", ".join(f"{name}={value}" for name, value in recorded.items())
+        note(Code.FROM_RECEIPT, f"the merge's settings are those of its receipt: {settings}")
+    return Claim(adapters, weights, own, receipt)
+
+
+def audit_merge(merged: Model, claim: Claim) -> CheckReport:
     """Call it once the findings about the adapters themselves are logged."""
+    adapters, weights, options, _ = claim
     if any(finding.severity == "error" and finding.command is None for finding in list_logged()):
-        warn(Code.NOT_CHECKED, f"{merged} was not audited, because of the errors in the adapter")
+        warn(Code.NOT_CHECKED, f"{merged.label} was not audited, because of the errors in the adapter")
         return CheckReport()
-    for adapter in adapters:
-        may_be_residual = options.residual_base or is_recomputable(adapter)
-        require_sound(adapter, allow=[Code.RESIDUAL_BASE] if may_be_residual else [])
-    base = open_merge_base(options.base, list(adapters), options.revision, options.trust_remote_code)
-    targets = list_targets(base, adapters)
-    report = CheckReport(weights=[])
+    base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
     if base.from_config:
         note(Code.INPUT_CHOSEN, f"the base is {base.label}, which the adapter's config names")
-    folder, file_name = locate(merged)
     chats = read_prompts(options.prompts) if options.run else []
-    if options.run and any(
-        target.part.folder or not target.part.checkpoint.owns_folder for target in targets
-    ):
-        raise UnsupportedError(
-            f"--run loads models with transformers, and {base.label} is not the folder of one",
-            code=Code.CANNOT_RUN,
-            hint="Leave out --run.",
+    if options.run:
+        _require_runnable(base, merged)
+    settings, may_be_ours = _recall_settings(claim, base, merged)
+    report = CheckReport(weights=[])
+    with contextlib.ExitStack() as stack:
+        try:
+            with keep_log():  # No merge is made, so what one would decide is not said.
+                planned = stack.enter_context(plan_merge(adapters, weights, base, settings))
+        except (InputError, UnsupportedError) as error:
+            if all(finding.code != error.code for finding in list_logged() if finding.severity == "error"):
+                log([convert_error(base.label, error)])
+            return report
+        report.weights = _compare_with_plan(planned, merged, may_be_ours, options.jobs)
+    if options.run:
+        trial = Trial(
+            base.stored.checkpoint, adapters, weights, planned.parts[0], merged.stored.checkpoint, chats
         )
-    for target in targets:
-        lookup = Lookup(decode_base(target.part))
-        bindings = [
-            bind(adapter, lookup, weight) for adapter, weight in zip(target.adapters, weights, strict=True)
-        ]
-        if unbound := [f for b in bindings for f in explain(b.adapter, b.faults, lookup.base.label)]:
-            log(unbound)
-            continue
-        for binding in bindings:
-            if is_recomputable(binding.adapter) and not options.residual_base:
-                remove_initial_values(binding, lookup)
-        place = folder.sub(target.part.folder.rstrip("/")) if target.part.folder else folder
-        result = Lookup(open_model(Located(merged, place, file_name)).decoded)
-        if options.run and result.base.checkpoint.header:
-            raise UnsupportedError(
-                f"--run loads models with transformers, and {result.base.label} is a GGUF file",
-                code=Code.CANNOT_RUN,
-                hint="Leave out --run.",
-            )
-        with keep_log():
-            model = fold_bindings(bindings, lookup, find_working_dtype(lookup))
-        report.weights = [*(report.weights or ()), *_audit_tensors(model.steps, lookup, result, options.jobs)]
-        log(check_merged_config(model.config, lookup.base, result.base))
-        if not target.part.folder:
-            trained = [adapter.checkpoint for adapter in adapters]
-            log(check_side_files(trained, lookup.base, result.base))
-        if options.run:
-            trial = Trial(
-                target.part.checkpoint, target.adapters, weights, model, result.base.checkpoint, chats
-            )
-            report.run = compare_outputs(trial, options)
+        report.run = compare_outputs(trial, options)
     return report
 
 
-def _audit_tensors(steps: list[Step], base: Lookup, merged: Lookup, jobs: int | None) -> list[WeightAudit]:
-    auditor = MergeAudit(steps, base, merged)
-    sizes = [step.nbytes for step in steps]
-    results = map_with_progress(f"auditing {merged.base.label}", auditor.judge, steps, sizes, jobs)
-    weights = [
+def _require_runnable(*models: Model) -> None:
+    for model in models:
+        if model.is_pipeline or model.stored.checkpoint.header or not model.stored.checkpoint.owns_folder:
+            raise UnsupportedError(
+                f"--run loads models with transformers, and {model.label} is not the folder of one",
+                code=Code.CANNOT_RUN,
+                hint="Leave out --run.",
+            )
+
+
+def _recall_settings(claim: Claim, base: Model, merged: Model) -> tuple[MergeSettings, bool]:
+    """Give the merge's settings, and whether they should give the merged model's very bytes."""
+    adapters, _, options, receipt = claim
+    is_gguf, became_gguf = (bool(model.parts[0].checkpoint.header) for model in (base, merged))
+    recorded = dict(receipt[-1].options) if receipt and is_gguf == became_gguf else {}
+    may_be_ours = (
+        bool(receipt) and is_gguf == became_gguf and receipt[-1].adapterctl == adapterctl.__version__
+    )
+    if not (may_be_ours and all(map(_is_encoded_by_us, merged.parts))):
+        may_be_ours, recorded["quantize"] = False, None
+    if any(tensor.dtype == F64 for part in base.parts for tensor in part.tensors.values()):
+        recorded.setdefault("dtype", F32.name)
+    is_file = bool(receipt) and not (merged.is_pipeline or merged.stored.checkpoint.owns_folder)
+    name = GGUF_FILE if is_gguf else "model.safetensors" if is_file else "model"
+    given = {"residual_base": options.residual_base, "ignore_field": options.ignore_field}
+    settings = MergeSettings.parse(recorded | given, Destination(name, dry_run=True)).with_draws(receipt)
+    with keep_log():
+        engine = choose_engine(adapters, settings.engine, options.residual_base)
+    # The receipt has only the name of a tokenizer that a flag gave, so the model's own stands in for it.
+    tokenizer = merged.folder if "tokenizer" in recorded and not is_gguf else None
+    return replace(settings, engine=engine, tokenizer=tokenizer), may_be_ours
+
+
+def _compare_with_plan(
+    planned: MergePlan, merged: Model, may_be_ours: bool, jobs: int | None
+) -> list[WeightAudit]:
+    replay, results = Replay(planned.output, merged), []
+    if may_be_ours:
+        sizes = [step.nbytes for _, step in replay.steps]
+        results = map_with_progress(f"auditing {merged.label}", replay.compare, replay.steps, sizes, jobs)
+    matches = {result.match for result in results}
+    if matches == {"same"} and not replay.list_added():
+        log(lost := list(judge_replayed(merged.label, results)))
+        weights = [
+            _describe_replayed(one.name, one.measure, bool(lost))
+            for one in results
+            if one.measure and one.measure.update
+        ]
+    else:
+        with keep_log() as findings:
+            weights = [one for part in planned.parts for one in _audit_tensors(part, merged, jobs)]
+        log(findings)
+        if all(finding.severity != "error" for finding in findings):
+            log(replay.explain(results))
+    is_ours = is_as_written(results)
+    _compare_files(planned, merged, is_ours)
+    if is_ours:
+        log(replay.check_files())
+    return weights
+
+
+def _describe_replayed(name: str, measure: Measure, may_be_lost: bool) -> WeightAudit:
+    return WeightAudit(name, "lost" if may_be_lost and is_lost(measure) else "once", measure.survived)
+
+
+def _find_part(merged: Model, part: MergedPart) -> Part:
+    folder = part.lookup.base.folder
+    if not folder:
+        return merged.stored
+    if found := next((own for own in merged.parts if own.folder == folder), None):
+        return found
+    raise InputError(
+        f"{merged.label} has no weights in {folder}, which the adapter changes",
+        code=Code.MISSING_COMPONENT,
+        hint="Name the whole merged pipeline with --merged.",
+    )
+
+
+def _audit_tensors(part: MergedPart, merged: Model, jobs: int | None) -> list[WeightAudit]:
+    auditor = MergeAudit(part.steps, part.lookup, Lookup(decode_base(_find_part(merged, part))))
+    sizes = [step.nbytes for step in auditor.steps]
+    results = map_with_progress(f"auditing {merged.label}", auditor.judge, auditor.steps, sizes, jobs)
+    log(auditor.list_findings(results))
+    return [
         WeightAudit(step.name, result.verdict, result.times)
-        for step, result in zip(steps, results, strict=True)
+        for step, result in zip(auditor.steps, results, strict=True)
         if isinstance(result, Audit)
     ]
-    log(auditor.findings(steps, results))
-    return weights
+
+
+def _compare_files(planned: MergePlan, merged: Model, is_ours: bool) -> None:
+    with keep_log():
+        remove_local_paths(planned.output)
+    for part in planned.parts:
+        base, found = part.lookup.base, _find_part(merged, part)
+        config = Tokenizer(planned.output.files).read_json(base.folder + MODEL_CONFIG)
+        log(check_merged_config(config, found, is_ours, _normalise_config))
+        if not base.folder:
+            log(check_side_files(planned.output, base, found))
+
+
+def _normalise_config(config: dict[str, Any]) -> dict[str, Any]:
+
+    from adapterctl.architectures.language.describing import fill_in_config
+
+    return fill_in_config(config)
+
+
+def _is_encoded_by_us(part: Part) -> bool:
+    """llama.cpp chooses the codes of the other GGUF types, and it need not be at hand."""
+    stored = part.checkpoint.header.stored.values() if part.checkpoint.header else ()
+    return all(tensor.dtype.is_float or tensor.dtype.name in PLAIN_TYPES for tensor in stored)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from adapterctl.adapters.selection import Selection
 from adapterctl.commands.check.adapter import check_adapter
-from adapterctl.commands.check.merged import audit_merge
+from adapterctl.commands.check.merged import audit_merge, open_claim
 from adapterctl.commands.check.model import check_model
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked, CheckReport
@@ -17,7 +17,6 @@ from adapterctl.commands.inputs import (
     locate_step,
     make_read_options,
     make_selection,
-    open_weighted,
     split_weights,
 )
 from adapterctl.compute.worker import check_device
@@ -28,6 +27,7 @@ from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import is_plain_model, read_adapter
 from adapterctl.errors import AdapterctlError, Code, UsageError
 from adapterctl.errors.findings import convert_error, keep_log, log
+from adapterctl.models.model import open_model
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
 
@@ -47,9 +47,11 @@ def check(options: CheckOptions) -> CheckReport:
                 selection.require_all_used()
         else:
             check_device(options.device)
-            adapters, weights = open_weighted(options.paths, options, selection)
-            checked = [check_adapter(adapter, options) for adapter in adapters]
-            report = audit_merge(options.merged, adapters, weights, options)
+            merged = open_model(options.merged)
+            claim = open_claim(options, merged)
+            options = claim.options
+            checked = [check_adapter(adapter, options) for adapter in claim.adapters]
+            report = audit_merge(merged, claim)
     log(finding for finding in findings if not (options.residual_base and finding.code == Code.RESIDUAL_BASE))
     return replace(report, strict=options.strict, checked=checked)
 

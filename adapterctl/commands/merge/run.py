@@ -11,37 +11,24 @@ from adapterctl.commands.merge.options import MergeOptions
 from adapterctl.commands.merge.provenance import add_provenance, record_merge
 from adapterctl.commands.merge.report import BaseError, MergedAdapter, MergeReport
 from adapterctl.commands.merge.rounding import RoundingJudge
-from adapterctl.commands.options import list_names
 from adapterctl.commands.writing import describe_output, make_destination
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.plan import parse_size
-from adapterctl.plan.steps import RoundingRule
 from adapterctl.quantization import list_formats
 from adapterctl.storage.hub.store import stream_from_hub
-from adapterctl.surgery.merge.forgotten import open_tokenizer, parse_labels
+from adapterctl.surgery.merge.forgotten import open_tokenizer
 from adapterctl.surgery.merge.plan import plan_merge
 from adapterctl.surgery.merge.quantized import measure_base_error
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine, require_layout
 from adapterctl.surgery.targets import open_merge_base
 from adapterctl.tensors import kernel
-from adapterctl.tensors.dtypes import parse_output_dtype
 
 
 @command(MergeOptions)
 def merge(options: MergeOptions) -> MergeReport:
     """Fold `adapters` into `base`, in order, and write a complete model to `output`."""
     destination, selection = make_destination(options, options.device), make_selection(options)
-    settings = MergeSettings(
-        destination=destination,
-        dtype=parse_output_dtype(options.dtype),
-        quantize=options.quantize,
-        as_quantized=options.as_quantized,
-        labels=parse_labels(options.labels),
-        max_shard_size=parse_size(options.max_shard_size),
-        residual_base=options.residual_base,
-        ignored_fields=list_names(options.ignore_field),
-    )
+    settings = MergeSettings.parse(vars(options), destination)
     with stream_from_hub(options.no_cache):
         adapters, weights = open_weighted(options.adapters, options, selection)
         engine = choose_engine(adapters, options.engine, options.residual_base)
@@ -53,10 +40,7 @@ def merge(options: MergeOptions) -> MergeReport:
         [*(one.checkpoint for one in adapters), *(part.checkpoint for part in base.parts)]
     )
     receipt = record_merge(adapters, weights, base, options, settings)
-    # Earlier merges count too, or an adapter that is merged again would get the same draws again.
-    merged = [(one.hash, float(one.weight)) for entry in receipt for one in entry.adapters]
-    settings = replace(settings, rounding=RoundingRule(options.rounding, repr((options.seed or 0, merged))))
-    with plan_merge(adapters, weights, base, settings) as (plan, parts):
+    with plan_merge(adapters, weights, base, settings.with_draws(receipt)) as (plan, parts):
         add_provenance(plan, adapters, base, receipt)
         judge = RoundingJudge(plan, adapters, base.label, options)
         outcome = execute(plan, destination, judge.require_update)

@@ -17,8 +17,7 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.beside import check_overwritten_tables, check_unread_weights
 from adapterctl.checks.effect import check_merge
 from adapterctl.checks.faults import require_sound
-from adapterctl.checks.fit import check_vocabulary
-from adapterctl.checks.merged import check_already_merged
+from adapterctl.checks.fit import check_already_merged, check_vocabulary
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import as_error, log, note, warn

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.gguf import EMBEDDING, require_known
@@ -13,11 +14,14 @@ from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model
+from adapterctl.plan.plan import parse_size
+from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.plan.steps import NEAREST, RoundingRule
 from adapterctl.quantization.codecs import gguf
 from adapterctl.storage.files import Folder
+from adapterctl.surgery.merge.forgotten import parse_labels
 from adapterctl.surgery.merge.residual import is_recomputable
-from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.dtypes import DType, parse_output_dtype
 from adapterctl.text import as_argument, command_line
 
 
@@ -35,6 +39,28 @@ class MergeSettings:
     residual_base: bool = False
     engine: str = "stream"
     ignored_fields: Sequence[str] = ()
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any], destination: Destination) -> MergeSettings:
+        """Read a merge's options by name, as the user gave them or as a receipt recorded them."""
+        fields = options.get("ignore_field") or ()
+        return cls(
+            destination=destination,
+            dtype=parse_output_dtype(options.get("dtype")),
+            rounding=RoundingRule(options.get("rounding", "auto"), str(options.get("seed") or 0)),
+            quantize=options.get("quantize"),
+            as_quantized=options.get("as_quantized"),
+            labels=parse_labels(options.get("labels")),
+            max_shard_size=parse_size(options.get("max_shard_size")),
+            residual_base=bool(options.get("residual_base")),
+            engine=options.get("engine", "auto"),
+            ignored_fields=(fields,) if isinstance(fields, str) else tuple(fields),
+        )
+
+    def with_draws(self, receipt: Sequence[ReceiptMerge]) -> MergeSettings:
+        """Let the draws follow from every adapter in `receipt`, so that no two merges in a row share them."""
+        merged = [(one.hash, float(one.weight)) for entry in receipt for one in entry.adapters]
+        return replace(self, rounding=self.rounding._replace(seed=f"({self.rounding.seed}, {merged!r})"))
 
 
 def choose_engine(adapters: Sequence[Adapter], asked: str, residual_base: bool) -> str:

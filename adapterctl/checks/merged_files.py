@@ -1,0 +1,100 @@
+"""Findings about the config, the tokenizer and the other files of a model that any tool merged."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from adapterctl.architectures.part import Part
+from adapterctl.checks.audit import MERGE_AGAIN
+from adapterctl.containers.loader_files import EMBEDDER_FILE, TOKENIZER_FILE
+from adapterctl.containers.sidecars import list_model_sidecars
+from adapterctl.errors.codes import Code
+from adapterctl.errors.findings import Finding
+from adapterctl.plan.plan import Plan
+from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.text import first_few
+
+Config = dict[str, Any]
+# These say who saved a config, and in what type. The tensors show the type for themselves.
+_SIGNATURES = ("transformers_version", "_name_or_path", "_diffusers_version")
+_STORAGE = ("dtype", "torch_dtype", "quantization_config", "compression_config", "_pre_quantization_dtype")
+# Other tools leave these as training or the base had them. The ids are checked against the tokenizer.
+_LEFT_TO_TOOLS = (
+    *("architectures", "id2label", "label2id", "problem_type", "use_cache", "auto_map"),
+    *("gradient_checkpointing", "pretraining_tp", "pad_token_id", "bos_token_id", "eos_token_id"),
+)
+
+
+def check_merged_config(
+    expected: Config, merged: Part, is_ours: bool, normalise: Callable[[Config], Config]
+) -> Iterator[Finding]:
+    """Compare every field. `normalise` fills in defaults, so that another release's spelling is no change."""
+    ignored = _SIGNATURES if is_ours else (*_SIGNATURES, *_STORAGE, *_LEFT_TO_TOOLS)
+    if not expected or merged.checkpoint.header or not merged.checkpoint.owns_folder:
+        return
+    if not merged.config:
+        yield Finding(Code.SIDE_FILE_LOST, merged.label, f"it has no {MODEL_CONFIG}", hint=MERGE_AGAIN)
+    elif any(_compare_fields(expected, merged.config, ignored, True)) and (
+        stale := list(_compare_fields(normalise(expected), normalise(merged.config), ignored, is_ours))
+    ):
+        message = f"its {MODEL_CONFIG} is not the one that these tensors need"
+        yield Finding(Code.STALE_CONFIG, merged.label, message, stale, MERGE_AGAIN)
+
+
+def _compare_fields(right: Config, found: Config, ignored: tuple[str, ...], is_whole: bool) -> Iterator[str]:
+    """Unless it `is_whole`, a field that only one side has is no difference."""
+    for field in {**right, **found}:
+        if field in ignored or not (is_whole or (field in right and field in found)):
+            continue
+        wanted, stated = right.get(field), found.get(field)
+        if isinstance(wanted, dict) and isinstance(stated, dict):
+            yield from (f"{field}.{line}" for line in _compare_fields(wanted, stated, ignored, is_whole))
+        elif wanted != stated:
+            yield f"{field} should be {json.dumps(wanted, default=str)}"
+
+
+def check_side_files(plan: Plan, base: Part, merged: Part) -> Iterator[Finding]:
+    """Compare what the files say, however they spell it. A lone file has nothing beside it to judge."""
+    if not merged.checkpoint.owns_folder or merged.checkpoint.header or plan.single_file:
+        return
+    files, old = (list_model_sidecars(one.checkpoint).files for one in (merged, base))
+    right, found, before = Tokenizer(plan.files), Tokenizer(files), Tokenizer(old)
+    # Without a tokenizer of its own, the model is used with the base's.
+    used = found if any(map(TOKENIZER_FILE.fullmatch, files)) else before
+    if differences := list(_compare_tokenizers(right, used)):
+        message = "it lacks the tokenizer that the adapter was trained with"
+        yield Finding(Code.WRONG_TOKENIZER, merged.label, message, differences, MERGE_AGAIN)
+    if merged.config:
+        yield from _check_token_ids(right, before, found, merged)
+    layers = (name for name in plan.files if EMBEDDER_FILE.fullmatch(name) and name not in files)
+    if lost := [name for name in layers if plan.carried.get(name) != name]:
+        message = "it lacks files from which sentence-transformers builds the adapter's model"
+        yield Finding(Code.SIDE_FILE_LOST, merged.label, message, lost, MERGE_AGAIN)
+
+
+def _compare_tokenizers(right: Tokenizer, found: Tokenizer) -> Iterator[str]:
+    moved = (pair for pair in right.ids.items() if found.ids and found.ids.get(pair[0]) != pair[1])
+    yield from first_few([f"{text} should be token {number}" for text, number in moved], 20)
+    if (end := right.special_tokens.get(END_ID)) and found.special_tokens.get(END_ID, end) != end:
+        yield f"its end token should be {end}"
+    if right.template and found.template != right.template:
+        yield "its chat template is another" if found.template else "it has no chat template"
+
+
+def _check_token_ids(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged: Part) -> Iterator[Finding]:
+    for field, number in sorted(right.special_ids.items() - old.special_ids.items()):
+        stated = find_stated_ids(field, merged.config, found.read_json(GENERATION_CONFIG))
+        if number in stated or not (stated or field == END_ID):
+            continue
+        token = f"the adapter's {right.special_tokens[field]} (id {number})"
+        if field == END_ID:
+            message = f"it does not stop at {token}, because {field} is {stated}"
+            yield Finding(Code.STALE_TOKEN_ID, merged.label, message, hint=MERGE_AGAIN)
+        else:
+            message = f"{field} is {stated[0]}, and not {token}"
+            yield Finding(Code.STALE_TOKEN_ID, merged.label, message, hint=MERGE_AGAIN).with_severity(
+                "warning"
+            )
