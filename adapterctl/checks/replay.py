@@ -49,16 +49,12 @@ class Replay:
                 part.checkpoint.header.stored if part.checkpoint.header else part.checkpoint.tensors
             ).items()
         }
-        self.steps = [
-            (path[: path.rfind("/") + 1], step)
-            for path, file in plan.files.items()
-            if isinstance(file, TensorFile)
-            for step in file.steps
-        ]
-        """Each step, after the folder of its part."""
+        files = {path: file.steps for path, file in plan.files.items() if isinstance(file, TensorFile)}
+        self._folders = {id(step): path[: path.rfind("/") + 1] for path in files for step in files[path]}
+        self.steps = list(plan.steps())
 
-    def compare(self, placed: tuple[str, Step]) -> Replayed:
-        folder, step = placed
+    def compare(self, step: Step) -> Replayed:
+        folder = self._folders[id(step)]
         found = [self._stored.get(folder + slot.name) for slot in step.slots]
         stored = [
             tensor
@@ -80,8 +76,8 @@ class Replay:
 
     def list_added(self) -> list[str]:
         """List the tensors that the plan would not write into the parts that it writes."""
-        planned = {folder + slot.name for folder, step in self.steps for slot in step.slots}
-        folders = tuple({folder for folder, _ in self.steps})
+        planned = {self._folders[id(step)] + slot.name for step in self.steps for slot in step.slots}
+        folders = tuple(set(self._folders.values()))
         return [name for name in self._stored if name.startswith(folders) and name not in planned]
 
     def explain(self, results: Sequence[Replayed]) -> Iterator[Finding]:
@@ -99,7 +95,7 @@ class Replay:
         plan, merged = self._plan, self._merged
         lost, changed = [], list(self._compare_entries())
         if merged.folder and not plan.single_file:
-            configs = {folder + MODEL_CONFIG for folder, _ in self.steps}
+            configs = {folder + MODEL_CONFIG for folder in self._folders.values()}
             for name, file in plan.files.items():
                 if isinstance(file, TensorFile) or name in configs or not _is_loaded(name):
                     continue

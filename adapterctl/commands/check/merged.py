@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import adapterctl
 from adapterctl.adapters.adapter import Adapter
@@ -23,13 +25,16 @@ from adapterctl.compute.measure import Measure
 from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import convert_error, keep_log, list_logged, log, note, warn
+from adapterctl.execution.batches import Batch, find_batch
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.working import map_with_progress
+from adapterctl.execution.progress import track_progress
+from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.receipt import ReceiptMerge
+from adapterctl.plan.steps import Step
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.quantization import decode_base
 from adapterctl.quantization.codecs.gguf import PLAIN_TYPES
@@ -40,6 +45,7 @@ from adapterctl.surgery.receipts import hash_adapter, read_history
 from adapterctl.surgery.targets import open_merge_base
 from adapterctl.tensors.dtypes import F32, F64
 
+Result = TypeVar("Result")
 _READING = (
     "adapter_name",
     "alpha",
@@ -156,10 +162,8 @@ def _recall_settings(claim: Claim, base: Model, merged: Model) -> tuple[MergeSet
 def _compare_with_plan(
     planned: MergePlan, merged: Model, may_be_ours: bool, jobs: int | None
 ) -> list[WeightAudit]:
-    replay, results = Replay(planned.output, merged), []
-    if may_be_ours:
-        sizes = [step.nbytes for _, step in replay.steps]
-        results = map_with_progress(f"auditing {merged.label}", replay.compare, replay.steps, sizes, jobs)
+    replay = Replay(planned.output, merged)
+    results = _map_steps(merged, replay.compare, replay.steps, jobs) if may_be_ours else []
     matches = {result.match for result in results}
     if matches == {"same"} and not replay.list_added():
         log(lost := list(judge_replayed(merged.label, results)))
@@ -181,6 +185,30 @@ def _compare_with_plan(
     return weights
 
 
+def _map_steps(
+    merged: Model, judge: Callable[[Step], Result], steps: list[Step], jobs: int | None
+) -> list[Result]:
+    """The model engine's values exist only while their batch is in memory."""
+    batches: dict[Batch | None, list[Step]] = defaultdict(list)
+    for step in steps:
+        batches[find_batch(step)].append(step)
+    results: dict[int, Result] = {}
+
+    def run(step: Step) -> None:
+        results[id(step)] = judge(step)
+        progress.advance(step.nbytes)
+
+    with track_progress(f"auditing {merged.label}", sum(step.nbytes for step in steps)) as progress:
+        for batch, own in batches.items():
+            if batch:
+                batch.fetch(keep=True)
+                batch.compute()
+            parallel_map(run, own, jobs)
+            if batch:
+                batch.release()
+    return [results[id(step)] for step in steps]
+
+
 def _describe_replayed(name: str, measure: Measure, may_be_lost: bool) -> WeightAudit:
     return WeightAudit(name, "lost" if may_be_lost and is_lost(measure) else "once", measure.survived)
 
@@ -200,8 +228,7 @@ def _find_part(merged: Model, part: MergedPart) -> Part:
 
 def _audit_tensors(part: MergedPart, merged: Model, jobs: int | None) -> list[WeightAudit]:
     auditor = MergeAudit(part.steps, part.lookup, Lookup(decode_base(_find_part(merged, part))))
-    sizes = [step.nbytes for step in auditor.steps]
-    results = map_with_progress(f"auditing {merged.label}", auditor.judge, auditor.steps, sizes, jobs)
+    results = _map_steps(merged, auditor.judge, auditor.steps, jobs)
     log(auditor.list_findings(results))
     return [
         WeightAudit(step.name, result.verdict, result.times)

@@ -97,7 +97,7 @@ def test_each_option_on_each_layout_passes(inputs, layout, options, tmp_path):
     adapterctl.merge(adapter, base=base, output=tmp_path / OUTPUTS[layout], **options)
     report = adapterctl.check(adapter, base=base, merged=tmp_path / OUTPUTS[layout])
     assert report.ok, report.findings
-    assert {weight.verdict for weight in report.weights} == {"once"} or options == {"engine": "model"}
+    assert {weight.verdict for weight in report.weights} == {"once"}
 
 
 @pytest.mark.parametrize(

@@ -289,4 +289,4 @@ def test_audit_reads_the_config_and_minds_a_wholly_lost_update(base, tmp_path):
 def test_audit_of_a_merge_onto_the_residual_base(base, tmp_path):
     adapter = write_adapter(tmp_path / "a", init_lora_weights="pissa")
     adapterctl.merge(adapter, base=base, residual_base=True, output=tmp_path / "merged")
-    assert adapterctl.check(adapter, base=base, merged=tmp_path / "merged", residual_base=True).findings == []
+    assert adapterctl.check(adapter, base=base, merged=tmp_path / "merged", residual_base=True).ok
