@@ -10,8 +10,7 @@ import textwrap
 from pathlib import Path
 
 import adapterctl
-from adapterctl.cli.completions import script
-from adapterctl.cli.tree import command_tree
+from adapterctl.cli.completions import command_tree, script
 from adapterctl.commands.report import Report, WriteReport
 from adapterctl.errors import Code
 

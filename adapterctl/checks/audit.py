@@ -16,7 +16,7 @@ from adapterctl.compute.measure import Measure, Share, total
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
-from adapterctl.plan.steps import Step
+from adapterctl.plan.plan import Step
 from adapterctl.quantization import as_computed
 from adapterctl.quantization.decoding import QuantizedWeight
 from adapterctl.tensors import views

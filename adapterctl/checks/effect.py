@@ -19,7 +19,7 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import has_role, parse_key
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding, as_error
-from adapterctl.plan.steps import Merge
+from adapterctl.plan.plan import Merge
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_flag
 from adapterctl.tensors.dtypes import F32

@@ -11,7 +11,7 @@ from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding import placement as parameters
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import Lookup, find_loaded_names
+from adapterctl.binding.lookup import LoadedNames, Lookup, find_loaded_names
 from adapterctl.checks.faults import offer
 from adapterctl.compute.audit import audit
 from adapterctl.containers.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ from adapterctl.containers.sidecars import list_adapter_sidecars
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
-from adapterctl.plan.steps import Merge
+from adapterctl.plan.plan import Merge
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.storage.text import as_number
 from adapterctl.tensors.dtypes import F32
@@ -143,6 +143,14 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
             lacking,
             "The save may be incomplete, as when one stage of a pipeline wrote it. They stay untrained.",
         )
+    yield from _check_saved_modules(binding, lookup, modules, loaded)
+
+
+def _check_saved_modules(
+    binding: Binding, lookup: Lookup, modules: list[str], loaded: LoadedNames
+) -> Iterator[Finding]:
+    adapter = binding.adapter
+    config = PeftConfig(adapter.config, adapter.label)
     held = {module for name in adapter.saved for module in parents(loaded.tensor(binding.names[name]))}
     own = {loaded.tensor(lookup.memory_name(name)).rpartition(".")[0] for name in lookup.base.tensors}
     endings = tuple(config.names("modules_to_save"))

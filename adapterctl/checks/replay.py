@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from adapterctl.checks.audit import MERGE_AGAIN, describe_group
-from adapterctl.checks.rounding import describe_loss
+from adapterctl.checks.values import describe_loss
 from adapterctl.compute.measure import Measure, total
 from adapterctl.compute.worker import Worker
 from adapterctl.containers.loader_files import LICENCE_FILE, is_library_file
@@ -15,8 +15,7 @@ from adapterctl.errors.findings import Finding
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.model_card import MODEL_CARD
-from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.plan.steps import Step
+from adapterctl.plan.plan import Plan, Step, TensorFile
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import MODEL_CONFIG, RECEIPT
 from adapterctl.tensors import floats

@@ -127,8 +127,8 @@ def find_special_scales(adapter: Adapter) -> list[str]:
     ]
 
 
-def _check_vllm(subject: Subject) -> Iterator[Finding]:
-    adapter, config = subject.adapter, subject.adapter.config
+def _list_refused_by_vllm(adapter: Adapter) -> list[str]:
+    config = adapter.config
     refused = [f"{field} is set" for field in _VLLM_FIELDS if peft_fields.is_set(config.get(field))]
     refused += [
         f"{field} is missing" for field in ("r", "lora_alpha", "target_modules") if field not in config
@@ -143,7 +143,12 @@ def _check_vllm(subject: Subject) -> Iterator[Finding]:
     listed = PeftConfig(config, adapter.label).names("modules_to_save")
     held = {name for name in listed for saved in adapter.saved if f"{name}." in saved}
     refused += [f"modules_to_save has {name}" for name in listed if name not in (*_VLLM_HEADS, *held)]
-    if refused:
+    return refused
+
+
+def _check_vllm(subject: Subject) -> Iterator[Finding]:
+    adapter, config = subject.adapter, subject.adapter.config
+    if refused := _list_refused_by_vllm(adapter):
         yield subject.finding(Code.RUNTIME_REFUSES, "vLLM refuses its config", refused)
     if adapter.initialisation == "lora_ga" or peft_fields.is_set(config.get("kasa_config")):
         yield subject.finding(
@@ -159,6 +164,20 @@ def _check_vllm(subject: Subject) -> Iterator[Finding]:
     yield from _check_whole_tensors(
         subject, "vLLM", [name for name in adapter.saved if not is_head(name)], is_skipped
     )
+    yield from _check_vllm_flags(subject)
+    if subject.bound:
+        lookup, binding = subject.bound
+        resized = [
+            n
+            for n, s in binding.saved.items()
+            if n in lookup.tensors and s.tensor.shape != lookup.tensors[n].shape
+        ]
+        if resized := [name for name in resized if not is_head(name)]:
+            yield subject.finding(Code.RUNTIME_REFUSES, "vLLM cannot change the vocabulary's size", resized)
+
+
+def _check_vllm_flags(subject: Subject) -> Iterator[Finding]:
+    adapter = subject.adapter
     needed = find_vllm_max_lora_rank(adapter)
     if needed is None:
         is_plain = not adapter.faults and all(update.is_additive for update in adapter.updates.values())
@@ -180,18 +199,9 @@ def _check_vllm(subject: Subject) -> Iterator[Finding]:
         if modules:
             message = f"by default vLLM ignores the updates of {what}"
             yield subject.finding(Code.NEEDS_FLAG, message, modules, f"Start vLLM with {flag}.")
-    if subject.bound:
-        lookup, binding = subject.bound
-        resized = [
-            n
-            for n, s in binding.saved.items()
-            if n in lookup.tensors and s.tensor.shape != lookup.tensors[n].shape
-        ]
-        if resized := [name for name in resized if not is_head(name)]:
-            yield subject.finding(Code.RUNTIME_REFUSES, "vLLM cannot change the vocabulary's size", resized)
 
 
-def _check_llama_cpp(subject: Subject) -> Iterator[Finding]:
+def _list_refused_by_llama_cpp(subject: Subject) -> list[str]:
     adapter = subject.adapter
     refused = [
         f"{module} has {_describe_update(update)}"
@@ -201,7 +211,12 @@ def _check_llama_cpp(subject: Subject) -> Iterator[Finding]:
     refused += [f"{module} is in a tower" for module in adapter.updates if side_of(module) == "tower"]
     if subject.bound and any(len(tie.members) > 1 and tie.flagged for tie in subject.bound[0].ties):
         refused += [f"{module} is tied to the embedding" for module in adapter.updates if module == "lm_head"]
-    if refused:
+    return refused
+
+
+def _check_llama_cpp(subject: Subject) -> Iterator[Finding]:
+    adapter = subject.adapter
+    if refused := _list_refused_by_llama_cpp(subject):
         yield subject.finding(
             Code.RUNTIME_REFUSES, f"llama.cpp's converter stops at {counted(len(refused), 'module')}", refused
         )

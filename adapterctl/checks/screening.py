@@ -12,7 +12,7 @@ _ZERO = b"\x00\x80"
 
 
 def looks_trained(adapter: Adapter) -> bool:
-    """True only if `diagnoses.values` would find nothing."""
+    """Whether `find_value_faults` is sure to find nothing."""
     updates = adapter.updates.values()
     tensors = [tensor for update in updates for tensor in update.tensors().values()]
     tensors += [saved.tensor for saved in adapter.saved.values()]

@@ -11,9 +11,9 @@ from pathlib import Path
 from signal import SIGINT, SIGTERM
 from typing import Annotated, Any
 
-from adapterctl.cli.render.progress import make_progress_display
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli.progress import make_progress_display
 from adapterctl.cli.report_file import check_report_file, write_report_file
+from adapterctl.cli.screen import Screen
 from adapterctl.cli.streams import flush_stdout
 from adapterctl.commands.options import Flag, Options
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError

@@ -11,7 +11,7 @@ from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import CERTAIN, Measure, Share, Sums, sum_tile
 from adapterctl.compute.merging import Tile, as_rows, merge_tiles
 from adapterctl.compute.statistics import read_flat_tiles
-from adapterctl.plan.steps import Merge
+from adapterctl.plan.plan import Merge
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F16, F32, DType

@@ -13,7 +13,7 @@ from adapterctl.compute.cpu import Cpu, limit_blas_threads
 from adapterctl.compute.measure import Measure, Turns
 from adapterctl.compute.statistics import is_finite
 from adapterctl.errors import Code, InputError
-from adapterctl.plan.steps import Merge
+from adapterctl.plan.plan import Merge
 from adapterctl.quantization.encoding import Encoder
 from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np

@@ -11,7 +11,7 @@ from adapterctl.compute.audit import find_narrowest_type
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import CERTAIN, MAY_BE_LOST, Measure, Share
 from adapterctl.compute.merging import Tile, as_rows, join_tiles, merge_ranges
-from adapterctl.plan.steps import Merge, Step
+from adapterctl.plan.plan import Merge, Step
 from adapterctl.quantization.encoding import Encoder
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np

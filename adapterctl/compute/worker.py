@@ -12,7 +12,7 @@ from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import compute_merged_bytes, compute_quantized_bytes
 from adapterctl.compute.rounding import choose_rounding
 from adapterctl.errors import Code, InputError, UsageError
-from adapterctl.plan.steps import Step
+from adapterctl.plan.plan import Step
 
 _COPY_BYTES = 1 << 22
 

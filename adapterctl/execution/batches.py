@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from adapterctl.plan.steps import Step
+from adapterctl.plan.plan import Step
 from adapterctl.storage.files import InputFile
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Shape, TensorRef

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from adapterctl.containers.registry import find_by_name
 from adapterctl.containers.safetensors import Safetensors
 from adapterctl.errors import Code, OutputError
-from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.plan.steps import Step
+from adapterctl.plan.plan import Plan, Step, TensorFile
 from adapterctl.storage.files import stays_inside
 from adapterctl.tensors.ref import Span
 

@@ -16,9 +16,8 @@ from adapterctl.execution.layout import Layout, lay_out
 from adapterctl.execution.progress import track_progress
 from adapterctl.execution.signals import hold_signals, pass_point_of_no_return
 from adapterctl.plan.local_paths import remove_local_paths
-from adapterctl.plan.plan import Plan
+from adapterctl.plan.plan import Plan, Step
 from adapterctl.plan.receipt import record_files
-from adapterctl.plan.steps import Step
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.output import Stage
 

@@ -15,7 +15,7 @@ from adapterctl.execution.destination import Destination
 from adapterctl.execution.layout import Task
 from adapterctl.execution.progress import Progress
 from adapterctl.execution.threads import run_on_threads
-from adapterctl.plan.steps import Step
+from adapterctl.plan.plan import Step
 from adapterctl.storage.output import Writer
 from adapterctl.tensors.ref import Span
 

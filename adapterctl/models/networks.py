@@ -122,10 +122,14 @@ def _recognise_denoiser(modules: Collection[str], class_name: str) -> tuple[Deno
             f for f in by_class if f.telling_module and any(m.startswith(f.telling_module) for m in modules)
         ]
         return tuple(marked or (family for family in by_class if not family.telling_module))
+    return _recognise_by_modules(modules, may_be_native=not class_name)
+
+
+def _recognise_by_modules(modules: Collection[str], may_be_native: bool) -> tuple[Denoiser, ...]:
     counts = {}
     for family in list_denoisers():
         known = [module for module in modules if family.find_module(module)]
-        natives = [] if class_name else [module for module in modules if family.list_rules_for_native(module)]
+        natives = [module for module in modules if may_be_native and family.list_rules_for_native(module)]
         if (known and family.claims(known, len(modules))) or any(map(is_denoiser_module, natives)):
             counts[family] = len({*known, *natives})
     most = max(counts.values(), default=0)

@@ -18,7 +18,7 @@ from adapterctl.containers.gguf.header import Header
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.steps import Merge, Step, copy_step
+from adapterctl.plan.plan import Merge, Step, copy_step
 from adapterctl.quantization.codecs.gguf import BlockEncoder
 from adapterctl.tensors import floats, ggml, views
 from adapterctl.tensors.arrays import np

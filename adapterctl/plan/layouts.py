@@ -10,9 +10,8 @@ from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.gguf.header import SPLIT_ENTRIES, Entry
 from adapterctl.errors import UsageError
 from adapterctl.plan.model_config import set_dtype
-from adapterctl.plan.plan import Content, Plan, TensorFile
+from adapterctl.plan.plan import Content, Plan, Step, TensorFile, copy_step
 from adapterctl.plan.side_files import carry_into_model, carry_model, leave_out_adapter
-from adapterctl.plan.steps import Step, copy_step
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import encode_json

@@ -16,8 +16,8 @@ from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.plan import model_config
 from adapterctl.plan.layouts import choose_dtype
-from adapterctl.plan.steps import Merge, Step, copy_step, merge_step
-from adapterctl.plan.vocabulary import settle_vocabulary
+from adapterctl.plan.model_config import settle_vocabulary
+from adapterctl.plan.plan import Merge, Step, copy_step, merge_step
 from adapterctl.quantization import as_computed
 from adapterctl.tensors.dtypes import F32, F64, DType
 from adapterctl.tensors.ref import TensorRef

@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from adapterctl.adapters.adapter import SavedTensor
 from adapterctl.architectures.configs import nested_configs, text_configs
 from adapterctl.binding.bind import HEADS, Binding
+from adapterctl.binding.effects import Effect, Effects
 from adapterctl.binding.lookup import Lookup, name_trained_class
-from adapterctl.errors import Code
+from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_number
+from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType
 
 LABEL_LAYERS = re.compile(r"(score|classifier|qa_outputs|(classifier|classification_head)\.out_proj)\.weight")
@@ -65,11 +68,58 @@ def set_task(config: dict[str, Any], binding: Binding, lookup: Lookup) -> None:
                 Code.HEAD_COPIED,
                 f"the base's own head is copied, though that class may not use it: {', '.join(unused[:3])}",
             )
-    trained = binding.adapter.checkpoint.read_side_json(MODEL_CONFIG) or {}
+    if not name.startswith("qa_outputs"):
+        _name_labels(config, binding.adapter.checkpoint.read_side_json(MODEL_CONFIG) or {}, head.rows)
+
+
+def _name_labels(config: dict[str, Any], trained: dict[str, Any], count: int) -> None:
     known = (source.get("id2label") for source in (trained, config))
-    labels = next((names for names in known if isinstance(names, dict) and len(names) == head.rows), None)
-    if not name.startswith("qa_outputs") and (labels is None or labels is not config.get("id2label")):
-        config["id2label"] = labels or {str(index): f"LABEL_{index}" for index in range(head.rows)}
+    labels = next((names for names in known if isinstance(names, dict) and len(names) == count), None)
+    if labels is None or labels is not config.get("id2label"):
+        config["id2label"] = labels or {str(index): f"LABEL_{index}" for index in range(count)}
         config["label2id"] = {str(label): as_number(index) for index, label in config["id2label"].items()}
         config.pop("num_labels", None)
-        note(Code.CONFIG_UPDATED, f"the head has {head.rows} labels")
+        note(Code.CONFIG_UPDATED, f"the head has {count} labels")
+
+
+_LOGITS_BIAS = "final_logits_bias"
+
+
+def settle_vocabulary(effects: Effects, lookup: Lookup, config: dict[str, Any]) -> None:
+    """Put the new size in `config`, and check that every tensor of that size has it."""
+    tables = lookup.base.architecture.embeddings
+    if not tables:
+        return
+    old = lookup.tensors[tables[0]].rows
+    head = [lookup.stored.get(f"{lookup.base.architecture.head}.{part}") for part in ("weight", "bias")]
+    tied = [name for tie in lookup.ties for name in tie.members]
+    sizes = {
+        name: effects.by_tensor.get(name, Effect()).source(lookup.tensors[name]).rows
+        for name in dict.fromkeys(filter(None, (tables[0], *head, *tied)))
+        if lookup.tensors[name].rows == old and (name in lookup.base.tensors or name in effects.by_tensor)
+        if effects.predicts_tokens or not lookup.base.architecture.is_token_head(name)
+    }
+    changed = set(sizes.values()) - {old}
+    if not changed:
+        return
+    if len(set(sizes.values())) > 1:
+        raise InputError(
+            f"the adapter changes the vocabulary of {lookup.base.label} in only some of its tensors",
+            code=Code.VOCABULARY_MISMATCH,
+            details=[f"{name} has {rows} rows" for name, rows in sizes.items()],
+            hint="Merge onto the resized base that training used, or train with both the embedding and the "
+            "head in modules_to_save.",
+        )
+    new = changed.pop()
+    if _LOGITS_BIAS in lookup.tensors and _LOGITS_BIAS not in effects.by_tensor:
+        # transformers pads this buffer with zeros when it resizes.
+        bias = lookup.tensors[_LOGITS_BIAS]
+        parts = [views.window(bias, 0, (min(old, new),)), views.zeros(bias.dtype, (max(0, new - old),))]
+        effects.by_tensor[_LOGITS_BIAS] = Effect(
+            SavedTensor(views.reshape(views.join(parts), (1, new)), _LOGITS_BIAS)
+        )
+    for part in text_configs(config):
+        for key in ("vocab_size", "padded_vocab_size", "decoder_vocab_size"):
+            if str(part.get(key)) == str(old):
+                part[key] = new
+    note(Code.VOCABULARY_RESIZED, f"the vocabulary changes from {old:,} to {new:,} tokens")

@@ -256,22 +256,24 @@ def _carry_header(plan: Plan, source: Checkpoint, folder: str, start: str) -> No
         _list_header(plan, source, "the output's format has no such header", start)
         return
     for key, text in source.metadata.items():
-        is_written = any(key in file.metadata for file in files)
-        if _DATA_HASH.fullmatch(key):
-            plan.left_out_header[start + key] = "a hash of the old data"
-            for file in files:
-                file.metadata = {name: value for name, value in file.metadata.items() if name != key}
-        elif key == "format" or (is_written and _ADAPTER_SETTING.fullmatch(key)):
-            continue
-        elif _ADAPTER_SETTING.fullmatch(key):
-            plan.left_out_header[start + key] = "a setting of the input's tensors"
-        elif _TRAINING_LOG.fullmatch(key) and not is_written:
-            plan.left_out_header[start + key] = "the training log, which can hold private paths"
-        else:
-            for file in files:
-                file.metadata = {key: text, **file.metadata}
-            if files[0].metadata[key] != text:
-                plan.left_out_header[start + key] = "the output has another value"
+        if key != "format" and (reason := _carry_entry(files, key, text)):
+            plan.left_out_header[start + key] = reason
+
+
+def _carry_entry(files: list[TensorFile], key: str, text: str) -> str | None:
+    """Put one header entry into `files`, or give the reason why it is left out."""
+    is_written = any(key in file.metadata for file in files)
+    if _DATA_HASH.fullmatch(key):
+        for file in files:
+            file.metadata = {name: value for name, value in file.metadata.items() if name != key}
+        return "a hash of the old data"
+    if _ADAPTER_SETTING.fullmatch(key):
+        return None if is_written else "a setting of the input's tensors"
+    if _TRAINING_LOG.fullmatch(key) and not is_written:
+        return "the training log, which can hold private paths"
+    for file in files:
+        file.metadata = {key: text, **file.metadata}
+    return None if files[0].metadata[key] == text else "the output has another value"
 
 
 def _list_header(plan: Plan, source: Checkpoint, reason: str, start: str) -> None:

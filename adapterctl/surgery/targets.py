@@ -112,6 +112,11 @@ def spread_adapter(adapter: Adapter, whole_model: Model) -> Spread:
     known = set(adapter.faults)
     faults = [fault for part in found.values() for fault in part.faults if fault not in known]
     require_sound(adapter, dict.fromkeys(faults), base)
+    _note_assumed_denoiser(adapter, found, models)
+    return Spread(whole, found)
+
+
+def _note_assumed_denoiser(adapter: Adapter, found: Collection[Network], models: Sequence[Network]) -> None:
     denoisers = [model.component for model in models if is_transformer(model.component)]
     changed = [model.component for model in found if model.component in denoisers]
     if changed and not adapter.component and (others := [name for name in denoisers if name not in changed]):
@@ -120,7 +125,6 @@ def spread_adapter(adapter: Adapter, whole_model: Model) -> Spread:
             f"{adapter.label} is taken to be for {changed[0]}, and not for {' or '.join(others)}; "
             f"--component {others[0]} chooses that one",
         )
-    return Spread(whole, found)
 
 
 def _choose_model(component: str, part: Adapter, models: Sequence[Network], is_whole: bool) -> Network | None:
@@ -132,8 +136,13 @@ def _choose_model(component: str, part: Adapter, models: Sequence[Network], is_w
         is_other = model is not None and model.encoder is not encoder
         is_by_kind = encoder is not None and not encoder.is_loaded_by_diffusers
         return alike[0] if len(alike) == 1 and (is_other or is_by_kind) else model
-    if model:
-        return model
+    return model or _choose_denoiser(component, part, models, is_whole)
+
+
+def _choose_denoiser(
+    component: str, part: Adapter, models: Sequence[Network], is_whole: bool
+) -> Network | None:
+    """Find the place of a part whose component the base does not have by that name."""
     denoiser = next(
         (model for model in models if model.is_denoiser and model.component not in SIDE_MODELS), None
     )
@@ -141,16 +150,16 @@ def _choose_model(component: str, part: Adapter, models: Sequence[Network], is_w
         return denoiser or (models[0] if len(models) == 1 else None)
     if denoiser and is_whole and not denoiser.component:
         return denoiser
-    # A lone transformer may be any of a pipeline's, unless its folder and the user both say which.
-    is_alone = denoiser is not None and (len(models) == 1 or not denoiser.class_name)
-    if denoiser and is_alone and is_transformer(denoiser.component) and is_transformer(component):
-        is_open = denoiser.component == "transformer" and not denoiser.class_name
-        return (
-            denoiser
-            if (is_open and part.component) or (component == "transformer" and not part.component)
-            else None
-        )
-    return None
+    return denoiser if denoiser and _may_stand_in(denoiser, component, part, len(models) == 1) else None
+
+
+def _may_stand_in(denoiser: Network, component: str, part: Adapter, is_only: bool) -> bool:
+    """A lone transformer may be any of a pipeline's, unless its folder and the user both say which."""
+    is_alone = is_only or not denoiser.class_name
+    if not (is_alone and is_transformer(denoiser.component) and is_transformer(component)):
+        return False
+    is_open = denoiser.component == "transformer" and not denoiser.class_name
+    return is_open if part.component else component == "transformer"
 
 
 def _is_controlnet(part: Adapter) -> bool:

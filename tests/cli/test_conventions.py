@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import adapterctl
-from adapterctl.cli.tree import command_tree
+from adapterctl.cli.completions import command_tree
 from adapterctl.tensors import kernel
 from tests.support.files import Q, read_json, read_tensors, snapshot, write_adapter, write_base
 

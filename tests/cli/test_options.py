@@ -11,7 +11,9 @@ import adapterctl
 from adapterctl.commands.command import command
 from adapterctl.commands.merge.options import MergeOptions
 from adapterctl.commands.options import Flag
-from adapterctl.commands.report import Report, WriteReport
+from adapterctl.commands.report import Report
+from adapterctl.errors.codes import Code
+from adapterctl.errors.findings import note
 from docs.generate import generate_files
 
 
@@ -22,7 +24,9 @@ def test_a_new_field_is_a_new_flag_and_keyword(cli, monkeypatch):
 
     @command(Wider)
     def merge(options: Wider) -> Report:
-        return Report(notes=[options.shade, *options.adapters])
+        for text in (options.shade, *options.adapters):
+            note(Code.KEPT_AS_IS, text)
+        return Report()
 
     monkeypatch.setattr("adapterctl.commands.merge.options.MergeOptions", Wider)
     monkeypatch.setattr(adapterctl, "merge", merge)
@@ -39,13 +43,6 @@ def test_functions_show_their_true_signatures():
     assert get_type_hints(adapterctl.diff)["return"].__name__ == "DiffReport"
     with pytest.raises(TypeError, match="colour"):
         adapterctl.diff("a", "b", colour=True)
-
-
-def test_a_report_takes_in_what_steps_return():
-    first = WriteReport(output="out", notes=["a"], left_out_files={"x": "why"})
-    joined = first.including(Report(notes=["b"]), WriteReport(bytes_written=7, left_out_files={"y": "why"}))
-    assert (joined.output, joined.bytes_written, joined.notes) == ("out", 7, ["a", "b"])
-    assert list(joined.left_out_files) == ["x", "y"] and first.notes == ["a"]
 
 
 def test_every_json_field_and_flag_is_described():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from adapterctl.execution.distributed.shares import Seat, divide_tasks
 from adapterctl.execution.layout import Task
-from adapterctl.plan.steps import copy_step
+from adapterctl.plan.plan import copy_step
 from adapterctl.tensors.dtypes import U8
 from adapterctl.tensors.views import zeros
 

@@ -8,7 +8,7 @@ import transformers as tf
 
 from adapterctl.architectures.part import Part
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.shapes import check_shapes
+from adapterctl.checks.model import check_shapes
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32

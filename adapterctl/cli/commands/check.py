@@ -10,8 +10,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import adapterctl
-from adapterctl.cli.render.annotations import annotate
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli.screen import Screen, annotate
 from adapterctl.text import counted
 
 if TYPE_CHECKING:

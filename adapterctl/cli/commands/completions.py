@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from adapterctl.cli.completions import script
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli.screen import Screen
 from adapterctl.commands.options import Flag, Options
 from adapterctl.commands.report import Report
 

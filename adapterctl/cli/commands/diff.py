@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from adapterctl.cli.render.screen import Screen, format_number
+from adapterctl.cli.screen import Screen, format_number
 from adapterctl.text import first_few
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from adapterctl.cli.render import fit
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli import ranks as fit
+from adapterctl.cli.screen import Screen
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli.screen import Screen
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.commands.merge.report import MergeReport
+    from adapterctl.commands.merge.run import MergeReport
 
 EXAMPLES = (
     "run --checkpoint best -o merged",

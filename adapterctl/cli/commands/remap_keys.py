@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Any
 
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli.screen import Screen
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli.screen import Screen
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:

@@ -20,9 +20,8 @@ from adapterctl.checks.fit import (
     warn_maybe_merged,
 )
 from adapterctl.checks.pipeline_loaders import LOADERS, check_loader
-from adapterctl.checks.rounding import check_rounding, find_working_dtype
 from adapterctl.checks.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank
-from adapterctl.checks.values import find_value_faults
+from adapterctl.checks.values import check_rounding, find_value_faults, find_working_dtype
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
 from adapterctl.containers.opening import open_checkpoint
@@ -60,23 +59,31 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
         entry.bound = (entry.bound or 0) + len(found - find_misplaced(binding, lookup, options.for_).keys())
     if options.base is None and adapter.dialect.may_be_merged and adapter.saved:
         findings.append(warn_maybe_merged(adapter.label))
-    if options.for_ in LOADERS or (bound and not options.for_ and adapter.dialect.for_diffusion):
-        families = bound[0][1].adapter.families if bound else ()
-        findings += check_loader(options.for_, adapter, families, str(options.base) if bound else None)
+    findings += _check_loaders(adapter, bound[0] if bound else None, options)
     if options.for_ in LOADERS:
         findings = [finding for finding in findings if finding.code != Code.WRAPPED_KEYS]
-    elif options.for_:
-        findings += check_runtime(
-            options.for_, Subject(adapter, bound[0] if bound else None, not options.headers_only)
-        )
-        entry.max_lora_rank = find_vllm_max_lora_rank(adapter) if options.for_ == "vllm" else None
-    elif (scales := find_special_scales(adapter)) and any(u.scale != 1 for u in adapter.updates.values()):
-        message = "its scale is not alpha over rank, which some loaders assume"
-        finding = Finding(Code.SPECIAL_SCALE, adapter.label, message, scales, "To make all loaders agree:")
-        findings.append(offer(finding, adapter, "remap-keys", "--fold-scale"))
+    entry.max_lora_rank = find_vllm_max_lora_rank(adapter) if options.for_ == "vllm" else None
     defer_repairs(findings)
     log(findings)
     return entry
+
+
+def _check_loaders(
+    adapter: Adapter, bound: tuple[Lookup, Binding] | None, options: CheckOptions
+) -> Iterator[Finding]:
+    if options.for_ in LOADERS or (bound and not options.for_ and adapter.dialect.for_diffusion):
+        families = bound[1].adapter.families if bound else ()
+        yield from check_loader(options.for_, adapter, families, str(options.base) if bound else None)
+    elif options.for_:
+        yield from check_runtime(options.for_, Subject(adapter, bound, not options.headers_only))
+    if (
+        not options.for_
+        and (scales := find_special_scales(adapter))
+        and any(u.scale != 1 for u in adapter.updates.values())
+    ):
+        message = "its scale is not alpha over rank, which some loaders assume"
+        finding = Finding(Code.SPECIAL_SCALE, adapter.label, message, scales, "To make all loaders agree:")
+        yield offer(finding, adapter, "remap-keys", "--fold-scale")
 
 
 def _check_prompt(adapter: Adapter, options: CheckOptions) -> Iterator[Finding]:

@@ -16,8 +16,7 @@ from adapterctl.checks.audit import MergeAudit
 from adapterctl.checks.merged_files import check_merged_config, check_side_files
 from adapterctl.checks.replay import Replay, is_as_written, is_lost, judge_replayed
 from adapterctl.commands.check.options import CheckOptions
-from adapterctl.commands.check.outputs import Trial, compare_outputs
-from adapterctl.commands.check.prompts import read_prompts
+from adapterctl.commands.check.outputs import Trial, compare_outputs, read_prompts
 from adapterctl.commands.check.report import CheckReport, WeightAudit
 from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.compute.audit import Audit
@@ -33,8 +32,8 @@ from adapterctl.models.model import Model
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.merged_model import MergedPart
+from adapterctl.plan.plan import Step
 from adapterctl.plan.receipt import ReceiptMerge
-from adapterctl.plan.steps import Step
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.quantization import decode_base
 from adapterctl.quantization.codecs.gguf import PLAIN_TYPES
@@ -250,7 +249,7 @@ def _compare_files(planned: MergePlan, merged: Model, is_ours: bool) -> None:
 
 def _normalise_config(config: dict[str, Any]) -> dict[str, Any]:
 
-    from adapterctl.architectures.language.describing import fill_in_config
+    from adapterctl.architectures.language.introspection import fill_in_config
 
     return fill_in_config(config)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.model_files import check_empty_tensors, check_index, check_tokenizer
-from adapterctl.checks.shapes import check_shapes
+from adapterctl.checks.model import check_empty_tensors, check_index, check_shapes, check_tokenizer
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
 from adapterctl.compute.statistics import is_finite

@@ -13,17 +13,16 @@ from adapterctl.commands.combine.mean import (
 from adapterctl.commands.combine.options import CombineOptions
 from adapterctl.commands.combine.report import CombinedAdapter, CombineReport
 from adapterctl.commands.inputs import make_selection
-from adapterctl.commands.writing import make_destination, refuse_gguf, run_plan
+from adapterctl.commands.output import make_destination, refuse_gguf, run_plan
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import warn
 from adapterctl.plan.layouts import choose_dtype, write_model
 from adapterctl.plan.licences import state_licences
-from adapterctl.plan.plan import Plan
+from adapterctl.plan.plan import Plan, copy_step
 from adapterctl.plan.receipt import drop_receipt
 from adapterctl.plan.side_files import leave_out_model
-from adapterctl.plan.steps import copy_step
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.dtypes import F32, parse_output_dtype
 

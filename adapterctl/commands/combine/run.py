@@ -19,9 +19,9 @@ from adapterctl.commands.inputs import (
     require_run,
     split_weights,
 )
+from adapterctl.commands.output import make_destination
 from adapterctl.commands.reworking.job import ReworkJob, fuse_as_stored, take_factors
 from adapterctl.commands.reworking.reduction import make_goal
-from adapterctl.commands.writing import make_destination
 from adapterctl.compute.mixing import Method
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint

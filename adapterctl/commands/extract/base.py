@@ -18,8 +18,7 @@ from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model, open_local_base
 from adapterctl.plan.layouts import write_model
-from adapterctl.plan.plan import Plan
-from adapterctl.plan.steps import copy_step
+from adapterctl.plan.plan import Plan, copy_step
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag, as_number

@@ -14,9 +14,9 @@ from adapterctl.architectures.part import Part
 from adapterctl.binding.comparison import Comparison, Pair, compare, is_added_head
 from adapterctl.commands.extract.job import ExtractJob, describe_adapter
 from adapterctl.commands.extract.report import ExtractReport
+from adapterctl.commands.output import run_plan
 from adapterctl.commands.reworking.reduction import as_lora
 from adapterctl.commands.reworking.report import ModuleFit, describe_fit, describe_fits
-from adapterctl.commands.writing import run_plan
 from adapterctl.compute.lowrank import Goal, approximate
 from adapterctl.compute.mixing import has_same_values, subtract_tiles
 from adapterctl.containers.checkpoint import Checkpoint

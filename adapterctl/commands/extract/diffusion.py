@@ -14,9 +14,9 @@ from adapterctl.architectures.diffusion.components import is_text_encoder
 from adapterctl.commands.extract.job import ExtractJob, describe_adapter
 from adapterctl.commands.extract.report import ExtractReport
 from adapterctl.commands.extract.subtraction import subtract_models
+from adapterctl.commands.output import run_plan
 from adapterctl.commands.reworking.reduction import as_lora
 from adapterctl.commands.reworking.report import ModuleFit, describe_fit, describe_fits
-from adapterctl.commands.writing import run_plan
 from adapterctl.compute.lowrank import Goal, approximate
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions

@@ -16,8 +16,8 @@ from adapterctl.commands.extract.options import ExtractOptions
 from adapterctl.commands.extract.report import ExtractReport
 from adapterctl.commands.extract.trained import extract_trained
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection
+from adapterctl.commands.output import make_destination, refuse_gguf
 from adapterctl.commands.reworking.reduction import make_goal
-from adapterctl.commands.writing import make_destination, refuse_gguf
 from adapterctl.compute.lowrank import Goal
 from adapterctl.compute.mixing import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint

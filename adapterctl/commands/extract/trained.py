@@ -13,7 +13,7 @@ from adapterctl.checks.values import find_value_faults
 from adapterctl.commands.extract.base import find_changed_tensors, make_base_destination, plan_base
 from adapterctl.commands.extract.job import ExtractJob, describe_adapter
 from adapterctl.commands.extract.report import ExtractReport
-from adapterctl.commands.writing import run_plan
+from adapterctl.commands.output import run_plan
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.companions import LLAVA_NAME

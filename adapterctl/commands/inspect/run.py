@@ -11,7 +11,7 @@ from adapterctl.architectures.diffusion.registry import is_denoiser_module
 from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import explain
-from adapterctl.checks.model_files import check_empty_tensors
+from adapterctl.checks.model import check_empty_tensors
 from adapterctl.checks.values import find_value_faults
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_read_options, open_named

@@ -9,8 +9,8 @@ from adapterctl.architectures.part import Part
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_named, parse_checkpoint
 from adapterctl.commands.load_prefix.options import LoadPrefixOptions
+from adapterctl.commands.output import make_destination, write_output
 from adapterctl.commands.report import WriteReport
-from adapterctl.commands.writing import make_destination, write_output
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device
 from adapterctl.dialects import chatglm
@@ -19,9 +19,8 @@ from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.runner import execute
 from adapterctl.plan.layouts import copy_weights, write_model
-from adapterctl.plan.plan import Plan, parse_size
+from adapterctl.plan.plan import Plan, Step, copy_step, parse_size
 from adapterctl.plan.side_files import carry_adapters, leave_out_adapter
-from adapterctl.plan.steps import Step, copy_step
 from adapterctl.storage.text import read_text
 from adapterctl.surgery.prefixes import PAIRED_BASE, FittedPrefix, fit_prefix
 from adapterctl.tensors.dtypes import F32

@@ -6,16 +6,34 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.checks.rounding import describe_loss
+from adapterctl.checks.values import describe_loss
 from adapterctl.commands.merge.options import MergeOptions
-from adapterctl.commands.merge.report import Rounding
 from adapterctl.compute.measure import total
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.runner import Outcome
-from adapterctl.plan.plan import Plan
-from adapterctl.plan.steps import Step
+from adapterctl.plan.plan import Plan, Step
 from adapterctl.quantization.codecs.gguf import SAME
+
+
+@dataclass
+class Rounding:
+    dtype: str
+    """The type or quantized format that the weights were rounded to."""
+    error: float
+    """The size of the rounding error over the size of the update, from a sample of each weight's rows."""
+    worst_tensor: str
+    """The weight in which that ratio is largest."""
+    worst_error: float
+    """The ratio in that weight."""
+    survived: float = 1.0
+    """The least share of any adapter's update that the stored weights hold, along its own direction."""
+    method: str = "nearest"
+    """`stochastic` if any weight was rounded so, and otherwise `nearest`."""
+    seed: int | None = None
+    """The seed of stochastic rounding."""
+    stochastic: int = 0
+    """The number of weights that were rounded stochastically."""
 
 
 @dataclass

@@ -2,26 +2,94 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.commands.merge.options import MergeOptions
 from adapterctl.commands.merge.provenance import add_provenance, record_merge
-from adapterctl.commands.merge.report import BaseError, MergedAdapter, MergeReport
-from adapterctl.commands.merge.rounding import RoundingJudge
-from adapterctl.commands.writing import describe_output, make_destination
+from adapterctl.commands.merge.rounding import Rounding, RoundingJudge
+from adapterctl.commands.output import describe_output, make_destination
+from adapterctl.commands.report import WriteReport
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.plan.merged_model import MergedPart
+from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.quantization import list_formats
 from adapterctl.storage.hub.store import stream_from_hub
-from adapterctl.surgery.merge.forgotten import open_tokenizer
 from adapterctl.surgery.merge.plan import plan_merge
 from adapterctl.surgery.merge.quantized import measure_base_error
-from adapterctl.surgery.merge.settings import MergeSettings, choose_engine, require_layout
+from adapterctl.surgery.merge.settings import MergeSettings, choose_engine, open_tokenizer, require_layout
 from adapterctl.surgery.targets import open_merge_base
 from adapterctl.tensors import kernel
+
+
+@dataclass
+class MergedAdapter:
+    path: str
+    """The adapter's path or Hub id."""
+    weight: float
+    """The factor that its update was multiplied by."""
+    dialect: str
+    """The dialect that it was read in."""
+    tensors: int
+    """The number of tensors in the input."""
+    applied: int
+    """How many of them went into updates."""
+    saved: int
+    """How many of them were saved whole, and replace or join the base's."""
+    left_out: dict[str, str]
+    """Each tensor that played no part, with the reason."""
+    chosen_as: str | None = None
+    """Why `--checkpoint` took it from its run folder."""
+
+
+@dataclass
+class BaseError:
+    error: float
+    """The distance between the quantized and the original base over the size of the update, from a sample."""
+    estimated: bool
+    """True where it comes from the format's step sizes, because the original is not at hand."""
+
+
+@dataclass(kw_only=True)
+class MergeReport(WriteReport):
+    base: str = ""
+    """The base's path or Hub id."""
+    base_from_config: bool = False
+    """True if the adapter's config named the base."""
+    base_commit: str | None = None
+    """The commit that was read, if the base is on the Hub."""
+    engine: str = "stream"
+    """The engine that ran: `stream` or `model`."""
+    kernel: str = "numpy"
+    """What computes on the CPU: `numpy`, or the compiled kernel as `avx512`, `avx2`, `neon` or `portable`."""
+    adapters: list[MergedAdapter] = field(default_factory=list)
+    """The adapters, in the order in which they were applied."""
+    updated: int = 0
+    """The number of base tensors that received an update."""
+    replaced: int = 0
+    """The number of base tensors that a saved tensor took the place of."""
+    added: list[str] = field(default_factory=list)
+    """The output's tensors that the base's files lack."""
+    copied: int = 0
+    """The number of tensors that were copied from the base."""
+    changed: int | None = None
+    """The number of tensors whose values differ from the base's. It is null after a dry run."""
+    rounding: Rounding | None = None
+    """What rounding did to the update. It is null after a dry run."""
+    base_quantization: str | None = None
+    """The format that the base was decoded from, or sent through by `--as-quantized`."""
+    as_quantized: bool = False
+    """True if the base was quantized and restored before the update was added."""
+    base_error: BaseError | None = None
+    """How far quantization has moved the base, where that was measured."""
+    quantization: str | None = None
+    """The output's quantized format, if it has one."""
+    receipt: list[ReceiptMerge] = field(default_factory=list)
+    """The merges in the output's receipt, ending with this one. A dry run may leave the hashes as zeros."""
+    card: bool = False
+    """True if the output has a model card, which a lone file does not."""
 
 
 @command(MergeOptions)

@@ -24,9 +24,8 @@ from adapterctl.dialects.peft.versions import for_version
 from adapterctl.dialects.peft.writer import HEADER_CONFIG
 from adapterctl.errors import UsageError
 from adapterctl.plan.layouts import copy_weights, write_gguf, write_model
-from adapterctl.plan.plan import Plan
+from adapterctl.plan.plan import Plan, copy_step
 from adapterctl.plan.side_files import carry_adapters
-from adapterctl.plan.steps import copy_step
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.text import encode_json
 from adapterctl.tensors import views

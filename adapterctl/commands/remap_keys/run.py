@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.commands.command import command
+from adapterctl.commands.output import run_plan
 from adapterctl.commands.remap_keys.binding import fit_to_base
 from adapterctl.commands.remap_keys.converting import read_group, spell_parts
 from adapterctl.commands.remap_keys.diffusion import fit_to_pipeline, is_diffusion
@@ -17,7 +18,6 @@ from adapterctl.commands.remap_keys.options import RemapKeysOptions
 from adapterctl.commands.remap_keys.output import Result, add_result
 from adapterctl.commands.remap_keys.renaming import Renaming, apply_rules
 from adapterctl.commands.remap_keys.report import RemapReport
-from adapterctl.commands.writing import run_plan
 from adapterctl.errors import Code, UsageError
 from adapterctl.plan.plan import Plan
 

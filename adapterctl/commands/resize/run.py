@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_adapter
+from adapterctl.commands.output import make_destination
 from adapterctl.commands.resize.options import ResizeOptions
 from adapterctl.commands.resize.report import ResizeReport
 from adapterctl.commands.reworking.job import ReworkJob, fuse_as_stored, take_factors
 from adapterctl.commands.reworking.reduction import make_goal
-from adapterctl.commands.writing import make_destination
 from adapterctl.compute.mixing import Method
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note

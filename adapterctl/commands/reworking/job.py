@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from adapterctl.adapters.adapter import Adapter, without_base
 from adapterctl.checks.faults import require_sound
 from adapterctl.checks.values import find_value_faults
+from adapterctl.commands.output import refuse_gguf, run_plan
 from adapterctl.commands.reworking.module import Rework, Term
 from adapterctl.commands.reworking.report import ReworkReport, describe_fits
-from adapterctl.commands.writing import refuse_gguf, run_plan
 from adapterctl.compute.lowrank import Goal
 from adapterctl.compute.mixing import Method
 from adapterctl.dialects.dialect import WriteOptions

@@ -13,8 +13,7 @@ from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import copy_weights, write_model
-from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.plan.steps import copy_step
+from adapterctl.plan.plan import Plan, TensorFile, copy_step
 from adapterctl.storage.text import encode_json
 from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted

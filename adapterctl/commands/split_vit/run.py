@@ -9,12 +9,12 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection, open_named
+from adapterctl.commands.output import make_destination, run_plan
 from adapterctl.commands.split_vit.adapter import join_adapter, plan_adapter, split_adapter
 from adapterctl.commands.split_vit.job import SplitJob
 from adapterctl.commands.split_vit.model import join_model, split_model
 from adapterctl.commands.split_vit.options import SplitVitOptions
 from adapterctl.commands.split_vit.report import SplitReport
-from adapterctl.commands.writing import make_destination, run_plan
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.opening import Source, open_in
 from adapterctl.dialects.dialect import ReadOptions

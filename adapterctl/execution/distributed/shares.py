@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from adapterctl.execution.batches import find_batch
 from adapterctl.execution.layout import Task
-from adapterctl.plan.steps import Step
+from adapterctl.plan.plan import Step
 
 
 class Seat(NamedTuple):

@@ -21,7 +21,7 @@ from adapterctl.execution.layout import Layout
 from adapterctl.execution.progress import Progress
 from adapterctl.execution.threads import choose_job_count
 from adapterctl.execution.workers import run_share
-from adapterctl.plan.steps import Step
+from adapterctl.plan.plan import Step
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.output import Stage, Writer
 

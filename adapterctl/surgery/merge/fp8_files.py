@@ -14,7 +14,7 @@ from adapterctl.errors.findings import note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.working import map_with_progress
 from adapterctl.models.networks import Network, find_networks
-from adapterctl.plan.steps import Merge, Step, copy_step, quantize_step
+from adapterctl.plan.plan import Merge, Step, copy_step, quantize_step
 from adapterctl.quantization import as_computed
 from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE
 from adapterctl.quantization.codecs.fp8_files import MARKER, WEIGHT_SCALES, WholeEncoder

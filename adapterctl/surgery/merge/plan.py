@@ -27,18 +27,16 @@ from adapterctl.models.model import Model
 from adapterctl.plan.gguf_model import hide_copied_head
 from adapterctl.plan.layouts import write_model
 from adapterctl.plan.merged_model import MergedPart, fold_bindings
-from adapterctl.plan.plan import Plan
+from adapterctl.plan.plan import Plan, set_rounding
 from adapterctl.plan.side_files import carry_files
-from adapterctl.plan.steps import set_rounding
 from adapterctl.quantization import decode_base
 from adapterctl.quantization.codecs.fp8_files import HEADER_FORMATS
 from adapterctl.quantization.registry import list_settings_files
 from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.surgery.merge.forgotten import require_rows, set_labels
 from adapterctl.surgery.merge.gguf import write_merged_gguf
 from adapterctl.surgery.merge.quantized import quantize_model, restore_as_trained
 from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
-from adapterctl.surgery.merge.settings import MergeSettings, require_layout
+from adapterctl.surgery.merge.settings import MergeSettings, require_layout, require_rows, set_labels
 from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
 
 _Binder = Callable[[Sequence[Adapter], Lookup], list[Binding]]

@@ -18,7 +18,7 @@ from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.execution.threads import parallel_map
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.steps import Merge, Step, copy_step, quantize_step
+from adapterctl.plan.plan import Merge, Step, copy_step, quantize_step
 from adapterctl.quantization import find_errors, list_formats
 from adapterctl.quantization.encoding import Encoder
 from adapterctl.quantization.packing import Flipped

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 
-from adapterctl.cli.render.screen import is_terminal, printable
+from adapterctl.cli.screen import is_terminal, printable
 from adapterctl.execution.progress import Progress
 from adapterctl.text import human_size
 

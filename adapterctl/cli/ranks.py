@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from adapterctl.adapters.names import pattern_of
-from adapterctl.cli.render.screen import Screen
+from adapterctl.cli.screen import Screen
 from adapterctl.commands.reworking.report import FitReport, ReworkReport, describe_fits
 from adapterctl.text import counted, first_few
 

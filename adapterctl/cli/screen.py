@@ -1,4 +1,4 @@
-"""Text for people. Names from files are never read as markup or escape codes, and never cut short."""
+"""Text for people, and annotations for CI. Names from files are never read as markup, nor cut short."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from adapterctl.text import counted, first_few, human_size
 if TYPE_CHECKING:
     from adapterctl.commands.report import Report, WriteReport
     from adapterctl.errors.findings import Finding
+
 
 Span = tuple[str, str]
 """Text, and its rich style."""
@@ -135,3 +136,30 @@ class Screen:
         for text in (*first_few(details, 8), *(hint or "").split("\n")):
             if text:
                 self.line(f"  {text}", stream=stream)
+
+
+_COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
+
+
+def annotate(findings: Iterable[Finding]) -> None:
+    """The runner reads stderr too, so stdout stays free for `--json`."""
+    for finding in findings if in_github_actions() else ():
+        lines = [
+            finding.headline,
+            *first_few(finding.details),
+            finding.hint,
+            finding.command,
+        ]
+        message = "%0A".join(_escape_text(line) for line in lines if line)
+        where = (
+            f"file={_escape_property(finding.path)},title={_escape_property(f'adapterctl {finding.code}')}"
+        )
+        print(f"::{_COMMANDS[finding.severity]} {where}::{message}", file=sys.stderr)
+
+
+def _escape_text(text: str) -> str:
+    return printable(text).replace("%", "%25")
+
+
+def _escape_property(text: str) -> str:
+    return _escape_text(text).replace(":", "%3A").replace(",", "%2C")
