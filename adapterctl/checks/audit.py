@@ -18,7 +18,7 @@ from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
 from adapterctl.plan.plan import Step
 from adapterctl.quantization import as_computed
-from adapterctl.quantization.decoding import QuantizedWeight
+from adapterctl.quantization.codec import QuantizedWeight
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted

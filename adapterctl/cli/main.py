@@ -14,7 +14,7 @@ from typing import NoReturn
 from adapterctl.cli.app import build_command, command_names
 from adapterctl.cli.session import Terminated, report_usage_error
 from adapterctl.cli.streams import guard_streams
-from adapterctl.execution.distributed.launch import find_launch
+from adapterctl.execution.processes import find_launch
 from adapterctl.execution.signals import commits_are_final
 
 # Modules, headers and plans live until the end, so frequent collections would take time and free nothing.

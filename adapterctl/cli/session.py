@@ -17,8 +17,7 @@ from adapterctl.cli.screen import Screen
 from adapterctl.cli.streams import flush_stdout
 from adapterctl.commands.options import Flag, Options
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
-from adapterctl.execution.distributed.joining import join_group
-from adapterctl.execution.distributed.launch import find_launch, interrupted
+from adapterctl.execution.processes import find_launch, interrupted, join_group
 from adapterctl.execution.progress import report_progress_to
 
 SCHEMA = 1

@@ -13,7 +13,7 @@ from adapterctl.commands.options import Option, Options
 from adapterctl.commands.report import Report
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import keep_log
-from adapterctl.execution.distributed.joining import join_group
+from adapterctl.execution.processes import join_group
 from adapterctl.storage.files import close_thread_files
 
 Arguments = ParamSpec("Arguments")

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from adapterctl.commands.options import WriterOptions, list_input_paths
 from adapterctl.commands.report import WriteReport
-from adapterctl.containers.opening import spell_path
+from adapterctl.containers.sources import spell_path
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination

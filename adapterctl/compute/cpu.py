@@ -10,8 +10,8 @@ from adapterctl.adapters.formulas import Matrix
 from adapterctl.tensors import floats, kernel
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors.floats import Draws, pick_neighbours
 from adapterctl.tensors.ref import TILE, TensorRef
-from adapterctl.tensors.stochastic import Draws, pick_neighbours
 
 
 class Cpu:

@@ -12,8 +12,8 @@ from adapterctl.errors import Code, UnsupportedError
 from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.floats import Draws
 from adapterctl.tensors.ref import TensorRef
-from adapterctl.tensors.stochastic import Draws
 
 
 def require_gpu(name: str) -> None:

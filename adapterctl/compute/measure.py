@@ -11,7 +11,7 @@ from typing import NamedTuple
 from adapterctl.tensors import floats, kernel
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.stochastic import measure_spacing
+from adapterctl.tensors.floats import measure_spacing
 
 Turns = dict[int, Array]
 """For each adapter that updates some values, in order, what they were before its turn."""

@@ -14,12 +14,12 @@ from adapterctl.compute.measure import Measure, Turns
 from adapterctl.compute.statistics import is_finite
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.plan import Merge
-from adapterctl.quantization.encoding import Encoder
+from adapterctl.quantization.codec import Encoder
 from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.floats import Draws, pick_neighbours
 from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes, split_rows
-from adapterctl.tensors.stochastic import Draws, pick_neighbours
 
 # Measuring a tile costs as much as merging it, and one in this many gives the figure to two digits.
 _MEASURED_EVERY = 16

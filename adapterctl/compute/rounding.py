@@ -12,12 +12,12 @@ from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import CERTAIN, MAY_BE_LOST, Measure, Share
 from adapterctl.compute.merging import Tile, as_rows, join_tiles, merge_ranges
 from adapterctl.plan.plan import Merge, Step
-from adapterctl.quantization.encoding import Encoder
+from adapterctl.quantization.codec import Encoder
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.floats import Draws, pick_neighbours, seed_draws
 from adapterctl.tensors.ref import TILE, split_rows
-from adapterctl.tensors.stochastic import Draws, pick_neighbours, seed_draws
 
 _SAMPLE_ELEMENTS = 1 << 14
 _FEWEST_RUNS, _MOST_RUNS = 4, 16

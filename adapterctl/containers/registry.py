@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.container import Container, ShardedContainer
-from adapterctl.containers.gguf.container import Gguf
-from adapterctl.containers.pickled.container import Torch
+from adapterctl.containers.checkpoint import Container, ShardedContainer
+from adapterctl.containers.dcp import Dcp
+from adapterctl.containers.gguf import Gguf
 from adapterctl.containers.safetensors import Safetensors
-from adapterctl.containers.sharded.dcp import Dcp
-from adapterctl.containers.sharded.verl import Verl
-from adapterctl.containers.sharded.zero import Zero
+from adapterctl.containers.torch_files import Torch
+from adapterctl.containers.verl import Verl
+from adapterctl.containers.zero import Zero
 
 CONTAINERS: list[Container] = [Safetensors(), Torch(), Gguf()]
 """A folder that holds its weights in several of these is read in the first."""

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from adapterctl.containers.container import Container, Contents, Slot
+from adapterctl.containers.checkpoint import Container, Contents, Slot
 from adapterctl.errors import Code, InputError, OutputError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile

@@ -18,8 +18,8 @@ from adapterctl.containers.loader_files import (
     is_library_file,
     is_run_file,
 )
-from adapterctl.containers.opening import has_weights
 from adapterctl.containers.registry import list_suffixes
+from adapterctl.containers.sources import has_weights
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX
 

@@ -12,7 +12,7 @@ from adapterctl.adapters.update import Lora
 from adapterctl.architectures.language import gguf as layout
 from adapterctl.architectures.language.gguf import ARCHITECTURES
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.gguf.header import Header
+from adapterctl.containers.gguf_header import Header
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions, is_tied, plain_loras
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import note

@@ -7,23 +7,32 @@ import errno
 import functools
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import Any
 
 from adapterctl.compute.worker import check_device
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import open_checkpoint, spell_path
 from adapterctl.containers.registry import find_by_name
+from adapterctl.containers.sources import open_checkpoint, spell_path
+from adapterctl.dialects.peft.writer import HEADER_CONFIG
 from adapterctl.dialects.registry import is_plain_model
-from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
-from adapterctl.execution.distributed.joining import join_group
-from adapterctl.execution.inputs import find_places, list_stated_bases
-from adapterctl.execution.inventory import is_adapter_weights, is_model_weights, take_inventory
+from adapterctl.errors import AdapterctlError, Code, InputError, OutputError, UsageError
+from adapterctl.execution.inventory import (
+    is_adapter_weights,
+    is_model_weights,
+    open_files,
+    read_leniently,
+    take_inventory,
+)
+from adapterctl.execution.processes import join_group
 from adapterctl.execution.signals import hold_signals
 from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.storage.output import Output, Place, Stage
-from adapterctl.storage.registry import open_output
+from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.registry import find_in_store_of, open_file, open_output
+from adapterctl.storage.store import Output, Place, Stage
+from adapterctl.storage.text import parse_json, read_json_object
 from adapterctl.text import human_size
 
 _PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
@@ -212,3 +221,32 @@ def _writes_adapter(plan: Plan) -> bool:
     if any(map(is_model_weights, names)):
         return False
     return any(map(is_adapter_weights, names)) or not all(map(is_plain_model, plan.inputs[:1]))
+
+
+_BASE_FIELDS = ("base_model_name_or_path", "model")  # peft's and mlx-lm's.
+
+
+def list_stated_bases(checkpoints: Iterable[Checkpoint], config: str | None) -> Iterator[str]:
+    """The bases that adapters' configs name, whether or not the run opens them. `config` is `--config`."""
+    configs: list[Any] = []
+    for checkpoint in checkpoints:
+        if checkpoint.folder:
+            configs.append(read_leniently(checkpoint.folder, ADAPTER_CONFIG))
+        with contextlib.suppress(InputError):
+            configs.append(parse_json(checkpoint.metadata.get(HEADER_CONFIG, "{}"), checkpoint.label))
+    if config is not None:
+        configs.append(read_json_object(open_file(config, ADAPTER_CONFIG)))
+    for values in configs:
+        if isinstance(values, dict):
+            yield from (name for name in map(values.get, _BASE_FIELDS) if isinstance(name, str))
+
+
+def find_places(addresses: Iterable[str], output: str) -> Iterator[Place]:
+    """What lies at these addresses in the store of `output`. A folder comes with the files of its model."""
+    for found in filter(None, (find_in_store_of(output, address) for address in set(addresses))):
+        if found.file:
+            yield from open_files(found.folder, [found.file])
+        else:
+            yield found.folder
+            with contextlib.suppress(OSError):  # A base that is only named need not be readable.
+                yield from open_files(found.folder, take_inventory(found.folder).own)

@@ -86,19 +86,17 @@ def take_inventory(folder: Folder, known: Collection[str] = (), is_part: bool = 
     files, folders = folder.files(), folder.folders()
     recorded = _read_names(folder, RECEIPT, "files")
     parts = _list_parts(folder, folders)
-    others = [name for name in folders if name not in parts and name not in _SUFFIX_IN]
-    has_rivals = any(map(is_component, parts)) or any(_list_under(name, known) for name in others)
-    weights = _list_weights(folder, known, has_rivals)
+    weights = _list_weights(folder, known, parts)
     # Another command may have carried the receipt along. It is the whole list only if it has these weights.
     is_listed = bool(recorded) and weights <= recorded
-    is_saved = not is_listed and bool(weights or parts or is_part)
+    is_saved = not is_listed and any((weights, parts, is_part))
     known = {*known, *recorded}
     own = {*known, *weights, *_LITTER, *(_list_side_files(folder, is_part) if is_saved else ())}
 
     inventory = Inventory(is_model=PIPELINE_INDEX in files or any(map(is_model_weights, files)))
     for name in files:
         # On other file systems, macOS keeps the attributes of `NAME` in `._NAME`.
-        is_own = name.removeprefix("._") in own or name in own or _is_own_report(folder, name)
+        is_own = not own.isdisjoint((name, name.removeprefix("._"))) or _is_own_report(folder, name)
         (inventory.own if is_own else inventory.strangers).append(name)
     for name in folders:
         inside = _list_under(name, own)
@@ -134,9 +132,11 @@ def _identify_weights(path: str) -> str | None:
     return _WEIGHTS.get(_SHARD.sub("", path.rpartition("/")[2]))
 
 
-def _list_weights(folder: Folder, known: Collection[str], has_rivals: bool) -> set[str]:
+def _list_weights(folder: Folder, known: Collection[str], parts: list[str]) -> set[str]:
     """The weight files and indexes of the folder's one model, and the shards that those indexes name."""
     names = [name for name in folder.files() if name in _WEIGHTS]
+    others = [name for name in folder.folders() if name not in parts and name not in _SUFFIX_IN]
+    has_rivals = any(map(is_component, parts)) or any(_list_under(name, known) for name in others)
     if has_rivals or len({_WEIGHTS[name] for name in names}) > 1:  # Only one that is written again is meant.
         again = {_identify_weights(path) for path in known if "/" not in path}
         names = [name for name in names if _WEIGHTS[name] in again]

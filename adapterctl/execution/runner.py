@@ -6,20 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from adapterctl.compute.measure import Measure
-from adapterctl.containers.pickled.zip_members import verify_archive
+from adapterctl.containers.torch_files import verify_archive
 from adapterctl.errors import UsageError
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.distributed.group import Group
-from adapterctl.execution.distributed.joining import join_group
-from adapterctl.execution.distributed.writing import follow_writing, lead_writing, require_same_work
-from adapterctl.execution.layout import Layout, lay_out
+from adapterctl.execution.processes import Group, join_group
 from adapterctl.execution.progress import track_progress
 from adapterctl.execution.signals import hold_signals, pass_point_of_no_return
+from adapterctl.execution.tasks import Layout, lay_out
+from adapterctl.execution.workers import follow_writing, lead_writing, require_same_work
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.plan import Plan, Step
 from adapterctl.plan.receipt import record_files
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.output import Stage
+from adapterctl.storage.store import Stage
 
 
 @dataclass

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -24,14 +25,8 @@ def pass_point_of_no_return() -> None:
 @contextlib.contextmanager
 def hold_signals() -> Iterator[None]:
     """Let a commit or a clean-up finish before SIGINT or SIGTERM takes effect."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
     received: list[int] = []
-    numbers = [number for number in STOP_SIGNALS if signal.getsignal(number) is not None]
-    handlers = {
-        number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers
-    }
+    handlers = divert_signals(lambda number, _: received.append(number))
     try:
         yield
     finally:
@@ -39,3 +34,10 @@ def hold_signals() -> Iterator[None]:
             signal.signal(number, handler)
         if received:
             signal.raise_signal(received[0])
+
+
+def divert_signals(handler: Callable[[int, Any], None]) -> dict[signal.Signals, Any]:
+    """Send SIGINT and SIGTERM to `handler` if this thread can, and return the handlers that they had."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in STOP_SIGNALS if on_main_thread and signal.getsignal(number) is not None]
+    return {number: signal.signal(number, handler) for number in numbers}

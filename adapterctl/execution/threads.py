@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from adapterctl.compute.cpu import limit_blas_threads
+from adapterctl.execution.progress import track_progress
 from adapterctl.storage.files import close_thread_files
 
 Item = TypeVar("Item")
@@ -85,3 +86,21 @@ def run_on_threads(
                 done.wait()
     if failures:
         raise failures[0]
+
+
+def map_with_progress(
+    description: str,
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    sizes: Sequence[int],
+    jobs: int | None,
+) -> list[Result]:
+    """`sizes` are the bytes that each item counts for."""
+
+    def work_and_advance(place: int) -> Result:
+        result = work(items[place])
+        progress.advance(sizes[place])
+        return result
+
+    with track_progress(description, sum(sizes)) as progress:
+        return parallel_map(work_and_advance, range(len(items)), jobs)

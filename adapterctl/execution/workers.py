@@ -1,22 +1,30 @@
-"""Running one process's share of the tasks."""
+"""The processes and threads that write one stage, each its share of the tasks."""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
+import os
+import platform
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.worker import Worker
-from adapterctl.execution.batches import Batch, find_batch
+from adapterctl.errors import Code, InputError
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.layout import Task
+from adapterctl.execution.processes import Group
 from adapterctl.execution.progress import Progress
-from adapterctl.execution.threads import run_on_threads
+from adapterctl.execution.tasks import Batch, Layout, Seat, Task, divide_tasks, find_batch
+from adapterctl.execution.threads import choose_job_count, run_on_threads
 from adapterctl.plan.plan import Step
-from adapterctl.storage.output import Writer
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.store import Stage, Writer
 from adapterctl.tensors.ref import Span
 
 
@@ -76,3 +84,112 @@ def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, st
     else:
         writer.write(task.file, task.offsets[0], task.work)
     progress.advance(task.size)
+
+
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_PROGRESS_SECONDS = 0.25
+_SMALL_TASK_BYTES = 1 << 16
+_FEWEST_NETWORK_JOBS = 6
+
+
+def require_same_work(group: Group, layout: Layout, inputs: Sequence[InputFile]) -> None:
+    """Processes read their own copies of the inputs, and a mix of two versions would go unnoticed."""
+
+    def describe_work() -> object:
+        digest = hashlib.sha256()
+        for _, offsets, work, size in layout.tasks:
+            digest.update(work if isinstance(work, bytes) else repr((offsets, size)).encode())
+        return digest.digest(), sorted(map(_hash_samples, inputs))
+
+    if (dissenters := group.find_dissenters(describe_work)) and group.is_first:
+        raise InputError(
+            "some processes read other inputs than process 0 does",
+            code=Code.RANKS_DISAGREE,
+            details=[f"process {index}" for index in dissenters],
+            hint="Give every process the same arguments, and the same files at those paths.",
+        )
+
+
+def lead_writing(
+    group: Group, layout: Layout, stage: Stage, destination: Destination, progress: Progress
+) -> dict[str, Measure]:
+    """The first process's part, once the stage's files exist. Returns the measures of all processes."""
+
+    def write(name: str, offset: int, data: bytes) -> None:
+        with contextlib.closing(stage.open_writer()) as writer:
+            writer.write(name, offset, data)
+
+    with group.serve(write=write, advance=progress.advance):
+        group.tell_others(stage.invite)
+        own, _ = _write_share(group, layout, stage, destination, progress)
+        return {name: measure for measures in group.gather(own) for name, measure in measures.items()}
+
+
+def follow_writing(group: Group, layout: Layout, destination: Destination) -> dict[str, Measure]:
+    """The part of every other process. The first is waiting to gather the measures that this returns."""
+    stage = destination.target.join_stage(group.broadcast(""))
+    measures, names = _write_share(group, layout, stage, destination, _RemoteProgress(group))
+    if stage:
+        stage.flush(names)
+    return measures
+
+
+def _write_share(
+    group: Group, layout: Layout, stage: Stage | None, destination: Destination, progress: Progress
+) -> tuple[dict[str, Measure], set[str]]:
+    """Returns the measures, and the names of the files that this process wrote to."""
+    seat = Seat(_identify_machine(), sees_stage=stage is not None, uploads=bool(stage and stage.is_remote))
+    seats = group.exchange(seat)
+    shares = divide_tasks(layout.tasks, seats)
+    neighbours = sum(other.machine == seat.machine for other in seats)  # They share its cores.
+    jobs = destination.jobs or _count_useful_jobs(layout, neighbours, seat.uploads)
+    destination = replace(destination, jobs=jobs)
+    open_writer = stage.open_writer if stage else lambda: _RemoteWriter(group)
+    measures = run_share(shares, group.index, open_writer, destination, progress)
+    return measures, {task.file for task in shares[group.index]}
+
+
+def _count_useful_jobs(layout: Layout, neighbours: int, uploads: bool) -> int:
+    """Over a network, threads hide the waits.
+
+    Otherwise, threads that pass the interpreter back and forth for each small task are slower than one alone.
+    """
+    first = next((task.work for task in layout.tasks if isinstance(task.work, Step)), None)
+    if uploads or (first and not all(file.path for file in first.source.files())):
+        return max(_FEWEST_NETWORK_JOBS, choose_job_count(neighbours))
+    if first and layout.total_size < _SMALL_TASK_BYTES * len(layout.tasks):
+        return 1
+    return choose_job_count(neighbours)
+
+
+class _RemoteWriter(Writer):
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
+        self._group.call(0, "write", name, offset, bytes(data))
+
+
+class _RemoteProgress(Progress):
+    def __init__(self, group: Group) -> None:
+        self._group, self._lock = group, threading.Lock()
+        self._unsent, self._sent_at = 0, time.monotonic()
+
+    def advance(self, byte_count: int) -> None:
+        with self._lock:
+            self._unsent += byte_count
+            if time.monotonic() - self._sent_at >= _PROGRESS_SECONDS:
+                self._group.call(0, "advance", self._unsent)
+                self._unsent, self._sent_at = 0, time.monotonic()
+
+
+def _identify_machine() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id")  # Host names alone are not always unique.
+    return platform.node() + (boot.read_text() if os.access(boot, os.R_OK) else "")
+
+
+def _hash_samples(file: InputFile) -> bytes:
+    digest = hashlib.sha256(str(file.size).encode())
+    for offset in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
+        digest.update(file.read(offset, _SAMPLE_BYTES))
+    return digest.digest()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import peft
@@ -14,9 +16,16 @@ from adapterctl.adapters.names import PEFT_PREFIX
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.prompts import TABLE
 from adapterctl.dialects.peft.writer import WEIGHTS_NAME
-from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
-from adapterctl.integrations.gather import gathered
+from adapterctl.errors import Code, InputError, OutputError, UnsupportedError, UsageError
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.runner import execute
+from adapterctl.integrations.tensors import (
+    gather_for_writing,
+    gathered,
+    is_partitioned,
+)
 from adapterctl.integrations.wrappers import make_plain_view, state, unwrap
+from adapterctl.plan.plan import Plan
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import encode_json
 from adapterctl.tensors.ref import TensorRef
@@ -121,3 +130,28 @@ def collect_resumable_tensors(model: torch.nn.Module, name: str) -> dict[str, to
 
 def make_peft_files(tensors: dict[str, TensorRef], values: dict[str, Any]) -> Spelled:
     return Spelled(WEIGHTS_NAME, tensors, side_files={ADAPTER_CONFIG: encode_json(values)})
+
+
+def write_folder(destination: Destination, adapters: Mapping[str, Spelled]) -> None:
+    """`adapters` are by their places in the folder: empty, or ending in `/`."""
+    plan = Plan([])
+    for folder, files in adapters.items():
+        plan.add_adapter(files, folder=folder)
+    try:
+        execute(plan, destination)
+    except OutputError as error:
+        error.hint = error.hint and error.hint.replace("--force", "force=True")
+        raise
+
+
+def replace_file(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Write one safetensors file into a folder that another library is saving to."""
+    if partitioned := [name for name, tensor in tensors.items() if is_partitioned(tensor)]:
+        raise UsageError(
+            f"{path} cannot be written by one process, because ZeRO-3 has partitioned its tensors",
+            details=partitioned,
+            hint="Pass the gathered state_dict, or call live.save_lora_llm in every process.",
+        )
+    plan = Plan([])
+    plan.add_adapter(Spelled(os.path.basename(path), gather_for_writing(tensors, writes=True)))
+    execute(plan, Destination(path, force=True))

@@ -9,15 +9,20 @@ import peft
 import torch
 
 from adapterctl.adapters.names import is_under
-from adapterctl.containers.opening import Source
+from adapterctl.containers.sources import Source
 from adapterctl.dialects.chatglm import ENCODER
 from adapterctl.dialects.peft.prompts import TABLE, Prompt
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.integrations.adapters import add_layers, collect_adapter_tensors
-from adapterctl.integrations.gather import gathered, is_partitioned
-from adapterctl.integrations.loading import Loading, load_config, load_for_task, load_model, load_tokenizer
-from adapterctl.integrations.tensors import ReadOnDemand
-from adapterctl.integrations.training.assigning import require_fit, require_writable, set_values
+from adapterctl.integrations.pretrained import Loading, load_config, load_for_task, load_model, load_tokenizer
+from adapterctl.integrations.tensors import (
+    ReadOnDemand,
+    gathered,
+    is_partitioned,
+    require_fit,
+    require_writable,
+    set_values,
+)
 from adapterctl.tensors.ref import TensorRef
 
 # peft saves an encoder's output and not the encoder, so each method comes back as the table that it made.

@@ -4,8 +4,7 @@ Every function takes a model as training holds it: plain, in DDP, compiled, or p
 With a partitioned model all processes must make the call. What does not match raises an `AdapterctlError`.
 """
 
-from adapterctl.live.hooks import AdapterHooks, register_adapter_hooks
-from adapterctl.live.loading import (
+from adapterctl.live.loaders import (
     Loaded,
     LoadOptions,
     load_base,
@@ -15,11 +14,13 @@ from adapterctl.live.loading import (
 )
 from adapterctl.live.lora_llm import load_lora_llm, prepare_lora_llm, save_lora_llm
 from adapterctl.live.state import (
+    AdapterHooks,
     adapter_state_dict,
     base_named_buffers,
     base_named_parameters,
     base_state_dict,
     load_base_state_dict,
+    register_adapter_hooks,
     unwrap,
 )
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
     from torch.nn import Module
 
-    from adapterctl.integrations.training.restoring import Stored
+    from adapterctl.integrations.restoration import Stored
 
 _NAME = "default"
 
@@ -40,7 +40,7 @@ def prepare_lora_llm(
 
     Its `save_pretrained` and `load_adapter` include `vit.safetensors`, so Trainer keeps the tower.
     """
-    from adapterctl.integrations.training.multimodal import add_language_lora, unwrap_base
+    from adapterctl.integrations.multimodal import add_language_lora, unwrap_base
 
     prepared = add_language_lora(
         unwrap_base(model), config, list_names(vision_prefixes), list_names(aligner_prefixes)
@@ -56,8 +56,7 @@ def save_lora_llm(model: Module, output: str | os.PathLike[str], *, force: bool 
     Process 0 writes it, whole or not at all. `force` replaces an earlier save, but never a folder that holds
     optimizer state.
     """
-    from adapterctl.integrations import adapters
-    from adapterctl.integrations.training import multimodal, saving
+    from adapterctl.integrations import adapters, multimodal, tensors
 
     destination = Destination(output, force)
     name = adapters.chosen_name(model, None)
@@ -68,17 +67,17 @@ def save_lora_llm(model: Module, output: str | os.PathLike[str], *, force: bool 
             code=Code.NO_TOWER,
             hint="Make the model with prepare_lora_llm, or save it with peft.",
         )
-    writes = saving.is_first_process()
+    writes = tensors.is_first_process()
     files = adapters.make_peft_files(
-        saving.gather_for_writing(adapters.collect_resumable_tensors(model, name), writes),
+        tensors.gather_for_writing(adapters.collect_resumable_tensors(model, name), writes),
         adapters.export_config(model, name),
     )
-    files.companions[VIT_NAME] = saving.gather_for_writing(
+    files.companions[VIT_NAME] = tensors.gather_for_writing(
         {PEFT_PREFIX + n: t for n, t in whole.items()}, writes
     )
-    with saving.keep_in_step([model]):
+    with tensors.keep_in_step([model]):
         if writes:
-            saving.write_folder(destination, {"": files})
+            adapters.write_folder(destination, {"": files})
 
 
 @operation
@@ -88,10 +87,9 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
     A prepared model, wrapped or not, is loaded in place and returned; DeepSpeed's float32 master weights are
     set too. A plain base gets the adapter of the saved config, and the result is as from `prepare_lora_llm`.
     """
-    from adapterctl.integrations import adapters
-    from adapterctl.integrations.training import multimodal, restoring, saving
+    from adapterctl.integrations import adapters, multimodal, restoration, tensors
 
-    with saving.keep_in_step([model]):
+    with tensors.keep_in_step([model]):
         name = adapters.chosen_name(model, None) if adapters.configs(model) else None
         stored = _open_with_tower(model, source, revision, name)
     if name is None:
@@ -100,8 +98,8 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
             multimodal.unwrap_base(model), name, stored.config.values, stored.label, True
         )
         _keep_tower_in_checkpoints(model)
-    with saving.keep_in_step([model]):
-        load = restoring.prepare_restoration(
+    with tensors.keep_in_step([model]):
+        load = restoration.prepare_restoration(
             model, name, stored, also=multimodal.list_trained_whole(model, name)
         )
         whole = stored.beside.intersection(load.in_base)
@@ -114,7 +112,7 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
 def _open_with_tower(
     model: Module, source: str | os.PathLike[str], revision: str | None, name: str | None
 ) -> Stored:
-    from adapterctl.integrations.training.restoring import read_stored
+    from adapterctl.integrations.restoration import read_stored
 
     stored = read_stored(model, open_adapter(source, ReadOptions(), revision), name)
     if not stored.beside:
@@ -133,28 +131,28 @@ def _keep_tower_in_checkpoints(model: PeftModel) -> None:
 
 
 def _save_pretrained(model: PeftModel, save_directory: str, *args: Any, **kwargs: Any) -> None:
-    from adapterctl.integrations.training import multimodal, saving
+    from adapterctl.integrations import adapters, multimodal
 
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
     if _NAME not in (kwargs.get("selected_adapters") or model.peft_config):
         return
     tower = multimodal.collect_tower_state(model, _NAME, kwargs.get("state_dict"))
     if tower and kwargs.get("is_main_process", True):
-        tensors = {PEFT_PREFIX + name: tensor for name, tensor in tower.items()}
-        saving.replace_file(os.path.join(save_directory, VIT_NAME), tensors)
+        named = {PEFT_PREFIX + name: tensor for name, tensor in tower.items()}
+        adapters.replace_file(os.path.join(save_directory, VIT_NAME), named)
 
 
 @operation
 def _load_adapter(model: PeftModel, model_id: str, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
     """Unlike `load_lora_llm`, it leaves frozen what the script has frozen, as the saved optimizer expects."""
-    from adapterctl.integrations.training import multimodal, restoring
+    from adapterctl.integrations import multimodal, restoration
 
     load = functools.partial(type(model).load_adapter, model, model_id, adapter_name, *args, **kwargs)
     if adapter_name != _NAME or _NAME not in model.peft_config:
         return load()
     source = os.path.join(model_id, kwargs["subfolder"]) if kwargs.get("subfolder") else model_id
     stored = _open_with_tower(model, source, kwargs.get("revision"), _NAME)
-    tower = restoring.prepare_restoration(
+    tower = restoration.prepare_restoration(
         model, _NAME, stored, also=multimodal.list_trained_whole(model, _NAME)
     )
     result = load()

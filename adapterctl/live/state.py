@@ -1,13 +1,15 @@
-"""A model without its wrappers, and the state of its adapters and its base."""
+"""A model without its wrappers, and the state of its adapters and its base, also in checkpoints."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
+from adapterctl.commands.options import list_names
 from adapterctl.errors import UsageError
 
 if TYPE_CHECKING:
+    from accelerate import Accelerator
     from torch import Tensor
     from torch.nn import Module, Parameter
 
@@ -35,8 +37,7 @@ def adapter_state_dict(
     defaults to the adapter's config. With `rank0_only`, other processes take part and get an empty dict.
     """
     from adapterctl.integrations.adapters import chosen_name, collect_adapter_tensors
-    from adapterctl.integrations.gather import whole_copies
-    from adapterctl.integrations.training.saving import is_first_process
+    from adapterctl.integrations.tensors import is_first_process, whole_copies
 
     if bias not in (None, "none", "all", "lora_only"):
         raise UsageError(f"bias={bias!r} is not known", hint="Use 'none', 'all' or 'lora_only'.")
@@ -64,7 +65,7 @@ def base_state_dict(model: Module, *, rank0_only: bool = False) -> dict[str, Ten
     As in torch, the values share memory with the model, but partitioned ones are whole copies on the CPU.
     With `rank0_only`, other processes take part and get an empty dict.
     """
-    from adapterctl.integrations.training.saving import gather_whole, is_first_process
+    from adapterctl.integrations.tensors import gather_whole, is_first_process
     from adapterctl.integrations.wrappers import require_unmerged, state
 
     require_unmerged(model)
@@ -78,6 +79,37 @@ def load_base_state_dict(model: Module, state_dict: Mapping[str, Tensor], *, ass
     `assign` takes the given tensors in place of copying from them, as in torch, and keeps ties. Tensors that
     DeepSpeed manages cannot be replaced, so they are always copied.
     """
-    from adapterctl.integrations.training.assigning import load_base_state
+    from adapterctl.integrations.tensors import load_base_state
 
     load_base_state(model, state_dict, assign)
+
+
+class AdapterHooks:
+    """What `register_adapter_hooks` returns."""
+
+    def __init__(self, undo: Sequence[Callable[[], object]]) -> None:
+        self._undo = list(undo)
+
+    def remove(self) -> None:
+        """Have the accelerator save and load whole models again."""
+        while self._undo:
+            self._undo.pop()()
+
+
+def register_adapter_hooks(
+    accelerator: Accelerator,
+    models: Module | Mapping[str, Module],
+    *,
+    adapter_names: Sequence[str] | None = None,
+    layout: Literal["peft", "diffusers"] = "peft",
+) -> AdapterHooks:
+    """Make `save_state` and `load_state` keep each adapter in a subfolder of its name, and no whole model.
+
+    `models` is one model, or a pipeline's by component, as in `{"unet": …, "text_encoder": …}`. Saving or
+    loading raises if the accelerator has prepared any other. `adapter_names` defaults to all adapters.
+    Under fp16, trainable parameters are raised to float32, so call this before `accelerator.prepare`.
+    """
+    from adapterctl.integrations.checkpoints import Checkpoints
+
+    names = None if adapter_names is None else list_names(adapter_names)
+    return AdapterHooks(Checkpoints(accelerator, models, names, layout).register())

@@ -14,7 +14,7 @@ from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.architectures.language import gguf
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Located, Source, has_weights, locate, open_in
+from adapterctl.containers.sources import Located, Source, has_weights, locate, open_in
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError
 from adapterctl.models.networks import Network, find_networks
 from adapterctl.quantization import decode_base

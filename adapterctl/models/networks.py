@@ -19,11 +19,11 @@ from adapterctl.architectures.diffusion.registry import TEXT_ENCODERS, is_denois
 from adapterctl.architectures.diffusion.rules import find_owner, flatten
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.quantization.codecs.fp8 import FILE_SCALES
 
 _DENOISER_ROOTS = (f"model.{NATIVE}.", f"{NATIVE}.")
 _RARE_ROOTS = ("net.", "model.model.")  # Other kinds of model have these too.
 _COMFY_ENCODER = re.compile(r"text_encoders\.(\w+)\.transformer\.")
-_SCALES = (".scale_weight", ".scale_input", ".weight_scale", ".input_scale", ".comfy_quant")
 _CERTAIN_SHARE = 0.9
 
 
@@ -76,7 +76,7 @@ def find_networks(part: Part, folder_name: str) -> list[Network]:
     checkpoint = part.checkpoint
     config = part.config if checkpoint.owns_folder else {}
     class_name = str(config.get("_class_name") or config.get("architectures") or "")
-    modules = {find_owner(name) for name in checkpoint.tensors if not name.endswith(_SCALES)}
+    modules = {find_owner(name) for name in checkpoint.tensors if not name.endswith(FILE_SCALES)}
     own_place = folder_name if is_component(folder_name) and config else ""
     models = []
     for root, component in (_find_roots(modules) or {"": own_place}).items():

@@ -12,9 +12,9 @@ from adapterctl.architectures.language.conversions import Assembled, Run, pair_a
 from adapterctl.architectures.language.gguf import EMBEDDING, HEAD, Origin, can_have_head, interleave_pairs
 from adapterctl.architectures.part import Part
 from adapterctl.binding.placement import Placement, can_scatter, scatter_update
-from adapterctl.containers.container import Slot
-from adapterctl.containers.gguf.container import count_values
-from adapterctl.containers.gguf.header import Header
+from adapterctl.containers.checkpoint import Slot
+from adapterctl.containers.gguf import count_values
+from adapterctl.containers.gguf_header import Header
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.plan.merged_model import MergedPart

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from adapterctl.containers.gguf.header import FLOAT32, INT32, STRING, Entry, Header, make_array, make_entry
+from adapterctl.containers.gguf_header import FLOAT32, INT32, STRING, Entry, Header, make_array, make_entry
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn
 from adapterctl.plan.tokenizer import END_ID, Tokenizer

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
-from adapterctl.containers.gguf.header import SPLIT_ENTRIES, Entry
+from adapterctl.containers.gguf_header import SPLIT_ENTRIES, Entry
 from adapterctl.errors import UsageError
 from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.plan import Content, Plan, Step, TensorFile, copy_step

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.gguf.header import Entry, make_entry
+from adapterctl.containers.gguf_header import Entry, make_entry
 from adapterctl.containers.loader_files import LICENCE_FILE
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from adapterctl.architectures.language.family import has_known_loader
-from adapterctl.containers.gguf.header import STRING, Entry, make_entry
+from adapterctl.containers.gguf_header import STRING, Entry, make_entry
 from adapterctl.containers.loader_files import RUN_FIELD, is_library_file
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note

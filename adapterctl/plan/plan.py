@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from adapterctl.binding.placement import Placement
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.container import Slot as Slot
+from adapterctl.containers.checkpoint import Slot as Slot
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.errors import UsageError
-from adapterctl.quantization.encoding import Encoder
+from adapterctl.quantization.codec import Encoder
 from adapterctl.storage.files import InputFile
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType

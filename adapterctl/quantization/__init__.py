@@ -12,16 +12,13 @@ from adapterctl.architectures.language.gguf import require_known
 from adapterctl.architectures.part import Part
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
-from adapterctl.quantization.decoding import Decoding, QuantizedWeight
+from adapterctl.quantization.codec import Decoding, QuantizedWeight
 from adapterctl.quantization.registry import CODECS, list_settings_files
 from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted
 
 _ENTRIES = ("quantization_config", "compression_config")
-_SCALE_NAME = re.compile(
-    r"(^|\.)(weight_(scale(_inv|_2)?|global_scale|zero_point|packed)|SCB|qweight|qzeros|g_idx|W_q"
-    r"|weight\.(\w*absmax|\w*quant_map|quant_state\.\w+))$|_proj_scale_inv$"
-)
+_HQQ_TENSOR = r"(^|\.)W_q"  # No codec decodes it.
 
 
 def decode_base(base: Part) -> Part:
@@ -48,6 +45,12 @@ def decode_base(base: Part) -> Part:
     return replace(base, config=_remove_settings(base.config), tensors=tensors)
 
 
+def is_codec_tensor(name: str) -> bool:
+    """Whether the name is that of a quantized format's scales or packed weights, and so of no parameter."""
+    patterns = filter(None, (_HQQ_TENSOR, *(codec.own_tensors for codec in CODECS)))
+    return re.search(f"(?:{'|'.join(patterns)})$", name) is not None
+
+
 def as_computed(tensor: TensorRef) -> TensorRef:
     """`tensor`, in the precision that its library computes with if it is a decoded weight."""
     return tensor.computed if isinstance(tensor, QuantizedWeight) else tensor
@@ -68,7 +71,7 @@ def _read_settings(base: Part) -> tuple[str | None, dict[str, Any]]:
         for settings in filter(None, map(config.get, _ENTRIES)):
             if not isinstance(settings, dict):
                 return "an unnamed method", {}
-            marked = (codec.method for codec in CODECS if codec.marker_key in settings)
+            marked = (codec.method for codec in CODECS if settings.keys() & codec.marker_keys)
             method = settings.get("quant_method") or next(marked, "an unnamed method")
             return str(method).strip().lower(), settings
     for codec in CODECS:
@@ -83,7 +86,7 @@ def _read_settings(base: Part) -> tuple[str | None, dict[str, Any]]:
 
 def _is_quantized(name: str, tensor: TensorRef) -> bool:
     dtype, last = tensor.dtype, name.rpartition(".")[2]
-    if _SCALE_NAME.search(name) or (dtype.name.startswith("float") and not dtype.is_float):
+    if is_codec_tensor(name) or (dtype.name.startswith("float") and not dtype.is_float):
         return True
     # Position ids and attention masks are integers too.
     narrow = dtype.code in ("I8", "U8") and len(tensor.shape) > 1 and not re.search("bias|mask", last)

@@ -1,14 +1,26 @@
-"""A quantized format: how it is recognised, decoded and encoded, and what it puts in a config."""
+"""What a quantized format provides: how it is recognised, decoded and encoded."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
+from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
-from adapterctl.quantization.decoding import Decoding
-from adapterctl.quantization.encoding import Encoder
+from adapterctl.containers.checkpoint import Slot, find_main_dtype
+from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.errors.findings import note
+from adapterctl.quantization.views import Flipped
+from adapterctl.tensors import views
+from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.dtypes import BF16, BY_NAME, F16, F32, DType
+from adapterctl.tensors.floats import Draws, read_floats, round_to
+from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef, View
+from adapterctl.tensors.views import RowsOf, cast
+from adapterctl.text import counted
 
 Settings = dict[str, Any]
 
@@ -19,8 +31,10 @@ class Codec:
     """The `quant_method` in a config. If several codecs share one, each decodes the tensors that it knows."""
     decode: Callable[[Decoding], None]
     encoders: tuple[Encoder, ...] = ()
-    marker_key: str | None = None
-    """A setting that gives the format away where the config names no method."""
+    own_tensors: str | None = None
+    """A pattern for the ends of the names that only its scales and packed weights have."""
+    marker_keys: tuple[str, ...] = ()
+    """The settings that give the format away where the config names no method."""
     find_settings: Callable[[Part], Settings | None] = lambda base: None
     """For a model whose config has no `quantization_config`."""
     settings_file: str | None = None
@@ -29,3 +43,212 @@ class Codec:
     """Whether its tensors can be decoded with no config at all."""
     plain_values: Mapping[str, Any] = field(default_factory=dict)
     """Config fields of its own, with the values that they have in a floating-point model."""
+
+
+FLOATS = (BF16, F16, F32)
+
+_ACTIVATION_SCALE = re.compile(
+    r"[._]activation_scale$|\.(qscale_act|scale_input|input_scale_ub|(input|output)_(global_scale|scale|zero_point)"
+    r"|([qkv]|kv)_(scale|zero_point))$"
+)
+
+
+class QuantizedWeight(View):
+    """A decoded weight, in the type of the model's other weights."""
+
+    def __init__(
+        self, format: str, computed: TensorRef, dtype: DType, error: TensorRef | None = None
+    ) -> None:
+        super().__init__(dtype, computed.shape, computed)
+        self.format = format
+        self.computed = computed
+        """The same values in the precision that the format's library computes with. Updates go onto these."""
+        self.error = error
+        """How far each value is from the original's, or is expected to be, where that can be told."""
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        views.cast(self.computed, self.dtype).read_into(buffer, offset)
+
+
+class Decoding:
+    def __init__(self, base: Part, method: str, settings: dict[str, Any]) -> None:
+        self.base, self.method, self.settings = base, method, settings
+        self.unclaimed = dict(base.tensors)
+        self.weights: dict[str, tuple[str, str, TensorRef, TensorRef | None]] = {}
+        """By the name of the packed tensor: the weight's name, format, values and expected error."""
+        self.dtype: DType | None = None
+        """The type of the decoded weights, where the format decides it and not the config."""
+
+    def setting(self, *keys: str, default: str) -> str:
+        """The first of `keys` that is set, in lower case."""
+        return str(next(filter(None, map(self.settings.get, keys)), default)).strip().lower()
+
+    def stems(self, ending: str) -> list[str]:
+        return [name.removesuffix(ending) for name in self.unclaimed if name.endswith(ending)]
+
+    def take(
+        self, name: str, dtypes: Collection[DType], shape: Shape | None = None, axes: Collection[int] = ()
+    ) -> TensorRef:
+        """Claim a tensor that must be there. One with `shape`'s number of elements may be flat."""
+        tensor = self.unclaimed.pop(name, None)
+        if tensor is None:
+            raise self.damaged(name, "is missing")
+        if tensor.dtype not in dtypes:
+            raise self.damaged(name, f"is {tensor.dtype.name}, not {' or '.join(d.name for d in dtypes)}")
+        if not tensor.numel or (axes and len(tensor.shape) not in axes):
+            raise self.damaged(name, f"has the shape {list(tensor.shape)}")
+        if shape is None:
+            return tensor
+        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+            raise self.damaged(name, f"has the shape {list(tensor.shape)}, not {list(shape)}")
+        return views.reshape(tensor, shape)
+
+    def take_any(self, name: str, dtypes: Collection[DType], shape: Shape | None = None) -> TensorRef | None:
+        return self.take(name, dtypes, shape) if name in self.unclaimed else None
+
+    def put(
+        self, packed: str, name: str, format: str, values: TensorRef, error: TensorRef | None = None
+    ) -> None:
+        """Have `values` stand, as `name`, where the tensor `packed` stood."""
+        if name in self.unclaimed:
+            raise self.damaged(name, f"is stored beside its packed form {packed}")
+        self.weights[packed] = name, format, values, error
+
+    def as_stored(self, module: str, weight: TensorRef) -> TensorRef:
+        """[out, in] as the float model stores it: quantizers turn a Conv1D into a Linear."""
+        return Flipped(weight) if len(weight.shape) == 2 and self.base.is_conv1d(module) else weight
+
+    def drop_activation_scales(self) -> None:
+        names = [name for name in self.unclaimed if _ACTIVATION_SCALE.search(name)]
+        for name in names:
+            del self.unclaimed[name]
+        if names:
+            note(
+                Code.DECODED,
+                f"decoding leaves out {counted(len(names), 'scale')} for activations, which a "
+                "floating-point model does not use",
+            )
+
+    def result(self) -> dict[str, TensorRef]:
+        """All tensors, in the order of the files."""
+        if not self.weights:
+            return self.unclaimed
+        stated = (c.get(key) for c in text_configs(self.base.config) for key in ("dtype", "torch_dtype"))
+        known = [dtype for name in stated if (dtype := parse_float_type(name))]
+        dtype = self.dtype or (known[0] if known else find_main_dtype(self.unclaimed.values()) or BF16)
+        tensors: dict[str, TensorRef] = {}
+        for name in self.base.tensors:
+            if name in self.weights:
+                new_name, format, values, error = self.weights[name]
+                tensors[new_name] = QuantizedWeight(format, values, dtype, error)
+            elif name in self.unclaimed:
+                tensors[name] = self.unclaimed[name]
+        return tensors
+
+    def damaged(self, name: str, cause: str) -> InputError:
+        return InputError(
+            f"{self.base.label}: {name} {cause}, so its {self.method} weight cannot be decoded",
+            code=Code.BAD_QUANTIZATION,
+            hint="Get the model again, or pass the floating-point model with --base.",
+        )
+
+    def unsupported(self, cause: str, details: Iterable[str] = ()) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.base.label} {cause}",
+            code=Code.QUANTIZED_BASE,
+            details=details,
+            hint="Pass the floating-point model that it was made from with --base.",
+        )
+
+
+def parse_float_type(name: Any) -> DType | None:
+    dtype = BY_NAME.get(str(name).strip().lower().removeprefix("torch."))
+    return dtype if dtype in FLOATS else None
+
+
+class Encoded(NamedTuple):
+    codes: Array
+    scales: Array
+    restore: Callable[[], Array]
+    """The float32 rows that they stand for."""
+
+    def same_as(self, other: Encoded) -> bool:
+        return np.array_equal(self.codes, other.codes) and np.array_equal(self.scales, other.scales)
+
+
+@dataclass(frozen=True)
+class Encoder(ABC):
+    """Turns [out, in] weights into codes and scales, by the same operations as the format's own library."""
+
+    name: str
+    block: int = 1
+    is_for_output: bool = True
+    """Whether `--quantize` offers it."""
+    is_for_training: bool = True
+    """Whether `--as-quantized` offers it."""
+    weight_type: DType = F32
+    """The type of the model's weights, to which some decoders round their levels."""
+    takes_experts: ClassVar[bool] = False
+    takes_conv1d: ClassVar[bool] = True
+    claimed_endings: ClassVar[tuple[str, ...]] = ()
+    """The loader takes a tensor whose stored name ends so for a weight's scale."""
+    rounds_first_to: ClassVar[DType | None] = None
+    """The type to which the library rounds a weight before it quantizes it."""
+    restores_to: ClassVar[DType | None] = None
+    """The type in which the library computes with the weight, if that is not the weight's own."""
+
+    @property
+    def takes_draws(self) -> bool:
+        """False where another program chooses the codes."""
+        return True
+
+    def adapt_to(self, shapes: Sequence[Shape]) -> Encoder:
+        """The encoder whose block suits a model with these weights."""
+        return self
+
+    def fits(self, shape: Shape) -> bool:
+        return True
+
+    def count_block_rows(self, columns: int) -> int:
+        """A band of rows can be encoded alone if it starts at a multiple of this."""
+        return self.block
+
+    @abstractmethod
+    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
+        """With `draws`, the scaled values first go through `pick_levels`, with the decoder's levels."""
+
+    @abstractmethod
+    def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
+        """The tensors that stand for one weight: its codes, its scales, and then any constants."""
+
+    def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:
+        """The model's `quantization_config`. `skipped` names the modules that stay in floating point."""
+        return {}
+
+
+def make_constant(name: str, dtype: DType, shape: Shape, data: bytes) -> Slot:
+    return Slot(name, dtype, shape, MemoryTensor(dtype, shape, data))
+
+
+def invert_safely(largest: Array) -> Array:
+    return np.asarray(1 / np.maximum(largest, np.float32(1e-30)))
+
+
+def quantize_and_restore(weight: TensorRef, encoder: Encoder, is_conv1d: bool) -> TensorRef:
+    linear = Flipped(weight) if is_conv1d else weight
+
+    def restore_rows(start: int, stop: int) -> Array:
+        unit = encoder.count_block_rows(linear.columns)
+        first = start - start % unit
+        values = read_floats(linear, first, min(stop + -stop % unit, linear.rows))
+        if dtype := encoder.rounds_first_to:
+            values = round_to(values, dtype)
+        with np.errstate(all="ignore"):
+            return encoder.encode(values).restore()[start - first : stop - first]
+
+    restored = cast(RowsOf(restore_rows, F32, linear.shape, linear), encoder.restores_to or weight.dtype)
+    restored = Flipped(restored) if is_conv1d else restored
+    error = RowsOf(
+        lambda *rows: read_floats(restored, *rows) - read_floats(weight, *rows), F32, weight.shape, weight
+    )
+    return QuantizedWeight(encoder.name, restored, weight.dtype, error)

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-from adapterctl.quantization.codec import Codec
+from adapterctl.quantization.codec import Codec, Encoder
 from adapterctl.quantization.codecs import (
-    awq,
     bitsandbytes,
     chatglm,
     compressed_tensors,
     fp8,
-    fp8_files,
     gguf,
-    gptq,
-    llm_int8,
+    gptq_awq,
     mxfp4,
 )
-from adapterctl.quantization.encoding import Encoder
 
 CODECS = [
     bitsandbytes.CODEC,
-    llm_int8.CODEC,
     chatglm.CODEC,
-    gptq.CODEC,
-    awq.CODEC,
+    gptq_awq.GPTQ,
+    gptq_awq.AWQ,
     compressed_tensors.CODEC,
     fp8.BY_BLOCK,
     fp8.BY_CHANNEL,
-    fp8_files.CODEC,
+    fp8.IN_FILE,
     mxfp4.CODEC,
     gguf.CODEC,
 ]

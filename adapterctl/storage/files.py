@@ -1,14 +1,18 @@
-"""Input files and folders, read by position and watched for changes."""
+"""Input files and folders, read by position and watched for changes, on a disk or over a network."""
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import stat
 import threading
+import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from adapterctl.errors import Code, InputError
 
@@ -259,3 +263,135 @@ def write_whole(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+class Location(NamedTuple):
+    folder: Folder
+    file: str | None = None
+    """The name in `folder`, if the address is that of a file."""
+
+
+class ListedFolder(Folder):
+    """A folder of a store that lists all its files at once. A subclass adds only `open_file`."""
+
+    def __init__(self, label: str, paths: Iterable[str]) -> None:
+        self.label, self._prefix = label, ""
+        self._paths = {path for path in paths if all(map(is_listed, path.split("/")))}
+        self._opened: dict[str, InputFile] = {}
+        self._parent: Folder | None = None
+
+    @abstractmethod
+    def open_file(self, path: str) -> InputFile:
+        """`path` is one of those that the topmost folder was given."""
+
+    @property
+    def parent(self) -> Folder | None:
+        return self._parent
+
+    def files(self) -> list[str]:
+        return sorted(path for path in self._paths if "/" not in path)
+
+    def folders(self) -> list[str]:
+        return sorted({path.partition("/")[0] for path in self._paths if "/" in path})
+
+    def has(self, name: str) -> bool:
+        return name in self._paths
+
+    def file(self, name: str) -> InputFile:
+        path = self._prefix + name
+        if name not in self._paths:
+            raise InputError(f"{self.label} has no file {name}", code=Code.NOT_FOUND, hint="Check the path.")
+        if path not in self._opened:
+            self._opened[path] = self.open_file(path)
+        return self._opened[path]
+
+    def sub(self, name: str) -> Self:
+        first, _, rest = name.partition("/")
+        inner = copy.copy(self)
+        inner.label, inner._prefix, inner._parent = f"{self.label}/{first}", f"{self._prefix}{first}/", self
+        inner._paths = {path.partition("/")[2] for path in self._paths if path.startswith(f"{first}/")}
+        return inner.sub(rest) if rest else inner
+
+    def find(self, path: str) -> Location:
+        """A file or a folder at any depth. An empty path is this folder."""
+        if not path:
+            return Location(self)
+        parent, _, name = path.rpartition("/")
+        around = self.sub(parent) if parent else self
+        if around.has(name):
+            return Location(around, name)
+        if name not in around.folders():
+            raise InputError(
+                f"{self.label} has no file or folder {path}",
+                code=Code.NOT_FOUND,
+                details=[*around.files(), *around.folders()],
+                hint="Check the path and --revision.",
+            )
+        return Location(around.sub(name))
+
+
+CHUNK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 14  # Parsers ask for a few bytes at a time.
+_ATTEMPTS = 5
+_FIRST_PAUSE_SECONDS = 0.1
+
+
+class RangedFile(InputFile):
+    """A span that was announced costs one request, however many tiles it is read in."""
+
+    unreachable: Code
+    """The code of the error for a connection that keeps breaking."""
+    _block = (0, b"")
+
+    @abstractmethod
+    def request(self, span: range) -> Generator[bytes, None, None]:
+        """The bytes of one reply. If the connection breaks, they just end early."""
+
+    def announce(self, span: range) -> None:
+        _thread.reader = _Reader(self, span)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        stop = offset + len(buffer)
+        reader: _Reader | None = getattr(_thread, "reader", None)
+        start, block = self._block
+        if reader and reader.file is self and reader.position == offset and stop <= reader.stop:
+            reader.fill(buffer)
+        elif start <= offset <= stop <= start + len(block):
+            buffer[:] = block[offset - start : stop - start]
+        elif len(buffer) >= _BLOCK_BYTES:
+            _Reader(self, range(offset, stop)).fill(buffer)
+        else:
+            ahead = bytearray(max(len(buffer), min(_BLOCK_BYTES, self.size - offset)))
+            _Reader(self, range(offset, offset + len(ahead))).fill(memoryview(ahead))
+            self._block, buffer[:] = (offset, bytes(ahead)), ahead[: len(buffer)]
+
+
+class _Reader:
+    """Reads a span from first to last, and asks for the rest again where a reply breaks off."""
+
+    def __init__(self, file: RangedFile, span: range) -> None:
+        self.file, self.position, self.stop = file, span.start, span.stop
+        self._chunks = file.request(span)
+        self._unread = memoryview(b"")
+
+    def fill(self, buffer: memoryview) -> None:
+        while len(buffer):
+            self._unread = self._unread or memoryview(self._take_chunk())
+            count = min(len(buffer), len(self._unread))
+            buffer[:count] = self._unread[:count]
+            buffer, self._unread = buffer[count:], self._unread[count:]
+            self.position += count
+        if self.position == self.stop:
+            next(self._chunks, None)  # A reply that is read to its end frees the connection for the next.
+
+    def _take_chunk(self) -> bytes:
+        for attempt in range(_ATTEMPTS):
+            if chunk := next(self._chunks, None):
+                return chunk
+            time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt)
+            self._chunks = self.file.request(range(self.position, self.stop))
+        raise InputError(
+            f"the connection keeps breaking while {self.file.label} is read",
+            code=self.file.unreachable,
+            hint="Check the connection, then try again.",
+        )

@@ -1,18 +1,52 @@
-"""Which store an address belongs to."""
+"""Which store an address belongs to. Hub ids are told here, without importing huggingface_hub."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from adapterctl.errors import Code, InputError, OutputError, UsageError
-from adapterctl.storage.bucket.store import ObstoreStore, S3Store
-from adapterctl.storage.files import InputFile
-from adapterctl.storage.hub.store import HubStore, may_be_on_hub
-from adapterctl.storage.local.store import LocalStore
-from adapterctl.storage.output import Output
-from adapterctl.storage.store import Found, Store
+from adapterctl.storage.bucket.obstore import ObstoreBucket, ObstoreStage
+from adapterctl.storage.bucket.s3 import S3Bucket, S3Stage
+from adapterctl.storage.bucket.store import BucketStore
+from adapterctl.storage.files import InputFile, Location
+from adapterctl.storage.local import LocalStore
+from adapterctl.storage.store import Output, Store
+
+_HUB_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*(/.*)?)?", re.ASCII)
+_streams: ContextVar[bool] = ContextVar("streams", default=False)
+
+
+@contextlib.contextmanager
+def stream_from_hub(enabled: bool) -> Iterator[None]:
+    """The repositories that are opened meanwhile add no file to the cache."""
+    token = _streams.set(enabled)
+    try:
+        yield
+    finally:
+        _streams.reset(token)
+
+
+class HubStore(Store):
+    def find(self, address: str, revision: str | None) -> Location:
+        from adapterctl.storage.hub import open_repository  # It imports huggingface_hub.
+
+        parts = address.split("/")
+        repository = open_repository("/".join(parts[:2]), revision, _streams.get())
+        return repository.find("/".join(parts[2:]).rstrip("/"))
+
+
+def may_be_on_hub(address: str, file_suffixes: tuple[str, ...]) -> bool:
+    """A longer path that starts in a local folder is a mistyped one, and the Hub need not hear of it."""
+    parts = address.split("/")
+    if not _HUB_PATH.fullmatch(address) or (len(parts) > 2 and os.path.isdir(parts[0])):
+        return False
+    return not "/".join(parts[:2]).lower().endswith(file_suffixes)
+
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
 _SCHEME_HINT = "Name a local path, or a bucket as s3://, gs:// or az://BUCKET/PATH."
@@ -23,11 +57,12 @@ def register(store: Store) -> None:
     _BY_SCHEME.update(dict.fromkeys(store.schemes, store))
 
 
-register(S3Store())
-register(ObstoreStore())
+# One spelling for each service, or an output could be an input under another name.
+register(BucketStore(S3Bucket, S3Stage, ("s3",)))
+register(BucketStore(ObstoreBucket, ObstoreStage, ("gs", "az")))
 
 
-def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...]) -> Found:
+def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...]) -> Location:
     """A local path wins over a Hub id, and a name with one of `file_suffixes` is never taken for one."""
     if store := _find_by_scheme(address):
         return store.find(address, revision)
@@ -46,7 +81,7 @@ def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...
     )
 
 
-def find_in_store_of(output: str, address: str) -> Found | None:
+def find_in_store_of(output: str, address: str) -> Location | None:
     """What is at `address`, if that is in the same bucket as `output`, or both are local. No Hub is asked."""
     store = _find_by_scheme(output)
     if store is None:

@@ -1,21 +1,127 @@
-"""A place where bytes live: this machine's disks, the Hub, a bucket."""
+"""A place where bytes live, and what it provides so that an output in it is whole or absent."""
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
 
-from adapterctl.errors import Code, InputError, OutputError
-from adapterctl.storage.files import Folder, InputFile, is_listed
-from adapterctl.storage.output import Output
+from adapterctl.errors import Code, OutputError
+from adapterctl.storage.files import Folder, InputFile, Location
+from adapterctl.storage.names import ENTRY_POINTS
+
+Place = Folder | InputFile
 
 
-class Found(NamedTuple):
-    folder: Folder
-    file: str | None = None
-    """The name in `folder`, if the address is that of a file."""
+class Writer(ABC):
+    """Belongs to one thread, which writes at any position of a stage's files."""
+
+    @abstractmethod
+    def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
+        """`data` is valid only during the call."""
+
+    def copy(self, name: str, offset: int, source: InputFile, span: range, buffer: memoryview) -> None:
+        """Write the bytes at `span` in `source`. `buffer` may be used for that."""
+        for start in span[:: len(buffer)]:
+            data = buffer[: span.stop - start]
+            source.read_into(data, start)
+            self.write(name, offset + start - span.start, data)
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Stage(ABC):
+    """Where an output is written before anyone can see it. The methods are called in this order."""
+
+    is_remote = False
+    """Whether writes go over a network, in parts that one process must put together."""
+
+    @abstractmethod
+    def claim(self) -> None:
+        """Raise if writing is denied. Where a lock is free to hold, take it and clear an abandoned run."""
+
+    @abstractmethod
+    def create_files(self, sizes: Mapping[str, int]) -> None: ...
+
+    def invite(self) -> Any:
+        """What `Output.join_stage` needs in another process."""
+        return ""
+
+    @abstractmethod
+    def open_writer(self) -> Writer: ...
+
+    @abstractmethod
+    def flush(self, names: Iterable[str]) -> None:
+        """Make what this process has written to these files survive a crash."""
+
+    def lock(self) -> None:  # noqa: B027
+        """Keep other runs from changing the output until `close`, unless `claim` has done so."""
+
+    @abstractmethod
+    def commit(self, replaced: Collection[str]) -> None:
+        """Put the new files in the place of those `replaced`, and delete no other.
+
+        A store that cannot do so in one step follows `order_for_commit`.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Remove all that was not committed. This is called even if `claim` has failed."""
+
+
+class Output(ABC):
+    address: str
+    """In full, so that it means the same from any working directory."""
+    scratch_folder: Path | None = None
+    """Where temporary files go, if not into the system's folder."""
+
+    @abstractmethod
+    def find_existing(self) -> Literal["file", "folder", "link", "other"] | None:
+        """What is at the address now."""
+
+    @abstractmethod
+    def open_folder(self) -> Folder:
+        """The folder at the address, with the entries that an input's listing would hide."""
+
+    @abstractmethod
+    def open_stage(self) -> Stage: ...
+
+    def list_left_over(self) -> list[str]:
+        """The files that an interrupted commit was deleting or adding, where it cannot be recovered."""
+        return []
+
+    def join_stage(self, invitation: Any) -> Stage | None:
+        """Another process's stage, for writing and flushing only. None if it cannot be reached from here."""
+        return None
+
+    def contains_any(self, places: Collection[Place]) -> bool:
+        return any(f"{place.label}/".startswith(f"{self.address}/") for place in places)
+
+    def lies_in_any(self, places: Collection[Place]) -> bool:
+        """Whether one of `places` is the folder directly around the output."""
+        return any(place.label == self.address.rpartition("/")[0] for place in places)
+
+    def count_free_bytes(self) -> int | None:
+        return None
+
+
+def explain_busy(label: str) -> OutputError:
+    return OutputError(
+        f"another run is writing {label}",
+        code=Code.OUTPUT_BUSY,
+        hint="Wait for it to finish, or write to another path.",
+    )
+
+
+def order_for_commit(names: Iterable[str]) -> list[str]:
+    """Files arrive in this order and leave in the reverse, so that no loader finds a part of a model."""
+
+    def find_turn(name: str) -> tuple[bool, ...]:
+        return name in ENTRY_POINTS, name.rpartition("/")[2] in ENTRY_POINTS, name.endswith(".index.json")
+
+    return sorted(names, key=find_turn)
 
 
 class Store(ABC):
@@ -23,67 +129,8 @@ class Store(ABC):
     """What its addresses start with, such as `s3` for `s3://bucket/model`."""
 
     @abstractmethod
-    def find(self, address: str, revision: str | None) -> Found:
+    def find(self, address: str, revision: str | None) -> Location:
         """Raises an InputError if nothing is there."""
 
     def open_output(self, address: str, is_file: bool) -> Output:
         raise OutputError(f"{address} is in a place that can only be read", hint="Write to a local folder.")
-
-
-class ListedFolder(Folder):
-    """A folder of a store that lists all its files at once. A subclass adds only `open_file`."""
-
-    def __init__(self, label: str, paths: Iterable[str]) -> None:
-        self.label, self._prefix = label, ""
-        self._paths = {path for path in paths if all(map(is_listed, path.split("/")))}
-        self._opened: dict[str, InputFile] = {}
-        self._parent: Folder | None = None
-
-    @abstractmethod
-    def open_file(self, path: str) -> InputFile:
-        """`path` is one of those that the topmost folder was given."""
-
-    @property
-    def parent(self) -> Folder | None:
-        return self._parent
-
-    def files(self) -> list[str]:
-        return sorted(path for path in self._paths if "/" not in path)
-
-    def folders(self) -> list[str]:
-        return sorted({path.partition("/")[0] for path in self._paths if "/" in path})
-
-    def has(self, name: str) -> bool:
-        return name in self._paths
-
-    def file(self, name: str) -> InputFile:
-        path = self._prefix + name
-        if name not in self._paths:
-            raise InputError(f"{self.label} has no file {name}", code=Code.NOT_FOUND, hint="Check the path.")
-        if path not in self._opened:
-            self._opened[path] = self.open_file(path)
-        return self._opened[path]
-
-    def sub(self, name: str) -> Self:
-        first, _, rest = name.partition("/")
-        inner = copy.copy(self)
-        inner.label, inner._prefix, inner._parent = f"{self.label}/{first}", f"{self._prefix}{first}/", self
-        inner._paths = {path.partition("/")[2] for path in self._paths if path.startswith(f"{first}/")}
-        return inner.sub(rest) if rest else inner
-
-    def find(self, path: str) -> Found:
-        """A file or a folder at any depth. An empty path is this folder."""
-        if not path:
-            return Found(self)
-        parent, _, name = path.rpartition("/")
-        around = self.sub(parent) if parent else self
-        if around.has(name):
-            return Found(around, name)
-        if name not in around.folders():
-            raise InputError(
-                f"{self.label} has no file or folder {path}",
-                code=Code.NOT_FOUND,
-                details=[*around.files(), *around.folders()],
-                hint="Check the path and --revision.",
-            )
-        return Found(around.sub(name))

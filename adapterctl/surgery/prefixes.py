@@ -10,7 +10,7 @@ from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.part import Part
 from adapterctl.binding.prompts import check_prompt
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Located, Source
+from adapterctl.containers.sources import Located, Source
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.prompts import Prompt, read_prompt
@@ -19,12 +19,13 @@ from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn
 from adapterctl.models.model import Model, open_base
+from adapterctl.quantization import is_codec_tensor
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted
 
-# Quantizing at load time adds the first to a model, and older code saved the second.
-_MADE_BY_LOADING = (".weight_scale", ".inv_freq")
+# Older code saved the first, and the second is tied.
+_MADE_BY_LOADING = (".inv_freq", "lm_head.weight")
 _SAMPLE_BYTES = 1 << 12
 PAIRED_BASE = "base"
 """How the adapter of a written pair names the folder beside its own."""
@@ -123,8 +124,8 @@ def _leave_out_frozen(label: str, others: dict[str, TensorRef], base: Part) -> d
     if not base.tensors:
         return dict.fromkeys(others, "not part of the prefix")
     twins = {key: base.tensors.get(unwrapped(key)) for key in others}
-    tied = ("lm_head.weight",)
-    if strays := [k for k, twin in twins.items() if twin is None and not k.endswith(_MADE_BY_LOADING + tied)]:
+    lone = [key for key, twin in twins.items() if twin is None]
+    if strays := [key for key in lone if not key.endswith(_MADE_BY_LOADING) and not is_codec_tensor(key)]:
         raise InputError(
             f"{label} holds {counted(len(strays), 'tensor')} of neither the prefix nor {base.label}",
             code=Code.UNMATCHED,

@@ -21,11 +21,11 @@ from adapterctl.binding.components import place_adapter, rename_for_model
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, has_weights, open_in
 from adapterctl.containers.sidecars import (
     Sidecars,
     list_pipeline_sidecars,
 )
+from adapterctl.containers.sources import Source, has_weights, open_in
 from adapterctl.dialects.diffusion.components import (
     get_base_class,
     join_parts,

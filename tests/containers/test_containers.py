@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import adapterctl
-from adapterctl.containers.opening import open_checkpoint
+from adapterctl.containers.sources import open_checkpoint
 from adapterctl.storage import limits
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32

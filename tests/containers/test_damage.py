@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import adapterctl
-from adapterctl.containers.opening import open_checkpoint
+from adapterctl.containers.sources import open_checkpoint
 from adapterctl.storage.files import LocalFile
 from tests.support.files import factors, random, read_tensors, snapshot, write_adapter, write_base
 

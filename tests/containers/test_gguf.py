@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import adapterctl
-from adapterctl.containers.opening import open_checkpoint
+from adapterctl.containers.sources import open_checkpoint
 from adapterctl.storage import limits
 from adapterctl.tensors.floats import read_floats
 from tests.support.gguf_files import read_entries, read_stored, write_gguf

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import adapterctl
 from adapterctl.commands.options import list_input_paths
-from adapterctl.storage.local.staging import LocalStage
+from adapterctl.storage.local import LocalStage
 from tests.support.accounting import WRITERS
 from tests.support.files import factors, read_json, snapshot, write_adapter, write_base
 

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.integrations import HfDeepSpeedConfig
 
 from adapterctl import InputError, OutputError, UsageError, live
-from adapterctl.integrations.gather import start_deepspeed, whole_copies
+from adapterctl.integrations.tensors import start_deepspeed, whole_copies
 from tests.support.files import read_tensors
 from tests.support.live_models import (
     assert_equal_tensors,

@@ -8,7 +8,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import adapterctl
-from adapterctl.quantization import packing
+from adapterctl.quantization import views
 from tests.support.files import P, Q, factors, random, read_json, read_tensors, write_adapter, write_base
 from tests.support.models import load, lora
 from tests.support.quantized import (
@@ -121,7 +121,7 @@ def test_mxfp4_gives_the_unmerged_models_logits(config, tmp_path):
 
 
 def test_mxfp4_across_tiles_and_bands(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_BAND_BYTES", 100_000)
+    monkeypatch.setattr(views, "_BAND_BYTES", 100_000)
     name = "model.layers.0.mlp.experts.down_proj"
     tensors = mxfp4(name, torch.empty(2, 704, 450))
     ours = decoded_tensors(write_base(tmp_path, tensors, quantization_config={"quant_method": "mxfp4"}))

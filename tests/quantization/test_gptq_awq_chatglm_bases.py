@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import adapterctl
-from adapterctl.quantization import packing
+from adapterctl.quantization import views
 from tests.support.docs import ROOT
 from tests.support.files import UP, read_json, read_tensors, write_base
 from tests.support.models import load, logits
@@ -36,7 +36,7 @@ auto-gptq==0.7.1 autoawq==0.2.9 compressed-tensors==0.13.0 SwissArmyTransformer=
 
 @pytest.mark.parametrize("case", RECORDED)
 def test_is_decoded_to_the_recorded_bits(case, tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_BAND_BYTES", 20_000)
+    monkeypatch.setattr(views, "_BAND_BYTES", 20_000)
     method, bits = case.split("-")
     tensors = {f"{UP}.{name}": part for name, part in arbitrary_layer(method, int(bits)).items()}
     entry = {"quant_method": method, "bits": bits, "group_size": 32}

@@ -12,9 +12,9 @@ import transformers
 
 import adapterctl
 from adapterctl.storage import registry
-from adapterctl.storage.bucket import lock, obstore_stage, parts
-from adapterctl.storage.bucket.output import BucketStage
-from adapterctl.storage.bucket.store import ObstoreStore
+from adapterctl.storage.bucket import bucket as bucket_module
+from adapterctl.storage.bucket import obstore, store
+from adapterctl.storage.bucket.store import BucketStage
 from tests.support import buckets
 from tests.support.files import (
     Q,
@@ -93,14 +93,14 @@ def test_a_merge_between_buckets_equals_a_local_one(s3, proxy, local, out, tmp_p
 
 
 def test_parts_that_do_not_fit_in_memory_wait_on_disk(s3, local, out, monkeypatch):
-    monkeypatch.setattr(parts, "_MOST_BYTES_IN_MEMORY", parts.PART_BYTES)
+    monkeypatch.setattr(store, "_MOST_BYTES_IN_MEMORY", store.PART_BYTES)
     merge_big(out)
     assert s3.snapshot(out) == snapshot(local / "big")
 
 
 def test_a_file_of_any_size_has_few_enough_parts():
-    for size in (0, 1, parts.PART_BYTES, 10_000 * parts.PART_BYTES + 1, 10**12):
-        sizes = parts.Upload("key", "id", size).list_part_sizes()
+    for size in (0, 1, store.PART_BYTES, 10_000 * store.PART_BYTES + 1, 10**12):
+        sizes = store.Upload("key", "id", size).list_part_sizes()
         assert sum(sizes) == size and 1 <= len(sizes) <= 10_000
 
 
@@ -289,9 +289,9 @@ def test_a_run_that_stalls_in_its_commit_wins_whole_or_not_at_all(
 ):
     """A run that only waits for the server keeps its lock. One whose process is suspended loses it."""
     merge_small(out, adapter=f"{IN}/adapter:3", max_shard_size="500B")
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
+    monkeypatch.setattr(bucket_module, "LEASE_SECONDS", 1)
     if is_suspended:
-        monkeypatch.setattr(lock.BucketLock, "_keep_renewing", lambda self: None)
+        monkeypatch.setattr(bucket_module.BucketLock, "_keep_renewing", lambda self: None)
     runs = [{}, {"adapter": f"{IN}/adapter:2", "max_shard_size": "600B"}]
     stalled, loser = (runs[1], runs[0]) if is_suspended else runs
     codes, steps = [], []
@@ -319,7 +319,7 @@ def test_a_run_that_stalls_in_its_commit_wins_whole_or_not_at_all(
 def test_force_finishes_what_a_killed_commit_left(s3, proxy, local, out, monkeypatch, step):
     s3.put_folder(out, local / "adapter")
     s3.put(f"{out}/LICENSE", b"terms")
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.3)
+    monkeypatch.setattr(bucket_module, "LEASE_SECONDS", 0.3)
 
     def cut_off(request):
         steps = [find_commit_step(one, out) for one in proxy.requests]
@@ -496,9 +496,9 @@ class TestThroughObstore:
 
     @pytest.fixture(autouse=True)
     def obstore_for_s3(self, proxy, monkeypatch):
-        monkeypatch.setitem(registry._BY_SCHEME, "s3", ObstoreStore())
+        monkeypatch.setitem(registry._BY_SCHEME, "s3", registry._BY_SCHEME["gs"])
         monkeypatch.setenv("AWS_DISABLE_BULK_DELETE", "true")
-        monkeypatch.setattr("adapterctl.storage.bucket.obstore_client.ATTEMPTS", 2)
+        monkeypatch.setattr("adapterctl.storage.bucket.obstore.ATTEMPTS", 2)
 
     @pytest.mark.parametrize("fault", [None, 503, "cut"])
     def test_a_merge_equals_a_local_one(self, s3, proxy, local, out, fault):
@@ -542,7 +542,7 @@ class TestThroughObstore:
     def test_a_pending_copy_is_waited_for_and_its_source_kept(self, s3, proxy, local, out, monkeypatch, ends):
         """As on Azure, a pending copy's target is empty, and is filled only if the source is there."""
         merge_small(out, adapter=f"{IN}/adapter:2")
-        monkeypatch.setattr(obstore_stage, "COPY_SECONDS", 60 if ends else 0.1)
+        monkeypatch.setattr(obstore, "COPY_SECONDS", 60 if ends else 0.1)
         copied, looks = {}, collections.Counter()
 
         def keep_pending(request):

@@ -15,7 +15,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from adapterctl.integrations.loading import Loading, load_config, load_model
+from adapterctl.integrations.pretrained import Loading, load_config, load_model
 from tests.support.files import (
     PROVENANCE,
     Q,

@@ -6,9 +6,8 @@ import torch
 
 import adapterctl
 from adapterctl.storage import registry
-from adapterctl.storage.files import InputFile
-from adapterctl.storage.output import Output, Stage, Writer, order_for_commit
-from adapterctl.storage.store import ListedFolder, Store
+from adapterctl.storage.files import InputFile, ListedFolder
+from adapterctl.storage.store import Output, Stage, Store, Writer, order_for_commit
 from tests.support.files import read_tensors, snapshot, write_adapter, write_base
 
 

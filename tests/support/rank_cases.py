@@ -24,8 +24,8 @@ from unittest import mock
 
 import adapterctl
 from adapterctl.cli.main import main, run
-from adapterctl.storage.bucket.parts import PartWriter
-from adapterctl.storage.local.writer import LocalWriter
+from adapterctl.storage.bucket.store import PartWriter
+from adapterctl.storage.writers import LocalWriter
 
 RANK = int(os.environ["RANK"])
 STALLED = Path(f"stalled-{RANK}").absolute()
@@ -35,7 +35,7 @@ def train(name, kind):
     """Leaves the whole run in `name`, and in `nodeN/name` what rank N saves to a disk of its own."""
     import torch.distributed as dist
 
-    from adapterctl.integrations.gather import start_deepspeed
+    from adapterctl.integrations.tensors import start_deepspeed
     from tests.support import multimodal, sharded_training
 
     start_deepspeed()

@@ -15,7 +15,7 @@ from adapterctl.adapters.kinds import registry as kinds
 from adapterctl.adapters.update import Update
 from adapterctl.cli.main import run
 from adapterctl.containers import registry as containers
-from adapterctl.containers.container import Container, Contents
+from adapterctl.containers.checkpoint import Container, Contents
 from adapterctl.dialects import registry as dialects
 from adapterctl.dialects.dialect import Dialect
 from adapterctl.tensors.dtypes import F32

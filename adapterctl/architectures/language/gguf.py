@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from adapterctl.architectures.language.experts import PROJECTIONS
 from adapterctl.architectures.language.family import Family
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.gguf.header import Header
+from adapterctl.containers.gguf_header import Header
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.tensors import ggml, views
 from adapterctl.tensors.ref import TensorRef

@@ -24,7 +24,7 @@ from adapterctl.checks.runtimes import Subject, check_runtime, find_special_scal
 from adapterctl.checks.values import check_rounding, find_value_faults, find_working_dtype
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
-from adapterctl.containers.opening import open_checkpoint
+from adapterctl.containers.sources import open_checkpoint
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.fields import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError, Code, InputError

@@ -24,9 +24,9 @@ from adapterctl.compute.measure import Measure
 from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import convert_error, keep_log, list_logged, log, note, warn
-from adapterctl.execution.batches import Batch, find_batch
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.progress import track_progress
+from adapterctl.execution.tasks import Batch, find_batch
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import GGUF_FILE

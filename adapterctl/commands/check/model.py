@@ -12,7 +12,7 @@ from adapterctl.compute.statistics import is_finite
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import Finding, convert_error, log, note, warn
-from adapterctl.execution.working import map_with_progress
+from adapterctl.execution.threads import map_with_progress
 from adapterctl.models.model import Model
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.receipts import review_receipt

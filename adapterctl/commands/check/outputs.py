@@ -13,7 +13,7 @@ from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import RunComparison
 from adapterctl.commands.inputs import make_selection
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
-from adapterctl.containers.opening import Source, spell_path
+from adapterctl.containers.sources import Source, spell_path
 from adapterctl.errors import AdapterctlError, Code, InputError
 from adapterctl.errors.findings import Finding, convert_error, list_logged, log, warn
 from adapterctl.plan.merged_model import MergedPart
@@ -97,10 +97,8 @@ class Trial:
 
 def compare_outputs(trial: Trial, options: CheckOptions) -> RunComparison | None:
     """Run the models. Call it after the audit, whose findings tell the cause of a loss."""
-    from adapterctl.integrations.loading import Loading
-    from adapterctl.integrations.trial.comparing import compare_models
-    from adapterctl.integrations.trial.memory import choose_precision
-    from adapterctl.integrations.trial.models import Recipe
+    from adapterctl.integrations.pretrained import Loading
+    from adapterctl.integrations.trial import Recipe, choose_precision, compare_models
 
     trained = [trial.base, *(a.checkpoint for a in trial.adapters if not a.holds_base)]
     dtype = choose_precision([trained, [trial.merged]], options.device)

@@ -25,8 +25,8 @@ from adapterctl.commands.reworking.reduction import make_goal
 from adapterctl.compute.mixing import Method
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Located, Source, locate
 from adapterctl.containers.runs import list_steps
+from adapterctl.containers.sources import Located, Source, locate
 from adapterctl.dialects.registry import is_plain_model
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import warn

@@ -12,7 +12,7 @@ from adapterctl.commands.diff.tensors import compare_tensors, pair_weights
 from adapterctl.commands.diff.updates import compare_settings, compare_updates
 from adapterctl.commands.inputs import make_read_options, make_selection, open_named, require_run
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Located, Source, locate
+from adapterctl.containers.sources import Located, Source, locate
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code

@@ -12,7 +12,7 @@ from adapterctl.compute.statistics import measure_tensor_distance
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
-from adapterctl.execution.working import map_with_progress
+from adapterctl.execution.threads import map_with_progress
 from adapterctl.models.model import Model, decode_if_known
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
 

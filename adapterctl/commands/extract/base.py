@@ -12,7 +12,7 @@ from adapterctl.architectures.part import Part
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.mixing import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
-from adapterctl.containers.opening import Source, locate
+from adapterctl.containers.sources import Source, locate
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination

@@ -26,8 +26,7 @@ from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.spill import Spill
-from adapterctl.execution.threads import parallel_map
-from adapterctl.execution.working import map_with_progress
+from adapterctl.execution.threads import map_with_progress, parallel_map
 from adapterctl.models.model import Model
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_difference

@@ -25,7 +25,7 @@ from adapterctl.dialects.diffusion.own_spelling import fuse_weights
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.execution.spill import Spill
-from adapterctl.execution.working import map_with_progress
+from adapterctl.execution.threads import map_with_progress
 from adapterctl.models.model import Model
 from adapterctl.models.networks import Network
 from adapterctl.plan.plan import Plan

@@ -21,12 +21,12 @@ from adapterctl.commands.reworking.reduction import make_goal
 from adapterctl.compute.lowrank import Goal
 from adapterctl.compute.mixing import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Located, Source, locate, open_in
+from adapterctl.containers.sources import Located, Source, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import UsageError
-from adapterctl.execution.distributed.folder import with_pooled_files
+from adapterctl.execution.pooled_folder import with_pooled_files
 from adapterctl.models.model import is_pipeline_folder, open_base, open_model
 from adapterctl.plan.plan import parse_size
 from adapterctl.tensors.dtypes import parse_output_dtype

@@ -27,9 +27,9 @@ from adapterctl.commands.inspect.report import (
 from adapterctl.commands.inspect.runs import describe_run
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.gguf.container import list_block_types
-from adapterctl.containers.opening import Located, Source, has_weights, locate
+from adapterctl.containers.gguf import list_block_types
 from adapterctl.containers.runs import list_steps
+from adapterctl.containers.sources import Located, Source, has_weights, locate
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.keys import split_prefix
 from adapterctl.dialects.diffusion.names import names_a_denoiser, standardise_names

@@ -13,8 +13,8 @@ from adapterctl.commands.inputs import open_named
 from adapterctl.commands.inspect.options import InspectOptions
 from adapterctl.commands.inspect.report import InspectReport, RunStep
 from adapterctl.compute.statistics import measure_update_norm
-from adapterctl.containers.opening import Located
 from adapterctl.containers.runs import SavedStep, find_best_step
+from adapterctl.containers.sources import Located
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError

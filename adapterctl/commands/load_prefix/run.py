@@ -112,8 +112,8 @@ def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
 
 
 def _generate_text(inputs: FittedPrefix, prompt: str, options: LoadPrefixOptions) -> str:
-    from adapterctl.integrations.loading import Loading
     from adapterctl.integrations.prefixes import generate_with_prefix
+    from adapterctl.integrations.pretrained import Loading
 
     # A revision belongs to the checkpoint if that is on the Hub.
     revision = None if inputs.checkpoint.revision_applies else options.revision

@@ -16,7 +16,7 @@ from adapterctl.execution.runner import Outcome, execute
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.quantization import list_formats
-from adapterctl.storage.hub.store import stream_from_hub
+from adapterctl.storage.registry import stream_from_hub
 from adapterctl.surgery.merge.plan import plan_merge
 from adapterctl.surgery.merge.quantized import measure_base_error
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine, open_tokenizer, require_layout

@@ -9,7 +9,7 @@ from adapterctl.binding.bind import bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands.remap_keys.job import RemapJob
-from adapterctl.containers.opening import Source
+from adapterctl.containers.sources import Source
 from adapterctl.dialects.dialect import Dialect
 from adapterctl.dialects.diffusion.components import (
     list_modules,

@@ -9,7 +9,7 @@ from adapterctl.commands.inputs import make_read_options
 from adapterctl.commands.options import list_names
 from adapterctl.commands.output import make_destination
 from adapterctl.commands.remap_keys.options import RemapKeysOptions
-from adapterctl.containers.opening import spell_path
+from adapterctl.containers.sources import spell_path
 from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions
 from adapterctl.dialects.peft.versions import parse_version
 from adapterctl.dialects.registry import DIALECTS

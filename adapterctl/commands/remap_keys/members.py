@@ -10,7 +10,7 @@ from adapterctl.commands.inputs import locate_step, open_named
 from adapterctl.commands.remap_keys.job import RemapJob
 from adapterctl.commands.remap_keys.renaming import Renaming
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import has_weights, open_in
+from adapterctl.containers.sources import has_weights, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError

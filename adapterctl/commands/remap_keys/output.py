@@ -17,7 +17,7 @@ from adapterctl.commands.remap_keys.report import (
     group_changes,
 )
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.gguf.header import ORIGINAL_SHAPE, Header
+from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.versions import for_version

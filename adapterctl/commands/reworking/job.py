@@ -28,7 +28,7 @@ from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.spill import Spill
-from adapterctl.execution.working import map_with_progress
+from adapterctl.execution.threads import map_with_progress
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_adapters
 from adapterctl.tensors.dtypes import F32, DType

@@ -16,13 +16,13 @@ from adapterctl.commands.split_vit.model import join_model, split_model
 from adapterctl.commands.split_vit.options import SplitVitOptions
 from adapterctl.commands.split_vit.report import SplitReport
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import Source, open_in
+from adapterctl.containers.sources import Source, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.companions import COMPANIONS, VIT_NAME, open_companions
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note
-from adapterctl.execution.distributed.folder import with_pooled_files
+from adapterctl.execution.pooled_folder import with_pooled_files
 from adapterctl.models.model import decode_if_known, open_base, open_local_base
 from adapterctl.plan.plan import Plan, parse_size
 from adapterctl.storage.names import MODEL_CONFIG

@@ -5,7 +5,7 @@ from __future__ import annotations
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.opening import open_in
+from adapterctl.containers.sources import open_in
 from adapterctl.dialects.peft.keys import Key, parse_key
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note

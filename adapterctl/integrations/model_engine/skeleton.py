@@ -1,4 +1,4 @@
-"""A transformers model without its weights, which takes no memory at any size.
+"""A transformers model without its weights, and the way of each weight from the base's files into it.
 
 Each weight is a blank: the right shape, and one shared NaN. peft sees an ordinary float32 model, and
 should it ever read a weight that was not put in first, the result is not finite and is refused.
@@ -7,19 +7,26 @@ should it ever read a weight that was not put in first, the result is not finite
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+import ctypes
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
+from transformers import core_model_loading as conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from adapterctl.adapters.adapter import AUTO_CLASSES, Adapter
 from adapterctl.adapters.names import parents
 from adapterctl.architectures.part import Part
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.integrations.loading import Loading, load_config
+from adapterctl.execution.processes import Group
+from adapterctl.integrations.pretrained import Loading, load_config
+from adapterctl.integrations.tensors import gathered, start_deepspeed, to_torch
 from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors.ref import Shape, TensorRef
 
 _OTHER_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 
@@ -122,3 +129,168 @@ def _build_model(model_class: Any, config: Any, trust_remote_code: bool) -> Any:
                 copy.deepcopy(config), trust_remote_code=trust_remote_code, **settings
             )
         return model_class._from_config(copy.deepcopy(config), **settings)
+
+
+@dataclass(eq=False)
+class _Group:
+    """Stored tensors that become parameters together."""
+
+    name: str
+    """The first of those parameters."""
+    converter: Any = None
+    stored: dict[str, str | None] = field(default_factory=dict)
+    """Each name, with the converter's pattern that it matches."""
+
+
+class MemoryLayout:
+    def __init__(self, model: Any, tensors: Mapping[str, TensorRef]) -> None:
+        self._model = model
+        built = model.state_dict()
+        transforms = get_model_conversion_mapping(model)
+        renamings = [t for t in transforms if isinstance(t, conversion.WeightRenaming)]
+        converters = [t for t in transforms if isinstance(t, conversion.WeightConverter)]
+        groups: dict[str, _Group] = {}
+        for stored in sorted(tensors, key=conversion.dot_natural_key):
+            name, pattern = conversion.rename_source_key(
+                stored, renamings, converters, model.base_model_prefix, built
+            )
+            if name not in built and stored in built:
+                name, pattern = stored, None
+            if name in built and (pattern or name not in groups or stored == name):
+                converter = next((c for c in converters if pattern in c.source_patterns), None)
+                if not pattern or name not in groups:
+                    groups[name] = _Group(name, converter)
+                groups[name].stored[stored] = pattern
+
+        self.shapes: dict[str, Shape] = {}
+        """Of each parameter that the files hold."""
+        self._groups: dict[str, _Group] = {}
+        for group in groups.values():
+            outlines = {name: torch.empty(tensors[name].shape, device="meta") for name in group.stored}
+            for name, outline in self._convert(group, outlines).items():
+                self.shapes[name], self._groups[name] = tuple(outline.shape), group
+
+    def stored_names(self, parameters: Iterable[str]) -> list[str]:
+        return [name for group in self._find_groups(parameters) for name in group.stored]
+
+    def to_memory(self, parameters: Iterable[str], stored: Values) -> Values:
+        """`parameters`, and those that are stored in one tensor with them."""
+        groups = self._find_groups(parameters)
+        return {name: value for group in groups for name, value in self._convert(group, stored).items()}
+
+    def to_files(self, values: Values) -> Values:
+        """The reverse of `to_memory`."""
+        stored: Values = {}
+        for group in self._find_groups(values):
+            stored |= self._revert(group, {n: v for n, v in values.items() if self._groups[n] is group})
+        return stored
+
+    def _find_groups(self, parameters: Iterable[str]) -> list[_Group]:
+        return list(dict.fromkeys(self._groups[name] for name in parameters))
+
+    def _convert(self, group: _Group, stored: Values) -> Values:
+        if group.converter is None:
+            return {group.name: stored[next(iter(group.stored))]}
+        converter = copy.deepcopy(group.converter)
+        for name, pattern in group.stored.items():
+            converter.add_tensor(group.name, name, pattern, stored[name])
+        return self._run(converter, group.name)
+
+    def _revert(self, group: _Group, values: Values) -> Values:
+        if group.converter is None:
+            return dict.fromkeys(group.stored, values[group.name])
+        reverse = group.converter.reverse_transform()
+        for name, value in values.items():
+            first, pattern = reverse.rename_source_key(name)
+            reverse.add_tensor(first, name, pattern, value)
+        parts = self._run(reverse, reverse.rename_source_key(group.name)[0])
+        # Renames cannot always be undone, so parts meet their names by pattern and order.
+        waiting = {
+            pattern: iter([n for n, p in group.stored.items() if p == pattern])
+            for pattern in group.stored.values()
+        }
+        stored = {
+            next(waiting.get(group.converter.rename_source_key(name)[1], iter(())), ""): parts[name]
+            for name in sorted(parts, key=conversion.dot_natural_key)
+        }
+        if stored.keys() != group.stored.keys() or not _are_alike(self._convert(group, stored), values):
+            raise UnsupportedError(
+                f"transformers cannot turn {group.name} back into the tensors that the base stores",
+                code=Code.UNSUPPORTED_LAYOUT,
+                details=group.stored,
+                hint="Use a copy of the base that transformers saved with save_original_format=False.",
+            )
+        return stored
+
+    def _run(self, converter: Any, name: str) -> Values:
+        results = converter.convert(name, model=self._model, config=self._model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def _are_alike(first: Values, second: Values) -> bool:
+    return first.keys() == second.keys() and all(
+        value.shape == second[name].shape and torch.allclose(value, second[name], 0, 0, equal_nan=True)
+        for name, value in first.items()
+    )
+
+
+Values = dict[str, torch.Tensor]
+
+
+class LayerMemory:
+    """Leaves them in their files."""
+
+    def read(self, tensors: Mapping[str, TensorRef], keep: bool = True) -> Values:
+        """Float32 copies, for a caller that wants to `keep` them."""
+        _return_free_memory()
+        return {name: to_torch(tensor).float() for name, tensor in tensors.items() if keep}
+
+
+class PartitionedMemory(LayerMemory):
+    """ZeRO-3: process 0 reads a weight once, when it is first needed, and each process holds a slice of it.
+
+    All processes must read the same tensors in the same order.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._parameters: dict[TensorRef, torch.nn.Parameter] = {}
+        group.barrier()
+        start_deepspeed()
+
+    def read(self, tensors: Mapping[str, TensorRef], keep: bool = True) -> Values:
+        _return_free_memory()
+        self._partition([t for t in dict.fromkeys(tensors.values()) if t not in self._parameters])
+        # A wait inside DeepSpeed cannot be interrupted, so no process goes in until all are about to.
+        self._group.barrier()
+        parameters = {name: self._parameters[tensor] for name, tensor in tensors.items()}
+        with gathered(parameters.values()):
+            return {
+                name: parameter.detach().to("cpu", torch.float32, copy=True)
+                for name, parameter in parameters.items()
+                if keep
+            }
+
+    def _partition(self, tensors: list[TensorRef]) -> None:
+        if not tensors:
+            return
+        from deepspeed import zero
+
+        layer = torch.nn.ParameterList(
+            torch.nn.Parameter(self._on_first_rank(tensor), requires_grad=False) for tensor in tensors
+        )
+        self._group.barrier()
+        zero.Init(module=layer, mem_efficient_linear=False)
+        self._parameters.update(zip(tensors, layer, strict=True))
+
+    def _on_first_rank(self, tensor: TensorRef) -> torch.Tensor:
+        """DeepSpeed broadcasts process 0's values."""
+        if not self._group.is_first:
+            return torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype.name))
+        return to_torch(tensor)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps the hole that each freed layer leaves between the adapter's small tensors."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,27 +1,47 @@
-"""bitsandbytes' 4-bit formats: NF4 and FP4 in blocks, with plain or nested scales."""
+"""bitsandbytes' formats: NF4 and FP4 in blocks, with plain or nested scales, and LLM.int8() by rows."""
 
 from __future__ import annotations
 
 import functools
 import json
 import math
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any
 
-from adapterctl.containers.container import Slot
-from adapterctl.quantization.codec import Codec
-from adapterctl.quantization.decoding import FLOATS, Decoding, parse_float_type
-from adapterctl.quantization.encoding import Encoded, Encoder, invert_safely, make_constant
+from adapterctl.containers.checkpoint import Slot
+from adapterctl.quantization.codec import (
+    FLOATS,
+    Codec,
+    Decoding,
+    Encoded,
+    Encoder,
+    invert_safely,
+    make_constant,
+    parse_float_type,
+)
+from adapterctl.quantization.views import Grid
 from adapterctl.storage import limits
 from adapterctl.tensors import kernel, views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import BF16, F32, I8, U8, DType
-from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw, round_to
+from adapterctl.tensors.dtypes import BF16, F16, F32, I8, I32, I64, U8, DType
+from adapterctl.tensors.floats import (
+    Draws,
+    measure_spacing,
+    narrow,
+    pick_levels,
+    pick_neighbours,
+    raw_type,
+    read_floats,
+    read_raw,
+    round_to,
+)
 from adapterctl.tensors.ref import Shape, TensorRef
-from adapterctl.tensors.stochastic import Draws, measure_spacing, pick_levels, pick_neighbours
 
 STATE = ".quant_state.bitsandbytes__"
+IN_MODEL_NAME = re.compile(r"bnb-[48]bit|[-_]nf4\b", re.IGNORECASE)
+"""How the name of a model on the Hub says that it is in one of these formats."""
 _STATE_BYTES = 4096
 _BLOCK_SIZES = [1 << power for power in range(5, 13)]
 
@@ -40,6 +60,8 @@ def decode(decoding: Decoding) -> None:
     for format in LEVELS:
         for name in decoding.stems(STATE + format):
             _decode_4bit(decoding, name, format)
+    for module in decoding.stems(".SCB"):
+        _decode_int8(decoding, module)
 
 
 def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
@@ -258,5 +280,53 @@ def _sort_levels(format: str) -> tuple[Array, Array, Array]:
     return levels, order.astype(np.uint8), (levels[order[:-1]] + levels[order[1:]]) / 2
 
 
-_ENCODERS = (_BlockEncoder("nf4", 64), _BlockEncoder("fp4", 64, is_for_output=False))
-CODEC = Codec("bitsandbytes", decode, _ENCODERS, marker_key="load_in_4bit", describes_itself=True)
+_INT8_LEVELS = tuple(range(-127, 128))
+
+
+def _decode_int8(decoding: Decoding, module: str) -> None:
+    name = f"{module}.weight"
+    codes = decoding.take(name, [I8], axes=[2])
+    scales = decoding.take(f"{module}.SCB", FLOATS, (codes.rows, 1))
+    layout = decoding.take_any(f"{module}.weight_format", (U8, I8, I32, I64), ())
+    if layout is not None and any(layout.read()):
+        raise decoding.unsupported(f"holds {name} in a tiled int8 layout of early bitsandbytes releases")
+    block = (1, codes.columns)
+    values = Grid(codes, scales, block, factor=1 / 127)
+    error = Grid(views.zeros(I8, codes.shape), scales, block, offset=-1, factor=1 / 127 / math.sqrt(12))
+    decoding.put(name, name, "int8", decoding.as_stored(module, values), decoding.as_stored(module, error))
+
+
+class _RowEncoder(Encoder):
+    rounds_first_to = F16
+    restores_to = F32
+
+    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
+        largest = np.abs(values).max(1, keepdims=True)
+        steps = values * (invert_safely(largest) * np.float32(127))
+        codes = (pick_levels(steps, _INT8_LEVELS, draws) if draws else np.rint(steps)).astype(np.int8)
+        return Encoded(codes, largest, lambda: codes * largest * np.float32(1 / 127))
+
+    def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
+        module = name.removesuffix(".weight")
+        layout = make_constant(f"{module}.weight_format", U8, (), b"\0")
+        return [Slot(name, I8, shape), Slot(f"{module}.SCB", F32, shape[:1]), layout]
+
+    def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:
+        return {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": False,
+            "load_in_8bit": True,
+            "llm_int8_skip_modules": skipped,
+            "llm_int8_threshold": 6.0,
+            "llm_int8_has_fp16_weight": False,
+        }
+
+
+CODEC = Codec(
+    "bitsandbytes",
+    decode,
+    (_BlockEncoder("nf4", 64), _BlockEncoder("fp4", 64, is_for_output=False), _RowEncoder("int8")),
+    own_tensors=r"(^|\.)(SCB|weight\.(\w*absmax|\w*quant_map|quant_state\.\w+))",
+    marker_keys=("load_in_4bit", "load_in_8bit"),
+    describes_itself=True,
+)

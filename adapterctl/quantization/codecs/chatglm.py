@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from adapterctl.architectures.part import Part
-from adapterctl.quantization.codec import Codec, Settings
-from adapterctl.quantization.decoding import FLOATS, Decoding
-from adapterctl.quantization.grid import Grid
+from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Settings
+from adapterctl.quantization.views import Grid
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import I8

@@ -10,11 +10,18 @@ import math
 import struct
 from typing import Any
 
-from adapterctl.quantization.codec import Codec
+from adapterctl.quantization.codec import FLOATS, Codec, Decoding
 from adapterctl.quantization.codecs.fp8 import FP8
-from adapterctl.quantization.decoding import FLOATS, Decoding
-from adapterctl.quantization.grid import E2M1, Block, Grid, as_exponents, find_block, parse_block
-from adapterctl.quantization.packing import UnpackedAcross, UnpackedDown
+from adapterctl.quantization.views import (
+    E2M1,
+    Block,
+    Grid,
+    UnpackedAcross,
+    UnpackedDown,
+    as_exponents,
+    find_block,
+    parse_block,
+)
 from adapterctl.storage.text import as_flag, as_number
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BF16, F8_E4M3, I8, I32, I64, U8
@@ -110,4 +117,5 @@ def _take_zero_points(
     return decoding.take_any(name, (I8, *FP8), scales.shape), 1 << (bits - 1) if bits else 0
 
 
-CODEC = Codec("compressed-tensors", decode)
+_OWN_TENSORS = r"(^|\.)weight_(scale(_2)?|global_scale|zero_point|packed)"
+CODEC = Codec("compressed-tensors", decode, own_tensors=_OWN_TENSORS)

@@ -1,23 +1,28 @@
-"""GGUF's quantized weights. The container decodes them, and the gguf package or ggml itself encodes them."""
+"""GGUF's quantized weights. The container decodes them, and the gguf package or llama.cpp encodes them."""
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from adapterctl.architectures.part import Part
-from adapterctl.containers.container import Slot
-from adapterctl.containers.gguf.container import list_block_types
-from adapterctl.errors import UnsupportedError
-from adapterctl.quantization import llama_cpp
-from adapterctl.quantization.codec import Codec, Settings
-from adapterctl.quantization.decoding import Decoding
-from adapterctl.quantization.encoding import Encoded, Encoder
+from adapterctl.containers.checkpoint import Slot
+from adapterctl.containers.gguf import Gguf, list_block_types
+from adapterctl.errors import Code, UnsupportedError
+from adapterctl.quantization.codec import Codec, Decoding, Encoded, Encoder, Settings
 from adapterctl.tensors import ggml
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F16, DType
+from adapterctl.tensors.floats import Draws, pick_levels
 from adapterctl.tensors.ref import Shape
-from adapterctl.tensors.stochastic import Draws, pick_levels
 
 SAME = "same"
 """Each updated weight in the type that it had."""
@@ -44,7 +49,7 @@ class BlockEncoder(Encoder):
         elif self.name in PLAIN_TYPES:
             packed = ggml.import_gguf().quantize(values, ggml.find_kind(self.dtype.code)).reshape(-1)
         else:
-            packed = llama_cpp.encode_rows(values, self.dtype)
+            packed = encode_rows(values, self.dtype)
 
         def restore() -> Array:
             restored = np.empty(values.shape, np.float32)
@@ -55,9 +60,6 @@ class BlockEncoder(Encoder):
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         return [Slot(name, self.dtype, (*shape[:-1], shape[-1] // ggml.count_block_values(self.dtype)))]
-
-    def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:
-        return {}
 
 
 def _draw_blocks(blocks: Array, name: str, draws: Draws) -> Array:
@@ -94,7 +96,7 @@ def _round_half(values: Array, towards: float) -> Array:
 
 def require_encoder(dtype: DType) -> None:
     if dtype.name in _GGML_TYPES:
-        llama_cpp.load_encoder(llama_cpp.find_program())
+        load_encoder(find_program())
     elif dtype.name not in PLAIN_TYPES:
         raise UnsupportedError(
             f"adapterctl does not write {dtype.name}",
@@ -118,3 +120,68 @@ def find_settings(base: Part) -> Settings | None:
 
 
 CODEC = Codec("ggml", decode, find_settings=find_settings)
+
+
+_PROGRAM = "llama-quantize"
+_LIBRARIES = ("libggml-base.so*", "libggml-base*.dylib", "ggml-base.dll")
+_CHOICE = re.compile(r"^\[ *\d+/ *\d+\] +(\S+) +- \[.*type = +(\w+)(?:.*\((\w+)\))?", re.MULTILINE)
+
+
+def find_program() -> Path:
+    if found := shutil.which(_PROGRAM):
+        return Path(found).resolve()
+    raise _explain_absence(f"{_PROGRAM} is not on the PATH")
+
+
+@functools.cache
+def load_encoder(program: Path) -> Any:
+    """ggml's `ggml_quantize_chunk`, from the library that was installed with `program`."""
+    folders = (program.parent, program.parent.parent / "lib", program.parent.parent / "lib64")
+    paths = [path for folder in folders for pattern in _LIBRARIES for path in sorted(folder.glob(pattern))]
+    if not paths:
+        raise _explain_absence(f"{program} has no ggml-base library beside it")
+    try:
+        function = ctypes.CDLL(str(paths[0])).ggml_quantize_chunk
+    except (OSError, AttributeError) as error:
+        raise _explain_absence(f"{paths[0]} does not load ({error})") from None
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    function.argtypes = (ctypes.c_int, pointer, pointer, count, count, count, pointer)
+    function.restype = ctypes.c_size_t
+    return function
+
+
+def encode_rows(values: Array, dtype: DType) -> Array:
+    values = np.ascontiguousarray(values, np.float32)
+    packed = np.empty(values.size // ggml.count_block_values(dtype) * dtype.size, np.uint8)
+    kind = int(ggml.find_kind(dtype.code))
+    load_encoder(find_program())(kind, values.ctypes.data, packed.ctypes.data, 0, *values.shape, None)
+    return packed
+
+
+def choose_mixture(mixture: str, slots: Sequence[Slot], entries: Mapping[str, Any]) -> dict[str, str]:
+    """The code of each tensor's type. The program's dry run is shown a file with a header and no data."""
+    parts = Gguf().lay_out(slots, entries)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "outline.gguf")
+        with path.open("wb") as file:
+            file.write(next(part for part in parts if isinstance(part, bytes)))
+            file.truncate(sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts))
+        command = [str(find_program()), "--dry-run", "--allow-requantize", str(path), mixture.upper()]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=folder)
+    chosen = {name: (new or old).upper() for name, old, new in _CHOICE.findall(done.stderr + done.stdout)}
+    if done.returncode or chosen.keys() != {slot.name for slot in slots}:
+        raise UnsupportedError(
+            f"`{_PROGRAM} --dry-run` did not say which types {mixture} gives this model's tensors",
+            details=done.stderr.splitlines()[-3:],
+            hint=f"Update llama.cpp, or merge without --quantize and run {_PROGRAM} on the result.",
+        )
+    return chosen
+
+
+def _explain_absence(cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"this format is encoded by llama.cpp, and {cause}",
+        code=Code.MISSING_EXTRA,
+        hint="Install llama.cpp with its shared libraries, as in `conda install -c conda-forge llama.cpp`. "
+        "--quantize q8_0 works without it.",
+    )

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from adapterctl.quantization.codec import Codec
-from adapterctl.quantization.decoding import Decoding
-from adapterctl.quantization.grid import E2M1, Grid, as_exponents, split_matrices, stack_matrices
-from adapterctl.quantization.packing import Flipped, UnpackedDown
+from adapterctl.quantization.codec import Codec, Decoding
+from adapterctl.quantization.views import (
+    E2M1,
+    Flipped,
+    Grid,
+    UnpackedDown,
+    as_exponents,
+    split_matrices,
+    stack_matrices,
+)
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F8_E8M0, U8
 from adapterctl.tensors.ref import TensorRef

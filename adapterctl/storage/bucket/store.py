@@ -1,54 +1,52 @@
-"""Addresses of the form `scheme://bucket/path`."""
+"""Buckets as a store: their addresses, their outputs, and the multipart uploads that stage those."""
 
 from __future__ import annotations
 
+import contextlib
 import re
+import tempfile
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import IO, Generic, Literal, NamedTuple, TypeVar
 
-from adapterctl.errors import Code, InputError, UsageError
-from adapterctl.storage.bucket.folder import BucketFolder
-from adapterctl.storage.bucket.obstore_client import ObstoreBucket
-from adapterctl.storage.bucket.obstore_stage import ObstoreOutput
-from adapterctl.storage.bucket.s3_client import S3Bucket
-from adapterctl.storage.bucket.s3_stage import S3Output
-from adapterctl.storage.files import Folder
-from adapterctl.storage.output import Output
-from adapterctl.storage.store import Found, Store
+from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
+from adapterctl.storage.bucket.bucket import (
+    STAGED_SUFFIX,
+    Bucket,
+    BucketFolder,
+    BucketLock,
+    Entry,
+    ReplacedFolder,
+    read_lock,
+)
+from adapterctl.storage.files import Folder, Location
+from adapterctl.storage.store import Output, Stage, Store, Writer, order_for_commit
 
 _ADDRESS = re.compile(r"(\w+)://([\w.-]+)((?:/(?!\.\.?(?:/|$))[^/?]+)*)/*")
 
 
-class S3Store(Store):
-    schemes = ("s3",)
+@dataclass
+class BucketStore(Store):
+    """The buckets of one kind of service, at addresses of the form `scheme://bucket/path`."""
 
-    def find(self, address: str, revision: str | None) -> Found:
-        _, name, key = _split_address(address)
-        return _find_in(BucketFolder(S3Bucket(name, is_output=False), key))
+    open_bucket: Callable[[str, str, bool], Bucket]
+    make_stage: Callable[..., Stage]
+    schemes: tuple[str, ...] = ()
 
-    def open_output(self, address: str, is_file: bool) -> Output:
-        _, name, key = _split_address(address)
-        return S3Output(S3Bucket(name, is_output=True), key, is_file)
-
-
-class ObstoreStore(Store):
-    """One spelling for each service, or an output could be an input under another name."""
-
-    schemes = ("gs", "az")
-
-    def find(self, address: str, revision: str | None) -> Found:
+    def find(self, address: str, revision: str | None) -> Location:
         scheme, name, key = _split_address(address)
-        return _find_in(BucketFolder(ObstoreBucket(scheme, name, is_output=False), key))
+        folder = BucketFolder(self.open_bucket(scheme, name, False), key)
+        if folder.list_entries() or (around := folder.parent) is None:
+            return Location(folder)
+        if around.has(folder.name):
+            return Location(around, folder.name)
+        raise InputError(f"{folder.label} does not exist", code=Code.NOT_FOUND, hint="Check the path.")
 
     def open_output(self, address: str, is_file: bool) -> Output:
         scheme, name, key = _split_address(address)
-        return ObstoreOutput(ObstoreBucket(scheme, name, is_output=True), key, is_file)
-
-
-def _find_in(folder: Folder) -> Found:
-    if folder.list_entries() or (around := folder.parent) is None:
-        return Found(folder)
-    if around.has(folder.name):
-        return Found(around, folder.name)
-    raise InputError(f"{folder.label} does not exist", code=Code.NOT_FOUND, hint="Check the path.")
+        return BucketOutput(self.open_bucket(scheme, name, True), key, is_file, self.make_stage)
 
 
 def _split_address(address: str) -> tuple[str, str, str]:
@@ -59,3 +57,244 @@ def _split_address(address: str) -> tuple[str, str, str]:
         f"an address must be {form}, with no credentials, query, `..` or empty name in it",
         hint="Give credentials in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
     )
+
+
+PART_BYTES = 8 << 20  # S3 takes no less than 5 MiB, except at a file's end.
+_MOST_PARTS = 10_000
+_MOST_BYTES_IN_MEMORY = 192 << 20
+
+
+class Upload(NamedTuple):
+    key: str
+    id: str
+    size: int
+
+    @property
+    def part_size(self) -> int:
+        return max(PART_BYTES, -(-self.size // _MOST_PARTS))
+
+    def measure_part(self, index: int) -> int:
+        return min(self.part_size, self.size - index * self.part_size)
+
+    def list_part_sizes(self) -> list[int]:
+        return [self.measure_part(index) for index in range(-(-self.size // self.part_size))] or [0]
+
+
+class _Part:
+    def __init__(self, size: int, body: bytearray | IO[bytes]) -> None:
+        self.missing, self.body = size, body
+        self.memory = size if isinstance(body, bytearray) else 0
+        self._lock = threading.Lock()
+
+    def fill(self, offset: int, data: memoryview) -> bool:
+        """Whether the part is now whole."""
+        with self._lock:
+            if isinstance(self.body, bytearray):
+                memoryview(self.body)[offset : offset + len(data)] = data
+            else:
+                self.body.seek(offset)
+                self.body.write(data)
+            self.missing -= len(data)
+            return self.missing == 0
+
+    def take_bytes(self) -> bytes | bytearray:
+        if isinstance(self.body, bytearray):
+            return self.body
+        with self.body as file:
+            file.seek(0)
+            return file.read()
+
+
+class PartWriter(Writer):
+    """Shared by a process's threads. The one that writes a part's last byte uploads it.
+
+    Tasks come in about the file's order, so few parts are open. Where they do not, the rest wait on disk.
+    """
+
+    def __init__(
+        self, uploads: Mapping[str, Upload], send: Callable[[Upload, int, bytes | bytearray], None]
+    ) -> None:
+        """The bytes that `send` is given are valid only during the call."""
+        self._uploads, self._send = uploads, send
+        self._open: dict[tuple[Upload, int], _Part] = {}
+        self._spare: list[bytearray] = []  # Fresh memory costs about as much as filling it.
+        self._lock = threading.Lock()
+
+    def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
+        upload, rest = self._uploads[name], memoryview(data)
+        while len(rest):
+            index, start = divmod(offset, upload.part_size)
+            piece = rest[: upload.part_size - start]
+            if self._open_part(upload, index).fill(start, piece):
+                self.deliver(upload, index)
+            offset, rest = offset + len(piece), rest[len(piece) :]
+
+    def is_whole(self, upload: Upload, index: int) -> bool:
+        part = self._open.get((upload, index))
+        return part is not None and not part.missing
+
+    def deliver(self, upload: Upload, index: int) -> None:
+        body = self._open[upload, index].take_bytes()
+        try:
+            self._send(upload, index, body)
+        finally:
+            with self._lock:
+                del self._open[upload, index]
+        if isinstance(body, bytearray) and len(body) == PART_BYTES:
+            self._spare.append(body)
+
+    def require_all_sent(self) -> None:
+        if unsent := sorted({upload.key for upload, _ in self._open}):
+            raise RuntimeError(f"some bytes of {', '.join(unsent)} were never written")
+
+    def _open_part(self, upload: Upload, index: int) -> _Part:
+        with self._lock:
+            if (upload, index) not in self._open:
+                size = upload.measure_part(index)
+                self._open[upload, index] = _Part(size, self._find_room(size))
+            return self._open[upload, index]
+
+    def _find_room(self, size: int) -> bytearray | IO[bytes]:
+        if size == PART_BYTES and self._spare:
+            return self._spare.pop()
+        held = sum(part.memory for part in self._open.values())
+        return bytearray(size) if held + size <= _MOST_BYTES_IN_MEMORY else tempfile.TemporaryFile()
+
+
+_Bucket = TypeVar("_Bucket", bound=Bucket)
+
+
+class BucketOutput(Output, Generic[_Bucket]):
+    def __init__(self, bucket: _Bucket, key: str, is_file: bool, make_stage: Callable[..., Stage]) -> None:
+        self.bucket, self.key, self.is_file, self._make_stage = bucket, key, is_file, make_stage
+        self.address = bucket.spell(key)
+        self.prefix = key if is_file or not key else f"{key}/"
+        self.lock_key = f"{self.prefix}.lock{STAGED_SUFFIX}"
+        self.may_lock: bool | None = None
+        """None until the permissions have been tried."""
+
+    def find_existing(self) -> Literal["file", "folder"] | None:
+        if not self.is_file:
+            # Its sibling is not looked at, since the credentials may reach no further than its prefix.
+            return "folder" if self.list_objects() else None
+        if BucketFolder(self.bucket, self.key).list_entries():
+            return "folder"
+        return "file" if "" in self.list_objects() else None
+
+    def list_objects(self) -> dict[str, Entry]:
+        """By the rest of each key after `prefix`. Markers of folders and staged objects are left out."""
+        return {
+            entry.key.removeprefix(self.prefix): entry
+            for entry in self.bucket.list_all(self.prefix)
+            if not entry.key.endswith(("/", STAGED_SUFFIX))
+        }
+
+    def list_left_over(self) -> list[str]:
+        return read_lock(self.bucket, self.lock_key).files
+
+    def find_key(self, name: str) -> str:
+        return self.key if self.is_file else self.prefix + name
+
+    def open_folder(self) -> Folder:
+        return ReplacedFolder(self.bucket, self.key, self.list_objects())
+
+    def open_stage(self) -> Stage:
+        return self._make_stage(self, {})
+
+    def join_stage(self, invitation: tuple[str, dict[str, Upload]]) -> Stage | None:
+        address, uploads = invitation
+        return self._make_stage(self, uploads) if address == self.address else None
+
+
+class BucketStage(Stage, Generic[_Bucket]):
+    """Runs upload side by side, and take the lock only to commit."""
+
+    is_remote = True
+
+    def __init__(self, output: BucketOutput[_Bucket], uploads: dict[str, Upload], writer: PartWriter) -> None:
+        self._output, self._bucket, self._uploads, self._writer = output, output.bucket, uploads, writer
+        self._lock: BucketLock | None = None
+        self._is_committed = False
+
+    def claim(self) -> None:
+        if self._output.may_lock is None:
+            self._try_uploading()
+            self._output.may_lock = self._try_locking()
+
+    def _try_locking(self) -> bool:
+        """Credentials that may only add objects can fill an empty place, and do so without a lock."""
+        try:
+            self._bucket.fetch_small(self._output.lock_key)
+            self._bucket.delete(f"{self._output.prefix}.probe{STAGED_SUFFIX}")
+        except AdapterctlError as error:
+            if error.code != Code.BUCKET_DENIED or self._output.find_existing():
+                raise
+            return False
+        return True
+
+    def invite(self) -> tuple[str, dict[str, Upload]]:
+        return self._output.address, dict(self._uploads)
+
+    def open_writer(self) -> Writer:
+        return self._writer
+
+    def flush(self, names: Iterable[str]) -> None:
+        self._writer.require_all_sent()
+
+    def lock(self) -> None:
+        if self._output.may_lock:
+            self._lock = BucketLock(self._bucket, self._output.lock_key, self._output.address)
+            self._lock.acquire()
+
+    def commit(self, replaced: Collection[str]) -> None:
+        self._require_whole()
+        self._cancel_others({*self._uploads, *(self._lock.files if self._lock else ())})
+        if self._lock and not self._output.is_file:
+            self._lock.record([*replaced, *self._uploads])
+        if replaced and not self._output.is_file:  # One object is replaced in one step.
+            self._delete_old(replaced)
+        for name in order_for_commit(self._uploads):
+            self._require_lock()
+            self._publish(name)
+        self._is_committed = True
+
+    def _delete_old(self, names: Collection[str]) -> None:
+        entries = self._output.list_objects()
+        for name in reversed(order_for_commit(filter(entries.__contains__, names))):
+            self._require_lock()
+            # By version, since a request that is held up may arrive after another run has taken over.
+            if not self._bucket.delete_version(entries[name]):
+                self._require_lock()
+                self._bucket.delete(entries[name].key)
+
+    def _require_lock(self) -> None:
+        if self._lock:
+            self._lock.require_held()
+
+    def close(self) -> None:
+        # After one failure the rest would only wait for the same retries. The next run clears them.
+        with contextlib.suppress(AdapterctlError):
+            self._discard()
+        with contextlib.suppress(AdapterctlError):
+            if self._lock:
+                self._lock.release(self._is_committed)
+
+    @abstractmethod
+    def _try_uploading(self) -> None:
+        """Raise if a permission for that is missing."""
+
+    @abstractmethod
+    def _require_whole(self) -> None:
+        """Raise unless the server holds every byte. Its account covers all processes."""
+
+    @abstractmethod
+    def _cancel_others(self, names: Collection[str]) -> None:
+        """Remove what other runs, dead or alive, have staged for these files, so none of it can arrive."""
+
+    @abstractmethod
+    def _publish(self, name: str) -> None:
+        """Make a staged file appear under its own name."""
+
+    @abstractmethod
+    def _discard(self) -> None:
+        """Remove what this run has staged."""

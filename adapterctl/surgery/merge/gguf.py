@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from adapterctl.architectures.language.gguf import EMBEDDING
 from adapterctl.architectures.part import Part
-from adapterctl.containers.gguf.header import Entry, Header, make_entry
+from adapterctl.containers.gguf_header import Entry, Header, make_entry
 from adapterctl.containers.loader_files import TEMPLATE_FILE, TOKENIZER_FILE
 from adapterctl.containers.sidecars import list_adapter_sidecars, list_tokenizer_files
 from adapterctl.errors import Code, UnsupportedError, UsageError
@@ -18,8 +18,7 @@ from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import leave_out_adapter
 from adapterctl.plan.tokenizer import Tokenizer
-from adapterctl.quantization import llama_cpp
-from adapterctl.quantization.codecs.gguf import MIXTURES, PLAIN_TYPES, SAME, require_encoder
+from adapterctl.quantization.codecs.gguf import MIXTURES, PLAIN_TYPES, SAME, choose_mixture, require_encoder
 from adapterctl.storage.files import Folder
 from adapterctl.surgery.merge.settings import MergeSettings
 from adapterctl.tensors import ggml
@@ -105,7 +104,7 @@ def _choose_types(
         wanted = {one.name: by_code[format[:4].upper()] for one in open_ones if one.stored.dtype != F32}
     elif format in MIXTURES:
         slots = [plan_step(tensor, None).slots[0] for tensor in tensors]
-        codes = llama_cpp.choose_mixture(format, slots, entries)
+        codes = choose_mixture(format, slots, entries)
         if unknown := set(codes.values()) - by_code.keys():
             raise UnsupportedError(
                 f"llama.cpp chooses {', '.join(unknown)}, which the gguf package does not know",

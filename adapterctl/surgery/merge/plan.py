@@ -22,7 +22,7 @@ from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import as_error, log, note, warn
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.distributed.joining import join_group
+from adapterctl.execution.processes import join_group
 from adapterctl.models.model import Model
 from adapterctl.plan.gguf_model import hide_copied_head
 from adapterctl.plan.layouts import write_model
@@ -30,7 +30,7 @@ from adapterctl.plan.merged_model import MergedPart, fold_bindings
 from adapterctl.plan.plan import Plan, set_rounding
 from adapterctl.plan.side_files import carry_files
 from adapterctl.quantization import decode_base
-from adapterctl.quantization.codecs.fp8_files import HEADER_FORMATS
+from adapterctl.quantization.codecs.fp8 import HEADER_FORMATS
 from adapterctl.quantization.registry import list_settings_files
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.merge.gguf import write_merged_gguf
@@ -164,8 +164,8 @@ def _start_engine(
     with join_group(settings.destination.distributed) as group:
         if group.size > 1:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Read when DeepSpeed is imported, as peft may do.
-        from adapterctl.integrations.model_engine.memory import LayerMemory, PartitionedMemory
-        from adapterctl.integrations.model_engine.merging import bind_with_peft, make_repeatable
+        from adapterctl.integrations.model_engine.batches import bind_with_peft, make_repeatable
+        from adapterctl.integrations.model_engine.skeleton import LayerMemory, PartitionedMemory
 
         def bind_layers(own: Sequence[Adapter], lookup: Lookup) -> list[Binding]:
             partitions = not settings.destination.dry_run and importlib.util.find_spec("deepspeed")

@@ -9,28 +9,33 @@ from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
+from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.language.experts import FUSED
 from adapterctl.architectures.language.linear_layers import Layers, find_expert_lists, sort_layers
 from adapterctl.architectures.part import Part
-from adapterctl.compute.measure import total
-from adapterctl.compute.merging import measure_error_beside_update
+from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.measure import Measure, total
+from adapterctl.compute.merging import measure_error_beside_update, merge_tiles
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
-from adapterctl.execution.threads import parallel_map
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.threads import map_with_progress, parallel_map
+from adapterctl.models.networks import Network, find_networks
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Merge, Step, copy_step, quantize_step
-from adapterctl.quantization import find_errors, list_formats
-from adapterctl.quantization.encoding import Encoder
-from adapterctl.quantization.packing import Flipped
+from adapterctl.quantization import as_computed, find_errors, list_formats
+from adapterctl.quantization.codec import Encoder, quantize_and_restore
+from adapterctl.quantization.codecs.bitsandbytes import IN_MODEL_NAME
+from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE, MARKER, WEIGHT_SCALES, WholeEncoder
 from adapterctl.quantization.registry import list_encoders
-from adapterctl.quantization.round_trip import quantize_and_restore
-from adapterctl.surgery.merge.fp8_files import find_lone_denoiser, quantize_file
+from adapterctl.quantization.views import Flipped
 from adapterctl.surgery.merge.residual import is_recomputable
 from adapterctl.surgery.merge.settings import MergeSettings
 from adapterctl.tensors import views
+from adapterctl.tensors.arrays import np
+from adapterctl.tensors.dtypes import F8_E4M3
 from adapterctl.text import counted, first_few
 
-_BITSANDBYTES_NAME = re.compile(r"bnb-[48]bit|[-_]nf4\b", re.IGNORECASE)
 _MEASURED_WEIGHTS = 64
 
 
@@ -45,7 +50,7 @@ def restore_as_trained(base: Part, adapters: Sequence[Adapter], settings: MergeS
                 code=Code.RESIDUAL_BASE,
                 hint="Merge onto the residual base that training ran on, with --residual-base.",
             )
-        if not (formats or settings.as_quantized) and _BITSANDBYTES_NAME.search(adapter.base_model or ""):
+        if not (formats or settings.as_quantized) and IN_MODEL_NAME.search(adapter.base_model or ""):
             note(
                 Code.BASE_DIFFERS,
                 f"{adapter.label} names a quantized base, {adapter.base_model}; --as-quantized merges onto "
@@ -182,8 +187,8 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Part, encode
 
 
 def _protect_scale(step: Step, base: Part, encoder: Encoder) -> Step:
-    """The FP8 loader takes a tensor called `scale` for a weight's own, unless it has its name in memory."""
-    if not (encoder.takes_experts and step.name.endswith(".scale")):
+    """Give a tensor its name in memory, if the loader would otherwise take it for a weight's scale."""
+    if not step.name.endswith(encoder.claimed_endings):
         return step
     name = base.architecture.add_prefix(base.architecture.memory_name(step.name))
     return replace(step, slots=(step.slots[0]._replace(name=name),))
@@ -245,3 +250,62 @@ def _list_skipped(layers: Layers, left: list[str], base: Part) -> set[str]:
         layers.experts[m][0].rpartition("experts.")[0] + "experts" for m in left if m in layers.experts
     }
     return skipped
+
+
+def find_lone_denoiser(base: Part) -> Network | None:
+    models = [] if base.config else find_networks(base, "")
+    return next((model for model in models if model.is_denoiser and model.component), None)
+
+
+def quantize_file(steps: Sequence[Step], denoiser: Network, destination: Destination) -> list[Step]:
+    """Plan a denoiser's linear layers in FP8. A file that has no scales gets none, if its values fit."""
+    stored = denoiser.checkpoint.tensors
+    chosen, were_fp8 = _choose_steps(steps, denoiser)
+    merges = [step.merge or Merge(as_computed(step.source), (), step.source.dtype) for step in chosen]
+    is_plain = were_fp8 and not any(name.endswith(WEIGHT_SCALES) for name in stored)
+    largest = [0.0] * len(merges)
+    if not destination.dry_run:
+        sizes = [merge.source.nbytes for merge in merges]
+        largest = map_with_progress("measuring", _find_largest, merges, sizes, destination.jobs)
+    is_plain = is_plain and max(largest) <= LARGEST_VALUE
+    quantized = {
+        step.name: quantize_step(step.name, merge, WholeEncoder("fp8", largest=None if is_plain else own))
+        for step, merge, own in zip(chosen, merges, largest, strict=True)
+    }
+    written = [quantized.get(step.name, step) for step in steps]
+    if not is_plain:
+        # With two elements, it tells ComfyUI to multiply in full precision, as there are no input scales.
+        written.append(copy_step(denoiser.root + MARKER, views.zeros(F8_E4M3, (2,))))
+    form = "with no scales, as in the base" if is_plain else "each with a scale_weight, as ComfyUI reads them"
+    note(Code.QUANTIZED, f"{counted(len(chosen), 'weight')} quantized to E4M3, {form}")
+    return written
+
+
+def _choose_steps(steps: Sequence[Step], denoiser: Network) -> tuple[list[Step], bool]:
+    """Choose the linear layers that the base has in FP8, or else those in its blocks, and say which."""
+    stored = denoiser.checkpoint.tensors
+    linear = [step for step in steps if _is_linear(step, denoiser)]
+    were_fp8 = [step for step in linear if step.name in stored and stored[step.name].dtype in FP8]
+    chosen = were_fp8 or [step for step in linear if _is_in_block(step.name.removeprefix(denoiser.root))]
+    if not chosen:
+        raise UnsupportedError(
+            f"{denoiser.checkpoint.label} has no linear layer to quantize", hint="Leave out --quantize."
+        )
+    return chosen, bool(were_fp8)
+
+
+def _is_linear(step: Step, denoiser: Network) -> bool:
+    slot = step.slots[0]
+    is_matrix = slot.dtype.is_float and len(slot.shape) == 2 and slot.name.endswith(".weight")
+    module = find_owner(slot.name).removeprefix(denoiser.root)
+    is_table = any(family.lacks_layer_for(module) for family in denoiser.families)
+    return is_matrix and slot.name.startswith(denoiser.root) and module in denoiser.modules and not is_table
+
+
+def _is_in_block(name: str) -> bool:
+    return any(word in name for word in ("blocks.", "_block.", "layers.", "refiner."))
+
+
+def _find_largest(merge: Merge) -> float:
+    with np.errstate(all="ignore"):
+        return max(float(np.abs(tile.values).max()) for tile in merge_tiles(merge, Cpu(), Measure()))

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 import adapterctl
-from adapterctl.integrations.trial import memory
+from adapterctl.integrations import trial
 from tests.support import multimodal
 from tests.support.live_models import save_base, tokenizer
 from tests.support.models import load, lora, tiny_model, trained
@@ -171,10 +171,10 @@ def test_memory_is_counted_before_anything_is_loaded(check, monkeypatch, tmp_pat
     save_adapter(tmp_path)
     merge(tmp_path)
     values = sum(parameter.numel() for parameter in tiny_model().parameters())
-    monkeypatch.setattr(memory, "count_free_bytes", lambda device: 4 * values)
+    monkeypatch.setattr(trial, "count_free_bytes", lambda device: 4 * values)
     report = check()
     assert report.ok and report.run.dtype == "bfloat16" and "would not fit" in report.warnings[0]
-    monkeypatch.setattr(memory, "count_free_bytes", lambda device: values)
+    monkeypatch.setattr(trial, "count_free_bytes", lambda device: values)
     with pytest.raises(adapterctl.AdapterctlError, match="needs about") as caught:
         check()
     assert caught.value.code == "out-of-memory"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import adapterctl
-from adapterctl.containers.opening import open_checkpoint
+from adapterctl.containers.sources import open_checkpoint
 from tests.support.docs import run_examples
 from tests.support.files import P, modules_imported_by, read_json, read_tensors, snapshot
 from tests.support.launching import launch

@@ -16,7 +16,7 @@ from adapterctl.quantization.codecs.bitsandbytes import LEVELS
 from adapterctl.storage.names import RECEIPT
 from adapterctl.tensors import floats, kernel
 from adapterctl.tensors.dtypes import BF16, F16
-from adapterctl.tensors.stochastic import pick_levels, pick_neighbours, seed_draws
+from adapterctl.tensors.floats import pick_levels, pick_neighbours, seed_draws
 from tests.support.files import Q, factors, random, read_tensors, write_adapter, write_base
 from tests.support.gguf_files import read_stored, read_values, tiny_family, write_gguf_model
 from tests.support.models import lora, save_pair

@@ -1,1 +1,0 @@
-"""The files that `torch.save` writes."""

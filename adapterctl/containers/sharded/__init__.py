@@ -1,1 +1,0 @@
-"""Checkpoints that several processes saved, each its own part."""

@@ -1,0 +1,298 @@
+"""From what the user typed to a `Checkpoint`: a file, an index, a folder or a Hub id."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from adapterctl.containers.checkpoint import Checkpoint, Container
+from adapterctl.containers.gguf_header import Header
+from adapterctl.containers.registry import find_by_head, list_standard_names, list_suffixes
+from adapterctl.containers.runs import (
+    LATEST,
+    STEP_FOLDER,
+    find_shards,
+    holds_shards,
+    is_partial,
+    list_steps,
+    open_shards,
+    point_to_adapter,
+)
+from adapterctl.errors import Code, InputError, UsageError
+from adapterctl.storage import limits
+from adapterctl.storage.files import Folder, InputFile, stays_inside
+from adapterctl.storage.names import ADAPTER_CONFIG, ARCHIVE_SUFFIXES, MODEL_CONFIG
+from adapterctl.storage.registry import find_input
+from adapterctl.storage.text import explain_archive, read_json_object, refuse_placeholder
+from adapterctl.text import counted, first_few
+
+Source = str | os.PathLike[str]
+Prefer = Literal["adapter", "model", "shards"]
+
+_ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights", "adapters")
+_MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp", "consolidated")
+_INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
+_TRAINER_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
+
+
+@dataclass(frozen=True)
+class Located:
+    """A source whose folder is already open."""
+
+    source: Source
+    folder: Folder
+    name: str | None
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.source)
+
+
+def open_checkpoint(source: Source, *, revision: str | None = None, prefer: Prefer = "adapter") -> Checkpoint:
+    """Read the headers. `prefer` decides where a folder holds an adapter, a model or shards together."""
+    folder, name = locate(source, revision)
+    return open_in(folder, name, prefer=prefer)
+
+
+def spell_path(source: Source) -> str:
+    if not isinstance(source, (str, os.PathLike)):
+        raise UsageError(
+            f"a path or a Hub id is expected, not a {type(source).__name__}",
+            hint="Save it with save_pretrained and pass that folder. adapterctl.live takes models in memory.",
+        )
+    return os.fspath(source)
+
+
+def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | None]:
+    """The folder that `source` names, or the folder and name of its file. A local path wins."""
+    if isinstance(source, Located):
+        return source.folder, source.name
+    folder, name = find_input(
+        spell_path(source), revision, (*list_suffixes(None), *ARCHIVE_SUFFIXES, ".json")
+    )
+    if name is not None and not is_partial(name) and name != LATEST:
+        return folder, name
+    around = folder.parent
+    if around is None or not holds_shards(folder) or folder.has(ADAPTER_CONFIG):
+        return folder, None
+    # One step's shards count as a file of the folder around them, where trainers put the configs.
+    if STEP_FOLDER.fullmatch(folder.name) or around.has(LATEST) or around.has(ADAPTER_CONFIG):
+        return around, folder.name
+    return folder, None
+
+
+def open_in(
+    folder: Folder, name: str | None = None, *, prefer: Prefer = "adapter", tag: str | None = None
+) -> Checkpoint:
+    """`name` is a file in `folder`, or a folder of shards. `tag` picks one step's shards."""
+    if name is not None and not folder.has(name) and name in folder.folders() and tag in (None, name):
+        return open_shards(folder, name, folder.sub(name).label)
+    if tag is not None and name is not None:
+        raise UsageError(f"--tag picks a step in a folder of several, and {name} is not one")
+    standard = list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS)
+    if name is None and (tag or prefer == "shards" or not any(map(folder.has, standard))):
+        step = find_shards(folder, tag)
+        if step == "" and prefer == "adapter":
+            point_to_adapter(folder)
+        if step is not None:
+            return open_shards(folder, step, folder.label)
+    return _open_files(folder, name, prefer, standard)
+
+
+def _open_files(folder: Folder, name: str | None, prefer: Prefer, standard: list[str]) -> Checkpoint:
+    label = folder.label if name is None else folder.file(name).label
+    if name in (ADAPTER_CONFIG, MODEL_CONFIG):
+        return open_in(folder, prefer="model" if name == MODEL_CONFIG else "adapter")
+    names = [name] if name else _choose_weights(folder, prefer)
+    if names[0].lower().endswith(list_suffixes(self_contained=True)):
+        return _open_self_contained(folder, names[0])
+    is_index = names[0].lower().endswith(".json")
+    if name is None and not is_index and SHARD_NUMBER.search(names[0]):
+        require_whole_set(folder, names)
+    checkpoint = read_indexed(folder, names[0], label) if is_index else read_weights(folder, names, label)
+    return replace(checkpoint, owns_folder=name is None or name.lower() in standard)
+
+
+def _open_self_contained(folder: Folder, name: str) -> Checkpoint:
+    """Any one file of a split model stands for all of them."""
+    names = [name]
+    if SHARD_NUMBER.search(name):
+        names = [
+            n for n in folder.files() if SHARD_NUMBER.sub("*", n) == SHARD_NUMBER.sub("*", name)
+        ] or names
+    return replace(read_weights(folder, names, folder.file(name).label), owns_folder=False)
+
+
+def has_weights(folder: Folder) -> bool:
+    return bool(_list_weight_files(folder))
+
+
+def _list_weight_files(folder: Folder) -> list[str]:
+    names = [name for name in folder.files() if not _TRAINER_FILE.match(name)]
+    return [name for name in names if name.lower().endswith(list_suffixes())]
+
+
+def _choose_weights(folder: Folder, prefer: Prefer) -> list[str]:
+    """One weight file, one index, or the shards of a set that has no index."""
+    stems = _ADAPTER_STEMS + _MODEL_STEMS if prefer == "adapter" else _MODEL_STEMS + _ADAPTER_STEMS
+    standard = list_standard_names(stems)
+    spellings = {name.lower(): name for name in folder.files()}  # Lower case sorts last, and so wins.
+    found = next(filter(None, map(spellings.get, standard)), None)
+    if found and not found.startswith("consolidated"):  # Mistral's own file yields even to unindexed shards.
+        return [found]
+    indexes = [name for name in folder.files() if _INDEX.search(name)]
+    exports = [name for name in folder.files() if name.lower().endswith(list_suffixes(self_contained=True))]
+    others = indexes or _list_weight_files(folder) or exports
+    sets: dict[str, list[str]] = {}
+    for name in others:
+        sets.setdefault(SHARD_NUMBER.sub("", name), []).append(name)
+    if len(sets) == 1:
+        return sets.popitem()[1]
+    if shards := next(filter(None, map(sets.get, standard)), None):
+        return shards
+    if others:
+        raise InputError(
+            f"{folder.label} holds several weight files",
+            code=Code.AMBIGUOUS,
+            details=others,
+            hint="Name one of them.",
+        )
+    raise InputError(
+        f"{folder.label} holds no weight file", code=Code.NO_WEIGHTS, hint=_suggest_other_place(folder)
+    )
+
+
+def _suggest_other_place(folder: Folder) -> str:
+    inner = [
+        name
+        for name in folder.folders()
+        if not name.startswith(".") and (has_weights(folder.sub(name)) or folder.sub(name).has(LATEST))
+    ]
+    if steps := list_steps(folder):
+        names = ", ".join(first_few([saved.folder.name for saved in steps]))
+        return f"Pass --checkpoint best, last or a step's number, or name one of its subfolders: {names}."
+    if inner:
+        return f"Name one of its subfolders: {', '.join(first_few(inner))}."
+    if archives := [name for name in folder.files() if name.lower().endswith(ARCHIVE_SUFFIXES)]:
+        return f"Unpack {archives[0]}, and name the folder or the file that comes out."
+    return "Name a folder with a .safetensors, .bin or .gguf file in it."
+
+
+SHARD_NUMBER = re.compile(r"-(\d{1,9})-of-(\d{1,9})\b")
+
+# Zip is not here: torch files are zip archives too.
+_ARCHIVES = {
+    "tar": re.compile(rb".{257}ustar", re.DOTALL),
+    "gzip": re.compile(rb"\x1f\x8b\x08"),
+    "bzip2": re.compile(rb"BZh\d1AY"),
+    "xz": re.compile(rb"\xfd7zXZ"),
+    "Zstandard": re.compile(rb"\x28\xb5\x2f\xfd"),
+    "7-Zip": re.compile(rb"7z\xbc\xaf"),
+    "RAR": re.compile(rb"Rar!\x1a"),
+}
+_HEAD_BYTES = 512
+
+
+def read_weights(folder: Folder, names: list[str], label: str) -> Checkpoint:
+    """`names` is one weight file, or all the shards of a set."""
+    checkpoint = Checkpoint(label, "", {}, folder)
+    for name in names:
+        file = folder.file(name)
+        container = _recognise_container(file)
+        contents = container.read(file)
+        if checkpoint.shards and bool(contents.header) != bool(checkpoint.header):
+            raise InputError(
+                f"{file.label} is in another format than the other shards",
+                code=Code.BAD_INDEX,
+                hint="The shards come from different saves. Get them again.",
+            )
+        if twice := [key for key in contents.tensors if key in checkpoint.tensors]:
+            raise InputError(
+                f"{file.label} repeats {counted(len(twice), 'tensor')} of another shard",
+                code=Code.BAD_INDEX,
+                details=twice,
+                hint="The shards come from different saves. Get them again.",
+            )
+        checkpoint.format = container.name
+        checkpoint.tensors |= contents.tensors
+        checkpoint.metadata |= contents.metadata
+        checkpoint.beside |= contents.beside
+        if header := contents.header:  # The first file of a split model has the entries.
+            first = checkpoint.header or header
+            checkpoint.header = Header(first.entries, first.stored | header.stored)
+        checkpoint.shards[name] = list(contents.tensors)
+        if len(checkpoint.tensors) > limits.TENSORS:
+            raise InputError(f"{label} holds more than {limits.TENSORS:,} tensors", code=Code.LIMIT)
+    container.require_whole(checkpoint)
+    return checkpoint
+
+
+def _recognise_container(file: InputFile) -> Container:
+    head = file.read(0, _HEAD_BYTES)
+    refuse_placeholder(file.label, head)
+    if container := find_by_head(head):
+        return container
+    if kind := next((kind for kind, magic in _ARCHIVES.items() if magic.match(head)), None):
+        raise explain_archive(file.label, kind)
+    raise InputError(
+        f"{file.label} is neither a safetensors file nor a torch file",
+        code=Code.BAD_FORMAT,
+        hint="Check the path. If it is right, the file is damaged and must be fetched again.",
+    )
+
+
+def read_indexed(folder: Folder, index_name: str, label: str) -> Checkpoint:
+    index = folder.file(index_name)
+    weight_map = read_json_object(index).get("weight_map")
+    if (
+        not weight_map
+        or not isinstance(weight_map, dict)
+        or not all(isinstance(v, str) for v in weight_map.values())
+    ):
+        raise InputError(
+            f"{index.label} is not an index: it has no weight_map of tensor names to files",
+            code=Code.BAD_INDEX,
+            hint="Name the model's folder, its *.index.json file or a weight file.",
+        )
+    shards = sorted(set(weight_map.values()))
+    if outside := [name for name in shards if not stays_inside(name)]:
+        raise InputError(
+            f"{index.label} names files outside its folder",
+            code=Code.BAD_INDEX,
+            details=outside,
+            hint="Put the shards beside the index, and name them without a path.",
+        )
+    if missing := [name for name in shards if not folder.has(name)]:
+        raise InputError(
+            f"{index.label} lists {counted(len(shards), 'shard')}, and its folder lacks {len(missing)}",
+            code=Code.MISSING_SHARD,
+            details=missing,
+            hint="The save, copy or download did not finish; get the missing files.",
+        )
+    checkpoint = read_weights(folder, shards, label)
+    if absent := [
+        f"{key} (in {shard})" for key, shard in weight_map.items() if key not in checkpoint.tensors
+    ]:
+        raise InputError(
+            f"{index.label} lists {counted(len(absent), 'tensor')} that no shard holds",
+            code=Code.BAD_INDEX,
+            details=absent,
+            hint="The index and the shards come from different saves. Get them again.",
+        )
+    return checkpoint
+
+
+def require_whole_set(folder: Folder, names: list[str]) -> None:
+    """Shards that have no index. Their names say how many there are."""
+    numbers = [(int(found[1]), int(found[2])) for found in map(SHARD_NUMBER.search, names) if found]
+    total = max(last for _, last in numbers)
+    first = min(1, min(numbers)[0])  # Most writers count from 1, and gpt-oss from 0.
+    expected = total + 1 - first
+    if len(names) != expected or sorted(numbers) != [(first + index, total) for index in range(expected)]:
+        raise InputError(
+            f"{folder.label} has no index file, and its shards are not a whole set of {expected}",
+            code=Code.MISSING_SHARD,
+            details=names,
+            hint="The save or download did not finish. Get the *.index.json file and all its shards.",
+        )

@@ -1,1 +1,0 @@
-"""One command on the several processes of a launcher."""

@@ -1,0 +1,178 @@
+"""From a plan to tasks: where each byte of each file goes, and which process writes it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from adapterctl.containers.registry import find_by_name
+from adapterctl.containers.safetensors import Safetensors
+from adapterctl.errors import Code, OutputError
+from adapterctl.plan.plan import Plan, Step, TensorFile
+from adapterctl.storage.files import InputFile, stays_inside
+from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.ref import Shape, Span, TensorRef
+
+
+class Batch(ABC):
+    """A process fetches a batch at most once for itself, and then computes, reads and releases it."""
+
+    @abstractmethod
+    def files(self) -> Iterator[InputFile]:
+        """What its values come from."""
+
+    @abstractmethod
+    def fetch(self, keep: bool) -> None:
+        """Every process calls this at once, as the inputs may be spread over all. Those that `keep` go on."""
+
+    @abstractmethod
+    def compute(self) -> None: ...
+
+    @abstractmethod
+    def values(self, name: str) -> memoryview: ...
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+
+class BatchTensor(TensorRef):
+    def __init__(self, dtype: DType, shape: Shape, batch: Batch, name: str) -> None:
+        super().__init__(dtype, shape)
+        self.batch, self.name = batch, name
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        buffer[:] = self.batch.values(self.name)[offset : offset + len(buffer)]
+
+    def files(self) -> Iterator[InputFile]:
+        return self.batch.files()
+
+
+def find_batch(work: object) -> Batch | None:
+    inputs = work.inputs() if isinstance(work, Step) else ()
+    return next((tensor.batch for tensor in inputs if isinstance(tensor, BatchTensor)), None)
+
+
+_COPY_TASK_BYTES = 32 << 20
+
+
+class Task(NamedTuple):
+    file: str
+    offsets: tuple[int, ...]
+    """Where the work's bytes go; for a step, one offset per slot."""
+    work: bytes | Span | Step
+    size: int
+
+
+@dataclass
+class Layout:
+    sizes: dict[str, int] = field(default_factory=dict)
+    tasks: list[Task] = field(default_factory=list)
+
+    @property
+    def total_size(self) -> int:
+        return sum(self.sizes.values())
+
+    def add_bytes(self, name: str, offset: int, data: bytes) -> None:
+        if data:
+            self.tasks.append(Task(name, (offset,), data, len(data)))
+
+    def add_tensors(self, name: str, file: TensorFile, final_name: str) -> None:
+        container = find_by_name(final_name) or Safetensors()
+        offsets, position = {}, 0
+        for part in container.lay_out([slot for step in file.steps for slot in step.slots], file.metadata):
+            if isinstance(part, bytes):
+                self.add_bytes(name, position, part)
+                position += len(part)
+            else:
+                offsets[part.name] = position
+                position += part.nbytes
+        self.sizes[name] = position
+        for step in file.steps:
+            self.add_step(name, tuple(offsets[slot.name] for slot in step.slots), step)
+
+    def add_step(self, name: str, offsets: tuple[int, ...], step: Step) -> None:
+        spans = None if step.merge else step.source.spans()
+        if spans is None or any(span.file.is_checked_in_order for span in spans):
+            self.tasks.append(Task(name, offsets, step, step.nbytes))
+            return
+        position = offsets[0]
+        for span in spans:
+            self.add_copy(name, position, span)
+            position += span.length
+
+    def add_copy(self, name: str, offset: int, span: Span) -> None:
+        """Neighbouring ranges become one task, and long ones several."""
+        last = self.tasks[-1] if self.tasks else None
+        if (
+            last is not None
+            and isinstance(last.work, Span)
+            and (last.file, last.offsets[0] + last.size) == (name, offset)
+            and (last.work.file, last.work.offset + last.size) == (span.file, span.offset)
+        ):
+            self.tasks.pop()
+            offset, span = last.offsets[0], Span(span.file, last.work.offset, last.size + span.length)
+        for done in range(0, span.length, _COPY_TASK_BYTES):
+            size = min(_COPY_TASK_BYTES, span.length - done)
+            self.tasks.append(Task(name, (offset + done,), Span(span.file, span.offset + done, size), size))
+
+
+def lay_out(plan: Plan, lone_name: str | None = None) -> Layout:
+    """`lone_name` is what the user calls an output that is one file."""
+    if outside := [name for name in plan.files if not stays_inside(name)]:
+        raise OutputError(
+            "a file's name would lead out of the output folder", code=Code.UNSAFE_NAME, details=outside
+        )
+    layout = Layout()
+    for name, content in plan.files.items():
+        if isinstance(content, TensorFile):
+            layout.add_tensors(name, content, lone_name or name)
+        elif isinstance(content, bytes):
+            layout.sizes[name] = len(content)
+            layout.add_bytes(name, 0, content)
+        else:
+            layout.sizes[name] = content.size
+            layout.add_copy(name, 0, Span(content, 0, content.size))
+    return layout
+
+
+class Seat(NamedTuple):
+    machine: str
+    sees_stage: bool
+    uploads: bool = False
+    """Whether it sends its files to a store by itself, so that no neighbour can help with them."""
+
+
+def divide_tasks(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task]]:
+    """Each process's tasks, in order and of about equal size.
+
+    One machine writes all of a file: clients of a network file system cache whole pages, and would
+    overwrite each other where two tensors meet. A process that cannot see the stage writes through process 0,
+    and gets no plain copies, which would only add a trip over the network. In a bucket, one process writes
+    all of a file.
+    """
+    crews: dict[str | int, list[int]] = defaultdict(list)
+    for process, seat in enumerate(seats):
+        writer = process if seat.sees_stage else 0
+        crews[writer if seats[writer].uploads else seats[writer].machine].append(process)
+    files: dict[str, list[Task]] = defaultdict(list)
+    for task in tasks:
+        files[task.file].append(task)
+
+    shares: list[list[Task]] = [[] for _ in seats]
+    loads = [0] * len(seats)
+    for file_tasks in files.values():
+        crew = min(crews.values(), key=lambda crew: sum(loads[process] for process in crew) / len(crew))
+        together: dict[object, list[Task]] = defaultdict(list)
+        for index, task in enumerate(file_tasks):
+            together[find_batch(task.work) or index].append(task)
+        for group in together.values():
+            able = (
+                process for process in crew if seats[process].sees_stage or isinstance(group[0].work, Step)
+            )
+            process = min(able, key=loads.__getitem__)
+            shares[process] += group
+            loads[process] += sum(task.size for task in group)
+    return shares

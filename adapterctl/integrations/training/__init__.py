@@ -1,1 +1,0 @@
-"""Saving and restoring the adapters of a model in training."""

@@ -1,0 +1,142 @@
+"""GPTQ and AWQ: packed integers, with a scale and a zero point for each group of inputs."""
+
+from __future__ import annotations
+
+from adapterctl.errors import Code
+from adapterctl.errors.findings import note
+from adapterctl.quantization.codec import FLOATS, Codec, Decoding
+from adapterctl.quantization.views import Flipped, Grid, UnpackedAcross, UnpackedDown, find_block, parse_block
+from adapterctl.storage.text import as_flag
+from adapterctl.tensors import views
+from adapterctl.tensors.arrays import Array
+from adapterctl.tensors.dtypes import I32, I64
+from adapterctl.text import counted
+
+_OWN_TENSORS = r"(^|\.)(qweight|qzeros|g_idx)"
+_BITS = (2, 3, 4, 8)
+_WITHOUT_BIASES = ("llama", "mistral", "mixtral")
+
+
+def decode_gptq(decoding: Decoding) -> None:
+    """2, 3, 4 or 8 bits, packed along the inputs."""
+    layout = decoding.setting("checkpoint_format", "format", default="gptq")
+    if as_flag(decoding.settings.get("is_marlin_format")):
+        layout = "marlin"
+    if layout not in ("gptq", "gptq_v2"):
+        raise decoding.unsupported(
+            f"is a GPTQ model in the {layout} layout, which adapterctl does not decode"
+        )
+    if decoding.settings.get("rotation"):
+        raise decoding.unsupported("is a GPTQ model with rotated weights, which adapterctl does not decode")
+    modules = decoding.stems(".qweight")
+    for module in modules:
+        _decode_gptq(decoding, module, _LessOne if layout == "gptq" else UnpackedDown)
+    _drop_added_biases(decoding, modules)
+
+
+def _decode_gptq(decoding: Decoding, module: str, zero_points: type[UnpackedDown]) -> None:
+    packed = decoding.take(f"{module}.qweight", [I32], axes=[2])
+    zeros = decoding.take(f"{module}.qzeros", [I32], axes=[2])
+    outputs = packed.columns
+    scales = decoding.take(f"{module}.scales", FLOATS, (zeros.rows, outputs))
+    # The config's `dynamic` may give each module a width of its own, so the shapes decide.
+    bits, rest = divmod(zeros.columns * 32, outputs)
+    if rest or bits not in _BITS or packed.rows * 32 % bits:
+        raise decoding.damaged(
+            f"{module}.qzeros",
+            f"has the shape {list(zeros.shape)} and does not hold codes of 2, 3, 4 or 8 bits",
+        )
+    inputs = packed.rows * 32 // bits
+    groups = decoding.take_any(f"{module}.g_idx", (I32, I64), (inputs,))
+    if groups is None and as_flag(decoding.settings.get("desc_act")):
+        raise decoding.damaged(f"{module}.g_idx", "is missing")
+    stated = parse_block([1, decoding.settings.get("group_size")])
+    block = find_block((outputs, inputs), (outputs, scales.rows), stated)
+    if block is None:
+        raise decoding.damaged(f"{module}.scales", f"has {scales.rows} groups for {inputs} inputs")
+    codes = UnpackedAcross(Flipped(packed), bits, inputs)
+    grid = Grid(codes, Flipped(scales), block, zero_points(Flipped(zeros), bits, outputs), groups=groups)
+    values = decoding.as_stored(module, views.cast(grid, scales.dtype))
+    decoding.put(f"{module}.qweight", f"{module}.weight", "gptq", values)
+
+
+class _LessOne(UnpackedDown):
+    """The first layout stores each zero point less one, taken from whole words, so a zero borrows."""
+
+    def read_words(self, start: int, stop: int) -> Array:
+        words = super().read_words(start, stop)
+        if self.bits != 3:
+            words += words.dtype.type(0xFFFFFFFF // ((1 << self.bits) - 1))
+        return words
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        zeros = super().read_rows(start, stop)
+        return (zeros + 1) & 7 if self.bits == 3 else zeros
+
+
+def _drop_added_biases(decoding: Decoding, modules: list[str]) -> None:
+    """AutoGPTQ gave every layer a bias of zeros, which servers refuse in a float model that has none."""
+    config = decoding.base.config
+    if (
+        decoding.base.model_type not in _WITHOUT_BIASES
+        or config.get("attention_bias")
+        or config.get("mlp_bias")
+    ):
+        return
+    biases = {f"{module}.bias": decoding.unclaimed.get(f"{module}.bias") for module in modules}
+    added = [name for name, bias in biases.items() if bias and bias.nbytes < 1 << 20 and not any(bias.read())]
+    for name in added:
+        del decoding.unclaimed[name]
+    if added:
+        note(
+            Code.DECODED, f"decoding leaves out {counted(len(added), 'bias tensor')} of zeros that GPTQ added"
+        )
+
+
+GPTQ = Codec("gptq", decode_gptq, own_tensors=_OWN_TENSORS, settings_file="quantize_config.json")
+
+
+# A word holds the even outputs of eight, then the odd ones.
+_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+
+
+def decode_awq(decoding: Decoding) -> None:
+    """The GEMM layout: 4 bits, packed along the outputs."""
+    layout = decoding.setting("version", "checkpoint_format", "format", default="gemm")
+    if decoding.setting("backend", default="") == "llm-awq":
+        layout = "llm-awq"
+    if layout != "gemm":
+        raise decoding.unsupported(
+            f"is an AWQ model in the {layout} layout, which adapterctl does not decode"
+        )
+    for module in decoding.stems(".qweight"):
+        _decode_awq(decoding, module)
+    if scaled := decoding.stems(".scales"):
+        raise decoding.unsupported(
+            "is an AWQ model with scaled activations, which a floating-point model cannot hold", scaled
+        )
+    if decoding.weights:
+        note(
+            Code.DECODED,
+            "AWQ rescales each layer's channels, so the adapter must have been trained on this AWQ model, "
+            "not on the original",
+        )
+
+
+def _decode_awq(decoding: Decoding, module: str) -> None:
+    packed = decoding.take(f"{module}.qweight", [I32], axes=[2])
+    scales = decoding.take(f"{module}.scales", FLOATS, axes=[2])
+    inputs, outputs = packed.rows, packed.columns * len(_PLACES)
+    stated = parse_block([1, decoding.settings.get("group_size") or decoding.settings.get("q_group_size")])
+    block = find_block((outputs, inputs), (outputs, scales.rows), stated)
+    if scales.columns != outputs or block is None:
+        raise decoding.damaged(
+            f"{module}.scales", f"has the shape {list(scales.shape)} for 4-bit codes of {[inputs, outputs]}"
+        )
+    points = decoding.take(f"{module}.qzeros", [I32], (scales.rows, packed.columns))
+    codes, zeros = (UnpackedDown(Flipped(words), 4, outputs, _PLACES) for words in (packed, points))
+    values = views.cast(Grid(codes, Flipped(scales), block, zeros), scales.dtype)
+    decoding.put(f"{module}.qweight", f"{module}.weight", "awq", decoding.as_stored(module, values))
+
+
+AWQ = Codec("awq", decode_awq, own_tensors=_OWN_TENSORS, settings_file="quant_config.json")

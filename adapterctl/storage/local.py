@@ -1,0 +1,289 @@
+"""Paths on this machine. An output is written in a stage, flushed, and then renamed into place.
+
+A stage is a hidden folder beside the output. It holds `lock`, the output so far in `new`, and during
+a commit the replaced output in `old`. Whoever holds the lock owns the stage, so one that can be
+locked was abandoned. Where the output folder cannot itself be renamed, the stage lies inside it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+from adapterctl.errors import Code, OutputError
+from adapterctl.storage.files import Folder, LocalFolder, Location, close_thread_files
+from adapterctl.storage.store import Output, Place, Stage, Store, Writer, explain_busy, order_for_commit
+from adapterctl.storage.writers import list_mounts, open_local_writer
+
+
+class LocalStore(Store):
+    def find(self, address: str, revision: str | None) -> Location:
+        path = Path(os.path.expanduser(address))
+        return (
+            Location(LocalFolder(path))
+            if os.path.isdir(path)
+            else Location(LocalFolder(path.parent), path.name)
+        )
+
+    def open_output(self, address: str, is_file: bool) -> Output:
+        return _LocalOutput(address, is_file)
+
+
+class _LocalOutput(Output):
+    scratch_folder: Path
+
+    def __init__(self, label: str, is_file: bool) -> None:
+        self.address = os.path.realpath(os.path.expanduser(label))
+        self._path, self._label, self._is_file = Path(self.address), label, is_file
+        # On the output's disk, because the system's temporary folder may itself be memory.
+        self.scratch_folder = next(filter(os.path.isdir, (self._path, *self._path.parents)))
+
+    def find_existing(self) -> Literal["file", "folder", "link", "other"] | None:
+        # A link may lead to a folder that is still to be filled, as on another disk.
+        if Path(os.path.expanduser(self._label)).is_symlink() and (
+            self._is_file or (self._path.is_dir() and list_entries(self._path))
+        ):
+            return "link"
+        if self._path.is_dir():
+            return "folder"
+        if self._path.is_file():
+            return "file"
+        return "other" if self._path.exists() else None
+
+    def open_folder(self) -> Folder:
+        return _ReplacedFolder(self._path, is_top=True)
+
+    def open_stage(self) -> Stage:
+        return LocalStage(choose_stage_root(self._path), self._path, self._label, self._is_file)
+
+    def join_stage(self, invitation: str) -> Stage | None:
+        token = self._path.parent / invitation
+        if not os.path.exists(token):
+            return None
+        return LocalStage(token.parent.parent, self._path, self._label, self._is_file)
+
+    def contains_any(self, places: Collection[Place]) -> bool:
+        around = {folder for path in _resolve_paths(places) for folder in (path, *path.parents)}
+        # Comparing files, not names, also catches bind mounts and file systems that ignore case.
+        return self._path.exists() and any(path.exists() and path.samefile(self._path) for path in around)
+
+    def lies_in_any(self, places: Collection[Place]) -> bool:
+        return self._path.parent in _resolve_paths(places)
+
+    def count_free_bytes(self) -> int:
+        return shutil.disk_usage(self.scratch_folder).free
+
+
+class _ReplacedFolder(LocalFolder):
+    """Hides nothing but the stage. A link to a folder is deleted as a file is, so it counts as one."""
+
+    def __init__(self, path: Path, is_top: bool = False) -> None:
+        super().__init__(path)
+        self._entries = list_entries(path) if is_top else sorted(path.iterdir())
+
+    def files(self) -> list[str]:
+        return sorted({entry.name for entry in self._entries}.difference(self.folders()))
+
+    def folders(self) -> list[str]:
+        return [entry.name for entry in self._entries if entry.is_dir() and not entry.is_symlink()]
+
+    def sub(self, name: str) -> Folder:
+        return _ReplacedFolder(self.path / name)
+
+
+def _resolve_paths(places: Collection[Place]) -> set[Path]:
+    """With the folders in which links lie: replacing one of those would take an input's name away."""
+    paths = {place.path for place in places if place.path}
+    around_links = {path.absolute().parent for path in paths if path.is_symlink()}
+    return {path.resolve() for path in paths | around_links}
+
+
+_STAGE_SUFFIX = ".adapterctl-stage"
+_LOST = "lost+found"
+
+
+def list_entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if entry.name not in (_STAGE_SUFFIX, _LOST))
+
+
+def choose_stage_root(output: Path) -> Path:
+    if output.is_dir() and (
+        os.path.ismount(output)
+        or _is_bind_mount(output)
+        or output.samefile(".")
+        or not os.access(output.parent, os.W_OK)
+        or any((output / name).exists() for name in (_STAGE_SUFFIX, _LOST))
+        or not _may_copy_owner(output)
+    ):
+        return output / _STAGE_SUFFIX
+    is_short = len(os.fsencode(output.name)) < 200
+    name = output.name if is_short else hashlib.sha256(os.fsencode(output)).hexdigest()
+    return output.with_name(f".{name}{_STAGE_SUFFIX}")
+
+
+class LocalStage(Stage):
+    def __init__(self, root: Path, output: Path, label: str, is_file: bool) -> None:
+        from filelock import FileLock  # It is slow to import, and commands that only read never need it.
+
+        self._root, self._output, self._label, self._is_file = root, output, label, is_file
+        self._inside = root.parent == output
+        self._new, self._old = root / "new", root / "old"
+        self._committing, self._invitations = root / "committing", root / "invitations"
+        self._lock = FileLock(root / "lock", timeout=0, mode=0o666 & ~_read_umask())
+        self._made: list[Path] = []
+        self._is_committed = False
+
+    def claim(self) -> None:
+        self._made = [folder for folder in self._root.parents if not folder.exists()]
+        self._root.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except (TimeoutError, FileNotFoundError):
+            raise explain_busy(self._label) from None
+        self._recover()
+        self._new.mkdir()
+
+    def create_files(self, sizes: Mapping[str, int]) -> None:
+        if self._output.is_dir() and not self._inside:  # First, so that the files inherit its group and ACL.
+            _copy_access(self._output, self._new)
+        for name, size in sizes.items():
+            (self._new / name).parent.mkdir(parents=True, exist_ok=True)
+            with (self._new / name).open("xb") as file:
+                file.truncate(size)
+
+    def invite(self) -> str:
+        """A file with a random name: a process that finds it shares this disk."""
+        token = self._invitations / os.urandom(16).hex()
+        self._invitations.mkdir()
+        token.touch()
+        return os.path.relpath(token, self._output.parent)
+
+    def open_writer(self) -> Writer:
+        return open_local_writer(self._new)
+
+    def flush(self, names: Iterable[str]) -> None:
+        for name in names:
+            with (self._new / name).open("r+b") as file:
+                os.fsync(file.fileno())
+        for folder, _, _ in os.walk(self._new):
+            _flush_folder(Path(folder))
+
+    def commit(self, replaced: Collection[str]) -> None:
+        close_thread_files()  # Windows renames no folder that holds an open file.
+        if self._is_file:
+            (only,) = self._new.iterdir()
+            if replaced:
+                _copy_access(self._output, only)
+            os.replace(only, self._output)
+        elif self._inside:
+            self._old.mkdir()
+            _move_entries(self._output, self._old, entry_points_last=False)
+            self._require_listed(replaced)
+            self._committing.touch()
+            _move_entries(self._new, self._output, entry_points_last=True)
+        else:
+            if self._output.exists():
+                os.rename(self._output, self._old)
+                self._require_listed(replaced)
+            os.rename(self._new, self._output)
+        self._is_committed = True
+        _flush_folder(self._root.parent)
+
+    def close(self) -> None:
+        if not self._lock.is_locked:
+            return
+        try:
+            self._recover()
+        except OSError:
+            if not self._is_committed:  # Otherwise only a part of the old output is left behind.
+                raise
+        finally:
+            # Unlinking first keeps a waiting run from locking a file that is about to go.
+            with contextlib.suppress(OSError):
+                os.unlink(self._lock.lock_file)
+            self._lock.release()
+        for folder in (self._root, *self._made):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def _require_listed(self, replaced: Collection[str]) -> None:
+        """A file may have arrived since the output was looked at. `close` then puts everything back."""
+        if arrived := sorted(set(_list_files(self._old)).difference(replaced)):
+            raise OutputError(
+                f"{self._label} has gained files while it was being replaced",
+                code=Code.OUTPUT_PROTECTED,
+                details=arrived,
+                hint="Nothing was deleted. Move these away, or write to another path.",
+            )
+
+    def _recover(self) -> None:
+        """Finish or undo a commit that was cut short, and clear the stage."""
+        if self._committing.exists():
+            if self._new.exists():
+                _move_entries(self._new, self._output, entry_points_last=True)
+        elif self._old.exists() and self._inside:
+            _move_entries(self._old, self._output, entry_points_last=True)
+        elif self._old.exists() and self._new.exists() and not self._output.exists():
+            os.rename(self._old, self._output)
+        for leftover in (self._invitations, self._old, self._new):
+            if leftover.exists():
+                shutil.rmtree(leftover)
+        self._committing.unlink(missing_ok=True)
+
+
+def _list_files(folder: Path, prefix: str = "") -> Iterator[str]:
+    for entry in folder.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            yield from _list_files(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name
+
+
+def _may_copy_owner(folder: Path) -> bool:
+    if not hasattr(os, "geteuid") or os.geteuid() == 0:
+        return True
+    status = folder.stat()
+    return status.st_uid == os.geteuid() and status.st_gid in (os.getegid(), *os.getgroups())
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Give `new` the owner, group, mode and ACL of `old`, as far as the file system has them."""
+    status = old.stat()
+    for owner in (status.st_uid, -1) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):
+            os.chown(new, owner, status.st_gid)
+            break
+    with contextlib.suppress(OSError):
+        shutil.copystat(old, new)
+        os.utime(new)
+
+
+def _flush_folder(path: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot flush a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _move_entries(source: Path, target: Path, entry_points_last: bool) -> None:
+    names = order_for_commit(entry.name for entry in list_entries(source))
+    for name in names if entry_points_last else reversed(names):
+        os.rename(source / name, target / name)
+
+
+def _is_bind_mount(folder: Path) -> bool:
+    """`os.path.ismount` misses a folder that is mounted from the same device."""
+    return any(fields[4].replace("\\040", " ") == str(folder) for fields in list_mounts())
+
+
+def _read_umask() -> int:
+    mask = os.umask(0o022)
+    os.umask(mask)
+    return mask
