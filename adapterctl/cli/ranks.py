@@ -7,7 +7,8 @@ from collections.abc import Collection
 
 from adapterctl.adapters.names import pattern_of
 from adapterctl.cli.screen import Screen
-from adapterctl.commands.reworking.report import FitReport, ReworkReport, describe_fits
+from adapterctl.commands.ranks import FitReport, ReworkReport
+from adapterctl.compute.lowrank import join_fits
 from adapterctl.text import counted, first_few
 
 
@@ -29,7 +30,7 @@ def show_fit(report: FitReport, screen: Screen) -> None:
         groups[pattern_of(module.module)].append(module)
     rows = []
     for pattern, modules in sorted(groups.items()):
-        ranks, whole = format_ranks([m.rank for m in modules if m.rank]), describe_fits(modules)
+        ranks, whole = format_ranks([m.rank for m in modules if m.rank]), join_fits(modules)
         worst = max(module.error for module in modules)
         rows.append((pattern, len(modules), ranks, f"{whole.kept:.1%}", f"{whole.error:.1%}", f"{worst:.1%}"))
     screen.table(("module", "count", "rank", "kept", "error", "worst"), rows)

@@ -31,7 +31,9 @@ def make_destination(options: WriterOptions, device: str = "cpu") -> Destination
     )
 
 
-def refuse_gguf(destination: Destination, hint: str) -> None:
+def refuse_gguf(
+    destination: Destination, hint: str = "Convert the result with `remap-keys --to gguf`."
+) -> None:
     """Only `merge` and `remap-keys` know the names and the layout that llama.cpp needs."""
     if destination.label.lower().endswith(".gguf"):
         raise UsageError(f"{destination.label} names a GGUF file, which this command cannot write", hint=hint)

@@ -97,7 +97,7 @@ def _allocate_aligned(size: int) -> Array:
 
 @contextlib.contextmanager
 def limit_blas_threads() -> Iterator[None]:
-    """Workers already fill the cores, and results must not depend on how a library splits a product."""
+    """Keep BLAS to one thread: workers fill the cores, and results must not depend on how it splits work."""
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1, user_api="blas"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from adapterctl.tensors.arrays import Array, np
@@ -51,6 +51,31 @@ class Factors:
         extra = rank - len(self.right)
         left, right = np.pad(self.left, ((0, 0), (0, extra))), np.pad(self.right, ((0, extra), (0, 0)))
         return Factors(left, right, self.total, self.lost)
+
+
+@dataclass
+class ModuleFit:
+    module: str
+    """The module's name."""
+    rank: int | None
+    """Its rank in the output. It is null for an update that is not a product of two factors."""
+    norm: float
+    """The Frobenius norm of the exact update."""
+    kept: float
+    """The share of the squared norm that the factors hold."""
+    error: float
+    """The norm of what the factors miss, divided by `norm`."""
+
+
+def describe_fit(module: str, rank: int | None, total: float, lost: float = 0.0) -> ModuleFit:
+    """Describe a fit by the squared norms of an update and of its error."""
+    share = min(1.0, lost / total) if total else 0.0
+    return ModuleFit(module, rank, math.sqrt(total), 1 - share, math.sqrt(share))
+
+
+def join_fits(modules: Sequence[ModuleFit]) -> ModuleFit:
+    total = sum(module.norm**2 for module in modules)
+    return describe_fit("", None, total, sum((module.norm * module.error) ** 2 for module in modules))
 
 
 def truncate(left: Array, right: Array, goal: Goal) -> Factors:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from adapterctl.adapters.update import Update
-from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.lowrank import Tiles
-from adapterctl.compute.statistics import compute_dense_tiles
+from adapterctl.compute.statistics import compute_dense_tiles, compute_parts
 from adapterctl.errors import Code, InputError
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
@@ -36,7 +34,7 @@ def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) 
 
     def tiles() -> Iterator[Array]:
         draws = np.random.default_rng([method.seed, zlib.crc32(name.encode(errors="replace"))])
-        for parts in _compute_parts([update for update, _ in terms]):
+        for parts in compute_parts([update for update, _ in terms]):
             if method.name == "ties":
                 yield _elect_signs(parts, weights, floors)
                 continue
@@ -45,21 +43,6 @@ def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) 
             yield functools.reduce(np.add, map(np.multiply, parts, weights))
 
     return tiles
-
-
-def _compute_parts(updates: Sequence[Update]) -> Iterator[Iterator[Array]]:
-    """For each tile, the updates' rows one after the other, so that memory does not follow their number."""
-    rows, columns = updates[0].shape[0], math.prod(updates[0].shape[1:])
-    device = Cpu()
-    formulas = [update.formula(device, 1.0, transposed=False) for update in updates]
-
-    def compute_rows(start: int, stop: int) -> Iterator[Array]:
-        for formula in formulas:
-            part = np.zeros((stop - start, columns), np.float32)
-            formula.apply(part, start)
-            yield part
-
-    return itertools.starmap(compute_rows, split_rows(rows, columns))
 
 
 def _drop_entries(part: Array, density: float, draws: np.random.Generator) -> Array:
@@ -106,10 +89,6 @@ def _find_floor(update: Update, density: float) -> float:
     return float(np.uint32(bits).view(np.float32))
 
 
-def are_all_equal(tensors: Sequence[TensorRef]) -> bool:
-    return all(has_same_bytes(tensors[0], other) for other in tensors[1:])
-
-
 def average_tensors(
     name: str, tensors: Sequence[TensorRef], shares: Sequence[float], dtype: DType | None
 ) -> TensorRef:
@@ -133,15 +112,6 @@ def average_tensors(
     own = tensors[0].dtype if len({tensor.dtype for tensor in tensors}) == 1 else F32
     mean = views.RowsOf(read_mean, F32, flats[0].shape, *flats)
     return views.reshape(views.cast(mean, dtype or own), tensors[0].shape)
-
-
-def subtract_tiles(tuned: TensorRef, base: TensorRef) -> Iterator[Array]:
-    """Rows, with all later axes flattened. Each tile is valid until the next."""
-    first, second = Cpu(), Cpu()
-    for start, stop in split_rows(tuned.rows, tuned.columns):
-        tile = first.read_tile(tuned, start, stop)
-        tile -= second.read_tile(base, start, stop)
-        yield tile
 
 
 def subtract_lazily(tuned: TensorRef, base: TensorRef) -> TensorRef:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from adapterctl.adapters.update import Update
@@ -27,18 +28,26 @@ def is_filled_with(tensor: TensorRef, value: float) -> bool:
     return all((values == value).all() for values in read_flat_tiles(tensor))
 
 
+def compute_parts(updates: Sequence[Update]) -> Iterator[Iterator[Array]]:
+    """For each tile, the updates' rows one after the other, so that memory does not follow their number."""
+    rows, columns = updates[0].shape[0], math.prod(updates[0].shape[1:])
+    device = Cpu()
+    formulas = [update.formula(device, 1.0, transposed=False) for update in updates]
+
+    def compute_rows(start: int, stop: int) -> Iterator[Array]:
+        for formula in formulas:
+            part = np.zeros((stop - start, columns), np.float32)
+            formula.apply(part, start)
+            yield part
+
+    return itertools.starmap(compute_rows, split_rows(rows, columns))
+
+
 def compute_dense_tiles(update: Update) -> Iterator[Array]:
     """The rows of an additive update, as [out, in·kernel]."""
-    if fused := update.as_parameter():
-        for index in range(fused.experts):
-            yield from compute_dense_tiles(fused.expert(index))
-        return
-    rows, columns = update.shape[0], math.prod(update.shape[1:])
-    formula = update.formula(Cpu(), 1.0, transposed=False)
-    for start, stop in split_rows(rows, columns):
-        tile = np.zeros((stop - start, columns), np.float32)
-        formula.apply(tile, start)
-        yield tile
+    fused = update.as_parameter()
+    for matrix in map(fused.expert, range(fused.experts)) if fused else [update]:
+        yield from map(next, compute_parts([matrix]))
 
 
 def compute_inner_product(first: Update, second: Update) -> float:

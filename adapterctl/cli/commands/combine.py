@@ -13,7 +13,7 @@ from adapterctl.cli.screen import Screen
 from adapterctl.text import counted
 
 if TYPE_CHECKING:
-    from adapterctl.commands.combine.report import CombineReport
+    from adapterctl.commands.combine.run import CombineReport
 
 EXAMPLES = (
     "style:0.7 facts -o both",

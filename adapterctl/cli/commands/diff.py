@@ -11,7 +11,7 @@ from adapterctl.cli.screen import Screen, format_number
 from adapterctl.text import first_few
 
 if TYPE_CHECKING:
-    from adapterctl.commands.diff.report import DiffReport
+    from adapterctl.commands.diff.run import DiffReport
 
 EXAMPLES = (
     "run/checkpoint-400 run/checkpoint-500",

@@ -13,7 +13,7 @@ from adapterctl.cli.screen import Screen
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.commands.extract.report import ExtractReport
+    from adapterctl.commands.extract.run import ExtractReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o adapter",

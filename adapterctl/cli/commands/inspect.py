@@ -14,7 +14,7 @@ from adapterctl.cli.screen import Screen, Span, format_number
 from adapterctl.text import counted, first_few, human_size
 
 if TYPE_CHECKING:
-    from adapterctl.commands.inspect.report import InspectReport, RunStep, UpdateSize
+    from adapterctl.commands.inspect.run import InspectReport, RunStep, UpdateSize
 
 
 EXAMPLES = ("run", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")

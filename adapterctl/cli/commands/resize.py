@@ -11,7 +11,7 @@ from adapterctl.cli import ranks as fit
 from adapterctl.cli.screen import Screen
 
 if TYPE_CHECKING:
-    from adapterctl.commands.resize.report import ResizeReport
+    from adapterctl.commands.resize.run import ResizeReport
 
 EXAMPLES = ("adapter --rank 8 -o small", "style.safetensors --keep 0.95 -o style-small.safetensors")
 

@@ -11,7 +11,7 @@ from adapterctl.cli.screen import Screen
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.commands.split_vit.report import PartSize, SplitReport
+    from adapterctl.commands.split_vit.run import PartSize, SplitReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o split",

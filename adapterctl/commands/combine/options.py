@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.commands.options import Flag, Weighted
-from adapterctl.commands.reworking.options import RankOptions, To
+from adapterctl.commands.ranks import RankOptions, To
 from adapterctl.errors import UsageError
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
-from adapterctl.commands.combine.inputs import gather_terms
-from adapterctl.commands.combine.mean import average_set_values, divide_weights
-from adapterctl.commands.combine.models import average_models
+from adapterctl.architectures.part import Part
 from adapterctl.commands.combine.options import CombineOptions
-from adapterctl.commands.combine.report import CombinedAdapter, CombineReport
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import (
     make_read_options,
@@ -19,21 +18,58 @@ from adapterctl.commands.inputs import (
     require_run,
     split_weights,
 )
-from adapterctl.commands.output import make_destination
-from adapterctl.commands.reworking.job import ReworkJob, fuse_as_stored, take_factors
-from adapterctl.commands.reworking.reduction import make_goal
+from adapterctl.commands.output import make_destination, refuse_gguf, write_output
+from adapterctl.commands.ranks import ReworkReport
 from adapterctl.compute.mixing import Method
 from adapterctl.compute.statistics import measure_update_norm
-from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.runs import list_steps
 from adapterctl.containers.sources import Located, Source, locate
 from adapterctl.dialects.registry import is_plain_model
-from adapterctl.errors import Code, InputError
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import warn
-from adapterctl.tensors.dtypes import parse_output_dtype
+from adapterctl.execution.destination import Destination
+from adapterctl.models.model import Model
+from adapterctl.surgery.average import average_set_values, divide_weights, plan_mean
+from adapterctl.surgery.combine import gather_terms
+from adapterctl.surgery.factorise import (
+    FactorSettings,
+    choose_factor_dtype,
+    choose_output_dialect,
+    factorise,
+    fuse_as_stored,
+    plan_factors,
+    take_factors,
+)
+from adapterctl.tensors.dtypes import F32, parse_output_dtype
 from adapterctl.text import counted
 
 _DENSITY = 0.5
+
+
+@dataclass
+class CombinedAdapter:
+    path: str
+    """The adapter's path or Hub id."""
+    weight: float
+    """The factor that its update was multiplied by."""
+    dialect: str
+    """The dialect that it was read in. It is empty for a whole model."""
+    modules: int
+    """The number of modules that it updates."""
+
+
+@dataclass(kw_only=True)
+class CombineReport(ReworkReport):
+    method: str
+    """How the updates were joined: `sum`, `mean`, `ties` or `dare`."""
+    content: str = "adapter"
+    """What the inputs and the output are: `adapter` or `model`."""
+    density: float | None = None
+    """The share of each update's entries that `ties` or `dare` kept."""
+    seed: int | None = None
+    """The seed of the random draws of `dare`."""
+    adapters: list[CombinedAdapter] = field(default_factory=list)
+    """The inputs, in the order given."""
 
 
 @command(CombineOptions)
@@ -41,43 +77,61 @@ def combine(options: CombineOptions) -> CombineReport:
     """Write the weighted sum of `adapters`, their TIES or DARE merge, or the mean of adapters or models."""
     destination, dtype = make_destination(options), parse_output_dtype(options.dtype)
     sources = _list_sources(options)
-    method = "mean" if options.last and options.method == "sum" else options.method
-    if method == "mean":
-        sources = list(zip([s for s, _ in sources], divide_weights([w for _, w in sources]), strict=True))
+    report = CombineReport(method="mean" if options.last and options.method == "sum" else options.method)
+    report.density = options.density or _DENSITY if report.method in ("ties", "dare") else None
+    report.seed = (options.seed or 0) if report.method == "dare" else None
+    if report.method == "mean":
+        shares = divide_weights([weight for _, weight in sources])
+        sources = list(zip([source for source, _ in sources], shares, strict=True))
         if models := _open_models(sources, options):
-            return average_models(models, [share for _, share in sources], options)
+            refuse_gguf(destination, "Name a folder with -o, then convert that.")
+            destination.check_early([model.checkpoint for model in models])
+            report.content, report.saved_whole = "model", list(models[0].checkpoint.tensors)
+            report.adapters = [
+                CombinedAdapter(m.label, w, "", 0) for m, w in zip(models, shares, strict=True)
+            ]
+            return write_output(report, plan_mean(models, shares, dtype, destination.is_file), destination)
     opened, weights = open_weighted(sources, options, make_selection(options))
-    read, taken = zip(*map(take_factors, opened), strict=True)
-    report = CombineReport(
-        method=method,
-        density=options.density or _DENSITY if method in ("ties", "dare") else None,
-        seed=(options.seed or 0) if method == "dare" else None,
-        adapters=[
+    read = [take_factors(adapter) for adapter in opened]
+    for adapter, weight in zip(read, weights, strict=True):
+        report.adapters.append(
             CombinedAdapter(adapter.label, weight, adapter.dialect.name, len(adapter.updates))
-            for adapter, weight in zip(read, weights, strict=True)
-        ],
-    ).including(*taken)
-    inputs = fused = fuse_as_stored(read, options.to)
-    if method == "mean":
-        weights, used = [w for w in weights if w], [a for a, w in zip(fused, weights, strict=True) if w]
-        inputs = average_set_values(used, weights, dtype)
-    result, terms = gather_terms(inputs, weights, options.limits_rank, is_mean=method == "mean")
-    if not terms and not (method == "mean" and result.updates):
-        raise InputError(
-            "there is nothing to combine: no adapter with factors has a weight other than 0",
-            code=Code.NO_CHANGE,
-            hint="Check the weights.",
         )
-    mixing = Method("sum" if method == "mean" else method, report.density or 1.0, report.seed or 0)
-    job = ReworkJob(fused, mixing, make_goal(options), destination, dtype, options.to)
-    report = report.including(job.run(result, terms))
-    if terms and all(_cancels(module.norm, *terms[module.module][0]) for module in report.modules):
-        warn(Code.ZERO_UPDATE, "the updates cancel out, so the result's factors change nothing")
-    return report
+        report.left_out |= adapter.skipped
+    return _combine_adapters(report, fuse_as_stored(read, options.to), weights, options, destination)
+
+
+def _combine_adapters(
+    report: CombineReport,
+    inputs: list[Adapter],
+    weights: list[float],
+    options: CombineOptions,
+    destination: Destination,
+) -> CombineReport:
+    used, is_mean, dtype = inputs, report.method == "mean", parse_output_dtype(options.dtype)
+    if is_mean:
+        weights, used = [w for w in weights if w], [a for a, w in zip(inputs, weights, strict=True) if w]
+        used = average_set_values(used, weights, dtype)
+    result, terms = gather_terms(used, weights, options.goal is not None, is_mean)
+    refuse_gguf(destination)
+    destination.check_early([adapter.checkpoint for adapter in inputs])
+    report.dialect, report.saved_whole = choose_output_dialect(result, options.to), list(result.saved)
+    method = Method("sum" if is_mean else report.method, report.density or 1.0, report.seed or 0)
+    is_exact = options.goal is None and method.name == "sum"  # It needs float32 to stay so.
+    settings = FactorSettings(
+        options.goal, method, dtype or (F32 if is_exact else choose_factor_dtype(inputs))
+    )
+    with factorise(result, terms, settings, destination) as fits:
+        report.add_fits(fits)
+        if terms and all(_cancels(fit.norm, *terms[fit.module][0]) for fit in fits):
+            warn(Code.ZERO_UPDATE, "the updates cancel out, so the result's factors change nothing")
+        return write_output(
+            report, plan_factors(result, inputs, options.to, dtype, destination.is_file), destination
+        )
 
 
 def _list_sources(options: CombineOptions) -> list[tuple[Source, float]]:
-    """With `--last`, each run folder stands for its last checkpoints."""
+    """List the inputs and their weights. With `--last`, each run folder stands for its last checkpoints."""
     sources = split_weights(options.adapters)
     if options.last is None:
         return sources
@@ -95,15 +149,21 @@ def _list_sources(options: CombineOptions) -> list[tuple[Source, float]]:
     return chosen
 
 
-def _open_models(sources: Sequence[tuple[Source, float]], options: CombineOptions) -> list[Checkpoint]:
-    """Empty unless the first input is a plain model."""
+def _open_models(sources: Sequence[tuple[Source, float]], options: CombineOptions) -> list[Part]:
+    """Open the inputs as whole models, or none of them if the first is no plain model."""
     reading = make_read_options(options, one_of_several=len(sources) > 1)
     first = open_named(sources[0][0], reading, options.revision)[0]
     if not is_plain_model(first):
         return []
     models = [first, *(open_named(source, reading, options.revision)[0] for source, _ in sources[1:])]
     require_run(reading, models)
-    return models
+    if options.goal or options.to or make_selection(options):
+        raise UsageError(
+            f"{first.label} is a whole model, and the flags that choose a rank, a dialect or some of the "
+            "tensors are for adapters",
+            hint="Leave them out.",
+        )
+    return [Model.of(checkpoint).stored for checkpoint in models]
 
 
 def _cancels(norm: float, term: Update, weight: float) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from adapterctl.commands import options as shared
 from adapterctl.commands.options import Flag, Source
-from adapterctl.commands.reworking.options import RankOptions
+from adapterctl.commands.ranks import RankOptions
 from adapterctl.dialects.registry import READABLE
 from adapterctl.errors import UsageError
 
@@ -49,7 +49,7 @@ class ExtractOptions(RankOptions):
 
     def validate(self) -> None:
         super().validate()
-        if not self.limits_rank:
+        if not self.goal:
             if self.to not in (None, "peft") or self.factors_only:
                 raise UsageError(
                     "--to and --factors-only apply to two full models",

@@ -2,121 +2,210 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.diffusion.components import is_component
+from adapterctl.checks.faults import explain
+from adapterctl.checks.screening import looks_trained
+from adapterctl.checks.values import find_value_faults
 from adapterctl.commands.command import command
-from adapterctl.commands.extract.difference import extract_difference
-from adapterctl.commands.extract.diffusion import extract_from_models
-from adapterctl.commands.extract.job import ExtractJob
 from adapterctl.commands.extract.options import ExtractOptions
-from adapterctl.commands.extract.report import ExtractReport
-from adapterctl.commands.extract.trained import extract_trained
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection
-from adapterctl.commands.output import make_destination, refuse_gguf
-from adapterctl.commands.reworking.reduction import make_goal
-from adapterctl.compute.lowrank import Goal
-from adapterctl.compute.mixing import has_same_values
+from adapterctl.commands.output import make_destination, refuse_gguf, write_output
+from adapterctl.commands.ranks import FitReport
+from adapterctl.commands.report import WriteReport
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Located, Source, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import UsageError
+from adapterctl.errors.codes import Code
+from adapterctl.errors.findings import log, note
+from adapterctl.execution.destination import Destination
 from adapterctl.execution.pooled_folder import with_pooled_files
-from adapterctl.models.model import is_pipeline_folder, open_base, open_model
-from adapterctl.plan.plan import parse_size
+from adapterctl.execution.runner import execute
+from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_model
+from adapterctl.plan.plan import Plan, parse_size
+from adapterctl.plan.side_files import carry_adapters
+from adapterctl.surgery.factorise import FactorSettings, factorise
+from adapterctl.surgery.separate import (
+    add_separated,
+    explain_left_out,
+    list_used_tensors,
+    plan_base,
+    read_adapters,
+    remove_base,
+)
+from adapterctl.surgery.subtract import Subtraction, plan_difference, subtract
 from adapterctl.tensors.dtypes import parse_output_dtype
+
+
+@dataclass
+class ExtractedAdapter:
+    name: str | None
+    """The adapter's name, as the input's keys spell it."""
+    folder: str
+    """Its subfolder in the output. It is empty for the output itself."""
+    modules: int
+    """The number of modules that it updates."""
+    ranks: list[int]
+    """The different ranks that those modules have."""
+    alpha_source: str | None
+    """Where its alpha was taken from."""
+    saved_whole: list[str]
+    """The biases, saved modules and other trained tensors that it holds whole."""
+
+
+@dataclass(kw_only=True)
+class ExtractReport(FitReport):
+    source: str = ""
+    """The input's path or Hub id."""
+    format: str = ""
+    """The container that holds the input's tensors, such as `safetensors` or `zero`."""
+    mode: str = ""
+    """What the adapter was taken from: `checkpoint`, `shards` or `difference`."""
+    step: str | None = None
+    """The folder that the shards were read from."""
+    base: str | None = None
+    """The model that `--base` named."""
+    adapters: list[ExtractedAdapter] = field(default_factory=list)
+    """The adapters that were written."""
+    base_tensors: int = 0
+    """The number of input tensors that are the base's own and unchanged, and so no part of an adapter."""
+    training_tensors: int = 0
+    """The number of tensors of optimizer state and the like, in the same files as the weights."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Any other tensor that the output lacks, with the reason."""
+    base_output: str | None = None
+    """The path that `--base-out` wrote to."""
 
 
 @command(ExtractOptions)
 def extract(options: ExtractOptions) -> ExtractReport:
     """Write the adapter in `source` for peft. With `rank` or `keep`, factorise its change from `base`."""
     destination = make_destination(options)
-    refuse_gguf(destination, "Convert the result with `remap-keys --to gguf`.")
-    dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
-    reading, selection, goal = make_read_options(options), make_selection(options), make_goal(options)
+    refuse_gguf(destination)
+    parse_size(options.max_shard_size)  # A wrong size is refused even if no base is written.
 
     def extract_from(source: Source, distributed: bool) -> ExtractReport:
-        target = replace(destination, distributed=distributed)
-        make_job = functools.partial(
-            ExtractJob,
-            options,
-            reading=reading,
-            selection=selection,
-            destination=target,
-            dtype=dtype,
-            max_shard_size=shard_size,
-        )
-        if goal is not None and (found := _extract_diffusion(source, options, make_job, goal)):
-            return found
-        checkpoint = _open_source(source, reading, options.revision, options.tag, as_model=goal is not None)
-        base = None
-        if options.base is not None:
-            base = open_base(options.base, [Adapter(checkpoint, PEFT)], options.revision).stored.checkpoint
-        job = make_job(checkpoint)
-        if goal is not None and base is not None:
-            extracted = extract_difference(job, base, goal)
-        else:
-            extracted = extract_trained(job, base)
-        return _describe_source(checkpoint, base, goal is not None).including(extracted)
+        work = _extract_difference if options.goal else _extract_trained
+        return work(source, options, replace(destination, distributed=distributed))
 
     return with_pooled_files(options.source, options.distributed, extract_from)
 
 
-def _extract_diffusion(
-    source: Source, options: ExtractOptions, make_job: Callable[[Checkpoint], ExtractJob], goal: Goal
-) -> ExtractReport | None:
-    """None unless the models are pipelines, or `--to` names a dialect for diffusion models."""
-    folder, name = locate(source, options.revision)
-    is_pipeline = is_pipeline_folder(folder, name)
-    if options.base is None or not (is_pipeline or (options.to and DIALECTS[options.to].for_diffusion)):
-        return None
-    tuned = open_model(Located(source, folder, name))
-    checkpoint = tuned.as_checkpoint(decoded=True)
-    base = open_base(options.base, [Adapter(checkpoint, PEFT)], options.revision)
-    if is_pipeline != base.is_pipeline:
-        raise UsageError(
-            f"only one of {source} and {options.base} is a pipeline",
-            hint="Pass two pipelines, two components or two single files.",
-        )
-    originals = base.as_checkpoint(decoded=True).tensors
-    others = [
-        key
-        for key, tensor in checkpoint.tensors.items()
-        if is_pipeline and not is_component(key.partition(".")[0])
-        if key not in originals or not has_same_values(tensor, originals[key])
-    ]
-    report = ExtractReport(
-        source=checkpoint.label, format=checkpoint.format, mode="difference", base=base.label
+def _extract_difference(source: Source, options: ExtractOptions, destination: Destination) -> ExtractReport:
+    dtype, reading, selection = (
+        parse_output_dtype(options.dtype),
+        make_read_options(options),
+        make_selection(options),
     )
-    return report.including(extract_from_models(make_job(checkpoint), tuned.networks, base, others, goal))
+    folder, name = locate(source, options.revision)
+    if is_pipeline_folder(folder, name) or DIALECTS[options.to or "peft"].for_diffusion:
+        tuned = open_model(Located(source, folder, name))
+    else:
+        folder, name, _ = locate_step(source, reading, options.revision)
+        tuned = Model.of(open_in(folder, name, prefer="model", tag=options.tag))
+    to = DIALECTS[options.to or ("diffusers" if tuned.is_pipeline else "peft")]
+    adapter = Adapter(
+        tuned.as_checkpoint(decoded=True), to, family=reading.family, component=reading.component
+    )
+    base = open_base(options.base, [adapter], options.revision)
+    found = Subtraction(
+        tuned, base, adapter, to, selection, reading.reweighting, options.embeddings, options.factors_only
+    )
+    destination.check_early(found.inputs)
+    subtract(found, options.jobs)
+    report = _describe_source(adapter.checkpoint, base)
+    report.mode, report.left_out, report.base_tensors = "difference", found.left_out, found.unchanged
+    terms = {module: [(found.adapter.updates[module], 1.0)] for module in found.layers}
+    with factorise(
+        found.adapter, terms, FactorSettings(options.goal, layers=found.layers), destination
+    ) as fits:
+        plan = plan_difference(found, dtype, destination.is_file)
+        report.add_fits(fits)
+        report.adapters.append(_describe_adapter(found.adapter))
+        return write_output(report, plan, destination)
 
 
-def _describe_source(checkpoint: Checkpoint, original: Checkpoint | None, difference: bool) -> ExtractReport:
-    sharded = checkpoint.is_sharded
-    step = next(iter(checkpoint.shards), "").rpartition("/")[0] if sharded else ""
+def _extract_trained(source: Source, options: ExtractOptions, destination: Destination) -> ExtractReport:
+    dtype, reading, selection = (
+        parse_output_dtype(options.dtype),
+        make_read_options(options),
+        make_selection(options),
+    )
+    checkpoint, base = _open_trained(source, reading, options), None
+    plan = Plan([checkpoint], single_file=destination.is_file)
+    if options.base is not None:
+        base = open_base(options.base, [Adapter(checkpoint, PEFT)], options.revision)
+        plan.inputs.append(base.stored.checkpoint)
+    read, report = read_adapters(checkpoint, reading, selection), _describe_source(checkpoint, base)
+    adapters = [remove_base(whole, options.bias, base) for whole in read]
+    for adapter, whole in zip(adapters, read, strict=True):
+        # peft keeps `default` in the folder itself, and each other adapter in a subfolder.
+        folder = "" if len(read) == 1 or adapter.name == "default" else str(adapter.name)
+        add_separated(plan, adapter, whole, folder, dtype)
+        report.adapters.append(_describe_adapter(adapter, folder))
+    used = list_used_tensors(adapters)
+    report.left_out = explain_left_out(read, used, options.bias, has_base=base is not None)
+    report.base_tensors = len(checkpoint.tensors.keys() - used - report.left_out.keys())
+    if checkpoint.has_master_weights and dtype is None:
+        note(
+            Code.MASTER_WEIGHTS,
+            "the values are the optimizer's master weights; --dtype rounds them as training did",
+        )
+    carry_adapters(plan, [checkpoint])
+    if options.base_out is not None:
+        beside = _make_base_destination(options.base_out, destination)
+        base_plan = plan_base(read[0], base, beside, dtype, parse_size(options.max_shard_size))
+        # The adapter's output is checked first, so that neither is written if the other cannot be.
+        execute(plan, replace(destination, dry_run=True))
+        report.base_output, report.replaced_paths = (
+            beside.label,
+            write_output(WriteReport(), base_plan, beside).replaced_paths,
+        )
+    report = write_output(report, plan, destination)
+    for adapter in adapters:
+        if not destination.dry_run and not looks_trained(adapter):
+            log(finding.with_severity("warning") for finding in explain(adapter, find_value_faults(adapter)))
+    return report
+
+
+def _make_base_destination(base_out: Source, adapter_out: Destination) -> Destination:
+    destination = replace(adapter_out, output=base_out)
+    first, second = destination.path, adapter_out.path
+    if first.is_relative_to(second) or second.is_relative_to(first):
+        raise UsageError(
+            f"--base-out {destination.label} and -o {adapter_out.label} overlap",
+            hint="Name two folders side by side.",
+        )
+    return destination
+
+
+def _describe_source(checkpoint: Checkpoint, base: Model | None) -> ExtractReport:
+    step = next(iter(checkpoint.shards), "").rpartition("/")[0] if checkpoint.is_sharded else ""
     return ExtractReport(
         source=checkpoint.label,
         format=checkpoint.format,
-        mode="difference" if difference else "shards" if sharded else "checkpoint",
+        mode="shards" if checkpoint.is_sharded else "checkpoint",
         step=step or None,
-        base=original.label if original else None,
+        base=base.label if base else None,
         training_tensors=len(checkpoint.beside),
     )
 
 
-def _open_source(
-    source: Source, reading: ReadOptions, revision: str | None, tag: str | None, as_model: bool
-) -> Checkpoint:
-    """Shards come first, then a whole model: the adapter file beside them is often the broken one."""
-    folder, name, _ = locate_step(source, reading, revision)
-    if as_model:
-        return open_in(folder, name, prefer="model", tag=tag)
-    checkpoint = open_in(folder, name, prefer="shards", tag=tag)
+def _describe_adapter(adapter: Adapter, folder: str = "") -> ExtractedAdapter:
+    ranks = sorted({update.rank for update in adapter.updates.values() if update.rank})
+    return ExtractedAdapter(
+        adapter.name, folder, len(adapter.updates), ranks, adapter.alpha_source, list(adapter.saved)
+    )
+
+
+def _open_trained(source: Source, reading: ReadOptions, options: ExtractOptions) -> Checkpoint:
+    """Open shards, or else a whole model: the adapter file beside them is often the broken one."""
+    folder, name, _ = locate_step(source, reading, options.revision)
+    checkpoint = open_in(folder, name, prefer="shards", tag=options.tag)
     if name is None and not checkpoint.is_sharded and detect(checkpoint) is None:
         return open_in(folder, prefer="adapter")
     return checkpoint

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
@@ -13,22 +15,14 @@ from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import explain
 from adapterctl.checks.model import check_empty_tensors
 from adapterctl.checks.values import find_value_faults
-from adapterctl.commands.command import command
+from adapterctl.commands.command import command, reading_files
 from adapterctl.commands.inputs import make_read_options, open_named
 from adapterctl.commands.inspect.options import InspectOptions
-from adapterctl.commands.inspect.report import (
-    BaseFit,
-    Component,
-    InspectReport,
-    ModuleGroup,
-    TensorInfo,
-    UpdateSize,
-)
-from adapterctl.commands.inspect.runs import describe_run
+from adapterctl.commands.report import Report
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf import list_block_types
-from adapterctl.containers.runs import list_steps
+from adapterctl.containers.runs import SavedStep, find_best_step, list_steps
 from adapterctl.containers.sources import Located, Source, has_weights, locate
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.keys import split_prefix
@@ -36,15 +30,163 @@ from adapterctl.dialects.diffusion.names import names_a_denoiser, standardise_na
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter
-from adapterctl.errors import Code, UsageError
-from adapterctl.errors.findings import log, note
+from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
+from adapterctl.errors.findings import Finding, convert_error, log, note
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_model
 from adapterctl.models.networks import find_networks
+from adapterctl.plan.receipt import ReceiptMerge
+from adapterctl.storage.files import Folder
 from adapterctl.storage.names import PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
 from adapterctl.surgery.receipts import hash_adapter, review_receipt
 from adapterctl.surgery.targets import bind_everywhere
+
+
+@dataclass
+class ModuleGroup:
+    pattern: str
+    """The name that these modules share, with `*` for the layer's number."""
+    count: int
+    """The number of modules."""
+    layers: str
+    """Their layers, as ranges of numbers."""
+    kind: str
+    """The kind of their updates."""
+    rank: int | None
+    """Their rank, if the kind has one."""
+    alpha: float | None
+    """Their alpha, if the kind has one and it is known."""
+    scale: float | None
+    """The factor that multiplies each update, if it is known."""
+
+
+@dataclass
+class TensorInfo:
+    name: str
+    """The tensor's name."""
+    dtype: str
+    """The type of its elements."""
+    shape: list[int]
+    """Its size along each axis."""
+
+
+@dataclass
+class Component:
+    name: str
+    """Its folder in the pipeline."""
+    architecture: str | None
+    """The class that its config names."""
+    parameters: int
+    """The number of values in its tensors."""
+    size_bytes: int
+    """The size of its tensors."""
+
+
+@dataclass
+class BaseFit:
+    path: str
+    """The base's path or Hub id."""
+    modules: int
+    """The number of modules that the adapter updates."""
+    bound: int
+    """How many of them were found in the base."""
+    moves: list[str]
+    """The changes of prefix that were needed to find them."""
+
+
+@dataclass
+class UpdateSize:
+    module: str
+    """The module's name."""
+    group: str
+    """That name with `*` for the layer's number."""
+    layer: int | None
+    """The layer's number, if the name has one."""
+    norm: float | None
+    """The Frobenius norm of the update. It is null where that depends on the base, or is not finite."""
+
+
+@dataclass
+class RunStep:
+    step: int
+    """The number of training steps before it was saved."""
+    path: str
+    """The checkpoint's folder."""
+    best: bool = False
+    """True for the one that `--checkpoint best` chooses."""
+    train_loss: float | None = None
+    """The last training loss that was logged up to this step."""
+    eval_loss: float | None = None
+    """The loss of the evaluation at this step, if there was one."""
+    update_norm: float | None = None
+    """The Frobenius norm of all its updates together. It is null for a whole model."""
+    findings: list[Finding] = field(default_factory=list)
+    """What is wrong with it."""
+
+
+@dataclass(kw_only=True)
+class InspectReport(Report):
+    path: str = ""
+    """The input's path or Hub id."""
+    format: str = ""
+    """The container that holds the tensors, such as `safetensors`."""
+    content: str = "model"
+    """What it holds: `model`, `pipeline`, `adapter`, `wrapped model` for both in one, or a `run`."""
+    dialect: str | None = None
+    """The dialect that an adapter's keys are in."""
+    method: str | None = None
+    """An adapter's method, as peft's `peft_type` names it."""
+    base_model: str | None = None
+    """The base that an adapter's config names."""
+    task_type: str | None = None
+    """The task that an adapter's config names."""
+    model_type: str | None = None
+    """The `model_type` in a model's config."""
+    architectures: list[str] = field(default_factory=list)
+    """The classes that a model's config names."""
+    families: list[str] = field(default_factory=list)
+    """The families of diffusion models that an adapter or a model fits, as `--family` names them."""
+    components: list[Component] = field(default_factory=list)
+    """The models of a pipeline."""
+    quantization: str | None = None
+    """The `quant_method` in a quantized model's config."""
+    adapter_names: list[str] = field(default_factory=list)
+    """The adapter names that the keys carry."""
+    alpha_source: str | None = None
+    """Where an adapter's alpha was taken from."""
+    weight_files: list[str] = field(default_factory=list)
+    """The files that the tensors were read from."""
+    tensor_count: int = 0
+    """The number of tensors."""
+    parameters: int = 0
+    """The number of values in all tensors."""
+    size_bytes: int = 0
+    """The size of all tensors."""
+    dtypes: dict[str, int] = field(default_factory=dict)
+    """The number of tensors of each type."""
+    layers: str = ""
+    """The layers that a model has or an adapter updates, as ranges of numbers."""
+    targets: list[str] = field(default_factory=list)
+    """The short names of the modules that an adapter updates, such as `q_proj`."""
+    groups: list[ModuleGroup] = field(default_factory=list)
+    """Those modules, in groups that differ only in their layer."""
+    extra_tensors: list[TensorInfo] = field(default_factory=list)
+    """The tensors that an adapter saves whole, beside its updates."""
+    companions: list[str] = field(default_factory=list)
+    """The further weight files that belong to an adapter, such as `vit.safetensors`."""
+    base: BaseFit | None = None
+    """With `--base`, how the adapter fits that model."""
+    keys: list[TensorInfo] | None = None
+    """With `--keys`, every tensor."""
+    stats: list[UpdateSize] | None = None
+    """With `--stats`, the size of each update."""
+    hash: str | None = None
+    """With `--stats`, the hash by which a receipt would list the adapter."""
+    checkpoints: list[RunStep] = field(default_factory=list)
+    """The checkpoints of a run folder, in the order of training."""
+    receipt: list[ReceiptMerge] = field(default_factory=list)
+    """The merges that a model's receipt lists, oldest first."""
 
 
 @command(InspectOptions)
@@ -67,16 +209,15 @@ def inspect(options: InspectOptions) -> InspectReport:
         )
     else:
         report = InspectReport(path=folder.label, content="run")
-    return report.including(describe_run(folder, steps, reading, options))
+    report.checkpoints = list(_describe_steps(folder, steps, reading, options))
+    return report
 
 
 def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectOptions) -> InspectReport:
     checkpoint, reading = open_named(source, reading, options.revision)
     if checkpoint.tensors and detect(checkpoint) is None:
         _refuse_adapter_flags(checkpoint.label, options)
-        return _describe_files(checkpoint, [], options.keys).including(
-            _describe_model(Model.of(checkpoint).stored)
-        )
+        return _describe_model(Model.of(checkpoint).stored, options.keys)
     report = _describe_files(checkpoint, list(open_companions(checkpoint).values()), options.keys)
     report.adapter_names = adapter_names(checkpoint.tensors)
     if len(report.adapter_names) > 1 and reading.adapter_name is None:
@@ -86,11 +227,13 @@ def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectO
             f"this describes the adapter {reading.adapter_name}; --adapter-name picks another",
         )
     adapter = read_adapter(checkpoint, reading)
-    report = report.including(_describe_adapter(adapter))
+    _add_adapter(report, adapter)
     if options.base is not None:
-        report = report.including(_describe_fit(adapter, options.base, options.revision))
+        report.base, findings = _describe_fit(adapter, options)
+        log(findings)
     if options.stats:
-        report = report.including(_measure_updates(adapter))
+        report.stats, report.hash = _measure_updates(adapter), hash_adapter(adapter)
+        log(explain(adapter, find_value_faults(adapter)))
     return report
 
 
@@ -109,10 +252,9 @@ def _describe_pipeline(model: Model, with_keys: bool) -> InspectReport:
     report.architectures = [str(read_json_object(model.folder.file(PIPELINE_INDEX)).get("_class_name"))]
     report.families = list(dict.fromkeys(family.name for one in model.networks for family in one.families))
     for part in model.parts:
-        classes, files = _describe_model(part).architectures, _describe_files(part.checkpoint, [], False)
-        name = part.folder.rstrip("/")
+        own, name = _describe_model(part, False), part.folder.rstrip("/")
         report.components.append(
-            Component(name, next(iter(classes), None), files.parameters, files.size_bytes)
+            Component(name, next(iter(own.architectures), None), own.parameters, own.size_bytes)
         )
     return report
 
@@ -137,8 +279,8 @@ def _describe_files(checkpoint: Checkpoint, companions: list[Checkpoint], with_k
     )
 
 
-def _describe_model(base: Part) -> InspectReport:
-    checkpoint, report = base.checkpoint, InspectReport()
+def _describe_model(base: Part, with_keys: bool) -> InspectReport:
+    checkpoint, report = base.checkpoint, _describe_files(base.checkpoint, [], with_keys)
     classes = base.config.get("architectures") or [base.config.get("_class_name")]
     quantization = base.config.get("quantization_config")
     report.model_type = base.model_type or None
@@ -149,9 +291,7 @@ def _describe_model(base: Part) -> InspectReport:
     if checkpoint.header:
         report.model_type = report.model_type or checkpoint.header.architecture or None
         report.quantization = ", ".join(list_block_types(checkpoint.header)) or None
-    report.layers = number_ranges(
-        layer for name in checkpoint.tensors if (layer := layer_of(name)) is not None
-    )
+    report.layers = _describe_layers(checkpoint.tensors)
     if not base.model_type and any(
         is_denoiser_module(split_prefix(find_owner(name))[1]) for name in checkpoint.tensors
     ):
@@ -161,21 +301,16 @@ def _describe_model(base: Part) -> InspectReport:
     return report
 
 
-def _describe_adapter(adapter: Adapter) -> InspectReport:
-    report = InspectReport(content="wrapped model" if adapter.holds_base else "adapter")
-    report.dialect, report.method, report.base_model = (
-        adapter.dialect.name,
-        adapter.method,
-        adapter.base_model,
-    )
+def _add_adapter(report: InspectReport, adapter: Adapter) -> None:
+    report.content = "wrapped model" if adapter.holds_base else "adapter"
+    report.dialect, report.method = adapter.dialect.name, adapter.method
+    report.base_model = adapter.base_model
     report.task_type, report.alpha_source = adapter.config.get("task_type"), adapter.alpha_source
     if adapter.dialect.for_diffusion or names_a_denoiser(adapter):
         report.families = list(adapter.families or standardise_names(adapter).families)
     log(explain(adapter))
     report.targets = sorted({_shorten_name(module) for module in adapter.updates})
-    report.layers = number_ranges(
-        layer for module in adapter.updates if (layer := layer_of(module)) is not None
-    )
+    report.layers = _describe_layers(adapter.updates)
     report.companions = sorted({saved.companion for saved in adapter.saved.values() if saved.companion})
     report.extra_tensors = [
         TensorInfo(name, saved.tensor.dtype.name, list(saved.tensor.shape))
@@ -184,16 +319,18 @@ def _describe_adapter(adapter: Adapter) -> InspectReport:
     ]
     groups = defaultdict(list)
     for module, update in adapter.updates.items():
-        groups[pattern_of(module), update.label, update.rank, update.alpha, update.scale].append(
-            layer_of(module)
-        )
+        groups[pattern_of(module), update.label, update.rank, update.alpha, update.scale].append(module)
     scale_known = all(fault.code != Code.NO_ALPHA for fault in adapter.faults)
-    for (pattern, kind, rank, alpha, scale), layers in groups.items():
-        ranges = number_ranges(layer for layer in layers if layer is not None)
+    for (pattern, kind, rank, alpha, scale), modules in groups.items():
         strength = (alpha, scale) if scale_known else (None, None)
-        report.groups.append(ModuleGroup(pattern, len(layers), ranges, kind, rank, *strength))
+        report.groups.append(
+            ModuleGroup(pattern, len(modules), _describe_layers(modules), kind, rank, *strength)
+        )
     report.groups.sort(key=lambda group: group.pattern)
-    return report
+
+
+def _describe_layers(names: Iterable[str]) -> str:
+    return number_ranges(layer for name in names if (layer := layer_of(name)) is not None)
 
 
 def _shorten_name(module: str) -> str:
@@ -201,23 +338,62 @@ def _shorten_name(module: str) -> str:
     return ".".join(segments[-2:]) if segments[-1].isdigit() else segments[-1]
 
 
-def _describe_fit(adapter: Adapter, base: Source, revision: str | None) -> InspectReport:
-    model = open_base(base, [adapter], revision)
-    label, bound = model.label, bind_everywhere(adapter, model)
-    bindings = [binding for _, binding in bound]
+def _describe_fit(adapter: Adapter, options: InspectOptions) -> tuple[BaseFit, list[Finding]]:
+    model = open_base(options.base, [adapter], options.revision)
+    bindings = [binding for _, binding in bind_everywhere(adapter, model)]
     count = sum(module in binding.names for binding in bindings for module in binding.adapter.updates)
     moves = [str(move) for binding in bindings for move in binding.moves]
-    fit = BaseFit(label, sum(len(binding.adapter.updates) for binding in bindings), count, moves)
-    faults = [fault for binding in bindings for fault in binding.faults]
-    log(explain(adapter, faults, label))
-    return InspectReport(base=fit)
+    fit = BaseFit(model.label, sum(len(binding.adapter.updates) for binding in bindings), count, moves)
+    return fit, explain(adapter, [fault for binding in bindings for fault in binding.faults], model.label)
 
 
-def _measure_updates(adapter: Adapter) -> InspectReport:
+def _measure_updates(adapter: Adapter) -> list[UpdateSize]:
     norms = parallel_map(measure_update_norm, list(adapter.updates.values()))
-    stats = [
-        UpdateSize(module, pattern_of(module), layer_of(module), norm)
-        for module, norm in zip(adapter.updates, norms, strict=True)
-    ]
-    log(explain(adapter, find_value_faults(adapter)))
-    return InspectReport(stats=stats, hash=hash_adapter(adapter))
+    pairs = zip(adapter.updates, norms, strict=True)
+    return [UpdateSize(module, pattern_of(module), layer_of(module), norm) for module, norm in pairs]
+
+
+def _describe_steps(
+    run: Folder, steps: list[SavedStep], reading: ReadOptions, options: InspectOptions
+) -> Iterator[RunStep]:
+    reads_values = options.stats or run.path is not None
+    if not reads_values:
+        note(
+            Code.VALUES_UNREAD, "the checkpoints are not on this machine, so only --stats reads their values"
+        )
+    best = None
+    try:
+        best = find_best_step(run, steps)[0]
+    except InputError as error:
+        note(Code.NO_BEST_CHECKPOINT, f"none is marked as the best, because {error.message}")
+    for saved in steps:
+        row = RunStep(saved.step, saved.folder.label, best=saved is best)
+        try:
+            row.train_loss, row.eval_loss = saved.train_loss, saved.eval_loss
+        except InputError as error:
+            row.findings.append(convert_error(row.path, error).with_severity("warning"))
+        yield _add_weights(row, saved.folder, reading, options, reads_values)
+
+
+def _add_weights(
+    row: RunStep, folder: Folder, reading: ReadOptions, options: InspectOptions, reads_values: bool
+) -> RunStep:
+    """Add what a step's weights show. One that cannot be read, as while it is being saved, gets a fault."""
+    try:
+        with reading_files():
+            checkpoint, own = open_named(Located(folder.label, folder, None), reading)
+            if checkpoint.tensors and detect(checkpoint) is None:
+                return row
+            adapter = read_adapter(checkpoint, own)
+            findings = explain(
+                adapter, [*adapter.faults, *(find_value_faults(adapter) if reads_values else ())]
+            )
+            sizes = _measure_updates(adapter) if reads_values else []
+    except AdapterctlError as error:
+        if isinstance(error, UsageError) or error.code.startswith("hub-"):
+            raise
+        return replace(row, findings=[*row.findings, convert_error(row.path, error)])
+    if options.base is not None:
+        findings += _describe_fit(adapter, options)[1]
+    norms = [size.norm for size in sizes if size.norm is not None]
+    return replace(row, update_norm=math.hypot(*norms) if norms else None, findings=row.findings + findings)

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.commands.options import Flag, Source
-from adapterctl.commands.reworking.options import RankOptions, To
+from adapterctl.commands.ranks import RankOptions, To
 from adapterctl.errors import UsageError
 
 
@@ -16,5 +16,5 @@ class ResizeOptions(RankOptions):
 
     def validate(self) -> None:
         super().validate()
-        if not self.limits_rank:
+        if not self.goal:
             raise UsageError("resize needs a size", hint="Pass --rank R, or --keep 0.95.")

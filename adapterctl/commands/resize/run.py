@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.update import Update
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_adapter
-from adapterctl.commands.output import make_destination
+from adapterctl.commands.output import make_destination, refuse_gguf, write_output
+from adapterctl.commands.ranks import ReworkReport
 from adapterctl.commands.resize.options import ResizeOptions
-from adapterctl.commands.resize.report import ResizeReport
-from adapterctl.commands.reworking.job import ReworkJob, fuse_as_stored, take_factors
-from adapterctl.commands.reworking.reduction import make_goal
-from adapterctl.compute.mixing import Method
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
+from adapterctl.surgery.factorise import (
+    FactorSettings,
+    choose_factor_dtype,
+    choose_output_dialect,
+    factorise,
+    fuse_as_stored,
+    plan_factors,
+    take_factors,
+)
 from adapterctl.tensors.dtypes import parse_output_dtype
 from adapterctl.text import first_few
+
+
+@dataclass(kw_only=True)
+class ResizeReport(ReworkReport):
+    adapter: str
+    """The input's path or Hub id."""
+    ranks_before: list[int] = field(default_factory=list)
+    """The different ranks that the input's modules have."""
 
 
 @command(ResizeOptions)
@@ -25,16 +41,32 @@ def resize(options: ResizeOptions) -> ResizeReport:
     selection = make_selection(options)
     read = open_adapter(options.adapter, make_read_options(options), options.revision, selection)
     selection.require_all_used()
-    read, taken = take_factors(read)
-    report = ResizeReport(adapter=read.label).including(taken)
-    (read,) = fuse_as_stored([read], options.to)
-
+    (read,) = fuse_as_stored([take_factors(read)], options.to)
     factored = {name: u for name, u in read.updates.items() if u.core and u.core.is_resizable}
     if not factored:
         raise UnsupportedError(
             f"{read.label} has no rank to lower: it is {read.method}", hint="Use it as it is."
         )
-    report.ranks_before = sorted({update.rank for update in factored.values() if update.rank})
+    _note_limits(read, factored)
+    refuse_gguf(destination)
+    destination.check_early([read.checkpoint])
+    report = ResizeReport(
+        adapter=read.label,
+        ranks_before=sorted({update.rank for update in factored.values() if update.rank}),
+        dialect=choose_output_dialect(read, options.to),
+        saved_whole=list(read.saved),
+        left_out=read.skipped,
+    )
+    result, terms = replace(read), {name: [(update, 1.0)] for name, update in factored.items()}
+    settings = FactorSettings(options.goal, dtype=dtype or choose_factor_dtype([read]))
+    with factorise(result, terms, settings, destination) as fits:
+        report.add_fits(fits)
+        return write_output(
+            report, plan_factors(result, [read], options.to, dtype, destination.is_file), destination
+        )
+
+
+def _note_limits(read: Adapter, factored: dict[str, Update]) -> None:
     if not all(update.is_additive for update in factored.values()):
         note(Code.KEPT_AS_IS, "DoRA's magnitudes are kept, and the error is that of the low-rank part")
     if read.method in ("LOHA", "LOKR"):
@@ -46,7 +78,3 @@ def resize(options: ResizeOptions) -> ResizeReport:
             Code.KEPT_AS_IS,
             f"kept as they are, since they have no rank to lower: {', '.join(first_few(passed, 2))}",
         )
-    job = ReworkJob([read], Method(), make_goal(options), destination, dtype, options.to)
-    return report.including(
-        job.run(replace(read), {name: [(update, 1.0)] for name, update in factored.items()})
-    )

@@ -2,31 +2,82 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import functools
+from dataclasses import dataclass, field, replace
 
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.selection import Selection
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.language.towers import Towers, find_towers
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection, open_named
-from adapterctl.commands.output import make_destination, run_plan
-from adapterctl.commands.split_vit.adapter import join_adapter, plan_adapter, split_adapter
-from adapterctl.commands.split_vit.job import SplitJob
-from adapterctl.commands.split_vit.model import join_model, split_model
+from adapterctl.commands.options import list_names
+from adapterctl.commands.output import make_destination, write_output
+from adapterctl.commands.report import WriteReport
 from adapterctl.commands.split_vit.options import SplitVitOptions
-from adapterctl.commands.split_vit.report import SplitReport
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Source, open_in
-from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.dialect import ReadOptions, WriteOptions
 from adapterctl.dialects.peft.companions import COMPANIONS, VIT_NAME, open_companions
+from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.dialects.peft.targets import modules_to_save
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.execution.pooled_folder import with_pooled_files
-from adapterctl.models.model import decode_if_known, open_base, open_local_base
+from adapterctl.models.model import Model, decode_if_known, open_base, open_local_base
 from adapterctl.plan.plan import Plan, parse_size
-from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.tensors.dtypes import parse_output_dtype
+from adapterctl.plan.side_files import carry_adapters
+from adapterctl.surgery.towers import (
+    TowerFinder,
+    join_adapter,
+    join_tensors,
+    plan_one_model,
+    select_tensors,
+    split_adapter,
+    split_model,
+)
+from adapterctl.tensors.dtypes import DType, parse_output_dtype
+from adapterctl.tensors.ref import TensorRef
+
+
+@dataclass
+class PartSize:
+    prefixes: list[str] = field(default_factory=list)
+    """The modules that make up this part. It is empty for the language model, which is all the rest."""
+    tensors: int = 0
+    """The number of its tensors in the output."""
+    parameters: int = 0
+    """The number of values in those tensors."""
+    adapter_parameters: int = 0
+    """How many of those values are in updates, such as LoRA's factors."""
+
+
+@dataclass(kw_only=True)
+class SplitReport(WriteReport):
+    source: str = ""
+    """The input's path or Hub id."""
+    joined: bool = False
+    """True after `--join`."""
+    content: str = "adapter"
+    """What is written beside the tower, or with it: `adapter` or `model`."""
+    prefixes_from: str = ""
+    """How the tower was found: by `flags`, by `model_type` or by `names`."""
+    language: PartSize = field(default_factory=PartSize)
+    """The size of the language model's part."""
+    tower: PartSize = field(default_factory=PartSize)
+    """The size of the towers."""
+    aligner: PartSize = field(default_factory=PartSize)
+    """The size of the aligners."""
+    modules_to_save: list[str] = field(default_factory=list)
+    """The `modules_to_save` of the adapter that is written."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Each input tensor that is not written, with the reason."""
 
 
 @command(SplitVitOptions)
@@ -36,61 +87,112 @@ def split_vit(options: SplitVitOptions) -> SplitReport:
     if destination.is_file:
         raise UsageError(f"{destination.label} names one file, and split-vit writes a folder")
     reading, selection = make_read_options(options), make_selection(options)
-    dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
+    dtype = parse_output_dtype(options.dtype)
+    parse_size(options.max_shard_size)  # A wrong size is refused even if no model is written.
 
     def split_source(source: Source, distributed: bool) -> SplitReport:
-        checkpoint, remaining = _open_source(source, reading, options.revision, options.tag, options.join)
-        model_type = str((checkpoint.read_side_json(MODEL_CONFIG) or {}).get("model_type") or "") or None
-        job = SplitJob(options, checkpoint.label, model_type, selection, dtype, shard_size)
-        plan, planned = _plan_output(checkpoint, remaining, job)
+        checkpoint, remaining = _open_source(source, reading, options)
+        report = SplitReport(source=checkpoint.label, joined=options.join)
+        is_model, companions = (
+            bool(checkpoint.tensors) and not detect(checkpoint),
+            open_companions(checkpoint),
+        )
+        if options.join and not (VIT_NAME in companions if is_model else companions):
+            raise InputError(
+                f"{checkpoint.label} has no {' or '.join(COMPANIONS)}, so there is nothing to join",
+                code=Code.NO_COMPANION,
+                hint="Name the folder that holds both parts. To split this one, leave out --join.",
+            )
+        if not is_model:
+            plan = _plan_adapter(report, read_adapter(checkpoint, remaining, selection), options, dtype)
+        elif options.base is not None:
+            raise UsageError(f"{checkpoint.label} is a plain model, and --base is for adapters")
+        else:
+            vit = companions[VIT_NAME] if options.join else None
+            plan = _plan_model(report, Model.of(checkpoint).stored, vit, selection, options)
         selection.require_all_used()
-        written = run_plan(plan, replace(destination, distributed=distributed))
-        return SplitReport(source=checkpoint.label, joined=options.join).including(planned, written)
+        return write_output(report, plan, replace(destination, distributed=distributed))
 
     return with_pooled_files(options.source, options.distributed, split_source)
 
 
 def _open_source(
-    source: Source, options: ReadOptions, revision: str | None, tag: str | None, join: bool
+    source: Source, reading: ReadOptions, options: SplitVitOptions
 ) -> tuple[Checkpoint, ReadOptions]:
-    """To split, shards come first: the adapter file that a trainer saves beside them lacks the tower."""
-    folder, name, _ = locate_step(source, options, revision)
-    if tag or not (join or options.adapter_name in folder.folders()):
-        checkpoint = open_in(folder, name, prefer="shards", tag=tag)
-        if tag or name or detect(checkpoint):
-            return checkpoint, options
-    return open_named(source, options, revision)
+    """Open the input. To split, shards come first, as the adapter file beside them lacks the tower."""
+    folder, name, _ = locate_step(source, reading, options.revision)
+    if options.tag or not (options.join or reading.adapter_name in folder.folders()):
+        checkpoint = open_in(folder, name, prefer="shards", tag=options.tag)
+        if options.tag or name or detect(checkpoint):
+            return checkpoint, reading
+    return open_named(source, reading, options.revision)
 
 
-def _plan_output(checkpoint: Checkpoint, reading: ReadOptions, job: SplitJob) -> tuple[Plan, SplitReport]:
-    base, join, companions = job.options.base, job.options.join, open_companions(checkpoint)
-    is_model = bool(checkpoint.tensors) and detect(checkpoint) is None
-    if join and not (VIT_NAME in companions if is_model else companions):
-        raise InputError(
-            f"{checkpoint.label} has no {' or '.join(COMPANIONS)}, so there is nothing to join",
-            code=Code.NO_COMPANION,
-            hint="Name the folder that holds both parts. To split this one, leave out --join.",
-        )
-    if is_model:
-        if base is not None:
-            raise UsageError(f"{checkpoint.label} is a plain model, and --base is for adapters")
-        return join_model(checkpoint, companions[VIT_NAME], job) if join else split_model(checkpoint, job)
-    adapter = read_adapter(checkpoint, reading, job.selection)
-    require_sound(adapter, allow=[Code.RESIDUAL_BASE])
-    model = open_local_base(adapter) if base is None else open_base(base, [adapter], job.options.revision)
-    lookup = model and Lookup(decode_if_known(model.stored))
-    given = lookup if base is not None else None
-    if lookup:
-        job = replace(job, model_type=job.model_type or lookup.base.model_type)
-    if join:
-        adapter, moved = join_adapter(adapter, lookup.stored if lookup else (), job)
+def _make_finder(options: SplitVitOptions, label: str, model_type: str) -> TowerFinder:
+    return functools.partial(
+        find_towers,
+        model_type=model_type or None,
+        vision_prefixes=list_names(options.vision_prefix),
+        aligner_prefixes=list_names(options.aligner_prefix),
+        label=label,
+    )
+
+
+def _plan_model(
+    report: SplitReport, model: Part, vit: Checkpoint | None, selection: Selection, options: SplitVitOptions
+) -> Plan:
+    dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
+    find = _make_finder(options, model.label, model.model_type)
+    if vit:
+        tensors, towers = join_tensors(model.checkpoint, vit, selection, find)
+        plan = plan_one_model(model, tensors, dtype, shard_size)
     else:
-        adapter, moved = split_adapter(adapter, given.base.checkpoint if given else None, job)
-    if given:
-        require_sound(adapter, bind(adapter, given).faults, given.base.label, allow=[Code.QUANTIZED_BASE])
-    plan, report = plan_adapter(adapter, job)
-    if lookup:
-        plan.inputs.append(lookup.base.checkpoint)
-        if base is None:
-            note(Code.INPUT_CHOSEN, f"the base is {lookup.base.label} (from adapter_config.json)")
-    return plan, report.including(moved)
+        towers = find(tensors := select_tensors(model.checkpoint, selection, {}))
+        plan = split_model(model, towers, tensors, dtype, shard_size)
+    unwanted = [
+        key for key in (*(vit.tensors if vit else ()), *model.checkpoint.tensors) if not selection.keeps(key)
+    ]
+    report.content, report.left_out = "model", dict.fromkeys(unwanted, "left out on request")
+    _add_sizes(report, towers, tensors, {})
+    return plan
+
+
+def _plan_adapter(
+    report: SplitReport, adapter: Adapter, options: SplitVitOptions, dtype: DType | None
+) -> Plan:
+    require_sound(adapter, allow=[Code.RESIDUAL_BASE])
+    given = None if options.base is None else open_base(options.base, [adapter], options.revision)
+    base, plan = given or open_local_base(adapter), Plan([adapter.checkpoint])
+    lookup = base and Lookup(decode_if_known(base.stored))
+    model_type = Model.of(adapter.checkpoint).stored.model_type or (base.stored.model_type if base else "")
+    find = _make_finder(options, adapter.label, model_type)
+    if options.join:
+        adapter, towers = join_adapter(adapter, lookup.stored if lookup else (), find)
+    else:
+        adapter, towers = split_adapter(adapter, given, find)
+    if given and lookup:
+        require_sound(adapter, bind(adapter, lookup).faults, given.label, allow=[Code.QUANTIZED_BASE])
+    elif base:
+        note(Code.INPUT_CHOSEN, f"the base is {base.label} (from adapter_config.json)")
+    plan.add_adapter(PEFT.write(adapter, WriteOptions()), dtype=dtype)
+    carry_adapters(plan, [adapter.checkpoint])
+    plan.inputs += [base.stored.checkpoint] if base else []
+    copies = [name for name, saved in adapter.saved.items() if saved.role == "module" and not saved.companion]
+    report.modules_to_save = modules_to_save(PeftConfig(adapter.config, adapter.label), copies, None)
+    report.left_out = adapter.skipped
+    _add_sizes(report, towers, {name: saved.tensor for name, saved in adapter.saved.items()}, adapter.updates)
+    return plan
+
+
+def _add_sizes(
+    report: SplitReport, towers: Towers, whole: dict[str, TensorRef], updates: dict[str, Update]
+) -> None:
+    report.prefixes_from = towers.source
+    report.tower.prefixes, report.aligner.prefixes = list(towers.towers), list(towers.aligners)
+    factors = [(name, tensor) for name, update in updates.items() for tensor in update.tensors().values()]
+    for name, tensor in (*whole.items(), *factors):
+        size = getattr(report, towers.part_of(name))
+        size.tensors += 1
+        size.parameters += tensor.numel
+    for name, tensor in factors:
+        getattr(report, towers.part_of(name)).adapter_parameters += tensor.numel

@@ -1,22 +1,32 @@
-"""`--method mean`: the parts of adapters that replace the base's values, and so have a mean but no sum."""
+"""The mean of whole models, and of those parts of adapters that replace the base's values."""
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
-from adapterctl.compute.mixing import are_all_equal, average_tensors
-from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.architectures.part import Part
+from adapterctl.compute.mixing import average_tensors
+from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.sidecars import list_adapter_sidecars
-from adapterctl.errors import Code, InputError, UsageError
+from adapterctl.dialects.registry import detect
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import note, warn
+from adapterctl.plan.layouts import choose_dtype, write_model
+from adapterctl.plan.licences import state_licences
+from adapterctl.plan.plan import Plan, copy_step
+from adapterctl.plan.receipt import drop_receipt
+from adapterctl.plan.side_files import leave_out_model
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors.ref import TensorRef, has_same_bytes
 from adapterctl.text import counted
+
+_NOT_BEHAVIOUR = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 
 
 def divide_weights(weights: Sequence[float]) -> list[float]:
@@ -32,7 +42,7 @@ def average_set_values(
     adapters: Sequence[Adapter], shares: Sequence[float], dtype: DType | None
 ) -> list[Adapter]:
     """The adapters again, each with the mean of all that they set: saved tensors, rows and magnitudes."""
-    require_same_tokens([adapter.checkpoint for adapter in adapters])
+    _require_same_tokens([adapter.checkpoint for adapter in adapters])
     labels = [adapter.label for adapter in adapters]
     setting = [
         {name: (update, values) for name, update in adapter.updates.items() if (values := update.set_values)}
@@ -43,19 +53,19 @@ def average_set_values(
         | {name: f"a saved {s.role} tensor of {list(s.tensor.shape)}" for name, s in adapter.saved.items()}
         for adapter, own in zip(adapters, setting, strict=True)
     ]
-    require_same_forms(
+    _require_same_forms(
         labels,
         forms,
         "What only some adapters replace has no mean without the base. Merge each into the base with "
         "`adapterctl merge`, then average those models.",
     )
     means = {
-        name: average_unless_equal(name, [own[name][1] for own in setting], shares, F32)
+        name: _average_unless_equal(name, [own[name][1] for own in setting], shares, F32)
         for name in setting[0]
     }
     saved = {
         name: replace(
-            first, tensor=average_unless_equal(name, [a.saved[name].tensor for a in adapters], shares, dtype)
+            first, tensor=_average_unless_equal(name, [a.saved[name].tensor for a in adapters], shares, dtype)
         )
         for name, first in adapters[0].saved.items()
     }
@@ -76,11 +86,11 @@ def average_set_values(
     return averaged
 
 
-def average_unless_equal(
+def _average_unless_equal(
     name: str, tensors: Sequence[TensorRef], shares: Sequence[float], dtype: DType | None
 ) -> TensorRef:
-    """What training left alone stays exactly as it is."""
-    if are_all_equal(tensors):
+    """Average tensors, but leave exactly as it is what training left alone."""
+    if all(has_same_bytes(tensors[0], other) for other in tensors[1:]):
         return tensors[0]
     if not all(tensor.dtype.is_float for tensor in tensors):
         raise InputError(
@@ -91,8 +101,8 @@ def average_unless_equal(
     return average_tensors(name, tensors, shares, dtype)
 
 
-def require_same_forms(labels: Sequence[str], forms: Sequence[Mapping[str, str]], hint: str) -> None:
-    """`forms` describe each input's parts, by name."""
+def _require_same_forms(labels: Sequence[str], forms: Sequence[Mapping[str, str]], hint: str) -> None:
+    """Refuse inputs whose `forms`, which describe their parts by name, differ."""
     absent = "absent"
     problems = [
         f"{name} is {forms[0].get(name, absent)} in {labels[0]}, and {own.get(name, absent)} in {label}"
@@ -109,7 +119,7 @@ def require_same_forms(labels: Sequence[str], forms: Sequence[Mapping[str, str]]
         )
 
 
-def require_same_tokens(inputs: Sequence[Checkpoint]) -> None:
+def _require_same_tokens(inputs: Sequence[Checkpoint]) -> None:
     seen: dict[int, tuple[str, str]] = {}
     for checkpoint in inputs:
         for text, number in Tokenizer(list_adapter_sidecars(checkpoint).files).added_tokens.items():
@@ -125,3 +135,50 @@ def require_same_tokens(inputs: Sequence[Checkpoint]) -> None:
 def _describe_update(update: Update, values: TensorRef) -> str:
     tokens = f" for the tokens {list(update.token_indices)}" if update.token_indices else ""
     return f"{update.label} of {list(values.shape)}{tokens}"
+
+
+def plan_mean(
+    models: Sequence[Part], shares: Sequence[float], dtype: DType | None, single_file: bool
+) -> Plan:
+    """Plan the mean of whole models. The first gives the shards, the config and the other files."""
+    _require_plain_models(models)
+    inputs, config = [model.checkpoint for model in models], models[0].config
+    first, usual = inputs[0], find_main_dtype(inputs[0].tensors.values()) or F32
+    steps = []
+    for name, tensor in first.tensors.items():
+        own = choose_dtype(tensor, usual, dtype)
+        mean = _average_unless_equal(name, [one.tensors[name] for one in inputs], shares, own)
+        steps.append(copy_step(name, mean, own))
+    plan = Plan(inputs, single_file=single_file)
+    write_model(plan, first, steps, copy.deepcopy(config) if first.owns_folder else {}, dtype=dtype)
+    drop_receipt(plan, "describes one of the inputs, not their mean")
+    for other in inputs[1:]:
+        leave_out_model(plan, other, "the output has the first model's files")
+    state_licences(plan, inputs)
+    fields = {key for m in models for key in config | m.config if config.get(key) != m.config.get(key)}
+    if differing := sorted(fields.difference(_NOT_BEHAVIOUR)):
+        warn(Code.INPUTS_DIFFER, f"the models' configs differ in {', '.join(differing)}; the first is kept")
+    return plan
+
+
+def _require_plain_models(models: Sequence[Part]) -> None:
+    for model in models:
+        if detect(model.checkpoint):
+            raise InputError(
+                f"{models[0].label} is a whole model, and {model.label} is an adapter",
+                code=Code.NOT_AN_ADAPTER,
+                hint="Merge the adapter into its base first, with `adapterctl merge`.",
+            )
+        if model.config.get("quantization_config") or model.config.get("quantization"):
+            raise UnsupportedError(
+                f"{model.label} is quantized, so its stored values have no mean",
+                code=Code.QUANTIZED_BASE,
+                hint="Average the models before they are quantized.",
+            )
+    _require_same_forms(
+        [model.label for model in models],
+        [{name: str(list(tensor.shape)) for name, tensor in m.checkpoint.tensors.items()} for m in models],
+        "Average only models of one architecture and vocabulary. If only the names differ, "
+        "`adapterctl remap-keys MODEL --base OTHER` gives one the other's.",
+    )
+    _require_same_tokens([model.checkpoint for model in models])

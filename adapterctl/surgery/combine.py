@@ -1,4 +1,4 @@
-"""Lining adapters up module by module for `combine`, and refusing what cannot be combined correctly."""
+"""Adapters lined up module by module, and the refusal of what has no correct sum."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from adapterctl.adapters.names import layer_of
 from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.architectures.diffusion.components import get_component
 from adapterctl.architectures.language.moves import possible_moves, stem_of
-from adapterctl.commands.reworking.module import Term
 from adapterctl.dialects.diffusion.names import standardise_names
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note, warn
+from adapterctl.surgery.factorise import Term, list_cores
 from adapterctl.tensors.ref import has_same_bytes
 from adapterctl.text import counted
 
@@ -35,7 +35,7 @@ _SHARED = (
 def gather_terms(
     adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool, is_mean: bool
 ) -> tuple[Adapter, dict[str, list[Term]]]:
-    """The result with all that passes through, and the terms of each module that is still to be computed.
+    """Make a result with all that passes through, and list the terms of each module that is left.
 
     For a mean, the adapters already agree in all that they set and do not add.
     """
@@ -51,18 +51,33 @@ def gather_terms(
         for name, update in adapter.updates.items() if weight else ():
             terms[name].append((update, weight))
         _add_saved(result, adapter)
-    for name, entries in list(terms.items()):
-        update, weight = entries[0]
-        is_alone = len(entries) == 1 and update.token_indices and weight == 1
-        if is_alone or (is_mean and update.set_values and not update.is_resizable):
-            result.updates[name] = terms.pop(name)[0][0]
+    result.updates = {name: terms.pop(name)[0][0] for name in list(terms) if _passes(terms[name], is_mean)}
     _require_additive(terms, is_mean)
-    parts = {name: [u.core for u, _ in entries if u.core] for name, entries in terms.items()}
+    parts = {name: [update for update, _ in list_cores(entries)] for name, entries in terms.items()}
     _require_alike(parts)
     if not may_reduce:
         _require_low_rank(parts)
     _require_apart(result, terms)
-    # Targets that were written for all of these modules still select exactly them.
+    _keep_targets(result, adapters, terms)
+    _log_losses(adapters, weights, is_mean)
+    if not terms and not (is_mean and result.updates):
+        raise InputError(
+            "there is nothing to combine: no adapter with factors has a weight other than 0",
+            code=Code.NO_CHANGE,
+            hint="Check the weights.",
+        )
+    return result, dict(terms)
+
+
+def _passes(terms: Sequence[Term], is_mean: bool) -> bool:
+    """Whether a module's first update is its result as it is."""
+    update, weight = terms[0]
+    is_alone = len(terms) == 1 and update.token_indices and weight == 1
+    return bool(is_alone or (is_mean and update.set_values and not update.is_resizable))
+
+
+def _keep_targets(result: Adapter, adapters: Sequence[Adapter], terms: dict[str, list[Term]]) -> None:
+    """Keep a config that was written for all of these modules, as its targets still select exactly them."""
     for adapter in adapters:
         keeps_method = adapter.method == "LORA" or not terms
         if keeps_method and adapter.configured_modules == terms.keys() | result.updates.keys():
@@ -70,8 +85,6 @@ def gather_terms(
             result.config = adapter.config | {k: v for k, v in result.config.items() if k in _SHARED}
             result.configured_modules = adapter.configured_modules
             break
-    _log_losses(adapters, weights, is_mean)
-    return result, dict(terms)
 
 
 def _log_losses(adapters: Sequence[Adapter], weights: Sequence[float], is_mean: bool) -> None:
@@ -196,7 +209,7 @@ def _require_apart(result: Adapter, terms: dict[str, list[Term]]) -> None:
 
 
 def _require_same_naming(adapters: Sequence[Adapter], diffusion: bool) -> None:
-    """Two names for one layer would give factors of which a loader applies only some."""
+    """Refuse two names for one layer, as a loader would apply the factors of only one."""
     for first, second in itertools.combinations(adapters, 2):
         if clash := (_find_denoiser_clash if diffusion else _find_stack_clash)(first, second):
             raise InputError(

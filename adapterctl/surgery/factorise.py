@@ -1,0 +1,276 @@
+"""Updates made into factors, exactly or at a lower rank, and the adapters that go in and come out."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from adapterctl.adapters.adapter import Adapter, without_base
+from adapterctl.adapters.kinds.extras import Biased, with_extras_of
+from adapterctl.adapters.update import Difference, Lora, ParameterLora, Update
+from adapterctl.binding.comparison import Layer
+from adapterctl.checks.faults import require_sound
+from adapterctl.checks.values import find_value_faults
+from adapterctl.compute.lowrank import Factors, Goal, ModuleFit, approximate, describe_fit, truncate
+from adapterctl.compute.mixing import Method, mix_tiles
+from adapterctl.compute.statistics import measure_update_norm
+from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.diffusion.names import (
+    list_families,
+    list_titles,
+    make_family_error,
+    standardise_names,
+)
+from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
+from adapterctl.dialects.diffusion.writer import list_unknown_names
+from adapterctl.dialects.registry import DIALECTS, READABLE
+from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.errors.findings import warn
+from adapterctl.execution.destination import Destination
+from adapterctl.execution.spill import Spill
+from adapterctl.execution.threads import map_with_progress
+from adapterctl.plan.plan import Plan
+from adapterctl.plan.side_files import carry_adapters
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors.floats import read_floats
+from adapterctl.tensors.ref import Shape, TensorRef, split_rows
+
+Term = tuple[Update, float]
+"""An update and its weight."""
+
+
+@dataclass(frozen=True)
+class FactorSettings:
+    """How updates become factors."""
+
+    goal: Goal | None
+    """None keeps the sum of the ranks."""
+    method: Method = field(default_factory=Method)
+    dtype: DType = F32
+    """The type of the factors."""
+    layers: Mapping[str, Layer] = field(default_factory=dict)
+    """The modules whose dense difference becomes factors, each with its layer. Others stay dense."""
+
+
+@contextlib.contextmanager
+def factorise(
+    adapter: Adapter, terms: Mapping[str, Sequence[Term]], settings: FactorSettings, destination: Destination
+) -> Iterator[list[ModuleFit]]:
+    """Give `adapter` one update for each module in `terms`, which can be read until the block ends.
+
+    Every result is at scale 1, which all loaders read alike.
+    """
+    sizes = [sum(t.nbytes for update, _ in own for t in update.tensors().values()) for own in terms.values()]
+    with contextlib.closing(Spill(destination)) as spill:
+        compute = _Factoriser(settings, spill).compute_update
+        results = map_with_progress(
+            "factorising", lambda name: compute(name, terms[name]), list(terms), sizes, destination.jobs
+        )
+        adapter.updates = adapter.updates | {fit.module: update for update, fit in results}
+        yield [fit for _, fit in results]
+
+
+@dataclass(frozen=True)
+class _Factoriser:
+    settings: FactorSettings
+    spill: Spill
+
+    def compute_update(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
+        if name in self.settings.layers:
+            return self._reduce_difference(name, terms[0][0])
+        parts = list_cores(terms)
+        core, fitted = self._rework_weight(name, parts) if parts else (None, describe_fit(name, None, 0.0))
+        return with_extras_of(core, [update for update, _ in terms], _sum_biases(terms)), fitted
+
+    def _reduce_difference(self, name: str, update: Update) -> tuple[Update, ModuleFit]:
+        dense, layer, goal = (
+            update.core and update.core.as_dense(),
+            self.settings.layers[name],
+            self.settings.goal,
+        )
+        assert dense and goal
+        matrix, size = views.as_matrix(dense), (dense.rows, dense.columns)
+        try:
+            factors = approximate(lambda: (read_floats(matrix, *r) for r in split_rows(*size)), size, goal)
+        except FloatingPointError:
+            files = " or ".join(dict.fromkeys(file.label for file in dense.files()))
+            raise InputError(
+                f"{update.sources[0]} holds NaN or infinite values in {files or 'one of the models'}",
+                code=Code.NOT_FINITE,
+                hint="Training diverged before this save. Use an earlier checkpoint.",
+            ) from None
+        factors, shape = (
+            (factors, dense.shape) if layer == "linear" else (factors.transposed(), dense.shape[::-1])
+        )
+        lora, fitted = self._keep_factors(name, factors, shape)
+        lora = replace(lora, embedding=layer == "embedding")
+        return replace(update, on_weight=lora) if isinstance(update, Biased) else lora, fitted
+
+    def _keep_factors(self, name: str, factors: Factors, shape: Shape) -> tuple[Lora, ModuleFit]:
+        rank = len(factors.right)
+        a = self.spill.keep(factors.right.reshape(rank, *shape[1:]))
+        b = self.spill.keep(factors.left.reshape(shape[0], rank, *(1 for _ in shape[2:])))
+        return Lora(a=a, b=b, scale=1.0, alpha=rank), describe_fit(name, rank, factors.total, factors.lost)
+
+    def _stored(self, factor: TensorRef) -> TensorRef:
+        return factor if self.settings.dtype == F32 else views.cast(factor, self.settings.dtype)
+
+    def _rework_weight(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
+        first = terms[0][0]
+        if fused := first.as_parameter():
+            return self._rework_experts(name, terms, fused)
+        if all(update.as_dense() for update, _ in terms):
+            kept = [self.spill.keep(tile) for tile in mix_tiles(terms, self.settings.method, name)()]
+            squares = sum(float(np.vdot(tile, tile)) for tile in map(read_floats, kept))
+            delta = views.reshape(views.join(kept), first.shape)
+            return Difference(delta=delta), describe_fit(name, None, squares)
+        lora, goal = self._stack_factors(terms), self.settings.goal
+        if lora and (goal is None or lora.rank <= (goal.rank or 0)):
+            fitted = describe_fit(name, lora.rank, (measure_update_norm(lora) or 0.0) ** 2)
+        else:
+            lora, fitted = self._keep_factors(name, self._compute_factors(name, terms), first.shape)
+        if like := first.as_lora():
+            lora = replace(lora, embedding=like.embedding, magnitude=like.magnitude)
+        return replace(lora, a=self._stored(lora.a), b=self._stored(lora.b)), fitted
+
+    def _stack_factors(self, terms: Sequence[Term]) -> Lora | None:
+        """The exact sum, with the factors side by side. None unless the terms are LoRAs to be summed."""
+        loras = [(lora, weight) for update, weight in terms if (lora := update.as_lora())]
+        if self.settings.method.name != "sum" or len(loras) < len(terms):
+            return None
+        a = views.join([views.as_matrix(lora.a) for lora, _ in loras])
+        b = views.join([views.scaled(views.as_matrix(lora.b), lora.scale * w) for lora, w in loras], axis=1)
+        like = loras[0][0]
+        return Lora(
+            a=views.reshape(a, (a.rows, *like.a.shape[1:])),
+            b=views.reshape(b, (*b.shape, *like.b.shape[2:])),
+            scale=1.0,
+            alpha=a.rows,
+        )
+
+    def _compute_factors(self, name: str, terms: Sequence[Term]) -> Factors:
+        goal = self.settings.goal or Goal(sum(update.rank or 0 for update, _ in terms))
+        if stacked := self._stack_factors(terms):
+            left, right = map(read_floats, stacked.factors())
+            return truncate(left, right, goal)
+        shape = terms[0][0].shape
+        with self.spill.keep_tiles(mix_tiles(terms, self.settings.method, name)()) as tiles:
+            return approximate(tiles, (shape[0], math.prod(shape[1:])), goal)
+
+    def _rework_experts(
+        self, name: str, terms: Sequence[Term], like: ParameterLora
+    ) -> tuple[Update, ModuleFit]:
+        """Factorise each expert by itself; peft gives them all one rank."""
+        fused = [(found, weight) for update, weight in terms if (found := update.as_parameter())]
+        parts = [
+            self._compute_factors(
+                f"{name}.{index}", [(update.expert(index), weight) for update, weight in fused]
+            )
+            for index in range(like.experts)
+        ]
+        rank = max(len(part.right) for part in parts)
+        parts = [part.pad_to(rank) for part in parts]
+        a = self.spill.keep(np.concatenate([part.right for part in parts]))
+        b = self.spill.keep(np.stack([part.left for part in parts], axis=2).reshape(like.b.rows, -1))
+        fitted = describe_fit(name, rank, sum(part.total for part in parts), sum(part.lost for part in parts))
+        return replace(like, a=self._stored(a), b=self._stored(b), rank=rank, scale=1.0, alpha=rank), fitted
+
+
+def list_cores(terms: Sequence[Term]) -> list[Term]:
+    return [(update.core, weight) for update, weight in terms if update.core]
+
+
+def _sum_biases(terms: Sequence[Term]) -> TensorRef | None:
+    changes = [(change, weight) for update, weight in terms if (change := update.on_bias())]
+    biases = [dense for change, weight in changes if (dense := change.as_dense(weight))]
+    return (
+        views.computed(biases[0].shape, lambda *values: np.sum(values, axis=0), *biases) if biases else None
+    )
+
+
+def take_factors(adapter: Adapter) -> Adapter:
+    """`adapter` without any base around it, once its structure and values are known to be sound."""
+    if any(fault.code == Code.RESIDUAL_BASE for fault in adapter.faults):
+        raise UnsupportedError(
+            f"{adapter.label} was trained on a residual base ({adapter.initialisation}), "
+            "so its factors are not the change that training made",
+            code=Code.RESIDUAL_BASE,
+            hint="Save it as an ordinary LoRA, with peft's path_initial_model_for_weight_conversion.",
+        )
+    require_sound(adapter)
+    own = without_base(adapter)
+    require_sound(own, [fault for fault in find_value_faults(own) if fault.code == Code.NOT_FINITE])
+    if own.dialect.loaded_by_peft and own.method in ("LOHA", "LOKR", "ADALORA"):
+        warn(
+            Code.KERNELS_UNKNOWN,
+            f"{own.method} files do not show which layers are convolutions. If {own.label} adapts one, "
+            "peft loads the result only after `adapterctl remap-keys RESULT --base BASE`",
+        )
+    frozen = [saved.source for name, saved in adapter.saved.items() if name not in own.saved]
+    return replace(own, skipped=own.skipped | dict.fromkeys(frozen, "the base's own"))
+
+
+def _keeps_spelling(adapters: Sequence[Adapter], to: str | None) -> bool:
+    return to is None and all(adapter.dialect.for_diffusion for adapter in adapters) and spell_alike(adapters)
+
+
+def fuse_as_stored(adapters: Sequence[Adapter], to: str | None) -> list[Adapter]:
+    """Fuse what the output stores as one weight, or its rank would be the sum of its parts' ranks."""
+    diffusion = [adapter.dialect for adapter in adapters if adapter.dialect.for_diffusion]
+    target = DIALECTS[to] if to else next(iter(diffusion), None)
+    if not diffusion and not (target and target.for_diffusion):
+        return list(adapters)
+    standard = _settle_family([standardise_names(adapter) for adapter in adapters])
+    if _keeps_spelling(standard, to):
+        return [fuse_weights(adapter) for adapter in standard]
+    if (
+        target
+        and target.has_native_names
+        and not any(list_unknown_names(a, WriteOptions()) for a in standard)
+    ):
+        return [fuse_weights(adapter, everywhere=True) for adapter in standard]
+    return standard if diffusion else list(adapters)
+
+
+def _settle_family(adapters: Sequence[Adapter]) -> list[Adapter]:
+    """The adapters, read for the families that all of them fit."""
+    known = [adapter for adapter in adapters if adapter.families]
+    shared = known[0].families if known else ()
+    for adapter in known:
+        shared = tuple(name for name in shared if name in adapter.families)
+        if not shared and list_families(adapter)[0].component == list_families(known[0])[0].component:
+            own, first = (list_titles(list_families(one)) for one in (adapter, known[0]))
+            raise make_family_error(adapter, f"is for {own}, and {known[0].label} is for {first}")
+    return [standardise_names(replace(adapter, families=shared or adapter.families)) for adapter in adapters]
+
+
+def choose_factor_dtype(inputs: Sequence[Adapter]) -> DType:
+    """The type for an approximation: that of the inputs' factors if they share one of 16 bits."""
+    updates = (update for adapter in inputs for update in adapter.updates.values())
+    dtypes = {t.dtype for update in updates for t in update.tensors().values() if len(t.shape) > 1}
+    return dtype if len(dtypes) == 1 and (dtype := dtypes.pop()).bits == 16 else F32
+
+
+def choose_output_dialect(adapter: Adapter, to: str | None) -> str:
+    return to or (adapter.dialect.name if adapter.dialect.name in READABLE else "peft")
+
+
+def plan_factors(
+    result: Adapter, inputs: Sequence[Adapter], to: str | None, dtype: DType | None, single_file: bool
+) -> Plan:
+    """Plan an adapter that was computed from `inputs`, in their spelling unless `to` names a dialect."""
+    if "use_rslora" in result.config:
+        result.config = result.config | {"use_rslora": False}
+    if _keeps_spelling(inputs, to):
+        spelled = write_as_read(result, inputs)
+    else:
+        spelled = DIALECTS[choose_output_dialect(result, to)].write(result, WriteOptions(single_file))
+    plan = Plan([adapter.checkpoint for adapter in inputs], single_file=single_file)
+    plan.add_adapter(spelled, dtype=dtype)
+    carry_adapters(plan, plan.inputs)
+    return plan

@@ -1,0 +1,299 @@
+"""An adapter and its base, taken apart from a training checkpoint that holds both."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from adapterctl.adapters.adapter import Adapter, Fault, base_tensors, is_whole_model, without_base
+from adapterctl.adapters.names import parents
+from adapterctl.adapters.selection import Selection
+from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.part import Part
+from adapterctl.binding.lookup import Lookup
+from adapterctl.checks.faults import require_sound
+from adapterctl.compute.mixing import has_same_values
+from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
+from adapterctl.containers.sources import locate
+from adapterctl.dialects.dialect import ReadOptions, WriteOptions
+from adapterctl.dialects.peft.companions import LLAVA_NAME
+from adapterctl.dialects.peft.keys import adapter_names
+from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.dialects.registry import read_adapter
+from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import note, warn
+from adapterctl.execution.destination import Destination
+from adapterctl.models.model import Model, open_local_base
+from adapterctl.plan.layouts import write_model
+from adapterctl.plan.plan import Plan, copy_step
+from adapterctl.storage.files import InputFile
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.text import as_flag, as_number
+from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.ref import has_same_bytes
+from adapterctl.text import counted, first_few
+
+_FOLDER_NAME = re.compile(r"[\w+@=, -]{1,200}")
+_TABLE = re.compile(r"embed(dings?|_tokens|_in|_positions)?$|(^|\.)(wte|wpe|shared)$")
+
+
+def read_adapters(checkpoint: Checkpoint, reading: ReadOptions, selection: Selection) -> list[Adapter]:
+    """Read every adapter in a checkpoint, or the one that is named, and refuse one that is not sound."""
+    names = adapter_names(checkpoint.tensors)
+    options = [reading]
+    if len(names) > 1 and reading.adapter_name is None:
+        if odd := [name for name in names if not _FOLDER_NAME.fullmatch(name)]:
+            raise InputError(
+                f"{checkpoint.label} holds an adapter whose name cannot be a folder's",
+                code=Code.ADAPTER_NAME,
+                details=odd,
+                hint="Extract them one at a time, with --adapter-name.",
+            )
+        options = [replace(reading, adapter_name=name, one_of_several=True) for name in names]
+    adapters = [read_adapter(checkpoint, each, selection) for each in options]
+    selection.require_all_used()
+    for adapter in adapters:
+        # These faults stop a merge, but the config that causes them is written out again.
+        kept_as_is = bool(adapter.updates) and not adapter.config.get("enable_lora")
+        _check_against_own_base(adapter)
+        require_sound(
+            adapter, allow=[Code.RESIDUAL_BASE, Code.NOT_MERGEABLE] if kept_as_is else [Code.RESIDUAL_BASE]
+        )
+        if not adapter.updates:
+            require_sound(adapter, [Fault(Code.NO_TENSORS, adapter.label)])
+    return adapters
+
+
+def _check_against_own_base(adapter: Adapter) -> None:
+    """Mark embeddings, which loralib leaves unmarked, and find pieces of shards among the factors."""
+    for module, update in adapter.loras().items():
+        saved = adapter.saved.get(f"{module}.weight")
+        if not adapter.dialect.marks_layers and _TABLE.search(module):
+            adapter.updates[module] = replace(update, embedding=True)
+        if saved is None or not saved.tensor.dtype.is_float or 1 in saved.tensor.shape[:2]:
+            continue  # Packed 4-bit weights are one column, in any storage type.
+        shape = saved.tensor.shape
+        if not update.fits(shape) and not update.fits(shape[::-1]):
+            cause = f"updates a weight of {list(update.shape)}, and the one beside it is {list(shape)}"
+            adapter.faults.append(Fault(Code.MISMATCHED_FACTORS, module, cause))
+
+
+def remove_base(whole: Adapter, bias: str | None, base: Model | None) -> Adapter:
+    """Take the base out of an adapter, but for the tensors that differ from those of `base`."""
+    adapter = without_base(whole, bias, find_changed_tensors(whole, base))
+    if bias:
+        adapter.config = {**adapter.config, "bias": bias}
+    if base is not None:
+        adapter.config = {**adapter.config, "base_model_name_or_path": adapter.base_model or base.label}
+    trained = [name for name, saved in adapter.saved.items() if saved.role == "base" and not saved.companion]
+    # LLaVA's text-only base has no projector, and its loader reads all such tensors from a file of their own.
+    if any("mm_projector" in name.split(".") for name in trained):
+        adapter.saved |= {name: replace(adapter.saved[name], companion=LLAVA_NAME) for name in trained}
+    return adapter
+
+
+def add_separated(plan: Plan, adapter: Adapter, whole: Adapter, folder: str, dtype: DType | None) -> None:
+    modules = None
+    if whole.holds_base:
+        modules = frozenset(module for name in base_tensors(whole) for module in parents(name))
+    spelled = PEFT.write(adapter, WriteOptions(plan.single_file, base_modules=modules))
+    prefix = f"{folder}/" if folder else ""
+    plan.add_adapter(spelled, dtype=dtype, folder=prefix)
+    if LLAVA_NAME in spelled.companions and (config := _find_model_config(whole.checkpoint)):
+        plan.add_files({MODEL_CONFIG: config}, prefix)
+
+
+def _find_model_config(checkpoint: Checkpoint) -> InputFile | None:
+    """Find config.json, which LLaVA writes at the end of the run, above the folders of the steps."""
+    folder = checkpoint.folder
+    places = [folder, folder.parent if folder and folder.name.startswith("checkpoint-") else None]
+    return next((place.file(MODEL_CONFIG) for place in places if place and place.has(MODEL_CONFIG)), None)
+
+
+def list_used_tensors(adapters: Sequence[Adapter]) -> set[str]:
+    saved = {one.source for adapter in adapters for one in adapter.saved.values()}
+    return saved | {source for a in adapters for update in a.updates.values() for source in update.sources}
+
+
+def explain_left_out(read: list[Adapter], used: set[str], bias: str | None, has_base: bool) -> dict[str, str]:
+    """Give the reason for each tensor that is neither used nor the frozen base's."""
+    # The last reason stands, and "belongs to another adapter" is the weakest.
+    skipped = sorted(
+        (entry for a in read for entry in a.skipped.items()), key=lambda e: "belongs" not in e[1]
+    )
+    trainable = read[0].checkpoint.trainable
+    alone = trainable is None and not is_whole_model(read[0])
+    unused = [saved.source for saved in read[0].saved.values() if saved.source not in used]
+    if biases := [source for source in unused if alone or source in (trainable or ())]:
+        warn(
+            Code.TENSORS_LEFT_OUT,
+            f"--bias {bias} leaves out {counted(len(biases), 'trained tensor')}: "
+            f"{', '.join(first_few(biases, 2))}",
+        )
+    if trainable is None and not alone and not has_base:
+        note(
+            Code.BASE_ASSUMED_FROZEN,
+            "the input does not record what was trained, so the base's own tensors count as frozen; "
+            "with --base, those that changed are found and kept",
+        )
+    return {key: reason for key, reason in skipped if key not in used} | dict.fromkeys(
+        biases, f"--bias {bias}"
+    )
+
+
+def find_changed_tensors(adapter: Adapter, original: Model | None) -> set[str]:
+    """The base's tensors in `adapter` that differ from `original`'s; without that, the resized embeddings."""
+    if not is_whole_model(adapter):
+        return set()
+    if original is None:
+        return _find_resized_tables(adapter)
+    lookup = Lookup(original.decoded)
+    # A quantized weight cannot have been trained, and its scales are named after it.
+    own = {
+        name: saved.tensor
+        for name, saved in adapter.saved.items()
+        if saved.role == "base"
+        and saved.tensor.dtype.is_float
+        and ".weight." not in name
+        and name[-4:] != ".SCB"
+    }
+    found = lookup.find({name: tensor.shape.__eq__ for name, tensor in own.items()}).names
+    if 2 * len(found) < len(own):
+        raise InputError(
+            f"{original.label} has only {len(found):,} of the {len(own):,} base tensors in {adapter.label}",
+            code=Code.UNMATCHED,
+            details=[name for name in own if name not in found],
+            hint="It is another model, or has other names in its files. `adapterctl inspect --keys` lists "
+            "them; without --base, nothing is compared.",
+        )
+    changed = {
+        name
+        for name, tensor in own.items()
+        if found.get(name) not in lookup.stored
+        or not has_same_values(tensor, lookup.tensors[lookup.stored[found[name]]])
+    }
+    under = changed & {f"{module}.weight" for module in adapter.updates}
+    is_merged = adapter.dialect.may_be_merged
+    if under:
+        outcome = (
+            "They are not kept, since loralib adds the update to them in eval mode."
+            if is_merged
+            else "They are kept whole. Check that this is the base it was trained on."
+        )
+        warn(
+            Code.BASE_DIFFERS,
+            f"{counted(len(under), 'weight')} under the factors differ from those of {original.label}: "
+            f"{', '.join(first_few(sorted(under), 2))}. {outcome}",
+        )
+    return changed - under if is_merged else changed
+
+
+def _find_resized_tables(adapter: Adapter) -> set[str]:
+    """Find the tables whose size differs from that of the named base, if that is on this machine."""
+    named = open_local_base(adapter, needs_weights=False)
+    if named is None or named.is_pipeline:
+        return set()
+    config = named.stored.config
+    base = Part(adapter.checkpoint, config, base_tensors(adapter))
+    sizes = {as_number(part.get("vocab_size")) for part in text_configs(config)} - {None}
+    tables = base.architecture.embeddings[:1]
+    if not tables or not sizes or base.tensors[tables[0]].rows in sizes:
+        return set()
+    return {*tables, f"{base.architecture.head}.weight", f"{base.architecture.head}.bias"}
+
+
+def plan_base(
+    adapter: Adapter,
+    original: Model | None,
+    destination: Destination,
+    dtype: DType | None,
+    max_shard_size: int | None,
+) -> Plan:
+    """Plan the base inside a whole wrapped model as a model of its own."""
+    tensors = base_tensors(adapter)
+    lacking = [module for module in adapter.updates if not {module, f"{module}.weight"} & tensors.keys()]
+    if not is_whole_model(adapter) or len(lacking) == len(adapter.updates):
+        raise InputError(
+            f"{adapter.label} holds no base to write: its frozen weights were not saved",
+            code=Code.NO_BASE,
+            hint="Drop --base-out. The base is the model that training began from.",
+        )
+    inputs = [adapter.checkpoint, *([original.stored.checkpoint] if original else [])]
+    around = _find_config(adapter, inputs)
+    base = Part(adapter.checkpoint, copy.deepcopy(around.config), tensors)
+    _leave_out_tied(base)
+    usual = find_main_dtype(tensors.values())
+    # ZeRO gives trained tensors in float32, whatever the type of the rest.
+    trained = {
+        name for name, saved in adapter.saved.items() if saved.source in (adapter.checkpoint.trainable or ())
+    }
+    steps = [copy_step(name, t, dtype or (usual if name in trained else None)) for name, t in tensors.items()]
+    plan, config = Plan(inputs, single_file=destination.is_file), base.config and _correct_vocabulary(base)
+    write_model(
+        plan,
+        around.checkpoint,
+        steps,
+        config,
+        dtype=dtype or usual,
+        max_shard_size=max_shard_size,
+        trained=inputs[:1],
+    )
+    _warn_of_base(adapter, base, destination)
+    return plan
+
+
+def _warn_of_base(adapter: Adapter, base: Part, destination: Destination) -> None:
+    if not base.config and not destination.is_file:
+        warn(
+            Code.NO_CONFIG,
+            f"no config.json lies beside {adapter.label}, so {destination.label} has none; "
+            "--base names a model to take it from",
+        )
+    if adapter.dialect.may_be_merged:
+        warn(
+            Code.MAYBE_MERGED,
+            f"loralib adds the update to the weights in eval mode, so {destination.label} may contain it; "
+            "`adapterctl check --base` tells, given the original",
+        )
+    packed = any(
+        name.endswith(".weight") and not tensor.dtype.is_float for name, tensor in base.tensors.items()
+    )
+    if packed and "quantization_config" not in base.config:
+        warn(
+            Code.BAD_QUANTIZATION,
+            f"{destination.label} is quantized; add the run's quantization_config to its config",
+        )
+
+
+def _find_config(adapter: Adapter, inputs: list[Checkpoint]) -> Part:
+    """Open the first that has a config beside it: one of `inputs`, or the base that the adapter names."""
+    for checkpoint in inputs:
+        if (part := Model.of(replace(checkpoint, shards={}, metadata={}, header=None)).stored).config:
+            return part
+    folder = None
+    with contextlib.suppress(InputError):
+        folder = locate(adapter.base_model)[0] if adapter.base_model else None
+    return Model.of(Checkpoint("", "", {}, folder)).stored
+
+
+def _leave_out_tied(base: Part) -> None:
+    """Keep a tied weight once, as a model's files do. A state dict holds it under each of its names."""
+    is_tied = base.config and any(
+        as_flag(part.get("tie_word_embeddings")) for part in text_configs(base.config)
+    )
+    for first, *others in (tie.members for tie in Lookup(base).ties) if is_tied else ():
+        for name in others:
+            if name in base.tensors and has_same_bytes(base.tensors[name], base.tensors[first]):
+                del base.tensors[name]
+
+
+def _correct_vocabulary(base: Part) -> dict[str, Any]:
+    for table in base.architecture.embeddings[:1]:
+        for part in text_configs(base.config):
+            if "vocab_size" in part:
+                part["vocab_size"] = base.tensors[table].rows
+    return base.config
