@@ -88,11 +88,7 @@ class _Factoriser:
         return with_extras_of(core, [update for update, _ in terms], _sum_biases(terms)), fitted
 
     def _reduce_difference(self, name: str, update: Update) -> tuple[Update, ModuleFit]:
-        dense, layer, goal = (
-            update.core and update.core.as_dense(),
-            self.settings.layers[name],
-            self.settings.goal,
-        )
+        dense, goal = update.core and update.core.as_dense(), self.settings.goal
         assert dense and goal
         matrix, size = views.as_matrix(dense), (dense.rows, dense.columns)
         try:
@@ -104,9 +100,9 @@ class _Factoriser:
                 code=Code.NOT_FINITE,
                 hint="Training diverged before this save. Use an earlier checkpoint.",
             ) from None
-        factors, shape = (
-            (factors, dense.shape) if layer == "linear" else (factors.transposed(), dense.shape[::-1])
-        )
+        layer, shape = self.settings.layers[name], dense.shape
+        if layer != "linear":
+            factors, shape = factors.transposed(), shape[::-1]
         lora, fitted = self._keep_factors(name, factors, shape)
         lora = replace(lora, embedding=layer == "embedding")
         return replace(update, on_weight=lora) if isinstance(update, Biased) else lora, fitted

@@ -24,7 +24,7 @@ from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.diffusion.names import list_families
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights
 from adapterctl.dialects.peft.reader import PEFT
-from adapterctl.dialects.registry import DIALECTS, detect
+from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.threads import parallel_map
@@ -61,6 +61,7 @@ class Subtraction:
     base: Model
     adapter: Adapter
     """It is empty until `subtract` fills it."""
+    to: Dialect
     selection: Selection
     reweighting: Reweighting
     embeddings: str = "auto"
@@ -71,10 +72,6 @@ class Subtraction:
     unchanged: int = 0
     comparison: Comparison | None = None
     """It pairs the tensors of two language models."""
-
-    @property
-    def to(self) -> Dialect:
-        return DIALECTS[self.adapter.dialect.name]
 
     @property
     def inputs(self) -> list[Checkpoint]:

@@ -19,7 +19,6 @@ _READ = re.compile(
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata)", re.IGNORECASE)
 _EDITED = re.compile(r"((generation|tokenizer|processor)_)?config\.json")
 _LICENCE = re.compile(r"licen[cs]e|notice|copying", re.IGNORECASE)  # It may get its input's name.
-_CHOOSE_FROM_RUN = {"load_prefix": ("checkpoint_",)}
 _SETTINGS = ("format", "adapter_config", "lora_adapter_metadata", "ss_network_dim", "ss_network_alpha")
 
 
@@ -32,7 +31,7 @@ def accounted(name):
     def call(*arguments, **keywords):
         report = writer(*arguments, **keywords)
         given = arguments[0] if arguments else keywords[first]
-        if any(keywords.get(flag) is not None for flag in _CHOOSE_FROM_RUN.get(name, ("checkpoint", "last"))):
+        if any(keywords.get(flag) is not None for flag in ("checkpoint", "last")):
             given = [step for path in _paths(given) for step in _list_chosen(path, report)]
         if report.output and not report.dry_run:
             writes_base = name == "merge" or getattr(report, "copied", 0)

@@ -10,13 +10,13 @@ from adapterctl.errors import UsageError
 
 @dataclass(frozen=True)
 class LoadPrefixOptions(shared.WriterOptions, shared.SourceOptions):
-    checkpoint: Annotated[
+    source: Annotated[
         Source, Flag("A ChatGLM P-tuning v2 checkpoint, or a PEFT prompt folder.", "CHECKPOINT")
     ]
     _: KW_ONLY
     output: Annotated[Source | None, Flag("Write this folder.", "PATH", WRITING, "-o", is_output=True)] = None  # type: ignore[assignment]
     base: shared.BaseModel = None
-    checkpoint_: shared.RunCheckpoint = None
+    checkpoint: shared.RunCheckpoint = None
     to: Annotated[
         str | None,
         Flag("model writes the base with the prefix, and peft only an adapter.", choices=("model", "peft")),

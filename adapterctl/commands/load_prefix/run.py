@@ -63,9 +63,9 @@ def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
     check_device(options.device)
     destination = None if options.output is None else make_destination(options)
     shard_size, reading = parse_size(options.max_shard_size), make_read_options(options)
-    reading = replace(reading, checkpoint=parse_checkpoint(options.checkpoint_))
+    reading = replace(reading, checkpoint=parse_checkpoint(options.checkpoint))
     selection = make_selection(options)
-    checkpoint, reading = open_named(options.checkpoint, reading, options.revision)
+    checkpoint, reading = open_named(options.source, reading, options.revision)
     inputs = fit_prefix(checkpoint, options.base, reading, options.revision, selection)
     learned = inputs.learned
     report = LoadPrefixReport(
