@@ -8,7 +8,7 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Lora, ParameterLora, Update
 from adapterctl.architectures.language.experts import FUSED, PROJECTIONS, expert_module, part_for
-from adapterctl.binding.bind import bind
+from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import (
     CURRENT_ORIENTATION,
@@ -17,29 +17,15 @@ from adapterctl.binding.placement import (
     orientation,
     written_transposed,
 )
-from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape
 
 _MIXTRAL_NAMES = ("mixtral", "minimax")
 
 
-def with_expert_layout(adapter: Adapter, layout: str, lookup: Lookup | None) -> Adapter:
-    """`fused` is what current peft saves. `per-expert` is what transformers 4 and older servers load."""
-    if lookup is None:
-        raise UsageError(
-            "--experts needs the base: only it says how many experts there are, and how they are stored",
-            code=Code.NO_BASE,
-            hint="Pass the base model with --base.",
-        )
-    binding = bind(adapter, lookup)
-    if binding.faults:
-        raise InputError(
-            f"{adapter.label} does not fit {lookup.base.label}",
-            code=binding.faults[0].code,
-            details=[f"{fault.name} {fault.cause}" for fault in binding.faults],
-            hint="`adapterctl check --base` explains each of them.",
-        )
+def with_expert_layout(adapter: Adapter, layout: str, binding: Binding, lookup: Lookup) -> Adapter:
+    """Convert the experts: peft saves them `fused`, and older servers load them `per-expert`."""
     updates = {binding.names[module]: update for module, update in adapter.updates.items()}
     if not any(u.as_parameter() or expert_module(name) for name, u in updates.items()):
         raise InputError(

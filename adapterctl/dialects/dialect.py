@@ -75,6 +75,8 @@ class Spelled:
     side_files: dict[str, bytes] = field(default_factory=dict)
     companions: dict[str, dict[str, TensorRef]] = field(default_factory=dict)
     """Further safetensors files, by name."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """The values of the PEFT config that is among the side files or in the header."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -31,7 +30,6 @@ from adapterctl.integrations.tensors import (
     set_values,
 )
 from adapterctl.integrations.wrappers import make_plain_view, require_unmerged, state, unwrap
-from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
@@ -84,7 +82,7 @@ def read_stored(model: torch.nn.Module, adapter: Adapter, name: str | None = Non
     else:
         spelled = peft_writer.write(adapter, WriteOptions())
         tensors = spelled.tensors
-        config = PeftConfig(json.loads(spelled.side_files[ADAPTER_CONFIG]), adapter.label)
+        config = PeftConfig(spelled.config, adapter.label)
     modules = [
         path for path, _ in make_plain_view(model, keep_peft=False).named_modules(remove_duplicate=False)
     ]

@@ -4,23 +4,59 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
 from adapterctl.architectures.diffusion.text_encoders import CLIP
-from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.architectures.language.experts import expert_module
+from adapterctl.binding.bind import Binding, bind
+from adapterctl.binding.experts import with_expert_layout
+from adapterctl.binding.lookup import LoadedNames, Lookup, find_loaded_names
+from adapterctl.checks.faults import require_sound
+from adapterctl.containers.sources import Source
+from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions
 from adapterctl.dialects.diffusion.components import (
     list_modules,
     list_unplaced_modules,
     rename_modules,
     split_components,
 )
+from adapterctl.dialects.diffusion.names import names_a_denoiser
 from adapterctl.dialects.diffusion.writer import make_refusal, make_unknown_family_error
-from adapterctl.errors import UsageError
+from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.dialects.registry import DIALECTS
+from adapterctl.errors import Code, UsageError
+from adapterctl.errors.findings import note
+from adapterctl.models.model import Model, open_base
 from adapterctl.models.networks import Network
-from adapterctl.surgery.targets import Spread
+from adapterctl.quantization import decode_base
+from adapterctl.surgery.targets import Spread, spread_adapter
+from adapterctl.tensors import views
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemapSettings:
+    """What a conversion or a renaming must achieve."""
+
+    reading: ReadOptions
+    writing: WriteOptions
+    to: Dialect | None
+    base: Source | None
+    revision: str | None
+    experts: str | None
+    peft_version: tuple[int, ...] | None
+    by_hand: bool
+    """Whether the user's own rules change keys."""
+
+    @property
+    def has_target(self) -> bool:
+        """Whether the user named a dialect or a base that the output must suit."""
+        return self.to is not None or self.base is not None
+
+    def open_base(self, adapter: Adapter) -> Model:
+        return open_base(self.base, [adapter], self.revision)
 
 
 class Fitted(NamedTuple):
@@ -31,6 +67,141 @@ class Fitted(NamedTuple):
     adapter: Adapter
     options: WriteOptions
     base_label: str | None = None
+
+
+def fit_to_dialect(adapter: Adapter, to: Dialect, settings: RemapSettings) -> list[Fitted]:
+    """Give `adapter` its base's names, and the parts and the layout of experts that `to` needs."""
+    if to.for_diffusion or adapter.dialect.for_diffusion or names_a_denoiser(adapter):
+        return _fit_to_pipeline(adapter, to, settings)
+    layout = settings.experts or ("per-expert" if adapter.parameters() and not to.loaded_by_peft else None)
+    table = None if to.has_one_tied_layer else adapter.table_for_head
+    if settings.base is None and not to.needs_base and not layout and not table:
+        return [Fitted("", adapter, settings.writing)]
+    lookup = Lookup(settings.open_base(adapter).decoded)
+    if settings.base is None:
+        note(Code.INPUT_CHOSEN, f"the base is {lookup.base.label}, which the adapter's config names")
+    if table:
+        adapter = _update_tied_head(adapter, table, lookup)
+    return [_fit_to_model(adapter, to, lookup, layout, settings.writing)]
+
+
+def _fit_to_model(
+    adapter: Adapter, to: Dialect, lookup: Lookup, layout: str | None, options: WriteOptions
+) -> Fitted:
+    # A lora_bias needs a bias in the base only to be merged.
+    updates = adapter.updates | {module: replace(lora, bias=None) for module, lora in adapter.loras().items()}
+    binding = bind(replace(adapter, updates=updates), lookup)
+    require_sound(adapter, binding.faults, lookup.base.label)
+    for move in binding.moves:
+        note(Code.NAMES_MOVED, f"the names fit after a change of prefix: {move}")
+    adapter = _restore_kernels(adapter, binding, lookup)
+    experts = filter(None, map(expert_module, binding.names.values()))
+    if not to.loaded_by_peft:
+        adapter = _drop_copies_of_base(adapter, binding, lookup)
+    elif not layout and any(lookup.shape(expert.parameter) is not None for expert in experts):
+        layout = "fused"
+        note(Code.OTHER_SPELLING, "transformers 5 fuses these experts; --experts per-expert keeps them apart")
+    names = find_loaded_names(lookup, adapter, binding.names)
+    options = replace(options, base=lookup.base, base_modules=None if layout else names.modules)
+    moved = (
+        with_expert_layout(adapter, layout, binding, lookup)
+        if layout
+        else _take_names(names, adapter, binding)
+    )
+    is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
+    config = moved.config | name_base(adapter.config, names, lookup.base.label, not is_same)
+    return Fitted("", replace(moved, config=config), options, lookup.base.label)
+
+
+def _update_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
+    """Give the head its own copy of the update that mlx-lm applies through the embedding."""
+    updates, head = dict(adapter.updates), lookup.base.architecture.head
+    lora = updates[table].as_lora()
+    if lora and any(lookup.stored.get(f"{head}.weight") in tie.members for tie in lookup.ties):
+        b, a = lora.factors(transposed=True)
+        updates[head] = replace(lora, a=a, b=b, embedding=False)
+    return replace(adapter, dialect=PEFT, updates=updates)
+
+
+def _restore_kernels(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+    """peft loads a convolution's LoRA only with the kernel's axes, which other methods flatten."""
+    updates = dict(adapter.updates)
+    for module, update in adapter.loras().items():
+        shape = lookup.shape(f"{binding.names[module]}.weight") or ()
+        if len(shape) > len(update.a.shape) and adapter.method == "LORA":
+            a = views.reshape(update.a, (update.rank, *shape[1:]))
+            b = views.reshape(update.b, (shape[0], update.rank, *(1 for _ in shape[2:])))
+            updates[module] = replace(update, a=a, b=b)
+    return replace(adapter, updates=updates)
+
+
+def _take_names(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapter:
+    renamed = replace(adapter, updates={}, saved={}, faults=[])
+    for module, update in adapter.updates.items():
+        renamed.add_update(names.module(binding.names[module]), update)
+    for name, saved in adapter.saved.items():
+        renamed.add_saved(names.tensor(binding.names[name]), saved)
+    require_sound(renamed)
+    return renamed
+
+
+def _drop_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+    """peft saves embeddings that training never changed. Dialects with no room for them lose nothing."""
+    same = binding.copies_of_base(lookup)
+    return replace(
+        adapter,
+        saved={name: saved for name, saved in adapter.saved.items() if saved.source not in same},
+        skipped=adapter.skipped | dict.fromkeys(sorted(same), "equal to the base's own"),
+    )
+
+
+def name_base(config: dict[str, Any], names: LoadedNames, base: str, moved: bool) -> dict[str, Any]:
+    """The fields by which peft finds the base. Once names have moved, the old base no longer fits."""
+    values: dict[str, Any] = {}
+    if moved or not config.get("base_model_name_or_path"):
+        values |= {"base_model_name_or_path": base} | ({"revision": None} if "revision" in config else {})
+    mapped = config.get("auto_mapping")
+    if moved and isinstance(mapped, dict) and names.model_class not in (None, mapped.get("base_model_class")):
+        values["auto_mapping"] = {"base_model_class": names.model_class, "parent_library": "transformers"}
+    return values
+
+
+def _fit_to_pipeline(adapter: Adapter, to: Dialect, settings: RemapSettings) -> list[Fitted]:
+    choices = [name for name, d in DIALECTS.items() if d.loaded_by_peft or d.for_diffusion]
+    if to.name not in choices:
+        reason = "it is for a diffusion model, and that dialect is for language models"
+        raise make_refusal(adapter, to.name, reason, [], f"Use --to with one of: {', '.join(choices)}.")
+    options = settings.writing
+    if settings.base is None:
+        must_split = to.loaded_by_peft and adapter.dialect.for_diffusion
+        return split_for_peft(adapter, None, options) if must_split else [Fitted("", adapter, options)]
+    spread, base = _spread_soundly(adapter, settings.open_base(adapter)), str(settings.base)
+    if to.loaded_by_peft:
+        return split_for_peft(adapter, spread, options, base)
+    model = next((model for model in spread.parts if model.is_denoiser), next(iter(spread.parts)))
+    is_known = model.component == "unet" or model.families or model.is_native
+    if to.has_native_names and model.is_denoiser and not is_known:
+        modules = list_modules(spread.parts[model])
+        raise make_unknown_family_error(replace(adapter, families=()), to.name, modules)
+    return [Fitted("", spread.whole, replace(options, base=model.part, base_modules=model.modules), base)]
+
+
+def _spread_soundly(adapter: Adapter, base: Model) -> Spread:
+    label, result = base.label, spread_adapter(adapter, base)
+    faults = []
+    for model, part in result.parts.items():
+        lookup = Lookup(decode_base(model.part))
+        binding = bind(rename_modules(part, model.root.__add__), lookup)
+        faults += binding.faults
+        if binding.moves and not binding.faults:
+            raise UsageError(
+                f"{adapter.label} fits {label} only after a change of prefix",
+                code=Code.UNMATCHED,
+                details=map(str, binding.moves),
+                hint="Make the change with --rename, or with --strip-prefix and --add-prefix.",
+            )
+    require_sound(adapter, faults, label)
+    return result
 
 
 def split_for_peft(

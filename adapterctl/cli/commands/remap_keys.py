@@ -13,7 +13,7 @@ from adapterctl.cli.screen import Screen
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
-    from adapterctl.commands.remap_keys.report import Remapped, RemapReport
+    from adapterctl.commands.remap_keys.run import Remapped, RemapReport
 
 EXAMPLES = (
     "run/checkpoint-500 -o adapter",

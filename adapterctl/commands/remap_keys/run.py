@@ -2,60 +2,319 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from adapterctl.adapters.selection import Selection
 from adapterctl.commands.command import command
-from adapterctl.commands.output import run_plan
-from adapterctl.commands.remap_keys.binding import fit_to_base
-from adapterctl.commands.remap_keys.converting import read_group, spell_parts
-from adapterctl.commands.remap_keys.diffusion import fit_to_pipeline, is_diffusion
-from adapterctl.commands.remap_keys.frozen import drop_frozen
-from adapterctl.commands.remap_keys.job import RemapJob, make_job
-from adapterctl.commands.remap_keys.keys import finish_keys, needs_meaning, spell_keys
-from adapterctl.commands.remap_keys.members import group_members, open_members
+from adapterctl.commands.inputs import locate_step, make_read_options, open_named
+from adapterctl.commands.options import list_names
+from adapterctl.commands.output import make_destination, write_output
 from adapterctl.commands.remap_keys.options import RemapKeysOptions
-from adapterctl.commands.remap_keys.output import Result, add_result
-from adapterctl.commands.remap_keys.renaming import Renaming, apply_rules
-from adapterctl.commands.remap_keys.report import RemapReport
+from adapterctl.commands.report import WriteReport
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header
+from adapterctl.containers.sources import has_weights, open_in, spell_path
+from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.versions import for_version, parse_version
+from adapterctl.dialects.peft.writer import attach_config
+from adapterctl.dialects.registry import DIALECTS, detect
+from adapterctl.dialects.rules import Rules
 from adapterctl.errors import Code, UsageError
-from adapterctl.plan.plan import Plan
+from adapterctl.execution.destination import Destination
+from adapterctl.plan.layouts import copy_weights, write_gguf, write_model
+from adapterctl.plan.plan import Plan, copy_step, parse_size
+from adapterctl.plan.side_files import carry_adapters
+from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
+from adapterctl.storage.registry import open_file
+from adapterctl.surgery.conversion import RemapSettings
+from adapterctl.surgery.frozen import drop_frozen
+from adapterctl.surgery.remap import Output, remap
+from adapterctl.surgery.renaming import Renaming, change_wrapping, drop_other_adapters, select_keys
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import DType, parse_output_dtype
+from adapterctl.tensors.ref import TensorRef
+
+_NUMBER = re.compile(r"(?<![^._])\d+(?![^._])")
+_TRAINING_STATE = re.compile(r"\..*|checkpoint-\d+|global_step.*|(pytorch_model|optimizer)(_fsdp)?(_\d+)?")
+
+
+@dataclass
+class KeyChange:
+    old: str
+    """A key of the input. Where it stands for several, each layer number is `*`."""
+    new: str
+    """The key of the output that it goes into."""
+    count: int
+    """The number of keys that changed in this way."""
+
+
+@dataclass
+class ConfigChange:
+    field: str
+    """The name of the field in adapter_config.json."""
+    old: Any
+    """Its value in the input, or null if it had none."""
+    new: Any
+    """Its value in the output, or null if it has none."""
+
+
+@dataclass
+class Remapped:
+    """One adapter or model."""
+
+    path: str
+    """Where it was read from."""
+    folder: str = ""
+    """Its subfolder in the output."""
+    dialect: str | None = None
+    """The input's dialect, or null for a plain model."""
+    to: str | None = None
+    """The output's dialect, or null for a plain model."""
+    base: str | None = None
+    """The base that its names were matched to, if any."""
+    tensors_read: int = 0
+    """The number of tensors in the input and its companion files."""
+    tensors_written: int = 0
+    """The number of tensors in the output."""
+    renamed: int = 0
+    """The number of input tensors whose key changed."""
+    recomputed: int = 0
+    """The number of output tensors that are not plain copies: scaled, transposed, joined, cast or new."""
+    changes: list[KeyChange] = field(default_factory=list)
+    """The keys that changed, grouped over layers."""
+    config_changes: list[ConfigChange] = field(default_factory=list)
+    """The fields of the config that changed."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The input tensors that the output lacks, each with the reason."""
+
+
+@dataclass(kw_only=True)
+class RemapReport(WriteReport):
+    inputs: list[Remapped] = field(default_factory=list)
+    """One entry for each input. A folder with a subfolder for each named adapter gives several."""
 
 
 @command(RemapKeysOptions)
 def remap_keys(options: RemapKeysOptions) -> RemapReport:
     """Repair `source`'s keys, rename them by rules, or convert it to the dialect `to`."""
-    job = make_job(options)
-    members, reading = open_members(job)
-    job = replace(job, reading=replace(reading, one_of_several=len(members) > 1))
+    destination, rules = make_destination(options), _parse_rules(options)
+    selection = Selection(rules.include, rules.exclude, options.layers)
+    settings = _make_settings(options, destination, bool(rules.rules))
+    dtype, max_shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
+    members, reading = _open_members(options, settings.reading)
+    settings = replace(settings, reading=replace(reading, one_of_several=len(members) > 1))
 
-    renamings = [apply_rules(checkpoint, folder, job) for folder, checkpoint in members.items()]
-    job.rules.require_all_used(
-        next((key for member in members.values() for key in member.tensors), "a.b.weight")
-    )
-    job.selection.require_all_used()
+    renamings = []
+    for folder, source in members.items():
+        renaming = select_keys(source, folder, settings.reading, selection, options.wrap)
+        if settings.by_hand and renaming.is_peft and reading.adapter_name:
+            renaming = drop_other_adapters(renaming, reading.adapter_name)
+        renaming = renaming.rename_keys(rules.apply)
+        renamings.append(
+            change_wrapping(renaming, options.wrap) if options.wrap or options.unwrap else renaming
+        )
+    rules.require_all_used(next((key for one in members.values() for key in one.tensors), "a.b.weight"))
+    selection.require_all_used()
     if options.drop_frozen:
-        renamings = [drop_frozen(renaming, job) for renaming in renamings]
-    results = [_remap_group(group, job) for group in group_members(renamings, job)]
-    job.reading.reweighting.require_all_used()
-    if job.destination.is_file and len(results) > 1:
+        renamings = [drop_frozen(renaming, settings) for renaming in renamings]
+    outputs = remap(renamings, settings)
+    reading.reweighting.require_all_used()
+    if destination.is_file and len(outputs) > 1:
         raise UsageError(
-            f"{options.source} holds {len(members)} adapters, and {job.destination.label} names one file",
+            f"{options.source} holds {len(members)} adapters, and {destination.label} names one file",
             code=Code.ADAPTER_NAME,
             details=[name.rstrip("/") or "default" for name in members],
             hint="Pick one with --adapter-name, or name a folder with -o.",
         )
 
-    bases = [base for result in results for base in result.bases]
-    plan = Plan([*members.values(), *bases], single_file=job.destination.is_file)
-    report = RemapReport().including(*(add_result(plan, result, job) for result in results))
-    return report.including(run_plan(plan, job.destination))
+    bases = [base for output in outputs for base in output.bases]
+    plan = Plan([*members.values(), *bases], single_file=destination.is_file)
+    entries = [
+        one for output in outputs for one in _add_output(plan, output, settings, dtype, max_shard_size)
+    ]
+    return write_output(RemapReport(inputs=entries), plan, destination)
 
 
-def _remap_group(group: Sequence[Renaming], job: RemapJob) -> Result:
-    """The inputs of one output. They are read as an adapter only if new keys alone cannot do the job."""
-    if not needs_meaning(group[0], job):
-        return spell_keys(finish_keys(group[0], job), job)
-    conversion = read_group(group, job)
-    fit = fit_to_pipeline if is_diffusion(conversion.adapter, conversion.to) else fit_to_base
-    return spell_parts(conversion, fit(conversion.adapter, conversion.to, job), job)
+def _parse_rules(options: RemapKeysOptions) -> Rules:
+    rules = Rules()
+    if options.rules is not None:
+        rules.add_file(open_file(spell_path(options.rules)))
+    rules.add_step(
+        {
+            "strip_prefix": options.strip_prefix,
+            "add_prefix": options.add_prefix,
+            "rename": options.rename if isinstance(options.rename, dict) else list_names(options.rename),
+            "include": list_names(options.include),
+            "exclude": list_names(options.exclude),
+        }
+    )
+    return rules
+
+
+def _make_settings(options: RemapKeysOptions, destination: Destination, has_rules: bool) -> RemapSettings:
+    to, version = _choose_dialect(options.to, destination), parse_version(options.peft_version)
+    if version and (destination.is_file or (to and not to.loaded_by_peft)):
+        raise UsageError(
+            "--peft-version rewrites adapter_config.json, which only a PEFT folder has",
+            hint="Drop it, or write a folder with --to peft.",
+        )
+    return RemapSettings(
+        reading=make_read_options(options),
+        writing=WriteOptions(destination.is_file, options.fold_scale),
+        to=to,
+        base=options.base,
+        revision=options.revision,
+        experts=options.experts,
+        peft_version=version,
+        by_hand=has_rules or options.wrap or options.unwrap,
+    )
+
+
+def _choose_dialect(name: str | None, destination: Destination) -> Dialect | None:
+    path = destination.label.lower()
+    by_suffix = next((d for d in DIALECTS.values() if d.own_suffix and path.endswith(d.own_suffix)), None)
+    to = DIALECTS[name] if name else None
+    if to and destination.is_file and (to.needs_folder or by_suffix is not (to if to.own_suffix else None)):
+        wanted = "a folder" if to.needs_folder else f"a folder or a {to.own_suffix or '.safetensors'} file"
+        raise UsageError(
+            f"{destination.label} cannot hold the dialect {name}", hint=f"Name {wanted} with -o."
+        )
+    return by_suffix or to
+
+
+def _open_members(
+    options: RemapKeysOptions, reading: ReadOptions
+) -> tuple[dict[str, Checkpoint], ReadOptions]:
+    """Open each named adapter of a folder, by its place in the output, and return the options left."""
+    source, revision = options.source, options.revision
+    folder, file_name, _ = locate_step(source, reading, revision)
+    is_one = file_name or reading.adapter_name or folder.has("model_index.json")
+    names = [] if is_one else folder.folders()
+    inner = {
+        f"{name}/": checkpoint
+        for name in names
+        if not _TRAINING_STATE.fullmatch(name)
+        and _holds_one_adapter(folder.sub(name).files())
+        and detect(checkpoint := open_in(folder.sub(name)))
+    }
+    root = open_in(folder) if inner and _holds_adapter_file(folder.files()) else None
+    if not inner or (root is None and folder.has(MODEL_CONFIG) and has_weights(folder)):
+        checkpoint, reading = open_named(source, reading, revision)
+        return {"": checkpoint}, reading
+    # peft keeps the adapter `default` in the folder itself.
+    return ({"": root} if root else {}) | inner, reading
+
+
+def _holds_adapter_file(names: list[str]) -> bool:
+    return any(name.startswith(("adapter_model.", "adapters.", "pytorch_lora_weights.")) for name in names)
+
+
+def _holds_one_adapter(names: list[str]) -> bool:
+    lone = sum(name.endswith(".safetensors") for name in names) == 1 and MODEL_CONFIG not in names
+    return _holds_adapter_file(names) or lone or ADAPTER_CONFIG in names
+
+
+def _add_output(
+    plan: Plan, output: Output, settings: RemapSettings, dtype: DType | None, max_shard_size: int | None
+) -> list[Remapped]:
+    """Add an output's files to `plan`, and describe each of its inputs. The first gets the totals."""
+    entries = [_describe_input(renaming, pairs, output) for renaming, pairs in output.inputs]
+    entry, renaming, model = entries[0], output.inputs[0][0], output.model
+    entry.base, entry.tensors_written = output.base_label, len(model.tensors) if model else 0
+    if model and model.header and settings.to and settings.to.own_suffix:
+        if dtype or max_shard_size:
+            raise UsageError(
+                "--dtype and --max-shard-size do not apply to a GGUF model",
+                hint="llama-quantize changes its types, and llama-gguf-split splits it.",
+            )
+        _add_gguf(plan, model.header, renaming.keys)
+    elif model:
+        steps, config = (
+            copy_weights(model.tensors, dtype),
+            model.owns_folder and model.read_side_json(MODEL_CONFIG),
+        )
+        write_model(
+            plan, model, steps, config or {}, dtype=dtype, max_shard_size=max_shard_size, folder=output.folder
+        )
+        entry.recomputed = sum(step.slots[0].dtype != model.tensors[step.name].dtype for step in steps)
+    for part, spelled in output.files.items():
+        entry.config_changes += _finish_config(spelled, renaming, settings)
+        tensors = _add_spelled(plan, spelled, dtype, output.folder + part)
+        entry.tensors_written += len(tensors)
+        entry.recomputed += sum(tensor.spans() is None for tensor in tensors)
+    if not model:
+        carry_adapters(plan, [one.source for one, _ in output.inputs], output.folder)
+    return entries
+
+
+def _add_spelled(plan: Plan, spelled: Spelled, dtype: DType | None, folder: str) -> list[TensorRef]:
+    """Add an adapter's files to `plan`, and return their tensors."""
+
+    def cast(tensors: dict[str, TensorRef]) -> dict[str, TensorRef]:
+        # A scalar is an alpha, which 16 bits could round.
+        return {
+            k: views.cast(t, dtype) if dtype and t.dtype.is_float and t.shape else t
+            for k, t in tensors.items()
+        }
+
+    own, companions = cast(spelled.tensors), {name: cast(file) for name, file in spelled.companions.items()}
+    if own:
+        plan.add_adapter(replace(spelled, tensors=own, companions=companions), folder=folder)
+    else:
+        plan.add_files(spelled.side_files, folder)
+    return [tensor for file in (own, *companions.values()) for tensor in file.values()]
+
+
+def _add_gguf(plan: Plan, header: Header, keys: dict[str, str]) -> None:
+    renamed = {ORIGINAL_SHAPE + old: ORIGINAL_SHAPE + new for old, new in keys.items()}
+    entries = {renamed.get(key, key): entry for key, entry in header.entries.items()}
+    write_gguf(plan, [copy_step(new, header.stored[old]) for old, new in keys.items()], entries)
+
+
+def _finish_config(spelled: Spelled, renaming: Renaming, settings: RemapSettings) -> list[ConfigChange]:
+    """Rewrite a PEFT config for `--peft-version`, and compare it with the input's."""
+    if "peft_type" not in spelled.config:
+        return []
+    if settings.peft_version:
+        config = PeftConfig(spelled.config, renaming.source.label)
+        attach_config(spelled, for_version(config, settings.peft_version, settings.reading.ignore_fields))
+    old, new = renaming.stated.values if renaming.stated else {}, spelled.config
+    return [
+        ConfigChange(name, old.get(name), new.get(name))
+        for name in (old and old | new)
+        if name not in new or (old.get(name) or None) != (new.get(name) or None)
+    ]
+
+
+def _describe_input(renaming: Renaming, pairs: list[tuple[str, str]], output: Output) -> Remapped:
+    changed = [(old, new) for old, new in pairs if old != new]
+    return Remapped(
+        path=renaming.source.label,
+        folder=output.folder,
+        dialect=renaming.dialect.name if renaming.dialect else None,
+        to=output.to.name if output.to else None,
+        tensors_read=sum(len(file.tensors) for file in (renaming.source, *renaming.companions.values())),
+        renamed=len({old for old, _ in changed}),
+        changes=_group_changes(changed),
+        left_out=dict.fromkeys(renaming.dropped, "left out on request") | renaming.others,
+    )
+
+
+def _group_changes(pairs: Iterable[tuple[str, str]]) -> list[KeyChange]:
+    """Group pairs of an old and a new key over the layers."""
+    groups: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+    for old, new in pairs:
+        groups[_NUMBER.sub("*", old), _NUMBER.sub("*", new)].append((old, new))
+    changes = []
+    for patterns, members in groups.items():
+        # A pattern would hide a change of the numbers themselves.
+        if len(members) == 1 or patterns[0] == patterns[1]:
+            changes += [KeyChange(*pair, 1) for pair in members]
+        else:
+            changes.append(KeyChange(*patterns, len(members)))
+    return changes

@@ -34,7 +34,6 @@ from adapterctl.dialects.diffusion.writer import make_refusal, make_unknown_fami
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
-from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
@@ -106,8 +105,7 @@ def make_header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
         # Without this level, a name matches CLIP whether transformers keeps the level or not.
         part = rename_modules(part, lambda name: name.removeprefix("text_model."))
         part = replace(part, configured_modules=frozenset(), config=part.config | {"use_rslora": False})
-        spelled = peft_writer.write(part, WriteOptions(fold_scale=fold_scale))
-        config = json.loads(spelled.side_files[ADAPTER_CONFIG])
+        config = peft_writer.write(part, WriteOptions(fold_scale=fold_scale)).config
         names = (*_FIELDS, *filter(config.get, _FIELDS_IF_SET))
         fields |= {f"{component}.{name}": config[name] for name in names}
     return fields

@@ -19,10 +19,9 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key
 from adapterctl.dialects.diffusion.names import list_families, standardise_names
-from adapterctl.dialects.peft import keys as peft_keys
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.fields import TARGETING
-from adapterctl.dialects.peft.reader import Parts, chosen_name, find_config
+from adapterctl.dialects.peft.reader import Parts, choose_name, find_config
 from adapterctl.dialects.peft.targets import renamed_config
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
@@ -51,10 +50,8 @@ def read(
 ) -> Adapter:
     """`needs_plain_keys`: the loader skips a key with a wrapper's or an adapter's name in it."""
     keys = {source: key for source in checkpoint.tensors if (key := parse_diffusion_key(source))}
-    as_peft = {
-        source: peft_keys.Key("update", key.stem, key.role, key.adapter) for source, key in keys.items()
-    }
-    adapter = Adapter(checkpoint, dialect, name=chosen_name(checkpoint, as_peft, options.adapter_name))
+    name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
+    adapter = Adapter(checkpoint, dialect, name=name)
     adapter.family, adapter.component = options.family, options.component
     scales = _Scales(adapter, options, zero_alpha_means_rank)
     placeholders = checkpoint.metadata.get(HEADER_PLACEHOLDERS, "").split()

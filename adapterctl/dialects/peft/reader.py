@@ -94,7 +94,8 @@ def _find_verl_config(checkpoint: Checkpoint) -> PeftConfig | None:
 
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     keys = {source: parse_key(source) for source in checkpoint.tensors}
-    adapter = Adapter(checkpoint, PEFT, name=chosen_name(checkpoint, keys, options.adapter_name))
+    name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
+    adapter = Adapter(checkpoint, PEFT, name=name)
     stated = find_config(checkpoint, options, adapter.name)
     config = _with_alpha(adapter, stated, options, method_of(keys.values()))
     adapter.method, adapter.config = config.method, config.values
@@ -148,8 +149,9 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     return adapter
 
 
-def chosen_name(checkpoint: Checkpoint, keys: dict[str, Key], wanted: str | None) -> str | None:
-    names = list(dict.fromkeys(key.adapter for key in keys.values() if key.adapter))
+def choose_name(checkpoint: Checkpoint, owners: Iterable[str | None], wanted: str | None) -> str | None:
+    """Choose among the names of adapters that the keys carry."""
+    names = list(dict.fromkeys(filter(None, owners)))
     if wanted in names or (wanted is None and len(names) < 2):
         return wanted or next(iter(names), None)
     if not names and wanted == "default":

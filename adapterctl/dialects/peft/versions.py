@@ -77,7 +77,7 @@ _INITIALISATIONS = _by_name(
 _OF_TRAINERS = ("unsloth_fixed", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "merge_weights")
 _DEFAULTS = {"megatron_core": "megatron.core", "qalora_group_size": 16}
 _EXPERTS_TURNED = (0, 19, 1)
-EXACT_PATTERNS_BEFORE = (0, 15)
+_EXACT_PATTERNS_BEFORE = (0, 15)
 """Earlier releases match `rank_pattern` and `alpha_pattern` by other rules, and agree only on whole names."""
 
 
@@ -95,12 +95,11 @@ def parse_version(text: str | None) -> Version | None:
 
 def written_for(adapter: Adapter, version: Version) -> Adapter:
     """`adapter` with a config under which its tensors are written as `version` applies them."""
+    has_patterns = adapter.config.get("rank_pattern") or adapter.config.get("alpha_pattern")
+    if has_patterns and version < _EXACT_PATTERNS_BEFORE:
+        adapter = replace(adapter, configured_modules=frozenset())
     is_current = PeftConfig(adapter.config, adapter.label).attention_output_factor == 1
-    if (
-        version < (0, 22)
-        and is_current
-        and any(ATTENTION_OUTPUT in key for key in adapter.checkpoint.tensors)
-    ):
+    if version < (0, 22) and is_current and any(ATTENTION_OUTPUT in k for k in adapter.checkpoint.tensors):
         return replace(adapter, config=adapter.config | {"peft_version": LAST_TO_DOUBLE})
     return adapter
 
@@ -132,8 +131,8 @@ def for_version(config: PeftConfig, version: Version, ignored: Collection[str] =
     ):
         blockers.append("target_parameters is set, and peft 0.19.1 transposed the factors of experts")
     patterns = (*(values.get("rank_pattern") or ()), *(values.get("alpha_pattern") or ()))
-    if version < EXACT_PATTERNS_BEFORE and any(str(key).startswith("^") for key in patterns):
-        blockers.append(f"its patterns need an anchor, which needs peft {_text(EXACT_PATTERNS_BEFORE)}")
+    if version < _EXACT_PATTERNS_BEFORE and any(str(key).startswith("^") for key in patterns):
+        blockers.append(f"its patterns need an anchor, which needs peft {_text(_EXACT_PATTERNS_BEFORE)}")
     if blockers:
         raise UnsupportedError(
             f"{config.label} cannot be written for peft {_text(version)}",

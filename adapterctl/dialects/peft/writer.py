@@ -55,17 +55,23 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         if saved.companion:
             key = PEFT_PREFIX + _wrapped(name, updates)
             spelled.companions.setdefault(saved.companion, {})[key] = saved.tensor
-    if options.single_file:
-        spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(config)}
-        if method == "LORA":
-            spelled.metadata = {**spelled.metadata, "scale": "folded into lora_B; alpha equals the rank"}
-            note(
-                Code.SCALE_FOLDED,
-                "a lone file has no config beside it, so the scale is folded into B (alpha = rank)",
-            )
+    attach_config(spelled, config, options.single_file)
+    if options.single_file and method == "LORA":
+        spelled.metadata = {**spelled.metadata, "scale": "folded into lora_B; alpha equals the rank"}
+        note(
+            Code.SCALE_FOLDED,
+            "a lone file has no config beside it, so the scale is folded into B (alpha = rank)",
+        )
+    return spelled
+
+
+def attach_config(spelled: Spelled, config: dict[str, Any], single_file: bool = False) -> None:
+    """Put `config` beside the weights, or into the header of a lone file."""
+    spelled.config = config
+    if single_file:
+        spelled.metadata = {**spelled.metadata, HEADER_CONFIG: json.dumps(config)}
     else:
         spelled.side_files[ADAPTER_CONFIG] = encode_json(config)
-    return spelled
 
 
 def may_fold(adapter: Adapter) -> bool:

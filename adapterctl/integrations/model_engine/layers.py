@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -33,7 +32,6 @@ from adapterctl.integrations.model_engine.skeleton import (
     make_blank,
 )
 from adapterctl.integrations.tensors import to_torch
-from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors.ref import TensorRef
 
 
@@ -61,7 +59,7 @@ def make_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInp
             )
     else:
         spelled = peft_writer.write(adapter, WriteOptions())
-        values = json.loads(spelled.side_files[ADAPTER_CONFIG])
+        values = spelled.config
         tensors = {key: tensor for key, tensor in spelled.tensors.items() if parse_key(key).part == "update"}
     return PeftInput(_build_config(adapter, values, ignore_fields), tensors)
 

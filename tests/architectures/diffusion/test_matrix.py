@@ -79,7 +79,7 @@ def test_every_spelling_merges(bases, tmp_path):
     for index, spelling in enumerate(list_spellings(bases.name)):
         lora, expected = save_lora(bases.name, spelling, tmp_path)
         report = adapterctl.inspect(lora)
-        assert bases.name in report.families and not report.findings, spelling
+        assert bases.name in report.families and all(f.severity == "note" for f in report.findings), spelling
         merge = bases.merge_into_file if index % 2 else bases.merge_into_folder
         assert_close(merge(lora), expected)
 

@@ -1,4 +1,4 @@
-"""`--drop-frozen`: leave out what an adapter saved whole although training never changed it."""
+"""The tensors that an adapter saved whole although training never changed them."""
 
 from __future__ import annotations
 
@@ -8,30 +8,24 @@ from adapterctl.adapters.adapter import HEAD_TASKS, Adapter
 from adapterctl.binding.bind import HEADS, Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
-from adapterctl.commands.remap_keys.job import RemapJob
-from adapterctl.commands.remap_keys.keys import make_whole_model_error
-from adapterctl.commands.remap_keys.renaming import Renaming
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
-from adapterctl.models.model import open_base
+from adapterctl.surgery.conversion import RemapSettings
+from adapterctl.surgery.renaming import Renaming, make_whole_model_error
 from adapterctl.surgery.targets import bind_everywhere
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import has_same_bytes
 from adapterctl.text import counted, human_size
 
 
-def drop_frozen(renaming: Renaming, job: RemapJob) -> Renaming:
-    config = renaming.make_config()
-    reading = replace(job.reading, config=config.values, config_label=config.label) if config else job.reading
-    adapter = read_adapter(renaming.make_checkpoint(), reading)
+def drop_frozen(renaming: Renaming, settings: RemapSettings) -> Renaming:
+    adapter = read_adapter(renaming.make_checkpoint(), renaming.follow_config(settings.reading))
     if adapter.holds_base:
         raise make_whole_model_error(adapter)
     frozen: set[str] = set()
-    for lookup, binding in bind_everywhere(
-        adapter, open_base(job.options.base, [adapter], job.options.revision)
-    ):
+    for lookup, binding in bind_everywhere(adapter, settings.open_base(adapter)):
         require_sound(adapter, binding.faults, lookup.base.label, allow=(Code.MISSING_BIAS,))
         grown = _list_grown_tables(binding, lookup)
         dropped = _keep_whole_groups(binding.copies_of_base(lookup) | grown.keys(), binding, lookup)

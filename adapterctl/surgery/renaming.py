@@ -1,0 +1,350 @@
+"""A checkpoint under new keys, and the steps that change keys alone.
+
+They need no formula, so they serve plain models and every method of peft.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.kinds.registry import KINDS
+from adapterctl.adapters.names import PEFT_PREFIX, parents, unwrapped
+from adapterctl.adapters.selection import Selection
+from adapterctl.binding.bind import HEADS
+from adapterctl.binding.lookup import Lookup, find_loaded_names
+from adapterctl.checks.faults import explain, require_sound
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.dialects.dialect import Dialect, ReadOptions
+from adapterctl.dialects.diffusion.reader import rename_in_header
+from adapterctl.dialects.peft import reader as peft
+from adapterctl.dialects.peft.companions import open_companions
+from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.keys import adapter_names, parse_key, split_key
+from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.dialects.peft.targets import renamed_config
+from adapterctl.dialects.registry import detect, find_unwanted
+from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
+from adapterctl.surgery.conversion import RemapSettings, name_base
+from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.text import counted
+
+_NOT_ABOUT_NAMES = (Code.RESIDUAL_BASE, Code.NOT_MERGEABLE, Code.NO_FORMULA, Code.PROMPT_METHOD)
+"""The faults that stop a merge or a conversion, and are none for an adapter that stays with peft."""
+
+
+@dataclass(frozen=True)
+class Renaming:
+    """A checkpoint under new keys. Each step takes one and returns another, with the same tensors."""
+
+    source: Checkpoint
+    folder: str
+    """Its place in the output: empty, or ending in `/`."""
+    dialect: Dialect | None
+    stated: PeftConfig | None
+    """A PEFT adapter's config, written for the old keys."""
+    companions: dict[str, Checkpoint]
+    keys: dict[str, str]
+    """From each key that is kept, in the companions too, to its new one."""
+    dropped: list[str]
+    """Left out on request."""
+    dropped_modules: Sequence[str] = ()
+    """Left out on request, although their keys stay for the other parts of a fused weight."""
+    others: dict[str, str] = field(default_factory=dict)
+    """Left out as no part of this adapter, each with the reason."""
+    restated: PeftConfig | None = None
+    """Takes the place of `stated` once a step has settled the scales."""
+    base: Checkpoint | None = None
+    base_modules: frozenset[str] | None = None
+
+    @property
+    def method(self) -> str:
+        return self.stated.method if self.stated else "LORA"
+
+    @property
+    def is_peft(self) -> bool:
+        return self.dialect is not None and self.dialect.loaded_by_peft
+
+    def make_checkpoint(self, companion: Checkpoint | None = None) -> Checkpoint:
+        """`source`, or one of its companions, under the new keys."""
+        checkpoint, keys = companion or self.source, self.keys
+        return replace(
+            checkpoint,
+            tensors={keys[key]: tensor for key, tensor in checkpoint.tensors.items() if key in keys},
+            metadata=rename_in_header(checkpoint, keys, self.dropped),
+            shards={name: [keys[k] for k in held if k in keys] for name, held in checkpoint.shards.items()},
+        )
+
+    def make_config(self) -> PeftConfig | None:
+        """The config for the new keys."""
+        stated, own = self.restated or self.stated, self.source.tensors
+        if stated is None:
+            return None
+        keys = {old: new for old, new in self.keys.items() if old in own}
+        dropped = [key for key in self.dropped if key in own]
+        return PeftConfig(renamed_config(stated, keys, dropped, self.base_modules), stated.label)
+
+    def follow_config(self, reading: ReadOptions) -> ReadOptions:
+        """The options under which the new keys are read."""
+        config = self.make_config()
+        return replace(reading, config=config.values, config_label=config.label) if config else reading
+
+    def rename_keys(self, rename: Callable[[str], str]) -> Renaming:
+        keys = {old: rename(new) for old, new in self.keys.items()}
+        for file in (self.source, *self.companions.values()):
+            _require_distinct(file.label, {key: keys[key] for key in file.tensors if key in keys})
+        return replace(self, keys=keys)
+
+    def leave_out(self, reasons: dict[str, str]) -> Renaming:
+        keys = {old: new for old, new in self.keys.items() if old not in reasons}
+        return replace(self, keys=keys, others=self.others | reasons)
+
+    def list_scales(self, adapter: Adapter) -> dict[str | None, float | None]:
+        """The scales of `adapter`, which was read from the old keys, by new key."""
+        return {self.keys.get(key): u.scale for u in adapter.updates.values() for key in u.sources}
+
+
+def select_keys(
+    source: Checkpoint, folder: str, reading: ReadOptions, selection: Selection, wraps: bool
+) -> Renaming:
+    """Start a renaming with the keys that `selection` keeps. With `wraps`, a model has a config too."""
+    dialect, stated = detect(source), None
+    if dialect.loaded_by_peft if dialect else wraps:
+        names = adapter_names(source.tensors)
+        stated = peft.find_config(
+            source, reading, reading.adapter_name or (names[0] if len(names) == 1 else None)
+        )
+    companions = open_companions(source) if dialect else {}
+    every = dict.fromkeys(key for file in (source, *companions.values()) for key in file.tensors)
+    unwanted = find_unwanted(source, reading, selection)
+    outside = {*unwanted.keys, *(k for k in every if k not in source.tensors and not selection.keeps(k))}
+    keys, dropped = (
+        {key: key for key in every if key not in outside},
+        list(filter(outside.__contains__, every)),
+    )
+    kept = replace(source, tensors={key: tensor for key, tensor in source.tensors.items() if key in keys})
+    if dropped and detect(kept) is None:  # A wrapped model without its adapter.
+        dialect = None
+    return Renaming(source, folder, dialect, stated, companions, keys, dropped, unwanted.modules)
+
+
+def drop_other_adapters(renaming: Renaming, wanted: str | None) -> Renaming:
+    owners = {key: split_key(key, renaming.method).adapter for key in renaming.keys}
+    peft.choose_name(renaming.source, owners.values(), wanted)
+    others = {key: owner for key, owner in owners.items() if wanted and owner not in (None, wanted)}
+    return renaming.leave_out({key: f"belongs to the adapter {owner}" for key, owner in others.items()})
+
+
+def trace_origins(outputs: Mapping[str, TensorRef], inputs: Mapping[str, TensorRef]) -> list[tuple[str, str]]:
+    """Each pair of an input key and an output key that is a view of it."""
+    keys = {id(tensor): key for key, tensor in inputs.items()}
+
+    def find_sources(tensor: TensorRef) -> Iterator[str]:
+        if id(tensor) in keys:
+            yield keys[id(tensor)]
+        else:
+            for parent in tensor.parents:
+                yield from find_sources(parent)
+
+    return list(dict.fromkeys((old, new) for new, tensor in outputs.items() for old in find_sources(tensor)))
+
+
+def change_wrapping(renaming: Renaming, wrap: bool) -> Renaming:
+    parsed = {key: split_key(key, renaming.method) for key in renaming.keys.values()}
+    adapted = {key.owner for key in parsed.values() if key.adapts}
+    stated = renaming.stated
+    if wrap and not adapted and not (stated and stated.values.get("target_modules")):
+        raise UsageError(
+            f"{renaming.source.label} has no adapter tensors to show which modules --wrap is for",
+            hint="Pass an adapter_config.json with --config; its target_modules are wrapped.",
+        )
+
+    def is_target(module: str) -> bool:
+        if adapted or stated is None:
+            return module in adapted
+        if stated.values["target_modules"] == "all-linear":
+            raise UsageError(
+                f"{stated.label}: all-linear does not say which modules --wrap is for",
+                hint="List them in target_modules, as peft does when it saves.",
+            )
+        return stated.targets(module)
+
+    def change_key(key: str) -> str:
+        segments = key.split(".")
+        if parsed[key].adapts:  # peft tells its targeted parameters apart by these levels.
+            return key
+        if not wrap:
+            return ".".join(segment for segment in segments if segment != "base_layer")
+        if "base_layer" in segments:
+            return key
+        module = next((name for name in parents(key) if is_target(unwrapped(name))), None)
+        return key if module is None else f"{module}.base_layer{key[len(module) :]}"
+
+    changed = renaming.rename_keys(change_key)
+    if changed.keys == renaming.keys:
+        raise InputError(
+            f"{renaming.source.label}: {'--wrap' if wrap else '--unwrap'} matches no tensor",
+            code=Code.UNUSED_PATTERN,
+            hint="`inspect --keys` lists the keys.",
+        )
+    return changed
+
+
+def _require_distinct(label: str, keys: Mapping[str, str]) -> None:
+    sources = defaultdict(list)
+    for old, new in keys.items():
+        sources[new].append(old)
+    if clashes := [f"{' and '.join(old)} → {new}" for new, old in sources.items() if len(old) > 1]:
+        raise InputError(
+            f"{label}: {counted(len(clashes), 'new key')} would stand for several tensors",
+            code=Code.COLLISION,
+            details=clashes,
+            hint="Narrow the rule, or leave one of each pair out with --exclude.",
+        )
+
+
+def repair_keys(renaming: Renaming, settings: RemapSettings) -> Renaming:
+    """Give an adapter the keys that peft saves."""
+    method = renaming.method
+    renaming = drop_other_adapters(renaming, settings.reading.adapter_name)
+    originals = [old for old, new in renaming.keys.items() if parse_key(new).part == "original"]
+    renaming = renaming.leave_out(dict.fromkeys(originals, "the frozen original of a saved module"))
+    renaming = renaming.rename_keys(lambda key: split_key(key, method).standard)
+    reading = renaming.follow_config(replace(settings.reading, adapter_name=None))
+    adapter = PEFT.read(renaming.make_checkpoint(), reading)
+    packed = (Code.MISMATCHED_FACTORS, Code.CONFIG_MISMATCH) if adapter.config.get("use_bdlora") else ()
+    require_sound(adapter, allow=(*_NOT_ABOUT_NAMES, *packed))
+    parsed = {key: split_key(key, method) for key in renaming.keys.values()}
+    adapted = {key.owner for key in parsed.values() if key.adapts}
+    if sum(f"{PEFT_PREFIX}{name}.base_layer.weight" in adapter.checkpoint.tensors for name in adapted) > 4:
+        raise make_whole_model_error(adapter)
+    if settings.base is None or not adapted:
+        return renaming
+    weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
+    return _follow_loaded_names(renaming, adapter, weights, Lookup(settings.open_base(adapter).decoded))
+
+
+def _follow_loaded_names(
+    renaming: Renaming, adapter: Adapter, weights: Mapping[str, str], lookup: Lookup
+) -> Renaming:
+    """Move each key with its weight in the base. Shapes are not compared, as the method's are not known."""
+    names, base = find_loaded_names(lookup, adapter), lookup.base.checkpoint
+    found = _find_names(adapter, lookup, dict.fromkeys(weights.values(), lambda shape: True))
+
+    def rename(key: str) -> str:
+        if key not in weights:
+            return key
+        old, new = weights[key].split("."), names.tensor(found[weights[key]]).split(".")
+        return PEFT_PREFIX + ".".join(new[:-1] + key.removeprefix(PEFT_PREFIX).split(".")[len(old) - 1 :])
+
+    result, stated = renaming.rename_keys(rename), renaming.stated
+    assert stated is not None
+    values = stated.values | name_base(adapter.config, names, base.label, result.keys != renaming.keys)
+    return replace(result, restated=PeftConfig(values, stated.label), base=base, base_modules=names.modules)
+
+
+def follow_stored_names(renaming: Renaming, settings: RemapSettings) -> Renaming:
+    """Give a plain model the keys of the base's files."""
+    model = Adapter(renaming.make_checkpoint(), PEFT)
+    lookup = Lookup(settings.open_base(model).decoded)
+    found = _find_names(
+        model, lookup, {unwrapped(k): t.shape.__eq__ for k, t in model.checkpoint.tensors.items()}
+    )
+    result = renaming.rename_keys(lambda key: lookup.stored.get(name := found[unwrapped(key)], name))
+    return replace(result, base=lookup.base.checkpoint)
+
+
+def _find_names(
+    adapter: Adapter, lookup: Lookup, tests: Mapping[str, Callable[[Shape], bool]]
+) -> dict[str, str]:
+    """Find each name in the base. A head that the base lacks keeps its name."""
+    heads = {
+        name: name
+        for name in tests
+        if name.partition(".")[0] in HEADS and lookup.shape(lookup.memory_name(name)) is None
+    }
+    found = lookup.find({name: test for name, test in tests.items() if name not in heads})
+    faults = found.faults + [
+        Fault(Code.SHAPE_MISMATCH, name, f"is {list(shape)} in the base", blames_base=True)
+        for name, target in found.names.items()
+        if not tests[name](shape := lookup.shape(target) or ())
+    ]
+    names = found.names | heads
+    faults += [Fault(Code.UNMATCHED, name, "is not in the base") for name in tests if name not in names]
+    require_sound(adapter, faults, lookup.base.label)
+    return names
+
+
+def settle_scale(renaming: Renaming, settings: RemapSettings) -> Renaming:
+    """Fold the scale or make a config under the old keys, where the output needs that."""
+    source, writing = renaming.source, settings.writing
+    if not (
+        writing.fold_scale or (writing.single_file and renaming.stated) or settings.reading.alpha is not None
+    ):
+        return renaming
+    adapter = PEFT.read(source, settings.reading)
+    if adapter.method not in ("LORA", "LOHA", "LOKR") and not writing.fold_scale:
+        return renaming
+    require_sound(adapter, allow=_NOT_ABOUT_NAMES)
+    spelled = PEFT.write(adapter, writing)
+    folded = {old: spelled.tensors[new] for old, new in trace_origins(spelled.tensors, source.tensors)}
+    source = replace(
+        source, tensors=source.tensors | folded, metadata={**source.metadata, **spelled.metadata}
+    )
+    return replace(renaming, source=source, restated=PeftConfig(spelled.config, source.label))
+
+
+def make_whole_model_error(adapter: Adapter) -> InputError:
+    return InputError(
+        f"{adapter.label} is a whole model with an adapter inside it",
+        code=Code.WRAPPED_MODEL,
+        hint="`adapterctl extract` writes the adapter, and with --base-out the base. To keep it whole and "
+        "change only its keys, give a rule such as --unwrap or --strip-prefix.",
+    )
+
+
+def list_harms(
+    renaming: Renaming, result: Checkpoint, config: PeftConfig | None, options: ReadOptions
+) -> list[str]:
+    """Say what the user's rules, which are followed to the letter, do to an adapter's meaning."""
+    if renaming.dialect is None or renaming.method not in KINDS:
+        return []
+    dialect, stated = detect(result), renaming.restated or renaming.stated
+    try:
+        old = renaming.dialect.read(
+            renaming.source, replace(options, alpha=None, config=stated.values) if stated else options
+        )
+        if dialect is None:
+            return ["no known adapter dialect has the new keys, so no loader will read them"]
+        own = (
+            replace(options, alpha=None, config=config.values)
+            if config and dialect.loaded_by_peft
+            else ReadOptions()
+        )
+        new = dialect.read(replace(result, folder=None, label="the output"), own)
+    except AdapterctlError:  # Rules also serve files that cannot be read as one adapter.
+        return []
+    return _compare_readings(old, new, renaming.list_scales(old))
+
+
+def _compare_readings(old: Adapter, new: Adapter, scales: Mapping[str | None, float | None]) -> list[str]:
+    known = {fault.code for fault in old.faults} & {*_NOT_ABOUT_NAMES, Code.NO_ALPHA, Code.UNKNOWN_FIELD}
+    faults = [fault for fault in new.faults if fault.code not in known]
+    warnings = [
+        f"in the output, {finding.message}" + "".join(f" ({text})" for text in finding.details[:1])
+        for finding in explain(new, faults)
+        if not (new.holds_base and finding.code == Code.WRAPPED_KEYS)
+    ]
+    changed = [
+        module
+        for module, update in new.updates.items()
+        if any(f"{scales.get(key) or 0:.6g}" != f"{update.scale or 0:.6g}" for key in update.sources)
+    ]
+    if changed and Code.NO_ALPHA not in known:
+        warnings.append(
+            f"read as {new.dialect.name}, the new keys give {counted(len(changed), 'module')} another scale; "
+            "pass --fold-scale or --to to keep the old one"
+        )
+    return warnings
