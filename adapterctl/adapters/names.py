@@ -33,14 +33,14 @@ def unwrapped(name: str) -> str:
 
 
 def tails(name: str) -> Iterator[str]:
-    """`a.b.c`, `b.c`, `c`."""
+    """Yield a name and its endings: `a.b.c`, `b.c`, `c`."""
     while name:
         yield name
         name = name.partition(".")[2]
 
 
 def parents(name: str) -> Iterator[str]:
-    """`a.b`, `a`."""
+    """Yield the modules around a name, innermost first: `a.b`, `a`."""
     while name := name.rpartition(".")[0]:
         yield name
 
@@ -63,7 +63,7 @@ def pattern_of(name: str) -> str:
 
 
 def number_ranges(numbers: Iterable[int]) -> str:
-    """`0-3, 7`."""
+    """Spell numbers as ranges, such as `0-3, 7`."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:

@@ -40,7 +40,7 @@ class Update(ABC):
 
         @property
         def alpha(self) -> float | None:
-            """As the input stated it. `scale` alone decides the result."""
+            """The alpha that the input stated. `scale` alone decides the result."""
 
         @property
         def scale(self) -> float | None: ...
@@ -161,7 +161,7 @@ class Update(ABC):
         return None if self.rank is None or self.scale is None else float(f"{self.scale * self.rank:.12g}")
 
     def idle_values(self) -> list[tuple[TensorRef, float]]:
-        """It changes nothing if one of these tensors is filled with the number beside it."""
+        """Tensors and numbers, such that it changes nothing if a tensor is filled with its number."""
         return [(tensor, 0.0) for tensor in self.tensors().values()]
 
     def peft_settings(self) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Audit:
 
 
 def audit(merge: Merge, found: TensorRef, is_quantized: bool = False) -> Audit:
-    """Every element is compared with what a correct merge stores, at the precision that `found` shows."""
+    """Compare every element with what a correct merge stores, at the precision that `found` shows."""
     found = views.reshape(found, as_rows(merge).shape)
     with np.errstate(all="ignore"):
         result = (_audit_quantized if is_quantized else _audit_floats)(merge, found)
@@ -73,7 +73,7 @@ def _audit_floats(merge: Merge, found: TensorRef) -> Audit:
 
 
 def _audit_quantized(merge: Merge, found: TensorRef) -> Audit:
-    """Any tool may have chosen the levels, so the error counts as noise unless it leans with the update."""
+    """Audit levels that any tool may have chosen. The error is noise unless it leans with the update."""
     measure, whole, squares, step, is_moved = Measure(), Measure(), 0.0, 0.0, False
     is_alone = len({placement.adapter for placement in merge.placements}) == 1
     for tile, before, stored in _pair_tiles(merge, found):
@@ -119,7 +119,7 @@ def judge_share(share: Share) -> Verdict:
 
 
 def _is_stochastic_merge(sums: Sums) -> bool:
-    """Each value is a neighbour of the exact one, and they lean neither with the update nor against it."""
+    """Whether each value is a neighbour of the exact one, with no lean for or against the update."""
     return (
         sums.moved > 0
         and sums.size > 0
@@ -164,7 +164,7 @@ def is_rounding_of(found: TensorRef, source: TensorRef) -> bool:
 
 
 def find_narrowest_type(tensor: TensorRef) -> DType:
-    """A model that was merged in 16 bits may have been saved in 32, and one in bfloat16 as a float16 GGUF."""
+    """Find the narrowest type that holds the values. A model may be saved in another than it was made in."""
     if tensor.dtype == BF16:
         return tensor.dtype
     values = next(read_flat_tiles(tensor))

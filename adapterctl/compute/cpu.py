@@ -90,7 +90,7 @@ class Cpu:
 
 
 def _allocate_aligned(size: int) -> Array:
-    """A vector that straddles two cache lines takes twice as long to load or store."""
+    """Allocate at the start of a cache line. A vector that straddles two takes twice as long to load."""
     spare = np.empty(size + 64, np.uint8)
     return spare[-spare.ctypes.data % 64 :][:size]
 

@@ -72,7 +72,7 @@ def _multiply(matrix: TensorRef, vectors: Array) -> Array:
 
 
 def _find_right_vectors(matrix: TensorRef, rank: int, name: str) -> Array:
-    """By restarted block Lanczos on WᵀW. A randomized SVD's error would stay in the weight."""
+    """Find the leading singular vectors by block Lanczos. A randomized SVD would leave its error behind."""
 
     def multiply_gram(vectors: Array) -> Array:
         product = np.zeros_like(vectors)

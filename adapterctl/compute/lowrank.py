@@ -26,7 +26,7 @@ class Goal:
     keep: float | None = None
 
     def rank_for(self, squares: Array, total: float) -> int:
-        """`squares` are the leading squared singular values. The result may exceed their count."""
+        """Choose a rank from the leading squared singular values. It may exceed their count."""
         if self.keep is None:
             assert self.rank is not None
             return self.rank
@@ -79,7 +79,7 @@ def join_fits(modules: Sequence[ModuleFit]) -> ModuleFit:
 
 
 def truncate(left: Array, right: Array, goal: Goal) -> Factors:
-    """Lower the rank of an exact product, by a QR of each, and an SVD of the small core."""
+    """Lower the rank of an exact product, by a QR of each factor and an SVD of the small core."""
     (rows, upper), (columns, lower) = (np.linalg.qr(side.astype(np.float64)) for side in (left, right.T))
     u, values, vt = np.linalg.svd(upper @ lower.T, full_matrices=False)
     squares = values**2
@@ -189,7 +189,7 @@ def _factorise_exactly(matrix: _Matrix, goal: Goal) -> Factors:
 
 
 def _balance_factors(basis: Array, projection: Array, total: float, lost: float | None = None) -> Factors:
-    """`basis` has orthonormal columns, and `projection` is the matrix in their terms."""
+    """Make factors of equal size from orthonormal columns and from the matrix in their terms."""
     squares = np.einsum("ij,ij->i", projection, projection, dtype=np.float64)
     roots = np.maximum(squares**0.25, 1e-30).astype(np.float32)
     lost = max(0.0, total - float(squares.sum())) if lost is None else lost
@@ -213,7 +213,7 @@ def _compute_spectrum(gram: Array) -> tuple[Array, Array]:
 
 
 def _orthonormalise(columns: Array) -> Array:
-    """The same span. Far faster than a QR, and the second round mends what the first one's rounding left."""
+    """Find orthonormal columns of the same span, faster than a QR. A second round mends the rounding."""
     for _ in range(2):
         squares, rotation = _compute_spectrum(_compute_gram(columns))
         columns = columns @ (rotation / np.sqrt(squares)).astype(np.float32)

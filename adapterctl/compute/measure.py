@@ -84,7 +84,7 @@ class Measure:
     is_stochastic: bool = False
 
     def add(self, turns: Turns, exact: Array, stored: Array, dtype: DType = F32) -> None:
-        """For a floating-point tensor. `stored` is of `dtype`."""
+        """Add a tile of a floating-point tensor. `stored` is of `dtype`."""
         if len(turns) > 1 or not kernel.handles(dtype):
             self.add_exactly(turns, exact, floats.widen(stored, dtype))
             return
@@ -102,7 +102,7 @@ class Measure:
             self.shares.setdefault(adapter, Share()).add(share)
 
     def add_quantized(self, turns: Turns, exact: Array, stored: Array, never: Array) -> None:
-        """`never` is the base in the same format. Its error is the format's usual one, and no loss."""
+        """Add a quantized tile. `never` is the base in the same format, whose error counts as no loss."""
         before = next(iter(turns.values()))
         usual, error = never - before, stored - exact
         # A value that is d from the nearest level lies in a gap of 4d, on average. An update moves it by a
@@ -150,7 +150,7 @@ class Measure:
 
 
 class Sums(NamedTuple):
-    """Over the elements of a weight. Δ is the update, and `never` is the rounded weight without it."""
+    """Sums over a weight's elements. Δ is the update, and `never` is the rounded weight without it."""
 
     seen: float
     """(stored − never)·Δ"""
@@ -175,7 +175,7 @@ class Sums(NamedTuple):
 
 
 def sum_tile(before: Array, exact: Array, stored: Array, dtype: DType, grid: DType) -> Sums:
-    """`stored` is of `dtype`, and was rounded to `grid`. The other two are float32."""
+    """Take the sums of one tile. `stored` is of `dtype` and was rounded to `grid`; the others are float32."""
     if kernel.handles(dtype, grid):
         before, exact, stored = map(np.ascontiguousarray, (before, exact, stored))
         return Sums(*kernel.compiled.audit(before, exact, stored, dtype.code, grid.code))

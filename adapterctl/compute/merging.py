@@ -79,7 +79,7 @@ def merge_tiles(
 
 
 def merge_ranges(merge: Merge, device: Cpu, ranges: Sequence[tuple[int, int]]) -> Iterator[Tile]:
-    """Only these rows, which ascend. Each range is one tile on the host, with its turns."""
+    """Merge only these rows, which ascend. Each range is one tile on the host, with its turns."""
     parts = _Parts(merge, device, device.tile_elements)
     for start, stop in ranges:
         pieces = []
@@ -93,7 +93,7 @@ def merge_ranges(merge: Merge, device: Cpu, ranges: Sequence[tuple[int, int]]) -
 
 
 def join_tiles(tiles: Sequence[Tile]) -> Tile:
-    """One under the other, on the host. Rows that an adapter does not reach are unchanged by its turn."""
+    """Stack tiles on the host. Rows that an adapter does not reach are unchanged by its turn."""
     if len(tiles) == 1:
         return tiles[0]
 
@@ -139,7 +139,7 @@ class _Parts:
 def _cut_rows(
     merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None
 ) -> Iterator[_Rows]:
-    """Tiles are measured at intervals, and all of them until `measure` has seen a change."""
+    """Cut a matrix into tiles. Some are to be measured, and all are until `measure` has seen a change."""
     parts = _Parts(merge, device, tile_elements or device.tile_elements)
     for part in range(parts.count):
         formulas = parts.list_formulas(part)
@@ -161,7 +161,7 @@ def _compute_tile(rows: _Rows, device: Cpu) -> Tile:
 def compute_merged_bytes(
     name: str, merge: Merge, device: Cpu, measure: Measure, seeded: Draws | None = None
 ) -> Iterator[tuple[int, memoryview]]:
-    """Each tile's offset and stored bytes."""
+    """Merge a tensor, and yield each tile's offset and stored bytes."""
     original = merge.original
     if original is not None:
         measure.changed = original.shape != merge.source.shape
@@ -189,7 +189,7 @@ def compute_merged_bytes(
 
 
 def _merge_in_one_pass(rows: _Rows, dtype: DType, device: Cpu, draws: Draws | None) -> Array | None:
-    """None where the float32 values are needed: to measure, for other formulas, or to explain a failure."""
+    """Merge a tile in the kernel. None where it is measured, has other formulas, or is not finite."""
     if rows.is_measured or len(rows.formulas) != 1 or not device.uses_kernel(rows.matrix.dtype, dtype):
         return None
     ((formula, offset, _),) = rows.formulas
@@ -267,7 +267,7 @@ def compute_quantized_bytes(
 
 
 def _merge_bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[Tile]:
-    """Whole blocks of rows. A tile is one band, except where a fused weight's parts end inside a block."""
+    """Merge whole blocks of rows. A tile is one band, unless a fused weight's parts end inside a block."""
     waiting: list[Tile] = []
     for tile in merge_tiles(merge, device, measure, height * merge.source.columns):
         band = join_tiles([*waiting, tile._replace(values=device.to_host(tile.values))])
@@ -296,7 +296,7 @@ def measure_error_beside_update(merge: Merge, error: TensorRef) -> Measure:
 
 
 def estimate_size(update: Update) -> float:
-    """Orders the updates of one adapter, from the first values of each of their tensors."""
+    """Guess an update's size from the first values of its tensors, to order an adapter's updates."""
     size = abs(update.scale or 1.0)
     for tensor in update.tensors().values():
         values = floats.read_floats(views.reshape(tensor, (tensor.numel,)), 0, min(tensor.numel, _GLIMPSE))

@@ -27,7 +27,7 @@ _NEIGHBOURS = 64
 
 
 class _Numpy(Cpu):
-    """Kernels and GPUs add in orders of their own, and a last bit must not tip the choice."""
+    """A device that uses only numpy, since a kernel's or a GPU's last bit must not tip the choice."""
 
     def add_product(self, tile: Matrix, left: Matrix, right: Matrix) -> None:
         tile += left @ right
@@ -74,7 +74,7 @@ def _find_base_type(merge: Merge) -> DType:
 
 
 def _find_even_draws(name: str, merge: Merge, encoder: Encoder | None) -> Draws:
-    """Luck does not even out over the few values of a small weight, so it gets the best of several tries."""
+    """Find the best of several draws, because luck does not even out over a small weight's few values."""
     misses: dict[Draws, float] = {}
     with np.errstate(all="ignore"):
         (tile,) = merge_ranges(merge, _Numpy(), [(0, as_rows(merge).rows)])
@@ -150,7 +150,7 @@ def _is_coarser(base: Array, encoded: Array) -> bool:
 
 
 def _is_surely_kept(share: Share, unseen: float) -> bool:
-    """A sample must leave room for the rows that it has not seen, and for its own noise.
+    """Whether an update survives, with room for the rows that a sample has not seen and for its noise.
 
     A base that lies between a format's levels gets the benefit of the doubt. Its own error decides which
     values move, as draws would, and draws on top of that would double the format's noise.

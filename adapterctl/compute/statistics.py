@@ -148,7 +148,7 @@ def measure_update_distance(first: Update, second: Update) -> UpdateDistance:
 
 
 def _read_exactly(flat: TensorRef, start: int, stop: int) -> Array:
-    """Wide enough to hold each value exactly; for 64-bit integers, as wide as the machine has."""
+    """Read values in a type that holds them exactly, or for 64-bit integers in the widest there is."""
     if flat.dtype.numpy and flat.dtype.code not in ("F16", "F32"):
         raw = floats.read_raw(flat, start, stop)
         return raw.astype(np.result_type(raw, np.longdouble if raw.dtype.kind in "iu" else np.float64))

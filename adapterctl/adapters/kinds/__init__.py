@@ -1,1 +1,1 @@
-"""One file per kind of update: its tensors, its shape rules and its formula for a tile."""
+"""The kinds of update: how files store them, their shape rules and their formulas for a tile."""

@@ -158,7 +158,7 @@ class Decomposed(Wrapper):
 
 
 class _ByInput(Formula):
-    """An input's length is taken over every output and every position of the kernel."""
+    """Gives each input a stored length, taken over every output and every position of the kernel."""
 
     needs_survey = True
 

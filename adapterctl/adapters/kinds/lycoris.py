@@ -24,7 +24,7 @@ class Factored:
 
     @classmethod
     def pick(cls, parts: Tensors, stem: str, core: str) -> Factored | None:
-        """From `stem`, or from `stem_a` and `stem_b`. None if `parts` has neither form complete."""
+        """Pick `stem`, or `stem_a` and `stem_b`, out of `parts`. None if neither form is complete."""
         present = [name for name in (stem, f"{stem}_a", f"{stem}_b", core) if name in parts]
         if present == [stem]:
             return cls(parts[stem])
@@ -62,7 +62,7 @@ class Factored:
         )
 
     def pair(self) -> tuple[TensorRef, TensorRef]:
-        """[out, rank] and [rank, in·kernel], with any core multiplied into the second."""
+        """The two factors, as [out, rank] and [rank, in·kernel], with any core in the second."""
         assert self.second is not None
         if self.core is None:
             return views.as_matrix(self.first), views.as_matrix(self.second)
@@ -178,7 +178,7 @@ class LoKr(MatrixPair):
 
     @property
     def rank(self) -> int | None:
-        """None where neither matrix is factored."""
+        """The rank of a factored matrix, or None where neither is factored."""
         return self.w2.rank or self.w1.rank
 
     @property

@@ -126,6 +126,44 @@ class _Bands(Formula):
                 yield formula, tile[first - start : last - start], first - top
 
 
+@dataclass(frozen=True, kw_only=True)
+class Scattered(Wrapper):
+    """An update of a stored tensor that keeps its rows in other places than the weight in memory."""
+
+    kind = "scattered"
+    whole: Update
+    turned: bool
+    """Whether `whole` applies transposed, as an embedding's factors do."""
+    runs: tuple[tuple[range, int], ...]
+    """Rows of the stored tensor, each with the row in memory at which they begin."""
+    stored_shape: Shape
+
+    @property
+    def inner(self) -> Update:
+        return self.whole
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored_shape
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        return _OnRuns(self.whole.formula(device, weight, self.turned), self.runs)
+
+
+class _OnRuns(Formula):
+    def __init__(self, formula: Formula, runs: tuple[tuple[range, int], ...]) -> None:
+        self._formula, self._runs = formula, runs
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        for rows, first in self._runs:
+            skipped = max(0, -((rows.start - start) // rows.step))
+            if skipped < len(rows) and rows[skipped] < start + len(tile):
+                inside = slice(rows[skipped] - start, rows[-1] + 1 - start, rows.step)
+                values = tile[inside] * 1  # Formulas want rows that lie side by side.
+                self._formula.apply(values, first + skipped)
+                tile[inside] = values
+
+
 def rows_of(update: Update, start: int, stop: int) -> Update:
     """Cut out some rows. The caller makes sure that each row's result does not depend on the other rows."""
     if isinstance(update, Lora):
@@ -244,41 +282,3 @@ def _join_outputs(
         b_rows.append(views.join(blocks, axis=1))
         biases.append(own.bias if own and own.bias else views.zeros(first.b.dtype, (height,)))
     return views.join(b_rows), views.join(biases)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scattered(Wrapper):
-    """An update of a stored tensor that keeps its rows in other places than the weight in memory."""
-
-    kind = "scattered"
-    whole: Update
-    turned: bool
-    """Whether `whole` applies transposed, as an embedding's factors do."""
-    runs: tuple[tuple[range, int], ...]
-    """Rows of the stored tensor, each with the row in memory at which they begin."""
-    stored_shape: Shape
-
-    @property
-    def inner(self) -> Update:
-        return self.whole
-
-    @property
-    def shape(self) -> Shape:
-        return self.stored_shape
-
-    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return _OnRuns(self.whole.formula(device, weight, self.turned), self.runs)
-
-
-class _OnRuns(Formula):
-    def __init__(self, formula: Formula, runs: tuple[tuple[range, int], ...]) -> None:
-        self._formula, self._runs = formula, runs
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        for rows, first in self._runs:
-            skipped = max(0, -((rows.start - start) // rows.step))
-            if skipped < len(rows) and rows[skipped] < start + len(tile):
-                inside = slice(rows[skipped] - start, rows[-1] + 1 - start, rows.step)
-                values = tile[inside] * 1  # Formulas want rows that lie side by side.
-                self._formula.apply(values, first + skipped)
-                tile[inside] = values
