@@ -158,21 +158,10 @@ def _may_fit(update: Update, shape: Shape) -> bool:
 
 
 def _bind_saved(binding: Binding, lookup: Lookup, name: str, saved: SavedTensor, target: str | None) -> None:
-    if target and (assembled := lookup.assemble(target)) and assembled.shape == saved.tensor.shape:
-        current = ChainMap({stored: own.tensor for stored, own in binding.saved.items()}, lookup.tensors)
-        for stored, changed in scatter_tensor(saved.tensor, assembled, current).items():
-            binding.saved[stored] = replace(saved, tensor=changed)
+    if target and (pieces := _cut_saved(binding, lookup, target, saved.tensor)):
+        binding.saved |= {stored: replace(saved, tensor=piece) for stored, piece in pieces.items()}
         binding.names[name] = target
         return
-    if target and target not in lookup.stored and lookup.shape(target) == saved.tensor.shape:
-        separate = [tensor for tensors in experts_of(target, lookup.stored_shape) for tensor in tensors]
-        for index, tensor in enumerate(separate):
-            shape = lookup.tensors[lookup.stored[tensor]].shape
-            piece = views.window(saved.tensor, index * shape[0] * shape[1], shape)
-            binding.saved[lookup.stored[tensor]] = replace(saved, tensor=piece)
-        if separate:
-            binding.names[name] = target
-            return
     if target not in lookup.stored:
         grafted = saved.companion == LLAVA_NAME and is_grafted(name, lookup.stored)
         is_head = is_added_head(name, binding.adapter, lookup)
@@ -191,6 +180,22 @@ def _bind_saved(binding: Binding, lookup: Lookup, name: str, saved: SavedTensor,
         binding.faults.append(Fault(Code.COLLISION, saved.source, f"and {binding.saved[stored].source}"))
     binding.saved[stored] = saved
     binding.names[name] = target
+
+
+def _cut_saved(binding: Binding, lookup: Lookup, target: str, tensor: TensorRef) -> dict[str, TensorRef]:
+    """The stored tensors that take the values of `tensor`, if the files hold `target` in pieces."""
+    if lookup.shape(target) != tensor.shape:
+        return {}
+    if assembled := lookup.assemble(target):
+        current = ChainMap({stored: own.tensor for stored, own in binding.saved.items()}, lookup.tensors)
+        return scatter_tensor(tensor, assembled, current)
+    experts = [] if target in lookup.stored else experts_of(target, lookup.stored_shape)
+    separate = {
+        lookup.stored[name]: lookup.tensors[lookup.stored[name]] for names in experts for name in names
+    }
+    return {
+        name: views.window(tensor, n * own.numel, own.shape) for n, (name, own) in enumerate(separate.items())
+    }
 
 
 def _may_change_rows(lookup: Lookup, stored: str) -> bool:
@@ -242,11 +247,13 @@ def _bind_update(
     fused = f"{module}.in_proj_weight" in lookup.stored
     names = (f"{module}.in_proj_weight", f"{module}.in_proj_bias") if fused else (target, f"{module}.bias")
     stored, bias = (lookup.stored.get(name, name) for name in names)
-    # A saved tensor takes the place of its own weight and, if it is the base's own, of those tied to it.
-    sharing = [m for tie in lookup.ties if stored in tie.members for m in tie.members if m in binding.saved]
-    saved = binding.saved.get(stored) or next(
-        (binding.saved[m] for m in sharing if binding.saved[m].role == "base"), None
-    )
+    return _bind_stored(binding, lookup, module, stored, bias, update, weight)
+
+
+def _bind_stored(
+    binding: Binding, lookup: Lookup, module: str, stored: str, bias: str, update: Update, weight: float
+) -> _Problem | None:
+    saved = _find_replacement(binding, lookup, stored)
     tensor = saved.tensor if saved else lookup.tensors[stored]
     if problem := _packed(tensor):
         return problem
@@ -268,6 +275,14 @@ def _bind_update(
     if has_bias and (on_bias := update.on_bias()):
         binding.placements.append((bias, Placement(on_bias, False, weight)))
     return None
+
+
+def _find_replacement(binding: Binding, lookup: Lookup, stored: str) -> SavedTensor | None:
+    """The saved tensor in a weight's place: its own, or the base's own for a weight that is tied to it."""
+    tied = (binding.saved.get(m) for tie in lookup.ties if stored in tie.members for m in tie.members)
+    return binding.saved.get(stored) or next(
+        (saved for saved in tied if saved and saved.role == "base"), None
+    )
 
 
 def _grow_table(table: TensorRef, update: Update) -> TensorRef | None:

@@ -56,13 +56,7 @@ def compare(tuned: Part, base: Part) -> Comparison:
     ours, theirs = Lookup(tuned), Lookup(base)
     loaded = LoadedNames(ours)
     head = f"{tuned.architecture.head}.weight"
-    # A lookup supposes a tied head, which only a class that predicts tokens has.
-    predicts_tokens = re.search(r"LM|Generation|PreTraining|^$", loaded.model_class or "")
-    names = {
-        name: stored
-        for name, stored in ours.stored.items()
-        if stored in tuned.tensors or name != head or predicts_tokens
-    }
+    names = _list_own_tensors(ours, loaded, head)
     found = theirs.find({name: _resembling(ours.tensors[stored]) for name, stored in names.items()}).names
     matched = {name: theirs.stored[other] for name, other in found.items() if other in theirs.stored}
     tables = {
@@ -88,6 +82,14 @@ def compare(tuned: Part, base: Part) -> Comparison:
     return result
 
 
+def _list_own_tensors(lookup: Lookup, loaded: LoadedNames, head: str) -> dict[str, str]:
+    """The lookup's names without a tied head that it supposes, unless the class predicts tokens."""
+    predicts_tokens = re.search(r"LM|Generation|PreTraining|^$", loaded.model_class or "")
+    return {
+        n: s for n, s in lookup.stored.items() if s in lookup.base.tensors or n != head or predicts_tokens
+    }
+
+
 def is_added_head(name: str) -> bool:
     return name.partition(".")[0] in HEADS or ".pooler." in name
 
@@ -111,19 +113,11 @@ def _layer(lookup: Lookup, name: str, tensor: TensorRef, is_head: bool) -> Layer
 
 
 def _require_same_architecture(result: Comparison, tuned: Part, base: Part) -> None:
-    resizable = {pair.name.rpartition(".")[0] for pair in result.pairs if pair.is_table}
+    tables = {pair.name.rpartition(".")[0] for pair in result.pairs if pair.is_table}
     problems = [
         f"{pair.source} is {list(pair.tuned.shape)}, and {list(pair.base.shape)} in the base"
         for pair in result.pairs
-        if pair.base is not None
-        and pair.base.shape != pair.tuned.shape
-        and not (
-            pair.base.shape[1:] == pair.tuned.shape[1:]
-            and (
-                is_added_head(pair.name) or any(is_under(m, pair.name.rpartition(".")[0]) for m in resizable)
-            )
-        )
-        and pair.name != "final_logits_bias"
+        if pair.base is not None and not _may_become(pair.base.shape, pair, tables)
     ]
     # A model with more or fewer layers differs by more than any adapter can express.
     problems += [
@@ -140,6 +134,14 @@ def _require_same_architecture(result: Comparison, tuned: Part, base: Part) -> N
             details=problems or result.only_tuned,
             hint="Pass the model that it was tuned from with --base.",
         )
+
+
+def _may_become(shape: Shape, pair: Pair, tables: set[str]) -> bool:
+    """Whether tuning can give the pair's shape to a tensor of `shape`. Heads and tables may change rows."""
+    if shape == pair.tuned.shape or pair.name == "final_logits_bias":
+        return True
+    is_resizable = is_added_head(pair.name) or any(is_under(m, pair.name.rpartition(".")[0]) for m in tables)
+    return is_resizable and shape[1:] == pair.tuned.shape[1:]
 
 
 def _mark_ties(by_base_name: dict[str | None, Pair], base: Lookup) -> None:

@@ -22,6 +22,7 @@ from adapterctl.dialects.diffusion.names import (
     list_families,
     list_titles,
     make_family_error,
+    settle_names,
     standardise_names,
 )
 from adapterctl.errors import Code
@@ -38,7 +39,7 @@ _KOHYA_PREFIXES = {
 def place_adapter(adapter: Adapter, models: Sequence[Network]) -> Adapter:
     """`adapter` under standard names, with those that only a base can explain taken from `models`."""
     families = _fit_families(models)
-    adapter = standardise_names(_restore_native_names(adapter, families), families)
+    adapter = _restore_native_names(adapter, families)
     adapter = _follow_family_of_base(adapter, models, families)
     open_names = list_unplaced_modules(adapter)
     fits = {module: list(dict.fromkeys(_find_fits(module, models))) for module in open_names}
@@ -56,7 +57,7 @@ def place_adapter(adapter: Adapter, models: Sequence[Network]) -> Adapter:
             new[module] = meanings[0]
     for prefix in allowed - {"", *_KOHYA_PREFIXES}:
         note(Code.NAMES_MOVED, f"{adapter.label} is matched to the base without its prefix {prefix}")
-    return standardise_names(rename_modules(adapter, lambda module: new.get(module, module)), families)
+    return _rename_and_settle(adapter, new, families)
 
 
 def name_as_standard(adapter: Adapter, models: Sequence[Network]) -> Adapter:
@@ -145,21 +146,19 @@ def _restore_native_names(adapter: Adapter, families: Sequence[Denoiser]) -> Ada
         for module, update in adapter.updates.items()
         if (native := family.restore_native(module.removeprefix(f"{family.component}."), update.sources))
     }
-    return rename_modules(adapter, lambda module: new.get(module, module))
+    return _rename_and_settle(adapter, new, families)
+
+
+def _rename_and_settle(adapter: Adapter, new: dict[str, str], families: Sequence[Denoiser]) -> Adapter:
+    """Rename some modules in a copy. Names are read again only if that can tell something new."""
+    renamed = rename_modules(adapter, lambda module: new.get(module, module))
+    return standardise_names(renamed, families) if new else settle_names(renamed, families)
 
 
 def _find_fits(module: str, models: Sequence[Network]) -> Iterator[tuple[str, str]]:
     """Each prefix that leaves a module of `models`, the shortest first, with that module's name."""
     known = next((prefix for prefix in _KOHYA_PREFIXES if module.startswith(prefix)), None)
-    if known:
-        prefixes = [known]
-    elif "." in module:
-        prefixes = [""]
-    else:
-        words = module.split("_")[:8]
-        count = next((index for index, word in enumerate(words) if word.isdigit()), len(words))
-        prefixes = ["".join(f"{word}_" for word in words[:length]) for length in range(count)]
-    for prefix in prefixes:
+    for prefix in [known] if known else _guess_prefixes(module):
         path = module[len(prefix) :]
         for model in models:
             place = "transformer" if is_transformer(model.component) else model.component
@@ -170,3 +169,12 @@ def _find_fits(module: str, models: Sequence[Network]) -> Iterator[tuple[str, st
             for name in model.by_flat_name.get(flatten(path), ()):
                 if "." not in path or name == path:
                     yield prefix, f"{component}.{name}"
+
+
+def _guess_prefixes(module: str) -> list[str]:
+    """The starts of a flattened name, up to its first number."""
+    if "." in module:
+        return [""]
+    words = module.split("_")[:8]
+    count = next((index for index, word in enumerate(words) if word.isdigit()), len(words))
+    return ["".join(f"{word}_" for word in words[:length]) for length in range(count)]

@@ -62,6 +62,16 @@ def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
             details=conflicts,
             hint="Leave them out with --exclude.",
         )
+    _follow_ties(bindings, effects, lookup)
+    for name, effect in effects.by_tensor.items():
+        for index, placement in enumerate(effect.placements):
+            if placement.update.token_indices:
+                table = as_computed(effect.source(lookup.tensors.get(name)))
+                effect.placements[index] = replace(placement, update=placement.update.on_table(table))
+    return effects
+
+
+def _follow_ties(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) -> None:
     ties = [
         tie._replace(members=members)
         for tie in lookup.ties
@@ -76,12 +86,6 @@ def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
                 effects.by_tensor.setdefault(name, Effect())
             elif name not in lookup.base.tensors:
                 effects.by_tensor.pop(name, None)
-    for name, effect in effects.by_tensor.items():
-        for index, placement in enumerate(effect.placements):
-            if placement.update.token_indices:
-                table = as_computed(effect.source(lookup.tensors.get(name)))
-                effect.placements[index] = replace(placement, update=placement.update.on_table(table))
-    return effects
 
 
 def _predicts_tokens(binding: Binding, lookup: Lookup) -> bool:

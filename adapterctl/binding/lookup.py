@@ -95,9 +95,14 @@ class Lookup:
         if len(exact) == len(wanted) or not all(map(self.shape, renamed.values())):
             renamed |= {name: name for name in exact}
         found.names = {name: new for name, new in renamed.items() if self.shape(new) is not None}
-        if len(found.names) == len(wanted):
-            return found
-        origin = {renamed[name]: name for name in wanted if name not in found.names}
+        if origin := {renamed[name]: name for name in wanted if name not in found.names}:
+            self._find_moved(found, origin, wanted)
+        return found
+
+    def _find_moved(
+        self, found: Found, origin: Mapping[str, str], wanted: Mapping[str, Callable[[Shape], bool]]
+    ) -> None:
+        """Add the names that fit after a change of prefix. `origin` gives their keys in `wanted`."""
         pending = {new: self._test(wanted[name]) for new, name in origin.items()}
         taken = set(found.names.values())
         settled = {stem_of(name) for name in taken}
@@ -126,7 +131,6 @@ class Lookup:
                         found.names[origin[other]] = target
                         taken.add(target)
                         del pending[other]
-        return found
 
     def _test(self, fits: Callable[[Shape], bool]) -> Callable[[str], bool]:
         return lambda name: fits(self.shape(name) or ())

@@ -10,6 +10,8 @@ from typing import Any
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.update import Lora
 from adapterctl.architectures.language import gguf as layout
+from adapterctl.architectures.language.conversions import RotaryPairs
+from adapterctl.architectures.language.experts import take_expert
 from adapterctl.architectures.language.gguf import ARCHITECTURES
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Header
@@ -52,32 +54,35 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     if not sizes.keys() & _HEAD_FIELDS and options.open_base and header.architecture == "llama":
         sizes = options.open_base().config
     for module, (a, b, sources) in _pair_factors(adapter).items():
-        name = names.to_transformers(module) if names else module
+        name = names.to_transformers(module) if names else module + ".#" * (len(a.shape) == 3)
         if name is None:
             adapter.faults += [Fault(Code.UNKNOWN_TENSOR, source) for source in sources]
             continue
-        if "#" not in name and len(a.shape) == len(b.shape) == 2:
-            if layout.is_rotated(header.architecture, module):
-                if not layout.count_heads(sizes, module):
-                    adapter.faults.append(Fault(Code.NO_BASE, name))
-                else:
-                    b = layout.separate_pairs(b, _count_heads(sizes, module, b.rows, checkpoint.label))
-            pairs = {name: (views.transpose(a) if module == "token_embd" else a, b)}
-        elif ("#" in name or not names) and len(a.shape) == len(b.shape) == 3 and a.rows == b.rows:
-            stack = name if names else f"{name}.#"
-            pairs = {
-                stack.replace("#", str(n)): (_take_expert(a, n), _take_expert(b, n)) for n in range(a.rows)
-            }
-        else:
-            adapter.faults.append(
-                Fault(Code.MISMATCHED_FACTORS, name, f"are {list(a.shape)} and {list(b.shape)}")
-            )
-            continue
-        for name, (down, up) in pairs.items():
+        for own_name, (down, up) in _arrange_factors(adapter, module, name, a, b, sizes).items():
             own, is_table = alpha or down.rows, module == "token_embd"
             lora = Lora(a=down, b=up, scale=own / down.rows, alpha=own, sources=sources, embedding=is_table)
-            adapter.add_update(name, lora)
+            adapter.add_update(own_name, lora)
     return adapter
+
+
+def _arrange_factors(
+    adapter: Adapter, module: str, name: str, a: TensorRef, b: TensorRef, sizes: dict[str, Any]
+) -> dict[str, tuple[TensorRef, TensorRef]]:
+    """A and B as peft has them, by module. In `name`, `#` stands for an expert's number."""
+    header = adapter.checkpoint.header
+    if "#" in name and len(a.shape) == len(b.shape) == 3 and a.rows == b.rows:
+        return {name.replace("#", str(n)): (take_expert(a, n), take_expert(b, n)) for n in range(a.rows)}
+    if "#" in name or not len(a.shape) == len(b.shape) == 2:
+        adapter.faults.append(
+            Fault(Code.MISMATCHED_FACTORS, name, f"are {list(a.shape)} and {list(b.shape)}")
+        )
+        return {}
+    if header and layout.is_rotated(header.architecture, module):
+        if layout.count_heads(sizes, module):
+            b = _find_pairs(sizes, module, b.rows, adapter.label).separate(b)
+        else:
+            adapter.faults.append(Fault(Code.NO_BASE, name))
+    return {name: (views.transpose(a) if module == "token_embd" else a, b)}
 
 
 def _read_alpha(adapter: Adapter, header: Header, options: ReadOptions) -> float:
@@ -119,10 +124,6 @@ def _pair_factors(adapter: Adapter) -> dict[str, tuple[TensorRef, TensorRef, tup
     return pairs
 
 
-def _take_expert(stack: TensorRef, index: int) -> TensorRef:
-    return views.window(stack, index * stack.columns, stack.shape[1:])
-
-
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     config = options.base.config if options.base else {}
     base = options.base.label if options.base else "the base"
@@ -161,12 +162,10 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             )
         a, b = views.transpose(lora.a) if name == "token_embd" else lora.a, lora.b
         if layout.is_rotated(architecture, name):
-            heads = _count_heads(config, name, b.rows, base)
-            b = layout.interleave_pairs(b, heads)
+            pairs = _find_pairs(config, name, b.rows, base)
+            b = pairs.interleave(b)
             # llama.cpp ignores these entries. With them, the file can be read back without its base.
-            stated[
-                "llama.attention.head_count_kv" if name.endswith("attn_k") else "llama.attention.head_count"
-            ] = heads
+            stated["llama.attention.head_count" + "_kv" * name.endswith("attn_k")] = pairs.heads
         for role, factor in (("a", a), ("b", b)):
             stored = factor if factor.dtype in (F16, BF16) else views.cast(factor, F32)
             spelled.tensors[f"{name}.weight.lora_{role}"] = stored
@@ -186,16 +185,16 @@ def _find_name(module: str, architecture: str) -> str | None:
     return name if name and _WRITTEN.fullmatch(name) else None
 
 
-def _count_heads(config: dict[str, Any], module: str, rows: int, base: str) -> int:
+def _find_pairs(config: dict[str, Any], module: str, rows: int, base: str) -> RotaryPairs:
     stated = layout.count_heads(config, module)
     heads = as_number(stated)
-    if not isinstance(heads, int) or heads < 1 or rows % (2 * heads):
+    if not isinstance(heads, int) or not RotaryPairs(heads).fits(rows):
         raise InputError(
             f"the config of {base} gives {stated!r:.40} attention heads, which do not divide {rows} rows",
             code=Code.BAD_CONFIG,
             hint="Check num_attention_heads and num_key_value_heads in its config.json.",
         )
-    return heads
+    return RotaryPairs(heads)
 
 
 DIALECT = Dialect(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.names import layer_of
 from adapterctl.adapters.update import Lora
+from adapterctl.architectures.language.experts import take_expert
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions, is_tied, plain_loras
 from adapterctl.dialects.peft.config import PeftConfig
@@ -92,8 +93,8 @@ def _add_module(adapter: Adapter, module: str, parts: dict[str, TensorRef]) -> N
         block, projection = switch.groups()
         ending = _MIXTRAL[projection] if block.endswith("block_sparse_moe") else f"{projection}_proj"
         for index in range(a.rows):
-            one = (views.window(stack, index * stack.columns, stack.shape[1:]) for stack in (a, b))
-            adapter.add_update(f"{block}.experts.{index}.{ending}", replace(lora, a=next(one), b=next(one)))
+            expert = replace(lora, a=take_expert(a, index), b=take_expert(b, index))
+            adapter.add_update(f"{block}.experts.{index}.{ending}", expert)
     elif not a.numel or not b.numel or min(len(a.shape), len(b.shape)) < 2:
         adapter.add_update(name, lora)  # It records which of them is empty or flat.
     else:
@@ -156,11 +157,22 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             return "is tied to its twin, and MLX would apply one update to both embedding and head"
         return None
 
-    loras = plain_loras(adapter, "MLX", obstacle)
+    loras = _make_uniform(plain_loras(adapter, "MLX", obstacle), options.fold_scale)
+    spelled = Spelled(WEIGHTS_NAME, dict(_tensors(loras, config)), {"format": "mlx"})
+    values = _make_config(adapter, spelled.tensors, next(iter(loras.values())), config)
+    spelled.side_files[ADAPTER_CONFIG] = encode_json(values)
+    if options.base is None and any(lora.embedding for lora in loras.values()):
+        note(
+            Code.LOADERS_DIFFER,
+            "on a tied base, MLX applies the embedding's update to the head too; --base checks that",
+        )
+    return spelled
+
+
+def _make_uniform(loras: dict[str, Lora], folds: bool) -> dict[str, Lora]:
     rank = max(lora.rank for lora in loras.values())
     scale = Counter(lora.scale for lora in loras.values()).most_common(1)[0][0]
-    scale = 1.0 if options.fold_scale or not scale else scale
-    spelled = Spelled(WEIGHTS_NAME, metadata={"format": "mlx"})
+    scale = 1.0 if folds or not scale else scale
     if any(lora.scale != scale for lora in loras.values()):
         note(
             Code.SCALE_FOLDED,
@@ -168,34 +180,31 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         )
     if any(lora.rank != rank for lora in loras.values()):
         note(Code.PADDED, f"MLX has one rank, so smaller factors are padded with zeros to {rank}")
-    uniform = {module: lora.with_scale(scale).padded(rank) for module, lora in loras.items()}
-    spelled.tensors = dict(_tensors(uniform, config))
+    return {module: lora.with_scale(scale).padded(rank) for module, lora in loras.items()}
 
-    modules = list(dict.fromkeys(key.rpartition(".")[0] for key in spelled.tensors))
+
+def _make_config(
+    adapter: Adapter, tensors: Iterable[str], like: Lora, config: dict[str, Any]
+) -> dict[str, Any]:
+    """MLX's config, where every update has the rank, the scale and the kind of `like`."""
+    modules = list(dict.fromkeys(key.rpartition(".")[0] for key in tensors))
     blocks = {module: found.end() for module in modules if (found := _BLOCK.match(module))}
     if foreign := [m for m in modules if m not in blocks and layer_of(m) is not None]:
         note(
             Code.LOADERS_DIFFER,
             f"mlx-lm may know {foreign[0]} by another name; it reports keys that it cannot place",
         )
-    if options.base is None and any(lora.embedding for lora in loras.values()):
-        note(
-            Code.LOADERS_DIFFER,
-            "on a tied base, MLX applies the embedding's update to the head too; --base checks that",
-        )
     # MLX counts from the last layer, so anything but -1 (all) needs the base's depth.
     depth = as_number(config.get("num_hidden_layers"))
     first = min((layer_of(module) or 0 for module in blocks), default=0)
     dropout = adapter.config.get("lora_dropout") or 0.0
     keys = sorted({module[blocks.get(module, 0) :] for module in modules})
-    values = {
+    return {
         "model": adapter.base_model,
-        "fine_tune_type": "dora" if is_dora else "lora",
+        "fine_tune_type": "lora" if like.magnitude is None else "dora",
         "num_layers": int(depth) - first if depth and depth > first else -1,
-        "lora_parameters": {"rank": rank, "scale": float(scale), "dropout": dropout, "keys": keys},
+        "lora_parameters": {"rank": like.rank, "scale": float(like.scale), "dropout": dropout, "keys": keys},
     }
-    spelled.side_files[ADAPTER_CONFIG] = encode_json(values)
-    return spelled
 
 
 def _tensors(loras: dict[str, Lora], config: dict[str, Any]) -> Iterator[tuple[str, TensorRef]]:

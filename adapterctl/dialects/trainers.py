@@ -9,6 +9,8 @@ from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.kinds.rows import stacked
 from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.update import Lora
+from adapterctl.architectures.language.conversions import RotaryPairs
+from adapterctl.architectures.language.experts import take_expert
 from adapterctl.architectures.language.mistral import PARAMS, RENAMINGS, ROTATED, count_heads
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
@@ -17,7 +19,6 @@ from adapterctl.dialects.peft.fields import TARGETING
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_number
-from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
 _KEY = re.compile(r"layers\.\d+\.(attention\.w[qkvo]|feed_forward\.(experts\.\d+\.)?w[123])\.lora_A\.weight")
@@ -51,13 +52,12 @@ def _read_mistral(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
         parent, _, layer = _rename(f"{module}.").removesuffix(".").rpartition(".")
         if layer in ROTATED:
             layer, field = ROTATED[layer]
-            lora, heads = update.as_lora(), count_heads(params, field)
-            if lora is None or not lora.is_additive or not heads or lora.b.rows % (2 * heads):
+            lora, pairs = update.as_lora(), RotaryPairs(count_heads(params, field) or 0)
+            if lora is None or not lora.is_additive or not pairs.fits(lora.b.rows):
                 cause = f"has {update.shape[0]} rows, which the {field} of {label} does not divide into pairs"
                 faults.append(Fault(Code.CONFIG_MISMATCH, module, cause))
                 continue
-            pairs = views.reshape(lora.b, (heads, lora.b.rows // heads // 2, 2, lora.rank))
-            update = replace(lora, b=views.reshape(views.permute(pairs, (0, 2, 1, 3)), lora.b.shape))
+            update = replace(lora, b=pairs.separate(lora.b))
         adapter.updates[f"{parent}.{layer}".lstrip(".")] = update
     return adapter
 
@@ -134,7 +134,7 @@ def _add_experts(adapter: Adapter, sources: tuple[str, str], a: TensorRef, b: Te
     config = PeftConfig(adapter.config, adapter.label)
     for index in range(count):
         module = f"{owner}.{index}.{layer}"
-        own_a, own_b = (views.window(t, index % t.rows * t.columns, t.shape[1:]) for t in (a, b))
+        own_a, own_b = take_expert(a, index % a.rows), take_expert(b, index % b.rows)
         scale = config.scale(module, own_a.rows or 1)
         adapter.add_update(
             module, Lora(a=own_a, b=own_b, scale=scale, alpha=config.alpha(module), sources=sources)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapterctl.architectures.language.conversions import Assembled, Run, pair_apart
-from adapterctl.architectures.language.gguf import EMBEDDING, HEAD, Origin, can_have_head, interleave_pairs
+from adapterctl.architectures.language.conversions import Assembled, Run
+from adapterctl.architectures.language.gguf import EMBEDDING, HEAD, Origin, can_have_head
 from adapterctl.architectures.part import Part
 from adapterctl.binding.placement import Placement, can_scatter, scatter_update
 from adapterctl.containers.checkpoint import Slot
@@ -120,9 +120,9 @@ def _join_merges(group: Sequence[tuple[Origin, Merge | None]], stored: TensorRef
 def _move(placement: Placement, origin: Origin) -> Iterator[Placement]:
     update, tensor = placement.update, origin.stored
     rows = Assembled([[Run(origin.name, range(tensor.rows))]], tensor.shape[1:])
-    rows = pair_apart(rows, origin.heads) if origin.heads else rows
+    rows = origin.pairs.locate(rows) if origin.pairs else rows
     if (origin.offset and not update.is_additive) or (
-        origin.heads and not can_scatter(update, placement.transposed, rows)
+        origin.pairs and not can_scatter(update, placement.transposed, rows)
     ):
         raise UnsupportedError(
             f"{update.label} cannot be merged into {origin.name} as GGUF stores it",
@@ -131,21 +131,18 @@ def _move(placement: Placement, origin: Origin) -> Iterator[Placement]:
         )
     if origin.part[1] > 1:
         yield replace(placement, part=origin.part)
-    elif not origin.heads:
+    elif not origin.pairs:
         yield placement
     elif (lora := update.as_lora()) and lora is update and lora.is_additive and not placement.transposed:
-        yield replace(placement, update=replace(lora, b=interleave_pairs(lora.b, origin.heads)))
+        yield replace(placement, update=replace(lora, b=origin.pairs.interleave(lora.b)))
     else:
         for _, scattered in scatter_update(update, placement.transposed, rows, {origin.name: tensor}):
             yield replace(scattered, weight=placement.weight, adapter=placement.adapter)
 
 
 def _as_rows(tensor: TensorRef) -> TensorRef:
-    return (
-        views.reshape(tensor, (tensor.shape[0] * tensor.shape[1], tensor.shape[2]))
-        if len(tensor.shape) == 3
-        else tensor
-    )
+    shape = tensor.shape
+    return views.reshape(tensor, (shape[0] * shape[1], shape[2])) if len(shape) == 3 else tensor
 
 
 def plan_step(tensor: Tensor, dtype: DType | None) -> Step:

@@ -28,6 +28,7 @@ _TABLES = (
     *("tok_embeddings", "tokens_embed", "embeddings"),
 )
 _TABLE_ENDINGS = tuple(f".{name}.weight" for name in _TABLES)
+_TIE_FLAG = "tie_word_embeddings"
 _NUMBER = re.compile(r"\.\d+(?=\.)")
 
 
@@ -179,14 +180,7 @@ class Architecture:
 
     @functools.cached_property
     def ties(self) -> list[Tie]:
-        head = f"{self.head}.weight"
-        flags = [
-            as_flag(c["tie_word_embeddings"])
-            for c in text_configs(self._config)
-            if "tie_word_embeddings" in c
-        ]
-        # With no flag, a missing head means a tie; a stored one is compared when it matters.
-        is_tied = (True in flags or not flags) and bool(self._config or head not in self.stored)
+        head, is_tied = f"{self.head}.weight", self._is_head_tied()
         outline = self._generating or self.outline
         if outline is None:
             table = self.embeddings[0] if self.embeddings else "model.embed_tokens.weight"
@@ -199,6 +193,11 @@ class Architecture:
                 names, flagged = [name for name in names if not name.startswith(f"{self.head}.")], False
             ties += self._make_ties(names, {self._find(n): outline.saved_as.get(n) for n in group}, flagged)
         return ties
+
+    def _is_head_tied(self) -> bool:
+        """With no flag, a missing head means a tie. A stored one is compared when it matters."""
+        flags = [as_flag(c[_TIE_FLAG]) for c in text_configs(self._config) if _TIE_FLAG in c]
+        return (True in flags or not flags) and bool(self._config or f"{self.head}.weight" not in self.stored)
 
     def _make_ties(self, names: list[str], saved_as: Mapping[str, str | None], flagged: bool) -> list[Tie]:
         present = [name for name in names if name in self.stored]

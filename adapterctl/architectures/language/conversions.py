@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from adapterctl.architectures.configs import text_configs
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape, TensorRef
 
 
 class Rule:
@@ -111,30 +112,19 @@ def _as_stored(
 def _operate(
     operation: dict[str, Any], parts: list[Assembled], names: list[str], rule: Rule, config: dict[str, Any]
 ) -> list[Assembled] | None:
-    first, height = parts[0], parts[0].height
-    along_rows = operation.get("dim") == int(first.is_stack) and not operation.get("inverse")
+    first = parts[0]
     match operation["name"]:
         case "MergeModulelist" if operation["dim"] == 0:
             return parts
         case "Inkling2LoopDequantizeExperts" if len(parts) == 1:  # With no scales, it is not quantized.
             return parts
-        case "Concatenate" if along_rows:
-            return _concatenate(parts)
-        case "Chunk" if along_rows:
-            size = math.ceil(height / len(names))
-            return [first.take(range(start, min(height, start + size))) for start in range(0, height, size)]
-        case "Split" if along_rows and rule.count_rows:
-            edges = [0, *itertools.accumulate(map(rule.count_rows, names))]
-            return [first.take(range(*edge)) for edge in itertools.pairwise(edges)]
-        case "Interleave" if along_rows:
-            return [first.take(range(0, height, 2), range(1, height, 2))]
         case "Transpose" if len(first.shape) == 2 and not operation["check_dims"]:
             return [replace(first, transposed=True)]
         case "PermuteForRope" if not operation["inverse"]:
             heads = config.get(operation["subconfig_key"], config).get("num_attention_heads")
             permuted = operation["permute_layer_names"] or [""]
             return heads and [
-                pair_apart(part, heads) if any(word in name for word in permuted) else part
+                RotaryPairs(heads).locate(part) if any(word in name for word in permuted) else part
                 for part, name in zip(parts, names, strict=False)
             ]
         case "ErnieFuseAndSplitTextVisionExperts":
@@ -143,7 +133,26 @@ def _operate(
             return stacks and [replace(stacks[0], matrices=stacks[0].matrices[cut]) for cut in cuts]
         case "Inkling2UnpadVocab":
             kept = list(text_configs(config))[-1].get("unpadded_vocab_size")
-            return [first.take(range(min(kept or height, height)))]
+            return [first.take(range(min(kept or first.height, first.height)))]
+    along_rows = operation.get("dim") == int(first.is_stack) and not operation.get("inverse")
+    return _regroup_rows(operation["name"], parts, names, rule) if along_rows else None
+
+
+def _regroup_rows(
+    operation: str, parts: list[Assembled], names: list[str], rule: Rule
+) -> list[Assembled] | None:
+    first, height = parts[0], parts[0].height
+    match operation:
+        case "Concatenate":
+            return _concatenate(parts)
+        case "Chunk":
+            size = math.ceil(height / len(names))
+            return [first.take(range(start, min(height, start + size))) for start in range(0, height, size)]
+        case "Split" if rule.count_rows:
+            edges = [0, *itertools.accumulate(map(rule.count_rows, names))]
+            return [first.take(range(*edge)) for edge in itertools.pairwise(edges)]
+        case "Interleave":
+            return [first.take(range(0, height, 2), range(1, height, 2))]
     return None
 
 
@@ -154,11 +163,34 @@ def _concatenate(parts: list[Assembled]) -> list[Assembled] | None:
     return [replace(parts[0], matrices=[list(itertools.chain(*runs)) for runs in together])]
 
 
-def pair_apart(part: Assembled, heads: int) -> Assembled:
-    """In each head, the first of every rotary pair, and then the second."""
-    size = part.height // heads
-    starts = range(0, part.height, size)
-    return part.take(*(range(start + second, start + size, 2) for start in starts for second in (0, 1)))
+class RotaryPairs(NamedTuple):
+    """The row order of q and k in llama.cpp and Mistral's code, which have each rotary pair side by side.
+
+    transformers has, in each head, the first of every pair and then the second.
+    """
+
+    heads: int
+
+    def fits(self, rows: int) -> bool:
+        return self.heads > 0 and not rows % (2 * self.heads)
+
+    def separate(self, tensor: TensorRef) -> TensorRef:
+        """Give `tensor` transformers' order."""
+        return self._swap_axes(tensor, tensor.rows // self.heads // 2, 2)
+
+    def interleave(self, tensor: TensorRef) -> TensorRef:
+        """Undo `separate`."""
+        return self._swap_axes(tensor, 2, tensor.rows // self.heads // 2)
+
+    def locate(self, part: Assembled) -> Assembled:
+        """Where each row of `separate`'s result is stored."""
+        size = part.height // self.heads
+        starts = range(0, part.height, size)
+        return part.take(*(range(start + second, start + size, 2) for start in starts for second in (0, 1)))
+
+    def _swap_axes(self, tensor: TensorRef, first: int, second: int) -> TensorRef:
+        split = views.reshape(tensor, (self.heads, first, second, tensor.columns))
+        return views.reshape(views.permute(split, (0, 2, 1, 3)), tensor.shape)
 
 
 def _select(runs: list[Run], wanted: range) -> list[Run]:

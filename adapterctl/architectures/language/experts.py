@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape, TensorRef
 
 PROJECTIONS = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
 """The usual names, and Mixtral's."""
@@ -98,3 +99,8 @@ def virtual_shape(name: str, shape_of: Shapes) -> Shape | None:
 def _own_tensor(module: ExpertModule, shape_of: Shapes) -> str | None:
     names = (f"{module.owner}.{module.expert}.{name}.weight" for name in PROJECTIONS[module.role])
     return next((name for name in names if shape_of(name) is not None), None)
+
+
+def take_expert(stack: TensorRef, index: int) -> TensorRef:
+    """One expert's matrix, from a tensor that holds one for each."""
+    return views.window(stack, index * stack.columns, stack.shape[1:])

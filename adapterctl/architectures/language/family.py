@@ -147,23 +147,16 @@ def list_common_rules() -> list[Rule]:
     return [Rule(rule) for rule in (_read_stored("*") or {})["rules"]]
 
 
-def installed_transformers() -> tuple[int, ...] | None:
-    import importlib.metadata  # It would add a tenth to the start-up of every command.
-
-    try:
-        return _release(importlib.metadata.version("transformers"))
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 @functools.cache
 def is_other_release() -> bool:
     """Whether the installed transformers is not the one that gave the stored answers."""
-    return installed_transformers() not in (None, _release((_read_stored("*") or {})["transformers"]))
+    import importlib.metadata  # It would add a tenth to the start-up of every command.
 
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in version.split(".")[:2])
+    stored: str = (_read_stored("*") or {})["transformers"]
+    try:
+        return importlib.metadata.version("transformers").split(".")[:2] != stored.split(".")[:2]
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def _read_stored(model_type: str) -> dict[str, Any] | None:

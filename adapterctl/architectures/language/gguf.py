@@ -1,5 +1,7 @@
-"""A llama.cpp model as transformers would hold it: other names, q and k rows in another order, separate
-experts, and Gemma's norms without their offset."""
+"""A llama.cpp model as transformers would hold it.
+
+It has other names, q and k rows in another order, separate experts, and Gemma's norms without their offset.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +11,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from adapterctl.architectures.language.experts import PROJECTIONS
+from adapterctl.architectures.language.conversions import RotaryPairs
+from adapterctl.architectures.language.experts import PROJECTIONS, take_expert
 from adapterctl.architectures.language.family import Family
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Header
@@ -47,15 +50,15 @@ class Origin:
     """Its values as they are there."""
     part: tuple[int, int] = (0, 1)
     """Which expert of how many."""
-    heads: int = 0
-    """The number of heads, if each has its rotary pairs side by side."""
+    pairs: RotaryPairs | None = None
+    """Set if its rotary pairs lie side by side."""
     offset: float = 0.0
 
     @functools.cached_property
     def view(self) -> TensorRef:
         if self.offset:
             return views.computed(self.stored.shape, lambda values: values - self.offset, self.stored)
-        return separate_pairs(self.stored, self.heads) if self.heads else self.stored
+        return self.pairs.separate(self.stored) if self.pairs else self.stored
 
     def restore(self, tensor: TensorRef) -> TensorRef:
         """`tensor`, which takes the view's place, in the file's arrangement."""
@@ -63,7 +66,7 @@ class Origin:
             return self.stored
         if self.offset:
             return views.computed(tensor.shape, lambda values: values + self.offset, tensor)
-        return interleave_pairs(tensor, self.heads) if self.heads else tensor
+        return self.pairs.interleave(tensor) if self.pairs else tensor
 
 
 class Names(NamedTuple):
@@ -144,20 +147,6 @@ def read_sizes(header: Header) -> dict[str, Any]:
     return {field: size for field, size in sizes.items() if size}
 
 
-def interleave_pairs(tensor: TensorRef, heads: int) -> TensorRef:
-    return _swap_axes(tensor, (heads, 2, tensor.rows // heads // 2))
-
-
-def separate_pairs(tensor: TensorRef, heads: int) -> TensorRef:
-    return _swap_axes(tensor, (heads, tensor.rows // heads // 2, 2))
-
-
-def _swap_axes(tensor: TensorRef, rows: tuple[int, int, int]) -> TensorRef:
-    return views.reshape(
-        views.permute(views.reshape(tensor, (*rows, tensor.columns)), (0, 2, 1, 3)), tensor.shape
-    )
-
-
 def require_known(checkpoint: Checkpoint) -> None:
     """Refuses a llama.cpp model whose layout is not known. Diffusion models keep their own names."""
     header = checkpoint.header
@@ -191,13 +180,13 @@ def describe_model(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Or
             if len(tensor.shape) != 3 or tensor.rows > _MOST_EXPERTS:
                 raise _explain_misfit(checkpoint, name, "is not a stack of experts")
             for index in range(tensor.rows):
-                expert = views.window(tensor, index * tensor.columns, tensor.shape[1:])
+                expert = take_expert(tensor, index)
                 origins[f"{new.replace('#', str(index))}.{role}"] = Origin(name, expert, (index, tensor.rows))
         elif is_rotated(architecture, module):
-            heads = count_heads(config, module) or 0
-            if heads < 1 or tensor.rows % (2 * heads):
-                raise _explain_misfit(checkpoint, name, f"does not divide into {heads} attention heads")
-            origins[f"{new}.{role}"] = Origin(name, tensor, heads=heads)
+            pairs = RotaryPairs(count_heads(config, module) or 0)
+            if not pairs.fits(tensor.rows):
+                raise _explain_misfit(checkpoint, name, f"does not divide into {pairs.heads} attention heads")
+            origins[f"{new}.{role}"] = Origin(name, tensor, pairs=pairs)
         elif new.endswith("shared_expert_gate"):  # llama-quantize drops its axis of length 1.
             origins[f"{new}.{role}"] = Origin(name, views.reshape(tensor, (1, tensor.numel)))
         else:

@@ -43,14 +43,7 @@ def sort_layers(base: Part, shapes: Mapping[str, Shape]) -> Layers:
         *(architecture.memory_name(m) for t in architecture.ties for m in t.members),
     }
     labels = architecture.outline and architecture.outline.labels
-    sources = set()
-    for name, (_, _, groups) in architecture.conversions.items():
-        own, module = [source for group in groups for source in group], _name_module(architecture, name)
-        sources.update(own)
-        if architecture.find_layer(name) == "experts":
-            layers.experts.setdefault(module, []).extend(own)
-        elif name.endswith(".weight"):
-            (layers.converted if architecture.find_layer(name) == "linear" else layers.others).append(module)
+    sources = _sort_converted(architecture, layers)
     for stored, shape in shapes.items():
         if len(shape) < 2 or stored in sources:
             continue
@@ -69,6 +62,19 @@ def sort_layers(base: Part, shapes: Mapping[str, Shape]) -> Layers:
                 layers.unconverted |= {module: stored} if layer == "wide" and name not in kept else {}
     layers.others += [_name_module(architecture, name) for name in sorted(kept) if name.endswith(".weight")]
     return layers
+
+
+def _sort_converted(architecture: Architecture, layers: Layers) -> set[str]:
+    """Add the layers that the loader makes from other tensors, and return those tensors' stored names."""
+    sources = set()
+    for name, (_, _, groups) in architecture.conversions.items():
+        own, module = [source for group in groups for source in group], _name_module(architecture, name)
+        sources.update(own)
+        if architecture.find_layer(name) == "experts":
+            layers.experts.setdefault(module, []).extend(own)
+        elif name.endswith(".weight"):
+            (layers.converted if architecture.find_layer(name) == "linear" else layers.others).append(module)
+    return sources
 
 
 def find_expert_lists(layers: Layers) -> set[str]:

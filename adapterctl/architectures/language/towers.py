@@ -116,20 +116,27 @@ def find_towers(
     towers, aligners = (_spelled(p, present) for p in PREFIXES.get((model_type or "").lower(), ((), ())))
     found = Towers(towers, aligners, "model_type") if towers or aligners else _by_names(plain)
     if vision_prefixes or aligner_prefixes:
-        given = [[unwrapped(p.strip(".")) for p in flags] for flags in (vision_prefixes, aligner_prefixes)]
-        if unused := [prefix for prefix in (*given[0], *given[1]) if not _spelled([prefix], present)]:
-            raise _not_found(f"{label} has no tensor under {' or '.join(unused)}", Code.UNUSED_PATTERN, plain)
-        towers, aligners = (_spelled(prefixes, present) for prefixes in given)
-        found = Towers(
-            towers or tuple(prefix for prefix in found.towers if prefix not in aligners),
-            aligners or tuple(prefix for prefix in found.aligners if prefix not in towers),
-            "flags",
-        )
+        found = _apply_flags(found, (vision_prefixes, aligner_prefixes), plain, present, label)
     if not found.towers and not found.aligners:
         if not known:
             raise _not_found(f"no vision tower was found in {label}", Code.NO_TOWER, plain)
         return Towers(tuple(_top_modules(known)), (), "names")
     return found
+
+
+def _apply_flags(
+    found: Towers, flagged: Iterable[Sequence[str]], plain: list[str], present: set[str], label: str
+) -> Towers:
+    """Put the user's towers and aligners in the place of those that were found."""
+    given = [[unwrapped(p.strip(".")) for p in flags] for flags in flagged]
+    if unused := [prefix for prefix in (*given[0], *given[1]) if not _spelled([prefix], present)]:
+        raise _not_found(f"{label} has no tensor under {' or '.join(unused)}", Code.UNUSED_PATTERN, plain)
+    towers, aligners = (_spelled(prefixes, present) for prefixes in given)
+    return Towers(
+        towers or tuple(prefix for prefix in found.towers if prefix not in aligners),
+        aligners or tuple(prefix for prefix in found.aligners if prefix not in towers),
+        "flags",
+    )
 
 
 def is_grafted(name: str, base_names: Iterable[str]) -> bool:

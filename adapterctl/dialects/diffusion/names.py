@@ -144,11 +144,7 @@ def find_readings(adapter: Adapter, paths: Paths, denoisers: Sequence[Denoiser],
     allowed = (adapter.family,) if adapter.family else adapter.families
     pool = [family for family in denoisers if not allowed or family.name in allowed]
     if adapter.family or by_base:
-        readings = {family: _read_names(adapter, paths, family, is_given=True) for family in pool}
-        most = max(map(len, readings.values()), default=0)
-        if adapter.family and paths and not most:
-            raise make_family_error(adapter, f"has none of the names of {pool[0].title}", paths)
-        return {family: own for family, own in readings.items() if len(own) == most and (most or not paths)}
+        return _find_best_readings(adapter, paths, pool)
     if not paths or _may_be_another_kind_of_model(paths):
         return {}
     readings = {}
@@ -157,6 +153,14 @@ def find_readings(adapter: Adapter, paths: Paths, denoisers: Sequence[Denoiser],
         if reading and family.claims([meaning.names[0] for meaning in reading.values()], len(paths)):
             readings[family] = reading
     return _narrow_down(adapter, readings)
+
+
+def _find_best_readings(adapter: Adapter, paths: Paths, pool: Sequence[Denoiser]) -> Readings:
+    readings = {family: _read_names(adapter, paths, family, is_given=True) for family in pool}
+    most = max(map(len, readings.values()), default=0)
+    if adapter.family and paths and not most:
+        raise make_family_error(adapter, f"has none of the names of {pool[0].title}", paths)
+    return {family: own for family, own in readings.items() if len(own) == most and (most or not paths)}
 
 
 def make_family_error(
@@ -233,20 +237,12 @@ def standardise_names(adapter: Adapter, denoisers: Sequence[Denoiser] = (), by_b
     `by_base`: its families are those of its base, so they need not explain every name.
     """
     adapter = _name_lone_component(adapter)
-    modules = list_modules(adapter)
-    paths = {module: split_prefix(module) for module in modules if not is_text_name(module)}
+    paths = {module: split_prefix(module) for module in list_modules(adapter) if not is_text_name(module)}
     readings = find_readings(adapter, paths, denoisers or list_denoisers(), by_base)
     reading = next(iter(readings.values()), {})
     if not all(_agree(reading, other) for other in readings.values()):
         reading = {}
-    new = read_text_names(modules, next(iter(readings), None))
-    new |= {module: meaning.names[0] for module, meaning in reading.items()}
-    for module, (prefix, path) in paths.items():
-        if module not in new and prefix.endswith(f"{NATIVE}."):
-            new[module] = f"{NATIVE}.{path}"
-    bare = [module for module in modules if not get_component(new.get(module, module))]
-    if any("." in module for module in bare) and (reading or not readings):
-        new |= _guess_names(adapter, bare)
+    new = _choose_names(adapter, paths, readings, reading)
     parts = {
         module: {meaning.place(name): part for name, part in meaning.rule.to_diffusers(update).items()}
         for module, update in adapter.updates.items()
@@ -255,6 +251,27 @@ def standardise_names(adapter: Adapter, denoisers: Sequence[Denoiser] = (), by_b
     result = rename_modules(adapter, lambda module: new.get(module, module), parts)
     result.families = tuple(family.name for family in readings) or (() if by_base else adapter.families)
     return _keep_chosen_denoiser(result)
+
+
+def _choose_names(
+    adapter: Adapter, paths: Paths, readings: Readings, reading: dict[str, Meaning]
+) -> dict[str, str]:
+    """The new name of each module that gets one. `reading` is what all of `readings` agree on."""
+    modules = list_modules(adapter)
+    new = read_text_names(modules, next(iter(readings), None))
+    new |= {module: meaning.names[0] for module, meaning in reading.items()}
+    for module, (prefix, path) in paths.items():
+        if module not in new and prefix.endswith(f"{NATIVE}."):
+            new[module] = f"{NATIVE}.{path}"
+    bare = [module for module in modules if not get_component(new.get(module, module))]
+    if any("." in module for module in bare) and (reading or not readings):
+        new |= _guess_names(adapter, bare)
+    return new
+
+
+def settle_names(adapter: Adapter, denoisers: Sequence[Denoiser] = ()) -> Adapter:
+    """Standardise `adapter`'s names, unless that was done and left only one family."""
+    return adapter if len(adapter.families) == 1 else standardise_names(adapter, denoisers)
 
 
 def join_components(parts: Mapping[str, Adapter]) -> Adapter:

@@ -21,7 +21,7 @@ from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key
 from adapterctl.dialects.diffusion.names import list_families, standardise_names
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.fields import TARGETING
-from adapterctl.dialects.peft.reader import Parts, choose_name, find_config
+from adapterctl.dialects.peft.reader import Parts, choose_name, find_config, list_empty
 from adapterctl.dialects.peft.targets import renamed_config
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
@@ -69,22 +69,26 @@ def read(
         if key.adapter or source != unwrapped(source)
         if needs_plain_keys
     ]
-    methods = {update.core.peft_method for update in adapter.updates.values() if update.core} - {"LORA"}
-    adapter.method = next((method for method in KINDS if method in methods), "LORA")
-    for update in adapter.updates.values():
-        adapter.config |= update.peft_settings()
+    _set_method(adapter)
     adapter = standardise_names(adapter)
-    entries = {family.header_alpha for family in list_families(adapter)}
-    entry = entries.pop() if len(entries) == 1 else None
-    if adapter.alpha_source == _ASSUMED and entry and (alpha := _read_header_alpha(checkpoint, entry)):
+    if adapter.alpha_source == _ASSUMED and (alpha := _read_header_alpha(adapter)):
         adapter = read(checkpoint, replace(options, alpha=alpha), dialect, needs_plain_keys=needs_plain_keys)
         adapter.alpha_source = f"the header of {checkpoint.label}"
     return adapter
 
 
-def _read_header_alpha(checkpoint: Checkpoint, entry: str) -> float | None:
+def _set_method(adapter: Adapter) -> None:
+    methods = {update.core.peft_method for update in adapter.updates.values() if update.core} - {"LORA"}
+    adapter.method = next((method for method in KINDS if method in methods), "LORA")
+    for update in adapter.updates.values():
+        adapter.config |= update.peft_settings()
+
+
+def _read_header_alpha(adapter: Adapter) -> float | None:
+    """The alpha in the entry in which the makers of the adapter's family state it."""
+    entry, *others = {family.header_alpha for family in list_families(adapter)} or {None}
     try:
-        alpha = float(checkpoint.metadata.get(entry, ""))
+        alpha = float(adapter.checkpoint.metadata.get(entry, "") if entry and not others else "")
     except ValueError:
         return None
     return alpha if math.isfinite(alpha) else None
@@ -114,10 +118,8 @@ def _group_by_module(adapter: Adapter, keys: dict[str, DiffusionKey]) -> dict[st
 
 def _add_module(adapter: Adapter, stem: str, parts: Parts, scales: _Scales) -> None:
     sources = tuple(source for source, _ in parts.values())
-    if empty := [(source, tensor) for source, tensor in parts.values() if not tensor.numel]:
-        adapter.faults += [
-            Fault(Code.EMPTY_TENSOR, source, f"has shape {list(t.shape)}") for source, t in empty
-        ]
+    if empty := list_empty(parts.values()):
+        adapter.faults += empty
         return
     tensors = {role: tensor for role, (_, tensor) in parts.items()}
     extras = {role: tensors.pop(role) for role in EXTRAS if role in tensors}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.diffusion.components import NATIVE, get_component, is_transformer
@@ -18,7 +17,7 @@ from adapterctl.dialects.diffusion.components import (
     rename_to_native,
     split_components,
 )
-from adapterctl.dialects.diffusion.names import list_families, list_titles, standardise_names
+from adapterctl.dialects.diffusion.names import list_families, list_titles, settle_names
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.tensors.ref import TensorRef
@@ -27,7 +26,7 @@ from adapterctl.text import first_few
 
 def prepare_for_writing(adapter: Adapter, dialect: str) -> Adapter:
     """An adapter of any dialect, with a component for each of its dotted names."""
-    standard = standardise_names(adapter)
+    standard = settle_names(adapter)
     if twice := [f"{fault.name} {fault.cause}" for fault in standard.faults if fault.code == Code.COLLISION]:
         raise make_collision_error(adapter, twice)
     has_task = adapter.config.get("task_type") not in (None, "FEATURE_EXTRACTION")
@@ -79,13 +78,10 @@ def make_refusal(
     )
 
 
-class Prepared(NamedTuple):
-    parts: dict[str, Adapter]
-    """By component. A transformer that has its native names is under `NATIVE`."""
-    family: Denoiser | None
-
-
-def prepare_parts(adapter: Adapter, options: WriteOptions, dialect: str, flattens: bool) -> Prepared:
+def prepare_parts(
+    adapter: Adapter, options: WriteOptions, dialect: str, flattens: bool
+) -> tuple[dict[str, Adapter], Denoiser | None]:
+    """Split `adapter` by component. A transformer that gets its native names is under `NATIVE`."""
     adapter = prepare_for_writing(adapter, dialect)
     parts = split_components(adapter, as_native=True)
     if further := [name for name in parts if is_transformer(name) and name != "transformer"]:
@@ -94,26 +90,8 @@ def prepare_parts(adapter: Adapter, options: WriteOptions, dialect: str, flatten
     if unknown := list_unknown_names(adapter, options, are_own=adapter.dialect.name == dialect):
         raise make_unknown_family_error(adapter, dialect, unknown)
     family = choose_family(adapter, options)
-    if family and (part := parts.get(family.component)):
-        native = rename_to_native(part, _choose_rules(part, family, dialect, flattens))
-        if family.component != "transformer":  # A UNet has one prefix for both kinds of names.
-            parts[family.component] = native
-        elif all(update.kohya_tensors() for update in native.updates.values()):
-            parts[NATIVE] = join_parts(parts[NATIVE], native) if NATIVE in parts else native
-            del parts[family.component]
-            _note_skipped_by_diffusers(native, family, flattens)
-            if twice := [fault.name for fault in parts[NATIVE].faults if fault.code == Code.COLLISION]:
-                raise make_collision_error(adapter, twice)
-        elif ("lora_transformer_" if flattens else "transformer.") in (family.comfy_reads or ()):
-            note(
-                Code.OTHER_SPELLING,
-                "updates of this kind cannot be fused, so they keep diffusers' names, which ComfyUI reads",
-            )
-        else:
-            apart = [name for name, update in native.updates.items() if not update.kohya_tensors()]
-            raise make_refusal(
-                adapter, dialect, "these weights are fused, and their updates cannot be", apart
-            )
+    if family and family.component in parts:
+        _name_denoiser(adapter, parts, family, dialect, flattens)
     if options.fold_scale:
         for part in parts.values():
             part.updates = {module: update.with_alpha(None) for module, update in part.updates.items()}
@@ -122,7 +100,30 @@ def prepare_parts(adapter: Adapter, options: WriteOptions, dialect: str, flatten
             Code.LOADERS_DIFFER,
             "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs",
         )
-    return Prepared(parts, family)
+    return parts, family
+
+
+def _name_denoiser(
+    adapter: Adapter, parts: dict[str, Adapter], family: Denoiser, dialect: str, flattens: bool
+) -> None:
+    part = parts[family.component]
+    native = rename_to_native(part, _choose_rules(part, family, dialect, flattens))
+    if family.component != "transformer":  # A UNet has one prefix for both kinds of names.
+        parts[family.component] = native
+    elif all(update.kohya_tensors() for update in native.updates.values()):
+        parts[NATIVE] = join_parts(parts[NATIVE], native) if NATIVE in parts else native
+        del parts[family.component]
+        _note_skipped_by_diffusers(native, family, flattens)
+        if twice := [fault.name for fault in parts[NATIVE].faults if fault.code == Code.COLLISION]:
+            raise make_collision_error(adapter, twice)
+    elif ("lora_transformer_" if flattens else "transformer.") in (family.comfy_reads or ()):
+        note(
+            Code.OTHER_SPELLING,
+            "updates of this kind cannot be fused, so they keep diffusers' names, which ComfyUI reads",
+        )
+    else:
+        apart = [name for name, update in native.updates.items() if not update.kohya_tensors()]
+        raise make_refusal(adapter, dialect, "these weights are fused, and their updates cannot be", apart)
 
 
 def add_updates(

@@ -95,29 +95,45 @@ def _find_verl_config(checkpoint: Checkpoint) -> PeftConfig | None:
 def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
     keys = {source: parse_key(source) for source in checkpoint.tensors}
     name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
-    adapter = Adapter(checkpoint, PEFT, name=name)
-    stated = find_config(checkpoint, options, adapter.name)
-    config = _with_alpha(adapter, stated, options, method_of(keys.values()))
+    adapter, stated = Adapter(checkpoint, PEFT, name=name), find_config(checkpoint, options, name)
+    config = _with_alpha(adapter, stated, options, _find_method(keys.values()))
     adapter.method, adapter.config = config.method, config.values
-    if (
-        stated
-        and options.config is None
-        and HEADER_CONFIG not in checkpoint.metadata
-        and renamed_weights(checkpoint)
-    ):
+    is_beside = options.config is None and HEADER_CONFIG not in checkpoint.metadata
+    if stated and is_beside and renamed_weights(checkpoint):
         note(Code.INPUT_CHOSEN, f"the config of {checkpoint.label} is {stated.label}")
     if not checkpoint.tensors:
         adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
-    if _is_other_method(adapter):
-        if stated is not None and adapter.dialect is PEFT:
-            wrapped = (key for key in keys if split_key(key, adapter.method).standard != key)
-            adapter.faults += [Fault(Code.WRAPPED_KEYS, key) for key in wrapped]
-        return adapter
-    adapter.faults += config.faults(options.ignore_fields)
+    if not _is_other_method(adapter):
+        adapter.faults += config.faults(options.ignore_fields)
+        for source in _repeats(keys):
+            adapter.skipped[source] = "a repeat of a saved module, which peft does not load"
+            del keys[source]
+        _read_tensors(adapter, keys, config, is_stated=stated is not None)
+    elif stated is not None and adapter.dialect is PEFT:
+        wrapped = (key for key in keys if split_key(key, adapter.method).standard != key)
+        adapter.faults += [Fault(Code.WRAPPED_KEYS, key) for key in wrapped]
+    return adapter
 
-    for source in _repeats(keys):
-        adapter.skipped[source] = "a repeat of a saved module, which peft does not load"
-        del keys[source]
+
+def _read_tensors(adapter: Adapter, keys: dict[str, Key], config: PeftConfig, is_stated: bool) -> None:
+    for (module, depth), parts in _sort_tensors(adapter, keys, config).items():
+        _add_module(adapter, module, depth, parts, config, is_stated)
+    if any(fault.code == Code.NO_FORMULA for fault in adapter.faults):  # A variant has shapes of its own.
+        adapter.faults = [fault for fault in adapter.faults if fault.code != Code.MISMATCHED_FACTORS]
+    if adapter.method == "LORA" and any(key.bare and key.role == "lora_A" for key in keys.values()):
+        adapter.dialect = LORALIB
+    if is_stated:
+        adapter.configured_modules = frozenset(adapter.updates)
+        adapter.faults += _missing_head(adapter, config) + _untargeted(adapter, config)
+    adapter.faults += [
+        Fault(Code.WRAPPED_KEYS, source)
+        for source, key in keys.items()
+        if source != PEFT_PREFIX + unwrapped(source) or key.adapter or key.part == "original"
+    ]
+
+
+def _sort_tensors(adapter: Adapter, keys: dict[str, Key], config: PeftConfig) -> dict[tuple[str, int], Parts]:
+    """Add the whole tensors to `adapter`, and return the others by module and depth."""
     modules: dict[tuple[str, int], Parts] = defaultdict(dict)
     for source, key in keys.items():
         if key.adapter not in (None, adapter.name):
@@ -126,27 +142,13 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
             parts = modules[key.name, key.depth]
             if key.role in parts:
                 adapter.faults.append(Fault(Code.COLLISION, source, f"and {parts[key.role][0]}"))
-            parts[key.role] = (source, checkpoint.tensors[source])
+            parts[key.role] = (source, adapter.checkpoint.tensors[source])
         else:
             _add_whole(adapter, source, key, config)
     # Where only another adapter saves a module, this one sees the original.
     for name, tensor in adapter.originals.items():
         adapter.saved.setdefault(name, SavedTensor(tensor, name, "base"))
-    add_updates(adapter, modules, config, ranks_stated=stated is not None)
-
-    if any(fault.code == Code.NO_FORMULA for fault in adapter.faults):  # A variant has shapes of its own.
-        adapter.faults = [fault for fault in adapter.faults if fault.code != Code.MISMATCHED_FACTORS]
-    if adapter.method == "LORA" and any(key.bare and key.role == "lora_A" for key in keys.values()):
-        adapter.dialect = LORALIB
-    if stated is not None:
-        adapter.configured_modules = frozenset(adapter.updates)
-        adapter.faults += _missing_head(adapter, config) + _untargeted(adapter, config)
-    adapter.faults += [
-        Fault(Code.WRAPPED_KEYS, source)
-        for source, key in keys.items()
-        if source != PEFT_PREFIX + unwrapped(source) or key.adapter or key.part == "original"
-    ]
-    return adapter
+    return modules
 
 
 def choose_name(checkpoint: Checkpoint, owners: Iterable[str | None], wanted: str | None) -> str | None:
@@ -214,10 +216,7 @@ def _is_other_method(adapter: Adapter) -> bool:
     else:
         code = Code.NOT_MERGEABLE if adapter.method in fields.UNMERGEABLE_METHODS else Code.NO_FORMULA
         adapter.faults.append(Fault(code, "peft_type", f"is {adapter.method}"))
-    empty = [(key, tensor) for key, tensor in tensors.items() if tensor.shape == (0,)]
-    adapter.faults += [
-        Fault(Code.EMPTY_TENSOR, key, f"has shape {list(tensor.shape)}") for key, tensor in empty
-    ]
+    adapter.faults += list_empty((key, tensor) for key, tensor in tensors.items() if tensor.shape == (0,))
     return True
 
 
@@ -277,46 +276,55 @@ Parts = dict[str, tuple[str, TensorRef]]
 """By role: the key and the tensor."""
 
 
-def method_of(keys: Iterable[Key]) -> str:
+def _find_method(keys: Iterable[Key]) -> str:
     kinds = (ROLES[key.role] for key in keys if key.role in ROLES)
     return next((kind.method for kind in kinds if not kind.occurs_in_lora), "LORA")
 
 
-def add_updates(
-    adapter: Adapter, modules: dict[tuple[str, int], Parts], config: PeftConfig, ranks_stated: bool
+def list_empty(tensors: Iterable[tuple[str, TensorRef]]) -> list[Fault]:
+    return [Fault(Code.EMPTY_TENSOR, key, f"has shape {list(t.shape)}") for key, t in tensors if not t.numel]
+
+
+def _add_module(
+    adapter: Adapter, module: str, depth: int, parts: Parts, config: PeftConfig, is_stated: bool
 ) -> None:
-    for (module, depth), parts in modules.items():
-        if "ranknum" in parts:
-            adapter.skipped[parts.pop("ranknum")[0]] = "used in training only"
-        sources = tuple(source for source, _ in parts.values())
-        tensors = {role: tensor for role, (_, tensor) in parts.items()}
-        if "lora_E" in tensors and all(len(t.shape) == 2 and not t.numel for t in tensors.values()):
-            adapter.skipped.update(dict.fromkeys(sources, "pruned to rank 0"))
-            continue
-        if empty := [(source, t) for source, t in parts.values() if not t.numel]:
-            adapter.faults += [
-                Fault(Code.EMPTY_TENSOR, source, f"has shape {list(t.shape)}") for source, t in empty
-            ]
-            continue
-        parent = module.rpartition(".")[0]
-        in_attention = any(ATTENTION_OUTPUT in key for key in sources) and not _parameters_of(parent, config)
-        configured = parent if in_attention else module
-        try:
-            name, update = _parameter(module, depth, tensors, config) or (
-                module,
-                next(filter(None, (kind.read(configured, tensors, config) for kind in KINDS.values())), None),
-            )
-        except ModuleFault as fault:
-            adapter.faults.append(Fault(fault.code, configured, fault.cause))
-            continue
-        if update is None:
-            adapter.faults += [Fault(Code.UNPAIRED_TENSOR, source) for source in sources]
-            continue
-        if in_attention and ranks_stated and (lora := update.as_lora()):
-            update = replace(lora, scale=lora.scale * config.attention_output_factor)
-        adapter.add_update(name, replace(update, sources=sources))
-        if ranks_stated and name in adapter.updates:
-            adapter.faults += _disagreements(configured, update, config)
+    if "ranknum" in parts:
+        adapter.skipped[parts.pop("ranknum")[0]] = "used in training only"
+    sources = tuple(source for source, _ in parts.values())
+    tensors = {role: tensor for role, (_, tensor) in parts.items()}
+    if _is_pruned(tensors):
+        adapter.skipped.update(dict.fromkeys(sources, "pruned to rank 0"))
+        return
+    if empty := list_empty(parts.values()):
+        adapter.faults += empty
+        return
+    parent = module.rpartition(".")[0]
+    in_attention = any(ATTENTION_OUTPUT in key for key in sources) and not _parameters_of(parent, config)
+    configured = parent if in_attention else module
+    try:
+        name, update = _parameter(module, depth, tensors, config) or (
+            module,
+            _read_kind(configured, tensors, config),
+        )
+    except ModuleFault as fault:
+        adapter.faults.append(Fault(fault.code, configured, fault.cause))
+        return
+    if update is None:
+        adapter.faults += (Fault(Code.UNPAIRED_TENSOR, source) for source in sources)
+        return
+    if in_attention and is_stated and (lora := update.as_lora()):
+        update = replace(lora, scale=lora.scale * config.attention_output_factor)
+    adapter.add_update(name, replace(update, sources=sources))
+    if is_stated and name in adapter.updates:
+        adapter.faults += _disagreements(configured, update, config)
+
+
+def _read_kind(module: str, tensors: dict[str, TensorRef], config: PeftConfig) -> Update | None:
+    return next(filter(None, (kind.read(module, tensors, config) for kind in KINDS.values())), None)
+
+
+def _is_pruned(tensors: dict[str, TensorRef]) -> bool:
+    return "lora_E" in tensors and all(len(t.shape) == 2 and not t.numel for t in tensors.values())
 
 
 def _parameter(

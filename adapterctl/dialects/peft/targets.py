@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from adapterctl.adapters.names import parents, tails
 from adapterctl.dialects.patterns import PatternMap
 from adapterctl.dialects.peft import fields
 from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.keys import VERBATIM_METHODS, split_key
+from adapterctl.dialects.peft.keys import VERBATIM_METHODS, MethodKey, split_key
 
 Value = TypeVar("Value")
 
@@ -32,22 +32,24 @@ def retargeted(
         for name in (configured if base is None else base)
         if name not in wanted and wanted.isdisjoint(parents(name))
     ]
-    listed = stated.values.get("target_modules")
-    explicit = listed and listed != "all-linear"
-    candidates = [stated] if explicit and (base is not None or wanted <= set(configured)) else []
-    if candidates and isinstance(listed, list):
-        used = {tail for name in wanted for tail in tails(name)}
-        narrowed = [entry for entry in listed if entry in used]
-        candidates += [PeftConfig(stated.values | {"target_modules": narrowed}, stated.label)] * bool(
-            narrowed
-        )
-    for config in candidates:
+    is_checkable = base is not None or wanted <= set(configured)
+    for config in _list_narrowings(stated, wanted) if is_checkable else ():
         tied = _TIED if config.values.get("ensure_weight_tying") else ()
         missed = (name for name in outermost if not config.targets(name) and not name.endswith(tied))
         if not any(missed) and not any(map(config.targets, unwanted)):
             return dict(config.values)
     values = {field: value for field, value in stated.values.items() if field not in fields.TARGETING}
     return values | {"target_modules": select_exactly(outermost, base)}
+
+
+def _list_narrowings(stated: PeftConfig, modules: Collection[str]) -> Iterator[PeftConfig]:
+    """The stated targets if they are explicit, and then those of their entries that select a module."""
+    listed = stated.values.get("target_modules")
+    if listed and listed != "all-linear":
+        yield stated
+    used = {tail for name in modules for tail in tails(name)}
+    if isinstance(listed, list) and (narrowed := [entry for entry in listed if entry in used]):
+        yield PeftConfig(stated.values | {"target_modules": narrowed}, stated.label)
 
 
 def select_exactly(modules: Collection[str], universe: Collection[str] | None) -> list[str] | str:
@@ -102,39 +104,62 @@ def renamed_config(
     if stated.method in VERBATIM_METHODS:
         return dict(stated.values)
     pairs = [(split_key(old, stated.method), split_key(new, stated.method)) for old, new in keys.items()]
-    origin = {new.owner: old.owner if old.adapts else new.owner for old, new in pairs if new.adapts}
     gone = [split_key(key, stated.method) for key in dropped]
+    origin = {new.owner: old.owner if old.adapts else new.owner for old, new in pairs if new.adapts}
     configured = {*origin.values(), *(key.owner for key in gone if key.adapts)}
     tokens = {new.owner for _, new in pairs if ".token_adapter." in new.standard}
-    parameters = {
-        f"{new}.{name}": f"{old}.{name}"
-        for new, old in origin.items()
-        for owner, _, name in (target.rpartition(".") for target in stated.names("target_parameters"))
-        if owner in tails(old) or (not owner and old.endswith("experts"))
-    }
-    owners = {name.rpartition(".")[0] for name in parameters}
-    modules = [name for name in origin if name not in tokens and name not in owners]
+    values = _follow_updates(stated, origin, configured, tokens, base)
+    return values | _follow_saved(stated, pairs, gone, base) if "modules_to_save" in values else values
 
+
+def _follow_updates(
+    stated: PeftConfig,
+    origin: Mapping[str, str],
+    configured: set[str],
+    tokens: set[str],
+    base: Collection[str] | None,
+) -> dict[str, Any]:
+    """`stated`'s values for the adapted modules. `origin` leads from each new name to the old one."""
+    parameters = _trace_parameters(stated, origin)
+    apart = tokens | {name.rpartition(".")[0] for name in parameters}
+    modules = {new: old for new, old in origin.items() if new not in apart}
     values = dict(stated.values)
     if modules and "target_modules" in values:
-        targets, written_for = stated, configured - tokens - owners
-        if endings := _new_endings(stated, {name: origin[name] for name in modules}):
+        targets, written_for = stated, configured - apart
+        if endings := _new_endings(stated, modules):
             targets = PeftConfig(values | {"target_modules": endings}, stated.label)
             written_for = written_for.difference(origin.values()).union(modules)
         values = retargeted(targets, modules, written_for, base)
     if origin.keys() != configured or any(new != old for new, old in origin.items()):
-        values |= _by_module(stated, {name: origin[name] for name in modules} | parameters)
+        values |= _by_module(stated, modules | parameters)
         if parameters:
             values["target_parameters"] = list(parameters)
         if stated.values.get("trainable_token_indices"):
             indices = {name: list(stated.token_indices(origin[name]) or ()) for name in sorted(tokens)}
             values["trainable_token_indices"] = indices or None
-    whole = [(old, new) for old, new in pairs if new.owner and not new.adapts]
-    if any(not key.adapts for key in gone) or any(old.owner != new.owner for old, new in whole):
-        copies = [new.owner for old, new in whole if stated.saved_module(old.owner)]
-        if "modules_to_save" in values:
-            values["modules_to_save"] = modules_to_save(stated, copies, base) or None
     return values
+
+
+def _trace_parameters(stated: PeftConfig, origin: Mapping[str, str]) -> dict[str, str]:
+    return {
+        f"{new}.{name}": f"{old}.{name}"
+        for new, old in origin.items()
+        for owner, _, name in (target.rpartition(".") for target in stated.names("target_parameters"))
+        if owner in tails(old) or (not owner and old.endswith("experts"))
+    }
+
+
+def _follow_saved(
+    stated: PeftConfig,
+    pairs: list[tuple[MethodKey, MethodKey]],
+    gone: list[MethodKey],
+    base: Collection[str] | None,
+) -> dict[str, Any]:
+    whole = [(old.owner, new.owner) for old, new in pairs if new.owner and not new.adapts]
+    if all(key.adapts for key in gone) and all(old == new for old, new in whole):
+        return {}
+    copies = [new for old, new in whole if stated.saved_module(old)]
+    return {"modules_to_save": modules_to_save(stated, copies, base) or None}
 
 
 def _new_endings(stated: PeftConfig, origin: Mapping[str, str]) -> list[str]:

@@ -106,21 +106,9 @@ def written_for(adapter: Adapter, version: Version) -> Adapter:
 
 def for_version(config: PeftConfig, version: Version, ignored: Collection[str] = ()) -> dict[str, Any]:
     """`config`'s values without the fields that `version` lacks. One that is set must be in `ignored`."""
-    method, values = config.method, dict(config.values)
-    blockers = (
-        [f"{method} needs peft {_text(FIRST_RELEASE_OF[method])}"]
-        if FIRST_RELEASE_OF.get(method, ()) > version
-        else []
-    )
-    for field, value in config.values.items():
-        since = _FIELDS_OF_ONE_METHOD.get((method, field), _FIELDS.get(field, ()))
-        is_foreign = method in KINDS and not fields.is_known(field)
-        if since > version or is_foreign or field in _OF_TRAINERS:
-            del values[field]
-            is_inert = field in ("peft_version", "auto_mapping", *_OF_TRAINERS, *ignored)
-            if fields.is_set(value) and value != _DEFAULTS.get(field) and not is_inert:
-                needs = f"needs peft {_text(since)}" if since else "is no field of peft's"
-                blockers.append(f"{field} is {value!r:.60}, and {needs}")
+    values, blockers = _drop_later_fields(config, version, ignored)
+    if (since := FIRST_RELEASE_OF.get(config.method, ())) > version:
+        blockers.insert(0, f"{config.method} needs peft {_text(since)}")
     initialisation = str(values.get("init_lora_weights")).partition("_niter_")[0]
     if _INITIALISATIONS.get(initialisation, ()) > version:
         if fields.changes_base(initialisation):
@@ -142,6 +130,23 @@ def for_version(config: PeftConfig, version: Version, ignored: Collection[str] =
             "field that you know has no effect.",
         )
     return values
+
+
+def _drop_later_fields(
+    config: PeftConfig, version: Version, ignored: Collection[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The values that stay, and why some of the others cannot go."""
+    method, values, blockers = config.method, dict(config.values), []
+    for field, value in config.values.items():
+        since = _FIELDS_OF_ONE_METHOD.get((method, field), _FIELDS.get(field, ()))
+        is_foreign = method in KINDS and not fields.is_known(field)
+        if since > version or is_foreign or field in _OF_TRAINERS:
+            del values[field]
+            is_inert = field in ("peft_version", "auto_mapping", *_OF_TRAINERS, *ignored)
+            if fields.is_set(value) and value != _DEFAULTS.get(field) and not is_inert:
+                needs = f"needs peft {_text(since)}" if since else "is no field of peft's"
+                blockers.append(f"{field} is {value!r:.60}, and {needs}")
+    return values, blockers
 
 
 def _text(version: Version) -> str:

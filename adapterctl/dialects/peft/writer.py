@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections import Counter
@@ -36,8 +37,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     if fold:
         if not may_fold(adapter):
             raise _inexpressible(
-                adapter,
-                f"folding would change the residual base of {adapter.initialisation}",
+                adapter, f"folding would change the residual base of {adapter.initialisation}"
             )
         updates = {name: update.with_scale(1.0) for name, update in updates.items()}
     method = _method(adapter)
@@ -114,11 +114,7 @@ def _tensors(adapter: Adapter, updates: dict[str, Update], method: str) -> dict[
         stem = _wrapped(name, updates)
         if update.as_parameter():
             owner, _, parameter = name.rpartition(".")
-            later = (
-                PARAMETER_ORDER[PARAMETER_ORDER.index(parameter) + 1 :]
-                if parameter in PARAMETER_ORDER
-                else ()
-            )
+            later = list(itertools.dropwhile(parameter.__ne__, PARAMETER_ORDER))[1:]
             stem = owner + ".base_layer" * sum(f"{owner}.{other}" in updates for other in later)
         for ending, tensor in update.tensors().items():
             ending = ending.removeprefix("token_adapter.") if method == "TRAINABLE_TOKENS" else ending
@@ -150,30 +146,11 @@ def _config(
             dropped += ["rank_pattern", "alpha_pattern", "use_rslora"]
         config |= {field: value for field, value in adapter.config.items() if field not in dropped}
     config |= {"peft_type": method, "inference_mode": True}
-    stated = PeftConfig(config, adapter.label)
-
-    tokens = {name: list(u.token_indices) for name, u in updates.items() if u.token_indices}
-    parameters = list(adapter.parameters())
-    modules = [
-        name
-        for name in updates
-        if name not in parameters and (name not in tokens or method == "TRAINABLE_TOKENS")
-    ]
     configured = adapter.configured_modules if adapter.method == method else frozenset()
-    if not configured:
-        stated = PeftConfig({f: v for f, v in config.items() if f not in fields.TARGETING}, adapter.label)
-    if modules or not parameters:
-        config = retargeted(stated, modules, configured.difference(tokens, parameters), options.base_modules)
-    elif configured != updates.keys():
-        config = stated.values | {"target_modules": []}
-    if configured != updates.keys():
-        if parameters or config.get("target_parameters"):
-            config["target_parameters"] = parameters or None
-        if method == "LORA" and (tokens or config.get("trainable_token_indices")):
-            config["trainable_token_indices"] = tokens or None
-    if method == "IA3" and (configured != updates.keys() or config != stated.values):
-        inputs = [name for name, update in updates.items() if update.is_feedforward]
-        config["target_modules"], config["feedforward_modules"] = modules, inputs
+    stated = PeftConfig(
+        {f: v for f, v in config.items() if configured or f not in fields.TARGETING}, adapter.label
+    )
+    config = _target(stated, updates, configured, options.base_modules)
     if KINDS[method].alpha_field:
         rslora = method == "LORA" and bool(config.get("use_rslora")) and not folded
         config |= _scales(updates, stated, rslora, keep_stated=configured == updates.keys())
@@ -182,6 +159,35 @@ def _config(
     copies = [name for name, saved in adapter.saved.items() if saved.role == "module" and not saved.companion]
     config["modules_to_save"] = modules_to_save(stated, copies, options.base_modules) or None
     return config
+
+
+def _target(
+    stated: PeftConfig, updates: dict[str, Update], configured: frozenset[str], base: frozenset[str] | None
+) -> dict[str, Any]:
+    """`stated`'s values, with the fields that select modules, parameters and tokens set for `updates`."""
+    tokens = {name: list(u.token_indices) for name, u in updates.items() if u.token_indices}
+    parameters = [name for name, update in updates.items() if update.as_parameter()]
+    apart = {*parameters, *(() if stated.method == "TRAINABLE_TOKENS" else tokens)}
+    modules = [name for name in updates if name not in apart]
+    if parameters and not modules:
+        config = (
+            dict(stated.values) if configured == updates.keys() else stated.values | {"target_modules": []}
+        )
+    else:
+        config = retargeted(stated, modules, configured.difference(tokens, parameters), base)
+    if configured != updates.keys():
+        _set_if_used(config, "target_parameters", parameters)
+        if stated.method == "LORA":
+            _set_if_used(config, "trainable_token_indices", tokens)
+    if stated.method == "IA3" and (configured != updates.keys() or config != stated.values):
+        inputs = [name for name, update in updates.items() if update.is_feedforward]
+        config["target_modules"], config["feedforward_modules"] = modules, inputs
+    return config
+
+
+def _set_if_used(config: dict[str, Any], field: str, value: Any) -> None:
+    if value or config.get(field):
+        config[field] = value or None
 
 
 def _scales(
