@@ -13,9 +13,8 @@ from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import is_rounding_of
 from adapterctl.compute.statistics import measure_tensor_distance
-from adapterctl.containers.runs import find_shards, open_shards
 from adapterctl.containers.sidecars import list_unread_weights
-from adapterctl.containers.sources import has_weights, open_in
+from adapterctl.containers.sources import find_shards, has_weights, open_in, open_shards
 from adapterctl.dialects.peft.companions import COMPANIONS, open_companions
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.errors.findings import Finding

@@ -8,8 +8,7 @@ from typing import Any
 
 from adapterctl.architectures.part import Part
 from adapterctl.checks.audit import MERGE_AGAIN
-from adapterctl.containers.loader_files import EMBEDDER_FILE, TOKENIZER_FILE
-from adapterctl.containers.sidecars import list_model_sidecars
+from adapterctl.containers.sidecars import EMBEDDER_FILE, TOKENIZER_FILE, list_model_sidecars
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import Finding
 from adapterctl.plan.plan import Plan

@@ -9,7 +9,7 @@ from adapterctl.checks.audit import MERGE_AGAIN, describe_group
 from adapterctl.checks.values import describe_loss
 from adapterctl.compute.measure import Measure, total
 from adapterctl.compute.worker import Worker
-from adapterctl.containers.loader_files import LICENCE_FILE, is_library_file
+from adapterctl.containers.sidecars import LICENCE_FILE, is_library_file
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import Finding
 from adapterctl.models.model import Model

@@ -14,8 +14,15 @@ from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.architectures.diffusion.registry import get_denoiser
 from adapterctl.commands.options import ReaderOptions, SelectionOptions, SourceOptions, Weighted, list_names
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.runs import choose_step, list_steps
-from adapterctl.containers.sources import Source, has_weights, locate, open_in, spell_path
+from adapterctl.containers.sources import (
+    Source,
+    choose_step,
+    has_weights,
+    list_steps,
+    locate,
+    open_in,
+    spell_path,
+)
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, UsageError

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from adapterctl.containers.checkpoint import Container, ShardedContainer
-from adapterctl.containers.dcp import Dcp
+from adapterctl.containers.fsdp import Dcp, Verl
 from adapterctl.containers.gguf import Gguf
 from adapterctl.containers.safetensors import Safetensors
 from adapterctl.containers.torch_files import Torch
-from adapterctl.containers.verl import Verl
 from adapterctl.containers.zero import Zero
 
 CONTAINERS: list[Container] = [Safetensors(), Torch(), Gguf()]

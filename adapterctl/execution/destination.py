@@ -19,20 +19,14 @@ from adapterctl.containers.sources import open_checkpoint, spell_path
 from adapterctl.dialects.peft.writer import HEADER_CONFIG
 from adapterctl.dialects.registry import is_plain_model
 from adapterctl.errors import AdapterctlError, Code, InputError, OutputError, UsageError
-from adapterctl.execution.inventory import (
-    is_adapter_weights,
-    is_model_weights,
-    open_files,
-    read_leniently,
-    take_inventory,
-)
+from adapterctl.execution.inventory import is_adapter_weights, is_model_weights, open_files, take_inventory
 from adapterctl.execution.processes import join_group
 from adapterctl.execution.signals import hold_signals
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.registry import find_in_store_of, open_file, open_output
 from adapterctl.storage.store import Output, Place, Stage
-from adapterctl.storage.text import parse_json, read_json_object
+from adapterctl.storage.text import parse_json, read_json_object, read_leniently
 from adapterctl.text import human_size
 
 _PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.containers.registry import list_standard_names
+from adapterctl.containers.sources import SHARD_NUMBER
 from adapterctl.dialects.peft.companions import COMPANIONS
 from adapterctl.errors import InputError
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.names import ADAPTER_CONFIG, ENTRY_POINTS, PIPELINE_INDEX, RECEIPT
-from adapterctl.storage.text import parse_json, read_bytes, read_report
+from adapterctl.storage.text import read_leniently, read_report
 
 _MODEL_STEMS = ("model", "diffusion_pytorch_model", "consolidated")
 _ADAPTER_STEMS = ("adapter_model", "adapters", "lora", "lora_weights")
@@ -28,7 +27,6 @@ _WEIGHTS = {
     for name in list_standard_names((stem, f"pytorch_{stem}"))
     for variant in ("", ".fp16", ".bf16", ".fp32")
 } | {_MODEL_GGUF: _MODEL_GGUF, _ADAPTER_GGUF: _ADAPTER_GGUF}
-_SHARD = re.compile(r"-\d+-of-\d+")
 
 # What transformers, peft, diffusers and sentence-transformers save under a fixed name, and the licence.
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "tokenizer.json")
@@ -118,18 +116,8 @@ def open_files(folder: Folder, paths: Iterable[str]) -> Iterator[InputFile]:
             yield folder.file(path)
 
 
-def read_leniently(folder: Folder, name: str) -> Any:
-    """The value in a JSON file, or None if it is missing or damaged."""
-    try:
-        return parse_json(read_bytes(folder.file(name)), name) if folder.has(name) else None
-    except InputError as error:
-        if error.code.startswith("bucket-"):  # The file may be sound.
-            raise
-        return None
-
-
 def _identify_weights(path: str) -> str | None:
-    return _WEIGHTS.get(_SHARD.sub("", path.rpartition("/")[2]))
+    return _WEIGHTS.get(SHARD_NUMBER.sub("", path.rpartition("/")[2]))
 
 
 def _list_weights(folder: Folder, known: Collection[str], parts: list[str]) -> set[str]:

@@ -74,12 +74,10 @@ class Group:
     def barrier(self) -> None:
         self.exchange(None)
 
-    def tell_others(self, make_message: Callable[[], object]) -> None:
-        """A broadcast by the first process, of a message that is made only if somebody listens."""
-
     def find_dissenters(self, describe: Callable[[], object]) -> list[int]:
         """The processes in which `describe` gives another result than in the first."""
-        return []
+        descriptions = self.exchange(describe()) if self.size > 1 else []
+        return [index for index, description in enumerate(descriptions) if description != descriptions[0]]
 
     @contextlib.contextmanager
     def serve(self, **services: Callable[..., Any]) -> Iterator[None]:
@@ -136,13 +134,6 @@ class LaunchedGroup(Group):
             for link in self._links.values():
                 link.send("value", value)
         return value
-
-    def tell_others(self, make_message: Callable[[], object]) -> None:
-        self.broadcast(make_message())
-
-    def find_dissenters(self, describe: Callable[[], object]) -> list[int]:
-        descriptions = self.exchange(describe())
-        return [index for index, description in enumerate(descriptions) if description != descriptions[0]]
 
     def call(self, process: int, service: str, *arguments: Any) -> Any:
         number = next(self._call_numbers)

@@ -1,24 +1,35 @@
-"""Running a plan: check, stage, write, flush, commit."""
+"""Running a plan: it is checked, staged, written by all processes and threads, flushed and committed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import contextlib
+import hashlib
+import itertools
+import os
+import platform
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from adapterctl.compute.measure import Measure
+from adapterctl.compute.worker import Worker
 from adapterctl.containers.torch_files import verify_archive
-from adapterctl.errors import UsageError
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import Group, join_group
-from adapterctl.execution.progress import track_progress
+from adapterctl.execution.progress import Progress, track_progress
 from adapterctl.execution.signals import hold_signals, pass_point_of_no_return
-from adapterctl.execution.tasks import Layout, lay_out
-from adapterctl.execution.workers import follow_writing, lead_writing, require_same_work
+from adapterctl.execution.tasks import Batch, Layout, Seat, Task, divide_tasks, find_batch, lay_out
+from adapterctl.execution.threads import choose_job_count, run_on_threads
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.plan import Plan, Step
 from adapterctl.plan.receipt import record_files
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.store import Stage
+from adapterctl.storage.store import Stage, Writer
+from adapterctl.tensors.ref import Span
 
 
 @dataclass
@@ -52,7 +63,7 @@ def execute(plan: Plan, destination: Destination, verify: Verify | None = None) 
 def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Group) -> Outcome:
     inputs = plan.list_input_files()
     destination.require_apart_from(plan.inputs, inputs)
-    layout = _lay_out_for(plan, destination)
+    layout = lay_out(plan, destination)
     names = [destination.path.name] if destination.is_file else sorted(plan.files)
     outcome = Outcome(names, layout.total_size)
     if destination.dry_run:
@@ -84,7 +95,7 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Gr
 def _follow(plan: Plan, destination: Destination, group: Group) -> Outcome:
     if not destination.dry_run:
         group.broadcast(None)  # Nothing is downloaded until the first process has its stage.
-        layout, inputs = _lay_out_for(plan, destination), plan.list_input_files()
+        layout, inputs = lay_out(plan, destination), plan.list_input_files()
         _prefetch_files(inputs)
         require_same_work(group, layout, inputs)
         measures = follow_writing(group, layout, destination)
@@ -93,10 +104,6 @@ def _follow(plan: Plan, destination: Destination, group: Group) -> Outcome:
         pass_point_of_no_return()  # Whether to commit is now for the first process alone to say.
         group.barrier()
     return group.broadcast(Outcome([], 0))
-
-
-def _lay_out_for(plan: Plan, destination: Destination) -> Layout:
-    return lay_out(plan, destination.label if destination.is_file else None)
 
 
 def _prefetch_files(files: list[InputFile]) -> None:
@@ -126,3 +133,170 @@ def _require_unchanged(plan: Plan, inputs: list[InputFile]) -> None:
     planned = {file for one in plan.inputs for tensor in one.tensors.values() for file in tensor.files()}
     for file in planned.union(inputs):
         file.verify_unchanged()
+
+
+def run_share(
+    shares: Sequence[Sequence[Task]],
+    process: int,
+    open_writer: Callable[[], Writer],
+    destination: Destination,
+    progress: Progress,
+) -> dict[str, Measure]:
+    """Run `shares[process]`. Batches go in rounds of one per process, because all help to fetch each."""
+    batched: list[dict[Batch | None, list[Task]]] = [defaultdict(list) for _ in shares]
+    for tasks, share in zip(batched, shares, strict=True):
+        for task in share:
+            tasks[find_batch(task.work)].append(task)
+    own = batched[process]
+    measures: dict[str, Measure] = {}
+    for batches in itertools.zip_longest(*(filter(None, tasks) for tasks in batched)):
+        for owner, batch in enumerate(batches):
+            if batch:
+                batch.fetch(keep=owner == process)
+        if batch := batches[process]:
+            batch.compute()
+            measures |= _run_tasks(own[batch], open_writer, destination, progress)
+            batch.release()
+    return measures | _run_tasks(own[None], open_writer, destination, progress)
+
+
+def _run_tasks(
+    tasks: Sequence[Task], open_writer: Callable[[], Writer], destination: Destination, progress: Progress
+) -> dict[str, Measure]:
+    measures: dict[str, Measure] = {}
+
+    def work(taken: Iterator[Task], stop: threading.Event) -> None:
+        worker = Worker(destination.device)
+        with contextlib.closing(open_writer()) as writer:
+            for task in taken:
+                _run_task(task, worker, writer, progress, stop)
+        measures.update(worker.measures)
+
+    run_on_threads(work, tasks, destination.jobs, any(isinstance(task.work, Step) for task in tasks))
+    return measures
+
+
+def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, stop: threading.Event) -> None:
+    if isinstance(task.work, Step):
+        for piece in worker.compute_pieces(task.work):
+            writer.write(task.file, task.offsets[piece.slot] + piece.offset, piece.data)
+            progress.advance(len(piece.data))
+            if stop.is_set():
+                break
+        return
+    if isinstance(task.work, Span):
+        source, start, length = task.work
+        source.announce(range(start, start + length))
+        writer.copy(task.file, task.offsets[0], source, range(start, start + length), worker.buffer)
+    else:
+        writer.write(task.file, task.offsets[0], task.work)
+    progress.advance(task.size)
+
+
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_PROGRESS_SECONDS = 0.25
+_SMALL_TASK_BYTES = 1 << 16
+_FEWEST_NETWORK_JOBS = 6
+
+
+def require_same_work(group: Group, layout: Layout, inputs: Sequence[InputFile]) -> None:
+    """Processes read their own copies of the inputs, and a mix of two versions would go unnoticed."""
+
+    def describe_work() -> object:
+        digest = hashlib.sha256()
+        for _, offsets, work, size in layout.tasks:
+            digest.update(work if isinstance(work, bytes) else repr((offsets, size)).encode())
+        return digest.digest(), sorted(map(_hash_samples, inputs))
+
+    if (dissenters := group.find_dissenters(describe_work)) and group.is_first:
+        raise InputError(
+            "some processes read other inputs than process 0 does",
+            code=Code.RANKS_DISAGREE,
+            details=[f"process {index}" for index in dissenters],
+            hint="Give every process the same arguments, and the same files at those paths.",
+        )
+
+
+def lead_writing(
+    group: Group, layout: Layout, stage: Stage, destination: Destination, progress: Progress
+) -> dict[str, Measure]:
+    """The first process's part, once the stage's files exist. Returns the measures of all processes."""
+
+    def write(name: str, offset: int, data: bytes) -> None:
+        with contextlib.closing(stage.open_writer()) as writer:
+            writer.write(name, offset, data)
+
+    with group.serve(write=write, advance=progress.advance):
+        group.broadcast(stage.invite() if group.size > 1 else None)
+        own, _ = _write_share(group, layout, stage, destination, progress)
+        return {name: measure for measures in group.gather(own) for name, measure in measures.items()}
+
+
+def follow_writing(group: Group, layout: Layout, destination: Destination) -> dict[str, Measure]:
+    """The part of every other process. The first is waiting to gather the measures that this returns."""
+    stage = destination.target.join_stage(group.broadcast(""))
+    measures, names = _write_share(group, layout, stage, destination, _RemoteProgress(group))
+    if stage:
+        stage.flush(names)
+    return measures
+
+
+def _write_share(
+    group: Group, layout: Layout, stage: Stage | None, destination: Destination, progress: Progress
+) -> tuple[dict[str, Measure], set[str]]:
+    """Returns the measures, and the names of the files that this process wrote to."""
+    seat = Seat(_identify_machine(), sees_stage=stage is not None, uploads=bool(stage and stage.is_remote))
+    seats = group.exchange(seat)
+    shares = divide_tasks(layout.tasks, seats)
+    neighbours = sum(other.machine == seat.machine for other in seats)  # They share its cores.
+    jobs = destination.jobs or _count_useful_jobs(layout, neighbours, seat.uploads)
+    destination = replace(destination, jobs=jobs)
+    open_writer = stage.open_writer if stage else lambda: _RemoteWriter(group)
+    measures = run_share(shares, group.index, open_writer, destination, progress)
+    return measures, {task.file for task in shares[group.index]}
+
+
+def _count_useful_jobs(layout: Layout, neighbours: int, uploads: bool) -> int:
+    """Over a network, threads hide the waits.
+
+    Otherwise, threads that pass the interpreter back and forth for each small task are slower than one alone.
+    """
+    first = next((task.work for task in layout.tasks if isinstance(task.work, Step)), None)
+    if uploads or (first and not all(file.path for file in first.source.files())):
+        return max(_FEWEST_NETWORK_JOBS, choose_job_count(neighbours))
+    if first and layout.total_size < _SMALL_TASK_BYTES * len(layout.tasks):
+        return 1
+    return choose_job_count(neighbours)
+
+
+class _RemoteWriter(Writer):
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
+        self._group.call(0, "write", name, offset, bytes(data))
+
+
+class _RemoteProgress(Progress):
+    def __init__(self, group: Group) -> None:
+        self._group, self._lock = group, threading.Lock()
+        self._unsent, self._sent_at = 0, time.monotonic()
+
+    def advance(self, byte_count: int) -> None:
+        with self._lock:
+            self._unsent += byte_count
+            if time.monotonic() - self._sent_at >= _PROGRESS_SECONDS:
+                self._group.call(0, "advance", self._unsent)
+                self._unsent, self._sent_at = 0, time.monotonic()
+
+
+def _identify_machine() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id")  # Host names alone are not always unique.
+    return platform.node() + (boot.read_text() if os.access(boot, os.R_OK) else "")
+
+
+def _hash_samples(file: InputFile) -> bytes:
+    digest = hashlib.sha256(str(file.size).encode())
+    for offset in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
+        digest.update(file.read(offset, _SAMPLE_BYTES))
+    return digest.digest()

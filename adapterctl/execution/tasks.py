@@ -11,6 +11,7 @@ from typing import NamedTuple
 from adapterctl.containers.registry import find_by_name
 from adapterctl.containers.safetensors import Safetensors
 from adapterctl.errors import Code, OutputError
+from adapterctl.execution.destination import Destination
 from adapterctl.plan.plan import Plan, Step, TensorFile
 from adapterctl.storage.files import InputFile, stays_inside
 from adapterctl.tensors.dtypes import DType
@@ -119,8 +120,7 @@ class Layout:
             self.tasks.append(Task(name, (offset + done,), Span(span.file, span.offset + done, size), size))
 
 
-def lay_out(plan: Plan, lone_name: str | None = None) -> Layout:
-    """`lone_name` is what the user calls an output that is one file."""
+def lay_out(plan: Plan, destination: Destination) -> Layout:
     if outside := [name for name in plan.files if not stays_inside(name)]:
         raise OutputError(
             "a file's name would lead out of the output folder", code=Code.UNSAFE_NAME, details=outside
@@ -128,7 +128,7 @@ def lay_out(plan: Plan, lone_name: str | None = None) -> Layout:
     layout = Layout()
     for name, content in plan.files.items():
         if isinstance(content, TensorFile):
-            layout.add_tensors(name, content, lone_name or name)
+            layout.add_tensors(name, content, destination.label if destination.is_file else name)
         elif isinstance(content, bytes):
             layout.sizes[name] = len(content)
             layout.add_bytes(name, 0, content)

@@ -19,11 +19,7 @@ from adapterctl.dialects.peft.writer import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError, OutputError, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import execute
-from adapterctl.integrations.tensors import (
-    gather_for_writing,
-    gathered,
-    is_partitioned,
-)
+from adapterctl.integrations.tensors import gather_for_writing, gathered, is_partitioned
 from adapterctl.integrations.wrappers import make_plain_view, state, unwrap
 from adapterctl.plan.plan import Plan
 from adapterctl.storage.names import ADAPTER_CONFIG

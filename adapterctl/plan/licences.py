@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Entry, make_entry
-from adapterctl.containers.loader_files import LICENCE_FILE
+from adapterctl.containers.sidecars import LICENCE_FILE
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.plan.model_card import MODEL_CARD, edit_card_fields, list_texts, read_card_fields

@@ -12,7 +12,7 @@ from typing import Any
 
 from adapterctl.architectures.language.family import has_known_loader
 from adapterctl.containers.gguf_header import STRING, Entry, make_entry
-from adapterctl.containers.loader_files import RUN_FIELD, is_library_file
+from adapterctl.containers.sidecars import RUN_FIELD, is_library_file
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.plan.model_card import HUB_ID, MODEL_CARD, edit_card_fields

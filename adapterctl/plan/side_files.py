@@ -13,9 +13,12 @@ from typing import Any
 
 from adapterctl.architectures.language.family import has_known_loader
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.loader_files import EMBEDDER_FILE, LICENCE_FILE, TEMPLATE_FILE, TOKENIZER_FILE
 from adapterctl.containers.registry import find_by_name
 from adapterctl.containers.sidecars import (
+    EMBEDDER_FILE,
+    LICENCE_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
     Sidecars,
     list_adapter_sidecars,
     list_model_sidecars,

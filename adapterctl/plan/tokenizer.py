@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from adapterctl.architectures.configs import text_configs
-from adapterctl.containers.loader_files import TEMPLATE_FILE
+from adapterctl.containers.sidecars import TEMPLATE_FILE
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.text import as_number, parse_json, read_json_object, read_text
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -204,11 +204,14 @@ def as_exponents(scales: TensorRef) -> TensorRef:
     return views.reshape(views.reinterpret(scales, F8_E8M0), scales.shape) if scales.dtype == U8 else scales
 
 
-def split_matrices(tensor: TensorRef) -> list[TensorRef]:
-    """A matrix, or each of a stack of experts."""
-    height, width = tensor.shape[-2:]
-    return [views.window(tensor, first, (height, width)) for first in range(0, tensor.numel, height * width)]
+def map_matrices(
+    decode: Callable[[TensorRef, TensorRef], TensorRef], codes: TensorRef, scales: TensorRef
+) -> TensorRef:
+    """Decode a matrix, or each of a stack of experts with its own scales."""
 
+    def split(tensor: TensorRef) -> list[TensorRef]:
+        shape = tensor.shape[-2:]
+        return [views.window(tensor, first, shape) for first in range(0, tensor.numel, math.prod(shape))]
 
-def stack_matrices(parts: list[TensorRef], leading: Shape) -> TensorRef:
-    return views.reshape(views.join(parts), (*leading, *parts[0].shape))
+    parts = [decode(*pair) for pair in zip(split(codes), split(scales), strict=True)]
+    return views.reshape(views.join(parts), (*codes.shape[:-2], *parts[0].shape))

@@ -31,13 +31,12 @@ def stream_from_hub(enabled: bool) -> Iterator[None]:
         _streams.reset(token)
 
 
-class HubStore(Store):
-    def find(self, address: str, revision: str | None) -> Location:
-        from adapterctl.storage.hub import open_repository  # It imports huggingface_hub.
+def _find_on_hub(address: str, revision: str | None) -> Location:
+    from adapterctl.storage.hub import open_repository  # It imports huggingface_hub.
 
-        parts = address.split("/")
-        repository = open_repository("/".join(parts[:2]), revision, _streams.get())
-        return repository.find("/".join(parts[2:]).rstrip("/"))
+    parts = address.split("/")
+    repository = open_repository("/".join(parts[:2]), revision, _streams.get())
+    return repository.find("/".join(parts[2:]).rstrip("/"))
 
 
 def may_be_on_hub(address: str, file_suffixes: tuple[str, ...]) -> bool:
@@ -75,7 +74,7 @@ def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...
             hint=f"{_SCHEME_HINT} A model on the Hub is named as ORG/NAME.",
         )
     if may_be_on_hub(address, file_suffixes):
-        return HubStore().find(address, revision)
+        return _find_on_hub(address, revision)
     raise InputError(
         f"{address or 'an empty path'} does not exist", code=Code.NOT_FOUND, hint="Check the path."
     )

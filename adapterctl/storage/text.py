@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from adapterctl.errors import Code, InputError
 from adapterctl.storage import limits
-from adapterctl.storage.files import InputFile
+from adapterctl.storage.files import Folder, InputFile
 from adapterctl.text import human_size
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -165,3 +165,13 @@ def _refuse_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if result[key] is not value and result[key] != value:
                 raise ValueError(f"{key!r} appears twice with different values")
     return result
+
+
+def read_leniently(folder: Folder, name: str) -> Any:
+    """The value in a JSON file, or None if it is missing or damaged."""
+    try:
+        return parse_json(read_bytes(folder.file(name)), name) if folder.has(name) else None
+    except InputError as error:
+        if error.code.startswith("bucket-"):  # The file may be sound.
+            raise
+        return None

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import adapterctl
-from adapterctl.containers.loader_files import is_library_file
+from adapterctl.containers.sidecars import is_library_file
 from tests.support.files import read_json
 from tests.support.runtimes import CACHE
 

@@ -20,8 +20,7 @@ from adapterctl.commands.inputs import (
     split_weights,
 )
 from adapterctl.compute.worker import check_device
-from adapterctl.containers.runs import list_steps
-from adapterctl.containers.sources import Source, has_weights, open_in
+from adapterctl.containers.sources import Source, has_weights, list_steps, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import is_plain_model, read_adapter

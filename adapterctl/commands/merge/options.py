@@ -7,8 +7,8 @@ from typing import Annotated
 from adapterctl.commands import options as shared
 from adapterctl.commands.options import Flag, Weighted
 from adapterctl.errors import UsageError
+from adapterctl.quantization import list_encoders
 from adapterctl.quantization.codecs import gguf
-from adapterctl.quantization.registry import list_encoders
 
 _OUTPUT_FORMATS = tuple(name for name, encoder in list_encoders().items() if encoder.is_for_output)
 _TRAINING_FORMATS = tuple(name for name, encoder in list_encoders().items() if encoder.is_for_training)

@@ -14,7 +14,7 @@ from adapterctl.commands.inputs import make_selection
 from adapterctl.commands.merge.options import MergeOptions
 from adapterctl.commands.options import Option, list_names
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.runs import STEP_NAME
+from adapterctl.containers.sources import STEP_NAME
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn
 from adapterctl.models.model import Model

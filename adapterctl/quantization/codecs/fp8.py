@@ -34,9 +34,8 @@ from adapterctl.quantization.views import (
     UnpackedAcross,
     as_exponents,
     find_block,
+    map_matrices,
     parse_block,
-    split_matrices,
-    stack_matrices,
 )
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
@@ -82,11 +81,15 @@ def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Block])
             scale_name,
             f"has the shape {list(scales.shape)} for {codes.dtype.name} codes of {list(codes.shape)}",
         )
-    parts: list[TensorRef] = [
-        Grid(UnpackedAcross(part, 4, width), grid, block, table=E2M1) if is_fp4 else Grid(part, grid, block)
-        for part, grid in zip(split_matrices(codes), split_matrices(scales), strict=True)
-    ]
-    decoding.put(name, name, "fp8", stack_matrices(parts, leading))
+
+    def decode(part: TensorRef, grid: TensorRef) -> Grid:
+        return (
+            Grid(UnpackedAcross(part, 4, width), grid, block, table=E2M1)
+            if is_fp4
+            else Grid(part, grid, block)
+        )
+
+    decoding.put(name, name, "fp8", map_matrices(decode, codes, scales))
 
 
 class _BlockEncoder(Encoder):

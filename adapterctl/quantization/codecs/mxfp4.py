@@ -3,15 +3,7 @@
 from __future__ import annotations
 
 from adapterctl.quantization.codec import Codec, Decoding
-from adapterctl.quantization.views import (
-    E2M1,
-    Flipped,
-    Grid,
-    UnpackedDown,
-    as_exponents,
-    split_matrices,
-    stack_matrices,
-)
+from adapterctl.quantization.views import E2M1, Flipped, Grid, UnpackedDown, as_exponents, map_matrices
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F8_E8M0, U8
 from adapterctl.tensors.ref import TensorRef
@@ -27,11 +19,13 @@ def decode(decoding: Decoding) -> None:
             raise decoding.damaged(f"{name}_blocks", f"has blocks of {block_bytes} bytes")
         scales = as_exponents(decoding.take(f"{name}_scales", (U8, F8_E8M0), packed.shape[:-1]))
         packed = views.reshape(packed, (experts, outputs, blocks * block_bytes))
-        parts: list[TensorRef] = [
-            Grid(UnpackedDown(Flipped(part), 4, blocks * _BLOCK), Flipped(grid), (_BLOCK, 1), table=E2M1)
-            for part, grid in zip(split_matrices(packed), split_matrices(scales), strict=True)
-        ]
-        decoding.put(f"{name}_blocks", name, "mxfp4", stack_matrices(parts, (experts,)))
+        decoding.put(f"{name}_blocks", name, "mxfp4", map_matrices(_decode_expert, packed, scales))
+
+
+def _decode_expert(packed: TensorRef, scales: TensorRef) -> Grid:
+    return Grid(
+        UnpackedDown(Flipped(packed), 4, 2 * packed.columns), Flipped(scales), (_BLOCK, 1), table=E2M1
+    )
 
 
 CODEC = Codec("mxfp4", decode)

@@ -7,8 +7,12 @@ from collections.abc import Sequence
 from adapterctl.architectures.language.gguf import EMBEDDING
 from adapterctl.architectures.part import Part
 from adapterctl.containers.gguf_header import Entry, Header, make_entry
-from adapterctl.containers.loader_files import TEMPLATE_FILE, TOKENIZER_FILE
-from adapterctl.containers.sidecars import list_adapter_sidecars, list_tokenizer_files
+from adapterctl.containers.sidecars import (
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    list_adapter_sidecars,
+    list_tokenizer_files,
+)
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.plan.gguf_model import Tensor, list_tensors, plan_step

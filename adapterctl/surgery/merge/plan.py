@@ -29,9 +29,8 @@ from adapterctl.plan.layouts import write_model
 from adapterctl.plan.merged_model import MergedPart, fold_bindings
 from adapterctl.plan.plan import Plan, set_rounding
 from adapterctl.plan.side_files import carry_files
-from adapterctl.quantization import decode_base
+from adapterctl.quantization import decode_base, list_settings_files
 from adapterctl.quantization.codecs.fp8 import HEADER_FORMATS
-from adapterctl.quantization.registry import list_settings_files
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.merge.gguf import write_merged_gguf
 from adapterctl.surgery.merge.quantized import quantize_model, restore_as_trained

@@ -23,11 +23,10 @@ from adapterctl.execution.threads import map_with_progress, parallel_map
 from adapterctl.models.networks import Network, find_networks
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Merge, Step, copy_step, quantize_step
-from adapterctl.quantization import as_computed, find_errors, list_formats
+from adapterctl.quantization import as_computed, find_errors, list_encoders, list_formats
 from adapterctl.quantization.codec import Encoder, quantize_and_restore
 from adapterctl.quantization.codecs.bitsandbytes import IN_MODEL_NAME
 from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE, MARKER, WEIGHT_SCALES, WholeEncoder
-from adapterctl.quantization.registry import list_encoders
 from adapterctl.quantization.views import Flipped
 from adapterctl.surgery.merge.residual import is_recomputable
 from adapterctl.surgery.merge.settings import MergeSettings

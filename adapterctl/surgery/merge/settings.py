@@ -10,8 +10,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.gguf import EMBEDDING, require_known
 from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.loader_files import TOKENIZER_FILE
-from adapterctl.containers.sidecars import list_model_sidecars, list_tokenizer_files
+from adapterctl.containers.sidecars import TOKENIZER_FILE, list_model_sidecars, list_tokenizer_files
 from adapterctl.containers.sources import Source, locate
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note

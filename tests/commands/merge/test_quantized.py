@@ -10,7 +10,7 @@ import transformers as tf
 
 import adapterctl
 from adapterctl.errors import InputError, UnsupportedError, UsageError
-from adapterctl.quantization.registry import list_encoders
+from adapterctl.quantization import list_encoders
 from tests.support.docs import run_examples
 from tests.support.files import Q, factors, random, read_json, read_tensors, write_adapter, write_base
 from tests.support.models import ARCHITECTURES, assert_same_logits, load, logits, lora, save_pair, tiny_model

@@ -7,7 +7,7 @@ import diffusers
 import pytest
 import transformers as tf
 
-from adapterctl.containers.loader_files import LICENCE_FILE, TOKENIZER_FILE, is_library_file, is_run_file
+from adapterctl.containers.sidecars import LICENCE_FILE, TOKENIZER_FILE, is_library_file, is_run_file
 
 
 def read_sources(library, *patterns):
