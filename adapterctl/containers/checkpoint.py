@@ -119,11 +119,11 @@ class Container(ABC):
 
     @abstractmethod
     def recognises(self, head: bytes) -> bool:
-        """Judges by a file's first 512 bytes, because names can mislead."""
+        """Whether a file is in this format, by its first 512 bytes, because names can mislead."""
 
     @abstractmethod
     def read(self, file: InputFile) -> Contents:
-        """Reads no more than it takes to say where each tensor lies."""
+        """Read a file's table of tensors, and no more than it takes to say where each lies."""
 
     def require_whole(self, checkpoint: Checkpoint) -> None:  # noqa: B027
         """Raise if the files that were read say that there are more."""
@@ -151,7 +151,7 @@ class ShardedContainer(ABC):
 
     @abstractmethod
     def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
-        """`folder` holds one step's shards, and `optimizer` its optimizer state if that was saved apart."""
+        """Read one step's shards in `folder`. `optimizer` holds its optimizer state, if that lies apart."""
 
 
 def explain_missing_shards(folder: Folder, names: list[str], advice: str = "") -> InputError:

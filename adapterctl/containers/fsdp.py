@@ -50,7 +50,7 @@ class Dcp(ShardedContainer):
         return bool(re.fullmatch(r"(__\d+)?\.metadata|__\d+_\d+\.distcp", file_name))
 
     def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
-        """The optimizer's state tells what was trained."""
+        """Put the tensors together from their chunks. The optimizer's state tells what was trained."""
         entries = _read_entries(folder)
         names = sorted({chunk.file for entry in entries.values() for chunk in entry.chunks.values()})
         if missing := [name for name in names if not stays_inside(name) or not folder.has(name)]:
@@ -76,7 +76,7 @@ class Dcp(ShardedContainer):
 
 
 def _list_indexes(folder: Folder) -> list[str]:
-    """A save without collectives leaves one index per process."""
+    """The index files. A save without collectives leaves one for each process."""
     return [name for name in folder.files() if name.endswith(".metadata")]
 
 
@@ -193,7 +193,7 @@ _MODEL_FILE = re.compile(r"model_world_size_(\d{1,5})_rank_\d+\.pt")
 
 
 class Verl(ShardedContainer):
-    """verl saves a torch file of DTensors for each process."""
+    """verl's format: a torch file of DTensors for each process."""
 
     name = "verl"
     adapter_folder = "lora_adapter"
@@ -221,7 +221,7 @@ class Verl(ShardedContainer):
 
 
 def _join_local_tensors(values: list[Any]) -> TensorRef:
-    """An ordinary tensor, such as a buffer, is the same in every file."""
+    """Join the processes' pieces. An ordinary tensor, such as a buffer, is the same in every file."""
     if not isinstance(values[0], StandIn):
         return as_tensor(values[0])
     shape = as_shape(values[0].args[2])

@@ -18,7 +18,7 @@ from adapterctl.containers.gguf_header import (
     encode_text,
     explain_damage,
     make_entry,
-    read_header,
+    read_gguf_header,
 )
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
@@ -39,7 +39,7 @@ class Gguf(Container):
         return head.startswith(MAGIC)
 
     def read(self, file: InputFile) -> Contents:
-        header = read_header(file)
+        header = read_gguf_header(file)
         texts = {
             key: str(entry.value).encode(errors="replace").decode()
             for key, entry in header.entries.items()

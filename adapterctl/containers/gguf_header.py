@@ -100,8 +100,8 @@ _FIRST_READ = 1 << 16
 _VERSIONS = (2, 3)
 
 
-def read_header(file: InputFile) -> Header:
-    """The gguf package's reader needs a local file, and seconds for a vocabulary."""
+def read_gguf_header(file: InputFile) -> Header:
+    """Read a GGUF header. The gguf package's reader needs a local file, and seconds for a vocabulary."""
     cursor = _Cursor(file)
     _, version, tensor_count, entry_count = cursor.unpack("4sIQQ")
     if version not in _VERSIONS:
@@ -148,7 +148,7 @@ def explain_damage(file: InputFile, cause: str) -> InputError:
 
 
 class _Cursor:
-    """The header does not state its length, so it is read in pieces that double."""
+    """A position in the header. That does not state its length, so it is read in pieces that double."""
 
     def __init__(self, file: InputFile) -> None:
         self._file, self._data, self.position = file, bytearray(), 0
@@ -202,7 +202,7 @@ class _Cursor:
         self._skip(position - self.position)
 
     def _skip(self, count: int) -> int:
-        """Returns where the skipped bytes begin."""
+        """Move on, and return where the skipped bytes begin."""
         start, self.position = self.position, self.position + count
         self._fetch(self.position)
         return start

@@ -22,7 +22,7 @@ def register(container: Container | ShardedContainer) -> None:
 
 
 def find_by_head(head: bytes) -> Container | None:
-    """Later ones are asked first, because safetensors has no magic number and so claims too much."""
+    """The container of a file that starts so. Safetensors has no magic number, and so is asked last."""
     return next((container for container in reversed(CONTAINERS) if container.recognises(head)), None)
 
 
@@ -32,7 +32,7 @@ def find_by_name(file_name: str) -> Container | None:
 
 
 def list_suffixes(self_contained: bool | None = False) -> tuple[str, ...]:
-    """Of the files that hold their own config, of those that do not, or with None of all."""
+    """The suffixes of the files that hold their own config, of those that do not, or with None of all."""
     chosen = [container for container in CONTAINERS if self_contained in (None, container.is_self_contained)]
     return tuple(suffix for container in chosen for suffix in container.suffixes + container.loose_suffixes)
 

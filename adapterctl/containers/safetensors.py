@@ -115,7 +115,7 @@ def _encode_type(dtype: DType, shape: Shape) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _share_shape(shape: Shape) -> Shape:
-    """Most tensors of a model have one of a few shapes, which then exist once."""
+    """The one copy of this shape. Most tensors of a model have one of a few."""
     return shape
 
 

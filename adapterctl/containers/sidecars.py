@@ -123,12 +123,12 @@ def _list_texts(value: Any, fields: tuple[str, ...] = ()) -> Iterator[tuple[tupl
         for item in value:
             yield from _list_texts(item, fields)
     elif isinstance(value, dict):
-        for field, item in value.items():
-            yield from _list_texts(item, (*fields, field))
+        for key, item in value.items():
+            yield from _list_texts(item, (*fields, key))
 
 
 def _match_entry(text: str, entries: set[str], is_place: bool) -> set[str]:
-    """A bare word is taken for a folder only where it `is_place`, since it is more often just a word."""
+    """The entries that `text` names. A bare word is taken for a folder only where it `is_place`."""
     first, slash, _ = text.removeprefix("./").partition("/")
     names = {f"{first}/"} if slash or is_place else set()
     names |= {first} if "." in first and not slash else set()
@@ -182,7 +182,7 @@ FindReason = Callable[[Folder, str], str | None]
 
 @dataclass
 class Sidecars:
-    """Each entry of a checkpoint's folder, apart from the weights that were read, is in one of the two."""
+    """The entries of a checkpoint's folder beside its weights, each either kept or left out."""
 
     files: dict[str, InputFile] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -259,7 +259,7 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
 
 
 def list_tokenizer_files(folder: Folder) -> dict[str, InputFile]:
-    """With its chat templates."""
+    """A tokenizer's files, with its chat templates."""
     files = {
         name: folder.file(name)
         for name in folder.files()
@@ -298,7 +298,7 @@ def _is_published(folder: Folder) -> bool:
 
 
 def _holds_layer(folder: Folder) -> bool:
-    """sentence-transformers numbers the folders of its layers, but so do people their data sets."""
+    """Whether a numbered folder is a layer of sentence-transformers'. People number their data sets too."""
     return has_weights(folder) or any(map(is_library_file, folder.files()))
 
 
@@ -334,7 +334,7 @@ def _keep_model_files(
 
 
 def _without_run_files(sidecars: Sidecars, named: set[str]) -> Sidecars:
-    """A folder that a loader reads may hold a run's files too."""
+    """Leave out a run's files where they lie in a folder that a loader reads."""
     for path in list(sidecars.files):
         *folders, name = path.split("/")
         inner = [*(f"{one}/" for one in folders[1:]), name] if folders else []

@@ -89,7 +89,7 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
 def open_in(
     folder: Folder, name: str | None = None, *, prefer: Prefer = "adapter", tag: str | None = None
 ) -> Checkpoint:
-    """`name` is a file in `folder`, or a folder of shards. `tag` picks one step's shards."""
+    """Open the weights in `folder`, or its file or folder of shards `name`. `tag` picks one step's shards."""
     if name is not None and not folder.has(name) and name in folder.folders() and tag in (None, name):
         return open_shards(folder, name, folder.sub(name).label)
     if tag is not None and name is not None:
@@ -119,7 +119,7 @@ def _open_files(folder: Folder, name: str | None, prefer: Prefer, standard: list
 
 
 def _open_self_contained(folder: Folder, name: str) -> Checkpoint:
-    """Any one file of a split model stands for all of them."""
+    """Open a file that holds its own config. Any one file of a split model stands for all of them."""
     names = [name]
     if SHARD_NUMBER.search(name):
         names = [
@@ -199,7 +199,7 @@ _HEAD_BYTES = 512
 
 
 def read_weights(folder: Folder, names: list[str], label: str) -> Checkpoint:
-    """`names` is one weight file, or all the shards of a set."""
+    """Read one weight file, or all the shards of a set."""
     checkpoint = Checkpoint(label, "", {}, folder)
     for name in names:
         file = folder.file(name)
@@ -286,7 +286,7 @@ def read_indexed(folder: Folder, index_name: str, label: str) -> Checkpoint:
 
 
 def require_whole_set(folder: Folder, names: list[str]) -> None:
-    """Shards that have no index. Their names say how many there are."""
+    """Raise unless these shards, which have no index, are as many as their names say."""
     numbers = [(int(found[1]), int(found[2])) for found in map(SHARD_NUMBER.search, names) if found]
     total = max(last for _, last in numbers)
     first = min(1, min(numbers)[0])  # Most writers count from 1, and gpt-oss from 0.
@@ -315,13 +315,13 @@ class SavedStep:
 
     @property
     def train_loss(self) -> float | None:
-        """The last that was logged up to this step."""
+        """The last training loss that was logged up to this step."""
         logged = self._read_log("loss")
         return logged[max(logged)] if logged else None
 
     @property
     def eval_loss(self) -> float | None:
-        """Only an evaluation at this very step speaks for these weights."""
+        """The loss of an evaluation at this very step. No other speaks for these weights."""
         return self._read_log("eval_loss").get(self.step)
 
     def _read_log(self, metric: str) -> dict[float, float]:
@@ -335,13 +335,13 @@ class SavedStep:
 
 
 def list_steps(folder: Folder) -> list[SavedStep]:
-    """In the order of training. Empty unless `folder` is a run's."""
+    """A run's saved steps, in the order of training. Any other folder has none."""
     found = filter(None, map(STEP_NAME.fullmatch, folder.folders()))
     return sorted((SavedStep(int(name[1]), folder.sub(name[0])) for name in found), key=lambda s: s.step)
 
 
 def choose_step(run: Folder, steps: list[SavedStep], choice: str) -> tuple[SavedStep, str]:
-    """`choice` is `best`, `last` or a step's number. Also returns the reason, in a report's words."""
+    """Choose `best`, `last` or a step's number, and give the reason in a report's words."""
     if choice == "best":
         return find_best_step(run, steps)
     if choice == "last":
@@ -440,7 +440,7 @@ def _list_step_folders(folder: Folder, any_name: bool) -> list[str]:
 
 
 def point_to_adapter(folder: Folder) -> None:
-    """The shards hold the whole base too, which is rarely what a reader of adapters is meant to get."""
+    """Raise if the adapter lies beside the shards. They hold the whole base too, which is rarely meant."""
     container = _find_container(folder)
     if container and container.adapter_folder in folder.folders():
         raise InputError(
@@ -452,7 +452,7 @@ def point_to_adapter(folder: Folder) -> None:
 
 
 def open_shards(folder: Folder, step: str, label: str) -> Checkpoint:
-    """`step` is what `find_shards` gave. Side files are looked for in `folder`."""
+    """Open the `step` that `find_shards` gave. Side files are looked for in `folder`."""
     inner = folder.sub(step) if step else folder
     optimizers = [folder.sub(name) for name in folder.folders() if _OPTIMIZER_FOLDER.fullmatch(name)]
     container = _find_container(inner)

@@ -60,7 +60,7 @@ _PADDING_BYTES = 1 << 16
 
 
 class ZipMember(InputFile):
-    """Reads that come in order add to the checksum, so a tensor that is streamed is read only once.
+    """A member of the archive. Reads in order add to its checksum, so a streamed tensor is read only once.
 
     The rest is read for the checksum's sake once little is left, as with ZeRO's padding, or once much has
     been read out of order. A look at a small part of a large member thus stays cheap, and is not checked.
@@ -115,12 +115,12 @@ class ZipMember(InputFile):
 
 
 def has_checksum(info: zipfile.ZipInfo) -> bool:
-    """`torch.serialization.set_crc32_options(False)` writes zeros in their place."""
+    """Whether a member has one. `torch.serialization.set_crc32_options(False)` writes zeros instead."""
     return bool(info.CRC)
 
 
 def verify_archive(file: InputFile) -> None:
-    """For a torch file that is copied as it is. Any other file passes."""
+    """Verify the checksums of a torch file that is copied as it is. Any other file passes."""
     if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
         return
     try:
@@ -198,7 +198,7 @@ def _find_weights_root(paths: list[KeyPath]) -> KeyPath:
 
 @contextlib.contextmanager
 def blame_file(file: InputFile, writer: str) -> Iterator[None]:
-    """Around code that picks a pickled value apart: an unexpected structure is the file's fault."""
+    """Report an unexpected structure as the file's fault, around code that picks a pickled value apart."""
     try:
         yield
     except limits.Exceeded as error:
@@ -334,7 +334,7 @@ class _Outline(io.RawIOBase):
 
 
 def lay_out_archive(slots: Sequence[Slot]) -> list[bytes | Slot]:
-    """A zip header holds its member's checksum, so this reads the tensors, and they must be plain copies."""
+    """Lay out a torch file of plain copies. It reads them, since a zip header holds its member's checksum."""
     tensors = [slot.source for slot in slots if slot.source]
     entries = (
         _pickle_text(slot.name) + _pickle_tensor(slot.name, str(key), tensor)

@@ -74,7 +74,7 @@ class Pickled:
         self.tensor = tensor
 
     def __setstate__(self, state: Any) -> None:
-        """Attributes that a tensor subclass carried; they are not weights."""
+        """Ignore the attributes that a tensor subclass carried. They are not weights."""
 
 
 class _Dict(dict[Any, Any]):
@@ -188,7 +188,7 @@ def _build_typed_tensor(storage: Pickled, offset: int, shape: Any, strides: Any,
 
 
 def _build_subclass(build: Callable[..., Any], _type: Any, args: Any, state: Any) -> Any:
-    """A DTensor has its values in its state."""
+    """Build a subclass of tensor with its state, in which a DTensor has its values."""
     built = build(*args)
     built.__setstate__(state)
     return built

@@ -137,7 +137,7 @@ def _read_master_weights(
 def _split_by_parameter(
     files: Sequence[InputFile], parts: Sequence[TensorRef], shapes: Shapes
 ) -> Iterator[tuple[str, TensorRef]]:
-    """Stage 3: every process holds an equal slice of each parameter, at the same offset."""
+    """Split stage 3's vectors, in which every process holds an equal slice of each parameter."""
     lengths = [_count_slice(shape, len(parts)) for shape in shapes.values()]
     for file, part in zip(files, parts, strict=True):
         if part.numel != sum(lengths):
@@ -156,7 +156,7 @@ def _split_by_parameter(
 def _split_by_group(
     files: Sequence[InputFile], parts: Sequence[TensorRef], shapes: Shapes, paddings: Sequence[int]
 ) -> Iterator[tuple[str, TensorRef]]:
-    """Stages 1 and 2: the parameters lie end to end, and each process holds one stretch of them."""
+    """Split the vector of stages 1 and 2, in which parameters lie end to end across the processes."""
     whole = views.join(parts)
     needed = sum(map(math.prod, shapes.values())) + sum(paddings)
     # Some optimizers keep the padding that makes a group divide among the processes.
@@ -171,7 +171,7 @@ def _split_by_group(
 
 
 def _read_frozen(files: Sequence[InputFile], first_state: Any, shapes: Shapes) -> dict[str, TensorRef]:
-    """Stage 3. The other processes' model files are opened only when a frozen tensor is read."""
+    """Stage 3's frozen tensors. The other processes' model files are opened only when one is read."""
 
     @functools.cache
     def load_state(process: int) -> Any:

@@ -81,7 +81,7 @@ class Destination:
 
     @contextlib.contextmanager
     def claim_stage(self) -> Iterator[Stage]:
-        """Claiming recovers an interrupted commit, so only then does it show whether the output is free."""
+        """Hold the stage. That recovers an interrupted commit, and only then is it clear what is free."""
         stage = self.target.open_stage()
         try:
             with hold_signals():
@@ -167,7 +167,7 @@ class Destination:
             )
 
     def _is_other_model(self, plan: Plan) -> bool:
-        """An adapter whose keys no dialect knows looks like a model, but not to a run that writes them."""
+        """Whether the old file is a model. An unknown adapter looks like one, unless its keys are written."""
         try:
             old = open_checkpoint(self.label)
         except AdapterctlError as error:
@@ -210,7 +210,7 @@ class Destination:
 
 
 def _writes_adapter(plan: Plan) -> bool:
-    """Weights that keep their input's own file name are what that input was."""
+    """Whether the output is an adapter. Weights that keep their input's file name are what that input was."""
     names = [name for name, content in plan.files.items() if isinstance(content, TensorFile)]
     if any(map(is_model_weights, names)):
         return False

@@ -57,7 +57,7 @@ class Link:
 
     @property
     def lost(self) -> bool:
-        """A killed process closes its connection. A machine that loses power only falls silent."""
+        """Whether the peer has gone: a killed one closes its connection, and one without power is silent."""
         since = self._waiting_since
         self._broken |= since is not None and time.monotonic() - since > _SILENT_SECONDS
         return self._broken

@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 
 def find_launch() -> Launch | None:
-    """None unless this process is one of several."""
+    """This process's place, if the environment says that it is one of a launcher's several."""
     process, size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
     if not (process.isdecimal() and size.isdecimal() and os.environ.get("MASTER_ADDR")):
         return None
@@ -56,7 +56,7 @@ class Group:
 
     @property
     def is_first(self) -> bool:
-        """The first process owns the output, and prints the report."""
+        """Whether this is the process that owns the output and prints the report."""
         return self.index == 0
 
     def gather(self, value: Value) -> list[Value]:
@@ -353,7 +353,7 @@ class _Run:
             os._exit(verdict.exit_code if verdict else 1)
 
     def _interrupt(self, number: int, _: Any) -> None:
-        """Only the first signal raises, so that no later one cuts the clean-up short."""
+        """Raise for the first signal only, so that no later one cuts the clean-up short."""
         if not self.interruptible:
             return
         self.interruptible = False
@@ -368,7 +368,7 @@ class _Signalled(BaseException):
 
 
 def _say_who_is_awaited(launch: Launch) -> None:
-    """The launcher's variables may be left over from another job, and then nobody comes."""
+    """Say why the run waits. The launcher's variables may be left from another job, and then nobody comes."""
     address = ":".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
     print(
         f"waiting at {address} for the other processes of a launcher: RANK={launch.process} and "
@@ -380,7 +380,7 @@ def _say_who_is_awaited(launch: Launch) -> None:
 
 @contextlib.contextmanager
 def _mute_stdout() -> Iterator[None]:
-    """Some releases of gloo announce each connection on file descriptor 1."""
+    """Mute file descriptor 1, on which some releases of gloo announce each connection."""
     sys.stdout.flush()
     kept = os.dup(1)
     try:

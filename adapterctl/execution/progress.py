@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 
 class Progress:
-    """Shows nothing. `advance` is called from worker threads."""
+    """A display of progress, which shows nothing. `advance` is called from worker threads."""
 
     def start(self, description: str, total_bytes: int) -> None:
         pass

@@ -200,7 +200,7 @@ _FEWEST_NETWORK_JOBS = 6
 
 
 def require_same_work(group: Group, layout: Layout, inputs: Sequence[InputFile]) -> None:
-    """Processes read their own copies of the inputs, and a mix of two versions would go unnoticed."""
+    """Raise if the processes' own copies of the inputs differ. A mix of two versions would go unnoticed."""
 
     def describe_work() -> object:
         digest = hashlib.sha256()
@@ -244,7 +244,7 @@ def follow_writing(group: Group, layout: Layout, destination: Destination) -> di
 def _write_share(
     group: Group, layout: Layout, stage: Stage | None, destination: Destination, progress: Progress
 ) -> tuple[dict[str, Measure], set[str]]:
-    """Returns the measures, and the names of the files that this process wrote to."""
+    """Write this process's share, and return its measures and the names of its files."""
     seat = Seat(_identify_machine(), sees_stage=stage is not None, uploads=bool(stage and stage.is_remote))
     seats = group.exchange(seat)
     shares = divide_tasks(layout.tasks, seats)
@@ -257,7 +257,7 @@ def _write_share(
 
 
 def _count_useful_jobs(layout: Layout, neighbours: int, uploads: bool) -> int:
-    """Over a network, threads hide the waits.
+    """The number of threads that pays. Over a network, threads hide the waits.
 
     Otherwise, threads that pass the interpreter back and forth for each small task are slower than one alone.
     """

@@ -16,7 +16,7 @@ commits_are_final: ContextVar[bool] = ContextVar("commits_are_final", default=Fa
 
 
 def pass_point_of_no_return() -> None:
-    """A signal from here on would report a failure for an output that is in place."""
+    """Ignore signals from here on. One would report a failure for an output that is in place."""
     if commits_are_final.get():
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

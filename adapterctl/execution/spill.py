@@ -31,7 +31,7 @@ class Spill:
         self._file.close()
 
     def keep(self, values: Array) -> TensorRef:
-        """`values` are float32. Safe to call from several threads."""
+        """Store float32 `values`. Safe to call from several threads."""
         data = as_bytes(values)
         try:
             with self._lock:
@@ -46,7 +46,7 @@ class Spill:
 
     @contextlib.contextmanager
     def keep_tiles(self, tiles: Iterable[Array]) -> Iterator[Tiles]:
-        """For tiles that are slow to compute and needed often. They lie in a file of their own meanwhile."""
+        """Store tiles that are slow to compute and needed often, in a file of their own."""
         with contextlib.closing(Spill(self._destination)) as spill:
             kept = [spill.keep(tile) for tile in tiles]
             yield lambda: map(read_floats, kept)

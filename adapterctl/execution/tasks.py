@@ -19,7 +19,7 @@ from adapterctl.tensors.ref import Shape, Span, TensorRef
 
 
 class Batch(ABC):
-    """A process fetches a batch at most once for itself, and then computes, reads and releases it."""
+    """Tensors that exist only in memory. A process fetches, computes, reads and releases them once."""
 
     @abstractmethod
     def files(self) -> Iterator[InputFile]:
@@ -27,7 +27,7 @@ class Batch(ABC):
 
     @abstractmethod
     def fetch(self, keep: bool) -> None:
-        """Every process calls this at once, as the inputs may be spread over all. Those that `keep` go on."""
+        """Get the inputs, in every process at once, as they may be spread. Those that `keep` them go on."""
 
     @abstractmethod
     def compute(self) -> None: ...
@@ -105,7 +105,7 @@ class Layout:
             position += span.length
 
     def add_copy(self, name: str, offset: int, span: Span) -> None:
-        """Neighbouring ranges become one task, and long ones several."""
+        """Add a copy. Neighbouring ranges become one task, and long ones several."""
         last = self.tasks[-1] if self.tasks else None
         if (
             last is not None

@@ -21,7 +21,7 @@ _MOST_JOBS = 8  # More threads than this only wait for the disk.
 
 
 def choose_job_count(processes: int = 1) -> int:
-    """For one of `processes` that share this machine."""
+    """The number of threads for one of `processes` that share this machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores // processes, _MOST_JOBS))
 
@@ -29,7 +29,7 @@ def choose_job_count(processes: int = 1) -> int:
 def parallel_map(
     function: Callable[[Item], Result], items: Sequence[Item], jobs: int | None = None
 ) -> list[Result]:
-    """For numeric work: each thread's matrix products use that thread alone."""
+    """Map numeric work over threads. Each thread's matrix products use that thread alone."""
     results: dict[int, Result] = {}
 
     def work(taken: Iterator[int], _: threading.Event) -> None:
@@ -46,7 +46,7 @@ def run_on_threads(
     jobs: int | None,
     numeric: bool,
 ) -> None:
-    """Each thread takes items as it is ready. The first failure stops all, and is raised at the end."""
+    """Run `work` on threads that take items as they are ready. The first failure stops all, and is raised."""
     stop, pending = threading.Event(), deque(items)
     failures: list[BaseException] = []
     # Thread.join forgets a thread when a signal interrupts it, so each one reports its own end.
@@ -95,7 +95,7 @@ def map_with_progress(
     sizes: Sequence[int],
     jobs: int | None,
 ) -> list[Result]:
-    """`sizes` are the bytes that each item counts for."""
+    """Map as `parallel_map` does, and show progress. `sizes` are the bytes that each item counts for."""
 
     def work_and_advance(place: int) -> Result:
         result = work(items[place])

@@ -129,7 +129,7 @@ def make_peft_files(tensors: dict[str, TensorRef], values: dict[str, Any]) -> Sp
 
 
 def write_folder(destination: Destination, adapters: Mapping[str, Spelled]) -> None:
-    """`adapters` are by their places in the folder: empty, or ending in `/`."""
+    """Write `adapters`, each at its place in the folder, which is empty or ends in `/`."""
     plan = Plan([])
     for folder, files in adapters.items():
         plan.add_adapter(files, folder=folder)

@@ -66,7 +66,7 @@ class Checkpoints:
         self._spell_adapters(lambda tensors: {k: views.zeros(F32, full_shape(t)) for k, t in tensors.items()})
 
     def register(self) -> list[Callable[[], object]]:
-        """Returns what undoes it."""
+        """Register the hooks, and return what undoes that."""
         accelerator = self._accelerator
         self._raise_to_float32()
         undo = [
@@ -181,7 +181,7 @@ class Checkpoints:
             )
 
     def _raise_to_float32(self) -> None:
-        """torch's gradient scaler refuses float16 gradients. DeepSpeed keeps its own float32 weights."""
+        """Widen the adapters, as torch's gradient scaler refuses float16. DeepSpeed has float32 copies."""
         if self._accelerator.mixed_precision != "fp16" or self._backend == "DEEPSPEED":
             return
         for name in self._list_names():
@@ -208,7 +208,7 @@ class Piece(NamedTuple):
 def name_models(
     models: torch.nn.Module | Mapping[str, torch.nn.Module], layout: str
 ) -> dict[str, torch.nn.Module]:
-    """A lone model is the component "" in PEFT's layout, and the pipeline's denoiser in diffusers'."""
+    """The models by component. A lone one is "" in PEFT's layout, and the denoiser in diffusers'."""
     if layout not in ("peft", "diffusers"):
         raise UsageError(f"layout={layout!r} is not known", hint="Use 'peft' or 'diffusers'.")
     if isinstance(models, Mapping):

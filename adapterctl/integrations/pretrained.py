@@ -66,7 +66,7 @@ def load_model(
     may_lack: Callable[[str], bool] = lambda name: False,
     unquantized: Sequence[str] = (),
 ) -> torch.nn.Module:
-    """Raises for a missing or misshapen weight, unless `may_lack` its name. `unquantized` lists modules."""
+    """Load a model, and raise for a missing or misshapen weight unless `may_lack` its name."""
     arguments = {"dtype": loading.torch_dtype or "auto", "device_map": loading.device_map}
     if loading.quantize:
         arguments["quantization_config"] = _configure_quantization(base, config, loading, unquantized)
@@ -139,7 +139,7 @@ def take_trained_tokenizer(model: torch.nn.Module, trained: Source, base: Source
 
 
 def make_collator(model: torch.nn.Module, tokenizer: Any) -> Any:
-    """Pads a batch. Labels that are sequences are padded with -100, which the loss skips."""
+    """Make the function that pads a batch. Sequences of labels are padded with -100, which the loss skips."""
     if type(unwrap(model, keep_peft=False)).__name__.endswith(
         ("ForSequenceClassification", "ForQuestionAnswering")
     ):

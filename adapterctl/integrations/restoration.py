@@ -67,7 +67,7 @@ class Restoration:
 
 
 def read_stored(model: torch.nn.Module, adapter: Adapter, name: str | None = None) -> Stored:
-    """`name` is the live adapter that it will be loaded into, if the model has it already."""
+    """Spell an adapter for `model`. `name` is the live adapter that it goes into, if that exists already."""
     live = export_config(model, name) if name else {}
     # A setting that the live adapter shares needs no understanding.
     shared = [field for field, value in live.items() if adapter.config.get(field) == value]
@@ -132,7 +132,7 @@ def prepare_restoration(
 
 
 def _drop_twin_rows(stored: Stored, targets: Collection[str]) -> Stored:
-    """peft saves the trainable tokens of a tied head a second time, where the model has them once."""
+    """Drop the trainable tokens of a tied head, which peft saves twice and the model has once."""
     rows = {name: t for name, t in stored.tensors.items() if name.endswith(".trainable_tokens_delta")}
     loaded = [tensor for name, tensor in rows.items() if name in targets]
     twins = {n for n in rows if n not in targets and any(has_same_bytes(rows[n], t) for t in loaded)}
@@ -216,7 +216,7 @@ def attach(
 
 
 def _require_one_base(loads: Mapping[str, Restoration], active: Sequence[str]) -> None:
-    """Biases, embeddings and towers are saved whole and change the base for every adapter, active or not."""
+    """Raise if the adapters disagree on tensors that are saved whole, which change the base for all."""
     conflicts = []
     for name, target in {n: load.targets[n] for load in loads.values() for n in load.in_base}.items():
         values = {a: load.values[name].to(target.dtype) for a, load in loads.items() if name in load.in_base}

@@ -39,7 +39,7 @@ def to_torch(tensor: TensorRef) -> torch.Tensor:
 
 
 class ReadOnDemand(Mapping[str, torch.Tensor]):
-    """Reads a tensor each time it is looked up, and keeps none."""
+    """A table that reads a tensor each time it is looked up, and keeps none."""
 
     def __init__(self, tensors: Mapping[str, TensorRef]) -> None:
         self._tensors = tensors

@@ -106,7 +106,7 @@ _HEADROOM = 1.25
 
 
 def choose_precision(groups: Sequence[Sequence[Checkpoint]], device: str) -> str:
-    """float32 if it fits, so that stored values alone tell models apart. A group is loaded together."""
+    """Choose float32 if each group fits in it, so that stored values alone tell models apart."""
     free = count_free_bytes(device)
     for dtype, width in (("float32", 4), ("bfloat16", 2)):
         need, label = max((_count_bytes(group, width), group[0].label) for group in groups)
@@ -168,7 +168,7 @@ def load_untrained(recipe: Recipe) -> torch.nn.Module:
 
 
 def load_trained(recipe: Recipe) -> torch.nn.Module:
-    """peft applies the adapters, unmerged, so that no formula of ours judges itself."""
+    """Load the base with peft's unmerged adapters, so that no formula of ours judges itself."""
     adapters = {
         f"trial{number}": _prepare_adapter(adapter, weight, recipe)
         for number, (adapter, weight) in enumerate(zip(recipe.adapters, recipe.weights, strict=True))
@@ -229,7 +229,7 @@ class Comparison:
 
 
 def compare_models(recipe: Recipe, merged: str, chats: Sequence[Chat], device: str) -> Comparison:
-    """A merged model that does not load or run is a result. If the other two do not, that is an error."""
+    """Run the three models in turn. If the merged one fails, that is a result, and not an error."""
     as_written = replace(recipe.loading, revision=None)
     with tempfile.TemporaryDirectory(prefix="adapterctl-") as folder, _silence_transformers():
         with _running("the base with its adapters", device):
@@ -274,7 +274,7 @@ def _record_cases(
 def _encode_prompts(
     model: torch.nn.Module, recipe: Recipe, merged: str, chats: Sequence[Chat]
 ) -> list[Inputs]:
-    """All three models get the same tokens: those of training, as far as a tokenizer was saved."""
+    """Encode the prompts once for all three models, with the tokenizer of training if one was saved."""
     folders = [a.checkpoint.folder for a in recipe.adapters if a.checkpoint.owns_folder]
     own = [folder.label for folder in folders if folder and has_tokenizer(folder.label)]
     # Of several adapters' tokenizers, the merge has had to choose one.
@@ -320,7 +320,7 @@ def _measure_distance(model: torch.nn.Module, cases: Sequence[Case], label: str)
 
 
 def _stops_alike(case: Case, own: list[int], theirs: list[int], ends: list[int]) -> bool:
-    """Along the trained model's answer, so that one close call does not change all the rest."""
+    """Whether a model stops where the trained one does, along that one's answer."""
     # Generation settings can force or forbid an end, so where the best tokens agree, the answer's own counts.
     written = [token if a == b else a for token, a, b in zip(case.answer, own, theirs, strict=True)]
     stops = [(place, token) for place, token in enumerate(written) if token in ends]
@@ -335,7 +335,7 @@ def _sum_divergence(right: torch.Tensor, found: torch.Tensor) -> float:
 
 
 def _compute_logits(model: torch.nn.Module, case: Case) -> torch.Tensor:
-    """[positions, choices], without the positions that a picture fills."""
+    """The logits as [positions, choices], without the positions that a picture fills."""
     output = model(**_move(case.inputs, model))
     if getattr(output, "start_logits", None) is not None:
         return torch.cat([output.start_logits, output.end_logits]).float().cpu()
@@ -361,7 +361,7 @@ def _move(inputs: Inputs, model: torch.nn.Module) -> Inputs:
 
 @contextlib.contextmanager
 def _track_passes(label: str, model: torch.nn.Module, count: int) -> Iterator[Callable[[], None]]:
-    """Progress counts bytes, so each prompt stands for its share of the model's."""
+    """Show progress. That counts bytes, so each prompt stands for its share of the model's."""
     share = model.get_memory_footprint() // count
     with track_progress(f"running {label}", share * count) as progress:
         yield lambda: progress.advance(share)
@@ -369,7 +369,7 @@ def _track_passes(label: str, model: torch.nn.Module, count: int) -> Iterator[Ca
 
 @contextlib.contextmanager
 def _running(label: str, device: str) -> Iterator[None]:
-    """Frees the model afterwards, so that only one is in memory at a time."""
+    """Explain a model's failures, and free it afterwards, so that only one is in memory at a time."""
     try:
         with torch.no_grad():
             yield
@@ -394,7 +394,7 @@ def _running(label: str, device: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _silence_transformers() -> Iterator[None]:
-    """It would warn of the heads and rows that are filled in next."""
+    """Mute transformers, which would warn of the heads and rows that are filled in next."""
     logging = transformers.logging
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -165,7 +165,7 @@ def load_with_prefix(
 def _add_tokenizer(
     model: torch.nn.Module, base: Source, trained: Sequence[Source], loading: Loading
 ) -> Loaded:
-    """A tokenizer that was saved with what was `trained` wins over the base's."""
+    """Add the tokenizer and the collator. One that was saved with what was `trained` wins over the base's."""
     from adapterctl.integrations.pretrained import (
         has_tokenizer,
         load_tokenizer,

@@ -125,7 +125,7 @@ def _open_with_tower(
 
 
 def _keep_tower_in_checkpoints(model: PeftModel) -> None:
-    """Trainers save and resume through these two methods. Unlike closures, partials follow a deep copy."""
+    """Wrap the methods by which trainers save and resume. Unlike closures, partials follow a deep copy."""
     model.save_pretrained = functools.partial(_save_pretrained, model)
     model.load_adapter = functools.partial(_load_adapter, model)
 
@@ -144,7 +144,7 @@ def _save_pretrained(model: PeftModel, save_directory: str, *args: Any, **kwargs
 
 @operation
 def _load_adapter(model: PeftModel, model_id: str, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-    """Unlike `load_lora_llm`, it leaves frozen what the script has frozen, as the saved optimizer expects."""
+    """Load as peft does, with the tower. What the script has frozen stays so, as its optimizer expects."""
     from adapterctl.integrations import multimodal, restoration
 
     load = functools.partial(type(model).load_adapter, model, model_id, adapter_name, *args, **kwargs)

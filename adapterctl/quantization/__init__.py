@@ -92,7 +92,7 @@ def as_computed(tensor: TensorRef) -> TensorRef:
 
 
 def list_formats(base: Part) -> list[str]:
-    """Those that the weights of a decoded base were in."""
+    """The formats that the weights of a decoded base were in."""
     return sorted({tensor.format for tensor in base.tensors.values() if isinstance(tensor, QuantizedWeight)})
 
 

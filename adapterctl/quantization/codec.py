@@ -178,7 +178,7 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder(ABC):
-    """Turns [out, in] weights into codes and scales, by the same operations as the format's own library."""
+    """A format's encoder, which turns [out, in] weights into codes and scales as its own library does."""
 
     name: str
     block: int = 1
@@ -199,7 +199,7 @@ class Encoder(ABC):
 
     @property
     def takes_draws(self) -> bool:
-        """False where another program chooses the codes."""
+        """Whether it can round stochastically. It cannot where another program chooses the codes."""
         return True
 
     def adapt_to(self, shapes: Sequence[Shape]) -> Encoder:
@@ -210,12 +210,12 @@ class Encoder(ABC):
         return True
 
     def count_block_rows(self, columns: int) -> int:
-        """A band of rows can be encoded alone if it starts at a multiple of this."""
+        """The number of rows at whose multiples a band can be encoded alone."""
         return self.block
 
     @abstractmethod
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
-        """With `draws`, the scaled values first go through `pick_levels`, with the decoder's levels."""
+        """Encode rows. With `draws`, the scaled values first go through `pick_levels`."""
 
     @abstractmethod
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:

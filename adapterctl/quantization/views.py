@@ -167,7 +167,7 @@ class Grid(views.RowView):
         )
 
     def _read_groups(self) -> Array | None:
-        """None where the columns are in their own order."""
+        """Each column's group, or None where the columns are in their own order."""
         if self.groups is None:
             return None
         groups = read_raw(self.groups).astype(np.intp)
@@ -200,7 +200,7 @@ def parse_block(value: Any) -> list[Block]:
 
 
 def as_exponents(scales: TensorRef) -> TensorRef:
-    """Scales stored as plain bytes are powers of two, 2^(byte − 127)."""
+    """View scales that are stored as plain bytes as the powers of two that they mean, 2^(byte − 127)."""
     return views.reshape(views.reinterpret(scales, F8_E8M0), scales.shape) if scales.dtype == U8 else scales
 
 

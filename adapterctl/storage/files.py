@@ -248,7 +248,7 @@ def stays_inside(name: str) -> bool:
 
 
 def is_listed(name: str) -> bool:
-    """On other file systems and in archives, macOS keeps the attributes of `NAME` in a file `._NAME`."""
+    """Whether listings show a name. On foreign disks, macOS keeps the attributes of `NAME` in `._NAME`."""
     return not name.startswith("._") and name != "__MACOSX"
 
 
@@ -282,7 +282,7 @@ class ListedFolder(Folder):
 
     @abstractmethod
     def open_file(self, path: str) -> InputFile:
-        """`path` is one of those that the topmost folder was given."""
+        """Open one of the paths that the topmost folder was given."""
 
     @property
     def parent(self) -> Folder | None:
@@ -337,7 +337,7 @@ _FIRST_PAUSE_SECONDS = 0.1
 
 
 class RangedFile(InputFile):
-    """A span that was announced costs one request, however many tiles it is read in."""
+    """A file on a network. A span that was announced costs one request, however many tiles it is read in."""
 
     unreachable: Code
     """The code of the error for a connection that keeps breaking."""

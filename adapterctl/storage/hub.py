@@ -97,7 +97,7 @@ class Listing(NamedTuple):
 
 
 def remember_listing(repo: str, revision: str, listing: Listing) -> None:
-    """Files are downloaded by commit, so the library does not learn by itself which revision that was."""
+    """Store a listing, and its revision's commit: files are fetched by commit, so the cache lacks that."""
     reference = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", revision)
     with contextlib.suppress(OSError):  # A shared cache may be read-only.
         write_whole(_locate_listing(repo, listing.commit), json.dumps(listing.names))
@@ -130,7 +130,7 @@ def recall_listing(repo: str, revision: str) -> Listing | None:
 
 
 def _list_cached_files(repo: str, commit: str, cached: set[str]) -> Listing:
-    """For a cache that `from_pretrained` filled. It may have loaded the model and not its tokenizer."""
+    """List a cache that `from_pretrained` filled. It may have loaded the model and not its tokenizer."""
     is_known = any(hub.try_to_load_from_cache(repo, name, revision=commit) for name in _PREPROCESSORS)
     expected = {_PREPROCESSORS[0]} if MODEL_CONFIG in cached and not is_known else set()
     caveat = (
@@ -163,7 +163,7 @@ _FREE_REQUESTS = 16
 
 
 def open_repository(repo: str, revision: str | None, streams: bool = False) -> ListedFolder:
-    """Pinned to one commit, so a push during the run cannot mix two versions."""
+    """Open a repository at one commit, so that a push during the run cannot mix two versions."""
     try:
         listing = _fetch_listing(repo, revision)
     except InputError as error:
@@ -179,7 +179,7 @@ def open_repository(repo: str, revision: str | None, streams: bool = False) -> L
 
 
 def _fetch_listing(repo: str, revision: str | None) -> Listing:
-    """What `model_info` asks for. That function does not try again."""
+    """Ask for the commit and its files, as `model_info` does. That function does not try again."""
     url = f"{hub.constants.ENDPOINT}/api/models/{repo}"
     if revision:
         url += f"/revision/{quote(revision, safe='')}"
@@ -291,7 +291,7 @@ class _HubFile(RangedFile):
 
     @contextlib.contextmanager
     def _open_reply(self, span: range) -> Iterator[Any]:
-        """The body is not read yet, because a mirror that ignores ranges would send the whole file."""
+        """Request a range, without reading the body: a mirror that ignores ranges sends the whole file."""
         self._require_online()
         wanted = {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
         with (

@@ -80,7 +80,7 @@ class _LocalOutput(Output):
 
 
 class _ReplacedFolder(LocalFolder):
-    """Hides nothing but the stage. A link to a folder is deleted as a file is, so it counts as one."""
+    """An output's folder, with only the stage hidden. A link to a folder is deleted as a file, and is one."""
 
     def __init__(self, path: Path, is_top: bool = False) -> None:
         super().__init__(path)
@@ -97,7 +97,7 @@ class _ReplacedFolder(LocalFolder):
 
 
 def _resolve_paths(places: Collection[Place]) -> set[Path]:
-    """With the folders in which links lie: replacing one of those would take an input's name away."""
+    """The real paths, and the folders in which links lie: replacing one would take an input's name away."""
     paths = {place.path for place in places if place.path}
     around_links = {path.absolute().parent for path in paths if path.is_symlink()}
     return {path.resolve() for path in paths | around_links}
@@ -157,7 +157,7 @@ class LocalStage(Stage):
                 file.truncate(size)
 
     def invite(self) -> str:
-        """A file with a random name: a process that finds it shares this disk."""
+        """Make a file with a random name: a process that finds it shares this disk."""
         token = self._invitations / os.urandom(16).hex()
         self._invitations.mkdir()
         token.touch()
@@ -212,7 +212,7 @@ class LocalStage(Stage):
                 folder.rmdir()
 
     def _require_listed(self, replaced: Collection[str]) -> None:
-        """A file may have arrived since the output was looked at. `close` then puts everything back."""
+        """Raise if a file has arrived since the output was looked at. `close` then puts everything back."""
         if arrived := sorted(set(_list_files(self._old)).difference(replaced)):
             raise OutputError(
                 f"{self._label} has gained files while it was being replaced",
@@ -279,7 +279,7 @@ def _move_entries(source: Path, target: Path, entry_points_last: bool) -> None:
 
 
 def _is_bind_mount(folder: Path) -> bool:
-    """`os.path.ismount` misses a folder that is mounted from the same device."""
+    """Whether a folder is mounted. `os.path.ismount` misses one that is mounted from the same device."""
     return any(fields[4].replace("\\040", " ") == str(folder) for fields in list_mounts())
 
 

@@ -23,7 +23,7 @@ _streams: ContextVar[bool] = ContextVar("streams", default=False)
 
 @contextlib.contextmanager
 def stream_from_hub(enabled: bool) -> Iterator[None]:
-    """The repositories that are opened meanwhile add no file to the cache."""
+    """Have the repositories that are opened inside the block add no file to the cache."""
     token = _streams.set(enabled)
     try:
         yield
@@ -40,7 +40,7 @@ def _find_on_hub(address: str, revision: str | None) -> Location:
 
 
 def may_be_on_hub(address: str, file_suffixes: tuple[str, ...]) -> bool:
-    """A longer path that starts in a local folder is a mistyped one, and the Hub need not hear of it."""
+    """Whether an address could be a Hub id. A longer path that starts in a local folder is a mistyped one."""
     parts = address.split("/")
     if not _HUB_PATH.fullmatch(address) or (len(parts) > 2 and os.path.isdir(parts[0])):
         return False
@@ -62,7 +62,7 @@ register(BucketStore(ObstoreBucket, ObstoreStage, ("gs", "az")))
 
 
 def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...]) -> Location:
-    """A local path wins over a Hub id, and a name with one of `file_suffixes` is never taken for one."""
+    """Find an input. A local path wins over a Hub id, and a name with one of `file_suffixes` is never one."""
     if store := _find_by_scheme(address):
         return store.find(address, revision)
     if address and os.path.lexists(Path(os.path.expanduser(address))):

@@ -15,11 +15,11 @@ Place = Folder | InputFile
 
 
 class Writer(ABC):
-    """Belongs to one thread, which writes at any position of a stage's files."""
+    """One thread's means of writing at any position of a stage's files."""
 
     @abstractmethod
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
-        """`data` is valid only during the call."""
+        """Write `data`, which is valid only during the call."""
 
     def copy(self, name: str, offset: int, source: InputFile, span: range, buffer: memoryview) -> None:
         """Write the bytes at `span` in `source`. `buffer` may be used for that."""
@@ -116,7 +116,7 @@ def explain_busy(label: str) -> OutputError:
 
 
 def order_for_commit(names: Iterable[str]) -> list[str]:
-    """Files arrive in this order and leave in the reverse, so that no loader finds a part of a model."""
+    """Sort files into the order of arrival, so that no loader finds half a model. They leave in reverse."""
 
     def find_turn(name: str) -> tuple[bool, ...]:
         return name in ENTRY_POINTS, name.rpartition("/")[2] in ENTRY_POINTS, name.endswith(".index.json")
@@ -130,7 +130,7 @@ class Store(ABC):
 
     @abstractmethod
     def find(self, address: str, revision: str | None) -> Location:
-        """Raises an InputError if nothing is there."""
+        """Find what is at `address`, or raise an InputError."""
 
     def open_output(self, address: str, is_file: bool) -> Output:
         raise OutputError(f"{address} is in a place that can only be read", hint="Write to a local folder.")

@@ -19,7 +19,7 @@ _NESTING = (dict, list)
 
 
 def refuse_placeholder(label: str, head: bytes) -> None:
-    """Name the things that a failed download leaves in a file's place."""
+    """Raise for the things that a failed download leaves in a file's place."""
     if not head:
         raise InputError(
             f"{label} is empty",

@@ -133,7 +133,7 @@ class _Transfer(NamedTuple):
 
 
 class DirectWriter(Writer):
-    """Gathers consecutive writes in a buffer whose pages line up with the file's, while others are sent."""
+    """A writer past the page cache. It fills a buffer whose pages line up with the file's, and sends it."""
 
     def __init__(self, folder: Path) -> None:
         from concurrent.futures import ThreadPoolExecutor  # Commands that only read never need it.
@@ -198,7 +198,7 @@ class DirectWriter(Writer):
         self._start = self._stop
 
     def _finish_transfer(self) -> memoryview:
-        """Returns the buffer that is free again."""
+        """Wait for the oldest transfer, and return its buffer."""
         transfer = self._transfers.popleft()
         written = transfer.wait()
         if written < len(transfer.data):  # Through the cache, the rest either works or raises the error.

@@ -82,7 +82,7 @@ def _fit_encoder(
     revision: str | None,
     left_out: dict[str, str],
 ) -> FittedPrefix:
-    """ChatGLM's trainers save the encoder alone, or the whole model with it."""
+    """Find the base of a ChatGLM prefix. Its trainers save the encoder alone, or the whole model with it."""
     others = {key: t for key, t in checkpoint.tensors.items() if chatglm.encoder_name(key) is None}
     trained = checkpoint.read_side_json(MODEL_CONFIG) or {}
     is_own_base = base is None and any(key.endswith("word_embeddings.weight") for key in others)
@@ -120,7 +120,7 @@ def _find_paired_base(
 
 
 def _leave_out_frozen(label: str, others: dict[str, TensorRef], base: Part) -> dict[str, str]:
-    """What was saved with the prefix should be the base's own tensors, which training left alone."""
+    """Leave out what was saved with the prefix. It should be the base's own, which training left alone."""
     if not base.tensors:
         return dict.fromkeys(others, "not part of the prefix")
     twins = {key: base.tensors.get(unwrapped(key)) for key in others}
@@ -142,7 +142,7 @@ def _leave_out_frozen(label: str, others: dict[str, TensorRef], base: Part) -> d
 
 
 def _differ(first: TensorRef, second: TensorRef) -> bool:
-    """By their first bytes. A tensor in another type was cast or quantized for training, and says nothing."""
+    """Whether two tensors start differently. One in another type was cast for training, and says nothing."""
     length = min(first.nbytes, _SAMPLE_BYTES)
     if first.dtype != second.dtype or not first.dtype.is_float:
         return False

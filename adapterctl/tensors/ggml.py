@@ -25,7 +25,7 @@ def import_gguf() -> Any:
 
 @functools.cache
 def list_types() -> dict[int, DType]:
-    """By their numbers in a file."""
+    """ggml's types, by their numbers in a file."""
     return {
         int(kind): BY_CODE.get(kind.name) or DType(kind.name, kind.name.lower(), 8 * size)
         for kind, (_, size) in import_gguf().GGML_QUANT_SIZES.items()
@@ -38,7 +38,7 @@ def find_kind(code: str) -> Any:
 
 
 def count_block_values(dtype: DType) -> int:
-    """1 for a type that is not quantized."""
+    """The number of values in one element, which is 1 for a type that is not quantized."""
     return 1 if dtype.code in BY_CODE else int(import_gguf().GGML_QUANT_SIZES[find_kind(dtype.code)][0])
 
 

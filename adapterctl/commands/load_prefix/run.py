@@ -182,7 +182,7 @@ def _add_adapter(plan: Plan, inputs: FittedPrefix) -> None:
 
 
 def _add_pair(plan: Plan, inputs: FittedPrefix, shard_size: int | None) -> None:
-    """In one folder, transformers would take the adapter for its own, and it has no prompt methods."""
+    """Plan two folders. In one, transformers would take the adapter for its own, and it has no prompts."""
     _add_base(plan, inputs.base, [], shard_size, "base/")
     # No path of this machine goes into the config, so that the folder can be moved.
     folder = inputs.base.checkpoint.folder

@@ -37,7 +37,7 @@ from adapterctl.tensors.ref import Shape, TensorRef
 
 @contextlib.contextmanager
 def make_repeatable() -> Iterator[None]:
-    """The same bytes for any number of processes and cores, and none of the libraries' advice on training."""
+    """Make torch give the same bytes on any number of processes and cores, and mute the libraries' advice."""
     threads, silenced = torch.get_num_threads(), logging.root.manager.disable
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
@@ -157,7 +157,7 @@ class _LayerBatch(Batch):
 def _group_into_batches(
     turns: Sequence[_Turn], tensors: Mapping[str, TensorRef], store: LayerMemory
 ) -> list[_LayerBatch]:
-    """Layers that share a stored tensor go together, in the order of their adapters."""
+    """Put layers that share a stored tensor into one batch, in the order of their adapters."""
     together: dict[str, dict[str, None]] = {}
     for turn in turns:
         names = dict.fromkeys(other for name in turn.stored_names for other in together.get(name, [name]))

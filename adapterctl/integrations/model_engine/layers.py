@@ -42,7 +42,7 @@ class PeftInput(NamedTuple):
 
 
 def make_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInput:
-    """A file that peft saved goes in as it is. Any other is first spelled as peft would have saved it."""
+    """The config and tensors for peft: as they are if peft saved them, or else as it would have."""
     codes = {fault.code for fault in adapter.faults}
     if Code.NO_FORMULA in codes or (
         adapter.dialect.loaded_by_peft and adapter.configured_modules and Code.WRAPPED_KEYS not in codes
@@ -83,7 +83,7 @@ def set_aside_whole(adapter: Adapter, given: PeftInput, model_names: Collection[
 
 
 def _standardise_key(key: str) -> str:
-    """Tensors that all layers share lie directly under `base_model.`."""
+    """A key with peft's prefix. Tensors that all layers share lie directly under `base_model.`."""
     name = unwrapped(key)
     return name if name.startswith("base_model.") else PEFT_PREFIX + name
 
@@ -155,7 +155,7 @@ class AppliedAdapter:
         self._faults: list[Fault] = []
 
     def load(self, given: PeftInput, store: LayerMemory) -> None:
-        """Raises unless each of the adapter's tensors found a place, and each place a tensor."""
+        """Put the adapter on the model. Raises unless each tensor finds a place, and each place a tensor."""
         with self._explain_failures("apply it to"):
             # Some methods draw progress bars of their own.
             with self._feed_weights(given.config, store), contextlib.redirect_stderr(io.StringIO()):
@@ -308,7 +308,7 @@ class AppliedAdapter:
     def _account_for_missing(
         self, wrapped: Any, tensors: Mapping[str, TensorRef], missing: list[str]
     ) -> None:
-        """A layer whose tensors were all left out on request is dropped. Any other gap is a fault."""
+        """Drop each layer whose tensors were all left out on request. Any other gap is a fault."""
         state = wrapped.state_dict(keep_vars=True)
         saved = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
         absent = set(missing)

@@ -37,12 +37,12 @@ def make_blank(shape: Shape) -> torch.Tensor:
 
 class _Weight(torch.nn.Parameter):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """peft copies the modules that it saves whole, and a copy of a blank would have its full size."""
+        """Share a blank. peft copies the modules that it saves whole, and a copy would have its full size."""
         return _Weight(self.data) if self.dim() and not any(self.stride()) else super().__deepcopy__(memo)
 
 
 def build_skeleton(base: Part, adapter: Adapter, keys: Collection[str], trust_remote_code: bool) -> Any:
-    """The class that the adapter was trained on: the first that has a layer for each of `keys`."""
+    """Build the class that the adapter was trained on: the first that has a layer for each of `keys`."""
     config = _read_config(base, trust_remote_code)
     best, most, failure = None, -1, f"{MODEL_CONFIG} names no class that it has"
     for model_class in _list_classes(base, adapter, config, trust_remote_code):
@@ -67,7 +67,7 @@ def build_skeleton(base: Part, adapter: Adapter, keys: Collection[str], trust_re
 
 
 def fill_with_blanks(model: Any, shapes: Mapping[str, Shape]) -> None:
-    """`shapes` overrule the config, which knows nothing of a vocabulary or a head that training resized."""
+    """Make each weight a blank. `shapes` overrule the config, which knows nothing of resized tables."""
     weights: dict[tuple[int, Shape], _Weight] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         path, _, attribute = name.rpartition(".")
@@ -238,7 +238,7 @@ Values = dict[str, torch.Tensor]
 
 
 class LayerMemory:
-    """Leaves them in their files."""
+    """Where the base's weights wait until a layer needs them. This one leaves them in their files."""
 
     def read(self, tensors: Mapping[str, TensorRef], keep: bool = True) -> Values:
         """Float32 copies, for a caller that wants to `keep` them."""
@@ -247,7 +247,7 @@ class LayerMemory:
 
 
 class PartitionedMemory(LayerMemory):
-    """ZeRO-3: process 0 reads a weight once, when it is first needed, and each process holds a slice of it.
+    """Weights under ZeRO-3: process 0 reads each when it is first needed, and every process holds a slice.
 
     All processes must read the same tensors in the same order.
     """
@@ -284,13 +284,13 @@ class PartitionedMemory(LayerMemory):
         self._parameters.update(zip(tensors, layer, strict=True))
 
     def _on_first_rank(self, tensor: TensorRef) -> torch.Tensor:
-        """DeepSpeed broadcasts process 0's values."""
+        """The values in process 0, from which DeepSpeed broadcasts them, and room for them elsewhere."""
         if not self._group.is_first:
             return torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype.name))
         return to_torch(tensor)
 
 
 def _return_free_memory() -> None:
-    """glibc keeps the hole that each freed layer leaves between the adapter's small tensors."""
+    """Have glibc give back the hole that each freed layer leaves between the adapter's small tensors."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

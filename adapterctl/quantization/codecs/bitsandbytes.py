@@ -183,7 +183,7 @@ def _pair_levels(levels: tuple[float, ...]) -> Array:
 def _unnest_scales(
     codes: TensorRef, levels: TensorRef, scales: TensorRef, block: int, mean: float
 ) -> TensorRef:
-    """Double quantization: the scales, less their mean, are 8-bit codes in blocks of their own."""
+    """Undo double quantization, in which the scales, less their mean, are 8-bit codes in blocks."""
 
     def read_rows(start: int, stop: int) -> Array:
         first, skip = divmod(start, block)

@@ -109,7 +109,7 @@ def _unpack_codes(
 def _take_zero_points(
     decoding: Decoding, name: str, scales: TensorRef, bits: int | None
 ) -> tuple[TensorRef | None, int]:
-    """With what the codes were raised by. Packing raises both by half their range, which then cancels."""
+    """Claim the zero points, and give what the codes were raised by. If both are packed, that cancels."""
     stored = decoding.unclaimed.get(name)
     if bits and stored is not None and stored.dtype == I32:
         words = decoding.take(name, [I32], (math.ceil(scales.rows * bits / 32), scales.columns))

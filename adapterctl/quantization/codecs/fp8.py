@@ -105,7 +105,7 @@ class _BlockEncoder(Encoder):
         return self
 
     def fits(self, shape: Shape) -> bool:
-        """transformers' decoder and kernels disagree on a partial block, unless it is the only one."""
+        """Whether no block is partial, or it is the only one. transformers' decoder and kernels disagree."""
         return all(size < self.block or size % self.block == 0 for size in shape)
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
@@ -184,7 +184,7 @@ def _find_settings(base: Part) -> Settings | None:
 
 
 def _decode_file(decoding: Decoding) -> None:
-    """ComfyUI has called a weight's scale `scale_weight`, beside a marker, and later `weight_scale`."""
+    """Decode a single file. ComfyUI has called a weight's scale `scale_weight`, and later `weight_scale`."""
     _drop_descriptions(decoding)
     for name in [name for name, tensor in decoding.unclaimed.items() if tensor.dtype in FP8]:
         codes, module = decoding.take(name, FP8), name.removesuffix(".weight")
@@ -212,7 +212,7 @@ def _decode_file(decoding: Decoding) -> None:
 
 
 def _drop_descriptions(decoding: Decoding) -> None:
-    """Formats such as NVFP4 and MXFP8 are described in the same way, and have other scales."""
+    """Drop ComfyUI's descriptions of formats, and refuse those with other scales, such as NVFP4."""
     formats = {}
     try:
         for module in decoding.stems(".comfy_quant"):

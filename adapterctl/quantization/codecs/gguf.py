@@ -88,7 +88,7 @@ def _draw_blocks(blocks: Array, name: str, draws: Draws) -> Array:
 
 
 def _round_half(values: Array, towards: float) -> Array:
-    """To float16, in one direction. What float32's own rounding has added does not count."""
+    """Round to float16, in one direction. What float32's own rounding has added does not count."""
     halves = values.astype(np.float16)
     is_short = (values - halves) * np.sign(towards) > np.abs(values) * 2.0**-22
     return np.where(is_short, np.nextafter(halves, np.float16(towards)), halves)

@@ -18,7 +18,7 @@ _WITHOUT_BIASES = ("llama", "mistral", "mixtral")
 
 
 def decode_gptq(decoding: Decoding) -> None:
-    """2, 3, 4 or 8 bits, packed along the inputs."""
+    """Decode GPTQ: 2, 3, 4 or 8 bits, packed along the inputs."""
     layout = decoding.setting("checkpoint_format", "format", default="gptq")
     if as_flag(decoding.settings.get("is_marlin_format")):
         layout = "marlin"
@@ -61,7 +61,7 @@ def _decode_gptq(decoding: Decoding, module: str, zero_points: type[UnpackedDown
 
 
 class _LessOne(UnpackedDown):
-    """The first layout stores each zero point less one, taken from whole words, so a zero borrows."""
+    """The first layout's zero points. Each is stored less one, taken from whole words, so a zero borrows."""
 
     def read_words(self, start: int, stop: int) -> Array:
         words = super().read_words(start, stop)
@@ -75,7 +75,7 @@ class _LessOne(UnpackedDown):
 
 
 def _drop_added_biases(decoding: Decoding, modules: list[str]) -> None:
-    """AutoGPTQ gave every layer a bias of zeros, which servers refuse in a float model that has none."""
+    """Drop the biases of zeros that AutoGPTQ gave every layer. Servers refuse them in a float model."""
     config = decoding.base.config
     if (
         decoding.base.model_type not in _WITHOUT_BIASES
@@ -101,7 +101,7 @@ _PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def decode_awq(decoding: Decoding) -> None:
-    """The GEMM layout: 4 bits, packed along the outputs."""
+    """Decode AWQ's GEMM layout: 4 bits, packed along the outputs."""
     layout = decoding.setting("version", "checkpoint_format", "format", default="gemm")
     if decoding.setting("backend", default="") == "llm-awq":
         layout = "llm-awq"

@@ -29,7 +29,7 @@ STAGED_SUFFIX = ".adapterctl-part"
 """Of an object that waits to be renamed. Listings of inputs and outputs leave it out."""
 
 
-class Entry(NamedTuple):
+class Listed(NamedTuple):
     key: str
     size: int
     etag: str
@@ -44,15 +44,15 @@ class Bucket(ABC):
         return f"{self.scheme}://{self.name}/{key}".rstrip("/")
 
     @abstractmethod
-    def list_level(self, folder: str) -> tuple[list[Entry], list[str]]:
+    def list_level(self, folder: str) -> tuple[list[Listed], list[str]]:
         """The objects directly in `folder`, and the keys of its subfolders. No key ends in `/`."""
 
     @abstractmethod
-    def list_all(self, prefix: str) -> list[Entry]:
+    def list_all(self, prefix: str) -> list[Listed]:
         """The objects whose keys start with `prefix`. They may be of one level, unless it names a folder."""
 
     @abstractmethod
-    def read(self, entry: Entry, span: range) -> Generator[bytes, None, None]:
+    def read(self, entry: Listed, span: range) -> Generator[bytes, None, None]:
         """As `RangedFile.request`, from that version of the object."""
 
     @abstractmethod
@@ -68,14 +68,14 @@ class Bucket(ABC):
 
     @abstractmethod
     def delete(self, key: str) -> None:
-        """It is no error if the object is gone already."""
+        """Delete an object. It is no error if it is gone already."""
 
-    def delete_version(self, entry: Entry) -> bool:
+    def delete_version(self, entry: Listed) -> bool:
         """Delete an object, unless the service can tell that it is another by now, or will not say."""
         self.delete(entry.key)
         return True
 
-    def require_version(self, entry: Entry, etag: str) -> None:
+    def require_version(self, entry: Listed, etag: str) -> None:
         if etag.strip('"') != entry.etag.strip('"'):
             raise explain_change(self.spell(entry.key))
 
@@ -89,7 +89,7 @@ def explain_lost_upload(label: str) -> OutputError:
 
 
 class BucketFolder(Folder):
-    """Lists one level when it is first asked, since a bucket may hold millions of keys."""
+    """The keys under a prefix. It lists one level when first asked, since a bucket may hold millions."""
 
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._bucket, self._key, self.label = bucket, key, bucket.spell(key)
@@ -130,14 +130,14 @@ class BucketFolder(Folder):
 
 
 def _is_usable(name: str) -> bool:
-    """Consoles mark a folder with an object that has no name, and a key may hold `..`."""
+    """Whether a key can be a file's name. Consoles mark a folder with an empty one, and it may hold `..`."""
     return is_listed(name) and stays_inside(name) and not name.endswith(STAGED_SUFFIX)
 
 
 class ReplacedFolder(ListedFolder):
-    """Hides no key, however odd: `a//b` lies in a subfolder that has no name."""
+    """An output's keys, with none hidden: `a//b` lies in a subfolder that has no name."""
 
-    def __init__(self, bucket: Bucket, key: str, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, bucket: Bucket, key: str, entries: Mapping[str, Listed]) -> None:
         super().__init__(bucket.spell(key), ())
         self._bucket, self._entries, self._paths = bucket, entries, set(entries)
 
@@ -148,7 +148,7 @@ class ReplacedFolder(ListedFolder):
 class _Object(RangedFile):
     unreachable = Code.BUCKET_UNREACHABLE
 
-    def __init__(self, bucket: Bucket, entry: Entry) -> None:
+    def __init__(self, bucket: Bucket, entry: Listed) -> None:
         self._bucket, self._entry, self.label = bucket, entry, bucket.spell(entry.key)
 
     @property
@@ -201,7 +201,7 @@ class BucketLock:
         return self._state.files
 
     def acquire(self) -> None:
-        """Waits for as long as it takes to tell whether the holder is alive, and fails if it is."""
+        """Take the lock, or fail once it is clear that its holder is alive."""
         self._state = read_lock(self._bucket, self._key)
         deadline = time.monotonic() + LEASE_SECONDS
         while self._state.holder and time.monotonic() < deadline:
@@ -215,7 +215,7 @@ class BucketLock:
         self._write(self._run, files)
 
     def require_held(self) -> None:
-        """A process that was suspended may have lost the lock meanwhile."""
+        """Raise if the lock was lost, as it may be while a process is suspended."""
         if read_lock(self._bucket, self._key).holder != self._run:
             raise explain_busy(self._label)
 

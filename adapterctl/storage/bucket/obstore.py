@@ -12,7 +12,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, OutputError, missing_extra
-from adapterctl.storage.bucket.bucket import ATTEMPTS, STAGED_SUFFIX, Bucket, Entry, explain_lost_upload
+from adapterctl.storage.bucket.bucket import ATTEMPTS, STAGED_SUFFIX, Bucket, Listed, explain_lost_upload
 from adapterctl.storage.bucket.store import BucketOutput, BucketStage, PartWriter, Upload
 from adapterctl.storage.files import CHUNK_BYTES, explain_change
 
@@ -34,19 +34,19 @@ class ObstoreBucket(Bucket):
                 retry_config={"max_retries": ATTEMPTS - 1},
             )
 
-    def list_level(self, folder: str) -> tuple[list[Entry], list[str]]:
+    def list_level(self, folder: str) -> tuple[list[Listed], list[str]]:
         with self.explain_errors("listed", folder):
             level = self.store.list_with_delimiter(folder or None)
         return _make_entries(level["objects"]), list(level["common_prefixes"])
 
-    def list_all(self, prefix: str) -> list[Entry]:
+    def list_all(self, prefix: str) -> list[Listed]:
         folder, _, start = prefix.rpartition("/")
         if start:  # obstore lists whole folders only.
             return [entry for entry in self.list_level(folder)[0] if entry.key.startswith(prefix)]
         with self.explain_errors("listed", folder):
             return _make_entries(self.store.list(folder or None).collect())
 
-    def read(self, entry: Entry, span: range) -> Generator[bytes, None, None]:
+    def read(self, entry: Listed, span: range) -> Generator[bytes, None, None]:
         from obstore.exceptions import GenericError
 
         with self.explain_errors("read", entry.key):
@@ -80,7 +80,7 @@ class ObstoreBucket(Bucket):
 
     @contextlib.contextmanager
     def explain_errors(self, done: str, key: str) -> Iterator[None]:
-        """The library's texts are left out, as they quote the request's URL, which may hold a credential."""
+        """Turn obstore's errors into ours. Its texts are left out, as their URLs may hold a credential."""
         from obstore import exceptions
 
         label = self.spell(key)
@@ -101,12 +101,12 @@ class ObstoreBucket(Bucket):
 
 
 def _take_version(fields: Any) -> dict[str, str]:
-    """Azure's conditions go by the ETag, and Google's by the version."""
+    """The fields that identify a version: Azure's conditions go by the ETag, and Google's by the other."""
     return {name: fields[name] for name in ("e_tag", "version") if fields.get(name)}
 
 
-def _make_entries(objects: Iterable[Any]) -> list[Entry]:
-    return [Entry(one["path"], one["size"], one["e_tag"]) for one in objects]
+def _make_entries(objects: Iterable[Any]) -> list[Listed]:
+    return [Listed(one["path"], one["size"], one["e_tag"]) for one in objects]
 
 
 _PARTS_IN_FLIGHT = 4
@@ -125,7 +125,7 @@ class ObstoreStage(BucketStage[ObstoreBucket]):
         self._is_only_copy = False
 
     def _try_uploading(self) -> None:
-        """`close` needs to delete what is staged, so that is tried too."""
+        """Stage an empty object and delete it, as `close` must."""
         self._put_empty(probe := self._name_staged())
         self._bucket.delete(probe)
 
@@ -170,7 +170,7 @@ class ObstoreStage(BucketStage[ObstoreBucket]):
         return f"{self._output.prefix}.{uuid.uuid4().hex}{STAGED_SUFFIX}"
 
     def _measure_staged(self) -> dict[str, int]:
-        """Those of another output that lies inside or beside this one have longer keys."""
+        """The size of each object that is staged for this output. Those of a neighbour have longer keys."""
         length = len(self._name_staged())
         entries = self._bucket.list_all(f"{self._output.prefix}.")
         return {key: size for key, size, _ in entries if key.endswith(STAGED_SUFFIX) and len(key) == length}
@@ -180,7 +180,7 @@ class ObstoreStage(BucketStage[ObstoreBucket]):
             self._bucket.store.put(key, b"")
 
     def _copy(self, upload: Upload) -> None:
-        """Azure may answer that a copy is pending. Its target is then empty until the copy is done."""
+        """Copy a staged object to its key, and wait: Azure's target is empty while a copy is pending."""
         store, pause = self._bucket.store, 0.1
         deadline = time.monotonic() + COPY_SECONDS + upload.size / _SLOWEST_BYTES_PER_SECOND
         with self._bucket.explain_errors("written", upload.key):
@@ -196,7 +196,7 @@ class ObstoreStage(BucketStage[ObstoreBucket]):
 
 
 class _OrderedWriter(PartWriter):
-    """obstore takes a file's parts in order only, so a whole part waits for those before it."""
+    """A writer in which a whole part waits for those before it, since obstore takes them in order only."""
 
     def __init__(self, bucket: ObstoreBucket, uploads: Mapping[str, Upload]) -> None:
         super().__init__(uploads, self._stream)
@@ -232,7 +232,7 @@ class _OrderedWriter(PartWriter):
                 stream.close()
 
     def end_uploads(self) -> None:
-        """obstore cannot abort one, but the object that it becomes can be deleted."""
+        """Close the open uploads. obstore cannot abort one, but the object that it becomes can be deleted."""
         for upload, stream in self._streams.items():
             with self._bucket.explain_errors("written", upload.key):
                 stream.close()

@@ -13,7 +13,7 @@ from collections.abc import Collection, Generator, Iterator, Mapping
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, InputError, missing_extra
-from adapterctl.storage.bucket.bucket import ATTEMPTS, Bucket, Entry, explain_lost_upload
+from adapterctl.storage.bucket.bucket import ATTEMPTS, Bucket, Listed, explain_lost_upload
 from adapterctl.storage.bucket.store import BucketOutput, BucketStage, PartWriter, Upload
 from adapterctl.storage.files import CHUNK_BYTES, explain_change
 
@@ -44,15 +44,15 @@ class S3Bucket(Bucket):
         with self._explain_errors("", ""):
             self._client = _open_client(settings)
 
-    def list_level(self, folder: str) -> tuple[list[Entry], list[str]]:
+    def list_level(self, folder: str) -> tuple[list[Listed], list[str]]:
         pages = self.list_pages("list_objects_v2", folder, Prefix=folder and f"{folder}/", Delimiter="/")
         inner = [entry["Prefix"][:-1] for page in pages for entry in page.get("CommonPrefixes", ())]
         return _make_entries(pages), inner
 
-    def list_all(self, prefix: str) -> list[Entry]:
+    def list_all(self, prefix: str) -> list[Listed]:
         return _make_entries(self.list_pages("list_objects_v2", prefix, Prefix=prefix))
 
-    def read(self, entry: Entry, span: range) -> Generator[bytes, None, None]:
+    def read(self, entry: Listed, span: range) -> Generator[bytes, None, None]:
         from botocore.exceptions import BotoCoreError
         from urllib3.exceptions import HTTPError
 
@@ -111,7 +111,7 @@ class S3Bucket(Bucket):
     def delete(self, key: str) -> None:
         self.call("delete_object", key)
 
-    def delete_version(self, entry: Entry) -> bool:
+    def delete_version(self, entry: Listed) -> bool:
         from botocore.exceptions import ClientError
 
         with self._explain_errors("delete_object", entry.key):
@@ -128,13 +128,13 @@ class S3Bucket(Bucket):
             return getattr(self._client, action)(Bucket=self.name, Key=key, **arguments)
 
     def list_pages(self, action: str, key: str, **arguments: Any) -> list[Any]:
-        """`key` serves only to name the place in an error."""
+        """Every page of a listing. `key` serves only to name the place in an error."""
         with self._explain_errors(action, key):
             return list(self._client.get_paginator(action).paginate(Bucket=self.name, **arguments))
 
     @contextlib.contextmanager
     def _explain_errors(self, action: str, key: str) -> Iterator[None]:
-        """The texts of the library and of the server are left out, as they may quote a credential."""
+        """Turn botocore's errors into ours. Its texts are left out, as they may quote a credential."""
         from botocore import exceptions
 
         label = self.spell(key)
@@ -191,13 +191,15 @@ def _find_status(error: Any) -> int:
     return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
-def _make_entries(pages: list[Any]) -> list[Entry]:
-    return [Entry(one["Key"], one["Size"], one["ETag"]) for page in pages for one in page.get("Contents", ())]
+def _make_entries(pages: list[Any]) -> list[Listed]:
+    return [
+        Listed(one["Key"], one["Size"], one["ETag"]) for page in pages for one in page.get("Contents", ())
+    ]
 
 
 @functools.lru_cache(maxsize=1)
 def _open_client(settings: tuple[tuple[str, str], ...]) -> Any:
-    """`settings` is only the cache's key: a program may change the environment between two calls."""
+    """Open a client. `settings` is only the cache's key: a program may change the environment."""
     import botocore.config
     import botocore.session
 

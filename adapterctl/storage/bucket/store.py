@@ -17,7 +17,7 @@ from adapterctl.storage.bucket.bucket import (
     Bucket,
     BucketFolder,
     BucketLock,
-    Entry,
+    Listed,
     ReplacedFolder,
     read_lock,
 )
@@ -87,7 +87,7 @@ class _Part:
         self._lock = threading.Lock()
 
     def fill(self, offset: int, data: memoryview) -> bool:
-        """Whether the part is now whole."""
+        """Put `data` in, and say whether the part is now whole."""
         with self._lock:
             if isinstance(self.body, bytearray):
                 memoryview(self.body)[offset : offset + len(data)] = data
@@ -106,7 +106,7 @@ class _Part:
 
 
 class PartWriter(Writer):
-    """Shared by a process's threads. The one that writes a part's last byte uploads it.
+    """A writer that a process's threads share. The one that writes a part's last byte uploads it.
 
     Tasks come in about the file's order, so few parts are open. Where they do not, the rest wait on disk.
     """
@@ -181,8 +181,8 @@ class BucketOutput(Output, Generic[_Bucket]):
             return "folder"
         return "file" if "" in self.list_objects() else None
 
-    def list_objects(self) -> dict[str, Entry]:
-        """By the rest of each key after `prefix`. Markers of folders and staged objects are left out."""
+    def list_objects(self) -> dict[str, Listed]:
+        """The output's objects, by the rest of each key. Markers of folders and staged ones are left out."""
         return {
             entry.key.removeprefix(self.prefix): entry
             for entry in self.bucket.list_all(self.prefix)
@@ -207,7 +207,7 @@ class BucketOutput(Output, Generic[_Bucket]):
 
 
 class BucketStage(Stage, Generic[_Bucket]):
-    """Runs upload side by side, and take the lock only to commit."""
+    """A stage in a bucket. Runs upload side by side, and take the lock only to commit."""
 
     is_remote = True
 
@@ -222,7 +222,7 @@ class BucketStage(Stage, Generic[_Bucket]):
             self._output.may_lock = self._try_locking()
 
     def _try_locking(self) -> bool:
-        """Credentials that may only add objects can fill an empty place, and do so without a lock."""
+        """Whether the credentials allow a lock. Those that may only add objects can fill an empty place."""
         try:
             self._bucket.fetch_small(self._output.lock_key)
             self._bucket.delete(f"{self._output.prefix}.probe{STAGED_SUFFIX}")

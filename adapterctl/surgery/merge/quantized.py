@@ -194,7 +194,7 @@ def _protect_scale(step: Step, base: Part, encoder: Encoder) -> Step:
 
 
 def _take_experts_apart(whole: list[Step], layers: Layers, base: Part) -> list[Step]:
-    """Llama 4 stores its experts as [experts, in, out], and loads them from bitsandbytes as linear layers."""
+    """Split Llama 4's experts, [experts, in, out], into the linear layers that bitsandbytes loads."""
     steps = []
     for step in whole:
         if step.name not in layers.taken_apart:

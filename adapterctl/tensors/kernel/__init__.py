@@ -29,7 +29,7 @@ _TYPES = frozenset((F32, BF16, F16))
 
 
 def list_paths() -> list[str]:
-    """Those that can run here, the fastest first."""
+    """The ways of computing that can run here, the fastest first."""
     return [NUMPY] if compiled is None else [*compiled.list_instruction_sets(), NUMPY]
 
 
