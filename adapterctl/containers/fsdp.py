@@ -12,7 +12,7 @@ from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint, ShardedContainer, explain_missing_shards
 from adapterctl.containers.safetensors import read_header
-from adapterctl.containers.torch_files import KeyPath, blame_file, load_pickled, spell_key, split_weights
+from adapterctl.containers.torch_files import KeyPath, blame_file, load_pickled, separate_weights, spell_key
 from adapterctl.containers.unpickler import StandIn, as_count, as_shape, as_tensor, unpickle
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
@@ -61,7 +61,7 @@ class Dcp(ShardedContainer):
             path: _assemble_tensor(".".join(path), entry, files, folder.label, read_table)
             for path, entry in entries.items()
         }
-        weights, beside = split_weights(tensors, folder.label)
+        weights, beside = separate_weights(tensors, folder.label)
         state = [*entries, *(_read_entries(optimizer) if optimizer and _list_indexes(optimizer) else ())]
         shards: dict[str, list[str]] = {name: [] for name in names}
         return Checkpoint(

@@ -45,7 +45,7 @@ class Torch(Container):
                 hint="Its code is never run here. Save the weights alone: "
                 "torch.save(model.state_dict(), path).",
             )
-        weights, beside = split_weights(_name_tensors(value, file.label), file.label)
+        weights, beside = separate_weights(_name_tensors(value, file.label), file.label)
         return Contents(weights, beside=beside)
 
     def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
@@ -169,7 +169,7 @@ def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> 
         ) from error
 
 
-def split_weights(
+def separate_weights(
     tensors: dict[KeyPath, TensorRef], label: str
 ) -> tuple[dict[str, TensorRef], dict[str, TensorRef]]:
     """The tensors of nested dicts, as the weights by name and the rest."""

@@ -35,7 +35,7 @@ def configs(model: torch.nn.Module) -> dict[str, Any]:
     return dict(getattr(unwrap(model), "peft_config", None) or {})
 
 
-def chosen_name(model: torch.nn.Module, name: str | None) -> str:
+def choose_adapter(model: torch.nn.Module, name: str | None) -> str:
     """`name` if the model has that adapter; without one, the model's only adapter."""
     names = list(configs(model))
     if name in names or (name is None and len(names) == 1):

@@ -132,7 +132,8 @@ class Checkpoints:
         )
         taken = {
             name: {
-                c: Piece(take(tensors), export_config(self._models[c], name)) for c, tensors in parts.items()
+                c: _Holding(take(tensors), export_config(self._models[c], name))
+                for c, tensors in parts.items()
             }
             for name, parts in held.items()
         }
@@ -198,7 +199,7 @@ class Checkpoints:
                     parameter.data = parameter.data.float()
 
 
-class Piece(NamedTuple):
+class _Holding(NamedTuple):
     """What one model holds of an adapter."""
 
     tensors: dict[str, TensorRef]
@@ -227,7 +228,7 @@ def name_models(
     return {component: models}
 
 
-def _spell_folder(name: str, parts: Mapping[str, Piece], layout: str) -> dict[str, Spelled]:
+def _spell_folder(name: str, parts: Mapping[str, _Holding], layout: str) -> dict[str, Spelled]:
     """The files of the adapter `name`, by their places in its folder."""
     if layout == "peft":
         return {f"{c}/" if c else "": make_peft_files(*part) for c, part in parts.items()}

@@ -43,7 +43,7 @@ def sees_pictures(model: torch.nn.Module) -> bool:
     return model.main_input_name == "pixel_values" or getattr(model.config, "vision_config", None) is not None
 
 
-def encode_text(chat: Chat, tokenizer: Any, generates: bool) -> Inputs:
+def _encode_chat(chat: Chat, tokenizer: Any, generates: bool) -> Inputs:
     if generates and tokenizer.chat_template:
         return dict(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt"))
     encoded = tokenizer(_join_messages(chat), return_tensors="pt", truncation=True)
@@ -222,13 +222,13 @@ class Distance:
 
 
 @dataclass
-class Comparison:
+class TrialResult:
     base: Distance
     merged: Distance | AdapterctlError
     generates: bool
 
 
-def compare_models(recipe: Recipe, merged: str, chats: Sequence[Chat], device: str) -> Comparison:
+def compare_models(recipe: Recipe, merged: str, chats: Sequence[Chat], device: str) -> TrialResult:
     """Run the three models in turn. If the merged one fails, that is a result, and not an error."""
     as_written = replace(recipe.loading, revision=None)
     with tempfile.TemporaryDirectory(prefix="adapterctl-") as folder, _silence_transformers():
@@ -236,7 +236,7 @@ def compare_models(recipe: Recipe, merged: str, chats: Sequence[Chat], device: s
             cases = _record_cases(load_trained(recipe), recipe, merged, chats, Path(folder))
         with _running(recipe.base, device):
             base = _measure_distance(load_untrained(recipe), cases, recipe.base)
-        comparison = Comparison(base, Distance(), any(case.answer for case in cases))
+        comparison = TrialResult(base, Distance(), any(case.answer for case in cases))
         try:
             with _running(merged, device):
                 config = load_config(merged, as_written)
@@ -289,7 +289,7 @@ def _encode_prompts(
         return encode_with_pictures(chats, load_processor(recipe.base, recipe.loading))
     tokenizer = take_trained_tokenizer(model, source, recipe.base, recipe.loading)
     if not sees_pictures(model):
-        return [encode_text(chat, tokenizer, model.can_generate()) for chat in chats]
+        return [_encode_chat(chat, tokenizer, model.can_generate()) for chat in chats]
     processor = load_processor(recipe.base, recipe.loading)
     processor.tokenizer = tokenizer
     return encode_with_pictures(chats, processor)

@@ -59,7 +59,7 @@ def save_lora_llm(model: Module, output: str | os.PathLike[str], *, force: bool 
     from adapterctl.integrations import adapters, multimodal, tensors
 
     destination = Destination(output, force)
-    name = adapters.chosen_name(model, None)
+    name = adapters.choose_adapter(model, None)
     whole = multimodal.add_buffers(model, multimodal.list_trained_whole(model, name))
     if not whole:
         raise UsageError(
@@ -90,7 +90,7 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
     from adapterctl.integrations import adapters, multimodal, restoration, tensors
 
     with tensors.keep_in_step([model]):
-        name = adapters.chosen_name(model, None) if adapters.configs(model) else None
+        name = adapters.choose_adapter(model, None) if adapters.configs(model) else None
         stored = _open_with_tower(model, source, revision, name)
     if name is None:
         name = _NAME

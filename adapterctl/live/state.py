@@ -36,12 +36,12 @@ def adapter_state_dict(
     `adapter_name` is needed where the model has several. `bias` says which of the base's biases to add, and
     defaults to the adapter's config. With `rank0_only`, other processes take part and get an empty dict.
     """
-    from adapterctl.integrations.adapters import chosen_name, collect_adapter_tensors
+    from adapterctl.integrations.adapters import choose_adapter, collect_adapter_tensors
     from adapterctl.integrations.tensors import is_first_process, whole_copies
 
     if bias not in (None, "none", "all", "lora_only"):
         raise UsageError(f"bias={bias!r} is not known", hint="Use 'none', 'all' or 'lora_only'.")
-    tensors = collect_adapter_tensors(model, chosen_name(model, adapter_name), bias)
+    tensors = collect_adapter_tensors(model, choose_adapter(model, adapter_name), bias)
     return whole_copies(tensors, keep=is_first_process() or not rank0_only)
 
 

@@ -48,7 +48,7 @@ LARGEST_VALUE = 448
 _BLOCKS = (128, 64, 32)
 
 
-def decode_blocks(decoding: Decoding) -> None:
+def _decode_by_block(decoding: Decoding) -> None:
     stated = parse_block(decoding.settings.get("weight_block_size")) or [(128, 128)]
     # DeepSeek packs its experts as pairs of 4-bit floats in int8.
     for name in [name for name, tensor in decoding.unclaimed.items() if tensor.dtype in (*FP8, I8)]:
@@ -59,7 +59,7 @@ def decode_blocks(decoding: Decoding) -> None:
     decoding.drop_activation_scales()
 
 
-def decode_per_channel(decoding: Decoding) -> None:
+def _decode_by_channel(decoding: Decoding) -> None:
     for name in [name for name, tensor in decoding.unclaimed.items() if tensor.dtype in FP8]:
         _decode(decoding, name, f"{name}_scale", [])
     decoding.drop_activation_scales()
@@ -160,8 +160,8 @@ def _list_levels() -> tuple[float, ...]:
 
 
 _ENCODER = _BlockEncoder("fp8", _BLOCKS[0], is_for_training=False)
-BY_BLOCK = Codec("fp8", decode_blocks, (_ENCODER,), own_tensors=r"((^|\.)weight|_proj)_scale_inv")
-BY_CHANNEL = Codec("fbgemm_fp8", decode_per_channel)
+BY_BLOCK = Codec("fp8", _decode_by_block, (_ENCODER,), own_tensors=r"((^|\.)weight|_proj)_scale_inv")
+BY_CHANNEL = Codec("fbgemm_fp8", _decode_by_channel)
 
 
 MARKER = "scaled_fp8"
