@@ -22,8 +22,7 @@ from adapterctl.commands.output import make_destination, refuse_gguf, write_outp
 from adapterctl.commands.ranks import ReworkReport
 from adapterctl.compute.mixing import Method
 from adapterctl.compute.statistics import measure_update_norm
-from adapterctl.containers.runs import list_steps
-from adapterctl.containers.sources import Located, Source, locate
+from adapterctl.containers.sources import Located, Source, list_steps, locate
 from adapterctl.dialects.registry import is_plain_model
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import warn

@@ -22,8 +22,15 @@ from adapterctl.commands.report import Report
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf import list_block_types
-from adapterctl.containers.runs import SavedStep, find_best_step, list_steps
-from adapterctl.containers.sources import Located, Source, has_weights, locate
+from adapterctl.containers.sources import (
+    Located,
+    SavedStep,
+    Source,
+    find_best_step,
+    has_weights,
+    list_steps,
+    locate,
+)
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.keys import split_prefix
 from adapterctl.dialects.diffusion.names import names_a_denoiser, standardise_names
