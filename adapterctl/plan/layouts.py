@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
+from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import SPLIT_ENTRIES, Entry
 from adapterctl.errors import UsageError
 from adapterctl.plan.model_config import set_dtype
@@ -33,8 +33,7 @@ def choose_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) ->
 
 def copy_weights(tensors: Mapping[str, TensorRef], dtype: DType | None) -> list[Step]:
     """Plan a copy of a model's tensors, in `dtype` if that is given."""
-    usual = find_main_dtype(tensors.values()) or F32
-    return [copy_step(name, t, dtype and choose_dtype(t, usual, dtype)) for name, t in tensors.items()]
+    return [copy_step(name, tensor, dtype) for name, tensor in tensors.items()]
 
 
 def write_model(

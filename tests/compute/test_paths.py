@@ -31,7 +31,14 @@ def merge(tmp_path, monkeypatch):
         config = {"r": len(a), "lora_alpha": len(a), "use_dora": magnitude is not None}
         adapter = write_adapter(tmp_path / "adapter", tensors, **config)
         base = write_base(tmp_path / "base", {WEIGHT: weight}, weight.dtype)
-        adapterctl.merge(adapter, base=base, output=tmp_path / "out", force=True, dtype=dtype and str(dtype))
+        adapterctl.merge(
+            adapter,
+            base=base,
+            output=tmp_path / "out",
+            force=True,
+            dtype=dtype and str(dtype),
+            rounding="nearest",
+        )
         return read_tensors(tmp_path / "out")[WEIGHT]
 
     return call

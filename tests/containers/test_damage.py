@@ -60,7 +60,7 @@ def test_damage_is_found_in_what_is_only_copied(in_side_file, tmp_path):
     base = write_base(tmp_path / "base", {"model.large": large})
     path, _ = as_torch_file(base, "pytorch_model.bin")
     if in_side_file:
-        path, large = base / "voices.pt", random(9)
+        path, large = base / "spk_dict.pt", random(9)
         torch.save(large, path)
     flip_a_bit(path, large)
     with pytest.raises(adapterctl.InputError, match=f"{path.name} is damaged"):

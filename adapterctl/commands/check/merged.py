@@ -243,8 +243,8 @@ def _compare_files(planned: MergePlan, merged: Model, is_ours: bool) -> None:
         base, found = part.lookup.base, _find_part(merged, part)
         config = Tokenizer(planned.output.files).read_json(base.folder + MODEL_CONFIG)
         log(check_merged_config(config, found, is_ours, _normalise_config))
-        if not base.folder:
-            log(check_side_files(planned.output, base, found))
+        said = () if base.folder else check_side_files(planned.output, base, found)
+        log(one for one in said if not (is_ours and one.code == Code.SIDE_FILE_LOST))
 
 
 def _normalise_config(config: dict[str, Any]) -> dict[str, Any]:

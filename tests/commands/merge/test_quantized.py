@@ -78,7 +78,7 @@ def test_as_quantized_refuses_a_quantized_base(tmp_path):
     save_pair(tmp_path, wide_llama(), lora())
     merged(tmp_path, "copy", quantize="nf4")
     with pytest.raises(UsageError, match="quantized already"):
-        merged(tmp_path, base="copy", as_quantized="nf4")
+        merged(tmp_path, base="copy", as_quantized="nf4", again=True)
 
 
 def test_initial_values_are_not_computed_from_quantized_weights(tmp_path):
