@@ -40,7 +40,7 @@ class Part:
 
     @functools.cached_property
     def model_types(self) -> frozenset[str]:
-        """Its own, and those of the models inside it."""
+        """Its own model type, and those of the models inside it."""
         return frozenset(
             str(config.get("model_type") or "").lower() for config in nested_configs(self.config)
         )
@@ -71,6 +71,6 @@ class Part:
 
 
 def _guess_config(names: Iterable[str]) -> dict[str, Any]:
-    """A lone file has no config. These two layouts show in its names, and need their family's renamings."""
+    """Guess the config of a lone file, for the two layouts that need their family's renamings."""
     roots = {name.removeprefix("model.").partition(".")[0] for name in names}
     return {"model_type": "qwen2_vl" if "visual" in roots else "llava" if "vision_tower" in roots else None}

@@ -115,7 +115,7 @@ def _weight_name(module: str, update: Update, lookup: Lookup) -> str:
 
 
 def _unmatched(name: str, tensor: str, shape: Shape, lookup: Lookup) -> Fault:
-    """A name alone proves nothing: the model may have had other names in memory than its files have."""
+    """The fault for a name that the base lacks. Only a missing layer or size blames the base."""
     tensor = lookup.memory_name(tensor)
     layers = [module for module in parents(tensor) if is_number(module.rpartition(".")[2])]
     lacks_layer = pattern_of(tensor) in lookup.patterns and not lookup.modules.issuperset(layers)
@@ -127,7 +127,7 @@ def _unmatched(name: str, tensor: str, shape: Shape, lookup: Lookup) -> Fault:
 
 
 def _has_other_sizes(own: Shape, stored: Shape) -> bool:
-    """The same sizes in another order are another layout of the same layer."""
+    """Whether two shapes differ by more than their order, which is only another layout."""
     return math.prod(own) != math.prod(stored)
 
 
@@ -149,7 +149,7 @@ def is_added_head(name: str, adapter: Adapter, lookup: Lookup) -> bool:
 
 
 def _resembles(saved: Shape, stored: Shape) -> bool:
-    """The vocabulary may have changed."""
+    """Whether two shapes are equal but for the vocabulary."""
     return saved == stored or (len(saved) == 2 and saved[1:] == stored[1:])
 
 

@@ -1,4 +1,4 @@
-"""Pairing a tuned model's tensors with its base's, and telling which of them LoRA can update."""
+"""A tuned model's tensors in pairs with its base's, and which of them LoRA can update."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ def place_adapter(adapter: Adapter, models: Sequence[Network]) -> Adapter:
 
 
 def name_as_standard(adapter: Adapter, models: Sequence[Network]) -> Adapter:
-    """For an adapter that has the names of `models`, each after its component or `diffusion_model`."""
+    """Standardise an adapter that has the names of `models`, each after its component's."""
     for model in models:
         if model.encoder and model.is_native:
             adapter = _rename_from_native(adapter, model.encoder, f"{model.component}.")
@@ -113,7 +113,7 @@ def rename_for_model(part: Adapter, model: Network) -> Adapter:
 
 
 def _find_stored_rule(module: str, family: DiffusionFamily, model: Network) -> Rule | None:
-    """A family may have several native names for a module. None where the model has diffusers' name."""
+    """Find the rule for the native name that `model` has, or None if it has diffusers' name."""
     rules = family.list_rules_for_module(module)
     usual = rules[0] if rules and model.is_native and module not in model.modules else None
     return next((rule for rule in rules if rule.native in model.modules), usual)

@@ -11,6 +11,7 @@ from adapterctl.architectures.language.architecture import Tie
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
+from adapterctl.dialects.diffusion.components import get_base_class
 from adapterctl.errors import Code, InputError
 from adapterctl.quantization import as_computed
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
@@ -89,15 +90,14 @@ def _follow_ties(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) 
 
 
 def _predicts_tokens(binding: Binding, lookup: Lookup) -> bool:
-    """By the class that the adapter was trained on, as far as anything says."""
+    """Whether the class that the adapter was trained on has a head over the vocabulary."""
     touched = (*binding.saved, *(name for name, _ in binding.placements))
     config = binding.adapter.config
     if any(lookup.base.architecture.is_token_head(name) for name in touched):
         return True
     if config.get("task_type"):
         return config["task_type"] not in HEAD_TASKS
-    mapped = config.get("auto_mapping")
-    trained_as = str(mapped.get("base_model_class")) if isinstance(mapped, dict) else ""
+    trained_as = get_base_class(binding.adapter)
     return not re.search(r"(?<!Head)(?<!Heads)Model$|Classification$|QuestionAnswering$", trained_as)
 
 

@@ -79,7 +79,7 @@ class Lookup:
         return self.tensors[self.stored[name]].shape if name in self.stored else None
 
     def shape(self, name: str) -> Shape | None:
-        """Also for a weight that is a part of a stored tensor, or several of them together."""
+        """The shape of a tensor in memory, which may be a part of a stored tensor or several together."""
         if assembled := self.assemble(name):
             return assembled.shape
         if name in self.stored:
@@ -87,7 +87,7 @@ class Lookup:
         return self.aliases.get(name) or virtual_shape(name, self.stored_shape)
 
     def find(self, wanted: Mapping[str, Callable[[Shape], bool]]) -> Found:
-        """`wanted` gives each name's test of a shape, which decides between prefix changes."""
+        """Find each name in the base. Its test of a shape decides between changes of prefix."""
         found = Found()
         renamed = {name: self.base.architecture.rename(name) for name in wanted}
         # Where renamings form a chain, as from fc0 to fc1 to fc2, only all names together show their release.
@@ -137,8 +137,9 @@ class Lookup:
 
 
 class LoadedNames:
+    """A base's names as one class has them in memory. By default, it is the class that saved the base."""
+
     def __init__(self, lookup: Lookup, architecture: Architecture | None = None) -> None:
-        """By default, as the class that the base was saved from."""
         self._lookup = lookup
         self._architecture = architecture or _as_installed(lookup.base.architecture)
         outline, stated = self._architecture.outline, lookup.base.config.get("architectures")
@@ -153,7 +154,7 @@ class LoadedNames:
         return frozenset(module for name in names for module in parents(self.tensor(name)))
 
     def tensor(self, name: str) -> str:
-        """From a tensor's name in a `Lookup`. A head that the base lacks keeps its name."""
+        """Translate a tensor's name in a `Lookup`. A head that the base lacks keeps its name."""
         lookup, architecture = self._lookup, self._architecture
         if (stored := lookup.stored.get(name)) is not None:
             is_own = stored in lookup.base.tensors or architecture.outline is not None
@@ -168,20 +169,20 @@ class LoadedNames:
         return outline is None or outline.find_layer(module) is not None
 
     def module(self, name: str) -> str:
-        """For a targeted parameter too."""
+        """Translate the name of a module or of a targeted parameter."""
         if self._lookup.shape(name) is not None:
             return self.tensor(name)
         return self.tensor(f"{name}.weight").removesuffix(".weight")
 
     @functools.cached_property
     def _moves(self) -> dict[str, Move]:
-        """For names that no stored tensor has: how the start of their neighbours' names changes."""
+        """How each stem changes, for the names that no stored tensor has."""
         neighbours = {stem_of(name): name for name in self._lookup.stored}
         return {stem: Move(stem, stem_of(self.tensor(name))) for stem, name in neighbours.items()}
 
 
 def find_loaded_names(lookup: Lookup, adapter: Adapter, targets: dict[str, str] | None = None) -> LoadedNames:
-    """Of the classes that `adapter` may be meant for, the first that has its names, or else the likeliest.
+    """Find the first class that has `adapter`'s names, or else the one that it is likeliest to be for.
 
     `targets` leads from the adapter's modules to their names in the lookup.
     """
@@ -199,7 +200,7 @@ def find_loaded_names(lookup: Lookup, adapter: Adapter, targets: dict[str, str] 
 
 
 def name_trained_class(lookup: Lookup, adapter: Adapter) -> str | None:
-    """Where the adapter's config leaves no doubt."""
+    """Name the class that was trained, if the adapter's config leaves no doubt."""
     mapped, task = adapter.config.get("auto_mapping"), adapter.config.get("task_type")
     if isinstance(mapped, dict) and isinstance(name := mapped.get("base_model_class"), str):
         return name
@@ -231,12 +232,12 @@ def _list_classes(lookup: Lookup, adapter: Adapter) -> Iterator[Architecture]:
 
 
 def _can_load(architecture: Architecture) -> bool:
-    """A class for one part of a model has no place for the other parts."""
+    """Whether a class has a place for enough of the files, which one for a single part has not."""
     return architecture.share_placed > 0.1
 
 
 def _as_installed(architecture: Architecture) -> Architecture:
-    """Where a family has renamings, another release than the stored one may have other names in memory."""
+    """Ask the installed transformers, if it is another release and the family has renamings."""
     if architecture.outline and architecture.has_own_rules and is_other_release():
         return architecture.as_class(architecture.outline.name, is_exact=True) or architecture
     return architecture

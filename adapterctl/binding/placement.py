@@ -52,7 +52,10 @@ CONV1D_LAYERS = ("c_attn", "c_proj", "c_fc", "q_attn")
 
 
 def is_transposed(adapter: Adapter, lookup: Lookup, module: str, update: Update, shape: Shape) -> bool | None:
-    """None where nothing tells. peft's `fan_in_fan_out` comes last: it holds for the last layer only."""
+    """Whether the weight is stored as [in, out], or None if nothing tells.
+
+    peft's `fan_in_fan_out` counts least, because it holds for the last layer only.
+    """
     if update.transposed is not None:
         return update.transposed
     if len(shape) != 2:
@@ -72,7 +75,7 @@ def is_transposed(adapter: Adapter, lookup: Lookup, module: str, update: Update,
 
 
 def is_conv1d(lookup: Lookup, module: str) -> bool:
-    """By the family, or by the shape of the block's fused attention weight."""
+    """Whether a layer is a Conv1D, by the family or by the shape of its block's fused attention."""
     if (layer := lookup.base.architecture.find_layer(f"{module}.weight")) not in (None, "mixed"):
         return layer == "conv1d"
     if module.rpartition(".")[2] not in CONV1D_LAYERS:
@@ -83,7 +86,7 @@ def is_conv1d(lookup: Lookup, module: str) -> bool:
 
 
 def _shown_by_base(lookup: Lookup, module: str) -> bool | None:
-    """A Conv1D always has a bias, whose length tells the outputs from the inputs unless it is square."""
+    """Whether the base shows a Conv1D. Its bias tells outputs from inputs, unless it is square."""
     if is_conv1d(lookup, module):
         return True
     weight, bias = (lookup.stored_shape(f"{module}.{part}") for part in ("weight", "bias"))
@@ -111,7 +114,7 @@ def can_scatter(update: Update, transposed: bool, assembled: Assembled) -> bool:
 def scatter_update(
     update: Update, transposed: bool, assembled: Assembled, tensors: Mapping[str, TensorRef], expert: int = 0
 ) -> Iterator[tuple[str, Placement]]:
-    """With each tensor's stored name."""
+    """Place an update on each stored tensor that holds rows of the assembled weight."""
     groups: dict[tuple[str, tuple[int, int]], list[tuple[range, int]]] = defaultdict(list)
     top = 0
     for run in assembled.matrices[expert]:
@@ -216,7 +219,7 @@ def expert_updates(update: ParameterLora, transposed: bool) -> Iterator[Lora]:
 def parameter_placements(
     name: str, update: ParameterLora, transposed: bool, lookup: Lookup
 ) -> Iterator[tuple[str, Placement]]:
-    """With each tensor's stored name."""
+    """Place each expert's update on the stored tensors that hold the parameter."""
     assembled = lookup.assemble(name)
     separate = [] if assembled or name in lookup.stored else experts_of(name, lookup.stored_shape)
     for index, expert in enumerate(expert_updates(update, transposed)):

@@ -14,7 +14,7 @@ from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import offer
 from adapterctl.dialects.dialect import WriteOptions
-from adapterctl.dialects.peft import fields as peft_fields
+from adapterctl.dialects.peft import config as peft_fields
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, UnsupportedError

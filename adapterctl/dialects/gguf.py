@@ -86,7 +86,7 @@ def _arrange_factors(
 
 
 def _read_alpha(adapter: Adapter, header: Header, options: ReadOptions) -> float:
-    """0 where there is none, which llama.cpp takes for a scale of 1."""
+    """Read alpha, or return 0 if there is none, which llama.cpp takes for a scale of 1."""
     alpha = header.get(_ALPHA, float) or 0.0
     if options.config is not None:
         raise UsageError(

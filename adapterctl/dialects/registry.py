@@ -25,7 +25,7 @@ READABLE: list[str] = []
 
 
 def register(dialect: Dialect) -> None:
-    """A later dialect is asked before the earlier ones whether a file is its own."""
+    """Add a dialect, which is asked before the earlier ones whether a file is its own."""
     DIALECTS[dialect.name] = dialect
     if dialect.writer:
         WRITABLE.append(dialect.name)
@@ -51,7 +51,7 @@ def detect(checkpoint: Checkpoint) -> Dialect | None:
 
 
 def is_plain_model(checkpoint: Checkpoint) -> bool:
-    """Under an adapter's file name, what no dialect claims is an adapter that has lost its factors."""
+    """Whether no dialect claims the file. Under an adapter's name, it is an adapter without its factors."""
     is_named_so = any(name.startswith("adapter_model.") for name in checkpoint.shards)
     return bool(checkpoint.tensors) and not is_named_so and detect(checkpoint) is None
 

@@ -1,4 +1,4 @@
-"""Renaming by hand: the flags, and the rules file that spells the same steps."""
+"""The user's rules for new keys, from flags or from a rules file."""
 
 from __future__ import annotations
 
@@ -54,14 +54,14 @@ class _PatternRule:
 
 @dataclass
 class Rules:
-    """Globs select by the input's names. Each rule then sees the result of the one before it."""
+    """The user's rules, in order, and the globs that select by the input's names."""
 
     rules: list[_PrefixRule | _PatternRule] = field(default_factory=list)
     include: list[str] = field(default_factory=list)
     exclude: list[str] = field(default_factory=list)
 
     def add_step(self, step: Mapping[str, Any], file: str | None = None) -> None:
-        """`step` maps the flags' names to their values."""
+        """Add the rules of one step, which maps the flags' names to their values."""
 
         def locate(name: str) -> str:
             return f"{file}: {name}" if file else "--" + name.replace("_", "-")
@@ -106,7 +106,7 @@ class Rules:
         return new
 
     def require_all_used(self, example: str) -> None:
-        """Call once every name has been through `apply`."""
+        """Raise if a rule matched nothing. Call it once every name has been through `apply`."""
         if unused := [rule.label for rule in self.rules if not rule.used]:
             raise InputError(
                 "a rule matches no tensor",

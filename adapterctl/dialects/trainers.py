@@ -14,8 +14,7 @@ from adapterctl.architectures.language.experts import take_expert
 from adapterctl.architectures.language.mistral import PARAMS, RENAMINGS, ROTATED, count_heads
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
-from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.fields import TARGETING
+from adapterctl.dialects.peft.config import TARGETING, PeftConfig
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_number
@@ -114,14 +113,14 @@ def _read_tinker(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 
 
 def _join_projections(adapter: Adapter, stem: str) -> None:
-    """Without all three, their rows in the one weight are not known, and binding refuses them."""
+    """Join q, k and v into one update. With one missing, their rows are not known, and binding refuses."""
     if all(stem + part in adapter.updates for part in "qkv"):
         parts = [adapter.updates.pop(stem + part) for part in "qkv"]
         adapter.add_update(f"{stem}qkv", stacked(parts, [part.shape[0] for part in parts]))
 
 
 def _add_experts(adapter: Adapter, sources: tuple[str, str], a: TensorRef, b: TensorRef) -> None:
-    """Either factor may be stored once for all experts."""
+    """Add an update for each expert of a stack. Either factor may be stored once for all experts."""
     owner, _, layer = unwrapped(sources[0]).removesuffix(".lora_A.weight").rpartition(".")
     if not a.numel and not b.numel:
         adapter.skipped |= dict.fromkeys(sources, "empty, because these experts have no such layer")

@@ -124,7 +124,7 @@ def _update_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
 
 
 def _restore_kernels(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
-    """peft loads a convolution's LoRA only with the kernel's axes, which other methods flatten."""
+    """Give a convolution's LoRA the kernel's axes, which peft needs and other methods flatten."""
     updates = dict(adapter.updates)
     for module, update in adapter.loras().items():
         shape = lookup.shape(f"{binding.names[module]}.weight") or ()
@@ -146,7 +146,7 @@ def _take_names(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapt
 
 
 def _drop_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
-    """peft saves embeddings that training never changed. Dialects with no room for them lose nothing."""
+    """Leave out the saved tensors that equal the base's own, which loses nothing."""
     same = binding.copies_of_base(lookup)
     return replace(
         adapter,

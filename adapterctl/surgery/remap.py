@@ -16,7 +16,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled
 from adapterctl.dialects.diffusion.names import join_components
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
-from adapterctl.dialects.peft import fields
+from adapterctl.dialects.peft.config import NO_FORMULA, is_set
 from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, parse_key
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.peft.versions import written_for
@@ -36,7 +36,7 @@ from adapterctl.surgery.renaming import (
 )
 
 # With these, a LoRA has tensors that an `Adapter` does not keep.
-_VARIANTS = (*fields.NO_FORMULA, "velora_config", "monteclora_config", "enable_lora")
+_VARIANTS = (*NO_FORMULA, "velora_config", "monteclora_config", "enable_lora")
 _MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 
 
@@ -104,7 +104,7 @@ def _is_taken_for_adapter(renaming: Renaming, settings: RemapSettings) -> bool:
 def _is_opaque(renaming: Renaming) -> bool:
     """Whether a PEFT adapter has tensors that no update would give back as they are."""
     values = renaming.stated.values if renaming.stated else {}
-    is_variant = any(fields.is_set(values.get(name)) for name in _VARIANTS)
+    is_variant = any(is_set(values.get(name)) for name in _VARIANTS)
     return is_variant or renaming.method == "ADALORA" or renaming.method not in KINDS
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adapterctl.adapters.kinds.registry import CONFIG_FIELDS
-from adapterctl.dialects.peft.fields import _COMMON
+from adapterctl.dialects.peft.config import _COMMON
 from tests.fuzz.seeds import write_seeds
 from tests.fuzz.targets import TARGETS, Target
 

@@ -26,7 +26,7 @@ def is_text_encoder(component: str) -> bool:
 
 
 def get_component(name: str) -> str:
-    """Empty for a name that has none."""
+    """The component that a name starts with, or an empty string."""
     first, dot, _ = name.partition(".")
     return first if dot and (first == NATIVE or is_component(first)) else ""
 

@@ -42,7 +42,7 @@ class DiffusionFamily:
         return self._modules.find(path)
 
     def list_rules_for_native(self, path: str) -> list[Rule]:
-        """`path` may be flattened."""
+        """List the rules for a native name, which may be flattened."""
         return [rule.fill_in(numbers) for _, numbers, rule in self._natives.match(path)]
 
     def list_rules_for_module(self, module: str) -> list[Rule]:
@@ -184,7 +184,7 @@ class TextEncoder(DiffusionFamily):
         return bool(self.find_module(module) or self.list_rules_for_native(module))
 
     def is_read_by_comfy(self, stem: str, comfy_name: str | None) -> bool:
-        """For a stem in another form than ComfyUI's own."""
+        """Whether ComfyUI reads a stem that is in another form than its own."""
         return False
 
     def choose_place(self, has_second_clip: bool) -> str:
@@ -192,14 +192,14 @@ class TextEncoder(DiffusionFamily):
         return self.component
 
     def choose_comfy_name(self, component: str, shapes: Sequence[Shape]) -> str | None:
-        """Where the denoiser's family is not known."""
+        """Choose ComfyUI's name for it, if the denoiser's family is not known."""
         return next(iter(self.comfy_names))
 
     def spell_for_comfy(self, name: str, module: str) -> str:
         return f"text_encoders.{name}.transformer.{module}"
 
     def choose_kohya_prefix(self, is_alone: bool) -> str | None:
-        """Set where the prefix does not go by its component. `is_alone`: it is the only encoder."""
+        """Choose a prefix that does not go by the component. `is_alone`: it is the only encoder."""
         return None
 
     def find_missing_partner(self, modules: Collection[str]) -> tuple[str, str] | None:

@@ -28,7 +28,7 @@ _LEAF = re.compile(r"\.(in_proj_)?(weight|bias)$")
 
 
 class Names(Generic[Value]):
-    """Knowing the names is the only way to undo kohya's flattening, which turns dots into underscores."""
+    """A table of names. It undoes kohya's flattening, which turns dots into underscores."""
 
     def __init__(self, entries: Iterable[tuple[str, Value]]) -> None:
         self._by_outline: dict[str, list[tuple[str, list[str], Value]]] = defaultdict(list)
@@ -75,7 +75,7 @@ InComfy = Literal["always", "dotted", "none"]
 
 @dataclass(frozen=True)
 class Rule:
-    """The plain rule is a change of name."""
+    """A change of name. Subclasses also move rows."""
 
     native: str
     modules: tuple[str, ...]
@@ -156,17 +156,17 @@ def rename(native: str, module: str, *, fits: Callable[[int, int], bool] | None 
 
 
 def keep(*names: str) -> list[Rule]:
-    """Modules that have one name everywhere."""
+    """Make rules for modules that have one name everywhere."""
     return [rename(name, name) for name in names]
 
 
 def parameter(native: str, module: str | None = None) -> Rule:
-    """`native` is the whole name of a tensor that is no layer's weight."""
+    """Make a rule for a tensor that is no layer's weight, by its whole name."""
     return Rule(native, (module or native,), "dotted")
 
 
 def fuse(native: str, *modules: str, shares: tuple[int, ...] | None = None, inputs: int | None = 1) -> Rule:
-    """`native` holds the rows of `modules` in turn.
+    """Make a rule for a native weight that holds the rows of `modules` in turn.
 
     `shares` are their heights, and `inputs` is the number of columns in the same unit, if that is fixed.
     """
@@ -174,17 +174,17 @@ def fuse(native: str, *modules: str, shares: tuple[int, ...] | None = None, inpu
 
 
 def swap(native: str, module: str) -> Rule:
-    """The two have the halves of their rows in opposite order."""
+    """Make a rule for two weights that have the halves of their rows in opposite order."""
     return _Swap(native, (module,))
 
 
 def alias(rules: Iterable[Rule], in_comfy: InComfy = "none") -> list[Rule]:
-    """`rules` for native names that are not ComfyUI's own."""
+    """Mark `rules` as being for native names that are not ComfyUI's own."""
     return [replace(rule, in_comfy=in_comfy) for rule in rules]
 
 
 def nest(native_block: str, block: str, rules: Iterable[Rule]) -> list[Rule]:
-    """`rules` for the inside of a block."""
+    """Put `rules` inside a block."""
     return [
         replace(
             rule,
@@ -195,11 +195,14 @@ def nest(native_block: str, block: str, rules: Iterable[Rule]) -> list[Rule]:
     ]
 
 
+QKV = ("attn.to_q", "attn.to_k", "attn.to_v")
+FC_MLP = (rename("fc1", "net.0.proj"), rename("fc2", "net.2"))
+TWO_LINEARS = (rename("0", "linear_1"), rename("2", "linear_2"))
 TIMESTEP_MLP = (rename("mlp.0", "linear_1"), rename("mlp.2", "linear_2"))
 
 
 def _drop_unused_ranks(lora: Lora) -> Lora | None:
-    """Without the ranks at either end that B does not use."""
+    """Drop the ranks at either end that B does not use."""
     b = views.as_matrix(lora.b)
     used = np.zeros(lora.rank, bool)
     for start, stop in split_rows(b.rows, b.columns):

@@ -47,7 +47,7 @@ class Clip(TextEncoder):
     }
 
     def find_module(self, path: str) -> str | None:
-        """With the `text_model` level, which transformers 5 drops from some classes."""
+        """Find the name with its `text_model` level, which transformers drops from some classes."""
         joint = "." if "." in path else "_"
         return super().find_module(path) or super().find_module(f"text_model{joint}{path}")
 
@@ -133,7 +133,7 @@ class LanguageModel(TextEncoder):
         return super().find_module(_LEVELS.sub("", module, count=1))
 
     def spell_for_comfy(self, name: str, module: str) -> str:
-        """ComfyUI has a name for each size of each model, and also takes the path without one."""
+        """Spell the path without the model's name, of which ComfyUI has one for each size."""
         return f"text_encoders.transformer.model.{self.find_core(module)}"
 
     def is_read_by_comfy(self, stem: str, comfy_name: str | None) -> bool:

@@ -40,7 +40,7 @@ class Tie(NamedTuple):
 
 
 class Architecture:
-    """With no outline, the model is one that transformers does not describe, and names stay as they are."""
+    """A base's tensors as one class sees them. With no outline, their names stay as they are."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Architecture:
         return Architecture(self.family, None, self._config, self._shapes, self._examples)
 
     def rename(self, name: str) -> str:
-        """From a name in a file or an older release to the one in memory, the backbone's prefix aside."""
+        """Turn a name in a file or an older release into the one in memory, the backbone's prefix aside."""
         # The common rules know no numbers, so one test serves all layers.
         kind = _NUMBER.sub(".0", name)
         if not self._has_own_renamings and kind in self._untouched:
@@ -126,7 +126,7 @@ class Architecture:
 
     @functools.cached_property
     def _converted_kinds(self) -> set[str]:
-        """They spare an adapter that meets no conversion the search through all names."""
+        """The kinds of name that conversions make. They spare most adapters a search through all names."""
         names = self.stored if self._has_own_renamings else map(self.memory_name, self._examples)
         found = (self._convert(name) for name in {_NUMBER.sub(".0", name): name for name in names}.values())
         return {
@@ -175,7 +175,7 @@ class Architecture:
         return list(dict.fromkeys([main, *names] if main else names))
 
     def is_input_embedding(self, stored: str) -> bool:
-        """A base that stores only its head, as some tied ones do, lists no table."""
+        """Whether a tensor is the input embedding. Some tied bases store only their head."""
         return stored in self.embeddings[:1] or self.memory_name(stored) == self._input_embedding
 
     @functools.cached_property
@@ -195,7 +195,7 @@ class Architecture:
         return ties
 
     def _is_head_tied(self) -> bool:
-        """With no flag, a missing head means a tie. A stored one is compared when it matters."""
+        """Whether the head may be tied. With no flag it is, and a stored one is compared later."""
         flags = [as_flag(c[_TIE_FLAG]) for c in text_configs(self._config) if _TIE_FLAG in c]
         return (True in flags or not flags) and bool(self._config or f"{self.head}.weight" not in self.stored)
 
@@ -239,7 +239,7 @@ class Architecture:
         )
 
     def _find(self, name: str, outline: Outline | None = None) -> str:
-        """From a name in an outline to the same name with the prefix that the files have."""
+        """Give a name in an outline the prefix that the files have."""
         outline = outline or self._generating or self.outline
         assert outline is not None
         prefix = f"{outline.prefix}."
@@ -274,7 +274,7 @@ class Architecture:
 
 
 def find_architecture(family: Family, config: dict[str, Any], shapes: Mapping[str, Shape]) -> Architecture:
-    """As the class that the config names, or else as the one that has a place for most of the tensors."""
+    """See the tensors as the class that the config names, or else the one with a place for most of them."""
     unknown = Architecture(family, None, config, shapes)
     stated = config.get("architectures")
     if isinstance(stated, list) and stated and (own := unknown.as_class(str(stated[0]))) and _fits(own):
@@ -286,5 +286,5 @@ def find_architecture(family: Family, config: dict[str, Any], shapes: Mapping[st
 
 
 def _fits(architecture: Architecture) -> bool:
-    """A model with its own code may borrow the type of one that names everything differently."""
+    """Whether the class fits. A model with its own code may borrow the type of a very different one."""
     return architecture.share_placed >= 0.5 or not architecture._samples

@@ -75,7 +75,7 @@ def part_for(name: str, shape_of: Shapes) -> ExpertSlice | None:
 
 
 def experts_of(name: str, shape_of: Shapes) -> list[list[str]]:
-    """For a fused parameter that the files hold expert by expert: each expert's tensors, in row order."""
+    """List each expert's tensors in row order, for a fused parameter that the files hold apart."""
     owner, _, parameter = name.rpartition(".")
     experts: list[list[str]] = []
     for expert in itertools.count() if parameter in FUSED else ():

@@ -44,7 +44,7 @@ class Outline:
         self.layers = {name: kind for kind, names in entry["layers"].items() for name in names}
 
     def find_layer(self, module: str) -> str | None:
-        """None if the class has no tensor there.
+        """The kind of a layer, or None if the class has no tensor there.
 
         The kinds are `linear`, `wide` (linear, but never quantized), `grouped`, `conv1d`, `embedding`,
         `experts`, `separable experts`, `other`, and `mixed` where it differs from layer to layer.
@@ -87,7 +87,7 @@ class Family:
         return list(dict.fromkeys((*self.tasks.values(), *self._stored.get("classes", ()))))
 
     def describe(self, name: str, is_exact: bool = False) -> Outline | None:
-        """`is_exact` asks the installed transformers about this very config, whatever is stored."""
+        """Describe a class. `is_exact` asks the installed transformers, whatever is stored."""
         if (name, is_exact) not in self._outlines:
             entry = self._stored.get("classes", {}).get(name)
             is_missing = entry is None and name in self.tasks.values()
@@ -160,7 +160,7 @@ def is_other_release() -> bool:
 
 
 def _read_stored(model_type: str) -> dict[str, Any] | None:
-    """Each type has a line of its own, so that only that line is parsed."""
+    """Read the stored answers for one type. Each has a line of its own, so only that is parsed."""
     start = f"{{{json.dumps(model_type)}:".encode()
     with STORED.open("rb") as lines:
         return next((json.loads(line)[model_type] for line in lines if line.startswith(start)), None)

@@ -88,7 +88,7 @@ class Names(NamedTuple):
 
 
 def find_names(architecture: str, tensors: Collection[str] = ()) -> Names | None:
-    """None for an architecture whose layout is not known."""
+    """Find the names of an architecture, or None if its layout is not known."""
     types = [model_type for model_type, own in ARCHITECTURES.items() if own == architecture]
     if "mixtral" in types and any("_exps." in name or ".ffn_gate_inp." in name for name in tensors):
         return _map_names("mixtral")
@@ -135,14 +135,14 @@ def is_rotated(architecture: str, module: str) -> bool:
 
 
 def count_heads(config: dict[str, Any], module: str) -> Any:
-    """As `config` states it, for a rotated layer."""
+    """The number of heads that `config` states for a rotated layer."""
     return (module.endswith("attn_k") and config.get("num_key_value_heads")) or config.get(
         "num_attention_heads"
     )
 
 
 def read_sizes(header: Header) -> dict[str, Any]:
-    """Under the names that transformers' configs give them."""
+    """Read the model's sizes, under the names that transformers' configs give them."""
     sizes = {field: header.get(f"{header.architecture}.{key}", int) for field, key in _SIZES.items()}
     return {field: size for field, size in sizes.items() if size}
 

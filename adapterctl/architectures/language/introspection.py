@@ -31,7 +31,7 @@ _LABELS = 37  # No other size of a model is likely to be this one.
 
 
 def make_config(values: dict[str, Any], code_source: str | None = None, revision: str | None = None) -> Any:
-    """With `code_source`, the model's own code is run."""
+    """Make transformers' config object. With `code_source`, the model's own code is run."""
     with _quietly():
         if code_source:
             return transformers.AutoConfig.from_pretrained(
@@ -63,7 +63,7 @@ def list_tasks(config: Any) -> dict[str, str]:
 
 
 def describe_class(config: Any, class_name: str, is_exact: bool = True) -> dict[str, Any]:
-    """`is_exact` describes this very config. Otherwise the answer holds for others of its type too."""
+    """Describe a class for this very config if `is_exact`, and otherwise for any of its type."""
     with _quietly():
         try:
             tied = _build(config, class_name, is_tied=True)
@@ -97,7 +97,7 @@ def describe_class(config: Any, class_name: str, is_exact: bool = True) -> dict[
 
 
 def describe_common_rules() -> list[dict[str, Any]]:
-    """Those that transformers applies to every class, after its own."""
+    """Describe the rules that transformers applies to every class, after its own."""
     return [
         _describe_rule(rule, None, is_exact=False) for rule in get_checkpoint_conversion_mapping("legacy")
     ]

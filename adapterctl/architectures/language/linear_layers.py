@@ -16,7 +16,7 @@ _UNDER_EXPERTS = re.compile(r"(.*\.experts)\.")
 
 @dataclass
 class Layers:
-    """Modules are named as in memory, which is how a quantized model's config lists them."""
+    """A model's layers by kind, under their names in memory, as a quantized model's config lists them."""
 
     linear: dict[str, str] = field(default_factory=dict)
     """The stored weight of each plain linear layer."""
@@ -35,7 +35,7 @@ class Layers:
 
 
 def sort_layers(base: Part, shapes: Mapping[str, Shape]) -> Layers:
-    """`shapes` has the model's floating-point tensors, by stored name."""
+    """Sort the layers by kind. `shapes` has the model's floating-point tensors, by stored name."""
     architecture = _describe_every_matrix(base)
     layers = Layers()
     kept = {
@@ -87,7 +87,7 @@ def _name_module(architecture: Architecture, name: str) -> str:
 
 
 def _describe_every_matrix(base: Part) -> Architecture:
-    """The stored description is of the type's default config, which may lack some of this model's layers."""
+    """Describe the model itself, if the type's default config lacks some of its layers."""
     architecture = base.architecture
     if architecture.outline is None or not base.model_type:
         raise UnsupportedError(

@@ -31,7 +31,7 @@ def stem_of(name: str) -> str:
 
 
 def side_of(name: str) -> str:
-    """Towers, encoders and decoders share names and often shapes, so no move crosses sides."""
+    """Tell a tower, an encoder and a decoder apart. They share names, so no move crosses sides."""
     stem = stem_of(name)
     if _TOWER.search(stem):
         return "tower"

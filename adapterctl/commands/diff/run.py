@@ -20,7 +20,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Located, Source, locate
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.names import standardise_names
-from adapterctl.dialects.peft.fields import IRRELEVANT
+from adapterctl.dialects.peft.config import IRRELEVANT
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note, warn

@@ -32,9 +32,14 @@ from adapterctl.plan.side_files import carry_adapters
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.registry import open_file
 from adapterctl.surgery.conversion import RemapSettings
-from adapterctl.surgery.frozen import drop_frozen
 from adapterctl.surgery.remap import Output, remap
-from adapterctl.surgery.renaming import Renaming, change_wrapping, drop_other_adapters, select_keys
+from adapterctl.surgery.renaming import (
+    Renaming,
+    change_wrapping,
+    drop_frozen,
+    drop_other_adapters,
+    select_keys,
+)
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
 from adapterctl.tensors.ref import TensorRef

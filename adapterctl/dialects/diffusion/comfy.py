@@ -25,7 +25,7 @@ _ROOTS = (f"{NATIVE}.", f"model.{NATIVE}.", "text_encoders.", "pipe.dit.", "cond
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    """Files with no prefix count too: by their native names, or as DiffSynth keeps the adapter's name."""
+    """Whether a file is ComfyUI's: by its prefix, its native names, or DiffSynth's adapter name."""
     by_peft = is_saved_by_peft(checkpoint)
     return any(
         (key.spelling in ("lora_down", "lora_up") and not is_component(get_component(key.stem)))

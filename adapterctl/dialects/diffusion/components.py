@@ -28,7 +28,7 @@ def get_base_class(adapter: Adapter) -> str:
 
 
 def rename_to_native(part: Adapter, rules: Mapping[str, Rule | None]) -> Adapter:
-    """With the updates of each fused weight joined. A module that has no rule keeps its name."""
+    """Give `part` native names, and join each fused weight. A module with no rule keeps its name."""
     leaders = {rule: module for module in reversed(part.updates) if (rule := rules.get(module))}
     fused = {module: {rule.native: rule.to_native(part.updates)} for rule, module in leaders.items()}
     saved = {name.rpartition(".")[0] for name in part.saved}
@@ -88,7 +88,7 @@ def split_components(adapter: Adapter, as_native: bool = False) -> dict[str, Ada
 
 
 def join_parts(first: Adapter, second: Adapter) -> Adapter:
-    """Two parts for one model. A name that both have is a fault."""
+    """Join two parts for one model. A name that both have is a fault."""
     twice = (first.updates.keys() & second.updates.keys()) | (first.saved.keys() & second.saved.keys())
     faults = [
         *first.faults,

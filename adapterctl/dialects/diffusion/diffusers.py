@@ -137,6 +137,7 @@ def list_skipped_encoders(adapter: Adapter) -> dict[str, str]:
 
 
 def spell_lokr(adapter: Adapter) -> dict[str, TensorRef]:
+    """Spell a LoKr at scale 1, because diffusers infers its config from the shapes."""
     families = list_families(adapter)
     loading = [family for family in families if family.diffusers_loads_lokr]
     parts = split_components(adapter)
@@ -163,7 +164,7 @@ def spell_lokr(adapter: Adapter) -> dict[str, TensorRef]:
 
 
 def _fuse_projections(part: Adapter, family: Denoiser) -> Adapter:
-    """diffusers fuses some families' projections itself, under names in its own blocks."""
+    """Fuse the projections that diffusers itself fuses, under names in its own blocks."""
     rules = {
         module: rule
         for module, update in part.updates.items()
@@ -188,7 +189,7 @@ def _find_first_size(size: int, factor: int) -> int:
 
 
 def _fit_to_peft(lokr: LoKr) -> LoKr:
-    """peft factors w2 only at a low rank. w1 is small, and is always whole if no module factors it."""
+    """Multiply out w1, and w2 unless its rank is low, because peft holds those whole."""
     lokr = lokr.with_scale(1.0)
     is_low = lokr.w2.rank is not None and 2 * lokr.w2.rank < max(lokr.w2.shape)
     return replace(lokr, w1=_multiply_out(lokr.w1), w2=lokr.w2 if is_low else _multiply_out(lokr.w2))

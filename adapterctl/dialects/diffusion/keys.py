@@ -41,7 +41,7 @@ class DiffusionKey(NamedTuple):
 
 
 def parse_diffusion_key(key: str) -> DiffusionKey | None:
-    """None for a tensor that is no part of an update."""
+    """Parse a key, or return None for a tensor that is no part of an update."""
     return _parse_key(key, len(ROLES))
 
 
@@ -73,7 +73,7 @@ def split_prefix(module: str) -> tuple[str, str]:
 
 
 def find_telling_keys(checkpoint: Checkpoint) -> Iterator[DiffusionKey]:
-    """The keys that only an adapter has. A whole wrapped model has none: it is peft's."""
+    """Find the keys that only an adapter has. A whole wrapped model has none: it is peft's."""
     if not any(".base_layer." in key for key in checkpoint.tensors):
         keys = (parse_diffusion_key(key) for key in checkpoint.tensors if _may_be_update(key))
         yield from (key for key in keys if key and key.role != "alpha")
@@ -101,7 +101,7 @@ def _may_be_update(key: str) -> bool:
 
 @functools.cache
 def _compile_key_pattern(role_count: int) -> re.Pattern[str]:
-    """`role_count` renews the cache when a kind is registered."""
+    """Compile the pattern of all keys. `role_count` renews the cache when a kind is registered."""
     roles = [role for role, kind in ROLES.items() if kind.read_kohya and "embedding" not in role]
     spellings = "|".join(map(re.escape, (*_PLAIN_WORDS, *roles, "lora_mid", *_OTHER_SPELLINGS)))
     return re.compile(

@@ -122,7 +122,7 @@ def _require_loadable(adapter: Adapter, parts: dict[str, Adapter]) -> None:
 
 
 def share_one_alpha(part: Adapter, folded: bool) -> bool:
-    """diffusers gives a UNet's modules the most common alpha. Returns whether to state alpha at all."""
+    """Give all modules the most common alpha, as diffusers does. Return whether to state alpha at all."""
     alphas = Counter(update.plain_alpha for update in part.updates.values())
     if not all(update.as_lora() for update in part.updates.values()) or len(alphas) < 2:
         return True
@@ -145,7 +145,7 @@ def _add_placeholder(part: Adapter, encoder: TextEncoder) -> list[str]:
 
 
 def _respell_for_lycoris(key: str, tensor: TensorRef, tensors: dict[str, TensorRef]) -> str:
-    """LyCORIS has other endings for the differences of a norm."""
+    """Give the differences of a norm the endings that LyCORIS has for them."""
     stem, _, ending = key.rpartition(".")
     is_norm = ending in ("diff", "diff_b") and len(tensors.get(f"{stem}.diff", tensor).shape) == 1
     return f"{stem}.{'w_norm' if ending == 'diff' else 'b_norm'}" if is_norm else key

@@ -48,7 +48,7 @@ class Written(NamedTuple):
 
 
 def describe_spellings(adapter: Adapter) -> Iterator[Written]:
-    """For a standardised adapter."""
+    """Describe how the file of a standardised adapter spells each module."""
     for module, update in adapter.updates.items():
         keys = {source: key for source in update.sources if (key := parse_diffusion_key(source))}
         if keys:
@@ -94,7 +94,7 @@ def list_skipped_by_diffusers(spellings: list[Written], family: Denoiser | None)
 
 
 def _is_read_by_diffusers(written: Written, family: Denoiser | None, fewest: int) -> bool:
-    """`fewest` is the least number of modules that a block has, from the first block on."""
+    """Whether diffusers applies a module. Each block from the first on has at least `fewest` modules."""
     component, ending = get_component(written.module), written.ending
     if written.has("dora_scale", "diff_b"):
         return False

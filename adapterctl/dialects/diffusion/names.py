@@ -205,7 +205,7 @@ def _read_names(adapter: Adapter, paths: Paths, family: Denoiser, is_given: bool
 
 
 def _narrow_down(adapter: Adapter, readings: Readings) -> Readings:
-    """Evidence that fits none of the families is ignored, as trainers do write wrong headers."""
+    """Keep the families that the evidence fits. Evidence for none is ignored, as headers can be wrong."""
     class_name, modules = get_base_class(adapter), list_modules(adapter)
     header = adapter.checkpoint.metadata
 
@@ -232,7 +232,7 @@ def names_a_denoiser(adapter: Adapter) -> bool:
 
 
 def standardise_names(adapter: Adapter, denoisers: Sequence[Denoiser] = (), by_base: bool = False) -> Adapter:
-    """`adapter` with the names that its family knows in their standard form, and fused updates split.
+    """Give the names that the adapter's family knows their standard form, and split fused updates.
 
     `by_base`: its families are those of its base, so they need not explain every name.
     """
@@ -290,7 +290,7 @@ def _agree(first: Mapping[str, Meaning], second: Mapping[str, Meaning]) -> bool:
 
 
 def _name_lone_component(adapter: Adapter) -> Adapter:
-    """A PEFT adapter's names carry no component. Those of a denoiser are left to its family."""
+    """Put the component before a PEFT adapter's names. Those of a denoiser are left to its family."""
     component = adapter.component or guess_from_class(get_base_class(adapter))
     if component in ("", "unet") or is_transformer(component):
         return adapter
@@ -302,7 +302,7 @@ def _name_lone_component(adapter: Adapter) -> Adapter:
 
 
 def _guess_names(adapter: Adapter, modules: list[str]) -> dict[str, str]:
-    """For names that carry no component, and that no family of denoisers explains."""
+    """Guess the component for names that carry none, and that no family of denoisers explains."""
     class_name, encoder = get_base_class(adapter), find_text_encoder(modules[0])
     if encoder and encoder.is_loaded_by_diffusers and all(map(encoder.find_module, modules)):
         component = encoder.choose_component(class_name, is_native=False)
@@ -316,7 +316,7 @@ def _guess_names(adapter: Adapter, modules: list[str]) -> dict[str, str]:
 
 
 def _keep_chosen_denoiser(adapter: Adapter) -> Adapter:
-    """Of several denoisers' parts, only that of `--component`. Loaders take it as `transformer`."""
+    """Keep only the denoiser of `--component`, under the name `transformer` that loaders expect."""
     chosen, present = adapter.component or "", set(map(get_component, list_modules(adapter)))
     if not is_transformer(chosen) or chosen not in present:
         return adapter

@@ -1,4 +1,4 @@
-"""Writing updates under the keys that a diffusion file came with, so that its loaders still match them."""
+"""The writer that keeps the keys of a diffusion file, so that its loaders still match them."""
 
 from __future__ import annotations
 
@@ -30,9 +30,8 @@ _ROLES = {"lora_down.weight": "lora_A", "lora_up.weight": "lora_B"}
 def fuse_weights(adapter: Adapter, everywhere: bool = False) -> Adapter:
     """One update for each weight that the file fuses; with `everywhere`, for each that the family fuses."""
     fused: dict[str, dict[str, Update]] = {}
-    for family in list_families(adapter)[
-        :1
-    ]:  # Where families differ on the file's names, those are not split.
+    # Where families differ on the file's names, those are not split.
+    for family in list_families(adapter)[:1]:
         for component, part in split_components(adapter).items():
             seen = set()
             for module, update in part.updates.items() if is_transformer(component) else ():
@@ -73,7 +72,7 @@ def spell_alike(adapters: Sequence[Adapter]) -> bool:
 
 
 def _tell_naming(family: Denoiser, path: str) -> str | None:
-    """None where diffusers and the original code have the same name, or neither has this one."""
+    """Tell whose name `path` is. Return None if both sides have it, or neither."""
     rules, is_diffusers = family.list_rules_for_native(path), family.find_module(path) is not None
     if bool(rules) == is_diffusers:
         return None
@@ -88,11 +87,11 @@ def has_no_other_spelling(adapter: Adapter, to: Dialect, options: WriteOptions) 
 
 
 def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
-    """`result` under the keys of `inputs`, which spell alike and went through `fuse_weights`."""
+    """Write `result` under the keys of `inputs`, which spell alike and went through `fuse_weights`."""
     keys: dict[str, dict[str, tuple[str, DiffusionKey]]] = defaultdict(dict)
     for adapter in reversed(inputs):
         for name, update in adapter.updates.items():
-            keys[name] |= _parse_sources(update)
+            keys[name] |= {key.role: (source, key) for source, key in _parse_keys(update)}
     # Only an alpha tensor can state a scale for every loader, so without one the factors must hold it.
     updates = {n: u if "alpha" in keys[n] else u.with_alpha(None) for n, u in result.updates.items()}
     result = replace(result, updates=updates)
@@ -109,11 +108,6 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
         for module, update in part.updates.items():
             spelled.tensors |= _spell_update(result, update, keys[names[module]])
     return spelled
-
-
-def _parse_sources(update: Update) -> dict[str, tuple[str, DiffusionKey]]:
-    """By role: the key in the file, and its meaning."""
-    return {key.role: (source, key) for source, key in _parse_keys(update)}
 
 
 def _parse_keys(update: Update) -> list[tuple[str, DiffusionKey]]:

@@ -19,8 +19,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key
 from adapterctl.dialects.diffusion.names import list_families, standardise_names
-from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.dialects.peft.fields import TARGETING
+from adapterctl.dialects.peft.config import TARGETING, PeftConfig
 from adapterctl.dialects.peft.reader import Parts, choose_name, find_config, list_empty
 from adapterctl.dialects.peft.targets import renamed_config
 from adapterctl.errors import Code, InputError
@@ -48,7 +47,7 @@ def read(
     needs_plain_keys: bool = False,
     zero_alpha_means_rank: bool = False,
 ) -> Adapter:
-    """`needs_plain_keys`: the loader skips a key with a wrapper's or an adapter's name in it."""
+    """Read a file. With `needs_plain_keys`, its loader skips keys with a wrapper's or adapter's name."""
     keys = {source: key for source in checkpoint.tensors if (key := parse_diffusion_key(source))}
     name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
     adapter = Adapter(checkpoint, dialect, name=name)
@@ -180,9 +179,10 @@ class _Scales:
         if "r" in config.values and rank != config.rank(module) and self._options.config is None:
             cause = f"has rank {rank}, but {config.label} says {config.rank(module)}"
             self._adapter.faults.append(Fault(Code.CONFIG_MISMATCH, module, cause))
-        source = (
-            config.label if config.stated_alpha is not None else f"peft's default, as {config.label} has none"
-        )
+        source = config.label
+        if config.stated_alpha is None:
+            source = f"peft's default, as {config.label} has none"
+            note(Code.ALPHA_ASSUMED, f"alpha 8 is {source}")
         self._sources[source].append(config.alpha(module))
         return core.restated(config.scale(module, rank), config.alpha(module))
 
@@ -198,13 +198,10 @@ class _Scales:
                 f"{adapter.label} states no alpha for {counted(len(assumed), 'module')}, so it is assumed "
                 "to equal the rank, this format's default; if training used another value, pass --alpha",
             )
-        for source in sources:
-            if source.startswith("peft's default"):
-                note(Code.ALPHA_ASSUMED, f"alpha 8 is {source}")
 
 
 def _read_header_configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
-    """By component. A model's own `save_lora_adapter` names none."""
+    """Read the header's config for each component. A model's own `save_lora_adapter` names none."""
     if HEADER_CONFIG not in checkpoint.metadata:
         return {}
     label = f"the header of {checkpoint.label}"
@@ -235,7 +232,7 @@ def _read_alpha(source: str, tensor: TensorRef, label: str) -> float:
 def rename_in_header(
     checkpoint: Checkpoint, keys: Mapping[str, str], dropped: Collection[str]
 ) -> dict[str, str]:
-    """`checkpoint`'s header for its new `keys`."""
+    """Make the header for the new `keys`. Its settings name modules, so they must follow."""
     metadata = dict(checkpoint.metadata)
     if HEADER_CONFIG not in metadata or not (dropped or any(old != new for old, new in keys.items())):
         return metadata

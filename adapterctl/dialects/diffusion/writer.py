@@ -156,7 +156,7 @@ def list_unknown_names(adapter: Adapter, options: WriteOptions, are_own: bool = 
 
 
 def choose_family(adapter: Adapter, options: WriteOptions) -> Denoiser | None:
-    """Of those that a standardised adapter fits, one whose native names all the others understand."""
+    """Choose a family of a standardised adapter whose native names all its other families understand."""
     parts = split_components(adapter, as_native=True)
     families = list_families(adapter)
     if not families and "unet" in parts:
@@ -181,7 +181,7 @@ def choose_rule(family: Denoiser, module: str, flattens: bool = False) -> Rule |
 
 
 def _note_skipped_by_diffusers(native: Adapter, family: Denoiser, flattens: bool) -> None:
-    """Only where diffusers reads the rest of the file, and so seems to work."""
+    """Note the modules that diffusers skips, if it reads the rest of the file and so seems to work."""
     patterns = [reads.stems for reads in family.diffusers_reads if "lora_down+alpha" in reads.endings]
     stems = {
         name: f"lora_unet_{flatten(name)}" if flattens else f"{NATIVE}.{name}" for name in native.updates

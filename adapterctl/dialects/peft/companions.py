@@ -84,7 +84,7 @@ def _held(adapter: Adapter, key: Key) -> TensorRef | None:
 
 
 def _lacks_projector(adapter: Adapter) -> bool:
-    """LLaVA writes its companion once, at the end of the run, above the folders of the steps."""
+    """Whether this is a step of a LLaVA run, which saves its projector only at the end of the run."""
     folder = adapter.checkpoint.folder
     if folder is None or not adapter.checkpoint.owns_folder:
         return False

@@ -8,12 +8,60 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from adapterctl.adapters.adapter import Fault
-from adapterctl.adapters.kinds.registry import KINDS
+from adapterctl.adapters.kinds.lora import ADALORA
+from adapterctl.adapters.kinds.registry import CONFIG_FIELDS, KINDS
 from adapterctl.adapters.names import is_number, parents, tails
 from adapterctl.dialects.patterns import PatternMap, fullmatch
-from adapterctl.dialects.peft import fields
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_flag, as_number, as_release
+
+# What each field means to us. A field that is set and is not listed here is refused.
+PROMPT_METHODS = ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "MULTITASK_PROMPT_TUNING", "CPT", "CARTRIDGE")
+UNMERGEABLE_METHODS = ("LILY", "POLY", "SHADOW", "XLORA", "ADAPTION_PROMPT")
+
+TARGETING = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
+ADALORA_ONLY = ADALORA.config_fields
+_HANDLED = (
+    *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
+    *("r", "rank_pattern", "alpha_pattern", "bias", "modules_to_save", "fan_in_fan_out"),
+    *("ensure_weight_tying", *TARGETING),
+)
+# These steer training or initialisation; the saved tensors already show their effect.
+IRRELEVANT = (
+    *("inference_mode", "lora_dropout", "rank_dropout", "module_dropout", "init_weights", "init_ia3_weights"),
+    *("megatron_config", "megatron_core", "runtime_config", "qalora_group_size", "merge_weights"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("velora_config", "monteclora_config", "use_effective_conv2d", "decompose_both", "decompose_factor"),
+    # Written by trainers built on peft: Unsloth, and ms-swift's learning-rate settings.
+    *("unsloth_fixed", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    *ADALORA_ONLY,
+)
+NOT_MERGEABLE = {
+    "alora_invocation_tokens": "an activated LoRA applies only after its invocation tokens",
+    "arrow_config": "Arrow picks adapters token by token",
+    "use_qalora": "QA-LoRA pools its inputs for a quantized base",
+    "layer_replication": "its repeated layers share one weight in the base",
+    "enable_lora": "peft 0.2's MergedLinear layout is not read by any current peft",
+}
+NO_FORMULA = {"use_bdlora": "block-diagonal LoRA", "kasa_config": "KaSA"}
+_COMMON = frozenset((*_HANDLED, *IRRELEVANT, *NOT_MERGEABLE, *NO_FORMULA))
+
+_RESIDUAL_INITS = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
+PLAIN_INITS = ("true", "false", "none", "gaussian", "orthogonal", "eva", "mica", "nora")
+
+
+def is_known(field: str) -> bool:
+    return field in _COMMON or field in CONFIG_FIELDS
+
+
+def is_set(value: Any) -> bool:
+    return bool(value) and not (isinstance(value, str) and value.strip().lower() in ("false", "none", "null"))
+
+
+def changes_base(initialisation: str) -> bool:
+    """Whether training ran on a residual base, from which the initial adapter had been taken out."""
+    return initialisation.startswith(_RESIDUAL_INITS)
+
 
 _FLAGS = (
     *("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "use_qalora"),
@@ -116,17 +164,17 @@ class PeftConfig:
 
     def faults(self, ignored: Iterable[str]) -> Iterator[Fault]:
         for field, value in self.values.items():
-            if field in ignored or not fields.is_set(value):
+            if field in ignored or not is_set(value):
                 continue
-            if field in fields.NOT_MERGEABLE:
-                yield Fault(Code.NOT_MERGEABLE, field, f"is set: {fields.NOT_MERGEABLE[field]}")
-            elif field in fields.NO_FORMULA:
-                yield Fault(Code.NO_FORMULA, field, f"is set ({fields.NO_FORMULA[field]})")
-            elif not fields.is_known(field):
+            if field in NOT_MERGEABLE:
+                yield Fault(Code.NOT_MERGEABLE, field, f"is set: {NOT_MERGEABLE[field]}")
+            elif field in NO_FORMULA:
+                yield Fault(Code.NO_FORMULA, field, f"is set ({NO_FORMULA[field]})")
+            elif not is_known(field):
                 yield Fault(Code.UNKNOWN_FIELD, field, f"is {value!r:.60}")
-            elif field == "init_lora_weights" and (name := str(value).lower()) not in fields.PLAIN_INITS:
+            elif field == "init_lora_weights" and (name := str(value).lower()) not in PLAIN_INITS:
                 yield Fault(
-                    Code.RESIDUAL_BASE if fields.changes_base(name) else Code.UNKNOWN_FIELD,
+                    Code.RESIDUAL_BASE if changes_base(name) else Code.UNKNOWN_FIELD,
                     field,
                     f"is {name}",
                 )

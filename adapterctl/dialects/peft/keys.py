@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from adapterctl.adapters.kinds.registry import ROLES
 from adapterctl.adapters.names import PEFT_PREFIX, WRAPPERS, unwrapped
-from adapterctl.dialects.peft.fields import PROMPT_METHODS
+from adapterctl.dialects.peft.config import PROMPT_METHODS
 
 # peft's own layers between a module and the tensors that it wraps.
 PEFT_LAYERS = ("base_layer", "token_adapter")

@@ -16,8 +16,7 @@ from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.dialect import Dialect, ReadOptions
-from adapterctl.dialects.peft import fields
-from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.config import PROMPT_METHODS, UNMERGEABLE_METHODS, PeftConfig
 from adapterctl.dialects.peft.keys import (
     ATTENTION_OUTPUT,
     PARAMETER_ORDER,
@@ -81,7 +80,7 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
 
 
 def _find_verl_config(checkpoint: Checkpoint) -> PeftConfig | None:
-    """verl saves a whole adapter beside its shards or, in later releases, only the rank, alpha and task."""
+    """Find the config beside verl's shards. Later releases save only the rank, alpha and task."""
     folder = checkpoint.folder
     for path in (f"lora_adapter/{ADAPTER_CONFIG}", "lora_train_meta.json"):
         if folder and (values := checkpoint.read_side_json(path)):
@@ -168,7 +167,7 @@ def choose_name(checkpoint: Checkpoint, owners: Iterable[str | None], wanted: st
 
 
 def _repeats(keys: dict[str, Key]) -> list[str]:
-    """When peft saves a resized embedding that is in `modules_to_save`, it adds the layer's two copies."""
+    """List the two copies that peft adds when it saves a resized embedding in `modules_to_save`."""
     plain = {key.name for key in keys.values() if key.part == "plain"}
     return [
         source
@@ -207,21 +206,21 @@ def _is_other_method(adapter: Adapter) -> bool:
         adapter.dialect = PEFT if "prompt_embeddings" in tensors else chatglm.DIALECT
     if adapter.method in KINDS:
         return False
-    if adapter.method in fields.PROMPT_METHODS:
+    if adapter.method in PROMPT_METHODS:
         adapter.faults.append(Fault(Code.PROMPT_METHOD, adapter.method))
     elif adapter.method not in FIRST_RELEASE_OF and not _is_named_in(adapter.method, tensors):
         guesses = difflib.get_close_matches(adapter.method, FIRST_RELEASE_OF, n=1)
         cause = ", perhaps for ".join([f"is {adapter.method:.60}", *guesses])
         adapter.faults.append(Fault(Code.UNKNOWN_METHOD, "peft_type", cause))
     else:
-        code = Code.NOT_MERGEABLE if adapter.method in fields.UNMERGEABLE_METHODS else Code.NO_FORMULA
+        code = Code.NOT_MERGEABLE if adapter.method in UNMERGEABLE_METHODS else Code.NO_FORMULA
         adapter.faults.append(Fault(code, "peft_type", f"is {adapter.method}"))
     adapter.faults += list_empty((key, tensor) for key, tensor in tensors.items() if tensor.shape == (0,))
     return True
 
 
 def _is_named_in(method: str, keys: Iterable[str]) -> bool:
-    """A method of a later peft shows itself by tensors that begin with its name."""
+    """Whether tensors begin with the method's name, as those of a later peft's methods do."""
     return any(f".{method.lower()}_" in key for key in keys)
 
 
@@ -395,7 +394,7 @@ def renamed_weights(checkpoint: Checkpoint) -> str | None:
 
 
 def own_config_name(checkpoint: Checkpoint) -> str:
-    """`adapter_config (1).json` for `adapter_model (1).safetensors`. Raises where it would be a guess."""
+    """Name a weight file's config, such as `adapter_config (1).json`. Raise if that would be a guess."""
     folder, name = checkpoint.folder, renamed_weights(checkpoint)
     if folder is None or name is None:
         return ADAPTER_CONFIG

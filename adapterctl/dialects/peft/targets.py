@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from adapterctl.adapters.names import parents, tails
 from adapterctl.dialects.patterns import PatternMap
-from adapterctl.dialects.peft import fields
-from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.config import TARGETING, PeftConfig
 from adapterctl.dialects.peft.keys import VERBATIM_METHODS, MethodKey, split_key
 
 Value = TypeVar("Value")
@@ -38,7 +37,7 @@ def retargeted(
         missed = (name for name in outermost if not config.targets(name) and not name.endswith(tied))
         if not any(missed) and not any(map(config.targets, unwanted)):
             return dict(config.values)
-    values = {field: value for field, value in stated.values.items() if field not in fields.TARGETING}
+    values = {field: value for field, value in stated.values.items() if field not in TARGETING}
     return values | {"target_modules": select_exactly(outermost, base)}
 
 

@@ -8,8 +8,14 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.registry import KINDS
-from adapterctl.dialects.peft import fields
-from adapterctl.dialects.peft.config import LAST_TO_DOUBLE, PeftConfig
+from adapterctl.dialects.peft.config import (
+    LAST_TO_DOUBLE,
+    PROMPT_METHODS,
+    PeftConfig,
+    changes_base,
+    is_known,
+    is_set,
+)
 from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.storage.text import as_release
@@ -63,7 +69,7 @@ _FIELDS = _by_name(
     }
 )
 _FIELDS_OF_ONE_METHOD: dict[tuple[str, str], Version] = {
-    **{(method, "modules_to_save"): (0, 17) for method in fields.PROMPT_METHODS},
+    **{(method, "modules_to_save"): (0, 17) for method in PROMPT_METHODS},
     ("ADALORA", "rank_pattern"): (0, 3),
     ("PREFIX_TUNING", "init_weights"): (0, 19),
     ("ADAMSS", "random_seed"): (0, 20),
@@ -111,7 +117,7 @@ def for_version(config: PeftConfig, version: Version, ignored: Collection[str] =
         blockers.insert(0, f"{config.method} needs peft {_text(since)}")
     initialisation = str(values.get("init_lora_weights")).partition("_niter_")[0]
     if _INITIALISATIONS.get(initialisation, ()) > version:
-        if fields.changes_base(initialisation):
+        if changes_base(initialisation):
             blockers.append(f"{initialisation} needs peft {_text(_INITIALISATIONS[initialisation])}")
         values["init_lora_weights"] = True  # The saved factors replace whatever it would make.
     if values.get("target_parameters") and ((config.peft_version or ()) < _EXPERTS_TURNED) != (
@@ -139,11 +145,11 @@ def _drop_later_fields(
     method, values, blockers = config.method, dict(config.values), []
     for field, value in config.values.items():
         since = _FIELDS_OF_ONE_METHOD.get((method, field), _FIELDS.get(field, ()))
-        is_foreign = method in KINDS and not fields.is_known(field)
+        is_foreign = method in KINDS and not is_known(field)
         if since > version or is_foreign or field in _OF_TRAINERS:
             del values[field]
             is_inert = field in ("peft_version", "auto_mapping", *_OF_TRAINERS, *ignored)
-            if fields.is_set(value) and value != _DEFAULTS.get(field) and not is_inert:
+            if is_set(value) and value != _DEFAULTS.get(field) and not is_inert:
                 needs = f"needs peft {_text(since)}" if since else "is no field of peft's"
                 blockers.append(f"{field} is {value!r:.60}, and {needs}")
     return values, blockers

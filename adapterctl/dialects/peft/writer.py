@@ -15,8 +15,7 @@ from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, parents
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.dialects.dialect import Spelled, WriteOptions
-from adapterctl.dialects.peft import fields
-from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.config import ADALORA_ONLY, TARGETING, PeftConfig, changes_base
 from adapterctl.dialects.peft.keys import PARAMETER_ORDER
 from adapterctl.dialects.peft.targets import exact_patterns, modules_to_save, retargeted
 from adapterctl.errors import Code, UnsupportedError
@@ -75,8 +74,8 @@ def attach_config(spelled: Spelled, config: dict[str, Any], single_file: bool = 
 
 
 def may_fold(adapter: Adapter) -> bool:
-    """What most initialisations take out of the base depends on the scale. What PiSSA takes does not."""
-    return not fields.changes_base(adapter.initialisation) or adapter.initialisation.startswith("pissa")
+    """Whether the scale may be folded. What an initialisation takes from the base may depend on it."""
+    return not changes_base(adapter.initialisation) or adapter.initialisation.startswith("pissa")
 
 
 def _attention_pairs(adapter: Adapter, updates: dict[str, Update]) -> dict[str, Lora]:
@@ -141,15 +140,13 @@ def _config(
 ) -> dict[str, Any]:
     config: dict[str, Any] = {"peft_type": method, "task_type": None, "base_model_name_or_path": None}
     if adapter.method in (method, "ADALORA"):
-        dropped = [*fields.ADALORA_ONLY, "merge_weights", "enable_lora"]
+        dropped = [*ADALORA_ONLY, "merge_weights", "enable_lora"]
         if adapter.method == "ADALORA":
             dropped += ["rank_pattern", "alpha_pattern", "use_rslora"]
         config |= {field: value for field, value in adapter.config.items() if field not in dropped}
     config |= {"peft_type": method, "inference_mode": True}
     configured = adapter.configured_modules if adapter.method == method else frozenset()
-    stated = PeftConfig(
-        {f: v for f, v in config.items() if configured or f not in fields.TARGETING}, adapter.label
-    )
+    stated = PeftConfig({f: v for f, v in config.items() if configured or f not in TARGETING}, adapter.label)
     config = _target(stated, updates, configured, options.base_modules)
     if KINDS[method].alpha_field:
         rslora = method == "LORA" and bool(config.get("use_rslora")) and not folded

@@ -19,7 +19,7 @@ from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.names import PEFT_PREFIX, is_under, parents, unwrapped
 from adapterctl.checks.faults import require_sound
 from adapterctl.dialects.dialect import WriteOptions
-from adapterctl.dialects.peft import fields as peft_fields
+from adapterctl.dialects.peft import config as peft_fields
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import LAST_TO_DOUBLE, PeftConfig
 from adapterctl.dialects.peft.keys import parse_key

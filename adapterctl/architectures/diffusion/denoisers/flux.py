@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from adapterctl.architectures.diffusion.family import KOHYA_ENDINGS, PEFT_ENDING, Denoiser, Reads
-from adapterctl.architectures.diffusion.rules import Rule, alias, fuse, keep, nest, rename, swap
+from adapterctl.architectures.diffusion.rules import QKV, Rule, alias, fuse, keep, nest, rename, swap
 
 # Flux.1, whose native names are those of Black Forest Labs, and Chroma, which lacks its modulation.
 _MLP_RATIO = 4  # Flux.2 has the same names, with a gated MLP that is three times as wide as the model.
-QKV = ("attn.to_q", "attn.to_k", "attn.to_v")
 ADDED_QKV = ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj")
 EMBEDDER = (rename("in_layer", "linear_1"), rename("out_layer", "linear_2"))
 
 
 def _norms(native: str, query: str, key: str) -> list[Rule]:
-    """Files have a `scale`, which ComfyUI calls a weight once it is loaded."""
+    """Make the rules for two norms. Files have a `scale`, which ComfyUI calls a weight once loaded."""
     rules = [rename(f"{native}.query_norm", query), rename(f"{native}.key_norm", key)]
     return [*rules, *alias(rename(f"{rule.native}.scale", *rule.modules) for rule in rules)]
 

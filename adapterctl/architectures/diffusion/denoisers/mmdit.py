@@ -9,6 +9,7 @@ from adapterctl.adapters.kinds.rows import swap_halves
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.family import ANY_ENDING, KOHYA_ENDINGS, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import (
+    FC_MLP,
     TIMESTEP_MLP,
     Rule,
     fuse,
@@ -24,7 +25,7 @@ from adapterctl.errors import Code, UnsupportedError
 # Stable Diffusion 3 and 3.5, whose native names are those of Stability's MMDiT.
 @dataclass(frozen=True)
 class _TextModulation(Rule):
-    """The last block has only a shift and a scale for the text, which diffusers swaps."""
+    """The text's modulation. In the last block it is only a shift and a scale, which diffusers swaps."""
 
     moves_rows = True
 
@@ -57,13 +58,12 @@ _TEXT_ATTENTION = (
     rename("ln_q", "norm_added_q"),
     rename("ln_k", "norm_added_k"),
 )
-_SD3_MLP = (rename("fc1", "net.0.proj"), rename("fc2", "net.2"))
 _SD3_BLOCK = (
     *nest("x_block.attn", "attn", _SD3_ATTENTION),
     *nest("x_block.attn2", "attn2", _SD3_ATTENTION),
     *nest("context_block.attn", "attn", _TEXT_ATTENTION),
-    *nest("x_block.mlp", "ff", _SD3_MLP),
-    *nest("context_block.mlp", "ff_context", _SD3_MLP),
+    *nest("x_block.mlp", "ff", FC_MLP),
+    *nest("context_block.mlp", "ff_context", FC_MLP),
     rename("x_block.adaLN_modulation.1", "norm1.linear"),
     _TextModulation("context_block.adaLN_modulation.1", ("norm1_context.linear",)),
 )

@@ -14,7 +14,7 @@ from adapterctl.architectures.diffusion.family import (
     Evidence,
     Reads,
 )
-from adapterctl.architectures.diffusion.rules import Names, Rule, nest, rename
+from adapterctl.architectures.diffusion.rules import TWO_LINEARS, Names, Rule, nest, rename
 
 _USUAL_DEPTH = 3
 _LEVELS = 6
@@ -39,13 +39,12 @@ _ATTENTION = (
     *(f"transformer_blocks.0.attn{number}.to_{name}" for number in (1, 2) for name in (*"qkv", "out.0")),
     *(f"transformer_blocks.0.{name}" for name in ("ff.net.0.proj", "ff.net.2", "norm1", "norm2", "norm3")),
 )
-_EMBEDDER = (rename("0", "linear_1"), rename("2", "linear_2"))
 _FIXED_RULES = (
     rename("input_blocks.0.0", "conv_in"),
     rename("out.0", "conv_norm_out"),
     rename("out.2", "conv_out"),
-    *nest("time_embed", "time_embedding", _EMBEDDER),
-    *nest("label_emb.0", "add_embedding", _EMBEDDER),
+    *nest("time_embed", "time_embedding", TWO_LINEARS),
+    *nest("label_emb.0", "add_embedding", TWO_LINEARS),
     *nest("middle_block.0", "mid_block.resnets.0", _RESNET),
     rename("middle_block.1", "mid_block.attentions.0"),
     *nest("middle_block.2", "mid_block.resnets.1", _RESNET),
@@ -54,7 +53,7 @@ _FIXED_RULES = (
 
 @functools.lru_cache(maxsize=8)
 def _build_tables(depth: int) -> tuple[dict[str, str], dict[str, str]]:
-    """From native names to diffusers', and back. Inside an attention block, the names agree."""
+    """Map native names to diffusers', and back. Inside an attention block, the names agree."""
     rules = list(_FIXED_RULES)
     for index in range(_LEVELS * depth):
         level, layer = divmod(index, depth)
@@ -95,7 +94,7 @@ _NATIVES, _MODULES = (
 
 @dataclass(eq=False)
 class Unet(Denoiser):
-    """Native names count blocks through the whole model, so the rules depend on its layout."""
+    """The UNet. Its native names count blocks through the whole model, so its rules depend on its layout."""
 
     component = "unet"
 

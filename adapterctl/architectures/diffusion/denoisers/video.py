@@ -9,7 +9,10 @@ from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.denoisers import flux
 from adapterctl.architectures.diffusion.family import ANY_ENDING, PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import (
+    FC_MLP,
+    QKV,
     TIMESTEP_MLP,
+    TWO_LINEARS,
     Fusion,
     Rule,
     alias,
@@ -41,7 +44,6 @@ _WAN_BLOCK = (
     rename("norm3", "norm2"),
     parameter("modulation", "scale_shift_table"),
 )
-_EMBEDDER = (rename("0", "linear_1"), rename("2", "linear_2"))
 _IMAGE_EMBEDDER = (
     rename("proj.0", "norm1"),
     rename("proj.1", "ff.net.0.proj"),
@@ -51,8 +53,8 @@ _IMAGE_EMBEDDER = (
 )
 _SHARED = (
     *nest("blocks.*", "blocks.*", _WAN_BLOCK),
-    *nest("time_embedding", "condition_embedder.time_embedder", _EMBEDDER),
-    *nest("text_embedding", "condition_embedder.text_embedder", _EMBEDDER),
+    *nest("time_embedding", "condition_embedder.time_embedder", TWO_LINEARS),
+    *nest("text_embedding", "condition_embedder.text_embedder", TWO_LINEARS),
     rename("time_projection.1", "condition_embedder.time_proj"),
     *keep("patch_embedding"),
     rename("head.head", "proj_out"),
@@ -107,22 +109,21 @@ _TIMESTEPS = {
     "txt_in.t_embedder": "context_embedder.time_text_embed.timestep_embedder",
 }
 _TEXT = ("txt_in.c_embedder", "context_embedder.time_text_embed.text_embedder")
-_HUNYUAN_MLP = (rename("fc1", "net.0.proj"), rename("fc2", "net.2"))
 
 _TENCENT_DOUBLE = (
-    fuse("img_attn_qkv", *flux.QKV),
+    fuse("img_attn_qkv", *QKV),
     fuse("txt_attn_qkv", *flux.ADDED_QKV),
     rename("img_attn_proj", "attn.to_out.0"),
     rename("txt_attn_proj", "attn.to_add_out"),
-    *nest("img_mlp", "ff", _HUNYUAN_MLP),
-    *nest("txt_mlp", "ff_context", _HUNYUAN_MLP),
+    *nest("img_mlp", "ff", FC_MLP),
+    *nest("txt_mlp", "ff_context", FC_MLP),
     rename("img_mod.linear", "norm1.linear"),
     rename("txt_mod.linear", "norm1_context.linear"),
 )
 _TENCENT_REFINER = (
-    fuse("self_attn_qkv", *flux.QKV),
+    fuse("self_attn_qkv", *QKV),
     rename("self_attn_proj", "attn.to_out.0"),
-    *nest("mlp", "ff", _HUNYUAN_MLP),
+    *nest("mlp", "ff", FC_MLP),
 )
 _TENCENT_IN_COMFY = (
     *nest(*_DOUBLE, _TENCENT_DOUBLE),
@@ -137,7 +138,7 @@ _TENCENT_ONLY = (
     *nest(*_TEXT, keep("linear_1", "linear_2")),
 )
 _COMFY_REFINER = (
-    fuse("self_attn.qkv", *flux.QKV),
+    fuse("self_attn.qkv", *QKV),
     rename("self_attn.proj", "attn.to_out.0"),
     rename("mlp.0", "ff.net.0.proj"),
     rename("mlp.2", "ff.net.2"),
@@ -190,7 +191,7 @@ _ADALN = keep("emb.timestep_embedder.linear_1", "emb.timestep_embedder.linear_2"
 
 
 def _list_stream_rules(start: str) -> list[Rule]:
-    """The video has no prefix, and the audio has one."""
+    """List the rules of one stream. The video has no prefix, and the audio has one."""
     block = [
         *(rule for n in "12" for rule in nest(f"{start}attn{n}", f"{start}attn{n}", _LTX_ATTENTION)),
         *keep(f"{start}ff.net.0.proj", f"{start}ff.net.2"),
@@ -314,11 +315,11 @@ _BLOCK_1 = (
     *nest("blocks.2.block", "ff", _COSMOS_MLP),
     *(rule for n in range(3) for rule in nest(f"blocks.{n}.adaLN_modulation", f"norm{n + 1}", _MODULATION)),
 )
-_ATTENTION_2 = (
+_PROJECTIONS = (
     *(rename(f"{part}_proj", f"to_{part}") for part in "qkv"),
     *(rename(f"{part}_norm", f"norm_{part}") for part in "qk"),
-    rename("output_proj", "to_out.0"),
 )
+_ATTENTION_2 = (*_PROJECTIONS, rename("output_proj", "to_out.0"))
 _BLOCK_2 = (
     *nest("self_attn", "attn1", _ATTENTION_2),
     *nest("cross_attn", "attn2", _ATTENTION_2),
@@ -379,7 +380,6 @@ COSMOS1 = Denoiser(
 
 # MiniMax-H3, whose native names are MiniMax's.
 _HEAD_WIDTH = 128
-_QKV = ("attn.to_q", "attn.to_k", "attn.to_v")
 
 
 def _is_by_diffsynth(update: Update) -> bool:
@@ -388,7 +388,7 @@ def _is_by_diffsynth(update: Update) -> bool:
 
 @dataclass(frozen=True)
 class _Interleaved(Fusion):
-    """DiffSynth trains on MiniMax's own shards, in which each head has its query, key and value together."""
+    """A fusion with each head's query, key and value together, as in the shards that DiffSynth trains on."""
 
     def is_spelled_in(self, update: Update) -> bool:
         return _is_by_diffsynth(update) and super().is_spelled_in(update)
@@ -422,8 +422,8 @@ def _regroup(update: Update, groups: int) -> Update:
 
 
 _MINIMAX_BLOCK = (
-    _Stacked("attn.qkv_proj", _QKV, shares=(1, 1, 1), inputs=None),
-    _Interleaved("attn.qkv_proj", _QKV, "none", shares=(1, 1, 1), inputs=None),
+    _Stacked("attn.qkv_proj", QKV, shares=(1, 1, 1), inputs=None),
+    _Interleaved("attn.qkv_proj", QKV, "none", shares=(1, 1, 1), inputs=None),
     rename("attn.out_proj", "attn.to_out.0"),
     *(rename(f"attn.{part}_norm", f"attn.norm_{part}") for part in "qk"),
     swap("mlp.fc1", "ff.net.0.proj"),
@@ -460,11 +460,7 @@ MINIMAX_H3 = Denoiser(
 
 
 # ACE-Step 1.5, a music model. Its denoiser is under `decoder` in single files, but not in LoRAs.
-_ACE_ATTENTION = (
-    *(rename(f"{part}_proj", f"to_{part}") for part in "qkv"),
-    *(rename(f"{part}_norm", f"norm_{part}") for part in "qk"),
-    rename("o_proj", "to_out.0"),
-)
+_ACE_ATTENTION = (*_PROJECTIONS, rename("o_proj", "to_out.0"))
 _ACE_BLOCK = (
     *nest("self_attn", "self_attn", _ACE_ATTENTION),
     *nest("cross_attn", "cross_attn", _ACE_ATTENTION),
