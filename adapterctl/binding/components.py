@@ -22,7 +22,6 @@ from adapterctl.dialects.diffusion.names import (
     list_families,
     list_titles,
     make_family_error,
-    settle_names,
     standardise_names,
 )
 from adapterctl.errors import Code
@@ -152,7 +151,7 @@ def _restore_native_names(adapter: Adapter, families: Sequence[Denoiser]) -> Ada
 def _rename_and_settle(adapter: Adapter, new: dict[str, str], families: Sequence[Denoiser]) -> Adapter:
     """Rename some modules in a copy. Names are read again only if that can tell something new."""
     renamed = rename_modules(adapter, lambda module: new.get(module, module))
-    return standardise_names(renamed, families) if new else settle_names(renamed, families)
+    return standardise_names(renamed, families) if new or len(adapter.families) != 1 else renamed
 
 
 def _find_fits(module: str, models: Sequence[Network]) -> Iterator[tuple[str, str]]:

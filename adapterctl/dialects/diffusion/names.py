@@ -269,11 +269,6 @@ def _choose_names(
     return new
 
 
-def settle_names(adapter: Adapter, denoisers: Sequence[Denoiser] = ()) -> Adapter:
-    """Standardise `adapter`'s names, unless that was done and left only one family."""
-    return adapter if len(adapter.families) == 1 else standardise_names(adapter, denoisers)
-
-
 def join_components(parts: Mapping[str, Adapter]) -> Adapter:
     """One adapter from one for each component."""
     whole = replace(next(iter(parts.values())), updates={}, saved={}, skipped={}, faults=[])

@@ -17,7 +17,7 @@ from adapterctl.dialects.diffusion.components import (
     rename_to_native,
     split_components,
 )
-from adapterctl.dialects.diffusion.names import list_families, list_titles, settle_names
+from adapterctl.dialects.diffusion.names import list_families, list_titles, standardise_names
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.tensors.ref import TensorRef
@@ -26,7 +26,7 @@ from adapterctl.text import first_few
 
 def prepare_for_writing(adapter: Adapter, dialect: str) -> Adapter:
     """An adapter of any dialect, with a component for each of its dotted names."""
-    standard = settle_names(adapter)
+    standard = standardise_names(adapter)  # Its weights may have been fused since it was read.
     if twice := [f"{fault.name} {fault.cause}" for fault in standard.faults if fault.code == Code.COLLISION]:
         raise make_collision_error(adapter, twice)
     has_task = adapter.config.get("task_type") not in (None, "FEATURE_EXTRACTION")
