@@ -30,6 +30,7 @@ from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model, open_local_base
 from adapterctl.plan.layouts import write_model
 from adapterctl.plan.plan import Plan, copy_step
+from adapterctl.quantization.codecs.bitsandbytes import ROW_SCALES
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag, as_number
@@ -159,7 +160,7 @@ def find_changed_tensors(adapter: Adapter, original: Model | None) -> set[str]:
         if saved.role == "base"
         and saved.tensor.dtype.is_float
         and ".weight." not in name
-        and name[-4:] != ".SCB"
+        and not name.endswith(ROW_SCALES)
     }
     found = lookup.find({name: tensor.shape.__eq__ for name, tensor in own.items()}).names
     if 2 * len(found) < len(own):

@@ -19,6 +19,7 @@ from adapterctl.errors.findings import note, warn
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import copy_weights, write_model
 from adapterctl.plan.plan import Plan, TensorFile, copy_step
+from adapterctl.quantization.codecs.bitsandbytes import BLOCK_SCALES
 from adapterctl.storage.text import encode_json
 from adapterctl.surgery.separate import find_changed_tensors, list_used_tensors
 from adapterctl.tensors.dtypes import DType
@@ -36,9 +37,10 @@ def split_adapter(adapter: Adapter, original: Model | None, find: TowerFinder) -
     towers = find(_list_names(adapter))
     # Packed weights cannot be trained, and mean nothing without the loader that packed them.
     packed = {
-        name.removesuffix(".absmax").rpartition(".")[0]
+        name.removesuffix(BLOCK_SCALES).rpartition(".")[0]
         for name, saved in adapter.saved.items()
-        if name.endswith(".weight.absmax") or (name.endswith("weight") and not saved.tensor.dtype.is_float)
+        if name.endswith(f".weight{BLOCK_SCALES}")
+        or (name.endswith("weight") and not saved.tensor.dtype.is_float)
     }
     tower = {
         name: replace(saved, role="module", companion=VIT_NAME)

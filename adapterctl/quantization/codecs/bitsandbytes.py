@@ -42,6 +42,8 @@ from adapterctl.tensors.ref import Shape, TensorRef
 STATE = ".quant_state.bitsandbytes__"
 IN_MODEL_NAME = re.compile(r"bnb-[48]bit|[-_]nf4\b", re.IGNORECASE)
 """How the name of a model on the Hub says that it is in one of these formats."""
+BLOCK_SCALES, ROW_SCALES = ".absmax", ".SCB"
+"""What follows a 4-bit weight's name, and an 8-bit module's, in the name of its scales."""
 _STATE_BYTES = 4096
 _BLOCK_SIZES = [1 << power for power in range(5, 13)]
 
@@ -60,7 +62,7 @@ def decode(decoding: Decoding) -> None:
     for format in LEVELS:
         for name in decoding.stems(STATE + format):
             _decode_4bit(decoding, name, format)
-    for module in decoding.stems(".SCB"):
+    for module in decoding.stems(ROW_SCALES):
         _decode_int8(decoding, module)
 
 
@@ -79,14 +81,14 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
     blocks = -(-count // block_size)
     if "nested_offset" in state:
         scales = _unnest_scales(
-            decoding.take(f"{name}.absmax", [U8], (blocks,)),
+            decoding.take(name + BLOCK_SCALES, [U8], (blocks,)),
             decoding.take(f"{name}.nested_quant_map", FLOATS, (256,)),
             decoding.take(f"{name}.nested_absmax", FLOATS, (-(-blocks // state["nested_blocksize"]),)),
             state["nested_blocksize"],
             state["nested_offset"],
         )
     else:
-        scales = decoding.take(f"{name}.absmax", FLOATS, (blocks,))
+        scales = decoding.take(name + BLOCK_SCALES, FLOATS, (blocks,))
     blocks_of = functools.partial(_Blocks, packed, scales, block_size, count)
     restored = (
         blocks_of(LEVELS[format], BF16)
@@ -237,7 +239,7 @@ class _BlockEncoder(Encoder):
         text, count = json.dumps(state).encode(), math.prod(shape)
         return [
             Slot(name, U8, (math.ceil(count / 2), 1)),
-            Slot(f"{name}.absmax", F32, (math.ceil(count / self.block),)),
+            Slot(name + BLOCK_SCALES, F32, (math.ceil(count / self.block),)),
             make_constant(f"{name}.quant_map", F32, (16,), struct.pack("<16f", *LEVELS[self.name])),
             make_constant(name + STATE + self.name, U8, (len(text),), text),
         ]
@@ -286,7 +288,7 @@ _INT8_LEVELS = tuple(range(-127, 128))
 def _decode_int8(decoding: Decoding, module: str) -> None:
     name = f"{module}.weight"
     codes = decoding.take(name, [I8], axes=[2])
-    scales = decoding.take(f"{module}.SCB", FLOATS, (codes.rows, 1))
+    scales = decoding.take(module + ROW_SCALES, FLOATS, (codes.rows, 1))
     layout = decoding.take_any(f"{module}.weight_format", (U8, I8, I32, I64), ())
     if layout is not None and any(layout.read()):
         raise decoding.unsupported(f"holds {name} in a tiled int8 layout of early bitsandbytes releases")
@@ -309,7 +311,7 @@ class _RowEncoder(Encoder):
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         module = name.removesuffix(".weight")
         layout = make_constant(f"{module}.weight_format", U8, (), b"\0")
-        return [Slot(name, I8, shape), Slot(f"{module}.SCB", F32, shape[:1]), layout]
+        return [Slot(name, I8, shape), Slot(module + ROW_SCALES, F32, shape[:1]), layout]
 
     def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:
         return {
