@@ -155,7 +155,7 @@ def _recall_settings(claim: Claim, base: Model, merged: Model) -> tuple[MergeSet
         engine = choose_engine(adapters, settings.engine, options.residual_base)
     # The receipt has only the name of a tokenizer that a flag gave, so the model's own stands in for it.
     tokenizer = merged.folder if "tokenizer" in recorded and not is_gguf else None
-    return replace(settings, engine=engine, tokenizer=tokenizer), may_be_ours
+    return replace(settings, engine=engine, tokenizer=tokenizer, is_replay=may_be_ours), may_be_ours
 
 
 def _compare_with_plan(

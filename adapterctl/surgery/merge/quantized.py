@@ -18,7 +18,6 @@ from adapterctl.compute.measure import Measure, total
 from adapterctl.compute.merging import measure_error_beside_update, merge_tiles
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
-from adapterctl.execution.destination import Destination
 from adapterctl.execution.threads import map_with_progress, parallel_map
 from adapterctl.models.networks import Network, find_networks
 from adapterctl.plan.merged_model import MergedPart
@@ -106,7 +105,7 @@ def quantize_model(model: MergedPart, format: str, settings: MergeSettings) -> l
     """Plan the linear layers as quantized ones, and say so in the config."""
     base = model.lookup.base
     if format == "fp8" and (denoiser := find_lone_denoiser(base)):
-        return quantize_file(model.steps, denoiser, settings.destination)
+        return quantize_file(model.steps, denoiser, settings)
     if settings.destination.is_file or not base.model_type or base.folder:
         raise UsageError(
             "--quantize writes a transformers model, with the format in its config.json, "
@@ -256,16 +255,16 @@ def find_lone_denoiser(base: Part) -> Network | None:
     return next((model for model in models if model.is_denoiser and model.component), None)
 
 
-def quantize_file(steps: Sequence[Step], denoiser: Network, destination: Destination) -> list[Step]:
+def quantize_file(steps: Sequence[Step], denoiser: Network, settings: MergeSettings) -> list[Step]:
     """Plan a denoiser's linear layers in FP8. A file that has no scales gets none, if its values fit."""
     stored = denoiser.checkpoint.tensors
     chosen, were_fp8 = _choose_steps(steps, denoiser)
     merges = [step.merge or Merge(as_computed(step.source), (), step.source.dtype) for step in chosen]
     is_plain = were_fp8 and not any(name.endswith(WEIGHT_SCALES) for name in stored)
     largest = [0.0] * len(merges)
-    if not destination.dry_run:
+    if settings.is_replay or not settings.destination.dry_run:
         sizes = [merge.source.nbytes for merge in merges]
-        largest = map_with_progress("measuring", _find_largest, merges, sizes, destination.jobs)
+        largest = map_with_progress("measuring", _find_largest, merges, sizes, settings.destination.jobs)
     is_plain = is_plain and max(largest) <= LARGEST_VALUE
     quantized = {
         step.name: quantize_step(step.name, merge, WholeEncoder("fp8", largest=None if is_plain else own))

@@ -42,6 +42,8 @@ class MergeSettings:
     residual_base: bool = False
     engine: str = "stream"
     ignored_fields: Sequence[str] = ()
+    is_replay: bool = False
+    """Whether an audit will compute the steps, so that even a dry run must measure what they depend on."""
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], destination: Destination) -> MergeSettings:
