@@ -37,7 +37,7 @@ class Worker:
         return memoryview(bytearray(_COPY_BYTES))
 
     def compute_pieces(self, step: Step) -> Iterator[Piece]:
-        _keep_freed_memory()
+        keep_freed_memory()
         draws, through = choose_rounding(step)
         for source, start, length in (step.source.spans() or [])[:1]:
             source.announce(range(start, start + length))
@@ -73,7 +73,7 @@ class Worker:
 
 
 @functools.cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Free one large block, after which glibc keeps smaller ones for reuse.
 
     Otherwise each tile's temporary arrays go back to the kernel, and page faults double the time to decode.

@@ -18,6 +18,7 @@ from adapterctl.checks.values import find_value_faults
 from adapterctl.compute.lowrank import Factors, Goal, ModuleFit, approximate, describe_fit, truncate
 from adapterctl.compute.mixing import Method, mix_tiles
 from adapterctl.compute.statistics import measure_update_norm
+from adapterctl.compute.worker import keep_freed_memory
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion.names import (
     list_families,
@@ -65,6 +66,7 @@ def factorise(
 
     Every result is at scale 1, which all loaders read alike.
     """
+    keep_freed_memory()
     sizes = [sum(t.nbytes for update, _ in own for t in update.tensors().values()) for own in terms.values()]
     with contextlib.closing(Spill(destination)) as spill:
         compute = _Factoriser(settings, spill).compute_update
