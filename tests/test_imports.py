@@ -39,6 +39,9 @@ def loads_heavy_library(module):
 
 def test_no_modules_import_each_other_in_a_circle():
     graph = {module: {name for name, _ in imports if name in MODULES} for module, imports in IMPORTS.items()}
+    for module, tree in MODULES.items():
+        for_types = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+        graph[module] |= (for_types & MODULES.keys()) - {module} if module != "adapterctl" else set()
     assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
 
 

@@ -39,10 +39,6 @@ def refuse_gguf(
         raise UsageError(f"{destination.label} names a GGUF file, which this command cannot write", hint=hint)
 
 
-def run_plan(plan: Plan, destination: Destination) -> WriteReport:
-    return describe_output(WriteReport(), plan, destination, execute(plan, destination))
-
-
 def write_output(report: Written, plan: Plan, destination: Destination) -> Written:
     """Run `plan`, and complete `report` with what was written."""
     return describe_output(report, plan, destination, execute(plan, destination))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
@@ -24,25 +24,6 @@ class Report:
     def ok(self) -> bool:
         """False when `check` or `diff` found something."""
         return True
-
-    def including(self, *parts: Report) -> Self:
-        """A copy that also holds what some steps returned, each as a report of this type or a parent of it.
-
-        A part's lists and maps are added to ours. Any other value that it sets takes the place of ours.
-        """
-        values = dict(vars(self))
-        for part in parts:
-            unset = vars(type(part)())
-            for name, value in vars(part).items():
-                if value == unset[name]:
-                    continue
-                if isinstance(values[name], list):
-                    values[name] = values[name] + value
-                elif isinstance(values[name], dict):
-                    values[name] = values[name] | value
-                else:
-                    values[name] = value
-        return type(self)(**values)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values. NaN and infinity, which JSON lacks, become null."""

@@ -103,6 +103,7 @@ def test_a_merge_without_its_tower(check, tmp_path):
     merge(tmp_path)
     assert_passes(check())
     merge(tmp_path, exclude=["*vision_tower*", "*projector*"], force=True)
+    (tmp_path / "merged/adapterctl_receipt.json").unlink()
     assert "lacks the trained tower" in find_loss(check()).hint
 
 

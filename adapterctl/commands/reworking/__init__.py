@@ -1,1 +1,0 @@
-"""What `combine`, `resize` and `extract` share."""
