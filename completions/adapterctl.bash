@@ -35,8 +35,9 @@ _adapterctl() {
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
+          --allow) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --tokenizer --labels --again --no-cache --residual-base --engine --trust-remote-code --dtype --rounding --seed --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --tokenizer --labels --again --no-cache --residual-base --engine --trust-remote-code --dtype --rounding --seed --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       inspect)
@@ -62,6 +63,7 @@ _adapterctl() {
           --prompts) paths=1 ;;
           --device) words='' ;;
           --for) words='peft vllm llama.cpp diffusers comfy' ;;
+          --allow) words='' ;;
           -j|--jobs) words='' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
@@ -76,7 +78,7 @@ _adapterctl() {
           --exclude) words='' ;;
           --layers) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --merged --run --prompts --device --trust-remote-code --residual-base --for --strict --headers-only -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --merged --run --prompts --device --trust-remote-code --residual-base --for --allow --strict --headers-only -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       diff)
@@ -123,11 +125,12 @@ _adapterctl() {
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
+          --allow) words='' ;;
           --rank) words='' ;;
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --embeddings --to --factors-only --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --tag --bias --base-out --base --embeddings --to --factors-only --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       remap-keys)
@@ -156,8 +159,9 @@ _adapterctl() {
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
+          --allow) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --drop-frozen --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --drop-frozen --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       split-vit)
@@ -182,8 +186,9 @@ _adapterctl() {
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
+          --allow) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --join --vision-prefix --aligner-prefix --base --tag --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       load-prefix)
@@ -204,8 +209,9 @@ _adapterctl() {
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
+          --allow) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --checkpoint --to --fold-projection --prompt --max-new-tokens --dtype --trust-remote-code --max-shard-size --device --revision --adapter-name --config --include --exclude --layers -j --jobs -f --force -n --dry-run --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --checkpoint --to --fold-projection --prompt --max-new-tokens --dtype --trust-remote-code --max-shard-size --device --revision --adapter-name --config --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       combine)
@@ -229,11 +235,12 @@ _adapterctl() {
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
+          --allow) words='' ;;
           --rank) words='' ;;
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --method --last --density --seed --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --method --last --density --seed --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       resize)
@@ -253,11 +260,12 @@ _adapterctl() {
           --exclude) words='' ;;
           --layers) words='' ;;
           -j|--jobs) words='' ;;
+          --allow) words='' ;;
           --rank) words='' ;;
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       completions)

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import MISSING
 from typing import ParamSpec, TypeVar, cast
 
-from adapterctl.commands.options import Option, Options
+from adapterctl.commands.options import Option, Options, list_allowed
 from adapterctl.commands.report import Report
 from adapterctl.errors import Code, InputError
-from adapterctl.errors.findings import keep_log
+from adapterctl.errors.findings import allowing, is_allowed, keep_log
 from adapterctl.execution.processes import join_group
 from adapterctl.storage.files import close_thread_files
 
@@ -31,8 +31,11 @@ def command(
         @operation
         @functools.wraps(run)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Reported:
-            with keep_log() as findings:
-                report = run(options_type(*args, **kwargs))
+            options = options_type(*args, **kwargs)
+            with keep_log() as findings, allowing(list_allowed(options)):
+                report = run(options)
+                passed = [one for one in findings if one.severity != "note" and is_allowed(one.code)]
+            report.allowed = list(dict.fromkeys(one.with_severity("warning").code.value for one in passed))
             report.findings = findings
             report.notes = [str(finding) for finding in findings if finding.severity == "note"]
             report.warnings = [str(finding) for finding in findings if finding.severity == "warning"]

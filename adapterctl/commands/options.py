@@ -1,5 +1,6 @@
 """The options that commands share. Each field is both a flag and a keyword of the Python function."""
 
+import difflib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 from adapterctl.adapters.selection import Layers, Scales
 from adapterctl.errors import UsageError
+from adapterctl.errors.codes import Code
 
 Source = str | os.PathLike[str]
 """A path or a Hub id."""
@@ -129,6 +131,11 @@ RunCheckpoint = Annotated[
 Device = Annotated[str, Flag("Compute on cpu (the default), cuda or cuda:N.", "DEVICE", WRITING)]
 
 
+Allow = Annotated[
+    Names, Flag("Go on despite this finding. The report and the receipt record it.", "CODE", repeats=True)
+]
+
+
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions(Options):
     """Which adapter a path means. Learned prefixes, which have no alpha, take only these."""
@@ -196,6 +203,7 @@ class WriterOptions(SelectionOptions):
         False
     )
     dry_run: Annotated[bool, Flag("Plan and check, but write nothing.", None, WRITING, "-n")] = False
+    allow: Allow = ()
     distributed: bool = False
     """Whether to share the work with the other processes of a launcher."""
 
@@ -212,3 +220,15 @@ Dtype = Annotated[
 MaxShardSize = Annotated[
     str | int | None, Flag("Split the weights into files of at most this size, such as 5GB.", "SIZE", WRITING)
 ]
+
+
+def list_allowed(options: Options) -> list[str]:
+    """List the codes of `--allow`, which may also be separated by commas."""
+    given = [
+        code.strip().lower() for text in list_names(getattr(options, "allow", ())) for code in text.split(",")
+    ]
+    for code in set(given) - set(Code):
+        close = difflib.get_close_matches(code, list(Code), 1)
+        hint = f"Did you mean {close[0]}?" if close else "Use the code that the error names."
+        raise UsageError(f"--allow {code} names no finding", hint=hint)
+    return given

@@ -19,6 +19,8 @@ class Report:
     """The text of each finding that is a note."""
     warnings: list[str] = field(default_factory=list)
     """The text of each finding that is a warning."""
+    allowed: list[str] = field(default_factory=list)
+    """The codes of the findings that only `--allow` let pass. Those findings are listed as warnings."""
 
     @property
     def ok(self) -> bool:

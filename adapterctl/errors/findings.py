@@ -94,4 +94,37 @@ def note(code: Code, message: str) -> None:
 
 
 def warn(code: Code, message: str) -> None:
+    """Log what a user should look at, although the result is right."""
     log([Finding(code, "", message).with_severity("warning")])
+
+
+def doubt(code: Code, message: str, hint: str, details: Iterable[str] = ()) -> None:
+    """Log that the result may be wrong. That stops a writer, unless `--allow` names the code."""
+    log([Finding(code, "", message, list(details), hint).with_severity("error")])
+
+
+_allowed: ContextVar[frozenset[str]] = ContextVar("allowed", default=frozenset())
+
+
+@contextlib.contextmanager
+def allowing(codes: Iterable[str]) -> Iterator[None]:
+    token = _allowed.set(frozenset(codes))
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
+def is_allowed(code: Code) -> bool:
+    return code in _allowed.get()
+
+
+def require_no_doubts() -> None:
+    """Raise one error for all the logged errors that are not allowed."""
+    if doubts := [one for one in list_logged() if one.severity == "error" and not is_allowed(one.code)]:
+        error = as_error(doubts)
+        flags = " ".join(f"--allow {code}" for code in dict.fromkeys(one.code for one in doubts))
+        error.hint = "\n".join(
+            filter(None, [error.hint, f"If you know that this is harmless, pass {flags}."])
+        )
+        raise error

@@ -18,6 +18,7 @@ from adapterctl.compute.measure import Measure
 from adapterctl.compute.worker import Worker
 from adapterctl.containers.torch_files import verify_archive
 from adapterctl.errors import Code, InputError, UsageError
+from adapterctl.errors.findings import require_no_doubts
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import Group, join_group
 from adapterctl.execution.progress import Progress, track_progress
@@ -54,6 +55,7 @@ def execute(plan: Plan, destination: Destination, verify: Verify | None = None) 
         )
     remove_local_paths(plan)
     record_files(plan)
+    require_no_doubts()
     with join_group(destination.distributed) as group, destination.explain_failures():
         if group.is_first:
             return _lead(plan, destination, verify, group)
@@ -82,6 +84,7 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Gr
         _verify_inputs(plan, inputs)
         if verify:
             verify(outcome)
+            require_no_doubts()
         group.barrier()  # A process that has gone by now fails the run, so nothing may be committed.
         stage.lock()
         pass_point_of_no_return()

@@ -40,6 +40,7 @@ class CheckOptions(shared.SelectionOptions, shared.ReaderOptions):
             choices=("peft", "vllm", "llama.cpp", "diffusers", "comfy"),
         ),
     ] = None
+    allow: shared.Allow = ()
     strict: Annotated[bool, Flag("Fail on warnings too.")] = False
     headers_only: Annotated[bool, Flag("Check only names and shapes, and read no tensor values.")] = False
     jobs: shared.ReadingJobs = None

@@ -73,4 +73,6 @@ class CheckReport(Report):
     @property
     def ok(self) -> bool:
         failing = ("error", "warning") if self.strict else ("error",)
-        return not any(finding.severity in failing for finding in self.findings)
+        return not any(
+            finding.severity in failing and finding.code not in self.allowed for finding in self.findings
+        )
