@@ -18,7 +18,7 @@ from adapterctl.compute.merging import estimate_size, measure_against_weight
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import has_role, parse_key
 from adapterctl.errors import Code
-from adapterctl.errors.findings import Finding, as_error
+from adapterctl.errors.findings import Finding
 from adapterctl.plan.plan import Merge
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_flag
@@ -37,14 +37,8 @@ _MAY_BE_SCALED = (
 _FOLLOWS_SCALE = (0, 18, 0)
 
 
-def check_merge(
-    bindings: Sequence[Binding], weights: Sequence[float], lookup: Lookup, reads_values: bool
-) -> Iterator[Finding]:
-    """Raises where the merged model would be wrong."""
-    if obstacles := list(find_merge_obstacles(bindings, lookup)):
-        raise as_error(obstacles)
+def check_weights(bindings: Sequence[Binding], weights: Sequence[float]) -> Iterator[Finding]:
     for binding, weight in zip(bindings, weights, strict=True):
-        yield from check_effect(binding, lookup, reads_values)
         # Under `base_layer`, peft saves the frozen table of an adapted embedding.
         whole = [s.source for s in binding.saved.values() if not s.source.endswith(".base_layer.weight")]
         if whole and weight != 1:

@@ -152,7 +152,7 @@ _DIAGNOSES = {
     ),
 }
 _OTHER_BASE = "Check that this is the base it was trained on, at the same size and vocabulary."
-_LOST_BY_SHARDING = (Code.NO_TENSORS, Code.EMPTY_TENSOR, Code.FLATTENED_TENSOR, Code.MISMATCHED_FACTORS)
+LOST_BY_SHARDING = (Code.NO_TENSORS, Code.EMPTY_TENSOR, Code.FLATTENED_TENSOR, Code.MISMATCHED_FACTORS)
 # Loaders trip over these, and we do not.
 _HARMLESS_HERE = (Code.WRAPPED_KEYS, Code.UNTARGETED_MODULES)
 
@@ -198,7 +198,7 @@ def _make_finding(adapter: Adapter, code: Code, faults: list[Fault], base: str) 
     finding = Finding(code, adapter.label, message, details, diagnosis.hint)
     if code in _HARMLESS_HERE:
         offer(finding, adapter, "extract" if adapter.holds_base or adapter.originals else "remap-keys")
-    elif code in _LOST_BY_SHARDING and (folder := _find_folder_with_shards(adapter)):
+    elif code in LOST_BY_SHARDING and (folder := _find_folder_with_shards(adapter)):
         finding.hint = "It was saved without gathering. The shards beside it still hold the values:"
         finding.command = command_line(
             "extract", as_argument(folder), "-o", name_repaired_copy(folder, "adapter")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.adapter import HEAD_TASKS, Adapter
 from adapterctl.adapters.names import layer_of, parents, pattern_of
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding import placement as parameters
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import LoadedNames, Lookup, find_loaded_names
+from adapterctl.binding.lookup import LoadedNames, Lookup, find_loaded_names, name_trained_class
 from adapterctl.checks.faults import offer
 from adapterctl.compute.audit import audit
 from adapterctl.containers.checkpoint import Checkpoint
@@ -123,8 +123,8 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
     patterns = {pattern_of(module) for module in present}
     # Layers past the stated count, such as DeepSeek's for multi-token prediction, are not built.
     counts = [as_number(part.get("num_hidden_layers")) for part in text_configs(lookup.base.config)]
-    built = max(filter(None, counts), default=float("inf"))
-    modules = sorted(m for m in loaded.modules if side_of(m) == "tower" or (layer_of(m) or 0) < built)
+    depth = max(filter(None, counts), default=float("inf"))
+    modules = sorted(m for m in loaded.modules if side_of(m) == "tower" or (layer_of(m) or 0) < depth)
     explicit = config.values.get("target_modules") not in (None, "all-linear")
     lacking = [
         module
@@ -135,6 +135,14 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
         and pattern_of(module) in patterns
         if config.targets(module) and not config.saved_module(f"{module}.weight")
     ]
+    architecture = lookup.base.architecture
+    if (
+        lacking
+        and architecture.outline
+        and (built := architecture.family.list_modules(architecture.outline.name))
+    ):
+        # A file may keep weights that its class does not build, as for layers that share keys and values.
+        lacking = [name for name in lacking if name in built or name.partition(".")[2] in built]
     if lacking:
         yield Finding(
             Code.MISSING_MODULES,
@@ -153,11 +161,14 @@ def _check_saved_modules(
     config = PeftConfig(adapter.config, adapter.label)
     held = {module for name in adapter.saved for module in parents(loaded.tensor(binding.names[name]))}
     own = {loaded.tensor(lookup.memory_name(name)).rpartition(".")[0] for name in lookup.base.tensors}
-    endings = tuple(config.names("modules_to_save"))
+    endings = tuple(f".{name}" for name in config.names("modules_to_save"))
     if absent := [
         module
         for module in modules
-        if module.endswith(endings) and module in own and module not in held and loaded.has_layer(module)
+        if f".{module}".endswith(endings)
+        and module in own
+        and module not in held
+        and loaded.has_layer(module)
     ]:
         yield Finding(
             Code.MISSING_HEAD,
@@ -202,3 +213,24 @@ def warn_maybe_merged(label: str) -> Finding:
         "loralib's weights already hold the update if the model was saved after eval()",
         hint="Pass the original model with --base to find out.",
     )
+
+
+def check_head(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+    """Find a classifier's head that neither the adapter nor the base holds."""
+    adapter = binding.adapter
+    if any(fault.code == Code.MISSING_HEAD for fault in adapter.faults):
+        return
+    trained = name_trained_class(lookup, adapter) if adapter.config.get("task_type") in HEAD_TASKS else None
+    outline = lookup.base.architecture.family.describe(trained) if trained else None
+    if (
+        outline
+        and outline.labels
+        and not any(f"{outline.labels}.weight" in names for names in (binding.saved, lookup.stored))
+    ):
+        message = (
+            f"it was trained as a {trained}, and neither it nor {lookup.base.label} holds {outline.labels}"
+        )
+        hint = (
+            "Without that head the model predicts at random. Run `adapterctl extract` on a full checkpoint."
+        )
+        yield Finding(Code.MISSING_HEAD, adapter.label, message, hint=hint)

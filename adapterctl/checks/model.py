@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,7 +23,9 @@ from adapterctl.plan.tokenizer import (
     find_stated_ids,
     list_ids,
 )
+from adapterctl.storage.files import InputFile, LocalFile
 from adapterctl.storage.text import read_json_object
+from adapterctl.tensors.ref import TensorRef, split_rows
 from adapterctl.text import counted
 
 
@@ -234,3 +237,39 @@ def _compare(
 def _read_size(config: dict[str, Any], field: str) -> int | None:
     values = (config.get(spelling) for spelling in _SPELLINGS.get(field, (field,)))
     return next((value for value in values if isinstance(value, int)), None)
+
+
+def check_blank_tensors(model: Checkpoint) -> Iterator[Finding]:
+    """Find the zeros that an unfinished download leaves. The end of each tensor shows where to look."""
+    files: dict[InputFile, dict[int, str]] = defaultdict(dict)
+    stored = model.header.stored if model.header else model.tensors
+    for name, tensor in stored.items():
+        for file, start, _ in (tensor.spans() or [])[:1]:
+            if tensor.nbytes and isinstance(file, LocalFile):
+                files[file][start] = name
+    blank = []
+    for places in files.values():
+        names = [places[start] for start in sorted(places)]
+        for is_blank, group in itertools.groupby(names, lambda name: _ends_in_zeros(stored[name])):
+            run = list(group)
+            matrices = [
+                n for n in run if is_blank and stored[n].rows > 1 < stored[n].columns and _is_zero(stored[n])
+            ]
+            # A few layers start as zeros, and some stay so.
+            if len(matrices) >= (1 if run[-1] == names[-1] and len(run) > 1 else 4):
+                blank += matrices
+    if blank:
+        message = (
+            f"{counted(len(blank), 'weight')} in a row hold only zeros, as an unfinished download leaves"
+        )
+        yield Finding(Code.BLANK_WEIGHTS, model.label, message, blank, "Download or copy the model again.")
+
+
+def _ends_in_zeros(tensor: TensorRef) -> bool:
+    length = min(tensor.nbytes, 64)
+    return not any(tensor.read(tensor.nbytes - length, length))
+
+
+def _is_zero(tensor: TensorRef) -> bool:
+    chunks = (tensor.read(start, stop - start) for start, stop in split_rows(tensor.nbytes, 1))
+    return all(chunk.count(0) == len(chunk) for chunk in map(bytes, chunks))

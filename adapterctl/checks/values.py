@@ -26,6 +26,11 @@ def find_value_faults(adapter: Adapter) -> list[Fault]:
     faults = [
         Fault(Code.NOT_FINITE, name) for name, t in tensors.items() if t.dtype.is_float and not is_finite(t)
     ]
+    return faults + find_idle_modules(adapter)
+
+
+def find_idle_modules(adapter: Adapter) -> list[Fault]:
+    faults: list[Fault] = []
     if any(fault.code == Code.ZERO_ALPHA for fault in adapter.faults):
         return faults
     idle = [module for module, update in adapter.updates.items() if does_nothing(update)]

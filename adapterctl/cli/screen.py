@@ -93,8 +93,8 @@ class Screen:
 
     def written(self, report: WriteReport, ending: str = "") -> None:
         """The last lines of every writer's report."""
-        self._group_left_out("", report.left_out_files)
-        self._group_left_out("from the header: ", report.left_out_header)
+        left_out = [*report.left_out_files, *(f"the header's {key}" for key in report.left_out_header)]
+        self.field("left out", left_out and f"{', '.join(first_few(left_out))} (--json says why)")
         self.notes(report)
         size = human_size(report.bytes_written)
         if report.dry_run:
@@ -104,11 +104,6 @@ class Screen:
         else:
             self.field("replaced", ", ".join(first_few(report.replaced_paths)))
             self.field("wrote", f"{report.output} ({size}){ending}")
-
-    def _group_left_out(self, start: str, reasons: Mapping[str, str]) -> None:
-        for reason in dict.fromkeys(reasons.values()):
-            names = [name for name in reasons if reasons[name] == reason]
-            self.field("left out", f"{start}{', '.join(first_few(names))} ({reason})")
 
     def findings(self, findings: Sequence[Finding]) -> bool:
         """Show notes about the run as rows, and all others in full. Returns whether there were others."""

@@ -48,18 +48,29 @@ class InitialRemoved(Update):
             )[0]
             right = np.add.reduce([left[rows].T @ tile for rows, tile in _read_tiles(self.original)])
             scale = self.trained.scale
-        self._require_overlap(left if transposed else right.T)
-        removal = Lora(a=floats.from_floats(right), b=floats.from_floats(left), scale=-scale)
-        return removal.formula(device, weight, transposed=False)
-
-    def _require_overlap(self, inputs: Array) -> None:
-        initial, trained = (np.linalg.qr(m)[0] for m in (inputs, floats.read_floats(self.trained.a).T))
-        if np.square(initial.T @ trained).sum() < _LEAST_OVERLAP * initial.shape[1]:
+        if not self._has_overlap(left if transposed else right.T) or self._is_residual(
+            left, right, transposed
+        ):
             raise InputError(
                 f"{self.name} is not the weight that this {self.method} adapter was initialised from",
                 code=Code.RESIDUAL_BASE,
                 hint="If this base already has the initial values taken out, pass --residual-base.",
             )
+        removal = Lora(a=floats.from_floats(right), b=floats.from_floats(left), scale=-scale)
+        return removal.formula(device, weight, transposed=False)
+
+    def _has_overlap(self, inputs: Array) -> bool:
+        initial, trained = (np.linalg.qr(m)[0] for m in (inputs, floats.read_floats(self.trained.a).T))
+        return bool(np.square(initial.T @ trained).sum() >= _LEAST_OVERLAP * initial.shape[1])
+
+    def _is_residual(self, left: Array, right: Array, transposed: bool) -> bool:
+        """OLoRA's residual weight gives the same directions as the original, at 1 − scale times the size."""
+        if self.method != "olora" or self.trained.scale == 1:
+            return False
+        b, a = floats.read_floats(self.trained.b), floats.read_floats(self.trained.a)
+        b, a = (a.T, b.T) if transposed else (b, a)
+        times = np.vdot(left.T @ b, right @ a.T) / np.vdot(left.T @ left, right @ right.T)
+        return bool(abs(times - 1 / (1 - self.trained.scale)) < abs(times - 1))
 
 
 def _read_tiles(matrix: TensorRef) -> Iterator[tuple[slice, Array]]:

@@ -45,6 +45,7 @@ class Code(StrEnum):
     INPUT_CHANGED = "input-changed", "A file changed while it was being read."
     LIMIT = "limit", "An input is past one of the stated limits."
     TRUNCATED = "truncated", "A file is empty or ends too early."
+    BLANK_WEIGHTS = "blank-weights", "Many weights in a row are zeros, as an unfinished download leaves."
     LFS_POINTER = "lfs-pointer", "A file is a Git LFS pointer, not the file itself."
     MISNAMED_FILE = "misnamed-file", "A file has one ending too many, so no loader finds it."
     BAD_FORMAT = "bad-format", "A file is not in a format that is read."
@@ -120,7 +121,7 @@ class Code(StrEnum):
         "warning",
     )
     UNREAD_WEIGHTS = "unread-weights", "A weight file beside the adapter is not read.", "warning"
-    MAYBE_MERGED = "maybe-merged", "A loralib checkpoint may hold its update already.", "warning"
+    MAYBE_MERGED = "maybe-merged", "A loralib checkpoint may hold its update already."
     SPECIAL_SCALE = "special-scale", "rsLoRA or an alpha pattern is set, which some loaders ignore.", "note"
     PROMPT_METHOD = "prompt-method", "The input is a learned prompt, which no weights can express.", "note"
     NOT_MERGEABLE = "not-mergeable", "The adapter's method cannot be folded into weights.", "note"
@@ -144,17 +145,21 @@ class Code(StrEnum):
     BAD_QUANTIZATION = "bad-quantization", "The base's quantized tensors are damaged."
     ALREADY_MERGED = (
         "already-merged",
-        "The weights hold the update already. A warning in `check` if a receipt says so.",
+        "The weights hold the update already.",
     )
     CONFLICTING_TENSORS = "conflicting-tensors", "Several adapters save different values for one tensor."
-    MISSING_MODULES = "missing-modules", "`target_modules` selects layers that the file lacks.", "warning"
+    MISSING_MODULES = "missing-modules", "`target_modules` selects layers that the file lacks."
     EMBEDDING_REPLACED = (
         "embedding-replaced",
         "A saved table differs from the base's. A note if it may be trained.",
         "warning",
     )
-    EMBEDDING_SCALE = "embedding-scale", "peft 0.17 and older scaled this update differently.", "warning"
-    BYPASSED_MODULES = "bypassed-modules", "The model never calls some adapted layers.", "warning"
+    EMBEDDING_SCALE = "embedding-scale", "peft 0.17 and older scaled this update differently."
+    BYPASSED_MODULES = (
+        "bypassed-modules",
+        "The model never calls some adapted layers. It stops `merge`.",
+        "warning",
+    )
     UPDATE_LOST = "update-lost", "Rounding loses more than 2% of the update."
     UPDATE_TOO_LARGE = "update-too-large", "An update is 50 or more times as large as its weight.", "warning"
     NOT_WEIGHTED = "not-weighted", "A weight does not scale the tensors that are saved whole.", "warning"
@@ -225,7 +230,7 @@ class Code(StrEnum):
     KERNELS_UNKNOWN = "kernels-unknown", "The input does not show which layers are convolutions.", "warning"
     TENSORS_LEFT_OUT = "tensors-left-out", "The extracted adapter lacks some trained tensors.", "warning"
     LOOSE_TENSORS = "loose-tensors", "peft loads some tensors, and would not save them again.", "warning"
-    BASE_DIFFERS = "base-differs", "The base is not quite the one that training used.", "warning"
+    BASE_DIFFERS = "base-differs", "The base is not quite the one that training used."
     ADAPTER_AND_MODEL = "adapter-and-model", "`diff` was given an adapter and a model.", "warning"
 
     # What a command assumed or decided

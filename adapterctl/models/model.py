@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -121,10 +122,12 @@ def open_base(
 
 
 def open_local_base(adapter: Adapter, needs_weights: bool = True) -> Model | None:
-    """Open the base that the adapter's config names, if that is a readable folder on this machine."""
-    if os.path.isdir(os.path.expanduser(adapter.base_model or "")):
-        with contextlib.suppress(AdapterctlError):
-            return open_base(None, [adapter], needs_weights=needs_weights)
+    """Open the base that the adapter's config names, if it is on the disk or in the Hub's cache."""
+    name, revision = adapter.base_model or "", _find_stated_revision(adapter)
+    with contextlib.suppress(AdapterctlError, OSError):
+        is_path = os.path.exists(os.path.expanduser(name))
+        if place := name if is_path else _find_cached(name, revision):
+            return replace(open_model(place, needs_weights=needs_weights), from_config=True)
     return None
 
 
@@ -164,12 +167,29 @@ def _locate_named_base(adapters: Sequence[Adapter], revision: str | None) -> Loc
             hint="Pass the base model with --base.",
         )
     name, adapter = stated.popitem()
-    stated_revision = adapter.config.get("revision")
-    if isinstance(stated_revision, str) and stated_revision != "unsloth":  # Unsloth signs its work there.
-        revision = revision or stated_revision
     try:
-        return Located(name, *locate(name, revision or None))
+        return Located(name, *locate(name, revision or _find_stated_revision(adapter)))
     except InputError as error:
         error.message += f" (it is the base that {adapter.label} names)"
         error.hint = "Pass the base with --base." if error.code == Code.NOT_FOUND else error.hint
         raise
+
+
+def _find_stated_revision(adapter: Adapter) -> str | None:
+    stated = adapter.config.get("revision")
+    return (
+        stated if isinstance(stated, str) and stated not in ("", "unsloth") else None
+    )  # Unsloth signs there.
+
+
+def _find_cached(name: str, revision: str | None) -> Path | None:
+    """Find a Hub model in the cache, without a request."""
+    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
+        return None
+    from huggingface_hub import constants
+
+    if not os.path.isdir(Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))):
+        return None
+    from adapterctl.storage.hub import find_snapshot
+
+    return find_snapshot(name, revision or "main")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from adapterctl.containers.gguf_header import FLOAT32, INT32, STRING, Entry, Header, make_array, make_entry
 from adapterctl.errors import Code, InputError
-from adapterctl.errors.findings import note, warn
+from adapterctl.errors.findings import doubt, note
 from adapterctl.plan.tokenizer import END_ID, Tokenizer
 from adapterctl.text import counted, first_few
 
@@ -71,10 +71,11 @@ def _edit_tokens(
             f"the tokenizer gains {counted(len(added), 'token')}: {' '.join(first_few(added))}",
         )
     elif rows > len(old) and not tokenizer.ids:
-        warn(
+        doubt(
             Code.NO_TOKENIZER,
             f"the embedding gains {counted(rows - len(old), 'row')}, and no tokenizer says for which tokens, "
-            "so they are marked as unused. Pass the one that training used with --tokenizer.",
+            "so they are marked as unused",
+            "Pass the one that training used with --tokenizer.",
         )
 
 

@@ -14,7 +14,6 @@ from adapterctl.adapters.kinds.extras import Biased, with_extras_of
 from adapterctl.adapters.update import Difference, Lora, ParameterLora, Update
 from adapterctl.binding.comparison import Layer
 from adapterctl.checks.faults import require_sound
-from adapterctl.checks.values import find_value_faults
 from adapterctl.compute.lowrank import Factors, Goal, ModuleFit, approximate, describe_fit, truncate
 from adapterctl.compute.mixing import Method, mix_tiles
 from adapterctl.compute.statistics import measure_update_norm
@@ -30,12 +29,13 @@ from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike
 from adapterctl.dialects.diffusion.writer import list_unknown_names
 from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.errors.findings import warn
+from adapterctl.errors.findings import require_no_doubts, warn
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.spill import Spill
 from adapterctl.execution.threads import map_with_progress
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_adapters
+from adapterctl.surgery.verdict import heed_adapter
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import read_floats
@@ -202,7 +202,8 @@ def take_factors(adapter: Adapter) -> Adapter:
         )
     require_sound(adapter)
     own = without_base(adapter)
-    require_sound(own, [fault for fault in find_value_faults(own) if fault.code == Code.NOT_FINITE])
+    heed_adapter(own)
+    require_no_doubts()  # Factorising takes long, and fails on values that are not finite.
     if own.dialect.loaded_by_peft and own.method in ("LOHA", "LOKR", "ADALORA"):
         warn(
             Code.KERNELS_UNKNOWN,

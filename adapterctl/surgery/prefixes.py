@@ -17,7 +17,7 @@ from adapterctl.dialects.peft.prompts import Prompt, read_prompt
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError
-from adapterctl.errors.findings import note, warn
+from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import Model, open_base
 from adapterctl.quantization import is_codec_tensor
 from adapterctl.storage.names import MODEL_CONFIG
@@ -66,7 +66,7 @@ def fit_prefix(
         return _fit_encoder(checkpoint, learned, base, revision, left_out)
     model = _find_paired_base(checkpoint, base, learned.config, revision)
     if not check_prompt(learned, model):
-        warn(
+        note(
             Code.NOT_CHECKED,
             f"the config of {model.label} does not give the width of a prefix, so it was not checked",
         )
@@ -133,10 +133,10 @@ def _leave_out_frozen(label: str, others: dict[str, TensorRef], base: Part) -> d
             hint="If the prefix does not need them, leave them out with --exclude.",
         )
     if changed := [key for key, twin in twins.items() if twin is not None and _differ(others[key], twin)]:
-        warn(
+        doubt(
             Code.BASE_DIFFERS,
-            f"{label} and {base.label} differ in {counted(len(changed), 'tensor')}, such as {changed[0]}; "
-            "the base's are used. Leave out --base to keep the checkpoint's own.",
+            f"{label} and {base.label} differ in {counted(len(changed), 'tensor')}, such as {changed[0]}",
+            "Leave out --base to keep the checkpoint's own.",
         )
     return dict.fromkeys(others, "the base has its own")
 

@@ -138,7 +138,7 @@ def _spell_keys(renaming: Renaming, settings: RemapSettings) -> Output:
     with keep_log():  # What the trial readings assume is of no interest.
         harms = list_harms(renaming, checkpoint, config, settings.reading) if settings.by_hand else []
     for harm in harms:
-        warn(Code.RULES_CHANGE_MEANING, harm)
+        warn(Code.RULES_CHANGE_MEANING, harm)  # The user has asked for these very keys.
     if stem not in _MODEL_STEMS or spelled.companions or single_file:
         spelled.tensors, output = checkpoint.tensors, output._replace(model=None)
     return output._replace(to=detect(checkpoint), files={"": spelled})

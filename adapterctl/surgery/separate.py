@@ -25,7 +25,7 @@ from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError
-from adapterctl.errors.findings import note, warn
+from adapterctl.errors.findings import doubt, note, warn
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model, open_local_base
 from adapterctl.plan.layouts import write_model
@@ -243,30 +243,31 @@ def plan_base(
         max_shard_size=max_shard_size,
         trained=inputs[:1],
     )
-    _warn_of_base(adapter, base, destination)
+    _doubt_base(adapter, base, destination)
     return plan
 
 
-def _warn_of_base(adapter: Adapter, base: Part, destination: Destination) -> None:
+def _doubt_base(adapter: Adapter, base: Part, destination: Destination) -> None:
     if not base.config and not destination.is_file:
-        warn(
+        doubt(
             Code.NO_CONFIG,
-            f"no config.json lies beside {adapter.label}, so {destination.label} has none; "
-            "--base names a model to take it from",
+            f"no config.json lies beside {adapter.label}, so {destination.label} has none",
+            "Name a model to take it from, with --base.",
         )
     if adapter.dialect.may_be_merged:
-        warn(
+        doubt(
             Code.MAYBE_MERGED,
-            f"loralib adds the update to the weights in eval mode, so {destination.label} may contain it; "
-            "`adapterctl check --base` tells, given the original",
+            f"loralib adds the update to the weights in eval mode, so {destination.label} may contain it",
+            "Use the original base. `adapterctl check --base` tells whether they differ.",
         )
     packed = any(
         name.endswith(".weight") and not tensor.dtype.is_float for name, tensor in base.tensors.items()
     )
     if packed and "quantization_config" not in base.config:
-        warn(
+        doubt(
             Code.BAD_QUANTIZATION,
-            f"{destination.label} is quantized; add the run's quantization_config to its config",
+            f"{destination.label} would be quantized, and its config does not say how",
+            "Add the run's quantization_config to the config.json beside the input.",
         )
 
 

@@ -26,7 +26,7 @@ from adapterctl.dialects.diffusion.own_spelling import fuse_weights
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
-from adapterctl.errors.findings import note, warn
+from adapterctl.errors.findings import doubt, note
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model
 from adapterctl.models.networks import Network
@@ -166,10 +166,11 @@ def _list_changed(
     found.left_out |= dict.fromkeys(comparison.only_tuned, "only in the tuned model")
     found.left_out |= dict.fromkeys(comparison.only_base, "only in the base")
     if names := comparison.only_tuned:
-        warn(
+        doubt(
             Code.TENSORS_LEFT_OUT,
             f"the base has no place for {counted(len(names), 'tensor')} of the tuned model, "
             f"which the adapter therefore lacks: {', '.join(first_few(names, 2))}",
+            "Check that this is the base of the tuned model, or leave them out with --exclude.",
         )
     return changed
 
@@ -299,9 +300,10 @@ def _subtract_networks(found: Subtraction, jobs: int | None) -> None:
     if unusable:
         found.left_out |= dict(sorted(unusable.items()))
         names = ", ".join(first_few(sorted(unusable), 2))
-        warn(
+        doubt(
             Code.TENSORS_LEFT_OUT,
             f"the adapter lacks {counted(len(unusable), 'tensor')} of the tuned model: {names}",
+            "No adapter of this dialect can hold them. Leave them out with --exclude.",
         )
     found.adapter = name_as_standard(found.adapter, tuned)
     found.left_out |= found.adapter.skipped

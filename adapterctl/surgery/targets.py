@@ -35,7 +35,7 @@ from adapterctl.dialects.diffusion.components import (
 )
 from adapterctl.dialects.diffusion.names import names_a_denoiser
 from adapterctl.errors import AdapterctlError, Code, InputError
-from adapterctl.errors.findings import note
+from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import Model, list_components, open_base
 from adapterctl.models.networks import Network
 from adapterctl.plan.side_files import list_model_files
@@ -112,18 +112,19 @@ def spread_adapter(adapter: Adapter, whole_model: Model) -> Spread:
     known = set(adapter.faults)
     faults = [fault for part in found.values() for fault in part.faults if fault not in known]
     require_sound(adapter, dict.fromkeys(faults), base)
-    _note_assumed_denoiser(adapter, found, models)
+    _doubt_denoiser(adapter, found, models)
     return Spread(whole, found)
 
 
-def _note_assumed_denoiser(adapter: Adapter, found: Collection[Network], models: Sequence[Network]) -> None:
+def _doubt_denoiser(adapter: Adapter, found: Collection[Network], models: Sequence[Network]) -> None:
     denoisers = [model.component for model in models if is_transformer(model.component)]
     changed = [model.component for model in found if model.component in denoisers]
     if changed and not adapter.component and (others := [name for name in denoisers if name not in changed]):
-        note(
+        doubt(
             Code.FAMILY_ASSUMED,
-            f"{adapter.label} is taken to be for {changed[0]}, and not for {' or '.join(others)}; "
-            f"--component {others[0]} chooses that one",
+            f"{adapter.label} does not say whether it is for {changed[0]} or for {' or '.join(others)}",
+            f"Pass --component {changed[0]} or --component {others[0]}. In Wan 2.2, transformer is the "
+            "high-noise model, and transformer_2 the low-noise one.",
         )
 
 

@@ -83,11 +83,11 @@ def test_a_whole_checkpoint_needs_no_base(tmp_path):
     base, run, live = save_chatglm_run(tmp_path, projection=True, whole=True)
     assert_same_logits(loaded_by(adapterctl.load_prefix(run, output=tmp_path / "own")), live)
     report = adapterctl.load_prefix(run, base=base, output=tmp_path / "given")
-    assert report.left_out.keys() == read_tensors(base).keys() and len(report.warnings) == 1
+    assert report.left_out.keys() == read_tensors(base).keys() and not report.warnings
 
     tensors = {name: tensor + ("output_layer" in name) for name, tensor in read_tensors(base).items()}
     save_file(tensors, base / "model.safetensors")
-    report = adapterctl.load_prefix(run, base=base, output=tmp_path / "other")
+    report = adapterctl.load_prefix(run, base=base, output=tmp_path / "other", allow="base-differs")
     assert "differ in 1 tensor, such as transformer.output_layer.weight" in report.warnings[0]
 
 
@@ -102,7 +102,7 @@ def test_the_tensors_overrule_the_config_and_a_packed_base_passes_through(cli, t
     (base / "ice_text.model").write_bytes(b"pieces")
     run = cli("load-prefix", small_run(tmp_path / "run", shapes), "--base", base, "-o", tmp_path / "out")
 
-    assert run.status == 0 and "may ignore it" in run.err and "from 128 to 4" in run.out
+    assert run.status == 0 and "may ignore it" in run.out and "from 128 to 4" in run.out
     fields = {"pre_seq_len": 4, "prefix_projection": bool(shapes), "quantization_bit": 4}
     assert read_json(tmp_path / "out/config.json") == SMALL | fields
     assert files.snapshot(tmp_path / "out").keys() == files.snapshot(base).keys()
@@ -152,11 +152,11 @@ def test_what_would_not_load_is_refused(cli, tmp_path, shapes, others, config, c
     assert not (tmp_path / "out").exists()
 
 
-def test_code_without_a_prefix_encoder_draws_a_warning(tmp_path):
+def test_code_without_a_prefix_encoder_is_refused(tmp_path):
     base = small_base(tmp_path / "base")
     (base / "modeling_chatglm.py").write_text("class ChatGLMModel: ...")
-    report = adapterctl.load_prefix(small_run(tmp_path / "run"), base=base, output=tmp_path / "out")
-    assert "has no prefix encoder" in report.warnings[0]
+    with pytest.raises(adapterctl.InputError, match="has no prefix encoder"):
+        adapterctl.load_prefix(small_run(tmp_path / "run"), base=base, output=tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_a_peft_prompt_gives_the_same_logits(tmp_path, architecture, method):
     live.save_pretrained(adapter)
 
     report = adapterctl.load_prefix(adapter, base=base, output=tmp_path / "out")
-    assert report.length == 3 and len(report.warnings) == 1
+    assert report.length == 3 and not report.warnings
     assert_same_logits(loaded_by(report), live)
     assert_faithful(report, [adapter, base], live)
     assert (logits(live)[:, -6:] - logits(model)).abs().max() > 1e-3

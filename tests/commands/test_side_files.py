@@ -143,7 +143,7 @@ def test_a_merge_into_one_file_keeps_the_header_and_names_the_rest(cli, tmp_path
     assert entries == {key: text for key, text in HEADER.items() if "hash" not in key}
     assert report.left_out_files["tokenizer.json"] == "the output is one file" and not report.copied_files
     shown = cli("merge", adapter, "--base", base / "model.safetensors", "-o", out, "--force").out
-    assert "from the header: modelspec.hash_sha256 (a hash of the old data)" in shown
+    assert shown.count("left out") == 1
 
 
 @pytest.mark.parametrize("target", ["out.safetensors", "out"])

@@ -252,7 +252,9 @@ def test_zero_shards_give_the_tower_and_llavas_projector(tmp_path):
     adapterctl.extract(tmp_path / "projector/run", output=tmp_path / "step")
     found = torch.load(tmp_path / "step/non_lora_trainables.bin")
     assert_same_tensors(found, load_file(tmp_path / "projector/live/vit.safetensors"))
-    report = adapterctl.merge(tmp_path / "step", base=tmp_path / "projector/base", output=tmp_path / "merged")
+    report = adapterctl.merge(
+        tmp_path / "step", base=tmp_path / "projector/base", output=tmp_path / "merged", allow="no-config"
+    )
     assert {P + name for name in report.added} == found.keys()
 
 

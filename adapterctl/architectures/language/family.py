@@ -96,6 +96,13 @@ class Family:
             self._outlines[name, is_exact] = asked or (entry and self._expand(name, entry))
         return self._outlines[name, is_exact]
 
+    def list_modules(self, name: str) -> set[str]:
+        """List the modules that a class builds for this very config. Empty if it cannot be built."""
+        try:
+            return set(_introspection().list_modules(self._live_config, name) if self._live_config else ())
+        except Exception:  # As in `_ask`.
+            return set()
+
     @functools.cached_property
     def _live_config(self) -> Any:
         # Asking takes seconds, and the release that gave the stored answers has nothing to add here.

@@ -110,6 +110,13 @@ def list_configs(config: Any) -> Iterator[Any]:
             yield from list_configs(value)
 
 
+def list_modules(config: Any, class_name: str) -> list[str]:
+    """List a class's modules, with and without the backbone's prefix."""
+    with _quietly():
+        model = _build(config, class_name, is_tied=False)
+    return [name for part in (model, model.base_model) for name, _ in part.named_modules()]
+
+
 def _build(config: Any, class_name: str, is_tied: bool) -> Any:
     config = copy.deepcopy(config)
     is_own_code = not type(config).__module__.startswith("transformers.")

@@ -37,6 +37,8 @@ def show(report: CheckReport, screen: Screen) -> None:
             facts = [f"a whole model of {counted(entry.tensors, 'tensor')}"]
         if entry.bound is not None:
             facts = [f"{entry.bound:,} of {facts[0]} found in the base"]
+        elif entry.modules:
+            facts.append("no base was used; --base checks names and shapes too")
         if entry.max_lora_rank:
             facts.append(f"--max-lora-rank {entry.max_lora_rank}")
         screen.field("checked", f"{entry.path}{f' [{entry.name}]' if entry.name else ''}: {', '.join(facts)}")

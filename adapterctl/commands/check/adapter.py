@@ -8,40 +8,34 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.beside import check_overwritten_tables, check_unread_weights
-from adapterctl.checks.effect import check_effect, find_merge_obstacles
+from adapterctl.checks.beside import check_overwritten_tables
+from adapterctl.checks.effect import find_merge_obstacles
 from adapterctl.checks.faults import defer_repairs, explain, offer
 from adapterctl.checks.fit import (
-    check_already_merged,
-    check_names,
-    check_orientation,
-    check_vocabulary,
     find_misplaced,
     warn_maybe_merged,
 )
 from adapterctl.checks.pipeline_loaders import LOADERS, check_loader
 from adapterctl.checks.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank
-from adapterctl.checks.values import check_rounding, find_value_faults, find_working_dtype
+from adapterctl.checks.values import check_rounding, find_working_dtype
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
 from adapterctl.containers.sources import open_checkpoint
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.config import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError, Code, InputError
-from adapterctl.errors.findings import Finding, convert_error, keep_log, log
+from adapterctl.errors.findings import Finding, convert_error, keep_log, log, note
 from adapterctl.models.model import open_base
 from adapterctl.plan.merged_model import fold_bindings
 from adapterctl.surgery.prefixes import fit_prefix
 from adapterctl.surgery.receipts import find_held_weight, hash_adapter, review_receipt
 from adapterctl.surgery.targets import bind_everywhere
+from adapterctl.surgery.verdict import bind_to_named_base, judge_alone, judge_bound
 
 
 def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
     entry = Checked(adapter.label, adapter.name, len(adapter.updates))
-    findings = [*explain(adapter), *check_unread_weights(adapter)]
-    if not options.headers_only:
-        findings += explain(adapter, find_value_faults(adapter))
-    bound = []
+    findings, bound = [*explain(adapter), *judge_alone(adapter, not options.headers_only)], []
     if options.base is not None and adapter.method in PROMPT_METHODS:
         findings += _check_prompt(adapter, options)
     elif options.base is not None:
@@ -53,11 +47,13 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
             if error.code != Code.WRONG_FAMILY:
                 raise
             findings.append(convert_error(adapter.label, error))
+    elif bound := bind_to_named_base(adapter):
+        note(Code.INPUT_CHOSEN, f"the base is {adapter.base_model}, which the adapter's config names")
     for lookup, binding in bound:
         findings += _check_binding(binding, lookup, options)
         found = binding.names.keys() & binding.adapter.updates.keys()
         entry.bound = (entry.bound or 0) + len(found - find_misplaced(binding, lookup, options.for_).keys())
-    if options.base is None and adapter.dialect.may_be_merged and adapter.saved:
+    if not bound and adapter.dialect.may_be_merged and adapter.saved:
         findings.append(warn_maybe_merged(adapter.label))
     findings += _check_loaders(adapter, bound[0] if bound else None, options)
     if options.for_ in LOADERS:
@@ -73,7 +69,9 @@ def _check_loaders(
 ) -> Iterator[Finding]:
     if options.for_ in LOADERS or (bound and not options.for_ and adapter.dialect.for_diffusion):
         families = bound[1].adapter.families if bound else ()
-        yield from check_loader(options.for_, adapter, families, str(options.base) if bound else None)
+        yield from check_loader(
+            options.for_, adapter, families, str(options.base or adapter.base_model) if bound else None
+        )
     elif options.for_:
         yield from check_runtime(options.for_, Subject(adapter, bound, not options.headers_only))
     if (
@@ -110,35 +108,22 @@ def _check_receipt(adapter: Adapter, lookup: Lookup) -> Iterator[Finding]:
             f"the receipt of {lookup.base.label} shows that it holds this adapter already, at weight {held:g}"
         )
         hint = "On that model, the adapter would apply once more. Use the original base."
-        yield Finding(Code.ALREADY_MERGED, adapter.label, message, hint=hint).with_severity("warning")
+        yield Finding(Code.ALREADY_MERGED, adapter.label, message, hint=hint)
 
 
 def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> Iterator[Finding]:
     adapter = binding.adapter
-    for finding in explain(adapter, binding.faults, lookup.base.label):
-        # These stop a merge, not a loader.
-        yield (
-            finding.with_severity("note")
-            if finding.code in (Code.MISSING_BIAS, Code.AMBIGUOUS_ORIENTATION, Code.MIXED_LAYERS)
-            else finding
-        )
-    if binding.faults:
+    yield from judge_bound(binding, lookup, not options.headers_only, options.for_)
+    if binding.faults or options.headers_only:
         return
-    yield from check_names(binding, lookup, options.for_)
-    yield from check_orientation(binding, lookup)
-    yield from check_effect(binding, lookup, not options.headers_only)
-    if options.headers_only:
-        return
-    yield from check_vocabulary(binding, lookup)
     if not options.for_:  # Whether a runtime reads a saved table at all is a finding of its own.
         yield from (found for found in check_overwritten_tables(binding, lookup) if found.severity != "note")
-    yield from check_already_merged(binding, lookup)
-    yield from _check_receipt(adapter, lookup)
     yield from find_merge_obstacles([binding], lookup)
     try:
         with keep_log():  # No merge is made, so what one would decide is not said.
             steps = fold_bindings([binding], lookup, find_working_dtype(lookup)).steps
         if options.merged is None:  # The audit says what the merge at hand has kept.
+            yield from _check_receipt(adapter, lookup)
             yield from check_rounding(adapter.label, steps)
     except AdapterctlError as error:
         if error.code != Code.VOCABULARY_MISMATCH:

@@ -56,6 +56,7 @@ _READING = (
     "exclude",
     "layers",
     "residual_base",
+    "allow",
 )
 
 
@@ -97,12 +98,12 @@ def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim
 def audit_merge(merged: Model, claim: Claim) -> CheckReport:
     """Call it once the findings about the adapters themselves are logged."""
     adapters, weights, options, _ = claim
-    if any(finding.severity == "error" and finding.command is None for finding in list_logged()):
+    if any(one.severity == "error" and not one.command for one in list_logged()):
         warn(Code.NOT_CHECKED, f"{merged.label} was not audited, because of the errors in the adapter")
         return CheckReport()
     base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
     if base.from_config:
-        note(Code.INPUT_CHOSEN, f"the base is {base.label}, which the adapter's config names")
+        note(Code.INPUT_CHOSEN, f"the base is {adapters[0].base_model}, which the adapter's config names")
     chats = read_prompts(options.prompts) if options.run else []
     if options.run:
         _require_runnable(base, merged)

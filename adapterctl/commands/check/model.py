@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.model import check_empty_tensors, check_index, check_shapes, check_tokenizer
+from adapterctl.checks.model import (
+    check_blank_tensors,
+    check_empty_tensors,
+    check_index,
+    check_shapes,
+    check_tokenizer,
+)
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
 from adapterctl.compute.statistics import is_finite
@@ -40,6 +46,7 @@ def check_model(model: Checkpoint, options: CheckOptions) -> Checked:
             raise
         log([convert_error(model.label, error)])
     if not options.headers_only:
+        log(check_blank_tensors(model))
         log(_check_values(model, options.jobs))
     return Checked(model.label, content="model", tensors=len(model.tensors))
 

@@ -16,7 +16,7 @@ class Checked:
     modules: int = 0
     """The number of modules that it updates."""
     bound: int | None = None
-    """How many of them the loader would find in the base. It is null without `--base`."""
+    """How many of them the loader would find in the base. It is null if no base was used."""
     max_lora_rank: int | None = None
     """With `--for vllm`, the least value of vLLM's `--max-lora-rank` that admits it."""
     content: str = "adapter"

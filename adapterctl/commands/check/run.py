@@ -19,13 +19,14 @@ from adapterctl.commands.inputs import (
     make_selection,
     split_weights,
 )
+from adapterctl.commands.options import list_allowed
 from adapterctl.compute.worker import check_device
 from adapterctl.containers.sources import Source, has_weights, list_steps, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import is_plain_model, read_adapter
 from adapterctl.errors import AdapterctlError, Code, UsageError
-from adapterctl.errors.findings import convert_error, keep_log, log
+from adapterctl.errors.findings import allowing, convert_error, is_allowed, keep_log, log
 from adapterctl.models.model import open_model
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
@@ -49,7 +50,10 @@ def check(options: CheckOptions) -> CheckReport:
             merged = open_model(options.merged)
             claim = open_claim(options, merged)
             options = claim.options
-            checked = [check_adapter(adapter, options) for adapter in claim.adapters]
+            with allowing(list_allowed(options)):
+                checked = [check_adapter(adapter, options) for adapter in claim.adapters]
+                for finding in (one for one in findings if one.severity == "error" and is_allowed(one.code)):
+                    finding.severity = "warning"
             report = audit_merge(merged, claim)
     log(finding for finding in findings if not (options.residual_base and finding.code == Code.RESIDUAL_BASE))
     return replace(report, strict=options.strict, checked=checked)

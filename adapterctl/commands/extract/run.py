@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.checks.faults import explain
-from adapterctl.checks.screening import looks_trained
-from adapterctl.checks.values import find_value_faults
+from adapterctl.adapters.adapter import Adapter, is_whole_model
 from adapterctl.commands.command import command
 from adapterctl.commands.extract.options import ExtractOptions
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection
@@ -21,11 +18,11 @@ from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import UsageError
 from adapterctl.errors.codes import Code
-from adapterctl.errors.findings import log, note
+from adapterctl.errors.findings import note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.pooled_folder import with_pooled_files
 from adapterctl.execution.runner import execute
-from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_model
+from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_local_base, open_model
 from adapterctl.plan.plan import Plan, parse_size
 from adapterctl.plan.side_files import carry_adapters
 from adapterctl.surgery.factorise import FactorSettings, factorise
@@ -38,6 +35,7 @@ from adapterctl.surgery.separate import (
     remove_base,
 )
 from adapterctl.surgery.subtract import Subtraction, plan_difference, subtract
+from adapterctl.surgery.verdict import heed_adapter
 from adapterctl.tensors.dtypes import parse_output_dtype
 
 
@@ -68,7 +66,7 @@ class ExtractReport(FitReport):
     step: str | None = None
     """The folder that the shards were read from."""
     base: str | None = None
-    """The model that `--base` named."""
+    """The model that the input was compared with: that of `--base`, or the one that its config names."""
     adapters: list[ExtractedAdapter] = field(default_factory=list)
     """The adapters that were written."""
     base_tensors: int = 0
@@ -139,12 +137,16 @@ def _extract_trained(source: Source, options: ExtractOptions, destination: Desti
     plan = Plan([checkpoint], single_file=destination.is_file)
     if options.base is not None:
         base = open_base(options.base, [Adapter(checkpoint, PEFT)], options.revision)
-        plan.inputs.append(base.stored.checkpoint)
-    read, report = read_adapters(checkpoint, reading, selection), _describe_source(checkpoint, base)
+    read = read_adapters(checkpoint, reading, selection)
+    if base is None and checkpoint.trainable is None and is_whole_model(read[0]):
+        base = open_local_base(read[0])
+    plan.inputs += [base.stored.checkpoint] if base else []
+    report = _describe_source(checkpoint, base)
     adapters = [remove_base(whole, options.bias, base) for whole in read]
     for adapter, whole in zip(adapters, read, strict=True):
         # peft keeps `default` in the folder itself, and each other adapter in a subfolder.
         folder = "" if len(read) == 1 or adapter.name == "default" else str(adapter.name)
+        heed_adapter(adapter, repairs=[Code.MAYBE_MERGED, Code.ALREADY_MERGED])
         add_separated(plan, adapter, whole, folder, dtype)
         report.adapters.append(_describe_adapter(adapter, folder))
     used = list_used_tensors(adapters)
@@ -165,11 +167,7 @@ def _extract_trained(source: Source, options: ExtractOptions, destination: Desti
             beside.label,
             write_output(WriteReport(), base_plan, beside).replaced_paths,
         )
-    report = write_output(report, plan, destination)
-    for adapter in adapters:
-        if not destination.dry_run and not looks_trained(adapter):
-            log(finding.with_severity("warning") for finding in explain(adapter, find_value_faults(adapter)))
-    return report
+    return write_output(report, plan, destination)
 
 
 def _make_base_destination(base_out: Source, adapter_out: Destination) -> Destination:

@@ -40,7 +40,7 @@ from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import Finding, convert_error, log, note
 from adapterctl.execution.threads import parallel_map
-from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_model
+from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_local_base, open_model
 from adapterctl.models.networks import find_networks
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.storage.files import Folder
@@ -48,6 +48,7 @@ from adapterctl.storage.names import PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
 from adapterctl.surgery.receipts import hash_adapter, review_receipt
 from adapterctl.surgery.targets import bind_everywhere
+from adapterctl.surgery.verdict import bind_to_named_base
 
 
 @dataclass
@@ -183,7 +184,7 @@ class InspectReport(Report):
     companions: list[str] = field(default_factory=list)
     """The further weight files that belong to an adapter, such as `vit.safetensors`."""
     base: BaseFit | None = None
-    """With `--base`, how the adapter fits that model."""
+    """How the adapter fits the model of `--base`, or the one that its config names if that is at hand."""
     keys: list[TensorInfo] | None = None
     """With `--keys`, every tensor."""
     stats: list[UpdateSize] | None = None
@@ -235,7 +236,7 @@ def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectO
         )
     adapter = read_adapter(checkpoint, reading)
     _add_adapter(report, adapter)
-    if options.base is not None:
+    if options.base is not None or bind_to_named_base(adapter):
         report.base, findings = _describe_fit(adapter, options)
         log(findings)
     if options.stats:
@@ -346,7 +347,8 @@ def _shorten_name(module: str) -> str:
 
 
 def _describe_fit(adapter: Adapter, options: InspectOptions) -> tuple[BaseFit, list[Finding]]:
-    model = open_base(options.base, [adapter], options.revision)
+    named = open_local_base(adapter) if options.base is None else None
+    model = named or open_base(options.base, [adapter], options.revision)
     bindings = [binding for _, binding in bind_everywhere(adapter, model)]
     count = sum(module in binding.names for binding in bindings for module in binding.adapter.updates)
     moves = [str(move) for binding in bindings for move in binding.moves]

@@ -16,7 +16,7 @@ from adapterctl.compute.worker import check_device
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.peft.prompts import Prompt
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.errors.findings import note, warn
+from adapterctl.errors.findings import doubt, note, warn
 from adapterctl.execution.runner import execute
 from adapterctl.plan.layouts import copy_weights, write_model
 from adapterctl.plan.plan import Plan, Step, copy_step, parse_size
@@ -100,7 +100,7 @@ def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
         _add_pair(plan, inputs, shard_size)
         root = destination.label.rstrip("/")
         report.load_with = _write_peft_lines(inputs, f"{root}/base", f"{root}/adapter")
-    warn(
+    note(
         Code.PROMPT_METHOD,
         "a prefix is not part of the weights: runtimes other than the loader shown here, such as vLLM "
         "and llama.cpp, may ignore it and give the base's outputs",
@@ -160,10 +160,10 @@ def _add_chatglm(plan: Plan, inputs: FittedPrefix, fold: bool, shard_size: int |
     folder = base.checkpoint.folder
     code = [name for name in plan.carried if name.startswith("modeling") and name.endswith(".py")]
     if folder and code and not any("prefix_encoder" in read_text(folder.file(name)) for name in code):
-        warn(
+        doubt(
             Code.RUNTIME_IGNORES,
-            f"{code[0]} of {base.label} has no prefix encoder and would ignore the prefix; "
-            "use the revision of the base that it was trained on",
+            f"{code[0]} of {base.label} has no prefix encoder and would ignore the prefix",
+            "Use the revision of the base that it was trained on.",
         )
     return len(kept)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from adapterctl.adapters.selection import Selection
+from adapterctl.checks.faults import LOST_BY_SHARDING, explain
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import locate_step, make_read_options, open_named
 from adapterctl.commands.options import list_names
@@ -20,11 +22,13 @@ from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header
 from adapterctl.containers.sources import has_weights, open_in, spell_path
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.peft.versions import for_version, parse_version
 from adapterctl.dialects.peft.writer import attach_config
-from adapterctl.dialects.registry import DIALECTS, detect
+from adapterctl.dialects.registry import DIALECTS, detect, read_adapter
 from adapterctl.dialects.rules import Rules
-from adapterctl.errors import Code, UsageError
+from adapterctl.errors import AdapterctlError, Code, UsageError
+from adapterctl.errors.findings import keep_log, note
 from adapterctl.execution.destination import Destination
 from adapterctl.plan.layouts import copy_weights, write_gguf, write_model
 from adapterctl.plan.plan import Plan, copy_step, parse_size
@@ -40,6 +44,7 @@ from adapterctl.surgery.renaming import (
     drop_other_adapters,
     select_keys,
 )
+from adapterctl.surgery.verdict import NAMING, heed, heed_adapter
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
 from adapterctl.tensors.ref import TensorRef
@@ -127,6 +132,7 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
     selection.require_all_used()
     if options.drop_frozen:
         renamings = [drop_frozen(renaming, settings) for renaming in renamings]
+    settings = _heed_inputs(renamings, settings, selection)
     outputs = remap(renamings, settings)
     reading.reweighting.require_all_used()
     if destination.is_file and len(outputs) > 1:
@@ -143,6 +149,23 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
         one for output in outputs for one in _add_output(plan, output, settings, dtype, max_shard_size)
     ]
     return write_output(RemapReport(inputs=entries), plan, destination)
+
+
+def _heed_inputs(renamings: list[Renaming], settings: RemapSettings, selection: Selection) -> RemapSettings:
+    """Log what `check` would say. Names that the adapter's own base shows to be wrong are repaired by it."""
+    is_free = not (settings.by_hand or settings.base)
+    repairs = NAMING if is_free else (*NAMING, Code.UNMATCHED, Code.SHAPE_MISMATCH, Code.AMBIGUOUS_BINDING)
+    for renaming in (one for one in renamings if one.dialect):
+        adapter = None
+        with contextlib.suppress(AdapterctlError), keep_log():  # Rules may be what makes it readable.
+            adapter = read_adapter(renaming.source, settings.reading, selection)
+        heed(one for one in (explain(adapter) if adapter else ()) if one.code in LOST_BY_SHARDING)
+        misnamed = {finding.code for finding in heed_adapter(adapter, repairs)} if adapter else set()
+        if adapter and misnamed and is_free and (settings.to or PEFT).loaded_by_peft:
+            note(Code.INPUT_CHOSEN, f"the base is {adapter.base_model}, which the adapter's config names")
+            experts = settings.experts or ("fused" if Code.OLD_ORIENTATION in misnamed else None)
+            settings = replace(settings, base=adapter.base_model, experts=experts)
+    return settings
 
 
 def _parse_rules(options: RemapKeysOptions) -> Rules:

@@ -42,6 +42,7 @@ from adapterctl.surgery.towers import (
     split_adapter,
     split_model,
 )
+from adapterctl.surgery.verdict import NAMING, heed_adapter
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
 from adapterctl.tensors.ref import TensorRef
 
@@ -170,6 +171,7 @@ def _plan_adapter(
         adapter, towers = join_adapter(adapter, lookup.stored if lookup else (), find)
     else:
         adapter, towers = split_adapter(adapter, given, find)
+    heed_adapter(adapter, repairs=[*NAMING, *[Code.UNMATCHED, Code.SHAPE_MISMATCH] * bool(given)])
     if given and lookup:
         require_sound(adapter, bind(adapter, lookup).faults, given.label, allow=[Code.QUANTIZED_BASE])
     elif base:

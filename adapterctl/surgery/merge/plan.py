@@ -14,13 +14,14 @@ from adapterctl.architectures.language.mistral import PARAMS
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.beside import check_overwritten_tables, check_unread_weights
-from adapterctl.checks.effect import check_merge
-from adapterctl.checks.faults import require_sound
-from adapterctl.checks.fit import check_already_merged, check_vocabulary
+from adapterctl.checks.beside import check_overwritten_tables
+from adapterctl.checks.effect import check_weights, find_merge_obstacles
+from adapterctl.checks.faults import explain, require_sound
+from adapterctl.checks.model import check_blank_tensors
+from adapterctl.checks.values import find_idle_modules
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.errors.findings import as_error, log, note, warn
+from adapterctl.errors.findings import as_error, doubt, note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import join_group
 from adapterctl.models.model import Model
@@ -33,10 +34,11 @@ from adapterctl.quantization import decode_base, list_settings_files
 from adapterctl.quantization.codecs.fp8 import HEADER_FORMATS
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.merge.gguf import write_merged_gguf
-from adapterctl.surgery.merge.quantized import quantize_model, restore_as_trained
+from adapterctl.surgery.merge.quantized import find_training_format, quantize_model, restore_as_trained
 from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
 from adapterctl.surgery.merge.settings import MergeSettings, require_layout, require_rows, set_labels
 from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
+from adapterctl.surgery.verdict import NAMING, heed, judge_alone, judge_bound
 
 _Binder = Callable[[Sequence[Adapter], Lookup], list[Binding]]
 
@@ -53,6 +55,7 @@ def plan_merge(
 ) -> Iterator[MergePlan]:
     """Plan the merge. The model engine computes only while the plan runs, so run it inside the block."""
     require_layout(settings, adapters, base)
+    _doubt_inputs(adapters, base, settings)
     targets = list_targets(base, adapters)
     inputs = [*(adapter.checkpoint for adapter in adapters), *(part.checkpoint for part, _ in targets)]
     plan = Plan(inputs, single_file=settings.destination.is_file)
@@ -63,6 +66,23 @@ def plan_merge(
         for part in parts:
             _write_part(plan, part, settings)
         yield MergePlan(plan, parts)
+
+
+def _doubt_inputs(adapters: Sequence[Adapter], base: Model, settings: MergeSettings) -> None:
+    is_float = not (
+        settings.as_quantized or any(part.config.get("quantization_config") for part in base.parts)
+    )
+    for adapter in adapters:
+        if base.from_config and is_float and (format := find_training_format(adapter)):
+            doubt(
+                Code.BASE_DIFFERS,
+                f"{adapter.label} was trained on {base.label} in {format} and not in floating point",
+                f"Pass --as-quantized {format} to merge onto the weights that training saw, or name the base "
+                "with --base to merge onto it as it is.",
+            )
+        # One idle adapter alone is refused once nothing has changed.
+        if len(adapters) > 1 and not settings.destination.dry_run:
+            heed(explain(adapter, find_idle_modules(adapter)))
 
 
 def _merge_part(
@@ -82,7 +102,7 @@ def _merge_part(
             )
         for move in binding.moves:
             note(Code.NAMES_MOVED, f"{adapter.label} binds after a change of prefix: {move}")
-    _heed_doubts(bindings, weights, lookup, reads_values=not settings.destination.dry_run)
+    _heed_findings(bindings, weights, lookup, reads_values=not settings.destination.dry_run)
     part = fold_bindings(bindings, lookup, settings.dtype)
     part.steps = [set_rounding(step, settings.rounding) for step in part.steps]
     if settings.labels:
@@ -92,18 +112,21 @@ def _merge_part(
     return part
 
 
-def _heed_doubts(
+def _heed_findings(
     bindings: list[Binding], weights: Sequence[float], lookup: Lookup, reads_values: bool
 ) -> None:
-    """Log what `check` would say. Weights that hold their update already are refused."""
-    doubts = list(check_merge(bindings, weights, lookup, reads_values))
+    """Log what `check` would say. A value that is not finite shows when the sum is rounded."""
+    if obstacles := list(find_merge_obstacles(bindings, lookup)):
+        raise as_error(obstacles)
+    findings = list(check_weights(bindings, weights))
     for binding in bindings:
-        doubts += [*check_vocabulary(binding, lookup), *check_unread_weights(binding.adapter)]
-        if reads_values:
-            doubts += [*check_overwritten_tables(binding, lookup), *check_already_merged(binding, lookup)]
-    if twice := [doubt for doubt in doubts if doubt.code == Code.ALREADY_MERGED]:
-        raise as_error(twice)
-    log(doubt if doubt.severity == "note" else doubt.with_severity("warning") for doubt in doubts)
+        findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, lookup, reads_values)]
+        findings += check_overwritten_tables(binding, lookup) if reads_values else ()
+    findings += check_blank_tensors(lookup.base.checkpoint) if reads_values else ()
+    for finding in findings:
+        if finding.code == Code.BYPASSED_MODULES:
+            finding.severity = "error"
+    heed(finding for finding in findings if finding.code not in NAMING)
 
 
 def _take_trained_config(target: Target) -> Part:
@@ -116,11 +139,12 @@ def _take_trained_config(target: Target) -> Part:
             trained.pop("quantization_config", None)
             quantization = {key: value for key, value in part.config.items() if key == "quantization_config"}
             part = replace(part, config=trained | quantization)
-        else:
-            warn(
+        elif not any("mm_projector" in name for name in part.tensors):
+            doubt(
                 Code.NO_CONFIG,
                 f"{adapter.label} has no config.json beside {LLAVA_NAME}, so the output keeps the base's, "
                 "which may not build the projector",
+                "Copy the config.json of the run beside the adapter.",
             )
     return part
 
@@ -146,9 +170,10 @@ def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
     for name in list_settings_files():
         plan.leave_out(folder + name, "the base's quantization settings")
     if plan.single_file and part.config and part.config != source.read_side_json(MODEL_CONFIG):
-        warn(Code.STALE_CONFIG, "the result needs changes to config.json, which a lone file does not carry")
+        message = "the result needs changes to config.json, which a lone file does not carry"
+        doubt(Code.STALE_CONFIG, message, "Name a folder with -o.")
     elif not (plan.single_file or part.config or PARAMS in plan.files):  # Mistral's own layout has no config.
-        warn(Code.NO_CONFIG, f"{source.label} has no config.json, so the output has none")
+        note(Code.NO_CONFIG, f"{source.label} has no config.json, so the output has none")
 
 
 @contextlib.contextmanager

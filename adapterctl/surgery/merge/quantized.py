@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +17,8 @@ from adapterctl.architectures.part import Part
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import Measure, total
 from adapterctl.compute.merging import measure_error_beside_update, merge_tiles
-from adapterctl.errors import Code, UnsupportedError, UsageError
+from adapterctl.containers.sources import STEP_NAME
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.execution.threads import map_with_progress, parallel_map
 from adapterctl.models.networks import Network, find_networks
@@ -27,6 +29,8 @@ from adapterctl.quantization.codec import Encoder, quantize_and_restore
 from adapterctl.quantization.codecs.bitsandbytes import IN_MODEL_NAME
 from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE, MARKER, WEIGHT_SCALES, WholeEncoder
 from adapterctl.quantization.views import Flipped
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.text import read_json_object
 from adapterctl.surgery.merge.residual import is_recomputable
 from adapterctl.surgery.merge.settings import MergeSettings
 from adapterctl.tensors import views
@@ -307,3 +311,19 @@ def _is_in_block(name: str) -> bool:
 def _find_largest(merge: Merge) -> float:
     with np.errstate(all="ignore"):
         return max(float(np.abs(tile.values).max()) for tile in merge_tiles(merge, Cpu(), Measure()))
+
+
+def find_training_format(adapter: Adapter) -> str | None:
+    """Find the bitsandbytes format that a run's config or arguments state for its base."""
+    folder = adapter.checkpoint.folder if adapter.checkpoint.owns_folder else None
+    for place in filter(None, [folder, folder and STEP_NAME.fullmatch(folder.name) and folder.parent]):
+        for name in filter(place.has, (MODEL_CONFIG, "args.json")):
+            with contextlib.suppress(InputError):  # No loader of the adapter reads these files.
+                values = read_json_object(place.file(name))
+                stated = values.get("quantization_config", values)
+                if isinstance(stated, dict) and stated.get("quant_method", "bnb") in ("bitsandbytes", "bnb"):
+                    if stated.get("load_in_8bit") or stated.get("quant_bits") == 8:
+                        return "int8"
+                    if stated.get("load_in_4bit") or stated.get("quant_bits") == 4:
+                        return str(stated.get("bnb_4bit_quant_type") or "fp4")
+    return None

@@ -89,9 +89,10 @@ def test_the_second_transformer(tmp_path, component):
     index = json.loads((base / "model_index.json").read_text())
     (base / "model_index.json").write_text(json.dumps(index | {"transformer_2": index["transformer"]}))
     path, expected = save_lora("wan", "sd-scripts", tmp_path)
-    report = adapterctl.merge(path, base=base, component=component, output=tmp_path / "out")
-    assert any("--component transformer_2" in note for note in report.notes) == (component is None)
+    with pytest.raises(adapterctl.InputError, match="--component transformer_2"):
+        adapterctl.merge(path, base=base, output=tmp_path / "out")
     changed = component or "transformer"
+    adapterctl.merge(path, base=base, component=changed, output=tmp_path / "out")
     torch.testing.assert_close(
         read_tensors(tmp_path / "out" / changed / "diffusion_pytorch_model.safetensors"), expected
     )
@@ -266,7 +267,7 @@ def test_a_side_model_is_part_of_the_native_denoiser(tmp_path):
     assert "lora_unet_llm_adapter_blocks_0_cross_attn_k_proj.alpha" in convert(
         tmp_path / "diffusers.safetensors", "kohya"
     )
-    base = save(tmp_path, {f"net.{module}.weight": torch.zeros(16, 16) for module in modules}, name="base")
+    base = save(tmp_path, {f"net.{module}.weight": torch.ones(16, 16) for module in modules}, name="base")
     assert adapterctl.merge(path, base=base, output=tmp_path / "out.safetensors").updated == 2
 
 

@@ -59,9 +59,10 @@ def test_embedding_that_an_old_peft_updated_after_its_scale(monkeypatch, tmp_pat
     base, adapter, wrapped = save_pair(tmp_path, model, config)
     assert adapterctl.check(adapter, base=base, strict=True).ok
     edit_config(adapter, "peft_version")
-    assert codes(adapterctl.check(adapter, base=base, headers_only=True), "warning") == ["embedding-scale"]
-    (warning,) = adapterctl.merge(adapter, base=base, output=tmp_path / "guess").warnings
-    edit_config(adapter, **json.loads(re.search(r"\{.*\}", warning)[0]))
+    assert codes(adapterctl.check(adapter, base=base, headers_only=True), "error") == ["embedding-scale"]
+    with pytest.raises(adapterctl.InputError) as refusal:
+        adapterctl.merge(adapter, base=base, output=tmp_path / "guess")
+    edit_config(adapter, **json.loads(re.search(r"\{.*\}", refusal.value.hint)[0]))
     assert adapterctl.merge(adapter, base=base, output=tmp_path / "out").warnings == []
     monkeypatch.setattr(peft.tuners.lora.Embedding, "_get_embed_scale", lambda self: None)  # As in 0.17.
     assert_same_logits(load(tmp_path / "out"), wrapped)
@@ -72,8 +73,8 @@ def test_layer_that_the_model_never_calls(cli, tmp_path):
     base, adapter, wrapped = save_pair(tmp_path, model, lora(target_modules=["dt_proj", "in_proj"]))
     (finding,) = adapterctl.check(adapter, base=base).findings
     assert (finding.code, finding.details) == ("bypassed-modules", ["backbone.layers.0.mixer.dt_proj"])
-    (warning,) = adapterctl.merge(adapter, base=base, output=tmp_path / "all").warnings
-    flags = shlex.split(warning[warning.index("--exclude") :])
+    hint = cli("merge", adapter, "--base", base, "-o", tmp_path / "all", "--json").json["error"]["hint"]
+    flags = shlex.split(re.search("--exclude.*", hint)[0])
     assert cli("merge", adapter, "--base", base, "-o", tmp_path / "out", *flags).status == 0
     assert torch.allclose(logits(load(tmp_path / "out")), logits(wrapped), atol=1e-5)
 
@@ -81,7 +82,7 @@ def test_layer_that_the_model_never_calls(cli, tmp_path):
 def test_base_that_holds_the_adapter_itself(cli, tmp_path):
     model = tiny_model()
     wrapped = trained(model, lora(), adapter_name="speech")
-    wrapped.add_adapter("vision", lora())
+    wrapped.add_adapter("vision", lora(init_lora_weights=False))
     wrapped.save_pretrained(tmp_path / "adapters")
     (base := tmp_path / "base").mkdir()
     save_file(wrapped.base_model.model.state_dict(), base / "model.safetensors", {"format": "pt"})

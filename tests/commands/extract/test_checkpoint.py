@@ -204,7 +204,20 @@ def test_neither_output_is_written_if_one_cannot_be(tmp_path, cli):
     assert cli("extract", run, "-o", taken, "--base-out", tmp_path / "new").status == 1
     assert cli("extract", run, "-o", tmp_path / "new", "--base-out", taken).status == 1
     assert cli("extract", run, "-o", tmp_path / "new", "--base-out", tmp_path / "new/base").status == 2
-    assert cli("extract", run, "-o", tmp_path / "new", "--base-out", tmp_path / "newer", "-n").status == 0
+    assert (
+        cli(
+            "extract",
+            run,
+            "-o",
+            tmp_path / "new",
+            "--base-out",
+            tmp_path / "newer",
+            "-n",
+            "--allow",
+            "no-config",
+        ).status
+        == 0
+    )
     assert sorted(os.listdir(tmp_path)) == ["run", "taken"]
 
 
@@ -268,7 +281,9 @@ def test_loralibs_spelling(tmp_path):
         for name, tensor in model.state_dict().items()
     }
     run = saved(tmp_path / "run", model, state, with_config=False)
-    report = adapterctl.extract(run, alpha=6, output=tmp_path / "out", base_out=tmp_path / "unwrapped")
+    report = adapterctl.extract(
+        run, alpha=6, output=tmp_path / "out", base_out=tmp_path / "unwrapped", allow="no-config,maybe-merged"
+    )
     assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path / "out"), model)
     assert any("eval mode" in warning for warning in report.warnings)
 
@@ -307,22 +322,26 @@ def test_broken_factors_are_refused(changes, code, tmp_path, cli):
     assert not (tmp_path / "out").exists()
 
 
-def test_nothing_to_extract_is_an_error_and_bad_values_are_a_warning(tmp_path, cli):
+def test_nothing_to_extract_and_bad_values_are_errors(tmp_path, cli):
     assert cli("extract", write_adapter(tmp_path / "empty", {}), "-o", tmp_path / "out").status == 1
     assert "--rank" in cli("extract", write_base(tmp_path / "base"), "-o", tmp_path / "out").err
     run = write_adapter(
         tmp_path / "run", factors() | {f"{P}{Q}.lora_B.weight": torch.full((8, 2), torch.nan)}
     )
     done = cli("extract", run, "-o", tmp_path / "out")
-    assert done.status == 0 and "NaN" in done.err
+    assert done.status == 1 and "NaN" in done.err
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("value", "warns"), [(-torch.inf, True), (-0.0, True), (6e4, False), (1e-6, False)])
 def test_infinite_and_untrained_factors_are_told_from_extreme_ones(dtype, value, warns, tmp_path):
     b = {f"{P}{Q}.lora_B.weight": torch.full((8, 2), value, dtype=dtype)}
-    report = adapterctl.extract(write_adapter(tmp_path / "run", factors() | b), output=tmp_path / "out")
-    assert bool(report.warnings) == warns
+    report = adapterctl.extract(
+        write_adapter(tmp_path / "run", factors() | b),
+        output=tmp_path / "out",
+        allow=["not-finite", "zero-update"],
+    )
+    assert bool(report.allowed) == warns
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -142,6 +142,7 @@ def test_what_is_left_out_is_named(tmp_path, cli):
         2,
         "--exclude",
         "*norm*",
+        "--allow=tensors-left-out",
         "-o",
         tmp_path / "out",
     )

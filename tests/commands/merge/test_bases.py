@@ -381,7 +381,5 @@ def test_what_lies_beside_the_adapters_is_used_or_named(tmp_path):
     assert read_json(tmp_path / "out/tokenizer.json") == read_json(adapters[0] / "tokenizer.json")
     assert (tmp_path / "out/2_Dense/model.safetensors").read_text() == "trained"
     write_adapter(adapters[0])
-    assert (
-        "18 tokens"
-        in adapterctl.merge(adapters[0], base=tmp_path / "base", output=tmp_path / "few").warnings[0]
-    )
+    with pytest.raises(adapterctl.InputError, match="18 tokens"):
+        adapterctl.merge(adapters[0], base=tmp_path / "base", output=tmp_path / "few")

@@ -114,7 +114,9 @@ def test_check_accepts_one_merge_that_keeps_the_update_and_no_other(dtype, kerne
     for rounding, verdict in (("nearest", "lost"), ("auto", "once")):
         _, merged = case.merge(rounding=rounding)
         report = case.audit()
-        assert [finding.code for finding in report.findings] == ["update-lost"] * (verdict == "lost")
+        assert [finding.code for finding in report.findings if finding.path] == ["update-lost"] * (
+            verdict == "lost"
+        )
         assert (report.ok, report.weights[0].verdict) == (verdict == "once", verdict)
         assert report.weights[0].times == pytest.approx(case.measure_survival(merged), abs=0.01)
         case.merge("twice", base=tmp_path / "out", rounding=rounding, again=True)

@@ -109,7 +109,7 @@ def test_an_id_without_a_row_and_an_unchanged_tokenizer_change_nothing(tmp_path)
     chat = tokenizer(*map(str, range(VOCABULARY)))
     chat.add_special_tokens({"pad_token": "<pad>"})
     base, adapter, out = save_run(tmp_path, chat)
-    adapterctl.merge(adapter, base=base, output=out)
+    adapterctl.merge(adapter, base=base, output=out, allow="vocabulary-mismatch")
     assert all(
         snapshot(out)[name] == snapshot(base)[name] for name in ("config.json", "generation_config.json")
     )

@@ -211,8 +211,8 @@ def test_rules_that_break_an_adapter_are_followed_with_a_warning(tmp_path):
 
 def test_a_rename_does_not_hide_that_tensors_are_empty(tmp_path):
     source = write_adapter(tmp_path / "in", factors() | {f"{P}{Q}.lora_B.weight": torch.zeros(0)})
-    report = adapterctl.remap_keys(source, rename="q_proj=wq", output=tmp_path / "out")
-    assert "1 of 2 tensors are empty" in report.warnings[0]
+    with pytest.raises(adapterctl.InputError, match="1 of 2 tensors are empty"):
+        adapterctl.remap_keys(source, rename="q_proj=wq", output=tmp_path / "out")
 
 
 def test_rules_reach_the_companions(tmp_path):

@@ -1,0 +1,82 @@
+"""The checks that `check` runs on an adapter, and that every writer heeds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.binding.bind import Binding
+from adapterctl.binding.lookup import Lookup
+from adapterctl.checks.beside import check_unread_weights
+from adapterctl.checks.effect import check_effect
+from adapterctl.checks.faults import explain
+from adapterctl.checks.fit import (
+    check_already_merged,
+    check_head,
+    check_names,
+    check_orientation,
+    check_vocabulary,
+)
+from adapterctl.checks.screening import looks_trained
+from adapterctl.checks.values import find_value_faults
+from adapterctl.dialects.peft.config import PROMPT_METHODS
+from adapterctl.errors import AdapterctlError
+from adapterctl.errors.codes import Code
+from adapterctl.errors.findings import Finding, keep_log, log
+from adapterctl.models.model import open_local_base
+from adapterctl.surgery.targets import bind_everywhere
+
+NAMING = (Code.WRONG_NAMES, Code.OLD_ORIENTATION)
+"""The findings about names that a loader would skip. `merge` and `remap-keys` are their repair."""
+# These stop a merge, not a loader.
+_ONLY_FOR_MERGES = (Code.MISSING_BIAS, Code.AMBIGUOUS_ORIENTATION, Code.MIXED_LAYERS)
+
+
+def judge_alone(adapter: Adapter, reads_values: bool) -> Iterator[Finding]:
+    """Find what the adapter's folder and its values show."""
+    yield from check_unread_weights(adapter)
+    if reads_values and not looks_trained(adapter):
+        yield from explain(adapter, find_value_faults(adapter))
+
+
+def judge_bound(
+    binding: Binding, lookup: Lookup, reads_values: bool, runtime: str | None = None
+) -> Iterator[Finding]:
+    """Find what only the base shows."""
+    for finding in explain(binding.adapter, binding.faults, lookup.base.label):
+        yield finding.with_severity("note") if finding.code in _ONLY_FOR_MERGES else finding
+    if binding.faults:
+        return
+    yield from check_names(binding, lookup, runtime)
+    yield from check_orientation(binding, lookup)
+    yield from check_head(binding, lookup)
+    yield from check_effect(binding, lookup, reads_values)
+    yield from check_vocabulary(binding, lookup)
+    if reads_values:
+        yield from check_already_merged(binding, lookup)
+
+
+def bind_to_named_base(adapter: Adapter) -> list[tuple[Lookup, Binding]]:
+    """Bind to the base that the config names, if that is on the disk or in the cache, and can be read."""
+    if adapter.method in PROMPT_METHODS or not adapter.updates or not (base := open_local_base(adapter)):
+        return []
+    with contextlib.suppress(AdapterctlError), keep_log():
+        bound = bind_everywhere(adapter, base)
+        # Only its own code knows the names that such a model has in memory.
+        return [pair for pair in bound if pair[0].base.architecture.outline or not pair[1].faults]
+    return []
+
+
+def heed_adapter(adapter: Adapter, repairs: Collection[Code] = ()) -> list[Finding]:
+    """Log what `check` would say, for a command that writes an adapter. Returns what it `repairs`."""
+    findings = list(judge_alone(adapter, reads_values=True))
+    for lookup, binding in bind_to_named_base(adapter):
+        findings += judge_bound(binding, lookup, reads_values=True)
+    heed(finding for finding in findings if finding.code not in repairs)
+    return [finding for finding in findings if finding.code in repairs]
+
+
+def heed(findings: Iterable[Finding]) -> None:
+    """Log what concerns a writer. Its output has the idle modules that its input had, and does the same."""
+    log(one for one in findings if one.severity != "note" and one.code != Code.ZERO_MODULES)
