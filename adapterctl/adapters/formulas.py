@@ -98,8 +98,13 @@ class Rescaled(Formula):
         kept = None if self._weight == 1 else tile * (1 - self._weight)
         self._product.apply(tile, start)
         if self.needs_survey:
-            tile *= self._lengths.reshape(1, -1) / self._column_squares.reshape(1, -1) ** 0.5
+            tile *= divide_by_root(self._lengths.reshape(1, -1), self._column_squares.reshape(1, -1))
         else:
             self._device.rescale_rows(tile, self._lengths[start : start + len(tile)])
         if kept is not None:
             tile += kept
+
+
+def divide_by_root(lengths: Matrix, squares: Matrix) -> Matrix:
+    """Give the factors that bring vectors to `lengths`. Where `squares` overflowed, give NaN, not 0."""
+    return lengths / squares**0.5 + 0 * squares

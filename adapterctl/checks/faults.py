@@ -101,6 +101,10 @@ _DIAGNOSES = {
         "target_modules does not select {count} of its modules, so peft would skip them",
         "Write a copy whose config follows its tensors:",
     ),
+    Code.GROUPED_EXPERTS: _Diagnosis(
+        "the expert factors of {modules} are in Unsloth's order, so peft would mix up the experts",
+        "Write a copy in peft's order:",
+    ),
     Code.WRAPPED_KEYS: _Diagnosis(
         "{count} of {total} keys are not spelled as peft saves them, so peft would skip them",
         "Write a copy with standard names:",
@@ -154,7 +158,7 @@ _DIAGNOSES = {
 _OTHER_BASE = "Check that this is the base it was trained on, at the same size and vocabulary."
 LOST_BY_SHARDING = (Code.NO_TENSORS, Code.EMPTY_TENSOR, Code.FLATTENED_TENSOR, Code.MISMATCHED_FACTORS)
 # Loaders trip over these, and we do not.
-_HARMLESS_HERE = (Code.WRAPPED_KEYS, Code.UNTARGETED_MODULES)
+_HARMLESS_HERE = (Code.WRAPPED_KEYS, Code.UNTARGETED_MODULES, Code.GROUPED_EXPERTS)
 
 
 def explain(adapter: Adapter, faults: Iterable[Fault] | None = None, base: str = "the base") -> list[Finding]:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from adapterctl.adapters.formulas import Matrix
+from adapterctl.adapters.formulas import Matrix, divide_by_root
 from adapterctl.tensors import floats, kernel
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
@@ -34,7 +34,7 @@ class Cpu:
         if self.uses_kernel(F32):
             kernel.compiled.rescale_rows(tile, lengths)
         else:
-            tile *= lengths / (tile[:, None, :] @ tile[:, :, None]).reshape(-1, 1) ** 0.5
+            tile *= divide_by_root(lengths, (tile[:, None, :] @ tile[:, :, None]).reshape(-1, 1))
 
     def uses_kernel(self, *dtypes: DType) -> bool:
         return kernel.handles(*dtypes)

@@ -87,6 +87,13 @@ def _read_entries(folder: Folder) -> dict[KeyPath, _Entry]:
             code=Code.MISSING_SHARD,
             hint="It is written last, and `cp *` skips it. Copy it too, or use an earlier checkpoint.",
         )
+    if folder.has(".metadata") and len(_list_indexes(folder)) > 1:
+        raise InputError(
+            f"{folder.label} holds the indexes of two saves, one for all processes and one for each",
+            code=Code.BAD_SHARDS,
+            details=_list_indexes(folder),
+            hint="Delete those of the older save.",
+        )
     entries: dict[KeyPath, _Entry] = {}
     for file in map(folder.file, _list_indexes(folder)):
         with blame_file(file, _WRITER):

@@ -112,6 +112,7 @@ class Code(StrEnum):
     UNKNOWN_FIELD = "unknown-field", "The config sets a field whose effect is not known."
     UNKNOWN_METHOD = "unknown-method", "peft has no method of the config's `peft_type`."
     WRAPPED_KEYS = "wrapped-keys", "Keys are not spelled as peft saves them, so peft would skip them."
+    GROUPED_EXPERTS = "grouped-experts", "Expert factors are in Unsloth's order, which peft would misread."
     UNTARGETED_MODULES = "untargeted-modules", "`target_modules` leaves out some of the file's modules."
     MISSING_HEAD = "missing-head", "`modules_to_save` promises a module that the file lacks."
     TRAINED_TENSORS_LOST = "trained-tensors-lost", "The run trained tensors that the file lacks."

@@ -108,7 +108,11 @@ def compare_outputs(trial: Trial, options: CheckOptions) -> RunComparison | None
         revision=trial.base.folder.commit if trial.base.folder else None,
         trust_remote_code=options.trust_remote_code,
     )
-    is_altered = bool(make_selection(options) or options.scale)
+    is_altered = bool(
+        make_selection(options)
+        or options.scale
+        or any(one.faults for one in trial.adapters if one.parameters())
+    )
     recipe = Recipe(
         trial.base.label,
         trial.adapters,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -26,14 +27,24 @@ _HANDLED = (
     *("r", "rank_pattern", "alpha_pattern", "bias", "modules_to_save", "fan_in_fan_out"),
     *("ensure_weight_tying", *TARGETING),
 )
+_PACKING = ("lora_B_layout", "unsloth_fused_expert_lora")
+OF_TRAINERS = (
+    *("unsloth_fixed", "unsloth_training_method", *_PACKING),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "merge_weights"),
+)
+"""The fields that Unsloth, ms-swift and other trainers add to peft's."""
+# In these, Unsloth grouped B's columns by expert before its configs said so.
+_ONCE_GROUPED = (
+    *("deepseek_v3", "ernie4_5_moe", "ernie4_5_vl_moe", "gemma4", "glm4_moe", "glm4_moe_lite", "gpt_oss"),
+    *("lfm2_moe", "mixtral", "qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"),
+)
 # These steer training or initialisation; the saved tensors already show their effect.
 IRRELEVANT = (
     *("inference_mode", "lora_dropout", "rank_dropout", "module_dropout", "init_weights", "init_ia3_weights"),
-    *("megatron_config", "megatron_core", "runtime_config", "qalora_group_size", "merge_weights"),
+    *("megatron_config", "megatron_core", "runtime_config", "qalora_group_size"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("velora_config", "monteclora_config", "use_effective_conv2d", "decompose_both", "decompose_factor"),
-    # Written by trainers built on peft: Unsloth, and ms-swift's learning-rate settings.
-    *("unsloth_fixed", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    *OF_TRAINERS,
     *ADALORA_ONLY,
 )
 NOT_MERGEABLE = {
@@ -162,6 +173,33 @@ class PeftConfig:
             int(self._number("trainable_token_indices", index, whole=True, least=0)) for index in value
         )
 
+    def is_grouped_by_expert(self, parameter: str) -> bool:
+        """Whether Unsloth put each expert's columns of B side by side, where peft interleaves them."""
+        mapped = self.values.get("auto_mapping")
+        mapped = mapped if isinstance(mapped, dict) else {}
+        for source in (self.values, mapped):
+            own: Any = source.get(_PACKING[1])
+            for key in ("parameters", parameter, _PACKING[0]):
+                own = own.get(key) if isinstance(own, dict) else None
+            if layout := own or source.get(_PACKING[0]):
+                if layout not in ("grouped_by_expert", "rank_major"):
+                    raise self._bad(_PACKING[0], "grouped_by_expert or rank_major")
+                return bool(layout == "grouped_by_expert")
+        family = re.search(r"(models\.|compiled_module_)(\w+)", str(mapped.get("parent_library")))
+        is_stated = _PACKING[1] in self.values or _PACKING[1] in mapped
+        return (
+            bool(mapped.get("unsloth_fixed")) and not is_stated and (not family or family[2] in _ONCE_GROUPED)
+        )
+
+    def without_packing(self) -> dict[str, Any]:
+        """The values for the same factors in peft's own order."""
+        values = {key: value for key, value in self.values.items() if key not in _PACKING}
+        if isinstance(mapped := values.get("auto_mapping"), dict):
+            values["auto_mapping"] = {
+                k: v for k, v in mapped.items() if k not in (*_PACKING, "unsloth_fixed")
+            }
+        return values
+
     def faults(self, ignored: Iterable[str]) -> Iterator[Fault]:
         for field, value in self.values.items():
             if field in ignored or not is_set(value):
@@ -204,7 +242,7 @@ class PeftConfig:
         values = self.values
         for field, case in (("peft_type", str.upper), ("task_type", str.upper), ("bias", str.lower)):
             if isinstance(values.get(field), str):
-                values[field] = case(values[field].strip())
+                values[field] = case(values[field].strip()) or ("LORA" if field == "peft_type" else "")
             elif values.get(field) is not None and field != "bias":
                 raise self._bad(field, "a name")
         for field in _FLAGS:

@@ -32,6 +32,7 @@ from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import parse_json
+from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
 _ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
@@ -121,6 +122,8 @@ def _read_tensors(adapter: Adapter, keys: dict[str, Key], config: PeftConfig, is
         adapter.faults = [fault for fault in adapter.faults if fault.code != Code.MISMATCHED_FACTORS]
     if adapter.method == "LORA" and any(key.bare and key.role == "lora_A" for key in keys.values()):
         adapter.dialect = LORALIB
+    if any(fault.code == Code.GROUPED_EXPERTS for fault in adapter.faults):
+        adapter.config = config.without_packing()
     if is_stated:
         adapter.configured_modules = frozenset(adapter.updates)
         adapter.faults += _missing_head(adapter, config) + _untargeted(adapter, config)
@@ -313,6 +316,8 @@ def _add_module(
         return
     if in_attention and is_stated and (lora := update.as_lora()):
         update = replace(lora, scale=lora.scale * config.attention_output_factor)
+    if (experts := update.as_parameter()) and experts.b is not tensors["lora_B"]:
+        adapter.faults.append(Fault(Code.GROUPED_EXPERTS, name))
     adapter.add_update(name, replace(update, sources=sources))
     if is_stated and name in adapter.updates:
         adapter.faults += _disagreements(configured, update, config)
@@ -340,10 +345,13 @@ def _parameter(
     if len(names) > 1:
         names.sort(key=PARAMETER_ORDER.index, reverse=True)
     name = f"{module}.{names[depth]}"
-    rank = config.rank(name)
+    rank, b = config.rank(name), tensors["lora_B"]
+    if (len(b.shape) == 3 or config.is_grouped_by_expert(names[depth])) and not b.columns % rank:
+        grouped = views.reshape(b, (b.rows, b.columns // rank, rank))
+        b = views.reshape(views.permute(grouped, (0, 2, 1)), (b.rows, b.columns))
     return name, ParameterLora(
         a=tensors["lora_A"],
-        b=tensors["lora_B"],
+        b=b,
         rank=rank,
         scale=config.scale(name, rank),
         alpha=config.alpha(name),

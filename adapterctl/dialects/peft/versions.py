@@ -10,6 +10,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.dialects.peft.config import (
     LAST_TO_DOUBLE,
+    OF_TRAINERS,
     PROMPT_METHODS,
     PeftConfig,
     changes_base,
@@ -80,7 +81,6 @@ _INITIALISATIONS = _by_name(
     {7: "gaussian loftq", 11: "pissa", 12: "olora", 14: "eva", 15: "corda", 16: "orthogonal", 19: "lora_ga"}
     | {20: "mica", 22: "astra nora"}
 )
-_OF_TRAINERS = ("unsloth_fixed", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "merge_weights")
 _DEFAULTS = {"megatron_core": "megatron.core", "qalora_group_size": 16}
 _EXPERTS_TURNED = (0, 19, 1)
 _EXACT_PATTERNS_BEFORE = (0, 15)
@@ -146,9 +146,9 @@ def _drop_later_fields(
     for field, value in config.values.items():
         since = _FIELDS_OF_ONE_METHOD.get((method, field), _FIELDS.get(field, ()))
         is_foreign = method in KINDS and not is_known(field)
-        if since > version or is_foreign or field in _OF_TRAINERS:
+        if since > version or is_foreign or field in OF_TRAINERS:
             del values[field]
-            is_inert = field in ("peft_version", "auto_mapping", *_OF_TRAINERS, *ignored)
+            is_inert = field in ("peft_version", "auto_mapping", *OF_TRAINERS, *ignored)
             if is_set(value) and value != _DEFAULTS.get(field) and not is_inert:
                 needs = f"needs peft {_text(since)}" if since else "is no field of peft's"
                 blockers.append(f"{field} is {value!r:.60}, and {needs}")

@@ -8,12 +8,12 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.gguf import EMBEDDING, require_known
-from adapterctl.checks.faults import require_sound
+from adapterctl.checks.faults import explain, require_sound
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import TOKENIZER_FILE, list_model_sidecars, list_tokenizer_files
 from adapterctl.containers.sources import Source, locate
 from adapterctl.errors import Code, InputError, UsageError
-from adapterctl.errors.findings import note
+from adapterctl.errors.findings import as_error, note
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model
 from adapterctl.plan.merged_model import MergedPart
@@ -77,6 +77,8 @@ def choose_engine(adapters: Sequence[Adapter], asked: str, residual_base: bool) 
         if residual_base or (engine == "stream" and is_recomputable(adapter)):
             allowed.append(Code.RESIDUAL_BASE)
         require_sound(adapter, allow=allowed)
+        if engine == "model" and (grouped := [f for f in adapter.faults if f.code == Code.GROUPED_EXPERTS]):
+            raise as_error(explain(adapter, grouped))
     for fault in lacking if asked == "auto" else ():
         cause = f"{fault.name} {fault.cause}, which the streaming engine has no formula for"
         note(Code.ENGINE_CHOSEN, f"{cause}, so peft merges it")

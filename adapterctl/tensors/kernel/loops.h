@@ -131,7 +131,8 @@ TARGET static void rescale_rows(char *tile, const char *lengths, size_t rows, si
         }
         float length;
         memcpy(&length, lengths + 4 * r, 4);
-        float factor = length / __builtin_sqrtf((float)total);
+        /* A sum that overflowed must show as NaN, and not give a row of zeros. */
+        float factor = length / __builtin_sqrtf((float)total) + 0 * (float)total;
         FOR_VECTORS(0, columns, store(row, index, lanes, load(row, index, lanes) * factor));
     }
 }
