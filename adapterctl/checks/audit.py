@@ -78,11 +78,7 @@ class MergeAudit:
         name, source, merge = self._names[step.name], step.source, step.merge
         found = None if name is None else self._find_tensor(name)
         if name is None or found is None:
-            optional = (
-                _OPTIONAL.search(step.name)
-                or step.name.partition(".")[0] in HEADS
-                or self._is_unused(step.name)
-            )
+            optional = _OPTIONAL.search(step.name) or self._is_unused(step.name)
             return "dropped" if optional and not merge else "gone"
         if merge and merge.placements:
             if found.shape != source.shape:
@@ -149,12 +145,14 @@ class MergeAudit:
         return max(_NOISE_OF_8_BITS, by_bits or (0.0 if "8" in tensor.format else _NOISE_OF_FEWER_BITS))
 
     def _is_unused(self, stored: str) -> bool:
-        """Whether the base's class has this layer, and the merged model's class does not."""
-        before, after = self._base.base.architecture, self._merged.base.architecture
-        if before.is_token_head(stored):
-            return True
-        had_layer = before.find_layer(before.memory_name(stored)) is not None
-        return had_layer and after.outline is not None and after.find_layer(after.memory_name(stored)) is None
+        """Whether this is a head or a layer of the base's class that the merged model's class lacks."""
+        base, merged = self._base.base, self._merged.base
+        before, after = base.architecture, merged.architecture
+        is_head = before.is_token_head(stored) or stored.partition(".")[0] in HEADS
+        if after.outline is None:
+            return is_head and base.config.get("architectures") != merged.config.get("architectures")
+        had_layer = is_head or before.find_layer(before.memory_name(stored)) is not None
+        return had_layer and after.find_layer(after.memory_name(stored)) is None
 
     def _find_tensor(self, name: str) -> TensorRef | None:
         merged = self._merged

@@ -14,12 +14,14 @@ from adapterctl.errors.findings import Finding
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids
 from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.tensors.dtypes import F32
 from adapterctl.text import first_few
 
 Config = dict[str, Any]
 # These say who saved a config, and in what type. The tensors show the type for themselves.
 _SIGNATURES = ("transformers_version", "_name_or_path", "_diffusers_version")
-_STORAGE = ("dtype", "torch_dtype", "quantization_config", "compression_config", "_pre_quantization_dtype")
+_TYPES = ("dtype", "torch_dtype")
+_STORAGE = (*_TYPES, "quantization_config", "compression_config", "_pre_quantization_dtype")
 # Other tools leave these as training or the base had them. The ids are checked against the tokenizer.
 _LEFT_TO_TOOLS = (
     *("architectures", "id2label", "label2id", "problem_type", "use_cache", "auto_map"),
@@ -36,6 +38,12 @@ def check_merged_config(
         return
     if not merged.config:
         yield Finding(Code.SIDE_FILE_LOST, merged.label, f"it has no {MODEL_CONFIG}", hint=MERGE_AGAIN)
+    elif merged.config.get("quantization_config") and not (
+        expected.get("quantization_config")
+        or any(one.dtype.bits != 16 and one.dtype != F32 for one in merged.tensors.values())
+    ):
+        message = f"its {MODEL_CONFIG} has a quantization_config, and none of its tensors is quantized"
+        yield Finding(Code.STALE_CONFIG, merged.label, message, hint=MERGE_AGAIN)
     elif any(_compare_fields(expected, merged.config, ignored, True)) and (
         stale := list(_compare_fields(normalise(expected), normalise(merged.config), ignored, is_ours))
     ):
@@ -50,7 +58,8 @@ def _compare_fields(right: Config, found: Config, ignored: tuple[str, ...], is_w
             continue
         wanted, stated = right.get(field), found.get(field)
         if isinstance(wanted, dict) and isinstance(stated, dict):
-            yield from (f"{field}.{line}" for line in _compare_fields(wanted, stated, ignored, is_whole))
+            inner = _compare_fields(wanted, stated, (*ignored, *_TYPES), is_whole)
+            yield from (f"{field}.{line}" for line in inner)
         elif wanted != stated:
             yield f"{field} should be {json.dumps(wanted, default=str)}"
 
@@ -67,7 +76,7 @@ def check_side_files(plan: Plan, base: Part, merged: Part) -> Iterator[Finding]:
         message = "it lacks the tokenizer that the adapter was trained with"
         yield Finding(Code.WRONG_TOKENIZER, merged.label, message, differences, MERGE_AGAIN)
     if merged.config:
-        yield from _check_token_ids(right, before, found, merged)
+        yield from list(_check_token_ids(right, before, found, merged)) or _check_stop(right, found, merged)
     layers = (name for name in plan.files if EMBEDDER_FILE.fullmatch(name) and name not in files)
     if lost := [name for name in layers if plan.carried.get(name) != name]:
         message = "it lacks files from which sentence-transformers builds the adapter's model"
@@ -97,3 +106,14 @@ def _check_token_ids(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged:
             yield Finding(Code.STALE_TOKEN_ID, merged.label, message, hint=MERGE_AGAIN).with_severity(
                 "warning"
             )
+
+
+def _check_stop(right: Tokenizer, found: Tokenizer, merged: Part) -> Iterator[Finding]:
+    """A model that generates must stop at its tokenizer's end token, or else at any that the base does."""
+    planned = find_stated_ids(END_ID, right.read_json(MODEL_CONFIG), right.read_json(GENERATION_CONFIG))
+    stated = find_stated_ids(END_ID, merged.config, found.read_json(GENERATION_CONFIG))
+    ends = [number for number in planned if number == right.special_ids.get(END_ID)] or planned
+    generates = merged.architecture.find_layer(f"{merged.architecture.head}.weight") is not None
+    if ends and generates and set(ends).isdisjoint(stated):
+        message = f"it does not stop at token {ends[0]}, because {END_ID} is {stated}"
+        yield Finding(Code.STALE_TOKEN_ID, merged.label, message, hint=MERGE_AGAIN)

@@ -86,7 +86,7 @@ def _is_local(field: str, value: Any) -> bool:
     if (
         RUN_FIELD.fullmatch(field)
         or _PATH_IN_TEXT.match(value)
-        or (value[0] == "/" and os.path.exists(value))
+        or (value[0] == "/" and (_DATA_OR_STEP.fullmatch(value) or os.path.exists(value)))
     ):
         return value.strip("/") != ""
     if not _PLACE_FIELD.fullmatch(field) or not re.search(r"[\\/]", value) or value.startswith("http"):

@@ -17,6 +17,8 @@ from adapterctl.storage.text import as_number, encode_json, parse_json, read_byt
 VERSION = 1
 """Fields may be added within a version. It rises only if an older reader would misread the rest."""
 HEADER_RECEIPT = "adapterctl_receipt"
+_LIST_OPTIONS = {"scale", "include", "exclude", "ignore_field", "labels"}
+_NUMBER_OPTIONS = {"alpha", "seed", "max_shard_size"}
 
 
 @dataclass
@@ -115,12 +117,17 @@ def _parse_merge(entry: Any) -> ReceiptMerge:
         )
         for one in _take(entry, "adapters", list)
     ]
+    options = _take(entry, "options", dict)
+    for key in options.keys() & _NUMBER_OPTIONS:
+        _take(options, key, int | float)
+    for key in options.keys() & _LIST_OPTIONS:
+        options[key] = list(map(str, _take(options, key, list)))
     return ReceiptMerge(
         _take(entry, "adapterctl", str),
         _take(entry, "base", str),
         _take(entry, "base_commit", str | None),
         adapters,
-        _take(entry, "options", dict),
+        options,
     )
 
 

@@ -19,6 +19,7 @@ from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.outputs import Trial, compare_outputs, read_prompts
 from adapterctl.commands.check.report import CheckReport, WeightAudit
 from adapterctl.commands.inputs import make_selection, open_weighted
+from adapterctl.commands.options import match_choice
 from adapterctl.compute.audit import Audit
 from adapterctl.compute.measure import Measure
 from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
@@ -35,14 +36,14 @@ from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Step
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.plan.tokenizer import Tokenizer
-from adapterctl.quantization import decode_base
-from adapterctl.quantization.codecs.gguf import PLAIN_TYPES
+from adapterctl.quantization import decode_base, list_encoders
+from adapterctl.quantization.codecs.gguf import FORMATS, PLAIN_TYPES
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.merge.plan import MergePlan, plan_merge
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine
 from adapterctl.surgery.receipts import hash_adapter, read_history
 from adapterctl.surgery.targets import open_merge_base
-from adapterctl.tensors.dtypes import F32, F64
+from adapterctl.tensors.dtypes import F32, F64, parse_output_dtype
 
 Result = TypeVar("Result")
 _READING = (
@@ -72,9 +73,13 @@ class Claim(NamedTuple):
 
 def open_claim(options: CheckOptions, merged: Model) -> Claim:
     """Open the adapters as the merge did, if its receipt lists them. A flag wins over the receipt."""
-    claim = None
+    claim, receipt = None, []
+    try:
+        receipt = read_history(merged)
+    except InputError as error:
+        warn(Code.BAD_RECEIPT, f"{error.message}, so the audit does without it")
     with contextlib.suppress(AdapterctlError), keep_log() as findings:
-        claim = _follow_receipt(options, read_history(merged))
+        claim = _follow_receipt(options, receipt)
     if claim is None:
         return Claim(*open_weighted(options.paths, options, make_selection(options)), options, [])
     log(findings)
@@ -85,6 +90,9 @@ def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim
     if not receipt:
         return None
     recorded = receipt[-1].options
+    parse_output_dtype(recorded.get("dtype"))  # A later release may have written what this one cannot.
+    for name in recorded.keys() & {"quantize", "as_quantized"}:
+        match_choice(name, recorded[name], [*list_encoders(), *FORMATS])
     own = replace(options, **{n: recorded[n] for n in _READING if n in recorded and not getattr(options, n)})
     adapters, weights = open_weighted(own.paths, own, make_selection(own))
     if [hash_adapter(adapter) for adapter in adapters] != [one.hash for one in receipt[-1].adapters]:
@@ -176,6 +184,8 @@ def _compare_with_plan(
         with keep_log() as findings:
             weights = [one for part in planned.parts for one in _audit_tensors(part, merged, jobs)]
         log(findings)
+        if any(finding.code == Code.HEAD_DROPPED for finding in findings):
+            results = []  # A class that does not build the head has saved it again.
         if all(finding.severity != "error" for finding in findings):
             log(replay.explain(results))
     is_ours = is_as_written(results)
@@ -249,7 +259,6 @@ def _compare_files(planned: MergePlan, merged: Model, is_ours: bool) -> None:
 
 
 def _normalise_config(config: dict[str, Any]) -> dict[str, Any]:
-
     from adapterctl.architectures.language.introspection import fill_in_config
 
     return fill_in_config(config)

@@ -134,11 +134,17 @@ def test_each_single_change_fails(inputs, layout, options, has_receipt, tmp_path
         changes.append(
             lambda out: edit_json(out / config, rope_scaling={"rope_type": "linear", "factor": 2.0})
         )
+        changes += [
+            lambda out: edit_tensors(out / weights, remove("lm_head.weight")),
+            lambda out: edit_json(out / "generation_config.json", eos_token_id=7),
+        ]
+    if layout == "folder" and not options["quantize"]:
+        stale = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+        changes.append(lambda out: edit_json(out / config, quantization_config=stale))
     if has_receipt and layout == "folder":
         changes += [
             lambda out: (out / "chat_template.jinja").write_text("another"),
             lambda out: (out / "chat_template.jinja").unlink(),
-            lambda out: edit_json(out / "generation_config.json", eos_token_id=7),
             lambda out: (out / "special_tokens_map.json").write_text("{}"),
         ]
     if has_receipt and layout == "pipeline":
@@ -224,3 +230,16 @@ def test_a_merge_that_was_converted_and_quantized_passes(size, tmp_path):
     adapterctl.merge(tmp_path / "a", base=tmp_path / "base", output=tmp_path / "merged")
     converted = write_gguf_model(load(tmp_path / "merged"), architecture, tmp_path / "merged.gguf", "Q8_0")
     assert audit(tmp_path / "a", tmp_path / "base", converted) == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": "x"}, {"quantize": "x"}, {"as_quantized": 3}, {"scale": 3}, {"alpha": "x"}, {"include": [1]}],
+    ids=str,
+)
+def test_a_receipt_that_cannot_be_followed_leaves_the_verdict_to_the_tensors(inputs, options, tmp_path):
+    base, adapter = inputs["folder"]
+    adapterctl.merge(adapter, base=base, output=tmp_path / "merged")
+    path = tmp_path / "merged/adapterctl_receipt.json"
+    edit_json(path, merges=[read_json(path)["merges"][0] | {"options": options}])
+    assert audit(adapter, base, tmp_path / "merged") == []
