@@ -7,21 +7,22 @@ import glob
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import is_rounding_of
 from adapterctl.compute.statistics import measure_tensor_distance
-from adapterctl.containers.sidecars import list_unread_weights
-from adapterctl.containers.sources import find_shards, has_weights, open_in, open_shards
-from adapterctl.dialects.peft.companions import COMPANIONS, open_companions
+from adapterctl.containers.sources import find_shards, has_weights, list_homes, open_in, open_shards
+from adapterctl.dialects.peft.companions import COMPANIONS, find_unread_weights, open_companions
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.errors.findings import Finding
 from adapterctl.storage.files import Folder
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef
-from adapterctl.text import counted
+from adapterctl.text import counted, first_few
 
 _OPTIMIZER_NAME = "optimizer.pt"
 _UNDER_LAYER = ".base_layer.weight"
@@ -29,13 +30,28 @@ _UNDER_LAYER = ".base_layer.weight"
 
 def check_unread_weights(adapter: Adapter) -> Iterator[Finding]:
     """Weights that were trained with the adapter, and that loading it would not bring back."""
-    if not any(name.startswith("adapter_model.") for name in adapter.checkpoint.shards):
-        return
-    if names := [name for name in list_unread_weights(adapter.checkpoint) if name not in COMPANIONS]:
-        message = f"weights beside it are not part of the adapter: {', '.join(names)}"
-        hint = "If they were trained with it, as a value head is, your own code must load them."
+    is_peft_file = any(name.startswith("adapter_model.") for name in adapter.checkpoint.shards)
+    if names := list(find_unread_weights(adapter)):
+        message = f"tensors beside it are not part of the adapter: {', '.join(first_few(names))}"
+        hint = (
+            "A file is applied if all its names and shapes are those of --base. If these were not trained "
+            "with the adapter, move them away."
+        )
         yield Finding(Code.UNREAD_WEIGHTS, adapter.label, message, hint=hint)
-    elif adapter.method == "LORA" and not adapter.faults and (lost := _find_unsaved_shapes(adapter)):
+    elif names := _find_last_weights(adapter):
+        yield Finding(
+            Code.TRAINED_TENSORS_LOST,
+            adapter.label,
+            f"its run saved {', '.join(names)} only at the end, so this step lacks what was trained there",
+            hint="Name the run's own folder, without --checkpoint. For this step, `adapterctl extract` "
+            "recovers the tensors from its ZeRO shards.",
+        )
+    elif (
+        is_peft_file
+        and adapter.method == "LORA"
+        and not adapter.faults
+        and (lost := _find_unsaved_shapes(adapter))
+    ):
         yield Finding(
             Code.TRAINED_TENSORS_LOST,
             adapter.label,
@@ -45,6 +61,18 @@ def check_unread_weights(adapter: Adapter) -> Iterator[Finding]:
             "extract` recovers them from DeepSpeed's shards. Without those, train again with "
             "live.prepare_lora_llm, or with the layers in modules_to_save.",
         )
+
+
+def _find_last_weights(adapter: Adapter) -> list[str]:
+    """The files of tensors that lie with a run's final adapter, and not with this step, as LLaVA's do."""
+    homes = list_homes(adapter.checkpoint)
+    if len(homes) < 2 or adapter.checkpoint.is_sharded or any("mm_projector" in n for n in adapter.saved):
+        return []
+    names = list(filter(homes[-1].has, COMPANIONS))
+    if homes[-1].has(ADAPTER_CONFIG) or adapter.checkpoint.chosen_as:
+        final = replace(adapter, checkpoint=replace(adapter.checkpoint, folder=homes[-1]))
+        names += [name for name in find_unread_weights(final) if "/" not in name]
+    return [name for name in names if not homes[0].has(name)]
 
 
 def _find_unsaved_shapes(adapter: Adapter) -> Counter[Shape]:

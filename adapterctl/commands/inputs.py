@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Reweighting, Selection
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.architectures.diffusion.registry import get_denoiser
+from adapterctl.binding.lookup import Lookup
 from adapterctl.commands.options import ReaderOptions, SelectionOptions, SourceOptions, Weighted, list_names
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import (
@@ -24,9 +26,12 @@ from adapterctl.containers.sources import (
     spell_path,
 )
 from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.peft.companions import find_unread_weights
+from adapterctl.dialects.peft.keys import parse_key
 from adapterctl.dialects.registry import read_adapter
-from adapterctl.errors import Code, InputError, UsageError
-from adapterctl.models.model import open_model
+from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
+from adapterctl.errors.findings import note
+from adapterctl.models.model import decode_if_known, open_local_base, open_model
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.registry import open_file
@@ -92,7 +97,35 @@ def open_adapter(
 ) -> Adapter:
     """Read leniently. Whoever goes on to use the values calls `require_sound` first."""
     checkpoint, options = open_named(source, options, revision)
-    return read_adapter(checkpoint, options, selection)
+    adapter = read_adapter(checkpoint, options, selection)
+    if fitting := _find_fitting_files(adapter, options):
+        note(Code.INPUT_CHOSEN, f"the tensors in {', '.join(fitting)} fit the base, so they are applied too")
+        return read_adapter(replace(checkpoint, companions=fitting), options, selection)
+    return adapter
+
+
+def _find_fitting_files(adapter: Adapter, options: ReadOptions) -> tuple[str, ...]:
+    """The unknown files beside `adapter` in which each tensor is one of the base's, and no other file's."""
+    files = {} if adapter.dialect.for_diffusion else find_unread_weights(adapter)
+    if not any(files.values()):
+        return ()
+    try:
+        base = options.open_base() if options.open_base else (own := open_local_base(adapter)) and own.stored
+        if not base:
+            return ()
+        lookup = Lookup(decode_if_known(base))
+    except AdapterctlError:  # A command that needs the base says what is wrong with it.
+        return ()
+    names = {key: lookup.memory_name(parse_key(key).name) for tensors in files.values() for key in tensors}
+    # A weight that the adapter updates may hold that update already.
+    taken = map(lookup.memory_name, (*adapter.saved, *(f"{module}.weight" for module in adapter.updates)))
+    uses = Counter([*taken, *(names[key] for tensors in files.values() for key in tensors)])
+    return tuple(
+        path
+        for path, tensors in files.items()
+        if tensors
+        and all(uses[names[k]] == 1 and lookup.shape(names[k]) == t.shape for k, t in tensors.items())
+    )
 
 
 def open_weighted(
@@ -113,10 +146,10 @@ def open_named(
 ) -> tuple[Checkpoint, ReadOptions]:
     """The checkpoint, from the subfolder of `--adapter-name` if there is one, and its remaining options."""
     folder, file_name, chosen_as = locate_step(source, options, revision)
-    name = options.adapter_name
+    name, outer = options.adapter_name, None
     if name and file_name is None and name in folder.folders() and has_weights(folder.sub(name)):
-        folder, options = folder.sub(name), replace(options, adapter_name=None)
-    return replace(open_in(folder, file_name), chosen_as=chosen_as), options
+        outer, folder, options = folder, folder.sub(name), replace(options, adapter_name=None)
+    return replace(open_in(folder, file_name), chosen_as=chosen_as, outer=outer), options
 
 
 def locate_step(

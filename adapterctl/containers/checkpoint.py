@@ -42,6 +42,10 @@ class Checkpoint:
     """Whether the trained tensors are the optimizer's copies, which are wider than the model's."""
     chosen_as: str | None = None
     """Why it was taken from its run folder, if `--checkpoint` chose it."""
+    outer: Folder | None = None
+    """The folder that the user named, if `--adapter-name` chose a subfolder of it."""
+    companions: tuple[str, ...] = ()
+    """Files in `folder` that no trainer is known for, and whose tensors fit the base."""
     header: Header | None = None
     """A GGUF file's typed entries and packed tensors."""
 

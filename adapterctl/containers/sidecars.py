@@ -11,10 +11,10 @@ from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.registry import list_suffixes
-from adapterctl.containers.sources import SHARD_NUMBER, has_weights
+from adapterctl.containers.sources import SHARD_NUMBER, has_weights, holds_shards, is_partial, list_homes
 from adapterctl.errors import InputError
 from adapterctl.storage.files import Folder, InputFile, stays_inside
-from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX
+from adapterctl.storage.names import ADAPTER_CONFIG, HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX
 from adapterctl.storage.text import read_leniently, read_text
 
 TOKENIZER_FILE = re.compile(
@@ -27,6 +27,8 @@ EMBEDDER_FILE = re.compile(r"(modules|config_sentence_transformers|sentence_[\w-
 """sentence-transformers' settings, and its further layers in 1_Pooling, 2_Dense and so on."""
 PROCESSOR_FILE = re.compile(
     r"(\w*processor|audio_tokenizer|generation)_config\.json|(\w*processing|feature_extraction)_\w+\.py"
+    # The statistics by which LeRobot and OpenVLA scale observations and actions.
+    r"|policy_\w+processor(\.json|_step_\w+\.safetensors)|dataset_statistics\.json"
 )
 LICENCE_FILE = re.compile(
     r"(([\w .-]*[ _.-])?(LICEN[CS]E|NOTICE|COPYING|COPYRIGHT|PATENTS|USE_POLICY|TERMS)S?([ _.-][\w .-]*)?"
@@ -47,7 +49,7 @@ _SETTINGS_FILE = re.compile(
     r"config(\.\d[\d.]*)?\.json|(modular_)?model_index\.json|README\.md|adapterctl_receipt\.json"
     r"|(scheduler|guider|mel|modular|mellon_pipeline|router|cnn|lstm|wordembedding|(phrase|whitespace)tokenizer"
     r"|open_clip|(hf_)?quant|quantize|quantization)_config\.json"
-    r"|(params|configuration|config_setfit|idf|vit_names|dataset_statistics|policy_\w+processor)\.json"
+    r"|(params|configuration|config_setfit|idf|vit_names)\.json"
     r"|(modeling|configuration)_\w+\.py"
     r"|artifact\.metadata|selected_tags\.csv|vit\.safetensors|\w+\.jinja|[A-Z_]*SYSTEM_PROMPT\.txt"
 )
@@ -163,7 +165,8 @@ _LEFTOVER = re.compile(
 _UNFINISHED = re.compile(r"(.*)\.(\d+|[\w-]{6,})")  # As wget, rsync and the AWS client name their files.
 _ADAPTER = re.compile(r"adapter_(config|model)\b.*")
 _TRAINER_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|rng_state|random_states)[\w.-]*\.(pt|pth|bin|pkl)|training_args\.bin"
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|dl_state_dict|custom_checkpoint)"
+    r"[\w.-]*\.(pt|pth|bin|pkl)|training_args\.bin|pytorch_model_fsdp(_\d+)?\.bin"
     r"|trainer_state\.json|trainer_log\.jsonl|(all|train|eval)_results\.json|latest|zero_to_\w+\.py"
     r"|events\.out\.tfevents.*"
 )
@@ -171,7 +174,8 @@ _FOREIGN_FOLDER = re.compile(
     r"checkpoint-.*|global_step.*|runs|wandb|logs|original|onnx|openvino|coreml|metal|.*\.mlpackage"
     r"|(pytorch_model_fsdp|optimizer)_\d+"
 )
-_ADAPTERS_OWN = re.compile(r"README\.md|value_head\.(safetensors|bin)")
+_VALUE_HEAD = re.compile(r"value_head\.(safetensors|bin)")
+_DATA_FOLDER = re.compile(r"(data|dataset|cache|sample)s?")
 _UNREAD = "no loader is known to read it"
 _LEFT_BY_RUN = "a training run's arguments, logs or data"
 _MAX_DEPTH = 6
@@ -237,7 +241,7 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
     """
     names = checkpoint.folder.files() if checkpoint.folder and checkpoint.owns_folder else []
     # A model's config.json beside an adapter would make transformers look for that model there.
-    is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not any(map(_is_model_weights, names))
+    is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not any(map(has_model_name, names))
     named = find_named_files(checkpoint.folder, with_model=False) if checkpoint.folder and names else set()
 
     def find_reason(folder: Folder, name: str) -> str | None:
@@ -245,17 +249,24 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
             kind.fullmatch(name) for kind in (TOKENIZER_FILE, TEMPLATE_FILE, PROCESSOR_FILE, LICENCE_FILE)
         ):
             return None
-        if name in named:
+        if name in named or _VALUE_HEAD.fullmatch(name):
             return None
         if "modules.json" in names and EMBEDDER_FILE.fullmatch(name):
             return _LEFT_BY_RUN if name.endswith("/") and not _holds_layer(folder.sub(name[:-1])) else None
         if name == MODEL_CONFIG:
             return None if stays_adapter and is_alone else "the output has its own config"
-        if _ADAPTERS_OWN.fullmatch(name):
+        if name == "README.md":
             return None if stays_adapter else "belongs to the adapter, not to the model"
         return "adapter file" if _ADAPTER.fullmatch(name) else _UNREAD
 
-    return _without_run_files(_sort_files(checkpoint, find_reason), named)
+    sidecars = _without_run_files(_sort_files(checkpoint, find_reason), named)
+    for home in list_homes(checkpoint)[1:]:  # Many scripts save these once, and not with each step.
+        if not any(map(TOKENIZER_FILE.fullmatch, sidecars.files)):
+            sidecars.files = list_tokenizer_files(home) | sidecars.files
+        for name in home.files():
+            if PROCESSOR_FILE.fullmatch(name) or LICENCE_FILE.fullmatch(name):
+                sidecars.files.setdefault(name, home.file(name))
+    return sidecars
 
 
 def list_tokenizer_files(folder: Folder) -> dict[str, InputFile]:
@@ -271,15 +282,18 @@ def list_tokenizer_files(folder: Folder) -> dict[str, InputFile]:
     return files
 
 
-def list_unread_weights(checkpoint: Checkpoint) -> list[str]:
-    """Weight files in an adapter's folder that are no copy of it, nor of a model, nor trainer state."""
-    folder = checkpoint.folder if checkpoint.owns_folder else None
-    return [
-        name
-        for name in (folder.files() if folder else ())
-        if _is_weights(name) and name not in checkpoint.shards
-        if not _ADAPTER.fullmatch(name) and not _explain_never_carried(name)
-    ]
+def list_tensor_files(folder: Folder, depth: int = _MAX_DEPTH) -> Iterator[str]:
+    """The paths that may hold tensors, but for trainer state, data, exports and further PEFT adapters."""
+    for name in folder.files():
+        is_arrays = name.endswith((".npy", ".pkl", ".h5", ".msgpack")) and not is_run_file(name)
+        is_state = _TRAINER_STATE.fullmatch(name) or is_partial(name) or _explain_clutter(name)
+        if (_is_weights(name) or is_arrays) and not is_state and not _ADAPTER.fullmatch(name):
+            yield name
+    for name in folder.folders() if depth and not folder.has(PIPELINE_INDEX) else ():
+        if _FOREIGN_FOLDER.fullmatch(name) or _DATA_FOLDER.fullmatch(name) or _explain_clutter(f"{name}/"):
+            continue
+        if not (inner := folder.sub(name)).has(ADAPTER_CONFIG) and not holds_shards(inner):
+            yield from (f"{name}/{path}" for path in list_tensor_files(inner, depth - 1))
 
 
 def _list_files_under(folder: Folder, prefix: str = "") -> Sidecars:
@@ -386,7 +400,8 @@ def _is_weights(name: str) -> bool:
     return name.lower().endswith((*list_suffixes(), ".npz"))
 
 
-def _is_model_weights(name: str) -> bool:
+def has_model_name(name: str) -> bool:
+    """Whether a library saves a whole model under this name."""
     return bool(_MODEL_STEM.match(name)) and _is_weights(name)
 
 
@@ -399,11 +414,6 @@ def _explain_never_carried(name: str) -> str | None:
         return "other weights or trainer state"
     if _TRAINER_STATE.fullmatch(name):
         return "trainer state"
-    if (
-        _is_model_weights(name)
-        or _is_export(name)
-        or _OTHER_FORMATS.fullmatch(name)
-        or _INDEX.fullmatch(name)
-    ):
+    if has_model_name(name) or _is_export(name) or _OTHER_FORMATS.fullmatch(name) or _INDEX.fullmatch(name):
         return "another copy of the weights"
     return _explain_clutter(name)

@@ -302,6 +302,7 @@ def require_whole_set(folder: Folder, names: list[str]) -> None:
 
 STEP_NAME = re.compile(r"checkpoint-(\d{1,15})")
 _STATE = "trainer_state.json"
+_NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
 
 
 @dataclass
@@ -324,12 +325,22 @@ class SavedStep:
         """The loss of an evaluation at this very step. No other speaks for these weights."""
         return self._read_log("eval_loss").get(self.step)
 
+    @property
+    def unreadable_loss(self) -> str | None:
+        """An evaluation's loss at this step that is neither a number nor a spelling of NaN or infinity."""
+        value = self._read_entries("eval_loss").get(self.step, 0)
+        return None if as_number(value) is not None or _NOT_FINITE.fullmatch(str(value)) else str(value)
+
     def _read_log(self, metric: str) -> dict[float, float]:
+        numbers = {step: as_number(value) for step, value in self._read_entries(metric).items()}
+        return {step: math.nan if number is None else float(number) for step, number in numbers.items()}
+
+    def _read_entries(self, metric: str) -> dict[float, Any]:
         history = self.state.get("log_history")
         return {
             step: entry[metric]
             for entry in (history if isinstance(history, list) else ())
-            if isinstance(entry, dict) and isinstance(entry.get(metric), (int, float))
+            if isinstance(entry, dict) and entry.get(metric) is not None
             if (step := as_number(entry.get("step"))) is not None and step <= self.step
         }
 
@@ -338,6 +349,22 @@ def list_steps(folder: Folder) -> list[SavedStep]:
     """A run's saved steps, in the order of training. Any other folder has none."""
     found = filter(None, map(STEP_NAME.fullmatch, folder.folders()))
     return sorted((SavedStep(int(name[1]), folder.sub(name[0])) for name in found), key=lambda s: s.step)
+
+
+def list_homes(checkpoint: Checkpoint) -> list[Folder]:
+    """The checkpoint's folder, and then those around it in which the same run saved files.
+
+    Those are the run's folder around a step, and the folder around an adapter that peft saved by name.
+    """
+    homes = [checkpoint.folder] if checkpoint.folder and checkpoint.owns_folder else []
+    homes += [checkpoint.outer] if homes and checkpoint.outer else []
+    while homes and len(homes) < 3 and (around := homes[-1].parent):
+        if not (STEP_NAME.fullmatch(homes[-1].name) or STEP_NAME.fullmatch(around.name)):
+            break
+        if around.path and not os.access(around.path, os.R_OK):
+            break
+        homes.append(around)
+    return homes
 
 
 def choose_step(run: Folder, steps: list[SavedStep], choice: str) -> tuple[SavedStep, str]:
@@ -365,6 +392,9 @@ def find_best_step(run: Folder, steps: list[SavedStep]) -> tuple[SavedStep, str]
             return best, f"the trainer's best of {len(steps)}"
         metric = "eval_loss" if score == best.eval_loss else "the trainer's metric"
         return best, f"{metric} {score:.3g}, the best of {len(steps)}"
+    if text := next(filter(None, (saved.unreadable_loss for saved in steps)), None):
+        message = f"a {_STATE} in {run.label} has an eval_loss that is no number: {text:.40}"
+        raise _make_choice_error(message, Code.NO_BEST_CHECKPOINT, steps)
     losses = [
         (loss, n) for n, s in enumerate(steps) if (loss := s.eval_loss) is not None and math.isfinite(loss)
     ]

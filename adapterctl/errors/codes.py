@@ -121,7 +121,7 @@ class Code(StrEnum):
         "The adapter is right only on the base that its initialisation left.",
         "warning",
     )
-    UNREAD_WEIGHTS = "unread-weights", "A weight file beside the adapter is not read.", "warning"
+    UNREAD_WEIGHTS = "unread-weights", "A file of tensors beside the adapter is neither applied nor known."
     MAYBE_MERGED = "maybe-merged", "A loralib checkpoint may hold its update already."
     SPECIAL_SCALE = "special-scale", "rsLoRA or an alpha pattern is set, which some loaders ignore.", "note"
     PROMPT_METHOD = "prompt-method", "The input is a learned prompt, which no weights can express.", "note"
@@ -148,6 +148,9 @@ class Code(StrEnum):
         "already-merged",
         "The weights hold the update already.",
     )
+    MISSING_STAGE = "missing-stage", "The base lacks an adapter that was in the model that training used."
+    TOKEN_CLASH = "token-clash", "Two tokenizers give one id to different tokens, or one token two ids."
+    CONFIG_DIFFERS = "config-differs", "Training used a config or a side file that the output would lack."
     CONFLICTING_TENSORS = "conflicting-tensors", "Several adapters save different values for one tensor."
     MISSING_MODULES = "missing-modules", "`target_modules` selects layers that the file lacks."
     EMBEDDING_REPLACED = (

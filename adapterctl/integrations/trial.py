@@ -18,6 +18,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.configs import text_configs
 from adapterctl.binding.bind import HEADS
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.sources import list_homes
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, missing_extra
 from adapterctl.execution.progress import track_progress
 from adapterctl.integrations.pretrained import (
@@ -275,8 +276,8 @@ def _encode_prompts(
     model: torch.nn.Module, recipe: Recipe, merged: str, chats: Sequence[Chat]
 ) -> list[Inputs]:
     """Encode the prompts once for all three models, with the tokenizer of training if one was saved."""
-    folders = [a.checkpoint.folder for a in recipe.adapters if a.checkpoint.owns_folder]
-    own = [folder.label for folder in folders if folder and has_tokenizer(folder.label)]
+    homes = ([home.label for home in list_homes(one.checkpoint)] for one in recipe.adapters)
+    own = [found for labels in homes if (found := next(filter(has_tokenizer, labels), None))]
     # Of several adapters' tokenizers, the merge has had to choose one.
     source = own[0] if len(own) == 1 else merged if has_tokenizer(merged) else recipe.base
     if model.main_input_name not in ("input_ids", "pixel_values"):

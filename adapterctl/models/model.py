@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.diffusion.components import is_component
@@ -19,9 +20,9 @@ from adapterctl.containers.sources import Located, Source, has_weights, locate, 
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError
 from adapterctl.models.networks import Network, find_networks
 from adapterctl.quantization import decode_base
-from adapterctl.storage.files import Folder
-from adapterctl.storage.names import MODEL_CONFIG, PIPELINE_INDEX
-from adapterctl.storage.text import read_json_object
+from adapterctl.storage.files import Folder, LocalFolder
+from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG, PIPELINE_INDEX
+from adapterctl.storage.text import read_json_object, read_leniently
 
 
 @dataclass
@@ -123,7 +124,7 @@ def open_base(
 
 def open_local_base(adapter: Adapter, needs_weights: bool = True) -> Model | None:
     """Open the base that the adapter's config names, if it is on the disk or in the Hub's cache."""
-    name, revision = adapter.base_model or "", _find_stated_revision(adapter)
+    name, revision = adapter.base_model or "", _find_stated_revision(adapter.config)
     with contextlib.suppress(AdapterctlError, OSError):
         is_path = os.path.exists(os.path.expanduser(name))
         if place := name if is_path else _find_cached(name, revision):
@@ -168,18 +169,16 @@ def _locate_named_base(adapters: Sequence[Adapter], revision: str | None) -> Loc
         )
     name, adapter = stated.popitem()
     try:
-        return Located(name, *locate(name, revision or _find_stated_revision(adapter)))
+        return Located(name, *locate(name, revision or _find_stated_revision(adapter.config)))
     except InputError as error:
         error.message += f" (it is the base that {adapter.label} names)"
         error.hint = "Pass the base with --base." if error.code == Code.NOT_FOUND else error.hint
         raise
 
 
-def _find_stated_revision(adapter: Adapter) -> str | None:
-    stated = adapter.config.get("revision")
-    return (
-        stated if isinstance(stated, str) and stated not in ("", "unsloth") else None
-    )  # Unsloth signs there.
+def _find_stated_revision(config: dict[str, Any]) -> str | None:
+    stated = config.get("revision")  # Unsloth signs its work there.
+    return stated if isinstance(stated, str) and stated not in ("", "unsloth") else None
 
 
 def _find_cached(name: str, revision: str | None) -> Path | None:
@@ -193,3 +192,14 @@ def _find_cached(name: str, revision: str | None) -> Path | None:
     from adapterctl.storage.hub import find_snapshot
 
     return find_snapshot(name, revision or "main")
+
+
+def find_own_base(adapter: Checkpoint) -> Folder | None:
+    """The folder of the base that an adapter's config names, on the disk or in the Hub's cache."""
+    config = read_leniently(adapter.folder, ADAPTER_CONFIG) if adapter.folder else None
+    if not isinstance(config, dict) or not isinstance(name := config.get("base_model_name_or_path"), str):
+        return None
+    if os.path.isdir(path := os.path.expanduser(name)):
+        return LocalFolder(Path(path), name)
+    cached = _find_cached(name, _find_stated_revision(config))
+    return LocalFolder(cached, name) if cached else None

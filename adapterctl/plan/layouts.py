@@ -64,7 +64,7 @@ def write_model(
         for adapter in trained:
             leave_out_adapter(plan, adapter, "a pipeline has no place for it")
     else:
-        carry_into_model(plan, trained, config, tokenizer)
+        carry_into_model(plan, source, trained, config, tokenizer)
     if dtype:
         set_dtype(config, dtype)
     if config and not plan.single_file and not _holds_config(plan.files.get(folder + MODEL_CONFIG), config):

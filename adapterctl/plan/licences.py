@@ -11,11 +11,12 @@ from pathlib import PurePosixPath
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Entry, make_entry
 from adapterctl.containers.sidecars import LICENCE_FILE
+from adapterctl.containers.sources import list_homes
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.plan.model_card import MODEL_CARD, edit_card_fields, list_texts, read_card_fields
 from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.storage.files import InputFile
+from adapterctl.storage.files import InputFile, has_same_content
 from adapterctl.storage.text import read_text
 
 HEADER_LICENCES = ("modelspec.license", "general.license")
@@ -27,26 +28,26 @@ def carry_licence(plan: Plan, name: str, file: InputFile, folder: str, start: st
     suffix = path.suffix if path.suffix[1:].isalpha() and path.suffix.islower() else ""
     # In capitals, the name is known for a licence's whatever follows it.
     stem = folder + (name.removesuffix(suffix) if "/" in name else name.removesuffix(suffix).upper())
-    if _is_same(file, plan.files.get(folder + name)):
+    if has_same_content(file, plan.files.get(folder + name)):
         return
     further = (f"{stem}-{owner or 'adapter'}{f'-{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
     names = itertools.chain([folder + name] * is_own, further)
-    free = next(one for one in names if one not in plan.files or _is_same(file, plan.files[one]))
+    free = next(one for one in names if one not in plan.files or has_same_content(file, plan.files[one]))
     plan.files[free], plan.carried[free] = file, start + name
 
 
 def find_licences(checkpoint: Checkpoint, others: Sequence[Checkpoint] = ()) -> list[str]:
     """The Hub's ids of the licences that it states. A licence file that `others` lack counts as `other`."""
-    folder = checkpoint.folder if checkpoint.owns_folder else None
-    with contextlib.suppress(InputError):
-        card = read_card_fields(folder.file(MODEL_CARD)) if folder and folder.has(MODEL_CARD) else {}
-        if stated := list_texts(card.get("license")):
-            return stated
+    for folder in list_homes(checkpoint):
+        with contextlib.suppress(InputError):
+            card = read_card_fields(folder.file(MODEL_CARD)) if folder.has(MODEL_CARD) else {}
+            if stated := list_texts(card.get("license")):
+                return stated
     for key in HEADER_LICENCES:
         if text := checkpoint.header.get(key, str) if checkpoint.header else checkpoint.metadata.get(key):
             return text.split(" AND ")
     shared = [file for other in others if other is not checkpoint for file in _list_files(other)]
-    is_new = any(not any(_is_same(file, one) for one in shared) for file in _list_files(checkpoint))
+    is_new = any(not any(has_same_content(file, one) for one in shared) for file in _list_files(checkpoint))
     return ["other"] if is_new else []
 
 
@@ -94,11 +95,5 @@ def state_licences(plan: Plan, inputs: Sequence[Checkpoint], folder: str = "") -
 
 
 def _list_files(checkpoint: Checkpoint) -> list[InputFile]:
-    folder = checkpoint.folder if checkpoint.owns_folder else None
-    return [folder.file(name) for name in folder.files() if LICENCE_FILE.fullmatch(name)] if folder else []
-
-
-def _is_same(file: InputFile, other: object) -> bool:
-    if not isinstance(other, InputFile) or file.size != other.size:
-        return False
-    return file.read(0, file.size) == other.read(0, file.size)
+    homes = list_homes(checkpoint)
+    return [home.file(name) for home in homes for name in home.files() if LICENCE_FILE.fullmatch(name)]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from adapterctl.binding.placement import Placement
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.checkpoint import Slot as Slot
+from adapterctl.containers.registry import find_by_name
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.errors import UsageError
 from adapterctl.quantization.codec import Encoder
@@ -136,7 +137,8 @@ class Plan:
         for file_name, tensors in {spelled.file_name: spelled.tensors, **spelled.companions}.items():
             steps = [copy_step(name, tensor, dtype) for name, tensor in tensors.items()]
             metadata = spelled.metadata if file_name == spelled.file_name else {"format": "pt"}
-            self.files[folder + file_name] = TensorFile(steps, metadata)
+            suffix = "" if find_by_name(file_name) else ".safetensors"
+            self.files[folder + file_name + suffix] = TensorFile(steps, metadata)
         self.add_files(spelled.side_files, folder)
 
     def add_files(self, files: Mapping[str, bytes | InputFile], folder: str = "") -> None:

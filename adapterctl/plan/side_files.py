@@ -5,6 +5,7 @@ A writer adds its weights to the plan, and then calls one of these for each inpu
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -13,20 +14,24 @@ from typing import Any
 
 from adapterctl.architectures.language.family import has_known_loader
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.registry import find_by_name
+from adapterctl.containers.registry import find_by_name, list_suffixes
 from adapterctl.containers.sidecars import (
     EMBEDDER_FILE,
     LICENCE_FILE,
+    PROCESSOR_FILE,
     TEMPLATE_FILE,
     TOKENIZER_FILE,
     Sidecars,
+    is_run_file,
     list_adapter_sidecars,
     list_model_sidecars,
     list_tokenizer_files,
 )
+from adapterctl.containers.sources import list_homes
 from adapterctl.dialects.peft.companions import open_companions
-from adapterctl.errors import Code
-from adapterctl.errors.findings import note
+from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import doubt, note
+from adapterctl.models.model import find_own_base
 from adapterctl.plan.licences import carry_licence, state_licences
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.tokenizer import (
@@ -37,7 +42,13 @@ from adapterctl.plan.tokenizer import (
     align_special_ids,
     find_stated_ids,
 )
-from adapterctl.storage.files import Folder, InputFile
+from adapterctl.plan.trained_tokenizer import (
+    count_tokens_in_use,
+    doubt_clashes,
+    doubt_sibling,
+    rebase_tokenizer,
+)
+from adapterctl.storage.files import Folder, InputFile, has_same_content
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.text import encode_json
 
@@ -50,6 +61,10 @@ _ADAPTER_SETTING = re.compile(
 # kohya's training log, but for the entries by which front ends sort files and suggest trigger words.
 _TRAINING_LOG = re.compile(r"ss_(?!(base_model_version|output_name|tag_frequency|clip_skip|v2)$).*")
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model"}
+# These are compared elsewhere, or say nothing about what a model computes.
+_NOT_TRAINED = re.compile(
+    r".*\.md|(config|configuration|params|adapterctl_receipt|\w*quant\w*_config)\.json|.*\.(png|jpe?g)"
+)
 _PROCESSOR_CONFIG = "processor_config.json"
 _PROCESSOR_PARTS = {
     "image_processor": "preprocessor_config.json",
@@ -84,33 +99,51 @@ def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "")
     }
     for number, (start, sidecars) in enumerate(reversed(beside.items())):
         _carry_licences(plan, sidecars, folder, start, is_own=number == 0)
-    _overlay_all(plan, beside, folder)
+    for start in _order_by_tokens(beside):
+        if plan.single_file and (
+            lost := [name for name in beside[start].files if name.endswith(list_suffixes())]
+        ):
+            doubt(
+                Code.UNREAD_WEIGHTS, f"one file has no room for {', '.join(lost)}", "Name a folder with -o."
+            )
+        _overlay(plan, beside[start], folder, start)
     state_licences(plan, adapters, folder)
 
 
 def carry_into_model(
-    plan: Plan, adapters: Sequence[Checkpoint], config: dict[str, Any], tokenizer: Folder | None = None
+    plan: Plan,
+    model: Checkpoint,
+    adapters: Sequence[Checkpoint],
+    config: dict[str, Any],
+    tokenizer: Folder | None,
 ) -> None:
-    """Lay the files of `adapters` over those of the model, and make `config` agree.
+    """Lay what training changed in the files of `adapters` over the model's, and make `config` agree.
 
     A `tokenizer` that the user has named goes on top of them all.
     """
-    beside = {}
+    base, beside = Tokenizer(list_model_files(model).files if adapters or tokenizer else {}), {}
     for adapter in adapters:
         _list_header(plan, adapter, "describes the adapter, not the model", _name_origin(adapter))
         beside[_name_origin(adapter)] = _sort_adapter_files(plan, adapter, stays_adapter=False)
         _carry_licences(plan, beside[_name_origin(adapter)], "", _name_origin(adapter))
     named = f"{tokenizer.label.rstrip('/')}/" if tokenizer else ""
-    for sidecars in (sidecars for start, sidecars in beside.items() if named and start != named):
-        for name in list(filter(TOKENIZER_FILE.fullmatch, sidecars.files)):
-            del sidecars.files[name]
-            sidecars.left_out[name] = "--tokenizer names another"
-    _overlay_all(plan, beside, "")
+    for start in _order_by_tokens(beside):
+        adapter, sidecars = next(one for one in adapters if _name_origin(one) == start), beside[start]
+        _doubt_dropped(plan, adapter, sidecars)
+        if not named:
+            _keep_changes(plan, model, adapter, sidecars, base)
+        elif start != named:
+            kept = {name: file for name, file in sidecars.files.items() if not TOKENIZER_FILE.fullmatch(name)}
+            _narrow(sidecars, kept, "--tokenizer names another")
+        if plan.single_file and sidecars.files:
+            message = f"one file has no room for what training changed in {', '.join(sidecars.files)}"
+            doubt(Code.CONFIG_DIFFERS, message, "Name a folder with -o.")
+        _overlay(plan, sidecars, "", start)
     if tokenizer:
         _overlay(plan, Sidecars(list_tokenizer_files(tokenizer)), "", named)
     brings_tokenizer = any(TOKENIZER_FILE.fullmatch(name) for one in beside.values() for name in one.files)
     if config and (tokenizer or brings_tokenizer) and not plan.single_file:
-        _follow_tokenizer(plan, config, "the named" if tokenizer else "the adapter's")
+        _follow_tokenizer(plan, config, base, "the named" if tokenizer else "the adapter's")
 
 
 def carry_difference(plan: Plan, tuned: Checkpoint) -> None:
@@ -169,6 +202,10 @@ def _sort_adapter_files(plan: Plan, adapter: Checkpoint, stays_adapter: bool) ->
     """Does not list what the plan uses: the config, the companions, and other inputs in the same folder."""
     sidecars = list_adapter_sidecars(adapter, stays_adapter)
     read = {ADAPTER_CONFIG, *open_companions(adapter)}
+    for home in list_homes(adapter)[1:]:
+        labels = {home.file(name).label for name in sidecars.files if home.has(name)}
+        if names := [name for name, file in sidecars.files.items() if file.label in labels]:
+            note(Code.INPUT_CHOSEN, f"from {home.label}, the adapter takes {', '.join(names)}")
     used = {PurePath(_name_origin(other), name) for other in plan.inputs for name in ("", *other.shards)}
     used |= {PurePath(file.label) for file in plan.files.values() if isinstance(file, InputFile)}
     sidecars.left_out = {
@@ -179,17 +216,70 @@ def _sort_adapter_files(plan: Plan, adapter: Checkpoint, stays_adapter: bool) ->
     return sidecars
 
 
-def _overlay_all(plan: Plan, beside: dict[str, Sidecars], folder: str) -> None:
+def _order_by_tokens(beside: dict[str, Sidecars]) -> list[str]:
     """The last wins, but for one whose tokenizer has more tokens: the weights have rows for those."""
-    starts = [start for start in beside if any(map(TOKENIZER_FILE.fullmatch, beside[start].files))]
-    if len(starts) > 1 and not plan.single_file:
-        starts.sort(key=lambda start: Tokenizer(beside[start].files).size)
-        note(
-            Code.TOKENIZER_UPDATED,
-            f"the tokenizer is that of {starts[-1].rstrip('/')}, because no other has more tokens",
+    found = {start: Tokenizer(one.files) for start, one in beside.items() if len(beside) > 1}
+    doubt_clashes({start.rstrip("/"): tokenizer for start, tokenizer in found.items()})
+    return sorted(beside, key=lambda start: count_tokens_in_use(found[start]) if found else 0)
+
+
+def _keep_changes(
+    plan: Plan, model: Checkpoint, adapter: Checkpoint, sidecars: Sidecars, base: Tokenizer
+) -> None:
+    """Leave out of `sidecars` what the adapter's own base had already, or else what `base` has."""
+    if not sidecars.files:
+        return
+    trained, home = Tokenizer(sidecars.files), find_own_base(adapter)
+    own = base
+    if home and any(map(TOKENIZER_FILE.fullmatch, home.files())):
+        own = Tokenizer({name: home.file(name) for name in home.files()} | list_tokenizer_files(home))
+    elif not home:
+        doubt_sibling(adapter.label, trained, base)
+    kept = rebase_tokenizer(sidecars.files, own, base if plan.single_file else Tokenizer(plan.files))
+    # Training may rename a token that its own base had, but not one that the model has gained since.
+    if kept.keys() & {*_VOCABULARIES, "added_tokens.json"} and (
+        own is base or own.added_tokens != base.added_tokens
+    ):
+        doubt_clashes({model.label: base, adapter.label: trained})
+    for name in filter(PROCESSOR_FILE.fullmatch, kept.keys() & own.files.keys() & base.files.keys()):
+        if _says_the_same(name, trained, own):
+            del kept[name]
+    if plan.single_file:
+        kept = {name: file for name, file in kept.items() if not has_same_content(file, base.files.get(name))}
+        kept = {name: file for name, file in kept.items() if not LICENCE_FILE.fullmatch(name)}
+    _narrow(sidecars, kept, "training did not change it")
+
+
+def _narrow(sidecars: Sidecars, kept: dict[str, InputFile], reason: str) -> None:
+    sidecars.left_out |= {name: reason for name in sidecars.files if name not in kept}
+    sidecars.files = kept
+
+
+def _says_the_same(name: str, first: Tokenizer, second: Tokenizer) -> bool:
+    if isinstance(file := first.files[name], InputFile) and has_same_content(file, second.files[name]):
+        return True
+    signature = {"transformers_version": None, "_from_model_config": None}
+    with contextlib.suppress(InputError):
+        return (
+            name.endswith(".json") and first.read_json(name) | signature == second.read_json(name) | signature
         )
-    for start in [*(start for start in beside if start not in starts), *starts]:
-        _overlay(plan, beside[start], folder, start)
+    return False
+
+
+def _doubt_dropped(plan: Plan, adapter: Checkpoint, sidecars: Sidecars) -> None:
+    """Stop if the base's loader reads a file that the adapter has in another version, which is left out."""
+    folder, base = adapter.folder, Tokenizer(plan.files)
+    if differing := [
+        name
+        for name in sidecars.left_out
+        if folder and name in plan.carried and not _NOT_TRAINED.fullmatch(name) and not is_run_file(name)
+        if folder.has(name) and not _says_the_same(name, Tokenizer({name: folder.file(name)}), base)
+    ]:
+        doubt(
+            Code.CONFIG_DIFFERS,
+            f"{adapter.label} has its own {', '.join(differing)}, and the output would get the base's",
+            "If training used these files, put them into a copy of the base, and merge into that.",
+        )
 
 
 def _overlay(plan: Plan, newer: Sidecars, folder: str, start: str) -> None:
@@ -228,7 +318,7 @@ def _list_shadowing(older: list[str], newer: Sidecars, tokenizer: Tokenizer) -> 
     return [name for name in names if name not in newer.files]
 
 
-def _follow_tokenizer(plan: Plan, config: dict[str, Any], owner: str) -> None:
+def _follow_tokenizer(plan: Plan, config: dict[str, Any], base: Tokenizer, owner: str) -> None:
     tokenizer = Tokenizer(plan.files)
     ids, generation = tokenizer.special_ids, dict(tokenizer.read_json(GENERATION_CONFIG))
     changed = align_special_ids(ids, config, generation)
@@ -238,11 +328,12 @@ def _follow_tokenizer(plan: Plan, config: dict[str, Any], owner: str) -> None:
         numbers = find_stated_ids(field, config, generation)
         value = json.dumps(numbers if len(numbers) > 1 else numbers[0])
         note(Code.CONFIG_UPDATED, f"{field} is now {value}, as in {owner} tokenizer")
-    if END_ID in tokenizer.special_tokens and END_ID not in ids:
-        note(
+    end = tokenizer.special_tokens.get(END_ID)
+    if end and END_ID not in ids and base.special_tokens.get(END_ID, end) != end:
+        doubt(
             Code.STALE_TOKEN_ID,
-            f"no JSON file gives the id of the end token {tokenizer.special_tokens[END_ID]}, so {END_ID} "
-            "stays as the base has it",
+            f"no file gives the id of the new end token {end}, so the output would not stop there",
+            "Save the tokenizer with a tokenizer.json, and pass it with --tokenizer.",
         )
 
 

@@ -21,13 +21,13 @@ class Tokenizer:
     """Reads the JSON itself, because transformers takes seconds to import. `files` are those of a folder."""
 
     def __init__(self, files: Mapping[str, object]) -> None:
-        self._files = dict(files)
+        self.files = dict(files)
         self._parsed: dict[str, dict[str, Any]] = {}
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if the file is not there."""
         if name not in self._parsed:
-            content = self._files.get(name, b"{}")
+            content = self.files.get(name, b"{}")
             if isinstance(content, InputFile):
                 self._parsed[name] = read_json_object(content)
             elif isinstance(content, bytes):
@@ -59,13 +59,16 @@ class Tokenizer:
 
     @functools.cached_property
     def ids(self) -> dict[str, int]:
-        """Of every token, as far as JSON holds them; a SentencePiece model is not read."""
+        """Of every token, as far as JSON or a SentencePiece model holds them."""
         model = self.read_json("tokenizer.json").get("model")
         vocabulary = model.get("vocab") if isinstance(model, dict) else self.read_json("vocab.json")
         if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score.
             vocabulary = {
                 str(pair[0]): n for n, pair in enumerate(vocabulary) if pair and isinstance(pair, list)
             }
+        pieces = self.files.get("tokenizer.model") or self.files.get("spiece.model")
+        if not vocabulary and isinstance(pieces, InputFile):
+            vocabulary = {text: n for n, text in enumerate(_read_pieces(pieces.read(0, pieces.size)))}
         pairs = vocabulary.items() if isinstance(vocabulary, dict) else ()
         return {text: number for text, number in pairs if isinstance(number, int)} | self.added_tokens
 
@@ -74,11 +77,16 @@ class Tokenizer:
         return max(self.ids.values(), default=-1) + 1
 
     @property
-    def special_tokens(self) -> dict[str, str]:
-        """The end, start and padding tokens, by the config field that holds the id of each."""
+    def settings(self) -> dict[str, Any]:
         stated = self.read_json(TOKENIZER_CONFIG)
         if "added_tokens_decoder" not in stated:  # Only then does transformers read the older file.
             stated = stated | self.read_json("special_tokens_map.json")
+        return {key: _spell_token(v) or v if key.endswith("_token") else v for key, v in stated.items()}
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """The end, start and padding tokens, by the config field that holds the id of each."""
+        stated = self.settings
         tokens = {field: _spell_token(stated.get(field.removesuffix("_id"))) for field in SPECIAL_IDS}
         return {field: text for field, text in tokens.items() if text}
 
@@ -88,13 +96,13 @@ class Tokenizer:
 
     @property
     def has_template(self) -> bool:
-        in_file = any(map(TEMPLATE_FILE.fullmatch, self._files))
+        in_file = any(map(TEMPLATE_FILE.fullmatch, self.files))
         return in_file or bool(self.read_json(TOKENIZER_CONFIG).get("chat_template"))
 
     @property
     def template(self) -> str | None:
         """The default chat template."""
-        if isinstance(file := self._files.get("chat_template.jinja"), InputFile):
+        if isinstance(file := self.files.get("chat_template.jinja"), InputFile):
             return read_text(file).replace("\r\n", "\n") if file.size else None
         stated = self.read_json(TOKENIZER_CONFIG).get("chat_template")
         if isinstance(stated, list):
@@ -143,3 +151,21 @@ def align_special_ids(
 def _spell_token(token: object) -> str:
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else ""
+
+
+def _read_pieces(model: bytes) -> list[str]:
+    """The tokens of a SentencePiece model, which starts with one protobuf message for each."""
+
+    def read_field(at: int) -> tuple[int, int]:
+        length = shift = 0
+        for at in range(at + 1, min(at + 6, len(model))):  # noqa: B020
+            length, shift = length | (model[at] & 0x7F) << shift, shift + 7
+            if model[at] < 0x80:
+                break
+        return at + 1, at + 1 + length
+
+    pieces, position = [], 0
+    while model[position : position + 1] == b"\n":  # The tag of field 1, in the model and in each piece.
+        start, position = read_field(position)
+        pieces.append(model[slice(*read_field(start))].decode(errors="replace"))
+    return pieces

@@ -395,3 +395,23 @@ class _Reader:
             code=self.file.unreachable,
             hint="Check the connection, then try again.",
         )
+
+
+class EditedFile(InputFile):
+    """An input's file with other content, which is held in memory."""
+
+    def __init__(self, label: str, content: bytes) -> None:
+        self.label, self._content = label, content
+
+    @property
+    def size(self) -> int:
+        return len(self._content)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        buffer[:] = self._content[offset : offset + len(buffer)]
+
+
+def has_same_content(file: InputFile, other: object) -> bool:
+    if not isinstance(other, InputFile) or file.size != other.size:
+        return False
+    return file.read(0, file.size) == other.read(0, file.size)

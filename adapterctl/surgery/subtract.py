@@ -32,6 +32,7 @@ from adapterctl.models.model import Model
 from adapterctl.models.networks import Network
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_difference
+from adapterctl.plan.trained_config import doubt_tuned_config
 from adapterctl.quantization import decode_base
 from adapterctl.surgery.conversion import split_for_peft
 from adapterctl.surgery.targets import spread_adapter
@@ -129,6 +130,7 @@ def _subtract_language_models(found: Subtraction, jobs: int | None) -> None:
     adapter = found.adapter = Adapter(found.adapter.checkpoint, PEFT)
     comparison = found.comparison = compare(_read_model(found.tuned), _read_model(found.base))
     adapter.config = _make_config(comparison, found.base)
+    doubt_tuned_config(adapter.checkpoint, found.base.stored)
     # For these tasks peft always expects a saved copy of the head.
     has_head = adapter.config["task_type"] in HEAD_TASKS
     heads = {pair.name for pair in comparison.pairs if has_head and is_added_head(pair.name)}

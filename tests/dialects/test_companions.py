@@ -155,5 +155,6 @@ def test_llavas_file_is_written_for_torch_load(tmp_path):
 
 def test_a_step_does_not_borrow_the_last_steps_projector(tmp_path):
     step = write_adapter(llava_run(tmp_path / "run") / "checkpoint-100")
-    report = adapterctl.merge(step, base=write_base(tmp_path / "base"), output=tmp_path / "out")
-    assert not report.added and any("projector is missing" in note for note in report.notes)
+    with pytest.raises(adapterctl.InputError, match="only at the end") as raised:
+        adapterctl.merge(step, base=write_base(tmp_path / "base"), output=tmp_path / "out")
+    assert raised.value.code == "trained-tensors-lost"

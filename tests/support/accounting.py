@@ -54,6 +54,8 @@ def assert_accounted(report, *inputs):
         ]
         lost = [path for path in unlisted if not _is_carried(path, written, report)]
         weights = [path for path in lost if _WEIGHTS.fullmatch(path.name) and not _READ.fullmatch(path.name)]
+        lost = [path for path in lost if not (path in weights and _is_edited(path.name, report))]
+        weights = [path for path in weights if path in lost]
         # Of the weight files in one folder, only one, or the shards of one, can have been read.
         whole = [path.parent for path in weights if not re.search(r"\d|metadata", path.name)]
         assert source.is_file() or len(whole) == len(set(whole)), weights

@@ -27,6 +27,7 @@ from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG
 from adapterctl.storage.text import parse_json
 from adapterctl.surgery.merge.settings import MergeSettings
 from adapterctl.surgery.receipts import NO_HASH, find_held_weight, hash_adapter, read_history
+from adapterctl.surgery.stages import doubt_missing_stages, refuse_doubled_stages
 
 # These say where the inputs are or how the work is done, and leave no trace in the output's values.
 _NOT_RECORDED = (
@@ -51,7 +52,7 @@ def record_merge(
             error.hint = f"{error.hint} Or pass --again, to merge without knowing what the base holds."
             raise
         warn(Code.BAD_RECEIPT, f"{error.message}, so the output's receipt lists this merge alone")
-    needs_hashes = history or not settings.destination.dry_run
+    needs_hashes = history or len(adapters) > 1 or not settings.destination.dry_run
     entries = []
     for adapter, weight in zip(adapters, weights, strict=True):
         name, commit = _name_input(adapter.checkpoint)
@@ -60,6 +61,10 @@ def record_merge(
     this = ReceiptMerge(adapterctl.__version__, *_name_base(base), entries, _list_options(options, settings))
     if not options.again:
         _refuse_repeats(adapters, base, history, this)
+    for adapter, weight in zip(adapters, weights, strict=True):
+        doubt_missing_stages(adapter, base.label, [*history, this])
+        if not options.again:
+            refuse_doubled_stages(adapter, weight, [*history, this])
     return [*history, this]
 
 

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
+import re
+from collections import Counter, defaultdict
+
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sources import open_in
-from adapterctl.dialects.peft.keys import Key, parse_key
-from adapterctl.errors import Code
-from adapterctl.errors.findings import note
+from adapterctl.containers.sidecars import has_model_name, list_adapter_sidecars, list_tensor_files
+from adapterctl.containers.sources import SHARD_NUMBER, read_weights
+from adapterctl.dialects.peft.keys import Key, has_role, parse_key
+from adapterctl.errors import AdapterctlError, Code
+from adapterctl.storage.files import Folder
+from adapterctl.storage.names import MODEL_CONFIG, RECEIPT
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
 
 VIT_NAME = "vit.safetensors"
@@ -25,27 +31,20 @@ def open_companions(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
     if folder is None or not checkpoint.owns_folder:
         return {}
     return {
-        name: open_in(folder, name)
-        for name in COMPANIONS
+        name: read_weights(folder, [name], folder.file(name).label)
+        for name in (*COMPANIONS, *checkpoint.companions)
         if folder.has(name) and name not in checkpoint.shards
     }
 
 
 def attach_companions(adapter: Adapter, selection: Selection) -> None:
     """Make each tensor of each companion file a saved tensor of `adapter`, a skipped one, or a fault."""
-    companions = open_companions(adapter.checkpoint)
-    for file_name, companion in companions.items():
+    for file_name, companion in open_companions(adapter.checkpoint).items():
         for source, tensor in companion.tensors.items():
             if selection and not selection.keeps(source):
                 adapter.skipped[source] = "left out on request"
             else:
                 _attach(adapter, file_name, source, tensor)
-    if not companions and _lacks_projector(adapter):
-        note(
-            Code.TRAINED_TENSORS_LOST,
-            f"{adapter.label} comes from a LLaVA run and has no {LLAVA_NAME}, so its trained projector is "
-            "missing; `adapterctl extract` recovers it from this step's ZeRO shards",
-        )
 
 
 def _attach(adapter: Adapter, file_name: str, source: str, tensor: TensorRef) -> None:
@@ -83,11 +82,48 @@ def _held(adapter: Adapter, key: Key) -> TensorRef | None:
     return tensors.get(key.role) or tensors.get(f"{key.role}.weight")
 
 
-def _lacks_projector(adapter: Adapter) -> bool:
-    """Whether this is a step of a LLaVA run, which saves its projector only at the end of the run."""
-    folder = adapter.checkpoint.folder
-    if folder is None or not adapter.checkpoint.owns_folder:
-        return False
-    above = folder.parent if folder.name.startswith("checkpoint-") else None
-    is_step = above is not None and above.has(LLAVA_NAME)
-    return is_step and not any("mm_projector" in name for name in adapter.saved)
+def find_unread_weights(adapter: Adapter) -> dict[str, dict[str, TensorRef]]:
+    """The files of tensors in and below an adapter's folder that are neither read, carried nor copies.
+
+    Each path comes with its tensors, or with none if they cannot be read.
+    """
+    checkpoint, folder = adapter.checkpoint, adapter.checkpoint.folder
+    if folder is None or not checkpoint.owns_folder or checkpoint.is_sharded:
+        return {}
+    read = {*checkpoint.shards, *COMPANIONS, *checkpoint.companions}
+    paths = [path for path in list_tensor_files(folder) if path not in read]
+    carried = list_adapter_sidecars(checkpoint).files if paths else {}
+    found: dict[str, dict[str, TensorRef]] = {}
+    for path in (path for path in paths if path not in carried):
+        try:
+            if tensors := read_weights(folder, [path], path).tensors:
+                found[path] = tensors
+        except AdapterctlError as error:
+            if error.code != Code.BAD_FORMAT or not path.endswith((".bin", ".pth")):  # Data has these too.
+                found[path] = {}
+    # A model's shards are judged together.
+    sets: dict[str, dict[str, TensorRef]] = defaultdict(dict)
+    for path, tensors in found.items():
+        sets[SHARD_NUMBER.sub("", path)] |= tensors
+    copies = {path for path, tensors in sets.items() if _is_copy(adapter, folder, path, tensors)}
+    return {path: tensors for path, tensors in found.items() if SHARD_NUMBER.sub("", path) not in copies}
+
+
+def _is_copy(adapter: Adapter, folder: Folder, path: str, tensors: dict[str, TensorRef]) -> bool:
+    """Whether it is this adapter from another step or in another dialect, or a whole model that it fits."""
+    place, slash, name = path.rpartition("/")
+    if has_model_name(name) or re.match(r"model_\d+\.", name):  # accelerate numbers the further ones.
+        if any(map(has_role, tensors)) or folder.has(place + slash + RECEIPT):
+            return True
+        sizes = {(*key.split(".")[-4:], t.numel if t.dtype.is_float else 0) for key, t in tensors.items()}
+        held = [
+            any((*f"{module}.weight".split(".")[-4:], size) in sizes for size in (math.prod(update.shape), 0))
+            for module, update in adapter.updates.items()
+        ]
+        if folder.has(place + slash + MODEL_CONFIG) and 2 * sum(held) >= len(held):
+            return True
+    own, other = (
+        Counter(tensor.shape for tensor in one.values() if tensor.shape)
+        for one in (adapter.checkpoint.tensors, tensors)
+    )
+    return own == other

@@ -15,6 +15,7 @@ from adapterctl.containers.sidecars import (
 )
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
+from adapterctl.models.model import find_own_base
 from adapterctl.plan.gguf_model import Tensor, list_tensors, plan_step
 from adapterctl.plan.gguf_tokenizer import edit_tokenizer
 from adapterctl.plan.layouts import write_gguf
@@ -22,6 +23,7 @@ from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import leave_out_adapter
 from adapterctl.plan.tokenizer import Tokenizer
+from adapterctl.plan.trained_tokenizer import count_tokens_in_use, doubt_clashes, rebase_tokenizer
 from adapterctl.quantization.codecs.gguf import MIXTURES, PLAIN_TYPES, SAME, choose_mixture, require_encoder
 from adapterctl.storage.files import Folder
 from adapterctl.surgery.merge.settings import MergeSettings
@@ -83,14 +85,22 @@ def _follow_tokenizer(
     model: MergedPart, named: Folder | None, header: Header, tensors: Sequence[Tensor]
 ) -> dict[str, Entry]:
     """As for a folder, the last tokenizer wins, but for one with more tokens, and `--tokenizer` over all."""
-    found = [
-        Tokenizer(list_adapter_sidecars(one.checkpoint, stays_adapter=False).files) for one in model.adapters
-    ]
-    found.sort(key=lambda tokenizer: tokenizer.size)
+    table = next(tensor for tensor in tensors if tensor.name == EMBEDDING)
+    trained = {
+        one.label: list_adapter_sidecars(one.checkpoint, stays_adapter=False).files for one in model.adapters
+    }
+    doubt_clashes({label: Tokenizer(files) for label, files in trained.items()})
+    found = []
+    for adapter in model.adapters:
+        files = trained[adapter.label]
+        # A saved table may have rows for tokens that its own base had, and that this one lacks.
+        if files and table.values.rows == table.shape[0] and (home := find_own_base(adapter.checkpoint)):
+            files = rebase_tokenizer(files, Tokenizer(list_tokenizer_files(home)), None)
+        found.append(Tokenizer(files))
+    found.sort(key=lambda tokenizer: (count_tokens_in_use(tokenizer), bool(tokenizer.special_tokens)))
     if named:
         found.append(Tokenizer(list_tokenizer_files(named)))
     template = next(filter(None, (tokenizer.template for tokenizer in reversed(found))), None)
-    table = next(tensor for tensor in tensors if tensor.name == EMBEDDING)
     return edit_tokenizer(
         header, found[-1], template, (table.values.rows, table.shape[0]), model.lookup.base.label
     )

@@ -30,6 +30,7 @@ from adapterctl.plan.layouts import write_model
 from adapterctl.plan.merged_model import MergedPart, fold_bindings
 from adapterctl.plan.plan import Plan, set_rounding
 from adapterctl.plan.side_files import carry_files
+from adapterctl.plan.trained_config import follow_trained_config
 from adapterctl.quantization import decode_base, list_settings_files
 from adapterctl.quantization.codecs.fp8 import HEADER_FORMATS
 from adapterctl.storage.names import MODEL_CONFIG
@@ -130,12 +131,12 @@ def _heed_findings(
 
 
 def _take_trained_config(target: Target) -> Part:
-    """LLaVA adds a projector to a text-only base, and saves the whole model's config with the adapter."""
+    """The base with the config of training. LLaVA's is taken whole, because it adds the projector."""
     part = target.part
     for adapter in target.adapters:
         if not any(saved.companion == LLAVA_NAME for saved in adapter.saved.values()):
-            continue
-        if trained := adapter.checkpoint.read_side_json(MODEL_CONFIG):
+            part = replace(part, config=follow_trained_config(adapter, part))
+        elif trained := adapter.checkpoint.read_side_json(MODEL_CONFIG):
             trained.pop("quantization_config", None)
             quantization = {key: value for key, value in part.config.items() if key == "quantization_config"}
             part = replace(part, config=trained | quantization)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -147,13 +149,37 @@ def _explain_conversion(adapters: Sequence[Adapter], base: Model, destination: D
 def parse_labels(labels: str | Sequence[str] | None) -> list[str]:
     if labels is None:
         return []
-    names = [str(name).strip() for name in (labels.split(",") if isinstance(labels, str) else labels)]
+    names = [str(name).strip() for name in (_split_labels(labels) if isinstance(labels, str) else labels)]
     if not names or "" in names or len(set(names)) < len(names):
         raise UsageError(
             "--labels has a name that is empty or comes twice",
             hint="Give one name for each output of the head, in order, as in negative,positive.",
         )
     return names
+
+
+def _split_labels(text: str) -> list[str]:
+    """Read `a,b`, `1:b,0:a`, or a list or a table of ids as JSON and Python spell them."""
+    value: Any = text.split(",")
+    numbered = [re.fullmatch(r"\s*(\d+)\s*[:=](.*)", name) for name in value]
+    if re.fullmatch(r"\s*[\[{(\"'].*[\]})\"']\s*", text, re.DOTALL):
+        try:
+            value = ast.literal_eval(text.strip())
+        except (ValueError, SyntaxError, TypeError):
+            value = None
+    elif any(numbered):
+        table = {found[1]: found[2] for found in numbered if found}
+        value = table if len(table) == len(value) else None
+    if isinstance(value, dict):
+        ids = [str(number) for number in range(len(value))]
+        tables = ({str(k): v for k, v in value.items()}, {str(v): k for k, v in value.items()})
+        value = next(([table[n] for n in ids] for table in tables if table.keys() == set(ids)), None)
+    if not isinstance(value, (list, tuple)) or not all(isinstance(name, (str, int)) for name in value):
+        raise UsageError(
+            f"--labels {text} does not give one name for each id from 0 on",
+            hint='Write it as negative,positive or as \'["negative", "positive"]\'.',
+        )
+    return list(value)
 
 
 def set_labels(model: MergedPart, labels: Sequence[str]) -> None:

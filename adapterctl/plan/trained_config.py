@@ -1,0 +1,116 @@
+"""The config.json that was saved with a checkpoint, as a difference from that of its base."""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.part import Part
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.sidecars import RUN_FIELD
+from adapterctl.containers.sources import list_homes
+from adapterctl.errors import Code
+from adapterctl.errors.findings import doubt, note
+from adapterctl.models.model import find_own_base
+from adapterctl.storage.names import MODEL_CONFIG
+from adapterctl.storage.text import read_leniently
+
+Config = dict[str, Any]
+# These follow from the tensors or the tokenizer, or matter only in training, or say who saved the config.
+_SETTLED_ELSEWHERE = re.compile(
+    r"_\w+|\w*(_version|dtype|dropout\w*|pdrop|layerdrop|vocab_size|_name_or_path|name_or_path)|unsloth\w*"
+    r"|(quantization|compression)_config|quantization|architectures|auto_map|id2label|label2id|num_labels"
+    r"|problem_type|finetuning_task|use_cache|gradient_checkpointing|pretraining_tp|(pad|bos|eos)_token_id"
+    r"|tie_word_embeddings|initializer_range|attn_implementation|output_\w+|return_dict|router_aux_loss_coef"
+    r"|keys_to_ignore_at_inference|model_name"
+)
+_POSITIONS = re.compile(r"rope_(scaling|parameters|theta)|(original_)?max_position_embeddings")
+
+
+def follow_trained_config(adapter: Adapter, base: Part) -> Config:
+    """The base's config with the positions that training used. Any other difference stops the writer."""
+    saved = (read_leniently(home, MODEL_CONFIG) for home in list_homes(adapter.checkpoint))
+    trained = next((one for one in saved if isinstance(one, dict)), {})
+    if "model_type" not in base.config and "type" in trained and trained["type"] == base.config.get("type"):
+        # A LeRobot policy's config describes the robot and the data that it was trained for.
+        return trained | ({"use_peft": False} if "use_peft" in trained else {})
+    if "model_type" not in trained or "model_type" not in base.config:
+        return base.config
+    home = find_own_base(adapter.checkpoint)
+    own = read_leniently(home, MODEL_CONFIG) if home else None
+    if header := base.checkpoint.header:
+        is_scaled = re.search(r'type": "(yarn|linear|dynamic)"', json.dumps(trained))
+        is_lost = is_scaled and f"{header.architecture}.rope.scaling.type" not in header.entries
+        changes = (
+            list_changes(trained, own) if isinstance(own, dict) else ["its RoPE scaling"] * bool(is_lost)
+        )
+        _doubt_changes(adapter.checkpoint, changes, "Merge into the safetensors model, and convert that.")
+        return base.config
+    if not list_changes(trained, base.config) or (isinstance(own, dict) and not list_changes(trained, own)):
+        return base.config
+    config = copy.deepcopy(base.config)
+    # Without its own base, a difference may be one between two models, and not of training's making.
+    is_known = isinstance(own, dict) or _last_name(adapter.base_model or base.label) == _last_name(base.label)
+    if is_known and (not isinstance(own, dict) or not list_changes(own, base.config)):
+        for part, source in zip(text_configs(config), text_configs(trained), strict=False):
+            for key in list(filter(_POSITIONS.fullmatch, part)):
+                del part[key]
+            part |= {key: value for key, value in source.items() if _POSITIONS.fullmatch(key)}
+    hint = f"If training used this {MODEL_CONFIG}, put it into a copy of the base, and merge into that."
+    _doubt_changes(adapter.checkpoint, list_changes(trained, config), hint)
+    if config != base.config:
+        note(Code.CONFIG_UPDATED, f"the RoPE settings and the context length are those of {adapter.label}")
+    return config
+
+
+def doubt_tuned_config(tuned: Checkpoint, base: Part) -> None:
+    """An adapter cannot carry a config, so the model that it stands for must have the base's."""
+    trained = read_leniently(tuned.folder, MODEL_CONFIG) if tuned.folder and tuned.owns_folder else None
+    if isinstance(trained, dict) and trained.get("model_type") == base.config.get("model_type", ""):
+        hint = f"No adapter holds a config. Put this {MODEL_CONFIG} into a copy of the base, and name that."
+        _doubt_changes(tuned, list_changes(trained, base.config), hint)
+
+
+def _doubt_changes(checkpoint: Checkpoint, changes: list[str], hint: str) -> None:
+    if changes:
+        doubt(
+            Code.CONFIG_DIFFERS, f"the {MODEL_CONFIG} of {checkpoint.label} is not the base's", hint, changes
+        )
+
+
+def _last_name(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2].lower()
+
+
+def list_changes(new: Config, old: Config) -> list[str]:
+    """The fields that differ and may bear on what a model computes, however each release spells them."""
+    if not any(_compare(new, old)):
+        return []
+    try:
+        from adapterctl.architectures.language.introspection import fill_in_config
+    except ImportError:
+        return list(_compare(new, old, {"rope_scaling": None} if "rope_parameters" not in new | old else {}))
+
+    # transformers keeps the fields that it does not know, and only a model's own code can read them.
+    defaults = fill_in_config({"model_type": new.get("model_type")})
+    known = None if "auto_map" in new or len(defaults) == 1 else defaults
+    return list(_compare(fill_in_config(new), fill_in_config(old), known))
+
+
+def _compare(new: Config, old: Config, known: Config | None = None) -> Iterator[str]:
+    for field in new | old:
+        value, before = new.get(field), old.get(field)
+        if _SETTLED_ELSEWHERE.fullmatch(field) or RUN_FIELD.fullmatch(field):
+            continue
+        if known is not None and field not in known and not (field in new and field in old):
+            continue
+        if isinstance(value, dict) and isinstance(before, dict):
+            inner = known.get(field) if known and field.endswith("_config") else None
+            yield from (f"{field}.{line}" for line in _compare(value, before, inner))
+        elif value != before:
+            yield f"{field} is {json.dumps(value)}, and {json.dumps(before)} in the base"
