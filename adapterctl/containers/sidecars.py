@@ -388,7 +388,7 @@ def _explain_clutter(name: str) -> str | None:
     if name.startswith(".") or name == "__pycache__/":
         return "hidden"
     name = name.removesuffix("/")
-    unfinished = _UNFINISHED.fullmatch(name)
+    unfinished = None if _is_weights(name) else _UNFINISHED.fullmatch(name)
     if _LEFTOVER.fullmatch(name) or (
         unfinished and (_is_weights(unfinished[1]) or _is_export(unfinished[1]))
     ):

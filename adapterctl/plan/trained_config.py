@@ -14,6 +14,7 @@ from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import RUN_FIELD
 from adapterctl.containers.sources import list_homes
+from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code
 from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import find_own_base
@@ -34,7 +35,8 @@ _POSITIONS = re.compile(r"rope_(scaling|parameters|theta)|(original_)?max_positi
 
 def follow_trained_config(adapter: Adapter, base: Part) -> Config:
     """The base's config with the positions that training used. Any other difference stops the writer."""
-    saved = (read_leniently(home, MODEL_CONFIG) for home in list_homes(adapter.checkpoint))
+    homes = [home for home in list_homes(adapter.checkpoint) if not home.has(LLAVA_NAME)]
+    saved = (read_leniently(home, MODEL_CONFIG) for home in homes)
     trained = next((one for one in saved if isinstance(one, dict)), {})
     if "model_type" not in base.config and "type" in trained and trained["type"] == base.config.get("type"):
         # A LeRobot policy's config describes the robot and the data that it was trained for.
@@ -43,26 +45,37 @@ def follow_trained_config(adapter: Adapter, base: Part) -> Config:
         return base.config
     home = find_own_base(adapter.checkpoint)
     own = read_leniently(home, MODEL_CONFIG) if home else None
-    if header := base.checkpoint.header:
-        is_scaled = re.search(r'type": "(yarn|linear|dynamic)"', json.dumps(trained))
-        is_lost = is_scaled and f"{header.architecture}.rope.scaling.type" not in header.entries
-        changes = (
-            list_changes(trained, own) if isinstance(own, dict) else ["its RoPE scaling"] * bool(is_lost)
-        )
+    if base.checkpoint.header:
+        changes = list_changes(trained, own) if isinstance(own, dict) else _list_lost_scaling(trained, base)
         _doubt_changes(adapter.checkpoint, changes, "Merge into the safetensors model, and convert that.")
         return base.config
-    if not list_changes(trained, base.config) or (isinstance(own, dict) and not list_changes(trained, own)):
-        return base.config
+    return _take_positions(adapter, trained, own if isinstance(own, dict) else None, base)
+
+
+def _list_lost_scaling(trained: Config, base: Part) -> list[str]:
+    header = base.checkpoint.header
+    found = re.search(r'type": "(yarn|linear|dynamic)"', json.dumps(trained))
+    is_lost = header and f"{header.architecture}.rope.scaling.type" not in header.entries
+    return [f"its RoPE scaling is {found[1]}"] if found and is_lost else []
+
+
+def _take_positions(adapter: Adapter, trained: Config, own: Config | None, base: Part) -> Config:
     config = copy.deepcopy(base.config)
-    # Without its own base, a difference may be one between two models, and not of training's making.
-    is_known = isinstance(own, dict) or _last_name(adapter.base_model or base.label) == _last_name(base.label)
-    if is_known and (not isinstance(own, dict) or not list_changes(own, base.config)):
-        for part, source in zip(text_configs(config), text_configs(trained), strict=False):
+    # The language model of a multimodal base may have been trained by itself.
+    alike = next(
+        (one for one in text_configs(config) if one.get("model_type") == trained["model_type"]), config
+    )
+    if not list_changes(trained, alike) or (own and not list_changes(trained, own)):
+        return base.config
+    # On another base than its own, a difference may be one between two models, and not of training's making.
+    is_named = _last_name(adapter.base_model or base.label) == _last_name(base.label)
+    if not list_changes(own, base.config) if own else is_named:
+        for part, source in zip(text_configs(alike), text_configs(trained), strict=False):
             for key in list(filter(_POSITIONS.fullmatch, part)):
                 del part[key]
             part |= {key: value for key, value in source.items() if _POSITIONS.fullmatch(key)}
     hint = f"If training used this {MODEL_CONFIG}, put it into a copy of the base, and merge into that."
-    _doubt_changes(adapter.checkpoint, list_changes(trained, config), hint)
+    _doubt_changes(adapter.checkpoint, list_changes(trained, alike), hint)
     if config != base.config:
         note(Code.CONFIG_UPDATED, f"the RoPE settings and the context length are those of {adapter.label}")
     return config
