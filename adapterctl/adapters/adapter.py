@@ -95,6 +95,8 @@ class Adapter:
     configured_modules: frozenset[str] = frozenset()
     """The modules that `config`'s targets were written for."""
     alpha_source: str | None = None
+    scales: dict[str, float] = field(default_factory=dict)
+    """The factor that each update has been multiplied by, if `--scale` matched any."""
     flags: tuple[str, ...] = ()
     """The flags that it was read with, which a printed command must repeat."""
     family: str | None = None
@@ -143,6 +145,16 @@ class Adapter:
         if not self.dialect.has_one_tied_layer or "lm_head" in self.updates:
             return None
         return next((module for module, update in self.updates.items() if update.transposed), None)
+
+    def list_trained(self) -> list[str]:
+        """List the saved tensors, but for the frozen tables that peft saves with an update of one."""
+        has_tables = any(u.token_indices or m.rpartition(".")[2] in _TABLES for m, u in self.updates.items())
+        return [
+            name
+            for name, saved in self.saved.items()
+            if ".base_layer.weight" not in saved.source
+            and not (has_tables and saved.role == "base" and name.endswith(_TABLE_WEIGHTS))
+        ]
 
     def loras(self) -> dict[str, Lora]:
         """The updates that are two factors on one weight."""
@@ -193,6 +205,7 @@ def _broken(name: str, tensor: TensorRef, role: str) -> Fault | None:
 
 # With an update on one of these, peft saves the table too.
 _TABLES = ("embed_tokens", "lm_head")
+_TABLE_WEIGHTS = tuple(f"{table}.weight" for table in _TABLES)
 
 
 def without_base(adapter: Adapter, bias: str | None = None, changed: Collection[str] = ()) -> Adapter:

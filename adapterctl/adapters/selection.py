@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of
-from adapterctl.adapters.update import Update
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
+from adapterctl.errors.findings import doubt
 
 Layers = str | int | Iterable[int] | None
 
@@ -107,7 +107,7 @@ class Reweighting:
         return bool(self.weights)
 
     def apply(self, adapter: Adapter) -> None:
-        weights = {module: self._find_weight(module, update) for module, update in adapter.updates.items()}
+        weights = {module: self._find_weight(module, u.sources) for module, u in adapter.updates.items()}
         changed = {module: weight for module, weight in weights.items() if weight != 1}
         is_opaque = any(fault.code in _NOT_ITS_EFFECT for fault in adapter.faults)
         scaled = {
@@ -122,8 +122,19 @@ class Reweighting:
                 details=fixed,
                 hint="Select them with --include, and merge them with a weight, as in ADAPTER:0.5.",
             )
+        if unreached := [
+            name
+            for name in adapter.list_trained()
+            if self._find_weight(name.rpartition(".")[0], [adapter.saved[name].source]) != 1
+        ]:
+            doubt(
+                Code.NOT_WEIGHTED,
+                f"{adapter.label}: --scale matches tensors that are saved whole, and scales only updates",
+                "Narrow the glob, as in '*.lora_*', or give `merge` a weight, as in ADAPTER:0.5.",
+                unreached,
+            )
         if scaled:
-            adapter.updates |= scaled
+            adapter.updates, adapter.scales = adapter.updates | scaled, weights
             adapter.configured_modules = frozenset()  # Its files no longer say what it does.
 
     def require_all_used(self) -> None:
@@ -136,8 +147,8 @@ class Reweighting:
                 "`adapterctl inspect` lists the modules.",
             )
 
-    def _find_weight(self, module: str, update: Update) -> float:
-        names = list_glob_names(update.sources, module)
+    def _find_weight(self, module: str, keys: Iterable[str]) -> float:
+        names = list_glob_names(keys, module)
         found = 1.0
         for glob, weight in self.weights:
             if any(fnmatch.fnmatchcase(name, glob) for name in names):

@@ -30,7 +30,7 @@ from adapterctl.binding.placement import (
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code
 from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
+from adapterctl.tensors.ref import Shape, TensorRef
 
 # The top-level modules that a task class adds to a backbone, for classes that transformers does not describe.
 HEADS = frozenset(
@@ -55,6 +55,7 @@ _NO_BIAS = _Problem(Code.MISSING_BIAS, "has a lora_bias, and the base's layer ha
 @dataclass
 class Binding:
     adapter: Adapter
+    weight: float = 1.0
     placements: list[tuple[str, Placement]] = field(default_factory=list)
     """With each tensor's stored name."""
     saved: dict[str, SavedTensor] = field(default_factory=dict)
@@ -66,14 +67,7 @@ class Binding:
 
     def copies_of_base(self, lookup: Lookup) -> set[str]:
         """The keys of the saved tensors that equal the base's own, such as an embedding that was frozen."""
-        return {
-            saved.source
-            for name, saved in self.saved.items()
-            if (own := lookup.tensors.get(name)) is not None
-            and has_same_bytes(
-                saved.tensor, views.cast(own, saved.tensor.dtype) if own.dtype.is_float else own
-            )
-        }
+        return {saved.source for name, saved in self.saved.items() if lookup.holds(name, saved.tensor)}
 
 
 def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
@@ -84,7 +78,7 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
         if not is_added_head(name, adapter, lookup) or lookup.shape(lookup.memory_name(name)) is not None
     } | {targets[module]: functools.partial(_may_fit, update) for module, update in adapter.updates.items()}
     found = lookup.find(wanted)
-    binding = Binding(adapter, moves=found.moves, faults=found.faults)
+    binding = Binding(adapter, weight, moves=found.moves, faults=found.faults)
 
     for name, saved in adapter.saved.items():
         _bind_saved(binding, lookup, name, saved, found.names.get(name))
@@ -171,6 +165,8 @@ def _bind_saved(binding: Binding, lookup: Lookup, name: str, saved: SavedTensor,
         target = stored = name
     else:
         stored = lookup.stored[target]
+        if saved.role == "base":
+            saved = replace(saved, tensor=lookup.update_table(stored, saved.tensor))
         before, after = lookup.tensors[stored].shape, saved.tensor.shape
         if before != after and not (_may_change_rows(lookup, stored) and before[1:] == after[1:]):
             cause = f"is {list(after)}, and {list(before)} in the base"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,8 +15,13 @@ from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
 from adapterctl.dialects.diffusion.components import get_base_class
 from adapterctl.errors import Code, InputError
+from adapterctl.errors.findings import doubt
 from adapterctl.quantization import as_computed
-from adapterctl.tensors.ref import TensorRef, has_same_bytes
+from adapterctl.tensors import views
+from adapterctl.tensors.arrays import Array
+from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.floats import read_floats
+from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 from adapterctl.text import counted
 
 
@@ -46,30 +53,94 @@ def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
         for index, one in enumerate(bindings)
     ]
     effects = Effects(predicts_tokens=any(_predicts_tokens(binding, lookup) for binding in bindings))
-    conflicts = []
+    effects.by_tensor = {name: Effect() for binding in bindings for name in binding.saved}
     for binding in bindings:
-        for name, saved in binding.saved.items():
-            effect = effects.by_tensor.setdefault(name, Effect())
-            if effect.saved and not has_same_bytes(effect.saved.tensor, saved.tensor):
-                conflicts.append(saved.source)
-            effect.saved = saved
         for name, placement in binding.placements:
             effects.by_tensor.setdefault(name, Effect()).placements.append(placement)
-    if conflicts:
-        raise InputError(
-            f"{' and '.join(b.adapter.label for b in bindings)} save different values for "
-            f"{counted(len(conflicts), 'tensor')}",
-            code=Code.CONFLICTING_TENSORS,
-            details=conflicts,
-            hint="Leave them out with --exclude.",
-        )
+    _add_saved(bindings, effects, lookup)
     _follow_ties(bindings, effects, lookup)
     for name, effect in effects.by_tensor.items():
         for index, placement in enumerate(effect.placements):
+            if effect.saved and lookup.is_table(name):
+                _require_fit(name, effect.saved.tensor.shape, placement, bindings[placement.adapter])
             if placement.update.token_indices:
                 table = as_computed(effect.source(lookup.tensors.get(name)))
                 effect.placements[index] = replace(placement, update=placement.update.on_table(table))
     return effects
+
+
+def _add_saved(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) -> None:
+    """Give each tensor what adapters save for it. A weight scales the difference from the base."""
+    conflicts, unweighted = [], []
+    for name, effect in effects.by_tensor.items():
+        terms = [(one.saved[name], one.weight) for one in bindings if name in one.saved]
+        if not terms:
+            continue
+        effect.saved = terms[-1][0]
+        if len(terms) == 1 and terms[0][1] == 1:
+            continue
+        changes = [
+            (saved, weight) for saved, weight in terms if weight and not lookup.holds(name, saved.tensor)
+        ]
+        whole = [saved for saved, weight in changes if weight == 1]
+        if not all(has_same_bytes(whole[0].tensor, other.tensor) for other in whole[1:]):
+            conflicts.append(effect.saved.source)
+        # A tensor that several adapters bring at full weight is there once.
+        changes = [(saved, 1.0) for saved in whole[:1]] + [term for term in changes if term[1] != 1]
+        # The base has the values of a trained copy only where they were merged into it.
+        is_merged = not changes and effect.saved.role == "module" and sum(w for _, w in terms) < 0
+        saved = changes[0][0] if changes else effect.saved
+        blend = None if is_merged else _blend(lookup.tensors.get(name), changes)
+        rescaled = (bindings[p.adapter].weight != 1 for p in effect.placements if not p.update.is_additive)
+        if blend is None or (changes and any(rescaled)):
+            unweighted.append(saved.source)
+        effect.saved = replace(saved, tensor=blend or saved.tensor)
+    labels = " and ".join(binding.adapter.label for binding in bindings)
+    if conflicts:
+        raise InputError(
+            f"{labels} save different values for {counted(len(conflicts), 'tensor')}",
+            code=Code.CONFLICTING_TENSORS,
+            details=conflicts,
+            hint="Leave them out with --exclude, or blend them with weights, as in ADAPTER:0.5.",
+        )
+    if unweighted:
+        doubt(
+            Code.NOT_WEIGHTED,
+            f"the weight of {labels} cannot reach {counted(len(unweighted), 'tensor')} saved whole, because "
+            "the base lacks the values that training started from",
+            "Use the weight 1, or leave those tensors out with --exclude. --scale weights the updates alone.",
+            unweighted,
+        )
+
+
+def _require_fit(name: str, shape: Shape, placement: Placement, binding: Binding) -> None:
+    """An update was bound to the table that its own adapter had, and another may have resized that."""
+    if not placement.update.fits(shape[::-1] if placement.transposed else shape):
+        raise InputError(
+            f"{binding.adapter.label} updates {name}, to which another adapter gives {shape[0]:,} rows",
+            code=Code.VOCABULARY_MISMATCH,
+            hint="Merge only adapters that were trained with one vocabulary.",
+        )
+
+
+def _blend(base: TensorRef | None, changes: Sequence[tuple[SavedTensor, float]]) -> TensorRef | None:
+    """`base + Σ weight·(saved − base)`. None where that needs values that the base lacks."""
+    terms = [(saved.tensor, weight) for saved, weight in changes]
+    if rest := round(1 - sum(weight for _, weight in terms), 9):
+        if base is None:
+            return None
+        terms.append((as_computed(base), rest))
+    first, *others = (tensor for tensor, _ in terms)
+    if not others:
+        return first
+    if not all(tensor.shape == first.shape and tensor.dtype.is_float for tensor, _ in terms):
+        return None
+    flats = [(views.reshape(tensor, (tensor.numel,)), weight) for tensor, weight in terms]
+
+    def read_blend(start: int, stop: int) -> Array:
+        return functools.reduce(operator.add, (read_floats(flat, start, stop) * w for flat, w in flats))
+
+    return views.reshape(views.RowsOf(read_blend, F32, (first.numel,), first, *others), first.shape)
 
 
 def _follow_ties(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) -> None:
@@ -98,6 +169,8 @@ def _predicts_tokens(binding: Binding, lookup: Lookup) -> bool:
     if config.get("task_type"):
         return config["task_type"] not in HEAD_TASKS
     trained_as = get_base_class(binding.adapter)
+    if trained_as and (outline := lookup.base.architecture.family.describe(trained_as)) and outline.head:
+        return True
     return not re.search(r"(?<!Head)(?<!Heads)Model$|Classification$|QuestionAnswering$", trained_as)
 
 

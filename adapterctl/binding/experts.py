@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Lora, ParameterLora, Update
-from adapterctl.architectures.language.experts import FUSED, PROJECTIONS, expert_module, part_for
+from adapterctl.architectures.language.experts import PROJECTIONS, expert_module, list_roles, part_for
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import (
@@ -58,11 +58,13 @@ def _per_expert(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[
         if parameter == "weight" and len(experts) == 1:  # A router.
             result[owner] = experts[0]
             continue
-        if parameter not in FUSED or not part_for(f"{owner}.0.down_proj.weight", lookup.stored_shape):
+        if not (roles := list_roles(name)) or not part_for(
+            f"{owner}.0.down_proj.weight", lookup.stored_shape
+        ):
             raise _impossible(label, f"{lookup.base.label} has no form with one module per expert for {name}")
         for index, expert in enumerate(experts):
-            height = expert.b.rows // len(FUSED[parameter])
-            for position, role in enumerate(FUSED[parameter]):
+            height = expert.b.rows // len(roles)
+            for position, role in enumerate(roles):
                 rows = views.take_rows(expert.b, position * height, (position + 1) * height)
                 result[f"{owner}.{index}.{PROJECTIONS[role][mixtral]}"] = replace(expert, b=rows)
     return {name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name: u for name, u in result.items()}
@@ -82,11 +84,13 @@ def _fused(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, 
         elif not (lora := update.as_lora()) or not update.is_additive or update.needs_bias:
             raise _impossible(label, f"peft takes only plain LoRA on parameters, and {name} is not")
         elif module:
-            roles[module.parameter][module.expert, module.role] = lora
+            if not (parameter := module.find_parameter(lookup.shape)):
+                raise _impossible(label, f"{lookup.base.label} has no fused parameter for {name}")
+            roles[parameter][module.expert, module.role] = lora
         else:
             split[f"{name}.weight"] = [lora]
     for name, by_role in roles.items():
-        split[name] = _joined(by_role, FUSED[name.rpartition(".")[2]], lookup.shape(name) or ())
+        split[name] = _joined(by_role, list_roles(name), lookup.shape(name) or ())
     for name, experts in split.items():
         if len(experts) > 1 and not keeps_file_orientation(lookup):
             raise _impossible(label, "the base's config does not settle how its experts lie in memory")

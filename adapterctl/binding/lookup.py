@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -15,7 +16,9 @@ from adapterctl.architectures.language.family import is_other_release
 from adapterctl.architectures.language.moves import Move, best_moves, side_of, stem_of
 from adapterctl.architectures.part import Part
 from adapterctl.errors import Code
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import views
+from adapterctl.tensors.dtypes import BF16, F32
+from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes, split_rows
 
 
 @dataclass
@@ -29,8 +32,10 @@ class Found:
 class Lookup:
     """A base's tensors by their names in memory, with the tied ones that its files leave out."""
 
-    def __init__(self, base: Part) -> None:
+    def __init__(self, base: Part, earlier_tables: Mapping[str, int] | None = None) -> None:
         self.base = base
+        self._earlier_tables = earlier_tables or {}
+        """The hashes that its token tables had before merges changed them, each with the number of rows."""
         self.ties = base.architecture.ties
         self.assemble: Callable[[str], Assembled | None] = functools.lru_cache(64)(base.architecture.assemble)
         """For a tensor in memory that transformers makes from other tensors as it loads."""
@@ -71,6 +76,31 @@ class Lookup:
             for name, tensor in self.tensors.items()
             if (bias := self.tensors.get(name.removesuffix("weight") + "bias"))
         )
+
+    def is_table(self, stored: str) -> bool:
+        """Whether a tensor is a token embedding, or the weight of the head over the vocabulary."""
+        is_tied = any(stored in tie.members for tie in self.ties)
+        is_named = stored in self.base.architecture.embeddings or self.base.architecture.is_token_head(stored)
+        return (is_tied or is_named) and stored in self.tensors and len(self.tensors[stored].shape) == 2
+
+    def holds(self, stored: str, tensor: TensorRef) -> bool:
+        """Whether `tensor` is just the base's own, loaded in `tensor`'s type."""
+        if (own := self.tensors.get(stored)) is None:
+            return False
+        is_castable = own.dtype.is_float and tensor.dtype.is_float
+        return has_same_bytes(tensor, views.cast(own, tensor.dtype) if is_castable else own)
+
+    def update_table(self, stored: str, saved: TensorRef) -> TensorRef:
+        """Bring a frozen copy of a table up to date, so that it undoes no merge since it was saved."""
+        own = self.tensors[stored]
+        if not self._earlier_tables or not self.is_table(stored) or saved.shape[1:] != own.shape[1:]:
+            return saved
+        if self._earlier_tables.get(hash_table(saved, saved.rows)) == saved.rows <= own.rows:
+            return own
+        if saved.rows > own.rows and hash_table(saved, own.rows) in self._earlier_tables:
+            added = views.take_rows(saved, own.rows, saved.rows)
+            return views.join([views.cast(own, F32), views.cast(added, F32)])
+        return saved
 
     def memory_name(self, name: str) -> str:
         return self.base.architecture.memory_name(name)
@@ -136,6 +166,14 @@ class Lookup:
         return lambda name: fits(self.shape(name) or ())
 
 
+def hash_table(table: TensorRef, rows: int) -> str:
+    """Hash a table's first rows as bfloat16, so that the type in which training loaded it does not count."""
+    narrow, digest = views.cast(table, BF16), hashlib.sha256()
+    for start, stop in split_rows(rows, table.columns):
+        digest.update(narrow.read(2 * start * table.columns, 2 * (stop - start) * table.columns))
+    return f"sha256:{digest.hexdigest()}"
+
+
 class LoadedNames:
     """A base's names as one class has them in memory. By default, it is the class that saved the base."""
 
@@ -181,13 +219,19 @@ class LoadedNames:
         return {stem: Move(stem, stem_of(self.tensor(name))) for stem, name in neighbours.items()}
 
 
-def find_loaded_names(lookup: Lookup, adapter: Adapter, targets: dict[str, str] | None = None) -> LoadedNames:
+def find_loaded_names(
+    lookup: Lookup, adapter: Adapter, targets: dict[str, str] | None = None, whole: bool = False
+) -> LoadedNames:
     """Find the first class that has `adapter`'s names, or else the one that it is likeliest to be for.
 
-    `targets` leads from the adapter's modules to their names in the lookup.
+    `targets` leads from the adapter's modules to their names in the lookup. With `whole`, a class that
+    generates with only a part of the base, such as the text half of a multimodal model, does not count.
     """
-    likeliest = None
+    likeliest, own = None, lookup.base.architecture
     for architecture in _list_classes(lookup, adapter):
+        generates = all(one.outline and one.outline.head for one in (architecture, own))
+        if whole and generates and architecture.share_placed < own.share_placed:
+            continue
         names = LoadedNames(lookup, architecture)
         if all(
             names.module(targets[module]) == module

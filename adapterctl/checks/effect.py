@@ -37,18 +37,6 @@ _MAY_BE_SCALED = (
 _FOLLOWS_SCALE = (0, 18, 0)
 
 
-def check_weights(bindings: Sequence[Binding], weights: Sequence[float]) -> Iterator[Finding]:
-    for binding, weight in zip(bindings, weights, strict=True):
-        # Under `base_layer`, peft saves the frozen table of an adapted embedding.
-        whole = [s.source for s in binding.saved.values() if not s.source.endswith(".base_layer.weight")]
-        if whole and weight != 1:
-            message = (
-                f"its weight of {weight:g} does not apply to {counted(len(whole), 'tensor')} saved whole"
-            )
-            hint = f"Those such as {whole[0]} are taken as they are; --exclude keeps the base's."
-            yield Finding(Code.NOT_WEIGHTED, binding.adapter.label, message, whole, hint)
-
-
 def find_merge_obstacles(bindings: Sequence[Binding], lookup: Lookup) -> Iterator[Finding]:
     """Notes, because they stop a merge and not a loader."""
     base, label = lookup.base, bindings[0].adapter.label

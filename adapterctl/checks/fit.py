@@ -32,7 +32,7 @@ def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dic
     if not adapter.dialect.loaded_by_peft or not lookup.base.model_type:
         return {}
     task = adapter.config.get("task_type")
-    loaded = find_loaded_names(lookup, adapter, binding.names)
+    loaded = find_loaded_names(lookup, adapter, binding.names, whole=runtime == "peft")
     config = PeftConfig(adapter.config, adapter.label)
     outline = lookup.base.architecture.outline
     peft_renames = outline is not None and outline.peft_renames

@@ -137,6 +137,7 @@ def open_weighted(
     opened = [open_adapter(source, reading, options.revision, selection) for source, _ in sources]
     selection.require_all_used()
     reading.reweighting.require_all_used()
+    require_alpha_used(reading, opened)
     require_run(reading, [adapter.checkpoint for adapter in opened])
     return opened, [weight for _, weight in sources]
 
@@ -165,6 +166,17 @@ def locate_step(
     if not options.one_of_several:
         raise _make_no_run_error([spell_path(source)])
     return folder, file_name, None
+
+
+def require_alpha_used(options: ReadOptions, adapters: Sequence[Adapter]) -> None:
+    """`--alpha` must stand in for some adapter's, or be what one states."""
+    stated = (update.alpha for adapter in adapters for update in adapter.updates.values())
+    is_read = any(one.alpha_source == "--alpha" or one.faults for one in adapters)
+    if options.alpha is not None and not is_read and options.alpha not in stated:
+        raise UsageError(
+            "--alpha would do nothing: each input states its own alpha, or is of a kind that has none",
+            hint="To change an adapter's strength, use --scale or a weight.",
+        )
 
 
 def require_run(options: ReadOptions, inputs: Sequence[Checkpoint]) -> None:

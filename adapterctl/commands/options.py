@@ -77,6 +77,12 @@ class Options:
     def validate(self) -> None:
         """Refuse values that make no sense together, whatever the files hold."""
 
+    def refuse_flags(self, names: Iterable[str], reason: str) -> None:
+        """Refuse those of these flags that are set, where they would have no effect."""
+        options = [option for option in self.describe() if option.name in set(names)]
+        if given := [o.spelling for o in options if getattr(self, o.name) not in (o.default, None, [], {})]:
+            raise UsageError(f"{reason}, so {' and '.join(given)} would do nothing", hint="Leave that out.")
+
 
 def match_choice(flag: str, value: str, choices: Sequence[str]) -> str:
     """`value` in lower case, if it is one of `choices`."""
@@ -173,6 +179,11 @@ class ReaderOptions(SourceOptions):
         str | None,
         Flag("Take a diffusion adapter to be for this component, such as transformer_2.", "NAME", READING),
     ] = None
+
+
+DIFFUSION_FLAGS = ("family", "component")
+ADAPTER_FLAGS = ("alpha", "ignore_field", "scale", *DIFFUSION_FLAGS)
+"""Those that mean nothing for a whole model."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -155,7 +155,7 @@ class Code(StrEnum):
     MISSING_MODULES = "missing-modules", "`target_modules` selects layers that the file lacks."
     EMBEDDING_REPLACED = (
         "embedding-replaced",
-        "A saved table differs from the base's. A note if it may be trained.",
+        "A frozen table differs from the base's. It stops a merge.",
         "warning",
     )
     EMBEDDING_SCALE = "embedding-scale", "peft 0.17 and older scaled this update differently."
@@ -166,7 +166,9 @@ class Code(StrEnum):
     )
     UPDATE_LOST = "update-lost", "Rounding loses more than 2% of the update."
     UPDATE_TOO_LARGE = "update-too-large", "An update is 50 or more times as large as its weight.", "warning"
-    NOT_WEIGHTED = "not-weighted", "A weight does not scale the tensors that are saved whole.", "warning"
+    NOT_WEIGHTED = "not-weighted", "A weight cannot reach a tensor that is saved whole."
+    NOT_REVERSIBLE = "not-reversible", "The opposite weight would not bring back the values before the merge."
+    MERGE_UNDONE = "merge-undone", "An adapter would overwrite what an earlier merge changed."
     WRAPPED_BASE = "wrapped-base", "`merge` refuses a base with LoRAs of its own on these modules.", "note"
     UNKNOWN_FAMILY = (
         "unknown-family",
@@ -229,9 +231,9 @@ class Code(StrEnum):
         "The new keys are read in another way than the old.",
         "warning",
     )
-    INPUTS_DIFFER = "inputs-differ", "The inputs of `combine` state different bases or settings.", "warning"
-    INEXACT_MEAN = "inexact-mean", "The mean of these updates is not the mean of their effects.", "warning"
-    KERNELS_UNKNOWN = "kernels-unknown", "The input does not show which layers are convolutions.", "warning"
+    INPUTS_DIFFER = "inputs-differ", "The inputs of `combine` state different bases or settings."
+    INEXACT_MEAN = "inexact-mean", "The mean of these updates is not the mean of their effects."
+    KERNELS_UNKNOWN = "kernels-unknown", "The input does not show which layers are convolutions."
     TENSORS_LEFT_OUT = "tensors-left-out", "The extracted adapter lacks some trained tensors.", "warning"
     LOOSE_TENSORS = "loose-tensors", "peft loads some tensors, and would not save them again.", "warning"
     BASE_DIFFERS = "base-differs", "The base is not quite the one that training used."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
@@ -31,6 +31,14 @@ class ReceiptAdapter:
     """A hash of the trained tensors that were merged, whatever their names and their file format."""
     commit: str | None = None
     """The commit that was read, if the adapter is on the Hub."""
+    scale: float | None = None
+    """The largest scale that its updates were read at, which follows from their alpha and rank."""
+    scales: dict[str, float] = field(default_factory=dict)
+    """The factor of each module, if `--scale` matched any."""
+    changed: list[str] = field(default_factory=list)
+    """The tensors that it changed, with each layer number as `*`."""
+    replaced: list[str] = field(default_factory=list)
+    """Those of them whose earlier values no opposite weight brings back."""
 
 
 @dataclass
@@ -45,6 +53,8 @@ class ReceiptMerge:
     """The adapters, in the order in which they were applied."""
     options: dict[str, Any]
     """The options that shaped the output, as far as they differ from their defaults."""
+    tables: dict[str, int] = field(default_factory=dict)
+    """A hash of each token table that it changed, as that was before, with the number of rows."""
 
 
 def read_receipt(model: Checkpoint) -> list[ReceiptMerge]:
@@ -114,6 +124,10 @@ def _parse_merge(entry: Any) -> ReceiptMerge:
             float(_take_number(one, "weight")),
             _take(one, "hash", str),
             _take(one, "commit", str | None),
+            _take(one, "scale", int | float | None),
+            _take_all(one, "scales", dict, int | float),
+            _take_all(one, "changed", list, str),
+            _take_all(one, "replaced", list, str),
         )
         for one in _take(entry, "adapters", list)
     ]
@@ -128,6 +142,7 @@ def _parse_merge(entry: Any) -> ReceiptMerge:
         _take(entry, "base_commit", str | None),
         adapters,
         options,
+        _take_all(entry, "tables", dict, int),
     )
 
 
@@ -135,6 +150,14 @@ def _take(values: Any, key: str, kind: Any) -> Any:
     if not isinstance(values, dict) or not isinstance(values.get(key), kind):
         raise ValueError(f"its field {key} is missing or of the wrong type")
     return values.get(key)
+
+
+def _take_all(values: Any, key: str, container: type, kind: Any) -> Any:
+    """Take a list or a dict, which older receipts lack."""
+    found = _take(values, key, container | None) or container()
+    if not all(isinstance(item, kind) for item in (found.values() if container is dict else found)):
+        raise ValueError(f"its field {key} holds a value of the wrong type")
+    return found
 
 
 def _take_number(values: Any, key: str) -> float:

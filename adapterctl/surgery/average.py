@@ -15,7 +15,7 @@ from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.sidecars import list_adapter_sidecars
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
-from adapterctl.errors.findings import note, warn
+from adapterctl.errors.findings import doubt, note
 from adapterctl.plan.layouts import choose_dtype, write_model
 from adapterctl.plan.licences import state_licences
 from adapterctl.plan.plan import Plan, copy_step
@@ -78,10 +78,11 @@ def average_set_values(
     if count := sum(saved[name].tensor is not first.tensor for name, first in adapters[0].saved.items()):
         note(Code.AVERAGED_WHOLE, f"the mean covers {counted(count, 'tensor')} that the adapters save whole")
     if len(adapters) > 1 and any(update.is_resizable for update, _ in setting[0].values()):
-        warn(
+        doubt(
             Code.INEXACT_MEAN,
             "DoRA's directions and magnitudes are averaged apart, which is not exactly the mean of the "
-            "adapters' effects. For that, merge each into the base, then average those models",
+            "adapters' effects",
+            "For that, merge each into the base, then average those models.",
         )
     return averaged
 
@@ -157,7 +158,11 @@ def plan_mean(
     state_licences(plan, inputs)
     fields = {key for m in models for key in config | m.config if config.get(key) != m.config.get(key)}
     if differing := sorted(fields.difference(_NOT_BEHAVIOUR)):
-        warn(Code.INPUTS_DIFFER, f"the models' configs differ in {', '.join(differing)}; the first is kept")
+        doubt(
+            Code.INPUTS_DIFFER,
+            f"the models' configs differ in {', '.join(differing)}, and the mean can have only the first",
+            "Average models that have the same config.",
+        )
     return plan
 
 

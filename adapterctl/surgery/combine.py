@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
@@ -15,7 +17,7 @@ from adapterctl.architectures.language.moves import possible_moves, stem_of
 from adapterctl.dialects.diffusion.names import standardise_names
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.errors.findings import note, warn
+from adapterctl.errors.findings import doubt
 from adapterctl.surgery.factorise import Term, list_cores
 from adapterctl.tensors.ref import has_same_bytes
 from adapterctl.text import counted
@@ -59,7 +61,7 @@ def gather_terms(
         _require_low_rank(parts)
     _require_apart(result, terms)
     _keep_targets(result, adapters, terms)
-    _log_losses(adapters, weights, is_mean)
+    _doubt_inputs(adapters, weights, is_mean)
     if not terms and not (is_mean and result.updates):
         raise InputError(
             "there is nothing to combine: no adapter with factors has a weight other than 0",
@@ -87,16 +89,33 @@ def _keep_targets(result: Adapter, adapters: Sequence[Adapter], terms: dict[str,
             break
 
 
-def _log_losses(adapters: Sequence[Adapter], weights: Sequence[float], is_mean: bool) -> None:
+def _doubt_inputs(adapters: Sequence[Adapter], weights: Sequence[float], is_mean: bool) -> None:
+    shares: dict[str, list[float]] = defaultdict(list)
     for adapter, weight in zip(adapters, weights, strict=True):
-        if adapter.saved and weight != 1 and not is_mean:
-            whole = counted(len(adapter.saved), "tensor")
-            note(Code.NOT_WEIGHTED, f"{adapter.label} saves {whole} whole, which its weight does not scale")
-    for field in ("base_model_name_or_path", "task_type"):
-        values = dict.fromkeys(str(a.config[field]) for a in adapters if a.config.get(field))
+        for name in adapter.list_trained():
+            shares[name].append(weight)
+    # The adapters save equal values, so these two cases give that value whatever the base holds.
+    unweighted = [name for name, own in shares.items() if set(own) != {1} and not math.isclose(sum(own), 1)]
+    if unweighted and not is_mean:
+        doubt(
+            Code.NOT_WEIGHTED,
+            f"without the base, the weights cannot reach {counted(len(unweighted), 'tensor')} saved whole",
+            "`adapterctl merge` blends them with the base's, and --exclude leaves them out.",
+            unweighted,
+        )
+    # One model has many paths, and the last part of them is its name.
+    bases = {
+        PurePath(adapter.base_model).name.lower(): adapter.base_model
+        for adapter in adapters
+        if adapter.base_model
+    }
+    tasks = {task: task for adapter in adapters if (task := str(adapter.config.get("task_type") or ""))}
+    for field, values in (("base_model_name_or_path", bases), ("task_type", tasks)):
         if len(values) > 1:
-            warn(
-                Code.INPUTS_DIFFER, f"the adapters differ in {field} ({', '.join(values)}); the first is kept"
+            doubt(
+                Code.INPUTS_DIFFER,
+                f"the adapters differ in {field} ({', '.join(values.values())})",
+                "Combine adapters that were trained on one base and for one task.",
             )
 
 

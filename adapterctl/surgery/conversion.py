@@ -98,10 +98,10 @@ def _fit_to_model(
     experts = filter(None, map(expert_module, binding.names.values()))
     if not to.loaded_by_peft:
         adapter = _drop_copies_of_base(adapter, binding, lookup)
-    elif not layout and any(lookup.shape(expert.parameter) is not None for expert in experts):
+    elif not layout and any(expert.find_parameter(lookup.shape) for expert in experts):
         layout = "fused"
         note(Code.OTHER_SPELLING, "transformers 5 fuses these experts; --experts per-expert keeps them apart")
-    names = find_loaded_names(lookup, adapter, binding.names)
+    names = find_loaded_names(lookup, adapter, binding.names, whole=to.loaded_by_peft)
     options = replace(options, base=lookup.base, base_modules=None if layout else names.modules)
     moved = (
         with_expert_layout(adapter, layout, binding, lookup)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -29,18 +30,19 @@ from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike
 from adapterctl.dialects.diffusion.writer import list_unknown_names
 from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.errors.findings import require_no_doubts, warn
+from adapterctl.errors.findings import doubt, require_no_doubts
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.spill import Spill
 from adapterctl.execution.threads import map_with_progress
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_adapters
-from adapterctl.surgery.verdict import heed_adapter
+from adapterctl.surgery.verdict import bind_to_named_base, heed_adapter
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import Shape, TensorRef, split_rows
 
+_LINEAR = re.compile(r"\w+_proj|to_[qkv]|[qkvo]|query|key|value|query_key_value|dense\w*|c_attn|c_fc|lm_head")
 Term = tuple[Update, float]
 """An update and its weight."""
 
@@ -191,6 +193,20 @@ def _sum_biases(terms: Sequence[Term]) -> TensorRef | None:
     )
 
 
+def _doubt_kernels(adapter: Adapter) -> None:
+    """These kinds flatten a convolution's kernel, which a LoRA for peft must not."""
+    suspects = [module for module in adapter.updates if not _LINEAR.fullmatch(module.rpartition(".")[2])]
+    for lookup, binding in bind_to_named_base(adapter)[:1] if suspects else ():
+        suspects = [m for m in suspects if len(lookup.shape(f"{binding.names.get(m)}.weight") or ()) != 2]
+    if suspects:
+        doubt(
+            Code.KERNELS_UNKNOWN,
+            f"{adapter.label} may adapt convolutions, whose kernels {adapter.method} files do not show",
+            "peft then loads the result only after `adapterctl remap-keys RESULT --base BASE`.",
+            suspects,
+        )
+
+
 def take_factors(adapter: Adapter) -> Adapter:
     """`adapter` without any base around it, once its structure and values are known to be sound."""
     if any(fault.code == Code.RESIDUAL_BASE for fault in adapter.faults):
@@ -205,11 +221,7 @@ def take_factors(adapter: Adapter) -> Adapter:
     heed_adapter(own)
     require_no_doubts()  # Factorising takes long, and fails on values that are not finite.
     if own.dialect.loaded_by_peft and own.method in ("LOHA", "LOKR", "ADALORA"):
-        warn(
-            Code.KERNELS_UNKNOWN,
-            f"{own.method} files do not show which layers are convolutions. If {own.label} adapts one, "
-            "peft loads the result only after `adapterctl remap-keys RESULT --base BASE`",
-        )
+        _doubt_kernels(own)
     frozen = [saved.source for name, saved in adapter.saved.items() if name not in own.saved]
     return replace(own, skipped=own.skipped | dict.fromkeys(frozen, "the base's own"))
 

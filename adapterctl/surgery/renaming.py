@@ -233,7 +233,7 @@ def _follow_loaded_names(
     renaming: Renaming, adapter: Adapter, weights: Mapping[str, str], lookup: Lookup
 ) -> Renaming:
     """Move each key with its weight in the base. Shapes are not compared, as the method's are not known."""
-    names, base = find_loaded_names(lookup, adapter), lookup.base.checkpoint
+    names, base = find_loaded_names(lookup, adapter, whole=True), lookup.base.checkpoint
     found = _find_names(adapter, lookup, dict.fromkeys(weights.values(), lambda shape: True))
 
     def rename(key: str) -> str:

@@ -301,7 +301,9 @@ def test_a_flattened_convolution_loads_after_the_advised_step(tmp_path, method, 
     save_file(model.state_dict(), tmp_path / "base.safetensors")
     wrapped = trained(model, method(r=2, alpha=3, target_modules=["0"]))
     wrapped.save_pretrained(tmp_path / "a")
-    assert "remap-keys" in adapterctl.resize(tmp_path / "a", rank=6, output=tmp_path / "b").warnings[0]
+    with pytest.raises(adapterctl.InputError, match="may adapt convolutions"):
+        adapterctl.resize(tmp_path / "a", rank=6, output=tmp_path / "b")
+    adapterctl.resize(tmp_path / "a", rank=6, output=tmp_path / "b", allow="kernels-unknown")
     adapterctl.remap_keys(tmp_path / "b", base=tmp_path / "base.safetensors", output=tmp_path / "c")
     image = torch.randn(1, 4, 5, 5)
     torch.testing.assert_close(load_strictly(model, tmp_path / "c")(image), wrapped(image))

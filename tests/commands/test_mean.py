@@ -61,7 +61,9 @@ def test_the_mean_loads_and_gives_the_mean_of_the_merged_models(case, tmp_path):
 
 def test_dora_is_averaged_part_by_part_and_says_so(tmp_path):
     lives = save_two(tmp_path, tiny_model(), lambda: lora(use_dora=True))
-    assert "not exactly the mean" in combine(tmp_path).warnings[0]
+    with pytest.raises(adapterctl.InputError, match="not exactly the mean"):
+        combine(tmp_path)
+    combine(tmp_path, allow="inexact-mean")
     result = load_strictly(tiny_model(), tmp_path / "out")
     torch.testing.assert_close(delta_weights(result), average(list(map(delta_weights, lives))))
     found, *parts = ({n: t for n, t in m.state_dict().items() if "magnitude" in n} for m in (result, *lives))

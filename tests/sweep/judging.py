@@ -5,7 +5,9 @@ The oracle is peft's own merge of the reloaded adapter, and the loader is transf
 
 import copy
 import inspect
+import random
 import re
+from collections import Counter
 from typing import NamedTuple
 
 import bitsandbytes as bnb
@@ -22,7 +24,7 @@ from tests.support.files import read_json
 from tests.support.models import disturb
 from tests.sweep.tiny import tiny_model
 
-WAYS = ("linear", "tied", "untied", "experts", "classifier", "nf4", "fp8")
+WAYS = ("linear", "tied", "untied", "experts", "classifier", "subset", "subset-tables", "nf4", "fp8")
 FAULTS = ("wrong", "refused", "false alarm")
 _HEAD = re.compile(r"(^|[._])head\.|classifier|score|qa_outputs|^(timm_model\.)?fc\.")
 """adapterctl leaves heads in floating point."""
@@ -85,7 +87,7 @@ def _make_case(model_type, way, folder):
         )
     trained = peft.get_peft_model(model, config)
     disturb(parameter for parameter in trained.parameters() if parameter.requires_grad)
-    trained.save_pretrained(adapter, save_embedding_layers=tied is not None)
+    trained.save_pretrained(adapter, save_embedding_layers=tied is not None or way == "subset-tables")
 
     def load(path=base):
         return model_class.from_pretrained(path, **settings)
@@ -112,6 +114,9 @@ def _config(model, way):
             raise NotApplicable
         targets = [name for name, module in modules.items() if module in tables]
         settings = {"target_modules": "|".join(targets)}
+    elif way.startswith("subset"):
+        targets = _draw_layers(model, random.Random(f"{model.config.model_type} {way}"))
+        settings = {"target_modules": "|".join(map(re.escape, targets))}
     else:
         targets = [module for module in modules.values() if isinstance(module, (torch.nn.Linear, Conv1D))]
         settings = {"target_modules": "all-linear", "task_type": "SEQ_CLS" if way == "classifier" else None}
@@ -120,6 +125,30 @@ def _config(model, way):
     if not targets:
         raise NotApplicable
     return peft.LoraConfig(r=2, lora_alpha=6, **settings)
+
+
+def _draw_layers(model, draws):
+    """Some of the layers that share a weight, and some of the other linear layers."""
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D) or isinstance(module, torch.nn.Embedding)
+    }
+    uses = Counter(id(module.weight) for module in layers.values())
+    tied = [name for name, module in layers.items() if uses[id(module.weight)] > 1]
+    has_mamba = any(name.endswith("A_log") for name in model.state_dict())
+    others = [
+        name
+        for name, module in layers.items()
+        if name not in tied and not isinstance(module, torch.nn.Embedding)
+        if not (has_mamba and name.endswith("out_proj"))
+    ]
+    return [
+        name
+        for names in (tied, others)
+        if names
+        for name in draws.sample(names, draws.randint(1, len(names)))
+    ]
 
 
 def _tables(model):

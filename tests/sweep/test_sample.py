@@ -10,7 +10,7 @@ from tests.sweep.tiny import class_name_of
 
 FAILED_ONCE = {
     "linear": "levit deepseek_v4 kimi_k25 nomic_bert gte segformer rt_detr vision-encoder-decoder",
-    "tied": "camembert blip-2 kosmos-2 llama4 deepseek_v4",
+    "tied": "camembert blip-2 kosmos-2 llama4 deepseek_v4 muse_glimmer",
     "untied": "deepseek_v4 inkling2_text inkling_text",
     "experts": "nemotron_h inkling_text inkling2_loop_text",
     "classifier": "gemma3_text flaubert gpt_neox modernvbert ultravbert xlm xlnet",

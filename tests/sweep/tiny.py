@@ -129,6 +129,8 @@ def _config(model_type, narrow, depth, tied):
     config_class, settings = tf.CONFIG_MAPPING[model_type], copy.deepcopy(SETTINGS.get(model_type, {}))
     halves = {half: settings.pop(half) for half in ("encoder", "decoder") if half in settings}
     values = _shrunk(config_class(**halves).to_dict(), narrow, depth, tied)
+    if tied and "tie_word_embeddings" in (values.get("text_config") or {}):
+        values["tie_word_embeddings"] = True  # Some classes read it here, and their config has no default.
     for path, value in settings.items():
         *parents, field = path.split(".")
         part = values

@@ -186,8 +186,12 @@ class Architecture:
             table = self.embeddings[0] if self.embeddings else "model.embed_tokens.weight"
             is_model = self.embeddings or any(name.startswith("model.layers.") for name in self.stored)
             return self._make_ties([self.memory_name(table), head], {}, True) if is_tied and is_model else []
-        ties = []
-        for group in outline.ties:
+        ties, groups = [], outline.ties
+        # Some config classes lack the flag, so that they show no tie until a file states one.
+        lacks_head = outline is self.outline and outline.head and head not in self.stored
+        if not groups and lacks_head and outline.embedding and as_flag(self._config.get(_TIE_FLAG)):
+            groups = [[f"{outline.embedding}.weight", f"{outline.head}.weight"]]
+        for group in groups:
             names, flagged = list(map(self._find, group)), group not in outline.lasting_ties
             if flagged and not is_tied and any(name.startswith(f"{self.head}.") for name in names):
                 names, flagged = [name for name in names if not name.startswith(f"{self.head}.")], False

@@ -33,6 +33,17 @@ class ExpertModule(NamedTuple):
     def parameter(self) -> str:
         return next(f"{self.owner}.{name}" for name, roles in FUSED.items() if self.role in roles)
 
+    def find_parameter(self, shape_of: Shapes) -> str | None:
+        """The fused parameter that a base has for it. Experts without a gate have `up_proj` by itself."""
+        names = (self.parameter, f"{self.owner}.{self.role}_proj")
+        return next((name for name in names if shape_of(name) is not None), None)
+
+
+def list_roles(parameter: str) -> tuple[str, ...]:
+    """Each expert's rows of a fused parameter, in order. Empty for a parameter of another kind."""
+    last = parameter.rpartition(".")[2]
+    return FUSED.get(last) or ((_ROLE_OF[last],) if last in _ROLE_OF else ())
+
 
 class ExpertSlice(NamedTuple):
     """One expert's weight, as an equal part of a stored tensor's rows."""

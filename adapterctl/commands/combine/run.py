@@ -18,13 +18,14 @@ from adapterctl.commands.inputs import (
     require_run,
     split_weights,
 )
+from adapterctl.commands.options import ADAPTER_FLAGS
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.ranks import ReworkReport
 from adapterctl.compute.mixing import Method
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.sources import Located, Source, list_steps, locate
 from adapterctl.dialects.registry import is_plain_model
-from adapterctl.errors import Code, InputError, UsageError
+from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import warn
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model
@@ -113,8 +114,11 @@ def _combine_adapters(
         used = average_set_values(used, weights, dtype)
     result, terms = gather_terms(used, weights, options.goal is not None, is_mean)
     refuse_gguf(destination)
+    if not terms:
+        options.refuse_flags(["rank", "keep"], "the adapters have no rank")
     destination.check_early([adapter.checkpoint for adapter in inputs])
     report.dialect, report.saved_whole = choose_output_dialect(result, options.to), list(result.saved)
+    options.require_diffusion(inputs, report.dialect)
     method = Method("sum" if is_mean else report.method, report.density or 1.0, report.seed or 0)
     is_exact = options.goal is None and method.name == "sum"  # It needs float32 to stay so.
     settings = FactorSettings(
@@ -156,12 +160,8 @@ def _open_models(sources: Sequence[tuple[Source, float]], options: CombineOption
         return []
     models = [first, *(open_named(source, reading, options.revision)[0] for source, _ in sources[1:])]
     require_run(reading, models)
-    if options.goal or options.to or make_selection(options):
-        raise UsageError(
-            f"{first.label} is a whole model, and the flags that choose a rank, a dialect or some of the "
-            "tensors are for adapters",
-            hint="Leave them out.",
-        )
+    flags = (*ADAPTER_FLAGS, "adapter_name", "config", "rank", "keep", "to", "include", "exclude", "layers")
+    options.refuse_flags(flags, f"{first.label} is a whole model")
     return [Model.of(checkpoint).stored for checkpoint in models]
 
 

@@ -57,7 +57,8 @@ def record_merge(
     for adapter, weight in zip(adapters, weights, strict=True):
         name, commit = _name_input(adapter.checkpoint)
         content_hash = hash_adapter(adapter, options.jobs) if needs_hashes else NO_HASH
-        entries.append(ReceiptAdapter(name, weight, content_hash, commit))
+        scale = max((update.scale or 0.0 for update in adapter.updates.values()), key=abs, default=0.0)
+        entries.append(ReceiptAdapter(name, weight, content_hash, commit, scale or None, adapter.scales))
     this = ReceiptMerge(adapterctl.__version__, *_name_base(base), entries, _list_options(options, settings))
     if not options.again:
         _refuse_repeats(adapters, base, history, this)
@@ -103,9 +104,13 @@ def _refuse_repeats(
 ) -> None:
     repeats = []
     for adapter, entry in zip(adapters, this.adapters, strict=True):
-        held, after = (find_held_weight(merges, entry.hash) for merges in (history, [*history, this]))
-        if held and not 0 <= after / held <= 1:
-            repeats.append(f"{adapter.label} is in it at weight {held:g}, which would become {after:g}")
+        for module in adapter.updates or [""]:
+            held, after = (
+                find_held_weight(merges, entry.hash, module) for merges in (history, [*history, this])
+            )
+            if held and not 0 <= after / held <= 1:
+                repeats.append(f"{adapter.label} is in it at weight {held:g}, which would become {after:g}")
+                break
     if repeats:
         raise InputError(
             f"{base.label} already holds what is to be merged into it, as its receipt shows",

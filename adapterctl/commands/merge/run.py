@@ -17,6 +17,7 @@ from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.quantization import list_formats
 from adapterctl.storage.registry import stream_from_hub
+from adapterctl.surgery.merge.history import record_changes
 from adapterctl.surgery.merge.plan import plan_merge
 from adapterctl.surgery.merge.quantized import measure_base_error
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine, open_tokenizer, require_layout
@@ -109,6 +110,7 @@ def merge(options: MergeOptions) -> MergeReport:
     )
     receipt = record_merge(adapters, weights, base, options, settings)
     with plan_merge(adapters, weights, base, settings.with_draws(receipt)) as (plan, parts):
+        record_changes(receipt, parts, options.dry_run)
         add_provenance(plan, adapters, base, receipt)
         judge = RoundingJudge(plan, adapters, base.label, options)
         outcome = execute(plan, destination, judge.require_update)

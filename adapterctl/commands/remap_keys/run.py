@@ -12,8 +12,8 @@ from typing import Any
 from adapterctl.adapters.selection import Selection
 from adapterctl.checks.faults import LOST_BY_SHARDING, explain
 from adapterctl.commands.command import command
-from adapterctl.commands.inputs import locate_step, make_read_options, open_named
-from adapterctl.commands.options import list_names
+from adapterctl.commands.inputs import locate_step, make_read_options, open_named, require_alpha_used
+from adapterctl.commands.options import ADAPTER_FLAGS, DIFFUSION_FLAGS, list_names
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.commands.remap_keys.options import RemapKeysOptions
 from adapterctl.commands.report import WriteReport
@@ -30,9 +30,11 @@ from adapterctl.dialects.rules import Rules
 from adapterctl.errors import AdapterctlError, Code, UsageError
 from adapterctl.errors.findings import keep_log, note
 from adapterctl.execution.destination import Destination
+from adapterctl.models.model import Model
 from adapterctl.plan.layouts import copy_weights, write_gguf, write_model
 from adapterctl.plan.plan import Plan, copy_step, parse_size
 from adapterctl.plan.side_files import carry_adapters
+from adapterctl.quantization import decode_base, list_formats
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.registry import open_file
 from adapterctl.surgery.conversion import RemapSettings
@@ -135,6 +137,7 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
     settings = _heed_inputs(renamings, settings, selection)
     outputs = remap(renamings, settings)
     reading.reweighting.require_all_used()
+    _refuse_idle_flags(options, outputs)
     if destination.is_file and len(outputs) > 1:
         raise UsageError(
             f"{options.source} holds {len(members)} adapters, and {destination.label} names one file",
@@ -159,6 +162,8 @@ def _heed_inputs(renamings: list[Renaming], settings: RemapSettings, selection: 
         adapter = None
         with contextlib.suppress(AdapterctlError), keep_log():  # Rules may be what makes it readable.
             adapter = read_adapter(renaming.source, settings.reading, selection)
+        if adapter and len(renamings) == 1:
+            require_alpha_used(settings.reading, [adapter])
         heed(one for one in (explain(adapter) if adapter else ()) if one.code in LOST_BY_SHARDING)
         misnamed = {finding.code for finding in heed_adapter(adapter, repairs)} if adapter else set()
         if adapter and misnamed and is_free and (settings.to or PEFT).loaded_by_peft:
@@ -166,6 +171,30 @@ def _heed_inputs(renamings: list[Renaming], settings: RemapSettings, selection: 
             experts = settings.experts or ("fused" if Code.OLD_ORIENTATION in misnamed else None)
             settings = replace(settings, base=adapter.base_model, experts=experts)
     return settings
+
+
+def _refuse_idle_flags(options: RemapKeysOptions, outputs: list[Output]) -> None:
+    models = [output.model for output in outputs if output.model]
+    if not models:
+        options.refuse_flags(["max_shard_size"], "an adapter is written as one file")
+    elif not any(output.to for output in outputs):
+        options.refuse_flags(ADAPTER_FLAGS, f"{models[0].label} is a whole model")
+        options.refuse_flags([] if options.wrap else ["adapter_name"], f"{models[0].label} holds no adapter")
+    dialects = [one for out in outputs for one in (out.to, *(renaming.dialect for renaming, _ in out.inputs))]
+    if not (options.base or any(dialect and dialect.for_diffusion for dialect in dialects)):
+        options.refuse_flags(DIFFUSION_FLAGS, "no diffusion dialect is read or written")
+    if options.dtype and (packed := next(filter(_is_quantized, models), None)):
+        raise UsageError(
+            f"{packed.label} is quantized, and --dtype would cast its scales and not its weights",
+            code=Code.QUANTIZED_BASE,
+            hint="Leave out --dtype.",
+        )
+
+
+def _is_quantized(model: Checkpoint) -> bool:
+    """A GGUF model has its own refusal."""
+    stored = Model.of(model).stored
+    return not model.header and bool(stored.config.get("quantization") or list_formats(decode_base(stored)))
 
 
 def _parse_rules(options: RemapKeysOptions) -> Rules:

@@ -57,6 +57,7 @@ def resize(options: ResizeOptions) -> ResizeReport:
         saved_whole=list(read.saved),
         left_out=read.skipped,
     )
+    options.require_diffusion([read], report.dialect)
     result, terms = replace(read), {name: [(update, 1.0)] for name, update in factored.items()}
     settings = FactorSettings(options.goal, dtype=dtype or choose_factor_dtype([read]))
     with factorise(result, terms, settings, destination) as fits:

@@ -34,6 +34,8 @@ from adapterctl.storage.files import InputFile
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import Shape, TensorRef
 
+_ADDITIVE = ("VERA", "VBLORA", "FOURIERFT", "RANDLORA", "SHIRA", "C3A", "WAVEFT", "GRALORA")
+
 
 @contextlib.contextmanager
 def make_repeatable() -> Iterator[None]:
@@ -63,10 +65,10 @@ def bind_with_peft(
     base = lookup.base
     inputs = [make_peft_input(adapter, ignore_fields) for adapter in adapters]
     models, bindings = [], []
-    for adapter, given in zip(adapters, inputs, strict=True):
+    for adapter, weight, given in zip(adapters, weights, inputs, strict=True):
         keys = [*(unwrapped(key) for key in given.tensors if key.startswith(PEFT_PREFIX)), *adapter.saved]
         models.append(build_skeleton(base, adapter, keys, trust_remote_code))
-        bindings.append(bind(set_aside_whole(adapter, given, models[-1].state_dict()), lookup))
+        bindings.append(bind(set_aside_whole(adapter, given, models[-1].state_dict()), lookup, weight))
         require_sound(adapter, bindings[-1].faults, base.label)
 
     tensors = _apply_saved(bindings, lookup)
@@ -82,8 +84,18 @@ def bind_with_peft(
         # Each adapter's result is kept, so that rounding can be judged by each one's update.
         for place, name in dict.fromkeys((t.place, n) for t in batch.turns for n in t.stored_names):
             merged = BatchTensor(F32, batch.tensors[name].shape, batch, f"{place}:{name}")
-            bindings[place].placements.append((name, Placement(_Merged(values=merged))))
+            bindings[place].placements.append(
+                (name, Placement(_Merged(values=merged, adds=_adds(adapters[place]))))
+            )
     return bindings
+
+
+def _adds(adapter: Adapter) -> bool:
+    """Whether its effect is known to be the same on any weight."""
+    has_formulas = adapter.updates and not adapter.faults
+    return adapter.method in _ADDITIVE or bool(
+        has_formulas and all(u.is_additive for u in adapter.updates.values())
+    )
 
 
 def _apply_saved(bindings: Sequence[Binding], lookup: Lookup) -> dict[str, TensorRef]:
@@ -176,6 +188,11 @@ class _Merged(Update):
 
     kind = "merged"
     values: BatchTensor
+    adds: bool
+
+    @property
+    def is_additive(self) -> bool:
+        return self.adds
 
     @property
     def shape(self) -> Shape:

@@ -15,13 +15,13 @@ from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.beside import check_overwritten_tables
-from adapterctl.checks.effect import check_weights, find_merge_obstacles
+from adapterctl.checks.effect import find_merge_obstacles
 from adapterctl.checks.faults import explain, require_sound
 from adapterctl.checks.model import check_blank_tensors
 from adapterctl.checks.values import find_idle_modules
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.errors.findings import as_error, doubt, note
+from adapterctl.errors.findings import Finding, as_error, doubt, note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import join_group
 from adapterctl.models.model import Model
@@ -35,6 +35,7 @@ from adapterctl.quantization import decode_base, list_settings_files
 from adapterctl.quantization.codecs.fp8 import HEADER_FORMATS
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.merge.gguf import write_merged_gguf
+from adapterctl.surgery.merge.history import list_earlier_tables
 from adapterctl.surgery.merge.quantized import find_training_format, quantize_model, restore_as_trained
 from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
 from adapterctl.surgery.merge.settings import MergeSettings, require_layout, require_rows, set_labels
@@ -62,8 +63,9 @@ def plan_merge(
     plan = Plan(inputs, single_file=settings.destination.is_file)
     if base.is_pipeline and base.folder:
         carry_files(plan, list_unchanged_files(base.folder, [part.folder for part, _ in targets]))
+    tables = list_earlier_tables(base)
     with _start_engine(adapters, weights, base, settings) as bind_all:
-        parts = [_merge_part(target, weights, bind_all, settings) for target in targets]
+        parts = [_merge_part(target, bind_all, settings, tables) for target in targets]
         for part in parts:
             _write_part(plan, part, settings)
         yield MergePlan(plan, parts)
@@ -87,10 +89,13 @@ def _doubt_inputs(adapters: Sequence[Adapter], base: Model, settings: MergeSetti
 
 
 def _merge_part(
-    target: Target, weights: Sequence[float], bind_all: _Binder, settings: MergeSettings
+    target: Target,
+    bind_all: _Binder,
+    settings: MergeSettings,
+    tables: dict[str, int],
 ) -> MergedPart:
     decoded = decode_base(hide_copied_head(_take_trained_config(target)))
-    lookup = Lookup(restore_as_trained(decoded, target.adapters, settings))
+    lookup = Lookup(restore_as_trained(decoded, target.adapters, settings), tables)
     bindings = bind_all(target.adapters, lookup)
     for binding in bindings:
         adapter = binding.adapter
@@ -103,7 +108,7 @@ def _merge_part(
             )
         for move in binding.moves:
             note(Code.NAMES_MOVED, f"{adapter.label} binds after a change of prefix: {move}")
-    _heed_findings(bindings, weights, lookup, reads_values=not settings.destination.dry_run)
+    _heed_findings(bindings, lookup, reads_values=not settings.destination.dry_run)
     part = fold_bindings(bindings, lookup, settings.dtype)
     part.steps = [set_rounding(step, settings.rounding) for step in part.steps]
     if settings.labels:
@@ -113,19 +118,17 @@ def _merge_part(
     return part
 
 
-def _heed_findings(
-    bindings: list[Binding], weights: Sequence[float], lookup: Lookup, reads_values: bool
-) -> None:
+def _heed_findings(bindings: list[Binding], lookup: Lookup, reads_values: bool) -> None:
     """Log what `check` would say. A value that is not finite shows when the sum is rounded."""
     if obstacles := list(find_merge_obstacles(bindings, lookup)):
         raise as_error(obstacles)
-    findings = list(check_weights(bindings, weights))
+    findings: list[Finding] = []
     for binding in bindings:
         findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, lookup, reads_values)]
         findings += check_overwritten_tables(binding, lookup) if reads_values else ()
     findings += check_blank_tensors(lookup.base.checkpoint) if reads_values else ()
     for finding in findings:
-        if finding.code == Code.BYPASSED_MODULES:
+        if finding.code in (Code.BYPASSED_MODULES, Code.EMBEDDING_REPLACED) and finding.severity != "note":
             finding.severity = "error"
     heed(finding for finding in findings if finding.code not in NAMING)
 

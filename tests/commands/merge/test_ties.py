@@ -8,8 +8,9 @@ import torch
 import transformers as tf
 
 import adapterctl
-from tests.support.files import P, factors, random, read_json, read_tensors, write_adapter, write_base
+from tests.support.files import P, factors, random, read_json, write_adapter, write_base
 from tests.support.models import _DECODER, assert_same_logits, load, lora, save_pair, tiny_model, trained
+from tests.sweep import tiny
 
 Q = {"target_modules": ["q_proj"]}
 TOKENS = {
@@ -64,15 +65,6 @@ def test_weighted_tokens_add_up_in_any_order(tmp_path):
         torch.testing.assert_close([merged.lm_head.weight, merged.model.embed_tokens.weight], [expected] * 2)
 
 
-def test_weight_on_whole_tensors_is_said_not_to_apply(tmp_path):
-    adapter = write_adapter(tmp_path / "a", factors() | {f"{P}model.norm.weight": random(8)})
-    base = write_base(tmp_path / "base", dtype=torch.float32)
-    (warning,) = adapterctl.merge((adapter, 0.5), base=base, output=tmp_path / "half").warnings
-    assert "0.5 does not apply to 1 tensor saved whole" in warning
-    assert torch.equal(read_tensors(tmp_path / "half")["model.norm.weight"], random(8))
-    assert adapterctl.merge(adapter, base=base, output=tmp_path / "whole").warnings == []
-
-
 def tiny_blip2():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = tf.Blip2Config(
@@ -120,3 +112,13 @@ def test_classifier_on_a_text_half_gets_the_class_that_was_trained(tmp_path):
     adapterctl.merge(tmp_path / "adapter", base=tmp_path / "base", output=tmp_path / "out")
     assert read_json(tmp_path / "out/config.json")["architectures"] == [type(model).__name__]
     assert_same_logits(load(tmp_path / "out", allow_unexpected=["lm_head.weight"]), wrapped)
+
+
+@pytest.mark.parametrize("with_tables", [False, True])
+def test_head_is_written_for_a_class_that_is_named_like_a_backbone(with_tables, tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    tiny.tiny_model("marian").save_pretrained(base)
+    wrapped = trained(load(base), lora(target_modules=["embed_tokens"]))
+    wrapped.save_pretrained(adapter, save_embedding_layers=with_tables)
+    adapterctl.merge(adapter, base=base, output=tmp_path / "out")
+    assert_same_logits(load(tmp_path / "out"), wrapped)
