@@ -196,6 +196,21 @@ def test_receipt_counts_scales(shop, glob):
         adapterctl.merge(adapter, base=once, output=shop.folder / "twice")
 
 
+def test_receipt_counts_selections(shop):
+    model, adapter = shop.base("untied"), shop.adapter("untied", "lora")
+    half = shop.merge(model, adapter, layers="0")
+    assert not shop.merge(half, adapter)
+    assert_same_models(shop.merge(half, adapter, layers="1"), shop.merge(model, adapter))
+
+
+def test_quantized_model_is_not_cast(shop):
+    packed = shop.merge(
+        shop.base("untied"), shop.adapter("untied", "lora"), quantize="nf4", allow="update-lost"
+    )
+    with pytest.raises(adapterctl.UsageError, match="would cast its scales"):
+        adapterctl.remap_keys(packed, dtype="bfloat16", output=shop.folder / "cast")
+
+
 def test_weight_on_a_saved_head_needs_the_base(shop):
     inputs = [shop.adapter("untied", "lora"), (shop.adapter("untied", "saved head"), -1)]
     with pytest.raises(adapterctl.InputError) as caught:

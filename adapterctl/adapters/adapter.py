@@ -95,6 +95,8 @@ class Adapter:
     configured_modules: frozenset[str] = frozenset()
     """The modules that `config`'s targets were written for."""
     alpha_source: str | None = None
+    part_of: Adapter | None = None
+    """The whole adapter, if a selection left out some of it."""
     scales: dict[str, float] = field(default_factory=dict)
     """The factor that each update has been multiplied by, if `--scale` matched any."""
     flags: tuple[str, ...] = ()

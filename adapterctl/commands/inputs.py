@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
@@ -14,7 +14,14 @@ from adapterctl.adapters.selection import Reweighting, Selection
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.architectures.diffusion.registry import get_denoiser
 from adapterctl.binding.lookup import Lookup
-from adapterctl.commands.options import ReaderOptions, SelectionOptions, SourceOptions, Weighted, list_names
+from adapterctl.commands.options import (
+    DIFFUSION_FLAGS,
+    ReaderOptions,
+    SelectionOptions,
+    SourceOptions,
+    Weighted,
+    list_names,
+)
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import (
     Source,
@@ -26,9 +33,10 @@ from adapterctl.containers.sources import (
     spell_path,
 )
 from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.diffusion.names import names_a_denoiser
 from adapterctl.dialects.peft.companions import find_unread_weights
 from adapterctl.dialects.peft.keys import parse_key
-from adapterctl.dialects.registry import read_adapter
+from adapterctl.dialects.registry import DIALECTS, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.models.model import decode_if_known, open_local_base, open_model
@@ -177,6 +185,19 @@ def require_alpha_used(options: ReadOptions, adapters: Sequence[Adapter]) -> Non
             "--alpha would do nothing: each input states its own alpha, or is of a kind that has none",
             hint="To change an adapter's strength, use --scale or a weight.",
         )
+
+
+def require_diffusion(options: ReaderOptions, adapters: Iterable[Adapter]) -> None:
+    """`--family` and `--component` need an adapter, a base or a dialect that may be for diffusion."""
+    to = DIALECTS.get(getattr(options, "to", None) or "")
+    if (
+        not (options.family or options.component)
+        or getattr(options, "base", None)
+        or (to and to.for_diffusion)
+    ):
+        return
+    if not any(one.dialect.for_diffusion or names_a_denoiser(one) for one in adapters):
+        options.refuse_flags(DIFFUSION_FLAGS, "no input is for a diffusion model")
 
 
 def require_run(options: ReadOptions, inputs: Sequence[Checkpoint]) -> None:

@@ -1,15 +1,13 @@
 """The options and the report fields of the commands that choose a rank."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from adapterctl.adapters.adapter import Adapter
 from adapterctl.commands import options as shared
 from adapterctl.commands.options import Flag
 from adapterctl.commands.report import WriteReport
 from adapterctl.compute.lowrank import Goal, ModuleFit, join_fits
-from adapterctl.dialects.registry import DIALECTS, READABLE
+from adapterctl.dialects.registry import READABLE
 from adapterctl.errors import UsageError
 
 To = Annotated[str | None, Flag("Write this dialect. The default is the input's.", choices=READABLE)]
@@ -27,10 +25,6 @@ class RankOptions(shared.WriterOptions, shared.ReaderOptions):
     @property
     def goal(self) -> Goal | None:
         return None if self.rank is None and self.keep is None else Goal(self.rank, self.keep)
-
-    def require_diffusion(self, inputs: Sequence[Adapter], to: str) -> None:
-        if not any(dialect.for_diffusion for dialect in (DIALECTS[to], *(one.dialect for one in inputs))):
-            self.refuse_flags(shared.DIFFUSION_FLAGS, "no diffusion dialect is read or written")
 
     def validate(self) -> None:
         if self.rank is not None and self.keep is not None:

@@ -60,6 +60,8 @@ class Unwanted(NamedTuple):
     keys: list[str]
     modules: list[str]
     """Those that share their keys with a module that stays, as the parts of a fused weight do."""
+    whole: Adapter | None = None
+    """The adapter with all that is unwanted."""
 
 
 def find_unwanted(checkpoint: Checkpoint, options: ReadOptions, selection: Selection) -> Unwanted:
@@ -88,7 +90,7 @@ def find_unwanted(checkpoint: Checkpoint, options: ReadOptions, selection: Selec
         if not any(verdicts[key][module] for key in update.sources)
         and any(any(verdicts[key].values()) for key in update.sources)
     ]
-    return Unwanted(keys, modules)
+    return Unwanted(keys, modules, adapter)
 
 
 def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Selection | None = None) -> Adapter:
@@ -110,6 +112,7 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
     if {update.scale for update in adapter.updates.values()} - {None} == {0}:
         adapter.faults.append(Fault(Code.ZERO_ALPHA, adapter.label))
     adapter.skipped.update(excluded)
+    adapter.part_of = unwanted.whole if excluded else None
     adapter.updates = {name: u for name, u in adapter.updates.items() if name not in unwanted.modules}
     adapter.family, adapter.component = options.family, options.component
     if options.reweighting:

@@ -34,7 +34,9 @@ class ReceiptAdapter:
     scale: float | None = None
     """The largest scale that its updates were read at, which follows from their alpha and rank."""
     scales: dict[str, float] = field(default_factory=dict)
-    """The factor of each module, if `--scale` matched any."""
+    """The factor of each module, if `--scale` matched any or a selection left some out."""
+    part_of: str | None = None
+    """The hash of the whole adapter, if a selection left out some of it."""
     changed: list[str] = field(default_factory=list)
     """The tensors that it changed, with each layer number as `*`."""
     replaced: list[str] = field(default_factory=list)
@@ -126,6 +128,7 @@ def _parse_merge(entry: Any) -> ReceiptMerge:
             _take(one, "commit", str | None),
             _take(one, "scale", int | float | None),
             _take_all(one, "scales", dict, int | float),
+            _take(one, "part_of", str | None),
             _take_all(one, "changed", list, str),
             _take_all(one, "replaced", list, str),
         )

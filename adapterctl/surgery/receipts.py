@@ -64,12 +64,14 @@ def review_receipt(model: Checkpoint) -> list[ReceiptMerge]:
 
 def find_held_weight(history: Sequence[ReceiptMerge], content_hash: str, module: str | None = None) -> float:
     """How many times the model holds that adapter's update of `module`, or the one that it holds most."""
-    entries = [one for merge in history for one in merge.adapters if one.hash == content_hash]
+    entries = [one for merge in history for one in merge.adapters if content_hash in (one.hash, one.part_of)]
     modules = [module] if module else [name for one in entries for name in one.scales] or [""]
     # The hash ignores the alpha, so the first merge's is the measure.
     unit = next((one.scale for one in entries if one.scale), 1.0)
     held = (
-        sum(one.weight * one.scales.get(name, 1.0) * (one.scale or unit) / unit for one in entries)
+        sum(
+            one.weight * one.scales.get(name, not one.part_of) * (one.scale or unit) / unit for one in entries
+        )
         for name in dict.fromkeys(modules)
     )
     return round(max(held, key=abs), 9)

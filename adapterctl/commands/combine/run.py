@@ -15,6 +15,7 @@ from adapterctl.commands.inputs import (
     make_selection,
     open_named,
     open_weighted,
+    require_diffusion,
     require_run,
     split_weights,
 )
@@ -118,7 +119,7 @@ def _combine_adapters(
         options.refuse_flags(["rank", "keep"], "the adapters have no rank")
     destination.check_early([adapter.checkpoint for adapter in inputs])
     report.dialect, report.saved_whole = choose_output_dialect(result, options.to), list(result.saved)
-    options.require_diffusion(inputs, report.dialect)
+    require_diffusion(options, inputs)
     method = Method("sum" if is_mean else report.method, report.density or 1.0, report.seed or 0)
     is_exact = options.goal is None and method.name == "sum"  # It needs float32 to stay so.
     settings = FactorSettings(

@@ -58,7 +58,11 @@ def record_merge(
         name, commit = _name_input(adapter.checkpoint)
         content_hash = hash_adapter(adapter, options.jobs) if needs_hashes else NO_HASH
         scale = max((update.scale or 0.0 for update in adapter.updates.values()), key=abs, default=0.0)
-        entries.append(ReceiptAdapter(name, weight, content_hash, commit, scale or None, adapter.scales))
+        entry = ReceiptAdapter(name, weight, content_hash, commit, scale or None, adapter.scales)
+        if adapter.part_of:
+            entry.part_of = hash_adapter(adapter.part_of, options.jobs) if needs_hashes else NO_HASH
+            entry.scales = adapter.scales or dict.fromkeys(adapter.updates, 1.0)
+        entries.append(entry)
     this = ReceiptMerge(adapterctl.__version__, *_name_base(base), entries, _list_options(options, settings))
     if not options.again:
         _refuse_repeats(adapters, base, history, this)
@@ -106,7 +110,8 @@ def _refuse_repeats(
     for adapter, entry in zip(adapters, this.adapters, strict=True):
         for module in adapter.updates or [""]:
             held, after = (
-                find_held_weight(merges, entry.hash, module) for merges in (history, [*history, this])
+                find_held_weight(merges, entry.part_of or entry.hash, module)
+                for merges in (history, [*history, this])
             )
             if held and not 0 <= after / held <= 1:
                 repeats.append(f"{adapter.label} is in it at weight {held:g}, which would become {after:g}")

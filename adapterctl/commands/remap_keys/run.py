@@ -12,8 +12,14 @@ from typing import Any
 from adapterctl.adapters.selection import Selection
 from adapterctl.checks.faults import LOST_BY_SHARDING, explain
 from adapterctl.commands.command import command
-from adapterctl.commands.inputs import locate_step, make_read_options, open_named, require_alpha_used
-from adapterctl.commands.options import ADAPTER_FLAGS, DIFFUSION_FLAGS, list_names
+from adapterctl.commands.inputs import (
+    locate_step,
+    make_read_options,
+    open_named,
+    require_alpha_used,
+    require_diffusion,
+)
+from adapterctl.commands.options import ADAPTER_FLAGS, list_names
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.commands.remap_keys.options import RemapKeysOptions
 from adapterctl.commands.report import WriteReport
@@ -137,7 +143,7 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
     settings = _heed_inputs(renamings, settings, selection)
     outputs = remap(renamings, settings)
     reading.reweighting.require_all_used()
-    _refuse_idle_flags(options, outputs)
+    _refuse_idle_flags(options, reading, outputs)
     if destination.is_file and len(outputs) > 1:
         raise UsageError(
             f"{options.source} holds {len(members)} adapters, and {destination.label} names one file",
@@ -173,16 +179,16 @@ def _heed_inputs(renamings: list[Renaming], settings: RemapSettings, selection: 
     return settings
 
 
-def _refuse_idle_flags(options: RemapKeysOptions, outputs: list[Output]) -> None:
+def _refuse_idle_flags(options: RemapKeysOptions, reading: ReadOptions, outputs: list[Output]) -> None:
     models = [output.model for output in outputs if output.model]
     if not models:
         options.refuse_flags(["max_shard_size"], "an adapter is written as one file")
     elif not any(output.to for output in outputs):
         options.refuse_flags(ADAPTER_FLAGS, f"{models[0].label} is a whole model")
         options.refuse_flags([] if options.wrap else ["adapter_name"], f"{models[0].label} holds no adapter")
-    dialects = [one for out in outputs for one in (out.to, *(renaming.dialect for renaming, _ in out.inputs))]
-    if not (options.base or any(dialect and dialect.for_diffusion for dialect in dialects)):
-        options.refuse_flags(DIFFUSION_FLAGS, "no diffusion dialect is read or written")
+    if not any(output.to and output.to.for_diffusion for output in outputs):
+        sources = [one.source for output in outputs for one, _ in output.inputs if one.dialect]
+        require_diffusion(options, (read_adapter(source, reading) for source in sources))
     if options.dtype and (packed := next(filter(_is_quantized, models), None)):
         raise UsageError(
             f"{packed.label} is quantized, and --dtype would cast its scales and not its weights",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
 from adapterctl.commands.command import command
-from adapterctl.commands.inputs import make_read_options, make_selection, open_adapter
+from adapterctl.commands.inputs import make_read_options, make_selection, open_adapter, require_diffusion
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.ranks import ReworkReport
 from adapterctl.commands.resize.options import ResizeOptions
@@ -57,7 +57,7 @@ def resize(options: ResizeOptions) -> ResizeReport:
         saved_whole=list(read.saved),
         left_out=read.skipped,
     )
-    options.require_diffusion([read], report.dialect)
+    require_diffusion(options, [read])
     result, terms = replace(read), {name: [(update, 1.0)] for name, update in factored.items()}
     settings = FactorSettings(options.goal, dtype=dtype or choose_factor_dtype([read]))
     with factorise(result, terms, settings, destination) as fits:

@@ -79,7 +79,11 @@ def _doubt_overwriting(
 
 
 def _doubt_taking_out(adapter: Adapter, entry: ReceiptAdapter, earlier: Sequence[ReceiptAdapter]) -> None:
-    starts = (n for n, one in enumerate(earlier) if one.hash == entry.hash and one.weight * entry.weight < 0)
+    starts = (
+        n
+        for n, one in enumerate(earlier)
+        if (one.part_of or one.hash) == (entry.part_of or entry.hash) and one.weight * entry.weight < 0
+    )
     if (start := next(starts, None)) is None:
         return
     since = {name for one in earlier[start:] for name in one.replaced}

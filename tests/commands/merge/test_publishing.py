@@ -51,9 +51,9 @@ def test_the_same_inputs_give_the_same_bytes_wherever_they_lie(cli, pair, tmp_pa
     assert merge["options"] == {"config": "adapter_config.json", "dtype": "bfloat16", "layers": "0"}
     assert (merge["adapterctl"], merge["base"]) == (adapterctl.__version__, "tiny")
     content_hash = adapterctl.inspect(adapter, stats=True).hash
-    assert merge["adapters"] == [
-        {"name": "run/checkpoint-5", "weight": 0.5, "hash": content_hash, "commit": None}
-    ]
+    (entry,) = merge["adapters"]
+    assert (entry["name"], entry["weight"], entry["hash"]) == ("run/checkpoint-5", 0.5, content_hash)
+    assert (entry["commit"], entry["changed"]) == (None, ["model.layers.*.self_attn.q_proj.weight"])
     assert "0.5 × run/checkpoint-5" in cli("inspect", tmp_path / "a").out
 
 
