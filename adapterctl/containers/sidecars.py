@@ -260,13 +260,21 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
         return "adapter file" if _ADAPTER.fullmatch(name) else _UNREAD
 
     sidecars = _without_run_files(_sort_files(checkpoint, find_reason), named)
-    for home in list_homes(checkpoint)[1:]:  # Many scripts save these once, and not with each step.
+    _add_files_of_run(sidecars, checkpoint, keeps_config=stays_adapter and is_alone)
+    return sidecars
+
+
+def _add_files_of_run(sidecars: Sidecars, checkpoint: Checkpoint, keeps_config: bool) -> None:
+    """Add what many scripts save once in the run's folder, and not with each step."""
+    for home in list_homes(checkpoint)[1:]:
         if not any(map(TOKENIZER_FILE.fullmatch, sidecars.files)):
             sidecars.files = list_tokenizer_files(home) | sidecars.files
         for name in home.files():
             if PROCESSOR_FILE.fullmatch(name) or LICENCE_FILE.fullmatch(name):
                 sidecars.files.setdefault(name, home.file(name))
-    return sidecars
+        config = read_leniently(home, MODEL_CONFIG) if keeps_config else None
+        if isinstance(config, dict) and "model_type" in config:
+            sidecars.files.setdefault(MODEL_CONFIG, home.file(MODEL_CONFIG))
 
 
 def list_tokenizer_files(folder: Folder) -> dict[str, InputFile]:
@@ -287,7 +295,7 @@ def list_tensor_files(folder: Folder, depth: int = _MAX_DEPTH) -> Iterator[str]:
     for name in folder.files():
         is_arrays = name.endswith((".npy", ".pkl", ".h5", ".msgpack")) and not is_run_file(name)
         is_state = _TRAINER_STATE.fullmatch(name) or is_partial(name) or _explain_clutter(name)
-        if (_is_weights(name) or is_arrays) and not is_state and not _ADAPTER.fullmatch(name):
+        if (_is_weights(name) or is_arrays) and not is_state:
             yield name
     for name in folder.folders() if depth and not folder.has(PIPELINE_INDEX) else ():
         if _FOREIGN_FOLDER.fullmatch(name) or _DATA_FOLDER.fullmatch(name) or _explain_clutter(f"{name}/"):

@@ -47,6 +47,7 @@ from adapterctl.plan.trained_tokenizer import (
     doubt_clashes,
     doubt_sibling,
     rebase_tokenizer,
+    without,
 )
 from adapterctl.storage.files import Folder, InputFile, has_same_content
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
@@ -100,12 +101,6 @@ def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "")
     for number, (start, sidecars) in enumerate(reversed(beside.items())):
         _carry_licences(plan, sidecars, folder, start, is_own=number == 0)
     for start in _order_by_tokens(beside):
-        if plan.single_file and (
-            lost := [name for name in beside[start].files if name.endswith(list_suffixes())]
-        ):
-            doubt(
-                Code.UNREAD_WEIGHTS, f"one file has no room for {', '.join(lost)}", "Name a folder with -o."
-            )
         _overlay(plan, beside[start], folder, start)
     state_licences(plan, adapters, folder)
 
@@ -133,11 +128,7 @@ def carry_into_model(
         if not named:
             _keep_changes(plan, model, adapter, sidecars, base)
         elif start != named:
-            kept = {name: file for name, file in sidecars.files.items() if not TOKENIZER_FILE.fullmatch(name)}
-            _narrow(sidecars, kept, "--tokenizer names another")
-        if plan.single_file and sidecars.files:
-            message = f"one file has no room for what training changed in {', '.join(sidecars.files)}"
-            doubt(Code.CONFIG_DIFFERS, message, "Name a folder with -o.")
+            _narrow(sidecars, without(TOKENIZER_FILE, sidecars.files), "--tokenizer names another")
         _overlay(plan, sidecars, "", start)
     if tokenizer:
         _overlay(plan, Sidecars(list_tokenizer_files(tokenizer)), "", named)
@@ -157,7 +148,15 @@ def carry_difference(plan: Plan, tuned: Checkpoint) -> None:
 
 def leave_out_adapter(plan: Plan, adapter: Checkpoint, reason: str) -> None:
     """The output takes nothing from `adapter` but tensors and licences."""
-    _leave_out_input(plan, adapter, _sort_adapter_files(plan, adapter, stays_adapter=True), reason)
+    sidecars = _sort_adapter_files(plan, adapter, stays_adapter=True)
+    _doubt_lost_tensors(sidecars)
+    _leave_out_input(plan, adapter, sidecars, reason)
+
+
+def _doubt_lost_tensors(sidecars: Sidecars) -> None:
+    if lost := [name for name in sidecars.files if name.endswith(list_suffixes())]:
+        message = f"the output has no room for the trained tensors in {', '.join(lost)}"
+        doubt(Code.UNREAD_WEIGHTS, message, "Write the folder of an adapter or of a transformers model.")
 
 
 def leave_out_model(plan: Plan, model: Checkpoint, reason: str) -> None:
@@ -202,10 +201,7 @@ def _sort_adapter_files(plan: Plan, adapter: Checkpoint, stays_adapter: bool) ->
     """Does not list what the plan uses: the config, the companions, and other inputs in the same folder."""
     sidecars = list_adapter_sidecars(adapter, stays_adapter)
     read = {ADAPTER_CONFIG, *open_companions(adapter)}
-    for home in list_homes(adapter)[1:]:
-        labels = {home.file(name).label for name in sidecars.files if home.has(name)}
-        if names := [name for name, file in sidecars.files.items() if file.label in labels]:
-            note(Code.INPUT_CHOSEN, f"from {home.label}, the adapter takes {', '.join(names)}")
+    _note_borrowed(plan, adapter, sidecars)
     used = {PurePath(_name_origin(other), name) for other in plan.inputs for name in ("", *other.shards)}
     used |= {PurePath(file.label) for file in plan.files.values() if isinstance(file, InputFile)}
     sidecars.left_out = {
@@ -214,6 +210,18 @@ def _sort_adapter_files(plan: Plan, adapter: Checkpoint, stays_adapter: bool) ->
         if name not in read and PurePath(_name_origin(adapter), name) not in used
     }
     return sidecars
+
+
+def _note_borrowed(plan: Plan, adapter: Checkpoint, sidecars: Sidecars) -> None:
+    """Say which files come from the folders around the adapter's."""
+    for home in list_homes(adapter)[1:]:
+        labels = {home.file(name).label for name in sidecars.files if home.has(name)}
+        if any(
+            getattr(file, "label", None) in labels for file in plan.files.values()
+        ):  # It has them already.
+            sidecars.files = {name: file for name, file in sidecars.files.items() if file.label not in labels}
+        if names := [name for name, file in sidecars.files.items() if file.label in labels]:
+            note(Code.INPUT_CHOSEN, f"from {home.label}, the adapter takes {', '.join(names)}")
 
 
 def _order_by_tokens(beside: dict[str, Sidecars]) -> list[str]:
@@ -235,7 +243,7 @@ def _keep_changes(
         own = Tokenizer({name: home.file(name) for name in home.files()} | list_tokenizer_files(home))
     elif not home:
         doubt_sibling(adapter.label, trained, base)
-    kept = rebase_tokenizer(sidecars.files, own, base if plan.single_file else Tokenizer(plan.files))
+    kept = rebase_tokenizer(sidecars.files, own, None if plan.single_file else Tokenizer(plan.files))
     # Training may rename a token that its own base had, but not one that the model has gained since.
     if kept.keys() & {*_VOCABULARIES, "added_tokens.json"} and (
         own is base or own.added_tokens != base.added_tokens
@@ -244,10 +252,15 @@ def _keep_changes(
     for name in filter(PROCESSOR_FILE.fullmatch, kept.keys() & own.files.keys() & base.files.keys()):
         if _says_the_same(name, trained, own):
             del kept[name]
-    if plan.single_file:
-        kept = {name: file for name, file in kept.items() if not has_same_content(file, base.files.get(name))}
-        kept = {name: file for name, file in kept.items() if not LICENCE_FILE.fullmatch(name)}
+    if plan.single_file and own.ids and _changes_text(Tokenizer(kept), own):
+        message = f"one file has no room for the tokens or the template that {adapter.label} was trained with"
+        doubt(Code.CONFIG_DIFFERS, message, "Name a folder with -o.")
     _narrow(sidecars, kept, "training did not change it")
+
+
+def _changes_text(changes: Tokenizer, own: Tokenizer) -> bool:
+    is_new_template = changes.template not in (None, own.template)
+    return is_new_template or bool(changes.ids) or END_ID in changes.special_tokens
 
 
 def _narrow(sidecars: Sidecars, kept: dict[str, InputFile], reason: str) -> None:
@@ -284,6 +297,8 @@ def _doubt_dropped(plan: Plan, adapter: Checkpoint, sidecars: Sidecars) -> None:
 
 def _overlay(plan: Plan, newer: Sidecars, folder: str, start: str) -> None:
     """Put `newer` in, and take out what a loader would prefer to it."""
+    if plan.single_file:
+        _doubt_lost_tensors(newer)
     older = {name.removeprefix(folder): plan.files[name] for name in plan.carried if name.startswith(folder)}
     old, new = Tokenizer(older), Tokenizer(newer.files)
     for name in _list_shadowing(list(older), newer, new) if older else ():

@@ -38,7 +38,7 @@ def rebase_tokenizer(
         return dict(files)
     kept, stated = dict(files), trained.read_json(TOKENIZER_CONFIG)
     if _keeps_vocabulary(trained, own, target):
-        kept = {name: file for name, file in kept.items() if not TOKENIZER_FILE.fullmatch(name)}
+        kept = without(TOKENIZER_FILE, kept)
         before = onto.settings if onto else {}
         settings = before | _list_changes(trained, own)
     else:
@@ -47,7 +47,7 @@ def rebase_tokenizer(
         changed = _list_changes(trained, own)
         settings = before | {k: v for k, v in _list_changes(target, own).items() if k not in changed}
     if _list_templates(trained) == _list_templates(own) and target.has_template:
-        kept = {name: file for name, file in kept.items() if not TEMPLATE_FILE.fullmatch(name)}
+        kept = without(TEMPLATE_FILE, kept)
         if TOKENIZER_CONFIG in kept:
             settings.pop(_TEMPLATE, None)
     elif stated.get(_TEMPLATE):
@@ -55,14 +55,15 @@ def rebase_tokenizer(
     if settings != before:
         if not stated.get(_TEMPLATE) and any(map(TEMPLATE_FILE.fullmatch, kept)):
             settings.pop(_TEMPLATE, None)
-        label = (
-            (files.get(TOKENIZER_CONFIG) or files["special_tokens_map.json"]).label
-            if trained.settings
-            else ""
-        )
-        kept[TOKENIZER_CONFIG] = EditedFile(label or TOKENIZER_CONFIG, encode_json(settings))
+        label = getattr(files.get(TOKENIZER_CONFIG), "label", TOKENIZER_CONFIG)
+        kept[TOKENIZER_CONFIG] = EditedFile(label, encode_json(settings))
         kept.pop("special_tokens_map.json", None)
     return kept
+
+
+def without(kind: re.Pattern[str], files: Mapping[str, InputFile]) -> dict[str, InputFile]:
+    """The files whose names are not of this kind."""
+    return {name: file for name, file in files.items() if not kind.fullmatch(name)}
 
 
 def _list_changes(new: Tokenizer, old: Tokenizer) -> dict[str, Any]:

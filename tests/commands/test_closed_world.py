@@ -307,3 +307,15 @@ def test_a_tokenizer_that_was_only_saved_again_changes_no_file(base, adapter, ou
     assert all(
         snapshot(out)[name] == snapshot(base)[name] for name in ("tokenizer.json", "tokenizer_config.json")
     )
+
+
+def test_one_file_stops_only_at_changes_that_it_would_lose(base, adapter, tmp_path):
+    words = tokenizer()
+    words.pad_token = words.eos_token
+    train(base, adapter, words)
+    assert not adapterctl.merge(adapter, output=tmp_path / "one.safetensors").warnings
+    save_file({"v_head.summary.weight": torch.ones(1, 16)}, adapter / "value_head.safetensors")
+    assert refusal(adapterctl.merge, adapter, output=tmp_path / "two.safetensors").code == "unread-weights"
+    assert "value_head.safetensors" in adapterctl.merge(adapter, output=tmp_path / "folder").copied_files
+    chat(template="{{ messages }}").save_pretrained(adapter)
+    assert refusal(adapterctl.merge, adapter, output=tmp_path / "two.safetensors").code == "config-differs"

@@ -25,6 +25,7 @@ from adapterctl.execution.runner import execute
 from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_local_base, open_model
 from adapterctl.plan.plan import Plan, parse_size
 from adapterctl.plan.side_files import carry_adapters
+from adapterctl.plan.trained_config import doubt_tuned_config
 from adapterctl.surgery.factorise import FactorSettings, factorise
 from adapterctl.surgery.separate import (
     add_separated,
@@ -141,6 +142,8 @@ def _extract_trained(source: Source, options: ExtractOptions, destination: Desti
     if base is None and checkpoint.trainable is None and is_whole_model(read[0]):
         base = open_local_base(read[0])
     plan.inputs += [base.stored.checkpoint] if base else []
+    if base and not options.base_out and is_whole_model(read[0]):
+        doubt_tuned_config(checkpoint, base.stored)
     report = _describe_source(checkpoint, base)
     adapters = [remove_base(whole, options.bias, base) for whole in read]
     for adapter, whole in zip(adapters, read, strict=True):

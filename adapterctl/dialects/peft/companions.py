@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.registry import list_standard_names
 from adapterctl.containers.sidecars import has_model_name, list_adapter_sidecars, list_tensor_files
 from adapterctl.containers.sources import SHARD_NUMBER, read_weights
 from adapterctl.dialects.peft.keys import Key, has_role, parse_key
@@ -90,7 +91,7 @@ def find_unread_weights(adapter: Adapter) -> dict[str, dict[str, TensorRef]]:
     checkpoint, folder = adapter.checkpoint, adapter.checkpoint.folder
     if folder is None or not checkpoint.owns_folder or checkpoint.is_sharded:
         return {}
-    read = {*checkpoint.shards, *COMPANIONS, *checkpoint.companions}
+    read = {*checkpoint.shards, *list_standard_names(("adapter_model",)), *COMPANIONS, *checkpoint.companions}
     paths = [path for path in list_tensor_files(folder) if path not in read]
     carried = list_adapter_sidecars(checkpoint).files if paths else {}
     found: dict[str, dict[str, TensorRef]] = {}
