@@ -24,6 +24,10 @@ _PLACEHOLDER = re.compile(
     r"[<\[].*(reserved|unused|placeholder|dummy|(extra|special|control|pad)_?\d).*", re.IGNORECASE
 )
 _NO_LIMIT = 1e20
+# Parts of tokenizer.json. Each call of a tokenizer sets its own truncation and padding.
+_COMPARED_APART = ("version", "truncation", "padding", "added_tokens", "model", "post_processor")
+# transformers 5 builds these anew from the tokenizer's class.
+_REBUILT = ("normalizer", "pre_tokenizer", "decoder")
 
 
 def rebase_tokenizer(
@@ -106,9 +110,8 @@ def _keeps_vocabulary(trained: Tokenizer, own: Tokenizer, target: Tokenizer) -> 
         return False
     new, old = (one.read_json("tokenizer.json") for one in (trained, own))
     if new and old:
-        # transformers 5 builds these anew from the tokenizer's class.
         is_resaved = ("backend" in trained.settings) != ("backend" in own.settings)
-        parts = () if is_resaved else ("normalizer", "pre_tokenizer", "decoder")
+        parts = (new | old).keys() - {*_COMPARED_APART, *(_REBUILT if is_resaved else ())}
         return _describe_rules(new) == _describe_rules(old) and all(new.get(k) == old.get(k) for k in parts)
     return all(
         has_same_content(file, own.files[name]) if name in own.files else bool(own.ids and trained.ids)
@@ -141,7 +144,7 @@ def doubt_clashes(tokenizers: Mapping[str, Tokenizer]) -> None:
     clashes = []
     for owner, tokenizer in tokenizers.items():
         for text, number in tokenizer.added_tokens.items():
-            for key in () if _PLACEHOLDER.fullmatch(text) else (text, number):
+            for key in () if not text or _PLACEHOLDER.fullmatch(text) else (text, number):
                 first = seen.setdefault(key, (text, number, owner))
                 if first[:2] != (text, number) and first[2] != owner:
                     clashes.append(
