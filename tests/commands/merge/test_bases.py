@@ -374,10 +374,8 @@ def test_what_lies_beside_the_adapters_is_used_or_named(tmp_path):
     (adapters[1] / "2_Dense").mkdir()
     for name in ("modules.json", "2_Dense/model.safetensors", "value_head.safetensors", "training_args.bin"):
         (adapters[1] / name).write_text("trained")
-    (warning,) = adapterctl.merge(
-        adapters, base=write_base(tmp_path / "base"), output=tmp_path / "out"
-    ).warnings
-    assert "adapter: value_head.safetensors." in warning
+    report = adapterctl.merge(adapters, base=write_base(tmp_path / "base"), output=tmp_path / "out")
+    assert not report.warnings and (tmp_path / "out/value_head.safetensors").read_text() == "trained"
     assert read_json(tmp_path / "out/tokenizer.json") == read_json(adapters[0] / "tokenizer.json")
     assert (tmp_path / "out/2_Dense/model.safetensors").read_text() == "trained"
     write_adapter(adapters[0])
