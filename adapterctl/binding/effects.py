@@ -24,6 +24,8 @@ from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 from adapterctl.text import counted
 
+_Term = tuple[SavedTensor, float]
+
 
 @dataclass
 class Effect:
@@ -79,22 +81,14 @@ def _add_saved(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) ->
         effect.saved = terms[-1][0]
         if len(terms) == 1 and terms[0][1] == 1:
             continue
-        changes = [
-            (saved, weight) for saved, weight in terms if weight and not lookup.holds(name, saved.tensor)
-        ]
-        whole = [saved for saved, weight in changes if weight == 1]
-        if not all(has_same_bytes(whole[0].tensor, other.tensor) for other in whole[1:]):
+        changes = _list_changes(name, terms, lookup)
+        if sum(weight == 1 for _, weight in changes) > 1:
             conflicts.append(effect.saved.source)
-        # A tensor that several adapters bring at full weight is there once.
-        changes = [(saved, 1.0) for saved in whole[:1]] + [term for term in changes if term[1] != 1]
-        # The base has the values of a trained copy only where they were merged into it.
-        is_merged = not changes and effect.saved.role == "module" and sum(w for _, w in terms) < 0
-        saved = changes[0][0] if changes else effect.saved
-        blend = None if is_merged else _blend(lookup.tensors.get(name), changes)
-        rescaled = (bindings[p.adapter].weight != 1 for p in effect.placements if not p.update.is_additive)
-        if blend is None or (changes and any(rescaled)):
-            unweighted.append(saved.source)
-        effect.saved = replace(saved, tensor=blend or saved.tensor)
+        elif not _weigh_saved(effect, changes, lookup.tensors.get(name), bindings) or (
+            # The base has the values of a trained copy only where they were merged into it.
+            not changes and effect.saved.role == "module" and sum(weight for _, weight in terms) < 0
+        ):
+            unweighted.append(effect.saved.source)
     labels = " and ".join(binding.adapter.label for binding in bindings)
     if conflicts:
         raise InputError(
@@ -113,6 +107,29 @@ def _add_saved(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) ->
         )
 
 
+def _list_changes(name: str, terms: Sequence[_Term], lookup: Lookup) -> list[_Term]:
+    """List the terms that differ from the base. What several adapters bring at full weight is there once."""
+    changes: list[_Term] = []
+    for saved, weight in terms:
+        is_repeat = weight == 1 and any(
+            w == 1 and has_same_bytes(one.tensor, saved.tensor) for one, w in changes
+        )
+        if weight and not is_repeat and not lookup.holds(name, saved.tensor):
+            changes.append((saved, weight))
+    return changes
+
+
+def _weigh_saved(
+    effect: Effect, changes: Sequence[_Term], base: TensorRef | None, bindings: Sequence[Binding]
+) -> bool:
+    """Put the blend in the saved tensor's place. Returns whether the result is the weighted one."""
+    saved, blend = changes[0][0] if changes else effect.saved, _blend(base, changes)
+    assert saved is not None
+    effect.saved = replace(saved, tensor=blend or saved.tensor)
+    rescaled = (bindings[p.adapter].weight != 1 for p in effect.placements if not p.update.is_additive)
+    return blend is not None and not (changes and any(rescaled))
+
+
 def _require_fit(name: str, shape: Shape, placement: Placement, binding: Binding) -> None:
     """An update was bound to the table that its own adapter had, and another may have resized that."""
     if not placement.update.fits(shape[::-1] if placement.transposed else shape):
@@ -123,7 +140,7 @@ def _require_fit(name: str, shape: Shape, placement: Placement, binding: Binding
         )
 
 
-def _blend(base: TensorRef | None, changes: Sequence[tuple[SavedTensor, float]]) -> TensorRef | None:
+def _blend(base: TensorRef | None, changes: Sequence[_Term]) -> TensorRef | None:
     """`base + Σ weight·(saved − base)`. None where that needs values that the base lacks."""
     terms = [(saved.tensor, weight) for saved, weight in changes]
     if rest := round(1 - sum(weight for _, weight in terms), 9):

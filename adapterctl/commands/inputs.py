@@ -196,7 +196,8 @@ def require_diffusion(options: ReaderOptions, adapters: Iterable[Adapter]) -> No
         or (to and to.for_diffusion)
     ):
         return
-    if not any(one.dialect.for_diffusion or names_a_denoiser(one) for one in adapters):
+    unflagged = (replace(adapter, family=None, component=None) for adapter in adapters)
+    if not any(one.dialect.for_diffusion or names_a_denoiser(one) for one in unflagged):
         options.refuse_flags(DIFFUSION_FLAGS, "no input is for a diffusion model")
 
 

@@ -186,17 +186,24 @@ class Architecture:
             table = self.embeddings[0] if self.embeddings else "model.embed_tokens.weight"
             is_model = self.embeddings or any(name.startswith("model.layers.") for name in self.stored)
             return self._make_ties([self.memory_name(table), head], {}, True) if is_tied and is_model else []
-        ties, groups = [], outline.ties
-        # Some config classes lack the flag, so that they show no tie until a file states one.
-        lacks_head = outline is self.outline and outline.head and head not in self.stored
-        if not groups and lacks_head and outline.embedding and as_flag(self._config.get(_TIE_FLAG)):
-            groups = [[f"{outline.embedding}.weight", f"{outline.head}.weight"]]
-        for group in groups:
+        ties = []
+        for group in outline.ties or self._list_stated_ties():
             names, flagged = list(map(self._find, group)), group not in outline.lasting_ties
             if flagged and not is_tied and any(name.startswith(f"{self.head}.") for name in names):
                 names, flagged = [name for name in names if not name.startswith(f"{self.head}.")], False
             ties += self._make_ties(names, {self._find(n): outline.saved_as.get(n) for n in group}, flagged)
         return ties
+
+    def _list_stated_ties(self) -> list[list[str]]:
+        """Some config classes lack the flag, so that they show no tie until a file states one."""
+        own = self.outline
+        if not (own and own.head and own.embedding and as_flag(self._config.get(_TIE_FLAG))):
+            return []
+        return (
+            []
+            if f"{self.head}.weight" in self.stored
+            else [[f"{own.embedding}.weight", f"{own.head}.weight"]]
+        )
 
     def _is_head_tied(self) -> bool:
         """Whether the head may be tied. With no flag it is, and a stored one is compared later."""
