@@ -61,6 +61,7 @@ _adapterctl() {
           --base) paths=1 ;;
           --merged) paths=1 ;;
           --prompts) paths=1 ;;
+          --max-loss) words='' ;;
           --device) words='' ;;
           --for) words='peft vllm llama.cpp diffusers comfy' ;;
           --allow) words='' ;;
@@ -78,7 +79,7 @@ _adapterctl() {
           --exclude) words='' ;;
           --layers) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='--base --merged --run --prompts --device --trust-remote-code --residual-base --for --allow --strict --headers-only -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='--base --merged --run --prompts --max-loss --device --trust-remote-code --residual-base --for --allow --strict --headers-only -j --jobs --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       diff)

@@ -63,8 +63,9 @@ complete -c adapterctl -n __fish_use_subcommand -a check -d 'Find everything tha
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -F
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l base -r -F -d 'The base model, as a folder, a file or a Hub id.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l merged -r -F -d 'Verify that this model holds each adapter\'s update once, or W times for ADAPTER:W.'
-complete -c adapterctl -n '__fish_seen_subcommand_from check' -l run -d 'With --merged, also run the models, and compare the merged one\'s outputs with peft\'s.'
+complete -c adapterctl -n '__fish_seen_subcommand_from check' -l run -d 'Run the models. Compare the one of --merged with peft\'s, or else score each checkpoint.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l prompts -r -F -d 'With --run, use these prompts: one on each line, as text or as JSON Lines.'
+complete -c adapterctl -n '__fish_seen_subcommand_from check' -l max-loss -r -f -d 'With --run, fail if the loss on the reference answers is above this.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l device -r -f -d 'With --run, use cpu (the default), cuda or cuda:N.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l trust-remote-code -d 'Allow the model code that comes with the base to run.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l residual-base -d 'State that the base is the residual model that PiSSA or a similar method trained on.'

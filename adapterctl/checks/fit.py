@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+
+import numpy as np
 
 from adapterctl.adapters.adapter import HEAD_TASKS, Adapter
 from adapterctl.adapters.names import layer_of, parents, pattern_of
 from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.language.architecture import Architecture
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding import placement as parameters
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import LoadedNames, Lookup, find_loaded_names, name_trained_class
 from adapterctl.checks.faults import offer
-from adapterctl.compute.audit import audit
+from adapterctl.compute.audit import audit, is_rounding_of
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sidecars import list_adapter_sidecars
+from adapterctl.containers.sidecars import list_adapter_sidecars, list_model_sidecars
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
 from adapterctl.plan.plan import Merge
-from adapterctl.plan.tokenizer import Tokenizer
+from adapterctl.plan.tokenizer import END_ID, Tokenizer
 from adapterctl.storage.text import as_number
+from adapterctl.tensors import floats, views
 from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import as_argument, counted
+
+_END = re.compile(r"end|eot|eos|/s", re.IGNORECASE)
 
 
 def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str, str]:
@@ -135,15 +143,7 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
         and pattern_of(module) in patterns
         if config.targets(module) and not config.saved_module(f"{module}.weight")
     ]
-    architecture = lookup.base.architecture
-    if (
-        lacking
-        and architecture.outline
-        and (built := architecture.family.list_modules(architecture.outline.name))
-    ):
-        # A file may keep weights that its class does not build, as for layers that share keys and values.
-        lacking = [name for name in lacking if name in built or name.partition(".")[2] in built]
-    if lacking:
+    if lacking := _keep_built(lacking, lookup.base.architecture):
         yield Finding(
             Code.MISSING_MODULES,
             adapter.label,
@@ -152,6 +152,13 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
             "The save may be incomplete, as when one stage of a pipeline wrote it. They stay untrained.",
         )
     yield from _check_saved_modules(binding, lookup, modules, loaded)
+
+
+def _keep_built(modules: list[str], architecture: Architecture) -> list[str]:
+    """A file may keep weights that its class does not build, as for layers that share keys and values."""
+    outline = architecture.outline
+    built = architecture.family.list_modules(outline.name) if modules and outline else None
+    return [name for name in modules if not built or name in built or name.partition(".")[2] in built]
 
 
 def _check_saved_modules(
@@ -234,3 +241,57 @@ def check_head(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
             "Without that head the model predicts at random. Run `adapterctl extract` on a full checkpoint."
         )
         yield Finding(Code.MISSING_HEAD, adapter.label, message, hint=hint)
+
+
+def check_end_token(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+    """Find an end token whose row of the head was never trained, so that the model cannot write it."""
+    architecture = lookup.base.architecture
+    head = lookup.stored.get(f"{architecture.head}.weight")
+    files = list_adapter_sidecars(binding.adapter.checkpoint).files if head else {}
+    if not head or not files:
+        return
+    own, trained = (Tokenizer(one) for one in (list_model_sidecars(lookup.base.checkpoint).files, files))
+    tied = {head, *(name for tie in lookup.ties if head in tie.members for name in tie.members)}
+    for text in _list_end_tokens(trained):
+        number = trained.ids.get(text)
+        if number is None or _trains_row(binding, tied, number, lookup.tensors[head]):
+            continue
+        if (own.ids and own.ids.get(text) != number) or _is_blank_row(lookup.tensors[head], number, own):
+            yield Finding(
+                Code.UNTRAINED_END,
+                binding.adapter.label,
+                f"its chat template relies on {text}, whose row was never trained, so answers may not end",
+                hint=f"Train with trainable_token_indices=[{number}] on the head too, or with the head in "
+                "modules_to_save. `check --run` shows whether its answers end.",
+            )
+
+
+def _list_end_tokens(tokenizer: Tokenizer) -> list[str]:
+    """List the tokens that end a turn of its chat template."""
+    template, end = tokenizer.template or "", tokenizer.special_tokens.get(END_ID)
+    spelled = sorted(text for text in tokenizer.control_tokens if text in template and _END.search(text))
+    return [end] if end and (end in template or "eos_token" in template) else spelled
+
+
+def _trains_row(binding: Binding, names: set[str], number: int, own: TensorRef) -> bool:
+    updates = [placement.update for name, placement in binding.placements if name in names]
+    if any(not update.token_indices or number in update.token_indices for update in updates):
+        return True
+    # peft saves a resized table although it is frozen. Its old rows show whether it was.
+    shape = (min(own.rows, 64), own.columns)
+    return any(
+        saved.role == "module"
+        or not is_rounding_of(views.window(own, 0, shape), views.window(saved.tensor, 0, shape))
+        for name, saved in binding.saved.items()
+        if name in names
+    )
+
+
+def _is_blank_row(head: TensorRef, number: int, tokenizer: Tokenizer) -> bool:
+    """Rows that pretraining never met are next to zero, or all but equal to each other."""
+    others = [n for n in {*tokenizer.added_tokens.values(), *range(8)} - {number} if n < head.rows][:64]
+    if number >= head.rows or not others:
+        return False
+    row, *rows = (floats.read_floats(head, n, n + 1).reshape(-1) for n in (number, *others))
+    size, distances = np.linalg.norm(row), np.linalg.norm(np.stack(rows) - row, axis=1)
+    return bool(distances.min() <= 0.03 * size or size <= 0.01 * distances.max())

@@ -8,10 +8,13 @@ from typing import Any
 
 from adapterctl.architectures.part import Part
 from adapterctl.checks.audit import MERGE_AGAIN
+from adapterctl.containers.gguf_header import Header
 from adapterctl.containers.sidecars import EMBEDDER_FILE, TOKENIZER_FILE, list_model_sidecars
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import Finding
-from adapterctl.plan.plan import Plan
+from adapterctl.plan.gguf_tokenizer import TEMPLATE
+from adapterctl.plan.layouts import GGUF_FILE
+from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.dtypes import F32
@@ -66,7 +69,9 @@ def _compare_fields(right: Config, found: Config, ignored: tuple[str, ...], is_w
 
 def check_side_files(plan: Plan, base: Part, merged: Part) -> Iterator[Finding]:
     """Compare what the files say, however they spell it. A lone file has nothing beside it to judge."""
-    if not merged.checkpoint.owns_folder or merged.checkpoint.header or plan.single_file:
+    if header := merged.checkpoint.header:
+        yield from _check_gguf_tokenizer(plan, header, merged.label)
+    if not merged.checkpoint.owns_folder or header or plan.single_file:
         return
     files, old = (list_model_sidecars(one.checkpoint).files for one in (merged, base))
     right, found, before = Tokenizer(plan.files), Tokenizer(files), Tokenizer(old)
@@ -81,6 +86,29 @@ def check_side_files(plan: Plan, base: Part, merged: Part) -> Iterator[Finding]:
     if lost := [name for name in layers if plan.carried.get(name) != name]:
         message = "it lacks files from which sentence-transformers builds the adapter's model"
         yield Finding(Code.SIDE_FILE_LOST, merged.label, message, lost, MERGE_AGAIN)
+
+
+def _check_gguf_tokenizer(plan: Plan, header: Header, label: str) -> Iterator[Finding]:
+    planned, right = plan.files.get(GGUF_FILE), Tokenizer(plan.files)
+    template = (
+        Header(dict(planned.metadata), {}).get(TEMPLATE, str)
+        if isinstance(planned, TensorFile)
+        else right.template
+    )
+    tokens = header.get("tokenizer.ggml.tokens", list) if right.added_tokens else None
+    # Converters write a space of SentencePiece's as a plain one.
+    wrong = [
+        f"{text} should be token {number}"
+        for text, number in right.added_tokens.items()
+        if tokens and tokens[number : number + 1] not in ([text], [text.replace("▁", " ")]) and text.strip()
+    ]
+    if template and (header.get(TEMPLATE, str) or "").replace("\r\n", "\n").strip() != template.strip():
+        wrong.append(
+            "its chat template is another" if TEMPLATE in header.entries else "it has no chat template"
+        )
+    if wrong:
+        message = "it lacks the tokenizer that the adapter was trained with"
+        yield Finding(Code.WRONG_TOKENIZER, label, message, wrong, MERGE_AGAIN)
 
 
 def _compare_tokenizers(right: Tokenizer, found: Tokenizer) -> Iterator[str]:

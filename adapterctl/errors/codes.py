@@ -158,6 +158,11 @@ class Code(StrEnum):
         "A frozen table differs from the base's. It stops a merge.",
         "warning",
     )
+    UNTRAINED_END = (
+        "untrained-end",
+        "The chat template ends with a token whose row was never trained.",
+        "warning",
+    )
     EMBEDDING_SCALE = "embedding-scale", "peft 0.17 and older scaled this update differently."
     BYPASSED_MODULES = (
         "bypassed-modules",
@@ -196,6 +201,8 @@ class Code(StrEnum):
 
     EFFECT_LOST = "effect-lost", "With `--run`, much of what was learned is missing. A warning for a little."
     NO_EFFECT = "no-effect", "With `--run`, the adapters change no output on these prompts.", "warning"
+    NEVER_ENDS = "never-ends", "With `--run`, a chat model's answers do not end."
+    LOSS_TOO_HIGH = "loss-too-high", "With `--run`, the loss on the reference answers is above `--max-loss`."
     STOPS_ELSEWHERE = "stops-elsewhere", "With `--run`, an answer ends at another token.", "warning"
     CANNOT_RUN = "cannot-run", "With `--run`, a model fails on the prompts, or gives no logits to compare."
 
@@ -287,7 +294,7 @@ class Code(StrEnum):
     HEAD_COPIED = "head-copied", "The base's own head is copied, and the new class may not use it.", "note"
     VALUES_UNREAD = "values-unread", "The values are remote, so only `--stats` reads them.", "note"
     NOT_CHECKED = "not-checked", "Something could not be checked. A note for a lone file.", "warning"
-    NOISY_RUN = "noisy-run", "With `--run`, the models had to compute in a 16-bit type.", "warning"
+    NOISY_RUN = "noisy-run", "With `--run`, the models had to compute in a 16-bit type.", "note"
 
     # Models in memory
     REMOTE_CODE = "remote-code", "The model runs its own code, which needs `--trust-remote-code`."

@@ -36,6 +36,7 @@ class Loading:
     model_class: Any = None
     revision: str | None = None
     trust_remote_code: bool = False
+    offload_folder: str | None = None
 
     def __post_init__(self) -> None:
         parse_output_dtype(self.dtype)
@@ -56,7 +57,7 @@ def load_config(base: Source, loading: Loading) -> Any:
             code=Code.NO_CONFIG,
             hint="Name the base model's folder or its Hub id.",
         )
-    return _load_pretrained(transformers.AutoConfig, base, loading)
+    return load_pretrained(transformers.AutoConfig, base, loading)
 
 
 def load_model(
@@ -68,10 +69,12 @@ def load_model(
 ) -> torch.nn.Module:
     """Load a model, and raise for a missing or misshapen weight unless `may_lack` its name."""
     arguments = {"dtype": loading.torch_dtype or "auto", "device_map": loading.device_map}
+    if loading.offload_folder:
+        arguments["offload_folder"] = loading.offload_folder
     if loading.quantize:
         arguments["quantization_config"] = _configure_quantization(base, config, loading, unquantized)
-    model_class = loading.model_class or _find_stated_class(config, loading)
-    model, found = _load_pretrained(
+    model_class = loading.model_class or find_stated_class(config, loading)
+    model, found = load_pretrained(
         model_class,
         base,
         loading,
@@ -119,11 +122,11 @@ def load_tokenizer(source: Source, loading: Loading) -> Any:
             code=Code.NO_TOKENIZER,
             hint="Save the model's tokenizer into it with tokenizer.save_pretrained().",
         )
-    return _load_pretrained(transformers.AutoTokenizer, source, loading)
+    return load_pretrained(transformers.AutoTokenizer, source, loading)
 
 
 def load_processor(source: Source, loading: Loading) -> Any:
-    return _load_pretrained(transformers.AutoProcessor, source, loading)
+    return load_pretrained(transformers.AutoProcessor, source, loading)
 
 
 def take_trained_tokenizer(model: torch.nn.Module, trained: Source, base: Source, loading: Loading) -> Any:
@@ -147,7 +150,7 @@ def make_collator(model: torch.nn.Module, tokenizer: Any) -> Any:
     return transformers.DataCollatorForSeq2Seq(tokenizer)
 
 
-def _load_pretrained(loader: Any, source: Source, loading: Loading, **arguments: Any) -> Any:
+def load_pretrained(loader: Any, source: Source, loading: Loading, **arguments: Any) -> Any:
     path = os.path.expanduser(source)
     folder, _ = locate(source, loading.revision)
     if folder.repository:
@@ -171,7 +174,7 @@ def _load_pretrained(loader: Any, source: Source, loading: Loading, **arguments:
         ) from error
 
 
-def _find_stated_class(config: Any, loading: Loading) -> Any:
+def find_stated_class(config: Any, loading: Loading) -> Any:
     remote = (getattr(config, "auto_map", None) or {}) if loading.trust_remote_code else {}
     names = [*(name for name in _REMOTE_CLASSES if name in remote), *(config.architectures or ())]
     name = next((name for name in names if hasattr(transformers, name)), None)

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -195,6 +196,7 @@ def attach(
     stored = {name: read_stored(model, adapter) for name, adapter in adapters.items()}
     for name, saved in stored.items():
         model = add_layers(model, name, saved.config.values, saved.label, trainable and name in active)
+    _bring_adapters_to_memory(model)
     loads = {name: prepare_restoration(model, name, saved) for name, saved in stored.items()}
     _require_one_base(loads, active)
     for name in sorted(loads, key=lambda name: name in active):
@@ -213,6 +215,14 @@ def attach(
     else:
         model.requires_grad_(False)  # peft leaves biases trainable.
     return model
+
+
+def _bring_adapters_to_memory(model: torch.nn.Module) -> None:
+    """peft leaves an adapter without values where accelerate has offloaded the layer under it."""
+    for layer in model.modules():
+        hook: Any = getattr(getattr(layer, "base_layer", None), "_hf_hook", None)
+        for name in getattr(layer, "adapter_layer_names", ()) if getattr(hook, "offload", False) else ():
+            getattr(layer, name).to_empty(device=hook.execution_device)
 
 
 def _require_one_base(loads: Mapping[str, Restoration], active: Sequence[str]) -> None:

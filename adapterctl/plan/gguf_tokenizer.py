@@ -11,7 +11,7 @@ from adapterctl.plan.tokenizer import END_ID, Tokenizer
 from adapterctl.text import counted, first_few
 
 _TOKENS, _TYPES, _SCORES = (f"tokenizer.ggml.{name}" for name in ("tokens", "token_type", "scores"))
-_TEMPLATE = "tokenizer.chat_template"
+TEMPLATE = "tokenizer.chat_template"
 _SPECIAL_IDS = {
     END_ID: "tokenizer.ggml.eos_token_id",
     "bos_token_id": "tokenizer.ggml.bos_token_id",
@@ -33,8 +33,8 @@ def edit_tokenizer(
     if tokenizer.ids or rows[0] != rows[1]:
         _edit_tokens(edits, header, tokenizer, rows[1], label)
     _edit_special_ids(edits, header, tokenizer, rows[1], label)
-    if template and template != header.get(_TEMPLATE, str):
-        edits[_TEMPLATE] = make_entry(template)
+    if template and template != header.get(TEMPLATE, str):
+        edits[TEMPLATE] = make_entry(template)
         note(Code.TOKENIZER_UPDATED, "the chat template is now the one that training used")
     return edits
 

@@ -13,6 +13,7 @@ from adapterctl.checks.effect import check_effect
 from adapterctl.checks.faults import explain
 from adapterctl.checks.fit import (
     check_already_merged,
+    check_end_token,
     check_head,
     check_names,
     check_orientation,
@@ -55,6 +56,7 @@ def judge_bound(
     yield from check_vocabulary(binding, lookup)
     if reads_values:
         yield from check_already_merged(binding, lookup)
+        yield from check_end_token(binding, lookup)
 
 
 def bind_to_named_base(adapter: Adapter) -> list[tuple[Lookup, Binding]]:

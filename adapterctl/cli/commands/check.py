@@ -14,12 +14,13 @@ from adapterctl.cli.screen import Screen, annotate
 from adapterctl.text import counted
 
 if TYPE_CHECKING:
-    from adapterctl.commands.check.report import CheckReport
+    from adapterctl.commands.check.report import CheckReport, RunComparison
 
 EXAMPLES = (
     "run",
     "adapter --base ./llama --for vllm --strict",
     "adapter --base ./llama --merged merged --run",
+    "run --run --prompts eval.jsonl",
     "merged",
 )
 
@@ -47,19 +48,39 @@ def show(report: CheckReport, screen: Screen) -> None:
         screen.field(
             "merged", f"{once:,} of {counted(len(report.weights), 'updated tensor')} hold the update once"
         )
-    if outputs := report.run:
-        kept = "nothing was learned that these prompts show"
-        if outputs.kept is not None:
-            kept = f"the merged model keeps {int(outputs.kept * 1000) / 1000:.1%} of what was learned"
-        screen.field("outputs", f"{kept} (KL {outputs.kl:.2g}; the base's is {outputs.base_kl:.2g})")
-        choice = "label" if outputs.same_stops is None else "token"
-        screen.field(
-            "", f"same best {choice} at {outputs.top1:.1%} of {counted(outputs.positions, 'position')}"
-        )
-        if outputs.same_stops is not None:
-            screen.field("", f"same stop on {outputs.same_stops} of {counted(outputs.prompts, 'prompt')}")
+    if report.run:
+        _show_run(report, report.run, screen)
     if screen.findings(report.findings):
         screen.line()
     severities = Counter(finding.severity for finding in report.findings)
     counts = ", ".join(counted(severities[name], name) for name in ("error", "warning"))
     screen.field("passed" if report.ok else "failed", counts)
+
+
+def _show_run(report: CheckReport, run: RunComparison, screen: Screen) -> None:
+    if scored := [row for row in report.checked if row.loss is not None]:
+        rows = [(row.path, f"{row.loss:.4f}", "best" * row.best) for row in scored]
+        screen.table(("checkpoint", "loss", ""), [("the base", f"{run.base_loss:.4f}", ""), *rows])
+    if run.kl is not None:
+        kept = "these prompts do not show what was learned"
+        if run.kept is not None:
+            kept = f"the merged model keeps {int(run.kept * 1000) / 1000:.1%} of what was learned"
+        screen.field("outputs", f"{kept} (KL {run.kl:.2g}; the base's is {run.base_kl:.2g})")
+    if run.top1 is not None:
+        choice = "token" if run.answers else "label"
+        screen.field("", f"same best {choice} at {run.top1:.1%} of {counted(run.positions or 0, 'position')}")
+    if run.loss is not None:
+        others = f"{run.trained_loss:.3f} for the adapter and {run.base_loss:.3f} for the base"
+        screen.field("loss", f"{run.loss:.3f}, against {others}")
+    shown = [
+        (a.prompt, *((a.trained, a.trained_ends) if a.merged is None else (a.merged, a.merged_ends)))
+        for a in run.answers
+    ]
+    screen.field("answers", shown and f"{sum(bool(ends) for _, _, ends in shown)} of {len(shown)} end")
+    for prompt, answer, _ in shown[:3]:
+        screen.field("", f"> {_shorten(prompt, 50)}   {_shorten(answer, 100)}")
+
+
+def _shorten(text: str, width: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 1] + "…"

@@ -16,7 +16,7 @@ from adapterctl.checks.audit import MergeAudit
 from adapterctl.checks.merged_files import check_merged_config, check_side_files
 from adapterctl.checks.replay import Replay, is_as_written, is_lost, judge_replayed
 from adapterctl.commands.check.options import CheckOptions
-from adapterctl.commands.check.outputs import Trial, compare_outputs, read_prompts
+from adapterctl.commands.check.outputs import compare_outputs, read_examples
 from adapterctl.commands.check.report import CheckReport, WeightAudit
 from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.commands.options import match_choice
@@ -112,9 +112,7 @@ def audit_merge(merged: Model, claim: Claim) -> CheckReport:
     base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
     if base.from_config:
         note(Code.INPUT_CHOSEN, f"the base is {adapters[0].base_model}, which the adapter's config names")
-    chats = read_prompts(options.prompts) if options.run else []
-    if options.run:
-        _require_runnable(base, merged)
+    examples = read_examples(options, base, merged) if options.run else []
     settings, may_be_ours = _recall_settings(claim, base, merged)
     report = CheckReport(weights=[])
     with contextlib.ExitStack() as stack:
@@ -127,21 +125,14 @@ def audit_merge(merged: Model, claim: Claim) -> CheckReport:
             return report
         report.weights = _compare_with_plan(planned, merged, may_be_ours, options.jobs)
     if options.run:
-        trial = Trial(
-            base.stored.checkpoint, adapters, weights, planned.parts[0], merged.stored.checkpoint, chats
+        part = replace(
+            planned.parts[0],
+            bindings=[
+                replace(b, adapter=a) for b, a in zip(planned.parts[0].bindings, adapters, strict=True)
+            ],
         )
-        report.run = compare_outputs(trial, options)
+        report.run = compare_outputs(part, weights, merged, examples, options)
     return report
-
-
-def _require_runnable(*models: Model) -> None:
-    for model in models:
-        if model.is_pipeline or model.stored.checkpoint.header or not model.stored.checkpoint.owns_folder:
-            raise UnsupportedError(
-                f"--run loads models with transformers, and {model.label} is not the folder of one",
-                code=Code.CANNOT_RUN,
-                hint="Leave out --run.",
-            )
 
 
 def _recall_settings(claim: Claim, base: Model, merged: Model) -> tuple[MergeSettings, bool]:

@@ -24,11 +24,14 @@ class CheckOptions(shared.SelectionOptions, shared.ReaderOptions):
         Flag("Verify that this model holds each adapter's update once, or W times for ADAPTER:W.", "PATH"),
     ] = None
     run: Annotated[
-        bool, Flag("With --merged, also run the models, and compare the merged one's outputs with peft's.")
+        bool, Flag("Run the models. Compare the one of --merged with peft's, or else score each checkpoint.")
     ] = False
     prompts: Annotated[
         Source | None,
         Flag("With --run, use these prompts: one on each line, as text or as JSON Lines.", "FILE"),
+    ] = None
+    max_loss: Annotated[
+        float | None, Flag("With --run, fail if the loss on the reference answers is above this.", "X")
     ] = None
     device: Annotated[str, Flag("With --run, use cpu (the default), cuda or cuda:N.", "DEVICE")] = "cpu"
     trust_remote_code: shared.TrustRemoteCode = False
@@ -46,9 +49,11 @@ class CheckOptions(shared.SelectionOptions, shared.ReaderOptions):
     jobs: shared.ReadingJobs = None
 
     def validate(self) -> None:
-        if self.run and self.merged is None:
-            raise UsageError("--run compares a merged model with its adapters", hint="Name it with --merged.")
-        if not self.run and (self.prompts is not None or self.device != "cpu"):
-            raise UsageError("--prompts and --device apply to --run", hint="Add --run.")
-        if self.merged is not None and self.headers_only:
-            raise UsageError("--merged reads values, which --headers-only forbids", hint="Drop one of them.")
+        if not self.run and (self.prompts is not None or self.max_loss is not None or self.device != "cpu"):
+            raise UsageError("--prompts, --max-loss and --device apply to --run", hint="Add --run.")
+        if self.max_loss is not None and not self.max_loss >= 0:
+            raise UsageError(f"--max-loss {self.max_loss} is not a loss", hint="Use 0 or more.")
+        if (self.merged is not None or self.run) and self.headers_only:
+            raise UsageError(
+                "--merged and --run read values, which --headers-only forbids", hint="Drop one of them."
+            )

@@ -1,195 +1,284 @@
-"""`check --merged --run`: whether the merged model behaves as the base with its adapters does."""
+"""`check --run`: what the models answer, how well, and whether the merged one behaves as the trained one."""
 
 from __future__ import annotations
 
+import contextlib
+import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.moves import side_of
-from adapterctl.checks.values import check_rounding
+from adapterctl.binding.bind import bind
+from adapterctl.binding.lookup import Lookup
+from adapterctl.checks.prompts import Example, read_prompts
+from adapterctl.checks.values import check_rounding, find_working_dtype
 from adapterctl.commands.check.options import CheckOptions
-from adapterctl.commands.check.report import RunComparison
+from adapterctl.commands.check.report import Answers, Checked, RunComparison
 from adapterctl.commands.inputs import make_selection
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
-from adapterctl.containers.sources import Source, spell_path
-from adapterctl.errors import AdapterctlError, Code, InputError
-from adapterctl.errors.findings import Finding, convert_error, list_logged, log, warn
-from adapterctl.plan.merged_model import MergedPart
+from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
+from adapterctl.errors.codes import Code
+from adapterctl.errors.findings import Finding, convert_error, keep_log, list_logged, log, note
+from adapterctl.models.model import Model, decode_if_known, open_base
+from adapterctl.plan.merged_model import MergedPart, fold_bindings
+from adapterctl.quantization import list_formats
 from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.storage.registry import open_file
-from adapterctl.storage.text import parse_json, read_text
 from adapterctl.text import counted
 
-Chat = list[dict[str, str]]
-
-_BUILT_IN = (
-    "Hello! Who are you, and what can you do?",
-    "Explain in one sentence why the sky is blue.",
-    "Write a Python function that reverses a string.",
-    "What is 17 times 23?",
-    "Translate into French: The train leaves at noon.",
-    "The film was far too long, but I loved the ending. Is this review positive?",
-)
-
-
-def read_prompts(source: Source | None) -> list[Chat]:
-    """One prompt on each line. In a `.jsonl` or `.json` file, each is a text or an object."""
-    if source is None:
-        return [_make_chat(text) for text in _BUILT_IN]
-    file = open_file(spell_path(source))
-    text, name = read_text(file), file.label.lower()
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    entries: dict[str, Any] = {
-        f"line {n} of {file.label}": s.strip() for n, s in enumerate(lines, 1) if s.strip()
-    }
-    if name.endswith(".json") and text.lstrip().startswith("["):
-        listed = parse_json(text, file.label)
-        entries = {f"entry {n} of {file.label}": entry for n, entry in enumerate(listed, 1)}
-    elif name.endswith((".jsonl", ".json")):
-        entries = {place: parse_json(line, place) for place, line in entries.items()}
-    if not entries:
-        raise InputError(f"{file.label} holds no prompt", hint="Write one prompt on each line.")
-    return [_read_entry(entry, place) for place, entry in entries.items()]
-
-
-def _read_entry(entry: Any, place: str) -> Chat:
-    if isinstance(entry, dict):
-        entry = entry.get("messages") or entry.get("prompt") or entry.get("text")
-    if isinstance(entry, str) and entry.strip():
-        return _make_chat(entry)
-    if isinstance(entry, list) and all(map(_is_message, entry)):
-        # A training example ends with its answer, which the model is to write here.
-        chat = entry[:-1] if entry and entry[-1]["role"] == "assistant" else entry
-        if chat:
-            return [{"role": message["role"], "content": message["content"]} for message in chat]
-    raise InputError(
-        f"{place} is not a prompt",
-        hint='Write it as "Hi", {"prompt": "Hi"} or {"messages": [{"role": "user", "content": "Hi"}]}.',
-    )
-
-
-def _is_message(entry: Any) -> bool:
-    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("role", "content"))
-
-
-def _make_chat(text: str) -> Chat:
-    return [{"role": "user", "content": text}]
-
+if TYPE_CHECKING:
+    from adapterctl.integrations.trial.comparison import Outputs, Trial
+    from adapterctl.integrations.trial.models import Recipe
 
 # The divergence grows with the square of a small change, so half of an update is a quarter of it.
 _MUCH_LOST = 0.2
 _SOME_LOST = 0.05
 _NOISE = {"float32": 1e-10, "bfloat16": 1e-2}
 """Below this divergence, computing in that type may be all that tells two models apart."""
+_QUANTIZATION_NOISE = 1.0
+"""A larger divergence than even two bits cause."""
 
 
-@dataclass(frozen=True)
-class Trial:
-    base: Checkpoint
-    adapters: Sequence[Adapter]
-    weights: Sequence[float]
-    expected: MergedPart
-    merged: Checkpoint
-    chats: Sequence[Chat]
+def read_examples(options: CheckOptions, base: Model, merged: Model | None = None) -> list[Example]:
+    """Read the prompts, and refuse before any work a run that cannot be made."""
+    for model in filter(None, (base, merged)):
+        checkpoint = model.parts[0].checkpoint
+        is_served = model is merged and checkpoint.header and model.folder and model.folder.path
+        if model.is_pipeline or not (is_served or (checkpoint.owns_folder and not checkpoint.header)):
+            raise UnsupportedError(
+                f"--run loads {model.label} with transformers, and it is not the folder of such a model",
+                code=Code.CANNOT_RUN,
+                hint="Name the model's folder, or leave out --run. Only --merged may be a local GGUF file.",
+            )
+        if is_served:
+            from adapterctl.integrations.trial.runners import find_llama_server
+
+            find_llama_server()
+    examples = read_prompts(options.prompts)
+    if options.max_loss is not None:
+        _require_references(examples, options, "--max-loss")
+    return examples
 
 
-def compare_outputs(trial: Trial, options: CheckOptions) -> RunComparison | None:
-    """Run the models. Call it after the audit, whose findings tell the cause of a loss."""
-    from adapterctl.integrations.pretrained import Loading
-    from adapterctl.integrations.trial import Recipe, choose_precision, compare_models
-
-    trained = [trial.base, *(a.checkpoint for a in trial.adapters if not a.holds_base)]
-    dtype = choose_precision([trained, [trial.merged]], options.device)
-    loading = Loading(
-        dtype,
-        device_map=None if options.device == "cpu" else options.device,
-        revision=trial.base.folder.commit if trial.base.folder else None,
-        trust_remote_code=options.trust_remote_code,
-    )
-    is_altered = bool(
-        make_selection(options)
-        or options.scale
-        or any(one.faults for one in trial.adapters if one.parameters())
-    )
-    recipe = Recipe(
-        trial.base.label,
-        trial.adapters,
-        trial.weights,
-        trial.expected.config,
-        loading,
-        is_altered,
-        options.residual_base,
-    )
-    result = compare_models(recipe, trial.merged.label, trial.chats, options.device)
-    if isinstance(merged := result.merged, AdapterctlError):
-        log([convert_error(trial.merged.label, merged)])
-        return None
-    run = RunComparison(
-        kl=merged.kl,
-        base_kl=result.base.kl,
-        kept=max(0.0, 1 - merged.kl / result.base.kl) if result.base.kl > _NOISE["float32"] else None,
-        top1=merged.top1,
-        base_top1=result.base.top1,
-        positions=merged.positions,
-        prompts=len(trial.chats),
-        same_stops=merged.same_stops if result.generates else None,
-        dtype=dtype,
-        device=options.device,
-    )
-    log(lost := list(_judge_effect(run, trial, list_logged())))
-    if not lost or merged.ignored_ends:
-        log(_judge_stops(run, sorted(merged.ignored_ends), trial.merged.label))
-    if dtype != "float32":
-        warn(
-            Code.NOISY_RUN, f"float32 would not fit in memory, so the models ran in {dtype}, which adds noise"
+def _require_references(examples: Sequence[Example], options: CheckOptions, purpose: str) -> None:
+    if not any(example.reference for example in examples):
+        raise InputError(
+            f"{purpose} needs reference answers, and {options.prompts or 'the built-in list'} has none",
+            hint="Pass JSON Lines with --prompts, where a chat ends with its answer or has a completion.",
         )
+
+
+@contextlib.contextmanager
+def _prepare_recipes(
+    base: Checkpoint,
+    mixes: Sequence[tuple[MergedPart, Sequence[float]]],
+    merged: Checkpoint | None,
+    options: CheckOptions,
+) -> Iterator[list[Recipe]]:
+    from adapterctl.integrations.trial.models import Recipe, choose_loading, silence_transformers
+
+    groups = [[base, *(one.checkpoint for one in part.adapters if not one.holds_base)] for part, _ in mixes]
+    is_altered = bool(make_selection(options) or options.scale)
+    with tempfile.TemporaryDirectory(prefix="adapterctl-") as folder, silence_transformers():
+        loading = replace(
+            choose_loading([*groups, [merged or base]], options.device, folder),
+            revision=base.folder.commit if base.folder else None,
+            trust_remote_code=options.trust_remote_code,
+        )
+        if loading.dtype != "float32":
+            how = "partly from the disk, and " if loading.offload_folder else ""
+            note(
+                Code.NOISY_RUN, f"float32 would not fit in memory, so the models ran {how}in {loading.dtype}"
+            )
+        yield [
+            Recipe(base, part.adapters, weights, part.config, loading, is_altered, options.residual_base)
+            for part, weights in mixes
+        ]
+
+
+def rank_checkpoints(rows: Sequence[tuple[Checked, Adapter, float]], options: CheckOptions) -> RunComparison:
+    """Give each row its loss, mark the best, and describe that one's answers."""
+    from adapterctl.integrations.trial.comparison import rank_adapters
+
+    base = open_base(options.base, [one for _, one, _ in rows], options.revision, options.trust_remote_code)
+    examples, lookup = read_examples(options, base), Lookup(base.decoded)
+    if len(rows) > 1:
+        _require_references(examples, options, "choosing among checkpoints")
+    with keep_log():  # No merge is made, so what one would decide is not said.
+        mixes = [(_describe_trained(adapter, lookup), [weight]) for _, adapter, weight in rows]
+    with _prepare_recipes(base.stored.checkpoint, mixes, None, options) as recipes:
+        trial, losses, best = rank_adapters(recipes, examples, options.device)
+    for place, ((row, _, _), loss) in enumerate(zip(rows, losses, strict=True)):
+        row.loss, row.best = loss, place == best and loss is not None
+    run = _describe_run(trial, examples, recipes[0], options)
+    log(_judge_answers(trial, trial.trained, rows[best][0].path, "its"))
+    log(_judge_loss(run.trained_loss, rows[best][0].path, options))
     return run
 
 
-def _judge_effect(run: RunComparison, trial: Trial, audited: Sequence[Finding]) -> Iterator[Finding]:
-    label = trial.merged.label
-    figures = [f"KL divergence from the trained model: {run.kl:.3g}, and {run.base_kl:.3g} for the base"]
-    if run.kept is None and run.kl <= 2 * _NOISE["float32"]:
+def _describe_trained(adapter: Adapter, lookup: Lookup) -> MergedPart:
+    """Find the class, the labels and the size of vocabulary that the adapter was trained with."""
+    part = fold_bindings([bind(adapter, lookup)], lookup, find_working_dtype(lookup))
+    return replace(part, steps=[])
+
+
+def compare_outputs(
+    expected: MergedPart,
+    weights: Sequence[float],
+    merged: Model,
+    examples: Sequence[Example],
+    options: CheckOptions,
+) -> RunComparison | None:
+    """Run the models. Call it after the audit, whose findings tell the cause of a loss."""
+    from adapterctl.integrations.trial.comparison import run_trial
+
+    shipped, label = merged.stored.checkpoint, merged.label
+    with _prepare_recipes(expected.lookup.base.checkpoint, [(expected, weights)], shipped, options) as (
+        recipe,
+    ):
+        trial = run_trial(recipe, examples, shipped, options.device)
+    if isinstance(found := trial.merged, AdapterctlError):
+        log([convert_error(label, found)])
+        return None
+    assert found is not None
+    run = _describe_run(trial, examples, recipe, options)
+    run.kl, run.base_kl, run.loss = (
+        trial.measure_divergence(found),
+        trial.measure_divergence(trial.base),
+        found.loss,
+    )
+    run.positions = sum(map(len, found.best))
+    run.top1, run.base_top1 = trial.measure_agreement(found), trial.measure_agreement(trial.base)
+    for answers, own in zip(run.answers, found.answers, strict=True):
+        answers.merged, answers.merged_ends = trial.spell(own), own.has_ended
+    is_quantized = bool(shipped.header or list_formats(decode_if_known(merged.stored)))
+    lost = list((_judge_quantized if is_quantized else _judge_effect)(run, trial, found, label))
+    for finding in lost:
+        finding.hint = finding.hint or _name_remedy(expected, shipped, list_logged())
+    log(lost)
+    endless = list(_judge_answers(trial, trial.trained, expected.adapters[-1].label, "its"))
+    log(endless or _judge_answers(trial, found, label, "the merged model's"))
+    log(_judge_stops(run, trial, found, label, is_strict=not (lost or endless or is_quantized)))
+    log(_judge_loss(run.loss, label, options))
+    return run
+
+
+def _describe_run(
+    trial: Trial, examples: Sequence[Example], recipe: Recipe, options: CheckOptions
+) -> RunComparison:
+    if options.max_loss is not None and trial.trained.loss is None:
+        raise UnsupportedError(
+            f"--max-loss scores answers, and {recipe.base.label} writes none", hint="Leave it out."
+        )
+    answers = [
+        Answers(example.chat[-1]["content"], trial.spell(answer), answer.has_ended)
+        for example, answer in zip(examples, trial.trained.answers, strict=False)
+    ]
+    dtype = str(recipe.loading.dtype)
+    return RunComparison(len(examples), dtype, options.device, answers, trial.base.loss, trial.trained.loss)
+
+
+def _judge_effect(run: RunComparison, trial: Trial, found: Outputs, label: str) -> Iterator[Finding]:
+    kl, base_kl = run.kl or 0.0, run.base_kl or 0.0
+    run.kept = max(0.0, 1 - kl / base_kl) if base_kl > _NOISE["float32"] else None
+    if run.kept is None and kl <= 2 * _NOISE["float32"]:
         hint = "Pass prompts like those of the training data, with --prompts FILE."
         yield Finding(
             Code.NO_EFFECT, label, "the adapters change no output, so running proves nothing", hint=hint
         )
     elif (lost := 1 - (run.kept or 0.0)) >= _SOME_LOST:
-        message = f"it keeps {1 - lost:.0%} of what was learned"
-        if not run.kl <= run.base_kl:
-            message = "it is further from the trained model than the base is"
-        finding = Finding(Code.EFFECT_LOST, label, message, figures, _name_remedy(trial, audited))
-        is_certain = lost >= _MUCH_LOST and not run.kl <= _NOISE[run.dtype]
+        finding = _describe_loss_of_effect(run, label, is_further=not kl <= base_kl)
+        is_certain = lost >= _MUCH_LOST and not kl <= _NOISE[run.dtype]
         yield finding if is_certain else finding.with_severity("warning")
 
 
-def _judge_stops(run: RunComparison, ignored: list[int], label: str) -> Iterator[Finding]:
-    if ignored:
-        message = f"it writes the end token {ignored[0]} where the trained model stops, and goes on"
-        hint = f"Add {ignored[0]} to eos_token_id in generation_config.json, as `adapterctl merge` does."
-        yield Finding(Code.STALE_TOKEN_ID, label, message, hint=hint)
-    elif run.same_stops is not None and run.same_stops < run.prompts:
-        message = (
-            f"on {run.prompts - run.same_stops} of {counted(run.prompts, 'prompt')} it stops at another token"
+def _judge_quantized(run: RunComparison, trial: Trial, found: Outputs, label: str) -> Iterator[Finding]:
+    """A format's noise may exceed the whole effect, so only the change along the effect counts."""
+    times, deviation = trial.project_effect(found)
+    is_clear = 3 * deviation < 0.5
+    run.kept = min(max(times, 0.0), 1.0) if is_clear else None
+    is_broken = not (run.kl or 0.0) <= _QUANTIZATION_NOISE + _MUCH_LOST * (run.base_kl or 0.0)
+    if is_broken or times + 3 * deviation < 0.5:
+        yield _describe_loss_of_effect(run, label, is_further=run.kept is None or run.kept > 0.5)
+    elif not is_clear:
+        note(Code.UPDATE_UNDECIDED, "on these prompts, the noise of quantizing hides what was learned")
+
+
+def _describe_loss_of_effect(run: RunComparison, label: str, is_further: bool) -> Finding:
+    figures = [f"KL divergence from the trained model: {run.kl:.3g}, and {run.base_kl:.3g} for the base"]
+    message = (
+        "it is far from the trained model"
+        if is_further
+        else f"it keeps {run.kept or 0:.0%} of what was learned"
+    )
+    return Finding(Code.EFFECT_LOST, label, message, figures)
+
+
+def _judge_answers(trial: Trial, outputs: Outputs, label: str, whose: str) -> Iterator[Finding]:
+    """Some answers are long, so a model fails only if few end."""
+    pairs = zip(trial.cases, outputs.answers, strict=False)
+    ended = [answer.has_ended for case, answer in pairs if case.must_end]
+    if 3 * sum(ended) < len(ended):
+        yield Finding(
+            Code.NEVER_ENDS,
+            label,
+            f"only {sum(ended)} of {whose} {counted(len(ended), 'answer')} end",
+            hint="Train on texts that end with the template's end token, make that token's row trainable, "
+            "and list it in eos_token_id. If the answers are just long, pass --allow never-ends.",
         )
+
+
+def _judge_stops(
+    run: RunComparison, trial: Trial, found: Outputs, label: str, is_strict: bool
+) -> Iterator[Finding]:
+    if not found.answers:
+        return
+    run.same_stops, ignored = 0, set()
+    for place, (case, right) in enumerate(zip(trial.cases, trial.trained.answers, strict=True)):
+        is_alike = found.answers[place].has_ended == right.has_ended
+        if found.ends is not None:
+            own, theirs = (outputs.best[place][-len(right.tokens) :] for outputs in (found, trial.trained))
+            # Generation settings can force or forbid an end, so where both agree, the answer counts.
+            written = [token if a == b else a for token, a, b in zip(right.tokens, own, theirs, strict=True)]
+            stops = [at for at, token in enumerate(written) if token in found.ends]
+            is_alike = stops == [len(written) - 1] * right.has_ended
+            ignored |= {own[-1]} - {*found.ends} if right.has_ended and own[-1] == right.tokens[-1] else set()
+        run.same_stops += is_alike and (right.has_ended or not case.must_end)
+    if ignored:
+        message = f"it writes the end token {min(ignored)} where the trained model stops, and goes on"
+        hint = f"Add {min(ignored)} to eos_token_id in generation_config.json, as `adapterctl merge` does."
+        yield Finding(Code.STALE_TOKEN_ID, label, message, hint=hint)
+    elif is_strict and (others := _count_comparable(trial) - run.same_stops):
+        message = f"on {others} of {counted(run.prompts, 'prompt')} it stops at another token"
         hint = "A close call between two tokens can cause that. Try more prompts, with --prompts FILE."
         yield Finding(Code.STOPS_ELSEWHERE, label, message, hint=hint)
 
 
-def _name_remedy(trial: Trial, audited: Sequence[Finding]) -> str:
+def _count_comparable(trial: Trial) -> int:
+    return sum(a.has_ended or not c.must_end for c, a in zip(trial.cases, trial.trained.answers, strict=True))
+
+
+def _judge_loss(loss: float | None, label: str, options: CheckOptions) -> Iterator[Finding]:
+    if options.max_loss is not None and loss is not None and not loss <= options.max_loss:
+        message = (
+            f"its loss on {options.prompts} is {loss:.4g}, which is above --max-loss {options.max_loss:g}"
+        )
+        yield Finding(Code.LOSS_TOO_HIGH, label, message)
+
+
+def _name_remedy(expected: MergedPart, merged: Checkpoint, audited: Sequence[Finding]) -> str:
     errors = {finding.code: finding for finding in audited if finding.severity == "error"}
     absent = errors.get(Code.SAVED_TENSOR_ABSENT)
     if absent and any(side_of(name) == "tower" for name in absent.details):
         return "It lacks the trained tower. Merge again with `adapterctl merge`, which takes the tower too."
-    dtype = find_main_dtype(trial.merged.tensors.values())
+    dtype = find_main_dtype(merged.tensors.values())
     is_narrow = dtype is not None and dtype.bits <= 16
     # An update that was rounded away entirely looks like one that was never added.
-    is_tiny = is_narrow and any(check_rounding(trial.merged.label, trial.expected.steps))
+    is_tiny = is_narrow and any(check_rounding(merged.label, expected.steps))
     if errors.keys() - {Code.UPDATE_LOST} - ({Code.UPDATE_ABSENT} if is_tiny else set()):
         return "The other findings show what is wrong. Merge again from the base, with `adapterctl merge`."
-    if (trial.merged.read_side_json(MODEL_CONFIG) or {}).get("quantization_config"):
+    if merged.header or (merged.read_side_json(MODEL_CONFIG) or {}).get("quantization_config"):
         return "Quantizing has lost it. Merge without --quantize, or serve the adapter on the quantized base."
     if dtype and is_narrow:
         return f"Rounding to {dtype.name} has lost it. Use `adapterctl merge`, or its --dtype float32."

@@ -23,6 +23,10 @@ class Checked:
     """What it was checked as: `adapter` or `model`."""
     tensors: int | None = None
     """The number of a model's tensors."""
+    loss: float | None = None
+    """With `--run` and without `--merged`, its mean loss on the reference answers."""
+    best: bool = False
+    """Whether that loss is the lowest."""
 
 
 @dataclass
@@ -36,27 +40,49 @@ class WeightAudit:
 
 
 @dataclass
+class Answers:
+    prompt: str
+    """The last message of the prompt."""
+    trained: str
+    """The answer of the base with its adapters."""
+    trained_ends: bool
+    """Whether it came to an end token."""
+    merged: str | None = None
+    """The merged model's answer."""
+    merged_ends: bool | None = None
+    """Whether that one came to an end token."""
+
+
+@dataclass
 class RunComparison:
-    kl: float
-    """The merged model's KL divergence from the base with its adapters, in nats, as a mean over positions."""
-    base_kl: float
-    """The same for the base, which is the size of what was learned."""
-    kept: float | None
-    """1 − `kl` / `base_kl`, and at least 0. It is null if the adapters change no output."""
-    top1: float
-    """The share of positions at which the merged model has the same best token or label."""
-    base_top1: float
-    """The same for the base."""
-    positions: int
-    """The number of positions that were compared, in the prompts and in their answers."""
     prompts: int
     """The number of prompts."""
-    same_stops: int | None
-    """The number of prompts on which it stops, or goes on, as the trained model does. Null for labels."""
     dtype: str
-    """The type in which the models computed."""
+    """The type in which transformers computed."""
     device: str
-    """Where they ran."""
+    """Where the models ran."""
+    answers: list[Answers]
+    """The answers to each prompt. It is empty for a model that writes no text."""
+    base_loss: float | None
+    """The base's mean loss for each token of the reference answers, if the prompts have any."""
+    trained_loss: float | None
+    """The same for the base with its adapters. Of several checkpoints, it is the best one's."""
+    loss: float | None = None
+    """The same for the merged model. This field and those below are null without `--merged`."""
+    kl: float | None = None
+    """The merged model's KL divergence from the base with its adapters, in nats, as a mean over positions."""
+    base_kl: float | None = None
+    """The same for the base, which is the size of what was learned."""
+    kept: float | None = None
+    """The share of what was learned that the merged model keeps. It is null if the prompts cannot tell."""
+    top1: float | None = None
+    """The share of positions at which the merged model has the same best token or label."""
+    base_top1: float | None = None
+    """The same for the base."""
+    positions: int | None = None
+    """The number of positions that were compared, in the prompts and in their answers."""
+    same_stops: int | None = None
+    """The number of prompts on which it stops as the trained model does. It is null for labels."""
 
 
 @dataclass(kw_only=True)
@@ -68,7 +94,7 @@ class CheckReport(Report):
     weights: list[WeightAudit] | None = None
     """With `--merged`, the verdict on each weight that should hold an update."""
     run: RunComparison | None = None
-    """With `--run`, how the merged model's outputs compare."""
+    """With `--run`, what the models answer, and how their outputs compare."""
 
     @property
     def ok(self) -> bool:

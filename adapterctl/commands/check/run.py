@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.commands.check.adapter import check_adapter
 from adapterctl.commands.check.merged import audit_merge, open_claim
 from adapterctl.commands.check.model import check_model
 from adapterctl.commands.check.options import CheckOptions
+from adapterctl.commands.check.outputs import rank_checkpoints
 from adapterctl.commands.check.report import Checked, CheckReport
 from adapterctl.commands.command import command, reading_files
 from adapterctl.commands.inputs import (
@@ -26,7 +28,7 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import is_plain_model, read_adapter
 from adapterctl.errors import AdapterctlError, Code, UsageError
-from adapterctl.errors.findings import allowing, convert_error, is_allowed, keep_log, log
+from adapterctl.errors.findings import allowing, convert_error, is_allowed, keep_log, list_logged, log
 from adapterctl.models.model import open_model
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
@@ -35,33 +37,48 @@ from adapterctl.storage.names import ADAPTER_CONFIG
 @command(CheckOptions)
 def check(options: CheckOptions) -> CheckReport:
     """Diagnose adapters, models, or all those of a run folder. With `merged`, audit the adapters' merge."""
-    report, selection = CheckReport(), make_selection(options)
+    check_device(options.device)
     with keep_log() as findings:
-        if options.merged is None:
-            sources = split_weights(options.paths)
-            reading = make_read_options(options, one_of_several=len(sources) > 1)
-            checked = [
-                one for source, _ in sources for one in _check_source(source, reading, selection, options)
-            ]
-            if all(finding.severity != "error" for finding in findings):
-                selection.require_all_used()
-        else:
-            check_device(options.device)
-            merged = open_model(options.merged)
-            claim = open_claim(options, merged)
-            options = claim.options
-            with allowing(list_allowed(options)):
-                checked = [check_adapter(adapter, options) for adapter in claim.adapters]
-                for finding in (one for one in findings if one.severity == "error" and is_allowed(one.code)):
-                    finding.severity = "warning"
-            report = audit_merge(merged, claim)
-    log(finding for finding in findings if not (options.residual_base and finding.code == Code.RESIDUAL_BASE))
-    return replace(report, strict=options.strict, checked=checked)
+        report = _check_paths(options) if options.merged is None else _check_merged(options.merged, options)
+    is_residual = options.residual_base or report.weights is not None
+    log(
+        finding
+        for finding in findings
+        if not (is_residual and finding.code == Code.RESIDUAL_BASE and finding.severity != "error")
+    )
+    return replace(report, strict=options.strict)
+
+
+def _check_paths(options: CheckOptions) -> CheckReport:
+    sources, selection = split_weights(options.paths), make_selection(options)
+    reading = make_read_options(options, one_of_several=len(sources) > 1)
+    rows = [(*row, w) for source, w in sources for row in _check_source(source, reading, selection, options)]
+    report = CheckReport(checked=[row for row, _, _ in rows])
+    errors = [finding for finding in list_logged() if finding.severity == "error"]
+    if not errors:
+        selection.require_all_used()
+    if options.run:
+        broken = {one.path for one in errors if not (one.command or is_allowed(one.code))}
+        if sound := [(row, one, w) for row, one, w in rows if one and row.path not in broken]:
+            report.run = rank_checkpoints(sound, options)
+        elif not broken:
+            raise UsageError("--run needs an adapter", hint="Write `check ADAPTER --merged MODEL --run`.")
+    return report
+
+
+def _check_merged(source: Source, options: CheckOptions) -> CheckReport:
+    merged = open_model(source)
+    claim = open_claim(options, merged)
+    with allowing(list_allowed(claim.options)):
+        checked = [check_adapter(adapter, claim.options) for adapter in claim.adapters]
+        for finding in (one for one in list_logged() if one.severity == "error" and is_allowed(one.code)):
+            finding.severity = "warning"
+    return replace(audit_merge(merged, claim), checked=checked)
 
 
 def _check_source(
     source: Source, reading: ReadOptions, selection: Selection, options: CheckOptions
-) -> Iterator[Checked]:
+) -> Iterator[tuple[Checked, Adapter | None]]:
     """An adapter that cannot be read is a finding, so that the others are still checked."""
     folder, file_name, _ = locate_step(source, reading, options.revision)
     places = [] if file_name else list(_find_adapter_folders(folder, reading.adapter_name))
@@ -72,7 +89,7 @@ def _check_source(
             with reading_files():
                 checkpoint = open_in(place, file_name)
                 if is_plain_model(checkpoint) and options.base is None and options.for_ is None:
-                    yield check_model(checkpoint, options)
+                    yield check_model(checkpoint, options), None
                     continue
                 names = [] if reading.adapter_name else adapter_names(checkpoint.tensors)
                 several = [replace(reading, adapter_name=name) for name in names if len(names) > 1]
@@ -82,9 +99,9 @@ def _check_source(
             if isinstance(error, UsageError) or error.code.startswith("hub-"):
                 raise
             log([convert_error(label, error)])
-            yield Checked(label)
+            yield Checked(label), None
         else:
-            yield from (check_adapter(adapter, options) for adapter in adapters)
+            yield from ((check_adapter(adapter, options), adapter) for adapter in adapters)
 
 
 def _find_adapter_folders(folder: Folder, name: str | None) -> Iterator[Folder]:

@@ -86,7 +86,9 @@ _DEFAULT = 8  # peft's default for both the rank and alpha.
 class PeftConfig:
     def __init__(self, values: dict[str, Any], label: str) -> None:
         self.label = label
-        self.values = dict(values)
+        self.values: dict[str, Any] = values | (
+            {"peft_type": "LORA"} if values.get("peft_type") == "" else {}
+        )
         self._normalise()
         self.method: str = self.values.get("peft_type") or "LORA"
         self.kind = KINDS.get(self.method)
@@ -242,7 +244,7 @@ class PeftConfig:
         values = self.values
         for field, case in (("peft_type", str.upper), ("task_type", str.upper), ("bias", str.lower)):
             if isinstance(values.get(field), str):
-                values[field] = case(values[field].strip()) or ("LORA" if field == "peft_type" else "")
+                values[field] = case(values[field].strip())
             elif values.get(field) is not None and field != "bias":
                 raise self._bad(field, "a name")
         for field in _FLAGS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib.util
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,7 @@ from adapterctl.models.model import Model
 from adapterctl.plan.gguf_model import hide_copied_head
 from adapterctl.plan.layouts import write_model
 from adapterctl.plan.merged_model import MergedPart, fold_bindings
+from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.plan import Plan, set_rounding
 from adapterctl.plan.side_files import carry_files
 from adapterctl.plan.trained_config import follow_trained_config
@@ -158,6 +160,9 @@ def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
     if source.header:
         write_merged_gguf(plan, part, source.header, settings)
         return
+    stored = source.read_side_json(MODEL_CONFIG) or {}
+    if settings.dtype:  # A lone file shows its type by itself.
+        set_dtype(stored := copy.deepcopy(stored), settings.dtype)
     write_model(
         plan,
         source,
@@ -173,7 +178,7 @@ def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
         plan.leave_out_of_headers(HEADER_FORMATS, "the base's quantization settings")
     for name in list_settings_files():
         plan.leave_out(folder + name, "the base's quantization settings")
-    if plan.single_file and part.config and part.config != source.read_side_json(MODEL_CONFIG):
+    if plan.single_file and part.config and part.config != stored:
         message = "the result needs changes to config.json, which a lone file does not carry"
         doubt(Code.STALE_CONFIG, message, "Name a folder with -o.")
     elif not (plan.single_file or part.config or PARAMS in plan.files):  # Mistral's own layout has no config.

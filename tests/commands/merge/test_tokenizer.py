@@ -181,7 +181,7 @@ def test_combined_adapters_get_the_tokenizer_with_the_most_tokens(tmp_path):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("added", [0, 2])
-def test_a_frozen_table_that_replaces_a_siblings_is_a_warning(tied, added, tmp_path):
+def test_a_frozen_table_that_replaces_a_siblings_is_refused(tied, added, tmp_path):
     model = tiny_model(tie_word_embeddings=tied)
     sibling = copy.deepcopy(model)
     disturb(sibling.parameters(), 0.007)
@@ -191,7 +191,10 @@ def test_a_frozen_table_that_replaces_a_siblings_is_a_warning(tied, added, tmp_p
     adapter = tmp_path / "adapter"
     trained(model, lora(trainable_token_indices=[47])).save_pretrained(adapter, save_embedding_layers=True)
     assert not adapterctl.merge(adapter, base=tmp_path / "base", output=tmp_path / "own").warnings
-    (warning,) = adapterctl.merge(adapter, base=tmp_path / "sibling", output=tmp_path / "out").warnings
+    options = {"base": tmp_path / "sibling", "output": tmp_path / "out"}
+    with pytest.raises(adapterctl.InputError):
+        adapterctl.merge(adapter, **options)
+    (warning,) = adapterctl.merge(adapter, **options, allow="embedding-replaced").warnings
     assert "differs from the base's by 1" in warning and ("--exclude" in warning) == (not added)
     if not added:
         keys = [flag.strip() for flag in warning.split("--exclude")[1:]]

@@ -1,0 +1,282 @@
+"""What the three models of a trial give on the same inputs, and how far apart that is."""
+
+from __future__ import annotations
+
+import gc
+import math
+import os
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from adapterctl.checks.prompts import Example
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.sources import list_homes
+from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
+from adapterctl.errors.codes import Code
+from adapterctl.integrations.pretrained import has_tokenizer, load_config, take_trained_tokenizer
+from adapterctl.integrations.trial.cases import Case, Inputs, append_answer, encode_examples
+from adapterctl.integrations.trial.models import (
+    Recipe,
+    add_adapters,
+    leaves_traces,
+    load_untrained,
+    load_whole,
+    running,
+    swap_adapter,
+)
+from adapterctl.integrations.trial.runners import Answer, LlamaServer, Runner, start_llama_server
+from adapterctl.integrations.wrappers import unwrap
+
+_RIVALS = 128
+"""Of a larger vocabulary, only the trained model's likeliest tokens are kept apart."""
+_SERVED_POSITIONS = 32
+"""llama.cpp takes one request for each position, so it is compared at the first ones of each answer."""
+_TRAINED = "the base with its adapters"
+
+
+@dataclass
+class Outputs:
+    """What one model gives along the trained model's answers."""
+
+    values: list[torch.Tensor] = field(default_factory=list)
+    """For each case, [positions, choices] of log-probabilities, or the vectors of a model without choices."""
+    best: list[list[int]] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    """The log-probability of each token of the reference answers."""
+    ends: list[int] | None = None
+    """The tokens at which it stops. llama.cpp does not tell."""
+
+    @property
+    def loss(self) -> float | None:
+        return -statistics.fmean(self.scores) if self.scores else None
+
+
+@dataclass
+class Trial:
+    """The cases, and what each model gave. The trained model comes first, because the others follow it."""
+
+    cases: list[Case]
+    tokenizer: Any
+    trained: Outputs = field(default_factory=Outputs)
+    base: Outputs = field(default_factory=Outputs)
+    merged: Outputs | AdapterctlError | None = None
+    has_choices: bool = True
+    _inputs: list[Inputs] = field(default_factory=list)
+    _rivals: list[torch.Tensor] = field(default_factory=list)
+
+    def record(self, runner: Runner) -> None:
+        model = runner.model
+        answers = runner.answer(self.cases) if model.can_generate() else []
+        self._inputs = [case.prompt for case in self.cases]
+        for place, answer in enumerate(answers):
+            prompt, is_apart = self._inputs[place], model.config.is_encoder_decoder
+            start = (
+                [model.generation_config.decoder_start_token_id]
+                if is_apart
+                else prompt["input_ids"][0].tolist()
+            )
+            self._inputs[place] = append_answer(prompt, torch.tensor([start + answer.tokens]), is_apart)
+        self.has_choices = (
+            not type(unwrap(model, keep_peft=False)).__name__.endswith("Model") or model.can_generate()
+        )
+        self._rivals = [torch.empty(0)] * len(self.cases)
+        self.trained = replace(self.follow(runner), answers=answers)
+
+    def follow(self, runner: Runner) -> Outputs:
+        """Run a model on the prompts with the trained model's answers, and on the reference answers."""
+
+        def read(place: int, values: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+            if not len(self._rivals[place]):
+                self._rivals[place] = values.topk(min(_RIVALS, values.shape[1])).indices
+            rivals = self._rivals[place]
+            if len(values) != len(rivals) or values.shape[1] <= rivals.max():
+                raise InputError(
+                    f"{runner.label} gives outputs of {list(values.shape)}, unlike the trained model",
+                    code=Code.CANNOT_RUN,
+                    hint="It lacks the trained head or added tokens. Merge again with `adapterctl merge`.",
+                )
+            self.has_choices &= values.shape[1] > 1
+            return _pool_rest(values, rivals) if self.has_choices else values, values.argmax(1).tolist()
+
+        values, best = zip(*runner.map_outputs(read, self._inputs), strict=True)
+        return Outputs(list(values), list(best), scores=runner.score_references(self.cases), ends=runner.ends)
+
+    def add_merged(self, runner: Runner) -> None:
+        """Where its best tokens are those of the trained answer, that is its own answer too."""
+        found = self.merged = self.follow(runner)
+        found.answers = list(self.trained.answers)
+        others = [
+            place
+            for place, answer in enumerate(found.answers)
+            if found.best[place][-len(answer.tokens) :] != answer.tokens or found.ends != self.trained.ends
+        ]
+        for place, answer in zip(others, runner.answer([self.cases[place] for place in others]), strict=True):
+            found.answers[place] = answer
+
+    def add_served(self, server: LlamaServer) -> None:
+        """Ask llama.cpp, and keep of the other models' outputs only the positions that it is asked for."""
+        found = self.merged = Outputs(answers=server.answer(self.cases))
+        scores = zip(server.score_references(self.cases), self.trained.scores, strict=True)
+        found.scores = [trained if math.isnan(own) else own for own, trained in scores]
+        prompts = [case.prompt["input_ids"][0].tolist() for case in self.cases]
+        texts = [
+            (p, a.tokens[:_SERVED_POSITIONS]) for p, a in zip(prompts, self.trained.answers, strict=True)
+        ]
+        for place, steps in enumerate(server.predict(texts, _RIVALS)):
+            told = {len(prompts[place]) - 1 + at: step for at, step in enumerate(steps) if step}
+            for outputs in (self.trained, self.base):
+                outputs.values[place] = outputs.values[place][list(told)]
+                outputs.best[place] = [outputs.best[place][at] for at in told]
+            rivals = self._rivals[place].tolist()
+            known = torch.tensor(
+                [[*(step.get(t, math.nan) for t in rivals[at]), math.nan] for at, step in told.items()]
+            )
+            found.values.append(
+                _share_rest(known.reshape(self.trained.values[place].shape), self.trained.values[place])
+            )
+            found.best.append([max(step, key=step.__getitem__) for step in told.values()])
+
+    def measure_divergence(self, other: Outputs) -> float:
+        """Give the mean KL divergence. Vectors count as the means of normal distributions of variance 1."""
+        right, found = torch.cat(self.trained.values).double(), torch.cat(other.values).double()
+        terms = right.exp() * (right - found) if self.has_choices else (right - found) ** 2 / 2
+        return float(terms.sum(1).mean())
+
+    def measure_agreement(self, other: Outputs) -> float:
+        pairs = zip(self.trained.best, other.best, strict=True)
+        return statistics.fmean(a == b for right, found in pairs for a, b in zip(right, found, strict=True))
+
+    def project_effect(self, merged: Outputs) -> tuple[float, float]:
+        """Give the multiple of the trained effect that fits best, and its standard error."""
+        right, base, found = (torch.cat(one.values).double() for one in (self.trained, self.base, merged))
+        effect, change, weights = right - base, found - base, torch.ones(1)
+        if self.has_choices:
+            weights = (right.exp() + base.exp()) / 2
+            effect = effect - (weights * effect).sum(1, keepdim=True)
+        products, squares = (weights * effect * change).sum(1), (weights * effect * effect).sum(1)
+        times = products.sum() / squares.sum()
+        return float(times), float((products - times * squares).norm() / squares.sum())
+
+    def spell(self, answer: Answer) -> str:
+        tokens = answer.tokens[:-1] if answer.has_ended else answer.tokens
+        return str(self.tokenizer.decode(tokens) if self.tokenizer else tokens)
+
+
+def _pool_rest(logits: torch.Tensor, rivals: torch.Tensor) -> torch.Tensor:
+    """Give the log-probabilities of `rivals`, and in a last column that of all others together."""
+    kept, rest = logits.gather(1, rivals), logits.scatter(1, rivals, -math.inf).logsumexp(1, keepdim=True)
+    return torch.cat([kept, rest], 1).double().log_softmax(1).clamp(min=-100)
+
+
+def _share_rest(known: torch.Tensor, trained: torch.Tensor) -> torch.Tensor:
+    """Divide what is left among the choices that are NaN, as the trained model does."""
+    left = (1 - known.double().exp().nansum(1, keepdim=True)).clamp(min=1e-7).log()
+    shares = trained.masked_fill(~known.isnan(), -math.inf).log_softmax(1)
+    return torch.where(known.isnan(), left + shares, known.double())
+
+
+def run_trial(recipe: Recipe, examples: Sequence[Example], merged: Checkpoint, device: str) -> Trial:
+    """Run the models in turn. If the merged one fails, that is a result, and not an error."""
+    with running(_TRAINED, device):
+        trial = _run_trained(recipe, examples, merged.label)
+    if not trial.base.values:
+        with running(recipe.base.label, device):
+            trial.base = trial.follow(Runner(load_untrained(recipe), recipe.base.label))
+    try:
+        with running(merged.label, device):
+            if merged.header:
+                context = max(case.prompt["input_ids"].shape[1] + case.limit for case in trial.cases)
+                with start_llama_server(os.path.expanduser(merged.label), context + 8, device) as server:
+                    trial.add_served(server)
+            else:
+                loading = replace(recipe.loading, revision=None)
+                trial.add_merged(
+                    Runner(load_whole(merged, load_config(merged.label, loading), loading), merged.label)
+                )
+    except (InputError, UnsupportedError) as error:
+        if error.code.startswith("hub-") or error.code == Code.REMOTE_CODE:
+            raise
+        trial.merged = error
+    return trial
+
+
+def _run_trained(recipe: Recipe, examples: Sequence[Example], merged: str) -> Trial:
+    model = add_adapters(load_untrained(recipe), recipe)
+    trial = _prepare_trial(model, recipe, examples, merged)
+    trial.record(Runner(model, _TRAINED))
+    if not leaves_traces(recipe):
+        with model.disable_adapter():
+            trial.base = trial.follow(Runner(model, recipe.base.label))
+    return trial
+
+
+def _prepare_trial(
+    model: torch.nn.Module, recipe: Recipe, examples: Sequence[Example], merged: str | None
+) -> Trial:
+    """Encode the prompts once for all models, with the tokenizer of training if one was saved."""
+    base, tokenizer = recipe.base.label, None
+    homes = [
+        [f.label for f in list_homes(one.checkpoint) if has_tokenizer(f.label)] for one in recipe.adapters
+    ]
+    own = [labels[0] for labels in homes if labels]
+    # Of several adapters' tokenizers, the merge has had to choose one.
+    source = own[0] if len(own) == 1 else merged if merged and has_tokenizer(merged) else base
+    if model.main_input_name == "input_ids" or (model.can_generate() and has_tokenizer(source)):
+        tokenizer = take_trained_tokenizer(model, source, base, recipe.loading)
+    return Trial(encode_examples(model, examples, tokenizer, base, recipe.loading), tokenizer)
+
+
+def rank_adapters(
+    recipes: Sequence[Recipe], examples: Sequence[Example], device: str
+) -> tuple[Trial, list[float | None], int]:
+    """Give each adapter's loss and the place of the best, whose answers the trial holds.
+
+    The base is loaded once, unless an adapter has another config or other tensors than the one before it.
+    """
+    model, loaded = None, None
+
+    def put_on(recipe: Recipe) -> Runner:
+        nonlocal model, loaded
+        if model is not None and loaded == _describe_shape(recipe):
+            swap_adapter(model, recipe)
+        else:
+            model, loaded = None, _describe_shape(recipe)  # The old one goes before the new one comes.
+            gc.collect()
+            model = add_adapters(load_untrained(recipe), recipe)
+        return Runner(model, recipe.adapters[0].label)
+
+    with running(_TRAINED, device):
+        model, loaded = load_untrained(recipes[0]), _describe_shape(recipes[0])
+        trial = _prepare_trial(model, recipes[0], examples, None)
+        trial.base.scores = Runner(model, recipes[0].base.label).score_references(trial.cases)
+        model = add_adapters(model, recipes[0])
+        scored = [Outputs(scores=put_on(recipe).score_references(trial.cases)) for recipe in recipes]
+        losses = [outputs.loss for outputs in scored]
+        best = min(
+            range(len(recipes)), key=lambda at: loss if (loss := losses[at] or 0) == loss else math.inf
+        )
+        runner, trial.trained = put_on(recipes[best]), scored[best]
+        _prepare_trial(
+            runner.model, recipes[best], [], None
+        )  # A model that was loaded again lacks the end token.
+        trial.trained.answers = (
+            Runner(runner.model, runner.label).answer(trial.cases) if runner.model.can_generate() else []
+        )
+    return trial, losses, best
+
+
+def _describe_shape(recipe: Recipe) -> tuple[Any, ...]:
+    """Adapters that agree in this can take each other's place."""
+    adapter = recipe.adapters[0]
+    config = {
+        key: sorted(map(str, value))
+        if isinstance(value, list) and key != "trainable_token_indices"
+        else value
+        for key, value in adapter.config.items()
+    }
+    return config, recipe.weights, {name: tensor.shape for name, tensor in adapter.checkpoint.tensors.items()}
