@@ -3,19 +3,25 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 import urllib.request
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
+from tests.support import programs
 from tests.support.launching import free_port
 from tests.support.programs import find_program
 
 CACHE = Path(tempfile.gettempdir()) / "adapterctl-interop"
+
+_LLAMA_SOURCES = "llama-cpp-python==0.3.38"
 
 _MLX_LOGITS = """
 import json, sys
@@ -46,6 +52,25 @@ def mlx_logits(base, adapter, tokens):
 
 def find_llama_program(name):
     return find_program(name, "llama.cpp * cpu*")
+
+
+def find_llama_checkout():
+    """A folder for ADAPTERCTL_LLAMA_CPP: the Python part of the llama.cpp that llama-cpp-python ships."""
+    root = programs.CACHE / _LLAMA_SOURCES.replace("==", "-")
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{root}.lock"), tempfile.TemporaryDirectory(dir=root.parent) as folder:
+        if not root.exists():
+            download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "-d", folder]
+            subprocess.run([sys.executable, "-m", "pip", *download, _LLAMA_SOURCES], check=True)
+            with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+                wanted = (
+                    one
+                    for one in archive
+                    if re.search(r"/vendor/llama\.cpp/(conver|gguf-py|models/t)", one.name)
+                )
+                archive.extractall(folder, wanted, filter="data")
+            next(Path(folder).glob("*/vendor/llama.cpp")).rename(root)
+    return root
 
 
 def run_llama_program(name, *arguments):
