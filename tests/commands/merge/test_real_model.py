@@ -17,8 +17,8 @@ from tests.support.models import load
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def test_the_manuals_run_becomes_a_checked_model_with_a_card(capsys, tmp_path):
-    assert run_examples("docs/publishing.md", tmp_path) == 8
+def test_the_manuals_run_becomes_a_checked_model_with_a_card(capsys, cli, with_llama_cpp, tmp_path):
+    assert run_examples("docs/publishing.md", tmp_path) == 11
     printed = capsys.readouterr().out
     assert re.search(rf"{MODEL} at [0-9a-f]{{7}} \(from adapter_config.json\)", printed)
     assert float(re.search(r"keeps ([\d.]+)% of what was learned", printed)[1]) > 99
@@ -42,6 +42,7 @@ def test_the_manuals_run_becomes_a_checked_model_with_a_card(capsys, tmp_path):
     # What so short a run learns differs between processors, so peft says what the answer is.
     history = read_json(tmp_path / "run/checkpoint-12/trainer_state.json")["log_history"]
     _, step = min((entry["eval_loss"], entry["step"]) for entry in history if "eval_loss" in entry)
+    assert re.search(r"checkpoint-\d+ +[\d.]+ +best", printed) and printed.count("2 of 2 end") == 3
     best = load_with_peft(tmp_path / f"run/checkpoint-{step}")
     merged = answer(load(tmp_path / "merged", dtype=torch.float32))
     assert merged == answer(best, eos_token_id=tokenizer.eos_token_id) and merged.endswith("<|end|>")
