@@ -32,7 +32,7 @@ def run(**flags: Any) -> CheckReport:
 
 
 def show(report: CheckReport, screen: Screen) -> None:
-    for entry in report.checked:
+    for entry in (entry for entry in report.checked if entry.loss is None):
         facts = [counted(entry.modules, "module")]
         if entry.tensors is not None:
             facts = [f"a whole model of {counted(entry.tensors, 'tensor')}"]

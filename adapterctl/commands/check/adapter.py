@@ -124,7 +124,7 @@ def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> I
             steps = fold_bindings([binding], lookup, find_working_dtype(lookup)).steps
         if options.merged is None:  # The audit says what the merge at hand has kept.
             yield from _check_receipt(adapter, lookup)
-            yield from check_rounding(adapter.label, steps)
+            yield from () if options.run else check_rounding(adapter.label, steps)
     except AdapterctlError as error:
         if error.code != Code.VOCABULARY_MISMATCH:
             raise

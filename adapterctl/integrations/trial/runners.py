@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
+import inspect
 import json
 import math
 import os
@@ -25,10 +28,12 @@ from adapterctl.errors.codes import Code
 from adapterctl.execution.progress import track_progress
 from adapterctl.execution.threads import map_with_progress
 from adapterctl.integrations.trial.cases import Case, Inputs
+from adapterctl.integrations.wrappers import unwrap
 from adapterctl.plan.tokenizer import list_ids
 
 _BATCH_VALUES = 1 << 25
 """The most logits that one pass returns."""
+_WORTH_SHARING = 4
 _BATCH_TOKENS = 1 << 13
 """The most tokens that the answers of one batch keep keys and values for."""
 
@@ -45,6 +50,9 @@ class Runner:
         self.model, self.label = model, label
         self.ends = list_ids(model.generation_config.eos_token_id) if model.can_generate() else []
         self._is_causal = model.can_generate() and not model.config.is_encoder_decoder
+        parameters = inspect.signature(unwrap(model, keep_peft=False).forward).parameters
+        self._can_skip_logits = "logits_to_keep" in parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
 
     def answer(self, cases: Sequence[Case]) -> list[Answer]:
         answers: dict[int, Answer] = {}
@@ -59,26 +67,60 @@ class Runner:
         return [answers[place] for place in range(len(cases))]
 
     def _generate(self, inputs: Inputs, limit: int) -> torch.Tensor:
-        model = self.model
-        if "input_ids" not in inputs:  # Whisper's own `generate` hides the tokens that it starts with.
-            model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        generate = (
-            model.generate if "input_ids" in inputs else transformers.GenerationMixin.generate.__get__(model)
-        )
+        generate = self.model.generate
+        if "input_ids" not in inputs:  # Whisper's own hides the tokens that it starts with.
+            generate = functools.partial(
+                transformers.GenerationMixin.generate, unwrap(self.model, keep_peft=False)
+            )
         sequences = generate(**inputs, max_new_tokens=limit, do_sample=False, num_beams=1)
         return sequences[:, inputs["input_ids"].shape[1] if self._is_causal else 1 :].cpu()
 
-    def map_outputs(self, read: Callable[[int, torch.Tensor], Any], inputs: Sequence[Inputs]) -> list[Any]:
-        """Call `read` with the place of each input, and its outputs as [positions, values]."""
+    def map_outputs(
+        self, read: Callable[[int, torch.Tensor], Any], inputs: Sequence[Inputs], tails: Sequence[int] = ()
+    ) -> list[Any]:
+        """Call `read` with the place of each input, and its outputs as [positions, values].
+
+        With `tails`, only so many of the last positions of each are sure to be there.
+        """
         room = _BATCH_VALUES // getattr(self.model.config.get_text_config(), "vocab_size", 1)
-        results = {}
+        start, results = self._run_shared_start(inputs, tails), {}
+        skipped = start.logits.shape[1] if start else 0
         for places, batch in self._batch(inputs, room):
-            output = self.model(**batch, **({"use_cache": False} if self._is_causal else {}))
+            settings: dict[str, Any] = {"use_cache": bool(start)} if self._is_causal else {}
+            first = skipped
+            if start:
+                cache = settings[self._cache_name] = copy.deepcopy(start[self._cache_name])
+                cache.batch_repeat_interleave(len(places))
+                batch["input_ids"] = batch["input_ids"][:, skipped:]
+            if tails and self._is_text(batch) and self._can_skip_logits:
+                first = min(inputs[place]["input_ids"].shape[1] - tails[place] for place in places)
+                settings["logits_to_keep"] = batch["attention_mask"].shape[1] - first
+            output = self.model(**batch, **settings)
             for row, place in enumerate(places):
-                results[place] = read(place, self._select_values(output, row, inputs[place]).float().cpu())
+                values = self._select_values(output, row, inputs[place], first)
+                values = torch.cat([start.logits[0], values]) if start and not tails else values
+                results[place] = read(place, values.float().cpu())
         return [results[place] for place in range(len(inputs))]
 
-    def _select_values(self, output: Any, row: int, inputs: Inputs) -> torch.Tensor:
+    def _run_shared_start(self, inputs: Sequence[Inputs], tails: Sequence[int]) -> Any:
+        """Run once the tokens that all inputs start with, such as a system prompt."""
+        if (
+            len(inputs) < 2
+            or not all(map(self._is_text, inputs))
+            or hasattr(self.model.config, "vision_config")
+        ):
+            return None
+        texts = [one["input_ids"][0, : -(tails[place] if tails else 1)] for place, one in enumerate(inputs)]
+        length = min(map(len, texts))
+        is_shared = torch.stack([text[:length] for text in texts]).eq(texts[0][:length]).all(0)
+        if (length := int(is_shared.cumprod(0).sum())) < _WORTH_SHARING:
+            return None
+        output = self.model(input_ids=texts[0][None, :length].to(self.model.device), use_cache=True)
+        # Not every recurrent layer can go on from its state with several tokens at once.
+        layers = getattr(output.get(self._cache_name), "layers", [None])
+        return output if all(type(layer) is transformers.DynamicLayer for layer in layers) else None
+
+    def _select_values(self, output: Any, row: int, inputs: Inputs, first: int) -> torch.Tensor:
         if getattr(output, "start_logits", None) is not None:
             return torch.cat([output.start_logits, output.end_logits])
         if getattr(output, "logits", None) is None:
@@ -86,7 +128,7 @@ class Runner:
             return torch.nn.functional.normalize(states.reshape(-1, states.shape[-1]), dim=1)
         logits, tokens = output.logits[row].reshape(-1, output.logits.shape[-1]), inputs.get("input_ids")
         if self._is_text(inputs):
-            return logits[: inputs["input_ids"].shape[1]]
+            return logits[: inputs["input_ids"].shape[1] - first]
         picture = getattr(self.model.config, "image_token_id", None)
         if picture is not None and tokens is not None and tokens.numel() == len(logits):
             return logits[tokens.flatten() != picture]
@@ -101,9 +143,8 @@ class Runner:
             losses = torch.nn.functional.cross_entropy(logits[-len(targets) :], targets, reduction="none")
             return list((-losses).tolist())
 
-        return [
-            score for scores in self.map_outputs(read, [inputs for inputs, _ in scored]) for score in scores
-        ]
+        inputs, tails = [inputs for inputs, _ in scored], [len(targets) for _, targets in scored]
+        return [score for scores in self.map_outputs(read, inputs, tails) for score in scores]
 
     def _is_text(self, inputs: Inputs) -> bool:
         return self._is_causal and inputs.keys() == {"input_ids", "attention_mask"}

@@ -209,7 +209,10 @@ def measure_loss(model, words, pairs):
 def test_losses_and_answers_are_those_of_transformers(check, cli, tmp_path):
     live, words = save_adapter(tmp_path, task_type="CAUSAL_LM", size=0.2), tokenizer()
     merge(tmp_path, 0.5)
-    rows = [{"prompt": "a b c d", "completion": " e f"}, {"prompt": "g", "completion": " h i j k"}]
+    rows = [
+        {"prompt": "a b c d e f", "completion": " e f"},
+        {"prompt": "a b c d g", "completion": " h i j k"},
+    ]
     pairs = [(row["prompt"], row["prompt"] + row["completion"] + words.eos_token) for row in rows]
     run = check(prompts=write_rows(tmp_path / "eval.jsonl", *rows)).run
     merged = load(tmp_path / "merged")
