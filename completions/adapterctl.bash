@@ -145,6 +145,8 @@ _adapterctl() {
           --add-prefix) words='' ;;
           --rename) words='' ;;
           --rules) paths=1 ;;
+          --set-header) words='' ;;
+          --drop-header) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
           --max-shard-size) words='' ;;
           --revision) words='' ;;
@@ -162,7 +164,7 @@ _adapterctl() {
           -j|--jobs) words='' ;;
           --allow) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --drop-frozen --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --to --fold-scale --drop-frozen --experts --peft-version --strip-prefix --add-prefix --rename --rules --unwrap --wrap --set-header --drop-header --dtype --max-shard-size --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       split-vit)

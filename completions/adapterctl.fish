@@ -163,6 +163,8 @@ complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l rename -r 
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l rules -r -F -d 'Apply the steps in this JSON or YAML file.'
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l unwrap -d 'Rename X.base_layer.weight to X.weight.'
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l wrap -d 'Rename X.weight to X.base_layer.weight, where X is a target.'
+complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l set-header -r -f -d 'Set this entry of the header. May be repeated.'
+complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l drop-header -r -f -d 'Remove the header\'s entries that match. May be repeated.'
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l dtype -r -f -a 'bfloat16 float16 float32' -d 'Store floating-point tensors in this type. By default they keep their own.'
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l max-shard-size -r -f -d 'Split the weights into files of at most this size, such as 5GB.'
 complete -c adapterctl -n '__fish_seen_subcommand_from remap-keys' -l revision -r -f -d 'Use this branch, tag or commit of a Hub id.'

@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
 
 from adapterctl.adapters.names import pattern_of
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.screen import Screen, format_ranks
 from adapterctl.commands.ranks import FitReport, ReworkReport
 from adapterctl.compute.lowrank import join_fits
 from adapterctl.text import counted, first_few
-
-
-def format_ranks(ranks: Collection[int]) -> str:
-    if not ranks:
-        return "-"
-    return str(min(ranks)) if min(ranks) == max(ranks) else f"{min(ranks)}-{max(ranks)}"
 
 
 def show_fit(report: FitReport, screen: Screen) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from adapterctl.errors import AdapterctlError
 from adapterctl.text import counted, first_few, human_size
 
 if TYPE_CHECKING:
+    from adapterctl.commands.library import LibraryReport
     from adapterctl.commands.report import Report, WriteReport
     from adapterctl.errors.findings import Finding
 
@@ -26,6 +27,12 @@ _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold
 def printable(text: str) -> str:
     """`text` with control characters, line breaks among them, spelled out."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def format_ranks(ranks: Collection[int]) -> str:
+    if not ranks:
+        return "-"
+    return str(min(ranks)) if min(ranks) == max(ranks) else f"{min(ranks)}-{max(ranks)}"
 
 
 def format_number(number: float | None, digits: int) -> str | None:
@@ -158,3 +165,11 @@ def _escape_text(text: str) -> str:
 
 def _escape_property(text: str) -> str:
     return _escape_text(text).replace(":", "%3A").replace(",", "%2C")
+
+
+def show_members(report: LibraryReport, screen: Screen) -> None:
+    written = sum(member.output is not None for member in report.members)
+    files = f"{written} of {counted(len(report.members), 'file')} ({human_size(report.bytes_written)})"
+    screen.field(
+        *(("dry run", f"would write {files}") if report.dry_run else ("wrote", f"{files} to {report.output}"))
+    )

@@ -13,10 +13,11 @@ from typing import Annotated, Any
 
 from adapterctl.cli.progress import make_progress_display
 from adapterctl.cli.report_file import check_report_file, write_report_file
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.screen import Screen, show_members
 from adapterctl.cli.streams import flush_stdout
 from adapterctl.commands.options import Flag, Options
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
+from adapterctl.errors.findings import as_error
 from adapterctl.execution.processes import find_launch, interrupted, join_group
 from adapterctl.execution.progress import report_progress_to
 
@@ -113,24 +114,30 @@ class Session:
 
     def _show(self, report: Any, show: Callable[[Any, Screen], None]) -> int:
         screen = Screen()
-        # `check` and `inspect` show their findings in full, and their warnings are among those.
-        is_shown = self.command in ("check", "inspect") and not (self.options.json or self.options.quiet)
-        for warning in () if is_shown else report.warnings:
-            screen.warning(warning)
+        self._show_problems(report, screen)
         is_told = not (self.options.json or self.options.report) or self._emit(
             {"ok": report.ok, **report.to_dict()}
         )
         if self.options.quiet and not self.options.json and getattr(report, "output", None):
             screen.line(report.output)
         elif not self.options.quiet and not self.options.json:
-            show(report, screen)
+            (show_members if getattr(report, "members", None) else show)(report, screen)
         if failure := flush_stdout():
             screen.warning(f"the result cannot be printed: {failure.strerror}")
         if not report.ok:
-            return 3
+            return 1 if getattr(report, "members", None) else 3
         # Where nothing was written, the report is all that the command had to give.
         has_output = getattr(report, "output", None) and not report.dry_run
         return 0 if has_output or (is_told and not failure) else 1
+
+    def _show_problems(self, report: Any, screen: Screen) -> None:
+        # `check` and `inspect` show their findings in full, and their warnings are among those.
+        is_shown = self.command in ("check", "inspect") and not (self.options.json or self.options.quiet)
+        for warning in () if is_shown else report.warnings:
+            screen.warning(warning)
+        for finding in report.findings if getattr(report, "members", None) else ():
+            if finding.severity == "error":
+                screen.error(as_error([finding]))
 
     def fail(self, error: AdapterctlError) -> int:
         self._status = error.exit_code

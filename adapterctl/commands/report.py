@@ -24,7 +24,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """False when `check` or `diff` found something."""
+        """False when `check` or `diff` found something, or a file of a folder of LoRAs is bad."""
         return True
 
     def to_dict(self) -> dict[str, Any]:

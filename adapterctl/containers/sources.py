@@ -6,7 +6,8 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -21,7 +22,7 @@ from adapterctl.containers.registry import (
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, stays_inside
-from adapterctl.storage.names import ADAPTER_CONFIG, ARCHIVE_SUFFIXES, MODEL_CONFIG
+from adapterctl.storage.names import ADAPTER_CONFIG, ARCHIVE_SUFFIXES, ENTRY_POINTS, MODEL_CONFIG
 from adapterctl.storage.registry import find_input
 from adapterctl.storage.text import (
     as_number,
@@ -37,6 +38,7 @@ Prefer = Literal["adapter", "model", "shards"]
 
 _ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights", "adapters")
 _MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp", "consolidated")
+_LIBRARY_DEPTH = 6  # Links can form a loop.
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _TRAINER_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
 
@@ -491,3 +493,34 @@ def open_shards(folder: Folder, step: str, label: str) -> Checkpoint:
     checkpoint = container.read(inner, next(iter(optimizers), None))
     shards: dict[str, list[str]] = {f"{step}/{name}" if step else name: [] for name in checkpoint.shards}
     return replace(checkpoint, label=label, folder=folder, shards=shards, is_sharded=True)
+
+
+def list_library(source: Source, revision: str | None = None) -> dict[str, Located]:
+    """List the members of a folder of LoRA files, by their paths in it. Any other input has none."""
+    folder, file_name = locate(source, revision)
+    if file_name or _is_one_checkpoint(folder) or list_steps(folder) or find_shards(folder) is not None:
+        return {}
+    members = dict(_list_members(folder, "", _LIBRARY_DEPTH))
+    places = Counter(path.rpartition("/")[0] for path, member in members.items() if member.name)
+    # One file in each subfolder is how named adapters and a pipeline's components are saved.
+    return members if places.total() > 1 and (places[""] or max(places.values()) > 1) else {}
+
+
+def _is_one_checkpoint(folder: Folder) -> bool:
+    standard = {*list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS), *ENTRY_POINTS}
+    return any(
+        name.lower() in standard or _INDEX.search(name) or SHARD_NUMBER.search(name)
+        for name in folder.files()
+    )
+
+
+def _list_members(folder: Folder, start: str, depth: int) -> Iterator[tuple[str, Located]]:
+    for name in _list_weight_files(folder):
+        yield start + name, Located(folder.file(name).label, folder, name)
+    for name in folder.folders() if depth else ():
+        if name.startswith("."):
+            continue
+        if _is_one_checkpoint(inner := folder.sub(name)):
+            yield start + name, Located(inner.label, inner, None)
+        else:
+            yield from _list_members(inner, f"{start}{name}/", depth - 1)

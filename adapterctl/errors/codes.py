@@ -222,6 +222,7 @@ class Code(StrEnum):
     # Converting, combining and splitting
     LOSSY_CONVERSION = "lossy-conversion", "The target dialect cannot express all that the input holds."
     UNSUPPORTED_ARCHITECTURE = "unsupported-architecture", "The format's layout is not known for this model."
+    HEADER_SETTING = "header-setting", "A header entry that is to be edited is one that loaders compute with."
     ACTIVE_FIELD = "active-field", "The config uses a field that the older peft lacks."
     NO_EXPERTS = "no-experts", "`--experts` was given for an adapter with no update of experts."
     DIFFERENT_NAMING = "different-naming", "The adapters name the same layers differently."

@@ -187,11 +187,11 @@ def _find_cached(name: str, revision: str | None) -> Path | None:
         return None
     from huggingface_hub import constants
 
-    if not os.path.isdir(Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))):
-        return None
-    from adapterctl.storage.hub import find_snapshot
-
-    return find_snapshot(name, revision or "main")
+    # Its own look-up would take a third of a second to import.
+    cache, commit = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")])), revision or "main"
+    if (cache / "refs" / commit).is_file():
+        commit = (cache / "refs" / commit).read_text().strip()
+    return snapshot if (snapshot := cache / "snapshots" / commit).is_dir() else None
 
 
 def find_own_base(adapter: Checkpoint) -> Folder | None:

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +17,10 @@ from adapterctl.errors.findings import note
 from adapterctl.plan.model_card import HUB_ID, MODEL_CARD, edit_card_fields
 from adapterctl.plan.plan import Content, Plan, TensorFile
 from adapterctl.plan.receipt import HEADER_RECEIPT
+from adapterctl.plan.training_header import TAGS, count_tags, parse_object
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import ADAPTER_CONFIG, HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX
-from adapterctl.storage.text import encode_json, parse_json, read_text
+from adapterctl.storage.text import encode_json, read_text
 
 _PATH_IN_TEXT = re.compile(
     r"(?:https://huggingface\.co/|file://|(?<![\w+/.~-]))"
@@ -42,7 +42,6 @@ _TRAINING_ENTRY = re.compile(
     r"ss_(datasets|(sd_model|vae)_name|\w+_(dirs?|path|file|config))|ot_config"
     r"|quantize\.imatrix\.(file|dataset)"
 )
-_TAGS = "ss_tag_frequency"
 _HIDDEN = "(local-path)"
 
 IsNeeded = Callable[[str, str], bool]
@@ -69,13 +68,6 @@ def _read_text(content: Content | None) -> str:
         if isinstance(content, InputFile):
             return read_text(content)
     return content.decode() if isinstance(content, bytes) else ""
-
-
-def _parse_object(text: str) -> dict[str, Any]:
-    with contextlib.suppress(InputError):
-        if isinstance(values := parse_json(text, ""), dict):
-            return values
-    return {}
 
 
 def _is_local(field: str, value: Any) -> bool:
@@ -118,7 +110,7 @@ def _clean_fields(value: Any, is_needed: IsNeeded, removed: list[str], above: st
 def _clean_config(plan: Plan, name: str) -> None:
     folder, slash, last = name.rpartition("/")
     text = _read_text(plan.files[name])
-    if not (values := _parse_object(text)):
+    if not (values := parse_object(text)):
         _replace_text(plan, name, text, _PATH_IN_TEXT.sub(_HIDDEN, text))
         return
     is_known = has_known_loader(values) if last == MODEL_CONFIG else is_library_file(last)
@@ -169,29 +161,20 @@ def _clean_header(plan: Plan, file: TensorFile) -> None:
             cleaned[key] = make_entry(new) if isinstance(value, Entry) else new
             if new != old:
                 note(Code.LOCAL_PATH, f"local paths and folder names are left out of the header's {key}")
-    file.metadata = cleaned
+    file.metadata = cleaned | plan.typed_entries
 
 
 def _clean_entry(key: str, text: str) -> str | None:
     """None if nothing of it is to be kept."""
-    if key == _TAGS:
-        return _pool_tags(text)
-    if values := _parse_object(text):
+    if key == TAGS:  # Front ends add up the folders, whose names are private.
+        return json.dumps({"dataset": counts}) if (counts := count_tags(text)) else None
+    if values := parse_object(text):
         removed: list[str] = []
         values = _clean_fields(values, lambda above, field: False, removed)
         return None if _TRAINING_ENTRY.fullmatch(key) else json.dumps(values) if removed else text
     if _TRAINING_ENTRY.fullmatch(key) or _PATH_START.match(text) or _is_local(key, text):
         return None
     return _PATH_IN_TEXT.sub(_HIDDEN, text)
-
-
-def _pool_tags(text: str) -> str | None:
-    """kohya counts the words of the captions for each folder of pictures. Front ends add the folders up."""
-    counts: Counter[str] = Counter()
-    for tags in _parse_object(text).values():
-        if isinstance(tags, dict):
-            counts.update({tag: count for tag, count in tags.items() if isinstance(count, int | float)})
-    return json.dumps({"dataset": counts}) if counts else None
 
 
 def _clean_card(plan: Plan, name: str) -> None:

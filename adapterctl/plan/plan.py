@@ -122,6 +122,8 @@ class Plan:
     """The files that come from beside an input's weights, each with the name that reports give its origin."""
     left_out_files: dict[str, str] = field(default_factory=dict)
     left_out_header: dict[str, str] = field(default_factory=dict)
+    typed_entries: dict[str, str] = field(default_factory=dict)
+    """The header entries that the user has given, which every file of tensors gets as they are."""
 
     def steps(self) -> Iterator[Step]:
         for content in self.files.values():

@@ -6,9 +6,10 @@ A writer adds its weights to the plan, and then calls one of these for each inpu
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -29,11 +30,12 @@ from adapterctl.containers.sidecars import (
 )
 from adapterctl.containers.sources import list_homes
 from adapterctl.dialects.peft.companions import open_companions
-from adapterctl.errors import Code, InputError
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import find_own_base
 from adapterctl.plan.licences import carry_licence, state_licences
 from adapterctl.plan.plan import Plan, TensorFile
+from adapterctl.plan.receipt import HEADER_RECEIPT
 from adapterctl.plan.tokenizer import (
     END_ID,
     GENERATION_CONFIG,
@@ -49,6 +51,7 @@ from adapterctl.plan.trained_tokenizer import (
     rebase_tokenizer,
     without,
 )
+from adapterctl.plan.training_header import join_trigger_words
 from adapterctl.storage.files import Folder, InputFile, has_same_content
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.text import encode_json
@@ -103,6 +106,41 @@ def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "")
     for start in _order_by_tokens(beside):
         _overlay(plan, beside[start], folder, start)
     state_licences(plan, adapters, folder)
+    entries = join_trigger_words([one.metadata for one in adapters]) if len(adapters) > 1 else {}
+    for name, content in plan.files.items():
+        if isinstance(content, TensorFile) and name.endswith(".safetensors"):
+            content.metadata = {**content.metadata, **entries}
+    if entries:
+        note(Code.CONFIG_UPDATED, f"the trigger words of all inputs are in {' and '.join(entries)}")
+    plan.left_out_header = {
+        k: why for k, why in plan.left_out_header.items() if k.rpartition("/")[2] not in entries
+    }
+
+
+def edit_header(plan: Plan, entries: Mapping[str, str], globs: Sequence[str]) -> None:
+    """Set `entries`, and drop those that match `globs`. A wildcard spares those that loaders read."""
+    files = {name: file for name, file in plan.files.items() if isinstance(file, TensorFile)}
+    if (entries or globs) and not all(name.endswith(".safetensors") for name in files):
+        raise UsageError("--set-header and --drop-header edit safetensors files", hint="Leave them out.")
+    keys = {*(key for file in files.values() for key in file.metadata), *plan.left_out_header}
+    for glob in globs:
+        if not (matched := fnmatch.filter(sorted(keys), glob)):
+            message = f"--drop-header {glob} matches no entry of the header"
+            raise InputError(message, code=Code.UNUSED_PATTERN, hint="`inspect --json` shows the header.")
+        for key in (key for key in matched if key == glob or not _is_read_by_loaders(key)):
+            plan.leave_out_of_headers(key, "left out on request")
+    if read := [key for key in (*entries, *globs) if _is_read_by_loaders(key)]:
+        message = f"loaders compute with the header's {', '.join(read)}, so an edit may change the result"
+        doubt(
+            Code.HEADER_SETTING, message, "Leave that entry as it is. --scale changes an adapter's strength."
+        )
+    plan.typed_entries |= entries
+
+
+def _is_read_by_loaders(key: str) -> bool:
+    return key in ("format", "_quantization_metadata", HEADER_RECEIPT) or bool(
+        _ADAPTER_SETTING.fullmatch(key) and not key.startswith("ss_")
+    )
 
 
 def carry_into_model(

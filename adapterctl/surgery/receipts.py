@@ -36,10 +36,10 @@ def hash_adapter(adapter: Adapter, jobs: int | None = None) -> str:
     if not adapter.holds_base:
         for file in {file for tensor in tensors for file in tensor.files()}:
             file.prefetch()
-    return "sha256:" + hashlib.sha256(b"".join(sorted(parallel_map(_hash_tensor, tensors, jobs)))).hexdigest()
+    return "sha256:" + hashlib.sha256(b"".join(sorted(parallel_map(hash_tensor, tensors, jobs)))).hexdigest()
 
 
-def _hash_tensor(tensor: TensorRef) -> bytes:
+def hash_tensor(tensor: TensorRef) -> bytes:
     digest = hashlib.sha256(f"{tensor.dtype.name} {list(tensor.shape)}".encode())
     for offset in range(0, tensor.nbytes, _CHUNK_BYTES):
         digest.update(tensor.read(offset, min(_CHUNK_BYTES, tensor.nbytes - offset)))

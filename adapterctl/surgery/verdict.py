@@ -74,7 +74,7 @@ def heed_adapter(adapter: Adapter, repairs: Collection[Code] = ()) -> list[Findi
     """Log what `check` would say, for a command that writes an adapter. Returns what it `repairs`."""
     findings = list(judge_alone(adapter, reads_values=True))
     for lookup, binding in bind_to_named_base(adapter):
-        findings += judge_bound(binding, lookup, reads_values=True)
+        findings += judge_bound(binding, lookup, reads_values=adapter.dialect.may_be_merged)
     heed(finding for finding in findings if finding.code not in repairs)
     return [finding for finding in findings if finding.code in repairs]
 

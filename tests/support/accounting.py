@@ -33,7 +33,7 @@ def accounted(name):
         given = arguments[0] if arguments else keywords[first]
         if any(keywords.get(flag) is not None for flag in ("checkpoint", "last")):
             given = [step for path in _paths(given) for step in _list_chosen(path, report)]
-        if report.output and not report.dry_run:
+        if report.output and not report.dry_run and not getattr(report, "members", None):
             writes_base = name == "merge" or getattr(report, "copied", 0)
             assert_accounted(report, *_paths([given, report.base] if writes_base else given))
         return report

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+from collections import Counter
+from collections.abc import Mapping
 
 from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
 from adapterctl.architectures.diffusion.text_encoders import CLIP, LANGUAGE_MODEL, T5
 from adapterctl.errors import UsageError
+from adapterctl.tensors.ref import Shape
 
 _FILES = ("stable_diffusion", "flux", "mmdit", "image", "video")
 TEXT_ENCODERS: list[TextEncoder] = [CLIP, T5, LANGUAGE_MODEL]
@@ -46,3 +49,22 @@ def is_denoiser_module(path: str, only_native: bool = False) -> bool:
     if any(family.find_module(path) for family in list_denoisers()):
         return not only_native
     return any(family.list_rules_for_native(path) for family in list_denoisers())
+
+
+# By the width that tells them apart: that of the text for a UNet, and that of the blocks for the others.
+_RELEASES = {
+    "sd": {768: "SD 1.5", 1024: "SD 2", 1280: "SDXL Refiner", 2048: "SDXL"},
+    "sd3": {1536: "SD3 Medium", 2432: "SD3.5 Large"},
+    "wan": {1536: "Wan 1.3B", 3072: "Wan 5B", 5120: "Wan 14B"},
+    "flux2": {3072: "Flux.2 Klein 4B", 4096: "Flux.2 Klein 9B", 6144: "Flux.2 Dev"},
+    "ltx": {2048: "LTX-Video 2B", 4096: "LTX-Video 13B"},
+    "cog": {1920: "CogVideoX 2B", 3072: "CogVideoX 5B"},
+    "cosmos2": {2048: "Cosmos 2 2B", 5120: "Cosmos 2 14B"},
+}
+
+
+def name_release(family: Denoiser, shapes: Mapping[str, Shape]) -> str:
+    """Name the released model that has modules of these shapes, or else its family."""
+    ending = r"attn2\.to_[kv]$" if family.component == "unet" else r"(to_q|to_out\.0|to_qkv_mlp_proj)$"
+    widths = Counter(shape[1] for module, shape in shapes.items() if re.search(ending, module))
+    return _RELEASES.get(family.name, {}).get(widths.most_common(1)[0][0] if widths else 0, family.title)

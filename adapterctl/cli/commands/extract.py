@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from adapterctl.cli import ranks as fit
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.screen import Screen, format_ranks
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def show(report: ExtractReport, screen: Screen) -> None:
     for adapter in report.adapters:
         parts = [counted(adapter.modules, "module")]
         if adapter.ranks:
-            parts.append(f"rank {fit.format_ranks(adapter.ranks)}")
+            parts.append(f"rank {format_ranks(adapter.ranks)}")
         if adapter.alpha_source:
             parts.append(f"alpha from {adapter.alpha_source}")
         if adapter.folder:

@@ -1,6 +1,6 @@
 """Say what a checkpoint is, from its headers.
 
-A trainer's output folder gets one row for each checkpoint, and a merged model shows its receipt.
+A trainer's output folder gets one row for each checkpoint, and a folder of LoRAs one for each file.
 With --base, also say how many of an adapter's modules are found in that model, and why the others are not.
 """
 
@@ -10,10 +10,11 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from adapterctl.cli.screen import Screen, Span, format_number
+from adapterctl.cli.screen import Screen, Span, format_number, format_ranks
 from adapterctl.text import counted, first_few, human_size
 
 if TYPE_CHECKING:
+    from adapterctl.commands.inspect.library import LibraryRow
     from adapterctl.commands.inspect.run import InspectReport, RunStep, UpdateSize
 
 
@@ -21,7 +22,10 @@ EXAMPLES = ("run", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M
 
 
 def show(report: InspectReport, screen: Screen) -> None:
-    if report.content == "run":
+    if report.library:
+        headings = ("file", "model", "kind", "rank", "size", "health", "same as", "trigger words")
+        screen.table(headings, map(_make_library_row, report.library))
+    elif report.content == "run":
         screen.field("path", report.path)
         screen.field("kind", f"run, {counted(len(report.checkpoints), 'checkpoint')}")
         screen.findings(report.findings)
@@ -35,6 +39,11 @@ def show(report: InspectReport, screen: Screen) -> None:
         if any(row.findings for row in report.checkpoints):
             screen.line()
             screen.line("`adapterctl check` explains each fault, and gives its repair.")
+
+
+def _make_library_row(row: LibraryRow) -> tuple[object, ...]:
+    lists = (", ".join(texts) or None for texts in (row.faults or ["ok"], row.duplicates, row.trigger_words))
+    return (row.path, row.model, row.kind, format_ranks(row.ranks), human_size(row.size_bytes), *lists)
 
 
 def _make_row(row: RunStep) -> tuple[object, ...]:
@@ -52,6 +61,15 @@ def _show_receipt(report: InspectReport, screen: Screen) -> None:
             screen.field("", f"{adapter.weight:g} × {adapter.name} ({adapter.hash[:19]})")
 
 
+def _show_training(report: InspectReport, screen: Screen) -> None:
+    screen.field("family", " or ".join(report.families) + (f" ({report.model})" if report.model else ""))
+    screen.field("triggers", ", ".join(report.trigger_words))
+    steps = f"for {counted(report.training_steps, 'step')}" if report.training_steps else None
+    screen.field(
+        "trained", " ".join(filter(None, [report.training_base and f"on {report.training_base}", steps]))
+    )
+
+
 def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
     kind = [report.content, report.method, report.dialect and f"{report.dialect} dialect", report.task_type]
     kind += [
@@ -67,7 +85,7 @@ def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
     )
     dtypes = ", ".join(f"{count:,} {name}" for name, count in report.dtypes.items())
     screen.field("tensors", f"{dtypes or 0} ({counted(report.parameters, 'value')})")
-    screen.field("family", " or ".join(report.families))
+    _show_training(report, screen)
     for part in report.components:
         size = f"{counted(part.parameters, 'value')}, {human_size(part.size_bytes)}"
         screen.field("holds", f"{part.name}: {part.architecture or 'a model'}, {size}")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from adapterctl.cli import ranks as fit
-from adapterctl.cli.screen import Screen
+from adapterctl.cli.screen import Screen, format_ranks
 
 if TYPE_CHECKING:
     from adapterctl.commands.resize.run import ResizeReport
@@ -17,5 +17,5 @@ EXAMPLES = ("adapter --rank 8 -o small", "style.safetensors --keep 0.95 -o style
 
 
 def show(report: ResizeReport, screen: Screen) -> None:
-    screen.field("adapter", f"{report.adapter} (rank {fit.format_ranks(report.ranks_before)})")
+    screen.field("adapter", f"{report.adapter} (rank {format_ranks(report.ranks_before)})")
     fit.show_reworked(report, screen)

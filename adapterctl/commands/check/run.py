@@ -23,7 +23,7 @@ from adapterctl.commands.inputs import (
 )
 from adapterctl.commands.options import list_allowed
 from adapterctl.compute.worker import check_device
-from adapterctl.containers.sources import Source, has_weights, list_steps, open_in
+from adapterctl.containers.sources import Source, has_weights, list_library, list_steps, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import is_plain_model, read_adapter
@@ -50,7 +50,12 @@ def check(options: CheckOptions) -> CheckReport:
 
 
 def _check_paths(options: CheckOptions) -> CheckReport:
-    sources, selection = split_weights(options.paths), make_selection(options)
+    selection = make_selection(options)
+    sources = [
+        (member, weight)
+        for source, weight in split_weights(options.paths)
+        for member in list_library(source, options.revision).values() or [source]
+    ]
     reading = make_read_options(options, one_of_several=len(sources) > 1)
     rows = [(*row, w) for source, w in sources for row in _check_source(source, reading, selection, options)]
     report = CheckReport(checked=[row for row, _, _ in rows])

@@ -9,7 +9,7 @@ from adapterctl.commands.options import Flag, Source
 
 @dataclass(frozen=True)
 class InspectOptions(shared.ReaderOptions):
-    path: Annotated[Source, Flag("An adapter, a model or a run, as a folder, a file or a Hub id.", "PATH")]
+    path: Annotated[Source, Flag("An adapter, a model, a run or a folder of LoRA files.", "PATH")]
     _: KW_ONLY
     base: shared.BaseModel = None
     keys: Annotated[bool, Flag("List every tensor.")] = False

@@ -17,6 +17,7 @@ from adapterctl.checks.model import check_empty_tensors
 from adapterctl.checks.values import find_value_faults
 from adapterctl.commands.command import command, reading_files
 from adapterctl.commands.inputs import make_read_options, open_named
+from adapterctl.commands.inspect.library import LibraryRow, describe_library, name_model
 from adapterctl.commands.inspect.options import InspectOptions
 from adapterctl.commands.report import Report
 from adapterctl.compute.statistics import measure_update_norm
@@ -28,6 +29,7 @@ from adapterctl.containers.sources import (
     Source,
     find_best_step,
     has_weights,
+    list_library,
     list_steps,
     locate,
 )
@@ -43,6 +45,7 @@ from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_local_base, open_model
 from adapterctl.models.networks import find_networks
 from adapterctl.plan.receipt import ReceiptMerge
+from adapterctl.plan.training_header import find_training_base, find_training_steps, list_trigger_words
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
@@ -140,7 +143,7 @@ class InspectReport(Report):
     format: str = ""
     """The container that holds the tensors, such as `safetensors`."""
     content: str = "model"
-    """What it holds: `model`, `pipeline`, `adapter`, `wrapped model` for both in one, or a `run`."""
+    """What it holds: `model`, `pipeline`, `adapter`, `wrapped model` for both, `run` or `library`."""
     dialect: str | None = None
     """The dialect that an adapter's keys are in."""
     method: str | None = None
@@ -193,8 +196,24 @@ class InspectReport(Report):
     """With `--stats`, the hash by which a receipt would list the adapter."""
     checkpoints: list[RunStep] = field(default_factory=list)
     """The checkpoints of a run folder, in the order of training."""
+    library: list[LibraryRow] = field(default_factory=list)
+    """The files of a folder of LoRAs."""
+    header: dict[str, str] = field(default_factory=dict)
+    """The entries of a safetensors header."""
+    trigger_words: list[str] = field(default_factory=list)
+    """The words that the header gives for prompts."""
+    training_base: str | None = None
+    """The model that the header says it was trained on."""
+    training_steps: int | None = None
+    """The number of training steps that the header states."""
+    model: str | None = None
+    """The released model that a diffusion adapter fits, such as `SDXL`."""
     receipt: list[ReceiptMerge] = field(default_factory=list)
     """The merges that a model's receipt lists, oldest first."""
+
+    @property
+    def ok(self) -> bool:
+        return not any(row.faults for row in self.library)
 
 
 @command(InspectOptions)
@@ -206,6 +225,13 @@ def inspect(options: InspectOptions) -> InspectReport:
     if is_pipeline_folder(folder, file_name):
         _refuse_adapter_flags(folder.label, options)
         return _describe_pipeline(open_model(source), options.keys)
+    if members := list_library(source):
+        if options.base is not None or options.keys or options.stats:
+            hint = "Name one of its files, or use `adapterctl check`."
+            raise UsageError(
+                f"{folder.label} holds several LoRAs, and --base, --keys and --stats are for one", hint=hint
+            )
+        return InspectReport(path=folder.label, content="library", library=describe_library(members, reading))
     steps = [] if file_name or reading.checkpoint else list_steps(folder)
     if not steps:
         return _describe_checkpoint(source, reading, options)
@@ -284,6 +310,10 @@ def _describe_files(checkpoint: Checkpoint, companions: list[Checkpoint], with_k
         size_bytes=sum(tensor.nbytes for tensor in packed),
         dtypes=dict(Counter(tensor.dtype.name for tensor in packed).most_common()),
         keys=list(keys) if with_keys else None,
+        header=checkpoint.metadata,
+        trigger_words=list_trigger_words(checkpoint.metadata),
+        training_base=find_training_base(checkpoint.metadata),
+        training_steps=find_training_steps(checkpoint.metadata),
     )
 
 
@@ -316,6 +346,7 @@ def _add_adapter(report: InspectReport, adapter: Adapter) -> None:
     report.task_type, report.alpha_source = adapter.config.get("task_type"), adapter.alpha_source
     if adapter.dialect.for_diffusion or names_a_denoiser(adapter):
         report.families = list(adapter.families or standardise_names(adapter).families)
+        report.model = name_model(adapter)
     log(explain(adapter))
     report.targets = sorted({_shorten_name(module) for module in adapter.updates})
     report.layers = _describe_layers(adapter.updates)

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.commands import options as shared
-from adapterctl.commands.options import WRITING, Flag, Names, Source
+from adapterctl.commands.options import WRITING, Flag, Names, Source, list_names
 from adapterctl.dialects.registry import WRITABLE
 from adapterctl.errors import UsageError
 
@@ -13,7 +13,7 @@ _BY_HAND = "Renaming by hand"
 
 @dataclass(frozen=True)
 class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
-    source: Annotated[Source, Flag("An adapter, a folder of named adapters, or any checkpoint.", "SOURCE")]
+    source: Annotated[Source, Flag("An adapter, a folder of adapters, or any checkpoint.", "SOURCE")]
     _: KW_ONLY
     output: Annotated[
         Source,
@@ -57,9 +57,24 @@ class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
     wrap: Annotated[
         bool, Flag("Rename X.weight to X.base_layer.weight, where X is a target.", panel=_BY_HAND)
     ] = False
+    set_header: Annotated[
+        Names | dict[str, str], Flag("Set this entry of the header.", "KEY=VALUE", _BY_HAND, repeats=True)
+    ] = ()
+    drop_header: Annotated[
+        Names, Flag("Remove the header's entries that match.", "GLOB", _BY_HAND, repeats=True)
+    ] = ()
     dtype: shared.Dtype = None
     max_shard_size: shared.MaxShardSize = None
 
     def validate(self) -> None:
         if self.wrap and self.unwrap:
             raise UsageError("--wrap and --unwrap undo each other", hint="Use one of them.")
+
+
+def parse_entries(given: Names | dict[str, str]) -> dict[str, str]:
+    if isinstance(given, dict):
+        return {str(key): str(text) for key, text in given.items()}
+    pairs = [entry.partition("=") for entry in list_names(given)]
+    if odd := ["".join(pair) for pair in pairs if not (pair[0] and pair[1])]:
+        raise UsageError(f"--set-header {odd[0]} is not an entry", hint="Write it as modelspec.title=Ink.")
+    return {key: text for key, _, text in pairs}

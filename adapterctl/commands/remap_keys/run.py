@@ -19,13 +19,13 @@ from adapterctl.commands.inputs import (
     require_alpha_used,
     require_diffusion,
 )
+from adapterctl.commands.library import LibraryReport, write_each
 from adapterctl.commands.options import ADAPTER_FLAGS, list_names
 from adapterctl.commands.output import make_destination, write_output
-from adapterctl.commands.remap_keys.options import RemapKeysOptions
-from adapterctl.commands.report import WriteReport
+from adapterctl.commands.remap_keys.options import RemapKeysOptions, parse_entries
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header
-from adapterctl.containers.sources import has_weights, open_in, spell_path
+from adapterctl.containers.sources import has_weights, list_library, open_in, spell_path
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reader import PEFT
@@ -39,7 +39,7 @@ from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import copy_weights, write_gguf, write_model
 from adapterctl.plan.plan import Plan, copy_step, parse_size
-from adapterctl.plan.side_files import carry_adapters
+from adapterctl.plan.side_files import carry_adapters, edit_header
 from adapterctl.quantization import decode_base, list_formats
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.registry import open_file
@@ -112,7 +112,7 @@ class Remapped:
 
 
 @dataclass(kw_only=True)
-class RemapReport(WriteReport):
+class RemapReport(LibraryReport):
     inputs: list[Remapped] = field(default_factory=list)
     """One entry for each input. A folder with a subfolder for each named adapter gives several."""
 
@@ -120,7 +120,19 @@ class RemapReport(WriteReport):
 @command(RemapKeysOptions)
 def remap_keys(options: RemapKeysOptions) -> RemapReport:
     """Repair `source`'s keys, rename them by rules, or convert it to the dialect `to`."""
-    destination, rules = make_destination(options), _parse_rules(options)
+    if members := list_library(options.source, options.revision):
+        return write_each(
+            RemapReport(), members, options, lambda **paths: _remap_one(replace(options, **paths)), "source"
+        )
+    return _remap_one(options)
+
+
+def _remap_one(options: RemapKeysOptions) -> RemapReport:
+    destination, rules, entries = (
+        make_destination(options),
+        _parse_rules(options),
+        parse_entries(options.set_header),
+    )
     selection = Selection(rules.include, rules.exclude, options.layers)
     settings = _make_settings(options, destination, bool(rules.rules))
     dtype, max_shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
@@ -154,10 +166,9 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
 
     bases = [base for output in outputs for base in output.bases]
     plan = Plan([*members.values(), *bases], single_file=destination.is_file)
-    entries = [
-        one for output in outputs for one in _add_output(plan, output, settings, dtype, max_shard_size)
-    ]
-    return write_output(RemapReport(inputs=entries), plan, destination)
+    inputs = [one for output in outputs for one in _add_output(plan, output, settings, dtype, max_shard_size)]
+    edit_header(plan, entries, list_names(options.drop_header))
+    return write_output(RemapReport(inputs=inputs), plan, destination)
 
 
 def _heed_inputs(renamings: list[Renaming], settings: RemapSettings, selection: Selection) -> RemapSettings:
@@ -226,6 +237,7 @@ def _make_settings(options: RemapKeysOptions, destination: Destination, has_rule
             "--peft-version rewrites adapter_config.json, which only a PEFT folder has",
             hint="Drop it, or write a folder with --to peft.",
         )
+    only_header = (options.set_header or options.drop_header) and not (to or options.base or version)
     return RemapSettings(
         reading=make_read_options(options),
         writing=WriteOptions(destination.is_file, options.fold_scale),
@@ -234,7 +246,7 @@ def _make_settings(options: RemapKeysOptions, destination: Destination, has_rule
         revision=options.revision,
         experts=options.experts,
         peft_version=version,
-        by_hand=has_rules or options.wrap or options.unwrap,
+        by_hand=has_rules or options.wrap or options.unwrap or bool(only_header),
     )
 
 

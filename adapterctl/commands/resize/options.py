@@ -10,7 +10,7 @@ from adapterctl.errors import UsageError
 
 @dataclass(frozen=True)
 class ResizeOptions(RankOptions):
-    adapter: Annotated[Source, Flag("The adapter, as a folder, a file or a Hub id.", "ADAPTER")]
+    adapter: Annotated[Source, Flag("An adapter, or a folder of LoRA files.", "ADAPTER")]
     _: KW_ONLY
     to: To = None
 

@@ -8,9 +8,11 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_adapter, require_diffusion
+from adapterctl.commands.library import LibraryReport, write_each
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.ranks import ReworkReport
 from adapterctl.commands.resize.options import ResizeOptions
+from adapterctl.containers.sources import list_library, spell_path
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.surgery.factorise import (
@@ -27,7 +29,7 @@ from adapterctl.text import first_few
 
 
 @dataclass(kw_only=True)
-class ResizeReport(ReworkReport):
+class ResizeReport(ReworkReport, LibraryReport):
     adapter: str
     """The input's path or Hub id."""
     ranks_before: list[int] = field(default_factory=list)
@@ -37,6 +39,15 @@ class ResizeReport(ReworkReport):
 @command(ResizeOptions)
 def resize(options: ResizeOptions) -> ResizeReport:
     """Write the closest adapter of at most `rank`, or the smallest that keeps `keep` of each update."""
+    if members := list_library(options.adapter, options.revision):
+        report = ResizeReport(adapter=spell_path(options.adapter))
+        return write_each(
+            report, members, options, lambda **paths: _resize_one(replace(options, **paths)), "adapter"
+        )
+    return _resize_one(options)
+
+
+def _resize_one(options: ResizeOptions) -> ResizeReport:
     destination, dtype = make_destination(options), parse_output_dtype(options.dtype)
     selection = make_selection(options)
     read = open_adapter(options.adapter, make_read_options(options), options.revision, selection)
