@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
 from adapterctl.adapters.adapter import HEAD_TASKS, Adapter
 from adapterctl.adapters.names import layer_of, parents, pattern_of
 from adapterctl.architectures.configs import text_configs
@@ -27,6 +25,7 @@ from adapterctl.plan.plan import Merge
 from adapterctl.plan.tokenizer import END_ID, Tokenizer
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import floats, views
+from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import as_argument, counted
