@@ -24,7 +24,7 @@ Config = dict[str, Any]
 # These say who saved a config, and in what type. The tensors show the type for themselves.
 _SIGNATURES = ("transformers_version", "_name_or_path", "_diffusers_version")
 _TYPES = ("dtype", "torch_dtype")
-_STORAGE = (*_TYPES, "quantization_config", "compression_config", "_pre_quantization_dtype")
+_STORAGE = (*_TYPES, "quantization_config", "compression_config", "_pre_quantization_dtype", "quantization")
 # Other tools leave these as training or the base had them. The ids are checked against the tokenizer.
 _LEFT_TO_TOOLS = (
     *("architectures", "id2label", "label2id", "problem_type", "use_cache", "auto_map"),

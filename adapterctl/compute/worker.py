@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.levels import compute_packed_bytes
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.merging import compute_merged_bytes, compute_quantized_bytes
-from adapterctl.compute.rounding import choose_rounding
+from adapterctl.compute.rounding import Choice, choose_rounding
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.plan.plan import Step
 
@@ -38,7 +39,7 @@ class Worker:
 
     def compute_pieces(self, step: Step) -> Iterator[Piece]:
         keep_freed_memory()
-        draws, through = choose_rounding(step)
+        draws, through = Choice() if step.packing else choose_rounding(step)
         for source, start, length in (step.source.spans() or [])[:1]:
             source.announce(range(start, start + length))
         if step.merge is None:
@@ -46,7 +47,11 @@ class Worker:
             return
         device = self._device = self._device or open_device(self._device_name)
         measure = self.measures[step.name] = Measure(is_stochastic=draws is not None)
-        if step.encoder is None:
+        if step.packing:
+            yield from map(
+                Piece._make, compute_packed_bytes(step.name, step.merge, step.packing, device, measure)
+            )
+        elif step.encoder is None:
             for offset, data in compute_merged_bytes(step.name, step.merge, device, measure, draws):
                 yield Piece(0, offset, data)
         else:

@@ -18,6 +18,7 @@ from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Located, Source, has_weights, locate, open_in
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError
+from adapterctl.errors.findings import keep_log
 from adapterctl.models.networks import Network, find_networks
 from adapterctl.quantization import decode_base
 from adapterctl.storage.files import Folder, LocalFolder
@@ -135,7 +136,8 @@ def open_local_base(adapter: Adapter, needs_weights: bool = True) -> Model | Non
 def decode_if_known(part: Part) -> Part:
     """Decode a part, but leave it as it is stored if its format is not read."""
     try:
-        return decode_base(part)
+        with keep_log():
+            return decode_base(part)
     except UnsupportedError:
         return part
 

@@ -19,7 +19,7 @@ from adapterctl.architectures.diffusion.registry import TEXT_ENCODERS, is_denois
 from adapterctl.architectures.diffusion.rules import find_owner, flatten
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.quantization.codecs.fp8 import FILE_SCALES
+from adapterctl.quantization.codecs.comfy import FILE_SCALES
 
 _DENOISER_ROOTS = (f"model.{NATIVE}.", f"{NATIVE}.")
 _RARE_ROOTS = ("net.", "model.model.")  # Other kinds of model have these too.

@@ -85,13 +85,15 @@ def _add_shards(
     first = next(iter(like.shards), "") if like else ""
     stem = next(filter(first.startswith, _OTHER_STEMS), "model")
     shards = _shard_by_size(steps, max_shard_size) if max_shard_size else _shard_like(steps, like)
+    # MLX's loaders would convert the layout of the tensors again without their own mark.
+    header = {"format": "mlx" if like and like.metadata.get("format") == "mlx" else "pt"}
     if len(shards) == 1:
-        plan.files[f"{folder}{stem}.safetensors"] = TensorFile(shards[0], {"format": "pt"})
+        plan.files[f"{folder}{stem}.safetensors"] = TensorFile(shards[0], dict(header))
         return
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
-        plan.files[folder + name] = TensorFile(shard, {"format": "pt"})
+        plan.files[folder + name] = TensorFile(shard, dict(header))
         weight_map |= {slot.name: name for step in shard for slot in step.slots}
     index = {
         "metadata": {"total_size": sum(s.nbytes for s in steps)},

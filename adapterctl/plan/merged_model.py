@@ -34,6 +34,8 @@ class MergedPart:
     """One for each tensor, in floating point and under the name that transformers would store it by."""
     added: list[str] = field(default_factory=list)
     """The tensors that the base's files lack."""
+    packed: list[Step] | None = None
+    """What is written in place of `steps`, where the output keeps the base's quantized format."""
 
     @property
     def adapters(self) -> list[Adapter]:

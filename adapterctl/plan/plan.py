@@ -13,7 +13,7 @@ from adapterctl.containers.checkpoint import Slot as Slot
 from adapterctl.containers.registry import find_by_name
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.errors import UsageError
-from adapterctl.quantization.codec import Encoder
+from adapterctl.quantization.codec import Encoder, Packing
 from adapterctl.storage.files import InputFile
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType
@@ -58,6 +58,8 @@ class Step:
     merge: Merge | None = None
     encoder: Encoder | None = None
     """Quantizes the merged values, straight from float32."""
+    packing: Packing | None = None
+    """Stores them on the levels of the base's own quantized weight."""
 
     def inputs(self) -> Iterator[TensorRef]:
         return self.merge.inputs() if self.merge else iter([self.source])

@@ -8,19 +8,20 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from adapterctl.adapters.names import parents
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Slot, find_main_dtype
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.errors.findings import note
-from adapterctl.quantization.views import Flipped
+from adapterctl.errors.findings import doubt, note
+from adapterctl.quantization.views import Flipped, Grid
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, BY_NAME, F16, F32, DType
 from adapterctl.tensors.floats import Draws, read_floats, round_to
 from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef, View
 from adapterctl.tensors.views import RowsOf, cast
-from adapterctl.text import counted
+from adapterctl.text import counted, first_few
 
 Settings = dict[str, Any]
 
@@ -43,21 +44,53 @@ class Codec:
     """Whether its tensors can be decoded with no config at all."""
     plain_values: Mapping[str, Any] = field(default_factory=dict)
     """Config fields of its own, with the values that they have in a floating-point model."""
+    fields: str | None = None
+    """The settings that are applied, or that are known not to change what the tensors mean."""
+    config_keys: tuple[str, ...] = ()
+    """Config fields of its own that a floating-point model lacks."""
 
 
+SKIP_LISTS = (
+    "ignore",
+    "modules_to_not_convert",
+    "llm_int8_skip_modules",
+    "ignored_layers",
+    "exclude_modules",
+)
+"""The settings that name the modules which are not quantized."""
 FLOATS = (BF16, F16, F32)
+_LARGEST_BLOCK_ROW = 1 << 22
+"""A scale can be chosen again only with all of its values in memory."""
 
+_USE_ORIGINAL = "Pass the floating-point model that it was made from with --base."
 _ACTIVATION_SCALE = re.compile(
     r"[._]activation_scale$|\.(qscale_act|scale_input|input_scale_ub|(input|output)_(global_scale|scale|zero_point)"
     r"|([qkv]|kv)_(scale|zero_point))$"
 )
 
 
+class Packing(NamedTuple):
+    """How one weight is stored."""
+
+    format: str
+    grids: Sequence[Grid]
+    """Its matrices, whose values follow each other."""
+    tensors: Mapping[str, TensorRef]
+    """The stored tensors that hold the grids' codes, and then their scales and biases if those can change."""
+    is_flipped: bool
+    """Whether the weight is the transpose of its grid."""
+
+
 class QuantizedWeight(View):
     """A decoded weight, in the type of the model's other weights."""
 
     def __init__(
-        self, format: str, computed: TensorRef, dtype: DType, error: TensorRef | None = None
+        self,
+        format: str,
+        computed: TensorRef,
+        dtype: DType,
+        error: TensorRef | None = None,
+        levels: TensorRef | None = None,
     ) -> None:
         super().__init__(dtype, computed.shape, computed)
         self.format = format
@@ -65,23 +98,73 @@ class QuantizedWeight(View):
         """The same values in the precision that the format's library computes with. Updates go onto these."""
         self.error = error
         """How far each value is from the original's, or is expected to be, where that can be told."""
+        self.levels = levels or computed
+        """A view that is built of the weight's grids."""
+
+    def find_packing(self, names: Mapping[TensorRef, str]) -> Packing | None:
+        """Find the grids and their tensors, given the name of each stored tensor."""
+        if not (grids := _list_grids(self.levels)):
+            return None
+        first = grids[0]
+        tensors: dict[str, TensorRef] = {}
+        is_tall = first.block[0] * first.columns > _LARGEST_BLOCK_ROW
+        for view in (
+            first.codes,
+            *(() if first.has_fixed_scales or is_tall else (first.scales, first.biases)),
+        ):
+            while view is not None and view not in names:
+                view = view.parents[0]
+            tensors |= {} if view is None else {names[view]: view}
+        return Packing(self.format, grids, tensors, isinstance(self.computed, Flipped))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         views.cast(self.computed, self.dtype).read_into(buffer, offset)
+
+
+def _list_grids(view: TensorRef) -> list[Grid]:
+    return [view] if isinstance(view, Grid) else [grid for one in view.parents for grid in _list_grids(one)]
 
 
 class Decoding:
     def __init__(self, base: Part, method: str, settings: dict[str, Any]) -> None:
         self.base, self.method, self.settings = base, method, settings
         self.unclaimed = dict(base.tensors)
-        self.weights: dict[str, tuple[str, str, TensorRef, TensorRef | None]] = {}
-        """By the name of the packed tensor: the weight's name, format, values and expected error."""
+        self.weights: dict[str, tuple[str, str, TensorRef, TensorRef | None, TensorRef | None]] = {}
+        """By the name of the packed tensor: the weight's name, format, values, expected error and levels."""
         self.dtype: DType | None = None
         """The type of the decoded weights, where the format decides it and not the config."""
 
     def setting(self, *keys: str, default: str) -> str:
         """The first of `keys` that is set, in lower case."""
         return str(next(filter(None, map(self.settings.get, keys)), default)).strip().lower()
+
+    def doubt_fields(self, settings: Mapping[str, Any], known: str, place: str = "") -> None:
+        """Stop a writer at any setting that is in use and is not among the `known` words."""
+        words = {*known.split(), *SKIP_LISTS, "quant_method"}
+        if unknown := [place + key for key, value in settings.items() if value and key not in words]:
+            doubt(
+                Code.QUANTIZED_BASE,
+                f"the {self.method} settings of {self.base.label} have {', '.join(first_few(unknown))}, "
+                "which adapterctl does not know and which may change what the weights mean",
+                _USE_ORIGINAL,
+            )
+
+    def doubt_companions(self) -> None:
+        """Stop a writer at any tensor that lies beside a quantized weight and was not applied to it."""
+        modules = {name.removesuffix(".weight") for name, *_ in self.weights.values()}
+        if unknown := [
+            name
+            for name in self.unclaimed
+            if not re.search(r"(\.weight|bias)$", name)
+            if not modules.isdisjoint([name.rpartition("_")[0], *parents(name)])
+        ]:
+            doubt(
+                Code.QUANTIZED_BASE,
+                f"{self.base.label} has {counted(len(unknown), 'tensor')} beside its {self.method} weights "
+                "that adapterctl does not apply",
+                _USE_ORIGINAL,
+                unknown,
+            )
 
     def stems(self, ending: str) -> list[str]:
         return [name.removesuffix(ending) for name in self.unclaimed if name.endswith(ending)]
@@ -107,12 +190,18 @@ class Decoding:
         return self.take(name, dtypes, shape) if name in self.unclaimed else None
 
     def put(
-        self, packed: str, name: str, format: str, values: TensorRef, error: TensorRef | None = None
+        self,
+        packed: str,
+        name: str,
+        format: str,
+        values: TensorRef,
+        error: TensorRef | None = None,
+        levels: TensorRef | None = None,
     ) -> None:
         """Have `values` stand, as `name`, where the tensor `packed` stood."""
         if name in self.unclaimed:
             raise self.damaged(name, f"is stored beside its packed form {packed}")
-        self.weights[packed] = name, format, values, error
+        self.weights[packed] = name, format, values, error, levels
 
     def as_stored(self, module: str, weight: TensorRef) -> TensorRef:
         """[out, in] as the float model stores it: quantizers turn a Conv1D into a Linear."""
@@ -139,8 +228,8 @@ class Decoding:
         tensors: dict[str, TensorRef] = {}
         for name in self.base.tensors:
             if name in self.weights:
-                new_name, format, values, error = self.weights[name]
-                tensors[new_name] = QuantizedWeight(format, values, dtype, error)
+                new_name, format, values, error, levels = self.weights[name]
+                tensors[new_name] = QuantizedWeight(format, values, dtype, error, levels)
             elif name in self.unclaimed:
                 tensors[name] = self.unclaimed[name]
         return tensors
@@ -157,7 +246,7 @@ class Decoding:
             f"{self.base.label} {cause}",
             code=Code.QUANTIZED_BASE,
             details=details,
-            hint="Pass the floating-point model that it was made from with --base.",
+            hint=_USE_ORIGINAL,
         )
 
 
@@ -192,6 +281,8 @@ class Encoder(ABC):
     takes_conv1d: ClassVar[bool] = True
     claimed_endings: ClassVar[tuple[str, ...]] = ()
     """The loader takes a tensor whose stored name ends so for a weight's scale."""
+    is_for_servers: ClassVar[bool] = False
+    """Whether it must leave out the layers that vLLM would not load in it."""
     rounds_first_to: ClassVar[DType | None] = None
     """The type to which the library rounds a weight before it quantizes it."""
     restores_to: ClassVar[DType | None] = None

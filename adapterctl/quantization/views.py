@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,8 @@ from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F8_E8M0, F32, U8
-from adapterctl.tensors.floats import raw_type, read_floats, read_raw
+from adapterctl.tensors.dtypes import F8_E8M0, F32, I8, U8, DType
+from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw, widen
 from adapterctl.tensors.ref import Shape, TensorRef, split_rows
 from adapterctl.tensors.views import RowView
 
@@ -23,7 +24,49 @@ _BANDS_PER_THREAD = 3  # A weight, its scales and its zero points.
 _thread = threading.local()
 
 
-class Flipped(RowView):
+class Reversible(RowView):
+    """A view of one tensor, whose rows can be turned back into that tensor's."""
+
+    unit = 1
+    """The number of rows at whose multiples that can start."""
+
+    @abstractmethod
+    def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array] | None:
+        """Give the parent's first row and rows, or None while they are not whole. Rows come in order."""
+
+    def hold(self, start: int, values: Array) -> Array:
+        """Give what is left of float32 rows once they are stored here, as this view's own type."""
+        return round_scales(values, self.dtype)
+
+
+Waiting = dict[Reversible, "Array"]
+
+
+def restore_layout(view: TensorRef, start: int, rows: Array, waiting: Waiting) -> Array | None:
+    """Turn rows of `view` into the next stored bytes, if they complete any."""
+    while isinstance(view, Reversible):
+        if (undone := view.undo(start, rows, waiting)) is None:
+            return None
+        view, (start, rows) = view.parents[0], undone
+    return rows
+
+
+def round_scales(values: Array, dtype: DType) -> Array:
+    """Store scales as `dtype`. Those of 8 bits go up, since the next one down would clip much."""
+    if dtype.bits > 8:
+        return narrow(values, dtype)
+    levels = widen(np.arange(255 if dtype == F8_E8M0 else 127, dtype=np.uint8), dtype)
+    return np.searchsorted(levels, values).clip(0, len(levels) - 1).astype(np.uint8)
+
+
+def _pack_fields(fields: Array, bits: int, size: int) -> Array:
+    """Pack each row's fields into `size` bytes, the lowest bits first."""
+    single = np.unpackbits(fields[..., None], axis=2, count=bits, bitorder="little")
+    packed = np.packbits(single.reshape(len(fields), -1), axis=1, bitorder="little")
+    return np.ascontiguousarray(np.pad(packed, ((0, 0), (0, size - packed.shape[1]))))
+
+
+class Flipped(Reversible):
     """The transpose of a matrix too large for `views.transpose`, which passes over all of it for each tile.
 
     This makes one pass for a wide band of columns, which the thread keeps for the tiles that follow.
@@ -44,6 +87,12 @@ class Flipped(RowView):
         bands[self] = first, band
         return band[start - first : stop - first].copy()
 
+    def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array] | None:
+        if not start:
+            waiting[self] = np.empty(self.matrix.shape, rows.dtype)
+        waiting[self][:, start : start + len(rows)] = rows.T
+        return (0, waiting.pop(self)) if start + len(rows) == self.rows else None
+
     def _read_band(self, first: int, last: int) -> Array:
         band = np.empty((last - first, self.columns), raw_type(self.dtype))
         for start, stop in split_rows(self.columns, self.rows, 1 << 19):
@@ -51,7 +100,7 @@ class Flipped(RowView):
         return band
 
 
-class UnpackedAcross(RowView):
+class UnpackedAcross(Reversible):
     """Fields of `bits` bits that follow each other along each row, the lowest bits first."""
 
     def __init__(self, words: TensorRef, bits: int, columns: int) -> None:
@@ -69,13 +118,31 @@ class UnpackedAcross(RowView):
         pairs[:, :-1] |= pairs[:, 1:] << 8
         return ((pairs.take(byte, 1) >> shift.astype(np.uint16)) & ((1 << self.bits) - 1)).astype(np.uint8)
 
+    def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
+        packed = _pack_fields(rows, self.bits, self.words.columns * self.words.dtype.size)
+        return start, packed.view(raw_type(self.words.dtype))
 
-class UnpackedDown(RowView):
+
+class HighFirst(UnpackedAcross):
+    """Fields of 4 bits, of which each byte's high half comes first."""
+
+    def __init__(self, pairs: TensorRef) -> None:
+        super().__init__(pairs, 4, 2 * pairs.columns)
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return super().read_rows(start, stop).view(np.uint16).byteswap().view(np.uint8)
+
+    def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
+        return start, rows[:, ::2] << 4 | rows[:, 1::2]
+
+
+class UnpackedDown(Reversible):
     """Fields that follow each other down each column. `order` gives each row's place in its word."""
 
     def __init__(self, words: TensorRef, bits: int, rows: int, order: Sequence[int] = (0,)) -> None:
         super().__init__(U8, (rows, words.columns), words)
         self.words, self.bits, self.order = words, bits, order
+        self.unit = words.dtype.bits
 
     def read_rows(self, start: int, stop: int) -> Array:
         width, period = self.words.dtype.bits, len(self.order)
@@ -92,6 +159,12 @@ class UnpackedDown(RowView):
         fields = words[word - first]
         fields >>= shift.astype(fields.dtype)[:, None]
         return np.asarray(fields.astype(np.uint8) & np.uint8((1 << self.bits) - 1))
+
+    def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
+        dtype, runs = self.words.dtype, rows.T.reshape(self.columns, -1, len(self.order))
+        fields = runs[..., np.argsort(self.order)].reshape(self.columns, -1)
+        packed = _pack_fields(fields, self.bits, len(rows) * self.bits // 8)
+        return start * self.bits // dtype.bits, packed.view(raw_type(dtype)).T
 
     def read_words(self, start: int, stop: int) -> Array:
         return read_raw(self.words, start, stop).view(f"<u{self.words.dtype.size}")
@@ -112,7 +185,7 @@ E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2,
 
 @dataclass(eq=False, repr=False)
 class Grid(views.RowView):
-    """`(code − zero − offset) · scale` in float32, with one scale and zero for each block of a matrix."""
+    """`(code − zero − offset) · scale + bias` in float32, with one of each for each block of a matrix."""
 
     codes: TensorRef
     scales: TensorRef
@@ -127,9 +200,19 @@ class Grid(views.RowView):
     divisor: TensorRef | None = None
     """One number that all scales are divided by."""
     factor: float = 1.0
+    multiplier: TensorRef | None = None
+    """One number that all scales are multiplied by."""
+    biases: TensorRef | None = None
+    divides: bool = False
+    """Whether the stored scales are the reciprocals."""
+    rotation: int = 0
+    """The width of the runs of columns that were multiplied by a Hadamard matrix."""
+    widths: tuple[int, ...] = (8,)
+    """The numbers of bits that codes in int8 may be limited to."""
+    has_fixed_scales: bool = False
 
     def __post_init__(self) -> None:
-        parts = (self.codes, self.scales, self.zeros, self.groups, self.divisor)
+        parts = (self.codes, self.scales, self.zeros, self.groups, self.divisor, self.multiplier, self.biases)
         super().__init__(F32, self.codes.shape, *filter(None, parts))
 
     def read_rows(self, start: int, stop: int) -> Array:
@@ -137,36 +220,70 @@ class Grid(views.RowView):
             values = read_floats(self.codes, start, stop)
         else:
             values = np.array(self.table, np.float32).take(read_raw(self.codes, start, stop), mode="wrap")
-        groups = self._read_groups()
         with np.errstate(all="ignore"):
-            if self.zeros is not None:
-                values -= self._spread(self._read_cells(self.zeros, start, stop), groups)
-            if self.offset:
-                values -= np.float32(self.offset)
-            scales = self._read_cells(self.scales, start, stop)
-            if self.divisor is not None:
-                scales /= read_floats(self.divisor).reshape(())
-            values *= self._spread(scales, groups)
+            zeros, scales, biases = self.spread_terms(start, stop)
+            if self.zeros is not None or self.offset:
+                values -= zeros
+            values *= scales
+            if self.biases is not None:
+                values += biases
             if self.factor != 1:
                 values *= np.float32(self.factor)
-        return values
+            return self.rotate(values)
 
-    def _read_cells(self, grid: TensorRef, start: int, stop: int) -> Array:
-        """The grid's row for each of these rows."""
-        rows = np.arange(start, stop) // self.block[0]
-        cells = read_floats(grid, int(rows[0]), int(rows[-1]) + 1)
-        return cells if len(cells) in (1, len(rows)) else cells[rows - rows[0]]
+    def read_cells(self, grid: TensorRef, start: int, stop: int) -> Array:
+        """The stored rows of the scales, or of the like, that these rows use."""
+        return read_raw(grid, start // self.block[0], (stop - 1) // self.block[0] + 1)
 
-    def _spread(self, cells: Array, groups: Array | None) -> Array:
-        if groups is not None:
-            return cells.take(groups, 1, mode="wrap")
-        return (
-            cells
-            if cells.shape[1] in (1, self.columns)
-            else cells.repeat(self.block[1], 1)[:, : self.columns]
+    def spread_terms(self, start: int, stop: int, *cells: Array) -> tuple[Array, Array, Array]:
+        """Each value's zero, scale and bias. `cells` stand in for the stored scales and biases."""
+        groups, nothing = self.read_groups(), np.zeros((1, 1), np.float32)
+        rows = np.arange(start, stop) // self.block[0] - start // self.block[0]
+
+        def read(grid: TensorRef | None, given: Sequence[Array] = ()) -> Array:
+            if grid is None:
+                return nothing
+            return widen(given[0] if given else self.read_cells(grid, start, stop), grid.dtype)
+
+        def spread(values: Array) -> Array:
+            values = values if len(values) in (1, len(rows)) else values[rows]
+            if values.shape[1] == 1:
+                return values
+            if groups is not None:
+                return values.take(groups, 1, mode="wrap")
+            return values.repeat(self.block[1], 1)[:, : self.columns]
+
+        scales = read(self.scales, cells)
+        scales = 1 / scales if self.divides else scales
+        if self.divisor is not None:
+            scales = scales / read_floats(self.divisor).reshape(())
+        if self.multiplier is not None:
+            scales = scales * read_floats(self.multiplier).reshape(())
+        zeros = read(self.zeros) + np.float32(self.offset)
+        return spread(zeros), spread(scales), spread(read(self.biases, cells[1:]))
+
+    def list_levels(self, codes: Array) -> Array:
+        """What each code stands for, or NaN if the format does not use it, in a band that has `codes`."""
+        if self.table is not None:
+            return np.array(self.table, np.float32)
+        if isinstance(self.codes, (UnpackedAcross, UnpackedDown)):
+            return np.arange(1 << self.codes.bits, dtype=np.float32)
+        levels = widen(np.arange(256, dtype=np.uint8).view(codes.dtype), self.codes.dtype)
+        if self.codes.dtype == I8:
+            needed = max(int(codes.max()), ~int(codes.min())).bit_length() + 1
+            half = 1 << min((bits for bits in self.widths if bits >= needed), default=8) - 1
+            levels[(levels < -half) | (levels >= half)] = np.nan
+        return levels
+
+    def rotate(self, values: Array) -> Array:
+        """Go from the codes' columns to the weight's, or back, as the matrix is its own inverse."""
+        if not self.rotation:
+            return values
+        return np.asarray(values.reshape(-1, self.rotation) @ _make_hadamard(self.rotation)).reshape(
+            values.shape
         )
 
-    def _read_groups(self) -> Array | None:
+    def read_groups(self) -> Array | None:
         """Each column's group, or None where the columns are in their own order."""
         if self.groups is None:
             return None
@@ -180,6 +297,13 @@ class Grid(views.RowView):
                 hint="Get the model again, or pass the floating-point model with --base.",
             )
         return groups
+
+
+@functools.cache
+def _make_hadamard(size: int) -> Array:
+    """The regular one whose size is a power of 4, made orthogonal."""
+    smallest = (0.5 - np.eye(4)[::-1]).astype(np.float32)
+    return smallest if size == 4 else np.kron(_make_hadamard(size // 4), smallest)
 
 
 def find_block(shape: Shape, grid: Shape, stated: Iterable[Block] = ()) -> Block | None:
@@ -199,19 +323,17 @@ def parse_block(value: Any) -> list[Block]:
     return [(numbers[0], numbers[1])] if len(numbers) == len(sides) == 2 else []
 
 
-def as_exponents(scales: TensorRef) -> TensorRef:
-    """View scales that are stored as plain bytes as the powers of two that they mean, 2^(byte − 127)."""
-    return views.reshape(views.reinterpret(scales, F8_E8M0), scales.shape) if scales.dtype == U8 else scales
+def as_exponents(scales: TensorRef, dtype: DType = F8_E8M0) -> TensorRef:
+    """View scales that are stored as plain bytes as the floats that they mean, by default 2^(byte − 127)."""
+    return views.reshape(views.reinterpret(scales, dtype), scales.shape) if scales.dtype == U8 else scales
 
 
-def map_matrices(
-    decode: Callable[[TensorRef, TensorRef], TensorRef], codes: TensorRef, scales: TensorRef
-) -> TensorRef:
+def map_matrices(decode: Callable[..., TensorRef], codes: TensorRef, *scales: TensorRef) -> TensorRef:
     """Decode a matrix, or each of a stack of experts with its own scales."""
 
     def split(tensor: TensorRef) -> list[TensorRef]:
         shape = tensor.shape[-2:]
         return [views.window(tensor, first, shape) for first in range(0, tensor.numel, math.prod(shape))]
 
-    parts = [decode(*pair) for pair in zip(split(codes), split(scales), strict=True)]
+    parts = [decode(*own) for own in zip(*map(split, (codes, *scales)), strict=True)]
     return views.reshape(views.join(parts), (*codes.shape[:-2], *parts[0].shape))

@@ -31,7 +31,7 @@ from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.models.model import Model, open_base
 from adapterctl.models.networks import Network
-from adapterctl.quantization import decode_base
+from adapterctl.quantization import outline_base
 from adapterctl.surgery.targets import Spread, spread_adapter
 from adapterctl.tensors import views
 
@@ -77,7 +77,7 @@ def fit_to_dialect(adapter: Adapter, to: Dialect, settings: RemapSettings) -> li
     table = None if to.has_one_tied_layer else adapter.table_for_head
     if settings.base is None and not to.needs_base and not layout and not table:
         return [Fitted("", adapter, settings.writing)]
-    lookup = Lookup(settings.open_base(adapter).decoded)
+    lookup = Lookup(outline_base(settings.open_base(adapter).stored))
     if settings.base is None:
         note(Code.INPUT_CHOSEN, f"the base is {lookup.base.label}, which the adapter's config names")
     if table:
@@ -190,7 +190,7 @@ def _spread_soundly(adapter: Adapter, base: Model) -> Spread:
     label, result = base.label, spread_adapter(adapter, base)
     faults = []
     for model, part in result.parts.items():
-        lookup = Lookup(decode_base(model.part))
+        lookup = Lookup(outline_base(model.part))
         binding = bind(rename_modules(part, model.root.__add__), lookup)
         faults += binding.faults
         if binding.moves and not binding.faults:

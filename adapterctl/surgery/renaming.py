@@ -28,6 +28,7 @@ from adapterctl.dialects.peft.targets import renamed_config
 from adapterctl.dialects.registry import detect, find_unwanted, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note
+from adapterctl.quantization import outline_base
 from adapterctl.surgery.conversion import RemapSettings, name_base
 from adapterctl.surgery.targets import bind_everywhere
 from adapterctl.tensors import views
@@ -226,7 +227,9 @@ def repair_keys(renaming: Renaming, settings: RemapSettings) -> Renaming:
     if settings.base is None or not adapted:
         return renaming
     weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
-    return _follow_loaded_names(renaming, adapter, weights, Lookup(settings.open_base(adapter).decoded))
+    return _follow_loaded_names(
+        renaming, adapter, weights, Lookup(outline_base(settings.open_base(adapter).stored))
+    )
 
 
 def _follow_loaded_names(
@@ -251,7 +254,7 @@ def _follow_loaded_names(
 def follow_stored_names(renaming: Renaming, settings: RemapSettings) -> Renaming:
     """Give a plain model the keys of the base's files."""
     model = Adapter(renaming.make_checkpoint(), PEFT)
-    lookup = Lookup(settings.open_base(model).decoded)
+    lookup = Lookup(outline_base(settings.open_base(model).stored))
     found = _find_names(
         model, lookup, {unwrapped(k): t.shape.__eq__ for k, t in model.checkpoint.tensors.items()}
     )

@@ -39,7 +39,7 @@ from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import Model, list_components, open_base
 from adapterctl.models.networks import Network
 from adapterctl.plan.side_files import list_model_files
-from adapterctl.quantization import decode_base
+from adapterctl.quantization import outline_base
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
@@ -81,7 +81,7 @@ def list_targets(model: Model, adapters: Sequence[Adapter]) -> list[Target]:
 
 def bind_everywhere(adapter: Adapter, model: Model) -> list[tuple[Lookup, Binding]]:
     """Bind `adapter` to each part of `model` that it changes."""
-    pairs = [(Lookup(decode_base(part)), own) for part, (own,) in list_targets(model, [adapter])]
+    pairs = [(Lookup(outline_base(part)), own) for part, (own,) in list_targets(model, [adapter])]
     return [(lookup, bind(own, lookup)) for lookup, own in pairs]
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import struct
 from typing import Any, NamedTuple
 
@@ -207,9 +208,14 @@ def pick_levels(values: Array, levels: tuple[float, ...], draws: Draws) -> Array
     index = places.take(values.view(np.uint32) >> 16)
     index += values >= above.take(index)
     low, high = below.take(index), above.take(index)
-    chances = (_draw_bits(draws, values.size) >> 8).astype(np.float32).reshape(values.shape)
+    return np.where(values - low > draw_chances(draws, values.shape) * (high - low), high, low)
+
+
+def draw_chances(draws: Draws, shape: tuple[int, ...]) -> Array:
+    """Numbers that are spread evenly from 0 to just below 1."""
+    chances = (_draw_bits(draws, math.prod(shape)) >> 8).astype(np.float32).reshape(shape)
     chances *= np.float32(2.0**-24)
-    return np.where(values - low > chances * (high - low), high, low)
+    return chances
 
 
 @functools.cache

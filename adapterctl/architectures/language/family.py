@@ -103,6 +103,13 @@ class Family:
         except Exception:  # As in `_ask`.
             return set()
 
+    def list_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        """List the shapes of a class's parameters for this very config. Empty if it cannot be built."""
+        try:
+            return dict(_introspection().list_shapes(self._live_config, name) if self._live_config else {})
+        except Exception:  # As in `_ask`.
+            return {}
+
     @functools.cached_property
     def _live_config(self) -> Any:
         # Asking takes seconds, and the release that gave the stored answers has nothing to add here.

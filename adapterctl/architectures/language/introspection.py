@@ -117,6 +117,12 @@ def list_modules(config: Any, class_name: str) -> list[str]:
     return [name for part in (model, model.base_model) for name, _ in part.named_modules()]
 
 
+def list_shapes(config: Any, class_name: str) -> dict[str, tuple[int, ...]]:
+    with _quietly():
+        model = _build(config, class_name, is_tied=False)
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
 def _build(config: Any, class_name: str, is_tied: bool) -> Any:
     config = copy.deepcopy(config)
     is_own_code = not type(config).__module__.startswith("transformers.")

@@ -27,7 +27,9 @@ def show(report: MergeReport, screen: Screen) -> None:
     commit = f" at {report.base_commit[:7]}" if report.base_commit else ""
     origin = " (from adapter_config.json)" if report.base_from_config else ""
     screen.field("base", report.base + commit + origin)
-    if report.base_quantization:
+    if report.quantization == "same":
+        screen.field("format", report.base_quantization and f"{report.base_quantization}, as in the base")
+    elif report.base_quantization:
         text = f"{'sent through' if report.as_quantized else 'from'} {report.base_quantization}"
         if error := report.base_error:
             share = f"about {error.error:.0%}" if error.estimated else f"{error.error:.0%}"

@@ -20,6 +20,7 @@ from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import Finding, convert_error, log, note, warn
 from adapterctl.execution.threads import map_with_progress
 from adapterctl.models.model import Model
+from adapterctl.quantization import outline_base
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.receipts import review_receipt
 from adapterctl.text import counted
@@ -31,7 +32,7 @@ def check_model(model: Checkpoint, options: CheckOptions) -> Checked:
     try:
         log(check_index(model))
         if model.owns_folder and model.read_side_json(MODEL_CONFIG):
-            lookup = Lookup(Model.of(model).decoded)
+            lookup = Lookup(outline_base(Model.of(model).stored))
             log(check_shapes(lookup))
             log(check_tokenizer(lookup))
         elif model.owns_folder:

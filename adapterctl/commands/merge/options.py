@@ -25,8 +25,7 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
     quantize: Annotated[
         str | None,
         Flag(
-            "Write a quantized model. The formats from same on are GGUF's, where "
-            "same gives each updated weight the type that it had.",
+            "Write a quantized model. same keeps a quantized base's own format. Those after it are GGUF's.",
             choices=(*_OUTPUT_FORMATS, *gguf.FORMATS),
         ),
     ] = None

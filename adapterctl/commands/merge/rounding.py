@@ -111,6 +111,8 @@ class RoundingJudge:
         )
 
     def _name_type(self, step: Step) -> str:
+        if step.packing:
+            return step.packing.format
         return (
             step.slots[0].dtype.name if self.options.quantize in (None, SAME) else str(self.options.quantize)
         )
@@ -122,7 +124,7 @@ class RoundingJudge:
                 "had. Leave out --quantize, use --quantize q8_0, or merge into the floating-point model "
                 "with --quantize."
             )
-        wider = "leave out --quantize" if step.encoder else "use --dtype float32"
+        wider = "leave out --quantize" if step.encoder or step.packing else "use --dtype float32"
         if outcome.measures[step.name].is_stochastic:
             return f"To keep it, {wider}."
         drawn = "leave out --rounding" if self.options.rounding == "nearest" else "use --rounding stochastic"

@@ -16,6 +16,7 @@ from adapterctl.execution.runner import Outcome, execute
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.quantization import list_formats
+from adapterctl.quantization.codecs.gguf import SAME
 from adapterctl.storage.registry import stream_from_hub
 from adapterctl.surgery.merge.history import record_changes
 from adapterctl.surgery.merge.plan import plan_merge
@@ -130,7 +131,7 @@ def merge(options: MergeOptions) -> MergeReport:
         added=[name for part in parts for name in part.added],
         copied=sum(step.merge is None for step in plan.steps()),
         as_quantized=bool(options.as_quantized),
-        quantization=options.quantize,
+        quantization=options.quantize or (SAME if any(part.packed for part in parts) else None),
         receipt=receipt,
         card=not plan.single_file,
     )

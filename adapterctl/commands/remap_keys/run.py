@@ -211,7 +211,7 @@ def _refuse_idle_flags(options: RemapKeysOptions, reading: ReadOptions, outputs:
 def _is_quantized(model: Checkpoint) -> bool:
     """A GGUF model has its own refusal."""
     stored = Model.of(model).stored
-    return not model.header and bool(stored.config.get("quantization") or list_formats(decode_base(stored)))
+    return not model.header and bool(list_formats(decode_base(stored)))
 
 
 def _parse_rules(options: RemapKeysOptions) -> Rules:

@@ -21,7 +21,7 @@ from adapterctl.quantization.codec import (
     make_constant,
     parse_float_type,
 )
-from adapterctl.quantization.views import Grid
+from adapterctl.quantization.views import Grid, HighFirst, Reversible, Waiting
 from adapterctl.storage import limits
 from adapterctl.tensors import kernel, views
 from adapterctl.tensors.arrays import Array, np
@@ -80,7 +80,7 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
         raise decoding.damaged(f"{name}.quant_map", f"is not the {format} table")
     blocks = -(-count // block_size)
     if "nested_offset" in state:
-        scales = _unnest_scales(
+        scales: TensorRef = _Nested(
             decoding.take(name + BLOCK_SCALES, [U8], (blocks,)),
             decoding.take(f"{name}.nested_quant_map", FLOATS, (256,)),
             decoding.take(f"{name}.nested_absmax", FLOATS, (-(-blocks // state["nested_blocksize"]),)),
@@ -88,7 +88,7 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
             state["nested_offset"],
         )
     else:
-        scales = decoding.take(name + BLOCK_SCALES, FLOATS, (blocks,))
+        scales = decoding.take(name + BLOCK_SCALES, FLOATS, (blocks, 1))
     blocks_of = functools.partial(_Blocks, packed, scales, block_size, count)
     restored = (
         blocks_of(LEVELS[format], BF16)
@@ -99,7 +99,11 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
         decoding.as_stored(name.removesuffix(".weight"), views.reshape(vector, shape))
         for vector in (restored, blocks_of(_estimate_errors(format)))
     )
-    decoding.put(name, name, format, values, error)
+    levels = None
+    if count % block_size == 0:
+        codes = HighFirst(views.reshape(packed, (blocks, block_size // 2)))
+        levels = Grid(codes, scales, (1, block_size), table=LEVELS[format])
+    decoding.put(name, name, format, values, error, levels)
 
 
 def _take_float32(decoding: Decoding, name: str, count: int) -> TensorRef:
@@ -162,7 +166,7 @@ class _Blocks(views.RowView):
         packed = read_raw(self.packed, first * size // 2, min(last * size // 2, self.packed.rows))
         if missing := -len(packed) % (size // 2):
             packed = np.pad(packed, (0, missing))
-        pairs, scales = _pair_levels(self.levels), read_floats(self.scales, first, last)
+        pairs, scales = _pair_levels(self.levels), read_floats(self.scales, first, last).reshape(-1)
         if kernel.handles(self.dtype):
             values = np.empty(2 * len(packed), raw_type(self.dtype))
             kernel.compiled.decode(packed, pairs, scales, size, values, self.dtype.code)
@@ -182,19 +186,35 @@ def _pair_levels(levels: tuple[float, ...]) -> Array:
     return np.stack([values[byte >> 4], values[byte & 15]], 1).view(np.uint64).reshape(256)
 
 
-def _unnest_scales(
-    codes: TensorRef, levels: TensorRef, scales: TensorRef, block: int, mean: float
-) -> TensorRef:
-    """Undo double quantization, in which the scales, less their mean, are 8-bit codes in blocks."""
+class _Nested(Reversible):
+    """Scales under double quantization: less their mean, they are 8-bit codes in blocks."""
 
-    def read_rows(start: int, stop: int) -> Array:
-        first, skip = divmod(start, block)
-        values = read_floats(levels).take(read_raw(codes, start, stop))
-        values *= read_floats(scales, first, -(-stop // block)).repeat(block)[skip : skip + len(values)]
-        values += np.float32(mean)
-        return values
+    def __init__(
+        self, codes: TensorRef, levels: TensorRef, scales: TensorRef, block: int, mean: float
+    ) -> None:
+        super().__init__(F32, (codes.rows, 1), codes, levels, scales)
+        self.codes, self.levels, self.scales, self.block, self.mean = codes, levels, scales, block, mean
 
-    return views.RowsOf(read_rows, F32, codes.shape, codes, levels, scales)
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self._decode(start, read_raw(self.codes, start, stop))
+
+    def hold(self, start: int, values: Array) -> Array:
+        return self._decode(start, self.undo(start, values, {})[1])
+
+    def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
+        old, levels = read_raw(self.codes, start, start + len(rows)), read_floats(self.levels)
+        shares = (rows[:, 0] - self.mean) / self._spread(start, len(rows))
+        codes = np.searchsorted((levels[:-1] + levels[1:]) / 2, shares).astype(np.uint8)
+        return start, np.where(self._decode(start, old)[:, 0] == rows[:, 0], old, codes)
+
+    def _spread(self, start: int, count: int) -> Array:
+        first, skip = divmod(start, self.block)
+        scales = read_floats(self.scales, first, -(-(start + count) // self.block))
+        return scales.repeat(self.block)[skip : skip + count]
+
+    def _decode(self, start: int, codes: Array) -> Array:
+        values = read_floats(self.levels).take(codes) * self._spread(start, len(codes))
+        return np.asarray(values + np.float32(self.mean))[:, None]
 
 
 class _BlockEncoder(Encoder):
@@ -331,4 +351,9 @@ CODEC = Codec(
     own_tensors=r"(^|\.)(SCB|weight\.(\w*absmax|\w*quant_map|quant_state\.\w+))",
     marker_keys=("load_in_4bit", "load_in_8bit"),
     describes_itself=True,
+    fields="""
+        load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit llm_int8_threshold llm_int8_has_fp16_weight
+        llm_int8_enable_fp32_cpu_offload bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_quant_storage
+        bnb_4bit_use_double_quant
+    """,
 )

@@ -8,23 +8,28 @@ from __future__ import annotations
 
 import math
 import struct
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding
-from adapterctl.quantization.codecs.fp8 import FP8
+from adapterctl.quantization.codecs.fp8 import FP8, list_e4m3_levels
 from adapterctl.quantization.views import (
     E2M1,
     Block,
     Grid,
+    Reversible,
     UnpackedAcross,
     UnpackedDown,
+    Waiting,
     as_exponents,
     find_block,
     parse_block,
 )
 from adapterctl.storage.text import as_flag, as_number
 from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import BF16, F8_E4M3, I8, I32, I64, U8
+from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.dtypes import BF16, F8_E4M3, F32, I8, I32, I64, U8
+from adapterctl.tensors.floats import narrow, read_floats, round_to
 from adapterctl.tensors.ref import TensorRef
 
 _LAYOUTS = {
@@ -32,6 +37,17 @@ _LAYOUTS = {
     "mixed-precision",
     *(f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
 }
+
+
+_FIELDS = """
+    config_groups format quantization_status kv_cache_scheme global_compression_ratio version sparsity_config
+    run_compressed dequantize use_optimized_inference
+"""
+_SIDES: tuple[Literal["left"], Literal["right"]] = ("left", "right")
+_SCHEME_FIELDS = """
+    num_bits type symmetric group_size strategy block_structure dynamic actorder scale_dtype zp_dtype
+    observer observer_kwargs
+"""
 
 
 def decode(decoding: Decoding) -> None:
@@ -45,6 +61,10 @@ def decode(decoding: Decoding) -> None:
         if settings.get(field):
             raise decoding.unsupported(f"is compressed with a {field}, which adapterctl does not undo")
     schemes = [group["weights"] for group in groups if isinstance(group.get("weights"), dict)]
+    for group in groups:
+        decoding.doubt_fields(group, "targets weights input_activations output_activations format")
+    for scheme in schemes:
+        decoding.doubt_fields(scheme, _SCHEME_FIELDS, "weights.")
     blocks = [
         block
         for scheme in schemes
@@ -63,7 +83,9 @@ def _list_objects(value: Any) -> list[dict[str, Any]]:
 def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], blocks: list[Block]) -> None:
     name = f"{module}.weight"
     stored = f"{name}_packed" if f"{name}_packed" in decoding.unclaimed else name
-    codes = decoding.take(stored, (I8, *FP8) if stored == name else (I32, U8), axes=[2])
+    codes = decoding.take(
+        stored, (I8, *FP8, *(FLOATS if schemes else ())) if stored == name else (I32, U8), axes=[2]
+    )
     bits, table = None, None
     if codes.dtype == U8:
         codes, table = UnpackedAcross(codes, 4, 2 * codes.columns), E2M1
@@ -85,9 +107,57 @@ def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], bloc
     if divisor is None and scales.dtype == F8_E4M3:
         raise decoding.damaged(f"{name}_global_scale", "is missing")
     groups = decoding.take_any(f"{name}_g_idx", (I32, I64), (codes.columns,))
-    grid = Grid(codes, scales, block, zeros, offset, table, groups, divisor)
+    widths = tuple(bits for bits in range(2, 9) if any(scheme.get("num_bits") == bits for scheme in schemes))
+    grid = Grid(codes, scales, block, zeros, offset, table, groups, divisor, widths=widths)
+    if codes.dtype in FLOATS:
+        if decoding.setting("quantization_status", default="") == "compressed":  # Then no scale is applied.
+            decoding.unclaimed[name] = codes
+            return
+        dense = _Dense(grid, _list_dense_levels(decoding, module))
+        grid = replace(grid, codes=dense, table=dense.levels, has_fixed_scales=True)
     values = views.cast(grid, scales.dtype if scales.dtype.is_float else BF16)
     decoding.put(stored, name, "compressed-tensors", values)
+
+
+class _Dense(Reversible):
+    """The codes of a weight that is stored in floating point, which the library rounds each time it runs."""
+
+    def __init__(self, grid: Grid, levels: tuple[float, ...]) -> None:
+        super().__init__(U8, grid.shape, grid.codes)
+        self.grid, self.levels = grid, levels
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        weight, levels = self.grid.codes, np.array(self.levels, np.float32)
+        zeros, scales, _ = self.grid.spread_terms(start, stop)
+        dtype = weight.dtype if self.grid.divisor is None else F32
+        steps = round_to(round_to(read_floats(weight, start, stop) / scales, dtype) + zeros, dtype)
+        below, above = (np.searchsorted((levels[:-1] + levels[1:]) / 2, steps, side) for side in _SIDES)
+        return np.where((below - self.levels.index(0)) % 2, above, below).astype(np.uint8)  # Ties go to even.
+
+    def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
+        zeros, scales, _ = self.grid.spread_terms(start, start + len(rows))
+        return start, narrow(
+            (np.array(self.levels, np.float32)[rows] - zeros) * scales, self.grid.codes.dtype
+        )
+
+
+def _list_dense_levels(decoding: Decoding, module: str) -> tuple[float, ...]:
+    groups = [
+        one
+        for one in _list_objects(decoding.settings["config_groups"])
+        if isinstance(one.get("weights"), dict)
+    ]
+    named = [one for one in groups if isinstance(one.get("targets"), list) and module in one["targets"]]
+    kinds = {
+        (str(one["weights"].get("type", "int")), as_number(one["weights"].get("num_bits", 8)))
+        for one in named or groups
+    }
+    kind, bits = kinds.pop()
+    if kinds or not bits or bits not in (range(2, 9) if kind == "int" else (4, 8)):
+        raise decoding.unsupported(f"holds {module} unpacked, and its config does not settle the scheme")
+    if kind == "int":
+        return tuple(range(-(2 ** int(bits - 1)), 2 ** int(bits - 1)))
+    return tuple(sorted(set(E2M1 if bits == 4 else list_e4m3_levels())))
 
 
 def _unpack_codes(
@@ -118,4 +188,4 @@ def _take_zero_points(
 
 
 _OWN_TENSORS = r"(^|\.)weight_(scale(_2)?|global_scale|zero_point|packed)"
-CODEC = Codec("compressed-tensors", decode, own_tensors=_OWN_TENSORS)
+CODEC = Codec("compressed-tensors", decode, own_tensors=_OWN_TENSORS, fields=_FIELDS)

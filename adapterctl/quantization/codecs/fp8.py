@@ -6,16 +6,11 @@ The kernels multiply the exact codes and scale the sums, so these weights are de
 from __future__ import annotations
 
 import functools
-import json
 import math
-import struct
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
-from adapterctl.architectures.diffusion.registry import is_denoiser_module
-from adapterctl.architectures.diffusion.rules import find_owner
-from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Slot
 from adapterctl.quantization.codec import (
     FLOATS,
@@ -23,9 +18,7 @@ from adapterctl.quantization.codec import (
     Decoding,
     Encoded,
     Encoder,
-    Settings,
     invert_safely,
-    make_constant,
 )
 from adapterctl.quantization.views import (
     E2M1,
@@ -45,17 +38,21 @@ from adapterctl.tensors.ref import Shape, TensorRef
 
 FP8 = (F8_E4M3, F8_E5M2)
 LARGEST_VALUE = 448
-_BLOCKS = (128, 64, 32)
 
 
 def _decode_by_block(decoding: Decoding) -> None:
     stated = parse_block(decoding.settings.get("weight_block_size")) or [(128, 128)]
+    semantics = decoding.setting("weight_scale_semantics", default="multiplier")
+    if semantics not in ("multiplier", "inverse"):
+        raise decoding.unsupported(
+            f"has the weight_scale_semantics {semantics}, which adapterctl does not know"
+        )
     # DeepSeek packs its experts as pairs of 4-bit floats in int8.
     for name in [name for name, tensor in decoding.unclaimed.items() if tensor.dtype in (*FP8, I8)]:
         module = name.removesuffix(".weight")
         spellings = (f"{name}_scale_inv", f"{module}.scale", f"{module}.qscale_weight")
         if scale_name := next((s for s in spellings if s in decoding.unclaimed), None):
-            _decode(decoding, name, scale_name, stated)
+            _decode(decoding, name, scale_name, stated, divides=semantics == "inverse")
     decoding.drop_activation_scales()
 
 
@@ -65,7 +62,9 @@ def _decode_by_channel(decoding: Decoding) -> None:
     decoding.drop_activation_scales()
 
 
-def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Block]) -> None:
+def _decode(
+    decoding: Decoding, name: str, scale_name: str, stated: list[Block], divides: bool = False
+) -> None:
     codes = decoding.take(name, (*FP8, I8), axes=(2, 3))
     scales = as_exponents(decoding.take(scale_name, (*FLOATS, F8_E8M0, U8)))
     leading, (height, width) = codes.shape[:-2], codes.shape[-2:]
@@ -74,6 +73,8 @@ def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Block])
         width, stated = 2 * width, [(1, 32)]
     if scales.shape in (leading, (*leading, 1)):
         scales = views.reshape(scales, (*leading, 1, 1))
+    elif scales.shape == (*leading, height):
+        scales = views.reshape(scales, (*leading, height, 1))
     fits = len(scales.shape) == len(codes.shape) and scales.shape[:-2] == leading
     block = find_block((height, width), scales.shape[-2:], stated) if fits else None
     if block is None or (is_fp4 and block != (1, 32)):
@@ -86,7 +87,7 @@ def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Block])
         return (
             Grid(UnpackedAcross(part, 4, width), grid, block, table=E2M1)
             if is_fp4
-            else Grid(part, grid, block)
+            else Grid(part, grid, block, divides=divides)
         )
 
     decoding.put(name, name, "fp8", map_matrices(decode, codes, scales))
@@ -95,18 +96,18 @@ def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Block])
 class _BlockEncoder(Encoder):
     takes_experts = True
     takes_conv1d = False
+    is_for_servers = True
     claimed_endings = (".scale",)
 
     def adapt_to(self, shapes: Sequence[Shape]) -> Encoder:
-        """Blocks of 128, which all kernels take, unless most of the weights do not divide by that."""
-        for encoder in (replace(self, block=block) for block in _BLOCKS):
+        """The first form that most of the weights fit. vLLM's kernels take no block but 128."""
+        for encoder in (self, _NarrowEncoder(self.name, self.block), _RowEncoder(self.name)):
             if 2 * sum(map(math.prod, filter(encoder.fits, shapes))) > sum(map(math.prod, shapes)):
                 return encoder
         return self
 
     def fits(self, shape: Shape) -> bool:
-        """Whether no block is partial, or it is the only one. transformers' decoder and kernels disagree."""
-        return all(size < self.block or size % self.block == 0 for size in shape)
+        return all(size % self.block == 0 for size in shape)
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         rows, columns = values.shape
@@ -136,10 +137,56 @@ class _BlockEncoder(Encoder):
         }
 
 
+class _NarrowEncoder(_BlockEncoder):
+    """For a model that is narrower than one block, which only transformers loads."""
+
+    is_for_servers = False
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether no block is partial, or it is the only one. transformers' decoder and kernels disagree."""
+        return all(size < self.block or size % self.block == 0 for size in shape)
+
+
+class _RowEncoder(Encoder):
+    """A scale for each row, in compressed-tensors' format, for a model that does not divide into blocks."""
+
+    is_for_servers = True
+
+    def fits(self, shape: Shape) -> bool:
+        return all(size >= 128 and size % 16 == 0 for size in shape)
+
+    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
+        # Loaders keep the scales in the model's type. The margin is for that rounding.
+        largest = np.abs(values).max(1, keepdims=True) * np.float32(1 + 2**-7)
+        stored = floats.narrow(np.maximum(largest / LARGEST_VALUE, np.float32(2**-17)), self.weight_type)
+        scales = floats.widen(stored, self.weight_type)
+        codes = round_to_e4m3(values / scales, draws)
+        return Encoded(codes, stored, lambda: floats.widen(codes, F8_E4M3) * scales)
+
+    def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
+        return [Slot(name, F8_E4M3, shape), Slot(f"{name}_scale", dtype, (shape[0], 1))]
+
+    def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:
+        kind = {"num_bits": 8, "type": "float", "symmetric": True}
+        scheme = {
+            "targets": ["Linear"],
+            "weights": kind | {"strategy": "channel", "dynamic": False},
+            "input_activations": kind | {"strategy": "token", "dynamic": True},
+        }
+        experts = [f"re:{re.escape(module)}\\..*" for module in skipped if module.endswith(".experts")]
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": scheme},
+            "ignore": [*skipped, *experts],
+        }
+
+
 def round_to_e4m3(values: Array, draws: Draws | None = None) -> Array:
     """Round to nearest, ties to even, unless there are `draws`. No magnitude may be over 448."""
     if draws:
-        values = pick_levels(values, _list_levels(), draws)
+        values = pick_levels(values, list_e4m3_levels(), draws)
     # Adding 2^20 times a value's own power of two makes the FPU round it to three fraction bits, and leaves
     # its four significant bits at the bottom of the sum.
     power = np.maximum((values.view(np.uint32) & 0x7F800000).view(np.float32), np.float32(2.0**-6))
@@ -154,103 +201,18 @@ def round_to_e4m3(values: Array, draws: Draws | None = None) -> Array:
 
 
 @functools.cache
-def _list_levels() -> tuple[float, ...]:
+def list_e4m3_levels() -> tuple[float, ...]:
     values = floats.widen(np.arange(256, dtype=np.uint8), F8_E4M3)
     return tuple(values[np.isfinite(values)].tolist())
 
 
-_ENCODER = _BlockEncoder("fp8", _BLOCKS[0], is_for_training=False)
-BY_BLOCK = Codec("fp8", _decode_by_block, (_ENCODER,), own_tensors=r"((^|\.)weight|_proj)_scale_inv")
-BY_CHANNEL = Codec("fbgemm_fp8", _decode_by_channel)
-
-
-MARKER = "scaled_fp8"
-HEADER_FORMATS = "_quantization_metadata"
-WEIGHT_SCALES = (".scale_weight", ".weight_scale")
-
-FILE_SCALES = (*WEIGHT_SCALES, ".scale_input", ".input_scale", ".comfy_quant")
-"""The endings of all that ComfyUI stores beside a weight."""
-_ROOTS = ("model.diffusion_model.", "diffusion_model.", "net.", "model.model.")
-_FORMATS = ("float8_e4m3fn", "float8_e5m2")
-
-
-def _find_settings(base: Part) -> Settings | None:
-    names = [name for name, tensor in base.tensors.items() if tensor.dtype in FP8]
-    if base.model_type or not names:
-        return None
-    paths = (find_owner(name).removeprefix(root) for name in names for root in _ROOTS)
-    is_diffusion = any(name.endswith(MARKER) or name.startswith(_ROOTS[:2]) for name in base.tensors)
-    return {"format": "fp8"} if is_diffusion or any(map(is_denoiser_module, paths)) else None
-
-
-def _decode_file(decoding: Decoding) -> None:
-    """Decode a single file. ComfyUI has called a weight's scale `scale_weight`, and later `weight_scale`."""
-    _drop_descriptions(decoding)
-    for name in [name for name, tensor in decoding.unclaimed.items() if tensor.dtype in FP8]:
-        codes, module = decoding.take(name, FP8), name.removesuffix(".weight")
-        scale_name = next(
-            (module + leaf for leaf in WEIGHT_SCALES if module + leaf in decoding.unclaimed), None
-        )
-        if scale_name is None:
-            decoding.put(name, name, "fp8", views.cast(codes, F32))
-            continue
-        scales, matrix = decoding.take(scale_name, FLOATS), views.as_matrix(codes)
-        if scales.numel != 1 and (scales.numel != scales.rows or scales.rows != codes.rows):
-            raise decoding.damaged(
-                scale_name, f"has the shape {list(scales.shape)} for codes of {list(codes.shape)}"
-            )
-        block = (matrix.rows // scales.numel, matrix.columns)
-        grid = Grid(matrix, views.reshape(scales, (scales.numel, 1)), block)
-        decoding.put(name, name, "fp8", views.reshape(grid, codes.shape))
-    # ComfyUI multiplies by such a scale whatever the weight's type, so only 1 means nothing.
-    for name in decoding.stems(".scale_weight"):
-        if (
-            floats.read_floats(views.reshape(decoding.take(f"{name}.scale_weight", FLOATS, (1,)), (1,))) != 1
-        ).any():
-            raise decoding.damaged(f"{name}.scale_weight", "is not 1, and its weight is not FP8")
-    decoding.drop_activation_scales()
-
-
-def _drop_descriptions(decoding: Decoding) -> None:
-    """Drop ComfyUI's descriptions of formats, and refuse those with other scales, such as NVFP4."""
-    formats = {}
-    try:
-        for module in decoding.stems(".comfy_quant"):
-            formats[module] = json.loads(bytes(decoding.unclaimed.pop(f"{module}.comfy_quant").read()))[
-                "format"
-            ]
-        header = json.loads(decoding.base.checkpoint.metadata.get(HEADER_FORMATS, '{"layers": {}}'))
-        formats |= {module: layer["format"] for module, layer in header["layers"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise decoding.damaged("the description of a layer's format", "is not readable") from None
-    if others := [f"{module} ({format})" for module, format in formats.items() if format not in _FORMATS]:
-        raise decoding.unsupported("has weights in a format that adapterctl does not decode", others)
-    for name in [name for name in decoding.unclaimed if name.rpartition(".")[2] == MARKER]:
-        del decoding.unclaimed[name]
-
-
-@dataclass(frozen=True)
-class WholeEncoder(Encoder):
-    """E4M3 with one scale for a whole weight, or with none."""
-
-    largest: float | None = None
-    """The weight's largest magnitude, which decides its scale."""
-
-    @property
-    def scale(self) -> float:
-        return float(np.float32(max(self.largest / LARGEST_VALUE, 1e-30))) if self.largest else 1.0
-
-    def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
-        scale = np.float32(self.scale)
-        codes = round_to_e4m3(np.clip(values / scale, -LARGEST_VALUE, LARGEST_VALUE), draws)
-        return Encoded(codes, np.empty(0, np.float32), lambda: floats.widen(codes, F8_E4M3) * scale)
-
-    def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
-        slots = [Slot(name, F8_E4M3, shape)]
-        if self.largest is not None:
-            scale_name = name.removesuffix(".weight") + WEIGHT_SCALES[0]
-            slots.append(make_constant(scale_name, F32, (), struct.pack("<f", self.scale)))
-        return slots
-
-
-IN_FILE = Codec("fp8_file", _decode_file, find_settings=_find_settings)
+_FIELDS = """
+    activation_scheme weight_block_size fmt scale_fmt expert_dtype dequantize modules_to_convert
+    weight_per_tensor act_per_tensor kv_cache_scheme weight_scale_semantics weight_scale_method
+    bits group_size sym lm_head method format checkpoint_format pack_dtype meta
+"""
+_ENCODER = _BlockEncoder("fp8", 128, is_for_training=False)
+BY_BLOCK = Codec(
+    "fp8", _decode_by_block, (_ENCODER,), own_tensors=r"((^|\.)weight|_proj)_scale_inv", fields=_FIELDS
+)
+BY_CHANNEL = Codec("fbgemm_fp8", _decode_by_channel, fields="activation_scale_ub")

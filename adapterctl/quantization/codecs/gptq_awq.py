@@ -13,6 +13,18 @@ from adapterctl.tensors.dtypes import I32, I64
 from adapterctl.text import counted
 
 _OWN_TENSORS = r"(^|\.)(qweight|qzeros|g_idx)"
+_FIELDS = """
+    bits wbits w_bit group_size q_group_size desc_act sym zero_point method format checkpoint_format version
+    is_marlin_format rotation backend pack_dtype meta dynamic lm_head static_groups act_group_aware
+    true_sequential damp_percent damp_auto_increment mse dataset tokenizer batch_size pad_token_id
+    model_seqlen max_input_length cache_block_outputs block_name_to_quantize modules_in_block_to_quantize
+    module_name_preceding_first_block model_name_or_path model_file_base_name use_cuda_fp16 use_exllama
+    disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse
+    autoround_version provider data_type iters lr minmax_lr nsamples seqlen amp scale_dtype low_gpu_mem_usage
+    enable_minmax_tuning enable_quanted_input enable_norm_bias_tuning gradient_accumulate_steps train_bs
+    quant_block_list to_quant_block_names
+"""
+"""What transformers, optimum, GPTQModel, AutoGPTQ, AutoAWQ and AutoRound write."""
 _BITS = (2, 3, 4, 8)
 _WITHOUT_BIASES = ("llama", "mistral", "mixtral")
 
@@ -93,7 +105,9 @@ def _drop_added_biases(decoding: Decoding, modules: list[str]) -> None:
         )
 
 
-GPTQ = Codec("gptq", decode_gptq, own_tensors=_OWN_TENSORS, settings_file="quantize_config.json")
+GPTQ = Codec(
+    "gptq", decode_gptq, own_tensors=_OWN_TENSORS, fields=_FIELDS, settings_file="quantize_config.json"
+)
 
 
 # A word holds the even outputs of eight, then the odd ones.
@@ -115,12 +129,6 @@ def decode_awq(decoding: Decoding) -> None:
         raise decoding.unsupported(
             "is an AWQ model with scaled activations, which a floating-point model cannot hold", scaled
         )
-    if decoding.weights:
-        note(
-            Code.DECODED,
-            "AWQ rescales each layer's channels, so the adapter must have been trained on this AWQ model, "
-            "not on the original",
-        )
 
 
 def _decode_awq(decoding: Decoding, module: str) -> None:
@@ -139,4 +147,4 @@ def _decode_awq(decoding: Decoding, module: str) -> None:
     decoding.put(f"{module}.qweight", f"{module}.weight", "awq", decoding.as_stored(module, values))
 
 
-AWQ = Codec("awq", decode_awq, own_tensors=_OWN_TENSORS, settings_file="quant_config.json")
+AWQ = Codec("awq", decode_awq, own_tensors=_OWN_TENSORS, fields=_FIELDS, settings_file="quant_config.json")

@@ -28,4 +28,4 @@ def _decode_expert(packed: TensorRef, scales: TensorRef) -> Grid:
     )
 
 
-CODEC = Codec("mxfp4", decode)
+CODEC = Codec("mxfp4", decode, fields="dequantize")

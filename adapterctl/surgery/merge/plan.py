@@ -22,7 +22,7 @@ from adapterctl.checks.model import check_blank_tensors
 from adapterctl.checks.values import find_idle_modules
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.errors.findings import Finding, as_error, doubt, note
+from adapterctl.errors.findings import Finding, as_error, doubt, keep_log, log, note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import join_group
 from adapterctl.models.model import Model
@@ -34,10 +34,11 @@ from adapterctl.plan.plan import Plan, set_rounding
 from adapterctl.plan.side_files import carry_files
 from adapterctl.plan.trained_config import follow_trained_config
 from adapterctl.quantization import decode_base, list_settings_files
-from adapterctl.quantization.codecs.fp8 import HEADER_FORMATS
+from adapterctl.quantization.codecs.comfy import HEADER_FORMATS
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.merge.gguf import write_merged_gguf
 from adapterctl.surgery.merge.history import list_earlier_tables
+from adapterctl.surgery.merge.packed import keep_packed, require_packed
 from adapterctl.surgery.merge.quantized import find_training_format, quantize_model, restore_as_trained
 from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
 from adapterctl.surgery.merge.settings import MergeSettings, require_layout, require_rows, set_labels
@@ -68,6 +69,7 @@ def plan_merge(
     tables = list_earlier_tables(base)
     with _start_engine(adapters, weights, base, settings) as bind_all:
         parts = [_merge_part(target, bind_all, settings, tables) for target in targets]
+        require_packed(parts, settings)
         for part in parts:
             _write_part(plan, part, settings)
         yield MergePlan(plan, parts)
@@ -96,7 +98,9 @@ def _merge_part(
     settings: MergeSettings,
     tables: dict[str, int],
 ) -> MergedPart:
-    decoded = decode_base(hide_copied_head(_take_trained_config(target)))
+    stored = hide_copied_head(_take_trained_config(target))
+    with keep_log() as of_decoding:
+        decoded = decode_base(stored)
     lookup = Lookup(restore_as_trained(decoded, target.adapters, settings), tables)
     bindings = bind_all(target.adapters, lookup)
     for binding in bindings:
@@ -117,6 +121,8 @@ def _merge_part(
         set_labels(part, settings.labels)
     if settings.tokenizer:
         require_rows(settings.tokenizer, part)
+    part.packed = keep_packed(part, stored, settings)
+    log(finding for finding in of_decoding if not (part.packed and finding.code == Code.DECODED))
     return part
 
 
@@ -166,7 +172,7 @@ def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
     write_model(
         plan,
         source,
-        quantize_model(part, settings.quantize, settings) if settings.quantize else part.steps,
+        part.packed or quantize_model(part, settings),
         part.config,
         dtype=settings.dtype,
         max_shard_size=settings.max_shard_size,
@@ -174,15 +180,20 @@ def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
         trained=[adapter.checkpoint for adapter in part.adapters],
         tokenizer=settings.tokenizer,
     )
-    if HEADER_FORMATS in source.metadata:
-        plan.leave_out_of_headers(HEADER_FORMATS, "the base's quantization settings")
-    for name in list_settings_files():
-        plan.leave_out(folder + name, "the base's quantization settings")
+    if not part.packed:
+        _leave_out_quantization(plan, part.lookup.base)
     if plan.single_file and part.config and part.config != stored:
         message = "the result needs changes to config.json, which a lone file does not carry"
         doubt(Code.STALE_CONFIG, message, "Name a folder with -o.")
     elif not (plan.single_file or part.config or PARAMS in plan.files):  # Mistral's own layout has no config.
         note(Code.NO_CONFIG, f"{source.label} has no config.json, so the output has none")
+
+
+def _leave_out_quantization(plan: Plan, base: Part) -> None:
+    if HEADER_FORMATS in base.checkpoint.metadata:
+        plan.leave_out_of_headers(HEADER_FORMATS, "the base's quantization settings")
+    for name in list_settings_files():
+        plan.leave_out(base.folder + name, "the base's quantization settings")
 
 
 @contextlib.contextmanager

@@ -19,15 +19,18 @@ from adapterctl.compute.measure import Measure, total
 from adapterctl.compute.merging import measure_error_beside_update, merge_tiles
 from adapterctl.containers.sources import STEP_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
-from adapterctl.errors.findings import note
+from adapterctl.errors.findings import doubt, note
 from adapterctl.execution.threads import map_with_progress, parallel_map
+from adapterctl.models.model import find_own_base
 from adapterctl.models.networks import Network, find_networks
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Merge, Step, copy_step, quantize_step
 from adapterctl.quantization import as_computed, find_errors, list_encoders, list_formats
 from adapterctl.quantization.codec import Encoder, quantize_and_restore
 from adapterctl.quantization.codecs.bitsandbytes import IN_MODEL_NAME
-from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE, MARKER, WEIGHT_SCALES, WholeEncoder
+from adapterctl.quantization.codecs.comfy import MARKER, WEIGHT_SCALES, WholeEncoder
+from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE
+from adapterctl.quantization.codecs.gguf import SAME
 from adapterctl.quantization.views import Flipped
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import read_json_object
@@ -39,6 +42,18 @@ from adapterctl.tensors.dtypes import F8_E4M3
 from adapterctl.text import counted, first_few
 
 _MEASURED_WEIGHTS = 64
+_TOWER = re.compile(r"(^|\.)(visual|(embed_)?(vision|audio)\w*|\w*projector|connector|mlp1)\.")
+_FUSED_BY_VLLM = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("wk", "weights_proj"),
+)
 
 
 def restore_as_trained(base: Part, adapters: Sequence[Adapter], settings: MergeSettings) -> Part:
@@ -58,6 +73,13 @@ def restore_as_trained(base: Part, adapters: Sequence[Adapter], settings: MergeS
                 f"{adapter.label} names a quantized base, {adapter.base_model}; --as-quantized merges onto "
                 "the weights that its training saw",
             )
+        if formats == "awq" and _names_other_base(adapter, base):
+            doubt(
+                Code.BASE_DIFFERS,
+                f"{adapter.label} was trained on {adapter.base_model}, and AWQ has rescaled the channels of "
+                f"{base.label}",
+                "Merge onto the model that training ran on.",
+            )
     if not settings.as_quantized:
         return base
     if formats:
@@ -71,6 +93,17 @@ def restore_as_trained(base: Part, adapters: Sequence[Adapter], settings: MergeS
         for name in _list_quantized_in_training(base, adapters)
     }
     return replace(base, tensors=base.tensors | restored)
+
+
+def _names_other_base(adapter: Adapter, base: Part) -> bool:
+    """Whether an adapter's config names a model that is not this AWQ model, nor a copy of it."""
+    if (own := find_own_base(adapter.checkpoint)) and own.has(MODEL_CONFIG):
+        stated = read_json_object(own.file(MODEL_CONFIG)).get("quantization_config")
+        return stated != (base.checkpoint.read_side_json(MODEL_CONFIG) or {}).get("quantization_config")
+    name, label = (
+        text.rstrip("/").rpartition("/")[2].lower() for text in (adapter.base_model or "", base.label)
+    )
+    return bool(name) and name != label and "awq" not in name
 
 
 def _list_quantized_in_training(base: Part, adapters: Sequence[Adapter]) -> list[str]:
@@ -105,9 +138,11 @@ def measure_base_error(model: MergedPart, jobs: int | None) -> float | None:
     return overall.relative_error if overall.update else None
 
 
-def quantize_model(model: MergedPart, format: str, settings: MergeSettings) -> list[Step]:
-    """Plan the linear layers as quantized ones, and say so in the config."""
-    base = model.lookup.base
+def quantize_model(model: MergedPart, settings: MergeSettings) -> list[Step]:
+    """Plan the linear layers as quantized ones, if `--quantize` names a format, and say so in the config."""
+    base, format = model.lookup.base, settings.quantize
+    if format is None or format == SAME:
+        return model.steps
     if format == "fp8" and (denoiser := find_lone_denoiser(base)):
         return quantize_file(model.steps, denoiser, settings)
     if settings.destination.is_file or not base.model_type or base.folder:
@@ -134,7 +169,7 @@ def quantize_model(model: MergedPart, format: str, settings: MergeSettings) -> l
         names = ", ".join(first_few(left, 3))
         note(
             Code.QUANTIZED,
-            f"left in floating point, as transformers would not load them as {format}: {names}",
+            f"left in floating point, as transformers or vLLM would not load them as {format}: {names}",
         )
     quantized = {name: quantize_step(name, merges[name], encoder) for name in chosen}
     return [_protect_scale(quantized.get(step.name, step), base, encoder) for step in steps]
@@ -162,6 +197,8 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Part, encode
         name: merges[name].source.shape for names in groups.values() for name in names if name in merges
     }
     encoder = encoder.adapt_to(list(shapes.values()))
+    if not encoder.takes_experts:
+        groups = {module: [name] for module, name in layers.linear.items()}
 
     def is_possible(name: str) -> bool:
         if name not in shapes or not encoder.fits(shapes[name]):
@@ -174,6 +211,8 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Part, encode
         return all(base.architecture.rename(slot.name) == slot.name.replace(old, new, 1) for slot in slots)
 
     left = [module for module, names in groups.items() if not all(map(is_possible, names))]
+    if encoder.is_for_servers:
+        left += _list_unserved(list(groups), left)
     left += [module for module in layers.experts if module not in groups]
     left += [*layers.converted, *(find_expert_lists(layers) if encoder.takes_experts else ())]
     skipped = _list_skipped(layers, left, base)
@@ -186,6 +225,17 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Part, encode
         for name in names
     ]
     return _Choice(weights, encoder, sorted(skipped), left)
+
+
+def _list_unserved(modules: list[str], left: list[str]) -> list[str]:
+    """The towers, which vLLM often builds without scales, and what it fuses with a layer that is `left`."""
+    unserved = {module for module in modules if _TOWER.search(module)}
+    if len(unserved) == len(modules):
+        unserved = set()
+    for parent, _, leaf in (module.rpartition(".") for module in left):
+        unserved.update(f"{parent}.{one}" for group in _FUSED_BY_VLLM if leaf in group for one in group)
+    unserved.difference_update(left)
+    return [module for module in modules if module in unserved]
 
 
 def _protect_scale(step: Step, base: Part, encoder: Encoder) -> Step:
@@ -230,9 +280,12 @@ def _as_linear(step: Step, base: Part, encoder: Encoder) -> Merge | None:
         return None
     if not base.is_conv1d(_module(step.name)):
         return merge
-    if not encoder.takes_conv1d or any(
-        p.update.transposed is not None or p.part[1] > 1 for p in merge.placements
-    ):
+    return flip_merge(merge) if encoder.takes_conv1d else None
+
+
+def flip_merge(merge: Merge) -> Merge | None:
+    """The same work on the transposed weight, if its updates allow that."""
+    if any(p.update.transposed is not None or p.part[1] > 1 for p in merge.placements):
         return None
     placements = tuple(replace(p, transposed=not p.transposed) for p in merge.placements)
     original = merge.original and Flipped(merge.original)

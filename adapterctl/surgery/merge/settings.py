@@ -94,7 +94,7 @@ def require_layout(settings: MergeSettings, adapters: Sequence[Adapter], base: M
         _require_gguf(settings, model)
     elif destination.label.lower().endswith(".gguf"):
         raise _explain_conversion(adapters, base, destination)
-    elif settings.quantize in gguf.FORMATS:
+    elif settings.quantize in gguf.FORMATS and settings.quantize != gguf.SAME:
         raise UsageError(
             f"--quantize {settings.quantize} is a format of GGUF, and {base.label} is not a GGUF file",
             hint="Pass a GGUF model with --base, and name a .gguf file with -o.",
