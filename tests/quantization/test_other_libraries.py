@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 import adapterctl
 from tests.quantization.test_same_format import assert_stays
 from tests.support.files import random, read_json, read_tensors
-from tests.support.models import TOKENS, logits
 from tests.support.quantized import decoded_tensors, wide_llama
 from tests.support.runtimes import CACHE, mlx_python
 
 pytestmark = pytest.mark.interop
+TOKENS = torch.tensor([[1, 5, 9, 2, 7]])
 
 _MLX_QUANTIZE = """
 import sys
@@ -50,7 +50,7 @@ def test_mlx(case, tmp_path):
     for folder, own in zip(folders, found, strict=True):
         model = wide_llama()
         model.load_state_dict(decoded_tensors(folder))
-        torch.testing.assert_close(torch.tensor(own), logits(model), atol=2e-3, rtol=0)
+        torch.testing.assert_close(torch.tensor(own), model(TOKENS).logits.detach(), atol=2e-3, rtol=0)
     assert not any("quantization" in key for key in read_json(tmp_path / "plain/config.json"))
 
 
