@@ -29,6 +29,8 @@ class Part:
     """Its place in its model: empty, or a pipeline's component and `/`."""
     origins: dict[str, gguf.Origin] = field(default_factory=dict)
     """For a llama.cpp model, whose `tensors` have transformers' names and layout: where each one lies."""
+    has_values: bool = True
+    """False where only the shapes of its quantized weights are known."""
 
     @property
     def label(self) -> str:

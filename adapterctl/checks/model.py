@@ -245,7 +245,7 @@ def check_blank_tensors(model: Checkpoint) -> Iterator[Finding]:
     stored = model.header.stored if model.header else model.tensors
     for name, tensor in stored.items():
         for file, start, _ in (tensor.spans() or [])[:1]:
-            if tensor.nbytes and isinstance(file, LocalFile):
+            if tensor.nbytes and isinstance(file, LocalFile) and not name.endswith("zero_point"):
                 files[file][start] = name
     blank = []
     for places in files.values():

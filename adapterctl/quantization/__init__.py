@@ -101,7 +101,7 @@ def outline_base(base: Part) -> Part:
         except UnsupportedError as error:
             if error.code != Code.QUANTIZED_BASE:
                 raise
-            return replace(base, tensors=_outline_weights(base, error))
+            return replace(base, tensors=_outline_weights(base, error), has_values=False)
     if not (doubts := [one for one in findings if one.severity == "error" and not is_allowed(one.code)]):
         return decoded
     refusal = as_error([one.with_severity("warning") for one in doubts])
@@ -109,7 +109,7 @@ def outline_base(base: Part) -> Part:
         name: _make_unreadable(one.shape, refusal) if isinstance(one, QuantizedWeight) else one
         for name, one in decoded.tensors.items()
     }
-    return replace(decoded, tensors=tensors)
+    return replace(decoded, tensors=tensors, has_values=False)
 
 
 def _outline_weights(base: Part, error: UnsupportedError) -> dict[str, TensorRef]:

@@ -45,6 +45,7 @@ def judge_bound(
     binding: Binding, lookup: Lookup, reads_values: bool, runtime: str | None = None
 ) -> Iterator[Finding]:
     """Find what only the base shows."""
+    reads_values = reads_values and lookup.base.has_values
     for finding in explain(binding.adapter, binding.faults, lookup.base.label):
         yield finding.with_severity("note") if finding.code in _ONLY_FOR_MERGES else finding
     if binding.faults:

@@ -116,7 +116,7 @@ def test_mxfp4_gives_the_unmerged_models_logits(config, tmp_path):
         tmp_path / "base", tiny_mixture("gpt_oss"), mxfp4, {"quant_method": "mxfp4"}, "_proj"
     )
     model = load(base, quantization_config=tf.Mxfp4Config(dequantize=True), dtype=torch.float32)
-    report = assert_merges_like(train_on(model, tmp_path / "adapter", config), tmp_path)
+    report = assert_merges_like(train_on(model, tmp_path / "adapter", config), tmp_path, dtype="float32")
     assert report.base_quantization == "mxfp4"
 
 

@@ -100,7 +100,10 @@ def test_a_floating_point_file_gains_scales(tmp_path):
     torch.testing.assert_close(restored, weights[f"{LAYERS[0]}.weight"] + UPDATE, rtol=1 / 16, atol=1e-3)
 
 
-@pytest.mark.parametrize(("format", "code"), [("mxfp8", "quantized-base"), (None, "quantized-base")])
+@pytest.mark.parametrize(
+    ("format", "code"),
+    [("convrot_w4a4", "quantized-base"), ("mxfp8", "bad-quantization"), (None, "quantized-base")],
+)
 def test_other_formats_are_refused(tmp_path, format, code):
     write_inputs(tmp_path, torch.float8_e4m3fn, "weight_scale", format)
     with pytest.raises(AdapterctlError) as caught:

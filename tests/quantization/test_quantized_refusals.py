@@ -67,7 +67,8 @@ DAMAGED = {
 def test_is_refused_by_name(words, tmp_path, cli):
     tensors, config = (UNKNOWN | DAMAGED)[words]
     base = write_base(tmp_path / "base", tensors, **config)
-    run = cli("merge", write_adapter(tmp_path / "adapter"), "--base", base, "-o", tmp_path / "out", "--json")
+    flags = ("--base", base, "-o", tmp_path / "out", "--dtype", "float16", "--json")
+    run = cli("merge", write_adapter(tmp_path / "adapter"), *flags)
     assert run.status == 1 and words in run.out
     assert run.json["error"]["code"] == ("quantized-base" if words in UNKNOWN else "bad-quantization")
     assert not (tmp_path / "out").exists()
@@ -93,7 +94,9 @@ def test_an_entry_left_over_from_quantization_is_dropped(tmp_path):
 def test_an_early_gptq_model_loses_its_settings_file_and_added_biases(tmp_path):
     base = write_base(tmp_path / "base", layer(**GPTQ) | {f"{UP}.bias": torch.zeros(8)})
     (base / "quantize_config.json").write_text('{"bits": "4", "group_size": "16"}', "utf-16")
-    report = adapterctl.merge(write_adapter(tmp_path / "adapter"), base=base, output=tmp_path / "out")
+    report = adapterctl.merge(
+        write_adapter(tmp_path / "adapter"), base=base, output=tmp_path / "out", dtype="float16"
+    )
     assert report.base_quantization == "gptq" and "quantize_config.json" in report.left_out_files
     assert not (tmp_path / "out/quantize_config.json").exists()
     assert [name for name in read_tensors(tmp_path / "out") if UP in name] == [f"{UP}.weight"]

@@ -109,7 +109,7 @@ def test_a_scale_that_divides(tmp_path):
     codes, scales = (random(12, 8) * 50).to(F8), torch.arange(1000.0, 1012)
     entry = {"quant_method": "fp8", "weight_scale_semantics": "inverse", "weight_scale_method": "row"}
     tensors = {f"{UP}.weight": codes, f"{UP}.weight_scale_inv": scales}
-    base = write_base(tmp_path / "base", tensors, quantization_config=entry, dtype="float32")
+    base = write_base(tmp_path / "base", tensors, quantization_config=entry, torch_dtype="float32")
     torch.testing.assert_close(decoded_tensors(base)[f"{UP}.weight"], codes.float() / scales[:, None])
     assert_stays(tmp_path, UP, [0.5])
 

@@ -114,7 +114,11 @@ def _check_receipt(adapter: Adapter, lookup: Lookup) -> Iterator[Finding]:
 def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> Iterator[Finding]:
     adapter = binding.adapter
     yield from judge_bound(binding, lookup, not options.headers_only, options.for_)
-    if binding.faults or options.headers_only:
+    if not lookup.base.has_values:
+        note(
+            Code.NOT_CHECKED, f"{lookup.base.label} is in a format that is not decoded, so only shapes count"
+        )
+    if binding.faults or options.headers_only or not lookup.base.has_values:
         return
     if not options.for_:  # Whether a runtime reads a saved table at all is a finding of its own.
         yield from (found for found in check_overwritten_tables(binding, lookup) if found.severity != "note")

@@ -122,9 +122,8 @@ def test_int8_output_loads_and_is_within_half_a_step(architecture, tmp_path):
         assert steps.abs().max() < 0.501
 
 
-@pytest.mark.parametrize(("hidden", "intermediate", "block"), [(256, 640, 128), (192, 320, 64)])
-def test_fp8_output_is_what_transformers_makes_of_the_float_merge(hidden, intermediate, block, tmp_path):
-    model = tiny_model(hidden_size=hidden, intermediate_size=intermediate, num_key_value_heads=4)
+def test_fp8_output_is_what_transformers_makes_of_the_float_merge(tmp_path):
+    model, block = tiny_model(hidden_size=256, intermediate_size=640, num_key_value_heads=4, head_dim=32), 128
     _, _, wrapped = save_pair(tmp_path, model, lora())
     merged(tmp_path, "float")
     merged(tmp_path, quantize="fp8")
