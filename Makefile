@@ -5,7 +5,7 @@ OLDEST := .venv-oldest
 TORCH := torch==2.13.0
 KERNEL := adapterctl/tensors/kernel
 
-.PHONY: env kernel demo test test-fast test-interop test-oldest lint format generate fuzz benchmark sweep describe
+.PHONY: env kernel demo test test-fast test-interop test-oldest lint format generate fuzz benchmark sweep sweep-mlx describe
 
 env: $(VENV)/.ready
 
@@ -78,6 +78,9 @@ $(SWEEP)/.ready: pyproject.toml
 
 sweep: $(SWEEP)/.ready
 	$(SWEEP)/bin/python -m tests.sweep $(TYPES)
+
+sweep-mlx: env
+	$(BIN)/python -m tests.sweep.mlx $(TYPES)
 
 describe: $(SWEEP)/.ready
 	$(SWEEP)/bin/python -m tests.sweep.describe $(TYPES)

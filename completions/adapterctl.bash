@@ -63,7 +63,7 @@ _adapterctl() {
           --prompts) paths=1 ;;
           --max-loss) words='' ;;
           --device) words='' ;;
-          --for) words='peft vllm llama.cpp diffusers comfy' ;;
+          --for) words='peft vllm sglang llama.cpp mlx diffusers comfy' ;;
           --allow) words='' ;;
           -j|--jobs) words='' ;;
           --revision) words='' ;;

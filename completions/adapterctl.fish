@@ -69,7 +69,7 @@ complete -c adapterctl -n '__fish_seen_subcommand_from check' -l max-loss -r -f 
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l device -r -f -d 'With --run, use cpu (the default), cuda or cuda:N.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l trust-remote-code -d 'Allow the model code that comes with the base to run.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l residual-base -d 'State that the base is the residual model that PiSSA or a similar method trained on.'
-complete -c adapterctl -n '__fish_seen_subcommand_from check' -l for -r -f -a 'peft vllm llama.cpp diffusers comfy' -d 'Also check what this runtime requires.'
+complete -c adapterctl -n '__fish_seen_subcommand_from check' -l for -r -f -a 'peft vllm sglang llama.cpp mlx diffusers comfy' -d 'Also check what this runtime requires.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l allow -r -f -d 'Go on despite this finding. The report and the receipt record it. May be repeated.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l strict -d 'Fail on warnings too.'
 complete -c adapterctl -n '__fish_seen_subcommand_from check' -l headers-only -d 'Check only names and shapes, and read no tensor values.'

@@ -46,8 +46,8 @@ def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dic
     wrong = {}
     for name, target in binding.names.items():
         right = loaded.module(target) if name in adapter.updates else loaded.tensor(target)
-        # vLLM and llama.cpp read every generation of names.
-        follows_renames = runtime in ("vllm", "llama.cpp") or (
+        # The servers read every generation of names.
+        follows_renames = runtime in ("vllm", "sglang", "llama.cpp") or (
             name in adapter.updates and peft_renames and config.targets(right)
         )
         renamed = lookup.memory_name(name) if follows_renames or expert_module(name) else name

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.diffusion.components import get_component, is_transformer
+from adapterctl.architectures.diffusion.components import NATIVE, get_component, is_transformer
 from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.checks.faults import offer
 from adapterctl.dialects.dialect import WriteOptions
@@ -22,9 +22,13 @@ from adapterctl.dialects.diffusion.names import list_families, standardise_names
 from adapterctl.dialects.diffusion.reader import HEADER_CONFIG
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.errors.findings import Finding
+from adapterctl.tensors import views
+from adapterctl.tensors.floats import read_floats
 from adapterctl.text import as_argument, counted
 
 LOADERS = {"diffusers": diffusers.DIALECT, "comfy": comfy.DIALECT}
+# The keys by which ComfyUI knows a control LoRA of Black Forest Labs, which it renames as it loads.
+_BFL_CONTROL = {"img_in.lora_A.weight", "single_blocks.0.norm.key_norm.scale"}
 
 
 def check_loader(
@@ -61,6 +65,13 @@ def _check_diffusers(
 
 
 def _check_comfy(adapter: Adapter, family: Denoiser | None, spellings: list[Written]) -> Iterator[Finding]:
+    whole = [saved.source for saved in adapter.saved.values() if not saved.source.endswith(".set_weight")]
+    if adapter.checkpoint.tensors.keys() >= _BFL_CONTROL:
+        whole = [key for key in whole if not key.endswith("_norm.scale")]
+        spellings = [
+            one._replace(prefix=f"{NATIVE}.", keys=[key for key in one.keys if key.role != "lora_B.bias"])
+            for one in spellings
+        ]
     if family is None or family.comfy_reads is None:
         message = f"it is not known which names ComfyUI has for {family.title if family else 'its model'}"
         yield Finding(
@@ -73,13 +84,15 @@ def _check_comfy(adapter: Adapter, family: Denoiser | None, spellings: list[Writ
     elif skipped := [written for written in spellings if not is_read_by_comfy(written, family)]:
         yield _describe_skipped(adapter, skipped, f"ComfyUI would skip in a model of {family.title}")
         return
-    if whole := [
-        saved.source for saved in adapter.saved.values() if not saved.source.endswith(".set_weight")
-    ]:
+    if whole:
         yield Finding(
             Code.RUNTIME_IGNORES, adapter.label, "ComfyUI would skip the tensors that it saves whole", whole
         )
     yield from _check_scales(adapter, spellings, "ComfyUI")
+    alphas = [key for u in adapter.updates.values() if u.scale for key in u.sources if key.endswith(".alpha")]
+    if zeros := [k for k in alphas if not read_floats(views.reshape(adapter.checkpoint.tensors[k], (1,)))[0]]:
+        message = "ComfyUI takes an alpha of 0 for a scale of 0, so these modules would have no effect"
+        yield Finding(Code.SCALE_IGNORED, adapter.label, message, zeros)
 
 
 def _check_either(adapter: Adapter, family: Denoiser | None, spellings: list[Written]) -> Iterator[Finding]:

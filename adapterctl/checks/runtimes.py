@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import math
+import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.names import layer_of
 from adapterctl.adapters.update import Update
+from adapterctl.architectures.language.experts import expert_module, list_roles
 from adapterctl.architectures.language.moves import side_of
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import offer
+from adapterctl.containers.sidecars import list_adapter_sidecars, list_model_sidecars
+from adapterctl.dialects import mlx
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import config as peft_fields
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.errors.findings import Finding
+from adapterctl.errors.findings import Finding, keep_log
+from adapterctl.plan.tokenizer import TOKENIZER_CONFIG, Tokenizer
 from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.text import as_number
 from adapterctl.text import as_argument, counted
 
 _MERGE = "Serve a merged model, from `adapterctl merge`."
 _SERVE = "Serve it with peft."
+_REQUIRED = ("r", "lora_alpha", "target_modules")
+_NOT_PLAIN = (Code.RESIDUAL_BASE, Code.NOT_MERGEABLE, Code.NO_FORMULA)
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _VLLM_DEFAULT_RANK = 16
 _VLLM_FIELDS = (
@@ -36,6 +48,13 @@ _VLLM_FIELDS = (
 )
 _VLLM_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
 _VLLM_HEADS = ("score", "classifier")
+_VLLM_STACKS_EXPERTS = ("gpt_oss", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_omni_moe", "interns1_pro")
+_TEMPLATE_FLAGS = {
+    "vllm": "--chat-template {}",
+    "sglang": "--chat-template {}",
+    "llama.cpp": "--jinja --chat-template-file {}",
+    "mlx": '--chat-template "$(cat {})"',
+}
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 
 
@@ -52,6 +71,10 @@ class Subject:
             return "`adapterctl load-prefix` writes it in the form that its own loader reads."
         return _SERVE if self.has(Code.NOT_MERGEABLE) else _MERGE
 
+    @property
+    def base_flag(self) -> tuple[str, ...]:
+        return ("--base", as_argument(self.bound[0].base.label)) if self.bound else ()
+
     def has(self, *codes: str) -> bool:
         return any(fault.code in codes for fault in self.adapter.faults)
 
@@ -67,6 +90,12 @@ def check_runtime(runtime: str, subject: Subject) -> Iterator[Finding]:
             Code.RUNTIME_REFUSES, f"{runtime} takes LoRA only, and this is {adapter.method}", []
         )
         return
+    yield from check_template(runtime, adapter, subject.bound[0].base if subject.bound else None)
+    if runtime == "mlx":
+        yield from _check_mlx(subject)
+        return
+    if runtime == "llama.cpp" and adapter.dialect.name == "gguf":
+        return
     if not adapter.dialect.loaded_by_peft or not is_folder:
         yield _explain_not_a_peft_folder(runtime, subject)
         return
@@ -79,7 +108,27 @@ def check_runtime(runtime: str, subject: Subject) -> Iterator[Finding]:
             offer(finding, adapter, "split-vit", "--join")
         yield finding
     if runtime != "peft":
-        yield from (_check_vllm if runtime == "vllm" else _check_llama_cpp)(subject)
+        yield from {"vllm": _check_vllm, "sglang": _check_sglang, "llama.cpp": _check_llama_cpp}[runtime](
+            subject
+        )
+
+
+def check_template(runtime: str, adapter: Adapter, base: Part | None) -> Iterator[Finding]:
+    """A server takes the chat template from the base, even if the adapter was trained with another."""
+    if runtime not in _TEMPLATE_FLAGS:
+        return
+    own = Tokenizer(list_adapter_sidecars(adapter.checkpoint).files)
+    theirs = Tokenizer(list_model_sidecars(base.checkpoint).files).template if base else None
+    if base and base.checkpoint.header:
+        theirs = base.checkpoint.header.get("tokenizer.chat_template", str)
+    if own.template and own.template.strip() != (theirs or "").strip():
+        is_file = "chat_template.jinja" in own.files
+        file = as_argument(os.path.join(adapter.label, "chat_template.jinja")) if is_file else "FILE"
+        hint = "Start" if is_file else f"Save the chat_template of its {TOKENIZER_CONFIG} as FILE, and start"
+        hint += f" the server with {_TEMPLATE_FLAGS[runtime].format(file)}"
+        message = f"{runtime} would use the base's chat template, and not the one that it was trained with"
+        finding = Finding(Code.NEEDS_FLAG, adapter.label, message, hint=hint)
+        yield finding if base else finding.with_severity("note")
 
 
 def _explain_not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
@@ -98,11 +147,7 @@ def _explain_not_a_peft_folder(runtime: str, subject: Subject) -> Finding:
     finding.hint = "Convert it:"
     if adapter.holds_base:
         return offer(finding, adapter, "extract")
-    base = (
-        ("--base", as_argument(subject.bound[0].base.label))
-        if subject.bound and adapter.dialect.has_one_tied_layer
-        else ()
-    )
+    base = subject.base_flag if adapter.dialect.has_one_tied_layer else ()
     return offer(finding, adapter, "remap-keys", "--to", "peft", *base)
 
 
@@ -130,9 +175,7 @@ def find_special_scales(adapter: Adapter) -> list[str]:
 def _list_refused_by_vllm(adapter: Adapter) -> list[str]:
     config = adapter.config
     refused = [f"{field} is set" for field in _VLLM_FIELDS if peft_fields.is_set(config.get(field))]
-    refused += [
-        f"{field} is missing" for field in ("r", "lora_alpha", "target_modules") if field not in config
-    ]
+    refused += [f"{field} is missing" for field in _REQUIRED if field not in config]
     if config.get("bias", "none") != "none":
         refused.append(f"bias is {config['bias']}")
     if adapter.initialisation not in _VLLM_INITS:
@@ -140,9 +183,8 @@ def _list_refused_by_vllm(adapter: Adapter) -> list[str]:
     refused += [
         f"{module} holds trainable tokens" for module, u in adapter.updates.items() if u.token_indices
     ]
-    listed = PeftConfig(config, adapter.label).names("modules_to_save")
-    held = {name for name in listed for saved in adapter.saved if f"{name}." in saved}
-    refused += [f"modules_to_save has {name}" for name in listed if name not in (*_VLLM_HEADS, *held)]
+    if config.get("task_type") == "TOKEN_CLS" and adapter.saved:
+        refused.append("it has a head for each token")
     return refused
 
 
@@ -150,6 +192,12 @@ def _check_vllm(subject: Subject) -> Iterator[Finding]:
     adapter, config = subject.adapter, subject.adapter.config
     if refused := _list_refused_by_vllm(adapter):
         yield subject.finding(Code.RUNTIME_REFUSES, "vLLM refuses its config", refused)
+    listed = PeftConfig(config, adapter.label).names("modules_to_save")
+    held = {name for name in listed for saved in adapter.saved if f"{name}." in saved}
+    if idle := [name for name in listed if name not in (*_VLLM_HEADS, *held)]:
+        message = "vLLM refuses these entries of modules_to_save, although they saved nothing"
+        finding = subject.finding(Code.RUNTIME_REFUSES, message, idle, "Drop them:")
+        yield offer(finding, adapter, "remap-keys", "--to", "peft")
     if adapter.initialisation == "lora_ga" or peft_fields.is_set(config.get("kasa_config")):
         yield subject.finding(
             Code.RUNTIME_IGNORES, "vLLM would run it on a base that training had changed", []
@@ -165,6 +213,7 @@ def _check_vllm(subject: Subject) -> Iterator[Finding]:
         subject, "vLLM", [name for name in adapter.saved if not is_head(name)], is_skipped
     )
     yield from _check_vllm_flags(subject)
+    yield from _check_vllm_experts(subject)
     if subject.bound:
         lookup, binding = subject.bound
         resized = [
@@ -188,17 +237,110 @@ def _check_vllm_flags(subject: Subject) -> Iterator[Finding]:
         yield subject.finding(
             Code.NEEDS_FLAG, "its rank is above vLLM's default limit", [], hint
         ).with_severity("note")
-    for modules, what, flag in (
-        (
-            [m for m in adapter.updates if m.endswith(_EMBEDDINGS)],
-            "embeddings",
-            "--enable-lora-embedding-modules",
-        ),
-        ([m for m in adapter.updates if side_of(m) == "tower"], "towers", "--enable-tower-connector-lora"),
-    ):
-        if modules:
-            message = f"by default vLLM ignores the updates of {what}"
-            yield subject.finding(Code.NEEDS_FLAG, message, modules, f"Start vLLM with {flag}.")
+    if tables := [module for module in adapter.updates if module.endswith(_EMBEDDINGS)]:
+        message = "vLLM 0.32 applies the updates of embeddings, and 0.35 does so only on request"
+        hint = "Start vLLM with --enable-lora-embedding-modules, if it has that flag."
+        yield subject.finding(Code.NEEDS_FLAG, message, tables, hint).with_severity("note")
+    if towers := _list_towers(adapter):
+        hint = "Start vLLM with --enable-tower-connector-lora."
+        yield subject.finding(Code.NEEDS_FLAG, "by default vLLM ignores the updates of towers", towers, hint)
+
+
+def _list_towers(adapter: Adapter) -> list[str]:
+    return [module for module in adapter.updates if side_of(module) == "tower"]
+
+
+def _check_vllm_experts(subject: Subject) -> Iterator[Finding]:
+    """vLLM takes one layout of experts for each family, and needs an update of each of their weights."""
+    adapter, lookup = subject.adapter, subject.bound[0] if subject.bound else None
+    experts = list(filter(None, map(expert_module, adapter.updates)))
+    roles: dict[tuple[str, int], set[str]] = defaultdict(set)
+    for name in adapter.parameters():
+        roles[name.rpartition(".")[0], 0].update(list_roles(name))
+    for expert in experts:
+        roles[expert.owner, expert.expert].add(expert.role)
+    partial = {
+        owner
+        for (owner, _), found in roles.items()
+        if not found >= {"up", "down"}
+        or ("gate" not in found and lookup and lookup.shape(f"{owner}.gate_up_proj"))
+    }
+    if partial:
+        message = "vLLM needs an update of all the weights of a layer's experts, or of none"
+        yield subject.finding(Code.RUNTIME_REFUSES, message, sorted(partial))
+    elif lookup is None and adapter.parameters():
+        message = "vLLM takes the stacked factors of experts for a few families only"
+        hint = "With --base, check tells whether this is one."
+        yield subject.finding(Code.RUNTIME_REFUSES, message, [], hint).with_severity("warning")
+    elif lookup and roles and (lookup.base.model_type in _VLLM_STACKS_EXPERTS) == bool(experts):
+        yield _refuse_layout(subject, "vLLM", "fused" if experts else "per-expert")
+
+
+def _refuse_layout(subject: Subject, runtime: str, layout: str) -> Finding:
+    message = f"for this model, {runtime} takes the factors of experts only in the {layout} layout"
+    finding = subject.finding(Code.RUNTIME_REFUSES, message, [], "Convert them:")
+    return offer(finding, subject.adapter, "remap-keys", "--experts", layout, *subject.base_flag)
+
+
+def _list_refused_by_sglang(subject: Subject) -> Iterator[str]:
+    adapter, lookup = subject.adapter, subject.bound[0] if subject.bound else None
+    yield from (f"{field} is missing" for field in _REQUIRED if field not in adapter.config)
+    yield from (
+        f"{f} is set" for f in ("use_dora", "rank_pattern") if peft_fields.is_set(adapter.config.get(f))
+    )
+    for module in adapter.updates:
+        for own, needed in (("q", "v"), ("k", "q"), ("v", "q"), ("up", "gate")):
+            other = f"{module.removesuffix(f'{own}_proj')}{needed}_proj"
+            exists = lookup.shape(f"{other}.weight") if lookup else own != "up"
+            if module.endswith(f".{own}_proj") and exists and other not in adapter.updates:
+                yield f"{module} has an update and {needed}_proj, which is fused with it, has none"
+    if lookup and (tables := lookup.base.architecture.embeddings):
+        added = Tokenizer(list_adapter_sidecars(adapter.checkpoint).files).read_json("added_tokens.json")
+        rows = lookup.tensors[tables[0]].rows
+        yield from (f"it adds the token {text}" for text, n in added.items() if (as_number(n) or 0) >= rows)
+
+
+def _check_sglang(subject: Subject) -> Iterator[Finding]:
+    adapter = subject.adapter
+    if refused := list(_list_refused_by_sglang(subject)):
+        yield subject.finding(Code.RUNTIME_REFUSES, "SGLang cannot load it", refused)
+    targets = adapter.config.get("target_modules")
+    if isinstance(targets, str) and targets not in ("all", "all-linear"):
+        message = "SGLang takes no regular expression as target_modules"
+        finding = subject.finding(Code.RUNTIME_REFUSES, message, [], "Write them as a list:")
+        yield offer(finding, adapter, "remap-keys", *(subject.base_flag or ("--base", "BASE")))
+    if adapter.parameters():
+        yield _refuse_layout(subject, "SGLang", "per-expert")
+    ignored = [f"{f.name} {f.cause}" for f in adapter.faults if f.code in _NOT_PLAIN]
+    ignored += [
+        f"{m} has {_describe_update(u)}"
+        for m, u in adapter.updates.items()
+        if u.token_indices or u.needs_bias
+    ]
+    if ignored := [*ignored, *(f"{module} is in a tower" for module in _list_towers(adapter))]:
+        yield subject.finding(Code.RUNTIME_IGNORES, "SGLang applies only a plain LoRA's factors", ignored)
+    yield from _check_whole_tensors(subject, "SGLang", list(adapter.saved), lambda key: layer_of(key) is None)
+    if scales := find_special_scales(adapter):
+        message = "SGLang ignores use_rslora and alpha_pattern"
+        finding = subject.finding(Code.SCALE_IGNORED, message, scales, "Fold the scale into the factors:")
+        yield offer(finding, adapter, "remap-keys", "--fold-scale")
+
+
+def _check_mlx(subject: Subject) -> Iterator[Finding]:
+    adapter, checkpoint = subject.adapter, subject.adapter.checkpoint
+    if adapter.dialect is not mlx.DIALECT:
+        refused = [f"it is spelled for {adapter.dialect.name}"]
+    else:
+        depth = subject.bound[0].base.config.get("num_hidden_layers") if subject.bound else None
+        refused = list(mlx.list_refused(checkpoint, as_number(depth)))
+    if refused:
+        finding = subject.finding(Code.RUNTIME_REFUSES, "mlx-lm cannot load it as it is", refused)
+        with contextlib.suppress(UnsupportedError), keep_log():
+            if not adapter.parameters():  # The conversion takes these apart first.
+                mlx.write(adapter, WriteOptions(base=subject.bound[0].base if subject.bound else None))
+            finding.hint = "Convert it:"
+            offer(finding, adapter, "remap-keys", "--to", "mlx", *subject.base_flag)
+        yield finding
 
 
 def _list_refused_by_llama_cpp(subject: Subject) -> list[str]:
@@ -208,9 +350,11 @@ def _list_refused_by_llama_cpp(subject: Subject) -> list[str]:
         for module, update in adapter.updates.items()
         if not update.as_lora() or not update.is_additive or update.needs_bias
     ]
-    refused += [f"{module} is in a tower" for module in adapter.updates if side_of(module) == "tower"]
+    refused += [f"{module} is in a tower" for module in _list_towers(adapter)]
     if subject.bound and any(len(tie.members) > 1 and tie.flagged for tie in subject.bound[0].ties):
-        refused += [f"{module} is tied to the embedding" for module in adapter.updates if module == "lm_head"]
+        refused += [
+            f"{module} is tied to its twin" for module in adapter.updates if module.endswith(_EMBEDDINGS)
+        ]
     return refused
 
 
@@ -218,16 +362,27 @@ def _check_llama_cpp(subject: Subject) -> Iterator[Finding]:
     adapter = subject.adapter
     if refused := _list_refused_by_llama_cpp(subject):
         yield subject.finding(
-            Code.RUNTIME_REFUSES, f"llama.cpp's converter stops at {counted(len(refused), 'module')}", refused
+            Code.RUNTIME_REFUSES,
+            f"llama.cpp or its converter stops at {counted(len(refused), 'module')}",
+            refused,
         )
     if ignored := [
         f"{f.name} {f.cause}"
         for f in adapter.faults
-        if f.code in (Code.RESIDUAL_BASE, Code.NOT_MERGEABLE, Code.NO_FORMULA)
+        if f.code in _NOT_PLAIN and f.name != "alora_invocation_tokens"
     ]:
         yield subject.finding(
             Code.RUNTIME_IGNORES, "llama.cpp's converter would treat it as a plain LoRA", ignored
         )
+
+    if adapter.config.get("alora_invocation_tokens"):
+        message = "llama.cpp activates it one token before its invocation, where peft does so at it"
+        hint = "Convert it with convert_lora_to_gguf.py, and compare the answers."
+        yield subject.finding(Code.RUNTIME_IGNORES, message, [], hint).with_severity("warning")
+    if subject.bound is None and (tables := [m for m in adapter.updates if m.endswith(_EMBEDDINGS)]):
+        message = "llama.cpp cannot apply these updates if the base ties its embedding and head"
+        hint = "With --base, check tells whether it does."
+        yield subject.finding(Code.RUNTIME_REFUSES, message, tables, hint).with_severity("warning")
 
     def is_skipped(key: str) -> bool:
         return any(part in key for part in (".base_layer.weight", "_layernorm", ".norm"))

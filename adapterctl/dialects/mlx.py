@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
-from adapterctl.adapters.names import layer_of
+from adapterctl.adapters.names import layer_of, tails
 from adapterctl.adapters.update import Lora
 from adapterctl.architectures.language.experts import take_expert
+from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions, is_tied, plain_loras
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reader import own_config_name
 from adapterctl.errors import Code, InputError
-from adapterctl.errors.findings import note
+from adapterctl.errors.findings import doubt, note
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_number, encode_json
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
 WEIGHTS_NAME = "adapters.safetensors"
+PROVEN = Path(__file__).with_name("mlx.json")
+"""mlx-lm's model types, and for each the modules that `make sweep-mlx` has shown to convert rightly."""
+WHOLE = "whole tensors"
 
 _ROLES = ("lora_a", "lora_b", "m")
 _EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings")
@@ -138,11 +145,30 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
         and stated["alpha"] != stated.get("rank")
         and "lora_layers" in config
     ):
-        note(
+        doubt(
             Code.ALPHA_ASSUMED,
-            f"{label} has both scale and alpha. The scale {stated['scale']:g} is used, as in mlx-lm 0.15 and "
-            "later; for a run on an earlier release, pass a config whose scale is multiplied by alpha/rank",
+            f"{label} has both scale and alpha, and mlx-lm before 0.15 multiplied that scale by alpha/rank",
+            "Pass a --config that has no alpha, and the scale that training used.",
         )
+
+
+def list_refused(checkpoint: Checkpoint, depth: float | None) -> Iterator[str]:
+    """What mlx-lm's loader would stop at. `depth` is the base's number of layers, if that is known."""
+    config = checkpoint.read_side_json(ADAPTER_CONFIG) or {}
+    parameters = stated if isinstance(stated := config.get("lora_parameters"), dict) else {}
+    if WEIGHTS_NAME not in checkpoint.shards:
+        yield f"its weights are not named {WEIGHTS_NAME}"
+    if config.get("fine_tune_type") == "full":
+        return
+    yield from (f"lora_parameters lacks {f}" for f in ("rank", "scale", "dropout") if f not in parameters)
+    count, keys = as_number(config.get("num_layers")), parameters.get("keys")
+    if count is None:
+        yield "num_layers is missing"
+    first = depth - count if depth and count and count > 0 else 0
+    for module in dict.fromkeys(key.rpartition(".")[0] for key in checkpoint.tensors):
+        is_listed = not isinstance(keys, list) or any(tail in keys for tail in tails(module))
+        if not is_listed or ((layer := layer_of(module)) is not None and layer < first):
+            yield f"its config does not select {module}"
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -161,10 +187,11 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     spelled = Spelled(WEIGHTS_NAME, dict(_tensors(loras, config)), {"format": "mlx"})
     values = _make_config(adapter, spelled.tensors, next(iter(loras.values())), config)
     spelled.side_files[ADAPTER_CONFIG] = encode_json(values)
-    if options.base is None and any(lora.embedding for lora in loras.values()):
-        note(
-            Code.LOADERS_DIFFER,
-            "on a tied base, MLX applies the embedding's update to the head too; --base checks that",
+    tables = [module for module, lora in loras.items() if lora.embedding or module == "lm_head"]
+    if tables and options.base is None and adapter.dialect is not DIALECT:
+        message = "if the base ties its embedding and head, MLX has one layer for both"
+        doubt(
+            Code.LOADERS_DIFFER, message, "Convert it with `adapterctl remap-keys --to mlx --base`.", tables
         )
     return spelled
 
@@ -189,11 +216,6 @@ def _make_config(
     """MLX's config, where every update has the rank, the scale and the kind of `like`."""
     modules = list(dict.fromkeys(key.rpartition(".")[0] for key in tensors))
     blocks = {module: found.end() for module in modules if (found := _BLOCK.match(module))}
-    if foreign := [m for m in modules if m not in blocks and layer_of(m) is not None]:
-        note(
-            Code.LOADERS_DIFFER,
-            f"mlx-lm may know {foreign[0]} by another name; it reports keys that it cannot place",
-        )
     # MLX counts from the last layer, so anything but -1 (all) needs the base's depth.
     depth = as_number(config.get("num_hidden_layers"))
     first = min((layer_of(module) or 0 for module in blocks), default=0)
@@ -231,6 +253,31 @@ def _tensors(loras: dict[str, Lora], config: dict[str, Any]) -> Iterator[tuple[s
                 raise InputError(f"the experts of {name} differ in shape", code=Code.MISMATCHED_FACTORS)
             parts = [factors.get(index) or views.zeros(like.dtype, like.shape) for index in range(count)]
             yield f"{name}.lora_{role}", views.reshape(views.join(parts), (count, *like.shape))
+
+
+@functools.cache
+def read_sweep() -> dict[str, Any]:
+    return dict(json.loads(PROVEN.read_text(encoding="utf-8")))
+
+
+def doubt_unproven(label: str, keys: Iterable[str], base: Part | None) -> None:
+    """Doubt `keys` unless the sweep has them. mlx-lm renames, splits or rescales some families' weights."""
+    if base is None or not base.model_type:
+        message = f"{label}: mlx-lm rescales the weights of some families, and the base's family is not known"
+        hint = "Pass the model's folder or Hub id as --base, to `adapterctl remap-keys` or `merge`."
+        doubt(Code.UNSUPPORTED_ARCHITECTURE, message, hint)
+    elif unproven := set(map(generalise, keys)).difference(read_sweep()["families"].get(base.model_type, ())):
+        message = f"{label}: in {base.model_type} models, mlx-lm may hold some of its weights in another form"
+        hint = (
+            "Merge it where it was trained, with `adapterctl merge` or `mlx_lm.fuse`, and convert the model."
+        )
+        doubt(Code.UNSUPPORTED_ARCHITECTURE, message, hint, sorted(unproven))
+
+
+def generalise(key: str) -> str:
+    """The module of one of MLX's keys, without its block."""
+    module, _, role = key.rpartition(".")
+    return re.sub(r"\.\d+\.", ".N.", _BLOCK.sub("", module)) if role in _ROLES else WHOLE
 
 
 def _from_mlx(name: str) -> str:

@@ -36,7 +36,7 @@ from adapterctl.execution.spill import Spill
 from adapterctl.execution.threads import map_with_progress
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_adapters
-from adapterctl.surgery.verdict import bind_to_named_base, heed_adapter
+from adapterctl.surgery.verdict import bind_to_named_base, heed_adapter, heed_mlx
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import read_floats
@@ -281,6 +281,7 @@ def plan_factors(
         spelled = write_as_read(result, inputs)
     else:
         spelled = DIALECTS[choose_output_dialect(result, to)].write(result, WriteOptions(single_file))
+    heed_mlx(inputs, None, spelled)
     plan = Plan([adapter.checkpoint for adapter in inputs], single_file=single_file)
     plan.add_adapter(spelled, dtype=dtype)
     carry_adapters(plan, plan.inputs)

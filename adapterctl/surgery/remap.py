@@ -12,6 +12,7 @@ from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import unwrapped
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.checks.faults import require_sound
+from adapterctl.checks.runtimes import check_template
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled
 from adapterctl.dialects.diffusion.names import join_components
@@ -34,6 +35,7 @@ from adapterctl.surgery.renaming import (
     settle_scale,
     trace_origins,
 )
+from adapterctl.surgery.verdict import heed_mlx
 
 # With these, a LoRA has tensors that an `Adapter` does not keep.
 _VARIANTS = (*NO_FORMULA, "velora_config", "monteclora_config", "enable_lora")
@@ -155,6 +157,9 @@ def _convert(group: Sequence[Renaming], settings: RemapSettings, joins: bool = F
         adapter = written_for(adapter, settings.peft_version)
     parts = fit_to_dialect(adapter, to, settings)
     files = {part.folder: _write_part(part, to, settings) for part in parts}
+    heed_mlx([adapter], parts[0].options.base, files[parts[0].folder])
+    if runtime := {"mlx": "mlx", "gguf": "llama.cpp"}.get(to.name):
+        log(check_template(runtime, adapter, parts[0].options.base))
     skipped = adapter.skipped | {key: why for part in parts for key, why in part.adapter.skipped.items()}
     inputs = [_trace_input(renaming, own, files.values(), skipped) for renaming, own in read]
     bases = [part.options.base.checkpoint for part in parts if part.options.base]

@@ -36,6 +36,7 @@ from adapterctl.plan.trained_config import doubt_tuned_config
 from adapterctl.quantization import decode_base
 from adapterctl.surgery.conversion import split_for_peft
 from adapterctl.surgery.targets import spread_adapter
+from adapterctl.surgery.verdict import heed_mlx
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.ref import TensorRef
@@ -106,7 +107,9 @@ def plan_difference(found: Subtraction, dtype: DType | None, single_file: bool) 
         _even_out_experts(adapter, found.comparison)
         found.reweighting.apply(adapter)
         options = replace(
-            options, base=base.stored if to.needs_base else None, base_modules=found.comparison.modules
+            options,
+            base=base.stored if to.needs_base or to.has_one_tied_layer else None,
+            base_modules=found.comparison.modules,
         )
         parts = [("", adapter, options)]
     elif to.loaded_by_peft:
@@ -117,7 +120,9 @@ def plan_difference(found: Subtraction, dtype: DType | None, single_file: bool) 
         parts = [("", adapter, replace(options, base=network.part, base_modules=network.modules))]
     found.reweighting.require_all_used()
     for folder, part, own in parts:
-        plan.add_adapter(to.write(part, own), dtype=dtype, folder=folder)
+        spelled = to.write(part, own)
+        heed_mlx([part], base.parts[0], spelled)
+        plan.add_adapter(spelled, dtype=dtype, folder=folder)
     if found.tuned.is_pipeline and (around := found.tuned.folder):
         names = [*around.files(), *(f"{name}/" for name in around.folders())]
         plan.left_out_files |= dict.fromkeys(names, "part of the model, not of the adapter")

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.beside import check_unread_weights
@@ -21,6 +22,8 @@ from adapterctl.checks.fit import (
 )
 from adapterctl.checks.screening import looks_trained
 from adapterctl.checks.values import find_value_faults
+from adapterctl.dialects import mlx
+from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.config import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError
 from adapterctl.errors.codes import Code
@@ -83,3 +86,14 @@ def heed_adapter(adapter: Adapter, repairs: Collection[Code] = ()) -> list[Findi
 def heed(findings: Iterable[Finding]) -> None:
     """Log what concerns a writer. Its output has the idle modules that its input had, and does the same."""
     log(one for one in findings if one.severity != "note" and one.code != Code.ZERO_MODULES)
+
+
+def heed_mlx(inputs: Iterable[Adapter], base: Part | None, written: Spelled | None = None) -> None:
+    """Doubt updates that pass to or from MLX, unless they mean the same there for the base's family."""
+    keys = written.tensors if written and written.file_name == mlx.WEIGHTS_NAME else None
+    for adapter in inputs:
+        if (adapter.dialect is mlx.DIALECT) == (keys is None):
+            named = None if base else open_local_base(adapter, needs_weights=False)
+            own = [source for update in adapter.updates.values() for source in update.sources]
+            own += [saved.source for saved in adapter.saved.values()]
+            mlx.doubt_unproven(adapter.label, keys or own, named.parts[0] if named else base)

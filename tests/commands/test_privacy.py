@@ -313,7 +313,17 @@ def test_a_config_that_is_not_valid_json_loses_its_paths_too(tmp_path):
 
 
 def test_mlx_lms_arguments_do_not_outlive_a_rewrite(tmp_path):
-    adapterctl.remap_keys(write_adapter(tmp_path / "adapter"), to="mlx", output=tmp_path / "mlx")
+    adapterctl.remap_keys(
+        write_adapter(tmp_path / "adapter"),
+        to="mlx",
+        allow=["unsupported-architecture"],
+        output=tmp_path / "mlx",
+    )
     edit_json(tmp_path / "mlx/adapter_config.json", data="alice", adapter_path="alice", model=HOME)
-    adapterctl.remap_keys(tmp_path / "mlx", rename={"layers.0": "layers.1"}, output=tmp_path / "out")
+    adapterctl.remap_keys(
+        tmp_path / "mlx",
+        rename={"layers.0": "layers.1"},
+        allow=["unsupported-architecture"],
+        output=tmp_path / "out",
+    )
     assert_private(tmp_path / "out")

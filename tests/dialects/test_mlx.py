@@ -27,6 +27,7 @@ from tests.support.peft_loading import load_strictly
 from tests.support.runtimes import mlx_logits, mlx_python
 
 TOKENS = torch.arange(3, 15).reshape(2, 6)
+UNPROVEN = ["unsupported-architecture"]
 CONFIGS = {
     "uneven": lora(use_rslora=True, rank_pattern={"k_proj": 3}, alpha_pattern={"up_proj": 2.5}),
     "dora": lora(target_modules=["q_proj", "down_proj"], use_dora=True, layers_to_transform=[0]),
@@ -76,7 +77,9 @@ def save_mixture(family, folder):
 def test_factors_are_transposed_and_scale_becomes_alpha_over_rank(tmp_path):
     source = write_mlx(tmp_path / "in")
     assert adapterctl.inspect(source).dialect == "mlx"
-    adapterctl.remap_keys(source, output=tmp_path / "out")
+    with pytest.raises(adapterctl.InputError, match="family is not known"):
+        adapterctl.remap_keys(source, output=tmp_path / "out")
+    adapterctl.remap_keys(source, allow=UNPROVEN, output=tmp_path / "out")
     expected = {f"{P}{Q}.lora_A.weight": random(8, 2).T, f"{P}{Q}.lora_B.weight": random(2, 8, seed=1).T}
     torch.testing.assert_close(read_tensors(tmp_path / "out"), expected)
     config = read_json(tmp_path / "out/adapter_config.json")
@@ -89,7 +92,7 @@ def test_there_and_back_and_merged_give_pefts_logits(case, tmp_path):
     base, adapter, wrapped = save_pair(tmp_path, model, copy.deepcopy(CONFIGS[case]))
     adapterctl.remap_keys(adapter, to="mlx", base=base, output=tmp_path / "mlx")
     assert read_json(tmp_path / "mlx/adapter_config.json")["num_layers"] == (1 if case == "last-layer" else 2)
-    adapterctl.remap_keys(tmp_path / "mlx", output=tmp_path / "back")
+    adapterctl.remap_keys(tmp_path / "mlx", base=base, output=tmp_path / "back")
     assert_same_logits(load_strictly(model, tmp_path / "back"), wrapped)
     adapterctl.merge(tmp_path / "mlx", base=base, output=tmp_path / "merged")
     assert_same_logits(load(tmp_path / "merged"), wrapped)
@@ -153,16 +156,18 @@ def test_merge_onto_a_tied_base_gives_mlx_lms_logits(tmp_path):
 
 def test_a_file_without_its_config_needs_alpha(cli, tmp_path):
     (write_mlx(tmp_path / "in") / "adapter_config.json").unlink()
-    arguments = ("remap-keys", tmp_path / "in", "-o", tmp_path / "out", "--json")
+    arguments = ("remap-keys", tmp_path / "in", "-o", tmp_path / "out", "--allow", *UNPROVEN, "--json")
     assert cli(*arguments).json["error"]["code"] == "no-alpha"
     assert cli(*arguments, "--alpha", 40).status == 0
     assert adapterctl.inspect(tmp_path / "out").groups[0].scale == 20
 
 
-def test_an_old_config_with_alpha_too_uses_its_scale_and_says_so(tmp_path):
+def test_an_old_config_with_alpha_too_is_in_doubt(tmp_path):
     parameters = {"rank": "2", "alpha": 16, "scale": "10.0"}
-    report = adapterctl.inspect(write_mlx(tmp_path / "in", lora_layers=1, lora_parameters=parameters))
-    assert report.groups[0].scale == 10 and "both scale and alpha" in report.notes[0]
+    source = write_mlx(tmp_path / "in", lora_layers=1, lora_parameters=parameters)
+    assert adapterctl.inspect(source).groups[0].scale == 10
+    with pytest.raises(adapterctl.InputError, match="both scale and alpha"):
+        adapterctl.remap_keys(source, allow=UNPROVEN, output=tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -210,7 +215,11 @@ def test_mlx_lm_gives_pefts_logits(case, tmp_path):
         config = copy.deepcopy(CONFIGS["dora" if case == "no-base" else case])
         base, adapter, wrapped = save_pair(tmp_path, tiny_model(), config)
     adapterctl.remap_keys(
-        adapter, to="mlx", base=None if case == "no-base" else base, output=tmp_path / "mlx"
+        adapter,
+        to="mlx",
+        base=None if case == "no-base" else base,
+        allow=UNPROVEN * (case == "no-base"),
+        output=tmp_path / "mlx",
     )
     torch.testing.assert_close(
         mlx_logits(base, tmp_path / "mlx", TOKENS), logits(wrapped), atol=1e-4, rtol=1e-4
@@ -224,6 +233,6 @@ def test_peft_gives_mlx_lms_logits_with_an_adapter_that_mlx_lm_saved(kind, tmp_p
     model.save_pretrained(tmp_path / "base")
     source = write_mlx(tmp_path / "mlx", fine_tune_type=kind)
     mlx_python("-c", _TRAIN, tmp_path / "base", source)
-    adapterctl.remap_keys(source, output=tmp_path / "out")
+    adapterctl.remap_keys(source, base=tmp_path / "base", output=tmp_path / "out")
     ours = logits(peft.PeftModel.from_pretrained(model, tmp_path / "out"))
     torch.testing.assert_close(ours, mlx_logits(tmp_path / "base", source, TOKENS), atol=1e-4, rtol=1e-4)

@@ -212,7 +212,7 @@ def test_force_replaces_whatever_would_be_written_again(merge, tmp_path):
 
     for name in ("a", "b"):
         write_adapter(tmp_path / "named" / name)
-    for flags in ({}, {}, {"to": "mlx"}):
+    for flags in ({}, {}, {"to": "mlx", "allow": ["unsupported-architecture"]}):
         adapterctl.remap_keys(
             tmp_path / "named", fold_scale=True, output=tmp_path / "both", force=True, **flags
         )

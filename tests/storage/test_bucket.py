@@ -131,7 +131,7 @@ def test_one_file_is_read_and_written(s3, local, out):
 @pytest.mark.parametrize(
     "line",
     [
-        "remap-keys {0}/adapter --to mlx",
+        "remap-keys {0}/adapter --to mlx --allow unsupported-architecture",
         "combine {0}/adapter {0}/adapter:0.5",
         "resize {0}/wide --rank 1",
         "extract {0}/small --base {0}/base --rank 2",

@@ -12,6 +12,7 @@ from adapterctl.checks.model import (
     check_shapes,
     check_tokenizer,
 )
+from adapterctl.checks.served_models import check_served_model
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
 from adapterctl.compute.statistics import is_finite
@@ -31,6 +32,7 @@ def check_model(model: Checkpoint, options: CheckOptions) -> Checked:
     review_receipt(model)
     try:
         log(check_index(model))
+        log(check_served_model(options.for_, Model.of(model).stored) if options.for_ else ())
         if model.owns_folder and model.read_side_json(MODEL_CONFIG):
             lookup = Lookup(outline_base(Model.of(model).stored))
             log(check_shapes(lookup))

@@ -40,7 +40,7 @@ class CheckOptions(shared.SelectionOptions, shared.ReaderOptions):
         str | None,
         Flag(
             "Also check what this runtime requires.",
-            choices=("peft", "vllm", "llama.cpp", "diffusers", "comfy"),
+            choices=("peft", "vllm", "sglang", "llama.cpp", "mlx", "diffusers", "comfy"),
         ),
     ] = None
     allow: shared.Allow = ()

@@ -93,7 +93,7 @@ def _check_source(
         try:
             with reading_files():
                 checkpoint = open_in(place, file_name)
-                if is_plain_model(checkpoint) and options.base is None and options.for_ is None:
+                if is_plain_model(checkpoint) and options.base is None:
                     yield check_model(checkpoint, options), None
                     continue
                 names = [] if reading.adapter_name else adapter_names(checkpoint.tensors)

@@ -32,6 +32,8 @@ def retargeted(
         if name not in wanted and wanted.isdisjoint(parents(name))
     ]
     is_checkable = base is not None or wanted <= set(configured)
+    if base is not None and isinstance(stated.values.get("target_modules"), str):
+        is_checkable = False  # SGLang takes no regular expression, and the base allows a list.
     for config in _list_narrowings(stated, wanted) if is_checkable else ():
         tied = _TIED if config.values.get("ensure_weight_tying") else ()
         missed = (name for name in outermost if not config.targets(name) and not name.endswith(tied))

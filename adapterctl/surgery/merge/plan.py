@@ -43,7 +43,7 @@ from adapterctl.surgery.merge.quantized import find_training_format, quantize_mo
 from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
 from adapterctl.surgery.merge.settings import MergeSettings, require_layout, require_rows, set_labels
 from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
-from adapterctl.surgery.verdict import NAMING, heed, judge_alone, judge_bound
+from adapterctl.surgery.verdict import NAMING, heed, heed_mlx, judge_alone, judge_bound
 
 _Binder = Callable[[Sequence[Adapter], Lookup], list[Binding]]
 
@@ -130,6 +130,7 @@ def _heed_findings(bindings: list[Binding], lookup: Lookup, reads_values: bool) 
     """Log what `check` would say. A value that is not finite shows when the sum is rounded."""
     if obstacles := list(find_merge_obstacles(bindings, lookup)):
         raise as_error(obstacles)
+    heed_mlx((binding.adapter for binding in bindings), lookup.base)
     findings: list[Finding] = []
     for binding in bindings:
         findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, lookup, reads_values)]

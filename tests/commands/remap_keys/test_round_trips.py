@@ -103,6 +103,7 @@ def test_updates_survive(family, first, second, tmp_path):
         route = [first, second] if second == "gguf" else [first, second, first, "peft"]
         for step, dialect in enumerate(route):
             options = {"to": dialect, "base": base, "fold_scale": seed == 2 and step == 1}
+            options |= {"allow": ["unsupported-architecture"]} if "mlx" in (first, second) else {}
             options |= {"family": family} if family == "flux" else {}
             adapterctl.remap_keys(folder / str(step), output=folder / str(step + 1), **options)
         if second != "gguf":
@@ -123,7 +124,9 @@ def test_the_remaining_pairs_are_for_different_kinds_of_model_and_are_refused(tm
         random_adapter(family, 0, tmp_path / family)
         for first in sources:
             source = tmp_path / f"{family}-{first}"
-            adapterctl.remap_keys(tmp_path / family, to=first, output=source)
+            adapterctl.remap_keys(
+                tmp_path / family, to=first, allow=["unsupported-architecture"], output=source
+            )
             for second in targets[1:]:
                 with pytest.raises(adapterctl.UnsupportedError, match="cannot be written"):
                     adapterctl.remap_keys(

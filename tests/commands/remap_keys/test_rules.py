@@ -227,7 +227,9 @@ def test_rules_come_before_a_conversion(tmp_path):
     source = write_adapter(tmp_path / "in", alpha_pattern={"q_proj": 10})
     rewrite_keys(source, lambda key: key.replace("lora_A", "down").replace("lora_B", "up"))
     rules = {r"\.down\.": ".lora_A.", r"\.up\.": ".lora_B."}
-    adapterctl.remap_keys(source, rename=rules, to="mlx", output=tmp_path / "out")
+    adapterctl.remap_keys(
+        source, rename=rules, to="mlx", allow=["unsupported-architecture"], output=tmp_path / "out"
+    )
     assert read_json(tmp_path / "out/adapter_config.json")["lora_parameters"]["scale"] == 5
 
 
