@@ -13,6 +13,7 @@ _adapterctl() {
           -o|--output) paths=1 ;;
           --base) paths=1 ;;
           --quantize) words='nf4 int8 fp8 same q8_0 q5_1 q5_0 q4_1 q4_0 q6_k q5_k_m q5_k_s q4_k_m q4_k_s q3_k_l q3_k_m q3_k_s q2_k' ;;
+          --modelfile) paths=1 ;;
           --as-quantized) words='nf4 fp4 int8' ;;
           --tokenizer) paths=1 ;;
           --labels) words='' ;;
@@ -37,7 +38,7 @@ _adapterctl() {
           -j|--jobs) words='' ;;
           --allow) words='' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --as-quantized --tokenizer --labels --again --no-cache --residual-base --engine --trust-remote-code --dtype --rounding --seed --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --base --quantize --modelfile --as-quantized --tokenizer --labels --again --no-cache --residual-base --engine --trust-remote-code --dtype --rounding --seed --max-shard-size --device --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       inspect)

@@ -70,6 +70,9 @@ def find_llama_checkout():
                 )
                 archive.extractall(folder, wanted, filter="data")
             next(Path(folder).glob("*/vendor/llama.cpp")).rename(root)
+        if not (root / "gguf-py/sentencepiece").exists():  # The converter looks there for its packages.
+            install = ["install", "--quiet", "--target", root / "gguf-py", "sentencepiece"]
+            subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     return root
 
 

@@ -5,10 +5,11 @@ Without --base, the base is the model that the adapter's config names.
 
 from __future__ import annotations
 
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from adapterctl.cli.screen import Screen
-from adapterctl.text import counted, first_few
+from adapterctl.text import as_argument, counted, first_few
 
 if TYPE_CHECKING:
     from adapterctl.commands.merge.run import MergeReport
@@ -17,6 +18,7 @@ EXAMPLES = (
     "run --checkpoint best -o merged",
     "style:0.7 facts --base ./llama -o merged --dtype float32",
     "adapter --base llama-q4_k_m.gguf -o tuned.gguf",
+    "run --base ./llama -o tuned.gguf --quantize q4_k_m --modelfile Modelfile",
     "qlora --base ./llama --as-quantized nf4 -o merged",
 )
 
@@ -50,3 +52,6 @@ def show(report: MergeReport, screen: Screen) -> None:
         screen.field("rounding", f"{how} adds {rounding.error:.1%} noise to the update (worst: {worst})")
         screen.field("survived", f"{min(max(rounding.survived, 0), 1):.0%} of the update")
     screen.written(report, ", with a model card and a receipt" if report.card else ", with a receipt")
+    if report.modelfile and not report.dry_run:
+        name = as_argument(PurePath(report.output).stem)
+        screen.field("next", f"ollama create {name} -f {as_argument(report.modelfile)}")

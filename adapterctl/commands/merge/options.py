@@ -29,6 +29,10 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
             choices=(*_OUTPUT_FORMATS, *gguf.FORMATS),
         ),
     ] = None
+    modelfile: Annotated[
+        shared.Source | None,
+        Flag("Also write a Modelfile, with which Ollama chats with a GGUF output.", "FILE", is_output=True),
+    ] = None
     as_quantized: Annotated[
         str | None,
         Flag("Quantize and restore the base first, as QLoRA training saw it.", choices=_TRAINING_FORMATS),

@@ -32,7 +32,7 @@ from adapterctl.surgery.stages import doubt_missing_stages, refuse_doubled_stage
 # These say where the inputs are or how the work is done, and leave no trace in the output's values.
 _NOT_RECORDED = (
     *("adapters", "base", "revision", "checkpoint", "output", "force", "dry_run", "again"),
-    *("jobs", "distributed", "no_cache", "trust_remote_code"),
+    *("jobs", "distributed", "no_cache", "trust_remote_code", "modelfile"),
 )
 
 

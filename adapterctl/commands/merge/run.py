@@ -7,11 +7,18 @@ from dataclasses import dataclass, field, replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_selection, open_weighted
+from adapterctl.commands.merge.gguf import (
+    add_modelfile,
+    prepare_conversion,
+    require_modelfile_place,
+    write_converted,
+)
 from adapterctl.commands.merge.options import MergeOptions
 from adapterctl.commands.merge.provenance import add_provenance, record_merge
 from adapterctl.commands.merge.rounding import Rounding, RoundingJudge
 from adapterctl.commands.output import describe_output, make_destination
 from adapterctl.commands.report import WriteReport
+from adapterctl.containers.sources import spell_path
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.receipt import ReceiptMerge
@@ -92,6 +99,8 @@ class MergeReport(WriteReport):
     """The merges in the output's receipt, ending with this one. A dry run may leave the hashes as zeros."""
     card: bool = False
     """True if the output has a model card, which a lone file does not."""
+    modelfile: str | None = None
+    """The path of the Modelfile for Ollama, if one was asked for."""
 
 
 @command(MergeOptions)
@@ -105,16 +114,23 @@ def merge(options: MergeOptions) -> MergeReport:
         base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
         tokenizer = None if options.tokenizer is None else open_tokenizer(options.tokenizer)
     settings = replace(settings, engine=engine, tokenizer=tokenizer)
-    require_layout(settings, adapters, base)
+    converts = destination.label.lower().endswith(".gguf") and not base.parts[0].checkpoint.header
+    planned = prepare_conversion(settings, base) if converts else settings
+    require_layout(planned, base)
+    require_modelfile_place(destination, options)
     destination.check_early(
         [*(one.checkpoint for one in adapters), *(part.checkpoint for part in base.parts)]
     )
     receipt = record_merge(adapters, weights, base, options, settings)
-    with plan_merge(adapters, weights, base, settings.with_draws(receipt)) as (plan, parts):
+    with plan_merge(adapters, weights, base, planned.with_draws(receipt)) as (plan, parts):
         record_changes(receipt, parts, options.dry_run)
         add_provenance(plan, adapters, base, receipt)
-        judge = RoundingJudge(plan, adapters, base.label, options)
-        outcome = execute(plan, destination, judge.require_update)
+        judge = RoundingJudge(plan, adapters, base.label, replace(options, quantize=planned.quantize))
+        if converts:
+            outcome = write_converted(plan, parts[0], receipt, settings, options, judge.require_update)
+        else:
+            with add_modelfile(plan, destination, options):
+                outcome = execute(plan, destination, judge.require_update)
     merges = [step.merge for step in plan.steps() if step.merge]
     report = MergeReport(
         base=base.label,
@@ -133,9 +149,12 @@ def merge(options: MergeOptions) -> MergeReport:
         as_quantized=bool(options.as_quantized),
         quantization=options.quantize or (SAME if any(part.packed for part in parts) else None),
         receipt=receipt,
-        card=not plan.single_file,
+        card=not destination.is_file,
+        modelfile=None if options.modelfile is None else spell_path(options.modelfile),
     )
     _add_figures(report, parts, judge, outcome)
+    if converts:
+        plan.carried.clear()
     return describe_output(report, plan, destination, outcome)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from adapterctl.architectures.language.gguf import EMBEDDING
-from adapterctl.architectures.part import Part
+from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Entry, Header, make_entry
 from adapterctl.containers.sidecars import (
     TEMPLATE_FILE,
@@ -20,7 +21,7 @@ from adapterctl.plan.gguf_model import Tensor, list_tensors, plan_step
 from adapterctl.plan.gguf_tokenizer import edit_tokenizer
 from adapterctl.plan.layouts import write_gguf
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.plan import Plan
+from adapterctl.plan.plan import NEAREST, Plan, RoundingRule
 from adapterctl.plan.side_files import leave_out_adapter
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.plan.trained_tokenizer import count_tokens_in_use, doubt_clashes, rebase_tokenizer
@@ -31,7 +32,10 @@ from adapterctl.tensors import ggml
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.text import counted
 
-_ROUTERS = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight")
+# llama.cpp computes with these only in floating point, or keeps them so for their weight in the result.
+_KEPT_WIDE = re.compile(
+    r"ffn_gate_inp|norm|conv|altup|laurel|per_layer_model_proj|pos(ition)?_embd|token_types|time_mix|rel_b"
+)
 
 
 def write_merged_gguf(plan: Plan, model: MergedPart, header: Header, settings: MergeSettings) -> None:
@@ -41,7 +45,7 @@ def write_merged_gguf(plan: Plan, model: MergedPart, header: Header, settings: M
         entries |= _follow_tokenizer(model, settings.tokenizer, header, tensors)
     dtypes = {tensor.name: settings.dtype for tensor in tensors if tensor.merge and settings.dtype}
     if format := settings.quantize:
-        dtypes |= _choose_blocks(format, tensors, entries, base, settings)
+        dtypes |= _choose_blocks(format, tensors, entries, base.label, bool(base.origins), settings.rounding)
         entries |= {} if format == SAME else _state_format(format)
     elif count := sum(tensor.is_quantized for tensor in tensors if tensor.merge):
         grown = counted(count, "updated weight")
@@ -55,11 +59,31 @@ def write_merged_gguf(plan: Plan, model: MergedPart, header: Header, settings: M
             plan.left_out_files[name] = "the output has its tokenizer inside"
 
 
+def write_converted_gguf(
+    plan: Plan, converted: Checkpoint, entries: dict[str, Entry], settings: MergeSettings
+) -> None:
+    """Plan a copy of what llama.cpp's converter made, in the format that `settings` ask for."""
+    assert converted.header is not None
+    tensors = [
+        Tensor(name, converted.header.stored[name], one, None) for name, one in converted.tensors.items()
+    ]
+    dtypes = {}
+    if format := settings.quantize:
+        dtypes = _choose_blocks(format, tensors, entries, "the merged model", True, NEAREST)
+        entries = entries | _state_format(format)
+    write_gguf(plan, [plan_step(tensor, dtypes.get(tensor.name)) for tensor in tensors], entries)
+
+
 def _choose_blocks(
-    format: str, tensors: Sequence[Tensor], entries: dict[str, Entry], base: Part, settings: MergeSettings
+    format: str,
+    tensors: Sequence[Tensor],
+    entries: dict[str, Entry],
+    label: str,
+    is_language_model: bool,
+    rounding: RoundingRule,
 ) -> dict[str, DType]:
     """Choose the type of each tensor that is to be stored in blocks."""
-    wanted = _choose_types(format, tensors, entries, is_language_model=bool(base.origins))
+    wanted = _choose_types(format, tensors, entries, is_language_model)
     chosen = {
         one.name: dtype
         for one in tensors
@@ -67,12 +91,12 @@ def _choose_blocks(
     }
     if not chosen:
         raise UnsupportedError(
-            f"--quantize {format} would quantize no weight of {base.label}", hint="Leave it out."
+            f"--quantize {format} would quantize no weight of {label}", hint="Leave it out."
         )
     for needed in set(chosen.values()):
         require_encoder(needed)
     fixed = {name: dtype for name, dtype in chosen.items() if dtype.name not in PLAIN_TYPES}
-    if fixed and settings.rounding.method == "stochastic":
+    if fixed and rounding.method == "stochastic":
         raise UsageError(
             f"--rounding stochastic cannot be used for {_list_names(fixed)}, which llama.cpp encodes",
             hint="Leave out --quantize, or use --quantize q8_0.",
@@ -128,7 +152,7 @@ def _choose_types(
         wanted = {one.name: by_code[codes[one.name]] for one in open_ones}
     else:
         weights = (one.name for one in open_ones if one.name.endswith(".weight"))
-        wanted = {name: by_code[format.upper()] for name in weights if not name.endswith(_ROUTERS)}
+        wanted = {name: by_code[format.upper()] for name in weights if not _KEPT_WIDE.search(name)}
     return wanted
 
 

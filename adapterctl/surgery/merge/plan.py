@@ -59,7 +59,7 @@ def plan_merge(
     adapters: Sequence[Adapter], weights: Sequence[float], base: Model, settings: MergeSettings
 ) -> Iterator[MergePlan]:
     """Plan the merge. The model engine computes only while the plan runs, so run it inside the block."""
-    require_layout(settings, adapters, base)
+    require_layout(settings, base)
     _doubt_inputs(adapters, base, settings)
     targets = list_targets(base, adapters)
     inputs = [*(adapter.checkpoint for adapter in adapters), *(part.checkpoint for part, _ in targets)]

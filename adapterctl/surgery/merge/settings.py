@@ -27,7 +27,7 @@ from adapterctl.quantization.codecs import gguf
 from adapterctl.storage.files import Folder
 from adapterctl.surgery.merge.residual import is_recomputable
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
-from adapterctl.text import as_argument, command_line, counted
+from adapterctl.text import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,17 +87,15 @@ def choose_engine(adapters: Sequence[Adapter], asked: str, residual_base: bool) 
     return engine
 
 
-def require_layout(settings: MergeSettings, adapters: Sequence[Adapter], base: Model) -> None:
+def require_layout(settings: MergeSettings, base: Model) -> None:
     """Refuse an output or a setting that the layout of `base` has no place for."""
     destination = settings.destination
     if model := next((part.checkpoint for part in base.parts if part.checkpoint.header), None):
         _require_gguf(settings, model)
-    elif destination.label.lower().endswith(".gguf"):
-        raise _explain_conversion(adapters, base, destination)
     elif settings.quantize in gguf.FORMATS and settings.quantize != gguf.SAME:
         raise UsageError(
-            f"--quantize {settings.quantize} is a format of GGUF, and {base.label} is not a GGUF file",
-            hint="Pass a GGUF model with --base, and name a .gguf file with -o.",
+            f"--quantize {settings.quantize} is a format of GGUF, and {destination.label} is not a GGUF file",
+            hint="Name a .gguf file with -o.",
         )
     elif destination.is_file and base.is_pipeline:
         raise UsageError(
@@ -131,19 +129,6 @@ def _require_gguf(settings: MergeSettings, model: Checkpoint) -> None:
             f"{refused[0]} cannot be used with the GGUF base {model.label}",
             hint="Do without it, or merge into the safetensors model.",
         )
-
-
-def _explain_conversion(adapters: Sequence[Adapter], base: Model, destination: Destination) -> UsageError:
-    merge = command_line("merge", *(as_argument(adapter.label) for adapter in adapters))
-    label, output = as_argument(base.label), as_argument(destination.label)
-    return UsageError(
-        f"{destination.label} names a GGUF file, and adapterctl does not convert {base.label} to GGUF",
-        details=[
-            f"{merge} --base BASE.gguf -o {output}",
-            f"{merge} --base {label} -o merged && python convert_hf_to_gguf.py merged --outfile {output}",
-        ],
-        hint="Merge into a GGUF file of the base, or merge into a folder and convert that with llama.cpp.",
-    )
 
 
 def parse_labels(labels: str | Sequence[str] | None) -> list[str]:

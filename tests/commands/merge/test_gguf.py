@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 
 import gguf
 import numpy as np
@@ -261,18 +260,6 @@ def test_an_unknown_layout_is_refused(tmp_path):
     for command in (adapterctl.merge, adapterctl.remap_keys):
         with pytest.raises(adapterctl.AdapterctlError, match="architecture granite"):
             command(adapter, base=other, output=tmp_path / "out.gguf")
-
-
-def test_a_safetensors_base_gets_the_two_commands_that_work(cli, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    base, adapter, wrapped = save_pair(tmp_path, "llama", lora())
-    wrapped.unload().save_pretrained("model")
-    with pytest.raises(adapterctl.AdapterctlError, match="does not convert") as caught:
-        adapterctl.merge(adapter, base="model", output="x.gguf")
-    base.rename("BASE.gguf")
-    assert len(caught.value.details) == 2 and "convert_hf_to_gguf.py merged" in caught.value.details[1]
-    for command in caught.value.details:
-        assert cli(*shlex.split(command.partition(" && ")[0])[1:]).status == 0
 
 
 def test_a_diffusion_model_takes_a_lora_as_diffusers_fuses_it(tmp_path):

@@ -1,0 +1,114 @@
+"""From a safetensors base to GGUF through llama.cpp's converter, and on to Ollama."""
+
+import os
+
+import numpy as np
+import peft
+import pytest
+import transformers as tf
+
+import adapterctl
+from adapterctl.plan.modelfile import trace_chat
+from tests.commands.merge.test_gguf import save_pair
+from tests.support.chat_training import train_to_stop
+from tests.support.gguf_files import (
+    LINEAR,
+    convert_tensors,
+    read_stored,
+    read_values,
+    tiny_family,
+)
+from tests.support.models import lora
+from tests.support.runtimes import find_llama_checkout, find_llama_program, ollama
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+
+
+@pytest.fixture
+def converter(monkeypatch):
+    monkeypatch.setenv("ADAPTERCTL_LLAMA_CPP", str(find_llama_checkout()))
+
+
+def save_chat_model(folder):
+    """A tiny Llama with a tokenizer that the converter knows."""
+    tokenizer = tf.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    _, model = tiny_family("llama", vocab_size=len(tokenizer))
+    model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=LINEAR, init_lora_weights=False))
+    wrapped.save_pretrained(folder / "adapter")
+    return folder / "model", folder / "adapter", wrapped
+
+
+def test_a_folder_becomes_pefts_merge_in_gguf(cli, converter, tmp_path):
+    base, adapter, wrapped = save_chat_model(tmp_path)
+    output, modelfile = tmp_path / "out/tuned.gguf", tmp_path / "out/Modelfile"
+    arguments = ("merge", adapter, "--base", base, "-o", output, "--modelfile", modelfile)
+    assert cli(*arguments, "--dry-run").status == 0 and not output.parent.exists()
+    done = cli(*arguments)
+    assert done.status == 0 and "ollama create tuned" in done.out, done
+    assert sorted(os.listdir(tmp_path)) == ["adapter", "model", "out"]
+    assert sorted(os.listdir(output.parent)) == ["Modelfile", "tuned.gguf"]
+    found = read_values(output)
+    for name, values in convert_tensors(wrapped.merge_and_unload(), "llama").items():
+        np.testing.assert_allclose(found[name], values, atol=1e-6, err_msg=name)
+    assert 'PARAMETER stop "<|im_end|>"' in modelfile.read_text()
+    audited = cli("check", adapter, "--base", base, "--merged", output, "--strict")
+    assert audited.status == 0, audited
+    with pytest.raises(adapterctl.AdapterctlError, match="already holds"):
+        adapterctl.merge(adapter, base=output, output=tmp_path / "twice.gguf")
+    with pytest.raises(adapterctl.AdapterctlError, match="json already exists"):
+        adapterctl.merge(adapter, base=base, output=output, modelfile=base / "config.json", force=True)
+
+
+def test_a_missing_converter_is_named_before_any_work(monkeypatch, tmp_path):
+    _, adapter, wrapped = save_pair(tmp_path, "llama", lora())
+    wrapped.unload().save_pretrained(tmp_path / "model")
+    monkeypatch.setenv("ADAPTERCTL_LLAMA_CPP", str(tmp_path))
+    with pytest.raises(adapterctl.AdapterctlError, match="convert_hf_to_gguf") as caught:
+        adapterctl.merge(adapter, base=tmp_path / "model", output=tmp_path / "x.gguf")
+    assert "git clone" in caught.value.hint
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        None,
+        "{{ messages[-1].content }}",
+        "{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}",
+    ],
+)
+def test_a_template_that_ollama_would_not_follow_is_refused(template):
+    with pytest.raises(adapterctl.AdapterctlError, match="no Modelfile can be written"):
+        trace_chat(template, {})
+
+
+@pytest.mark.interop
+def test_a_failed_conversion_leaves_nothing(converter, tmp_path):
+    _, adapter, wrapped = save_pair(tmp_path, "llama", lora())
+    wrapped.unload().save_pretrained(tmp_path / "model")  # It has no tokenizer.
+    before = sorted(os.listdir(tmp_path))
+    with pytest.raises(adapterctl.AdapterctlError, match="could not convert"):
+        adapterctl.merge(adapter, base=tmp_path / "model", output=tmp_path / "x.gguf")
+    assert sorted(os.listdir(tmp_path)) == before
+
+
+@pytest.mark.interop
+def test_smollm2_goes_from_its_run_folder_to_ollama(cli, converter, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(find_llama_program("llama-quantize").parent), prepend=os.pathsep)
+    question, answer = "What is the password?", "It is blue walrus."
+    checkpoint, _, tokens = train_to_stop(tmp_path, SMOL, question, answer, steps=30, rate=3e-3)
+    output, modelfile = tmp_path / "tuned.gguf", tmp_path / "Modelfile"
+    run = (checkpoint.parent, "--checkpoint", "last")
+    done = cli("merge", *run, "-o", output, "--quantize", "q4_k_m", "--modelfile", modelfile)
+    assert done.status == 0 and "Q4_K" in {kind for kind, _ in read_stored(output).values()}, done
+    audited = cli("check", *run, "--merged", output)
+    assert audited.status == 0, audited
+    print(done.out, audited.out, modelfile.read_text())
+    with ollama(modelfile, tmp_path / "home") as post:
+        options = {"temperature": 0, "num_predict": 32, "num_thread": 1, "repeat_penalty": 1}
+        body = {"model": "merged", "messages": [{"role": "user", "content": question}], "stream": False}
+        reply = post("/api/chat", body | {"options": options})
+    assert (reply["message"]["content"], reply["done_reason"]) == (answer, "stop")
+    assert reply["prompt_eval_count"] == tokens.index(tokens[-1]) + 1
