@@ -36,7 +36,7 @@ def trace_chat(template: str | None, tokens: Mapping[str, str]) -> Chat:
         chat = [{"role": _ROLES[role], "content": f"MESSAGE{n}TEXT"} for n, role in enumerate(roles)]
         try:
             options = {"chat_template": template, "add_generation_prompt": True, **tokens}
-            text = render_jinja_template([chat], **options)[0][0]  # type: ignore[arg-type]
+            text = render_jinja_template([chat], **options)[0][0]
         except Exception:  # A template may raise anything.
             return []
         return _CONTENT.split(text) if _CONTENT.findall(text) == [one["content"] for one in chat] else []
