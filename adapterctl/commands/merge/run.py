@@ -153,8 +153,8 @@ def merge(options: MergeOptions) -> MergeReport:
         modelfile=None if options.modelfile is None else spell_path(options.modelfile),
     )
     _add_figures(report, parts, judge, outcome)
-    if converts:
-        plan.carried.clear()
+    for name in list(plan.carried) if converts else ():
+        plan.leave_out(name, "the output is one file, with the config and the tokenizer inside")
     return describe_output(report, plan, destination, outcome)
 
 
