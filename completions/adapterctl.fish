@@ -6,6 +6,7 @@ complete -c adapterctl -n '__fish_seen_subcommand_from merge' -F
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l base -r -F -d 'The base model, as a folder, a file or a Hub id.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l quantize -r -f -a 'nf4 int8 fp8 same q8_0 q5_1 q5_0 q4_1 q4_0 q6_k q5_k_m q5_k_s q4_k_m q4_k_s q3_k_l q3_k_m q3_k_s q2_k' -d 'Write a quantized model. same keeps a quantized base\'s own format. Those after it are GGUF\'s.'
+complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l modelfile -r -F -d 'Also write a Modelfile, with which Ollama chats with a GGUF output.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l as-quantized -r -f -a 'nf4 fp4 int8' -d 'Quantize and restore the base first, as QLoRA training saw it.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l tokenizer -r -F -d 'Give the output the tokenizer of this folder or Hub id.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l labels -r -f -d 'Name a classifier\'s outputs, in the order of their ids.'

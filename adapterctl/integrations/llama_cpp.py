@@ -37,7 +37,7 @@ def find_converter() -> Path:
     return script
 
 
-def convert_model(folder: Path, output: Path, kind: str, label: str) -> None:
+def convert_model(folder: Path, output: Path, kind: str, label: str, lacks_mtp: bool) -> None:
     """`kind` is the converter's name of a float type, and `label` what errors call the model."""
     command = [
         sys.executable,
@@ -48,6 +48,8 @@ def convert_model(folder: Path, output: Path, kind: str, label: str) -> None:
         "--outtype",
         kind,
     ]
+    if lacks_mtp and "--no-mtp" in find_converter().read_text(errors="replace"):
+        command.append("--no-mtp")
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=environment

@@ -21,11 +21,11 @@ from adapterctl.execution.processes import join_group
 from adapterctl.execution.progress import track_progress
 from adapterctl.execution.runner import Outcome, Verify, execute
 from adapterctl.integrations.llama_cpp import convert_model, find_converter
+from adapterctl.integrations.ollama import spell_modelfile, trace_chat
 from adapterctl.models.model import Model
 from adapterctl.plan.gguf_tokenizer import edit_tokenizer
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.modelfile import spell_modelfile, trace_chat
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.receipt import ReceiptMerge, add_receipt
 from adapterctl.plan.tokenizer import TOKENIZER_CONFIG, Tokenizer
@@ -91,8 +91,11 @@ def write_converted(
         updated = next(
             (step.merge.dtype for step in part.steps if step.merge and step.merge.placements), largest.dtype
         )
+        # The converter expects these types' layers for predicting several tokens, which transformers drops.
+        is_qwen = part.lookup.base.model_type.startswith(("qwen3_5", "qwen3_next"))
+        lacks_mtp = is_qwen and not any("mtp." in step.name for step in part.steps)
         with track_progress("converting with llama.cpp", size):
-            convert_model(folder, file, _KINDS.get(updated.name, "f32"), part.lookup.base.label)
+            convert_model(folder, file, _KINDS.get(updated.name, "f32"), part.lookup.base.label, lacks_mtp)
         shutil.rmtree(folder)
         converted = open_checkpoint(file)
         assert converted.header is not None

@@ -8,7 +8,7 @@ import pytest
 import transformers as tf
 
 import adapterctl
-from adapterctl.plan.modelfile import trace_chat
+from adapterctl.integrations.ollama import trace_chat
 from tests.commands.merge.test_gguf import save_pair
 from tests.support.chat_training import train_to_stop
 from tests.support.gguf_files import (
