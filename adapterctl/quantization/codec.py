@@ -156,7 +156,7 @@ class Decoding:
             name
             for name in self.unclaimed
             if not re.search(r"(\.weight|bias)$", name)
-            if not modules.isdisjoint([name.rpartition("_")[0], *parents(name)])
+            if not modules.isdisjoint(parents(name))
         ]:
             doubt(
                 Code.QUANTIZED_BASE,

@@ -12,7 +12,7 @@ import adapterctl
 from adapterctl.errors import AdapterctlError
 from tests.quantization.test_compressed_tensors_bases import SCHEMES, observe, save_compressed
 from tests.support.files import UP, Q, random, read_json, read_tensors, write_adapter, write_base
-from tests.support.models import assert_same_logits, load, logits, lora
+from tests.support.models import assert_same_logits, load, logits, lora, tiny_model
 from tests.support.quantized import (
     arbitrary_layer,
     decoded_tensors,
@@ -248,3 +248,16 @@ def test_modelopt(algorithm, is_in_config, tmp_path):
     assert (tmp_path / "out/hf_quant_config.json").exists() and not (
         tmp_path / "plain/hf_quant_config.json"
     ).exists()
+
+
+@pytest.mark.parametrize(("architecture", "engine"), [("gpt2", "stream"), ("llama", "model")])
+def test_transposed_layers_and_the_model_engine(architecture, engine, tmp_path):
+    (wide_llama() if architecture == "llama" else tiny_model("gpt2")).save_pretrained(tmp_path / "float")
+    load_quantized(tmp_path / "float", "int8").save_pretrained(base := tmp_path / "base")
+    train_on(load(tmp_path / "float"), tmp_path / "adapter")
+    for flags in ({"output": tmp_path / "exact"}, {"output": tmp_path / "out", "quantize": "same"}):
+        adapterctl.merge(tmp_path / "adapter", base=base, engine=engine, **flags)
+    assert read_tensors(tmp_path / "out").keys() == read_tensors(base).keys()
+    torch.testing.assert_close(
+        decoded_tensors(tmp_path / "out"), read_tensors(tmp_path / "exact"), atol=0.005, rtol=0
+    )

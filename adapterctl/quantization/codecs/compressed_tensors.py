@@ -41,7 +41,7 @@ _LAYOUTS = {
 
 _FIELDS = """
     config_groups format quantization_status kv_cache_scheme global_compression_ratio version sparsity_config
-    run_compressed dequantize use_optimized_inference
+    quantization_config run_compressed dequantize use_optimized_inference
 """
 _SIDES: tuple[Literal["left"], Literal["right"]] = ("left", "right")
 _SCHEME_FIELDS = """
@@ -51,6 +51,9 @@ _SCHEME_FIELDS = """
 
 
 def decode(decoding: Decoding) -> None:
+    if isinstance(inner := decoding.settings.get("quantization_config"), dict):  # As early releases wrote it.
+        decoding.doubt_fields(inner, _FIELDS)
+        decoding.settings = decoding.settings | inner
     settings = decoding.settings
     groups = _list_objects(settings.get("config_groups"))
     sparsity = settings.get("sparsity_config")
@@ -106,6 +109,7 @@ def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], bloc
     divisor = decoding.take_any(f"{name}_global_scale", FLOATS, (1,))
     if divisor is None and scales.dtype == F8_E4M3:
         raise decoding.damaged(f"{name}_global_scale", "is missing")
+    decoding.take_any(f"{name}_shape", (I32, I64))
     groups = decoding.take_any(f"{name}_g_idx", (I32, I64), (codes.columns,))
     widths = tuple(bits for bits in range(2, 9) if any(scheme.get("num_bits") == bits for scheme in schemes))
     grid = Grid(codes, scales, block, zeros, offset, table, groups, divisor, widths=widths)

@@ -209,7 +209,7 @@ def list_e4m3_levels() -> tuple[float, ...]:
 _FIELDS = """
     activation_scheme weight_block_size fmt scale_fmt expert_dtype dequantize modules_to_convert
     weight_per_tensor act_per_tensor kv_cache_scheme weight_scale_semantics weight_scale_method
-    bits group_size sym lm_head method format checkpoint_format pack_dtype meta
+    bits group_size sym lm_head method format checkpoint_format pack_dtype meta is_checkpoint_fp8_serialized
 """
 _ENCODER = _BlockEncoder("fp8", 128, is_for_training=False)
 BY_BLOCK = Codec(

@@ -22,7 +22,7 @@ _FIELDS = """
     disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse
     autoround_version provider data_type iters lr minmax_lr nsamples seqlen amp scale_dtype low_gpu_mem_usage
     enable_minmax_tuning enable_quanted_input enable_norm_bias_tuning gradient_accumulate_steps train_bs
-    quant_block_list to_quant_block_names
+    quant_block_list to_quant_block_names extra_config hyb_act parallel_packing v2 v2_alpha v2_memory_device
 """
 """What transformers, optimum, GPTQModel, AutoGPTQ, AutoAWQ and AutoRound write."""
 _BITS = (2, 3, 4, 8)

@@ -23,20 +23,10 @@ from adapterctl.text import counted
 def keep_packed(model: MergedPart, stored: Part, settings: MergeSettings) -> list[Step] | None:
     """Plan the merge in the format of `stored`, if that is asked for or no quantized weight changes."""
     base, steps = model.lookup.base, {step.name: step for step in model.steps}
-    weights = {name: one for name, one in base.tensors.items() if isinstance(one, QuantizedWeight)}
-    if (
-        not weights
-        or settings.as_quantized
-        or base.checkpoint.header
-        or settings.quantize not in (None, SAME)
-    ):
+    if not (weights := _find_packed_weights(base, settings)):
         return None
     changed = [name for name in weights if name in steps and steps[name].merge]
-    added = [
-        name.rpartition(".")[0]
-        for name in model.added
-        if name in steps and len(steps[name].source.shape) == 2
-    ]
+    added = _list_added_layers(model)
     obstacle = _find_obstacle(model, added, settings)
     if not settings.quantize and (obstacle or changed):
         return None
@@ -44,7 +34,7 @@ def keep_packed(model: MergedPart, stored: Part, settings: MergeSettings) -> lis
         raise _refuse(obstacle)
     names = {tensor: name for name, tensor in stored.tensors.items()}
     planned = {name: copy_step(name, tensor) for name, tensor in stored.tensors.items()}
-    planned |= {name: step for name, step in steps.items() if name not in weights}
+    planned |= {name: steps[name] for name in steps if name not in weights}
     for name in changed:
         step = _plan_weight(steps[name], weights[name], names, settings)
         planned[step.name] = step
@@ -60,6 +50,18 @@ def keep_packed(model: MergedPart, stored: Part, settings: MergeSettings) -> lis
         else "no quantized weight changes, so all stay as they are; --dtype gives a floating-point model",
     )
     return list(planned.values())
+
+
+def _list_added_layers(model: MergedPart) -> list[str]:
+    matrices = (step.name for step in model.steps if len(step.source.shape) == 2)
+    return [name.rpartition(".")[0] for name in matrices if name in model.added]
+
+
+def _find_packed_weights(base: Part, settings: MergeSettings) -> dict[str, QuantizedWeight]:
+    """The weights that could stay as they are stored. A GGUF file has its own writer."""
+    if settings.as_quantized or base.checkpoint.header or settings.quantize not in (None, SAME):
+        return {}
+    return {name: one for name, one in base.tensors.items() if isinstance(one, QuantizedWeight)}
 
 
 def require_packed(parts: list[MergedPart], settings: MergeSettings) -> None:
