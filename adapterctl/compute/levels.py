@@ -17,7 +17,7 @@ from adapterctl.quantization.codec import Packing
 from adapterctl.quantization.views import Grid, Reversible, Waiting, restore_layout, round_scales
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.floats import Draws, draw_chances, seed_draws
+from adapterctl.tensors.floats import Draws, draw_chances, find_level_below, seed_draws
 from adapterctl.tensors.ref import TILE
 
 _SMALL_WEIGHT, _TRIES = 1 << 15, 32
@@ -150,7 +150,7 @@ class _Band:
     def round(self, draws: list[Draws], prefers_nearest: bool) -> _Stored:
         """Take the nearest levels if the update survives that, and else one of two neighbours at random."""
         wanted = self._aim(self._find_gain() if draws else 1.0)
-        below = np.searchsorted(self.levels[1:-1], wanted, "right")
+        below = np.minimum(find_level_below(wanted, tuple(self.levels.tolist())), len(self.levels) - 2)
         shares = (wanted - self.levels[below]) / np.diff(self.levels)[below]
         if not draws or prefers_nearest:
             nearest = self._store(below + (shares > 0.5), False)

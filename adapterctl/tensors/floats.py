@@ -204,11 +204,18 @@ def pick_neighbours(values: Array, dtype: DType, draws: Draws) -> Array:
 
 def pick_levels(values: Array, levels: tuple[float, ...], draws: Draws) -> Array:
     """Finite float32 `values`, each moved to one of the two `levels` around it, or to the outermost."""
-    below, above, places = _tabulate_levels(levels)
-    index = places.take(values.view(np.uint32) >> 16)
-    index += values >= above.take(index)
+    below, above, _ = _tabulate_levels(levels)
+    index = find_level_below(values, levels)
     low, high = below.take(index), above.take(index)
     return np.where(values - low > draw_chances(draws, values.shape) * (high - low), high, low)
+
+
+def find_level_below(values: Array, levels: tuple[float, ...]) -> Array:
+    """Each float32 value's place among the sorted `levels`. From the highest on, it is one more."""
+    _, above, places = _tabulate_levels(levels)
+    index = places.take(values.view(np.uint32) >> 16)
+    index += values >= above.take(index)
+    return np.asarray(index)
 
 
 def draw_chances(draws: Draws, shape: tuple[int, ...]) -> Array:

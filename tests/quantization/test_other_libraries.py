@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 import adapterctl
 from tests.quantization.test_same_format import assert_stays
 from tests.support.files import random, read_json, read_tensors
-from tests.support.quantized import decoded_tensors, wide_llama
-from tests.support.runtimes import CACHE, mlx_python
+from tests.support.quantized import decoded_tensors, rewrite, tiny_mixture, wide_llama
+from tests.support.runtimes import CACHE, mlx_logits, mlx_python
 
 pytestmark = pytest.mark.interop
 TOKENS = torch.tensor([[1, 5, 9, 2, 7]])
@@ -100,3 +100,38 @@ def test_comfy(case, kitchen_path, tmp_path):
     assert written.keys() == tensors.keys() and change.norm() < 4 * (up @ down).norm()
     assert float((change * (up @ down)).sum() / (up @ down).square().sum()) == pytest.approx(1, abs=0.03)
     assert adapterctl.check(lora, base=base, merged=out).ok
+
+
+_MLX_TRAIN = """
+import json, sys
+import mlx.core as mx
+from pathlib import Path
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.utils import load_model
+model, settings = load_model(Path(sys.argv[1]))[0], {"rank": 2, "scale": 2.0, "dropout": 0.0}
+settings["keys"] = sys.argv[3:]
+model.freeze()
+linear_to_lora_layers(model, 1, settings)
+trained = {name: mx.random.normal(one.shape) / 10 for name, one in tree_flatten(model.trainable_parameters())}
+Path(sys.argv[2]).mkdir()
+mx.save_safetensors(sys.argv[2] + "/adapters.safetensors", trained)
+config = {"fine_tune_type": "lora", "num_layers": 1, "lora_parameters": settings}
+Path(sys.argv[2], "adapter_config.json").write_text(json.dumps(config))
+"""
+
+
+def test_an_mlx_adapter_on_its_quantized_mixture(tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    tiny_mixture("qwen3_moe").save_pretrained(tmp_path / "float")
+    rewrite(tmp_path / "float", rope_theta=1e4, num_experts=3)
+    mlx_python("-c", _MLX_QUANTIZE, tmp_path / "float", base, "affine", 8, 32)
+    mlx_python("-c", _MLX_TRAIN, base, adapter, "self_attn.q_proj")
+    adapterctl.merge(adapter, base=base, output=tmp_path / "plain")
+    adapterctl.merge(adapter, base=base, output=tmp_path / "same", quantize="same")
+    found = mlx_python(
+        "-c", _MLX_LOGITS, json.dumps(TOKENS.tolist()), base, tmp_path / "plain", tmp_path / "same"
+    )
+    unmerged = mlx_logits(base, adapter, TOKENS)
+    before, plain, same = ((one - unmerged).norm() for one in torch.tensor(json.loads(found)))
+    assert plain < before / 100 and same < before / 5

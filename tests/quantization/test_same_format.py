@@ -261,3 +261,9 @@ def test_transposed_layers_and_the_model_engine(architecture, engine, tmp_path):
     torch.testing.assert_close(
         decoded_tensors(tmp_path / "out"), read_tensors(tmp_path / "exact"), atol=0.005, rtol=0
     )
+
+
+def test_an_mlx_base_with_folded_multipliers_takes_no_peft_adapter(tmp_path):
+    base = write_base(tmp_path / "base", model_type="falcon_h1", quantization={"group_size": 32, "bits": 4})
+    with pytest.raises(AdapterctlError, match="rescaled"):
+        adapterctl.merge(write_adapter(tmp_path / "adapter"), base=base, output=tmp_path / "out")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from adapterctl.architectures.part import Part
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Settings
 from adapterctl.quantization.views import E2M1, Grid, UnpackedAcross, as_exponents, map_matrices
@@ -58,3 +60,12 @@ def _find_settings(base: Part) -> Settings | None:
 CODEC = Codec(
     "mlx", decode, find_settings=_find_settings, config_keys=("quantization", "quantize_activations")
 )
+
+
+def is_rescaled(base: Part, saved: Iterable[str]) -> bool:
+    """Whether mlx-lm's conversion changed the values of its matrices, or of any norms among `saved`."""
+    has_shifted_norms = base.model_type.startswith(("qwen3_5", "qwen3_next", "step3p5"))
+    is_changed = base.model_type == "falcon_h1" or (
+        has_shifted_norms and any("norm" in name for name in saved)
+    )
+    return is_changed and _find_settings(base) is not None

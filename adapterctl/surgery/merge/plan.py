@@ -20,6 +20,7 @@ from adapterctl.checks.effect import find_merge_obstacles
 from adapterctl.checks.faults import explain, require_sound
 from adapterctl.checks.model import check_blank_tensors
 from adapterctl.checks.values import find_idle_modules
+from adapterctl.dialects import mlx
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import Finding, as_error, doubt, keep_log, log, note
@@ -35,6 +36,7 @@ from adapterctl.plan.side_files import carry_files
 from adapterctl.plan.trained_config import follow_trained_config
 from adapterctl.quantization import decode_base, list_settings_files
 from adapterctl.quantization.codecs.comfy import HEADER_FORMATS
+from adapterctl.quantization.codecs.mlx import is_rescaled
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.merge.gguf import write_merged_gguf
 from adapterctl.surgery.merge.history import list_earlier_tables
@@ -86,6 +88,14 @@ def _doubt_inputs(adapters: Sequence[Adapter], base: Model, settings: MergeSetti
                 f"{adapter.label} was trained on {base.label} in {format} and not in floating point",
                 f"Pass --as-quantized {format} to merge onto the weights that training saw, or name the base "
                 "with --base to merge onto it as it is.",
+            )
+        if adapter.dialect is not mlx.DIALECT and any(
+            is_rescaled(part, adapter.saved) for part in base.parts
+        ):
+            doubt(
+                Code.BASE_DIFFERS,
+                f"mlx-lm rescaled weights of {base.label} as it converted them, and {adapter.label} is not its own",
+                "Merge onto the model that training ran on, and convert the result.",
             )
         # One idle adapter alone is refused once nothing has changed.
         if len(adapters) > 1 and not settings.destination.dry_run:
