@@ -94,7 +94,7 @@ def _doubt_inputs(adapters: Sequence[Adapter], base: Model, settings: MergeSetti
         ):
             doubt(
                 Code.BASE_DIFFERS,
-                f"mlx-lm rescaled weights of {base.label} as it converted them, and {adapter.label} is not its own",
+                f"mlx-lm has rescaled weights of {base.label}, and {adapter.label} was trained without that",
                 "Merge onto the model that training ran on, and convert the result.",
             )
         # One idle adapter alone is refused once nothing has changed.
