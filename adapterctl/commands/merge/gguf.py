@@ -57,7 +57,9 @@ def prepare_conversion(settings: MergeSettings, base: Model) -> MergeSettings:
     ggml.import_gguf()
     if format in gguf.MIXTURES:
         gguf.load_encoder(gguf.find_program())
-    return replace(settings, quantize=None, destination=replace(destination, output="merged"))
+    return replace(
+        settings, quantize=None, needs_floats=True, destination=replace(destination, output="merged")
+    )
 
 
 def write_converted(

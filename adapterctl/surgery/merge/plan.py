@@ -34,7 +34,7 @@ from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.plan import Plan, set_rounding
 from adapterctl.plan.side_files import carry_files
 from adapterctl.plan.trained_config import follow_trained_config
-from adapterctl.quantization import decode_base, list_settings_files
+from adapterctl.quantization import decode_base, list_formats, list_settings_files
 from adapterctl.quantization.codecs.comfy import HEADER_FORMATS
 from adapterctl.quantization.codecs.mlx import is_rescaled
 from adapterctl.storage.names import MODEL_CONFIG
@@ -140,7 +140,8 @@ def _heed_findings(bindings: list[Binding], lookup: Lookup, reads_values: bool) 
     """Log what `check` would say. A value that is not finite shows when the sum is rounded."""
     if obstacles := list(find_merge_obstacles(bindings, lookup)):
         raise as_error(obstacles)
-    heed_mlx((binding.adapter for binding in bindings), lookup.base)
+    if not any(format.startswith("mlx-") for format in list_formats(lookup.base)):  # Else nothing leaves MLX.
+        heed_mlx((binding.adapter for binding in bindings), lookup.base)
     findings: list[Finding] = []
     for binding in bindings:
         findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, lookup, reads_values)]

@@ -37,6 +37,8 @@ class MergeSettings:
     dtype: DType | None = None
     rounding: RoundingRule = NEAREST
     quantize: str | None = None
+    needs_floats: bool = False
+    """Whether a quantized base is decoded even if none of its quantized weights changes."""
     as_quantized: str | None = None
     labels: Sequence[str] = ()
     tokenizer: Folder | None = None
