@@ -89,6 +89,11 @@ def _check_comfy(adapter: Adapter, family: Denoiser | None, spellings: list[Writ
             Code.RUNTIME_IGNORES, adapter.label, "ComfyUI would skip the tensors that it saves whole", whole
         )
     yield from _check_scales(adapter, spellings, "ComfyUI")
+    yield from _check_zero_alphas(adapter)
+
+
+def _check_zero_alphas(adapter: Adapter) -> Iterator[Finding]:
+    """Find the alphas of 0 that kohya's scripts, or --alpha, give another meaning."""
     alphas = [key for u in adapter.updates.values() if u.scale for key in u.sources if key.endswith(".alpha")]
     if zeros := [k for k in alphas if not read_floats(views.reshape(adapter.checkpoint.tensors[k], (1,)))[0]]:
         message = "ComfyUI takes an alpha of 0 for a scale of 0, so these modules would have no effect"

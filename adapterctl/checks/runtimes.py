@@ -18,14 +18,14 @@ from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.faults import offer
+from adapterctl.checks.faults import offer, require_sound
 from adapterctl.containers.sidecars import list_adapter_sidecars, list_model_sidecars
 from adapterctl.dialects import mlx
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import config as peft_fields
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import PeftConfig
-from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors import AdapterctlError, Code, UnsupportedError
 from adapterctl.errors.findings import Finding, keep_log
 from adapterctl.plan.tokenizer import TOKENIZER_CONFIG, Tokenizer
 from adapterctl.storage.names import ADAPTER_CONFIG
@@ -335,7 +335,9 @@ def _check_mlx(subject: Subject) -> Iterator[Finding]:
         refused = list(mlx.list_refused(checkpoint, as_number(depth)))
     if refused:
         finding = subject.finding(Code.RUNTIME_REFUSES, "mlx-lm cannot load it as it is", refused)
-        with contextlib.suppress(UnsupportedError), keep_log():
+        with contextlib.suppress(AdapterctlError), keep_log():
+            if subject.has(*_NOT_PLAIN):
+                require_sound(adapter)
             if not adapter.parameters():  # The conversion takes these apart first.
                 mlx.write(adapter, WriteOptions(base=subject.bound[0].base if subject.bound else None))
             finding.hint = "Convert it:"

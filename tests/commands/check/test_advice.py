@@ -65,12 +65,17 @@ def assert_advice_works(cli, path, llama, wrapped):
     """Returns the codes of the findings that had a command."""
     model, base = llama
     runs = (
-        adapterctl.check(path, base=base, for_=runtime) for runtime in (None, "peft", "vllm", "llama.cpp")
+        adapterctl.check(path, base=base, for_=runtime)
+        for runtime in (None, "peft", "vllm", "sglang", "llama.cpp", "mlx")
     )
     findings = [finding for report in runs for finding in report.findings]
     for finding in {finding.command: finding for finding in findings if finding.command}.values():
         fixed = repaired(cli, finding)
-        assert_same_logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), fixed), wrapped, 1e-3)
+        if "--to mlx" in finding.command:
+            adapterctl.merge(fixed, base=base, output=path.parent / "from-mlx")
+            assert_same_logits(load(path.parent / "from-mlx"), wrapped, 1e-3)
+        else:
+            assert_same_logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), fixed), wrapped, 1e-3)
         shutil.rmtree(fixed)
     named = {name for finding in findings for name in re.findall(r"`adapterctl ([^`]+)`", finding.hint or "")}
     output = path.parent / "advised"
@@ -81,7 +86,7 @@ def assert_advice_works(cli, path, llama, wrapped):
         adapterctl.load_prefix(path, base=base, output=output / "prefix")
     if "remap-keys --to gguf" in named:
         adapterctl.remap_keys(path, base=base, output=output / "adapter.gguf")
-    return {finding.code for finding in findings if finding.command}
+    return {finding.code for finding in findings if finding.command and "--to mlx" not in finding.command}
 
 
 # Without a formula for OFT, `check` cannot tell where its modules belong.
@@ -122,7 +127,7 @@ def test_untrained_whole_tensor_is_dropped(llama, cli, tmp_path):
     assert assert_advice_works(cli, tmp_path / "adapter", llama, wrapped) == {"whole-tensors"}
 
 
-@pytest.mark.parametrize("runtime", ["peft", "vllm", "llama.cpp"])
+@pytest.mark.parametrize("runtime", ["peft", "vllm", "sglang", "llama.cpp"])
 def test_chatglm_prefix_is_sent_to_no_command_that_refuses_it(runtime, tmp_path):
     torch.save({"transformer.prefix_encoder.embedding.weight": random(4, 16)}, tmp_path / "pytorch_model.bin")
     report = adapterctl.check(tmp_path, for_=runtime)
