@@ -5,7 +5,7 @@ OLDEST := .venv-oldest
 TORCH := torch==2.13.0
 KERNEL := adapterctl/tensors/kernel
 
-.PHONY: env kernel demo test test-fast test-interop test-oldest lint format generate fuzz benchmark sweep sweep-mlx describe
+.PHONY: env kernel demo test test-fast test-interop test-oldest lint format generate fuzz benchmark sweep sweep-mlx sweep-gguf describe
 
 env: $(VENV)/.ready
 
@@ -81,6 +81,9 @@ sweep: $(SWEEP)/.ready
 
 sweep-mlx: env
 	$(BIN)/python -m tests.sweep.mlx $(TYPES)
+
+sweep-gguf: env
+	$(BIN)/python -m tests.sweep.gguf_layouts $(TYPES)
 
 describe: $(SWEEP)/.ready
 	$(SWEEP)/bin/python -m tests.sweep.describe $(TYPES)

@@ -39,6 +39,7 @@ _VERDICTS: dict[str, tuple[Code, str]] = {
     "gone": (Code.TENSOR_LOST, "it lacks {count} of the base"),
     "added": (Code.TENSOR_ADDED, "it holds {count} that the merge would not write"),
     "edited": (Code.UPDATE_ALTERED, "{count} changed after the merge"),
+    "unread": (Code.NOT_CHECKED, "adapterctl does not know where llama.cpp keeps {count} that should change"),
     "dropped": (
         Code.HEAD_DROPPED,
         "it lacks {count} of heads and buffers that its class may not build",
@@ -55,6 +56,10 @@ class MergeAudit:
     def __init__(self, steps: Sequence[Step], base: Lookup, merged: Lookup) -> None:
         self._base, self._merged = base, merged
         self.steps = [*steps, *self._list_tied_copies(steps)]
+        # A conversion to GGUF drops towers, and may keep other tensors under names that are not read.
+        unread = [name for name, origin in merged.base.origins.items() if name == origin.name]
+        has_more = len(base.base.model_types) > 1 or any(not name.startswith("rope_") for name in unread)
+        self._has_unread = bool(merged.base.origins) and not base.base.origins and has_more
         wanted = {base.memory_name(step.name): step for step in self.steps}
         found = merged.find({name: _has_shape(step) for name, step in wanted.items()}).names
         self._names = {step.name: found.get(name) for name, step in wanted.items()}
@@ -77,6 +82,8 @@ class MergeAudit:
         """An updated weight's audit. For other tensors, what is wrong, if anything."""
         name, source, merge = self._names[step.name], step.source, step.merge
         found = None if name is None else self._find_tensor(name)
+        if (name is None or found is None) and self._has_unread:
+            return "unread" if merge else None
         if name is None or found is None:
             optional = _OPTIONAL.search(step.name) or self._is_unused(step.name)
             return "dropped" if optional and not merge else "gone"
@@ -124,7 +131,7 @@ class MergeAudit:
             name
             for name in merged.tensors
             if name not in used and not _OPTIONAL.search(name)
-            if not (is_converted and name.startswith("rope_"))
+            if not (is_converted and name.startswith(("rope_", "blk.", "altup_", "per_layer_")))
         ]
 
     def _list_stored(self, name: str) -> list[str]:

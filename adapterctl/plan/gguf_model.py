@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapterctl.architectures.language.conversions import Assembled, Run
-from adapterctl.architectures.language.gguf import EMBEDDING, HEAD, Origin, can_have_head
+from adapterctl.adapters.kinds.rows import Scattered, Stacked
+from adapterctl.adapters.update import Lora, Update
+from adapterctl.architectures.language.conversions import Assembled
+from adapterctl.architectures.language.gguf import (
+    EMBEDDING,
+    HEAD,
+    USE_CONVERTER,
+    Origin,
+    can_have_head,
+    reorder,
+)
 from adapterctl.architectures.part import Part
-from adapterctl.binding.placement import Placement, can_scatter, scatter_update
+from adapterctl.binding.placement import Placement, can_scatter
 from adapterctl.containers.checkpoint import Slot
 from adapterctl.containers.gguf import count_values
-from adapterctl.containers.gguf_header import Header
+from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.plan.merged_model import MergedPart
@@ -81,8 +90,10 @@ def list_tensors(model: MergedPart, base: Part, header: Header) -> list[Tensor]:
     groups: dict[str, list[tuple[Origin, Merge | None]]] = defaultdict(list)
     for name, step in zip([*base.tensors, *model.added], model.steps, strict=True):
         if name in origins:
-            groups[origins[name].name].append((origins[name], step.merge))
-        elif name == _HEAD_NAME and base.origins and can_have_head(header.architecture):
+            merge, origin = step.merge, origins[name]
+            for piece in origin.pieces:
+                groups[piece.name].append((piece, merge))
+        elif name == _HEAD_NAME and base.origins and can_have_head(base.model_type):
             groups[HEAD].append((Origin(HEAD, values[EMBEDDING]), step.merge))
         else:
             raise UnsupportedError(
@@ -103,12 +114,15 @@ def _join_merges(group: Sequence[tuple[Origin, Merge | None]], stored: TensorRef
     merges = [merge for _, merge in group if merge]
     if not merges:
         return None
-    sources = [origin.restore(merge.source) if merge else origin.stored for origin, merge in group]
-    placements = tuple(
-        moved for origin, merge in group if merge for one in merge.placements for moved in _move(one, origin)
-    )
+    sources = [
+        origin.restore(merge.source)
+        if merge and (merge.original or origin.name in (EMBEDDING, HEAD))
+        else origin.stored
+        for origin, merge in group
+    ]
+    placements = tuple(_move(one, origin) for origin, merge in group if merge for one in merge.placements)
     is_replaced = any(merge.original is not None for merge in merges)
-    if len(stored.shape) == 3 and len(sources[0].shape) == 2:  # Experts.
+    if len(group) > 1 or len(stored.shape) > len(sources[0].shape):  # Experts, heads, or q, k and v.
         stored = _as_rows(stored)
         source = views.join(sources) if is_replaced else stored
     else:
@@ -117,27 +131,68 @@ def _join_merges(group: Sequence[tuple[Origin, Merge | None]], stored: TensorRef
     return replace(first, source=source, placements=placements, original=stored if is_replaced else None)
 
 
-def _move(placement: Placement, origin: Origin) -> Iterator[Placement]:
-    update, tensor = placement.update, origin.stored
-    rows = Assembled([[Run(origin.name, range(tensor.rows))]], tensor.shape[1:])
-    rows = origin.pairs.locate(rows) if origin.pairs else rows
-    if (origin.offset and not update.is_additive) or (
-        origin.pairs and not can_scatter(update, placement.transposed, rows)
-    ):
-        raise UnsupportedError(
-            f"{update.label} cannot be merged into {origin.name} as GGUF stores it",
-            code=Code.NOT_MERGEABLE,
-            hint="Merge into the safetensors model, and convert the result.",
+def _move(placement: Placement, origin: Origin) -> Placement:
+    update, rows = placement.update, origin.rows
+    is_plain = isinstance(update, Lora) and not placement.transposed and placement.part == (0, 1)
+    is_moved = rows is not None or origin.columns is not None
+    if (origin.offset or origin.is_turned) and not update.is_additive:
+        raise _explain_obstacle(update, origin)
+    if is_moved and is_plain and isinstance(update, Lora):
+        magnitude = update.magnitude and reorder(views.reshape(update.magnitude, (update.b.rows,)), rows)
+        a, b = reorder(update.a, None, origin.columns), reorder(update.b, rows)
+        placement = replace(
+            placement,
+            update=replace(update, a=a, b=b, magnitude=magnitude, bias=None),
+            transposed=origin.is_turned,
         )
-    if origin.part[1] > 1:
-        yield replace(placement, part=origin.part)
-    elif not origin.pairs:
-        yield placement
-    elif (lora := update.as_lora()) and lora is update and lora.is_additive and not placement.transposed:
-        yield replace(placement, update=replace(lora, b=origin.pairs.interleave(lora.b)))
-    else:
-        for _, scattered in scatter_update(update, placement.transposed, rows, {origin.name: tensor}):
-            yield replace(scattered, weight=placement.weight, adapter=placement.adapter)
+    elif is_moved:
+        whole = Assembled([[]], origin.stored.shape[1:])
+        if rows is None or origin.is_turned or not can_scatter(update, placement.transposed, whole):
+            raise _explain_obstacle(update, origin)
+        runs = tuple((range(stored, stored + 1), int(row)) for stored, row in enumerate(rows))
+        scattered = Scattered(
+            whole=update,
+            turned=placement.transposed,
+            runs=runs,
+            stored_shape=origin.stored.shape,
+            sources=update.sources,
+        )
+        placement = replace(placement, update=scattered, transposed=False)
+    if any(origin.band):
+        if placement.transposed:
+            raise _explain_obstacle(update, origin)
+        heights = (origin.band[0], origin.stored.rows, origin.band[1])
+        placement = replace(placement, update=Stacked(parts=(None, placement.update, None), heights=heights))
+    return replace(placement, part=origin.part) if origin.part[1] > 1 else placement
+
+
+def _explain_obstacle(update: Update, origin: Origin) -> UnsupportedError:
+    message = f"{update.label} cannot be merged into {origin.name} as GGUF stores it"
+    return UnsupportedError(message, code=Code.NOT_MERGEABLE, hint=USE_CONVERTER)
+
+
+def require_alone(tensors: Sequence[Tensor], base: Part, header: Header) -> None:
+    """Refuse to change a weight that another tensor or an entry bears on, as a scale or a rotation does."""
+    changed = {tensor.name for tensor in tensors if tensor.merge}
+    known = {origin.name for name, origin in base.origins.items() if name != origin.name}
+    found = [
+        name
+        for name in header.stored
+        if name not in known
+        if f"{name.rpartition('.')[0]}.weight" in changed and not name.endswith((".weight", ".bias"))
+    ]
+    for key, entry in header.entries.items():
+        if not key.startswith(("tokenizer.", ORIGINAL_SHAPE)):
+            named = value if isinstance(value := entry.value, list) else [value]
+            is_in_key = any(name in key for name in changed)
+            found += [key] if is_in_key or changed.intersection(named) else []
+    if found:
+        raise UnsupportedError(
+            "the GGUF base qualifies the weights to be changed in a way that adapterctl does not apply",
+            code=Code.UNSUPPORTED_LAYOUT,
+            details=list(dict.fromkeys(found)),
+            hint=USE_CONVERTER,
+        )
 
 
 def _as_rows(tensor: TensorRef) -> TensorRef:

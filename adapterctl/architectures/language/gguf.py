@@ -1,201 +1,317 @@
 """A llama.cpp model as transformers would hold it.
 
-It has other names, q and k rows in another order, separate experts, and Gemma's norms without their offset.
+gguf_layouts.jsonl says which of the file's tensors hold each weight, and in which of a few arrangements.
+`make sweep-gguf` learns that from llama.cpp's converter. A tensor that it does not list keeps its GGUF name,
+so no adapter reaches it.
 """
 
 from __future__ import annotations
 
 import functools
+import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from adapterctl.architectures.language.conversions import RotaryPairs
-from adapterctl.architectures.language.experts import PROJECTIONS, take_expert
-from adapterctl.architectures.language.family import Family
+from adapterctl.architectures.language.experts import take_expert
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Header
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.tensors import ggml, views
+from adapterctl.tensors import views
+from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.floats import read_raw
 from adapterctl.tensors.ref import TensorRef
 
-ARCHITECTURES = {
-    **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
-    **{name: name for name in ("qwen2", "qwen3", "gemma", "gemma2")},
-    "qwen2_moe": "qwen2moe",
-    "qwen3_moe": "qwen3moe",
-    **dict.fromkeys(("gemma3_text", "gemma3"), "gemma3"),
-}
-"""From `model_type` to llama.cpp's name. A wrong row order loads without complaint, so others are refused."""
+LAYOUTS = Path(__file__).with_name("gguf_layouts.jsonl")
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-
-_ROTATED = ("attn_q", "attn_k")
-_SIZES = {
+USE_CONVERTER = "Pass the safetensors model with --base. `merge -o OUT.gguf` then has llama.cpp convert it."
+SIZES = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
     "num_attention_heads": "attention.head_count",
     "num_key_value_heads": "attention.head_count_kv",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "linear_value_size": "ssm.inner_size",
 }
 _LAYER = re.compile(r"(?<=^blk\.)\d{1,6}(?=\.)")
 _MOST_EXPERTS = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Origin:
-    """Where one of transformers' tensors lies in a GGUF file."""
+    """Where one of transformers' tensors, or a piece of it, lies in a GGUF file."""
 
     name: str
     stored: TensorRef
     """Its values as they are there."""
     part: tuple[int, int] = (0, 1)
-    """Which expert of how many."""
-    pairs: RotaryPairs | None = None
-    """Set if its rotary pairs lie side by side."""
+    """Which expert or head of how many."""
+    band: tuple[int, int] = (0, 0)
+    """The numbers of rows above and below it, in a fused tensor."""
+    rows: Array | None = None
+    """For each of its rows, the row in transformers. None if they are the same."""
+    columns: Array | None = None
+    is_turned: bool = False
     offset: float = 0.0
+    others: tuple[Origin, ...] = ()
+    """The other pieces."""
+
+    @property
+    def pieces(self) -> tuple[Origin, ...]:
+        return (self, *self.others)
 
     @functools.cached_property
     def view(self) -> TensorRef:
         if self.offset:
             return views.computed(self.stored.shape, lambda values: values - self.offset, self.stored)
-        return self.pairs.separate(self.stored) if self.pairs else self.stored
+        whole = views.join([views.transpose(p.stored) if p.is_turned else p.stored for p in self.pieces])
+        rows = [piece.rows for piece in self.pieces if piece.rows is not None]
+        return reorder(whole, invert(np.concatenate(rows) if rows else None), invert(self.columns))
 
     def restore(self, tensor: TensorRef) -> TensorRef:
-        """`tensor`, which takes the view's place, in the file's arrangement."""
-        if tensor is self.view:
-            return self.stored
+        """This piece of `tensor`, which takes the view's place, in the file's arrangement."""
         if self.offset:
             return views.computed(tensor.shape, lambda values: values + self.offset, tensor)
-        return self.pairs.interleave(tensor) if self.pairs else tensor
+        piece = reorder(tensor, self.rows, self.columns)
+        return views.transpose(piece) if self.is_turned else piece
 
 
-class Names(NamedTuple):
+def invert(order: Array | None) -> Array | None:
+    return None if order is None else np.argsort(order)
+
+
+def reorder(tensor: TensorRef, rows: Array | None, columns: Array | None = None) -> TensorRef:
+    """A view of these rows and columns. None stands for all, in their order."""
+
+    def read_rows(start: int, stop: int) -> Array:
+        wanted = np.arange(start, stop) if rows is None else rows[start:stop]
+        first = int(wanted.min())
+        values = read_raw(tensor, first, int(wanted.max()) + 1)[wanted - first]
+        return values if columns is None else np.take(values, columns, 1)
+
+    shape = tensor.shape if rows is None else (len(rows), *tensor.shape[1:])
+    return (
+        tensor if rows is None and columns is None else views.RowsOf(read_rows, tensor.dtype, shape, tensor)
+    )
+
+
+class Rule(NamedTuple):
+    """Names have `*` for a layer's number, and `#` for an expert's."""
+
+    name: str
+    """The tensor's name in transformers' files."""
+    kind: str
+    stored: Sequence[str]
+    """The GGUF tensors that hold it."""
+
+    def list_sizes(self) -> list[str]:
+        """The config's fields on which the order of its rows or columns depends."""
+        if self.kind == "rotary":
+            return ["num_key_value_heads" if ".attn_k." in self.stored[0] else "num_attention_heads"]
+        return [name for name in SIZES if name.startswith("linear_") and self.kind.startswith("value_")]
+
+    def find_orders(
+        self, sizes: Mapping[str, Any], rows: int, columns: int
+    ) -> tuple[Array | None, Array | None]:
+        """The `rows` and `columns` of an origin. Raises ValueError if `sizes` do not fit."""
+        numbers = [sizes.get(name) for name in self.list_sizes()]
+        if not numbers:
+            return None, None
+        if not all(type(number) is int and number > 0 for number in numbers):
+            raise ValueError
+        if self.kind == "rotary":  # llama.cpp has each rotary pair side by side.
+            return np.arange(rows).reshape(sizes[self.list_sizes()[0]], 2, -1).swapaxes(1, 2).ravel(), None
+        # The value heads come last. transformers groups them by key head, and llama.cpp deals them out.
+        keys, values, size = (sizes[name] for name in self.list_sizes())
+        order = np.arange(rows if self.kind == "value_rows" else columns)
+        tail = order[-size:]
+        tail[:] = tail.reshape(keys, values // keys, -1).swapaxes(0, 1).flatten()
+        return (order, None) if self.kind == "value_rows" else (None, order)
+
+    def locate(self, found: Sequence[Origin], sizes: Mapping[str, Any]) -> Iterator[tuple[str, Origin]]:
+        """Give the origin of each tensor in `found`. Raises ValueError if their shapes do not fit."""
+        first, tensor = found[0], found[0].stored
+        if self.kind == "experts":
+            if len(tensor.shape) != 3 or tensor.rows > _MOST_EXPERTS:
+                raise ValueError
+            for n in range(tensor.rows):
+                yield (
+                    self.name.replace("#", str(n)),
+                    Origin(first.name, take_expert(tensor, n), (n, tensor.rows)),
+                )
+        elif self.kind in _SPLITS:
+            first, *others = _SPLITS[self.kind](found, sizes)
+            yield self.name, replace(first, others=tuple(others))
+        elif self.kind == "one_row":  # llama-quantize drops an axis of length 1.
+            yield self.name, replace(first, stored=views.reshape(tensor, (1, tensor.numel)))
+        else:
+            rows, columns = self.find_orders(sizes, tensor.rows, tensor.columns)
+            yield self.name, replace(first, rows=rows, columns=columns, offset=float(self.kind == "plus_one"))
+
+
+def _split_halves(found: Sequence[Origin], sizes: Mapping[str, Any]) -> list[Origin]:
+    halves = np.arange(2 * found[0].stored.rows).reshape(2, -1)
+    return [replace(one, rows=rows) for one, rows in zip(found, halves, strict=True)]
+
+
+def _split_gate(found: Sequence[Origin], sizes: Mapping[str, Any]) -> list[Origin]:
+    """transformers has q, k, v and the gate for each key head. llama.cpp has all of each together."""
+    (mixed, gate), heads = found, sizes.get("linear_num_key_heads", 0)
+    key, value = (mixed.stored.rows - gate.stored.rows) // 2, gate.stored.rows
+    rows = np.arange(2 * key + 2 * value).reshape(heads, -1)
+    *parts, last = (one.ravel() for one in np.hsplit(rows, np.cumsum([key, key, value]) // heads))
+    return [replace(mixed, rows=np.concatenate(parts)), replace(gate, rows=last)]
+
+
+def _split_latent(found: Sequence[Origin], sizes: Mapping[str, Any]) -> list[Origin]:
+    """transformers has each head's keys and then its values. llama.cpp stacks them, the keys transposed."""
+    keys, values = found
+    (heads, _, width), (_, height, _) = keys.stored.shape, values.stored.shape
+    rows = np.arange(heads * (width + height)).reshape(heads, -1)
+    return [
+        Origin(one.name, take_expert(one.stored, n), (n, heads), rows=own[n], is_turned=one is keys)
+        for one, own in ((keys, rows[:, :width]), (values, rows[:, width:]))
+        for n in range(heads)
+    ]
+
+
+_SPLITS = {"halves": _split_halves, "gated": _split_gate, "latent": _split_latent}
+KINDS = ("same", "plus_one", "one_row", "rotary", "value_rows", "value_columns", "experts", *_SPLITS)
+
+
+class Layout(NamedTuple):
+    """How llama.cpp's converter stores one of transformers' model types."""
+
     model_type: str
     model_class: str
-    modules: dict[str, str]
-    """From GGUF's to transformers', with `*` for a layer's number and `#` for an expert's."""
+    architecture: str
+    has_sections: bool
+    """Whether its rotary embedding has sections. Some types are stored in another order if it has."""
+    rules: list[Rule]
 
-    def to_transformers(self, module: str) -> str | None:
-        layer = _LAYER.search(module)
-        name = self.modules.get(_LAYER.sub("*", module)) if "*" not in module else None
-        return name.replace("*", layer[0]) if name and layer else name
+    def find_rule(self, name: str, is_stored: bool) -> Rule | None:
+        """The one rule for a name of GGUF's or of transformers', with its layer's number filled in."""
+        layer = re.search(r"(?<=\.)\d+(?=\.)", name)
+        found = [
+            rule
+            for rule in (_number_rule(rule, layer[0] if layer else "") for rule in self.rules)
+            if name in (rule.stored if is_stored else [rule.name])
+        ]
+        return found[0] if len(found) == 1 else None
 
-    def to_gguf(self, module: str) -> str | None:
-        layer = re.search(r"(?<=^model\.layers\.)\d+", module)
-        pattern = module.replace(layer[0], "*", 1) if layer else module
-        name = next((own for own, other in self.modules.items() if other == pattern), None)
-        return name.replace("*", layer[0]) if name and layer else name
 
-
-def find_names(architecture: str, tensors: Collection[str] = ()) -> Names | None:
-    """Find the names of an architecture, or None if its layout is not known."""
-    types = [model_type for model_type, own in ARCHITECTURES.items() if own == architecture]
-    if "mixtral" in types and any("_exps." in name or ".ffn_gate_inp." in name for name in tensors):
-        return _map_names("mixtral")
-    return _map_names(types[0]) if types else None
+def _number_rule(rule: Rule, layer: str) -> Rule:
+    return Rule(rule.name.replace("*", layer), rule.kind, [name.replace("*", layer) for name in rule.stored])
 
 
 @functools.cache
-def _map_names(model_type: str) -> Names:
-    """Asks the gguf package's map for each of the layers that transformers builds."""
-    family = Family({"model_type": model_type})
-    outline = family.describe(family.tasks["AutoModelForCausalLM"])
-    assert outline is not None
-    known = ggml.import_gguf().get_tensor_name_map(_find_member(ARCHITECTURES[model_type]), 1)
-    modules = {}
-    for layer in outline.layers:
-        spellings = [layer]
-        if model_type == "mixtral":
-            spellings = [layer.replace(".mlp.", ".block_sparse_moe.")]
-        if layer.endswith(".experts"):
-            spellings = [
-                f"{spellings[0]}.#.{names[model_type == 'mixtral']}" for names in PROJECTIONS.values()
-            ]
-        for module in spellings:
-            if name := known.get_name(module.replace("*", "0").replace(".#", "")):
-                modules[_LAYER.sub("*", name)] = module
-    return Names(model_type, outline.name, modules)
+def list_layouts() -> dict[str, Layout]:
+    """By model type."""
+    entries = map(json.loads, LAYOUTS.read_text().splitlines())
+    return {one["model_type"]: Layout(**one | {"rules": [Rule(*r) for r in one["rules"]]}) for one in entries}
 
 
-def _find_member(architecture: str) -> Any:
-    return next(
-        member for member, name in ggml.import_gguf().MODEL_ARCH_NAMES.items() if name == architecture
+def find_layout(header: Header, tensors: Collection[str]) -> Layout | None:
+    """Of the architecture's layouts, find the first that explains the most of `tensors`."""
+    patterns = {_LAYER.sub("*", name) for name in tensors}
+    has_sections = f"{header.architecture}.rope.dimension_sections" in header.entries
+    is_adapter = header.get("general.type", str) == "adapter"
+    fitting = (
+        layout
+        for layout in list_layouts().values()
+        if layout.architecture == header.architecture and (is_adapter or layout.has_sections == has_sections)
     )
+    return max(fitting, key=lambda one: sum(rule.stored[0] in patterns for rule in one.rules), default=None)
 
 
-def can_have_head(architecture: str) -> bool:
+def can_have_head(model_type: str) -> bool:
     """Whether llama.cpp reads a head that is not the embedding."""
-    gguf = ggml.import_gguf()
-    return gguf.MODEL_TENSOR.OUTPUT in gguf.MODEL_TENSORS[_find_member(architecture)]
+    return list_layouts()[model_type].find_rule(HEAD, is_stored=True) is not None
 
 
-def is_rotated(architecture: str, module: str) -> bool:
-    """Whether llama.cpp has this layer's rotary pairs side by side, where transformers keeps them apart."""
-    return architecture == "llama" and module.rpartition(".")[2] in _ROTATED
-
-
-def count_heads(config: dict[str, Any], module: str) -> Any:
-    """The number of heads that `config` states for a rotated layer."""
-    return (module.endswith("attn_k") and config.get("num_key_value_heads")) or config.get(
-        "num_attention_heads"
-    )
-
-
-def read_sizes(header: Header) -> dict[str, Any]:
-    """Read the model's sizes, under the names that transformers' configs give them."""
-    sizes = {field: header.get(f"{header.architecture}.{key}", int) for field, key in _SIZES.items()}
-    return {field: size for field, size in sizes.items() if size}
+def read_sizes(header: Header, layer: int | None = None) -> dict[str, Any]:
+    """Read the model's sizes, under the names that transformers' configs give them. Some vary by layer."""
+    sizes = {field: header.get(f"{header.architecture}.{key}", object) for field, key in SIZES.items()}
+    if layer is not None:
+        sizes |= {field: size[layer] for field, size in sizes.items() if type(size) is list and size[layer:]}
+    return {field: size for field, size in sizes.items() if size and type(size) is int}
 
 
 def require_known(checkpoint: Checkpoint) -> None:
     """Refuses a llama.cpp model whose layout is not known. Diffusion models keep their own names."""
     header = checkpoint.header
-    if header and EMBEDDING in checkpoint.tensors and find_names(header.architecture) is None:
+    if header and EMBEDDING in checkpoint.tensors and find_layout(header, ()) is None:
         raise UnsupportedError(
             f"{checkpoint.label} is of the architecture {header.architecture:.40}, whose layout in GGUF "
             "adapterctl does not know",
             code=Code.UNSUPPORTED_ARCHITECTURE,
-            hint=f"It knows {', '.join(dict.fromkeys(ARCHITECTURES.values()))}. For others, use the "
-            "safetensors model, and convert the result with llama.cpp's convert_hf_to_gguf.py.",
+            hint=USE_CONVERTER,
         )
 
 
 def describe_model(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Origin]]:
     """The config, and each tensor by the name that transformers saves it under. Empty for other files."""
     header, tensors = checkpoint.header, checkpoint.tensors
-    names = find_names(header.architecture, tensors) if header and EMBEDDING in tensors else None
-    if header is None or names is None:
+    layout = find_layout(header, tensors) if header and EMBEDDING in tensors else None
+    if header is None or layout is None:
         return {}, {}
-    config = {"model_type": names.model_type, "architectures": [names.model_class], **read_sizes(header)}
+    config = {"model_type": layout.model_type, "architectures": [layout.model_class], **read_sizes(header)}
     config["vocab_size"] = tensors[EMBEDDING].rows
     if HEAD not in tensors:
         config["tie_word_embeddings"] = True
-    architecture, origins = header.architecture, {}
-    for name, tensor in tensors.items():
-        module, _, role = name.rpartition(".")
-        new = names.to_transformers(module)
-        if new is None:
-            origins[name] = Origin(name, tensor)
-        elif "#" in new:
-            if len(tensor.shape) != 3 or tensor.rows > _MOST_EXPERTS:
-                raise _explain_misfit(checkpoint, name, "is not a stack of experts")
-            for index in range(tensor.rows):
-                expert = take_expert(tensor, index)
-                origins[f"{new.replace('#', str(index))}.{role}"] = Origin(name, expert, (index, tensor.rows))
-        elif is_rotated(architecture, module):
-            pairs = RotaryPairs(count_heads(config, module) or 0)
-            if not pairs.fits(tensor.rows):
-                raise _explain_misfit(checkpoint, name, f"does not divide into {pairs.heads} attention heads")
-            origins[f"{new}.{role}"] = Origin(name, tensor, pairs=pairs)
-        elif new.endswith("shared_expert_gate"):  # llama-quantize drops its axis of length 1.
-            origins[f"{new}.{role}"] = Origin(name, views.reshape(tensor, (1, tensor.numel)))
-        else:
-            has_offset = architecture.startswith("gemma") and name.endswith("norm.weight")
-            origins[f"{new}.{role}"] = Origin(name, tensor, offset=float(has_offset))
+    rules = {name: rule for rule in layout.rules for name in rule.stored}
+    whole, origins = {name: Origin(name, tensor) for name, tensor in tensors.items()}, {}
+    for stored in tensors:
+        layer = found[0] if (found := _LAYER.search(stored)) else ""
+        sizes = read_sizes(header, int(layer or 0))
+        sizes.setdefault("num_key_value_heads", sizes.get("num_attention_heads"))
+        bands = _split_fused(whole[stored], tensors, sizes) if "blk.*.attn_q.weight" in rules else {}
+        for name, origin in (bands or {stored: whole[stored]}).items():
+            rule = rules.get(_LAYER.sub("*", name)) if "*" not in name else None
+            rule = rule and _number_rule(rule, layer)
+            if rule is None or not all(one in whole or one in bands for one in rule.stored):
+                origins[name] = origin
+            elif name == rule.stored[0]:
+                try:
+                    origins.update(rule.locate([origin, *(whole[one] for one in rule.stored[1:])], sizes))
+                except ValueError:
+                    raise _explain_misfit(checkpoint, name, rule) from None
     return config, origins
 
 
-def _explain_misfit(checkpoint: Checkpoint, name: str, cause: str) -> InputError:
+def _split_fused(
+    fused: Origin, tensors: Mapping[str, TensorRef], sizes: Mapping[str, Any]
+) -> dict[str, Origin]:
+    """Take apart layers with one input, which the converter may have fused. Empty for any other tensor."""
+    found = re.fullmatch(r"(blk\.\d+)\.(\w+)\.(weight|bias)", fused.name)
+    if not found:
+        return {}
+    (block, module, role), total = found.groups(), fused.stored.rows
+    output, heads = tensors.get(f"{block}.attn_output.weight"), sizes.get("num_attention_heads")
+    heights = {}
+    if module == "attn_qkv" and output and heads:
+        height = output.columns // heads * sizes["num_key_value_heads"]
+        if total - 2 * height in (output.columns, 2 * output.columns):  # Some queries have a gate.
+            heights = {"attn_q": total - 2 * height, "attn_k": height, "attn_v": height}
+    elif module == "attn_qkv_gate" and 0 < (height := sizes.get("linear_value_size", 0)) < total:
+        heights = {"attn_qkv": total - height, "attn_gate": height}
+    elif module == "ssm_beta_alpha" and not total % 2:
+        heights = {"ssm_beta": total // 2, "ssm_alpha": total // 2}
+    bands, top = {}, 0
+    for name, height in heights.items():
+        rows = views.take_rows(fused.stored, top, top + height)
+        bands[f"{block}.{name}.{role}"] = Origin(fused.name, rows, band=(top, total - top - height))
+        top += height
+    return bands
+
+
+def _explain_misfit(checkpoint: Checkpoint, name: str, rule: Rule) -> InputError:
+    cause = (
+        "is not a stack of experts" if rule.kind == "experts" else "does not divide into its attention heads"
+    )
     return InputError(
         f"{checkpoint.label}: {name} {cause}", code=Code.BAD_HEADER, hint="Get or convert the model again."
     )

@@ -20,7 +20,7 @@ from adapterctl.errors import Code, UnsupportedError
 from adapterctl.quantization.codec import Codec, Decoding, Encoded, Encoder, Settings
 from adapterctl.tensors import ggml
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F16, DType
+from adapterctl.tensors.dtypes import F16, F32, DType
 from adapterctl.tensors.floats import Draws, pick_levels
 from adapterctl.tensors.ref import Shape
 
@@ -107,7 +107,7 @@ def require_encoder(dtype: DType) -> None:
 def decode(decoding: Decoding) -> None:
     base = decoding.base
     assert base.checkpoint.header is not None
-    decoding.dtype = F16
+    decoding.dtype = F32
     for name in base.tensors:
         dtype = base.checkpoint.header.stored[base.origins[name].name if base.origins else name].dtype
         if ggml.count_block_values(dtype) > 1:

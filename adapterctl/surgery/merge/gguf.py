@@ -17,7 +17,7 @@ from adapterctl.containers.sidecars import (
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.models.model import find_own_base
-from adapterctl.plan.gguf_model import Tensor, list_tensors, plan_step
+from adapterctl.plan.gguf_model import Tensor, list_tensors, plan_step, require_alone
 from adapterctl.plan.gguf_tokenizer import edit_tokenizer
 from adapterctl.plan.layouts import write_gguf
 from adapterctl.plan.merged_model import MergedPart
@@ -41,6 +41,7 @@ _KEPT_WIDE = re.compile(
 def write_merged_gguf(plan: Plan, model: MergedPart, header: Header, settings: MergeSettings) -> None:
     base = model.lookup.base
     tensors, entries = list_tensors(model, base, header), dict(header.entries)
+    require_alone(tensors, base, header)
     if base.origins:
         entries |= _follow_tokenizer(model, settings.tokenizer, header, tensors)
     dtypes = {tensor.name: settings.dtype for tensor in tensors if tensor.merge and settings.dtype}

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.language.gguf import USE_CONVERTER
 from adapterctl.architectures.language.mistral import PARAMS
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
@@ -22,7 +23,7 @@ from adapterctl.checks.model import check_blank_tensors
 from adapterctl.checks.values import find_idle_modules
 from adapterctl.dialects import mlx
 from adapterctl.dialects.peft.companions import LLAVA_NAME
-from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import Finding, as_error, doubt, keep_log, log, note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import join_group
@@ -115,7 +116,14 @@ def _merge_part(
     bindings = bind_all(target.adapters, lookup)
     for binding in bindings:
         adapter = binding.adapter
-        require_sound(adapter, binding.faults, lookup.base.label)
+        try:
+            require_sound(adapter, binding.faults, lookup.base.label)
+        except InputError as error:
+            if error.code == Code.UNMATCHED and lookup.base.origins:
+                error.hint = (
+                    f"llama.cpp may store them in a way that adapterctl does not know. {USE_CONVERTER}"
+                )
+            raise
         if is_recomputable(adapter) and not settings.residual_base:
             remove_initial_values(binding, lookup)
             note(

@@ -254,11 +254,35 @@ def test_what_does_not_go_with_gguf_is_refused(flags, message, cli, monkeypatch,
     assert run.status and message in run.err and not list(tmp_path.glob("out*"))
 
 
+@pytest.mark.parametrize("layer", ["attn_q", "attn_k"])
+@pytest.mark.parametrize("is_entry", [False, True])
+def test_what_else_belongs_to_a_changed_weight_stops_the_merge(layer, is_entry, tmp_path):
+    base, adapter, _ = save_pair(tmp_path, "qwen3", lora(target_modules=["q_proj"]))
+    scale = {} if is_entry else {f"blk.0.{layer}.scale": np.full(1, 1e-4, "f")}
+    entries = {"prism.hadamard.weight_names": [f"blk.0.{layer}.weight"]} if is_entry else {}
+    other = write_gguf(tmp_path / "other.gguf", "qwen3", read_values(base) | scale, entries)
+    if layer == "attn_k":
+        assert adapterctl.merge(adapter, base=other, output=tmp_path / "out.gguf").updated == 2
+        return
+    with pytest.raises(adapterctl.AdapterctlError, match="does not apply") as caught:
+        adapterctl.merge(adapter, base=other, output=tmp_path / "out.gguf")
+    assert caught.value.details == [*scale, *entries]
+
+
+def test_a_quantized_weight_beyond_float16_merges_into_float32(tmp_path):
+    base, adapter, _ = save_pair(tmp_path, "qwen3", lora(target_modules=["q_proj"]))
+    values, name = {key: one.copy() for key, one in read_values(base).items()}, "blk.0.attn_q.weight"
+    values[name][0, 0] = 1e5
+    large = write_gguf(tmp_path / "large.gguf", "qwen3", values, kind="Q8_0")
+    adapterctl.merge(adapter, base=large, output=tmp_path / "out.gguf", dtype="float32")
+    assert read_values(tmp_path / "out.gguf")[name][0, 0] == pytest.approx(1e5, rel=1e-3)
+
+
 def test_an_unknown_layout_is_refused(tmp_path):
     base, adapter, _ = save_pair(tmp_path, "llama", lora())
-    other = write_gguf(tmp_path / "other.gguf", "granite", read_values(base))
+    other = write_gguf(tmp_path / "other.gguf", "rwkv7", read_values(base))
     for command in (adapterctl.merge, adapterctl.remap_keys):
-        with pytest.raises(adapterctl.AdapterctlError, match="architecture granite"):
+        with pytest.raises(adapterctl.AdapterctlError, match="architecture rwkv7"):
             command(adapter, base=other, output=tmp_path / "out.gguf")
 
 
