@@ -80,7 +80,7 @@ def test_all_that_would_be_lost_is_listed_at_once(cli, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "config", "message"),
     [
-        ({}, {"model_type": "phi3"}, "model_type is phi3"),
+        ({}, {"model_type": "rwkv"}, "model_type is rwkv"),
         ({}, {"num_attention_heads": 3}, "do not divide"),
         ({"lm_head.weight": None}, {"tie_word_embeddings": True}, "one tensor for both"),
     ],

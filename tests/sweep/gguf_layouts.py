@@ -30,6 +30,7 @@ from adapterctl.architectures.language import gguf as ours
 from adapterctl.containers.sources import open_checkpoint
 from adapterctl.dialects.gguf import _find_rule
 from adapterctl.tensors.floats import read_floats
+from tests.support.models import disturb
 from tests.support.runtimes import find_llama_checkout
 from tests.sweep.tiny import VOCABULARY, tiny_config
 
@@ -247,13 +248,48 @@ def store(layouts):
     ours.LAYOUTS.write_text("".join(lines))
 
 
-def main(types):
+def verify(model_type):
+    """Hold the stored layouts, all together, against other kinds of adapter."""
+    model = build(model_type, _CHANGES["deepseek" in model_type])
+    layers = [name for name, one in model.named_modules() if isinstance(one, torch.nn.Linear)][:-1]
+    layers = [name for name in layers if ".layers." in name and "altup" not in name]
+    plain = [name for name in layers if not name.endswith("kv_b_proj")]
+    by_rows = [name for name in plain if not name.endswith("out_proj")]
+    configs = (
+        peft.LoraConfig(r=2, init_lora_weights=False, target_modules=layers),
+        peft.LoraConfig(r=2, init_lora_weights=False, target_modules=plain, use_dora=True),
+        peft.LoraConfig(r=2, init_lora_weights=False, target_modules=layers[:1], modules_to_save=layers[1:]),
+        peft.LoHaConfig(r=2, init_weights=False, target_modules=by_rows),
+    )
+    for config in configs:
+        with tempfile.TemporaryDirectory() as name:
+            folder, wrapped = Path(name), peft.get_peft_model(copy.deepcopy(model), config)
+            disturb([one for one in wrapped.parameters() if one.requires_grad], 0.05)
+            wrapped.save_pretrained(folder / "adapter", save_embedding_layers=False)
+            if config is configs[0] and model_type.endswith("_text"):  # As if trained with its towers.
+                file = folder / "adapter/adapter_model.safetensors"
+                renamed = {
+                    k.replace(".layers.", ".language_model.layers."): v for k, v in load_file(file).items()
+                }
+                save_file(renamed, file)
+            expected = read_tensors(
+                convert(save(wrapped.merge_and_unload(), folder / "merged"), "m.gguf", True)
+            )
+            assert_merges(folder / "adapter", convert(save(model, folder / "base"), "b.gguf", True), expected)
+
+
+def import_converter():
+    """It needs the gguf package of its own checkout, so nothing may have imported another."""
     checkout = find_llama_checkout()
     sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
-    conversion, layouts = importlib.import_module("conversion"), ours.list_layouts()
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    return importlib.import_module("conversion")
+
+
+def main(types):
+    conversion, layouts = import_converter(), ours.list_layouts()
     for model_type in types or [name for name, own in CLASSES.items() if own in conversion.TEXT_MODEL_MAP]:
         print(f"{model_type}: {sweep(model_type, layouts)}", flush=True)
         store(layouts)
