@@ -262,7 +262,11 @@ def describe_model(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Or
     config["vocab_size"] = tensors[EMBEDDING].rows
     if HEAD not in tensors:
         config["tie_word_embeddings"] = True
-    rules = {name: rule for rule in layout.rules for name in rule.stored}
+    return config, _locate_tensors(checkpoint, header, layout)
+
+
+def _locate_tensors(checkpoint: Checkpoint, header: Header, layout: Layout) -> dict[str, Origin]:
+    tensors, rules = checkpoint.tensors, {name: rule for rule in layout.rules for name in rule.stored}
     whole, origins = {name: Origin(name, tensor) for name, tensor in tensors.items()}, {}
     for stored in tensors:
         layer = found[0] if (found := _LAYER.search(stored)) else ""
@@ -279,7 +283,7 @@ def describe_model(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Or
                     origins.update(rule.locate([origin, *(whole[one] for one in rule.stored[1:])], sizes))
                 except ValueError:
                     raise _explain_misfit(checkpoint, name, rule) from None
-    return config, origins
+    return origins
 
 
 def _split_fused(

@@ -73,6 +73,9 @@ def write_converted(
     """Write `plan` as a folder, have that converted, and copy the result with the receipt to the output."""
     destination, tokenizer = settings.destination, Tokenizer(plan.files)
     _require_convertible(part, tokenizer, options)
+    reason = "the output is one file, with the config and the tokenizer inside"
+    plan.left_out_files |= dict.fromkeys(plan.carried.values(), reason)
+    plan.carried.clear()
     size = sum(step.nbytes for step in plan.steps())
     destination.require_space(2 * size)  # Each step's input is deleted before the next step begins.
     if destination.dry_run:

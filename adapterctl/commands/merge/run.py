@@ -18,7 +18,6 @@ from adapterctl.commands.merge.provenance import add_provenance, record_merge
 from adapterctl.commands.merge.rounding import Rounding, RoundingJudge
 from adapterctl.commands.output import describe_output, make_destination
 from adapterctl.commands.report import WriteReport
-from adapterctl.containers.sources import spell_path
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.receipt import ReceiptMerge
@@ -117,7 +116,7 @@ def merge(options: MergeOptions) -> MergeReport:
     converts = destination.label.lower().endswith(".gguf") and not base.parts[0].checkpoint.header
     planned = prepare_conversion(settings, base) if converts else settings
     require_layout(planned, base)
-    require_modelfile_place(destination, options)
+    modelfile = require_modelfile_place(destination, options)
     destination.check_early(
         [*(one.checkpoint for one in adapters), *(part.checkpoint for part in base.parts)]
     )
@@ -150,11 +149,9 @@ def merge(options: MergeOptions) -> MergeReport:
         quantization=options.quantize or (SAME if any(part.packed for part in parts) else None),
         receipt=receipt,
         card=not destination.is_file,
-        modelfile=None if options.modelfile is None else spell_path(options.modelfile),
+        modelfile=str(modelfile) if modelfile else None,
     )
     _add_figures(report, parts, judge, outcome)
-    for name in list(plan.carried) if converts else ():
-        plan.leave_out(name, "the output is one file, with the config and the tokenizer inside")
     return describe_output(report, plan, destination, outcome)
 
 

@@ -112,3 +112,24 @@ def test_smollm2_goes_from_its_run_folder_to_ollama(cli, converter, monkeypatch,
         reply = post("/api/chat", body | {"options": options})
     assert (reply["message"]["content"], reply["done_reason"]) == (answer, "stop")
     assert reply["prompt_eval_count"] == tokens.index(tokens[-1]) + 1
+
+
+@pytest.mark.interop
+def test_ollama_renders_the_modelfile_of_a_gguf_base_as_transformers_does(converter, tmp_path):
+    base, adapter, _ = save_chat_model(tmp_path)
+    adapterctl.merge(adapter, base=base, output=tmp_path / "base.gguf")
+    tokenizer, templates = tf.AutoTokenizer.from_pretrained(base), find_llama_checkout() / "models/templates"
+    roles = ("system", "user", "assistant", "user")
+    chat = [{"role": role, "content": f"Text {n}."} for n, role in enumerate(roles)]
+    quoted = """{% for m in messages %}{{ '{"' + m.role + '": {{""' + m.content + '"}' }}{% endfor %}"""
+    known = ("Qwen-Qwen2.5-7B-Instruct", "meta-llama-Llama-3.1-8B-Instruct", "Qwen-Qwen3-0.6B")
+    for number, template in enumerate([quoted, *((templates / f"{n}.jinja").read_text() for n in known)]):
+        tokenizer.chat_template, folder = template, tmp_path / str(number)
+        tokenizer.save_pretrained(folder)
+        files = {"output": folder / "m.gguf", "modelfile": folder / "Modelfile", "tokenizer": folder}
+        adapterctl.merge(adapter, base=tmp_path / "base.gguf", again=True, **files)
+        with ollama(folder / "Modelfile", folder / "home") as post:
+            for messages in (chat, chat[1:], chat[1:2]):
+                body = {"model": "merged", "messages": messages, "stream": False, "_debug_render_only": True}
+                expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+                assert post("/api/chat", body)["_debug_info"]["rendered_template"] == expected
