@@ -80,3 +80,12 @@ def proxy(s3, monkeypatch):
         for name, value in buckets.make_settings(proxy.server_port).items():
             monkeypatch.setenv(name, value)
         yield proxy
+
+
+@pytest.fixture
+def with_llama_cpp(monkeypatch):
+    """llama.cpp's programs and its converter are found."""
+    from tests.support.runtimes import find_llama_checkout, find_llama_program
+
+    monkeypatch.setenv("PATH", str(find_llama_program("llama-quantize").parent), prepend=os.pathsep)
+    monkeypatch.setenv("ADAPTERCTL_LLAMA_CPP", str(find_llama_checkout()))

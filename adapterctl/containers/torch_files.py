@@ -69,7 +69,7 @@ class ZipMember(InputFile):
     is_checked_in_order = True
 
     def __init__(self, file: InputFile, archive_start: int, info: zipfile.ZipInfo) -> None:
-        header = archive_start + info.header_offset
+        self.version, header = file.version, archive_start + info.header_offset
         magic, name, extra = LOCAL_HEADER.unpack(
             file.read(header, LOCAL_HEADER.size).ljust(LOCAL_HEADER.size)
         )

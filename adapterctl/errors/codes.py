@@ -255,6 +255,7 @@ class Code(StrEnum):
     DECODED = "decoded", "Something was dropped or assumed in reading a quantized base.", "note"
     QUANTIZED = "quantized", "Says which weights of the output are quantized, or no longer are.", "note"
     ENGINE_CHOSEN = "engine-chosen", "peft merges a method that the streaming engine lacks.", "note"
+    RESUMED = "resumed", "The command went on from where an interrupted run had stopped.", "note"
     FROM_RECEIPT = "from-receipt", "`check --merged` took the merge's settings from its receipt.", "note"
     PARTIAL_CACHE = "partial-cache", "The Hub was not reached, and the cache may lack files.", "warning"
     MASTER_WEIGHTS = "master-weights", "The values are the optimizer's own, wider copies.", "note"

@@ -45,6 +45,8 @@ class Destination:
     """The paths that the command's other flags name. Each is an input, whether or not it is read."""
     config: str | None = None
     """The adapter's config, if a flag names it. The base that it names is an input too."""
+    recipe: str | None = None
+    """All that decides the output, besides the plan's files. With it, an interrupted run can be resumed."""
 
     def __post_init__(self) -> None:
         if not self.label:

@@ -10,6 +10,10 @@ from contextvars import ContextVar
 class Progress:
     """A display of progress, which shows nothing. `advance` is called from worker threads."""
 
+    def watch(self) -> contextlib.AbstractContextManager[None]:
+        """Follow a whole command, also between the parts of it that are counted."""
+        return contextlib.nullcontext()
+
     def start(self, description: str, total_bytes: int) -> None:
         pass
 
@@ -27,7 +31,8 @@ _current: ContextVar[Progress | None] = ContextVar("progress", default=None)
 def report_progress_to(progress: Progress) -> Iterator[None]:
     token = _current.set(progress)
     try:
-        yield
+        with progress.watch():
+            yield
     finally:
         _current.reset(token)
 

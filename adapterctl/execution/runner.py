@@ -17,9 +17,10 @@ from pathlib import Path
 from adapterctl.compute.measure import Measure
 from adapterctl.compute.worker import Worker
 from adapterctl.containers.torch_files import verify_archive
-from adapterctl.errors import Code, InputError, UsageError
-from adapterctl.errors.findings import require_no_doubts
+from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
+from adapterctl.errors.findings import note, require_no_doubts
 from adapterctl.execution.destination import Destination
+from adapterctl.execution.journal import Journal, name_job, recall_finished
 from adapterctl.execution.processes import Group, join_group
 from adapterctl.execution.progress import Progress, track_progress
 from adapterctl.execution.signals import hold_signals, pass_point_of_no_return
@@ -31,6 +32,7 @@ from adapterctl.plan.receipt import record_files
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.store import Stage, Writer
 from adapterctl.tensors.ref import Span
+from adapterctl.text import human_size
 
 
 @dataclass
@@ -78,8 +80,8 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Gr
         _prefetch_files(inputs)
         # They may now lie in a cache, which is an input too. So may an output that was just recovered.
         destination.require_apart_from(plan.inputs, inputs)
-        destination.require_space(outcome.size)
         require_same_work(group, layout, inputs)
+        layout.job = name_job(destination.recipe, layout, inputs)
         outcome.measures = _write_files(layout, stage, destination, group)
         _verify_inputs(plan, inputs)
         if verify:
@@ -101,6 +103,8 @@ def _follow(plan: Plan, destination: Destination, group: Group) -> Outcome:
         layout, inputs = lay_out(plan, destination), plan.list_input_files()
         _prefetch_files(inputs)
         require_same_work(group, layout, inputs)
+        job, finished = group.broadcast(("", set[tuple[str, int]]()))
+        layout = replace(layout, job=job, tasks=[task for task in layout.tasks if task.place not in finished])
         measures = follow_writing(group, layout, destination)
         _require_unchanged(plan, inputs)
         group.gather(measures)
@@ -115,13 +119,37 @@ def _prefetch_files(files: list[InputFile]) -> None:
 
 
 def _write_files(layout: Layout, stage: Stage, destination: Destination, group: Group) -> dict[str, Measure]:
-    stage.create_files(layout.sizes)
-    with track_progress(f"writing {destination.label}", layout.total_size) as progress:
-        measures = lead_writing(group, layout, stage, destination, progress)
-        stage.flush(layout.sizes)
+    stage.is_kept = False
+    entries = stage.resume(layout.job or "none")
+    finished = recall_finished(entries, layout, stage)
+    rest = replace(layout, tasks=[task for task in layout.tasks if task.place not in finished])
+    size = sum(task.size for task in rest.tasks)
+    if entries:
+        note(
+            Code.RESUMED,
+            f"an interrupted run had written {human_size(layout.total_size - size)}, which is kept",
+        )
+    try:
+        destination.require_space(size)
+        if not entries:
+            stage.create_files(layout.sizes)
+        group.broadcast((layout.job, set(finished)))
+        with track_progress(f"writing {destination.label}", size) as progress:
+            measures = lead_writing(group, rest, stage, destination, progress)
+            stage.flush(layout.sizes)
+    except BaseException as error:
+        stage.is_kept = _may_go_on(error)
+        raise
     # In the plan's order, so that their sums do not depend on which worker finished first.
-    steps = (task.work for task in layout.tasks if isinstance(task.work, Step))
-    return {step.name: measures[step.name] for step in steps if step.name in measures}
+    steps = ((task.work.name, task.place) for task in layout.tasks if isinstance(task.work, Step))
+    return {name: found for name, place in steps if (found := measures.get(name) or finished.get(place))}
+
+
+def _may_go_on(error: BaseException) -> bool:
+    """Whether the run ended for an outside cause, such as a scheduler's SIGTERM. Ctrl-C means to give up."""
+    if isinstance(error, AdapterctlError):
+        return error.code in (Code.BUCKET_UNREACHABLE, Code.HUB_UNREACHABLE, Code.RANK_LOST, Code.INTERRUPTED)
+    return not isinstance(error, (Exception, KeyboardInterrupt))
 
 
 def _verify_inputs(plan: Plan, inputs: list[InputFile]) -> None:
@@ -144,6 +172,7 @@ def run_share(
     open_writer: Callable[[], Writer],
     destination: Destination,
     progress: Progress,
+    open_journal: Callable[[], Journal | None],
 ) -> dict[str, Measure]:
     """Run `shares[process]`. Batches go in rounds of one per process, because all help to fetch each."""
     batched: list[dict[Batch | None, list[Task]]] = [defaultdict(list) for _ in shares]
@@ -158,21 +187,32 @@ def run_share(
                 batch.fetch(keep=owner == process)
         if batch := batches[process]:
             batch.compute()
-            measures |= _run_tasks(own[batch], open_writer, destination, progress)
+            measures |= _run_tasks(own[batch], open_writer, destination, progress, open_journal)
             batch.release()
-    return measures | _run_tasks(own[None], open_writer, destination, progress)
+    return measures | _run_tasks(own[None], open_writer, destination, progress, open_journal)
 
 
 def _run_tasks(
-    tasks: Sequence[Task], open_writer: Callable[[], Writer], destination: Destination, progress: Progress
+    tasks: Sequence[Task],
+    open_writer: Callable[[], Writer],
+    destination: Destination,
+    progress: Progress,
+    open_journal: Callable[[], Journal | None],
 ) -> dict[str, Measure]:
     measures: dict[str, Measure] = {}
 
     def work(taken: Iterator[Task], stop: threading.Event) -> None:
-        worker = Worker(destination.device)
-        with contextlib.closing(open_writer()) as writer:
+        worker, writer, journal = Worker(destination.device), open_writer(), open_journal()
+        try:
             for task in taken:
                 _run_task(task, worker, writer, progress, stop)
+                measure = worker.measures.get(task.work.name) if isinstance(task.work, Step) else None
+                if journal and not stop.is_set() and journal.add(task, measure):
+                    writer.close()
+                    journal.record()
+                    writer = open_writer()
+        finally:
+            writer.close()
         measures.update(worker.measures)
 
     run_on_threads(work, tasks, destination.jobs, any(isinstance(task.work, Step) for task in tasks))
@@ -255,7 +295,11 @@ def _write_share(
     jobs = destination.jobs or _count_useful_jobs(layout, neighbours, seat.uploads)
     destination = replace(destination, jobs=jobs)
     open_writer = stage.open_writer if stage else lambda: _RemoteWriter(group)
-    measures = run_share(shares, group.index, open_writer, destination, progress)
+
+    def open_journal() -> Journal | None:
+        return Journal(stage, layout.job) if stage and layout.job else None
+
+    measures = run_share(shares, group.index, open_writer, destination, progress, open_journal)
     return measures, {task.file for task in shares[group.index]}
 
 

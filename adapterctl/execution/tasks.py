@@ -66,11 +66,21 @@ class Task(NamedTuple):
     work: bytes | Span | Step
     size: int
 
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.file, self.offsets[0]
+
+    def list_spans(self) -> list[range]:
+        sizes = [slot.nbytes for slot in self.work.slots] if isinstance(self.work, Step) else [self.size]
+        return [range(offset, offset + size) for offset, size in zip(self.offsets, sizes, strict=True)]
+
 
 @dataclass
 class Layout:
     sizes: dict[str, int] = field(default_factory=dict)
     tasks: list[Task] = field(default_factory=list)
+    job: str | None = None
+    """The name under which finished tasks are recorded, if they are."""
 
     @property
     def total_size(self) -> int:

@@ -27,6 +27,8 @@ class InputFile(ABC):
     """Where it lies on this machine, if it does."""
     is_checked_in_order = False
     """Whether a checksum is kept as it is read, so that ranges are best read from first to last."""
+    version: object = None
+    """What changes whenever its content does, also from one run to the next. None if nothing shows that."""
 
     @property
     @abstractmethod
@@ -74,7 +76,7 @@ class LocalFile(InputFile):
                 f"{self.label} is not a regular file",
                 hint="Pipes and devices cannot be read twice. Save the data to a file, and name that.",
             )
-        self._signature = (status.st_size, status.st_mtime_ns)
+        self.version = self._signature = (status.st_size, status.st_mtime_ns)
 
     @property
     def size(self) -> int:
@@ -332,7 +334,8 @@ class ListedFolder(Folder):
 
 CHUNK_BYTES = 1 << 20
 _BLOCK_BYTES = 1 << 14  # Parsers ask for a few bytes at a time.
-_ATTEMPTS = 5
+PATIENT_ATTEMPTS, LONGEST_PAUSE = 26, 8.0
+"""With these, a server that has answered before may be away for two minutes."""
 _FIRST_PAUSE_SECONDS = 0.1
 
 
@@ -385,10 +388,10 @@ class _Reader:
             next(self._chunks, None)  # A reply that is read to its end frees the connection for the next.
 
     def _take_chunk(self) -> bytes:
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(PATIENT_ATTEMPTS):
             if chunk := next(self._chunks, None):
                 return chunk
-            time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt)
+            time.sleep(min(_FIRST_PAUSE_SECONDS * 2**attempt, LONGEST_PAUSE))
             self._chunks = self.file.request(range(self.position, self.stop))
         raise InputError(
             f"the connection keeps breaking while {self.file.label} is read",
@@ -401,7 +404,7 @@ class EditedFile(InputFile):
     """An input's file with other content, which is held in memory."""
 
     def __init__(self, label: str, content: bytes) -> None:
-        self.label, self._content = label, content
+        self.label, self._content, self.version = label, content, content
 
     @property
     def size(self) -> int:

@@ -24,6 +24,8 @@ from huggingface_hub.utils import build_hf_headers, http_backoff, http_stream_ba
 from adapterctl.errors import AdapterctlError, Code, InputError
 from adapterctl.storage.files import (
     CHUNK_BYTES,
+    LONGEST_PAUSE,
+    PATIENT_ATTEMPTS,
     InputFile,
     ListedFolder,
     LocalFile,
@@ -35,6 +37,12 @@ from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.text import first_few
 
 _TIMEOUT_SECONDS = 30
+# A file that has been read from is permitted, so a 403 means only that the address of its copy has expired.
+_PATIENCE: dict[str, Any] = {
+    "max_retries": PATIENT_ATTEMPTS,
+    "max_wait_time": LONGEST_PAUSE,
+    "retry_on_status_codes": (403, 408, 429, 500, 502, 503, 504),
+}
 
 
 def make_request_options(headers: dict[str, str]) -> dict[str, Any]:
@@ -222,6 +230,7 @@ class _HubFile(RangedFile):
         self.path = self._local.path if self._local else None
         self._streams = streams and not self._local
         self._bytes_read = self._requests = 0
+        self.version = commit
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -237,7 +246,7 @@ class _HubFile(RangedFile):
 
     def request(self, span: range) -> Generator[bytes, None, None]:
         self._requests += 1
-        with self._open_reply(span) as reply:
+        with self._open_reply(span, is_patient=True) as reply:
             if reply.status_code == 206:
                 yield from _read_chunks(reply)
                 return
@@ -290,13 +299,14 @@ class _HubFile(RangedFile):
         return hub.hf_hub_download(self._repo, self._name, revision=self._commit)
 
     @contextlib.contextmanager
-    def _open_reply(self, span: range) -> Iterator[Any]:
+    def _open_reply(self, span: range, is_patient: bool = False) -> Iterator[Any]:
         """Request a range, without reading the body: a mirror that ignores ranges sends the whole file."""
         self._require_online()
         wanted = {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
+        options = make_request_options(wanted) | (_PATIENCE if is_patient and self._streams else {})
         with (
             explain_hub_errors(self._repo, self._commit),
-            http_stream_backoff("GET", self._url, **make_request_options(wanted)) as reply,
+            http_stream_backoff("GET", self._url, **options) as reply,
         ):
             if reply.status_code != 416 or span.start:
                 hub.hf_raise_for_status(reply)

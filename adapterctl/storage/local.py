@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from adapterctl.errors import Code, OutputError
-from adapterctl.storage.files import Folder, LocalFolder, Location, close_thread_files
+from adapterctl.storage.files import Folder, LocalFolder, Location, close_thread_files, write_whole
 from adapterctl.storage.store import Output, Place, Stage, Store, Writer, explain_busy, order_for_commit
 from adapterctl.storage.writers import list_mounts, open_local_writer
 
@@ -134,6 +135,7 @@ class LocalStage(Stage):
         self._inside = root.parent == output
         self._new, self._old = root / "new", root / "old"
         self._committing, self._invitations = root / "committing", root / "invitations"
+        self._journals = root / "journals"
         self._lock = FileLock(root / "lock", timeout=0, mode=0o666 & ~_read_umask())
         self._made: list[Path] = []
         self._is_committed = False
@@ -146,7 +148,18 @@ class LocalStage(Stage):
         except (TimeoutError, FileNotFoundError):
             raise explain_busy(self._label) from None
         self._recover()
-        self._new.mkdir()
+
+    def resume(self, key: str) -> list[Any]:
+        entries = [json.loads(path.read_text()) for path in self._journals.glob(f"{key}-*.json")]
+        if not entries:
+            self._clear(self._journals, self._new)
+        self._new.mkdir(exist_ok=True)
+        return [entry for some in entries for entry in some]
+
+    def record(self, key: str, entries: list[Any], names: Iterable[str]) -> None:
+        self.flush(names)
+        self._journals.mkdir(exist_ok=True)
+        write_whole(self._journals / f"{key}-{os.urandom(8).hex()}.json", json.dumps(entries))
 
     def create_files(self, sizes: Mapping[str, int]) -> None:
         if self._output.is_dir() and not self._inside:  # First, so that the files inherit its group and ACL.
@@ -174,6 +187,7 @@ class LocalStage(Stage):
             _flush_folder(Path(folder))
 
     def commit(self, replaced: Collection[str]) -> None:
+        self._clear(self._journals)
         close_thread_files()  # Windows renames no folder that holds an open file.
         if self._is_file:
             (only,) = self._new.iterdir()
@@ -230,10 +244,14 @@ class LocalStage(Stage):
             _move_entries(self._old, self._output, entry_points_last=True)
         elif self._old.exists() and self._new.exists() and not self._output.exists():
             os.rename(self._old, self._output)
-        for leftover in (self._invitations, self._old, self._new):
-            if leftover.exists():
-                shutil.rmtree(leftover)
+        self._clear(self._invitations, self._old)
+        if not (self.is_kept and self._journals.exists()):
+            self._clear(self._journals, self._new)
         self._committing.unlink(missing_ok=True)
+
+    def _clear(self, *folders: Path) -> None:
+        for folder in filter(Path.exists, folders):
+            shutil.rmtree(folder)
 
 
 def _list_files(folder: Path, prefix: str = "") -> Iterator[str]:

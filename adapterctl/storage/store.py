@@ -37,10 +37,26 @@ class Stage(ABC):
 
     is_remote = False
     """Whether writes go over a network, in parts that one process must put together."""
+    is_kept = True
+    """Whether `close` leaves what `resume` could take over."""
 
     @abstractmethod
     def claim(self) -> None:
         """Raise if writing is denied. Where a lock is free to hold, take it and clear an abandoned run."""
+
+    def resume(self, key: str) -> list[Any]:
+        """Take over the files of an interrupted run of the job `key`, and return all that it recorded.
+
+        If there is none, what other jobs have left is cleared, and `create_files` comes next.
+        """
+        return []
+
+    def holds(self, name: str, span: range) -> bool:
+        """Whether bytes that the interrupted run recorded as written have arrived."""
+        return True
+
+    def record(self, key: str, entries: list[Any], names: Iterable[str]) -> None:  # noqa: B027
+        """Keep `entries` for `resume`, once what was written to the files `names` is safe."""
 
     @abstractmethod
     def create_files(self, sizes: Mapping[str, int]) -> None: ...
@@ -68,7 +84,7 @@ class Stage(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Remove all that was not committed. This is called even if `claim` has failed."""
+        """Remove all that was not committed, unless it `is_kept`. It follows a failed `claim` too."""
 
 
 class Output(ABC):

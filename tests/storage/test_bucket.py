@@ -192,8 +192,7 @@ def test_a_step_is_judged_by_the_files_of_its_run(s3, local, out):
     assert adapterctl.inspect(f"s3://models/{out}").to_dict()["checkpoints"]
     merge_small(f"{out}-a", f"s3://models/{out}", checkpoint="last")
     s3.put(f"{out}/non_lora_trainables.bin", b"")
-    report = merge_small(f"{out}-b", f"s3://models/{out}/checkpoint-5")
-    assert "its trained projector is missing" in str(report.to_dict())
+    assert catch(merge_small, f"{out}-b", f"s3://models/{out}/checkpoint-5").code == "trained-tensors-lost"
 
 
 @pytest.mark.parametrize("fault", [503, "drop", "cut", "mute", "slow"])

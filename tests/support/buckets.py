@@ -126,6 +126,8 @@ class Request(NamedTuple):
     action: str
     key: str
     range: str | None
+    prefix: str
+    headers: object
 
 
 class Proxy(ThreadingHTTPServer):
@@ -203,7 +205,13 @@ class _Forwarder(BaseHTTPRequestHandler):
             action = (
                 "list" if "list-type" in query else {"GET": "read"}.get(self.command, self.command.lower())
             )
-        return Request(action, unquote(url.path).removeprefix(f"/{BUCKET}/"), self.headers.get("Range"))
+        return Request(
+            action,
+            unquote(url.path).removeprefix(f"/{BUCKET}/"),
+            self.headers.get("Range"),
+            query.get("prefix", [""])[0],
+            self.headers,
+        )
 
     def reply(self, status, headers, data):
         self.send_response_only(status)

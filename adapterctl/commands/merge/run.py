@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+import adapterctl
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_selection, open_weighted
@@ -19,6 +20,7 @@ from adapterctl.commands.merge.rounding import Rounding, RoundingJudge
 from adapterctl.commands.output import describe_output, make_destination
 from adapterctl.commands.report import WriteReport
 from adapterctl.execution.runner import Outcome, execute
+from adapterctl.models.model import Model
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.quantization import list_formats
@@ -112,7 +114,8 @@ def merge(options: MergeOptions) -> MergeReport:
         engine = choose_engine(adapters, options.engine, options.residual_base)
         base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
         tokenizer = None if options.tokenizer is None else open_tokenizer(options.tokenizer)
-    settings = replace(settings, engine=engine, tokenizer=tokenizer)
+    destination = replace(destination, recipe=_write_recipe(options, adapters, base))
+    settings = replace(settings, destination=destination, engine=engine, tokenizer=tokenizer)
     converts = destination.label.lower().endswith(".gguf") and not base.parts[0].checkpoint.header
     planned = prepare_conversion(settings, base) if converts else settings
     require_layout(planned, base)
@@ -185,4 +188,12 @@ def _describe_adapter(adapter: Adapter, weight: float, in_peft: Adapter | None) 
     counts = used + len(left_out), used - saved, saved
     return MergedAdapter(
         adapter.label, weight, adapter.dialect.name, *counts, left_out, adapter.checkpoint.chosen_as
+    )
+
+
+def _write_recipe(options: MergeOptions, adapters: list[Adapter], base: Model) -> str:
+    """Spell what decides the bytes besides the input files and the receipt, which the plan holds."""
+    device = kernel.choose_path(), options.device
+    return repr(
+        (adapterctl.__version__, device, [one.config for one in adapters], [one.config for one in base.parts])
     )

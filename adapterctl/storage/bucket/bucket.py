@@ -150,6 +150,7 @@ class _Object(RangedFile):
 
     def __init__(self, bucket: Bucket, entry: Listed) -> None:
         self._bucket, self._entry, self.label = bucket, entry, bucket.spell(entry.key)
+        self.version = entry.etag
 
     @property
     def size(self) -> int:
@@ -200,6 +201,10 @@ class BucketLock:
     def files(self) -> list[str]:
         return self._state.files
 
+    @property
+    def is_held(self) -> bool:
+        return self._state.holder == self._run
+
     def acquire(self) -> None:
         """Take the lock, or fail once it is clear that its holder is alive."""
         self._state = read_lock(self._bucket, self._key)
@@ -221,7 +226,7 @@ class BucketLock:
 
     def release(self, is_committed: bool) -> None:
         self._released.set()
-        if self._state.holder != self._run:
+        if not self.is_held:
             return
         if self.files and not is_committed:
             self._write(None)

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, OutputError, missing_extra
@@ -16,6 +17,7 @@ from adapterctl.storage.bucket.bucket import ATTEMPTS, STAGED_SUFFIX, Bucket, Li
 from adapterctl.storage.bucket.store import BucketOutput, BucketStage, PartWriter, Upload
 from adapterctl.storage.files import CHUNK_BYTES, explain_change
 
+OUTAGE_SECONDS = 150
 _HINT = "Check the bucket's name, the connection, and the GOOGLE_* or AZURE_* variables with the credentials."
 
 
@@ -23,20 +25,31 @@ class ObstoreBucket(Bucket):
     def __init__(self, scheme: str, name: str, is_output: bool) -> None:
         if importlib.util.find_spec("obstore") is None:
             raise missing_extra("obstore", f"an address that starts with {scheme}://")
+        super().__init__(scheme, name, is_output)
+        self._has_answered = False
+        self.store = self._open_store({"max_retries": ATTEMPTS - 1})
+
+    def _open_store(self, retries: Any) -> Any:
         from obstore.store import from_url
 
-        super().__init__(scheme, name, is_output)
         with self.explain_errors("opened", ""):
-            self.store: Any = from_url(
-                self.spell(""),
-                # The timeout covers a whole tensor. Plain HTTP happens only if the user's endpoint says so.
-                client_options={"timeout": "10m", "allow_http": True},
-                retry_config={"max_retries": ATTEMPTS - 1},
+            # The timeout covers a whole tensor. Plain HTTP happens only if the user's endpoint says so.
+            return from_url(
+                self.spell(""), client_options={"timeout": "10m", "allow_http": True}, retry_config=retries
+            )
+
+    def _become_patient(self) -> None:
+        """Wait out an outage, now that the server is known to be the right one."""
+        if not self._has_answered:
+            self._has_answered = True
+            self.store = self._open_store(
+                {"max_retries": 1000, "retry_timeout": timedelta(seconds=OUTAGE_SECONDS)}
             )
 
     def list_level(self, folder: str) -> tuple[list[Listed], list[str]]:
         with self.explain_errors("listed", folder):
             level = self.store.list_with_delimiter(folder or None)
+        self._become_patient()
         return _make_entries(level["objects"]), list(level["common_prefixes"])
 
     def list_all(self, prefix: str) -> list[Listed]:
@@ -134,6 +147,11 @@ class ObstoreStage(BucketStage[ObstoreBucket]):
             self._uploads[name] = Upload(self._output.find_key(name), self._name_staged(), size)
             if not size:
                 self._put_empty(self._uploads[name].id)
+
+    def _list_arrived(self, upload: Upload) -> Iterable[int]:
+        """obstore cannot go on with an upload, so only whole files count."""
+        is_whole = self._measure_staged().get(upload.id) == upload.size
+        return range(len(upload.list_part_sizes()) if is_whole else 0)
 
     def _require_whole(self) -> None:
         sizes = self._measure_staged()

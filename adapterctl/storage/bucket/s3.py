@@ -9,13 +9,14 @@ import hashlib
 import importlib.util
 import os
 import uuid
-from collections.abc import Collection, Generator, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, InputError, missing_extra
 from adapterctl.storage.bucket.bucket import ATTEMPTS, Bucket, Listed, explain_lost_upload
 from adapterctl.storage.bucket.store import BucketOutput, BucketStage, PartWriter, Upload
-from adapterctl.storage.files import CHUNK_BYTES, explain_change
+from adapterctl.storage.files import CHUNK_BYTES, LONGEST_PAUSE, PATIENT_ATTEMPTS, explain_change
+from adapterctl.storage.text import as_flag
 
 _CONNECTIONS = 64
 _PERMISSIONS = {
@@ -32,7 +33,10 @@ _PERMISSIONS = {
     "delete_object": "s3:DeleteObject",
 }
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
-_CREDENTIALS_HINT = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+_CREDENTIALS_HINT = (
+    "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE. "
+    "A public bucket needs AWS_NO_SIGN_REQUEST=1."
+)
 
 
 class S3Bucket(Bucket):
@@ -40,6 +44,7 @@ class S3Bucket(Bucket):
         if importlib.util.find_spec("botocore") is None:
             raise missing_extra("botocore", "an s3:// address")
         super().__init__(scheme, name, is_output)
+        self._wants_checksums = False
         settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
         with self._explain_errors("", ""):
             self._client = _open_client(settings)
@@ -50,7 +55,8 @@ class S3Bucket(Bucket):
         return _make_entries(pages), inner
 
     def list_all(self, prefix: str) -> list[Listed]:
-        return _make_entries(self.list_pages("list_objects_v2", prefix, Prefix=prefix))
+        entries = _make_entries(self.list_pages("list_objects_v2", prefix, Prefix=prefix))
+        return [entry for entry in entries if entry.key.startswith(prefix)]
 
     def read(self, entry: Listed, span: range) -> Generator[bytes, None, None]:
         from botocore.exceptions import BotoCoreError
@@ -93,9 +99,8 @@ class S3Bucket(Bucket):
         from botocore.exceptions import ClientError
 
         # A bucket with Object Lock takes no object without a checksum.
-        checksum = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
         put = functools.partial(
-            self._client.put_object, Bucket=self.name, Key=key, Body=data, ContentMD5=checksum
+            self._client.put_object, Bucket=self.name, Key=key, Body=data, ContentMD5=_compute_checksum(data)
         )
         with self._explain_errors("put_object", key):
             try:
@@ -123,14 +128,46 @@ class S3Bucket(Bucket):
                 return False
         return True
 
+    def upload_part(self, upload: Upload, index: int, body: bytes | bytearray) -> None:
+        """Send a part. Its checksum takes time, so it is added only for a bucket that has asked for one."""
+        from botocore.exceptions import ClientError
+
+        fields = {
+            "Bucket": self.name,
+            "Key": upload.key,
+            "UploadId": upload.id,
+            "PartNumber": index + 1,
+            "Body": body,
+        }
+        with self._explain_errors("upload_part", upload.key):
+            try:
+                if not self._wants_checksums:
+                    self._client.upload_part(**fields)
+                    return
+            except ClientError as error:
+                if _find_status(error) != 400:
+                    raise
+                self._wants_checksums = True
+            self._client.upload_part(**fields, ContentMD5=_compute_checksum(body))
+
     def call(self, action: str, key: str, **arguments: Any) -> Any:
         with self._explain_errors(action, key):
             return getattr(self._client, action)(Bucket=self.name, Key=key, **arguments)
 
     def list_pages(self, action: str, key: str, **arguments: Any) -> list[Any]:
         """Every page of a listing. `key` serves only to name the place in an error."""
+        from botocore.exceptions import ClientError
+
+        paginate, prefix = self._client.get_paginator(action).paginate, arguments.get("Prefix", "")
         with self._explain_errors(action, key):
-            return list(self._client.get_paginator(action).paginate(Bucket=self.name, **arguments))
+            try:
+                return list(paginate(Bucket=self.name, **arguments))
+            except ClientError as error:
+                if _find_status(error) not in (400, 501) or not prefix.rpartition("/")[2]:
+                    raise
+            # S3 Express lists only whole folders.
+            folder = {"Prefix": prefix[: prefix.rfind("/") + 1], "Delimiter": "/"}
+            return list(paginate(Bucket=self.name, **(arguments | folder)))
 
     @contextlib.contextmanager
     def _explain_errors(self, action: str, key: str) -> Iterator[None]:
@@ -176,7 +213,8 @@ class S3Bucket(Bucket):
             return self._error_type(
                 f"access to {label} was denied ({cause})",
                 code=Code.BUCKET_DENIED,
-                hint=f"The credentials need the permission {_PERMISSIONS[action]}.",
+                hint=f"The credentials need the permission {_PERMISSIONS[action]}. "
+                "A bucket whose readers pay needs AWS_REQUEST_PAYER=requester.",
             )
         if status in (404, 412) and action in ("get_object", "head_object"):
             return explain_change(label)
@@ -185,6 +223,10 @@ class S3Bucket(Bucket):
             code=Code.BUCKET_UNREACHABLE,
             hint="Try again later. AWS_MAX_ATTEMPTS sets how often a request is tried.",
         )
+
+
+def _compute_checksum(data: bytes | bytearray) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 def _find_status(error: Any) -> int:
@@ -214,8 +256,27 @@ def _open_client(settings: tuple[tuple[str, str], ...]) -> Any:
         # Many other servers reject the newer checksums. TLS or the signature covers each part's bytes.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
+        signature_version=botocore.UNSIGNED if as_flag(os.environ.get("AWS_NO_SIGN_REQUEST")) else None,
     )
-    return session.create_client("s3", config=config)
+    client = session.create_client("s3", config=config)
+    if payer := os.environ.get("AWS_REQUEST_PAYER"):
+        paid = {"x-amz-request-payer": payer.lower()}
+        client.meta.events.register("before-call.s3", lambda params, **_: params["headers"].update(paid))
+    if not session.get_config_variable("max_attempts"):
+        client.meta.events.register("needs-retry.s3", _Patience())
+    return client
+
+
+class _Patience:
+    """Goes on where botocore's own retries end, but only with a server that has answered before."""
+
+    _has_answered = False
+
+    def __call__(self, response: Any, attempts: int, **_: Any) -> float | None:
+        if response and response[0].status_code not in (429, 500, 502, 503, 504):
+            self._has_answered = True
+            return None
+        return LONGEST_PAUSE if self._has_answered and attempts < PATIENT_ATTEMPTS else None
 
 
 _PROBE = ".adapterctl-probe"
@@ -243,6 +304,9 @@ class S3Stage(BucketStage[S3Bucket]):
             if not size:
                 self._send(self._uploads[name], 0, b"")
 
+    def _list_arrived(self, upload: Upload) -> Iterable[int]:
+        return [part["PartNumber"] - 1 for part in self._list_parts(upload)]
+
     def _require_whole(self) -> None:
         for name, upload in self._uploads.items():
             self._parts[name] = self._list_parts(upload)
@@ -263,7 +327,7 @@ class S3Stage(BucketStage[S3Bucket]):
             self._abort(upload.key, upload.id)
 
     def _send(self, upload: Upload, index: int, body: bytes | bytearray) -> None:
-        self._bucket.call("upload_part", upload.key, UploadId=upload.id, PartNumber=index + 1, Body=body)
+        self._bucket.upload_part(upload, index, body)
 
     def _begin(self, key: str, size: int) -> Upload:
         reply = self._bucket.call("create_multipart_upload", key, Metadata={_RUN: self._run})

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import tempfile
 import threading
+import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import IO, Generic, Literal, NamedTuple, TypeVar
+from typing import IO, Any, Generic, Literal, NamedTuple, TypeVar
 
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.storage.bucket.bucket import (
@@ -119,13 +121,15 @@ class PartWriter(Writer):
         self._open: dict[tuple[Upload, int], _Part] = {}
         self._spare: list[bytearray] = []  # Fresh memory costs about as much as filling it.
         self._lock = threading.Lock()
+        self.arrived: set[tuple[Upload, int]] = set()
+        """The parts that an interrupted run has sent."""
 
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
         upload, rest = self._uploads[name], memoryview(data)
         while len(rest):
             index, start = divmod(offset, upload.part_size)
             piece = rest[: upload.part_size - start]
-            if self._open_part(upload, index).fill(start, piece):
+            if (upload, index) not in self.arrived and self._open_part(upload, index).fill(start, piece):
                 self.deliver(upload, index)
             offset, rest = offset + len(piece), rest[len(piece) :]
 
@@ -165,7 +169,7 @@ _Bucket = TypeVar("_Bucket", bound=Bucket)
 
 
 class BucketOutput(Output, Generic[_Bucket]):
-    def __init__(self, bucket: _Bucket, key: str, is_file: bool, make_stage: Callable[..., Stage]) -> None:
+    def __init__(self, bucket: _Bucket, key: str, is_file: bool, make_stage: Callable[..., Any]) -> None:
         self.bucket, self.key, self.is_file, self._make_stage = bucket, key, is_file, make_stage
         self.address = bucket.spell(key)
         self.prefix = key if is_file or not key else f"{key}/"
@@ -199,11 +203,18 @@ class BucketOutput(Output, Generic[_Bucket]):
         return ReplacedFolder(self.bucket, self.key, self.list_objects())
 
     def open_stage(self) -> Stage:
-        return self._make_stage(self, {})
+        stage: Stage = self._make_stage(self, {})
+        return stage
 
-    def join_stage(self, invitation: tuple[str, dict[str, Upload]]) -> Stage | None:
-        address, uploads = invitation
-        return self._make_stage(self, uploads) if address == self.address else None
+    def join_stage(
+        self, invitation: tuple[str, dict[str, Upload], set[tuple[Upload, int]], bool]
+    ) -> Stage | None:
+        address, uploads, arrived, self.may_lock = invitation
+        if address != self.address:
+            return None
+        stage: BucketStage[_Bucket] = self._make_stage(self, uploads)
+        stage.open_writer().arrived = arrived
+        return stage
 
 
 class BucketStage(Stage, Generic[_Bucket]):
@@ -232,10 +243,58 @@ class BucketStage(Stage, Generic[_Bucket]):
             return False
         return True
 
-    def invite(self) -> tuple[str, dict[str, Upload]]:
-        return self._output.address, dict(self._uploads)
+    def resume(self, key: str) -> list[Any]:
+        journals = [
+            json.loads(self._bucket.fetch_small(name)[0] or "{}") for name in self._list_journals(key)
+        ]
+        uploads = {
+            name: Upload(*fields)
+            for name, fields in (journals[0] if journals else {}).get("uploads", {}).items()
+        }
+        try:
+            arrived = {(upload, index) for upload in uploads.values() for index in self._list_arrived(upload)}
+        except AdapterctlError as error:  # A lifecycle rule or another run has cancelled an upload.
+            if error.code != Code.OUTPUT_BUSY:
+                raise
+            uploads = {}
+        if not uploads:
+            self._delete_journals(key)
+            return []
+        self._uploads |= uploads
+        self._writer.arrived = arrived
+        return [
+            entry
+            for journal in journals
+            if journal["uploads"] == journals[0]["uploads"]
+            for entry in journal["entries"]
+        ]
 
-    def open_writer(self) -> Writer:
+    def holds(self, name: str, span: range) -> bool:
+        upload = self._uploads[name]
+        parts = range(span.start // upload.part_size, -(-span.stop // upload.part_size))
+        return all((upload, index) in self._writer.arrived for index in parts)
+
+    def record(self, key: str, entries: list[Any], names: Iterable[str]) -> None:
+        if self._output.may_lock:
+            data = json.dumps({"uploads": self._uploads, "entries": entries}).encode()
+            self._bucket.put_if(
+                f"{self._output.prefix}.journal-{key}-{uuid.uuid4().hex}{STAGED_SUFFIX}", data, None
+            )
+
+    def _list_journals(self, key: str = "") -> list[str]:
+        entries = (
+            self._bucket.list_all(f"{self._output.prefix}.journal-{key}") if self._output.may_lock else []
+        )
+        return [entry.key for entry in entries if entry.key.endswith(STAGED_SUFFIX)]
+
+    def _delete_journals(self, key: str = "") -> None:
+        for name in self._list_journals(key):
+            self._bucket.delete(name)
+
+    def invite(self) -> tuple[str, dict[str, Upload], set[tuple[Upload, int]], bool | None]:
+        return self._output.address, dict(self._uploads), self._writer.arrived, self._output.may_lock
+
+    def open_writer(self) -> PartWriter:
         return self._writer
 
     def flush(self, names: Iterable[str]) -> None:
@@ -248,6 +307,7 @@ class BucketStage(Stage, Generic[_Bucket]):
 
     def commit(self, replaced: Collection[str]) -> None:
         self._require_whole()
+        self._delete_journals()
         self._cancel_others({*self._uploads, *(self._lock.files if self._lock else ())})
         if self._lock and not self._output.is_file:
             self._lock.record([*replaced, *self._uploads])
@@ -274,10 +334,20 @@ class BucketStage(Stage, Generic[_Bucket]):
     def close(self) -> None:
         # After one failure the rest would only wait for the same retries. The next run clears them.
         with contextlib.suppress(AdapterctlError):
-            self._discard()
+            is_resumable = bool(self._uploads and not self._is_committed and self._list_journals())
+            if is_resumable and not self.is_kept:
+                if not (self._lock and self._lock.is_held):
+                    self.lock()  # A run that has taken these uploads over may be committing them.
+                self._delete_journals()
+            if not (is_resumable and self.is_kept):
+                self._discard()
         with contextlib.suppress(AdapterctlError):
             if self._lock:
                 self._lock.release(self._is_committed)
+
+    @abstractmethod
+    def _list_arrived(self, upload: Upload) -> Iterable[int]:
+        """List the parts that need not be sent again."""
 
     @abstractmethod
     def _try_uploading(self) -> None:

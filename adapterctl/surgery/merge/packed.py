@@ -32,14 +32,7 @@ def keep_packed(model: MergedPart, stored: Part, settings: MergeSettings) -> lis
         return None
     if obstacle:
         raise _refuse(obstacle)
-    names = {tensor: name for name, tensor in stored.tensors.items()}
-    planned = {name: copy_step(name, tensor) for name, tensor in stored.tensors.items()}
-    planned |= {name: steps[name] for name in steps if name not in weights}
-    for name in changed:
-        step = _plan_weight(steps[name], weights[name], names, settings)
-        planned[step.name] = step
-        for slot in step.slots[1:]:
-            del planned[slot.name]
+    planned = _plan_steps(steps, weights, stored, settings)
     restore_settings(model.config, stored)
     keep_floats(model.config, added)
     note(
@@ -49,6 +42,20 @@ def keep_packed(model: MergedPart, stored: Part, settings: MergeSettings) -> lis
         if changed
         else "no quantized weight changes, so all stay as they are; --dtype gives a floating-point model",
     )
+    return planned
+
+
+def _plan_steps(
+    steps: dict[str, Step], weights: dict[str, QuantizedWeight], stored: Part, settings: MergeSettings
+) -> list[Step]:
+    names = {tensor: name for name, tensor in stored.tensors.items()}
+    planned = {name: copy_step(name, tensor) for name, tensor in stored.tensors.items()}
+    planned |= {name: step for name, step in steps.items() if name not in weights}
+    for name in (name for name in weights if name in steps and steps[name].merge):
+        step = _plan_weight(steps[name], weights[name], names, settings)
+        planned[step.name] = step
+        for slot in step.slots[1:]:
+            del planned[slot.name]
     return list(planned.values())
 
 

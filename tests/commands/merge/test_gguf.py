@@ -1,7 +1,6 @@
 """`merge` into GGUF files, against peft's merged model as the gguf package writes it."""
 
 import json
-import os
 
 import gguf
 import numpy as np
@@ -26,7 +25,7 @@ from tests.support.gguf_files import (
     write_gguf_model,
 )
 from tests.support.models import lora, trained
-from tests.support.runtimes import find_llama_program, run_llama_program
+from tests.support.runtimes import run_llama_program
 
 EXPERTS = {"target_modules": LINEAR[:4], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
@@ -45,11 +44,6 @@ def assert_holds(path, wrapped, family, tolerance=1e-5):
     assert found.keys() == expected.keys()
     for name, values in found.items():
         np.testing.assert_allclose(values, expected[name], atol=tolerance, err_msg=name)
-
-
-@pytest.fixture
-def with_llama_cpp(monkeypatch):
-    monkeypatch.setenv("PATH", str(find_llama_program("llama-quantize").parent), prepend=os.pathsep)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,7 +1,5 @@
 """Rounding keeps each update, and `check --merged` tells whether a merge has."""
 
-import os
-
 import gguf
 import numpy as np
 import pytest
@@ -20,7 +18,7 @@ from adapterctl.tensors.floats import pick_levels, pick_neighbours, seed_draws
 from tests.support.files import Q, factors, random, read_tensors, write_adapter, write_base
 from tests.support.gguf_files import read_stored, read_values, tiny_family, write_gguf_model
 from tests.support.models import lora, save_pair
-from tests.support.runtimes import find_llama_program, run_llama_program
+from tests.support.runtimes import run_llama_program
 
 WEIGHT = f"{Q}.weight"
 ROWS, COLUMNS = 300, 523
@@ -321,11 +319,6 @@ class GgufCase:
     def audit(self, base, merged):
         findings = adapterctl.check(self.adapter, base=base, merged=merged).findings
         return [finding.code for finding in findings if finding.severity != "note"]
-
-
-@pytest.fixture
-def with_llama_cpp(monkeypatch):
-    monkeypatch.setenv("PATH", str(find_llama_program("llama-quantize").parent), prepend=os.pathsep)
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "BF16"])
