@@ -281,7 +281,7 @@ def test_each_flag_that_takes_a_path_is_an_input_or_an_output():
             o.name for o in options if o.positional or (o.flag and o.flag.metavar in ("PATH", "FILE", "DIR"))
         }
         inputs = set(list_input_paths(options, {o.name: o.name for o in options}))
-        assert inputs == paths - {"output", "base_out"}
+        assert inputs == paths - {"output", "base_out", "modelfile"}
 
 
 @pytest.mark.parametrize("output", ["in/base", "in", "in/base/model.safetensors"])

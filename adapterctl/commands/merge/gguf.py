@@ -39,6 +39,10 @@ _TOWER = re.compile(r"vision|visual|audio|projector|connector")
 _KINDS = {"float16": "f16", "bfloat16": "bf16"}
 
 
+def needs_conversion(destination: Destination, base: Model) -> bool:
+    return destination.label.lower().endswith(".gguf") and not base.parts[0].checkpoint.header
+
+
 def prepare_conversion(settings: MergeSettings, base: Model) -> MergeSettings:
     """Refuse what cannot be converted, and give the settings of the folder that the converter will read."""
     destination, format = settings.destination, settings.quantize

@@ -10,6 +10,7 @@ from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.commands.merge.gguf import (
     add_modelfile,
+    needs_conversion,
     prepare_conversion,
     require_modelfile_place,
     write_converted,
@@ -116,7 +117,7 @@ def merge(options: MergeOptions) -> MergeReport:
         tokenizer = None if options.tokenizer is None else open_tokenizer(options.tokenizer)
     destination = replace(destination, recipe=_write_recipe(options, adapters, base))
     settings = replace(settings, destination=destination, engine=engine, tokenizer=tokenizer)
-    converts = destination.label.lower().endswith(".gguf") and not base.parts[0].checkpoint.header
+    converts = needs_conversion(destination, base)
     planned = prepare_conversion(settings, base) if converts else settings
     require_layout(planned, base)
     modelfile = require_modelfile_place(destination, options)

@@ -20,6 +20,7 @@ from tests.support.gguf_files import (
 )
 from tests.support.models import lora
 from tests.support.runtimes import find_llama_checkout, find_llama_program, ollama
+from tests.sweep.tiny import tiny_config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -133,3 +134,18 @@ def test_ollama_renders_the_modelfile_of_a_gguf_base_as_transformers_does(conver
                 body = {"model": "merged", "messages": messages, "stream": False, "_debug_render_only": True}
                 expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
                 assert post("/api/chat", body)["_debug_info"]["rendered_template"] == expected
+
+
+@pytest.mark.interop
+def test_qwen3_5_converts_without_the_layers_that_transformers_drops(cli, converter, tmp_path):
+    tokenizer, config = tf.AutoTokenizer.from_pretrained(SMOL), tiny_config("qwen3_5_text")
+    config.vocab_size = len(tokenizer)
+    model, base, adapter = tf.Qwen3_5ForCausalLM(config), tmp_path / "model", tmp_path / "adapter"
+    for part in (model, tokenizer):
+        part.save_pretrained(base)
+    settings = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(model, settings).save_pretrained(adapter)
+    done = cli("merge", adapter, "--base", base, "-o", tmp_path / "m.gguf", "--quantize", "q8_0")
+    assert done.status == 0, done
+    audited = cli("check", adapter, "--base", base, "--merged", tmp_path / "m.gguf", "--strict")
+    assert audited.status == 0, audited
