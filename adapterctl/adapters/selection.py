@@ -5,14 +5,15 @@ from __future__ import annotations
 import fnmatch
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.blocks import TEXT, is_in_denoiser, is_in_unet, name_block, parse_blocks
 from adapterctl.adapters.names import layer_of
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt
 
-Layers = str | int | Iterable[int] | None
+Layers = str | int | Iterable[int | str] | None
 
 
 class Selection:
@@ -32,6 +33,8 @@ class Selection:
         self._has_include = any(flag == "--include" for flag, _ in self._globs)
         self._used: set[tuple[str, str]] = set()
         self.layers = _parse_layers(layers)
+        self._has_numbers = any(isinstance(own, range) for own in self.layers.values())
+        self._counts_text = self._counts_denoiser = False
 
     def __bool__(self) -> bool:
         return bool(self._globs or self.layers)
@@ -46,8 +49,21 @@ class Selection:
 
     def keeps_layer(self, name: str) -> bool:
         """Whether its layer is kept. A name outside the numbered layers, as an embedding's, always is."""
-        if not self.layers or (layer := layer_of(name)) is None:
+        if not self.layers:
             return True
+        block, layer = name_block(name), layer_of(name)
+        if self._has_numbers and is_in_unet(block):
+            raise UsageError(
+                "--layers has numbers, and the blocks of a UNet have names",
+                hint="Write them as IN04-IN08,MID,OUT00. BASE stands for the text encoders.",
+            )
+        if matched := [("--layers", text) for text, own in self.layers.items() if block in own]:
+            self._used.update(matched)
+            return True
+        if layer is None:
+            return block is None or (block == TEXT and self._has_numbers)
+        self._counts_denoiser |= is_in_denoiser(name)
+        self._counts_text |= block == TEXT and self._has_numbers
         matched = [("--layers", text) for text, numbers in self.layers.items() if layer in numbers]
         self._used.update(matched)
         return bool(matched)
@@ -61,6 +77,11 @@ class Selection:
                 details=unused,
                 hint="A glob must match the whole name, as in '*lm_head*'. `inspect --keys` lists the names.",
             )
+        if self._counts_text and self._counts_denoiser:
+            raise UsageError(
+                "the numbers of --layers would count the layers of both the denoiser and a text encoder",
+                hint="Add BASE to the list to keep the text encoders whole, or pass --exclude BASE.",
+            )
         if unused := [text for text in self.layers if ("--layers", text) not in self._used]:
             raise InputError(
                 f"the input has nothing to keep in --layers {','.join(unused)}",
@@ -71,18 +92,24 @@ class Selection:
 
 def list_glob_names(keys: Iterable[str], module: str) -> list[str]:
     """All that a glob may match. With the final dot, `*.to_q.*` fits a module as it fits a key."""
-    return [*keys, module, f"{module}."]
+    return [*keys, module, f"{module}.", *filter(None, [name_block(module)])]
 
 
-def _parse_layers(layers: Layers) -> dict[str, range]:
+def _parse_layers(layers: Layers) -> dict[str, Container[object]]:
     if layers is None:
         return {}
     text = str(layers) if isinstance(layers, (str, int)) else ",".join(map(str, layers))
-    ranges = {}
+    ranges: dict[str, Container[object]] = {}
     for part in text.split(","):
+        if blocks := parse_blocks(part):
+            ranges[part.strip()] = blocks
+            continue
         found = re.fullmatch(r"(\d{1,9})(?:\s*-\s*(\d{1,9}))?", part.strip())
         if not found or int(found[2] or found[1]) < int(found[1]):
-            raise UsageError(f"--layers {text} is not a list of layers", hint="Write it as 0-9,20.")
+            raise UsageError(
+                f"--layers {text} is not a list of layers",
+                hint="Write it as 0-9,20, or as IN04-IN08,MID for a UNet.",
+            )
         ranges[found[0]] = range(int(found[1]), int(found[2] or found[1]) + 1)
     return ranges
 
@@ -151,7 +178,7 @@ class Reweighting:
         names = list_glob_names(keys, module)
         found = 1.0
         for glob, weight in self.weights:
-            if any(fnmatch.fnmatchcase(name, glob) for name in names):
+            if names[-1] in parse_blocks(glob) or any(fnmatch.fnmatchcase(name, glob) for name in names):
                 self._used.add(glob)
                 found = weight
         return found

@@ -21,7 +21,7 @@ from adapterctl.dialects.diffusion.loaders import (
 from adapterctl.dialects.diffusion.names import list_families, standardise_names
 from adapterctl.dialects.diffusion.reader import HEADER_CONFIG
 from adapterctl.errors import AdapterctlError, Code
-from adapterctl.errors.findings import Finding
+from adapterctl.errors.findings import Finding, keep_log, require_no_doubts
 from adapterctl.tensors import views
 from adapterctl.tensors.floats import read_floats
 from adapterctl.text import as_argument, counted
@@ -90,6 +90,11 @@ def _check_comfy(adapter: Adapter, family: Denoiser | None, spellings: list[Writ
         )
     yield from _check_scales(adapter, spellings, "ComfyUI")
     yield from _check_zero_alphas(adapter)
+    if modules := comfy.list_computed_otherwise(adapter):
+        finding = Finding(
+            Code.LOADERS_DIFFER, adapter.label, comfy.OTHER_FORMULA, modules, comfy.MERGE_INSTEAD
+        )
+        yield finding.with_severity("warning")
 
 
 def _check_zero_alphas(adapter: Adapter) -> Iterator[Finding]:
@@ -142,7 +147,9 @@ def _describe_skipped(adapter: Adapter, skipped: list[Written], clause: str) -> 
 
 def _offer_conversion(finding: Finding, adapter: Adapter, to: str, base: str | None) -> Finding:
     try:
-        LOADERS[to].write(adapter, WriteOptions())
+        with keep_log():
+            LOADERS[to].write(adapter, WriteOptions())
+            require_no_doubts()
     except AdapterctlError as error:
         finding.hint = error.hint
         return finding

@@ -191,7 +191,7 @@ class SelectionOptions(Options):
     include: Annotated[Names, Flag("Use only the tensors that match.", "GLOB", READING, repeats=True)] = ()
     exclude: Annotated[Names, Flag("Leave out the tensors that match.", "GLOB", READING, repeats=True)] = ()
     layers: Annotated[
-        Layers, Flag("Keep the updates of only these layers, as in 0-9,20.", "LIST", READING)
+        Layers, Flag("Keep the updates of only these layers, as in 0-9,20 or IN04,MID.", "LIST", READING)
     ] = None
 
 

@@ -133,6 +133,8 @@ def _recognise_by_modules(modules: Collection[str], may_be_native: bool) -> tupl
         if (known and family.claims(known, len(modules))) or any(map(is_denoiser_module, natives)):
             counts[family] = len({*known, *natives})
     most = max(counts.values(), default=0)
+    if most == max((count for family, count in counts.items() if not family.is_variant), default=0):
+        counts = {family: count for family, count in counts.items() if not family.is_variant}
     # A relative that is not built in may be closer to any of them than the counts show.
     is_certain = most >= _CERTAIN_SHARE * len(modules)
     ranked = sorted(counts, key=counts.__getitem__, reverse=True)

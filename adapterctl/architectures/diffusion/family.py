@@ -107,6 +107,8 @@ class Denoiser(DiffusionFamily):
     """A pattern for the modules whose weight is a matrix that LoRA has no layer for."""
     is_trained_under_diffusers_names: bool = False
     """Whether trainers put those behind the prefixes that otherwise stand before native names."""
+    is_variant: bool = False
+    """Whether it has another family's blocks, so that its names never show it. Its trainer has diffusers'."""
     comfy_reads: Collection[str] | None = ()
     """The prefixes behind which ComfyUI takes diffusers' names. None if ComfyUI lacks the family."""
     comfy_skips: tuple[str, ...] = ()
@@ -166,7 +168,7 @@ class Denoiser(DiffusionFamily):
 
     def is_native_in_kohya(self, module: str) -> bool:
         """Whether a kohya file has `module` under its native name."""
-        return True
+        return not self.is_variant
 
 
 class TextEncoder(DiffusionFamily):

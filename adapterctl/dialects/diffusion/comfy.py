@@ -17,9 +17,11 @@ from adapterctl.dialects.diffusion.components import list_modules
 from adapterctl.dialects.diffusion.keys import find_telling_keys, is_saved_by_peft, split_prefix
 from adapterctl.dialects.diffusion.writer import add_updates, make_refusal, prepare_parts
 from adapterctl.errors import Code
-from adapterctl.errors.findings import note
+from adapterctl.errors.findings import doubt
 
 WEIGHTS_NAME = "lora.safetensors"
+OTHER_FORMULA = "ComfyUI rescales the rows of these modules otherwise than training did"
+MERGE_INSTEAD = "`adapterctl merge` gives a model that computes what was trained."
 
 _ROOTS = (f"{NATIVE}.", f"model.{NATIVE}.", "text_encoders.", "pipe.dit.", "conditional_transformer.")
 
@@ -41,8 +43,8 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     parts, family = prepare_parts(adapter, options, "comfy", flattens=False)
-    if family and family.assumption:
-        note(Code.FAMILY_ASSUMED, f"{family.assumption}; pass --base to be sure")
+    if adapter.dialect is not DIALECT:
+        _doubt_loader(adapter, parts, family, options)
     spelled = Spelled(WEIGHTS_NAME)
     for component, part in parts.items():
         stem = _choose_spelling(component, part, family)
@@ -55,6 +57,33 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         for name, saved in part.saved.items():
             spelled.tensors[f"{stem(name.removesuffix('.weight'))}.set_weight"] = saved.tensor
     return spelled
+
+
+def list_computed_otherwise(adapter: Adapter) -> list[str]:
+    """List the modules for which ComfyUI has another formula: DoRA on outputs, and a rescaled OFT."""
+    return [
+        name for name, update in adapter.updates.items() if update.label.endswith(("dora", "rescaled oft"))
+    ]
+
+
+def _doubt_loader(
+    adapter: Adapter, parts: dict[str, Adapter], family: Denoiser | None, options: WriteOptions
+) -> None:
+    if family and family.assumption and "unet" in parts:
+        keys = [key for update in parts["unet"].updates.values() for key in update.sources]
+        if any("down_blocks" in key or "up_blocks" in key for key in keys):
+            doubt(
+                Code.FAMILY_ASSUMED, f"{family.assumption}, but not its widths", "Pass the model with --base."
+            )
+    natives = set(list_modules(parts[NATIVE])) if NATIVE in parts else set()
+    if family and family.comfy_reads is None and not natives <= (options.base_modules or set()):
+        doubt(
+            Code.UNKNOWN_FAMILY,
+            f"it is not known which names ComfyUI has for {family.title}",
+            "Pass the single file that ComfyUI loads with --base.",
+        )
+    if modules := list_computed_otherwise(adapter):
+        doubt(Code.LOADERS_DIFFER, f"{adapter.label}: {OTHER_FORMULA}", MERGE_INSTEAD, modules)
 
 
 def _is_wrapped(checkpoint: Checkpoint) -> bool:

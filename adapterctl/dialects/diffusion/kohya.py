@@ -53,7 +53,12 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     parts, family = prepare_parts(adapter, options, "kohya", flattens=True)
     _require_loadable(adapter, parts)
     if family and NATIVE in parts:
-        _note_skipped_by_makers(parts[NATIVE], family)
+        _note_other_names(parts[NATIVE], family)
+    if any(update.label.endswith("dora") for update in adapter.updates.values()):
+        note(
+            Code.LOADERS_DIFFER,
+            "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs",
+        )
     has_transformer = not parts.keys().isdisjoint(("transformer", NATIVE))
     prefixes = dict(_PREFIXES)
     has_second_encoder = "text_encoder_2" in parts or (family and not family.has_one_text_encoder)
@@ -90,14 +95,20 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     return spelled
 
 
-def _note_skipped_by_makers(part: Adapter, family: Denoiser) -> None:
-    rules = [rule for module in part.updates for rule in family.list_rules_for_native(module)]
-    firsts = {rule.native: family.list_rules_for_module(rule.modules[0])[0].native for rule in rules}
-    if others := [native for native, first in firsts.items() if flatten(native) != flatten(first)]:
-        note(
-            Code.LOADERS_DIFFER,
-            f"{others[0]} is ComfyUI's name; musubi-tuner and the makers' code expect {firsts[others[0]]}",
-        )
+def _note_other_names(part: Adapter, family: Denoiser) -> None:
+    """Say whose names were written, where ComfyUI and the trainers have different ones."""
+    for name in part.updates:
+        rules = family.list_rules_for_native(name)
+        if not any(rule.in_comfy == "always" for rule in rules) and (rules or family.find_module(name)):
+            note(Code.LOADERS_DIFFER, f"{name} is the trainers' name; ComfyUI needs --to comfy")
+            return
+        first = family.list_rules_for_module(rules[0].modules[0])[0].native if rules else name
+        if flatten(first) != flatten(name):
+            note(
+                Code.LOADERS_DIFFER,
+                f"{name} is ComfyUI's name; musubi-tuner expects {first}, which its model as --base gives",
+            )
+            return
 
 
 def _has_one_encoder(family: Denoiser | None, component: str) -> bool:

@@ -107,6 +107,7 @@ Paths = Mapping[str, tuple[str, str]]
 """By module: its prefix, and the rest of its name."""
 
 _HEADER_ENTRIES = ("modelspec.architecture", "ss_base_model_version")
+_NO_NAME = re.compile(r"(?i)\s*(unknown|none|null|other)?/?(lora)?")
 # The prefixes that began with the UNet stand before the native names of any denoiser.
 _GENERAL_PREFIX = re.compile(rf".*(unet|{NATIVE})[._]+")
 _PLAIN_STACK = re.compile(r"(layers|blocks)\.\d")
@@ -152,7 +153,33 @@ def find_readings(adapter: Adapter, paths: Paths, denoisers: Sequence[Denoiser],
         reading = _read_names(adapter, paths, family, is_given=False)
         if reading and family.claims([meaning.names[0] for meaning in reading.values()], len(paths)):
             readings[family] = reading
+    if not adapter.families:
+        if find_unknown_model(adapter, readings):
+            return {family: own for family, own in readings.items() if family.component == "unet"}
+        readings = {f: own for f, own in readings.items() if not f.is_variant or _shows(adapter, f, readings)}
     return _narrow_down(adapter, readings)
+
+
+def find_unknown_model(adapter: Adapter, candidates: Iterable[Denoiser] = ()) -> str | None:
+    """What the header calls a model of no known family, unless it also names one of `candidates`."""
+    texts = [text for text in _list_header_names(adapter) if not _NO_NAME.fullmatch(text)]
+    if any(family.is_named_in(text) for family in candidates for text in texts):
+        return None
+    return next((text for text in texts if not any(f.is_named_in(text) for f in list_denoisers())), None)
+
+
+def _list_header_names(adapter: Adapter) -> list[str]:
+    return [adapter.checkpoint.metadata.get(entry, "") for entry in _HEADER_ENTRIES]
+
+
+def _shows(adapter: Adapter, variant: Denoiser, readings: Readings) -> bool:
+    """Whether the header names a variant, or it alone has the names and they reach all of its blocks."""
+    fills = len(readings) == 1 and variant.fits_release(_list_shapes(adapter, readings[variant]), fills=True)
+    return fills or any(map(variant.is_named_in, _list_header_names(adapter)))
+
+
+def _list_shapes(adapter: Adapter, meanings: Mapping[str, Meaning]) -> dict[str, Shape]:
+    return {meanings[name].modules[0]: u.shape for name, u in adapter.updates.items() if name in meanings}
 
 
 def _find_best_readings(adapter: Adapter, paths: Paths, pool: Sequence[Denoiser]) -> Readings:
@@ -207,17 +234,11 @@ def _read_names(adapter: Adapter, paths: Paths, family: Denoiser, is_given: bool
 def _narrow_down(adapter: Adapter, readings: Readings) -> Readings:
     """Keep the families that the evidence fits. Evidence for none is ignored, as headers can be wrong."""
     class_name, modules = get_base_class(adapter), list_modules(adapter)
-    header = adapter.checkpoint.metadata
-
-    def list_shapes(family: Denoiser) -> dict[str, Shape]:
-        meanings = readings[family]
-        return {meanings[name].modules[0]: u.shape for name, u in adapter.updates.items() if name in meanings}
-
     tests: list[Callable[[Denoiser], bool]] = [
         lambda family: family.has_class(class_name),
-        lambda family: any(family.is_named_in(header.get(entry, "")) for entry in _HEADER_ENTRIES),
+        lambda family: any(map(family.is_named_in, _list_header_names(adapter))),
         lambda family: has_encoders(family, modules),
-        lambda family: family.fits_release(list_shapes(family)),
+        lambda family: family.fits_release(_list_shapes(adapter, readings[family])),
     ]
     for test in tests:
         if len(readings) > 1:

@@ -17,7 +17,12 @@ from adapterctl.dialects.diffusion.components import (
     rename_to_native,
     split_components,
 )
-from adapterctl.dialects.diffusion.names import list_families, list_titles, standardise_names
+from adapterctl.dialects.diffusion.names import (
+    find_unknown_model,
+    list_families,
+    list_titles,
+    standardise_names,
+)
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.tensors.ref import TensorRef
@@ -46,6 +51,11 @@ def make_unknown_family_error(adapter: Adapter, dialect: str, modules: list[str]
     if len(families) > 1:
         reason = f"it may be for {list_titles(families)}, which name these modules differently"
         hint = f"Pass the model with --base, or --family with one of: {', '.join(adapter.families)}."
+    elif not families and (named := find_unknown_model(adapter)):
+        reason = f"its header names {named[:80]!r}, and that model's names are not known"
+        hint = (
+            "Pass the model with --base. If it is a tuned model of a known family, name that with --family."
+        )
     else:
         reason = "the names of these modules in that dialect are not known"
         if families:
@@ -91,23 +101,26 @@ def prepare_parts(
         raise make_unknown_family_error(adapter, dialect, unknown)
     family = choose_family(adapter, options)
     if family and family.component in parts:
-        _name_denoiser(adapter, parts, family, dialect, flattens)
+        _name_denoiser(adapter, parts, family, dialect, flattens, options.base_modules or frozenset())
     if options.fold_scale:
         for part in parts.values():
             part.updates = {module: update.with_alpha(None) for module, update in part.updates.items()}
-    if any(update.label.endswith("dora") for update in adapter.updates.values()):
-        note(
-            Code.LOADERS_DIFFER,
-            "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs",
-        )
     return parts, family
 
 
 def _name_denoiser(
-    adapter: Adapter, parts: dict[str, Adapter], family: Denoiser, dialect: str, flattens: bool
+    adapter: Adapter,
+    parts: dict[str, Adapter],
+    family: Denoiser,
+    dialect: str,
+    flattens: bool,
+    base_modules: frozenset[str],
 ) -> None:
     part = parts[family.component]
-    native = rename_to_native(part, _choose_rules(part, family, dialect, flattens))
+    rules = _choose_rules(part, family, dialect, flattens)
+    if flattens and family.component == "transformer":
+        rules = {module: _follow_base(family, module, rule, base_modules) for module, rule in rules.items()}
+    native = rename_to_native(part, rules)
     if family.component != "transformer":  # A UNet has one prefix for both kinds of names.
         parts[family.component] = native
     elif all(update.kohya_tensors() for update in native.updates.values()):
@@ -180,6 +193,16 @@ def choose_rule(family: Denoiser, module: str, flattens: bool = False) -> Rule |
     return next((rule for rule in family.list_rules_for_module(module) if rule.in_comfy in matched), None)
 
 
+def _follow_base(
+    family: Denoiser, module: str, usual: Rule | None, base_modules: frozenset[str]
+) -> Rule | None:
+    """The rule for the name that the base has, because kohya's trainers match a model's own names."""
+    rules = family.list_rules_for_module(module)
+    if family.is_trained_under_diffusers_names and module in base_modules:
+        return None
+    return next((rule for rule in rules if rule.native in base_modules), usual)
+
+
 def _note_skipped_by_diffusers(native: Adapter, family: Denoiser, flattens: bool) -> None:
     """Note the modules that diffusers skips, if it reads the rest of the file and so seems to work."""
     patterns = [reads.stems for reads in family.diffusers_reads if "lora_down+alpha" in reads.endings]
@@ -196,7 +219,13 @@ def _note_skipped_by_diffusers(native: Adapter, family: Denoiser, flattens: bool
 
 def _understands(reader: Denoiser, writer: Denoiser, modules: list[str]) -> bool:
     rules = filter(None, (choose_rule(writer, module) for module in modules))
-    return all(any(map(rule.acts_like, reader.list_rules_for_native(rule.native))) for rule in rules)
+    return all(
+        any(
+            rule.acts_like(own) and own.in_comfy != "none"
+            for own in reader.list_rules_for_native(rule.native)
+        )
+        for rule in rules
+    )
 
 
 def _choose_rules(part: Adapter, family: Denoiser, dialect: str, flattens: bool) -> Mapping[str, Rule | None]:

@@ -96,7 +96,7 @@ FLUX = Denoiser(
     ),
     name="flux",
     classes="FluxTransformer",
-    in_header=r"flux(?![23]|.*chroma)",
+    in_header=r"flux(?![2-9]|.*chroma)|^flex[12]",
     stacks=STACKS,
     releases={3072: (19, 38)},
     encoders={"text_encoder": "clip_l", "text_encoder_2": "t5xxl"},

@@ -225,6 +225,7 @@ HIDREAM = Denoiser(
         *keep("final_layer.linear", "final_layer.adaLN_modulation.1"),
     ),
     name="hidream",
+    in_header="hidream(?!o1)",
     classes="HiDreamImageTransformer",
     encoders={
         "text_encoder": "clip_l",

@@ -14,6 +14,7 @@ from adapterctl.architectures.diffusion.rules import (
     TIMESTEP_MLP,
     TWO_LINEARS,
     Fusion,
+    InComfy,
     Rule,
     alias,
     fuse,
@@ -77,7 +78,7 @@ WAN = Denoiser(
     ),
     name="wan",
     classes="(Wan|WanVACE|WanAnimate|SkyReelsV2|ChronoEdit)Transformer",
-    in_header="^wan|skyreelsv2",
+    in_header="^wan(?![3-9])|skyreelsv2|chronoedit",
     stacks=("blocks",),
     encoders={"text_encoder": "umt5xxl"},
     not_linear="fps_embedding",
@@ -99,15 +100,10 @@ HELIOS = Denoiser(
 )
 
 
-# HunyuanVideo. Its native names are Tencent's, which ComfyUI turns into Flux's as it loads a model.
+# HunyuanVideo and its relatives. Their native names are Tencent's, which ComfyUI turns into Flux's as it loads a model.
 _REFINER = ("txt_in.individual_token_refiner.blocks.*", "context_embedder.token_refiner.refiner_blocks.*")
 _DOUBLE = ("double_blocks.*", "transformer_blocks.*")
 _SINGLE = ("single_blocks.*", "single_transformer_blocks.*")
-_TIMESTEPS = {
-    "time_in": "time_text_embed.timestep_embedder",
-    "guidance_in": "time_text_embed.guidance_embedder",
-    "txt_in.t_embedder": "context_embedder.time_text_embed.timestep_embedder",
-}
 _TEXT = ("txt_in.c_embedder", "context_embedder.time_text_embed.text_embedder")
 
 _TENCENT_DOUBLE = (
@@ -125,18 +121,6 @@ _TENCENT_REFINER = (
     rename("self_attn_proj", "attn.to_out.0"),
     *nest("mlp", "ff", FC_MLP),
 )
-_TENCENT_IN_COMFY = (
-    *nest(*_DOUBLE, _TENCENT_DOUBLE),
-    *nest(*_SINGLE, [rename("modulation.linear", "norm.linear")]),
-    *nest(*_REFINER, _TENCENT_REFINER),
-)
-_TENCENT_ONLY = (
-    *nest(*_DOUBLE, (rename(f"img_attn_{part}_norm", f"attn.norm_{part}") for part in "qk")),
-    *nest(*_DOUBLE, (rename(f"txt_attn_{part}_norm", f"attn.norm_added_{part}") for part in "qk")),
-    *nest(*_SINGLE, (rename(f"{part}_norm", f"attn.norm_{part}") for part in "qk")),
-    *(rule for native, name in _TIMESTEPS.items() for rule in nest(native, name, TIMESTEP_MLP)),
-    *nest(*_TEXT, keep("linear_1", "linear_2")),
-)
 _COMFY_REFINER = (
     fuse("self_attn.qkv", *QKV),
     rename("self_attn.proj", "attn.to_out.0"),
@@ -146,25 +130,56 @@ _COMFY_REFINER = (
     *keep("norm1", "norm2"),
 )
 
-HUNYUAN_VIDEO = Denoiser(
-    "HunyuanVideo",
-    (
-        *alias(_TENCENT_IN_COMFY, "dotted"),
-        *alias(_TENCENT_ONLY),
-        *nest(*_DOUBLE, (*flux.DOUBLE_BLOCK, *flux.DOUBLE_MODULATION)),
-        *nest(*_SINGLE, (*flux.SINGLE_BLOCK, flux.SINGLE_MODULATION)),
-        *nest(*_REFINER, _COMFY_REFINER),
-        *(rule for native, name in _TIMESTEPS.items() for rule in nest(native, name, flux.EMBEDDER)),
-        *nest(*_TEXT, flux.EMBEDDER),
-        *nest("vector_in", "time_text_embed.text_embedder", flux.EMBEDDER),
+_TENCENT_NORMS = (
+    *(rename(f"img_attn_{part}_norm", f"attn.norm_{part}") for part in "qk"),
+    *(rename(f"txt_attn_{part}_norm", f"attn.norm_added_{part}") for part in "qk"),
+)
+_APART = (
+    *(rename(f"img_attn_{part}", f"attn.to_{part}") for part in "qkv"),
+    *(rename(f"txt_attn_{part}", f"attn.add_{part}_proj") for part in "qkv"),
+)
+_GLYPHS = (rename("layernorm", "norm"), *(rename(f"fc{n}", f"linear_{n}") for n in "123"))
+_VISION = (rename("0", "norm_in"), rename("1", "linear_1"), rename("3", "linear_2"), rename("4", "norm_out"))
+
+
+def _list_hunyuan_rules(tencent: InComfy, has_single_blocks: bool, **embedders: str) -> list[Rule]:
+    """List the rules that Tencent's models share. `tencent` says how ComfyUI matches their blocks' names."""
+    timesteps = embedders | {"txt_in.t_embedder": "context_embedder.time_text_embed.timestep_embedder"}
+    single = [
+        *alias([rename("modulation.linear", "norm.linear")], tencent),
+        *alias(rename(f"{part}_norm", f"attn.norm_{part}") for part in "qk"),
+        *flux.SINGLE_BLOCK,
+        flux.SINGLE_MODULATION,
+    ]
+    double = [*alias(_TENCENT_DOUBLE, tencent), *alias(_TENCENT_NORMS), *flux.DOUBLE_BLOCK]
+    embedder = [*alias(TIMESTEP_MLP), *flux.EMBEDDER]
+    return [
+        *nest(*_DOUBLE, (*double, *flux.DOUBLE_MODULATION)),
+        *nest(*_SINGLE, single if has_single_blocks else ()),
+        *nest(*_REFINER, (*alias(_TENCENT_REFINER, tencent), *_COMFY_REFINER)),
+        *(rule for native, name in timesteps.items() for rule in nest(native, name, embedder)),
+        *nest(*_TEXT, (*alias(keep("linear_1", "linear_2")), *flux.EMBEDDER)),
         rename("txt_in.input_embedder", "context_embedder.proj_in"),
         rename("img_in.proj", "x_embedder.proj"),
         rename("final_layer.linear", "proj_out"),
         flux.LAST_MODULATION,
+    ]
+
+
+HUNYUAN_VIDEO = Denoiser(
+    "HunyuanVideo",
+    (
+        *_list_hunyuan_rules(
+            "dotted",
+            has_single_blocks=True,
+            time_in="time_text_embed.timestep_embedder",
+            guidance_in="time_text_embed.guidance_embedder",
+        ),
+        *nest("vector_in", "time_text_embed.text_embedder", flux.EMBEDDER),
     ),
     name="hunyuan-video",
     classes="HunyuanVideo(Framepack)?Transformer",
-    in_header=r"hunyuanvideo(?!15)",
+    in_header=r"hunyuanvideo(?!15|[2-9])",
     stacks=flux.STACKS,
     releases={3072: (20, 40)},
     encoders={"text_encoder": "llm", "text_encoder_2": "clip_l"},
@@ -178,6 +193,62 @@ HUNYUAN_VIDEO = Denoiser(
             per_block=3,
         ),
     ),
+)
+FRAMEPACK = replace(
+    HUNYUAN_VIDEO,
+    title="FramePack",
+    other_modules=(
+        *(f"clean_x_embedder.proj{size}" for size in ("", "_2x", "_4x")),
+        *("image_projection.up", "image_projection.down"),
+    ),
+    name="framepack",
+    classes="HunyuanVideo(FramepackTransformer|Transformer3DModelPacked)",
+    in_header="framepack",
+    is_variant=True,
+    is_trained_under_diffusers_names=True,
+)
+HUNYUAN_VIDEO_15 = Denoiser(
+    "HunyuanVideo 1.5",
+    (
+        *alias(nest(*_DOUBLE, _APART)),
+        *_list_hunyuan_rules(
+            "dotted",
+            has_single_blocks=False,
+            time_in="time_embed.timestep_embedder",
+            time_r_in="time_embed.timestep_embedder_r",
+        ),
+        *nest("byt5_in", "context_embedder_2", _GLYPHS),
+        *nest("vision_in.proj", "image_embedder", _VISION),
+        rename("cond_type_embedding", "cond_type_embed"),
+    ),
+    name="hunyuan-video-15",
+    classes="HunyuanVideo15Transformer",
+    releases={2048: (54,)},
+    encoders={"text_encoder": "llm"},
+    not_linear="cond_type_embed",
+    comfy_reads_natives=("transformer.",),
+)
+HUNYUAN_IMAGE = Denoiser(
+    "HunyuanImage 2.1",
+    (
+        *_list_hunyuan_rules(
+            "none",
+            has_single_blocks=True,
+            time_in="time_guidance_embed.timestep_embedder",
+            time_r_in="time_guidance_embed.timestep_embedder_r",
+            guidance_in="time_guidance_embed.guidance_embedder",
+        ),
+        *alias(nest(*_DOUBLE, _APART)),
+        *alias(nest(*_SINGLE, (rename(f"linear1_{part}", f"attn.to_{part}") for part in "qkv"))),
+        *alias(nest(*_SINGLE, (rename("linear1_mlp", "proj_mlp"), rename("linear2.fc", "proj_out")))),
+        *nest("byt5_in", "context_embedder_2", _GLYPHS),
+    ),
+    name="hunyuan-image",
+    classes="HunyuanImageTransformer",
+    in_header=r"hunyuanimage(?![3-9])",
+    stacks=flux.STACKS,
+    releases={3584: (20, 40), 3328: (20, 40)},
+    encoders={"text_encoder": "llm"},
 )
 
 
