@@ -85,6 +85,8 @@ class Adapter:
     """By module."""
     saved: dict[str, SavedTensor] = field(default_factory=dict)
     """By tensor."""
+    bundled: dict[str, TensorRef] = field(default_factory=dict)
+    """The embeddings of trigger words that travel in its file, by key. They change no weight."""
     originals: dict[str, TensorRef] = field(default_factory=dict)
     """The frozen tensors that saved modules stand in for, in a whole model's checkpoint."""
     skipped: dict[str, str] = field(default_factory=dict)

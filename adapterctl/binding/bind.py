@@ -104,7 +104,8 @@ def bind(adapter: Adapter, lookup: Lookup, weight: float = 1.0) -> Binding:
 
 
 def _weight_name(module: str, update: Update, lookup: Lookup) -> str:
-    is_bare = update.as_parameter() or (update.as_dense() and module in lookup.stored)
+    may_be_bare = update.as_dense() or module.endswith("text_projection")  # As OpenCLIP stores it.
+    is_bare = update.as_parameter() or (may_be_bare and module in lookup.stored)
     return module if is_bare else f"{module}.weight"
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.update import Difference, Update
 from adapterctl.architectures.diffusion.components import NATIVE, is_transformer
 from adapterctl.architectures.diffusion.family import Denoiser, DiffusionFamily
 from adapterctl.architectures.diffusion.registry import list_denoisers
@@ -27,9 +28,12 @@ from adapterctl.dialects.diffusion.names import (
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from adapterctl.models.networks import Network
+from adapterctl.tensors import views
 
 _KOHYA_PREFIXES = {
-    **dict.fromkeys(("lora_unet_", "lora_transformer_", "lycoris_", f"{NATIVE}."), ("unet", "transformer")),
+    **dict.fromkeys(
+        ("lora_unet_", "oft_unet_", "lora_transformer_", "lycoris_", f"{NATIVE}."), ("unet", "transformer")
+    ),
     **{prefix: (component,) for prefix, component in KOHYA_ENCODERS.items()},
     "lora_te3_": ("text_encoder_3", "text_encoder_2"),
 }
@@ -64,6 +68,7 @@ def name_as_standard(adapter: Adapter, models: Sequence[Network]) -> Adapter:
     for model in models:
         if model.encoder and model.is_native:
             adapter = _rename_from_native(adapter, model.encoder, f"{model.component}.")
+            adapter = _turn_projection(adapter, model, f"{model.component}.")
     families = _fit_families(models)
     own = next((tuple(family.name for family in model.families) for model in models if model.families), ())
     if not own:  # No table vouches for its names, whatever they look like.
@@ -103,12 +108,30 @@ def rename_for_model(part: Adapter, model: Network) -> Adapter:
         spellings = (module, model.by_core_name.get(core or "", ""), *(twins if len(twins) == 1 else ()))
         return next((name for name in spellings if name in model.modules), module)
 
-    part = rename_modules(part, find_stored_name)
+    part = _turn_projection(rename_modules(part, find_stored_name), model, "")
     bare = {name: name.removesuffix(".weight") for name in part.saved}
     saved = {
         bare[n] if model.root + bare[n] in model.checkpoint.tensors else n: s for n, s in part.saved.items()
     }
     return replace(part, saved=saved)
+
+
+def _turn_projection(adapter: Adapter, model: Network, start: str) -> Adapter:
+    """Transpose the update of a text projection that OpenCLIP stores as a bare matrix, inputs first."""
+    name = f"{start}text_projection"
+    update = adapter.updates.get(name)
+    if update is None or f"{model.root}text_projection" not in model.checkpoint.tensors:
+        return adapter
+    turned: Update
+    if (lora := update.as_lora()) and lora.is_additive:
+        b, a = lora.factors(transposed=True)
+        turned = replace(lora, a=a, b=b)
+    elif dense := update.as_dense():
+        turned = Difference(delta=views.transpose(dense), sources=update.sources)
+    else:
+        cause = f"is {update.label}, which cannot be transposed for this file"
+        return replace(adapter, faults=[*adapter.faults, Fault(Code.SHAPE_MISMATCH, name, cause)])
+    return replace(adapter, updates=adapter.updates | {name: turned})
 
 
 def _find_stored_rule(module: str, family: DiffusionFamily, model: Network) -> Rule | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.rows import Scattered, normalises_inputs, rows_of
+from adapterctl.adapters.kinds.rows import Scattered, mixes_rows, rows_of
 from adapterctl.adapters.update import Lora, ParameterLora, Update
 from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.architectures.language.experts import experts_of
@@ -107,7 +107,7 @@ def _matrices(adapter: Adapter, lookup: Lookup) -> list[str]:
 
 def can_scatter(update: Update, transposed: bool, assembled: Assembled) -> bool:
     """Whether each stored row's result depends on that row alone, or all rows lie together."""
-    by_column = normalises_inputs(update) or (transposed and not update.is_additive)
+    by_column = mixes_rows(update) or (transposed and not update.is_additive)
     return assembled.transposed or not (by_column or update.token_indices)
 
 

@@ -222,7 +222,8 @@ def offer(finding: Finding, adapter: Adapter, command: str, *flags: str) -> Find
             if adapter.name and adapter.name != "default" and adapter.name.isidentifier()
             else "fixed"
         )
-        output = name_repaired_copy(adapter.label, name)
+        is_file = "comfy" in flags or (adapter.dialect.for_diffusion and not adapter.checkpoint.owns_folder)
+        output = name_repaired_copy(adapter.label, f"{name}.safetensors" if is_file else name)
         finding.command = command_line(
             command, as_argument(adapter.label), *flags, *adapter.flags, "-o", output
         )

@@ -12,6 +12,7 @@ from adapterctl.adapters.update import Lora
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code, UnsupportedError, UsageError
+from adapterctl.errors.findings import doubt
 from adapterctl.storage.text import as_flag
 from adapterctl.tensors.ref import TensorRef
 
@@ -101,7 +102,22 @@ class Dialect(Conventions):
 
     def write(self, adapter: Adapter, options: WriteOptions) -> Spelled:
         assert self.writer is not None
-        return self.writer(adapter, options)
+        spelled = self.writer(adapter, options)
+        if self.has_native_names:
+            spelled.tensors |= adapter.bundled
+        else:
+            doubt_bundled(adapter, f"the dialect {self.name}")
+        return spelled
+
+
+def doubt_bundled(adapter: Adapter, output: str) -> None:
+    if adapter.bundled:
+        doubt(
+            Code.LOSSY_CONVERSION,
+            f"{adapter.label} bundles the embeddings of its trigger words, and {output} has no room for them",
+            "--to kohya and --to comfy carry them. To go without them, pass --exclude 'bundle_emb.*'.",
+            adapter.bundled,
+        )
 
 
 def is_tied(base: Part) -> bool:

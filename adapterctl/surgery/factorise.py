@@ -27,7 +27,7 @@ from adapterctl.dialects.diffusion.names import (
     standardise_names,
 )
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
-from adapterctl.dialects.diffusion.writer import list_unknown_names
+from adapterctl.dialects.diffusion.writer import list_unknown_names, make_collision_error
 from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import doubt, require_no_doubts
@@ -40,7 +40,7 @@ from adapterctl.surgery.verdict import bind_to_named_base, heed_adapter, heed_ml
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import Shape, TensorRef, split_rows
+from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes, split_rows
 
 _LINEAR = re.compile(r"\w+_proj|to_[qkv]|[qkvo]|query|key|value|query_key_value|dense\w*|c_attn|c_fc|lm_head")
 Term = tuple[Update, float]
@@ -271,12 +271,21 @@ def choose_output_dialect(adapter: Adapter, to: str | None) -> str:
     return to or (adapter.dialect.name if adapter.dialect.name in READABLE else "peft")
 
 
+def _join_bundled(inputs: Sequence[Adapter]) -> dict[str, TensorRef]:
+    joined: dict[str, TensorRef] = {}
+    for adapter in inputs:
+        if twice := [k for k, t in adapter.bundled.items() if not has_same_bytes(joined.setdefault(k, t), t)]:
+            raise make_collision_error(adapter, twice)
+    return joined
+
+
 def plan_factors(
     result: Adapter, inputs: Sequence[Adapter], to: str | None, dtype: DType | None, single_file: bool
 ) -> Plan:
     """Plan an adapter that was computed from `inputs`, in their spelling unless `to` names a dialect."""
     if "use_rslora" in result.config:
         result.config = result.config | {"use_rslora": False}
+    result.bundled = _join_bundled(inputs)
     if _keeps_spelling(inputs, to):
         spelled = write_as_read(result, inputs)
     else:

@@ -315,7 +315,10 @@ def test_a_lokr_on_a_fused_weight(save, endings):
     torch.testing.assert_close(
         merged(path, base, save), dict(zip(base, (after - before).split(8), strict=True))
     )
-    assert tensors.keys() <= read_tensors(convert(convert(path, "comfy"), "kohya")).keys()
+    assert (
+        tensors.keys()
+        <= read_tensors(convert(convert(path, "comfy", allow="loaders-differ"), "kohya")).keys()
+    )
     assert refusal(convert, path, "peft").code == "lossy-conversion"
 
 

@@ -177,7 +177,40 @@ class _ByInput(Formula):
         tile[:] = (tile.reshape(len(tile), len(factors), -1) * factors).reshape(len(tile), -1) + kept
 
 
-EXTRAS = ("alpha", "dora_scale", "lora_magnitude_vector", "lora_B.bias", "diff_b")
+@dataclass(frozen=True, kw_only=True)
+class Overshot(Wrapper):
+    """ai-toolkit's DoRA where alpha is not the rank: a DoRA at scale 1, and then the rest of the scale."""
+
+    kind = "overshot"
+    is_resizable = False
+    dora: Lora
+
+    @property
+    def inner(self) -> Update:
+        return self.dora
+
+    @property
+    def label(self) -> str:
+        return "dora with ai-toolkit's scale"
+
+    def flaw(self) -> str | None:
+        return self.dora.flaw()
+
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        rest = replace(self.dora, magnitude=None, scale=self.dora.scale - 1)
+        return _InTurn([one.formula(device, weight, False) for one in (replace(self.dora, scale=1.0), rest)])
+
+
+class _InTurn(Formula):
+    def __init__(self, formulas: Sequence[Formula]) -> None:
+        self._formulas = formulas
+
+    def apply(self, tile: Matrix, start: int) -> None:
+        for formula in self._formulas:
+            formula.apply(tile, start)
+
+
+EXTRAS = ("alpha", "dora_scale", "lora_magnitude_vector", "lora_B.bias", "diff_b", "scalar")
 """The roles that go on top of a module's core."""
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix
 from adapterctl.adapters.kinds.extras import Biased, Decomposed
+from adapterctl.adapters.kinds.oft import Oft
 from adapterctl.adapters.update import Difference, Lora, Update, Wrapper
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
@@ -202,11 +203,11 @@ def stacked(parts: Sequence[Update | None], heights: Sequence[int]) -> Update:
     return replace(joined or stack, sources=tuple(sources))
 
 
-def normalises_inputs(update: Update | None) -> bool:
-    """Whether its lengths are taken over all rows, so that it cannot be cut by rows."""
+def mixes_rows(update: Update | None) -> bool:
+    """Whether a row's result depends on other rows, so that it cannot be cut by rows."""
     if isinstance(update, Biased):
-        return normalises_inputs(update.on_weight)
-    return isinstance(update, Decomposed) and update.on_inputs
+        return mixes_rows(update.on_weight)
+    return isinstance(update, Oft) or (isinstance(update, Decomposed) and update.on_inputs)
 
 
 def swap_halves(update: Update) -> Update:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Generic, Literal, Self, TypeVar
 
-from adapterctl.adapters.kinds.rows import normalises_inputs, rows_of, stacked, swap_halves
+from adapterctl.adapters.kinds.rows import mixes_rows, rows_of, stacked, swap_halves
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np
@@ -87,7 +87,8 @@ class Rule:
 
     def accepts(self, update: Update) -> bool:
         """Whether `update` can be for the native weight."""
-        return self.fits is None or len(update.shape) != 2 or self.fits(*update.shape)
+        is_matrix = update.states_whole_shape and len(update.shape) == 2
+        return self.fits is None or not is_matrix or self.fits(*update.shape)
 
     def to_diffusers(self, update: Update) -> dict[str, Update]:
         return {self.modules[0]: update}
@@ -117,7 +118,7 @@ class Fusion(Rule):
     def accepts(self, update: Update) -> bool:
         unit, rest = divmod(update.shape[0], sum(self.shares))
         has_inputs = self.inputs is None or update.shape[1:] in ((), (self.inputs * unit,))
-        return has_inputs and len(update.shape) <= 2 and not rest and not normalises_inputs(update)
+        return has_inputs and len(update.shape) <= 2 and not rest and not mixes_rows(update)
 
     def to_diffusers(self, update: Update) -> dict[str, Update]:
         unit = update.shape[0] // sum(self.shares)
@@ -142,7 +143,7 @@ class _Swap(Rule):
     moves_rows = True
 
     def accepts(self, update: Update) -> bool:
-        return not update.shape[0] % 2
+        return update.states_whole_shape and not update.shape[0] % 2
 
     def to_diffusers(self, update: Update) -> dict[str, Update]:
         return {self.modules[0]: swap_halves(update)}

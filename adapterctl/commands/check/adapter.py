@@ -52,7 +52,11 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
     for lookup, binding in bound:
         findings += _check_binding(binding, lookup, options)
         found = binding.names.keys() & binding.adapter.updates.keys()
-        entry.bound = (entry.bound or 0) + len(found - find_misplaced(binding, lookup, options.for_).keys())
+        found -= find_misplaced(binding, lookup, options.for_).keys()
+        # One weight of the base may hold several of the adapter's modules.
+        keys = {key for name in found for key in binding.adapter.updates[name].sources}
+        held = sum(not keys.isdisjoint(update.sources) for update in adapter.updates.values())
+        entry.bound = (entry.bound or 0) + (held or len(found))
     if not bound and adapter.dialect.may_be_merged and adapter.saved:
         findings.append(warn_maybe_merged(adapter.label))
     findings += _check_loaders(adapter, bound[0] if bound else None, options)

@@ -106,7 +106,7 @@ def _extract_difference(source: Source, options: ExtractOptions, destination: De
     else:
         folder, name, _ = locate_step(source, reading, options.revision)
         tuned = Model.of(open_in(folder, name, prefer="model", tag=options.tag))
-    to = DIALECTS[options.to or ("diffusers" if tuned.is_pipeline else "peft")]
+    to = DIALECTS[options.to or _choose_dialect(tuned, destination.is_file)]
     adapter = Adapter(
         tuned.as_checkpoint(decoded=True), to, family=reading.family, component=reading.component
     )
@@ -126,6 +126,16 @@ def _extract_difference(source: Source, options: ExtractOptions, destination: De
         report.add_fits(fits)
         report.adapters.append(_describe_adapter(found.adapter))
         return write_output(report, plan, destination)
+
+
+def _choose_dialect(tuned: Model, is_file: bool) -> str:
+    """Choose the dialect that the model's own loader reads."""
+    if tuned.is_pipeline:
+        return "diffusers"
+    denoiser = next((network for network in tuned.networks if network.families), None)
+    if denoiser and denoiser.is_native:
+        return "comfy"
+    return "diffusers" if denoiser and is_file else "peft"
 
 
 def _extract_trained(source: Source, options: ExtractOptions, destination: Destination) -> ExtractReport:

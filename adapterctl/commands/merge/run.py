@@ -20,6 +20,7 @@ from adapterctl.commands.merge.provenance import add_provenance, record_merge
 from adapterctl.commands.merge.rounding import Rounding, RoundingJudge
 from adapterctl.commands.output import describe_output, make_destination
 from adapterctl.commands.report import WriteReport
+from adapterctl.dialects.dialect import doubt_bundled
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.models.model import Model
 from adapterctl.plan.merged_model import MergedPart
@@ -112,6 +113,8 @@ def merge(options: MergeOptions) -> MergeReport:
     settings = MergeSettings.parse(vars(options), destination)
     with stream_from_hub(options.no_cache):
         adapters, weights = open_weighted(options.adapters, options, selection)
+        for adapter in adapters:
+            doubt_bundled(adapter, "a merged model")
         engine = choose_engine(adapters, options.engine, options.residual_base)
         base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
         tokenizer = None if options.tokenizer is None else open_tokenizer(options.tokenizer)
@@ -182,6 +185,7 @@ def _describe_adapter(adapter: Adapter, weight: float, in_peft: Adapter | None) 
         if adapter.originals.get(name, one.tensor) is not one.tensor
     ]
     left_out = adapter.skipped | dict.fromkeys(frozen, "the frozen original of a saved module")
+    left_out |= dict.fromkeys(adapter.bundled, "a bundled embedding")
     used, saved = adapter.tensor_count, len((in_peft or adapter).saved)
     if in_peft:
         beside = sum(bool(one.companion) for one in in_peft.saved.values())

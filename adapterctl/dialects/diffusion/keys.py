@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from adapterctl.adapters.kinds.registry import ROLES
@@ -20,15 +20,25 @@ _OTHER_SPELLINGS = {
     "w_norm": "diff",
     "b_norm": "diff_b",
     "diff_m": "diff",
+    "magnitude": "lora_magnitude_vector",
 }
-_PLAIN_WORDS = ("alpha", "dora_scale", "diff", "diff_b", "set_weight")
+_PLAIN_WORDS = ("alpha", "dora_scale", "diff", "diff_b", "set_weight", "scalar", "oft_blocks", "rescale")
 _PROCESSOR = re.compile(r"(?:\.processor)?\.(to_[qkv]|to_out|add_[kv]_proj)_lora\.(down|up)\.weight$")
 _XLABS = re.compile(r"(?P<stem>.+\.processor\.(?:qkv|proj)_lora[12]?)\.(?P<spelling>down|up)\.weight")
 _PREFIX = re.compile(
-    r"(?:lora_unet|lora_transformer|lycoris)_+(?=[^.]+$)"
+    r"(?:lora_unet|oft_unet|lora_transformer|lycoris)_+(?=[^.]+$)"
     rf"|(?:unet|{TRANSFORMERS}|(?:model\.)?{NATIVE}|conditional_transformer|pipe\.dit|net)\.(?=.)|"
 )
 _LONGEST = 1000
+_FLAT_STEM = r"(?:lora_(?:unet|transformer|te\d?)|oft_unet|lycoris)_[^.]+\."
+_UNREAD = {
+    "T-LoRA": re.compile(rf"(?:{_FLAT_STEM}|.*lora\.)lambda_layer"),
+    "GLoRA": re.compile(rf"{_FLAT_STEM}a1\.weight"),
+    "LyCORIS's IA3": re.compile(rf"{_FLAT_STEM}on_input"),
+    "OneTrainer's OFT": re.compile(rf"{_FLAT_STEM}oft_R\.weight"),
+    "sd-scripts' OFT of fused weights": re.compile(rf"{_FLAT_STEM}oft_blocks\.\d"),
+}
+BUNDLED = "bundle_emb."
 
 
 class DiffusionKey(NamedTuple):
@@ -61,9 +71,16 @@ def _parse_key(key: str, role_count: int) -> DiffusionKey | None:
     # A module may be called `alpha` or `diff`, so only peft's own roles are followed by an adapter's name.
     if role.removesuffix(".bias") in _PLAIN_WORDS and (adapter or found["leaf"]):
         return None
+    if found["spelling"] == "magnitude" and (adapter or found["leaf"]):
+        return None
     # Wan's distillation LoRAs have this ending for a block's table, which is no layer's weight.
     stem = f"{found['stem']}.modulation" if found["spelling"] == "diff_m" else found["stem"]
     return DiffusionKey(stem, role, found["spelling"], adapter)
+
+
+def has_toolkit_magnitude(keys: Iterable[str]) -> bool:
+    """Whether these are the keys of ai-toolkit's DoRA, which is peft's only at scale 1."""
+    return any(key.endswith(".magnitude") for key in keys)
 
 
 def split_prefix(module: str) -> tuple[str, str]:
@@ -76,7 +93,19 @@ def find_telling_keys(checkpoint: Checkpoint) -> Iterator[DiffusionKey]:
     """Find the keys that only an adapter has. A whole wrapped model has none: it is peft's."""
     if not any(".base_layer." in key for key in checkpoint.tensors):
         keys = (parse_diffusion_key(key) for key in checkpoint.tensors if _may_be_update(key))
-        yield from (key for key in keys if key and key.role != "alpha")
+        yield from (key for key in keys if key and key.role not in ("alpha", "scalar", "rescale"))
+
+
+def name_unread_kind(checkpoint: Checkpoint) -> str | None:
+    """Name the kind of a file that holds updates for which there is no formula here."""
+    for key, tensor in checkpoint.tensors.items():
+        if key.endswith(".oft_blocks") and len(tensor.shape) == 4:
+            return "BOFT"
+        if "lora" in key or key.startswith(("oft_", "lycoris_")):
+            for kind, pattern in _UNREAD.items():
+                if pattern.fullmatch(key[:_LONGEST]):
+                    return kind
+    return None
 
 
 def is_saved_by_peft(checkpoint: Checkpoint) -> bool:
@@ -95,7 +124,7 @@ def _may_be_update(key: str) -> bool:
     return (
         "lora" in key
         or has_role(key)
-        or key.endswith((".diff", ".diff_b", ".diff_m", "_norm", ".set_weight"))
+        or key.endswith((".diff", ".diff_b", ".diff_m", "_norm", ".set_weight", ".oft_blocks"))
     )
 
 

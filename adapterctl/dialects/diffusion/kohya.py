@@ -16,7 +16,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import reader as diffusion_reader
 from adapterctl.dialects.diffusion.components import list_modules
-from adapterctl.dialects.diffusion.keys import find_telling_keys
+from adapterctl.dialects.diffusion.keys import find_telling_keys, name_unread_kind
 from adapterctl.dialects.diffusion.names import KOHYA_ENCODERS
 from adapterctl.dialects.diffusion.writer import add_updates, make_refusal, prepare_parts
 from adapterctl.errors import Code
@@ -36,8 +36,8 @@ _PREFIXES = {
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    return any(
-        key.stem.startswith(("lora_", "lycoris_"))
+    return bool(name_unread_kind(checkpoint)) or any(
+        key.stem.startswith(("lora_", "lycoris_", "oft_unet_"))
         or key.spelling in ("lora_down", "lora_up")
         or f"{key.stem}.alpha" in checkpoint.tensors
         for key in find_telling_keys(checkpoint)

@@ -18,7 +18,7 @@ from adapterctl.architectures.diffusion.registry import find_text_encoder
 from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key, split_prefix
 
 _OLD_WORDS = ("lora.down", "lora_linear_layer.down")
-_NOT_IN_COMFY = ("lora_magnitude_vector", "lora_B.bias")
+_NOT_IN_COMFY = ("lora_magnitude_vector", "lora_B.bias", "scalar")
 
 
 class Written(NamedTuple):
@@ -96,7 +96,9 @@ def list_skipped_by_diffusers(spellings: list[Written], family: Denoiser | None)
 def _is_read_by_diffusers(written: Written, family: Denoiser | None, fewest: int) -> bool:
     """Whether diffusers applies a module. Each block from the first on has at least `fewest` modules."""
     component, ending = get_component(written.module), written.ending
-    if written.has("dora_scale", "diff_b"):
+    if written.has("dora_scale", "diff_b", "scalar") or any(
+        key.spelling == "magnitude" for key in written.keys
+    ):
         return False
     is_own = written.prefix in (f"{component}.", f"{component}.text_model.") and written.module.endswith(
         written.path

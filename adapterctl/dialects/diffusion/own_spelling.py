@@ -16,7 +16,12 @@ from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import diffusers, kohya
 from adapterctl.dialects.diffusion.components import rename_modules, split_components
-from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key, split_prefix
+from adapterctl.dialects.diffusion.keys import (
+    DiffusionKey,
+    has_toolkit_magnitude,
+    parse_diffusion_key,
+    split_prefix,
+)
 from adapterctl.dialects.diffusion.names import list_families
 from adapterctl.dialects.diffusion.reader import HEADER_CONFIG
 from adapterctl.dialects.diffusion.writer import choose_rule, list_unknown_names, make_refusal
@@ -93,17 +98,22 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
         for name, update in adapter.updates.items():
             keys[name] |= {key.role: (source, key) for source, key in _parse_keys(update)}
     # Only an alpha tensor can state a scale for every loader, so without one the factors must hold it.
-    updates = {n: u if "alpha" in keys[n] else u.with_alpha(None) for n, u in result.updates.items()}
+    scaled = {
+        name
+        for name, own in keys.items()
+        if "alpha" in own and not has_toolkit_magnitude(source for source, _ in own.values())
+    }
+    updates = {n: u if n in scaled else u.with_alpha(None) for n, u in result.updates.items()}
     result = replace(result, updates=updates)
     spelled = Spelled(
         (diffusers if result.dialect is diffusers.DIALECT else kohya).WEIGHTS_NAME,
-        {saved.source: saved.tensor for saved in result.saved.values()},
+        {saved.source: saved.tensor for saved in result.saved.values()} | result.bundled,
         _make_header(result),
     )
     parts = split_components(result)
     for component, part in parts.items():
         names = {module: f"{component}.{module}" if component else module for module in part.updates}
-        if "unet" in parts and all("alpha" in keys[name] for name in names.values()):
+        if "unet" in parts and scaled.issuperset(names.values()):
             kohya.share_one_alpha(part, folded=False)
         for module, update in part.updates.items():
             spelled.tensors |= _spell_update(result, update, keys[names[module]])
@@ -126,7 +136,7 @@ def _spell_update(
         tensors["lora_magnitude_vector"] = lora.magnitude
     if "lora_B.bias" in keys:
         tensors["lora_B.bias"] = views.scaled(tensors.pop("diff_b"), 1 / (update.scale or 1))
-    if "alpha" not in keys:  # The scale is 1, which is what no alpha means.
+    if "alpha" not in keys and "oft_blocks" not in keys:  # The scale is 1, which is what no alpha means.
         tensors.pop("alpha", None)
     stem = source.rpartition(f".{key.spelling}")[0]
     return {

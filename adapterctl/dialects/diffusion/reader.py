@@ -10,19 +10,26 @@ from dataclasses import replace
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
-from adapterctl.adapters.kinds.extras import EXTRAS, read_core, with_extras
+from adapterctl.adapters.kinds.extras import EXTRAS, Overshot, read_core, with_extras
+from adapterctl.adapters.kinds.oft import read_oft
 from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.components import get_component
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
-from adapterctl.dialects.diffusion.keys import DiffusionKey, parse_diffusion_key
+from adapterctl.dialects.diffusion.keys import (
+    BUNDLED,
+    DiffusionKey,
+    has_toolkit_magnitude,
+    name_unread_kind,
+    parse_diffusion_key,
+)
 from adapterctl.dialects.diffusion.names import list_families, standardise_names
 from adapterctl.dialects.peft.config import TARGETING, PeftConfig
 from adapterctl.dialects.peft.reader import Parts, choose_name, find_config, list_empty
 from adapterctl.dialects.peft.targets import renamed_config
-from adapterctl.errors import Code, InputError
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.storage.text import parse_json
 from adapterctl.tensors import views
@@ -48,6 +55,12 @@ def read(
     zero_alpha_means_rank: bool = False,
 ) -> Adapter:
     """Read a file. With `needs_plain_keys`, its loader skips keys with a wrapper's or adapter's name."""
+    if kind := name_unread_kind(checkpoint):
+        raise UnsupportedError(
+            f"{checkpoint.label} is an adapter of the kind {kind}, which adapterctl does not read",
+            code=Code.UNKNOWN_METHOD,
+            hint="Merge it with its trainer. `adapterctl extract` can then make a LoRA from that model.",
+        )
     keys = {source: key for source in checkpoint.tensors if (key := parse_diffusion_key(source))}
     name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
     adapter = Adapter(checkpoint, dialect, name=name)
@@ -97,7 +110,9 @@ def _group_by_module(adapter: Adapter, keys: dict[str, DiffusionKey]) -> dict[st
     modules: dict[str, Parts] = defaultdict(dict)
     for source, tensor in adapter.checkpoint.tensors.items():
         key = keys.get(source)
-        if key is None or key.role == "set_weight":
+        if source.startswith(BUNDLED):
+            adapter.bundled[source] = tensor
+        elif key is None or key.role == "set_weight":
             name = f"{key.stem}.weight" if key else unwrapped(source)
             module, _, leaf = name.rpartition(".")
             if key or (
@@ -121,11 +136,18 @@ def _add_module(adapter: Adapter, stem: str, parts: Parts, scales: _Scales) -> N
         adapter.faults += empty
         return
     tensors = {role: tensor for role, (_, tensor) in parts.items()}
+    if oft := read_oft(tensors):
+        adapter.add_update(stem, replace(oft, sources=sources))
+        return
     extras = {role: tensors.pop(role) for role in EXTRAS if role in tensors}
     core = read_core(tensors)
     if core is not None and core.scale is not None:
         core = scales.apply_scale(core, stem, parts)
+    if core is not None and "scalar" in parts:
+        core = core.reweight(_read_number(*parts["scalar"], adapter.label))
     update = with_extras(core, extras) if core or not tensors else None
+    if update and (dora := update.as_lora()) and dora.scale != 1 and has_toolkit_magnitude(sources):
+        update = Overshot(dora=dora)
     if update is None:
         adapter.faults += [Fault(Code.UNPAIRED_TENSOR, source) for source in sources]
     else:
@@ -159,7 +181,7 @@ class _Scales:
         if core.rank is None:  # LyCORIS ignores this alpha, which is often infinite.
             return core
         if "alpha" in parts:
-            source, alpha = _TENSORS, _read_alpha(*parts["alpha"], self._adapter.label)
+            source, alpha = _TENSORS, _read_number(*parts["alpha"], self._adapter.label)
             if not math.isfinite(alpha):
                 self._adapter.faults.append(Fault(Code.NOT_FINITE, parts["alpha"][0]))
             elif config and config.stated_alpha is not None and not math.isclose(alpha, config.alpha(module)):
@@ -219,7 +241,7 @@ def _read_header_configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
     return {component: PeftConfig(fields, label) for component, fields in grouped.items()}
 
 
-def _read_alpha(source: str, tensor: TensorRef, label: str) -> float:
+def _read_number(source: str, tensor: TensorRef, label: str) -> float:
     if tensor.numel != 1:
         raise InputError(
             f"{label}: {source} has shape {list(tensor.shape)}, where one number is expected",

@@ -12,7 +12,7 @@ from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from safetensors.torch import save_file
 
 import adapterctl
-from adapterctl.architectures.diffusion.registry import list_denoisers
+from adapterctl.architectures.diffusion.registry import get_denoiser, list_denoisers
 from tests.support import denoisers
 from tests.support.files import read_tensors
 from tests.support.trainers import RANK, SPELLINGS, save_lora, train
@@ -71,7 +71,8 @@ def test_every_loader_of_diffusers_is_covered_or_named_in_the_manual():
                 any(family.has_class(name) for family in list_denoisers())
                 or name.partition("Transformer")[0] in MANUAL
             )
-    assert {family.name for family in list_denoisers()} == {*denoisers.FAMILIES, "sd", "cog"}
+    others = ("sd", "cog", "framepack", "hunyuan-video-15", "hunyuan-image")
+    assert {family.name for family in list_denoisers()} == {*denoisers.FAMILIES, *others}
     assert all(f"`{family.name}`" in MANUAL for family in list_denoisers())
 
 
@@ -90,7 +91,12 @@ def test_conversions(bases, tmp_path):
     assert adapterctl.check(lora, base=bases.pipeline).ok
     for to in ("peft", "comfy", "diffusers", "kohya"):
         output = tmp_path / (to if to == "peft" else f"{to}.safetensors")
-        adapterctl.remap_keys(lora, to=to, family=bases.name, output=output)
+        if to == "comfy" and get_denoiser(bases.name).comfy_reads is None:
+            with pytest.raises(adapterctl.AdapterctlError, match="not known which names ComfyUI has"):
+                adapterctl.remap_keys(lora, to=to, family=bases.name, output=output)
+            adapterctl.remap_keys(lora, to=to, family=bases.name, base=bases.file, output=output)
+        else:
+            adapterctl.remap_keys(lora, to=to, family=bases.name, output=output)
         lora = output
     assert_close(bases.merge_into_file(lora), expected)
     assert_close(denoisers.fuse_with_diffusers(bases.name, tmp_path / "diffusers.safetensors"), expected)

@@ -100,7 +100,7 @@ HELIOS = Denoiser(
 )
 
 
-# HunyuanVideo and its relatives. Their native names are Tencent's, which ComfyUI turns into Flux's as it loads a model.
+# HunyuanVideo and its relatives. Their native names are Tencent's, which ComfyUI turns into Flux's.
 _REFINER = ("txt_in.individual_token_refiner.blocks.*", "context_embedder.token_refiner.refiner_blocks.*")
 _DOUBLE = ("double_blocks.*", "transformer_blocks.*")
 _SINGLE = ("single_blocks.*", "single_transformer_blocks.*")
