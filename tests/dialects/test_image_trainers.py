@@ -15,7 +15,6 @@ from tests.support import denoisers, diffusion
 from tests.support.files import read_tensors
 from tests.support.trainers import save_lora
 
-ROOT = "model.diffusion_model."
 PROJ = "double_blocks.0.img_attn.proj"
 FLAT = f"lora_unet_{PROJ.replace('.', '_')}"
 
@@ -251,3 +250,14 @@ def test_check_counts_the_parts_of_fused_weights_and_repairs_into_a_file(flux, t
     assert report.checked[0].bound == report.checked[0].modules
     (command,) = (finding.command for finding in report.findings if finding.command)
     assert shlex.split(command)[-1].endswith(".safetensors")
+
+
+def test_the_shapes_say_where_a_narrow_key_lies_in_a_fused_weight(save, write):
+    name, stem = "layers.0.attention.qkv.weight", "transformer.layers.0.attn.to_k"
+    weights, tensors = (
+        denoisers.single_file("lumina2") | {name: torch.randn(48, 24)},
+        factors(stem, rows=12, columns=24),
+    )
+    merged = write(adapterctl.merge, save(tensors), base=save(weights))[name]
+    weights[name][24:36] += product(tensors, stem)
+    assert_close(merged, weights[name])

@@ -3,23 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adapterctl.adapters.update import Difference, Update
 from adapterctl.architectures.diffusion.family import ANY_ENDING, KOHYA_ENDINGS, PEFT_ENDING, Denoiser, Reads
-from adapterctl.architectures.diffusion.rules import TIMESTEP_MLP, Rule, fuse, keep, nest, parameter, rename
+from adapterctl.architectures.diffusion.rules import (
+    TIMESTEP_MLP,
+    Fusion,
+    Rule,
+    fuse,
+    keep,
+    nest,
+    parameter,
+    rename,
+)
 from adapterctl.tensors import views
+from adapterctl.tensors.ref import Shape
 
 # Lumina 2, and Z-Image, whose single files have the same native names.
 _LUMINA_ATTENTION = (rename("out", "to_out.0"), rename("q_norm", "norm_q"), rename("k_norm", "norm_k"))
 _STACKS = ("layers", "noise_refiner", "context_refiner")
 
+
+@dataclass(frozen=True)
+class _Grouped(Fusion):
+    """A fusion whose queries are as wide as the model, and whose keys and values are narrower."""
+
+    def accepts(self, update: Update) -> bool:
+        return Fusion.accepts(self._fit(update.shape), update)
+
+    def to_diffusers(self, update: Update) -> dict[str, Update]:
+        return Fusion.to_diffusers(self._fit(update.shape), update)
+
+    def to_native(self, updates: Mapping[str, Update]) -> Update:
+        key = next((updates[module].shape for module in self.modules[1:] if module in updates), ())
+        return Fusion.to_native(self._fit((key[1] + 2 * key[0], key[1]) if len(key) == 2 else ()), updates)
+
+    def _fit(self, shape: Shape) -> Fusion:
+        """Take the shares from a fused weight's shape. Equal shares are left to Z-Image."""
+        if len(shape) != 2 or not shape[1] < shape[0] < 3 * shape[1] or (shape[0] - shape[1]) % 2:
+            return self
+        height = (shape[0] - shape[1]) // 2
+        return replace(self, shares=(shape[1], height, height), inputs=shape[1])
+
+
 _LUMINA_BLOCK = (
-    # Three query heads share each key and value head.
+    # In the released model, three query heads share each key and value head.
     *nest(
         "attention",
         "attn",
-        (fuse("qkv", "to_q", "to_k", "to_v", shares=(3, 1, 1), inputs=3), *_LUMINA_ATTENTION),
+        (_Grouped("qkv", ("to_q", "to_k", "to_v"), shares=(3, 1, 1), inputs=3), *_LUMINA_ATTENTION),
     ),
     *(rename(f"feed_forward.w{n}", f"feed_forward.linear_{n}") for n in "123"),
     rename("attention_norm2", "norm2"),
