@@ -93,8 +93,7 @@ def _fit_families(models: Sequence[Network]) -> list[Denoiser]:
 
 def rename_for_model(part: Adapter, model: Network) -> Adapter:
     """A component's part of a placed adapter under `model`'s names, without its root."""
-    own = (family for family in model.families if family.name in part.families)
-    family: DiffusionFamily | None = model.encoder or next(own, None) or next(iter(model.families), None)
+    family = model.encoder or _choose_family(part, model)
     if family and not model.class_name:
         family = family.fit_to_model(model.modules)
         part = rename_to_native(
@@ -114,6 +113,17 @@ def rename_for_model(part: Adapter, model: Network) -> Adapter:
         bare[n] if model.root + bare[n] in model.checkpoint.tensors else n: s for n, s in part.saved.items()
     }
     return replace(part, saved=saved)
+
+
+def _choose_family(part: Adapter, model: Network) -> Denoiser | None:
+    """Choose the family that both fit. Where a single file's names show none, the adapter settles it."""
+    if model.families:
+        return next((family for family in model.families if family.name in part.families), model.families[0])
+    for family in list_families(part) if model.is_denoiser else ():
+        rules = (rule for module in part.updates for rule in family.list_rules_for_module(module))
+        if any(rule.native in model.modules for rule in rules):
+            return family
+    return None
 
 
 def _turn_projection(adapter: Adapter, model: Network, start: str) -> Adapter:

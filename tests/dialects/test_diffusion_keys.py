@@ -350,7 +350,7 @@ def test_a_language_models_adapter_is_refused(tmp_path):
     [
         (lora(STEM) | {"lora_unet_conv_in.alpha": torch.tensor(1.0)}, "unpaired-tensor"),
         (lora(STEM) | {f"{STEM}.hada_w1_a": random(8, 2)}, "unpaired-tensor"),
-        (lora(STEM) | {f"{STEM}.oft_blocks": random(2, 4, 4)}, "unknown-tensor"),
+        (lora(STEM) | {f"{STEM}.gate": random(2, 4, 4)}, "unknown-tensor"),
         (lora(STEM) | {f"{STEM}.lora_up.weight": random(8, 3)}, "mismatched-factors"),
         (lora(STEM) | {f"{STEM}.lora_up.weight": torch.zeros(0)}, "empty-tensor"),
         (lora(STEM) | {f"{STEM}.dora_scale": random(5, 1)}, "mismatched-factors"),

@@ -261,3 +261,11 @@ def test_the_shapes_say_where_a_narrow_key_lies_in_a_fused_weight(save, write):
     merged = write(adapterctl.merge, save(tensors), base=save(weights))[name]
     weights[name][24:36] += product(tensors, stem)
     assert_close(merged, weights[name])
+
+
+@pytest.mark.parametrize("rows", [72, 40])
+def test_the_lora_settles_the_family_of_a_file_whose_names_do_not(save, write, rows):
+    name, stem = "layers.0.attention.qkv.weight", "lora_unet_layers_0_attention_qkv"
+    weight, tensors = torch.randn(rows, 24), factors(stem, rows=rows, columns=24)
+    merged = write(adapterctl.merge, save(tensors), base=save({name: weight}))
+    assert_close(merged[name], weight + product(tensors, stem))
