@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 
 from adapterctl.adapters.adapter import Adapter
@@ -23,6 +24,7 @@ WEIGHTS_NAME = "lora.safetensors"
 OTHER_FORMULA = "ComfyUI rescales the rows of these modules otherwise than training did"
 MERGE_INSTEAD = "`adapterctl merge` gives a model that computes what was trained."
 
+_NUMBERED_BY_LAYOUT = re.compile(r"(down|up)_blocks[._](?!0[._](attentions|resnets))")
 _ROOTS = (f"{NATIVE}.", f"model.{NATIVE}.", "text_encoders.", "pipe.dit.", "conditional_transformer.")
 
 
@@ -71,7 +73,7 @@ def _doubt_loader(
 ) -> None:
     if family and family.assumption and "unet" in parts:
         keys = [key for update in parts["unet"].updates.values() for key in update.sources]
-        if any("down_blocks" in key or "up_blocks" in key for key in keys):
+        if any(map(_NUMBERED_BY_LAYOUT.search, keys)):
             doubt(
                 Code.FAMILY_ASSUMED, f"{family.assumption}, but not its widths", "Pass the model with --base."
             )

@@ -104,6 +104,7 @@ def test_updates_survive(family, first, second, tmp_path):
         for step, dialect in enumerate(route):
             options = {"to": dialect, "base": base, "fold_scale": seed == 2 and step == 1}
             options |= {"allow": ["unsupported-architecture"]} if "mlx" in (first, second) else {}
+            options |= {"allow": ["family-assumed"]} if (family, dialect) == ("unet", "comfy") else {}
             options |= {"family": family} if family == "flux" else {}
             adapterctl.remap_keys(folder / str(step), output=folder / str(step + 1), **options)
         if second != "gguf":
@@ -158,7 +159,9 @@ def test_a_training_folder_of_named_adapters_converts_either_way(tmp_path):
 @pytest.mark.parametrize("dialect", DIFFUSION[1:])
 def test_a_rule_on_a_diffusion_file_keeps_each_scale(dialect, tmp_path):
     model, expected = random_adapter("unet", 7, tmp_path / "in")
-    adapterctl.remap_keys(tmp_path / "in", to=dialect, output=tmp_path / "a.safetensors")
+    adapterctl.remap_keys(
+        tmp_path / "in", to=dialect, allow="family-assumed", output=tmp_path / "a.safetensors"
+    )
     adapterctl.remap_keys(
         tmp_path / "a.safetensors", rename=r"attn2=attn1", output=tmp_path / "b.safetensors"
     )
