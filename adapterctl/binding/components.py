@@ -93,7 +93,7 @@ def _fit_families(models: Sequence[Network]) -> list[Denoiser]:
 
 def rename_for_model(part: Adapter, model: Network) -> Adapter:
     """A component's part of a placed adapter under `model`'s names, without its root."""
-    family = model.encoder or _choose_family(part, model)
+    family: DiffusionFamily | None = model.encoder or _choose_family(part, model)
     if family and not model.class_name:
         family = family.fit_to_model(model.modules)
         part = rename_to_native(

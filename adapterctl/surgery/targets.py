@@ -26,6 +26,7 @@ from adapterctl.containers.sidecars import (
     list_pipeline_sidecars,
 )
 from adapterctl.containers.sources import Source, has_weights, open_in
+from adapterctl.dialects.dialect import doubt_bundled
 from adapterctl.dialects.diffusion.components import (
     get_base_class,
     join_parts,
@@ -244,6 +245,8 @@ def open_merge_base(
     base: Source | None, adapters: list[Adapter], revision: str | None, trusts_code: bool
 ) -> Model:
     """Open the base of a merge. A whole wrapped model that names no other gives up its own."""
+    for adapter in adapters:
+        doubt_bundled(adapter, "a merged model")
     try:
         return open_base(base, adapters, revision, trusts_code)
     except AdapterctlError:

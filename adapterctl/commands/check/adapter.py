@@ -53,10 +53,7 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
         findings += _check_binding(binding, lookup, options)
         found = binding.names.keys() & binding.adapter.updates.keys()
         found -= find_misplaced(binding, lookup, options.for_).keys()
-        # One weight of the base may hold several of the adapter's modules.
-        keys = {key for name in found for key in binding.adapter.updates[name].sources}
-        held = sum(not keys.isdisjoint(update.sources) for update in adapter.updates.values())
-        entry.bound = (entry.bound or 0) + (held or len(found))
+        entry.bound = (entry.bound or 0) + _count_held(adapter, binding, found)
     if not bound and adapter.dialect.may_be_merged and adapter.saved:
         findings.append(warn_maybe_merged(adapter.label))
     findings += _check_loaders(adapter, bound[0] if bound else None, options)
@@ -113,6 +110,12 @@ def _check_receipt(adapter: Adapter, lookup: Lookup) -> Iterator[Finding]:
         )
         hint = "On that model, the adapter would apply once more. Use the original base."
         yield Finding(Code.ALREADY_MERGED, adapter.label, message, hint=hint)
+
+
+def _count_held(adapter: Adapter, binding: Binding, found: set[str]) -> int:
+    """Count the adapter's modules in the weights that were `found`. A fused weight holds several."""
+    keys = {key for name in found for key in binding.adapter.updates[name].sources}
+    return sum(not keys.isdisjoint(update.sources) for update in adapter.updates.values()) or len(found)
 
 
 def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> Iterator[Finding]:

@@ -20,7 +20,6 @@ from adapterctl.commands.merge.provenance import add_provenance, record_merge
 from adapterctl.commands.merge.rounding import Rounding, RoundingJudge
 from adapterctl.commands.output import describe_output, make_destination
 from adapterctl.commands.report import WriteReport
-from adapterctl.dialects.dialect import doubt_bundled
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.models.model import Model
 from adapterctl.plan.merged_model import MergedPart
@@ -113,8 +112,6 @@ def merge(options: MergeOptions) -> MergeReport:
     settings = MergeSettings.parse(vars(options), destination)
     with stream_from_hub(options.no_cache):
         adapters, weights = open_weighted(options.adapters, options, selection)
-        for adapter in adapters:
-            doubt_bundled(adapter, "a merged model")
         engine = choose_engine(adapters, options.engine, options.residual_base)
         base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
         tokenizer = None if options.tokenizer is None else open_tokenizer(options.tokenizer)

@@ -52,13 +52,7 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     parts, family = prepare_parts(adapter, options, "kohya", flattens=True)
     _require_loadable(adapter, parts)
-    if family and NATIVE in parts:
-        _note_other_names(parts[NATIVE], family)
-    if any(update.label.endswith("dora") for update in adapter.updates.values()):
-        note(
-            Code.LOADERS_DIFFER,
-            "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs",
-        )
+    _note_other_loaders(adapter, parts, family)
     has_transformer = not parts.keys().isdisjoint(("transformer", NATIVE))
     prefixes = dict(_PREFIXES)
     has_second_encoder = "text_encoder_2" in parts or (family and not family.has_one_text_encoder)
@@ -93,6 +87,16 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             "diffusers reads CLIP's attention only beside an out_proj, so an out_proj of zeros is added",
         )
     return spelled
+
+
+def _note_other_loaders(adapter: Adapter, parts: dict[str, Adapter], family: Denoiser | None) -> None:
+    if family and NATIVE in parts:
+        _note_other_names(parts[NATIVE], family)
+    if any(update.label.endswith("dora") for update in adapter.updates.values()):
+        note(
+            Code.LOADERS_DIFFER,
+            "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs",
+        )
 
 
 def _note_other_names(part: Adapter, family: Denoiser) -> None:
