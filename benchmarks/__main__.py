@@ -29,6 +29,7 @@ def main() -> None:
         "--baseline", type=Path, help="another checkout of adapterctl, to time beside this one"
     )
     parser.add_argument("--ram-disk", type=Path, default=Path("/dev/shm"))
+    parser.add_argument("--rows", nargs="+", default=(), help="only these rows of the suite jobs")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(names):
         parser.error(f"no such suite: {', '.join(unknown)}")
@@ -38,7 +39,14 @@ def main() -> None:
     for checkout in filter(None, (Path(__file__).parents[1], baseline)):
         compileall.compile_dir(checkout / "adapterctl", quiet=1)
     ram_disk = arguments.ram_disk if arguments.ram_disk.is_dir() else None
-    bench = Bench(arguments.folder.resolve(), arguments.repeats, not arguments.no_peers, baseline, ram_disk)
+    bench = Bench(
+        arguments.folder.resolve(),
+        arguments.repeats,
+        not arguments.no_peers,
+        baseline,
+        ram_disk,
+        arguments.rows,
+    )
     for name in arguments.suites or names:
         importlib.import_module(f"benchmarks.suites.{name}").run(bench)
     shutil.rmtree(bench.output, ignore_errors=True)

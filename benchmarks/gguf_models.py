@@ -1,4 +1,4 @@
-"""The 1.1B shape as a float16 GGUF file, with random values: `python -m benchmarks.gguf_models FOLDER`."""
+"""A shape as a float16 GGUF file, with random values: `python -m benchmarks.gguf_models SIZE FOLDER`."""
 
 from __future__ import annotations
 
@@ -39,5 +39,5 @@ def write_base(size: str, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).mkdir(parents=True)
-    write_base("1.1B", Path(sys.argv[1], "model.gguf"))
+    Path(sys.argv[2]).mkdir(parents=True)
+    write_base(sys.argv[1], Path(sys.argv[2], "model.gguf"))

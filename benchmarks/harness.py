@@ -49,6 +49,8 @@ class Bench:
     baseline: Path | None = None
     """Another checkout of adapterctl, to time beside this one."""
     ram_disk: Path | None = None
+    rows: Sequence[str] = ()
+    """The only rows of the suite `jobs` to run."""
 
     def versions(self, *arguments: str | Path) -> dict[str, Command]:
         """One command line for this checkout, and for the baseline if there is one."""

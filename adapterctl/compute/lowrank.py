@@ -79,18 +79,30 @@ def join_fits(modules: Sequence[ModuleFit]) -> ModuleFit:
 
 
 def truncate(left: Array, right: Array, goal: Goal) -> Factors:
-    """Lower the rank of an exact product, by a QR of each factor and an SVD of the small core."""
-    (rows, upper), (columns, lower) = (np.linalg.qr(side.astype(np.float64)) for side in (left, right.T))
-    u, values, vt = np.linalg.svd(upper @ lower.T, full_matrices=False)
-    squares = values**2
-    rank = goal.rank_for(squares, float(squares.sum()))
-    roots = np.sqrt(values[:rank])
+    """Lower the rank of an exact product, from the small Gram matrices of its factors."""
+    if len(right) > (side := min(len(left), right.shape[1])):  # The product is then the smaller matrix.
+        product, unit = left.astype(np.float64) @ right, np.eye(side, dtype=np.float32)
+        left, right = (unit, product) if side == len(left) else (product, unit)
+    root, gram = _find_root(_compute_gram(left)), _compute_gram(right.T)
+    mixed = gram @ root.T
+    squares, vectors = _compute_spectrum(root @ mixed, np.float64)
+    rank = min(goal.rank_for(squares, float(squares.sum())), len(gram))
+    vectors, roots = vectors[:, :rank], squares[:rank] ** 0.25
     return Factors(
-        (rows @ (u[:, :rank] * roots)).astype(np.float32),
-        ((vt[:rank] * roots[:, None]) @ columns.T).astype(np.float32),
+        (left @ (mixed @ vectors / roots**3).astype(np.float32)).astype(np.float32, copy=False),
+        (((vectors / roots).T @ root).astype(np.float32) @ right).astype(np.float32, copy=False),
         float(squares.sum()),
         float(squares[rank:].sum()),
-    )
+    ).pad_to(rank)
+
+
+def _find_root(gram: Array) -> Array:
+    """A matrix R with `Rᵀ @ R == gram`. Cholesky's is far quicker, but dependent columns have none."""
+    try:
+        return np.linalg.cholesky(gram).T
+    except np.linalg.LinAlgError:
+        values, vectors = np.linalg.eigh(gram)
+        return np.asarray((vectors * np.sqrt(values.clip(0))).T)
 
 
 def approximate(tiles: Tiles, shape: tuple[int, int], goal: Goal) -> Factors:
@@ -205,11 +217,11 @@ def _compute_gram(columns: Array) -> Array:
     return gram
 
 
-def _compute_spectrum(gram: Array) -> tuple[Array, Array]:
-    """The eigenvalues that rise above rounding noise, largest first, and their vectors in float32."""
+def _compute_spectrum(gram: Array, kind: type | str = "f4") -> tuple[Array, Array]:
+    """The eigenvalues that rise above rounding noise, largest first, and their vectors as `kind`."""
     values, vectors = np.linalg.eigh(gram)
     kept = np.flatnonzero(values > _NOISE * values.max(initial=0.0))[::-1]
-    return values[kept], vectors[:, kept].astype(np.float32)
+    return values[kept], vectors[:, kept].astype(kind)
 
 
 def _orthonormalise(columns: Array) -> Array:

@@ -12,7 +12,7 @@ from adapterctl.adapters.update import Update
 from adapterctl.compute.lowrank import Tiles
 from adapterctl.compute.statistics import compute_dense_tiles, compute_parts
 from adapterctl.errors import Code, InputError
-from adapterctl.tensors import floats, views
+from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import read_floats
@@ -30,7 +30,7 @@ class Method:
 def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) -> Tiles:
     """Make one update of several weighted ones. `name` seeds the draws, together with the method's seed."""
     weights = np.array([weight for _, weight in terms], np.float32)
-    floors = [_find_floor(update, method.density) for update, _ in terms] if method.name == "ties" else []
+    floors = np.array([_find_floor(u, method.density) for u, _ in terms if method.name == "ties"], np.float32)
 
     def tiles() -> Iterator[Array]:
         draws = np.random.default_rng([method.seed, zlib.crc32(name.encode(errors="replace"))])
@@ -39,25 +39,21 @@ def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) 
                 yield _elect_signs(parts, weights, floors)
                 continue
             if method.name == "dare":
-                parts = (_drop_entries(part, method.density, draws) for part in parts)
+                parts *= (draws.random(parts.shape, np.float32) < method.density) / np.float32(method.density)
             yield functools.reduce(np.add, map(np.multiply, parts, weights))
 
     return tiles
 
 
-def _drop_entries(part: Array, density: float, draws: np.random.Generator) -> Array:
-    part *= (draws.random(part.shape, np.float32) < density) / np.float32(density)
-    return part
-
-
-def _elect_signs(parts: Iterator[Array], weights: Array, floors: Sequence[float]) -> Array:
+def _elect_signs(parts: Array, weights: Array, floors: Array) -> Array:
     """Trim each update, elect each entry's sign, and average those that agree with it."""
-    tally: Array | None = None
+    if kernel.handles() and weights.all():
+        elected = np.empty_like(parts[0])
+        kernel.compiled.elect_signs(parts, floors, weights, elected)
+        return elected
+    votes, above, below, count_above, count_below = np.zeros((5, *parts.shape[1:]), np.float32)
     for part, weight, floor in zip(parts, weights, floors, strict=True):
-        if tally is None:
-            tally = np.zeros((5, *part.shape), np.float32)
-        votes, above, below, count_above, count_below = tally
-        part *= np.abs(part) >= np.float32(floor)
+        part *= np.abs(part) >= floor
         part *= np.sign(weight)  # A subtracted update votes for the opposite sign.
         votes += part
         count_above += part > 0
@@ -79,6 +75,9 @@ def _find_floor(update: Update, density: float) -> float:
     for shift in (16, 0):
         counts = np.zeros(1 << 16, np.int64)
         for tile in compute_dense_tiles(update):
+            if kernel.handles():
+                kernel.compiled.count_magnitudes(tile, -1 if shift else bits >> 16, counts)
+                continue
             values = np.abs(tile).view(np.uint32).reshape(-1)
             digits = values >> 16 if shift else values[values >> 16 == bits >> 16] & 0xFFFF
             counts += np.bincount(digits, minlength=1 << 16)
@@ -116,7 +115,9 @@ def average_tensors(
 
 def subtract_lazily(tuned: TensorRef, base: TensorRef) -> TensorRef:
     def read_rows(start: int, stop: int) -> Array:
-        return np.subtract(floats.read_floats(tuned, start, stop), floats.read_floats(base, start, stop))
+        values = read_floats(tuned, start, stop)
+        values -= read_floats(base, start, stop)
+        return values
 
     return views.RowsOf(read_rows, F32, tuned.shape, tuned, base)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -28,33 +27,33 @@ def is_filled_with(tensor: TensorRef, value: float) -> bool:
     return all((values == value).all() for values in read_flat_tiles(tensor))
 
 
-def compute_parts(updates: Sequence[Update]) -> Iterator[Iterator[Array]]:
-    """For each tile, the updates' rows one after the other, so that memory does not follow their number."""
+def compute_parts(updates: Sequence[Update]) -> Iterator[Array]:
+    """Each tile's rows of all the updates, stacked. Tiles are the smaller the more updates there are."""
     rows, columns = updates[0].shape[0], math.prod(updates[0].shape[1:])
     device = Cpu()
     formulas = [update.formula(device, 1.0, transposed=False) for update in updates]
-
-    def compute_rows(start: int, stop: int) -> Iterator[Array]:
-        for formula in formulas:
-            part = np.zeros((stop - start, columns), np.float32)
+    for start, stop in split_rows(rows, columns * -(-len(updates) // 8)):
+        parts = np.zeros((len(updates), stop - start, columns), np.float32)
+        for formula, part in zip(formulas, parts, strict=True):
             formula.apply(part, start)
-            yield part
-
-    return itertools.starmap(compute_rows, split_rows(rows, columns))
+        yield parts
 
 
 def compute_dense_tiles(update: Update) -> Iterator[Array]:
     """The rows of an additive update, as [out, in·kernel]."""
     fused = update.as_parameter()
     for matrix in map(fused.expert, range(fused.experts)) if fused else [update]:
-        yield from map(next, compute_parts([matrix]))
+        yield from (part for (part,) in compute_parts([matrix]))
 
 
 def compute_inner_product(first: Update, second: Update) -> float:
-    """⟨Δ₁, Δ₂⟩ for updates of one shape. For two LoRAs it comes from rank × rank products alone."""
+    """⟨Δ₁, Δ₂⟩ for updates of one shape. For two LoRAs of low rank it comes from rank × rank products alone."""
     with np.errstate(all="ignore"):
         if (left := first.as_lora()) and (right := second.as_lora()):
             (b1, a1), (b2, a2) = left.factors(), right.factors()
+            if left.rank * right.rank > b1.rows * a1.columns:  # The update itself is then the smaller matrix.
+                one, other = (_compute_gram(views.transpose(b), a) for b, a in ((b1, a1), (b2, a2)))
+                return left.scale * right.scale * float(np.vdot(one, other))
             cores = _compute_gram(b1, b2) * _compute_gram(views.transpose(a1), views.transpose(a2))
             return left.scale * right.scale * float(cores.sum())
         if (ours := first.as_parameter()) and (theirs := second.as_parameter()):

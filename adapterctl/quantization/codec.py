@@ -15,7 +15,7 @@ from adapterctl.containers.checkpoint import Slot, find_main_dtype
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.quantization.views import Flipped, Grid
-from adapterctl.tensors import views
+from adapterctl.tensors import kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, BY_NAME, F16, F32, DType
 from adapterctl.tensors.floats import Draws, read_floats, round_to
@@ -319,6 +319,15 @@ class Encoder(ABC):
 
 def make_constant(name: str, dtype: DType, shape: Shape, data: bytes) -> Slot:
     return Slot(name, dtype, shape, MemoryTensor(dtype, shape, data))
+
+
+def find_largest(blocks: Array) -> Array:
+    """The largest magnitude in each float32 row, as a column."""
+    if not kernel.handles():  # numpy reduces short rows faster as integers, which sort the same way.
+        return np.asarray((blocks.view(np.int32) & 0x7FFFFFFF).max(1, keepdims=True).view(np.float32))
+    largest = np.empty((len(blocks), 1), np.float32)
+    kernel.compiled.find_largest(np.ascontiguousarray(blocks), largest)
+    return largest
 
 
 def invert_safely(largest: Array) -> Array:

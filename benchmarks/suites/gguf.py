@@ -22,7 +22,7 @@ _PEER = "llama-export-lora"
 
 def run(bench: Bench) -> None:
     adapter, output = models.adapter(bench), str(bench.output / "model.gguf")
-    float16 = bench.made("gguf-1.1B-f16", "-m", "benchmarks.gguf_models") / "model.gguf"
+    float16 = bench.made("gguf-1.1B-f16", "-m", "benchmarks.gguf_models", "1.1B") / "model.gguf"
     quantizer = find_program("llama-quantize", _LLAMA_CPP)
     quantized = bench.made("gguf-1.1B-q4_k_m", "-c", _QUANTIZE, quantizer, float16) / "model.gguf"
     converted = bench.folder / "lora-1.1B.gguf"

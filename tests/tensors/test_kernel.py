@@ -40,6 +40,9 @@ def test_every_buffer_of_the_wrong_size_is_refused():
         "decode": [np.ones(8, np.uint8), floats(512), floats(2), 8, floats(16), "F32"],
         "audit": [floats(6), floats(6), floats(3), "BF16", "BF16"],
         "compare": [floats(6), "F32", floats(3), "F16", 0.0, 0.0],
+        "find_largest": [floats(15), floats(5)],
+        "encode": [floats(30), floats(5), np.ones(15, np.uint8), floats(15), np.ones(16, np.uint8)],
+        "elect_signs": [floats(12), floats(3), floats(3), floats(4)],
     }
     for name, arguments in calls.items():
         function = getattr(kernel.compiled, name)

@@ -17,6 +17,7 @@ from adapterctl.quantization.codec import (
     Decoding,
     Encoded,
     Encoder,
+    find_largest,
     invert_safely,
     make_constant,
     parse_float_type,
@@ -36,6 +37,7 @@ from adapterctl.tensors.floats import (
     read_floats,
     read_raw,
     round_to,
+    widen,
 )
 from adapterctl.tensors.ref import Shape, TensorRef
 
@@ -166,17 +168,21 @@ class _Blocks(views.RowView):
         packed = read_raw(self.packed, first * size // 2, min(last * size // 2, self.packed.rows))
         if missing := -len(packed) % (size // 2):
             packed = np.pad(packed, (0, missing))
-        pairs, scales = _pair_levels(self.levels), read_floats(self.scales, first, last).reshape(-1)
-        if kernel.handles(self.dtype):
-            values = np.empty(2 * len(packed), raw_type(self.dtype))
-            kernel.compiled.decode(packed, pairs, scales, size, values, self.dtype.code)
-        else:
-            values = pairs.take(packed, mode="wrap").view(np.float32).reshape(-1, size)
-            scales[np.isnan(scales)] = np.nan  # Rounding would turn some NaN patterns into numbers.
-            with np.errstate(all="ignore"):
-                values *= scales[:, None]
-            values = narrow(values, self.dtype)
-        return values.reshape(-1)[start - first * size : stop - first * size]
+        values = _decode_pairs(packed, self.levels, read_floats(self.scales, first, last), self.dtype)
+        return values[start - first * size : stop - first * size]
+
+
+def _decode_pairs(packed: Array, levels: Sequence[float], scales: Array, dtype: DType) -> Array:
+    """Decode whole blocks, of which each has one of the `scales`."""
+    pairs, size = _pair_levels(levels), 2 * len(packed) // len(scales)
+    if kernel.handles(dtype):
+        values = np.empty(2 * len(packed), raw_type(dtype))
+        kernel.compiled.decode(packed, pairs, scales, size, values, dtype.code)
+        return values
+    values = pairs.take(packed, mode="wrap").view(np.float32).reshape(-1, size)
+    with np.errstate(all="ignore"):  # Rounding would turn some NaN patterns into numbers.
+        values *= np.where(np.isnan(scales), np.float32(np.nan), scales).reshape(-1, 1)
+    return narrow(values, dtype).reshape(-1)
 
 
 @functools.cache
@@ -222,37 +228,39 @@ class _BlockEncoder(Encoder):
         return self.block // math.gcd(self.block, columns)
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
-        block = self.block
-        levels, dtype = _sort_levels(self.name)[0], self.weight_type
+        block, levels, dtype = self.block, LEVELS[self.name], self.weight_type
         flat = values.reshape(-1)
         blocks = (np.pad(flat, (0, -len(flat) % block)) if len(flat) % block else flat).reshape(-1, block)
-        largest = _find_largest(blocks)[:, None]
+        largest = find_largest(blocks)
         if draws and dtype.bits == 16:
             blocks, largest = _draw_scales(blocks, largest, dtype, draws)
         factors = invert_safely(largest)
-        shares = blocks * factors
-        codes = self._find_nearest(shares)
+        packed = self._pack_nearest(blocks, factors)
         if draws:
             # The decoder rounds each level. A value that lies on the result needs no draw.
-            nearest = levels.take(codes, mode="wrap").reshape(-1, block) * largest
-            shares -= (round_to(nearest, dtype) - nearest) * factors
-            codes = self._find_nearest(pick_levels(shares, LEVELS[self.name], draws))
-        pairs = codes.view("<u2")[: (len(flat) + 1) // 2]
-        packed = ((pairs << 4) | (pairs >> 8)).astype(np.uint8)
+            nearest = _decode_pairs(packed, levels, largest, F32).reshape(-1, block)
+            shares = blocks * factors - (round_to(nearest, dtype) - nearest) * factors
+            packed = self._pack_nearest(pick_levels(shares, levels, draws), np.ones_like(factors))
 
         def restore() -> Array:
-            restored = levels.take(codes, mode="wrap").reshape(-1, block) * largest
-            return round_to(restored.reshape(-1)[: len(flat)].reshape(values.shape), dtype)
+            restored = _decode_pairs(packed, levels, largest, dtype)
+            return widen(restored[: len(flat)], dtype).reshape(values.shape)
 
-        return Encoded(packed, largest, restore)
+        return Encoded(packed[: (len(flat) + 1) // 2], largest, restore)
 
-    def _find_nearest(self, shares: Array) -> Array:
-        _, order, bounds = _sort_levels(self.name)
+    def _pack_nearest(self, blocks: Array, factors: Array) -> Array:
+        """The codes of the levels that are nearest to `blocks * factors`, two to a byte."""
+        order, bounds = _sort_levels(self.name)
+        if kernel.handles():
+            packed = np.empty(blocks.size // 2, np.uint8)
+            kernel.compiled.encode(np.ascontiguousarray(blocks), factors, packed, bounds, order)
+            return packed
         # Fifteen comparisons of whole arrays are several times faster than a binary search.
-        codes, above = np.zeros(shares.size, np.uint8), np.empty(shares.size, bool)
+        shares, codes = (blocks * factors).reshape(-1), np.zeros(blocks.size, np.uint8)
         for bound in bounds:
-            codes += np.greater(shares.reshape(-1), bound, out=above).view(np.uint8)
-        return codes if self.name == "nf4" else order.take(codes, mode="wrap")
+            codes += (shares > bound).view(np.uint8)
+        pairs = (codes if self.name == "nf4" else order.take(codes, mode="wrap")).view("<u2")
+        return ((pairs << 4) | (pairs >> 8)).astype(np.uint8)
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         state = {"quant_type": self.name, "blocksize": self.block, "dtype": dtype.name, "shape": shape}
@@ -289,17 +297,12 @@ def _draw_scales(blocks: Array, largest: Array, dtype: DType, draws: Draws) -> t
     return blocks + np.copysign(np.maximum(np.abs(blocks) - lower, 0) * stretch, blocks), scales
 
 
-def _find_largest(blocks: Array) -> Array:
-    """Each row's largest magnitude. numpy reduces short rows faster as integers, which sort the same way."""
-    return np.asarray((blocks.view(np.int32) & 0x7FFFFFFF).max(1).view(np.float32))
-
-
 @functools.cache
-def _sort_levels(format: str) -> tuple[Array, Array, Array]:
-    """The levels by code, the codes from lowest to highest, and the points halfway between those."""
+def _sort_levels(format: str) -> tuple[Array, Array]:
+    """The codes from lowest to highest, and the points halfway between those."""
     levels = np.array(LEVELS[format], np.float32)
     order = np.argsort(levels, kind="stable")
-    return levels, order.astype(np.uint8), (levels[order[:-1]] + levels[order[1:]]) / 2
+    return order.astype(np.uint8), (levels[order[:-1]] + levels[order[1:]]) / 2
 
 
 _INT8_LEVELS = tuple(range(-127, 128))
@@ -323,7 +326,7 @@ class _RowEncoder(Encoder):
     restores_to = F32
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
-        largest = np.abs(values).max(1, keepdims=True)
+        largest = find_largest(values)
         steps = values * (invert_safely(largest) * np.float32(127))
         codes = (pick_levels(steps, _INT8_LEVELS, draws) if draws else np.rint(steps)).astype(np.int8)
         return Encoded(codes, largest, lambda: codes * largest * np.float32(1 / 127))

@@ -18,6 +18,7 @@ from adapterctl.quantization.codec import (
     Decoding,
     Encoded,
     Encoder,
+    find_largest,
     invert_safely,
 )
 from adapterctl.quantization.views import (
@@ -30,7 +31,7 @@ from adapterctl.quantization.views import (
     map_matrices,
     parse_block,
 )
-from adapterctl.tensors import floats, views
+from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F8_E4M3, F8_E5M2, F8_E8M0, F32, I8, U8, DType
 from adapterctl.tensors.floats import Draws, pick_levels
@@ -112,15 +113,13 @@ class _BlockEncoder(Encoder):
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         rows, columns = values.shape
         height, width = min(self.block, rows), min(self.block, columns)
-        bands = values.reshape(-1, height, columns)
-        largest = np.abs(bands).max(1).reshape(len(bands), -1, width).max(2)
+        runs = values.reshape(-1, width)
+        largest = find_largest(runs).reshape(-1, height, columns // width).max(1)
         factors = np.where(largest > 1e-30, invert_safely(largest) * np.float32(LARGEST_VALUE), np.float32(1))
-        scales = 1 / factors
-        codes = round_to_e4m3(bands * factors.repeat(width, 1)[:, None], draws)
+        scales, by_run = 1 / factors, factors.repeat(height, 0).reshape(-1, 1)
+        codes = round_to_e4m3(runs, draws, by_run)
         return Encoded(
-            codes,
-            scales,
-            lambda: (floats.widen(codes, F8_E4M3) * scales.repeat(width, 1)[:, None]).reshape(rows, columns),
+            codes, scales, lambda: (floats.widen(codes, F8_E4M3) * (1 / by_run)).reshape(rows, columns)
         )
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
@@ -157,7 +156,7 @@ class _RowEncoder(Encoder):
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         # Loaders keep the scales in the model's type. The margin is for that rounding.
-        largest = np.abs(values).max(1, keepdims=True) * np.float32(1 + 2**-7)
+        largest = find_largest(values) * np.float32(1 + 2**-7)
         stored = floats.narrow(np.maximum(largest / LARGEST_VALUE, np.float32(2**-17)), self.weight_type)
         scales = floats.widen(stored, self.weight_type)
         codes = round_to_e4m3(values / scales, draws)
@@ -183,10 +182,17 @@ class _RowEncoder(Encoder):
         }
 
 
-def round_to_e4m3(values: Array, draws: Draws | None = None) -> Array:
-    """Round to nearest, ties to even, unless there are `draws`. No magnitude may be over 448."""
+def round_to_e4m3(values: Array, draws: Draws | None = None, factors: Array | None = None) -> Array:
+    """Round rows times their `factors`, to nearest unless there are `draws`. No result may be over 448."""
+    one = np.ones(1, np.float32)
+    factors = one if factors is None else factors
     if draws:
-        values = pick_levels(values, list_e4m3_levels(), draws)
+        values, factors = pick_levels(values * factors, list_e4m3_levels(), draws), one
+    if kernel.handles():
+        codes = np.empty(values.shape, np.uint8)
+        kernel.compiled.encode(np.ascontiguousarray(values), factors, codes)
+        return codes
+    values = values * factors
     # Adding 2^20 times a value's own power of two makes the FPU round it to three fraction bits, and leaves
     # its four significant bits at the bottom of the sum.
     power = np.maximum((values.view(np.uint32) & 0x7F800000).view(np.float32), np.float32(2.0**-6))

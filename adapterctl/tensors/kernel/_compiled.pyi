@@ -45,6 +45,20 @@ def compare(
 ) -> tuple[float, float, float, float, bool]:
     """The largest gap; the squares of the gaps, of `first` and of `second`; and whether all are tolerated."""
 
+def find_largest(values: _Buffer, out: _Buffer, /) -> None:
+    """The largest magnitude in each of as many equal blocks as `out` has values. Both are float32."""
+
+def encode(
+    values: _Buffer, factors: _Buffer, out: _Buffer, bounds: _Buffer = ..., codes: _Buffer = ..., /
+) -> None:
+    """Equal blocks, each times its factor, as E4M3, or as pairs of the 16 `codes` that `bounds` separate."""
+
+def count_magnitudes(values: _Buffer, high: int, counts: _Buffer, /) -> None:
+    """Counts the low 16 bits of the magnitudes that have these `high` bits, or with -1 all high bits."""
+
+def elect_signs(parts: _Buffer, floors: _Buffer, weights: _Buffer, out: _Buffer, /) -> None:
+    """As `_elect_signs` in `compute.mixing`. No weight may be 0."""
+
 def list_instruction_sets() -> list[str]:
     """Those that this processor has, the fastest first."""
 

@@ -5,5 +5,9 @@
 #define LANES 16
 #define BLOCK_ROWS 4
 #define BLOCK_VECTORS 4
+#include <immintrin.h>
+#define WIDEN_FLOAT16(halves) _mm512_cvtph_ps((__m256i)(halves))
+#define NARROW_FLOAT16(values) _mm512_cvtps_ph((__m512)(values), _MM_FROUND_TO_NEAREST_INT)
+#define SIGNS(bits) _mm512_movepi32_mask((__m512i)(bits))
 #include "loops.h"
 #endif

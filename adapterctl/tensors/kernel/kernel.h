@@ -37,6 +37,19 @@ typedef struct {
     size_t fields, block;
 } Blocks;
 
+enum { BOUNDS = 15 };
+
+/* A 4-bit code is `lowest` plus the step of each bound that the value exceeds. */
+typedef struct {
+    float bounds[BOUNDS];
+    uint32_t lowest, steps[BOUNDS];
+} Levels;
+
+typedef struct {
+    const char *parts, *floors, *weights; /* float32, with a tile or a number for each */
+    size_t count;
+} Voters;
+
 typedef enum { Q8_0, Q4_0, Q4_K, Q5_K, Q6_K, GGML_TYPES } GgmlType;
 
 typedef struct {
@@ -69,6 +82,10 @@ typedef struct {
     void (*decode_ggml)(const uint8_t *blocks, GgmlType type, char *out, size_t count);
     void (*audit)(const char *before, const char *exact, Values stored, Type grid, size_t count, double *);
     Distance (*compare)(Values first, Values second, size_t count, float atol, float rtol);
+    void (*find_largest)(const char *values, size_t block, char *out, size_t count);
+    void (*encode)(const char *values, const char *factors, size_t block, const Levels *, char *out, size_t);
+    void (*count_magnitudes)(const char *values, size_t count, int high, char *counts);
+    void (*elect_signs)(Voters voters, char *out, size_t count);
 } Loops;
 
 extern const Loops avx512_loops, avx2_loops, portable_loops;

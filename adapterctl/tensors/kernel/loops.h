@@ -1,9 +1,9 @@
 /* The loops, compiled once for each instruction set by a file that first defines its sizes. */
 
 #include "vectors.h"
+#include "encode.h"
 #include "ggml.h"
-
-#define UNROLLED _Pragma("GCC unroll 16")
+#include "ties.h"
 
 enum { PANEL = BLOCK_VECTORS * LANES };
 /* Sums are kept in float32 for this many values, and then added in float64. */
@@ -23,7 +23,10 @@ INLINE Bits convert_vector(Values source, Values out, size_t index, size_t lanes
 
 TARGET static bool convert(Values source, Values out, size_t count, Draws draws) {
     Bits overflow = {0};
-    FOR_VECTORS(0, count, overflow |= convert_vector(source, out, index, lanes, draws));
+    FOR_TYPE(
+        source,
+        FOR_TYPE(out, FOR_VECTORS(0, count, overflow |= convert_vector(source, out, index, lanes, draws)))
+    );
     return !has_any_sign(overflow);
 }
 
@@ -97,21 +100,17 @@ INLINE bool add_panel(Values source, Values out, Product product, Draws draws, s
 }
 
 TARGET static bool add_product(Values source, Values out, Product product, Draws draws) {
-    const Draws nearest = {0};
+    const Draws none = {0};
     bool is_finite = true;
     for (size_t column = 0; column < product.columns; column += PANEL) {
         size_t width = least(PANEL, product.columns - column);
         fill_panel(product, column, width);
-        /* The usual cases pass constants, which leaves their copy of the loop without branches. */
-        bool is_plain = width == PANEL && source.type == out.type && !draws.enabled;
-        if (is_plain && out.type == BFLOAT16) {
-            Values from = {source.bytes, BFLOAT16}, to = {out.bytes, BFLOAT16};
-            is_finite &= add_panel(from, to, product, nearest, column, PANEL);
-        } else if (is_plain && out.type == FLOAT32) {
-            Values from = as_float32(source.bytes), to = as_float32(out.bytes);
-            is_finite &= add_panel(from, to, product, nearest, column, PANEL);
-        } else {
+        if (width < PANEL) {
             is_finite &= add_panel(source, out, product, draws, column, width);
+        } else if (draws.enabled) {
+            FOR_TYPE(source, FOR_TYPE(out, is_finite &= add_panel(source, out, product, draws, column, PANEL)));
+        } else {
+            FOR_TYPE(source, FOR_TYPE(out, is_finite &= add_panel(source, out, product, none, column, PANEL)));
         }
     }
     return is_finite;
@@ -162,7 +161,10 @@ TARGET static void decode(Blocks blocks, Values out, size_t count) {
         float scale;
         memcpy(&scale, blocks.scales, 4);
         size_t stop = least(start + blocks.block, count);
-        FOR_VECTORS(start, stop, store(out, index, lanes, quieten(look_up(blocks, index, lanes) * scale)));
+        FOR_TYPE(
+            out,
+            FOR_VECTORS(start, stop, store(out, index, lanes, quieten(look_up(blocks, index, lanes) * scale)))
+        );
     }
 }
 
@@ -237,4 +239,7 @@ TARGET static Distance compare(Values first, Values second, size_t count, float 
     return distance;
 }
 
-const Loops LOOPS = {NAME, convert, add_product, rescale_rows, decode, decode_ggml, audit, compare};
+const Loops LOOPS = {
+    NAME, convert, add_product, rescale_rows, decode, decode_ggml, audit, compare,
+    find_largest, encode, count_magnitudes, elect_signs,
+};

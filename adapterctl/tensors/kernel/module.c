@@ -211,6 +211,86 @@ static PyObject *compare(PyObject *module, PyObject *arguments) {
     );
 }
 
+static PyObject *find_largest(PyObject *module, PyObject *arguments) {
+    BUFFER(values);
+    BUFFER(out);
+    if (!PyArg_ParseTuple(arguments, "y*w*", &values, &out)) return NULL;
+    size_t count = count_values(&out, FLOAT32), block = count ? count_values(&values, FLOAT32) / count : 0;
+    if (!holds(&out, FLOAT32, count, 1) || !holds(&values, FLOAT32, count, block)) {
+        return refuse("there must be one output for each block");
+    }
+    const Loops *loops = selected;
+    Py_BEGIN_ALLOW_THREADS
+    loops->find_largest(values.buf, block, out.buf, count);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *encode(PyObject *module, PyObject *arguments) {
+    BUFFER(values);
+    BUFFER(factors);
+    BUFFER(out);
+    BUFFER(bounds);
+    BUFFER(codes);
+    if (!PyArg_ParseTuple(arguments, "y*y*w*|y*y*", &values, &factors, &out, &bounds, &codes)) return NULL;
+    size_t count = count_values(&values, FLOAT32), blocks = count_values(&factors, FLOAT32);
+    size_t block = blocks ? count / blocks : 0, fields = bounds.obj ? 2 : 1;
+    if (!holds(&factors, FLOAT32, blocks, 1) || !holds(&values, FLOAT32, blocks, block) || block % fields
+        || (size_t)out.len != count / fields) {
+        return refuse("the sizes of the values, the factors and the output do not agree");
+    }
+    Levels levels;
+    if (bounds.obj) {
+        if (!holds(&bounds, FLOAT32, 1, BOUNDS) || codes.len != BOUNDS + 1) {
+            return refuse("there must be 15 bounds between 16 codes");
+        }
+        const uint8_t *order = codes.buf;
+        memcpy(levels.bounds, bounds.buf, sizeof levels.bounds);
+        levels.lowest = order[0];
+        for (int n = 0; n < BOUNDS; n++) levels.steps[n] = (uint32_t)(order[n + 1] - order[n]);
+    }
+    const Loops *loops = selected;
+    Py_BEGIN_ALLOW_THREADS
+    loops->encode(values.buf, factors.buf, block, bounds.obj ? &levels : NULL, out.buf, count);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *count_magnitudes(PyObject *module, PyObject *arguments) {
+    BUFFER(values);
+    BUFFER(counts);
+    int high;
+    if (!PyArg_ParseTuple(arguments, "y*iw*", &values, &high, &counts)) return NULL;
+    size_t count = count_values(&values, FLOAT32);
+    if (!holds(&values, FLOAT32, 1, count) || counts.len != 8 << 16) {
+        return refuse("there must be 65,536 counts of 64 bits");
+    }
+    const Loops *loops = selected;
+    Py_BEGIN_ALLOW_THREADS
+    loops->count_magnitudes(values.buf, count, high, counts.buf);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *elect_signs(PyObject *module, PyObject *arguments) {
+    BUFFER(parts);
+    BUFFER(floors);
+    BUFFER(weights);
+    BUFFER(out);
+    if (!PyArg_ParseTuple(arguments, "y*y*y*w*", &parts, &floors, &weights, &out)) return NULL;
+    size_t count = count_values(&out, FLOAT32);
+    Voters voters = {parts.buf, floors.buf, weights.buf, count_values(&floors, FLOAT32)};
+    if (!holds(&out, FLOAT32, 1, count) || !holds(&parts, FLOAT32, voters.count, count)
+        || !holds(&floors, FLOAT32, voters.count, 1) || !holds(&weights, FLOAT32, voters.count, 1)) {
+        return refuse("there must be one floor and one weight for each part");
+    }
+    const Loops *loops = selected;
+    Py_BEGIN_ALLOW_THREADS
+    loops->elect_signs(voters, out.buf, count);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyObject *list_instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(supported_count);
     for (int index = 0; names && index < supported_count; index++) {
@@ -240,6 +320,10 @@ static PyMethodDef methods[] = {
     {"decode_ggml", decode_ggml, METH_VARARGS, NULL},
     {"audit", audit, METH_VARARGS, NULL},
     {"compare", compare, METH_VARARGS, NULL},
+    {"find_largest", find_largest, METH_VARARGS, NULL},
+    {"encode", encode, METH_VARARGS, NULL},
+    {"count_magnitudes", count_magnitudes, METH_VARARGS, NULL},
+    {"elect_signs", elect_signs, METH_VARARGS, NULL},
     {"list_instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
     {"select_instruction_set", select_instruction_set, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -252,6 +336,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__compiled(void) {
     supported_count = 0;
 #ifdef __x86_64__
+    /* Every processor that has these two also has F16C. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")
             && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {

@@ -5,11 +5,18 @@
 #include "kernel.h"
 
 #define INLINE TARGET static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+
+/* An instruction set may name its own instructions for this, for SIGNS, and for converting float16. */
+#ifndef PACK_HALVES
+#define PACK_HALVES(bits) __builtin_convertvector(bits, Halves)
+#endif
 
 /* Bits of float32 values. */
 #define SIGN 0x80000000u
@@ -37,13 +44,21 @@ INLINE Bits magnitude_of(Floats values) { return (Bits)values & ~SIGN; }
 INLINE Integers is_below(Bits magnitude, uint32_t bound) { return (Integers)magnitude < (int32_t)bound; }
 
 INLINE Bits larger_of(Bits first, Bits second) {
-    return choose((Integers)first > (Integers)second, first, second);
+    Bits larger; /* This loop becomes one instruction. */
+    for (int lane = 0; lane < LANES; lane++) {
+        larger[lane] = first[lane] > second[lane] ? first[lane] : second[lane];
+    }
+    return larger;
 }
 
 INLINE bool has_any_sign(Bits bits) {
+#ifdef SIGNS
+    return SIGNS(bits);
+#else
     uint32_t all = 0;
     for (int lane = 0; lane < LANES; lane++) all |= bits[lane];
     return all & SIGN;
+#endif
 }
 
 INLINE double sum_lanes(Floats values) {
@@ -83,7 +98,12 @@ INLINE Floats quieten(Floats values) {
     return (Floats)choose(is_below(magnitude_of(values), EXPONENT + 1), bits, (bits & SIGN) | QUIET_NAN);
 }
 
-INLINE Floats round_to(Floats values, Type type) { return widen(narrow(values, type), type); }
+INLINE Floats round_to(Floats values, Type type) {
+#ifdef NARROW_FLOAT16
+    if (type == FLOAT16) return (Floats)WIDEN_FLOAT16(NARROW_FLOAT16(values));
+#endif
+    return widen(narrow(values, type), type);
+}
 
 /* The same hash as `_draw_bits` in tensors/stochastic.py. */
 INLINE Bits draw_bits(Draws draws, size_t index) {
@@ -125,6 +145,9 @@ INLINE Floats load(Values from, size_t index, size_t count) {
     }
     Halves halves = {0};
     memcpy(&halves, from.bytes + 2 * index, 2 * count);
+#ifdef WIDEN_FLOAT16
+    if (from.type == FLOAT16) return (Floats)WIDEN_FLOAT16(halves);
+#endif
     Bits bits; /* GCC makes one instruction of this loop, and several of __builtin_convertvector. */
     for (int lane = 0; lane < LANES; lane++) bits[lane] = halves[lane];
     return widen(bits, from.type);
@@ -135,7 +158,11 @@ INLINE void store(Values to, size_t index, size_t count, Floats values) {
         memcpy(to.bytes + 4 * index, &values, 4 * count);
         return;
     }
-    Halves halves = __builtin_convertvector(narrow(values, to.type), Halves);
+    Bits bits = narrow(values, to.type);
+    Halves halves = (Halves)PACK_HALVES(bits);
+#ifdef NARROW_FLOAT16
+    if (to.type == FLOAT16) halves = (Halves)NARROW_FLOAT16(values);
+#endif
     memcpy(to.bytes + 2 * index, &halves, 2 * count);
 }
 
@@ -153,4 +180,19 @@ INLINE Values as_float32(const void *bytes) { return (Values){(char *)bytes, FLO
             const size_t lanes = (STOP) - index;          \
             STEP;                                         \
         }                                                 \
+    } while (0)
+
+/* Runs STEP with the type of VALUES as a constant, which leaves each copy of STEP without that branch. */
+#define FOR_TYPE(VALUES, STEP)                \
+    do {                                      \
+        if (VALUES.type == FLOAT32) {         \
+            VALUES.type = FLOAT32;            \
+            STEP;                             \
+        } else if (VALUES.type == BFLOAT16) { \
+            VALUES.type = BFLOAT16;           \
+            STEP;                             \
+        } else {                              \
+            VALUES.type = FLOAT16;            \
+            STEP;                             \
+        }                                     \
     } while (0)
