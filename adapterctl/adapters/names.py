@@ -12,6 +12,7 @@ WRAPPERS = frozenset(
 PEFT_PREFIX = "base_model.model."
 # Of the models that transformers ships, LeViT alone has a layer that is called `module`.
 _OWN_MODULE = re.compile(r"^(?!module\.).*stages\.\d+\.layers\.\d+\.module\.")
+_NUMBER = re.compile(r"\.[0-9]{1,9}(?![^.])")
 
 
 def unwrapped(name: str) -> str:
@@ -59,7 +60,7 @@ def layer_of(name: str) -> int | None:
 
 def pattern_of(name: str) -> str:
     """`name` with each number as `*`, which groups a module over its layers."""
-    return ".".join("*" if is_number(segment) else segment for segment in name.split("."))
+    return _NUMBER.sub(".*", f".{name}")[1:]
 
 
 def number_ranges(numbers: Iterable[int]) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -19,6 +21,8 @@ from adapterctl.errors import Code
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BF16, F32
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes, split_rows
+
+_OF_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
 @dataclass
@@ -187,9 +191,14 @@ class LoadedNames:
 
     @functools.cached_property
     def modules(self) -> frozenset[str]:
+        return self.list_modules()
+
+    def list_modules(self, all_experts: bool = True) -> frozenset[str]:
+        """List the modules, perhaps with only the first expert of each layer, as the others are thousands."""
         lookup = self._lookup
         names = (*lookup.stored, *lookup.aliases, *lookup.base.architecture.conversions)
-        return frozenset(module for name in names for module in parents(self.tensor(name)))
+        kept = names if all_experts else itertools.filterfalse(_OF_LATER_EXPERT.search, names)
+        return frozenset(module for name in kept for module in parents(self.tensor(name)))
 
     def tensor(self, name: str) -> str:
         """Translate a tensor's name in a `Lookup`. A head that the base lacks keeps its name."""

@@ -131,7 +131,11 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
     # Layers past the stated count, such as DeepSeek's for multi-token prediction, are not built.
     counts = [as_number(part.get("num_hidden_layers")) for part in text_configs(lookup.base.config)]
     depth = max(filter(None, counts), default=float("inf"))
-    modules = sorted(m for m in loaded.modules if side_of(m) == "tower" or (layer_of(m) or 0) < depth)
+    saved = config.names("modules_to_save")
+    reaches_experts = any("experts" in name for name in (*patterns, *saved))
+    modules = sorted(
+        m for m in loaded.list_modules(reaches_experts) if side_of(m) == "tower" or (layer_of(m) or 0) < depth
+    )
     explicit = config.values.get("target_modules") not in (None, "all-linear")
     lacking = [
         module
@@ -150,7 +154,7 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
             lacking,
             "The save may be incomplete, as when one stage of a pipeline wrote it. They stay untrained.",
         )
-    yield from _check_saved_modules(binding, lookup, modules, loaded)
+    yield from _check_saved_modules(binding, lookup, modules, loaded) if saved else ()
 
 
 def _keep_built(modules: list[str], architecture: Architecture) -> list[str]:

@@ -250,11 +250,13 @@ def check_blank_tensors(model: Checkpoint) -> Iterator[Finding]:
     blank = []
     for places in files.values():
         names = [places[start] for start in sorted(places)]
-        for is_blank, group in itertools.groupby(names, lambda name: _ends_in_zeros(stored[name])):
-            run = list(group)
-            matrices = [
-                n for n in run if is_blank and stored[n].rows > 1 < stored[n].columns and _is_zero(stored[n])
-            ]
+        # A run that counts holds one of every fourth tensor from the file's end.
+        probes = [at for at in range(len(names) - 1, -1, -4) if _ends_in_zeros(stored[names[at]])]
+        ends = {n for at in probes for n in names[max(0, at - 3) : at + 4] if _ends_in_zeros(stored[n])}
+        for run in [
+            list(group) for is_blank, group in itertools.groupby(names, ends.__contains__) if is_blank
+        ]:
+            matrices = [n for n in run if stored[n].rows > 1 < stored[n].columns and _is_zero(stored[n])]
             # A few layers start as zeros, and some stay so.
             if len(matrices) >= (1 if run[-1] == names[-1] and len(run) > 1 else 4):
                 blank += matrices

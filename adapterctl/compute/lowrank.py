@@ -1,17 +1,19 @@
-"""The best low-rank approximation of a matrix that comes in row tiles, or as two factors."""
+"""The best low-rank approximation of a matrix that is read in row tiles, or given as two factors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from adapterctl.compute.cpu import Cpu
 from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.floats import read_floats
+from adapterctl.tensors.ref import TensorRef, split_rows
 
-Tiles = Callable[[], Iterable[Array]]
-"""Gives a float32 matrix's rows, top to bottom, each time it is called."""
-
-_HELD_ELEMENTS = 1 << 21  # A larger matrix is read again for each pass over it, in blocks of this size.
+_HELD_ELEMENTS = 1 << 22  # What a matrix has beyond these is read again for each pass over it.
+_BLOCK_ELEMENTS = 1 << 18
+_NARROW = 64  # The kernel is faster than BLAS on a product with so few columns.
 _FIRST_GUESS = 48
 _SETTLED = 0.004  # A pass that lowers the squared error by less than this share is the last.
 _MOST_PASSES = 12
@@ -105,16 +107,14 @@ def _find_root(gram: Array) -> Array:
         return np.asarray((vectors * np.sqrt(values.clip(0))).T)
 
 
-def approximate(tiles: Tiles, shape: tuple[int, int], goal: Goal) -> Factors:
+def approximate(tensor: TensorRef, goal: Goal) -> Factors:
     """Approximate a matrix by two factors. Raises FloatingPointError if a value is not finite."""
-    matrix = _Matrix(tiles, shape)
-    if not math.isfinite(matrix.total):
-        raise FloatingPointError
-    side = min(shape)
+    matrix = _Matrix(tensor)
+    side = min(matrix.shape)
     rank = goal.rank or _FIRST_GUESS
     factors = None
     # Past a quarter of the side, the passes cost more than the exact way.
-    while factors is None and goal.keep != 1 and (width := rank + max(12, rank // 4)) <= side // 4:
+    while factors is None and goal.keep != 1 and (width := rank + max(16, rank // 4)) <= side // 4:
         basis, image = _find_leading_space(matrix, rank, width)
         squares, rotation = _compute_spectrum(_compute_gram(image))
         needed = goal.rank_for(squares, matrix.total)
@@ -131,46 +131,38 @@ def approximate(tiles: Tiles, shape: tuple[int, int], goal: Goal) -> Factors:
 
 
 class _Matrix:
-    def __init__(self, tiles: Tiles, shape: tuple[int, int]) -> None:
-        self.shape, self._tiles = shape, tiles
-        height = max(1, _HELD_ELEMENTS // max(1, shape[1]))
-        self._block = np.empty((min(shape[0], height), shape[1]), np.float32)
-        with np.errstate(all="ignore"):
-            squares = (np.einsum("ij,ij->i", block, block) for _, block in self._read())
-            self.total = sum(float(rows.sum(dtype=np.float64)) for rows in squares)
+    def __init__(self, tensor: TensorRef) -> None:
+        self.shape, self._tensor = (tensor.rows, tensor.columns), tensor
+        self.total = 0.0
+        """The squared norm, once all blocks have been read."""
+        self._held: dict[int, Array | None] = {}
 
-    def _read(self) -> Iterator[tuple[slice, Array]]:
-        """Tiles gathered into blocks, because products of a few rows are slow. Each overwrites the last."""
-        start = filled = 0
-        for tile in self._tiles():
-            while len(tile):
-                count = min(len(tile), len(self._block) - filled)
-                self._block[filled : filled + count] = tile[:count]
-                tile, filled = tile[count:], filled + count
-                if filled == len(self._block) or start + filled == self.shape[0]:
-                    yield slice(start, start + filled), self._block[:filled]
-                    start, filled = start + filled, 0
+    def blocks(self) -> Iterator[Array]:
+        """Yield the rows from top to bottom, in blocks that stay in the cache for two products."""
+        for start, stop in split_rows(*self.shape, max(_BLOCK_ELEMENTS, _NARROW * self.shape[1])):
+            if (block := self._held.get(start)) is None:
+                block = read_floats(self._tensor, start, stop).reshape(-1, self.shape[1])
+            if start not in self._held:
+                self._held[start] = block if stop * self.shape[1] <= _HELD_ELEMENTS else None
+                with np.errstate(all="ignore"):
+                    self.total += float((block[:, None] @ block[:, :, None]).sum(dtype=np.float64))
+                if not math.isfinite(self.total):
+                    raise FloatingPointError
+            yield block
 
-    def blocks(self) -> Iterable[tuple[slice, Array]]:
-        return [(slice(None), self._block)] if len(self._block) == self.shape[0] else self._read()
+    def multiply_twice(self, probe: Array) -> tuple[Array, Array]:
+        """Give `matrix @ probe`, and `matrixᵀ` times that, in one pass."""
+        add_product = Cpu().add_product if probe.shape[1] <= _NARROW else _add_by_blas
+        parts, back = [], np.zeros(probe.shape[::-1], np.float32)
+        for block in self.blocks():
+            parts.append(part := np.zeros((len(block), len(back)), np.float32))
+            add_product(part, block, probe)
+            add_product(back, part.T.copy(), block)
+        return np.concatenate(parts), back.T
 
-    def whole(self) -> Array:
-        matrix = np.empty(self.shape, np.float32)
-        for rows, block in self.blocks():
-            matrix[rows] = block
-        return matrix
 
-    def multiply(self, other: Array) -> Array:
-        product = np.empty((self.shape[0], other.shape[1]), np.float32)
-        for rows, block in self.blocks():
-            np.matmul(block, other, out=product[rows])
-        return product
-
-    def multiply_transposed(self, other: Array) -> Array:
-        product = np.zeros((other.shape[1], self.shape[1]), np.float32)
-        for rows, block in self.blocks():
-            product += other[rows].T @ block
-        return product.T
+def _add_by_blas(out: Array, left: Array, right: Array) -> None:
+    out += left @ right
 
 
 def _find_leading_space(matrix: _Matrix, rank: int, width: int) -> tuple[Array, Array]:
@@ -178,8 +170,7 @@ def _find_leading_space(matrix: _Matrix, rank: int, width: int) -> tuple[Array, 
     probe = np.random.default_rng(0).standard_normal((matrix.shape[1], width), np.float32)
     lost = math.inf
     for _ in range(_MOST_PASSES):
-        basis = _orthonormalise(matrix.multiply(probe))
-        image = matrix.multiply_transposed(basis)
+        basis, image = _orthonormalise(*matrix.multiply_twice(probe))
         squares, rotation = _compute_spectrum(_compute_gram(image))
         before, lost = lost, matrix.total - float(squares[:rank].sum())
         if before - lost <= _SETTLED * lost + 1e-8 * matrix.total:
@@ -190,13 +181,14 @@ def _find_leading_space(matrix: _Matrix, rank: int, width: int) -> tuple[Array, 
 
 def _factorise_exactly(matrix: _Matrix, goal: Goal) -> Factors:
     """Factorise by the eigenvectors of the Gram matrix on the shorter side."""
-    wide = matrix.whole() if matrix.shape[0] < matrix.shape[1] else None
-    blocks = (block for _, block in matrix.blocks()) if wide is None else [wide.T]
+    wide = np.concatenate([*matrix.blocks()]) if matrix.shape[0] < matrix.shape[1] else None
+    blocks = matrix.blocks() if wide is None else [wide.T]
     squares, vectors = _compute_spectrum(np.asarray(sum(map(_compute_gram, blocks))))
     rank = goal.rank_for(squares, float(squares.sum()))
     basis, lost = vectors[:, :rank], float(squares[rank:].sum())
     if wide is None:
-        return _balance_factors(basis, matrix.multiply(basis).T, matrix.total, lost).transposed()
+        projection = np.concatenate([block @ basis for block in matrix.blocks()]).T
+        return _balance_factors(basis, projection, matrix.total, lost).transposed()
     return _balance_factors(basis, basis.T @ wide, matrix.total, lost)
 
 
@@ -224,11 +216,12 @@ def _compute_spectrum(gram: Array, kind: type | str = "f4") -> tuple[Array, Arra
     return values[kept], vectors[:, kept].astype(kind)
 
 
-def _orthonormalise(columns: Array) -> Array:
-    """Find orthonormal columns of the same span, faster than a QR. A second round mends the rounding."""
-    for _ in range(2):
+def _orthonormalise(columns: Array, image: Array) -> tuple[Array, Array]:
+    """Find orthonormal columns of the same span, faster than a QR, and turn their `image` with them."""
+    for _ in range(2):  # The second round mends the rounding.
         squares, rotation = _compute_spectrum(_compute_gram(columns))
-        columns = columns @ (rotation / np.sqrt(squares)).astype(np.float32)
+        turn = (rotation / np.sqrt(squares)).astype(np.float32)
+        columns, image = columns @ turn, image @ turn
         if not len(squares) or squares[-1] > 1e-3 * squares[0]:
             break
-    return columns
+    return columns, image

@@ -20,6 +20,8 @@ MAY_BE_LOST = 0.02
 """The share of an adapter's update that rounding may take away."""
 CERTAIN = 4.0
 """The number of standard deviations that chance does not explain."""
+_ENOUGH = 1 << 16
+"""So many values stand for a band of tall blocks, which takes longer to measure than to quantize."""
 _FROM_TIES = 0.02
 """The most that a quantized weight's error leans with its update because some of its values were ties."""
 
@@ -103,6 +105,12 @@ class Measure:
 
     def add_quantized(self, turns: Turns, exact: Array, stored: Array, never: Array) -> None:
         """Add a quantized tile. `never` is the base in the same format, whose error counts as no loss."""
+        if (step := exact.size // _ENOUGH) > 1:
+            stages = [values[::step] for values in (*turns.values(), exact)]
+            # An update may lie in a few rows, which must not be passed over.
+            if not any(itertools.starmap(np.array_equal, itertools.pairwise(stages))):
+                turns, exact = dict(zip(turns, stages, strict=False)), stages[-1]
+                stored, never = stored[::step], never[::step]
         before = next(iter(turns.values()))
         usual, error = never - before, stored - exact
         # A value that is d from the nearest level lies in a gap of 4d, on average. An update moves it by a

@@ -249,7 +249,7 @@ def compute_quantized_bytes(
     unit = encoder.count_block_rows(columns)
     offsets = [0, 0]
     with np.errstate(all="ignore"):
-        for band in _merge_bands(merge, device, measure, unit * max(1, TILE // (unit * columns))):
+        for band in _merge_bands(merge, device, measure, unit * max(1, 2 * TILE // (unit * columns))):
             if not floats.fits(band.values, merge.dtype):
                 raise explain_not_finite(name, merge, band.values)
             values, draws = band.values, seeded and seeded.skip(band.start * columns)

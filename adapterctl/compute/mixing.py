@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from adapterctl.adapters.update import Update
-from adapterctl.compute.lowrank import Tiles
 from adapterctl.compute.statistics import compute_dense_tiles, compute_parts
 from adapterctl.errors import Code, InputError
 from adapterctl.tensors import floats, kernel, views
@@ -27,22 +26,18 @@ class Method:
     seed: int = 0
 
 
-def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) -> Tiles:
+def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) -> Iterator[Array]:
     """Make one update of several weighted ones. `name` seeds the draws, together with the method's seed."""
     weights = np.array([weight for _, weight in terms], np.float32)
     floors = np.array([_find_floor(u, method.density) for u, _ in terms if method.name == "ties"], np.float32)
-
-    def tiles() -> Iterator[Array]:
-        draws = np.random.default_rng([method.seed, zlib.crc32(name.encode(errors="replace"))])
-        for parts in compute_parts([update for update, _ in terms]):
-            if method.name == "ties":
-                yield _elect_signs(parts, weights, floors)
-                continue
-            if method.name == "dare":
-                parts *= (draws.random(parts.shape, np.float32) < method.density) / np.float32(method.density)
-            yield functools.reduce(np.add, map(np.multiply, parts, weights))
-
-    return tiles
+    draws = np.random.default_rng([method.seed, zlib.crc32(name.encode(errors="replace"))])
+    for parts in compute_parts([update for update, _ in terms]):
+        if method.name == "ties":
+            yield _elect_signs(parts, weights, floors)
+            continue
+        if method.name == "dare":
+            parts *= (draws.random(parts.shape, np.float32) < method.density) / np.float32(method.density)
+        yield functools.reduce(np.add, map(np.multiply, parts, weights))
 
 
 def _elect_signs(parts: Array, weights: Array, floors: Array) -> Array:

@@ -141,7 +141,7 @@ def _measure_tile(tile: Tile, dtype: DType, encoder: Encoder | None, measure: Me
 
 def _is_coarser(base: Array, encoded: Array) -> bool:
     """Whether a base has so few levels of its own that its error in the new format is no matter of chance."""
-    count = base.size - base.size % _NEIGHBOURS
+    count = min(base.size - base.size % _NEIGHBOURS, 2 * _SAMPLE_ELEMENTS)
     old, new = (
         np.count_nonzero(np.diff(np.sort(values.reshape(-1)[:count].reshape(-1, _NEIGHBOURS))))
         for values in (base, encoded)

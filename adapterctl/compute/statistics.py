@@ -32,7 +32,7 @@ def compute_parts(updates: Sequence[Update]) -> Iterator[Array]:
     rows, columns = updates[0].shape[0], math.prod(updates[0].shape[1:])
     device = Cpu()
     formulas = [update.formula(device, 1.0, transposed=False) for update in updates]
-    for start, stop in split_rows(rows, columns * -(-len(updates) // 8)):
+    for start, stop in split_rows(rows, columns * -(-len(updates) // 2)):
         parts = np.zeros((len(updates), stop - start, columns), np.float32)
         for formula, part in zip(formulas, parts, strict=True):
             formula.apply(part, start)
@@ -47,7 +47,7 @@ def compute_dense_tiles(update: Update) -> Iterator[Array]:
 
 
 def compute_inner_product(first: Update, second: Update) -> float:
-    """⟨Δ₁, Δ₂⟩ for updates of one shape. For two LoRAs of low rank it comes from rank × rank products alone."""
+    """⟨Δ₁, Δ₂⟩ for updates of one shape. For two LoRAs of low rank it comes from rank × rank products."""
     with np.errstate(all="ignore"):
         if (left := first.as_lora()) and (right := second.as_lora()):
             (b1, a1), (b2, a2) = left.factors(), right.factors()

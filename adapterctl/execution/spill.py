@@ -7,12 +7,12 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 
-from adapterctl.compute.lowrank import Tiles
 from adapterctl.errors import OutputError
 from adapterctl.execution.destination import Destination
+from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array
 from adapterctl.tensors.dtypes import F32
-from adapterctl.tensors.floats import as_bytes, read_floats
+from adapterctl.tensors.floats import as_bytes
 from adapterctl.tensors.ref import Shape, TensorRef
 
 _IN_MEMORY = 1 << 23
@@ -45,16 +45,15 @@ class Spill:
         return _Spilled(values.shape, self, offset)
 
     @contextlib.contextmanager
-    def keep_tiles(self, tiles: Iterable[Array]) -> Iterator[Tiles]:
+    def keep_tiles(self, tiles: Iterable[Array]) -> Iterator[TensorRef]:
         """Store tiles that are slow to compute and needed often, in a file of their own."""
         with contextlib.closing(Spill(self._destination)) as spill:
-            kept = [spill.keep(tile) for tile in tiles]
-            yield lambda: map(read_floats, kept)
+            yield views.join([spill.keep(tile) for tile in tiles])
 
-    def read(self, offset: int, length: int) -> bytes:
+    def read_into(self, buffer: memoryview, offset: int) -> None:
         with self._lock:
             self._file.seek(offset)
-            return self._file.read(length)
+            self._file.readinto(buffer)
 
 
 class _Spilled(TensorRef):
@@ -63,4 +62,4 @@ class _Spilled(TensorRef):
         self._spill, self._offset = spill, offset
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        buffer[:] = self._spill.read(self._offset + offset, len(buffer))
+        self._spill.read_into(buffer, self._offset + offset)

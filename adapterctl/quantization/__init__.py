@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from adapterctl.adapters.names import parents
+from adapterctl.adapters.names import parents, pattern_of
 from adapterctl.architectures.configs import nested_configs
 from adapterctl.architectures.language.gguf import require_known
 from adapterctl.architectures.part import Part
@@ -139,8 +140,13 @@ def _make_unreadable(shape: Shape, error: Exception) -> TensorRef:
 
 def is_codec_tensor(name: str) -> bool:
     """Whether the name is that of a quantized format's scales or packed weights, and so of no parameter."""
-    patterns = filter(None, (_HQQ_TENSOR, *(codec.own_tensors for codec in CODECS)))
-    return re.search(f"(?:{'|'.join(patterns)})$", name) is not None
+    return _is_codec_pattern(pattern_of(name))
+
+
+@functools.lru_cache(1024)
+def _is_codec_pattern(pattern: str) -> bool:
+    endings = filter(None, (_HQQ_TENSOR, *(codec.own_tensors for codec in CODECS)))
+    return re.search(f"(?:{'|'.join(endings)})$", pattern) is not None
 
 
 def as_computed(tensor: TensorRef) -> TensorRef:

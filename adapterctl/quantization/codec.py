@@ -18,9 +18,9 @@ from adapterctl.quantization.views import Flipped, Grid
 from adapterctl.tensors import kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, BY_NAME, F16, F32, DType
-from adapterctl.tensors.floats import Draws, read_floats, round_to
+from adapterctl.tensors.floats import Draws, narrow, read_floats, round_to
 from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef, View
-from adapterctl.tensors.views import RowsOf, cast
+from adapterctl.tensors.views import RowsOf
 from adapterctl.text import counted, first_few
 
 Settings = dict[str, Any]
@@ -335,18 +335,18 @@ def invert_safely(largest: Array) -> Array:
 
 
 def quantize_and_restore(weight: TensorRef, encoder: Encoder, is_conv1d: bool) -> TensorRef:
-    linear = Flipped(weight) if is_conv1d else weight
+    linear, dtype = Flipped(weight) if is_conv1d else weight, encoder.restores_to or weight.dtype
 
     def restore_rows(start: int, stop: int) -> Array:
         unit = encoder.count_block_rows(linear.columns)
         first = start - start % unit
         values = read_floats(linear, first, min(stop + -stop % unit, linear.rows))
-        if dtype := encoder.rounds_first_to:
-            values = round_to(values, dtype)
+        if encoder.rounds_first_to:
+            values = round_to(values, encoder.rounds_first_to)
         with np.errstate(all="ignore"):
-            return encoder.encode(values).restore()[start - first : stop - first]
+            return narrow(encoder.encode(values).restore()[start - first : stop - first], dtype)
 
-    restored = cast(RowsOf(restore_rows, F32, linear.shape, linear), encoder.restores_to or weight.dtype)
+    restored: TensorRef = RowsOf(restore_rows, dtype, linear.shape, linear)
     restored = Flipped(restored) if is_conv1d else restored
     error = RowsOf(
         lambda *rows: read_floats(restored, *rows) - read_floats(weight, *rows), F32, weight.shape, weight

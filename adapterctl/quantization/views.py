@@ -330,6 +330,8 @@ def as_exponents(scales: TensorRef, dtype: DType = F8_E8M0) -> TensorRef:
 
 def map_matrices(decode: Callable[..., TensorRef], codes: TensorRef, *scales: TensorRef) -> TensorRef:
     """Decode a matrix, or each of a stack of experts with its own scales."""
+    if all(len(tensor.shape) == 2 for tensor in (codes, *scales)):
+        return decode(codes, *scales)
 
     def split(tensor: TensorRef) -> list[TensorRef]:
         shape = tensor.shape[-2:]

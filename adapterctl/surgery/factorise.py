@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,7 +39,7 @@ from adapterctl.surgery.verdict import bind_to_named_base, heed_adapter, heed_ml
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes, split_rows
+from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 
 _LINEAR = re.compile(r"\w+_proj|to_[qkv]|[qkvo]|query|key|value|query_key_value|dense\w*|c_attn|c_fc|lm_head")
 Term = tuple[Update, float]
@@ -94,9 +93,8 @@ class _Factoriser:
     def _reduce_difference(self, name: str, update: Update) -> tuple[Update, ModuleFit]:
         dense, goal = update.core and update.core.as_dense(), self.settings.goal
         assert dense and goal
-        matrix, size = views.as_matrix(dense), (dense.rows, dense.columns)
         try:
-            factors = approximate(lambda: (read_floats(matrix, *r) for r in split_rows(*size)), size, goal)
+            factors = approximate(dense, goal)
         except FloatingPointError:
             files = " or ".join(dict.fromkeys(file.label for file in dense.files()))
             raise InputError(
@@ -125,7 +123,7 @@ class _Factoriser:
         if fused := first.as_parameter():
             return self._rework_experts(name, terms, fused)
         if all(update.as_dense() for update, _ in terms):
-            kept = [self.spill.keep(tile) for tile in mix_tiles(terms, self.settings.method, name)()]
+            kept = [self.spill.keep(tile) for tile in mix_tiles(terms, self.settings.method, name)]
             squares = sum(float(np.vdot(tile, tile)) for tile in map(read_floats, kept))
             delta = views.reshape(views.join(kept), first.shape)
             return Difference(delta=delta), describe_fit(name, None, squares)
@@ -158,9 +156,8 @@ class _Factoriser:
         if stacked := self._stack_factors(terms):
             left, right = map(read_floats, stacked.factors())
             return truncate(left, right, goal)
-        shape = terms[0][0].shape
-        with self.spill.keep_tiles(mix_tiles(terms, self.settings.method, name)()) as tiles:
-            return approximate(tiles, (shape[0], math.prod(shape[1:])), goal)
+        with self.spill.keep_tiles(mix_tiles(terms, self.settings.method, name)) as mixed:
+            return approximate(mixed, goal)
 
     def _rework_experts(
         self, name: str, terms: Sequence[Term], like: ParameterLora

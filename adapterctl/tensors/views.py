@@ -18,6 +18,8 @@ from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, View, split_row
 
 def window(source: TensorRef, first_element: int, shape: Iterable[int]) -> TensorRef:
     """Consecutive elements of `source`, in a shape of their own."""
+    if not first_element and shape == source.shape:
+        return source
     view = _Window(source, first_element * source.dtype.bits // 8, shape)
     if first_element < 0 or first_element + view.numel > source.numel:
         raise ValueError(f"{view!r} at element {first_element} lies outside {source!r}")

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from adapterctl.compute import lowrank
 from adapterctl.compute.lowrank import Goal, approximate, truncate
+from adapterctl.tensors.floats import from_floats
 
 SPECTRA = {
     "flat": lambda n: np.ones(n),
@@ -23,7 +24,7 @@ def with_spectrum(shape, values, seed=0):
 
 
 def factors_of(matrix, goal):
-    return approximate(lambda: (matrix[i : i + 37] for i in range(0, len(matrix), 37)), matrix.shape, goal)
+    return approximate(from_floats(matrix), goal)
 
 
 def error_of(factors, matrix):
@@ -35,7 +36,8 @@ def error_of(factors, matrix):
 @pytest.mark.parametrize("spectrum", SPECTRA)
 def test_the_error_is_within_a_hundredth_of_the_exact_svds(spectrum, shape, held, monkeypatch):
     if not held:
-        monkeypatch.setattr(lowrank, "_HELD_ELEMENTS", 0)
+        monkeypatch.setattr(lowrank, "_HELD_ELEMENTS", 30_000)
+        monkeypatch.setattr(lowrank, "_BLOCK_ELEMENTS", 0)
     values = SPECTRA[spectrum](256)
     matrix = with_spectrum(shape, values)
     for rank in (1, 16, 64):
@@ -68,3 +70,17 @@ def test_a_matrix_of_low_rank_comes_back(rows, columns, rank, size, by_share):
     for factors in (factors_of(left @ right, goal), *([truncate(left, right, goal)] if rank else [])):
         assert 1 <= len(factors.right) <= min(rows, columns, 5)
         assert error_of(factors, left @ right) <= 1e-5 * np.linalg.norm(left.astype(np.float64) @ right)
+
+
+@pytest.mark.parametrize("inner", [48, 300])
+@pytest.mark.parametrize("spectrum", SPECTRA)
+def test_a_product_is_cut_as_the_exact_svd_cuts_it(spectrum, inner):
+    """Its factors are of very unequal sizes, and half of the left one's columns repeat the others."""
+    sizes = np.logspace(-2, 2, inner, dtype=np.float32)
+    half = with_spectrum((200, inner // 2), SPECTRA[spectrum](inner // 2))
+    right = np.random.default_rng(1).standard_normal((inner, 170), np.float32)
+    for left in (np.hstack([half, half]), np.hstack([half, half[::-1]])):
+        factors = truncate(left * sizes, right / sizes[:, None], Goal(8))
+        values = np.linalg.svd(exact := left.astype(np.float64) @ right, compute_uv=False)
+        assert error_of(factors, exact) == pytest.approx(np.linalg.norm(values[8:]), rel=1e-5)
+        assert factors.lost == pytest.approx(np.sum(values[8:] ** 2), rel=1e-5)

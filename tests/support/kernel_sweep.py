@@ -30,8 +30,7 @@ for name in kernel.list_instruction_sets():
             kernel.compare(source, one, out, other, 0.1, 0.1)
             kernel.find_largest(make_buffer(count), make_buffer(rows))
             kernel.encode(make_buffer(count), make_buffer(rows), make_buffer(count, 1))
-            levels = make_buffer(15), make_buffer(16, 1)
-            kernel.encode(make_buffer(2 * count), make_buffer(rows), make_buffer(count, 1), *levels)
+            kernel.encode(make_buffer(2 * count), make_buffer(rows), make_buffer(count, 1), make_buffer(15))
             for high in (-1, 0x3F80):
                 kernel.count_magnitudes(make_buffer(count), high, bytearray(8 << 16))
             kernel.elect_signs(*map(make_buffer, (rank * count, rank, rank, count)))

@@ -41,7 +41,7 @@ def test_every_buffer_of_the_wrong_size_is_refused():
         "audit": [floats(6), floats(6), floats(3), "BF16", "BF16"],
         "compare": [floats(6), "F32", floats(3), "F16", 0.0, 0.0],
         "find_largest": [floats(15), floats(5)],
-        "encode": [floats(30), floats(5), np.ones(15, np.uint8), floats(15), np.ones(16, np.uint8)],
+        "encode": [floats(30), floats(5), np.ones(15, np.uint8), floats(15)],
         "elect_signs": [floats(12), floats(3), floats(3), floats(4)],
     }
     for name, arguments in calls.items():

@@ -253,14 +253,15 @@ class _BlockEncoder(Encoder):
         order, bounds = _sort_levels(self.name)
         if kernel.handles():
             packed = np.empty(blocks.size // 2, np.uint8)
-            kernel.compiled.encode(np.ascontiguousarray(blocks), factors, packed, bounds, order)
-            return packed
-        # Fifteen comparisons of whole arrays are several times faster than a binary search.
-        shares, codes = (blocks * factors).reshape(-1), np.zeros(blocks.size, np.uint8)
-        for bound in bounds:
-            codes += (shares > bound).view(np.uint8)
-        pairs = (codes if self.name == "nf4" else order.take(codes, mode="wrap")).view("<u2")
-        return ((pairs << 4) | (pairs >> 8)).astype(np.uint8)
+            kernel.compiled.encode(np.ascontiguousarray(blocks), factors, packed, bounds)
+        else:
+            # Fifteen comparisons of whole arrays are several times faster than a binary search.
+            shares, places = (blocks * factors).reshape(-1), np.zeros(blocks.size, np.uint8)
+            for bound in bounds:
+                places += (shares > bound).view(np.uint8)
+            pairs = places.view("<u2")
+            packed = ((pairs << 4) | (pairs >> 8)).astype(np.uint8)
+        return packed if self.name == "nf4" else (order[:, None] << 4 | order).take(packed, mode="wrap")
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         state = {"quant_type": self.name, "blocksize": self.block, "dtype": dtype.name, "shape": shape}

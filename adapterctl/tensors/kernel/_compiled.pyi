@@ -48,10 +48,8 @@ def compare(
 def find_largest(values: _Buffer, out: _Buffer, /) -> None:
     """The largest magnitude in each of as many equal blocks as `out` has values. Both are float32."""
 
-def encode(
-    values: _Buffer, factors: _Buffer, out: _Buffer, bounds: _Buffer = ..., codes: _Buffer = ..., /
-) -> None:
-    """Equal blocks, each times its factor, as E4M3, or as pairs of the 16 `codes` that `bounds` separate."""
+def encode(values: _Buffer, factors: _Buffer, out: _Buffer, bounds: _Buffer = ..., /) -> None:
+    """Equal blocks, each times its factor, as E4M3, or as pairs of 4-bit places among 15 `bounds`."""
 
 def count_magnitudes(values: _Buffer, high: int, counts: _Buffer, /) -> None:
     """Counts the low 16 bits of the magnitudes that have these `high` bits, or with -1 all high bits."""

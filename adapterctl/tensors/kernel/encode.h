@@ -21,10 +21,22 @@ INLINE void encode_e4m3(Floats values, char *out, size_t lanes) {
     memcpy(out, &bytes, lanes);
 }
 
-/* Two codes to a byte, the first in its high half. */
+INLINE Floats pick(const float *table, Integers places) {
+#ifdef PICK
+    return (Floats)PICK(table, places);
+#else
+    Floats values;
+    for (int lane = 0; lane < LANES; lane++) values[lane] = table[places[lane]];
+    return values;
+#endif
+}
+
+/* The number of bounds that each value exceeds, two to a byte, the first in its high half. */
 INLINE void encode_pairs(Floats values, const Levels *levels, char *out, size_t lanes) {
-    Bits codes = repeat(levels->lowest);
-    UNROLLED for (int n = 0; n < BOUNDS; n++) codes += (Bits)(values > levels->bounds[n]) & levels->steps[n];
+    Integers codes = -(values > levels->bounds[0][0]);
+    UNROLLED for (int bit = 1; bit < CODE_BITS; bit++) {
+        codes += codes - (values > pick(levels->bounds[bit], codes));
+    }
     typedef uint32_t Pairs __attribute__((vector_size(2 * LANES)));
     typedef uint16_t Narrow __attribute__((vector_size(LANES)));
     typedef uint8_t Packed __attribute__((vector_size(LANES / 2)));
@@ -37,7 +49,7 @@ TARGET static void encode(
     const char *bytes, const char *factors, size_t block, const Levels *given, char *out, size_t count
 ) {
     Values values = as_float32(bytes);
-    const Levels levels = given ? *given : (Levels){0}; /* A copy cannot change when `out` is written. */
+    const Levels levels = given ? *given : (Levels){{{0}}}; /* A copy cannot change when `out` is written. */
     for (size_t start = 0; start < count; start += block, factors += 4) {
         float factor;
         memcpy(&factor, factors, 4);

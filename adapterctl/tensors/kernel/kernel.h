@@ -37,12 +37,11 @@ typedef struct {
     size_t fields, block;
 } Blocks;
 
-enum { BOUNDS = 15 };
+enum { BOUNDS = 15, CODE_BITS = 4 };
 
-/* A 4-bit code is `lowest` plus the step of each bound that the value exceeds. */
+/* For each bit of a code, the highest first, the bound that decides it, by the bits above. */
 typedef struct {
-    float bounds[BOUNDS];
-    uint32_t lowest, steps[BOUNDS];
+    float bounds[CODE_BITS][LARGEST_VECTOR_BYTES / 4];
 } Levels;
 
 typedef struct {

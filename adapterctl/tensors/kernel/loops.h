@@ -30,39 +30,48 @@ TARGET static bool convert(Values source, Values out, size_t count, Draws draws)
     return !has_any_sign(overflow);
 }
 
+/* A narrow product, as in a truncated SVD, would waste half of a whole panel. */
+INLINE size_t count_vectors(size_t width) { return width > PANEL / 2 ? BLOCK_VECTORS : BLOCK_VECTORS / 2; }
+
 /* Copies some columns of the right factor side by side. Its own rows would fall into one set of the cache. */
 INLINE void fill_panel(Product product, size_t column, size_t width) {
-    if (width < PANEL) memset(product.panel, 0, product.rank * sizeof(float[PANEL]));
+    Floats *to = (Floats *)product.panel;
     for (size_t k = 0; k < product.rank; k++) {
-        const char *from = product.right + 4 * (k * product.columns + column);
-        if (width == PANEL) {
-            memcpy(product.panel + k * PANEL, from, 4 * PANEL);
-        } else {
-            memcpy(product.panel + k * PANEL, from, 4 * width);
-        }
+        Values from = as_float32(product.right + 4 * (k * product.columns + column));
+        Floats *end = to + count_vectors(width);
+        FOR_VECTORS(0, width, *to++ = load(from, index, lanes));
+        while (to < end) *to++ = (Floats){0};
     }
 }
 
-/* One block of the product, summed in registers. Inlined, it would have to share them with its caller. */
-TARGET __attribute__((noinline))
-static void multiply_block(const Product *product, size_t first_row, Floats *block) {
+INLINE void sum_block(const Product *product, size_t first_row, Floats *block, int vectors) {
     Floats sums[BLOCK_ROWS][BLOCK_VECTORS];
     const char *rows[BLOCK_ROWS];
     UNROLLED for (int r = 0; r < BLOCK_ROWS; r++) {
         /* Past the end, the last row is done again. */
         rows[r] = product->left + 4 * product->rank * least(first_row + r, product->rows - 1);
-        UNROLLED for (int v = 0; v < BLOCK_VECTORS; v++) sums[r][v] = (Floats){0};
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = (Floats){0};
     }
     const Floats *right = (const Floats *)product->panel;
-    for (size_t k = 0; k < product->rank; k++, right += BLOCK_VECTORS) {
+    for (size_t k = 0; k < product->rank; k++, right += vectors) {
         UNROLLED for (int r = 0; r < BLOCK_ROWS; r++) {
             float left;
             memcpy(&left, rows[r] + 4 * k, 4);
-            UNROLLED for (int v = 0; v < BLOCK_VECTORS; v++) sums[r][v] += left * right[v];
+            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += left * right[v];
         }
     }
     UNROLLED for (int r = 0; r < BLOCK_ROWS; r++) {
-        UNROLLED for (int v = 0; v < BLOCK_VECTORS; v++) block[r * BLOCK_VECTORS + v] = sums[r][v];
+        UNROLLED for (int v = 0; v < vectors; v++) block[r * BLOCK_VECTORS + v] = sums[r][v];
+    }
+}
+
+/* One block of the product, summed in registers. Inlined, it would have to share them with its caller. */
+TARGET __attribute__((noinline))
+static void multiply_block(const Product *product, size_t first_row, size_t width, Floats *block) {
+    if (count_vectors(width) == BLOCK_VECTORS) {
+        sum_block(product, first_row, block, BLOCK_VECTORS);
+    } else {
+        sum_block(product, first_row, block, BLOCK_VECTORS / 2);
     }
 }
 
@@ -78,6 +87,7 @@ INLINE Bits add_vector(Values source, Values out, size_t index, size_t lanes, Fl
 }
 
 INLINE bool add_panel(Values source, Values out, Product product, Draws draws, size_t column, size_t width) {
+    fill_panel(product, column, width);
     Bits overflow = {0};
     for (size_t row = 0; row < product.rows; row += BLOCK_ROWS) {
         size_t height = least(BLOCK_ROWS, product.rows - row), corner = row * product.columns + column;
@@ -87,7 +97,7 @@ INLINE bool add_panel(Values source, Values out, Product product, Draws draws, s
             __builtin_prefetch(wanted + width * size_of(source.type) - 1);
         }
         Floats block[BLOCK_ROWS * BLOCK_VECTORS];
-        multiply_block(&product, row, block);
+        multiply_block(&product, row, width, block);
         for (size_t r = 0; r < height; r++) {
             const Floats *update = block + r * BLOCK_VECTORS;
             size_t start = corner + r * product.columns;
@@ -104,7 +114,6 @@ TARGET static bool add_product(Values source, Values out, Product product, Draws
     bool is_finite = true;
     for (size_t column = 0; column < product.columns; column += PANEL) {
         size_t width = least(PANEL, product.columns - column);
-        fill_panel(product, column, width);
         if (width < PANEL) {
             is_finite &= add_panel(source, out, product, draws, column, width);
         } else if (draws.enabled) {

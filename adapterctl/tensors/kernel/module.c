@@ -231,23 +231,20 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
     BUFFER(factors);
     BUFFER(out);
     BUFFER(bounds);
-    BUFFER(codes);
-    if (!PyArg_ParseTuple(arguments, "y*y*w*|y*y*", &values, &factors, &out, &bounds, &codes)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "y*y*w*|y*", &values, &factors, &out, &bounds)) return NULL;
     size_t count = count_values(&values, FLOAT32), blocks = count_values(&factors, FLOAT32);
     size_t block = blocks ? count / blocks : 0, fields = bounds.obj ? 2 : 1;
     if (!holds(&factors, FLOAT32, blocks, 1) || !holds(&values, FLOAT32, blocks, block) || block % fields
         || (size_t)out.len != count / fields) {
         return refuse("the sizes of the values, the factors and the output do not agree");
     }
-    Levels levels;
-    if (bounds.obj) {
-        if (!holds(&bounds, FLOAT32, 1, BOUNDS) || codes.len != BOUNDS + 1) {
-            return refuse("there must be 15 bounds between 16 codes");
+    if (bounds.obj && !holds(&bounds, FLOAT32, 1, BOUNDS)) return refuse("there must be 15 bounds");
+    Levels levels = {{{0}}};
+    for (int bit = 0; bounds.obj && bit < CODE_BITS; bit++) {
+        for (int above = 0; above < 1 << bit; above++) {
+            int place = ((2 * above + 1) << (CODE_BITS - 1 - bit)) - 1;
+            memcpy(&levels.bounds[bit][above], (char *)bounds.buf + 4 * place, 4);
         }
-        const uint8_t *order = codes.buf;
-        memcpy(levels.bounds, bounds.buf, sizeof levels.bounds);
-        levels.lowest = order[0];
-        for (int n = 0; n < BOUNDS; n++) levels.steps[n] = (uint32_t)(order[n + 1] - order[n]);
     }
     const Loops *loops = selected;
     Py_BEGIN_ALLOW_THREADS

@@ -13,7 +13,7 @@ typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
-/* An instruction set may name its own instructions for this, for SIGNS, and for converting float16. */
+/* An instruction set may name its own instructions for this, for SIGNS and PICK, and for converting float16. */
 #ifndef PACK_HALVES
 #define PACK_HALVES(bits) __builtin_convertvector(bits, Halves)
 #endif
