@@ -11,7 +11,7 @@ from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import TensorRef, split_rows
 
-_HELD_ELEMENTS = 1 << 22  # What a matrix has beyond these is read again for each pass over it.
+_HELD_ELEMENTS = 1 << 21  # What a matrix has beyond these is read again for each pass over it.
 _BLOCK_ELEMENTS = 1 << 18
 _NARROW = 64  # The kernel is faster than BLAS on a product with so few columns.
 _FIRST_GUESS = 48
