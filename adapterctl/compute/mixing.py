@@ -43,7 +43,7 @@ def mix_tiles(terms: Sequence[tuple[Update, float]], method: Method, name: str) 
 def _elect_signs(parts: Array, weights: Array, floors: Array) -> Array:
     """Trim each update, elect each entry's sign, and average those that agree with it."""
     if kernel.handles() and weights.all():
-        elected = np.empty_like(parts[0])
+        elected = np.empty(parts.shape[1:], np.float32)
         kernel.compiled.elect_signs(parts, floors, weights, elected)
         return elected
     votes, above, below, count_above, count_below = np.zeros((5, *parts.shape[1:]), np.float32)
