@@ -191,5 +191,10 @@ def _parse_scale(text: str) -> tuple[str, float]:
     except ValueError:
         weight = math.nan
     if not glob or not math.isfinite(weight):
-        raise UsageError(f"--scale {text} is not a glob and a weight", hint="Write it as '*blocks.3.*=0.5'.")
+        hint = "Write it as '*blocks.3.*=0.5'."
+        if math.isfinite(weight):
+            hint = (
+                f"To scale the whole adapter, write --scale '*={weight:g}', or ADAPTER:{weight:g} in a merge."
+            )
+        raise UsageError(f"--scale {text} is not a pattern of module names and a weight", hint=hint)
     return glob, weight

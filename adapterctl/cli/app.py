@@ -1,8 +1,8 @@
 """The command tree. Each module of `commands` is one command.
 
-The module's docstring is the command's help. It has `EXAMPLES`, and `show`, which prints a report for
-people. The flags are the fields of the command's options type, and its public function does the work. A
-module may bring its own options type and `run` in their place.
+The module's docstring is the command's help. It has `EXAMPLES`, the `COMMON_FLAGS` that its help lists
+first, and `show`, which prints a report for people. The flags are the fields of the command's options type,
+and its public function does the work. A module may bring its own options type and `run` in their place.
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ _ORDER = (
     "combine",
     "resize",
 )
+EXAMPLES_HEADING = "\n\nExamples:\n"
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 
 
@@ -52,9 +53,9 @@ def build_app(only: str | None = None, with_flags: bool = True) -> typer.Typer:
     app.callback(help="Surgery on LoRA/PEFT checkpoints of any size.")(_declare_root_flags)
     for name in [only] if only else command_names():
         module = importlib.import_module(f"{commands.__name__}.{name.replace('-', '_')}")
-        examples = "\n\n".join(f"$ adapterctl {name} {line}".rstrip() for line in module.EXAMPLES)
+        examples = "\n".join(f"  $ adapterctl {name} {line}" for line in module.EXAMPLES)
         callback = _make_callback(name, module) if with_flags else lambda: 0
-        app.command(name, help=module.__doc__, epilog=f"Examples:\n\n{examples}")(callback)
+        app.command(name, help=f"{inspect.getdoc(module)}{EXAMPLES_HEADING}{examples}")(callback)
     return app
 
 
@@ -114,7 +115,11 @@ def _make_callback(name: str, module: ModuleType) -> Callable[..., int]:
 
         return session.run(call, module.show, shares_work)
 
-    parameters = [_make_parameter(option, option.flag) for option in (*own, *reporting) if option.flag]
+    parameters = [
+        _make_parameter(option, option.flag, option.name in module.COMMON_FLAGS)
+        for option in (*own, *reporting)
+        if option.flag
+    ]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
@@ -128,14 +133,15 @@ def _find_options_type(function_name: str, module: ModuleType) -> type[Options]:
     return found
 
 
-def _make_parameter(option: Option, flag: Flag) -> inspect.Parameter:
+def _make_parameter(option: Option, flag: Flag, is_common: bool) -> inspect.Parameter:
     settings: dict[str, Any] = {"metavar": flag.metavar, "case_sensitive": False, "show_default": False}
     if option.positional:
         declaration = typer.Argument(help=flag.help, **settings)
     else:
         names = filter(None, [flag.short, option.spelling])
         text = f"{flag.help} May be repeated." if flag.repeats else flag.help
-        declaration = typer.Option(*names, help=text, rich_help_panel=flag.panel, **settings)
+        panel = None if is_common else flag.panel or "More options"
+        declaration = typer.Option(*names, help=text, rich_help_panel=panel, **settings)
     default = None if option.default == () else option.default
     kind = _choose_parsed_type(option, flag)
     return inspect.Parameter(

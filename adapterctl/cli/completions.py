@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
 
-from adapterctl.cli.app import build_app
+from adapterctl.cli.app import EXAMPLES_HEADING, build_app
 
 _PATH_METAVARS = ("PATH", "FILE", "DIR")
 
@@ -50,7 +50,8 @@ def command_tree() -> list[Command]:
             if not getattr(p, "hidden", False)
         ]
         flags = [*(p for p in parameters if p.names), help_flag]
-        commands.append(Command(name, command.help, [p for p in parameters if not p.names], flags))
+        text = command.help.partition(EXAMPLES_HEADING)[0]
+        commands.append(Command(name, text, [p for p in parameters if not p.names], flags))
     return commands
 
 

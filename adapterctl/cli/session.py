@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -161,11 +162,22 @@ class Session:
         return True
 
 
+_LIKELY_MISTAKES = {
+    r"option: --(weights?|strength|ratios?|multiplier)\b": "Put a weight after its adapter, as in style:0.5.",
+    r"option: --(model|base[-_]model|base_model_name_or_path)\b": "Name the base model with --base.",
+    r"option: --(adapter|lora|peft[-_]model)\b": "Name the adapter without a flag, after the command.",
+    r"command '(convert|export)'": "`remap-keys --to` converts an adapter, and `merge` writes a whole model.",
+    r"'--for'.*'(ollama|gguf)'": "Ollama and GGUF files run on llama.cpp, so pass --for llama.cpp.",
+    r"'--quantize'.*'[48]-?bit'": "bitsandbytes' 4 bits are nf4, and its 8 bits are int8.",
+}
+
+
 def report_usage_error(message: str, command: str | None, arguments: Sequence[str]) -> int:
     """For errors from the parser, which come before it has read `--json`."""
-    hint = f"See `adapterctl {command + ' ' if command else ''}--help`."
+    meant = [text for words, text in _LIKELY_MISTAKES.items() if re.search(words, message)]
+    hint = " ".join([*meant, f"See `adapterctl {command + ' ' if command else ''}--help`."])
     options = SessionOptions(json="--json" in arguments, no_distributed=True)
-    return Session(command, options).fail(UsageError(message, hint=hint))
+    return Session(command, options).fail(UsageError(message.replace("Value error, ", ""), hint=hint))
 
 
 def _is_debugging() -> bool:

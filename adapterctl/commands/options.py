@@ -202,7 +202,7 @@ class WriterOptions(SelectionOptions):
     output: Annotated[
         Source,
         Flag(
-            "Write this folder, or one file if the name ends in .safetensors.",
+            "Write this folder, or one file if the name ends in .safetensors or .gguf.",
             "PATH",
             WRITING,
             "-o",

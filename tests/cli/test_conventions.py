@@ -23,9 +23,12 @@ def merge(cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_help_ends_with_examples(name, cli):
+def test_help_starts_with_examples(name, cli):
     done = cli(name, "-h")
-    assert done.status == 0 and f"$ adapterctl {name} " in done.out.partition("Examples:")[2]
+    assert (
+        done.status == 0
+        and f"$ adapterctl {name} " in done.out.partition("Options")[0].partition("Examples:")[2]
+    )
     assert not re.search(r"<(bool|str|int|float|list.*)>", done.out + cli("-h").out)
 
 
@@ -129,3 +132,17 @@ def test_ordinary_text_files_give_the_clean_result(saved, merge, tmp_path):
         snapshot(tmp_path / "out")["model.safetensors"] == snapshot(tmp_path / "clean")["model.safetensors"]
     )
     assert read_json(tmp_path / "out/config.json").keys() == read_json(tmp_path / "clean/config.json").keys()
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--scale", "0.5"], "'*=0.5'"),
+        (["--weight", "0.5"], "style:0.5"),
+        (["--model", "base"], "with --base"),
+        (["--quantize", "4bit"], "4 bits are nf4"),
+    ],
+)
+def test_a_likely_mistake_is_answered_with_the_right_form(flags, advice, merge):
+    done = merge(*flags)
+    assert done.status == 2 and advice in done.err

@@ -16,6 +16,7 @@ from adapterctl.text import counted
 if TYPE_CHECKING:
     from adapterctl.commands.check.report import CheckReport, RunComparison
 
+COMMON_FLAGS = ("base", "merged", "run", "prompts", "for_", "strict")
 EXAMPLES = (
     "run",
     "adapter --base ./llama --for vllm --strict",

@@ -15,6 +15,7 @@ from adapterctl.text import counted
 if TYPE_CHECKING:
     from adapterctl.commands.combine.run import CombineReport
 
+COMMON_FLAGS = ("output", "method", "last", "rank")
 EXAMPLES = (
     "style:0.7 facts -o both",
     "run --last 3 --method mean -o average",

@@ -9,6 +9,7 @@ from adapterctl.cli.screen import Screen
 from adapterctl.commands.options import Flag, Options
 from adapterctl.commands.report import Report
 
+COMMON_FLAGS = ()
 EXAMPLES = (
     "bash > ~/.local/share/bash-completion/completions/adapterctl",
     "zsh > ~/.zfunc/_adapterctl",

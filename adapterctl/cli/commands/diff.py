@@ -13,6 +13,7 @@ from adapterctl.text import first_few
 if TYPE_CHECKING:
     from adapterctl.commands.diff.run import DiffReport
 
+COMMON_FLAGS = ("atol", "rtol")
 EXAMPLES = (
     "run/checkpoint-400 run/checkpoint-500",
     "merged other-merge --atol 1e-3",

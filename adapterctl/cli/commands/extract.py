@@ -9,12 +9,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from adapterctl.cli import ranks as fit
-from adapterctl.cli.screen import Screen, format_ranks
+from adapterctl.cli.screen import Screen, describe_alpha_source, format_ranks
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
     from adapterctl.commands.extract.run import ExtractReport
 
+COMMON_FLAGS = ("output", "base", "rank", "alpha")
 EXAMPLES = (
     "run/checkpoint-500 -o adapter",
     "last.ckpt --alpha 32 -o adapter --base-out base",
@@ -32,7 +33,7 @@ def show(report: ExtractReport, screen: Screen) -> None:
         if adapter.ranks:
             parts.append(f"rank {format_ranks(adapter.ranks)}")
         if adapter.alpha_source:
-            parts.append(f"alpha from {adapter.alpha_source}")
+            parts.append(f"alpha {describe_alpha_source(adapter.alpha_source)}")
         if adapter.folder:
             parts.append(f"in {adapter.folder}/")
         name = f"{adapter.name}: " if adapter.name else ""

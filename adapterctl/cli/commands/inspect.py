@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from adapterctl.cli.screen import Screen, Span, format_number, format_ranks
+from adapterctl.cli.screen import Screen, Span, describe_alpha_source, format_number, format_ranks
 from adapterctl.text import counted, first_few, human_size
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from adapterctl.commands.inspect.run import InspectReport, RunStep, UpdateSize
 
 
+COMMON_FLAGS = ("base", "keys", "stats")
 EXAMPLES = ("run", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")
 
 
@@ -91,7 +92,7 @@ def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
         screen.field("holds", f"{part.name}: {part.architecture or 'a model'}, {size}")
     screen.field("base", report.base_model)
     screen.field("adapters", ", ".join(report.adapter_names))
-    screen.field("alpha", report.alpha_source and f"from {report.alpha_source}")
+    screen.field("alpha", report.alpha_source and describe_alpha_source(report.alpha_source))
     screen.field("targets", ", ".join(report.targets))
     screen.field("layers", report.layers)
     screen.field("beside", ", ".join(report.companions))

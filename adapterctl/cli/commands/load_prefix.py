@@ -14,6 +14,7 @@ from adapterctl.text import counted
 if TYPE_CHECKING:
     from adapterctl.commands.load_prefix.run import LoadPrefixReport
 
+COMMON_FLAGS = ("output", "base", "to", "prompt")
 EXAMPLES = (
     "run/checkpoint-3000 --base ./chatglm3-6b -o deploy",
     "run/checkpoint-3000 --base ./chatglm3-6b --to peft -o prefix",

@@ -14,6 +14,7 @@ from adapterctl.text import as_argument, counted, first_few
 if TYPE_CHECKING:
     from adapterctl.commands.merge.run import MergeReport
 
+COMMON_FLAGS = ("output", "base", "checkpoint", "quantize", "dtype", "force")
 EXAMPLES = (
     "run --checkpoint best -o merged",
     "style:0.7 facts --base ./llama -o merged --dtype float32",

@@ -15,6 +15,7 @@ from adapterctl.text import counted, first_few
 if TYPE_CHECKING:
     from adapterctl.commands.remap_keys.run import Remapped, RemapReport
 
+COMMON_FLAGS = ("output", "base", "to", "rename", "dry_run")
 EXAMPLES = (
     "run/checkpoint-500 -o adapter",
     "adapter --base ./llava -o served",

@@ -13,6 +13,7 @@ from adapterctl.cli.screen import Screen, format_ranks
 if TYPE_CHECKING:
     from adapterctl.commands.resize.run import ResizeReport
 
+COMMON_FLAGS = ("output", "rank", "keep")
 EXAMPLES = ("adapter --rank 8 -o small", "style.safetensors --keep 0.95 -o style-small.safetensors")
 
 

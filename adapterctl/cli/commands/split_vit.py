@@ -13,6 +13,7 @@ from adapterctl.text import counted, first_few
 if TYPE_CHECKING:
     from adapterctl.commands.split_vit.run import PartSize, SplitReport
 
+COMMON_FLAGS = ("output", "join", "base")
 EXAMPLES = (
     "run/checkpoint-500 -o split",
     "model --vision-prefix encoder --aligner-prefix bridge -o split",

@@ -25,7 +25,9 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
     quantize: Annotated[
         str | None,
         Flag(
-            "Write a quantized model. same keeps a quantized base's own format. Those after it are GGUF's.",
+            "Write a quantized model: nf4, int8 or fp8 for transformers, a type such as q8_0 or q4_k_m for a "
+            ".gguf output, or same for the base's own format.",
+            "FORMAT",
             choices=(*_OUTPUT_FORMATS, *gguf.FORMATS),
         ),
     ] = None

@@ -136,7 +136,8 @@ def _name_denoiser(
         )
     else:
         apart = [name for name, update in native.updates.items() if not update.kohya_tensors()]
-        raise make_refusal(adapter, dialect, "these weights are fused, and their updates cannot be", apart)
+        reason = "it stores these weights as one tensor, and updates of this kind cannot be joined into one"
+        raise make_refusal(adapter, dialect, reason, apart)
 
 
 def add_updates(

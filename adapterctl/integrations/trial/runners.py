@@ -16,6 +16,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -199,9 +200,13 @@ class LlamaServer:
             return json.loads(reply.read().decode(errors="replace"))
 
     def _complete(self, tokens: Sequence[int], count: int, **settings: Any) -> Any:
-        return self.request(
-            "/completion", {"prompt": list(tokens), "n_predict": count, "temperature": 0, **settings}
-        )
+        body = {"prompt": list(tokens), "n_predict": count, "temperature": 0, **settings}
+        try:
+            return self.request("/completion", body)
+        except urllib.error.HTTPError as error:
+            if b"Failed to parse input" not in error.read():
+                raise
+            return {"tokens": [], "stop_type": None}  # The server withholds text that is not UTF-8.
 
     def answer(self, cases: Sequence[Case]) -> list[Answer]:
         prompts = [(case.prompt["input_ids"][0].tolist(), case.limit) for case in cases]

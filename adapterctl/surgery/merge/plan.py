@@ -131,7 +131,7 @@ def _merge_part(
                 f"the {adapter.initialisation} initial values are taken out of the base first",
             )
         for move in binding.moves:
-            note(Code.NAMES_MOVED, f"{adapter.label} binds after a change of prefix: {move}")
+            note(Code.NAMES_MOVED, f"{adapter.label} fits the base after a change of prefix: {move}")
     _heed_findings(bindings, lookup, reads_values=not settings.destination.dry_run)
     part = fold_bindings(bindings, lookup, settings.dtype)
     part.steps = [set_rounding(step, settings.rounding) for step in part.steps]
