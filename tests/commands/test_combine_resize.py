@@ -291,7 +291,7 @@ def test_bad_usage(line, tmp_path, cli):
 def test_the_manuals_examples(tmp_path):
     for seed, name in enumerate(("style", "facts", "toxic")):
         write_adapter(tmp_path / name, factors(seed=seed))
-    assert run_examples("docs/combine.md", tmp_path) >= 6
+    assert run_examples("docs/combine.md", tmp_path) == 8
 
 
 @pytest.mark.parametrize("method", [peft.LoHaConfig, peft.LoKrConfig])

@@ -286,4 +286,4 @@ def test_the_manual(tmp_path):
     base, adapter, _ = save_pair(tmp_path, tiny_model(), PROMPTS["prefix"](task_type="CAUSAL_LM"))
     save_tokenizer(base.rename(tmp_path / "llama"))
     adapter.rename(tmp_path / "prefix")
-    assert run_examples("docs/prefixes.md", tmp_path) >= 7
+    assert run_examples("docs/prefixes.md", tmp_path) == 7

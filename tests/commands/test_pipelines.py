@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 import adapterctl
 from adapterctl.errors import AdapterctlError
 from tests.support import diffusion as tiny
-from tests.support.docs import run_examples
+from tests.support.docs import run_examples, run_guide
 from tests.support.files import PROVENANCE, factors, random, read_tensors, snapshot, write_adapter
 from tests.support.models import disturb
 from tests.support.single_files import from_single_file, single_file
@@ -140,4 +140,11 @@ def test_the_manual(tmp_path):
     (tmp_path / "base").rename(tmp_path / "flux")
     adapterctl.remap_keys(tmp_path / "lora", to="kohya", output=tmp_path / "style.safetensors")
     save_file(single_file(tiny.pipeline("flux")), tmp_path / "flux1-dev.safetensors")
-    assert run_examples("docs/diffusion.md", tmp_path) >= 8
+    (tmp_path / "loras").mkdir()
+    for name in ("ink", "old-ink"):
+        header = f"modelspec.trigger_phrase={name} drawing"
+        adapterctl.remap_keys(
+            tmp_path / "style.safetensors", set_header=header, output=tmp_path / f"loras/{name}.safetensors"
+        )
+    run_guide("image-loras", tmp_path)
+    assert run_examples("docs/diffusion.md", tmp_path) == 12

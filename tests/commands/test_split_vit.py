@@ -269,4 +269,4 @@ def test_dcp_shards_split(llava, tmp_path):
 def test_the_manual(llava, tmp_path):
     llava.save_pretrained(tmp_path / "llava")
     mm.save_whole(mm.tuned(llava), tmp_path / "run/checkpoint-500")
-    assert run_examples("docs/vision.md", tmp_path) >= 7
+    assert run_examples("docs/vision.md", tmp_path) == 6

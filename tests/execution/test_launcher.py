@@ -220,14 +220,14 @@ def test_a_killed_rank_ends_the_launch(launched, rank, request):
 
 
 def test_the_manuals_first_example(tmp_path, cli, monkeypatch):
-    line = re.search(
-        r"^\$ deepspeed .*--module adapterctl (.*)", (ROOT / "docs/launcher.md").read_text(), re.M
-    )[1]
+    page = (ROOT / "docs/guides/cluster.md").read_text()
+    line, shown = re.search(r"^\$ deepspeed .*--module adapterctl (.*)\n([^`]*)", page, re.M).groups()
     model = tiny_model()
     model.save_pretrained(tmp_path / "base")
     save_trained(tmp_path / "adapter", model, "LORA")
     launched = launch("deepspeed", 2, "adapterctl", *line.split(), folder=tmp_path)
     assert launched.status == 0, launched.err
+    assert not list_unseen(shown, launched.out)
     assert launched.out.count("\nwrote ") == 1 and read_json(tmp_path / "report.json")["changed"] == 8
     monkeypatch.chdir(tmp_path)
     assert cli("merge", "adapter", "--base", "base", "-o", "single").status == 0

@@ -13,7 +13,7 @@ def test_the_examples_run(tmp_path):
     for seed, name in enumerate(("chat", "code")):
         trained(base, lora(), seed).save_pretrained(tmp_path / name)
     try:
-        assert run_examples("docs/live.md", tmp_path) == 5
+        assert run_examples("docs/live.md", tmp_path) == 4
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
     assert (tmp_path / "checkpoint-1/style/pytorch_lora_weights.safetensors").is_file()

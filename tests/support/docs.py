@@ -43,7 +43,11 @@ def run_guide(name, folder):
     examples = re.findall(r"^\$ adapterctl (.*)\n((?:(?!\$ |```).*\n)*)", page, re.M)
     for line, shown in examples:
         printed = io.StringIO()
-        with contextlib.chdir(folder), contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        with (
+            contextlib.chdir(folder),
+            contextlib.redirect_stdout(printed),
+            contextlib.redirect_stderr(printed),
+        ):
             status = run(shlex.split(line, comments=True))
         print(f"$ adapterctl {line}\n{printed.getvalue()}")
         assert status == int(line.partition("# exit ")[2] or 0), line

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import adapterctl
 from adapterctl.containers.sources import open_checkpoint
-from tests.support.docs import run_examples
+from tests.support.docs import run_examples, run_guide
 from tests.support.files import P, modules_imported_by, read_json, read_tensors, snapshot
 from tests.support.launching import launch
 from tests.support.models import assert_same_logits, load, lora, trained
@@ -268,7 +268,8 @@ def test_the_manuals_examples(runs, tmp_path):
     wrapped = trained(load(case / "base"), lora())
     torch.save({"state_dict": wrapped.state_dict()}, tmp_path / "last.ckpt")
     wrapped.merge_and_unload().save_pretrained(tmp_path / "tuned")
-    assert run_examples("docs/extract.md", tmp_path) >= 7
+    run_guide("zero", tmp_path)
+    assert run_examples("docs/extract.md", tmp_path) == 6
 
 
 @pytest.mark.parametrize("case", ["zero2-robin-lean-tied-extras", "zero2-groups"])

@@ -235,8 +235,7 @@ def test_it_needs_no_deepspeed_and_keeps_its_output_clean(llama, oft, tmp_path):
 def test_the_manual(llama, tmp_path):
     llama[0].save_pretrained(tmp_path / "base")
     save_trained(tmp_path / "adapter", llama[0], "OFT")
-    save_trained(tmp_path / "lora", llama[0], "LORA")
-    assert run_examples("docs/launcher.md", tmp_path) == 3
+    assert run_examples("docs/launcher.md", tmp_path) == 1
 
 
 @pytest.mark.parametrize("flags", [{"as_quantized": "int8"}, {"quantize": "int8"}])

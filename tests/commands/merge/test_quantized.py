@@ -233,4 +233,4 @@ def test_the_manual(tmp_path):
     model = load_quantized(tmp_path / "llama", "nf4")
     model.save_pretrained(tmp_path / "llama-nf4")
     train_on(model, tmp_path / "qlora")
-    assert run_examples("docs/quantization.md", tmp_path) >= 5
+    assert run_examples("docs/quantization.md", tmp_path) == 6

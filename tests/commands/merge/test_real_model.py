@@ -1,6 +1,7 @@
 """The manual's path from a Trainer run on a real model to a folder that is ready to publish."""
 
 import re
+import runpy
 import shutil
 
 import peft
@@ -10,15 +11,19 @@ import transformers as tf
 from huggingface_hub import ModelCard, snapshot_download
 
 import adapterctl
-from tests.support.docs import run_examples
-from tests.support.files import read_json
+from tests.support.docs import ROOT, run_guide
 from tests.support.models import load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def test_the_manuals_run_becomes_a_checked_model_with_a_card(capsys, cli, with_llama_cpp, tmp_path):
-    assert run_examples("docs/publishing.md", tmp_path) == 11
+def test_the_guides_run_becomes_a_checked_model_with_a_card(capsys, with_llama_cpp, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(ROOT / "docs/train.py")
+    for guide in ("release", "serving", "ci"):
+        run_guide(guide, tmp_path)
+    adapterctl.combine("run", last=2, method="mean", output="average")
+    adapterctl.remap_keys("average", drop_frozen=True, output="small")
     printed = capsys.readouterr().out
     assert re.search(rf"{MODEL} at [0-9a-f]{{7}} \(from adapter_config.json\)", printed)
     assert float(re.search(r"keeps ([\d.]+)% of what was learned", printed)[1]) > 99
@@ -40,10 +45,7 @@ def test_the_manuals_run_becomes_a_checked_model_with_a_card(capsys, cli, with_l
         return peft.PeftModel.from_pretrained(base, adapter)
 
     # What so short a run learns differs between processors, so peft says what the answer is.
-    history = read_json(tmp_path / "run/checkpoint-12/trainer_state.json")["log_history"]
-    _, step = min((entry["eval_loss"], entry["step"]) for entry in history if "eval_loss" in entry)
-    assert re.search(r"checkpoint-\d+ +[\d.]+ +best", printed) and printed.count("2 of 2 end") == 3
-    best = load_with_peft(tmp_path / f"run/checkpoint-{step}")
+    best = load_with_peft(tmp_path / "run/checkpoint-12")
     merged = answer(load(tmp_path / "merged", dtype=torch.float32))
     assert merged == answer(best, eos_token_id=tokenizer.eos_token_id) and merged.endswith("<|end|>")
     average, small = (load_with_peft(tmp_path / name)(**prompt).logits for name in ("average", "small"))
