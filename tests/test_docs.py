@@ -11,7 +11,7 @@ from tests.support.files import read_tensors
 from tests.support.live_models import save_base
 from tests.support.models import load, lora, tiny_model, trained
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/merge.md", "docs/check.md", "docs/python.md"])
@@ -42,7 +42,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in PAGES[0].read_text()] == []
 
 
 def test_demo_runs_offline(monkeypatch, tmp_path):
@@ -51,3 +51,8 @@ def test_demo_runs_offline(monkeypatch, tmp_path):
         [sys.executable, ROOT / "docs/demo.py"], cwd=tmp_path, capture_output=True, text=True, check=True
     )
     assert "56 of 56 updated tensors hold the update once" in done.stdout
+
+
+def test_the_written_pages_stay_short():
+    written = [page for page in PAGES if "make generate`." not in page.read_text()[:200]]
+    assert sum(len(page.read_text().split()) for page in written) <= 18_000

@@ -11,6 +11,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
+from tests.support.docs import list_unseen
 from tests.support.files import read_json, snapshot
 from tests.support.launching import ROOT, Cases, launch
 from tests.support.models import lora, save_pair, tiny_model
