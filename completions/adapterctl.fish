@@ -3,9 +3,9 @@ complete -c adapterctl -f
 complete -c adapterctl -n __fish_use_subcommand -l version -d 'Print the version.'
 complete -c adapterctl -n __fish_use_subcommand -a merge -d 'Fold adapters into their base, and write a complete model.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -F
-complete -c adapterctl -n '__fish_seen_subcommand_from merge' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors.'
+complete -c adapterctl -n '__fish_seen_subcommand_from merge' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors or .gguf.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l base -r -F -d 'The base model, as a folder, a file or a Hub id.'
-complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l quantize -r -f -a 'nf4 int8 fp8 same q8_0 q5_1 q5_0 q4_1 q4_0 q6_k q5_k_m q5_k_s q4_k_m q4_k_s q3_k_l q3_k_m q3_k_s q2_k' -d 'Write a quantized model. same keeps a quantized base\'s own format. Those after it are GGUF\'s.'
+complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l quantize -r -f -a 'nf4 int8 fp8 same q8_0 q5_1 q5_0 q4_1 q4_0 q6_k q5_k_m q5_k_s q4_k_m q4_k_s q3_k_l q3_k_m q3_k_s q2_k' -d 'Write a quantized model: nf4, int8 or fp8 for transformers, a type such as q8_0 or q4_k_m for a .gguf output, or same for the base\'s own format.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l modelfile -r -F -d 'Also write a Modelfile, with which Ollama chats with a GGUF output.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l as-quantized -r -f -a 'nf4 fp4 int8' -d 'Quantize and restore the base first, as QLoRA training saw it.'
 complete -c adapterctl -n '__fish_seen_subcommand_from merge' -l tokenizer -r -F -d 'Give the output the tokenizer of this folder or Hub id.'
@@ -116,7 +116,7 @@ complete -c adapterctl -n '__fish_seen_subcommand_from diff' -l no-distributed -
 complete -c adapterctl -n '__fish_seen_subcommand_from diff' -s h -l help -d 'Show the help.'
 complete -c adapterctl -n __fish_use_subcommand -a extract -d 'Get a loadable adapter out of a checkpoint, its shards, or two full models.'
 complete -c adapterctl -n '__fish_seen_subcommand_from extract' -F
-complete -c adapterctl -n '__fish_seen_subcommand_from extract' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors.'
+complete -c adapterctl -n '__fish_seen_subcommand_from extract' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors or .gguf.'
 complete -c adapterctl -n '__fish_seen_subcommand_from extract' -l tag -r -f -d 'Read the shards of this step, not those that the file `latest` names.'
 complete -c adapterctl -n '__fish_seen_subcommand_from extract' -l bias -r -f -a 'none all lora_only' -d 'Take these biases of the base. The default is the trained ones.'
 complete -c adapterctl -n '__fish_seen_subcommand_from extract' -l base-out -r -F -d 'Also write the unwrapped base model here.'
@@ -250,7 +250,7 @@ complete -c adapterctl -n '__fish_seen_subcommand_from load-prefix' -l no-distri
 complete -c adapterctl -n '__fish_seen_subcommand_from load-prefix' -s h -l help -d 'Show the help.'
 complete -c adapterctl -n __fish_use_subcommand -a combine -d 'Make one adapter from several, without a base.'
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -F
-complete -c adapterctl -n '__fish_seen_subcommand_from combine' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors.'
+complete -c adapterctl -n '__fish_seen_subcommand_from combine' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors or .gguf.'
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l method -r -f -a 'sum mean ties dare' -d 'Join the updates in this way. The default, sum, is exact. mean divides by the sum of the weights, and also averages whole tensors and whole models.'
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l last -r -f -d 'Take the last N checkpoints of a run folder. sum then becomes mean.'
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l density -r -f -d 'With ties or dare, keep this share of each update. The default is 0.5.'
@@ -282,7 +282,7 @@ complete -c adapterctl -n '__fish_seen_subcommand_from combine' -l no-distribute
 complete -c adapterctl -n '__fish_seen_subcommand_from combine' -s h -l help -d 'Show the help.'
 complete -c adapterctl -n __fish_use_subcommand -a resize -d 'Lower an adapter\'s rank, losing as little as is possible.'
 complete -c adapterctl -n '__fish_seen_subcommand_from resize' -F
-complete -c adapterctl -n '__fish_seen_subcommand_from resize' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors.'
+complete -c adapterctl -n '__fish_seen_subcommand_from resize' -s o -l output -r -F -d 'Write this folder, or one file if the name ends in .safetensors or .gguf.'
 complete -c adapterctl -n '__fish_seen_subcommand_from resize' -l to -r -f -a 'peft diffusers comfy kohya mlx' -d 'Write this dialect. The default is the input\'s.'
 complete -c adapterctl -n '__fish_seen_subcommand_from resize' -l revision -r -f -d 'Use this branch, tag or commit of a Hub id.'
 complete -c adapterctl -n '__fish_seen_subcommand_from resize' -l adapter-name -r -f -d 'Use this adapter, if the input holds several.'
