@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kinds.oft import Oft
 from adapterctl.architectures.diffusion.components import NATIVE, get_component, is_transformer
 from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.checks.faults import offer
@@ -90,6 +91,14 @@ def _check_comfy(adapter: Adapter, family: Denoiser | None, spellings: list[Writ
         )
     yield from _check_scales(adapter, spellings, "ComfyUI")
     yield from _check_zero_alphas(adapter)
+    yield from _check_formulas(adapter)
+
+
+def _check_formulas(adapter: Adapter) -> Iterator[Finding]:
+    """Find the updates that ComfyUI reads, but computes otherwise than training did."""
+    if bounded := [name for name, u in adapter.updates.items() if isinstance(u, Oft) and u.exceeds_alpha()]:
+        message = "ComfyUI takes an OFT's alpha for a tighter bound than training did"
+        yield Finding(Code.SCALE_IGNORED, adapter.label, message, bounded)
     if modules := comfy.list_computed_otherwise(adapter):
         finding = Finding(
             Code.LOADERS_DIFFER, adapter.label, comfy.OTHER_FORMULA, modules, comfy.MERGE_INSTEAD

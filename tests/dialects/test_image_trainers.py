@@ -112,6 +112,7 @@ def test_a_header_that_names_an_unknown_model_is_not_overruled(save, write):
     with pytest.raises(AdapterctlError, match="nova-7"):
         write(adapterctl.remap_keys, path, to="comfy")
     assert write(adapterctl.remap_keys, path, to="comfy", family="hunyuan-video")
+    assert write(adapterctl.merge, path, base=save(denoisers.single_file("hunyuan-video")))
     assert stems(write(adapterctl.resize, path, rank=1)) == stems(read_tensors(path))
 
 
@@ -174,8 +175,10 @@ def test_the_dora_of_ai_toolkit(save, write, flux, alpha):
     path = save(tensors)
     assert_close(write(adapterctl.merge, path, base=flux)[f"{PROJ}.weight"], expected)
     assert not adapterctl.check(path, for_="comfy").ok
-    with pytest.raises(AdapterctlError, match=r"ComfyUI rescales|no way to store"):
-        write(adapterctl.remap_keys, path, to="comfy")
+    dotted = save({key.replace(FLAT, f"diffusion_model.{PROJ}"): one for key, one in tensors.items()})
+    for file in (path, dotted):
+        with pytest.raises(AdapterctlError, match=r"ComfyUI rescales|no way to store"):
+            write(adapterctl.remap_keys, file, to="comfy")
 
 
 def test_a_scalar_multiplies_the_update(save, write):
@@ -220,6 +223,9 @@ def test_oft_rotates_blocks_of_rows(save, write, flux, module, alpha):
     assert_close(write(adapterctl.merge, (path, 0.5), base=flux)[f"{module}.weight"], (weight + rotated) / 2)
     converted = save(write(adapterctl.remap_keys, path, to="comfy", base=flux))
     assert_close(write(adapterctl.merge, converted, base=flux)[f"{module}.weight"], rotated)
+    general = save({key.replace("oft_unet", "lora_unet"): one for key, one in read_tensors(path).items()})
+    assert adapterctl.check(general, for_="comfy").ok == (not alpha)
+    assert adapterctl.check(converted, for_="comfy").ok
 
 
 @pytest.mark.parametrize(

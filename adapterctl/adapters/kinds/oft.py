@@ -61,6 +61,13 @@ class Oft(Update):
         alpha = MemoryTensor(F32, (), struct.pack("<f", 2 * factor * norm + 1))
         return self.tensors() | {"oft_blocks": views.scaled(self.blocks, factor), "alpha": alpha}
 
+    def exceeds_alpha(self) -> bool:
+        """Whether ComfyUI would shrink it, because it bounds the norm by alpha alone."""
+        return 0 < self._read_alpha() < self._measure()[1]
+
+    def _read_alpha(self) -> float:
+        return float(read_floats(views.reshape(self.constraint, (1,)))[0]) if self.constraint else 0.0
+
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         factor, _ = self._measure()
         size, rescale = self.blocks.shape[1], self.rescale
@@ -81,8 +88,7 @@ class Oft(Update):
         """The factor that keeps the blocks within the constraint, and their norm without it."""
         blocks = (read_floats(one).astype("f8") for one in self._split())
         norm = sum(float(((block - block.T) ** 2).sum()) for block in blocks) ** 0.5
-        alpha = float(read_floats(views.reshape(self.constraint, (1,)))[0]) if self.constraint else 0.0
-        bound = alpha * self.shape[0]
+        bound = self._read_alpha() * self.shape[0]
         return (bound / norm if 0 < bound < norm else 1.0), norm
 
 

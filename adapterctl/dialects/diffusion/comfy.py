@@ -46,7 +46,13 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     parts, family = prepare_parts(adapter, options, "comfy", flattens=False)
     if adapter.dialect is not DIALECT:
-        _doubt_loader(adapter, parts, family, options)
+        _doubt_names(parts, family, options)
+    if modules := [
+        name
+        for name in list_computed_otherwise(adapter)
+        if adapter.dialect is not DIALECT or not any("scale" in key for key in adapter.updates[name].sources)
+    ]:
+        doubt(Code.LOADERS_DIFFER, f"{adapter.label}: {OTHER_FORMULA}", MERGE_INSTEAD, modules)
     spelled = Spelled(WEIGHTS_NAME)
     for component, part in parts.items():
         stem = _choose_spelling(component, part, family)
@@ -68,9 +74,7 @@ def list_computed_otherwise(adapter: Adapter) -> list[str]:
     ]
 
 
-def _doubt_loader(
-    adapter: Adapter, parts: dict[str, Adapter], family: Denoiser | None, options: WriteOptions
-) -> None:
+def _doubt_names(parts: dict[str, Adapter], family: Denoiser | None, options: WriteOptions) -> None:
     if family and family.assumption and "unet" in parts:
         keys = [key for update in parts["unet"].updates.values() for key in update.sources]
         if any(map(_NUMBERED_BY_LAYOUT.search, keys)):
@@ -84,8 +88,6 @@ def _doubt_loader(
             f"it is not known which names ComfyUI has for {family.title}",
             "Pass the single file that ComfyUI loads with --base.",
         )
-    if modules := list_computed_otherwise(adapter):
-        doubt(Code.LOADERS_DIFFER, f"{adapter.label}: {OTHER_FORMULA}", MERGE_INSTEAD, modules)
 
 
 def _is_wrapped(checkpoint: Checkpoint) -> bool:
