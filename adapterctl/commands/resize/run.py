@@ -55,11 +55,9 @@ def _resize_one(options: ResizeOptions) -> ResizeReport:
     (read,) = fuse_as_stored([take_factors(read)], options.to)
     factored = {name: u for name, u in read.updates.items() if u.core and u.core.is_resizable}
     if not factored:
-        kinds = " and ".join(sorted({update.label for update in read.updates.values()}))
-        raise UnsupportedError(
-            f"{read.label} has no rank to lower: it is {kinds if kinds and read.method == 'LORA' else read.method}",
-            hint="Use it as it is.",
-        )
+        labels = " and ".join(sorted({update.label for update in read.updates.values()}))
+        kind = labels if labels and read.method == "LORA" else read.method
+        raise UnsupportedError(f"{read.label} has no rank to lower: it is {kind}", hint="Use it as it is.")
     _note_limits(read, factored)
     refuse_gguf(destination)
     destination.check_early([read.checkpoint])
