@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import TYPE_CHECKING
 
 from adapterctl.adapters.names import pattern_of
 from adapterctl.cli.screen import Screen, format_ranks
-from adapterctl.commands.ranks import FitReport, ReworkReport
-from adapterctl.compute.lowrank import join_fits
 from adapterctl.text import counted, first_few
+
+if TYPE_CHECKING:
+    from adapterctl.commands.ranks import FitReport, ReworkReport
 
 
 def show_fit(report: FitReport, screen: Screen) -> None:
@@ -18,6 +20,8 @@ def show_fit(report: FitReport, screen: Screen) -> None:
     if not report.error:
         screen.field("error", "none: every update is exact")
         return
+    from adapterctl.compute.lowrank import join_fits
+
     groups = defaultdict(list)
     for module in report.modules:
         groups[pattern_of(module.module)].append(module)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.statistics import multiply_exactly
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import TensorRef, split_rows
@@ -83,7 +84,7 @@ def join_fits(modules: Sequence[ModuleFit]) -> ModuleFit:
 def truncate(left: Array, right: Array, goal: Goal) -> Factors:
     """Lower the rank of an exact product, from the small Gram matrices of its factors."""
     if len(right) > (side := min(len(left), right.shape[1])):  # The product is then the smaller matrix.
-        product, unit = left.astype(np.float64) @ right, np.eye(side, dtype=np.float32)
+        product, unit = multiply_exactly(left, right), np.eye(side, dtype=np.float32)
         left, right = (unit, product) if side == len(left) else (product, unit)
     root, gram = _find_root(_compute_gram(left)), _compute_gram(right.T)
     mixed = gram @ root.T

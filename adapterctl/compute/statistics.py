@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Lora, Update
 from adapterctl.compute.cpu import Cpu
 from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
@@ -50,16 +50,35 @@ def compute_inner_product(first: Update, second: Update) -> float:
     """⟨Δ₁, Δ₂⟩ for updates of one shape. For two LoRAs of low rank it comes from rank × rank products."""
     with np.errstate(all="ignore"):
         if (left := first.as_lora()) and (right := second.as_lora()):
-            (b1, a1), (b2, a2) = left.factors(), right.factors()
-            if left.rank * right.rank > b1.rows * a1.columns:  # The update itself is then the smaller matrix.
-                one, other = (_compute_gram(views.transpose(b), a) for b, a in ((b1, a1), (b2, a2)))
-                return left.scale * right.scale * float(np.vdot(one, other))
-            cores = _compute_gram(b1, b2) * _compute_gram(views.transpose(a1), views.transpose(a2))
-            return left.scale * right.scale * float(cores.sum())
+            return left.scale * right.scale * _multiply_loras(left, right)
         if (ours := first.as_parameter()) and (theirs := second.as_parameter()):
             return sum(compute_inner_product(ours.expert(n), theirs.expert(n)) for n in range(ours.experts))
         pairs = zip(compute_dense_tiles(first), compute_dense_tiles(second), strict=True)
         return sum(float(np.vdot(one.astype(np.float64), other)) for one, other in pairs)
+
+
+def _multiply_loras(first: Lora, second: Lora) -> float:
+    ours = first.factors()
+    (b1, a1), (b2, a2) = ours, ours if first is second else second.factors()
+    if a1.rows * a2.rows > b1.rows * a1.columns:  # The update itself is then the smaller matrix.
+        one = _multiply_factors(b1, a1)
+        return float(np.vdot(one, one if a1 is a2 and b1 is b2 else _multiply_factors(b2, a2)))
+    turned = views.transpose(a1)
+    return float(
+        np.vdot(_compute_gram(b1, b2), _compute_gram(turned, turned if a1 is a2 else views.transpose(a2)))
+    )
+
+
+def _multiply_factors(b: TensorRef, a: TensorRef) -> Array:
+    return multiply_exactly(floats.read_floats(b), floats.read_floats(a))
+
+
+def multiply_exactly(left: Array, right: Array) -> Array:
+    """`left @ right` in float64, without a copy of either in that type."""
+    product = np.zeros((len(left), right.shape[1]))
+    for start, stop in split_rows(len(right), max(product.shape), 8 * TILE):
+        product += left[:, start:stop].astype(np.float64) @ right[start:stop]
+    return product
 
 
 def measure_update_norm(update: Update) -> float | None:
@@ -74,10 +93,8 @@ def _compute_gram(first: TensorRef, second: TensorRef) -> Array:
     """`firstᵀ @ second`, in float64: differences of these sums lose half their digits."""
     gram = np.zeros((first.columns, second.columns))
     for start, stop in split_rows(first.rows, max(first.columns, second.columns), 8 * TILE):
-        one, other = (
-            floats.read_floats(factor, start, stop).astype(np.float64) for factor in (first, second)
-        )
-        gram += one.T @ other
+        one = floats.read_floats(first, start, stop).astype(np.float64)
+        gram += one.T @ (one if first is second else floats.read_floats(second, start, stop))
     return gram
 
 

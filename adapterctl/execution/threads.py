@@ -36,7 +36,7 @@ def parallel_map(
         for index in taken:
             results[index] = function(items[index])
 
-    run_on_threads(work, range(len(items)), jobs, numeric=True)
+    run_on_threads(work, range(len(items)), jobs, numeric=bool(items))
     return [results[index] for index in range(len(items))]
 
 

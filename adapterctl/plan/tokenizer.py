@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from adapterctl.architectures.configs import text_configs
 from adapterctl.containers.sidecars import TEMPLATE_FILE
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.text import as_number, parse_json, read_json_object, read_text
+from adapterctl.storage.text import (
+    as_number,
+    parse_json,
+    parse_json_object,
+    read_bytes,
+    read_json_object,
+    read_text,
+)
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
 END_ID = "eos_token_id"
 SPECIAL_IDS = (END_ID, "bos_token_id", "pad_token_id")
+
+_STRING = rb'\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*'
+_SOME_MERGES = rb"(?:(?:%b|\s*\[%b,%b\]\s*),?){1,4096}" % ((_STRING,) * 3)
+_definitions: dict[bytes, dict[str, Any]] = {}
+"""The last two that were read, by their hash. A run meets the same ones in several folders."""
 
 
 class Tokenizer:
@@ -29,7 +45,8 @@ class Tokenizer:
         if name not in self._parsed:
             content = self.files.get(name, b"{}")
             if isinstance(content, InputFile):
-                self._parsed[name] = read_json_object(content)
+                read = _read_definition if name == "tokenizer.json" else read_json_object
+                self._parsed[name] = read(content)
             elif isinstance(content, bytes):
                 self._parsed[name] = parse_json(content, name)
         return self._parsed[name]
@@ -110,6 +127,34 @@ class Tokenizer:
             stated = next(named, {}).get("template")
         stated = stated or self.read_json("chat_template.json").get("chat_template")
         return stated if isinstance(stated, str) else None
+
+
+def _read_definition(file: InputFile) -> dict[str, Any]:
+    """Read a tokenizer.json, with a hash as its only merge. As objects, merges take hundreds of megabytes."""
+    data = read_bytes(file)
+    if (known := _definitions.get(key := hashlib.sha256(data).digest())) is None:
+        with contextlib.suppress(ValueError):  # The parser will say what is wrong.
+            data = _hash_merges(data)
+        known = parse_json_object(data, file.label)
+        for older in list(_definitions)[:-1]:
+            _definitions.pop(older, None)
+        _definitions[key] = known
+    return known
+
+
+def _hash_merges(data: bytes) -> bytes:
+    """Older files spell a merge as one string with a space, and get the same hash."""
+    if not (opening := re.search(rb'"merges"\s*:\s*\[', data)):
+        return data
+    digest, position = hashlib.sha256(), opening.end()
+    while some := re.compile(_SOME_MERGES).match(data, position):
+        merges = json.loads(b"[%b]" % some[0].removesuffix(b","))
+        lines = (f"{merge if isinstance(merge, str) else ' '.join(merge)}\n" for merge in merges)
+        digest.update("".join(lines).encode())
+        position = some.end()
+    if position == opening.end():
+        return data
+    return b'%b"%b"%b' % (data[: opening.end()], digest.hexdigest().encode(), data[position:])
 
 
 def list_ids(value: object) -> list[int]:

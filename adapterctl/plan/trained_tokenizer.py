@@ -121,7 +121,7 @@ def _keeps_vocabulary(trained: Tokenizer, own: Tokenizer, target: Tokenizer) -> 
 
 
 def _describe_rules(tokenizer: dict[str, Any]) -> tuple[object, ...]:
-    """The merges, and the special tokens that are put around a text."""
+    """The hash of the merges, and the special tokens that are put around a text."""
     model, ending = tokenizer.get("model"), tokenizer.get("post_processor")
     merges = model.get("merges") if isinstance(model, dict) else None
     steps = ending.get("processors", [ending]) if isinstance(ending, dict) else []
@@ -130,7 +130,7 @@ def _describe_rules(tokenizer: dict[str, Any]) -> tuple[object, ...]:
         for step in steps
         if isinstance(step, dict) and (len(step.get("single") or ()) > 1 or "cls" in step)
     ]
-    return [pair.split(" ") if isinstance(pair, str) else pair for pair in merges or ()], around
+    return merges or [], around
 
 
 def count_tokens_in_use(tokenizer: Tokenizer) -> int:

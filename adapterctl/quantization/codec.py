@@ -84,6 +84,8 @@ class Packing(NamedTuple):
 class QuantizedWeight(View):
     """A decoded weight, in the type of the model's other weights."""
 
+    __slots__ = ("computed", "error", "format", "levels")
+
     def __init__(
         self,
         format: str,

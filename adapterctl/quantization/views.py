@@ -12,9 +12,9 @@ from typing import Any
 
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_number
-from adapterctl.tensors import views
+from adapterctl.tensors import kernel, views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F8_E8M0, F32, I8, U8, DType
+from adapterctl.tensors.dtypes import F8_E4M3, F8_E8M0, F32, I8, U8, DType
 from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw, widen
 from adapterctl.tensors.ref import Shape, TensorRef, split_rows
 from adapterctl.tensors.views import RowView
@@ -183,7 +183,7 @@ E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2,
 """The values of the OCP 4-bit float, by code."""
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Grid(views.RowView):
     """`(code − zero − offset) · scale + bias` in float32, with one of each for each block of a matrix."""
 
@@ -213,9 +213,11 @@ class Grid(views.RowView):
 
     def __post_init__(self) -> None:
         parts = (self.codes, self.scales, self.zeros, self.groups, self.divisor, self.multiplier, self.biases)
-        super().__init__(F32, self.codes.shape, *filter(None, parts))
+        RowView.__init__(self, F32, self.codes.shape, *filter(None, parts))
 
     def read_rows(self, start: int, stop: int) -> Array:
+        if self.codes.dtype == F8_E4M3 and self._is_only_scaled() and kernel.handles():
+            return self._decode_e4m3(start, stop)
         if self.table is None:
             values = read_floats(self.codes, start, stop)
         else:
@@ -230,6 +232,19 @@ class Grid(views.RowView):
             if self.factor != 1:
                 values *= np.float32(self.factor)
             return self.rotate(values)
+
+    def _is_only_scaled(self) -> bool:
+        """Whether each value is its code times a stored scale, in blocks that fill the rows."""
+        is_plain = len(self.parents) == 2 and self.factor == 1 and not self.columns % self.block[1]
+        return is_plain and not (self.table or self.offset or self.divides or self.rotation)
+
+    def _decode_e4m3(self, start: int, stop: int) -> Array:
+        (height, width), codes = self.block, read_raw(self.codes, start, stop)
+        cells = widen(self.read_cells(self.scales, start, stop), self.scales.dtype)
+        scales = cells.take(np.arange(start % height, start % height + len(codes)) // height, 0)
+        values = np.empty(codes.shape, np.float32)
+        kernel.compiled.decode(codes, None, scales, width, values, F32.code)
+        return values
 
     def read_cells(self, grid: TensorRef, start: int, stop: int) -> Array:
         """The stored rows of the scales, or of the like, that these rows use."""

@@ -104,10 +104,14 @@ def read_report(file: InputFile) -> dict[str, Any] | None:
 
 
 def read_json_object(file: InputFile) -> dict[str, Any]:
-    value = parse_json(read_bytes(file), file.label)
+    return parse_json_object(read_bytes(file), file.label)
+
+
+def parse_json_object(data: bytes, label: str) -> dict[str, Any]:
+    value = parse_json(data, label)
     if not isinstance(value, dict):
         raise InputError(
-            f"{file.label} does not hold a JSON object", code=Code.BAD_JSON, hint="Get the file again."
+            f"{label} does not hold a JSON object", code=Code.BAD_JSON, hint="Get the file again."
         )
     return value
 

@@ -229,7 +229,8 @@ def _require_apart(result: Adapter, terms: dict[str, list[Term]]) -> None:
 
 def _require_same_naming(adapters: Sequence[Adapter], diffusion: bool) -> None:
     """Refuse two names for one layer, as a loader would apply the factors of only one."""
-    for first, second in itertools.combinations(adapters, 2):
+    distinct = {frozenset(adapter.updates): adapter for adapter in adapters}
+    for first, second in itertools.combinations(distinct.values(), 2):
         if clash := (_find_denoiser_clash if diffusion else _find_stack_clash)(first, second):
             raise InputError(
                 f"{first.label} and {second.label} name their layers differently",

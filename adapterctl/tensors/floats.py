@@ -19,7 +19,7 @@ from adapterctl.errors import Code, UnsupportedError
 from adapterctl.tensors import kernel
 from adapterctl.tensors.arrays import Array as Array
 from adapterctl.tensors.arrays import np
-from adapterctl.tensors.dtypes import BF16, F16, F32, DType
+from adapterctl.tensors.dtypes import BF16, F8_E4M3, F16, F32, DType
 from adapterctl.tensors.ref import MemoryTensor, TensorRef
 
 # Magnitudes from these on round to infinity.
@@ -87,7 +87,7 @@ def widen(raw: Array, dtype: DType, out: Array | None = None) -> Array:
         if not fits(out, F16):  # Infinities and NaNs come out as large numbers above.
             np.copyto(out, raw)
     elif dtype.code.startswith("F8_") and _suits_kernel(F32, raw, out):
-        table, scale = _tabulate_fp8(dtype.code), np.ones(1, np.float32)
+        table, scale = None if dtype == F8_E4M3 else _tabulate_fp8(dtype.code), np.ones(1, np.float32)
         kernel.compiled.decode(raw, table, scale, raw.size, out, F32.code)
     elif dtype.code.startswith("F8_"):
         np.take(_tabulate_fp8(dtype.code), raw, out=out, mode="wrap")

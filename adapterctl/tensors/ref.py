@@ -93,6 +93,8 @@ class StoredTensor(TensorRef):
 class View(TensorRef):
     """A tensor that reads others."""
 
+    __slots__ = ("parents",)
+
     def __init__(self, dtype: DType, shape: Iterable[int], *parents: TensorRef) -> None:
         super().__init__(dtype, shape)
         self.parents = parents

@@ -125,6 +125,8 @@ def compute_strides(shape: Sequence[int]) -> Shape:
 class RowView(View):
     """Base of the views that produce whole rows at a time."""
 
+    __slots__ = ()
+
     @abstractmethod
     def read_rows(self, start: int, stop: int) -> Array:
         """Rows `start` to `stop`, in this tensor's stored type."""
@@ -150,6 +152,8 @@ class RowsOf(RowView):
 
 
 class _Window(View):
+    __slots__ = ("offset", "source")
+
     def __init__(self, source: TensorRef, offset: int, shape: Iterable[int]) -> None:
         super().__init__(source.dtype, shape, source)
         self.source, self.offset = source, offset
@@ -226,6 +230,8 @@ class _Strided(RowView):
 
 
 class _Converted(View):
+    __slots__ = ("factor", "source")
+
     def __init__(self, source: TensorRef, dtype: DType, factor: float) -> None:
         super().__init__(dtype, source.shape, source)
         self.source, self.factor = source, factor

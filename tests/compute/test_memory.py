@@ -2,12 +2,13 @@
 
 import tracemalloc
 
+import pytest
 import torch
 
 import adapterctl
 from adapterctl.compute import lowrank
 from adapterctl.execution import spill
-from tests.support.files import Q, factors, random, read_tensors, write_adapter, write_base
+from tests.support.files import P, Q, factors, random, read_tensors, write_adapter, write_base
 
 
 def measure_peak(function, *arguments, **options):
@@ -37,3 +38,13 @@ def test_ties_holds_no_tile_for_each_adapter(monkeypatch, tmp_path):
     options = {"method": "ties", "density": 0.5, "rank": 2, "output": tmp_path / "out"}
     _, few, many = (measure_peak(adapterctl.combine, adapters[:count], **options) for count in (2, 2, 16))
     assert many < 1.2 * few
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_sum_of_high_ranks_takes_memory_in_proportion(rank, tmp_path):
+    tensors = {f"{P}{Q}.lora_A.weight": random(256, 64), f"{P}{Q}.lora_B.weight": random(48, 256)}
+    adapters = [write_adapter(tmp_path / f"{n}", tensors, r=256, lora_alpha=256) for n in range(12)]
+    report = adapterctl.combine(adapters, rank=rank, output=tmp_path / "out")
+    a, b = tensors.values()
+    assert report.modules[0].norm == pytest.approx(12 * float((b @ a).norm()), rel=1e-5)
+    assert measure_peak(adapterctl.combine, adapters, rank=rank, output=tmp_path / "out") < 20e6

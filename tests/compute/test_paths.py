@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from peft.utils.merge_utils import ties
 from safetensors.torch import save_file
 
 import adapterctl
@@ -127,3 +128,19 @@ def test_diff_measures_what_torch_does(one, other, tmp_path):
     for atol, rtol in ((1.1, 0), (0.9, 0), (0.1, 100), (0.1, 0.01)):
         is_close = first.float().allclose(second.float(), rtol, atol)
         assert len(adapterctl.diff(*paths, atol=atol, rtol=rtol).changed) == (0 if is_close else 2)
+
+
+def test_ties_gives_what_peft_does(tmp_path):
+    """The rank is the whole side, so nothing is lost to the factors."""
+    pairs = [(random(37, 3, seed=n), random(3, 21, seed=n + 9)) for n in range(3)]
+    adapters = [
+        write_adapter(
+            tmp_path / f"{n}", {f"{P}{Q}.lora_A.weight": a, f"{P}{Q}.lora_B.weight": b}, r=3, lora_alpha=3
+        )
+        for n, (b, a) in enumerate(pairs)
+    ]
+    named = [f"{path}:{weight}" for path, weight in zip(adapters, (0.5, -2, 1), strict=True)]
+    adapterctl.combine(named, method="ties", density=0.4, rank=21, output=tmp_path / "out")
+    a, b = read_tensors(tmp_path / "out").values()
+    updates = [sign * left @ right for sign, (left, right) in zip((1, -1, 1), pairs, strict=True)]
+    torch.testing.assert_close(b @ a, ties(updates, torch.tensor([0.5, 2, 1]), 0.4), atol=1e-4, rtol=1e-4)

@@ -34,6 +34,7 @@ for name in kernel.list_instruction_sets():
             for high in (-1, 0x3F80):
                 kernel.count_magnitudes(make_buffer(count), high, bytearray(8 << 16))
             kernel.elect_signs(*map(make_buffer, (rank * count, rank, rank, count)))
+            kernel.decode(make_buffer(count, 1), None, make_buffer(rows), columns, out, other)
             for fields, block in ((1, 5), (2, 6), (2, 64)):
                 codes, table = make_buffer(count, 1), make_buffer(256 * fields)
                 scales = make_buffer(-(-count * fields // block))

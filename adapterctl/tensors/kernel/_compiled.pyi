@@ -28,9 +28,9 @@ def rescale_rows(tile: _Buffer, lengths: _Buffer, /) -> None:
     """Gives each row of a float32 tile its length."""
 
 def decode(
-    codes: _Buffer, table: _Buffer, scales: _Buffer, block: int, out: _Buffer, out_type: str, /
+    codes: _Buffer, table: _Buffer | None, scales: _Buffer, block: int, out: _Buffer, out_type: str, /
 ) -> None:
-    """Each byte's one or two values in `table`, times the scale of their block."""
+    """Each byte's one or two values in `table`, or else as E4M3, times the scale of their block."""
 
 def decode_ggml(blocks: _Buffer, block_type: str, out: _Buffer, /) -> None:
     """To float32, from `Q8_0`, `Q4_0`, `Q4_K`, `Q5_K` or `Q6_K`."""

@@ -33,7 +33,7 @@ typedef struct {
 enum { WIDEST_PANEL = 64, LARGEST_VECTOR_BYTES = 64 };
 
 typedef struct {
-    const char *codes, *table, *scales; /* The table has `fields` float32 values for each byte. */
+    const char *codes, *table, *scales; /* `fields` float32 values for each byte, or no table for E4M3. */
     size_t fields, block;
 } Blocks;
 

@@ -145,8 +145,20 @@ TARGET static void rescale_rows(char *tile, const char *lengths, size_t rows, si
     }
 }
 
+INLINE Floats widen_e4m3(const uint8_t *codes, size_t lanes) {
+    Bytes bytes = {0};
+    memcpy(&bytes, codes, lanes);
+    Bits bits;
+    for (int lane = 0; lane < LANES; lane++) bits[lane] = bytes[lane];
+    Bits magnitude = bits & 0x7F, normal = (magnitude << 20) + (120u << 23);
+    Floats subnormal = __builtin_convertvector((Integers)magnitude, Floats) * 0x1p-9f;
+    Bits wide = choose(is_below(magnitude, 0x7F), normal, repeat(QUIET_NAN));
+    return (Floats)(choose(is_below(magnitude, 8), (Bits)subnormal, wide) | (bits << 24 & SIGN));
+}
+
 INLINE Floats look_up(Blocks blocks, size_t first, size_t lanes) {
     const uint8_t *codes = (const uint8_t *)blocks.codes;
+    if (!blocks.table) return widen_e4m3(codes + first, lanes);
     if (blocks.fields == 1) {
         Floats values = {0};
         UNROLLED for (size_t lane = 0; lane < lanes; lane++) {

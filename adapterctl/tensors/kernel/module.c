@@ -124,11 +124,11 @@ static PyObject *decode(PyObject *module, PyObject *arguments) {
     BUFFER(out);
     Py_ssize_t block;
     Type to;
-    if (!PyArg_ParseTuple(arguments, "y*y*y*nw*O&", &codes, &table, &scales, &block, &out, parse_type, &to)) {
+    if (!PyArg_ParseTuple(arguments, "y*z*y*nw*O&", &codes, &table, &scales, &block, &out, parse_type, &to)) {
         return NULL;
     }
-    size_t fields = count_values(&table, FLOAT32) / 256, count = count_values(&out, to);
-    if ((fields != 1 && fields != 2) || !holds(&table, FLOAT32, 256, fields)) {
+    size_t fields = table.buf ? count_values(&table, FLOAT32) / 256 : 1, count = count_values(&out, to);
+    if ((fields != 1 && fields != 2) || (table.buf && !holds(&table, FLOAT32, 256, fields))) {
         return refuse("the table must have one or two values for each byte");
     }
     if (block < 1 || block % fields || !holds(&out, to, codes.len, fields)
