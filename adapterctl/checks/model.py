@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from adapterctl.architectures.configs import text_configs
@@ -247,24 +247,23 @@ def check_blank_tensors(model: Checkpoint) -> Iterator[Finding]:
         for file, start, _ in (tensor.spans() or [])[:1]:
             if tensor.nbytes and isinstance(file, LocalFile) and not name.endswith("zero_point"):
                 files[file][start] = name
-    blank = []
-    for places in files.values():
-        names = [places[start] for start in sorted(places)]
-        # A run that counts holds one of every fourth tensor from the file's end.
-        probes = [at for at in range(len(names) - 1, -1, -4) if _ends_in_zeros(stored[names[at]])]
-        ends = {n for at in probes for n in names[max(0, at - 3) : at + 4] if _ends_in_zeros(stored[n])}
-        for run in [
-            list(group) for is_blank, group in itertools.groupby(names, ends.__contains__) if is_blank
-        ]:
-            matrices = [n for n in run if stored[n].rows > 1 < stored[n].columns and _is_zero(stored[n])]
-            # A few layers start as zeros, and some stay so.
-            if len(matrices) >= (1 if run[-1] == names[-1] and len(run) > 1 else 4):
-                blank += matrices
-    if blank:
+    in_order = ([places[start] for start in sorted(places)] for places in files.values())
+    if blank := [name for names in in_order for name in _list_blank_runs(names, stored)]:
         message = (
             f"{counted(len(blank), 'weight')} in a row hold only zeros, as an unfinished download leaves"
         )
         yield Finding(Code.BLANK_WEIGHTS, model.label, message, blank, "Download or copy the model again.")
+
+
+def _list_blank_runs(names: list[str], stored: Mapping[str, TensorRef]) -> Iterator[str]:
+    # A run that counts holds one of every fourth tensor from the file's end.
+    probes = [at for at in range(len(names) - 1, -1, -4) if _ends_in_zeros(stored[names[at]])]
+    ends = {n for at in probes for n in names[max(0, at - 3) : at + 4] if _ends_in_zeros(stored[n])}
+    for run in [list(group) for is_blank, group in itertools.groupby(names, ends.__contains__) if is_blank]:
+        matrices = [n for n in run if stored[n].rows > 1 < stored[n].columns and _is_zero(stored[n])]
+        # A few layers start as zeros, and some stay so.
+        if len(matrices) >= (1 if run[-1] == names[-1] and len(run) > 1 else 4):
+            yield from matrices
 
 
 def _ends_in_zeros(tensor: TensorRef) -> bool:

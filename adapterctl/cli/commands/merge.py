@@ -27,17 +27,7 @@ EXAMPLES = (
 def show(report: MergeReport, screen: Screen) -> None:
     for adapter in report.adapters:
         screen.field("adapter", adapter.chosen_as and f"{adapter.path} ({adapter.chosen_as})")
-    commit = f" at {report.base_commit[:7]}" if report.base_commit else ""
-    origin = " (from adapter_config.json)" if report.base_from_config else ""
-    screen.field("base", report.base + commit + origin)
-    if report.quantization == "same":
-        screen.field("format", report.base_quantization and f"{report.base_quantization}, as in the base")
-    elif report.base_quantization:
-        text = f"{'sent through' if report.as_quantized else 'from'} {report.base_quantization}"
-        if error := report.base_error:
-            share = f"about {error.error:.0%}" if error.estimated else f"{error.error:.0%}"
-            text += f", which moves the base by {share} of the update's size"
-        screen.field("decoded", text)
+    _show_base(report, screen)
     used, total = (sum(a.applied + a.saved for a in report.adapters), sum(a.tensors for a in report.adapters))
     screen.field(
         "applied", f"{used:,} of {counted(total, 'adapter tensor')}, to {counted(report.updated, 'weight')}"
@@ -56,3 +46,17 @@ def show(report: MergeReport, screen: Screen) -> None:
     if report.modelfile and not report.dry_run:
         name = as_argument(PurePath(report.output).stem)
         screen.field("next", f"ollama create {name} -f {as_argument(report.modelfile)}")
+
+
+def _show_base(report: MergeReport, screen: Screen) -> None:
+    commit = f" at {report.base_commit[:7]}" if report.base_commit else ""
+    origin = " (from adapter_config.json)" if report.base_from_config else ""
+    screen.field("base", report.base + commit + origin)
+    if report.quantization == "same":
+        screen.field("format", report.base_quantization and f"{report.base_quantization}, as in the base")
+    elif report.base_quantization:
+        text = f"{'sent through' if report.as_quantized else 'from'} {report.base_quantization}"
+        if error := report.base_error:
+            share = f"about {error.error:.0%}" if error.estimated else f"{error.error:.0%}"
+            text += f", which moves the base by {share} of the update's size"
+        screen.field("decoded", text)
