@@ -175,7 +175,10 @@ class Adapter:
         ]:
             self.faults += broken
         elif flaw := update.flaw():
-            self.faults.append(Fault(Code.MISMATCHED_FACTORS, module, flaw))
+            lora = update.as_lora()
+            self.faults.append(
+                (lora and find_packing(module, lora)) or Fault(Code.MISMATCHED_FACTORS, module, flaw)
+            )
         elif module in self.updates:
             self.faults.append(
                 Fault(Code.COLLISION, update.sources[0], f"and {self.updates[module].sources[0]}")
@@ -192,6 +195,18 @@ class Adapter:
             self.faults.append(Fault(Code.COLLISION, saved.source, f"and {self.saved[name].source}"))
         else:
             self.saved[name] = saved
+
+
+def find_packing(module: str, lora: Lora) -> Fault | None:
+    """The fault for factors that hold several pairs, along a first axis or one below the other in A."""
+    a, b = lora.a.shape, lora.b.shape
+    is_stack = len(a) == len(b) == 3 and a[0] == b[0] and a[1] == b[2]
+    # Sharding shortens A, and never makes it longer than B is wide.
+    if is_stack or (len(a) == len(b) == 2 and a[0] in (2 * b[1], 3 * b[1])):
+        return Fault(
+            Code.UNKNOWN_LAYOUT, module, f"has several pairs in an A of {list(a)} and a B of {list(b)}"
+        )
+    return None
 
 
 _VECTORS = ("lora_B.bias", "lora_magnitude_vector", "diff")

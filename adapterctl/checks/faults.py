@@ -58,6 +58,11 @@ _DIAGNOSES = {
         "{tensors} of no known kind",
         "Rename them with `adapterctl remap-keys`, or leave them out with --exclude.",
     ),
+    Code.UNKNOWN_LAYOUT: _Diagnosis(
+        "it is an adapter of an unknown layout",
+        "Supply any file or flag that is named here, or export it for peft with its trainer. If only its "
+        "names differ from peft's, `adapterctl remap-keys --rename` changes them.",
+    ),
     Code.COLLISION: _Diagnosis(
         "different keys mean the same tensor", "Leave one of each pair out with --exclude."
     ),

@@ -17,6 +17,7 @@ from adapterctl.containers.unpickler import StandIn, as_count, as_shape, as_tens
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, stays_inside
+from adapterctl.storage.text import parse_json
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Deferred, Shape, TensorRef
@@ -75,6 +76,48 @@ class Dcp(ShardedContainer):
         )
 
 
+_PIECE_FILE = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
+_OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optim(izer)?\.")
+
+
+class DistributedSafetensors(ShardedContainer):
+    """What `HuggingFaceStorageWriter` leaves with `save_distributed`. The headers place the pieces."""
+
+    name = "distributed-safetensors"
+
+    def owns(self, file_name: str) -> bool:
+        return bool(_PIECE_FILE.fullmatch(file_name))
+
+    def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
+        names = list(filter(self.owns, folder.files()))
+        pieces: dict[str, dict[Shape, TensorRef]] = defaultdict(dict)
+        for file in map(folder.file, names):
+            table, metadata = read_header(file)
+            with blame_file(file, _WRITER):
+                places = parse_json(metadata["DCP_SHARDING_INFO"], f"the header of {file.label}")
+                for name, piece in table.items():
+                    offsets = as_shape(places[name]["saved_offsets"])
+                    if len(offsets) != len(piece.shape) or (piece.numel and offsets in pieces[name]):
+                        raise ValueError(f"a piece of {name} has no place of its own")
+                    pieces[name] |= {offsets: piece} if piece.numel else {}
+        tensors = {
+            _split_optimizer_key(name): _join_chunks(name, own, _measure_pieces(own), folder.label)
+            for name, own in pieces.items()
+        }
+        weights, beside = separate_weights(tensors, folder.label)
+        return Checkpoint(folder.label, self.name, weights, folder, {n: [] for n in names}, beside=beside)
+
+
+def _measure_pieces(pieces: dict[Shape, TensorRef]) -> Shape:
+    ends = [map(sum, zip(offsets, piece.shape, strict=True)) for offsets, piece in pieces.items()]
+    return tuple(map(max, zip(*ends, strict=False)))
+
+
+def _split_optimizer_key(name: str) -> KeyPath:
+    """The path of a name that was flattened, as far as it takes to tell optimizer state from weights."""
+    return ("optimizer", name) if _OPTIMIZER_KEY.match(name) else (name,)
+
+
 def _list_indexes(folder: Folder) -> list[str]:
     """The index files. A save without collectives leaves one for each process."""
     return [name for name in folder.files() if name.endswith(".metadata")]
@@ -121,7 +164,7 @@ def _add_entries(entries: dict[KeyPath, _Entry], metadata: dict[str, Any], label
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
         if not isinstance(dtype, DType):
             raise ValueError("a tensor has a dtype that is not known")
-        path = tuple(map(spell_key, paths.get(name, (name,))))
+        path = tuple(map(spell_key, paths.get(name, _split_optimizer_key(name))))
         entry = entries.setdefault(path, _Entry(dtype, as_shape(stored.state["size"])))
         for chunk in stored.state["chunks"]:
             offsets, sizes = as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"])
@@ -152,11 +195,15 @@ def _assemble_tensor(
             [file],
             functools.partial(_load_chunk, file, chunk, entry.dtype, read_table),
         )
+    return _join_chunks(name, pieces, entry.shape, label)
+
+
+def _join_chunks(name: str, pieces: dict[Shape, TensorRef], shape: Shape, label: str) -> TensorRef:
     try:
-        return _join_pieces(pieces, entry.shape, 0)
+        return _join_pieces(pieces, shape, 0)
     except ValueError:
         raise InputError(
-            f"{label}: the chunks of {name} do not add up to its shape, {list(entry.shape)}",
+            f"{label}: the chunks of {name} do not add up to its shape, {list(shape)}",
             code=Code.MISSING_SHARD,
             hint="A process's files are missing, or the save did not finish.",
         ) from None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from adapterctl.containers.checkpoint import Container, ShardedContainer
-from adapterctl.containers.fsdp import Dcp, Verl
+from adapterctl.containers.fsdp import Dcp, DistributedSafetensors, Verl
 from adapterctl.containers.gguf import Gguf
 from adapterctl.containers.safetensors import Safetensors
 from adapterctl.containers.torch_files import Torch
@@ -11,7 +11,7 @@ from adapterctl.containers.zero import Zero
 
 CONTAINERS: list[Container] = [Safetensors(), Torch(), Gguf()]
 """A folder that holds its weights in several of these is read in the first."""
-SHARDED_CONTAINERS: list[ShardedContainer] = [Dcp(), Zero(), Verl()]
+SHARDED_CONTAINERS: list[ShardedContainer] = [Dcp(), Zero(), Verl(), DistributedSafetensors()]
 
 
 def register(container: Container | ShardedContainer) -> None:

@@ -13,9 +13,9 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.registry import list_suffixes
 from adapterctl.containers.sources import SHARD_NUMBER, has_weights, holds_shards, is_partial, list_homes
 from adapterctl.errors import InputError
-from adapterctl.storage.files import Folder, InputFile, stays_inside
+from adapterctl.storage.files import EditedFile, Folder, InputFile, stays_inside
 from adapterctl.storage.names import ADAPTER_CONFIG, HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX
-from adapterctl.storage.text import read_leniently, read_text
+from adapterctl.storage.text import encode_json, read_leniently, read_text
 
 TOKENIZER_FILE = re.compile(
     r"tokenizer.*\.(json|model(\.v\d+)?)|(\w+_)?vocab(-\w+)?\.(json|txt)|(merges|dict)\.txt|bpe\.codes"
@@ -167,7 +167,7 @@ _ADAPTER = re.compile(r"adapter_(config|model)\b.*")
 _TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|dl_state_dict|custom_checkpoint)"
     r"[\w.-]*\.(pt|pth|bin|pkl)|training_args\.bin|pytorch_model_fsdp(_\d+)?\.bin"
-    r"|trainer_state\.json|trainer_log\.jsonl|(all|train|eval)_results\.json|latest|zero_to_\w+\.py"
+    r"|trainer_state\.json|trainer_log\.jsonl|(all|train|eval)_results\.json|latest(_universal)?|zero_to_\w+\.py"
     r"|events\.out\.tfevents.*"
 )
 _FOREIGN_FOLDER = re.compile(
@@ -176,6 +176,8 @@ _FOREIGN_FOLDER = re.compile(
 )
 _VALUE_HEAD = re.compile(r"value_head\.(safetensors|bin)")
 _DATA_FOLDER = re.compile(r"(data|dataset|cache|sample)s?")
+SWIFT_ARGUMENTS = "args.json"
+_PROMPT_FIELDS = ("system", "template", "agent_template", "use_chat_template", "response_prefix")
 _UNREAD = "no loader is known to read it"
 _LEFT_BY_RUN = "a training run's arguments, logs or data"
 _MAX_DEPTH = 6
@@ -217,9 +219,11 @@ def list_model_sidecars(checkpoint: Checkpoint, is_known: bool = True) -> Sideca
         is_copy = _is_weights(name) and folder.file(name).size > weight_bytes / 4
         return "another copy of the weights" if is_copy else None
 
-    return _keep_model_files(
+    sidecars = _keep_model_files(
         checkpoint.folder, find_reason, lambda why: _sort_files(checkpoint, why), is_known
     )
+    _add_prompt_settings(sidecars, checkpoint.folder)
+    return sidecars
 
 
 def list_pipeline_sidecars(folder: Folder, find_reason: FindReason) -> Sidecars:
@@ -261,7 +265,19 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
 
     sidecars = _without_run_files(_sort_files(checkpoint, find_reason), named)
     _add_files_of_run(sidecars, checkpoint, keeps_config=stays_adapter and is_alone)
+    _add_prompt_settings(sidecars, checkpoint.folder)
     return sidecars
+
+
+def _add_prompt_settings(sidecars: Sidecars, folder: Folder | None) -> None:
+    """Keep of ms-swift's arguments those by which it builds prompts. The others name the run's files."""
+    if folder is None or SWIFT_ARGUMENTS not in sidecars.left_out:
+        return
+    arguments = read_leniently(folder, SWIFT_ARGUMENTS)
+    stated = arguments if isinstance(arguments, dict) else {}
+    if kept := {field: stated[field] for field in _PROMPT_FIELDS if stated.get(field) is not None}:
+        del sidecars.left_out[SWIFT_ARGUMENTS]
+        sidecars.files[SWIFT_ARGUMENTS] = EditedFile(folder.file(SWIFT_ARGUMENTS).label, encode_json(kept))
 
 
 def _add_files_of_run(sidecars: Sidecars, checkpoint: Checkpoint, keeps_config: bool) -> None:

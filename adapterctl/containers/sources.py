@@ -38,8 +38,10 @@ Prefer = Literal["adapter", "model", "shards"]
 
 _ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights", "adapters")
 _MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp", "consolidated")
+_LITGPT_ADAPTER = "lit_model.pth.lora"
 _LIBRARY_DEPTH = 6  # Links can form a loop.
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
+_LAUNCH = re.compile(r"v\d+-\d{8}-\d{6}")
 _TRAINER_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
 
 
@@ -79,6 +81,7 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     )
     if name is not None and not is_partial(name) and name != LATEST:
         return folder, name
+    folder = _enter_run(folder)
     around = folder.parent
     if around is None or not holds_shards(folder) or folder.has(ADAPTER_CONFIG):
         return folder, None
@@ -86,6 +89,17 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     if STEP_FOLDER.fullmatch(folder.name) or around.has(LATEST) or around.has(ADAPTER_CONFIG):
         return around, folder.name
     return folder, None
+
+
+def _enter_run(folder: Folder) -> Folder:
+    """The run inside ms-swift's output folder, which has a subfolder for each launch. Or else `folder`."""
+    runs = [name for name in folder.folders() if _LAUNCH.fullmatch(name) and list_steps(folder.sub(name))]
+    if not runs or has_weights(folder) or list_steps(folder):
+        return folder
+    if len(runs) > 1:
+        message = f"{folder.label} holds {len(runs)} runs"
+        raise InputError(message, code=Code.AMBIGUOUS, details=runs, hint="Name one of them.")
+    return folder.sub(runs[0])
 
 
 def open_in(
@@ -96,7 +110,7 @@ def open_in(
         return open_shards(folder, name, folder.sub(name).label)
     if tag is not None and name is not None:
         raise UsageError(f"--tag picks a step in a folder of several, and {name} is not one")
-    standard = list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS)
+    standard = [*list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS), _LITGPT_ADAPTER]
     if name is None and (tag or prefer == "shards" or not any(map(folder.has, standard))):
         step = find_shards(folder, tag)
         if step == "" and prefer == "adapter":
@@ -142,7 +156,7 @@ def _list_weight_files(folder: Folder) -> list[str]:
 def _choose_weights(folder: Folder, prefer: Prefer) -> list[str]:
     """One weight file, one index, or the shards of a set that has no index."""
     stems = _ADAPTER_STEMS + _MODEL_STEMS if prefer == "adapter" else _MODEL_STEMS + _ADAPTER_STEMS
-    standard = list_standard_names(stems)
+    standard = [*list_standard_names(stems), _LITGPT_ADAPTER]
     spellings = {name.lower(): name for name in folder.files()}  # Lower case sorts last, and so wins.
     found = next(filter(None, map(spellings.get, standard)), None)
     if found and not found.startswith("consolidated"):  # Mistral's own file yields even to unindexed shards.
@@ -173,7 +187,8 @@ def _suggest_other_place(folder: Folder) -> str:
     inner = [
         name
         for name in folder.folders()
-        if not name.startswith(".") and (has_weights(folder.sub(name)) or folder.sub(name).has(LATEST))
+        if not name.startswith(".")
+        if has_weights(sub := folder.sub(name)) or sub.has(LATEST) or holds_shards(sub)
     ]
     if steps := list_steps(folder):
         names = ", ".join(first_few([saved.folder.name for saved in steps]))
@@ -418,6 +433,7 @@ def _make_choice_error(message: str, code: Code, steps: list[SavedStep]) -> Inpu
 
 
 LATEST = "latest"
+_LATEST_UNIVERSAL = "latest_universal"
 STEP_FOLDER = re.compile(r"global_step.*|pytorch_model.*")
 """What DeepSpeed and accelerate call the folder of one save."""
 
@@ -442,10 +458,11 @@ def find_shards(folder: Folder, tag: str | None = None) -> str | None:
     """The subfolder with the shards, "" if they lie in `folder` itself, or None if there are none."""
     if tag is None and holds_shards(folder):
         return ""
-    steps = _list_step_folders(folder, any_name=tag is not None or folder.has(LATEST))
+    markers = list(filter(folder.has, (LATEST, _LATEST_UNIVERSAL)))
+    steps = _list_step_folders(folder, any_name=tag is not None or bool(markers))
     wanted = tag and tag.rstrip("/")
-    if tag is None and steps and folder.has(LATEST):
-        wanted = read_text(folder.file(LATEST)).strip()
+    if tag is None and steps and markers:
+        wanted = read_text(folder.file(markers[0])).strip()
     if wanted is None and len(steps) < 2:
         return next(iter(steps), None)
     if wanted is None:
@@ -507,7 +524,7 @@ def list_library(source: Source, revision: str | None = None) -> dict[str, Locat
 
 
 def _is_one_checkpoint(folder: Folder) -> bool:
-    standard = {*list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS), *ENTRY_POINTS}
+    standard = {*list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS), _LITGPT_ADAPTER, *ENTRY_POINTS}
     return any(
         name.lower() in standard or _INDEX.search(name) or SHARD_NUMBER.search(name)
         for name in folder.files()

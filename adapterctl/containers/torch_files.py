@@ -28,7 +28,7 @@ from adapterctl.tensors.views import compute_strides
 class Torch(Container):
     name = "torch"
     suffixes = (".bin", ".pt")
-    loose_suffixes = (".pth", ".ckpt")
+    loose_suffixes = (".pth", ".ckpt", ".pth.lora")
     stands_alone = False
 
     def recognises(self, head: bytes) -> bool:

@@ -14,7 +14,7 @@ from adapterctl.containers.torch_files import blame_file, load_pickled
 from adapterctl.containers.unpickler import Pickled, as_count, as_shape, as_tensor
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
-from adapterctl.storage.files import Folder, InputFile
+from adapterctl.storage.files import Folder, InputFile, stays_inside
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Deferred, Shape, TensorRef
 from adapterctl.text import counted
@@ -28,6 +28,8 @@ _OTHER_LAYOUTS = {
     r"offloaded_tensors": "NVMe offloading",
 }
 _WRITER = "DeepSpeed"
+_UNIVERSAL = "zero"
+"""Where `ds_to_universal` puts a folder for each parameter, in the place of the optimizer's files."""
 
 Shapes = dict[str, Shape]
 
@@ -51,8 +53,12 @@ class Zero(ShardedContainer):
                 folder, [first] if partitioned else [f"{first}, or {_name_shard(0, 'model')}"]
             )
         model = _ModelState(folder.file(first))
-        model_files, optimizer_files = _list_files(folder, found, model, partitioned)
-        trained = _read_master_weights([*map(folder.file, optimizer_files)], model.groups, partitioned)
+        is_universal = _UNIVERSAL in folder.folders() and not any(match[3] == "optim" for match in found)
+        model_files, optimizer_files = _list_files(folder, found, model, partitioned, is_universal)
+        if is_universal:
+            trained = _read_universal(folder, optimizer_files, model, partitioned)
+        else:
+            trained = _read_master_weights([*map(folder.file, optimizer_files)], model.groups, partitioned)
         tensors = model.tensors
         if partitioned:
             tensors |= _read_frozen([*map(folder.file, model_files)], model.state, model.frozen)
@@ -83,10 +89,12 @@ class _ModelState:
             self.frozen = _as_shapes(state.get("frozen_param_shapes") or {})
             self.aliases = {_as_name(alias): _as_name(name) for alias, name in shared.items()}
             self.processes = as_count(state.get("dp_world_size", 1))
+            settings = (state.get("ds_config") or {}).get("zero_optimization")
+            self.is_round_robin = isinstance(settings, dict) and bool(settings.get("round_robin_gradients"))
 
 
 def _list_files(
-    folder: Folder, found: list[re.Match[str]], model: _ModelState, partitioned: bool
+    folder: Folder, found: list[re.Match[str]], model: _ModelState, partitioned: bool, is_universal: bool
 ) -> tuple[list[str], list[str]]:
     """The model files and the optimizer files of all processes. Raises if one is missing."""
     count = max([model.processes, *(int(match[2]) + 1 for match in found), 1])
@@ -95,10 +103,30 @@ def _list_files(
     prefix = "bf16_" if any(match[1] for match in found) else ""
     models = [_name_shard(process, "model") for process in range(count)] if partitioned else [_WHOLE_MODEL]
     optimizers = [prefix + _name_shard(process, "optim") for process in range(count)] if model.groups else []
-    if missing := [name for name in models + optimizers if not folder.has(name)]:
+    if is_universal:
+        optimizers = [f"{_UNIVERSAL}/{name}/fp32.pt" for group in model.groups for name in group]
+    if missing := [name for name in models + optimizers if not stays_inside(name) or not folder.has(name)]:
         advice = f" Or name its {_WHOLE_MODEL}, which holds the weights in the training dtype."
         raise explain_missing_shards(folder, missing, "" if partitioned else advice)
     return models, optimizers
+
+
+def _read_universal(
+    folder: Folder, paths: Sequence[str], model: _ModelState, partitioned: bool
+) -> dict[str, TensorRef]:
+    shapes = [item for group in model.groups for item in group.items()]
+    tensors = {}
+    for (name, shape), file in zip(shapes, map(folder.file, paths), strict=True):
+        with blame_file(file, _WRITER):
+            value = load_pickled(file)
+            tensor = as_tensor(value["param"] if isinstance(value, dict) else value)
+            # With this setting DeepSpeed's converter cuts at the wrong places. The model's file is right.
+            if model.is_round_robin and not partitioned:
+                tensor = model.tensors[name]
+        if tensor.numel != math.prod(shape):
+            raise _explain_mismatch(file, f"holds {tensor.numel:,} values for a tensor of {list(shape)}")
+        tensors[name] = views.reshape(tensor, shape)
+    return tensors
 
 
 def _read_master_weights(

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
+from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor, find_packing
 from adapterctl.adapters.names import layer_of, tails
 from adapterctl.adapters.update import Lora
 from adapterctl.architectures.language.experts import take_expert
@@ -105,9 +105,8 @@ def _add_module(adapter: Adapter, module: str, parts: dict[str, TensorRef]) -> N
     elif not a.numel or not b.numel or min(len(a.shape), len(b.shape)) < 2:
         adapter.add_update(name, lora)  # It records which of them is empty or flat.
     else:
-        adapter.faults.append(
-            Fault(Code.MISMATCHED_FACTORS, module, f"are {list(a.shape)} and {list(b.shape)}")
-        )
+        mismatch = Fault(Code.MISMATCHED_FACTORS, module, f"are {list(a.shape)} and {list(b.shape)}")
+        adapter.faults.append(find_packing(module, lora) or mismatch)
 
 
 def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: ReadOptions) -> None:

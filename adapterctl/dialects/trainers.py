@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
@@ -142,3 +143,29 @@ def _add_experts(adapter: Adapter, sources: tuple[str, str], a: TensorRef, b: Te
 
 TINKER = Dialect("tinker", recognises=_is_tinker, reader=_read_tinker)
 """Tinker's adapters: peft's files, under the names of Tinker's own models."""
+
+
+def _has_low_rank_pairs(checkpoint: Checkpoint) -> bool:
+    """Whether its matrices pair up as wide and tall ones of one rank, but for a few that are saved whole."""
+    shapes = Counter(tensor.shape for tensor in checkpoint.tensors.values())
+    wide: Counter[int] = Counter()
+    tall: Counter[int] = Counter()
+    matrices = 0
+    for shape, count in shapes.items():
+        if len(shape) > 1:
+            rows, columns = shape[1:] if len(shape) == 3 and shape[2] > 1 else shape[:2]
+            matrices += count
+            # A model's MLP is such a pair too, but its narrow side is as long as a norm or a bias.
+            if 0 < 2 * min(rows, columns) <= max(rows, columns) and (min(rows, columns),) not in shapes:
+                (wide if rows < columns else tall)[min(rows, columns)] += count
+    paired = 2 * (wide & tall).total()
+    return paired > 0 and matrices - paired <= min(paired // 2, 4)
+
+
+def _read_unknown(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+    faults = [Fault(Code.UNKNOWN_LAYOUT, key, f"is {list(t.shape)}") for key, t in checkpoint.tensors.items()]
+    return Adapter(checkpoint, UNKNOWN, faults=faults)
+
+
+UNKNOWN = Dialect("unknown", recognises=_has_low_rank_pairs, reader=_read_unknown)
+"""Low-rank pairs that no other dialect claims."""

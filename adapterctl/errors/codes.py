@@ -100,6 +100,7 @@ class Code(StrEnum):
     MISMATCHED_FACTORS = "mismatched-factors", "The tensors of a module do not fit together."
     UNPAIRED_TENSOR = "unpaired-tensor", "A factor lacks its partner."
     UNKNOWN_TENSOR = "unknown-tensor", "A tensor is of no known kind."
+    UNKNOWN_LAYOUT = "unknown-layout", "An adapter's low-rank pairs are named or packed in an unknown way."
     COLLISION = "collision", "Two keys mean the same tensor."
     NOT_FLOATING_POINT = "not-floating-point", "Factors are stored as integers."
     NOT_FINITE = "not-finite", "Tensors hold NaN or infinite values."

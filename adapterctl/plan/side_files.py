@@ -20,6 +20,7 @@ from adapterctl.containers.sidecars import (
     EMBEDDER_FILE,
     LICENCE_FILE,
     PROCESSOR_FILE,
+    SWIFT_ARGUMENTS,
     TEMPLATE_FILE,
     TOKENIZER_FILE,
     Sidecars,
@@ -52,7 +53,7 @@ from adapterctl.plan.trained_tokenizer import (
     without,
 )
 from adapterctl.plan.training_header import join_trigger_words
-from adapterctl.storage.files import Folder, InputFile, has_same_content
+from adapterctl.storage.files import EditedFile, Folder, InputFile, has_same_content
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.text import encode_json
 
@@ -222,6 +223,8 @@ def carry_files(plan: Plan, sidecars: Sidecars, folder: str = "", start: str = "
         elif getattr(plan.files.get(folder + name), "label", None) != file.label:
             plan.leave_out(folder + name, f"replaced by the one in {start}")
             plan.files[folder + name], plan.carried[folder + name] = file, start + name
+            if name == SWIFT_ARGUMENTS and isinstance(file, EditedFile):
+                note(Code.CONFIG_UPDATED, f"{name} keeps only ms-swift's system prompt and template settings")
 
 
 def _carry_licences(plan: Plan, sidecars: Sidecars, folder: str, start: str, is_own: bool = False) -> None:

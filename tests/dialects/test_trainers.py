@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers.core_model_loading import PermuteForRope
 
 import adapterctl
-from tests.support.files import P, factors, random, read_json, read_tensors, write_adapter
+from tests.support.files import P, Q, factors, random, read_json, read_tensors, write_adapter, write_base
 from tests.support.models import assert_same_logits, load, lora, tiny_model, trained
 from tests.support.peft_loading import load_strictly
 from tests.sweep import tiny
@@ -148,3 +148,120 @@ def test_merge_keeps_mistrals_own_layout(adapter, base, mistral, tmp_path):
     )
     assert read_json(tmp_path / "out/params.json") == read_json(tmp_path / "base/params.json")
     assert not report.warnings
+
+
+def strange_pairs(a="w_in", b="w_out"):
+    modules = [f"model.layers.0.self_attn.{name}_proj" for name in "qo"]
+    shapes = {a: (2, 8), b: (8, 2)}
+    return {
+        f"{m}.{role}": random(*shape, seed=len(m + role)) for m in modules for role, shape in shapes.items()
+    }
+
+
+UNPLACED = {
+    "names": strange_pairs(),
+    "with-a-head": strange_pairs() | {"score.weight": random(3, 5)},
+    "stacked-in-a": {f"{P}{Q}.lora_A.weight": random(4, 8), f"{P}{Q}.lora_B.weight": random(8, 2)},
+    "blocks": {"blocks.q.down": random(3, 2, 8), "blocks.q.up": random(3, 8, 2)},
+    "mlx-stack": {
+        "model.layers.0.bank.lora_a": random(3, 2, 8),
+        "model.layers.0.bank.lora_b": random(3, 8, 2),
+    },
+}
+
+
+@pytest.mark.parametrize("case", UNPLACED)
+def test_pairs_without_a_place_are_an_adapter_of_an_unknown_layout(case, tmp_path, cli):
+    save_file(UNPLACED[case], file := tmp_path / "tuned.safetensors")
+    base, out = write_base(tmp_path / "base"), tmp_path / "out"
+    for command, *flags in (
+        ["inspect"],
+        ["check"],
+        ["extract", "-o", out],
+        ["merge", "--base", base, "-o", out],
+    ):
+        done = cli(command, file, "--alpha", "4", *flags)
+        said = " ".join((done.out + done.err).split())
+        assert "adapter of an unknown layout" in said and "plain model" not in said and "pieces" not in said
+        assert (done.status or command == "inspect") and not out.exists()
+
+
+def test_renaming_gives_unknown_pairs_their_place(tmp_path, cli):
+    save_file(tensors := strange_pairs(), file := tmp_path / "tuned.safetensors")
+    rules = ["--rename", "w_in=lora_A.weight", "--rename", "w_out=lora_B.weight"]
+    done = cli("remap-keys", file, *rules, "--to", "peft", "--alpha", "4", "-o", tmp_path / "out")
+    assert done.status == 0, done.err
+    assert torch.equal(read_tensors(tmp_path / "out")[f"{P}{Q}.lora_A.weight"], tensors[f"{Q}.w_in"])
+
+
+def test_a_model_of_narrow_and_wide_layers_is_no_adapter(tmp_path):
+    layers = [torch.nn.Linear(*sizes) for sizes in ((8, 32), (32, 8))]
+    save_file(torch.nn.Sequential(*layers).state_dict(), tmp_path / "model.safetensors")
+    assert adapterctl.inspect(tmp_path).content == "model"
+
+
+LIT = "transformer.h.0.attn.qkv"
+LIT_FILES = {
+    "hyperparameters.yaml": "lora_alpha: 6\nlora_query: true\nlora_key: false\nlora_value: true\n",
+    "model_config.yaml": "n_head: 2\nn_query_groups: 1\nhead_size: 4\n",
+    "config.json": '{"model_type": "llama"}',
+}
+
+
+def write_litgpt(folder, changes=None, module=LIT, inputs=8):
+    folder.mkdir()
+    tensors = {f"{module}.lora_A": random(4, inputs), f"{module}.lora_B": random(12, 2, seed=1)}
+    torch.save({"model": tensors}, folder / "lit_model.pth.lora")
+    torch.save({"transformer.wte.weight": random(16, 8)}, folder / "lit_model.pth")
+    for name, text in (LIT_FILES | (changes or {})).items():
+        if text:
+            (folder / name).write_text(text)
+    return tensors.values()
+
+
+def test_litgpts_stacked_factors_are_split(tmp_path):
+    a, b = write_litgpt(tmp_path / "final")
+    adapterctl.remap_keys(tmp_path / "final", output=tmp_path / "out")
+    written, stem = read_tensors(tmp_path / "out"), f"{P}model.layers.0.self_attn"
+    expected = {
+        "q_proj.lora_A": a[:2],
+        "q_proj.lora_B": b[:8],
+        "v_proj.lora_A": a[2:],
+        "v_proj.lora_B": b[8:],
+    }
+    torch.testing.assert_close(written, {f"{stem}.{name}.weight": t for name, t in expected.items()})
+    assert read_json(tmp_path / "out/adapter_config.json")["lora_alpha"] == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"changes": {"hyperparameters.yaml": None}}, "without the run's hyperparameters.yaml"),
+        ({"changes": {"hyperparameters.yaml": "lora_query: true\nlora_value: true"}}, "states no alpha"),
+        ({"changes": {"hyperparameters.yaml": "a: ["}}, "not valid YAML"),
+        ({"changes": {"model_config.yaml": None}}, "without the run's model_config.yaml"),
+        ({"changes": {"config.json": None}}, "name the model with --base"),
+        ({"changes": {"config.json": '{"model_type": "falcon"}'}}, "falcon is not known"),
+        ({"module": "transformer.h.0.attn.attn"}, "before 0.5.5"),
+        ({"inputs": 6}, "before 0.5.13"),
+    ],
+)
+def test_what_litgpts_files_leave_open_is_refused(arguments, cause, tmp_path, cli):
+    write_litgpt(tmp_path / "final", **arguments)
+    done = cli("remap-keys", tmp_path / "final", "-o", tmp_path / "out")
+    assert done.status == 1 and cause in " ".join(done.err.split())
+
+
+def test_ms_swifts_run_is_found_and_its_prompt_is_carried_without_paths(tmp_path, cli):
+    prompt = {"system": "You are terse.", "template": "qwen"}
+    (tmp_path / "output/v0-20260101-090000").mkdir(parents=True)  # A launch that saved nothing.
+    step = write_adapter(tmp_path / "output/v1-20260101-100000/checkpoint-5")
+    (step / "args.json").write_text(json.dumps(prompt | {"model": "/home/alice/m", "dataset": ["/d.jsonl"]}))
+    base = write_base(tmp_path / "base")
+    for command, flags in (("merge", ["--base", base]), ("resize", ["--rank", "1"])):
+        done = cli(command, tmp_path / "output", "--checkpoint", "last", *flags, "-o", tmp_path / command)
+        assert done.status == 0, done.err
+        assert read_json(tmp_path / command / "args.json") == prompt
+    assert cli("check", tmp_path / "output").status == 0
+    write_adapter(tmp_path / "output/v2-20260101-110000/checkpoint-5")
+    assert "holds 2 runs" in cli("inspect", tmp_path / "output").err

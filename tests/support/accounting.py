@@ -16,9 +16,10 @@ WRITERS = ("merge", "resize", "combine", "remap_keys", "extract", "split_vit", "
 _READ = re.compile(
     r"adapter_config\.json|vit\.safetensors|vit_names\.json|non_lora_trainables\.bin|.*\.index\..*json"
 )
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp|metadata)", re.IGNORECASE)
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|pth\.lora|ckpt|distcp|metadata)", re.IGNORECASE)
 _EDITED = re.compile(r"((generation|tokenizer|processor)_)?config\.json")
 _LICENCE = re.compile(r"licen[cs]e|notice|copying", re.IGNORECASE)  # It may get its input's name.
+_OF_THE_FORMAT = ("format", "DCP_SHARDING_INFO", "DCP_VERSION")
 _SETTINGS = ("format", "adapter_config", "lora_adapter_metadata", "ss_network_dim", "ss_network_alpha")
 
 
@@ -57,7 +58,11 @@ def assert_accounted(report, *inputs):
         lost = [path for path in lost if not (path in weights and _is_edited(path.name, report))]
         weights = [path for path in weights if path in lost]
         # Of the weight files in one folder, only one, or the shards of one, can have been read.
-        whole = [path.parent for path in weights if not re.search(r"\d|metadata", path.name)]
+        whole = [
+            path.parent
+            for path in weights
+            if not re.search(r"\d|metadata", path.name) and "zero" not in path.parts
+        ]
         assert source.is_file() or len(whole) == len(set(whole)), weights
         others = [path for path in lost if path not in weights and not _READ.fullmatch(path.name)]
         assert source.is_file() or not others, others
@@ -65,7 +70,9 @@ def assert_accounted(report, *inputs):
             is_kept = any(key in header and (header[key] == text or key in _SETTINGS) for header in headers)
             is_listed = any(name.rpartition("/")[2] == key for name in report.left_out_header)
             is_listed |= any(key in header for header in headers) and _is_edited(key, report)
-            assert is_kept or is_listed or key == "format", f"the header entry {key} of {source} is lost"
+            assert is_kept or is_listed or key in _OF_THE_FORMAT, (
+                f"the header entry {key} of {source} is lost"
+            )
 
 
 def _paths(given):
@@ -79,7 +86,7 @@ def _paths(given):
 
 def _list_chosen(run, report):
     """The checkpoints of a run that the report names, or a plain input itself."""
-    steps = list(run.glob("checkpoint-*"))
+    steps = [*run.glob("checkpoint-*"), *run.glob("v*/checkpoint-*")]
     return [step for step in steps if f"{step}'" in str(report.to_dict())] if steps else [run]
 
 

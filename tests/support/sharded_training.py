@@ -5,8 +5,10 @@ deepspeed --num_gpus W --module tests.support.sharded_training FOLDER CASE...
 
 import gc
 import os
+import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import deepspeed
@@ -15,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from deepspeed.checkpoint import ds_to_universal
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -26,6 +29,24 @@ from tests.support.models import VOCABULARY, lora, tiny_model, trained
 # Odd sizes, so that no tensor divides evenly among the ranks.
 SIZES = {"hidden_size": 14, "intermediate_size": 11, "num_attention_heads": 1, "num_key_value_heads": 1}
 BUCKET = {"reduce_bucket_size": 10_000}  # The default is gigabytes.
+ZERO_SETTINGS = {
+    "offload": {"offload_optimizer": {"device": "cpu"}},
+    "parameters": {"offload_param": {"device": "cpu"}},
+    "elastic": {"elastic_checkpoint": True},
+    "scattered": {"contiguous_gradients": False, "reduce_scatter": False},
+    "overlap": {"overlap_comm": True},
+    "hpz": {"zero_hpz_partition_size": 2},
+    "persistent": {"stage3_param_persistence_threshold": 40},
+    "gather": {"stage3_gather_16bit_weights_on_model_save": True},
+}
+SETTINGS = {
+    "accumulate": {"data_types": {"grad_accum_dtype": "fp32"}},
+    "narrow": {
+        "bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+    },
+    "autocast": {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
+    "local": {"checkpoint": {"use_node_local_storage": True}},
+}
 
 
 def adapted(options):
@@ -62,8 +83,11 @@ def train_zero(folder, model, options):
         "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": zero,
         "bf16": {"enabled": "bf16" in options},
-        **({"data_types": {"grad_accum_dtype": "fp32"}} if "accumulate" in options else {}),
+        "zero_force_ds_cpu_optimizer": False,  # It would be compiled first.
     }
+    for option in options:
+        zero |= ZERO_SETTINGS.get(option, {})
+        config |= SETTINGS.get(option, {})
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer_for(model, options), config=config)
     for step in range(2):
         if step and "twice" in options:
@@ -71,13 +95,29 @@ def train_zero(folder, model, options):
         engine.backward(engine(**batch(step)).loss)
         engine.step()
     engine.save_checkpoint(folder, exclude_frozen_parameters="lean" in options)
-    if "lean" in options and dist.get_rank() == 0:
+    if "universal" in options:
+        make_universal(folder)
+    elif "lean" in options and dist.get_rank() == 0:
         # Under stage 3 this leaves the empty adapter file that people find.
         save_file(
             peft.get_peft_model_state_dict(model, {k: v.clone() for k, v in model.state_dict().items()}),
             folder / "adapter_model.safetensors",
         )
     return gathered(model)
+
+
+def make_universal(folder):
+    """Leaves only the converted step, as when it is passed on."""
+    if dist.get_rank() == 0:
+        step = folder / "global_step2"
+        flags = ["--input_folder", step, "--output_folder", f"{step}_universal", "--inject_missing_state"]
+        with mock.patch.object(
+            sys, "argv", ["", *map(str, flags), "--num_extract_workers=1", "--num_merge_workers=1"]
+        ):
+            ds_to_universal.main(ds_to_universal.parse_arguments())
+        shutil.rmtree(step)
+        (folder / "latest").unlink()
+    dist.barrier()
 
 
 def by_columns(parameter):
@@ -97,6 +137,11 @@ def train_fsdp(folder, model, options):
         dcp.save(
             {"model": peft.get_peft_model_state_dict(model, weights)},
             checkpoint_id=folder / "pytorch_model_fsdp_0",
+        )
+    elif "safetensors" in options:
+        files = {name: 1 + ("lora_B" in name) for name in weights}
+        dcp.save(
+            weights, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
         )
     elif "accelerate" in options:
         dcp.save({"model": weights}, checkpoint_id=folder / "pytorch_model_fsdp_0")

@@ -203,6 +203,28 @@ def stacked(parts: Sequence[Update | None], heights: Sequence[int]) -> Update:
     return replace(joined or stack, sources=tuple(sources))
 
 
+def unstacked(update: Update, heights: Sequence[int], groups: int = 1) -> list[Update]:
+    """The updates of the layers that one weight fuses. Each of its `groups` has a share of every layer."""
+    shares = [height // groups for height in heights]
+    tops = itertools.accumulate(shares, initial=0)
+    return [
+        _gather(update, [(top + group * sum(shares), share) for group in range(groups)])
+        for top, share in zip(tops, shares, strict=False)
+    ]
+
+
+def interleaved(update: Update, heights: Sequence[int], groups: int) -> Update:
+    """A stack of layers in the row order of `groups`, each of which has a share of every layer."""
+    bands = list(zip(itertools.accumulate(heights, initial=0), (h // groups for h in heights), strict=False))
+    return _gather(update, [(top + group * share, share) for group in range(groups) for top, share in bands])
+
+
+def _gather(update: Update, bands: Sequence[tuple[int, int]]) -> Update:
+    """The rows of `bands`, each a first row and a height, in that order."""
+    parts = [rows_of(update, top, top + height) for top, height in bands]
+    return parts[0] if len(parts) == 1 else stacked(parts, [height for _, height in bands])
+
+
 def mixes_rows(update: Update | None) -> bool:
     """Whether a row's result depends on other rows, so that it cannot be cut by rows."""
     if isinstance(update, Biased):

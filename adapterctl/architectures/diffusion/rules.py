@@ -6,14 +6,13 @@ In a rule or a table of names, `*` stands for a block's number.
 from __future__ import annotations
 
 import functools
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Generic, Literal, Self, TypeVar
 
-from adapterctl.adapters.kinds.rows import mixes_rows, rows_of, stacked, swap_halves
+from adapterctl.adapters.kinds.rows import mixes_rows, stacked, swap_halves, unstacked
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np
@@ -122,8 +121,7 @@ class Fusion(Rule):
 
     def to_diffusers(self, update: Update) -> dict[str, Update]:
         unit = update.shape[0] // sum(self.shares)
-        edges = itertools.pairwise([0, *itertools.accumulate(share * unit for share in self.shares)])
-        parts = {module: rows_of(update, *edge) for module, edge in zip(self.modules, edges, strict=True)}
+        parts = dict(zip(self.modules, unstacked(update, [s * unit for s in self.shares]), strict=True))
         loras = {module: lora for module, part in parts.items() if (lora := part.as_lora())}
         if all(read_floats(lora.b, 0, 1).all() for lora in loras.values()):  # One row shows a dense B.
             return parts

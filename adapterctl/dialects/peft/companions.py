@@ -92,7 +92,8 @@ def find_unread_weights(adapter: Adapter) -> dict[str, dict[str, TensorRef]]:
     if folder is None or not checkpoint.owns_folder or checkpoint.is_sharded:
         return {}
     read = {*checkpoint.shards, *list_standard_names(("adapter_model",)), *COMPANIONS, *checkpoint.companions}
-    paths = [path for path in list_tensor_files(folder) if path not in read]
+    # Beside its adapter, litgpt saves the merged model under the same name without `.lora`.
+    paths = [path for path in list_tensor_files(folder) if read.isdisjoint((path, f"{path}.lora"))]
     carried = list_adapter_sidecars(checkpoint).files if paths else {}
     found: dict[str, dict[str, TensorRef]] = {}
     for path in (path for path in paths if path not in carried):

@@ -26,7 +26,8 @@ CASES = {
     3: (
         *("zero3-bf16-lean-tied", "zero3-groups-extras-tied", "zero2-bf16-aligned-groups-extras"),
         *("zero2-robin-lean-tied-extras", "zero1-tied", "zero1-bf16-accumulate"),
-        *("fsdp-extras", "fsdp-accelerate-extras", "fsdp-adapter"),
+        *("fsdp-extras", "fsdp-accelerate-extras", "fsdp-adapter", "fsdp-safetensors"),
+        *("zero2-universal-groups", "zero3-universal-bf16"),
     ),
 }
 ALL = [case for cases in CASES.values() for case in cases]
@@ -115,6 +116,19 @@ def test_base_out_needs_the_frozen_weights(runs, tmp_path, cli):
     )
     assert done.status == 1 and "frozen weights were not saved" in done.err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("case", "lost"),
+    [("zero3-universal-bf16", "*/zero/*up_proj.lora_A*/fp32.pt"), ("fsdp-safetensors", "shard-00002-*")],
+)
+def test_a_lost_piece_is_noticed(runs, case, lost, tmp_path):
+    run = copy_of(runs, case, tmp_path)
+    for path in run.glob(lost):
+        path.unlink()
+    with pytest.raises(adapterctl.AdapterctlError) as caught:
+        adapterctl.extract(run, output=tmp_path / "out")
+    assert caught.value.code == "missing-shard"
 
 
 def test_an_empty_adapter_file_leads_to_a_command_that_works(runs, tmp_path, cli):
