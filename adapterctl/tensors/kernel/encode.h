@@ -56,7 +56,9 @@ TARGET static void encode(
         size_t stop = start + block;
         if (given) {
             FOR_VECTORS(
-                start, stop, encode_pairs(load(values, index, lanes) * factor, &levels, out + index / 2, lanes)
+                start,
+                stop,
+                encode_pairs(load(values, index, lanes) * factor, &levels, out + index / 2, lanes)
             );
         } else {
             FOR_VECTORS(start, stop, encode_e4m3(load(values, index, lanes) * factor, out + index, lanes));

@@ -27,10 +27,12 @@ typedef struct {
 typedef struct {
     const char *left, *right; /* float32, [rows, rank] and [rank, columns] */
     size_t rows, rank, columns;
-    float *panel; /* Room for rank * WIDEST_PANEL values, aligned for any vector. */
+    float *panel; /* Aligned for any vector. */
+    size_t room;  /* The values that it holds, which are at least rank * WIDEST_PANEL. */
 } Product;
 
-enum { WIDEST_PANEL = 64, LARGEST_VECTOR_BYTES = 64 };
+/* Panels of a low rank are packed together, as far as half of a first-level cache holds them. */
+enum { WIDEST_PANEL = 64, LEAST_PANEL_ROWS = 64, LARGEST_VECTOR_BYTES = 64 };
 
 typedef struct {
     const char *codes, *table, *scales; /* `fields` float32 values for each byte, or no table for E4M3. */

@@ -17,7 +17,7 @@ INLINE Bits convert_vector(Values source, Values out, size_t index, size_t lanes
     if (out.type != FLOAT32) {
         values = draws.enabled ? pick_neighbours(values, out.type, draw_bits(draws, index)) : quieten(values);
     }
-    store(out, index, lanes, values);
+    put(out, index, lanes, values, draws.enabled);
     return overflow;
 }
 
@@ -34,8 +34,7 @@ TARGET static bool convert(Values source, Values out, size_t count, Draws draws)
 INLINE size_t count_vectors(size_t width) { return width > PANEL / 2 ? BLOCK_VECTORS : BLOCK_VECTORS / 2; }
 
 /* Copies some columns of the right factor side by side. Its own rows would fall into one set of the cache. */
-INLINE void fill_panel(Product product, size_t column, size_t width) {
-    Floats *to = (Floats *)product.panel;
+INLINE void fill_panel(Product product, size_t column, size_t width, Floats *to) {
     for (size_t k = 0; k < product.rank; k++) {
         Values from = as_float32(product.right + 4 * (k * product.columns + column));
         Floats *end = to + count_vectors(width);
@@ -44,7 +43,7 @@ INLINE void fill_panel(Product product, size_t column, size_t width) {
     }
 }
 
-INLINE void sum_block(const Product *product, size_t first_row, Floats *block, int vectors) {
+INLINE void sum_block(const Product *product, const Floats *right, size_t first_row, Floats *block, int vectors) {
     Floats sums[BLOCK_ROWS][BLOCK_VECTORS];
     const char *rows[BLOCK_ROWS];
     UNROLLED for (int r = 0; r < BLOCK_ROWS; r++) {
@@ -52,7 +51,6 @@ INLINE void sum_block(const Product *product, size_t first_row, Floats *block, i
         rows[r] = product->left + 4 * product->rank * least(first_row + r, product->rows - 1);
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = (Floats){0};
     }
-    const Floats *right = (const Floats *)product->panel;
     for (size_t k = 0; k < product->rank; k++, right += vectors) {
         UNROLLED for (int r = 0; r < BLOCK_ROWS; r++) {
             float left;
@@ -67,11 +65,11 @@ INLINE void sum_block(const Product *product, size_t first_row, Floats *block, i
 
 /* One block of the product, summed in registers. Inlined, it would have to share them with its caller. */
 TARGET __attribute__((noinline))
-static void multiply_block(const Product *product, size_t first_row, size_t width, Floats *block) {
+static void multiply_block(const Product *product, const Floats *panel, size_t row, size_t width, Floats *out) {
     if (count_vectors(width) == BLOCK_VECTORS) {
-        sum_block(product, first_row, block, BLOCK_VECTORS);
+        sum_block(product, panel, row, out, BLOCK_VECTORS);
     } else {
-        sum_block(product, first_row, block, BLOCK_VECTORS / 2);
+        sum_block(product, panel, row, out, BLOCK_VECTORS / 2);
     }
 }
 
@@ -82,28 +80,34 @@ INLINE Bits add_vector(Values source, Values out, size_t index, size_t lanes, Fl
     if (draws.enabled && out.type != FLOAT32) {
         values = pick_neighbours(values, out.type, draw_bits(draws, index));
     }
-    store(out, index, lanes, values);
+    put(out, index, lanes, values, draws.enabled);
     return overflow;
 }
 
-INLINE bool add_panel(Values source, Values out, Product product, Draws draws, size_t column, size_t width) {
-    fill_panel(product, column, width);
+/* Adds `count` panels of `width` columns, a few rows at a time, so that each row is read in a long run. */
+INLINE bool add_panels(
+    Values source, Values out, Product product, Draws draws, size_t column, size_t count, size_t width
+) {
+    size_t size = size_of(source.type), panel_size = product.rank * BLOCK_VECTORS;
+    Floats *panels = (Floats *)product.panel;
+    for (size_t n = 0; n < count; n++) fill_panel(product, column + n * PANEL, width, panels + n * panel_size);
     Bits overflow = {0};
     for (size_t row = 0; row < product.rows; row += BLOCK_ROWS) {
-        size_t height = least(BLOCK_ROWS, product.rows - row), corner = row * product.columns + column;
-        for (size_t r = 0; r < height; r++) { /* The processor does not foresee a walk down the rows. */
-            const char *wanted = source.bytes + (corner + r * product.columns) * size_of(source.type);
-            __builtin_prefetch(wanted);
-            __builtin_prefetch(wanted + width * size_of(source.type) - 1);
-        }
-        Floats block[BLOCK_ROWS * BLOCK_VECTORS];
-        multiply_block(&product, row, width, block);
-        for (size_t r = 0; r < height; r++) {
-            const Floats *update = block + r * BLOCK_VECTORS;
-            size_t start = corner + r * product.columns;
-            FOR_VECTORS(
-                0, width, overflow |= add_vector(source, out, start + index, lanes, *update++, draws)
-            );
+        size_t height = least(BLOCK_ROWS, product.rows - row);
+        for (size_t n = 0; n < count; n++) {
+            size_t corner = row * product.columns + column + n * PANEL;
+            Floats block[BLOCK_ROWS * BLOCK_VECTORS];
+            multiply_block(&product, panels + n * panel_size, row, width, block);
+            for (size_t r = 0; r < height; r++) {
+                const Floats *update = block + r * BLOCK_VECTORS;
+                size_t start = corner + r * product.columns;
+                /* The processor does not foresee the step down to the next rows. */
+                uintptr_t below = (uintptr_t)source.bytes + (start + BLOCK_ROWS * product.columns) * size;
+                for (size_t line = 0; line < width * size; line += 64) __builtin_prefetch((char *)(below + line));
+                FOR_VECTORS(
+                    0, width, overflow |= add_vector(source, out, start + index, lanes, *update++, draws)
+                );
+            }
         }
     }
     return !has_any_sign(overflow);
@@ -111,17 +115,19 @@ INLINE bool add_panel(Values source, Values out, Product product, Draws draws, s
 
 TARGET static bool add_product(Values source, Values out, Product product, Draws draws) {
     const Draws none = {0};
+    size_t whole = product.columns / PANEL, together = product.room / (product.rank * PANEL);
     bool is_finite = true;
-    for (size_t column = 0; column < product.columns; column += PANEL) {
-        size_t width = least(PANEL, product.columns - column);
-        if (width < PANEL) {
-            is_finite &= add_panel(source, out, product, draws, column, width);
-        } else if (draws.enabled) {
-            FOR_TYPE(source, FOR_TYPE(out, is_finite &= add_panel(source, out, product, draws, column, PANEL)));
+    for (size_t first = 0; first < whole; first += together) {
+        size_t count = least(together, whole - first);
+#define ADD(DRAWS) is_finite &= add_panels(source, out, product, DRAWS, first * PANEL, count, PANEL)
+        if (draws.enabled) {
+            FOR_TYPE(source, FOR_TYPE(out, ADD(draws)));
         } else {
-            FOR_TYPE(source, FOR_TYPE(out, is_finite &= add_panel(source, out, product, none, column, PANEL)));
+            FOR_TYPE(source, FOR_TYPE(out, ADD(none)));
         }
     }
+    size_t rest = product.columns % PANEL;
+    if (rest) is_finite &= add_panels(source, out, product, draws, whole * PANEL, 1, rest);
     return is_finite;
 }
 

@@ -87,12 +87,12 @@ static PyObject *add_product(PyObject *module, PyObject *arguments) {
     }
     if (!rows || !columns) Py_RETURN_TRUE;
     void *panel;
-    size_t panel_bytes;
-    if (__builtin_mul_overflow((size_t)rank, sizeof(float[WIDEST_PANEL]), &panel_bytes)
+    size_t panel_bytes, panel_rows = rank > LEAST_PANEL_ROWS ? rank : LEAST_PANEL_ROWS;
+    if (__builtin_mul_overflow(panel_rows, sizeof(float[WIDEST_PANEL]), &panel_bytes)
         || posix_memalign(&panel, LARGEST_VECTOR_BYTES, panel_bytes)) {
         return PyErr_NoMemory();
     }
-    Product product = {left.buf, right.buf, rows, rank, columns, panel};
+    Product product = {left.buf, right.buf, rows, rank, columns, panel, panel_bytes / sizeof(float)};
     const Loops *loops = selected;
     bool is_finite;
     Py_BEGIN_ALLOW_THREADS

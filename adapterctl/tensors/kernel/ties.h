@@ -16,8 +16,8 @@ INLINE void count_low_halves(Bits magnitudes, size_t lanes, uint32_t high, char 
 
 TARGET static void count_magnitudes(const char *bytes, size_t count, int high, char *counts) {
     if (high >= 0) {
-        Values values = as_float32(bytes);
-        FOR_VECTORS(0, count, count_low_halves(magnitude_of(load(values, index, lanes)), lanes, high, counts));
+        Values all = as_float32(bytes);
+        FOR_VECTORS(0, count, count_low_halves(magnitude_of(load(all, index, lanes)), lanes, high, counts));
         return;
     }
     UNROLLED for (size_t index = 0; index < count; index++) {

@@ -13,7 +13,7 @@ typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
-/* An instruction set may name its own instructions for this, for SIGNS and PICK, and for converting float16. */
+/* An instruction set may name its own instructions for this, SIGNS, PICK and the float16 conversions. */
 #ifndef PACK_HALVES
 #define PACK_HALVES(bits) __builtin_convertvector(bits, Halves)
 #endif
@@ -49,6 +49,14 @@ INLINE Bits larger_of(Bits first, Bits second) {
         larger[lane] = first[lane] > second[lane] ? first[lane] : second[lane];
     }
     return larger;
+}
+
+INLINE Bits smaller_of(Bits first, Bits second) {
+    Bits smaller;
+    for (int lane = 0; lane < LANES; lane++) {
+        smaller[lane] = first[lane] < second[lane] ? first[lane] : second[lane];
+    }
+    return smaller;
 }
 
 INLINE bool has_any_sign(Bits bits) {
@@ -105,11 +113,11 @@ INLINE Floats round_to(Floats values, Type type) {
     return widen(narrow(values, type), type);
 }
 
-/* The same hash as `_draw_bits` in tensors/stochastic.py. */
+/* The same hash as `_draw_bits` in tensors/floats.py. */
 INLINE Bits draw_bits(Draws draws, size_t index) {
     Bits bits;
-    for (int lane = 0; lane < LANES; lane++) bits[lane] = (uint32_t)lane;
-    bits = (bits + (draws.counter + (uint32_t)index)) * 0x9E3779B1u;
+    for (int lane = 0; lane < LANES; lane++) bits[lane] = (uint32_t)lane * 0x9E3779B1u;
+    bits += (draws.counter + (uint32_t)index) * 0x9E3779B1u;
     bits = (bits ^ bits >> 16 ^ draws.key) * 0x85EBCA6Bu;
     return (bits ^ bits >> 13) * 0xC2B2AE35u;
 }
@@ -119,7 +127,7 @@ INLINE Floats pick_neighbours(Floats values, Type type, Bits draws) {
     int dropped = type == BFLOAT16 ? 16 : 13;
     uint32_t largest = overflow_of(type) >> dropped << dropped;
     Bits magnitude = magnitude_of(values), lift = {0};
-    magnitude = choose(is_below(magnitude, largest), magnitude, repeat(largest));
+    magnitude = smaller_of(magnitude, repeat(largest));
     if (type == FLOAT16) { /* Its subnormals are as far apart as its least normal numbers. */
         lift = (Bits)is_below(magnitude, FLOAT16_LEAST_NORMAL) & FLOAT16_LEAST_NORMAL;
         magnitude = (Bits)((Floats)magnitude + (Floats)lift);
@@ -153,17 +161,22 @@ INLINE Floats load(Values from, size_t index, size_t count) {
     return widen(bits, from.type);
 }
 
-INLINE void store(Values to, size_t index, size_t count, Floats values) {
+/* Values that `are_rounded` already lie on the type's grid. */
+INLINE void put(Values to, size_t index, size_t count, Floats values, bool are_rounded) {
     if (to.type == FLOAT32) {
         memcpy(to.bytes + 4 * index, &values, 4 * count);
         return;
     }
-    Bits bits = narrow(values, to.type);
+    Bits bits = are_rounded && to.type == BFLOAT16 ? (Bits)values >> 16 : narrow(values, to.type);
     Halves halves = (Halves)PACK_HALVES(bits);
 #ifdef NARROW_FLOAT16
     if (to.type == FLOAT16) halves = (Halves)NARROW_FLOAT16(values);
 #endif
     memcpy(to.bytes + 2 * index, &halves, 2 * count);
+}
+
+INLINE void store(Values to, size_t index, size_t count, Floats values) {
+    put(to, index, count, values, false);
 }
 
 INLINE Values as_float32(const void *bytes) { return (Values){(char *)bytes, FLOAT32}; }
