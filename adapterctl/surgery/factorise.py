@@ -35,7 +35,7 @@ from adapterctl.execution.spill import Spill
 from adapterctl.execution.threads import map_with_progress
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_adapters
-from adapterctl.surgery.verdict import bind_to_named_base, heed_adapter, heed_mlx
+from adapterctl.surgery.verdict import Bases, bind_to_named_base, heed_adapter, heed_mlx
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import read_floats
@@ -204,7 +204,7 @@ def _doubt_kernels(adapter: Adapter) -> None:
         )
 
 
-def take_factors(adapter: Adapter) -> Adapter:
+def take_factors(adapter: Adapter, bases: Bases | None = None) -> Adapter:
     """`adapter` without any base around it, once its structure and values are known to be sound."""
     if any(fault.code == Code.RESIDUAL_BASE for fault in adapter.faults):
         raise UnsupportedError(
@@ -215,7 +215,7 @@ def take_factors(adapter: Adapter) -> Adapter:
         )
     require_sound(adapter)
     own = without_base(adapter)
-    heed_adapter(own)
+    heed_adapter(own, bases=bases)
     require_no_doubts()  # Factorising takes long, and fails on values that are not finite.
     if own.dialect.loaded_by_peft and own.method in ("LOHA", "LOKR", "ADALORA"):
         _doubt_kernels(own)

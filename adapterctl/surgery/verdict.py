@@ -28,9 +28,11 @@ from adapterctl.dialects.peft.config import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import Finding, keep_log, log
-from adapterctl.models.model import open_local_base
+from adapterctl.models.model import Model, open_local_base
 from adapterctl.surgery.targets import bind_everywhere
 
+Bases = dict[tuple[str | None, str], Model]
+"""The bases that are open already, by name and revision. The checkpoints of a run all name the same."""
 NAMING = (Code.WRONG_NAMES, Code.OLD_ORIENTATION)
 """The findings about names that a loader would skip. `merge` and `remap-keys` are their repair."""
 # These stop a merge, not a loader.
@@ -63,10 +65,14 @@ def judge_bound(
         yield from check_end_token(binding, lookup)
 
 
-def bind_to_named_base(adapter: Adapter) -> list[tuple[Lookup, Binding]]:
+def bind_to_named_base(adapter: Adapter, bases: Bases | None = None) -> list[tuple[Lookup, Binding]]:
     """Bind to the base that the config names, if that is on the disk or in the cache, and can be read."""
-    if adapter.method in PROMPT_METHODS or not adapter.updates or not (base := open_local_base(adapter)):
+    if adapter.method in PROMPT_METHODS or not adapter.updates:
         return []
+    bases, key = {} if bases is None else bases, (adapter.base_model, str(adapter.config.get("revision")))
+    if not (base := bases.get(key) or open_local_base(adapter)):
+        return []
+    bases[key] = base
     with contextlib.suppress(AdapterctlError), keep_log():
         bound = bind_everywhere(adapter, base)
         # Only its own code knows the names that such a model has in memory.
@@ -74,10 +80,12 @@ def bind_to_named_base(adapter: Adapter) -> list[tuple[Lookup, Binding]]:
     return []
 
 
-def heed_adapter(adapter: Adapter, repairs: Collection[Code] = ()) -> list[Finding]:
+def heed_adapter(
+    adapter: Adapter, repairs: Collection[Code] = (), bases: Bases | None = None
+) -> list[Finding]:
     """Log what `check` would say, for a command that writes an adapter. Returns what it `repairs`."""
     findings = list(judge_alone(adapter, reads_values=True))
-    for lookup, binding in bind_to_named_base(adapter):
+    for lookup, binding in bind_to_named_base(adapter, bases):
         findings += judge_bound(binding, lookup, reads_values=adapter.dialect.may_be_merged)
     heed(finding for finding in findings if finding.code not in repairs)
     return [finding for finding in findings if finding.code in repairs]

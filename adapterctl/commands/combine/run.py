@@ -41,6 +41,7 @@ from adapterctl.surgery.factorise import (
     plan_factors,
     take_factors,
 )
+from adapterctl.surgery.verdict import Bases
 from adapterctl.tensors.dtypes import F32, parse_output_dtype
 from adapterctl.text import counted
 
@@ -93,7 +94,8 @@ def combine(options: CombineOptions) -> CombineReport:
             ]
             return write_output(report, plan_mean(models, shares, dtype, destination.is_file), destination)
     opened, weights = open_weighted(sources, options, make_selection(options))
-    read = [take_factors(adapter) for adapter in opened]
+    bases: Bases = {}
+    read = [take_factors(adapter, bases) for adapter in opened]
     for adapter, weight in zip(read, weights, strict=True):
         report.adapters.append(
             CombinedAdapter(adapter.label, weight, adapter.dialect.name, len(adapter.updates))
