@@ -421,3 +421,23 @@ class Difference(Update):
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         return Added(device, views.transpose(self.delta) if transposed else self.delta, weight * self.factor)
+
+
+CURRENT_ORIENTATION = (0, 19, 1)
+"""The peft release since which B·A has the orientation of a Linear's weight."""
+
+
+def stack_experts(experts: list[Lora], transposed: bool) -> ParameterLora:
+    """One update for a fused parameter, from updates of one rank and scale for each of its experts."""
+    rank, scale = experts[0].rank, experts[0].scale
+    lefts, rights = zip(*(expert.factors(transposed) for expert in experts), strict=True)
+    interleaved = views.join([views.reshape(left, (left.rows, rank, 1)) for left in lefts], axis=2)
+    return ParameterLora(
+        a=views.join(rights),
+        b=views.as_matrix(interleaved),
+        rank=rank,
+        scale=scale,
+        alpha=scale * rank,
+        peft_version=CURRENT_ORIENTATION,
+        sources=tuple(dict.fromkeys(source for expert in experts for source in expert.sources)),
+    )

@@ -6,12 +6,11 @@ from collections import defaultdict
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.update import Lora, ParameterLora, Update
+from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, Update, stack_experts
 from adapterctl.architectures.language.experts import PROJECTIONS, expert_module, list_roles, part_for
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import (
-    CURRENT_ORIENTATION,
     expert_updates,
     keeps_file_orientation,
     orientation,
@@ -95,7 +94,7 @@ def _fused(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, 
         if len(experts) > 1 and not keeps_file_orientation(lookup):
             raise _impossible(label, "the base's config does not settle how its experts lie in memory")
         transposed = len(experts) > 1 and written_transposed(CURRENT_ORIENTATION, lookup)
-        result[name] = _stacked(experts, transposed)
+        result[name] = stack_experts(experts, transposed)
     return result
 
 
@@ -123,21 +122,6 @@ def _joined(by_role: dict[tuple[int, str], Lora], roles: tuple[str, ...], shape:
         sources = tuple(s for role in roles if (u := by_role.get((index, role))) for s in u.sources)
         experts.append(Lora(a=a, b=views.join(ups), scale=first.scale or 1.0, sources=sources))
     return experts
-
-
-def _stacked(experts: list[Lora], transposed: bool) -> ParameterLora:
-    rank, scale = experts[0].rank, experts[0].scale
-    lefts, rights = zip(*(expert.factors(transposed) for expert in experts), strict=True)
-    interleaved = views.join([views.reshape(left, (left.rows, rank, 1)) for left in lefts], axis=2)
-    return ParameterLora(
-        a=views.join(rights),
-        b=views.as_matrix(interleaved),
-        rank=rank,
-        scale=scale,
-        alpha=scale * rank,
-        peft_version=CURRENT_ORIENTATION,
-        sources=tuple(dict.fromkeys(source for expert in experts for source in expert.sources)),
-    )
 
 
 def _impossible(label: str, reason: str) -> UnsupportedError:

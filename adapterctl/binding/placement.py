@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.rows import Scattered, mixes_rows, rows_of
-from adapterctl.adapters.update import Lora, ParameterLora, Update
+from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, ParameterLora, Update
 from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.architectures.language.experts import experts_of
 from adapterctl.binding.lookup import Lookup
@@ -162,10 +162,6 @@ def scatter_tensor(
         pieces.append(views.window(stored, done * width, (stored.numel - done * width,)))
         changed[name] = views.reshape(views.join([piece for piece in pieces if piece.numel]), stored.shape)
     return changed
-
-
-CURRENT_ORIENTATION = (0, 19, 1)
-"""The peft release since which B·A has the orientation of a Linear's weight."""
 
 
 def fitting_orientations(update: ParameterLora, shape: Shape) -> set[bool]:

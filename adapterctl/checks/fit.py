@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from adapterctl.adapters.adapter import HEAD_TASKS, Adapter
 from adapterctl.adapters.names import layer_of, parents, pattern_of
+from adapterctl.adapters.update import CURRENT_ORIENTATION
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.language.architecture import Architecture
 from adapterctl.architectures.language.experts import expert_module
@@ -77,7 +78,7 @@ def check_names(binding: Binding, lookup: Lookup, runtime: str | None) -> Iterat
 def check_orientation(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
     adapter = binding.adapter
     fused = {binding.names[name]: u for name, u in adapter.parameters().items()}
-    current = parameters.written_transposed(parameters.CURRENT_ORIENTATION, lookup)
+    current = parameters.written_transposed(CURRENT_ORIENTATION, lookup)
     turned = [
         name
         for name, update in fused.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import re
 from collections import Counter, defaultdict
@@ -12,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor, find_packing
+from adapterctl.adapters.kinds.rows import interleaved, stacked
 from adapterctl.adapters.names import layer_of, tails
-from adapterctl.adapters.update import Lora
-from adapterctl.architectures.language.experts import take_expert
+from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, stack_experts
+from adapterctl.architectures.language.experts import FUSED, take_expert
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions, is_tied, plain_loras
@@ -37,7 +39,8 @@ _EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embedd
 # transformers' name, and MLX's.
 _MOVES = (("model.language_model.", "language_model.model."),)
 _BLOCK = re.compile(r"(?:language_model\.)?model\.layers\.\d+\.")
-_SWITCH = re.compile(r"(.*)\.switch_mlp\.(gate|up|down)_proj")
+_SWITCH = re.compile(r"(.*)\.(?:switch_mlp|(?<=\.mlp\.)experts)\.(gate|up|down)_proj")
+_GPT_OSS = re.compile(r"(.*\.mlp\.experts)\.(?:gate|up|down)_proj")
 _EXPERT = re.compile(r"(.*)\.experts\.(\d{1,5})\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
 _MIXTRAL = {"gate": "w1", "up": "w3", "down": "w2"}
 
@@ -75,6 +78,8 @@ def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
             )
     if modules:
         _set_scales(adapter, config, label, options)
+    for owner in dict.fromkeys(found[1] for found in map(_GPT_OSS.fullmatch, modules) if found):
+        _fuse_experts(adapter, owner)
     if not checkpoint.tensors:
         adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
     return adapter
@@ -107,6 +112,25 @@ def _add_module(adapter: Adapter, module: str, parts: dict[str, TensorRef]) -> N
     else:
         mismatch = Fault(Code.MISMATCHED_FACTORS, module, f"are {list(a.shape)} and {list(b.shape)}")
         adapter.faults.append(find_packing(module, lora) or mismatch)
+
+
+def _fuse_experts(adapter: Adapter, owner: str) -> None:
+    """Join gpt-oss's experts, which transformers has only as two parameters. Gate and up alternate in one."""
+    for parameter, roles in FUSED.items():
+        experts = []
+        for index in itertools.count():
+            parts = [adapter.updates.pop(f"{owner}.{index}.{role}_proj", None) for role in roles]
+            if not (first := next(filter(None, parts), None)):
+                break
+            heights = [first.shape[0]] * len(roles)
+            experts.append(interleaved(stacked(parts, heights), heights, heights[0]).as_lora())
+        loras = [lora for lora in experts if lora and lora.is_additive]
+        if len(loras) < len(experts) or len({(lora.shape, lora.rank) for lora in loras}) > 1:
+            adapter.faults.append(Fault(Code.UNKNOWN_LAYOUT, owner, "has experts that form no one parameter"))
+        elif loras:
+            adapter.add_update(f"{owner}.{parameter}", stack_experts(loras, transposed=False))
+            # peft has no dropout on parameters, and the version tells readers the orientation.
+            adapter.config |= {"lora_dropout": 0.0, "peft_version": ".".join(map(str, CURRENT_ORIENTATION))}
 
 
 def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: ReadOptions) -> None:

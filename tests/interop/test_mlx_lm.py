@@ -10,6 +10,8 @@ import adapterctl
 from adapterctl.dialects.mlx import read_sweep
 from tests.support.files import read_json
 from tests.support.judges import ask_mlx
+from tests.support.models import assert_same_logits, load
+from tests.support.peft_loading import load_strictly
 from tests.support.verdicts import (
     CASES,
     TOKENS,
@@ -19,7 +21,7 @@ from tests.support.verdicts import (
     save_case,
     save_model,
 )
-from tests.sweep.mlx import find_right_keys
+from tests.sweep.mlx import _is_merged, _make_base, find_right_keys
 
 pytestmark = pytest.mark.interop
 _CONVERTIBLE = (
@@ -83,3 +85,14 @@ def test_check_agrees_on_a_whole_model(ask, form, tmp_path):
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "gemma2", "falcon_h1"])
 def test_the_stored_sweep_holds(ask, model_type, tmp_path):
     assert find_right_keys(ask, model_type, tmp_path) == read_sweep()["families"][model_type]
+
+
+@pytest.mark.parametrize("roles", ["gate up down", "up", "down"])
+def test_gpt_oss_experts_become_pefts_fused_parameters(ask, roles, tmp_path):
+    base, adapter, merged = (tmp_path / name for name in ("base", "mlx", "merged"))
+    model = _make_base("gpt_oss", False, base)
+    ask("train", base, [f"mlp.experts.{role}_proj" for role in roles.split()], adapter)
+    adapterctl.merge(adapter, base=base, output=merged)
+    assert _is_merged(ask, base, tmp_path)
+    adapterctl.remap_keys(adapter, base=base, to="peft", output=tmp_path / "peft")
+    assert_same_logits(load_strictly(model, tmp_path / "peft"), load(merged))

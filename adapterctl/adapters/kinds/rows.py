@@ -215,6 +215,11 @@ def unstacked(update: Update, heights: Sequence[int], groups: int = 1) -> list[U
 
 def interleaved(update: Update, heights: Sequence[int], groups: int) -> Update:
     """A stack of layers in the row order of `groups`, each of which has a share of every layer."""
+    if isinstance(update, Lora) and not (update.magnitude or update.bias) and len(set(heights)) == 1:
+        b = views.reshape(update.b, (len(heights), groups, update.b.numel // len(heights) // groups))
+        return replace(
+            update, b=views.reshape(views.permute(b, (1, 0, 2)), update.b.shape)
+        )  # No band is cut.
     bands = list(zip(itertools.accumulate(heights, initial=0), (h // groups for h in heights), strict=False))
     return _gather(update, [(top + group * share, share) for group in range(groups) for top, share in bands])
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn
 import mlx_lm
 from mlx.utils import tree_flatten
+from mlx_lm.models import gpt_oss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import MODEL_REMAPPING, load_adapters, load_model, quantize_model, save_config, save_model
 
@@ -18,6 +19,16 @@ def version():
 
 def list_types():
     return sorted({*MODEL_REMAPPING, *(one.name for one in pkgutil.iter_modules(mlx_lm.models.__path__))})
+
+
+def _as_released(model, weights, sanitize=gpt_oss.Model.sanitize):
+    """mlx-lm reads gpt-oss's experts only as the packed release has them, which is [experts, out, in]."""
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        weights[f"{name}.weight"] = weights.pop(name).swapaxes(1, 2)
+    return sanitize(model, weights)
+
+
+gpt_oss.Model.sanitize = _as_released
 
 
 def _load(base):
