@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from adapterctl.adapters.names import pattern_of
 from adapterctl.cli.screen import Screen, format_ranks
+from adapterctl.compute.lowrank import join_fits
 from adapterctl.text import counted, first_few
 
 if TYPE_CHECKING:
@@ -20,8 +21,6 @@ def show_fit(report: FitReport, screen: Screen) -> None:
     if not report.error:
         screen.field("error", "none: every update is exact")
         return
-    from adapterctl.compute.lowrank import join_fits
-
     groups = defaultdict(list)
     for module in report.modules:
         groups[pattern_of(module.module)].append(module)
