@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 from typing import TypeVar
 
 from adapterctl.commands.command import reading_files
@@ -49,12 +49,11 @@ def write_each(
 ) -> Library:
     """Call `write` with each member as `keyword`, and its own `output`. One that fails stops no other."""
     destination, source = make_destination(options), spell_path(getattr(options, keyword))
-    if destination.is_file or PurePosixPath(os.path.realpath(destination.label)).is_relative_to(
-        os.path.realpath(source)
-    ):
+    pairs = [(destination.label, source), *((spell_path(one), destination.label) for one in members.values())]
+    if destination.is_file or any(_resolve(inner).is_relative_to(_resolve(outer)) for inner, outer in pairs):
         raise UsageError(
             f"{source} holds {counted(len(members), 'LoRA')}, and each gets a file of its own in the output",
-            hint="Name a folder outside it with -o, or name one of its files.",
+            hint="Name a folder apart from them with -o, or name one of its files.",
         )
     to = DIALECTS.get(getattr(options, "to", None) or "")
     suffix = "" if to and to.needs_folder else (to and to.own_suffix) or ".safetensors"
@@ -79,3 +78,7 @@ def write_each(
         log(findings)
         report.members.append(Member(label, output if name in report.files else None))
     return report
+
+
+def _resolve(label: str) -> PurePath:
+    return PurePath(label if "://" in label else os.path.realpath(os.path.expanduser(label)))

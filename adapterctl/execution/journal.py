@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from adapterctl.compute.measure import Measure, Share
@@ -15,15 +15,23 @@ from adapterctl.storage.store import Stage
 
 _LEAST_SECONDS, _MOST_SECONDS = 0.5, 60.0
 _SHARE_OF_TIME = 0.02
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
-def name_job(recipe: str | None, layout: Layout, inputs: Sequence[InputFile]) -> str | None:
+def hash_samples(file: InputFile) -> bytes:
+    digest = hashlib.sha256(str(file.size).encode())
+    for offset in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
+        digest.update(file.read(offset, _SAMPLE_BYTES))
+    return digest.digest()
+
+
+def name_job(recipe: str | None, layout: Layout, inputs: Collection[InputFile]) -> str | None:
     """Give a name that changes with all that decides the output's bytes. None if that is not known."""
     if recipe is None or any(file.version is None for file in inputs):
         return None
-    digest = hashlib.sha256(
-        repr((recipe, layout.sizes, [(one.label, one.version) for one in inputs])).encode()
-    )
+    # Another local file may have the same size and time, as in an image or after `cp -p`.
+    versions = sorted(repr((one.label, one.version, one.path and hash_samples(one))) for one in inputs)
+    digest = hashlib.sha256(repr((recipe, layout.sizes, versions)).encode())
     for task in layout.tasks:
         digest.update(task.work if isinstance(task.work, bytes) else repr(task.offsets).encode())
     return digest.hexdigest()[:24]

@@ -20,7 +20,7 @@ from adapterctl.containers.torch_files import verify_archive
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note, require_no_doubts
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.journal import Journal, name_job, recall_finished
+from adapterctl.execution.journal import Journal, hash_samples, name_job, recall_finished
 from adapterctl.execution.processes import Group, join_group
 from adapterctl.execution.progress import Progress, track_progress
 from adapterctl.execution.signals import hold_signals, pass_point_of_no_return
@@ -81,7 +81,7 @@ def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Gr
         # They may now lie in a cache, which is an input too. So may an output that was just recovered.
         destination.require_apart_from(plan.inputs, inputs)
         require_same_work(group, layout, inputs)
-        layout.job = name_job(destination.recipe, layout, inputs)
+        layout.job = name_job(destination.recipe, layout, _list_all_inputs(plan, inputs))
         outcome.measures = _write_files(layout, stage, destination, group)
         _verify_inputs(plan, inputs)
         if verify:
@@ -120,7 +120,7 @@ def _prefetch_files(files: list[InputFile]) -> None:
 
 def _write_files(layout: Layout, stage: Stage, destination: Destination, group: Group) -> dict[str, Measure]:
     stage.is_kept = False
-    entries = stage.resume(layout.job or "none")
+    entries = stage.resume(layout.job or "none", layout.sizes)
     finished = recall_finished(entries, layout, stage)
     rest = replace(layout, tasks=[task for task in layout.tasks if task.place not in finished])
     size = sum(task.size for task in rest.tasks)
@@ -160,10 +160,14 @@ def _verify_inputs(plan: Plan, inputs: list[InputFile]) -> None:
 
 
 def _require_unchanged(plan: Plan, inputs: list[InputFile]) -> None:
-    # Some values were read while planning, from files that no step names.
-    planned = {file for one in plan.inputs for tensor in one.tensors.values() for file in tensor.files()}
-    for file in planned.union(inputs):
+    for file in _list_all_inputs(plan, inputs):
         file.verify_unchanged()
+
+
+def _list_all_inputs(plan: Plan, inputs: list[InputFile]) -> set[InputFile]:
+    """Some values were read while planning, from files that no step names."""
+    planned = {file for one in plan.inputs for tensor in one.tensors.values() for file in tensor.files()}
+    return planned.union(inputs)
 
 
 def run_share(
@@ -236,7 +240,6 @@ def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, st
     progress.advance(task.size)
 
 
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
 _PROGRESS_SECONDS = 0.25
 _SMALL_TASK_BYTES = 1 << 16
 _FEWEST_NETWORK_JOBS = 6
@@ -249,7 +252,7 @@ def require_same_work(group: Group, layout: Layout, inputs: Sequence[InputFile])
         digest = hashlib.sha256()
         for _, offsets, work, size in layout.tasks:
             digest.update(work if isinstance(work, bytes) else repr((offsets, size)).encode())
-        return digest.digest(), sorted(map(_hash_samples, inputs))
+        return digest.digest(), sorted(map(hash_samples, inputs))
 
     if (dissenters := group.find_dissenters(describe_work)) and group.is_first:
         raise InputError(
@@ -340,10 +343,3 @@ class _RemoteProgress(Progress):
 def _identify_machine() -> str:
     boot = Path("/proc/sys/kernel/random/boot_id")  # Host names alone are not always unique.
     return platform.node() + (boot.read_text() if os.access(boot, os.R_OK) else "")
-
-
-def _hash_samples(file: InputFile) -> bytes:
-    digest = hashlib.sha256(str(file.size).encode())
-    for offset in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
-        digest.update(file.read(offset, _SAMPLE_BYTES))
-    return digest.digest()

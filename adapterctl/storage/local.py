@@ -149,8 +149,11 @@ class LocalStage(Stage):
             raise explain_busy(self._label) from None
         self._recover()
 
-    def resume(self, key: str) -> list[Any]:
-        entries = [json.loads(path.read_text()) for path in self._journals.glob(f"{key}-*.json")]
+    def resume(self, key: str, sizes: Mapping[str, int]) -> list[Any]:
+        entries = []
+        with contextlib.suppress(OSError, ValueError):
+            if {name: (self._new / name).stat().st_size for name in _list_files(self._new)} == sizes:
+                entries = [json.loads(path.read_text()) for path in self._journals.glob(f"{key}-*.json")]
         if not entries:
             self._clear(self._journals, self._new)
         self._new.mkdir(exist_ok=True)

@@ -44,10 +44,10 @@ class Stage(ABC):
     def claim(self) -> None:
         """Raise if writing is denied. Where a lock is free to hold, take it and clear an abandoned run."""
 
-    def resume(self, key: str) -> list[Any]:
+    def resume(self, key: str, sizes: Mapping[str, int]) -> list[Any]:
         """Take over the files of an interrupted run of the job `key`, and return all that it recorded.
 
-        If there is none, what other jobs have left is cleared, and `create_files` comes next.
+        If there is none, or its files are damaged, what was left is cleared, and `create_files` comes next.
         """
         return []
 

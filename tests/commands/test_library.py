@@ -88,3 +88,32 @@ def test_a_mix_keeps_all_trigger_words(library, tmp_path):
         "oil paint",
         "impasto",
     ]
+
+
+def test_no_output_lands_on_another_input(library, tmp_path):
+    inner = write_lora(library / "loras/oil.safetensors", seed=9)
+    (tmp_path / "links").mkdir()
+    for name in ("ink", "oil"):
+        (tmp_path / f"links/{name}.safetensors").symlink_to(inner)
+    before = (library / "oil.safetensors").read_bytes()
+    for source, output in ((library, tmp_path), (tmp_path / "links", library)):
+        with pytest.raises(adapterctl.UsageError, match="each gets a file of its own"):
+            adapterctl.resize(source, rank=2, output=output, force=True)
+    assert (library / "oil.safetensors").read_bytes() == before
+
+
+def test_a_file_with_another_alpha_is_no_duplicate(cli, tmp_path):
+    stem = "transformer.single_transformer_blocks.0.attn.to_q"
+    tensors = {f"{stem}.lora_A.weight": random(4, 8), f"{stem}.lora_B.weight": random(8, 4)}
+    for name, alpha in (("a", 4), ("b", 4), ("c", 16)):
+        settings = json.dumps({"transformer.r": 4, "transformer.lora_alpha": alpha})
+        save_file(tensors, tmp_path / f"{name}.safetensors", {"lora_adapter_metadata": settings})
+    rows = adapterctl.inspect(tmp_path).library
+    assert [row.duplicates for row in rows] == [["b.safetensors"], ["a.safetensors"], []]
+
+
+def test_a_header_that_is_not_utf8_is_refused(library, tmp_path):
+    with pytest.raises(adapterctl.UsageError, match="not UTF-8"):
+        adapterctl.remap_keys(
+            library / "ink.safetensors", output=tmp_path / "x.safetensors", set_header="title=caf\udce9"
+        )

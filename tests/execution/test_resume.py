@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import adapterctl
 from adapterctl.cli import progress
@@ -73,19 +74,33 @@ def count_computed(monkeypatch):
         (signal.SIGINT, None, 8),
         (signal.SIGKILL, "base", 8),
         (signal.SIGKILL, "option", 8),
+        (signal.SIGKILL, "values", 8),
+        (signal.SIGKILL, "cut", 8),
+        (signal.SIGKILL, "gone", 8),
+        (signal.SIGKILL, "journal", 8),
     ],
 )
 def test_a_local_merge_goes_on(number, change, computed, inputs, monkeypatch, tmp_path):
     kill_at_last_weight("out", number)
     assert not (tmp_path / "out").exists()
+    weights, stage = tmp_path / "base/model.safetensors", tmp_path / ".out.adapterctl-stage"
     if change == "base":
-        os.utime("base/model.safetensors")
+        os.utime(weights)
+    elif change == "values":
+        status = weights.stat()
+        save_file({name: -t for name, t in load_file(weights).items()}, weights, {"format": "pt"})
+        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+        assert weights.stat().st_size == status.st_size
+    elif change == "gone":
+        (stage / "new/model.safetensors").unlink()
+    elif change in ("cut", "journal"):
+        next(stage.glob("new/*.safetensors" if change == "cut" else "journals/*")).write_bytes(b"")
     names = count_computed(monkeypatch)
     report = adapterctl.merge(
         "adapter", base="base", output="out", **({"seed": 1} if change == "option" else {})
     )
     assert len(names) == computed and sorted(os.listdir()) == ["adapter", "base", "out", "whole"]
-    if change != "option":
+    if change not in ("option", "values"):
         assert (
             snapshot(tmp_path / "out") == snapshot(tmp_path / "whole") and report.rounding == inputs.rounding
         )

@@ -16,7 +16,7 @@ from adapterctl.checks.audit import MergeAudit
 from adapterctl.checks.merged_files import check_merged_config, check_side_files
 from adapterctl.checks.replay import Replay, is_as_written, is_lost, judge_replayed
 from adapterctl.commands.check.options import CheckOptions
-from adapterctl.commands.check.outputs import compare_outputs, read_examples
+from adapterctl.commands.check.outputs import compare_encodings, compare_outputs, read_examples
 from adapterctl.commands.check.report import CheckReport, WeightAudit
 from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.commands.options import match_choice
@@ -24,7 +24,7 @@ from adapterctl.compute.audit import Audit
 from adapterctl.compute.measure import Measure
 from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
 from adapterctl.errors.codes import Code
-from adapterctl.errors.findings import convert_error, keep_log, list_logged, log, note, warn
+from adapterctl.errors.findings import convert_error, is_allowed, keep_log, list_logged, log, note, warn
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.progress import track_progress
 from adapterctl.execution.tasks import Batch, find_batch
@@ -120,6 +120,8 @@ def audit_merge(merged: Model, claim: Claim) -> CheckReport:
             with keep_log():  # No merge is made, so what one would decide is not said.
                 planned = stack.enter_context(plan_merge(adapters, weights, base, settings))
         except (InputError, UnsupportedError) as error:
+            if is_allowed(error.code):  # As a finding, it would pass a model that was never looked at.
+                raise
             if all(finding.code != error.code for finding in list_logged() if finding.severity == "error"):
                 log([convert_error(base.label, error)])
             return report
@@ -131,6 +133,10 @@ def audit_merge(merged: Model, claim: Claim) -> CheckReport:
                 replace(b, adapter=a) for b, a in zip(planned.parts[0].bindings, adapters, strict=True)
             ],
         )
+        if not settings.tokenizer:
+            compare_encodings(
+                [*(one.checkpoint for one in adapters), base.stored.checkpoint], merged, examples, options
+            )
         report.run = compare_outputs(part, weights, merged, examples, options)
     return report
 

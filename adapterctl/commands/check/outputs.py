@@ -12,7 +12,8 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding.bind import bind
 from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.prompts import Example, read_prompts
+from adapterctl.checks.audit import MERGE_AGAIN
+from adapterctl.checks.prompts import Example, join_texts, read_prompts
 from adapterctl.checks.values import check_rounding, find_working_dtype
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Answers, Checked, RunComparison
@@ -162,6 +163,18 @@ def compare_outputs(
     log(_judge_stops(run, trial, found, label, is_strict=not (lost or endless or is_quantized)))
     log(_judge_loss(run.loss, label, options))
     return run
+
+
+def compare_encodings(
+    inputs: Sequence[Checkpoint], merged: Model, examples: Sequence[Example], options: CheckOptions
+) -> None:
+    """All models get the same tokens, so the merged model's own tokenizer is tried apart from them."""
+    from adapterctl.integrations.trial.comparison import encodes_otherwise
+
+    texts = [join_texts([*example.chat, *example.reference]) for example in examples]
+    if encodes_otherwise(merged.label, inputs, texts, options.trust_remote_code):
+        message = "its tokenizer gives other tokens for these prompts than that of training"
+        log([Finding(Code.WRONG_TOKENIZER, merged.label, message, hint=MERGE_AGAIN)])
 
 
 def _describe_run(

@@ -18,11 +18,13 @@ from adapterctl.errors import AdapterctlError
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import keep_log
 from adapterctl.plan.training_header import list_trigger_words
+from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.surgery.receipts import hash_tensor
 
 # One file's alphas say nothing of another's.
 _IN_VALUES = (Code.NOT_FINITE, Code.ZERO_ALPHA)
-_READ_ENTRIES = ("modelspec.architecture", "ss_base_model_version", "lora_adapter_metadata", "adapter_config")
+_SETTINGS = ("lora_adapter_metadata", "adapter_config")
+_READ_ENTRIES = ("modelspec.architecture", "ss_base_model_version", *_SETTINGS)
 
 
 @dataclass
@@ -42,7 +44,7 @@ class LibraryRow:
     faults: list[str] = field(default_factory=list)
     """The codes of the errors that its header shows. `check` explains them."""
     duplicates: list[str] = field(default_factory=list)
-    """The other files that hold the same tensors."""
+    """The other files that hold the same tensors and settings."""
 
 
 def name_model(adapter: Adapter) -> str | None:
@@ -72,7 +74,9 @@ def describe_library(members: Mapping[str, Located], reading: ReadOptions) -> li
                 rows[path] = replace(
                     known[key], path=path, trigger_words=list_trigger_words(checkpoint.metadata)
                 )
-                alike[table, _sample_values(checkpoint)].append(path)
+                config = member.name is None and str(checkpoint.read_side_json(ADAPTER_CONFIG))
+                settings = config, *map(checkpoint.metadata.get, _SETTINGS)
+                alike[table, settings, _sample_values(checkpoint)].append(path)
         except AdapterctlError as error:
             rows[path] = LibraryRow(path, faults=[error.code])
     for paths in (paths for paths in alike.values() if len(paths) > 1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -87,13 +88,11 @@ def write_converted(
         require_no_doubts()
         replaced = destination.spell(destination.require_free())
         return Outcome([destination.path.name], size, replaced=replaced)
-    with destination.explain_failures():
-        scratch = tempfile.TemporaryDirectory(prefix=".adapterctl-", dir=destination.target.scratch_folder)
-    with scratch:
+    with _hold_scratch(destination) as scratch:
         # The converter names the model after its folder.
         folder, file = (
-            Path(scratch.name, "model", destination.path.stem.replace(".", "_")),
-            Path(scratch.name, GGUF_FILE),
+            Path(scratch, "model", destination.path.stem.replace(".", "_")),
+            Path(scratch, GGUF_FILE),
         )
         merged = execute(plan, replace(destination, output=folder), verify)
         largest = max((step.slots[0] for step in part.steps), key=lambda slot: slot.nbytes)
@@ -121,6 +120,21 @@ def write_converted(
         add_receipt(output, receipt)
         with add_modelfile(output, destination, options):
             return replace(execute(output, destination), measures=merged.measures)
+
+
+@contextlib.contextmanager
+def _hold_scratch(destination: Destination) -> Iterator[str]:
+    """Give an empty folder. Its parent is named after the output, so the next run clears a killed one's."""
+    name = hashlib.sha256(os.fsencode(destination.target.address)).hexdigest()[:16]
+    parent = Path(destination.target.scratch_folder or tempfile.gettempdir(), f".adapterctl-{name}")
+    with contextlib.ExitStack() as stack:
+        with destination.explain_failures():
+            stack.enter_context(replace(destination, output=parent).claim_stage())  # For its lock.
+            shutil.rmtree(parent, ignore_errors=True)
+            parent.mkdir()
+            stack.callback(shutil.rmtree, parent, ignore_errors=True)
+            scratch = tempfile.mkdtemp(dir=parent)
+        yield scratch
 
 
 def _require_convertible(part: MergedPart, tokenizer: Tokenizer, options: MergeOptions) -> None:

@@ -1,5 +1,6 @@
 """The options of `remap-keys`."""
 
+import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
@@ -69,6 +70,9 @@ class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
     def validate(self) -> None:
         if self.wrap and self.unwrap:
             raise UsageError("--wrap and --unwrap undo each other", hint="Use one of them.")
+        for key, text in parse_entries(self.set_header).items():
+            if re.search(r"[\ud800-\udfff]", key + text):  # No loader would open such a header.
+                raise UsageError(f"--set-header {key!a} is not UTF-8", hint="Pass the text in that encoding.")
 
 
 def parse_entries(given: Names | dict[str, str]) -> dict[str, str]:

@@ -54,9 +54,9 @@ def encode_examples(
     processor = load_processor(base, loading)
     if hasattr(processor, "tokenizer"):
         processor.tokenizer = tokenizer
-    return [
-        Case(dict(_encode_with_picture(e.chat, _draw_picture(n), processor))) for n, e in enumerate(examples)
-    ]
+    is_chat = bool(model.can_generate() and getattr(processor, "chat_template", None))
+    prompts = (_encode_with_picture(e.chat, _draw_picture(n), processor) for n, e in enumerate(examples))
+    return [Case(dict(prompt), _CHAT_TOKENS if is_chat else _PLAIN_TOKENS, is_chat) for prompt in prompts]
 
 
 def _encode_text(example: Example, tokenizer: Any, model: torch.nn.Module) -> Case:

@@ -17,7 +17,13 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import list_homes
 from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
 from adapterctl.errors.codes import Code
-from adapterctl.integrations.pretrained import has_tokenizer, load_config, take_trained_tokenizer
+from adapterctl.integrations.pretrained import (
+    Loading,
+    has_tokenizer,
+    load_config,
+    load_tokenizer,
+    take_trained_tokenizer,
+)
 from adapterctl.integrations.trial.cases import Case, Inputs, append_answer, encode_examples
 from adapterctl.integrations.trial.models import (
     Recipe,
@@ -26,6 +32,7 @@ from adapterctl.integrations.trial.models import (
     load_untrained,
     load_whole,
     running,
+    silence_transformers,
     swap_adapter,
 )
 from adapterctl.integrations.trial.runners import Answer, LlamaServer, Runner, start_llama_server
@@ -50,6 +57,8 @@ class Outputs:
     """The log-probability of each token of the reference answers."""
     ends: list[int] | None = None
     """The tokens at which it stops. llama.cpp does not tell."""
+    settings: dict[str, Any] | None = None
+    """Its generation config, which can change an answer, or keep it from ending."""
 
     @property
     def loss(self) -> float | None:
@@ -104,16 +113,18 @@ class Trial:
             return _pool_rest(values, rivals) if self.has_choices else values, values.argmax(1).tolist()
 
         values, best = zip(*runner.map_outputs(read, self._inputs), strict=True)
-        return Outputs(list(values), list(best), scores=runner.score_references(self.cases), ends=runner.ends)
+        scores = runner.score_references(self.cases)
+        return Outputs(list(values), list(best), [], scores, runner.ends, runner.settings)
 
     def add_merged(self, runner: Runner) -> None:
-        """Where its best tokens are those of the trained answer, that is its own answer too."""
+        """With the same settings and the same best tokens, the trained answer is its own too."""
         found = self.merged = self.follow(runner)
         found.answers = list(self.trained.answers)
         others = [
             place
             for place, answer in enumerate(found.answers)
-            if found.best[place][-len(answer.tokens) :] != answer.tokens or found.ends != self.trained.ends
+            if found.best[place][-len(answer.tokens) :] != answer.tokens
+            or found.settings != self.trained.settings
         ]
         for place, answer in zip(others, runner.answer([self.cases[place] for place in others]), strict=True):
             found.answers[place] = answer
@@ -231,6 +242,20 @@ def _prepare_trial(
     return Trial(encode_examples(model, examples, tokenizer, base, recipe.loading), tokenizer)
 
 
+def encodes_otherwise(merged: str, inputs: Sequence[Checkpoint], texts: list[str], is_trusted: bool) -> bool:
+    """Whether a model's tokenizer splits texts unlike each input's that has the same vocabulary."""
+    if not has_tokenizer(merged):
+        return False
+    with running(merged, "cpu"), silence_transformers():
+        found = load_tokenizer(merged, Loading(trust_remote_code=is_trusted))
+        homes = (home for one in inputs for home in list_homes(one) if has_tokenizer(home.label, home.commit))
+        known = (
+            load_tokenizer(f.label, Loading(revision=f.commit, trust_remote_code=is_trusted)) for f in homes
+        )
+        alike = [one(texts).input_ids for one in known if one.get_vocab() == found.get_vocab()]
+        return bool(alike) and found(texts).input_ids not in alike
+
+
 def rank_adapters(
     recipes: Sequence[Recipe], examples: Sequence[Example], device: str
 ) -> tuple[Trial, list[float | None], int]:
@@ -240,7 +265,7 @@ def rank_adapters(
     """
     model, loaded = None, None
 
-    def put_on(recipe: Recipe) -> Runner:
+    def put_on(recipe: Recipe) -> tuple[Runner, Trial]:
         nonlocal model, loaded
         if model is not None and loaded == _describe_shape(recipe):
             swap_adapter(model, recipe)
@@ -248,25 +273,25 @@ def rank_adapters(
             model, loaded = None, _describe_shape(recipe)  # The old one goes before the new one comes.
             gc.collect()
             model = add_adapters(load_untrained(recipe), recipe)
-        return Runner(model, recipe.adapters[0].label)
+        trial = _prepare_trial(model, recipe, examples, None)  # Each may have a chat template of its own.
+        return Runner(model, recipe.adapters[0].label), trial
+
+    def score(runner: Runner, trial: Trial) -> Outputs:
+        return Outputs(scores=runner.score_references(trial.cases))
 
     with running(_TRAINED, device):
         model, loaded = load_untrained(recipes[0]), _describe_shape(recipes[0])
-        trial = _prepare_trial(model, recipes[0], examples, None)
-        trial.base.scores = Runner(model, recipes[0].base.label).score_references(trial.cases)
+        cases = _prepare_trial(model, recipes[0], examples, None).cases
+        untrained = Outputs(scores=Runner(model, recipes[0].base.label).score_references(cases))
         model = add_adapters(model, recipes[0])
-        scored = [Outputs(scores=put_on(recipe).score_references(trial.cases)) for recipe in recipes]
+        scored = [score(*put_on(recipe)) for recipe in recipes]
         losses = [outputs.loss for outputs in scored]
         best = min(
             range(len(recipes)), key=lambda at: loss if (loss := losses[at] or 0) == loss else math.inf
         )
-        runner, trial.trained = put_on(recipes[best]), scored[best]
-        _prepare_trial(
-            runner.model, recipes[best], [], None
-        )  # A model that was loaded again lacks the end token.
-        trial.trained.answers = (
-            Runner(runner.model, runner.label).answer(trial.cases) if runner.model.can_generate() else []
-        )
+        runner, trial = put_on(recipes[best])
+        trial.base, trial.trained = untrained, scored[best]
+        trial.trained.answers = runner.answer(trial.cases) if runner.model.can_generate() else []
     return trial, losses, best
 
 

@@ -35,6 +35,7 @@ from adapterctl.plan.tokenizer import list_ids
 _BATCH_VALUES = 1 << 25
 """The most logits that one pass returns."""
 _WORTH_SHARING = 4
+_SIGNATURE = re.compile("_|transformers_version")
 _BATCH_TOKENS = 1 << 13
 """The most tokens that the answers of one batch keep keys and values for."""
 
@@ -50,6 +51,8 @@ class Runner:
     def __init__(self, model: torch.nn.Module, label: str) -> None:
         self.model, self.label = model, label
         self.ends = list_ids(model.generation_config.eos_token_id) if model.can_generate() else []
+        settings = model.generation_config.to_dict() if model.can_generate() else {}
+        self.settings = {key: value for key, value in settings.items() if not _SIGNATURE.match(key)}
         self._is_causal = model.can_generate() and not model.config.is_encoder_decoder
         parameters = inspect.signature(unwrap(model, keep_peft=False).forward).parameters
         self._can_skip_logits = "logits_to_keep" in parameters

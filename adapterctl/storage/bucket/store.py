@@ -243,7 +243,7 @@ class BucketStage(Stage, Generic[_Bucket]):
             return False
         return True
 
-    def resume(self, key: str) -> list[Any]:
+    def resume(self, key: str, sizes: Mapping[str, int]) -> list[Any]:
         journals = [
             json.loads(self._bucket.fetch_small(name)[0] or "{}") for name in self._list_journals(key)
         ]

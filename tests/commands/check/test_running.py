@@ -8,7 +8,7 @@ import transformers as tf
 
 import adapterctl
 from adapterctl.checks.prompts import read_prompts
-from adapterctl.integrations.trial import comparison, models
+from adapterctl.integrations.trial import cases, comparison, models
 from tests.support import multimodal
 from tests.support.live_models import save_base, tokenizer
 from tests.support.models import load, lora, tiny_model, trained
@@ -91,7 +91,8 @@ def test_a_merge_that_is_rounded_away(check, tmp_path):
     assert check().run.kept > 0.99
 
 
-def test_a_merge_without_its_tower(check, tmp_path):
+def test_a_merge_without_its_tower(check, monkeypatch, tmp_path):
+    monkeypatch.setattr(cases, "_CHAT_TOKENS", 8)
     model = multimodal.tiny_multimodal("llava")
     model.save_pretrained(tmp_path / "base")
     words = tokenizer()
@@ -106,7 +107,9 @@ def test_a_merge_without_its_tower(check, tmp_path):
     live = multimodal.tuned(model, size=0.3, lora_alpha=0.02)
     multimodal.save_with_tower(live, tmp_path / "adapter")
     merge(tmp_path)
-    assert_passes(check())
+    report = check()  # Its random answers go through a chat template, and do not end.
+    assert [finding.code for finding in report.findings if finding.path] == ["never-ends"]
+    assert report.run.kl < 1e-6 * report.run.base_kl and report.run.top1 == 1
     merge(tmp_path, exclude=["*vision_tower*", "*projector*"], force=True)
     (tmp_path / "merged/adapterctl_receipt.json").unlink()
     assert "lacks the trained tower" in find_loss(check()).hint
@@ -134,6 +137,7 @@ def test_other_tasks(architecture, auto, settings, task, check, tmp_path):
     find_loss(check())
 
 
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
 def test_a_model_that_runs_past_its_new_end_token(check, tmp_path):
     model, chat = save_base(tmp_path / "base", tiny_model(vocab_size=len(tokenizer()))), tokenizer()
     chat.add_special_tokens({"eos_token": "<end>"})
@@ -152,7 +156,10 @@ def test_a_model_that_runs_past_its_new_end_token(check, tmp_path):
     report = check()
     assert_passes(report)
     assert report.run.same_stops == sum(one.trained_ends for one in report.run.answers) > 0
-    (tmp_path / "merged/generation_config.json").write_text('{"eos_token_id": 2}')
+    settings = tmp_path / "merged/generation_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"min_new_tokens": 999}))
+    assert "never-ends" in [finding.code for finding in check().findings]
+    settings.write_text('{"eos_token_id": 2}')
     report = check()
     assert report.run.same_stops == 0 and "and goes on" in report.findings[-1].message
     assert "cannot-run" in [finding.code for finding in check("base").findings]
@@ -324,3 +331,35 @@ def test_a_quantized_folder_is_judged_by_its_effect_and_not_its_noise(check, tmp
     assert report.ok and report.run.kept > 0.8
     merge(tmp_path, 0.01, quantize="nf4", force=True)
     find_loss(check())
+
+
+def test_a_tokenizer_that_splits_otherwise(check, tmp_path):
+    save_adapter(tmp_path)
+    merge(tmp_path)
+    (tmp_path / "merged/adapterctl_receipt.json").unlink()
+    file = tmp_path / "merged/tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"pre_tokenizer": None}))
+    assert [finding.code for finding in check().findings if finding.path] == ["wrong-tokenizer"]
+
+
+def test_allowing_what_stops_the_audit_passes_no_model(check, tmp_path):
+    save_adapter(tmp_path)
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    with pytest.raises(adapterctl.AdapterctlError) as caught:
+        check("base", allow="unmatched")
+    assert caught.value.code == "unmatched"
+
+
+def test_each_adapter_is_scored_with_its_own_template(tmp_path):
+    live, words, expected = save_adapter(tmp_path, task_type="CAUSAL_LM"), tokenizer(), []
+    for mark in "yz":
+        words.chat_template = "{% for one in messages %}{{ one.content }} " + mark + " {% endfor %}"
+        for saved in (live, words):
+            saved.save_pretrained(tmp_path / mark)
+        expected.append(measure_loss(live, words, [(f"a {mark}", f"a {mark} b {mark}")]))
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    prompts = write_rows(tmp_path / "eval.jsonl", {"messages": chat})
+    report = adapterctl.check(
+        [tmp_path / "y", tmp_path / "z"], base=tmp_path / "base", run=True, prompts=prompts
+    )
+    assert [row.loss for row in report.checked] == pytest.approx(expected, rel=1e-4)

@@ -72,6 +72,27 @@ def test_a_missing_converter_is_named_before_any_work(monkeypatch, tmp_path):
     assert "git clone" in caught.value.hint
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_the_next_run_clears_what_a_killed_conversion_left(monkeypatch, tmp_path):
+    _, adapter, wrapped = save_pair(tmp_path, "llama", lora())
+    wrapped.unload().save_pretrained(tmp_path / "model")
+    script, before = tmp_path / "convert_hf_to_gguf.py", {*os.listdir(tmp_path)}
+    script.write_text("import os; os.kill(os.getppid(), 9)")
+    monkeypatch.setenv("ADAPTERCTL_LLAMA_CPP", str(tmp_path))
+    monkeypatch.setattr("adapterctl.integrations.llama_cpp._PACKAGES", ())
+    options = {"base": tmp_path / "model", "output": tmp_path / "x.gguf", "jobs": 1}
+    if not (child := os.fork()):
+        try:
+            adapterctl.merge(adapter, **options)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 9
+    script.write_text("raise SystemExit(1)")
+    with pytest.raises(adapterctl.AdapterctlError, match="could not convert"):
+        adapterctl.merge(adapter, **options)
+    assert {*os.listdir(tmp_path)} == before | {script.name}
+
+
 @pytest.mark.parametrize(
     "template",
     [
