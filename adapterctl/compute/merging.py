@@ -17,7 +17,7 @@ from adapterctl.plan.plan import Merge
 from adapterctl.quantization.codec import Encoder
 from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import Draws, pick_neighbours
 from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes, split_rows
 
@@ -75,7 +75,8 @@ def merge_tiles(
     merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None
 ) -> Iterator[Tile]:
     for rows in _cut_rows(merge, device, measure, tile_elements):
-        yield _compute_tile(rows, device)
+        values = _merge_in_one_pass(rows, F32, device, None)
+        yield _compute_tile(rows, device) if values is None else Tile(rows.start, values, {})
 
 
 def merge_ranges(merge: Merge, device: Cpu, ranges: Sequence[tuple[int, int]]) -> Iterator[Tile]:
