@@ -25,6 +25,8 @@ class Chat(NamedTuple):
     after_answer: str
     prompt: str
     """What follows the last question."""
+    ending: str
+    """What ends the last answer. gpt-oss ends earlier ones with a token that also ends its thoughts."""
 
 
 def trace_chat(template: str | None, tokens: Mapping[str, str]) -> Chat:
@@ -35,7 +37,7 @@ def trace_chat(template: str | None, tokens: Mapping[str, str]) -> Chat:
         """Empty if the template refuses these roles, or does not show each message once and in order."""
         chat = [{"role": _ROLES[role], "content": f"MESSAGE{n}TEXT"} for n, role in enumerate(roles)]
         try:
-            options = {"chat_template": template, "add_generation_prompt": True, **tokens}
+            options = {"chat_template": template, "add_generation_prompt": roles.endswith("u"), **tokens}
             text = render_jinja_template([chat], **options)[0][0]
         except Exception:  # A template may raise anything.
             return []
@@ -52,7 +54,8 @@ def trace_chat(template: str | None, tokens: Mapping[str, str]) -> Chat:
     expected |= {"su": [*system, prompt], "suau": [*system, *turn, prompt]} if split("su") else {}
     if any(split(roles) != texts for roles, texts in expected.items()):
         raise _explain_failure("the chat template treats a message by its place in the chat")
-    return Chat(opening, system[0], system[1], turn[0], turn[1], prompt)
+    ending = "".join(split("ua")[-1:]).strip() or turn[1].strip()
+    return Chat(opening, system[0], system[1], turn[0], turn[1], prompt, ending)
 
 
 def spell_modelfile(entries: Mapping[str, Entry], model: str) -> str:
@@ -70,7 +73,7 @@ def spell_modelfile(entries: Mapping[str, Entry], model: str) -> str:
     chat = chat._replace(
         opening=chat.opening.removeprefix(start), before_system=chat.before_system.removeprefix(start)
     )
-    opening, before_system, after_system, after_question, after_answer, prompt = map(_quote_text, chat)
+    opening, before_system, after_system, after_question, after_answer, prompt, _ = map(_quote_text, chat)
     template = (
         "{{ if .System }}"
         + before_system
@@ -85,7 +88,7 @@ def spell_modelfile(entries: Mapping[str, Entry], model: str) -> str:
         '{{ else if eq .Role "assistant" }}{{ .Content }}'
         "{{ if not $last }}" + after_answer + "{{ end }}{{ end }}{{ end }}"
     )
-    ending = chat.after_answer.strip().partition("\n")[0]
+    ending = chat.ending.partition("\n")[0]
     marks = (text for text, kind in zip(tokens, types, strict=False) if kind in (3, 4) and text.strip())
     stops = [max(filter(ending.startswith, marks), key=len, default=ending), named.get("eos_token", "")]
     lines = [f'PARAMETER stop "{stop}"' for stop in dict.fromkeys(stops) if stop and '"' not in stop]

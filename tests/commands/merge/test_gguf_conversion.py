@@ -106,6 +106,14 @@ def test_a_template_that_ollama_would_not_follow_is_refused(template):
         trace_chat(template, {})
 
 
+def test_an_answer_stops_where_the_last_one_of_a_chat_ends():
+    turns = "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}"
+    turns += "{{ '<|return|>' if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
+    assert trace_chat(turns, {}).ending == "<|return|>"
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    assert trace_chat(plain, {}).ending == "user:"
+
+
 @pytest.mark.interop
 def test_a_failed_conversion_leaves_nothing(converter, tmp_path):
     _, adapter, wrapped = save_pair(tmp_path, "llama", lora())
