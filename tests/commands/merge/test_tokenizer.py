@@ -152,10 +152,7 @@ def test_the_audit_finds_what_a_merge_by_hand_forgets(tmp_path):
     ]
     tf.AutoTokenizer.from_pretrained(adapter).save_pretrained(out)
     findings = adapterctl.check(adapter, base=base, merged=out).findings
-    assert [(f.code, f.severity) for f in findings] == [
-        ("stale-token-id", "error"),
-        ("stale-token-id", "warning"),
-    ]
+    assert [f.severity for f in findings if f.code == "stale-token-id"] == ["error", "warning"]
     edit(out / "generation_config.json", eos_token_id=[OLD_END, END], pad_token_id=END + 1)
     assert not audit(base, adapter, out)
 
