@@ -23,7 +23,8 @@ def test_examples_run(page, tmp_path):
     log = {"log_history": [{"step": 500, "eval_loss": 1.5}]}
     (tmp_path / "run/checkpoint-500/trainer_state.json").write_text(json.dumps(log))
     compiled = tmp_path / "run/checkpoint-900/adapter_model.safetensors"
-    save_file({f"_orig_mod.{key}": tensor for key, tensor in read_tensors(compiled).items()}, compiled)
+    if page != "README.md":  # The other pages show how to repair it.
+        save_file({f"_orig_mod.{key}": tensor for key, tensor in read_tensors(compiled).items()}, compiled)
     assert run_examples(page, tmp_path) >= 2
 
 

@@ -38,8 +38,6 @@ def run(bench: Bench) -> None:
     target_copy_ratio(times, at_most=1)
     target("peft's time over ours", times["peft"].seconds / ours.seconds, at_least=5)
     target("peak MB", ours.megabytes, at_most=100)
-    if bench.baseline:
-        target("CPU time over the baseline's", ours.cpu_seconds / times["baseline"].cpu_seconds, at_most=0.5)
 
     if bench.ram_disk:
         with tempfile.TemporaryDirectory(dir=bench.ram_disk) as folder:

@@ -66,8 +66,8 @@ def test_a_checkpoint_that_lost_its_tower_is_found_and_not_resumed(run, tmp_path
     lost = shutil.copytree(run[0] / "checkpoint-2", tmp_path / "lost", ignore=shutil.ignore_patterns("vit.*"))
     (finding,) = adapterctl.check(lost).findings
     assert (finding.code, finding.severity) == ("trained-tensors-lost", "error")
-    (warning,) = adapterctl.merge(lost, base=run[0] / "base", output=tmp_path / "out").warnings
-    assert finding.message in warning
+    with pytest.raises(InputError, match=finding.message):
+        adapterctl.merge(lost, base=run[0] / "base", output=tmp_path / "out")
     with pytest.raises(InputError, match=r"no vit\.safetensors"):
         train(tmp_path / "resumed", lost)
 

@@ -578,7 +578,8 @@ class TestThroughObstore:
             assert named == old or set(new.values()) <= set(state.values()), "all new bytes come first"
 
     @pytest.mark.parametrize("action", ["part", "read"])
-    def test_a_lasting_fault_leaves_the_old_output(self, s3, proxy, local, out, action):
+    def test_a_lasting_fault_leaves_the_old_output(self, s3, proxy, local, out, action, monkeypatch):
+        monkeypatch.setattr("adapterctl.storage.bucket.obstore.OUTAGE_SECONDS", 1)
         s3.put_folder(out, local / "small")
         proxy.spoil = lambda request: (
             503

@@ -356,14 +356,12 @@ def test_classifier_with_an_added_token_needs_no_head(tied, tmp_path):
     assert merged.config.label2id == {label: int(index) for index, label in labels.items()}
 
 
-def test_second_merge_warns_before_it_undoes_the_firsts_embedding(tmp_path):
+def test_a_second_merge_keeps_the_firsts_embedding(tmp_path):
     base, adapter, _ = save_pair(tmp_path, tiny_model(), lora(target_modules=["embed_tokens"]))
     assert adapterctl.merge(adapter, base=base, output=tmp_path / "one").warnings == []
-    onto_first = {"base": tmp_path / "one", "again": True}
-    (warning,) = adapterctl.merge((adapter, 2), output=tmp_path / "two", **onto_first).warnings
-    adapterctl.merge(adapter, output=tmp_path / "kept", exclude=warning.split()[-1], **onto_first)
-    adapterctl.merge((adapter, 2), base=base, output=tmp_path / "twice")
-    torch.testing.assert_close(read_tensors(tmp_path / "kept"), read_tensors(tmp_path / "twice"))
+    adapterctl.merge((adapter, 2), base=tmp_path / "one", again=True, output=tmp_path / "two")
+    adapterctl.merge((adapter, 3), base=base, output=tmp_path / "thrice")
+    torch.testing.assert_close(read_tensors(tmp_path / "two"), read_tensors(tmp_path / "thrice"))
 
 
 def test_what_lies_beside_the_adapters_is_used_or_named(tmp_path):
