@@ -101,11 +101,10 @@ class _BlockEncoder(Encoder):
     claimed_endings = (".scale",)
 
     def adapt_to(self, shapes: Sequence[Shape]) -> Encoder:
-        """The first form that most of the weights fit. vLLM's kernels take no block but 128."""
-        for encoder in (self, _NarrowEncoder(self.name, self.block), _RowEncoder(self.name)):
-            if 2 * sum(map(math.prod, filter(encoder.fits, shapes))) > sum(map(math.prod, shapes)):
-                return encoder
-        return self
+        """The first form that most of the weights fit, or else the best. vLLM takes no block but 128."""
+        forms = (self, _NarrowEncoder(self.name, self.block), _RowEncoder(self.name))
+        most = sum(map(math.prod, shapes)) // 2 + 1
+        return max(forms, key=lambda form: min(most, sum(map(math.prod, filter(form.fits, shapes)))))
 
     def fits(self, shape: Shape) -> bool:
         return all(size % self.block == 0 for size in shape)
