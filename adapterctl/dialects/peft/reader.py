@@ -119,7 +119,8 @@ def _read_tensors(adapter: Adapter, keys: dict[str, Key], config: PeftConfig, is
     for (module, depth), parts in _sort_tensors(adapter, keys, config).items():
         _add_module(adapter, module, depth, parts, config, is_stated)
     if any(fault.code == Code.NO_FORMULA for fault in adapter.faults):  # A variant has shapes of its own.
-        adapter.faults = [fault for fault in adapter.faults if fault.code != Code.MISMATCHED_FACTORS]
+        of_shapes = (Code.MISMATCHED_FACTORS, Code.UNKNOWN_LAYOUT)
+        adapter.faults = [fault for fault in adapter.faults if fault.code not in of_shapes]
     if adapter.method == "LORA" and any(key.bare and key.role == "lora_A" for key in keys.values()):
         adapter.dialect = LORALIB
     if any(fault.code == Code.GROUPED_EXPERTS for fault in adapter.faults):
