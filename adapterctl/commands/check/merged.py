@@ -154,6 +154,8 @@ def _recall_settings(claim: Claim, base: Model, merged: Model) -> tuple[MergeSet
     if any(tensor.dtype == F64 for part in base.parts for tensor in part.tensors.values()):
         recorded.setdefault("dtype", F32.name)
     is_file = bool(receipt) and not (merged.is_pipeline or merged.stored.checkpoint.owns_folder)
+    if is_file and became_gguf:  # It was converted from a folder, whose tokenizer it must hold.
+        is_file = "tokenizer" in receipt[-1].options
     name = GGUF_FILE if is_gguf else "model.safetensors" if is_file else "model"
     given = {"residual_base": options.residual_base, "ignore_field": options.ignore_field}
     settings = MergeSettings.parse(recorded | given, Destination(name, dry_run=True)).with_draws(receipt)
