@@ -19,7 +19,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 def test_the_guides_run_becomes_a_checked_model_with_a_card(capsys, with_llama_cpp, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(ROOT / "docs/train.py")
+    runpy.run_path(str(ROOT / "docs/train.py"))
     for guide in ("release", "serving", "ci"):
         run_guide(guide, tmp_path)
     adapterctl.combine("run", last=2, method="mean", output="average")
