@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.commands import options as shared
-from adapterctl.commands.options import WRITING, Flag, Names, Source, list_names
+from adapterctl.commands.options import Flag, Names, Source, list_names
 from adapterctl.dialects.registry import WRITABLE
 from adapterctl.errors import UsageError
 
@@ -16,16 +16,6 @@ _BY_HAND = "Renaming by hand"
 class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
     source: Annotated[Source, Flag("An adapter, a folder of adapters, or any checkpoint.", "SOURCE")]
     _: KW_ONLY
-    output: Annotated[
-        Source,
-        Flag(
-            "Write this folder, or one file if the name ends in .safetensors or .gguf.",
-            "PATH",
-            WRITING,
-            "-o",
-            is_output=True,
-        ),
-    ]
     base: shared.BaseModel = None
     to: Annotated[str | None, Flag("Convert to this dialect.", choices=WRITABLE)] = None
     fold_scale: Annotated[
