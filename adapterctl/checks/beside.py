@@ -14,7 +14,8 @@ from adapterctl.binding.bind import Binding
 from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import is_rounding_of
 from adapterctl.compute.statistics import measure_tensor_distance
-from adapterctl.containers.sources import find_shards, has_weights, list_homes, open_in, open_shards
+from adapterctl.containers.shards import find_shards, open_shards
+from adapterctl.containers.sources import has_weights, list_homes, open_in
 from adapterctl.dialects.peft.companions import COMPANIONS, find_unread_weights, open_companions
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.errors.findings import Finding

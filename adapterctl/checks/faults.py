@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, Fault
-from adapterctl.containers.sources import holds_shards
+from adapterctl.containers.shards import holds_shards
 from adapterctl.dialects.peft.writer import may_fold
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding, as_error

@@ -14,8 +14,7 @@ from typing import NoReturn
 from adapterctl.cli.app import build_command, command_names
 from adapterctl.cli.session import Terminated, report_usage_error
 from adapterctl.cli.streams import guard_streams
-from adapterctl.execution.processes import find_launch
-from adapterctl.execution.signals import commits_are_final
+from adapterctl.execution.processes import commits_are_final, find_launch
 
 # Modules, headers and plans live until the end, so frequent collections would take time and free nothing.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 from adapterctl.cli.screen import is_terminal, printable
-from adapterctl.execution.progress import Progress
+from adapterctl.execution.threads import Progress
 from adapterctl.text import human_size
 
 _LOG_SECONDS = 30

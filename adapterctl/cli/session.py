@@ -20,7 +20,7 @@ from adapterctl.commands.options import Flag, Options
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
 from adapterctl.errors.findings import as_error
 from adapterctl.execution.processes import find_launch, interrupted, join_group
-from adapterctl.execution.progress import report_progress_to
+from adapterctl.execution.threads import report_progress_to
 
 SCHEMA = 1
 _PANEL = "Reporting"

@@ -16,7 +16,6 @@ from adapterctl.storage.store import Place
 from adapterctl.storage.text import read_json_object
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Shape, TensorRef
-from adapterctl.text import counted
 
 
 @dataclass
@@ -156,12 +155,3 @@ class ShardedContainer(ABC):
     @abstractmethod
     def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
         """Read one step's shards in `folder`. `optimizer` holds its optimizer state, if that lies apart."""
-
-
-def explain_missing_shards(folder: Folder, names: list[str], advice: str = "") -> InputError:
-    return InputError(
-        f"{folder.label} lacks {names[0] if len(names) == 1 else counted(len(names), 'shard file')}",
-        code=Code.MISSING_SHARD,
-        details=names,
-        hint=f"Each process writes its own files. Copy them from every node into this folder.{advice}",
-    )

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from adapterctl.containers.checkpoint import Container, ShardedContainer
-from adapterctl.containers.fsdp import Dcp, DistributedSafetensors, Verl
+from adapterctl.containers.checkpoint import Container
 from adapterctl.containers.gguf import Gguf
 from adapterctl.containers.safetensors import Safetensors
 from adapterctl.containers.torch_files import Torch
-from adapterctl.containers.zero import Zero
 
 CONTAINERS: list[Container] = [Safetensors(), Torch(), Gguf()]
 """A folder that holds its weights in several of these is read in the first."""
-SHARDED_CONTAINERS: list[ShardedContainer] = [Dcp(), Zero(), Verl(), DistributedSafetensors()]
 
 
-def register(container: Container | ShardedContainer) -> None:
-    if isinstance(container, Container):
-        CONTAINERS.append(container)
-    else:
-        SHARDED_CONTAINERS.append(container)
+def register(container: Container) -> None:
+    CONTAINERS.append(container)
 
 
 def find_by_head(head: bytes) -> Container | None:

@@ -11,7 +11,8 @@ from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.registry import list_suffixes
-from adapterctl.containers.sources import SHARD_NUMBER, has_weights, holds_shards, is_partial, list_homes
+from adapterctl.containers.shards import holds_shards, is_partial
+from adapterctl.containers.sources import SHARD_NUMBER, has_weights, list_homes
 from adapterctl.errors import InputError
 from adapterctl.storage.files import EditedFile, Folder, InputFile, stays_inside
 from adapterctl.storage.names import ADAPTER_CONFIG, HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX

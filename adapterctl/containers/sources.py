@@ -11,13 +11,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from adapterctl.containers.checkpoint import Checkpoint, Container, ShardedContainer
+from adapterctl.containers.checkpoint import Checkpoint, Container
 from adapterctl.containers.gguf_header import Header
-from adapterctl.containers.registry import (
-    SHARDED_CONTAINERS,
-    find_by_head,
-    list_standard_names,
-    list_suffixes,
+from adapterctl.containers.registry import find_by_head, list_standard_names, list_suffixes
+from adapterctl.containers.shards import (
+    LATEST,
+    STEP_FOLDER,
+    find_shards,
+    holds_shards,
+    is_partial,
+    open_shards,
+    point_to_adapter,
 )
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
@@ -28,7 +32,6 @@ from adapterctl.storage.text import (
     as_number,
     explain_archive,
     read_json_object,
-    read_text,
     refuse_placeholder,
 )
 from adapterctl.text import counted, first_few
@@ -430,86 +433,6 @@ def _make_choice_error(message: str, code: Code, steps: list[SavedStep]) -> Inpu
         details=[saved.folder.label for saved in steps],
         hint="Pass --checkpoint last, or the number of one of these steps.",
     )
-
-
-LATEST = "latest"
-_LATEST_UNIVERSAL = "latest_universal"
-STEP_FOLDER = re.compile(r"global_step.*|pytorch_model.*")
-"""What DeepSpeed and accelerate call the folder of one save."""
-
-_OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_0)?")
-
-
-def is_partial(name: str) -> bool:
-    """Whether a file means nothing without the other files of its folder."""
-    return any(container.is_partial(name) for container in SHARDED_CONTAINERS)
-
-
-def holds_shards(folder: Folder) -> bool:
-    return _find_container(folder) is not None
-
-
-def _find_container(folder: Folder) -> ShardedContainer | None:
-    names = folder.files()
-    return next((container for container in SHARDED_CONTAINERS if any(map(container.owns, names))), None)
-
-
-def find_shards(folder: Folder, tag: str | None = None) -> str | None:
-    """The subfolder with the shards, "" if they lie in `folder` itself, or None if there are none."""
-    if tag is None and holds_shards(folder):
-        return ""
-    markers = list(filter(folder.has, (LATEST, _LATEST_UNIVERSAL)))
-    steps = _list_step_folders(folder, any_name=tag is not None or bool(markers))
-    wanted = tag and tag.rstrip("/")
-    if tag is None and steps and markers:
-        wanted = read_text(folder.file(markers[0])).strip()
-    if wanted is None and len(steps) < 2:
-        return next(iter(steps), None)
-    if wanted is None:
-        raise InputError(
-            f"{folder.label} holds the shards of several steps, and no `{LATEST}` file",
-            code=Code.AMBIGUOUS,
-            details=steps,
-            hint="Pick one with --tag, or name its folder.",
-        )
-    if wanted not in steps:
-        namer = "--tag" if tag else f"`{LATEST}`"
-        raise InputError(
-            f"{folder.label} holds no shards in {wanted[:80]}, which {namer} names",
-            code=Code.MISSING_SHARD,
-            details=steps,
-            hint="Pick one of these with --tag." if steps else "Name the folder that DeepSpeed saved into.",
-        )
-    return wanted
-
-
-def _list_step_folders(folder: Folder, any_name: bool) -> list[str]:
-    names = [name for name in folder.folders() if any_name or STEP_FOLDER.fullmatch(name) or name == "model"]
-    return [name for name in names if not _OPTIMIZER_FOLDER.match(name) and holds_shards(folder.sub(name))]
-
-
-def point_to_adapter(folder: Folder) -> None:
-    """Raise if the adapter lies beside the shards. They hold the whole base too, which is rarely meant."""
-    container = _find_container(folder)
-    if container and container.adapter_folder in folder.folders():
-        raise InputError(
-            f"{folder.label} holds {container.name}'s shards, with the adapter in a subfolder",
-            code=Code.AMBIGUOUS,
-            hint=f"Name {folder.label}/{container.adapter_folder}, or take the adapter out of the shards "
-            "with `adapterctl extract`.",
-        )
-
-
-def open_shards(folder: Folder, step: str, label: str) -> Checkpoint:
-    """Open the `step` that `find_shards` gave. Side files are looked for in `folder`."""
-    inner = folder.sub(step) if step else folder
-    optimizers = [folder.sub(name) for name in folder.folders() if _OPTIMIZER_FOLDER.fullmatch(name)]
-    container = _find_container(inner)
-    if container is None:
-        raise InputError(f"{inner.label} holds no shards", code=Code.MISSING_SHARD, hint="Check the path.")
-    checkpoint = container.read(inner, next(iter(optimizers), None))
-    shards: dict[str, list[str]] = {f"{step}/{name}" if step else name: [] for name in checkpoint.shards}
-    return replace(checkpoint, label=label, folder=folder, shards=shards, is_sharded=True)
 
 
 def list_library(source: Source, revision: str | None = None) -> dict[str, Located]:

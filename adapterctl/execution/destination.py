@@ -20,8 +20,7 @@ from adapterctl.dialects.peft.writer import HEADER_CONFIG
 from adapterctl.dialects.registry import is_plain_model
 from adapterctl.errors import AdapterctlError, Code, InputError, OutputError, UsageError
 from adapterctl.execution.inventory import is_adapter_weights, is_model_weights, open_files, take_inventory
-from adapterctl.execution.processes import join_group
-from adapterctl.execution.signals import hold_signals
+from adapterctl.execution.processes import hold_signals, join_group
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.registry import find_in_store_of, open_file, open_output

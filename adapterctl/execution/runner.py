@@ -21,11 +21,9 @@ from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note, require_no_doubts
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.journal import Journal, hash_samples, name_job, recall_finished
-from adapterctl.execution.processes import Group, join_group
-from adapterctl.execution.progress import Progress, track_progress
-from adapterctl.execution.signals import hold_signals, pass_point_of_no_return
+from adapterctl.execution.processes import Group, hold_signals, join_group, pass_point_of_no_return
 from adapterctl.execution.tasks import Batch, Layout, Seat, Task, divide_tasks, find_batch, lay_out
-from adapterctl.execution.threads import choose_job_count, run_on_threads
+from adapterctl.execution.threads import Progress, choose_job_count, run_on_threads, track_progress
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.plan import Plan, Step
 from adapterctl.plan.receipt import record_files

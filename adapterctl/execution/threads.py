@@ -1,4 +1,4 @@
-"""Work on a few threads. The kernel, numpy and file calls release the interpreter's lock."""
+"""Work on a few threads, and its progress. The kernel, numpy and file calls let other threads run."""
 
 from __future__ import annotations
 
@@ -8,11 +8,52 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TypeVar
 
 from adapterctl.compute.cpu import limit_blas_threads
-from adapterctl.execution.progress import track_progress
 from adapterctl.storage.files import close_thread_files
+
+
+class Progress:
+    """A display of progress, which shows nothing. `advance` is called from worker threads."""
+
+    def watch(self) -> contextlib.AbstractContextManager[None]:
+        """Follow a whole command, also between the parts of it that are counted."""
+        return contextlib.nullcontext()
+
+    def start(self, description: str, total_bytes: int) -> None:
+        pass
+
+    def advance(self, byte_count: int) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+
+_current: ContextVar[Progress | None] = ContextVar("progress", default=None)
+
+
+@contextlib.contextmanager
+def report_progress_to(progress: Progress) -> Iterator[None]:
+    token = _current.set(progress)
+    try:
+        with progress.watch():
+            yield
+    finally:
+        _current.reset(token)
+
+
+@contextlib.contextmanager
+def track_progress(description: str, total_bytes: int) -> Iterator[Progress]:
+    progress = _current.get() or Progress()
+    progress.start(description, total_bytes)
+    try:
+        yield progress
+    finally:
+        progress.stop()
+
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -26,9 +26,8 @@ from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import convert_error, is_allowed, keep_log, list_logged, log, note, warn
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.progress import track_progress
 from adapterctl.execution.tasks import Batch, find_batch
-from adapterctl.execution.threads import parallel_map
+from adapterctl.execution.threads import parallel_map, track_progress
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.local_paths import remove_local_paths

@@ -19,8 +19,8 @@ from adapterctl.errors import Code, OutputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note, require_no_doubts
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import join_group
-from adapterctl.execution.progress import track_progress
 from adapterctl.execution.runner import Outcome, Verify, execute
+from adapterctl.execution.threads import track_progress
 from adapterctl.integrations.llama_cpp import convert_model, find_converter
 from adapterctl.integrations.ollama import spell_modelfile, trace_chat
 from adapterctl.models.model import Model

@@ -26,8 +26,7 @@ import transformers
 
 from adapterctl.errors import InputError, UnsupportedError
 from adapterctl.errors.codes import Code
-from adapterctl.execution.progress import track_progress
-from adapterctl.execution.threads import map_with_progress
+from adapterctl.execution.threads import map_with_progress, track_progress
 from adapterctl.integrations.trial.cases import Case, Inputs
 from adapterctl.integrations.wrappers import unwrap
 from adapterctl.plan.tokenizer import list_ids

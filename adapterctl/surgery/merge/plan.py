@@ -41,8 +41,13 @@ from adapterctl.quantization.codecs.mlx import is_rescaled
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.merge.gguf import write_merged_gguf
 from adapterctl.surgery.merge.history import list_earlier_tables
-from adapterctl.surgery.merge.packed import keep_packed, require_packed
-from adapterctl.surgery.merge.quantized import find_training_format, quantize_model, restore_as_trained
+from adapterctl.surgery.merge.quantized import (
+    find_training_format,
+    keep_packed,
+    quantize_model,
+    require_packed,
+    restore_as_trained,
+)
 from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
 from adapterctl.surgery.merge.settings import MergeSettings, require_layout, require_rows, set_labels
 from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
