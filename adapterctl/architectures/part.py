@@ -1,19 +1,25 @@
-"""One part of a model: a set of weights, and what its config says of them."""
+"""One part of a model: a set of weights, by their names in the files and in memory, and its config."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from adapterctl.adapters.names import parents, pattern_of
 from adapterctl.architectures.configs import nested_configs
 from adapterctl.architectures.language import gguf, mistral
-from adapterctl.architectures.language.architecture import Architecture, find_architecture
-from adapterctl.architectures.language.family import CodeSource, Family
+from adapterctl.architectures.language.architecture import Architecture, Tie, find_architecture
+from adapterctl.architectures.language.conversions import Assembled
+from adapterctl.architectures.language.experts import virtual_shape
+from adapterctl.architectures.language.family import CodeSource, Family, Outline
+from adapterctl.architectures.language.moves import Found, find_moved
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.tensors import ggml
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import ggml, views
+from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
+
+_IN_PROJECTION = ".in_proj_weight"  # peft takes this for the weight of a MultiheadAttention.
 
 
 @dataclass
@@ -31,6 +37,8 @@ class Part:
     """For a llama.cpp model, whose `tensors` have transformers' names and layout: where each one lies."""
     has_values: bool = True
     """False where only the shapes of its quantized weights are known."""
+    earlier_tables: Mapping[str, int] = field(default_factory=dict)
+    """The hashes that its token tables had before merges changed them, each with the number of rows."""
 
     @property
     def label(self) -> str:
@@ -59,6 +67,112 @@ class Part:
         )
         return find_architecture(Family(self.config or _guess_config(shapes), code), self.config, shapes)
 
+    @property
+    def outline(self) -> Outline | None:
+        """The class that loads it, if transformers describes one."""
+        return self.architecture.outline
+
+    @property
+    def ties(self) -> list[Tie]:
+        return self.architecture.ties
+
+    @functools.cached_property
+    def all_tensors(self) -> dict[str, TensorRef]:
+        """`tensors`, and the tied ones that the files leave out."""
+        tensors = dict(self.tensors)
+        for tie in self.ties:
+            for member in tie.members:
+                tensors.setdefault(member, self.tensors[tie.members[0]])
+        return tensors
+
+    @functools.cached_property
+    def stored(self) -> dict[str, str]:
+        """From each name in memory to its key in `all_tensors`."""
+        tied = {self.memory_name(member): member for tie in self.ties for member in tie.members}
+        return self.architecture.stored | tied
+
+    @functools.cached_property
+    def memory_names(self) -> list[str]:
+        """The names of all tensors in memory, also of those that have none of their own in the files."""
+        fused = (name for name in self.stored if name.endswith(_IN_PROJECTION))
+        aliases = (name.replace(_IN_PROJECTION, ".weight") for name in fused)
+        return [*self.stored, *aliases, *self.architecture.conversions]
+
+    @functools.cached_property
+    def modules(self) -> frozenset[str]:
+        return frozenset(module for name in self.memory_names for module in parents(name))
+
+    @functools.cached_property
+    def patterns(self) -> frozenset[str]:
+        """The names in memory, with each layer's number as `*`."""
+        return frozenset(map(pattern_of, self.memory_names))
+
+    @functools.cached_property
+    def sizes(self) -> frozenset[int]:
+        return frozenset(size for tensor in self.tensors.values() for size in tensor.shape)
+
+    @functools.cached_property
+    def has_conv1d(self) -> bool:
+        """Whether some bias is as long as its weight is wide, and not as it is high."""
+        return any(
+            len(tensor.shape) == 2 and tensor.shape[:1] != bias.shape == tensor.shape[1:]
+            for name, tensor in self.all_tensors.items()
+            if (bias := self.all_tensors.get(name.removesuffix("weight") + "bias"))
+        )
+
+    @functools.cached_property
+    def assemble(self) -> Callable[[str], Assembled | None]:
+        """For a tensor in memory that transformers makes from other tensors as it loads."""
+        return functools.lru_cache(64)(self.architecture.assemble)
+
+    def memory_name(self, name: str) -> str:
+        return self.architecture.memory_name(name)
+
+    def stored_shape(self, name: str) -> Shape | None:
+        return self.all_tensors[self.stored[name]].shape if name in self.stored else None
+
+    def shape(self, name: str) -> Shape | None:
+        """The shape of a tensor in memory, which may be a part of a stored tensor or several together."""
+        if assembled := self.assemble(name):
+            return assembled.shape
+        if name in self.stored:
+            return self.stored_shape(name)
+        module, _, last = name.rpartition(".")
+        return (last == "weight" and self.stored_shape(module + _IN_PROJECTION)) or virtual_shape(
+            name, self.stored_shape
+        )
+
+    def find(self, wanted: Mapping[str, Callable[[Shape], bool]]) -> Found:
+        """Find each name in memory. Its test of a shape decides between changes of prefix."""
+        renamed = {name: self.architecture.rename(name) for name in wanted}
+        # Where renamings form a chain, as from fc0 to fc1 to fc2, only all names together show their release.
+        exact = {name for name in wanted if self.shape(name) is not None}
+        if len(exact) == len(wanted) or not all(map(self.shape, renamed.values())):
+            renamed |= {name: name for name in exact}
+        found = Found({name: new for name, new in renamed.items() if self.shape(new) is not None})
+        if pending := {
+            renamed[name]: (name, fits) for name, fits in wanted.items() if name not in found.names
+        }:
+            find_moved(found, pending, self.memory_names, self.shape)
+        return found
+
+    def list_tied(self, stored: str) -> set[str]:
+        """List a tensor's name, and those of the tensors that are tied to it."""
+        return {stored}.union(*(tie.members for tie in self.ties if stored in tie.members))
+
+    def is_table(self, stored: str) -> bool:
+        """Whether a tensor is a token embedding, or the weight of the head over the vocabulary."""
+        is_named = stored in self.architecture.embeddings or self.architecture.is_token_head(stored)
+        is_matrix = stored in self.all_tensors and len(self.all_tensors[stored].shape) == 2
+        return is_matrix and (is_named or len(self.list_tied(stored)) > 1)
+
+    def holds(self, stored: str, tensor: TensorRef) -> bool:
+        """Whether `tensor` is just the model's own, loaded in `tensor`'s type."""
+        if (own := self.all_tensors.get(stored)) is None:
+            return False
+        is_castable = own.dtype.is_float and tensor.dtype.is_float
+        return has_same_bytes(tensor, views.cast(own, tensor.dtype) if is_castable else own)
+
     def estimate_block_noise(self, name: str) -> float:
         """The relative error that a GGUF weight's quantization explains. It halves with each bit."""
         if self.checkpoint.header is None or name not in self.origins:
@@ -69,7 +183,7 @@ class Part:
 
     def is_conv1d(self, module: str) -> bool:
         """Whether the architecture stores this layer's weight as [in, out]."""
-        return self.architecture.find_layer(self.architecture.memory_name(f"{module}.weight")) == "conv1d"
+        return self.architecture.find_layer(self.memory_name(f"{module}.weight")) == "conv1d"
 
 
 def _guess_config(names: Iterable[str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from adapterctl.adapters.names import is_under, layer_of
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import HEADS
-from adapterctl.binding.lookup import LoadedNames, Lookup
+from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.binding.placement import is_conv1d
 from adapterctl.errors import Code, InputError
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
@@ -53,41 +53,38 @@ class Comparison:
 
 
 def compare(tuned: Part, base: Part) -> Comparison:
-    ours, theirs = Lookup(tuned), Lookup(base)
-    loaded = LoadedNames(ours)
+    loaded = LoadedNames(tuned)
     head = f"{tuned.architecture.head}.weight"
-    names = _list_own_tensors(ours, loaded, head)
-    found = theirs.find({name: _resembling(ours.tensors[stored]) for name, stored in names.items()}).names
-    matched = {name: theirs.stored[other] for name, other in found.items() if other in theirs.stored}
+    names = _list_own_tensors(tuned, loaded, head)
+    found = base.find({name: _resembling(tuned.all_tensors[stored]) for name, stored in names.items()}).names
+    matched = {name: base.stored[other] for name, other in found.items() if other in base.stored}
     tables = {
         *tuned.architecture.embeddings[:1],
-        *(m for tie in ours.ties for m in tie.members if m.endswith(".weight")),
+        *(m for tie in tuned.ties for m in tie.members if m.endswith(".weight")),
     }
 
     result = Comparison(modules=loaded.modules, model_class=loaded.model_class)
     by_base_name = {}
     for name, stored in names.items():
-        tensor = ours.tensors[stored]
+        tensor = tuned.all_tensors[stored]
         if name not in matched and not is_added_head(name):
             result.only_tuned.append(stored)
             continue
-        original = theirs.tensors[matched[name]] if name in matched else None
+        original = base.all_tensors[matched[name]] if name in matched else None
         is_table = stored in tables or name == head
-        layer: Layer = "embedding" if is_table and name != head else _layer(ours, name, tensor, is_table)
+        layer: Layer = "embedding" if is_table and name != head else _layer(tuned, name, tensor, is_table)
         result.pairs.append(Pair(loaded.tensor(name), stored, tensor, original, layer, is_table))
         by_base_name[matched.get(name)] = result.pairs[-1]
     result.only_base = [name for name in base.tensors if name not in by_base_name]
     _require_same_architecture(result, tuned, base)
-    _mark_ties(by_base_name, theirs)
+    _mark_ties(by_base_name, base)
     return result
 
 
-def _list_own_tensors(lookup: Lookup, loaded: LoadedNames, head: str) -> dict[str, str]:
-    """The lookup's names without a tied head that it supposes, unless the class predicts tokens."""
+def _list_own_tensors(base: Part, loaded: LoadedNames, head: str) -> dict[str, str]:
+    """The base's names without a tied head that it supposes, unless the class predicts tokens."""
     predicts_tokens = re.search(r"LM|Generation|PreTraining|^$", loaded.model_class or "")
-    return {
-        n: s for n, s in lookup.stored.items() if s in lookup.base.tensors or n != head or predicts_tokens
-    }
+    return {n: s for n, s in base.stored.items() if s in base.tensors or n != head or predicts_tokens}
 
 
 def is_added_head(name: str) -> bool:
@@ -98,18 +95,18 @@ def _resembling(tensor: TensorRef) -> Callable[[Shape], bool]:
     return lambda shape: shape[1:] == tensor.shape[1:]
 
 
-def _layer(lookup: Lookup, name: str, tensor: TensorRef, is_head: bool) -> Layer:
+def _layer(base: Part, name: str, tensor: TensorRef, is_head: bool) -> Layer:
     module, _, last = name.rpartition(".")
-    known = lookup.base.architecture.find_layer(name)
+    known = base.architecture.find_layer(name)
     is_doubtful = _DOUBTFUL.search(module) and known not in ("linear", "wide", "conv1d")
     is_doubtful = is_doubtful or (len(tensor.shape) == 2 and known in ("embedding", "other", "grouped"))
     if last != "weight" or not tensor.dtype.is_float or (is_doubtful and not is_head):
         return "other"
-    if f"{module.rpartition('.')[0]}.in_proj_weight" in lookup.stored:
+    if f"{module.rpartition('.')[0]}.in_proj_weight" in base.stored:
         return "other"  # MultiheadAttention never calls its out_proj, so factors there would do nothing.
     if len(tensor.shape) not in (2, 4) or min(tensor.shape[:2]) < 2:
         return "other"
-    return "conv1d" if len(tensor.shape) == 2 and is_conv1d(lookup, module) else "linear"
+    return "conv1d" if len(tensor.shape) == 2 and is_conv1d(base, module) else "linear"
 
 
 def _require_same_architecture(result: Comparison, tuned: Part, base: Part) -> None:
@@ -144,11 +141,11 @@ def _may_become(shape: Shape, pair: Pair, tables: set[str]) -> bool:
     return is_resizable and shape[1:] == pair.tuned.shape[1:]
 
 
-def _mark_ties(by_base_name: dict[str | None, Pair], base: Lookup) -> None:
+def _mark_ties(by_base_name: dict[str | None, Pair], base: Part) -> None:
     for tie in base.ties:
         members = [name for name in tie.members if name in by_base_name]
         for name in members[1:]:
-            if has_same_bytes(base.tensors[name], base.tensors[members[0]]):
+            if has_same_bytes(base.all_tensors[name], base.all_tensors[members[0]]):
                 first, pair = by_base_name[members[0]], by_base_name[name]
                 first.was_tied = pair.was_tied = True
                 if has_same_bytes(pair.tuned, first.tuned):

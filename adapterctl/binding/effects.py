@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 
 from adapterctl.adapters.adapter import HEAD_TASKS, SavedTensor
 from adapterctl.architectures.language.architecture import Tie
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
 from adapterctl.dialects.diffusion.components import get_base_class
 from adapterctl.errors import Code, InputError
@@ -49,29 +49,29 @@ class Effects:
     """False for a classifier or a bare backbone, which have no head over the vocabulary."""
 
 
-def effects_of(bindings: Sequence[Binding], lookup: Lookup) -> Effects:
+def effects_of(bindings: Sequence[Binding], base: Part) -> Effects:
     bindings = [
         replace(one, placements=[(name, replace(p, adapter=index)) for name, p in one.placements])
         for index, one in enumerate(bindings)
     ]
-    effects = Effects(predicts_tokens=any(_predicts_tokens(binding, lookup) for binding in bindings))
+    effects = Effects(predicts_tokens=any(_predicts_tokens(binding, base) for binding in bindings))
     effects.by_tensor = {name: Effect() for binding in bindings for name in binding.saved}
     for binding in bindings:
         for name, placement in binding.placements:
             effects.by_tensor.setdefault(name, Effect()).placements.append(placement)
-    _add_saved(bindings, effects, lookup)
-    _follow_ties(bindings, effects, lookup)
+    _add_saved(bindings, effects, base)
+    _follow_ties(bindings, effects, base)
     for name, effect in effects.by_tensor.items():
         for index, placement in enumerate(effect.placements):
-            if effect.saved and lookup.is_table(name):
+            if effect.saved and base.is_table(name):
                 _require_fit(name, effect.saved.tensor.shape, placement, bindings[placement.adapter])
             if placement.update.token_indices:
-                table = as_computed(effect.source(lookup.tensors.get(name)))
+                table = as_computed(effect.source(base.all_tensors.get(name)))
                 effect.placements[index] = replace(placement, update=placement.update.on_table(table))
     return effects
 
 
-def _add_saved(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) -> None:
+def _add_saved(bindings: Sequence[Binding], effects: Effects, base: Part) -> None:
     """Give each tensor what adapters save for it. A weight scales the difference from the base."""
     conflicts, unweighted = [], []
     for name, effect in effects.by_tensor.items():
@@ -81,10 +81,10 @@ def _add_saved(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) ->
         effect.saved = terms[-1][0]
         if len(terms) == 1 and terms[0][1] == 1:
             continue
-        changes = _list_changes(name, terms, lookup)
+        changes = _list_changes(name, terms, base)
         if sum(weight == 1 for _, weight in changes) > 1:
             conflicts.append(effect.saved.source)
-        elif not _weigh_saved(effect, changes, lookup.tensors.get(name), bindings) or (
+        elif not _weigh_saved(effect, changes, base.all_tensors.get(name), bindings) or (
             # The base has the values of a trained copy only where they were merged into it.
             not changes and effect.saved.role == "module" and sum(weight for _, weight in terms) < 0
         ):
@@ -107,14 +107,14 @@ def _add_saved(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) ->
         )
 
 
-def _list_changes(name: str, terms: Sequence[_Term], lookup: Lookup) -> list[_Term]:
+def _list_changes(name: str, terms: Sequence[_Term], base: Part) -> list[_Term]:
     """List the terms that differ from the base. What several adapters bring at full weight is there once."""
     changes: list[_Term] = []
     for saved, weight in terms:
         is_repeat = weight == 1 and any(
             w == 1 and has_same_bytes(one.tensor, saved.tensor) for one, w in changes
         )
-        if weight and not is_repeat and not lookup.holds(name, saved.tensor):
+        if weight and not is_repeat and not base.holds(name, saved.tensor):
             changes.append((saved, weight))
     return changes
 
@@ -160,49 +160,47 @@ def _blend(base: TensorRef | None, changes: Sequence[_Term]) -> TensorRef | None
     return views.reshape(views.RowsOf(read_blend, F32, (first.numel,), first, *others), first.shape)
 
 
-def _follow_ties(bindings: Sequence[Binding], effects: Effects, lookup: Lookup) -> None:
+def _follow_ties(bindings: Sequence[Binding], effects: Effects, base: Part) -> None:
     ties = [
-        tie._replace(members=members)
-        for tie in lookup.ties
-        if (members := _list_members(tie, effects, lookup))
+        tie._replace(members=members) for tie in base.ties if (members := _list_members(tie, effects, base))
     ]
-    parted = [_settle(tie, bindings, effects, lookup) for tie in ties]
+    parted = [_settle(tie, bindings, effects, base) for tie in ties]
     effects.untied = any(is_parted and tie.flagged for tie, is_parted in zip(ties, parted, strict=True))
     for tie, is_parted in zip(ties, parted, strict=True):
         # Once the flag is off, every weight that it tied must be written.
         for name in tie.members:
             if is_parted or (effects.untied and tie.flagged):
                 effects.by_tensor.setdefault(name, Effect())
-            elif name not in lookup.base.tensors:
+            elif name not in base.tensors:
                 effects.by_tensor.pop(name, None)
 
 
-def _predicts_tokens(binding: Binding, lookup: Lookup) -> bool:
+def _predicts_tokens(binding: Binding, base: Part) -> bool:
     """Whether the class that the adapter was trained on has a head over the vocabulary."""
     touched = (*binding.saved, *(name for name, _ in binding.placements))
     config = binding.adapter.config
-    if any(lookup.base.architecture.is_token_head(name) for name in touched):
+    if any(base.architecture.is_token_head(name) for name in touched):
         return True
     if config.get("task_type"):
         return config["task_type"] not in HEAD_TASKS
     trained_as = get_base_class(binding.adapter)
-    if trained_as and (outline := lookup.base.architecture.family.describe(trained_as)) and outline.head:
+    if trained_as and (outline := base.architecture.family.describe(trained_as)) and outline.head:
         return True
     return not re.search(r"(?<!Head)(?<!Heads)Model$|Classification$|QuestionAnswering$", trained_as)
 
 
-def _list_members(tie: Tie, effects: Effects, lookup: Lookup) -> tuple[str, ...]:
-    is_head = lookup.base.architecture.is_token_head
+def _list_members(tie: Tie, effects: Effects, base: Part) -> tuple[str, ...]:
+    is_head = base.architecture.is_token_head
     return tuple(name for name in tie.members if effects.predicts_tokens or not is_head(name))
 
 
-def _settle(tie: Tie, bindings: Sequence[Binding], effects: Effects, lookup: Lookup) -> bool:
+def _settle(tie: Tie, bindings: Sequence[Binding], effects: Effects, base: Part) -> bool:
     """Give each member what reaches it through the tie. Returns whether they end up different."""
     if effects.by_tensor.keys().isdisjoint(tie.members):
         return False
-    first = lookup.tensors[tie.members[0]]
+    first = base.all_tensors[tie.members[0]]
     # transformers leaves stored members that differ untied, whatever the config says.
-    members = [name for name in tie.members if has_same_bytes(lookup.tensors[name], first)]
+    members = [name for name in tie.members if has_same_bytes(base.all_tensors[name], first)]
     own = [effects.by_tensor.setdefault(name, Effect()) for name in members]
     shared = next((e.saved for e in own if e.saved and e.saved.role == "base"), None)
     for name, effect in zip(members, own, strict=True):

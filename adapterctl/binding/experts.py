@@ -8,8 +8,8 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, Update, stack_experts
 from adapterctl.architectures.language.experts import PROJECTIONS, expert_module, list_roles, part_for
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import (
     expert_updates,
     keeps_file_orientation,
@@ -23,7 +23,7 @@ from adapterctl.tensors.ref import Shape
 _MIXTRAL_NAMES = ("mixtral", "minimax")
 
 
-def with_expert_layout(adapter: Adapter, layout: str, binding: Binding, lookup: Lookup) -> Adapter:
+def with_expert_layout(adapter: Adapter, layout: str, binding: Binding, base: Part) -> Adapter:
     """Convert the experts: peft saves them `fused`, and older servers load them `per-expert`."""
     updates = {binding.names[module]: update for module, update in adapter.updates.items()}
     if not any(u.as_parameter() or expert_module(name) for name, u in updates.items()):
@@ -34,33 +34,31 @@ def with_expert_layout(adapter: Adapter, layout: str, binding: Binding, lookup: 
     if layout == "fused":
         # peft has no dropout on parameters, and the version tells readers the orientation.
         config |= {"lora_dropout": 0.0, "peft_version": ".".join(map(str, CURRENT_ORIENTATION))}
-    converted = (_fused if layout == "fused" else _per_expert)(updates, lookup, adapter.label)
+    converted = (_fused if layout == "fused" else _per_expert)(updates, base, adapter.label)
     saved = {binding.names[name]: tensor for name, tensor in adapter.saved.items()}
     return replace(adapter, updates=converted, saved=saved, config=config, configured_modules=frozenset())
 
 
-def _split(updates: dict[str, Update], lookup: Lookup) -> dict[str, list[Lora]]:
+def _split(updates: dict[str, Update], base: Part) -> dict[str, list[Lora]]:
     """Each targeted parameter's experts, in the orientation that the base has."""
     fused = {name: found for name, update in updates.items() if (found := update.as_parameter())}
     return {
-        name: list(expert_updates(update, bool(orientation(name, fused, lookup))))
+        name: list(expert_updates(update, bool(orientation(name, fused, base))))
         for name, update in fused.items()
     }
 
 
-def _per_expert(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, Update]:
-    mixtral = lookup.base.model_type in _MIXTRAL_NAMES
-    split = _split(updates, lookup)
+def _per_expert(updates: dict[str, Update], base: Part, label: str) -> dict[str, Update]:
+    mixtral = base.model_type in _MIXTRAL_NAMES
+    split = _split(updates, base)
     result = {name: update for name, update in updates.items() if name not in split}
     for name, experts in split.items():
         owner, _, parameter = name.rpartition(".")
         if parameter == "weight" and len(experts) == 1:  # A router.
             result[owner] = experts[0]
             continue
-        if not (roles := list_roles(name)) or not part_for(
-            f"{owner}.0.down_proj.weight", lookup.stored_shape
-        ):
-            raise _impossible(label, f"{lookup.base.label} has no form with one module per expert for {name}")
+        if not (roles := list_roles(name)) or not part_for(f"{owner}.0.down_proj.weight", base.stored_shape):
+            raise _impossible(label, f"{base.label} has no form with one module per expert for {name}")
         for index, expert in enumerate(experts):
             height = expert.b.rows // len(roles)
             for position, role in enumerate(roles):
@@ -69,13 +67,13 @@ def _per_expert(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[
     return {name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name: u for name, u in result.items()}
 
 
-def _fused(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, Update]:
-    split = _split(updates, lookup)
+def _fused(updates: dict[str, Update], base: Part, label: str) -> dict[str, Update]:
+    split = _split(updates, base)
     roles: dict[str, dict[tuple[int, str], Lora]] = defaultdict(dict)
     result: dict[str, Update] = {}
     for name, update in updates.items():
         module = expert_module(name)
-        is_router = name.endswith(".gate") and lookup.shape(f"{name.removesuffix('gate')}experts.down_proj")
+        is_router = name.endswith(".gate") and base.shape(f"{name.removesuffix('gate')}experts.down_proj")
         if name in split:
             continue
         if not module and not is_router:
@@ -83,17 +81,17 @@ def _fused(updates: dict[str, Update], lookup: Lookup, label: str) -> dict[str, 
         elif not (lora := update.as_lora()) or not update.is_additive or update.needs_bias:
             raise _impossible(label, f"peft takes only plain LoRA on parameters, and {name} is not")
         elif module:
-            if not (parameter := module.find_parameter(lookup.shape)):
-                raise _impossible(label, f"{lookup.base.label} has no fused parameter for {name}")
+            if not (parameter := module.find_parameter(base.shape)):
+                raise _impossible(label, f"{base.label} has no fused parameter for {name}")
             roles[parameter][module.expert, module.role] = lora
         else:
             split[f"{name}.weight"] = [lora]
     for name, by_role in roles.items():
-        split[name] = _joined(by_role, list_roles(name), lookup.shape(name) or ())
+        split[name] = _joined(by_role, list_roles(name), base.shape(name) or ())
     for name, experts in split.items():
-        if len(experts) > 1 and not keeps_file_orientation(lookup):
+        if len(experts) > 1 and not keeps_file_orientation(base):
             raise _impossible(label, "the base's config does not settle how its experts lie in memory")
-        transposed = len(experts) > 1 and written_transposed(CURRENT_ORIENTATION, lookup)
+        transposed = len(experts) > 1 and written_transposed(CURRENT_ORIENTATION, base)
         result[name] = stack_experts(experts, transposed)
     return result
 

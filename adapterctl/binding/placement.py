@@ -11,7 +11,7 @@ from adapterctl.adapters.kinds.rows import Scattered, mixes_rows, rows_of
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, ParameterLora, Update
 from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.architectures.language.experts import experts_of
-from adapterctl.binding.lookup import Lookup
+from adapterctl.architectures.part import Part
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 
@@ -51,7 +51,7 @@ class Placement:
 CONV1D_LAYERS = ("c_attn", "c_proj", "c_fc", "q_attn")
 
 
-def is_transposed(adapter: Adapter, lookup: Lookup, module: str, update: Update, shape: Shape) -> bool | None:
+def is_transposed(adapter: Adapter, base: Part, module: str, update: Update, shape: Shape) -> bool | None:
     """Whether the weight is stored as [in, out], or None if nothing tells.
 
     peft's `fan_in_fan_out` counts least, because it holds for the last layer only.
@@ -61,47 +61,47 @@ def is_transposed(adapter: Adapter, lookup: Lookup, module: str, update: Update,
     if len(shape) != 2:
         return False
     stated = bool(adapter.config.get("fan_in_fan_out"))
-    shown = _shown_by_base(lookup, module)
+    shown = _shown_by_base(base, module)
     as_stored, turned = update.fits(shape), update.fits(shape[::-1])
     if not (as_stored and turned):
         # Factors that fit only the other way round are a broken adapter, unless something says they should.
         return turned and (bool(shown) or stated or not adapter.dialect.marks_layers)
     if shown is not None:
         return shown
-    if not stated and not lookup.has_conv1d:
+    if not stated and not base.has_conv1d:
         return False
-    others = (_shown_by_base(lookup, lookup.memory_name(other)) for other in _matrices(adapter, lookup))
+    others = (_shown_by_base(base, base.memory_name(other)) for other in _matrices(adapter, base))
     return None if (not stated) in others else stated
 
 
-def is_conv1d(lookup: Lookup, module: str) -> bool:
+def is_conv1d(base: Part, module: str) -> bool:
     """Whether a layer is a Conv1D, by the family or by the shape of its block's fused attention."""
-    if (layer := lookup.base.architecture.find_layer(f"{module}.weight")) not in (None, "mixed"):
+    if (layer := base.architecture.find_layer(f"{module}.weight")) not in (None, "mixed"):
         return layer == "conv1d"
     if module.rpartition(".")[2] not in CONV1D_LAYERS:
         return False
     block = module.rpartition(".")[0].rpartition(".")[0]
-    attention = lookup.shape(f"{block}.attn.c_attn.weight".lstrip("."))
+    attention = base.shape(f"{block}.attn.c_attn.weight".lstrip("."))
     return attention is not None and attention[-1] == 3 * attention[0]
 
 
-def _shown_by_base(lookup: Lookup, module: str) -> bool | None:
+def _shown_by_base(base: Part, module: str) -> bool | None:
     """Whether the base shows a Conv1D. Its bias tells outputs from inputs, unless it is square."""
-    if is_conv1d(lookup, module):
+    if is_conv1d(base, module):
         return True
-    weight, bias = (lookup.stored_shape(f"{module}.{part}") for part in ("weight", "bias"))
-    if weight is None or bias is None or lookup.base.architecture.outline:
+    weight, bias = (base.stored_shape(f"{module}.{part}") for part in ("weight", "bias"))
+    if weight is None or bias is None or base.outline:
         return False
     return None if weight[0] == weight[-1] else bias == weight[1:]
 
 
-def _matrices(adapter: Adapter, lookup: Lookup) -> list[str]:
+def _matrices(adapter: Adapter, base: Part) -> list[str]:
     """The adapter's modules that are Linear or Conv1D layers of the base."""
     return [
         module
         for module, update in adapter.updates.items()
         if update.transposed is None
-        and len(lookup.stored_shape(lookup.memory_name(f"{module}.weight")) or ()) == 2
+        and len(base.stored_shape(base.memory_name(f"{module}.weight")) or ()) == 2
     ]
 
 
@@ -173,9 +173,9 @@ def fitting_orientations(update: ParameterLora, shape: Shape) -> set[bool]:
     return {transposed for transposed, fitted in products.items() if shape[-2:] == fitted}
 
 
-def orientation(name: str, updates: Mapping[str, ParameterLora], lookup: Lookup) -> bool | None:
+def orientation(name: str, updates: Mapping[str, ParameterLora], base: Part) -> bool | None:
     """Whether the product is transposed; None if unknown. `updates` are by name in memory."""
-    update, shape = updates[name], lookup.shape(name) or ()
+    update, shape = updates[name], base.shape(name) or ()
     fitting = fitting_orientations(update, shape)
     if len(fitting) == 1:
         return fitting.pop()
@@ -184,22 +184,22 @@ def orientation(name: str, updates: Mapping[str, ParameterLora], lookup: Lookup)
     for other in (f"{owner}.gate_up_proj", f"{owner}.down_proj"):
         if (
             other in updates
-            and len(found := fitting_orientations(updates[other], lookup.shape(other) or ())) == 1
+            and len(found := fitting_orientations(updates[other], base.shape(other) or ())) == 1
         ):
             return found.pop()
-    if update.peft_version is None or not keeps_file_orientation(lookup):
+    if update.peft_version is None or not keeps_file_orientation(base):
         return None
-    return written_transposed(update.peft_version, lookup)
+    return written_transposed(update.peft_version, base)
 
 
-def keeps_file_orientation(lookup: Lookup) -> bool:
+def keeps_file_orientation(base: Part) -> bool:
     """Whether the base's fused experts are known to lie in memory as they do in its files."""
-    architecture = lookup.base.architecture
+    architecture = base.architecture
     return architecture.outline is not None and not architecture.may_turn_experts
 
 
-def written_transposed(version: tuple[int, ...], lookup: Lookup) -> bool:
-    outline = lookup.base.architecture.outline
+def written_transposed(version: tuple[int, ...], base: Part) -> bool:
+    outline = base.outline
     flagged = outline is not None and outline.transposed_experts
     return version < (0, 19) or flagged == (version >= CURRENT_ORIENTATION)
 
@@ -213,19 +213,19 @@ def expert_updates(update: ParameterLora, transposed: bool) -> Iterator[Lora]:
 
 
 def parameter_placements(
-    name: str, update: ParameterLora, transposed: bool, lookup: Lookup
+    name: str, update: ParameterLora, transposed: bool, base: Part
 ) -> Iterator[tuple[str, Placement]]:
     """Place each expert's update on the stored tensors that hold the parameter."""
-    assembled = lookup.assemble(name)
-    separate = [] if assembled or name in lookup.stored else experts_of(name, lookup.stored_shape)
+    assembled = base.assemble(name)
+    separate = [] if assembled or name in base.stored else experts_of(name, base.stored_shape)
     for index, expert in enumerate(expert_updates(update, transposed)):
         if assembled:
-            yield from scatter_update(expert, False, assembled, lookup.tensors, index)
+            yield from scatter_update(expert, False, assembled, base.all_tensors, index)
             continue
         if not separate:
-            yield lookup.stored.get(name, name), Placement(expert, part=(index, update.experts))
+            yield base.stored.get(name, name), Placement(expert, part=(index, update.experts))
             continue
         height = expert.b.rows // len(separate[index])
         for position, tensor in enumerate(separate[index]):
             rows = views.take_rows(expert.b, position * height, (position + 1) * height)
-            yield lookup.stored[tensor], Placement(replace(expert, b=rows))
+            yield base.stored[tensor], Placement(replace(expert, b=rows))

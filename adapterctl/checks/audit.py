@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from adapterctl.architectures.language.experts import experts_of, part_for
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import HEADS
-from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import Audit, audit, is_rounding_of, is_within, judge_share
 from adapterctl.compute.measure import Measure, Share, total
 from adapterctl.dialects.peft.keys import has_role
@@ -53,13 +53,13 @@ _OPTIONAL = re.compile(r"(attn\.(masked_)?bias|inv_freq|position_ids|token_type_
 class MergeAudit:
     """`steps` say what a correct merge is. `judge` may run on several threads."""
 
-    def __init__(self, steps: Sequence[Step], base: Lookup, merged: Lookup) -> None:
+    def __init__(self, steps: Sequence[Step], base: Part, merged: Part) -> None:
         self._base, self._merged = base, merged
         self.steps = [*steps, *self._list_tied_copies(steps)]
         # A conversion to GGUF drops towers, and may keep other tensors under names that are not read.
-        unread = [name for name, origin in merged.base.origins.items() if name == origin.name]
-        has_more = len(base.base.model_types) > 1 or any(not name.startswith("rope_") for name in unread)
-        self._has_unread = bool(merged.base.origins) and not base.base.origins and has_more
+        unread = [name for name, origin in merged.origins.items() if name == origin.name]
+        has_more = len(base.model_types) > 1 or any(not name.startswith("rope_") for name in unread)
+        self._has_unread = bool(merged.origins) and not base.origins and has_more
         wanted = {base.memory_name(step.name): step for step in self.steps}
         found = merged.find({name: _has_shape(step) for name, step in wanted.items()}).names
         self._names = {step.name: found.get(name) for name, step in wanted.items()}
@@ -70,11 +70,7 @@ class MergeAudit:
         for tie in self._base.ties:
             for member in tie.members:
                 stored = self._merged.stored.get(self._base.memory_name(member))
-                if (
-                    member not in by_name
-                    and stored in self._merged.base.tensors
-                    and tie.members[0] in by_name
-                ):
+                if member not in by_name and stored in self._merged.tensors and tie.members[0] in by_name:
                     step = by_name[tie.members[0]]
                     yield replace(step, slots=(step.slots[0]._replace(name=member),))
 
@@ -91,7 +87,7 @@ class MergeAudit:
             if found.shape != source.shape:
                 return Audit("altered", None)
             return audit(merge, as_computed(found), bool(self._estimate_noise(name)))
-        origin = self._merged.base.origins.get(self._merged.stored.get(name, ""))
+        origin = self._merged.origins.get(self._merged.stored.get(name, ""))
         if origin and origin.offset:  # The norm was rounded with its offset.
             found, source = origin.stored, origin.restore(source)
         if (
@@ -103,7 +99,7 @@ class MergeAudit:
         return "not saved" if merge else "changed"
 
     def list_findings(self, results: Sequence[Audit | str | None]) -> Iterator[Finding]:
-        label, steps = self._merged.base.label, self.steps
+        label, steps = self._merged.label, self.steps
         groups: dict[str, dict[str, float | None]] = defaultdict(dict)
         for step, result in zip(steps, results, strict=True):
             if result is not None:
@@ -115,18 +111,16 @@ class MergeAudit:
             describe_group(label, verdict, groups[verdict]) for verdict in _VERDICTS if groups.get(verdict)
         )
         added = self._list_added()
-        if leftover := [
-            name for name in self._merged.base.tensors if has_role(name) or ".base_layer." in name
-        ]:
+        if leftover := [name for name in self._merged.tensors if has_role(name) or ".base_layer." in name]:
             message = "it still holds peft's layers, whose names transformers does not load"
             yield Finding(Code.NOT_UNLOADED, label, message, leftover, MERGE_AGAIN)
         elif added:
             yield describe_group(label, "added", dict.fromkeys(added))
 
     def _list_added(self) -> list[str]:
-        merged = self._merged.base
+        merged = self._merged
         used = {stored for name in self._names.values() if name for stored in self._list_stored(name)}
-        is_converted = bool(merged.checkpoint.header) != bool(self._base.base.checkpoint.header)
+        is_converted = bool(merged.checkpoint.header) != bool(self._base.checkpoint.header)
         return [
             name
             for name in merged.tensors
@@ -146,14 +140,14 @@ class MergeAudit:
     def _estimate_noise(self, name: str) -> float:
         """The relative error that quantizing explains in the weight `name`. It is 0 in floating point."""
         stored = self._list_stored(name)[0]
-        if not isinstance(tensor := self._merged.tensors[stored], QuantizedWeight):
+        if not isinstance(tensor := self._merged.all_tensors[stored], QuantizedWeight):
             return 0.0
-        by_bits = 2 * self._merged.base.estimate_block_noise(stored)
+        by_bits = 2 * self._merged.estimate_block_noise(stored)
         return max(_NOISE_OF_8_BITS, by_bits or (0.0 if "8" in tensor.format else _NOISE_OF_FEWER_BITS))
 
     def _is_unused(self, stored: str) -> bool:
         """Whether this is a head or a layer of the base's class that the merged model's class lacks."""
-        base, merged = self._base.base, self._merged.base
+        base, merged = self._base, self._merged
         before, after = base.architecture, merged.architecture
         is_head = before.is_token_head(stored) or stored.partition(".")[0] in HEADS
         if after.outline is None:
@@ -163,7 +157,7 @@ class MergeAudit:
 
     def _find_tensor(self, name: str) -> TensorRef | None:
         merged = self._merged
-        stored = [merged.tensors[one] for one in self._list_stored(name)]
+        stored = [merged.all_tensors[one] for one in self._list_stored(name)]
         if name in merged.stored or not stored:
             return next(iter(stored), None)
         if part := part_for(name, merged.stored_shape):

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import glob
+import json
+import math
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from adapterctl.adapters.adapter import HEAD_TASKS, Adapter
 from adapterctl.adapters.names import layer_of, parents, pattern_of
 from adapterctl.adapters.update import CURRENT_ORIENTATION
-from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.configs import nested_configs, text_configs
 from adapterctl.architectures.language.architecture import Architecture
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.moves import side_of
+from adapterctl.architectures.part import Part
 from adapterctl.binding import placement as parameters
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import LoadedNames, Lookup, find_loaded_names, name_trained_class
+from adapterctl.binding.effects import effects_of
+from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names, name_trained_class
+from adapterctl.checks.contents import does_nothing
 from adapterctl.checks.faults import offer
 from adapterctl.compute.audit import audit, is_rounding_of
+from adapterctl.compute.merging import estimate_size, measure_against_weight
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import list_adapter_sidecars, list_model_sidecars
 from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.keys import has_role, parse_key
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
 from adapterctl.plan.plan import Merge
 from adapterctl.plan.tokenizer import END_ID, Tokenizer
-from adapterctl.storage.text import as_number
+from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.text import as_flag, as_number
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import F32
@@ -34,15 +45,15 @@ from adapterctl.text import as_argument, counted
 _END = re.compile(r"end|eot|eos|/s", re.IGNORECASE)
 
 
-def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dict[str, str]:
+def find_misplaced(binding: Binding, base: Part, runtime: str | None) -> dict[str, str]:
     """The names that the loader would not find, with those that it would."""
     adapter = binding.adapter
-    if not adapter.dialect.loaded_by_peft or not lookup.base.model_type:
+    if not adapter.dialect.loaded_by_peft or not base.model_type:
         return {}
     task = adapter.config.get("task_type")
-    loaded = find_loaded_names(lookup, adapter, binding.names, whole=runtime == "peft")
+    loaded = find_loaded_names(base, adapter, binding.names, whole=runtime == "peft")
     config = PeftConfig(adapter.config, adapter.label)
-    outline = lookup.base.architecture.outline
+    outline = base.outline
     peft_renames = outline is not None and outline.peft_renames
     wrong = {}
     for name, target in binding.names.items():
@@ -51,7 +62,7 @@ def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dic
         follows_renames = runtime in ("vllm", "sglang", "llama.cpp") or (
             name in adapter.updates and peft_renames and config.targets(right)
         )
-        renamed = lookup.memory_name(name) if follows_renames or expert_module(name) else name
+        renamed = base.memory_name(name) if follows_renames or expert_module(name) else name
         # With no task, the class may be the bare backbone or have a head, whatever the base's config names.
         either_class = task in (None, "FEATURE_EXTRACTION") and _differ_by_backbone(renamed, right, adapter)
         if right not in (name, renamed) and not either_class:
@@ -59,51 +70,49 @@ def find_misplaced(binding: Binding, lookup: Lookup, runtime: str | None) -> dic
     return wrong
 
 
-def check_names(binding: Binding, lookup: Lookup, runtime: str | None) -> Iterator[Finding]:
+def check_names(binding: Binding, base: Part, runtime: str | None) -> Iterator[Finding]:
     adapter = binding.adapter
-    if wrong := find_misplaced(binding, lookup, runtime):
+    if wrong := find_misplaced(binding, base, runtime):
         finding = Finding(
             Code.WRONG_NAMES,
             adapter.label,
             f"{len(wrong):,} of its {counted(len(binding.names), 'name')} are not those of "
-            f"{lookup.base.label} in memory, so the loader would skip them",
+            f"{base.label} in memory, so the loader would skip them",
             [f"{name} should be {right}" for name, right in wrong.items()],
             "Write a copy under the base's names:",
         )
-        yield offer(finding, adapter, "remap-keys", "--base", as_argument(lookup.base.label))
+        yield offer(finding, adapter, "remap-keys", "--base", as_argument(base.label))
     elif adapter.configured_modules and not adapter.faults and not binding.faults:
-        yield from _check_missing_modules(binding, lookup)
+        yield from _check_missing_modules(binding, base)
 
 
-def check_orientation(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def check_orientation(binding: Binding, base: Part) -> Iterator[Finding]:
     adapter = binding.adapter
     fused = {binding.names[name]: u for name, u in adapter.parameters().items()}
-    current = parameters.written_transposed(CURRENT_ORIENTATION, lookup)
+    current = parameters.written_transposed(CURRENT_ORIENTATION, base)
     turned = [
         name
         for name, update in fused.items()
-        if update.experts > 1 and parameters.orientation(name, fused, lookup) != current
+        if update.experts > 1 and parameters.orientation(name, fused, base) != current
     ]
-    if turned and parameters.keeps_file_orientation(lookup):
+    if turned and parameters.keeps_file_orientation(base):
         message = (
             "its expert factors have the orientation of an older peft, which peft 0.19.1 and later misread"
         )
         finding = Finding(Code.OLD_ORIENTATION, adapter.label, message, turned, "Turn them round:")
-        yield offer(
-            finding, adapter, "remap-keys", "--base", as_argument(lookup.base.label), "--experts", "fused"
-        )
+        yield offer(finding, adapter, "remap-keys", "--base", as_argument(base.label), "--experts", "fused")
 
 
-def check_vocabulary(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
-    tables = lookup.base.architecture.embeddings
+def check_vocabulary(binding: Binding, base: Part) -> Iterator[Finding]:
+    tables = base.architecture.embeddings
     tokens = _count_tokens(binding.adapter.checkpoint) if tables else 0
     if not tokens:
         return
-    tied = [name for tie in lookup.ties if tables[0] in tie.members for name in tie.members]
+    tied = [name for tie in base.ties if tables[0] in tie.members for name in tie.members]
     saved = [binding.saved[name].tensor for name in (tables[0], *tied) if name in binding.saved]
-    rows = (saved[0] if saved else lookup.tensors[tables[0]]).rows
+    rows = (saved[0] if saved else base.all_tensors[tables[0]]).rows
     # Some published tokenizers have more entries than their own model has rows.
-    if tokens > rows and tokens > _count_tokens(lookup.base.checkpoint):
+    if tokens > rows and tokens > _count_tokens(base.checkpoint):
         yield Finding(
             Code.VOCABULARY_MISMATCH,
             binding.adapter.label,
@@ -122,15 +131,15 @@ def _differ_by_backbone(name: str, right: str, adapter: Adapter) -> bool:
     )
 
 
-def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def _check_missing_modules(binding: Binding, base: Part) -> Iterator[Finding]:
     """Modules that the config promises, the base has, and the file lacks."""
     adapter = binding.adapter
     config = PeftConfig(adapter.config, adapter.label)
-    loaded = find_loaded_names(lookup, adapter, binding.names)
+    loaded = find_loaded_names(base, adapter, binding.names)
     present = {loaded.module(binding.names[module]) for module in adapter.updates}
     patterns = {pattern_of(module) for module in present}
     # Layers past the stated count, such as DeepSeek's for multi-token prediction, are not built.
-    counts = [as_number(part.get("num_hidden_layers")) for part in text_configs(lookup.base.config)]
+    counts = [as_number(part.get("num_hidden_layers")) for part in text_configs(base.config)]
     depth = max(filter(None, counts), default=float("inf"))
     saved = config.names("modules_to_save")
     reaches_experts = any("experts" in name for name in (*patterns, *saved))
@@ -147,7 +156,7 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
         and pattern_of(module) in patterns
         if config.targets(module) and not config.saved_module(f"{module}.weight")
     ]
-    if lacking := _keep_built(lacking, lookup.base.architecture):
+    if lacking := _keep_built(lacking, base.architecture):
         yield Finding(
             Code.MISSING_MODULES,
             adapter.label,
@@ -155,7 +164,7 @@ def _check_missing_modules(binding: Binding, lookup: Lookup) -> Iterator[Finding
             lacking,
             "The save may be incomplete, as when one stage of a pipeline wrote it. They stay untrained.",
         )
-    yield from _check_saved_modules(binding, lookup, modules, loaded) if saved else ()
+    yield from _check_saved_modules(binding, base, modules, loaded) if saved else ()
 
 
 def _keep_built(modules: list[str], architecture: Architecture) -> list[str]:
@@ -166,12 +175,12 @@ def _keep_built(modules: list[str], architecture: Architecture) -> list[str]:
 
 
 def _check_saved_modules(
-    binding: Binding, lookup: Lookup, modules: list[str], loaded: LoadedNames
+    binding: Binding, base: Part, modules: list[str], loaded: LoadedNames
 ) -> Iterator[Finding]:
     adapter = binding.adapter
     config = PeftConfig(adapter.config, adapter.label)
     held = {module for name in adapter.saved for module in parents(loaded.tensor(binding.names[name]))}
-    own = {loaded.tensor(lookup.memory_name(name)).rpartition(".")[0] for name in lookup.base.tensors}
+    own = {loaded.tensor(base.memory_name(name)).rpartition(".")[0] for name in base.tensors}
     endings = tuple(f".{name}" for name in config.names("modules_to_save"))
     if absent := [
         module
@@ -195,20 +204,21 @@ def _count_tokens(checkpoint: Checkpoint) -> int:
     return Tokenizer(list_adapter_sidecars(checkpoint).files).size
 
 
-def check_already_merged(binding: Binding, lookup: Lookup) -> list[Finding]:
+def check_already_merged(binding: Binding, base: Part) -> list[Finding]:
     """loralib adds the update to the weights in `eval()`, and keeps the factors beside them."""
     adapter = binding.adapter
     if not adapter.dialect.may_be_merged:
         return []
-    if lookup.base.checkpoint.folder is adapter.checkpoint.folder:
+    if base.checkpoint.folder is adapter.checkpoint.folder:
         return [warn_maybe_merged(adapter.label)]
     held = [
         name
         for name, placement in binding.placements
         if name in binding.saved
-        and name in lookup.tensors
-        and lookup.tensors[name].shape == (found := binding.saved[name].tensor).shape
-        if audit(Merge(lookup.tensors[name], (placement,), F32), found).verdict not in ("absent", "undecided")
+        and name in base.all_tensors
+        and base.all_tensors[name].shape == (found := binding.saved[name].tensor).shape
+        if audit(Merge(base.all_tensors[name], (placement,), F32), found).verdict
+        not in ("absent", "undecided")
     ]
     if not held:
         return []
@@ -226,41 +236,39 @@ def warn_maybe_merged(label: str) -> Finding:
     )
 
 
-def check_head(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def check_head(binding: Binding, base: Part) -> Iterator[Finding]:
     """Find a classifier's head that neither the adapter nor the base holds."""
     adapter = binding.adapter
     if any(fault.code == Code.MISSING_HEAD for fault in adapter.faults):
         return
-    trained = name_trained_class(lookup, adapter) if adapter.config.get("task_type") in HEAD_TASKS else None
-    outline = lookup.base.architecture.family.describe(trained) if trained else None
+    trained = name_trained_class(base, adapter) if adapter.config.get("task_type") in HEAD_TASKS else None
+    outline = base.architecture.family.describe(trained) if trained else None
     if (
         outline
         and outline.labels
-        and not any(f"{outline.labels}.weight" in names for names in (binding.saved, lookup.stored))
+        and not any(f"{outline.labels}.weight" in names for names in (binding.saved, base.stored))
     ):
-        message = (
-            f"it was trained as a {trained}, and neither it nor {lookup.base.label} holds {outline.labels}"
-        )
+        message = f"it was trained as a {trained}, and neither it nor {base.label} holds {outline.labels}"
         hint = (
             "Without that head the model predicts at random. Run `adapterctl extract` on a full checkpoint."
         )
         yield Finding(Code.MISSING_HEAD, adapter.label, message, hint=hint)
 
 
-def check_end_token(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def check_end_token(binding: Binding, base: Part) -> Iterator[Finding]:
     """Find an end token whose row of the head was never trained, so that the model cannot write it."""
-    architecture = lookup.base.architecture
-    head = lookup.stored.get(f"{architecture.head}.weight")
+    architecture = base.architecture
+    head = base.stored.get(f"{architecture.head}.weight")
     files = list_adapter_sidecars(binding.adapter.checkpoint).files if head else {}
     if not head or not files:
         return
-    own, trained = (Tokenizer(one) for one in (list_model_sidecars(lookup.base.checkpoint).files, files))
-    tied = {head, *(name for tie in lookup.ties if head in tie.members for name in tie.members)}
+    own, trained = (Tokenizer(one) for one in (list_model_sidecars(base.checkpoint).files, files))
+    tied = {head, *(name for tie in base.ties if head in tie.members for name in tie.members)}
     for text in _list_end_tokens(trained):
         number = trained.ids.get(text)
-        if number is None or _trains_row(binding, tied, number, lookup.tensors[head]):
+        if number is None or _trains_row(binding, tied, number, base.all_tensors[head]):
             continue
-        if (own.ids and own.ids.get(text) != number) or _is_blank_row(lookup.tensors[head], number, own):
+        if (own.ids and own.ids.get(text) != number) or _is_blank_row(base.all_tensors[head], number, own):
             yield Finding(
                 Code.UNTRAINED_END,
                 binding.adapter.label,
@@ -299,3 +307,143 @@ def _is_blank_row(head: TensorRef, number: int, tokenizer: Tokenizer) -> bool:
     row, *rows = (floats.read_floats(head, n, n + 1).reshape(-1) for n in (number, *others))
     size, distances = np.linalg.norm(row), np.linalg.norm(np.stack(rows) - row, axis=1)
     return bool(distances.min() <= 0.03 * size or size <= 0.01 * distances.max())
+
+
+# Training seldom moves a weight by its own size. The margin is for layers that start near zero.
+_DWARFING = 50.0
+_SUSPECTS = 8
+# Their embedding layer scaled its own output when peft did not yet know. The second group does so on request.
+_SCALED = ("gemma3_text", "gemma3n_text")
+_MAY_BE_SCALED = (
+    *("bart", "bigbird_pegasus", "biogpt", "blenderbot", "m2m_100", "mbart", "nllb-moe", "pegasus_x"),
+    *("plbart", "seamless_m4t", "seamless_m4t_v2", "trocr", "xglm"),
+)
+_FOLLOWS_SCALE = (0, 18, 0)
+
+
+def find_merge_obstacles(bindings: Sequence[Binding], base: Part) -> Iterator[Finding]:
+    """Notes, because they stop a merge and not a loader."""
+    label = bindings[0].adapter.label
+    adapted = {key.name for key in map(parse_key, filter(has_role, base.tensors)) if key.part == "update"}
+    if twice := sorted(
+        adapted & {parse_key(n).name.removesuffix(".weight") for b in bindings for n, _ in b.placements}
+    ):
+        message = f"{base.label} holds adapters of its own on {counted(len(twice), 'module')} that it updates"
+        hint = (
+            "A merge would keep those, so an update that is among them would count twice. Merge onto the "
+            "plain model, which `adapterctl extract BASE -o ADAPTERS --base-out PLAIN` writes."
+        )
+        yield Finding(Code.WRAPPED_BASE, label, message, twice, hint)
+    if base.outline and base.model_type:
+        return
+    effects = effects_of(bindings, base)
+    added = [
+        name
+        for name in effects.by_tensor
+        if name not in base.tensors and base.architecture.is_token_head(name)
+    ]
+    if added or effects.untied:
+        unknown = (
+            f"where a {base.model_type} model reads it"
+            if base.model_type
+            else "with no model_type, where it is read"
+        )
+        message = f"the merged model needs a head of its own, and {unknown} is not known"
+        hint = (
+            "Serve it as an adapter, or leave out the embedding and the head with --exclude."
+            if base.model_type
+            else "Pass the model's folder, with its config.json, as --base."
+        )
+        yield Finding(Code.UNKNOWN_FAMILY, label, message, added, hint)
+
+
+def check_effect(binding: Binding, base: Part, reads_values: bool) -> Iterator[Finding]:
+    yield from _check_embedding_scale(binding, base)
+    if reads_values:
+        yield from _check_bypassed_modules(binding, base)
+        yield from _check_update_size(binding, base)
+
+
+def _check_embedding_scale(binding: Binding, base: Part) -> Iterator[Finding]:
+    adapter = binding.adapter
+    is_scaled = any(
+        part.get("model_type") in _SCALED
+        or (part.get("model_type") in _MAY_BE_SCALED and as_flag(part.get("scale_embedding")))
+        for part in nested_configs(base.config)
+    )
+    if not is_scaled or not adapter.dialect.loaded_by_peft:
+        return
+    config = PeftConfig(adapter.config, adapter.label)
+    tables = {
+        module: update
+        for module, update in adapter.updates.items()
+        if module.endswith(("embed_tokens", "embed_tokens_per_layer"))
+    }
+    if not tables or (config.peft_version or ()) >= _FOLLOWS_SCALE:
+        return
+    version = {"peft_version": ".".join(map(str, _FOLLOWS_SCALE))}
+    if all(update.is_additive and module.endswith("embed_tokens") for module, update in tables.items()):
+        alphas = {module: config.alpha(module) / math.sqrt(u.shape[0]) for module, u in tables.items()}
+        alphas |= {
+            key: v for key, v in (config.values.get("alpha_pattern") or {}).items() if key not in alphas
+        }
+        repair = f"set {json.dumps({'alpha_pattern': alphas} | version)} in its {ADAPTER_CONFIG}"
+    else:
+        repair = "no merge gives what training saw, so serve it with that peft"
+    yield Finding(
+        Code.EMBEDDING_SCALE,
+        adapter.label,
+        "this model scales its embedding, and peft 0.17 or older did not scale the embedding's update",
+        list(tables),
+        f"If such a peft trained it, {repair}. If a later one did, state only that peft_version.",
+    )
+
+
+def _check_bypassed_modules(binding: Binding, base: Part) -> Iterator[Finding]:
+    """Layers whose parent reads their weight and never calls them, so that peft's update takes no part."""
+    adapter, bound = binding.adapter, set(binding.names.values())
+
+    def is_bypassed(module: str) -> bool:
+        parent, _, last = module.rpartition(".")
+        if last in ("dt_proj", "conv1d"):
+            return f"{parent}.A_log" in base.stored
+        return last == "out_proj" and f"{parent}.in_proj_weight" in base.stored and parent not in bound
+
+    modules = [m for m, u in adapter.updates.items() if is_bypassed(binding.names[m]) and not does_nothing(u)]
+    if modules and adapter.dialect.loaded_by_peft:
+        endings = sorted({".".join(module.split(".")[-2:]) for module in modules})
+        flags = " ".join(f"--exclude {shlex.quote(f'*{glob.escape(ending)}.*')}" for ending in endings)
+        yield Finding(
+            Code.BYPASSED_MODULES,
+            adapter.label,
+            f"the model reads the weights of {counted(len(modules), 'module')} without calling them, so "
+            "their updates have no effect under peft, and would have one in a merge",
+            modules,
+            f"Unless training ran on code that calls them, leave them out with {flags}",
+        )
+
+
+def _check_update_size(binding: Binding, base: Part) -> Iterator[Finding]:
+    """Only the largest updates are held against the base, which spares reading the rest of it."""
+    placements = [
+        (name, placement)
+        for name, placement in binding.placements
+        if placement.update.sources and not placement.update.token_indices
+    ]
+    ratios: dict[str, float] = {}
+    for name, placement in sorted(placements, key=lambda pair: -estimate_size(pair[1].update))[:_SUSPECTS]:
+        weight = binding.saved[name].tensor if name in binding.saved else base.all_tensors[name]
+        merges = [Merge(weight, (placement,), F32)]
+        if (dora := placement.update.as_lora()) and dora.magnitude is not None:
+            # Its rescaling would hide a product that has drowned the weight's direction.
+            merges.append(Merge(weight, (replace(placement, update=replace(dora, magnitude=None)),), F32))
+        if len(weight.shape) > 1 and (ratio := max(map(measure_against_weight, merges))) >= _DWARFING:
+            ratios[name] = max(ratio, ratios.get(name, 0.0))
+    if ratios:
+        yield Finding(
+            Code.UPDATE_TOO_LARGE,
+            binding.adapter.label,
+            f"its update is up to {max(ratios.values()):,.0f} times as large as the weight that it goes into",
+            [f"{name} ({ratio:,.0f} times)" for name, ratio in ratios.items()],
+            "Training may have diverged, or its alpha is wrong. Check that, or use an earlier checkpoint.",
+        )

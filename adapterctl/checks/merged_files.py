@@ -12,7 +12,7 @@ from adapterctl.containers.gguf_header import Header
 from adapterctl.containers.sidecars import EMBEDDER_FILE, TOKENIZER_FILE, list_model_sidecars
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import Finding
-from adapterctl.plan.gguf_tokenizer import TEMPLATE
+from adapterctl.plan.gguf_model import TEMPLATE
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import fnmatch
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.configs import nested_configs, text_configs
 from adapterctl.architectures.language.moves import side_of
-from adapterctl.binding.lookup import Lookup
+from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import list_model_sidecars
+from adapterctl.dialects import mlx
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
 from adapterctl.plan.tokenizer import (
@@ -24,6 +26,7 @@ from adapterctl.plan.tokenizer import (
     list_ids,
 )
 from adapterctl.storage.files import InputFile, LocalFile
+from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import read_json_object
 from adapterctl.tensors.ref import TensorRef, split_rows
 from adapterctl.text import counted
@@ -72,11 +75,10 @@ def check_index(model: Checkpoint) -> Iterator[Finding]:
         yield Finding(Code.BAD_INDEX, model.label, message, wrong, hint)
 
 
-def check_tokenizer(lookup: Lookup) -> Iterator[Finding]:
-    base = lookup.base
+def check_tokenizer(base: Part) -> Iterator[Finding]:
     if not base.architecture.embeddings:
         return
-    rows = lookup.tensors[base.architecture.embeddings[0]].rows
+    rows = base.all_tensors[base.architecture.embeddings[0]].rows
     tokenizer = Tokenizer(list_model_sidecars(base.checkpoint).files)
     if tokenizer.size > rows:
         yield Finding(
@@ -96,7 +98,7 @@ def check_tokenizer(lookup: Lookup) -> Iterator[Finding]:
     if outside := [f"{field} is {number}" for field, number in dict.fromkeys(stated) if number >= rows]:
         message = f"its configs name special tokens that its {rows:,} rows do not include"
         yield Finding(Code.STALE_TOKEN_ID, base.label, message, outside, "Set them to the tokenizer's ids.")
-    outline = base.architecture.outline
+    outline = base.outline
     if outline is None or outline.head:
         yield from _check_end_token(base.label, tokenizer, find_stated_ids(END_ID, base.config, generation))
 
@@ -134,13 +136,12 @@ _UNUSUAL = {
 """By field, the families in which it means something else. A test finds them among all of transformers'."""
 
 
-def check_shapes(lookup: Lookup) -> Iterator[Finding]:
-    base = lookup.base
+def check_shapes(base: Part) -> Iterator[Finding]:
     # Of a family that transformers does not describe, the fields may mean anything.
-    severity = "error" if base.architecture.outline and not base.config.get("auto_map") else "warning"
+    severity = "error" if base.outline and not base.config.get("auto_map") else "warning"
     problems = {
         text: field
-        for field, text in list_contradictions(lookup)
+        for field, text in list_contradictions(base)
         if base.model_types.isdisjoint(_UNUSUAL.get(field, ()))
     }
     if stale := [text for text, field in problems.items() if field != "tensors"]:
@@ -155,39 +156,39 @@ def check_shapes(lookup: Lookup) -> Iterator[Finding]:
         yield finding if severity == "error" else finding.with_severity("warning")
 
 
-def list_contradictions(lookup: Lookup) -> Iterator[tuple[str, str]]:
+def list_contradictions(base: Part) -> Iterator[tuple[str, str]]:
     """Each field that disagrees with the tensors, or `tensors` for one that is missing, with the evidence."""
     config: dict[str, Any] = {}
-    for part in text_configs(lookup.base.config):
+    for part in text_configs(base.config):
         config |= part
-    yield from _check_tables(lookup, config)
+    yield from _check_tables(base, config)
     stacks: dict[str, dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
-    for name in lookup.stored:
+    for name in base.stored:
         if side_of(name) != "tower" and (found := _LAYER.fullmatch(name)):
             stacks[found[1]][int(found[2])][found[3]] = name
     # With several stacks, or outside language models, only the model's code knows which field counts what.
-    if len(stacks) == 1 and lookup.base.architecture.embeddings and "vocab_size" in config:
+    if len(stacks) == 1 and base.architecture.embeddings and "vocab_size" in config:
         stem, layers = stacks.popitem()
         yield from _check_depth(stem, layers, config)
-        yield from _check_widths(lookup, layers[min(layers)], config)
+        yield from _check_widths(base, layers[min(layers)], config)
 
 
-def _check_tables(lookup: Lookup, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    architecture = lookup.base.architecture
+def _check_tables(base: Part, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    architecture = base.architecture
     outline = architecture.outline
     for table in architecture.embeddings[:1]:
-        yield from _compare(lookup, table, 0, "vocab_size", _read_size(config, "vocab_size"))
-    if outline is None or [outline.name] != lookup.base.config.get("architectures"):
+        yield from _compare(base, table, 0, "vocab_size", _read_size(config, "vocab_size"))
+    if outline is None or [outline.name] != base.config.get("architectures"):
         return
-    if outline.head and (head := f"{architecture.head}.weight") not in lookup.stored:
+    if outline.head and (head := f"{architecture.head}.weight") not in base.stored:
         yield "tensors", f"{head}, although the config does not tie it to the embedding"
     elif outline.head:
-        yield from _compare(lookup, lookup.stored[head], 0, "vocab_size", _read_size(config, "vocab_size"))
-    labels = lookup.base.config.get("id2label")
-    if outline.labels and (head := f"{outline.labels}.weight") not in lookup.stored:
+        yield from _compare(base, base.stored[head], 0, "vocab_size", _read_size(config, "vocab_size"))
+    labels = base.config.get("id2label")
+    if outline.labels and (head := f"{outline.labels}.weight") not in base.stored:
         yield "tensors", f"{head}, the head of a {outline.name}"
     elif outline.labels and isinstance(labels, dict):
-        yield from _compare(lookup, lookup.stored[head], 0, "the length of id2label", len(labels))
+        yield from _compare(base, base.stored[head], 0, "the length of id2label", len(labels))
 
 
 def _check_depth(
@@ -206,7 +207,7 @@ def _check_depth(
             )
 
 
-def _check_widths(lookup: Lookup, layer: dict[str, str], config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _check_widths(base: Part, layer: dict[str, str], config: dict[str, Any]) -> Iterator[tuple[str, str]]:
     hidden, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
     shared, width = _read_size(config, "num_key_value_heads"), _read_size(config, "head_dim")
     width = width or (hidden and heads and hidden // heads)
@@ -221,15 +222,13 @@ def _check_widths(lookup: Lookup, layer: dict[str, str], config: dict[str, Any])
     )
     for name, axis, field, size in expected:
         if name in layer:
-            yield from _compare(lookup, lookup.stored[layer[name]], axis, field, size)
-    if hidden and hidden not in lookup.sizes and "self_attn.q_proj.weight" not in layer:
+            yield from _compare(base, base.stored[layer[name]], axis, field, size)
+    if hidden and hidden not in base.sizes and "self_attn.q_proj.weight" not in layer:
         yield "hidden_size", f"hidden_size is {hidden:,}, and no tensor has that size"
 
 
-def _compare(
-    lookup: Lookup, stored: str, axis: int, field: str, size: int | None
-) -> Iterator[tuple[str, str]]:
-    shape = lookup.tensors[stored].shape
+def _compare(base: Part, stored: str, axis: int, field: str, size: int | None) -> Iterator[tuple[str, str]]:
+    shape = base.all_tensors[stored].shape
     if size and len(shape) == 2 and shape[axis] != size:
         yield field, f"{field} is {size:,}, and {stored} is {list(shape)}"
 
@@ -274,3 +273,58 @@ def _ends_in_zeros(tensor: TensorRef) -> bool:
 def _is_zero(tensor: TensorRef) -> bool:
     chunks = (tensor.read(start, stop - start) for start, stop in split_rows(tensor.nbytes, 1))
     return all(chunk.count(0) == len(chunk) for chunk in map(bytes, chunks))
+
+
+_EVERYWHERE = ("fp8", "gptq", "compressed-tensors", "modelopt", "mxfp4")
+_ON_GPUS = (*_EVERYWHERE, "awq", "mxfp8", "quark", "auto-round")
+_METHODS = {
+    "vllm": (*_ON_GPUS, "fbgemm_fp8", "fp_quant", "torchao"),
+    "sglang": (*_ON_GPUS, "bitsandbytes", "gguf", "w8a8_int8", "w8a8_fp8"),
+    "llama.cpp": (*_EVERYWHERE, "bitnet", "gguf"),
+    "mlx": (*_EVERYWHERE, "awq", "mxfp8", "bitnet", "mlx"),
+}
+"""The ways to store weights that each runtime reads without a plugin."""
+_FUSED = re.compile(r"(.*\.)(?:([qkv])|gate|up)_proj\.(.*)")
+
+
+def check_served_model(runtime: str, model: Part) -> Iterator[Finding]:
+    if runtime not in _METHODS:
+        message = f"there are no rules of {runtime}'s own for a whole model"
+        yield Finding(Code.NOT_CHECKED, model.label, message).with_severity("note")
+        return
+    for reason, details, hint in _list_obstacles(runtime, model):
+        yield Finding(Code.RUNTIME_REFUSES, model.label, f"{runtime} {reason}", details, hint)
+
+
+def _list_obstacles(runtime: str, model: Part) -> Iterator[tuple[str, list[str], str]]:
+    checkpoint, method = model.checkpoint, _find_method(model)
+    if method and method not in _METHODS[runtime]:
+        yield f"does not read {method} weights", [], "Merge onto a base in floating point, and serve that."
+    elif method != "gguf" and not checkpoint.owns_folder:
+        yield f"reads a folder with {MODEL_CONFIG}, and not a lone file", [], "Name the model's folder."
+    elif runtime == "mlx":
+        if unread := [name for name in checkpoint.shards if not fnmatch.fnmatch(name, "model*.safetensors")]:
+            yield "reads only model*.safetensors", unread, "Save the weights in that form."
+        if model.model_type not in mlx.read_sweep()["types"] and "model_file" not in model.config:
+            yield f"has no model of the type {model.model_type}", [], "Serve it with another runtime."
+    elif runtime != "llama.cpp" and method and (mixed := _list_mixed_layers(model)):
+        yield "fuses layers of which only some are quantized", mixed, "Quantize all of a group, or none."
+
+
+def _find_method(model: Part) -> str | None:
+    if model.checkpoint.header is not None:
+        return "gguf"
+    for config in nested_configs(model.config):
+        if isinstance(settings := config.get("quantization_config"), dict) and "quant_method" in settings:
+            return str(settings["quant_method"]).lower()
+    return "mlx" if "quantization" in model.config else None
+
+
+def _list_mixed_layers(model: Part) -> list[str]:
+    """The groups of q, k and v, or of gate and up, whose members do not have the same tensors."""
+    groups: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for found in filter(None, map(_FUSED.fullmatch, model.tensors)):
+        if found[3].startswith(("weight", "qweight")):
+            group = found[1] + ("qkv_proj" if found[2] else "gate_up_proj")
+            groups[group][found[0].removesuffix(found[3])].add(found[3])
+    return [group for group, members in groups.items() if len(set(map(frozenset, members.values()))) > 1]

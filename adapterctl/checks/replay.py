@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from adapterctl.checks.audit import MERGE_AGAIN, describe_group
-from adapterctl.checks.values import describe_loss
+from adapterctl.checks.contents import describe_loss
 from adapterctl.compute.measure import Measure, total
 from adapterctl.compute.worker import Worker
 from adapterctl.containers.sidecars import LICENCE_FILE, is_library_file

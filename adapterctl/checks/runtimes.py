@@ -17,7 +17,6 @@ from adapterctl.architectures.language.experts import expert_module, list_roles
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import offer, require_sound
 from adapterctl.containers.sidecars import list_adapter_sidecars, list_model_sidecars
 from adapterctl.dialects import mlx
@@ -61,7 +60,7 @@ _EMBEDDINGS = ("embed_tokens", "lm_head")
 @dataclass
 class Subject:
     adapter: Adapter
-    bound: tuple[Lookup, Binding] | None
+    bound: Binding | None
     reads_values: bool
 
     @property
@@ -73,7 +72,7 @@ class Subject:
 
     @property
     def base_flag(self) -> tuple[str, ...]:
-        return ("--base", as_argument(self.bound[0].base.label)) if self.bound else ()
+        return ("--base", as_argument(self.bound.base.label)) if self.bound else ()
 
     def has(self, *codes: str) -> bool:
         return any(fault.code in codes for fault in self.adapter.faults)
@@ -90,7 +89,7 @@ def check_runtime(runtime: str, subject: Subject) -> Iterator[Finding]:
             Code.RUNTIME_REFUSES, f"{runtime} takes LoRA only, and this is {adapter.method}", []
         )
         return
-    yield from check_template(runtime, adapter, subject.bound[0].base if subject.bound else None)
+    yield from check_template(runtime, adapter, subject.bound.base if subject.bound else None)
     if runtime == "mlx":
         yield from _check_mlx(subject)
         return
@@ -215,11 +214,11 @@ def _check_vllm(subject: Subject) -> Iterator[Finding]:
     yield from _check_vllm_flags(subject)
     yield from _check_vllm_experts(subject)
     if subject.bound:
-        lookup, binding = subject.bound
+        base, binding = subject.bound.base, subject.bound
         resized = [
             n
             for n, s in binding.saved.items()
-            if n in lookup.tensors and s.tensor.shape != lookup.tensors[n].shape
+            if n in base.all_tensors and s.tensor.shape != base.all_tensors[n].shape
         ]
         if resized := [name for name in resized if not is_head(name)]:
             yield subject.finding(Code.RUNTIME_REFUSES, "vLLM cannot change the vocabulary's size", resized)
@@ -252,7 +251,7 @@ def _list_towers(adapter: Adapter) -> list[str]:
 
 def _check_vllm_experts(subject: Subject) -> Iterator[Finding]:
     """vLLM takes one layout of experts for each family, and needs an update of each of their weights."""
-    adapter, lookup = subject.adapter, subject.bound[0] if subject.bound else None
+    adapter, base = subject.adapter, subject.bound.base if subject.bound else None
     experts = list(filter(None, map(expert_module, adapter.updates)))
     roles: dict[tuple[str, int], set[str]] = defaultdict(set)
     for name in adapter.parameters():
@@ -263,16 +262,16 @@ def _check_vllm_experts(subject: Subject) -> Iterator[Finding]:
         owner
         for (owner, _), found in roles.items()
         if not found >= {"up", "down"}
-        or ("gate" not in found and lookup and lookup.shape(f"{owner}.gate_up_proj"))
+        or ("gate" not in found and base and base.shape(f"{owner}.gate_up_proj"))
     }
     if partial:
         message = "vLLM needs an update of all the weights of a layer's experts, or of none"
         yield subject.finding(Code.RUNTIME_REFUSES, message, sorted(partial))
-    elif lookup is None and adapter.parameters():
+    elif base is None and adapter.parameters():
         message = "vLLM takes the stacked factors of experts for a few families only"
         hint = "With --base, check tells whether this is one."
         yield subject.finding(Code.RUNTIME_REFUSES, message, [], hint).with_severity("warning")
-    elif lookup and roles and (lookup.base.model_type in _VLLM_STACKS_EXPERTS) == bool(experts):
+    elif base and roles and (base.model_type in _VLLM_STACKS_EXPERTS) == bool(experts):
         yield _refuse_layout(subject, "vLLM", "fused" if experts else "per-expert")
 
 
@@ -283,7 +282,7 @@ def _refuse_layout(subject: Subject, runtime: str, layout: str) -> Finding:
 
 
 def _list_refused_by_sglang(subject: Subject) -> Iterator[str]:
-    adapter, lookup = subject.adapter, subject.bound[0] if subject.bound else None
+    adapter, base = subject.adapter, subject.bound.base if subject.bound else None
     yield from (f"{field} is missing" for field in _REQUIRED if field not in adapter.config)
     yield from (
         f"{f} is set" for f in ("use_dora", "rank_pattern") if peft_fields.is_set(adapter.config.get(f))
@@ -291,12 +290,12 @@ def _list_refused_by_sglang(subject: Subject) -> Iterator[str]:
     for module in adapter.updates:
         for own, needed in (("q", "v"), ("k", "q"), ("v", "q"), ("up", "gate")):
             other = f"{module.removesuffix(f'{own}_proj')}{needed}_proj"
-            exists = lookup.shape(f"{other}.weight") if lookup else own != "up"
+            exists = base.shape(f"{other}.weight") if base else own != "up"
             if module.endswith(f".{own}_proj") and exists and other not in adapter.updates:
                 yield f"{module} has an update and {needed}_proj, which is fused with it, has none"
-    if lookup and (tables := lookup.base.architecture.embeddings):
+    if base and (tables := base.architecture.embeddings):
         added = Tokenizer(list_adapter_sidecars(adapter.checkpoint).files).read_json("added_tokens.json")
-        rows = lookup.tensors[tables[0]].rows
+        rows = base.all_tensors[tables[0]].rows
         yield from (f"it adds the token {text}" for text, n in added.items() if (as_number(n) or 0) >= rows)
 
 
@@ -331,7 +330,7 @@ def _check_mlx(subject: Subject) -> Iterator[Finding]:
     if adapter.dialect is not mlx.DIALECT:
         refused = [f"it is spelled for {adapter.dialect.name}"]
     else:
-        depth = subject.bound[0].base.config.get("num_hidden_layers") if subject.bound else None
+        depth = subject.bound.base.config.get("num_hidden_layers") if subject.bound else None
         refused = list(mlx.list_refused(checkpoint, as_number(depth)))
     if refused:
         finding = subject.finding(Code.RUNTIME_REFUSES, "mlx-lm cannot load it as it is", refused)
@@ -339,7 +338,7 @@ def _check_mlx(subject: Subject) -> Iterator[Finding]:
             if subject.has(*_NOT_PLAIN):
                 require_sound(adapter)
             if not adapter.parameters():  # The conversion takes these apart first.
-                mlx.write(adapter, WriteOptions(base=subject.bound[0].base if subject.bound else None))
+                mlx.write(adapter, WriteOptions(base=subject.bound.base if subject.bound else None))
             finding.hint = "Convert it:"
             offer(finding, adapter, "remap-keys", "--to", "mlx", *subject.base_flag)
         yield finding
@@ -353,7 +352,7 @@ def _list_refused_by_llama_cpp(subject: Subject) -> list[str]:
         if not update.as_lora() or not update.is_additive or update.needs_bias
     ]
     refused += [f"{module} is in a tower" for module in _list_towers(adapter)]
-    if subject.bound and any(len(tie.members) > 1 and tie.flagged for tie in subject.bound[0].ties):
+    if subject.bound and any(len(tie.members) > 1 and tie.flagged for tie in subject.bound.base.ties):
         refused += [
             f"{module} is tied to its twin" for module in adapter.updates if module.endswith(_EMBEDDINGS)
         ]
@@ -442,5 +441,4 @@ def _check_whole_tensors(
 def _find_copies_of_base(subject: Subject) -> set[str] | None:
     if subject.bound is None or not subject.reads_values:
         return None
-    lookup, binding = subject.bound
-    return binding.copies_of_base(lookup)
+    return subject.bound.copies_of_base()

@@ -13,7 +13,6 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Reweighting, Selection
 from adapterctl.architectures.diffusion.components import is_component
 from adapterctl.architectures.diffusion.registry import get_denoiser
-from adapterctl.binding.lookup import Lookup
 from adapterctl.commands.options import (
     DIFFUSION_FLAGS,
     ReaderOptions,
@@ -121,18 +120,18 @@ def _find_fitting_files(adapter: Adapter, options: ReadOptions) -> tuple[str, ..
         base = options.open_base() if options.open_base else (own := open_local_base(adapter)) and own.stored
         if not base:
             return ()
-        lookup = Lookup(decode_if_known(base))
+        base = decode_if_known(base)
     except AdapterctlError:  # A command that needs the base says what is wrong with it.
         return ()
-    names = {key: lookup.memory_name(parse_key(key).name) for tensors in files.values() for key in tensors}
+    names = {key: base.memory_name(parse_key(key).name) for tensors in files.values() for key in tensors}
     # A weight that the adapter updates may hold that update already.
-    taken = map(lookup.memory_name, (*adapter.saved, *(f"{module}.weight" for module in adapter.updates)))
+    taken = map(base.memory_name, (*adapter.saved, *(f"{module}.weight" for module in adapter.updates)))
     uses = Counter([*taken, *(names[key] for tensors in files.values() for key in tensors)])
     return tuple(
         path
         for path, tensors in files.items()
         if tensors
-        and all(uses[names[k]] == 1 and lookup.shape(names[k]) == t.shape for k, t in tensors.items())
+        and all(uses[names[k]] == 1 and base.shape(names[k]) == t.shape for k, t in tensors.items())
     )
 
 

@@ -14,7 +14,7 @@ from adapterctl.adapters.adapter import AUTO_CLASSES, HEAD_TASKS
 from adapterctl.containers.sources import Source, locate
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, missing_extra
 from adapterctl.integrations.wrappers import unwrap
-from adapterctl.plan.model_config import LABEL_LAYERS
+from adapterctl.plan.merged_model import LABEL_LAYERS
 from adapterctl.plan.tokenizer import SPECIAL_IDS, align_special_ids
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.dtypes import parse_output_dtype

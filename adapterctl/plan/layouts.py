@@ -6,10 +6,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from adapterctl.architectures.configs import nested_configs
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import SPLIT_ENTRIES, Entry
 from adapterctl.errors import UsageError
-from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.plan import Content, Plan, Step, TensorFile, copy_step
 from adapterctl.plan.side_files import carry_into_model, carry_model, leave_out_adapter
 from adapterctl.storage.files import Folder, InputFile
@@ -132,3 +132,10 @@ def _holds_config(file: Content | None, config: dict[str, Any]) -> bool:
         return isinstance(file, InputFile) and json.loads(file.read(0, file.size).decode()) == config
     except ValueError:
         return False
+
+
+def set_dtype(config: dict[str, Any], dtype: DType) -> None:
+    for part in nested_configs(config):
+        stated = [key for key in ("dtype", "torch_dtype") if key in part]
+        is_transformers_root = part is config and "model_type" in config  # diffusers warns of unknown keys.
+        part.update(dict.fromkeys(stated or ["dtype"] * is_transformers_root, dtype.name))

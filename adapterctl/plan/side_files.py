@@ -34,7 +34,7 @@ from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import find_own_base
-from adapterctl.plan.licences import carry_licence, state_licences
+from adapterctl.plan.model_card import carry_licence, state_licences
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.plan.receipt import HEADER_RECEIPT
 from adapterctl.plan.tokenizer import (
@@ -43,12 +43,10 @@ from adapterctl.plan.tokenizer import (
     TOKENIZER_CONFIG,
     Tokenizer,
     align_special_ids,
-    find_stated_ids,
-)
-from adapterctl.plan.trained_tokenizer import (
     count_tokens_in_use,
     doubt_clashes,
     doubt_sibling,
+    find_stated_ids,
     rebase_tokenizer,
     without,
 )

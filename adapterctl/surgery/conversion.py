@@ -11,9 +11,10 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import parents
 from adapterctl.architectures.diffusion.text_encoders import CLIP
 from adapterctl.architectures.language.experts import expert_module
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.experts import with_expert_layout
-from adapterctl.binding.lookup import LoadedNames, Lookup, find_loaded_names
+from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names
 from adapterctl.checks.faults import require_sound
 from adapterctl.containers.sources import Source
 from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions
@@ -77,57 +78,55 @@ def fit_to_dialect(adapter: Adapter, to: Dialect, settings: RemapSettings) -> li
     table = None if to.has_one_tied_layer else adapter.table_for_head
     if settings.base is None and not to.needs_base and not layout and not table:
         return [Fitted("", adapter, settings.writing)]
-    lookup = Lookup(outline_base(settings.open_base(adapter).stored))
+    base = outline_base(settings.open_base(adapter).stored)
     if settings.base is None:
-        note(Code.INPUT_CHOSEN, f"the base is {lookup.base.label}, which the adapter's config names")
+        note(Code.INPUT_CHOSEN, f"the base is {base.label}, which the adapter's config names")
     if table:
-        adapter = _update_tied_head(adapter, table, lookup)
-    return [_fit_to_model(adapter, to, lookup, layout, settings.writing)]
+        adapter = _update_tied_head(adapter, table, base)
+    return [_fit_to_model(adapter, to, base, layout, settings.writing)]
 
 
 def _fit_to_model(
-    adapter: Adapter, to: Dialect, lookup: Lookup, layout: str | None, options: WriteOptions
+    adapter: Adapter, to: Dialect, base: Part, layout: str | None, options: WriteOptions
 ) -> Fitted:
     # A lora_bias needs a bias in the base only to be merged.
     updates = adapter.updates | {module: replace(lora, bias=None) for module, lora in adapter.loras().items()}
-    binding = bind(replace(adapter, updates=updates), lookup)
-    require_sound(adapter, binding.faults, lookup.base.label)
+    binding = bind(replace(adapter, updates=updates), base)
+    require_sound(adapter, binding.faults, base.label)
     for move in binding.moves:
         note(Code.NAMES_MOVED, f"the names fit after a change of prefix: {move}")
-    adapter = _restore_kernels(adapter, binding, lookup)
+    adapter = _restore_kernels(adapter, binding, base)
     experts = filter(None, map(expert_module, binding.names.values()))
     if not to.loaded_by_peft:
-        adapter = _drop_copies_of_base(adapter, binding, lookup)
-    elif not layout and any(expert.find_parameter(lookup.shape) for expert in experts):
+        adapter = _drop_copies_of_base(adapter, binding, base)
+    elif not layout and any(expert.find_parameter(base.shape) for expert in experts):
         layout = "fused"
         note(Code.OTHER_SPELLING, "transformers 5 fuses these experts; --experts per-expert keeps them apart")
-    names = find_loaded_names(lookup, adapter, binding.names, whole=to.loaded_by_peft)
-    options = replace(options, base=lookup.base, base_modules=None if layout else names.modules)
+    names = find_loaded_names(base, adapter, binding.names, whole=to.loaded_by_peft)
+    options = replace(options, base=base, base_modules=None if layout else names.modules)
     moved = (
-        with_expert_layout(adapter, layout, binding, lookup)
-        if layout
-        else _take_names(names, adapter, binding)
+        with_expert_layout(adapter, layout, binding, base) if layout else _take_names(names, adapter, binding)
     )
     is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
-    config = moved.config | name_base(adapter.config, names, lookup.base.label, not is_same)
-    return Fitted("", replace(moved, config=config), options, lookup.base.label)
+    config = moved.config | name_base(adapter.config, names, base.label, not is_same)
+    return Fitted("", replace(moved, config=config), options, base.label)
 
 
-def _update_tied_head(adapter: Adapter, table: str, lookup: Lookup) -> Adapter:
+def _update_tied_head(adapter: Adapter, table: str, base: Part) -> Adapter:
     """Give the head its own copy of the update that mlx-lm applies through the embedding."""
-    updates, head = dict(adapter.updates), lookup.base.architecture.head
+    updates, head = dict(adapter.updates), base.architecture.head
     lora = updates[table].as_lora()
-    if lora and any(lookup.stored.get(f"{head}.weight") in tie.members for tie in lookup.ties):
+    if lora and any(base.stored.get(f"{head}.weight") in tie.members for tie in base.ties):
         b, a = lora.factors(transposed=True)
         updates[head] = replace(lora, a=a, b=b, embedding=False)
     return replace(adapter, dialect=PEFT, updates=updates)
 
 
-def _restore_kernels(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+def _restore_kernels(adapter: Adapter, binding: Binding, base: Part) -> Adapter:
     """Give a convolution's LoRA the kernel's axes, which peft needs and other methods flatten."""
     updates = dict(adapter.updates)
     for module, update in adapter.loras().items():
-        shape = lookup.shape(f"{binding.names[module]}.weight") or ()
+        shape = base.shape(f"{binding.names[module]}.weight") or ()
         if len(shape) > len(update.a.shape) and adapter.method == "LORA":
             a = views.reshape(update.a, (update.rank, *shape[1:]))
             b = views.reshape(update.b, (shape[0], update.rank, *(1 for _ in shape[2:])))
@@ -145,9 +144,9 @@ def _take_names(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapt
     return renamed
 
 
-def _drop_copies_of_base(adapter: Adapter, binding: Binding, lookup: Lookup) -> Adapter:
+def _drop_copies_of_base(adapter: Adapter, binding: Binding, base: Part) -> Adapter:
     """Leave out the saved tensors that equal the base's own, which loses nothing."""
-    same = binding.copies_of_base(lookup)
+    same = binding.copies_of_base()
     return replace(
         adapter,
         saved={name: saved for name, saved in adapter.saved.items() if saved.source not in same},
@@ -190,8 +189,7 @@ def _spread_soundly(adapter: Adapter, base: Model) -> Spread:
     label, result = base.label, spread_adapter(adapter, base)
     faults = []
     for model, part in result.parts.items():
-        lookup = Lookup(outline_base(model.part))
-        binding = bind(rename_modules(part, model.root.__add__), lookup)
+        binding = bind(rename_modules(part, model.root.__add__), outline_base(model.part))
         faults += binding.faults
         if binding.moves and not binding.faults:
             raise UsageError(

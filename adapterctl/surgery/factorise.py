@@ -193,8 +193,10 @@ def _sum_biases(terms: Sequence[Term]) -> TensorRef | None:
 def _doubt_kernels(adapter: Adapter) -> None:
     """These kinds flatten a convolution's kernel, which a LoRA for peft must not."""
     suspects = [module for module in adapter.updates if not _LINEAR.fullmatch(module.rpartition(".")[2])]
-    for lookup, binding in bind_to_named_base(adapter)[:1] if suspects else ():
-        suspects = [m for m in suspects if len(lookup.shape(f"{binding.names.get(m)}.weight") or ()) != 2]
+    for binding in bind_to_named_base(adapter)[:1] if suspects else ():
+        suspects = [
+            m for m in suspects if len(binding.base.shape(f"{binding.names.get(m)}.weight") or ()) != 2
+        ]
     if suspects:
         doubt(
             Code.KERNELS_UNKNOWN,

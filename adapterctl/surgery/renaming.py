@@ -13,8 +13,9 @@ from adapterctl.adapters.adapter import HEAD_TASKS, Adapter, Fault
 from adapterctl.adapters.kinds.registry import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, parents, unwrapped
 from adapterctl.adapters.selection import Selection
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import HEADS, Binding
-from adapterctl.binding.lookup import Lookup, find_loaded_names
+from adapterctl.binding.loaded_names import find_loaded_names
 from adapterctl.checks.faults import explain, require_sound
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
@@ -227,17 +228,15 @@ def repair_keys(renaming: Renaming, settings: RemapSettings) -> Renaming:
     if settings.base is None or not adapted:
         return renaming
     weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
-    return _follow_loaded_names(
-        renaming, adapter, weights, Lookup(outline_base(settings.open_base(adapter).stored))
-    )
+    return _follow_loaded_names(renaming, adapter, weights, outline_base(settings.open_base(adapter).stored))
 
 
 def _follow_loaded_names(
-    renaming: Renaming, adapter: Adapter, weights: Mapping[str, str], lookup: Lookup
+    renaming: Renaming, adapter: Adapter, weights: Mapping[str, str], base: Part
 ) -> Renaming:
     """Move each key with its weight in the base. Shapes are not compared, as the method's are not known."""
-    names, base = find_loaded_names(lookup, adapter, whole=True), lookup.base.checkpoint
-    found = _find_names(adapter, lookup, dict.fromkeys(weights.values(), lambda shape: True))
+    names = find_loaded_names(base, adapter, whole=True)
+    found = _find_names(adapter, base, dict.fromkeys(weights.values(), lambda shape: True))
 
     def rename(key: str) -> str:
         if key not in weights:
@@ -248,38 +247,38 @@ def _follow_loaded_names(
     result, stated = renaming.rename_keys(rename), renaming.stated
     assert stated is not None
     values = stated.values | name_base(adapter.config, names, base.label, result.keys != renaming.keys)
-    return replace(result, restated=PeftConfig(values, stated.label), base=base, base_modules=names.modules)
+    return replace(
+        result, restated=PeftConfig(values, stated.label), base=base.checkpoint, base_modules=names.modules
+    )
 
 
 def follow_stored_names(renaming: Renaming, settings: RemapSettings) -> Renaming:
     """Give a plain model the keys of the base's files."""
     model = Adapter(renaming.make_checkpoint(), PEFT)
-    lookup = Lookup(outline_base(settings.open_base(model).stored))
+    base = outline_base(settings.open_base(model).stored)
     found = _find_names(
-        model, lookup, {unwrapped(k): t.shape.__eq__ for k, t in model.checkpoint.tensors.items()}
+        model, base, {unwrapped(k): t.shape.__eq__ for k, t in model.checkpoint.tensors.items()}
     )
-    result = renaming.rename_keys(lambda key: lookup.stored.get(name := found[unwrapped(key)], name))
-    return replace(result, base=lookup.base.checkpoint)
+    result = renaming.rename_keys(lambda key: base.stored.get(name := found[unwrapped(key)], name))
+    return replace(result, base=base.checkpoint)
 
 
-def _find_names(
-    adapter: Adapter, lookup: Lookup, tests: Mapping[str, Callable[[Shape], bool]]
-) -> dict[str, str]:
+def _find_names(adapter: Adapter, base: Part, tests: Mapping[str, Callable[[Shape], bool]]) -> dict[str, str]:
     """Find each name in the base. A head that the base lacks keeps its name."""
     heads = {
         name: name
         for name in tests
-        if name.partition(".")[0] in HEADS and lookup.shape(lookup.memory_name(name)) is None
+        if name.partition(".")[0] in HEADS and base.shape(base.memory_name(name)) is None
     }
-    found = lookup.find({name: test for name, test in tests.items() if name not in heads})
+    found = base.find({name: test for name, test in tests.items() if name not in heads})
     faults = found.faults + [
         Fault(Code.SHAPE_MISMATCH, name, f"is {list(shape)} in the base", blames_base=True)
         for name, target in found.names.items()
-        if not tests[name](shape := lookup.shape(target) or ())
+        if not tests[name](shape := base.shape(target) or ())
     ]
     names = found.names | heads
     faults += [Fault(Code.UNMATCHED, name, "is not in the base") for name in tests if name not in names]
-    require_sound(adapter, faults, lookup.base.label)
+    require_sound(adapter, faults, base.label)
     return names
 
 
@@ -362,10 +361,11 @@ def drop_frozen(renaming: Renaming, settings: RemapSettings) -> Renaming:
     if adapter.holds_base:
         raise make_whole_model_error(adapter)
     frozen: set[str] = set()
-    for lookup, binding in bind_everywhere(adapter, settings.open_base(adapter)):
-        require_sound(adapter, binding.faults, lookup.base.label, allow=(Code.MISSING_BIAS,))
-        grown = _list_grown_tables(binding, lookup)
-        dropped = _keep_whole_groups(binding.copies_of_base(lookup) | grown.keys(), binding, lookup)
+    for binding in bind_everywhere(adapter, settings.open_base(adapter)):
+        base = binding.base
+        require_sound(adapter, binding.faults, base.label, allow=(Code.MISSING_BIAS,))
+        grown = _list_grown_tables(binding, base)
+        dropped = _keep_whole_groups(binding.copies_of_base() | grown.keys(), binding, base)
         frozen |= dropped
         if rows := [grown[key] for key in dropped & grown.keys()]:
             note(
@@ -381,26 +381,28 @@ def drop_frozen(renaming: Renaming, settings: RemapSettings) -> Renaming:
     return replace(result, dropped=[*renaming.dropped, *keys])
 
 
-def _list_grown_tables(binding: Binding, lookup: Lookup) -> dict[str, int]:
+def _list_grown_tables(binding: Binding, base: Part) -> dict[str, int]:
     """The saved tables whose old rows are the base's, and whose new rows trainable tokens all replace."""
     grown = {}
     for name, saved in binding.saved.items():
-        own, table = lookup.tensors.get(name), saved.tensor
+        own, table = base.all_tensors.get(name), saved.tensor
         if saved.role != "base" or own is None or table.rows <= own.rows or not own.dtype.is_float:
             continue
-        group = _list_tied(name, lookup)
+        group = base.list_tied(name)
         replaced = {i for n, p in binding.placements if n in group for i in p.update.token_indices or ()}
         if replaced.issuperset(range(own.rows, table.rows)) and has_same_bytes(
             views.take_rows(table, 0, own.rows), views.cast(own, table.dtype)
         ):
             grown[saved.source] = table.rows
     resized = [
-        s for n, s in binding.saved.items() if n in lookup.tensors and s.tensor.rows != lookup.tensors[n].rows
+        s
+        for n, s in binding.saved.items()
+        if n in base.all_tensors and s.tensor.rows != base.all_tensors[n].rows
     ]
     return grown if len(grown) == len(resized) else {}
 
 
-def _keep_whole_groups(equal: set[str], binding: Binding, lookup: Lookup) -> set[str]:
+def _keep_whole_groups(equal: set[str], binding: Binding, base: Part) -> set[str]:
     """Of the `equal` keys, those that a loader does not miss."""
     groups = _list_saved_modules(binding.adapter)
     needed = set()
@@ -408,7 +410,7 @@ def _keep_whole_groups(equal: set[str], binding: Binding, lookup: Lookup) -> set
         needed |= {s.source for name, s in binding.adapter.saved.items() if name.partition(".")[0] in HEADS}
     updated = {name for name, _ in binding.placements}
     for name, saved in binding.saved.items():
-        tied = _list_tied(name, lookup)
+        tied = base.list_tied(name)
         groups.append({binding.saved[member].source for member in tied if member in binding.saved})
         if saved.role == "module" and len(tied) > 1 and not updated.isdisjoint(tied):
             needed.add(saved.source)  # The copy is what keeps its twin's update away from it.
@@ -425,7 +427,3 @@ def _list_saved_modules(adapter: Adapter) -> list[set[str]]:
         if saved.role == "module" and not saved.companion:
             modules.setdefault(config.saved_module(name), set()).add(saved.source)
     return list(modules.values())
-
-
-def _list_tied(name: str, lookup: Lookup) -> set[str]:
-    return {name}.union(*(tie.members for tie in lookup.ties if name in tie.members))

@@ -14,7 +14,6 @@ from adapterctl.adapters.names import parents
 from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
-from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
 from adapterctl.compute.mixing import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
@@ -152,7 +151,7 @@ def find_changed_tensors(adapter: Adapter, original: Model | None) -> set[str]:
         return set()
     if original is None:
         return _find_resized_tables(adapter)
-    lookup = Lookup(original.decoded)
+    base = original.decoded
     # A quantized weight cannot have been trained, and its scales are named after it.
     own = {
         name: saved.tensor
@@ -162,7 +161,7 @@ def find_changed_tensors(adapter: Adapter, original: Model | None) -> set[str]:
         and ".weight." not in name
         and not name.endswith(ROW_SCALES)
     }
-    found = lookup.find({name: tensor.shape.__eq__ for name, tensor in own.items()}).names
+    found = base.find({name: tensor.shape.__eq__ for name, tensor in own.items()}).names
     if 2 * len(found) < len(own):
         raise InputError(
             f"{original.label} has only {len(found):,} of the {len(own):,} base tensors in {adapter.label}",
@@ -174,8 +173,8 @@ def find_changed_tensors(adapter: Adapter, original: Model | None) -> set[str]:
     changed = {
         name
         for name, tensor in own.items()
-        if found.get(name) not in lookup.stored
-        or not has_same_values(tensor, lookup.tensors[lookup.stored[found[name]]])
+        if found.get(name) not in base.stored
+        or not has_same_values(tensor, base.all_tensors[base.stored[found[name]]])
     }
     under = changed & {f"{module}.weight" for module in adapter.updates}
     is_merged = adapter.dialect.may_be_merged
@@ -287,7 +286,7 @@ def _leave_out_tied(base: Part) -> None:
     is_tied = base.config and any(
         as_flag(part.get("tie_word_embeddings")) for part in text_configs(base.config)
     )
-    for first, *others in (tie.members for tie in Lookup(base).ties) if is_tied else ():
+    for first, *others in (tie.members for tie in base.ties) if is_tied else ():
         for name in others:
             if name in base.tensors and has_same_bytes(base.tensors[name], base.tensors[first]):
                 del base.tensors[name]

@@ -18,7 +18,6 @@ from adapterctl.architectures.diffusion.registry import find_text_encoder
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.components import place_adapter, rename_for_model
-from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import (
@@ -80,10 +79,9 @@ def list_targets(model: Model, adapters: Sequence[Adapter]) -> list[Target]:
     return [t for t in targets if not model.is_pipeline or any(a.updates or a.saved for a in t.adapters)]
 
 
-def bind_everywhere(adapter: Adapter, model: Model) -> list[tuple[Lookup, Binding]]:
+def bind_everywhere(adapter: Adapter, model: Model) -> list[Binding]:
     """Bind `adapter` to each part of `model` that it changes."""
-    pairs = [(Lookup(outline_base(part)), own) for part, (own,) in list_targets(model, [adapter])]
-    return [(lookup, bind(own, lookup)) for lookup, own in pairs]
+    return [bind(own, outline_base(part)) for part, (own,) in list_targets(model, [adapter])]
 
 
 def spread_adapter(adapter: Adapter, whole_model: Model) -> Spread:

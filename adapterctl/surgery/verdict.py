@@ -8,20 +8,17 @@ from collections.abc import Collection, Iterable, Iterator
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.beside import check_unread_weights
-from adapterctl.checks.effect import check_effect
+from adapterctl.checks.contents import check_unread_weights, find_value_faults, looks_trained
 from adapterctl.checks.faults import explain
 from adapterctl.checks.fit import (
     check_already_merged,
+    check_effect,
     check_end_token,
     check_head,
     check_names,
     check_orientation,
     check_vocabulary,
 )
-from adapterctl.checks.screening import looks_trained
-from adapterctl.checks.values import find_value_faults
 from adapterctl.dialects import mlx
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.config import PROMPT_METHODS
@@ -47,25 +44,25 @@ def judge_alone(adapter: Adapter, reads_values: bool) -> Iterator[Finding]:
 
 
 def judge_bound(
-    binding: Binding, lookup: Lookup, reads_values: bool, runtime: str | None = None
+    binding: Binding, base: Part, reads_values: bool, runtime: str | None = None
 ) -> Iterator[Finding]:
     """Find what only the base shows."""
-    reads_values = reads_values and lookup.base.has_values
-    for finding in explain(binding.adapter, binding.faults, lookup.base.label):
+    reads_values = reads_values and base.has_values
+    for finding in explain(binding.adapter, binding.faults, base.label):
         yield finding.with_severity("note") if finding.code in _ONLY_FOR_MERGES else finding
     if binding.faults:
         return
-    yield from check_names(binding, lookup, runtime)
-    yield from check_orientation(binding, lookup)
-    yield from check_head(binding, lookup)
-    yield from check_effect(binding, lookup, reads_values)
-    yield from check_vocabulary(binding, lookup)
+    yield from check_names(binding, base, runtime)
+    yield from check_orientation(binding, base)
+    yield from check_head(binding, base)
+    yield from check_effect(binding, base, reads_values)
+    yield from check_vocabulary(binding, base)
     if reads_values:
-        yield from check_already_merged(binding, lookup)
-        yield from check_end_token(binding, lookup)
+        yield from check_already_merged(binding, base)
+        yield from check_end_token(binding, base)
 
 
-def bind_to_named_base(adapter: Adapter, bases: Bases | None = None) -> list[tuple[Lookup, Binding]]:
+def bind_to_named_base(adapter: Adapter, bases: Bases | None = None) -> list[Binding]:
     """Bind to the base that the config names, if that is on the disk or in the cache, and can be read."""
     if adapter.method in PROMPT_METHODS or not adapter.updates:
         return []
@@ -76,7 +73,7 @@ def bind_to_named_base(adapter: Adapter, bases: Bases | None = None) -> list[tup
     with contextlib.suppress(AdapterctlError), keep_log():
         bound = bind_everywhere(adapter, base)
         # Only its own code knows the names that such a model has in memory.
-        return [pair for pair in bound if pair[0].base.architecture.outline or not pair[1].faults]
+        return [binding for binding in bound if binding.base.outline or not binding.faults]
     return []
 
 
@@ -85,8 +82,8 @@ def heed_adapter(
 ) -> list[Finding]:
     """Log what `check` would say, for a command that writes an adapter. Returns what it `repairs`."""
     findings = list(judge_alone(adapter, reads_values=True))
-    for lookup, binding in bind_to_named_base(adapter, bases):
-        findings += judge_bound(binding, lookup, reads_values=adapter.dialect.may_be_merged)
+    for binding in bind_to_named_base(adapter, bases):
+        findings += judge_bound(binding, binding.base, reads_values=adapter.dialect.may_be_merged)
     heed(finding for finding in findings if finding.code not in repairs)
     return [finding for finding in findings if finding.code in repairs]
 

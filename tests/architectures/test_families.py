@@ -138,7 +138,7 @@ def test_base_with_other_parts_than_the_default_gets_their_layers(tmp_path):
 
 
 def test_names_follow_the_installed_release_where_it_is_not_the_stored_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("adapterctl.binding.lookup.is_other_release", lambda: True)
+    monkeypatch.setattr("adapterctl.binding.loaded_names.is_other_release", lambda: True)
     base, adapter, _ = save_pair(tmp_path, tiny_model("vit"), lora(target_modules=["q_proj"]))
     assert "attention.attention.query" in " ".join(read_tensors(base))
     assert adapterctl.check(adapter, base=base).findings == []

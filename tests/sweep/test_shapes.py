@@ -7,7 +7,6 @@ import torch
 import transformers as tf
 
 from adapterctl.architectures.part import Part
-from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.model import check_shapes
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.tensors import views
@@ -15,7 +14,7 @@ from adapterctl.tensors.dtypes import F32
 from tests.sweep.tiny import class_name_of
 
 
-def build_lookup(model_type):
+def build_part(model_type):
     """None if transformers cannot build the type from its defaults."""
     try:
         with torch.device("meta"):
@@ -24,11 +23,11 @@ def build_lookup(model_type):
         return None
     config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
     tensors = {name: views.zeros(F32, tensor.shape) for name, tensor in model.state_dict().items()}
-    return Lookup(Part(Checkpoint(model_type, "", tensors), config, tensors))
+    return Part(Checkpoint(model_type, "", tensors), config, tensors)
 
 
 @pytest.mark.interop
 def test_no_family_contradicts_its_own_config():
-    lookups = filter(None, map(build_lookup, filter(class_name_of, tf.CONFIG_MAPPING.keys())))
-    alarms = {lookup.base.label: [f.details for f in check_shapes(lookup)] for lookup in lookups}
+    parts = filter(None, map(build_part, filter(class_name_of, tf.CONFIG_MAPPING.keys())))
+    alarms = {base.label: [f.details for f in check_shapes(base)] for base in parts}
     assert len(alarms) > 300 and {name: found for name, found in alarms.items() if found} == {}

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from adapterctl.adapters.adapter import Fault
 from adapterctl.adapters.names import is_number, is_under
+from adapterctl.errors.codes import Code
+from adapterctl.tensors.ref import Shape
 
 _TOWER = re.compile(r"(^|[._])(vision|visual|image|video|audio|speech|vpm|apm|sam)($|[._])")
 _NEUTRAL = frozenset(("model", "transformer", "base_model", "backbone"))
@@ -22,6 +26,14 @@ class Move(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.old + '.' if self.old else ''}* → {self.new + '.' if self.new else ''}*"
+
+
+@dataclass
+class Found:
+    names: dict[str, str]
+    """From each name that was found to its name in memory."""
+    moves: list[Move] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
 
 
 def stem_of(name: str) -> str:
@@ -58,24 +70,39 @@ def possible_moves(name: str, base_stems: Collection[str]) -> list[Move]:
     return moves
 
 
-def best_moves(
-    name: str,
-    pending: Mapping[str, Callable[[str], bool]],
-    base_stems: Collection[str],
-    is_free: Callable[[str], bool],
-) -> list[Move]:
-    """The moves for `name` that fit most of the pending names in its stack of layers. Several are a tie.
+def find_moved(
+    found: Found,
+    pending: dict[str, tuple[str, Callable[[Shape], bool]]],
+    base_names: Iterable[str],
+    shape_of: Callable[[str], Shape | None],
+) -> None:
+    """Add the names that fit after a change of prefix. Each has its key in `found`, and a test of a shape."""
+    taken, stems = set(found.names.values()), dict.fromkeys(map(stem_of, base_names))
+    settled = set(map(stem_of, taken))
 
-    `pending` gives each name's test of a base tensor's shape.
-    """
-    stem = stem_of(name)
-    stack = [other for other in pending if is_under(other, stem)] if stem else [name]
-    scores: dict[Move, tuple[int, int]] = {}
-    for move in possible_moves(name, base_stems):
-        found = [(other, target) for other in stack if is_free(target := move.apply(other))]
-        if found:
-            scores[move] = (sum(pending[other](target) for other, target in found), len(found))
-    best = max(scores.values(), default=None)
-    winners = [move for move, score in scores.items() if score == best]
-    # A tie between moves that fail anyway is not worth reporting.
-    return winners if best and best[0] == len(stack) else winners[:1]
+    def is_free(name: str) -> bool:
+        return name not in taken and shape_of(name) is not None
+
+    def score(move: Move, stack: list[str]) -> tuple[int, int]:
+        targets = {name: target for name in stack if is_free(target := move.apply(name))}
+        return sum(pending[name][1](shape_of(target) or ()) for name, target in targets.items()), len(targets)
+
+    # Stacks of layers come first: they are the best evidence, and other names follow their move.
+    for name in sorted(pending, key=lambda name: not any(map(str.isdigit, name.split(".")))):
+        if name not in pending or (stem := stem_of(name)) in settled:
+            continue
+        settled.add(stem)
+        stack = [other for other in pending if is_under(other, stem)] if stem else [name]
+        scores = {move: score(move, stack) for move in possible_moves(name, stems)}
+        if not any(best := max(scores.values(), default=(0, 0))):
+            continue
+        move, *rivals = (move for move, own in scores.items() if own == best)
+        if rivals and best[0] == len(stack):  # A tie between moves that fail anyway is not worth reporting.
+            cause = "fits as " + " and as ".join(map(str, (move, *rivals)))
+            found.faults.append(Fault(Code.AMBIGUOUS_BINDING, pending[name][0], cause))
+        found.moves.append(move)
+        for other in list(pending):
+            target = move.apply(other)
+            if is_under(other, move.old) and is_free(target) and side_of(target) == side_of(other):
+                found.names[pending.pop(other)[0]] = target
+                taken.add(target)

@@ -6,18 +6,17 @@ from collections.abc import Iterator
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.beside import check_overwritten_tables
-from adapterctl.checks.effect import find_merge_obstacles
+from adapterctl.checks.contents import check_overwritten_tables, check_rounding, find_working_dtype
 from adapterctl.checks.faults import defer_repairs, explain, offer
 from adapterctl.checks.fit import (
+    find_merge_obstacles,
     find_misplaced,
     warn_maybe_merged,
 )
 from adapterctl.checks.pipeline_loaders import LOADERS, check_loader
 from adapterctl.checks.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank
-from adapterctl.checks.values import check_rounding, find_working_dtype
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
 from adapterctl.containers.sources import open_checkpoint
@@ -49,10 +48,11 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
             findings.append(convert_error(adapter.label, error))
     elif bound := bind_to_named_base(adapter):
         note(Code.INPUT_CHOSEN, f"the base is {adapter.base_model}, which the adapter's config names")
-    for lookup, binding in bound:
-        findings += _check_binding(binding, lookup, options)
+    for binding in bound:
+        base = binding.base
+        findings += _check_binding(binding, base, options)
         found = binding.names.keys() & binding.adapter.updates.keys()
-        found -= find_misplaced(binding, lookup, options.for_).keys()
+        found -= find_misplaced(binding, base, options.for_).keys()
         entry.bound = (entry.bound or 0) + _count_held(adapter, binding, found)
     if not bound and adapter.dialect.may_be_merged and adapter.saved:
         findings.append(warn_maybe_merged(adapter.label))
@@ -65,11 +65,9 @@ def check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
     return entry
 
 
-def _check_loaders(
-    adapter: Adapter, bound: tuple[Lookup, Binding] | None, options: CheckOptions
-) -> Iterator[Finding]:
+def _check_loaders(adapter: Adapter, bound: Binding | None, options: CheckOptions) -> Iterator[Finding]:
     if options.for_ in LOADERS or (bound and not options.for_ and adapter.dialect.for_diffusion):
-        families = bound[1].adapter.families if bound else ()
+        families = bound.adapter.families if bound else ()
         yield from check_loader(
             options.for_, adapter, families, str(options.base or adapter.base_model) if bound else None
         )
@@ -102,12 +100,10 @@ def _check_prompt(adapter: Adapter, options: CheckOptions) -> Iterator[Finding]:
         yield convert_error(adapter.label, error)
 
 
-def _check_receipt(adapter: Adapter, lookup: Lookup) -> Iterator[Finding]:
-    history = review_receipt(lookup.base.checkpoint)
+def _check_receipt(adapter: Adapter, base: Part) -> Iterator[Finding]:
+    history = review_receipt(base.checkpoint)
     if history and (held := find_held_weight(history, hash_adapter(adapter))):
-        message = (
-            f"the receipt of {lookup.base.label} shows that it holds this adapter already, at weight {held:g}"
-        )
+        message = f"the receipt of {base.label} shows that it holds this adapter already, at weight {held:g}"
         hint = "On that model, the adapter would apply once more. Use the original base."
         yield Finding(Code.ALREADY_MERGED, adapter.label, message, hint=hint)
 
@@ -118,23 +114,21 @@ def _count_held(adapter: Adapter, binding: Binding, found: set[str]) -> int:
     return sum(not keys.isdisjoint(update.sources) for update in adapter.updates.values()) or len(found)
 
 
-def _check_binding(binding: Binding, lookup: Lookup, options: CheckOptions) -> Iterator[Finding]:
+def _check_binding(binding: Binding, base: Part, options: CheckOptions) -> Iterator[Finding]:
     adapter = binding.adapter
-    yield from judge_bound(binding, lookup, not options.headers_only, options.for_)
-    if not lookup.base.has_values:
-        note(
-            Code.NOT_CHECKED, f"{lookup.base.label} is in a format that is not decoded, so only shapes count"
-        )
-    if binding.faults or options.headers_only or not lookup.base.has_values:
+    yield from judge_bound(binding, base, not options.headers_only, options.for_)
+    if not base.has_values:
+        note(Code.NOT_CHECKED, f"{base.label} is in a format that is not decoded, so only shapes count")
+    if binding.faults or options.headers_only or not base.has_values:
         return
     if not options.for_:  # Whether a runtime reads a saved table at all is a finding of its own.
-        yield from (found for found in check_overwritten_tables(binding, lookup) if found.severity != "note")
-    yield from find_merge_obstacles([binding], lookup)
+        yield from (found for found in check_overwritten_tables(binding, base) if found.severity != "note")
+    yield from find_merge_obstacles([binding], base)
     try:
         with keep_log():  # No merge is made, so what one would decide is not said.
-            steps = fold_bindings([binding], lookup, find_working_dtype(lookup)).steps
+            steps = fold_bindings([binding], base, find_working_dtype(base)).steps
         if options.merged is None:  # The audit says what the merge at hand has kept.
-            yield from _check_receipt(adapter, lookup)
+            yield from _check_receipt(adapter, base)
             yield from () if options.run else check_rounding(adapter.label, steps)
     except AdapterctlError as error:
         if error.code != Code.VOCABULARY_MISMATCH:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 import adapterctl
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.part import Part
-from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.audit import MergeAudit
 from adapterctl.checks.merged_files import check_merged_config, check_side_files
 from adapterctl.checks.replay import Replay, is_as_written, is_lost, judge_replayed
@@ -222,7 +221,7 @@ def _describe_replayed(name: str, measure: Measure, may_be_lost: bool) -> Weight
 
 
 def _find_part(merged: Model, part: MergedPart) -> Part:
-    folder = part.lookup.base.folder
+    folder = part.base.folder
     if not folder:
         return merged.stored
     if found := next((own for own in merged.parts if own.folder == folder), None):
@@ -235,7 +234,7 @@ def _find_part(merged: Model, part: MergedPart) -> Part:
 
 
 def _audit_tensors(part: MergedPart, merged: Model, jobs: int | None) -> list[WeightAudit]:
-    auditor = MergeAudit(part.steps, part.lookup, Lookup(decode_base(_find_part(merged, part))))
+    auditor = MergeAudit(part.steps, part.base, decode_base(_find_part(merged, part)))
     results = _map_steps(merged, auditor.judge, auditor.steps, jobs)
     log(auditor.list_findings(results))
     return [
@@ -249,7 +248,7 @@ def _compare_files(planned: MergePlan, merged: Model, is_ours: bool) -> None:
     with keep_log():
         remove_local_paths(planned.output)
     for part in planned.parts:
-        base, found = part.lookup.base, _find_part(merged, part)
+        base, found = part.base, _find_part(merged, part)
         config = Tokenizer(planned.output.files).read_json(base.folder + MODEL_CONFIG)
         log(check_merged_config(config, found, is_ours, _normalise_config))
         said = () if base.folder else check_side_files(planned.output, base, found)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.model import (
     check_blank_tensors,
     check_empty_tensors,
     check_index,
+    check_served_model,
     check_shapes,
     check_tokenizer,
 )
-from adapterctl.checks.served_models import check_served_model
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
 from adapterctl.compute.statistics import is_finite
@@ -34,9 +33,9 @@ def check_model(model: Checkpoint, options: CheckOptions) -> Checked:
         log(check_index(model))
         log(check_served_model(options.for_, Model.of(model).stored) if options.for_ else ())
         if model.owns_folder and model.read_side_json(MODEL_CONFIG):
-            lookup = Lookup(outline_base(Model.of(model).stored))
-            log(check_shapes(lookup))
-            log(check_tokenizer(lookup))
+            base = outline_base(Model.of(model).stored)
+            log(check_shapes(base))
+            log(check_tokenizer(base))
         elif model.owns_folder:
             hint = "Copy it from the model that these weights were trained from."
             log([Finding(Code.NO_CONFIG, model.label, f"it has no {MODEL_CONFIG}", hint=hint)])

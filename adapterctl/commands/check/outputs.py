@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.moves import side_of
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import bind
-from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.audit import MERGE_AGAIN
+from adapterctl.checks.contents import check_rounding, find_working_dtype
 from adapterctl.checks.prompts import Example, join_texts, read_prompts
-from adapterctl.checks.values import check_rounding, find_working_dtype
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Answers, Checked, RunComparison
 from adapterctl.commands.inputs import make_selection
@@ -103,11 +103,11 @@ def rank_checkpoints(rows: Sequence[tuple[Checked, Adapter, float]], options: Ch
     from adapterctl.integrations.trial.comparison import rank_adapters
 
     base = open_base(options.base, [one for _, one, _ in rows], options.revision, options.trust_remote_code)
-    examples, lookup = read_examples(options, base), Lookup(base.decoded)
+    examples, decoded = read_examples(options, base), base.decoded
     if len(rows) > 1:
         _require_references(examples, options, "choosing among checkpoints")
     with keep_log():  # No merge is made, so what one would decide is not said.
-        mixes = [(_describe_trained(adapter, lookup), [weight]) for _, adapter, weight in rows]
+        mixes = [(_describe_trained(adapter, decoded), [weight]) for _, adapter, weight in rows]
     with _prepare_recipes(base.stored.checkpoint, mixes, None, options) as recipes:
         trial, losses, best = rank_adapters(recipes, examples, options.device)
     for place, ((row, _, _), loss) in enumerate(zip(rows, losses, strict=True)):
@@ -118,9 +118,9 @@ def rank_checkpoints(rows: Sequence[tuple[Checked, Adapter, float]], options: Ch
     return run
 
 
-def _describe_trained(adapter: Adapter, lookup: Lookup) -> MergedPart:
+def _describe_trained(adapter: Adapter, base: Part) -> MergedPart:
     """Find the class, the labels and the size of vocabulary that the adapter was trained with."""
-    part = fold_bindings([bind(adapter, lookup)], lookup, find_working_dtype(lookup))
+    part = fold_bindings([bind(adapter, base)], base, find_working_dtype(base))
     return replace(part, steps=[])
 
 
@@ -135,9 +135,7 @@ def compare_outputs(
     from adapterctl.integrations.trial.comparison import run_trial
 
     shipped, label = merged.stored.checkpoint, merged.label
-    with _prepare_recipes(expected.lookup.base.checkpoint, [(expected, weights)], shipped, options) as (
-        recipe,
-    ):
+    with _prepare_recipes(expected.base.checkpoint, [(expected, weights)], shipped, options) as (recipe,):
         trial = run_trial(recipe, examples, shipped, options.device)
     if isinstance(found := trial.merged, AdapterctlError):
         log([convert_error(label, found)])

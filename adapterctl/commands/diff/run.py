@@ -9,7 +9,6 @@ from typing import TypeVar
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.adapters.update import Update
-from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands.command import command
 from adapterctl.commands.diff.options import DiffOptions
@@ -149,12 +148,11 @@ def _pair_weights(a: Checkpoint, b: Checkpoint, selection: Selection) -> TensorP
         for base in bases
     )
     if first.keys() != second.keys():
-        lookups = [Lookup(base) for base in bases]
         # A tied head is the same weight, whether or not a file holds it.
-        for own, other, lookup in ((first, second, lookups[0]), (second, first, lookups[1])):
-            stored = filter(None, (lookup.stored.get(lookup.memory_name(name)) for name in other))
-            own.update({name: lookup.tensors[name] for name in stored if name not in lookup.base.tensors})
-        second = _align_names(first, second, lookups[0].memory_name, lookups[1].memory_name)
+        for own, other, base in ((first, second, bases[0]), (second, first, bases[1])):
+            stored = filter(None, (base.stored.get(base.memory_name(name)) for name in other))
+            own.update({name: base.all_tensors[name] for name in stored if name not in base.tensors})
+        second = _align_names(first, second, bases[0].memory_name, bases[1].memory_name)
     return first, second
 
 

@@ -12,9 +12,9 @@ from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
 from adapterctl.architectures.diffusion.registry import is_denoiser_module
 from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.part import Part
+from adapterctl.checks.contents import find_value_faults
 from adapterctl.checks.faults import explain
 from adapterctl.checks.model import check_empty_tensors
-from adapterctl.checks.values import find_value_faults
 from adapterctl.commands.command import command, reading_files
 from adapterctl.commands.inputs import make_read_options, open_named
 from adapterctl.commands.inspect.library import LibraryRow, describe_library, name_model
@@ -380,7 +380,7 @@ def _shorten_name(module: str) -> str:
 def _describe_fit(adapter: Adapter, options: InspectOptions) -> tuple[BaseFit, list[Finding]]:
     named = open_local_base(adapter) if options.base is None else None
     model = named or open_base(options.base, [adapter], options.revision)
-    bindings = [binding for _, binding in bind_everywhere(adapter, model)]
+    bindings = bind_everywhere(adapter, model)
     count = sum(module in binding.names for binding in bindings for module in binding.adapter.updates)
     moves = [str(move) for binding in bindings for move in binding.moves]
     fit = BaseFit(model.label, sum(len(binding.adapter.updates) for binding in bindings), count, moves)

@@ -24,7 +24,7 @@ from adapterctl.execution.threads import track_progress
 from adapterctl.integrations.llama_cpp import convert_model, find_converter
 from adapterctl.integrations.ollama import spell_modelfile, trace_chat
 from adapterctl.models.model import Model
-from adapterctl.plan.gguf_tokenizer import edit_tokenizer
+from adapterctl.plan.gguf_model import edit_tokenizer
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Plan, TensorFile
@@ -100,10 +100,10 @@ def write_converted(
             (step.merge.dtype for step in part.steps if step.merge and step.merge.placements), largest.dtype
         )
         # The converter expects these types' layers for predicting several tokens, which transformers drops.
-        is_qwen = part.lookup.base.model_type.startswith(("qwen3_5", "qwen3_next"))
+        is_qwen = part.base.model_type.startswith(("qwen3_5", "qwen3_next"))
         lacks_mtp = is_qwen and not any("mtp." in step.name for step in part.steps)
         with track_progress("converting with llama.cpp", size):
-            convert_model(folder, file, _KINDS.get(updated.name, "f32"), part.lookup.base.label, lacks_mtp)
+            convert_model(folder, file, _KINDS.get(updated.name, "f32"), part.base.label, lacks_mtp)
         shutil.rmtree(folder)
         converted = open_checkpoint(file)
         assert converted.header is not None

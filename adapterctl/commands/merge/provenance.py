@@ -18,16 +18,25 @@ from adapterctl.containers.sources import STEP_NAME
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn
 from adapterctl.models.model import Model
-from adapterctl.plan.licences import find_licences, join_licences, name_for_hub, state_licences
-from adapterctl.plan.model_card import HUB_ID, MODEL_CARD, list_texts, read_card_fields, write_card
+from adapterctl.plan.model_card import (
+    HUB_ID,
+    MODEL_CARD,
+    find_licences,
+    join_licences,
+    list_texts,
+    name_for_hub,
+    read_card_fields,
+    state_licences,
+    write_card,
+)
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.receipt import ReceiptAdapter, ReceiptMerge, add_receipt
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG
 from adapterctl.storage.text import parse_json
+from adapterctl.surgery.merge.history import doubt_missing_stages, refuse_doubled_stages
 from adapterctl.surgery.merge.settings import MergeSettings
 from adapterctl.surgery.receipts import NO_HASH, find_held_weight, hash_adapter, read_history
-from adapterctl.surgery.stages import doubt_missing_stages, refuse_doubled_stages
 
 # These say where the inputs are or how the work is done, and leave no trace in the output's values.
 _NOT_RECORDED = (

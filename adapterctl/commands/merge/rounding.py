@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.checks.values import describe_loss
+from adapterctl.checks.contents import describe_loss
 from adapterctl.commands.merge.options import MergeOptions
 from adapterctl.compute.measure import total
 from adapterctl.errors import Code, InputError

@@ -162,8 +162,8 @@ def merge(options: MergeOptions) -> MergeReport:
 def _add_figures(
     report: MergeReport, parts: list[MergedPart], judge: RoundingJudge, outcome: Outcome
 ) -> None:
-    quantized = [part for part in parts if list_formats(part.lookup.base)]
-    report.base_quantization = ", ".join(list_formats(quantized[0].lookup.base)) if quantized else None
+    quantized = [part for part in parts if list_formats(part.base)]
+    report.base_quantization = ", ".join(list_formats(quantized[0].base)) if quantized else None
     if judge.options.dry_run:
         return
     report.changed = sum(measure.changed for measure in outcome.measures.values())

@@ -11,7 +11,6 @@ from adapterctl.adapters.update import Update
 from adapterctl.architectures.language.towers import Towers, find_towers
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import bind
-from adapterctl.binding.lookup import Lookup
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection, open_named
@@ -164,16 +163,16 @@ def _plan_adapter(
     require_sound(adapter, allow=[Code.RESIDUAL_BASE])
     given = None if options.base is None else open_base(options.base, [adapter], options.revision)
     base, plan = given or open_local_base(adapter), Plan([adapter.checkpoint])
-    lookup = base and Lookup(decode_if_known(base.stored))
+    part = base and decode_if_known(base.stored)
     model_type = Model.of(adapter.checkpoint).stored.model_type or (base.stored.model_type if base else "")
     find = _make_finder(options, adapter.label, model_type)
     if options.join:
-        adapter, towers = join_adapter(adapter, lookup.stored if lookup else (), find)
+        adapter, towers = join_adapter(adapter, part.stored if part else (), find)
     else:
         adapter, towers = split_adapter(adapter, given, find)
     heed_adapter(adapter, repairs=[*NAMING, *[Code.UNMATCHED, Code.SHAPE_MISMATCH] * bool(given)])
-    if given and lookup:
-        require_sound(adapter, bind(adapter, lookup).faults, given.label, allow=[Code.QUANTIZED_BASE])
+    if given and part:
+        require_sound(adapter, bind(adapter, part).faults, given.label, allow=[Code.QUANTIZED_BASE])
     elif base:
         note(Code.INPUT_CHOSEN, f"the base is {base.label} (from adapter_config.json)")
     plan.add_adapter(PEFT.write(adapter, WriteOptions()), dtype=dtype)

@@ -16,9 +16,9 @@ from adapterctl.adapters.formulas import Device, Formula, Matrix
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.language.moves import Move
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.effects import effects_of
-from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
 from adapterctl.checks.faults import require_sound
 from adapterctl.execution.tasks import Batch, BatchTensor
@@ -56,22 +56,21 @@ def make_repeatable() -> Iterator[None]:
 def bind_with_peft(
     adapters: Sequence[Adapter],
     weights: Sequence[float],
-    lookup: Lookup,
+    base: Part,
     store: LayerMemory,
     trust_remote_code: bool,
     ignore_fields: Collection[str],
 ) -> list[Binding]:
     """Each adapter's whole tensors, and what peft makes of the base under it and those before it."""
-    base = lookup.base
     inputs = [make_peft_input(adapter, ignore_fields) for adapter in adapters]
     models, bindings = [], []
     for adapter, weight, given in zip(adapters, weights, inputs, strict=True):
         keys = [*(unwrapped(key) for key in given.tensors if key.startswith(PEFT_PREFIX)), *adapter.saved]
         models.append(build_skeleton(base, adapter, keys, trust_remote_code))
-        bindings.append(bind(set_aside_whole(adapter, given, models[-1].state_dict()), lookup, weight))
+        bindings.append(bind(set_aside_whole(adapter, given, models[-1].state_dict()), base, weight))
         require_sound(adapter, bindings[-1].faults, base.label)
 
-    tensors = _apply_saved(bindings, lookup)
+    tensors = _apply_saved(bindings, base)
     turns = []
     for place, (binding, model, given) in enumerate(zip(bindings, models, inputs, strict=True)):
         applied = AppliedAdapter(binding.adapter, model, tensors, base.label)
@@ -98,13 +97,13 @@ def _adds(adapter: Adapter) -> bool:
     )
 
 
-def _apply_saved(bindings: Sequence[Binding], lookup: Lookup) -> dict[str, TensorRef]:
-    effects = effects_of(bindings, lookup).by_tensor
-    tensors = lookup.tensors | {
-        name: effect.source(lookup.tensors.get(name)) for name, effect in effects.items()
+def _apply_saved(bindings: Sequence[Binding], base: Part) -> dict[str, TensorRef]:
+    effects = effects_of(bindings, base).by_tensor
+    tensors = base.all_tensors | {
+        name: effect.source(base.all_tensors.get(name)) for name, effect in effects.items()
     }
-    for tie in lookup.ties:
-        unstored = (name for name in tie.members if name not in lookup.base.tensors and name not in effects)
+    for tie in base.ties:
+        unstored = (name for name in tie.members if name not in base.tensors and name not in effects)
         tensors |= dict.fromkeys(unstored, tensors[tie.members[0]])
     return {name: as_computed(tensor) for name, tensor in tensors.items()}
 

@@ -17,14 +17,12 @@ from adapterctl.containers.sidecars import (
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.models.model import find_own_base
-from adapterctl.plan.gguf_model import Tensor, list_tensors, plan_step, require_alone
-from adapterctl.plan.gguf_tokenizer import edit_tokenizer
+from adapterctl.plan.gguf_model import Tensor, edit_tokenizer, list_tensors, plan_step, require_alone
 from adapterctl.plan.layouts import write_gguf
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import NEAREST, Plan, RoundingRule
 from adapterctl.plan.side_files import leave_out_adapter
-from adapterctl.plan.tokenizer import Tokenizer
-from adapterctl.plan.trained_tokenizer import count_tokens_in_use, doubt_clashes, rebase_tokenizer
+from adapterctl.plan.tokenizer import Tokenizer, count_tokens_in_use, doubt_clashes, rebase_tokenizer
 from adapterctl.quantization.codecs.gguf import MIXTURES, PLAIN_TYPES, SAME, choose_mixture, require_encoder
 from adapterctl.storage.files import Folder
 from adapterctl.surgery.merge.settings import MergeSettings
@@ -39,7 +37,7 @@ _KEPT_WIDE = re.compile(
 
 
 def write_merged_gguf(plan: Plan, model: MergedPart, header: Header, settings: MergeSettings) -> None:
-    base = model.lookup.base
+    base = model.base
     tensors, entries = list_tensors(model, base, header), dict(header.entries)
     require_alone(tensors, base, header)
     if base.origins:
@@ -126,9 +124,7 @@ def _follow_tokenizer(
     if named:
         found.append(Tokenizer(list_tokenizer_files(named)))
     template = next(filter(None, (tokenizer.template for tokenizer in reversed(found))), None)
-    return edit_tokenizer(
-        header, found[-1], template, (table.values.rows, table.shape[0]), model.lookup.base.label
-    )
+    return edit_tokenizer(header, found[-1], template, (table.values.rows, table.shape[0]), model.base.label)
 
 
 def _choose_types(

@@ -15,12 +15,10 @@ from adapterctl.architectures.language.gguf import USE_CONVERTER
 from adapterctl.architectures.language.mistral import PARAMS
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
-from adapterctl.binding.lookup import Lookup
-from adapterctl.checks.beside import check_overwritten_tables
-from adapterctl.checks.effect import find_merge_obstacles
+from adapterctl.checks.contents import check_overwritten_tables, find_idle_modules
 from adapterctl.checks.faults import explain, require_sound
+from adapterctl.checks.fit import find_merge_obstacles
 from adapterctl.checks.model import check_blank_tensors
-from adapterctl.checks.values import find_idle_modules
 from adapterctl.dialects import mlx
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError
@@ -29,9 +27,8 @@ from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import join_group
 from adapterctl.models.model import Model
 from adapterctl.plan.gguf_model import hide_copied_head
-from adapterctl.plan.layouts import write_model
+from adapterctl.plan.layouts import set_dtype, write_model
 from adapterctl.plan.merged_model import MergedPart, fold_bindings
-from adapterctl.plan.model_config import set_dtype
 from adapterctl.plan.plan import Plan, set_rounding
 from adapterctl.plan.side_files import carry_files
 from adapterctl.plan.trained_config import follow_trained_config
@@ -53,7 +50,7 @@ from adapterctl.surgery.merge.settings import MergeSettings, require_layout, req
 from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
 from adapterctl.surgery.verdict import NAMING, heed, heed_mlx, judge_alone, judge_bound
 
-_Binder = Callable[[Sequence[Adapter], Lookup], list[Binding]]
+_Binder = Callable[[Sequence[Adapter], Part], list[Binding]]
 
 
 class MergePlan(NamedTuple):
@@ -114,31 +111,31 @@ def _merge_part(
     settings: MergeSettings,
     tables: dict[str, int],
 ) -> MergedPart:
-    stored = hide_copied_head(_take_trained_config(target))
+    stored = hide_copied_head(replace(_take_trained_config(target), earlier_tables=tables))
     with keep_log() as of_decoding:
         decoded = decode_base(stored)
-    lookup = Lookup(restore_as_trained(decoded, target.adapters, settings), tables)
-    bindings = bind_all(target.adapters, lookup)
+    base = restore_as_trained(decoded, target.adapters, settings)
+    bindings = bind_all(target.adapters, base)
     for binding in bindings:
         adapter = binding.adapter
         try:
-            require_sound(adapter, binding.faults, lookup.base.label)
+            require_sound(adapter, binding.faults, base.label)
         except InputError as error:
-            if error.code == Code.UNMATCHED and lookup.base.origins:
+            if error.code == Code.UNMATCHED and base.origins:
                 error.hint = (
                     f"llama.cpp may store them in a way that adapterctl does not know. {USE_CONVERTER}"
                 )
             raise
         if is_recomputable(adapter) and not settings.residual_base:
-            remove_initial_values(binding, lookup)
+            remove_initial_values(binding, base)
             note(
                 Code.RESIDUAL_BASE,
                 f"the {adapter.initialisation} initial values are taken out of the base first",
             )
         for move in binding.moves:
             note(Code.NAMES_MOVED, f"{adapter.label} fits the base after a change of prefix: {move}")
-    _heed_findings(bindings, lookup, reads_values=not settings.destination.dry_run)
-    part = fold_bindings(bindings, lookup, settings.dtype)
+    _heed_findings(bindings, base, reads_values=not settings.destination.dry_run)
+    part = fold_bindings(bindings, base, settings.dtype)
     part.steps = [set_rounding(step, settings.rounding) for step in part.steps]
     if settings.labels:
         set_labels(part, settings.labels)
@@ -149,17 +146,17 @@ def _merge_part(
     return part
 
 
-def _heed_findings(bindings: list[Binding], lookup: Lookup, reads_values: bool) -> None:
+def _heed_findings(bindings: list[Binding], base: Part, reads_values: bool) -> None:
     """Log what `check` would say. A value that is not finite shows when the sum is rounded."""
-    if obstacles := list(find_merge_obstacles(bindings, lookup)):
+    if obstacles := list(find_merge_obstacles(bindings, base)):
         raise as_error(obstacles)
-    if not any(format.startswith("mlx-") for format in list_formats(lookup.base)):  # Else nothing leaves MLX.
-        heed_mlx((binding.adapter for binding in bindings), lookup.base)
+    if not any(format.startswith("mlx-") for format in list_formats(base)):  # Else nothing leaves MLX.
+        heed_mlx((binding.adapter for binding in bindings), base)
     findings: list[Finding] = []
     for binding in bindings:
-        findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, lookup, reads_values)]
-        findings += check_overwritten_tables(binding, lookup) if reads_values else ()
-    findings += check_blank_tensors(lookup.base.checkpoint) if reads_values else ()
+        findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, base, reads_values)]
+        findings += check_overwritten_tables(binding, base) if reads_values else ()
+    findings += check_blank_tensors(base.checkpoint) if reads_values else ()
     for finding in findings:
         if finding.code in (Code.BYPASSED_MODULES, Code.EMBEDDING_REPLACED) and finding.severity != "note":
             finding.severity = "error"
@@ -187,7 +184,7 @@ def _take_trained_config(target: Target) -> Part:
 
 
 def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
-    source, folder = part.lookup.base.checkpoint, part.lookup.base.folder
+    source, folder = part.base.checkpoint, part.base.folder
     if source.header:
         write_merged_gguf(plan, part, source.header, settings)
         return
@@ -206,7 +203,7 @@ def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
         tokenizer=settings.tokenizer,
     )
     if not part.packed:
-        _leave_out_quantization(plan, part.lookup.base)
+        _leave_out_quantization(plan, part.base)
     if plan.single_file and part.config and part.config != stored:
         message = "the result needs changes to config.json, which a lone file does not carry"
         doubt(Code.STALE_CONFIG, message, "Name a folder with -o.")
@@ -227,7 +224,7 @@ def _start_engine(
 ) -> Iterator[_Binder]:
     """The two engines differ only in how they bind adapters."""
     if settings.engine == "stream":
-        yield lambda own, lookup: [bind(one, lookup, w) for one, w in zip(own, weights, strict=True)]
+        yield lambda own, base: [bind(one, base, w) for one, w in zip(own, weights, strict=True)]
         return
     _require_model_engine(adapters, base, settings.destination)
     with join_group(settings.destination.distributed) as group:
@@ -236,12 +233,10 @@ def _start_engine(
         from adapterctl.integrations.model_engine.batches import bind_with_peft, make_repeatable
         from adapterctl.integrations.model_engine.skeleton import LayerMemory, PartitionedMemory
 
-        def bind_layers(own: Sequence[Adapter], lookup: Lookup) -> list[Binding]:
+        def bind_layers(own: Sequence[Adapter], base: Part) -> list[Binding]:
             partitions = not settings.destination.dry_run and importlib.util.find_spec("deepspeed")
             store = PartitionedMemory(group) if group.size > 1 and partitions else LayerMemory()
-            return bind_with_peft(
-                own, weights, lookup, store, lookup.base.trusts_code, settings.ignored_fields
-            )
+            return bind_with_peft(own, weights, base, store, base.trusts_code, settings.ignored_fields)
 
         with make_repeatable():
             yield bind_layers

@@ -137,7 +137,7 @@ def _list_quantized_in_training(base: Part, adapters: Sequence[Adapter]) -> list
 
 def measure_base_error(model: MergedPart, jobs: int | None) -> float | None:
     """Measure a quantized base's own error, as a share of the update's size, on a sample of its weights."""
-    errors = find_errors(model.lookup.base)
+    errors = find_errors(model.base)
     merges = [step.merge for step in model.steps if step.merge and step.merge.placements]
     pairs = [
         (merge, error) for merge in merges if (error := errors.get(merge.source)) and len(error.shape) == 2
@@ -150,7 +150,7 @@ def measure_base_error(model: MergedPart, jobs: int | None) -> float | None:
 
 def quantize_model(model: MergedPart, settings: MergeSettings) -> list[Step]:
     """Plan the linear layers as quantized ones, if `--quantize` names a format, and say so in the config."""
-    base, format = model.lookup.base, settings.quantize
+    base, format = model.base, settings.quantize
     if format is None or format == SAME:
         return model.steps
     if format == "fp8" and (denoiser := find_lone_denoiser(base)):
@@ -394,7 +394,7 @@ def find_training_format(adapter: Adapter) -> str | None:
 
 def keep_packed(model: MergedPart, stored: Part, settings: MergeSettings) -> list[Step] | None:
     """Plan the merge in the format of `stored`, if that is asked for or no quantized weight changes."""
-    base, steps = model.lookup.base, {step.name: step for step in model.steps}
+    base, steps = model.base, {step.name: step for step in model.steps}
     if not (weights := _find_packed_weights(base, settings)):
         return None
     changed = [name for name in weights if name in steps and steps[name].merge]
@@ -444,7 +444,7 @@ def _find_packed_weights(base: Part, settings: MergeSettings) -> dict[str, Quant
 
 
 def require_packed(parts: list[MergedPart], settings: MergeSettings) -> None:
-    base = parts[0].lookup.base
+    base = parts[0].base
     if settings.quantize == SAME and not (base.checkpoint.header or any(part.packed for part in parts)):
         raise UsageError(
             f"--quantize {SAME} keeps the format of a quantized base, and {base.label} is not one",
@@ -453,7 +453,7 @@ def require_packed(parts: list[MergedPart], settings: MergeSettings) -> None:
 
 
 def _find_obstacle(model: MergedPart, added: list[str], settings: MergeSettings) -> str | None:
-    base = model.lookup.base
+    base = model.base
     if settings.dtype or settings.needs_floats:
         return "--dtype asks for a floating-point model"
     if settings.destination.is_file and base.config:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import Lookup
 from adapterctl.binding.placement import Placement
 from adapterctl.compute.initial import InitialRemoved
 from adapterctl.errors import Code, UnsupportedError
@@ -15,15 +15,15 @@ def is_recomputable(adapter: Adapter) -> bool:
     return adapter.initialisation in ("pissa", "olora")
 
 
-def remove_initial_values(binding: Binding, lookup: Lookup) -> None:
+def remove_initial_values(binding: Binding, base: Part) -> None:
     """Before each update, take out of its weight what the initialisation took out."""
     adapter, placements = binding.adapter, []
     for name, placement in binding.placements:
         update = placement.update.as_lora()
         # peft initialises embeddings and convolutions in the ordinary way.
         if update and not update.embedding and len(update.a.shape) == 2:
-            original = lookup.tensors.get(name)
-            tied = any(name in tie.members for tie in lookup.ties)
+            original = base.all_tensors.get(name)
+            tied = any(name in tie.members for tie in base.ties)
             unusual = placement.part != (0, 1) or (not update.is_additive and placement.weight != 1)
             if original is None or name in binding.saved or tied or unusual:
                 raise UnsupportedError(

@@ -18,8 +18,7 @@ from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import as_error, note
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model
-from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.model_config import LABEL_LAYERS
+from adapterctl.plan.merged_model import LABEL_LAYERS, MergedPart
 from adapterctl.plan.plan import NEAREST, RoundingRule, parse_size
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.plan.tokenizer import Tokenizer
@@ -170,18 +169,15 @@ def _split_labels(text: str) -> list[str]:
 
 
 def set_labels(model: MergedPart, labels: Sequence[str]) -> None:
-    lookup = model.lookup
-    base, classes = lookup.base.label, model.config.get("architectures")
+    base, classes = model.base, model.config.get("architectures")
     outline = (
-        lookup.base.architecture.family.describe(str(classes[0]))
-        if isinstance(classes, list) and classes
-        else None
+        base.architecture.family.describe(str(classes[0])) if isinstance(classes, list) and classes else None
     )
     own = f"{outline.labels}.weight" if outline and outline.labels else None
     heads = [s for s in model.steps if (s.name == own if own else LABEL_LAYERS.fullmatch(s.name))]
     if not heads or not model.config:
         raise InputError(
-            f"--labels names the outputs of a classifier, and merging into {base} gives "
+            f"--labels names the outputs of a classifier, and merging into {base.label} gives "
             + ("no config.json to hold them" if heads else "no such head"),
             code=Code.CONFIG_MISMATCH,
             hint="Leave out --labels.",
@@ -209,12 +205,12 @@ def open_tokenizer(source: Source) -> Folder:
 
 
 def require_rows(folder: Folder, model: MergedPart) -> None:
-    lookup = model.lookup
-    tables = lookup.base.architecture.embeddings[:1]
+    base = model.base
+    tables = base.architecture.embeddings[:1]
     rows = next((step.source.rows for step in model.steps if step.name.endswith(tuple(tables))), None)
     tokens = Tokenizer(list_tokenizer_files(folder)).size
     # Some published tokenizers have more entries than their own model has rows.
-    if rows and tokens > max(rows, Tokenizer(list_model_sidecars(lookup.base.checkpoint).files).size):
+    if rows and tokens > max(rows, Tokenizer(list_model_sidecars(base.checkpoint).files).size):
         raise InputError(
             f"the tokenizer in {folder.label} has {tokens:,} tokens, and the merged embedding {rows:,} rows",
             code=Code.VOCABULARY_MISMATCH,

@@ -1,4 +1,4 @@
-"""Findings about what an adapter brings besides its updates."""
+"""Findings about what an adapter holds: broken or idle values, and weights that it lacks or overwrites."""
 
 from __future__ import annotations
 
@@ -6,24 +6,121 @@ import contextlib
 import glob
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.binding.lookup import Lookup
 from adapterctl.compute.audit import is_rounding_of
-from adapterctl.compute.statistics import measure_tensor_distance
+from adapterctl.compute.measure import total
+from adapterctl.compute.rounding import sample_rounding
+from adapterctl.compute.statistics import is_filled_with, is_finite, measure_tensor_distance
 from adapterctl.containers.shards import find_shards, open_shards
 from adapterctl.containers.sources import has_weights, list_homes, open_in
 from adapterctl.dialects.peft.companions import COMPANIONS, find_unread_weights, open_companions
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.errors.findings import Finding
+from adapterctl.plan.plan import Step
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors.dtypes import F32, F64, DType
+from adapterctl.tensors.ref import Shape, TensorRef, split_rows
 from adapterctl.text import counted, first_few
+
+
+def find_value_faults(adapter: Adapter) -> list[Fault]:
+    saved = {} if adapter.holds_base else {saved.source: saved.tensor for saved in adapter.saved.values()}
+    tensors = saved | {
+        f"{module}.{role}": tensor
+        for module, update in adapter.updates.items()
+        for role, tensor in update.tensors().items()
+    }
+    faults = [
+        Fault(Code.NOT_FINITE, name) for name, t in tensors.items() if t.dtype.is_float and not is_finite(t)
+    ]
+    return faults + find_idle_modules(adapter)
+
+
+def find_idle_modules(adapter: Adapter) -> list[Fault]:
+    faults: list[Fault] = []
+    if any(fault.code == Code.ZERO_ALPHA for fault in adapter.faults):
+        return faults
+    idle = [module for module, update in adapter.updates.items() if does_nothing(update)]
+    # A trained head or tower beside an untrained LoRA still changes the outputs.
+    trained_copies = any(saved.role == "module" for saved in adapter.saved.values())
+    dead = len(idle) == len(adapter.updates) and not trained_copies
+    for module in idle:
+        cause = "has alpha 0" if adapter.updates[module].scale == 0 else ""
+        faults.append(Fault(Code.ZERO_UPDATE if dead else Code.ZERO_MODULES, module, cause))
+    return faults
+
+
+def does_nothing(update: Update) -> bool:
+    return update.scale == 0 or any(is_filled_with(*idle) for idle in update.idle_values())
+
+
+_SAMPLED_WEIGHTS = 48
+
+
+def check_rounding(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
+    merges = [step.merge for step in steps if step.merge and step.merge.placements]
+    sample = (
+        [merges[index * len(merges) // _SAMPLED_WEIGHTS] for index in range(_SAMPLED_WEIGHTS)]
+        if len(merges) > _SAMPLED_WEIGHTS
+        else merges
+    )
+    overall = total(map(sample_rounding, sample))
+    if any(share.is_lost for share in overall.shares.values()):
+        yield Finding(
+            Code.UPDATE_LOST,
+            label,
+            f"a merge that rounds to the nearest {sample[0].dtype.name}, as peft's does, "
+            f"{describe_loss(overall.survived)} the update",
+            hint="Merge with `adapterctl merge`, which keeps it, or serve it as an adapter.",
+        ).with_severity("note")
+
+
+def find_working_dtype(base: Part) -> DType | None:
+    """The `--dtype` with which a merge is judged. Only a float64 base needs one."""
+    return F32 if any(tensor.dtype == F64 for tensor in base.all_tensors.values()) else None
+
+
+def describe_loss(survived: float) -> str:
+    """What a coarse rounding does, as the words before "the update"."""
+    return "loses most of" if survived < 0.5 else f"loses {1 - survived:.0%} of"
+
+
+# Below this, a top byte less its sign is that of a finite value in every floating-point type.
+_LARGE = 0x7C
+
+_ORDINARY = bytes(byte for byte in range(256) if byte & 0x7F < _LARGE)
+
+_ZERO = b"\x00\x80"
+
+
+def looks_trained(adapter: Adapter) -> bool:
+    """Whether `find_value_faults` is sure to find nothing."""
+    updates = adapter.updates.values()
+    tensors = [tensor for update in updates for tensor in update.tensors().values()]
+    tensors += [saved.tensor for saved in adapter.saved.values()]
+    plain = all(update.as_lora() and update.scale for update in updates)
+    return plain and all(map(_is_finite_and_not_zero, tensors))
+
+
+def _is_finite_and_not_zero(tensor: TensorRef) -> bool:
+    if not tensor.dtype.is_float:
+        return False
+    size, has_values = tensor.dtype.size, False
+    for start, stop in split_rows(tensor.numel, 1):
+        tops = tensor.read(start * size, (stop - start) * size)[size - 1 :: size]
+        if tops.translate(None, _ORDINARY):
+            return False
+        has_values = has_values or bool(tops.strip(_ZERO))
+    return has_values
+
 
 _OPTIMIZER_NAME = "optimizer.pt"
 _UNDER_LAYER = ".base_layer.weight"
@@ -104,16 +201,14 @@ def _read_trained_shapes(folder: Folder) -> list[Shape]:
     ]
 
 
-def check_overwritten_tables(binding: Binding, lookup: Lookup) -> Iterator[Finding]:
+def check_overwritten_tables(binding: Binding, base: Part) -> Iterator[Finding]:
     """peft saves the frozen embedding and head with some adapters, which undoes any later change to them."""
-    tables = set(lookup.base.architecture.embeddings)
+    tables = set(base.architecture.embeddings)
     frozen = {
-        saved.source: (saved.tensor, own, _estimate_noise(name, lookup))
+        saved.source: (saved.tensor, own, _estimate_noise(name, base))
         for name, saved in binding.saved.items()
-        if saved.role == "base" and not saved.companion and (own := lookup.tensors.get(name)) is not None
-        if name in tables
-        or lookup.base.architecture.is_token_head(name)
-        or saved.source.endswith(_UNDER_LAYER)
+        if saved.role == "base" and not saved.companion and (own := base.all_tensors.get(name)) is not None
+        if name in tables or base.architecture.is_token_head(name) or saved.source.endswith(_UNDER_LAYER)
         if len(own.shape) > 1 and own.shape[1:] == saved.tensor.shape[1:]
     }
     if not frozen or binding.adapter.holds_base:
@@ -133,9 +228,9 @@ def check_overwritten_tables(binding: Binding, lookup: Lookup) -> Iterator[Findi
     yield finding if any(key.endswith(_UNDER_LAYER) for key in frozen) else finding.with_severity("note")
 
 
-def _estimate_noise(name: str, lookup: Lookup) -> float:
-    tied = next((tie.members for tie in lookup.ties if name in tie.members), [name])
-    return max(map(lookup.base.estimate_block_noise, tied))
+def _estimate_noise(name: str, base: Part) -> float:
+    tied = next((tie.members for tie in base.ties if name in tie.members), [name])
+    return max(map(base.estimate_block_noise, tied))
 
 
 def _compare_old_rows(saved: TensorRef, own: TensorRef, noise: float) -> float:
