@@ -8,21 +8,18 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.update import Difference, Update
-from adapterctl.architectures.diffusion.components import NATIVE, is_transformer
-from adapterctl.architectures.diffusion.family import Denoiser, DiffusionFamily
+from adapterctl.architectures.diffusion.family import NATIVE, Denoiser, DiffusionFamily, is_transformer
 from adapterctl.architectures.diffusion.registry import list_denoisers
 from adapterctl.architectures.diffusion.rules import Rule, flatten
-from adapterctl.dialects.diffusion.components import (
-    list_modules,
-    list_unplaced_modules,
-    rename_modules,
-    rename_to_native,
-)
 from adapterctl.dialects.diffusion.names import (
     KOHYA_ENCODERS,
     list_families,
+    list_modules,
     list_titles,
+    list_unplaced_modules,
     make_family_error,
+    rename_modules,
+    rename_to_native,
     standardise_names,
 )
 from adapterctl.errors import Code

@@ -13,7 +13,7 @@ from adapterctl.architectures.language.architecture import Tie
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
 from adapterctl.binding.placement import Placement
-from adapterctl.dialects.diffusion.components import get_base_class
+from adapterctl.dialects.diffusion.names import get_base_class
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import doubt
 from adapterctl.quantization import as_computed

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Reweighting, Selection
-from adapterctl.architectures.diffusion.components import is_component
+from adapterctl.architectures.diffusion.family import is_component
 from adapterctl.architectures.diffusion.registry import get_denoiser
 from adapterctl.commands.options import (
     DIFFUSION_FLAGS,

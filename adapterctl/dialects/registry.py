@@ -9,13 +9,13 @@ from typing import NamedTuple
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects import chatglm, fused, gguf, mlx
+from adapterctl.dialects import chatglm, gguf, mlx
 from adapterctl.dialects.dialect import Dialect, ReadOptions
-from adapterctl.dialects.diffusion import comfy, diffusers, kohya
+from adapterctl.dialects.diffusion import diffusers, native
 from adapterctl.dialects.peft.companions import attach_companions
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.dialects.peft.reader import LORALIB, PEFT
-from adapterctl.dialects.trainers import MISTRAL, TINKER, UNKNOWN
+from adapterctl.dialects.trainers import LITGPT, MEGATRON, MISTRAL, TINKER, UNKNOWN
 from adapterctl.errors import AdapterctlError, Code, InputError
 
 DIALECTS: dict[str, Dialect] = {}
@@ -39,11 +39,11 @@ register(LORALIB)
 register(chatglm.DIALECT)
 register(TINKER)
 register(MISTRAL)
-register(fused.LITGPT)
-register(fused.MEGATRON)
+register(LITGPT)
+register(MEGATRON)
 register(diffusers.DIALECT)
-register(comfy.DIALECT)
-register(kohya.DIALECT)
+register(native.COMFY)
+register(native.KOHYA)
 register(mlx.DIALECT)
 register(gguf.DIALECT)
 

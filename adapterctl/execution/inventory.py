@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from adapterctl.architectures.diffusion.components import is_component
+from adapterctl.architectures.diffusion.family import is_component
 from adapterctl.containers.registry import list_standard_names
 from adapterctl.containers.sources import SHARD_NUMBER
 from adapterctl.dialects.peft.companions import COMPANIONS

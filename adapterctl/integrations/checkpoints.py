@@ -14,7 +14,7 @@ from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import open_checkpoint
 from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.diffusion import components, diffusers
+from adapterctl.dialects.diffusion import diffusers
 from adapterctl.dialects.diffusion import names as standard_names
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import read_adapter
@@ -253,7 +253,7 @@ def _read_folder(folder: Path, names: Sequence[str], layout: str) -> dict[str, A
     else:
         whole = read_adapter(open_checkpoint(folder), ReadOptions())
         require_sound(whole)
-        parts = components.split_components(whole)
+        parts = standard_names.split_components(whole)
         found = set(parts)
     if found != set(names):
         raise InputError(

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from adapterctl.adapters.names import tails, unwrapped
 from adapterctl.architectures.language.towers import find_towers
-from adapterctl.dialects.peft.targets import select_exactly
+from adapterctl.dialects.peft.writer import select_exactly
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.integrations.adapters import collect_adapter_tensors, configs
 from adapterctl.integrations.wrappers import find_engine, is_bound_to_training, make_plain_view, state, unwrap

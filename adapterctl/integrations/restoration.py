@@ -18,7 +18,7 @@ from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, split_key
-from adapterctl.dialects.peft.targets import renamed_config
+from adapterctl.dialects.peft.writer import renamed_config
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.integrations.adapters import add_layers, collect_resumable_tensors, export_config
 from adapterctl.integrations.multimodal import train_whole

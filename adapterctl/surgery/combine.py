@@ -12,7 +12,7 @@ from typing import Any
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of
 from adapterctl.adapters.update import ParameterLora, Update
-from adapterctl.architectures.diffusion.components import get_component
+from adapterctl.architectures.diffusion.family import get_component
 from adapterctl.architectures.language.moves import possible_moves, stem_of
 from adapterctl.dialects.diffusion.names import standardise_names
 from adapterctl.dialects.peft.config import PeftConfig

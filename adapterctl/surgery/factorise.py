@@ -22,11 +22,12 @@ from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion.names import (
     list_families,
     list_titles,
+    make_collision_error,
     make_family_error,
     standardise_names,
 )
+from adapterctl.dialects.diffusion.native import list_unknown_names
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
-from adapterctl.dialects.diffusion.writer import list_unknown_names, make_collision_error
 from adapterctl.dialects.registry import DIALECTS, READABLE
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import doubt, require_no_doubts

@@ -8,24 +8,23 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.registry import KINDS
+from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.names import unwrapped
-from adapterctl.architectures.diffusion.components import is_component
+from adapterctl.architectures.diffusion.family import is_component
 from adapterctl.checks.faults import require_sound
 from adapterctl.checks.runtimes import check_template
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled
 from adapterctl.dialects.diffusion.names import join_components
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
-from adapterctl.dialects.peft.config import NO_FORMULA, is_set
+from adapterctl.dialects.peft.config import NO_FORMULA, is_set, written_for
 from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, parse_key
 from adapterctl.dialects.peft.reader import PEFT
-from adapterctl.dialects.peft.versions import written_for
 from adapterctl.dialects.peft.writer import HEADER_CONFIG, WEIGHTS_NAME, attach_config
 from adapterctl.dialects.registry import DIALECTS, detect, read_adapter
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import keep_log, log, warn
-from adapterctl.surgery.conversion import Fitted, RemapSettings, fit_to_dialect
+from adapterctl.surgery.conversion import RemapSettings, fit_to_dialect
 from adapterctl.surgery.renaming import (
     Renaming,
     follow_stored_names,
@@ -35,6 +34,7 @@ from adapterctl.surgery.renaming import (
     settle_scale,
     trace_origins,
 )
+from adapterctl.surgery.targets import Fitted
 from adapterctl.surgery.verdict import heed_mlx
 
 # With these, a LoRA has tensors that an `Adapter` does not keep.

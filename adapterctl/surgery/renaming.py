@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from adapterctl.adapters.adapter import HEAD_TASKS, Adapter, Fault
-from adapterctl.adapters.kinds.registry import KINDS
+from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, parents, unwrapped
 from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.part import Part
@@ -25,7 +25,7 @@ from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import adapter_names, parse_key, split_key
 from adapterctl.dialects.peft.reader import PEFT
-from adapterctl.dialects.peft.targets import renamed_config
+from adapterctl.dialects.peft.writer import renamed_config
 from adapterctl.dialects.registry import detect, find_unwanted, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note

@@ -12,7 +12,7 @@ from adapterctl.adapters.kinds.extras import Biased
 from adapterctl.adapters.names import parents
 from adapterctl.adapters.selection import Reweighting, Selection
 from adapterctl.adapters.update import Difference, Lora, Update
-from adapterctl.architectures.diffusion.components import NATIVE, is_component, is_text_encoder
+from adapterctl.architectures.diffusion.family import NATIVE, is_component, is_text_encoder
 from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.part import Part
@@ -34,8 +34,7 @@ from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_difference
 from adapterctl.plan.trained_config import doubt_tuned_config
 from adapterctl.quantization import decode_base
-from adapterctl.surgery.conversion import split_for_peft
-from adapterctl.surgery.targets import spread_adapter
+from adapterctl.surgery.targets import split_for_peft, spread_adapter
 from adapterctl.surgery.verdict import heed_mlx
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32, DType

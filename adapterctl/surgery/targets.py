@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, base_tensors
-from adapterctl.architectures.diffusion.components import (
-    NATIVE,
-    SIDE_MODELS,
-    is_text_encoder,
-    is_transformer,
-)
+from adapterctl.adapters.names import parents
+from adapterctl.architectures.diffusion.family import NATIVE, SIDE_MODELS, is_text_encoder, is_transformer
 from adapterctl.architectures.diffusion.registry import find_text_encoder
+from adapterctl.architectures.diffusion.text_encoders import CLIP
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.components import place_adapter, rename_for_model
@@ -25,16 +23,19 @@ from adapterctl.containers.sidecars import (
     list_pipeline_sidecars,
 )
 from adapterctl.containers.sources import Source, has_weights, open_in
-from adapterctl.dialects.dialect import doubt_bundled
-from adapterctl.dialects.diffusion.components import (
+from adapterctl.dialects.dialect import WriteOptions, doubt_bundled
+from adapterctl.dialects.diffusion.names import (
     get_base_class,
     join_parts,
     list_modules,
+    list_unplaced_modules,
+    make_refusal,
+    make_unknown_family_error,
+    names_a_denoiser,
     rename_modules,
     split_components,
 )
-from adapterctl.dialects.diffusion.names import names_a_denoiser
-from adapterctl.errors import AdapterctlError, Code, InputError
+from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import Model, list_components, open_base
 from adapterctl.models.networks import Network
@@ -254,3 +255,79 @@ def open_merge_base(
     own = replace(adapter.checkpoint, tensors=base_tensors(adapter), shards=shards)
     adapter.saved = {name: saved for name, saved in adapter.saved.items() if saved.role != "base"}
     return Model.of(own, trusts_code)
+
+
+class Fitted(NamedTuple):
+    """An adapter that is ready for its dialect's writer."""
+
+    folder: str
+    """A subfolder for one component of a pipeline: empty, or ending in `/`."""
+    adapter: Adapter
+    options: WriteOptions
+    base_label: str | None = None
+
+
+def split_for_peft(
+    adapter: Adapter, over_base: Spread | None, options: WriteOptions, base: str | None = None
+) -> list[Fitted]:
+    """Split a diffusion adapter by component, because a PEFT adapter is for one model."""
+    parts: list[tuple[str, Adapter, Network | None]]
+    if over_base:
+        parts = [(model.component, part, model) for model, part in over_base.parts.items()]
+    else:
+        parts = [(component, part, None) for component, part in _split_by_names(adapter).items()]
+    if len(parts) > 1 and options.single_file:
+        raise UsageError(
+            f"{adapter.label} has parts for {' and '.join(name for name, _, _ in parts)}, "
+            "and a PEFT adapter is for one model",
+            hint="Name a folder with -o to get a subfolder for each, or keep one part with --include.",
+        )
+    return [
+        Fitted(f"{name}/" if len(parts) > 1 and name else "", *_fit_part(part, name, model, options), base)
+        for name, part, model in parts
+    ]
+
+
+def _split_by_names(adapter: Adapter) -> dict[str, Adapter]:
+    split = split_components(adapter)
+    if adapter.families and (open_names := list_unplaced_modules(adapter)):
+        raise make_unknown_family_error(adapter, "peft", open_names)
+    if flat := [name for name in list_modules(split[""]) if "." not in name] if "" in split else []:
+        reason = "its names have underscores for dots, and are not those of a built-in family"
+        raise make_refusal(adapter, "peft", reason, flat, "Pass the model with --base to match its names.")
+    return split
+
+
+def _fit_part(
+    part: Adapter, component: str, model: Network | None, options: WriteOptions
+) -> tuple[Adapter, WriteOptions]:
+    _require_peft_kinds(part)
+    keeps_level = "WithProjection" in model.class_name if model else component != "text_encoder"
+    part = rename_modules(part, functools.partial(_name_in_memory, keeps_level=keeps_level))
+    if model:
+        modules = {_name_in_memory(module, keeps_level) for module in model.modules}
+        modules |= {parent for module in modules for parent in parents(module)}
+        return part, replace(options, base=model.part, base_modules=frozenset(modules))
+    if any("." not in module for module in part.updates):
+        # In a list, Flux's top-level `proj_out` would also select the one in each block.
+        part.config = part.config | {"target_modules": "|".join(map(re.escape, part.updates))}
+        part.configured_modules = frozenset(part.updates)
+    return part, options
+
+
+def _name_in_memory(module: str, keeps_level: bool) -> str:
+    """Name a module as transformers does, where only the CLIP with a projection has a `text_model` level."""
+    path = CLIP.find_module(module) if "." in module else None
+    if path is None:
+        return module
+    return path if keeps_level else path.removeprefix("text_model.")
+
+
+def _require_peft_kinds(part: Adapter) -> None:
+    if others := {n: u for n, u in part.updates.items() if not u.peft_method}:
+        kinds = sorted(
+            {f"part of a fused {u.label}" if u.core is u and u.rank else u.label for u in others.values()}
+        )
+        raise make_refusal(
+            part, "peft", f"peft has no layer for these kinds of update: {', '.join(kinds)}", list(others)
+        )

@@ -21,7 +21,7 @@ from adapterctl.checks.fit import (
 )
 from adapterctl.dialects import mlx
 from adapterctl.dialects.dialect import Spelled
-from adapterctl.dialects.peft.config import PROMPT_METHODS
+from adapterctl.dialects.peft.keys import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import Finding, keep_log, log

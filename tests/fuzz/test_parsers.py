@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adapterctl.adapters.kinds.registry import CONFIG_FIELDS
+from adapterctl.adapters.kinds import CONFIG_FIELDS
 from adapterctl.dialects.peft.config import _COMMON
 from tests.fuzz.seeds import write_seeds
 from tests.fuzz.targets import TARGETS, Target

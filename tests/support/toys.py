@@ -8,10 +8,10 @@ import struct
 import sys
 from dataclasses import dataclass
 
+from adapterctl.adapters import kinds
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.formulas import Formula
 from adapterctl.adapters.kind import Kind
-from adapterctl.adapters.kinds import registry as kinds
 from adapterctl.adapters.update import Update
 from adapterctl.cli.main import run
 from adapterctl.containers import registry as containers

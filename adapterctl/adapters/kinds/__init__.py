@@ -1,1 +1,25 @@
-"""The kinds of update: how files store them, their shape rules and their formulas for a tile."""
+"""The kinds that have a streaming formula."""
+
+from __future__ import annotations
+
+from adapterctl.adapters.kind import Kind
+from adapterctl.adapters.kinds import ia3, lora, lycoris
+
+KINDS: dict[str, Kind] = {}
+"""By `peft_type`."""
+ROLES: dict[str, Kind] = {}
+CONFIG_FIELDS: set[str] = set()
+
+
+def register(kind: Kind) -> None:
+    KINDS[kind.method] = kind
+    ROLES.update(dict.fromkeys(kind.roles, kind))
+    CONFIG_FIELDS.update(filter(None, (kind.alpha_field, *kind.config_fields, *kind.shape_fields)))
+
+
+register(lora.LORA)
+register(lora.ADALORA)
+register(lycoris.LOHA)
+register(lycoris.LOKR)
+register(ia3.KIND)
+register(lora.TOKENS)

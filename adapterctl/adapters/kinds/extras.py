@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix, Rescaled
 from adapterctl.adapters.kind import Tensors
-from adapterctl.adapters.kinds.registry import KINDS
+from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.update import Difference, Lora, Update, Wrapper
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix
 from adapterctl.adapters.kinds.extras import Biased, Decomposed
-from adapterctl.adapters.kinds.oft import Oft
+from adapterctl.adapters.kinds.lycoris import Oft
 from adapterctl.adapters.update import Difference, Lora, Update, Wrapper
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32

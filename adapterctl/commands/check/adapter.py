@@ -21,7 +21,7 @@ from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Checked
 from adapterctl.containers.sources import open_checkpoint
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.peft.config import PROMPT_METHODS
+from adapterctl.dialects.peft.keys import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError, Code, InputError
 from adapterctl.errors.findings import Finding, convert_error, keep_log, log, note
 from adapterctl.models.model import open_base

@@ -34,8 +34,7 @@ from adapterctl.containers.sources import (
     locate,
 )
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.diffusion.keys import split_prefix
-from adapterctl.dialects.diffusion.names import names_a_denoiser, standardise_names
+from adapterctl.dialects.diffusion.names import names_a_denoiser, split_prefix, standardise_names
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
 from adapterctl.dialects.registry import detect, read_adapter

@@ -27,9 +27,8 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header
 from adapterctl.containers.sources import has_weights, list_library, open_in, spell_path
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig, for_version, parse_version
 from adapterctl.dialects.peft.reader import PEFT
-from adapterctl.dialects.peft.versions import for_version, parse_version
 from adapterctl.dialects.peft.writer import attach_config
 from adapterctl.dialects.registry import DIALECTS, detect, read_adapter
 from adapterctl.dialects.rules import Rules

@@ -24,7 +24,7 @@ from adapterctl.dialects.dialect import ReadOptions, WriteOptions
 from adapterctl.dialects.peft.companions import COMPANIONS, VIT_NAME, open_companions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reader import PEFT
-from adapterctl.dialects.peft.targets import modules_to_save
+from adapterctl.dialects.peft.writer import modules_to_save
 from adapterctl.dialects.registry import detect, read_adapter
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note

@@ -9,28 +9,30 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lycoris import Factored, LoKr
-from adapterctl.architectures.diffusion.components import (
+from adapterctl.architectures.diffusion.family import (
+    Denoiser,
     get_component,
     is_component,
     is_text_encoder,
     is_transformer,
 )
-from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.diffusion import reader as diffusion_reader
-from adapterctl.dialects.diffusion.components import (
+from adapterctl.dialects.diffusion.names import (
+    list_families,
     list_modules,
+    list_titles,
     list_unplaced_modules,
+    make_refusal,
+    make_unknown_family_error,
+    prepare_for_writing,
     rename_modules,
     rename_to_native,
     split_components,
 )
-from adapterctl.dialects.diffusion.keys import find_telling_keys, is_saved_by_peft
-from adapterctl.dialects.diffusion.names import list_families, list_titles
-from adapterctl.dialects.diffusion.reader import HEADER_CONFIG
-from adapterctl.dialects.diffusion.writer import make_refusal, make_unknown_family_error, prepare_for_writing
+from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, find_telling_keys, is_saved_by_peft
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note

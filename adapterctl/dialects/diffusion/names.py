@@ -11,15 +11,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.diffusion.components import (
+from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.update import Update
+from adapterctl.architectures.diffusion.family import (
     NATIVE,
+    SIDE_MODELS,
+    TRANSFORMERS,
+    Denoiser,
+    TextEncoder,
     get_component,
     guess_from_class,
     guess_from_modules,
+    is_component,
     is_transformer,
 )
-from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
 from adapterctl.architectures.diffusion.registry import (
     find_text_encoder,
     get_denoiser,
@@ -27,10 +32,95 @@ from adapterctl.architectures.diffusion.registry import (
     list_denoisers,
 )
 from adapterctl.architectures.diffusion.rules import Rule
-from adapterctl.dialects.diffusion.components import get_base_class, list_modules, rename_modules
-from adapterctl.dialects.diffusion.keys import split_prefix
-from adapterctl.errors import Code, InputError
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.tensors.ref import Shape
+
+
+def list_modules(adapter: Adapter) -> list[str]:
+    return list(dict.fromkeys([*adapter.updates, *(name.rpartition(".")[0] for name in adapter.saved)]))
+
+
+def list_unplaced_modules(adapter: Adapter) -> list[str]:
+    return [module for module in list_modules(adapter) if not is_component(get_component(module))]
+
+
+def get_base_class(adapter: Adapter) -> str:
+    mapped = adapter.config.get("auto_mapping")
+    return str(mapped.get("base_model_class", "")) if isinstance(mapped, dict) else ""
+
+
+def rename_to_native(part: Adapter, rules: Mapping[str, Rule | None]) -> Adapter:
+    """Give `part` native names, and join each fused weight. A module with no rule keeps its name."""
+    leaders = {rule: module for module in reversed(part.updates) if (rule := rules.get(module))}
+    fused = {module: {rule.native: rule.to_native(part.updates)} for rule, module in leaders.items()}
+    saved = {name.rpartition(".")[0] for name in part.saved}
+
+    def rename(module: str) -> str | None:
+        rule = rules.get(module)
+        if rule is None or (module in saved and rule.moves_rows):
+            return module
+        return None if rule.moves_rows else rule.native
+
+    return rename_modules(part, rename, fused)
+
+
+def rename_modules(
+    adapter: Adapter,
+    rename: Callable[[str], str | None],
+    parts: Mapping[str, dict[str, Update]] | None = None,
+) -> Adapter:
+    """A copy without the modules that `rename` gives None for. `parts` replace a module's update."""
+    result = replace(adapter, updates={}, saved={}, faults=list(adapter.faults))
+    for module, update in adapter.updates.items():
+        new = rename(module)
+        for name, part in ((parts or {}).get(module) or ({} if new is None else {new: update})).items():
+            if name in result.updates:
+                first = "".join(result.updates[name].sources[:1])
+                result.faults.append(
+                    Fault(Code.COLLISION, "".join(part.sources[:1]) or module, f"and {first}")
+                )
+            result.updates[name] = part
+    for name, saved in adapter.saved.items():
+        module, dot, leaf = name.rpartition(".")
+        if (new := rename(module)) is not None:
+            is_native_norm = leaf == "scale" and module.endswith("_norm") and not new.endswith("_norm")
+            result.add_saved(new + dot + ("weight" if is_native_norm else leaf), saved)
+    return result
+
+
+def split_components(adapter: Adapter, as_native: bool = False) -> dict[str, Adapter]:
+    """Each component's part of a standardised adapter, under the component's own names.
+
+    `as_native`: the side models stay in the transformer's part, under their whole names.
+    """
+
+    def find_place(name: str) -> str:
+        component = get_component(name)
+        return "transformer" if as_native and component in SIDE_MODELS else component
+
+    def take_part(component: str) -> Adapter:
+        prefix = f"{component}." if component else ""
+        return rename_modules(
+            adapter, lambda name: name.removeprefix(prefix) if find_place(name) == component else None
+        )
+
+    return {
+        component: take_part(component) for component in dict.fromkeys(map(find_place, list_modules(adapter)))
+    }
+
+
+def join_parts(first: Adapter, second: Adapter) -> Adapter:
+    """Join two parts for one model. A name that both have is a fault."""
+    twice = (first.updates.keys() & second.updates.keys()) | (first.saved.keys() & second.saved.keys())
+    faults = [
+        *first.faults,
+        *second.faults,
+        *(Fault(Code.COLLISION, name, "is named twice in the adapter") for name in twice),
+    ]
+    return replace(
+        first, updates=first.updates | second.updates, saved=first.saved | second.saved, faults=faults
+    )
+
 
 KOHYA_ENCODERS = {
     "lora_te_": "text_encoder",
@@ -348,3 +438,74 @@ def _keep_chosen_denoiser(adapter: Adapter) -> Adapter:
 
     skipped = adapter.skipped | dict.fromkeys(keys, f"not for {chosen}")
     return replace(rename_modules(adapter, rename), skipped=skipped)
+
+
+_PREFIX = re.compile(
+    r"(?:lora_unet|oft_unet|lora_transformer|lycoris)_+(?=[^.]+$)"
+    rf"|(?:unet|{TRANSFORMERS}|(?:model\.)?{NATIVE}|conditional_transformer|pipe\.dit|net)\.(?=.)|"
+)
+
+
+def split_prefix(module: str) -> tuple[str, str]:
+    """The prefix with which trainers mark a denoiser, if there is one, and the rest."""
+    prefix = _PREFIX.findall(module)[0]
+    return prefix, module[len(prefix) :]
+
+
+def prepare_for_writing(adapter: Adapter, dialect: str) -> Adapter:
+    """An adapter of any dialect, with a component for each of its dotted names."""
+    standard = standardise_names(adapter)  # Its weights may have been fused since it was read.
+    if twice := [f"{fault.name} {fault.cause}" for fault in standard.faults if fault.code == Code.COLLISION]:
+        raise make_collision_error(adapter, twice)
+    has_task = adapter.config.get("task_type") not in (None, "FEATURE_EXTRACTION")
+    if unplaced := [
+        name for name in list_modules(standard) if has_task or ("." in name and not get_component(name))
+    ]:
+        if standard.families and not has_task:
+            raise make_unknown_family_error(standard, dialect, unplaced)
+        reason = "its names do not say which component of a diffusion pipeline it is for"
+        hint = "Pass the pipeline with --base, or name the component, as in `--component transformer`."
+        raise make_refusal(adapter, dialect, reason, unplaced, hint)
+    return standard
+
+
+def make_unknown_family_error(adapter: Adapter, dialect: str, modules: list[str]) -> UnsupportedError:
+    families = list_families(adapter)
+    if len(families) > 1:
+        reason = f"it may be for {list_titles(families)}, which name these modules differently"
+        hint = f"Pass the model with --base, or --family with one of: {', '.join(adapter.families)}."
+    elif not families and (named := find_unknown_model(adapter)):
+        reason = f"its header names {named[:80]!r}, and that model's names are not known"
+        hint = (
+            "Pass the model with --base. If it is a tuned model of a known family, name that with --family."
+        )
+    else:
+        reason = "the names of these modules in that dialect are not known"
+        if families:
+            reason += f" for {families[0].title}"
+        hint = (
+            "Pass the model with --base. If its family is not built in, kohya and ComfyUI need it as a "
+            "single file. If it is, pass --family to see which modules are the unknown ones."
+        )
+    return make_refusal(adapter, dialect, reason, modules, hint)
+
+
+def make_collision_error(adapter: Adapter, names: list[str]) -> InputError:
+    return InputError(
+        f"{adapter.label}: different keys mean the same tensor",
+        code=Code.COLLISION,
+        details=names,
+        hint="Leave one of each pair out with --exclude.",
+    )
+
+
+def make_refusal(
+    adapter: Adapter, dialect: str, reason: str, names: list[str], hint: str | None = None
+) -> UnsupportedError:
+    return UnsupportedError(
+        f"{adapter.label} cannot be written for {dialect}: {reason}",
+        code=Code.LOSSY_CONVERSION,
+        details=names,
+        hint=hint
+        or "Leave these out with --exclude, or fold the adapter into a model with `adapterctl merge`.",
+    )

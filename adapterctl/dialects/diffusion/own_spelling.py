@@ -11,20 +11,23 @@ from dataclasses import replace
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import PEFT_PREFIX
 from adapterctl.adapters.update import Update
-from adapterctl.architectures.diffusion.components import get_component, is_transformer
-from adapterctl.architectures.diffusion.family import Denoiser
+from adapterctl.architectures.diffusion.family import Denoiser, get_component, is_transformer
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
-from adapterctl.dialects.diffusion import diffusers, kohya
-from adapterctl.dialects.diffusion.components import rename_modules, split_components
-from adapterctl.dialects.diffusion.keys import (
+from adapterctl.dialects.diffusion import diffusers, native
+from adapterctl.dialects.diffusion.names import (
+    list_families,
+    make_refusal,
+    rename_modules,
+    split_components,
+    split_prefix,
+)
+from adapterctl.dialects.diffusion.native import choose_rule, list_unknown_names
+from adapterctl.dialects.diffusion.reader import (
+    HEADER_CONFIG,
     DiffusionKey,
     has_toolkit_magnitude,
     parse_diffusion_key,
-    split_prefix,
 )
-from adapterctl.dialects.diffusion.names import list_families
-from adapterctl.dialects.diffusion.reader import HEADER_CONFIG
-from adapterctl.dialects.diffusion.writer import choose_rule, list_unknown_names, make_refusal
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
@@ -45,8 +48,8 @@ def fuse_weights(adapter: Adapter, everywhere: bool = False) -> Adapter:
                 rule = choose_rule(family, module) if everywhere else next(spelled, None)
                 if rule and rule.moves_rows:
                     # Two files may have different native names for one weight.
-                    native = next(other.native for other in rules if other.modules == rule.modules)
-                    whole = {} if rule in seen else {f"{component}.{native}": rule.to_native(part.updates)}
+                    name = next(other.native for other in rules if other.modules == rule.modules)
+                    whole = {} if rule in seen else {f"{component}.{name}": rule.to_native(part.updates)}
                     fused[f"{component}.{module}"] = whole
                     seen.add(rule)
     return rename_modules(adapter, lambda name: None if name in fused else name, fused)
@@ -106,7 +109,7 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
     updates = {n: u if n in scaled else u.with_alpha(None) for n, u in result.updates.items()}
     result = replace(result, updates=updates)
     spelled = Spelled(
-        (diffusers if result.dialect is diffusers.DIALECT else kohya).WEIGHTS_NAME,
+        (diffusers if result.dialect is diffusers.DIALECT else native).WEIGHTS_NAME,
         {saved.source: saved.tensor for saved in result.saved.values()} | result.bundled,
         _make_header(result),
     )
@@ -114,7 +117,7 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
     for component, part in parts.items():
         names = {module: f"{component}.{module}" if component else module for module in part.updates}
         if "unet" in parts and scaled.issuperset(names.values()):
-            kohya.share_one_alpha(part, folded=False)
+            native.share_one_alpha(part, folded=False)
         for module, update in part.updates.items():
             spelled.tensors |= _spell_update(result, update, keys[names[module]])
     return spelled
@@ -149,7 +152,7 @@ def _make_header(result: Adapter) -> dict[str, str]:
     header = dict(result.checkpoint.metadata)
     header |= {
         name: text
-        for name, text in kohya.make_size_entries(result.updates.values()).items()
+        for name, text in native.make_size_entries(result.updates.values()).items()
         if name in header
     }
     if HEADER_CONFIG in header:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from adapterctl.adapters.kinds.registry import ROLES
+from adapterctl.adapters.kinds import ROLES
 from adapterctl.adapters.names import PEFT_PREFIX, WRAPPERS, unwrapped
-from adapterctl.dialects.peft.config import PROMPT_METHODS
 
 # peft's own layers between a module and the tensors that it wraps.
 PEFT_LAYERS = ("base_layer", "token_adapter")
+
+# What each field means to us. A field that is set and is not listed here is refused.
+PROMPT_METHODS = ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "MULTITASK_PROMPT_TUNING", "CPT", "CARTRIDGE")
 
 PARAMETER_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 """The order in which expert classes declare their parameters. peft nests the first one deepest."""

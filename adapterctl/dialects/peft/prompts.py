@@ -8,7 +8,7 @@ from typing import Any
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.dialect import ReadOptions, Spelled
-from adapterctl.dialects.peft.config import PROMPT_METHODS
+from adapterctl.dialects.peft.keys import PROMPT_METHODS
 from adapterctl.dialects.peft.reader import find_config
 from adapterctl.dialects.peft.writer import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError

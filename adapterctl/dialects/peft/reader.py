@@ -10,23 +10,23 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.kind import ModuleFault
-from adapterctl.adapters.kinds.registry import KINDS, ROLES
+from adapterctl.adapters.kinds import KINDS, ROLES
 from adapterctl.adapters.names import PEFT_PREFIX, tails, unwrapped
 from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.dialect import Dialect, ReadOptions
-from adapterctl.dialects.peft.config import PROMPT_METHODS, UNMERGEABLE_METHODS, PeftConfig
+from adapterctl.dialects.peft.config import FIRST_RELEASE_OF, UNMERGEABLE_METHODS, PeftConfig
 from adapterctl.dialects.peft.keys import (
     ATTENTION_OUTPUT,
     PARAMETER_ORDER,
+    PROMPT_METHODS,
     Key,
     adapter_names,
     has_role,
     parse_key,
     split_key,
 )
-from adapterctl.dialects.peft.versions import FIRST_RELEASE_OF
 from adapterctl.dialects.peft.writer import HEADER_CONFIG, write
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
