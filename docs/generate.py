@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import importlib
 import inspect
 import re
 import sys
@@ -10,7 +9,8 @@ import textwrap
 from pathlib import Path
 
 import adapterctl
-from adapterctl.cli.completions import command_tree, script
+from adapterctl.cli.commands import COMMANDS
+from adapterctl.cli.completions import completions, list_flags
 from adapterctl.commands.report import Report, WriteReport
 from adapterctl.errors import Code
 
@@ -20,8 +20,8 @@ JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boo
 
 
 def generate_files():
-    completions = {"bash": "adapterctl.bash", "zsh": "_adapterctl", "fish": "adapterctl.fish"}
-    files = {f"completions/{name}": script(shell) for shell, name in completions.items()}
+    scripts = {"bash": "adapterctl.bash", "zsh": "_adapterctl", "fish": "adapterctl.fish"}
+    files = {f"completions/{name}": completions(shell).script for shell, name in scripts.items()}
     pages = {"docs/reference.md": write_reference(), "docs/codes.md": write_codes()}
     return files | {path: "\n".join(lines) + "\n" for path, lines in pages.items()}
 
@@ -38,33 +38,29 @@ def write_codes():
 
 
 def write_reference():
-    commands = command_tree()
     yield "# Command and JSON reference\n"
     yield "Made from the code by `make generate`."
     yield "[Conventions](conventions.md) covers exit statuses, errors and paths.\n"
     yield "Every command takes these flags:\n"
-    yield from tabulate_flags(flag for flag in commands[0].flags if flag.names[-1] in SHARED_FLAGS)
+    yield from tabulate_flags(flag for flag in list_flags(COMMANDS[0]) if flag.names[-1] in SHARED_FLAGS)
     yield "Every JSON object starts with `schema` (1), `command` and `ok`, and a report has these fields:\n"
     yield from tabulate_fields(Report, [])
     yield "The report of a command that writes also has these:\n"
     yield from tabulate_fields(WriteReport, [])
-    for command in commands:
-        name = command.name.replace("-", "_")
-        module = importlib.import_module(f"adapterctl.cli.commands.{name}")
-        usage = " ".join(argument.metavar for argument in command.arguments)
+    for command in COMMANDS:
+        arguments = [option for option in command.list_options() if option.positional]
+        usage = " ".join(argument.metavar for argument in arguments)
         yield f"## {command.name}\n\n`adapterctl {command.name} {usage}`\n\n{command.help}\n"
         yield from tabulate_flags(
-            [*command.arguments, *(f for f in command.flags if f.names[-1] not in SHARED_FLAGS)]
+            [*arguments, *(f for f in list_flags(command) if f.names[-1] not in SHARED_FLAGS)]
         )
         yield (
             "```console\n"
-            + "".join(f"adapterctl {command.name} {line}\n" for line in module.EXAMPLES)
+            + "".join(f"adapterctl {command.name} {line}\n" for line in command.examples)
             + "```\n"
         )
-        if name in adapterctl.__all__:
-            report = inspect.signature(getattr(adapterctl, name), eval_str=True).return_annotation
-        else:
-            report = module.CompletionsReport
+        function = getattr(adapterctl, command.function_name, completions)
+        report = inspect.signature(function, eval_str=True).return_annotation
         pending = [report]
         for kind in pending:
             yield "Its report adds these fields:\n" if kind is report else f"*{kind.__name__}* has these:\n"

@@ -3,88 +3,37 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from dataclasses import dataclass
 
-import typer
+from adapterctl.cli.commands import COMMANDS, Command
+from adapterctl.commands.options import Flag, Option
+from adapterctl.commands.report import Report
 
-from adapterctl.cli.app import EXAMPLES_HEADING, build_app
-
-_PATH_METAVARS = ("PATH", "FILE", "DIR")
-
-
-class Parameter(NamedTuple):
-    names: tuple[str, ...]
-    """A flag's spellings, the long one last. Empty for an argument."""
-    metavar: str | None
-    """None for a switch."""
-    help: str
-    choices: tuple[str, ...]
-    repeats: bool
-
-    @property
-    def takes_path(self) -> bool:
-        return not self.choices and (not self.names or self.metavar in _PATH_METAVARS)
+_HELP = Option("help", bool, False, False, Flag("Show the help.", short="-h"))
 
 
-class Command(NamedTuple):
-    name: str
-    help: str
-    arguments: list[Parameter]
-    flags: list[Parameter]
-
-    @property
-    def summary(self) -> str:
-        return self.help.partition("\n")[0]
+@dataclass(kw_only=True)
+class CompletionsReport(Report):
+    script: str
+    """The text of the completion script."""
 
 
-def command_tree() -> list[Command]:
-    app = build_app()
-    root: Any = typer.main.get_command(app)
-    types = {command.name: command.callback.__annotations__ for command in app.registered_commands}
-    help_flag = Parameter(("-h", "--help"), None, "Show the help.", (), False)
-    commands = []
-    for name, command in root.commands.items():
-        parameters = [
-            _describe_parameter(p, _list_choices(types[name][p.name]))
-            for p in command.params
-            if not getattr(p, "hidden", False)
-        ]
-        flags = [*(p for p in parameters if p.names), help_flag]
-        text = command.help.partition(EXAMPLES_HEADING)[0]
-        commands.append(Command(name, text, [p for p in parameters if not p.names], flags))
-    return commands
+def completions(shell: str) -> CompletionsReport:
+    lines = {"bash": _write_bash, "zsh": _write_zsh, "fish": _write_fish}[shell]()
+    # zsh reads its #compdef from the first line.
+    lines.insert(shell == "zsh", f"# Made by `adapterctl completions {shell}`.")
+    return CompletionsReport(script="\n".join(lines) + "\n")
 
 
-def _list_choices(annotation: Any) -> tuple[str, ...]:
-    if get_origin(annotation) is Literal:
-        return get_args(annotation)
-    return tuple(choice for inner in get_args(annotation) for choice in _list_choices(inner))
+def list_flags(command: Command) -> list[Option]:
+    return [*(option for option in command.list_options() if option.names and option.help), _HELP]
 
 
-def _describe_parameter(parameter: Any, choices: tuple[str, ...]) -> Parameter:
-    is_flag = parameter.param_type_name == "option"
-    metavar = "|".join(choices) or parameter.metavar or parameter.name.upper()
-    return Parameter(
-        tuple(sorted(parameter.opts, key=len)) if is_flag else (),
-        None if getattr(parameter, "is_flag", False) else metavar,
-        parameter.help or "",
-        choices,
-        bool(parameter.multiple or parameter.nargs == -1),
-    )
+def _takes_path(option: Option) -> bool:
+    return not option.flag.choices and (option.positional or option.metavar in ("PATH", "FILE", "DIR"))
 
 
-_NOTICE = "# Made by `adapterctl completions {}`."
-
-
-def script(shell: str) -> str:
-    lines = {"bash": _write_bash, "zsh": _write_zsh, "fish": _write_fish}[shell](command_tree())
-    lines.insert(
-        1 if shell == "zsh" else 0, _NOTICE.format(shell)
-    )  # zsh reads its #compdef from the first line.
-    return "\n".join(lines) + "\n"
-
-
-def _write_bash(commands: list[Command]) -> list[str]:
+def _write_bash() -> list[str]:
     lines = [
         "_adapterctl() {",
         "  local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD-1]} words='' paths='' line",
@@ -92,19 +41,21 @@ def _write_bash(commands: list[Command]) -> list[str]:
         "  [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD-2]}",
         "  [[ $word == = ]] && word=''",
         "  if ((COMP_CWORD == 1)); then",
-        f"    words='{' '.join(command.name for command in commands)} --help --version'",
+        f"    words='{' '.join(command.name for command in COMMANDS)} --help --version'",
         "  else",
         "    case ${COMP_WORDS[1]} in",
     ]
-    for command in commands:
+    for command in COMMANDS:
         lines += [f"      {command.name})", "        case $previous in"]
         lines += [
-            f"          {'|'.join(f.names)}) {_write_bash_values(f)} ;;" for f in command.flags if f.metavar
+            f"          {'|'.join(f.names)}) {_write_bash_values(f)} ;;"
+            for f in list_flags(command)
+            if f.metavar
         ]
-        flags = " ".join(name for flag in command.flags for name in flag.names)
+        flags = " ".join(name for option in list_flags(command) for name in option.names)
         lines += [
             f"          *) if [[ $word == -* ]]; then words='{flags}'",
-            f"             else {_write_bash_values(command.arguments[0])}; fi ;;",
+            f"             else {_write_bash_values(command.list_options()[0])}; fi ;;",
             "        esac ;;",
         ]
     return [
@@ -121,13 +72,13 @@ def _write_bash(commands: list[Command]) -> list[str]:
     ]
 
 
-def _write_bash_values(parameter: Parameter) -> str:
-    return "paths=1" if parameter.takes_path else f"words='{' '.join(parameter.choices)}'"
+def _write_bash_values(option: Option) -> str:
+    return "paths=1" if _takes_path(option) else f"words='{' '.join(option.flag.choices)}'"
 
 
-def _write_zsh(commands: list[Command]) -> list[str]:
+def _write_zsh() -> list[str]:
     lines = ["#compdef adapterctl", "_adapterctl() {", "  if ((CURRENT == 2)); then", "    local -a names=("]
-    lines += [f"      '{command.name}:{_escape_for_zsh(command.summary)}'" for command in commands]
+    lines += [f"      '{command.name}:{_escape_for_zsh(command.summary)}'" for command in COMMANDS]
     lines += [
         "      '--help:Show the help.' '--version:Print the version.'",
         "    )",
@@ -138,14 +89,15 @@ def _write_zsh(commands: list[Command]) -> list[str]:
         "  ((CURRENT--))",
         "  case $words[1] in",
     ]
-    for command in commands:
+    for command in COMMANDS:
         specs = [
-            f"'{'*' if flag.repeats else ''}{name}{'=' if flag.metavar and len(name) > 2 else ''}"
-            f"[{_escape_for_zsh(flag.help)}]{_write_zsh_values(flag) if flag.metavar else ''}'"
-            for flag in command.flags
-            for name in flag.names
+            f"'{'*' if option.flag.repeats else ''}{name}{'=' if option.metavar and len(name) > 2 else ''}"
+            f"[{_escape_for_zsh(option.help)}]{_write_zsh_values(option) if option.metavar else ''}'"
+            for option in list_flags(command)
+            for name in option.names
         ]
-        specs += [f"'{'*' if each.repeats else ''}{_write_zsh_values(each)}'" for each in command.arguments]
+        arguments = [option for option in command.list_options() if option.positional]
+        specs += [f"'{'*' if each.flag.repeats else ''}{_write_zsh_values(each)}'" for each in arguments]
         lines += [f"    {command.name}) _arguments \\", *(f"      {spec} \\" for spec in specs), "      ;;"]
     return [
         *lines,
@@ -156,36 +108,36 @@ def _write_zsh(commands: list[Command]) -> list[str]:
     ]
 
 
-def _write_zsh_values(parameter: Parameter) -> str:
-    if parameter.takes_path:
+def _write_zsh_values(option: Option) -> str:
+    if _takes_path(option):
         return ":path:_files"
-    return f":value:({' '.join(parameter.choices)})" if parameter.choices else ":value: "
+    return f":value:({' '.join(option.flag.choices)})" if option.flag.choices else ":value: "
 
 
 def _escape_for_zsh(text: str) -> str:
     return re.sub(r"([\[\]:\\])", r"\\\1", text).replace("'", "'\\''")
 
 
-def _write_fish(commands: list[Command]) -> list[str]:
+def _write_fish() -> list[str]:
     start = "complete -c adapterctl"
     lines = [f"{start} -f", f"{start} -n __fish_use_subcommand -l version -d 'Print the version.'"]
-    for command in commands:
+    for command in COMMANDS:
         inside = f"{start} -n '__fish_seen_subcommand_from {command.name}'"
         lines += [
             f"{start} -n __fish_use_subcommand -a {command.name} -d {_quote_for_fish(command.summary)}",
-            f"{inside} {_write_fish_values(command.arguments[0])}",
+            f"{inside} {_write_fish_values(command.list_options()[0])}",
         ]
-        for flag in command.flags:
-            names = " ".join(f"-l {name[2:]}" if len(name) > 2 else f"-s {name[1]}" for name in flag.names)
-            values = f" -r {_write_fish_values(flag)}" if flag.metavar else ""
-            lines.append(f"{inside} {names}{values} -d {_quote_for_fish(flag.help)}")
+        for option in list_flags(command):
+            names = " ".join(f"-l {name[2:]}" if len(name) > 2 else f"-s {name[1]}" for name in option.names)
+            values = f" -r {_write_fish_values(option)}" if option.metavar else ""
+            lines.append(f"{inside} {names}{values} -d {_quote_for_fish(option.help)}")
     return lines
 
 
-def _write_fish_values(parameter: Parameter) -> str:
-    if parameter.takes_path:
+def _write_fish_values(option: Option) -> str:
+    if _takes_path(option):
         return "-F"
-    return f"-f -a '{' '.join(parameter.choices)}'" if parameter.choices else "-f"
+    return f"-f -a '{' '.join(option.flag.choices)}'" if option.flag.choices else "-f"
 
 
 def _quote_for_fish(text: str) -> str:

@@ -11,7 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from adapterctl.cli.app import build_command, command_names
+from adapterctl.cli.app import build_parser
+from adapterctl.cli.commands import COMMANDS
 from adapterctl.cli.session import Terminated, report_usage_error
 from adapterctl.cli.streams import guard_streams
 from adapterctl.execution.processes import commits_are_final, find_launch
@@ -59,10 +60,11 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    name = next((word for word in arguments if word in command_names() or word in ("-h", "--help")), None)
-    command = build_command(only=name if name in command_names() else None)
+    known = {"-h": None, "--help": None} | {command.name: command for command in COMMANDS}
+    name = next((word for word in arguments if word in known), None)
+    parser = build_parser(known.get(name or ""))
     try:
-        return int(command.main(list(arguments or ["--help"]), "adapterctl", standalone_mode=False) or 0)
+        return int(parser.main(list(arguments or ["--help"]), "adapterctl", standalone_mode=False) or 0)
     except Exception as error:
         # typer has moved its usage errors between packages, but they have always carried this code.
         if getattr(error, "exit_code", None) != 2 or not hasattr(error, "format_message"):

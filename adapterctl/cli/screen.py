@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -174,7 +173,3 @@ def show_members(report: LibraryReport, screen: Screen) -> None:
     screen.field(
         *(("dry run", f"would write {files}") if report.dry_run else ("wrote", f"{files} to {report.output}"))
     )
-
-
-def describe_alpha_source(source: str) -> str:
-    return "from " + re.sub(r"(^|and )assumed", r"\1the format's default, which equals the rank", source)

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 from adapterctl.cli.progress import make_progress_display
 from adapterctl.cli.report_file import check_report_file, write_report_file
-from adapterctl.cli.screen import Screen, show_members
+from adapterctl.cli.screen import Screen, annotate, show_members
 from adapterctl.cli.streams import flush_stdout
 from adapterctl.commands.options import Flag, Options
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
@@ -63,7 +63,7 @@ class Session:
         self._report_path: Path | None = None
         """Set once that file is known to be ours to replace."""
 
-    def run(self, call: Callable[[], Any], show: Callable[[Any, Screen], None], shares_work: bool) -> int:
+    def run(self, call: Callable[[], Any], show: Callable[[Any, Screen], object], shares_work: bool) -> int:
         """Of processes that share the work, only the first reports. Any other does all, and reports."""
         self._is_first |= not shares_work
         try:
@@ -113,8 +113,10 @@ class Session:
     def _end(self, error: AdapterctlError) -> int:
         return self.fail(error) if self._is_first else error.exit_code
 
-    def _show(self, report: Any, show: Callable[[Any, Screen], None]) -> int:
+    def _show(self, report: Any, show: Callable[[Any, Screen], object]) -> int:
         screen = Screen()
+        if self.command == "check":
+            annotate(finding for finding in report.findings if finding.path)
         self._show_problems(report, screen)
         is_told = not (self.options.json or self.options.report) or self._emit(
             {"ok": report.ok, **report.to_dict()}

@@ -40,17 +40,33 @@ class Flag:
 
 
 class Option(NamedTuple):
+    """A field of an options type."""
+
     name: str
     type: Any
     default: Any
     """`dataclasses.MISSING` if it is required."""
     positional: bool
-    flag: Flag | None
-    """None for a keyword that only the Python function has."""
+    flag: Flag
+    """It has no help if only the Python function takes this keyword."""
 
     @property
     def spelling(self) -> str:
         return "--" + self.name.rstrip("_").replace("_", "-")
+
+    @property
+    def names(self) -> list[str]:
+        """The spellings of a flag, the long one last. An argument has none."""
+        return [] if self.positional else [*filter(None, [self.flag.short]), self.spelling]
+
+    @property
+    def metavar(self) -> str:
+        """What stands for the value in the manual. A switch takes none."""
+        return "" if self.type is bool else "|".join(self.flag.choices) or self.flag.metavar or ""
+
+    @property
+    def help(self) -> str:
+        return f"{self.flag.help} May be repeated." if self.flag.repeats and self.names else self.flag.help
 
 
 @dataclass(frozen=True)
@@ -62,7 +78,7 @@ class Options:
         """Arguments first, then the required flags, the command's own, and those that it shares."""
         found = []
         for field in fields(cls):
-            kind, flag = get_args(field.type) if hasattr(field.type, "__metadata__") else (field.type, None)
+            kind, flag = get_args(field.type)
             found.append(Option(field.name, kind, field.default, not field.kw_only, flag))
         own = cls.__annotations__
         return sorted(found, key=lambda o: (not o.positional, o.default is not MISSING, o.name not in own))
@@ -70,7 +86,7 @@ class Options:
     def __post_init__(self) -> None:
         for option in self.describe():
             value, flag = getattr(self, option.name), option.flag
-            if flag and flag.choices and not flag.more_in_python and (value or option.default is not None):
+            if flag.choices and not flag.more_in_python and (value or option.default is not None):
                 object.__setattr__(self, option.name, match_choice(option.spelling, value, flag.choices))
         self.validate()
 
@@ -94,7 +110,7 @@ def match_choice(flag: str, value: str, choices: Sequence[str]) -> str:
 def list_input_paths(options: Iterable[Option], values: Mapping[str, Any]) -> Iterator[str]:
     """The paths that a command was given, but for those of its outputs."""
     for option in options:
-        if _takes_path(option.type) and not (option.flag and option.flag.is_output):
+        if _takes_path(option.type) and not option.flag.is_output:
             yield from _list_paths(values.get(option.name))
 
 
@@ -215,7 +231,7 @@ class WriterOptions(SelectionOptions):
     )
     dry_run: Annotated[bool, Flag("Plan and check, but write nothing.", None, WRITING, "-n")] = False
     allow: Allow = ()
-    distributed: bool = False
+    distributed: Annotated[bool, Flag("")] = False
     """Whether to share the work with the other processes of a launcher."""
 
 

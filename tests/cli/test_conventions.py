@@ -9,11 +9,12 @@ import sys
 import pytest
 
 import adapterctl
-from adapterctl.cli.completions import command_tree
+from adapterctl.cli import commands
+from adapterctl.cli.completions import list_flags
 from adapterctl.tensors import kernel
 from tests.support.files import Q, read_json, read_tensors, snapshot, write_adapter, write_base
 
-COMMANDS = {command.name: command for command in command_tree()}
+COMMANDS = {command.name: command for command in commands.COMMANDS}
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_function_takes_the_flags_as_keywords(name):
         keyword.rstrip("_")
         for keyword in inspect.signature(getattr(adapterctl, name.replace("-", "_"))).parameters
     }
-    flags = {flag.names[-1][2:].replace("-", "_") for flag in COMMANDS[name].flags}
+    flags = {flag.names[-1][2:].replace("-", "_") for flag in list_flags(COMMANDS[name])}
     assert flags - keywords == {"json", "report", "quiet", "no_distributed", "help"}
 
 

@@ -160,7 +160,7 @@ HEADER_CONFIG = "lora_adapter_metadata"
 HEADER_PLACEHOLDERS = "placeholder_modules"
 """Lists the modules of zeros that were added only so that diffusers reads the others."""
 
-_TENSORS, _ASSUMED = "the .alpha tensors", "assumed"
+_TENSORS, _ASSUMED = "the .alpha tensors", "the format's default, assumed to equal the rank"
 # A part of an adapter is configured from its tensors, whatever was stated for the whole.
 _PER_COMPONENT = (*TARGETING, "modules_to_save", "rank_pattern", "alpha_pattern")
 

@@ -1,8 +1,4 @@
-"""Say what a checkpoint is, from its headers.
-
-A trainer's output folder gets one row for each checkpoint, and a folder of LoRAs one for each file.
-With --base, also say how many of an adapter's modules are found in that model, and why the others are not.
-"""
+"""What the report of `inspect` looks like for people."""
 
 from __future__ import annotations
 
@@ -10,7 +6,7 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from adapterctl.cli.screen import Screen, Span, describe_alpha_source, format_number, format_ranks
+from adapterctl.cli.screen import Screen, Span, format_number, format_ranks
 from adapterctl.text import counted, first_few, human_size
 
 if TYPE_CHECKING:
@@ -18,11 +14,7 @@ if TYPE_CHECKING:
     from adapterctl.commands.inspect.run import InspectReport, RunStep, UpdateSize
 
 
-COMMON_FLAGS = ("base", "keys", "stats")
-EXAMPLES = ("run", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys")
-
-
-def show(report: InspectReport, screen: Screen) -> None:
+def show_inspect(report: InspectReport, screen: Screen) -> None:
     if report.library:
         headings = ("file", "model", "kind", "rank", "size", "health", "same as", "trigger words")
         screen.table(headings, map(_make_library_row, report.library))
@@ -92,7 +84,7 @@ def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
         screen.field("holds", f"{part.name}: {part.architecture or 'a model'}, {size}")
     screen.field("base", report.base_model)
     screen.field("adapters", ", ".join(report.adapter_names))
-    screen.field("alpha", report.alpha_source and describe_alpha_source(report.alpha_source))
+    screen.field("alpha", report.alpha_source and f"from {report.alpha_source}")
     screen.field("targets", ", ".join(report.targets))
     screen.field("layers", report.layers)
     screen.field("beside", ", ".join(report.companions))
