@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import peft
@@ -19,7 +18,7 @@ from adapterctl.dialects.peft.writer import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError, OutputError, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import execute
-from adapterctl.integrations.tensors import gather_for_writing, gathered, is_partitioned
+from adapterctl.integrations.tensors import gathered
 from adapterctl.integrations.wrappers import make_plain_view, state, unwrap
 from adapterctl.plan.plan import Plan
 from adapterctl.storage.names import ADAPTER_CONFIG
@@ -28,6 +27,9 @@ from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted
 
 _COPIES = frozenset(("original_module", "modules_to_save"))
+
+# On the base: what has been trainable, so that a tower frozen halfway through a run is still saved.
+TRAINED_WHOLE = "_adapterctl_trained_whole"
 
 
 def configs(model: torch.nn.Module) -> dict[str, Any]:
@@ -128,7 +130,7 @@ def make_peft_files(tensors: dict[str, TensorRef], values: dict[str, Any]) -> Sp
     return Spelled(WEIGHTS_NAME, tensors, side_files={ADAPTER_CONFIG: encode_json(values)})
 
 
-def write_folder(destination: Destination, adapters: Mapping[str, Spelled]) -> None:
+def write_adapters(destination: Destination, adapters: Mapping[str, Spelled]) -> None:
     """Write `adapters`, each at its place in the folder, which is empty or ends in `/`."""
     plan = Plan([])
     for folder, files in adapters.items():
@@ -140,14 +142,13 @@ def write_folder(destination: Destination, adapters: Mapping[str, Spelled]) -> N
         raise
 
 
-def replace_file(path: str, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Write one safetensors file into a folder that another library is saving to."""
-    if partitioned := [name for name, tensor in tensors.items() if is_partitioned(tensor)]:
-        raise UsageError(
-            f"{path} cannot be written by one process, because ZeRO-3 has partitioned its tensors",
-            details=partitioned,
-            hint="Pass the gathered state_dict, or call live.save_lora_llm in every process.",
-        )
-    plan = Plan([])
-    plan.add_adapter(Spelled(os.path.basename(path), gather_for_writing(tensors, writes=True)))
-    execute(plan, Destination(path, force=True))
+def train_whole(model: torch.nn.Module, names: Collection[str]) -> None:
+    parameters = find_parameters(model, names)
+    for parameter in parameters.values():
+        parameter.requires_grad_(True)
+    setattr(unwrap(model, keep_peft=False), TRAINED_WHOLE, frozenset(parameters))
+
+
+def find_parameters(model: torch.nn.Module, names: Collection[str]) -> dict[str, torch.nn.Parameter]:
+    parameters = dict(make_plain_view(model, keep_peft=False).named_parameters(remove_duplicate=False))
+    return {name: parameters[name] for name in names if name in parameters}

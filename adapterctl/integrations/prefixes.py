@@ -12,9 +12,16 @@ from adapterctl.adapters.names import is_under
 from adapterctl.containers.sources import Source
 from adapterctl.dialects.chatglm import ENCODER
 from adapterctl.dialects.peft.prompts import TABLE, Prompt
-from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.integrations.adapters import add_layers, collect_adapter_tensors
-from adapterctl.integrations.pretrained import Loading, load_config, load_for_task, load_model, load_tokenizer
+from adapterctl.integrations.pretrained import (
+    Loading,
+    explain_failures,
+    load_config,
+    load_for_task,
+    load_model,
+    load_tokenizer,
+)
 from adapterctl.integrations.tensors import (
     ReadOnDemand,
     gathered,
@@ -113,21 +120,16 @@ def generate_with_prefix(
             code=Code.CANNOT_GENERATE,
             hint="Leave out --prompt.",
         )
-    try:
+    hint = (
+        "A model's own code may need another release of transformers, or a GPU. Without --prompt, "
+        "no model is loaded."
+    )
+    with explain_failures(UnsupportedError, f"{base} does not run here", Code.CANNOT_GENERATE, hint):
         tokenizer = load_tokenizer(base, loading)
         model = load_saved(base, learned, loading).to(device).eval()
         encoded = tokenizer(text, return_tensors="pt").to(device)
         inputs = {name: value for name, value in encoded.items() if name != "token_type_ids"}
         with torch.no_grad():
             tokens = model.generate(**inputs, max_new_tokens=limit, do_sample=False)[0]
-    except (AdapterctlError, MemoryError):
-        raise
-    except Exception as error:  # A model's own code can fail in any way.
-        raise UnsupportedError(
-            f"{base} does not run here: {type(error).__name__}: {str(error).partition(chr(10))[0]}",
-            code=Code.CANNOT_GENERATE,
-            hint="A model's own code may need another release of transformers, or a GPU. Without --prompt, "
-            "no model is loaded.",
-        ) from error
     start = 0 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
     return str(tokenizer.decode(tokens[start:], skip_special_tokens=True))

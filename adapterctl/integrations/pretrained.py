@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ import transformers
 
 from adapterctl.adapters.adapter import AUTO_CLASSES, HEAD_TASKS
 from adapterctl.containers.sources import Source, locate
-from adapterctl.errors import Code, InputError, UnsupportedError, UsageError, missing_extra
+from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError, missing_extra
 from adapterctl.integrations.wrappers import unwrap
 from adapterctl.plan.merged_model import LABEL_LAYERS
 from adapterctl.plan.tokenizer import SPECIAL_IDS, align_special_ids
@@ -125,10 +126,6 @@ def load_tokenizer(source: Source, loading: Loading) -> Any:
     return load_pretrained(transformers.AutoTokenizer, source, loading)
 
 
-def load_processor(source: Source, loading: Loading) -> Any:
-    return load_pretrained(transformers.AutoProcessor, source, loading)
-
-
 def take_trained_tokenizer(model: torch.nn.Module, trained: Source, base: Source, loading: Loading) -> Any:
     """The tokenizer in `trained`, with the base's chat template if it has none. `model` gets its ids."""
     tokenizer = load_tokenizer(trained, replace(loading, revision=None))
@@ -168,7 +165,11 @@ def load_pretrained(loader: Any, source: Source, loading: Loading, **arguments: 
         )
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            raise _ask_for_trust(path) from error
+            raise UnsupportedError(
+                f"{path} can be loaded only by running the code that comes with it",
+                code=Code.REMOTE_CODE,
+                hint="If you trust that code, pass trust_remote_code=True (--trust-remote-code).",
+            ) from error
         raise InputError(
             f"transformers cannot load {path}: {str(error).strip().splitlines()[0]}", code=Code.CANNOT_LOAD
         ) from error
@@ -185,14 +186,6 @@ def find_stated_class(config: Any, loading: Loading) -> Any:
             hint="Pass one as model_class, such as transformers.AutoModelForCausalLM.",
         )
     return getattr(transformers, name)
-
-
-def _ask_for_trust(label: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{label} can be loaded only by running the code that comes with it",
-        code=Code.REMOTE_CODE,
-        hint="If you trust that code, pass trust_remote_code=True (--trust-remote-code).",
-    )
 
 
 def _configure_quantization(base: Source, config: Any, loading: Loading, unquantized: Sequence[str]) -> Any:
@@ -214,3 +207,20 @@ def _configure_quantization(base: Source, config: Any, loading: Loading, unquant
         bnb_4bit_compute_dtype=loading.torch_dtype or config.dtype,
         llm_int8_skip_modules=skipped,
     )
+
+
+@contextlib.contextmanager
+def explain_failures(
+    kind: type[AdapterctlError], failure: str, code: Code, hint: str, spared: type[Exception] = MemoryError
+) -> Iterator[None]:
+    """Raise an error of this kind for whatever a library raises. A model's own code can fail in any way."""
+    try:
+        yield
+    except (AdapterctlError, MemoryError, spared):
+        raise
+    except torch.OutOfMemoryError as error:
+        advice = "Use shorter prompts, or a larger --device."
+        raise AdapterctlError(f"{failure}: out of memory", code=Code.OUT_OF_MEMORY, hint=advice) from error
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise kind(f"{failure}: {type(error).__name__}: {cause:.400}", code=code, hint=hint) from error

@@ -20,8 +20,7 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, split_key
 from adapterctl.dialects.peft.writer import renamed_config
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
-from adapterctl.integrations.adapters import add_layers, collect_resumable_tensors, export_config
-from adapterctl.integrations.multimodal import train_whole
+from adapterctl.integrations.adapters import add_layers, collect_resumable_tensors, export_config, train_whole
 from adapterctl.integrations.tensors import (
     ReadOnDemand,
     gather_whole,

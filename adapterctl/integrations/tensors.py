@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 
-from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError, missing_extra
-from adapterctl.integrations.wrappers import find_engine, make_plain_view, require_unmerged
+from adapterctl.errors import AdapterctlError, Code, InputError, UsageError, missing_extra
+from adapterctl.integrations.wrappers import find_engine
 from adapterctl.tensors.dtypes import BY_NAME
 from adapterctl.tensors.ref import Shape, TensorRef
 from adapterctl.text import counted
@@ -102,7 +102,7 @@ def gathered(tensors: Iterable[torch.Tensor], modifier_rank: int | None = None) 
                 parameter._adapterctl_gathered = False
 
 
-def group_by_size(
+def _group_by_size(
     tensors: Mapping[str, torch.Tensor], limit: int = GROUP_BYTES
 ) -> list[dict[str, torch.Tensor]]:
     """`tensors` in order, cut into groups of at most `limit` bytes when whole. A larger tensor is alone."""
@@ -123,7 +123,7 @@ def whole_copies(
 ) -> dict[str, torch.Tensor]:
     """A copy of each tensor on the CPU. A process that passes `keep=False` takes part and gets nothing."""
     copies = {}
-    for group in group_by_size(tensors, limit):
+    for group in _group_by_size(tensors, limit):
         with gathered(group.values()):
             for name, tensor in group.items() if keep else ():
                 copies[name] = tensor.detach().to("cpu", copy=True).contiguous()
@@ -169,39 +169,6 @@ def keep_in_step(models: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 def _has_peers() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
-
-
-def load_base_state(model: torch.nn.Module, values: Mapping[str, torch.Tensor], assign: bool) -> None:
-    require_unmerged(model)
-    view = make_plain_view(model, keep_peft=False)
-    targets = view.state_dict(keep_vars=True)
-    own = {id(tensor) for tensor in (*view.parameters(), *view.buffers())}
-    if derived := [name for name, tensor in targets.items() if id(tensor) not in own]:
-        raise UnsupportedError(
-            "the base's state holds more than parameters and buffers, as a quantized model's does",
-            code=Code.QUANTIZED_BASE,
-            details=derived,
-            hint="Load the base from its files again.",
-        )
-    require_fit(
-        "the state dict", {name: tuple(value.shape) for name, value in values.items()}, targets, targets
-    )
-    require_tied_alike("the state dict", values, targets)
-    in_engine = find_engine(model) is not None
-    replaced = {
-        id(old): torch.nn.Parameter(new.detach(), old.requires_grad)
-        if isinstance(old, torch.nn.Parameter)
-        else new
-        for old, new in ((targets[name], values[name]) for name in values if assign and not in_engine)
-        if not is_partitioned(old) and not hasattr(old, "_hp_mapping")
-    }
-    copied = {name: targets[name] for name in targets if name in values and id(targets[name]) not in replaced}
-    require_writable(model, copied)
-    set_values(model, copied, values)
-    for name, old in targets.items():
-        if id(old) in replaced:
-            owner, _, attribute = name.rpartition(".")
-            setattr(view.get_submodule(owner), attribute, replaced[id(old)])
 
 
 def require_fit(
@@ -261,7 +228,7 @@ def set_values(
     Master weights that already round to the new values are more exact than those, and stay.
     """
     stale = False
-    for group in group_by_size(targets):
+    for group in _group_by_size(targets):
         with gathered(group.values(), modifier_rank=0), torch.no_grad():
             for name, target in group.items():
                 value = values[name].to(target.device)

@@ -36,7 +36,11 @@ _PEFT_WRAPPERS = {
 }
 
 
-def unwrap(model: torch.nn.Module, keep_peft: bool = True) -> torch.nn.Module:
+def unwrap(model: torch.nn.Module, *, keep_peft: bool = True) -> torch.nn.Module:
+    """The model inside any nesting of DDP, DataParallel, DeepSpeed, FSDP and torch.compile.
+
+    With `keep_peft=False`, peft's model is taken off too. The base still runs its adapter layers.
+    """
     *_, innermost = _walk_wrappers(model, keep_peft)
     return innermost
 
@@ -85,7 +89,7 @@ def require_unmerged(model: torch.nn.Module) -> None:
 
 
 def _make_view(module: torch.nn.Module, keep_peft: bool) -> torch.nn.Module:
-    module = unwrap(module, keep_peft)
+    module = unwrap(module, keep_peft=keep_peft)
     view = object.__new__(type(module))
     children = {
         name: None if child is None else _make_view(child, keep_peft)

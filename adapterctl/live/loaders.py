@@ -6,7 +6,10 @@ import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack
+
+import torch
+from transformers import PreTrainedTokenizerBase
 
 from adapterctl.adapters.selection import Selection
 from adapterctl.commands.command import operation
@@ -18,15 +21,20 @@ from adapterctl.dialects.chatglm import is_chatglm
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import keep_log
+from adapterctl.integrations import prefixes
+from adapterctl.integrations.pretrained import (
+    Loading,
+    has_tokenizer,
+    load_config,
+    load_for_task,
+    load_model,
+    load_tokenizer,
+    make_collator,
+    take_trained_tokenizer,
+)
+from adapterctl.integrations.restoration import attach
 from adapterctl.surgery.prefixes import fit_prefix
 from adapterctl.tensors.dtypes import parse_output_dtype
-
-if TYPE_CHECKING:
-    import torch
-    from transformers import PreTrainedTokenizerBase
-    from typing_extensions import Unpack
-
-    from adapterctl.integrations.pretrained import Loading
 
 
 class LoadOptions(TypedDict, total=False):
@@ -57,7 +65,6 @@ class Loaded(NamedTuple):
 @operation
 def load_base(base: Source, **options: Unpack[LoadOptions]) -> Loaded:
     """A model from a folder or the Hub. A weight that its files lack is an error, not a random tensor."""
-    from adapterctl.integrations.pretrained import Loading, load_config, load_model
 
     loading = Loading(**options)
     return _add_tokenizer(load_model(base, load_config(base, loading), loading), base, (), loading)
@@ -69,7 +76,6 @@ def load_merged(base: Source, adapter: Source, **options: Unpack[LoadOptions]) -
 
     The merged weights pass through a temporary folder, and are quantized only after the merge.
     """
-    from adapterctl.integrations.pretrained import Loading, load_config, load_model
 
     loading = Loading(**options)
     dtype = parse_output_dtype(loading.dtype)
@@ -102,8 +108,6 @@ def load_with_adapters(
     **options: Unpack[LoadOptions],
 ) -> Loaded:
     """A peft model with each of `adapters` under its name. The `active` apply, and train if `trainable`."""
-    from adapterctl.integrations.pretrained import Loading, load_for_task
-    from adapterctl.integrations.restoration import attach
 
     loading, active = Loading(**options), tuple(dict.fromkeys(list_names(active)))
     if not active or not set(active) <= adapters.keys():
@@ -137,8 +141,6 @@ def load_with_prefix(
     ChatGLM gets its own prefix encoder, and any other model peft's. With `projection`, an MLP makes the keys
     and values. A saved prefix states both settings itself.
     """
-    from adapterctl.integrations import prefixes
-    from adapterctl.integrations.pretrained import Loading, load_config, load_model
 
     loading = Loading(**options)
     if prefix is None:
@@ -166,12 +168,6 @@ def _add_tokenizer(
     model: torch.nn.Module, base: Source, trained: Sequence[Source], loading: Loading
 ) -> Loaded:
     """Add the tokenizer and the collator. One that was saved with what was `trained` wins over the base's."""
-    from adapterctl.integrations.pretrained import (
-        has_tokenizer,
-        load_tokenizer,
-        make_collator,
-        take_trained_tokenizer,
-    )
 
     newer = next(filter(has_tokenizer, trained), None)
     tokenizer = (

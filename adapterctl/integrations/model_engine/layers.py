@@ -23,7 +23,7 @@ from adapterctl.dialects.peft import config as peft_fields
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import LAST_TO_DOUBLE, PeftConfig
 from adapterctl.dialects.peft.keys import parse_key
-from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.integrations.model_engine.skeleton import (
     LayerMemory,
     MemoryLayout,
@@ -31,6 +31,7 @@ from adapterctl.integrations.model_engine.skeleton import (
     fill_with_blanks,
     make_blank,
 )
+from adapterctl.integrations.pretrained import explain_failures
 from adapterctl.integrations.tensors import to_torch
 from adapterctl.tensors.ref import TensorRef
 
@@ -114,14 +115,9 @@ def _build_config(adapter: Adapter, values: dict[str, Any], ignore_fields: Colle
         settings["peft_version"] = LAST_TO_DOUBLE  # As peft assumes of a saved config that names no release.
     if peft_fields.changes_base(adapter.initialisation):
         settings["init_lora_weights"] = True  # The base is already the residual one.
-    try:
+    hint = "Correct the file, or pass another with --config."
+    with explain_failures(InputError, f"{adapter.label}: peft refuses its config", Code.BAD_CONFIG, hint):
         return config_class(**settings)
-    except Exception as error:
-        raise InputError(
-            f"{adapter.label}: peft refuses its config: {error}",
-            code=Code.BAD_CONFIG,
-            hint="Correct the file, or pass another with --config.",
-        ) from error
 
 
 # These derive a shared basis from all the targeted weights, before they make any layer.
@@ -189,9 +185,8 @@ class AppliedAdapter:
                     hint="Serve it as an adapter, with peft.",
                 )
             for name in layer.parameters:
-                self._find_weight(name).data = make_blank(
-                    values[name].shape
-                )  # Another module may be tied to it.
+                # Another module may be tied to it.
+                self._find_weight(name).data = make_blank(values[name].shape)
                 values[name] = merged[name].float()
             self._model.set_submodule(layer.path, torch.nn.Identity())
             return self.layout.to_files(values)
@@ -339,18 +334,10 @@ class AppliedAdapter:
 
     @contextlib.contextmanager
     def _explain_failures(self, verb: str) -> Iterator[None]:
-        try:
-            with torch.no_grad():
-                yield
-        except (AdapterctlError, MemoryError, OSError):
-            raise
-        except Exception as error:
-            cause = " ".join(str(error).split()) if not isinstance(error, KeyError) else f"{error} is missing"
-            raise InputError(
-                f"{self.adapter.label}: peft cannot {verb} {self._base_label}: {cause:.400}",
-                code=Code.PEFT_REFUSED,
-                hint="`adapterctl check --base` may show why. Otherwise upgrade peft.",
-            ) from error
+        failure = f"{self.adapter.label}: peft cannot {verb} {self._base_label}"
+        hint = "`adapterctl check --base` may show why. Otherwise upgrade peft."
+        with explain_failures(InputError, failure, Code.PEFT_REFUSED, hint, OSError), torch.no_grad():
+            yield
 
 
 def _widen(tensor: TensorRef) -> torch.Tensor:

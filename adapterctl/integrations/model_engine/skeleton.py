@@ -58,12 +58,13 @@ def build_skeleton(base: Part, adapter: Adapter, keys: Collection[str], trust_re
         if most == len(keys):
             break
     if best is None:
-        raise InputError(
-            f"transformers cannot build {base.label}: {failure}",
-            code=Code.CANNOT_LOAD,
-            hint=f"Check its {MODEL_CONFIG}, or upgrade transformers.",
-        )
+        raise _explain_unbuilt(base, failure)
     return best
+
+
+def _explain_unbuilt(base: Part, cause: object) -> InputError:
+    hint = f"Check its {MODEL_CONFIG}, or upgrade transformers."
+    return InputError(f"transformers cannot build {base.label}: {cause}", code=Code.CANNOT_LOAD, hint=hint)
 
 
 def fill_with_blanks(model: Any, shapes: Mapping[str, Shape]) -> None:
@@ -99,11 +100,7 @@ def _read_config(base: Part, trust_remote_code: bool) -> Any:
         return transformers.CONFIG_MAPPING[base.model_type].from_dict(copy.deepcopy(base.config))
     except Exception as error:
         cause = f"it has no model of the type {base.model_type}" if isinstance(error, KeyError) else error
-        raise InputError(
-            f"transformers cannot build {base.label}: {cause}",
-            code=Code.CANNOT_LOAD,
-            hint=f"Check its {MODEL_CONFIG}, or upgrade transformers.",
-        ) from error
+        raise _explain_unbuilt(base, cause) from error
 
 
 def _list_classes(base: Part, adapter: Adapter, config: Any, trust_remote_code: bool) -> Iterator[Any]:

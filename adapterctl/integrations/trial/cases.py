@@ -12,7 +12,7 @@ import transformers
 from adapterctl.checks.prompts import Chat, Example, join_texts
 from adapterctl.errors import UnsupportedError, missing_extra
 from adapterctl.errors.codes import Code
-from adapterctl.integrations.pretrained import Loading, load_pretrained, load_processor
+from adapterctl.integrations.pretrained import Loading, load_pretrained
 
 Inputs = dict[str, torch.Tensor]
 
@@ -51,7 +51,7 @@ def encode_examples(
     # Reference answers were written for the text alone.
     if not sees or (kind == "input_ids" and any(example.reference for example in examples)):
         return [_encode_text(example, tokenizer, model) for example in examples]
-    processor = load_processor(base, loading)
+    processor = load_pretrained(transformers.AutoProcessor, base, loading)
     if hasattr(processor, "tokenizer"):
         processor.tokenizer = tokenizer
     is_chat = bool(model.can_generate() and getattr(processor, "chat_template", None))

@@ -193,13 +193,13 @@ def _share_rest(known: torch.Tensor, trained: torch.Tensor) -> torch.Tensor:
 
 def run_trial(recipe: Recipe, examples: Sequence[Example], merged: Checkpoint, device: str) -> Trial:
     """Run the models in turn. If the merged one fails, that is a result, and not an error."""
-    with running(_TRAINED, device):
+    with running(_TRAINED):
         trial = _run_trained(recipe, examples, merged.label)
     if not trial.base.values:
-        with running(recipe.base.label, device):
+        with running(recipe.base.label):
             trial.base = trial.follow(Runner(load_untrained(recipe), recipe.base.label))
     try:
-        with running(merged.label, device):
+        with running(merged.label):
             if merged.header:
                 context = max(case.prompt["input_ids"].shape[1] + case.limit for case in trial.cases)
                 with start_llama_server(os.path.expanduser(merged.label), context + 8, device) as server:
@@ -246,7 +246,7 @@ def encodes_otherwise(merged: str, inputs: Sequence[Checkpoint], texts: list[str
     """Whether a model's tokenizer splits texts unlike each input's that has the same vocabulary."""
     if not has_tokenizer(merged):
         return False
-    with running(merged, "cpu"), silence_transformers():
+    with running(merged), silence_transformers():
         found = load_tokenizer(merged, Loading(trust_remote_code=is_trusted))
         homes = (home for one in inputs for home in list_homes(one) if has_tokenizer(home.label, home.commit))
         known = (
@@ -279,7 +279,7 @@ def rank_adapters(
     def score(runner: Runner, trial: Trial) -> Outputs:
         return Outputs(scores=runner.score_references(trial.cases))
 
-    with running(_TRAINED, device):
+    with running(_TRAINED):
         model, loaded = load_untrained(recipes[0]), _describe_shape(recipes[0])
         cases = _prepare_trial(model, recipes[0], examples, None).cases
         untrained = Outputs(scores=Runner(model, recipes[0].base.label).score_references(cases))

@@ -19,9 +19,15 @@ from adapterctl.adapters.names import is_under, parents
 from adapterctl.architectures.configs import text_configs
 from adapterctl.binding.bind import HEADS
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.errors import AdapterctlError, UnsupportedError
+from adapterctl.errors import UnsupportedError
 from adapterctl.errors.codes import Code
-from adapterctl.integrations.pretrained import Loading, find_stated_class, load_config, load_model
+from adapterctl.integrations.pretrained import (
+    Loading,
+    explain_failures,
+    find_stated_class,
+    load_config,
+    load_model,
+)
 from adapterctl.integrations.restoration import attach, prepare_restoration, read_stored
 from adapterctl.integrations.tensors import ReadOnDemand
 
@@ -164,25 +170,13 @@ def _prepare_adapter(adapter: Adapter, weight: float, recipe: Recipe) -> Adapter
 
 
 @contextlib.contextmanager
-def running(label: str, device: str) -> Iterator[None]:
+def running(label: str) -> Iterator[None]:
     """Explain a model's failures, and free it afterwards, so that only one is in memory at a time."""
+    failure = f"{label} does not run on these prompts"
+    hint = "`adapterctl check MODEL` shows whether a model fits its config and its tokenizer."
     try:
-        with torch.no_grad():
+        with explain_failures(UnsupportedError, failure, Code.CANNOT_RUN, hint), torch.no_grad():
             yield
-    except (AdapterctlError, MemoryError):
-        raise
-    except torch.OutOfMemoryError as error:
-        hint = "Use shorter prompts, or a larger --device."
-        raise AdapterctlError(
-            f"{label} ran out of memory on {device}", code=Code.OUT_OF_MEMORY, hint=hint
-        ) from error
-    except Exception as error:  # A model's own code can fail in any way.
-        cause = str(error).strip().partition("\n")[0]
-        raise UnsupportedError(
-            f"{label} does not run on these prompts: {type(error).__name__}: {cause}",
-            code=Code.CANNOT_RUN,
-            hint="`adapterctl check MODEL` shows whether a model fits its config and its tokenizer.",
-        ) from error
     finally:
         gc.collect()
         torch.cuda.empty_cache()

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checks.faults import require_sound
+from adapterctl.commands.options import list_names
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import open_checkpoint
 from adapterctl.dialects.dialect import ReadOptions, Spelled, WriteOptions
@@ -25,7 +26,7 @@ from adapterctl.integrations.adapters import (
     configs,
     export_config,
     make_peft_files,
-    write_folder,
+    write_adapters,
 )
 from adapterctl.integrations.restoration import Restoration, prepare_restoration, read_stored
 from adapterctl.integrations.tensors import full_shape, gather_for_writing, keep_in_step
@@ -37,6 +38,9 @@ from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted
 
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
 # DeepSpeed writes its own checkpoint before any hook runs. These keep the frozen weights out of it.
 _LEAN_DEEPSPEED = {
     "save_state": {"exclude_frozen_parameters": True},
@@ -44,7 +48,26 @@ _LEAN_DEEPSPEED = {
 }
 
 
-class Checkpoints:
+def register_adapter_hooks(
+    accelerator: Accelerator,
+    models: torch.nn.Module | Mapping[str, torch.nn.Module],
+    *,
+    adapter_names: Sequence[str] | None = None,
+    layout: Literal["peft", "diffusers"] = "peft",
+) -> AdapterHooks:
+    """Make `save_state` and `load_state` keep each adapter in a subfolder of its name, and no whole model.
+
+    `models` is one model, or a pipeline's by component, as in `{"unet": …, "text_encoder": …}`. Saving or
+    loading raises if the accelerator has prepared any other. `adapter_names` defaults to all adapters.
+    Under fp16, trainable parameters are raised to float32, so call this before `accelerator.prepare`.
+    """
+
+    return AdapterHooks(accelerator, models, adapter_names, layout)
+
+
+class AdapterHooks:
+    """What `register_adapter_hooks` returns."""
+
     def __init__(
         self,
         accelerator: Any,
@@ -54,8 +77,8 @@ class Checkpoints:
     ) -> None:
         self._accelerator, self._layout = accelerator, layout
         self._backend = accelerator.distributed_type.value
-        self._models = name_models(models, layout)
-        self._asked = names
+        self._models = _name_models(models, layout)
+        self._asked = None if names is None else list_names(names)
         if self._backend in ("FSDP", "MEGATRON_LM"):
             raise UnsupportedError(
                 f"under {self._backend}, accelerate saves the whole model before any hook runs",
@@ -65,19 +88,20 @@ class Checkpoints:
         # Fail now on what would fail at the first checkpoint.
         self._spell_adapters(lambda tensors: {k: views.zeros(F32, full_shape(t)) for k, t in tensors.items()})
 
-    def register(self) -> list[Callable[[], object]]:
-        """Register the hooks, and return what undoes that."""
-        accelerator = self._accelerator
         self._raise_to_float32()
-        undo = [
+        self._undo = [
             accelerator.register_save_state_pre_hook(self._save).remove,
             accelerator.register_load_state_pre_hook(self._load).remove,
         ]
         for method, defaults in _LEAN_DEEPSPEED.items() if self._backend == "DEEPSPEED" else ():
             original = getattr(accelerator, method)
             setattr(accelerator, method, functools.partial(original, **defaults))
-            undo.append(functools.partial(setattr, accelerator, method, original))
-        return undo
+            self._undo.append(functools.partial(setattr, accelerator, method, original))
+
+    def remove(self) -> None:
+        """Have the accelerator save and load whole models again."""
+        while self._undo:
+            self._undo.pop()()
 
     def _save(self, prepared: list[torch.nn.Module], weights: list[Any], folder: str) -> None:
         self._require_expected(prepared)
@@ -87,7 +111,7 @@ class Checkpoints:
         spelled = self._spell_adapters(functools.partial(gather_for_writing, writes=writes), spell=writes)
         with keep_in_step(self._models.values()):
             for name, files in spelled.items():
-                write_folder(Destination(Path(folder, name), force=True), files)
+                write_adapters(Destination(Path(folder, name), force=True), files)
         weights.clear()
 
     def _load(self, prepared: list[torch.nn.Module], folder: str) -> None:
@@ -206,7 +230,7 @@ class _Holding(NamedTuple):
     config: dict[str, Any]
 
 
-def name_models(
+def _name_models(
     models: torch.nn.Module | Mapping[str, torch.nn.Module], layout: str
 ) -> dict[str, torch.nn.Module]:
     """The models by component. A lone one is "" in PEFT's layout, and the denoiser in diffusers'."""
