@@ -9,15 +9,15 @@ from adapterctl.errors import AdapterctlError, InputError, OutputError, Unsuppor
 
 if TYPE_CHECKING:
     from adapterctl.commands.check.run import check
-    from adapterctl.commands.combine.run import combine
-    from adapterctl.commands.diff.run import diff
-    from adapterctl.commands.extract.run import extract
+    from adapterctl.commands.combine import combine
+    from adapterctl.commands.diff import diff
+    from adapterctl.commands.extract import extract
     from adapterctl.commands.inspect.run import inspect
-    from adapterctl.commands.load_prefix.run import load_prefix
+    from adapterctl.commands.load_prefix import load_prefix
     from adapterctl.commands.merge.run import merge
     from adapterctl.commands.remap_keys.run import remap_keys
-    from adapterctl.commands.resize.run import resize
-    from adapterctl.commands.split_vit.run import split_vit
+    from adapterctl.commands.resize import resize
+    from adapterctl.commands.split_vit import split_vit
 
 __version__ = "0.3.0"
 __all__ = [
@@ -42,5 +42,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Each command is imported on first use, so that none pays for another's start-up.
     if name in __all__:
-        return getattr(importlib.import_module(f"adapterctl.commands.{name}.run"), name)
+        module = importlib.import_module(f"adapterctl.commands.{name}")
+        is_folder = hasattr(module, "__path__")
+        return getattr(importlib.import_module(".run", module.__name__) if is_folder else module, name)
     raise AttributeError(f"module 'adapterctl' has no attribute {name!r}")

@@ -225,7 +225,6 @@ _adapterctl() {
           --last) words='' ;;
           --density) words='' ;;
           --seed) words='' ;;
-          --to) words='peft diffusers comfy kohya mlx' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
@@ -243,14 +242,14 @@ _adapterctl() {
           --rank) words='' ;;
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
+          --to) words='peft diffusers comfy kohya mlx' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --method --last --density --seed --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --method --last --density --seed --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --rank --keep --dtype --to --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       resize)
         case $previous in
           -o|--output) paths=1 ;;
-          --to) words='peft diffusers comfy kohya mlx' ;;
           --revision) words='' ;;
           --adapter-name) words='' ;;
           --config) paths=1 ;;
@@ -268,8 +267,9 @@ _adapterctl() {
           --rank) words='' ;;
           --keep) words='' ;;
           --dtype) words='bfloat16 float16 float32' ;;
+          --to) words='peft diffusers comfy kohya mlx' ;;
           --report) paths=1 ;;
-          *) if [[ $word == -* ]]; then words='-o --output --to --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --rank --keep --dtype --json --report -q --quiet --no-distributed -h --help'
+          *) if [[ $word == -* ]]; then words='-o --output --revision --adapter-name --config --checkpoint --alpha --ignore-field --scale --family --component --include --exclude --layers -j --jobs -f --force -n --dry-run --allow --rank --keep --dtype --to --json --report -q --quiet --no-distributed -h --help'
              else paths=1; fi ;;
         esac ;;
       completions)

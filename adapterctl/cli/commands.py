@@ -1,11 +1,11 @@
 """The commands, each with its help and its way to show a report. Flags come from its options type."""
 
-import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
+import adapterctl
 from adapterctl.cli import inspection, reports
 from adapterctl.cli.screen import Screen
 from adapterctl.cli.session import SessionOptions
@@ -36,10 +36,8 @@ class Command(NamedTuple):
 
     def list_options(self) -> list[Option]:
         """List the command's own options, and then those that every command has."""
-        kind: type[Options] = CompletionsOptions
-        if self.name != "completions":
-            module = importlib.import_module(f"adapterctl.commands.{self.function_name}.options")
-            kind = getattr(module, f"{self.name.title().replace('-', '')}Options")
+        is_own = self.name == "completions"
+        kind = CompletionsOptions if is_own else getattr(adapterctl, self.function_name).options_type
         return [*kind.describe(), *SessionOptions.describe()]
 
 

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from adapterctl.cli.screen import Screen, Span, format_number, format_ranks
+from adapterctl.cli.screen import Screen, Span, format_ranks
 from adapterctl.text import counted, first_few, human_size
 
 if TYPE_CHECKING:
@@ -40,9 +40,15 @@ def _make_library_row(row: LibraryRow) -> tuple[object, ...]:
 
 
 def _make_row(row: RunStep) -> tuple[object, ...]:
-    figures = (format_number(number, 4) for number in (row.train_loss, row.eval_loss, row.update_norm))
     faults = ", ".join(finding.code for finding in row.findings if finding.severity != "note")
-    return (row.step, *figures, faults or None, "best" if row.best else "")
+    return (
+        row.step,
+        row.train_loss,
+        row.eval_loss,
+        row.update_norm,
+        faults or None,
+        "best" if row.best else "",
+    )
 
 
 def _show_receipt(report: InspectReport, screen: Screen) -> None:
@@ -97,21 +103,10 @@ def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
     _show_receipt(report, screen)
     if report.groups:
         screen.line()
-        screen.table(
-            ("modules", "count", "layers", "kind", "rank", "alpha", "scale"),
-            (
-                (
-                    g.pattern,
-                    g.count,
-                    g.layers or None,
-                    g.kind,
-                    g.rank,
-                    format_number(g.alpha, 4),
-                    format_number(g.scale, 4),
-                )
-                for g in report.groups
-            ),
-        )
+        rows = [
+            (g.pattern, g.count, g.layers or None, g.kind, g.rank, g.alpha, g.scale) for g in report.groups
+        ]
+        screen.table(("modules", "count", "layers", "kind", "rank", "alpha", "scale"), rows)
     if report.stats:
         screen.line()
         show_heat_map(report.stats, screen)

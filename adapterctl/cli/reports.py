@@ -8,21 +8,21 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from adapterctl.adapters.names import pattern_of
-from adapterctl.cli.screen import Screen, format_number, format_ranks
+from adapterctl.cli.screen import Screen, format_ranks
 from adapterctl.compute.lowrank import join_fits
 from adapterctl.text import as_argument, counted, first_few
 
 if TYPE_CHECKING:
     from adapterctl.commands.check.report import CheckReport, RunComparison
-    from adapterctl.commands.combine.run import CombineReport
-    from adapterctl.commands.diff.run import DiffReport
-    from adapterctl.commands.extract.run import ExtractReport
-    from adapterctl.commands.load_prefix.run import LoadPrefixReport
+    from adapterctl.commands.combine import CombineReport
+    from adapterctl.commands.diff import DiffReport
+    from adapterctl.commands.extract import ExtractReport
+    from adapterctl.commands.load_prefix import LoadPrefixReport
     from adapterctl.commands.merge.run import MergeReport
     from adapterctl.commands.ranks import FitReport, ReworkReport
     from adapterctl.commands.remap_keys.run import Remapped, RemapReport
-    from adapterctl.commands.resize.run import ResizeReport
-    from adapterctl.commands.split_vit.run import PartSize, SplitReport
+    from adapterctl.commands.resize import ResizeReport
+    from adapterctl.commands.split_vit import PartSize, SplitReport
 
 _ROWS = 20
 _FORMATS = {"zero": "DeepSpeed ZeRO shards", "dcp": "torch DCP shards"}
@@ -97,7 +97,7 @@ def _show_run(report: CheckReport, run: RunComparison, screen: Screen) -> None:
         rows = [(row.path, f"{row.loss:.4f}", "best" * row.best) for row in scored]
         screen.table(("checkpoint", "loss", ""), [("the base", f"{run.base_loss:.4f}", ""), *rows])
     if run.kl is not None:
-        kept = "these prompts do not show_check what was learned"
+        kept = "these prompts do not show what was learned"
         if run.kept is not None:
             kept = f"the merged model keeps {int(run.kept * 1000) / 1000:.1%} of what was learned"
         screen.field("outputs", f"{kept} (KL {run.kl:.2g}; the base's is {run.base_kl:.2g})")
@@ -137,17 +137,11 @@ def show_diff(report: DiffReport, screen: Screen) -> None:
     screen.notes(report)
     if updates:
         screen.line()
-        rows = [
-            (u.module, f"{u.norm_a:.4g}", f"{u.norm_b:.4g}", f"{u.relative:.3g}", f"{u.cosine:.6f}")
-            for u in updates
-        ]
+        rows = [(u.module, u.norm_a, u.norm_b, u.relative, f"{u.cosine:.6f}") for u in updates]
         screen.table(("module", "size in A", "size in B", "relative", "cosine"), rows[:_ROWS])
     if changed:
         screen.line()
-        cells = [
-            (c.name, format_number(c.largest, 3), format_number(c.relative, 3), c.cause or "")
-            for c in changed
-        ]
+        cells = [(c.name, c.largest, c.relative, c.cause or "") for c in changed]
         screen.table(("tensor", "largest", "relative", ""), cells[:_ROWS])
     if max(len(updates), len(changed)) > _ROWS:
         screen.line(f"These are the {_ROWS} that differ most; --json lists all.")

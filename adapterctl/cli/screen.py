@@ -35,8 +35,8 @@ def format_ranks(ranks: Collection[int]) -> str:
     return str(min(ranks)) if min(ranks) == max(ranks) else f"{min(ranks)}-{max(ranks)}"
 
 
-def format_number(number: float | None, digits: int) -> str | None:
-    return None if number is None else f"{number:.{digits}g}"
+def _spell_cell(cell: object) -> str:
+    return "-" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else printable(str(cell))
 
 
 def is_terminal(stream: TextIO) -> bool:
@@ -77,10 +77,7 @@ class Screen:
             self.line((label.ljust(_LABEL_WIDTH), "bold"), f" {text}")
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        cells = [
-            list(headings),
-            *([printable("-" if cell is None else str(cell)) for cell in row] for row in rows),
-        ]
+        cells = [list(map(_spell_cell, row)) for row in (headings, *rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         for index, row in enumerate(cells):
             text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
@@ -146,12 +143,7 @@ _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 def annotate(findings: Iterable[Finding]) -> None:
     """The runner reads stderr too, so stdout stays free for `--json`."""
     for finding in findings if in_github_actions() else ():
-        lines = [
-            finding.headline,
-            *first_few(finding.details),
-            finding.hint,
-            finding.command,
-        ]
+        lines = [finding.headline, *first_few(finding.details), finding.hint, finding.command]
         message = "%0A".join(_escape_text(line) for line in lines if line)
         where = (
             f"file={_escape_property(finding.path)},title={_escape_property(f'adapterctl {finding.code}')}"

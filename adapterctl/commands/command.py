@@ -45,6 +45,7 @@ def command(
         report = inspect.get_annotations(run, eval_str=True)["return"]
         call.__signature__ = inspect.Signature(parameters, return_annotation=report)  # type: ignore[attr-defined]
         call.__annotations__ = {p.name: p.annotation for p in parameters} | {"return": report}
+        call.options_type = options_type  # type: ignore[attr-defined]
         return call
 
     return decorate

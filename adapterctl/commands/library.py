@@ -38,13 +38,14 @@ class LibraryReport(WriteReport):
 
 
 Library = TypeVar("Library", bound=LibraryReport)
+Given = TypeVar("Given", bound=WriterOptions)
 
 
 def write_each(
     report: Library,
     members: Mapping[str, Located],
-    options: WriterOptions,
-    write: Callable[..., WriteReport],
+    options: Given,
+    write: Callable[[Given], WriteReport],
     keyword: str,
 ) -> Library:
     """Call `write` with each member as `keyword`, and its own `output`. One that fails stops no other."""
@@ -67,7 +68,7 @@ def write_each(
         with keep_log() as findings:
             try:
                 with reading_files():
-                    written = write(**{keyword: member}, output=output)
+                    written = write(replace(options, **{keyword: member}, output=output))
                 report.files.append(name)
                 report.bytes_written += written.bytes_written
                 report.replaced_paths += written.replaced_paths

@@ -93,11 +93,11 @@ class Options:
     def validate(self) -> None:
         """Refuse values that make no sense together, whatever the files hold."""
 
-    def refuse_flags(self, names: Iterable[str], reason: str) -> None:
+    def refuse_flags(self, names: Iterable[str], reason: str, hint: str = "Leave that out.") -> None:
         """Refuse those of these flags that are set, where they would have no effect."""
         options = [option for option in self.describe() if option.name in set(names)]
         if given := [o.spelling for o in options if getattr(self, o.name) not in (o.default, None, [], {})]:
-            raise UsageError(f"{reason}, so {' and '.join(given)} would do nothing", hint="Leave that out.")
+            raise UsageError(f"{reason}, so {' and '.join(given)} would do nothing", hint=hint)
 
 
 def match_choice(flag: str, value: str, choices: Sequence[str]) -> str:

@@ -1,16 +1,32 @@
-"""The options and the report fields of the commands that choose a rank."""
+"""What the commands that choose a rank share: options, report fields, and the writing of new factors."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, TypeVar
 
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.update import Update
 from adapterctl.commands import options as shared
+from adapterctl.commands.inputs import require_diffusion
 from adapterctl.commands.options import Flag
+from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.report import WriteReport
 from adapterctl.compute.lowrank import Goal, ModuleFit, join_fits
+from adapterctl.compute.mixing import Method
+from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.dialects.registry import READABLE
 from adapterctl.errors import UsageError
-
-To = Annotated[str | None, Flag("Write this dialect. The default is the input's.", choices=READABLE)]
+from adapterctl.errors.codes import Code
+from adapterctl.errors.findings import warn
+from adapterctl.surgery.factorise import (
+    FactorSettings,
+    Term,
+    choose_factor_dtype,
+    choose_output_dialect,
+    factorise,
+    plan_factors,
+)
+from adapterctl.tensors.dtypes import F32, parse_output_dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +47,21 @@ class RankOptions(shared.WriterOptions, shared.ReaderOptions):
             raise UsageError("--rank and --keep both choose the rank", hint="Pass one of them.")
         if self.rank is not None and (not isinstance(self.rank, int) or self.rank < 1):
             raise UsageError(f"--rank {self.rank} is not possible", hint="Use a whole number from 1 up.")
-        if self.keep is not None and not 0 < self.keep <= 1:
-            raise UsageError(
-                f"--keep {self.keep} is not a share", hint="Use a number above 0 and up to 1, as in 0.95."
-            )
+        require_share("--keep", self.keep)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReworkOptions(RankOptions):
+    to: Annotated[str | None, Flag("Write this dialect. The default is the input's.", choices=READABLE)] = (
+        None
+    )
+
+
+def require_share(flag: str, value: float | None) -> None:
+    if value is not None and not 0 < value <= 1:
+        raise UsageError(
+            f"{flag} {value} is not a share", hint="Use a number above 0 and up to 1, as in 0.95."
+        )
 
 
 @dataclass(kw_only=True)
@@ -59,3 +86,37 @@ class ReworkReport(FitReport):
     """The tensors that the inputs save whole, which pass through as they are, or as their mean."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Each input tensor that played no part, with the reason."""
+
+
+Reworked = TypeVar("Reworked", bound=ReworkReport)
+
+
+def write_reworked(
+    report: Reworked,
+    result: Adapter,
+    terms: Mapping[str, Sequence[Term]],
+    inputs: Sequence[Adapter],
+    options: ReworkOptions,
+    method: Method,
+) -> Reworked:
+    """Give `result` factors for its `terms`, which come from `inputs`, and write it."""
+    destination, dtype = make_destination(options), parse_output_dtype(options.dtype)
+    refuse_gguf(destination)
+    destination.check_early([adapter.checkpoint for adapter in inputs])
+    report.dialect, report.saved_whole = choose_output_dialect(result, options.to), list(result.saved)
+    require_diffusion(options, inputs)
+    is_exact = options.goal is None and method.name == "sum"  # It needs float32 to stay so.
+    settings = FactorSettings(
+        options.goal, method, dtype or (F32 if is_exact else choose_factor_dtype(inputs))
+    )
+    with factorise(result, terms, settings, destination) as fits:
+        report.add_fits(fits)
+        if terms and all(_cancels(fit.norm, *terms[fit.module][0]) for fit in fits):
+            warn(Code.ZERO_UPDATE, "the updates cancel out, so the result's factors change nothing")
+        plan = plan_factors(result, inputs, options.to, dtype, destination.is_file)
+        return write_output(report, plan, destination)
+
+
+def _cancels(norm: float, term: Update, weight: float) -> bool:
+    """Whether a sum is mere rounding noise beside one of its terms."""
+    return norm < 1e-5 * abs(weight) * (measure_update_norm(term) or 0.0)

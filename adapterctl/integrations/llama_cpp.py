@@ -39,16 +39,9 @@ def find_converter() -> Path:
 
 def convert_model(folder: Path, output: Path, kind: str, label: str, lacks_mtp: bool) -> None:
     """`kind` is the converter's name of a float type, and `label` what errors call the model."""
-    command = [
-        sys.executable,
-        str(find_converter()),
-        str(folder),
-        "--outfile",
-        str(output),
-        "--outtype",
-        kind,
-    ]
-    if lacks_mtp and "--no-mtp" in find_converter().read_text(errors="replace"):
+    script = find_converter()
+    command = [sys.executable, str(script), str(folder), "--outfile", str(output), "--outtype", kind]
+    if lacks_mtp and "--no-mtp" in script.read_text(errors="replace"):
         command.append("--no-mtp")
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run(

@@ -13,6 +13,13 @@ from adapterctl.plan.gguf_model import TEMPLATE
 
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}
 _CONTENT = re.compile(r"MESSAGE\dTEXT")
+_TEMPLATE = (
+    "{{ if .System }}%(before_system)s{{ .System }}%(after_system)s{{ else }}%(opening)s{{ end }}"
+    "{{ range $i, $m := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
+    '{{ if eq .Role "user" }}{{ .Content }}{{ if $last }}%(prompt)s{{ else }}%(after_question)s{{ end }}'
+    '{{ else if eq .Role "assistant" }}{{ .Content }}'
+    "{{ if not $last }}%(after_answer)s{{ end }}{{ end }}{{ end }}"
+)
 
 
 class Chat(NamedTuple):
@@ -73,21 +80,7 @@ def spell_modelfile(entries: Mapping[str, Entry], model: str) -> str:
     chat = chat._replace(
         opening=chat.opening.removeprefix(start), before_system=chat.before_system.removeprefix(start)
     )
-    opening, before_system, after_system, after_question, after_answer, prompt, _ = map(_quote_text, chat)
-    template = (
-        "{{ if .System }}"
-        + before_system
-        + "{{ .System }}"
-        + after_system
-        + "{{ else }}"
-        + opening
-        + "{{ end }}"
-        "{{ range $i, $m := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
-        '{{ if eq .Role "user" }}{{ .Content }}'
-        "{{ if $last }}" + prompt + "{{ else }}" + after_question + "{{ end }}"
-        '{{ else if eq .Role "assistant" }}{{ .Content }}'
-        "{{ if not $last }}" + after_answer + "{{ end }}{{ end }}{{ end }}"
-    )
+    template = _TEMPLATE % {name: _quote_text(text) for name, text in chat._asdict().items()}
     ending = chat.ending.partition("\n")[0]
     marks = (text for text, kind in zip(tokens, types, strict=False) if kind in (3, 4) and text.strip())
     stops = [max(filter(ending.startswith, marks), key=len, default=ending), named.get("eos_token", "")]

@@ -102,15 +102,13 @@ def gathered(tensors: Iterable[torch.Tensor], modifier_rank: int | None = None) 
                 parameter._adapterctl_gathered = False
 
 
-def _group_by_size(
-    tensors: Mapping[str, torch.Tensor], limit: int = GROUP_BYTES
-) -> list[dict[str, torch.Tensor]]:
-    """`tensors` in order, cut into groups of at most `limit` bytes when whole. A larger tensor is alone."""
+def _group_by_size(tensors: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    """`tensors` in order, cut into groups of at most `GROUP_BYTES` when whole. A larger tensor is alone."""
     groups: list[dict[str, torch.Tensor]] = []
     size = 0
     for name, tensor in tensors.items():
         own = math.prod(full_shape(tensor)) * tensor.element_size()
-        if not groups or size + own > limit:
+        if not groups or size + own > GROUP_BYTES:
             groups.append({})
             size = 0
         groups[-1][name] = tensor
@@ -118,12 +116,10 @@ def _group_by_size(
     return groups
 
 
-def whole_copies(
-    tensors: Mapping[str, torch.Tensor], keep: bool = True, limit: int = GROUP_BYTES
-) -> dict[str, torch.Tensor]:
+def whole_copies(tensors: Mapping[str, torch.Tensor], keep: bool) -> dict[str, torch.Tensor]:
     """A copy of each tensor on the CPU. A process that passes `keep=False` takes part and gets nothing."""
     copies = {}
-    for group in _group_by_size(tensors, limit):
+    for group in _group_by_size(tensors):
         with gathered(group.values()):
             for name, tensor in group.items() if keep else ():
                 copies[name] = tensor.detach().to("cpu", copy=True).contiguous()

@@ -13,6 +13,7 @@ from adapterctl.errors import Code, UnsupportedError, UsageError
 _ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
 _DDP = ("torch.nn.parallel", "DistributedDataParallel")
 _FSDP = ("torch.distributed.fsdp", "FullyShardedDataParallel")
+_CHECKPOINTED = ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
 _TUNER_LAYER = ("peft.tuners.tuners_utils", "BaseTunerLayer")
 # Each class, with the attribute that holds what it wraps.
 _WRAPPERS = {
@@ -21,10 +22,7 @@ _WRAPPERS = {
     _FSDP: "module",
     ("torch.nn.parallel", "DataParallel"): "module",
     ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
-    (
-        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-        "ActivationWrapper",
-    ): "_checkpoint_wrapped_module",
+    _CHECKPOINTED: "_checkpoint_wrapped_module",
 }
 _PEFT_WRAPPERS = {
     ("peft.peft_model", "PeftModel"): "base_model",

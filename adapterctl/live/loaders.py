@@ -158,7 +158,7 @@ def load_with_prefix(
         checkpoint = open_checkpoint(prefix, revision=loading.revision)
         inputs = fit_prefix(checkpoint, base, ReadOptions(), loading.revision, Selection())
     for finding in findings:
-        if finding.severity == "warning":
+        if finding.severity != "note":
             warnings.warn(str(finding), stacklevel=3)
     model = prefixes.load_saved(base, inputs.learned, loading)
     return _add_tokenizer(model, base, [prefix], loading)

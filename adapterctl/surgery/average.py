@@ -13,6 +13,7 @@ from adapterctl.architectures.part import Part
 from adapterctl.compute.mixing import average_tensors
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.sidecars import list_adapter_sidecars
+from adapterctl.containers.sources import Source
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note
@@ -29,13 +30,14 @@ from adapterctl.text import counted
 _NOT_BEHAVIOUR = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 
 
-def divide_weights(weights: Sequence[float]) -> list[float]:
+def divide_weights(sources: Sequence[tuple[Source, float]]) -> list[tuple[Source, float]]:
+    weights = [weight for _, weight in sources]
     total = math.fsum(weights)
     if abs(total) <= 1e-9 * max(map(abs, weights)):
         raise UsageError(
             "the weights add up to 0, so they give no mean", hint="To subtract adapters, use --method sum."
         )
-    return [weight / total for weight in weights]
+    return [(source, weight / total) for source, weight in sources]
 
 
 def average_set_values(

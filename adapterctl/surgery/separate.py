@@ -119,7 +119,9 @@ def list_used_tensors(adapters: Sequence[Adapter]) -> set[str]:
     return saved | {source for a in adapters for update in a.updates.values() for source in update.sources}
 
 
-def explain_left_out(read: list[Adapter], used: set[str], bias: str | None, has_base: bool) -> dict[str, str]:
+def explain_left_out(
+    read: list[Adapter], used: set[str], bias: str | None, base: Model | None
+) -> dict[str, str]:
     """Give the reason for each tensor that is neither used nor the frozen base's."""
     # The last reason stands, and "belongs to another adapter" is the weakest.
     skipped = sorted(
@@ -134,15 +136,20 @@ def explain_left_out(read: list[Adapter], used: set[str], bias: str | None, has_
             f"--bias {bias} leaves out {counted(len(biases), 'trained tensor')}: "
             f"{', '.join(first_few(biases, 2))}",
         )
-    if trainable is None and not alone and not has_base:
+    if not alone:
+        note_if_assumed_frozen(read[0], base)
+    return {key: reason for key, reason in skipped if key not in used} | dict.fromkeys(
+        biases, f"--bias {bias}"
+    )
+
+
+def note_if_assumed_frozen(whole: Adapter, base: Model | None) -> None:
+    if whole.checkpoint.trainable is None and base is None:
         note(
             Code.BASE_ASSUMED_FROZEN,
             "the input does not record what was trained, so the base's own tensors count as frozen; "
             "with --base, those that changed are found and kept",
         )
-    return {key: reason for key, reason in skipped if key not in used} | dict.fromkeys(
-        biases, f"--bias {bias}"
-    )
 
 
 def find_changed_tensors(adapter: Adapter, original: Model | None) -> set[str]:

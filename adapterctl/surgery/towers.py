@@ -11,17 +11,18 @@ from adapterctl.adapters.names import PEFT_PREFIX, is_number, parents, unwrapped
 from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.language.towers import Towers
 from adapterctl.architectures.part import Part
+from adapterctl.checks.model import check_empty_tensors
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError
-from adapterctl.errors.findings import note, warn
+from adapterctl.errors.findings import as_error, note, warn
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import copy_weights, write_model
 from adapterctl.plan.plan import Plan, TensorFile, copy_step
 from adapterctl.quantization.codecs.bitsandbytes import BLOCK_SCALES
 from adapterctl.storage.text import encode_json
-from adapterctl.surgery.separate import find_changed_tensors, list_used_tensors
+from adapterctl.surgery.separate import find_changed_tensors, list_used_tensors, note_if_assumed_frozen
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted
@@ -53,7 +54,12 @@ def split_adapter(adapter: Adapter, original: Model | None, find: TowerFinder) -
             code=Code.NO_TOWER,
             hint="Use it as it is: peft loads it. If the tower was trained whole, name the full checkpoint.",
         )
-    adapter = _remove_frozen(replace(adapter, saved=adapter.saved | tower), original)
+    whole = replace(adapter, saved=adapter.saved | tower)
+    adapter = without_base(whole, changed=find_changed_tensors(whole, original))
+    used = list_used_tensors([adapter])
+    if frozen := [key for key in whole.checkpoint.tensors if key not in used and key not in whole.skipped]:
+        adapter.skipped = adapter.skipped | dict.fromkeys(frozen, "the base's own")
+        note_if_assumed_frozen(whole, original)
     adapter.saved = {name: tower.get(name) or replace(s, companion=None) for name, s in adapter.saved.items()}
     # The config must stop selecting the tower's layers, by `q_proj` as a target or by `norm` as a saved
     # module: peft would wrap them, and ms-swift would find no place for their weights.
@@ -93,20 +99,6 @@ def join_adapter(adapter: Adapter, base_names: Collection[str], find: TowerFinde
 
 def _list_stated_copies(adapter: Adapter) -> list[str]:
     return PeftConfig(adapter.config, adapter.label).names("modules_to_save")
-
-
-def _remove_frozen(whole: Adapter, original: Model | None) -> Adapter:
-    """Skip the frozen language model that a training checkpoint holds."""
-    adapter = without_base(whole, changed=find_changed_tensors(whole, original))
-    used = list_used_tensors([adapter])
-    frozen = [key for key in whole.checkpoint.tensors if key not in used and key not in whole.skipped]
-    if frozen and whole.checkpoint.trainable is None and original is None:
-        note(
-            Code.BASE_ASSUMED_FROZEN,
-            "the input does not record what was trained, so the language model's own weights count as "
-            "frozen; with --base, those that changed are found and kept",
-        )
-    return replace(adapter, skipped=adapter.skipped | dict.fromkeys(frozen, "the base's own"))
 
 
 def _list_names(adapter: Adapter) -> list[str]:
@@ -193,13 +185,8 @@ def select_tensors(
 ) -> dict[str, TensorRef]:
     """The tensors that the user keeps, each under its name in `names` or else its own without wrappers."""
     kept = {key: tensor for key, tensor in checkpoint.tensors.items() if selection.keeps(key)}
-    if empty := [key for key, tensor in kept.items() if tensor.shape == (0,)]:
-        raise InputError(
-            f"{checkpoint.label}: {len(empty):,} of {len(kept):,} tensors are empty",
-            code=Code.EMPTY_TENSOR,
-            details=empty,
-            hint="It was saved under ZeRO-3 without gathering. Name the step's global_step folder instead.",
-        )
+    if empty := list(check_empty_tensors(replace(checkpoint, tensors=kept))):
+        raise as_error(empty)
     pairs = [(names.get(key) or unwrapped(key), tensor) for key, tensor in kept.items()]
     _require_distinct(checkpoint, [name for name, _ in pairs])
     return dict(pairs)

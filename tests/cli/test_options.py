@@ -28,7 +28,6 @@ def test_a_new_field_is_a_new_flag_and_keyword(cli, monkeypatch):
             note(Code.KEPT_AS_IS, text)
         return Report()
 
-    monkeypatch.setattr("adapterctl.commands.merge.options.MergeOptions", Wider)
     monkeypatch.setattr(adapterctl, "merge", merge)
     assert cli("merge", "a", "-o", "out", "--shade", "DARK", "--json").json["notes"] == ["dark", "a"]
     assert merge(["a"], output="out").notes == ["light", "a"]

@@ -1,5 +1,4 @@
 import errno
-import importlib
 import json
 import os
 
@@ -275,8 +274,7 @@ def test_whatever_a_flag_names_is_an_input(line, refused, tmp_path):
 
 def test_each_flag_that_takes_a_path_is_an_input_or_an_output():
     for name in WRITERS:
-        module = importlib.import_module(f"adapterctl.commands.{name}.options")
-        options = getattr(module, f"{name.title().replace('_', '')}Options").describe()
+        options = getattr(adapterctl, name).options_type.describe()
         paths = {
             o.name for o in options if o.positional or (o.flag and o.flag.metavar in ("PATH", "FILE", "DIR"))
         }

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.integrations import HfDeepSpeedConfig
 
 from adapterctl import InputError, OutputError, UsageError, live
-from adapterctl.integrations.tensors import start_deepspeed, whole_copies
+from adapterctl.integrations.tensors import start_deepspeed
 from tests.support.files import read_tensors
 from tests.support.live_models import (
     assert_equal_tensors,
@@ -129,7 +129,7 @@ def only_trainable_parameters_are_gathered(root):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deepspeed.zero.GatheredParameters, "__enter__", watched)
-        patch.setattr(whole_copies, "__defaults__", (True, 1000))  # The limit of a group, in bytes.
+        patch.setattr("adapterctl.integrations.tensors.GROUP_BYTES", 1000)
         live.save_lora_llm(engine, root / "watched")
     assert {id(p) for group in seen for p in group} == set(map(id, trainable(engine)))
     assert max(sum(2 * p.ds_numel for p in group) for group in seen) <= 1000

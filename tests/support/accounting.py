@@ -2,13 +2,14 @@
 
 import filecmp
 import functools
-import importlib
 import inspect
 import os
 import re
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
+
+import adapterctl
 
 WRITERS = ("merge", "resize", "combine", "remap_keys", "extract", "split_vit", "load_prefix")
 
@@ -25,7 +26,7 @@ _SETTINGS = ("format", "adapter_config", "lora_adapter_metadata", "ss_network_di
 
 def accounted(name):
     """The public function of a writer, followed by `assert_accounted` on its local inputs."""
-    writer = getattr(importlib.import_module(f"adapterctl.commands.{name}.run"), name)
+    writer = adapterctl.__getattr__(name)
     first = next(iter(inspect.signature(writer).parameters))
 
     @functools.wraps(writer)

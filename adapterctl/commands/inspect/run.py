@@ -1,11 +1,10 @@
 """`inspect`: what a checkpoint is, from its headers."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
@@ -15,10 +14,11 @@ from adapterctl.architectures.part import Part
 from adapterctl.checks.contents import find_value_faults
 from adapterctl.checks.faults import explain
 from adapterctl.checks.model import check_empty_tensors
+from adapterctl.commands import options as shared
 from adapterctl.commands.command import command, reading_files
 from adapterctl.commands.inputs import make_read_options, open_named
 from adapterctl.commands.inspect.library import LibraryRow, describe_library, name_model
-from adapterctl.commands.inspect.options import InspectOptions
+from adapterctl.commands.options import Flag, Source
 from adapterctl.commands.report import Report
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
@@ -51,6 +51,15 @@ from adapterctl.storage.text import read_json_object
 from adapterctl.surgery.receipts import hash_adapter, review_receipt
 from adapterctl.surgery.targets import bind_everywhere
 from adapterctl.surgery.verdict import bind_to_named_base
+
+
+@dataclass(frozen=True)
+class InspectOptions(shared.ReaderOptions):
+    path: Annotated[Source, Flag("An adapter, a model, a run or a folder of LoRA files.", "PATH")]
+    _: KW_ONLY
+    base: shared.BaseModel = None
+    keys: Annotated[bool, Flag("List every tensor.")] = False
+    stats: Annotated[bool, Flag("Read the values, and show the size of each module's update.")] = False
 
 
 @dataclass
@@ -225,22 +234,16 @@ def inspect(options: InspectOptions) -> InspectReport:
         _refuse_adapter_flags(folder.label, options)
         return _describe_pipeline(open_model(source), options.keys)
     if members := list_library(source):
-        if options.base is not None or options.keys or options.stats:
-            hint = "Name one of its files, or use `adapterctl check`."
-            raise UsageError(
-                f"{folder.label} holds several LoRAs, and --base, --keys and --stats are for one", hint=hint
-            )
+        hint = "Name one of its files, or use `adapterctl check`."
+        options.refuse_flags(["base", "keys", "stats"], f"{folder.label} holds several LoRAs", hint)
         return InspectReport(path=folder.label, content="library", library=describe_library(members, reading))
     steps = [] if file_name or reading.checkpoint else list_steps(folder)
     if not steps:
         return _describe_checkpoint(source, reading, options)
     if has_weights(folder) or reading.adapter_name in folder.folders():
         report = _describe_checkpoint(source, reading, options)
-    elif options.keys:
-        raise UsageError(
-            f"{folder.label} is a run, and --keys is for one checkpoint", hint="Add --checkpoint last."
-        )
     else:
+        options.refuse_flags(["keys"], f"{folder.label} is a run", "Add --checkpoint last.")
         report = InspectReport(path=folder.label, content="run")
     report.checkpoints = list(_describe_steps(folder, steps, reading, options))
     return report
@@ -271,11 +274,8 @@ def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectO
 
 
 def _refuse_adapter_flags(label: str, options: InspectOptions) -> None:
-    if options.base is not None or options.stats or options.scale:
-        raise UsageError(
-            f"{label} is a plain model, and --base, --stats and --scale are for adapters",
-            hint="`adapterctl diff` compares two models.",
-        )
+    hint = "`adapterctl diff` compares two models."
+    options.refuse_flags(["base", "stats", "scale"], f"{label} is a plain model", hint)
 
 
 def _describe_pipeline(model: Model, with_keys: bool) -> InspectReport:

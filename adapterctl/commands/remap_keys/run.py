@@ -120,9 +120,7 @@ class RemapReport(LibraryReport):
 def remap_keys(options: RemapKeysOptions) -> RemapReport:
     """Repair `source`'s keys, rename them by rules, or convert it to the dialect `to`."""
     if members := list_library(options.source, options.revision):
-        return write_each(
-            RemapReport(), members, options, lambda **paths: _remap_one(replace(options, **paths)), "source"
-        )
+        return write_each(RemapReport(), members, options, _remap_one, "source")
     return _remap_one(options)
 
 

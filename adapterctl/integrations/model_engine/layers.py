@@ -19,6 +19,7 @@ from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.names import PEFT_PREFIX, is_under, parents, unwrapped
 from adapterctl.checks.faults import require_sound
 from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.diffusion.names import make_collision_error
 from adapterctl.dialects.peft import config as peft_fields
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import LAST_TO_DOUBLE, PeftConfig
@@ -53,11 +54,7 @@ def make_peft_input(adapter: Adapter, ignore_fields: Collection[str]) -> PeftInp
             _standardise_key(k): tensor for k, tensor in adapter.checkpoint.tensors.items() if k not in saved
         }
         if len(tensors) < len(adapter.checkpoint.tensors.keys() - saved):
-            raise InputError(
-                f"{adapter.label}: different keys mean the same tensor",
-                code=Code.COLLISION,
-                hint="Leave one of each pair out with --exclude.",
-            )
+            raise make_collision_error(adapter, [])
     else:
         spelled = peft_writer.write(adapter, WriteOptions())
         values = spelled.config

@@ -263,18 +263,8 @@ def start_llama_server(path: str, context: int, device: str) -> Iterator[LlamaSe
     """Start a server that only this process can ask, and stop it afterwards."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port, key = probe.getsockname()[1], secrets.token_hex()
-    command = [
-        find_llama_server(),
-        "-m",
-        path,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "-c",
-        str(context),
-    ]
-    command += ["-np", "1", "-ngl", "0" if device == "cpu" else "999"]
+    command = [find_llama_server(), "-m", path, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["-c", str(context), "-np", "1", "-ngl", "0" if device == "cpu" else "999"]
     # Its own variables could name another model, a LoRA or a public address.
     settings = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
     server = LlamaServer(port, key, path)

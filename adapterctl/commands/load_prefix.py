@@ -1,21 +1,22 @@
 """`load-prefix`: put a learned prefix together with its base."""
 
-from __future__ import annotations
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated
 
-from dataclasses import dataclass, field, replace
-
-from adapterctl.adapters.adapter import AUTO_CLASSES
+from adapterctl.adapters.adapter import AUTO_CLASSES, Adapter, Fault
 from adapterctl.architectures.part import Part
+from adapterctl.checks.faults import require_sound
+from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_named, parse_checkpoint
-from adapterctl.commands.load_prefix.options import LoadPrefixOptions
+from adapterctl.commands.options import WRITING, Flag, Source
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.commands.report import WriteReport
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device
 from adapterctl.dialects import chatglm
-from adapterctl.dialects.peft.prompts import Prompt
-from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note, warn
 from adapterctl.execution.runner import execute
 from adapterctl.plan.layouts import copy_weights, write_model
@@ -25,6 +26,49 @@ from adapterctl.storage.text import read_text
 from adapterctl.surgery.prefixes import PAIRED_BASE, FittedPrefix, fit_prefix
 from adapterctl.tensors.dtypes import F32
 from adapterctl.text import counted
+
+
+@dataclass(frozen=True)
+class LoadPrefixOptions(shared.WriterOptions, shared.SourceOptions):
+    source: Annotated[
+        Source, Flag("A ChatGLM P-tuning v2 checkpoint, or a PEFT prompt folder.", "CHECKPOINT")
+    ]
+    _: KW_ONLY
+    output: Annotated[Source | None, Flag("Write this folder.", "PATH", WRITING, "-o", is_output=True)] = None  # type: ignore[assignment]
+    base: shared.BaseModel = None
+    checkpoint: shared.RunCheckpoint = None
+    to: Annotated[
+        str | None,
+        Flag("model writes the base with the prefix, and peft only an adapter.", choices=("model", "peft")),
+    ] = None
+    fold_projection: Annotated[bool, Flag("Store the result of the prefix's MLP in place of the MLP.")] = (
+        False
+    )
+    prompt: Annotated[str | None, Flag("Load the model, and print how it continues this text.", "TEXT")] = (
+        None
+    )
+    max_new_tokens: Annotated[int, Flag("Generate at most this many tokens. The default is 32.", "N")] = 32
+    dtype: Annotated[
+        str | None,
+        Flag(
+            "With --prompt, load the base in this type. By default it keeps its own.",
+            choices=("bfloat16", "float16", "float32"),
+            more_in_python=True,
+        ),
+    ] = None
+    trust_remote_code: shared.TrustRemoteCode = False
+    max_shard_size: shared.MaxShardSize = None
+    device: shared.Device = "cpu"
+
+    def validate(self) -> None:
+        if self.output is None and self.prompt is None:
+            raise UsageError(
+                "there is nothing to do", hint="Name an output with -o, or try it with --prompt TEXT."
+            )
+        if self.prompt is None:
+            self.refuse_flags(["dtype"], "only --prompt loads the base", "Add --prompt TEXT.")
+        if self.prompt == "" or self.max_new_tokens < 1:
+            raise UsageError("--prompt needs some text, and --max-new-tokens a number from 1 up")
 
 
 @dataclass(kw_only=True)
@@ -79,7 +123,11 @@ def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
         left_out=inputs.left_out,
     )
     if not options.dry_run:
-        _require_finite(learned)
+        stored = learned.encoder or learned.tensors
+        broken = [
+            Fault(Code.NOT_FINITE, n) for n, t in stored.items() if t.dtype.is_float and not is_finite(t)
+        ]
+        require_sound(Adapter(checkpoint, PEFT), broken)
     prompt = None if options.dry_run else options.prompt
     if destination is None:
         return replace(report, generation=prompt and _generate_text(inputs, prompt, options))
@@ -121,17 +169,6 @@ def _generate_text(inputs: FittedPrefix, prompt: str, options: LoadPrefixOptions
     folder = inputs.base.checkpoint.folder
     base = folder.label if folder else inputs.base.label
     return generate_with_prefix(base, inputs.learned, loading, prompt, options.max_new_tokens, options.device)
-
-
-def _require_finite(learned: Prompt) -> None:
-    stored = learned.encoder or learned.tensors
-    if broken := [name for name, t in stored.items() if t.dtype.is_float and not is_finite(t)]:
-        raise InputError(
-            f"{learned.label}: NaN or infinite values in {counted(len(broken), 'tensor')}",
-            code=Code.NOT_FINITE,
-            details=broken,
-            hint="Training diverged before this save. Use an earlier checkpoint.",
-        )
 
 
 def _add_chatglm(plan: Plan, inputs: FittedPrefix, fold: bool, shard_size: int | None) -> int:

@@ -1,18 +1,18 @@
 """`diff`: how two checkpoints differ."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated, TypeVar
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.adapters.update import Update
 from adapterctl.checks.faults import require_sound
+from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
-from adapterctl.commands.diff.options import DiffOptions
 from adapterctl.commands.inputs import make_read_options, make_selection, open_named, require_run
+from adapterctl.commands.options import Flag, Source
 from adapterctl.commands.report import Report
 from adapterctl.compute.statistics import measure_tensor_distance, measure_update_distance
 from adapterctl.containers.checkpoint import Checkpoint
@@ -21,13 +21,31 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.names import standardise_names
 from adapterctl.dialects.peft.config import IRRELEVANT
 from adapterctl.dialects.registry import detect, read_adapter
-from adapterctl.errors import Code
+from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.threads import map_with_progress, parallel_map
 from adapterctl.models.model import Model, decode_if_known, is_pipeline_folder, open_model
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
 from adapterctl.text import as_argument, command_line
+
+
+@dataclass(frozen=True)
+class DiffOptions(shared.SelectionOptions, shared.ReaderOptions):
+    a: Annotated[Source, Flag("A model or an adapter, in any supported form.", "A")]
+    b: Annotated[Source, Flag("The model or adapter to compare it with.", "B")]
+    _: KW_ONLY
+    atol: Annotated[float, Flag("Allow this absolute difference. The default is 0.", "X")] = 0.0
+    rtol: Annotated[
+        float | None,
+        Flag("Allow this difference relative to B. The default is 0 for models and 1e-6 for adapters.", "X"),
+    ] = None
+    jobs: shared.ReadingJobs = None
+
+    def validate(self) -> None:
+        if not all(0 <= tolerance < math.inf for tolerance in (self.atol, self.rtol or 0)):
+            raise UsageError("--atol and --rtol must be finite and not negative")
+
 
 # Folding a scale into float32 factors moves an update by less than this.
 _UPDATE_RTOL = 1e-6

@@ -1,49 +1,73 @@
 """`combine`: one adapter from several, without a base."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated
 
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.update import Update
 from adapterctl.architectures.part import Part
-from adapterctl.commands.combine.options import CombineOptions
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import (
     make_read_options,
     make_selection,
     open_named,
     open_weighted,
-    require_diffusion,
     require_run,
     split_weights,
 )
-from adapterctl.commands.options import ADAPTER_FLAGS
+from adapterctl.commands.options import ADAPTER_FLAGS, Flag, Weighted
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
-from adapterctl.commands.ranks import ReworkReport
+from adapterctl.commands.ranks import ReworkOptions, ReworkReport, require_share, write_reworked
 from adapterctl.compute.mixing import Method
-from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.sources import Located, Source, list_steps, locate
 from adapterctl.dialects.registry import is_plain_model
-from adapterctl.errors import Code, InputError
-from adapterctl.errors.findings import warn
-from adapterctl.execution.destination import Destination
+from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.models.model import Model
 from adapterctl.surgery.average import average_set_values, divide_weights, plan_mean
 from adapterctl.surgery.combine import gather_terms
 from adapterctl.surgery.factorise import (
-    FactorSettings,
-    choose_factor_dtype,
-    choose_output_dialect,
-    factorise,
     fuse_as_stored,
-    plan_factors,
     take_factors,
 )
 from adapterctl.surgery.verdict import Bases
-from adapterctl.tensors.dtypes import F32, parse_output_dtype
+from adapterctl.tensors.dtypes import parse_output_dtype
 from adapterctl.text import counted
+
+
+@dataclass(frozen=True)
+class CombineOptions(ReworkOptions):
+    adapters: Annotated[
+        Weighted | Sequence[Weighted],
+        Flag("Adapters for the same base. PATH:0.5 halves an update.", "ADAPTER[:W]...", repeats=True),
+    ]
+    _: KW_ONLY
+    method: Annotated[
+        str,
+        Flag(
+            "Join the updates in this way. The default, sum, is exact. mean divides by the sum of the "
+            "weights, and also averages whole tensors and whole models.",
+            choices=("sum", "mean", "ties", "dare"),
+        ),
+    ] = "sum"
+    last: Annotated[
+        int | None, Flag("Take the last N checkpoints of a run folder. sum then becomes mean.", "N")
+    ] = None
+    density: Annotated[
+        float | None, Flag("With ties or dare, keep this share of each update. The default is 0.5.", "SHARE")
+    ] = None
+    seed: Annotated[int | None, Flag("Seed the random draws of dare. The default is 0.", "N")] = None
+
+    def validate(self) -> None:
+        super().validate()
+        if self.last is not None and (self.last < 1 or self.checkpoint is not None):
+            raise UsageError("--last needs a number from 1 up, and takes the place of --checkpoint")
+        if self.density is not None and self.method in ("sum", "mean"):
+            raise UsageError("--density applies to ties and dare", hint="Add --method ties or --method dare.")
+        if self.seed is not None and self.method != "dare":
+            raise UsageError("--seed applies to dare, the only random method", hint="Add --method dare.")
+        require_share("--density", self.density)
+        if self.seed is not None and self.seed < 0:
+            raise UsageError(f"--seed {self.seed} is negative", hint="Use 0 or more.")
+
 
 _DENSITY = 0.5
 
@@ -82,58 +106,31 @@ def combine(options: CombineOptions) -> CombineReport:
     report = CombineReport(method="mean" if options.last and options.method == "sum" else options.method)
     report.density = options.density or _DENSITY if report.method in ("ties", "dare") else None
     report.seed = (options.seed or 0) if report.method == "dare" else None
-    if report.method == "mean":
-        shares = divide_weights([weight for _, weight in sources])
-        sources = list(zip([source for source, _ in sources], shares, strict=True))
-        if models := _open_models(sources, options):
-            refuse_gguf(destination, "Name a folder with -o, then convert that.")
-            destination.check_early([model.checkpoint for model in models])
-            report.content, report.saved_whole = "model", list(models[0].checkpoint.tensors)
-            report.adapters = [
-                CombinedAdapter(m.label, w, "", 0) for m, w in zip(models, shares, strict=True)
-            ]
-            return write_output(report, plan_mean(models, shares, dtype, destination.is_file), destination)
+    if is_mean := report.method == "mean":
+        sources = divide_weights(sources)
+    if is_mean and (models := _open_models(sources, options)):
+        shares = [share for _, share in sources]
+        refuse_gguf(destination, "Name a folder with -o, then convert that.")
+        destination.check_early([model.checkpoint for model in models])
+        report.content, report.saved_whole = "model", list(models[0].checkpoint.tensors)
+        report.adapters = [CombinedAdapter(m.label, w, "", 0) for m, w in zip(models, shares, strict=True)]
+        return write_output(report, plan_mean(models, shares, dtype, destination.is_file), destination)
     opened, weights = open_weighted(sources, options, make_selection(options))
     bases: Bases = {}
     read = [take_factors(adapter, bases) for adapter in opened]
     for adapter, weight in zip(read, weights, strict=True):
-        report.adapters.append(
-            CombinedAdapter(adapter.label, weight, adapter.dialect.name, len(adapter.updates))
-        )
+        entry = CombinedAdapter(adapter.label, weight, adapter.dialect.name, len(adapter.updates))
+        report.adapters.append(entry)
         report.left_out |= adapter.skipped
-    return _combine_adapters(report, fuse_as_stored(read, options.to), weights, options, destination)
-
-
-def _combine_adapters(
-    report: CombineReport,
-    inputs: list[Adapter],
-    weights: list[float],
-    options: CombineOptions,
-    destination: Destination,
-) -> CombineReport:
-    used, is_mean, dtype = inputs, report.method == "mean", parse_output_dtype(options.dtype)
+    used = inputs = fuse_as_stored(read, options.to)
     if is_mean:
         weights, used = [w for w in weights if w], [a for a, w in zip(inputs, weights, strict=True) if w]
         used = average_set_values(used, weights, dtype)
     result, terms = gather_terms(used, weights, options.goal is not None, is_mean)
-    refuse_gguf(destination)
     if not terms:
         options.refuse_flags(["rank", "keep"], "the adapters have no rank")
-    destination.check_early([adapter.checkpoint for adapter in inputs])
-    report.dialect, report.saved_whole = choose_output_dialect(result, options.to), list(result.saved)
-    require_diffusion(options, inputs)
     method = Method("sum" if is_mean else report.method, report.density or 1.0, report.seed or 0)
-    is_exact = options.goal is None and method.name == "sum"  # It needs float32 to stay so.
-    settings = FactorSettings(
-        options.goal, method, dtype or (F32 if is_exact else choose_factor_dtype(inputs))
-    )
-    with factorise(result, terms, settings, destination) as fits:
-        report.add_fits(fits)
-        if terms and all(_cancels(fit.norm, *terms[fit.module][0]) for fit in fits):
-            warn(Code.ZERO_UPDATE, "the updates cancel out, so the result's factors change nothing")
-        return write_output(
-            report, plan_factors(result, inputs, options.to, dtype, destination.is_file), destination
-        )
+    return write_reworked(report, result, terms, inputs, options, method)
 
 
 def _list_sources(options: CombineOptions) -> list[tuple[Source, float]]:
@@ -166,8 +163,3 @@ def _open_models(sources: Sequence[tuple[Source, float]], options: CombineOption
     flags = (*ADAPTER_FLAGS, "adapter_name", "config", "rank", "keep", "to", "include", "exclude", "layers")
     options.refuse_flags(flags, f"{first.label} is a whole model")
     return [Model.of(checkpoint).stored for checkpoint in models]
-
-
-def _cancels(norm: float, term: Update, weight: float) -> bool:
-    """Whether a sum is mere rounding noise beside one of its terms."""
-    return norm < 1e-5 * abs(weight) * (measure_update_norm(term) or 0.0)

@@ -1,31 +1,34 @@
 """`resize`: the same adapter at a lower rank."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
 from adapterctl.commands.command import command
-from adapterctl.commands.inputs import make_read_options, make_selection, open_adapter, require_diffusion
+from adapterctl.commands.inputs import make_read_options, make_selection, open_adapter
 from adapterctl.commands.library import LibraryReport, write_each
-from adapterctl.commands.output import make_destination, refuse_gguf, write_output
-from adapterctl.commands.ranks import ReworkReport
-from adapterctl.commands.resize.options import ResizeOptions
+from adapterctl.commands.options import Flag, Source
+from adapterctl.commands.ranks import ReworkOptions, ReworkReport, write_reworked
+from adapterctl.compute.mixing import Method
 from adapterctl.containers.sources import list_library, spell_path
-from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.surgery.factorise import (
-    FactorSettings,
-    choose_factor_dtype,
-    choose_output_dialect,
-    factorise,
     fuse_as_stored,
-    plan_factors,
     take_factors,
 )
-from adapterctl.tensors.dtypes import parse_output_dtype
 from adapterctl.text import first_few
+
+
+@dataclass(frozen=True)
+class ResizeOptions(ReworkOptions):
+    adapter: Annotated[Source, Flag("An adapter, or a folder of LoRA files.", "ADAPTER")]
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.goal:
+            raise UsageError("resize needs a size", hint="Pass --rank R, or --keep 0.95.")
 
 
 @dataclass(kw_only=True)
@@ -41,14 +44,11 @@ def resize(options: ResizeOptions) -> ResizeReport:
     """Write the closest adapter of at most `rank`, or the smallest that keeps `keep` of each update."""
     if members := list_library(options.adapter, options.revision):
         report = ResizeReport(adapter=spell_path(options.adapter))
-        return write_each(
-            report, members, options, lambda **paths: _resize_one(replace(options, **paths)), "adapter"
-        )
+        return write_each(report, members, options, _resize_one, "adapter")
     return _resize_one(options)
 
 
 def _resize_one(options: ResizeOptions) -> ResizeReport:
-    destination, dtype = make_destination(options), parse_output_dtype(options.dtype)
     selection = make_selection(options)
     read = open_adapter(options.adapter, make_read_options(options), options.revision, selection)
     selection.require_all_used()
@@ -59,23 +59,10 @@ def _resize_one(options: ResizeOptions) -> ResizeReport:
         kind = labels if labels and read.method == "LORA" else read.method
         raise UnsupportedError(f"{read.label} has no rank to lower: it is {kind}", hint="Use it as it is.")
     _note_limits(read, factored)
-    refuse_gguf(destination)
-    destination.check_early([read.checkpoint])
-    report = ResizeReport(
-        adapter=read.label,
-        ranks_before=sorted({update.rank for update in factored.values() if update.rank}),
-        dialect=choose_output_dialect(read, options.to),
-        saved_whole=list(read.saved),
-        left_out=read.skipped,
-    )
-    require_diffusion(options, [read])
-    result, terms = replace(read), {name: [(update, 1.0)] for name, update in factored.items()}
-    settings = FactorSettings(options.goal, dtype=dtype or choose_factor_dtype([read]))
-    with factorise(result, terms, settings, destination) as fits:
-        report.add_fits(fits)
-        return write_output(
-            report, plan_factors(result, [read], options.to, dtype, destination.is_file), destination
-        )
+    ranks = sorted({update.rank for update in factored.values() if update.rank})
+    report = ResizeReport(adapter=read.label, ranks_before=ranks, left_out=read.skipped)
+    terms = {name: [(update, 1.0)] for name, update in factored.items()}
+    return write_reworked(report, replace(read), terms, [read], options, Method())
 
 
 def _note_limits(read: Adapter, factored: dict[str, Update]) -> None:

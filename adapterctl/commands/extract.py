@@ -1,21 +1,21 @@
 """`extract`: a loadable adapter out of a training checkpoint, its shards, or two full models."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated
 
 from adapterctl.adapters.adapter import Adapter, is_whole_model
+from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
-from adapterctl.commands.extract.options import ExtractOptions
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection
+from adapterctl.commands.options import Flag, Source
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
-from adapterctl.commands.ranks import FitReport
+from adapterctl.commands.ranks import FitReport, RankOptions
 from adapterctl.commands.report import WriteReport
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Located, Source, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.reader import PEFT
-from adapterctl.dialects.registry import DIALECTS, detect
+from adapterctl.dialects.registry import DIALECTS, READABLE, detect
 from adapterctl.errors import UsageError
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import note
@@ -38,6 +38,64 @@ from adapterctl.surgery.separate import (
 from adapterctl.surgery.subtract import Subtraction, plan_difference, subtract
 from adapterctl.surgery.verdict import heed_adapter
 from adapterctl.tensors.dtypes import parse_output_dtype
+
+_FOR_ADAPTERS = ("bias", "base_out", "adapter_name", "alpha", "config")
+
+
+@dataclass(frozen=True)
+class ExtractOptions(RankOptions):
+    source: Annotated[
+        Source, Flag("A training checkpoint, a ZeRO or DCP folder, or a tuned model.", "SOURCE")
+    ]
+    _: KW_ONLY
+    tag: shared.Tag = None
+    bias: Annotated[
+        str | None,
+        Flag(
+            "Take these biases of the base. The default is the trained ones.",
+            choices=("none", "all", "lora_only"),
+        ),
+    ] = None
+    base_out: Annotated[
+        Source | None, Flag("Also write the unwrapped base model here.", "DIR", is_output=True)
+    ] = None
+    base: shared.BaseModel = None
+    embeddings: Annotated[
+        str,
+        Flag(
+            "Store a changed embedding and head as lora factors, or whole. "
+            "The default, auto, stores them whole if they are tied.",
+            choices=("auto", "lora", "whole"),
+        ),
+    ] = "auto"
+    to: Annotated[
+        str | None,
+        Flag("Write this dialect. The default is peft, and diffusers for a pipeline.", choices=READABLE),
+    ] = None
+    factors_only: Annotated[bool, Flag("Leave out the changes of norms, biases and other whole tensors.")] = (
+        False
+    )
+    max_shard_size: shared.MaxShardSize = None
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.goal:
+            if self.to not in (None, "peft") or self.factors_only or self.embeddings != "auto":
+                raise UsageError(
+                    "--to, --embeddings and --factors-only apply to two full models",
+                    hint="Add --base, and --rank or --keep. `adapterctl remap-keys` converts an adapter.",
+                )
+        elif self.base is None:
+            raise UsageError(
+                "--rank and --keep factorise the difference between two models",
+                hint="Pass the untuned model with --base. `adapterctl resize` lowers an adapter's rank.",
+            )
+        elif given := [name.replace("_", "-") for name in _FOR_ADAPTERS if getattr(self, name) is not None]:
+            raise UsageError(
+                f"--{given[0]} is for a checkpoint that holds an adapter, "
+                "and --rank and --keep are for two plain models",
+                hint="Drop one or the other.",
+            )
 
 
 @dataclass
@@ -95,11 +153,8 @@ def extract(options: ExtractOptions) -> ExtractReport:
 
 
 def _extract_difference(source: Source, options: ExtractOptions, destination: Destination) -> ExtractReport:
-    dtype, reading, selection = (
-        parse_output_dtype(options.dtype),
-        make_read_options(options),
-        make_selection(options),
-    )
+    dtype = parse_output_dtype(options.dtype)
+    reading, selection = make_read_options(options), make_selection(options)
     folder, name = locate(source, options.revision)
     if is_pipeline_folder(folder, name) or DIALECTS[options.to or "peft"].for_diffusion:
         tuned = open_model(Located(source, folder, name))
@@ -119,9 +174,8 @@ def _extract_difference(source: Source, options: ExtractOptions, destination: De
     report = _describe_source(adapter.checkpoint, base)
     report.mode, report.left_out, report.base_tensors = "difference", found.left_out, found.unchanged
     terms = {module: [(found.adapter.updates[module], 1.0)] for module in found.layers}
-    with factorise(
-        found.adapter, terms, FactorSettings(options.goal, layers=found.layers), destination
-    ) as fits:
+    settings = FactorSettings(options.goal, layers=found.layers)
+    with factorise(found.adapter, terms, settings, destination) as fits:
         plan = plan_difference(found, dtype, destination.is_file)
         report.add_fits(fits)
         report.adapters.append(_describe_adapter(found.adapter))
@@ -139,11 +193,8 @@ def _choose_dialect(tuned: Model, is_file: bool) -> str:
 
 
 def _extract_trained(source: Source, options: ExtractOptions, destination: Destination) -> ExtractReport:
-    dtype, reading, selection = (
-        parse_output_dtype(options.dtype),
-        make_read_options(options),
-        make_selection(options),
-    )
+    dtype = parse_output_dtype(options.dtype)
+    reading, selection = make_read_options(options), make_selection(options)
     checkpoint, base = _open_trained(source, reading, options), None
     plan = Plan([checkpoint], single_file=destination.is_file)
     if options.base is not None:
@@ -163,7 +214,7 @@ def _extract_trained(source: Source, options: ExtractOptions, destination: Desti
         add_separated(plan, adapter, whole, folder, dtype)
         report.adapters.append(_describe_adapter(adapter, folder))
     used = list_used_tensors(adapters)
-    report.left_out = explain_left_out(read, used, options.bias, has_base=base is not None)
+    report.left_out = explain_left_out(read, used, options.bias, base)
     report.base_tensors = len(checkpoint.tensors.keys() - used - report.left_out.keys())
     if checkpoint.has_master_weights and dtype is None:
         note(
@@ -176,10 +227,8 @@ def _extract_trained(source: Source, options: ExtractOptions, destination: Desti
         base_plan = plan_base(read[0], base, beside, dtype, parse_size(options.max_shard_size))
         # The adapter's output is checked first, so that neither is written if the other cannot be.
         execute(plan, replace(destination, dry_run=True))
-        report.base_output, report.replaced_paths = (
-            beside.label,
-            write_output(WriteReport(), base_plan, beside).replaced_paths,
-        )
+        report.base_output = beside.label
+        report.replaced_paths = write_output(WriteReport(), base_plan, beside).replaced_paths
     return write_output(report, plan, destination)
 
 

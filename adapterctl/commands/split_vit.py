@@ -1,9 +1,8 @@
 """`split-vit`: a vision-language fine-tune as an adapter and `vit.safetensors`, and back."""
 
-from __future__ import annotations
-
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
@@ -12,12 +11,12 @@ from adapterctl.architectures.language.towers import Towers, find_towers
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import bind
 from adapterctl.checks.faults import require_sound
+from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection, open_named
-from adapterctl.commands.options import list_names
+from adapterctl.commands.options import WRITING, Flag, Names, Source, list_names
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.commands.report import WriteReport
-from adapterctl.commands.split_vit.options import SplitVitOptions
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Source, open_in
 from adapterctl.dialects.dialect import ReadOptions, WriteOptions
@@ -44,6 +43,22 @@ from adapterctl.surgery.towers import (
 from adapterctl.surgery.verdict import NAMING, heed_adapter
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
 from adapterctl.tensors.ref import TensorRef
+
+
+@dataclass(frozen=True)
+class SplitVitOptions(shared.WriterOptions, shared.ReaderOptions):
+    source: Annotated[Source, Flag("A training checkpoint, its shards, an adapter or a model.", "SOURCE")]
+    _: KW_ONLY
+    output: Annotated[Source, Flag("Write this folder.", "PATH", WRITING, "-o", is_output=True)]
+    join: Annotated[bool, Flag("Do the reverse, and write one PEFT adapter that holds the tower.")] = False
+    vision_prefix: Annotated[Names, Flag("Treat this module as a vision tower.", "PREFIX", repeats=True)] = ()
+    aligner_prefix: Annotated[
+        Names, Flag("Treat this module as the aligner (projector) of a tower.", "PREFIX", repeats=True)
+    ] = ()
+    base: shared.BaseModel = None
+    tag: shared.Tag = None
+    dtype: shared.Dtype = None
+    max_shard_size: shared.MaxShardSize = None
 
 
 @dataclass
@@ -93,10 +108,8 @@ def split_vit(options: SplitVitOptions) -> SplitReport:
     def split_source(source: Source, distributed: bool) -> SplitReport:
         checkpoint, remaining = _open_source(source, reading, options)
         report = SplitReport(source=checkpoint.label, joined=options.join)
-        is_model, companions = (
-            bool(checkpoint.tensors) and not detect(checkpoint),
-            open_companions(checkpoint),
-        )
+        is_model = bool(checkpoint.tensors) and not detect(checkpoint)
+        companions = open_companions(checkpoint)
         if options.join and not (VIT_NAME in companions if is_model else companions):
             raise InputError(
                 f"{checkpoint.label} has no {' or '.join(COMPANIONS)}, so there is nothing to join",
@@ -105,9 +118,8 @@ def split_vit(options: SplitVitOptions) -> SplitReport:
             )
         if not is_model:
             plan = _plan_adapter(report, read_adapter(checkpoint, remaining, selection), options, dtype)
-        elif options.base is not None:
-            raise UsageError(f"{checkpoint.label} is a plain model, and --base is for adapters")
         else:
+            options.refuse_flags(["base"], f"{checkpoint.label} is a plain model")
             vit = companions[VIT_NAME] if options.join else None
             plan = _plan_model(report, Model.of(checkpoint).stored, vit, selection, options)
         selection.require_all_used()

@@ -1,1 +1,0 @@
-"""The `resize` command."""

@@ -1,1 +1,0 @@
-"""The `split-vit` command."""
