@@ -12,8 +12,8 @@ from adapterctl.architectures.configs import nested_configs
 from adapterctl.architectures.language import gguf, mistral
 from adapterctl.architectures.language.architecture import Architecture, Tie, find_architecture
 from adapterctl.architectures.language.conversions import Assembled
-from adapterctl.architectures.language.experts import virtual_shape
-from adapterctl.architectures.language.family import CodeSource, Family, Outline
+from adapterctl.architectures.language.experts import locate_experts
+from adapterctl.architectures.language.family import Family, Outline
 from adapterctl.architectures.language.moves import Found, find_moved
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.tensors import ggml, views
@@ -51,20 +51,14 @@ class Part:
     @functools.cached_property
     def model_types(self) -> frozenset[str]:
         """Its own model type, and those of the models inside it."""
-        return frozenset(
-            str(config.get("model_type") or "").lower() for config in nested_configs(self.config)
-        )
+        return frozenset(str(one.get("model_type") or "").lower() for one in nested_configs(self.config))
 
     @functools.cached_property
     def architecture(self) -> Architecture:
         folder, shapes = self.checkpoint.folder, {name: tensor.shape for name, tensor in self.tensors.items()}
         if mistral.is_native(shapes) and (params := self.checkpoint.read_side_json(mistral.PARAMS)):
             return Architecture(Family({}), *mistral.describe_native(params), shapes)
-        code = (
-            CodeSource(str(folder.path or folder.label), folder.commit)
-            if folder and self.trusts_code
-            else None
-        )
+        code = (str(folder.path or folder.label), folder.commit) if folder and self.trusts_code else None
         return find_architecture(Family(self.config or _guess_config(shapes), code), self.config, shapes)
 
     @property
@@ -75,6 +69,15 @@ class Part:
     @property
     def ties(self) -> list[Tie]:
         return self.architecture.ties
+
+    def describe(self, name: str | None) -> Outline | None:
+        """Describe another class of its family."""
+        return self.architecture.family.describe(name)
+
+    @property
+    def embedding(self) -> str | None:
+        """The stored name of its main token embedding."""
+        return next(iter(self.architecture.embeddings), None)
 
     @functools.cached_property
     def all_tensors(self) -> dict[str, TensorRef]:
@@ -122,8 +125,20 @@ class Part:
 
     @functools.cached_property
     def assemble(self) -> Callable[[str], Assembled | None]:
-        """For a tensor in memory that transformers makes from other tensors as it loads."""
-        return functools.lru_cache(64)(self.architecture.assemble)
+        """Gives the stored rows of a tensor in memory that the files hold in another arrangement."""
+        own, stored, tensors = self.architecture, self.stored, self.all_tensors
+
+        @functools.lru_cache(64)
+        def assemble(name: str) -> Assembled | None:
+            return own.assemble(name) or (None if name in stored else locate_experts(name, stored, tensors))
+
+        return assemble
+
+    def list_stored(self, name: str) -> list[str]:
+        """List the stored tensors that hold a tensor in memory, or a part of it."""
+        if assembled := self.assemble(name):
+            return [run.tensor for run in assembled.runs]
+        return [self.stored[name]] if name in self.stored else []
 
     def memory_name(self, name: str) -> str:
         return self.architecture.memory_name(name)
@@ -135,12 +150,9 @@ class Part:
         """The shape of a tensor in memory, which may be a part of a stored tensor or several together."""
         if assembled := self.assemble(name):
             return assembled.shape
-        if name in self.stored:
-            return self.stored_shape(name)
-        module, _, last = name.rpartition(".")
-        return (last == "weight" and self.stored_shape(module + _IN_PROJECTION)) or virtual_shape(
-            name, self.stored_shape
-        )
+        if name not in self.stored and name.endswith(".weight"):
+            name = name.removesuffix(".weight") + _IN_PROJECTION
+        return self.stored_shape(name)
 
     def find(self, wanted: Mapping[str, Callable[[Shape], bool]]) -> Found:
         """Find each name in memory. Its test of a shape decides between changes of prefix."""

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from adapterctl.adapters.names import is_under, layer_of
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import HEADS
+from adapterctl.binding.bind import is_conv1d, is_head
 from adapterctl.binding.loaded_names import LoadedNames
-from adapterctl.binding.placement import is_conv1d
 from adapterctl.errors import Code, InputError
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 from adapterctl.text import counted
@@ -55,13 +54,11 @@ class Comparison:
 def compare(tuned: Part, base: Part) -> Comparison:
     loaded = LoadedNames(tuned)
     head = f"{tuned.architecture.head}.weight"
-    names = _list_own_tensors(tuned, loaded, head)
-    found = base.find({name: _resembling(tuned.all_tensors[stored]) for name, stored in names.items()}).names
+    # A tied head that the files lack counts only if the class predicts tokens.
+    has_head = re.search(r"LM|Generation|PreTraining|^$", loaded.model_class or "")
+    names = {n: s for n, s in tuned.stored.items() if s in tuned.tensors or n != head or has_head}
+    found = base.find({n: partial(_resembles, tuned.all_tensors[s].shape) for n, s in names.items()}).names
     matched = {name: base.stored[other] for name, other in found.items() if other in base.stored}
-    tables = {
-        *tuned.architecture.embeddings[:1],
-        *(m for tie in tuned.ties for m in tie.members if m.endswith(".weight")),
-    }
 
     result = Comparison(modules=loaded.modules, model_class=loaded.model_class)
     by_base_name = {}
@@ -71,7 +68,8 @@ def compare(tuned: Part, base: Part) -> Comparison:
             result.only_tuned.append(stored)
             continue
         original = base.all_tensors[matched[name]] if name in matched else None
-        is_table = stored in tables or name == head
+        is_tied = stored.endswith(".weight") and len(tuned.list_tied(stored)) > 1
+        is_table = is_tied or stored == tuned.embedding or name == head
         layer: Layer = "embedding" if is_table and name != head else _layer(tuned, name, tensor, is_table)
         result.pairs.append(Pair(loaded.tensor(name), stored, tensor, original, layer, is_table))
         by_base_name[matched.get(name)] = result.pairs[-1]
@@ -81,26 +79,20 @@ def compare(tuned: Part, base: Part) -> Comparison:
     return result
 
 
-def _list_own_tensors(base: Part, loaded: LoadedNames, head: str) -> dict[str, str]:
-    """The base's names without a tied head that it supposes, unless the class predicts tokens."""
-    predicts_tokens = re.search(r"LM|Generation|PreTraining|^$", loaded.model_class or "")
-    return {n: s for n, s in base.stored.items() if s in base.tensors or n != head or predicts_tokens}
-
-
 def is_added_head(name: str) -> bool:
-    return name.partition(".")[0] in HEADS or ".pooler." in name
+    return is_head(name) or ".pooler." in name
 
 
-def _resembling(tensor: TensorRef) -> Callable[[Shape], bool]:
-    return lambda shape: shape[1:] == tensor.shape[1:]
+def _resembles(own: Shape, other: Shape) -> bool:
+    return own[1:] == other[1:]
 
 
-def _layer(base: Part, name: str, tensor: TensorRef, is_head: bool) -> Layer:
+def _layer(base: Part, name: str, tensor: TensorRef, is_table: bool) -> Layer:
     module, _, last = name.rpartition(".")
     known = base.architecture.find_layer(name)
     is_doubtful = _DOUBTFUL.search(module) and known not in ("linear", "wide", "conv1d")
     is_doubtful = is_doubtful or (len(tensor.shape) == 2 and known in ("embedding", "other", "grouped"))
-    if last != "weight" or not tensor.dtype.is_float or (is_doubtful and not is_head):
+    if last != "weight" or not tensor.dtype.is_float or (is_doubtful and not is_table):
         return "other"
     if f"{module.rpartition('.')[0]}.in_proj_weight" in base.stored:
         return "other"  # MultiheadAttention never calls its out_proj, so factors there would do nothing.

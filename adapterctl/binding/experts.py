@@ -7,13 +7,12 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, Update, stack_experts
-from adapterctl.architectures.language.experts import PROJECTIONS, expert_module, list_roles, part_for
+from adapterctl.architectures.language.experts import PROJECTIONS, expert_module, list_roles
 from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import Binding
-from adapterctl.binding.placement import (
+from adapterctl.binding.bind import (
+    Binding,
     expert_updates,
     keeps_file_orientation,
-    orientation,
     written_transposed,
 )
 from adapterctl.errors import Code, InputError, UnsupportedError
@@ -21,9 +20,10 @@ from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape
 
 _MIXTRAL_NAMES = ("mixtral", "minimax")
+_Updates = dict[str, Update]
 
 
-def with_expert_layout(adapter: Adapter, layout: str, binding: Binding, base: Part) -> Adapter:
+def with_expert_layout(adapter: Adapter, layout: str, binding: Binding) -> Adapter:
     """Convert the experts: peft saves them `fused`, and older servers load them `per-expert`."""
     updates = {binding.names[module]: update for module, update in adapter.updates.items()}
     if not any(u.as_parameter() or expert_module(name) for name, u in updates.items()):
@@ -34,30 +34,26 @@ def with_expert_layout(adapter: Adapter, layout: str, binding: Binding, base: Pa
     if layout == "fused":
         # peft has no dropout on parameters, and the version tells readers the orientation.
         config |= {"lora_dropout": 0.0, "peft_version": ".".join(map(str, CURRENT_ORIENTATION))}
-    converted = (_fused if layout == "fused" else _per_expert)(updates, base, adapter.label)
+    split = {
+        name: list(expert_updates(fused, binding.turned[name]))
+        for name, update in updates.items()
+        if (fused := update.as_parameter())
+    }
+    others = {name: update for name, update in updates.items() if name not in split}
+    converted = (_fused if layout == "fused" else _per_expert)(split, others, binding.base, adapter.label)
     saved = {binding.names[name]: tensor for name, tensor in adapter.saved.items()}
     return replace(adapter, updates=converted, saved=saved, config=config, configured_modules=frozenset())
 
 
-def _split(updates: dict[str, Update], base: Part) -> dict[str, list[Lora]]:
-    """Each targeted parameter's experts, in the orientation that the base has."""
-    fused = {name: found for name, update in updates.items() if (found := update.as_parameter())}
-    return {
-        name: list(expert_updates(update, bool(orientation(name, fused, base))))
-        for name, update in fused.items()
-    }
-
-
-def _per_expert(updates: dict[str, Update], base: Part, label: str) -> dict[str, Update]:
-    mixtral = base.model_type in _MIXTRAL_NAMES
-    split = _split(updates, base)
-    result = {name: update for name, update in updates.items() if name not in split}
+def _per_expert(split: dict[str, list[Lora]], others: _Updates, base: Part, label: str) -> _Updates:
+    """`split` has each targeted parameter's experts, in the orientation that the base has."""
+    mixtral, result = base.model_type in _MIXTRAL_NAMES, dict(others)
     for name, experts in split.items():
         owner, _, parameter = name.rpartition(".")
         if parameter == "weight" and len(experts) == 1:  # A router.
             result[owner] = experts[0]
             continue
-        if not (roles := list_roles(name)) or not part_for(f"{owner}.0.down_proj.weight", base.stored_shape):
+        if not (roles := list_roles(name)) or not base.shape(f"{owner}.0.down_proj.weight"):
             raise _impossible(label, f"{base.label} has no form with one module per expert for {name}")
         for index, expert in enumerate(experts):
             height = expert.b.rows // len(roles)
@@ -67,15 +63,12 @@ def _per_expert(updates: dict[str, Update], base: Part, label: str) -> dict[str,
     return {name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name: u for name, u in result.items()}
 
 
-def _fused(updates: dict[str, Update], base: Part, label: str) -> dict[str, Update]:
-    split = _split(updates, base)
+def _fused(split: dict[str, list[Lora]], others: _Updates, base: Part, label: str) -> _Updates:
     roles: dict[str, dict[tuple[int, str], Lora]] = defaultdict(dict)
     result: dict[str, Update] = {}
-    for name, update in updates.items():
+    for name, update in others.items():
         module = expert_module(name)
         is_router = name.endswith(".gate") and base.shape(f"{name.removesuffix('gate')}experts.down_proj")
-        if name in split:
-            continue
         if not module and not is_router:
             result[name] = update
         elif not (lora := update.as_lora()) or not update.is_additive or update.needs_bias:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from adapterctl.adapters.adapter import AUTO_CLASSES, HEAD_TASKS, Adapter
 from adapterctl.adapters.names import parents, unwrapped
+from adapterctl.architectures.configs import get_stated_class
 from adapterctl.architectures.language.architecture import GENERATING, Architecture
 from adapterctl.architectures.language.family import is_other_release
 from adapterctl.architectures.language.moves import Move, stem_of
@@ -21,12 +22,9 @@ class LoadedNames:
     """A base's names as one class has them in memory. By default, it is the class that saved the base."""
 
     def __init__(self, base: Part, architecture: Architecture | None = None) -> None:
-        self._base = base
-        self._architecture = architecture or _as_installed(base.architecture)
-        outline, stated = self._architecture.outline, base.config.get("architectures")
-        is_stated = architecture is None or outline is None
-        own = str(stated[0]) if isinstance(stated, list) and stated else None
-        self.model_class = own if is_stated or outline is None else outline.name
+        self._base, self._architecture = base, architecture or _as_installed(base.architecture)
+        outline = architecture and architecture.outline
+        self.model_class = outline.name if outline else get_stated_class(base.config)
 
     @functools.cached_property
     def modules(self) -> frozenset[str]:
@@ -68,7 +66,7 @@ class LoadedNames:
 
 
 def find_loaded_names(
-    base: Part, adapter: Adapter, targets: dict[str, str] | None = None, whole: bool = False
+    base: Part, adapter: Adapter, targets: Mapping[str, str] | None = None, whole: bool = False
 ) -> LoadedNames:
     """Find the first class that has `adapter`'s names, or else the one that it is likeliest to be for.
 
@@ -76,16 +74,13 @@ def find_loaded_names(
     generates with only a part of the base, such as the text half of a multimodal model, does not count.
     """
     likeliest, own = None, base.architecture
+    wanted = {module: target for module, target in (targets or {}).items() if module in adapter.updates}
     for architecture in _list_classes(base, adapter):
         generates = all(one.outline and one.outline.head for one in (architecture, own))
         if whole and generates and architecture.share_placed < own.share_placed:
             continue
         names = LoadedNames(base, architecture)
-        if all(
-            names.module(targets[module]) == module
-            for module in adapter.updates
-            if targets and module in targets
-        ):
+        if all(names.module(target) == module for module, target in wanted.items()):
             return names
         likeliest = likeliest or names
     return likeliest or LoadedNames(base)
@@ -99,33 +94,31 @@ def name_trained_class(base: Part, adapter: Adapter) -> str | None:
     return base.architecture.family.tasks.get(AUTO_CLASSES[task]) if task in HEAD_TASKS else None
 
 
-def _list_classes(base: Part, adapter: Adapter) -> Iterator[Architecture]:
-    own, task = base.architecture, adapter.config.get("task_type")
-    family = own.family
-    if own.outline is None:
-        return
-    trained = name_trained_class(base, adapter)
-    names = [trained, own.outline.name]
+def list_class_names(base: Part, adapter: Adapter) -> list[str]:
+    """List the classes that `adapter` may have been trained on, the likeliest first."""
+    family, own, task = base.architecture.family, base.outline, adapter.config.get("task_type")
+    names: Sequence[str | None] = [own.name] if own else []
     if task in HEAD_TASKS:
-        names = [trained]
-    elif task == "FEATURE_EXTRACTION":
-        names += family.class_names
+        names = []
+    elif own is None or task == "FEATURE_EXTRACTION":
+        names = [*names, *family.class_names]
     elif task:
         # Users of a multimodal model set CAUSAL_LM, whichever of its generating classes they load.
         picked = [family.tasks.get(auto) for auto in (AUTO_CLASSES.get(task, ""), *GENERATING)]
         generating = [name for name in family.class_names if name.endswith(("Generation", "CausalLM"))]
-        is_generating = own.outline.head or own.outline.name in generating
-        names = [trained, own.outline.name if is_generating else None, *picked, *generating]
-    for name in filter(None, dict.fromkeys(names)):
-        if (other := own.as_class(name)) and _can_load(other):
+        names = [own.name if own.head or own.name in generating else None, *picked, *generating]
+    return list(filter(None, dict.fromkeys((name_trained_class(base, adapter), *names))))
+
+
+def _list_classes(base: Part, adapter: Adapter) -> Iterator[Architecture]:
+    own = base.architecture
+    if own.outline is None:
+        return
+    for other in map(own.as_class, list_class_names(base, adapter)):
+        if other and other.share_placed > 0.1:  # A class for a single part has no place for the rest.
             yield _as_installed(other)
-    if family.has_own_code:
-        yield own.as_stored()
-
-
-def _can_load(architecture: Architecture) -> bool:
-    """Whether a class has a place for enough of the files, which one for a single part has not."""
-    return architecture.share_placed > 0.1
+    if own.family.has_own_code:
+        yield own.with_outline(None)
 
 
 def _as_installed(architecture: Architecture) -> Architecture:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from adapterctl.architectures.language.experts import experts_of, part_for
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import HEADS
 from adapterctl.compute.audit import Audit, audit, is_rounding_of, is_within, judge_share
@@ -19,7 +18,6 @@ from adapterctl.errors.findings import Finding
 from adapterctl.plan.plan import Step
 from adapterctl.quantization import as_computed
 from adapterctl.quantization.codec import QuantizedWeight
-from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted
 
@@ -119,7 +117,7 @@ class MergeAudit:
 
     def _list_added(self) -> list[str]:
         merged = self._merged
-        used = {stored for name in self._names.values() if name for stored in self._list_stored(name)}
+        used = {stored for name in self._names.values() if name for stored in merged.list_stored(name)}
         is_converted = bool(merged.checkpoint.header) != bool(self._base.checkpoint.header)
         return [
             name
@@ -128,18 +126,9 @@ class MergeAudit:
             if not (is_converted and name.startswith(("rope_", "blk.", "altup_", "per_layer_")))
         ]
 
-    def _list_stored(self, name: str) -> list[str]:
-        """List the merged model's stored tensors that hold the weight `name`, or a part of it."""
-        merged = self._merged
-        if name in merged.stored:
-            return [merged.stored[name]]
-        if part := part_for(name, merged.stored_shape):
-            return [merged.stored[part.tensor]]
-        return [merged.stored[one] for names in experts_of(name, merged.stored_shape) for one in names]
-
     def _estimate_noise(self, name: str) -> float:
         """The relative error that quantizing explains in the weight `name`. It is 0 in floating point."""
-        stored = self._list_stored(name)[0]
+        stored = self._merged.list_stored(name)[0]
         if not isinstance(tensor := self._merged.all_tensors[stored], QuantizedWeight):
             return 0.0
         by_bits = 2 * self._merged.estimate_block_noise(stored)
@@ -157,12 +146,9 @@ class MergeAudit:
 
     def _find_tensor(self, name: str) -> TensorRef | None:
         merged = self._merged
-        stored = [merged.all_tensors[one] for one in self._list_stored(name)]
-        if name in merged.stored or not stored:
-            return next(iter(stored), None)
-        if part := part_for(name, merged.stored_shape):
-            return views.window(stored[0], stored[0].numel // part.part[1] * part.part[0], part.shape)
-        return views.reshape(views.join(stored), merged.shape(name) or ())
+        if pieces := merged.assemble(name):
+            return pieces.gather(merged.all_tensors)
+        return merged.all_tensors.get(merged.stored.get(name, ""))
 
 
 def _judge_together(audits: dict[str, Audit], groups: dict[str, dict[str, float | None]]) -> None:

@@ -18,9 +18,7 @@ from adapterctl.architectures.language.architecture import Architecture
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
-from adapterctl.binding import placement as parameters
-from adapterctl.binding.bind import Binding
-from adapterctl.binding.effects import effects_of
+from adapterctl.binding.bind import Binding, keeps_file_orientation, orientation, written_transposed
 from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names, name_trained_class
 from adapterctl.checks.contents import does_nothing
 from adapterctl.checks.faults import offer
@@ -32,6 +30,7 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import has_role, parse_key
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
+from adapterctl.plan.merged_model import Effects
 from adapterctl.plan.plan import Merge
 from adapterctl.plan.tokenizer import END_ID, Tokenizer
 from adapterctl.storage.names import ADAPTER_CONFIG
@@ -89,13 +88,13 @@ def check_names(binding: Binding, base: Part, runtime: str | None) -> Iterator[F
 def check_orientation(binding: Binding, base: Part) -> Iterator[Finding]:
     adapter = binding.adapter
     fused = {binding.names[name]: u for name, u in adapter.parameters().items()}
-    current = parameters.written_transposed(CURRENT_ORIENTATION, base)
+    current = written_transposed(CURRENT_ORIENTATION, base)
     turned = [
         name
         for name, update in fused.items()
-        if update.experts > 1 and parameters.orientation(name, fused, base) != current
+        if update.experts > 1 and orientation(name, fused, base) != current
     ]
-    if turned and parameters.keeps_file_orientation(base):
+    if turned and keeps_file_orientation(base):
         message = (
             "its expert factors have the orientation of an older peft, which peft 0.19.1 and later misread"
         )
@@ -336,7 +335,7 @@ def find_merge_obstacles(bindings: Sequence[Binding], base: Part) -> Iterator[Fi
         yield Finding(Code.WRAPPED_BASE, label, message, twice, hint)
     if base.outline and base.model_type:
         return
-    effects = effects_of(bindings, base)
+    effects = Effects(bindings)
     added = [
         name
         for name in effects.by_tensor

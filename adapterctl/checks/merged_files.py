@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterator
-from typing import Any
+import re
+from collections.abc import Iterator
 
+from adapterctl.architectures.configs import Config, compare_configs
+from adapterctl.architectures.language.family import fill_in_config
 from adapterctl.architectures.part import Part
 from adapterctl.checks.audit import MERGE_AGAIN
 from adapterctl.containers.gguf_header import Header
@@ -20,51 +21,35 @@ from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.tensors.dtypes import F32
 from adapterctl.text import first_few
 
-Config = dict[str, Any]
-# These say who saved a config, and in what type. The tensors show the type for themselves.
-_SIGNATURES = ("transformers_version", "_name_or_path", "_diffusers_version")
-_TYPES = ("dtype", "torch_dtype")
-_STORAGE = (*_TYPES, "quantization_config", "compression_config", "_pre_quantization_dtype", "quantization")
-# Other tools leave these as training or the base had them. The ids are checked against the tokenizer.
-_LEFT_TO_TOOLS = (
-    *("architectures", "id2label", "label2id", "problem_type", "use_cache", "auto_map"),
-    *("gradient_checkpointing", "pretraining_tp", "pad_token_id", "bos_token_id", "eos_token_id"),
+# These say who saved a config, and in what type its parts were.
+_SIGNATURES = re.compile(r"transformers_version|_name_or_path|_diffusers_version|.+\.(torch_)?dtype")
+# Other tools leave these as training or the base had them. The tensors show for themselves how they are
+# stored, and the ids are checked against the tokenizer.
+_LEFT_TO_TOOLS = re.compile(
+    _SIGNATURES.pattern + r"|(torch_|_pre_quantization_)?dtype|(quantization|compression)_config|quantization"
+    r"|architectures|id2label|label2id|problem_type|use_cache|auto_map|gradient_checkpointing|pretraining_tp"
+    r"|(pad|bos|eos)_token_id"
 )
 
 
-def check_merged_config(
-    expected: Config, merged: Part, is_ours: bool, normalise: Callable[[Config], Config]
-) -> Iterator[Finding]:
-    """Compare every field. `normalise` fills in defaults, so that another release's spelling is no change."""
-    ignored = _SIGNATURES if is_ours else (*_SIGNATURES, *_STORAGE, *_LEFT_TO_TOOLS)
+def check_merged_config(expected: Config, merged: Part, is_ours: bool) -> Iterator[Finding]:
+    """Compare every field. Defaults are filled in, so that another release's spelling is no change."""
+    found, ignored = merged.config, _SIGNATURES if is_ours else _LEFT_TO_TOOLS
     if not expected or merged.checkpoint.header or not merged.checkpoint.owns_folder:
         return
-    if not merged.config:
+    is_quantized = any(one.dtype.bits != 16 and one.dtype != F32 for one in merged.tensors.values())
+    if not found:
         yield Finding(Code.SIDE_FILE_LOST, merged.label, f"it has no {MODEL_CONFIG}", hint=MERGE_AGAIN)
-    elif merged.config.get("quantization_config") and not (
-        expected.get("quantization_config")
-        or any(one.dtype.bits != 16 and one.dtype != F32 for one in merged.tensors.values())
-    ):
+    elif found.get("quantization_config") and not (expected.get("quantization_config") or is_quantized):
         message = f"its {MODEL_CONFIG} has a quantization_config, and none of its tensors is quantized"
         yield Finding(Code.STALE_CONFIG, merged.label, message, hint=MERGE_AGAIN)
-    elif any(_compare_fields(expected, merged.config, ignored, True)) and (
-        stale := list(_compare_fields(normalise(expected), normalise(merged.config), ignored, is_ours))
-    ):
-        message = f"its {MODEL_CONFIG} is not the one that these tensors need"
-        yield Finding(Code.STALE_CONFIG, merged.label, message, stale, MERGE_AGAIN)
-
-
-def _compare_fields(right: Config, found: Config, ignored: tuple[str, ...], is_whole: bool) -> Iterator[str]:
-    """Unless it `is_whole`, a field that only one side has is no difference."""
-    for field in {**right, **found}:
-        if field in ignored or not (is_whole or (field in right and field in found)):
-            continue
-        wanted, stated = right.get(field), found.get(field)
-        if isinstance(wanted, dict) and isinstance(stated, dict):
-            inner = _compare_fields(wanted, stated, (*ignored, *_TYPES), is_whole)
-            yield from (f"{field}.{line}" for line in inner)
-        elif wanted != stated:
-            yield f"{field} should be {json.dumps(wanted, default=str)}"
+    elif any(compare_configs(expected, found, ignored)):
+        changes = compare_configs(
+            fill_in_config(expected), fill_in_config(found), ignored, None if is_ours else {}
+        )
+        if stale := [f"{field} should be {right}" for field, right, _ in changes]:
+            message = f"its {MODEL_CONFIG} is not the one that these tensors need"
+            yield Finding(Code.STALE_CONFIG, merged.label, message, stale, MERGE_AGAIN)
 
 
 def check_side_files(plan: Plan, base: Part, merged: Part) -> Iterator[Finding]:

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapterctl.adapters.kinds.rows import Scattered, Stacked
+from adapterctl.adapters.kinds.rows import Stacked
 from adapterctl.adapters.update import Lora, Update
-from adapterctl.architectures.language.conversions import Assembled
 from adapterctl.architectures.language.gguf import (
     EMBEDDING,
     HEAD,
@@ -20,7 +19,7 @@ from adapterctl.architectures.language.gguf import (
     reorder,
 )
 from adapterctl.architectures.part import Part
-from adapterctl.binding.placement import Placement, can_scatter
+from adapterctl.binding.bind import Placement, can_scatter
 from adapterctl.containers.checkpoint import Slot
 from adapterctl.containers.gguf import count_values
 from adapterctl.containers.gguf_header import (
@@ -157,18 +156,10 @@ def _move(placement: Placement, origin: Origin) -> Placement:
             transposed=origin.is_turned,
         )
     elif is_moved:
-        whole = Assembled([[]], origin.stored.shape[1:])
-        if rows is None or origin.is_turned or not can_scatter(update, placement.transposed, whole):
+        if rows is None or origin.is_turned or not can_scatter(placement):
             raise _explain_obstacle(update, origin)
-        runs = tuple((range(stored, stored + 1), int(row)) for stored, row in enumerate(rows))
-        scattered = Scattered(
-            whole=update,
-            turned=placement.transposed,
-            runs=runs,
-            stored_shape=origin.stored.shape,
-            sources=update.sources,
-        )
-        placement = replace(placement, update=scattered, transposed=False)
+        runs = ((range(stored, stored + 1), int(row)) for stored, row in enumerate(rows))
+        placement = placement.on_runs(runs, origin.stored.shape)
     if any(origin.band):
         if placement.transposed:
             raise _explain_obstacle(update, origin)

@@ -1,4 +1,4 @@
-"""The model card of a merged model. It says no more than the receipt and the base's own card do."""
+"""Model cards, and the licences that cards, headers and files state."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from adapterctl.containers.sidecars import LICENCE_FILE
 from adapterctl.containers.sources import list_homes
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
-from adapterctl.plan.plan import Plan, TensorFile
+from adapterctl.plan.plan import Plan
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.storage.files import InputFile, has_same_content
 from adapterctl.storage.names import RECEIPT
 from adapterctl.storage.text import read_text
 
 MODEL_CARD = "README.md"
+
+HEADER_LICENCES = ("modelspec.license", "general.license")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*[\r\n](.*?[\r\n])---[ \t]*([\r\n]|$)", re.DOTALL)
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -69,18 +71,30 @@ def edit_card_fields(card: str, edit: Callable[[str, list[str]], list[str]]) -> 
 
 
 def write_card(
-    merges: Sequence[ReceiptMerge], base_id: str | None, inherited: dict[str, Any], licences: Sequence[str]
+    merges: Sequence[ReceiptMerge], base_id: str | None, inherited: dict[str, Any], further: Sequence[str]
 ) -> bytes:
-    """`base_id` is None for a base that is not known to be on the Hub, which refuses any other name.
+    """Write the card of a merged model. It says no more than the receipt and the base's own card do.
 
-    `licences` are those of the base and of the adapters.
+    `base_id` is None for a base that is not known to be on the Hub, which refuses any other name.
+    `further` are the adapters' licences.
     """
     from huggingface_hub.repocard_data import ModelCardData
 
     fields = {key: inherited[key] for key in _INHERITED if key in inherited}
     tags = list_texts(fields.pop("tags", None))
-    if len(licences) > 1:
-        fields["license"] = list(licences)
+    licence = "No licence was found in the base's model card. Look it up before you publish this model."
+    if len(licences := join_licences(list_texts(fields.get("license")), name_for_hub(further))) > 1:
+        fields["license"], listed = licences, ", ".join(licences)
+        note(Code.LICENCES_DIFFER, f"the inputs have different licences, and the card lists all: {listed}")
+        licence = (
+            f"The base and the adapters have different licences: {', '.join(map(_quote, licences))}. "
+            "No single one of them covers this model, so read them all before you use or publish it."
+        )
+    elif "license" in fields:
+        licence = (
+            "The licence above is the base's. "
+            "The adapters and their training data may have terms of their own."
+        )
     data = ModelCardData(
         base_model=base_id,
         base_model_relation="finetune" if base_id else None,
@@ -94,16 +108,6 @@ def write_card(
         for merge in merges
         for adapter in merge.adapters
     ]
-    licence = (
-        "The licence above is the base's. The adapters and their training data may have terms of their own."
-        if "license" in fields
-        else "No licence was found in the base's model card. Look it up before you publish this model."
-    )
-    if len(licences) > 1:
-        licence = (
-            f"The base and the adapters have different licences: {', '.join(map(_quote, licences))}. "
-            "No single one of them covers this model, so read them all before you use or publish it."
-        )
     lines = [
         *("---", data.to_yaml(line_break="\n"), "---", ""),
         *(f"# {_quote(merges[0].base.rpartition('/')[2])}, fine-tuned", ""),
@@ -121,9 +125,6 @@ def _is_plain(value: Any) -> bool:
 
 def _quote(name: str) -> str:
     return "`" + re.sub(r"[`|\r\n]", " ", name) + "`"
-
-
-HEADER_LICENCES = ("modelspec.license", "general.license")
 
 
 def carry_licence(plan: Plan, name: str, file: InputFile, folder: str, start: str, is_own: bool) -> None:
@@ -172,30 +173,22 @@ def state_licences(plan: Plan, inputs: Sequence[Checkpoint], folder: str = "") -
     if not further:
         return
     ids = name_for_hub([*find_licences(inputs[0], inputs[1:]), *further])  # The card may be a later input's.
-    if isinstance(card := plan.files.get(folder + MODEL_CARD), InputFile):
+    if isinstance(card := plan.files.get(path := folder + MODEL_CARD), InputFile):
         with contextlib.suppress(InputError):
-            text = edit_card_fields(
-                read_text(card),
-                lambda field, texts: join_licences(texts, ids) if field == "license" else texts,
+            old = read_text(card)
+            new = edit_card_fields(
+                old, lambda key, texts: join_licences(texts, ids) if key == "license" else texts
             )
-            if text != read_text(card):
-                plan.files[folder + MODEL_CARD] = text.encode()
-                note(
-                    Code.LICENCES_DIFFER,
-                    f"{folder}{MODEL_CARD} lists the licences of all inputs, which differ",
-                )
-    for name, file in plan.files.items():
-        if isinstance(file, TensorFile) and name.startswith(folder):
-            for key in file.metadata.keys() & HEADER_LICENCES:
-                old = file.metadata[key]
-                stated = str(old.value if isinstance(old, Entry) else old).split(" AND ")
-                new = " AND ".join(join_licences(stated, further))
-                if new != " AND ".join(stated):
-                    note(
-                        Code.LICENCES_DIFFER,
-                        f"the header's {key} is now {new}, as the inputs' licences differ",
-                    )
-                file.metadata = {**file.metadata, key: make_entry(new) if isinstance(old, Entry) else new}
+            if new != old:
+                plan.files[path] = new.encode()
+                note(Code.LICENCES_DIFFER, f"{path} lists the licences of all inputs, which differ")
+    for file in (file for name, file in plan.tensor_files.items() if name.startswith(folder)):
+        for key in file.metadata.keys() & HEADER_LICENCES:
+            old = file.metadata[key]
+            stated = str(old.value if isinstance(old, Entry) else old)
+            if (new := " AND ".join(join_licences(stated.split(" AND "), further))) != stated:
+                note(Code.LICENCES_DIFFER, f"the header's {key} is now {new}, as the inputs' licences differ")
+            file.metadata = {**file.metadata, key: make_entry(new) if isinstance(old, Entry) else new}
 
 
 def _list_files(checkpoint: Checkpoint) -> list[InputFile]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from adapterctl.binding.placement import Placement
+from adapterctl.binding.bind import Placement
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.checkpoint import Slot as Slot
 from adapterctl.containers.registry import find_by_name
@@ -28,6 +28,8 @@ class RoundingRule(NamedTuple):
 
 
 NEAREST = RoundingRule()
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,10 +82,6 @@ def copy_step(name: str, tensor: TensorRef, dtype: DType | None = None) -> Step:
     return Step((Slot(name, tensor.dtype, tensor.shape, tensor),), tensor)
 
 
-def merge_step(name: str, merge: Merge) -> Step:
-    return Step((Slot(name, merge.dtype, merge.source.shape),), merge.source, merge)
-
-
 def set_rounding(step: Step, rule: RoundingRule) -> Step:
     """Only a weight that gets an update: a tensor that was saved whole is rounded as a loader would."""
     if step.merge and step.merge.placements:
@@ -96,9 +94,6 @@ def quantize_step(name: str, merge: Merge, encoder: Encoder) -> Step:
     return Step(
         tuple(encoder.list_slots(name, merge.source.shape, merge.dtype)), merge.source, merge, encoder
     )
-
-
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass
@@ -127,10 +122,12 @@ class Plan:
     typed_entries: dict[str, str] = field(default_factory=dict)
     """The header entries that the user has given, which every file of tensors gets as they are."""
 
+    @property
+    def tensor_files(self) -> dict[str, TensorFile]:
+        return {name: file for name, file in self.files.items() if isinstance(file, TensorFile)}
+
     def steps(self) -> Iterator[Step]:
-        for content in self.files.values():
-            if isinstance(content, TensorFile):
-                yield from content.steps
+        return (step for file in self.tensor_files.values() for step in file.steps)
 
     def list_input_files(self) -> list[InputFile]:
         read = {file for step in self.steps() for tensor in step.inputs() for file in tensor.files()}
@@ -149,9 +146,8 @@ class Plan:
         self.files.update({folder + name: content for name, content in files.items()})
 
     def leave_out_of_headers(self, key: str, reason: str) -> None:
-        for file in self.files.values():
-            if isinstance(file, TensorFile):
-                file.metadata = {name: value for name, value in file.metadata.items() if name != key}
+        for file in self.tensor_files.values():
+            file.metadata = {name: value for name, value in file.metadata.items() if name != key}
         self.left_out_header[key] = reason
 
     def leave_out(self, name: str, reason: str) -> None:

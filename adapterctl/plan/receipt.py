@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from dataclasses import dataclass, field
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code, InputError
-from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.storage.files import InputFile
+from adapterctl.plan.plan import Plan
+from adapterctl.storage.files import Folder
 from adapterctl.storage.names import RECEIPT
-from adapterctl.storage.text import as_number, encode_json, parse_json, read_bytes
+from adapterctl.storage.text import as_number, encode_json, parse_json, read_json_object
 
 VERSION = 1
 """Fields may be added within a version. It rises only if an older reader would misread the rest."""
 HEADER_RECEIPT = "adapterctl_receipt"
-_LIST_OPTIONS = {"scale", "include", "exclude", "ignore_field", "labels"}
-_NUMBER_OPTIONS = {"alpha", "seed", "max_shard_size"}
+
+_OPTION_TYPES = {
+    **dict.fromkeys(("scale", "include", "exclude", "ignore_field", "labels"), list[Any]),
+    **dict.fromkeys(("alpha", "seed", "max_shard_size"), float),
+}
 
 
 @dataclass
@@ -62,18 +68,14 @@ class ReceiptMerge:
 def read_receipt(model: Checkpoint) -> list[ReceiptMerge]:
     """The merges, oldest first. Empty for a model that has no receipt."""
     if model.folder and model.owns_folder and model.folder.has(RECEIPT):
-        return read_receipt_file(model.folder.file(RECEIPT))
-    if HEADER_RECEIPT in model.metadata:
-        return _parse_receipt(model.metadata[HEADER_RECEIPT], f"the receipt in the header of {model.label}")
-    return []
+        return read_folder_receipt(model.folder)
+    text, label = model.metadata.get(HEADER_RECEIPT), f"the receipt in the header of {model.label}"
+    return [] if text is None else _parse_receipt(lambda: parse_json(text, label), label)
 
 
-def read_receipt_file(file: InputFile) -> list[ReceiptMerge]:
-    try:
-        text = read_bytes(file)
-    except InputError as error:
-        raise _explain_damage(error.message) from None
-    return _parse_receipt(text, file.label)
+def read_folder_receipt(folder: Folder | None) -> list[ReceiptMerge]:
+    file = folder.file(RECEIPT) if folder and folder.has(RECEIPT) else None
+    return _parse_receipt(lambda: read_json_object(file), file.label) if file else []
 
 
 def add_receipt(plan: Plan, merges: list[ReceiptMerge]) -> None:
@@ -83,9 +85,8 @@ def add_receipt(plan: Plan, merges: list[ReceiptMerge]) -> None:
     if not plan.single_file:
         plan.files[RECEIPT] = encode_json(values)
         return
-    for file in plan.files.values():
-        if isinstance(file, TensorFile):
-            file.metadata = {**file.metadata, HEADER_RECEIPT: json.dumps(values)}
+    for file in plan.tensor_files.values():
+        file.metadata = {**file.metadata, HEADER_RECEIPT: json.dumps(values)}
 
 
 def record_files(plan: Plan) -> None:
@@ -96,78 +97,43 @@ def record_files(plan: Plan) -> None:
 
 def drop_receipt(plan: Plan, reason: str) -> None:
     plan.leave_out(RECEIPT, reason)
-    for file in plan.files.values():
-        if isinstance(file, TensorFile) and HEADER_RECEIPT in file.metadata:
-            file.metadata = {key: text for key, text in file.metadata.items() if key != HEADER_RECEIPT}
-            plan.left_out_header[HEADER_RECEIPT] = reason
+    if any(HEADER_RECEIPT in file.metadata for file in plan.tensor_files.values()):
+        plan.leave_out_of_headers(HEADER_RECEIPT, reason)
 
 
-def _parse_receipt(text: str | bytes, label: str) -> list[ReceiptMerge]:
+def _parse_receipt(read: Callable[[], Any], label: str) -> list[ReceiptMerge]:
     try:
-        values = parse_json(text, label)
-        version = _take_number(values, "receipt_version")
-        if version == VERSION:
-            return [_parse_merge(entry) for entry in _take(values, "merges", list)]
-    except InputError as error:
-        raise _explain_damage(error.message) from None
-    except ValueError as error:
-        raise _explain_damage(f"{label} is damaged: {error}") from None
-    raise InputError(
-        f"{label} is of version {version}, and this release reads receipts of version {VERSION}",
-        code=Code.BAD_RECEIPT,
-        hint="Upgrade adapterctl.",
-    )
+        values = _parse(dict[str, Any], read(), "receipt_version")
+        if (version := _parse(float, values.get("receipt_version"), "receipt_version")) == VERSION:
+            merges: list[ReceiptMerge] = _parse(list[ReceiptMerge], values.get("merges"), "merges")
+            for options in (merge.options for merge in merges):
+                for key in options.keys() & _OPTION_TYPES:
+                    value = _parse(_OPTION_TYPES[key], options[key], key)
+                    options[key] = list(map(str, value)) if isinstance(value, list) else value
+            return merges
+        message = f"{label} is of version {version}, and this release reads receipts of version {VERSION}"
+        hint = "Upgrade adapterctl."
+    except (InputError, ValueError) as error:
+        message = error.message if isinstance(error, InputError) else f"{label} is damaged: {error}"
+        hint = "Get the receipt again from where the model came."
+    raise InputError(message, code=Code.BAD_RECEIPT, hint=hint)
 
 
-def _parse_merge(entry: Any) -> ReceiptMerge:
-    adapters = [
-        ReceiptAdapter(
-            _take(one, "name", str),
-            float(_take_number(one, "weight")),
-            _take(one, "hash", str),
-            _take(one, "commit", str | None),
-            _take(one, "scale", int | float | None),
-            _take_all(one, "scales", dict, int | float),
-            _take(one, "part_of", str | None),
-            _take_all(one, "changed", list, str),
-            _take_all(one, "replaced", list, str),
-        )
-        for one in _take(entry, "adapters", list)
-    ]
-    options = _take(entry, "options", dict)
-    for key in options.keys() & _NUMBER_OPTIONS:
-        _take(options, key, int | float)
-    for key in options.keys() & _LIST_OPTIONS:
-        options[key] = list(map(str, _take(options, key, list)))
-    return ReceiptMerge(
-        _take(entry, "adapterctl", str),
-        _take(entry, "base", str),
-        _take(entry, "base_commit", str | None),
-        adapters,
-        options,
-        _take_all(entry, "tables", dict, int),
-    )
-
-
-def _take(values: Any, key: str, kind: Any) -> Any:
-    if not isinstance(values, dict) or not isinstance(values.get(key), kind):
-        raise ValueError(f"its field {key} is missing or of the wrong type")
-    return values.get(key)
-
-
-def _take_all(values: Any, key: str, container: type, kind: Any) -> Any:
-    """Take a list or a dict, which older receipts lack."""
-    found = _take(values, key, container | None) or container()
-    if not all(isinstance(item, kind) for item in (found.values() if container is dict else found)):
-        raise ValueError(f"its field {key} holds a value of the wrong type")
-    return found
-
-
-def _take_number(values: Any, key: str) -> float:
-    if (number := as_number(_take(values, key, int | float | str))) is None:
-        raise ValueError(f"its field {key} is not a number")
-    return number
-
-
-def _explain_damage(message: str) -> InputError:
-    return InputError(message, code=Code.BAD_RECEIPT, hint="Get the receipt again from where the model came.")
+def _parse(kind: Any, value: Any, name: str) -> Any:
+    """Read the JSON of the field `name` as its type says. Older receipts lack the fields with defaults."""
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _parse(inner[0], value, name)
+    if origin is list and isinstance(value, list):
+        return [_parse(inner[0], item, name) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return {key: _parse(inner[1], item, name) for key, item in value.items()}
+    if isinstance(value, dict) and kind in (ReceiptMerge, ReceiptAdapter):
+        fields = (f for f in dataclasses.fields(kind) if f.default_factory is MISSING or value.get(f.name))
+        hints = typing.get_type_hints(kind)
+        return kind(**{f.name: _parse(hints[f.name], value.get(f.name), f.name) for f in fields})
+    if kind is float and (number := as_number(value)) is not None:
+        return value if isinstance(value, float) else number
+    if kind is Any or type(value) is kind is not float:
+        return value
+    raise ValueError(f"its field {name} is missing or of the wrong type")

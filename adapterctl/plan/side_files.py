@@ -47,6 +47,7 @@ from adapterctl.plan.tokenizer import (
     doubt_clashes,
     doubt_sibling,
     find_stated_ids,
+    holds_tokenizer,
     rebase_tokenizer,
     without,
 )
@@ -90,36 +91,28 @@ def carry_model(plan: Plan, model: Checkpoint, folder: str = "") -> None:
 
 def carry_adapters(plan: Plan, adapters: Sequence[Checkpoint], folder: str = "") -> None:
     """The output's `folder` is an adapter made of `adapters`, of which the first wins."""
-    for adapter in adapters:
-        start = _name_origin(adapter) if len(adapters) > 1 else folder
-        for file in (adapter, *open_companions(adapter).values()):
-            _carry_header(plan, file, folder, start)
-    beside = {
-        _name_origin(adapter) if len(adapters) > 1 else folder: _sort_adapter_files(
-            plan, adapter, stays_adapter=True
-        )
-        for adapter in reversed(adapters)
-    }
+    origins = [(_name_origin(adapter) if len(adapters) > 1 else folder, adapter) for adapter in adapters]
+    for start, adapter in origins:
+        for source in (adapter, *open_companions(adapter).values()):
+            _carry_header(plan, source, folder, start)
+    beside = {start: _sort_adapter_files(plan, one, stays_adapter=True) for start, one in reversed(origins)}
     for number, (start, sidecars) in enumerate(reversed(beside.items())):
         _carry_licences(plan, sidecars, folder, start, is_own=number == 0)
     for start in _order_by_tokens(beside):
         _overlay(plan, beside[start], folder, start)
     state_licences(plan, adapters, folder)
-    entries = join_trigger_words([one.metadata for one in adapters]) if len(adapters) > 1 else {}
-    for name, content in plan.files.items():
-        if isinstance(content, TensorFile) and name.endswith(".safetensors"):
-            content.metadata = {**content.metadata, **entries}
-    if entries:
+    if len(adapters) > 1 and (entries := join_trigger_words([one.metadata for one in adapters])):
+        for file in _find_free_headers(plan).values():
+            file.metadata = {**file.metadata, **entries}
         note(Code.CONFIG_UPDATED, f"the trigger words of all inputs are in {' and '.join(entries)}")
-    plan.left_out_header = {
-        k: why for k, why in plan.left_out_header.items() if k.rpartition("/")[2] not in entries
-    }
+        for key in [key for key in plan.left_out_header if key.rpartition("/")[2] in entries]:
+            del plan.left_out_header[key]
 
 
 def edit_header(plan: Plan, entries: Mapping[str, str], globs: Sequence[str]) -> None:
     """Set `entries`, and drop those that match `globs`. A wildcard spares those that loaders read."""
-    files = {name: file for name, file in plan.files.items() if isinstance(file, TensorFile)}
-    if (entries or globs) and not all(name.endswith(".safetensors") for name in files):
+    files = plan.tensor_files
+    if (entries or globs) and files.keys() - _find_free_headers(plan):
         raise UsageError("--set-header and --drop-header edit safetensors files", hint="Leave them out.")
     keys = {*(key for file in files.values() for key in file.metadata), *plan.left_out_header}
     for glob in globs:
@@ -154,23 +147,27 @@ def carry_into_model(
     A `tokenizer` that the user has named goes on top of them all.
     """
     base, beside = Tokenizer(list_model_files(model).files if adapters or tokenizer else {}), {}
-    for adapter in adapters:
-        _list_header(plan, adapter, "describes the adapter, not the model", _name_origin(adapter))
-        beside[_name_origin(adapter)] = _sort_adapter_files(plan, adapter, stays_adapter=False)
-        _carry_licences(plan, beside[_name_origin(adapter)], "", _name_origin(adapter))
+    origins = {_name_origin(adapter): adapter for adapter in adapters}
+    for start, adapter in origins.items():
+        _list_header(plan, adapter, "describes the adapter, not the model", start)
+        beside[start] = _sort_adapter_files(plan, adapter, stays_adapter=False)
+        _carry_licences(plan, beside[start], "", start)
     named = f"{tokenizer.label.rstrip('/')}/" if tokenizer else ""
     for start in _order_by_tokens(beside):
-        adapter, sidecars = next(one for one in adapters if _name_origin(one) == start), beside[start]
-        _doubt_dropped(plan, adapter, sidecars)
+        sidecars = beside[start]
+        _doubt_dropped(plan, origins[start], sidecars)
         if not named:
-            _keep_changes(plan, model, adapter, sidecars, base)
+            _keep_changes(plan, model, origins[start], sidecars, base)
         elif start != named:
             _narrow(sidecars, without(TOKENIZER_FILE, sidecars.files), "--tokenizer names another")
         _overlay(plan, sidecars, "", start)
     if tokenizer:
         _overlay(plan, Sidecars(list_tokenizer_files(tokenizer)), "", named)
-    brings_tokenizer = any(TOKENIZER_FILE.fullmatch(name) for one in beside.values() for name in one.files)
-    if config and (tokenizer or brings_tokenizer) and not plan.single_file:
+    if (
+        config
+        and (tokenizer or any(holds_tokenizer(one.files) for one in beside.values()))
+        and not plan.single_file
+    ):
         _follow_tokenizer(plan, config, base, "the named" if tokenizer else "the adapter's")
 
 
@@ -201,10 +198,9 @@ def leave_out_model(plan: Plan, model: Checkpoint, reason: str) -> None:
 
 
 def _leave_out_input(plan: Plan, source: Checkpoint, sidecars: Sidecars, reason: str) -> None:
-    _carry_licences(plan, sidecars, "", _name_origin(source))
-    left_out = dict.fromkeys(sidecars.files, reason) | sidecars.left_out
-    carry_files(plan, Sidecars({}, left_out), start=_name_origin(source))
-    _list_header(plan, source, reason, _name_origin(source))
+    _carry_licences(plan, sidecars, "", start := _name_origin(source))
+    carry_files(plan, Sidecars({}, dict.fromkeys(sidecars.files, reason) | sidecars.left_out), start=start)
+    _list_header(plan, source, reason, start)
 
 
 def carry_files(plan: Plan, sidecars: Sidecars, folder: str = "", start: str = "") -> None:
@@ -238,29 +234,27 @@ def _name_origin(checkpoint: Checkpoint) -> str:
 
 def _sort_adapter_files(plan: Plan, adapter: Checkpoint, stays_adapter: bool) -> Sidecars:
     """Does not list what the plan uses: the config, the companions, and other inputs in the same folder."""
-    sidecars = list_adapter_sidecars(adapter, stays_adapter)
-    read = {ADAPTER_CONFIG, *open_companions(adapter)}
-    _note_borrowed(plan, adapter, sidecars)
+    sidecars, start = list_adapter_sidecars(adapter, stays_adapter), _name_origin(adapter)
+    planned = {file.label for file in plan.files.values() if isinstance(file, InputFile)}
+    _note_borrowed(adapter, sidecars, planned)
     used = {PurePath(_name_origin(other), name) for other in plan.inputs for name in ("", *other.shards)}
-    used |= {PurePath(file.label) for file in plan.files.values() if isinstance(file, InputFile)}
-    sidecars.left_out = {
-        name: reason
-        for name, reason in sidecars.left_out.items()
-        if name not in read and PurePath(_name_origin(adapter), name) not in used
+    used |= {
+        *map(PurePath, planned),
+        *(PurePath(start, n) for n in (ADAPTER_CONFIG, *open_companions(adapter))),
     }
+    sidecars.left_out = {n: why for n, why in sidecars.left_out.items() if PurePath(start, n) not in used}
     return sidecars
 
 
-def _note_borrowed(plan: Plan, adapter: Checkpoint, sidecars: Sidecars) -> None:
-    """Say which files come from the folders around the adapter's."""
+def _note_borrowed(adapter: Checkpoint, sidecars: Sidecars, planned: set[str]) -> None:
+    """Say which files come from the folders around the adapter's, unless the plan has those already."""
     for home in list_homes(adapter)[1:]:
         labels = {home.file(name).label for name in sidecars.files if home.has(name)}
-        if any(
-            getattr(file, "label", None) in labels for file in plan.files.values()
-        ):  # It has them already.
-            sidecars.files = {name: file for name, file in sidecars.files.items() if file.label not in labels}
-        if names := [name for name, file in sidecars.files.items() if file.label in labels]:
-            note(Code.INPUT_CHOSEN, f"from {home.label}, the adapter takes {', '.join(names)}")
+        borrowed = [name for name, file in sidecars.files.items() if file.label in labels]
+        if labels & planned:
+            sidecars.files = {name: file for name, file in sidecars.files.items() if name not in borrowed}
+        elif borrowed:
+            note(Code.INPUT_CHOSEN, f"from {home.label}, the adapter takes {', '.join(borrowed)}")
 
 
 def _order_by_tokens(beside: dict[str, Sidecars]) -> list[str]:
@@ -278,7 +272,7 @@ def _keep_changes(
         return
     trained, home = Tokenizer(sidecars.files), find_own_base(adapter)
     own = base
-    if home and any(map(TOKENIZER_FILE.fullmatch, home.files())):
+    if home and holds_tokenizer(home.files()):
         own = Tokenizer({name: home.file(name) for name in home.files()} | list_tokenizer_files(home))
     elif not home:
         doubt_sibling(adapter.label, trained, base)
@@ -391,12 +385,16 @@ def _follow_tokenizer(plan: Plan, config: dict[str, Any], base: Tokenizer, owner
         )
 
 
+def _find_free_headers(plan: Plan) -> dict[str, TensorFile]:
+    """The output's files whose headers take any entry."""
+    return {
+        n: file for n, file in plan.tensor_files.items() if (c := find_by_name(n)) and c.has_free_metadata
+    }
+
+
 def _carry_header(plan: Plan, source: Checkpoint, folder: str, start: str) -> None:
     inside = {
-        name.removeprefix(folder): file
-        for name, file in plan.files.items()
-        if isinstance(file, TensorFile) and name.startswith(folder)
-        if (container := find_by_name(name)) and container.has_free_metadata
+        n.removeprefix(folder): file for n, file in _find_free_headers(plan).items() if n.startswith(folder)
     }
     # Subfolders are other adapters', unless this one has a part in each.
     files = [file for name, file in inside.items() if "/" not in name] or list(inside.values())

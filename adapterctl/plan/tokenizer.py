@@ -1,4 +1,4 @@
-"""What a tokenizer's files say, and the ids in a model's configs that must agree with them."""
+"""What a tokenizer's files say, what training changed in them, and the ids that configs share with them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,18 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 from adapterctl.architectures.configs import text_configs
-from adapterctl.containers.sidecars import TEMPLATE_FILE, TOKENIZER_FILE
+from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.sidecars import (
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    list_adapter_sidecars,
+    list_model_sidecars,
+)
 from adapterctl.errors import Code
 from adapterctl.errors.findings import doubt
 from adapterctl.storage.files import EditedFile, InputFile, has_same_content
@@ -30,6 +37,23 @@ GENERATION_CONFIG = "generation_config.json"
 END_ID = "eos_token_id"
 SPECIAL_IDS = (END_ID, "bos_token_id", "pad_token_id")
 
+_DEFINITION = "tokenizer.json"
+_TEMPLATE = "chat_template"
+# What a release of transformers writes in its own way, or what the vocabulary shows for itself.
+_SPELLING = re.compile(
+    r"tokenizer_class|backend|is_local|local_files_only|errors|legacy|from_slow|chat_template|auto_map"
+    r"|added_tokens_decoder|(extra|additional|model_specific)_special_tokens|\w*(_file|_path)"
+    r"|vocab_size|max_length|stride|truncation_strategy|pad_to_multiple_of|pad_token_type_id|_\w+"
+)
+_PLACEHOLDER = re.compile(
+    r"[<\[].*(reserved|unused|placeholder|dummy|(extra|special|control|pad)_?\d).*", re.IGNORECASE
+)
+_NO_LIMIT = 1e20
+# Parts of tokenizer.json. Each call of a tokenizer sets its own truncation and padding.
+_COMPARED_APART = ("version", "truncation", "padding", "added_tokens", "model", "post_processor")
+# transformers 5 builds these anew from the tokenizer's class.
+_REBUILT = ("normalizer", "pre_tokenizer", "decoder")
+
 _STRING = rb'\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*'
 _SOME_MERGES = rb"(?:(?:%b|\s*\[%b,%b\]\s*),?){1,4096}" % ((_STRING,) * 3)
 _definitions: dict[bytes, dict[str, Any]] = {}
@@ -43,44 +67,53 @@ class Tokenizer:
         self.files = dict(files)
         self._parsed: dict[str, dict[str, Any]] = {}
 
+    @classmethod
+    def of_model(cls, checkpoint: Checkpoint) -> Tokenizer:
+        return cls(list_model_sidecars(checkpoint).files)
+
+    @classmethod
+    def of_adapter(cls, checkpoint: Checkpoint) -> Tokenizer:
+        return cls(list_adapter_sidecars(checkpoint).files)
+
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if the file is not there."""
         if name not in self._parsed:
-            content = self.files.get(name, b"{}")
+            content = self.files.get(name)
             if isinstance(content, InputFile):
-                read = _read_definition if name == "tokenizer.json" else read_json_object
-                self._parsed[name] = read(content)
-            elif isinstance(content, bytes):
-                self._parsed[name] = parse_json(content, name)
+                self._parsed[name] = (_read_definition if name == _DEFINITION else read_json_object)(content)
+            else:
+                self._parsed[name] = parse_json(content, name) if isinstance(content, bytes) else {}
         return self._parsed[name]
 
     @functools.cached_property
-    def added_tokens(self) -> dict[str, int]:
-        pairs = list(self.read_json("added_tokens.json").items())
-        listed = self.read_json("tokenizer.json").get("added_tokens")
-        if isinstance(listed, list):
-            pairs += [(_spell_token(token), token.get("id")) for token in listed if isinstance(token, dict)]
+    def _added(self) -> list[dict[str, Any]]:
+        """The entries of added tokens, from each of the three files that may list them."""
+        entries = [{"content": text, "id": n} for text, n in self.read_json("added_tokens.json").items()]
+        listed = self.read_json(_DEFINITION).get("added_tokens")
+        entries += [token for token in listed if isinstance(token, dict)] if isinstance(listed, list) else []
         decoder = self.read_json(TOKENIZER_CONFIG).get("added_tokens_decoder")
-        if isinstance(decoder, dict):
-            pairs += [(_spell_token(token), as_number(number)) for number, token in decoder.items()]
-        return {text: number for text, number in pairs if isinstance(number, int)}
+        for number, token in decoder.items() if isinstance(decoder, dict) else ():
+            entries.append(
+                (token if isinstance(token, dict) else {"content": token}) | {"id": as_number(number)}
+            )
+        return entries
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return {_spell_token(token): token["id"] for token in self._added if isinstance(token.get("id"), int)}
 
     @functools.cached_property
     def control_tokens(self) -> set[str]:
         """The added tokens that are marked as special, and so are not shown in generated text."""
-        listed = self.read_json("tokenizer.json").get("added_tokens")
-        decoder = self.read_json(TOKENIZER_CONFIG).get("added_tokens_decoder")
-        tokens = [
-            *(listed if isinstance(listed, list) else ()),
-            *(decoder.values() if isinstance(decoder, dict) else ()),
-        ]
-        marked = {_spell_token(token) for token in tokens if isinstance(token, dict) and token.get("special")}
-        return marked | set(self.special_tokens.values())
+        return {
+            *(_spell_token(one) for one in self._added if one.get("special")),
+            *self.special_tokens.values(),
+        }
 
     @functools.cached_property
     def ids(self) -> dict[str, int]:
         """Of every token, as far as JSON or a SentencePiece model holds them."""
-        model = self.read_json("tokenizer.json").get("model")
+        model = self.read_json(_DEFINITION).get("model")
         vocabulary = model.get("vocab") if isinstance(model, dict) else self.read_json("vocab.json")
         if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score.
             vocabulary = {
@@ -120,16 +153,23 @@ class Tokenizer:
         return in_file or bool(self.read_json(TOKENIZER_CONFIG).get("chat_template"))
 
     @property
+    def templates(self) -> dict[str, str]:
+        """The chat templates by name. That of a file wins over the config's."""
+        stated = self.read_json(TOKENIZER_CONFIG).get(_TEMPLATE)
+        entries = stated if isinstance(stated, list) else [{"name": "default", "template": stated}]
+        found = {
+            str(one.get("name")): one.get("template") for one in reversed(entries) if isinstance(one, dict)
+        }
+        found["default"] = found.get("default") or self.read_json("chat_template.json").get(_TEMPLATE)
+        for name, file in self.files.items():
+            if name.endswith(".jinja") and TEMPLATE_FILE.fullmatch(name) and isinstance(file, InputFile):
+                own = PurePosixPath(name).stem if "/" in name else "default"
+                found[own] = read_text(file).replace("\r\n", "\n") if file.size else None
+        return {name: text for name, text in found.items() if isinstance(text, str)}
+
+    @property
     def template(self) -> str | None:
-        """The default chat template."""
-        if isinstance(file := self.files.get("chat_template.jinja"), InputFile):
-            return read_text(file).replace("\r\n", "\n") if file.size else None
-        stated = self.read_json(TOKENIZER_CONFIG).get("chat_template")
-        if isinstance(stated, list):
-            named = (entry for entry in stated if isinstance(entry, dict) and entry.get("name") == "default")
-            stated = next(named, {}).get("template")
-        stated = stated or self.read_json("chat_template.json").get("chat_template")
-        return stated if isinstance(stated, str) else None
+        return self.templates.get("default")
 
 
 def _read_definition(file: InputFile) -> dict[str, Any]:
@@ -219,23 +259,6 @@ def _read_pieces(model: bytes) -> list[str]:
     return pieces
 
 
-_TEMPLATE = "chat_template"
-# What a release of transformers writes in its own way, or what the vocabulary shows for itself.
-_SPELLING = re.compile(
-    r"tokenizer_class|backend|is_local|local_files_only|errors|legacy|from_slow|chat_template|auto_map"
-    r"|added_tokens_decoder|(extra|additional|model_specific)_special_tokens|\w*(_file|_path)"
-    r"|vocab_size|max_length|stride|truncation_strategy|pad_to_multiple_of|pad_token_type_id|_\w+"
-)
-_PLACEHOLDER = re.compile(
-    r"[<\[].*(reserved|unused|placeholder|dummy|(extra|special|control|pad)_?\d).*", re.IGNORECASE
-)
-_NO_LIMIT = 1e20
-# Parts of tokenizer.json. Each call of a tokenizer sets its own truncation and padding.
-_COMPARED_APART = ("version", "truncation", "padding", "added_tokens", "model", "post_processor")
-# transformers 5 builds these anew from the tokenizer's class.
-_REBUILT = ("normalizer", "pre_tokenizer", "decoder")
-
-
 def rebase_tokenizer(
     files: Mapping[str, InputFile], own: Tokenizer, onto: Tokenizer | None
 ) -> dict[str, InputFile]:
@@ -244,7 +267,7 @@ def rebase_tokenizer(
     Without `onto`, the tokenizer's config holds nothing but the changes.
     """
     trained, target = Tokenizer(files), onto or own
-    if not any(map(TOKENIZER_FILE.fullmatch, target.files)):
+    if not holds_tokenizer(target.files):
         return dict(files)
     kept, stated = dict(files), trained.read_json(TOKENIZER_CONFIG)
     if _keeps_vocabulary(trained, own, target):
@@ -256,7 +279,7 @@ def rebase_tokenizer(
         # Where training changed nothing, the model that takes the adapter decides.
         changed = _list_changes(trained, own)
         settings = before | {k: v for k, v in _list_changes(target, own).items() if k not in changed}
-    if _list_templates(trained) == _list_templates(own) and target.has_template:
+    if trained.templates == own.templates and target.has_template:
         kept = without(TEMPLATE_FILE, kept)
         if TOKENIZER_CONFIG in kept:
             settings.pop(_TEMPLATE, None)
@@ -276,6 +299,10 @@ def without(kind: re.Pattern[str], files: Mapping[str, InputFile]) -> dict[str, 
     return {name: file for name, file in files.items() if not kind.fullmatch(name)}
 
 
+def holds_tokenizer(names: Iterable[str]) -> bool:
+    return any(map(TOKENIZER_FILE.fullmatch, names))
+
+
 def _list_changes(new: Tokenizer, old: Tokenizer) -> dict[str, Any]:
     """The settings that differ. Saving again also spells out defaults, which are no changes."""
     before = {"padding_side": "right", "truncation_side": "right"} | old.settings
@@ -287,34 +314,17 @@ def _list_changes(new: Tokenizer, old: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _list_templates(tokenizer: Tokenizer) -> tuple[object, ...]:
-    further = {
-        name: file.read(0, file.size)
-        for name, file in tokenizer.files.items()
-        if name.startswith("additional_chat_templates/") and isinstance(file, InputFile)
-    }
-    stated = tokenizer.read_json(TOKENIZER_CONFIG).get(_TEMPLATE)
-    for entry in stated if isinstance(stated, list) else ():
-        if isinstance(entry, dict) and entry.get("name") != "default":
-            further[f"additional_chat_templates/{entry.get('name')}.jinja"] = str(
-                entry.get("template")
-            ).encode()
-    return tokenizer.template, further
-
-
 def _keeps_vocabulary(trained: Tokenizer, own: Tokenizer, target: Tokenizer) -> bool:
     """Whether `target` has every token that training needs, and training kept the rules of splitting."""
     taken = set(target.ids.values())
     for text, number in trained.ids.items() - target.ids.items():
         if number not in taken or own.ids.get(text) != number:
             return False
-    if trained.added_tokens.keys() - {
-        *own.added_tokens,
-        *target.added_tokens,
-        *map(str, own.settings.values()),
-    }:
+    if set(trained.added_tokens).difference(
+        own.added_tokens, target.added_tokens, map(str, own.settings.values())
+    ):
         return False
-    new, old = (one.read_json("tokenizer.json") for one in (trained, own))
+    new, old = (one.read_json(_DEFINITION) for one in (trained, own))
     if new and old:
         is_resaved = ("backend" in trained.settings) != ("backend" in own.settings)
         parts = (new | old).keys() - {*_COMPARED_APART, *(_REBUILT if is_resaved else ())}

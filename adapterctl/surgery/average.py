@@ -125,7 +125,7 @@ def _require_same_forms(labels: Sequence[str], forms: Sequence[Mapping[str, str]
 def _require_same_tokens(inputs: Sequence[Checkpoint]) -> None:
     seen: dict[int, tuple[str, str]] = {}
     for checkpoint in inputs:
-        for text, number in Tokenizer(list_adapter_sidecars(checkpoint).files).added_tokens.items():
+        for text, number in Tokenizer.of_adapter(checkpoint).added_tokens.items():
             first, label = seen.setdefault(number, (text, checkpoint.label))
             if first != text:
                 raise InputError(

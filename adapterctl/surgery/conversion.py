@@ -93,9 +93,7 @@ def _fit_to_model(
         note(Code.OTHER_SPELLING, "transformers 5 fuses these experts; --experts per-expert keeps them apart")
     names = find_loaded_names(base, adapter, binding.names, whole=to.loaded_by_peft)
     options = replace(options, base=base, base_modules=None if layout else names.modules)
-    moved = (
-        with_expert_layout(adapter, layout, binding, base) if layout else _take_names(names, adapter, binding)
-    )
+    moved = with_expert_layout(adapter, layout, binding) if layout else _take_names(names, adapter, binding)
     is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
     config = moved.config | name_base(adapter.config, names, base.label, not is_same)
     return Fitted("", replace(moved, config=config), options, base.label)

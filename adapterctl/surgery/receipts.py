@@ -11,8 +11,7 @@ from adapterctl.errors import InputError
 from adapterctl.errors.findings import Finding, log
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model
-from adapterctl.plan.receipt import ReceiptMerge, read_receipt, read_receipt_file
-from adapterctl.storage.names import RECEIPT
+from adapterctl.plan.receipt import ReceiptMerge, read_folder_receipt, read_receipt
 from adapterctl.tensors.ref import TensorRef
 
 _CHUNK_BYTES = 1 << 20
@@ -48,9 +47,7 @@ def hash_tensor(tensor: TensorRef) -> bytes:
 
 def read_history(model: Model) -> list[ReceiptMerge]:
     """Read a model's receipt. A pipeline has one, beside its components' folders."""
-    if model.is_pipeline and model.folder and model.folder.has(RECEIPT):
-        return read_receipt_file(model.folder.file(RECEIPT))
-    return [] if model.is_pipeline else read_receipt(model.stored.checkpoint)
+    return read_folder_receipt(model.folder) if model.is_pipeline else read_receipt(model.stored.checkpoint)
 
 
 def review_receipt(model: Checkpoint) -> list[ReceiptMerge]:

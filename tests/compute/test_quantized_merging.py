@@ -2,7 +2,7 @@ import bitsandbytes.functional as bnb
 import torch
 
 from adapterctl.adapters.update import Lora
-from adapterctl.binding.placement import Placement
+from adapterctl.binding.bind import Placement
 from adapterctl.compute.worker import Worker
 from adapterctl.plan.plan import Merge, quantize_step
 from adapterctl.quantization import list_encoders

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from adapterctl.adapters.names import unwrapped
-from adapterctl.architectures.configs import text_configs
-from adapterctl.architectures.language.conversions import Assembled, Rule, assemble
+from adapterctl.architectures.configs import get_stated_class, text_configs
+from adapterctl.architectures.language.conversions import Assembled, Conversion, Rule
 from adapterctl.architectures.language.family import Family, Outline, list_common_rules
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.storage.text import as_flag
@@ -28,6 +28,7 @@ _TABLES = (
     *("tok_embeddings", "tokens_embed", "embeddings"),
 )
 _TABLE_ENDINGS = tuple(f".{name}.weight" for name in _TABLES)
+_USUAL_TABLE = "model.embed_tokens.weight"
 _TIE_FLAG = "tie_word_embeddings"
 _NUMBER = re.compile(r"\.\d+(?=\.)")
 
@@ -63,15 +64,10 @@ class Architecture:
     def as_class(self, name: str, is_exact: bool = False) -> Architecture | None:
         """The same files, loaded by another class of the family."""
         outline = self.family.describe(name, is_exact)
-        return (
-            Architecture(self.family, outline, self._config, self._shapes, self._examples)
-            if outline
-            else None
-        )
+        return self.with_outline(outline) if outline else None
 
-    def as_stored(self) -> Architecture:
-        """The same files, loaded by the model's own code."""
-        return Architecture(self.family, None, self._config, self._shapes, self._examples)
+    def with_outline(self, outline: Outline | None) -> Architecture:
+        return Architecture(self.family, outline, self._config, self._shapes, self._examples)
 
     def rename(self, name: str) -> str:
         """Turn a name in a file or an older release into the one in memory, the backbone's prefix aside."""
@@ -101,28 +97,29 @@ class Architecture:
         return {renamed[name]: name for name in self._shapes}
 
     @functools.cached_property
-    def conversions(self) -> dict[str, tuple[Rule, str, list[list[str]]]]:
-        """By each name that a conversion makes: its rule, the first such name, and its stored sources."""
+    def conversions(self) -> dict[str, Conversion]:
+        """By each name that a conversion makes."""
         groups: dict[tuple[Rule, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
         for name, stored in self.stored.items() if self._converters else ():
             first, rule, source = self._convert(name)
             if rule and self.outline and (self.outline.place(first) or not self.outline.place(name)):
                 groups[rule, first][source].append(stored)
-        return {
-            name: (
-                rule,
-                first,
-                [sorted(sources[n], key=lambda name: (len(name), name)) for n in sorted(sources)],
-            )
-            for (rule, first), sources in groups.items()
-            for name in rule.list_outputs(first)
-        }
+        found: dict[str, Conversion] = {}
+        for (rule, first), sources in groups.items():
+            ordered = [sorted(sources[n], key=lambda name: (len(name), name)) for n in sorted(sources)]
+            found |= dict.fromkeys(names := rule.list_outputs(first), Conversion(rule, names, ordered))
+        return found
+
+    @functools.cached_property
+    def converted(self) -> set[str]:
+        """The stored tensors that conversions read."""
+        return {name for one in self.conversions.values() for group in one.sources for name in group}
 
     def assemble(self, name: str) -> Assembled | None:
         may_be_converted = self._converters and _NUMBER.sub(".0", name) in self._converted_kinds
         if not may_be_converted or name not in self.conversions:
             return None
-        return assemble(*self.conversions[name], self._shapes, self._config).get(name)
+        return self.conversions[name].assemble(self._shapes, self._config).get(name)
 
     @functools.cached_property
     def _converted_kinds(self) -> set[str]:
@@ -183,7 +180,7 @@ class Architecture:
         head, is_tied = f"{self.head}.weight", self._is_head_tied()
         outline = self._generating or self.outline
         if outline is None:
-            table = self.embeddings[0] if self.embeddings else "model.embed_tokens.weight"
+            table = self.embeddings[0] if self.embeddings else _USUAL_TABLE
             is_model = self.embeddings or any(name.startswith("model.layers.") for name in self.stored)
             return self._make_ties([self.memory_name(table), head], {}, True) if is_tied and is_model else []
         ties = []
@@ -196,14 +193,10 @@ class Architecture:
 
     def _list_stated_ties(self) -> list[list[str]]:
         """Some config classes lack the flag, so that they show no tie until a file states one."""
-        own = self.outline
-        if not (own and own.head and own.embedding and as_flag(self._config.get(_TIE_FLAG))):
-            return []
-        return (
-            []
-            if f"{self.head}.weight" in self.stored
-            else [[f"{own.embedding}.weight", f"{own.head}.weight"]]
-        )
+        own, is_stated = self.outline, as_flag(self._config.get(_TIE_FLAG))
+        if is_stated and own and own.head and own.embedding and f"{self.head}.weight" not in self.stored:
+            return [[f"{own.embedding}.weight", f"{own.head}.weight"]]
+        return []
 
     def _is_head_tied(self) -> bool:
         """Whether the head may be tied. With no flag it is, and a stored one is compared later."""
@@ -237,12 +230,9 @@ class Architecture:
     @functools.cached_property
     def _input_embedding(self) -> str | None:
         if self.outline is None:
-            return (
-                None
-                if any(f".{name}".endswith(_TABLE_ENDINGS) for name in self._shapes)
-                else "model.embed_tokens.weight"
-            )
-        module = self.outline.embedding
+            has_table = any(f".{name}".endswith(_TABLE_ENDINGS) for name in self._shapes)
+            return None if has_table else _USUAL_TABLE
+        module = self.outline.embedding or ""
         return (
             self._find(f"{module}.weight")
             if module and self.outline.find_layer(module) == "embedding"
@@ -287,8 +277,7 @@ class Architecture:
 def find_architecture(family: Family, config: dict[str, Any], shapes: Mapping[str, Shape]) -> Architecture:
     """See the tensors as the class that the config names, or else the one with a place for most of them."""
     unknown = Architecture(family, None, config, shapes)
-    stated = config.get("architectures")
-    if isinstance(stated, list) and stated and (own := unknown.as_class(str(stated[0]))) and _fits(own):
+    if (stated := get_stated_class(config)) and (own := unknown.as_class(stated)) and _fits(own):
         return own
     generating = [family.tasks[task] for task in GENERATING if task in family.tasks]
     others = filter(None, map(unknown.as_class, dict.fromkeys((*generating, *family.class_names))))

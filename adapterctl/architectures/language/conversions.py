@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -71,94 +72,124 @@ class Assembled:
         matrix = matrix[::-1] if self.transposed else matrix
         return (len(self.matrices), *matrix) if self.is_stack else matrix
 
+    @property
+    def runs(self) -> list[Run]:
+        return [run for matrix in self.matrices for run in matrix]
+
     def take(self, *selections: range) -> Assembled:
         """The rows of each selection, one selection after the other."""
         return replace(self, matrices=[[r for s in selections for r in _select(m, s)] for m in self.matrices])
 
+    def gather(self, tensors: Mapping[str, TensorRef]) -> TensorRef:
+        """Its values, from the stored `tensors`."""
+        blocks = [
+            views.window(tensors[name], start, (size,)) for name, start, size in self._list_blocks(tensors)
+        ]
+        whole = views.reshape(views.join(blocks), self.shape[::-1] if self.transposed else self.shape)
+        return views.transpose(whole) if self.transposed else whole
 
-def assemble(
-    rule: Rule,
-    first: str,
-    sources: Sequence[Sequence[str]],
-    shapes: Mapping[str, Shape],
-    config: dict[str, Any],
-) -> dict[str, Assembled]:
-    """What `rule` makes of the tensors that match each of its patterns; empty where that is not known."""
-    names, operations = rule.list_outputs(first), [operation["name"] for operation in rule.operations]
-    is_list = operations[0] in ("MergeModulelist", "ErnieFuseAndSplitTextVisionExperts")
-    by_expert = not is_list and (
-        "Inkling2LoopDequantizeExperts" in operations or any(step.get("dim") == 1 for step in rule.operations)
-    )
-    if any(len({shapes[name] for name in group}) != 1 or not shapes[group[0]] for group in sources):
-        return {}
-    parts: list[Assembled] | None = [_as_stored(group, shapes, is_list, by_expert) for group in sources]
-    for operation in rule.operations:
-        parts = parts and _operate(operation, parts, names, rule, config)
-    return dict(zip(names, parts, strict=True)) if parts and len(parts) == len(names) else {}
+    def scatter(self, tensor: TensorRef, tensors: Mapping[str, TensorRef]) -> dict[str, TensorRef]:
+        """The stored `tensors` that change when `tensor` takes its place."""
+        tensor, top = views.transpose(tensor) if self.transposed else tensor, 0
+        blocks: dict[str, dict[int, TensorRef]] = defaultdict(dict)
+        for name, start, size in self._list_blocks(tensors):
+            blocks[name][start], top = views.window(tensor, top, (size,)), top + size
+        changed = {}
+        for name, own in blocks.items():
+            stored, pieces, done = tensors[name], [], 0
+            for start, block in sorted(own.items()):
+                pieces += [views.window(stored, done, (start - done,)), block]
+                done = start + block.numel
+            pieces.append(views.window(stored, done, (stored.numel - done,)))
+            changed[name] = views.reshape(
+                views.join([piece for piece in pieces if piece.numel]), stored.shape
+            )
+        return changed
 
-
-def _as_stored(
-    names: Sequence[str], shapes: Mapping[str, Shape], is_list: bool, by_expert: bool
-) -> Assembled:
-    shape = shapes[names[0]]
-    if by_expert and len(shape) > 1:
-        runs = [[Run(names[0], range(shape[1]), (index, shape[0]))] for index in range(shape[0])]
-        return Assembled(runs, shape[2:], is_stack=True)
-    if is_list:
-        return Assembled([[Run(name, range(shape[0]))] for name in names], shape[1:], is_stack=True)
-    return Assembled([[Run(name, range(shape[0])) for name in names]], shape[1:])
-
-
-def _operate(
-    operation: dict[str, Any], parts: list[Assembled], names: list[str], rule: Rule, config: dict[str, Any]
-) -> list[Assembled] | None:
-    first = parts[0]
-    match operation["name"]:
-        case "MergeModulelist" if operation["dim"] == 0:
-            return parts
-        case "Inkling2LoopDequantizeExperts" if len(parts) == 1:  # With no scales, it is not quantized.
-            return parts
-        case "Transpose" if len(first.shape) == 2 and not operation["check_dims"]:
-            return [replace(first, transposed=True)]
-        case "PermuteForRope" if not operation["inverse"]:
-            heads = config.get(operation["subconfig_key"], config).get("num_attention_heads")
-            permuted = operation["permute_layer_names"] or [""]
-            return heads and [
-                RotaryPairs(heads).locate(part) if any(word in name for word in permuted) else part
-                for part, name in zip(parts, names, strict=False)
-            ]
-        case "ErnieFuseAndSplitTextVisionExperts":
-            stacks, half = _concatenate(parts), math.ceil(len(first.matrices) / 2)
-            cuts = (slice(half), slice(half, None))
-            return stacks and [replace(stacks[0], matrices=stacks[0].matrices[cut]) for cut in cuts]
-        case "Inkling2UnpadVocab":
-            kept = list(text_configs(config))[-1].get("unpadded_vocab_size")
-            return [first.take(range(min(kept or first.height, first.height)))]
-    along_rows = operation.get("dim") == int(first.is_stack) and not operation.get("inverse")
-    return _regroup_rows(operation["name"], parts, names, rule) if along_rows else None
+    def _list_blocks(self, tensors: Mapping[str, TensorRef]) -> Iterator[tuple[str, int, int]]:
+        """List its blocks of consecutive values, each with its stored tensor, its start and its size."""
+        width = math.prod(self.row_shape)
+        for name, rows, (part, parts) in self.runs:
+            offset, height = tensors[name].numel // parts * part, len(rows) if rows.step == 1 else 1
+            yield from ((name, offset + row * width, height * width) for row in rows[:: height or 1])
 
 
-def _regroup_rows(
-    operation: str, parts: list[Assembled], names: list[str], rule: Rule
-) -> list[Assembled] | None:
-    first, height = parts[0], parts[0].height
-    match operation:
-        case "Concatenate":
-            return _concatenate(parts)
-        case "Chunk":
-            size = math.ceil(height / len(names))
-            return [first.take(range(start, min(height, start + size))) for start in range(0, height, size)]
-        case "Split" if rule.count_rows:
-            edges = [0, *itertools.accumulate(map(rule.count_rows, names))]
-            return [first.take(range(*edge)) for edge in itertools.pairwise(edges)]
-        case "Interleave":
-            return [first.take(range(0, height, 2), range(1, height, 2))]
-    return None
+class Conversion(NamedTuple):
+    """One use of a rule that has operations."""
+
+    rule: Rule
+    names: list[str]
+    """The tensors that it makes."""
+    sources: list[list[str]]
+    """The stored tensors that match each of the rule's patterns."""
+
+    def assemble(self, shapes: Mapping[str, Shape], config: dict[str, Any]) -> dict[str, Assembled]:
+        """What it makes, by name. Empty where that is not known."""
+        if any(len({shapes[name] for name in group}) != 1 or not shapes[group[0]] for group in self.sources):
+            return {}
+        parts = [self._as_stored(group, shapes[group[0]]) for group in self.sources]
+        for operation in self.rule.operations:
+            parts = parts and self._operate(operation, parts, config)
+        return dict(zip(self.names, parts, strict=True)) if len(parts) == len(self.names) else {}
+
+    def _as_stored(self, names: list[str], shape: Shape) -> Assembled:
+        steps = self.rule.operations
+        if steps[0]["name"] in ("MergeModulelist", "ErnieFuseAndSplitTextVisionExperts"):
+            return Assembled([[Run(name, range(shape[0]))] for name in names], shape[1:], is_stack=True)
+        if shape[1:] and any(
+            s["name"] == "Inkling2LoopDequantizeExperts" or s.get("dim") == 1 for s in steps
+        ):
+            runs = [[Run(names[0], range(shape[1]), (index, shape[0]))] for index in range(shape[0])]
+            return Assembled(runs, shape[2:], is_stack=True)
+        return Assembled([[Run(name, range(shape[0])) for name in names]], shape[1:])
+
+    def _operate(
+        self, operation: dict[str, Any], parts: list[Assembled], config: dict[str, Any]
+    ) -> list[Assembled]:
+        first = parts[0]
+        match operation["name"]:
+            case "MergeModulelist" if operation["dim"] == 0:
+                return parts
+            case "Inkling2LoopDequantizeExperts" if len(parts) == 1:  # With no scales, it is not quantized.
+                return parts
+            case "Transpose" if len(first.shape) == 2 and not operation["check_dims"]:
+                return [replace(first, transposed=True)]
+            case "PermuteForRope" if not operation["inverse"]:
+                heads = config.get(operation["subconfig_key"], config).get("num_attention_heads")
+                permuted = operation["permute_layer_names"] or [""]
+                return [
+                    RotaryPairs(heads).locate(part) if any(word in name for word in permuted) else part
+                    for part, name in zip(parts if heads else (), self.names, strict=False)
+                ]
+            case "ErnieFuseAndSplitTextVisionExperts":
+                stacks, half = _concatenate(parts), math.ceil(len(first.matrices) / 2)
+                cuts = (slice(half), slice(half, None))
+                return [replace(stack, matrices=stack.matrices[cut]) for stack in stacks for cut in cuts]
+            case "Inkling2UnpadVocab":
+                kept = list(text_configs(config))[-1].get("unpadded_vocab_size")
+                return [first.take(range(min(kept or first.height, first.height)))]
+        along_rows = operation.get("dim") == int(first.is_stack) and not operation.get("inverse")
+        return self._regroup_rows(operation["name"], parts) if along_rows else []
+
+    def _regroup_rows(self, operation: str, parts: list[Assembled]) -> list[Assembled]:
+        first, height = parts[0], parts[0].height
+        match operation:
+            case "Concatenate":
+                return _concatenate(parts)
+            case "Chunk":
+                size = math.ceil(height / len(self.names))
+                return [first.take(range(top, min(height, top + size))) for top in range(0, height, size)]
+            case "Split" if self.rule.count_rows:
+                edges = [0, *itertools.accumulate(map(self.rule.count_rows, self.names))]
+                return [first.take(range(*edge)) for edge in itertools.pairwise(edges)]
+            case "Interleave":
+                return [first.take(range(0, height, 2), range(1, height, 2))]
+        return []
 
 
-def _concatenate(parts: list[Assembled]) -> list[Assembled] | None:
+def _concatenate(parts: list[Assembled]) -> list[Assembled]:
     if len({(len(part.matrices), part.row_shape) for part in parts}) > 1:
-        return None
+        return []
     together = zip(*(part.matrices for part in parts), strict=True)
     return [replace(parts[0], matrices=[list(itertools.chain(*runs)) for runs in together])]
 

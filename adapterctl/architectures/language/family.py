@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from adapterctl.adapters.names import pattern_of
 from adapterctl.architectures.language.conversions import Rule
@@ -15,18 +16,11 @@ from adapterctl.architectures.language.conversions import Rule
 STORED = Path(__file__).with_name("families.jsonl")
 
 
-class CodeSource(NamedTuple):
-    """Where a model's own code is, once the user has allowed it to run."""
-
-    place: str
-    revision: str | None
-
-
 class Outline:
     """One model class without its weights. Its names are those in memory."""
 
-    def __init__(self, name: str, entry: Mapping[str, Any], rules: list[Rule], is_exact: bool) -> None:
-        self.name, self.rules, self.is_exact = name, rules, is_exact
+    def __init__(self, name: str, entry: Mapping[str, Any], rules: list[Rule]) -> None:
+        self.name, self.rules = name, rules
         self.prefix: str = entry.get("prefix", "")
         """The attribute that holds the backbone, which the files of a bare backbone lack."""
         self.peft_renames: bool = entry.get("peft_renames", False)
@@ -60,10 +54,11 @@ class Outline:
 class Family:
     """The classes of one config."""
 
-    def __init__(self, config: dict[str, Any], code: CodeSource | None = None) -> None:
+    def __init__(self, config: dict[str, Any], code: tuple[str, str | None] | None = None) -> None:
+        """`code` has the place and the revision of the model's own code, if the user allows that to run."""
         self._config = config | {"model_type": str(config.get("model_type") or "").lower()}
         self.has_own_code = bool(config.get("auto_map"))
-        self._stored = _read_stored(self._config["model_type"]) or {}
+        self._stored = _read_stored(self._config["model_type"])
         self._code = code if self.has_own_code else None
         self._outlines: dict[tuple[str, bool], Outline | None] = {}
         self._must_ask = (
@@ -86,29 +81,31 @@ class Family:
     def class_names(self) -> list[str]:
         return list(dict.fromkeys((*self.tasks.values(), *self._stored.get("classes", ()))))
 
-    def describe(self, name: str, is_exact: bool = False) -> Outline | None:
-        """Describe a class. `is_exact` asks the installed transformers, whatever is stored."""
-        if (name, is_exact) not in self._outlines:
+    def describe(self, name: str | None, is_exact: bool = False) -> Outline | None:
+        """Describe a class, if one is named. `is_exact` asks transformers, whatever is stored."""
+        if name and (name, is_exact) not in self._outlines:
             entry = self._stored.get("classes", {}).get(name)
             is_missing = entry is None and name in self.tasks.values()
             must_ask = is_exact or self._must_ask or is_missing or (entry or {}).get("follows_config")
             asked = self._ask(name) if must_ask else None
             self._outlines[name, is_exact] = asked or (entry and self._expand(name, entry))
-        return self._outlines[name, is_exact]
+        return self._outlines.get((name or "", is_exact))
 
     def list_modules(self, name: str) -> set[str]:
-        """List the modules that a class builds for this very config. Empty if it cannot be built."""
-        try:
-            return set(_introspection().list_modules(self._live_config, name) if self._live_config else ())
-        except Exception:  # As in `_ask`.
-            return set()
+        """List a class's modules, with and without the backbone's prefix. Empty if it cannot be built."""
+        model = self._build(name)
+        return (
+            {own for part in (model, model.base_model) for own, _ in part.named_modules()} if model else set()
+        )
 
     def list_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
-        """List the shapes of a class's parameters for this very config. Empty if it cannot be built."""
-        try:
-            return dict(_introspection().list_shapes(self._live_config, name) if self._live_config else {})
-        except Exception:  # As in `_ask`.
-            return {}
+        """List the shapes of a class's parameters. Empty if it cannot be built."""
+        model = self._build(name)
+        return {own: tuple(one.shape) for own, one in model.named_parameters()} if model else {}
+
+    def _build(self, name: str) -> Any:
+        with contextlib.suppress(Exception):  # As in `_ask`.
+            return self._live_config and _introspection().build_class(self._live_config, name, is_tied=False)
 
     @functools.cached_property
     def _live_config(self) -> Any:
@@ -126,11 +123,11 @@ class Family:
             entry = self._live_config and _introspection().describe_class(self._live_config, name)
         except Exception:  # The class does not exist, or needs a package that is not installed.
             return None
-        return entry and Outline(name, entry, [Rule(rule) for rule in entry.get("rules", ())], is_exact=True)
+        return entry and Outline(name, entry, [Rule(rule) for rule in entry.get("rules", ())])
 
     def _expand(self, name: str, entry: dict[str, Any]) -> Outline:
         rules = [Rule(self._stored["rules"][number]) for number in entry.get("rules", ())]
-        outline = Outline(name, entry, rules + list_common_rules(), is_exact=False)
+        outline = Outline(name, entry, rules + list_common_rules())
         if "backbone_lacks" in entry:
             first = next(iter(self._stored["classes"].values()))["layers"]
             inner = {
@@ -148,17 +145,25 @@ def has_known_loader(config: dict[str, Any]) -> bool:
         return False
     if "_diffusers_version" in config or "pretrained_cfg" in config:
         return True
-    stored = _read_stored(str(config.get("model_type"))) or {}
-    known, stated = (
-        [*stored.get("classes", ()), *stored.get("tasks", {}).values()],
-        config.get("architectures"),
-    )
+    stored, stated = _read_stored(str(config.get("model_type"))), config.get("architectures")
+    known = [*stored.get("classes", ()), *stored.get("tasks", {}).values()]
     return bool(stored) and (not isinstance(stated, list) or all(name in known for name in stated))
+
+
+def fill_in_config(values: dict[str, Any]) -> dict[str, Any]:
+    """Give a config as transformers reads it, with every default. One that it cannot read stays as it is."""
+    try:
+        filled: dict[str, Any] = json.loads(
+            _introspection().make_config(values).to_json_string(use_diff=False)
+        )
+    except Exception:  # Each config class has its own ways to object.
+        return values
+    return filled
 
 
 @functools.cache
 def list_common_rules() -> list[Rule]:
-    return [Rule(rule) for rule in (_read_stored("*") or {})["rules"]]
+    return [Rule(rule) for rule in _read_stored("*")["rules"]]
 
 
 @functools.cache
@@ -166,18 +171,18 @@ def is_other_release() -> bool:
     """Whether the installed transformers is not the one that gave the stored answers."""
     import importlib.metadata  # It would add a tenth to the start-up of every command.
 
-    stored: str = (_read_stored("*") or {})["transformers"]
+    stored: str = _read_stored("*")["transformers"]
     try:
         return importlib.metadata.version("transformers").split(".")[:2] != stored.split(".")[:2]
     except importlib.metadata.PackageNotFoundError:
         return False
 
 
-def _read_stored(model_type: str) -> dict[str, Any] | None:
+def _read_stored(model_type: str) -> dict[str, Any]:
     """Read the stored answers for one type. Each has a line of its own, so only that is parsed."""
     start = f"{{{json.dumps(model_type)}:".encode()
     with STORED.open("rb") as lines:
-        return next((json.loads(line)[model_type] for line in lines if line.startswith(start)), None)
+        return next((json.loads(line)[model_type] for line in lines if line.startswith(start)), {})
 
 
 def _has_other_parts(config: dict[str, Any], parts: Mapping[str, str]) -> bool:

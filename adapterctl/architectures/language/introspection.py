@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import json
 import logging
 import warnings
 from collections import defaultdict
@@ -30,23 +29,23 @@ _FLAG = "tie_word_embeddings"
 _LABELS = 37  # No other size of a model is likely to be this one.
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+@_quietly()
 def make_config(values: dict[str, Any], code_source: str | None = None, revision: str | None = None) -> Any:
     """Make transformers' config object. With `code_source`, the model's own code is run."""
-    with _quietly():
-        if code_source:
-            return transformers.AutoConfig.from_pretrained(
-                code_source, revision=revision, trust_remote_code=True
-            )
-        return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
-
-
-def fill_in_config(values: dict[str, Any]) -> dict[str, Any]:
-    """Give a config as transformers reads it, with every default. One that it cannot read stays as it is."""
-    try:
-        filled: dict[str, Any] = json.loads(make_config(values).to_json_string(use_diff=False))
-    except Exception:  # Each config class has its own ways to object.
-        return values
-    return filled
+    if code_source:
+        return transformers.AutoConfig.from_pretrained(code_source, revision=revision, trust_remote_code=True)
+    return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
 
 
 def list_tasks(config: Any) -> dict[str, str]:
@@ -62,31 +61,31 @@ def list_tasks(config: Any) -> dict[str, str]:
     return tasks
 
 
+@_quietly()
 def describe_class(config: Any, class_name: str, is_exact: bool = True) -> dict[str, Any]:
     """Describe a class for this very config if `is_exact`, and otherwise for any of its type."""
-    with _quietly():
-        try:
-            tied = _build(config, class_name, is_tied=True)
-        except AttributeError:  # A part of another type may lack the weight that the class would tie.
-            tied = _build(config, class_name, is_tied=False)
-        model = _build(config, class_name, is_tied=False) if _list_ties(tied) else tied
-        ties, lasting = _list_ties(tied), _list_ties(model)
-        transforms = get_model_conversion_mapping(model, add_legacy=is_exact)
-        may_be_tied = not is_exact or any(getattr(part, _FLAG, False) for part in list_configs(config))
-        description = {
-            "prefix": model.base_model_prefix,
-            "layers": _list_layers(model, tied if may_be_tied else model, is_exact),
-            "rules": [_describe_rule(transform, model, is_exact) for transform in transforms],
-            "peft_renames": get_checkpoint_conversion_mapping(model.config.model_type) is not None,
-            "ties": ties,
-            "lasting_ties": lasting,
-            "saved_as": _list_saved_names(model, [name for tie in ties for name in tie]),
-            "keeps_tie_flag": ties != [] and _must_keep_flag(tied, model),
-            "embedding": _name_of(model, "get_input_embeddings"),
-            "head": _name_of(model, "get_output_embeddings"),
-            "labels": _find_label_layer(model),
-            "transposed_experts": any(getattr(module, "is_transposed", False) for module in model.modules()),
-        }
+    try:
+        tied = build_class(config, class_name, is_tied=True)
+    except AttributeError:  # A part of another type may lack the weight that the class would tie.
+        tied = build_class(config, class_name, is_tied=False)
+    model = build_class(config, class_name, is_tied=False) if _list_ties(tied) else tied
+    ties, lasting = _list_ties(tied), _list_ties(model)
+    transforms = get_model_conversion_mapping(model, add_legacy=is_exact)
+    may_be_tied = not is_exact or any(getattr(part, _FLAG, False) for part in list_configs(config))
+    description = {
+        "prefix": model.base_model_prefix,
+        "layers": _list_layers(model, tied if may_be_tied else model, is_exact),
+        "rules": [_describe_rule(transform, model, is_exact) for transform in transforms],
+        "peft_renames": get_checkpoint_conversion_mapping(model.config.model_type) is not None,
+        "ties": ties,
+        "lasting_ties": lasting,
+        "saved_as": _list_saved_names(model, [name for tie in ties for name in tie]),
+        "keeps_tie_flag": ties != [] and _must_keep_flag(tied, model),
+        "embedding": _name_of(model, "get_input_embeddings"),
+        "head": _name_of(model, "get_output_embeddings"),
+        "labels": _find_label_layer(model),
+        "transposed_experts": any(getattr(module, "is_transposed", False) for module in model.modules()),
+    }
     has_own_ties = any("_tied_weights_keys" in vars(module) for module in tied.modules())
     description["follows_config"] = not is_exact and (
         has_own_ties
@@ -110,20 +109,9 @@ def list_configs(config: Any) -> Iterator[Any]:
             yield from list_configs(value)
 
 
-def list_modules(config: Any, class_name: str) -> list[str]:
-    """List a class's modules, with and without the backbone's prefix."""
-    with _quietly():
-        model = _build(config, class_name, is_tied=False)
-    return [name for part in (model, model.base_model) for name, _ in part.named_modules()]
-
-
-def list_shapes(config: Any, class_name: str) -> dict[str, tuple[int, ...]]:
-    with _quietly():
-        model = _build(config, class_name, is_tied=False)
-    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-
-
-def _build(config: Any, class_name: str, is_tied: bool) -> Any:
+@_quietly()
+def build_class(config: Any, class_name: str, is_tied: bool) -> Any:
+    """Build a class for this very config, without weights."""
     config = copy.deepcopy(config)
     is_own_code = not type(config).__module__.startswith("transformers.")
     autos = [auto for auto, name in list_tasks(config).items() if name == class_name]
@@ -247,14 +235,3 @@ def _find_label_layer(model: Any) -> str | None:
         n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and m.out_features == _LABELS
     )
     return next(layers, None)
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)

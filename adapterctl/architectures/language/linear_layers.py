@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -43,9 +44,9 @@ def sort_layers(base: Part, shapes: Mapping[str, Shape]) -> Layers:
         *(architecture.memory_name(m) for t in architecture.ties for m in t.members),
     }
     labels = architecture.outline and architecture.outline.labels
-    sources = _sort_converted(architecture, layers)
+    _sort_converted(architecture, layers)
     for stored, shape in shapes.items():
-        if len(shape) < 2 or stored in sources:
+        if len(shape) < 2 or stored in architecture.converted:
             continue
         name = architecture.memory_name(stored)
         layer, module = architecture.find_layer(name), _name_module(architecture, name)
@@ -64,17 +65,14 @@ def sort_layers(base: Part, shapes: Mapping[str, Shape]) -> Layers:
     return layers
 
 
-def _sort_converted(architecture: Architecture, layers: Layers) -> set[str]:
-    """Add the layers that the loader makes from other tensors, and return those tensors' stored names."""
-    sources = set()
-    for name, (_, _, groups) in architecture.conversions.items():
-        own, module = [source for group in groups for source in group], _name_module(architecture, name)
-        sources.update(own)
-        if architecture.find_layer(name) == "experts":
-            layers.experts.setdefault(module, []).extend(own)
+def _sort_converted(architecture: Architecture, layers: Layers) -> None:
+    """Add the layers that the loader makes from other tensors."""
+    for name, conversion in architecture.conversions.items():
+        layer, module = architecture.find_layer(name), _name_module(architecture, name)
+        if layer == "experts":
+            layers.experts.setdefault(module, []).extend(itertools.chain(*conversion.sources))
         elif name.endswith(".weight"):
-            (layers.converted if architecture.find_layer(name) == "linear" else layers.others).append(module)
-    return sources
+            (layers.converted if layer == "linear" else layers.others).append(module)
 
 
 def find_expert_lists(layers: Layers) -> set[str]:
@@ -97,14 +95,10 @@ def _describe_every_matrix(base: Part) -> Architecture:
             hint="For a model with its own code, pass --trust-remote-code. Otherwise merge in floating "
             "point, and let transformers quantize the result as it loads it.",
         )
-    sources = {source for _, _, groups in architecture.conversions.values() for g in groups for source in g}
-    names = [
-        n
-        for n, stored in architecture.stored.items()
-        if stored not in sources and len(base.tensors[stored].shape) > 1
-    ]
-    if all(
-        architecture.find_layer(name) not in (None, "mixed") for name in (*names, *architecture.conversions)
-    ):
+    matrices = {
+        name for name, tensor in base.tensors.items() if len(tensor.shape) > 1
+    } - architecture.converted
+    names = [name for name, stored in architecture.stored.items() if stored in matrices]
+    if {None, "mixed"}.isdisjoint(map(architecture.find_layer, (*names, *architecture.conversions))):
         return architecture
     return architecture.as_class(architecture.outline.name, is_exact=True) or architecture

@@ -46,19 +46,11 @@ def describe_native(params: dict[str, Any]) -> tuple[Outline, dict[str, Any]]:
     rules = list(RENAMINGS)
     config: dict[str, Any] = {"tie_word_embeddings": False}
     for old, (new, field) in ROTATED.items():
-        permutation = {
-            "name": "PermuteForRope",
-            "inverse": False,
-            "subconfig_key": old,
-            "permute_layer_names": None,
-        }
-        rules.append(
-            Rule({"pattern": rf"(?P<g0>\.{old}\.)", "targets": [f".{new}."], "operations": [permutation]})
-        )
-        config |= {old: {"num_attention_heads": count_heads(params, field)}}
-    entry = {
-        "layers": {"embedding": ["model.embed_tokens"]},
-        "embedding": "model.embed_tokens",
-        "head": "lm_head",
-    }
-    return Outline("Transformer", entry, rules, is_exact=True), config
+        steps = [
+            {"name": "PermuteForRope", "inverse": False, "subconfig_key": old, "permute_layer_names": []}
+        ]
+        rules.append(Rule({"pattern": rf"(?P<g0>\.{old}\.)", "targets": [f".{new}."], "operations": steps}))
+        config[old] = {"num_attention_heads": count_heads(params, field)}
+    table = "model.embed_tokens"
+    entry = {"layers": {"embedding": [table]}, "embedding": table, "head": "lm_head"}
+    return Outline("Transformer", entry, rules), config

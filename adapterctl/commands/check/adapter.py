@@ -126,7 +126,7 @@ def _check_binding(binding: Binding, base: Part, options: CheckOptions) -> Itera
     yield from find_merge_obstacles([binding], base)
     try:
         with keep_log():  # No merge is made, so what one would decide is not said.
-            steps = fold_bindings([binding], base, find_working_dtype(base)).steps
+            steps = fold_bindings([binding], find_working_dtype(base)).steps
         if options.merged is None:  # The audit says what the merge at hand has kept.
             yield from _check_receipt(adapter, base)
             yield from () if options.run else check_rounding(adapter.label, steps)

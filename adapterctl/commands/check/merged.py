@@ -6,7 +6,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import adapterctl
 from adapterctl.adapters.adapter import Adapter
@@ -250,15 +250,9 @@ def _compare_files(planned: MergePlan, merged: Model, is_ours: bool) -> None:
     for part in planned.parts:
         base, found = part.base, _find_part(merged, part)
         config = Tokenizer(planned.output.files).read_json(base.folder + MODEL_CONFIG)
-        log(check_merged_config(config, found, is_ours, _normalise_config))
+        log(check_merged_config(config, found, is_ours))
         said = () if base.folder else check_side_files(planned.output, base, found)
         log(one for one in said if not (is_ours and one.code == Code.SIDE_FILE_LOST))
-
-
-def _normalise_config(config: dict[str, Any]) -> dict[str, Any]:
-    from adapterctl.architectures.language.introspection import fill_in_config
-
-    return fill_in_config(config)
 
 
 def _is_encoded_by_us(part: Part) -> bool:

@@ -120,7 +120,7 @@ def rank_checkpoints(rows: Sequence[tuple[Checked, Adapter, float]], options: Ch
 
 def _describe_trained(adapter: Adapter, base: Part) -> MergedPart:
     """Find the class, the labels and the size of vocabulary that the adapter was trained with."""
-    part = fold_bindings([bind(adapter, base)], base, find_working_dtype(base))
+    part = fold_bindings([bind(adapter, base)], find_working_dtype(base))
     return replace(part, steps=[])
 
 

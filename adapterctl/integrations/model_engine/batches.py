@@ -17,9 +17,7 @@ from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.language.moves import Move
 from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import Binding, bind
-from adapterctl.binding.effects import effects_of
-from adapterctl.binding.placement import Placement
+from adapterctl.binding.bind import Binding, Placement, bind
 from adapterctl.checks.faults import require_sound
 from adapterctl.execution.tasks import Batch, BatchTensor
 from adapterctl.integrations.model_engine.layers import (
@@ -29,6 +27,7 @@ from adapterctl.integrations.model_engine.layers import (
     set_aside_whole,
 )
 from adapterctl.integrations.model_engine.skeleton import LayerMemory, Values, build_skeleton
+from adapterctl.plan.merged_model import Effects
 from adapterctl.quantization import as_computed
 from adapterctl.storage.files import InputFile
 from adapterctl.tensors.dtypes import F32
@@ -98,10 +97,8 @@ def _adds(adapter: Adapter) -> bool:
 
 
 def _apply_saved(bindings: Sequence[Binding], base: Part) -> dict[str, TensorRef]:
-    effects = effects_of(bindings, base).by_tensor
-    tensors = base.all_tensors | {
-        name: effect.source(base.all_tensors.get(name)) for name, effect in effects.items()
-    }
+    effects = Effects(bindings).by_tensor
+    tensors = base.all_tensors | {name: effect.source for name, effect in effects.items()}
     for tie in base.ties:
         unstored = (name for name in tie.members if name not in base.tensors and name not in effects)
         tensors |= dict.fromkeys(unstored, tensors[tie.members[0]])

@@ -18,8 +18,7 @@ from adapterctl.errors.findings import doubt, keep_log
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model, find_own_base
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.receipt import ReceiptAdapter, ReceiptMerge, read_receipt_file
-from adapterctl.storage.names import RECEIPT
+from adapterctl.plan.receipt import ReceiptAdapter, ReceiptMerge, read_folder_receipt
 from adapterctl.surgery.receipts import NO_HASH, find_held_weight, hash_adapter, read_history
 from adapterctl.text import counted
 
@@ -105,9 +104,8 @@ _REFERENCE = "ref"
 
 def read_stages(adapter: Adapter) -> list[ReceiptMerge]:
     """The merges that made the model which `adapter` was trained on, if that is at hand."""
-    home = find_own_base(adapter.checkpoint)
     with contextlib.suppress(InputError):
-        return read_receipt_file(home.file(RECEIPT)) if home and home.has(RECEIPT) else []
+        return read_folder_receipt(find_own_base(adapter.checkpoint))
     return []
 
 

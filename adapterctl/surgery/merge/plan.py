@@ -28,7 +28,7 @@ from adapterctl.execution.processes import join_group
 from adapterctl.models.model import Model
 from adapterctl.plan.gguf_model import hide_copied_head
 from adapterctl.plan.layouts import set_dtype, write_model
-from adapterctl.plan.merged_model import MergedPart, fold_bindings
+from adapterctl.plan.merged_model import MergedPart, fold_bindings, set_labels
 from adapterctl.plan.plan import Plan, set_rounding
 from adapterctl.plan.side_files import carry_files
 from adapterctl.plan.trained_config import follow_trained_config
@@ -46,7 +46,7 @@ from adapterctl.surgery.merge.quantized import (
     restore_as_trained,
 )
 from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
-from adapterctl.surgery.merge.settings import MergeSettings, require_layout, require_rows, set_labels
+from adapterctl.surgery.merge.settings import MergeSettings, require_layout, require_rows
 from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
 from adapterctl.surgery.verdict import NAMING, heed, heed_mlx, judge_alone, judge_bound
 
@@ -135,7 +135,7 @@ def _merge_part(
         for move in binding.moves:
             note(Code.NAMES_MOVED, f"{adapter.label} fits the base after a change of prefix: {move}")
     _heed_findings(bindings, base, reads_values=not settings.destination.dry_run)
-    part = fold_bindings(bindings, base, settings.dtype)
+    part = fold_bindings(bindings, settings.dtype)
     part.steps = [set_rounding(step, settings.rounding) for step in part.steps]
     if settings.labels:
         set_labels(part, settings.labels)

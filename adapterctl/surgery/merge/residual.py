@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import Binding
-from adapterctl.binding.placement import Placement
+from adapterctl.binding.bind import Binding, Placement
 from adapterctl.compute.initial import InitialRemoved
 from adapterctl.errors import Code, UnsupportedError
 

@@ -18,7 +18,7 @@ from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import as_error, note
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model
-from adapterctl.plan.merged_model import LABEL_LAYERS, MergedPart
+from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import NEAREST, RoundingRule, parse_size
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.plan.tokenizer import Tokenizer
@@ -26,7 +26,6 @@ from adapterctl.quantization.codecs import gguf
 from adapterctl.storage.files import Folder
 from adapterctl.surgery.merge.residual import is_recomputable
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
-from adapterctl.text import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,31 +165,6 @@ def _split_labels(text: str) -> list[str]:
             hint='Write it as negative,positive or as \'["negative", "positive"]\'.',
         )
     return list(value)
-
-
-def set_labels(model: MergedPart, labels: Sequence[str]) -> None:
-    base, classes = model.base, model.config.get("architectures")
-    outline = (
-        base.architecture.family.describe(str(classes[0])) if isinstance(classes, list) and classes else None
-    )
-    own = f"{outline.labels}.weight" if outline and outline.labels else None
-    heads = [s for s in model.steps if (s.name == own if own else LABEL_LAYERS.fullmatch(s.name))]
-    if not heads or not model.config:
-        raise InputError(
-            f"--labels names the outputs of a classifier, and merging into {base.label} gives "
-            + ("no config.json to hold them" if heads else "no such head"),
-            code=Code.CONFIG_MISMATCH,
-            hint="Leave out --labels.",
-        )
-    if (rows := heads[0].source.rows) != len(labels):
-        raise InputError(
-            f"--labels gives {counted(len(labels), 'name')}, and the head has {counted(rows, 'output')}",
-            code=Code.CONFIG_MISMATCH,
-            hint="Give one name for each output, in the order of their ids.",
-        )
-    model.config["id2label"] = {str(number): name for number, name in enumerate(labels)}
-    model.config["label2id"] = {name: number for number, name in enumerate(labels)}
-    model.config.pop("num_labels", None)
 
 
 def open_tokenizer(source: Source) -> Folder:
