@@ -136,22 +136,3 @@ class Container(ABC):
         raise UnsupportedError(
             f"adapterctl reads {self.name} files, but does not write them", hint="Name a folder with -o."
         )
-
-
-class ShardedContainer(ABC):
-    """A format in which each process of a training run saves its own part of every tensor."""
-
-    name: str
-    adapter_folder: str | None = None
-    """Where its trainer may have saved the adapter alone, beside the shards."""
-
-    @abstractmethod
-    def owns(self, file_name: str) -> bool: ...
-
-    def is_partial(self, file_name: str) -> bool:
-        """Whether this file means nothing without the other files of its folder."""
-        return self.owns(file_name)
-
-    @abstractmethod
-    def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
-        """Read one step's shards in `folder`. `optimizer` holds its optimizer state, if that lies apart."""

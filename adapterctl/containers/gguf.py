@@ -45,9 +45,8 @@ class Gguf(Container):
             for key, entry in header.entries.items()
             if entry.kind != ARRAY
         }
-        return Contents(
-            {name: _view_values(name, header, file) for name in header.stored}, texts, header=header
-        )
+        tensors = {name: _view_values(name, header, file) for name in header.stored}
+        return Contents(tensors, texts, header=header)
 
     def require_whole(self, checkpoint: Checkpoint) -> None:
         assert checkpoint.header is not None
@@ -72,10 +71,8 @@ class Gguf(Container):
         offset = 0
         for slot in slots:
             sizes = count_values(slot.dtype, slot.shape)[::-1]
-            header += encode_text(slot.name)
-            header += struct.pack(
-                f"<I{len(sizes)}QIQ", len(sizes), *sizes, ggml.find_kind(slot.dtype.code), offset
-            )
+            fields = len(sizes), *sizes, ggml.find_kind(slot.dtype.code), offset
+            header += encode_text(slot.name) + struct.pack(f"<I{len(sizes)}QIQ", *fields)
             padding = -slot.nbytes % alignment
             parts += [slot, bytes(padding)]
             offset += slot.nbytes + padding

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
-from adapterctl.storage.files import InputFile
+from adapterctl.storage.files import InputFile, explain_input
 from adapterctl.tensors import ggml
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Shape, StoredTensor, TensorRef
@@ -95,7 +95,6 @@ def _decode_values(kind: int, count: int, data: bytes) -> Iterator[Any]:
         yield data[start:stop].decode(errors="surrogateescape")
 
 
-_AGAIN = "The download or the copy did not finish, or the file is damaged. Get it again."
 _FIRST_READ = 1 << 16
 _VERSIONS = (2, 3)
 
@@ -126,25 +125,16 @@ def read_gguf_header(file: InputFile) -> Header:
     tensors = {
         name: StoredTensor(dtype, shape, file, start + at) for name, (dtype, shape, at) in places.items()
     }
-    _require_room(file, tensors, alignment)
-    return Header(entries, dict[str, TensorRef](tensors))
-
-
-def _require_room(file: InputFile, tensors: dict[str, StoredTensor], alignment: int) -> None:
     spans = sorted((tensor.offset, tensor.offset + tensor.nbytes, name) for name, tensor in tensors.items())
     for (_, stop, before), (start, _, name) in itertools.pairwise(spans):
         if start < stop or start % alignment:
             raise explain_damage(file, f"{name} overlaps {before}, or is not aligned")
-    if spans and spans[-1][1] > file.size:
-        raise InputError(
-            f"{file.label} is truncated: it has {file.size:,} bytes, and its tensors need {spans[-1][1]:,}",
-            code=Code.TRUNCATED,
-            hint=_AGAIN,
-        )
+    file.require_size(spans[-1][1] if spans else 0)
+    return Header(entries, dict[str, TensorRef](tensors))
 
 
 def explain_damage(file: InputFile, cause: str) -> InputError:
-    return InputError(f"{file.label} is a damaged GGUF file: {cause}", code=Code.BAD_HEADER, hint=_AGAIN)
+    return explain_input(Code.BAD_HEADER, f"{file.label} is a damaged GGUF file: {cause}")
 
 
 class _Cursor:
@@ -212,7 +202,7 @@ class _Cursor:
             return
         label = self._file.label
         if stop > self._file.size:
-            raise InputError(f"{label} is truncated inside its header", code=Code.TRUNCATED, hint=_AGAIN)
+            raise explain_input(Code.TRUNCATED, f"{label} is truncated inside its header")
         if stop > limits.HEADER_BYTES:
             raise limits.Exceeded(f"a header of more than {human_size(limits.HEADER_BYTES)}").in_file(label)
         wanted = min(max(stop, 2 * len(self._data), _FIRST_READ), limits.HEADER_BYTES)

@@ -25,10 +25,15 @@ def find_by_name(file_name: str) -> Container | None:
     return next((one for one in CONTAINERS if file_name.lower().endswith(one.suffixes[0])), None)
 
 
-def list_suffixes(self_contained: bool | None = False) -> tuple[str, ...]:
-    """The suffixes of the files that hold their own config, of those that do not, or with None of all."""
-    chosen = [container for container in CONTAINERS if self_contained in (None, container.is_self_contained)]
+def list_suffixes(with_exports: bool = False) -> tuple[str, ...]:
+    """The suffixes of weight files. Only `with_exports` do they include files that hold their own config."""
+    chosen = [container for container in CONTAINERS if with_exports or not container.is_self_contained]
     return tuple(suffix for container in chosen for suffix in container.suffixes + container.loose_suffixes)
+
+
+def is_export(name: str) -> bool:
+    """Whether a file of this name holds its own config."""
+    return any(one.is_self_contained and name.lower().endswith(one.suffixes) for one in CONTAINERS)
 
 
 def list_standard_names(stems: tuple[str, ...]) -> list[str]:

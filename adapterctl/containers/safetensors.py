@@ -12,13 +12,12 @@ from typing import Any
 from adapterctl.containers.checkpoint import Container, Contents, Slot
 from adapterctl.errors import Code, InputError, OutputError
 from adapterctl.storage import limits
-from adapterctl.storage.files import InputFile
+from adapterctl.storage.files import InputFile, explain_input
 from adapterctl.storage.text import parse_json
 from adapterctl.tensors.dtypes import BY_CODE, DType
 from adapterctl.tensors.ref import Shape, StoredTensor, TensorRef
 from adapterctl.text import human_size
 
-_AGAIN = "The save, copy or download did not finish; get the file again."
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -31,7 +30,7 @@ class Safetensors(Container):
         return head[8:].lstrip()[:1] == b"{" or (8 <= len(head) < 10 and head[4:8] == bytes(4))
 
     def read(self, file: InputFile) -> Contents:
-        return Contents(*read_header(file))
+        return read_header(file)
 
     def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
         # Wider elements come first, so that every tensor is aligned for memory mapping.
@@ -39,15 +38,14 @@ class Safetensors(Container):
         return [_encode_header(slots, metadata), *slots]
 
 
-def read_header(file: InputFile, offset: int = 0) -> tuple[dict[str, TensorRef], dict[str, str]]:
+def read_header(file: InputFile, offset: int = 0) -> Contents:
     """The tensors in the order of their data, and the metadata. `offset` skips what comes before them."""
     (length,) = struct.unpack("<Q", file.read(offset, 8).ljust(8, b"\0"))
     if length > limits.HEADER_BYTES:
-        raise _explain_damage(
-            file, f"its header claims {human_size(length)}, past the format's limit of 100 MB", Code.LIMIT
-        )
+        cause = f"its header claims {human_size(length)}, past the format's limit of 100 MB"
+        raise _explain_damage(file, cause, Code.LIMIT)
     if offset + 8 + length > file.size:
-        raise InputError(f"{file.label} is truncated inside its header", code=Code.TRUNCATED, hint=_AGAIN)
+        raise explain_input(Code.TRUNCATED, f"{file.label} is truncated inside its header")
     try:
         header = parse_json(file.read(offset + 8, length).decode(), f"the header of {file.label}")
     except UnicodeDecodeError:
@@ -63,21 +61,15 @@ def read_header(file: InputFile, offset: int = 0) -> tuple[dict[str, TensorRef],
     position = 0
     for start, stop, name, dtype, shape in entries:
         if start != position:
-            raise _explain_damage(
-                file, f"{name} {'overlaps' if start < position else 'does not follow'} the tensor before"
-            )
+            relation = "overlaps" if start < position else "does not follow"
+            raise _explain_damage(file, f"{name} {relation} the tensor before")
         tensors[name] = StoredTensor(dtype, shape, file, offset + 8 + length + start)
         position = stop
     expected = offset + 8 + length + position
-    if expected > file.size:
-        raise InputError(
-            f"{file.label} is truncated: it has {file.size:,} of {expected:,} bytes",
-            code=Code.TRUNCATED,
-            hint=_AGAIN,
-        )
+    file.require_size(expected)
     if expected < file.size:
         raise _explain_damage(file, f"{file.size - expected:,} bytes follow its last tensor")
-    return tensors, metadata
+    return Contents(tensors, metadata)
 
 
 def _encode_header(slots: Iterable[Slot], metadata: Mapping[str, str]) -> bytes:
@@ -141,6 +133,4 @@ def _parse_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str,
 
 
 def _explain_damage(file: InputFile, cause: str, code: Code = Code.BAD_HEADER) -> InputError:
-    return InputError(
-        f"{file.label} is not a valid safetensors file: {cause}", code=code, hint="Get the file again."
-    )
+    return explain_input(code, f"{file.label} is not a valid safetensors file: {cause}")

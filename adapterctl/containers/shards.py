@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from adapterctl.containers.checkpoint import Checkpoint, ShardedContainer
+from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.safetensors import read_header
 from adapterctl.containers.torch_files import (
     KeyPath,
@@ -19,10 +19,18 @@ from adapterctl.containers.torch_files import (
     separate_weights,
     spell_key,
 )
-from adapterctl.containers.unpickler import Pickled, StandIn, as_count, as_shape, as_tensor, unpickle
+from adapterctl.containers.unpickler import (
+    Pickled,
+    StandIn,
+    as_count,
+    as_dtype,
+    as_shape,
+    as_tensor,
+    unpickle,
+)
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
-from adapterctl.storage.files import Folder, InputFile, stays_inside
+from adapterctl.storage.files import Folder, InputFile, explain_input, stays_inside
 from adapterctl.storage.text import (
     parse_json,
     read_text,
@@ -32,8 +40,101 @@ from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Deferred, Shape, TensorRef
 from adapterctl.text import counted
 
+LATEST = "latest"
+STEP_FOLDER = re.compile(r"global_step.*|pytorch_model.*")
+"""What DeepSpeed and accelerate call the folder of one save."""
+_OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_0)?")
+_DCP_FILE = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp")
+_ZERO_FILE = re.compile(r"(.*_)?mp_rank_\d+_(model|optim)_states\.pt")
+_VERL_FILE = re.compile(r"model_world_size_(\d{1,5})_rank_\d+\.pt")
+_PIECE_FILE = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
+_VERL_ADAPTER = "lora_adapter"
+
+
+def is_partial(name: str) -> bool:
+    """Whether a file means nothing without the other files of its folder."""
+    if _ZERO_FILE.fullmatch(name):
+        return "zero_pp_rank_" in name
+    return any(kind.fullmatch(name) for kind in _READERS)
+
+
+def holds_shards(folder: Folder) -> bool:
+    return _find_kind(folder) is not None
+
+
+def _find_kind(folder: Folder) -> re.Pattern[str] | None:
+    names = folder.files()
+    return next((kind for kind in _READERS if any(map(kind.fullmatch, names))), None)
+
+
+def find_shards(folder: Folder, tag: str | None = None) -> str | None:
+    """The subfolder with the shards, "" if they lie in `folder` itself, or None if there are none."""
+    if tag is None and holds_shards(folder):
+        return ""
+    markers = list(filter(folder.has, (LATEST, "latest_universal")))
+    steps = [
+        name
+        for name in folder.folders()
+        if tag is not None or markers or STEP_FOLDER.fullmatch(name) or name == "model"
+        if not _OPTIMIZER_FOLDER.match(name) and holds_shards(folder.sub(name))
+    ]
+    if tag is None and not (steps and markers):
+        if len(steps) < 2:
+            return next(iter(steps), None)
+        message = f"{folder.label} holds the shards of several steps, and no `{LATEST}` file"
+        raise InputError(
+            message, code=Code.AMBIGUOUS, details=steps, hint="Pick one with --tag, or name its folder."
+        )
+    wanted = read_text(folder.file(markers[0])).strip() if tag is None else tag.rstrip("/")
+    if wanted not in steps:
+        namer = "--tag" if tag else f"`{LATEST}`"
+        raise InputError(
+            f"{folder.label} holds no shards in {wanted[:80]}, which {namer} names",
+            code=Code.MISSING_SHARD,
+            details=steps,
+            hint="Pick one of these with --tag." if steps else "Name the folder that DeepSpeed saved into.",
+        )
+    return wanted
+
+
+def point_to_adapter(folder: Folder) -> None:
+    """Raise if the adapter lies beside the shards. They hold the whole base too, which is rarely meant."""
+    if _find_kind(folder) is _VERL_FILE and _VERL_ADAPTER in folder.folders():
+        raise InputError(
+            f"{folder.label} holds verl's shards, with the adapter in a subfolder",
+            code=Code.AMBIGUOUS,
+            hint=f"Name {folder.label}/{_VERL_ADAPTER}, or take the adapter out of the shards "
+            "with `adapterctl extract`.",
+        )
+
+
+def open_shards(folder: Folder, step: str, label: str) -> Checkpoint:
+    """Open the `step` that `find_shards` gave. Side files are looked for in `folder`."""
+    inner = folder.sub(step) if step else folder
+    if (kind := _find_kind(inner)) is None:
+        raise InputError(f"{inner.label} holds no shards", code=Code.MISSING_SHARD, hint="Check the path.")
+    checkpoint = Checkpoint(label, "", {}, folder, is_sharded=True)
+    names = _READERS[kind](inner, checkpoint)
+    checkpoint.shards = {f"{step}/{name}" if step else name: [] for name in names}
+    return checkpoint
+
+
+def _open_all(folder: Folder, names: list[str], advice: str = "") -> list[InputFile]:
+    """Open the files of all processes, or name those that are missing."""
+    if missing := [name for name in names if not stays_inside(name) or not folder.has(name)]:
+        what = missing[0] if len(missing) == 1 else counted(len(missing), "shard file")
+        raise InputError(
+            f"{folder.label} lacks {what}",
+            code=Code.MISSING_SHARD,
+            details=missing,
+            hint=f"Each process writes its own files. Copy them from every node into this folder.{advice}",
+        )
+    return list(map(folder.file, names))
+
+
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
-_SHARD_FILE = re.compile(r"(bf16_)?zero_pp_rank_(\d{1,9})_mp_rank_00_(model|optim)_states\.pt")
+_RANK_NAME = "zero_pp_rank_{}_mp_rank_00_{}_states.pt"
+_RANK_FILE = re.compile(r"(bf16_)?zero_pp_rank_(\d{1,9})_mp_rank_00_(model|optim)_states\.pt")
 _OTHER_LAYOUTS = {
     r"(.*_)?mp_rank_(?!00_)\d+_\w+_states\.pt": "tensor or pipeline parallelism",
     r"layer_\d+-model_\w+\.pt": "pipeline parallelism",
@@ -44,56 +145,54 @@ _DEEPSPEED = "DeepSpeed"
 _UNIVERSAL = "zero"
 """Where `ds_to_universal` puts a folder for each parameter, in the place of the optimizer's files."""
 
-Shapes = dict[str, Shape]
 
-
-class Zero(ShardedContainer):
-    name = "zero"
-
-    def owns(self, file_name: str) -> bool:
-        return bool(re.fullmatch(r"(.*_)?mp_rank_\d+_(model|optim)_states\.pt", file_name))
-
-    def is_partial(self, file_name: str) -> bool:
-        return self.owns(file_name) and "zero_pp_rank_" in file_name
-
-    def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
-        _refuse_other_layouts(folder)
-        found = [match for name in folder.files() if (match := _SHARD_FILE.fullmatch(name))]
-        partitioned = any(match[3] == "model" for match in found)
-        first = _name_shard(0, "model") if partitioned else _WHOLE_MODEL
-        if not folder.has(first):
-            raise explain_missing_shards(
-                folder, [first] if partitioned else [f"{first}, or {_name_shard(0, 'model')}"]
-            )
-        model = _ModelState(folder.file(first))
-        is_universal = _UNIVERSAL in folder.folders() and not any(match[3] == "optim" for match in found)
-        model_files, optimizer_files = _list_files(folder, found, model, partitioned, is_universal)
-        if is_universal:
-            trained = _read_universal(folder, optimizer_files, model, partitioned)
-        else:
-            trained = _read_master_weights([*map(folder.file, optimizer_files)], model.groups, partitioned)
-        tensors = model.tensors
-        if partitioned:
-            tensors |= _read_frozen([*map(folder.file, model_files)], model.state, model.frozen)
-        tensors |= trained
-        for alias, name in model.aliases.items():
-            if name not in tensors:  # A frozen weight that the save left out, but for its second name.
-                tensors.pop(alias, None)
-            elif alias not in trained:
-                tensors[alias] = tensors[name]
-        checkpoint = Checkpoint(
-            folder.label, "zero", tensors, folder, {n: [] for n in model_files + optimizer_files}
+def _read_zero(folder: Folder, checkpoint: Checkpoint) -> list[str]:
+    """Read DeepSpeed's ZeRO shards. Each trained tensor is a view of the processes' master weights."""
+    for name, pattern in itertools.product([*folder.files(), *folder.folders()], _OTHER_LAYOUTS):
+        if re.fullmatch(pattern, name):
+            raise _explain_layout(folder.label, f"{_OTHER_LAYOUTS[pattern]} ({name})")
+    zero = _Zero(folder)
+    tensors = zero.tensors | zero.view_frozen() | (trained := zero.view_trained())
+    for alias, name in zero.aliases.items():
+        if name not in tensors:  # A frozen weight that the save left out, but for its second name.
+            tensors.pop(alias, None)
+        elif alias not in trained:
+            tensors[alias] = tensors[name]
+    checkpoint.format, checkpoint.tensors, checkpoint.has_master_weights = "zero", tensors, bool(trained)
+    if zero.groups:
+        checkpoint.trainable = frozenset(
+            [*trained, *(one for one in zero.aliases if zero.aliases[one] in trained)]
         )
-        if not model.groups:
-            return checkpoint
-        trainable = frozenset(trained) | {alias for alias, name in model.aliases.items() if name in trained}
-        return replace(checkpoint, trainable=trainable, has_master_weights=bool(trainable))
+    return zero.names
 
 
-class _ModelState:
-    """What the first process's model file says."""
+class _Zero:
+    """What the first process's model file says, and the files of all processes."""
 
-    def __init__(self, file: InputFile) -> None:
+    def __init__(self, folder: Folder) -> None:
+        found = [match for name in folder.files() if (match := _RANK_FILE.fullmatch(name))]
+        kinds = {match[3] for match in found}
+        self.is_stage_3 = "model" in kinds
+        self.is_universal = _UNIVERSAL in folder.folders() and "optim" not in kinds
+        first = _RANK_NAME.format(0, "model")
+        if not self.is_stage_3:
+            first = _WHOLE_MODEL if folder.has(_WHOLE_MODEL) else f"{_WHOLE_MODEL}, or {first}"
+        self._read_state(*_open_all(folder, [first]))
+        count = max([self.processes, *(int(match[2]) + 1 for match in found), 1])
+        if count > limits.TENSORS:
+            raise InputError(f"{folder.label} claims to come from {count:,} processes", code=Code.LIMIT)
+
+        prefix = "bf16_" if any(match[1] for match in found) else ""
+        models = [_RANK_NAME.format(n, "model") for n in range(count)] if self.is_stage_3 else [first]
+        optimizers = [prefix + _RANK_NAME.format(n, "optim") for n in range(count if self.groups else 0)]
+        if self.is_universal:
+            optimizers = [f"{_UNIVERSAL}/{name}/fp32.pt" for group in self.groups for name in group]
+        self.names = models + optimizers
+        advice = f" Or name its {_WHOLE_MODEL}, which holds the weights in the training dtype."
+        files = _open_all(folder, self.names, "" if self.is_stage_3 else advice)
+        self.models, self.optimizers = files[: len(models)], files[len(models) :]
+
+    def _read_state(self, file: InputFile) -> None:
         with blame_file(file, _DEEPSPEED):
             state = self.state = load_pickled(file)
             module, shared = state["module"], state.get("shared_params") or {}
@@ -105,141 +204,105 @@ class _ModelState:
             settings = (state.get("ds_config") or {}).get("zero_optimization")
             self.is_round_robin = isinstance(settings, dict) and bool(settings.get("round_robin_gradients"))
 
+    def view_frozen(self) -> dict[str, TensorRef]:
+        """Stage 3's frozen tensors. The other processes' model files are opened only when one is read."""
+        files, shapes = self.models, self.frozen if self.is_stage_3 else {}
+        load_state = functools.cache(lambda rank: load_pickled(files[rank]) if rank else self.state)
 
-def _list_files(
-    folder: Folder, found: list[re.Match[str]], model: _ModelState, partitioned: bool, is_universal: bool
-) -> tuple[list[str], list[str]]:
-    """The model files and the optimizer files of all processes. Raises if one is missing."""
-    count = max([model.processes, *(int(match[2]) + 1 for match in found), 1])
-    if count > limits.TENSORS:
-        raise InputError(f"{folder.label} claims to come from {count:,} processes", code=Code.LIMIT)
-    prefix = "bf16_" if any(match[1] for match in found) else ""
-    models = [_name_shard(process, "model") for process in range(count)] if partitioned else [_WHOLE_MODEL]
-    optimizers = [prefix + _name_shard(process, "optim") for process in range(count)] if model.groups else []
-    if is_universal:
-        optimizers = [f"{_UNIVERSAL}/{name}/fp32.pt" for group in model.groups for name in group]
-    if missing := [name for name in models + optimizers if not stays_inside(name) or not folder.has(name)]:
-        advice = f" Or name its {_WHOLE_MODEL}, which holds the weights in the training dtype."
-        raise explain_missing_shards(folder, missing, "" if partitioned else advice)
-    return models, optimizers
+        def view_fragment(rank: int, name: str) -> TensorRef:
+            with blame_file(files[rank], _DEEPSPEED):
+                piece = as_tensor(load_state(rank)["frozen_param_fragments"][name])
+                return views.window(piece, 0, (-(-math.prod(shapes[name]) // len(files)),))
 
+        def join(name: str) -> TensorRef:
+            return views.reshape(
+                views.join([view_fragment(n, name) for n in range(len(files))]), shapes[name]
+            )
 
-def _read_universal(
-    folder: Folder, paths: Sequence[str], model: _ModelState, partitioned: bool
-) -> dict[str, TensorRef]:
-    shapes = [item for group in model.groups for item in group.items()]
-    tensors = {}
-    for (name, shape), file in zip(shapes, map(folder.file, paths), strict=True):
+        return {
+            name: Deferred(view_fragment(0, name).dtype, shape, files, functools.partial(join, name))
+            for name, shape in shapes.items()
+        }
+
+    def view_trained(self) -> dict[str, TensorRef]:
+        if self.is_universal:
+            shapes = [item for group in self.groups for item in group.items()]
+            return {
+                name: self._view_whole(file, name, shape)
+                for (name, shape), file in zip(shapes, self.optimizers, strict=True)
+            }
+        states = list(map(self._read_vectors, self.optimizers))
+        tensors: dict[str, TensorRef] = {}
+        for index, group in enumerate(self.groups):
+            parts, paddings = [vectors[index] for vectors, _ in states], states[-1][1]
+            if self.is_stage_3:
+                tensors.update(self._split_by_parameter(parts, group))
+            else:
+                tensors.update(
+                    self._split_by_group(parts, group, paddings[index] if paddings[index:] else [])
+                )
+        return tensors
+
+    def _view_whole(self, file: InputFile, name: str, shape: Shape) -> TensorRef:
         with blame_file(file, _DEEPSPEED):
             value = load_pickled(file)
             tensor = as_tensor(value["param"] if isinstance(value, dict) else value)
             # With this setting DeepSpeed's converter cuts at the wrong places. The model's file is right.
-            if model.is_round_robin and not partitioned:
-                tensor = model.tensors[name]
+            if self.is_round_robin and not self.is_stage_3:
+                tensor = self.tensors[name]
         if tensor.numel != math.prod(shape):
             raise _explain_mismatch(file, f"holds {tensor.numel:,} values for a tensor of {list(shape)}")
-        tensors[name] = views.reshape(tensor, shape)
-    return tensors
+        return views.reshape(tensor, shape)
 
-
-def _read_master_weights(
-    files: Sequence[InputFile], groups: Sequence[Shapes], partitioned: bool
-) -> dict[str, TensorRef]:
-    vectors: list[list[TensorRef]] = []
-    paddings: list[list[int]] = []
-    for file in files:
+    def _read_vectors(self, file: InputFile) -> tuple[list[TensorRef], list[list[int]]]:
+        """For each group, one process's master weights, and the padding after each parameter."""
         with blame_file(file, _DEEPSPEED):
-            state = load_pickled(file)["optimizer_state_dict"]
+            state, size = load_pickled(file)["optimizer_state_dict"], len(self.optimizers)
             counts = state["partition_count"]
             counts = set(map(as_count, counts if isinstance(counts, list) else [counts]))
             if state.get("ds_zero_partition_groups") or len(counts) > 1:
                 raise _explain_layout(file.label, "expert parallelism")
-            if counts != {len(files)}:
+            if (count := counts.pop()) != size:
                 raise _explain_mismatch(
-                    file, f"is one of {counts.pop()} parts, but the model ran on {len(files)} processes"
+                    file, f"is one of {count} parts, but the model ran on {size} processes"
                 )
-            flat = state["fp32_flat_groups" if partitioned else "single_partition_of_fp32_groups"]
-            vectors.append([views.reshape(vector, (vector.numel,)) for vector in map(as_tensor, flat)])
-            paddings = [[*map(as_count, group)] for group in state.get("param_alignment_paddings") or ()]
-        if len(vectors[-1]) != len(groups):
-            raise _explain_mismatch(
-                file, f"holds {counted(len(vectors[-1]), 'group')} for the model's {len(groups)}"
+            flat = state["fp32_flat_groups" if self.is_stage_3 else "single_partition_of_fp32_groups"]
+            vectors = [views.flatten(as_tensor(vector)) for vector in flat]
+            if len(vectors) != len(self.groups):
+                raise _explain_mismatch(
+                    file, f"holds {counted(len(vectors), 'group')} for the model's {len(self.groups)}"
+                )
+            return vectors, [[*map(as_count, one)] for one in state.get("param_alignment_paddings") or ()]
+
+    def _split_by_parameter(self, parts: list[TensorRef], shapes: _Shapes) -> Iterator[tuple[str, TensorRef]]:
+        """Split stage 3's vectors, in which every process holds an equal slice of each parameter."""
+        lengths = [-(-math.prod(shape) // len(parts)) for shape in shapes.values()]
+        *offsets, needed = itertools.accumulate(lengths, initial=0)
+        for file, part in zip(self.optimizers, parts, strict=True):
+            if part.numel != needed:
+                raise _explain_mismatch(file, f"holds {part.numel:,} values where the model needs {needed:,}")
+        for (name, shape), offset, length in zip(shapes.items(), offsets, lengths, strict=True):
+            yield (
+                name,
+                views.reshape(views.join([views.window(one, offset, (length,)) for one in parts]), shape),
             )
-    tensors: dict[str, TensorRef] = {}
-    for index, shapes in enumerate(groups):
-        parts = [of_process[index] for of_process in vectors]
-        if partitioned:
-            tensors.update(_split_by_parameter(files, parts, shapes))
-        else:
-            tensors.update(_split_by_group(files, parts, shapes, paddings[index] if paddings[index:] else []))
-    return tensors
+
+    def _split_by_group(
+        self, parts: list[TensorRef], shapes: _Shapes, paddings: list[int]
+    ) -> Iterator[tuple[str, TensorRef]]:
+        """Split the vector of stages 1 and 2, in which parameters lie end to end across the processes."""
+        whole, offset = views.join(parts), 0
+        needed = sum(map(math.prod, shapes.values())) + sum(paddings)
+        # Some optimizers keep the padding that makes a group divide among the processes.
+        if not 0 <= whole.numel - needed < 2 * len(parts) or len(paddings) not in (0, len(shapes)):
+            problem = f"and its peers hold {whole.numel:,} values where the model needs {needed:,}"
+            raise _explain_mismatch(self.optimizers[0], problem)
+        for (name, shape), padding in itertools.zip_longest(shapes.items(), paddings):
+            yield name, views.window(whole, offset, shape)
+            offset += math.prod(shape) + (padding or 0)
 
 
-def _split_by_parameter(
-    files: Sequence[InputFile], parts: Sequence[TensorRef], shapes: Shapes
-) -> Iterator[tuple[str, TensorRef]]:
-    """Split stage 3's vectors, in which every process holds an equal slice of each parameter."""
-    lengths = [_count_slice(shape, len(parts)) for shape in shapes.values()]
-    for file, part in zip(files, parts, strict=True):
-        if part.numel != sum(lengths):
-            raise _explain_mismatch(
-                file, f"holds {part.numel:,} values where the model needs {sum(lengths):,}"
-            )
-    offset = 0
-    for (name, shape), length in zip(shapes.items(), lengths, strict=True):
-        yield (
-            name,
-            views.window(views.join([views.window(part, offset, (length,)) for part in parts]), 0, shape),
-        )
-        offset += length
-
-
-def _split_by_group(
-    files: Sequence[InputFile], parts: Sequence[TensorRef], shapes: Shapes, paddings: Sequence[int]
-) -> Iterator[tuple[str, TensorRef]]:
-    """Split the vector of stages 1 and 2, in which parameters lie end to end across the processes."""
-    whole = views.join(parts)
-    needed = sum(map(math.prod, shapes.values())) + sum(paddings)
-    # Some optimizers keep the padding that makes a group divide among the processes.
-    if not 0 <= whole.numel - needed < 2 * len(parts) or len(paddings) not in (0, len(shapes)):
-        raise _explain_mismatch(
-            files[0], f"and its peers hold {whole.numel:,} values where the model needs {needed:,}"
-        )
-    offset = 0
-    for index, (name, shape) in enumerate(shapes.items()):
-        yield name, views.window(whole, offset, shape)
-        offset += math.prod(shape) + (paddings[index] if paddings else 0)
-
-
-def _read_frozen(files: Sequence[InputFile], first_state: Any, shapes: Shapes) -> dict[str, TensorRef]:
-    """Stage 3's frozen tensors. The other processes' model files are opened only when one is read."""
-
-    @functools.cache
-    def load_state(process: int) -> Any:
-        return load_pickled(files[process]) if process else first_state
-
-    def read_fragment(process: int, name: str) -> TensorRef:
-        with blame_file(files[process], _DEEPSPEED):
-            piece = as_tensor(load_state(process)["frozen_param_fragments"][name])
-            return views.window(piece, 0, (_count_slice(shapes[name], len(files)),))
-
-    def make_finder(name: str) -> Callable[[], TensorRef]:
-        return lambda: views.window(
-            views.join([read_fragment(process, name) for process in range(len(files))]), 0, shapes[name]
-        )
-
-    return {
-        name: Deferred(read_fragment(0, name).dtype, shapes[name], files, make_finder(name))
-        for name in shapes
-    }
-
-
-def _count_slice(shape: Shape, processes: int) -> int:
-    return -(-math.prod(shape) // processes)
-
-
-def _name_shard(process: int, kind: str) -> str:
-    return f"zero_pp_rank_{process}_mp_rank_00_{kind}_states.pt"
+_Shapes = dict[str, Shape]
 
 
 def _as_name(value: Any) -> str:
@@ -248,15 +311,8 @@ def _as_name(value: Any) -> str:
     return value
 
 
-def _as_shapes(entries: Any) -> Shapes:
+def _as_shapes(entries: Any) -> _Shapes:
     return {_as_name(name): as_shape(shape) for name, shape in entries.items()}
-
-
-def _refuse_other_layouts(folder: Folder) -> None:
-    for name in (*folder.files(), *folder.folders()):
-        for pattern, layout in _OTHER_LAYOUTS.items():
-            if re.fullmatch(pattern, name):
-                raise _explain_layout(folder.label, f"{layout} ({name})")
 
 
 def _explain_layout(label: str, layout: str) -> UnsupportedError:
@@ -268,107 +324,67 @@ def _explain_layout(label: str, layout: str) -> UnsupportedError:
 
 
 def _explain_mismatch(file: InputFile, problem: str) -> InputError:
-    return InputError(
-        f"{file.label} {problem}",
-        code=Code.BAD_SHARDS,
-        hint="The files come from different saves. Copy one step's folder again.",
-    )
+    return explain_input(Code.BAD_SHARDS, f"{file.label} {problem}")
 
 
 _DCP = "torch.distributed.checkpoint"
+_OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optim(izer)?\.")
 
-_TableReader = Callable[[InputFile, int], tuple[dict[str, TensorRef], dict[str, str]]]
 
-
-@dataclass(frozen=True)
-class _Chunk:
+class _Chunk(NamedTuple):
+    name: str
     sizes: Shape
     file: str
     offset: int
     length: int
-    name: str
 
 
-@dataclass
-class _Entry:
+class _Entry(NamedTuple):
     dtype: DType
     shape: Shape
-    chunks: dict[Shape, _Chunk] = field(default_factory=dict)
+    chunks: dict[Shape, _Chunk]
     """By the position of their first element."""
 
 
-class Dcp(ShardedContainer):
-    name = "dcp"
-
-    def owns(self, file_name: str) -> bool:
-        return bool(re.fullmatch(r"(__\d+)?\.metadata|__\d+_\d+\.distcp", file_name))
-
-    def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
-        """Put the tensors together from their chunks. The optimizer's state tells what was trained."""
-        entries = _read_entries(folder)
-        names = sorted({chunk.file for entry in entries.values() for chunk in entry.chunks.values()})
-        if missing := [name for name in names if not stays_inside(name) or not folder.has(name)]:
-            raise explain_missing_shards(folder, missing)
-        files = {name: folder.file(name) for name in names}
-        read_table = functools.cache(read_header)
-        tensors = {
-            path: _assemble_tensor(".".join(path), entry, files, folder.label, read_table)
-            for path, entry in entries.items()
-        }
-        weights, beside = separate_weights(tensors, folder.label)
-        state = [*entries, *(_read_entries(optimizer) if optimizer and _list_indexes(optimizer) else ())]
-        shards: dict[str, list[str]] = {name: [] for name in names}
-        return Checkpoint(
-            folder.label,
-            "dcp",
-            weights,
-            folder,
-            shards,
-            beside=beside,
-            trainable=_find_trained(state, weights),
+def _read_dcp(folder: Folder, checkpoint: Checkpoint) -> list[str]:
+    """Read torch.distributed.checkpoint's chunks. The optimizer's state tells what was trained."""
+    if not (entries := _read_entries(folder)) and not _list_indexes(folder):
+        raise InputError(
+            f"{folder.label} lacks .metadata, the index of its shards",
+            code=Code.MISSING_SHARD,
+            hint="It is written last, and `cp *` skips it. Copy it too, or use an earlier checkpoint.",
         )
+    names = sorted({chunk.file for entry in entries.values() for chunk in entry.chunks.values()})
+    files, read_table = dict(zip(names, _open_all(folder, names), strict=True)), functools.cache(read_header)
 
+    def load(chunk: _Chunk, dtype: DType) -> TensorRef:
+        with blame_file(file := files[chunk.file], _DCP):
+            # With no room for a pickle around it, it is in the safetensors table that ends the file.
+            if chunk.length == math.prod(chunk.sizes) * dtype.size:
+                return read_table(file, chunk.offset).tensors[chunk.name]
+            return as_tensor(load_pickled(file, chunk.offset, chunk.length))
 
-_PIECE_FILE = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
-_OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optim(izer)?\.")
+    def defer(chunk: _Chunk, dtype: DType) -> TensorRef:
+        files[chunk.file].require_size(chunk.offset + chunk.length)
+        return Deferred(dtype, chunk.sizes, [files[chunk.file]], functools.partial(load, chunk, dtype))
 
-
-class DistributedSafetensors(ShardedContainer):
-    """What `HuggingFaceStorageWriter` leaves with `save_distributed`. The headers place the pieces."""
-
-    name = "distributed-safetensors"
-
-    def owns(self, file_name: str) -> bool:
-        return bool(_PIECE_FILE.fullmatch(file_name))
-
-    def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
-        names = list(filter(self.owns, folder.files()))
-        pieces: dict[str, dict[Shape, TensorRef]] = defaultdict(dict)
-        for file in map(folder.file, names):
-            table, metadata = read_header(file)
-            with blame_file(file, _DCP):
-                places = parse_json(metadata["DCP_SHARDING_INFO"], f"the header of {file.label}")
-                for name, piece in table.items():
-                    offsets = as_shape(places[name]["saved_offsets"])
-                    if len(offsets) != len(piece.shape) or (piece.numel and offsets in pieces[name]):
-                        raise ValueError(f"a piece of {name} has no place of its own")
-                    pieces[name] |= {offsets: piece} if piece.numel else {}
-        tensors = {
-            _split_optimizer_key(name): _join_chunks(name, own, _measure_pieces(own), folder.label)
-            for name, own in pieces.items()
-        }
-        weights, beside = separate_weights(tensors, folder.label)
-        return Checkpoint(folder.label, self.name, weights, folder, {n: [] for n in names}, beside=beside)
-
-
-def _measure_pieces(pieces: dict[Shape, TensorRef]) -> Shape:
-    ends = [map(sum, zip(offsets, piece.shape, strict=True)) for offsets, piece in pieces.items()]
-    return tuple(map(max, zip(*ends, strict=False)))
-
-
-def _split_optimizer_key(name: str) -> KeyPath:
-    """The path of a name that was flattened, as far as it takes to tell optimizer state from weights."""
-    return ("optimizer", name) if _OPTIMIZER_KEY.match(name) else (name,)
+    tensors = {}
+    for path, (dtype, shape, chunks) in entries.items():
+        pieces = {offsets: defer(chunk, dtype) for offsets, chunk in chunks.items()}
+        tensors[path] = (
+            _join_chunks(folder, ".".join(path), pieces, shape)
+            if math.prod(shape)
+            else views.zeros(dtype, shape)
+        )
+    checkpoint.format = "dcp"
+    checkpoint.tensors, checkpoint.beside = separate_weights(tensors, folder.label)
+    assert checkpoint.folder is not None
+    apart = next(filter(_OPTIMIZER_FOLDER.fullmatch, checkpoint.folder.folders()), None)
+    state = [*entries, *(_read_entries(checkpoint.folder.sub(apart)) if apart else ())]
+    trained = frozenset(path[-2] for path in state if len(path) > 2 and path[-3] == "state")
+    # The state may go by numbers, and not by the weights' names.
+    checkpoint.trainable = trained if trained and trained <= checkpoint.tensors.keys() else None
+    return names
 
 
 def _list_indexes(folder: Folder) -> list[str]:
@@ -377,21 +393,13 @@ def _list_indexes(folder: Folder) -> list[str]:
 
 
 def _read_entries(folder: Folder) -> dict[KeyPath, _Entry]:
-    if not _list_indexes(folder):
+    if len(indexes := _list_indexes(folder)) > 1 and folder.has(".metadata"):
+        message = f"{folder.label} holds the indexes of two saves, one for all processes and one for each"
         raise InputError(
-            f"{folder.label} lacks .metadata, the index of its shards",
-            code=Code.MISSING_SHARD,
-            hint="It is written last, and `cp *` skips it. Copy it too, or use an earlier checkpoint.",
-        )
-    if folder.has(".metadata") and len(_list_indexes(folder)) > 1:
-        raise InputError(
-            f"{folder.label} holds the indexes of two saves, one for all processes and one for each",
-            code=Code.BAD_SHARDS,
-            details=_list_indexes(folder),
-            hint="Delete those of the older save.",
+            message, code=Code.BAD_SHARDS, details=indexes, hint="Delete those of the older save."
         )
     entries: dict[KeyPath, _Entry] = {}
-    for file in map(folder.file, _list_indexes(folder)):
+    for file in map(folder.file, indexes):
         with blame_file(file, _DCP):
             limits.check_pickle_size(file.size)
             _add_entries(entries, unpickle(file.read(0, file.size)).state, file.label)
@@ -414,117 +422,83 @@ def _add_entries(entries: dict[KeyPath, _Entry], metadata: dict[str, Any], label
         if not stored.qualified_name.endswith(".TensorStorageMetadata"):
             continue
         properties = stored.state["properties"].state
-        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        if not isinstance(dtype, DType):
-            raise ValueError("a tensor has a dtype that is not known")
+        dtype = as_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
         path = tuple(map(spell_key, paths.get(name, _split_optimizer_key(name))))
-        entry = entries.setdefault(path, _Entry(dtype, as_shape(stored.state["size"])))
+        entry = entries.setdefault(path, _Entry(dtype, as_shape(stored.state["size"]), {}))
         for chunk in stored.state["chunks"]:
             offsets, sizes = as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"])
             if not path or not len(offsets) == len(sizes) == len(entry.shape):
                 raise ValueError("a chunk has other axes than its tensor")
             if math.prod(sizes) and (place := places.get((name, offsets))):
-                file, start, length = place["relative_path"], place["offset"], place["length"]
-                entry.chunks[offsets] = _Chunk(
-                    sizes, spell_key(file), as_count(start), as_count(length), name
-                )
+                start, length = as_count(place["offset"]), as_count(place["length"])
+                entry.chunks[offsets] = _Chunk(name, sizes, spell_key(place["relative_path"]), start, length)
 
 
-def _assemble_tensor(
-    name: str, entry: _Entry, files: dict[str, InputFile], label: str, read_table: _TableReader
-) -> TensorRef:
-    if not math.prod(entry.shape):
-        return views.zeros(entry.dtype, entry.shape)
-    pieces: dict[Shape, TensorRef] = {}
-    for offsets, chunk in entry.chunks.items():
-        file = files[chunk.file]
-        if chunk.offset + chunk.length > file.size:
-            raise InputError(
-                f"{file.label} is truncated", code=Code.TRUNCATED, hint="The save or copy did not finish."
-            )
-        pieces[offsets] = Deferred(
-            entry.dtype,
-            chunk.sizes,
-            [file],
-            functools.partial(_load_chunk, file, chunk, entry.dtype, read_table),
-        )
-    return _join_chunks(name, pieces, entry.shape, label)
+def _split_optimizer_key(name: str) -> KeyPath:
+    """The path of a name that was flattened, as far as it takes to tell optimizer state from weights."""
+    return ("optimizer", name) if _OPTIMIZER_KEY.match(name) else (name,)
 
 
-def _join_chunks(name: str, pieces: dict[Shape, TensorRef], shape: Shape, label: str) -> TensorRef:
-    try:
-        return _join_pieces(pieces, shape, 0)
-    except ValueError:
-        raise InputError(
-            f"{label}: the chunks of {name} do not add up to its shape, {list(shape)}",
-            code=Code.MISSING_SHARD,
-            hint="A process's files are missing, or the save did not finish.",
-        ) from None
-
-
-def _join_pieces(pieces: dict[Shape, TensorRef], shape: Shape, axis: int) -> TensorRef:
-    """Pieces that start together on the axes before `axis`, joined on it and on all later ones."""
-    if axis == len(shape):
-        (piece,) = pieces.values()
-        return piece
-    bands: dict[int, dict[Shape, TensorRef]] = defaultdict(dict)
-    for offsets, piece in pieces.items():
-        bands[offsets[axis]][offsets] = piece
-    parts: list[TensorRef] = []
-    position = 0
-    for start in sorted(bands):
-        if start != position:
+def _join_chunks(folder: Folder, name: str, pieces: dict[Shape, TensorRef], shape: Shape) -> TensorRef:
+    def join(pieces: dict[Shape, TensorRef], axis: int) -> TensorRef:
+        """Join pieces that start together on the axes before `axis`, on it and on all later ones."""
+        if axis == len(shape):
+            (piece,) = pieces.values()
+            return piece
+        bands: dict[int, dict[Shape, TensorRef]] = defaultdict(dict)
+        for offsets, piece in sorted(pieces.items()):
+            bands[offsets[axis]][offsets] = piece
+        parts = [join(band, axis + 1) for band in bands.values()]
+        if [*bands, shape[axis]] != [0, *itertools.accumulate(part.shape[axis] for part in parts)]:
             raise ValueError("a gap or an overlap")
-        parts.append(_join_pieces(bands[start], shape, axis + 1))
-        position += parts[-1].shape[axis]
-    if position != shape[axis]:
-        raise ValueError("too short or too long")
-    return views.join(parts, axis)
+        return views.join(parts, axis)
+
+    try:
+        return join(pieces, 0)
+    except ValueError:
+        message = f"{folder.label}: the chunks of {name} do not add up to its shape, {list(shape)}"
+        raise explain_input(Code.MISSING_SHARD, message) from None
 
 
-def _load_chunk(file: InputFile, chunk: _Chunk, dtype: DType, read_table: _TableReader) -> TensorRef:
-    with blame_file(file, _DCP):
-        # With no room for a pickle around it, it is in the safetensors table that ends the file.
-        if chunk.length == math.prod(chunk.sizes) * dtype.size:
-            return read_table(file, chunk.offset)[0][chunk.name]
-        return as_tensor(load_pickled(file, chunk.offset, chunk.length))
+def _read_pieces(folder: Folder, checkpoint: Checkpoint) -> list[str]:
+    """Read what `HuggingFaceStorageWriter` leaves with `save_distributed`. The headers place the pieces."""
+    names = list(filter(_PIECE_FILE.fullmatch, folder.files()))
+    pieces: dict[str, dict[Shape, TensorRef]] = defaultdict(dict)
+    for file in map(folder.file, names):
+        contents = read_header(file)
+        with blame_file(file, _DCP):
+            places = parse_json(contents.metadata["DCP_SHARDING_INFO"], f"the header of {file.label}")
+            for name, piece in contents.tensors.items():
+                offsets = as_shape(places[name]["saved_offsets"])
+                if len(offsets) != len(piece.shape) or (piece.numel and offsets in pieces[name]):
+                    raise ValueError(f"a piece of {name} has no place of its own")
+                pieces[name] |= {offsets: piece} if piece.numel else {}
+    tensors = {}
+    for name, own in pieces.items():
+        ends = [map(sum, zip(offsets, piece.shape, strict=True)) for offsets, piece in own.items()]
+        shape = tuple(map(max, zip(*ends, strict=False)))
+        tensors[_split_optimizer_key(name)] = _join_chunks(folder, name, own, shape)
+    checkpoint.format = "distributed-safetensors"
+    checkpoint.tensors, checkpoint.beside = separate_weights(tensors, folder.label)
+    return names
 
 
-def _find_trained(paths: Iterable[Sequence[str]], weights: dict[str, TensorRef]) -> frozenset[str] | None:
-    """The weights that have optimizer state, if that state goes by their names."""
-    names = frozenset(path[-2] for path in paths if len(path) > 2 and path[-3] == "state")
-    return names if names and names <= weights.keys() else None
-
-
-_MODEL_FILE = re.compile(r"model_world_size_(\d{1,5})_rank_\d+\.pt")
-
-
-class Verl(ShardedContainer):
-    """verl's format: a torch file of DTensors for each process."""
-
-    name = "verl"
-    adapter_folder = "lora_adapter"
-
-    def owns(self, file_name: str) -> bool:
-        return bool(_MODEL_FILE.fullmatch(file_name))
-
-    def read(self, folder: Folder, optimizer: Folder | None) -> Checkpoint:
-        sizes = sorted({int(found[1]) for found in map(_MODEL_FILE.fullmatch, folder.files()) if found})
-        if len(sizes) > 1:
-            raise InputError(
-                f"{folder.label} holds the shards of runs on {' and on '.join(map(str, sizes))} processes",
-                code=Code.AMBIGUOUS,
-                hint="Move the files of one run into a folder of their own.",
-            )
-        names = [f"model_world_size_{sizes[0]}_rank_{process}.pt" for process in range(max(1, sizes[0]))]
-        if missing := [name for name in names if not folder.has(name)]:
-            raise explain_missing_shards(folder, missing)
-        states = [load_pickled(folder.file(name)) for name in names]
-        with blame_file(folder.file(names[0]), "verl"):
-            tensors = {
-                spell_key(key): _join_local_tensors([state[key] for state in states]) for key in states[0]
-            }
-        return Checkpoint(folder.label, self.name, tensors, folder, {name: [] for name in names})
+def _read_verl(folder: Folder, checkpoint: Checkpoint) -> list[str]:
+    """Read verl's format: a torch file of DTensors for each process."""
+    sizes = sorted({int(found[1]) for found in map(_VERL_FILE.fullmatch, folder.files()) if found})
+    if len(sizes) > 1:
+        raise InputError(
+            f"{folder.label} holds the shards of runs on {' and on '.join(map(str, sizes))} processes",
+            code=Code.AMBIGUOUS,
+            hint="Move the files of one run into a folder of their own.",
+        )
+    names = [f"model_world_size_{sizes[0]}_rank_{process}.pt" for process in range(max(1, sizes[0]))]
+    states = [load_pickled(file) for file in _open_all(folder, names)]
+    checkpoint.format = "verl"
+    with blame_file(folder.file(names[0]), "verl"):
+        for key in states[0]:
+            checkpoint.tensors[spell_key(key)] = _join_local_tensors([state[key] for state in states])
+    return names
 
 
 def _join_local_tensors(values: list[Any]) -> TensorRef:
@@ -551,95 +525,5 @@ def _join_local_tensors(values: list[Any]) -> TensorRef:
     return joined
 
 
-def explain_missing_shards(folder: Folder, names: list[str], advice: str = "") -> InputError:
-    return InputError(
-        f"{folder.label} lacks {names[0] if len(names) == 1 else counted(len(names), 'shard file')}",
-        code=Code.MISSING_SHARD,
-        details=names,
-        hint=f"Each process writes its own files. Copy them from every node into this folder.{advice}",
-    )
-
-
-SHARDED_CONTAINERS: list[ShardedContainer] = [Dcp(), Zero(), Verl(), DistributedSafetensors()]
-
-
-LATEST = "latest"
-
-_LATEST_UNIVERSAL = "latest_universal"
-
-STEP_FOLDER = re.compile(r"global_step.*|pytorch_model.*")
-"""What DeepSpeed and accelerate call the folder of one save."""
-
-_OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_0)?")
-
-
-def is_partial(name: str) -> bool:
-    """Whether a file means nothing without the other files of its folder."""
-    return any(container.is_partial(name) for container in SHARDED_CONTAINERS)
-
-
-def holds_shards(folder: Folder) -> bool:
-    return _find_container(folder) is not None
-
-
-def _find_container(folder: Folder) -> ShardedContainer | None:
-    names = folder.files()
-    return next((container for container in SHARDED_CONTAINERS if any(map(container.owns, names))), None)
-
-
-def find_shards(folder: Folder, tag: str | None = None) -> str | None:
-    """The subfolder with the shards, "" if they lie in `folder` itself, or None if there are none."""
-    if tag is None and holds_shards(folder):
-        return ""
-    markers = list(filter(folder.has, (LATEST, _LATEST_UNIVERSAL)))
-    steps = _list_step_folders(folder, any_name=tag is not None or bool(markers))
-    wanted = tag and tag.rstrip("/")
-    if tag is None and steps and markers:
-        wanted = read_text(folder.file(markers[0])).strip()
-    if wanted is None and len(steps) < 2:
-        return next(iter(steps), None)
-    if wanted is None:
-        raise InputError(
-            f"{folder.label} holds the shards of several steps, and no `{LATEST}` file",
-            code=Code.AMBIGUOUS,
-            details=steps,
-            hint="Pick one with --tag, or name its folder.",
-        )
-    if wanted not in steps:
-        namer = "--tag" if tag else f"`{LATEST}`"
-        raise InputError(
-            f"{folder.label} holds no shards in {wanted[:80]}, which {namer} names",
-            code=Code.MISSING_SHARD,
-            details=steps,
-            hint="Pick one of these with --tag." if steps else "Name the folder that DeepSpeed saved into.",
-        )
-    return wanted
-
-
-def _list_step_folders(folder: Folder, any_name: bool) -> list[str]:
-    names = [name for name in folder.folders() if any_name or STEP_FOLDER.fullmatch(name) or name == "model"]
-    return [name for name in names if not _OPTIMIZER_FOLDER.match(name) and holds_shards(folder.sub(name))]
-
-
-def point_to_adapter(folder: Folder) -> None:
-    """Raise if the adapter lies beside the shards. They hold the whole base too, which is rarely meant."""
-    container = _find_container(folder)
-    if container and container.adapter_folder in folder.folders():
-        raise InputError(
-            f"{folder.label} holds {container.name}'s shards, with the adapter in a subfolder",
-            code=Code.AMBIGUOUS,
-            hint=f"Name {folder.label}/{container.adapter_folder}, or take the adapter out of the shards "
-            "with `adapterctl extract`.",
-        )
-
-
-def open_shards(folder: Folder, step: str, label: str) -> Checkpoint:
-    """Open the `step` that `find_shards` gave. Side files are looked for in `folder`."""
-    inner = folder.sub(step) if step else folder
-    optimizers = [folder.sub(name) for name in folder.folders() if _OPTIMIZER_FOLDER.fullmatch(name)]
-    container = _find_container(inner)
-    if container is None:
-        raise InputError(f"{inner.label} holds no shards", code=Code.MISSING_SHARD, hint="Check the path.")
-    checkpoint = container.read(inner, next(iter(optimizers), None))
-    shards: dict[str, list[str]] = {f"{step}/{name}" if step else name: [] for name in checkpoint.shards}
-    return replace(checkpoint, label=label, folder=folder, shards=shards, is_sharded=True)
+_READERS = {_DCP_FILE: _read_dcp, _ZERO_FILE: _read_zero, _VERL_FILE: _read_verl, _PIECE_FILE: _read_pieces}
+"""By the names of each format's files. A reader fills a checkpoint and returns the names that it used."""

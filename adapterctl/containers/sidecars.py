@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import posixpath
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.registry import list_suffixes
+from adapterctl.containers.registry import is_export, list_suffixes
 from adapterctl.containers.shards import holds_shards, is_partial
 from adapterctl.containers.sources import SHARD_NUMBER, has_weights, list_homes
 from adapterctl.errors import InputError
@@ -108,9 +109,9 @@ def find_named_files(folder: Folder, with_model: bool = True) -> set[str]:
         for line in code.splitlines():
             for text in _LITERAL.findall(line):
                 is_opened = bool(_JOINS_PATH.search(line))
-                named |= _match_entry(text, entries, is_opened) | (
-                    {text} if is_opened and "." in text else set()
-                )
+                named |= _match_entry(text, entries, is_opened)
+                if is_opened and "." in text:
+                    named.add(text)
     return named
 
 
@@ -183,7 +184,7 @@ _UNREAD = "no loader is known to read it"
 _LEFT_BY_RUN = "a training run's arguments, logs or data"
 _MAX_DEPTH = 6
 
-FindReason = Callable[[Folder, str], str | None]
+_Explain = Callable[[str], str | None]
 """Why an entry of a folder is left out, or None."""
 
 
@@ -197,6 +198,20 @@ class Sidecars:
     unknown: list[str] = field(default_factory=list)
     """Those of `files` that are there only because an unknown loader may read them."""
 
+    def add(self, folder: Folder, names: Iterable[str], explain: _Explain, prefix: str = "") -> None:
+        """Sort entries of `folder`. A subfolder is kept whole, without its hidden files and leftovers."""
+        for name in names:
+            if reason := explain(name):
+                self.left_out[prefix + name] = reason
+            elif not name.endswith("/"):
+                self.files[prefix + name] = folder.file(name)
+            elif prefix.count("/") == _MAX_DEPTH:  # Links can form a loop.
+                self.left_out[prefix + name] = f"more than {_MAX_DEPTH} folders deep"
+            else:
+                self.add(
+                    inner := folder.sub(name[:-1]), inner.list_entries(), _explain_clutter, prefix + name
+                )
+
 
 def list_model_sidecars(checkpoint: Checkpoint, is_known: bool = True) -> Sidecars:
     """The files that belong to a model. From the Hub, that is all but other weights, state and leftovers.
@@ -204,39 +219,30 @@ def list_model_sidecars(checkpoint: Checkpoint, is_known: bool = True) -> Sideca
     Of any other folder it is what a loader reads, the model's code and the licences. Unless its loader
     `is_known`, that may be any file at the top that does not look like a training run's.
     """
-    if checkpoint.folder is None or not checkpoint.owns_folder:
+    if (folder := checkpoint.folder) is None or not checkpoint.owns_folder:
         return Sidecars()
     weight_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
 
-    def find_reason(folder: Folder, name: str) -> str | None:
+    def explain(name: str) -> str | None:
         if MODEL_PART.fullmatch(name):
             return None
         if name.endswith("/"):
-            is_layer = folder.has("modules.json") and EMBEDDER_FILE.fullmatch(name)
-            is_other_model = not is_layer and has_weights(folder.sub(name[:-1]))
+            is_other_model = not _is_embedder_file(folder, name) and has_weights(folder.sub(name[:-1]))
             return "other weights or trainer state" if is_other_model else None
         if _ADAPTER.fullmatch(name):
             return "adapter file"
         is_copy = _is_weights(name) and folder.file(name).size > weight_bytes / 4
         return "another copy of the weights" if is_copy else None
 
-    sidecars = _keep_model_files(
-        checkpoint.folder, find_reason, lambda why: _sort_files(checkpoint, why), is_known
-    )
-    _add_prompt_settings(sidecars, checkpoint.folder)
-    return sidecars
+    names = _list_beside_weights(folder, checkpoint.shards)
+    sidecars = _keep_model_files(folder, names, _explain_never_carried, explain, is_known)
+    return _add_prompt_settings(sidecars, folder)
 
 
-def list_pipeline_sidecars(folder: Folder, find_reason: FindReason) -> Sidecars:
+def list_pipeline_sidecars(folder: Folder, find_reason: Callable[[Folder, str], str | None]) -> Sidecars:
     """The files that belong to a pipeline, from its own folder or that of a component without weights."""
-
-    def sort(find_reason: FindReason) -> Sidecars:
-        sidecars = Sidecars()
-        for name in folder.list_entries():
-            _add_entry(sidecars, folder, name, _explain_clutter(name) or find_reason(folder, name))
-        return sidecars
-
-    return _keep_model_files(folder, find_reason, sort, is_known=folder.has(PIPELINE_INDEX))
+    explain, is_known = functools.partial(find_reason, folder), folder.has(PIPELINE_INDEX)
+    return _keep_model_files(folder, folder.list_entries(), _explain_clutter, explain, is_known)
 
 
 def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) -> Sidecars:
@@ -244,19 +250,20 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
 
     Its model card and the like are kept only where the output `stays_adapter`.
     """
-    names = checkpoint.folder.files() if checkpoint.folder and checkpoint.owns_folder else []
+    sidecars = Sidecars()
+    if (folder := checkpoint.folder) is None or not checkpoint.owns_folder:
+        return sidecars
     # A model's config.json beside an adapter would make transformers look for that model there.
-    is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not any(map(has_model_name, names))
-    named = find_named_files(checkpoint.folder, with_model=False) if checkpoint.folder and names else set()
+    is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not any(
+        map(has_model_name, folder.files())
+    )
+    named = find_named_files(folder, with_model=False)
 
-    def find_reason(folder: Folder, name: str) -> str | None:
-        if any(
-            kind.fullmatch(name) for kind in (TOKENIZER_FILE, TEMPLATE_FILE, PROCESSOR_FILE, LICENCE_FILE)
-        ):
-            return None
-        if name in named or _VALUE_HEAD.fullmatch(name):
-            return None
-        if "modules.json" in names and EMBEDDER_FILE.fullmatch(name):
+    def explain(name: str) -> str | None:
+        kinds = (TOKENIZER_FILE, TEMPLATE_FILE, PROCESSOR_FILE, LICENCE_FILE, _VALUE_HEAD)
+        if (reason := _explain_never_carried(name)) or name in named or any(k.fullmatch(name) for k in kinds):
+            return reason
+        if _is_embedder_file(folder, name):
             return _LEFT_BY_RUN if name.endswith("/") and not _holds_layer(folder.sub(name[:-1])) else None
         if name == MODEL_CONFIG:
             return None if stays_adapter and is_alone else "the output has its own config"
@@ -264,47 +271,39 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
             return None if stays_adapter else "belongs to the adapter, not to the model"
         return "adapter file" if _ADAPTER.fullmatch(name) else _UNREAD
 
-    sidecars = _without_run_files(_sort_files(checkpoint, find_reason), named)
-    _add_files_of_run(sidecars, checkpoint, keeps_config=stays_adapter and is_alone)
-    _add_prompt_settings(sidecars, checkpoint.folder)
-    return sidecars
+    sidecars.add(folder, _list_beside_weights(folder, checkpoint.shards), explain)
+    _leave_out_run_files(sidecars, named)
+    for home in list_homes(checkpoint)[1:]:
+        _add_files_of_run(sidecars, home, keeps_config=stays_adapter and is_alone)
+    return _add_prompt_settings(sidecars, folder)
 
 
-def _add_prompt_settings(sidecars: Sidecars, folder: Folder | None) -> None:
+def _add_files_of_run(sidecars: Sidecars, home: Folder, keeps_config: bool) -> None:
+    """Add what many scripts save once in the run's folder, and not with each step."""
+    if not any(map(TOKENIZER_FILE.fullmatch, sidecars.files)):
+        sidecars.files = list_tokenizer_files(home) | sidecars.files
+    names = [name for name in home.files() if PROCESSOR_FILE.fullmatch(name) or LICENCE_FILE.fullmatch(name)]
+    config = read_leniently(home, MODEL_CONFIG) if keeps_config else None
+    for name in [*names, MODEL_CONFIG] if isinstance(config, dict) and "model_type" in config else names:
+        sidecars.files.setdefault(name, home.file(name))
+
+
+def _add_prompt_settings(sidecars: Sidecars, folder: Folder) -> Sidecars:
     """Keep of ms-swift's arguments those by which it builds prompts. The others name the run's files."""
-    if folder is None or SWIFT_ARGUMENTS not in sidecars.left_out:
-        return
-    arguments = read_leniently(folder, SWIFT_ARGUMENTS)
+    arguments = read_leniently(folder, SWIFT_ARGUMENTS) if SWIFT_ARGUMENTS in sidecars.left_out else None
     stated = arguments if isinstance(arguments, dict) else {}
     if kept := {field: stated[field] for field in _PROMPT_FIELDS if stated.get(field) is not None}:
         del sidecars.left_out[SWIFT_ARGUMENTS]
         sidecars.files[SWIFT_ARGUMENTS] = EditedFile(folder.file(SWIFT_ARGUMENTS).label, encode_json(kept))
-
-
-def _add_files_of_run(sidecars: Sidecars, checkpoint: Checkpoint, keeps_config: bool) -> None:
-    """Add what many scripts save once in the run's folder, and not with each step."""
-    for home in list_homes(checkpoint)[1:]:
-        if not any(map(TOKENIZER_FILE.fullmatch, sidecars.files)):
-            sidecars.files = list_tokenizer_files(home) | sidecars.files
-        for name in home.files():
-            if PROCESSOR_FILE.fullmatch(name) or LICENCE_FILE.fullmatch(name):
-                sidecars.files.setdefault(name, home.file(name))
-        config = read_leniently(home, MODEL_CONFIG) if keeps_config else None
-        if isinstance(config, dict) and "model_type" in config:
-            sidecars.files.setdefault(MODEL_CONFIG, home.file(MODEL_CONFIG))
+    return sidecars
 
 
 def list_tokenizer_files(folder: Folder) -> dict[str, InputFile]:
     """A tokenizer's files, with its chat templates."""
-    files = {
-        name: folder.file(name)
-        for name in folder.files()
-        if TOKENIZER_FILE.fullmatch(name) or TEMPLATE_FILE.fullmatch(name)
-    }
-    for name in folder.folders():
-        if TEMPLATE_FILE.fullmatch(f"{name}/"):
-            files |= _list_files_under(folder.sub(name), f"{name}/").files
-    return files
+    names = [n for n in folder.list_entries() if TOKENIZER_FILE.fullmatch(n) or TEMPLATE_FILE.fullmatch(n)]
+    sidecars = Sidecars()
+    sidecars.add(folder, names, lambda name: None)
+    return sidecars.files
 
 
 def list_tensor_files(folder: Folder, depth: int = _MAX_DEPTH) -> Iterator[str]:
@@ -321,58 +320,59 @@ def list_tensor_files(folder: Folder, depth: int = _MAX_DEPTH) -> Iterator[str]:
             yield from (f"{name}/{path}" for path in list_tensor_files(inner, depth - 1))
 
 
-def _list_files_under(folder: Folder, prefix: str = "") -> Sidecars:
-    """A whole folder, without its hidden files and leftovers."""
-    sidecars = Sidecars()
-    for name in folder.list_entries():
-        _add_entry(sidecars, folder, name, _explain_clutter(name), prefix)
-    return sidecars
-
-
-def _is_published(folder: Folder) -> bool:
-    """Whether it is a repository of the Hub, also where it is named by its place in the Hub's cache."""
-    return folder.commit is not None or bool(
-        folder.path and HUB_SNAPSHOT.search(folder.path.resolve().as_posix())
-    )
-
-
 def _holds_layer(folder: Folder) -> bool:
     """Whether a numbered folder is a layer of sentence-transformers'. People number their data sets too."""
     return has_weights(folder) or any(map(is_library_file, folder.files()))
 
 
-def _keep_model_files(
-    folder: Folder, find_reason: FindReason, sort: Callable[[FindReason], Sidecars], is_known: bool
-) -> Sidecars:
-    """What `sort` gives, but of a folder that is not published only the model, its code and its licences."""
-    if _is_published(folder):
-        return sort(find_reason)
-    named, unknown = find_named_files(folder), []
-    has_own_classes = folder.has(PIPELINE_INDEX) or any(
-        name.startswith("diffusion_") for name in folder.files()
-    )
+def _is_embedder_file(folder: Folder, name: str) -> bool:
+    return bool(EMBEDDER_FILE.fullmatch(name)) and folder.has("modules.json")
 
-    def find_local_reason(folder: Folder, name: str) -> str | None:
+
+def _list_beside_weights(folder: Folder, shards: Collection[str]) -> list[str]:
+    """The entries of a folder other than these weight files, their index and their folder."""
+    read = {*shards, *(shard.partition("/")[0] + "/" for shard in shards)}
+    stems = [set(SHARD_NUMBER.sub("", shard).split(".")) for shard in shards]
+    names = [name for name in folder.list_entries() if name not in read]
+    return [n for n in names if not (_INDEX.fullmatch(n) and set(n.split(".")) - {"index", "json"} in stems)]
+
+
+def _keep_model_files(
+    folder: Folder, names: list[str], explain_first: _Explain, explain: _Explain, is_known: bool
+) -> Sidecars:
+    """Sort `names`. Of a folder that is not on the Hub, keep only the model, its code and its licences.
+
+    There, an entry that the model names is kept unless `explain_first` gives a reason.
+    """
+    sidecars = Sidecars()
+    if folder.commit is not None or (folder.path and HUB_SNAPSHOT.search(folder.path.resolve().as_posix())):
+        sidecars.add(folder, names, lambda name: explain_first(name) or explain(name))
+        return sidecars
+    named = find_named_files(folder)
+    has_own_classes = folder.has(PIPELINE_INDEX) or any(n.startswith("diffusion_") for n in folder.files())
+
+    def explain_locally(name: str) -> str | None:
         if name in named and not _ADAPTER.fullmatch(name):
             return None
-        if reason := find_reason(folder, name):
+        if (reason := explain(name)) or is_library_file(name) or LICENCE_FILE.fullmatch(name):
             return reason
-        if is_library_file(name) or LICENCE_FILE.fullmatch(name):
-            return None
         if is_run_file(name):
             return _LEFT_BY_RUN
         if name.endswith("/"):
-            is_layer = folder.has("modules.json") and EMBEDDER_FILE.fullmatch(name)
-            return None if is_layer and _holds_layer(folder.sub(name[:-1])) else _UNREAD
+            return (
+                None if _is_embedder_file(folder, name) and _holds_layer(folder.sub(name[:-1])) else _UNREAD
+            )
         if is_known and not name.endswith((".safetensors", *[".py"] * has_own_classes)):
             return _UNREAD
-        unknown.append(name)
+        sidecars.unknown.append(name)
         return None
 
-    return replace(_without_run_files(sort(find_local_reason), named), unknown=unknown)
+    sidecars.add(folder, names, lambda name: explain_first(name) or explain_locally(name))
+    _leave_out_run_files(sidecars, named)
+    return sidecars
 
 
-def _without_run_files(sidecars: Sidecars, named: set[str]) -> Sidecars:
+def _leave_out_run_files(sidecars: Sidecars, named: set[str]) -> None:
     """Leave out a run's files where they lie in a folder that a loader reads."""
     for path in list(sidecars.files):
         *folders, name = path.split("/")
@@ -380,45 +380,15 @@ def _without_run_files(sidecars: Sidecars, named: set[str]) -> Sidecars:
         if path not in named and not MODEL_PART.fullmatch(path) and any(map(is_run_file, inner)):
             del sidecars.files[path]
             sidecars.left_out[path] = _LEFT_BY_RUN
-    return sidecars
-
-
-def _sort_files(checkpoint: Checkpoint, find_reason: FindReason) -> Sidecars:
-    sidecars, folder = Sidecars(), checkpoint.folder
-    if folder is None or not checkpoint.owns_folder:
-        return sidecars
-    read = {*checkpoint.shards, *(shard.partition("/")[0] + "/" for shard in checkpoint.shards)}
-    stems = [set(SHARD_NUMBER.sub("", shard).split(".")) for shard in checkpoint.shards]
-    for name in folder.list_entries():
-        is_own_index = _INDEX.fullmatch(name) and set(name.split(".")) - {"index", "json"} in stems
-        if name not in read and not is_own_index:
-            _add_entry(sidecars, folder, name, _explain_never_carried(name) or find_reason(folder, name))
-    return sidecars
-
-
-def _add_entry(sidecars: Sidecars, folder: Folder, name: str, reason: str | None, prefix: str = "") -> None:
-    if reason:
-        sidecars.left_out[prefix + name] = reason
-    elif not name.endswith("/"):
-        sidecars.files[prefix + name] = folder.file(name)
-    elif prefix.count("/") == _MAX_DEPTH:  # Links can form a loop.
-        sidecars.left_out[prefix + name] = f"more than {_MAX_DEPTH} folders deep"
-    else:
-        inner = _list_files_under(folder.sub(name[:-1]), prefix + name)
-        sidecars.files |= inner.files
-        sidecars.left_out |= inner.left_out
 
 
 def _explain_clutter(name: str) -> str | None:
     if name.startswith(".") or name == "__pycache__/":
         return "hidden"
     name = name.removesuffix("/")
-    unfinished = None if _is_weights(name) else _UNFINISHED.fullmatch(name)
-    if _LEFTOVER.fullmatch(name) or (
-        unfinished and (_is_weights(unfinished[1]) or _is_export(unfinished[1]))
-    ):
-        return "a backup or an unfinished download"
-    return None
+    found = None if _is_weights(name) else _UNFINISHED.fullmatch(name)
+    is_unfinished = found and (_is_weights(found[1]) or is_export(found[1]))
+    return "a backup or an unfinished download" if is_unfinished or _LEFTOVER.fullmatch(name) else None
 
 
 def _is_weights(name: str) -> bool:
@@ -430,15 +400,11 @@ def has_model_name(name: str) -> bool:
     return bool(_MODEL_STEM.match(name)) and _is_weights(name)
 
 
-def _is_export(name: str) -> bool:
-    return name.lower().endswith(list_suffixes(self_contained=True))
-
-
 def _explain_never_carried(name: str) -> str | None:
     if name.endswith("/") and _FOREIGN_FOLDER.fullmatch(name[:-1]):
         return "other weights or trainer state"
     if _TRAINER_STATE.fullmatch(name):
         return "trainer state"
-    if has_model_name(name) or _is_export(name) or _OTHER_FORMATS.fullmatch(name) or _INDEX.fullmatch(name):
+    if has_model_name(name) or is_export(name) or _OTHER_FORMATS.fullmatch(name) or _INDEX.fullmatch(name):
         return "another copy of the weights"
     return _explain_clutter(name)

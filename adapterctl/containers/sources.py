@@ -7,13 +7,13 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from adapterctl.containers.checkpoint import Checkpoint, Container
 from adapterctl.containers.gguf_header import Header
-from adapterctl.containers.registry import find_by_head, list_standard_names, list_suffixes
+from adapterctl.containers.registry import find_by_head, is_export, list_standard_names, list_suffixes
 from adapterctl.containers.shards import (
     LATEST,
     STEP_FOLDER,
@@ -25,7 +25,7 @@ from adapterctl.containers.shards import (
 )
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
-from adapterctl.storage.files import Folder, InputFile, stays_inside
+from adapterctl.storage.files import Folder, InputFile, explain_input, stays_inside
 from adapterctl.storage.names import ADAPTER_CONFIG, ARCHIVE_SUFFIXES, ENTRY_POINTS, MODEL_CONFIG
 from adapterctl.storage.registry import find_input
 from adapterctl.storage.text import (
@@ -41,7 +41,6 @@ Prefer = Literal["adapter", "model", "shards"]
 
 _ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights", "adapters")
 _MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "pytorch_model_fsdp", "consolidated")
-_LITGPT_ADAPTER = "lit_model.pth.lora"
 _LIBRARY_DEPTH = 6  # Links can form a loop.
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _LAUNCH = re.compile(r"v\d+-\d{8}-\d{6}")
@@ -62,8 +61,7 @@ class Located:
 
 def open_checkpoint(source: Source, *, revision: str | None = None, prefer: Prefer = "adapter") -> Checkpoint:
     """Read the headers. `prefer` decides where a folder holds an adapter, a model or shards together."""
-    folder, name = locate(source, revision)
-    return open_in(folder, name, prefer=prefer)
+    return open_in(*locate(source, revision), prefer=prefer)
 
 
 def spell_path(source: Source) -> str:
@@ -79,9 +77,8 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     """The folder that `source` names, or the folder and name of its file. A local path wins."""
     if isinstance(source, Located):
         return source.folder, source.name
-    folder, name = find_input(
-        spell_path(source), revision, (*list_suffixes(None), *ARCHIVE_SUFFIXES, ".json")
-    )
+    file_suffixes = (*list_suffixes(with_exports=True), *ARCHIVE_SUFFIXES, ".json")
+    folder, name = find_input(spell_path(source), revision, file_suffixes)
     if name is not None and not is_partial(name) and name != LATEST:
         return folder, name
     folder = _enter_run(folder)
@@ -100,9 +97,14 @@ def _enter_run(folder: Folder) -> Folder:
     if not runs or has_weights(folder) or list_steps(folder):
         return folder
     if len(runs) > 1:
-        message = f"{folder.label} holds {len(runs)} runs"
-        raise InputError(message, code=Code.AMBIGUOUS, details=runs, hint="Name one of them.")
+        raise explain_input(Code.AMBIGUOUS, f"{folder.label} holds {len(runs)} runs", runs)
     return folder.sub(runs[0])
+
+
+def _list_standard(prefer: Prefer = "adapter") -> list[str]:
+    """The names under which loaders look for a folder's weights, the preferred kind first."""
+    stems = _ADAPTER_STEMS + _MODEL_STEMS if prefer == "adapter" else _MODEL_STEMS + _ADAPTER_STEMS
+    return [*list_standard_names(stems), "lit_model.pth.lora"]
 
 
 def open_in(
@@ -113,38 +115,44 @@ def open_in(
         return open_shards(folder, name, folder.sub(name).label)
     if tag is not None and name is not None:
         raise UsageError(f"--tag picks a step in a folder of several, and {name} is not one")
-    standard = [*list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS), _LITGPT_ADAPTER]
-    if name is None and (tag or prefer == "shards" or not any(map(folder.has, standard))):
+    if name in (ADAPTER_CONFIG, MODEL_CONFIG):
+        folder.file(name)  # Raises if it is not there.
+        name, prefer = None, "model" if name == MODEL_CONFIG else "adapter"
+    if name is None and (tag or prefer == "shards" or not any(map(folder.has, _list_standard()))):
         step = find_shards(folder, tag)
         if step == "" and prefer == "adapter":
             point_to_adapter(folder)
         if step is not None:
             return open_shards(folder, step, folder.label)
-    return _open_files(folder, name, prefer, standard)
+    return _open_files(folder, name, [name] if name else _choose_weights(folder, prefer))
 
 
-def _open_files(folder: Folder, name: str | None, prefer: Prefer, standard: list[str]) -> Checkpoint:
-    label = folder.label if name is None else folder.file(name).label
-    if name in (ADAPTER_CONFIG, MODEL_CONFIG):
-        return open_in(folder, prefer="model" if name == MODEL_CONFIG else "adapter")
-    names = [name] if name else _choose_weights(folder, prefer)
-    if names[0].lower().endswith(list_suffixes(self_contained=True)):
-        return _open_self_contained(folder, names[0])
-    is_index = names[0].lower().endswith(".json")
-    if name is None and not is_index and SHARD_NUMBER.search(names[0]):
-        require_whole_set(folder, names)
-    checkpoint = read_indexed(folder, names[0], label) if is_index else read_weights(folder, names, label)
-    return replace(checkpoint, owns_folder=name is None or name.lower() in standard)
+def _open_files(folder: Folder, typed: str | None, names: list[str]) -> Checkpoint:
+    """Open the files `names`. `typed` is the one that the user has named, if it was not their folder."""
+    first = names[0]
+    if is_export(first):  # Any one file of a split model stands for all of them.
+        label, pattern = folder.file(first).label, SHARD_NUMBER.sub("*", first)
+        split = [name for name in folder.files() if SHARD_NUMBER.sub("*", name) == pattern]
+        return replace(read_weights(folder, split or [first], label), owns_folder=False)
+    label, is_index = folder.file(typed).label if typed else folder.label, first.lower().endswith(".json")
+    if not typed and not is_index and SHARD_NUMBER.search(first):
+        _require_whole_set(folder, names)
+    checkpoint = _read_indexed(folder, first, label) if is_index else read_weights(folder, names, label)
+    return replace(checkpoint, owns_folder=not typed or typed.lower() in _list_standard())
 
 
-def _open_self_contained(folder: Folder, name: str) -> Checkpoint:
-    """Open a file that holds its own config. Any one file of a split model stands for all of them."""
-    names = [name]
-    if SHARD_NUMBER.search(name):
-        names = [
-            n for n in folder.files() if SHARD_NUMBER.sub("*", n) == SHARD_NUMBER.sub("*", name)
-        ] or names
-    return replace(read_weights(folder, names, folder.file(name).label), owns_folder=False)
+def _require_whole_set(folder: Folder, names: list[str]) -> None:
+    """Raise unless these shards, which have no index, are as many as their names say."""
+    numbers = sorted((int(found[1]), int(found[2])) for found in map(SHARD_NUMBER.search, names) if found)
+    total = max(last for _, last in numbers)
+    expected = range(min(1, numbers[0][0]), total + 1)  # Most writers count from 1, and gpt-oss from 0.
+    if len(names) != len(expected) or numbers != [(number, total) for number in expected]:
+        raise InputError(
+            f"{folder.label} has no index file, and its shards are not a whole set of {len(expected)}",
+            code=Code.MISSING_SHARD,
+            details=names,
+            hint="The save or download did not finish. Get the *.index.json file and all its shards.",
+        )
 
 
 def has_weights(folder: Folder) -> bool:
@@ -158,32 +166,21 @@ def _list_weight_files(folder: Folder) -> list[str]:
 
 def _choose_weights(folder: Folder, prefer: Prefer) -> list[str]:
     """One weight file, one index, or the shards of a set that has no index."""
-    stems = _ADAPTER_STEMS + _MODEL_STEMS if prefer == "adapter" else _MODEL_STEMS + _ADAPTER_STEMS
-    standard = [*list_standard_names(stems), _LITGPT_ADAPTER]
-    spellings = {name.lower(): name for name in folder.files()}  # Lower case sorts last, and so wins.
+    standard, files = _list_standard(prefer), folder.files()
+    spellings = {name.lower(): name for name in files}  # Lower case sorts last, and so wins.
     found = next(filter(None, map(spellings.get, standard)), None)
     if found and not found.startswith("consolidated"):  # Mistral's own file yields even to unindexed shards.
         return [found]
-    indexes = [name for name in folder.files() if _INDEX.search(name)]
-    exports = [name for name in folder.files() if name.lower().endswith(list_suffixes(self_contained=True))]
-    others = indexes or _list_weight_files(folder) or exports
+    others = [*filter(_INDEX.search, files)] or _list_weight_files(folder) or [*filter(is_export, files)]
+    if not others:
+        hint = _suggest_other_place(folder)
+        raise InputError(f"{folder.label} holds no weight file", code=Code.NO_WEIGHTS, hint=hint)
     sets: dict[str, list[str]] = {}
     for name in others:
         sets.setdefault(SHARD_NUMBER.sub("", name), []).append(name)
-    if len(sets) == 1:
-        return sets.popitem()[1]
-    if shards := next(filter(None, map(sets.get, standard)), None):
+    if shards := others if len(sets) == 1 else next(filter(None, map(sets.get, standard)), None):
         return shards
-    if others:
-        raise InputError(
-            f"{folder.label} holds several weight files",
-            code=Code.AMBIGUOUS,
-            details=others,
-            hint="Name one of them.",
-        )
-    raise InputError(
-        f"{folder.label} holds no weight file", code=Code.NO_WEIGHTS, hint=_suggest_other_place(folder)
-    )
+    raise explain_input(Code.AMBIGUOUS, f"{folder.label} holds several weight files", others)
 
 
 def _suggest_other_place(folder: Folder) -> str:
@@ -226,11 +223,10 @@ def read_weights(folder: Folder, names: list[str], label: str) -> Checkpoint:
         container = _recognise_container(file)
         contents = container.read(file)
         if checkpoint.shards and bool(contents.header) != bool(checkpoint.header):
-            raise _explain_mixed_shards(f"{file.label} is in another format than the other shards")
+            raise explain_input(Code.BAD_INDEX, f"{file.label} is in another format than the other shards")
         if twice := [key for key in contents.tensors if key in checkpoint.tensors]:
-            raise _explain_mixed_shards(
-                f"{file.label} repeats {counted(len(twice), 'tensor')} of another shard", twice
-            )
+            message = f"{file.label} repeats {counted(len(twice), 'tensor')} of another shard"
+            raise explain_input(Code.BAD_INDEX, message, twice)
         checkpoint.format = container.name
         checkpoint.tensors |= contents.tensors
         checkpoint.metadata |= contents.metadata
@@ -243,11 +239,6 @@ def read_weights(folder: Folder, names: list[str], label: str) -> Checkpoint:
             raise InputError(f"{label} holds more than {limits.TENSORS:,} tensors", code=Code.LIMIT)
     container.require_whole(checkpoint)
     return checkpoint
-
-
-def _explain_mixed_shards(message: str, details: Iterable[str] = ()) -> InputError:
-    hint = "The shards come from different saves. Get them again."
-    return InputError(message, code=Code.BAD_INDEX, details=details, hint=hint)
 
 
 def _recognise_container(file: InputFile) -> Container:
@@ -264,14 +255,10 @@ def _recognise_container(file: InputFile) -> Container:
     )
 
 
-def read_indexed(folder: Folder, index_name: str, label: str) -> Checkpoint:
+def _read_indexed(folder: Folder, index_name: str, label: str) -> Checkpoint:
     index = folder.file(index_name)
     weight_map = read_json_object(index).get("weight_map")
-    if (
-        not weight_map
-        or not isinstance(weight_map, dict)
-        or not all(isinstance(v, str) for v in weight_map.values())
-    ):
+    if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
         raise InputError(
             f"{index.label} is not an index: it has no weight_map of tensor names to files",
             code=Code.BAD_INDEX,
@@ -286,43 +273,18 @@ def read_indexed(folder: Folder, index_name: str, label: str) -> Checkpoint:
             hint="Put the shards beside the index, and name them without a path.",
         )
     if missing := [name for name in shards if not folder.has(name)]:
-        raise InputError(
-            f"{index.label} lists {counted(len(shards), 'shard')}, and its folder lacks {len(missing)}",
-            code=Code.MISSING_SHARD,
-            details=missing,
-            hint="The save, copy or download did not finish; get the missing files.",
-        )
+        message = f"{index.label} lists {counted(len(shards), 'shard')}, and its folder lacks {len(missing)}"
+        raise explain_input(Code.MISSING_SHARD, message, missing)
     checkpoint = read_weights(folder, shards, label)
-    if absent := [
-        f"{key} (in {shard})" for key, shard in weight_map.items() if key not in checkpoint.tensors
-    ]:
-        raise InputError(
-            f"{index.label} lists {counted(len(absent), 'tensor')} that no shard holds",
-            code=Code.BAD_INDEX,
-            details=absent,
-            hint="The index and the shards come from different saves. Get them again.",
-        )
+    if absent := [f"{key} (in {name})" for key, name in weight_map.items() if key not in checkpoint.tensors]:
+        message = f"{index.label} lists {counted(len(absent), 'tensor')} that no shard holds"
+        raise explain_input(Code.BAD_INDEX, message, absent)
     return checkpoint
-
-
-def require_whole_set(folder: Folder, names: list[str]) -> None:
-    """Raise unless these shards, which have no index, are as many as their names say."""
-    numbers = [(int(found[1]), int(found[2])) for found in map(SHARD_NUMBER.search, names) if found]
-    total = max(last for _, last in numbers)
-    first = min(1, min(numbers)[0])  # Most writers count from 1, and gpt-oss from 0.
-    expected = total + 1 - first
-    if len(names) != expected or sorted(numbers) != [(first + index, total) for index in range(expected)]:
-        raise InputError(
-            f"{folder.label} has no index file, and its shards are not a whole set of {expected}",
-            code=Code.MISSING_SHARD,
-            details=names,
-            hint="The save or download did not finish. Get the *.index.json file and all its shards.",
-        )
 
 
 STEP_NAME = re.compile(r"checkpoint-(\d{1,15})")
 _STATE = "trainer_state.json"
-_NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
+_NO_LOSS = re.compile(r"[+-]?(nan|inf|infinity)|", re.IGNORECASE)
 
 
 @dataclass
@@ -337,25 +299,17 @@ class SavedStep:
     @property
     def train_loss(self) -> float | None:
         """The last training loss that was logged up to this step."""
-        logged = self._read_log("loss")
-        return logged[max(logged)] if logged else None
+        logged = self.read_log("loss")
+        return _as_loss(logged[max(logged)]) if logged else None
 
     @property
     def eval_loss(self) -> float | None:
         """The loss of an evaluation at this very step. No other speaks for these weights."""
-        return self._read_log("eval_loss").get(self.step)
+        logged = self.read_log("eval_loss")
+        return _as_loss(logged[self.step]) if self.step in logged else None
 
-    @property
-    def unreadable_loss(self) -> str | None:
-        """An evaluation's loss at this step that is neither a number nor a spelling of NaN or infinity."""
-        value = self._read_entries("eval_loss").get(self.step, 0)
-        return None if as_number(value) is not None or _NOT_FINITE.fullmatch(str(value)) else str(value)
-
-    def _read_log(self, metric: str) -> dict[float, float]:
-        numbers = {step: as_number(value) for step, value in self._read_entries(metric).items()}
-        return {step: math.nan if number is None else float(number) for step, number in numbers.items()}
-
-    def _read_entries(self, metric: str) -> dict[float, Any]:
+    def read_log(self, metric: str) -> dict[float, Any]:
+        """A metric's values up to this step, by their steps."""
         history = self.state.get("log_history")
         return {
             step: entry[metric]
@@ -363,6 +317,10 @@ class SavedStep:
             if isinstance(entry, dict) and entry.get(metric) is not None
             if (step := as_number(entry.get("step"))) is not None and step <= self.step
         }
+
+
+def _as_loss(value: Any) -> float:
+    return math.nan if (number := as_number(value)) is None else float(number)
 
 
 def list_steps(folder: Folder) -> list[SavedStep]:
@@ -412,12 +370,14 @@ def find_best_step(run: Folder, steps: list[SavedStep]) -> tuple[SavedStep, str]
             return best, f"the trainer's best of {len(steps)}"
         metric = "eval_loss" if score == best.eval_loss else "the trainer's metric"
         return best, f"{metric} {score:.3g}, the best of {len(steps)}"
-    if text := next(filter(None, (saved.unreadable_loss for saved in steps)), None):
-        message = f"a {_STATE} in {run.label} has an eval_loss that is no number: {text:.40}"
-        raise _make_choice_error(message, Code.NO_BEST_CHECKPOINT, steps)
-    losses = [
-        (loss, n) for n, s in enumerate(steps) if (loss := s.eval_loss) is not None and math.isfinite(loss)
-    ]
+    losses = []
+    for place, saved in enumerate(steps):
+        value = saved.read_log("eval_loss").get(saved.step, math.nan)
+        if (loss := as_number(value)) is not None:
+            losses.append((loss, place))
+        elif not _NO_LOSS.fullmatch(str(value)):
+            message = f"a {_STATE} in {run.label} has an eval_loss that is no number: {value!s:.40}"
+            raise _make_choice_error(message, Code.NO_BEST_CHECKPOINT, steps)
     if not losses:
         message = f"no {_STATE} in {run.label} names a best checkpoint or has an eval_loss for its step"
         raise _make_choice_error(message, Code.NO_BEST_CHECKPOINT, steps)
@@ -427,12 +387,8 @@ def find_best_step(run: Folder, steps: list[SavedStep]) -> tuple[SavedStep, str]
 
 
 def _make_choice_error(message: str, code: Code, steps: list[SavedStep]) -> InputError:
-    return InputError(
-        message,
-        code=code,
-        details=[saved.folder.label for saved in steps],
-        hint="Pass --checkpoint last, or the number of one of these steps.",
-    )
+    hint = "Pass --checkpoint last, or the number of one of these steps."
+    return InputError(message, code=code, details=[saved.folder.label for saved in steps], hint=hint)
 
 
 def list_library(source: Source, revision: str | None = None) -> dict[str, Located]:
@@ -447,7 +403,7 @@ def list_library(source: Source, revision: str | None = None) -> dict[str, Locat
 
 
 def _is_one_checkpoint(folder: Folder) -> bool:
-    standard = {*list_standard_names(_ADAPTER_STEMS + _MODEL_STEMS), _LITGPT_ADAPTER, *ENTRY_POINTS}
+    standard = {*_list_standard(), *ENTRY_POINTS}
     return any(
         name.lower() in standard or _INDEX.search(name) or SHARD_NUMBER.search(name)
         for name in folder.files()

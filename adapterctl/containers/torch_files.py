@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import pickle
+import re
 import struct
 import threading
 import zipfile
@@ -18,7 +19,7 @@ from adapterctl.containers.safetensors import Safetensors
 from adapterctl.containers.unpickler import STORAGE_TYPES, Pickled, StandIn, measure_pickle, unpickle
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
-from adapterctl.storage.files import FileStream, InputFile
+from adapterctl.storage.files import FileStream, InputFile, explain_input
 from adapterctl.storage.text import explain_archive
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Deferred, StoredTensor, TensorRef
@@ -69,24 +70,20 @@ class ZipMember(InputFile):
     is_checked_in_order = True
 
     def __init__(self, file: InputFile, archive_start: int, info: zipfile.ZipInfo) -> None:
-        self.version, header = file.version, archive_start + info.header_offset
+        self.label, self.version, self.size = file.label, file.version, info.file_size
+        header = archive_start + info.header_offset
         magic, name, extra = LOCAL_HEADER.unpack(
             file.read(header, LOCAL_HEADER.size).ljust(LOCAL_HEADER.size)
         )
-        self.label, self._file, self._info = file.label, file, info
-        self._start = header + LOCAL_HEADER.size + name + extra
+        self._file, self._info, self._start = file, info, header + LOCAL_HEADER.size + name + extra
         if magic != ZIP_MAGIC or self._start + self.size > file.size:
-            raise InputError(f"{file.label} is damaged", code=Code.BAD_PICKLE, hint="Get the file again.")
+            raise explain_input(Code.BAD_PICKLE, f"{file.label} is damaged")
         self._checksum = self._summed = self._read_ahead = 0
         self._lock = threading.Lock()
 
-    @property
-    def size(self) -> int:
-        return self._info.file_size
-
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self._file.read_into(buffer, self._start + offset)
-        if not has_checksum(self._info):
+        if not self._info.CRC:  # `torch.serialization.set_crc32_options(False)` writes zeros.
             return
         with self._lock:
             if offset <= self._summed:
@@ -99,9 +96,8 @@ class ZipMember(InputFile):
 
     def verify(self) -> None:
         while self._summed < self.size:
-            self._add(
-                self._file.read(self._start + self._summed, min(_CHUNK_BYTES, self.size - self._summed))
-            )
+            length = min(_CHUNK_BYTES, self.size - self._summed)
+            self._add(self._file.read(self._start + self._summed, length))
         if self._checksum != self._info.CRC:
             raise InputError(
                 f"{self.label} is damaged: the data of {self._info.filename} does not match its checksum",
@@ -112,11 +108,6 @@ class ZipMember(InputFile):
     def _add(self, data: bytes | memoryview) -> None:
         self._checksum = zlib.crc32(data, self._checksum)
         self._summed += len(data)
-
-
-def has_checksum(info: zipfile.ZipInfo) -> bool:
-    """Whether a member has one. `torch.serialization.set_crc32_options(False)` writes zeros instead."""
-    return bool(info.CRC)
 
 
 def verify_archive(file: InputFile) -> None:
@@ -130,7 +121,7 @@ def verify_archive(file: InputFile) -> None:
         return  # No loader opens it, so nobody is misled.
     is_torch_file = any(info.filename.endswith("/data.pkl") for info in members)
     for info in members if is_torch_file else ():
-        if info.compress_type == zipfile.ZIP_STORED and has_checksum(info):
+        if info.compress_type == zipfile.ZIP_STORED and info.CRC:
             ZipMember(file, 0, info).verify()
 
 
@@ -143,6 +134,9 @@ KeyPath = tuple[str, ...]
 """The keys that lead to a value in nested dicts."""
 
 
+_DAMAGE = (ValueError, OSError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)
+
+
 def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> Any:
     """The saved value, with each tensor as a `Pickled`. `start` and `length` select an embedded file."""
     stream = io.BufferedReader(FileStream(file, start, length), 1 << 16)
@@ -150,23 +144,10 @@ def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> 
         return (_load_zip if file.read(start, 4) == ZIP_MAGIC else _load_legacy)(file, start, stream)
     except limits.Exceeded as error:
         raise error.in_file(file.label) from None
-    except (
-        ValueError,
-        OSError,
-        EOFError,
-        RuntimeError,
-        OverflowError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        cut_short = (
-            isinstance(error, zipfile.BadZipFile) or "exhausted" in str(error) or "truncated" in str(error)
-        )
-        raise InputError(
-            f"{file.label} is {'truncated or damaged' if cut_short else 'not a valid torch file'}: {error}",
-            code=Code.TRUNCATED if cut_short else Code.BAD_PICKLE,
-            hint="Get the file again, or save it again with torch.save.",
-        ) from error
+    except _DAMAGE as error:
+        if isinstance(error, zipfile.BadZipFile) or re.search("exhausted|truncated", str(error)):
+            raise explain_input(Code.TRUNCATED, f"{file.label} is truncated or damaged: {error}") from error
+        raise explain_input(Code.BAD_PICKLE, f"{file.label} is not a valid torch file: {error}") from error
 
 
 def separate_weights(
@@ -233,18 +214,15 @@ def _name_tensors(value: Any, label: str) -> dict[KeyPath, TensorRef]:
             continue
         seen.add(id(item))
         if len(path) >= limits.JSON_DEPTH:
-            raise InputError(f"{label} is nested more than {limits.JSON_DEPTH} levels deep", code=Code.LIMIT)
+            raise limits.explain_depth(label)
         children: Iterable[tuple[Any, Any]] = item.items() if isinstance(item, dict) else enumerate(item)
         pending += reversed([((*path, spell_key(key)), child) for key, child in children])
     return found
 
 
 def spell_key(key: Any) -> str:
-    return (
-        str(key)
-        if isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63)
-        else type(key).__name__
-    )
+    is_plain = isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63)
+    return str(key) if is_plain else type(key).__name__
 
 
 def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> Any:
@@ -255,7 +233,7 @@ def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> An
         limits.check_pickle_size(members["data.pkl"].file_size)
         if "byteorder" in members and members["byteorder"].file_size == len("big"):
             raise ValueError("it was saved on a big-endian machine")
-        if not has_checksum(members["data.pkl"]):
+        if not members["data.pkl"].CRC:
             del members["data.pkl"].CRC  # zipfile would hold the zeros against it.
         data = archive.read(members["data.pkl"])
 
@@ -267,10 +245,8 @@ def _load_zip(file: InputFile, start: int, stream: io.BufferedReader[Any]) -> An
         info = members[f"data/{key}"]
         if info.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was packed again with compression")
-        if (
-            count * dtype.size > info.file_size
-            or start + info.header_offset + LOCAL_HEADER.size + info.file_size > file.size
-        ):
+        room = file.size - (start + info.header_offset + LOCAL_HEADER.size)
+        if not count * dtype.size <= info.file_size <= room:
             raise ValueError(f"storage {key} is truncated")
         return Deferred(dtype, (count,), [file], lambda: StoredTensor(dtype, (count,), member(key), 0))
 
@@ -295,11 +271,7 @@ def _load_legacy(file: InputFile, start: int, stream: io.BufferedReader[Any]) ->
     )
     # The data follows in the order of this list, each storage after its 8-byte count.
     keys = unpickle(read_next_pickle())
-    if (
-        not isinstance(keys, list)
-        or not all(isinstance(key, str) for key in keys)
-        or set(keys) != set(storages)
-    ):
+    if not isinstance(keys, list) or {key if isinstance(key, str) else None for key in keys} != set(storages):
         raise ValueError("its list of storages is wrong")
     position = start + stream.tell()
     for key in keys:
@@ -336,10 +308,8 @@ class _Outline(io.RawIOBase):
 def lay_out_archive(slots: Sequence[Slot]) -> list[bytes | Slot]:
     """Lay out a torch file of plain copies. It reads them, since a zip header holds its member's checksum."""
     tensors = [slot.source for slot in slots if slot.source]
-    entries = (
-        _pickle_text(slot.name) + _pickle_tensor(slot.name, str(key), tensor)
-        for key, (slot, tensor) in enumerate(zip(slots, tensors, strict=True))
-    )
+    assert len(tensors) == len(slots)
+    entries = (_pickle_tensor(slots[key].name, str(key), tensor) for key, tensor in enumerate(tensors))
     state = pickle.EMPTY_DICT + pickle.MARK + b"".join(entries) + pickle.SETITEMS
     outline = _Outline()
     # A bare ZipInfo is stored uncompressed, under a fixed date.
@@ -362,36 +332,20 @@ def lay_out_archive(slots: Sequence[Slot]) -> list[bytes | Slot]:
 
 def _pickle_tensor(name: str, key: str, tensor: TensorRef) -> bytes:
     if tensor.dtype.name not in _STORAGE_OF:
-        raise UnsupportedError(
-            f"{name} is {tensor.dtype.name}, which cannot be written to a torch file",
-            code=Code.UNSUPPORTED_DTYPE,
-        )
-    kind = _pickle_global("torch", _STORAGE_OF[tensor.dtype.name])
-    storage = _pickle_tuple(
-        [_pickle_text("storage"), kind, _pickle_text(key), _pickle_text("cpu"), _pickle_number(tensor.numel)]
-    )
-    hooks = _pickle_global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-    shape, strides = (
-        _pickle_tuple(map(_pickle_number, sizes)) for sizes in (tensor.shape, compute_strides(tensor.shape))
-    )
-    arguments = _pickle_tuple(
-        [storage + pickle.BINPERSID, _pickle_number(0), shape, strides, pickle.NEWFALSE, hooks]
-    )
-    return _pickle_global("torch._utils", "_rebuild_tensor_v2") + arguments + pickle.REDUCE
+        message = f"{name} is {tensor.dtype.name}, which cannot be written to a torch file"
+        raise UnsupportedError(message, code=Code.UNSUPPORTED_DTYPE)
+    kind = pickle.GLOBAL + f"torch\n{_STORAGE_OF[tensor.dtype.name]}\n".encode()
+    storage = _pickle(("storage", kind, key, "cpu", tensor.numel)) + pickle.BINPERSID
+    hooks = pickle.GLOBAL + b"collections\nOrderedDict\n" + pickle.EMPTY_TUPLE + pickle.REDUCE
+    arguments = _pickle((storage, 0, tensor.shape, compute_strides(tensor.shape), pickle.NEWFALSE, hooks))
+    return _pickle(name) + pickle.GLOBAL + b"torch._utils\n_rebuild_tensor_v2\n" + arguments + pickle.REDUCE
 
 
-def _pickle_global(module: str, name: str) -> bytes:
-    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
-
-
-def _pickle_tuple(items: Iterable[bytes]) -> bytes:
-    return pickle.MARK + b"".join(items) + pickle.TUPLE
-
-
-def _pickle_text(text: str) -> bytes:
-    data = text.encode("utf-8", "surrogatepass")
-    return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
-
-
-def _pickle_number(number: int) -> bytes:
-    return pickle.LONG1 + b"\x08" + number.to_bytes(8, "little")
+def _pickle(value: bytes | str | int | tuple[Any, ...]) -> bytes:
+    """The opcodes that build `value`. Bytes are opcodes already."""
+    if isinstance(value, tuple):
+        return pickle.MARK + b"".join(map(_pickle, value)) + pickle.TUPLE
+    if isinstance(value, str):
+        data = value.encode("utf-8", "surrogatepass")
+        return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
+    return pickle.LONG1 + b"\x08" + value.to_bytes(8, "little") if isinstance(value, int) else value

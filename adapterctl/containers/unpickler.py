@@ -103,14 +103,7 @@ def unpickle(data: bytes, storage: StorageReader | None = None) -> Any:
     try:
         measure_pickle(io.BytesIO(data))
         return _Unpickler(data, storage).load()
-    except (
-        pickle.UnpicklingError,
-        EOFError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-    ) as error:
+    except (pickle.PickleError, EOFError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(str(error) or type(error).__name__) from error
     except RecursionError as error:
         raise limits.Exceeded("a pickle that is nested too deeply") from error
@@ -166,6 +159,12 @@ def as_shape(value: Any) -> tuple[int, ...]:
     return tuple(map(as_count, value))
 
 
+def as_dtype(value: Any) -> DType:
+    if not isinstance(value, DType):
+        raise ValueError("a tensor has a dtype that is not known")
+    return value
+
+
 def as_tensor(value: Any) -> TensorRef:
     if not isinstance(value, Pickled):
         raise ValueError("a tensor is missing")
@@ -182,9 +181,9 @@ def _build_tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *_: A
 
 
 def _build_typed_tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *rest: Any) -> Pickled:
-    if not isinstance(rest[2], DType):
-        raise ValueError("a tensor has a dtype that is not known")
-    return _build_tensor(Pickled(views.reinterpret(storage.tensor, rest[2])), offset, shape, strides)
+    return _build_tensor(
+        Pickled(views.reinterpret(storage.tensor, as_dtype(rest[2]))), offset, shape, strides
+    )
 
 
 def _build_subclass(build: Callable[..., Any], _type: Any, args: Any, state: Any) -> Any:

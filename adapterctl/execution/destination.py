@@ -7,6 +7,7 @@ import errno
 import functools
 import os
 import re
+import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -24,12 +25,14 @@ from adapterctl.execution.processes import hold_signals, join_group
 from adapterctl.plan.plan import Plan, TensorFile
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.registry import find_in_store_of, open_file, open_output
-from adapterctl.storage.store import Output, Place, Stage
+from adapterctl.storage.store import Output, Place
 from adapterctl.storage.text import parse_json, read_json_object, read_leniently
 from adapterctl.text import human_size
 
 _PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
 _TRAINING_STATE = re.compile(r"optimizer\..*|global_step\d+|checkpoint-\d+")
+
+_MAKE_ROOM = "Free some space, or write to another disk."
 
 
 @dataclass(frozen=True)
@@ -81,16 +84,16 @@ class Destination:
                     self.require_free()
 
     @contextlib.contextmanager
-    def claim_stage(self) -> Iterator[Stage]:
+    def claim_stage(self) -> Iterator[Output]:
         """Hold the stage. That recovers an interrupted commit, and only then is it clear what is free."""
-        stage = self.target.open_stage()
+        output = self.target
         try:
             with hold_signals():
-                stage.claim()
-            yield stage
+                output.claim()
+            yield output
         finally:
             with hold_signals():
-                stage.close()
+                output.close()
 
     def require_apart_from(self, inputs: Sequence[Checkpoint], files: Collection[Place] = ()) -> None:
         """Refuse an output that would replace, or stand in for, anything that the run reads or names."""
@@ -122,7 +125,15 @@ class Destination:
         existing = self.target.find_existing()
         if existing is None:
             return []
-        self._require_kind(existing)
+        if existing == "link":
+            raise OutputError(
+                f"{self.label} is a link, and what it leads to is never replaced",
+                code=Code.OUTPUT_PROTECTED if self.force else Code.OUTPUT_EXISTS,
+                hint="Remove the link, or name the path that it leads to.",
+            )
+        if existing != ("file" if self.is_file else "folder"):
+            message = f"{self.label} exists and is not a {'regular file' if self.is_file else 'folder'}"
+            raise OutputError(message, code=Code.OUTPUT_EXISTS, hint="Write to another path.")
         entries = [""] if self.is_file else self.target.open_folder().list_entries()
         if not entries:
             return []
@@ -133,7 +144,7 @@ class Destination:
                 hint="Pass --force to replace it, or write to another path.",
             )
         if state := [name for name in entries if _TRAINING_STATE.fullmatch(name.rstrip("/"))]:
-            raise self._explain_protection("it holds training state", state)
+            raise self._protect("it holds training state", state)
         if plan is None:
             return []
         if self.is_file:
@@ -141,31 +152,15 @@ class Destination:
         else:
             old = take_inventory(self.target.open_folder(), [*plan.files, *self.target.list_left_over()])
             if old.strangers:
-                raise self._explain_protection(
-                    "it holds more than the files of one model or adapter", old.strangers
-                )
+                raise self._protect("it holds more than the files of one model or adapter", old.strangers)
             entries, is_model = sorted(old.own), old.is_model
         if is_model and _writes_adapter(plan):
-            raise self._explain_protection("it is a model, and the output is an adapter")
+            raise self._protect("it is a model, and the output is an adapter")
         return entries
 
     def spell(self, names: Collection[str]) -> list[str]:
         """The paths that `require_free` returns, as the user would type them."""
         return [os.path.join(self.label, name) if name else self.label for name in names]
-
-    def _require_kind(self, existing: str) -> None:
-        if existing == "link":
-            raise OutputError(
-                f"{self.label} is a link, and what it leads to is never replaced",
-                code=Code.OUTPUT_PROTECTED if self.force else Code.OUTPUT_EXISTS,
-                hint="Remove the link, or name the path that it leads to.",
-            )
-        if existing != ("file" if self.is_file else "folder"):
-            raise OutputError(
-                f"{self.label} exists and is not a {'regular file' if self.is_file else 'folder'}",
-                code=Code.OUTPUT_EXISTS,
-                hint="Write to another path.",
-            )
 
     def _is_other_model(self, plan: Plan) -> bool:
         """Whether the old file is a model. An unknown adapter looks like one, unless its keys are written."""
@@ -178,7 +173,7 @@ class Destination:
         written = {slot.name for step in plan.steps() for slot in step.slots}
         return is_plain_model(old) and not written.issuperset(old.tensors)
 
-    def _explain_protection(self, reason: str, names: Collection[str] = ()) -> OutputError:
+    def _protect(self, reason: str, names: Collection[str] = ()) -> OutputError:
         return OutputError(
             f"--force will not replace {self.label}: {reason}",
             code=Code.OUTPUT_PROTECTED,
@@ -191,23 +186,15 @@ class Destination:
         try:
             yield
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None))
-            raise OutputError(
-                f"{self.label} cannot be written: {error.strerror or error}",
-                code=Code.DISK_FULL if full else Code.CANNOT_WRITE,
-                hint="Free some space, or write to another disk."
-                if full
-                else "Choose a folder that you may write to.",
-            ) from error
+            message = f"{self.label} cannot be written: {error.strerror or error}"
+            if error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None)):
+                raise OutputError(message, code=Code.DISK_FULL, hint=_MAKE_ROOM) from error
+            raise OutputError(message, hint="Choose a folder that you may write to.") from error
 
     def require_space(self, size: int) -> None:
-        free = self.target.count_free_bytes()
-        if free is not None and size > free:
-            raise OutputError(
-                f"{self.label} needs {human_size(size)}, and its disk has {human_size(free)} free",
-                code=Code.DISK_FULL,
-                hint="Free some space, or write to another disk.",
-            )
+        if (folder := self.target.scratch_folder) and size > (free := shutil.disk_usage(folder).free):
+            message = f"{self.label} needs {human_size(size)}, and its disk has {human_size(free)} free"
+            raise OutputError(message, code=Code.DISK_FULL, hint=_MAKE_ROOM)
 
 
 def _writes_adapter(plan: Plan) -> bool:

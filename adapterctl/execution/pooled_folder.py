@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 from adapterctl.containers.sources import Located, Source, locate
-from adapterctl.errors import Code, InputError
 from adapterctl.execution.processes import Group, join_group
-from adapterctl.storage.files import Folder, InputFile, LocalFile, LocalFolder
+from adapterctl.storage.files import Folder, InputFile, LocalFile, LocalFolder, list_level
 
 Result = TypeVar("Result")
 
@@ -23,104 +22,59 @@ def with_pooled_files(source: Source, distributed: bool, work: Callable[[Source,
 
     If so, the first does the work alone, and the others send it the byte ranges that it reads.
     """
-    own = _OwnPart(source)
-    with join_group(distributed) as group, group.serve(read=own.read, verify=own.verify):
-        if not group.find_dissenters(lambda: set(own.files)):
-            return work(source, distributed)
-        listings = group.exchange({name: file.size for name, file in own.files.items()})
-        # The first process that holds a file supplies it.
-        holders = {
-            name: _Holder(process, name, size)
-            for process, listing in reversed(list(enumerate(listings)))
-            for name, size in listing.items()
-        }
-        path, step = own.place
-        pooled = Located(source, _PooledFolder(path, group, holders), step) if path else source
-        return cast(Result, group.broadcast(work(pooled, False) if group.is_first else None))
-
-
-class _OwnPart:
-    """What this process's disk holds of the source."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    @functools.cached_property
-    def place(self) -> tuple[Path | None, str | None]:
-        """The folder, and the step in it."""
-        if not os.path.exists(os.path.expanduser(self._source)):
-            return None, None
-        folder, step = locate(self._source)
-        return None if step and folder.has(step) else folder.path, step
-
-    @functools.cached_property
-    def files(self) -> dict[str, LocalFile]:
-        path, step = self.place
-        return {name: LocalFile(path / name) for name in _walk_files(path, _DEPTH, step)} if path else {}
-
-    def read(self, name: str, offset: int, length: int) -> bytes:
-        file = self.files[name]
-        data = file.read(offset, length)
-        if len(data) < length:
-            raise InputError(f"{file.label} ends too early", code=Code.TRUNCATED, hint="Copy the file again.")
-        return data
-
-    def verify(self, name: str) -> None:
-        self.files[name].verify_unchanged()
-
-
-class _Holder(NamedTuple):
-    process: int
-    name: str
-    size: int
+    with join_group(distributed) as group:
+        path, step = None, None
+        if group.size > 1 and os.path.exists(os.path.expanduser(source)):
+            folder, step = locate(source)
+            path = None if step and folder.has(step) else folder.path
+        files = {name: LocalFile(path / name) for name in _walk_files(path, _DEPTH, step)} if path else {}
+        with group.serve(use_file=lambda name, method, *arguments: method(files[name], *arguments)):
+            listings = group.exchange({name: file.size for name, file in files.items()})
+            if all(listing.keys() == files.keys() for listing in listings):
+                return work(source, distributed)
+            if path:
+                # The first process that holds a file supplies it.
+                peers = {
+                    name: _PeerFile(group, process, name, size, path / name)
+                    for process, listing in reversed(list(enumerate(listings)))
+                    for name, size in listing.items()
+                    if name not in files
+                }
+                source = Located(source, _PooledFolder(path, peers), step)
+            return cast(Result, group.broadcast(work(source, False) if group.is_first else None))
 
 
 class _PeerFile(InputFile):
     """An input that lies on another process's disk."""
 
-    def __init__(self, path: Path, group: Group, holder: _Holder) -> None:
-        self.path, self.label = path, f"{path} (in process {holder.process})"
-        self._group, self._holder = group, holder
-
-    @property
-    def size(self) -> int:
-        return self._holder.size
+    def __init__(self, group: Group, process: int, name: str, size: int, path: Path) -> None:
+        self.path, self.label, self.size = path, f"{path} (in process {process})", size
+        self._call = functools.partial(group.call, process, "use_file", name)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        buffer[:] = self._group.call(self._holder.process, "read", self._holder.name, offset, len(buffer))
+        self.require_size(offset + len(buffer))
+        buffer[:] = self._call(LocalFile.read, offset, len(buffer))
 
     def verify_unchanged(self) -> None:
-        self._group.call(self._holder.process, "verify", self._holder.name)
+        self._call(LocalFile.verify_unchanged)
 
 
 class _PooledFolder(LocalFolder):
-    def __init__(self, path: Path, group: Group, holders: Mapping[str, _Holder]) -> None:
+    def __init__(self, path: Path, peers: Mapping[str, InputFile], prefix: str = "") -> None:
         super().__init__(path)
-        self._group, self._holders = group, holders
+        self._peers, self._prefix = peers, prefix
 
-    def files(self) -> list[str]:
-        here = super().files() if self.path.is_dir() else []
-        return sorted({*here, *(name for name in self._holders if "/" not in name)})
-
-    def folders(self) -> list[str]:
-        here = super().folders() if self.path.is_dir() else []
-        return sorted({*here, *(name.partition("/")[0] for name in self._holders if "/" in name)})
+    def scan(self) -> Iterable[str]:
+        return list_level(self._peers, self._prefix).union(super().scan() if self.path.is_dir() else ())
 
     def has(self, name: str) -> bool:
-        return name in self._holders or super().has(name)
+        return self._prefix + name in self._peers or super().has(name)
 
     def file(self, name: str) -> InputFile:
-        holder = self._holders.get(name)
-        if holder and holder.process:
-            return _PeerFile(self.path / name, self._group, holder)
-        return super().file(name)
+        return self._peers.get(self._prefix + name) or super().file(name)
 
     def sub(self, name: str) -> Folder:
-        prefix = f"{name}/"
-        inner = {
-            key.removeprefix(prefix): one for key, one in self._holders.items() if key.startswith(prefix)
-        }
-        return _PooledFolder(self.path / name, self._group, inner)
+        return _PooledFolder(self.path / name, self._peers, f"{self._prefix}{name}/")
 
 
 def _walk_files(folder: Path, depth: int, only: str | None = None) -> Iterator[str]:

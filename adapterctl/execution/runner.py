@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
-import itertools
 import os
 import platform
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-from adapterctl.compute.measure import Measure
+from adapterctl.compute.measure import Measure, Share
 from adapterctl.compute.worker import Worker
 from adapterctl.containers.torch_files import verify_archive
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note, require_no_doubts
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.journal import Journal, hash_samples, name_job, recall_finished
 from adapterctl.execution.processes import Group, hold_signals, join_group, pass_point_of_no_return
-from adapterctl.execution.tasks import Batch, Layout, Seat, Task, divide_tasks, find_batch, lay_out
+from adapterctl.execution.tasks import (
+    Layout,
+    Seat,
+    Task,
+    TaskKey,
+    divide_tasks,
+    lay_out,
+    take_batches,
+)
 from adapterctl.execution.threads import Progress, choose_job_count, run_on_threads, track_progress
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.plan import Plan, Step
 from adapterctl.plan.receipt import record_files
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.store import Stage, Writer
+from adapterctl.storage.store import Output, Writer
 from adapterctl.tensors.ref import Span
 from adapterctl.text import human_size
 
@@ -57,178 +64,179 @@ def execute(plan: Plan, destination: Destination, verify: Verify | None = None) 
     record_files(plan)
     require_no_doubts()
     with join_group(destination.distributed) as group, destination.explain_failures():
-        if group.is_first:
-            return _lead(plan, destination, verify, group)
-        return _follow(plan, destination, group)
+        run = _Run(plan, destination, group)
+        return group.broadcast(run.lead(verify) if group.is_first else run.follow())
 
 
-def _lead(plan: Plan, destination: Destination, verify: Verify | None, group: Group) -> Outcome:
-    inputs = plan.list_input_files()
-    destination.require_apart_from(plan.inputs, inputs)
-    layout = lay_out(plan, destination)
-    names = [destination.path.name] if destination.is_file else sorted(plan.files)
-    outcome = Outcome(names, layout.total_size)
-    if destination.dry_run:
-        outcome.replaced = destination.spell(destination.require_free(plan))
-        destination.require_space(outcome.size)
-        return group.broadcast(outcome)
-    with destination.claim_stage() as stage:
-        destination.require_free(plan)
-        group.broadcast(None)
-        _prefetch_files(inputs)
-        # They may now lie in a cache, which is an input too. So may an output that was just recovered.
-        destination.require_apart_from(plan.inputs, inputs)
-        require_same_work(group, layout, inputs)
-        layout.job = name_job(destination.recipe, layout, _list_all_inputs(plan, inputs))
-        outcome.measures = _write_files(layout, stage, destination, group)
-        _verify_inputs(plan, inputs)
-        if verify:
-            verify(outcome)
-            require_no_doubts()
-        group.barrier()  # A process that has gone by now fails the run, so nothing may be committed.
-        stage.lock()
-        pass_point_of_no_return()
-        with hold_signals():
-            replaced = destination.require_free(plan)
-            stage.commit(replaced)
-            outcome.replaced = destination.spell(replaced)
-    return group.broadcast(outcome)
+_Finished = dict[TaskKey, Measure | None]
+_SMALL_TASK_BYTES = 1 << 16
+_FEWEST_NETWORK_JOBS = 6
 
 
-def _follow(plan: Plan, destination: Destination, group: Group) -> Outcome:
-    if not destination.dry_run:
-        group.broadcast(None)  # Nothing is downloaded until the first process has its stage.
-        layout, inputs = lay_out(plan, destination), plan.list_input_files()
-        _prefetch_files(inputs)
-        require_same_work(group, layout, inputs)
-        job, finished = group.broadcast(("", set[tuple[str, int]]()))
-        layout = replace(layout, job=job, tasks=[task for task in layout.tasks if task.place not in finished])
-        measures = follow_writing(group, layout, destination)
-        _require_unchanged(plan, inputs)
-        group.gather(measures)
-        pass_point_of_no_return()  # Whether to commit is now for the first process alone to say.
-        group.barrier()
-    return group.broadcast(Outcome([], 0))
+class _Run:
+    """One process's part in writing a plan. The first process leads, and any others follow."""
 
+    def __init__(self, plan: Plan, destination: Destination, group: Group) -> None:
+        self._plan, self._destination, self._group = plan, destination, group
+        self._inputs = plan.list_input_files()
 
-def _prefetch_files(files: list[InputFile]) -> None:
-    for file in files:
-        file.prefetch()
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return lay_out(self._plan, self._destination)
 
+    def lead(self, verify: Verify | None) -> Outcome:
+        plan, destination = self._plan, self._destination
+        destination.require_apart_from(plan.inputs, self._inputs)
+        names = [destination.path.name] if destination.is_file else sorted(plan.files)
+        outcome = Outcome(names, self._layout.total_size)
+        if destination.dry_run:
+            outcome.replaced = destination.spell(destination.require_free(plan))
+            destination.require_space(outcome.size)
+            return outcome
+        with destination.claim_stage() as output:
+            destination.require_free(plan)
+            self._fetch_inputs()
+            # They may now lie in a cache, which is an input too. So may an output that was just recovered.
+            destination.require_apart_from(plan.inputs, self._inputs)
+            outcome.measures = self._write_files(output)
+            for content in plan.files.values():
+                if isinstance(content, InputFile):
+                    verify_archive(content)
+            self._require_unchanged()
+            if verify:
+                verify(outcome)
+                require_no_doubts()
+            self._group.barrier()  # A process that has gone by now fails the run, before any commit.
+            output.lock()
+            pass_point_of_no_return()
+            with hold_signals():
+                replaced = destination.require_free(plan)
+                output.commit(replaced)
+                outcome.replaced = destination.spell(replaced)
+        return outcome
 
-def _write_files(layout: Layout, stage: Stage, destination: Destination, group: Group) -> dict[str, Measure]:
-    stage.is_kept = False
-    entries = stage.resume(layout.job or "none", layout.sizes)
-    finished = recall_finished(entries, layout, stage)
-    rest = replace(layout, tasks=[task for task in layout.tasks if task.place not in finished])
-    size = sum(task.size for task in rest.tasks)
-    if entries:
-        note(
-            Code.RESUMED,
-            f"an interrupted run had written {human_size(layout.total_size - size)}, which is kept",
-        )
-    try:
-        destination.require_space(size)
-        if not entries:
-            stage.create_files(layout.sizes)
-        group.broadcast((layout.job, set(finished)))
-        with track_progress(f"writing {destination.label}", size) as progress:
-            measures = lead_writing(group, rest, stage, destination, progress)
-            stage.flush(layout.sizes)
-    except BaseException as error:
-        stage.is_kept = _may_go_on(error)
-        raise
-    # In the plan's order, so that their sums do not depend on which worker finished first.
-    steps = ((task.work.name, task.place) for task in layout.tasks if isinstance(task.work, Step))
-    return {name: found for name, place in steps if (found := measures.get(name) or finished.get(place))}
+    def follow(self) -> Outcome:
+        if not self._destination.dry_run:
+            self._fetch_inputs()
+            job, skipped, invitation = self._group.broadcast((None, set[TaskKey](), None))
+            output = self._destination.target if self._destination.target.join(invitation) else None
+            finished = self._write_share(output, job, skipped, _FirstProcess(self._group))
+            if output:
+                output.flush({key[0] for key in finished})
+            self._require_unchanged()
+            self._group.gather(finished)
+            pass_point_of_no_return()  # Whether to commit is now for the first process alone to say.
+            self._group.barrier()
+        return Outcome([], 0)
 
+    def _fetch_inputs(self) -> None:
+        """Fetch the inputs, and raise if the processes' copies differ. A mix of two would go unnoticed."""
+        self._group.broadcast(None)  # Nothing is downloaded until the first process has its stage.
+        for file in self._inputs:
+            file.prefetch()
+        if self._group.size == 1:
+            return
+        digests = self._group.exchange(self._layout.compute_digest(*sorted(map(_sample, self._inputs))))
+        if self._group.is_first and len(set(digests)) > 1:
+            raise InputError(
+                "some processes read other inputs than process 0 does",
+                code=Code.RANKS_DISAGREE,
+                details=[f"process {index}" for index, digest in enumerate(digests) if digest != digests[0]],
+                hint="Give every process the same arguments, and the same files at those paths.",
+            )
 
-def _may_go_on(error: BaseException) -> bool:
-    """Whether the run ended for an outside cause, such as a scheduler's SIGTERM. Ctrl-C means to give up."""
-    if isinstance(error, AdapterctlError):
-        return error.code in (Code.BUCKET_UNREACHABLE, Code.HUB_UNREACHABLE, Code.RANK_LOST, Code.INTERRUPTED)
-    return not isinstance(error, (Exception, KeyboardInterrupt))
+    def _list_all_inputs(self) -> set[InputFile]:
+        """Some values were read while planning, from files that no step names."""
+        tensors = (tensor for checkpoint in self._plan.inputs for tensor in checkpoint.tensors.values())
+        return {file for tensor in tensors for file in tensor.files()}.union(self._inputs)
 
+    def _require_unchanged(self) -> None:
+        for file in self._list_all_inputs():
+            file.verify_unchanged()
 
-def _verify_inputs(plan: Plan, inputs: list[InputFile]) -> None:
-    for content in plan.files.values():
-        if isinstance(content, InputFile):
-            verify_archive(content)
-    _require_unchanged(plan, inputs)
+    def _name_job(self) -> str | None:
+        """Give a name that changes with all that decides the output's bytes. None if that is not known."""
+        recipe, inputs = self._destination.recipe, self._list_all_inputs()
+        if recipe is None or any(file.version is None for file in inputs):
+            return None
+        # Another local file may have the same size and time, as in an image or after `cp -p`.
+        versions = sorted(repr((one.label, one.version, one.path and _sample(one))) for one in inputs)
+        return self._layout.compute_digest(recipe, versions)
 
+    def _write_files(self, output: Output) -> dict[str, Measure]:
+        """Have all processes write what an interrupted run has not, and return the measures by tensor."""
+        layout, group, job = self._layout, self._group, self._name_job()
+        output.is_kept = False
+        entries = output.resume(job or "none", layout.sizes)
+        finished = _recall_finished(entries, layout, output)
+        size = sum(task.size for task in layout.tasks if task.key not in finished)
+        if entries:
+            kept = human_size(layout.total_size - size)
+            note(Code.RESUMED, f"an interrupted run had written {kept}, which is kept")
 
-def _require_unchanged(plan: Plan, inputs: list[InputFile]) -> None:
-    for file in _list_all_inputs(plan, inputs):
-        file.verify_unchanged()
+        def write(name: str, offset: int, data: bytes) -> None:
+            with contextlib.closing(output.open_writer()) as writer:
+                writer.write(name, offset, data)
 
-
-def _list_all_inputs(plan: Plan, inputs: list[InputFile]) -> set[InputFile]:
-    """Some values were read while planning, from files that no step names."""
-    planned = {file for one in plan.inputs for tensor in one.tensors.values() for file in tensor.files()}
-    return planned.union(inputs)
-
-
-def run_share(
-    shares: Sequence[Sequence[Task]],
-    process: int,
-    open_writer: Callable[[], Writer],
-    destination: Destination,
-    progress: Progress,
-    open_journal: Callable[[], Journal | None],
-) -> dict[str, Measure]:
-    """Run `shares[process]`. Batches go in rounds of one per process, because all help to fetch each."""
-    batched: list[dict[Batch | None, list[Task]]] = [defaultdict(list) for _ in shares]
-    for tasks, share in zip(batched, shares, strict=True):
-        for task in share:
-            tasks[find_batch(task.work)].append(task)
-    own = batched[process]
-    measures: dict[str, Measure] = {}
-    for batches in itertools.zip_longest(*(filter(None, tasks) for tasks in batched)):
-        for owner, batch in enumerate(batches):
-            if batch:
-                batch.fetch(keep=owner == process)
-        if batch := batches[process]:
-            batch.compute()
-            measures |= _run_tasks(own[batch], open_writer, destination, progress, open_journal)
-            batch.release()
-    return measures | _run_tasks(own[None], open_writer, destination, progress, open_journal)
-
-
-def _run_tasks(
-    tasks: Sequence[Task],
-    open_writer: Callable[[], Writer],
-    destination: Destination,
-    progress: Progress,
-    open_journal: Callable[[], Journal | None],
-) -> dict[str, Measure]:
-    measures: dict[str, Measure] = {}
-
-    def work(taken: Iterator[Task], stop: threading.Event) -> None:
-        worker, writer, journal = Worker(destination.device), open_writer(), open_journal()
         try:
-            for task in taken:
-                _run_task(task, worker, writer, progress, stop)
-                measure = worker.measures.get(task.work.name) if isinstance(task.work, Step) else None
-                if journal and not stop.is_set() and journal.add(task, measure):
-                    writer.close()
-                    journal.record()
-                    writer = open_writer()
-        finally:
-            writer.close()
-        measures.update(worker.measures)
+            self._destination.require_space(size)
+            if not entries:
+                output.create_files(layout.sizes)
+            with (
+                track_progress(f"writing {self._destination.label}", size) as progress,
+                group.serve(write=write, advance=progress.advance),
+            ):
+                group.broadcast((job, set(finished), output.invite() if group.size > 1 else None))
+                for own in group.gather(self._write_share(output, job, finished, progress)):
+                    finished |= own
+                output.flush(layout.sizes)
+        except BaseException as error:
+            output.is_kept = _may_go_on(error)
+            raise
+        # In the plan's order, so that their sums do not depend on which worker finished first.
+        steps = ((task.work.name, finished[task.key]) for task in layout.tasks if isinstance(task.work, Step))
+        return {name: measure for name, measure in steps if measure}
 
-    run_on_threads(work, tasks, destination.jobs, any(isinstance(task.work, Step) for task in tasks))
-    return measures
+    def _write_share(
+        self, output: Output | None, job: str | None, skipped: Collection[TaskKey], progress: Progress
+    ) -> _Finished:
+        """Write this process's tasks. If it cannot reach the stage of `output`, the first writes for it."""
+        layout, group = self._layout, self._group
+        seat = Seat(_identify_machine(), output is not None, bool(output and output.is_remote))
+        seats = group.exchange(seat)
+        shares = divide_tasks([task for task in layout.tasks if task.key not in skipped], seats)
+        neighbours = sum(other.machine == seat.machine for other in seats)  # They share its cores.
+        jobs = self._destination.jobs or _count_useful_jobs(layout, neighbours, seat.uploads)
+        open_writer = output.open_writer if output else lambda: _FirstProcess(group)
+        finished: _Finished = {}
+
+        def work(taken: Iterator[Task], stop: threading.Event) -> None:
+            worker, writer, journal = Worker(self._destination.device), open_writer(), Journal()
+            try:
+                for task in taken:
+                    measure = finished[task.key] = _run_task(task, worker, writer, progress, stop)
+                    if output and job and not stop.is_set() and journal.add(task, measure):
+                        writer.close()
+                        journal.record(output, job)
+                        writer = open_writer()
+            finally:
+                writer.close()
+
+        for tasks in take_batches(shares, group.index):
+            run_on_threads(work, tasks, jobs, any(isinstance(task.work, Step) for task in tasks))
+        return finished
 
 
-def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, stop: threading.Event) -> None:
+def _run_task(
+    task: Task, worker: Worker, writer: Writer, progress: Progress, stop: threading.Event
+) -> Measure | None:
     if isinstance(task.work, Step):
-        for piece in worker.compute_pieces(task.work):
-            writer.write(task.file, task.offsets[piece.slot] + piece.offset, piece.data)
-            progress.advance(len(piece.data))
+        for slot, offset, data in worker.compute_pieces(task.work):
+            writer.write(task.file, task.offsets[slot] + offset, data)
+            progress.advance(len(data))
             if stop.is_set():
                 break
-        return
+        return worker.measures.pop(task.work.name, None)
     if isinstance(task.work, Span):
         source, start, length = task.work
         source.announce(range(start, start + length))
@@ -236,72 +244,14 @@ def _run_task(task: Task, worker: Worker, writer: Writer, progress: Progress, st
     else:
         writer.write(task.file, task.offsets[0], task.work)
     progress.advance(task.size)
+    return None
 
 
-_PROGRESS_SECONDS = 0.25
-_SMALL_TASK_BYTES = 1 << 16
-_FEWEST_NETWORK_JOBS = 6
-
-
-def require_same_work(group: Group, layout: Layout, inputs: Sequence[InputFile]) -> None:
-    """Raise if the processes' own copies of the inputs differ. A mix of two versions would go unnoticed."""
-
-    def describe_work() -> object:
-        digest = hashlib.sha256()
-        for _, offsets, work, size in layout.tasks:
-            digest.update(work if isinstance(work, bytes) else repr((offsets, size)).encode())
-        return digest.digest(), sorted(map(hash_samples, inputs))
-
-    if (dissenters := group.find_dissenters(describe_work)) and group.is_first:
-        raise InputError(
-            "some processes read other inputs than process 0 does",
-            code=Code.RANKS_DISAGREE,
-            details=[f"process {index}" for index in dissenters],
-            hint="Give every process the same arguments, and the same files at those paths.",
-        )
-
-
-def lead_writing(
-    group: Group, layout: Layout, stage: Stage, destination: Destination, progress: Progress
-) -> dict[str, Measure]:
-    """The first process's part, once the stage's files exist. Returns the measures of all processes."""
-
-    def write(name: str, offset: int, data: bytes) -> None:
-        with contextlib.closing(stage.open_writer()) as writer:
-            writer.write(name, offset, data)
-
-    with group.serve(write=write, advance=progress.advance):
-        group.broadcast(stage.invite() if group.size > 1 else None)
-        own, _ = _write_share(group, layout, stage, destination, progress)
-        return {name: measure for measures in group.gather(own) for name, measure in measures.items()}
-
-
-def follow_writing(group: Group, layout: Layout, destination: Destination) -> dict[str, Measure]:
-    """The part of every other process. The first is waiting to gather the measures that this returns."""
-    stage = destination.target.join_stage(group.broadcast(""))
-    measures, names = _write_share(group, layout, stage, destination, _RemoteProgress(group))
-    if stage:
-        stage.flush(names)
-    return measures
-
-
-def _write_share(
-    group: Group, layout: Layout, stage: Stage | None, destination: Destination, progress: Progress
-) -> tuple[dict[str, Measure], set[str]]:
-    """Write this process's share, and return its measures and the names of its files."""
-    seat = Seat(_identify_machine(), sees_stage=stage is not None, uploads=bool(stage and stage.is_remote))
-    seats = group.exchange(seat)
-    shares = divide_tasks(layout.tasks, seats)
-    neighbours = sum(other.machine == seat.machine for other in seats)  # They share its cores.
-    jobs = destination.jobs or _count_useful_jobs(layout, neighbours, seat.uploads)
-    destination = replace(destination, jobs=jobs)
-    open_writer = stage.open_writer if stage else lambda: _RemoteWriter(group)
-
-    def open_journal() -> Journal | None:
-        return Journal(stage, layout.job) if stage and layout.job else None
-
-    measures = run_share(shares, group.index, open_writer, destination, progress, open_journal)
-    return measures, {task.file for task in shares[group.index]}
+def _may_go_on(error: BaseException) -> bool:
+    """Whether the run ended for an outside cause, such as a scheduler's SIGTERM. Ctrl-C means to give up."""
+    if isinstance(error, AdapterctlError):
+        return error.code in (Code.BUCKET_UNREACHABLE, Code.HUB_UNREACHABLE, Code.RANK_LOST, Code.INTERRUPTED)
+    return not isinstance(error, (Exception, KeyboardInterrupt))
 
 
 def _count_useful_jobs(layout: Layout, neighbours: int, uploads: bool) -> int:
@@ -317,18 +267,23 @@ def _count_useful_jobs(layout: Layout, neighbours: int, uploads: bool) -> int:
     return choose_job_count(neighbours)
 
 
-class _RemoteWriter(Writer):
-    def __init__(self, group: Group) -> None:
-        self._group = group
-
-    def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
-        self._group.call(0, "write", name, offset, bytes(data))
+def _identify_machine() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id")  # Host names alone are not always unique.
+    return platform.node() + (boot.read_text() if os.access(boot, os.R_OK) else "")
 
 
-class _RemoteProgress(Progress):
+_PROGRESS_SECONDS = 0.25
+
+
+class _FirstProcess(Writer, Progress):
+    """The first process's writer and display, as another process uses them."""
+
     def __init__(self, group: Group) -> None:
         self._group, self._lock = group, threading.Lock()
         self._unsent, self._sent_at = 0, time.monotonic()
+
+    def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
+        self._group.call(0, "write", name, offset, bytes(data))
 
     def advance(self, byte_count: int) -> None:
         with self._lock:
@@ -338,6 +293,46 @@ class _RemoteProgress(Progress):
                 self._unsent, self._sent_at = 0, time.monotonic()
 
 
-def _identify_machine() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id")  # Host names alone are not always unique.
-    return platform.node() + (boot.read_text() if os.access(boot, os.R_OK) else "")
+_LEAST_SECONDS, _MOST_SECONDS = 0.5, 60.0
+_SHARE_OF_TIME = 0.02
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+class Journal:
+    """One thread's finished tasks. They are recorded at most once in a fiftieth of the time so far."""
+
+    def __init__(self) -> None:
+        self._finished: _Finished = {}
+        self._started = self._recorded = time.monotonic()
+
+    def add(self, task: Task, measure: Measure | None) -> bool:
+        """Note a finished task, and say whether `record` is due."""
+        self._finished[task.key] = measure
+        pause = min(max(_LEAST_SECONDS, _SHARE_OF_TIME * (self._recorded - self._started)), _MOST_SECONDS)
+        return time.monotonic() - self._recorded >= pause
+
+    def record(self, output: Output, job: str) -> None:
+        entries = [[*key, measure and asdict(measure)] for key, measure in self._finished.items()]
+        output.record(job, entries, {key[0] for key in self._finished})
+        self._finished, self._recorded = {}, time.monotonic()
+
+
+def _recall_finished(entries: Sequence[Any], layout: Layout, output: Output) -> _Finished:
+    """Find the recorded tasks whose bytes have all arrived."""
+    recorded: _Finished = {}
+    for name, offset, size, fields in entries:
+        shares = {int(adapter): Share(**one) for adapter, one in fields["shares"].items()} if fields else {}
+        recorded[name, offset, size] = fields and Measure(**fields | {"shares": shares})
+    return {
+        task.key: recorded[task.key]
+        for task in layout.tasks
+        if task.key in recorded and all(output.holds(task.file, span) for span in task.list_spans())
+    }
+
+
+def _sample(file: InputFile) -> bytes:
+    """A hash of a few places all over a file."""
+    digest = hashlib.sha256(str(file.size).encode())
+    for offset in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
+        digest.update(file.read(offset, _SAMPLE_BYTES))
+    return digest.digest()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -58,6 +60,9 @@ def find_batch(work: object) -> Batch | None:
 
 _COPY_TASK_BYTES = 32 << 20
 
+TaskKey = tuple[str, int, int]
+"""A task's file, its first offset there, and its size: an empty tensor starts where the next one does."""
+
 
 class Task(NamedTuple):
     file: str
@@ -67,8 +72,8 @@ class Task(NamedTuple):
     size: int
 
     @property
-    def place(self) -> tuple[str, int]:
-        return self.file, self.offsets[0]
+    def key(self) -> TaskKey:
+        return self.file, self.offsets[0], self.size
 
     def list_spans(self) -> list[range]:
         sizes = [slot.nbytes for slot in self.work.slots] if isinstance(self.work, Step) else [self.size]
@@ -79,12 +84,17 @@ class Task(NamedTuple):
 class Layout:
     sizes: dict[str, int] = field(default_factory=dict)
     tasks: list[Task] = field(default_factory=list)
-    job: str | None = None
-    """The name under which finished tasks are recorded, if they are."""
 
     @property
     def total_size(self) -> int:
         return sum(self.sizes.values())
+
+    def compute_digest(self, *facts: object) -> str:
+        """A hash of the headers, of the place of every other byte, and of `facts`."""
+        digest = hashlib.sha256(repr((self.sizes, facts)).encode())
+        for _, offsets, work, size in self.tasks:
+            digest.update(work if isinstance(work, bytes) else repr((offsets, size)).encode())
+        return digest.hexdigest()[:24]
 
     def add_bytes(self, name: str, offset: int, data: bytes) -> None:
         if data:
@@ -186,3 +196,23 @@ def divide_tasks(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task
             shares[process] += group
             loads[process] += sum(task.size for task in group)
     return shares
+
+
+def take_batches(shares: Sequence[Sequence[Task]], process: int) -> Iterator[list[Task]]:
+    """Yield the tasks of `process`, each batch's while it is in memory, and then those that need none.
+
+    Batches go in rounds of one per process, because all help to fetch each.
+    """
+    batched: list[dict[Batch | None, list[Task]]] = [defaultdict(list) for _ in shares]
+    for tasks, share in zip(batched, shares, strict=True):
+        for task in share:
+            tasks[find_batch(task.work)].append(task)
+    for batches in itertools.zip_longest(*(filter(None, tasks) for tasks in batched)):
+        for owner, batch in enumerate(batches):
+            if batch:
+                batch.fetch(keep=owner == process)
+        if batch := batches[process]:
+            batch.compute()
+            yield batched[process][batch]
+            batch.release()
+    yield batched[process][None]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import io
 import os
 import stat
@@ -10,7 +12,7 @@ import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -30,9 +32,9 @@ class InputFile(ABC):
     version: object = None
     """What changes whenever its content does, also from one run to the next. None if nothing shows that."""
 
-    @property
-    @abstractmethod
-    def size(self) -> int: ...
+    @functools.cached_property
+    def size(self) -> int:
+        raise NotImplementedError  # A subclass sets it, or finds it out when it is first needed.
 
     @abstractmethod
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -50,6 +52,11 @@ class InputFile(ABC):
     def find_descriptor(self) -> int | None:
         """A file descriptor of this thread's, from which the kernel can copy."""
         return None
+
+    def require_size(self, size: int) -> None:
+        if size > self.size:
+            message = f"{self.label} is truncated: it has {self.size:,} of {size:,} bytes"
+            raise explain_input(Code.TRUNCATED, message)
 
     def read(self, offset: int, length: int) -> bytes:
         buffer = bytearray(max(0, min(length, self.size - offset)))
@@ -76,11 +83,7 @@ class LocalFile(InputFile):
                 f"{self.label} is not a regular file",
                 hint="Pipes and devices cannot be read twice. Save the data to a file, and name that.",
             )
-        self.version = self._signature = (status.st_size, status.st_mtime_ns)
-
-    @property
-    def size(self) -> int:
-        return self._signature[0]
+        self.size, self.version = status.st_size, (status.st_size, status.st_mtime_ns)
 
     def find_descriptor(self) -> int:
         return self._open_handle().fileno()
@@ -113,12 +116,10 @@ class LocalFile(InputFile):
             ) from error
 
     def verify_unchanged(self) -> None:
-        try:
-            status = self.path.stat()
-        except FileNotFoundError:
-            raise explain_change(self.label) from None
-        if (status.st_size, status.st_mtime_ns) != self._signature:
-            raise explain_change(self.label)
+        with contextlib.suppress(FileNotFoundError):
+            if ((status := self.path.stat()).st_size, status.st_mtime_ns) == self.version:
+                return
+        raise explain_change(self.label)
 
 
 def explain_change(label: str) -> InputError:
@@ -127,6 +128,23 @@ def explain_change(label: str) -> InputError:
         code=Code.INPUT_CHANGED,
         hint="Wait for whatever is writing it to finish, then run the command again.",
     )
+
+
+_DIFFERENT_SAVES = "The files come from different saves. Get them again."
+_HINTS = {
+    Code.NOT_FOUND: "Check the path.",
+    Code.TRUNCATED: "The save, copy or download did not finish; get the file again.",
+    Code.MISSING_SHARD: "The save, copy or download did not finish; get the missing files.",
+    Code.BAD_PICKLE: "Get the file again, or save it again with torch.save.",
+    Code.BAD_INDEX: _DIFFERENT_SAVES,
+    Code.BAD_SHARDS: _DIFFERENT_SAVES,
+    Code.AMBIGUOUS: "Name one of them.",
+}
+
+
+def explain_input(code: Code, message: str, details: Iterable[str] = ()) -> InputError:
+    """The error for a file that is missing or damaged, with the usual fix for its code."""
+    return InputError(message, code=code, details=details, hint=_HINTS.get(code, "Get the file again."))
 
 
 def close_thread_files() -> None:
@@ -186,12 +204,8 @@ class Folder(ABC):
     def parent(self) -> Folder | None: ...
 
     @abstractmethod
-    def files(self) -> list[str]:
-        """The files directly inside, sorted."""
-
-    @abstractmethod
-    def folders(self) -> list[str]:
-        """The folders directly inside, sorted."""
+    def scan(self) -> Iterable[str]:
+        """All that is directly inside, in any order. A folder's name ends in `/`."""
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -201,6 +215,18 @@ class Folder(ABC):
 
     @abstractmethod
     def sub(self, name: str) -> Folder: ...
+
+    def shows(self, name: str) -> bool:
+        """Whether listings show a name. On foreign disks, macOS keeps the attributes of `X` in `._X`."""
+        return not name.startswith("._") and name != "__MACOSX"
+
+    def files(self) -> list[str]:
+        """The files directly inside, sorted."""
+        return sorted(name for name in self.scan() if not name.endswith("/") and self.shows(name))
+
+    def folders(self) -> list[str]:
+        """The folders directly inside, sorted."""
+        return sorted(name[:-1] for name in self.scan() if name.endswith("/") and self.shows(name[:-1]))
 
     def list_entries(self) -> list[str]:
         """The files, and then the folders, whose names end in `/`."""
@@ -225,13 +251,8 @@ class LocalFolder(Folder):
     def _spell_out(self) -> Path:
         return self.path.resolve() if self.path.name in ("", "..") else self.path
 
-    def files(self) -> list[str]:
-        with os.scandir(self.path) as entries:
-            return sorted(entry.name for entry in entries if not entry.is_dir() and is_listed(entry.name))
-
-    def folders(self) -> list[str]:
-        with os.scandir(self.path) as entries:
-            return sorted(entry.name for entry in entries if entry.is_dir() and is_listed(entry.name))
+    def scan(self) -> Iterable[str]:
+        return [entry.name + "/" * entry.is_dir() for entry in os.scandir(self.path)]
 
     def has(self, name: str) -> bool:
         return os.path.lexists(self.path / name) and not (self.path / name).is_dir()
@@ -247,11 +268,6 @@ def stays_inside(name: str) -> bool:
     """Whether a relative name from a file cannot leave its folder. Links are the user's own and may."""
     parts = name.replace("\\", "/").split("/")
     return all(part not in ("", "..") for part in parts) and "\0" not in name and name[1:2] != ":"
-
-
-def is_listed(name: str) -> bool:
-    """Whether listings show a name. On foreign disks, macOS keeps the attributes of `NAME` in `._NAME`."""
-    return not name.startswith("._") and name != "__MACOSX"
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -274,45 +290,39 @@ class Location(NamedTuple):
 
 
 class ListedFolder(Folder):
-    """A folder of a store that lists all its files at once. A subclass adds only `open_file`."""
+    """A folder of a store that only has paths of files. A level is listed once, when it is first needed."""
 
-    def __init__(self, label: str, paths: Iterable[str]) -> None:
-        self.label, self._prefix = label, ""
-        self._paths = {path for path in paths if all(map(is_listed, path.split("/")))}
-        self._opened: dict[str, InputFile] = {}
-        self._parent: Folder | None = None
-
-    @abstractmethod
-    def open_file(self, path: str) -> InputFile:
-        """Open one of the paths that the topmost folder was given."""
+    def __init__(
+        self, label: str, list_level: Callable[[str], Collection[str]], open_file: Callable[[str], InputFile]
+    ) -> None:
+        """`list_level` is as `scan`, for a folder's path with its final `/`. Paths start at this folder."""
+        self.label = self._root = label
+        self._prefix = ""
+        self._list_level, self._open_file = functools.cache(list_level), functools.cache(open_file)
 
     @property
     def parent(self) -> Folder | None:
-        return self._parent
+        return self._move_to(self._prefix[: self._prefix.rfind("/", 0, -1) + 1]) if self._prefix else None
 
-    def files(self) -> list[str]:
-        return sorted(path for path in self._paths if "/" not in path)
-
-    def folders(self) -> list[str]:
-        return sorted({path.partition("/")[0] for path in self._paths if "/" in path})
+    def scan(self) -> Iterable[str]:
+        return self._list_level(self._prefix)
 
     def has(self, name: str) -> bool:
-        return name in self._paths
+        around, slash, own = (self._prefix + name).rpartition("/")
+        return own in self._list_level(around + slash)
 
     def file(self, name: str) -> InputFile:
-        path = self._prefix + name
-        if name not in self._paths:
-            raise InputError(f"{self.label} has no file {name}", code=Code.NOT_FOUND, hint="Check the path.")
-        if path not in self._opened:
-            self._opened[path] = self.open_file(path)
-        return self._opened[path]
+        if not self.has(name):
+            raise explain_input(Code.NOT_FOUND, f"{self.label} has no file {name}")
+        return self._open_file(self._prefix + name)
 
     def sub(self, name: str) -> Self:
-        first, _, rest = name.partition("/")
-        inner = copy.copy(self)
-        inner.label, inner._prefix, inner._parent = f"{self.label}/{first}", f"{self._prefix}{first}/", self
-        inner._paths = {path.partition("/")[2] for path in self._paths if path.startswith(f"{first}/")}
-        return inner.sub(rest) if rest else inner
+        return self._move_to(f"{self._prefix}{name}/")
+
+    def _move_to(self, prefix: str) -> Self:
+        other = copy.copy(self)
+        other.label, other._prefix = f"{self._root}/{prefix}"[:-1], prefix
+        return other
 
     def find(self, path: str) -> Location:
         """A file or a folder at any depth. An empty path is this folder."""
@@ -330,6 +340,11 @@ class ListedFolder(Folder):
                 hint="Check the path and --revision.",
             )
         return Location(around.sub(name))
+
+
+def list_level(paths: Iterable[str], prefix: str) -> set[str]:
+    """The files and folders directly under `prefix`, as `Folder.scan` names them."""
+    return {"".join(path[len(prefix) :].partition("/")[:2]) for path in paths if path.startswith(prefix)}
 
 
 CHUNK_BYTES = 1 << 20
@@ -404,11 +419,7 @@ class EditedFile(InputFile):
     """An input's file with other content, which is held in memory."""
 
     def __init__(self, label: str, content: bytes) -> None:
-        self.label, self._content, self.version = label, content, content
-
-    @property
-    def size(self) -> int:
-        return len(self._content)
+        self.label, self.size, self._content, self.version = label, len(content), content, content
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         buffer[:] = self._content[offset : offset + len(buffer)]

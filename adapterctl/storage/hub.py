@@ -26,10 +26,10 @@ from adapterctl.storage.files import (
     CHUNK_BYTES,
     LONGEST_PAUSE,
     PATIENT_ATTEMPTS,
-    InputFile,
     ListedFolder,
     LocalFile,
     RangedFile,
+    list_level,
     stays_inside,
     write_whole,
 )
@@ -114,31 +114,24 @@ def remember_listing(repo: str, revision: str, listing: Listing) -> None:
             write_whole(reference, listing.commit)
 
 
-def find_snapshot(repo: str, revision: str) -> Path | None:
+def _find_snapshot(repo: str, revision: str) -> Path | None:
     """The cache's folder for exactly this revision, however few of its files are there."""
-    try:
-        return Path(
-            hub.snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns="*")
-        )
-    except hub_errors.LocalEntryNotFoundError:
-        return None
+    with contextlib.suppress(hub_errors.LocalEntryNotFoundError):
+        folder = hub.snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns="*")
+        return Path(folder)
+    return None
 
 
-def recall_listing(repo: str, revision: str) -> Listing | None:
-    snapshot = find_snapshot(repo, revision)
-    if snapshot is None:
-        return None
+def _recall_listing(repo: str, snapshot: Path) -> Listing | None:
+    commit = snapshot.name
     cached = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-    listed = _read_listing(repo, snapshot.name)
-    if listed is None:
-        return _list_cached_files(repo, snapshot.name, cached) if hub.constants.HF_HUB_OFFLINE else None
-    documents = sorted(filter(_DOCUMENT.fullmatch, listed - cached))
-    caveat = f"the Hub was not reached, and the cache lacks {', '.join(first_few(documents))} of {repo}"
-    return Listing(snapshot.name, sorted(listed.difference(documents)), caveat if documents else None)
-
-
-def _list_cached_files(repo: str, commit: str, cached: set[str]) -> Listing:
-    """List a cache that `from_pretrained` filled. It may have loaded the model and not its tokenizer."""
+    if (listed := _read_listing(repo, commit)) is not None:
+        documents = sorted(filter(_DOCUMENT.fullmatch, listed - cached))
+        caveat = f"the Hub was not reached, and the cache lacks {', '.join(first_few(documents))} of {repo}"
+        return Listing(commit, sorted(listed.difference(documents)), caveat if documents else None)
+    if not hub.constants.HF_HUB_OFFLINE:
+        return None
+    # `from_pretrained` has filled the cache. It may have loaded the model and not its tokenizer.
     is_known = any(hub.try_to_load_from_cache(repo, name, revision=commit) for name in _PREPROCESSORS)
     expected = {_PREPROCESSORS[0]} if MODEL_CONFIG in cached and not is_known else set()
     caveat = (
@@ -151,9 +144,7 @@ def _list_cached_files(repo: str, commit: str, cached: set[str]) -> Listing:
 def _read_listing(repo: str, commit: str) -> set[str] | None:
     with contextlib.suppress(OSError, ValueError):
         return set(json.loads(_locate_listing(repo, commit).read_bytes()))
-    with contextlib.suppress(
-        hub_errors.CachedRepoTreeNotFoundError
-    ):  # `hf download` keeps a listing of its own.
+    with contextlib.suppress(hub_errors.CachedRepoTreeNotFoundError):  # `hf download` keeps one too.
         return {file.path for file in hub.get_cached_repo_tree(repo, revision=commit)}
     return None
 
@@ -170,20 +161,23 @@ _BYTES_PER_ROUND_TRIP = 2 << 20  # What a download would fetch in the time that 
 _FREE_REQUESTS = 16
 
 
-def open_repository(repo: str, revision: str | None, streams: bool = False) -> ListedFolder:
+def open_repository(repo: str, revision: str | None, streams: bool) -> ListedFolder:
     """Open a repository at one commit, so that a push during the run cannot mix two versions."""
     try:
-        listing = _fetch_listing(repo, revision)
+        listing, is_online = _fetch_listing(repo, revision), True
+        remember_listing(repo, revision or "main", listing)
     except InputError as error:
-        if error.code != Code.HUB_UNREACHABLE:
+        if error.code != Code.HUB_UNREACHABLE or not (snapshot := _find_snapshot(repo, revision or "main")):
             raise
-        if (recalled := recall_listing(repo, revision or "main")) is None:
-            if find_snapshot(repo, revision or "main"):
-                error.hint = f"{error.hint} To use those of its files that are cached, set HF_HUB_OFFLINE=1."
+        if (recalled := _recall_listing(repo, snapshot)) is None:
+            error.hint = f"{error.hint} To use those of its files that are cached, set HF_HUB_OFFLINE=1."
             raise
-        return _HubFolder(repo, revision, recalled, is_online=False)
-    remember_listing(repo, revision or "main", listing)
-    return _HubFolder(repo, revision, listing, is_online=True, streams=streams)
+        listing, is_online, streams = recalled, False, False
+    open_file = functools.partial(_HubFile, repo, listing.commit, is_online, streams)
+    folder = ListedFolder(repo, functools.partial(list_level, listing.names), open_file)
+    folder.repository, folder.revision = repo, revision
+    folder.commit, folder.caveat = listing.commit, listing.caveat
+    return folder
 
 
 def _fetch_listing(repo: str, revision: str | None) -> Listing:
@@ -202,27 +196,12 @@ def _fetch_listing(repo: str, revision: str | None) -> Listing:
     return Listing(info["sha"], sorted(filter(stays_inside, names)))
 
 
-class _HubFolder(ListedFolder):
-    repository: str
-    commit: str
-
-    def __init__(
-        self, repo: str, revision: str | None, listing: Listing, is_online: bool, streams: bool = False
-    ) -> None:
-        super().__init__(repo, listing.names)
-        self.repository, self._is_online, self._streams = repo, is_online, streams
-        self.revision, self.commit, self.caveat = revision, listing.commit, listing.caveat
-
-    def open_file(self, path: str) -> InputFile:
-        return _HubFile(self.repository, self.commit, path, self._is_online, self._streams)
-
-
 class _HubFile(RangedFile):
     """A file that is read by range. Whoever reads more than a little gets it cached, unless it `streams`."""
 
     unreachable = Code.HUB_UNREACHABLE
 
-    def __init__(self, repo: str, commit: str, name: str, is_online: bool, streams: bool) -> None:
+    def __init__(self, repo: str, commit: str, is_online: bool, streams: bool, name: str) -> None:
         self._repo, self._commit, self._name, self._is_online = repo, commit, name, is_online
         self.label, self._url = f"{repo}/{name}", hub.hf_hub_url(repo, name, revision=commit)
         cached = hub.try_to_load_from_cache(repo, name, revision=commit)
@@ -319,7 +298,7 @@ class _HubFile(RangedFile):
                 f"{self.label} is not in the cache, and {cause}",
                 code=Code.HUB_UNREACHABLE,
                 hint=f"Run the command again with a connection. To do without that file, pass the cache's "
-                f"folder in place of {self._repo}: {find_snapshot(self._repo, self._commit)}",
+                f"folder in place of {self._repo}: {_find_snapshot(self._repo, self._commit)}",
             )
 
 

@@ -26,3 +26,7 @@ class Exceeded(ValueError):
 def check_pickle_size(size: int) -> None:
     if size > PICKLE_BYTES:
         raise Exceeded(f"a pickle of more than {human_size(PICKLE_BYTES)}, not counting its tensors' data")
+
+
+def explain_depth(label: str) -> InputError:
+    return InputError(f"{label} is nested more than {JSON_DEPTH} levels deep", code=Code.LIMIT)

@@ -12,89 +12,50 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from adapterctl.errors import Code, OutputError
 from adapterctl.storage.files import Folder, LocalFolder, Location, close_thread_files, write_whole
-from adapterctl.storage.store import Output, Place, Stage, Store, Writer, explain_busy, order_for_commit
+from adapterctl.storage.store import Output, Place, Store, Writer, explain_busy, order_for_commit
 from adapterctl.storage.writers import list_mounts, open_local_writer
 
 
 class LocalStore(Store):
     def find(self, address: str, revision: str | None) -> Location:
         path = Path(os.path.expanduser(address))
-        return (
-            Location(LocalFolder(path))
-            if os.path.isdir(path)
-            else Location(LocalFolder(path.parent), path.name)
-        )
+        if os.path.isdir(path):
+            return Location(LocalFolder(path))
+        return Location(LocalFolder(path.parent), path.name)
 
     def open_output(self, address: str, is_file: bool) -> Output:
-        return _LocalOutput(address, is_file)
+        return LocalOutput(address, is_file)
 
 
-class _LocalOutput(Output):
-    scratch_folder: Path
-
-    def __init__(self, label: str, is_file: bool) -> None:
-        self.address = os.path.realpath(os.path.expanduser(label))
-        self._path, self._label, self._is_file = Path(self.address), label, is_file
-        # On the output's disk, because the system's temporary folder may itself be memory.
-        self.scratch_folder = next(filter(os.path.isdir, (self._path, *self._path.parents)))
-
-    def find_existing(self) -> Literal["file", "folder", "link", "other"] | None:
-        # A link may lead to a folder that is still to be filled, as on another disk.
-        if Path(os.path.expanduser(self._label)).is_symlink() and (
-            self._is_file or (self._path.is_dir() and list_entries(self._path))
-        ):
-            return "link"
-        if self._path.is_dir():
-            return "folder"
-        if self._path.is_file():
-            return "file"
-        return "other" if self._path.exists() else None
-
-    def open_folder(self) -> Folder:
-        return _ReplacedFolder(self._path, is_top=True)
-
-    def open_stage(self) -> Stage:
-        return LocalStage(choose_stage_root(self._path), self._path, self._label, self._is_file)
-
-    def join_stage(self, invitation: str) -> Stage | None:
-        token = self._path.parent / invitation
-        if not os.path.exists(token):
-            return None
-        return LocalStage(token.parent.parent, self._path, self._label, self._is_file)
-
-    def contains_any(self, places: Collection[Place]) -> bool:
-        around = {folder for path in _resolve_paths(places) for folder in (path, *path.parents)}
-        # Comparing files, not names, also catches bind mounts and file systems that ignore case.
-        return self._path.exists() and any(path.exists() and path.samefile(self._path) for path in around)
-
-    def lies_in_any(self, places: Collection[Place]) -> bool:
-        return self._path.parent in _resolve_paths(places)
-
-    def count_free_bytes(self) -> int:
-        return shutil.disk_usage(self.scratch_folder).free
+_STAGE_SUFFIX = ".adapterctl-stage"
+_SPARED = (_STAGE_SUFFIX, "lost+found")
 
 
 class _ReplacedFolder(LocalFolder):
     """An output's folder, with only the stage hidden. A link to a folder is deleted as a file, and is one."""
 
-    def __init__(self, path: Path, is_top: bool = False) -> None:
+    def __init__(self, path: Path, hidden: Collection[str] = ()) -> None:
         super().__init__(path)
-        self._entries = list_entries(path) if is_top else sorted(path.iterdir())
+        self._hidden = hidden
 
-    def files(self) -> list[str]:
-        return sorted({entry.name for entry in self._entries}.difference(self.folders()))
+    def scan(self) -> Iterable[str]:
+        return [entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in os.scandir(self.path)]
 
-    def folders(self) -> list[str]:
-        return [entry.name for entry in self._entries if entry.is_dir() and not entry.is_symlink()]
+    def shows(self, name: str) -> bool:
+        return name not in self._hidden
 
-    def sub(self, name: str) -> Folder:
+    def sub(self, name: str) -> _ReplacedFolder:
         return _ReplacedFolder(self.path / name)
+
+    def walk(self) -> list[str]:
+        """The paths of its files at any depth."""
+        return self.files() + [f"{name}/{path}" for name in self.folders() for path in self.sub(name).walk()]
 
 
 def _resolve_paths(places: Collection[Place]) -> set[Path]:
@@ -104,21 +65,14 @@ def _resolve_paths(places: Collection[Place]) -> set[Path]:
     return {path.resolve() for path in paths | around_links}
 
 
-_STAGE_SUFFIX = ".adapterctl-stage"
-_LOST = "lost+found"
-
-
-def list_entries(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if entry.name not in (_STAGE_SUFFIX, _LOST))
-
-
-def choose_stage_root(output: Path) -> Path:
+def _choose_stage_root(output: Path) -> Path:
     if output.is_dir() and (
         os.path.ismount(output)
-        or _is_bind_mount(output)
+        # That misses a folder that is mounted from the same device.
+        or any(fields[4].replace("\\040", " ") == str(output) for fields in list_mounts())
         or output.samefile(".")
         or not os.access(output.parent, os.W_OK)
-        or any((output / name).exists() for name in (_STAGE_SUFFIX, _LOST))
+        or any((output / name).exists() for name in _SPARED)
         or not _may_copy_owner(output)
     ):
         return output / _STAGE_SUFFIX
@@ -127,22 +81,52 @@ def choose_stage_root(output: Path) -> Path:
     return output.with_name(f".{name}{_STAGE_SUFFIX}")
 
 
-class LocalStage(Stage):
-    def __init__(self, root: Path, output: Path, label: str, is_file: bool) -> None:
-        from filelock import FileLock  # It is slow to import, and commands that only read never need it.
+class LocalOutput(Output):
+    scratch_folder: Path
 
-        self._root, self._output, self._label, self._is_file = root, output, label, is_file
-        self._inside = root.parent == output
-        self._new, self._old = root / "new", root / "old"
-        self._committing, self._invitations = root / "committing", root / "invitations"
-        self._journals = root / "journals"
-        self._lock = FileLock(root / "lock", timeout=0, mode=0o666 & ~_read_umask())
-        self._made: list[Path] = []
+    def __init__(self, label: str, is_file: bool) -> None:
+        self.address = os.path.realpath(os.path.expanduser(label))
+        self._output, self._label, self._is_file = Path(self.address), label, is_file
+        # On the output's disk, because the system's temporary folder may itself be memory.
+        self.scratch_folder = next(filter(os.path.isdir, (self._output, *self._output.parents)))
+        self._lock: Any = None
         self._is_committed = False
 
+    def find_existing(self) -> Literal["file", "folder", "link", "other"] | None:
+        # A link may lead to a folder that is still to be filled, as on another disk.
+        if Path(os.path.expanduser(self._label)).is_symlink() and (
+            self._is_file or (self._output.is_dir() and self.open_folder().list_entries())
+        ):
+            return "link"
+        if not self._output.exists():
+            return None
+        return "folder" if self._output.is_dir() else "file" if self._output.is_file() else "other"
+
+    def open_folder(self) -> Folder:
+        return _ReplacedFolder(self._output, _SPARED)
+
+    def contains_any(self, places: Collection[Place]) -> bool:
+        around = {folder for path in _resolve_paths(places) for folder in (path, *path.parents)}
+        # Comparing files, not names, also catches bind mounts and file systems that ignore case.
+        return self._output.exists() and any(path.exists() and path.samefile(self._output) for path in around)
+
+    def lies_in_any(self, places: Collection[Place]) -> bool:
+        return self._output.parent in _resolve_paths(places)
+
+    def _enter(self, root: Path) -> None:
+        self._root, self._inside = root, root.parent == self._output
+        self._new, self._old, self._journals = root / "new", root / "old", root / "journals"
+        self._committing, self._invitations = root / "committing", root / "invitations"
+
     def claim(self) -> None:
+        from filelock import FileLock  # It is slow to import, and commands that only read never need it.
+
+        self._enter(_choose_stage_root(self._output))
         self._made = [folder for folder in self._root.parents if not folder.exists()]
         self._root.mkdir(parents=True, exist_ok=True)
+        mask = os.umask(0o022)
+        os.umask(mask)
+        self._lock = FileLock(self._root / "lock", timeout=0, mode=0o666 & ~mask)
         try:
             self._lock.acquire()
         except (TimeoutError, FileNotFoundError):
@@ -152,7 +136,9 @@ class LocalStage(Stage):
     def resume(self, key: str, sizes: Mapping[str, int]) -> list[Any]:
         entries = []
         with contextlib.suppress(OSError, ValueError):
-            if {name: (self._new / name).stat().st_size for name in _list_files(self._new)} == sizes:
+            if {
+                name: (self._new / name).stat().st_size for name in _ReplacedFolder(self._new).walk()
+            } == sizes:
                 entries = [json.loads(path.read_text()) for path in self._journals.glob(f"{key}-*.json")]
         if not entries:
             self._clear(self._journals, self._new)
@@ -178,6 +164,11 @@ class LocalStage(Stage):
         self._invitations.mkdir()
         token.touch()
         return os.path.relpath(token, self._output.parent)
+
+    def join(self, invitation: str) -> bool:
+        token = self._output.parent / invitation
+        self._enter(token.parent.parent)
+        return os.path.exists(token)
 
     def open_writer(self) -> Writer:
         return open_local_writer(self._new)
@@ -212,7 +203,7 @@ class LocalStage(Stage):
         _flush_folder(self._root.parent)
 
     def close(self) -> None:
-        if not self._lock.is_locked:
+        if not (self._lock and self._lock.is_locked):
             return
         try:
             self._recover()
@@ -230,7 +221,7 @@ class LocalStage(Stage):
 
     def _require_listed(self, replaced: Collection[str]) -> None:
         """Raise if a file has arrived since the output was looked at. `close` then puts everything back."""
-        if arrived := sorted(set(_list_files(self._old)).difference(replaced)):
+        if arrived := sorted(set(_ReplacedFolder(self._old).walk()).difference(replaced)):
             raise OutputError(
                 f"{self._label} has gained files while it was being replaced",
                 code=Code.OUTPUT_PROTECTED,
@@ -255,14 +246,6 @@ class LocalStage(Stage):
     def _clear(self, *folders: Path) -> None:
         for folder in filter(Path.exists, folders):
             shutil.rmtree(folder)
-
-
-def _list_files(folder: Path, prefix: str = "") -> Iterator[str]:
-    for entry in folder.iterdir():
-        if entry.is_dir() and not entry.is_symlink():
-            yield from _list_files(entry, f"{prefix}{entry.name}/")
-        else:
-            yield prefix + entry.name
 
 
 def _may_copy_owner(folder: Path) -> bool:
@@ -294,17 +277,6 @@ def _flush_folder(path: Path) -> None:
 
 
 def _move_entries(source: Path, target: Path, entry_points_last: bool) -> None:
-    names = order_for_commit(entry.name for entry in list_entries(source))
+    names = order_for_commit(sorted(set(os.listdir(source)).difference(_SPARED)))
     for name in names if entry_points_last else reversed(names):
         os.rename(source / name, target / name)
-
-
-def _is_bind_mount(folder: Path) -> bool:
-    """Whether a folder is mounted. `os.path.ismount` misses one that is mounted from the same device."""
-    return any(fields[4].replace("\\040", " ") == str(folder) for fields in list_mounts())
-
-
-def _read_umask() -> int:
-    mask = os.umask(0o022)
-    os.umask(mask)
-    return mask

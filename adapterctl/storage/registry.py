@@ -10,11 +10,11 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from adapterctl.errors import Code, InputError, OutputError, UsageError
-from adapterctl.storage.bucket.obstore import ObstoreBucket, ObstoreStage
-from adapterctl.storage.bucket.s3 import S3Bucket, S3Stage
-from adapterctl.storage.bucket.store import BucketStore
-from adapterctl.storage.files import InputFile, Location
+from adapterctl.storage.bucket import BucketStore
+from adapterctl.storage.files import InputFile, Location, explain_input
 from adapterctl.storage.local import LocalStore
+from adapterctl.storage.obstore import ObstoreBucket, ObstoreOutput
+from adapterctl.storage.s3 import S3Bucket, S3Output
 from adapterctl.storage.store import Output, Store
 
 _HUB_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*(/.*)?)?", re.ASCII)
@@ -29,14 +29,6 @@ def stream_from_hub(enabled: bool) -> Iterator[None]:
         yield
     finally:
         _streams.reset(token)
-
-
-def _find_on_hub(address: str, revision: str | None) -> Location:
-    from adapterctl.storage.hub import open_repository  # It imports huggingface_hub.
-
-    parts = address.split("/")
-    repository = open_repository("/".join(parts[:2]), revision, _streams.get())
-    return repository.find("/".join(parts[2:]).rstrip("/"))
 
 
 def may_be_on_hub(address: str, file_suffixes: tuple[str, ...]) -> bool:
@@ -57,8 +49,8 @@ def register(store: Store) -> None:
 
 
 # One spelling for each service, or an output could be an input under another name.
-register(BucketStore(S3Bucket, S3Stage, ("s3",)))
-register(BucketStore(ObstoreBucket, ObstoreStage, ("gs", "az")))
+register(BucketStore(S3Bucket, S3Output, ("s3",)))
+register(BucketStore(ObstoreBucket, ObstoreOutput, ("gs", "az")))
 
 
 def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...]) -> Location:
@@ -74,10 +66,12 @@ def find_input(address: str, revision: str | None, file_suffixes: tuple[str, ...
             hint=f"{_SCHEME_HINT} A model on the Hub is named as ORG/NAME.",
         )
     if may_be_on_hub(address, file_suffixes):
-        return _find_on_hub(address, revision)
-    raise InputError(
-        f"{address or 'an empty path'} does not exist", code=Code.NOT_FOUND, hint="Check the path."
-    )
+        from adapterctl.storage.hub import open_repository  # It imports huggingface_hub.
+
+        parts = address.split("/")
+        repository = open_repository("/".join(parts[:2]), revision, _streams.get())
+        return repository.find("/".join(parts[2:]).rstrip("/"))
+    raise explain_input(Code.NOT_FOUND, f"{address or 'an empty path'} does not exist")
 
 
 def find_in_store_of(output: str, address: str) -> Location | None:

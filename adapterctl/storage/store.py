@@ -32,13 +32,39 @@ class Writer(ABC):
         pass
 
 
-class Stage(ABC):
-    """Where an output is written before anyone can see it. The methods are called in this order."""
+class Output(ABC):
+    """The place of an output, and the stage in which it is written before anyone can see it.
 
+    The methods from `claim` on are called in this order.
+    """
+
+    address: str
+    """In full, so that it means the same from any working directory."""
+    scratch_folder: Path | None = None
+    """A folder on the output's disk, if it has one. Temporary files go there."""
     is_remote = False
     """Whether writes go over a network, in parts that one process must put together."""
     is_kept = True
     """Whether `close` leaves what `resume` could take over."""
+
+    @abstractmethod
+    def find_existing(self) -> Literal["file", "folder", "link", "other"] | None:
+        """What is at the address now."""
+
+    @abstractmethod
+    def open_folder(self) -> Folder:
+        """The folder at the address, with the entries that an input's listing would hide."""
+
+    def list_left_over(self) -> list[str]:
+        """The files that an interrupted commit was deleting or adding, where it cannot be recovered."""
+        return []
+
+    def contains_any(self, places: Collection[Place]) -> bool:
+        return any(f"{place.label}/".startswith(f"{self.address}/") for place in places)
+
+    def lies_in_any(self, places: Collection[Place]) -> bool:
+        """Whether one of `places` is the folder directly around the output."""
+        return any(place.label == self.address.rpartition("/")[0] for place in places)
 
     @abstractmethod
     def claim(self) -> None:
@@ -55,18 +81,22 @@ class Stage(ABC):
         """Whether bytes that the interrupted run recorded as written have arrived."""
         return True
 
-    def record(self, key: str, entries: list[Any], names: Iterable[str]) -> None:  # noqa: B027
-        """Keep `entries` for `resume`, once what was written to the files `names` is safe."""
-
     @abstractmethod
     def create_files(self, sizes: Mapping[str, int]) -> None: ...
 
     def invite(self) -> Any:
-        """What `Output.join_stage` needs in another process."""
+        """What `join` needs in another process."""
         return ""
+
+    def join(self, invitation: Any) -> bool:
+        """Enter another process's stage, for writing and flushing only, if it can be reached from here."""
+        return False
 
     @abstractmethod
     def open_writer(self) -> Writer: ...
+
+    def record(self, key: str, entries: list[Any], names: Iterable[str]) -> None:  # noqa: B027
+        """Keep `entries` for `resume`, once what was written to the files `names` is safe."""
 
     @abstractmethod
     def flush(self, names: Iterable[str]) -> None:
@@ -85,42 +115,6 @@ class Stage(ABC):
     @abstractmethod
     def close(self) -> None:
         """Remove all that was not committed, unless it `is_kept`. It follows a failed `claim` too."""
-
-
-class Output(ABC):
-    address: str
-    """In full, so that it means the same from any working directory."""
-    scratch_folder: Path | None = None
-    """Where temporary files go, if not into the system's folder."""
-
-    @abstractmethod
-    def find_existing(self) -> Literal["file", "folder", "link", "other"] | None:
-        """What is at the address now."""
-
-    @abstractmethod
-    def open_folder(self) -> Folder:
-        """The folder at the address, with the entries that an input's listing would hide."""
-
-    @abstractmethod
-    def open_stage(self) -> Stage: ...
-
-    def list_left_over(self) -> list[str]:
-        """The files that an interrupted commit was deleting or adding, where it cannot be recovered."""
-        return []
-
-    def join_stage(self, invitation: Any) -> Stage | None:
-        """Another process's stage, for writing and flushing only. None if it cannot be reached from here."""
-        return None
-
-    def contains_any(self, places: Collection[Place]) -> bool:
-        return any(f"{place.label}/".startswith(f"{self.address}/") for place in places)
-
-    def lies_in_any(self, places: Collection[Place]) -> bool:
-        """Whether one of `places` is the folder directly around the output."""
-        return any(place.label == self.address.rpartition("/")[0] for place in places)
-
-    def count_free_bytes(self) -> int | None:
-        return None
 
 
 def explain_busy(label: str) -> OutputError:

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from adapterctl.errors import Code, InputError
 from adapterctl.storage import limits
-from adapterctl.storage.files import Folder, InputFile
+from adapterctl.storage.files import Folder, InputFile, explain_input
 from adapterctl.text import human_size
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -21,11 +21,7 @@ _NESTING = (dict, list)
 def refuse_placeholder(label: str, head: bytes) -> None:
     """Raise for the things that a failed download leaves in a file's place."""
     if not head:
-        raise InputError(
-            f"{label} is empty",
-            code=Code.TRUNCATED,
-            hint="The save or download did not finish; get the file again.",
-        )
+        raise explain_input(Code.TRUNCATED, f"{label} is empty")
     if head.startswith(_LFS_POINTER):
         raise InputError(
             f"{label} is a Git LFS pointer, not the file itself",
@@ -81,9 +77,7 @@ def parse_json(text: str | bytes, label: str) -> Any:
     except UnicodeDecodeError as error:
         raise _explain_encoding(label, error) from None
     except RecursionError:
-        raise InputError(
-            f"{label} is nested more than {limits.JSON_DEPTH} levels deep", code=Code.LIMIT
-        ) from None
+        raise limits.explain_depth(label) from None
     except ValueError as error:
         raise InputError(
             f"{label} is not valid JSON: {error}",
@@ -110,9 +104,7 @@ def read_json_object(file: InputFile) -> dict[str, Any]:
 def parse_json_object(data: bytes, label: str) -> dict[str, Any]:
     value = parse_json(data, label)
     if not isinstance(value, dict):
-        raise InputError(
-            f"{label} does not hold a JSON object", code=Code.BAD_JSON, hint="Get the file again."
-        )
+        raise explain_input(Code.BAD_JSON, f"{label} does not hold a JSON object")
     return value
 
 

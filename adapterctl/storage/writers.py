@@ -14,9 +14,8 @@ import io
 import mmap
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.store import Writer
@@ -122,25 +121,15 @@ def _find_file_system(device: int) -> str | None:
     return next((fields[fields.index("-") + 1] for fields in list_mounts() if fields[2] == number), None)
 
 
-class _Transfer(NamedTuple):
-    name: str
-    offset: int
-    data: memoryview
-    buffer: memoryview
-    """The one that `data` lies in."""
-    wait: Callable[[], int]
-    """Gives the number of bytes that were written."""
-
-
 class DirectWriter(Writer):
     """A writer past the page cache. It fills a buffer whose pages line up with the file's, and sends it."""
 
     def __init__(self, folder: Path) -> None:
-        from concurrent.futures import ThreadPoolExecutor  # Commands that only read never need it.
+        from concurrent.futures import Future, ThreadPoolExecutor  # Commands that only read never need it.
 
         self._folder, self._cached = folder, LocalWriter(folder)
         self._buffer, self._pool = _allocate_pages(), ThreadPoolExecutor(_TRANSFERS_IN_FLIGHT)
-        self._transfers: deque[_Transfer] = deque()
+        self._transfers: deque[Future[memoryview]] = deque()
         self._has_failed = False
         # The buffer holds this range of this file.
         self._name, self._start, self._stop = "", 0, 0
@@ -160,7 +149,7 @@ class DirectWriter(Writer):
         with self._pool, contextlib.closing(self._cached):
             self._send()
             while self._transfers:
-                self._finish_transfer()
+                self._transfers.popleft().result()
 
     def _make_room(self, name: str, offset: int, length: int) -> Iterator[tuple[int, memoryview]]:
         """Parts of the buffer to fill, each with the number of bytes that came before it."""
@@ -190,32 +179,22 @@ class DirectWriter(Writer):
             if start < stop:
                 self._cached.write(self._name, start, self._view(start, stop))
         if is_direct:
-            data = self._view(first, last)
-            sending = self._pool.submit(_write_pages, self._folder / self._name, first, data)
-            self._transfers.append(_Transfer(self._name, first, data, self._buffer, sending.result))
+            pages = self._view(first, last)
+            self._transfers.append(self._pool.submit(self._transfer, self._name, first, pages, self._buffer))
             is_full = len(self._transfers) > _TRANSFERS_IN_FLIGHT
-            self._buffer = self._finish_transfer() if is_full else _allocate_pages()
+            self._buffer = self._transfers.popleft().result() if is_full else _allocate_pages()
         self._start = self._stop
 
-    def _finish_transfer(self) -> memoryview:
-        """Wait for the oldest transfer, and return its buffer."""
-        transfer = self._transfers.popleft()
-        written = transfer.wait()
-        if written < len(transfer.data):  # Through the cache, the rest either works or raises the error.
+    def _transfer(self, name: str, offset: int, pages: memoryview, buffer: memoryview) -> memoryview:
+        """Write `pages`, and return the `buffer` that they lie in, which is then free."""
+        path, written = self._folder / name, 0
+        with contextlib.suppress(OSError), io.FileIO(os.open(path, os.O_WRONLY | os.O_DIRECT), "w") as file:
+            written = os.pwrite(file.fileno(), pages, offset)
+        if written < len(pages):  # Through the cache, the rest either works or raises the error.
             self._has_failed = True
-            self._cached.write(transfer.name, transfer.offset + written, transfer.data[written:])
-        return transfer.buffer
-
-
-def _write_pages(path: Path, offset: int, data: memoryview) -> int:
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_DIRECT)
-        try:
-            return os.pwrite(descriptor, data, offset)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return 0
+            with contextlib.closing(LocalWriter(self._folder)) as cached:
+                cached.write(name, offset + written, pages[written:])
+        return buffer
 
 
 def _allocate_pages() -> memoryview:

@@ -30,6 +30,10 @@ def reshape(source: TensorRef, shape: Iterable[int]) -> TensorRef:
     return window(source, 0, shape)
 
 
+def flatten(source: TensorRef) -> TensorRef:
+    return window(source, 0, (source.numel,))
+
+
 def reinterpret(source: TensorRef, dtype: DType) -> TensorRef:
     """The same bytes, flat, as elements of another type."""
     view = _Window(source, 0, (source.nbytes * 8 // dtype.bits,))

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import adapterctl
 from adapterctl.commands.options import list_input_paths
-from adapterctl.storage.local import LocalStage
+from adapterctl.storage.local import LocalOutput
 from tests.support.accounting import WRITERS
 from tests.support.files import factors, read_json, snapshot, write_adapter, write_base
 
@@ -368,13 +368,13 @@ def test_lost_and_found_stays(merge, tmp_path):
 
 @pytest.mark.parametrize("is_mount", [False, True])
 def test_a_file_that_arrives_during_the_commit_stays(is_mount, merge, monkeypatch, tmp_path):
-    commit, old = LocalStage.commit, snapshot(write_adapter(tmp_path / "out"))
+    commit, old = LocalOutput.commit, snapshot(write_adapter(tmp_path / "out"))
 
     def arrive_first(*arguments):
         (tmp_path / "out/notes.txt").write_text("new")
         commit(*arguments)
 
-    monkeypatch.setattr(LocalStage, "commit", arrive_first)
+    monkeypatch.setattr(LocalOutput, "commit", arrive_first)
     monkeypatch.setattr(os.path, "ismount", lambda path: is_mount)
     with pytest.raises(adapterctl.OutputError, match=r"notes\.txt"):
         merge("out", force=True)

@@ -13,7 +13,7 @@ import adapterctl
 from adapterctl.cli import progress
 from adapterctl.cli.main import main
 from adapterctl.compute.worker import Worker
-from adapterctl.execution import journal
+from adapterctl.execution import runner
 from tests.support.files import factors, random, snapshot, write_adapter, write_base
 
 MODULES = [f"model.layers.0.large{number}" for number in range(8)]
@@ -28,7 +28,7 @@ def accounted_writers():
 def inputs(tmp_path, monkeypatch):
     """Each updated weight takes half a part of an upload."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(journal, "_MOST_SECONDS", 0)
+    monkeypatch.setattr(runner, "_MOST_SECONDS", 0)
     write_base(
         tmp_path / "base", {f"{name}.weight": random(1024, 1024, seed=n) for n, name in enumerate(MODULES)}
     )
@@ -151,6 +151,6 @@ def test_buckets_with_rules_of_their_own(inputs, s3, proxy, monkeypatch, tmp_pat
 
 def test_a_job_that_stalls_keeps_printing(inputs, cli, monkeypatch):
     monkeypatch.setattr(progress, "_LOG_SECONDS", 0.02)
-    monkeypatch.setattr(journal.Journal, "record", lambda self: time.sleep(0.05))
+    monkeypatch.setattr(runner.Journal, "record", lambda *_: time.sleep(0.05))
     done = cli("merge", "adapter", "--base", "base", "-o", "out", "--json")
     assert json.loads(done.out)["ok"] and done.err.count("writing out: ") > 5

@@ -11,10 +11,9 @@ import torch
 import transformers
 
 import adapterctl
-from adapterctl.storage import registry
-from adapterctl.storage.bucket import bucket as bucket_module
-from adapterctl.storage.bucket import obstore, store
-from adapterctl.storage.bucket.store import BucketStage
+from adapterctl.storage import bucket as bucket_module
+from adapterctl.storage import obstore, registry
+from adapterctl.storage.bucket import BucketOutput
 from tests.support import buckets
 from tests.support.files import (
     Q,
@@ -93,14 +92,16 @@ def test_a_merge_between_buckets_equals_a_local_one(s3, proxy, local, out, tmp_p
 
 
 def test_parts_that_do_not_fit_in_memory_wait_on_disk(s3, local, out, monkeypatch):
-    monkeypatch.setattr(store, "_MOST_BYTES_IN_MEMORY", store.PART_BYTES)
+    monkeypatch.setattr(bucket_module, "_MOST_BYTES_IN_MEMORY", bucket_module.PART_BYTES)
     merge_big(out)
     assert s3.snapshot(out) == snapshot(local / "big")
 
 
 def test_a_file_of_any_size_has_few_enough_parts():
-    for size in (0, 1, store.PART_BYTES, 10_000 * store.PART_BYTES + 1, 10**12):
-        sizes = store.Upload("key", "id", size).list_part_sizes()
+    for size in (0, 1, bucket_module.PART_BYTES, 10_000 * bucket_module.PART_BYTES + 1, 10**12):
+        sizes = [
+            upload.measure_part(index) for upload, index in bucket_module.Upload("key", "id", size).parts
+        ]
         assert sum(sizes) == size and 1 <= len(sizes) <= 10_000
 
 
@@ -347,13 +348,13 @@ def test_the_lock_is_written_only_over_the_version_that_was_read(out):
 
 def test_an_object_that_arrives_during_the_commit_stays(s3, out, monkeypatch):
     merge_small(out)
-    commit = BucketStage.commit
+    commit = BucketOutput.commit
 
     def arrive_first(*arguments):
         s3.put(f"{out}/notes.txt", b"new")
         commit(*arguments)
 
-    monkeypatch.setattr(BucketStage, "commit", arrive_first)
+    monkeypatch.setattr(BucketOutput, "commit", arrive_first)
     merge_small(out, force=True)
     assert s3.get(f"{out}/notes.txt") == b"new"
 
@@ -497,7 +498,7 @@ class TestThroughObstore:
     def obstore_for_s3(self, proxy, monkeypatch):
         monkeypatch.setitem(registry._BY_SCHEME, "s3", registry._BY_SCHEME["gs"])
         monkeypatch.setenv("AWS_DISABLE_BULK_DELETE", "true")
-        monkeypatch.setattr("adapterctl.storage.bucket.obstore.ATTEMPTS", 2)
+        monkeypatch.setattr("adapterctl.storage.obstore.ATTEMPTS", 2)
 
     @pytest.mark.parametrize("fault", [None, 503, "cut"])
     def test_a_merge_equals_a_local_one(self, s3, proxy, local, out, fault):
@@ -515,7 +516,7 @@ class TestThroughObstore:
 
     def test_parts_wait_for_those_before_them(self, s3, out):
         data = random(5_000_000).numpy().tobytes()
-        stage = registry.open_output(f"s3://models/{out}", is_file=False).open_stage()
+        stage = registry.open_output(f"s3://models/{out}", is_file=False)
         stage.claim()
         stage.create_files({"sub/data": len(data)})
         for start in reversed(range(0, len(data), 3_000_000)):
@@ -579,7 +580,7 @@ class TestThroughObstore:
 
     @pytest.mark.parametrize("action", ["part", "read"])
     def test_a_lasting_fault_leaves_the_old_output(self, s3, proxy, local, out, action, monkeypatch):
-        monkeypatch.setattr("adapterctl.storage.bucket.obstore.OUTAGE_SECONDS", 1)
+        monkeypatch.setattr("adapterctl.storage.obstore.OUTAGE_SECONDS", 1)
         s3.put_folder(out, local / "small")
         proxy.spoil = lambda request: (
             503

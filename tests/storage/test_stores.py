@@ -6,8 +6,8 @@ import torch
 
 import adapterctl
 from adapterctl.storage import registry
-from adapterctl.storage.files import InputFile, ListedFolder
-from adapterctl.storage.store import Output, Stage, Store, Writer, order_for_commit
+from adapterctl.storage.files import InputFile, ListedFolder, list_level
+from adapterctl.storage.store import Output, Store, Writer, order_for_commit
 from tests.support.files import read_tensors, snapshot, write_adapter, write_base
 
 
@@ -27,34 +27,30 @@ class Bucket(Store):
 
     def find(self, address, revision):
         root, _, path = address.removeprefix("bucket://").partition("/")
-        return Prefix(self, f"bucket://{root}").find(path)
+        return open_prefix(self, f"bucket://{root}").find(path)
 
     def open_output(self, address, is_file):
         return Upload(self, address, is_file)
 
 
-class Prefix(ListedFolder):
-    def __init__(self, bucket, address):
-        self.address, self.objects = address, bucket.list_under(address)
-        super().__init__(address, self.objects)
-
-    def open_file(self, path):
-        return Object(f"{self.address}/{path}", self.objects[path])
+def open_prefix(bucket, address):
+    objects = bucket.list_under(address)
+    return ListedFolder(
+        address,
+        lambda prefix: list_level(objects, prefix),
+        lambda path: Object(f"{address}/{path}", objects[path]),
+    )
 
 
 class Object(InputFile):
     def __init__(self, label, data):
-        self.label, self.data = label, data
-
-    @property
-    def size(self):
-        return len(self.data)
+        self.label, self.data, self.size = label, data, len(data)
 
     def read_into(self, buffer, offset):
         buffer[:] = self.data[offset : offset + len(buffer)]
 
 
-class Upload(Output, Stage, Writer):
+class Upload(Output, Writer):
     def __init__(self, bucket, address, is_file):
         self.bucket, self.address, self.is_file, self.parts = bucket, address, is_file, {}
 
@@ -64,10 +60,7 @@ class Upload(Output, Stage, Writer):
         return "folder" if self.bucket.list_under(self.address) else None
 
     def open_folder(self):
-        return Prefix(self.bucket, self.address)
-
-    def open_stage(self):
-        return self
+        return open_prefix(self.bucket, self.address)
 
     def claim(self):
         self.parts.clear()

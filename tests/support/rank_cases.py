@@ -24,7 +24,7 @@ from unittest import mock
 
 import adapterctl
 from adapterctl.cli.main import main, run
-from adapterctl.storage.bucket.store import PartWriter
+from adapterctl.storage.bucket import PartWriter
 from adapterctl.storage.writers import LocalWriter
 
 RANK = int(os.environ["RANK"])
