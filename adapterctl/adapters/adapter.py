@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from adapterctl.adapters.kind import ModuleFault
 from adapterctl.adapters.names import is_under
 from adapterctl.adapters.update import Lora, ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
@@ -107,6 +109,8 @@ class Adapter:
     """The family of diffusion models that `--family` or a base says it is for."""
     families: tuple[str, ...] = ()
     """Those that its names, shapes and header fit, once its names have been standardised."""
+    is_standard: bool = False
+    """Whether each of its names is standard, so that neither a base nor a writer need resolve it again."""
     component: str | None = None
     """The pipeline's component that `--component` says it is for."""
 
@@ -126,9 +130,8 @@ class Adapter:
     @property
     def tensor_count(self) -> int:
         """The input tensors that take effect."""
-        return len({source for update in self.updates.values() for source in update.sources}) + len(
-            self.saved
-        )
+        sources = {source for update in self.updates.values() for source in update.sources}
+        return len(sources) + len(self.saved)
 
     @property
     def holds_base(self) -> bool:
@@ -168,54 +171,58 @@ class Adapter:
         """The updates of bare parameters, such as fused experts."""
         return {name: found for name, update in self.updates.items() if (found := update.as_parameter())}
 
+    def add_fault(self, code: Code, name: str, cause: str = "") -> None:
+        self.faults.append(Fault(code, name, cause))
+
+    def add_faults(self, code: Code, names: Iterable[str], cause: str = "") -> None:
+        self.faults += [Fault(code, name, cause) for name in names]
+
+    @contextlib.contextmanager
+    def recording_fault(self, name: str) -> Iterator[None]:
+        """Record a `ModuleFault` as the fault of `name`, and go on after the block."""
+        try:
+            yield
+        except ModuleFault as fault:
+            self.add_fault(fault.code, name, fault.cause)
+
     def add_update(self, module: str, update: Update) -> None:
         """Keep `update` if it is sound, and record the fault if not."""
-        if broken := [
-            f for role, t in update.tensors().items() if (f := _broken(f"{module}.{role}", t, role))
-        ]:
+        roles = update.tensors().items()
+        if broken := [f for role, t in roles if (f := find_damage(f"{module}.{role}", t, role in _VECTORS))]:
             self.faults += broken
         elif flaw := update.flaw():
-            lora = update.as_lora()
-            self.faults.append(
-                (lora and find_packing(module, lora)) or Fault(Code.MISMATCHED_FACTORS, module, flaw)
-            )
+            self.faults.append(find_packing(module, update) or Fault(Code.MISMATCHED_FACTORS, module, flaw))
         elif module in self.updates:
-            self.faults.append(
-                Fault(Code.COLLISION, update.sources[0], f"and {self.updates[module].sources[0]}")
-            )
+            self.add_fault(Code.COLLISION, update.sources[0], f"and {self.updates[module].sources[0]}")
         else:
             self.updates[module] = update
 
     def add_saved(self, name: str, saved: SavedTensor) -> None:
         if not saved.tensor.numel:
-            self.faults.append(
-                Fault(Code.EMPTY_TENSOR, saved.source, f"has shape {list(saved.tensor.shape)}")
-            )
+            self.add_fault(Code.EMPTY_TENSOR, saved.source, f"has shape {list(saved.tensor.shape)}")
         elif name in self.saved:
-            self.faults.append(Fault(Code.COLLISION, saved.source, f"and {self.saved[name].source}"))
+            self.add_fault(Code.COLLISION, saved.source, f"and {self.saved[name].source}")
         else:
             self.saved[name] = saved
 
 
-def find_packing(module: str, lora: Lora) -> Fault | None:
+def find_packing(module: str, update: Update) -> Fault | None:
     """The fault for factors that hold several pairs, along a first axis or one below the other in A."""
-    a, b = lora.a.shape, lora.b.shape
+    a, b = (lora.a.shape, lora.b.shape) if (lora := update.as_lora()) else ((), ())
     is_stack = len(a) == len(b) == 3 and a[0] == b[0] and a[1] == b[2]
     # Sharding shortens A, and never makes it longer than B is wide.
-    if is_stack or (len(a) == len(b) == 2 and a[0] in (2 * b[1], 3 * b[1])):
-        return Fault(
-            Code.UNKNOWN_LAYOUT, module, f"has several pairs in an A of {list(a)} and a B of {list(b)}"
-        )
-    return None
+    is_packed = is_stack or (len(a) == len(b) == 2 and a[0] in (2 * b[1], 3 * b[1]))
+    cause = f"has several pairs in an A of {list(a)} and a B of {list(b)}"
+    return Fault(Code.UNKNOWN_LAYOUT, module, cause) if is_packed else None
 
 
 _VECTORS = ("lora_B.bias", "lora_magnitude_vector", "diff")
 
 
-def _broken(name: str, tensor: TensorRef, role: str) -> Fault | None:
+def find_damage(name: str, tensor: TensorRef, is_vector: bool = False) -> Fault | None:
     if not tensor.numel:
         return Fault(Code.EMPTY_TENSOR, name, f"has shape {list(tensor.shape)}")
-    if len(tensor.shape) < 2 and role not in _VECTORS:
+    if len(tensor.shape) < 2 and not is_vector:
         return Fault(Code.FLATTENED_TENSOR, name, f"has shape {list(tensor.shape)}")
     if not tensor.dtype.is_float and tensor.dtype.code not in ("F8_E4M3", "F8_E5M2"):
         return Fault(Code.NOT_FLOATING_POINT, name, f"is {tensor.dtype.name}")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
 Matrix = Any
@@ -24,22 +26,16 @@ class Device(Protocol):
         """Scale each row so that its norm is the value in that row of `lengths`, which has one column."""
 
 
-class Formula(ABC):
+@dataclass(frozen=True)
+class Formula:
     """Applies an update to the rows of one stored tensor, top to bottom."""
 
-    needs_survey = False
-    """Whether `survey` must see every tile before `apply` is called."""
-
-    def survey(self, tile: Matrix, start: int) -> None:
-        raise NotImplementedError
-
-    @abstractmethod
-    def apply(self, tile: Matrix, start: int) -> None:
-        """Change `tile`, whose first row is row `start`, in place."""
-
-    def factors(self, start: int, stop: int) -> tuple[Matrix, Matrix] | None:
-        """Two matrices, if all that `apply` does to these rows is to add their product."""
-        return None
+    apply: Callable[[Matrix, int], None]
+    """Changes a tile in place, given the number of its first row."""
+    survey: Callable[[Matrix, int], None] | None = None
+    """Must see every tile before `apply` is called."""
+    factors: Callable[[int, int], tuple[Matrix, Matrix] | None] = lambda start, stop: None
+    """Gives two matrices, if all that `apply` does to these rows is to add their product."""
 
 
 class RowBlocks:
@@ -58,51 +54,44 @@ class RowBlocks:
         return self._block[start - self._start : stop - self._start]
 
 
-class Added(Formula):
-    def __init__(self, device: Device, delta: TensorRef, factor: float) -> None:
-        self._device, self._delta, self._factor = device, delta, factor
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        tile += self._device.load(self._delta, start, start + len(tile)) * self._factor
+def load_column(device: Device, vector: TensorRef) -> Matrix:
+    return device.load(views.reshape(vector, (vector.numel, 1)))
 
 
-class Product(Formula):
-    def __init__(self, device: Device, left: TensorRef, right: TensorRef, factor: float) -> None:
-        self._device = device
-        self._left = RowBlocks(device, left)
-        self._right = device.load(right) * float(factor)
+def add_product(device: Device, left: TensorRef, right: TensorRef, factor: float) -> Formula:
+    blocks, scaled = RowBlocks(device, left), device.load(right) * float(factor)
 
-    def apply(self, tile: Matrix, start: int) -> None:
-        self._device.add_product(tile, *self.factors(start, start + len(tile)))
+    def apply(tile: Matrix, start: int) -> None:
+        device.add_product(tile, blocks.rows(start, start + len(tile)), scaled)
 
-    def factors(self, start: int, stop: int) -> tuple[Matrix, Matrix]:
-        return self._left.rows(start, stop), self._right
+    return Formula(apply, factors=lambda start, stop: (blocks.rows(start, stop), scaled))
 
 
-class Rescaled(Formula):
-    """Adds a product, and then gives each row or column a stored length, as DoRA does."""
+def rescale(device: Device, inner: Formula, magnitude: TensorRef, weight: float, by_column: bool) -> Formula:
+    """Apply `inner`, and then give each row a stored length, as DoRA does.
 
-    def __init__(
-        self, device: Device, product: Formula, magnitude: Matrix, weight: float, by_column: bool
-    ) -> None:
-        self._device, self._product, self._weight = device, product, weight
-        self._lengths = magnitude * weight
-        self.needs_survey = by_column
-        self._column_squares: Matrix = 0.0
+    With `by_column`, each column gets one. A convolution has a column for each position of its kernel.
+    """
+    lengths = load_column(device, magnitude) * weight
+    squares: Matrix = 0.0
 
-    def survey(self, tile: Matrix, start: int) -> None:
-        self._product.apply(tile, start)
-        self._column_squares = self._column_squares + (tile * tile).sum(0)
+    def survey(tile: Matrix, start: int) -> None:
+        nonlocal squares
+        inner.apply(tile, start)
+        squares = squares + (tile * tile).sum(0).reshape(len(lengths), -1).sum(1)
 
-    def apply(self, tile: Matrix, start: int) -> None:
-        kept = None if self._weight == 1 else tile * (1 - self._weight)
-        self._product.apply(tile, start)
-        if self.needs_survey:
-            tile *= divide_by_root(self._lengths.reshape(1, -1), self._column_squares.reshape(1, -1))
+    def apply(tile: Matrix, start: int) -> None:
+        kept = None if weight == 1 else tile * (1 - weight)
+        inner.apply(tile, start)
+        if by_column:
+            channels = tile.reshape(len(tile), len(lengths), -1)
+            channels *= divide_by_root(lengths, squares[:, None])
         else:
-            self._device.rescale_rows(tile, self._lengths[start : start + len(tile)])
+            device.rescale_rows(tile, lengths[start : start + len(tile)])
         if kept is not None:
             tile += kept
+
+    return Formula(apply, survey if by_column else None)
 
 
 def divide_by_root(lengths: Matrix, squares: Matrix) -> Matrix:

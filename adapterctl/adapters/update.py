@@ -8,9 +8,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
-from adapterctl.adapters.formulas import Added, Device, Formula, Product, Rescaled
+from adapterctl.adapters.formulas import Device, Formula, Matrix, add_product, rescale
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef
 
 _LARGEST_ALPHA = 3e38
@@ -28,7 +29,8 @@ class Update(ABC):
     is_resizable: ClassVar[bool] = True
     states_whole_shape: ClassVar[bool] = True
     """False where its tensors give only one of the weight's sizes."""
-
+    set_field: ClassVar[str] = ""
+    """The field that holds its `set_values`."""
     sources: tuple[str, ...] = ()
     """The input tensors that it accounts for."""
 
@@ -124,10 +126,10 @@ class Update(ABC):
     @property
     def set_values(self) -> TensorRef | None:
         """What it sets and does not add: magnitudes, rows or multipliers. They have a mean, and no sum."""
-        return None
+        return getattr(self, self.set_field, None)
 
-    def with_set_values(self, values: TensorRef) -> Update:
-        return self
+    def with_set_values(self, values: Any) -> Update:
+        return replace(self, **{self.set_field: values})
 
     def on_table(self, table: TensorRef) -> Update:
         """Itself, told the values that its weight has before any adapter changes them."""
@@ -143,9 +145,8 @@ class Update(ABC):
             return None
         if not self.scale:
             return self
-        return (
-            self.restated(self.scale * weight, None).with_scale(self.scale).restated(self.scale, self.alpha)
-        )
+        weighted = self.restated(self.scale * weight, None)
+        return weighted.with_scale(self.scale).restated(self.scale, self.alpha)
 
     def with_alpha(self, alpha: float | None) -> Update:
         """The same effect at another alpha; None stands for the rank."""
@@ -177,9 +178,12 @@ class Update(ABC):
 class Wrapper(Update):
     """An update made of others, which answers as the first of them does unless it knows better."""
 
-    @property
-    @abstractmethod
-    def inner(self) -> Update: ...
+    transposed = False
+
+    if TYPE_CHECKING:  # A field or a property.
+
+        @property
+        def inner(self) -> Update: ...
 
     def tensors(self) -> dict[str, TensorRef]:
         return self.inner.tensors()
@@ -208,16 +212,13 @@ class Wrapper(Update):
     def scale(self) -> float | None:
         return self.inner.scale
 
-    @property
-    def transposed(self) -> bool:
-        return False
-
 
 @dataclass(frozen=True, kw_only=True)
 class Lora(Update):
     """Δ = scale·B·A. With a magnitude it is DoRA, which rescales each output unit to that length."""
 
     kind = "lora"
+    set_field = "magnitude"
     peft_method = "LORA"
     sums_exactly = True
     a: TensorRef
@@ -251,11 +252,9 @@ class Lora(Update):
         return self.bias is not None
 
     def tensors(self) -> dict[str, TensorRef]:
-        names = (
-            ("lora_embedding_A", "lora_embedding_B") if self.embedding else ("lora_A.weight", "lora_B.weight")
-        )
+        name = "lora_embedding_{}" if self.embedding else "lora_{}.weight"
         optional = {"lora_B.bias": self.bias, "lora_magnitude_vector": self.magnitude}
-        return {names[0]: self.a, names[1]: self.b} | {k: v for k, v in optional.items() if v is not None}
+        return {name.format("A"): self.a, name.format("B"): self.b} | {k: v for k, v in optional.items() if v}
 
     def flaw(self) -> str | None:
         a, b = self.a.shape, self.b.shape
@@ -276,13 +275,6 @@ class Lora(Update):
     @property
     def label(self) -> str:
         return "lora" if self.magnitude is None else "dora"
-
-    @property
-    def set_values(self) -> TensorRef | None:
-        return self.magnitude
-
-    def with_set_values(self, values: TensorRef) -> Lora:
-        return replace(self, magnitude=values)
 
     def as_lora(self) -> Lora:
         return self
@@ -321,10 +313,9 @@ class Lora(Update):
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
         if self.magnitude is None:
-            return Product(device, *self.factors(transposed), self.scale * weight)
-        magnitude = device.load(views.reshape(self.magnitude, (self.magnitude.numel, 1)))
-        product = Product(device, *self.factors(transposed), self.scale)
-        return Rescaled(device, product, magnitude, weight, transposed)
+            return add_product(device, *self.factors(transposed), self.scale * weight)
+        product = add_product(device, *self.factors(transposed), self.scale)
+        return rescale(device, product, self.magnitude, weight, transposed)
 
 
 Scaled = TypeVar("Scaled", bound=Update)
@@ -336,6 +327,11 @@ def state_alpha(update: Scaled) -> tuple[Scaled, TensorRef]:
     if not 0 < abs(update.plain_alpha or 0) < _LARGEST_ALPHA and update.scale != 1:
         update = cast(Scaled, update.with_scale(1.0))
     return update, MemoryTensor(F32, (), struct.pack("<f", update.plain_alpha or 1))
+
+
+def read_number(tensor: TensorRef) -> float:
+    """Read a tensor of one element, such as kohya's alpha."""
+    return float(read_floats(views.reshape(tensor, (1,)))[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -394,6 +390,7 @@ class Difference(Update):
     """A dense difference, added as it is: ComfyUI's `.diff`, or LoRA's effect on a bias."""
 
     kind = "difference"
+    transposed = False
     sums_exactly = True
     is_resizable = False
     delta: TensorRef
@@ -402,10 +399,6 @@ class Difference(Update):
     @property
     def shape(self) -> Shape:
         return self.delta.shape
-
-    @property
-    def transposed(self) -> bool:
-        return False
 
     def tensors(self) -> dict[str, TensorRef]:
         return {"diff": self.delta}
@@ -420,7 +413,12 @@ class Difference(Update):
         return {"diff": self.as_dense()}
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return Added(device, views.transpose(self.delta) if transposed else self.delta, weight * self.factor)
+        delta = views.transpose(self.delta) if transposed else self.delta
+
+        def apply(tile: Matrix, start: int) -> None:
+            tile += device.load(delta, start, start + len(tile)) * (weight * self.factor)
+
+        return Formula(apply)
 
 
 CURRENT_ORIENTATION = (0, 19, 1)

@@ -57,7 +57,7 @@ class Placement:
         """The same on a tensor of `shape`, whose runs of rows each begin at some row of the whole weight."""
         whole, turned = self.update, self.transposed
         update = Scattered(
-            whole=whole, turned=turned, runs=tuple(runs), stored_shape=shape, sources=whole.sources
+            inner=whole, turned=turned, runs=tuple(runs), stored_shape=shape, sources=whole.sources
         )
         return replace(self, update=update, transposed=False)
 

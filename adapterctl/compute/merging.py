@@ -129,9 +129,10 @@ class _Parts:
         formulas: list[_Applied] = []
         for placement, offset in self._placements[part]:
             formula = placement.update.formula(self._device, placement.weight, placement.transposed)
-            for start, stop in self.ranges if formula.needs_survey else ():
-                rows = _Rows(self.matrix, first + start, stop - start, formulas, start, False)
-                formula.survey(_compute_tile(rows, self._device).values, start)
+            if formula.survey:
+                for start, stop in self.ranges:
+                    rows = _Rows(self.matrix, first + start, stop - start, formulas, start, False)
+                    formula.survey(_compute_tile(rows, self._device).values, start)
             formulas.append(_Applied(formula, offset, placement.adapter))
         self._last = part, formulas
         return formulas

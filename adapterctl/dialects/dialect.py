@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from adapterctl.adapters.adapter import Adapter, Conventions
+from adapterctl.adapters.adapter import Adapter, Conventions, find_damage
+from adapterctl.adapters.kind import ModuleFault
 from adapterctl.adapters.selection import Reweighting
 from adapterctl.adapters.update import Lora
+from adapterctl.architectures.language.experts import take_expert
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.errors import Code, UnsupportedError, UsageError
+from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt
 from adapterctl.storage.text import as_flag
 from adapterctl.tensors.ref import TensorRef
@@ -83,7 +85,8 @@ class Spelled:
 @dataclass(frozen=True, kw_only=True)
 class Dialect(Conventions):
     recognises: Callable[[Checkpoint], bool] = lambda checkpoint: False
-    reader: Callable[[Checkpoint, ReadOptions], Adapter] | None = None
+    reader: Callable[[Adapter, ReadOptions], Adapter] | None = None
+    """Fills an empty adapter from its checkpoint."""
     writer: Callable[[Adapter, WriteOptions], Spelled] | None = None
     needs_base: bool = False
     """Whether writing it takes the base's config."""
@@ -98,7 +101,10 @@ class Dialect(Conventions):
 
     def read(self, checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
         assert self.reader is not None
-        return self.reader(checkpoint, options)
+        adapter = Adapter(checkpoint, self, family=options.family, component=options.component)
+        if not checkpoint.tensors:
+            adapter.add_fault(Code.NO_TENSORS, checkpoint.label)
+        return self.reader(adapter, options)
 
     def write(self, adapter: Adapter, options: WriteOptions) -> Spelled:
         assert self.writer is not None
@@ -110,6 +116,78 @@ class Dialect(Conventions):
         return spelled
 
 
+def choose_alpha(adapter: Adapter, options: ReadOptions, stated: float | None, label: str) -> float | None:
+    """Take the alpha that `label` states, or else --alpha, and record which it was."""
+    if stated or (stated == 0 and options.alpha is None):  # No run trains at 0, so --alpha may stand in.
+        options.refuse_other_alpha(label, stated)
+        adapter.alpha_source = label
+        return stated
+    adapter.alpha_source = None if options.alpha is None else "--alpha"
+    return options.alpha
+
+
+def describe_language_lora(base: Any) -> dict[str, Any]:
+    """The PEFT config that goes without saying in the dialects for language models."""
+    named = {"base_model_name_or_path": base} if isinstance(base, str) else {}
+    return {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | named
+
+
+Parts = dict[str, str]
+"""One module's keys, by role."""
+
+
+def add_part(adapter: Adapter, parts: Parts, role: str, key: str) -> None:
+    if (first := parts.setdefault(role, key)) != key:
+        adapter.add_fault(Code.COLLISION, key, f"and {first}")
+
+
+def take_tensors(adapter: Adapter, parts: Parts) -> dict[str, TensorRef] | None:
+    """One module's tensors by role, or None if any is empty, which is a fault."""
+    tensors = adapter.checkpoint.tensors
+    for key in (empty := [key for key in parts.values() if not tensors[key].numel]):
+        adapter.add_fault(Code.EMPTY_TENSOR, key, f"has shape {list(tensors[key].shape)}")
+    return None if empty else {role: tensors[key] for role, key in parts.items()}
+
+
+def find_pairs(adapter: Adapter, keys: Iterable[str], *endings: str) -> Iterator[tuple[str, Lora]]:
+    """Pair `keys` by what precedes the `endings` of A, B and any magnitude, as LoRAs of scale 1.
+
+    A factor that is alone or damaged becomes a fault.
+    """
+    tensors = adapter.checkpoint.tensors
+    for stem in dict.fromkeys(key.removesuffix(end) for key in keys for end in endings if key.endswith(end)):
+        sources = tuple(stem + end for end in endings if stem + end in tensors)
+        a, b, magnitude, *_ = *(tensors.get(stem + end) for end in endings), None
+        if a is None or b is None:
+            adapter.add_faults(Code.UNPAIRED_TENSOR, sources)
+        elif damage := [fault for key in sources[:2] if (fault := find_damage(key, tensors[key]))]:
+            adapter.faults += damage
+        else:
+            yield stem, Lora(a=a, b=b, scale=1.0, magnitude=magnitude, sources=sources)
+
+
+def split_stack(lora: Lora, may_share: bool = False, code: Code = Code.MISMATCHED_FACTORS) -> list[Lora]:
+    """Split factors that hold a pair for each expert or block. With `may_share`, A or B may serve all."""
+    a, b, count = lora.a, lora.b, max(lora.a.rows, lora.b.rows)
+    counts = {a.rows, b.rows} - ({1} if may_share else set())  # If both are shared, nothing gives the count.
+    if not len(a.shape) == len(b.shape) == 3 or counts != {count} or count >= 100_000:
+        raise ModuleFault(code, f"are {list(a.shape)} and {list(b.shape)}, which is no stack")
+    return [replace(lora, a=take_expert(a, n % a.rows), b=take_expert(b, n % b.rows)) for n in range(count)]
+
+
+def as_section(value: Any) -> dict[str, Any]:
+    """A part of a config that holds further fields. Anything else counts as an empty one."""
+    return value if isinstance(value, dict) else {}
+
+
+def make_field_error(label: str, field: str, value: Any, expected: str) -> InputError:
+    return InputError(
+        f"{label}: {field} is {value!r:.60}, where {expected} is expected",
+        code=Code.BAD_CONFIG,
+        hint="Correct the file, or pass another with --config.",
+    )
+
+
 def doubt_bundled(adapter: Adapter, output: str) -> None:
     if adapter.bundled:
         doubt(
@@ -118,6 +196,14 @@ def doubt_bundled(adapter: Adapter, output: str) -> None:
             "--to kohya and --to comfy carry them. To go without them, pass --exclude 'bundle_emb.*'.",
             adapter.bundled,
         )
+
+
+def make_refusal(
+    adapter: Adapter, dialect: str, reason: str, names: Iterable[str] = (), hint: str | None = None
+) -> UnsupportedError:
+    message = f"{adapter.label} cannot be written for {dialect}: {reason}"
+    hint = hint or "Leave these out with --exclude, or fold the adapter into a model with `adapterctl merge`."
+    return UnsupportedError(message, code=Code.LOSSY_CONVERSION, details=names, hint=hint)
 
 
 def is_tied(base: Part) -> bool:
@@ -150,10 +236,6 @@ def plain_loras(
         hint = "`adapterctl merge` into the base keeps everything. --exclude accepts the loss."
         if whole:
             hint += " With --base, whole tensors that equal the base's own are dropped, which loses nothing."
-        raise UnsupportedError(
-            f"{adapter.label} cannot be written as {target} without loss",
-            code=Code.LOSSY_CONVERSION,
-            details=[*whole, *lost] or ["it holds no LoRA factors"],
-            hint=hint,
-        )
+        details = [*whole, *lost] or ["it holds no LoRA factors"]
+        raise make_refusal(adapter, target, "that would lose a part of it", details, hint)
     return loras

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
-from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.kind import ModuleFault
 from adapterctl.adapters.update import Lora
 from adapterctl.architectures.configs import text_configs
-from adapterctl.architectures.language.experts import take_expert
 from adapterctl.architectures.language.gguf import (
     EMBEDDING,
     HEAD,
@@ -25,7 +26,18 @@ from adapterctl.architectures.language.gguf import (
 )
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Header
-from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions, is_tied, plain_loras
+from adapterctl.dialects.dialect import (
+    Dialect,
+    ReadOptions,
+    Spelled,
+    WriteOptions,
+    choose_alpha,
+    describe_language_lora,
+    find_pairs,
+    is_tied,
+    plain_loras,
+    split_stack,
+)
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.storage.text import as_number
@@ -35,107 +47,79 @@ from adapterctl.tensors.dtypes import BF16, F16, F32
 from adapterctl.tensors.ref import TensorRef
 
 FILE_NAME = "adapter.gguf"
-_ALPHA = "adapter.lora.alpha"
+_ALPHA, _BASE = "adapter.lora.alpha", "general.base_model.0.repo_url"
 _KNOWN_ENTRIES = ("adapter.type", _ALPHA, "adapter.lora.task_name", "adapter.lora.prompt_prefix")
 _WRITTEN = re.compile(
     r"(token_embd|output|blk\.\d+\.(attn_([qkv]|qkv|gate|output)|ffn_(gate|up|down)(_shexp)?|ssm_(out|alpha|beta)))\.weight"
 )
 _READ_KINDS = ("same", "one_row", "rotary", "value_rows", "value_columns", "experts")
-_FACTOR = re.compile(r"(.+)\.weight\.lora_([ab])")
+_ENDINGS = (".weight.lora_a", ".weight.lora_b")
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    return checkpoint.header is not None and any(map(_FACTOR.fullmatch, checkpoint.tensors))
+    return checkpoint.header is not None and any(key.endswith(_ENDINGS) for key in checkpoint.tensors)
 
 
-def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    header = checkpoint.header
+def read(adapter: Adapter, options: ReadOptions) -> Adapter:
+    header, keys = adapter.checkpoint.header, adapter.checkpoint.tensors
     assert header is not None
-    adapter = Adapter(checkpoint, DIALECT, config={"peft_type": "LORA", "task_type": "CAUSAL_LM"})
-    if url := header.get("general.base_model.0.repo_url", str):
-        adapter.config["base_model_name_or_path"] = "/".join(url.split("/")[-2:])
-    adapter.faults += [
-        Fault(Code.UNKNOWN_FIELD, key)
-        for key in header.entries
-        if key.startswith("adapter.") and key not in (*_KNOWN_ENTRIES, *options.ignore_fields)
-    ]
-    alpha = _read_alpha(adapter, header, options)
-    layout = find_layout(header, [key.rpartition(".")[0] for key in checkpoint.tensors])
+    alpha = _read_header(adapter, header, options)
+    layout = find_layout(header, [key.rpartition(".")[0] for key in keys])
     if layout is None:
-        adapter.faults.append(Fault(Code.UNSUPPORTED_ARCHITECTURE, header.architecture))
+        adapter.add_fault(Code.UNSUPPORTED_ARCHITECTURE, header.architecture)
+    for key in keys:
+        if key.endswith("_norm.weight"):
+            adapter.skipped[key] = "llama.cpp ignores an adapter's norms"
+        elif not key.endswith(_ENDINGS):
+            adapter.add_fault(Code.UNKNOWN_TENSOR, key)
     sizes = read_sizes(header)
-    for module, (a, b, sources) in _pair_factors(adapter).items():
-        unknown = Rule(module + ".#" * (len(a.shape) == 3) + ".weight", "same", [module])
+    for module, pair in find_pairs(adapter, keys, *_ENDINGS):
+        unknown = Rule(module + ".#" * (len(pair.a.shape) == 3) + ".weight", "same", [module])
         rule = layout.find_rule(f"{module}.weight", is_stored=True) if layout else unknown
         if rule is None or rule.kind not in _READ_KINDS or not rule.name.endswith(".weight"):
-            adapter.faults += [Fault(Code.UNKNOWN_TENSOR, source) for source in sources]
+            adapter.add_faults(Code.UNKNOWN_TENSOR, pair.sources)
             continue
         if not sizes.keys() >= set(rule.list_sizes()) and options.open_base:
             sizes = _gather_sizes(options.open_base().config) | sizes
-        for own_name, (down, up) in _arrange_factors(adapter, rule, a, b, sizes).items():
-            own, is_table = alpha or down.rows, module == "token_embd"
-            lora = Lora(a=down, b=up, scale=own / down.rows, alpha=own, sources=sources, embedding=is_table)
-            adapter.add_update(own_name, lora)
+        name = rule.name.removesuffix(".weight")  # In it, `#` stands for an expert's number.
+        with adapter.recording_fault(name):
+            loras = split_stack(pair) if "#" in name else [_restore_order(adapter, rule, pair, sizes)]
+            for index, lora in enumerate(loras):
+                own = alpha or lora.rank
+                adapter.add_update(name.replace("#", str(index)), lora.restated(own / lora.rank, own))
     return adapter
 
 
-def _arrange_factors(
-    adapter: Adapter, rule: Rule, a: TensorRef, b: TensorRef, sizes: dict[str, Any]
-) -> dict[str, tuple[TensorRef, TensorRef]]:
-    """A and B as peft has them, by module. In `name`, `#` stands for an expert's number."""
-    name = rule.name.removesuffix(".weight")
-    if "#" in name and len(a.shape) == len(b.shape) == 3 and a.rows == b.rows:
-        return {name.replace("#", str(n)): (take_expert(a, n), take_expert(b, n)) for n in range(a.rows)}
-    if "#" in name or not len(a.shape) == len(b.shape) == 2:
-        adapter.faults.append(
-            Fault(Code.MISMATCHED_FACTORS, name, f"are {list(a.shape)} and {list(b.shape)}")
-        )
-        return {}
+def _restore_order(adapter: Adapter, rule: Rule, lora: Lora, sizes: dict[str, Any]) -> Lora:
+    """Give the factors the rows and columns that they have in peft."""
+    a, b, is_table = lora.a, lora.b, EMBEDDING in rule.stored
+    if not len(a.shape) == len(b.shape) == 2:
+        raise ModuleFault(Code.MISMATCHED_FACTORS, f"are {list(a.shape)} and {list(b.shape)}")
     if sizes.keys() >= set(rule.list_sizes()):
         rows, columns = map(invert, _find_orders(rule, sizes, a, b, adapter.label))
         a, b = reorder(a, None, columns), reorder(b, rows)
     else:
-        adapter.faults.append(Fault(Code.NO_BASE, name))
-    return {name: (views.transpose(a) if EMBEDDING in rule.stored else a, b)}
+        adapter.add_fault(Code.NO_BASE, rule.name.removesuffix(".weight"))
+    return replace(lora, a=views.transpose(a) if is_table else a, b=b, embedding=is_table)
 
 
-def _read_alpha(adapter: Adapter, header: Header, options: ReadOptions) -> float:
-    """Read alpha, or return 0 if there is none, which llama.cpp takes for a scale of 1."""
-    alpha = header.get(_ALPHA, float) or 0.0
+def _read_header(adapter: Adapter, header: Header, options: ReadOptions) -> float | None:
+    """Record the base and the unknown entries, and return alpha. Without one, llama.cpp's scale is 1."""
+    label, stated, url = adapter.label, header.get(_ALPHA, float), header.get(_BASE, str)
+    adapter.config = describe_language_lora("/".join(url.split("/")[-2:]) if url else None)
+    unknown = (key for key in header.entries if key not in (*_KNOWN_ENTRIES, *options.ignore_fields))
+    adapter.add_faults(Code.UNKNOWN_FIELD, (key for key in unknown if key.startswith("adapter.")))
     if options.config is not None:
         raise UsageError(
-            f"{adapter.label} is a GGUF adapter, which takes no --config",
-            hint="--scale changes its strength.",
+            f"{label} is a GGUF adapter, which takes no --config", hint="--scale changes its strength."
         )
-    if not math.isfinite(alpha) or (_ALPHA in header.entries and header.get(_ALPHA, float) is None):
+    if _ALPHA in header.entries and (stated is None or not math.isfinite(stated)):
         raise InputError(
-            f"{adapter.label}: {_ALPHA} is not a finite float", code=Code.BAD_HEADER, hint="Convert it again."
+            f"{label}: {_ALPHA} is not a finite float", code=Code.BAD_HEADER, hint="Convert it again."
         )
-    if alpha:
-        options.refuse_other_alpha(adapter.label, alpha)
-        adapter.alpha_source = "the file's header"
-    elif options.alpha is not None:
-        alpha, adapter.alpha_source = options.alpha, "--alpha"
-    else:
-        note(Code.ALPHA_ASSUMED, f"{adapter.label} states no alpha, so its scale is 1, as in llama.cpp")
+    if (alpha := choose_alpha(adapter, options, stated or None, f"the header of {label}")) is None:
+        note(Code.ALPHA_ASSUMED, f"{label} states no alpha, so its scale is 1, as in llama.cpp")
     return alpha
-
-
-def _pair_factors(adapter: Adapter) -> dict[str, tuple[TensorRef, TensorRef, tuple[str, ...]]]:
-    tensors = adapter.checkpoint.tensors
-    pairs: dict[str, tuple[TensorRef, TensorRef, tuple[str, ...]]] = {}
-    for key in tensors:
-        if factor := _FACTOR.fullmatch(key):
-            sources = (f"{key[:-1]}a", f"{key[:-1]}b")
-            if all(source in tensors for source in sources):
-                pairs[factor[1]] = (tensors[sources[0]], tensors[sources[1]], sources)
-            else:
-                adapter.faults.append(Fault(Code.UNPAIRED_TENSOR, key))
-        elif key.endswith("_norm.weight"):
-            adapter.skipped[key] = "llama.cpp ignores an adapter's norms"
-        else:
-            adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, key))
-    return pairs
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -176,17 +160,17 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         if abs(lora.scale * lora.rank - alpha) > 1e-6 * alpha:
             lora = lora.with_scale(alpha / lora.rank)
             note(
-                Code.SCALE_FOLDED,
-                f"GGUF has one alpha, {alpha:g}; what differs from it is folded into the factors",
+                Code.SCALE_FOLDED, f"GGUF has one alpha, {alpha:g}; other scales are folded into the factors"
             )
         a, b = views.transpose(lora.a) if name == "token_embd" else lora.a, lora.b
         rows, columns = _find_orders(rule, sizes, a, b, base)
         a, b = reorder(a, None, columns), reorder(b, rows)
         # llama.cpp ignores these entries. With them, the file can be read back without its base.
         stated |= {f"{architecture}.{SIZES[field]}": sizes[field] for field in rule.list_sizes()}
-        for role, factor in (("a", a), ("b", b)):
-            stored = factor if factor.dtype in (F16, BF16) else views.cast(factor, F32)
-            spelled.tensors[f"{name}.weight.lora_{role}"] = stored
+        for ending, factor in zip(_ENDINGS, (a, b), strict=True):
+            spelled.tensors[name + ending] = (
+                factor if factor.dtype in (F16, BF16) else views.cast(factor, F32)
+            )
     spelled.metadata = {
         "general.architecture": architecture,
         "general.type": "adapter",

@@ -13,13 +13,26 @@ from pathlib import Path
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor, find_packing
+from adapterctl.adapters.kind import ModuleFault
 from adapterctl.adapters.kinds.rows import interleaved, stacked
 from adapterctl.adapters.names import layer_of, tails
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, stack_experts
-from adapterctl.architectures.language.experts import FUSED, take_expert
+from adapterctl.architectures.language.experts import FUSED
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions, is_tied, plain_loras
+from adapterctl.dialects.dialect import (
+    Dialect,
+    ReadOptions,
+    Spelled,
+    WriteOptions,
+    as_section,
+    describe_language_lora,
+    find_pairs,
+    is_tied,
+    make_field_error,
+    plain_loras,
+    split_stack,
+)
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reader import own_config_name
 from adapterctl.errors import Code, InputError
@@ -34,10 +47,9 @@ PROVEN = Path(__file__).with_name("mlx.json")
 """mlx-lm's model types, and for each the modules that `make sweep-mlx` has shown to convert rightly."""
 WHOLE = "whole tensors"
 
-_ROLES = ("lora_a", "lora_b", "m")
+_ENDINGS = (".lora_a", ".lora_b", ".m")
 _EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings")
-# transformers' name, and MLX's.
-_MOVES = (("model.language_model.", "language_model.model."),)
+
 _BLOCK = re.compile(r"(?:language_model\.)?model\.layers\.\d+\.")
 _SWITCH = re.compile(r"(.*)\.(?:switch_mlp|(?<=\.mlp\.)experts)\.(gate|up|down)_proj")
 _GPT_OSS = re.compile(r"(.*\.mlp\.experts)\.(?:gate|up|down)_proj")
@@ -46,72 +58,55 @@ _MIXTRAL = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    if any(key.endswith((".lora_a", ".lora_b")) for key in checkpoint.tensors):
+    if any(key.endswith(_ENDINGS[:2]) for key in checkpoint.tensors):
         return True
     is_named = any(name.endswith(WEIGHTS_NAME) for name in checkpoint.shards)
     return is_named and "fine_tune_type" in (checkpoint.read_side_json(ADAPTER_CONFIG) or {})
 
 
-def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    config, label = options.config, options.config_label
+def read(adapter: Adapter, options: ReadOptions) -> Adapter:
+    checkpoint, config, label = adapter.checkpoint, options.config, options.config_label
     if config is None:
         name = own_config_name(checkpoint)
         config, label = checkpoint.read_side_json(name) or {}, f"the {name} of {checkpoint.label}"
-    adapter = Adapter(checkpoint, DIALECT, config={"peft_type": "LORA", "task_type": "CAUSAL_LM"})
-    if isinstance(config.get("model"), str):
-        adapter.config["base_model_name_or_path"] = config["model"]
+    adapter.config = describe_language_lora(config.get("model"))
     kind = str(config.get("fine_tune_type", "")).strip().lower()
-    modules: dict[str, dict[str, TensorRef]] = defaultdict(dict)
-    for key, tensor in checkpoint.tensors.items():
-        module, _, role = key.rpartition(".")
-        if role in _ROLES and module:
-            modules[module][role] = tensor
-        elif kind == "full":
+    whole = {key: tensor for key, tensor in checkpoint.tensors.items() if not key.endswith(_ENDINGS)}
+    for key, tensor in whole.items():
+        if kind == "full":
             adapter.add_saved(_from_mlx(key), SavedTensor(tensor, key, "base"))
         else:
-            adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, key))
-    for module, parts in modules.items():
-        _add_module(adapter, module, parts)
-        if kind in ("lora", "dora") and ("m" in parts) != (kind == "dora"):
-            adapter.faults.append(
-                Fault(Code.CONFIG_MISMATCH, module, f"is not {kind}, as fine_tune_type says")
-            )
-    if modules:
+            adapter.add_fault(Code.UNKNOWN_TENSOR, key)
+    pairs = dict(find_pairs(adapter, checkpoint.tensors, *_ENDINGS))
+    for module, lora in pairs.items():
+        with adapter.recording_fault(module):
+            _add_module(adapter, module, lora)
+        if kind in ("lora", "dora") and lora.label != kind:
+            adapter.add_fault(Code.CONFIG_MISMATCH, module, f"is not {kind}, as fine_tune_type says")
+    if len(whole) < len(checkpoint.tensors):
         _set_scales(adapter, config, label, options)
-    for owner in dict.fromkeys(found[1] for found in map(_GPT_OSS.fullmatch, modules) if found):
+    for owner in dict.fromkeys(found[1] for found in map(_GPT_OSS.fullmatch, pairs) if found):
         _fuse_experts(adapter, owner)
-    if not checkpoint.tensors:
-        adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
     return adapter
 
 
-def _add_module(adapter: Adapter, module: str, parts: dict[str, TensorRef]) -> None:
-    sources = tuple(f"{module}.{role}" for role in parts)
-    if "lora_a" not in parts or "lora_b" not in parts:
-        adapter.faults += [Fault(Code.UNPAIRED_TENSOR, source) for source in sources]
-        return
-    a, b, name = parts["lora_a"], parts["lora_b"], _from_mlx(module)
-    lora = Lora(a=a, b=b, scale=1.0, magnitude=parts.get("m"), sources=sources)
-    embedding = module.rpartition(".")[2] in _EMBEDDINGS
-    switch = _SWITCH.fullmatch(name)
+def _add_module(adapter: Adapter, module: str, lora: Lora) -> None:
+    name, embedding = _from_mlx(module), module.rpartition(".")[2] in _EMBEDDINGS
     if embedding and lora.magnitude is not None:
-        cause = "has a DoRA magnitude per token, where peft has one per channel"
-        adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, f"{module}.m", cause))
-    elif len(a.shape) == len(b.shape) == 2:
-        adapter.add_update(
-            name, replace(lora, a=views.transpose(a), b=views.transpose(b), embedding=embedding)
+        raise ModuleFault(
+            Code.UNKNOWN_TENSOR, "has a DoRA magnitude per token, where peft has one per channel"
         )
-    elif switch and len(a.shape) == len(b.shape) == 3 and a.rows == b.rows <= 99_999 and a.numel and b.numel:
+    if len(lora.a.shape) == len(lora.b.shape) == 2:
+        a, b = views.transpose(lora.a), views.transpose(lora.b)
+        adapter.add_update(name, replace(lora, a=a, b=b, embedding=embedding))
+    elif switch := _SWITCH.fullmatch(name):
         block, projection = switch.groups()
         ending = _MIXTRAL[projection] if block.endswith("block_sparse_moe") else f"{projection}_proj"
-        for index in range(a.rows):
-            expert = replace(lora, a=take_expert(a, index), b=take_expert(b, index))
+        for index, expert in enumerate(split_stack(lora)):
             adapter.add_update(f"{block}.experts.{index}.{ending}", expert)
-    elif not a.numel or not b.numel or min(len(a.shape), len(b.shape)) < 2:
-        adapter.add_update(name, lora)  # It records which of them is empty or flat.
     else:
-        mismatch = Fault(Code.MISMATCHED_FACTORS, module, f"are {list(a.shape)} and {list(b.shape)}")
-        adapter.faults.append(find_packing(module, lora) or mismatch)
+        cause = f"are {list(lora.a.shape)} and {list(lora.b.shape)}"
+        adapter.faults.append(find_packing(module, lora) or Fault(Code.MISMATCHED_FACTORS, module, cause))
 
 
 def _fuse_experts(adapter: Adapter, owner: str) -> None:
@@ -134,40 +129,31 @@ def _fuse_experts(adapter: Adapter, owner: str) -> None:
 
 
 def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: ReadOptions) -> None:
-    parameters = config.get("lora_parameters")
-    parameters = parameters if isinstance(parameters, dict) else {}
-    stated = {}
-    for field in ("scale", "rank", "alpha", "dropout"):
-        if parameters.get(field) is not None:
-            if (number := as_number(parameters[field])) is None:
-                raise InputError(
-                    f"{label}: lora_parameters.{field} is {parameters[field]!r:.60}, not a number",
-                    code=Code.BAD_CONFIG,
-                    hint="Correct the file, or pass another with --config.",
-                )
-            stated[field] = number
-    if stated.get("scale") == 0 and options.alpha is not None:
-        del stated["scale"]
+    parameters = as_section(config.get("lora_parameters"))
+    stated = {field: as_number(parameters.get(field)) for field in ("scale", "rank", "alpha", "dropout")}
+    for field, number in stated.items():
+        if number is None and parameters.get(field) is not None:
+            raise make_field_error(label, f"lora_parameters.{field}", parameters[field], "a number")
+    scale, rank, alpha, dropout = stated.values()
+    if scale == 0 and options.alpha is not None:
+        scale = None
     other = PeftConfig(config if "lora_alpha" in config else {"lora_alpha": options.alpha}, label)
-    if "scale" not in stated and other.stated_alpha is None:
-        adapter.faults.append(Fault(Code.NO_ALPHA, adapter.label))
+    if scale is None and other.stated_alpha is None:
+        adapter.add_fault(Code.NO_ALPHA, adapter.label)
         return
-    adapter.alpha_source = label if "scale" in stated or "lora_alpha" in config else "--alpha"
+    adapter.alpha_source = label if scale is not None or "lora_alpha" in config else "--alpha"
     for module, lora in adapter.loras().items():
-        scale = stated["scale"] if "scale" in stated else other.scale(module, lora.rank)
-        if "scale" in stated:
+        own = other.scale(module, lora.rank) if scale is None else scale
+        if scale is not None:
             options.refuse_other_alpha(label, scale * lora.rank)
-        adapter.updates[module] = replace(lora, scale=scale, alpha=scale * lora.rank)
-        if stated.get("rank", lora.rank) != lora.rank:
-            cause = f"has rank {lora.rank}, but the config says {stated['rank']}"
-            adapter.faults.append(Fault(Code.CONFIG_MISMATCH, module, cause))
-    if "dropout" in stated:
-        adapter.config["lora_dropout"] = stated["dropout"]
-    if (
-        {"scale", "alpha"} <= stated.keys()
-        and stated["alpha"] != stated.get("rank")
-        and "lora_layers" in config
-    ):
+        adapter.updates[module] = lora.restated(own, own * lora.rank)
+        if rank not in (None, lora.rank):
+            adapter.add_fault(
+                Code.CONFIG_MISMATCH, module, f"has rank {lora.rank}, but the config says {rank}"
+            )
+    if dropout is not None:
+        adapter.config["lora_dropout"] = dropout
+    if scale is not None and alpha not in (None, rank) and "lora_layers" in config:
         doubt(
             Code.ALPHA_ASSUMED,
             f"{label} has both scale and alpha, and mlx-lm before 0.15 multiplied that scale by alpha/rank",
@@ -178,7 +164,7 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
 def list_refused(checkpoint: Checkpoint, depth: float | None) -> Iterator[str]:
     """What mlx-lm's loader would stop at. `depth` is the base's number of layers, if that is known."""
     config = checkpoint.read_side_json(ADAPTER_CONFIG) or {}
-    parameters = stated if isinstance(stated := config.get("lora_parameters"), dict) else {}
+    parameters = as_section(config.get("lora_parameters"))
     if WEIGHTS_NAME not in checkpoint.shards:
         yield f"its weights are not named {WEIGHTS_NAME}"
     if config.get("fine_tune_type") == "full":
@@ -224,10 +210,7 @@ def _make_uniform(loras: dict[str, Lora], folds: bool) -> dict[str, Lora]:
     scale = Counter(lora.scale for lora in loras.values()).most_common(1)[0][0]
     scale = 1.0 if folds or not scale else scale
     if any(lora.scale != scale for lora in loras.values()):
-        note(
-            Code.SCALE_FOLDED,
-            f"MLX has one scale, {scale:g}; what differs from it is folded into the factors",
-        )
+        note(Code.SCALE_FOLDED, f"MLX has one scale, {scale:g}; other scales are folded into the factors")
     if any(lora.rank != rank for lora in loras.values()):
         note(Code.PADDED, f"MLX has one rank, so smaller factors are padded with zeros to {rank}")
     return {module: lora.with_scale(scale).padded(rank) for module, lora in loras.items()}
@@ -299,13 +282,13 @@ def doubt_unproven(label: str, keys: Iterable[str], base: Part | None) -> None:
 
 def generalise(key: str) -> str:
     """The module of one of MLX's keys, without its block."""
-    module, _, role = key.rpartition(".")
-    return re.sub(r"\.\d+\.", ".N.", _BLOCK.sub("", module)) if role in _ROLES else WHOLE
+    module = _BLOCK.sub("", key.rpartition(".")[0])
+    return re.sub(r"\.\d+\.", ".N.", module) if key.endswith(_ENDINGS) else WHOLE
 
 
 def _from_mlx(name: str) -> str:
     name = name.removeprefix("language_model.") if name.startswith("language_model.lm_head") else name
-    return next((ours + name[len(theirs) :] for ours, theirs in _MOVES if name.startswith(theirs)), name)
+    return re.sub(r"^language_model\.model\.", "model.language_model.", name)
 
 
 def _to_mlx(name: str, config: dict[str, Any]) -> str:
@@ -313,7 +296,7 @@ def _to_mlx(name: str, config: dict[str, Any]) -> str:
         name = name.replace(".mlp.", ".block_sparse_moe.")
     if name == "lm_head" and "text_config" in config:
         return "language_model.lm_head"
-    return next((theirs + name[len(ours) :] for ours, theirs in _MOVES if name.startswith(ours)), name)
+    return re.sub(r"^model\.language_model\.", "language_model.model.", name)
 
 
 DIALECT = Dialect(

@@ -13,10 +13,9 @@ from adapterctl.binding.experts import with_expert_layout
 from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names
 from adapterctl.checks.faults import require_sound
 from adapterctl.containers.sources import Source
-from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions
+from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions, make_refusal
 from adapterctl.dialects.diffusion.names import (
     list_modules,
-    make_refusal,
     make_unknown_family_error,
     names_a_denoiser,
     rename_modules,

@@ -23,13 +23,12 @@ from adapterctl.containers.sidecars import (
     list_pipeline_sidecars,
 )
 from adapterctl.containers.sources import Source, has_weights, open_in
-from adapterctl.dialects.dialect import WriteOptions, doubt_bundled
+from adapterctl.dialects.dialect import WriteOptions, doubt_bundled, make_refusal
 from adapterctl.dialects.diffusion.names import (
     get_base_class,
     join_parts,
     list_modules,
     list_unplaced_modules,
-    make_refusal,
     make_unknown_family_error,
     names_a_denoiser,
     rename_modules,

@@ -9,7 +9,6 @@ import sys
 from dataclasses import dataclass
 
 from adapterctl.adapters import kinds
-from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.formulas import Formula
 from adapterctl.adapters.kind import Kind
 from adapterctl.adapters.update import Update
@@ -41,25 +40,20 @@ class Shift(Update):
         return {"shift_by": self.column}
 
     def formula(self, device, weight, transposed):
-        return Shifted(device.load(self.column) * weight)
+        def apply(tile, start):
+            tile += device.load(self.column, start, start + len(tile)) * weight
 
-
-class Shifted(Formula):
-    def __init__(self, column):
-        self.column = column
-
-    def apply(self, tile, start):
-        tile += self.column[start : start + len(tile)]
+        return Formula(apply)
 
 
 def read_shift(module, tensors, config):
     return Shift(column=tensors["shift_by"]) if tensors.keys() == {"shift_by"} else None
 
 
-def read_slashes(checkpoint, options):
+def read_slashes(adapter, options):
     """Keys such as `toy/model/layers/0/mlp/up_proj`."""
-    adapter = Adapter(checkpoint, SLASHES, "SHIFT")
-    for key, tensor in checkpoint.tensors.items():
+    adapter.method = "SHIFT"
+    for key, tensor in adapter.checkpoint.tensors.items():
         adapter.add_update(key.removeprefix("toy/").replace("/", "."), Shift(column=tensor, sources=(key,)))
     return adapter
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from adapterctl.adapters.formulas import Device, Formula, Matrix, Rescaled
+from adapterctl.adapters.formulas import Device, Formula, Matrix, rescale
 from adapterctl.adapters.kind import Tensors
 from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.update import Difference, Lora, Update, Wrapper
@@ -18,6 +18,7 @@ class Biased(Wrapper):
     """A difference added to a layer's bias, beside any update of its weight: ComfyUI's `.diff_b`."""
 
     kind = "biased"
+    needs_bias = True
     on_weight: Update | None
     bias: TensorRef
 
@@ -28,10 +29,6 @@ class Biased(Wrapper):
     @property
     def core(self) -> Update | None:
         return self.on_weight and self.on_weight.core
-
-    @property
-    def needs_bias(self) -> bool:
-        return True
 
     @property
     def set_values(self) -> TensorRef | None:
@@ -74,12 +71,7 @@ class Biased(Wrapper):
         return None if on_weight is None else on_weight | {"diff_b": self.bias}
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return self.on_weight.formula(device, weight, False) if self.on_weight else _Unchanged()
-
-
-class _Unchanged(Formula):
-    def apply(self, tile: Matrix, start: int) -> None:
-        pass
+        return self.on_weight.formula(device, weight, False) if self.on_weight else Formula(lambda *_: None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +79,9 @@ class Decomposed(Wrapper):
     """LyCORIS's DoRA, on top of any update and along either axis. peft's own is part of `Lora`."""
 
     kind = "decomposed"
-    direction: Update
+    is_additive = False
+    set_field = "magnitude"
+    inner: Update
     magnitude: TensorRef
     """[out, 1…], or [1, in, 1…] for the length of each input's weights."""
 
@@ -96,85 +90,38 @@ class Decomposed(Wrapper):
         return self.magnitude.rows != self.shape[0]
 
     @property
-    def inner(self) -> Update:
-        return self.direction
-
-    @property
     def core(self) -> Update:
-        return self.direction
-
-    @property
-    def is_additive(self) -> bool:
-        return False
-
-    @property
-    def set_values(self) -> TensorRef:
-        return self.magnitude
-
-    def with_set_values(self, values: TensorRef) -> Decomposed:
-        return replace(self, magnitude=values)
+        return self.inner
 
     def fits(self, shape: Shape) -> bool:
-        return self.direction.fits(shape) and (not self.on_inputs or shape[1:2] == (self.magnitude.numel,))
+        return self.inner.fits(shape) and (not self.on_inputs or shape[1:2] == (self.magnitude.numel,))
 
     def tensors(self) -> dict[str, TensorRef]:
-        return self.direction.tensors() | {"dora_scale": self.magnitude}
+        return self.inner.tensors() | {"dora_scale": self.magnitude}
 
     def flaw(self) -> str | None:
-        if flaw := self.direction.flaw():
+        if flaw := self.inner.flaw():
             return flaw
-        count = self.magnitude.numel
-        if self.on_inputs:
-            # A flattened kernel hides the number of inputs, but for being a multiple of it.
-            sound = (
-                self.magnitude.shape[:2] == (1, count) and len(self.shape) > 1 and not self.shape[1] % count
-            )
-        else:
-            sound = count == self.shape[0]
-        return (
-            None
-            if sound
-            else f"dora_scale is {list(self.magnitude.shape)} for a weight of {list(self.shape)}"
-        )
+        own, shape, count = self.magnitude.shape, self.shape, self.magnitude.numel
+        # A flattened kernel hides the number of inputs, but for being a multiple of it.
+        fits_inputs = own[:2] == (1, count) and len(shape) > 1 and not shape[1] % count
+        sound = fits_inputs if self.on_inputs else count == shape[0]
+        return None if sound else f"dora_scale is {list(own)} for a weight of {list(shape)}"
+
+    def with_scale(self, scale: float) -> Decomposed:
+        return replace(self, inner=self.inner.with_scale(scale))
 
     @property
     def label(self) -> str:
-        name = "dora" if self.direction.label == "lora" else f"{self.direction.label} with dora"
+        name = "dora" if self.inner.label == "lora" else f"{self.inner.label} with dora"
         return f"{name} on inputs" if self.on_inputs else name
 
-    def with_scale(self, scale: float) -> Decomposed:
-        return replace(self, direction=self.direction.with_scale(scale))
-
     def kohya_tensors(self) -> dict[str, TensorRef] | None:
-        direction = self.direction.kohya_tensors()
+        direction = self.inner.kohya_tensors()
         return direction and direction | {"dora_scale": self.magnitude}
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        direction = self.direction.formula(device, 1.0, False)
-        magnitude = device.load(views.reshape(self.magnitude, (self.magnitude.numel, 1)))
-        if self.on_inputs:
-            return _ByInput(direction, magnitude, weight)
-        return Rescaled(device, direction, magnitude, weight, False)
-
-
-class _ByInput(Formula):
-    """Gives each input a stored length, taken over every output and every position of the kernel."""
-
-    needs_survey = True
-
-    def __init__(self, direction: Formula, magnitude: Matrix, weight: float) -> None:
-        self._direction, self._magnitude, self._weight = direction, magnitude, weight
-        self._squares: Matrix = 0.0
-
-    def survey(self, tile: Matrix, start: int) -> None:
-        self._direction.apply(tile, start)
-        self._squares = self._squares + (tile * tile).sum(0).reshape(len(self._magnitude), -1).sum(1)
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        kept = tile * (1 - self._weight)
-        self._direction.apply(tile, start)
-        factors = self._magnitude * self._weight / self._squares[:, None] ** 0.5
-        tile[:] = (tile.reshape(len(tile), len(factors), -1) * factors).reshape(len(tile), -1) + kept
+        return rescale(device, self.inner.formula(device, 1.0, False), self.magnitude, weight, self.on_inputs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,32 +129,22 @@ class Overshot(Wrapper):
     """ai-toolkit's DoRA where alpha is not the rank: a DoRA at scale 1, and then the rest of the scale."""
 
     kind = "overshot"
+    label = "dora with ai-toolkit's scale"
     is_resizable = False
-    dora: Lora
-
-    @property
-    def inner(self) -> Update:
-        return self.dora
-
-    @property
-    def label(self) -> str:
-        return "dora with ai-toolkit's scale"
+    inner: Lora
 
     def flaw(self) -> str | None:
-        return self.dora.flaw()
+        return self.inner.flaw()
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        rest = replace(self.dora, magnitude=None, scale=self.dora.scale - 1)
-        return _InTurn([one.formula(device, weight, False) for one in (replace(self.dora, scale=1.0), rest)])
+        dora = replace(self.inner, scale=1.0).formula(device, weight, False)
+        rest = replace(self.inner, magnitude=None, scale=self.inner.scale - 1).formula(device, weight, False)
 
+        def apply(tile: Matrix, start: int) -> None:
+            dora.apply(tile, start)
+            rest.apply(tile, start)
 
-class _InTurn(Formula):
-    def __init__(self, formulas: Sequence[Formula]) -> None:
-        self._formulas = formulas
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        for formula in self._formulas:
-            formula.apply(tile, start)
+        return Formula(apply)
 
 
 EXTRAS = ("alpha", "dora_scale", "lora_magnitude_vector", "lora_B.bias", "diff_b", "scalar")
@@ -241,7 +178,7 @@ def with_extras(core: Update | None, extras: Tensors) -> Update | None:
     if magnitude:
         if update is None:
             return None
-        update = Decomposed(direction=update, magnitude=magnitude)
+        update = Decomposed(inner=update, magnitude=magnitude)
     return Biased(on_weight=update, bias=bias) if bias else update
 
 
@@ -249,7 +186,7 @@ def with_extras_of(core: Update | None, originals: Sequence[Update], bias: Tenso
     """Put `core` in place of the cores of `originals`. Only a lone original may have magnitudes."""
     first = originals[0].on_weight if isinstance(originals[0], Biased) else originals[0]
     if core and isinstance(first, Decomposed):
-        core = replace(first, direction=core)
+        core = replace(first, inner=core)
     if bias and any(isinstance(original, Biased) for original in originals):
         return Biased(on_weight=core, bias=bias)
     assert core is not None

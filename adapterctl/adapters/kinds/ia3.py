@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from adapterctl.adapters.formulas import Device, Formula, Matrix
+from adapterctl.adapters.formulas import Device, Formula, Matrix, load_column
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
 from adapterctl.adapters.update import Update
 from adapterctl.errors import Code
-from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef
 
 
@@ -16,8 +15,8 @@ from adapterctl.tensors.ref import Shape, TensorRef
 class Ia3(Update):
     kind = "ia3"
     peft_method = "IA3"
-    is_resizable = False
-    states_whole_shape = False
+    is_additive = is_resizable = states_whole_shape = False
+    set_field = "vector"
     vector: TensorRef
     on_inputs: bool
 
@@ -26,19 +25,8 @@ class Ia3(Update):
         return (1, self.vector.numel) if self.on_inputs else (self.vector.numel, 1)
 
     @property
-    def is_additive(self) -> bool:
-        return False
-
-    @property
     def is_feedforward(self) -> bool:
         return self.on_inputs
-
-    @property
-    def set_values(self) -> TensorRef:
-        return self.vector
-
-    def with_set_values(self, values: TensorRef) -> Ia3:
-        return replace(self, vector=values)
 
     def idle_values(self) -> list[tuple[TensorRef, float]]:
         return [(self.vector, 1.0)]
@@ -47,9 +35,8 @@ class Ia3(Update):
         return {"ia3_l": self.vector}
 
     def flaw(self) -> str | None:
-        return (
-            None if self.vector.numel in self.vector.shape else f"{list(self.vector.shape)} is not a vector"
-        )
+        shape = self.vector.shape
+        return None if self.vector.numel in shape else f"{list(shape)} is not a vector"
 
     def fits(self, shape: Shape) -> bool:
         return shape[self.on_inputs :][:1] == (self.vector.numel,)
@@ -58,20 +45,16 @@ class Ia3(Update):
         return None if self.on_inputs else self
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        vector = device.load(views.reshape(self.vector, (self.vector.numel, 1)))
-        return _Multiplied(vector * weight + (1 - weight), by_row=self.on_inputs == transposed)
+        vector = load_column(device, self.vector) * weight + (1 - weight)
 
+        def apply(tile: Matrix, start: int) -> None:
+            if self.on_inputs == transposed:
+                tile *= vector[start : start + len(tile)]
+            else:
+                channels = tile.reshape(len(tile), len(vector), -1)  # A convolution's kernel comes last.
+                channels *= vector
 
-class _Multiplied(Formula):
-    def __init__(self, vector: Matrix, by_row: bool) -> None:
-        self._vector, self._by_row = vector, by_row
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        if self._by_row:
-            tile *= self._vector[start : start + len(tile)]
-        else:
-            channels = tile.reshape(len(tile), len(self._vector), -1)  # A convolution's kernel comes last.
-            channels *= self._vector
+        return Formula(apply)
 
 
 def _read(module: str, tensors: Tensors, config: Settings) -> Ia3 | None:

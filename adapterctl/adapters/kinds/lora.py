@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import operator
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix
@@ -15,24 +16,21 @@ from adapterctl.tensors.ref import Shape, TensorRef
 
 
 def _read_factors(module: str, tensors: Tensors, config: Settings) -> Lora | None:
-    embedding = "lora_embedding_A" in tensors
-    pair = ("lora_embedding_A", "lora_embedding_B") if embedding else ("lora_A", "lora_B")
-    if tensors.keys() - {"lora_magnitude_vector", "lora_B.bias"} != set(pair):
+    """Read a LoRA. AdaLoRA has a learned number for each rank as well, which is multiplied into A."""
+    is_ada = config.method == "ADALORA"
+    embedding = "lora_embedding_A" in tensors and not is_ada
+    roles = ["lora_embedding_A", "lora_embedding_B"] if embedding else ["lora_A", "lora_B"]
+    if tensors.keys() - {"lora_magnitude_vector", "lora_B.bias"} != {*roles, *["lora_E"] * is_ada}:
         return None
-    a, b = (tensors[role] for role in pair)
-    return Lora(
-        a=a,
-        b=b,
-        scale=config.scale(module, a.rows),
-        alpha=config.alpha(module),
-        magnitude=tensors.get("lora_magnitude_vector"),
-        bias=tensors.get("lora_B.bias"),
-        embedding=embedding,
-    )
-
-
-def _read(module: str, tensors: Tensors, config: Settings) -> Lora | None:
-    return None if config.method == "ADALORA" else _read_factors(module, tensors, config)
+    a, b = (tensors[role] for role in roles)
+    if values := tensors.get("lora_E"):
+        if "init_r" not in config.values:
+            raise ModuleFault(Code.NEEDS_CONFIG, "is AdaLoRA, whose scale needs the config's init_r")
+        if values.shape != (a.rows, 1) or len(a.shape) != 2:
+            raise ModuleFault(Code.MISMATCHED_FACTORS, f"A is {list(a.shape)}, E is {list(values.shape)}")
+        a = views.computed(a.shape, operator.mul, a, values)
+    lora = Lora(a=a, b=b, scale=config.scale(module, a.rows), alpha=config.alpha(module), embedding=embedding)
+    return replace(lora, magnitude=tensors.get("lora_magnitude_vector"), bias=tensors.get("lora_B.bias"))
 
 
 def _read_kohya(tensors: Tensors) -> Lora | None:
@@ -49,7 +47,7 @@ def _read_kohya(tensors: Tensors) -> Lora | None:
 LORA = Kind(
     "LORA",
     ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"),
-    _read,
+    _read_factors,
     _read_kohya,
     alpha_field="lora_alpha",
     config_fields=("use_rslora", "use_dora", "lora_bias", "init_lora_weights", "target_parameters"),
@@ -57,26 +55,10 @@ LORA = Kind(
 )
 
 
-def _read_adalora(module: str, tensors: Tensors, config: Settings) -> Lora | None:
-    """Read a LoRA with a learned number for each rank, which is multiplied into A."""
-    if config.method != ADALORA.method or not tensors.keys() >= {"lora_A", "lora_B", "lora_E"}:
-        return None
-    others = dict(tensors)
-    a, singular_values = others["lora_A"], others.pop("lora_E")
-    if "init_r" not in config.values:
-        raise ModuleFault(Code.NEEDS_CONFIG, "is AdaLoRA, whose scale needs the config's init_r")
-    if singular_values.shape != (a.rows, 1) or len(a.shape) != 2:
-        raise ModuleFault(
-            Code.MISMATCHED_FACTORS, f"A is {list(a.shape)}, E is {list(singular_values.shape)}"
-        )
-    others["lora_A"] = views.computed(a.shape, lambda a, values: a * values, a, singular_values)
-    return _read_factors(module, others, config)
-
-
 ADALORA = Kind(
     "ADALORA",
     ("lora_E", "ranknum"),
-    _read_adalora,
+    _read_factors,
     alpha_field="lora_alpha",
     config_fields=(
         *("target_r", "init_r", "tinit", "tfinal", "deltaT", "beta1", "beta2"),
@@ -88,7 +70,8 @@ ADALORA = Kind(
 @dataclass(frozen=True, kw_only=True)
 class TokenRows(Update):
     kind = "tokens"
-    is_resizable = False
+    is_additive = is_resizable = transposed = False
+    set_field = "rows"
     rows: TensorRef
     token_indices: tuple[int, ...]
     table: TensorRef | None = None
@@ -97,21 +80,6 @@ class TokenRows(Update):
     @property
     def shape(self) -> Shape:
         return (max(self.token_indices, default=0) + 1, self.rows.columns)
-
-    @property
-    def transposed(self) -> bool:
-        return False
-
-    @property
-    def is_additive(self) -> bool:
-        return False
-
-    @property
-    def set_values(self) -> TensorRef:
-        return self.rows
-
-    def with_set_values(self, values: TensorRef) -> TokenRows:
-        return replace(self, rows=values)
 
     def on_table(self, table: TensorRef) -> TokenRows:
         return replace(self, table=table)
@@ -134,23 +102,18 @@ class TokenRows(Update):
         return len(shape) == 2 and shape[0] >= self.shape[0] and shape[1] == self.shape[1]
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        assert self.table is not None
-        return _Replaced(device, self.table, device.load(self.rows), self.token_indices, weight)
+        table, rows = self.table, device.load(self.rows)
+        tokens = sorted((token, position) for position, token in enumerate(self.token_indices))
+        assert table is not None
 
+        def apply(tile: Matrix, start: int) -> None:
+            first, last = (bisect.bisect_left(tokens, (row, 0)) for row in (start, start + len(tile)))
+            for token, position in tokens[first:last]:
+                # In two steps, so that a lone adapter at weight 1 gives its rows exactly.
+                tile[token - start] -= device.load(table, token, token + 1)[0] * weight
+                tile[token - start] += rows[position] * weight
 
-class _Replaced(Formula):
-    def __init__(
-        self, device: Device, table: TensorRef, rows: Matrix, indices: tuple[int, ...], weight: float
-    ) -> None:
-        self._device, self._table, self._rows, self._weight = device, table, rows, weight
-        self._tokens = sorted((token, position) for position, token in enumerate(indices))
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        first, last = (bisect.bisect_left(self._tokens, (row, 0)) for row in (start, start + len(tile)))
-        for token, position in self._tokens[first:last]:
-            # In two steps, so that a lone adapter at weight 1 gives its rows exactly.
-            tile[token - start] -= self._device.load(self._table, token, token + 1)[0] * self._weight
-            tile[token - start] += self._rows[position] * self._weight
+        return Formula(apply)
 
 
 def _read_tokens(module: str, tensors: Tensors, config: Settings) -> TokenRows | None:

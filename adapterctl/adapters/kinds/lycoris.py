@@ -5,11 +5,11 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from adapterctl.adapters.formulas import Device, Formula, Matrix, RowBlocks
+from adapterctl.adapters.formulas import Device, Formula, Matrix, RowBlocks, load_column
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
-from adapterctl.adapters.update import Update, state_alpha
+from adapterctl.adapters.update import Update, read_number, state_alpha
 from adapterctl.errors import Code
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np
@@ -55,39 +55,58 @@ class Factored:
         return (self.first.columns, self.second.columns, *self.core.shape[2:])
 
     def flaw(self) -> str | None:
-        shapes = [part.shape for part in (self.first, self.second, self.core) if part is not None]
+        shapes = [list(part.shape) for part in (self.first, self.second, self.core) if part]
         sound = all(len(shape) >= 2 for shape in shapes)
         if sound and self.second is not None:
             ranks = (self.first.columns, self.second.rows)
             sound = self.core.shape[:2] == (self.first.rows, ranks[1]) if self.core else ranks[0] == ranks[1]
-        return (
-            None
-            if sound
-            else f"factors of {' and '.join(str(list(shape)) for shape in shapes)} do not multiply"
-        )
+        return None if sound else f"factors of {' and '.join(map(str, shapes))} do not multiply"
 
     def pair(self) -> tuple[TensorRef, TensorRef]:
         """The two factors, as [out, rank] and [rank, in·kernel], with any core in the second."""
         assert self.second is not None
+        first = views.as_matrix(self.first)
         if self.core is None:
-            return views.as_matrix(self.first), views.as_matrix(self.second)
-        return views.transpose(views.as_matrix(self.first)), views.as_matrix(
-            with_core(self.second, self.core)
-        )
+            return first, views.as_matrix(self.second)
+        return views.transpose(first), views.as_matrix(with_core(self.second, self.core))
+
+    def load(self, device: Device) -> Matrix:
+        if self.second is None:
+            return device.load(self.first)
+        left, right = self.pair()
+        return device.load(left) @ device.load(right)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixPair(Update):
     """An update that is some product of two such matrices."""
 
+    stem: ClassVar[str]
+    """How its roles begin."""
+
     w1: Factored
     w2: Factored
     scale: float = 1.0
     alpha: float | None = None
 
-    def configured(self, module: str, config: Settings) -> Self:
-        scale = config.scale(module, self.rank or config.rank(module))
-        return replace(self, scale=scale, alpha=config.alpha(module))
+    @classmethod
+    def read_kohya(cls, tensors: Tensors) -> Self | None:
+        w1, w2 = (Factored.pick(tensors, f"{cls.stem}_w{n}", f"{cls.stem}_t{n}") for n in (1, 2))
+        update = cls(w1=w1, w2=w2) if w1 and w2 else None
+        return update if update and update.tensors().keys() == tensors.keys() else None
+
+    @classmethod
+    def read(cls, module: str, tensors: Tensors, config: Settings) -> Self | None:
+        if (update := cls.read_kohya(tensors)) is None:
+            return None
+        if update.rank is None and "r" not in config.values:
+            raise ModuleFault(Code.NEEDS_CONFIG, "is not factored, so only the config has its rank")
+        scale = config.scale(module, update.rank or config.rank(module))
+        return replace(update, scale=scale, alpha=config.alpha(module))
+
+    def tensors(self) -> dict[str, TensorRef]:
+        stem = self.stem
+        return self.w1.named(f"{stem}_w1", f"{stem}_t1") | self.w2.named(f"{stem}_w2", f"{stem}_t2")
 
     def with_scale(self, scale: float) -> Self:
         w1 = replace(self.w1, first=views.scaled(self.w1.first, self.scale / scale))
@@ -114,6 +133,7 @@ class LoHa(MatrixPair):
 
     kind = "loha"
     peft_method = "LOHA"
+    stem = "hada"
 
     @property
     def rank(self) -> int | None:
@@ -122,9 +142,6 @@ class LoHa(MatrixPair):
     @property
     def shape(self) -> Shape:
         return self.w1.shape
-
-    def tensors(self) -> dict[str, TensorRef]:
-        return self.w1.named("hada_w1", "hada_t1") | self.w2.named("hada_w2", "hada_t2")
 
     def flaw(self) -> str | None:
         unequal = f"its two products are {list(self.w1.shape)} and {list(self.w2.shape)}"
@@ -137,37 +154,22 @@ class LoHa(MatrixPair):
         pairs = [side.pair() for side in (self.w1, self.w2)]
         if transposed:
             pairs = [(views.transpose(right), views.transpose(left)) for left, right in pairs]
-        return _Hadamard(device, pairs, weight * self.scale)
+        loaded = [(RowBlocks(device, left), device.load(right)) for left, right in pairs]
 
+        def apply(tile: Matrix, start: int) -> None:
+            first, second = (left.rows(start, start + len(tile)) @ right for left, right in loaded)
+            first *= second
+            first *= weight * self.scale
+            tile += first
 
-class _Hadamard(Formula):
-    def __init__(self, device: Device, pairs: list[tuple[TensorRef, TensorRef]], factor: float) -> None:
-        self._pairs = [(RowBlocks(device, left), device.load(right)) for left, right in pairs]
-        self._factor = factor
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        first, second = (left.rows(start, start + len(tile)) @ right for left, right in self._pairs)
-        first *= second
-        first *= self._factor
-        tile += first
-
-
-def _read_kohya_loha(tensors: Tensors) -> LoHa | None:
-    w1, w2 = (Factored.pick(tensors, f"hada_w{side}", f"hada_t{side}") for side in (1, 2))
-    update = LoHa(w1=w1, w2=w2) if w1 and w2 and w1.second and w2.second else None
-    return update if update and update.tensors().keys() == tensors.keys() else None
-
-
-def _read_loha(module: str, tensors: Tensors, config: Settings) -> LoHa | None:
-    update = _read_kohya_loha(tensors)
-    return update and update.configured(module, config)
+        return Formula(apply)
 
 
 LOHA = Kind(
     "LOHA",
     ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2"),
-    _read_loha,
-    _read_kohya_loha,
+    LoHa.read,
+    LoHa.read_kohya,
     alpha_field="alpha",
 )
 
@@ -178,8 +180,15 @@ class LoKr(MatrixPair):
 
     kind = "lokr"
     peft_method = "LOKR"
+    stem = "lokr"
+
     swapped: bool = False
     """w2 ⊗ w1, with the kernel still last: what peft computes for a Conv1d whose w2 is stored whole."""
+
+    @classmethod
+    def read(cls, module: str, tensors: Tensors, config: Settings) -> Self | None:
+        update = super().read(module, tensors, config)
+        return update and replace(update, swapped=len(update.w2.shape) == 3 and update.w2.second is None)
 
     @property
     def rank(self) -> int | None:
@@ -191,9 +200,6 @@ class LoKr(MatrixPair):
         w1, w2 = self.w1.shape, self.w2.shape
         return (w1[0] * w2[0], w1[1] * w2[1], *w2[2:])
 
-    def tensors(self) -> dict[str, TensorRef]:
-        return self.w1.named("lokr_w1", "lokr_t1") | self.w2.named("lokr_w2", "lokr_t2")
-
     def flaw(self) -> str | None:
         return self.w1.flaw() or self.w2.flaw() or (None if len(self.w1.shape) == 2 else "w1 is not a matrix")
 
@@ -201,51 +207,26 @@ class LoKr(MatrixPair):
         return None if self.swapped else super().kohya_tensors()
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        w1, w2 = (_whole(device, side) for side in (self.w1, self.w2))
-        w1 = w1 * (weight * self.scale)
+        outer, inner, kernel = self.w1.load(device) * (weight * self.scale), self.w2.load(device), 1
         if self.swapped:
-            return _Kronecker(w2, w1, kernel=self.w2.shape[2])
-        return _Kronecker(w1.T, w2.T) if transposed else _Kronecker(w1, w2)
+            outer, inner, kernel = inner, outer, self.w2.shape[2]
+        elif transposed:
+            outer, inner = outer.T, inner.T
+        outer, inner = outer.reshape(len(outer), -1, 1, kernel), inner[:, None, :, None]
 
+        def apply(tile: Matrix, start: int) -> None:
+            rows, height = range(start, start + len(tile)), len(inner)
+            product = outer[[row // height for row in rows]] * inner[[row % height for row in rows]]
+            tile += product.reshape(len(tile), -1)
 
-def _whole(device: Device, side: Factored) -> Matrix:
-    if side.second is None:
-        return device.load(side.first)
-    left, right = side.pair()
-    return device.load(left) @ device.load(right)
-
-
-class _Kronecker(Formula):
-    def __init__(self, outer: Matrix, inner: Matrix, kernel: int = 1) -> None:
-        self._outer, self._inner = outer.reshape(len(outer), -1, 1, kernel), inner[:, None, :, None]
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        rows, height = range(start, start + len(tile)), len(self._inner)
-        outer = self._outer[[row // height for row in rows]]
-        inner = self._inner[[row % height for row in rows]]
-        tile += (outer * inner).reshape(len(tile), -1)
-
-
-def _read_kohya_lokr(tensors: Tensors) -> LoKr | None:
-    w1, w2 = (Factored.pick(tensors, f"lokr_w{side}", f"lokr_t{side}") for side in (1, 2))
-    update = LoKr(w1=w1, w2=w2) if w1 and w2 else None
-    return update if update and update.tensors().keys() == tensors.keys() else None
-
-
-def _read_lokr(module: str, tensors: Tensors, config: Settings) -> LoKr | None:
-    if (update := _read_kohya_lokr(tensors)) is None:
-        return None
-    if update.rank is None and "r" not in config.values:
-        raise ModuleFault(Code.NEEDS_CONFIG, "is not factored, so only the config has its rank")
-    swapped = len(update.w2.shape) == 3 and update.w2.second is None
-    return replace(update, swapped=swapped).configured(module, config)
+        return Formula(apply)
 
 
 LOKR = Kind(
     "LOKR",
     ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2"),
-    _read_lokr,
-    _read_kohya_lokr,
+    LoKr.read,
+    LoKr.read_kohya,
     alpha_field="alpha",
     config_fields=("rank_dropout_scale",),
     shape_fields=("decompose_factor",),
@@ -255,8 +236,8 @@ LOKR = Kind(
 @dataclass(frozen=True, kw_only=True)
 class Oft(Update):
     kind = "oft"
-    is_resizable = False
-    states_whole_shape = False
+    is_additive = is_resizable = states_whole_shape = False
+
     blocks: TensorRef
     """[count, size, size]. A rotation is the Cayley transform of a block minus its transpose."""
     constraint: TensorRef | None = None
@@ -267,10 +248,6 @@ class Oft(Update):
     @property
     def shape(self) -> Shape:
         return (self.blocks.rows * self.blocks.shape[1], 1)
-
-    @property
-    def is_additive(self) -> bool:
-        return False
 
     @property
     def label(self) -> str:
@@ -302,19 +279,37 @@ class Oft(Update):
         return 0 < self._read_alpha() < self._measure()[1]
 
     def _read_alpha(self) -> float:
-        return float(read_floats(views.reshape(self.constraint, (1,)))[0]) if self.constraint else 0.0
+        return read_number(self.constraint) if self.constraint else 0.0
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        factor, _ = self._measure()
-        size, rescale = self.blocks.shape[1], self.rescale
+        """A row of the result depends on rows of other tiles, so the survey builds the rotated weight."""
+        factor, size = self._measure()[0], self.blocks.shape[1]
 
         def find_rotation(block: Matrix) -> Matrix:
             skew, one = (block - block.T).astype("f8") * factor, np.eye(size)
             return np.linalg.solve(one + skew, one - skew)  # The transpose of (I + Q)(I − Q)⁻¹.
 
         rotations = [device.load(views.computed((size, size), find_rotation, one)) for one in self._split()]
-        factors = device.load(views.reshape(rescale, (rescale.numel, 1))) * weight if rescale else None
-        return _Rotated(rotations, factors, weight)
+        factors = load_column(device, self.rescale) * weight if self.rescale else None
+        rotated: list[Matrix] = [0.0] * len(rotations)
+
+        def cut(tile: Matrix, start: int) -> Iterator[tuple[int, slice, Matrix]]:
+            """Each block that the tile reaches, with the rows that they share: its own, and the tile's."""
+            for top in range(start - start % size, start + len(tile), size):
+                first, last = max(top, start), min(top + size, start + len(tile))
+                yield top // size, slice(first - top, last - top), tile[first - start : last - start]
+
+        def survey(tile: Matrix, start: int) -> None:
+            for block, inside, rows in cut(tile, start):
+                rotated[block] = rotated[block] + rotations[block][:, inside] @ rows
+
+        def apply(tile: Matrix, start: int) -> None:
+            tile *= 1 - weight
+            for block, inside, rows in cut(tile, start):
+                own = weight if factors is None else factors[block * size :][inside]
+                rows += rotated[block][inside] * own
+
+        return Formula(apply, survey)
 
     def _split(self) -> list[TensorRef]:
         size = self.blocks.shape[1]
@@ -326,34 +321,6 @@ class Oft(Update):
         norm = sum(float(((block - block.T) ** 2).sum()) for block in blocks) ** 0.5
         bound = self._read_alpha() * self.shape[0]
         return (bound / norm if 0 < bound < norm else 1.0), norm
-
-
-class _Rotated(Formula):
-    """A row of the result depends on rows of other tiles, so the survey builds the rotated weight."""
-
-    needs_survey = True
-
-    def __init__(self, rotations: list[Matrix], factors: Matrix | None, weight: float) -> None:
-        self._rotations, self._factors, self._weight = rotations, factors, weight
-        self._rotated: list[Matrix] = [0.0] * len(rotations)
-
-    def survey(self, tile: Matrix, start: int) -> None:
-        for block, inside, rows in self._cut(tile, start):
-            self._rotated[block] = self._rotated[block] + self._rotations[block][:, inside] @ tile[rows]
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        factors = None if self._factors is None else self._factors[start : start + len(tile)]
-        tile *= 1 - self._weight
-        for block, inside, rows in self._cut(tile, start):
-            tile[rows] += self._rotated[block][inside] * (self._weight if factors is None else factors[rows])
-
-    def _cut(self, tile: Matrix, start: int) -> Iterator[tuple[int, slice, slice]]:
-        """Each block that the tile reaches, with the rows that they share, as each of them counts those."""
-        size, stop = len(self._rotations[0]), start + len(tile)
-        for block in range(start // size, -(-stop // size)):
-            top = block * size
-            first, last = max(top, start), min(top + size, stop)
-            yield block, slice(first - top, last - top), slice(first - start, last - start)
 
 
 def read_oft(tensors: Tensors) -> Oft | None:

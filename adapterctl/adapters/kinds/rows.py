@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix
@@ -20,39 +21,36 @@ class Rows(Wrapper):
     """Some rows of an update whose own tensors cannot be cut."""
 
     kind = "rows"
-    whole: Update
+    inner: Update
     start: int
     stop: int
     factor: float = 1.0
 
     @property
     def shape(self) -> Shape:
-        return (self.stop - self.start, *self.whole.shape[1:])
-
-    @property
-    def inner(self) -> Update:
-        return self.whole
+        return (self.stop - self.start, *self.inner.shape[1:])
 
     @property
     def needs_bias(self) -> bool:
-        return self.whole.needs_bias
+        return self.inner.needs_bias
 
     def fits(self, shape: Shape) -> bool:
-        return shape[:1] == self.shape[:1] and self.whole.fits((self.whole.shape[0], *shape[1:]))
+        return shape[:1] == self.shape[:1] and self.inner.fits((self.inner.shape[0], *shape[1:]))
 
     def on_bias(self) -> Update | None:
         on_bias = self.weighted_whole.on_bias()
         return on_bias and rows_of(on_bias, self.start, self.stop)
 
     def reweight(self, weight: float) -> Rows | None:
-        return replace(self, factor=self.factor * weight) if self.whole.reweight(weight) else None
+        return replace(self, factor=self.factor * weight) if self.inner.reweight(weight) else None
 
     @property
     def weighted_whole(self) -> Update:
-        return (self.factor != 1 and self.whole.reweight(self.factor)) or self.whole
+        return (self.factor != 1 and self.inner.reweight(self.factor)) or self.inner
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return _Bands([(-self.start, self.shape[0], self.weighted_whole.formula(device, weight, False))])
+        whole = self.weighted_whole.formula(device, weight, False)
+        return _on_runs([(range(self.stop - self.start), self.start, whole)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,12 +61,10 @@ class Stacked(Wrapper):
     parts: tuple[Update | None, ...]
     heights: tuple[int, ...]
 
-    def bands(self) -> Iterator[tuple[int, int, Update]]:
-        for part, height, stop in zip(
-            self.parts, self.heights, itertools.accumulate(self.heights), strict=True
-        ):
-            if part is not None:
-                yield stop - height, stop, part
+    def bands(self) -> list[tuple[int, int, Update]]:
+        """Each update with its first row, and the row after its last."""
+        edges = itertools.pairwise(itertools.accumulate(self.heights, initial=0))
+        return [(*band, part) for band, part in zip(edges, self.parts, strict=True) if part]
 
     @property
     def shape(self) -> Shape:
@@ -76,7 +72,7 @@ class Stacked(Wrapper):
 
     @property
     def inner(self) -> Update:
-        return next(self.bands())[2]
+        return next(filter(None, self.parts))
 
     @property
     def is_additive(self) -> bool:
@@ -103,28 +99,27 @@ class Stacked(Wrapper):
         return replace(self, parts=parts) if parts.count(None) == self.parts.count(None) else None
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return _Bands([(start, stop, p.formula(device, weight, False)) for start, stop, p in self.bands()])
+        return _on_runs([(range(a, b), 0, p.formula(device, weight, False)) for a, b, p in self.bands()])
 
 
-class _Bands(Formula):
-    def __init__(self, bands: list[tuple[int, int, Formula]]) -> None:
-        self._bands = bands
-        self.needs_survey = any(formula.needs_survey for _, _, formula in bands)
+def _on_runs(runs: Sequence[tuple[range, int, Formula]]) -> Formula:
+    """Apply each formula to a run of rows. The number is the one by which it knows the first of them."""
 
-    def survey(self, tile: Matrix, start: int) -> None:
-        for formula, rows, first in self._cut(tile, start):
-            if formula.needs_survey:
-                formula.survey(rows, first)
+    def visit(tile: Matrix, start: int, surveys: bool = False) -> None:
+        for rows, first, formula in runs:
+            step = formula.survey if surveys else formula.apply
+            skipped = max(0, -((rows.start - start) // rows.step))
+            if step and skipped < len(rows) and rows[skipped] < start + len(tile):
+                inside = slice(rows[skipped] - start, rows[-1] + 1 - start, rows.step)
+                if rows.step == 1:
+                    step(tile[inside], first + skipped)
+                else:
+                    values = tile[inside] * 1  # Formulas want rows that lie side by side.
+                    step(values, first + skipped)
+                    tile[inside] = values
 
-    def apply(self, tile: Matrix, start: int) -> None:
-        for formula, rows, first in self._cut(tile, start):
-            formula.apply(rows, first)
-
-    def _cut(self, tile: Matrix, start: int) -> Iterator[tuple[Formula, Matrix, int]]:
-        for top, bottom, formula in self._bands:
-            first, last = max(top, start), min(bottom, start + len(tile))
-            if first < last:
-                yield formula, tile[first - start : last - start], first - top
+    has_survey = any(formula.survey for _, _, formula in runs)
+    return Formula(visit, functools.partial(visit, surveys=True) if has_survey else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,45 +127,27 @@ class Scattered(Wrapper):
     """An update of a stored tensor that keeps its rows in other places than the weight in memory."""
 
     kind = "scattered"
-    whole: Update
+    inner: Update
     turned: bool
-    """Whether `whole` applies transposed, as an embedding's factors do."""
+    """Whether `inner` applies transposed, as an embedding's factors do."""
     runs: tuple[tuple[range, int], ...]
     """Rows of the stored tensor, each with the row in memory at which they begin."""
     stored_shape: Shape
-
-    @property
-    def inner(self) -> Update:
-        return self.whole
 
     @property
     def shape(self) -> Shape:
         return self.stored_shape
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return _OnRuns(self.whole.formula(device, weight, self.turned), self.runs)
-
-
-class _OnRuns(Formula):
-    def __init__(self, formula: Formula, runs: tuple[tuple[range, int], ...]) -> None:
-        self._formula, self._runs = formula, runs
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        for rows, first in self._runs:
-            skipped = max(0, -((rows.start - start) // rows.step))
-            if skipped < len(rows) and rows[skipped] < start + len(tile):
-                inside = slice(rows[skipped] - start, rows[-1] + 1 - start, rows.step)
-                values = tile[inside] * 1  # Formulas want rows that lie side by side.
-                self._formula.apply(values, first + skipped)
-                tile[inside] = values
+        formula = self.inner.formula(device, weight, self.turned)
+        return _on_runs([(rows, first, formula) for rows, first in self.runs])
 
 
 def rows_of(update: Update, start: int, stop: int) -> Update:
     """Cut out some rows. The caller makes sure that each row's result does not depend on the other rows."""
     if isinstance(update, Lora):
-        magnitude, bias = (
-            t and views.window(t, start, (stop - start,)) for t in (update.magnitude, update.bias)
-        )
+        vectors = (update.magnitude, update.bias)
+        magnitude, bias = (t and views.window(t, start, (stop - start,)) for t in vectors)
         return replace(update, b=views.take_rows(update.b, start, stop), magnitude=magnitude, bias=bias)
     if isinstance(update, Difference):
         return replace(update, delta=views.take_rows(update.delta, start, stop))
@@ -180,27 +157,25 @@ def rows_of(update: Update, start: int, stop: int) -> Update:
     bands = update.bands() if isinstance(update, Stacked) else ()
     return next(
         (part for top, bottom, part in bands if (top, bottom) == (start, stop)),
-        Rows(whole=update, start=start, stop=stop, sources=update.sources),
+        Rows(inner=update, start=start, stop=stop, sources=update.sources),
     )
 
 
 def stacked(parts: Sequence[Update | None], heights: Sequence[int]) -> Update:
     """One update for the bands together; of an ordinary kind wherever one can express it."""
     stack = Stacked(parts=tuple(parts), heights=tuple(heights))
-    bands = list(stack.bands())
-    first = bands[0][2]
+    bands, first = stack.bands(), stack.inner
     joined: Update | None = None
-    if isinstance(first, Rows) and len(bands) == len(parts) and first.whole.shape[0] == sum(heights):
+    if isinstance(first, Rows) and len(bands) == len(parts) and first.inner.shape[0] == sum(heights):
         in_place = (
-            isinstance(p, Rows) and p.whole is first.whole and (p.start, p.factor) == (top, first.factor)
+            isinstance(p, Rows) and p.inner is first.inner and (p.start, p.factor) == (top, first.factor)
             for top, _, p in bands
         )
         joined = first.weighted_whole if all(in_place) else None
     elif all(p.shape == (bottom - top, *first.shape[1:]) for top, bottom, p in bands):
         joined = _one_lora(stack) or _one_difference(stack)
-    joined = joined or _one_biased(stack)
     sources = dict.fromkeys(source for _, _, part in bands for source in part.sources)
-    return replace(joined or stack, sources=tuple(sources))
+    return replace(joined or _one_biased(stack) or stack, sources=tuple(sources))
 
 
 def unstacked(update: Update, heights: Sequence[int], groups: int = 1) -> list[Update]:
@@ -217,9 +192,7 @@ def interleaved(update: Update, heights: Sequence[int], groups: int) -> Update:
     """A stack of layers in the row order of `groups`, each of which has a share of every layer."""
     if isinstance(update, Lora) and not (update.magnitude or update.bias) and len(set(heights)) == 1:
         b = views.reshape(update.b, (len(heights), groups, update.b.numel // len(heights) // groups))
-        return replace(
-            update, b=views.reshape(views.permute(b, (1, 0, 2)), update.b.shape)
-        )  # No band is cut.
+        return replace(update, b=views.reshape(views.permute(b, (1, 0, 2)), update.b.shape))
     bands = list(zip(itertools.accumulate(heights, initial=0), (h // groups for h in heights), strict=False))
     return _gather(update, [(top + group * share, share) for group in range(groups) for top, share in bands])
 
@@ -240,7 +213,7 @@ def mixes_rows(update: Update | None) -> bool:
 def swap_halves(update: Update) -> Update:
     rows = update.shape[0]
     if isinstance(update, Decomposed) and update.on_inputs:
-        return replace(update, direction=swap_halves(update.direction))
+        return replace(update, inner=swap_halves(update.inner))
     if isinstance(update, Biased) and update.on_weight:
         biases = [views.take_rows(update.bias, rows // 2, rows), views.take_rows(update.bias, 0, rows // 2)]
         return replace(update, on_weight=swap_halves(update.on_weight), bias=views.join(biases))
@@ -249,31 +222,27 @@ def swap_halves(update: Update) -> Update:
 
 
 def _one_biased(stack: Stacked) -> Biased | None:
-    if not any(isinstance(part, Biased) for part in stack.parts):
-        return None
     weights = [part.on_weight if isinstance(part, Biased) else part for part in stack.parts]
-    on_bias = stack.on_bias()
-    bias = on_bias.as_dense() if on_bias else None
-    if bias is None or any(weight and weight.needs_bias for weight in weights):
+    if not any(isinstance(part, Biased) for part in stack.parts) or any(w and w.needs_bias for w in weights):
+        return None
+    if not (bias := (on_bias := stack.on_bias()) and on_bias.as_dense()):
         return None
     return Biased(on_weight=stacked(weights, stack.heights) if any(weights) else None, bias=bias)
 
 
 def _one_difference(stack: Stacked) -> Difference | None:
-    if not all(isinstance(part, Difference) for _, _, part in stack.bands()):
-        return None
     deltas = [
-        part.as_dense() if isinstance(part, Difference) else views.zeros(F32, (height, *stack.shape[1:]))
+        part.as_dense() if part else views.zeros(F32, (height, *stack.shape[1:]))
         for part, height in zip(stack.parts, stack.heights, strict=True)
     ]
-    return Difference(delta=views.join(deltas))
+    return Difference(delta=views.join(list(filter(None, deltas)))) if all(deltas) else None
 
 
 def _one_lora(stack: Stacked) -> Lora | None:
     """Join LoRAs. Parts that share an A keep it; otherwise the As are stacked, and the Bs on a diagonal."""
     loras = {index: part for index, part in enumerate(stack.parts) if isinstance(part, Lora)}
     magnitudes = [lora.magnitude for lora in loras.values() if lora.magnitude]
-    if len(loras) < len(list(stack.bands())) or len(stack.shape) != 2:
+    if len(loras) < len(stack.bands()) or len(stack.shape) != 2:
         return None
     if len(magnitudes) not in (0, len(stack.parts)):  # The other rows' lengths are in the base.
         return None

@@ -146,7 +146,7 @@ class Denoiser(DiffusionFamily):
     """By the width of each released model, the most blocks that it has in each of `stacks`."""
     telling_module: str | None = None
     """The start of a name by which its models differ from those of another family of the same class."""
-    encoders: Mapping[str, str] = field(default_factory=dict)
+    encoders: Mapping[str, str] = field(default_factory=lambda: {"text_encoder": "llm"})
     """Its pipeline's text encoders by component, under ComfyUI's names for them."""
     not_linear: str | None = None
     """A pattern for the modules whose weight is a matrix that LoRA has no layer for."""

@@ -13,7 +13,7 @@ from adapterctl.architectures.diffusion.text_encoders import CLIP, LANGUAGE_MODE
 from adapterctl.errors import UsageError
 from adapterctl.tensors.ref import Shape
 
-_FILES = ("stable_diffusion", "flux", "mmdit", "image", "video")
+_FILES = ("stable_diffusion", "flux", "image", "video")
 TEXT_ENCODERS: list[TextEncoder] = [CLIP, T5, LANGUAGE_MODEL]
 
 # Vision and language models have `blocks.0.attn.qkv` and `layers.0.self_attn.q_proj` too, but none of these.

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Generic, Literal, Self, TypeVar
+from typing import Generic, Literal, Self, TypeVar
 
 from adapterctl.adapters.kinds.rows import mixes_rows, stacked, swap_halves, unstacked
 from adapterctl.adapters.update import Lora, Update
@@ -74,34 +74,36 @@ InComfy = Literal["always", "dotted", "none"]
 
 @dataclass(frozen=True)
 class Rule:
-    """A change of name. Subclasses also move rows."""
+    """A change of name, and perhaps of the order of rows."""
 
     native: str
     modules: tuple[str, ...]
     in_comfy: InComfy = "always"
     """Whether ComfyUI matches `native` both dotted and flattened, only dotted, or not at all."""
-    fits: Callable[[int, int], bool] | None = field(default=None, compare=False)
-    """A test of a matrix's rows and columns, where only they tell it from a relative's."""
-    moves_rows: ClassVar[bool] = False
+    test: Callable[[Update], bool] | None = field(default=None, compare=False)
+    """Set where only an update's shape tells the native weight from a relative's."""
+    turn: Callable[[Update], Update] | None = None
+    """Reorders the rows, and is its own inverse."""
+
+    @property
+    def motion(self) -> object:
+        """What it does to rows, to compare rules by. None for a mere change of name."""
+        return self.turn if type(self) is Rule else type(self)
 
     def accepts(self, update: Update) -> bool:
         """Whether `update` can be for the native weight."""
-        is_matrix = update.states_whole_shape and len(update.shape) == 2
-        return self.fits is None or not is_matrix or self.fits(*update.shape)
+        return self.test is None or self.test(update)
 
     def to_diffusers(self, update: Update) -> dict[str, Update]:
-        return {self.modules[0]: update}
+        return {self.modules[0]: self.turn(update) if self.turn else update}
 
     def to_native(self, updates: Mapping[str, Update]) -> Update:
         """One update from those in `updates` that are for this rule's modules."""
-        return updates[self.modules[0]]
+        return self.to_diffusers(updates[self.modules[0]])[self.modules[0]]
 
     def is_spelled_in(self, update: Update) -> bool:
         """Whether `update` was read from keys with this native name."""
         return any(f"{flatten(self.native)}_" in flatten(key) for key in update.sources)
-
-    def acts_like(self, other: Rule) -> bool:
-        return (type(self), self.modules) == (type(other), other.modules)
 
     def fill_in(self, numbers: Sequence[str]) -> Self:
         modules = tuple(fill_in(module, numbers) for module in self.modules)
@@ -112,7 +114,6 @@ class Rule:
 class Fusion(Rule):
     shares: tuple[int, ...]
     inputs: int | None
-    moves_rows = True
 
     def accepts(self, update: Update) -> bool:
         unit, rest = divmod(update.shape[0], sum(self.shares))
@@ -136,22 +137,17 @@ class Fusion(Rule):
         return stacked(parts, [part.shape[0] if part else share * unit for part, share in bands])
 
 
-@dataclass(frozen=True)
-class _Swap(Rule):
-    moves_rows = True
-
-    def accepts(self, update: Update) -> bool:
-        return update.states_whole_shape and not update.shape[0] % 2
-
-    def to_diffusers(self, update: Update) -> dict[str, Update]:
-        return {self.modules[0]: swap_halves(update)}
-
-    def to_native(self, updates: Mapping[str, Update]) -> Update:
-        return swap_halves(updates[self.modules[0]])
-
-
 def rename(native: str, module: str, *, fits: Callable[[int, int], bool] | None = None) -> Rule:
-    return Rule(native, (module,), fits=fits)
+    """Make a rule for a change of name. `fits` tests a matrix's rows and columns."""
+
+    def test(update: Update) -> bool:
+        return not (fits and update.states_whole_shape and len(update.shape) == 2) or fits(*update.shape)
+
+    return Rule(native, (module,), test=test)
+
+
+def rename_each(modules: Mapping[str, str]) -> list[Rule]:
+    return [rename(native, module) for native, module in modules.items()]
 
 
 def keep(*names: str) -> list[Rule]:
@@ -174,7 +170,9 @@ def fuse(native: str, *modules: str, shares: tuple[int, ...] | None = None, inpu
 
 def swap(native: str, module: str) -> Rule:
     """Make a rule for two weights that have the halves of their rows in opposite order."""
-    return _Swap(native, (module,))
+    return Rule(
+        native, (module,), test=lambda u: u.states_whole_shape and not u.shape[0] % 2, turn=swap_halves
+    )
 
 
 def alias(rules: Iterable[Rule], in_comfy: InComfy = "none") -> list[Rule]:
@@ -183,21 +181,49 @@ def alias(rules: Iterable[Rule], in_comfy: InComfy = "none") -> list[Rule]:
 
 
 def nest(native_block: str, block: str, rules: Iterable[Rule]) -> list[Rule]:
-    """Put `rules` inside a block."""
+    """Put `rules` inside a block. Either side may lack that level."""
+    start, own = (f"{name}." if name else "" for name in (native_block, block))
+    return [replace(r, native=start + r.native, modules=tuple(own + m for m in r.modules)) for r in rules]
+
+
+def within(blocks: str, rules: Sequence[Rule]) -> list[Rule]:
+    """Put `rules` inside each of the space-separated `blocks`, which have one name everywhere."""
+    return [rule for block in blocks.split() for rule in nest(block, block, rules)]
+
+
+def attention(
+    qkv: str, out: str, norm: str = "", *, is_text: bool = False, inputs: int | None = 1
+) -> list[Rule]:
+    """Make the rules of an attention from its native names, in which `{}` stands for q, k or v.
+
+    A `qkv` without `{}` is fused. `is_text`: it is the text's side of a joint attention.
+    """
+    projection, own_norm = ("add_{}_proj", "norm_added_{}") if is_text else ("to_{}", "norm_{}")
+    apart = {qkv.format(part): projection.format(part) for part in "qkv"}
+    fused = fuse(qkv, *map(projection.format, "qkv"), inputs=inputs)
     return [
-        replace(
-            rule,
-            native=f"{native_block}.{rule.native}",
-            modules=tuple(f"{block}.{module}" if block else module for module in rule.modules),
-        )
-        for rule in rules
+        *(rename_each(apart) if "{}" in qkv else [fused]),
+        rename(out, "to_add_out" if is_text else "to_out.0"),
+        *(rename(norm.format(part), own_norm.format(part)) for part in "qk" if norm),
     ]
 
 
+def feed_forward(first: str, second: str) -> list[Rule]:
+    """Make the rules for diffusers' `FeedForward`."""
+    return rename_each({first: "net.0.proj", second: "net.2"})
+
+
+def linears(*natives: str) -> list[Rule]:
+    """Make the rules for layers that diffusers calls `linear_1`, `linear_2` and so on."""
+    return [rename(native, f"linear_{number}") for number, native in enumerate(natives, 1)]
+
+
 QKV = ("attn.to_q", "attn.to_k", "attn.to_v")
-FC_MLP = (rename("fc1", "net.0.proj"), rename("fc2", "net.2"))
-TWO_LINEARS = (rename("0", "linear_1"), rename("2", "linear_2"))
-TIMESTEP_MLP = (rename("mlp.0", "linear_1"), rename("mlp.2", "linear_2"))
+FC_MLP = feed_forward("fc1", "fc2")
+TWO_LINEARS = linears("0", "2")
+TIMESTEP_MLP = linears("mlp.0", "mlp.2")
+SAME_LINEARS = linears("linear_1", "linear_2")
+SAME_ATTENTION = attention("to_{}", "to_out.0", "norm_{}")
 
 
 def _drop_unused_ranks(lora: Lora) -> Lora | None:

@@ -18,21 +18,19 @@ from adapterctl.architectures.diffusion.family import (
 )
 from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
-from adapterctl.dialects.diffusion import reader as diffusion_reader
+from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal
 from adapterctl.dialects.diffusion.names import (
     list_families,
     list_modules,
     list_titles,
     list_unplaced_modules,
-    make_refusal,
     make_unknown_family_error,
     prepare_for_writing,
     rename_modules,
     rename_to_native,
     split_components,
 )
-from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, find_telling_keys, is_saved_by_peft
+from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, find_telling_keys, is_saved_by_peft, read
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
@@ -64,10 +62,6 @@ def recognises(checkpoint: Checkpoint) -> bool:
             if component != "transformer" or is_named_so or is_telling or _DENOISER_SEGMENT.search(key.stem):
                 return True
     return False
-
-
-def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reader.read(checkpoint, options, DIALECT, needs_plain_keys=True)
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:

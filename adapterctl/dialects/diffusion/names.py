@@ -32,6 +32,7 @@ from adapterctl.architectures.diffusion.registry import (
     list_denoisers,
 )
 from adapterctl.architectures.diffusion.rules import Rule
+from adapterctl.dialects.dialect import make_refusal
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.tensors.ref import Shape
 
@@ -57,9 +58,9 @@ def rename_to_native(part: Adapter, rules: Mapping[str, Rule | None]) -> Adapter
 
     def rename(module: str) -> str | None:
         rule = rules.get(module)
-        if rule is None or (module in saved and rule.moves_rows):
+        if rule is None or (module in saved and rule.motion):
             return module
-        return None if rule.moves_rows else rule.native
+        return None if rule.motion else rule.native
 
     return rename_modules(part, rename, fused)
 
@@ -219,8 +220,9 @@ class Meaning(NamedTuple):
         return module if get_component(module) else f"{self.component}.{module}"
 
     def equals(self, other: Meaning) -> bool:
-        moves = [type(rule) if rule and rule.moves_rows else None for rule in (self.rule, other.rule)]
-        return self.names == other.names and moves[0] is moves[1]
+        return self.names == other.names and (self.rule and self.rule.motion) is (
+            other.rule and other.rule.motion
+        )
 
 
 Readings = dict[Denoiser, dict[str, Meaning]]
@@ -311,7 +313,7 @@ def _read_names(adapter: Adapter, paths: Paths, family: Denoiser, is_given: bool
         component = prefix[:-1] if is_transformer(prefix[:-1]) else family.component
         update = adapter.updates.get(module)
         for rule in family.list_rules_for_native(path):
-            if (update is None or rule.accepts(update)) and not (module in saved and rule.moves_rows):
+            if (update is None or rule.accepts(update)) and not (module in saved and rule.motion):
                 reading[module] = Meaning(component, rule.modules, rule)
                 break
         else:
@@ -496,16 +498,4 @@ def make_collision_error(adapter: Adapter, names: list[str]) -> InputError:
         code=Code.COLLISION,
         details=names,
         hint="Leave one of each pair out with --exclude.",
-    )
-
-
-def make_refusal(
-    adapter: Adapter, dialect: str, reason: str, names: list[str], hint: str | None = None
-) -> UnsupportedError:
-    return UnsupportedError(
-        f"{adapter.label} cannot be written for {dialect}: {reason}",
-        code=Code.LOSSY_CONVERSION,
-        details=names,
-        hint=hint
-        or "Leave these out with --exclude, or fold the adapter into a model with `adapterctl merge`.",
     )

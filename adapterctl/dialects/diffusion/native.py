@@ -25,7 +25,7 @@ from adapterctl.architectures.diffusion.family import (
 from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module, list_denoisers
 from adapterctl.architectures.diffusion.rules import Rule, flatten
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
+from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal
 from adapterctl.dialects.diffusion import reader as diffusion_reader
 from adapterctl.dialects.diffusion.names import (
     KOHYA_ENCODERS,
@@ -33,7 +33,6 @@ from adapterctl.dialects.diffusion.names import (
     list_families,
     list_modules,
     make_collision_error,
-    make_refusal,
     make_unknown_family_error,
     prepare_for_writing,
     rename_to_native,
@@ -182,7 +181,7 @@ def _understands(reader: Denoiser, writer: Denoiser, modules: list[str]) -> bool
     rules = filter(None, (choose_rule(writer, module) for module in modules))
     return all(
         any(
-            rule.acts_like(own) and own.in_comfy != "none"
+            (rule.motion, rule.modules) == (own.motion, own.modules) and own.in_comfy != "none"
             for own in reader.list_rules_for_native(rule.native)
         )
         for rule in rules
@@ -221,10 +220,6 @@ def _is_kohya(checkpoint: Checkpoint) -> bool:
         for key in find_telling_keys(checkpoint)
         if "." not in key.stem and "_" in key.stem
     )
-
-
-def _read_kohya(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reader.read(checkpoint, options, KOHYA, zero_alpha_means_rank=True)
 
 
 def _write_kohya(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -356,7 +351,7 @@ def make_size_entries(updates: Iterable[Update]) -> dict[str, str]:
 KOHYA = Dialect(
     "kohya",
     recognises=_is_kohya,
-    reader=_read_kohya,
+    reader=functools.partial(diffusion_reader.read, zero_alpha_means_rank=True),
     writer=_write_kohya,
     for_diffusion=True,
     has_native_names=True,
@@ -379,10 +374,6 @@ def _is_comfy(checkpoint: Checkpoint) -> bool:
         or (not by_peft and key.adapter and is_denoiser_module(key.stem) and not _is_wrapped(checkpoint))
         for key in find_telling_keys(checkpoint)
     )
-
-
-def _read_comfy(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
-    return diffusion_reader.read(checkpoint, options, COMFY)
 
 
 def _write_comfy(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -461,7 +452,7 @@ def _choose_spelling(component: str, part: Adapter, family: Denoiser | None) -> 
 COMFY = Dialect(
     "comfy",
     recognises=_is_comfy,
-    reader=_read_comfy,
+    reader=diffusion_reader.read,
     writer=_write_comfy,
     for_diffusion=True,
     has_native_names=True,

@@ -12,15 +12,9 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import PEFT_PREFIX
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.family import Denoiser, get_component, is_transformer
-from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions
+from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal
 from adapterctl.dialects.diffusion import diffusers, native
-from adapterctl.dialects.diffusion.names import (
-    list_families,
-    make_refusal,
-    rename_modules,
-    split_components,
-    split_prefix,
-)
+from adapterctl.dialects.diffusion.names import list_families, rename_modules, split_components, split_prefix
 from adapterctl.dialects.diffusion.native import choose_rule, list_unknown_names
 from adapterctl.dialects.diffusion.reader import (
     HEADER_CONFIG,
@@ -46,7 +40,7 @@ def fuse_weights(adapter: Adapter, everywhere: bool = False) -> Adapter:
                 rules = family.list_rules_for_module(module)
                 spelled = (rule for rule in rules if rule.is_spelled_in(update))
                 rule = choose_rule(family, module) if everywhere else next(spelled, None)
-                if rule and rule.moves_rows:
+                if rule and rule.motion:
                     # Two files may have different native names for one weight.
                     name = next(other.native for other in rules if other.modules == rule.modules)
                     whole = {} if rule in seen else {f"{component}.{name}": rule.to_native(part.updates)}

@@ -16,22 +16,19 @@ from adapterctl.adapters.kinds import KINDS, ROLES
 from adapterctl.adapters.kinds.extras import EXTRAS, Overshot, read_core, with_extras
 from adapterctl.adapters.kinds.lycoris import read_oft
 from adapterctl.adapters.names import unwrapped
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Update, read_number
 from adapterctl.architectures.diffusion.family import NATIVE, get_component
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Dialect, ReadOptions
+from adapterctl.dialects.dialect import Parts, ReadOptions, add_part, take_tensors
 from adapterctl.dialects.diffusion.names import list_families, standardise_names
 from adapterctl.dialects.peft.config import TARGETING, PeftConfig
 from adapterctl.dialects.peft.keys import has_role
-from adapterctl.dialects.peft.reader import Parts, choose_name, find_config, list_empty
+from adapterctl.dialects.peft.reader import choose_name, find_config
 from adapterctl.dialects.peft.writer import renamed_config
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import parse_json
-from adapterctl.tensors import views
-from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted
 
 _OTHER_SPELLINGS = {
@@ -165,15 +162,8 @@ _TENSORS, _ASSUMED = "the .alpha tensors", "the format's default, assumed to equ
 _PER_COMPONENT = (*TARGETING, "modules_to_save", "rank_pattern", "alpha_pattern")
 
 
-def read(
-    checkpoint: Checkpoint,
-    options: ReadOptions,
-    dialect: Dialect,
-    *,
-    needs_plain_keys: bool = False,
-    zero_alpha_means_rank: bool = False,
-) -> Adapter:
-    """Read a file. With `needs_plain_keys`, its loader skips keys with a wrapper's or adapter's name."""
+def read(adapter: Adapter, options: ReadOptions, zero_alpha_means_rank: bool = False) -> Adapter:
+    checkpoint, empty = adapter.checkpoint, replace(adapter, updates={}, saved={}, faults=[])
     if kind := name_unread_kind(checkpoint):
         raise UnsupportedError(
             f"{checkpoint.label} is an adapter of the kind {kind}, which adapterctl does not read",
@@ -181,29 +171,23 @@ def read(
             hint="Merge it with its trainer. `adapterctl extract` can then make a LoRA from that model.",
         )
     keys = {source: key for source in checkpoint.tensors if (key := parse_diffusion_key(source))}
-    name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
-    adapter = Adapter(checkpoint, dialect, name=name)
-    adapter.family, adapter.component = options.family, options.component
+    adapter.name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
     scales = _Scales(adapter, options, zero_alpha_means_rank)
     placeholders = checkpoint.metadata.get(HEADER_PLACEHOLDERS, "").split()
     for stem, parts in _group_by_module(adapter, keys).items():
-        if stem in placeholders and "lora_B" in parts and not any(parts["lora_B"][1].read()):
-            adapter.skipped |= {source: "a placeholder of zeros" for source, _ in parts.values()}
+        if stem in placeholders and "lora_B" in parts and not any(checkpoint.tensors[parts["lora_B"]].read()):
+            adapter.skipped |= dict.fromkeys(parts.values(), "a placeholder of zeros")
         else:
             _add_module(adapter, stem, parts, scales)
     scales.finish()
-    if not checkpoint.tensors:
-        adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
-    adapter.faults += [
-        Fault(Code.WRAPPED_KEYS, source)
-        for source, key in keys.items()
-        if key.adapter or source != unwrapped(source)
-        if needs_plain_keys
-    ]
+    if not adapter.dialect.has_native_names:  # diffusers skips keys with a wrapper's or an adapter's name.
+        adapter.add_faults(
+            Code.WRAPPED_KEYS, (k for k, key in keys.items() if key.adapter or k != unwrapped(k))
+        )
     _set_method(adapter)
     adapter = standardise_names(adapter)
     if adapter.alpha_source == _ASSUMED and (alpha := _read_header_alpha(adapter)):
-        adapter = read(checkpoint, replace(options, alpha=alpha), dialect, needs_plain_keys=needs_plain_keys)
+        adapter = read(empty, replace(options, alpha=alpha))
         adapter.alpha_source = f"the header of {checkpoint.label}"
     return adapter
 
@@ -242,19 +226,15 @@ def _group_by_module(adapter: Adapter, keys: dict[str, DiffusionKey]) -> dict[st
                 adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, source))
         elif key.adapter not in (None, adapter.name):
             adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
-        elif key.role in modules[key.stem]:
-            adapter.faults.append(Fault(Code.COLLISION, source, f"and {modules[key.stem][key.role][0]}"))
         else:
-            modules[key.stem][key.role] = (source, tensor)
+            add_part(adapter, modules[key.stem], key.role, source)
     return modules
 
 
 def _add_module(adapter: Adapter, stem: str, parts: Parts, scales: _Scales) -> None:
-    sources = tuple(source for source, _ in parts.values())
-    if empty := list_empty(parts.values()):
-        adapter.faults += empty
+    sources = tuple(parts.values())
+    if (tensors := take_tensors(adapter, parts)) is None:
         return
-    tensors = {role: tensor for role, (_, tensor) in parts.items()}
     if oft := read_oft(tensors):
         adapter.add_update(stem, replace(oft, sources=sources))
         return
@@ -263,12 +243,12 @@ def _add_module(adapter: Adapter, stem: str, parts: Parts, scales: _Scales) -> N
     if core is not None and core.scale is not None:
         core = scales.apply_scale(core, stem, parts)
     if core is not None and "scalar" in parts:
-        core = core.reweight(_read_number(*parts["scalar"], adapter.label))
+        core = core.reweight(_read_number(adapter, parts["scalar"]))
     update = with_extras(core, extras) if core or not tensors else None
     if update and (dora := update.as_lora()) and dora.scale != 1 and has_toolkit_magnitude(sources):
-        update = Overshot(dora=dora)
+        update = Overshot(inner=dora)
     if update is None:
-        adapter.faults += [Fault(Code.UNPAIRED_TENSOR, source) for source in sources]
+        adapter.add_faults(Code.UNPAIRED_TENSOR, sources)
     else:
         adapter.add_update(stem, replace(update, sources=sources))
 
@@ -300,9 +280,9 @@ class _Scales:
         if core.rank is None:  # LyCORIS ignores this alpha, which is often infinite.
             return core
         if "alpha" in parts:
-            source, alpha = _TENSORS, _read_number(*parts["alpha"], self._adapter.label)
+            source, alpha = _TENSORS, _read_number(self._adapter, parts["alpha"])
             if not math.isfinite(alpha):
-                self._adapter.faults.append(Fault(Code.NOT_FINITE, parts["alpha"][0]))
+                self._adapter.faults.append(Fault(Code.NOT_FINITE, parts["alpha"]))
             elif config and config.stated_alpha is not None and not math.isclose(alpha, config.alpha(module)):
                 cause = f"has alpha {alpha:g}, but {config.label} says {config.alpha(module):g}"
                 self._adapter.faults.append(Fault(Code.CONFIG_MISMATCH, stem, cause))
@@ -360,14 +340,14 @@ def _read_header_configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
     return {component: PeftConfig(fields, label) for component, fields in grouped.items()}
 
 
-def _read_number(source: str, tensor: TensorRef, label: str) -> float:
-    if tensor.numel != 1:
+def _read_number(adapter: Adapter, key: str) -> float:
+    if (tensor := adapter.checkpoint.tensors[key]).numel != 1:
         raise InputError(
-            f"{label}: {source} has shape {list(tensor.shape)}, where one number is expected",
+            f"{adapter.label}: {key} has shape {list(tensor.shape)}, where one number is expected",
             code=Code.BAD_FORMAT,
             hint="Save the adapter again, or leave the tensor out with --exclude and pass --alpha.",
         )
-    return float(read_floats(views.reshape(tensor, (1,)))[0])
+    return read_number(tensor)
 
 
 def rename_in_header(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -13,6 +14,8 @@ from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.kinds import CONFIG_FIELDS, KINDS
 from adapterctl.adapters.kinds.lora import ADALORA
 from adapterctl.adapters.names import is_number, parents, tails
+from adapterctl.adapters.update import CURRENT_ORIENTATION
+from adapterctl.dialects.dialect import as_section, make_field_error
 from adapterctl.dialects.patterns import PatternMap, fullmatch
 from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, PROMPT_METHODS
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
@@ -84,20 +87,17 @@ _DEFAULT = 8  # peft's default for both the rank and alpha.
 
 
 class PeftConfig:
-    def __init__(self, values: dict[str, Any], label: str) -> None:
-        self.label = label
-        self.values: dict[str, Any] = values | (
-            {"peft_type": "LORA"} if values.get("peft_type") == "" else {}
-        )
+    def __init__(self, values: dict[str, Any], label: str, is_stated: bool = True) -> None:
+        self.label, self.values = label, dict(values)
+        self.is_stated = is_stated
+        """False for the defaults that stand in where an adapter has no config."""
         self._normalise()
         self.method: str = self.values.get("peft_type") or "LORA"
         self.kind = KINDS.get(self.method)
+        if self.kind:
+            self._normalise_sizes()
         self.alpha_field = (self.kind and self.kind.alpha_field) or "lora_alpha"
-        # AdaLoRA keeps its pruning masks in rank_pattern, and ignores alpha_pattern.
-        ranks = {} if self.method == "ADALORA" else self._numbers("rank_pattern", whole=True)
-        alphas = {} if self.method == "ADALORA" else self._numbers("alpha_pattern")
-        self._ranks = PatternMap(ranks, f"{label}: rank_pattern")
-        self._alphas = PatternMap(alphas, f"{label}: alpha_pattern")
+        self._ranks, self._alphas = self._read_patterns("rank_pattern"), self._read_patterns("alpha_pattern")
 
     @property
     def stated_alpha(self) -> float | None:
@@ -114,10 +114,8 @@ class PeftConfig:
         return 2 if (self.peft_version or ()) < ((0, 21, 1) if is_development else (0, 22)) else 1
 
     def rank(self, module: str) -> int:
-        default = (
-            self.values.get("init_r", 12) if self.method == "ADALORA" else self.values.get("r", _DEFAULT)
-        )
-        return int(self._ranks.get(module, default))
+        field, default = ("init_r", 12) if self.method == "ADALORA" else ("r", _DEFAULT)
+        return int(self._ranks.get(module, self.values.get(field, default)))
 
     def alpha(self, module: str) -> float:
         return self._alphas.get(module, _DEFAULT if self.stated_alpha is None else self.stated_alpha)
@@ -130,8 +128,7 @@ class PeftConfig:
         return self.alpha(module) / (math.sqrt(rank) if is_stabilised else rank)
 
     def names(self, field: str) -> list[str]:
-        value = self.values.get(field) or []
-        return [value] if isinstance(value, str) else value
+        return _listed(self.values.get(field) or [])
 
     def targets(self, module: str) -> bool:
         """Whether peft would put an adapter layer on `module`."""
@@ -144,6 +141,11 @@ class PeftConfig:
             return self.matches("target_modules", module)
         return self.matches("target_modules", module) and self._in_layers(module)
 
+    def reaches(self, module: str) -> bool:
+        """Whether `module` is a target, or gets a layer because it is tied to one."""
+        is_tied = self.values.get("ensure_weight_tying") and module.endswith(("embed_tokens", "lm_head"))
+        return self.targets(module) or bool(is_tied)
+
     def matches(self, field: str, module: str) -> bool:
         value = self.values.get(field)
         if isinstance(value, str):
@@ -152,54 +154,49 @@ class PeftConfig:
             return module.endswith(tuple(self.names(field)))
         return not self._name_sets[field].isdisjoint(tails(module))
 
+    def list_parameters(self, module: str) -> list[str]:
+        """List the parameters of `module` that `target_parameters` names."""
+        owners = {*tails(module), *([""] if f".{module}".endswith(".experts") else [])}
+        targets = (target.rpartition(".") for target in self.names("target_parameters"))
+        return list(dict.fromkeys(name for owner, _, name in targets if owner in owners))
+
     def saved_module(self, tensor_name: str) -> str | None:
-        """The `modules_to_save` module that holds a tensor. peft compares endings here, not segments."""
+        """The outermost of `modules_to_save` that holds a tensor. peft compares endings, not segments."""
         endings = tuple(self.names("modules_to_save"))
-        return next(
-            (module for module in reversed(list(parents(tensor_name))) if module.endswith(endings)), None
-        )
+        return min((module for module in parents(tensor_name) if module.endswith(endings)), default=None)
 
     def token_indices(self, module: str) -> tuple[int, ...] | None:
-        value = self.values.get("trainable_token_indices") or self.values.get("token_indices")
+        field = "trainable_token_indices"
+        value = self.values.get(field) or self.values.get("token_indices")
         if isinstance(value, dict):
             # A head that is tied to the embedding shares its rows without being listed.
-            listed = [indices for name, indices in value.items() if module.endswith(name)] or list(
-                value.values()
-            )
-            value = listed[0] if listed else None
-        if value is None:
-            return None
-        if not isinstance(value, list):
-            raise self._bad("trainable_token_indices", "a list of token numbers")
-        return tuple(
-            int(self._number("trainable_token_indices", index, whole=True, least=0)) for index in value
+            own = (indices for name, indices in value.items() if module.endswith(name))
+            value = next(itertools.chain(own, value.values()), None)
+        if value is not None and not isinstance(value, list):
+            raise self._bad(field, "a list of token numbers")
+        return (
+            None if value is None else tuple(int(self._number(field, n, whole=True, least=0)) for n in value)
         )
 
     def is_grouped_by_expert(self, parameter: str) -> bool:
         """Whether Unsloth put each expert's columns of B side by side, where peft interleaves them."""
-        mapped = self.values.get("auto_mapping")
-        mapped = mapped if isinstance(mapped, dict) else {}
+        mapped, (field, table) = as_section(self.values.get("auto_mapping")), _PACKING
         for source in (self.values, mapped):
-            own: Any = source.get(_PACKING[1])
-            for key in ("parameters", parameter, _PACKING[0]):
-                own = own.get(key) if isinstance(own, dict) else None
-            if layout := own or source.get(_PACKING[0]):
+            own = as_section(as_section(source.get(table)).get("parameters")).get(parameter)
+            if layout := as_section(own).get(field) or source.get(field):
                 if layout not in ("grouped_by_expert", "rank_major"):
-                    raise self._bad(_PACKING[0], "grouped_by_expert or rank_major")
+                    raise self._bad(field, "grouped_by_expert or rank_major")
                 return bool(layout == "grouped_by_expert")
         family = re.search(r"(models\.|compiled_module_)(\w+)", str(mapped.get("parent_library")))
-        is_stated = _PACKING[1] in self.values or _PACKING[1] in mapped
-        return (
-            bool(mapped.get("unsloth_fixed")) and not is_stated and (not family or family[2] in _ONCE_GROUPED)
-        )
+        is_early = bool(mapped.get("unsloth_fixed")) and table not in self.values and table not in mapped
+        return is_early and (not family or family[2] in _ONCE_GROUPED)
 
     def without_packing(self) -> dict[str, Any]:
         """The values for the same factors in peft's own order."""
         values = {key: value for key, value in self.values.items() if key not in _PACKING}
         if isinstance(mapped := values.get("auto_mapping"), dict):
-            values["auto_mapping"] = {
-                k: v for k, v in mapped.items() if k not in (*_PACKING, "unsloth_fixed")
-            }
+            marks = (*_PACKING, "unsloth_fixed")
+            values["auto_mapping"] = {key: value for key, value in mapped.items() if key not in marks}
         return values
 
     def faults(self, ignored: Iterable[str]) -> Iterator[Fault]:
@@ -213,35 +210,27 @@ class PeftConfig:
             elif not is_known(field):
                 yield Fault(Code.UNKNOWN_FIELD, field, f"is {value!r:.60}")
             elif field == "init_lora_weights" and (name := str(value).lower()) not in PLAIN_INITS:
-                yield Fault(
-                    Code.RESIDUAL_BASE if changes_base(name) else Code.UNKNOWN_FIELD,
-                    field,
-                    f"is {name}",
-                )
+                code = Code.RESIDUAL_BASE if changes_base(name) else Code.UNKNOWN_FIELD
+                yield Fault(code, field, f"is {name}")
 
     @functools.cached_property
     def _name_sets(self) -> dict[str, frozenset[str]]:
         return {field: frozenset(self.names(field)) for field in ("target_modules", "exclude_modules")}
 
     def _in_layers(self, module: str) -> bool:
-        layers = self.values.get("layers_to_transform")
-        if layers is None or layers == []:
+        if (layers := self.values.get("layers_to_transform")) in (None, []):
             return True
-        containers = self.names("layers_pattern")
-        segments = module.split(".")[:-1]
-        numbers = [
-            int(segment)
-            for index, segment in enumerate(segments)
-            if is_number(segment)
-            and (
-                not containers
-                or any(fullmatch(f"(.*\\.)?{c}", ".".join(segments[:index]), self.label) for c in containers)
-            )
-        ]
-        return any(number in (layers if isinstance(layers, list) else [layers]) for number in numbers)
+        containers = [f"(.*\\.)?{name}" for name in self.names("layers_pattern")]
+        return any(
+            not containers or any(fullmatch(pattern, container, self.label) for pattern in containers)
+            for container, _, number in (block.rpartition(".") for block in parents(module))
+            if is_number(number) and int(number) in _listed(layers)
+        )
 
     def _normalise(self) -> None:
         values = self.values
+        if values.get("peft_type") == "":
+            values["peft_type"] = "LORA"
         for field, case in (("peft_type", str.upper), ("task_type", str.upper), ("bias", str.lower)):
             if isinstance(values.get(field), str):
                 values[field] = case(values[field].strip())
@@ -255,8 +244,9 @@ class PeftConfig:
         if isinstance(initialisation := values.get("init_lora_weights"), str):
             flag = as_flag(initialisation)
             values["init_lora_weights"] = initialisation.strip().lower() if flag is None else flag
-        if values.get("peft_type", "LORA") not in (*KINDS, None):
-            return
+
+    def _normalise_sizes(self) -> None:
+        values = self.values
         for field in ("r", "init_r", "lora_alpha", "alpha", "lora_dropout"):
             if values.get(field) is None:
                 values.pop(field, None)
@@ -265,21 +255,21 @@ class PeftConfig:
         if (layers := values.get("layers_to_transform")) is not None:
             numbers = [self._number("layers_to_transform", n, whole=True, least=0) for n in _listed(layers)]
             values["layers_to_transform"] = numbers if isinstance(layers, list) else numbers[0]
-        for field in (
-            *("target_modules", "exclude_modules", "layers_pattern"),
-            *("modules_to_save", "target_parameters", "feedforward_modules"),
-        ):
-            if not all(isinstance(name, str) for name in _listed(values.get(field) or [])):
+        for field in (*TARGETING, "modules_to_save", "target_parameters", "feedforward_modules"):
+            if field != "layers_to_transform" and not all(
+                isinstance(name, str) for name in self.names(field)
+            ):
                 raise self._bad(field, "a string or a list of strings")
 
-    def _numbers(self, field: str, whole: bool = False) -> dict[str, float]:
-        entries = self.values.get(field) or {}
-        if self.values.get("peft_type", "LORA") not in (*KINDS, None) or not entries:
-            return {}
+    def _read_patterns(self, field: str) -> PatternMap[float]:
+        # AdaLoRA keeps its pruning masks in rank_pattern, and ignores alpha_pattern.
+        entries = (self.values.get(field) if self.kind and self.method != "ADALORA" else None) or {}
         if not isinstance(entries, dict):
             raise self._bad(field, "a map from module patterns to numbers")
-        self.values[field] = {key: self._number(field, value, whole) for key, value in entries.items()}
-        return dict(self.values[field])
+        numbers = {key: self._number(field, value, field == "rank_pattern") for key, value in entries.items()}
+        if numbers:
+            self.values[field] = numbers
+        return PatternMap(numbers, f"{self.label}: {field}")
 
     def _number(self, field: str, value: Any, whole: bool = False, least: int = 1) -> float:
         number = as_number(value)
@@ -288,11 +278,7 @@ class PeftConfig:
         return number
 
     def _bad(self, field: str, expected: str) -> InputError:
-        return InputError(
-            f"{self.label}: {field} is {self.values.get(field)!r:.60}, where {expected} is expected",
-            code=Code.BAD_CONFIG,
-            hint="Correct the file, or pass another with --config.",
-        )
+        return make_field_error(self.label, field, self.values.get(field), expected)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -360,7 +346,6 @@ _INITIALISATIONS = _by_name(
     | {20: "mica", 22: "astra nora"}
 )
 _DEFAULTS = {"megatron_core": "megatron.core", "qalora_group_size": 16}
-_EXPERTS_TURNED = (0, 19, 1)
 _EXACT_PATTERNS_BEFORE = (0, 15)
 """Earlier releases match `rank_pattern` and `alpha_pattern` by other rules, and agree only on whole names."""
 
@@ -398,9 +383,8 @@ def for_version(config: PeftConfig, version: Version, ignored: Collection[str] =
         if changes_base(initialisation):
             blockers.append(f"{initialisation} needs peft {_text(_INITIALISATIONS[initialisation])}")
         values["init_lora_weights"] = True  # The saved factors replace whatever it would make.
-    if values.get("target_parameters") and ((config.peft_version or ()) < _EXPERTS_TURNED) != (
-        version < _EXPERTS_TURNED
-    ):
+    is_turned = ((config.peft_version or ()) < CURRENT_ORIENTATION) != (version < CURRENT_ORIENTATION)
+    if values.get("target_parameters") and is_turned:
         blockers.append("target_parameters is set, and peft 0.19.1 transposed the factors of experts")
     patterns = (*(values.get("rank_pattern") or ()), *(values.get("alpha_pattern") or ()))
     if version < _EXACT_PATTERNS_BEFORE and any(str(key).startswith("^") for key in patterns):

@@ -7,7 +7,7 @@ from typing import Any
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects import chatglm
-from adapterctl.dialects.dialect import ReadOptions, Spelled
+from adapterctl.dialects.dialect import ReadOptions, Spelled, make_field_error
 from adapterctl.dialects.peft.keys import PROMPT_METHODS
 from adapterctl.dialects.peft.reader import find_config
 from adapterctl.dialects.peft.writer import WEIGHTS_NAME
@@ -104,11 +104,7 @@ def _read_saved_by_peft(checkpoint: Checkpoint, options: ReadOptions) -> Prompt:
         if config.get(size) is not None:
             config[size] = as_number(config[size])
             if not isinstance(config[size], int) or config[size] < 1:
-                raise InputError(
-                    f"{stated.label}: {size} is {stated.values[size]!r:.60}, not a whole number",
-                    code=Code.BAD_CONFIG,
-                    hint="Correct the file, or pass another with --config.",
-                )
+                raise make_field_error(stated.label, size, stated.values[size], "a whole number")
     if "prefix_projection" in config:
         config["prefix_projection"] = bool(as_flag(config["prefix_projection"]))
     prompt = Prompt(checkpoint.label, config, dict(checkpoint.tensors))

@@ -5,17 +5,25 @@ from __future__ import annotations
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
-from adapterctl.adapters.kind import ModuleFault
+from adapterctl.adapters.kind import ModuleFault, Tensors
 from adapterctl.adapters.kinds import KINDS, ROLES
-from adapterctl.adapters.names import PEFT_PREFIX, tails, unwrapped
+from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects import chatglm
-from adapterctl.dialects.dialect import Dialect, ReadOptions
+from adapterctl.dialects.dialect import (
+    Dialect,
+    Parts,
+    ReadOptions,
+    add_part,
+    as_section,
+    choose_alpha,
+    take_tensors,
+)
 from adapterctl.dialects.peft.config import FIRST_RELEASE_OF, UNMERGEABLE_METHODS, PeftConfig
 from adapterctl.dialects.peft.keys import (
     ATTENTION_OUTPUT,
@@ -30,10 +38,10 @@ from adapterctl.dialects.peft.keys import (
 from adapterctl.dialects.peft.writer import HEADER_CONFIG, write
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
+from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import parse_json
 from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef
 
 _ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
 _TRAINING_AID = re.compile(r"velora|monteclora")
@@ -58,8 +66,7 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
         return PeftConfig(options.config, options.config_label)
     if HEADER_CONFIG in checkpoint.metadata:
         label = f"the header of {checkpoint.label}"
-        values = parse_json(checkpoint.metadata[HEADER_CONFIG], label)
-        return PeftConfig(values if isinstance(values, dict) else {}, label)
+        return PeftConfig(as_section(parse_json(checkpoint.metadata[HEADER_CONFIG], label)), label)
     folder = checkpoint.folder
     if folder is None:
         return None
@@ -70,7 +77,7 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
     path = f"{name}/{ADAPTER_CONFIG}" if own_folder else own_config_name(checkpoint)
     values = checkpoint.read_side_json(path)
     if values is None:
-        return _find_verl_config(checkpoint) if checkpoint.is_sharded else None
+        return _find_verl_config(checkpoint, folder) if checkpoint.is_sharded else None
     if "peft_type" not in values and "lora_alpha" not in values:
         raise InputError(
             f"{folder.file(path).label} is not a PEFT config: it has no peft_type",
@@ -80,72 +87,84 @@ def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None =
     return PeftConfig(values, folder.file(path).label)
 
 
-def _find_verl_config(checkpoint: Checkpoint) -> PeftConfig | None:
+def _find_verl_config(checkpoint: Checkpoint, folder: Folder) -> PeftConfig | None:
     """Find the config beside verl's shards. Later releases save only the rank, alpha and task."""
-    folder = checkpoint.folder
     for path in (f"lora_adapter/{ADAPTER_CONFIG}", "lora_train_meta.json"):
-        if folder and (values := checkpoint.read_side_json(path)):
+        if values := checkpoint.read_side_json(path):
             modules = sorted({key.name for key in map(parse_key, checkpoint.tensors) if key.part == "update"})
-            return PeftConfig(
-                {"peft_type": "LORA", "target_modules": modules} | values, folder.file(path).label
-            )
+            values = {"peft_type": "LORA", "target_modules": modules} | values
+            return PeftConfig(values, folder.file(path).label)
     return None
 
 
-def read(checkpoint: Checkpoint, options: ReadOptions) -> Adapter:
+def read(adapter: Adapter, options: ReadOptions) -> Adapter:
+    checkpoint = adapter.checkpoint
     keys = {source: parse_key(source) for source in checkpoint.tensors}
-    name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
-    adapter, stated = Adapter(checkpoint, PEFT, name=name), find_config(checkpoint, options, name)
-    config = _with_alpha(adapter, stated, options, _find_method(keys.values()))
+    adapter.name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
+    stated = find_config(checkpoint, options, adapter.name)
+    config = stated or PeftConfig({"peft_type": _guess_method(keys.values())}, adapter.label, is_stated=False)
     adapter.method, adapter.config = config.method, config.values
+    _settle_alpha(adapter, config, options)
     is_beside = options.config is None and HEADER_CONFIG not in checkpoint.metadata
     if stated and is_beside and renamed_weights(checkpoint):
         note(Code.INPUT_CHOSEN, f"the config of {checkpoint.label} is {stated.label}")
-    if not checkpoint.tensors:
-        adapter.faults.append(Fault(Code.NO_TENSORS, checkpoint.label))
     if not _is_other_method(adapter):
         adapter.faults += config.faults(options.ignore_fields)
-        for source in _repeats(keys):
-            adapter.skipped[source] = "a repeat of a saved module, which peft does not load"
-            del keys[source]
-        _read_tensors(adapter, keys, config, is_stated=stated is not None)
-    elif stated is not None and adapter.dialect is PEFT:
-        wrapped = (key for key in keys if split_key(key, adapter.method).standard != key)
-        adapter.faults += [Fault(Code.WRAPPED_KEYS, key) for key in wrapped]
+        _read_tensors(adapter, keys, config)
+    elif stated and adapter.dialect is PEFT:
+        adapter.add_faults(Code.WRAPPED_KEYS, (k for k in keys if split_key(k, adapter.method).standard != k))
     return adapter
 
 
-def _read_tensors(adapter: Adapter, keys: dict[str, Key], config: PeftConfig, is_stated: bool) -> None:
+def _guess_method(keys: Iterable[Key]) -> str:
+    kinds = (ROLES[key.role] for key in keys if key.role in ROLES)
+    return next((kind.method for kind in kinds if not kind.occurs_in_lora), "LORA")
+
+
+def _settle_alpha(adapter: Adapter, config: PeftConfig, options: ReadOptions) -> None:
+    if config.kind is None or config.kind.alpha_field is None:
+        return
+    if (alpha := choose_alpha(adapter, options, config.stated_alpha, config.label)) is not None:
+        config.values[config.alpha_field] = alpha
+    elif config.is_stated:
+        adapter.alpha_source = "peft's default"
+        note(Code.ALPHA_ASSUMED, f"{config.label} states no alpha, so peft's default of 8 applies")
+    elif any(map(has_role, adapter.checkpoint.tensors)):
+        adapter.add_fault(Code.NO_ALPHA, adapter.label)
+
+
+def _read_tensors(adapter: Adapter, keys: dict[str, Key], config: PeftConfig) -> None:
     for (module, depth), parts in _sort_tensors(adapter, keys, config).items():
-        _add_module(adapter, module, depth, parts, config, is_stated)
-    if any(fault.code == Code.NO_FORMULA for fault in adapter.faults):  # A variant has shapes of its own.
+        _add_module(adapter, module, depth, parts, config)
+    codes = {fault.code for fault in adapter.faults}
+    if Code.NO_FORMULA in codes:  # A variant has shapes of its own.
         of_shapes = (Code.MISMATCHED_FACTORS, Code.UNKNOWN_LAYOUT)
         adapter.faults = [fault for fault in adapter.faults if fault.code not in of_shapes]
+    if Code.GROUPED_EXPERTS in codes:
+        adapter.config = config.without_packing()
     if adapter.method == "LORA" and any(key.bare and key.role == "lora_A" for key in keys.values()):
         adapter.dialect = LORALIB
-    if any(fault.code == Code.GROUPED_EXPERTS for fault in adapter.faults):
-        adapter.config = config.without_packing()
-    if is_stated:
+    if config.is_stated:
         adapter.configured_modules = frozenset(adapter.updates)
-        adapter.faults += _missing_head(adapter, config) + _untargeted(adapter, config)
-    adapter.faults += [
-        Fault(Code.WRAPPED_KEYS, source)
-        for source, key in keys.items()
-        if source != PEFT_PREFIX + unwrapped(source) or key.adapter or key.part == "original"
-    ]
+        _check_head(adapter, config)
+        adapter.add_faults(Code.UNTARGETED_MODULES, _list_untargeted(adapter, config))
 
 
 def _sort_tensors(adapter: Adapter, keys: dict[str, Key], config: PeftConfig) -> dict[tuple[str, int], Parts]:
     """Add the whole tensors to `adapter`, and return the others by module and depth."""
     modules: dict[tuple[str, int], Parts] = defaultdict(dict)
+    plain = {key.name for key in keys.values() if key.part == "plain"}
     for source, key in keys.items():
+        # peft adds two copies when it saves a resized embedding in `modules_to_save`.
+        if key.part in ("saved", "original") and key.adapter is None and key.name in plain:
+            adapter.skipped[source] = "a repeat of a saved module, which peft does not load"
+            continue
+        if source != PEFT_PREFIX + unwrapped(source) or key.adapter or key.part == "original":
+            adapter.add_fault(Code.WRAPPED_KEYS, source)
         if key.adapter not in (None, adapter.name):
             adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
         elif key.part == "update":
-            parts = modules[key.name, key.depth]
-            if key.role in parts:
-                adapter.faults.append(Fault(Code.COLLISION, source, f"and {parts[key.role][0]}"))
-            parts[key.role] = (source, adapter.checkpoint.tensors[source])
+            add_part(adapter, modules[key.name, key.depth], key.role, source)
         else:
             _add_whole(adapter, source, key, config)
     # Where only another adapter saves a module, this one sees the original.
@@ -170,35 +189,6 @@ def choose_name(checkpoint: Checkpoint, owners: Iterable[str | None], wanted: st
     )
 
 
-def _repeats(keys: dict[str, Key]) -> list[str]:
-    """List the two copies that peft adds when it saves a resized embedding in `modules_to_save`."""
-    plain = {key.name for key in keys.values() if key.part == "plain"}
-    return [
-        source
-        for source, key in keys.items()
-        if key.part in ("saved", "original") and key.adapter is None and key.name in plain
-    ]
-
-
-def _with_alpha(adapter: Adapter, stated: PeftConfig | None, options: ReadOptions, method: str) -> PeftConfig:
-    config = stated or PeftConfig({"peft_type": method}, adapter.label)
-    if config.kind is None or config.kind.alpha_field is None:
-        return config
-    # No run trains at alpha 0, so --alpha may stand in for it.
-    if config.stated_alpha or (config.stated_alpha == 0 and options.alpha is None):
-        options.refuse_other_alpha(config.label, config.stated_alpha)
-        adapter.alpha_source = config.label
-    elif options.alpha is not None:
-        config.values[config.alpha_field] = options.alpha
-        adapter.alpha_source = "--alpha"
-    elif stated is not None:
-        adapter.alpha_source = "peft's default"
-        note(Code.ALPHA_ASSUMED, f"{config.label} states no alpha, so peft's default of 8 applies")
-    elif any(map(has_role, adapter.checkpoint.tensors)):
-        adapter.faults.append(Fault(Code.NO_ALPHA, adapter.label))
-    return config
-
-
 def _is_prompt(key: str) -> bool:
     return key == "prompt_embeddings" or "prefix_encoder" in key.split(".")
 
@@ -210,22 +200,18 @@ def _is_other_method(adapter: Adapter) -> bool:
         adapter.dialect = PEFT if "prompt_embeddings" in tensors else chatglm.DIALECT
     if adapter.method in KINDS:
         return False
+    prefix = f".{adapter.method.lower()}_"  # As the tensors of a later peft's methods begin.
     if adapter.method in PROMPT_METHODS:
         adapter.faults.append(Fault(Code.PROMPT_METHOD, adapter.method))
-    elif adapter.method not in FIRST_RELEASE_OF and not _is_named_in(adapter.method, tensors):
+    elif adapter.method not in FIRST_RELEASE_OF and not any(prefix in key for key in tensors):
         guesses = difflib.get_close_matches(adapter.method, FIRST_RELEASE_OF, n=1)
         cause = ", perhaps for ".join([f"is {adapter.method:.60}", *guesses])
         adapter.faults.append(Fault(Code.UNKNOWN_METHOD, "peft_type", cause))
     else:
         code = Code.NOT_MERGEABLE if adapter.method in UNMERGEABLE_METHODS else Code.NO_FORMULA
         adapter.faults.append(Fault(code, "peft_type", f"is {adapter.method}"))
-    adapter.faults += list_empty((key, tensor) for key, tensor in tensors.items() if tensor.shape == (0,))
+    adapter.add_faults(Code.EMPTY_TENSOR, (k for k, t in tensors.items() if t.shape == (0,)), "has shape [0]")
     return True
-
-
-def _is_named_in(method: str, keys: Iterable[str]) -> bool:
-    """Whether tensors begin with the method's name, as those of a later peft's methods do."""
-    return any(f".{method.lower()}_" in key for key in keys)
 
 
 def _add_whole(adapter: Adapter, source: str, key: Key, config: PeftConfig) -> None:
@@ -245,147 +231,86 @@ def _add_whole(adapter: Adapter, source: str, key: Key, config: PeftConfig) -> N
             config.values["modules_to_save"] = [*listed, key.role]
 
 
-def _untargeted(adapter: Adapter, config: PeftConfig) -> list[Fault]:
-    # These get their layer from another setting, or from the MultiheadAttention above them.
-    tied = ("lm_head", "embed_tokens") if config.values.get("ensure_weight_tying") else ()
+def _list_untargeted(adapter: Adapter, config: PeftConfig) -> list[str]:
+    # Tokens, parameters and a MultiheadAttention's out_proj get their layer in other ways.
     return [
-        Fault(Code.UNTARGETED_MODULES, module)
+        module
         for module, update in adapter.updates.items()
-        if not (update.token_indices or update.as_parameter())
-        and not config.targets(module)
-        and not module.endswith(tied)
+        if not (update.token_indices or update.as_parameter() or config.reaches(module))
         and module.rpartition(".")[0] not in adapter.updates
     ]
 
 
-def _missing_head(adapter: Adapter, config: PeftConfig) -> list[Fault]:
+def _check_head(adapter: Adapter, config: PeftConfig) -> None:
     # peft lists every usual name for a task's head, and a model has one of them.
-    promised = [
-        name
-        for name in config.names("modules_to_save")
-        if name in _HEADS.get(config.values.get("task_type", ""), ())
-    ]
+    usual = _HEADS.get(config.values.get("task_type", ""), ())
+    promised = dict.fromkeys(name for name in config.names("modules_to_save") if name in usual)
     present = {segment for key in adapter.checkpoint.tensors for segment in key.split(".")} - {"lm_head"}
-    if (
-        not promised
-        or not present
-        or any(segment.endswith((*promised, "_head", *_OTHER_HEADS)) for segment in present)
-    ):
-        return []
-    return [Fault(Code.MISSING_HEAD, " or ".join(dict.fromkeys(promised)), "is in modules_to_save")]
+    if promised and present and not any(s.endswith((*promised, "_head", *_OTHER_HEADS)) for s in present):
+        adapter.add_fault(Code.MISSING_HEAD, " or ".join(promised), "is in modules_to_save")
 
 
-Parts = dict[str, tuple[str, TensorRef]]
-"""By role: the key and the tensor."""
-
-
-def _find_method(keys: Iterable[Key]) -> str:
-    kinds = (ROLES[key.role] for key in keys if key.role in ROLES)
-    return next((kind.method for kind in kinds if not kind.occurs_in_lora), "LORA")
-
-
-def list_empty(tensors: Iterable[tuple[str, TensorRef]]) -> list[Fault]:
-    return [Fault(Code.EMPTY_TENSOR, key, f"has shape {list(t.shape)}") for key, t in tensors if not t.numel]
-
-
-def _add_module(
-    adapter: Adapter, module: str, depth: int, parts: Parts, config: PeftConfig, is_stated: bool
-) -> None:
+def _add_module(adapter: Adapter, module: str, depth: int, parts: Parts, config: PeftConfig) -> None:
     if "ranknum" in parts:
-        adapter.skipped[parts.pop("ranknum")[0]] = "used in training only"
-    sources = tuple(source for source, _ in parts.values())
-    tensors = {role: tensor for role, (_, tensor) in parts.items()}
-    if _is_pruned(tensors):
+        adapter.skipped[parts.pop("ranknum")] = "used in training only"
+    sources, own = tuple(parts.values()), adapter.checkpoint.tensors
+    if "lora_E" in parts and all(len(own[key].shape) == 2 and not own[key].numel for key in sources):
         adapter.skipped.update(dict.fromkeys(sources, "pruned to rank 0"))
         return
-    if empty := list_empty(parts.values()):
-        adapter.faults += empty
+    if (tensors := take_tensors(adapter, parts)) is None:
         return
     parent = module.rpartition(".")[0]
-    in_attention = any(ATTENTION_OUTPUT in key for key in sources) and not _parameters_of(parent, config)
+    in_attention = any(ATTENTION_OUTPUT in key for key in sources) and not config.list_parameters(parent)
     configured = parent if in_attention else module
-    try:
-        name, update = _parameter(module, depth, tensors, config) or (
-            module,
-            _read_kind(configured, tensors, config),
-        )
-    except ModuleFault as fault:
-        adapter.faults.append(Fault(fault.code, configured, fault.cause))
-        return
-    if update is None:
-        adapter.faults += (Fault(Code.UNPAIRED_TENSOR, source) for source in sources)
-        return
-    if in_attention and is_stated and (lora := update.as_lora()):
-        update = replace(lora, scale=lora.scale * config.attention_output_factor)
-    if (experts := update.as_parameter()) and experts.b is not tensors["lora_B"]:
-        adapter.faults.append(Fault(Code.GROUPED_EXPERTS, name))
-    adapter.add_update(name, replace(update, sources=sources))
-    if is_stated and name in adapter.updates:
-        adapter.faults += _disagreements(configured, update, config)
+    with adapter.recording_fault(configured):
+        if parameter := _name_parameter(module, depth, parts, config):
+            _add_parameter(adapter, f"{module}.{parameter}", tensors, sources, config)
+        elif update := next(
+            filter(None, (k.read(configured, tensors, config) for k in KINDS.values())), None
+        ):
+            if in_attention and config.is_stated and (lora := update.as_lora()):
+                update = replace(lora, scale=lora.scale * config.attention_output_factor)
+            adapter.add_update(module, replace(update, sources=sources))
+            for cause in _list_disagreements(configured, update, config) if module in adapter.updates else ():
+                adapter.add_fault(Code.CONFIG_MISMATCH, configured, cause)
+        else:
+            adapter.add_faults(Code.UNPAIRED_TENSOR, sources)
 
 
-def _read_kind(module: str, tensors: dict[str, TensorRef], config: PeftConfig) -> Update | None:
-    return next(filter(None, (kind.read(module, tensors, config) for kind in KINDS.values())), None)
-
-
-def _is_pruned(tensors: dict[str, TensorRef]) -> bool:
-    return "lora_E" in tensors and all(len(t.shape) == 2 and not t.numel for t in tensors.values())
-
-
-def _parameter(
-    module: str, depth: int, tensors: dict[str, TensorRef], config: PeftConfig
-) -> tuple[str, Update] | None:
-    """The update of a targeted parameter, which keys do not name. None for an ordinary module."""
-    if set(tensors) != {"lora_A", "lora_B"}:
-        return None
-    names = _parameters_of(module, config)
-    if not names and not _holds_experts(module):
+def _name_parameter(module: str, depth: int, parts: Parts, config: PeftConfig) -> str | None:
+    """Name the targeted parameter, which keys do not. None for an ordinary module."""
+    names = config.list_parameters(module)
+    if parts.keys() != {"lora_A", "lora_B"} or not (names or f".{module}".endswith(".experts")):
         return None
     if depth >= len(names) or (len(names) > 1 and not set(names) <= set(PARAMETER_ORDER)):
         raise ModuleFault(Code.NEEDS_CONFIG, "updates a parameter that target_parameters must identify")
-    if len(names) > 1:
-        names.sort(key=PARAMETER_ORDER.index, reverse=True)
-    name = f"{module}.{names[depth]}"
-    rank, b = config.rank(name), tensors["lora_B"]
-    if (len(b.shape) == 3 or config.is_grouped_by_expert(names[depth])) and not b.columns % rank:
+    return names[0] if len(names) == 1 else sorted(names, key=PARAMETER_ORDER.index, reverse=True)[depth]
+
+
+def _add_parameter(
+    adapter: Adapter, name: str, tensors: Tensors, sources: tuple[str, ...], config: PeftConfig
+) -> None:
+    rank, a, b = config.rank(name), tensors["lora_A"], tensors["lora_B"]
+    if (len(b.shape) == 3 or config.is_grouped_by_expert(name.rpartition(".")[2])) and not b.columns % rank:
         grouped = views.reshape(b, (b.rows, b.columns // rank, rank))
         b = views.reshape(views.permute(grouped, (0, 2, 1)), (b.rows, b.columns))
-    return name, ParameterLora(
-        a=tensors["lora_A"],
-        b=b,
-        rank=rank,
-        scale=config.scale(name, rank),
-        alpha=config.alpha(name),
-        peft_version=config.peft_version,
-    )
+    if b is not tensors["lora_B"]:
+        adapter.add_fault(Code.GROUPED_EXPERTS, name)
+    update = ParameterLora(a=a, b=b, rank=rank, scale=config.scale(name, rank), alpha=config.alpha(name))
+    adapter.add_update(name, replace(update, peft_version=config.peft_version, sources=sources))
 
 
-def _parameters_of(module: str, config: PeftConfig) -> list[str]:
-    owners = {*tails(module), *([""] if _holds_experts(module) else [])}
-    targets = (target.rpartition(".") for target in config.names("target_parameters"))
-    return list(dict.fromkeys(name for owner, _, name in targets if owner in owners))
-
-
-def _holds_experts(module: str) -> bool:
-    return module.rpartition(".")[2] == "experts"
-
-
-def _disagreements(module: str, update: Update, config: PeftConfig) -> list[Fault]:
-    if update.scale is None or update.as_parameter() or config.method == "ADALORA":
-        return []
-    causes = []
+def _list_disagreements(module: str, update: Update, config: PeftConfig) -> Iterator[str]:
+    if not config.is_stated or update.scale is None or config.method == "ADALORA":
+        return
     if update.peft_method != config.method:
-        causes.append(f"has an update of the kind {update.kind}, but peft_type is {config.method}")
+        yield f"has an update of the kind {update.kind}, but peft_type is {config.method}"
     elif update.rank not in (None, config.rank(module)):
-        causes.append(f"has rank {update.rank}, but the config says {config.rank(module)}")
+        yield f"has rank {update.rank}, but the config says {config.rank(module)}"
     if lora := update.as_lora():
         for field, tensor in (("use_dora", lora.magnitude), ("lora_bias", lora.bias)):
-            stated = bool(config.values.get(field))
-            if stated != (tensor is not None):
-                causes.append(
-                    f"{'lacks' if stated else 'has'} the tensor for {field}, which is {str(stated).lower()}"
-                )
-    return [Fault(Code.CONFIG_MISMATCH, module, cause) for cause in causes]
+            if (stated := bool(config.values.get(field))) != (tensor is not None):
+                yield f"{'lacks' if stated else 'has'} the tensor for {field}, which is {str(stated).lower()}"
 
 
 _WEIGHTS = re.compile(r"(.*?)(?:adapter_model|adapters)(.*)\.(?:safetensors|bin|pt)", re.IGNORECASE)
@@ -413,12 +338,8 @@ def own_config_name(checkpoint: Checkpoint) -> str:
     if not folder.has(ADAPTER_CONFIG):
         return ADAPTER_CONFIG
     usual = checkpoint.read_side_json(ADAPTER_CONFIG)
-    rivals = [
-        file
-        for file in folder.files()
-        if _CONFIG.fullmatch(file) and checkpoint.read_side_json(file) != usual
-    ]
-    if rivals:
+    configs = filter(_CONFIG.fullmatch, folder.files())
+    if rivals := [file for file in configs if checkpoint.read_side_json(file) != usual]:
         problem = f"{', '.join([ADAPTER_CONFIG, *sorted(rivals)])} differ, and any of them may be its config"
     elif (first := _SECOND_DOWNLOAD.sub("", name)) != name and folder.has(first):
         problem = f"the {ADAPTER_CONFIG} beside it may belong to {first} alone"

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,10 +15,10 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, parents, tails
 from adapterctl.adapters.update import Lora, Update
-from adapterctl.dialects.dialect import Spelled, WriteOptions
+from adapterctl.dialects.dialect import Spelled, WriteOptions, make_refusal
 from adapterctl.dialects.patterns import PatternMap
 from adapterctl.dialects.peft.config import ADALORA_ONLY, TARGETING, PeftConfig, changes_base
-from adapterctl.dialects.peft.keys import PARAMETER_ORDER, VERBATIM_METHODS, MethodKey, split_key
+from adapterctl.dialects.peft.keys import PARAMETER_ORDER, VERBATIM_METHODS, split_key
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
@@ -34,11 +34,9 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     updates = dict(adapter.updates)
     spelled = Spelled(WEIGHTS_NAME)
     fold = options.fold_scale or options.single_file
+    if fold and not may_fold(adapter):
+        raise _inexpressible(adapter, f"folding would change the residual base of {adapter.initialisation}")
     if fold:
-        if not may_fold(adapter):
-            raise _inexpressible(
-                adapter, f"folding would change the residual base of {adapter.initialisation}"
-            )
         updates = {name: update.with_scale(1.0) for name, update in updates.items()}
     method = _method(adapter)
     if table := adapter.table_for_head:
@@ -58,10 +56,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     attach_config(spelled, config, options.single_file)
     if options.single_file and method == "LORA":
         spelled.metadata = {**spelled.metadata, "scale": "folded into lora_B; alpha equals the rank"}
-        note(
-            Code.SCALE_FOLDED,
-            "a lone file has no config beside it, so the scale is folded into B (alpha = rank)",
-        )
+        note(Code.SCALE_FOLDED, "a lone file has no config, so the scale is folded into B (alpha = rank)")
     return spelled
 
 
@@ -167,25 +162,19 @@ def _target(
     parameters = [name for name, update in updates.items() if update.as_parameter()]
     apart = {*parameters, *(() if stated.method == "TRAINABLE_TOKENS" else tokens)}
     modules = [name for name in updates if name not in apart]
-    if parameters and not modules:
-        config = (
-            dict(stated.values) if configured == updates.keys() else stated.values | {"target_modules": []}
-        )
-    else:
+    config, is_new = dict(stated.values), configured != updates.keys()
+    if modules or not parameters:
         config = retargeted(stated, modules, configured.difference(tokens, parameters), base)
-    if configured != updates.keys():
-        _set_if_used(config, "target_parameters", parameters)
-        if stated.method == "LORA":
-            _set_if_used(config, "trainable_token_indices", tokens)
-    if stated.method == "IA3" and (configured != updates.keys() or config != stated.values):
-        inputs = [name for name, update in updates.items() if update.is_feedforward]
-        config["target_modules"], config["feedforward_modules"] = modules, inputs
+    elif is_new:
+        config["target_modules"] = []
+    if is_new and stated.method == "LORA":
+        for field, value in (("target_parameters", parameters), ("trainable_token_indices", tokens)):
+            if value or config.get(field):
+                config[field] = value or None
+    if stated.method == "IA3" and (is_new or config != stated.values):
+        config["target_modules"] = modules
+        config["feedforward_modules"] = [name for name, update in updates.items() if update.is_feedforward]
     return config
-
-
-def _set_if_used(config: dict[str, Any], field: str, value: Any) -> None:
-    if value or config.get(field):
-        config[field] = value or None
 
 
 def _scales(
@@ -223,23 +212,15 @@ def _lora_switches(adapter: Adapter, updates: dict[str, Update], stated: PeftCon
             switches[field] = True in present
     biases = [name for name, saved in adapter.saved.items() if saved.role == "base" and name.endswith("bias")]
     own = all(name.rpartition(".")[0] in updates for name in biases)
-    switches["bias"] = (
-        "none" if not biases else "lora_only" if own and stated.values.get("bias") != "all" else "all"
-    )
-    return switches
+    mode = "lora_only" if own and stated.values.get("bias") != "all" else "all"
+    return switches | {"bias": mode if biases else "none"}
 
 
 def _inexpressible(adapter: Adapter, reason: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{adapter.label} cannot be written as a PEFT adapter: {reason}",
-        code=Code.LOSSY_CONVERSION,
-        hint="`adapterctl merge` can still fold it into a model.",
-    )
+    return make_refusal(adapter, "peft", reason, hint="`adapterctl merge` can still fold it into a model.")
 
 
 Value = TypeVar("Value")
-
-_TIED = ("embed_tokens", "lm_head")
 
 
 def retargeted(
@@ -249,34 +230,20 @@ def retargeted(
 
     `configured` are the modules that the targets were written for, and `base` all of the base's, if known.
     """
-    wanted = set(modules)
+    wanted, listed = set(modules), stated.values.get("target_modules")
     # MultiheadAttention brings its own out_proj.
     outermost = [name for name in modules if wanted.isdisjoint(parents(name))]
-    unwanted = [
-        name
-        for name in (configured if base is None else base)
-        if name not in wanted and wanted.isdisjoint(parents(name))
-    ]
-    is_checkable = base is not None or wanted <= set(configured)
-    if base is not None and isinstance(stated.values.get("target_modules"), str):
-        is_checkable = False  # SGLang takes no regular expression, and the base allows a list.
-    for config in _list_narrowings(stated, wanted) if is_checkable else ():
-        tied = _TIED if config.values.get("ensure_weight_tying") else ()
-        missed = (name for name in outermost if not config.targets(name) and not name.endswith(tied))
-        if not any(missed) and not any(map(config.targets, unwanted)):
-            return dict(config.values)
+    unwanted = [n for n in (configured if base is None else base) if wanted.isdisjoint((n, *parents(n)))]
+    # SGLang takes no regular expression, and a base allows a list.
+    is_checkable = wanted <= set(configured) if base is None else not isinstance(listed, str)
+    used = {tail for name in modules for tail in tails(name)}
+    narrowed = [entry for entry in listed if entry in used] if isinstance(listed, list) else None
+    for targets in filter(None, (listed, narrowed) if is_checkable and listed != "all-linear" else ()):
+        config = PeftConfig(stated.values | {"target_modules": targets}, stated.label)
+        if all(map(config.reaches, outermost)) and not any(map(config.targets, unwanted)):
+            return config.values
     values = {field: value for field, value in stated.values.items() if field not in TARGETING}
     return values | {"target_modules": select_exactly(outermost, base)}
-
-
-def _list_narrowings(stated: PeftConfig, modules: Collection[str]) -> Iterator[PeftConfig]:
-    """The stated targets if they are explicit, and then those of their entries that select a module."""
-    listed = stated.values.get("target_modules")
-    if listed and listed != "all-linear":
-        yield stated
-    used = {tail for name in modules for tail in tails(name)}
-    if isinstance(listed, list) and (narrowed := [entry for entry in listed if entry in used]):
-        yield PeftConfig(stated.values | {"target_modules": narrowed}, stated.label)
 
 
 def select_exactly(modules: Collection[str], universe: Collection[str] | None) -> list[str] | str:
@@ -336,7 +303,8 @@ def renamed_config(
     configured = {*origin.values(), *(key.owner for key in gone if key.adapts)}
     tokens = {new.owner for _, new in pairs if ".token_adapter." in new.standard}
     values = _follow_updates(stated, origin, configured, tokens, base)
-    return values | _follow_saved(stated, pairs, gone, base) if "modules_to_save" in values else values
+    whole = {new.owner: old.owner for old, new in pairs if new.owner and not new.adapts}
+    return values | _follow_saved(stated, whole, not all(key.adapts for key in gone), base)
 
 
 def _follow_updates(
@@ -347,7 +315,11 @@ def _follow_updates(
     base: Collection[str] | None,
 ) -> dict[str, Any]:
     """`stated`'s values for the adapted modules. `origin` leads from each new name to the old one."""
-    parameters = _trace_parameters(stated, origin)
+    parameters = {
+        f"{new}.{name}": f"{old}.{name}"
+        for new, old in origin.items()
+        for name in stated.list_parameters(old)
+    }
     apart = tokens | {name.rpartition(".")[0] for name in parameters}
     modules = {new: old for new, old in origin.items() if new not in apart}
     values = dict(stated.values)
@@ -367,25 +339,15 @@ def _follow_updates(
     return values
 
 
-def _trace_parameters(stated: PeftConfig, origin: Mapping[str, str]) -> dict[str, str]:
-    return {
-        f"{new}.{name}": f"{old}.{name}"
-        for new, old in origin.items()
-        for owner, _, name in (target.rpartition(".") for target in stated.names("target_parameters"))
-        if owner in tails(old) or (not owner and old.endswith("experts"))
-    }
-
-
 def _follow_saved(
-    stated: PeftConfig,
-    pairs: list[tuple[MethodKey, MethodKey]],
-    gone: list[MethodKey],
-    base: Collection[str] | None,
+    stated: PeftConfig, whole: dict[str, str], lacks_some: bool, base: Collection[str] | None
 ) -> dict[str, Any]:
-    whole = [(old.owner, new.owner) for old, new in pairs if new.owner and not new.adapts]
-    if all(key.adapts for key in gone) and all(old == new for old, new in whole):
+    """`modules_to_save` for the whole tensors. `whole` leads from each new name to the old one."""
+    if "modules_to_save" not in stated.values or not (
+        lacks_some or any(new != old for new, old in whole.items())
+    ):
         return {}
-    copies = [new for old, new in whole if stated.saved_module(old)]
+    copies = [new for new, old in whole.items() if stated.saved_module(old)]
     return {"modules_to_save": modules_to_save(stated, copies, base) or None}
 
 
@@ -415,8 +377,6 @@ def _by_module(stated: PeftConfig, origin: Mapping[str, str]) -> dict[str, Any]:
             values[field] = {f"{new_name[old]}.lora_E": mask for old, mask in masks if old in new_name}
         elif field.endswith("_pattern") and isinstance(entries, dict):
             patterns = PatternMap(entries, f"{stated.label}: {field}")
-            found = {
-                new: value for new, old in origin.items() if (value := patterns.get(old, None)) is not None
-            }
-            values[field] = exact_patterns(found, origin)
+            found = {new: patterns.get(old, None) for new, old in origin.items()}
+            values[field] = exact_patterns({k: v for k, v in found.items() if v is not None}, origin)
     return values

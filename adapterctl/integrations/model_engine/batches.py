@@ -202,12 +202,7 @@ class _Merged(Update):
         return f"{self.kind} {self.values.name}"  # No two count as equal: neither can be read yet.
 
     def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
-        return _Taken(device, self.values)
+        def apply(tile: Matrix, start: int) -> None:
+            tile[:] = device.load(self.values, start, start + len(tile))
 
-
-class _Taken(Formula):
-    def __init__(self, device: Device, values: TensorRef) -> None:
-        self._device, self._values = device, values
-
-    def apply(self, tile: Matrix, start: int) -> None:
-        tile[:] = self._device.load(self._values, start, start + len(tile))
+        return Formula(apply)

@@ -14,7 +14,7 @@ from adapterctl.architectures.diffusion.family import (
     Evidence,
     Reads,
 )
-from adapterctl.architectures.diffusion.rules import TWO_LINEARS, Names, Rule, nest, rename
+from adapterctl.architectures.diffusion.rules import TWO_LINEARS, Names, Rule, nest, rename, rename_each
 
 _USUAL_DEPTH = 3
 _LEVELS = 6
@@ -27,12 +27,9 @@ _ONLY_SDXL = re.compile(r"add_embedding|label_emb|transformer_blocks\.[1-9]")
 _ONLY_SD = re.compile(r"down_blocks\.0\.attentions|(up|down)_blocks\.3\.")
 
 _RESNET = (
-    rename("in_layers.0", "norm1"),
-    rename("in_layers.2", "conv1"),
-    rename("emb_layers.1", "time_emb_proj"),
-    rename("out_layers.0", "norm2"),
-    rename("out_layers.3", "conv2"),
-    rename("skip_connection", "conv_shortcut"),
+    *nest("in_layers", "", rename_each({"0": "norm1", "2": "conv1"})),
+    *nest("out_layers", "", rename_each({"0": "norm2", "3": "conv2"})),
+    *rename_each({"emb_layers.1": "time_emb_proj", "skip_connection": "conv_shortcut"}),
 )
 _ATTENTION = (
     *("norm", "proj_in", "proj_out"),
@@ -40,9 +37,7 @@ _ATTENTION = (
     *(f"transformer_blocks.0.{name}" for name in ("ff.net.0.proj", "ff.net.2", "norm1", "norm2", "norm3")),
 )
 _FIXED_RULES = (
-    rename("input_blocks.0.0", "conv_in"),
-    rename("out.0", "conv_norm_out"),
-    rename("out.2", "conv_out"),
+    *rename_each({"input_blocks.0.0": "conv_in", "out.0": "conv_norm_out", "out.2": "conv_out"}),
     *nest("time_embed", "time_embedding", TWO_LINEARS),
     *nest("label_emb.0", "add_embedding", TWO_LINEARS),
     *nest("middle_block.0", "mid_block.resnets.0", _RESNET),
@@ -182,6 +177,7 @@ UNET = Unet(
     in_header="sdxl|sdv?[12]|stablediffusion(xl|v?[12])",
     is_trained_under_diffusers_names=True,
     comfy_reads=("lora_unet_", "lycoris_"),
+    encoders={},
     has_one_text_encoder=True,
     diffusers_reads=(Reads(r"lora_(unet|te[12]?)_(?!output_blocks_\d+_1_conv)", KOHYA_ENDINGS),),
 )

@@ -5,55 +5,49 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from adapterctl.adapters.kinds.rows import interleaved
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.denoisers import flux
 from adapterctl.architectures.diffusion.family import ANY_ENDING, PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import (
     FC_MLP,
     QKV,
+    SAME_LINEARS,
     TIMESTEP_MLP,
     TWO_LINEARS,
     Fusion,
     InComfy,
     Rule,
     alias,
-    fuse,
+    attention,
+    feed_forward,
     keep,
+    linears,
     nest,
     parameter,
     rename,
+    rename_each,
     swap,
+    within,
 )
-from adapterctl.tensors import views
 
 # Wan 2.1 and 2.2 and the models that are built on them, whose native names are Alibaba's.
-_WAN_ATTENTION = (
-    *(rename(part, f"to_{part}") for part in "qkv"),
-    rename("o", "to_out.0"),
-    *keep("norm_q", "norm_k"),
-)
-_IMAGE_ATTENTION = (
-    rename("k_img", "add_k_proj"),
-    rename("v_img", "add_v_proj"),
-    rename("norm_k_img", "norm_added_k"),
-)
+_WAN_ATTENTION = attention("{}", "o", "norm_{}")
+_IMAGE_ATTENTION = rename_each({"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"})
 _WAN_BLOCK = (
     *nest("self_attn", "attn1", _WAN_ATTENTION),
     *nest("cross_attn", "attn2", (*_WAN_ATTENTION, *_IMAGE_ATTENTION)),
-    rename("ffn.0", "ffn.net.0.proj"),
-    rename("ffn.2", "ffn.net.2"),
+    *within("ffn", feed_forward("0", "2")),
     rename("norm3", "norm2"),
     parameter("modulation", "scale_shift_table"),
 )
 _IMAGE_EMBEDDER = (
-    rename("proj.0", "norm1"),
-    rename("proj.1", "ff.net.0.proj"),
-    rename("proj.3", "ff.net.2"),
-    rename("proj.4", "norm2"),
+    *nest("proj", "ff", feed_forward("1", "3")),
+    *rename_each({"proj.0": "norm1", "proj.4": "norm2"}),
     parameter("emb_pos", "pos_embed"),
 )
 _SHARED = (
-    *nest("blocks.*", "blocks.*", _WAN_BLOCK),
+    *within("blocks.*", _WAN_BLOCK),
     *nest("time_embedding", "condition_embedder.time_embedder", TWO_LINEARS),
     *nest("text_embedding", "condition_embedder.text_embedder", TWO_LINEARS),
     rename("time_projection.1", "condition_embedder.time_proj"),
@@ -72,14 +66,13 @@ WAN = Denoiser(
     (
         *_SHARED,
         *nest("img_emb", "condition_embedder.image_embedder", _IMAGE_EMBEDDER),
-        *nest("vace_blocks.*", "vace_blocks.*", _VACE_BLOCK),
+        *within("vace_blocks.*", _VACE_BLOCK),
         *keep("vace_patch_embedding", "fps_embedding"),
         parameter("head.modulation", "scale_shift_table"),
     ),
     name="wan",
     classes="(Wan|WanVACE|WanAnimate|SkyReelsV2|ChronoEdit)Transformer",
     in_header="^wan(?![3-9])|skyreelsv2|chronoedit",
-    stacks=("blocks",),
     encoders={"text_encoder": "umt5xxl"},
     not_linear="fps_embedding",
     diffusers_reads=_IN_DIFFUSERS,
@@ -93,7 +86,6 @@ HELIOS = Denoiser(
     ),
     name="helios",
     classes="HeliosTransformer",
-    stacks=("blocks",),
     encoders={"text_encoder": "umt5xxl"},
     comfy_reads=None,
     diffusers_reads=_IN_DIFFUSERS,
@@ -102,30 +94,23 @@ HELIOS = Denoiser(
 
 # HunyuanVideo and its relatives. Their native names are Tencent's, which ComfyUI turns into Flux's.
 _REFINER = ("txt_in.individual_token_refiner.blocks.*", "context_embedder.token_refiner.refiner_blocks.*")
-_DOUBLE = ("double_blocks.*", "transformer_blocks.*")
-_SINGLE = ("single_blocks.*", "single_transformer_blocks.*")
 _TEXT = ("txt_in.c_embedder", "context_embedder.time_text_embed.text_embedder")
 
 _TENCENT_DOUBLE = (
-    fuse("img_attn_qkv", *QKV),
-    fuse("txt_attn_qkv", *flux.ADDED_QKV),
-    rename("img_attn_proj", "attn.to_out.0"),
-    rename("txt_attn_proj", "attn.to_add_out"),
+    *nest("", "attn", attention("img_attn_qkv", "img_attn_proj")),
+    *nest("", "attn", attention("txt_attn_qkv", "txt_attn_proj", is_text=True)),
     *nest("img_mlp", "ff", FC_MLP),
     *nest("txt_mlp", "ff_context", FC_MLP),
     rename("img_mod.linear", "norm1.linear"),
     rename("txt_mod.linear", "norm1_context.linear"),
 )
 _TENCENT_REFINER = (
-    fuse("self_attn_qkv", *QKV),
-    rename("self_attn_proj", "attn.to_out.0"),
+    *nest("", "attn", attention("self_attn_qkv", "self_attn_proj")),
     *nest("mlp", "ff", FC_MLP),
 )
 _COMFY_REFINER = (
-    fuse("self_attn.qkv", *QKV),
-    rename("self_attn.proj", "attn.to_out.0"),
-    rename("mlp.0", "ff.net.0.proj"),
-    rename("mlp.2", "ff.net.2"),
+    *nest("self_attn", "attn", attention("qkv", "proj")),
+    *nest("mlp", "ff", feed_forward("0", "2")),
     rename("adaLN_modulation.1", "norm_out.linear"),
     *keep("norm1", "norm2"),
 )
@@ -138,8 +123,8 @@ _APART = (
     *(rename(f"img_attn_{part}", f"attn.to_{part}") for part in "qkv"),
     *(rename(f"txt_attn_{part}", f"attn.add_{part}_proj") for part in "qkv"),
 )
-_GLYPHS = (rename("layernorm", "norm"), *(rename(f"fc{n}", f"linear_{n}") for n in "123"))
-_VISION = (rename("0", "norm_in"), rename("1", "linear_1"), rename("3", "linear_2"), rename("4", "norm_out"))
+_GLYPHS = (rename("layernorm", "norm"), *linears("fc1", "fc2", "fc3"))
+_VISION = (rename("0", "norm_in"), *linears("1", "3"), rename("4", "norm_out"))
 
 
 def _list_hunyuan_rules(tencent: InComfy, has_single_blocks: bool, **embedders: str) -> list[Rule]:
@@ -154,11 +139,11 @@ def _list_hunyuan_rules(tencent: InComfy, has_single_blocks: bool, **embedders: 
     double = [*alias(_TENCENT_DOUBLE, tencent), *alias(_TENCENT_NORMS), *flux.DOUBLE_BLOCK]
     embedder = [*alias(TIMESTEP_MLP), *flux.EMBEDDER]
     return [
-        *nest(*_DOUBLE, (*double, *flux.DOUBLE_MODULATION)),
-        *nest(*_SINGLE, single if has_single_blocks else ()),
+        *nest(*flux.DOUBLE, (*double, *flux.DOUBLE_MODULATION)),
+        *nest(*flux.SINGLE, single if has_single_blocks else ()),
         *nest(*_REFINER, (*alias(_TENCENT_REFINER, tencent), *_COMFY_REFINER)),
         *(rule for native, name in timesteps.items() for rule in nest(native, name, embedder)),
-        *nest(*_TEXT, (*alias(keep("linear_1", "linear_2")), *flux.EMBEDDER)),
+        *nest(*_TEXT, (*alias(SAME_LINEARS), *flux.EMBEDDER)),
         rename("txt_in.input_embedder", "context_embedder.proj_in"),
         rename("img_in.proj", "x_embedder.proj"),
         rename("final_layer.linear", "proj_out"),
@@ -210,7 +195,7 @@ FRAMEPACK = replace(
 HUNYUAN_VIDEO_15 = Denoiser(
     "HunyuanVideo 1.5",
     (
-        *alias(nest(*_DOUBLE, _APART)),
+        *alias(nest(*flux.DOUBLE, _APART)),
         *_list_hunyuan_rules(
             "dotted",
             has_single_blocks=False,
@@ -224,7 +209,6 @@ HUNYUAN_VIDEO_15 = Denoiser(
     name="hunyuan-video-15",
     classes="HunyuanVideo15Transformer",
     releases={2048: (54,)},
-    encoders={"text_encoder": "llm"},
     not_linear="cond_type_embed",
     comfy_reads_natives=("transformer.",),
 )
@@ -238,9 +222,9 @@ HUNYUAN_IMAGE = Denoiser(
             time_r_in="time_guidance_embed.timestep_embedder_r",
             guidance_in="time_guidance_embed.guidance_embedder",
         ),
-        *alias(nest(*_DOUBLE, _APART)),
-        *alias(nest(*_SINGLE, (rename(f"linear1_{part}", f"attn.to_{part}") for part in "qkv"))),
-        *alias(nest(*_SINGLE, (rename("linear1_mlp", "proj_mlp"), rename("linear2.fc", "proj_out")))),
+        *alias(nest(*flux.DOUBLE, _APART)),
+        *alias(nest(*flux.SINGLE, (rename(f"linear1_{part}", f"attn.to_{part}") for part in "qkv"))),
+        *alias(nest(*flux.SINGLE, (rename("linear1_mlp", "proj_mlp"), rename("linear2.fc", "proj_out")))),
         *nest("byt5_in", "context_embedder_2", _GLYPHS),
     ),
     name="hunyuan-image",
@@ -248,41 +232,34 @@ HUNYUAN_IMAGE = Denoiser(
     in_header=r"hunyuanimage(?![3-9])",
     stacks=flux.STACKS,
     releases={3584: (20, 40), 3328: (20, 40)},
-    encoders={"text_encoder": "llm"},
 )
 
 
 # LTX-Video and LTX-2, whose native names are Lightricks'. Most of them are diffusers' too.
-_LTX_ATTENTION = (
-    *keep("to_q", "to_k", "to_v", "to_out.0", "to_gate_logits"),
-    rename("q_norm", "norm_q"),
-    rename("k_norm", "norm_k"),
-)
+_LTX_ATTENTION = (*attention("to_{}", "to_out.0", "{}_norm"), *keep("to_gate_logits"))
 _ADALN = keep("emb.timestep_embedder.linear_1", "emb.timestep_embedder.linear_2", "linear")
 
 
 def _list_stream_rules(start: str) -> list[Rule]:
     """List the rules of one stream. The video has no prefix, and the audio has one."""
     block = [
-        *(rule for n in "12" for rule in nest(f"{start}attn{n}", f"{start}attn{n}", _LTX_ATTENTION)),
+        *within(f"{start}attn1 {start}attn2", _LTX_ATTENTION),
         *keep(f"{start}ff.net.0.proj", f"{start}ff.net.2"),
         parameter(f"{start}scale_shift_table"),
         parameter(f"{start}prompt_scale_shift_table"),
     ]
     return [
-        *nest("transformer_blocks.*", "transformer_blocks.*", block),
+        *within("transformer_blocks.*", block),
         *nest(f"{start}adaln_single", f"{start}time_embed", _ADALN),
         rename(f"{start}patchify_proj", f"{start}proj_in"),
-        *keep(
-            f"{start}caption_projection.linear_1", f"{start}caption_projection.linear_2", f"{start}proj_out"
-        ),
+        *within(f"{start}caption_projection", SAME_LINEARS),
+        *keep(f"{start}proj_out"),
         parameter(f"{start}scale_shift_table"),
     ]
 
 
 _BETWEEN_STREAMS = (
-    *nest("audio_to_video_attn", "audio_to_video_attn", _LTX_ATTENTION),
-    *nest("video_to_audio_attn", "video_to_audio_attn", _LTX_ATTENTION),
+    *within("audio_to_video_attn video_to_audio_attn", _LTX_ATTENTION),
     parameter("scale_shift_table_a2v_ca_video", "video_a2v_cross_attn_scale_shift_table"),
     parameter("scale_shift_table_a2v_ca_audio", "audio_a2v_cross_attn_scale_shift_table"),
 )
@@ -315,7 +292,7 @@ LTX2 = Denoiser(
     (
         *_list_stream_rules(""),
         *_list_stream_rules("audio_"),
-        *nest("transformer_blocks.*", "transformer_blocks.*", _BETWEEN_STREAMS),
+        *within("transformer_blocks.*", _BETWEEN_STREAMS),
         *(rule for native, name in _ADALN_NAMES.items() for rule in nest(native, name, _ADALN)),
         *alias(_TEXT_PROJECTIONS),
     ),
@@ -323,7 +300,6 @@ LTX2 = Denoiser(
     classes="LTX2",
     in_header=r"ltx(v|video)?2",
     releases={4096: (48,)},
-    encoders={"text_encoder": "llm"},
     comfy_reads_natives=("",),
     diffusers_reads=(Reads(r"(diffusion_model|text_embedding_projection)\.", PEFT_ENDING),),
 )
@@ -331,17 +307,11 @@ LTX2 = Denoiser(
 
 # Mochi 1, whose native names are Genmo's.
 _MOCHI_BLOCK = (
-    fuse("attn.qkv_x", "attn1.to_q", "attn1.to_k", "attn1.to_v"),
-    fuse("attn.qkv_y", "attn1.add_q_proj", "attn1.add_k_proj", "attn1.add_v_proj", inputs=None),
-    rename("attn.proj_x", "attn1.to_out.0"),
-    rename("attn.proj_y", "attn1.to_add_out"),
-    *(rename(f"attn.{part}_norm_x", f"attn1.norm_{part}") for part in "qk"),
-    *(rename(f"attn.{part}_norm_y", f"attn1.norm_added_{part}") for part in "qk"),
+    *nest("attn", "attn1", attention("qkv_x", "proj_x", "{}_norm_x")),
+    *nest("attn", "attn1", attention("qkv_y", "proj_y", "{}_norm_y", is_text=True, inputs=None)),
     swap("mlp_x.w1", "ff.net.0.proj"),
     swap("mlp_y.w1", "ff_context.net.0.proj"),
-    rename("mlp_x.w2", "ff.net.2"),
-    rename("mlp_y.w2", "ff_context.net.2"),
-    rename("mod_x", "norm1.linear"),
+    *rename_each({"mlp_x.w2": "ff.net.2", "mlp_y.w2": "ff_context.net.2", "mod_x": "norm1.linear"}),
     # The last block only scales the text, which is narrower than the video.
     rename("mod_y", "norm1_context.linear", fits=lambda rows, columns: rows > columns),
     rename("mod_y", "norm1_context.linear_1", fits=lambda rows, columns: rows <= columns),
@@ -368,29 +338,21 @@ MOCHI = Denoiser(
 
 
 # NVIDIA's Cosmos, whose two generations share a class in diffusers, and Anima, built on the second.
-_COSMOS_MLP = (rename("layer1", "net.0.proj"), rename("layer2", "net.2"))
-_MODULATION = (rename("1", "linear_1"), rename("2", "linear_2"))
+_COSMOS_MLP = feed_forward("layer1", "layer2")
+_MODULATION = linears("1", "2")
 _ENDS = (
-    *nest("t_embedder.1", "time_embed.t_embedder", keep("linear_1", "linear_2")),
+    *nest("t_embedder.1", "time_embed.t_embedder", SAME_LINEARS),
     rename("x_embedder.proj.1", "patch_embed.proj"),
     rename("final_layer.linear", "proj_out"),
 )
-_ATTENTION_1 = (
-    *(rename(f"to_{part}.0", f"to_{part}") for part in "qkv"),
-    *(rename(f"to_{part}.1", f"norm_{part}") for part in "qk"),
-    *keep("to_out.0"),
-)
+_ATTENTION_1 = attention("to_{}.0", "to_out.0", "to_{}.1")
 _BLOCK_1 = (
     *nest("blocks.0.block.attn", "attn1", _ATTENTION_1),
     *nest("blocks.1.block.attn", "attn2", _ATTENTION_1),
     *nest("blocks.2.block", "ff", _COSMOS_MLP),
     *(rule for n in range(3) for rule in nest(f"blocks.{n}.adaLN_modulation", f"norm{n + 1}", _MODULATION)),
 )
-_PROJECTIONS = (
-    *(rename(f"{part}_proj", f"to_{part}") for part in "qkv"),
-    *(rename(f"{part}_norm", f"norm_{part}") for part in "qk"),
-)
-_ATTENTION_2 = (*_PROJECTIONS, rename("output_proj", "to_out.0"))
+_ATTENTION_2 = attention("{}_proj", "output_proj", "{}_norm")
 _BLOCK_2 = (
     *nest("self_attn", "attn1", _ATTENTION_2),
     *nest("cross_attn", "attn2", _ATTENTION_2),
@@ -405,11 +367,11 @@ _RULES_2 = (
     rename("t_embedding_norm", "time_embed.norm"),
     *_ENDS,
 )
-_TEXT_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")
-_TEXT_CONDITIONER = keep(
-    *(f"blocks.*.{kind}_attn.{name}" for kind in ("self", "cross") for name in _TEXT_ATTENTION),
-    *(f"blocks.*.{name}" for name in ("norm_self_attn", "norm_cross_attn", "norm_mlp", "mlp.0", "mlp.2")),
-    *("embed", "in_proj", "out_proj", "norm"),
+_TEXT_ATTENTION = keep("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")
+_TEXT_CONDITIONER = (
+    *within("blocks.*.self_attn blocks.*.cross_attn", _TEXT_ATTENTION),
+    *within("blocks.*", keep("norm_self_attn", "norm_cross_attn", "norm_mlp", "mlp.0", "mlp.2")),
+    *keep("embed", "in_proj", "out_proj", "norm"),
 )
 
 COSMOS2 = Denoiser(
@@ -428,7 +390,6 @@ ANIMA = Denoiser(
     classes="CosmosTransformer|AnimaTextConditioner",
     in_header="^anima(?!te)",
     releases={2048: (28,)},
-    encoders={"text_encoder": "llm"},
     not_linear=r"\.embed$",
     diffusers_reads=(Reads(r"diffusion_model\.(?!transformer_blocks)", PEFT_ENDING),),
 )
@@ -453,50 +414,44 @@ COSMOS1 = Denoiser(
 _HEAD_WIDTH = 128
 
 
-def _is_by_diffsynth(update: Update) -> bool:
-    return any(".lora_B.default." in key for key in update.sources)
-
-
 @dataclass(frozen=True)
-class _Interleaved(Fusion):
-    """A fusion with each head's query, key and value together, as in the shards that DiffSynth trains on."""
+class _Stacked(Fusion):
+    """The fusion of every trainer but DiffSynth, which is known by the adapter's name in its keys."""
+
+    is_diffsynths = False
 
     def is_spelled_in(self, update: Update) -> bool:
-        return _is_by_diffsynth(update) and super().is_spelled_in(update)
+        return self._has_trainer(update) and super().is_spelled_in(update)
+
+    def accepts(self, update: Update) -> bool:
+        return self._has_trainer(update) and super().accepts(update)
+
+    def _has_trainer(self, update: Update) -> bool:
+        return any(".lora_B.default." in key for key in update.sources) == self.is_diffsynths
+
+
+class _Interleaved(_Stacked):
+    """A fusion with each head's query, key and value together, as in the shards that DiffSynth trains on."""
+
+    is_diffsynths = True
 
     def accepts(self, update: Update) -> bool:
         fits = update.as_lora() is not None and update.is_additive and not update.needs_bias
-        return fits and _is_by_diffsynth(update) and not update.shape[0] % (3 * _HEAD_WIDTH)
+        return fits and self._has_trainer(update) and not update.shape[0] % (3 * _HEAD_WIDTH)
 
     def to_diffusers(self, update: Update) -> dict[str, Update]:
-        return super().to_diffusers(_regroup(update, update.shape[0] // (3 * _HEAD_WIDTH)))
+        heads = update.shape[0] // (3 * _HEAD_WIDTH)
+        return super().to_diffusers(interleaved(update, [3 * _HEAD_WIDTH] * heads, 3))
 
     def to_native(self, updates: Mapping[str, Update]) -> Update:
-        return _regroup(super().to_native(updates), 3)
-
-
-@dataclass(frozen=True)
-class _Stacked(Fusion):
-    def is_spelled_in(self, update: Update) -> bool:
-        return not _is_by_diffsynth(update) and super().is_spelled_in(update)
-
-    def accepts(self, update: Update) -> bool:
-        return not _is_by_diffsynth(update) and super().accepts(update)
-
-
-def _regroup(update: Update, groups: int) -> Update:
-    """The first head of each of B's `groups`, then the second of each, and so on."""
-    lora = update.as_lora()
-    assert lora is not None
-    heads = views.reshape(lora.b, (groups, lora.b.rows // (groups * _HEAD_WIDTH), _HEAD_WIDTH * lora.rank))
-    return replace(lora, b=views.reshape(views.permute(heads, (1, 0, 2)), lora.b.shape))
+        whole = super().to_native(updates)
+        return interleaved(whole, [whole.shape[0] // 3] * 3, whole.shape[0] // (3 * _HEAD_WIDTH))
 
 
 _MINIMAX_BLOCK = (
     _Stacked("attn.qkv_proj", QKV, shares=(1, 1, 1), inputs=None),
     _Interleaved("attn.qkv_proj", QKV, "none", shares=(1, 1, 1), inputs=None),
-    rename("attn.out_proj", "attn.to_out.0"),
-    *(rename(f"attn.{part}_norm", f"attn.norm_{part}") for part in "qk"),
+    *within("attn", rename_each({"out_proj": "to_out.0", "q_norm": "norm_q", "k_norm": "norm_k"})),
     swap("mlp.fc1", "ff.net.0.proj"),
     rename("mlp.fc2", "ff.net.2"),
     *keep("norm1", "norm2", "adaln_proj.linear"),
@@ -508,20 +463,15 @@ MINIMAX_H3 = Denoiser(
         *nest("blocks.*", "transformer_blocks.*", _MINIMAX_BLOCK),
         *nest("token_refiner.blocks.*", "token_refiner.refiner_blocks.*", _MINIMAX_BLOCK),
         *keep("token_refiner.final_norm"),
-        rename("time_embedder.proj_in", "time_embedder.linear_1"),
-        rename("time_embedder.proj_out", "time_embedder.linear_2"),
-        rename("video_patch_proj", "proj_in"),
-        rename("audio_patch_proj", "audio_proj_in"),
+        *within("time_embedder", linears("proj_in", "proj_out")),
+        *rename_each({"video_patch_proj": "proj_in", "audio_patch_proj": "audio_proj_in"}),
         rename("condition_proj", "context_embedder"),
-        rename("final_layer.norm", "norm_out.norm"),
-        rename("final_layer.adaln_proj.linear", "norm_out.linear"),
-        rename("final_layer.video_out", "proj_out"),
-        rename("final_layer.audio_out", "audio_proj_out"),
+        *nest("final_layer", "norm_out", rename_each({"norm": "norm", "adaln_proj.linear": "linear"})),
+        *nest("final_layer", "", rename_each({"video_out": "proj_out", "audio_out": "audio_proj_out"})),
     ),
     name="minimax-h3",
     classes="MiniMaxH3Transformer",
     releases={5376: (50,)},
-    encoders={"text_encoder": "llm"},
     header_alpha="alpha",
     diffusers_reads=(
         Reads(r"(diffusion_model\.|lora_unet_)?(?!transformer|lora_|lycoris_|base_model)", ANY_ENDING),
@@ -531,16 +481,14 @@ MINIMAX_H3 = Denoiser(
 
 
 # ACE-Step 1.5, a music model. Its denoiser is under `decoder` in single files, but not in LoRAs.
-_ACE_ATTENTION = (*_PROJECTIONS, rename("o_proj", "to_out.0"))
 _ACE_BLOCK = (
-    *nest("self_attn", "self_attn", _ACE_ATTENTION),
-    *nest("cross_attn", "cross_attn", _ACE_ATTENTION),
+    *within("self_attn cross_attn", attention("{}_proj", "o_proj", "{}_norm")),
     *keep("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj", "self_attn_norm", "cross_attn_norm", "mlp_norm"),
     parameter("scale_shift_table"),
 )
 _DECODER = (
-    *nest("layers.*", "layers.*", _ACE_BLOCK),
-    *keep(*(f"time_embed{r}.{name}" for r in ("", "_r") for name in ("linear_1", "linear_2", "time_proj"))),
+    *within("layers.*", _ACE_BLOCK),
+    *within("time_embed time_embed_r", keep("linear_1", "linear_2", "time_proj")),
     *keep("condition_embedder", "norm_out"),
     rename("proj_in.1", "proj_in_conv"),
     rename("proj_out.1", "proj_out_conv"),
@@ -552,7 +500,6 @@ ACE_STEP = Denoiser(
     (*nest("decoder", "", _DECODER), *alias(_DECODER)),
     name="ace-step",
     classes="AceStepTransformer",
-    encoders={"text_encoder": "llm"},
     not_linear="proj_out_conv",
     diffusers_reads=(Reads(r"(base_model\.model\.)?layers\.\d+\.\w+_attn\.\w_proj", PEFT_ENDING),),
 )
@@ -568,12 +515,7 @@ _COG_BLOCK = (
 COG = Denoiser(
     "CogVideoX and CogView 4",
     (),
-    (
-        *(f"transformer_blocks.*.{name}" for name in _COG_BLOCK),
-        "patch_embed.proj",
-        "norm_out.linear",
-        "proj_out",
-    ),
+    (*map("transformer_blocks.*.{}".format, _COG_BLOCK), "patch_embed.proj", "norm_out.linear", "proj_out"),
     name="cog",
     classes="(CogVideoX|CogView4)Transformer",
     in_header="cogvi",
