@@ -103,9 +103,7 @@ def combine(options: CombineOptions) -> CombineReport:
     """Write the weighted sum of `adapters`, their TIES or DARE merge, or the mean of adapters or models."""
     destination, dtype = make_destination(options), parse_output_dtype(options.dtype)
     sources = _list_sources(options)
-    report = CombineReport(method="mean" if options.last and options.method == "sum" else options.method)
-    report.density = options.density or _DENSITY if report.method in ("ties", "dare") else None
-    report.seed = (options.seed or 0) if report.method == "dare" else None
+    report = _start_report(options)
     if is_mean := report.method == "mean":
         sources = divide_weights(sources)
     if is_mean and (models := _open_models(sources, options)):
@@ -131,6 +129,14 @@ def combine(options: CombineOptions) -> CombineReport:
         options.refuse_flags(["rank", "keep"], "the adapters have no rank")
     method = Method("sum" if is_mean else report.method, report.density or 1.0, report.seed or 0)
     return write_reworked(report, result, terms, inputs, options, method)
+
+
+def _start_report(options: CombineOptions) -> CombineReport:
+    return CombineReport(
+        method="mean" if options.last and options.method == "sum" else options.method,
+        density=options.density or _DENSITY if options.method in ("ties", "dare") else None,
+        seed=(options.seed or 0) if options.method == "dare" else None,
+    )
 
 
 def _list_sources(options: CombineOptions) -> list[tuple[Source, float]]:

@@ -7,7 +7,7 @@ from adapterctl.adapters.adapter import Adapter, is_whole_model
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection
-from adapterctl.commands.options import Flag, Source
+from adapterctl.commands.options import Flag
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.ranks import FitReport, RankOptions
 from adapterctl.commands.report import WriteReport

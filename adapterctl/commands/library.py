@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from adapterctl.commands.command import reading_files
 from adapterctl.commands.options import WriterOptions
@@ -65,10 +65,11 @@ def write_each(
         name = path + suffix if name in names or (name != path and name in members) else name
         names.add(name)
         label, output = spell_path(member), f"{destination.label.rstrip('/')}/{name}"
+        paths: dict[str, Any] = {keyword: member, "output": output}
         with keep_log() as findings:
             try:
                 with reading_files():
-                    written = write(replace(options, **{keyword: member}, output=output))
+                    written = write(replace(options, **paths))
                 report.files.append(name)
                 report.bytes_written += written.bytes_written
                 report.replaced_paths += written.replaced_paths

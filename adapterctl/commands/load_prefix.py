@@ -9,11 +9,12 @@ from adapterctl.checks.faults import require_sound
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_named, parse_checkpoint
-from adapterctl.commands.options import WRITING, Flag, Source
+from adapterctl.commands.options import WRITING, Flag
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.commands.report import WriteReport
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device
+from adapterctl.containers.sources import Source
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError

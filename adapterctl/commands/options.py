@@ -8,11 +8,10 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Annotated, Any, NamedTuple, get_args
 
 from adapterctl.adapters.selection import Layers, Scales
+from adapterctl.containers.sources import Source
 from adapterctl.errors import UsageError
 from adapterctl.errors.codes import Code
 
-Source = str | os.PathLike[str]
-"""A path or a Hub id."""
 Weighted = Source | tuple[Source, float]
 """A path, `path:0.5`, or a path and its weight."""
 Names = str | Iterable[str] | None

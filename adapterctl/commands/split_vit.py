@@ -14,7 +14,7 @@ from adapterctl.checks.faults import require_sound
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection, open_named
-from adapterctl.commands.options import WRITING, Flag, Names, Source, list_names
+from adapterctl.commands.options import WRITING, Flag, Names, list_names
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.commands.report import WriteReport
 from adapterctl.containers.checkpoint import Checkpoint

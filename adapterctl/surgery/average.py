@@ -12,7 +12,6 @@ from adapterctl.adapters.update import Update
 from adapterctl.architectures.part import Part
 from adapterctl.compute.mixing import average_tensors
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
-from adapterctl.containers.sidecars import list_adapter_sidecars
 from adapterctl.containers.sources import Source
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError

@@ -36,13 +36,7 @@ TowerFinder = Callable[..., Towers]
 def split_adapter(adapter: Adapter, original: Model | None, find: TowerFinder) -> tuple[Adapter, Towers]:
     """Move the tower's weights to the companion file. Others stay if they differ from `original`'s."""
     towers = find(_list_names(adapter))
-    # Packed weights cannot be trained, and mean nothing without the loader that packed them.
-    packed = {
-        name.removesuffix(BLOCK_SCALES).rpartition(".")[0]
-        for name, saved in adapter.saved.items()
-        if name.endswith(f".weight{BLOCK_SCALES}")
-        or (name.endswith("weight") and not saved.tensor.dtype.is_float)
-    }
+    packed = _list_packed_modules(adapter)
     tower = {
         name: replace(saved, role="module", companion=VIT_NAME)
         for name, saved in adapter.saved.items()
@@ -74,6 +68,16 @@ def split_adapter(adapter: Adapter, original: Model | None, find: TowerFinder) -
         note(Code.KEPT_AS_IS, f"the adapter keeps its updates to {counted(count, 'module')} of the tower")
     note(Code.COMPANION_IGNORED, f"peft alone ignores {VIT_NAME}; use --join for peft, or merge")
     return adapter, towers
+
+
+def _list_packed_modules(adapter: Adapter) -> set[str]:
+    """Packed weights cannot be trained, and mean nothing without the loader that packed them."""
+    return {
+        name.removesuffix(BLOCK_SCALES).rpartition(".")[0]
+        for name, saved in adapter.saved.items()
+        if name.endswith(f".weight{BLOCK_SCALES}")
+        or (name.endswith("weight") and not saved.tensor.dtype.is_float)
+    }
 
 
 def join_adapter(adapter: Adapter, base_names: Collection[str], find: TowerFinder) -> tuple[Adapter, Towers]:

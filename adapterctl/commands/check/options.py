@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.commands import options as shared
-from adapterctl.commands.options import Flag, Source, Weighted
+from adapterctl.commands.options import Flag, Weighted
+from adapterctl.containers.sources import Source
 from adapterctl.errors import UsageError
 
 

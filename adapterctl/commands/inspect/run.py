@@ -18,7 +18,7 @@ from adapterctl.commands import options as shared
 from adapterctl.commands.command import command, reading_files
 from adapterctl.commands.inputs import make_read_options, open_named
 from adapterctl.commands.inspect.library import LibraryRow, describe_library, name_model
-from adapterctl.commands.options import Flag, Source
+from adapterctl.commands.options import Flag
 from adapterctl.commands.report import Report
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint

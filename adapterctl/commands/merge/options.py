@@ -6,6 +6,7 @@ from typing import Annotated
 
 from adapterctl.commands import options as shared
 from adapterctl.commands.options import Flag, Weighted
+from adapterctl.containers.sources import Source
 from adapterctl.errors import UsageError
 from adapterctl.quantization import list_encoders
 from adapterctl.quantization.codecs import gguf
@@ -32,7 +33,7 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
         ),
     ] = None
     modelfile: Annotated[
-        shared.Source | None,
+        Source | None,
         Flag("Also write a Modelfile, with which Ollama chats with a GGUF output.", "FILE", is_output=True),
     ] = None
     as_quantized: Annotated[
@@ -40,7 +41,7 @@ class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
         Flag("Quantize and restore the base first, as QLoRA training saw it.", choices=_TRAINING_FORMATS),
     ] = None
     tokenizer: Annotated[
-        shared.Source | None, Flag("Give the output the tokenizer of this folder or Hub id.", "PATH")
+        Source | None, Flag("Give the output the tokenizer of this folder or Hub id.", "PATH")
     ] = None
     labels: Annotated[
         str | Sequence[str] | None,

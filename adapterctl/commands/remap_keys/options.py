@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from adapterctl.commands import options as shared
-from adapterctl.commands.options import Flag, Names, Source, list_names
+from adapterctl.commands.options import Flag, Names, list_names
+from adapterctl.containers.sources import Source
 from adapterctl.dialects.registry import WRITABLE
 from adapterctl.errors import UsageError
 

@@ -168,13 +168,16 @@ def _target(
     elif is_new:
         config["target_modules"] = []
     if is_new and stated.method == "LORA":
-        for field, value in (("target_parameters", parameters), ("trainable_token_indices", tokens)):
-            if value or config.get(field):
-                config[field] = value or None
+        config |= _set_or_clear(config, target_parameters=parameters, trainable_token_indices=tokens)
     if stated.method == "IA3" and (is_new or config != stated.values):
         config["target_modules"] = modules
         config["feedforward_modules"] = [name for name, update in updates.items() if update.is_feedforward]
     return config
+
+
+def _set_or_clear(config: dict[str, Any], **values: object) -> dict[str, object]:
+    """The fields that get a value, and null for those that lose theirs."""
+    return {field: value or None for field, value in values.items() if value or config.get(field)}
 
 
 def _scales(
