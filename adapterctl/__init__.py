@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from adapterctl.commands.combine import combine
     from adapterctl.commands.diff import diff
     from adapterctl.commands.extract import extract
-    from adapterctl.commands.inspect.run import inspect
+    from adapterctl.commands.inspect import inspect
     from adapterctl.commands.load_prefix import load_prefix
     from adapterctl.commands.merge.run import merge
     from adapterctl.commands.remap_keys.run import remap_keys

@@ -11,7 +11,7 @@ from pathlib import Path
 import adapterctl
 from adapterctl.cli.commands import COMMANDS
 from adapterctl.cli.completions import completions, list_flags
-from adapterctl.commands.report import Report, WriteReport
+from adapterctl.commands.command import Report, WriteReport
 from adapterctl.errors import Code
 
 ROOT = Path(__file__).parents[1]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import adapterctl
-from adapterctl.cli import inspection, reports
+from adapterctl.cli import reports
 from adapterctl.cli.screen import Screen
 from adapterctl.cli.session import SessionOptions
 from adapterctl.commands.options import Flag, Option, Options
@@ -64,7 +64,7 @@ COMMANDS = (
         "others are not.",
         ("run", "adapter --base ./llama --stats", "HuggingFaceTB/SmolLM2-135M --keys"),
         ("base", "keys", "stats"),
-        inspection.show_inspect,
+        reports.show_inspect,
     ),
     Command(
         "check",

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 
 from adapterctl.cli.commands import COMMANDS, Command
+from adapterctl.commands.command import Report
 from adapterctl.commands.options import Flag, Option
-from adapterctl.commands.report import Report
 
 _HELP = Option("help", bool, False, False, Flag("Show the help.", short="-h"))
 

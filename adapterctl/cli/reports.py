@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter, defaultdict
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from adapterctl.adapters.names import pattern_of
-from adapterctl.cli.screen import Screen, format_ranks
+from adapterctl.cli.screen import Screen, Span, format_ranks
 from adapterctl.compute.lowrank import join_fits
-from adapterctl.text import as_argument, counted, first_few
+from adapterctl.text import as_argument, counted, first_few, human_size
 
 if TYPE_CHECKING:
     from adapterctl.commands.check.report import CheckReport, RunComparison
     from adapterctl.commands.combine import CombineReport
     from adapterctl.commands.diff import DiffReport
     from adapterctl.commands.extract import ExtractReport
+    from adapterctl.commands.inspect import InspectReport, LibraryRow, RunStep, UpdateSize
     from adapterctl.commands.load_prefix import LoadPrefixReport
     from adapterctl.commands.merge.run import MergeReport
     from adapterctl.commands.ranks import FitReport, ReworkReport
@@ -38,7 +40,7 @@ def show_merge(report: MergeReport, screen: Screen) -> None:
     )
     screen.field("replaced", report.replaced and counted(report.replaced, "tensor"))
     screen.field("added", ", ".join(first_few(report.added)))
-    screen.field("copied", f"{counted(report.copied, 'tensor')}, {counted(len(report.copied_files), 'file')}")
+    _show_copied(report, screen)
     screen.list_left_out({name: why for a in report.adapters for name, why in a.left_out.items()})
     if (rounding := report.rounding) and rounding.error:
         worst = f"{rounding.worst_tensor.removesuffix('.weight')}, {rounding.worst_error:.1%}"
@@ -50,6 +52,10 @@ def show_merge(report: MergeReport, screen: Screen) -> None:
     if report.modelfile and not report.dry_run:
         name = as_argument(PurePath(report.output).stem)
         screen.field("next", f"ollama create {name} -f {as_argument(report.modelfile)}")
+
+
+def _show_copied(report: MergeReport | LoadPrefixReport, screen: Screen) -> None:
+    screen.field("copied", f"{counted(report.copied, 'tensor')}, {counted(len(report.copied_files), 'file')}")
 
 
 def _show_base(report: MergeReport, screen: Screen) -> None:
@@ -193,8 +199,7 @@ def _show_entry(entry: Remapped, screen: Screen, in_full: bool) -> None:
         screen.field("config", ", ".join(change.field for change in entry.config_changes))
     for change in entry.config_changes if in_full else ():
         screen.field("config", f"{change.field}: {_abbreviate(change.old)} → {_abbreviate(change.new)}")
-    for line in some([f"{name} ({why})" for name, why in entry.left_out.items()]):
-        screen.field("left out", line)
+    screen.list_left_out(entry.left_out, len(entry.left_out) if in_full else 3)
 
 
 def _abbreviate(value: Any) -> str:
@@ -229,9 +234,7 @@ def show_load_prefix(report: LoadPrefixReport, screen: Screen) -> None:
     size = f"{counted(report.length, 'token')} of {report.width:,} values"
     screen.field("prefix", f"{report.dialect} {report.method}, {size}{projection}")
     if report.copied:
-        screen.field(
-            "copied", f"{counted(report.copied, 'tensor')}, {counted(len(report.copied_files), 'file')}"
-        )
+        _show_copied(report, screen)
     screen.count_left_out(report.left_out)
     if report.output:
         screen.written(report)
@@ -297,3 +300,149 @@ def _show_reworked(report: ReworkReport, screen: Screen) -> None:
     _show_fit(report, screen)
     screen.list_left_out(report.left_out)
     screen.written(report)
+
+
+def show_inspect(report: InspectReport, screen: Screen) -> None:
+    if report.library:
+        headings = ("file", "model", "kind", "rank", "size", "health", "same as", "trigger words")
+        screen.table(headings, map(_make_library_row, report.library))
+    elif report.content == "run":
+        screen.field("path", report.path)
+        screen.field("kind", f"run, {counted(len(report.checkpoints), 'checkpoint')}")
+        screen.findings(report.findings)
+    else:
+        _show_checkpoint(report, screen)
+    if report.checkpoints:
+        screen.line()
+        screen.table(
+            ("step", "loss", "eval loss", "update", "faults", ""), map(_make_row, report.checkpoints)
+        )
+        if any(row.findings for row in report.checkpoints):
+            screen.line()
+            screen.line("`adapterctl check` explains each fault, and gives its repair.")
+
+
+def _make_library_row(row: LibraryRow) -> tuple[object, ...]:
+    lists = (", ".join(texts) or None for texts in (row.faults or ["ok"], row.duplicates, row.trigger_words))
+    return (row.path, row.model, row.kind, format_ranks(row.ranks), human_size(row.size_bytes), *lists)
+
+
+def _make_row(row: RunStep) -> tuple[object, ...]:
+    faults = ", ".join(finding.code for finding in row.findings if finding.severity != "note")
+    return (
+        row.step,
+        row.train_loss,
+        row.eval_loss,
+        row.update_norm,
+        faults or None,
+        "best" if row.best else "",
+    )
+
+
+def _show_receipt(report: InspectReport, screen: Screen) -> None:
+    for merge in report.receipt:
+        commit = f" at {merge.base_commit[:7]}" if merge.base_commit else ""
+        options = "".join(f", {name} {value}" for name, value in merge.options.items())
+        screen.field("receipt", f"merged into {merge.base}{commit} by adapterctl {merge.adapterctl}{options}")
+        for adapter in merge.adapters:
+            screen.field("", f"{adapter.weight:g} × {adapter.name} ({adapter.hash[:19]})")
+
+
+def _show_training(report: InspectReport, screen: Screen) -> None:
+    screen.field("family", " or ".join(report.families) + (f" ({report.model})" if report.model else ""))
+    screen.field("triggers", ", ".join(report.trigger_words))
+    steps = f"for {counted(report.training_steps, 'step')}" if report.training_steps else None
+    screen.field(
+        "trained", " ".join(filter(None, [report.training_base and f"on {report.training_base}", steps]))
+    )
+
+
+def _show_checkpoint(report: InspectReport, screen: Screen) -> None:
+    kind = [report.content, report.method, report.dialect and f"{report.dialect} dialect", report.task_type]
+    kind += [
+        report.model_type,
+        *report.architectures,
+        report.quantization and f"quantized ({report.quantization})",
+    ]
+    screen.field("path", report.path)
+    screen.field("kind", ", ".join(filter(None, kind)))
+    screen.field(
+        "format",
+        f"{report.format}, {counted(len(report.weight_files), 'file')}, {human_size(report.size_bytes)}",
+    )
+    dtypes = ", ".join(f"{count:,} {name}" for name, count in report.dtypes.items())
+    screen.field("tensors", f"{dtypes or 0} ({counted(report.parameters, 'value')})")
+    _show_training(report, screen)
+    for part in report.components:
+        size = f"{counted(part.parameters, 'value')}, {human_size(part.size_bytes)}"
+        screen.field("holds", f"{part.name}: {part.architecture or 'a model'}, {size}")
+    screen.field("base", report.base_model)
+    screen.field("adapters", ", ".join(report.adapter_names))
+    screen.field("alpha", report.alpha_source and f"from {report.alpha_source}")
+    screen.field("targets", ", ".join(report.targets))
+    screen.field("layers", report.layers)
+    screen.field("beside", ", ".join(report.companions))
+    for text in first_few([f"{tensor.name} {tensor.shape}" for tensor in report.extra_tensors]):
+        screen.field("extra", text)
+    if fit := report.base:
+        after = f", after a change of prefix: {'; '.join(fit.moves)}" if fit.moves else ""
+        screen.field("binds", f"{fit.bound:,} of {counted(fit.modules, 'module')} to {fit.path}{after}")
+    screen.field("hash", report.hash)
+    _show_receipt(report, screen)
+    if report.groups:
+        screen.line()
+        rows = [
+            (g.pattern, g.count, g.layers or None, g.kind, g.rank, g.alpha, g.scale) for g in report.groups
+        ]
+        screen.table(("modules", "count", "layers", "kind", "rank", "alpha", "scale"), rows)
+    if report.stats:
+        screen.line()
+        show_heat_map(report.stats, screen)
+    if report.keys:
+        screen.line()
+        screen.table(("tensor", "dtype", "shape"), ((key.name, key.dtype, key.shape) for key in report.keys))
+    screen.findings(report.findings)
+
+
+_STEPS = "▁▂▃▄▅▆▇█"
+_COLOURS = ("blue", "blue", "cyan", "green", "green", "yellow", "bright_red", "red")
+_MOST_COLUMNS = 200
+
+
+def show_heat_map(sizes: list[UpdateSize], screen: Screen) -> None:
+    rows: dict[str, dict[int, float]] = defaultdict(dict)
+    for size in sizes:
+        if size.norm is not None:
+            # A layer's experts share a cell.
+            cells, layer = rows[size.group], size.layer or 0
+            cells[layer] = math.hypot(cells.get(layer, 0.0), size.norm)
+    if not rows:
+        screen.line("These updates have no size of their own: their effect depends on the base.")
+        return
+    largest = max(
+        (norm for cells in rows.values() for norm in cells.values() if math.isfinite(norm)), default=0.0
+    )
+    layers = sorted({layer for cells in rows.values() for layer in cells})[:_MOST_COLUMNS]
+    width = max(len("update size by layer"), *map(len, rows)) + 2
+    cell = 2 if len(layers) <= 40 else 1
+    ruler = "".join(str(layer).ljust(5 * cell) for layer in layers[::5])
+    screen.line(("update size by layer".ljust(width) + ruler.rstrip(), "bold"))
+    for group, cells in sorted(rows.items()):
+        marks = [_choose_mark(cells.get(layer), largest) for layer in layers]
+        screen.line(
+            group.ljust(width),
+            *((mark * cell, style) for mark, style in marks),
+            f"  max {max(cells.values()):.3g}",
+        )
+    screen.line(
+        (f"Frobenius norm: {_STEPS[0]} small to {_STEPS[-1]} {largest:.3g}; 0 zero; ! not finite", "dim")
+    )
+
+
+def _choose_mark(norm: float | None, largest: float) -> Span:
+    if norm is None:
+        return " ", ""
+    if not math.isfinite(norm) or not norm:
+        return "0" if norm == 0 else "!", "bold red"
+    step = min(len(_STEPS) - 1, int(norm / largest * len(_STEPS)))
+    return _STEPS[step], _COLOURS[step]

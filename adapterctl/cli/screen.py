@@ -1,19 +1,23 @@
-"""Text for people, and annotations for CI. Names from files are never read as markup, nor cut short."""
+"""Text for people, annotations for CI, and the streams that take them.
+
+Names from files are never read as markup, nor cut short. A closed or full stream changes no result.
+"""
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from adapterctl.errors import AdapterctlError
 from adapterctl.text import counted, first_few, human_size
 
 if TYPE_CHECKING:
-    from adapterctl.commands.library import LibraryReport
-    from adapterctl.commands.report import Report, WriteReport
+    from adapterctl.commands.command import Report, WriteReport
+    from adapterctl.commands.output import LibraryReport
     from adapterctl.errors.findings import Finding
 
 
@@ -87,8 +91,8 @@ class Screen:
         for note in report.notes:
             self.field("note", note)
 
-    def list_left_out(self, reasons: Mapping[str, str]) -> None:
-        for text in first_few([f"{name} ({why})" for name, why in reasons.items()]):
+    def list_left_out(self, reasons: Mapping[str, str], limit: int = 5) -> None:
+        for text in first_few([f"{name} ({why})" for name, why in reasons.items()], limit):
             self.field("left out", text)
 
     def count_left_out(self, reasons: Mapping[str, str]) -> None:
@@ -165,3 +169,51 @@ def show_members(report: LibraryReport, screen: Screen) -> None:
     screen.field(
         *(("dry run", f"would write {files}") if report.dry_run else ("wrote", f"{files} to {report.output}"))
     )
+
+
+class SafeStream:
+    """After a write has failed, the rest goes nowhere."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.failure: OSError | None = None
+        """Why text was lost, unless its reader had left, as `head` does."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+        except OSError as error:
+            self._give_up(error)
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except OSError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        if error.errno not in (errno.EPIPE, errno.EBADF):
+            self.failure = error
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+def guard_streams() -> None:
+    # The next file to be opened would take a closed stream's number, and libraries would print into it.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    for number, name in enumerate(("stdout", "stderr"), 1):
+        stream = getattr(sys, name) or os.fdopen(number, "w", closefd=False)
+        stream.reconfigure(errors="backslashreplace")
+        setattr(sys, name, SafeStream(stream))
+
+
+def flush_stdout() -> OSError | None:
+    """Returns why some of what was printed is lost, if it is."""
+    sys.stdout.flush()
+    return sys.stdout.failure if isinstance(sys.stdout, SafeStream) else None

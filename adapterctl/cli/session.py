@@ -6,21 +6,21 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from signal import SIGINT, SIGTERM
 from typing import Annotated, Any
 
 from adapterctl.cli.progress import make_progress_display
-from adapterctl.cli.report_file import check_report_file, write_report_file
-from adapterctl.cli.screen import Screen, annotate, show_members
-from adapterctl.cli.streams import flush_stdout
+from adapterctl.cli.screen import Screen, annotate, flush_stdout, show_members
 from adapterctl.commands.options import Flag, Options
 from adapterctl.errors import AdapterctlError, Code, OutputError, UsageError
 from adapterctl.errors.findings import as_error
 from adapterctl.execution.processes import find_launch, interrupted, join_group
 from adapterctl.execution.threads import report_progress_to
+from adapterctl.storage.files import LocalFile, write_whole
+from adapterctl.storage.text import read_report
 
 SCHEMA = 1
 _PANEL = "Reporting"
@@ -194,3 +194,49 @@ def _explain_unexpected(error: Exception) -> AdapterctlError:
         code=Code.INTERNAL,
         hint="This is a bug in adapterctl. Set ADAPTERCTL_DEBUG=1 to see where it happened.",
     )
+
+
+def check_report_file(path: Path, inputs: Iterable[str] = ()) -> None:
+    """Only an earlier report or an empty file may be overwritten, and neither if it is an input."""
+    try:
+        is_report = path.is_file() and read_report(LocalFile(path)) is not None
+        if path.is_file() and any(_belongs_to(path, name, is_report) for name in inputs):
+            raise OutputError(
+                f"the report {path} would replace an input",
+                code=Code.OUTPUT_IS_INPUT,
+                hint="Name another file.",
+            )
+        if path.is_dir() or (path.is_file() and path.stat().st_size and not is_report):
+            raise OutputError(
+                f"{path} exists and is not a report", code=Code.OUTPUT_EXISTS, hint="Name another file."
+            )
+        if not path.exists() and not os.access(path.parent, os.W_OK):
+            raise OutputError(
+                f"the report {path} cannot be written", hint="Name a file in a folder that exists."
+            )
+    except OSError as error:
+        raise OutputError(f"the report {path} cannot be written: {error.strerror}") from error
+
+
+def _belongs_to(path: Path, source: str, is_report: bool) -> bool:
+    """Of the files in an input's folder, an earlier report is no part of that input."""
+    source = os.path.expanduser(source)
+    places = [path] if is_report or path.stat().st_size else [path, path.absolute().parent]
+    return os.path.exists(source) and any(place.samefile(source) for place in places)
+
+
+def write_report_file(path: Path, text: str) -> None:
+    check_report_file(path)  # By now, the command's own output may lie there.
+    target = Path(os.path.realpath(path))
+    is_stream = path.exists() and not path.is_file()
+    try:
+        if is_stream or os.path.ismount(target) or not os.access(target.parent, os.W_OK):
+            path.write_text(text)  # No other file can take its place.
+        else:
+            write_whole(target, text)
+    except OSError as error:
+        # An earlier run's report would be taken for this one's. A stream cannot be truncated, and stays.
+        with contextlib.suppress(OSError):
+            os.truncate(target, 0)
+            target.unlink()
+        raise OutputError(f"the report {path} cannot be written: {error.strerror}") from error

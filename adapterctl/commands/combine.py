@@ -22,12 +22,8 @@ from adapterctl.containers.sources import Located, Source, list_steps, locate
 from adapterctl.dialects.registry import is_plain_model
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.models.model import Model
-from adapterctl.surgery.average import average_set_values, divide_weights, plan_mean
-from adapterctl.surgery.combine import gather_terms
-from adapterctl.surgery.factorise import (
-    fuse_as_stored,
-    take_factors,
-)
+from adapterctl.surgery.combine import average_set_values, divide_weights, gather_terms, plan_mean
+from adapterctl.surgery.factorise import fuse_as_stored, take_factors
 from adapterctl.surgery.verdict import Bases
 from adapterctl.tensors.dtypes import parse_output_dtype
 from adapterctl.text import counted

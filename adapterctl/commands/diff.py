@@ -10,10 +10,9 @@ from adapterctl.adapters.selection import Selection
 from adapterctl.adapters.update import Update
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands import options as shared
-from adapterctl.commands.command import command
+from adapterctl.commands.command import Report, command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_named, require_run
 from adapterctl.commands.options import Flag
-from adapterctl.commands.report import Report
 from adapterctl.compute.statistics import measure_tensor_distance, measure_update_distance
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Located, Source, locate

@@ -5,12 +5,11 @@ from typing import Annotated
 
 from adapterctl.adapters.adapter import Adapter, is_whole_model
 from adapterctl.commands import options as shared
-from adapterctl.commands.command import command
+from adapterctl.commands.command import WriteReport, command
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection
 from adapterctl.commands.options import Flag
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.ranks import FitReport, RankOptions
-from adapterctl.commands.report import WriteReport
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Located, Source, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions

@@ -7,11 +7,10 @@ from adapterctl.adapters.adapter import AUTO_CLASSES, Adapter, Fault
 from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands import options as shared
-from adapterctl.commands.command import command
+from adapterctl.commands.command import WriteReport, command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_named, parse_checkpoint
 from adapterctl.commands.options import WRITING, Flag
 from adapterctl.commands.output import make_destination, write_output
-from adapterctl.commands.report import WriteReport
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device
 from adapterctl.containers.sources import Source

@@ -7,10 +7,10 @@ from typing import Annotated, TypeVar
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
 from adapterctl.commands import options as shared
+from adapterctl.commands.command import WriteReport
 from adapterctl.commands.inputs import require_diffusion
 from adapterctl.commands.options import Flag
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
-from adapterctl.commands.report import WriteReport
 from adapterctl.compute.lowrank import Goal, ModuleFit, join_fits
 from adapterctl.compute.mixing import Method
 from adapterctl.compute.statistics import measure_update_norm

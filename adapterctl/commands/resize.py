@@ -7,17 +7,14 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_adapter
-from adapterctl.commands.library import LibraryReport, write_each
 from adapterctl.commands.options import Flag
+from adapterctl.commands.output import LibraryReport, write_each
 from adapterctl.commands.ranks import ReworkOptions, ReworkReport, write_reworked
 from adapterctl.compute.mixing import Method
 from adapterctl.containers.sources import Source, list_library, spell_path
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
-from adapterctl.surgery.factorise import (
-    fuse_as_stored,
-    take_factors,
-)
+from adapterctl.surgery.factorise import fuse_as_stored, take_factors
 from adapterctl.text import first_few
 
 

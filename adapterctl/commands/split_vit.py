@@ -12,11 +12,10 @@ from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import bind
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands import options as shared
-from adapterctl.commands.command import command
+from adapterctl.commands.command import WriteReport, command
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection, open_named
 from adapterctl.commands.options import WRITING, Flag, Names, list_names
 from adapterctl.commands.output import make_destination, write_output
-from adapterctl.commands.report import WriteReport
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Source, open_in
 from adapterctl.dialects.dialect import ReadOptions, WriteOptions

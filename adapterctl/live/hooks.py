@@ -22,13 +22,15 @@ from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.integrations.adapters import (
+    Restoration,
     collect_resumable_tensors,
     configs,
     export_config,
     make_peft_files,
+    prepare_restoration,
+    read_stored,
     write_adapters,
 )
-from adapterctl.integrations.restoration import Restoration, prepare_restoration, read_stored
 from adapterctl.integrations.tensors import full_shape, gather_for_writing, keep_in_step
 from adapterctl.integrations.wrappers import is_bound_to_training, state, unwrap
 from adapterctl.storage.files import close_thread_files

@@ -22,6 +22,7 @@ from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import keep_log
 from adapterctl.integrations import prefixes
+from adapterctl.integrations.adapters import attach
 from adapterctl.integrations.pretrained import (
     Loading,
     has_tokenizer,
@@ -32,7 +33,6 @@ from adapterctl.integrations.pretrained import (
     make_collator,
     take_trained_tokenizer,
 )
-from adapterctl.integrations.restoration import attach
 from adapterctl.surgery.prefixes import fit_prefix
 from adapterctl.tensors.dtypes import parse_output_dtype
 

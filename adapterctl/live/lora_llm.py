@@ -28,6 +28,7 @@ from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.integrations.adapters import (
     TRAINED_WHOLE,
+    Stored,
     add_layers,
     choose_adapter,
     collect_adapter_tensors,
@@ -36,10 +37,11 @@ from adapterctl.integrations.adapters import (
     export_config,
     find_parameters,
     make_peft_files,
+    prepare_restoration,
+    read_stored,
     train_whole,
     write_adapters,
 )
-from adapterctl.integrations.restoration import Stored, prepare_restoration, read_stored
 from adapterctl.integrations.tensors import gather_for_writing, is_first_process, is_partitioned, keep_in_step
 from adapterctl.integrations.wrappers import find_engine, is_bound_to_training, make_plain_view, state, unwrap
 

@@ -8,10 +8,9 @@ from typing import Annotated, get_type_hints
 import pytest
 
 import adapterctl
-from adapterctl.commands.command import command
+from adapterctl.commands.command import Report, command
 from adapterctl.commands.merge.options import MergeOptions
 from adapterctl.commands.options import Flag
-from adapterctl.commands.report import Report
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import note
 from docs.generate import generate_files

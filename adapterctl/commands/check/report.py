@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from adapterctl.commands.report import Report
+from adapterctl.commands.command import Report
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import adapterctl
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.commands.command import command
+from adapterctl.commands.command import WriteReport, command
 from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.commands.merge.gguf import (
     add_modelfile,
@@ -19,7 +19,6 @@ from adapterctl.commands.merge.options import MergeOptions
 from adapterctl.commands.merge.provenance import add_provenance, record_merge
 from adapterctl.commands.merge.rounding import Rounding, RoundingJudge
 from adapterctl.commands.output import describe_output, make_destination
-from adapterctl.commands.report import WriteReport
 from adapterctl.execution.runner import Outcome, execute
 from adapterctl.models.model import Model
 from adapterctl.plan.merged_model import MergedPart

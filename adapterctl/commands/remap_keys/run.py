@@ -19,9 +19,8 @@ from adapterctl.commands.inputs import (
     require_alpha_used,
     require_diffusion,
 )
-from adapterctl.commands.library import LibraryReport, write_each
 from adapterctl.commands.options import ADAPTER_FLAGS, list_names
-from adapterctl.commands.output import make_destination, write_output
+from adapterctl.commands.output import LibraryReport, make_destination, write_each, write_output
 from adapterctl.commands.remap_keys.options import RemapKeysOptions, parse_entries
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header

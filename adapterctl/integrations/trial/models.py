@@ -21,6 +21,7 @@ from adapterctl.binding.bind import HEADS
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import UnsupportedError
 from adapterctl.errors.codes import Code
+from adapterctl.integrations.adapters import attach, prepare_restoration, read_stored
 from adapterctl.integrations.pretrained import (
     Loading,
     explain_failures,
@@ -28,7 +29,6 @@ from adapterctl.integrations.pretrained import (
     load_config,
     load_model,
 )
-from adapterctl.integrations.restoration import attach, prepare_restoration, read_stored
 from adapterctl.integrations.tensors import ReadOnDemand
 
 _HEADROOM = 1.25

@@ -2,24 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
-from adapterctl.architectures.diffusion.registry import is_denoiser_module
+from adapterctl.architectures.diffusion.registry import is_denoiser_module, name_release
 from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.part import Part
 from adapterctl.checks.contents import find_value_faults
 from adapterctl.checks.faults import explain
 from adapterctl.checks.model import check_empty_tensors
 from adapterctl.commands import options as shared
-from adapterctl.commands.command import command, reading_files
+from adapterctl.commands.command import Report, command, reading_files
 from adapterctl.commands.inputs import make_read_options, open_named
-from adapterctl.commands.inspect.library import LibraryRow, describe_library, name_model
 from adapterctl.commands.options import Flag
-from adapterctl.commands.report import Report
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf import list_block_types
@@ -32,25 +30,124 @@ from adapterctl.containers.sources import (
     list_library,
     list_steps,
     locate,
+    open_in,
 )
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.diffusion.names import names_a_denoiser, split_prefix, standardise_names
+from adapterctl.dialects.diffusion.names import (
+    list_families,
+    names_a_denoiser,
+    split_prefix,
+    standardise_names,
+)
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.keys import adapter_names
-from adapterctl.dialects.registry import detect, read_adapter
+from adapterctl.dialects.registry import detect, is_plain_model, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
-from adapterctl.errors.findings import Finding, convert_error, log, note
+from adapterctl.errors.findings import Finding, convert_error, keep_log, log, note
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_local_base, open_model
 from adapterctl.models.networks import find_networks
 from adapterctl.plan.receipt import ReceiptMerge
 from adapterctl.plan.training_header import find_training_base, find_training_steps, list_trigger_words
 from adapterctl.storage.files import Folder
-from adapterctl.storage.names import PIPELINE_INDEX
+from adapterctl.storage.names import ADAPTER_CONFIG, PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
-from adapterctl.surgery.receipts import hash_adapter, review_receipt
+from adapterctl.surgery.receipts import hash_adapter, hash_tensor, review_receipt
 from adapterctl.surgery.targets import bind_everywhere
 from adapterctl.surgery.verdict import bind_to_named_base
+
+# One file's alphas say nothing of another's.
+_IN_VALUES = (Code.NOT_FINITE, Code.ZERO_ALPHA)
+_SETTINGS = ("lora_adapter_metadata", "adapter_config")
+_READ_ENTRIES = ("modelspec.architecture", "ss_base_model_version", *_SETTINGS)
+
+
+@dataclass
+class LibraryRow:
+    path: str
+    """The file's path in the folder."""
+    model: str | None = None
+    """The model that it fits."""
+    kind: str | None = None
+    """The kind of its updates, or `model` if it is no adapter."""
+    ranks: list[int] = field(default_factory=list)
+    """The different ranks that its modules have."""
+    size_bytes: int = 0
+    """The size of its tensors."""
+    trigger_words: list[str] = field(default_factory=list)
+    """The words that its header gives for prompts."""
+    faults: list[str] = field(default_factory=list)
+    """The codes of the errors that its header shows. `check` explains them."""
+    duplicates: list[str] = field(default_factory=list)
+    """The other files that hold the same tensors and settings."""
+
+
+def name_model(adapter: Adapter) -> str | None:
+    """Name the released model that an adapter's names and shapes fit."""
+    if not (adapter.dialect.for_diffusion or names_a_denoiser(adapter)):
+        return adapter.base_model
+    standard = adapter if adapter.families else standardise_names(adapter)
+    shapes = {module: update.shape for module, update in standard.updates.items() if len(update.shape) > 1}
+    names = {family.title: name_release(family, shapes) for family in list_families(standard)}
+    return " or ".join([name for title, name in names.items() if name != title] or names) or None
+
+
+def describe_library(members: Mapping[str, Located], reading: ReadOptions) -> list[LibraryRow]:
+    """Most files of a library have the names and shapes of some other, so each such table is read once."""
+    rows: dict[str, LibraryRow] = {}
+    known: dict[Hashable, LibraryRow] = {}
+    alike: dict[Hashable, list[str]] = defaultdict(list)
+    for path, member in members.items():
+        try:
+            with reading_files(), keep_log():
+                checkpoint = open_in(member.folder, member.name)
+                table = hash(
+                    frozenset((name, t.dtype.code, t.shape) for name, t in checkpoint.tensors.items())
+                )
+                key = table, member.name is None and path, *map(checkpoint.metadata.get, _READ_ENTRIES)
+                known[key] = known.get(key) or _describe_table(checkpoint, reading)
+                rows[path] = replace(
+                    known[key], path=path, trigger_words=list_trigger_words(checkpoint.metadata)
+                )
+                config = member.name is None and str(checkpoint.read_side_json(ADAPTER_CONFIG))
+                settings = config, *map(checkpoint.metadata.get, _SETTINGS)
+                alike[table, settings, _sample_values(checkpoint)].append(path)
+        except AdapterctlError as error:
+            rows[path] = LibraryRow(path, faults=[error.code])
+    for paths in (paths for paths in alike.values() if len(paths) > 1):
+        hashes = {path: _hash_values(members[path]) for path in paths}
+        for path in paths:
+            rows[path].duplicates = [
+                other for other in paths if other != path and hashes[other] == hashes[path]
+            ]
+    return list(rows.values())
+
+
+def _describe_table(checkpoint: Checkpoint, reading: ReadOptions) -> LibraryRow:
+    size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    if is_plain_model(checkpoint):
+        return LibraryRow("", kind="model", size_bytes=size)
+    adapter = read_adapter(checkpoint, reading)
+    updates, codes = adapter.updates.values(), dict.fromkeys(fault.code for fault in adapter.faults)
+    return LibraryRow(
+        "",
+        name_model(adapter),
+        ", ".join(dict.fromkeys(update.label for update in updates)) or adapter.method.lower(),
+        sorted({update.rank for update in updates if update.rank}),
+        size,
+        faults=[code for code in codes if code.severity == "error" and code not in _IN_VALUES],
+    )
+
+
+def _sample_values(checkpoint: Checkpoint) -> bytes:
+    """Read a few values, which tell most files apart. Both factors are among the last three names."""
+    tensors = [checkpoint.tensors[name] for name in sorted(checkpoint.tensors)[-3:]]
+    return b"".join(tensor.read(0, min(64, tensor.nbytes)) for tensor in tensors)
+
+
+def _hash_values(member: Located) -> list[bytes]:
+    tensors = open_in(member.folder, member.name).tensors
+    return [hash_tensor(tensors[name]) for name in sorted(tensors)]
 
 
 @dataclass(frozen=True)
