@@ -20,7 +20,7 @@ from adapterctl.containers.sources import Source, open_checkpoint
 from adapterctl.dialects.chatglm import is_chatglm
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.errors import Code, UsageError
-from adapterctl.errors.findings import keep_log
+from adapterctl.errors.findings import as_error, keep_log
 from adapterctl.integrations import prefixes
 from adapterctl.integrations.adapters import attach
 from adapterctl.integrations.pretrained import (
@@ -157,8 +157,12 @@ def load_with_prefix(
     with keep_log() as findings:
         checkpoint = open_checkpoint(prefix, revision=loading.revision)
         inputs = fit_prefix(checkpoint, base, ReadOptions(), loading.revision, Selection())
+    if doubts := [finding for finding in findings if finding.severity == "error"]:
+        error = as_error(doubts)
+        error.hint = "Pass the base that it was trained on, or the checkpoint itself as the base."
+        raise error
     for finding in findings:
-        if finding.severity != "note":
+        if finding.severity == "warning":
             warnings.warn(str(finding), stacklevel=3)
     model = prefixes.load_saved(base, inputs.learned, loading)
     return _add_tokenizer(model, base, [prefix], loading)

@@ -257,3 +257,13 @@ def test_chatglm_gets_its_own_encoder(version, projection, tmp_path):
     assert [(p.shape, p.dtype) for p in trainable(fresh)] == [(p.shape, p.dtype) for p in expected.values()]
     assert fresh.transformer.word_embeddings.weight.dtype == torch.bfloat16
     assert logits(with_plain_kernels(fresh)).isfinite().all()
+
+
+def test_a_prefix_is_refused_on_a_base_that_differs_from_its_checkpoint(tmp_path):
+    base, run, tuned = save_chatglm_run(tmp_path, whole=True)
+    tensors = {name: tensor + ("output_layer" in name) for name, tensor in read_tensors(base).items()}
+    save_file(tensors, base / "model.safetensors")
+    with pytest.raises(InputError, match="differ in 1 tensor") as raised:
+        live.load_with_prefix(base, run, trust_remote_code=True)
+    assert raised.value.code == "base-differs"
+    assert_same_logits(live.load_with_prefix(run, run, trust_remote_code=True).model, tuned, 0)
