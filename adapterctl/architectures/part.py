@@ -168,9 +168,10 @@ class Part:
             find_moved(found, pending, self.memory_names, self.shape)
         return found
 
-    def list_tied(self, stored: str) -> set[str]:
-        """List a tensor's name, and those of the tensors that are tied to it."""
-        return {stored}.union(*(tie.members for tie in self.ties if stored in tie.members))
+    def list_tied(self, stored: str) -> list[str]:
+        """List a tensor's name, and then those of the tensors that are tied to it."""
+        tied = (name for tie in self.ties if stored in tie.members for name in tie.members)
+        return list(dict.fromkeys((stored, *tied)))
 
     def is_table(self, stored: str) -> bool:
         """Whether a tensor is a token embedding, or the weight of the head over the vocabulary."""

@@ -417,7 +417,7 @@ def _bind_update(binding: Binding, target: str, update: Update) -> None:
 
 def _settle_weight(binding: Binding, stored: str, update: Update) -> TensorRef:
     """Give the values that an update goes onto: saved ones, or the base's with rows for added tokens."""
-    tied = (binding.saved.get(m) for tie in binding.base.ties if stored in tie.members for m in tie.members)
+    tied = map(binding.saved.get, binding.base.list_tied(stored))
     saved = binding.saved.get(stored) or next((one for one in tied if one and one.role == "base"), None)
     tensor = saved.tensor if saved else binding.base.all_tensors[stored]
     _require_floats([tensor])

@@ -13,6 +13,7 @@ from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
+from adapterctl.checks.faults import explain
 from adapterctl.compute.audit import is_rounding_of
 from adapterctl.compute.measure import total
 from adapterctl.compute.rounding import sample_rounding
@@ -30,62 +31,59 @@ from adapterctl.tensors.dtypes import F32, F64, DType
 from adapterctl.tensors.ref import Shape, TensorRef, split_rows
 from adapterctl.text import counted, first_few
 
+_SAMPLED_WEIGHTS = 48
+_OPTIMIZER_NAME = "optimizer.pt"
+_FIRST_MOMENTS = (".exp_avg", ".state1", ".momentum_buffer")
+_UNDER_LAYER = ".base_layer.weight"
+# Below this, a top byte less its sign is that of a finite value in every floating-point type.
+_LARGE = 0x7C
+_ORDINARY = bytes(byte for byte in range(256) if byte & 0x7F < _LARGE)
+_ZERO = b"\x00\x80"
+
+
+def judge_alone(adapter: Adapter, reads_values: bool) -> Iterator[Finding]:
+    """Find what the adapter's folder and its values show."""
+    yield from _check_unread_weights(adapter)
+    if reads_values and not _looks_trained(adapter):
+        yield from explain(adapter, find_value_faults(adapter))
+
 
 def find_value_faults(adapter: Adapter) -> list[Fault]:
-    saved = {} if adapter.holds_base else {saved.source: saved.tensor for saved in adapter.saved.values()}
-    tensors = saved | {
-        f"{module}.{role}": tensor
-        for module, update in adapter.updates.items()
-        for role, tensor in update.tensors().items()
-    }
-    faults = [
-        Fault(Code.NOT_FINITE, name) for name, t in tensors.items() if t.dtype.is_float and not is_finite(t)
-    ]
-    return faults + find_idle_modules(adapter)
+    tensors = {} if adapter.holds_base else {saved.source: saved.tensor for saved in adapter.saved.values()}
+    for module, update in adapter.updates.items():
+        tensors |= {f"{module}.{role}": tensor for role, tensor in update.tensors().items()}
+    broken = (name for name, tensor in tensors.items() if tensor.dtype.is_float and not is_finite(tensor))
+    return [Fault(Code.NOT_FINITE, name) for name in broken] + find_idle_modules(adapter)
 
 
 def find_idle_modules(adapter: Adapter) -> list[Fault]:
-    faults: list[Fault] = []
     if any(fault.code == Code.ZERO_ALPHA for fault in adapter.faults):
-        return faults
-    idle = [module for module, update in adapter.updates.items() if does_nothing(update)]
+        return []
+    idle = {module: update for module, update in adapter.updates.items() if does_nothing(update)}
     # A trained head or tower beside an untrained LoRA still changes the outputs.
-    trained_copies = any(saved.role == "module" for saved in adapter.saved.values())
-    dead = len(idle) == len(adapter.updates) and not trained_copies
-    for module in idle:
-        cause = "has alpha 0" if adapter.updates[module].scale == 0 else ""
-        faults.append(Fault(Code.ZERO_UPDATE if dead else Code.ZERO_MODULES, module, cause))
-    return faults
+    has_copies = any(saved.role == "module" for saved in adapter.saved.values())
+    code = Code.ZERO_MODULES if has_copies or len(idle) < len(adapter.updates) else Code.ZERO_UPDATE
+    return [Fault(code, module, "has alpha 0" if one.scale == 0 else "") for module, one in idle.items()]
 
 
 def does_nothing(update: Update) -> bool:
     return update.scale == 0 or any(is_filled_with(*idle) for idle in update.idle_values())
 
 
-_SAMPLED_WEIGHTS = 48
-
-
 def check_rounding(label: str, steps: Sequence[Step]) -> Iterator[Finding]:
     merges = [step.merge for step in steps if step.merge and step.merge.placements]
-    sample = (
-        [merges[index * len(merges) // _SAMPLED_WEIGHTS] for index in range(_SAMPLED_WEIGHTS)]
-        if len(merges) > _SAMPLED_WEIGHTS
-        else merges
-    )
-    overall = total(map(sample_rounding, sample))
-    if any(share.is_lost for share in overall.shares.values()):
-        yield Finding(
-            Code.UPDATE_LOST,
-            label,
-            f"a merge that rounds to the nearest {sample[0].dtype.name}, as peft's does, "
-            f"{describe_loss(overall.survived)} the update",
-            hint="Merge with `adapterctl merge`, which keeps it, or serve it as an adapter.",
-        ).with_severity("note")
+    count = min(len(merges), _SAMPLED_WEIGHTS)
+    overall = total(sample_rounding(merges[index * len(merges) // count]) for index in range(count))
+    if overall.is_lost:
+        merge = f"a merge that rounds to the nearest {merges[0].dtype.name}, as peft's does,"
+        message = f"{merge} {describe_loss(overall.survived)} the update"
+        hint = "Merge with `adapterctl merge`, which keeps it, or serve it as an adapter."
+        yield Finding(Code.UPDATE_LOST, label, message, hint=hint).with_severity("note")
 
 
 def find_working_dtype(base: Part) -> DType | None:
     """The `--dtype` with which a merge is judged. Only a float64 base needs one."""
-    return F32 if any(tensor.dtype == F64 for tensor in base.all_tensors.values()) else None
+    return F32 if any(tensor.dtype == F64 for tensor in base.tensors.values()) else None
 
 
 def describe_loss(survived: float) -> str:
@@ -93,15 +91,7 @@ def describe_loss(survived: float) -> str:
     return "loses most of" if survived < 0.5 else f"loses {1 - survived:.0%} of"
 
 
-# Below this, a top byte less its sign is that of a finite value in every floating-point type.
-_LARGE = 0x7C
-
-_ORDINARY = bytes(byte for byte in range(256) if byte & 0x7F < _LARGE)
-
-_ZERO = b"\x00\x80"
-
-
-def looks_trained(adapter: Adapter) -> bool:
+def _looks_trained(adapter: Adapter) -> bool:
     """Whether `find_value_faults` is sure to find nothing."""
     updates = adapter.updates.values()
     tensors = [tensor for update in updates for tensor in update.tensors().values()]
@@ -122,13 +112,8 @@ def _is_finite_and_not_zero(tensor: TensorRef) -> bool:
     return has_values
 
 
-_OPTIMIZER_NAME = "optimizer.pt"
-_UNDER_LAYER = ".base_layer.weight"
-
-
-def check_unread_weights(adapter: Adapter) -> Iterator[Finding]:
-    """Weights that were trained with the adapter, and that loading it would not bring back."""
-    is_peft_file = any(name.startswith("adapter_model.") for name in adapter.checkpoint.shards)
+def _check_unread_weights(adapter: Adapter) -> Iterator[Finding]:
+    """Find weights that were trained with the adapter, and that loading it would not bring back."""
     if names := list(find_unread_weights(adapter)):
         message = f"tensors beside it are not part of the adapter: {', '.join(first_few(names))}"
         hint = (
@@ -136,20 +121,14 @@ def check_unread_weights(adapter: Adapter) -> Iterator[Finding]:
             "with the adapter, move them away."
         )
         yield Finding(Code.UNREAD_WEIGHTS, adapter.label, message, hint=hint)
-    elif names := _find_last_weights(adapter):
-        yield Finding(
-            Code.TRAINED_TENSORS_LOST,
-            adapter.label,
-            f"its run saved {', '.join(names)} only at the end, so this step lacks what was trained there",
-            hint="Name the run's own folder, without --checkpoint. For this step, `adapterctl extract` "
-            "recovers the tensors from its ZeRO shards.",
+    elif files := ", ".join(_find_last_weights(adapter)):
+        message = f"its run saved {files} only at the end, so this step lacks what was trained there"
+        hint = (
+            "Name the run's own folder, without --checkpoint. For this step, `adapterctl extract` "
+            "recovers the tensors from its ZeRO shards."
         )
-    elif (
-        is_peft_file
-        and adapter.method == "LORA"
-        and not adapter.faults
-        and (lost := _find_unsaved_shapes(adapter))
-    ):
+        yield Finding(Code.TRAINED_TENSORS_LOST, adapter.label, message, hint=hint)
+    elif lost := _find_unsaved_shapes(adapter):
         yield Finding(
             Code.TRAINED_TENSORS_LOST,
             adapter.label,
@@ -174,9 +153,10 @@ def _find_last_weights(adapter: Adapter) -> list[str]:
 
 
 def _find_unsaved_shapes(adapter: Adapter) -> Counter[Shape]:
-    """An optimizer's file has no names, so shapes are compared. Empty wherever that cannot tell."""
+    """Count the shapes that only the optimizer has, whose file has no names. Empty if that cannot tell."""
     checkpoint, trained = adapter.checkpoint, Counter[Shape]()
-    if checkpoint.folder and checkpoint.owns_folder:
+    is_peft_lora = adapter.method == "LORA" and any(n.startswith("adapter_model.") for n in checkpoint.shards)
+    if is_peft_lora and not adapter.faults and checkpoint.folder and checkpoint.owns_folder:
         with contextlib.suppress(AdapterctlError):  # The adapter does not depend on these files.
             trained.update(_read_trained_shapes(checkpoint.folder))
     if not trained:
@@ -196,16 +176,14 @@ def _read_trained_shapes(folder: Folder) -> list[Shape]:
         shards = open_shards(folder, step, folder.label)
         return [shards.tensors[name].shape for name in shards.trainable or () if name in shards.tensors]
     moments = open_in(folder, _OPTIMIZER_NAME).tensors if folder.has(_OPTIMIZER_NAME) else {}
-    return [
-        t.shape for name, t in moments.items() if name.endswith((".exp_avg", ".state1", ".momentum_buffer"))
-    ]
+    return [tensor.shape for name, tensor in moments.items() if name.endswith(_FIRST_MOMENTS)]
 
 
-def check_overwritten_tables(binding: Binding, base: Part) -> Iterator[Finding]:
-    """peft saves the frozen embedding and head with some adapters, which undoes any later change to them."""
-    tables = set(base.architecture.embeddings)
+def check_overwritten_tables(binding: Binding) -> Iterator[Finding]:
+    """Find a frozen embedding or head that peft saved along, and that would undo a later change to it."""
+    base, tables = binding.base, set(binding.base.architecture.embeddings)
     frozen = {
-        saved.source: (saved.tensor, own, _estimate_noise(name, base))
+        saved.source: (saved.tensor, own, max(map(base.estimate_block_noise, base.list_tied(name))))
         for name, saved in binding.saved.items()
         if saved.role == "base" and not saved.companion and (own := base.all_tensors.get(name)) is not None
         if name in tables or base.architecture.is_token_head(name) or saved.source.endswith(_UNDER_LAYER)
@@ -228,13 +206,8 @@ def check_overwritten_tables(binding: Binding, base: Part) -> Iterator[Finding]:
     yield finding if any(key.endswith(_UNDER_LAYER) for key in frozen) else finding.with_severity("note")
 
 
-def _estimate_noise(name: str, base: Part) -> float:
-    tied = next((tie.members for tie in base.ties if name in tie.members), [name])
-    return max(map(base.estimate_block_noise, tied))
-
-
 def _compare_old_rows(saved: TensorRef, own: TensorRef, noise: float) -> float:
-    """Over the rows that both have, since the vocabulary may have been resized. Rounding does not count."""
+    """Measure the distance over the rows that both tables have. Rounding does not count."""
     shape = (min(saved.rows, own.rows), *own.shape[1:])
     saved, own = views.window(saved, 0, shape), views.window(own, 0, shape)
     if is_rounding_of(saved, own) or is_rounding_of(own, saved):

@@ -14,18 +14,15 @@ from adapterctl.adapters.adapter import HEAD_TASKS, Adapter
 from adapterctl.adapters.names import layer_of, parents, pattern_of
 from adapterctl.adapters.update import CURRENT_ORIENTATION
 from adapterctl.architectures.configs import nested_configs, text_configs
-from adapterctl.architectures.language.architecture import Architecture
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.moves import side_of
-from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import Binding, keeps_file_orientation, orientation, written_transposed
-from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names, name_trained_class
+from adapterctl.binding.bind import Binding, keeps_file_orientation, written_transposed
+from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names
 from adapterctl.checks.contents import does_nothing
-from adapterctl.checks.faults import offer
+from adapterctl.checks.faults import explain, offer
 from adapterctl.compute.audit import audit, is_rounding_of
 from adapterctl.compute.merging import estimate_size, measure_against_weight
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sidecars import list_adapter_sidecars, list_model_sidecars
+from adapterctl.dialects.diffusion.names import get_base_class
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import has_role, parse_key
 from adapterctl.errors import Code
@@ -42,239 +39,200 @@ from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import as_argument, counted
 
 _END = re.compile(r"end|eot|eos|/s", re.IGNORECASE)
+_SERVERS = ("vllm", "sglang", "llama.cpp")
+# These stop a merge, not a loader.
+_ONLY_FOR_MERGES = (Code.MISSING_BIAS, Code.AMBIGUOUS_ORIENTATION, Code.MIXED_LAYERS)
+# Training seldom moves a weight by its own size. The margin is for layers that start near zero.
+_DWARFING = 50.0
+_SUSPECTS = 8
+# Their embedding layer scaled its own output when peft did not yet know. The second group does so on request.
+_SCALED = ("gemma3_text", "gemma3n_text")
+_MAY_BE_SCALED = (
+    *("bart", "bigbird_pegasus", "biogpt", "blenderbot", "m2m_100", "mbart", "nllb-moe", "pegasus_x"),
+    *("plbart", "seamless_m4t", "seamless_m4t_v2", "trocr", "xglm"),
+)
+_FOLLOWS_SCALE = (0, 18, 0)
 
 
-def find_misplaced(binding: Binding, base: Part, runtime: str | None) -> dict[str, str]:
-    """The names that the loader would not find, with those that it would."""
-    adapter = binding.adapter
+def judge_bound(binding: Binding, reads_values: bool, runtime: str | None = None) -> Iterator[Finding]:
+    """Find what only the base shows."""
+    for finding in explain(binding.adapter, binding.faults, binding.base.label):
+        yield finding.with_severity("note") if finding.code in _ONLY_FOR_MERGES else finding
+    if binding.faults:
+        return
+    yield from _check_names(binding, runtime)
+    reads_values = reads_values and binding.base.has_values
+    for check in (_check_orientation, _check_head, _check_embedding_scale):
+        yield from check(binding)
+    yield from (*_check_bypassed_modules(binding), *_check_update_size(binding)) if reads_values else ()
+    yield from _check_vocabulary(binding)
+    yield from (*_check_already_merged(binding), *_check_end_token(binding)) if reads_values else ()
+
+
+def find_misplaced(binding: Binding, runtime: str | None) -> dict[str, str]:
+    """Find the names that the loader would skip, each with the one that it would look for."""
+    adapter, base, wrong = binding.adapter, binding.base, {}
     if not adapter.dialect.loaded_by_peft or not base.model_type:
         return {}
-    task = adapter.config.get("task_type")
     loaded = find_loaded_names(base, adapter, binding.names, whole=runtime == "peft")
     config = PeftConfig(adapter.config, adapter.label)
-    outline = base.outline
-    peft_renames = outline is not None and outline.peft_renames
-    wrong = {}
     for name, target in binding.names.items():
         right = loaded.module(target) if name in adapter.updates else loaded.tensor(target)
+        peft_renames = name in adapter.updates and base.outline and base.outline.peft_renames
         # The servers read every generation of names.
-        follows_renames = runtime in ("vllm", "sglang", "llama.cpp") or (
-            name in adapter.updates and peft_renames and config.targets(right)
-        )
+        follows_renames = runtime in _SERVERS or (peft_renames and config.targets(right))
         renamed = base.memory_name(name) if follows_renames or expert_module(name) else name
-        # With no task, the class may be the bare backbone or have a head, whatever the base's config names.
-        either_class = task in (None, "FEATURE_EXTRACTION") and _differ_by_backbone(renamed, right, adapter)
-        if right not in (name, renamed) and not either_class:
+        if right not in (name, renamed) and not _differ_by_backbone(renamed, right, adapter):
             wrong[name] = right
     return wrong
 
 
-def check_names(binding: Binding, base: Part, runtime: str | None) -> Iterator[Finding]:
-    adapter = binding.adapter
-    if wrong := find_misplaced(binding, base, runtime):
-        finding = Finding(
-            Code.WRONG_NAMES,
-            adapter.label,
-            f"{len(wrong):,} of its {counted(len(binding.names), 'name')} are not those of "
-            f"{base.label} in memory, so the loader would skip them",
-            [f"{name} should be {right}" for name, right in wrong.items()],
-            "Write a copy under the base's names:",
-        )
+def _differ_by_backbone(name: str, right: str, adapter: Adapter) -> bool:
+    """With no task, the class may be the bare backbone or have a head, whatever the base's config names."""
+    task, trained_as = adapter.config.get("task_type"), get_base_class(adapter)
+    if task or (trained_as.endswith("Model") and "Head" not in trained_as):
+        return task in (None, "FEATURE_EXTRACTION") and name == right.partition(".")[2]
+    return task is None and bool(trained_as) and right == name.partition(".")[2]
+
+
+def _check_names(binding: Binding, runtime: str | None) -> Iterator[Finding]:
+    adapter, base = binding.adapter, binding.base
+    if wrong := [f"{name} should be {right}" for name, right in find_misplaced(binding, runtime).items()]:
+        share = f"{len(wrong):,} of its {counted(len(binding.names), 'name')}"
+        message = f"{share} are not those of {base.label} in memory, so the loader would skip them"
+        hint = "Write a copy under the base's names:"
+        finding = Finding(Code.WRONG_NAMES, adapter.label, message, wrong, hint)
         yield offer(finding, adapter, "remap-keys", "--base", as_argument(base.label))
-    elif adapter.configured_modules and not adapter.faults and not binding.faults:
-        yield from _check_missing_modules(binding, base)
+    elif adapter.configured_modules and not adapter.faults:
+        yield from _check_missing_modules(binding)
 
 
-def check_orientation(binding: Binding, base: Part) -> Iterator[Finding]:
-    adapter = binding.adapter
-    fused = {binding.names[name]: u for name, u in adapter.parameters().items()}
-    current = written_transposed(CURRENT_ORIENTATION, base)
-    turned = [
-        name
-        for name, update in fused.items()
-        if update.experts > 1 and orientation(name, fused, base) != current
-    ]
-    if turned and keeps_file_orientation(base):
-        message = (
-            "its expert factors have the orientation of an older peft, which peft 0.19.1 and later misread"
-        )
-        finding = Finding(Code.OLD_ORIENTATION, adapter.label, message, turned, "Turn them round:")
+def _check_orientation(binding: Binding) -> Iterator[Finding]:
+    adapter, base = binding.adapter, binding.base
+    stacks = [binding.names[name] for name, update in adapter.parameters().items() if update.experts > 1]
+    old = [name for name in stacks if binding.turned[name] != written_transposed(CURRENT_ORIENTATION, base)]
+    if old and keeps_file_orientation(base):
+        message = "its expert factors have an older peft's orientation, which peft 0.19.1 and later misread"
+        finding = Finding(Code.OLD_ORIENTATION, adapter.label, message, old, "Turn them round:")
         yield offer(finding, adapter, "remap-keys", "--base", as_argument(base.label), "--experts", "fused")
 
 
-def check_vocabulary(binding: Binding, base: Part) -> Iterator[Finding]:
-    tables = base.architecture.embeddings
-    tokens = _count_tokens(binding.adapter.checkpoint) if tables else 0
-    if not tokens:
+def _check_vocabulary(binding: Binding) -> Iterator[Finding]:
+    adapter, base, table = binding.adapter, binding.base, binding.base.embedding
+    if not table or not (tokens := Tokenizer.of_adapter(adapter.checkpoint).size):
         return
-    tied = [name for tie in base.ties if tables[0] in tie.members for name in tie.members]
-    saved = [binding.saved[name].tensor for name in (tables[0], *tied) if name in binding.saved]
-    rows = (saved[0] if saved else base.all_tensors[tables[0]]).rows
+    saved = (binding.saved[name].tensor for name in base.list_tied(table) if name in binding.saved)
+    rows = next(saved, base.all_tensors[table]).rows
     # Some published tokenizers have more entries than their own model has rows.
-    if tokens > rows and tokens > _count_tokens(base.checkpoint):
-        yield Finding(
-            Code.VOCABULARY_MISMATCH,
-            binding.adapter.label,
-            f"its tokenizer has {tokens:,} tokens, and the embedding it would run with has {rows:,} rows",
-            hint="The rows for the added tokens were not saved. Run `adapterctl extract` on a full "
-            "checkpoint, or pass the resized base that training used.",
+    if tokens > rows and tokens > Tokenizer.of_adapter(base.checkpoint).size:
+        message = (
+            f"its tokenizer has {tokens:,} tokens, and the embedding it would run with has {rows:,} rows"
         )
+        hint = (
+            "The rows for the added tokens were not saved. Run `adapterctl extract` on a full checkpoint, "
+            "or pass the resized base that training used."
+        )
+        yield Finding(Code.VOCABULARY_MISMATCH, adapter.label, message, hint=hint)
 
 
-def _differ_by_backbone(name: str, right: str, adapter: Adapter) -> bool:
-    mapped = adapter.config.get("auto_mapping")
-    trained_as = str(mapped.get("base_model_class")) if isinstance(mapped, dict) else ""
-    is_bare = adapter.config.get("task_type") or (trained_as.endswith("Model") and "Head" not in trained_as)
-    return (
-        name == right.partition(".")[2] if is_bare else bool(trained_as) and right == name.partition(".")[2]
-    )
-
-
-def _check_missing_modules(binding: Binding, base: Part) -> Iterator[Finding]:
-    """Modules that the config promises, the base has, and the file lacks."""
-    adapter = binding.adapter
+def _check_missing_modules(binding: Binding) -> Iterator[Finding]:
+    """Find the modules that the config promises, the base has, and the file lacks."""
+    adapter, base = binding.adapter, binding.base
     config = PeftConfig(adapter.config, adapter.label)
     loaded = find_loaded_names(base, adapter, binding.names)
     present = {loaded.module(binding.names[module]) for module in adapter.updates}
-    patterns = {pattern_of(module) for module in present}
+    patterns, saved = set(map(pattern_of, present)), config.names("modules_to_save")
     # Layers past the stated count, such as DeepSeek's for multi-token prediction, are not built.
     counts = [as_number(part.get("num_hidden_layers")) for part in text_configs(base.config)]
     depth = max(filter(None, counts), default=float("inf"))
-    saved = config.names("modules_to_save")
-    reaches_experts = any("experts" in name for name in (*patterns, *saved))
-    modules = sorted(
-        m for m in loaded.list_modules(reaches_experts) if side_of(m) == "tower" or (layer_of(m) or 0) < depth
-    )
-    explicit = config.values.get("target_modules") not in (None, "all-linear")
-    lacking = [
-        module
-        for module in modules
-        if explicit
-        and adapter.method != "ADALORA"
-        and module not in present
-        and pattern_of(module) in patterns
-        if config.targets(module) and not config.saved_module(f"{module}.weight")
-    ]
-    if lacking := _keep_built(lacking, base.architecture):
-        yield Finding(
-            Code.MISSING_MODULES,
-            adapter.label,
-            f"target_modules selects {counted(len(lacking), 'module')} of the base that the file lacks",
-            lacking,
-            "The save may be incomplete, as when one stage of a pipeline wrote it. They stay untrained.",
-        )
-    yield from _check_saved_modules(binding, base, modules, loaded) if saved else ()
+    listed = loaded.list_modules(any("experts" in name for name in (*patterns, *saved)))
+    modules = sorted(one for one in listed if side_of(one) == "tower" or (layer_of(one) or 0) < depth)
+    if config.values.get("target_modules") not in (None, "all-linear") and adapter.method != "ADALORA":
+        absent = [module for module in modules if module not in present and pattern_of(module) in patterns]
+        yield from _check_targets(binding, config, absent)
+    yield from _check_saved_modules(binding, saved, modules, loaded) if saved else ()
 
 
-def _keep_built(modules: list[str], architecture: Architecture) -> list[str]:
-    """A file may keep weights that its class does not build, as for layers that share keys and values."""
-    outline = architecture.outline
-    built = architecture.family.list_modules(outline.name) if modules and outline else None
-    return [name for name in modules if not built or name in built or name.partition(".")[2] in built]
+def _check_targets(binding: Binding, config: PeftConfig, absent: list[str]) -> Iterator[Finding]:
+    base = binding.base
+    lacking = [one for one in absent if config.targets(one) and not config.saved_module(f"{one}.weight")]
+    # A file may keep weights that its class does not build, as for layers that share keys and values.
+    if lacking and base.outline and (built := base.architecture.family.list_modules(base.outline.name)):
+        lacking = [name for name in lacking if name in built or name.partition(".")[2] in built]
+    if lacking:
+        message = f"target_modules selects {counted(len(lacking), 'module')} of the base that the file lacks"
+        hint = "The save may be incomplete, as when one stage of a pipeline wrote it. They stay untrained."
+        yield Finding(Code.MISSING_MODULES, binding.adapter.label, message, lacking, hint)
 
 
 def _check_saved_modules(
-    binding: Binding, base: Part, modules: list[str], loaded: LoadedNames
+    binding: Binding, promised: Sequence[str], modules: list[str], loaded: LoadedNames
 ) -> Iterator[Finding]:
-    adapter = binding.adapter
-    config = PeftConfig(adapter.config, adapter.label)
+    adapter, base, endings = binding.adapter, binding.base, tuple(f".{name}" for name in promised)
     held = {module for name in adapter.saved for module in parents(loaded.tensor(binding.names[name]))}
-    own = {loaded.tensor(base.memory_name(name)).rpartition(".")[0] for name in base.tensors}
-    endings = tuple(f".{name}" for name in config.names("modules_to_save"))
-    if absent := [
-        module
-        for module in modules
-        if f".{module}".endswith(endings)
-        and module in own
-        and module not in held
-        and loaded.has_layer(module)
-    ]:
-        yield Finding(
-            Code.MISSING_HEAD,
-            adapter.label,
-            f"modules_to_save promises {counted(len(absent), 'trained module')} that the file lacks",
-            absent,
-            "Run `adapterctl extract` on a full checkpoint of the run.",
-        )
+    others = {loaded.tensor(base.memory_name(name)).rpartition(".")[0] for name in base.tensors} - held
+    if absent := [m for m in modules if f".{m}".endswith(endings) and m in others and loaded.has_layer(m)]:
+        message = f"modules_to_save promises {counted(len(absent), 'trained module')} that the file lacks"
+        hint = "Run `adapterctl extract` on a full checkpoint of the run."
+        yield Finding(Code.MISSING_HEAD, adapter.label, message, absent, hint)
 
 
-def _count_tokens(checkpoint: Checkpoint) -> int:
-    """One more than the highest token id beside a checkpoint, or 0 with no tokenizer there."""
-    return Tokenizer(list_adapter_sidecars(checkpoint).files).size
-
-
-def check_already_merged(binding: Binding, base: Part) -> list[Finding]:
+def _check_already_merged(binding: Binding) -> Iterator[Finding]:
     """loralib adds the update to the weights in `eval()`, and keeps the factors beside them."""
-    adapter = binding.adapter
+    adapter, base = binding.adapter, binding.base
     if not adapter.dialect.may_be_merged:
-        return []
+        return
     if base.checkpoint.folder is adapter.checkpoint.folder:
-        return [warn_maybe_merged(adapter.label)]
-    held = [
+        yield warn_maybe_merged(adapter.label)
+    elif held := [
         name
         for name, placement in binding.placements
-        if name in binding.saved
-        and name in base.all_tensors
-        and base.all_tensors[name].shape == (found := binding.saved[name].tensor).shape
-        if audit(Merge(base.all_tensors[name], (placement,), F32), found).verdict
-        not in ("absent", "undecided")
-    ]
-    if not held:
-        return []
-    message = f"{counted(len(held), 'weight')} in it already hold the update, and would get it twice"
-    hint = "`adapterctl extract` writes the factors alone, which then apply to the original base."
-    return [Finding(Code.ALREADY_MERGED, adapter.label, message, held, hint)]
+        if name in binding.saved and (own := base.all_tensors.get(name))
+        if own.shape == (found := binding.saved[name].tensor).shape
+        if audit(Merge(own, (placement,), F32), found).verdict not in ("absent", "undecided")
+    ]:
+        message = f"{counted(len(held), 'weight')} in it already hold the update, and would get it twice"
+        hint = "`adapterctl extract` writes the factors alone, which then apply to the original base."
+        yield Finding(Code.ALREADY_MERGED, adapter.label, message, held, hint)
 
 
 def warn_maybe_merged(label: str) -> Finding:
-    return Finding(
-        Code.MAYBE_MERGED,
-        label,
-        "loralib's weights already hold the update if the model was saved after eval()",
-        hint="Pass the original model with --base to find out.",
-    )
+    message = "loralib's weights already hold the update if the model was saved after eval()"
+    return Finding(Code.MAYBE_MERGED, label, message, hint="Pass the original model with --base to find out.")
 
 
-def check_head(binding: Binding, base: Part) -> Iterator[Finding]:
+def _check_head(binding: Binding) -> Iterator[Finding]:
     """Find a classifier's head that neither the adapter nor the base holds."""
-    adapter = binding.adapter
-    if any(fault.code == Code.MISSING_HEAD for fault in adapter.faults):
+    adapter, base = binding.adapter, binding.base
+    is_reported = any(fault.code == Code.MISSING_HEAD for fault in adapter.faults)
+    if is_reported or adapter.config.get("task_type") not in HEAD_TASKS or not (own := binding.trained_class):
         return
-    trained = name_trained_class(base, adapter) if adapter.config.get("task_type") in HEAD_TASKS else None
-    outline = base.architecture.family.describe(trained) if trained else None
-    if (
-        outline
-        and outline.labels
-        and not any(f"{outline.labels}.weight" in names for names in (binding.saved, base.stored))
-    ):
-        message = f"it was trained as a {trained}, and neither it nor {base.label} holds {outline.labels}"
-        hint = (
-            "Without that head the model predicts at random. Run `adapterctl extract` on a full checkpoint."
-        )
+    if own.labels and f"{own.labels}.weight" not in (*binding.saved, *base.stored):
+        message = f"it was trained as a {own.name}, and neither it nor {base.label} holds {own.labels}"
+        hint = "Without it the model predicts at random. Run `adapterctl extract` on a full checkpoint."
         yield Finding(Code.MISSING_HEAD, adapter.label, message, hint=hint)
 
 
-def check_end_token(binding: Binding, base: Part) -> Iterator[Finding]:
+def _check_end_token(binding: Binding) -> Iterator[Finding]:
     """Find an end token whose row of the head was never trained, so that the model cannot write it."""
-    architecture = base.architecture
-    head = base.stored.get(f"{architecture.head}.weight")
-    files = list_adapter_sidecars(binding.adapter.checkpoint).files if head else {}
-    if not head or not files:
+    base = binding.base
+    head = base.stored.get(f"{base.architecture.head}.weight")
+    if not head or not (trained := Tokenizer.of_adapter(binding.adapter.checkpoint)).files:
         return
-    own, trained = (Tokenizer(one) for one in (list_model_sidecars(base.checkpoint).files, files))
-    tied = {head, *(name for tie in base.ties if head in tie.members for name in tie.members)}
+    own, weight = Tokenizer.of_model(base.checkpoint), base.all_tensors[head]
     for text in _list_end_tokens(trained):
         number = trained.ids.get(text)
-        if number is None or _trains_row(binding, tied, number, base.all_tensors[head]):
+        if number is None or _trains_row(binding, base.list_tied(head), number, weight):
             continue
-        if (own.ids and own.ids.get(text) != number) or _is_blank_row(base.all_tensors[head], number, own):
-            yield Finding(
-                Code.UNTRAINED_END,
-                binding.adapter.label,
-                f"its chat template relies on {text}, whose row was never trained, so answers may not end",
-                hint=f"Train with trainable_token_indices=[{number}] on the head too, or with the head in "
-                "modules_to_save. `check --run` shows whether its answers end.",
+        if (own.ids and own.ids.get(text) != number) or _is_blank_row(weight, number, own):
+            message = (
+                f"its chat template relies on {text}, whose row was never trained, so answers may not end"
             )
+            hint = (
+                f"Train with trainable_token_indices=[{number}] on the head too, or with the head in "
+                "modules_to_save. `check --run` shows whether its answers end."
+            )
+            yield Finding(Code.UNTRAINED_END, binding.adapter.label, message, hint=hint)
 
 
 def _list_end_tokens(tokenizer: Tokenizer) -> list[str]:
@@ -284,7 +242,7 @@ def _list_end_tokens(tokenizer: Tokenizer) -> list[str]:
     return [end] if end and (end in template or "eos_token" in template) else spelled
 
 
-def _trains_row(binding: Binding, names: set[str], number: int, own: TensorRef) -> bool:
+def _trains_row(binding: Binding, names: list[str], number: int, own: TensorRef) -> bool:
     updates = [placement.update for name, placement in binding.placements if name in names]
     if any(not update.token_indices or number in update.token_indices for update in updates):
         return True
@@ -308,25 +266,12 @@ def _is_blank_row(head: TensorRef, number: int, tokenizer: Tokenizer) -> bool:
     return bool(distances.min() <= 0.03 * size or size <= 0.01 * distances.max())
 
 
-# Training seldom moves a weight by its own size. The margin is for layers that start near zero.
-_DWARFING = 50.0
-_SUSPECTS = 8
-# Their embedding layer scaled its own output when peft did not yet know. The second group does so on request.
-_SCALED = ("gemma3_text", "gemma3n_text")
-_MAY_BE_SCALED = (
-    *("bart", "bigbird_pegasus", "biogpt", "blenderbot", "m2m_100", "mbart", "nllb-moe", "pegasus_x"),
-    *("plbart", "seamless_m4t", "seamless_m4t_v2", "trocr", "xglm"),
-)
-_FOLLOWS_SCALE = (0, 18, 0)
-
-
-def find_merge_obstacles(bindings: Sequence[Binding], base: Part) -> Iterator[Finding]:
-    """Notes, because they stop a merge and not a loader."""
-    label = bindings[0].adapter.label
+def find_merge_obstacles(bindings: Sequence[Binding]) -> Iterator[Finding]:
+    """Find what stops a merge and not a loader. These findings are notes."""
+    label, base = bindings[0].adapter.label, bindings[0].base
     adapted = {key.name for key in map(parse_key, filter(has_role, base.tensors)) if key.part == "update"}
-    if twice := sorted(
-        adapted & {parse_key(n).name.removesuffix(".weight") for b in bindings for n, _ in b.placements}
-    ):
+    updated = {parse_key(name).name.removesuffix(".weight") for one in bindings for name, _ in one.placements}
+    if twice := sorted(adapted & updated):
         message = f"{base.label} holds adapters of its own on {counted(len(twice), 'module')} that it updates"
         hint = (
             "A merge would keep those, so an update that is among them would count twice. Merge onto the "
@@ -336,71 +281,43 @@ def find_merge_obstacles(bindings: Sequence[Binding], base: Part) -> Iterator[Fi
     if base.outline and base.model_type:
         return
     effects = Effects(bindings)
-    added = [
-        name
-        for name in effects.by_tensor
-        if name not in base.tensors and base.architecture.is_token_head(name)
-    ]
-    if added or effects.untied:
-        unknown = (
-            f"where a {base.model_type} model reads it"
-            if base.model_type
-            else "with no model_type, where it is read"
-        )
+    if (added := list(filter(base.architecture.is_token_head, effects.list_added()))) or effects.untied:
+        unknown = f"where a {base.model_type} model reads it"
+        hint = "Serve it as an adapter, or leave out the embedding and the head with --exclude."
+        if not base.model_type:
+            unknown = "with no model_type, where it is read"
+            hint = "Pass the model's folder, with its config.json, as --base."
         message = f"the merged model needs a head of its own, and {unknown} is not known"
-        hint = (
-            "Serve it as an adapter, or leave out the embedding and the head with --exclude."
-            if base.model_type
-            else "Pass the model's folder, with its config.json, as --base."
-        )
         yield Finding(Code.UNKNOWN_FAMILY, label, message, added, hint)
 
 
-def check_effect(binding: Binding, base: Part, reads_values: bool) -> Iterator[Finding]:
-    yield from _check_embedding_scale(binding, base)
-    if reads_values:
-        yield from _check_bypassed_modules(binding, base)
-        yield from _check_update_size(binding, base)
-
-
-def _check_embedding_scale(binding: Binding, base: Part) -> Iterator[Finding]:
+def _check_embedding_scale(binding: Binding) -> Iterator[Finding]:
     adapter = binding.adapter
     is_scaled = any(
         part.get("model_type") in _SCALED
         or (part.get("model_type") in _MAY_BE_SCALED and as_flag(part.get("scale_embedding")))
-        for part in nested_configs(base.config)
+        for part in nested_configs(binding.base.config)
     )
     if not is_scaled or not adapter.dialect.loaded_by_peft:
         return
     config = PeftConfig(adapter.config, adapter.label)
-    tables = {
-        module: update
-        for module, update in adapter.updates.items()
-        if module.endswith(("embed_tokens", "embed_tokens_per_layer"))
-    }
+    tables = {m: u for m, u in adapter.updates.items() if re.search(r"embed_tokens(_per_layer)?$", m)}
     if not tables or (config.peft_version or ()) >= _FOLLOWS_SCALE:
         return
-    version = {"peft_version": ".".join(map(str, _FOLLOWS_SCALE))}
+    repair = "no merge gives what training saw, so serve it with that peft"
     if all(update.is_additive and module.endswith("embed_tokens") for module, update in tables.items()):
         alphas = {module: config.alpha(module) / math.sqrt(u.shape[0]) for module, u in tables.items()}
-        alphas |= {
-            key: v for key, v in (config.values.get("alpha_pattern") or {}).items() if key not in alphas
-        }
-        repair = f"set {json.dumps({'alpha_pattern': alphas} | version)} in its {ADAPTER_CONFIG}"
-    else:
-        repair = "no merge gives what training saw, so serve it with that peft"
-    yield Finding(
-        Code.EMBEDDING_SCALE,
-        adapter.label,
-        "this model scales its embedding, and peft 0.17 or older did not scale the embedding's update",
-        list(tables),
-        f"If such a peft trained it, {repair}. If a later one did, state only that peft_version.",
-    )
+        stated = alphas | (config.values.get("alpha_pattern") or {}) | alphas  # The first pattern wins.
+        fields = {"alpha_pattern": stated, "peft_version": ".".join(map(str, _FOLLOWS_SCALE))}
+        repair = f"set {json.dumps(fields)} in its {ADAPTER_CONFIG}"
+    message = "this model scales its embedding, and peft 0.17 or older did not scale the embedding's update"
+    hint = f"If such a peft trained it, {repair}. If a later one did, state only that peft_version."
+    yield Finding(Code.EMBEDDING_SCALE, adapter.label, message, list(tables), hint)
 
 
-def _check_bypassed_modules(binding: Binding, base: Part) -> Iterator[Finding]:
-    """Layers whose parent reads their weight and never calls them, so that peft's update takes no part."""
-    adapter, bound = binding.adapter, set(binding.names.values())
+def _check_bypassed_modules(binding: Binding) -> Iterator[Finding]:
+    """Find layers whose parent reads their weight and never calls them, so that peft's update is idle."""
+    adapter, base, bound = binding.adapter, binding.base, set(binding.names.values())
 
     def is_bypassed(module: str) -> bool:
         parent, _, last = module.rpartition(".")
@@ -412,37 +329,28 @@ def _check_bypassed_modules(binding: Binding, base: Part) -> Iterator[Finding]:
     if modules and adapter.dialect.loaded_by_peft:
         endings = sorted({".".join(module.split(".")[-2:]) for module in modules})
         flags = " ".join(f"--exclude {shlex.quote(f'*{glob.escape(ending)}.*')}" for ending in endings)
-        yield Finding(
-            Code.BYPASSED_MODULES,
-            adapter.label,
+        message = (
             f"the model reads the weights of {counted(len(modules), 'module')} without calling them, so "
-            "their updates have no effect under peft, and would have one in a merge",
-            modules,
-            f"Unless training ran on code that calls them, leave them out with {flags}",
+            "their updates have no effect under peft, and would have one in a merge"
         )
+        hint = f"Unless training ran on code that calls them, leave them out with {flags}"
+        yield Finding(Code.BYPASSED_MODULES, adapter.label, message, modules, hint)
 
 
-def _check_update_size(binding: Binding, base: Part) -> Iterator[Finding]:
-    """Only the largest updates are held against the base, which spares reading the rest of it."""
-    placements = [
-        (name, placement)
-        for name, placement in binding.placements
-        if placement.update.sources and not placement.update.token_indices
-    ]
+def _check_update_size(binding: Binding) -> Iterator[Finding]:
+    """Hold only the largest updates against the base, which spares reading the rest of it."""
+    placements = [(n, p) for n, p in binding.placements if p.update.sources and not p.update.token_indices]
     ratios: dict[str, float] = {}
     for name, placement in sorted(placements, key=lambda pair: -estimate_size(pair[1].update))[:_SUSPECTS]:
-        weight = binding.saved[name].tensor if name in binding.saved else base.all_tensors[name]
+        weight = binding.saved[name].tensor if name in binding.saved else binding.base.all_tensors[name]
         merges = [Merge(weight, (placement,), F32)]
         if (dora := placement.update.as_lora()) and dora.magnitude is not None:
             # Its rescaling would hide a product that has drowned the weight's direction.
             merges.append(Merge(weight, (replace(placement, update=replace(dora, magnitude=None)),), F32))
         if len(weight.shape) > 1 and (ratio := max(map(measure_against_weight, merges))) >= _DWARFING:
             ratios[name] = max(ratio, ratios.get(name, 0.0))
-    if ratios:
-        yield Finding(
-            Code.UPDATE_TOO_LARGE,
-            binding.adapter.label,
-            f"its update is up to {max(ratios.values()):,.0f} times as large as the weight that it goes into",
-            [f"{name} ({ratio:,.0f} times)" for name, ratio in ratios.items()],
-            "Training may have diverged, or its alpha is wrong. Check that, or use an earlier checkpoint.",
-        )
+    if details := [f"{name} ({ratio:,.0f} times)" for name, ratio in ratios.items()]:
+        most = max(ratios.values())
+        message = f"its update is up to {most:,.0f} times as large as the weight that it goes into"
+        hint = "Training may have diverged, or its alpha is wrong. Check that, or use an earlier checkpoint."
+        yield Finding(Code.UPDATE_TOO_LARGE, binding.adapter.label, message, details, hint)

@@ -6,17 +6,17 @@ import fnmatch
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-from adapterctl.architectures.configs import nested_configs, text_configs
+from adapterctl.architectures.configs import Config, nested_configs, text_configs
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sidecars import list_model_sidecars
 from adapterctl.dialects import mlx
 from adapterctl.errors import Code
-from adapterctl.errors.findings import Finding
+from adapterctl.errors.codes import Severity
+from adapterctl.errors.findings import Finding, note
+from adapterctl.models.model import Model
 from adapterctl.plan.tokenizer import (
     END_ID,
     GENERATION_CONFIG,
@@ -25,6 +25,7 @@ from adapterctl.plan.tokenizer import (
     find_stated_ids,
     list_ids,
 )
+from adapterctl.quantization import outline_base
 from adapterctl.storage.files import InputFile, LocalFile
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import read_json_object
@@ -39,33 +40,38 @@ def check_empty_tensors(model: Checkpoint) -> Iterator[Finding]:
         yield Finding(Code.EMPTY_TENSOR, model.label, message, empty, hint)
 
 
-def check_index(model: Checkpoint) -> Iterator[Finding]:
-    """Opening has refused an index that lists what is not there. It reads past these faults."""
+def check_described(model: Checkpoint, runtime: str | None) -> Iterator[Finding]:
+    """Hold the index, the config and the tokenizer against the tensors."""
+    yield from _check_index(model)
+    yield from _check_served(runtime, Model.of(model).stored) if runtime else ()
+    if not model.owns_folder:
+        note(Code.NOT_CHECKED, f"{model.label} is a lone file, so no config or tokenizer was checked")
+    elif model.read_side_json(MODEL_CONFIG):
+        base = outline_base(Model.of(model).stored)
+        yield from check_shapes(base)
+        yield from _check_tokenizer(base)
+    else:
+        hint = "Copy it from the model that these weights were trained from."
+        yield Finding(Code.NO_CONFIG, model.label, f"it has no {MODEL_CONFIG}", hint=hint)
+
+
+def _check_index(model: Checkpoint) -> Iterator[Finding]:
+    """Find the faults of an index that opening reads past. That refuses one which lists what is not there."""
     folder = model.folder
     if folder is None or not model.owns_folder or model.is_sharded:
         return
-    index = next(
-        (
-            name
-            for name in ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-            if folder.has(name)
-        ),
-        None,
-    )
-    held = {key: shard for shard, keys in model.shards.items() for key in keys}
+    index = next(filter(folder.has, ("model.safetensors.index.json", "pytorch_model.bin.index.json")), None)
     if index is None:
         if len(model.shards) > 1 and not any(".index." in name for name in folder.files()):
             message = f"its {len(model.shards)} shards have no index, so transformers does not find them"
-            yield Finding(
-                Code.BAD_INDEX, model.label, message, hint="`adapterctl remap-keys` writes a copy with one."
-            )
+            hint = "`adapterctl remap-keys` writes a copy with one."
+            yield Finding(Code.BAD_INDEX, model.label, message, hint=hint)
         return
     listed = read_json_object(folder.file(index)).get("weight_map")
+    held = {key: shard for shard, keys in model.shards.items() for key in keys}
     if not isinstance(listed, dict) or set(map(str, listed.values())) != model.shards.keys():
-        if model.format == "safetensors" and index.startswith(
-            "pytorch"
-        ):  # That of another copy of the weights.
-            return
+        if model.format == "safetensors" and index.startswith("pytorch"):
+            return  # It is that of another copy of the weights.
         message = f"{index} lists other files than {', '.join(model.shards)}, which transformers loads"
         hint = "One of them is left from an earlier save. Delete it, because other loaders may prefer it."
         yield Finding(Code.BAD_INDEX, model.label, message, hint=hint).with_severity("warning")
@@ -75,31 +81,21 @@ def check_index(model: Checkpoint) -> Iterator[Finding]:
         yield Finding(Code.BAD_INDEX, model.label, message, wrong, hint)
 
 
-def check_tokenizer(base: Part) -> Iterator[Finding]:
-    if not base.architecture.embeddings:
+def _check_tokenizer(base: Part) -> Iterator[Finding]:
+    if not base.embedding:
         return
-    rows = base.all_tensors[base.architecture.embeddings[0]].rows
-    tokenizer = Tokenizer(list_model_sidecars(base.checkpoint).files)
-    if tokenizer.size > rows:
-        yield Finding(
-            Code.VOCABULARY_MISMATCH,
-            base.label,
-            f"its tokenizer has {tokenizer.size:,} tokens, and its embedding has {rows:,} rows",
-            [f"{text} is token {number}" for text, number in tokenizer.ids.items() if number >= rows],
-            "A text with one of these tokens makes the model fail. Use the tokenizer of its training.",
-        )
+    rows, tokenizer = base.all_tensors[base.embedding].rows, Tokenizer.of_model(base.checkpoint)
+    if beyond := [f"{text} is token {number}" for text, number in tokenizer.ids.items() if number >= rows]:
+        message = f"its tokenizer has {tokenizer.size:,} tokens, and its embedding has {rows:,} rows"
+        hint = "A text with one of these tokens makes the model fail. Use the tokenizer of its training."
+        yield Finding(Code.VOCABULARY_MISMATCH, base.label, message, beyond, hint)
     generation = tokenizer.read_json(GENERATION_CONFIG)
-    stated = [
-        (field, number)
-        for part in (*text_configs(base.config), generation)
-        for field in SPECIAL_IDS
-        for number in list_ids(part.get(field))
-    ]
-    if outside := [f"{field} is {number}" for field, number in dict.fromkeys(stated) if number >= rows]:
+    fields = itertools.product((*text_configs(base.config), generation), SPECIAL_IDS)
+    stated = dict.fromkeys((field, number) for part, field in fields for number in list_ids(part.get(field)))
+    if outside := [f"{field} is {number}" for field, number in stated if number >= rows]:
         message = f"its configs name special tokens that its {rows:,} rows do not include"
         yield Finding(Code.STALE_TOKEN_ID, base.label, message, outside, "Set them to the tokenizer's ids.")
-    outline = base.outline
-    if outline is None or outline.head:
+    if base.outline is None or base.outline.head:
         yield from _check_end_token(base.label, tokenizer, find_stated_ids(END_ID, base.config, generation))
 
 
@@ -107,13 +103,10 @@ def _check_end_token(label: str, tokenizer: Tokenizer, stops: list[int]) -> Iter
     end = tokenizer.special_ids.get(END_ID)
     if end is None or end in stops or not (stops or tokenizer.has_template):
         return
-    finding = Finding(
-        Code.STALE_TOKEN_ID,
-        label,
-        f"it does not stop at its tokenizer's {tokenizer.special_tokens[END_ID]} (id {end}), "
-        f"because {END_ID} is {stops}",
-        hint=f"Add {end} to {END_ID} in {GENERATION_CONFIG}.",
-    )
+    token = f"its tokenizer's {tokenizer.special_tokens[END_ID]} (id {end})"
+    message = f"it does not stop at {token}, because {END_ID} is {stops}"
+    hint = f"Add {end} to {END_ID} in {GENERATION_CONFIG}."
+    finding = Finding(Code.STALE_TOKEN_ID, label, message, hint=hint)
     # Without a chat template, nothing shows that the model was taught to write that token.
     yield finding if tokenizer.has_template else finding.with_severity("warning")
 
@@ -138,52 +131,43 @@ _UNUSUAL = {
 
 def check_shapes(base: Part) -> Iterator[Finding]:
     # Of a family that transformers does not describe, the fields may mean anything.
-    severity = "error" if base.outline and not base.config.get("auto_map") else "warning"
-    problems = {
-        text: field
-        for field, text in list_contradictions(base)
-        if base.model_types.isdisjoint(_UNUSUAL.get(field, ()))
-    }
+    severity: Severity = "error" if base.outline and not base.config.get("auto_map") else "warning"
+    found = _list_contradictions(base)
+    problems = {text: field for field, text in found if base.model_types.isdisjoint(_UNUSUAL.get(field, ()))}
     if stale := [text for text, field in problems.items() if field != "tensors"]:
+        message = "its config.json does not describe its tensors"
         hint = "Use the config.json that was saved with these weights, or correct these fields."
-        finding = Finding(
-            Code.STALE_CONFIG, base.label, "its config.json does not describe its tensors", stale, hint
-        )
-        yield finding if severity == "error" else finding.with_severity("warning")
+        yield Finding(Code.STALE_CONFIG, base.label, message, stale, hint).with_severity(severity)
     if lost := [text for text, field in problems.items() if field == "tensors"]:
         message = f"it lacks {counted(len(lost), 'tensor')}, which loaders would fill with random values"
-        finding = Finding(Code.TENSOR_LOST, base.label, message, lost, "Save or download the model again.")
-        yield finding if severity == "error" else finding.with_severity("warning")
+        hint = "Save or download the model again."
+        yield Finding(Code.TENSOR_LOST, base.label, message, lost, hint).with_severity(severity)
 
 
-def list_contradictions(base: Part) -> Iterator[tuple[str, str]]:
+def _list_contradictions(base: Part) -> Iterator[tuple[str, str]]:
     """Each field that disagrees with the tensors, or `tensors` for one that is missing, with the evidence."""
-    config: dict[str, Any] = {}
-    for part in text_configs(base.config):
-        config |= part
+    config = {field: value for part in text_configs(base.config) for field, value in part.items()}
     yield from _check_tables(base, config)
     stacks: dict[str, dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
     for name in base.stored:
         if side_of(name) != "tower" and (found := _LAYER.fullmatch(name)):
             stacks[found[1]][int(found[2])][found[3]] = name
     # With several stacks, or outside language models, only the model's code knows which field counts what.
-    if len(stacks) == 1 and base.architecture.embeddings and "vocab_size" in config:
+    if len(stacks) == 1 and base.embedding and "vocab_size" in config:
         stem, layers = stacks.popitem()
         yield from _check_depth(stem, layers, config)
         yield from _check_widths(base, layers[min(layers)], config)
 
 
-def _check_tables(base: Part, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    architecture = base.architecture
-    outline = architecture.outline
-    for table in architecture.embeddings[:1]:
-        yield from _compare(base, table, 0, "vocab_size", _read_size(config, "vocab_size"))
+def _check_tables(base: Part, config: Config) -> Iterator[tuple[str, str]]:
+    outline, tokens = base.outline, _read_size(config, "vocab_size")
+    yield from _compare(base, base.embedding, 0, "vocab_size", tokens) if base.embedding else ()
     if outline is None or [outline.name] != base.config.get("architectures"):
         return
-    if outline.head and (head := f"{architecture.head}.weight") not in base.stored:
+    if outline.head and (head := f"{base.architecture.head}.weight") not in base.stored:
         yield "tensors", f"{head}, although the config does not tie it to the embedding"
     elif outline.head:
-        yield from _compare(base, base.stored[head], 0, "vocab_size", _read_size(config, "vocab_size"))
+        yield from _compare(base, base.stored[head], 0, "vocab_size", tokens)
     labels = base.config.get("id2label")
     if outline.labels and (head := f"{outline.labels}.weight") not in base.stored:
         yield "tensors", f"{head}, the head of a {outline.name}"
@@ -191,9 +175,7 @@ def _check_tables(base: Part, config: dict[str, Any]) -> Iterator[tuple[str, str
         yield from _compare(base, base.stored[head], 0, "the length of id2label", len(labels))
 
 
-def _check_depth(
-    stem: str, layers: dict[int, dict[str, str]], config: dict[str, Any]
-) -> Iterator[tuple[str, str]]:
+def _check_depth(stem: str, layers: dict[int, dict[str, str]], config: Config) -> Iterator[tuple[str, str]]:
     stated = _read_size(config, "num_hidden_layers")
     # transformers skips the layers that some checkpoints have for predicting further tokens.
     spare = _read_size(config, "num_nextn_predict_layers") or 0
@@ -202,12 +184,11 @@ def _check_depth(
     for number, layer in layers.items():
         others = [set(other) for other in layers.values() if other is not layer]
         if others and all(layer.keys() < other for other in others):
-            yield from (
-                ("tensors", f"{stem}.{number}.{n}") for n in sorted(set.intersection(*others) - set(layer))
-            )
+            for name in sorted(set.intersection(*others) - set(layer)):
+                yield "tensors", f"{stem}.{number}.{name}"
 
 
-def _check_widths(base: Part, layer: dict[str, str], config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _check_widths(base: Part, layer: dict[str, str], config: Config) -> Iterator[tuple[str, str]]:
     hidden, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
     shared, width = _read_size(config, "num_key_value_heads"), _read_size(config, "head_dim")
     width = width or (hidden and heads and hidden // heads)
@@ -233,7 +214,7 @@ def _compare(base: Part, stored: str, axis: int, field: str, size: int | None) -
         yield field, f"{field} is {size:,}, and {stored} is {list(shape)}"
 
 
-def _read_size(config: dict[str, Any], field: str) -> int | None:
+def _read_size(config: Config, field: str) -> int | None:
     values = (config.get(spelling) for spelling in _SPELLINGS.get(field, (field,)))
     return next((value for value in values if isinstance(value, int)), None)
 
@@ -241,16 +222,14 @@ def _read_size(config: dict[str, Any], field: str) -> int | None:
 def check_blank_tensors(model: Checkpoint) -> Iterator[Finding]:
     """Find the zeros that an unfinished download leaves. The end of each tensor shows where to look."""
     files: dict[InputFile, dict[int, str]] = defaultdict(dict)
-    stored = model.header.stored if model.header else model.tensors
-    for name, tensor in stored.items():
+    for name, tensor in model.stored.items():
         for file, start, _ in (tensor.spans() or [])[:1]:
             if tensor.nbytes and isinstance(file, LocalFile) and not name.endswith("zero_point"):
                 files[file][start] = name
     in_order = ([places[start] for start in sorted(places)] for places in files.values())
-    if blank := [name for names in in_order for name in _list_blank_runs(names, stored)]:
-        message = (
-            f"{counted(len(blank), 'weight')} in a row hold only zeros, as an unfinished download leaves"
-        )
+    if blank := [name for names in in_order for name in _list_blank_runs(names, model.stored)]:
+        count = counted(len(blank), "weight")
+        message = f"{count} in a row hold only zeros, as an unfinished download leaves"
         yield Finding(Code.BLANK_WEIGHTS, model.label, message, blank, "Download or copy the model again.")
 
 
@@ -287,28 +266,26 @@ _METHODS = {
 _FUSED = re.compile(r"(.*\.)(?:([qkv])|gate|up)_proj\.(.*)")
 
 
-def check_served_model(runtime: str, model: Part) -> Iterator[Finding]:
+def _check_served(runtime: str, model: Part) -> Iterator[Finding]:
+    def refuse(reason: str, hint: str, details: Sequence[str] = ()) -> Finding:
+        return Finding(Code.RUNTIME_REFUSES, model.label, f"{runtime} {reason}", list(details), hint)
+
+    checkpoint, method = model.checkpoint, _find_method(model)
     if runtime not in _METHODS:
         message = f"there are no rules of {runtime}'s own for a whole model"
         yield Finding(Code.NOT_CHECKED, model.label, message).with_severity("note")
-        return
-    for reason, details, hint in _list_obstacles(runtime, model):
-        yield Finding(Code.RUNTIME_REFUSES, model.label, f"{runtime} {reason}", details, hint)
-
-
-def _list_obstacles(runtime: str, model: Part) -> Iterator[tuple[str, list[str], str]]:
-    checkpoint, method = model.checkpoint, _find_method(model)
-    if method and method not in _METHODS[runtime]:
-        yield f"does not read {method} weights", [], "Merge onto a base in floating point, and serve that."
+    elif method and method not in _METHODS[runtime]:
+        yield refuse(f"does not read {method} weights", "Merge onto a floating-point base, and serve that.")
     elif method != "gguf" and not checkpoint.owns_folder:
-        yield f"reads a folder with {MODEL_CONFIG}, and not a lone file", [], "Name the model's folder."
+        yield refuse(f"reads a folder with {MODEL_CONFIG}, and not a lone file", "Name the model's folder.")
     elif runtime == "mlx":
         if unread := [name for name in checkpoint.shards if not fnmatch.fnmatch(name, "model*.safetensors")]:
-            yield "reads only model*.safetensors", unread, "Save the weights in that form."
+            yield refuse("reads only model*.safetensors", "Save the weights in that form.", unread)
         if model.model_type not in mlx.read_sweep()["types"] and "model_file" not in model.config:
-            yield f"has no model of the type {model.model_type}", [], "Serve it with another runtime."
+            yield refuse(f"has no model of the type {model.model_type}", "Serve it with another runtime.")
     elif runtime != "llama.cpp" and method and (mixed := _list_mixed_layers(model)):
-        yield "fuses layers of which only some are quantized", mixed, "Quantize all of a group, or none."
+        hint = "Quantize all of a group, or none."
+        yield refuse("fuses layers of which only some are quantized", hint, mixed)
 
 
 def _find_method(model: Part) -> str | None:

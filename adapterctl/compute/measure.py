@@ -156,6 +156,10 @@ class Measure:
         """The least share that is stored of any adapter's update."""
         return min((share.survived for share in self.shares.values() if share.size), default=1.0)
 
+    @property
+    def is_lost(self) -> bool:
+        return any(share.is_lost for share in self.shares.values())
+
 
 class Sums(NamedTuple):
     """Sums over a weight's elements. Δ is the update, and `never` is the rounded weight without it."""

@@ -48,6 +48,11 @@ class Checkpoint:
     header: Header | None = None
     """A GGUF file's typed entries and packed tensors."""
 
+    @property
+    def stored(self) -> Mapping[str, TensorRef]:
+        """The tensors as they lie in the files. Those of a GGUF file are still packed."""
+        return self.header.stored if self.header else self.tensors
+
     def read_side_json(self, name: str) -> dict[str, Any] | None:
         if self.folder is None or self.header:  # A GGUF file has its config inside.
             return None

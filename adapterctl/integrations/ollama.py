@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from adapterctl.architectures.language.gguf import TEMPLATE
 from adapterctl.containers.gguf_header import Entry, Header
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.plan.gguf_model import TEMPLATE
 
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}
 _CONTENT = re.compile(r"MESSAGE\dTEXT")

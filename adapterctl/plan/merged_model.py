@@ -59,8 +59,7 @@ class MergedPart:
 
 def fold_bindings(bindings: Sequence[Binding], dtype: DType | None) -> MergedPart:
     base, effects = bindings[0].base, Effects(bindings)
-    model = MergedPart(base, bindings, copy.deepcopy(base.config))
-    model.added = [name for name in effects.by_tensor if name not in base.tensors]
+    model = MergedPart(base, bindings, copy.deepcopy(base.config), added=effects.list_added())
     _settle_vocabulary(effects, model.config)
     if effects.untied:
         _untie(model)
@@ -143,6 +142,10 @@ class Effects:
 
     def touch(self, name: str) -> Effect:
         return self.by_tensor.setdefault(name, self.get(name))
+
+    def list_added(self) -> list[str]:
+        """List the tensors that the base's files lack."""
+        return [name for name in self.by_tensor if name not in self.base.tensors]
 
     def is_read(self, name: str) -> bool:
         """Whether the class that was trained reads a tensor that is of the vocabulary's size."""

@@ -23,7 +23,7 @@ from adapterctl.storage.text import read_text
 
 MODEL_CARD = "README.md"
 
-HEADER_LICENCES = ("modelspec.license", "general.license")
+_HEADER_LICENCES = ("modelspec.license", "general.license")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*[\r\n](.*?[\r\n])---[ \t]*([\r\n]|$)", re.DOTALL)
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -43,7 +43,7 @@ def read_card_fields(file: InputFile) -> dict[str, Any]:
     raise InputError(f"the metadata at the top of {file.label} is not valid YAML", code=Code.BAD_FORMAT)
 
 
-def list_texts(value: str | list[str] | None) -> list[str]:
+def _list_texts(value: str | list[str] | None) -> list[str]:
     """A field of a card holds one text, or several."""
     return [value] if isinstance(value, str) else value or []
 
@@ -81,9 +81,9 @@ def write_card(
     from huggingface_hub.repocard_data import ModelCardData
 
     fields = {key: inherited[key] for key in _INHERITED if key in inherited}
-    tags = list_texts(fields.pop("tags", None))
+    tags = _list_texts(fields.pop("tags", None))
     licence = "No licence was found in the base's model card. Look it up before you publish this model."
-    if len(licences := join_licences(list_texts(fields.get("license")), name_for_hub(further))) > 1:
+    if len(licences := _join_licences(_list_texts(fields.get("license")), _name_for_hub(further))) > 1:
         fields["license"], listed = licences, ", ".join(licences)
         note(Code.LICENCES_DIFFER, f"the inputs have different licences, and the card lists all: {listed}")
         licence = (
@@ -141,14 +141,14 @@ def carry_licence(plan: Plan, name: str, file: InputFile, folder: str, start: st
     plan.files[free], plan.carried[free] = file, start + name
 
 
-def find_licences(checkpoint: Checkpoint, others: Sequence[Checkpoint] = ()) -> list[str]:
+def _find_licences(checkpoint: Checkpoint, others: Sequence[Checkpoint] = ()) -> list[str]:
     """The Hub's ids of the licences that it states. A licence file that `others` lack counts as `other`."""
     for folder in list_homes(checkpoint):
         with contextlib.suppress(InputError):
             card = read_card_fields(folder.file(MODEL_CARD)) if folder.has(MODEL_CARD) else {}
-            if stated := list_texts(card.get("license")):
+            if stated := _list_texts(card.get("license")):
                 return stated
-    for key in HEADER_LICENCES:
+    for key in _HEADER_LICENCES:
         if text := checkpoint.header.get(key, str) if checkpoint.header else checkpoint.metadata.get(key):
             return text.split(" AND ")
     shared = [file for other in others if other is not checkpoint for file in _list_files(other)]
@@ -156,39 +156,42 @@ def find_licences(checkpoint: Checkpoint, others: Sequence[Checkpoint] = ()) -> 
     return ["other"] if is_new else []
 
 
-def join_licences(first: Sequence[str], further: Iterable[str]) -> list[str]:
+def _join_licences(first: Sequence[str], further: Iterable[str]) -> list[str]:
     """The terms of one input are not those of the whole, so a `first` without any counts as `unknown`."""
     further = list(further)
     return list(dict.fromkeys([*(first or ["unknown"] * bool(further)), *further]))
 
 
-def name_for_hub(licences: Iterable[str]) -> list[str]:
+def _name_for_hub(licences: Iterable[str]) -> list[str]:
     """A header may describe its licence in words, and the Hub refuses a card that does."""
     return [name.lower() if re.fullmatch(r"[\w.+-]+", name) else "other" for name in licences]
 
 
-def state_licences(plan: Plan, inputs: Sequence[Checkpoint], folder: str = "") -> None:
-    """Make the card and the headers that came from the first of `inputs` state the licences of them all."""
-    further = [name for other in inputs[1:] for name in find_licences(other, inputs[:1])]
+def state_licences(plan: Plan, inputs: Sequence[Checkpoint], folder: str = "") -> list[str]:
+    """Make the card and headers of the first of `inputs` state all their licences. Returns the others'."""
+    further = [name for other in inputs[1:] for name in _find_licences(other, inputs[:1])]
     if not further:
-        return
-    ids = name_for_hub([*find_licences(inputs[0], inputs[1:]), *further])  # The card may be a later input's.
+        return []
+    ids = _name_for_hub(
+        [*_find_licences(inputs[0], inputs[1:]), *further]
+    )  # The card may be a later input's.
     if isinstance(card := plan.files.get(path := folder + MODEL_CARD), InputFile):
         with contextlib.suppress(InputError):
             old = read_text(card)
             new = edit_card_fields(
-                old, lambda key, texts: join_licences(texts, ids) if key == "license" else texts
+                old, lambda key, texts: _join_licences(texts, ids) if key == "license" else texts
             )
             if new != old:
                 plan.files[path] = new.encode()
                 note(Code.LICENCES_DIFFER, f"{path} lists the licences of all inputs, which differ")
     for file in (file for name, file in plan.tensor_files.items() if name.startswith(folder)):
-        for key in file.metadata.keys() & HEADER_LICENCES:
+        for key in file.metadata.keys() & _HEADER_LICENCES:
             old = file.metadata[key]
             stated = str(old.value if isinstance(old, Entry) else old)
-            if (new := " AND ".join(join_licences(stated.split(" AND "), further))) != stated:
+            if (new := " AND ".join(_join_licences(stated.split(" AND "), further))) != stated:
                 note(Code.LICENCES_DIFFER, f"the header's {key} is now {new}, as the inputs' licences differ")
             file.metadata = {**file.metadata, key: make_entry(new) if isinstance(old, Entry) else new}
+    return further
 
 
 def _list_files(checkpoint: Checkpoint) -> list[InputFile]:

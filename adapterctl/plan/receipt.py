@@ -48,6 +48,10 @@ class ReceiptAdapter:
     replaced: list[str] = field(default_factory=list)
     """Those of them whose earlier values no opposite weight brings back."""
 
+    @property
+    def whole_hash(self) -> str:
+        return self.part_of or self.hash
+
 
 @dataclass
 class ReceiptMerge:

@@ -1,23 +1,16 @@
-"""The checks that `check` runs on an adapter, and that every writer heeds."""
+"""How writers heed the checks that `check` runs on an adapter."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.checks.contents import check_unread_weights, find_value_faults, looks_trained
-from adapterctl.checks.faults import explain
+from adapterctl.checks.contents import judge_alone
 from adapterctl.checks.fit import (
-    check_already_merged,
-    check_effect,
-    check_end_token,
-    check_head,
-    check_names,
-    check_orientation,
-    check_vocabulary,
+    judge_bound,
 )
 from adapterctl.dialects import mlx
 from adapterctl.dialects.dialect import Spelled
@@ -32,34 +25,6 @@ Bases = dict[tuple[str | None, str], Model]
 """The bases that are open already, by name and revision. The checkpoints of a run all name the same."""
 NAMING = (Code.WRONG_NAMES, Code.OLD_ORIENTATION)
 """The findings about names that a loader would skip. `merge` and `remap-keys` are their repair."""
-# These stop a merge, not a loader.
-_ONLY_FOR_MERGES = (Code.MISSING_BIAS, Code.AMBIGUOUS_ORIENTATION, Code.MIXED_LAYERS)
-
-
-def judge_alone(adapter: Adapter, reads_values: bool) -> Iterator[Finding]:
-    """Find what the adapter's folder and its values show."""
-    yield from check_unread_weights(adapter)
-    if reads_values and not looks_trained(adapter):
-        yield from explain(adapter, find_value_faults(adapter))
-
-
-def judge_bound(
-    binding: Binding, base: Part, reads_values: bool, runtime: str | None = None
-) -> Iterator[Finding]:
-    """Find what only the base shows."""
-    reads_values = reads_values and base.has_values
-    for finding in explain(binding.adapter, binding.faults, base.label):
-        yield finding.with_severity("note") if finding.code in _ONLY_FOR_MERGES else finding
-    if binding.faults:
-        return
-    yield from check_names(binding, base, runtime)
-    yield from check_orientation(binding, base)
-    yield from check_head(binding, base)
-    yield from check_effect(binding, base, reads_values)
-    yield from check_vocabulary(binding, base)
-    if reads_values:
-        yield from check_already_merged(binding, base)
-        yield from check_end_token(binding, base)
 
 
 def bind_to_named_base(adapter: Adapter, bases: Bases | None = None) -> list[Binding]:
@@ -83,7 +48,7 @@ def heed_adapter(
     """Log what `check` would say, for a command that writes an adapter. Returns what it `repairs`."""
     findings = list(judge_alone(adapter, reads_values=True))
     for binding in bind_to_named_base(adapter, bases):
-        findings += judge_bound(binding, binding.base, reads_values=adapter.dialect.may_be_merged)
+        findings += judge_bound(binding, reads_values=adapter.dialect.may_be_merged)
     heed(finding for finding in findings if finding.code not in repairs)
     return [finding for finding in findings if finding.code in repairs]
 

@@ -21,11 +21,13 @@ from adapterctl.containers.gguf_header import Header
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.floats import read_raw
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors.ref import MemoryTensor, TensorRef
 
 LAYOUTS = Path(__file__).with_name("gguf_layouts.jsonl")
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+TEMPLATE = "tokenizer.chat_template"
 USE_CONVERTER = "Pass the safetensors model with --base. `merge -o OUT.gguf` then has llama.cpp convert it."
 SIZES = {
     "num_hidden_layers": "block_count",
@@ -238,6 +240,15 @@ def read_sizes(header: Header, layer: int | None = None) -> dict[str, Any]:
     if layer is not None:
         sizes |= {field: size[layer] for field, size in sizes.items() if type(size) is list and size[layer:]}
     return {field: size for field, size in sizes.items() if size and type(size) is int}
+
+
+def find_in_header(header: Header, name: str) -> TensorRef | None:
+    """Find one of transformers' tensors that llama.cpp keeps as a number, as for Apertus's activation."""
+    if found := re.fullmatch(r"model\.layers\.(\d+)\.mlp\.act_fn\.(\w+)", name):
+        values = (header.get(f"xielu.{found[2]}", list) or [])[int(found[1]) :]
+        if values and type(values[0]) is float:
+            return MemoryTensor(F32, (1,), np.float32(values[0]).tobytes())
+    return None
 
 
 def require_known(checkpoint: Checkpoint) -> None:

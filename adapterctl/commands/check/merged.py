@@ -11,16 +11,21 @@ from typing import NamedTuple, TypeVar
 import adapterctl
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.part import Part
-from adapterctl.checks.audit import MergeAudit
-from adapterctl.checks.merged_files import check_merged_config, check_side_files
-from adapterctl.checks.replay import Replay, is_as_written, is_lost, judge_replayed
+from adapterctl.checks.audit import (
+    MergeAudit,
+    Replay,
+    check_merged_config,
+    check_side_files,
+    is_as_written,
+    judge_replayed,
+)
+from adapterctl.checks.contents import find_working_dtype
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.outputs import compare_encodings, compare_outputs, read_examples
 from adapterctl.commands.check.report import CheckReport, WeightAudit
 from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.commands.options import match_choice
 from adapterctl.compute.audit import Audit
-from adapterctl.compute.measure import Measure
 from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import convert_error, is_allowed, keep_log, list_logged, log, note, warn
@@ -41,21 +46,12 @@ from adapterctl.surgery.merge.plan import MergePlan, plan_merge
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine
 from adapterctl.surgery.receipts import hash_adapter, read_history
 from adapterctl.surgery.targets import open_merge_base
-from adapterctl.tensors.dtypes import F32, F64, parse_output_dtype
+from adapterctl.tensors.dtypes import parse_output_dtype
 
 Result = TypeVar("Result")
 _READING = (
-    "adapter_name",
-    "alpha",
-    "ignore_field",
-    "scale",
-    "family",
-    "component",
-    "include",
-    "exclude",
-    "layers",
-    "residual_base",
-    "allow",
+    *("adapter_name", "alpha", "ignore_field", "scale", "family", "component"),
+    *("include", "exclude", "layers", "residual_base", "allow"),
 )
 
 
@@ -77,16 +73,12 @@ def open_claim(options: CheckOptions, merged: Model) -> Claim:
     except InputError as error:
         warn(Code.BAD_RECEIPT, f"{error.message}, so the audit does without it")
     with contextlib.suppress(AdapterctlError), keep_log() as findings:
-        claim = _follow_receipt(options, receipt)
-    if claim is None:
-        return Claim(*open_weighted(options.paths, options, make_selection(options)), options, [])
-    log(findings)
-    return claim
+        claim = _follow_receipt(options, receipt) if receipt else None
+    log(findings if claim else ())
+    return claim or Claim(*open_weighted(options.paths, options, make_selection(options)), options, [])
 
 
 def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim | None:
-    if not receipt:
-        return None
     recorded = receipt[-1].options
     parse_output_dtype(recorded.get("dtype"))  # A later release may have written what this one cannot.
     for name in recorded.keys() & {"quantize", "as_quantized"}:
@@ -102,7 +94,7 @@ def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim
 
 
 def audit_merge(merged: Model, claim: Claim) -> CheckReport:
-    """Call it once the findings about the adapters themselves are logged."""
+    """Compare `merged` with the plan. Call it once the findings about the adapters themselves are logged."""
     adapters, weights, options, _ = claim
     if any(one.severity == "error" and not one.command for one in list_logged()):
         warn(Code.NOT_CHECKED, f"{merged.label} was not audited, because of the errors in the adapter")
@@ -111,8 +103,7 @@ def audit_merge(merged: Model, claim: Claim) -> CheckReport:
     if base.from_config:
         note(Code.INPUT_CHOSEN, f"the base is {adapters[0].base_model}, which the adapter's config names")
     examples = read_examples(options, base, merged) if options.run else []
-    settings, may_be_ours = _recall_settings(claim, base, merged)
-    report = CheckReport(weights=[])
+    settings, report = _recall_settings(claim, base, merged), CheckReport(weights=[])
     with contextlib.ExitStack() as stack:
         try:
             with keep_log():  # No merge is made, so what one would decide is not said.
@@ -123,60 +114,48 @@ def audit_merge(merged: Model, claim: Claim) -> CheckReport:
             if all(finding.code != error.code for finding in list_logged() if finding.severity == "error"):
                 log([convert_error(base.label, error)])
             return report
-        report.weights = _compare_with_plan(planned, merged, may_be_ours, options.jobs)
+        report.weights = _compare_with_plan(planned, merged, settings)
     if options.run:
-        part = replace(
-            planned.parts[0],
-            bindings=[
-                replace(b, adapter=a) for b, a in zip(planned.parts[0].bindings, adapters, strict=True)
-            ],
-        )
+        part, inputs = planned.parts[0], [*(one.checkpoint for one in adapters), base.stored.checkpoint]
+        part.bindings = [replace(one, adapter=own) for one, own in zip(part.bindings, adapters, strict=True)]
         if not settings.tokenizer:
-            compare_encodings(
-                [*(one.checkpoint for one in adapters), base.stored.checkpoint], merged, examples, options
-            )
+            compare_encodings(inputs, merged, examples, options)
         report.run = compare_outputs(part, weights, merged, examples, options)
     return report
 
 
-def _recall_settings(claim: Claim, base: Model, merged: Model) -> tuple[MergeSettings, bool]:
-    """Give the merge's settings, and whether they should give the merged model's very bytes."""
+def _recall_settings(claim: Claim, base: Model, merged: Model) -> MergeSettings:
+    """Give the merge's settings. They are those of a replay if they should give the model's very bytes."""
     adapters, _, options, receipt = claim
     is_gguf, became_gguf = (bool(model.parts[0].checkpoint.header) for model in (base, merged))
-    recorded = dict(receipt[-1].options) if receipt and is_gguf == became_gguf else {}
-    may_be_ours = (
-        bool(receipt) and is_gguf == became_gguf and receipt[-1].adapterctl == adapterctl.__version__
-    )
-    if not (may_be_ours and all(map(_is_encoded_by_us, merged.parts))):
-        may_be_ours, recorded["quantize"] = False, None
-    if any(tensor.dtype == F64 for part in base.parts for tensor in part.tensors.values()):
-        recorded.setdefault("dtype", F32.name)
+    last = receipt[-1] if receipt and is_gguf == became_gguf else None
+    recorded = dict(last.options) if last else {}
+    is_replay = last is not None and last.adapterctl == adapterctl.__version__ and _is_encoded_by_us(merged)
+    if not is_replay:
+        recorded["quantize"] = None
+    if dtype := next(filter(None, map(find_working_dtype, base.parts)), None):
+        recorded.setdefault("dtype", dtype.name)
     is_file = bool(receipt) and not (merged.is_pipeline or merged.stored.checkpoint.owns_folder)
     if is_file and became_gguf:  # It was converted from a folder, whose tokenizer it must hold.
         is_file = "tokenizer" in receipt[-1].options
     name = GGUF_FILE if is_gguf else "model.safetensors" if is_file else "model"
     given = {"residual_base": options.residual_base, "ignore_field": options.ignore_field}
-    settings = MergeSettings.parse(recorded | given, Destination(name, dry_run=True)).with_draws(receipt)
+    destination = Destination(name, dry_run=True, jobs=options.jobs)
+    settings = MergeSettings.parse(recorded | given, destination).with_draws(receipt)
     with keep_log():
         engine = choose_engine(adapters, settings.engine, options.residual_base)
     # The receipt has only the name of a tokenizer that a flag gave, so the model's own stands in for it.
     tokenizer = merged.folder if "tokenizer" in recorded and not is_gguf else None
-    return replace(settings, engine=engine, tokenizer=tokenizer, is_replay=may_be_ours), may_be_ours
+    return replace(settings, engine=engine, tokenizer=tokenizer, is_replay=is_replay)
 
 
-def _compare_with_plan(
-    planned: MergePlan, merged: Model, may_be_ours: bool, jobs: int | None
-) -> list[WeightAudit]:
-    replay = Replay(planned.output, merged)
-    results = _map_steps(merged, replay.compare, replay.steps, jobs) if may_be_ours else []
-    matches = {result.match for result in results}
-    if matches == {"same"} and not replay.list_added():
-        log(lost := list(judge_replayed(merged.label, results)))
-        weights = [
-            _describe_replayed(one.name, one.measure, bool(lost))
-            for one in results
-            if one.measure and one.measure.update
-        ]
+def _compare_with_plan(planned: MergePlan, merged: Model, settings: MergeSettings) -> list[WeightAudit]:
+    replay, jobs = Replay(planned.output, merged), settings.destination.jobs
+    results = _map_steps(merged, replay.compare, replay.steps, jobs) if settings.is_replay else []
+    if {result.match for result in results} == {"same"} and not replay.list_added():
+        measures = [(one.name, one.measure) for one in results if one.measure and one.measure.update]
+        log(lost := list(judge_replayed(merged.label, measures)))
+        weights = [WeightAudit(n, "lost" if lost and m.is_lost else "once", m.survived) for n, m in measures]
     else:
         with keep_log() as findings:
             weights = [one for part in planned.parts for one in _audit_tensors(part, merged, jobs)]
@@ -185,17 +164,15 @@ def _compare_with_plan(
             results = []  # A class that does not build the head has saved it again.
         if all(finding.severity != "error" for finding in findings):
             log(replay.explain(results))
-    is_ours = is_as_written(results)
-    _compare_files(planned, merged, is_ours)
-    if is_ours:
-        log(replay.check_files())
+    _compare_files(planned, merged, is_ours := is_as_written(results))
+    log(replay.check_files() if is_ours else ())
     return weights
 
 
 def _map_steps(
     merged: Model, judge: Callable[[Step], Result], steps: list[Step], jobs: int | None
 ) -> list[Result]:
-    """The model engine's values exist only while their batch is in memory."""
+    """Judge the steps batch by batch, because the model engine's values exist only while theirs is loaded."""
     batches: dict[Batch | None, list[Step]] = defaultdict(list)
     for step in steps:
         batches[find_batch(step)].append(step)
@@ -216,13 +193,8 @@ def _map_steps(
     return [results[id(step)] for step in steps]
 
 
-def _describe_replayed(name: str, measure: Measure, may_be_lost: bool) -> WeightAudit:
-    return WeightAudit(name, "lost" if may_be_lost and is_lost(measure) else "once", measure.survived)
-
-
 def _find_part(merged: Model, part: MergedPart) -> Part:
-    folder = part.base.folder
-    if not folder:
+    if not (folder := part.base.folder):
         return merged.stored
     if found := next((own for own in merged.parts if own.folder == folder), None):
         return found
@@ -235,13 +207,10 @@ def _find_part(merged: Model, part: MergedPart) -> Part:
 
 def _audit_tensors(part: MergedPart, merged: Model, jobs: int | None) -> list[WeightAudit]:
     auditor = MergeAudit(part.steps, part.base, decode_base(_find_part(merged, part)))
-    results = _map_steps(merged, auditor.judge, auditor.steps, jobs)
+    judged = _map_steps(merged, auditor.judge, auditor.steps, jobs)
+    results = {step.name: result for step, result in zip(auditor.steps, judged, strict=True)}
     log(auditor.list_findings(results))
-    return [
-        WeightAudit(step.name, result.verdict, result.times)
-        for step, result in zip(auditor.steps, results, strict=True)
-        if isinstance(result, Audit)
-    ]
+    return [WeightAudit(n, one.verdict, one.times) for n, one in results.items() if isinstance(one, Audit)]
 
 
 def _compare_files(planned: MergePlan, merged: Model, is_ours: bool) -> None:
@@ -250,12 +219,12 @@ def _compare_files(planned: MergePlan, merged: Model, is_ours: bool) -> None:
     for part in planned.parts:
         base, found = part.base, _find_part(merged, part)
         config = Tokenizer(planned.output.files).read_json(base.folder + MODEL_CONFIG)
-        log(check_merged_config(config, found, is_ours))
+        log(check_merged_config(config, part, found, is_ours))
         said = () if base.folder else check_side_files(planned.output, base, found)
         log(one for one in said if not (is_ours and one.code == Code.SIDE_FILE_LOST))
 
 
-def _is_encoded_by_us(part: Part) -> bool:
-    """llama.cpp chooses the codes of the other GGUF types, and it need not be at hand."""
-    stored = part.checkpoint.header.stored.values() if part.checkpoint.header else ()
+def _is_encoded_by_us(model: Model) -> bool:
+    """Whether no tensor has a GGUF type whose codes llama.cpp chooses. That need not be at hand."""
+    stored = (t for part in model.parts if part.checkpoint.header for t in part.checkpoint.stored.values())
     return all(tensor.dtype.is_float or tensor.dtype.name in PLAIN_TYPES for tensor in stored)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.moves import side_of
-from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import bind
 from adapterctl.checks.audit import MERGE_AGAIN
 from adapterctl.checks.contents import check_rounding, find_working_dtype
@@ -89,9 +88,8 @@ def _prepare_recipes(
         )
         if loading.dtype != "float32":
             how = "partly from the disk, and " if loading.offload_folder else ""
-            note(
-                Code.NOISY_RUN, f"float32 would not fit in memory, so the models ran {how}in {loading.dtype}"
-            )
+            message = f"float32 would not fit in memory, so the models ran {how}in {loading.dtype}"
+            note(Code.NOISY_RUN, message)
         yield [
             Recipe(base, part.adapters, weights, part.config, loading, is_altered, options.residual_base)
             for part, weights in mixes
@@ -106,8 +104,9 @@ def rank_checkpoints(rows: Sequence[tuple[Checked, Adapter, float]], options: Ch
     examples, decoded = read_examples(options, base), base.decoded
     if len(rows) > 1:
         _require_references(examples, options, "choosing among checkpoints")
-    with keep_log():  # No merge is made, so what one would decide is not said.
-        mixes = [(_describe_trained(adapter, decoded), [weight]) for _, adapter, weight in rows]
+    with keep_log():  # A merge gives the class, the labels and the vocabulary that training had.
+        dtype = find_working_dtype(decoded)
+        mixes = [(replace(fold_bindings([bind(one, decoded)], dtype), steps=[]), [w]) for _, one, w in rows]
     with _prepare_recipes(base.stored.checkpoint, mixes, None, options) as recipes:
         trial, losses, best = rank_adapters(recipes, examples, options.device)
     for place, ((row, _, _), loss) in enumerate(zip(rows, losses, strict=True)):
@@ -116,12 +115,6 @@ def rank_checkpoints(rows: Sequence[tuple[Checked, Adapter, float]], options: Ch
     log(_judge_answers(trial, trial.trained, rows[best][0].path, "its"))
     log(_judge_loss(run.trained_loss, rows[best][0].path, options))
     return run
-
-
-def _describe_trained(adapter: Adapter, base: Part) -> MergedPart:
-    """Find the class, the labels and the size of vocabulary that the adapter was trained with."""
-    part = fold_bindings([bind(adapter, base)], find_working_dtype(base))
-    return replace(part, steps=[])
 
 
 def compare_outputs(
@@ -142,19 +135,15 @@ def compare_outputs(
         return None
     assert found is not None
     run = _describe_run(trial, examples, recipe, options)
-    run.kl, run.base_kl, run.loss = (
-        trial.measure_divergence(found),
-        trial.measure_divergence(trial.base),
-        found.loss,
-    )
-    run.positions = sum(map(len, found.best))
+    run.loss, run.positions = found.loss, sum(map(len, found.best))
+    run.kl, run.base_kl = trial.measure_divergence(found), trial.measure_divergence(trial.base)
     run.top1, run.base_top1 = trial.measure_agreement(found), trial.measure_agreement(trial.base)
     for answers, own in zip(run.answers, found.answers, strict=True):
         answers.merged, answers.merged_ends = trial.spell(own), own.has_ended
     is_quantized = bool(shipped.header or list_formats(decode_if_known(merged.stored)))
     lost = list((_judge_quantized if is_quantized else _judge_effect)(run, trial, found, label))
     for finding in lost:
-        finding.hint = finding.hint or _name_remedy(expected, shipped, list_logged())
+        finding.hint = finding.hint or _name_remedy(expected, shipped)
     log(lost)
     endless = list(_judge_answers(trial, trial.trained, expected.adapters[-1].label, "its"))
     log(endless or _judge_answers(trial, found, label, "the merged model's"))
@@ -179,9 +168,8 @@ def _describe_run(
     trial: Trial, examples: Sequence[Example], recipe: Recipe, options: CheckOptions
 ) -> RunComparison:
     if options.max_loss is not None and trial.trained.loss is None:
-        raise UnsupportedError(
-            f"--max-loss scores answers, and {recipe.base.label} writes none", hint="Leave it out."
-        )
+        message = f"--max-loss scores answers, and {recipe.base.label} writes none"
+        raise UnsupportedError(message, hint="Leave it out.")
     answers = [
         Answers(example.chat[-1]["content"], trial.spell(answer), answer.has_ended)
         for example, answer in zip(examples, trial.trained.answers, strict=False)
@@ -194,10 +182,9 @@ def _judge_effect(run: RunComparison, trial: Trial, found: Outputs, label: str) 
     kl, base_kl = run.kl or 0.0, run.base_kl or 0.0
     run.kept = max(0.0, 1 - kl / base_kl) if base_kl > _NOISE["float32"] else None
     if run.kept is None and kl <= 2 * _NOISE["float32"]:
+        message = "the adapters change no output, so running proves nothing"
         hint = "Pass prompts like those of the training data, with --prompts FILE."
-        yield Finding(
-            Code.NO_EFFECT, label, "the adapters change no output, so running proves nothing", hint=hint
-        )
+        yield Finding(Code.NO_EFFECT, label, message, hint=hint)
     elif (lost := 1 - (run.kept or 0.0)) >= _SOME_LOST:
         finding = _describe_loss_of_effect(run, label, is_further=not kl <= base_kl)
         is_certain = lost >= _MUCH_LOST and not kl <= _NOISE[run.dtype]
@@ -218,16 +205,13 @@ def _judge_quantized(run: RunComparison, trial: Trial, found: Outputs, label: st
 
 def _describe_loss_of_effect(run: RunComparison, label: str, is_further: bool) -> Finding:
     figures = [f"KL divergence from the trained model: {run.kl:.3g}, and {run.base_kl:.3g} for the base"]
-    message = (
-        "it is far from the trained model"
-        if is_further
-        else f"it keeps {run.kept or 0:.0%} of what was learned"
-    )
+    kept = f"it keeps {run.kept or 0:.0%} of what was learned"
+    message = "it is far from the trained model" if is_further else kept
     return Finding(Code.EFFECT_LOST, label, message, figures)
 
 
 def _judge_answers(trial: Trial, outputs: Outputs, label: str, whose: str) -> Iterator[Finding]:
-    """Some answers are long, so a model fails only if few end."""
+    """Fail a model if few of its answers end. Some are just long."""
     pairs = zip(trial.cases, outputs.answers, strict=False)
     ended = [answer.has_ended for case, answer in pairs if case.must_end]
     if 3 * sum(ended) < len(ended):
@@ -245,7 +229,7 @@ def _judge_stops(
 ) -> Iterator[Finding]:
     if not found.answers:
         return
-    run.same_stops, ignored = 0, set()
+    run.same_stops, others, ignored = 0, 0, set()
     for place, (case, right) in enumerate(zip(trial.cases, trial.trained.answers, strict=True)):
         is_alike = found.answers[place].has_ended == right.has_ended
         if found.ends is not None:
@@ -255,31 +239,26 @@ def _judge_stops(
             stops = [at for at, token in enumerate(written) if token in found.ends]
             is_alike = stops == [len(written) - 1] * right.has_ended
             ignored |= {own[-1]} - {*found.ends} if right.has_ended and own[-1] == right.tokens[-1] else set()
-        run.same_stops += is_alike and (right.has_ended or not case.must_end)
+        if right.has_ended or not case.must_end:
+            run.same_stops, others = run.same_stops + is_alike, others + (not is_alike)
     if ignored:
         message = f"it writes the end token {min(ignored)} where the trained model stops, and goes on"
         hint = f"Add {min(ignored)} to eos_token_id in generation_config.json, as `adapterctl merge` does."
         yield Finding(Code.STALE_TOKEN_ID, label, message, hint=hint)
-    elif is_strict and (others := _count_comparable(trial) - run.same_stops):
+    elif is_strict and others:
         message = f"on {others} of {counted(run.prompts, 'prompt')} it stops at another token"
         hint = "A close call between two tokens can cause that. Try more prompts, with --prompts FILE."
         yield Finding(Code.STOPS_ELSEWHERE, label, message, hint=hint)
 
 
-def _count_comparable(trial: Trial) -> int:
-    return sum(a.has_ended or not c.must_end for c, a in zip(trial.cases, trial.trained.answers, strict=True))
-
-
 def _judge_loss(loss: float | None, label: str, options: CheckOptions) -> Iterator[Finding]:
     if options.max_loss is not None and loss is not None and not loss <= options.max_loss:
-        message = (
-            f"its loss on {options.prompts} is {loss:.4g}, which is above --max-loss {options.max_loss:g}"
-        )
-        yield Finding(Code.LOSS_TOO_HIGH, label, message)
+        message = f"its loss on {options.prompts} is {loss:.4g}, which is above --max-loss"
+        yield Finding(Code.LOSS_TOO_HIGH, label, f"{message} {options.max_loss:g}")
 
 
-def _name_remedy(expected: MergedPart, merged: Checkpoint, audited: Sequence[Finding]) -> str:
-    errors = {finding.code: finding for finding in audited if finding.severity == "error"}
+def _name_remedy(expected: MergedPart, merged: Checkpoint) -> str:
+    errors = {finding.code: finding for finding in list_logged() if finding.severity == "error"}
     absent = errors.get(Code.SAVED_TENSOR_ABSENT)
     if absent and any(side_of(name) == "tower" for name in absent.details):
         return "It lacks the trained tower. Merge again with `adapterctl merge`, which takes the tower too."

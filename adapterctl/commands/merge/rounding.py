@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checks.contents import describe_loss
-from adapterctl.commands.merge.options import MergeOptions
 from adapterctl.compute.measure import total
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.runner import Outcome
-from adapterctl.plan.plan import Plan, Step
+from adapterctl.plan.plan import Plan
 from adapterctl.quantization.codecs.gguf import SAME
+from adapterctl.surgery.merge.settings import MergeSettings
 
 
 @dataclass
@@ -36,18 +36,16 @@ class Rounding:
     """The number of weights that were rounded stochastically."""
 
 
-@dataclass
 class RoundingJudge:
-    """Reads the measures that were taken while `plan` was written."""
+    """Reads the measures that were taken while a merge was written."""
 
-    plan: Plan
-    adapters: Sequence[Adapter]
-    base: str
-    options: MergeOptions
+    def __init__(self, plan: Plan, adapters: Sequence[Adapter], base: str, settings: MergeSettings) -> None:
+        self.adapters, self.base, self.settings = adapters, base, settings
+        self.steps = {step.name: step for step in plan.steps() if step.merge}
 
     def describe(self, outcome: Outcome) -> Rounding | None:
         rounding = self._measure_rounding(outcome)
-        if rounding and rounding.dtype == "float32" and self.options.rounding == "stochastic":
+        if rounding and rounding.dtype == "float32" and self.settings.rounding.method == "stochastic":
             note(Code.KEPT_AS_IS, "--rounding stochastic has no effect on float32 weights")
         if loss := self._explain_loss(outcome):
             warn(loss.code, f"{loss.message}. {loss.hint}")
@@ -57,42 +55,26 @@ class RoundingJudge:
         """Refuse an output that lacks an adapter's update. `--rounding nearest` accepts a partial loss."""
         if not any(measure.changed for measure in outcome.measures.values()):
             raise self._explain_no_change(outcome)
-        if self.options.rounding != "nearest" and (loss := self._explain_loss(outcome)):
+        if self.settings.rounding.method != "nearest" and (loss := self._explain_loss(outcome)):
             raise loss
 
     def _explain_loss(self, outcome: Outcome) -> InputError | None:
         for index, share in total(outcome.measures.values()).shares.items():
             if share.is_lost:
-                steps = [step for step in self.plan.steps() if step.merge and step.merge.placements]
-                biases = {
-                    name: m.shares[index].bias for name, m in outcome.measures.items() if index in m.shares
-                }
-                worst = min(steps, key=lambda step: biases.get(step.name, 0.0))
-                return InputError(
-                    f"rounding to {self._name_type(worst)} {describe_loss(share.survived)} the update of "
-                    f"{self.adapters[index].label}",
-                    code=Code.UPDATE_LOST,
-                    hint=self._suggest_remedy(worst, outcome),
-                )
+                biases = {n: m.shares[index].bias for n, m in outcome.measures.items() if index in m.shares}
+                worst, label = min(self.steps, key=lambda n: biases.get(n, 0.0)), self.adapters[index].label
+                loss = f"rounding to {self._name_type(worst)} {describe_loss(share.survived)}"
+                return self._suggest_remedy(f"{loss} the update of {label}", worst, outcome)
         return None
 
     def _explain_no_change(self, outcome: Outcome) -> InputError:
         labels = " and ".join(adapter.label for adapter in self.adapters)
         start = f"merging {labels} changes no value of {self.base}"
-        rounding = self._measure_rounding(outcome)
-        if rounding and rounding.dtype != "float32":
-            worst = next(step for step in self.plan.steps() if step.name == rounding.worst_tensor)
-            return InputError(
-                f"{start}: the whole update is lost in rounding to {rounding.dtype}",
-                code=Code.UPDATE_LOST,
-                hint=self._suggest_remedy(worst, outcome),
-            )
-        return InputError(
-            f"{start}: the update is zero",
-            code=Code.NO_CHANGE,
-            hint="B is all zeros until training changes it. "
-            "Use a trained checkpoint, at a weight other than 0.",
-        )
+        if (rounding := self._measure_rounding(outcome)) and rounding.dtype != "float32":
+            message = f"{start}: the whole update is lost in rounding to {rounding.dtype}"
+            return self._suggest_remedy(message, rounding.worst_tensor, outcome)
+        hint = "B is all zeros until training changes it. Use a trained checkpoint, at a weight other than 0."
+        return InputError(f"{start}: the update is zero", code=Code.NO_CHANGE, hint=hint)
 
     def _measure_rounding(self, outcome: Outcome) -> Rounding | None:
         overall = total(outcome.measures.values())
@@ -100,32 +82,31 @@ class RoundingJudge:
             return None
         worst, measure = max(outcome.measures.items(), key=lambda entry: entry[1].relative_error)
         return Rounding(
-            dtype=self._name_type(next(step for step in self.plan.steps() if step.name == worst)),
+            dtype=self._name_type(worst),
             error=overall.relative_error,
             worst_tensor=worst,
             worst_error=measure.relative_error,
             survived=overall.survived,
             method="stochastic" if overall.is_stochastic else "nearest",
-            seed=(self.options.seed or 0) if overall.is_stochastic else None,
+            seed=int(self.settings.rounding.seed) if overall.is_stochastic else None,
             stochastic=sum(measure.is_stochastic for measure in outcome.measures.values()),
         )
 
-    def _name_type(self, step: Step) -> str:
+    def _name_type(self, name: str) -> str:
+        step, format = self.steps[name], self.settings.quantize
         if step.packing:
             return step.packing.format
-        return (
-            step.slots[0].dtype.name if self.options.quantize in (None, SAME) else str(self.options.quantize)
-        )
+        return format if format and format != SAME else step.slots[0].dtype.name
 
-    def _suggest_remedy(self, step: Step, outcome: Outcome) -> str:
+    def _suggest_remedy(self, message: str, name: str, outcome: Outcome) -> InputError:
+        step, is_nearest = self.steps[name], self.settings.rounding.method == "nearest"
+        wider = "leave out --quantize" if step.encoder or step.packing else "use --dtype float32"
+        drawn = "leave out --rounding" if is_nearest else "use --rounding stochastic"
+        hint = f"To keep it, {wider if outcome.measures[name].is_stochastic else f'{drawn}, or {wider}'}."
         if step.encoder and not step.encoder.takes_draws:
-            return (
+            hint = (
                 f"llama.cpp encodes {step.encoder.name}, and rounds each value back to the level that it "
                 "had. Leave out --quantize, use --quantize q8_0, or merge into the floating-point model "
                 "with --quantize."
             )
-        wider = "leave out --quantize" if step.encoder or step.packing else "use --dtype float32"
-        if outcome.measures[step.name].is_stochastic:
-            return f"To keep it, {wider}."
-        drawn = "leave out --rounding" if self.options.rounding == "nearest" else "use --rounding stochastic"
-        return f"To keep it, {drawn}, or {wider}."
+        return InputError(message, code=Code.UPDATE_LOST, hint=hint)

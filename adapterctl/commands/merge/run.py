@@ -1,37 +1,115 @@
 """`merge`: fold adapters into their base."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated, Any
 
 import adapterctl
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.commands import options as shared
 from adapterctl.commands.command import WriteReport, command
 from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.commands.merge.gguf import (
-    add_modelfile,
-    needs_conversion,
     prepare_conversion,
     require_modelfile_place,
     write_converted,
+    write_with_modelfile,
 )
-from adapterctl.commands.merge.options import MergeOptions
-from adapterctl.commands.merge.provenance import add_provenance, record_merge
 from adapterctl.commands.merge.rounding import Rounding, RoundingJudge
+from adapterctl.commands.options import Flag, Option, Weighted, list_names
 from adapterctl.commands.output import describe_output, make_destination
-from adapterctl.execution.runner import Outcome, execute
-from adapterctl.models.model import Model
-from adapterctl.plan.merged_model import MergedPart
+from adapterctl.containers.sources import Source
+from adapterctl.errors import UsageError
+from adapterctl.execution.runner import Outcome
 from adapterctl.plan.receipt import ReceiptMerge
-from adapterctl.quantization import list_formats
+from adapterctl.quantization import list_encoders, list_formats
+from adapterctl.quantization.codecs import gguf
 from adapterctl.quantization.codecs.gguf import SAME
 from adapterctl.storage.registry import stream_from_hub
-from adapterctl.surgery.merge.history import record_changes
-from adapterctl.surgery.merge.plan import plan_merge
+from adapterctl.surgery.merge.plan import MergePlan, plan_merge
 from adapterctl.surgery.merge.quantized import measure_base_error
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine, open_tokenizer, require_layout
+from adapterctl.surgery.receipts import (
+    add_provenance,
+    name_base,
+    name_path,
+    record_changes,
+    record_merge,
+)
 from adapterctl.surgery.targets import open_merge_base
 from adapterctl.tensors import kernel
+
+_OUTPUT_FORMATS = tuple(name for name, encoder in list_encoders().items() if encoder.is_for_output)
+_TRAINING_FORMATS = tuple(name for name, encoder in list_encoders().items() if encoder.is_for_training)
+
+
+@dataclass(frozen=True)
+class MergeOptions(shared.WriterOptions, shared.ReaderOptions):
+    adapters: Annotated[
+        Weighted | Sequence[Weighted],
+        Flag("The adapters, applied in order. PATH:0.5 halves an update.", "ADAPTER[:W]...", repeats=True),
+    ]
+    _: KW_ONLY
+    base: shared.BaseModel = None
+    quantize: Annotated[
+        str | None,
+        Flag(
+            "Write a quantized model: nf4, int8 or fp8 for transformers, a type such as q8_0 or q4_k_m for a "
+            ".gguf output, or same for the base's own format.",
+            "FORMAT",
+            choices=(*_OUTPUT_FORMATS, *gguf.FORMATS),
+        ),
+    ] = None
+    modelfile: Annotated[
+        Source | None,
+        Flag("Also write a Modelfile, with which Ollama chats with a GGUF output.", "FILE", is_output=True),
+    ] = None
+    as_quantized: Annotated[
+        str | None,
+        Flag("Quantize and restore the base first, as QLoRA training saw it.", choices=_TRAINING_FORMATS),
+    ] = None
+    tokenizer: Annotated[
+        Source | None, Flag("Give the output the tokenizer of this folder or Hub id.", "PATH")
+    ] = None
+    labels: Annotated[
+        str | Sequence[str] | None,
+        Flag("Name a classifier's outputs, in the order of their ids.", "NAME,NAME..."),
+    ] = None
+    again: Annotated[bool, Flag("Merge an adapter although the base's receipt lists it already.")] = False
+    no_cache: Annotated[
+        bool,
+        Flag("Stream inputs from the Hub, and keep none of their weights on disk.", panel=shared.READING),
+    ] = False
+    residual_base: shared.ResidualBase = False
+    engine: Annotated[
+        str,
+        Flag(
+            "stream computes with adapterctl's own formulas, and model has peft compute one layer at a time. "
+            "The default, auto, uses model only for a method that stream lacks.",
+            choices=("auto", "stream", "model"),
+        ),
+    ] = "auto"
+    trust_remote_code: shared.TrustRemoteCode = False
+    dtype: shared.Dtype = None
+    rounding: Annotated[
+        str,
+        Flag(
+            "How updated weights are rounded. nearest drops most of a very small update. stochastic keeps "
+            "all of it on average, and adds more noise. The default, auto, takes nearest for each weight "
+            "whose update survives that, and stochastic for the others.",
+            choices=("auto", "nearest", "stochastic"),
+        ),
+    ] = "auto"
+    seed: Annotated[int | None, Flag("Vary the draws of stochastic rounding. The default is 0.", "N")] = None
+    max_shard_size: shared.MaxShardSize = None
+    device: shared.Device = "cpu"
+
+    def validate(self) -> None:
+        super().validate()
+        if self.seed is not None and self.rounding == "nearest":
+            raise UsageError("--seed applies to stochastic rounding", hint="Leave out --rounding nearest.")
+        if self.seed is not None and self.seed < 0:
+            raise UsageError(f"--seed {self.seed} is negative", hint="Use 0 or more.")
 
 
 @dataclass
@@ -114,26 +192,27 @@ def merge(options: MergeOptions) -> MergeReport:
         engine = choose_engine(adapters, options.engine, options.residual_base)
         base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
         tokenizer = None if options.tokenizer is None else open_tokenizer(options.tokenizer)
-    destination = replace(destination, recipe=_write_recipe(options, adapters, base))
+    # These decide the bytes, besides the input files and the receipt, which the plan holds.
+    configs = [one.config for one in adapters], [one.config for one in base.parts]
+    recipe = repr((adapterctl.__version__, (kernel.choose_path(), options.device), *configs))
+    destination = replace(destination, recipe=recipe)
     settings = replace(settings, destination=destination, engine=engine, tokenizer=tokenizer)
-    converts = needs_conversion(destination, base)
+    converts = settings.writes_gguf and not base.parts[0].checkpoint.header
     planned = prepare_conversion(settings, base) if converts else settings
     require_layout(planned, base)
-    modelfile = require_modelfile_place(destination, options)
-    destination.check_early(
-        [*(one.checkpoint for one in adapters), *(part.checkpoint for part in base.parts)]
-    )
-    receipt = record_merge(adapters, weights, base, options, settings)
-    with plan_merge(adapters, weights, base, planned.with_draws(receipt)) as (plan, parts):
+    modelfile = require_modelfile_place(settings)
+    destination.check_early([one.checkpoint for own in (adapters, base.parts) for one in own])
+    this = ReceiptMerge(adapterctl.__version__, *name_base(base), [], _list_options(options, settings))
+    receipt = record_merge(adapters, weights, base, this, options.again, destination)
+    with plan_merge(adapters, weights, base, planned.with_draws(receipt)) as whole:
+        plan, parts = whole
         record_changes(receipt, parts, options.dry_run)
         add_provenance(plan, adapters, base, receipt)
-        judge = RoundingJudge(plan, adapters, base.label, replace(options, quantize=planned.quantize))
+        judge = RoundingJudge(plan, adapters, base.label, planned)
         if converts:
-            outcome = write_converted(plan, parts[0], receipt, settings, options, judge.require_update)
+            outcome = write_converted(whole, receipt, settings, judge.require_update)
         else:
-            with add_modelfile(plan, destination, options):
-                outcome = execute(plan, destination, judge.require_update)
-    merges = [step.merge for step in plan.steps() if step.merge]
+            outcome = write_with_modelfile(plan, settings, judge.require_update)
     report = MergeReport(
         base=base.label,
         base_from_config=base.from_config,
@@ -144,42 +223,36 @@ def merge(options: MergeOptions) -> MergeReport:
             _describe_adapter(adapter, weight, parts[0].adapters[place] if engine == "model" else None)
             for place, (adapter, weight) in enumerate(zip(adapters, weights, strict=True))
         ],
-        updated=sum(bool(merge.placements) for merge in merges),
-        replaced=sum(merge.original is not None for merge in merges),
-        added=[name for part in parts for name in part.added],
-        copied=sum(step.merge is None for step in plan.steps()),
         as_quantized=bool(options.as_quantized),
         quantization=options.quantize or (SAME if any(part.packed for part in parts) else None),
         receipt=receipt,
         card=not destination.is_file,
         modelfile=str(modelfile) if modelfile else None,
     )
-    _add_figures(report, parts, judge, outcome)
+    _add_figures(report, whole, judge, outcome)
     return describe_output(report, plan, destination, outcome)
 
 
-def _add_figures(
-    report: MergeReport, parts: list[MergedPart], judge: RoundingJudge, outcome: Outcome
-) -> None:
-    quantized = [part for part in parts if list_formats(part.base)]
+def _add_figures(report: MergeReport, planned: MergePlan, judge: RoundingJudge, outcome: Outcome) -> None:
+    merges, destination = [step.merge for step in planned.output.steps()], judge.settings.destination
+    report.updated = sum(bool(merge and merge.placements) for merge in merges)
+    report.replaced = sum(bool(merge and merge.original) for merge in merges)
+    report.added, report.copied = [name for part in planned.parts for name in part.added], merges.count(None)
+    quantized = [part for part in planned.parts if list_formats(part.base)]
     report.base_quantization = ", ".join(list_formats(quantized[0].base)) if quantized else None
-    if judge.options.dry_run:
+    if destination.dry_run:
         return
     report.changed = sum(measure.changed for measure in outcome.measures.values())
     report.rounding = judge.describe(outcome)
     # The model engine's results exist only while they are being written.
     if quantized and report.engine == "stream":
-        error = measure_base_error(quantized[0], judge.options.jobs)
+        error = measure_base_error(quantized[0], destination.jobs)
         report.base_error = None if error is None else BaseError(error, estimated=not report.as_quantized)
 
 
 def _describe_adapter(adapter: Adapter, weight: float, in_peft: Adapter | None) -> MergedAdapter:
-    """`in_peft` is the adapter as the model engine bound it, with the tensors that no reader knows."""
-    frozen = [
-        name
-        for name, one in adapter.saved.items()
-        if adapter.originals.get(name, one.tensor) is not one.tensor
-    ]
+    """Count an adapter's tensors. `in_peft` is it as the model engine bound it, with those of any kind."""
+    frozen = (n for n, one in adapter.saved.items() if adapter.originals.get(n, one.tensor) is not one.tensor)
     left_out = adapter.skipped | dict.fromkeys(frozen, "the frozen original of a saved module")
     left_out |= dict.fromkeys(adapter.bundled, "a bundled embedding")
     used, saved = adapter.tensor_count, len((in_peft or adapter).saved)
@@ -192,9 +265,34 @@ def _describe_adapter(adapter: Adapter, weight: float, in_peft: Adapter | None) 
     )
 
 
-def _write_recipe(options: MergeOptions, adapters: list[Adapter], base: Model) -> str:
-    """Spell what decides the bytes besides the input files and the receipt, which the plan holds."""
-    device = kernel.choose_path(), options.device
-    return repr(
-        (adapterctl.__version__, device, [one.config for one in adapters], [one.config for one in base.parts])
-    )
+# These say where the inputs are or how the work is done, and leave no trace in the output's values.
+_NOT_RECORDED = (
+    *("adapters", "base", "revision", "checkpoint", "output", "force", "dry_run", "again"),
+    *("jobs", "distributed", "no_cache", "trust_remote_code", "modelfile"),
+)
+
+
+def _list_options(options: MergeOptions, settings: MergeSettings) -> dict[str, Any]:
+    """List the options for the receipt, spelled alike from the command line and from Python."""
+    values = {
+        option.name: _spell_value(option, getattr(options, option.name))
+        for option in options.describe()
+        if option.name not in (*_NOT_RECORDED, "layers")
+    } | {
+        "dtype": settings.dtype.name if settings.dtype else None,
+        "max_shard_size": settings.max_shard_size,
+        "engine": "model" if settings.engine == "model" else None,
+        "labels": list(settings.labels) or None,
+        "layers": ",".join(make_selection(options).layers) or None,
+    }
+    return {name: value for name, value in sorted(values.items()) if value is not None}
+
+
+def _spell_value(option: Option, value: Any) -> Any:
+    if value is None or value == option.default or option.flag is None:
+        return None
+    if option.flag.metavar in ("PATH", "FILE", "DIR"):
+        return name_path(value)
+    if isinstance(value, Mapping):
+        return [f"{key}={item}" for key, item in value.items()] or None
+    return (list(map(str, list_names(value))) or None) if option.flag.repeats else value

@@ -14,11 +14,12 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.gguf import USE_CONVERTER
 from adapterctl.architectures.language.mistral import PARAMS
 from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import Binding, bind
-from adapterctl.checks.contents import check_overwritten_tables, find_idle_modules
+from adapterctl.binding.bind import Binding, Placement, bind
+from adapterctl.checks.contents import check_overwritten_tables, find_idle_modules, judge_alone
 from adapterctl.checks.faults import explain, require_sound
-from adapterctl.checks.fit import find_merge_obstacles
+from adapterctl.checks.fit import find_merge_obstacles, judge_bound
 from adapterctl.checks.model import check_blank_tensors
+from adapterctl.compute.initial import InitialRemoved
 from adapterctl.dialects import mlx
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError
@@ -26,7 +27,6 @@ from adapterctl.errors.findings import Finding, as_error, doubt, keep_log, log, 
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import join_group
 from adapterctl.models.model import Model
-from adapterctl.plan.gguf_model import hide_copied_head
 from adapterctl.plan.layouts import set_dtype, write_model
 from adapterctl.plan.merged_model import MergedPart, fold_bindings, set_labels
 from adapterctl.plan.plan import Plan, set_rounding
@@ -36,8 +36,7 @@ from adapterctl.quantization import decode_base, list_formats, list_settings_fil
 from adapterctl.quantization.codecs.comfy import HEADER_FORMATS
 from adapterctl.quantization.codecs.mlx import is_rescaled
 from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.surgery.merge.gguf import write_merged_gguf
-from adapterctl.surgery.merge.history import list_earlier_tables
+from adapterctl.surgery.merge.gguf import hide_copied_head, write_merged_gguf
 from adapterctl.surgery.merge.quantized import (
     find_training_format,
     keep_packed,
@@ -45,11 +44,12 @@ from adapterctl.surgery.merge.quantized import (
     require_packed,
     restore_as_trained,
 )
-from adapterctl.surgery.merge.residual import is_recomputable, remove_initial_values
-from adapterctl.surgery.merge.settings import MergeSettings, require_layout, require_rows
+from adapterctl.surgery.merge.settings import MergeSettings, is_recomputable, require_layout, require_rows
+from adapterctl.surgery.receipts import list_earlier_tables
 from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
-from adapterctl.surgery.verdict import NAMING, heed, heed_mlx, judge_alone, judge_bound
+from adapterctl.surgery.verdict import NAMING, heed, heed_mlx
 
+_UNKNOWN_TO_US = f"llama.cpp may store them in a way that adapterctl does not know. {USE_CONVERTER}"
 _Binder = Callable[[Sequence[Adapter], Part], list[Binding]]
 
 
@@ -81,20 +81,16 @@ def plan_merge(
 
 
 def _doubt_inputs(adapters: Sequence[Adapter], base: Model, settings: MergeSettings) -> None:
-    is_float = not (
-        settings.as_quantized or any(part.config.get("quantization_config") for part in base.parts)
-    )
+    is_quantized = settings.as_quantized or any(p.config.get("quantization_config") for p in base.parts)
     for adapter in adapters:
-        if base.from_config and is_float and (format := find_training_format(adapter)):
+        if base.from_config and not is_quantized and (format := find_training_format(adapter)):
             doubt(
                 Code.BASE_DIFFERS,
                 f"{adapter.label} was trained on {base.label} in {format} and not in floating point",
                 f"Pass --as-quantized {format} to merge onto the weights that training saw, or name the base "
                 "with --base to merge onto it as it is.",
             )
-        if adapter.dialect is not mlx.DIALECT and any(
-            is_rescaled(part, adapter.saved) for part in base.parts
-        ):
+        if adapter.dialect is not mlx.DIALECT and any(is_rescaled(one, adapter.saved) for one in base.parts):
             doubt(
                 Code.BASE_DIFFERS,
                 f"mlx-lm has rescaled weights of {base.label}, and {adapter.label} was trained without that",
@@ -106,10 +102,7 @@ def _doubt_inputs(adapters: Sequence[Adapter], base: Model, settings: MergeSetti
 
 
 def _merge_part(
-    target: Target,
-    bind_all: _Binder,
-    settings: MergeSettings,
-    tables: dict[str, int],
+    target: Target, bind_all: _Binder, settings: MergeSettings, tables: dict[str, int]
 ) -> MergedPart:
     stored = hide_copied_head(replace(_take_trained_config(target), earlier_tables=tables))
     with keep_log() as of_decoding:
@@ -122,16 +115,10 @@ def _merge_part(
             require_sound(adapter, binding.faults, base.label)
         except InputError as error:
             if error.code == Code.UNMATCHED and base.origins:
-                error.hint = (
-                    f"llama.cpp may store them in a way that adapterctl does not know. {USE_CONVERTER}"
-                )
+                error.hint = _UNKNOWN_TO_US
             raise
         if is_recomputable(adapter) and not settings.residual_base:
-            remove_initial_values(binding, base)
-            note(
-                Code.RESIDUAL_BASE,
-                f"the {adapter.initialisation} initial values are taken out of the base first",
-            )
+            _remove_initial_values(binding)
         for move in binding.moves:
             note(Code.NAMES_MOVED, f"{adapter.label} fits the base after a change of prefix: {move}")
     _heed_findings(bindings, base, reads_values=not settings.destination.dry_run)
@@ -148,14 +135,14 @@ def _merge_part(
 
 def _heed_findings(bindings: list[Binding], base: Part, reads_values: bool) -> None:
     """Log what `check` would say. A value that is not finite shows when the sum is rounded."""
-    if obstacles := list(find_merge_obstacles(bindings, base)):
+    if obstacles := list(find_merge_obstacles(bindings)):
         raise as_error(obstacles)
     if not any(format.startswith("mlx-") for format in list_formats(base)):  # Else nothing leaves MLX.
         heed_mlx((binding.adapter for binding in bindings), base)
     findings: list[Finding] = []
     for binding in bindings:
-        findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, base, reads_values)]
-        findings += check_overwritten_tables(binding, base) if reads_values else ()
+        findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, reads_values)]
+        findings += check_overwritten_tables(binding) if reads_values else ()
     findings += check_blank_tensors(base.checkpoint) if reads_values else ()
     for finding in findings:
         if finding.code in (Code.BYPASSED_MODULES, Code.EMBEDDING_REPLACED) and finding.severity != "note":
@@ -255,3 +242,25 @@ def _require_model_engine(adapters: Sequence[Adapter], base: Model, destination:
             f"--engine model needs a transformers model, and {base.label} is a pipeline",
             hint="Use --engine stream, which merges LoRA, DoRA, LoHa and LoKr into pipelines.",
         )
+
+
+def _remove_initial_values(binding: Binding) -> None:
+    """Before each update, take out of its weight what the initialisation took out."""
+    method, base, placements = binding.adapter.initialisation, binding.base, []
+    for name, placement in binding.placements:
+        update = placement.update.as_lora()
+        # peft initialises embeddings and convolutions in the ordinary way.
+        if update and not update.embedding and len(update.a.shape) == 2:
+            original = base.all_tensors.get(name)
+            unusual = placement.part != (0, 1) or (not update.is_additive and placement.weight != 1)
+            if original is None or name in binding.saved or len(base.list_tied(name)) > 1 or unusual:
+                raise UnsupportedError(
+                    f"{binding.adapter.label}: what {method} took out of {name} cannot be computed again",
+                    code=Code.RESIDUAL_BASE,
+                    hint="Merge onto the residual base that training ran on, with --residual-base.",
+                )
+            removal = InitialRemoved(method=method, name=name, original=original, trained=update)
+            placements.append((name, Placement(removal, placement.transposed, placement.weight)))
+        placements.append((name, placement))
+    binding.placements = placements
+    note(Code.RESIDUAL_BASE, f"the {method} initial values are taken out of the base first")

@@ -43,8 +43,7 @@ from adapterctl.quantization.codecs.gguf import SAME
 from adapterctl.quantization.views import Flipped
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import read_json_object
-from adapterctl.surgery.merge.residual import is_recomputable
-from adapterctl.surgery.merge.settings import MergeSettings
+from adapterctl.surgery.merge.settings import MergeSettings, is_recomputable
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import F8_E4M3

@@ -12,7 +12,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.gguf import EMBEDDING, require_known
 from adapterctl.checks.faults import explain, require_sound
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sidecars import TOKENIZER_FILE, list_model_sidecars, list_tokenizer_files
+from adapterctl.containers.sidecars import list_tokenizer_files
 from adapterctl.containers.sources import Source, locate
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import as_error, note
@@ -21,10 +21,9 @@ from adapterctl.models.model import Model
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import NEAREST, RoundingRule, parse_size
 from adapterctl.plan.receipt import ReceiptMerge
-from adapterctl.plan.tokenizer import Tokenizer
+from adapterctl.plan.tokenizer import Tokenizer, holds_tokenizer
 from adapterctl.quantization.codecs import gguf
 from adapterctl.storage.files import Folder
-from adapterctl.surgery.merge.residual import is_recomputable
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
 
 
@@ -40,6 +39,7 @@ class MergeSettings:
     as_quantized: str | None = None
     labels: Sequence[str] = ()
     tokenizer: Folder | None = None
+    modelfile: Source | None = None
     max_shard_size: int | None = None
     residual_base: bool = False
     engine: str = "stream"
@@ -58,11 +58,16 @@ class MergeSettings:
             quantize=options.get("quantize"),
             as_quantized=options.get("as_quantized"),
             labels=parse_labels(options.get("labels")),
+            modelfile=options.get("modelfile"),
             max_shard_size=parse_size(options.get("max_shard_size")),
             residual_base=bool(options.get("residual_base")),
             engine=options.get("engine", "auto"),
             ignored_fields=(fields,) if isinstance(fields, str) else tuple(fields),
         )
+
+    @property
+    def writes_gguf(self) -> bool:
+        return self.destination.label.lower().endswith(".gguf")
 
     def with_draws(self, receipt: Sequence[ReceiptMerge]) -> MergeSettings:
         """Let the draws follow from every adapter in `receipt`, so that no two merges in a row share them."""
@@ -110,7 +115,7 @@ def require_layout(settings: MergeSettings, base: Model) -> None:
 
 
 def _require_gguf(settings: MergeSettings, model: Checkpoint) -> None:
-    if not settings.destination.label.lower().endswith(".gguf"):
+    if not settings.writes_gguf:
         raise UsageError(
             f"{model.label} is a GGUF file, and merging into it gives another",
             hint="Name a .gguf file with -o.",
@@ -124,11 +129,14 @@ def _require_gguf(settings: MergeSettings, model: Checkpoint) -> None:
         "--tokenizer": settings.tokenizer and EMBEDDING not in model.tensors,
         "the model engine": settings.engine == "model",
     }
-    if refused := [name for name, is_given in unfit.items() if is_given]:
-        raise UsageError(
-            f"{refused[0]} cannot be used with the GGUF base {model.label}",
-            hint="Do without it, or merge into the safetensors model.",
-        )
+    hint = "Do without it, or merge into the safetensors model."
+    refuse_unfit(unfit, f"with the GGUF base {model.label}", hint)
+
+
+def refuse_unfit(settings: Mapping[str, object], where: str, hint: str) -> None:
+    """Refuse the first of `settings` that is given."""
+    for name in filter(settings.get, settings):
+        raise UsageError(f"{name} cannot be used {where}", hint=hint)
 
 
 def parse_labels(labels: str | Sequence[str] | None) -> list[str]:
@@ -169,7 +177,7 @@ def _split_labels(text: str) -> list[str]:
 
 def open_tokenizer(source: Source) -> Folder:
     folder, _ = locate(source)
-    if not any(map(TOKENIZER_FILE.fullmatch, folder.files())):
+    if not holds_tokenizer(folder.files()):
         raise InputError(
             f"{folder.label} holds no tokenizer",
             code=Code.NO_TOKENIZER,
@@ -179,14 +187,17 @@ def open_tokenizer(source: Source) -> Folder:
 
 
 def require_rows(folder: Folder, model: MergedPart) -> None:
-    base = model.base
-    tables = base.architecture.embeddings[:1]
-    rows = next((step.source.rows for step in model.steps if step.name.endswith(tuple(tables))), None)
-    tokens = Tokenizer(list_tokenizer_files(folder)).size
+    table, tokens = model.base.embedding, Tokenizer(list_tokenizer_files(folder)).size
+    rows = next((step.source.rows for step in model.steps if table and step.name.endswith(table)), None)
     # Some published tokenizers have more entries than their own model has rows.
-    if rows and tokens > max(rows, Tokenizer(list_model_sidecars(base.checkpoint).files).size):
+    if rows and tokens > max(rows, Tokenizer.of_model(model.base.checkpoint).size):
         raise InputError(
             f"the tokenizer in {folder.label} has {tokens:,} tokens, and the merged embedding {rows:,} rows",
             code=Code.VOCABULARY_MISMATCH,
             hint="Pass the tokenizer that training used. If this is it, the adapter lacks the added rows.",
         )
+
+
+def is_recomputable(adapter: Adapter) -> bool:
+    """Whether the base alone gives its initial values. The other methods drew numbers or read data."""
+    return adapter.initialisation in ("pissa", "olora")

@@ -135,6 +135,7 @@ def test_each_single_change_fails(inputs, layout, options, has_receipt, tmp_path
             lambda out: edit_json(out / config, rope_scaling={"rope_type": "linear", "factor": 2.0})
         )
         changes += [
+            lambda out: edit_json(out / config, architectures=["MistralForCausalLM"]),
             lambda out: edit_tensors(out / weights, remove("lm_head.weight")),
             lambda out: edit_json(out / "generation_config.json", eos_token_id=7),
         ]
@@ -179,6 +180,20 @@ def test_a_head_of_its_own_in_place_of_the_tie_fails(tmp_path):
     edit_tensors(merged / "model.safetensors", lambda tensors: tensors["lm_head.weight"].normal_())
     edit_json(merged / "config.json", tie_word_embeddings=False)
     assert audit(adapter, base, merged) == ["untouched-changed", "stale-config"]
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [["LlamaForSequenceClassification"], ["Qwen2ForCausalLM"], ["PeftModelForCausalLM"], None],
+    ids=str,
+)
+def test_another_tools_merge_fails_if_it_names_a_class_that_was_not_trained(stated, tmp_path):
+    base, adapter, wrapped = save_pair(tmp_path, tiny_model(), lora(task_type="CAUSAL_LM"))
+    wrapped.merge_and_unload().save_pretrained(merged := tmp_path / "merged")
+    edit_json(base / "config.json", architectures=["LLaMAForCausalLM"])  # Saving again mends such a name.
+    assert audit(adapter, base, merged) == []
+    edit_json(merged / "config.json", architectures=stated)
+    assert "stale-config" in audit(adapter, base, merged)
 
 
 def test_packed_weights_of_another_model_fail_without_a_receipt(inputs, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 
+import gguf
 import numpy as np
 import peft
 import pytest
@@ -18,7 +19,7 @@ from tests.support.gguf_files import (
     read_values,
     tiny_family,
 )
-from tests.support.models import lora
+from tests.support.models import lora, trained
 from tests.support.runtimes import find_llama_checkout, find_llama_program, ollama
 from tests.sweep.tiny import tiny_config
 
@@ -61,6 +62,23 @@ def test_a_folder_becomes_pefts_merge_in_gguf(cli, converter, tmp_path):
         adapterctl.merge(adapter, base=output, output=tmp_path / "twice.gguf")
     with pytest.raises(adapterctl.AdapterctlError, match="json already exists"):
         adapterctl.merge(adapter, base=base, output=output, modelfile=base / "config.json", force=True)
+
+
+def test_the_audit_finds_the_activation_of_apertus_in_the_header(converter, tmp_path):
+    tokenizer = tf.AutoTokenizer.from_pretrained(SMOL)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = tf.ApertusForCausalLM(tf.ApertusConfig(vocab_size=len(tokenizer), **sizes))
+    base, adapter, output = tmp_path / "model", tmp_path / "adapter", tmp_path / "merged.gguf"
+    model.save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    trained(model, lora(target_modules=["q_proj", "up_proj"])).save_pretrained(adapter)
+    adapterctl.merge(adapter, base=base, output=output)
+    assert (report := adapterctl.check(adapter, base=base, merged=output, strict=True)).ok, report.findings
+    reader = gguf.GGUFReader(output, "r+")
+    reader.fields["xielu.alpha_p"].parts[-1][:] += 0.5
+    reader.data.flush()
+    (finding,) = adapterctl.check(adapter, base=base, merged=output).findings
+    assert (finding.code, finding.details) == ("untouched-changed", ["model.layers.1.mlp.act_fn.alpha_p"])
 
 
 def test_a_missing_converter_is_named_before_any_work(monkeypatch, tmp_path):
