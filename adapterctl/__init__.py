@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from adapterctl.commands.extract import extract
     from adapterctl.commands.inspect import inspect
     from adapterctl.commands.load_prefix import load_prefix
-    from adapterctl.commands.merge.run import merge
+    from adapterctl.commands.merge import merge
     from adapterctl.commands.remap_keys.run import remap_keys
     from adapterctl.commands.resize import resize
     from adapterctl.commands.split_vit import split_vit

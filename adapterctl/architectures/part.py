@@ -162,9 +162,7 @@ class Part:
         if len(exact) == len(wanted) or not all(map(self.shape, renamed.values())):
             renamed |= {name: name for name in exact}
         found = Found({name: new for name, new in renamed.items() if self.shape(new) is not None})
-        if pending := {
-            renamed[name]: (name, fits) for name, fits in wanted.items() if name not in found.names
-        }:
+        if pending := {renamed[n]: (n, fits) for n, fits in wanted.items() if n not in found.names}:
             find_moved(found, pending, self.memory_names, self.shape)
         return found
 
@@ -173,11 +171,15 @@ class Part:
         tied = (name for tie in self.ties if stored in tie.members for name in tie.members)
         return list(dict.fromkeys((stored, *tied)))
 
-    def is_table(self, stored: str) -> bool:
-        """Whether a tensor is a token embedding, or the weight of the head over the vocabulary."""
+    def has_token_rows(self, stored: str) -> bool:
+        """Whether a tensor is a token embedding, belongs to the head over the vocabulary, or is tied."""
         is_named = stored in self.architecture.embeddings or self.architecture.is_token_head(stored)
+        return is_named or len(self.list_tied(stored)) > 1
+
+    def is_table(self, stored: str) -> bool:
+        """Whether a tensor is a matrix that `has_token_rows`."""
         is_matrix = stored in self.all_tensors and len(self.all_tensors[stored].shape) == 2
-        return is_matrix and (is_named or len(self.list_tied(stored)) > 1)
+        return is_matrix and self.has_token_rows(stored)
 
     def holds(self, stored: str, tensor: TensorRef) -> bool:
         """Whether `tensor` is just the model's own, loaded in `tensor`'s type."""

@@ -8,6 +8,7 @@ import math
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
 from adapterctl.adapters.kinds.rows import Scattered, mixes_rows, rows_of
@@ -26,6 +27,8 @@ from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BF16, F32
 from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes, split_rows
 
+_SETTINGS = attrgetter("weight", "part", "update.label", "update.rank", "update.alpha", "update.scale")
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -42,7 +45,7 @@ class Placement:
 
     def same_effect(self, other: Placement) -> bool:
         first, second = self.update, other.update
-        if self._settings() != other._settings():
+        if _SETTINGS(self) != _SETTINGS(other):
             return False
         pairs: list[tuple[TensorRef, TensorRef]]
         if (one := first.as_lora()) and (two := second.as_lora()) and first.is_additive:
@@ -61,20 +64,13 @@ class Placement:
         )
         return replace(self, update=update, transposed=False)
 
-    def _settings(self) -> tuple[object, ...]:
-        update = self.update
-        return self.weight, self.part, update.label, update.rank, update.alpha, update.scale
-
 
 # What the Conv1D layers are called in models that transformers does not describe.
 CONV1D_LAYERS = ("c_attn", "c_proj", "c_fc", "q_attn")
 
 
-def is_transposed(adapter: Adapter, base: Part, module: str, update: Update, shape: Shape) -> bool | None:
-    """Whether the weight is stored as [in, out], or None if nothing tells.
-
-    peft's `fan_in_fan_out` counts least, because it holds for the last layer only.
-    """
+def _is_transposed(adapter: Adapter, base: Part, module: str, update: Update, shape: Shape) -> bool:
+    """Whether the weight is [in, out]. `fan_in_fan_out` counts least, as it holds for the last layer only."""
     if update.transposed is not None:
         return update.transposed
     if len(shape) != 2:
@@ -91,8 +87,9 @@ def is_transposed(adapter: Adapter, base: Part, module: str, update: Update, sha
         return False
     weights = (base.memory_name(f"{m}.weight") for m, u in adapter.updates.items() if u.transposed is None)
     matrices = (name for name in weights if len(base.stored_shape(name) or ()) == 2)
-    others = (_shown_by_base(base, name.removesuffix(".weight")) for name in matrices)
-    return None if (not stated) in others else stated
+    if (not stated) in (_shown_by_base(base, name.removesuffix(".weight")) for name in matrices):
+        raise _MisfitError(Code.MIXED_LAYERS, "is square")
+    return stated
 
 
 def is_conv1d(base: Part, module: str) -> bool:
@@ -118,13 +115,11 @@ def _shown_by_base(base: Part, module: str) -> bool | None:
 
 def can_scatter(placement: Placement) -> bool:
     """Whether each stored row's result depends on that row alone."""
-    update = placement.update
-    return not (
-        mixes_rows(update) or update.token_indices or (placement.transposed and not update.is_additive)
-    )
+    update, turned = placement.update, placement.transposed
+    return not (mixes_rows(update) or update.token_indices or (turned and not update.is_additive))
 
 
-def scatter_update(
+def _scatter_update(
     whole: Placement, assembled: Assembled, tensors: Mapping[str, TensorRef]
 ) -> Iterator[tuple[str, Placement]]:
     """Place an update on each stored tensor that holds rows of the assembled weight, or of its expert."""
@@ -144,7 +139,7 @@ def scatter_update(
             yield name, placement.on_runs(runs, (height, *assembled.row_shape))
 
 
-def fitting_orientations(update: ParameterLora, shape: Shape) -> set[bool]:
+def _fitting_orientations(update: ParameterLora, shape: Shape) -> set[bool]:
     """Which of as it is (False) and transposed (True) fit each expert's product into `shape`."""
     if len(shape) not in (2, 3) or update.experts != (shape[0] if len(shape) == 3 else 1):
         return set()
@@ -153,14 +148,16 @@ def fitting_orientations(update: ParameterLora, shape: Shape) -> set[bool]:
     return {transposed for transposed, fitted in products.items() if shape[-2:] == fitted}
 
 
-def orientation(name: str, updates: Mapping[str, ParameterLora], base: Part) -> bool | None:
-    """Whether the product is transposed; None if unknown. `updates` are by name in memory."""
+def _is_turned(name: str, updates: Mapping[str, ParameterLora], base: Part) -> bool:
+    """Whether the product of a stack's factors is transposed. `updates` are by name in memory."""
     # If it is square, the layer's other parameter cannot be square too, and one peft release wrote both.
     owner, version = name.rpartition(".")[0], updates[name].peft_version
     for other in filter(updates.__contains__, (name, *(f"{owner}.{last}" for last in FUSED))):
-        if len(fitting := fitting_orientations(updates[other], base.shape(other) or ())) == 1:
+        if len(fitting := _fitting_orientations(updates[other], base.shape(other) or ())) == 1:
             return fitting.pop()
-    return written_transposed(version, base) if version is not None and keeps_file_orientation(base) else None
+    if version is None or not keeps_file_orientation(base):
+        raise _MisfitError(Code.AMBIGUOUS_ORIENTATION, "is square")
+    return written_transposed(version, base)
 
 
 def keeps_file_orientation(base: Part) -> bool:
@@ -182,11 +179,9 @@ def expert_updates(update: ParameterLora, transposed: bool) -> Iterator[Lora]:
 
 
 # The top-level modules that a task class adds to a backbone, for classes that transformers does not describe.
-HEADS = frozenset(
-    (
-        *("score", "classifier", "pre_classifier", "classification_head"),
-        *("qa_outputs", "lm_head", "v_head", "pooler"),
-    )
+HEADS = (
+    *("score", "classifier", "pre_classifier", "classification_head"),
+    *("qa_outputs", "lm_head", "v_head", "pooler"),
 )
 
 
@@ -216,10 +211,7 @@ class Binding:
 
 
 class _MisfitError(Exception):
-    """Why one update or saved tensor does not bind, as the arguments of its fault."""
-
-    def __init__(self, code: Code, cause: str, blames_base: bool = False) -> None:
-        self.fault = Fault(code, "", cause, blames_base)
+    """Why one update or saved tensor does not bind: its fault's code, cause and perhaps `blames_base`."""
 
 
 def bind(adapter: Adapter, base: Part, weight: float = 1.0) -> Binding:
@@ -234,9 +226,9 @@ def bind(adapter: Adapter, base: Part, weight: float = 1.0) -> Binding:
     binding.moves, binding.faults = found.moves, found.faults
     for name, saved in adapter.saved.items():
         try:
-            binding.names[name] = _bind_saved(binding, name, saved, found.names.get(name))
+            binding.names[name] = _bind_saved(binding, name, saved, found.names.get(name, ""))
         except _MisfitError as error:
-            binding.faults.append(error.fault._replace(name=name))
+            binding.faults.append(Fault(error.args[0], name, *error.args[1:]))
 
     bound: dict[str, str] = {}
     parameters = {found.names[name]: u for name, u in adapter.parameters().items() if name in found.names}
@@ -253,7 +245,7 @@ def bind(adapter: Adapter, base: Part, weight: float = 1.0) -> Binding:
                 raise _MisfitError(Code.COLLISION, f"and {other}")
             binding.names[module] = target
         except _MisfitError as error:
-            binding.faults.append(error.fault._replace(name=module))
+            binding.faults.append(Fault(error.args[0], module, *error.args[1:]))
     return binding
 
 
@@ -302,27 +294,23 @@ def _may_fit(update: Update, shape: Shape) -> bool:
     return update.fits(shape) or update.fits(shape[::-1]) or update.as_parameter() is not None
 
 
-def _bind_saved(binding: Binding, name: str, saved: SavedTensor, target: str | None) -> str:
-    """Returns its name in the base."""
+def _bind_saved(binding: Binding, name: str, saved: SavedTensor, target: str) -> str:
+    """Bind a saved tensor, and give its name in the base. `target` is empty if it was not found there."""
     base, shape = binding.base, saved.tensor.shape
-    pieces = base.assemble(target) if target else None
-    if (
-        target
-        and pieces
-        and pieces.shape == shape
-        and (pieces.is_stack or base.architecture.assemble(target))
-    ):
+    pieces = base.assemble(target)
+    if pieces and pieces.shape == shape and (pieces.is_stack or base.architecture.assemble(target)):
         current = ChainMap({stored: own.tensor for stored, own in binding.saved.items()}, base.all_tensors)
-        binding.saved |= {
-            n: replace(saved, tensor=t) for n, t in pieces.scatter(saved.tensor, current).items()
-        }
+        for stored, piece in pieces.scatter(saved.tensor, current).items():
+            binding.saved[stored] = replace(saved, tensor=piece)
         return target
     if target in base.stored:
         stored = base.stored[target]
         if saved.role == "base":
             saved = replace(saved, tensor=_update_table(base, stored, saved.tensor))
         before, after = base.all_tensors[stored].shape, saved.tensor.shape
-        if before != after and not (_may_change_rows(base, stored) and before[1:] == after[1:]):
+        if before != after and not (
+            before[1:] == after[1:] and (is_head(target) or base.has_token_rows(stored))
+        ):
             raise _explain_shape("is", after, before)
     elif _may_be_new(binding, name, saved):
         target = stored = name
@@ -337,11 +325,6 @@ def _bind_saved(binding: Binding, name: str, saved: SavedTensor, target: str | N
 def _may_be_new(binding: Binding, name: str, saved: SavedTensor) -> bool:
     grafted = saved.companion == LLAVA_NAME and is_grafted(name, binding.base.stored)
     return grafted or _is_added_head(binding, name) or (".pooler." in name and not saved.companion)
-
-
-def _may_change_rows(base: Part, stored: str) -> bool:
-    is_named = stored in base.architecture.embeddings or base.architecture.is_token_head(stored)
-    return is_named or is_head(base.memory_name(stored)) or len(base.list_tied(stored)) > 1
 
 
 def _update_table(base: Part, stored: str, saved: TensorRef) -> TensorRef:
@@ -368,12 +351,10 @@ def hash_table(table: TensorRef, rows: int) -> str:
 def _bind_parameter(binding: Binding, target: str, updates: Mapping[str, ParameterLora]) -> None:
     base, update = binding.base, updates[target]
     shape = base.shape(target) or binding.saved[target].tensor.shape
-    if not fitting_orientations(update, shape):
-        raise _explain_shape(
-            "updates a parameter of", (update.experts, update.b.rows, update.a.columns), shape
-        )
-    if (transposed := len(shape) == 3 and orientation(target, updates, base)) is None:
-        raise _MisfitError(Code.AMBIGUOUS_ORIENTATION, "is square")
+    if not _fitting_orientations(update, shape):
+        product = (update.experts, update.b.rows, update.a.columns)
+        raise _explain_shape("updates a parameter of", product, shape)
+    transposed = len(shape) == 3 and _is_turned(target, updates, base)
     _require_floats(base.all_tensors[name] for name in base.list_stored(target))
     binding.turned[target] = transposed
     for index, expert in enumerate(expert_updates(update, transposed)):
@@ -388,14 +369,10 @@ def _bind_update(binding: Binding, target: str, update: Update) -> None:
     stored = base.stored.get(target, target)
     if pieces := base.assemble(target):
         _require_floats(base.all_tensors[run.tensor] for run in pieces.runs)
-        shape = pieces.shape
+        shape, transposed = pieces.shape, bool(update.transposed)
     else:
         shape = _settle_weight(binding, stored, update).shape
-    transposed = (
-        bool(update.transposed) if pieces else is_transposed(binding.adapter, base, module, update, shape)
-    )
-    if transposed is None:
-        raise _MisfitError(Code.MIXED_LAYERS, "is square")
+        transposed = _is_transposed(binding.adapter, base, module, update, shape)
     if not update.fits(shape[::-1] if transposed else shape):
         # IA3 scales each input of a grouped convolution, whose weight lists those of one group.
         is_grouped = not update.states_whole_shape and len(shape) > 2
@@ -403,9 +380,7 @@ def _bind_update(binding: Binding, target: str, update: Update) -> None:
         raise _explain_shape("updates a weight of", expected, shape, not is_grouped)
     has_bias = bool(base.list_stored(bias)) or bias in binding.saved
     if update.needs_bias and not has_bias:
-        raise _MisfitError(
-            Code.MISSING_BIAS, "has a lora_bias, and the base's layer has no bias to add it to"
-        )
+        raise _MisfitError(Code.MISSING_BIAS, "has a lora_bias, and the base's layer has no bias for it")
     # peft passes trainable tokens on from the input embedding, and from no other of the tied layers.
     shared = base.architecture.is_input_embedding(stored) and (
         update.token_indices is not None or binding.adapter.table_for_head is not None
@@ -441,9 +416,8 @@ def _place(binding: Binding, name: str, placement: Placement) -> None:
     if not (pieces := base.assemble(name)):
         binding.placements.append((base.stored.get(name, name), placement))
         return
-    scattered = list(scatter_update(placement, pieces, base.all_tensors))
+    scattered = list(_scatter_update(placement, pieces, base.all_tensors))
     if not can_scatter(placement) and any(own.update is not update for _, own in scattered):
-        raise _MisfitError(
-            Code.NOT_MERGEABLE, f"is {update.label} on a weight that the base stores in pieces"
-        )
+        cause = f"is {update.label} on a weight that the base stores in pieces"
+        raise _MisfitError(Code.NOT_MERGEABLE, cause)
     binding.placements += scattered

@@ -9,12 +9,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, Update, stack_experts
 from adapterctl.architectures.language.experts import PROJECTIONS, expert_module, list_roles
 from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import (
-    Binding,
-    expert_updates,
-    keeps_file_orientation,
-    written_transposed,
-)
+from adapterctl.binding.bind import Binding, expert_updates, keeps_file_orientation, written_transposed
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape

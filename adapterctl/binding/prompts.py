@@ -9,11 +9,11 @@ from adapterctl.architectures.part import Part
 from adapterctl.dialects import chatglm
 from adapterctl.dialects.chatglm import CacheShape, stated_size
 from adapterctl.dialects.peft.prompts import Prompt
-from adapterctl.errors import InputError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_flag
 
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads")
 # With these, layers differ in their keys and values, or keep them compressed.
 _IRREGULAR = ("global_head_dim", "per_layer_config", "kv_lora_rank")
 
@@ -32,10 +32,8 @@ def check_prompt(prompt: Prompt, base: Part) -> bool:
             flaws = _check_projection(prompt, config)
         fields = cache.peft_fields
     else:
-        tables = [
-            table for name in base.architecture.embeddings if (table := base.tensors[name]).dtype.is_float
-        ]
-        hidden = tables[0].columns if tables else stated_size(config, *_HIDDEN)
+        tables = map(base.tensors.__getitem__, base.architecture.embeddings)
+        hidden = next((one.columns for one in tables if one.dtype.is_float), stated_size(config, *_HIDDEN))
         if hidden is None:
             return False
         flaws = [f"its tokens have {width:,} values, and the base's {hidden:,}"] * (width != hidden)
@@ -63,10 +61,7 @@ def _check_projection(prompt: Prompt, config: dict[str, Any]) -> list[str]:
 
 def _cache_shape(config: dict[str, Any]) -> CacheShape | None:
     layers = stated_size(config, "num_hidden_layers", "num_layers", "n_layer", "n_layers", "encoder_layers")
-    heads = stated_size(
-        config, "num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads"
-    )
-    hidden = stated_size(config, *_HIDDEN)
+    heads, hidden = stated_size(config, *_HEADS), stated_size(config, *_HIDDEN)
     if not (layers and heads and hidden) or any(map(config.get, _IRREGULAR)):
         return None
     key_heads = stated_size(config, "num_key_value_heads")

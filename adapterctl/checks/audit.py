@@ -17,16 +17,12 @@ from adapterctl.architectures.language.gguf import TEMPLATE, find_in_header
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import is_head
 from adapterctl.binding.loaded_names import list_class_names
-from adapterctl.checks.contents import describe_loss
+from adapterctl.checks.adapter import describe_loss
 from adapterctl.compute.audit import Audit, audit, is_rounding_of, is_within, judge_share
 from adapterctl.compute.measure import Measure, total
 from adapterctl.compute.worker import Worker
 from adapterctl.containers.gguf_header import Header
-from adapterctl.containers.sidecars import (
-    EMBEDDER_FILE,
-    LICENCE_FILE,
-    is_library_file,
-)
+from adapterctl.containers.sidecars import EMBEDDER_FILE, LICENCE_FILE, is_library_file
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding
@@ -306,7 +302,7 @@ def _is_loaded(name: str) -> bool:
 def _has_content(file: InputFile, content: bytes | InputFile) -> bool:
     if isinstance(content, bytes):
         return file.size == len(content) and file.read(0, file.size) == content
-    chunks = ((start, stop - start) for start, stop in split_rows(file.size, 1))
+    chunks = ((start, stop - start) for start, stop in split_rows(file.size, 1, 1 << 22))
     return file.size == content.size and all(file.read(*chunk) == content.read(*chunk) for chunk in chunks)
 
 

@@ -45,10 +45,8 @@ def read_prompts(source: Source | None) -> list[Example]:
         return [_read_entry(text, "") for text in _BUILT_IN]
     file = open_file(spell_path(source))
     text = read_text(file)
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    entries: dict[str, Any] = {
-        f"line {n} of {file.label}": s.strip() for n, s in enumerate(lines, 1) if s.strip()
-    }
+    lines = map(str.strip, re.split(r"\r\n?|\n", text))
+    entries: dict[str, Any] = {f"line {n} of {file.label}": line for n, line in enumerate(lines, 1) if line}
     is_json = file.label.lower().endswith((".jsonl", ".json", ".ndjson")) or text.lstrip().startswith('{"')
     if is_json and re.match(r'\s*\[\s*(\n|"|\{\s*"(?!role|content))', text):
         entries = {f"entry {n} of {file.label}": one for n, one in enumerate(parse_json(text, file.label), 1)}
@@ -71,14 +69,11 @@ def _read_entry(entry: Any, place: str) -> Example:
         chat, reference = chat[:-1], chat[-1:]
     if not chat:
         raise _explain_shape(place)
-    settings = row.get("chat_template_kwargs")
-    settings = (settings if isinstance(settings, dict) else {}) | (
-        {"tools": row["tools"]} if row.get("tools") else {}
-    )
+    settings = dict(stated) if isinstance(stated := row.get("chat_template_kwargs"), dict) else {}
+    settings |= {"tools": row["tools"]} if row.get("tools") else {}
     is_unwanted = row.get("label") is False or any(message.get("weight") == 0 for message in reference)
-    return Example(
-        chat, [] if is_unwanted else reference, isinstance(asked, str) and isinstance(answer, str), settings
-    )
+    is_plain = isinstance(asked, str) and isinstance(answer, str)
+    return Example(chat, [] if is_unwanted else reference, is_plain, settings)
 
 
 def _read_chat(value: Any, role: str, place: str) -> Chat:

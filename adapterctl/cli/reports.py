@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from adapterctl.commands.extract import ExtractReport
     from adapterctl.commands.inspect import InspectReport, LibraryRow, RunStep, UpdateSize
     from adapterctl.commands.load_prefix import LoadPrefixReport
-    from adapterctl.commands.merge.run import MergeReport
+    from adapterctl.commands.merge import MergeReport
     from adapterctl.commands.ranks import FitReport, ReworkReport
     from adapterctl.commands.remap_keys.run import Remapped, RemapReport
     from adapterctl.commands.resize import ResizeReport

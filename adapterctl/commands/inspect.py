@@ -11,7 +11,7 @@ from adapterctl.adapters.names import layer_of, number_ranges, pattern_of
 from adapterctl.architectures.diffusion.registry import is_denoiser_module, name_release
 from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.part import Part
-from adapterctl.checks.contents import find_value_faults
+from adapterctl.checks.adapter import find_value_faults
 from adapterctl.checks.faults import explain
 from adapterctl.checks.model import check_empty_tensors
 from adapterctl.commands import options as shared

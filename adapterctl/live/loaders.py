@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from adapterctl.adapters.selection import Selection
 from adapterctl.commands.command import operation
 from adapterctl.commands.inputs import open_adapter
-from adapterctl.commands.merge.run import merge
+from adapterctl.commands.merge import merge
 from adapterctl.commands.options import list_names
 from adapterctl.containers.sources import Source, open_checkpoint
 from adapterctl.dialects.chatglm import is_chatglm

@@ -117,29 +117,24 @@ def open_base(
     """
     if any(adapter.checkpoint.revision_applies for adapter in adapters):
         revision = None
-    if base is not None:
-        return open_model(base, revision, trusts_code, needs_weights)
-    model = open_model(_locate_named_base(adapters, revision), None, trusts_code, needs_weights)
-    return replace(model, from_config=True)
+    source = _locate_named_base(adapters, revision) if base is None else base
+    return replace(open_model(source, revision, trusts_code, needs_weights), from_config=base is None)
 
 
 def open_local_base(adapter: Adapter, needs_weights: bool = True) -> Model | None:
     """Open the base that the adapter's config names, if it is on the disk or in the Hub's cache."""
-    name, revision = adapter.base_model or "", _find_stated_revision(adapter.config)
     with contextlib.suppress(AdapterctlError, OSError):
-        is_path = os.path.exists(os.path.expanduser(name))
-        if place := name if is_path else _find_cached(name, revision):
+        name = adapter.base_model or ""
+        if place := name if os.path.exists(os.path.expanduser(name)) else _find_cached(name, adapter.config):
             return replace(open_model(place, needs_weights=needs_weights), from_config=True)
     return None
 
 
 def decode_if_known(part: Part) -> Part:
     """Decode a part, but leave it as it is stored if its format is not read."""
-    try:
-        with keep_log():
-            return decode_base(part)
-    except UnsupportedError:
-        return part
+    with contextlib.suppress(UnsupportedError), keep_log():
+        return decode_base(part)
+    return part
 
 
 def is_pipeline_folder(folder: Folder, file_name: str | None) -> bool:
@@ -183,14 +178,15 @@ def _find_stated_revision(config: dict[str, Any]) -> str | None:
     return stated if isinstance(stated, str) and stated not in ("", "unsloth") else None
 
 
-def _find_cached(name: str, revision: str | None) -> Path | None:
+def _find_cached(name: str, config: dict[str, Any]) -> Path | None:
     """Find a Hub model in the cache, without a request."""
     if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
         return None
     from huggingface_hub import constants
 
     # Its own look-up would take a third of a second to import.
-    cache, commit = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")])), revision or "main"
+    cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    commit = _find_stated_revision(config) or "main"
     if (cache / "refs" / commit).is_file():
         commit = (cache / "refs" / commit).read_text().strip()
     return snapshot if (snapshot := cache / "snapshots" / commit).is_dir() else None
@@ -201,7 +197,5 @@ def find_own_base(adapter: Checkpoint) -> Folder | None:
     config = read_leniently(adapter.folder, ADAPTER_CONFIG) if adapter.folder else None
     if not isinstance(config, dict) or not isinstance(name := config.get("base_model_name_or_path"), str):
         return None
-    if os.path.isdir(path := os.path.expanduser(name)):
-        return LocalFolder(Path(path), name)
-    cached = _find_cached(name, _find_stated_revision(config))
-    return LocalFolder(cached, name) if cached else None
+    place = Path(path) if os.path.isdir(path := os.path.expanduser(name)) else _find_cached(name, config)
+    return LocalFolder(place, name) if place else None

@@ -89,9 +89,8 @@ def find_networks(part: Part, folder_name: str) -> list[Network]:
 
 def _find_roots(modules: Collection[str]) -> dict[str, str]:
     """Each prefix under which a single file keeps a model, with the component if the prefix tells it."""
-    known = dict.fromkeys(_DENOISER_ROOTS, "") | {
-        root: own for f in TEXT_ENCODERS for root, own in f.roots.items()
-    }
+    known = dict.fromkeys(_DENOISER_ROOTS, "")
+    known.update(pair for encoder in TEXT_ENCODERS for pair in encoder.roots.items())
     roots = {root: own for root, own in known.items() if any(name.startswith(root) for name in modules)}
     for root in _RARE_ROOTS:
         if any(name.startswith(root) and is_denoiser_module(name[len(root) :]) for name in modules):
@@ -121,7 +120,7 @@ def _identify(model: Network) -> list[Network]:
 def _recognise_denoiser(modules: Collection[str], class_name: str) -> tuple[Denoiser, ...]:
     if by_class := [family for family in list_denoisers() if family.has_class(class_name)]:
         marked = [
-            f for f in by_class if f.telling_module and any(m.startswith(f.telling_module) for m in modules)
+            f for f in by_class if (own := f.telling_module) and any(m.startswith(own) for m in modules)
         ]
         return tuple(marked or (family for family in by_class if not family.telling_module))
     return _recognise_by_modules(modules, may_be_native=not class_name)

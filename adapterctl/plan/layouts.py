@@ -95,10 +95,8 @@ def _add_shards(
         name = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
         plan.files[folder + name] = TensorFile(shard, dict(header))
         weight_map |= {slot.name: name for step in shard for slot in step.slots}
-    index = {
-        "metadata": {"total_size": sum(s.nbytes for s in steps)},
-        "weight_map": dict(sorted(weight_map.items())),
-    }
+    size = sum(step.nbytes for step in steps)
+    index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(weight_map.items()))}
     plan.files[f"{folder}{stem}.safetensors.index.json"] = encode_json(index)
 
 

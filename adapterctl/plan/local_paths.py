@@ -42,10 +42,8 @@ _TRAINING_ENTRY = re.compile(
     r"ss_(datasets|(sd_model|vae)_name|\w+_(dirs?|path|file|config))|ot_config"
     r"|quantize\.imatrix\.(file|dataset)"
 )
+_IsNeeded = Callable[[str, str], bool]  # Takes the name of the field above, and the field's own.
 _HIDDEN = "(local-path)"
-
-IsNeeded = Callable[[str, str], bool]
-"""Takes the name of the field above, and the field's own."""
 
 
 def remove_local_paths(plan: Plan) -> None:
@@ -75,19 +73,15 @@ def _is_local(field: str, value: Any) -> bool:
         return any(_is_local(field, item) for item in value)
     if not isinstance(value, str) or not value:
         return False
-    if (
-        RUN_FIELD.fullmatch(field)
-        or _PATH_IN_TEXT.match(value)
-        or (value[0] == "/" and (_DATA_OR_STEP.fullmatch(value) or os.path.exists(value)))
-    ):
+    is_absolute = value[0] == "/" and (_DATA_OR_STEP.fullmatch(value) or os.path.exists(value))
+    if is_absolute or RUN_FIELD.fullmatch(field) or _PATH_IN_TEXT.match(value):
         return value.strip("/") != ""
     if not _PLACE_FIELD.fullmatch(field) or not re.search(r"[\\/]", value) or value.startswith("http"):
         return False
-    is_hub_id = HUB_ID.fullmatch(value) and not _DATA_OR_STEP.fullmatch(value) and not os.path.exists(value)
-    return not is_hub_id
+    return not HUB_ID.fullmatch(value) or bool(_DATA_OR_STEP.fullmatch(value)) or os.path.exists(value)
 
 
-def _clean_fields(value: Any, is_needed: IsNeeded, removed: list[str], above: str = "") -> Any:
+def _clean_fields(value: Any, is_needed: _IsNeeded, removed: list[str], above: str = "") -> Any:
     """`value` without the fields that hold a needless path. Their names are added to `removed`."""
     if isinstance(value, list):
         return [_clean_fields(item, is_needed, removed, above) for item in value]
@@ -115,11 +109,7 @@ def _clean_config(plan: Plan, name: str) -> None:
         return
     is_known = has_known_loader(values) if last == MODEL_CONFIG else is_library_file(last)
     is_known = (is_known or last == ADAPTER_CONFIG) and "auto_map" not in values
-    modules = [
-        file
-        for other, file in plan.files.items()
-        if other.startswith(folder + slash) and other.endswith(".py")
-    ]
+    modules = [f for n, f in plan.files.items() if n.startswith(folder + slash) and n.endswith(".py")]
     kept: list[str] = []
 
     def is_needed(above: str, field: str) -> bool:
@@ -142,11 +132,8 @@ def _clean_config(plan: Plan, name: str) -> None:
     if removed:
         plan.files[name] = encode_json(cleaned)
         note(Code.LOCAL_PATH, f"the local path in {', '.join(dict.fromkeys(removed))} is left out of {name}")
-    if kept:
-        note(
-            Code.LOCAL_PATH,
-            f"{name} keeps the path in {', '.join(dict.fromkeys(kept))}, which its loader may need",
-        )
+    if fields := ", ".join(dict.fromkeys(kept)):
+        note(Code.LOCAL_PATH, f"{name} keeps the path in {fields}, which its loader may need")
 
 
 def _clean_header(plan: Plan, file: TensorFile) -> None:
@@ -183,9 +170,8 @@ def _clean_card(plan: Plan, name: str) -> None:
     def edit(field: str, texts: list[str]) -> list[str]:
         local = {text for text in texts if _is_local(field, text) or _PATH_IN_TEXT.search(text)}
         paths.update(local)
-        return [
-            text for text in texts if text not in local and not text.endswith(tuple(f":{p}" for p in paths))
-        ]
+        endings = tuple(f":{path}" for path in paths)
+        return [text for text in texts if text not in local and not text.endswith(endings)]
 
     new = edit_card_fields(old, edit)
     for path in sorted(paths, key=len, reverse=True):

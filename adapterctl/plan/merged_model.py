@@ -22,7 +22,7 @@ from adapterctl.containers.checkpoint import Slot, find_main_dtype
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import doubt, note, warn
 from adapterctl.plan.layouts import choose_dtype
-from adapterctl.plan.plan import Merge, Step, copy_step
+from adapterctl.plan.plan import NEAREST, Merge, RoundingRule, Step, copy_step
 from adapterctl.quantization import as_computed
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_number
@@ -57,7 +57,9 @@ class MergedPart:
         return [binding.adapter for binding in self.bindings]
 
 
-def fold_bindings(bindings: Sequence[Binding], dtype: DType | None) -> MergedPart:
+def fold_bindings(
+    bindings: Sequence[Binding], dtype: DType | None, rounding: RoundingRule = NEAREST
+) -> MergedPart:
     base, effects = bindings[0].base, Effects(bindings)
     model = MergedPart(base, bindings, copy.deepcopy(base.config), added=effects.list_added())
     _settle_vocabulary(effects, model.config)
@@ -74,7 +76,7 @@ def fold_bindings(bindings: Sequence[Binding], dtype: DType | None) -> MergedPar
     usual = find_main_dtype(base.tensors.values()) or F32
     for name in (*base.tensors, *model.added):
         effect, full_name = effects.get(name), prefix + name if name in base.tensors else name
-        model.steps.append(effect.plan_step(full_name, choose_dtype(effect.stored, usual, dtype)))
+        model.steps.append(effect.plan_step(full_name, choose_dtype(effect.stored, usual, dtype), rounding))
     return model
 
 
@@ -101,7 +103,7 @@ class Effect:
             and (not (self.saved or tied.saved) or has_same_bytes(self.source, tied.source))
         )
 
-    def plan_step(self, name: str, dtype: DType) -> Step:
+    def plan_step(self, name: str, dtype: DType, rounding: RoundingRule) -> Step:
         source = as_computed(self.source)
         if not (self.placements or (self.saved and source.dtype.is_float)):
             return copy_step(name, source, dtype)
@@ -111,7 +113,8 @@ class Effect:
                 code=Code.UNSUPPORTED_DTYPE,
                 hint="Pass --dtype float32 to accept the loss of precision.",
             )
-        merge = Merge(source, tuple(self.placements), dtype, self.stored if self.saved else None)
+        rule = rounding if self.placements else NEAREST  # What was saved whole is rounded as a loader would.
+        merge = Merge(source, tuple(self.placements), dtype, self.stored if self.saved else None, rule)
         return Step((Slot(name, dtype, source.shape),), source, merge)
 
 
@@ -193,25 +196,19 @@ class Effects:
         return blend is not None and not (saved.role == "module" and sum(weight for _, weight in terms) < 0)
 
     def _fit_to_table(self, name: str, placement: Placement) -> Placement:
-        """An update was bound to the table that its own adapter had, and another may have replaced that."""
+        """Fit an update to the table as it now is. Another adapter may have replaced the one that it had."""
         effect, update = self.by_tensor[name], placement.update
-        shape = effect.source.shape
-        if (
-            effect.saved
-            and self.base.is_table(name)
-            and not update.fits(shape[::-1] if placement.transposed else shape)
-        ):
-            label = self._bindings[placement.adapter].adapter.label
+        shape, label = effect.source.shape, self._bindings[placement.adapter].adapter.label
+        is_replaced = effect.saved and self.base.is_table(name)
+        if is_replaced and not update.fits(shape[::-1] if placement.transposed else shape):
             raise InputError(
                 f"{label} updates {name}, to which another adapter gives {shape[0]:,} rows",
                 code=Code.VOCABULARY_MISMATCH,
                 hint="Merge only adapters that were trained with one vocabulary.",
             )
-        return (
-            replace(placement, update=update.on_table(as_computed(effect.source)))
-            if update.token_indices
-            else placement
-        )
+        if update.token_indices:
+            return replace(placement, update=update.on_table(as_computed(effect.source)))
+        return placement
 
     def _follow_ties(self) -> bool:
         """Returns whether a tie that the config's flag governs has come apart."""
@@ -220,9 +217,7 @@ class Effects:
         untied = any(is_parted and flagged for (_, flagged), is_parted in zip(ties, parted, strict=True))
         for (members, flagged), is_parted in zip(ties, parted, strict=True):
             for name in members:
-                if is_parted or (
-                    untied and flagged
-                ):  # Once the flag is off, all that it tied must be written.
+                if is_parted or (untied and flagged):  # With the flag off, all that it tied is written.
                     self.touch(name)
                 elif name not in self.base.tensors:
                     self.by_tensor.pop(name, None)
@@ -233,10 +228,8 @@ class Effects:
         if self.by_tensor.keys().isdisjoint(members):
             return False
         # transformers leaves stored members that differ untied, whatever the config says.
-        tensors = self.base.all_tensors
-        own = {
-            name: self.touch(name) for name in members if has_same_bytes(tensors[name], tensors[members[0]])
-        }
+        stored = self.base.all_tensors
+        own = {name: self.touch(name) for name in members if has_same_bytes(stored[name], stored[members[0]])}
         shared = next((e.saved for e in own.values() if e.saved and e.saved.role == "base"), None)
         for name, effect in own.items():
             if effect.saved is None or effect.saved.role == "base":
@@ -246,13 +239,11 @@ class Effects:
         return not all(map(first.equals, others))
 
 
-def _list_reaching(
-    name: str, tied: Container[str], placements: list[tuple[str, Placement]]
-) -> list[Placement]:
+def _list_reaching(name: str, tied: Container[str], placed: list[tuple[str, Placement]]) -> list[Placement]:
     """List one adapter's placements on `name`, after those that it shares from a weight tied to it."""
-    own = [placement for target, placement in placements if target == name]
+    own = [placement for target, placement in placed if target == name]
     kinds = {placement.update.kind for placement in own}
-    return [p for target, p in placements if p.shared and target in tied and p.update.kind not in kinds] + own
+    return [p for target, p in placed if p.shared and target in tied and p.update.kind not in kinds] + own
 
 
 def _list_changes(name: str, terms: Sequence[_Term], base: Part) -> list[_Term]:
@@ -304,11 +295,10 @@ def _settle_vocabulary(effects: Effects, config: dict[str, Any]) -> None:
         return
     old = base.all_tensors[base.embedding].rows
     head = [base.stored.get(f"{base.architecture.head}.{part}") for part in ("weight", "bias")]
+    names = filter(None, (base.embedding, *head, *(name for tie in base.ties for name in tie.members)))
     sizes = {
         name: effects.get(name).source.rows
-        for name in filter(
-            None, (base.embedding, *head, *(name for tie in base.ties for name in tie.members))
-        )
+        for name in names
         if base.all_tensors[name].rows == old and (name in base.tensors or name in effects.by_tensor)
         if effects.is_read(name)
     }
@@ -326,9 +316,8 @@ def _settle_vocabulary(effects: Effects, config: dict[str, Any]) -> None:
     if (bias := base.tensors.get(_LOGITS_BIAS)) and _LOGITS_BIAS not in effects.by_tensor:
         # transformers pads this buffer with zeros when it resizes.
         parts = [views.window(bias, 0, (min(old, new),)), views.zeros(bias.dtype, (max(0, new - old),))]
-        effects.touch(_LOGITS_BIAS).saved = SavedTensor(
-            views.reshape(views.join(parts), (1, new)), _LOGITS_BIAS
-        )
+        padded = views.reshape(views.join(parts), (1, new))
+        effects.touch(_LOGITS_BIAS).saved = SavedTensor(padded, _LOGITS_BIAS)
     for part in text_configs(config):
         for key in ("vocab_size", "padded_vocab_size", "decoder_vocab_size"):
             if str(part.get(key)) == str(old):
@@ -360,23 +349,17 @@ def _set_task(config: dict[str, Any], binding: Binding) -> None:
     if not (head := _find_label_layer(binding.trained_class, binding.saved)):
         return
     base, count = binding.base, binding.saved[head].tensor.rows
-    if (trained_as := name_trained_class(base, binding.adapter)) and [trained_as] != config.get(
-        "architectures"
-    ):
+    trained_as = name_trained_class(base, binding.adapter)
+    if trained_as and [trained_as] != config.get("architectures"):
         config["architectures"] = [trained_as]
         note(Code.CONFIG_UPDATED, f"the model becomes a {trained_as}")
-        if unused := [
-            n for n in base.tensors if (is_head(n) or is_under(n, "cls")) and n not in binding.saved
-        ]:
-            listed = ", ".join(unused[:3])
-            note(
-                Code.HEAD_COPIED, f"the base's own head is copied, though that class may not use it: {listed}"
-            )
+        heads = (name for name in base.tensors if is_head(name) or is_under(name, "cls"))
+        if own := ", ".join([name for name in heads if name not in binding.saved][:3]):
+            note(Code.HEAD_COPIED, f"the base's own head is copied, though that class may not use it: {own}")
     if head.startswith("qa_outputs"):
         return
-    known = (
-        one.get("id2label") for one in (binding.adapter.checkpoint.read_side_json(MODEL_CONFIG) or {}, config)
-    )
+    trained = binding.adapter.checkpoint.read_side_json(MODEL_CONFIG) or {}
+    known = (trained.get("id2label"), config.get("id2label"))
     labels = next((names for names in known if isinstance(names, dict) and len(names) == count), None)
     if labels is None or labels is not config.get("id2label"):
         _state_labels(config, labels or {str(index): f"LABEL_{index}" for index in range(count)})

@@ -26,6 +26,9 @@ MODEL_CARD = "README.md"
 _HEADER_LICENCES = ("modelspec.license", "general.license")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*[\r\n](.*?[\r\n])---[ \t]*([\r\n]|$)", re.DOTALL)
+_INHERITED_LICENCE = (
+    "The licence above is the base's. The adapters and their training data may have terms of their own."
+)
 _NULLS = ("", "~", "null", "Null", "NULL")
 # The base's scores and data sets say nothing of the merged model.
 _INHERITED = ("license", "license_name", "license_link", "language", "library_name", "pipeline_tag", "tags")
@@ -91,16 +94,9 @@ def write_card(
             "No single one of them covers this model, so read them all before you use or publish it."
         )
     elif "license" in fields:
-        licence = (
-            "The licence above is the base's. "
-            "The adapters and their training data may have terms of their own."
-        )
-    data = ModelCardData(
-        base_model=base_id,
-        base_model_relation="finetune" if base_id else None,
-        tags=[*tags, "adapterctl"],
-        **fields,
-    )
+        licence = _INHERITED_LICENCE
+    fields |= {"base_model": base_id, "base_model_relation": "finetune"} if base_id else {}
+    data = ModelCardData(tags=[*tags, "adapterctl"], **fields)
     base = f"[{_quote(base_id)}](https://huggingface.co/{base_id})" if base_id else _quote(merges[0].base)
     commit = f" at commit {_quote(merges[0].base_commit)}" if merges[0].base_commit else ""
     rows = [
@@ -179,7 +175,7 @@ def state_licences(plan: Plan, inputs: Sequence[Checkpoint], folder: str = "") -
         with contextlib.suppress(InputError):
             old = read_text(card)
             new = edit_card_fields(
-                old, lambda key, texts: _join_licences(texts, ids) if key == "license" else texts
+                old, lambda key, own: _join_licences(own, ids) if key == "license" else own
             )
             if new != old:
                 plan.files[path] = new.encode()

@@ -82,18 +82,10 @@ def copy_step(name: str, tensor: TensorRef, dtype: DType | None = None) -> Step:
     return Step((Slot(name, tensor.dtype, tensor.shape, tensor),), tensor)
 
 
-def set_rounding(step: Step, rule: RoundingRule) -> Step:
-    """Only a weight that gets an update: a tensor that was saved whole is rounded as a loader would."""
-    if step.merge and step.merge.placements:
-        return replace(step, merge=replace(step.merge, rounding=rule))
-    return step
-
-
 def quantize_step(name: str, merge: Merge, encoder: Encoder) -> Step:
     encoder = replace(encoder, weight_type=merge.dtype)
-    return Step(
-        tuple(encoder.list_slots(name, merge.source.shape, merge.dtype)), merge.source, merge, encoder
-    )
+    slots = tuple(encoder.list_slots(name, merge.source.shape, merge.dtype))
+    return Step(slots, merge.source, merge, encoder)
 
 
 @dataclass

@@ -43,7 +43,6 @@ from adapterctl.plan.tokenizer import (
     TOKENIZER_CONFIG,
     Tokenizer,
     align_special_ids,
-    count_tokens_in_use,
     doubt_clashes,
     doubt_sibling,
     find_stated_ids,
@@ -123,16 +122,14 @@ def edit_header(plan: Plan, entries: Mapping[str, str], globs: Sequence[str]) ->
             plan.leave_out_of_headers(key, "left out on request")
     if read := [key for key in (*entries, *globs) if _is_read_by_loaders(key)]:
         message = f"loaders compute with the header's {', '.join(read)}, so an edit may change the result"
-        doubt(
-            Code.HEADER_SETTING, message, "Leave that entry as it is. --scale changes an adapter's strength."
-        )
+        hint = "Leave that entry as it is. --scale changes an adapter's strength."
+        doubt(Code.HEADER_SETTING, message, hint)
     plan.typed_entries |= entries
 
 
 def _is_read_by_loaders(key: str) -> bool:
-    return key in ("format", "_quantization_metadata", HEADER_RECEIPT) or bool(
-        _ADAPTER_SETTING.fullmatch(key) and not key.startswith("ss_")
-    )
+    is_setting = _ADAPTER_SETTING.fullmatch(key) and not key.startswith("ss_")
+    return bool(is_setting) or key in ("format", "_quantization_metadata", HEADER_RECEIPT)
 
 
 def carry_into_model(
@@ -163,11 +160,8 @@ def carry_into_model(
         _overlay(plan, sidecars, "", start)
     if tokenizer:
         _overlay(plan, Sidecars(list_tokenizer_files(tokenizer)), "", named)
-    if (
-        config
-        and (tokenizer or any(holds_tokenizer(one.files) for one in beside.values()))
-        and not plan.single_file
-    ):
+    brings_tokenizer = tokenizer or any(holds_tokenizer(one.files) for one in beside.values())
+    if config and brings_tokenizer and not plan.single_file:
         _follow_tokenizer(plan, config, base, "the named" if tokenizer else "the adapter's")
 
 
@@ -181,26 +175,23 @@ def carry_difference(plan: Plan, tuned: Checkpoint) -> None:
 
 
 def leave_out_adapter(plan: Plan, adapter: Checkpoint, reason: str) -> None:
-    """The output takes nothing from `adapter` but tensors and licences."""
     sidecars = _sort_adapter_files(plan, adapter, stays_adapter=True)
     _doubt_lost_tensors(sidecars)
-    _leave_out_input(plan, adapter, sidecars, reason)
+    leave_out_model(plan, adapter, reason, sidecars)
+
+
+def leave_out_model(plan: Plan, source: Checkpoint, reason: str, sidecars: Sidecars | None = None) -> None:
+    """The output takes nothing from `source` but tensors and licences."""
+    sidecars, start = sidecars or list_model_sidecars(source), _name_origin(source)
+    _carry_licences(plan, sidecars, "", start)
+    carry_files(plan, Sidecars({}, dict.fromkeys(sidecars.files, reason) | sidecars.left_out), start=start)
+    _list_header(plan, source, reason, start)
 
 
 def _doubt_lost_tensors(sidecars: Sidecars) -> None:
     if lost := [name for name in sidecars.files if name.endswith(list_suffixes())]:
         message = f"the output has no room for the trained tensors in {', '.join(lost)}"
         doubt(Code.UNREAD_WEIGHTS, message, "Write the folder of an adapter or of a transformers model.")
-
-
-def leave_out_model(plan: Plan, model: Checkpoint, reason: str) -> None:
-    _leave_out_input(plan, model, list_model_sidecars(model), reason)
-
-
-def _leave_out_input(plan: Plan, source: Checkpoint, sidecars: Sidecars, reason: str) -> None:
-    _carry_licences(plan, sidecars, "", start := _name_origin(source))
-    carry_files(plan, Sidecars({}, dict.fromkeys(sidecars.files, reason) | sidecars.left_out), start=start)
-    _list_header(plan, source, reason, start)
 
 
 def carry_files(plan: Plan, sidecars: Sidecars, folder: str = "", start: str = "") -> None:
@@ -238,10 +229,8 @@ def _sort_adapter_files(plan: Plan, adapter: Checkpoint, stays_adapter: bool) ->
     planned = {file.label for file in plan.files.values() if isinstance(file, InputFile)}
     _note_borrowed(adapter, sidecars, planned)
     used = {PurePath(_name_origin(other), name) for other in plan.inputs for name in ("", *other.shards)}
-    used |= {
-        *map(PurePath, planned),
-        *(PurePath(start, n) for n in (ADAPTER_CONFIG, *open_companions(adapter))),
-    }
+    used |= {PurePath(start, name) for name in (ADAPTER_CONFIG, *open_companions(adapter))}
+    used |= set(map(PurePath, planned))
     sidecars.left_out = {n: why for n, why in sidecars.left_out.items() if PurePath(start, n) not in used}
     return sidecars
 
@@ -261,7 +250,7 @@ def _order_by_tokens(beside: dict[str, Sidecars]) -> list[str]:
     """The last wins, but for one whose tokenizer has more tokens: the weights have rows for those."""
     found = {start: Tokenizer(one.files) for start, one in beside.items() if len(beside) > 1}
     doubt_clashes({start.rstrip("/"): tokenizer for start, tokenizer in found.items()})
-    return sorted(beside, key=lambda start: count_tokens_in_use(found[start]) if found else 0)
+    return sorted(beside, key=lambda start: found[start].used_size if found else 0)
 
 
 def _keep_changes(
@@ -304,11 +293,9 @@ def _narrow(sidecars: Sidecars, kept: dict[str, InputFile], reason: str) -> None
 def _says_the_same(name: str, first: Tokenizer, second: Tokenizer) -> bool:
     if isinstance(file := first.files[name], InputFile) and has_same_content(file, second.files[name]):
         return True
-    signature = {"transformers_version": None, "_from_model_config": None}
+    blank = {"transformers_version": None, "_from_model_config": None}
     with contextlib.suppress(InputError):
-        return (
-            name.endswith(".json") and first.read_json(name) | signature == second.read_json(name) | signature
-        )
+        return name.endswith(".json") and first.read_json(name) | blank == second.read_json(name) | blank
     return False
 
 
@@ -342,10 +329,8 @@ def _overlay(plan: Plan, newer: Sidecars, folder: str, start: str) -> None:
             settings = new.read_json(TOKENIZER_CONFIG) | {"chat_template": template}
             plan.files[folder + TOKENIZER_CONFIG] = encode_json(settings)
         if old.has_template:
-            note(
-                Code.TOKENIZER_UPDATED,
-                f"the tokenizer of {start.rstrip('/')} has no chat template, so the earlier one is kept",
-            )
+            message = f"the tokenizer of {start.rstrip('/')} has no chat template, so the earlier one is kept"
+            note(Code.TOKENIZER_UPDATED, message)
     parts = [part for part, name in _PROCESSOR_PARTS.items() if name in newer.files]
     if parts and _PROCESSOR_CONFIG in older and _PROCESSOR_CONFIG not in newer.files:
         # transformers prefers a part that is nested there to the file of that part.
@@ -387,15 +372,11 @@ def _follow_tokenizer(plan: Plan, config: dict[str, Any], base: Tokenizer, owner
 
 def _find_free_headers(plan: Plan) -> dict[str, TensorFile]:
     """The output's files whose headers take any entry."""
-    return {
-        n: file for n, file in plan.tensor_files.items() if (c := find_by_name(n)) and c.has_free_metadata
-    }
+    return {n: f for n, f in plan.tensor_files.items() if (c := find_by_name(n)) and c.has_free_metadata}
 
 
 def _carry_header(plan: Plan, source: Checkpoint, folder: str, start: str) -> None:
-    inside = {
-        n.removeprefix(folder): file for n, file in _find_free_headers(plan).items() if n.startswith(folder)
-    }
+    inside = {n.removeprefix(folder): f for n, f in _find_free_headers(plan).items() if n.startswith(folder)}
     # Subfolders are other adapters', unless this one has a part in each.
     files = [file for name, file in inside.items() if "/" not in name] or list(inside.values())
     if not files or source.header:

@@ -93,9 +93,8 @@ class Tokenizer:
         entries += [token for token in listed if isinstance(token, dict)] if isinstance(listed, list) else []
         decoder = self.read_json(TOKENIZER_CONFIG).get("added_tokens_decoder")
         for number, token in decoder.items() if isinstance(decoder, dict) else ():
-            entries.append(
-                (token if isinstance(token, dict) else {"content": token}) | {"id": as_number(number)}
-            )
+            entry = token if isinstance(token, dict) else {"content": token}
+            entries.append(entry | {"id": as_number(number)})
         return entries
 
     @functools.cached_property
@@ -105,10 +104,8 @@ class Tokenizer:
     @functools.cached_property
     def control_tokens(self) -> set[str]:
         """The added tokens that are marked as special, and so are not shown in generated text."""
-        return {
-            *(_spell_token(one) for one in self._added if one.get("special")),
-            *self.special_tokens.values(),
-        }
+        marked = {_spell_token(one) for one in self._added if one.get("special")}
+        return marked.union(self.special_tokens.values())
 
     @functools.cached_property
     def ids(self) -> dict[str, int]:
@@ -116,9 +113,7 @@ class Tokenizer:
         model = self.read_json(_DEFINITION).get("model")
         vocabulary = model.get("vocab") if isinstance(model, dict) else self.read_json("vocab.json")
         if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score.
-            vocabulary = {
-                str(pair[0]): n for n, pair in enumerate(vocabulary) if pair and isinstance(pair, list)
-            }
+            vocabulary = {str(one[0]): n for n, one in enumerate(vocabulary) if one and type(one) is list}
         pieces = self.files.get("tokenizer.model") or self.files.get("spiece.model")
         if not vocabulary and isinstance(pieces, InputFile):
             vocabulary = {text: n for n, text in enumerate(_read_pieces(pieces.read(0, pieces.size)))}
@@ -128,6 +123,11 @@ class Tokenizer:
     @property
     def size(self) -> int:
         return max(self.ids.values(), default=-1) + 1
+
+    @property
+    def used_size(self) -> int:
+        """Its size without placeholders. Of tokenizers that agree, the largest has the tokens of all."""
+        return self.size - sum(bool(_PLACEHOLDER.fullmatch(text)) for text in self.added_tokens)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -157,9 +157,7 @@ class Tokenizer:
         """The chat templates by name. That of a file wins over the config's."""
         stated = self.read_json(TOKENIZER_CONFIG).get(_TEMPLATE)
         entries = stated if isinstance(stated, list) else [{"name": "default", "template": stated}]
-        found = {
-            str(one.get("name")): one.get("template") for one in reversed(entries) if isinstance(one, dict)
-        }
+        found = {str(one.get("name")): one.get("template") for one in entries[::-1] if isinstance(one, dict)}
         found["default"] = found.get("default") or self.read_json("chat_template.json").get(_TEMPLATE)
         for name, file in self.files.items():
             if name.endswith(".jinja") and TEMPLATE_FILE.fullmatch(name) and isinstance(file, InputFile):
@@ -320,9 +318,8 @@ def _keeps_vocabulary(trained: Tokenizer, own: Tokenizer, target: Tokenizer) -> 
     for text, number in trained.ids.items() - target.ids.items():
         if number not in taken or own.ids.get(text) != number:
             return False
-    if set(trained.added_tokens).difference(
-        own.added_tokens, target.added_tokens, map(str, own.settings.values())
-    ):
+    known = {*own.added_tokens, *target.added_tokens, *map(str, own.settings.values())}
+    if not known.issuperset(trained.added_tokens):
         return False
     new, old = (one.read_json(_DEFINITION) for one in (trained, own))
     if new and old:
@@ -349,11 +346,6 @@ def _describe_rules(tokenizer: dict[str, Any]) -> tuple[object, ...]:
     return merges or [], around
 
 
-def count_tokens_in_use(tokenizer: Tokenizer) -> int:
-    """Of several tokenizers that agree, the one with the most of these has those of all."""
-    return tokenizer.size - sum(bool(_PLACEHOLDER.fullmatch(text)) for text in tokenizer.added_tokens)
-
-
 def doubt_clashes(tokenizers: Mapping[str, Tokenizer]) -> None:
     """Stop if the tokenizers, which come by their owners, do not give the same ids to their added tokens."""
     seen: dict[int | str, tuple[str, int, str]] = {}
@@ -363,9 +355,8 @@ def doubt_clashes(tokenizers: Mapping[str, Tokenizer]) -> None:
             for key in () if not text or _PLACEHOLDER.fullmatch(text) else (text, number):
                 first = seen.setdefault(key, (text, number, owner))
                 if first[:2] != (text, number) and first[2] != owner:
-                    clashes.append(
-                        f"{first[0]} is token {first[1]} in {first[2]}, and {text} is {number} in {owner}"
-                    )
+                    earlier = f"{first[0]} is token {first[1]} in {first[2]}"
+                    clashes.append(f"{earlier}, and {text} is {number} in {owner}")
     if clashes:
         doubt(
             Code.TOKEN_CLASH,

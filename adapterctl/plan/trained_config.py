@@ -65,9 +65,7 @@ def _list_lost_scaling(trained: Config, base: Part) -> list[str]:
 def _take_positions(adapter: Adapter, trained: Config, own: Config, base: Part) -> Config:
     config = copy.deepcopy(base.config)
     # The language model of a multimodal base may have been trained by itself.
-    alike = next(
-        (one for one in text_configs(config) if one.get("model_type") == trained["model_type"]), config
-    )
+    alike = next((c for c in text_configs(config) if c.get("model_type") == trained["model_type"]), config)
     if not _list_changes(trained, alike) or (own and not _list_changes(trained, own)):
         return base.config
     # On another base than its own, a difference may be one between two models, and not of training's making.
@@ -94,9 +92,8 @@ def doubt_tuned_config(tuned: Checkpoint, base: Part) -> None:
 
 def _doubt_changes(checkpoint: Checkpoint, changes: list[str], hint: str) -> None:
     if changes:
-        doubt(
-            Code.CONFIG_DIFFERS, f"the {MODEL_CONFIG} of {checkpoint.label} is not the base's", hint, changes
-        )
+        message = f"the {MODEL_CONFIG} of {checkpoint.label} is not the base's"
+        doubt(Code.CONFIG_DIFFERS, message, hint, changes)
 
 
 def _last_name(path: str) -> str:

@@ -57,9 +57,6 @@ def find_training_base(header: Mapping[str, str]) -> str | None:
 
 
 def find_training_steps(header: Mapping[str, str]) -> int | None:
-    stated = [
-        header.get("ss_steps"),
-        parse_object(header.get("training_info", "")).get("step"),
-        header.get("ss_max_train_steps"),
-    ]
+    reached = parse_object(header.get("training_info", "")).get("step")
+    stated = (header.get("ss_steps"), reached, header.get("ss_max_train_steps"))
     return next((int(steps) for steps in map(as_number, stated) if steps), None)

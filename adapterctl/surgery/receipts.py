@@ -23,13 +23,7 @@ from adapterctl.execution.destination import Destination
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model, find_own_base
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.model_card import (
-    HUB_ID,
-    MODEL_CARD,
-    read_card_fields,
-    state_licences,
-    write_card,
-)
+from adapterctl.plan.model_card import HUB_ID, MODEL_CARD, read_card_fields, state_licences, write_card
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.receipt import (
     ReceiptAdapter,

@@ -8,15 +8,11 @@ from collections.abc import Collection, Iterable
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.checks.contents import judge_alone
-from adapterctl.checks.fit import (
-    judge_bound,
-)
+from adapterctl.checks.adapter import judge_alone, judge_bound
 from adapterctl.dialects import mlx
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.keys import PROMPT_METHODS
-from adapterctl.errors import AdapterctlError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import AdapterctlError, Code
 from adapterctl.errors.findings import Finding, keep_log, log
 from adapterctl.models.model import Model, open_local_base
 from adapterctl.surgery.targets import bind_everywhere

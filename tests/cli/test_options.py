@@ -9,7 +9,7 @@ import pytest
 
 import adapterctl
 from adapterctl.commands.command import Report, command
-from adapterctl.commands.merge.run import MergeOptions
+from adapterctl.commands.merge import MergeOptions
 from adapterctl.commands.options import Flag
 from adapterctl.errors.codes import Code
 from adapterctl.errors.findings import note

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from adapterctl.adapters.names import unwrapped
-from adapterctl.architectures.configs import get_stated_class, text_configs
+from adapterctl.architectures.configs import Config, get_stated_class, text_configs
 from adapterctl.architectures.language.conversions import Assembled, Conversion, Rule
 from adapterctl.architectures.language.family import Family, Outline, list_common_rules
 from adapterctl.architectures.language.moves import side_of
@@ -30,7 +30,7 @@ _TABLES = (
 _TABLE_ENDINGS = tuple(f".{name}.weight" for name in _TABLES)
 _USUAL_TABLE = "model.embed_tokens.weight"
 _TIE_FLAG = "tie_word_embeddings"
-_NUMBER = re.compile(r"\.\d+(?=\.)")
+_as_kind = functools.partial(re.compile(r"\.\d+(?=\.)").sub, ".0")
 
 
 class Tie(NamedTuple):
@@ -47,13 +47,13 @@ class Architecture:
         self,
         family: Family,
         outline: Outline | None,
-        config: dict[str, Any],
+        config: Config,
         shapes: Mapping[str, Shape],
-        examples: list[str] | None = None,
+        examples: Sequence[str] = (),
     ) -> None:
         self.family, self.outline, self._config, self._shapes = family, outline, config, shapes
         # One stored name for each kind of tensor. A model may have 200,000 names, but has few kinds.
-        self._examples = examples or sorted({_NUMBER.sub(".0", name): name for name in shapes}.values())
+        self._examples = examples or sorted({_as_kind(name): name for name in shapes}.values())
         rules = outline.rules if outline else list_common_rules()
         self._renamings = [rule for rule in rules if not rule.operations]
         self._converters = [rule for rule in rules if rule.operations]
@@ -72,7 +72,7 @@ class Architecture:
     def rename(self, name: str) -> str:
         """Turn a name in a file or an older release into the one in memory, the backbone's prefix aside."""
         # The common rules know no numbers, so one test serves all layers.
-        kind = _NUMBER.sub(".0", name)
+        kind = _as_kind(name)
         if not self._has_own_renamings and kind in self._untouched:
             return name
         renamed = name
@@ -116,7 +116,7 @@ class Architecture:
         return {name for one in self.conversions.values() for group in one.sources for name in group}
 
     def assemble(self, name: str) -> Assembled | None:
-        may_be_converted = self._converters and _NUMBER.sub(".0", name) in self._converted_kinds
+        may_be_converted = self._converters and _as_kind(name) in self._converted_kinds
         if not may_be_converted or name not in self.conversions:
             return None
         return self.conversions[name].assemble(self._shapes, self._config).get(name)
@@ -125,10 +125,8 @@ class Architecture:
     def _converted_kinds(self) -> set[str]:
         """The kinds of name that conversions make. They spare most adapters a search through all names."""
         names = self.stored if self._has_own_renamings else map(self.memory_name, self._examples)
-        found = (self._convert(name) for name in {_NUMBER.sub(".0", name): name for name in names}.values())
-        return {
-            _NUMBER.sub(".0", name) for first, rule, _ in found if rule for name in rule.list_outputs(first)
-        }
+        found = (self._convert(name) for name in {_as_kind(name): name for name in names}.values())
+        return {_as_kind(name) for first, rule, _ in found if rule for name in rule.list_outputs(first)}
 
     @property
     def may_turn_experts(self) -> bool:
@@ -223,21 +221,16 @@ class Architecture:
             return self.outline
         names = (self.family.tasks[task] for task in GENERATING if task in self.family.tasks)
         outlines = filter(None, map(self.family.describe, names))
-        return next(
-            (o for o in outlines if o.head and self._find(f"{o.embedding}.weight", o) in self.stored), None
-        )
+        fitting = (o for o in outlines if o.head and self._find(f"{o.embedding}.weight", o) in self.stored)
+        return next(fitting, None)
 
     @functools.cached_property
     def _input_embedding(self) -> str | None:
         if self.outline is None:
             has_table = any(f".{name}".endswith(_TABLE_ENDINGS) for name in self._shapes)
             return None if has_table else _USUAL_TABLE
-        module = self.outline.embedding or ""
-        return (
-            self._find(f"{module}.weight")
-            if module and self.outline.find_layer(module) == "embedding"
-            else None
-        )
+        is_table = (module := self.outline.embedding) and self.outline.find_layer(module) == "embedding"
+        return self._find(f"{module}.weight") if is_table else None
 
     def _find(self, name: str, outline: Outline | None = None) -> str:
         """Give a name in an outline the prefix that the files have."""
@@ -274,7 +267,7 @@ class Architecture:
         return max(changes, key=changes.__getitem__, default=("", ""))
 
 
-def find_architecture(family: Family, config: dict[str, Any], shapes: Mapping[str, Shape]) -> Architecture:
+def find_architecture(family: Family, config: Config, shapes: Mapping[str, Shape]) -> Architecture:
     """See the tensors as the class that the config names, or else the one with a place for most of them."""
     unknown = Architecture(family, None, config, shapes)
     if (stated := get_stated_class(config)) and (own := unknown.as_class(stated)) and _fits(own):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from adapterctl.architectures.configs import text_configs
+from adapterctl.architectures.configs import Config, text_configs
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape, TensorRef
 
@@ -82,9 +82,7 @@ class Assembled:
 
     def gather(self, tensors: Mapping[str, TensorRef]) -> TensorRef:
         """Its values, from the stored `tensors`."""
-        blocks = [
-            views.window(tensors[name], start, (size,)) for name, start, size in self._list_blocks(tensors)
-        ]
+        blocks = [views.window(tensors[name], at, (size,)) for name, at, size in self._list_blocks(tensors)]
         whole = views.reshape(views.join(blocks), self.shape[::-1] if self.transposed else self.shape)
         return views.transpose(whole) if self.transposed else whole
 
@@ -101,9 +99,7 @@ class Assembled:
                 pieces += [views.window(stored, done, (start - done,)), block]
                 done = start + block.numel
             pieces.append(views.window(stored, done, (stored.numel - done,)))
-            changed[name] = views.reshape(
-                views.join([piece for piece in pieces if piece.numel]), stored.shape
-            )
+            changed[name] = views.reshape(views.join([one for one in pieces if one.numel]), stored.shape)
         return changed
 
     def _list_blocks(self, tensors: Mapping[str, TensorRef]) -> Iterator[tuple[str, int, int]]:
@@ -136,16 +132,13 @@ class Conversion(NamedTuple):
         steps = self.rule.operations
         if steps[0]["name"] in ("MergeModulelist", "ErnieFuseAndSplitTextVisionExperts"):
             return Assembled([[Run(name, range(shape[0]))] for name in names], shape[1:], is_stack=True)
-        if shape[1:] and any(
-            s["name"] == "Inkling2LoopDequantizeExperts" or s.get("dim") == 1 for s in steps
-        ):
+        by_expert = any(s["name"] == "Inkling2LoopDequantizeExperts" or s.get("dim") == 1 for s in steps)
+        if by_expert and shape[1:]:
             runs = [[Run(names[0], range(shape[1]), (index, shape[0]))] for index in range(shape[0])]
             return Assembled(runs, shape[2:], is_stack=True)
         return Assembled([[Run(name, range(shape[0])) for name in names]], shape[1:])
 
-    def _operate(
-        self, operation: dict[str, Any], parts: list[Assembled], config: dict[str, Any]
-    ) -> list[Assembled]:
+    def _operate(self, operation: dict[str, Any], parts: list[Assembled], config: Config) -> list[Assembled]:
         first = parts[0]
         match operation["name"]:
             case "MergeModulelist" if operation["dim"] == 0:
@@ -207,21 +200,14 @@ class RotaryPairs(NamedTuple):
 
     def separate(self, tensor: TensorRef) -> TensorRef:
         """Give `tensor` transformers' order."""
-        return self._swap_axes(tensor, tensor.rows // self.heads // 2, 2)
-
-    def interleave(self, tensor: TensorRef) -> TensorRef:
-        """Undo `separate`."""
-        return self._swap_axes(tensor, 2, tensor.rows // self.heads // 2)
+        pairs = views.reshape(tensor, (self.heads, tensor.rows // self.heads // 2, 2, tensor.columns))
+        return views.reshape(views.permute(pairs, (0, 2, 1, 3)), tensor.shape)
 
     def locate(self, part: Assembled) -> Assembled:
         """Where each row of `separate`'s result is stored."""
         size = part.height // self.heads
         starts = range(0, part.height, size)
         return part.take(*(range(start + second, start + size, 2) for start in starts for second in (0, 1)))
-
-    def _swap_axes(self, tensor: TensorRef, first: int, second: int) -> TensorRef:
-        split = views.reshape(tensor, (self.heads, first, second, tensor.columns))
-        return views.reshape(views.permute(split, (0, 2, 1, 3)), tensor.shape)
 
 
 def _select(runs: list[Run], wanted: range) -> list[Run]:

@@ -48,9 +48,7 @@ def expert_module(module: str) -> ExpertModule | None:
     return ExpertModule(found[1], int(found[2]), _ROLE_OF[found[3]]) if found else None
 
 
-def locate_experts(
-    name: str, stored: Mapping[str, str], tensors: Mapping[str, TensorRef]
-) -> Assembled | None:
+def locate_experts(name: str, stored: dict[str, str], tensors: dict[str, TensorRef]) -> Assembled | None:
     """Find a weight of experts that the files hold in the other layout, or under Mixtral's name.
 
     `stored` leads from names in memory to the keys of `tensors`.

@@ -61,9 +61,7 @@ class Family:
         self._stored = _read_stored(self._config["model_type"])
         self._code = code if self.has_own_code else None
         self._outlines: dict[tuple[str, bool], Outline | None] = {}
-        self._must_ask = (
-            not self._stored or bool(self._code) or _has_other_parts(config, self._stored["parts"])
-        )
+        self._must_ask = not self._stored or self._code or _has_other_parts(config, self._stored["parts"])
 
     @functools.cached_property
     def tasks(self) -> dict[str, str]:
@@ -73,9 +71,7 @@ class Family:
         own = self._config.get("auto_map")
         paths = own.items() if isinstance(own, dict) else ()
         stated = {auto: str(path).rpartition(".")[2] for auto, path in paths if auto.startswith("AutoModel")}
-        return (
-            stated if self._code or not self._live_config else _introspection().list_tasks(self._live_config)
-        )
+        return _introspection().list_tasks(live) if not self._code and (live := self._live_config) else stated
 
     @property
     def class_names(self) -> list[str]:
@@ -93,10 +89,8 @@ class Family:
 
     def list_modules(self, name: str) -> set[str]:
         """List a class's modules, with and without the backbone's prefix. Empty if it cannot be built."""
-        model = self._build(name)
-        return (
-            {own for part in (model, model.base_model) for own, _ in part.named_modules()} if model else set()
-        )
+        parts = (model, model.base_model) if (model := self._build(name)) else ()
+        return {own for part in parts for own, _ in part.named_modules()}
 
     def list_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
         """List the shapes of a class's parameters. Empty if it cannot be built."""
@@ -111,12 +105,10 @@ class Family:
     def _live_config(self) -> Any:
         # Asking takes seconds, and the release that gave the stored answers has nothing to add here.
         is_foreign = self.has_own_code and not (self._stored or self._code or is_other_release())
-        if is_foreign or not self._config["model_type"]:
-            return None
-        try:
-            return _introspection().make_config(self._config, *(self._code or ()))
-        except Exception:  # transformers lacks the type, or refuses the config.
-            return None
+        if self._config["model_type"] and not is_foreign:
+            with contextlib.suppress(Exception):  # transformers lacks the type, or refuses the config.
+                return _introspection().make_config(self._config, *(self._code or ()))
+        return None
 
     def _ask(self, name: str) -> Outline | None:
         try:
@@ -130,12 +122,9 @@ class Family:
         outline = Outline(name, entry, rules + list_common_rules())
         if "backbone_lacks" in entry:
             first = next(iter(self._stored["classes"].values()))["layers"]
-            inner = {
-                f"{outline.prefix}.{n}".rstrip("."): kind for kind, names in first.items() for n in names
-            }
-            outline.layers = {
-                n: k for n, k in inner.items() if n not in entry["backbone_lacks"]
-            } | outline.layers
+            for kind, names in first.items():
+                inner = {f"{outline.prefix}.{own}".rstrip(".") for own in names} - {*entry["backbone_lacks"]}
+                outline.layers = dict.fromkeys(inner, kind) | outline.layers
         return outline
 
 
@@ -152,13 +141,9 @@ def has_known_loader(config: dict[str, Any]) -> bool:
 
 def fill_in_config(values: dict[str, Any]) -> dict[str, Any]:
     """Give a config as transformers reads it, with every default. One that it cannot read stays as it is."""
-    try:
-        filled: dict[str, Any] = json.loads(
-            _introspection().make_config(values).to_json_string(use_diff=False)
-        )
-    except Exception:  # Each config class has its own ways to object.
-        return values
-    return filled
+    with contextlib.suppress(Exception):  # Each config class has its own ways to object.
+        values = json.loads(_introspection().make_config(values).to_json_string(use_diff=False))
+    return values
 
 
 @functools.cache
@@ -172,10 +157,9 @@ def is_other_release() -> bool:
     import importlib.metadata  # It would add a tenth to the start-up of every command.
 
     stored: str = _read_stored("*")["transformers"]
-    try:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version("transformers").split(".")[:2] != stored.split(".")[:2]
-    except importlib.metadata.PackageNotFoundError:
-        return False
+    return False
 
 
 def _read_stored(model_type: str) -> dict[str, Any]:

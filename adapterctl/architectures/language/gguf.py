@@ -40,6 +40,7 @@ SIZES = {
 }
 _LAYER = re.compile(r"(?<=^blk\.)\d{1,6}(?=\.)")
 _MOST_EXPERTS = 4096
+_Sizes = Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,10 +95,10 @@ def reorder(tensor: TensorRef, rows: Array | None, columns: Array | None = None)
         values = read_raw(tensor, first, int(wanted.max()) + 1)[wanted - first]
         return values if columns is None else np.take(values, columns, 1)
 
+    if rows is None and columns is None:
+        return tensor
     shape = tensor.shape if rows is None else (len(rows), *tensor.shape[1:])
-    return (
-        tensor if rows is None and columns is None else views.RowsOf(read_rows, tensor.dtype, shape, tensor)
-    )
+    return views.RowsOf(read_rows, tensor.dtype, shape, tensor)
 
 
 class Rule(NamedTuple):
@@ -115,9 +116,10 @@ class Rule(NamedTuple):
             return ["num_key_value_heads" if ".attn_k." in self.stored[0] else "num_attention_heads"]
         return [name for name in SIZES if name.startswith("linear_") and self.kind.startswith("value_")]
 
-    def find_orders(
-        self, sizes: Mapping[str, Any], rows: int, columns: int
-    ) -> tuple[Array | None, Array | None]:
+    def for_layer(self, layer: str) -> Rule:
+        return Rule(self.name.replace("*", layer), self.kind, [s.replace("*", layer) for s in self.stored])
+
+    def find_orders(self, sizes: _Sizes, rows: int, columns: int) -> tuple[Array | None, Array | None]:
         """The `rows` and `columns` of an origin. Raises ValueError if `sizes` do not fit."""
         numbers = [sizes.get(name) for name in self.list_sizes()]
         if not numbers:
@@ -133,17 +135,15 @@ class Rule(NamedTuple):
         tail[:] = tail.reshape(keys, values // keys, -1).swapaxes(0, 1).flatten()
         return (order, None) if self.kind == "value_rows" else (None, order)
 
-    def locate(self, found: Sequence[Origin], sizes: Mapping[str, Any]) -> Iterator[tuple[str, Origin]]:
+    def locate(self, found: Sequence[Origin], sizes: _Sizes) -> Iterator[tuple[str, Origin]]:
         """Give the origin of each tensor in `found`. Raises ValueError if their shapes do not fit."""
         first, tensor = found[0], found[0].stored
         if self.kind == "experts":
             if len(tensor.shape) != 3 or tensor.rows > _MOST_EXPERTS:
                 raise ValueError
             for n in range(tensor.rows):
-                yield (
-                    self.name.replace("#", str(n)),
-                    Origin(first.name, take_expert(tensor, n), (n, tensor.rows)),
-                )
+                origin = Origin(first.name, take_expert(tensor, n), (n, tensor.rows))
+                yield self.name.replace("#", str(n)), origin
         elif self.kind in _SPLITS:
             first, *others = _SPLITS[self.kind](found, sizes)
             yield self.name, replace(first, others=tuple(others))
@@ -154,12 +154,12 @@ class Rule(NamedTuple):
             yield self.name, replace(first, rows=rows, columns=columns, offset=float(self.kind == "plus_one"))
 
 
-def _split_halves(found: Sequence[Origin], sizes: Mapping[str, Any]) -> list[Origin]:
+def _split_halves(found: Sequence[Origin], sizes: _Sizes) -> list[Origin]:
     halves = np.arange(2 * found[0].stored.rows).reshape(2, -1)
     return [replace(one, rows=rows) for one, rows in zip(found, halves, strict=True)]
 
 
-def _split_gate(found: Sequence[Origin], sizes: Mapping[str, Any]) -> list[Origin]:
+def _split_gate(found: Sequence[Origin], sizes: _Sizes) -> list[Origin]:
     """transformers has q, k, v and the gate for each key head. llama.cpp has all of each together."""
     (mixed, gate), heads = found, sizes.get("linear_num_key_heads", 0)
     key, value = (mixed.stored.rows - gate.stored.rows) // 2, gate.stored.rows
@@ -168,7 +168,7 @@ def _split_gate(found: Sequence[Origin], sizes: Mapping[str, Any]) -> list[Origi
     return [replace(mixed, rows=np.concatenate(parts)), replace(gate, rows=last)]
 
 
-def _split_latent(found: Sequence[Origin], sizes: Mapping[str, Any]) -> list[Origin]:
+def _split_latent(found: Sequence[Origin], sizes: _Sizes) -> list[Origin]:
     """transformers has each head's keys and then its values. llama.cpp stacks them, the keys transposed."""
     keys, values = found
     (heads, _, width), (_, height, _) = keys.stored.shape, values.stored.shape
@@ -197,16 +197,9 @@ class Layout(NamedTuple):
     def find_rule(self, name: str, is_stored: bool) -> Rule | None:
         """The one rule for a name of GGUF's or of transformers', with its layer's number filled in."""
         layer = re.search(r"(?<=\.)\d+(?=\.)", name)
-        found = [
-            rule
-            for rule in (_number_rule(rule, layer[0] if layer else "") for rule in self.rules)
-            if name in (rule.stored if is_stored else [rule.name])
-        ]
+        rules = (rule.for_layer(layer[0] if layer else "") for rule in self.rules)
+        found = [rule for rule in rules if name in (rule.stored if is_stored else [rule.name])]
         return found[0] if len(found) == 1 else None
-
-
-def _number_rule(rule: Rule, layer: str) -> Rule:
-    return Rule(rule.name.replace("*", layer), rule.kind, [name.replace("*", layer) for name in rule.stored])
 
 
 @functools.cache
@@ -286,7 +279,7 @@ def _locate_tensors(checkpoint: Checkpoint, header: Header, layout: Layout) -> d
         bands = _split_fused(whole[stored], tensors, sizes) if "blk.*.attn_q.weight" in rules else {}
         for name, origin in (bands or {stored: whole[stored]}).items():
             rule = rules.get(_LAYER.sub("*", name)) if "*" not in name else None
-            rule = rule and _number_rule(rule, layer)
+            rule = rule and rule.for_layer(layer)
             if rule is None or not all(one in whole or one in bands for one in rule.stored):
                 origins[name] = origin
             elif name == rule.stored[0]:
@@ -297,12 +290,9 @@ def _locate_tensors(checkpoint: Checkpoint, header: Header, layout: Layout) -> d
     return origins
 
 
-def _split_fused(
-    fused: Origin, tensors: Mapping[str, TensorRef], sizes: Mapping[str, Any]
-) -> dict[str, Origin]:
+def _split_fused(fused: Origin, tensors: Mapping[str, TensorRef], sizes: _Sizes) -> dict[str, Origin]:
     """Take apart layers with one input, which the converter may have fused. Empty for any other tensor."""
-    found = re.fullmatch(r"(blk\.\d+)\.(\w+)\.(weight|bias)", fused.name)
-    if not found:
+    if not (found := re.fullmatch(r"(blk\.\d+)\.(\w+)\.(weight|bias)", fused.name)):
         return {}
     (block, module, role), total = found.groups(), fused.stored.rows
     output, heads = tensors.get(f"{block}.attn_output.weight"), sizes.get("num_attention_heads")
@@ -327,6 +317,5 @@ def _explain_misfit(checkpoint: Checkpoint, name: str, rule: Rule) -> InputError
     cause = (
         "is not a stack of experts" if rule.kind == "experts" else "does not divide into its attention heads"
     )
-    return InputError(
-        f"{checkpoint.label}: {name} {cause}", code=Code.BAD_HEADER, hint="Get or convert the model again."
-    )
+    hint = "Get or convert the model again."
+    return InputError(f"{checkpoint.label}: {name} {cause}", code=Code.BAD_HEADER, hint=hint)

@@ -50,14 +50,14 @@ def make_config(values: dict[str, Any], code_source: str | None = None, revision
 
 def list_tasks(config: Any) -> dict[str, str]:
     """The class that each of the Auto classes picks, by the Auto class's name."""
+    if not type(config).__module__.startswith("transformers."):
+        own = getattr(config, "auto_map", None) or {}
+        return {name: path.rpartition(".")[2] for name, path in own.items() if name.startswith("AutoModel")}
     tasks = {}
     for name, auto in vars(modeling_auto).items():
         table = getattr(getattr(auto, "_model_mapping", None), "_model_mapping", {})
         if name.startswith("AutoModel") and (found := table.get(config.model_type)):
             tasks[name] = found if isinstance(found, str) else found[0]
-    own = getattr(config, "auto_map", None) or {}
-    if not type(config).__module__.startswith("transformers."):
-        return {name: path.rpartition(".")[2] for name, path in own.items() if name.startswith("AutoModel")}
     return tasks
 
 
@@ -72,6 +72,7 @@ def describe_class(config: Any, class_name: str, is_exact: bool = True) -> dict[
     ties, lasting = _list_ties(tied), _list_ties(model)
     transforms = get_model_conversion_mapping(model, add_legacy=is_exact)
     may_be_tied = not is_exact or any(getattr(part, _FLAG, False) for part in list_configs(config))
+
     description = {
         "prefix": model.base_model_prefix,
         "layers": _list_layers(model, tied if may_be_tied else model, is_exact),
@@ -97,9 +98,7 @@ def describe_class(config: Any, class_name: str, is_exact: bool = True) -> dict[
 
 def describe_common_rules() -> list[dict[str, Any]]:
     """Describe the rules that transformers applies to every class, after its own."""
-    return [
-        _describe_rule(rule, None, is_exact=False) for rule in get_checkpoint_conversion_mapping("legacy")
-    ]
+    return [_describe_rule(one, None, is_exact=False) for one in get_checkpoint_conversion_mapping("legacy")]
 
 
 def list_configs(config: Any) -> Iterator[Any]:
@@ -200,16 +199,11 @@ def _describe_rule(transform: Any, model: Any, is_exact: bool) -> dict[str, Any]
         rule |= {"rename": rename, "count_rows": lambda name: len(model.get_parameter(name))}
     else:
         rule["pattern"] = transform.compiled_sources.pattern
-        if transform.scope_prefix is not None:
-            scope = [part for part in (transform.base_model_prefix, transform.scope_prefix) if part]
-            rule["scopes"] = [
-                "".join(f"{part}." for part in scope),
-                transform.scope_prefix and f"{transform.scope_prefix}.",
-            ]
+        if (scope := transform.scope_prefix) is not None:
+            outer, inner = (f"{part}." if part else "" for part in (transform.base_model_prefix, scope))
+            rule["scopes"] = [outer + inner, inner]
     if operations := getattr(transform, "operations", None):
-        rule["operations"] = [
-            {"name": type(operation).__name__, **vars(operation)} for operation in operations
-        ]
+        rule["operations"] = [{"name": type(one).__name__, **vars(one)} for one in operations]
     return rule
 
 
@@ -231,7 +225,5 @@ def _name_of(model: Any, getter: str) -> str | None:
 
 
 def _find_label_layer(model: Any) -> str | None:
-    layers = (
-        n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and m.out_features == _LABELS
-    )
-    return next(layers, None)
+    linear = ((name, one) for name, one in model.named_modules() if isinstance(one, torch.nn.Linear))
+    return next((name for name, layer in linear if layer.out_features == _LABELS), None)

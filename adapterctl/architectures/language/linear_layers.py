@@ -39,10 +39,8 @@ def sort_layers(base: Part, shapes: Mapping[str, Shape]) -> Layers:
     """Sort the layers by kind. `shapes` has the model's floating-point tensors, by stored name."""
     architecture = _describe_every_matrix(base)
     layers = Layers()
-    kept = {
-        f"{architecture.head}.weight",
-        *(architecture.memory_name(m) for t in architecture.ties for m in t.members),
-    }
+    tied = (architecture.memory_name(name) for tie in architecture.ties for name in tie.members)
+    kept = {f"{architecture.head}.weight", *tied}
     labels = architecture.outline and architecture.outline.labels
     _sort_converted(architecture, layers)
     for stored, shape in shapes.items():
@@ -95,9 +93,7 @@ def _describe_every_matrix(base: Part) -> Architecture:
             hint="For a model with its own code, pass --trust-remote-code. Otherwise merge in floating "
             "point, and let transformers quantize the result as it loads it.",
         )
-    matrices = {
-        name for name, tensor in base.tensors.items() if len(tensor.shape) > 1
-    } - architecture.converted
+    matrices = {name for name, one in base.tensors.items() if len(one.shape) > 1} - architecture.converted
     names = [name for name, stored in architecture.stored.items() if stored in matrices]
     if {None, "mixed"}.isdisjoint(map(architecture.find_layer, (*names, *architecture.conversions))):
         return architecture

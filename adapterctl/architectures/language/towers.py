@@ -17,18 +17,7 @@ Section = Literal["language", "tower", "aligner"]
 _FAMILIES = (
     ("qwen2_vl qwen2_5_vl qwen3_5 qwen3_5_moe glm4v glm4v_moe", "visual", "visual.merger"),
     ("qwen3_vl qwen3_vl_moe", "visual", "visual.merger visual.deepstack_merger_list"),
-    (
-        "qwen2_5_omni",
-        "thinker.visual thinker.audio_tower",
-        "thinker.visual.merger thinker.audio_tower.proj",
-    ),
     ("qwen2_5_omni_thinker", "visual audio_tower", "visual.merger audio_tower.proj"),
-    (
-        "qwen3_omni_moe",
-        "thinker.visual thinker.audio_tower",
-        "thinker.visual.merger thinker.visual.merger_list "
-        "thinker.audio_tower.proj1 thinker.audio_tower.proj2",
-    ),
     (
         "qwen3_omni_moe_thinker",
         "visual audio_tower",
@@ -57,11 +46,7 @@ _FAMILIES = (
     ("ovis2_5", "visual_tokenizer.vit vte", "visual_tokenizer.head"),
     ("molmo", "vision_backbone", "vision_backbone.image_projector"),
 )
-PREFIXES = {
-    model_type: (towers.split(), aligners.split())
-    for model_types, towers, aligners in _FAMILIES
-    for model_type in model_types.split()
-}
+
 
 _TOWER = re.compile(
     r"(vision|visual|image|video|audio|speech)_(tower|model|encoder|backbone|tokenizer)"
@@ -71,6 +56,7 @@ _ALIGNER = re.compile(
     r"(\w+_)?(projector|merger|connector|resampler|aligner)(_list)?|(img|audio|visual|language)_projection"
     r"|embed_(vision|audio)|mlp1"
 )
+_TOP_MODULE = re.compile(r"(model|transformer|thinker)\.[^.]*(?=\.)|[^.]*")
 _GRAFTS = ("mm_projector", "vision_tower", "vision_resampler", "image_newline")
 
 
@@ -113,7 +99,7 @@ def find_towers(
     """
     plain = [unwrapped(name) for name in names]
     present = {prefix for name in plain for prefix in (name, *parents(name))}
-    towers, aligners = (_spelled(p, present) for p in PREFIXES.get((model_type or "").lower(), ((), ())))
+    towers, aligners = (_spelled(own, present) for own in _list_prefixes((model_type or "").lower()))
     found = Towers(towers, aligners, "model_type") if towers or aligners else _by_names(plain)
     if vision_prefixes or aligner_prefixes:
         found = _apply_flags(found, (vision_prefixes, aligner_prefixes), plain, present, label)
@@ -122,6 +108,14 @@ def find_towers(
             raise _not_found(f"no vision tower was found in {label}", Code.NO_TOWER, plain)
         return Towers(tuple(_top_modules(known)), (), "names")
     return found
+
+
+def _list_prefixes(model_type: str) -> list[list[str]]:
+    """List a type's towers and its aligners. An omni model has those of its thinker."""
+    for name, root in ((model_type, ""), (f"{model_type}_thinker", "thinker.")):
+        for _, *kinds in (family for family in _FAMILIES if name in family[0].split()):
+            return [[root + prefix for prefix in kind.split()] for kind in kinds]
+    return [[], []]
 
 
 def _apply_flags(
@@ -148,12 +142,7 @@ def is_grafted(name: str, base_names: Iterable[str]) -> bool:
 
 def _top_modules(names: Iterable[str]) -> list[str]:
     """The top-level modules, with those of a backbone in place of the backbone."""
-    modules = []
-    for name in names:
-        segments = name.split(".")
-        is_backbone = segments[0] in ("model", "transformer", "thinker") and len(segments) > 2
-        modules.append(".".join(segments[: 1 + is_backbone]))
-    return sorted(set(modules))
+    return sorted({found[0] for found in map(_TOP_MODULE.match, names) if found})
 
 
 def _spelled(prefixes: Iterable[str], present: Collection[str]) -> tuple[str, ...]:

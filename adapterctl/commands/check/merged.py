@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import adapterctl
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.part import Part
+from adapterctl.checks.adapter import find_working_dtype
 from adapterctl.checks.audit import (
     MergeAudit,
     Replay,
@@ -19,15 +20,13 @@ from adapterctl.checks.audit import (
     is_as_written,
     judge_replayed,
 )
-from adapterctl.checks.contents import find_working_dtype
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.outputs import compare_encodings, compare_outputs, read_examples
 from adapterctl.commands.check.report import CheckReport, WeightAudit
 from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.commands.options import match_choice
 from adapterctl.compute.audit import Audit
-from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.errors.findings import convert_error, is_allowed, keep_log, list_logged, log, note, warn
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.tasks import Batch, find_batch

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding.bind import bind
+from adapterctl.checks.adapter import check_rounding, find_working_dtype
 from adapterctl.checks.audit import MERGE_AGAIN
-from adapterctl.checks.contents import check_rounding, find_working_dtype
 from adapterctl.checks.prompts import Example, join_texts, read_prompts
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Answers, Checked, RunComparison
 from adapterctl.commands.inputs import make_selection
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
-from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.errors.findings import Finding, convert_error, keep_log, list_logged, log, note
 from adapterctl.models.model import Model, decode_if_known, open_base
 from adapterctl.plan.merged_model import MergedPart, fold_bindings

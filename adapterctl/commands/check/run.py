@@ -10,24 +10,18 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.checks.contents import (
+from adapterctl.checks.adapter import (
     check_overwritten_tables,
     check_rounding,
-    find_working_dtype,
-    judge_alone,
-)
-from adapterctl.checks.faults import defer_repairs, explain, offer
-from adapterctl.checks.fit import (
     find_merge_obstacles,
     find_misplaced,
+    find_working_dtype,
+    judge_alone,
     judge_bound,
     warn_maybe_merged,
 )
-from adapterctl.checks.model import (
-    check_blank_tensors,
-    check_described,
-    check_empty_tensors,
-)
+from adapterctl.checks.faults import defer_repairs, explain, offer
+from adapterctl.checks.model import check_blank_tensors, check_described, check_empty_tensors
 from adapterctl.checks.pipeline_loaders import LOADERS, check_loader
 from adapterctl.checks.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank
 from adapterctl.commands.check.merged import audit_merge, open_claim

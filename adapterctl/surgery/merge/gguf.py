@@ -47,7 +47,7 @@ from adapterctl.plan.layouts import write_gguf
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import NEAREST, Merge, Plan, RoundingRule, Step, copy_step
 from adapterctl.plan.side_files import leave_out_adapter
-from adapterctl.plan.tokenizer import END_ID, Tokenizer, count_tokens_in_use, doubt_clashes, rebase_tokenizer
+from adapterctl.plan.tokenizer import END_ID, Tokenizer, doubt_clashes, rebase_tokenizer
 from adapterctl.quantization.codecs.gguf import (
     MIXTURES,
     PLAIN_TYPES,
@@ -161,7 +161,7 @@ def _follow_tokenizer(
         if files and not is_resized and (home := find_own_base(adapter.checkpoint)):
             files = rebase_tokenizer(files, Tokenizer(list_tokenizer_files(home)), None)
         found.append(Tokenizer(files))
-    found.sort(key=lambda tokenizer: (count_tokens_in_use(tokenizer), bool(tokenizer.special_tokens)))
+    found.sort(key=lambda tokenizer: (tokenizer.used_size, bool(tokenizer.special_tokens)))
     if named:
         found.append(Tokenizer(list_tokenizer_files(named)))
     edits = _edit_tokenizer(header, found[-1], table.shape[0], model.base.label, is_resized)

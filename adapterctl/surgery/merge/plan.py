@@ -15,9 +15,14 @@ from adapterctl.architectures.language.gguf import USE_CONVERTER
 from adapterctl.architectures.language.mistral import PARAMS
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, Placement, bind
-from adapterctl.checks.contents import check_overwritten_tables, find_idle_modules, judge_alone
+from adapterctl.checks.adapter import (
+    check_overwritten_tables,
+    find_idle_modules,
+    find_merge_obstacles,
+    judge_alone,
+    judge_bound,
+)
 from adapterctl.checks.faults import explain, require_sound
-from adapterctl.checks.fit import find_merge_obstacles, judge_bound
 from adapterctl.checks.model import check_blank_tensors
 from adapterctl.compute.initial import InitialRemoved
 from adapterctl.dialects import mlx
@@ -29,7 +34,7 @@ from adapterctl.execution.processes import join_group
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import set_dtype, write_model
 from adapterctl.plan.merged_model import MergedPart, fold_bindings, set_labels
-from adapterctl.plan.plan import Plan, set_rounding
+from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_files
 from adapterctl.plan.trained_config import follow_trained_config
 from adapterctl.quantization import decode_base, list_formats, list_settings_files
@@ -122,8 +127,7 @@ def _merge_part(
         for move in binding.moves:
             note(Code.NAMES_MOVED, f"{adapter.label} fits the base after a change of prefix: {move}")
     _heed_findings(bindings, base, reads_values=not settings.destination.dry_run)
-    part = fold_bindings(bindings, settings.dtype)
-    part.steps = [set_rounding(step, settings.rounding) for step in part.steps]
+    part = fold_bindings(bindings, settings.dtype, settings.rounding)
     if settings.labels:
         set_labels(part, settings.labels)
     if settings.tokenizer:
