@@ -63,7 +63,7 @@ _ONLY_FOR_MERGES = (Code.MISSING_BIAS, Code.AMBIGUOUS_ORIENTATION, Code.MIXED_LA
 _DWARFING = 50.0
 _SUSPECTS = 8
 # Their embedding layer scaled its own output when peft did not yet know. The second group does so on request.
-_SCALED = ("gemma3_text", "gemma3n_text")
+_SCALED = {"gemma3_text", "gemma3n_text"}
 _MAY_BE_SCALED = (
     *("bart", "bigbird_pegasus", "biogpt", "blenderbot", "m2m_100", "mbart", "nllb-moe", "pegasus_x"),
     *("plbart", "seamless_m4t", "seamless_m4t_v2", "trocr", "xglm"),
@@ -104,14 +104,14 @@ def find_value_faults(adapter: Adapter) -> list[Fault]:
 def find_idle_modules(adapter: Adapter) -> list[Fault]:
     if any(fault.code == Code.ZERO_ALPHA for fault in adapter.faults):
         return []
-    idle = {module: update for module, update in adapter.updates.items() if _does_nothing(update)}
+    idle = {module: update for module, update in adapter.updates.items() if _is_idle(update)}
     # A trained head or tower beside an untrained LoRA still changes the outputs.
     has_copies = any(saved.role == "module" for saved in adapter.saved.values())
     code = Code.ZERO_MODULES if has_copies or len(idle) < len(adapter.updates) else Code.ZERO_UPDATE
     return [Fault(code, module, "has alpha 0" if one.scale == 0 else "") for module, one in idle.items()]
 
 
-def _does_nothing(update: Update) -> bool:
+def _is_idle(update: Update) -> bool:
     return update.scale == 0 or any(is_filled_with(*idle) for idle in update.idle_values())
 
 
@@ -484,12 +484,9 @@ def find_merge_obstacles(bindings: Sequence[Binding]) -> Iterator[Finding]:
 
 
 def _check_embedding_scale(binding: Binding) -> Iterator[Finding]:
-    adapter = binding.adapter
-    is_scaled = any(
-        part.get("model_type") in _SCALED
-        or (part.get("model_type") in _MAY_BE_SCALED and as_flag(part.get("scale_embedding")))
-        for part in nested_configs(binding.base.config)
-    )
+    adapter, base = binding.adapter, binding.base
+    asking = (one for one in nested_configs(base.config) if as_flag(one.get("scale_embedding")))
+    is_scaled = base.model_types & _SCALED or any(one.get("model_type") in _MAY_BE_SCALED for one in asking)
     if not is_scaled or not adapter.dialect.loaded_by_peft:
         return
     config = PeftConfig(adapter.config, adapter.label)
@@ -517,9 +514,7 @@ def _check_bypassed_modules(binding: Binding) -> Iterator[Finding]:
             return f"{parent}.A_log" in base.stored
         return last == "out_proj" and f"{parent}.in_proj_weight" in base.stored and parent not in bound
 
-    modules = [
-        m for m, u in adapter.updates.items() if is_bypassed(binding.names[m]) and not _does_nothing(u)
-    ]
+    modules = [m for m, u in adapter.updates.items() if is_bypassed(binding.names[m]) and not _is_idle(u)]
     if modules and adapter.dialect.loaded_by_peft:
         endings = sorted({".".join(module.split(".")[-2:]) for module in modules})
         flags = " ".join(f"--exclude {shlex.quote(f'*{glob.escape(ending)}.*')}" for ending in endings)

@@ -29,17 +29,17 @@ from adapterctl.errors.findings import Finding
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.model_card import MODEL_CARD
 from adapterctl.plan.plan import Plan, Step, TensorFile
+from adapterctl.plan.provenance import MODEL_CARD
 from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids, holds_tokenizer
 from adapterctl.quantization import as_computed
 from adapterctl.quantization.codec import QuantizedWeight
-from adapterctl.storage.files import InputFile
+from adapterctl.storage.files import has_same_content
 from adapterctl.storage.names import MODEL_CONFIG, RECEIPT
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.ref import MemoryTensor, split_rows
+from adapterctl.tensors.ref import MemoryTensor
 from adapterctl.text import counted, first_few
 
 MERGE_AGAIN = "Merge again from the original base, with `adapterctl merge`."
@@ -253,7 +253,7 @@ class Replay:
                     continue
                 if not folder.has(name):
                     lost.append(name)
-                elif not _has_content(folder.file(name), file):
+                elif not has_same_content(folder.file(name), file):
                     changed.append(name)
             added = (name for name in folder.files() if name not in plan.files and is_library_file(name))
             changed += [f"{name} was added" for name in added if _is_loaded(name)]
@@ -297,13 +297,6 @@ def _is_close(planned: bytes, held: bytes, dtype: DType, is_sum: bool) -> bool:
 
 def _is_loaded(name: str) -> bool:
     return name not in (MODEL_CARD, RECEIPT) and ".index." not in name and not LICENCE_FILE.fullmatch(name)
-
-
-def _has_content(file: InputFile, content: bytes | InputFile) -> bool:
-    if isinstance(content, bytes):
-        return file.size == len(content) and file.read(0, file.size) == content
-    chunks = ((start, stop - start) for start, stop in split_rows(file.size, 1, 1 << 22))
-    return file.size == content.size and all(file.read(*chunk) == content.read(*chunk) for chunk in chunks)
 
 
 # These say who saved a config, and in what type its parts were.

@@ -13,6 +13,7 @@ from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects import mlx
+from adapterctl.dialects.chatglm import stated_size
 from adapterctl.errors import Code
 from adapterctl.errors.codes import Severity
 from adapterctl.errors.findings import Finding, note
@@ -112,10 +113,6 @@ def _check_end_token(label: str, tokenizer: Tokenizer, stops: list[int]) -> Iter
 
 
 _LAYER = re.compile(r"((?:\w+\.)*?(?:layers|layer|h|blocks|block))\.(\d{1,9})\.(.+)")
-_SPELLINGS = {
-    "hidden_size": ("hidden_size", "n_embd", "d_model"),
-    "num_hidden_layers": ("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
-}
 _UNUSUAL = {
     "vocab_size": (
         *("cpmant", "csm", "inkling2", "inkling2_loop", "inkling2_loop_text", "inkling2_text"),
@@ -160,7 +157,7 @@ def _list_contradictions(base: Part) -> Iterator[tuple[str, str]]:
 
 
 def _check_tables(base: Part, config: Config) -> Iterator[tuple[str, str]]:
-    outline, tokens = base.outline, _read_size(config, "vocab_size")
+    outline, tokens = base.outline, stated_size(config, "vocab_size")
     yield from _compare(base, base.embedding, 0, "vocab_size", tokens) if base.embedding else ()
     if outline is None or [outline.name] != base.config.get("architectures"):
         return
@@ -176,9 +173,9 @@ def _check_tables(base: Part, config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _check_depth(stem: str, layers: dict[int, dict[str, str]], config: Config) -> Iterator[tuple[str, str]]:
-    stated = _read_size(config, "num_hidden_layers")
+    stated = stated_size(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
     # transformers skips the layers that some checkpoints have for predicting further tokens.
-    spare = _read_size(config, "num_nextn_predict_layers") or 0
+    spare = stated_size(config, "num_nextn_predict_layers") or 0
     if stated and not (stated <= len(layers) <= stated + spare and max(layers) == len(layers) - 1):
         yield "num_hidden_layers", f"the config has {counted(stated, 'layer')}, and {stem} has {len(layers)}"
     for number, layer in layers.items():
@@ -189,8 +186,9 @@ def _check_depth(stem: str, layers: dict[int, dict[str, str]], config: Config) -
 
 
 def _check_widths(base: Part, layer: dict[str, str], config: Config) -> Iterator[tuple[str, str]]:
-    hidden, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
-    shared, width = _read_size(config, "num_key_value_heads"), _read_size(config, "head_dim")
+    hidden = stated_size(config, "hidden_size", "n_embd", "d_model")
+    heads = stated_size(config, "num_attention_heads")
+    shared, width = stated_size(config, "num_key_value_heads"), stated_size(config, "head_dim")
     width = width or (hidden and heads and hidden // heads)
     # Latent and hybrid attention have heads of several sizes, each in a field of its own.
     if any(re.search(r"\w_head_dim|_lora_rank|linear_\w*heads", field) for field in config):
@@ -199,7 +197,7 @@ def _check_widths(base: Part, layer: dict[str, str], config: Config) -> Iterator
         ("self_attn.q_proj.weight", 1, "hidden_size", hidden),
         ("self_attn.o_proj.weight", 1, "num_attention_heads × head_dim", heads and width and heads * width),
         ("self_attn.k_proj.weight", 0, "num_key_value_heads × head_dim", shared and width and shared * width),
-        ("mlp.down_proj.weight", 1, "intermediate_size", _read_size(config, "intermediate_size")),
+        ("mlp.down_proj.weight", 1, "intermediate_size", stated_size(config, "intermediate_size")),
     )
     for name, axis, field, size in expected:
         if name in layer:
@@ -212,11 +210,6 @@ def _compare(base: Part, stored: str, axis: int, field: str, size: int | None) -
     shape = base.all_tensors[stored].shape
     if size and len(shape) == 2 and shape[axis] != size:
         yield field, f"{field} is {size:,}, and {stored} is {list(shape)}"
-
-
-def _read_size(config: Config, field: str) -> int | None:
-    values = (config.get(spelling) for spelling in _SPELLINGS.get(field, (field,)))
-    return next((value for value in values if isinstance(value, int)), None)
 
 
 def check_blank_tensors(model: Checkpoint) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.runner import Outcome
 from adapterctl.plan.plan import Plan
-from adapterctl.plan.receipt import ReceiptMerge
+from adapterctl.plan.provenance import ReceiptMerge
 from adapterctl.quantization import list_encoders, list_formats
 from adapterctl.quantization.codecs import gguf
 from adapterctl.quantization.codecs.gguf import SAME

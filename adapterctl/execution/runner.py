@@ -33,7 +33,7 @@ from adapterctl.execution.tasks import (
 from adapterctl.execution.threads import Progress, choose_job_count, run_on_threads, track_progress
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.plan import Plan, Step
-from adapterctl.plan.receipt import record_files
+from adapterctl.plan.provenance import record_files
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.store import Output, Writer
 from adapterctl.tensors.ref import Span

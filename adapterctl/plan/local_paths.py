@@ -14,9 +14,8 @@ from adapterctl.containers.gguf_header import STRING, Entry, make_entry
 from adapterctl.containers.sidecars import RUN_FIELD, is_library_file
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
-from adapterctl.plan.model_card import HUB_ID, MODEL_CARD, edit_card_fields
 from adapterctl.plan.plan import Content, Plan, TensorFile
-from adapterctl.plan.receipt import HEADER_RECEIPT
+from adapterctl.plan.provenance import HEADER_RECEIPT, HUB_ID, MODEL_CARD, edit_card_fields
 from adapterctl.plan.training_header import TAGS, count_tags, parse_object
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import ADAPTER_CONFIG, HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX

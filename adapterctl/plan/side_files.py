@@ -34,9 +34,8 @@ from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import find_own_base
-from adapterctl.plan.model_card import carry_licence, state_licences
 from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.plan.receipt import HEADER_RECEIPT
+from adapterctl.plan.provenance import HEADER_RECEIPT, carry_licence, state_licences
 from adapterctl.plan.tokenizer import (
     END_ID,
     GENERATION_CONFIG,
@@ -308,11 +307,9 @@ def _doubt_dropped(plan: Plan, adapter: Checkpoint, sidecars: Sidecars) -> None:
         if folder and name in plan.carried and not _NOT_TRAINED.fullmatch(name) and not is_run_file(name)
         if folder.has(name) and not _says_the_same(name, Tokenizer({name: folder.file(name)}), base)
     ]:
-        doubt(
-            Code.CONFIG_DIFFERS,
-            f"{adapter.label} has its own {', '.join(differing)}, and the output would get the base's",
-            "If training used these files, put them into a copy of the base, and merge into that.",
-        )
+        message = f"{adapter.label} has its own {', '.join(differing)}, and the output would get the base's"
+        hint = "If training used these files, put them into a copy of the base, and merge into that."
+        doubt(Code.CONFIG_DIFFERS, message, hint)
 
 
 def _overlay(plan: Plan, newer: Sidecars, folder: str, start: str) -> None:
@@ -363,11 +360,9 @@ def _follow_tokenizer(plan: Plan, config: dict[str, Any], base: Tokenizer, owner
         note(Code.CONFIG_UPDATED, f"{field} is now {value}, as in {owner} tokenizer")
     end = tokenizer.special_tokens.get(END_ID)
     if end and END_ID not in ids and base.special_tokens.get(END_ID, end) != end:
-        doubt(
-            Code.STALE_TOKEN_ID,
-            f"no file gives the id of the new end token {end}, so the output would not stop there",
-            "Save the tokenizer with a tokenizer.json, and pass it with --tokenizer.",
-        )
+        message = f"no file gives the id of the new end token {end}, so the output would not stop there"
+        hint = "Save the tokenizer with a tokenizer.json, and pass it with --tokenizer."
+        doubt(Code.STALE_TOKEN_ID, message, hint)
 
 
 def _find_free_headers(plan: Plan) -> dict[str, TensorFile]:

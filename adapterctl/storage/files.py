@@ -426,6 +426,10 @@ class EditedFile(InputFile):
 
 
 def has_same_content(file: InputFile, other: object) -> bool:
+    """Whether `other` is a file with the same bytes, or those very bytes."""
+    if isinstance(other, bytes):
+        return file.size == len(other) and file.read(0, file.size) == other
     if not isinstance(other, InputFile) or file.size != other.size:
         return False
-    return file.read(0, file.size) == other.read(0, file.size)
+    chunks = ((start, min(1 << 22, file.size - start)) for start in range(0, file.size, 1 << 22))
+    return all(file.read(*chunk) == other.read(*chunk) for chunk in chunks)

@@ -26,9 +26,8 @@ from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.plan.layouts import choose_dtype, write_model
-from adapterctl.plan.model_card import state_licences
 from adapterctl.plan.plan import Plan, copy_step
-from adapterctl.plan.receipt import drop_receipt
+from adapterctl.plan.provenance import drop_receipt, state_licences
 from adapterctl.plan.side_files import leave_out_model
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.surgery.factorise import Term, list_cores

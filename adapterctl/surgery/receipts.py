@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -23,22 +24,25 @@ from adapterctl.execution.destination import Destination
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model, find_own_base
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.model_card import HUB_ID, MODEL_CARD, read_card_fields, state_licences, write_card
 from adapterctl.plan.plan import Plan
-from adapterctl.plan.receipt import (
+from adapterctl.plan.provenance import (
+    HUB_ID,
+    MODEL_CARD,
     ReceiptAdapter,
     ReceiptMerge,
     add_receipt,
+    read_card_fields,
     read_folder_receipt,
     read_receipt,
+    state_licences,
+    write_card,
 )
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG
 from adapterctl.storage.text import parse_json
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors.ref import TensorRef, split_rows
 from adapterctl.text import counted
 
-_CHUNK_BYTES = 1 << 20
 _NO_HASH = "sha256:" + "0" * 64
 """As long as a real one, for a dry run that needs only the receipt's size."""
 
@@ -48,14 +52,10 @@ def hash_adapter(adapter: Adapter, jobs: int | None = None) -> str:
 
     Tensors of the base that were saved along stay out: they would cost a second pass over it.
     """
-    saved = {one.source for one in adapter.saved.values()}
-    originals = set(map(id, adapter.originals.values()))
+    others = {one.source for one in adapter.saved.values()}.union(adapter.skipped)
+    originals, held = set(map(id, adapter.originals.values())), adapter.checkpoint.tensors
     tensors = [one.tensor for one in adapter.saved.values() if one.role == "module"]
-    tensors += [
-        tensor
-        for key, tensor in adapter.checkpoint.tensors.items()
-        if key not in saved and key not in adapter.skipped and id(tensor) not in originals
-    ]
+    tensors += [tensor for key, tensor in held.items() if key not in others and id(tensor) not in originals]
     if not adapter.holds_base:
         for file in {file for tensor in tensors for file in tensor.files()}:
             file.prefetch()
@@ -64,8 +64,8 @@ def hash_adapter(adapter: Adapter, jobs: int | None = None) -> str:
 
 def hash_tensor(tensor: TensorRef) -> bytes:
     digest = hashlib.sha256(f"{tensor.dtype.name} {list(tensor.shape)}".encode())
-    for offset in range(0, tensor.nbytes, _CHUNK_BYTES):
-        digest.update(tensor.read(offset, min(_CHUNK_BYTES, tensor.nbytes - offset)))
+    for start, stop in split_rows(tensor.nbytes, 1, 1 << 20):
+        digest.update(tensor.read(start, stop - start))
     return digest.digest()
 
 
@@ -89,13 +89,11 @@ def find_held_weight(history: Sequence[ReceiptMerge], content_hash: str, module:
     modules = [module] if module else [name for one in entries for name in one.scales] or [""]
     # The hash ignores the alpha, so the first merge's is the measure.
     unit = next((one.scale for one in entries if one.scale), 1.0)
-    held = (
-        sum(
-            one.weight * one.scales.get(name, not one.part_of) * (one.scale or unit) / unit for one in entries
-        )
-        for name in dict.fromkeys(modules)
-    )
-    return round(max(held, key=abs), 9)
+    held = dict.fromkeys(modules, 0.0)
+    for name, one in itertools.product(held, entries):
+        held[name] += one.weight * one.scales.get(name, not one.part_of) * (one.scale or unit) / unit
+    most = max(held.values(), key=abs)
+    return round(most, 9)
 
 
 def record_merge(
@@ -207,7 +205,7 @@ def _find_base_id(adapters: Sequence[Adapter], base: Model, merge: ReceiptMerge)
     return next((one for one in stated if re.fullmatch(pattern, one, re.I) and not os.path.exists(one)), None)
 
 
-def list_earlier_tables(base: Model) -> dict[str, int]:
+def list_old_tables(base: Model) -> dict[str, int]:
     with contextlib.suppress(InputError):  # `merge` and `check` report a damaged receipt themselves.
         return {digest: rows for merge in read_history(base) for digest, rows in merge.tables.items()}
     return {}
@@ -285,12 +283,8 @@ def _read_stages(adapter: Adapter) -> list[ReceiptMerge]:
 def _doubt_missing_stages(adapter: Adapter, base: str, merges: Sequence[ReceiptMerge]) -> None:
     """Doubt an output, made by `merges`, that lacks an adapter which the base of training held."""
     stages = _read_stages(adapter)
-    earlier = {one.hash: one.name for merge in stages for one in merge.adapters}
-    if missing := [
-        name
-        for content_hash, name in earlier.items()
-        if find_held_weight(stages, content_hash) and not find_held_weight(merges, content_hash)
-    ]:
+    held = {one.hash: one.name for m in stages for one in m.adapters if find_held_weight(stages, one.hash)}
+    if missing := [name for content_hash, name in held.items() if not find_held_weight(merges, content_hash)]:
         doubt(
             Code.MISSING_STAGE,
             f"{adapter.label} was trained on {adapter.base_model}, which holds {', '.join(missing)}, and no "

@@ -46,10 +46,8 @@ def describe_native(params: dict[str, Any]) -> tuple[Outline, dict[str, Any]]:
     rules = list(RENAMINGS)
     config: dict[str, Any] = {"tie_word_embeddings": False}
     for old, (new, field) in ROTATED.items():
-        steps = [
-            {"name": "PermuteForRope", "inverse": False, "subconfig_key": old, "permute_layer_names": []}
-        ]
-        rules.append(Rule({"pattern": rf"(?P<g0>\.{old}\.)", "targets": [f".{new}."], "operations": steps}))
+        step = {"name": "PermuteForRope", "inverse": False, "subconfig_key": old, "permute_layer_names": []}
+        rules.append(Rule({"pattern": rf"(?P<g0>\.{old}\.)", "targets": [f".{new}."], "operations": [step]}))
         config[old] = {"num_attention_heads": count_heads(params, field)}
     table = "model.embed_tokens"
     entry = {"layers": {"embedding": [table]}, "embedding": table, "head": "lm_head"}

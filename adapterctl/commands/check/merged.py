@@ -36,7 +36,7 @@ from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Step
-from adapterctl.plan.receipt import ReceiptMerge
+from adapterctl.plan.provenance import ReceiptMerge
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.quantization import decode_base, list_encoders
 from adapterctl.quantization.codecs.gguf import FORMATS, PLAIN_TYPES

@@ -68,6 +68,8 @@ from adapterctl.surgery.targets import bind_everywhere
 from adapterctl.surgery.verdict import bind_to_named_base
 from adapterctl.text import counted
 
+_ADAPTER_MARKS = (ADAPTER_CONFIG, "pytorch_lora_weights.safetensors")
+
 
 @command(CheckOptions)
 def check(options: CheckOptions) -> CheckReport:
@@ -149,14 +151,10 @@ def _find_adapter_folders(folder: Folder, name: str | None) -> Iterator[Folder]:
         yield folder
     steps = [saved.folder.name for saved in list_steps(folder)]
     for sub in inner if name is None else ():
-        if sub not in steps and not sub.startswith(".") and _is_adapter_folder(folder.sub(sub)):
+        if sub not in steps and not sub.startswith(".") and any(map(folder.sub(sub).has, _ADAPTER_MARKS)):
             yield folder.sub(sub)
     for sub in steps:
         yield from list(_find_adapter_folders(folder.sub(sub), name)) or [folder.sub(sub)]
-
-
-def _is_adapter_folder(folder: Folder) -> bool:
-    return folder.has(ADAPTER_CONFIG) or folder.has("pytorch_lora_weights.safetensors")
 
 
 def _check_adapter(adapter: Adapter, options: CheckOptions) -> Checked:
@@ -268,15 +266,12 @@ def _check_model(model: Checkpoint, options: CheckOptions) -> Checked:
 
 
 def _check_values(model: Checkpoint, jobs: int | None) -> Iterator[Finding]:
-    names = [
-        name
-        for name, tensor in model.tensors.items()
-        if tensor.dtype.is_float or tensor.dtype.code.startswith("F8_")
-        if not name.endswith("masked_bias")  # Older saves hold this mask, which is -inf in float16.
-    ]
-    for file in {file for name in names for file in model.tensors[name].files()}:
-        file.prefetch()
+    floats = (name for name, t in model.tensors.items() if t.dtype.is_float or t.dtype.code.startswith("F8_"))
+    # Older saves hold this mask, which is -inf in float16.
+    names = [name for name in floats if not name.endswith("masked_bias")]
     tensors = [model.tensors[name] for name in names]
+    for file in {file for tensor in tensors for file in tensor.files()}:
+        file.prefetch()
     sizes = [tensor.nbytes for tensor in tensors]
     finite = map_with_progress(f"reading {model.label}", is_finite, tensors, sizes, jobs)
     if broken := [name for name, is_sound in zip(names, finite, strict=True) if not is_sound]:

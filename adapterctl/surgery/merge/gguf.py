@@ -150,17 +150,15 @@ def _follow_tokenizer(
     model: MergedPart, named: Folder | None, header: Header, table: Tensor
 ) -> dict[str, Entry]:
     """List the entries that change. The last tokenizer wins, then one with more tokens, then `named`."""
-    trained = {
-        a.label: list_adapter_sidecars(a.checkpoint, stays_adapter=False).files for a in model.adapters
-    }
-    doubt_clashes({label: Tokenizer(files) for label, files in trained.items()})
-    found, is_resized = [], table.values.rows != table.shape[0]
+    found, trained, is_resized = [], {}, table.values.rows != table.shape[0]
     for adapter in model.adapters:
-        files = trained[adapter.label]
+        files = list_adapter_sidecars(adapter.checkpoint, stays_adapter=False).files
+        trained[adapter.label] = Tokenizer(files)
         # A saved table may have rows for tokens that its own base had, and that this one lacks.
         if files and not is_resized and (home := find_own_base(adapter.checkpoint)):
             files = rebase_tokenizer(files, Tokenizer(list_tokenizer_files(home)), None)
         found.append(Tokenizer(files))
+    doubt_clashes(trained)
     found.sort(key=lambda tokenizer: (tokenizer.used_size, bool(tokenizer.special_tokens)))
     if named:
         found.append(Tokenizer(list_tokenizer_files(named)))

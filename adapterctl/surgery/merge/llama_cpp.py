@@ -25,7 +25,7 @@ from adapterctl.models.model import Model
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Plan
-from adapterctl.plan.receipt import ReceiptMerge, add_receipt
+from adapterctl.plan.provenance import ReceiptMerge, add_receipt
 from adapterctl.plan.tokenizer import TOKENIZER_CONFIG, Tokenizer
 from adapterctl.quantization.codecs import gguf
 from adapterctl.surgery.merge.gguf import plan_converted

@@ -50,7 +50,7 @@ from adapterctl.surgery.merge.quantized import (
     restore_as_trained,
 )
 from adapterctl.surgery.merge.settings import MergeSettings, is_recomputable, require_layout, require_rows
-from adapterctl.surgery.receipts import list_earlier_tables
+from adapterctl.surgery.receipts import list_old_tables
 from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
 from adapterctl.surgery.verdict import NAMING, heed, heed_mlx
 
@@ -76,9 +76,9 @@ def plan_merge(
     plan = Plan(inputs, single_file=settings.destination.is_file)
     if base.is_pipeline and base.folder:
         carry_files(plan, list_unchanged_files(base.folder, [part.folder for part, _ in targets]))
-    tables = list_earlier_tables(base)
+
     with _start_engine(adapters, weights, base, settings) as bind_all:
-        parts = [_merge_part(target, bind_all, settings, tables) for target in targets]
+        parts = [_merge_part(target, base, bind_all, settings) for target in targets]
         require_packed(parts, settings)
         for part in parts:
             _write_part(plan, part, settings)
@@ -106,10 +106,8 @@ def _doubt_inputs(adapters: Sequence[Adapter], base: Model, settings: MergeSetti
             heed(explain(adapter, find_idle_modules(adapter)))
 
 
-def _merge_part(
-    target: Target, bind_all: _Binder, settings: MergeSettings, tables: dict[str, int]
-) -> MergedPart:
-    stored = hide_copied_head(replace(_take_trained_config(target), earlier_tables=tables))
+def _merge_part(target: Target, model: Model, bind_all: _Binder, settings: MergeSettings) -> MergedPart:
+    stored = replace(hide_copied_head(_take_trained_config(target)), earlier_tables=list_old_tables(model))
     with keep_log() as of_decoding:
         decoded = decode_base(stored)
     base = restore_as_trained(decoded, target.adapters, settings)
@@ -119,8 +117,7 @@ def _merge_part(
         try:
             require_sound(adapter, binding.faults, base.label)
         except InputError as error:
-            if error.code == Code.UNMATCHED and base.origins:
-                error.hint = _UNKNOWN_TO_US
+            error.hint = _UNKNOWN_TO_US if error.code == Code.UNMATCHED and base.origins else error.hint
             raise
         if is_recomputable(adapter) and not settings.residual_base:
             _remove_initial_values(binding)
@@ -193,20 +190,15 @@ def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
         trained=[adapter.checkpoint for adapter in part.adapters],
         tokenizer=settings.tokenizer,
     )
-    if not part.packed:
-        _leave_out_quantization(plan, part.base)
+    if not part.packed and HEADER_FORMATS in source.metadata:
+        plan.leave_out_of_headers(HEADER_FORMATS, "the base's quantization settings")
+    for name in () if part.packed else list_settings_files():
+        plan.leave_out(folder + name, "the base's quantization settings")
     if plan.single_file and part.config and part.config != stored:
         message = "the result needs changes to config.json, which a lone file does not carry"
         doubt(Code.STALE_CONFIG, message, "Name a folder with -o.")
     elif not (plan.single_file or part.config or PARAMS in plan.files):  # Mistral's own layout has no config.
         note(Code.NO_CONFIG, f"{source.label} has no config.json, so the output has none")
-
-
-def _leave_out_quantization(plan: Plan, base: Part) -> None:
-    if HEADER_FORMATS in base.checkpoint.metadata:
-        plan.leave_out_of_headers(HEADER_FORMATS, "the base's quantization settings")
-    for name in list_settings_files():
-        plan.leave_out(base.folder + name, "the base's quantization settings")
 
 
 @contextlib.contextmanager

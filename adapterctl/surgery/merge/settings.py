@@ -20,7 +20,7 @@ from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import NEAREST, RoundingRule, parse_size
-from adapterctl.plan.receipt import ReceiptMerge
+from adapterctl.plan.provenance import ReceiptMerge
 from adapterctl.plan.tokenizer import Tokenizer, holds_tokenizer
 from adapterctl.quantization.codecs import gguf
 from adapterctl.storage.files import Folder

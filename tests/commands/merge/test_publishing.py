@@ -79,11 +79,14 @@ def test_an_adapter_goes_in_twice_only_on_request(first, pair, tmp_path):
     assert len(adapterctl.merge(adapter, base=tmp_path / "undone", output=tmp_path / "redone").receipt) == 3
 
 
+INCOMPLETE = {"adapterctl": "0.3.0", "base": "b", "adapters": [{"name": "a"}], "options": {}}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ('{"receipt_version": 2, "merges": {}}', "of version 2"),
-        ('{"receipt_version": 1, "merges": [{"adapters": [{"name": "a"}]}]}', "field weight"),
+        (json.dumps({"receipt_version": 1, "merges": [INCOMPLETE]}), "field weight"),
         ('{"receipt_version": 1, "mer', "not valid JSON"),
         ("[]", "field receipt_version"),
         ("", "is empty"),
