@@ -115,10 +115,10 @@ def audit_merge(merged: Model, claim: Claim) -> CheckReport:
             return report
         report.weights = _compare_with_plan(planned, merged, settings)
     if options.run:
-        part, inputs = planned.parts[0], [*(one.checkpoint for one in adapters), base.stored.checkpoint]
+        part = planned.parts[0]
         part.bindings = [replace(one, adapter=own) for one, own in zip(part.bindings, adapters, strict=True)]
         if not settings.tokenizer:
-            compare_encodings(inputs, merged, examples, options)
+            compare_encodings(part, merged, examples)
         report.run = compare_outputs(part, weights, merged, examples, options)
     return report
 

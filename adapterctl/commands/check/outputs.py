@@ -151,14 +151,13 @@ def compare_outputs(
     return run
 
 
-def compare_encodings(
-    inputs: Sequence[Checkpoint], merged: Model, examples: Sequence[Example], options: CheckOptions
-) -> None:
+def compare_encodings(part: MergedPart, merged: Model, examples: Sequence[Example]) -> None:
     """All models get the same tokens, so the merged model's own tokenizer is tried apart from them."""
     from adapterctl.integrations.trial.comparison import encodes_otherwise
 
     texts = [join_texts([*example.chat, *example.reference]) for example in examples]
-    if encodes_otherwise(merged.label, inputs, texts, options.trust_remote_code):
+    inputs = [*(one.checkpoint for one in part.adapters), part.base.checkpoint]
+    if encodes_otherwise(merged.label, inputs, texts, part.base.trusts_code):
         message = "its tokenizer gives other tokens for these prompts than that of training"
         log([Finding(Code.WRONG_TOKENIZER, merged.label, message, hint=MERGE_AGAIN)])
 

@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers as tf
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -15,10 +16,14 @@ import adapterctl
 from tests.support import diffusion
 from tests.support.files import read_json
 from tests.support.gguf_files import LINEAR, tiny_family, write_gguf_model
+from tests.support.live_models import tokenizer
 from tests.support.models import load, lora, save_pair, tiny_model, trained
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
-EVERYWHERE = [{}, {"dtype": "float16"}, {"rounding": "stochastic", "seed": 3}, {"scale": "*q*=0.5"}]
+EVERYWHERE = [
+    *({}, {"dtype": "float16"}, {"rounding": "stochastic", "seed": 3}, {"rounding": "nearest"}),
+    *({"scale": "*q*=0.5"}, {"include": "*q*"}, {"ignore_field": "note"}, {"allow": "config-differs"}),
+]
 OPTIONS = {
     "folder": [
         *EVERYWHERE,
@@ -28,10 +33,12 @@ OPTIONS = {
         {"max_shard_size": "30KB"},
         {"exclude": "*v_proj*"},
         {"layers": "1"},
+        {"adapter_name": "default"},
+        {"residual_base": True},
     ],
-    "file": [*EVERYWHERE, {"as_quantized": "int8"}],
-    "gguf": [*EVERYWHERE, {"quantize": "same"}, {"quantize": "q4_0"}],
-    "pipeline": EVERYWHERE,
+    "file": [*EVERYWHERE, {"as_quantized": "int8"}, {"engine": "model"}, {"layers": "1"}],
+    "gguf": [*EVERYWHERE, {"quantize": "same"}, {"quantize": "q4_0"}, {"layers": "1"}],
+    "pipeline": [*EVERYWHERE, {"max_shard_size": "100KB"}, {"component": "unet"}],
 }
 OUTPUTS = {"folder": "merged", "file": "merged.safetensors", "gguf": "merged.gguf", "pipeline": "merged"}
 
@@ -100,6 +107,17 @@ def test_each_option_on_each_layout_passes(inputs, layout, options, tmp_path):
     assert {weight.verdict for weight in report.weights} == {"once"}
 
 
+def test_the_options_that_need_other_inputs_pass(tmp_path):
+    model = tf.LlamaForSequenceClassification(tiny_model().config)
+    base, adapter, _ = save_pair(tmp_path, model, lora(task_type="SEQ_CLS", target_modules=["q_proj"]))
+    tokenizer().save_pretrained(tmp_path / "words")
+    shaping = {"labels": "no,yes", "tokenizer": tmp_path / "words"}
+    adapterctl.merge(adapter, base=base, output=tmp_path / "merged", **shaping)
+    assert audit(adapter, base, tmp_path / "merged") == []
+    edit_json(tmp_path / "merged/config.json", id2label={"0": "yes", "1": "no"})
+    assert audit(adapter, base, tmp_path / "merged") == ["stale-config"]
+
+
 @pytest.mark.parametrize(
     ("layout", "options", "has_receipt"),
     [("folder", {"quantize": format}, own) for format in (None, "nf4", "fp8") for own in (True, False)]
@@ -126,6 +144,10 @@ def test_each_single_change_fails(inputs, layout, options, has_receipt, tmp_path
     edits = [flip("norm.weight"), remove("norm.weight"), add]
     if has_receipt or not options.get("quantize"):  # Another tool may choose other codes.
         edits += [flip(updated), flip(untouched)]
+    if scales := {"nf4": "k_proj.weight.absmax", "fp8": "k_proj.weight_scale_inv"}.get(
+        options.get("quantize")
+    ):
+        edits += [flip(scales)] * has_receipt
     changes = [lambda out, edit=edit: edit_tensors(out / weights, edit) for edit in edits]
     if config:
         field = "norm_eps" if layout == "pipeline" else "rms_norm_eps"
@@ -169,6 +191,31 @@ def test_each_single_change_to_a_gguf_file_fails(inputs, tmp_path):
         data.reshape(-1).view(np.uint8)[2:34] ^= 0x01
         reader.data.flush()
         assert audit(adapter, base, tmp_path / f"{name}.gguf"), name
+
+
+@pytest.mark.parametrize("change", ["added", "removed", "entry", "tokens"])
+def test_a_gguf_file_with_a_part_more_or_less_fails(inputs, change, tmp_path):
+    base, adapter = inputs["gguf"]
+    adapterctl.merge(adapter, base=base, output=tmp_path / "right.gguf")
+    reader = gguf.GGUFReader(tmp_path / "right.gguf")
+    for is_changed in (False, True):
+        fields = {key: one for key, one in reader.fields.items() if not key.startswith("GGUF.")}
+        tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+        writer = gguf.GGUFWriter(tmp_path / "copy.gguf", fields.pop("general.architecture").contents())
+        if is_changed and change == "added":
+            tensors["blk.0.ffn_up.bias"] = np.ones(96, "f4"), None
+        elif is_changed and change == "removed":
+            del tensors["blk.1.ffn_norm.weight"]
+        elif is_changed:
+            del fields["llama.rope.freq_base" if change == "entry" else "tokenizer.ggml.tokens"]
+        for key, field in fields.items():
+            writer.add_key_value(key, field.contents(), *field.types)
+        for name, (data, kind) in tensors.items():
+            writer.add_tensor(name, data, raw_dtype=kind)
+        for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
+            step()
+        writer.close()
+        assert bool(audit(adapter, base, tmp_path / "copy.gguf")) == is_changed
 
 
 def test_a_head_of_its_own_in_place_of_the_tie_fails(tmp_path):
