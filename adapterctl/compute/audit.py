@@ -9,8 +9,8 @@ from typing import Literal
 
 from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.measure import CERTAIN, Measure, Share, Sums, sum_tile
-from adapterctl.compute.merging import Tile, as_rows, merge_tiles
-from adapterctl.compute.statistics import read_flat_tiles
+from adapterctl.compute.merging import Merger, Tile, as_rows
+from adapterctl.compute.statistics import measure_tensor_distance, read_flat_tiles
 from adapterctl.plan.plan import Merge
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
@@ -51,7 +51,7 @@ def audit(merge: Merge, found: TensorRef, is_quantized: bool = False) -> Audit:
 def _pair_tiles(merge: Merge, found: TensorRef) -> Iterator[tuple[Tile, Array, Array]]:
     """Each updated tile, its values before, and the rows that `found` stores in its place."""
     reader = Cpu()
-    for tile in merge_tiles(merge, Cpu(), Measure()):
+    for tile in Merger(merge).compute_tiles():
         if tile.before is not None:
             yield tile, tile.before, reader.read_stored(found, tile.start, tile.start + len(tile.values))
 
@@ -168,17 +168,12 @@ def find_narrowest_type(tensor: TensorRef) -> DType:
     if tensor.dtype == BF16:
         return tensor.dtype
     values = next(read_flat_tiles(tensor))
-    return next(
-        (dtype for dtype in (BF16, F16) if np.array_equal(values, floats.round_to(values, dtype))), F32
-    )
+    return next((half for half in (BF16, F16) if np.array_equal(values, floats.round_to(values, half))), F32)
 
 
 def is_within(found: TensorRef, source: TensorRef, noise: float) -> bool:
     """Whether `found` is no further from `source` than `noise` times the size of `source`."""
     if found.shape != source.shape:
         return False
-    error = squares = 0.0
-    for stored, values in zip(read_flat_tiles(found), read_flat_tiles(source), strict=True):
-        error += float(np.vdot(stored - values, stored - values))
-        squares += float(np.vdot(values, values))
-    return error <= noise**2 * squares
+    distance = measure_tensor_distance(found, source, 0, 0)
+    return distance.squares <= noise**2 * distance.second_squares

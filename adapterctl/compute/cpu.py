@@ -74,19 +74,26 @@ class Cpu:
         """What `read_tile`, `add_product` and `round_tile` give, in one pass of the kernel."""
         left, right = factors
         raw = self.read_stored(tensor, start, start + len(left))
-        out = (
-            raw if dtype == tensor.dtype else self._reuse_buffer("scratch", raw.shape, floats.raw_type(dtype))
-        )
-        is_finite = kernel.compiled.add_product(
-            raw, tensor.dtype.code, left, right, len(right), out, dtype.code, draws
-        )
-        return out if is_finite else None
+        own, kind = tensor.dtype, floats.raw_type(dtype)
+        out = raw if dtype == own else self._reuse_buffer("scratch", raw.shape, kind)
+        fits = kernel.compiled.add_product(raw, own.code, left, right, len(right), out, dtype.code, draws)
+        return out if fits else None
 
     def _reuse_buffer(self, name: str, shape: tuple[int, ...], kind: Any) -> Array:
         size = shape[0] * shape[1] * np.dtype(kind).itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers[name] = _allocate_aligned(size)
         return np.ndarray(shape, kind, self._buffers[name].data)
+
+
+class NumpyCpu(Cpu):
+    """A device that uses only numpy, for where a kernel's or a GPU's last bit must not tip a choice."""
+
+    def add_product(self, tile: Matrix, left: Matrix, right: Matrix) -> None:
+        tile += left @ right
+
+    def uses_kernel(self, *dtypes: DType) -> bool:
+        return False
 
 
 def _allocate_aligned(size: int) -> Array:

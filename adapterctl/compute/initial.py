@@ -43,14 +43,12 @@ class InitialRemoved(Update):
             right = np.linalg.qr(floats.read_floats(self.original, 0, rank).T.astype(np.float64))[0].T
             left, scale = _multiply(self.original, right.T), self.trained.scale
         else:
-            left = np.linalg.qr(
-                np.concatenate([tile[:, :rank].copy() for _, tile in _read_tiles(self.original)])
-            )[0]
+            leading = np.concatenate([tile[:, :rank].copy() for _, tile in _read_tiles(self.original)])
+            left = np.linalg.qr(leading)[0]
             right = np.add.reduce([left[rows].T @ tile for rows, tile in _read_tiles(self.original)])
             scale = self.trained.scale
-        if not self._has_overlap(left if transposed else right.T) or self._is_residual(
-            left, right, transposed
-        ):
+        has_overlap = self._has_overlap(left if transposed else right.T)
+        if not has_overlap or self._is_residual(left, right, transposed):
             raise InputError(
                 f"{self.name} is not the weight that this {self.method} adapter was initialised from",
                 code=Code.RESIDUAL_BASE,

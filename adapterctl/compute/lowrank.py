@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from adapterctl.compute.cpu import Cpu
+from adapterctl.compute.cpu import Cpu, NumpyCpu
 from adapterctl.compute.statistics import multiply_exactly
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.floats import read_floats
@@ -120,9 +120,8 @@ def approximate(tensor: TensorRef, goal: Goal) -> Factors:
         squares, rotation = _compute_spectrum(_compute_gram(image))
         needed = goal.rank_for(squares, matrix.total)
         if needed <= rank or len(squares) < width:
-            factors = _balance_factors(
-                basis @ rotation[:, :needed], (image @ rotation[:, :needed]).T, matrix.total
-            )
+            turn = rotation[:, :needed]
+            factors = _balance_factors(basis @ turn, (image @ turn).T, matrix.total)
         else:
             # No later singular value is larger than the last one seen.
             missing = (goal.keep or 1) * matrix.total - float(squares[:rank].sum())
@@ -153,17 +152,13 @@ class _Matrix:
 
     def multiply_twice(self, probe: Array) -> tuple[Array, Array]:
         """Give `matrix @ probe`, and `matrixᵀ` times that, in one pass."""
-        add_product = Cpu().add_product if probe.shape[1] <= _NARROW else _add_by_blas
+        add_product = (Cpu() if probe.shape[1] <= _NARROW else NumpyCpu()).add_product
         parts, back = [], np.zeros(probe.shape[::-1], np.float32)
         for block in self.blocks():
             parts.append(part := np.zeros((len(block), len(back)), np.float32))
             add_product(part, block, probe)
             add_product(back, part.T.copy(), block)
         return np.concatenate(parts), back.T
-
-
-def _add_by_blas(out: Array, left: Array, right: Array) -> None:
-    out += left @ right
 
 
 def _find_leading_space(matrix: _Matrix, rank: int, width: int) -> tuple[Array, Array]:

@@ -97,46 +97,38 @@ class Measure:
         self.count += exact.size
         self.shares.setdefault(adapter, Share()).add(Share(sums.size, sums.bias, sums.bias_variance))
 
-    def add_exactly(self, turns: Turns, exact: Array, stored: Array) -> None:
-        """As `add`, with the same sums on every path of the kernel. `stored` is float32."""
-        error = stored - exact
-        for adapter, share in self._compare(turns, exact, error, error):
+    def add_exactly(self, turns: Turns, exact: Array, stored: Array, usual: Array | None = None) -> None:
+        """As `add`, with the same sums on every path of the kernel. `stored` is float32.
+
+        `usual` is the error that a quantized format gives the base, which counts as no loss.
+        """
+        stages, error = [*turns.values(), exact], stored - exact
+        added = error if usual is None else error - usual
+        for adapter, (before, after) in zip(turns, itertools.pairwise(stages), strict=True):
+            update = after - before
+            products = added * update
+            share = Share(_dot(update, update), _dot(added, update), _dot(products, products))
+            if usual is not None:
+                # A value that is d from the nearest level lies in a gap of 4d, on average. An update moves it
+                # by a whole gap or not at all, and one that is larger than the gap gives it a new error.
+                distance = np.abs(usual)
+                variance = distance * np.minimum(4 * np.abs(exact - stages[0]), 2 * distance)
+                share.chance = _dot(variance * update, update)
+                share.excuse(_dot(usual, usual), _dot(stages[0], stages[0]))
             self.shares.setdefault(adapter, Share()).add(share)
+        self.update += _dot(update := exact - stages[0], update) if len(turns) > 1 else share.size
+        self.error += _dot(error, error)
+        self.count += exact.size
 
     def add_quantized(self, turns: Turns, exact: Array, stored: Array, never: Array) -> None:
-        """Add a quantized tile. `never` is the base in the same format, whose error counts as no loss."""
+        """Add a quantized tile. `never` is the base in the same format."""
         if (step := exact.size // _ENOUGH) > 1:
             stages = [values[::step] for values in (*turns.values(), exact)]
             # An update may lie in a few rows, which must not be passed over.
             if not any(itertools.starmap(np.array_equal, itertools.pairwise(stages))):
                 turns, exact = dict(zip(turns, stages, strict=False)), stages[-1]
                 stored, never = stored[::step], never[::step]
-        before = next(iter(turns.values()))
-        usual, error = never - before, stored - exact
-        # A value that is d from the nearest level lies in a gap of 4d, on average. An update moves it by a
-        # whole gap or not at all, and one that is larger than the gap gives it a new error.
-        distance = np.abs(usual)
-        variance = distance * np.minimum(4 * np.abs(exact - before), 2 * distance)
-        for adapter, share in self._compare(turns, exact, error, error - usual, variance):
-            share.excuse(_dot(usual, usual), _dot(before, before))
-            self.shares.setdefault(adapter, Share()).add(share)
-
-    def _compare(
-        self, turns: Turns, exact: Array, error: Array, added: Array, variance: Array | None = None
-    ) -> list[tuple[int, Share]]:
-        """Adds to the totals, and returns each adapter's share. `added` is what counts against it."""
-        stages, shares = [*turns.values(), exact], []
-        for adapter, (before, after) in zip(turns, itertools.pairwise(stages), strict=True):
-            update = after - before
-            size, products = _dot(update, update), added * update
-            chance = 0.0 if variance is None else _dot(variance * update, update)
-            shares.append((adapter, Share(size, _dot(added, update), _dot(products, products), chance)))
-        if len(turns) > 1:
-            size = _dot(update := exact - stages[0], update)
-        self.update += size
-        self.error += _dot(error, error)
-        self.count += exact.size
-        return shares
+        self.add_exactly(turns, exact, stored, usual=never - next(iter(turns.values())))
 
     def extend_to(self, elements: int) -> None:
         """Let the sums stand for the whole tensor, so that large and small ones add up rightly."""

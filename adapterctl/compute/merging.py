@@ -40,23 +40,9 @@ class Tile(NamedTuple):
         """The values before the updates, where the tile is to be measured."""
         return next(iter(self.turns.values()), None)
 
-
-class _Applied(NamedTuple):
-    formula: Formula
-    offset: int
-    """The row, in the formula's own count, at which this part of the matrix begins."""
-    adapter: int
-
-
-class _Rows(NamedTuple):
-    """A tile that has not been read yet."""
-
-    matrix: TensorRef
-    start: int
-    height: int
-    formulas: list[_Applied]
-    start_in_part: int
-    is_measured: bool
+    def copy_rows(self, start: int, stop: int) -> Tile:
+        turns = {adapter: values[start:stop] for adapter, values in self.turns.items()}
+        return Tile(self.start + start, self.values[start:stop].copy(), turns)
 
 
 def as_rows(merge: Merge) -> TensorRef:
@@ -69,28 +55,6 @@ def as_rows(merge: Merge) -> TensorRef:
     ):
         return views.reshape(source, (source.shape[0] * source.shape[1], source.shape[2]))
     return views.as_matrix(source)
-
-
-def merge_tiles(
-    merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None
-) -> Iterator[Tile]:
-    for rows in _cut_rows(merge, device, measure, tile_elements):
-        values = _merge_in_one_pass(rows, F32, device, None)
-        yield _compute_tile(rows, device) if values is None else Tile(rows.start, values, {})
-
-
-def merge_ranges(merge: Merge, device: Cpu, ranges: Sequence[tuple[int, int]]) -> Iterator[Tile]:
-    """Merge only these rows, which ascend. Each range is one tile on the host, with its turns."""
-    parts = _Parts(merge, device, device.tile_elements)
-    for start, stop in ranges:
-        pieces = []
-        for part in range(start // parts.height, -(-stop // parts.height)):
-            top = part * parts.height
-            first, last = max(start, top), min(stop, top + parts.height)
-            rows = _Rows(parts.matrix, first, last - first, parts.list_formulas(part), first - top, True)
-            tile = _compute_tile(rows, device)
-            pieces.append(tile._replace(values=device.to_host(tile.values).copy()))
-        yield join_tiles(pieces)
 
 
 def join_tiles(tiles: Sequence[Tile]) -> Tile:
@@ -106,124 +70,148 @@ def join_tiles(tiles: Sequence[Tile]) -> Tile:
     return Tile(tiles[0].start, np.concatenate([tile.values for tile in tiles]), turns)
 
 
-class _Parts:
-    """A matrix cut into equal parts, to each of which whole formulas apply."""
+Pieces = Iterator[tuple[int, memoryview]]
+"""Bytes for a step's slots, each with its slot's number. They come in order, and last until the next."""
 
-    def __init__(self, merge: Merge, device: Cpu, tile_elements: int) -> None:
-        self.matrix, self._device = as_rows(merge), device
-        self.count = max((placement.part[1] for placement in merge.placements), default=1)
-        self.height = self.matrix.rows // self.count
-        self.ranges = list(split_rows(self.height, self.matrix.columns, tile_elements))
+
+class Merger:
+    """A merge on one device. Its matrix is cut into equal parts, to each of which whole formulas apply."""
+
+    def __init__(self, merge: Merge, device: Cpu | None = None, measure: Measure | None = None) -> None:
+        self.merge, self.matrix = merge, as_rows(merge)
+        self.device, self.measure = device or Cpu(), measure or Measure()
+        count = max((placement.part[1] for placement in merge.placements), default=1)
+        self._height, self._tile_elements = self.matrix.rows // count, self.device.tile_elements
         self._placements = defaultdict(list)
         for placement in merge.placements:
-            index, count = placement.part
-            span = self.count // count
-            for offset in range(span):
-                self._placements[index * span + offset].append((placement, offset * self.height))
-        self._last: tuple[int, list[_Applied]] = -1, []
+            span = count // placement.part[1]
+            first = placement.part[0] * span
+            for part in range(first, first + span):
+                self._placements[part].append((placement, first * self._height))
+        self._part = -1
+        self._formulas: list[tuple[Formula, int, int]] = []
+        """Those of that part, each with the matrix's row at which it starts, and its adapter."""
 
-    def list_formulas(self, part: int) -> list[_Applied]:
-        if self._last[0] == part:
-            return self._last[1]
-        first = part * self.height
-        formulas: list[_Applied] = []
-        for placement, offset in self._placements[part]:
-            formula = placement.update.formula(self._device, placement.weight, placement.transposed)
-            if formula.survey:
-                for start, stop in self.ranges:
-                    rows = _Rows(self.matrix, first + start, stop - start, formulas, start, False)
-                    formula.survey(_compute_tile(rows, self._device).values, start)
-            formulas.append(_Applied(formula, offset, placement.adapter))
-        self._last = part, formulas
-        return formulas
+    def compute_tiles(self, elements: int | None = None) -> Iterator[Tile]:
+        self._tile_elements = elements or self._tile_elements
+        for start, stop, is_measured in self._cut_rows():
+            values = None if is_measured else self._merge_in_one_pass(start, stop, F32, None)
+            yield self._compute_tile(start, stop, is_measured) if values is None else Tile(start, values, {})
 
+    def compute_rows(self, start: int, stop: int) -> Tile:
+        """Merge only these rows, as one tile on the host with its turns. Calls should go downwards."""
+        pieces = []
+        for top in range(start - start % self._height, stop, self._height):
+            tile = self._compute_tile(max(start, top), min(stop, top + self._height), is_measured=True)
+            pieces.append(tile._replace(values=self.device.to_host(tile.values).copy()))
+        return join_tiles(pieces)
 
-def _cut_rows(
-    merge: Merge, device: Cpu, measure: Measure, tile_elements: int | None = None
-) -> Iterator[_Rows]:
-    """Cut a matrix into tiles. Some are to be measured, and all are until `measure` has seen a change."""
-    parts = _Parts(merge, device, tile_elements or device.tile_elements)
-    for part in range(parts.count):
-        formulas = parts.list_formulas(part)
-        for number, (start, stop) in enumerate(parts.ranges):
-            is_measured = bool(formulas) and (number % _MEASURED_EVERY == 0 or not measure.changed)
-            yield _Rows(parts.matrix, part * parts.height + start, stop - start, formulas, start, is_measured)
-
-
-def _compute_tile(rows: _Rows, device: Cpu) -> Tile:
-    values = device.read_tile(rows.matrix, rows.start, rows.start + rows.height)
-    turns: Turns = {}
-    for formula, offset, adapter in rows.formulas:
-        if rows.is_measured and adapter not in turns:
-            turns[adapter] = device.to_host(values).copy()
-        formula.apply(values, rows.start_in_part + offset)
-    return Tile(rows.start, values, turns)
-
-
-def compute_merged_bytes(
-    name: str, merge: Merge, device: Cpu, measure: Measure, seeded: Draws | None = None
-) -> Iterator[tuple[int, memoryview]]:
-    """Merge a tensor, and yield each tile's offset and stored bytes."""
-    original = merge.original
-    if original is not None:
-        measure.changed = original.shape != merge.source.shape
-        original = None if measure.changed else views.reshape(original, as_rows(merge).shape)
-    elif not merge.placements:
-        measure.changed = True
-    with np.errstate(all="ignore"):
-        for rows in _cut_rows(merge, device, measure):
-            first = rows.start * rows.matrix.columns
-            draws = seeded and seeded.skip(first)
-            raw = _merge_in_one_pass(rows, merge.dtype, device, draws)
+    def store_floats(self, name: str, seeded: Draws | None) -> Pieces:
+        merge, device, measure = self.merge, self.device, self.measure
+        original = merge.original
+        measure.changed = original.shape != merge.source.shape if original else not merge.placements
+        for start, stop, is_measured in self._cut_rows():
+            draws = seeded and seeded.skip(start * self.matrix.columns)
+            raw = None if is_measured else self._merge_in_one_pass(start, stop, merge.dtype, draws)
             if raw is None:
-                tile = _compute_tile(rows, device)
-                raw = device.round_tile(tile.values, merge.dtype, draws)
-                if raw is None:
+                tile = self._compute_tile(start, stop, is_measured)
+                if (raw := device.round_tile(tile.values, merge.dtype, draws)) is None:
                     raise explain_not_finite(name, merge, device.to_host(tile.values))
-                before = tile.before
-                if before is not None:
+                if (before := tile.before) is not None:
                     measure.add(tile.turns, device.to_host(tile.values), raw, merge.dtype)
-                if original is not None and not measure.changed:
-                    before = floats.read_floats(original, tile.start, tile.start + len(raw))
+                if original and not measure.changed:
+                    before = floats.read_floats(views.reshape(original, self.matrix.shape), start, stop)
                 if before is not None and not measure.changed:
                     measure.changed = not np.array_equal(floats.narrow(before, merge.dtype), raw)
-            yield first * merge.dtype.size, floats.as_bytes(raw)
+            yield 0, floats.as_bytes(raw)
 
+    def store_encoded(self, name: str, encoder: Encoder, draws: Draws | None, via: DType | None) -> Pieces:
+        """Yield the codes and the scales. See `Choice` for the draws."""
+        merge, measure, columns = self.merge, self.measure, self.matrix.columns
+        measure.changed = merge.original is not None and not has_same_bytes(merge.source, merge.original)
+        unit = encoder.count_block_rows(columns)
+        for band in self._compute_bands(unit * max(1, 2 * TILE // (unit * columns))):
+            if not floats.fits(band.values, merge.dtype):
+                raise explain_not_finite(name, merge, band.values)
+            values, own = band.values, draws and draws.skip(band.start * columns)
+            if own and via and floats.fits(values, via):
+                values = pick_neighbours(values, via, own)
+            encoded = encoder.encode(values, None if via else own)
+            if band.before is not None:
+                never = encoder.encode(band.before)
+                measure.add_quantized(band.turns, band.values, encoded.restore(), never.restore())
+                measure.changed = measure.changed or not encoded.same_as(never)
+            yield from enumerate(map(floats.as_bytes, (encoded.codes, encoded.scales)))
 
-def _merge_in_one_pass(rows: _Rows, dtype: DType, device: Cpu, draws: Draws | None) -> Array | None:
-    """Merge a tile in the kernel. None where it is measured, has other formulas, or is not finite."""
-    if rows.is_measured or len(rows.formulas) != 1 or not device.uses_kernel(rows.matrix.dtype, dtype):
-        return None
-    ((formula, offset, _),) = rows.formulas
-    start = offset + rows.start_in_part
-    factors = formula.factors(start, start + rows.height)
-    if factors is None or not kernel.multiplies(len(factors[1])):
-        return None
-    return device.merge_product(rows.matrix, rows.start, factors, dtype, draws)
+    def _compute_bands(self, height: int) -> Iterator[Tile]:
+        """Merge whole blocks of rows. A tile is one band, unless a fused weight's parts end in a block."""
+        waiting: list[Tile] = []
+        for tile in self.compute_tiles(height * self.matrix.columns):
+            band = join_tiles([*waiting, tile._replace(values=self.device.to_host(tile.values))])
+            count = len(band.values)
+            whole = count if band.start + count == self.matrix.rows else count // height * height
+            waiting = [band.copy_rows(whole, count)] if whole < count else []
+            if whole:
+                yield band.copy_rows(0, whole) if waiting else band
+
+    def _cut_rows(self) -> Iterator[tuple[int, int, bool]]:
+        """Each tile's rows, and whether it is measured. Some are, and all until a change has been seen."""
+        for top in range(0, self.matrix.rows, self._height or 1):
+            is_updated = top // self._height in self._placements
+            for number, (start, stop) in enumerate(self._split_part()):
+                is_due = number % _MEASURED_EVERY == 0 or not self.measure.changed
+                yield top + start, top + stop, is_updated and is_due
+
+    def _split_part(self) -> Iterator[tuple[int, int]]:
+        return split_rows(self._height, self.matrix.columns, self._tile_elements)
+
+    def _list_formulas(self, row: int) -> list[tuple[Formula, int, int]]:
+        if (part := row // self._height) != self._part:
+            self._part, self._formulas, top = part, [], part * self._height
+            for placement, first in self._placements.get(part, ()):
+                formula = placement.update.formula(self.device, placement.weight, placement.transposed)
+                if formula.survey:  # It sees the result of the formulas that are listed so far.
+                    for start, stop in self._split_part():
+                        formula.survey(self._compute_tile(top + start, top + stop, False).values, start)
+                self._formulas.append((formula, first, placement.adapter))
+        return self._formulas
+
+    def _compute_tile(self, start: int, stop: int, is_measured: bool) -> Tile:
+        formulas = self._list_formulas(start)  # First, since a survey uses the same buffer.
+        tile = Tile(start, self.device.read_tile(self.matrix, start, stop), {})
+        for formula, first, adapter in formulas:
+            if is_measured and adapter not in tile.turns:
+                tile.turns[adapter] = self.device.to_host(tile.values).copy()
+            formula.apply(tile.values, start - first)
+        return tile
+
+    def _merge_in_one_pass(self, start: int, stop: int, dtype: DType, draws: Draws | None) -> Array | None:
+        """Merge a tile in the kernel. None where it has other formulas than a product, or is not finite."""
+        formulas = self._list_formulas(start)
+        if len(formulas) != 1 or not self.device.uses_kernel(self.matrix.dtype, dtype):
+            return None
+        ((formula, first, _),) = formulas
+        factors = formula.factors(start - first, stop - first)
+        if factors is None or not kernel.multiplies(len(factors[1])):
+            return None
+        return self.device.merge_product(self.matrix, start, factors, dtype, draws)
 
 
 def explain_not_finite(name: str, merge: Merge, values: Array) -> InputError:
     """The error for a tile that cannot be stored, naming the input at fault."""
     if np.isfinite(values).all():
-        return InputError(
-            f"{name} would hold {np.abs(values).max():.3g}, which is too large for {merge.dtype.name}",
-            code=Code.OVERFLOW,
-            hint="Use --dtype bfloat16 or float32.",
-        )
-    for placement in merge.placements:
-        for role, tensor in placement.update.tensors().items():
-            if not is_finite(tensor):
-                return InputError(
-                    f"{_name_file(tensor)}: the {role} for {name} holds NaN or infinite values",
-                    code=Code.NOT_FINITE,
-                    hint="Training diverged before this save. Use an earlier checkpoint.",
-                )
-    if not is_finite(merge.source):
-        return InputError(
-            f"{_name_file(merge.source)}: {name} holds NaN or infinite values",
-            code=Code.NOT_FINITE,
-            hint="The file is damaged, or training diverged. Get it again, or use an earlier checkpoint.",
-        )
+        return floats.explain_overflow(values, merge.dtype, f"{name}: ")
+    suspects = [
+        (f"the {role} for {name}", tensor, "Training diverged before this save. Use an earlier checkpoint.")
+        for placement in merge.placements
+        for role, tensor in placement.update.tensors().items()
+    ]
+    advice = "The file is damaged, or training diverged. Get it again, or use an earlier checkpoint."
+    for what, tensor, hint in (*suspects, (name, merge.source, advice)):
+        if not is_finite(tensor):
+            label = next((file.label for file in tensor.files()), "the adapter")
+            message = f"{label}: {what} holds NaN or infinite values"
+            return InputError(message, code=Code.NOT_FINITE, hint=hint)
     return InputError(
         f"merging makes {name} NaN or infinite",
         code=Code.NOT_FINITE,
@@ -231,65 +219,11 @@ def explain_not_finite(name: str, merge: Merge, values: Array) -> InputError:
     )
 
 
-def _name_file(tensor: TensorRef) -> str:
-    return next((file.label for file in tensor.files()), "the adapter")
-
-
-def compute_quantized_bytes(
-    name: str,
-    merge: Merge,
-    encoder: Encoder,
-    device: Cpu,
-    measure: Measure,
-    seeded: Draws | None = None,
-    through: DType | None = None,
-) -> Iterator[tuple[int, int, memoryview]]:
-    """The slot, offset and bytes of each piece of the codes and the scales. See `Choice` for the draws."""
-    if merge.original is not None:
-        measure.changed = not has_same_bytes(merge.source, merge.original)
-    columns = merge.source.columns
-    unit = encoder.count_block_rows(columns)
-    offsets = [0, 0]
-    with np.errstate(all="ignore"):
-        for band in _merge_bands(merge, device, measure, unit * max(1, 2 * TILE // (unit * columns))):
-            if not floats.fits(band.values, merge.dtype):
-                raise explain_not_finite(name, merge, band.values)
-            values, draws = band.values, seeded and seeded.skip(band.start * columns)
-            if draws and through and floats.fits(values, through):
-                values = pick_neighbours(values, through, draws)
-            encoded = encoder.encode(values, None if through else draws)
-            if band.before is not None:
-                never = encoder.encode(band.before)
-                measure.add_quantized(band.turns, band.values, encoded.restore(), never.restore())
-                measure.changed = measure.changed or not encoded.same_as(never)
-            for slot, part in enumerate((encoded.codes, encoded.scales)):
-                if part.size:
-                    yield slot, offsets[slot], floats.as_bytes(part)
-                offsets[slot] += part.nbytes
-
-
-def _merge_bands(merge: Merge, device: Cpu, measure: Measure, height: int) -> Iterator[Tile]:
-    """Merge whole blocks of rows. A tile is one band, unless a fused weight's parts end inside a block."""
-    waiting: list[Tile] = []
-    for tile in merge_tiles(merge, device, measure, height * merge.source.columns):
-        band = join_tiles([*waiting, tile._replace(values=device.to_host(tile.values))])
-        count = len(band.values)
-        whole = count if band.start + count == merge.source.rows else count // height * height
-        waiting = [_copy_rows(band, whole, count)] if whole < count else []
-        if whole:
-            yield _copy_rows(band, 0, whole) if waiting else band
-
-
-def _copy_rows(tile: Tile, start: int, stop: int) -> Tile:
-    turns = {adapter: values[start:stop] for adapter, values in tile.turns.items()}
-    return Tile(tile.start + start, tile.values[start:stop].copy(), turns)
-
-
 def measure_error_beside_update(merge: Merge, error: TensorRef) -> Measure:
     """The squares of a weight's quantization error and of its update, estimated from its first rows."""
     measure = Measure()
     with np.errstate(all="ignore"):
-        tile = next(merge_tiles(merge, Cpu(), measure, _SAMPLE_ELEMENTS))
+        tile = next(Merger(merge).compute_tiles(_SAMPLE_ELEMENTS))
         if tile.before is not None:
             share = merge.source.numel / tile.before.size
             measure.update = share * float(np.square(tile.values - tile.before).sum())
@@ -301,7 +235,7 @@ def estimate_size(update: Update) -> float:
     """Guess an update's size from the first values of its tensors, to order an adapter's updates."""
     size = abs(update.scale or 1.0)
     for tensor in update.tensors().values():
-        values = floats.read_floats(views.reshape(tensor, (tensor.numel,)), 0, min(tensor.numel, _GLIMPSE))
+        values = floats.read_floats(views.flatten(tensor), 0, min(tensor.numel, _GLIMPSE))
         size *= float(np.abs(values).max())
     return size
 
@@ -309,7 +243,7 @@ def estimate_size(update: Update) -> float:
 def measure_against_weight(merge: Merge) -> float:
     """‖Δ‖ / ‖W‖ over the first rows that are updated; 0 for rows of zeros, which any update exceeds."""
     with np.errstate(all="ignore"), limit_blas_threads():
-        tiles = merge_tiles(merge, Cpu(), Measure(), TILE // 4)
+        tiles = Merger(merge).compute_tiles(TILE // 4)
         before, after = next((t.before.astype(np.float64), t.values) for t in tiles if t.before is not None)
         weight, update = (float(np.linalg.norm(values)) for values in (before, after - before))
     return update / weight if weight and math.isfinite(update) else 0.0

@@ -87,7 +87,7 @@ def average_tensors(
     name: str, tensors: Sequence[TensorRef], shares: Sequence[float], dtype: DType | None
 ) -> TensorRef:
     """The mean by `shares`, computed as it is read. It is rounded once, to `dtype` or to their own type."""
-    flats = [views.reshape(tensor, (tensor.numel,)) for tensor in tensors]
+    flats = list(map(views.flatten, tensors))
 
     def read_mean(first: int, last: int) -> Array:
         mean = np.zeros(last - first, np.float32)
@@ -108,24 +108,13 @@ def average_tensors(
     return views.reshape(views.cast(mean, dtype or own), tensors[0].shape)
 
 
-def subtract_lazily(tuned: TensorRef, base: TensorRef) -> TensorRef:
-    def read_rows(start: int, stop: int) -> Array:
-        values = read_floats(tuned, start, stop)
-        values -= read_floats(base, start, stop)
-        return values
-
-    return views.RowsOf(read_rows, F32, tuned.shape, tuned, base)
-
-
 def has_same_values(tuned: TensorRef, base: TensorRef) -> bool:
     """Whether `tuned` is just `base`, loaded in `tuned`'s type."""
     castable = tuned.dtype.is_float and base.dtype.is_float and tuned.dtype != base.dtype
     if tuned.shape != base.shape or not castable:
         return has_same_bytes(tuned, base)
-    one, other = (views.reshape(tensor, (tensor.numel,)) for tensor in (tuned, base))
+    one, other = views.flatten(tuned), views.flatten(base)
     return all(
-        np.array_equal(
-            floats.read_raw(one, *rows), floats.narrow(floats.read_floats(other, *rows), one.dtype)
-        )
+        np.array_equal(floats.read_raw(one, *rows), floats.narrow(read_floats(other, *rows), one.dtype))
         for rows in split_rows(one.numel, 1)
     )

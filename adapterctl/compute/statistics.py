@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.compute.cpu import Cpu
@@ -14,9 +14,8 @@ from adapterctl.tensors.ref import TILE, TensorRef, split_rows
 
 
 def read_flat_tiles(tensor: TensorRef) -> Iterator[Array]:
-    flat = views.reshape(tensor, (tensor.numel,))
-    for start, stop in split_rows(tensor.numel, 1, 4 * TILE):
-        yield floats.read_floats(flat, start, stop)
+    flat = views.flatten(tensor)
+    return (floats.read_floats(flat, *rows) for rows in split_rows(flat.numel, 1, 4 * TILE))
 
 
 def is_finite(tensor: TensorRef) -> bool:
@@ -58,19 +57,15 @@ def compute_inner_product(first: Update, second: Update) -> float:
 
 
 def _multiply_loras(first: Lora, second: Lora) -> float:
-    ours = first.factors()
-    (b1, a1), (b2, a2) = ours, ours if first is second else second.factors()
+    b1, a1 = ours = first.factors()
+    b2, a2 = theirs = ours if first is second else second.factors()
     if a1.rows * a2.rows > b1.rows * a1.columns:  # The update itself is then the smaller matrix.
-        one = _multiply_factors(b1, a1)
-        return float(np.vdot(one, one if a1 is a2 and b1 is b2 else _multiply_factors(b2, a2)))
+        one = multiply_exactly(*map(floats.read_floats, ours))
+        other = one if theirs is ours else multiply_exactly(*map(floats.read_floats, theirs))
+        return float(np.vdot(one, other))
     turned = views.transpose(a1)
-    return float(
-        np.vdot(_compute_gram(b1, b2), _compute_gram(turned, turned if a1 is a2 else views.transpose(a2)))
-    )
-
-
-def _multiply_factors(b: TensorRef, a: TensorRef) -> Array:
-    return multiply_exactly(floats.read_floats(b), floats.read_floats(a))
+    gram = _compute_gram(turned, turned if a1 is a2 else views.transpose(a2))
+    return float(np.vdot(_compute_gram(b1, b2), gram))
 
 
 def multiply_exactly(left: Array, right: Array) -> Array:
@@ -99,47 +94,39 @@ def _compute_gram(first: TensorRef, second: TensorRef) -> Array:
 
 
 class TensorDistance(NamedTuple):
-    largest: float
-    relative: float
-    """‖a − b‖ over the larger of ‖a‖ and ‖b‖."""
-    within_tolerance: bool
+    """The largest gap between two tensors, and the sums of the squares of the gaps and of each tensor."""
 
-
-class UpdateDistance(NamedTuple):
-    first_norm: float
-    second_norm: float
-    distance: float
-    cosine: float
-
-
-class _Gaps(NamedTuple):
     largest: float
     squares: float
     first_squares: float
     second_squares: float
     within_tolerance: bool
 
+    @property
+    def relative(self) -> float:
+        """‖a − b‖ over the larger of ‖a‖ and ‖b‖."""
+        size = max(self.first_squares, self.second_squares)
+        return math.sqrt(self.squares / size) if size else self.largest
+
 
 def measure_tensor_distance(first: TensorRef, second: TensorRef, atol: float, rtol: float) -> TensorDistance:
     """Compare tensors of one shape. Each element may differ by `atol + rtol·|second|`."""
-    first, second = (views.reshape(tensor, (tensor.numel,)) for tensor in (first, second))
-    readers = Cpu(), Cpu()
-    largest, squares, within = 0.0, np.zeros(3), True
+    first, second, readers = views.flatten(first), views.flatten(second), (Cpu(), Cpu())
+    largest, sums, within = 0.0, np.zeros(3), True
     with np.errstate(all="ignore"):
         for rows in split_rows(first.numel, 1, Cpu.tile_elements):
-            gaps = None
+            gaps: Any = None
             if kernel.handles(first.dtype, second.dtype):
                 a, b = readers[0].read_stored(first, *rows), readers[1].read_stored(second, *rows)
-                gaps = _Gaps(*kernel.compiled.compare(a, first.dtype.code, b, second.dtype.code, atol, rtol))
-            if gaps is None or not math.isfinite(gaps.squares):
+                gaps = kernel.compiled.compare(a, first.dtype.code, b, second.dtype.code, atol, rtol)
+            if gaps is None or not math.isfinite(gaps[1]):
                 gaps = _measure_gaps(_read_exactly(first, *rows), _read_exactly(second, *rows), atol, rtol)
-            largest, within = max(largest, gaps.largest), within and gaps.within_tolerance
-            squares += [gaps.squares, gaps.first_squares, gaps.second_squares]
-        size = max(squares[1:])
-        return TensorDistance(largest, math.sqrt(squares[0] / size) if size else largest, within)
+            worst, *squares, is_close = gaps
+            largest, sums, within = max(largest, worst), sums + squares, within and is_close
+    return TensorDistance._make([largest, *sums.tolist(), within])
 
 
-def _measure_gaps(a: Array, b: Array, atol: float, rtol: float) -> _Gaps:
+def _measure_gaps(a: Array, b: Array, atol: float, rtol: float) -> TensorDistance:
     gap = np.abs(a - b)
     if not np.isfinite(gap).all():  # The same NaN or infinity on both sides is no difference.
         same = (a == b) | (np.isnan(a) & np.isnan(b))
@@ -147,20 +134,19 @@ def _measure_gaps(a: Array, b: Array, atol: float, rtol: float) -> _Gaps:
         a, b = (np.where(np.isfinite(values), values, 0) for values in (a, b))
     worst = float(gap.max())
     squares, first, second = (float(np.vdot(values, values).real) for values in (gap, a, b))
-    return _Gaps(worst, squares, first, second, worst <= atol or bool((gap <= atol + rtol * np.abs(b)).all()))
+    within = worst <= atol or bool((gap <= atol + rtol * np.abs(b)).all())
+    return TensorDistance(worst, squares, first, second, within)
 
 
-def measure_update_distance(first: Update, second: Update) -> UpdateDistance:
-    aa, bb, ab = (
-        compute_inner_product(first, first),
-        compute_inner_product(second, second),
-        compute_inner_product(first, second),
-    )
+def measure_update_distance(first: Update, second: Update) -> tuple[float, float, float, float]:
+    """The norm of each update, that of their difference, and the cosine of their angle."""
+    aa, bb = compute_inner_product(first, first), compute_inner_product(second, second)
+    ab = compute_inner_product(first, second)
     if not math.isfinite(aa + bb + ab):
-        return UpdateDistance(math.sqrt(abs(aa)), math.sqrt(abs(bb)), math.inf, math.nan)
+        return math.sqrt(abs(aa)), math.sqrt(abs(bb)), math.inf, math.nan
     a, b = math.sqrt(max(0.0, aa)), math.sqrt(max(0.0, bb))
     cosine = max(-1.0, min(1.0, ab / (a * b))) if a and b else float(a == b)
-    return UpdateDistance(a, b, math.sqrt(max(0.0, aa + bb - 2 * ab)), cosine)
+    return a, b, math.sqrt(max(0.0, aa + bb - 2 * ab)), cosine
 
 
 def _read_exactly(flat: TensorRef, start: int, stop: int) -> Array:

@@ -5,24 +5,16 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from adapterctl.compute.cpu import Cpu
-from adapterctl.compute.levels import compute_packed_bytes
 from adapterctl.compute.measure import Measure
-from adapterctl.compute.merging import compute_merged_bytes, compute_quantized_bytes
-from adapterctl.compute.rounding import Choice, choose_rounding
+from adapterctl.compute.merging import Merger, Pieces
+from adapterctl.compute.rounding import Choice, choose_rounding, store_on_levels
 from adapterctl.errors import Code, InputError, UsageError
-from adapterctl.plan.plan import Step
+from adapterctl.plan.plan import Merge, Step
+from adapterctl.tensors.arrays import np
 
 _COPY_BYTES = 1 << 22
-
-
-class Piece(NamedTuple):
-    slot: int
-    offset: int
-    data: memoryview
-    """Valid until the next piece."""
 
 
 class Worker:
@@ -31,40 +23,40 @@ class Worker:
     def __init__(self, device: str = "cpu") -> None:
         self._device_name = device
         self.measures: dict[str, Measure] = {}
-        self._device: Cpu | None = None
 
     @functools.cached_property
     def buffer(self) -> memoryview:
         return memoryview(bytearray(_COPY_BYTES))
 
-    def compute_pieces(self, step: Step) -> Iterator[Piece]:
+    @functools.cached_property
+    def _device(self) -> Cpu:
+        return open_device(self._device_name)
+
+    def compute_pieces(self, step: Step) -> Iterator[tuple[int, int, memoryview]]:
+        """Yield the slot, the offset and the bytes of each piece. They are valid until the next."""
         keep_freed_memory()
-        draws, through = Choice() if step.packing else choose_rounding(step)
+        choice, offsets = choose_rounding(step), [0] * len(step.slots)
         for source, start, length in (step.source.spans() or [])[:1]:
             source.announce(range(start, start + length))
-        if step.merge is None:
-            yield from self._copy_source(step)
-            return
-        device = self._device = self._device or open_device(self._device_name)
-        measure = self.measures[step.name] = Measure(is_stochastic=draws is not None)
-        if step.packing:
-            yield from map(
-                Piece._make, compute_packed_bytes(step.name, step.merge, step.packing, device, measure)
-            )
-        elif step.encoder is None:
-            for offset, data in compute_merged_bytes(step.name, step.merge, device, measure, draws):
-                yield Piece(0, offset, data)
-        else:
-            pieces = compute_quantized_bytes(
-                step.name, step.merge, step.encoder, device, measure, draws, through
-            )
-            yield from map(Piece._make, pieces)
-        measure.extend_to(step.source.numel)
-        for index, slot in enumerate(step.slots):
-            if slot.source:
-                yield Piece(index, 0, memoryview(slot.source.read()))
+        for slot, data in self._merge(step, step.merge, choice) if step.merge else self._copy(step):
+            if data:
+                yield slot, offsets[slot], data
+                offsets[slot] += len(data)
 
-    def _copy_source(self, step: Step) -> Iterator[Piece]:
+    def _merge(self, step: Step, merge: Merge, choice: Choice) -> Pieces:
+        self.measures[step.name] = Measure(is_stochastic=choice.draws is not None)
+        merger = Merger(merge, self._device, self.measures[step.name])
+        with np.errstate(all="ignore"):
+            if step.packing:
+                yield from store_on_levels(step.name, merger, step.packing)
+            elif step.encoder:
+                yield from merger.store_encoded(step.name, step.encoder, *choice)
+            else:
+                yield from merger.store_floats(step.name, choice.draws)
+        merger.measure.extend_to(step.source.numel)
+        yield from ((n, memoryview(slot.source.read())) for n, slot in enumerate(step.slots) if slot.source)
+
+    def _copy(self, step: Step) -> Pieces:
         size = step.source.nbytes
         for offset in range(0, size, _COPY_BYTES):
             data = self.buffer[: size - offset]
@@ -74,7 +66,7 @@ class Worker:
                 if error.code == Code.OVERFLOW:
                     error.message = f"{step.name}: {error.message}"
                 raise
-            yield Piece(0, offset, data)
+            yield 0, data
 
 
 @functools.cache

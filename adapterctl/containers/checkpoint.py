@@ -15,7 +15,7 @@ from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.store import Place
 from adapterctl.storage.text import read_json_object
 from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef
 
 
 @dataclass
@@ -109,6 +109,10 @@ class Slot(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.bits // 8
+
+    @classmethod
+    def holding(cls, name: str, dtype: DType, shape: Shape, data: bytes) -> Slot:
+        return cls(name, dtype, shape, MemoryTensor(dtype, shape, data))
 
 
 class Container(ABC):

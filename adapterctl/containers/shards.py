@@ -12,13 +12,7 @@ from typing import Any, NamedTuple
 
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.safetensors import read_header
-from adapterctl.containers.torch_files import (
-    KeyPath,
-    blame_file,
-    load_pickled,
-    separate_weights,
-    spell_key,
-)
+from adapterctl.containers.torch_files import KeyPath, blame_file, load_pickled, separate_weights, spell_key
 from adapterctl.containers.unpickler import (
     Pickled,
     StandIn,
@@ -31,10 +25,7 @@ from adapterctl.containers.unpickler import (
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, explain_input, stays_inside
-from adapterctl.storage.text import (
-    parse_json,
-    read_text,
-)
+from adapterctl.storage.text import parse_json, read_text
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import Deferred, Shape, TensorRef

@@ -28,12 +28,7 @@ from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, explain_input, stays_inside
 from adapterctl.storage.names import ADAPTER_CONFIG, ARCHIVE_SUFFIXES, ENTRY_POINTS, MODEL_CONFIG
 from adapterctl.storage.registry import find_input
-from adapterctl.storage.text import (
-    as_number,
-    explain_archive,
-    read_json_object,
-    refuse_placeholder,
-)
+from adapterctl.storage.text import as_number, explain_archive, read_json_object, refuse_placeholder
 from adapterctl.text import counted, first_few
 
 Source = str | os.PathLike[str]

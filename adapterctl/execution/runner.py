@@ -21,15 +21,7 @@ from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note, require_no_doubts
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import Group, hold_signals, join_group, pass_point_of_no_return
-from adapterctl.execution.tasks import (
-    Layout,
-    Seat,
-    Task,
-    TaskKey,
-    divide_tasks,
-    lay_out,
-    take_batches,
-)
+from adapterctl.execution.tasks import Layout, Seat, Task, TaskKey, divide_tasks, lay_out, take_batches
 from adapterctl.execution.threads import Progress, choose_job_count, run_on_threads, track_progress
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.plan import Plan, Step

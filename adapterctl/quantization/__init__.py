@@ -15,18 +15,7 @@ from adapterctl.architectures.part import Part
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import as_error, is_allowed, keep_log, note
 from adapterctl.quantization.codec import SKIP_LISTS, Codec, Decoding, Encoder, QuantizedWeight
-from adapterctl.quantization.codecs import (
-    bitsandbytes,
-    chatglm,
-    comfy,
-    compressed_tensors,
-    fp8,
-    gguf,
-    gptq_awq,
-    mlx,
-    modelopt,
-    mxfp4,
-)
+from adapterctl.quantization.codecs import bitsandbytes, comfy, compressed_tensors, fp8, gguf, integers, mlx
 from adapterctl.tensors.dtypes import BF16
 from adapterctl.tensors.ref import Shape, TensorRef
 from adapterctl.tensors.views import RowsOf
@@ -34,16 +23,16 @@ from adapterctl.text import counted
 
 CODECS = [
     bitsandbytes.CODEC,
-    chatglm.CODEC,
-    gptq_awq.GPTQ,
-    gptq_awq.AWQ,
+    integers.CHATGLM,
+    integers.GPTQ,
+    integers.AWQ,
     compressed_tensors.CODEC,
     fp8.BY_BLOCK,
     fp8.BY_CHANNEL,
     comfy.CODEC,
     mlx.CODEC,
-    modelopt.CODEC,
-    mxfp4.CODEC,
+    fp8.MODELOPT,
+    fp8.MXFP4,
     gguf.CODEC,
 ]
 
@@ -72,7 +61,7 @@ def decode_base(base: Part) -> Part:
     codecs = [codec for codec in CODECS if (codec.method == method if method else codec.describes_itself)]
     decoding = Decoding(base, method or codecs[0].method, settings)
     if not codecs:
-        raise decoding.unsupported(f"is quantized with {method}, which adapterctl does not decode")
+        raise decoding.undecoded(f"quantized with {method}")
     for codec in codecs:
         codec.decode(decoding)
     tensors = decoding.result()
@@ -87,10 +76,8 @@ def decode_base(base: Part) -> Part:
     if not method and not decoding.weights:
         return base
     if not decoding.weights:
-        note(
-            Code.DECODED,
-            f"the base's config names {method}, but no weight is quantized, so that entry is removed",
-        )
+        message = f"the base's config names {method}, but no weight is quantized, so that entry is removed"
+        note(Code.DECODED, message)
     return replace(base, config=_remove_settings(base.config, codecs[0]), tensors=tensors)
 
 
@@ -157,11 +144,6 @@ def as_computed(tensor: TensorRef) -> TensorRef:
 def list_formats(base: Part) -> list[str]:
     """The formats that the weights of a decoded base were in."""
     return sorted({tensor.format for tensor in base.tensors.values() if isinstance(tensor, QuantizedWeight)})
-
-
-def find_errors(base: Part) -> dict[TensorRef, TensorRef | None]:
-    """The quantization error of each decoded weight, by what `as_computed` gives for it."""
-    return {one.computed: one.error for one in base.tensors.values() if isinstance(one, QuantizedWeight)}
 
 
 def _read_settings(base: Part) -> tuple[str | None, dict[str, Any]]:

@@ -15,11 +15,12 @@ from adapterctl.containers.checkpoint import Slot, find_main_dtype
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.quantization.views import Flipped, Grid
-from adapterctl.tensors import kernel, views
+from adapterctl.storage.text import as_number
+from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import BF16, BY_NAME, F16, F32, DType
+from adapterctl.tensors.dtypes import BF16, BY_NAME, F8_E8M0, F16, F32, U8, DType
 from adapterctl.tensors.floats import Draws, narrow, read_floats, round_to
-from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef, View
+from adapterctl.tensors.ref import Shape, TensorRef
 from adapterctl.tensors.views import RowsOf
 from adapterctl.text import counted, first_few
 
@@ -81,42 +82,32 @@ class Packing(NamedTuple):
     """Whether the weight is the transpose of its grid."""
 
 
-class QuantizedWeight(View):
+@dataclass(eq=False, repr=False, slots=True)
+class QuantizedWeight(TensorRef):
     """A decoded weight, in the type of the model's other weights."""
 
-    __slots__ = ("computed", "error", "format", "levels")
+    format: str
+    computed: TensorRef
+    """The same values in the precision that the format's library computes with. Updates go onto these."""
+    error: TensorRef | None = None
+    """How far each value is from the original's, or is expected to be, where that can be told."""
+    levels: TensorRef | None = None
+    """A view that is built of the weight's grids, if `computed` is not."""
+    dtype: DType = BF16
 
-    def __init__(
-        self,
-        format: str,
-        computed: TensorRef,
-        dtype: DType,
-        error: TensorRef | None = None,
-        levels: TensorRef | None = None,
-    ) -> None:
-        super().__init__(dtype, computed.shape, computed)
-        self.format = format
-        self.computed = computed
-        """The same values in the precision that the format's library computes with. Updates go onto these."""
-        self.error = error
-        """How far each value is from the original's, or is expected to be, where that can be told."""
-        self.levels = levels or computed
-        """A view that is built of the weight's grids."""
+    def __post_init__(self) -> None:
+        TensorRef.__init__(self, self.dtype, self.computed.shape, self.computed)
 
     def find_packing(self, names: Mapping[TensorRef, str]) -> Packing | None:
         """Find the grids and their tensors, given the name of each stored tensor."""
-        if not (grids := _list_grids(self.levels)):
+        if not (grids := _list_grids(self.levels or self.computed)):
             return None
-        first = grids[0]
-        tensors: dict[str, TensorRef] = {}
+        first, tensors = grids[0], {}
         is_tall = first.block[0] * first.columns > _LARGEST_BLOCK_ROW
-        for view in (
-            first.codes,
-            *(() if first.has_fixed_scales or is_tall else (first.scales, first.biases)),
-        ):
-            while view is not None and view not in names:
+        for view in [first.codes] if first.has_fixed_scales or is_tall else first.stored_views:
+            while view not in names:
                 view = view.parents[0]
-            tensors |= {} if view is None else {names[view]: view}
+            tensors[names[view]] = view
         return Packing(self.format, grids, tensors, isinstance(self.computed, Flipped))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -131,8 +122,8 @@ class Decoding:
     def __init__(self, base: Part, method: str, settings: dict[str, Any]) -> None:
         self.base, self.method, self.settings = base, method, settings
         self.unclaimed = dict(base.tensors)
-        self.weights: dict[str, tuple[str, str, TensorRef, TensorRef | None, TensorRef | None]] = {}
-        """By the name of the packed tensor: the weight's name, format, values, expected error and levels."""
+        self.weights: dict[str, tuple[str, QuantizedWeight]] = {}
+        """Each decoded weight with its name, by the name of its packed tensor."""
         self.dtype: DType | None = None
         """The type of the decoded weights, where the format decides it and not the config."""
 
@@ -153,20 +144,12 @@ class Decoding:
 
     def doubt_companions(self) -> None:
         """Stop a writer at any tensor that lies beside a quantized weight and was not applied to it."""
-        modules = {name.removesuffix(".weight") for name, *_ in self.weights.values()}
-        if unknown := [
-            name
-            for name in self.unclaimed
-            if not re.search(r"(\.weight|bias)$", name)
-            if not modules.isdisjoint(parents(name))
-        ]:
-            doubt(
-                Code.QUANTIZED_BASE,
-                f"{self.base.label} has {counted(len(unknown), 'tensor')} beside its {self.method} weights "
-                "that adapterctl does not apply",
-                _USE_ORIGINAL,
-                unknown,
-            )
+        modules = {name.removesuffix(".weight") for name, _ in self.weights.values()}
+        others = (name for name in self.unclaimed if not name.endswith((".weight", "bias")))
+        if unknown := [name for name in others if not modules.isdisjoint(parents(name))]:
+            what = f"{counted(len(unknown), 'tensor')} beside its {self.method} weights"
+            message = f"{self.base.label} has {what} that adapterctl does not apply"
+            doubt(Code.QUANTIZED_BASE, message, _USE_ORIGINAL, unknown)
 
     def stems(self, ending: str) -> list[str]:
         return [name.removesuffix(ending) for name in self.unclaimed if name.endswith(ending)]
@@ -191,34 +174,41 @@ class Decoding:
     def take_any(self, name: str, dtypes: Collection[DType], shape: Shape | None = None) -> TensorRef | None:
         return self.take(name, dtypes, shape) if name in self.unclaimed else None
 
-    def put(
-        self,
-        packed: str,
-        name: str,
-        format: str,
-        values: TensorRef,
-        error: TensorRef | None = None,
-        levels: TensorRef | None = None,
-    ) -> None:
-        """Have `values` stand, as `name`, where the tensor `packed` stood."""
+    def take_scales(
+        self, name: str, dtypes: Collection[DType], shape: Shape | None = None, meant: DType = F8_E8M0
+    ) -> TensorRef:
+        """Claim scales. Plain bytes are seen as the floats that they mean, by default 2^(byte − 127)."""
+        scales = self.take(name, dtypes, shape)
+        return views.reshape(views.reinterpret(scales, meant), scales.shape) if scales.dtype == U8 else scales
+
+    def find_block(self, name: str, shape: Shape, grid: Shape, stated: Iterable[Shape] = ()) -> Shape:
+        """The block that the scales `name` stand for: a stated one that fits, or one that divides evenly."""
+        for block in stated:
+            if all(-(-size // side) == count for size, side, count in zip(shape, block, grid, strict=True)):
+                return min(block[0], shape[0]), min(block[1], shape[1])
+        if shape[0] % grid[0] or shape[1] % grid[1]:
+            raise self.misfit(name, shape)
+        return shape[0] // grid[0], shape[1] // grid[1]
+
+    def put(self, name: str, format: str, values: TensorRef, packed: str = "", **others: Any) -> None:
+        """Have a `QuantizedWeight` stand as `name` where that tensor stood, or else the tensor `packed`."""
         if name in self.unclaimed:
             raise self.damaged(name, f"is stored beside its packed form {packed}")
-        self.weights[packed] = name, format, values, error, levels
+        self.weights[packed or name] = name, QuantizedWeight(format, values, **others)
 
     def as_stored(self, module: str, weight: TensorRef) -> TensorRef:
         """[out, in] as the float model stores it: quantizers turn a Conv1D into a Linear."""
         return Flipped(weight) if len(weight.shape) == 2 and self.base.is_conv1d(module) else weight
 
-    def drop_activation_scales(self) -> None:
-        names = [name for name in self.unclaimed if _ACTIVATION_SCALE.search(name)]
+    def drop(self, names: list[str], noun: str, why: str) -> None:
         for name in names:
             del self.unclaimed[name]
         if names:
-            note(
-                Code.DECODED,
-                f"decoding leaves out {counted(len(names), 'scale')} for activations, which a "
-                "floating-point model does not use",
-            )
+            note(Code.DECODED, f"decoding leaves out {counted(len(names), noun)} {why}")
+
+    def drop_activation_scales(self) -> None:
+        names = list(filter(_ACTIVATION_SCALE.search, self.unclaimed))
+        self.drop(names, "scale", "for activations, which a floating-point model does not use")
 
     def result(self) -> dict[str, TensorRef]:
         """All tensors, in the order of the files."""
@@ -230,8 +220,8 @@ class Decoding:
         tensors: dict[str, TensorRef] = {}
         for name in self.base.tensors:
             if name in self.weights:
-                new_name, format, values, error, levels = self.weights[name]
-                tensors[new_name] = QuantizedWeight(format, values, dtype, error, levels)
+                new_name, weight = self.weights[name]
+                tensors[new_name], weight.dtype = weight, dtype
             elif name in self.unclaimed:
                 tensors[name] = self.unclaimed[name]
         return tensors
@@ -243,13 +233,16 @@ class Decoding:
             hint="Get the model again, or pass the floating-point model with --base.",
         )
 
+    def misfit(self, name: str, shape: Shape) -> InputError:
+        stored = list(self.base.tensors[name].shape)
+        return self.damaged(name, f"has the shape {stored} for a weight of {list(shape)}")
+
     def unsupported(self, cause: str, details: Iterable[str] = ()) -> UnsupportedError:
-        return UnsupportedError(
-            f"{self.base.label} {cause}",
-            code=Code.QUANTIZED_BASE,
-            details=details,
-            hint=_USE_ORIGINAL,
-        )
+        message = f"{self.base.label} {cause}"
+        return UnsupportedError(message, code=Code.QUANTIZED_BASE, details=details, hint=_USE_ORIGINAL)
+
+    def undecoded(self, what: str) -> UnsupportedError:
+        return self.unsupported(f"is {what}, which adapterctl does not decode")
 
 
 def parse_float_type(name: Any) -> DType | None:
@@ -319,23 +312,6 @@ class Encoder(ABC):
         return {}
 
 
-def make_constant(name: str, dtype: DType, shape: Shape, data: bytes) -> Slot:
-    return Slot(name, dtype, shape, MemoryTensor(dtype, shape, data))
-
-
-def find_largest(blocks: Array) -> Array:
-    """The largest magnitude in each float32 row, as a column."""
-    if not kernel.handles():  # numpy reduces short rows faster as integers, which sort the same way.
-        return np.asarray((blocks.view(np.int32) & 0x7FFFFFFF).max(1, keepdims=True).view(np.float32))
-    largest = np.empty((len(blocks), 1), np.float32)
-    kernel.compiled.find_largest(np.ascontiguousarray(blocks), largest)
-    return largest
-
-
-def invert_safely(largest: Array) -> Array:
-    return np.asarray(1 / np.maximum(largest, np.float32(1e-30)))
-
-
 def quantize_and_restore(weight: TensorRef, encoder: Encoder, is_conv1d: bool) -> TensorRef:
     linear, dtype = Flipped(weight) if is_conv1d else weight, encoder.restores_to or weight.dtype
 
@@ -350,7 +326,11 @@ def quantize_and_restore(weight: TensorRef, encoder: Encoder, is_conv1d: bool) -
 
     restored: TensorRef = RowsOf(restore_rows, dtype, linear.shape, linear)
     restored = Flipped(restored) if is_conv1d else restored
-    error = RowsOf(
-        lambda *rows: read_floats(restored, *rows) - read_floats(weight, *rows), F32, weight.shape, weight
-    )
-    return QuantizedWeight(encoder.name, restored, weight.dtype, error)
+    return QuantizedWeight(encoder.name, restored, views.subtract(restored, weight), dtype=weight.dtype)
+
+
+def parse_block(value: Any) -> list[Shape]:
+    """A config's `[rows, columns]` or `"RxC"`, if it is one."""
+    sides = value.split("x") if isinstance(value, str) else value if isinstance(value, list) else []
+    numbers = [int(side) for side in (as_number(side) or 0 for side in sides) if side > 0 and side % 1 == 0]
+    return [(numbers[0], numbers[1])] if len(numbers) == len(sides) == 2 else []

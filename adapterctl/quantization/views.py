@@ -6,15 +6,13 @@ import functools
 import math
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from adapterctl.errors import Code, InputError
-from adapterctl.storage.text import as_number
 from adapterctl.tensors import kernel, views
 from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F8_E4M3, F8_E8M0, F32, I8, U8, DType
+from adapterctl.tensors.dtypes import F8_E4M3, F8_E8M0, F32, I8, U8
 from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw, widen
 from adapterctl.tensors.ref import Shape, TensorRef, split_rows
 from adapterctl.tensors.views import RowView
@@ -34,10 +32,6 @@ class Reversible(RowView):
     def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array] | None:
         """Give the parent's first row and rows, or None while they are not whole. Rows come in order."""
 
-    def hold(self, start: int, values: Array) -> Array:
-        """Give what is left of float32 rows once they are stored here, as this view's own type."""
-        return round_scales(values, self.dtype)
-
 
 Waiting = dict[Reversible, "Array"]
 
@@ -51,11 +45,13 @@ def restore_layout(view: TensorRef, start: int, rows: Array, waiting: Waiting) -
     return rows
 
 
-def round_scales(values: Array, dtype: DType) -> Array:
-    """Store scales as `dtype`. Those of 8 bits go up, since the next one down would clip much."""
-    if dtype.bits > 8:
-        return narrow(values, dtype)
-    levels = widen(np.arange(255 if dtype == F8_E8M0 else 127, dtype=np.uint8), dtype)
+def hold_scales(view: TensorRef, start: int, values: Array) -> Array:
+    """Give float32 scales as `view` would store them. Those of 8 bits go up, as the next down clips much."""
+    if isinstance(view, NestedScales):
+        return view.decode(start, view.undo(start, values, {})[1])
+    if view.dtype.bits > 8:
+        return narrow(values, view.dtype)
+    levels = widen(np.arange(255 if view.dtype == F8_E8M0 else 127, dtype=np.uint8), view.dtype)
     return np.searchsorted(levels, values).clip(0, len(levels) - 1).astype(np.uint8)
 
 
@@ -147,9 +143,8 @@ class UnpackedDown(Reversible):
     def read_rows(self, start: int, stop: int) -> Array:
         width, period = self.words.dtype.bits, len(self.order)
         rows = np.arange(start, stop)
-        word, shift = np.divmod(
-            (rows - rows % period + np.take(self.order, rows % period)) * self.bits, width
-        )
+        places = rows - rows % period + np.take(self.order, rows % period)
+        word, shift = np.divmod(places * self.bits, width)
         first, last = int(word[0]), int(word[-1]) + 1
         straddles = bool(width % self.bits)
         words = self.read_words(first, min(last + straddles, self.words.rows))
@@ -177,7 +172,33 @@ def _tabulate_fields(bits: int) -> Array:
     return fields.astype(np.uint8).view(f"<u{8 // bits}").reshape(256)
 
 
-Block = tuple[int, int]
+class NestedScales(Reversible):
+    """Scales under bitsandbytes' double quantization: less their mean, they are 8-bit codes in blocks."""
+
+    def __init__(
+        self, codes: TensorRef, levels: TensorRef, scales: TensorRef, block: int, mean: float
+    ) -> None:
+        super().__init__(F32, (codes.rows, 1), codes, levels, scales)
+        self.codes, self.levels, self.scales, self.block, self.mean = codes, levels, scales, block, mean
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self.decode(start, read_raw(self.codes, start, stop))
+
+    def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
+        old, levels = read_raw(self.codes, start, start + len(rows)), read_floats(self.levels)
+        shares = (rows[:, 0] - self.mean) / self._spread(start, len(rows))
+        codes = np.searchsorted((levels[:-1] + levels[1:]) / 2, shares).astype(np.uint8)
+        return start, np.where(self.decode(start, old)[:, 0] == rows[:, 0], old, codes)
+
+    def _spread(self, start: int, count: int) -> Array:
+        first, skip = divmod(start, self.block)
+        scales = read_floats(self.scales, first, -(-(start + count) // self.block))
+        return scales.repeat(self.block)[skip : skip + count]
+
+    def decode(self, start: int, codes: Array) -> Array:
+        values = read_floats(self.levels).take(codes) * self._spread(start, len(codes))
+        return np.asarray(values + np.float32(self.mean))[:, None]
+
 
 E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 """The values of the OCP 4-bit float, by code."""
@@ -189,7 +210,7 @@ class Grid(views.RowView):
 
     codes: TensorRef
     scales: TensorRef
-    block: Block
+    block: Shape
     """Rows and columns. The last block each way may be smaller."""
     zeros: TensorRef | None = None
     offset: int = 0
@@ -214,6 +235,11 @@ class Grid(views.RowView):
     def __post_init__(self) -> None:
         parts = (self.codes, self.scales, self.zeros, self.groups, self.divisor, self.multiplier, self.biases)
         RowView.__init__(self, F32, self.codes.shape, *filter(None, parts))
+
+    @property
+    def stored_views(self) -> list[TensorRef]:
+        """The codes, the scales and any biases."""
+        return [self.codes, self.scales, *filter(None, [self.biases])]
 
     def read_rows(self, start: int, stop: int) -> Array:
         if self.codes.dtype == F8_E4M3 and self._is_only_scaled() and kernel.handles():
@@ -294,9 +320,7 @@ class Grid(views.RowView):
         """Go from the codes' columns to the weight's, or back, as the matrix is its own inverse."""
         if not self.rotation:
             return values
-        return np.asarray(values.reshape(-1, self.rotation) @ _make_hadamard(self.rotation)).reshape(
-            values.shape
-        )
+        return np.reshape(values.reshape(-1, self.rotation) @ _make_hadamard(self.rotation), values.shape)
 
     def read_groups(self) -> Array | None:
         """Each column's group, or None where the columns are in their own order."""
@@ -319,28 +343,6 @@ def _make_hadamard(size: int) -> Array:
     """The regular one whose size is a power of 4, made orthogonal."""
     smallest = (0.5 - np.eye(4)[::-1]).astype(np.float32)
     return smallest if size == 4 else np.kron(_make_hadamard(size // 4), smallest)
-
-
-def find_block(shape: Shape, grid: Shape, stated: Iterable[Block] = ()) -> Block | None:
-    """The block that `grid` scales stand for: a stated one that fits, or else the one that divides evenly."""
-    for block in stated:
-        if all(math.ceil(size / side) == count for size, side, count in zip(shape, block, grid, strict=True)):
-            return min(block[0], shape[0]), min(block[1], shape[1])
-    if shape[0] % grid[0] or shape[1] % grid[1]:
-        return None
-    return shape[0] // grid[0], shape[1] // grid[1]
-
-
-def parse_block(value: Any) -> list[Block]:
-    """A config's `[rows, columns]` or `"RxC"`, if it is one."""
-    sides = value.split("x") if isinstance(value, str) else value if isinstance(value, list) else []
-    numbers = [int(side) for side in (as_number(side) or 0 for side in sides) if side > 0 and side % 1 == 0]
-    return [(numbers[0], numbers[1])] if len(numbers) == len(sides) == 2 else []
-
-
-def as_exponents(scales: TensorRef, dtype: DType = F8_E8M0) -> TensorRef:
-    """View scales that are stored as plain bytes as the floats that they mean, by default 2^(byte − 127)."""
-    return views.reshape(views.reinterpret(scales, dtype), scales.shape) if scales.dtype == U8 else scales
 
 
 def map_matrices(decode: Callable[..., TensorRef], codes: TensorRef, *scales: TensorRef) -> TensorRef:

@@ -10,14 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, OutputError
-from adapterctl.storage.bucket import (
-    ATTEMPTS,
-    STAGED_SUFFIX,
-    Bucket,
-    BucketObject,
-    BucketOutput,
-    Upload,
-)
+from adapterctl.storage.bucket import ATTEMPTS, STAGED_SUFFIX, Bucket, BucketObject, BucketOutput, Upload
 from adapterctl.storage.files import CHUNK_BYTES, explain_change
 
 OUTAGE_SECONDS = 150

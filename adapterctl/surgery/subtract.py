@@ -18,7 +18,7 @@ from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.part import Part
 from adapterctl.binding.comparison import Comparison, Layer, Pair, compare, is_added_head
 from adapterctl.binding.components import name_as_standard
-from adapterctl.compute.mixing import has_same_values, subtract_lazily
+from adapterctl.compute.mixing import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.diffusion.names import list_families
@@ -144,7 +144,7 @@ def _subtract_language_models(found: Subtraction, jobs: int | None) -> None:
         changed = _keep_pairs(found, changed, {pair.name for pair in factored})
     for pair in factored:
         assert pair.base is not None
-        module, delta = pair.name.removesuffix(".weight"), subtract_lazily(pair.tuned, pair.base)
+        module, delta = pair.name.removesuffix(".weight"), views.subtract(pair.tuned, pair.base)
         adapter.updates[module] = Difference(delta=delta, sources=(pair.source,))
         found.layers[module] = pair.layer
     if not factored:
@@ -339,7 +339,7 @@ def _subtract_part(
             found.unchanged += 1
         elif network := _find_owning_model(name, networks):
             _add_difference(
-                found.adapter, network, name, start + name, subtract_lazily(after[name], before[name])
+                found.adapter, network, name, start + name, views.subtract(after[name], before[name])
             )
         else:
             unusable[start + name] = _NOT_ADAPTED

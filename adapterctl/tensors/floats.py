@@ -15,10 +15,9 @@ import math
 import struct
 from typing import Any, NamedTuple
 
-from adapterctl.errors import Code, UnsupportedError
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.tensors import kernel
-from adapterctl.tensors.arrays import Array as Array
-from adapterctl.tensors.arrays import np
+from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F8_E4M3, F16, F32, DType
 from adapterctl.tensors.ref import MemoryTensor, TensorRef
 
@@ -69,6 +68,11 @@ def fits(values: Array, dtype: DType) -> bool:
     return not values.size or (float(values.max()) < limit and float(values.min()) > -limit)
 
 
+def explain_overflow(values: Array, dtype: DType, start: str = "") -> InputError:
+    message = f"{start}a value of {np.abs(values).max():.3g} is too large for {dtype.name}"
+    return InputError(message, code=Code.OVERFLOW, hint="Use --dtype bfloat16 or float32.")
+
+
 def widen(raw: Array, dtype: DType, out: Array | None = None) -> Array:
     if out is None:
         if dtype == F32:
@@ -117,9 +121,8 @@ def narrow(values: Array, dtype: DType, out: Array | None = None, scratch: Array
         np.add(work, 0x7FFF, out=work)
         np.right_shift(work, 16, out=out, casting="unsafe")
     elif dtype == F16 and values.size > 1024 and fits(values, F16):
-        _narrow_float16(
-            values, out.view(np.uint16), np.empty(values.shape, np.uint32) if scratch is None else scratch
-        )
+        work = np.empty(values.shape, np.uint32) if scratch is None else scratch
+        _narrow_float16(values, out.view(np.uint16), work)
     elif dtype.numpy:
         with np.errstate(all="ignore"):
             np.copyto(out, values, casting="unsafe")
@@ -257,3 +260,46 @@ def _draw_bits(draws: Draws, count: int) -> Array:
     bits ^= bits >> 13
     bits *= np.uint32(0xC2B2AE35)
     return bits
+
+
+def find_largest(blocks: Array) -> Array:
+    """The largest magnitude in each float32 row, as a column."""
+    if not kernel.handles():  # numpy reduces short rows faster as integers, which sort the same way.
+        return np.asarray((blocks.view(np.int32) & 0x7FFFFFFF).max(1, keepdims=True).view(np.float32))
+    largest = np.empty((len(blocks), 1), np.float32)
+    kernel.compiled.find_largest(np.ascontiguousarray(blocks), largest)
+    return largest
+
+
+def invert_safely(largest: Array) -> Array:
+    return np.asarray(1 / np.maximum(largest, np.float32(1e-30)))
+
+
+def round_to_e4m3(values: Array, draws: Draws | None = None, factors: Array | None = None) -> Array:
+    """Round rows times their `factors`, to nearest unless there are `draws`. No result may be over 448."""
+    one = np.ones(1, np.float32)
+    factors = one if factors is None else factors
+    if draws:
+        values, factors = pick_levels(values * factors, list_e4m3_levels(), draws), one
+    if kernel.handles():
+        codes = np.empty(values.shape, np.uint8)
+        kernel.compiled.encode(np.ascontiguousarray(values), factors, codes)
+        return codes
+    values = values * factors
+    # Adding 2^20 times a value's own power of two makes the FPU round it to three fraction bits, and leaves
+    # its four significant bits at the bottom of the sum.
+    power = np.maximum((values.view(np.uint32) & 0x7F800000).view(np.float32), np.float32(2.0**-6))
+    power *= np.float32(2.0**20)
+    power += np.abs(values)
+    bits = power.view(np.uint32)
+    codes = bits.astype(np.uint8)
+    bits >>= 20
+    codes += bits.astype(np.uint8) - np.uint8((127 + 20 - 6) * 8 % 256)
+    codes |= np.signbit(values) * np.uint8(128)
+    return np.asarray(codes)
+
+
+@functools.cache
+def list_e4m3_levels() -> tuple[float, ...]:
+    values = widen(np.arange(256, dtype=np.uint8), F8_E4M3)
+    return tuple(values[np.isfinite(values)].tolist())

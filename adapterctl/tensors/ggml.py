@@ -11,7 +11,7 @@ from adapterctl.errors import Code, UnsupportedError, missing_extra
 from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BY_CODE, F32, DType
-from adapterctl.tensors.ref import TensorRef, View, split_rows
+from adapterctl.tensors.ref import TensorRef, split_rows
 
 _IN_KERNEL = ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
 
@@ -51,12 +51,12 @@ def decode_blocks(packed: Array, dtype: DType, out: Array) -> None:
         out[:] = import_gguf().dequantize(packed.reshape(-1, dtype.size), find_kind(dtype.code)).reshape(-1)
 
 
-class Dequantized(View):
+class Dequantized(TensorRef):
     """The values that a tensor of blocks stands for."""
 
     def __init__(self, packed: TensorRef, shape: Iterable[int]) -> None:
         super().__init__(F32, shape, packed)
-        self._packed, self._block = views.reshape(packed, (packed.numel,)), count_block_values(packed.dtype)
+        self._packed, self._block = views.flatten(packed), count_block_values(packed.dtype)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         out, block = np.frombuffer(buffer, np.float32), self._block

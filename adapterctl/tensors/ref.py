@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from adapterctl.errors import Code, InputError
-from adapterctl.storage.files import InputFile
+from adapterctl.errors import Code
+from adapterctl.storage.files import InputFile, explain_input
 from adapterctl.tensors.dtypes import DType
 
 Shape = tuple[int, ...]
@@ -26,11 +26,11 @@ class Span(NamedTuple):
 class TensorRef(ABC):
     """A dtype, a shape, and a way to read any range of the row-major, little-endian bytes."""
 
-    __slots__ = ("dtype", "shape")
-    parents: tuple[TensorRef, ...] = ()
+    __slots__ = ("dtype", "parents", "shape")
 
-    def __init__(self, dtype: DType, shape: Iterable[int]) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: DType, shape: Iterable[int], *parents: TensorRef) -> None:
+        """`parents` are the tensors that it reads, if it is a view."""
+        self.dtype, self.parents = dtype, parents
         self.shape: Shape = tuple(shape)
 
     @property
@@ -90,16 +90,6 @@ class StoredTensor(TensorRef):
         yield self.file
 
 
-class View(TensorRef):
-    """A tensor that reads others."""
-
-    __slots__ = ("parents",)
-
-    def __init__(self, dtype: DType, shape: Iterable[int], *parents: TensorRef) -> None:
-        super().__init__(dtype, shape)
-        self.parents = parents
-
-
 class MemoryTensor(TensorRef):
     __slots__ = ("data",)
 
@@ -136,6 +126,8 @@ def has_same_bytes(first: TensorRef, second: TensorRef) -> bool:
 
 
 class Deferred(TensorRef):
+    """A tensor whose place in its files is found when it is first read."""
+
     def __init__(
         self, dtype: DType, shape: Iterable[int], files: Sequence[InputFile], find: Callable[[], TensorRef]
     ) -> None:
@@ -147,12 +139,9 @@ class Deferred(TensorRef):
         if self._found is None:
             found = self._find()
             if (found.dtype, found.shape) != (self.dtype, self.shape):
-                raise InputError(
-                    f"{self._files[0].label} holds {found.dtype.name} {list(found.shape)} "
-                    f"where {self.dtype.name} {list(self.shape)} is expected",
-                    code=Code.BAD_SHARDS,
-                    hint="The files come from different saves. Get them again.",
-                )
+                held, wanted = (f"{one.dtype.name} {list(one.shape)}" for one in (found, self))
+                message = f"{self._files[0].label} holds {held} where {wanted} is expected"
+                raise explain_input(Code.BAD_SHARDS, message)
             self._found = found
         return self._found
 

@@ -8,12 +8,11 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
-from adapterctl.errors import Code, InputError
 from adapterctl.tensors import floats
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32, DType
 from adapterctl.tensors.floats import as_bytes, read_floats, read_raw
-from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, View, split_rows
+from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, split_rows
 
 
 def window(source: TensorRef, first_element: int, shape: Iterable[int]) -> TensorRef:
@@ -59,18 +58,15 @@ def strided(
         return window(storage, first_element, shape)
     if min(strides) < 0:
         raise ValueError("negative stride")
-    return _Strided(
-        window(storage, first_element, (_measure_extent(shape, strides),)), tuple(shape), tuple(strides)
-    )
+    extent = window(storage, first_element, (_measure_extent(shape, strides),))
+    return _Strided(extent, tuple(shape), tuple(strides))
 
 
 def permute(source: TensorRef, axes: Sequence[int]) -> TensorRef:
-    storage, strides = (
-        (source.storage, source.strides)
-        if isinstance(source, _Strided)
-        else (source, compute_strides(source.shape))
-    )
-    return strided(storage, 0, [source.shape[axis] for axis in axes], [strides[axis] for axis in axes])
+    shape, strides = [source.shape[axis] for axis in axes], compute_strides(source.shape)
+    if isinstance(source, _Strided):
+        strides, source = source.strides, source.storage
+    return strided(source, 0, shape, [strides[axis] for axis in axes])
 
 
 def transpose(matrix: TensorRef) -> TensorRef:
@@ -89,16 +85,11 @@ def join(parts: Sequence[TensorRef], axis: int = 0) -> TensorRef:
     shape[axis] = sum(part.shape[axis] for part in parts)
     if axis == 0:
         return _JoinedRows(parts, shape)
-    return RowsOf(
-        lambda *rows: np.concatenate([read_raw(part, *rows) for part in parts], axis),
-        parts[0].dtype,
-        shape,
-        *parts,
-    )
 
+    def read_rows(start: int, stop: int) -> Array:
+        return np.concatenate([read_raw(part, start, stop) for part in parts], axis)
 
-def zeros(dtype: DType, shape: Iterable[int]) -> TensorRef:
-    return _Zeros(dtype, shape)
+    return RowsOf(read_rows, parts[0].dtype, shape, *parts)
 
 
 def cast(source: TensorRef, dtype: DType) -> TensorRef:
@@ -109,6 +100,15 @@ def cast(source: TensorRef, dtype: DType) -> TensorRef:
 def scaled(source: TensorRef, factor: float) -> TensorRef:
     """`source` times `factor`, in float32 so that scaling rounds nothing away."""
     return source if factor == 1 else _Converted(source, F32, factor)
+
+
+def subtract(first: TensorRef, second: TensorRef) -> TensorRef:
+    def read_rows(start: int, stop: int) -> Array:
+        values = read_floats(first, start, stop)
+        values -= read_floats(second, start, stop)
+        return values
+
+    return RowsOf(read_rows, F32, first.shape, first, second)
 
 
 def computed(shape: Iterable[int], function: Callable[..., Array], *sources: TensorRef) -> TensorRef:
@@ -126,7 +126,7 @@ def compute_strides(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-class RowView(View):
+class RowView(TensorRef):
     """Base of the views that produce whole rows at a time."""
 
     __slots__ = ()
@@ -155,7 +155,7 @@ class RowsOf(RowView):
         return self._function(start, stop)
 
 
-class _Window(View):
+class _Window(TensorRef):
     __slots__ = ("offset", "source")
 
     def __init__(self, source: TensorRef, offset: int, shape: Iterable[int]) -> None:
@@ -166,23 +166,18 @@ class _Window(View):
         self.source.read_into(buffer, self.offset + offset)
 
     def spans(self) -> list[Span] | None:
-        spans = self.source.spans()
-        return None if spans is None else cut_spans(spans, self.offset, self.nbytes)
+        if (spans := self.source.spans()) is None:
+            return None
+        kept, skip, length = [], self.offset, self.nbytes
+        for span in spans:
+            if (taken := min(span.length - skip, length)) > 0:
+                kept.append(Span(span.file, span.offset + skip, taken))
+                length -= taken
+            skip = max(0, skip - span.length)
+        return kept
 
 
-def cut_spans(spans: Iterable[Span], skip: int, length: int) -> list[Span]:
-    """The ranges that hold `length` bytes of `spans`, after the first `skip`."""
-    kept = []
-    for span in spans:
-        taken = min(span.length - skip, length)
-        if taken > 0:
-            kept.append(Span(span.file, span.offset + skip, taken))
-            length -= taken
-        skip = max(0, skip - span.length)
-    return kept
-
-
-class _JoinedRows(View):
+class _JoinedRows(TensorRef):
     def __init__(self, parts: Sequence[TensorRef], shape: Iterable[int]) -> None:
         super().__init__(parts[0].dtype, shape, *parts)
         self.starts = [0, *itertools.accumulate(part.nbytes for part in parts)]
@@ -203,6 +198,10 @@ class _JoinedRows(View):
         return joined
 
 
+def zeros(dtype: DType, shape: Iterable[int]) -> TensorRef:
+    return _Zeros(dtype, shape)
+
+
 class _Zeros(TensorRef):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         buffer[:] = bytes(len(buffer))
@@ -220,9 +219,8 @@ class _Strided(RowView):
         extent = _measure_extent(shape, self.strides)
         if extent <= max(2 * math.prod(shape), 4 * TILE):
             flat = read_raw(self.storage, first, first + extent)
-            return np.lib.stride_tricks.as_strided(
-                flat, shape, [s * flat.itemsize for s in self.strides]
-            ).copy()
+            steps = [stride * flat.itemsize for stride in self.strides]
+            return np.lib.stride_tricks.as_strided(flat, shape, steps).copy()
         # Too spread out to read at once: halve the axis that spreads it most.
         axis = max(range(len(shape)), key=lambda axis: (shape[axis] - 1) * self.strides[axis])
         half = shape[axis] // 2
@@ -233,7 +231,7 @@ class _Strided(RowView):
         return np.concatenate(pieces, axis)
 
 
-class _Converted(View):
+class _Converted(TensorRef):
     __slots__ = ("factor", "source")
 
     def __init__(self, source: TensorRef, dtype: DType, factor: float) -> None:
@@ -242,18 +240,14 @@ class _Converted(View):
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         size = self.dtype.size
-        flat, first = reshape(self.source, (self.numel,)), offset // size
+        flat, first = flatten(self.source), offset // size
         for start, stop in split_rows(len(buffer) // size, 1):
             values = floats.read_floats(flat, first + start, first + stop)
             if self.factor != 1:
                 values *= np.float32(self.factor)
             if not floats.fits(values, self.dtype):
                 if not floats.fits(finite := values[np.isfinite(values)], self.dtype):
-                    raise InputError(
-                        f"a value of {np.abs(finite).max():.3g} is too large for {self.dtype.name}",
-                        code=Code.OVERFLOW,
-                        hint="Use --dtype bfloat16 or float32.",
-                    )
+                    raise floats.explain_overflow(finite, self.dtype)
                 values[np.isnan(values)] = np.nan  # Rounding would turn some NaN patterns into numbers.
             buffer[start * size : stop * size] = floats.as_bytes(floats.narrow(values, self.dtype))
 

@@ -17,8 +17,8 @@ def test_parts_of_a_fused_weight_may_end_inside_a_block():
     merge = Merge(from_floats(weight.numpy()), (Placement(update, part=(1, 3)),), F32)
     step, worker = quantize_step("weight", merge, list_encoders()["nf4"]), Worker()
     written = [bytearray(slot.nbytes) for slot in step.slots]
-    for piece in worker.compute_pieces(step):
-        written[piece.slot][piece.offset : piece.offset + len(piece.data)] = piece.data
+    for slot, offset, data in worker.compute_pieces(step):
+        written[slot][offset : offset + len(data)] = data
     weight[1001:2002] += b @ a
     codes, state = bnb.quantize_4bit(weight, quant_type="nf4")
     assert torch.equal(torch.frombuffer(written[0], dtype=torch.uint8), codes.flatten())

@@ -1,1 +1,1 @@
-"""One file for each quantized format."""
+"""One file for each library's quantized formats, or for each family of them."""

@@ -11,34 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from adapterctl.containers.checkpoint import Slot
-from adapterctl.quantization.codec import (
-    FLOATS,
-    Codec,
-    Decoding,
-    Encoded,
-    Encoder,
-    find_largest,
-    invert_safely,
-    make_constant,
-    parse_float_type,
-)
-from adapterctl.quantization.views import Grid, HighFirst, Reversible, Waiting
+from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Encoded, Encoder, parse_float_type
+from adapterctl.quantization.views import Grid, HighFirst, NestedScales
 from adapterctl.storage import limits
-from adapterctl.tensors import kernel, views
+from adapterctl.tensors import floats, kernel, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F16, F32, I8, I32, I64, U8, DType
-from adapterctl.tensors.floats import (
-    Draws,
-    measure_spacing,
-    narrow,
-    pick_levels,
-    pick_neighbours,
-    raw_type,
-    read_floats,
-    read_raw,
-    round_to,
-    widen,
-)
+from adapterctl.tensors.floats import Draws
 from adapterctl.tensors.ref import Shape, TensorRef
 
 STATE = ".quant_state.bitsandbytes__"
@@ -70,19 +49,19 @@ def decode(decoding: Decoding) -> None:
 
 def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
     state = _read_state(decoding, name + STATE + format, format)
-    shape, block_size = state["shape"], state["blocksize"]
+    shape, size, dtype = state["shape"], state["blocksize"], state["dtype"]
     count = math.prod(shape)
     # Under FSDP the bytes are stored as floats.
     packed = views.reinterpret(decoding.take(name, (U8, I8, *FLOATS)), U8)
     if packed.numel != (count + 1) // 2:
         raise decoding.damaged(name, f"has {packed.numel:,} bytes for a weight of {shape}")
     # The library's kernels hold the levels themselves, so a different table was not written by it.
-    stored_levels = struct.unpack("<16f", _take_float32(decoding, f"{name}.quant_map", 16).read())
-    if not all(abs(a - b) < 0.005 for a, b in zip(stored_levels, LEVELS[format], strict=True)):
+    table = views.cast(decoding.take(f"{name}.quant_map", FLOATS, (16,)), F32).read()
+    if not all(abs(a - b) < 0.005 for a, b in zip(struct.unpack("<16f", table), LEVELS[format], strict=True)):
         raise decoding.damaged(f"{name}.quant_map", f"is not the {format} table")
-    blocks = -(-count // block_size)
+    blocks = -(-count // size)
     if "nested_offset" in state:
-        scales: TensorRef = _Nested(
+        scales: TensorRef = NestedScales(
             decoding.take(name + BLOCK_SCALES, [U8], (blocks,)),
             decoding.take(f"{name}.nested_quant_map", FLOATS, (256,)),
             decoding.take(f"{name}.nested_absmax", FLOATS, (-(-blocks // state["nested_blocksize"]),)),
@@ -91,25 +70,30 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
         )
     else:
         scales = decoding.take(name + BLOCK_SCALES, FLOATS, (blocks, 1))
-    blocks_of = functools.partial(_Blocks, packed, scales, block_size, count)
-    restored = (
-        blocks_of(LEVELS[format], BF16)
-        if state["dtype"] == BF16
-        else views.cast(blocks_of(LEVELS[format]), state["dtype"])
-    )
+
+    def view_blocks(table: Sequence[float], dtype: DType) -> TensorRef:
+        """The weight as one long vector: its blocks run on across the ends of rows."""
+
+        def read_rows(start: int, stop: int) -> Array:
+            first, last = start // size, -(-stop // size)
+            pairs = floats.read_raw(packed, first * size // 2, min(last * size // 2, packed.rows))
+            if missing := -len(pairs) % (size // 2):
+                pairs = np.pad(pairs, (0, missing))
+            values = _decode_pairs(pairs, table, floats.read_floats(scales, first, last), dtype)
+            return values[start - first * size : stop - first * size]
+
+        return views.RowsOf(read_rows, dtype, (count,), packed, scales)
+
+    restored = views.cast(view_blocks(LEVELS[format], BF16 if dtype == BF16 else F32), dtype)
     values, error = (
         decoding.as_stored(name.removesuffix(".weight"), views.reshape(vector, shape))
-        for vector in (restored, blocks_of(_estimate_errors(format)))
+        for vector in (restored, view_blocks(_estimate_errors(format), F32))
     )
     levels = None
-    if count % block_size == 0:
-        codes = HighFirst(views.reshape(packed, (blocks, block_size // 2)))
-        levels = Grid(codes, scales, (1, block_size), table=LEVELS[format])
-    decoding.put(name, name, format, values, error, levels)
-
-
-def _take_float32(decoding: Decoding, name: str, count: int) -> TensorRef:
-    return views.cast(decoding.take(name, FLOATS, (count,)), F32)
+    if count % size == 0:
+        codes = HighFirst(views.reshape(packed, (blocks, size // 2)))
+        levels = Grid(codes, scales, (1, size), table=LEVELS[format])
+    decoding.put(name, format, values, error=error, levels=levels)
 
 
 def _read_state(decoding: Decoding, name: str, format: str) -> dict[str, Any]:
@@ -147,42 +131,17 @@ def _estimate_errors(format: str) -> tuple[float, ...]:
     return tuple(errors[level] for level in LEVELS[format])
 
 
-class _Blocks(views.RowView):
-    """The weight as one long vector: its blocks run on across the ends of rows."""
-
-    def __init__(
-        self,
-        packed: TensorRef,
-        scales: TensorRef,
-        block_size: int,
-        count: int,
-        levels: Sequence[float],
-        dtype: DType = F32,
-    ) -> None:
-        super().__init__(dtype, (count,), packed, scales)
-        self.packed, self.scales, self.block_size, self.levels = packed, scales, block_size, levels
-
-    def read_rows(self, start: int, stop: int) -> Array:
-        size = self.block_size
-        first, last = start // size, -(-stop // size)
-        packed = read_raw(self.packed, first * size // 2, min(last * size // 2, self.packed.rows))
-        if missing := -len(packed) % (size // 2):
-            packed = np.pad(packed, (0, missing))
-        values = _decode_pairs(packed, self.levels, read_floats(self.scales, first, last), self.dtype)
-        return values[start - first * size : stop - first * size]
-
-
 def _decode_pairs(packed: Array, levels: Sequence[float], scales: Array, dtype: DType) -> Array:
     """Decode whole blocks, of which each has one of the `scales`."""
     pairs, size = _pair_levels(levels), 2 * len(packed) // len(scales)
     if kernel.handles(dtype):
-        values = np.empty(2 * len(packed), raw_type(dtype))
+        values = np.empty(2 * len(packed), floats.raw_type(dtype))
         kernel.compiled.decode(packed, pairs, scales, size, values, dtype.code)
         return values
     values = pairs.take(packed, mode="wrap").view(np.float32).reshape(-1, size)
     with np.errstate(all="ignore"):  # Rounding would turn some NaN patterns into numbers.
         values *= np.where(np.isnan(scales), np.float32(np.nan), scales).reshape(-1, 1)
-    return narrow(values, dtype).reshape(-1)
+    return floats.narrow(values, dtype).reshape(-1)
 
 
 @functools.cache
@@ -190,37 +149,6 @@ def _pair_levels(levels: tuple[float, ...]) -> Array:
     """Both of a byte's values, the high half first, as one 64-bit word: half as many look-ups."""
     values, byte = np.array(levels, np.float32), np.arange(256)
     return np.stack([values[byte >> 4], values[byte & 15]], 1).view(np.uint64).reshape(256)
-
-
-class _Nested(Reversible):
-    """Scales under double quantization: less their mean, they are 8-bit codes in blocks."""
-
-    def __init__(
-        self, codes: TensorRef, levels: TensorRef, scales: TensorRef, block: int, mean: float
-    ) -> None:
-        super().__init__(F32, (codes.rows, 1), codes, levels, scales)
-        self.codes, self.levels, self.scales, self.block, self.mean = codes, levels, scales, block, mean
-
-    def read_rows(self, start: int, stop: int) -> Array:
-        return self._decode(start, read_raw(self.codes, start, stop))
-
-    def hold(self, start: int, values: Array) -> Array:
-        return self._decode(start, self.undo(start, values, {})[1])
-
-    def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
-        old, levels = read_raw(self.codes, start, start + len(rows)), read_floats(self.levels)
-        shares = (rows[:, 0] - self.mean) / self._spread(start, len(rows))
-        codes = np.searchsorted((levels[:-1] + levels[1:]) / 2, shares).astype(np.uint8)
-        return start, np.where(self._decode(start, old)[:, 0] == rows[:, 0], old, codes)
-
-    def _spread(self, start: int, count: int) -> Array:
-        first, skip = divmod(start, self.block)
-        scales = read_floats(self.scales, first, -(-(start + count) // self.block))
-        return scales.repeat(self.block)[skip : skip + count]
-
-    def _decode(self, start: int, codes: Array) -> Array:
-        values = read_floats(self.levels).take(codes) * self._spread(start, len(codes))
-        return np.asarray(values + np.float32(self.mean))[:, None]
 
 
 class _BlockEncoder(Encoder):
@@ -231,20 +159,20 @@ class _BlockEncoder(Encoder):
         block, levels, dtype = self.block, LEVELS[self.name], self.weight_type
         flat = values.reshape(-1)
         blocks = (np.pad(flat, (0, -len(flat) % block)) if len(flat) % block else flat).reshape(-1, block)
-        largest = find_largest(blocks)
+        largest = floats.find_largest(blocks)
         if draws and dtype.bits == 16:
             blocks, largest = _draw_scales(blocks, largest, dtype, draws)
-        factors = invert_safely(largest)
+        factors = floats.invert_safely(largest)
         packed = self._pack_nearest(blocks, factors)
         if draws:
             # The decoder rounds each level. A value that lies on the result needs no draw.
             nearest = _decode_pairs(packed, levels, largest, F32).reshape(-1, block)
-            shares = blocks * factors - (round_to(nearest, dtype) - nearest) * factors
-            packed = self._pack_nearest(pick_levels(shares, levels, draws), np.ones_like(factors))
+            shares = blocks * factors - (floats.round_to(nearest, dtype) - nearest) * factors
+            packed = self._pack_nearest(floats.pick_levels(shares, levels, draws), np.ones_like(factors))
 
         def restore() -> Array:
             restored = _decode_pairs(packed, levels, largest, dtype)
-            return widen(restored[: len(flat)], dtype).reshape(values.shape)
+            return floats.widen(restored[: len(flat)], dtype).reshape(values.shape)
 
         return Encoded(packed[: (len(flat) + 1) // 2], largest, restore)
 
@@ -269,8 +197,8 @@ class _BlockEncoder(Encoder):
         return [
             Slot(name, U8, (math.ceil(count / 2), 1)),
             Slot(name + BLOCK_SCALES, F32, (math.ceil(count / self.block),)),
-            make_constant(f"{name}.quant_map", F32, (16,), struct.pack("<16f", *LEVELS[self.name])),
-            make_constant(name + STATE + self.name, U8, (len(text),), text),
+            Slot.holding(f"{name}.quant_map", F32, (16,), struct.pack("<16f", *LEVELS[self.name])),
+            Slot.holding(name + STATE + self.name, U8, (len(text),), text),
         ]
 
     def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:
@@ -292,8 +220,8 @@ def _draw_scales(blocks: Array, largest: Array, dtype: DType, draws: Draws) -> t
     What lies above the lower of a scale's two neighbours is clipped if that one is drawn. It is stretched if
     the other is, and so it is kept on average.
     """
-    scales = pick_neighbours(largest, dtype, Draws(draws.counter, draws.key ^ 0xFFFFFFFF))
-    lower = scales - measure_spacing(largest, dtype)
+    scales = floats.pick_neighbours(largest, dtype, Draws(draws.counter, draws.key ^ 0xFFFFFFFF))
+    lower = scales - floats.measure_spacing(largest, dtype)
     stretch = np.divide(scales - largest, largest - lower, out=np.zeros_like(scales), where=scales > largest)
     return blocks + np.copysign(np.maximum(np.abs(blocks) - lower, 0) * stretch, blocks), scales
 
@@ -319,7 +247,7 @@ def _decode_int8(decoding: Decoding, module: str) -> None:
     block = (1, codes.columns)
     values = Grid(codes, scales, block, factor=1 / 127)
     error = Grid(views.zeros(I8, codes.shape), scales, block, offset=-1, factor=1 / 127 / math.sqrt(12))
-    decoding.put(name, name, "int8", decoding.as_stored(module, values), decoding.as_stored(module, error))
+    decoding.put(name, "int8", decoding.as_stored(module, values), error=decoding.as_stored(module, error))
 
 
 class _RowEncoder(Encoder):
@@ -327,14 +255,14 @@ class _RowEncoder(Encoder):
     restores_to = F32
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
-        largest = find_largest(values)
-        steps = values * (invert_safely(largest) * np.float32(127))
-        codes = (pick_levels(steps, _INT8_LEVELS, draws) if draws else np.rint(steps)).astype(np.int8)
+        largest = floats.find_largest(values)
+        steps = values * (floats.invert_safely(largest) * np.float32(127))
+        codes = (floats.pick_levels(steps, _INT8_LEVELS, draws) if draws else np.rint(steps)).astype(np.int8)
         return Encoded(codes, largest, lambda: codes * largest * np.float32(1 / 127))
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         module = name.removesuffix(".weight")
-        layout = make_constant(f"{module}.weight_format", U8, (), b"\0")
+        layout = Slot.holding(f"{module}.weight_format", U8, (), b"\0")
         return [Slot(name, I8, shape), Slot(module + ROW_SCALES, F32, shape[:1]), layout]
 
     def make_config_entry(self, dtype: DType, skipped: list[str]) -> dict[str, Any]:

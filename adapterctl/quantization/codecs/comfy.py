@@ -11,9 +11,9 @@ from adapterctl.architectures.diffusion.registry import is_denoiser_module
 from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Slot
-from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Encoded, Encoder, Settings, make_constant
-from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE, round_to_e4m3
-from adapterctl.quantization.views import E2M1, Grid, HighFirst, Reversible, Waiting, as_exponents
+from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Encoded, Encoder, Settings
+from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE
+from adapterctl.quantization.views import E2M1, Grid, HighFirst, Reversible, Waiting
 from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F8_E4M3, F8_E8M0, F32, I8, U8, DType
@@ -41,9 +41,8 @@ _ONE = MemoryTensor(F32, (1, 1), struct.pack("<f", 1))
 
 
 def _find_settings(base: Part) -> Settings | None:
-    if HEADER_FORMATS in base.checkpoint.metadata or any(
-        name.endswith(".comfy_quant") for name in base.tensors
-    ):
+    is_described = any(name.endswith(".comfy_quant") for name in base.tensors)
+    if is_described or HEADER_FORMATS in base.checkpoint.metadata:
         return {"format": "described"}
     names = [name for name, tensor in base.tensors.items() if tensor.dtype in FP8]
     if base.model_type or not names:
@@ -83,9 +82,7 @@ def _take_descriptions(decoding: Decoding) -> dict[str, Settings]:
             rooted = (root + module for root in _ROOTS if f"{root}{module}.weight" in decoding.unclaimed)
             layers[next(rooted, module)] = {"format": layer} if isinstance(layer, str) else layer
         layers = {module: {**layer.pop("params", {}), **layer} for module, layer in layers.items()}
-        others = [
-            f"{module} ({one['format']})" for module, one in layers.items() if one["format"] not in _FORMATS
-        ]
+        others = [f"{key} ({one['format']})" for key, one in layers.items() if one["format"] not in _FORMATS]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise decoding.damaged("the description of a layer's format", "is not readable") from None
     if others:
@@ -108,13 +105,11 @@ def _decode_scaled(decoding: Decoding, name: str, format: str, rotation: int = 0
     scale_name, matrix = next(iter(spellings), f"{name}_scale"), views.as_matrix(codes)
     scales = decoding.take(scale_name, FLOATS) if spellings or format != "fp8" else _ONE
     if scales.numel != 1 and (scales.numel != scales.rows or scales.rows != codes.rows):
-        raise decoding.damaged(
-            scale_name, f"has the shape {list(scales.shape)} for codes of {list(codes.shape)}"
-        )
+        raise decoding.misfit(scale_name, codes.shape)
     block, cells = (matrix.rows // scales.numel, matrix.columns), views.reshape(scales, (scales.numel, 1))
     grid = Grid(matrix, cells, block, rotation=rotation, has_fixed_scales=not spellings)
     values = views.reshape(grid, codes.shape) if spellings else views.cast(codes, F32)
-    decoding.put(name, name, format, values, levels=grid)
+    decoding.put(name, format, values, levels=grid)
 
 
 def _decode_blocks(decoding: Decoding, name: str, format: str, layer: dict[str, Any]) -> None:
@@ -127,9 +122,9 @@ def _decode_blocks(decoding: Decoding, name: str, format: str, layer: dict[str, 
         raise decoding.unsupported(f"holds {name} with padding, which adapterctl does not take off")
     count = -(-codes.columns // size)
     padded = codes.rows + -codes.rows % 128, count + -count % 4
-    scales = as_exponents(decoding.take(f"{name}_scale", (dtype, U8), padded), dtype)
+    scales = decoding.take_scales(f"{name}_scale", (dtype, U8), padded, dtype)
     grid = Grid(codes, _Tiled(scales, (codes.rows, count)), (1, size), table=table, multiplier=overall)
-    decoding.put(name, name, format, grid)
+    decoding.put(name, format, grid)
 
 
 class _Tiled(Reversible):
@@ -165,14 +160,14 @@ class WholeEncoder(Encoder):
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         scale = np.float32(self.scale)
-        codes = round_to_e4m3(np.clip(values / scale, -LARGEST_VALUE, LARGEST_VALUE), draws)
+        codes = floats.round_to_e4m3(np.clip(values / scale, -LARGEST_VALUE, LARGEST_VALUE), draws)
         return Encoded(codes, np.empty(0, np.float32), lambda: floats.widen(codes, F8_E4M3) * scale)
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         slots = [Slot(name, F8_E4M3, shape)]
         if self.largest is not None:
             scale_name = name.removesuffix(".weight") + WEIGHT_SCALES[0]
-            slots.append(make_constant(scale_name, F32, (), struct.pack("<f", self.scale)))
+            slots.append(Slot.holding(scale_name, F32, (), struct.pack("<f", self.scale)))
         return slots
 
 

@@ -11,26 +11,14 @@ import struct
 from dataclasses import replace
 from typing import Any, Literal
 
-from adapterctl.quantization.codec import FLOATS, Codec, Decoding
-from adapterctl.quantization.codecs.fp8 import FP8, list_e4m3_levels
-from adapterctl.quantization.views import (
-    E2M1,
-    Block,
-    Grid,
-    Reversible,
-    UnpackedAcross,
-    UnpackedDown,
-    Waiting,
-    as_exponents,
-    find_block,
-    parse_block,
-)
+from adapterctl.quantization.codec import FLOATS, Codec, Decoding, parse_block
+from adapterctl.quantization.codecs.fp8 import FP8
+from adapterctl.quantization.views import E2M1, Grid, Reversible, UnpackedAcross, UnpackedDown, Waiting
 from adapterctl.storage.text import as_flag, as_number
-from adapterctl.tensors import views
+from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import BF16, F8_E4M3, F32, I8, I32, I64, U8
-from adapterctl.tensors.floats import narrow, read_floats, round_to
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors.ref import Shape, TensorRef
 
 _LAYOUTS = {
     "dense",
@@ -59,7 +47,7 @@ def decode(decoding: Decoding) -> None:
     sparsity = settings.get("sparsity_config")
     for part in (settings, *groups, sparsity if isinstance(sparsity, dict) else {}):
         if (layout := str(part.get("format") or "dense").lower()) not in _LAYOUTS:
-            raise decoding.unsupported(f"is compressed as {layout}, which adapterctl does not decode")
+            raise decoding.undecoded(f"compressed as {layout}")
     for field in ("transform_config", "moe_sparsity_config"):
         if settings.get(field):
             raise decoding.unsupported(f"is compressed with a {field}, which adapterctl does not undo")
@@ -68,12 +56,8 @@ def decode(decoding: Decoding) -> None:
         decoding.doubt_fields(group, "targets weights input_activations output_activations format")
     for scheme in schemes:
         decoding.doubt_fields(scheme, _SCHEME_FIELDS, "weights.")
-    blocks = [
-        block
-        for scheme in schemes
-        for stated in (scheme.get("block_structure"), [1, scheme.get("group_size")])
-        for block in parse_block(stated)
-    ]
+    stated = [(scheme.get("block_structure"), [1, scheme.get("group_size")]) for scheme in schemes]
+    blocks = [block for pair in stated for one in pair for block in parse_block(one)]
     for module in decoding.stems(".weight_scale"):
         _decode(decoding, module, schemes, blocks)
     decoding.drop_activation_scales()
@@ -83,12 +67,11 @@ def _list_objects(value: Any) -> list[dict[str, Any]]:
     return [item for item in value.values() if isinstance(item, dict)] if isinstance(value, dict) else []
 
 
-def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], blocks: list[Block]) -> None:
+def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], blocks: list[Shape]) -> None:
     name = f"{module}.weight"
     stored = f"{name}_packed" if f"{name}_packed" in decoding.unclaimed else name
-    codes = decoding.take(
-        stored, (I8, *FP8, *(FLOATS if schemes else ())) if stored == name else (I32, U8), axes=[2]
-    )
+    dtypes = (I8, *FP8, *(FLOATS if schemes else ())) if stored == name else (I32, U8)
+    codes = decoding.take(stored, dtypes, axes=[2])
     bits, table = None, None
     if codes.dtype == U8:
         codes, table = UnpackedAcross(codes, 4, 2 * codes.columns), E2M1
@@ -96,13 +79,11 @@ def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], bloc
         codes = _unpack_codes(decoding, name, codes, schemes)
         bits = codes.bits
 
-    scales = as_exponents(decoding.take(f"{name}_scale", (*FLOATS, F8_E4M3, U8), axes=(0, 1, 2)))
-    scales = views.as_matrix(scales)
-    block = find_block(codes.shape, scales.shape, blocks)
-    if block is None:
-        raise decoding.damaged(
-            f"{name}_scale", f"has the shape {list(scales.shape)} for a weight of {list(codes.shape)}"
-        )
+    stored_scales = decoding.take_scales(f"{name}_scale", (*FLOATS, F8_E4M3, U8))
+    if len(stored_scales.shape) > 2:
+        raise decoding.misfit(f"{name}_scale", codes.shape)
+    scales = views.as_matrix(stored_scales)
+    block = decoding.find_block(f"{name}_scale", codes.shape, scales.shape, blocks)
     zeros, offset = _take_zero_points(decoding, f"{name}_zero_point", scales, bits)
     if zeros is None and all(as_flag(s.get("symmetric")) is False for s in schemes or [{}]):
         raise decoding.damaged(f"{name}_zero_point", "is missing")
@@ -120,7 +101,7 @@ def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], bloc
         dense = _Dense(grid, _list_dense_levels(decoding, module))
         grid = replace(grid, codes=dense, table=dense.levels, has_fixed_scales=True)
     values = views.cast(grid, scales.dtype if scales.dtype.is_float else BF16)
-    decoding.put(stored, name, "compressed-tensors", values)
+    decoding.put(name, "compressed-tensors", values, packed=stored)
 
 
 class _Dense(Reversible):
@@ -134,34 +115,29 @@ class _Dense(Reversible):
         weight, levels = self.grid.codes, np.array(self.levels, np.float32)
         zeros, scales, _ = self.grid.spread_terms(start, stop)
         dtype = weight.dtype if self.grid.divisor is None else F32
-        steps = round_to(round_to(read_floats(weight, start, stop) / scales, dtype) + zeros, dtype)
+        quotients = floats.round_to(floats.read_floats(weight, start, stop) / scales, dtype)
+        steps = floats.round_to(quotients + zeros, dtype)
         below, above = (np.searchsorted((levels[:-1] + levels[1:]) / 2, steps, side) for side in _SIDES)
         return np.where((below - self.levels.index(0)) % 2, above, below).astype(np.uint8)  # Ties go to even.
 
     def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
         zeros, scales, _ = self.grid.spread_terms(start, start + len(rows))
-        return start, narrow(
-            (np.array(self.levels, np.float32)[rows] - zeros) * scales, self.grid.codes.dtype
-        )
+        values = (np.array(self.levels, np.float32)[rows] - zeros) * scales
+        return start, floats.narrow(values, self.grid.codes.dtype)
 
 
 def _list_dense_levels(decoding: Decoding, module: str) -> tuple[float, ...]:
-    groups = [
-        one
-        for one in _list_objects(decoding.settings["config_groups"])
-        if isinstance(one.get("weights"), dict)
-    ]
+    groups = _list_objects(decoding.settings["config_groups"])
+    groups = [one for one in groups if isinstance(one.get("weights"), dict)]
     named = [one for one in groups if isinstance(one.get("targets"), list) and module in one["targets"]]
-    kinds = {
-        (str(one["weights"].get("type", "int")), as_number(one["weights"].get("num_bits", 8)))
-        for one in named or groups
-    }
+    schemes = [one["weights"] for one in named or groups]
+    kinds = {(str(scheme.get("type", "int")), as_number(scheme.get("num_bits", 8))) for scheme in schemes}
     kind, bits = kinds.pop()
     if kinds or not bits or bits not in (range(2, 9) if kind == "int" else (4, 8)):
         raise decoding.unsupported(f"holds {module} unpacked, and its config does not settle the scheme")
     if kind == "int":
         return tuple(range(-(2 ** int(bits - 1)), 2 ** int(bits - 1)))
-    return tuple(sorted(set(E2M1 if bits == 4 else list_e4m3_levels())))
+    return tuple(sorted(set(E2M1 if bits == 4 else floats.list_e4m3_levels())))
 
 
 def _unpack_codes(

@@ -1,40 +1,23 @@
-"""FP8: with scales by block or by output channel, as transformers loads it, and in diffusion's single files.
+"""FP8 with scales by block or by output channel, and the 4-bit floats whose scales are FP8.
 
 The kernels multiply the exact codes and scale the sums, so these weights are decoded without rounding.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Slot
-from adapterctl.quantization.codec import (
-    FLOATS,
-    Codec,
-    Decoding,
-    Encoded,
-    Encoder,
-    find_largest,
-    invert_safely,
-)
-from adapterctl.quantization.views import (
-    E2M1,
-    Block,
-    Grid,
-    UnpackedAcross,
-    as_exponents,
-    find_block,
-    map_matrices,
-    parse_block,
-)
-from adapterctl.tensors import floats, kernel, views
+from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Encoded, Encoder, Settings, parse_block
+from adapterctl.quantization.views import E2M1, Flipped, Grid, UnpackedAcross, UnpackedDown, map_matrices
+from adapterctl.tensors import floats, views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F8_E4M3, F8_E5M2, F8_E8M0, F32, I8, U8, DType
-from adapterctl.tensors.floats import Draws, pick_levels
+from adapterctl.tensors.floats import Draws
 from adapterctl.tensors.ref import Shape, TensorRef
 
 FP8 = (F8_E4M3, F8_E5M2)
@@ -45,9 +28,7 @@ def _decode_by_block(decoding: Decoding) -> None:
     stated = parse_block(decoding.settings.get("weight_block_size")) or [(128, 128)]
     semantics = decoding.setting("weight_scale_semantics", default="multiplier")
     if semantics not in ("multiplier", "inverse"):
-        raise decoding.unsupported(
-            f"has the weight_scale_semantics {semantics}, which adapterctl does not know"
-        )
+        raise decoding.undecoded(f"stored with the weight_scale_semantics {semantics}")
     # DeepSeek packs its experts as pairs of 4-bit floats in int8.
     for name in [name for name, tensor in decoding.unclaimed.items() if tensor.dtype in (*FP8, I8)]:
         module = name.removesuffix(".weight")
@@ -59,15 +40,13 @@ def _decode_by_block(decoding: Decoding) -> None:
 
 def _decode_by_channel(decoding: Decoding) -> None:
     for name in [name for name, tensor in decoding.unclaimed.items() if tensor.dtype in FP8]:
-        _decode(decoding, name, f"{name}_scale", [])
+        _decode(decoding, name, f"{name}_scale", [], divides=False)
     decoding.drop_activation_scales()
 
 
-def _decode(
-    decoding: Decoding, name: str, scale_name: str, stated: list[Block], divides: bool = False
-) -> None:
+def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Shape], divides: bool) -> None:
     codes = decoding.take(name, (*FP8, I8), axes=(2, 3))
-    scales = as_exponents(decoding.take(scale_name, (*FLOATS, F8_E8M0, U8)))
+    scales = decoding.take_scales(scale_name, (*FLOATS, F8_E8M0, U8))
     leading, (height, width) = codes.shape[:-2], codes.shape[-2:]
     is_fp4 = codes.dtype == I8
     if is_fp4:
@@ -76,22 +55,18 @@ def _decode(
         scales = views.reshape(scales, (*leading, 1, 1))
     elif scales.shape == (*leading, height):
         scales = views.reshape(scales, (*leading, height, 1))
-    fits = len(scales.shape) == len(codes.shape) and scales.shape[:-2] == leading
-    block = find_block((height, width), scales.shape[-2:], stated) if fits else None
-    if block is None or (is_fp4 and block != (1, 32)):
-        raise decoding.damaged(
-            scale_name,
-            f"has the shape {list(scales.shape)} for {codes.dtype.name} codes of {list(codes.shape)}",
-        )
+    if len(scales.shape) != len(codes.shape) or scales.shape[:-2] != leading:
+        raise decoding.misfit(scale_name, codes.shape)
+    block = decoding.find_block(scale_name, (height, width), scales.shape[-2:], stated)
+    if is_fp4 and block != (1, 32):
+        raise decoding.misfit(scale_name, (*leading, height, width))
 
     def decode(part: TensorRef, grid: TensorRef) -> Grid:
-        return (
-            Grid(UnpackedAcross(part, 4, width), grid, block, table=E2M1)
-            if is_fp4
-            else Grid(part, grid, block, divides=divides)
-        )
+        if is_fp4:
+            return Grid(UnpackedAcross(part, 4, width), grid, block, table=E2M1)
+        return Grid(part, grid, block, divides=divides)
 
-    decoding.put(name, name, "fp8", map_matrices(decode, codes, scales))
+    decoding.put(name, "fp8", map_matrices(decode, codes, scales))
 
 
 class _BlockEncoder(Encoder):
@@ -113,13 +88,13 @@ class _BlockEncoder(Encoder):
         rows, columns = values.shape
         height, width = min(self.block, rows), min(self.block, columns)
         runs = values.reshape(-1, width)
-        largest = find_largest(runs).reshape(-1, height, columns // width).max(1)
-        factors = np.where(largest > 1e-30, invert_safely(largest) * np.float32(LARGEST_VALUE), np.float32(1))
+        largest = floats.find_largest(runs).reshape(-1, height, columns // width).max(1)
+        factors = floats.invert_safely(largest) * np.float32(LARGEST_VALUE)
+        factors = np.where(largest > 1e-30, factors, np.float32(1))
         scales, by_run = 1 / factors, factors.repeat(height, 0).reshape(-1, 1)
-        codes = round_to_e4m3(runs, draws, by_run)
-        return Encoded(
-            codes, scales, lambda: (floats.widen(codes, F8_E4M3) * (1 / by_run)).reshape(rows, columns)
-        )
+        codes = floats.round_to_e4m3(runs, draws, by_run)
+        inverse = 1 / by_run
+        return Encoded(codes, scales, lambda: (floats.widen(codes, F8_E4M3) * inverse).reshape(values.shape))
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         grid = tuple(math.ceil(size / self.block) for size in shape)
@@ -155,10 +130,10 @@ class _RowEncoder(Encoder):
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         # Loaders keep the scales in the model's type. The margin is for that rounding.
-        largest = find_largest(values) * np.float32(1 + 2**-7)
+        largest = floats.find_largest(values) * np.float32(1 + 2**-7)
         stored = floats.narrow(np.maximum(largest / LARGEST_VALUE, np.float32(2**-17)), self.weight_type)
         scales = floats.widen(stored, self.weight_type)
-        codes = round_to_e4m3(values / scales, draws)
+        codes = floats.round_to_e4m3(values / scales, draws)
         return Encoded(codes, stored, lambda: floats.widen(codes, F8_E4M3) * scales)
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
@@ -181,36 +156,6 @@ class _RowEncoder(Encoder):
         }
 
 
-def round_to_e4m3(values: Array, draws: Draws | None = None, factors: Array | None = None) -> Array:
-    """Round rows times their `factors`, to nearest unless there are `draws`. No result may be over 448."""
-    one = np.ones(1, np.float32)
-    factors = one if factors is None else factors
-    if draws:
-        values, factors = pick_levels(values * factors, list_e4m3_levels(), draws), one
-    if kernel.handles():
-        codes = np.empty(values.shape, np.uint8)
-        kernel.compiled.encode(np.ascontiguousarray(values), factors, codes)
-        return codes
-    values = values * factors
-    # Adding 2^20 times a value's own power of two makes the FPU round it to three fraction bits, and leaves
-    # its four significant bits at the bottom of the sum.
-    power = np.maximum((values.view(np.uint32) & 0x7F800000).view(np.float32), np.float32(2.0**-6))
-    power *= np.float32(2.0**20)
-    power += np.abs(values)
-    bits = power.view(np.uint32)
-    codes = bits.astype(np.uint8)
-    bits >>= 20
-    codes += bits.astype(np.uint8) - np.uint8((127 + 20 - 6) * 8 % 256)
-    codes |= np.signbit(values) * np.uint8(128)
-    return np.asarray(codes)
-
-
-@functools.cache
-def list_e4m3_levels() -> tuple[float, ...]:
-    values = floats.widen(np.arange(256, dtype=np.uint8), F8_E4M3)
-    return tuple(values[np.isfinite(values)].tolist())
-
-
 _FIELDS = """
     activation_scheme weight_block_size fmt scale_fmt expert_dtype dequantize modules_to_convert
     weight_per_tensor act_per_tensor kv_cache_scheme weight_scale_semantics weight_scale_method
@@ -221,3 +166,73 @@ BY_BLOCK = Codec(
     "fp8", _decode_by_block, (_ENCODER,), own_tensors=r"((^|\.)weight|_proj)_scale_inv", fields=_FIELDS
 )
 BY_CHANNEL = Codec("fbgemm_fp8", _decode_by_channel, fields="activation_scale_ub")
+
+
+_MODELOPT_FILE = "hf_quant_config.json"
+_ALGORITHMS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4", "W4A16_NVFP4"}
+_MODELOPT_FIELDS = """
+    quantization producer quant_algo group_size config_groups quantized_layers kv_cache_scheme
+    kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported
+"""
+
+
+def _decode_modelopt(decoding: Decoding) -> None:
+    """Decode NVIDIA's ModelOpt: FP8 by tensor, channel or block, MXFP8 and NVFP4."""
+    inner = decoding.settings.get("quantization")
+    settings = inner if isinstance(inner, dict) else decoding.settings
+    decoding.doubt_fields(settings, _MODELOPT_FIELDS)
+    mixed = settings.get("quantized_layers")
+    for layer in mixed.values() if isinstance(mixed, dict) and mixed else [settings]:
+        algorithm = str(layer.get("quant_algo") if isinstance(layer, dict) else layer)
+        if algorithm.upper() not in _ALGORITHMS:
+            raise decoding.undecoded(f"quantized with ModelOpt's {algorithm}")
+    for module in decoding.stems(".weight_scale"):
+        _decode_modelopt_weight(decoding, f"{module}.weight")
+    decoding.drop_activation_scales()
+
+
+def _decode_modelopt_weight(decoding: Decoding, name: str) -> None:
+    codes, table, overall = decoding.take(name, (F8_E4M3, U8), axes=[2]), None, None
+    if codes.dtype == U8:
+        codes, table = UnpackedAcross(codes, 4, 2 * codes.columns), E2M1
+        overall = decoding.take(f"{name}_scale_2", FLOATS, (1,))
+    stored = decoding.take_scales(f"{name}_scale", [F8_E4M3] if table else (*FLOATS, U8))
+    scales, stated = views.as_matrix(stored), [(128, 128)] if len(stored.shape) == 4 else []
+    block = decoding.find_block(f"{name}_scale", codes.shape, scales.shape, stated)
+    grid = Grid(codes, scales, block, table=table, multiplier=overall)
+    decoding.put(name, "nvfp4" if table else "fp8", grid)
+
+
+def _find_modelopt_settings(base: Part) -> Settings | None:
+    has_scales = any(name.endswith(".weight_scale") for name in base.tensors)
+    return base.checkpoint.read_side_json(_MODELOPT_FILE) if has_scales else None
+
+
+MODELOPT = Codec(
+    "modelopt",
+    _decode_modelopt,
+    marker_keys=("quant_algo", "producer"),
+    find_settings=_find_modelopt_settings,
+    settings_file=_MODELOPT_FILE,
+    fields=_MODELOPT_FIELDS,
+)
+
+
+def _decode_mxfp4(decoding: Decoding) -> None:
+    """Decode gpt-oss's MXFP4: [experts, out, in/32, 16] bytes for a weight of [experts, in, out]."""
+
+    def decode_expert(packed: TensorRef, scales: TensorRef) -> Grid:
+        codes = UnpackedDown(Flipped(packed), 4, 2 * packed.columns)
+        return Grid(codes, Flipped(scales), (32, 1), table=E2M1)
+
+    for name in decoding.stems("_blocks"):
+        packed = decoding.take(f"{name}_blocks", [U8], axes=[4])
+        experts, outputs, blocks, block_bytes = packed.shape
+        if block_bytes != 16:
+            raise decoding.damaged(f"{name}_blocks", f"has blocks of {block_bytes} bytes")
+        scales = decoding.take_scales(f"{name}_scales", (U8, F8_E8M0), packed.shape[:-1])
+        packed = views.reshape(packed, (experts, outputs, blocks * block_bytes))
+        decoding.put(name, "mxfp4", map_matrices(decode_expert, packed, scales), packed=f"{name}_blocks")
+
+
+MXFP4 = Codec("mxfp4", _decode_mxfp4, fields="dequantize")

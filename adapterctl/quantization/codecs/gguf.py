@@ -111,7 +111,7 @@ def decode(decoding: Decoding) -> None:
     for name in base.tensors:
         dtype = base.checkpoint.header.stored[base.origins[name].name if base.origins else name].dtype
         if ggml.count_block_values(dtype) > 1:
-            decoding.put(name, name, dtype.name, decoding.unclaimed.pop(name))
+            decoding.put(name, dtype.name, decoding.unclaimed.pop(name))
 
 
 def find_settings(base: Part) -> Settings | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from adapterctl.architectures.part import Part
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Settings
-from adapterctl.quantization.views import E2M1, Grid, UnpackedAcross, as_exponents, map_matrices
+from adapterctl.quantization.views import E2M1, Grid, UnpackedAcross, map_matrices
 from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import BY_NAME, F8_E4M3, F8_E8M0, U8
 from adapterctl.tensors.ref import TensorRef
@@ -31,14 +31,15 @@ def _decode(decoding: Decoding, module: str, settings: Settings) -> None:
     name = f"{module}.weight"
     words = decoding.take(name, [BY_NAME["uint32"]], axes=(2, 3))
     if (mode := str(settings.get("mode", "affine"))) not in _MODES:
-        raise decoding.unsupported(f"is quantized in MLX's {mode} mode, which adapterctl does not decode")
+        raise decoding.undecoded(f"quantized in MLX's {mode} mode")
     size, bits = settings.get("group_size") or _MODES[mode][0], settings.get("bits") or _MODES[mode][1]
     is_sound = size in (16, 32, 64, 128) and bits in (range(1, 9) if mode == "affine" else _MODES[mode][1:])
     if not is_sound or words.shape[-1] * 32 % (bits * size):
         raise decoding.damaged(name, f"does not hold groups of {size} codes of {bits} bits")
     columns, block = int(words.shape[-1] * 32 // bits), (1, int(size))
     shape = (*words.shape[:-1], columns // block[1])
-    scales = decoding.take(f"{module}.scales", FLOATS if mode == "affine" else [U8], shape)
+    meant = F8_E4M3 if mode == "nvfp4" else F8_E8M0
+    scales = decoding.take_scales(f"{module}.scales", FLOATS if mode == "affine" else [U8], shape, meant)
     biases = [decoding.take(f"{module}.biases", FLOATS, shape)] if mode == "affine" else []
 
     def decode_matrix(part: TensorRef, cells: TensorRef, added: TensorRef | None = None) -> Grid:
@@ -47,9 +48,8 @@ def _decode(decoding: Decoding, module: str, settings: Settings) -> None:
         codes = UnpackedAcross(part, int(bits), columns)
         return Grid(codes, cells, block, table=None if biases else E2M1, biases=added)
 
-    scales = as_exponents(scales, F8_E4M3 if mode == "nvfp4" else F8_E8M0)
     format = f"mlx-{f'int{bits}' if biases else mode}"
-    decoding.put(name, name, format, map_matrices(decode_matrix, words, scales, *biases))
+    decoding.put(name, format, map_matrices(decode_matrix, words, scales, *biases))
 
 
 def _find_settings(base: Part) -> Settings | None:
@@ -65,7 +65,5 @@ CODEC = Codec(
 def is_rescaled(base: Part, saved: Iterable[str]) -> bool:
     """Whether mlx-lm's conversion changed the values of its matrices, or of any norms among `saved`."""
     has_shifted_norms = base.model_type.startswith(("qwen3_5", "qwen3_next", "step3p5"))
-    is_changed = base.model_type == "falcon_h1" or (
-        has_shifted_norms and any("norm" in name for name in saved)
-    )
-    return is_changed and _find_settings(base) is not None
+    has_changed_norms = has_shifted_norms and any("norm" in name for name in saved)
+    return (base.model_type == "falcon_h1" or has_changed_norms) and _find_settings(base) is not None

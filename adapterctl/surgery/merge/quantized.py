@@ -15,9 +15,8 @@ from adapterctl.architectures.language.experts import FUSED
 from adapterctl.architectures.language.linear_layers import Layers, find_expert_lists, sort_layers
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import HEADS
-from adapterctl.compute.cpu import Cpu
-from adapterctl.compute.measure import Measure, total
-from adapterctl.compute.merging import measure_error_beside_update, merge_tiles
+from adapterctl.compute.measure import total
+from adapterctl.compute.merging import Merger, measure_error_beside_update
 from adapterctl.containers.checkpoint import Slot
 from adapterctl.containers.sources import STEP_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
@@ -27,14 +26,7 @@ from adapterctl.models.model import find_own_base
 from adapterctl.models.networks import Network, find_networks
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Merge, Step, copy_step, quantize_step
-from adapterctl.quantization import (
-    as_computed,
-    find_errors,
-    keep_floats,
-    list_encoders,
-    list_formats,
-    restore_settings,
-)
+from adapterctl.quantization import as_computed, keep_floats, list_encoders, list_formats, restore_settings
 from adapterctl.quantization.codec import Encoder, QuantizedWeight, quantize_and_restore
 from adapterctl.quantization.codecs.bitsandbytes import IN_MODEL_NAME
 from adapterctl.quantization.codecs.comfy import MARKER, WEIGHT_SCALES, WholeEncoder
@@ -47,10 +39,10 @@ from adapterctl.surgery.merge.settings import MergeSettings, is_recomputable
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np
 from adapterctl.tensors.dtypes import F8_E4M3
-from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import counted, first_few
 
 _MEASURED_WEIGHTS = 64
+_IN_BLOCK = re.compile(r"(blocks|_block|layers|refiner)\.")
 _TOWER = re.compile(r"(^|\.)(visual|(embed_)?(vision|audio)\w*|\w*projector|connector|mlp1)\.")
 _FUSED_BY_VLLM = (
     ("q_proj", "k_proj", "v_proj"),
@@ -128,19 +120,20 @@ def _list_quantized_in_training(base: Part, adapters: Sequence[Adapter]) -> list
             Code.KEPT_AS_IS, "experts and routers stay as they are, as transformers 5 does not quantize them"
         )
     if not names:
-        raise UnsupportedError(
-            f"{base.label} has no linear layer to quantize", hint="Leave out --as-quantized."
-        )
+        raise _explain_no_layer(base.label, "--as-quantized")
     return names
+
+
+def _explain_no_layer(label: str, flag: str) -> UnsupportedError:
+    return UnsupportedError(f"{label} has no linear layer to quantize", hint=f"Leave out {flag}.")
 
 
 def measure_base_error(model: MergedPart, jobs: int | None) -> float | None:
     """Measure a quantized base's own error, as a share of the update's size, on a sample of its weights."""
-    errors = find_errors(model.base)
+    weights = [one for one in model.base.tensors.values() if isinstance(one, QuantizedWeight)]
+    errors = {one.computed: one.error for one in weights if one.error and len(one.shape) == 2}
     merges = [step.merge for step in model.steps if step.merge and step.merge.placements]
-    pairs = [
-        (merge, error) for merge in merges if (error := errors.get(merge.source)) and len(error.shape) == 2
-    ]
+    pairs = [(merge, errors[merge.source]) for merge in merges if merge.source in errors]
     # Multiples of the golden ratio do not fall into step with the kinds of layer, as an even stride would.
     places = sorted(range(len(pairs)), key=lambda place: place * 0.6180339887 % 1)[:_MEASURED_WEIGHTS]
     overall = total(parallel_map(lambda place: measure_error_beside_update(*pairs[place]), places, jobs))
@@ -202,9 +195,7 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Part, encode
     groups = {module: [name] for module, name in layers.linear.items()}
     if encoder.takes_experts:
         groups |= layers.experts | {module: [name] for module, name in layers.grouped.items()}
-    shapes = {
-        name: merges[name].source.shape for names in groups.values() for name in names if name in merges
-    }
+    shapes = {name: merges[name].source.shape for own in groups.values() for name in own if name in merges}
     encoder = encoder.adapt_to(list(shapes.values()))
     if not encoder.takes_experts:
         groups = {module: [name] for module, name in layers.linear.items()}
@@ -267,13 +258,11 @@ def _take_experts_apart(whole: list[Step], layers: Layers, base: Part) -> list[S
                 f"{step.name} cannot be updated and taken apart for bitsandbytes in one step",
                 hint="Merge in floating point, and let transformers quantize the result as it loads it.",
             )
-        owner, _, parameter = step.name.rpartition(".")
+        source, (owner, _, parameter) = step.source, step.name.rpartition(".")
         module = base.architecture.add_prefix(base.architecture.memory_name(step.name)).rpartition(".")[0]
         layers.experts.pop(module, None)
-        for index in range(step.source.rows):
-            expert = views.transpose(
-                views.window(step.source, index * step.source.columns, step.source.shape[1:])
-            )
+        for index in range(source.rows):
+            expert = views.transpose(views.window(source, index * source.columns, source.shape[1:]))
             height = expert.rows // len(FUSED[parameter])
             for position, role in enumerate(FUSED[parameter]):
                 name = layers.linear[f"{module}.{index}.{role}_proj"] = f"{owner}.{index}.{role}_proj.weight"
@@ -310,10 +299,8 @@ def _list_skipped(layers: Layers, left: list[str], base: Part) -> set[str]:
     stored = {base.architecture.add_prefix(name): own for name, own in base.architecture.stored.items()}
     skipped = {*layers.others, *left}
     skipped |= {_module(stored[f"{module}.weight"]) for module in skipped if f"{module}.weight" in stored}
-    skipped |= {
-        layers.experts[m][0].rpartition("experts.")[0] + "experts" for m in left if m in layers.experts
-    }
-    return skipped
+    experts = [layers.experts[module][0] for module in left if module in layers.experts]
+    return skipped | {name.rpartition("experts.")[0] + "experts" for name in experts}
 
 
 def find_lone_denoiser(base: Part) -> Network | None:
@@ -323,10 +310,9 @@ def find_lone_denoiser(base: Part) -> Network | None:
 
 def quantize_file(steps: Sequence[Step], denoiser: Network, settings: MergeSettings) -> list[Step]:
     """Plan a denoiser's linear layers in FP8. A file that has no scales gets none, if its values fit."""
-    stored = denoiser.checkpoint.tensors
     chosen, were_fp8 = _choose_steps(steps, denoiser)
     merges = [step.merge or Merge(as_computed(step.source), (), step.source.dtype) for step in chosen]
-    is_plain = were_fp8 and not any(name.endswith(WEIGHT_SCALES) for name in stored)
+    is_plain = were_fp8 and not any(name.endswith(WEIGHT_SCALES) for name in denoiser.checkpoint.tensors)
     largest = [0.0] * len(merges)
     if settings.is_replay or not settings.destination.dry_run:
         sizes = [merge.source.nbytes for merge in merges]
@@ -347,14 +333,11 @@ def quantize_file(steps: Sequence[Step], denoiser: Network, settings: MergeSetti
 
 def _choose_steps(steps: Sequence[Step], denoiser: Network) -> tuple[list[Step], bool]:
     """Choose the linear layers that the base has in FP8, or else those in its blocks, and say which."""
-    stored = denoiser.checkpoint.tensors
-    linear = [step for step in steps if _is_linear(step, denoiser)]
+    stored, linear = denoiser.checkpoint.tensors, [step for step in steps if _is_linear(step, denoiser)]
     were_fp8 = [step for step in linear if step.name in stored and stored[step.name].dtype in FP8]
-    chosen = were_fp8 or [step for step in linear if _is_in_block(step.name.removeprefix(denoiser.root))]
+    chosen = were_fp8 or [step for step in linear if _IN_BLOCK.search(step.name.removeprefix(denoiser.root))]
     if not chosen:
-        raise UnsupportedError(
-            f"{denoiser.checkpoint.label} has no linear layer to quantize", hint="Leave out --quantize."
-        )
+        raise _explain_no_layer(denoiser.checkpoint.label, "--quantize")
     return chosen, bool(were_fp8)
 
 
@@ -366,13 +349,9 @@ def _is_linear(step: Step, denoiser: Network) -> bool:
     return is_matrix and slot.name.startswith(denoiser.root) and module in denoiser.modules and not is_table
 
 
-def _is_in_block(name: str) -> bool:
-    return any(word in name for word in ("blocks.", "_block.", "layers.", "refiner."))
-
-
 def _find_largest(merge: Merge) -> float:
     with np.errstate(all="ignore"):
-        return max(float(np.abs(tile.values).max()) for tile in merge_tiles(merge, Cpu(), Measure()))
+        return max(float(np.abs(tile.values).max()) for tile in Merger(merge).compute_tiles())
 
 
 def find_training_format(adapter: Adapter) -> str | None:
@@ -397,13 +376,15 @@ def keep_packed(model: MergedPart, stored: Part, settings: MergeSettings) -> lis
     if not (weights := _find_packed_weights(base, settings)):
         return None
     changed = [name for name in weights if name in steps and steps[name].merge]
-    added = _list_added_layers(model)
+    added = [n.rpartition(".")[0] for n, s in steps.items() if n in model.added and len(s.source.shape) == 2]
     obstacle = _find_obstacle(model, added, settings)
     if not settings.quantize and (obstacle or changed):
         return None
     if obstacle:
         raise _refuse(obstacle)
-    planned = _plan_steps(steps, weights, stored, settings)
+    planned = {name: copy_step(name, tensor) for name, tensor in stored.tensors.items()}
+    planned |= {name: step for name, step in steps.items() if name not in weights}
+    _replace_weights(planned, [(steps[name], weights[name]) for name in changed], stored, settings)
     restore_settings(model.config, stored)
     keep_floats(model.config, added)
     note(
@@ -413,26 +394,7 @@ def keep_packed(model: MergedPart, stored: Part, settings: MergeSettings) -> lis
         if changed
         else "no quantized weight changes, so all stay as they are; --dtype gives a floating-point model",
     )
-    return planned
-
-
-def _plan_steps(
-    steps: dict[str, Step], weights: dict[str, QuantizedWeight], stored: Part, settings: MergeSettings
-) -> list[Step]:
-    names = {tensor: name for name, tensor in stored.tensors.items()}
-    planned = {name: copy_step(name, tensor) for name, tensor in stored.tensors.items()}
-    planned |= {name: step for name, step in steps.items() if name not in weights}
-    for name in (name for name in weights if name in steps and steps[name].merge):
-        step = _plan_weight(steps[name], weights[name], names, settings)
-        planned[step.name] = step
-        for slot in step.slots[1:]:
-            del planned[slot.name]
     return list(planned.values())
-
-
-def _list_added_layers(model: MergedPart) -> list[str]:
-    matrices = (step.name for step in model.steps if len(step.source.shape) == 2)
-    return [name.rpartition(".")[0] for name in matrices if name in model.added]
 
 
 def _find_packed_weights(base: Part, settings: MergeSettings) -> dict[str, QuantizedWeight]:
@@ -463,19 +425,24 @@ def _find_obstacle(model: MergedPart, added: list[str], settings: MergeSettings)
     return f"a loader would take the added {layers[0]} for a quantized layer" if layers else None
 
 
-def _plan_weight(
-    step: Step, weight: QuantizedWeight, names: dict[TensorRef, str], settings: MergeSettings
-) -> Step:
-    assert step.merge is not None
-    if step.source.shape != weight.shape:
-        raise _refuse(f"{step.name} changes its shape")
-    packing = weight.find_packing(names)
-    merge = replace(step.merge, original=step.merge.original and weight.computed, rounding=settings.rounding)
-    turned = flip_merge(merge) if packing and packing.is_flipped else merge
-    if packing is None or turned is None:
-        raise _refuse(f"adapterctl cannot store this update in the blocks of {step.name}")
-    slots = tuple(Slot(name, tensor.dtype, tensor.shape) for name, tensor in packing.tensors.items())
-    return Step(slots, turned.source, turned, packing=packing)
+def _replace_weights(
+    planned: dict[str, Step], pairs: list[tuple[Step, QuantizedWeight]], stored: Part, settings: MergeSettings
+) -> None:
+    """Put a step that stores each updated weight in the place of the copies of its codes and scales."""
+    names = {tensor: name for name, tensor in stored.tensors.items()}
+    for step, weight in pairs:
+        assert step.merge is not None
+        if step.source.shape != weight.shape:
+            raise _refuse(f"{step.name} changes its shape")
+        packing, original = weight.find_packing(names), step.merge.original and weight.computed
+        merge = replace(step.merge, original=original, rounding=settings.rounding)
+        turned = flip_merge(merge) if packing and packing.is_flipped else merge
+        if packing is None or turned is None:
+            raise _refuse(f"adapterctl cannot store this update in the blocks of {step.name}")
+        slots = tuple(Slot(name, tensor.dtype, tensor.shape) for name, tensor in packing.tensors.items())
+        planned[slots[0].name] = Step(slots, turned.source, turned, packing=packing)
+        for slot in slots[1:]:
+            del planned[slot.name]
 
 
 def _refuse(cause: str) -> UnsupportedError:

@@ -1,16 +1,14 @@
-"""GPTQ and AWQ: packed integers, with a scale and a zero point for each group of inputs."""
+"""GPTQ, AWQ and ChatGLM's format: integers, with a scale for each group of inputs or for each row."""
 
 from __future__ import annotations
 
-from adapterctl.errors import Code
-from adapterctl.errors.findings import note
-from adapterctl.quantization.codec import FLOATS, Codec, Decoding
-from adapterctl.quantization.views import Flipped, Grid, UnpackedAcross, UnpackedDown, find_block, parse_block
-from adapterctl.storage.text import as_flag
+from adapterctl.architectures.part import Part
+from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Settings, parse_block
+from adapterctl.quantization.views import Flipped, Grid, UnpackedAcross, UnpackedDown
+from adapterctl.storage.text import as_flag, as_number
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array
-from adapterctl.tensors.dtypes import I32, I64
-from adapterctl.text import counted
+from adapterctl.tensors.dtypes import I8, I32, I64
 
 _OWN_TENSORS = r"(^|\.)(qweight|qzeros|g_idx)"
 _FIELDS = """
@@ -35,11 +33,9 @@ def decode_gptq(decoding: Decoding) -> None:
     if as_flag(decoding.settings.get("is_marlin_format")):
         layout = "marlin"
     if layout not in ("gptq", "gptq_v2"):
-        raise decoding.unsupported(
-            f"is a GPTQ model in the {layout} layout, which adapterctl does not decode"
-        )
+        raise decoding.undecoded(f"a GPTQ model in the {layout} layout")
     if decoding.settings.get("rotation"):
-        raise decoding.unsupported("is a GPTQ model with rotated weights, which adapterctl does not decode")
+        raise decoding.undecoded("a GPTQ model with rotated weights")
     modules = decoding.stems(".qweight")
     for module in modules:
         _decode_gptq(decoding, module, _LessOne if layout == "gptq" else UnpackedDown)
@@ -54,22 +50,18 @@ def _decode_gptq(decoding: Decoding, module: str, zero_points: type[UnpackedDown
     # The config's `dynamic` may give each module a width of its own, so the shapes decide.
     bits, rest = divmod(zeros.columns * 32, outputs)
     if rest or bits not in _BITS or packed.rows * 32 % bits:
-        raise decoding.damaged(
-            f"{module}.qzeros",
-            f"has the shape {list(zeros.shape)} and does not hold codes of 2, 3, 4 or 8 bits",
-        )
+        cause = f"has the shape {list(zeros.shape)} and does not hold codes of 2, 3, 4 or 8 bits"
+        raise decoding.damaged(f"{module}.qzeros", cause)
     inputs = packed.rows * 32 // bits
     groups = decoding.take_any(f"{module}.g_idx", (I32, I64), (inputs,))
     if groups is None and as_flag(decoding.settings.get("desc_act")):
         raise decoding.damaged(f"{module}.g_idx", "is missing")
     stated = parse_block([1, decoding.settings.get("group_size")])
-    block = find_block((outputs, inputs), (outputs, scales.rows), stated)
-    if block is None:
-        raise decoding.damaged(f"{module}.scales", f"has {scales.rows} groups for {inputs} inputs")
+    block = decoding.find_block(f"{module}.scales", (outputs, inputs), (outputs, scales.rows), stated)
     codes = UnpackedAcross(Flipped(packed), bits, inputs)
     grid = Grid(codes, Flipped(scales), block, zero_points(Flipped(zeros), bits, outputs), groups=groups)
     values = decoding.as_stored(module, views.cast(grid, scales.dtype))
-    decoding.put(f"{module}.qweight", f"{module}.weight", "gptq", values)
+    decoding.put(f"{module}.weight", "gptq", values, packed=f"{module}.qweight")
 
 
 class _LessOne(UnpackedDown):
@@ -88,21 +80,12 @@ class _LessOne(UnpackedDown):
 
 def _drop_added_biases(decoding: Decoding, modules: list[str]) -> None:
     """Drop the biases of zeros that AutoGPTQ gave every layer. Servers refuse them in a float model."""
-    config = decoding.base.config
-    if (
-        decoding.base.model_type not in _WITHOUT_BIASES
-        or config.get("attention_bias")
-        or config.get("mlp_bias")
-    ):
+    base = decoding.base
+    if base.model_type not in _WITHOUT_BIASES or any(map(base.config.get, ("attention_bias", "mlp_bias"))):
         return
     biases = {f"{module}.bias": decoding.unclaimed.get(f"{module}.bias") for module in modules}
     added = [name for name, bias in biases.items() if bias and bias.nbytes < 1 << 20 and not any(bias.read())]
-    for name in added:
-        del decoding.unclaimed[name]
-    if added:
-        note(
-            Code.DECODED, f"decoding leaves out {counted(len(added), 'bias tensor')} of zeros that GPTQ added"
-        )
+    decoding.drop(added, "bias tensor", "of zeros that GPTQ added")
 
 
 GPTQ = Codec(
@@ -120,9 +103,7 @@ def decode_awq(decoding: Decoding) -> None:
     if decoding.setting("backend", default="") == "llm-awq":
         layout = "llm-awq"
     if layout != "gemm":
-        raise decoding.unsupported(
-            f"is an AWQ model in the {layout} layout, which adapterctl does not decode"
-        )
+        raise decoding.undecoded(f"an AWQ model in the {layout} layout")
     for module in decoding.stems(".qweight"):
         _decode_awq(decoding, module)
     if scaled := decoding.stems(".scales"):
@@ -136,15 +117,36 @@ def _decode_awq(decoding: Decoding, module: str) -> None:
     scales = decoding.take(f"{module}.scales", FLOATS, axes=[2])
     inputs, outputs = packed.rows, packed.columns * len(_PLACES)
     stated = parse_block([1, decoding.settings.get("group_size") or decoding.settings.get("q_group_size")])
-    block = find_block((outputs, inputs), (outputs, scales.rows), stated)
-    if scales.columns != outputs or block is None:
-        raise decoding.damaged(
-            f"{module}.scales", f"has the shape {list(scales.shape)} for 4-bit codes of {[inputs, outputs]}"
-        )
+    block = decoding.find_block(f"{module}.scales", (outputs, inputs), (outputs, scales.rows), stated)
+    if scales.columns != outputs:
+        raise decoding.misfit(f"{module}.scales", (outputs, inputs))
     points = decoding.take(f"{module}.qzeros", [I32], (scales.rows, packed.columns))
     codes, zeros = (UnpackedDown(Flipped(words), 4, outputs, _PLACES) for words in (packed, points))
     values = views.cast(Grid(codes, Flipped(scales), block, zeros), scales.dtype)
-    decoding.put(f"{module}.qweight", f"{module}.weight", "awq", decoding.as_stored(module, values))
+    decoding.put(f"{module}.weight", "awq", decoding.as_stored(module, values), packed=f"{module}.qweight")
 
 
 AWQ = Codec("awq", decode_awq, own_tensors=_OWN_TENSORS, fields=_FIELDS, settings_file="quant_config.json")
+
+
+def decode_chatglm(decoding: Decoding) -> None:
+    """Decode ChatGLM's own format: int8 codes, and a scale for each row."""
+    modules = decoding.stems(".weight_scale")
+    bits = as_number(decoding.settings.get("quantization_bit"))
+    # The int4 packing exists only as CUDA binaries, so there is nothing to check a decoder against.
+    if modules and bits != 8:
+        raise decoding.undecoded(f"quantized with ChatGLM's int{bits}")
+    for module in modules:
+        name = f"{module}.weight"
+        codes = decoding.take(name, [I8], axes=[2])
+        scales = decoding.take(f"{name}_scale", FLOATS, (codes.rows, 1))
+        values = views.cast(Grid(codes, scales, (1, codes.columns)), scales.dtype)
+        decoding.put(name, "chatglm-int8", values)
+
+
+def _find_settings(base: Part) -> Settings | None:
+    is_quantized = base.model_type == "chatglm" and as_number(base.config.get("quantization_bit"))
+    return base.config if is_quantized else None
+
+
+CHATGLM = Codec("chatglm", decode_chatglm, find_settings=_find_settings, plain_values={"quantization_bit": 0})
