@@ -7,19 +7,9 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from adapterctl.containers import gguf_header
 from adapterctl.containers.checkpoint import Checkpoint, Container, Contents, Slot
-from adapterctl.containers.gguf_header import (
-    ALIGNMENT,
-    ARRAY,
-    MAGIC,
-    ORIGINAL_SHAPE,
-    USUAL_ALIGNMENT,
-    Header,
-    encode_text,
-    explain_damage,
-    make_entry,
-    read_gguf_header,
-)
+from adapterctl.containers.gguf_header import ALIGNMENT, MAGIC, ORIGINAL_SHAPE, Header, encode_text
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile
@@ -39,11 +29,11 @@ class Gguf(Container):
         return head.startswith(MAGIC)
 
     def read(self, file: InputFile) -> Contents:
-        header = read_gguf_header(file)
+        header = gguf_header.read_gguf_header(file)
         texts = {
             key: str(entry.value).encode(errors="replace").decode()
             for key, entry in header.entries.items()
-            if entry.kind != ARRAY
+            if entry.kind != gguf_header.ARRAY
         }
         tensors = {name: _view_values(name, header, file) for name in header.stored}
         return Contents(tensors, texts, header=header)
@@ -62,8 +52,8 @@ class Gguf(Container):
     def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
         if metadata.get("format") == "pt":
             raise UsageError("this output cannot be written as GGUF", hint="Name a folder with -o.")
-        entries = {key: make_entry(value) for key, value in metadata.items()}
-        alignment = entries[ALIGNMENT].value if ALIGNMENT in entries else USUAL_ALIGNMENT
+        entries = {key: gguf_header.make_entry(value) for key, value in metadata.items()}
+        alignment = entries[ALIGNMENT].value if ALIGNMENT in entries else gguf_header.USUAL_ALIGNMENT
         header = bytearray(MAGIC + struct.pack("<IQQ", _VERSION, len(slots), len(entries)))
         for key, entry in entries.items():
             header += encode_text(key) + struct.pack("<I", entry.kind) + entry.data
@@ -95,7 +85,7 @@ def _view_values(name: str, header: Header, file: InputFile) -> TensorRef:
     if original := header.get(ORIGINAL_SHAPE + name, list):
         is_shape = len(original) <= limits.TENSOR_AXES and all(type(n) is int and n > 0 for n in original)
         if not is_shape or math.prod(original) != math.prod(shape):
-            raise explain_damage(file, f"{ORIGINAL_SHAPE}{name} does not fit that tensor")
+            raise gguf_header.explain_damage(file, f"{ORIGINAL_SHAPE}{name} does not fit that tensor")
         shape = tuple(original)
     if ggml.count_block_values(stored.dtype) > 1:
         return ggml.Dequantized(stored, shape)

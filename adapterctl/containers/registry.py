@@ -15,11 +15,6 @@ def register(container: Container) -> None:
     CONTAINERS.append(container)
 
 
-def find_by_head(head: bytes) -> Container | None:
-    """The container of a file that starts so. Safetensors has no magic number, and so is asked last."""
-    return next((container for container in reversed(CONTAINERS) if container.recognises(head)), None)
-
-
 def find_by_name(file_name: str) -> Container | None:
     """The container in which a file of this name is written."""
     return next((one for one in CONTAINERS if file_name.lower().endswith(one.suffixes[0])), None)

@@ -10,18 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from adapterctl.containers import unpickler
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.safetensors import read_header
 from adapterctl.containers.torch_files import KeyPath, blame_file, load_pickled, separate_weights, spell_key
-from adapterctl.containers.unpickler import (
-    Pickled,
-    StandIn,
-    as_count,
-    as_dtype,
-    as_shape,
-    as_tensor,
-    unpickle,
-)
+from adapterctl.containers.unpickler import Pickled, StandIn, as_count, as_shape, as_tensor
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, explain_input, stays_inside
@@ -32,7 +25,7 @@ from adapterctl.tensors.ref import Deferred, Shape, TensorRef
 from adapterctl.text import counted
 
 LATEST = "latest"
-STEP_FOLDER = re.compile(r"global_step.*|pytorch_model.*")
+ONE_SAVE = re.compile(r"global_step.*|pytorch_model.*")
 """What DeepSpeed and accelerate call the folder of one save."""
 _OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_0)?")
 _DCP_FILE = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp")
@@ -66,7 +59,7 @@ def find_shards(folder: Folder, tag: str | None = None) -> str | None:
     steps = [
         name
         for name in folder.folders()
-        if tag is not None or markers or STEP_FOLDER.fullmatch(name) or name == "model"
+        if tag is not None or markers or ONE_SAVE.fullmatch(name) or name == "model"
         if not _OPTIMIZER_FOLDER.match(name) and holds_shards(folder.sub(name))
     ]
     if tag is None and not (steps and markers):
@@ -88,22 +81,19 @@ def find_shards(folder: Folder, tag: str | None = None) -> str | None:
     return wanted
 
 
-def point_to_adapter(folder: Folder) -> None:
-    """Raise if the adapter lies beside the shards. They hold the whole base too, which is rarely meant."""
-    if _find_kind(folder) is _VERL_FILE and _VERL_ADAPTER in folder.folders():
+def open_shards(folder: Folder, step: str, label: str, wants_adapter: bool = False) -> Checkpoint:
+    """Open the `step` that `find_shards` gave. Side files are looked for in `folder`."""
+    inner = folder.sub(step) if step else folder
+    if (kind := _find_kind(inner)) is None:
+        raise InputError(f"{inner.label} holds no shards", code=Code.MISSING_SHARD, hint="Check the path.")
+    # The shards hold the whole base too, which is rarely meant.
+    if wants_adapter and not step and kind is _VERL_FILE and _VERL_ADAPTER in folder.folders():
         raise InputError(
             f"{folder.label} holds verl's shards, with the adapter in a subfolder",
             code=Code.AMBIGUOUS,
             hint=f"Name {folder.label}/{_VERL_ADAPTER}, or take the adapter out of the shards "
             "with `adapterctl extract`.",
         )
-
-
-def open_shards(folder: Folder, step: str, label: str) -> Checkpoint:
-    """Open the `step` that `find_shards` gave. Side files are looked for in `folder`."""
-    inner = folder.sub(step) if step else folder
-    if (kind := _find_kind(inner)) is None:
-        raise InputError(f"{inner.label} holds no shards", code=Code.MISSING_SHARD, hint="Check the path.")
     checkpoint = Checkpoint(label, "", {}, folder, is_sharded=True)
     names = _READERS[kind](inner, checkpoint)
     checkpoint.shards = {f"{step}/{name}" if step else name: [] for name in names}
@@ -143,7 +133,7 @@ def _read_zero(folder: Folder, checkpoint: Checkpoint) -> list[str]:
         if re.fullmatch(pattern, name):
             raise _explain_layout(folder.label, f"{_OTHER_LAYOUTS[pattern]} ({name})")
     zero = _Zero(folder)
-    tensors = zero.tensors | zero.view_frozen() | (trained := zero.view_trained())
+    tensors = zero.tensors | zero.view_frozen() | (trained := dict(zero.view_trained()))
     for alias, name in zero.aliases.items():
         if name not in tensors:  # A frozen weight that the save left out, but for its second name.
             tensors.pop(alias, None)
@@ -151,9 +141,8 @@ def _read_zero(folder: Folder, checkpoint: Checkpoint) -> list[str]:
             tensors[alias] = tensors[name]
     checkpoint.format, checkpoint.tensors, checkpoint.has_master_weights = "zero", tensors, bool(trained)
     if zero.groups:
-        checkpoint.trainable = frozenset(
-            [*trained, *(one for one in zero.aliases if zero.aliases[one] in trained)]
-        )
+        aliases = {alias for alias, name in zero.aliases.items() if name in trained}
+        checkpoint.trainable = frozenset(trained) | aliases
     return zero.names
 
 
@@ -206,33 +195,27 @@ class _Zero:
                 return views.window(piece, 0, (-(-math.prod(shapes[name]) // len(files)),))
 
         def join(name: str) -> TensorRef:
-            return views.reshape(
-                views.join([view_fragment(n, name) for n in range(len(files))]), shapes[name]
-            )
+            fragments = [view_fragment(rank, name) for rank in range(len(files))]
+            return views.reshape(views.join(fragments), shapes[name])
 
         return {
             name: Deferred(view_fragment(0, name).dtype, shape, files, functools.partial(join, name))
             for name, shape in shapes.items()
         }
 
-    def view_trained(self) -> dict[str, TensorRef]:
+    def view_trained(self) -> Iterator[tuple[str, TensorRef]]:
         if self.is_universal:
             shapes = [item for group in self.groups for item in group.items()]
-            return {
-                name: self._view_whole(file, name, shape)
-                for (name, shape), file in zip(shapes, self.optimizers, strict=True)
-            }
+            for (name, shape), file in zip(shapes, self.optimizers, strict=True):
+                yield name, self._view_whole(file, name, shape)
+            return
         states = list(map(self._read_vectors, self.optimizers))
-        tensors: dict[str, TensorRef] = {}
         for index, group in enumerate(self.groups):
             parts, paddings = [vectors[index] for vectors, _ in states], states[-1][1]
             if self.is_stage_3:
-                tensors.update(self._split_by_parameter(parts, group))
+                yield from self._split_by_parameter(parts, group)
             else:
-                tensors.update(
-                    self._split_by_group(parts, group, paddings[index] if paddings[index:] else [])
-                )
-        return tensors
+                yield from self._split_by_group(parts, group, paddings[index] if paddings[index:] else [])
 
     def _view_whole(self, file: InputFile, name: str, shape: Shape) -> TensorRef:
         with blame_file(file, _DEEPSPEED):
@@ -254,15 +237,13 @@ class _Zero:
             if state.get("ds_zero_partition_groups") or len(counts) > 1:
                 raise _explain_layout(file.label, "expert parallelism")
             if (count := counts.pop()) != size:
-                raise _explain_mismatch(
-                    file, f"is one of {count} parts, but the model ran on {size} processes"
-                )
+                problem = f"is one of {count} parts, but the model ran on {size} processes"
+                raise _explain_mismatch(file, problem)
             flat = state["fp32_flat_groups" if self.is_stage_3 else "single_partition_of_fp32_groups"]
             vectors = [views.flatten(as_tensor(vector)) for vector in flat]
             if len(vectors) != len(self.groups):
-                raise _explain_mismatch(
-                    file, f"holds {counted(len(vectors), 'group')} for the model's {len(self.groups)}"
-                )
+                problem = f"holds {counted(len(vectors), 'group')} for the model's {len(self.groups)}"
+                raise _explain_mismatch(file, problem)
             return vectors, [[*map(as_count, one)] for one in state.get("param_alignment_paddings") or ()]
 
     def _split_by_parameter(self, parts: list[TensorRef], shapes: _Shapes) -> Iterator[tuple[str, TensorRef]]:
@@ -273,10 +254,8 @@ class _Zero:
             if part.numel != needed:
                 raise _explain_mismatch(file, f"holds {part.numel:,} values where the model needs {needed:,}")
         for (name, shape), offset, length in zip(shapes.items(), offsets, lengths, strict=True):
-            yield (
-                name,
-                views.reshape(views.join([views.window(one, offset, (length,)) for one in parts]), shape),
-            )
+            slices = [views.window(part, offset, (length,)) for part in parts]
+            yield name, views.reshape(views.join(slices), shape)
 
     def _split_by_group(
         self, parts: list[TensorRef], shapes: _Shapes, paddings: list[int]
@@ -362,11 +341,8 @@ def _read_dcp(folder: Folder, checkpoint: Checkpoint) -> list[str]:
     tensors = {}
     for path, (dtype, shape, chunks) in entries.items():
         pieces = {offsets: defer(chunk, dtype) for offsets, chunk in chunks.items()}
-        tensors[path] = (
-            _join_chunks(folder, ".".join(path), pieces, shape)
-            if math.prod(shape)
-            else views.zeros(dtype, shape)
-        )
+        is_empty, name = not math.prod(shape), ".".join(path)
+        tensors[path] = views.zeros(dtype, shape) if is_empty else _join_chunks(folder, name, pieces, shape)
     checkpoint.format = "dcp"
     checkpoint.tensors, checkpoint.beside = separate_weights(tensors, folder.label)
     assert checkpoint.folder is not None
@@ -393,7 +369,7 @@ def _read_entries(folder: Folder) -> dict[KeyPath, _Entry]:
     for file in map(folder.file, indexes):
         with blame_file(file, _DCP):
             limits.check_pickle_size(file.size)
-            _add_entries(entries, unpickle(file.read(0, file.size)).state, file.label)
+            _add_entries(entries, unpickler.unpickle(file.read(0, file.size)).state, file.label)
     return entries
 
 
@@ -413,7 +389,7 @@ def _add_entries(entries: dict[KeyPath, _Entry], metadata: dict[str, Any], label
         if not stored.qualified_name.endswith(".TensorStorageMetadata"):
             continue
         properties = stored.state["properties"].state
-        dtype = as_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
+        dtype = unpickler.as_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
         path = tuple(map(spell_key, paths.get(name, _split_optimizer_key(name))))
         entry = entries.setdefault(path, _Entry(dtype, as_shape(stored.state["size"]), {}))
         for chunk in stored.state["chunks"]:

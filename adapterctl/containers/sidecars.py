@@ -208,9 +208,8 @@ class Sidecars:
             elif prefix.count("/") == _MAX_DEPTH:  # Links can form a loop.
                 self.left_out[prefix + name] = f"more than {_MAX_DEPTH} folders deep"
             else:
-                self.add(
-                    inner := folder.sub(name[:-1]), inner.list_entries(), _explain_clutter, prefix + name
-                )
+                inner = folder.sub(name[:-1])
+                self.add(inner, inner.list_entries(), _explain_clutter, prefix + name)
 
 
 def list_model_sidecars(checkpoint: Checkpoint, is_known: bool = True) -> Sidecars:
@@ -254,9 +253,8 @@ def list_adapter_sidecars(checkpoint: Checkpoint, stays_adapter: bool = True) ->
     if (folder := checkpoint.folder) is None or not checkpoint.owns_folder:
         return sidecars
     # A model's config.json beside an adapter would make transformers look for that model there.
-    is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not any(
-        map(has_model_name, folder.files())
-    )
+    has_model = any(map(has_model_name, folder.files()))
+    is_alone = any(map(_ADAPTER.fullmatch, checkpoint.shards)) and not has_model
     named = find_named_files(folder, with_model=False)
 
     def explain(name: str) -> str | None:
@@ -359,9 +357,8 @@ def _keep_model_files(
         if is_run_file(name):
             return _LEFT_BY_RUN
         if name.endswith("/"):
-            return (
-                None if _is_embedder_file(folder, name) and _holds_layer(folder.sub(name[:-1])) else _UNREAD
-            )
+            is_layer = _is_embedder_file(folder, name) and _holds_layer(folder.sub(name[:-1]))
+            return None if is_layer else _UNREAD
         if is_known and not name.endswith((".safetensors", *[".py"] * has_own_classes)):
             return _UNREAD
         sidecars.unknown.append(name)

@@ -13,16 +13,8 @@ from typing import Any, Literal
 
 from adapterctl.containers.checkpoint import Checkpoint, Container
 from adapterctl.containers.gguf_header import Header
-from adapterctl.containers.registry import find_by_head, is_export, list_standard_names, list_suffixes
-from adapterctl.containers.shards import (
-    LATEST,
-    STEP_FOLDER,
-    find_shards,
-    holds_shards,
-    is_partial,
-    open_shards,
-    point_to_adapter,
-)
+from adapterctl.containers.registry import CONTAINERS, is_export, list_standard_names, list_suffixes
+from adapterctl.containers.shards import LATEST, ONE_SAVE, find_shards, holds_shards, is_partial, open_shards
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, explain_input, stays_inside
@@ -81,7 +73,7 @@ def locate(source: Source, revision: str | None = None) -> tuple[Folder, str | N
     if around is None or not holds_shards(folder) or folder.has(ADAPTER_CONFIG):
         return folder, None
     # One step's shards count as a file of the folder around them, where trainers put the configs.
-    if STEP_FOLDER.fullmatch(folder.name) or around.has(LATEST) or around.has(ADAPTER_CONFIG):
+    if ONE_SAVE.fullmatch(folder.name) or around.has(LATEST) or around.has(ADAPTER_CONFIG):
         return around, folder.name
     return folder, None
 
@@ -113,12 +105,9 @@ def open_in(
     if name in (ADAPTER_CONFIG, MODEL_CONFIG):
         folder.file(name)  # Raises if it is not there.
         name, prefer = None, "model" if name == MODEL_CONFIG else "adapter"
-    if name is None and (tag or prefer == "shards" or not any(map(folder.has, _list_standard()))):
-        step = find_shards(folder, tag)
-        if step == "" and prefer == "adapter":
-            point_to_adapter(folder)
-        if step is not None:
-            return open_shards(folder, step, folder.label)
+    may_be_shards = name is None and (tag or prefer == "shards" or not any(map(folder.has, _list_standard())))
+    if may_be_shards and (step := find_shards(folder, tag)) is not None:
+        return open_shards(folder, step, folder.label, wants_adapter=prefer == "adapter")
     return _open_files(folder, name, [name] if name else _choose_weights(folder, prefer))
 
 
@@ -239,8 +228,9 @@ def read_weights(folder: Folder, names: list[str], label: str) -> Checkpoint:
 def _recognise_container(file: InputFile) -> Container:
     head = file.read(0, _HEAD_BYTES)
     refuse_placeholder(file.label, head)
-    if container := find_by_head(head):
-        return container
+    for container in reversed(CONTAINERS):  # Safetensors has no magic number, and so is asked last.
+        if container.recognises(head):
+            return container
     if kind := next((kind for kind, magic in _ARCHIVES.items() if magic.match(head)), None):
         raise explain_archive(file.label, kind)
     raise InputError(

@@ -50,7 +50,28 @@ class Torch(Container):
         return Contents(weights, beside=beside)
 
     def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
-        return lay_out_archive(slots)
+        """Lay out plain copies. It reads them, since a zip header holds its member's checksum."""
+        tensors = [slot.source for slot in slots if slot.source]
+        assert len(tensors) == len(slots)
+        entries = (_pickle_tensor(slots[key].name, str(key), tensor) for key, tensor in enumerate(tensors))
+        state = pickle.PROTO + b"\x02" + pickle.EMPTY_DICT + pickle.MARK + b"".join(entries) + pickle.SETITEMS
+        outline = _Outline()
+        # A bare ZipInfo is stored uncompressed, under a fixed date.
+        with zipfile.ZipFile(outline, "w") as archive:
+            records = {"data.pkl": state + pickle.STOP, "byteorder": b"little", "version": b"3\n"}
+            for name, data in records.items():
+                archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+            for key, tensor in enumerate(tensors):
+                entry = zipfile.ZipInfo(f"archive/data/{key}")
+                entry.file_size = tensor.nbytes
+                with archive.open(entry, "w") as file:
+                    outline.slots.append((outline.tell(), slots[key]))
+                    outline.takes_headers = False
+                    for offset in range(0, tensor.nbytes, _CHUNK_BYTES):
+                        file.write(tensor.read(offset, min(_CHUNK_BYTES, tensor.nbytes - offset)))
+                    outline.takes_headers = True
+        parts: list[tuple[int, bytes | Slot]] = [*outline.slots, *outline.headers.items()]
+        return [part for _, part in sorted(parts, key=lambda placed: placed[0])]
 
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -72,9 +93,8 @@ class ZipMember(InputFile):
     def __init__(self, file: InputFile, archive_start: int, info: zipfile.ZipInfo) -> None:
         self.label, self.version, self.size = file.label, file.version, info.file_size
         header = archive_start + info.header_offset
-        magic, name, extra = LOCAL_HEADER.unpack(
-            file.read(header, LOCAL_HEADER.size).ljust(LOCAL_HEADER.size)
-        )
+        fields = file.read(header, LOCAL_HEADER.size).ljust(LOCAL_HEADER.size)
+        magic, name, extra = LOCAL_HEADER.unpack(fields)
         self._file, self._info, self._start = file, info, header + LOCAL_HEADER.size + name + extra
         if magic != ZIP_MAGIC or self._start + self.size > file.size:
             raise explain_input(Code.BAD_PICKLE, f"{file.label} is damaged")
@@ -303,31 +323,6 @@ class _Outline(io.RawIOBase):
             self.headers[self._position] = bytes(data)
         self._position += len(data)
         return len(data)
-
-
-def lay_out_archive(slots: Sequence[Slot]) -> list[bytes | Slot]:
-    """Lay out a torch file of plain copies. It reads them, since a zip header holds its member's checksum."""
-    tensors = [slot.source for slot in slots if slot.source]
-    assert len(tensors) == len(slots)
-    entries = (_pickle_tensor(slots[key].name, str(key), tensor) for key, tensor in enumerate(tensors))
-    state = pickle.EMPTY_DICT + pickle.MARK + b"".join(entries) + pickle.SETITEMS
-    outline = _Outline()
-    # A bare ZipInfo is stored uncompressed, under a fixed date.
-    with zipfile.ZipFile(outline, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickle.PROTO + b"\x02" + state + pickle.STOP)
-        archive.writestr(zipfile.ZipInfo("archive/byteorder"), "little")
-        archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
-        for key, tensor in enumerate(tensors):
-            entry = zipfile.ZipInfo(f"archive/data/{key}")
-            entry.file_size = tensor.nbytes
-            with archive.open(entry, "w") as file:
-                outline.slots.append((outline.tell(), slots[key]))
-                outline.takes_headers = False
-                for offset in range(0, tensor.nbytes, _CHUNK_BYTES):
-                    file.write(tensor.read(offset, min(_CHUNK_BYTES, tensor.nbytes - offset)))
-                outline.takes_headers = True
-    parts: list[tuple[int, bytes | Slot]] = [*outline.slots, *outline.headers.items()]
-    return [part for _, part in sorted(parts, key=lambda placed: placed[0])]
 
 
 def _pickle_tensor(name: str, key: str, tensor: TensorRef) -> bytes:

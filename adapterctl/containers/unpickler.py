@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import pickle
 import pickletools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
 from adapterctl.storage import limits
@@ -56,10 +56,6 @@ class StandIn:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.items[key] = value
-
-    def extend(self, values: Iterable[Any]) -> None:
-        for value in values:
-            self.append(value)
 
     def append(self, value: Any) -> None:
         self.items[len(self.items)] = value
@@ -181,9 +177,8 @@ def _build_tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *_: A
 
 
 def _build_typed_tensor(storage: Pickled, offset: int, shape: Any, strides: Any, *rest: Any) -> Pickled:
-    return _build_tensor(
-        Pickled(views.reinterpret(storage.tensor, as_dtype(rest[2]))), offset, shape, strides
-    )
+    typed = Pickled(views.reinterpret(storage.tensor, as_dtype(rest[2])))
+    return _build_tensor(typed, offset, shape, strides)
 
 
 def _build_subclass(build: Callable[..., Any], _type: Any, args: Any, state: Any) -> Any:

@@ -38,14 +38,9 @@ _SIDE_FILES = frozenset(
         *("special_tokens_map.json", "added_tokens.json", "tokenizer.model", "tekken.json"),
         *("chat_template.jinja", "chat_template.json", "generation_config.json", "processor_config.json"),
         *("preprocessor_config.json", "video_preprocessor_config.json", "audio_tokenizer_config.json"),
-        *(
-            "scheduler_config.json",
-            "quantize_config.json",
-            "quant_config.json",
-            "hf_quant_config.json",
-            "vit_names.json",
-        ),
+        *("quantize_config.json", "quant_config.json", "hf_quant_config.json"),
         *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
+        *("scheduler_config.json", "vit_names.json"),
         *("value_head.safetensors", "value_head.bin", "training_args.bin", ".gitattributes", RECEIPT),
         *("README.md", "LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt"),
     )

@@ -21,7 +21,7 @@ from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note, require_no_doubts
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import Group, hold_signals, join_group, pass_point_of_no_return
-from adapterctl.execution.tasks import Layout, Seat, Task, TaskKey, divide_tasks, lay_out, take_batches
+from adapterctl.execution.tasks import Layout, Seat, Task, TaskKey, divide_tasks, take_batches
 from adapterctl.execution.threads import Progress, choose_job_count, run_on_threads, track_progress
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.plan import Plan, Step
@@ -74,7 +74,7 @@ class _Run:
 
     @functools.cached_property
     def _layout(self) -> Layout:
-        return lay_out(self._plan, self._destination)
+        return Layout(self._plan, self._destination)
 
     def lead(self, verify: Verify | None) -> Outcome:
         plan, destination = self._plan, self._destination

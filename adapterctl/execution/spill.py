@@ -22,24 +22,23 @@ class Spill:
     """A temporary file that has no name."""
 
     def __init__(self, destination: Destination) -> None:
-        self._label = destination.label
         self._destination, folder = destination, destination.target.scratch_folder
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder) if folder else None)  # noqa: SIM115
-        self._lock = threading.Lock()
+        self.file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder) if folder else None)  # noqa: SIM115
+        self.lock = threading.Lock()
 
     def close(self) -> None:
-        self._file.close()
+        self.file.close()
 
     def keep(self, values: Array) -> TensorRef:
         """Store float32 `values`. Safe to call from several threads."""
         data = as_bytes(values)
         try:
-            with self._lock:
-                offset = self._file.seek(0, 2)
-                self._file.write(data)
+            with self.lock:
+                offset = self.file.seek(0, 2)
+                self.file.write(data)
         except OSError as error:
             raise OutputError(
-                f"{self._label} cannot be written: {error.strerror or error}",
+                f"{self._destination.label} cannot be written: {error.strerror or error}",
                 hint="Choose a folder that you may write to, on a disk with room for twice the output.",
             ) from error
         return _Spilled(values.shape, self, offset)
@@ -50,11 +49,6 @@ class Spill:
         with contextlib.closing(Spill(self._destination)) as spill:
             yield views.join([spill.keep(tile) for tile in tiles])
 
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        with self._lock:
-            self._file.seek(offset)
-            self._file.readinto(buffer)
-
 
 class _Spilled(TensorRef):
     def __init__(self, shape: Shape, spill: Spill, offset: int) -> None:
@@ -62,4 +56,6 @@ class _Spilled(TensorRef):
         self._spill, self._offset = spill, offset
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        self._spill.read_into(buffer, self._offset + offset)
+        with self._spill.lock:
+            self._spill.file.seek(self._offset + offset)
+            self._spill.file.readinto(buffer)

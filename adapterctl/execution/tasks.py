@@ -7,7 +7,6 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from adapterctl.containers.registry import find_by_name
@@ -80,14 +79,24 @@ class Task(NamedTuple):
         return [range(offset, offset + size) for offset, size in zip(self.offsets, sizes, strict=True)]
 
 
-@dataclass
 class Layout:
-    sizes: dict[str, int] = field(default_factory=dict)
-    tasks: list[Task] = field(default_factory=list)
+    """The size of each file of a plan, and the tasks that write all its bytes."""
 
-    @property
-    def total_size(self) -> int:
-        return sum(self.sizes.values())
+    def __init__(self, plan: Plan, destination: Destination) -> None:
+        if outside := [name for name in plan.files if not stays_inside(name)]:
+            message = "a file's name would lead out of the output folder"
+            raise OutputError(message, code=Code.UNSAFE_NAME, details=outside)
+        self.sizes = dict.fromkeys(plan.files, 0)
+        self.tasks: list[Task] = []
+        for name, content in plan.files.items():
+            if isinstance(content, TensorFile):
+                self._add_tensors(name, content, destination.label if destination.is_file else name)
+            elif isinstance(content, bytes):
+                self._add_bytes(name, content)
+            else:
+                self.sizes[name] = content.size
+                self._add_copy(name, 0, Span(content, 0, content.size))
+        self.total_size = sum(self.sizes.values())
 
     def compute_digest(self, *facts: object) -> str:
         """A hash of the headers, of the place of every other byte, and of `facts`."""
@@ -96,35 +105,30 @@ class Layout:
             digest.update(work if isinstance(work, bytes) else repr((offsets, size)).encode())
         return digest.hexdigest()[:24]
 
-    def add_bytes(self, name: str, offset: int, data: bytes) -> None:
+    def _add_bytes(self, name: str, data: bytes) -> None:
         if data:
-            self.tasks.append(Task(name, (offset,), data, len(data)))
+            self.tasks.append(Task(name, (self.sizes[name],), data, len(data)))
+            self.sizes[name] += len(data)
 
-    def add_tensors(self, name: str, file: TensorFile, final_name: str) -> None:
-        container = find_by_name(final_name) or Safetensors()
-        offsets, position = {}, 0
+    def _add_tensors(self, name: str, file: TensorFile, final_name: str) -> None:
+        container, starts = find_by_name(final_name) or Safetensors(), {}
         for part in container.lay_out([slot for step in file.steps for slot in step.slots], file.metadata):
             if isinstance(part, bytes):
-                self.add_bytes(name, position, part)
-                position += len(part)
+                self._add_bytes(name, part)
             else:
-                offsets[part.name] = position
-                position += part.nbytes
-        self.sizes[name] = position
+                starts[part.name] = self.sizes[name]
+                self.sizes[name] += part.nbytes
         for step in file.steps:
-            self.add_step(name, tuple(offsets[slot.name] for slot in step.slots), step)
+            spans, position = None if step.merge else step.source.spans(), starts[step.name]
+            if spans is None or any(span.file.is_checked_in_order for span in spans):
+                offsets = tuple(starts[slot.name] for slot in step.slots)
+                self.tasks.append(Task(name, offsets, step, step.nbytes))
+                continue
+            for span in spans:
+                self._add_copy(name, position, span)
+                position += span.length
 
-    def add_step(self, name: str, offsets: tuple[int, ...], step: Step) -> None:
-        spans = None if step.merge else step.source.spans()
-        if spans is None or any(span.file.is_checked_in_order for span in spans):
-            self.tasks.append(Task(name, offsets, step, step.nbytes))
-            return
-        position = offsets[0]
-        for span in spans:
-            self.add_copy(name, position, span)
-            position += span.length
-
-    def add_copy(self, name: str, offset: int, span: Span) -> None:
+    def _add_copy(self, name: str, offset: int, span: Span) -> None:
         """Add a copy. Neighbouring ranges become one task, and long ones several."""
         last = self.tasks[-1] if self.tasks else None
         if (
@@ -138,24 +142,6 @@ class Layout:
         for done in range(0, span.length, _COPY_TASK_BYTES):
             size = min(_COPY_TASK_BYTES, span.length - done)
             self.tasks.append(Task(name, (offset + done,), Span(span.file, span.offset + done, size), size))
-
-
-def lay_out(plan: Plan, destination: Destination) -> Layout:
-    if outside := [name for name in plan.files if not stays_inside(name)]:
-        raise OutputError(
-            "a file's name would lead out of the output folder", code=Code.UNSAFE_NAME, details=outside
-        )
-    layout = Layout()
-    for name, content in plan.files.items():
-        if isinstance(content, TensorFile):
-            layout.add_tensors(name, content, destination.label if destination.is_file else name)
-        elif isinstance(content, bytes):
-            layout.sizes[name] = len(content)
-            layout.add_bytes(name, 0, content)
-        else:
-            layout.sizes[name] = content.size
-            layout.add_copy(name, 0, Span(content, 0, content.size))
-    return layout
 
 
 class Seat(NamedTuple):
@@ -189,9 +175,7 @@ def divide_tasks(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task
         for index, task in enumerate(file_tasks):
             together[find_batch(task.work) or index].append(task)
         for group in together.values():
-            able = (
-                process for process in crew if seats[process].sees_stage or isinstance(group[0].work, Step)
-            )
+            able = [member for member in crew if seats[member].sees_stage or isinstance(group[0].work, Step)]
             process = min(able, key=loads.__getitem__)
             shares[process] += group
             loads[process] += sum(task.size for task in group)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.util
 import json
 import re
@@ -13,22 +12,13 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NamedTuple
 
 from adapterctl.errors import AdapterctlError, Code, InputError, OutputError, UsageError, missing_extra
-from adapterctl.storage.files import (
-    Folder,
-    InputFile,
-    ListedFolder,
-    Location,
-    RangedFile,
-    explain_change,
-    explain_input,
-    list_level,
-    stays_inside,
-)
+from adapterctl.storage import files
+from adapterctl.storage.files import Folder, ListedFolder, Location, RangedFile
 from adapterctl.storage.store import Output, Store, Writer, explain_busy, order_for_commit
 
 ATTEMPTS = 6
@@ -51,14 +41,14 @@ class Bucket(ABC):
 
     def open_folder(self, key: str) -> Folder:
         """The keys under `key`. Only the levels that are needed are listed, since there may be millions."""
-        objects: dict[str, InputFile] = {}
+        objects: dict[str, BucketObject] = {}
 
-        def list_names(prefix: str) -> set[str]:
+        def list_keys(prefix: str) -> list[str]:
             found, inner = self.list_level(prefix)
             objects.update({entry.key: entry for entry in found})
-            return list_level([*inner, *(entry.key for entry in found)], prefix)
+            return [*inner, *(entry.key for entry in found)]
 
-        root = _InputFolder(self.spell(""), list_names, objects.__getitem__)
+        root = _InputFolder(self.spell(""), list_keys, objects.__getitem__)
         return root.sub(key) if key else root
 
     @abstractmethod
@@ -94,27 +84,19 @@ class Bucket(ABC):
         return True
 
 
-def explain_lost_upload(label: str) -> OutputError:
-    return OutputError(
-        f"the upload of {label} was cancelled, probably by another run to the same output",
-        code=Code.OUTPUT_BUSY,
-        hint="Let that run finish, or write to another path.",
-    )
+class LostUpload(OutputError):
+    """The server no longer has an upload that was begun."""
 
-
-@contextlib.contextmanager
-def allow_lost_upload() -> Iterator[None]:
-    try:
-        yield
-    except AdapterctlError as error:
-        if error.code != Code.OUTPUT_BUSY:
-            raise
+    @classmethod
+    def of(cls, label: str) -> LostUpload:
+        message = f"the upload of {label} was cancelled, probably by another run to the same output"
+        return cls(message, code=Code.OUTPUT_BUSY, hint="Let that run finish, or write to another path.")
 
 
 class _InputFolder(ListedFolder):
     def shows(self, name: str) -> bool:
         """Whether a key can be a name. Consoles mark a folder with an empty one, and it may hold `..`."""
-        return super().shows(name) and stays_inside(name) and not name.endswith(STAGED_SUFFIX)
+        return super().shows(name) and files.stays_inside(name) and not name.endswith(STAGED_SUFFIX)
 
 
 class _ReplacedFolder(ListedFolder):
@@ -138,7 +120,7 @@ class BucketObject(RangedFile):
 
     def require_version(self, etag: str) -> None:
         if etag.strip('"') != self.etag.strip('"'):
-            raise explain_change(self.label)
+            raise files.explain_change(self.label)
 
 
 LEASE_SECONDS = 20.0
@@ -189,9 +171,9 @@ class BucketLock:
         self.renew()
         threading.Thread(target=self._keep_renewing, daemon=True).start()
 
-    def renew(self, files: Iterable[str] = ()) -> None:
-        """Show that this run is alive, and add `files` to the list."""
-        self._write(self._run, files)
+    def renew(self, names: Iterable[str] = ()) -> None:
+        """Show that this run is alive, and add `names` to the list."""
+        self._write(self._run, names)
 
     def require_kept(self) -> None:
         """Raise if the lock was taken and then lost, as it may be while a process is suspended."""
@@ -214,11 +196,11 @@ class BucketLock:
             with contextlib.suppress(AdapterctlError):  # The commit finds out by itself if the lock is lost.
                 self.renew()
 
-    def _write(self, holder: str | None, files: Iterable[str] = ()) -> None:
+    def _write(self, holder: str | None, names: Iterable[str] = ()) -> None:
         with self._writing:
             if holder and self._released.is_set():
                 return
-            names = sorted({*self.state.files, *files})
+            names = sorted({*self.state.files, *names})
             # A version may be a hash of the content, so each write differs.
             data = json.dumps({"holder": holder, "files": names, "write": uuid.uuid4().hex}).encode()
             version = self._bucket.put_if(self._key, data, self.state.version)
@@ -247,7 +229,7 @@ class BucketStore(Store):
             return Location(folder)
         if around.has(folder.name):
             return Location(around, folder.name)
-        raise explain_input(Code.NOT_FOUND, f"{folder.label} does not exist")
+        raise files.explain_input(Code.NOT_FOUND, f"{folder.label} does not exist")
 
     def open_output(self, address: str, is_file: bool) -> Output:
         return self.output_type(*self._open(address, is_output=True), is_file)
@@ -399,7 +381,7 @@ class BucketOutput(Output):
 
     def open_folder(self) -> Folder:
         objects = self._list_objects()
-        return _ReplacedFolder(self.address, functools.partial(list_level, objects), objects.__getitem__)
+        return _ReplacedFolder(self.address, lambda prefix: objects, objects.__getitem__)
 
     def list_left_over(self) -> list[str]:
         return self._lock.read().files
@@ -421,7 +403,7 @@ class BucketOutput(Output):
         journals = [json.loads(self.bucket.fetch_small(name)[0] or "{}") for name in self._list_journals(key)]
         if stated := journals and journals[0].get("uploads"):
             uploads = {name: Upload(*fields) for name, fields in stated.items()}
-            with allow_lost_upload():  # A lifecycle rule or another run has cancelled one.
+            with contextlib.suppress(LostUpload):  # A lifecycle rule or another run has cancelled one.
                 self._writer.arrived = self._list_arrived(uploads.values())
                 self._uploads |= uploads
                 return [entry for one in journals if one["uploads"] == stated for entry in one["entries"]]
@@ -466,7 +448,7 @@ class BucketOutput(Output):
         arrived = self._list_arrived(self._uploads.values())
         for upload in self._uploads.values():
             if not arrived.issuperset(upload.parts):
-                raise explain_lost_upload(self.bucket.spell(upload.key))
+                raise LostUpload.of(self.bucket.spell(upload.key))
         self._delete_journals()
         self._cancel_others({*self._uploads, *self._lock.state.files})
         if self._lock.is_held and not self._is_file:
@@ -505,14 +487,16 @@ class BucketOutput(Output):
 
     def _list_objects(self) -> dict[str, BucketObject]:
         """The output's objects, by the rest of each key. Markers of folders and staged ones are left out."""
-        entries = (
-            one for one in self.bucket.list_all(self._prefix) if not one.key.endswith(("/", STAGED_SUFFIX))
-        )
-        return {entry.key.removeprefix(self._prefix): entry for entry in entries}
+        entries, hidden = self.bucket.list_all(self._prefix), ("/", STAGED_SUFFIX)
+        return {one.key.removeprefix(self._prefix): one for one in entries if not one.key.endswith(hidden)}
 
-    def _list_journals(self, key: str = "") -> list[str]:
-        entries = self.bucket.list_all(f"{self._prefix}.journal-{key}") if self._may_lock else []
-        return [entry.key for entry in entries if entry.key.endswith(STAGED_SUFFIX)]
+    def _list_own(self, start: str) -> dict[str, int]:
+        """The keys and sizes of the stage's objects whose purpose begins with `start`."""
+        entries = self.bucket.list_all(f"{self._prefix}.{start}")
+        return {entry.key: entry.size for entry in entries if entry.key.endswith(STAGED_SUFFIX)}
+
+    def _list_journals(self, key: str = "") -> Collection[str]:
+        return self._list_own(f"journal-{key}") if self._may_lock else ()
 
     def _delete_journals(self, key: str = "") -> None:
         for name in self._list_journals(key):

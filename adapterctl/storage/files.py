@@ -12,7 +12,7 @@ import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -165,9 +165,6 @@ class FileStream(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def tell(self) -> int:
-        return self._position
-
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + (0, self._position, self._length)[whence]
         if position < 0:
@@ -289,16 +286,17 @@ class Location(NamedTuple):
     """The name in `folder`, if the address is that of a file."""
 
 
+_ListPaths = Callable[[str], Iterable[str]]
+"""Gives paths from the top, which show at least all that is directly in a folder. Its path ends in `/`."""
+
+
 class ListedFolder(Folder):
     """A folder of a store that only has paths of files. A level is listed once, when it is first needed."""
 
-    def __init__(
-        self, label: str, list_level: Callable[[str], Collection[str]], open_file: Callable[[str], InputFile]
-    ) -> None:
-        """`list_level` is as `scan`, for a folder's path with its final `/`. Paths start at this folder."""
-        self.label = self._root = label
-        self._prefix = ""
-        self._list_level, self._open_file = functools.cache(list_level), functools.cache(open_file)
+    def __init__(self, label: str, list_paths: _ListPaths, open_file: Callable[[str], InputFile]) -> None:
+        self.label, self._root, self._prefix = label, label, ""
+        self._list_level = functools.cache(lambda prefix: list_level(list_paths(prefix), prefix))
+        self._open_file = functools.cache(open_file)
 
     @property
     def parent(self) -> Folder | None:

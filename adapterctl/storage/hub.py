@@ -22,25 +22,16 @@ from huggingface_hub.file_download import REGEX_COMMIT_HASH
 from huggingface_hub.utils import build_hf_headers, http_backoff, http_stream_backoff, validate_repo_id  # type: ignore[attr-defined]
 
 from adapterctl.errors import AdapterctlError, Code, InputError
-from adapterctl.storage.files import (
-    CHUNK_BYTES,
-    LONGEST_PAUSE,
-    PATIENT_ATTEMPTS,
-    ListedFolder,
-    LocalFile,
-    RangedFile,
-    list_level,
-    stays_inside,
-    write_whole,
-)
+from adapterctl.storage import files
+from adapterctl.storage.files import ListedFolder, LocalFile, RangedFile, stays_inside, write_whole
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.text import first_few
 
 _TIMEOUT_SECONDS = 30
 # A file that has been read from is permitted, so a 403 means only that the address of its copy has expired.
 _PATIENCE: dict[str, Any] = {
-    "max_retries": PATIENT_ATTEMPTS,
-    "max_wait_time": LONGEST_PAUSE,
+    "max_retries": files.PATIENT_ATTEMPTS,
+    "max_wait_time": files.LONGEST_PAUSE,
     "retry_on_status_codes": (403, 408, 429, 500, 502, 503, 504),
 }
 
@@ -52,42 +43,32 @@ def make_request_options(headers: dict[str, str]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def explain_hub_errors(repo: str, revision: str | None) -> Iterator[None]:
-    login = "run `hf auth login` or set HF_TOKEN"
     try:
         yield
     except AdapterctlError:
         raise
-    except hub_errors.GatedRepoError as error:
-        raise InputError(
-            f"{repo} is a gated model",
-            code=Code.HUB_GATED,
-            hint=f"Accept its terms on the Hub, then {login}.",
-        ) from error
-    except hub_errors.RevisionNotFoundError as error:
-        raise InputError(
-            f"{repo} has no revision {revision}",
-            code=Code.HUB_REVISION,
-            hint="Name a branch, tag or commit that exists.",
-        ) from error
     except Exception as error:
         # The HTTP client differs between releases of huggingface_hub, and so do its exceptions.
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, hub_errors.HFValidationError):
-            raise InputError(
-                f"{repo} is not a local path, nor a Hub model that you can read",
-                code=Code.NOT_FOUND,
-                hint=f"Check the spelling. If it is private, {login}.",
-            ) from error
-        if isinstance(error, OSError) and error.filename:
+        login = "run `hf auth login` or set HF_TOKEN"
+        if isinstance(error, hub_errors.GatedRepoError):
+            code, problem = Code.HUB_GATED, "is a gated model"
+            hint = f"Accept its terms on the Hub, then {login}."
+        elif isinstance(error, hub_errors.RevisionNotFoundError):
+            code, problem = Code.HUB_REVISION, f"has no revision {revision}"
+            hint = "Name a branch, tag or commit that exists."
+        elif status in (401, 403, 404) or isinstance(error, hub_errors.HFValidationError):
+            code, problem = Code.NOT_FOUND, "is not a local path, nor a Hub model that you can read"
+            hint = f"Check the spelling. If it is private, {login}."
+        elif isinstance(error, OSError) and error.filename:
             raise
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        if hub.constants.HF_HUB_OFFLINE:
-            cause = "HF_HUB_OFFLINE is set"
-        raise InputError(
-            f"{repo} is not a local path, and could not be fetched from the Hub: {cause}",
-            code=Code.HUB_UNREACHABLE,
-            hint="Check the path and the connection, then try again; or pass a local copy.",
-        ) from error
+        else:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = "HF_HUB_OFFLINE is set" if hub.constants.HF_HUB_OFFLINE else cause
+            code = Code.HUB_UNREACHABLE
+            problem = f"is not a local path, and could not be fetched from the Hub: {cause}"
+            hint = "Check the path and the connection, then try again; or pass a local copy."
+        raise InputError(f"{repo} {problem}", code=code, hint=hint) from error
 
 
 # from_pretrained never fetches these, and a model is the same without them.
@@ -174,7 +155,7 @@ def open_repository(repo: str, revision: str | None, streams: bool) -> ListedFol
             raise
         listing, is_online, streams = recalled, False, False
     open_file = functools.partial(_HubFile, repo, listing.commit, is_online, streams)
-    folder = ListedFolder(repo, functools.partial(list_level, listing.names), open_file)
+    folder = ListedFolder(repo, lambda prefix: listing.names, open_file)
     folder.repository, folder.revision = repo, revision
     folder.commit, folder.caveat = listing.commit, listing.caveat
     return folder
@@ -305,4 +286,4 @@ class _HubFile(RangedFile):
 def _read_chunks(reply: Any) -> Iterator[bytes]:
     # The HTTP client differs between releases of huggingface_hub, and so do its exceptions.
     with contextlib.suppress(Exception):
-        yield from reply.iter_bytes(CHUNK_BYTES)
+        yield from reply.iter_bytes(files.CHUNK_BYTES)

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, OutputError
-from adapterctl.storage.bucket import ATTEMPTS, STAGED_SUFFIX, Bucket, BucketObject, BucketOutput, Upload
+from adapterctl.storage.bucket import ATTEMPTS, Bucket, BucketObject, BucketOutput, Upload
 from adapterctl.storage.files import CHUNK_BYTES, explain_change
 
 OUTAGE_SECONDS = 150
@@ -184,10 +184,8 @@ class ObstoreOutput(BucketOutput):
 
     def _measure_staged(self) -> dict[str, int]:
         """The size of each object that is staged for this output. Those of a neighbour have longer keys."""
-        length, entries = len(self._name_own(uuid.uuid4().hex)), self.bucket.list_all(f"{self._prefix}.")
-        return {
-            one.key: one.size for one in entries if one.key.endswith(STAGED_SUFFIX) and len(one.key) == length
-        }
+        length = len(self._name_own(uuid.uuid4().hex))
+        return {key: size for key, size in self._list_own("").items() if len(key) == length}
 
     def _copy(self, upload: Upload) -> None:
         """Copy a staged object to its key, and wait: Azure's target is empty while a copy is pending."""

@@ -12,15 +12,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator
 from typing import Any
 
 from adapterctl.errors import AdapterctlError, Code, InputError
-from adapterctl.storage.bucket import (
-    ATTEMPTS,
-    Bucket,
-    BucketObject,
-    BucketOutput,
-    Upload,
-    allow_lost_upload,
-    explain_lost_upload,
-)
+from adapterctl.storage.bucket import ATTEMPTS, Bucket, BucketObject, BucketOutput, LostUpload, Upload
 from adapterctl.storage.files import CHUNK_BYTES, LONGEST_PAUSE, PATIENT_ATTEMPTS, explain_change
 from adapterctl.storage.text import as_flag
 
@@ -113,9 +105,8 @@ class S3Bucket(Bucket):
         self.call("delete_object", key)
 
     def delete_version(self, entry: BucketObject) -> bool:
-        return "Error" not in self.call(
-            "delete_object", entry.key, 400, 404, 409, 412, 501, IfMatch=entry.etag
-        )
+        reply = self.call("delete_object", entry.key, 400, 404, 409, 412, 501, IfMatch=entry.etag)
+        return "Error" not in reply
 
     def call(self, action: str, key: str, *expected: int, **arguments: Any) -> Any:
         """Make a request. A refusal with one of the `expected` statuses is returned, and has an `Error`."""
@@ -167,7 +158,7 @@ class S3Bucket(Bucket):
                 code, message = Code.NOT_FOUND, f"the bucket {self.name} does not exist"
                 hint = "Check its name and AWS_ENDPOINT_URL. adapterctl does not create buckets."
             elif cause == "NoSuchUpload":
-                raise explain_lost_upload(label) from None
+                raise LostUpload.of(label) from None
             elif cause in _BAD_CREDENTIALS:
                 message, hint = f"the credentials for {label} were refused ({cause})", _CREDENTIALS_HINT
             elif status in (401, 403):
@@ -197,12 +188,10 @@ def _open_client(settings: tuple[tuple[str, str], ...]) -> Any:
     import botocore.session
 
     session = botocore.session.Session()
+    attempts = session.get_config_variable("max_attempts")
     config = botocore.config.Config(
         region_name=os.environ.get("AWS_REGION"),  # Unlike AWS's other libraries, botocore ignores it.
-        retries={
-            "mode": "standard",
-            "total_max_attempts": session.get_config_variable("max_attempts") or ATTEMPTS,
-        },
+        retries={"mode": "standard", "total_max_attempts": attempts or ATTEMPTS},
         max_pool_connections=_CONNECTIONS,
         # Many other servers reject the newer checksums. TLS or the signature covers each part's bytes.
         request_checksum_calculation="when_required",
@@ -213,7 +202,7 @@ def _open_client(settings: tuple[tuple[str, str], ...]) -> Any:
     if payer := os.environ.get("AWS_REQUEST_PAYER"):
         paid = {"x-amz-request-payer": payer.lower()}
         client.meta.events.register("before-call.s3", lambda params, **_: params["headers"].update(paid))
-    if not session.get_config_variable("max_attempts"):
+    if not attempts:
         client.meta.events.register("needs-retry.s3", _Patience())
     return client
 
@@ -247,7 +236,7 @@ class S3Output(BucketOutput):
 
     def _try_uploading(self) -> None:
         probe = self._uploads[_PROBE] = self._begin(self._prefix + _PROBE, 0)
-        with allow_lost_upload():  # A run that starts at the same moment aborts ours.
+        with contextlib.suppress(LostUpload):  # A run that starts at the same moment aborts ours.
             self._list_arrived([probe])
         self._abort_others(probe.key, probe)  # A request that was sent twice has begun two uploads.
         self._abort(probe.key, self._uploads.pop(_PROBE).id)
@@ -269,9 +258,7 @@ class S3Output(BucketOutput):
             for page in self.bucket.list_pages("list_parts", upload.key, Key=upload.key, UploadId=upload.id):
                 # Some servers list a part twice if it was sent twice.
                 self._parts |= {(upload, one["PartNumber"] - 1): one for one in page.get("Parts", ())}
-        return {
-            part for part, listed in self._parts.items() if listed["Size"] == part[0].measure_part(part[1])
-        }
+        return {part for part, listed in self._parts.items() if listed["Size"] == Upload.measure_part(*part)}
 
     def _cancel_others(self, names: Collection[str]) -> None:
         for name in names:
@@ -305,5 +292,5 @@ class S3Output(BucketOutput):
                     self._abort(key, entry["UploadId"])
 
     def _abort(self, key: str, upload_id: str) -> None:
-        with allow_lost_upload():
+        with contextlib.suppress(LostUpload):
             self.bucket.call("abort_multipart_upload", key, UploadId=upload_id)

@@ -116,13 +116,8 @@ def encode_json(value: Any) -> bytes:
 def _check_depth(value: Any) -> None:
     level = [value] if type(value) in _NESTING else []
     for _ in range(limits.JSON_DEPTH + 1):
-        level = [
-            child
-            for item in level
-            for child in (item.values() if type(item) is dict else item)
-            if type(child) in _NESTING
-        ]
-        if not level:
+        children = (item.values() if type(item) is dict else item for item in level)
+        if not (level := [child for own in children for child in own if type(child) in _NESTING]):
             return
     raise RecursionError
 

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from adapterctl.cli.main import main
-from adapterctl.storage.writers import LocalWriter
+from adapterctl.storage.local import LocalWriter
 from tests.support import files
 from tests.support.files import P, Q, factors, snapshot, write_adapter, write_base
 

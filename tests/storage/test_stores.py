@@ -6,7 +6,7 @@ import torch
 
 import adapterctl
 from adapterctl.storage import registry
-from adapterctl.storage.files import InputFile, ListedFolder, list_level
+from adapterctl.storage.files import InputFile, ListedFolder
 from adapterctl.storage.store import Output, Store, Writer, order_for_commit
 from tests.support.files import read_tensors, snapshot, write_adapter, write_base
 
@@ -37,7 +37,7 @@ def open_prefix(bucket, address):
     objects = bucket.list_under(address)
     return ListedFolder(
         address,
-        lambda prefix: list_level(objects, prefix),
+        lambda prefix: objects,
         lambda path: Object(f"{address}/{path}", objects[path]),
     )
 

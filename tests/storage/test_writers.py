@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from adapterctl.storage.files import LocalFile
-from adapterctl.storage.writers import DirectWriter
+from adapterctl.storage.local import DirectWriter
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="Only Linux uses this writer.")
 

@@ -25,7 +25,7 @@ from unittest import mock
 import adapterctl
 from adapterctl.cli.main import main, run
 from adapterctl.storage.bucket import PartWriter
-from adapterctl.storage.writers import LocalWriter
+from adapterctl.storage.local import LocalWriter
 
 RANK = int(os.environ["RANK"])
 STALLED = Path(f"stalled-{RANK}").absolute()
