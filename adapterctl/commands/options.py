@@ -8,7 +8,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Annotated, Any, NamedTuple, get_args
 
 from adapterctl.adapters.selection import Layers, Scales
-from adapterctl.containers.sources import Source
+from adapterctl.containers.checkpoint import Source
 from adapterctl.errors import UsageError
 from adapterctl.errors.codes import Code
 

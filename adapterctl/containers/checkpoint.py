@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,9 @@ from adapterctl.storage.store import Place
 from adapterctl.storage.text import read_json_object
 from adapterctl.tensors.dtypes import DType
 from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef
+
+Source = str | os.PathLike[str]
+"""A path, a Hub id or a bucket's address, as the user gives it."""
 
 
 @dataclass

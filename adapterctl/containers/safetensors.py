@@ -6,7 +6,7 @@ import functools
 import json
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from adapterctl.containers.checkpoint import Container, Contents, Slot
@@ -35,7 +35,30 @@ class Safetensors(Container):
     def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
         # Wider elements come first, so that every tensor is aligned for memory mapping.
         slots = sorted(slots, key=lambda slot: -slot.dtype.bits)
-        return [_encode_header(slots, metadata), *slots]
+        # Each entry goes straight to text: as objects, a large model's take several times the memory.
+        text, names, position = bytearray(b"{"), set(), 0
+        if metadata:
+            text += f'"__metadata__":{_to_json(dict(sorted(metadata.items())))},'.encode()
+            names.add("__metadata__")
+        for name, dtype, shape, _ in slots:
+            if name in names:
+                raise OutputError(f"two tensors would be written as {name}", code=Code.COLLISION)
+            names.add(name)
+            stop = position + math.prod(shape) * dtype.bits // 8
+            entry = f'{_to_json(name)}:{{{_encode_type(dtype, shape)},"data_offsets":[{position},{stop}]}},'
+            text += entry.encode()
+            position = stop
+        if names:
+            text.pop()  # The last comma.
+        text += b"}"
+        text += b" " * (-len(text) % 8)
+        if len(text) > limits.HEADER_BYTES:
+            raise OutputError(
+                "the output has too many tensors for one safetensors file",
+                code=Code.LIMIT,
+                hint="Pass a smaller --max-shard-size.",
+            )
+        return [struct.pack("<Q", len(text)) + text, *slots]
 
 
 def read_header(file: InputFile, offset: int = 0) -> Contents:
@@ -70,34 +93,6 @@ def read_header(file: InputFile, offset: int = 0) -> Contents:
     if expected < file.size:
         raise _explain_damage(file, f"{file.size - expected:,} bytes follow its last tensor")
     return Contents(tensors, metadata)
-
-
-def _encode_header(slots: Iterable[Slot], metadata: Mapping[str, str]) -> bytes:
-    """Everything before the data, for tensors stored in the given order."""
-    # Each entry goes straight to text: as objects, those of a large model take several times the memory.
-    text, names, position = bytearray(b"{"), set(), 0
-    if metadata:
-        text += f'"__metadata__":{_to_json(dict(sorted(metadata.items())))},'.encode()
-        names.add("__metadata__")
-    for name, dtype, shape, _ in slots:
-        if name in names:
-            raise OutputError(f"two tensors would be written as {name}", code=Code.COLLISION)
-        names.add(name)
-        stop = position + math.prod(shape) * dtype.bits // 8
-        entry = f'{_to_json(name)}:{{{_encode_type(dtype, shape)},"data_offsets":[{position},{stop}]}},'
-        text += entry.encode()
-        position = stop
-    if names:
-        text.pop()  # The last comma.
-    text += b"}"
-    text += b" " * (-len(text) % 8)
-    if len(text) > limits.HEADER_BYTES:
-        raise OutputError(
-            "the output has too many tensors for one safetensors file",
-            code=Code.LIMIT,
-            hint="Pass a smaller --max-shard-size.",
-        )
-    return struct.pack("<Q", len(text)) + text
 
 
 @functools.lru_cache(maxsize=256)

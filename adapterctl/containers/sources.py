@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from adapterctl.containers.checkpoint import Checkpoint, Container
+from adapterctl.containers.checkpoint import Source as Source
 from adapterctl.containers.gguf_header import Header
 from adapterctl.containers.registry import CONTAINERS, is_export, list_standard_names, list_suffixes
 from adapterctl.containers.shards import LATEST, ONE_SAVE, find_shards, holds_shards, is_partial, open_shards
@@ -23,7 +24,6 @@ from adapterctl.storage.registry import find_input
 from adapterctl.storage.text import as_number, explain_archive, read_json_object, refuse_placeholder
 from adapterctl.text import counted, first_few
 
-Source = str | os.PathLike[str]
 Prefer = Literal["adapter", "model", "shards"]
 
 _ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights", "adapters")

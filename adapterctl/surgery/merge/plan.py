@@ -24,7 +24,7 @@ from adapterctl.checks.adapter import (
 )
 from adapterctl.checks.faults import explain, require_sound
 from adapterctl.checks.model import check_blank_tensors
-from adapterctl.compute.initial import InitialRemoved
+from adapterctl.compute.lowrank import InitialRemoved
 from adapterctl.dialects import mlx
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError
