@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from adapterctl.commands.inspect import inspect
     from adapterctl.commands.load_prefix import load_prefix
     from adapterctl.commands.merge import merge
-    from adapterctl.commands.remap_keys.run import remap_keys
+    from adapterctl.commands.remap_keys import remap_keys
     from adapterctl.commands.resize import resize
     from adapterctl.commands.split_vit import split_vit
 

@@ -109,8 +109,10 @@ class Adapter:
     """The family of diffusion models that `--family` or a base says it is for."""
     families: tuple[str, ...] = ()
     """Those that its names, shapes and header fit, once its names have been standardised."""
-    is_standard: bool = False
-    """Whether each of its names is standard, so that neither a base nor a writer need resolve it again."""
+    standard_modules: frozenset[str] = frozenset()
+    """The modules whose standard names are settled, so that no base or writer resolves them again."""
+    is_opaque: bool = False
+    """Whether its updates are `Opaque`, so that only their names can change."""
     component: str | None = None
     """The pipeline's component that `--component` says it is for."""
 
@@ -128,10 +130,40 @@ class Adapter:
         return str(self.config.get("init_lora_weights", True)).lower()
 
     @property
+    def auto_mapping(self) -> dict[str, Any]:
+        """What peft records of the class that was trained."""
+        return mapped if isinstance(mapped := self.config.get("auto_mapping"), dict) else {}
+
+    @property
+    def base_class(self) -> str:
+        return str(self.auto_mapping.get("base_model_class", ""))
+
+    @property
     def tensor_count(self) -> int:
-        """The input tensors that take effect."""
-        sources = {source for update in self.updates.values() for source in update.sources}
-        return len(sources) + len(self.saved)
+        return len(self.list_sources())
+
+    def list_sources(self) -> list[str]:
+        """List the input tensors that take effect."""
+        sources = dict.fromkeys(source for update in self.updates.values() for source in update.sources)
+        return [*sources, *(saved.source for saved in self.saved.values())]
+
+    def list_modules(self) -> list[str]:
+        """List the modules that have an update or a saved tensor."""
+        return list(dict.fromkeys([*self.updates, *(name.rpartition(".")[0] for name in self.saved)]))
+
+    def emptied(self) -> Adapter:
+        """A copy without updates and saved tensors."""
+        return replace(self, updates={}, saved={}, faults=list(self.faults))
+
+    def absorb(self, part: Adapter, prefix: str = "") -> None:
+        """Add all that `part` has, behind `prefix`. A name that both have is a fault."""
+        known = set(self.faults)
+        self.faults += [fault for fault in part.faults if fault not in known]
+        self.skipped = self.skipped | part.skipped
+        for name, update in part.updates.items():
+            self.place_update(prefix + name, update)
+        for name, saved in part.saved.items():
+            self.add_saved(prefix + name, saved)
 
     @property
     def holds_base(self) -> bool:
@@ -172,7 +204,7 @@ class Adapter:
         return {name: found for name, update in self.updates.items() if (found := update.as_parameter())}
 
     def add_fault(self, code: Code, name: str, cause: str = "") -> None:
-        self.faults.append(Fault(code, name, cause))
+        self.add_fault(code, name, cause)
 
     def add_faults(self, code: Code, names: Iterable[str], cause: str = "") -> None:
         self.faults += [Fault(code, name, cause) for name in names]
@@ -192,8 +224,14 @@ class Adapter:
             self.faults += broken
         elif flaw := update.flaw():
             self.faults.append(find_packing(module, update) or Fault(Code.MISMATCHED_FACTORS, module, flaw))
-        elif module in self.updates:
-            self.add_fault(Code.COLLISION, update.sources[0], f"and {self.updates[module].sources[0]}")
+        else:
+            self.place_update(module, update)
+
+    def place_update(self, module: str, update: Update) -> None:
+        """Keep an update that is known to be sound, unless its module has one already."""
+        if other := self.updates.get(module):
+            own, first = (one.sources[0] if one.sources else module for one in (update, other))
+            self.add_fault(Code.COLLISION, own, f"and {first}")
         else:
             self.updates[module] = update
 

@@ -39,14 +39,6 @@ def name_block(name: str) -> str | None:
     return next((block for pattern, text, block in others if pattern.match(text)), None)
 
 
-def is_in_unet(block: str | None) -> bool:
-    return block is not None and block.startswith(("IN", "MID", "OUT"))
-
-
-def is_in_denoiser(name: str) -> bool:
-    return _DENOISER.match(name) is not None
-
-
 def parse_blocks(text: str) -> list[str]:
     """List the blocks that a name or a range such as IN04-IN08 stands for. Other text gives none."""
     text = text.strip().upper()
@@ -70,7 +62,7 @@ class Selection:
         self._globs = {
             (flag, glob): re.compile(fnmatch.translate(glob))
             for flag, globs in (("--include", include), ("--exclude", exclude))
-            for glob in ([globs] if isinstance(globs, str) else globs or ())
+            for glob in _list_texts(globs)
         }
         self._has_include = any(flag == "--include" for flag, _ in self._globs)
         self._used: set[tuple[str, str]] = set()
@@ -94,7 +86,7 @@ class Selection:
         if not self.layers:
             return True
         block, layer = name_block(name), layer_of(name)
-        if self._has_numbers and is_in_unet(block):
+        if self._has_numbers and block and block.startswith(("IN", "MID", "OUT")):
             raise UsageError(
                 "--layers has numbers, and the blocks of a UNet have names",
                 hint="Write them as IN04-IN08,MID,OUT00. BASE stands for the text encoders.",
@@ -104,7 +96,7 @@ class Selection:
             return True
         if layer is None:
             return block is None or (block == TEXT and self._has_numbers)
-        self._counts_denoiser |= is_in_denoiser(name)
+        self._counts_denoiser |= _DENOISER.match(name) is not None
         self._counts_text |= block == TEXT and self._has_numbers
         matched = [("--layers", text) for text, numbers in self.layers.items() if layer in numbers]
         self._used.update(matched)
@@ -137,6 +129,10 @@ def list_glob_names(keys: Iterable[str], module: str) -> list[str]:
     return [*keys, module, f"{module}.", *filter(None, [name_block(module)])]
 
 
+def _list_texts(given: str | Iterable[str] | None) -> Iterable[str]:
+    return [given] if isinstance(given, str) else given or ()
+
+
 def _parse_layers(layers: Layers) -> dict[str, Container[object]]:
     if layers is None:
         return {}
@@ -167,9 +163,7 @@ class Reweighting:
     def __init__(self, scales: Scales = None) -> None:
         if isinstance(scales, Mapping):
             scales = [f"{glob}={weight}" for glob, weight in scales.items()]
-        self.weights = [
-            _parse_scale(text) for text in ([scales] if isinstance(scales, str) else scales or ())
-        ]
+        self.weights = list(map(_parse_scale, _list_texts(scales)))
         self._used: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -235,8 +229,6 @@ def _parse_scale(text: str) -> tuple[str, float]:
     if not glob or not math.isfinite(weight):
         hint = "Write it as '*blocks.3.*=0.5'."
         if math.isfinite(weight):
-            hint = (
-                f"To scale the whole adapter, write --scale '*={weight:g}', or ADAPTER:{weight:g} in a merge."
-            )
+            hint = f"For the whole adapter, write --scale '*={weight:g}', or ADAPTER:{weight:g} in a merge."
         raise UsageError(f"--scale {text} is not a pattern of module names and a weight", hint=hint)
     return glob, weight

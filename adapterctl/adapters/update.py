@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import struct
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -51,8 +52,12 @@ class Update(ABC):
         def token_indices(self) -> tuple[int, ...] | None:
             """The rows of a table that it replaces."""
 
+        @property
+        def on_inputs(self) -> bool | None:
+            """Whether the numbers by which it multiplies its weight belong to the inputs."""
+
     else:
-        rank = alpha = scale = token_indices = None
+        rank = alpha = scale = token_indices = on_inputs = None
 
     @abstractmethod
     def tensors(self) -> dict[str, TensorRef]:
@@ -105,11 +110,6 @@ class Update(ABC):
     def core(self) -> Update | None:
         """What it adds to the weight, without a change of bias or LyCORIS's magnitudes around it."""
         return self
-
-    @property
-    def is_feedforward(self) -> bool:
-        """Whether peft must find its module in `feedforward_modules`."""
-        return False
 
     def as_lora(self) -> Lora | None:
         """Itself as two factors on one weight, where it can be had so."""
@@ -179,38 +179,40 @@ class Wrapper(Update):
     """An update made of others, which answers as the first of them does unless it knows better."""
 
     transposed = False
-
-    if TYPE_CHECKING:  # A field or a property.
+    if TYPE_CHECKING:
 
         @property
-        def inner(self) -> Update: ...
+        def inner(self) -> Update: ...  # A field or a property.
+
+        @property
+        def shape(self) -> Shape: ...
+
+    else:
+        shape, is_additive, label, rank, alpha, scale = (
+            property(operator.attrgetter(f"inner.{name}"))
+            for name in ("shape", "is_additive", "label", "rank", "alpha", "scale")
+        )
 
     def tensors(self) -> dict[str, TensorRef]:
         return self.inner.tensors()
 
-    @property
-    def shape(self) -> Shape:
-        return self.inner.shape
 
-    @property
-    def is_additive(self) -> bool:
-        return self.inner.is_additive
+@dataclass(frozen=True, kw_only=True)
+class Opaque(Update):
+    """The update of a method whose tensors mean nothing here. It fits any weight."""
 
-    @property
-    def label(self) -> str:
-        return self.inner.label
+    kind = "opaque"
+    transposed = False
+    shape = ()
 
-    @property
-    def rank(self) -> int | None:
-        return self.inner.rank
+    def tensors(self) -> dict[str, TensorRef]:
+        return {}
 
-    @property
-    def alpha(self) -> float | None:
-        return self.inner.alpha
+    def fits(self, shape: Shape) -> bool:
+        return True
 
-    @property
-    def scale(self) -> float | None:
-        return self.inner.scale
+    def formula(self, device: Device, weight: float, transposed: bool) -> Formula:
+        raise TypeError("only peft can apply it")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -260,9 +262,7 @@ class Lora(Update):
         a, b = self.a.shape, self.b.shape
         if len(b) < 2 or len(a) < 2 or a[0] != b[1] or math.prod(b[2:]) != 1:
             grouped = len(a) > 2 and len(b) > 2 and b[1] and a[0] > b[1] and a[0] % b[1] == 0
-            cause = (
-                "it is a grouped convolution, which peft does not merge" if grouped else "their ranks differ"
-            )
+            cause = "peft does not merge a grouped convolution" if grouped else "their ranks differ"
             return f"A is {list(a)} and B is {list(b)}: {cause}"
         for name, tensor in (("magnitude", self.magnitude), ("bias", self.bias)):
             if tensor is not None and tensor.numel != b[0]:
@@ -365,9 +365,7 @@ class ParameterLora(Update):
     def flaw(self) -> str | None:
         a, b = self.a.shape, self.b.shape
         if len(a) != 2 or len(b) != 2 or a[0] != b[1] or a[0] % self.rank:
-            return (
-                f"A is {list(a)} and B is {list(b)}, which is no whole number of experts at rank {self.rank}"
-            )
+            return f"A is {list(a)} and B is {list(b)}: no whole number of experts at rank {self.rank}"
         return None
 
     def as_parameter(self) -> ParameterLora:

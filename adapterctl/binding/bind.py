@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
-from adapterctl.adapters.kinds.rows import Scattered, mixes_rows, rows_of
+from adapterctl.adapters.kinds.wrappers import Scattered, mixes_rows, rows_of
 from adapterctl.adapters.names import is_number, parents, pattern_of
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, ParameterLora, Update
 from adapterctl.architectures.language.conversions import Assembled

@@ -10,11 +10,10 @@ from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.adapters.update import Difference, Update
 from adapterctl.architectures.diffusion.family import NATIVE, Denoiser, DiffusionFamily, is_transformer
 from adapterctl.architectures.diffusion.registry import list_denoisers
-from adapterctl.architectures.diffusion.rules import Rule, flatten
+from adapterctl.architectures.diffusion.rules import flatten
 from adapterctl.dialects.diffusion.names import (
     KOHYA_ENCODERS,
     list_families,
-    list_modules,
     list_titles,
     list_unplaced_modules,
     make_family_error,
@@ -50,9 +49,7 @@ def place_adapter(adapter: Adapter, models: Sequence[Network]) -> Adapter:
     for module, found in fits.items():
         meanings = [name for prefix, name in found if prefix == found[0][0] and prefix in allowed]
         if len(meanings) > 1:
-            adapter.faults.append(
-                Fault(Code.AMBIGUOUS_BINDING, module, f"fits as {' and as '.join(meanings)}")
-            )
+            adapter.add_fault(Code.AMBIGUOUS_BINDING, module, f"fits as {' and as '.join(meanings)}")
         elif meanings:
             new[module] = meanings[0]
     for prefix in allowed - {"", *_KOHYA_PREFIXES}:
@@ -64,23 +61,18 @@ def name_as_standard(adapter: Adapter, models: Sequence[Network]) -> Adapter:
     """Standardise an adapter that has the names of `models`, each after its component's."""
     for model in models:
         if model.encoder and model.is_native:
-            adapter = _rename_from_native(adapter, model.encoder, f"{model.component}.")
-            adapter = _turn_projection(adapter, model, f"{model.component}.")
-    families = _fit_families(models)
+            start = f"{model.component}."
+            parts = {
+                module: {start + name: part for name, part in rule.to_diffusers(update).items()}
+                for module, update in adapter.updates.items()
+                if module.startswith(start)
+                for rule in model.encoder.list_rules_for_native(module.removeprefix(start))
+            }
+            adapter = _turn_projection(rename_modules(adapter, lambda module: module, parts), model, start)
     own = next((tuple(family.name for family in model.families) for model in models if model.families), ())
     if not own:  # No table vouches for its names, whatever they look like.
         return adapter
-    return standardise_names(replace(adapter, families=own), families, by_base=True)
-
-
-def _rename_from_native(adapter: Adapter, family: DiffusionFamily, start: str) -> Adapter:
-    parts = {
-        module: {start + name: part for name, part in rule.to_diffusers(update).items()}
-        for module, update in adapter.updates.items()
-        if module.startswith(start)
-        for rule in family.list_rules_for_native(module.removeprefix(start))
-    }
-    return rename_modules(adapter, lambda module: module, parts)
+    return standardise_names(replace(adapter, families=own), _fit_families(models), by_base=True)
 
 
 def _fit_families(models: Sequence[Network]) -> list[Denoiser]:
@@ -92,10 +84,12 @@ def rename_for_model(part: Adapter, model: Network) -> Adapter:
     """A component's part of a placed adapter under `model`'s names, without its root."""
     family: DiffusionFamily | None = model.encoder or _choose_family(part, model)
     if family and not model.class_name:
-        family = family.fit_to_model(model.modules)
-        part = rename_to_native(
-            part, {module: _find_stored_rule(module, family, model) for module in list_modules(part)}
-        )
+        family, stored = family.fit_to_model(model.modules), {}
+        for module in part.list_modules():  # With no rule, the model has diffusers' name.
+            rules = family.list_rules_for_module(module)
+            usual = rules[0] if rules and model.is_native and module not in model.modules else None
+            stored[module] = next((rule for rule in rules if rule.native in model.modules), usual)
+        part = rename_to_native(part, stored)
 
     def find_stored_name(module: str) -> str:
         # Flux's relatives have the same flattened names as Flux, with the dots elsewhere.
@@ -139,13 +133,6 @@ def _turn_projection(adapter: Adapter, model: Network, start: str) -> Adapter:
         cause = f"is {update.label}, which cannot be transposed for this file"
         return replace(adapter, faults=[*adapter.faults, Fault(Code.SHAPE_MISMATCH, name, cause)])
     return replace(adapter, updates=adapter.updates | {name: turned})
-
-
-def _find_stored_rule(module: str, family: DiffusionFamily, model: Network) -> Rule | None:
-    """Find the rule for the native name that `model` has, or None if it has diffusers' name."""
-    rules = family.list_rules_for_module(module)
-    usual = rules[0] if rules and model.is_native and module not in model.modules else None
-    return next((rule for rule in rules if rule.native in model.modules), usual)
 
 
 def _follow_family_of_base(

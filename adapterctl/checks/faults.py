@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, Fault
 from adapterctl.containers.shards import holds_shards
@@ -13,151 +12,145 @@ from adapterctl.errors import Code
 from adapterctl.errors.findings import Finding, as_error
 from adapterctl.text import as_argument, command_line, counted, name_repaired_copy
 
-
-class _Diagnosis(NamedTuple):
-    message: str
-    """May use {count}, {total}, {tensors}, {modules} and {base}."""
-    hint: str
-
-
 _GATHER = "This file cannot restore the values. Run `adapterctl extract` on the run's ZeRO or FSDP shards"
+# Each code's message and hint. A message may use {count}, {total}, {tensors}, {modules} and {base}.
 _DIAGNOSES = {
-    Code.NO_TENSORS: _Diagnosis("it holds no tensors", f"It was saved without gathering. {_GATHER}."),
-    Code.EMPTY_TENSOR: _Diagnosis(
-        "{count} of {total} tensors are empty", f"It was saved under ZeRO-3 without gathering. {_GATHER}."
+    Code.NO_TENSORS: ("it holds no tensors", f"It was saved without gathering. {_GATHER}."),
+    Code.EMPTY_TENSOR: (
+        "{count} of {total} tensors are empty",
+        f"It was saved under ZeRO-3 without gathering. {_GATHER}.",
     ),
-    Code.FLATTENED_TENSOR: _Diagnosis(
+    Code.FLATTENED_TENSOR: (
         "{count} of {total} tensors are flat where a matrix is expected",
         f"It holds one FSDP process's pieces. {_GATHER}, or save with a full state dict.",
     ),
-    Code.MISMATCHED_FACTORS: _Diagnosis(
-        "the tensors of {modules} do not fit together", f"They may be one process's pieces. {_GATHER}."
+    Code.MISMATCHED_FACTORS: (
+        "the tensors of {modules} do not fit together",
+        f"They may be one process's pieces. {_GATHER}.",
     ),
-    Code.UNPAIRED_TENSOR: _Diagnosis(
+    Code.UNPAIRED_TENSOR: (
         "{tensors} without a partner",
         "The save was incomplete. Save it again, or leave them out with --exclude.",
     ),
-    Code.NOT_FLOATING_POINT: _Diagnosis(
-        "{tensors} not in floating point", "Save the adapter again without quantizing its factors."
+    Code.NOT_FLOATING_POINT: (
+        "{tensors} not in floating point",
+        "Save the adapter again without quantizing its factors.",
     ),
-    Code.NOT_FINITE: _Diagnosis(
+    Code.NOT_FINITE: (
         "{count} of its tensors hold NaN or infinite values",
         "Training diverged before this save. Use an earlier checkpoint.",
     ),
-    Code.ZERO_UPDATE: _Diagnosis(
+    Code.ZERO_UPDATE: (
         "every update is zero, so it gives the base model's outputs",
         "B is all zeros until training changes it. Use a later checkpoint, and check that the optimizer held "
         "the adapter's parameters.",
     ),
-    Code.ZERO_MODULES: _Diagnosis(
+    Code.ZERO_MODULES: (
         "the update is zero in {modules}",
         "Unless their alpha is 0, training never reached them; that is usual for a vision tower trained on "
         "text alone.",
     ),
-    Code.UNKNOWN_TENSOR: _Diagnosis(
+    Code.UNKNOWN_TENSOR: (
         "{tensors} of no known kind",
         "Rename them with `adapterctl remap-keys`, or leave them out with --exclude.",
     ),
-    Code.UNKNOWN_LAYOUT: _Diagnosis(
+    Code.UNKNOWN_LAYOUT: (
         "it is an adapter of an unknown layout",
         "Supply any file or flag that is named here, or export it for peft with its trainer. If only its "
         "names differ from peft's, `adapterctl remap-keys --rename` changes them.",
     ),
-    Code.COLLISION: _Diagnosis(
-        "different keys mean the same tensor", "Leave one of each pair out with --exclude."
-    ),
-    Code.NO_ALPHA: _Diagnosis(
+    Code.COLLISION: ("different keys mean the same tensor", "Leave one of each pair out with --exclude."),
+    Code.NO_ALPHA: (
         "it states no alpha, so the strength of its update is not known",
         "Pass the training run's lora_alpha with --alpha, or its adapter_config.json with --config.",
     ),
-    Code.ZERO_ALPHA: _Diagnosis(
+    Code.ZERO_ALPHA: (
         "its alpha is 0, which turns every update off",
         "Some trainers export it so. Pass the training run's lora_alpha with --alpha.",
     ),
-    Code.UNKNOWN_METHOD: _Diagnosis(
+    Code.UNKNOWN_METHOD: (
         "its config names a method that peft does not have",
         "Correct peft_type in the file, or pass another config with --config.",
     ),
-    Code.NEEDS_CONFIG: _Diagnosis(
+    Code.NEEDS_CONFIG: (
         "{modules} cannot be read without the right config",
         "Pass the run's adapter_config.json with --config.",
     ),
-    Code.CONFIG_MISMATCH: _Diagnosis(
+    Code.CONFIG_MISMATCH: (
         "the config disagrees with the tensors of {modules}",
         "The config may come from another run. Pass the right one with --config.",
     ),
-    Code.NO_BASE: _Diagnosis(
+    Code.NO_BASE: (
         "the order of the rows of {modules} depends on a number of attention heads that it does not state",
         "Pass the base model with --base. `adapterctl remap-keys --base BASE` writes a copy that needs none.",
     ),
-    Code.UNSUPPORTED_ARCHITECTURE: _Diagnosis(
+    Code.UNSUPPORTED_ARCHITECTURE: (
         "it is for an architecture whose layout in GGUF adapterctl does not know",
         "Use the PEFT adapter that it was made from.",
     ),
-    Code.MISSING_HEAD: _Diagnosis(
+    Code.MISSING_HEAD: (
         "the config promises a trained head that the file lacks",
         "Without it the model predicts at random. Run `adapterctl extract` on a full checkpoint of the run.",
     ),
-    Code.UNKNOWN_FIELD: _Diagnosis(
+    Code.UNKNOWN_FIELD: (
         "the config sets a field whose effect is not known",
         "If it does not change how the adapter is applied, pass --ignore-field with its name.",
     ),
-    Code.UNTARGETED_MODULES: _Diagnosis(
+    Code.UNTARGETED_MODULES: (
         "target_modules does not select {count} of its modules, so peft would skip them",
         "Write a copy whose config follows its tensors:",
     ),
-    Code.GROUPED_EXPERTS: _Diagnosis(
+    Code.GROUPED_EXPERTS: (
         "the expert factors of {modules} are in Unsloth's order, so peft would mix up the experts",
         "Write a copy in peft's order:",
     ),
-    Code.WRAPPED_KEYS: _Diagnosis(
+    Code.WRAPPED_KEYS: (
         "{count} of {total} keys are not spelled as peft saves them, so peft would skip them",
         "Write a copy with standard names:",
     ),
-    Code.RESIDUAL_BASE: _Diagnosis(
+    Code.RESIDUAL_BASE: (
         "it was trained on a residual base, from which its initial values had been taken out",
         "Only peft and `adapterctl merge` take them out again, and only for pissa and olora. Otherwise use "
         "that base (`merge --residual-base`), or save with peft's path_initial_model_for_weight_conversion.",
     ),
-    Code.PROMPT_METHOD: _Diagnosis(
+    Code.PROMPT_METHOD: (
         "it is a learned prompt: extra tokens that attention reads, which no change of weights can express",
         "`adapterctl load-prefix` writes it together with its base.",
     ),
-    Code.NOT_MERGEABLE: _Diagnosis(
-        "it cannot be folded into weights",
-        "Serve it as an adapter, with peft.",
-    ),
-    Code.NO_FORMULA: _Diagnosis(
+    Code.NOT_MERGEABLE: ("it cannot be folded into weights", "Serve it as an adapter, with peft."),
+    Code.NO_FORMULA: (
         "the streaming engine has no formula for its method",
         "`adapterctl merge --engine model` merges it with peft.",
     ),
-    Code.UNMATCHED: _Diagnosis(
+    Code.UNMATCHED: (
         "{count} of its modules and tensors are not in {base}",
         "The model may have had other names in training than its files have; `adapterctl inspect --keys` "
         "lists the names of each. For a model with its own code, pass --trust-remote-code to `merge`.",
     ),
-    Code.SHAPE_MISMATCH: _Diagnosis(
+    Code.SHAPE_MISMATCH: (
         "{count} of its modules and tensors have another shape in {base}",
         "Its trainer may lay these layers out in another way, which is not supported.",
     ),
-    Code.AMBIGUOUS_BINDING: _Diagnosis(
+    Code.AMBIGUOUS_BINDING: (
         "its names fit {base} in more than one way",
         "Choose with `adapterctl remap-keys --strip-prefix base_model.model.OLD "
         "--add-prefix base_model.model.NEW`.",
     ),
-    Code.AMBIGUOUS_ORIENTATION: _Diagnosis(
+    Code.AMBIGUOUS_ORIENTATION: (
         "peft has written expert factors both ways round, and those of {modules} fit {base} either way",
         'Add the release that trained it to adapter_config.json, as in "peft_version": "0.18.1".',
     ),
-    Code.MIXED_LAYERS: _Diagnosis(
+    Code.MIXED_LAYERS: (
         "it updates both Linear and Conv1D layers, and {base} does not show which of them {modules} are",
         "`adapterctl merge --engine model` asks the model's own code.",
     ),
-    Code.MISSING_BIAS: _Diagnosis(
-        "{modules} cannot be folded into {base}", "Serve it as an adapter, or train without lora_bias."
+    Code.MISSING_BIAS: (
+        "{modules} cannot be folded into {base}",
+        "Serve it as an adapter, or train without lora_bias.",
     ),
-    Code.QUANTIZED_BASE: _Diagnosis(
-        "{count} of its modules are quantized in {base}", "Pass the floating-point model with --base."
+    Code.QUANTIZED_BASE: (
+        "{count} of its modules are quantized in {base}",
+        "Pass the floating-point model with --base.",
     ),
 }
 _OTHER_BASE = "Check that this is the base it was trained on, at the same size and vocabulary."
@@ -195,8 +188,8 @@ def require_sound(
 
 
 def _make_finding(adapter: Adapter, code: Code, faults: list[Fault], base: str) -> Finding:
-    diagnosis, count = _DIAGNOSES[code], len(faults)
-    message = diagnosis.message.format(
+    (template, hint), count = _DIAGNOSES[code], len(faults)
+    message = template.format(
         count=f"{count:,}",
         total=f"{len(adapter.checkpoint.tensors):,}",
         tensors=f"{counted(count, 'tensor')} {'is' if count == 1 else 'are'}",
@@ -204,14 +197,13 @@ def _make_finding(adapter: Adapter, code: Code, faults: list[Fault], base: str) 
         base=base,
     )
     details = [f"{fault.name} {fault.cause}".rstrip() for fault in faults if fault.name != adapter.label]
-    finding = Finding(code, adapter.label, message, details, diagnosis.hint)
+    finding = Finding(code, adapter.label, message, details, hint)
     if code in _HARMLESS_HERE:
         offer(finding, adapter, "extract" if adapter.holds_base or adapter.originals else "remap-keys")
     elif code in LOST_BY_SHARDING and (folder := _find_folder_with_shards(adapter)):
         finding.hint = "It was saved without gathering. The shards beside it still hold the values:"
-        finding.command = command_line(
-            "extract", as_argument(folder), "-o", name_repaired_copy(folder, "adapter")
-        )
+        output = name_repaired_copy(folder, "adapter")
+        finding.command = command_line("extract", as_argument(folder), "-o", output)
     return finding
 
 
@@ -222,16 +214,11 @@ def offer(finding: Finding, adapter: Adapter, command: str, *flags: str) -> Find
     elif "--fold-scale" in flags and not may_fold(adapter):
         finding.hint = "Its scale cannot be folded into its factors, so its loader must follow the config."
     else:
-        name = (
-            adapter.name
-            if adapter.name and adapter.name != "default" and adapter.name.isidentifier()
-            else "fixed"
-        )
+        name = own if (own := adapter.name or "default") != "default" and own.isidentifier() else "fixed"
         is_file = "comfy" in flags or (adapter.dialect.for_diffusion and not adapter.checkpoint.owns_folder)
         output = name_repaired_copy(adapter.label, f"{name}.safetensors" if is_file else name)
-        finding.command = command_line(
-            command, as_argument(adapter.label), *flags, *adapter.flags, "-o", output
-        )
+        source = as_argument(adapter.label)
+        finding.command = command_line(command, source, *flags, *adapter.flags, "-o", output)
     return finding
 
 

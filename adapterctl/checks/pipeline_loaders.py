@@ -14,6 +14,7 @@ from typing import NamedTuple
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lycoris import Oft
 from adapterctl.adapters.names import layer_of
+from adapterctl.adapters.update import read_number
 from adapterctl.architectures.diffusion.family import (
     NATIVE,
     Denoiser,
@@ -25,12 +26,10 @@ from adapterctl.architectures.diffusion.registry import find_text_encoder
 from adapterctl.checks.faults import offer
 from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.diffusion import diffusers, native
-from adapterctl.dialects.diffusion.names import list_families, list_modules, split_prefix, standardise_names
-from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, DiffusionKey, parse_diffusion_key
+from adapterctl.dialects.diffusion.names import list_families, split_prefix, standardise_names
+from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, DiffusionKey, parse_keys
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.errors.findings import Finding, keep_log, require_no_doubts
-from adapterctl.tensors import views
-from adapterctl.tensors.floats import read_floats
 from adapterctl.text import as_argument, counted
 
 LOADERS = {"diffusers": diffusers.DIALECT, "comfy": native.COMFY}
@@ -43,12 +42,9 @@ def check_loader(
 ) -> Iterator[Finding]:
     """`families` are those that a base has settled. With no `loader`, one of the two must read each key."""
     adapter = standardise_names(replace(read, families=families or read.families), by_base=bool(families))
-    family, spellings = next(iter(list_families(adapter)), None), list(describe_spellings(adapter))
-    if loader is None:
-        findings = _check_either(adapter, family, spellings)
-    else:
-        findings = (_check_comfy if loader == "comfy" else _check_diffusers)(adapter, family, spellings)
-    for finding in findings:
+    family, spellings = next(iter(list_families(adapter)), None), list(_describe_spellings(adapter))
+    check = {"comfy": _check_comfy, "diffusers": _check_diffusers, None: _check_either}[loader]
+    for finding in check(adapter, family, spellings):
         yield finding if finding.hint else _offer_conversion(finding, adapter, loader or "comfy", base)
 
 
@@ -81,53 +77,41 @@ def _check_comfy(adapter: Adapter, family: Denoiser | None, spellings: list[Writ
         ]
     if family is None or family.comfy_reads is None:
         message = f"it is not known which names ComfyUI has for {family.title if family else 'its model'}"
-        yield Finding(
-            Code.UNKNOWN_FAMILY,
-            adapter.label,
-            message,
-            [],
-            "Try it there, and watch the log for unloaded keys.",
-        ).with_severity("warning")
+        hint = "Try it there, and watch the log for unloaded keys."
+        yield Finding(Code.UNKNOWN_FAMILY, adapter.label, message, [], hint).with_severity("warning")
     elif skipped := [written for written in spellings if not is_read_by_comfy(written, family)]:
         yield _describe_skipped(adapter, skipped, f"ComfyUI would skip in a model of {family.title}")
         return
     if whole:
-        yield Finding(
-            Code.RUNTIME_IGNORES, adapter.label, "ComfyUI would skip the tensors that it saves whole", whole
-        )
+        yield Finding(Code.RUNTIME_IGNORES, adapter.label, "ComfyUI would skip its whole tensors", whole)
     yield from _check_scales(adapter, spellings, "ComfyUI")
-    yield from _check_zero_alphas(adapter)
     yield from _check_formulas(adapter)
 
 
 def _check_formulas(adapter: Adapter) -> Iterator[Finding]:
     """Find the updates that ComfyUI reads, but computes otherwise than training did."""
-    if bounded := [name for name, u in adapter.updates.items() if isinstance(u, Oft) and u.exceeds_alpha()]:
-        message = "ComfyUI takes an OFT's alpha for a tighter bound than training did"
-        yield Finding(Code.SCALE_IGNORED, adapter.label, message, bounded)
-    if modules := native.list_computed_otherwise(adapter):
-        finding = Finding(
-            Code.LOADERS_DIFFER, adapter.label, native.OTHER_FORMULA, modules, native.MERGE_INSTEAD
-        )
-        yield finding.with_severity("warning")
-
-
-def _check_zero_alphas(adapter: Adapter) -> Iterator[Finding]:
-    """Find the alphas of 0 that kohya's scripts, or --alpha, give another meaning."""
-    alphas = [key for u in adapter.updates.values() if u.scale for key in u.sources if key.endswith(".alpha")]
-    if zeros := [k for k in alphas if not read_floats(views.reshape(adapter.checkpoint.tensors[k], (1,)))[0]]:
+    label, updates = adapter.label, adapter.updates
+    # kohya's scripts, or --alpha, give an alpha of 0 another meaning.
+    alphas = [key for u in updates.values() if u.scale for key in u.sources if key.endswith(".alpha")]
+    if zeros := [key for key in alphas if not read_number(adapter.checkpoint.tensors[key])]:
         message = "ComfyUI takes an alpha of 0 for a scale of 0, so these modules would have no effect"
-        yield Finding(Code.SCALE_IGNORED, adapter.label, message, zeros)
+        yield Finding(Code.SCALE_IGNORED, label, message, zeros)
+    if bounded := [name for name, u in updates.items() if isinstance(u, Oft) and u.exceeds_alpha()]:
+        message = "ComfyUI takes an OFT's alpha for a tighter bound than training did"
+        yield Finding(Code.SCALE_IGNORED, label, message, bounded)
+    if modules := native.list_computed_otherwise(adapter):
+        finding = Finding(Code.LOADERS_DIFFER, label, native.OTHER_FORMULA, modules, native.MERGE_INSTEAD)
+        yield finding.with_severity("warning")
 
 
 def _check_either(adapter: Adapter, family: Denoiser | None, spellings: list[Written]) -> Iterator[Finding]:
     """The makers' code reads native names, and LyCORIS its own prefix, so those have a loader in any case."""
-    if family is None or not list_modules(adapter):
+    if family is None or not adapter.list_modules():
         return
     skipped = [
         written
         for written in list_skipped_by_diffusers(spellings, family)
-        if is_transformer(get_component(written.module))
+        if is_transformer(written.component)
         and written.prefix != "lycoris_"
         and written.ending.startswith("lora_down")
         and not family.list_rules_for_native(written.path)
@@ -138,26 +122,16 @@ def _check_either(adapter: Adapter, family: Denoiser | None, spellings: list[Wri
 
 
 def _check_scales(adapter: Adapter, spellings: list[Written], loader: str) -> Iterator[Finding]:
-    scales = {
-        written.module: adapter.updates[written.module].scale
-        for written in spellings
-        if not written.has("alpha")
-    }
-    if lost := [
-        f"{module} has scale {scale:g}" for module, scale in scales.items() if scale not in (None, 1)
-    ]:
+    scales = {one.module: adapter.updates[one.module].scale for one in spellings if not one.has("alpha")}
+    if lost := [f"{name} has scale {scale:g}" for name, scale in scales.items() if scale not in (None, 1)]:
         message = f"{loader} does not read the alpha of {counted(len(lost), 'module')}, and would use scale 1"
         yield Finding(Code.SCALE_IGNORED, adapter.label, message, lost)
 
 
 def _describe_skipped(adapter: Adapter, skipped: list[Written], clause: str) -> Finding:
     keys = list(dict.fromkeys(adapter.updates[written.module].sources[0] for written in skipped))
-    return Finding(
-        Code.RUNTIME_IGNORES,
-        adapter.label,
-        f"it has keys for {counted(len(keys), 'module')} that {clause}",
-        keys,
-    )
+    message = f"it has keys for {counted(len(keys), 'module')} that {clause}"
+    return Finding(Code.RUNTIME_IGNORES, adapter.label, message, keys)
 
 
 def _offer_conversion(finding: Finding, adapter: Adapter, to: str, base: str | None) -> Finding:
@@ -173,7 +147,7 @@ def _offer_conversion(finding: Finding, adapter: Adapter, to: str, base: str | N
 
 
 _OLD_WORDS = ("lora.down", "lora_linear_layer.down")
-_NOT_IN_COMFY = ("lora_magnitude_vector", "lora_B.bias", "scalar")
+_NOT_IN_COMFY = ("lora_magnitude_vector", "lora_B.bias", "scalar", "diff_m")
 
 
 class Written(NamedTuple):
@@ -189,41 +163,43 @@ class Written(NamedTuple):
 
     @property
     def ending(self) -> str:
-        """Its word for A, or for its kind, with any adapter's name, and `+alpha` if it has that tensor."""
-        first = next((key for key in self.keys if key.role == "lora_A"), None)
-        word = ".".join(filter(None, (first.spelling, first.adapter))) if first else self.kind
-        return f"{word}+alpha" if self.has("alpha") and first else word
-
-    @property
-    def kind(self) -> str:
+        """Its word for A, with any adapter's name, and `+alpha` if it has that tensor. Or else its kind."""
+        if first := next((key for key in self.keys if key.role == "lora_A"), None):
+            return ".".join(filter(None, (first.spelling, first.adapter))) + "+alpha" * self.has("alpha")
         return min(key.role for key in self.keys if key.role != "alpha").partition("_w")[0]
 
-    def has(self, *roles: str) -> bool:
-        return any(key.role in roles for key in self.keys)
+    @property
+    def component(self) -> str:
+        return get_component(self.module)
+
+    def has(self, *words: str) -> bool:
+        """Whether any of its keys has one of these roles or spellings."""
+        return any(key.role in words or key.spelling in words for key in self.keys)
 
 
-def describe_spellings(adapter: Adapter) -> Iterator[Written]:
+def _describe_spellings(adapter: Adapter) -> Iterator[Written]:
     """Describe how the file of a standardised adapter spells each module."""
     for module, update in adapter.updates.items():
-        keys = {source: key for source in update.sources if (key := parse_diffusion_key(source))}
-        if keys:
+        if keys := parse_keys(update.sources):
             source, key = next(iter(keys.items()))
-            path = (
-                module.partition(".")[2]
-                if is_text_encoder(get_component(module))
-                else split_prefix(key.stem)[1]
-            )
+            is_text = is_text_encoder(get_component(module))
+            path = module.partition(".")[2] if is_text else split_prefix(key.stem)[1]
             prefix = source.partition(path)[0] if path in source else split_prefix(source)[0] or source
             yield Written(module, prefix, path, list(keys.values()), key.stem not in source)
 
 
 def is_read_by_comfy(written: Written, family: Denoiser) -> bool:
-    if written.has(*_NOT_IN_COMFY) or any(
-        key.adapter not in (None, "default") or key.spelling == "diff_m" for key in written.keys
-    ):
+    if written.has(*_NOT_IN_COMFY) or any(key.adapter not in (None, "default") for key in written.keys):
         return False
-    if is_text_encoder(get_component(written.module)):
-        return _is_encoder_read_by_comfy(written, family)
+    if is_text_encoder(written.component):
+        stem, encoder = written.keys[0].stem, find_text_encoder(written.path)
+        if encoder and encoder.comfy_reads_only_as in (None, family.encoders.get(written.component)):
+            return re.match(rf"text_encoders\.|{encoder.comfy_reads}", stem) is not None
+        return stem.startswith("text_encoders.")
+    return _is_denoiser_read_by_comfy(written, family)
+
+
+def _is_denoiser_read_by_comfy(written: Written, family: Denoiser) -> bool:
     prefix, path = written.prefix, written.path
     if family.component == "unet" and family.find_module(path) and prefix not in (family.comfy_reads or ()):
         return written.is_processor or (prefix in ("", "unet.") and ".to_" not in path)
@@ -235,12 +211,6 @@ def is_read_by_comfy(written: Written, family: Denoiser) -> bool:
     return any(rule.in_comfy in matched for rule in family.list_rules_for_native(path))
 
 
-def _is_encoder_read_by_comfy(written: Written, family: Denoiser) -> bool:
-    stem, encoder = written.keys[0].stem, find_text_encoder(written.path)
-    name = family.encoders.get(get_component(written.module))
-    return stem.startswith("text_encoders.") or (encoder is not None and encoder.is_read_by_comfy(stem, name))
-
-
 def list_skipped_by_diffusers(spellings: list[Written], family: Denoiser | None) -> list[Written]:
     blocks = Counter(layer_of(written.module) for written in spellings if not is_text_encoder(written.module))
     numbers = [number for number in blocks if number is not None]
@@ -250,23 +220,19 @@ def list_skipped_by_diffusers(spellings: list[Written], family: Denoiser | None)
 
 def _is_read_by_diffusers(written: Written, family: Denoiser | None, fewest: int) -> bool:
     """Whether diffusers applies a module. Each block from the first on has at least `fewest` modules."""
-    component, ending = get_component(written.module), written.ending
-    if written.has("dora_scale", "diff_b", "scalar") or any(
-        key.spelling == "magnitude" for key in written.keys
-    ):
+    component, ending, stem = written.component, written.ending, written.keys[0].stem
+    if written.has("dora_scale", "diff_b", "scalar", "magnitude"):
         return False
-    is_own = written.prefix in (f"{component}.", f"{component}.text_model.") and written.module.endswith(
-        written.path
-    )
-    if is_text_encoder(component):
-        is_own = written.keys[0].stem.startswith(f"{component}.")
+    is_own = stem.startswith(f"{component}.")
+    if not is_text_encoder(component):
+        stem, prefixes = written.prefix + written.path, (f"{component}.", f"{component}.text_model.")
+        is_own = written.prefix in prefixes and written.module.endswith(written.path)
     if (is_own and ending in ("lora_A", *_OLD_WORDS)) or (written.is_processor and ending in _OLD_WORDS):
         return True
     if family is None:
         return False
     if ending == "lokr":
         return family.diffusers_loads_lokr and (is_own or written.prefix in (f"{NATIVE}.", "lycoris_"))
-    stem = written.keys[0].stem if is_text_encoder(component) else written.prefix + written.path
     return any(
         ending in reads.endings and re.match(reads.stems, stem) and fewest >= reads.per_block
         for reads in family.diffusers_reads

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from adapterctl.commands.load_prefix import LoadPrefixReport
     from adapterctl.commands.merge import MergeReport
     from adapterctl.commands.ranks import FitReport, ReworkReport
-    from adapterctl.commands.remap_keys.run import Remapped, RemapReport
+    from adapterctl.commands.remap_keys import Remapped, RemapReport
     from adapterctl.commands.resize import ResizeReport
     from adapterctl.commands.split_vit import PartSize, SplitReport
 

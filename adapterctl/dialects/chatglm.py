@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -84,8 +85,21 @@ def read_encoder(checkpoint: Checkpoint) -> dict[str, TensorRef]:
 
 
 def view_table(encoder: dict[str, TensorRef]) -> TensorRef:
-    """The keys and values that an encoder gives, [length, width] in float32."""
-    return _Projected(encoder) if MLP[0] in encoder else views.cast(encoder[TABLE], F32)
+    """The keys and values that an encoder gives, [length, width] in float32. An MLP runs on first use."""
+    if MLP[0] not in encoder:
+        return views.cast(encoder[TABLE], F32)
+    lock = threading.Lock()
+
+    @functools.cache
+    def project() -> Array:
+        hidden = np.tanh(_apply_linear(encoder, "trans.0", read_floats(encoder[TABLE])))
+        return _apply_linear(encoder, "trans.2", hidden)
+
+    def read_rows(start: int, stop: int) -> Array:
+        with lock:
+            return project()[start:stop]
+
+    return views.RowsOf(read_rows, F32, (encoder[TABLE].rows, encoder[MLP[2]].rows), *encoder.values())
 
 
 def is_chatglm(config: Mapping[str, Any]) -> bool:
@@ -142,26 +156,11 @@ def _shape_flaws(tensors: Mapping[str, TensorRef]) -> list[str]:
     ]
 
 
-class _Projected(views.RowView):
-    """The MLP's output, evaluated on first use. Its weights pass in tiles: ChatGLM-6B's take 3.8 GB."""
-
-    def __init__(self, encoder: dict[str, TensorRef]) -> None:
-        super().__init__(F32, (encoder[TABLE].rows, encoder[MLP[2]].rows), *encoder.values())
-        self._tensors = encoder
-        self._lock = threading.Lock()
-        self._values: Array | None = None
-
-    def read_rows(self, start: int, stop: int) -> Array:
-        with self._lock:
-            if self._values is None:
-                hidden = np.tanh(self._linear("trans.0", read_floats(self._tensors[TABLE])))
-                self._values = self._linear("trans.2", hidden)
-        return self._values[start:stop]
-
-    def _linear(self, layer: str, inputs: Array) -> Array:
-        weight = self._tensors[f"{layer}.weight"]
-        outputs = np.empty((len(inputs), weight.rows), np.float32)
-        for start, stop in split_rows(weight.rows, weight.columns, _MLP_TILE):
-            outputs[:, start:stop] = inputs @ read_floats(weight, start, stop).T
-        outputs += read_floats(self._tensors[f"{layer}.bias"])
-        return outputs
+def _apply_linear(encoder: dict[str, TensorRef], layer: str, inputs: Array) -> Array:
+    """Its weight passes in tiles, because ChatGLM-6B's take 3.8 GB."""
+    weight = encoder[f"{layer}.weight"]
+    outputs = np.empty((len(inputs), weight.rows), np.float32)
+    for start, stop in split_rows(weight.rows, weight.columns, _MLP_TILE):
+        outputs[:, start:stop] = inputs @ read_floats(weight, start, stop).T
+    outputs += read_floats(encoder[f"{layer}.bias"])
+    return outputs

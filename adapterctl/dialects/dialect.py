@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -204,6 +204,14 @@ def make_refusal(
     message = f"{adapter.label} cannot be written for {dialect}: {reason}"
     hint = hint or "Leave these out with --exclude, or fold the adapter into a model with `adapterctl merge`."
     return UnsupportedError(message, code=Code.LOSSY_CONVERSION, details=names, hint=hint)
+
+
+def refuse_any(
+    adapter: Adapter, dialect: str, names: Collection[str], reason: str, hint: str | None = None
+) -> None:
+    """Refuse to write `adapter` if there are `names` to which `reason` applies."""
+    if names:
+        raise make_refusal(adapter, dialect, reason, names, hint)
 
 
 def is_tied(base: Part) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor, find_packing
 from adapterctl.adapters.kind import ModuleFault
-from adapterctl.adapters.kinds.rows import interleaved, stacked
+from adapterctl.adapters.kinds.wrappers import interleaved, stacked
 from adapterctl.adapters.names import layer_of, tails
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, stack_experts
 from adapterctl.architectures.language.experts import FUSED
@@ -121,7 +121,7 @@ def _fuse_experts(adapter: Adapter, owner: str) -> None:
             experts.append(interleaved(stacked(parts, heights), heights, heights[0]).as_lora())
         loras = [lora for lora in experts if lora and lora.is_additive]
         if len(loras) < len(experts) or len({(lora.shape, lora.rank) for lora in loras}) > 1:
-            adapter.faults.append(Fault(Code.UNKNOWN_LAYOUT, owner, "has experts that form no one parameter"))
+            adapter.add_fault(Code.UNKNOWN_LAYOUT, owner, "has experts that form no one parameter")
         elif loras:
             adapter.add_update(f"{owner}.{parameter}", stack_experts(loras, transposed=False))
             # peft has no dropout on parameters, and the version tells readers the orientation.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects import chatglm, gguf, mlx
@@ -33,19 +33,10 @@ def register(dialect: Dialect) -> None:
         READABLE.append(dialect.name)
 
 
-register(UNKNOWN)
-register(PEFT)
-register(LORALIB)
-register(chatglm.DIALECT)
-register(TINKER)
-register(MISTRAL)
-register(LITGPT)
-register(MEGATRON)
-register(diffusers.DIALECT)
-register(native.COMFY)
-register(native.KOHYA)
-register(mlx.DIALECT)
-register(gguf.DIALECT)
+_OF_TRAINERS = (LORALIB, chatglm.DIALECT, TINKER, MISTRAL, LITGPT, MEGATRON)
+_FOR_DIFFUSION = (diffusers.DIALECT, native.COMFY, native.KOHYA)
+for _dialect in (UNKNOWN, PEFT, *_OF_TRAINERS, *_FOR_DIFFUSION, mlx.DIALECT, gguf.DIALECT):
+    register(_dialect)
 
 
 def detect(checkpoint: Checkpoint) -> Dialect | None:
@@ -113,11 +104,10 @@ def read_adapter(checkpoint: Checkpoint, options: ReadOptions, selection: Select
         checkpoint = replace(checkpoint, tensors=kept)
     adapter = (dialect or PEFT).read(checkpoint, options)
     if {update.scale for update in adapter.updates.values()} - {None} == {0}:
-        adapter.faults.append(Fault(Code.ZERO_ALPHA, adapter.label))
+        adapter.add_fault(Code.ZERO_ALPHA, adapter.label)
     adapter.skipped.update(excluded)
     adapter.part_of = unwanted.whole if excluded else None
     adapter.updates = {name: u for name, u in adapter.updates.items() if name not in unwanted.modules}
-    adapter.family, adapter.component = options.family, options.component
     if options.reweighting:
         options.reweighting.apply(adapter)
         if not options.one_of_several:

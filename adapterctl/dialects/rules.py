@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,44 +22,21 @@ _YAML_NODES = 6 * limits.PATTERNS  # A rule takes five at most.
 _NAME_CHARACTERS = 4_000  # Rules that feed each other could double a name at every step.
 
 
-@dataclass
-class _PrefixRule:
-    old: str
-    new: str
-    label: str
-    used: bool = False
-
-    def apply(self, name: str) -> str:
-        if self.old and not name.startswith(self.old + "."):
-            return name
-        self.used = True
-        return ".".join(filter(None, [self.new, name[len(self.old) + 1 :] if self.old else name]))
-
-
-@dataclass
-class _PatternRule:
-    pattern: str
-    replacement: str
-    where: str
-    used: bool = False
-
-    @property
-    def label(self) -> str:
-        return f"{self.where} {self.pattern}={self.replacement}"
-
-    def apply(self, name: str) -> str:
-        name, count = substitute(self.pattern, self.replacement, name, self.where)
-        self.used |= count > 0
-        return name
+def _replace_prefix(old: str, new: str, name: str) -> tuple[str, int]:
+    if old and not name.startswith(old + "."):
+        return name, 0
+    return ".".join(filter(None, [new, name[len(old) + 1 :] if old else name])), 1
 
 
 @dataclass
 class Rules:
     """The user's rules, in order, and the globs that select by the input's names."""
 
-    rules: list[_PrefixRule | _PatternRule] = field(default_factory=list)
+    rules: list[tuple[str, Callable[[str], tuple[str, int]]]] = field(default_factory=list)
+    """Each one's label, and the function that gives a new name and the number of matches."""
     include: list[str] = field(default_factory=list)
     exclude: list[str] = field(default_factory=list)
+    _used: set[int] = field(default_factory=set)
 
     def add_step(self, step: Mapping[str, Any], file: str | None = None) -> None:
         """Add the rules of one step, which maps the flags' names to their values."""
@@ -69,9 +47,10 @@ class Rules:
         old, new = (_parse_prefix(step.get(name), locate(name)) for name in _FIELDS[:2])
         if old or new:
             label = f"{locate('strip_prefix')} {old}" if old else f"{locate('add_prefix')} {new}"
-            self.rules.append(_PrefixRule(old, new, label))
+            self.rules.append((label, functools.partial(_replace_prefix, old, new)))
         for pattern, replacement in _parse_renames(step.get("rename"), locate("rename")):
-            self.rules.append(_PatternRule(pattern, replacement, locate("rename")))
+            rule = functools.partial(substitute, pattern, replacement, where=locate("rename"))
+            self.rules.append((f"{locate('rename')} {pattern}={replacement}", rule))
         self.include += _parse_strings(step.get("include"), locate("include"))
         self.exclude += _parse_strings(step.get("exclude"), locate("exclude"))
         if len(self.rules) + len(self.include) + len(self.exclude) > limits.PATTERNS:
@@ -94,12 +73,14 @@ class Rules:
 
     def apply(self, name: str) -> str:
         new = name
-        for rule in self.rules:
-            new = rule.apply(new)
+        for number, (label, rule) in enumerate(self.rules):
+            new, matches = rule(new)
+            if matches:
+                self._used.add(number)
             is_malformed = _SLIP.search(new) and not _SLIP.search(name)
             if is_malformed or new == "__metadata__" or len(new) > max(_NAME_CHARACTERS, len(name)):
                 raise InputError(
-                    f"{rule.label} turns {name} into {new[:200]!r}, which cannot name a tensor",
+                    f"{label} turns {name} into {new[:200]!r}, which cannot name a tensor",
                     code=Code.BAD_RULE,
                     hint="Correct the rule. To drop a tensor, use --exclude.",
                 )
@@ -107,7 +88,7 @@ class Rules:
 
     def require_all_used(self, example: str) -> None:
         """Raise if a rule matched nothing. Call it once every name has been through `apply`."""
-        if unused := [rule.label for rule in self.rules if not rule.used]:
+        if unused := [label for number, (label, _) in enumerate(self.rules) if number not in self._used]:
             raise InputError(
                 "a rule matches no tensor",
                 code=Code.UNUSED_PATTERN,
@@ -134,9 +115,7 @@ def _parse_strings(value: Any, where: str) -> list[str]:
 
 def _parse_renames(value: Any, where: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, Mapping):
-        yield from zip(
-            _parse_strings(list(value), where), _parse_strings(list(value.values()), where), strict=True
-        )
+        yield from zip(*(_parse_strings(list(side), where) for side in (value, value.values())), strict=True)
         return
     for text in _parse_strings(value, where):
         pattern, _, replacement = text.rpartition("=")  # A lookahead has an = of its own.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kind import ModuleFault
-from adapterctl.adapters.kinds.rows import interleaved, stacked, unstacked
+from adapterctl.adapters.kinds.wrappers import interleaved, stacked, unstacked
 from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.architectures.language.conversions import RotaryPairs

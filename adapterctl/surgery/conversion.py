@@ -15,9 +15,8 @@ from adapterctl.checks.faults import require_sound
 from adapterctl.containers.sources import Source
 from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions, make_refusal
 from adapterctl.dialects.diffusion.names import (
-    list_modules,
-    make_unknown_family_error,
-    names_a_denoiser,
+    is_for_diffusion,
+    refuse_unknown_names,
     rename_modules,
 )
 from adapterctl.dialects.peft.reader import PEFT
@@ -26,12 +25,7 @@ from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.models.model import Model, open_base
 from adapterctl.quantization import outline_base
-from adapterctl.surgery.targets import (
-    Fitted,
-    Spread,
-    split_for_peft,
-    spread_adapter,
-)
+from adapterctl.surgery.targets import Fitted, Spread, split_for_peft, spread_adapter
 from adapterctl.tensors import views
 
 
@@ -60,11 +54,12 @@ class RemapSettings:
 
 def fit_to_dialect(adapter: Adapter, to: Dialect, settings: RemapSettings) -> list[Fitted]:
     """Give `adapter` its base's names, and the parts and the layout of experts that `to` needs."""
-    if to.for_diffusion or adapter.dialect.for_diffusion or names_a_denoiser(adapter):
+    if to.for_diffusion or (is_for_diffusion(adapter) and not adapter.is_opaque):
         return _fit_to_pipeline(adapter, to, settings)
     layout = settings.experts or ("per-expert" if adapter.parameters() and not to.loaded_by_peft else None)
     table = None if to.has_one_tied_layer else adapter.table_for_head
-    if settings.base is None and not to.needs_base and not layout and not table:
+    is_prompt = adapter.is_opaque and not adapter.updates  # It has no modules that a base could name.
+    if is_prompt or (settings.base is None and not to.needs_base and not layout and not table):
         return [Fitted("", adapter, settings.writing)]
     base = outline_base(settings.open_base(adapter).stored)
     if settings.base is None:
@@ -86,15 +81,17 @@ def _fit_to_model(
     adapter = _restore_kernels(adapter, binding, base)
     experts = filter(None, map(expert_module, binding.names.values()))
     if not to.loaded_by_peft:
-        adapter = _drop_copies_of_base(adapter, binding, base)
-    elif not layout and any(expert.find_parameter(base.shape) for expert in experts):
+        adapter = _drop_copies_of_base(adapter, binding)
+    elif (
+        not layout and not adapter.is_opaque and any(expert.find_parameter(base.shape) for expert in experts)
+    ):
         layout = "fused"
         note(Code.OTHER_SPELLING, "transformers 5 fuses these experts; --experts per-expert keeps them apart")
     names = find_loaded_names(base, adapter, binding.names, whole=to.loaded_by_peft)
     options = replace(options, base=base, base_modules=None if layout else names.modules)
     moved = with_expert_layout(adapter, layout, binding) if layout else _take_names(names, adapter, binding)
     is_same = [*moved.updates, *moved.saved] == [*adapter.updates, *adapter.saved]
-    config = moved.config | name_base(adapter.config, names, base.label, not is_same)
+    config = moved.config | _name_base(adapter.config, names, base.label, not is_same)
     return Fitted("", replace(moved, config=config), options, base.label)
 
 
@@ -123,14 +120,14 @@ def _restore_kernels(adapter: Adapter, binding: Binding, base: Part) -> Adapter:
 def _take_names(names: LoadedNames, adapter: Adapter, binding: Binding) -> Adapter:
     renamed = replace(adapter, updates={}, saved={}, faults=[])
     for module, update in adapter.updates.items():
-        renamed.add_update(names.module(binding.names[module]), update)
+        renamed.place_update(names.module(binding.names[module]), update)
     for name, saved in adapter.saved.items():
         renamed.add_saved(names.tensor(binding.names[name]), saved)
     require_sound(renamed)
     return renamed
 
 
-def _drop_copies_of_base(adapter: Adapter, binding: Binding, base: Part) -> Adapter:
+def _drop_copies_of_base(adapter: Adapter, binding: Binding) -> Adapter:
     """Leave out the saved tensors that equal the base's own, which loses nothing."""
     same = binding.copies_of_base()
     return replace(
@@ -140,7 +137,7 @@ def _drop_copies_of_base(adapter: Adapter, binding: Binding, base: Part) -> Adap
     )
 
 
-def name_base(config: dict[str, Any], names: LoadedNames, base: str, moved: bool) -> dict[str, Any]:
+def _name_base(config: dict[str, Any], names: LoadedNames, base: str, moved: bool) -> dict[str, Any]:
     """The fields by which peft finds the base. Once names have moved, the old base no longer fits."""
     values: dict[str, Any] = {}
     if moved or not config.get("base_model_name_or_path"):
@@ -166,8 +163,7 @@ def _fit_to_pipeline(adapter: Adapter, to: Dialect, settings: RemapSettings) -> 
     model = next((model for model in spread.parts if model.is_denoiser), next(iter(spread.parts)))
     is_known = model.component == "unet" or model.families or model.is_native
     if to.has_native_names and model.is_denoiser and not is_known:
-        modules = list_modules(spread.parts[model])
-        raise make_unknown_family_error(replace(adapter, families=()), to.name, modules)
+        refuse_unknown_names(replace(adapter, families=()), to.name, spread.parts[model].list_modules())
     return [Fitted("", spread.whole, replace(options, base=model.part, base_modules=model.modules), base)]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from adapterctl.adapters.adapter import Adapter, without_base
-from adapterctl.adapters.kinds.extras import Biased, with_extras_of
+from adapterctl.adapters.kinds.wrappers import Biased, with_extras_of
 from adapterctl.adapters.update import Difference, Lora, ParameterLora, Update
 from adapterctl.binding.comparison import Layer
 from adapterctl.checks.faults import require_sound

@@ -1,4 +1,7 @@
-"""The chain of a remapping: from inputs under their new keys to the files of each output."""
+"""The chain of a remapping: an input gets its new keys, is read, is fitted to its base, and is written.
+
+A plain model leaves the chain after the first step, and so do keys that the user's rules dictate.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,14 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.names import unwrapped
 from adapterctl.architectures.diffusion.family import is_component
+from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import require_sound
 from adapterctl.checks.runtimes import check_template
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled
 from adapterctl.dialects.diffusion.names import join_components
-from adapterctl.dialects.diffusion.own_spelling import fuse_weights, has_no_other_spelling, write_as_read
+from adapterctl.dialects.diffusion.native import list_unknown_names
+from adapterctl.dialects.diffusion.own_spelling import fuse_weights, write_as_read
 from adapterctl.dialects.peft.config import NO_FORMULA, is_set, written_for
 from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, parse_key
 from adapterctl.dialects.peft.reader import PEFT
@@ -27,10 +32,11 @@ from adapterctl.errors.findings import keep_log, log, warn
 from adapterctl.surgery.conversion import RemapSettings, fit_to_dialect
 from adapterctl.surgery.renaming import (
     Renaming,
+    follow_opaque,
     follow_stored_names,
     list_harms,
     make_whole_model_error,
-    repair_keys,
+    read_opaque,
     settle_scale,
     trace_origins,
 )
@@ -51,77 +57,96 @@ class Output(NamedTuple):
     folder: str
     files: dict[str, Spelled]
     """By further subfolder, which is empty or ends in `/`."""
-    bases: list[Checkpoint]
+    bases: list[Part]
     base_label: str | None
     model: Checkpoint | None = None
     """Set where the weights are a model's, which are written in shards and keep its side files."""
 
 
 def remap(renamings: Sequence[Renaming], settings: RemapSettings) -> list[Output]:
-    """Finish each renaming. An input is converted only if new keys alone cannot do the job."""
-    for renaming in renamings:
-        if renaming.dropped and not renaming.make_checkpoint().tensors:
-            raise InputError(
-                f"every tensor of {renaming.source.label} is left out",
-                code=Code.NO_TENSORS,
-                hint="Select more with --include, or leave out less with --exclude.",
-            )
+    """Take each input from its new keys to its files. The components of a pipeline's adapter share theirs."""
+    if empty := [one for one in renamings if one.dropped and not one.make_checkpoint().tensors]:
+        raise InputError(
+            f"every tensor of {empty[0].source.label} is left out",
+            code=Code.NO_TENSORS,
+            hint="Select more with --include, or leave out less with --exclude.",
+        )
     to = settings.to
     if to and to.for_diffusion and all(is_component(one.folder.rstrip("/")) for one in renamings):
-        return [_convert(renamings, settings, joins=True)]
-    return [
-        _convert([one], settings)
-        if _needs_conversion(one, settings)
-        else _spell_keys(_finish_keys(one, settings), settings)
-        for one in renamings
-    ]
+        return [_run_chain(renamings, settings, joins=True)]
+    return [_run_chain([one], settings) for one in renamings]
 
 
-def _needs_conversion(renaming: Renaming, settings: RemapSettings) -> bool:
+def _run_chain(group: Sequence[Renaming], settings: RemapSettings, joins: bool = False) -> Output:
+    if _are_keys_final(group[0], settings):
+        return _write_keys(_finish_keys(group[0], settings), settings)
+    read = [_read_adapter(renaming, settings) for renaming in group]
+    renaming, adapter = read[0]
+    to = _choose_dialect(adapter, settings)
+    if joins:
+        adapter = join_components({one.folder.rstrip("/"): part for one, part in read})
+    if settings.peft_version and not adapter.is_opaque:
+        adapter = written_for(adapter, settings.peft_version)
+    parts = fit_to_dialect(adapter, to, settings)
+    if adapter.is_opaque:
+        return _write_keys(follow_opaque(renaming, adapter, parts[0]), settings)
+    files = {part.folder: _write_part(part, to, settings) for part in parts}
+    heed_mlx([adapter], parts[0].options.base, files[parts[0].folder])
+    if runtime := {"mlx": "mlx", "gguf": "llama.cpp"}.get(to.name):
+        log(check_template(runtime, adapter, parts[0].options.base))
+    skipped = adapter.skipped | {key: why for part in parts for key, why in part.adapter.skipped.items()}
+    inputs = [_trace_input(one, own, files.values(), skipped) for one, own in read]
+    bases = [part.options.base for part in parts if part.options.base]
+    return Output(inputs, to, "" if joins else renaming.folder, files, bases, parts[0].base_label)
+
+
+def _are_keys_final(renaming: Renaming, settings: RemapSettings) -> bool:
+    """Whether an input is written under the keys that it has now, whatever they mean."""
     to, folds = settings.to, settings.writing.fold_scale
-    if settings.reading.reweighting or renaming.dropped_modules or settings.experts:
-        return True
-    if renaming.dialect is None:
-        return folds or _is_taken_for_adapter(renaming, settings)
-    if to and not to.loaded_by_peft:
-        return True
-    # Another release may need other values for these, which no renaming gives.
-    may_rescale = settings.peft_version and any(ATTENTION_OUTPUT in key for key in renaming.keys)
-    is_literal = settings.by_hand and not settings.has_target and not may_rescale
+    if _edits_updates(renaming, settings):
+        return False
+    if renaming.dialect is None:  # It is a plain model, unless it is meant as an adapter.
+        if to:
+            return not folds and bool(renaming.source.header and to.own_suffix)
+        becomes_adapter = settings.by_hand and settings.has_target and detect(renaming.make_checkpoint())
+        return not folds and not becomes_adapter and bool(renaming.source.tensors)
+    if not settings.by_hand or settings.has_target:
+        return False
     if not renaming.is_peft:
-        return not is_literal or folds or renaming.dialect.lists_modules
-    if _is_opaque(renaming):
-        return folds or (renaming.method == "ADALORA" and settings.writing.single_file)
-    return not is_literal
+        return not folds and not renaming.dialect.lists_modules
+    if _has_own_tensors(renaming):
+        return _stays_opaque(renaming, settings)
+    # Another release may need other values for these, which no renaming gives.
+    return not (settings.peft_version and any(ATTENTION_OUTPUT in key for key in renaming.keys))
 
 
-def _is_taken_for_adapter(renaming: Renaming, settings: RemapSettings) -> bool:
-    """Whether a file that no dialect claims is meant as an adapter, and not as a plain model."""
-    if settings.to:
-        return not (renaming.source.header and settings.to.own_suffix)
-    becomes_adapter = settings.by_hand and settings.has_target and detect(renaming.make_checkpoint())
-    return bool(becomes_adapter) or not renaming.source.tensors
+def _edits_updates(renaming: Renaming, settings: RemapSettings) -> bool:
+    return bool(settings.reading.reweighting or renaming.dropped_modules or settings.experts)
 
 
-def _is_opaque(renaming: Renaming) -> bool:
-    """Whether a PEFT adapter has tensors that no update would give back as they are."""
-    values = renaming.stated.values if renaming.stated else {}
-    is_variant = any(is_set(values.get(name)) for name in _VARIANTS)
-    return is_variant or renaming.method == "ADALORA" or renaming.method not in KINDS
+def _has_own_tensors(renaming: Renaming) -> bool:
+    """Whether a PEFT adapter has tensors that no update with a formula would give back as they are."""
+    is_variant = renaming.stated and any(is_set(renaming.stated.values.get(name)) for name in _VARIANTS)
+    return renaming.is_peft and (bool(is_variant) or renaming.method not in KINDS.keys() - {"ADALORA"})
+
+
+def _stays_opaque(renaming: Renaming, settings: RemapSettings) -> bool:
+    """Whether it has such tensors, and nothing is asked for that takes a formula."""
+    folds = settings.writing.fold_scale or (renaming.method == "ADALORA" and settings.writing.single_file)
+    needs_formula = folds or _edits_updates(renaming, settings) or not (settings.to or PEFT).loaded_by_peft
+    return _has_own_tensors(renaming) and not needs_formula
 
 
 def _finish_keys(renaming: Renaming, settings: RemapSettings) -> Renaming:
     if settings.peft_version and not (renaming.is_peft and (renaming.stated or settings.reading.alpha)):
         raise UsageError(f"{renaming.source.label} has no PEFT config for --peft-version to rewrite")
-    if renaming.dialect is None:
-        renaming = renaming if settings.by_hand else renaming.rename_keys(unwrapped)
-        return renaming if settings.base is None else follow_stored_names(renaming, settings)
-    if settings.has_target or not settings.by_hand:
-        return repair_keys(renaming, settings)
-    return settle_scale(renaming, settings) if renaming.is_peft else renaming
+    if renaming.dialect:
+        return settle_scale(renaming, settings) if renaming.is_peft else renaming
+    renaming = renaming if settings.by_hand else renaming.rename_keys(unwrapped)
+    return renaming if settings.base is None else follow_stored_names(renaming, settings)
 
 
-def _spell_keys(renaming: Renaming, settings: RemapSettings) -> Output:
+def _write_keys(renaming: Renaming, settings: RemapSettings) -> Output:
     checkpoint, base = renaming.make_checkpoint(), renaming.base
     inputs, bases = [(renaming, list(renaming.keys.items()))], [base] if base else []
     output = Output(inputs, None, renaming.folder, {}, bases, base.label if base else None, checkpoint)
@@ -138,7 +163,7 @@ def _spell_keys(renaming: Renaming, settings: RemapSettings) -> Output:
     if config:
         attach_config(spelled, config.values, single_file)
     with keep_log():  # What the trial readings assume is of no interest.
-        harms = list_harms(renaming, checkpoint, config, settings.reading) if settings.by_hand else []
+        harms = list_harms(renaming, checkpoint, settings.reading) if settings.by_hand else []
     for harm in harms:
         warn(Code.RULES_CHANGE_MEANING, harm)  # The user has asked for these very keys.
     if stem not in _MODEL_STEMS or spelled.companions or single_file:
@@ -146,37 +171,20 @@ def _spell_keys(renaming: Renaming, settings: RemapSettings) -> Output:
     return output._replace(to=detect(checkpoint), files={"": spelled})
 
 
-def _convert(group: Sequence[Renaming], settings: RemapSettings, joins: bool = False) -> Output:
-    """Read, fit and write. With `joins`, the inputs are the components of one pipeline's adapter."""
-    read = [(renaming, _read_adapter(renaming, settings)) for renaming in group]
-    adapter = read[0][1]
-    to = _choose_dialect(adapter, settings)
-    if joins:
-        adapter = join_components({renaming.folder.rstrip("/"): part for renaming, part in read})
-    if settings.peft_version:
-        adapter = written_for(adapter, settings.peft_version)
-    parts = fit_to_dialect(adapter, to, settings)
-    files = {part.folder: _write_part(part, to, settings) for part in parts}
-    heed_mlx([adapter], parts[0].options.base, files[parts[0].folder])
-    if runtime := {"mlx": "mlx", "gguf": "llama.cpp"}.get(to.name):
-        log(check_template(runtime, adapter, parts[0].options.base))
-    skipped = adapter.skipped | {key: why for part in parts for key, why in part.adapter.skipped.items()}
-    inputs = [_trace_input(renaming, own, files.values(), skipped) for renaming, own in read]
-    bases = [part.options.base.checkpoint for part in parts if part.options.base]
-    return Output(inputs, to, "" if joins else group[0].folder, files, bases, parts[0].base_label)
-
-
 def _write_part(part: Fitted, to: Dialect, settings: RemapSettings) -> Spelled:
     # Where only the updates are to change, the keys stay those that the user's loader reads.
     only_edits = settings.reading.reweighting and to.for_diffusion and not (settings.to or settings.by_hand)
-    stays = only_edits or has_no_other_spelling(part.adapter, to, part.options)
+    is_own = to is part.adapter.dialect and to.has_native_names  # Only its keys may vouch for its names.
+    stays = only_edits or (is_own and list_unknown_names(part.adapter, part.options))
     if part.options.base is None and not part.options.fold_scale and stays:
         whole = fuse_weights(part.adapter)
         return write_as_read(whole, [whole])
     return to.write(part.adapter, part.options)
 
 
-def _read_adapter(renaming: Renaming, settings: RemapSettings) -> Adapter:
+def _read_adapter(renaming: Renaming, settings: RemapSettings) -> tuple[Renaming, Adapter]:
+    if _stays_opaque(renaming, settings):
+        return read_opaque(renaming, settings)
     checkpoint, options = renaming.make_checkpoint(), settings.reading
     if checkpoint.tensors.keys() != renaming.source.tensors.keys():
         options = renaming.follow_config(options)
@@ -203,7 +211,7 @@ def _read_adapter(renaming: Renaming, settings: RemapSettings) -> Adapter:
             hint="If it is of a method other than LoRA, pass its adapter_config.json with --config. "
             "`adapterctl merge` puts whole tensors into a model.",
         )
-    return adapter
+    return renaming, adapter
 
 
 def _choose_dialect(adapter: Adapter, settings: RemapSettings) -> Dialect:

@@ -9,31 +9,30 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from adapterctl.adapters.adapter import HEAD_TASKS, Adapter, Fault
+from adapterctl.adapters.adapter import HEAD_TASKS, Adapter, Fault, SavedTensor
 from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, parents, unwrapped
 from adapterctl.adapters.selection import Selection
+from adapterctl.adapters.update import Opaque, Update
 from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import HEADS, Binding
-from adapterctl.binding.loaded_names import find_loaded_names
+from adapterctl.binding.bind import Binding, is_head
 from adapterctl.checks.faults import explain, require_sound
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.diffusion.reader import rename_in_header
-from adapterctl.dialects.peft import reader as peft
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import adapter_names, parse_key, split_key
-from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.dialects.peft.reader import PEFT, choose_name, find_config
 from adapterctl.dialects.peft.writer import renamed_config
 from adapterctl.dialects.registry import detect, find_unwanted, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.quantization import outline_base
-from adapterctl.surgery.conversion import RemapSettings, name_base
-from adapterctl.surgery.targets import bind_everywhere
+from adapterctl.surgery.conversion import RemapSettings
+from adapterctl.surgery.targets import Fitted, bind_everywhere
 from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
+from adapterctl.tensors.ref import TensorRef, has_same_bytes
 from adapterctl.text import counted, human_size
 
 _NOT_ABOUT_NAMES = (Code.RESIDUAL_BASE, Code.NOT_MERGEABLE, Code.NO_FORMULA, Code.PROMPT_METHOD)
@@ -61,7 +60,7 @@ class Renaming:
     """Left out as no part of this adapter, each with the reason."""
     restated: PeftConfig | None = None
     """Takes the place of `stated` once a step has settled the scales."""
-    base: Checkpoint | None = None
+    base: Part | None = None
     base_modules: frozenset[str] | None = None
 
     @property
@@ -71,6 +70,10 @@ class Renaming:
     @property
     def is_peft(self) -> bool:
         return self.dialect is not None and self.dialect.loaded_by_peft
+
+    @property
+    def files(self) -> list[Checkpoint]:
+        return [self.source, *self.companions.values()]
 
     def make_checkpoint(self, companion: Checkpoint | None = None) -> Checkpoint:
         """`source`, or one of its companions, under the new keys."""
@@ -98,8 +101,17 @@ class Renaming:
 
     def rename_keys(self, rename: Callable[[str], str]) -> Renaming:
         keys = {old: rename(new) for old, new in self.keys.items()}
-        for file in (self.source, *self.companions.values()):
-            _require_distinct(file.label, {key: keys[key] for key in file.tensors if key in keys})
+        for file in self.files:
+            sources = defaultdict(list)
+            for old in filter(keys.__contains__, file.tensors):
+                sources[keys[old]].append(old)
+            if clashes := [f"{' and '.join(old)} → {new}" for new, old in sources.items() if len(old) > 1]:
+                raise InputError(
+                    f"{file.label}: {counted(len(clashes), 'new key')} would stand for several tensors",
+                    code=Code.COLLISION,
+                    details=clashes,
+                    hint="Narrow the rule, or leave one of each pair out with --exclude.",
+                )
         return replace(self, keys=keys)
 
     def leave_out(self, reasons: dict[str, str]) -> Renaming:
@@ -118,16 +130,14 @@ def select_keys(
     dialect, stated = detect(source), None
     if dialect.loaded_by_peft if dialect else wraps:
         names = adapter_names(source.tensors)
-        stated = peft.find_config(
-            source, reading, reading.adapter_name or (names[0] if len(names) == 1 else None)
-        )
+        stated = find_config(source, reading, reading.adapter_name or (names[0] if len(names) == 1 else None))
     companions = open_companions(source) if dialect else {}
     every = dict.fromkeys(key for file in (source, *companions.values()) for key in file.tensors)
     unwanted = find_unwanted(source, reading, selection)
     outside = {*unwanted.keys, *(k for k in every if k not in source.tensors and not selection.keeps(k))}
     keys, dropped = (
         {key: key for key in every if key not in outside},
-        list(filter(outside.__contains__, every)),
+        [key for key in every if key in outside],
     )
     kept = replace(source, tensors={key: tensor for key, tensor in source.tensors.items() if key in keys})
     if dropped and detect(kept) is None:  # A wrapped model without its adapter.
@@ -137,7 +147,7 @@ def select_keys(
 
 def drop_other_adapters(renaming: Renaming, wanted: str | None) -> Renaming:
     owners = {key: split_key(key, renaming.method).adapter for key in renaming.keys}
-    peft.choose_name(renaming.source, owners.values(), wanted)
+    choose_name(renaming.source, owners.values(), wanted)
     others = {key: owner for key, owner in owners.items() if wanted and owner not in (None, wanted)}
     return renaming.leave_out({key: f"belongs to the adapter {owner}" for key, owner in others.items()})
 
@@ -197,22 +207,9 @@ def change_wrapping(renaming: Renaming, wrap: bool) -> Renaming:
     return changed
 
 
-def _require_distinct(label: str, keys: Mapping[str, str]) -> None:
-    sources = defaultdict(list)
-    for old, new in keys.items():
-        sources[new].append(old)
-    if clashes := [f"{' and '.join(old)} → {new}" for new, old in sources.items() if len(old) > 1]:
-        raise InputError(
-            f"{label}: {counted(len(clashes), 'new key')} would stand for several tensors",
-            code=Code.COLLISION,
-            details=clashes,
-            hint="Narrow the rule, or leave one of each pair out with --exclude.",
-        )
-
-
-def repair_keys(renaming: Renaming, settings: RemapSettings) -> Renaming:
-    """Give an adapter the keys that peft saves."""
-    method = renaming.method
+def read_opaque(renaming: Renaming, settings: RemapSettings) -> tuple[Renaming, Adapter]:
+    """Give an adapter of any method the keys that peft saves, and read from those only what they are for."""
+    method, updates, saved = renaming.method, dict[str, Update](), {}
     renaming = drop_other_adapters(renaming, settings.reading.adapter_name)
     originals = [old for old, new in renaming.keys.items() if parse_key(new).part == "original"]
     renaming = renaming.leave_out(dict.fromkeys(originals, "the frozen original of a saved module"))
@@ -221,73 +218,67 @@ def repair_keys(renaming: Renaming, settings: RemapSettings) -> Renaming:
     adapter = PEFT.read(renaming.make_checkpoint(), reading)
     packed = (Code.MISMATCHED_FACTORS, Code.CONFIG_MISMATCH) if adapter.config.get("use_bdlora") else ()
     require_sound(adapter, allow=(*_NOT_ABOUT_NAMES, *packed))
-    parsed = {key: split_key(key, method) for key in renaming.keys.values()}
-    adapted = {key.owner for key in parsed.values() if key.adapts}
-    if sum(f"{PEFT_PREFIX}{name}.base_layer.weight" in adapter.checkpoint.tensors for name in adapted) > 4:
+    for key, tensor in (
+        pair for file in renaming.files for pair in renaming.make_checkpoint(file).tensors.items()
+    ):
+        if (parsed := split_key(key, method)).adapts:
+            updates[parsed.owner] = Opaque(sources=(key,))
+        elif parsed.owner:
+            saved[parsed.owner] = SavedTensor(tensor, key)
+    if sum(f"{PEFT_PREFIX}{name}.base_layer.weight" in adapter.checkpoint.tensors for name in updates) > 4:
         raise make_whole_model_error(adapter)
-    if settings.base is None or not adapted:
-        return renaming
-    weights = {k: f"{p.owner}.weight" if p.adapts else p.owner for k, p in parsed.items() if p.owner}
-    return _follow_loaded_names(renaming, adapter, weights, outline_base(settings.open_base(adapter).stored))
+    config = renaming.stated.values if renaming.stated else {}
+    return renaming, replace(adapter, updates=updates, saved=saved, config=config, is_opaque=True)
 
 
-def _follow_loaded_names(
-    renaming: Renaming, adapter: Adapter, weights: Mapping[str, str], base: Part
-) -> Renaming:
-    """Move each key with its weight in the base. Shapes are not compared, as the method's are not known."""
-    names = find_loaded_names(base, adapter, whole=True)
-    found = _find_names(adapter, base, dict.fromkeys(weights.values(), lambda shape: True))
+def follow_opaque(renaming: Renaming, before: Adapter, after: Fitted) -> Renaming:
+    """Move each key with its module, from where `before` has that to where it has been fitted."""
+    old_names, new_names = (
+        [*(f"{m}.weight" for m in one.updates), *one.saved] for one in (before, after.adapter)
+    )
+    moves = {old: new for old, new in zip(old_names, new_names, strict=True) if old != new}
 
     def rename(key: str) -> str:
-        if key not in weights:
+        parsed = split_key(key, renaming.method)
+        if (old := f"{parsed.owner}.weight" if parsed.adapts else parsed.owner) not in moves:
             return key
-        old, new = weights[key].split("."), names.tensor(found[weights[key]]).split(".")
-        return PEFT_PREFIX + ".".join(new[:-1] + key.removeprefix(PEFT_PREFIX).split(".")[len(old) - 1 :])
+        ending = key.removeprefix(PEFT_PREFIX).split(".")[old.count(".") :]
+        return PEFT_PREFIX + ".".join(moves[old].split(".")[:-1] + ending)
 
-    result, stated = renaming.rename_keys(rename), renaming.stated
-    assert stated is not None
-    values = stated.values | name_base(adapter.config, names, base.label, result.keys != renaming.keys)
+    config = renaming.stated and PeftConfig(after.adapter.config, renaming.stated.label)
     return replace(
-        result, restated=PeftConfig(values, stated.label), base=base.checkpoint, base_modules=names.modules
+        renaming.rename_keys(rename),
+        restated=config,
+        base=after.options.base,
+        base_modules=after.options.base_modules,
     )
 
 
 def follow_stored_names(renaming: Renaming, settings: RemapSettings) -> Renaming:
-    """Give a plain model the keys of the base's files."""
+    """Give a plain model the keys of the base's files. A head that the base lacks keeps its name."""
     model = Adapter(renaming.make_checkpoint(), PEFT)
     base = outline_base(settings.open_base(model).stored)
-    found = _find_names(
-        model, base, {unwrapped(k): t.shape.__eq__ for k, t in model.checkpoint.tensors.items()}
-    )
-    result = renaming.rename_keys(lambda key: base.stored.get(name := found[unwrapped(key)], name))
-    return replace(result, base=base.checkpoint)
-
-
-def _find_names(adapter: Adapter, base: Part, tests: Mapping[str, Callable[[Shape], bool]]) -> dict[str, str]:
-    """Find each name in the base. A head that the base lacks keeps its name."""
-    heads = {
-        name: name
-        for name in tests
-        if name.partition(".")[0] in HEADS and base.shape(base.memory_name(name)) is None
-    }
-    found = base.find({name: test for name, test in tests.items() if name not in heads})
-    faults = found.faults + [
-        Fault(Code.SHAPE_MISMATCH, name, f"is {list(shape)} in the base", blames_base=True)
-        for name, target in found.names.items()
-        if not tests[name](shape := base.shape(target) or ())
-    ]
-    names = found.names | heads
-    faults += [Fault(Code.UNMATCHED, name, "is not in the base") for name in tests if name not in names]
-    require_sound(adapter, faults, base.label)
-    return names
+    shapes = {unwrapped(key): tensor.shape for key, tensor in model.checkpoint.tensors.items()}
+    wanted = [name for name in shapes if not is_head(name) or base.shape(base.memory_name(name)) is not None]
+    found = base.find({name: shapes[name].__eq__ for name in wanted})
+    for name in wanted:
+        if name not in found.names:
+            found.faults.append(Fault(Code.UNMATCHED, name, "is not in the base"))
+        elif (shape := base.shape(found.names[name]) or ()) != shapes[name]:
+            found.faults.append(
+                Fault(Code.SHAPE_MISMATCH, name, f"is {list(shape)} in the base", blames_base=True)
+            )
+    require_sound(model, found.faults, base.label)
+    names = {name: found.names.get(name, name) for name in shapes}
+    result = renaming.rename_keys(lambda key: base.stored.get(name := names[unwrapped(key)], name))
+    return replace(result, base=base)
 
 
 def settle_scale(renaming: Renaming, settings: RemapSettings) -> Renaming:
     """Fold the scale or make a config under the old keys, where the output needs that."""
     source, writing = renaming.source, settings.writing
-    if not (
-        writing.fold_scale or (writing.single_file and renaming.stated) or settings.reading.alpha is not None
-    ):
+    folds = writing.fold_scale or (writing.single_file and renaming.stated)
+    if not folds and settings.reading.alpha is None:
         return renaming
     adapter = PEFT.read(source, settings.reading)
     if adapter.method not in ("LORA", "LOHA", "LOKR") and not writing.fold_scale:
@@ -295,9 +286,7 @@ def settle_scale(renaming: Renaming, settings: RemapSettings) -> Renaming:
     require_sound(adapter, allow=_NOT_ABOUT_NAMES)
     spelled = PEFT.write(adapter, writing)
     folded = {old: spelled.tensors[new] for old, new in trace_origins(spelled.tensors, source.tensors)}
-    source = replace(
-        source, tensors=source.tensors | folded, metadata={**source.metadata, **spelled.metadata}
-    )
+    source = replace(source, tensors=source.tensors | folded, metadata=source.metadata | {**spelled.metadata})
     return replace(renaming, source=source, restated=PeftConfig(spelled.config, source.label))
 
 
@@ -310,25 +299,18 @@ def make_whole_model_error(adapter: Adapter) -> InputError:
     )
 
 
-def list_harms(
-    renaming: Renaming, result: Checkpoint, config: PeftConfig | None, options: ReadOptions
-) -> list[str]:
+def list_harms(renaming: Renaming, result: Checkpoint, options: ReadOptions) -> list[str]:
     """Say what the user's rules, which are followed to the letter, do to an adapter's meaning."""
     if renaming.dialect is None or renaming.method not in KINDS:
         return []
     dialect, stated = detect(result), renaming.restated or renaming.stated
+    before = replace(options, alpha=None, config=stated.values) if stated else options
+    after = renaming.follow_config(before) if stated and dialect and dialect.loaded_by_peft else ReadOptions()
     try:
-        old = renaming.dialect.read(
-            renaming.source, replace(options, alpha=None, config=stated.values) if stated else options
-        )
+        old = renaming.dialect.read(renaming.source, before)
         if dialect is None:
             return ["no known adapter dialect has the new keys, so no loader will read them"]
-        own = (
-            replace(options, alpha=None, config=config.values)
-            if config and dialect.loaded_by_peft
-            else ReadOptions()
-        )
-        new = dialect.read(replace(result, folder=None, label="the output"), own)
+        new = dialect.read(replace(result, folder=None, label="the output"), after)
     except AdapterctlError:  # Rules also serve files that cannot be read as one adapter.
         return []
     return _compare_readings(old, new, renaming.list_scales(old))
@@ -365,7 +347,7 @@ def drop_frozen(renaming: Renaming, settings: RemapSettings) -> Renaming:
         base = binding.base
         require_sound(adapter, binding.faults, base.label, allow=(Code.MISSING_BIAS,))
         grown = _list_grown_tables(binding, base)
-        dropped = _keep_whole_groups(binding.copies_of_base() | grown.keys(), binding, base)
+        dropped = _keep_whole_groups(binding.copies_of_base() | grown.keys(), binding)
         frozen |= dropped
         if rows := [grown[key] for key in dropped & grown.keys()]:
             note(
@@ -374,8 +356,7 @@ def drop_frozen(renaming: Renaming, settings: RemapSettings) -> Renaming:
                 "before peft loads the result, which `adapterctl merge` does by itself",
             )
     keys = [old for old, new in renaming.keys.items() if new in frozen]
-    files = (renaming.source, *renaming.companions.values())
-    size = sum(file.tensors[key].nbytes for file in files for key in keys if key in file.tensors)
+    size = sum(file.tensors[key].nbytes for file in renaming.files for key in keys if key in file.tensors)
     note(Code.FROZEN_DROPPED, f"--drop-frozen removes {counted(len(keys), 'tensor')} ({human_size(size)})")
     result = renaming.leave_out(dict.fromkeys(keys, "equal to the base's own"))
     return replace(result, dropped=[*renaming.dropped, *keys])
@@ -394,20 +375,20 @@ def _list_grown_tables(binding: Binding, base: Part) -> dict[str, int]:
             views.take_rows(table, 0, own.rows), views.cast(own, table.dtype)
         ):
             grown[saved.source] = table.rows
-    resized = [
-        s
-        for n, s in binding.saved.items()
-        if n in base.all_tensors and s.tensor.rows != base.all_tensors[n].rows
-    ]
-    return grown if len(grown) == len(resized) else {}
+    resized = sum(s.tensor.rows != base.all_tensors.get(n, s.tensor).rows for n, s in binding.saved.items())
+    return grown if len(grown) == resized else {}
 
 
-def _keep_whole_groups(equal: set[str], binding: Binding, base: Part) -> set[str]:
+def _keep_whole_groups(equal: set[str], binding: Binding) -> set[str]:
     """Of the `equal` keys, those that a loader does not miss."""
-    groups = _list_saved_modules(binding.adapter)
-    needed = set()
-    if binding.adapter.config.get("task_type") in HEAD_TASKS:  # peft always loads these tasks' heads.
-        needed |= {s.source for name, s in binding.adapter.saved.items() if name.partition(".")[0] in HEADS}
+    adapter, base, needed = binding.adapter, binding.base, set()
+    config, modules = PeftConfig(adapter.config, adapter.label), defaultdict(set)
+    for name, saved in adapter.saved.items():
+        if saved.role == "module" and not saved.companion:  # peft loads all of a saved module, or fails.
+            modules[config.saved_module(name)].add(saved.source)
+        if adapter.config.get("task_type") in HEAD_TASKS and is_head(name):  # It always loads their heads.
+            needed.add(saved.source)
+    groups = list(modules.values())
     updated = {name for name, _ in binding.placements}
     for name, saved in binding.saved.items():
         tied = base.list_tied(name)
@@ -418,12 +399,3 @@ def _keep_whole_groups(equal: set[str], binding: Binding, base: Part) -> set[str
     while partial := [group for group in groups if group & dropped and not group <= dropped]:
         dropped = dropped.difference(*partial)
     return dropped
-
-
-def _list_saved_modules(adapter: Adapter) -> list[set[str]]:
-    """List the keys of each entry of `modules_to_save`. peft loads all of them, or fails."""
-    config, modules = PeftConfig(adapter.config, adapter.label), dict[object, set[str]]()
-    for name, saved in adapter.saved.items():
-        if saved.role == "module" and not saved.companion:
-            modules.setdefault(config.saved_module(name), set()).add(saved.source)
-    return list(modules.values())

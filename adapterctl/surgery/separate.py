@@ -79,7 +79,7 @@ def _check_against_own_base(adapter: Adapter) -> None:
         shape = saved.tensor.shape
         if not update.fits(shape) and not update.fits(shape[::-1]):
             cause = f"updates a weight of {list(update.shape)}, and the one beside it is {list(shape)}"
-            adapter.faults.append(Fault(Code.MISMATCHED_FACTORS, module, cause))
+            adapter.add_fault(Code.MISMATCHED_FACTORS, module, cause)
 
 
 def remove_base(whole: Adapter, bias: str | None, base: Model | None) -> Adapter:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from adapterctl.adapters.adapter import HEAD_TASKS, Adapter, SavedTensor
-from adapterctl.adapters.kinds.extras import Biased
+from adapterctl.adapters.kinds.wrappers import Biased
 from adapterctl.adapters.names import parents
 from adapterctl.adapters.selection import Reweighting, Selection
 from adapterctl.adapters.update import Difference, Lora, Update

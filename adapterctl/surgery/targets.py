@@ -11,26 +11,19 @@ from typing import NamedTuple
 from adapterctl.adapters.adapter import Adapter, base_tensors
 from adapterctl.adapters.names import parents
 from adapterctl.architectures.diffusion.family import NATIVE, SIDE_MODELS, is_text_encoder, is_transformer
-from adapterctl.architectures.diffusion.registry import find_text_encoder
-from adapterctl.architectures.diffusion.text_encoders import CLIP
+from adapterctl.architectures.diffusion.registry import CLIP, find_text_encoder
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.components import place_adapter, rename_for_model
 from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sidecars import (
-    Sidecars,
-    list_pipeline_sidecars,
-)
+from adapterctl.containers.sidecars import Sidecars, list_pipeline_sidecars
 from adapterctl.containers.sources import Source, has_weights, open_in
-from adapterctl.dialects.dialect import WriteOptions, doubt_bundled, make_refusal
+from adapterctl.dialects.dialect import WriteOptions, doubt_bundled, refuse_any
 from adapterctl.dialects.diffusion.names import (
-    get_base_class,
-    join_parts,
-    list_modules,
+    is_for_diffusion,
     list_unplaced_modules,
-    make_unknown_family_error,
-    names_a_denoiser,
+    refuse_unknown_names,
     rename_modules,
     split_components,
 )
@@ -70,7 +63,7 @@ class Spread:
 
 def list_targets(model: Model, adapters: Sequence[Adapter]) -> list[Target]:
     """Divide the adapters between the parts of `model` that they change."""
-    if not model.is_pipeline and not any(a.dialect.for_diffusion or names_a_denoiser(a) for a in adapters):
+    if not model.is_pipeline and not any(map(is_for_diffusion, adapters)):
         return [Target(model.stored, list(adapters))]
     spreads = [spread_adapter(adapter, model) for adapter in adapters]
     targets = [
@@ -92,20 +85,15 @@ def spread_adapter(adapter: Adapter, whole_model: Model) -> Spread:
     parts = split_components(whole, as_native=not has_side_models and any(m.is_native for m in models))
     homeless = {}
     for component, part in parts.items():
-        if (
-            adapter.component
-            and component in ("transformer", NATIVE, "")
-            and is_transformer(adapter.component)
-        ):
-            component = adapter.component
+        if component in ("transformer", NATIVE, "") and is_transformer(chosen := adapter.component or ""):
+            component = chosen
         model = _choose_model(component, part, models, is_whole=len(parts) == 1)
         if model is None:
             homeless[component] = part
-        elif _is_controlnet(part) and "UNet" in model.class_name:
+        elif "UNet" in model.class_name and _is_controlnet(part):
             homeless["controlnet"] = part
         else:
-            part = rename_for_model(part, model)
-            found[model] = join_parts(found[model], part) if model in found else part
+            found.setdefault(model, part.emptied()).absorb(rename_for_model(part, model))
     if homeless:
         raise _make_missing_error(adapter, homeless, models, base)
     known = set(adapter.faults)
@@ -131,7 +119,7 @@ def _choose_model(component: str, part: Adapter, models: Sequence[Network], is_w
     model = next((model for model in models if model.component == component), None)
     if is_text_encoder(component):
         # Its number in the adapter may be that of another family's pipeline.
-        encoder = find_text_encoder(list_modules(part)[0])
+        encoder = find_text_encoder(part.list_modules()[0])
         alike = [model for model in models if encoder and model.encoder is encoder]
         is_other = model is not None and model.encoder is not encoder
         is_by_kind = encoder is not None and not encoder.is_loaded_by_diffusers
@@ -143,38 +131,28 @@ def _choose_denoiser(
     component: str, part: Adapter, models: Sequence[Network], is_whole: bool
 ) -> Network | None:
     """Find the place of a part whose component the base does not have by that name."""
-    denoiser = next(
-        (model for model in models if model.is_denoiser and model.component not in SIDE_MODELS), None
-    )
+    denoiser = next((one for one in models if one.is_denoiser and one.component not in SIDE_MODELS), None)
     if component in ("", NATIVE):  # Binding says which of these names are not there.
         return denoiser or (models[0] if len(models) == 1 else None)
-    if denoiser and is_whole and not denoiser.component:
+    if denoiser is None or (is_whole and not denoiser.component):
         return denoiser
-    return denoiser if denoiser and _may_stand_in(denoiser, component, part, len(models) == 1) else None
-
-
-def _may_stand_in(denoiser: Network, component: str, part: Adapter, is_only: bool) -> bool:
-    """A lone transformer may be any of a pipeline's, unless its folder and the user both say which."""
-    is_alone = is_only or not denoiser.class_name
-    if not (is_alone and is_transformer(denoiser.component) and is_transformer(component)):
-        return False
+    # A lone transformer may be any of a pipeline's, unless its folder and the user both say which.
+    is_alone = (len(models) == 1 or not denoiser.class_name) and is_transformer(denoiser.component)
     is_open = denoiser.component == "transformer" and not denoiser.class_name
-    return is_open if part.component else component == "transformer"
+    is_meant = is_open and is_transformer(component) if part.component else component == "transformer"
+    return denoiser if is_alone and is_meant else None
 
 
 def _is_controlnet(part: Adapter) -> bool:
     """A ControlNet has the names and shapes of half a UNet, so binding could not tell them apart."""
-    return "ControlNet" in get_base_class(part) or any(
-        name.startswith("controlnet.") for name in part.updates
-    )
+    return "ControlNet" in part.base_class or any(name.startswith("controlnet.") for name in part.updates)
 
 
 def _gather_for_file(one: Spread, checkpoint: Checkpoint) -> Adapter:
-    adapter = rename_modules(one.whole, lambda module: None)
+    adapter = one.whole.emptied()
     for model, part in one.parts.items():
         if model.checkpoint is checkpoint:
-            adapter.updates |= {model.root + name: update for name, update in part.updates.items()}
-            adapter.saved |= {model.root + name: saved for name, saved in part.saved.items()}
+            adapter.absorb(part, model.root)
     return adapter
 
 
@@ -183,10 +161,9 @@ def _make_missing_error(
 ) -> InputError:
     details, globs = [], []
     for component, part in parts.items():
-        sources = [source for update in part.updates.values() for source in update.sources]
-        sources += [saved.source for saved in part.saved.values()]
+        sources = part.list_sources()
         details.append(
-            f"{component or 'the denoiser'}: {counted(len(set(sources)), 'tensor')}, such as {sources[0]}"
+            f"{component or 'the denoiser'}: {counted(len(sources), 'tensor')}, such as {sources[0]}"
         )
         prefixes = dict.fromkeys(found[0] for found in map(_KEY_PREFIX.match, sources) if found)
         globs += [f"--exclude '{prefix}*'" for prefix in prefixes]
@@ -202,18 +179,15 @@ def _make_missing_error(
 
 def list_unchanged_files(folder: Folder, changed: Collection[str]) -> Sidecars:
     """List a pipeline's files outside the `changed` folders, which an output copies or leaves out."""
-    passed, components = Sidecars(), list_components(folder)
-    unused = f"{PIPELINE_INDEX} does not load it"
+    components, unused = list_components(folder), f"{PIPELINE_INDEX} does not load it"
     if whole := ", ".join(filter(_WEIGHTS.fullmatch, folder.files())):
         note(Code.INPUT_CHOSEN, f"the update goes into the pipeline's folders, and not into {whole}")
 
     def find_reason(folder: Folder, name: str) -> str | None:
         return unused if name.endswith("/") or _WEIGHTS.fullmatch(name) else None
 
-    own = list_pipeline_sidecars(folder, find_reason)
-    passed.files |= own.files
-    passed.left_out |= {name: why for name, why in own.left_out.items() if name[:-1] not in components}
-    passed.unknown += own.unknown
+    passed = list_pipeline_sidecars(folder, find_reason)
+    passed.left_out = {name: why for name, why in passed.left_out.items() if name[:-1] not in components}
     for name in components:
         if f"{name}/" not in changed:
             inner = _list_loadable_files(folder.sub(name))
@@ -274,7 +248,12 @@ def split_for_peft(
     if over_base:
         parts = [(model.component, part, model) for model, part in over_base.parts.items()]
     else:
-        parts = [(component, part, None) for component, part in _split_by_names(adapter).items()]
+        unplaced = list_unplaced_modules(adapter)
+        refuse_unknown_names(adapter, "peft", unplaced if adapter.families else [])
+        reason = "its names have underscores for dots, and are not those of a built-in family"
+        flat = [name for name in unplaced if "." not in name]
+        refuse_any(adapter, "peft", flat, reason, "Pass the model with --base to match its names.")
+        parts = [(component, part, None) for component, part in split_components(adapter).items()]
     if len(parts) > 1 and options.single_file:
         raise UsageError(
             f"{adapter.label} has parts for {' and '.join(name for name, _, _ in parts)}, "
@@ -287,20 +266,14 @@ def split_for_peft(
     ]
 
 
-def _split_by_names(adapter: Adapter) -> dict[str, Adapter]:
-    split = split_components(adapter)
-    if adapter.families and (open_names := list_unplaced_modules(adapter)):
-        raise make_unknown_family_error(adapter, "peft", open_names)
-    if flat := [name for name in list_modules(split[""]) if "." not in name] if "" in split else []:
-        reason = "its names have underscores for dots, and are not those of a built-in family"
-        raise make_refusal(adapter, "peft", reason, flat, "Pass the model with --base to match its names.")
-    return split
-
-
 def _fit_part(
     part: Adapter, component: str, model: Network | None, options: WriteOptions
 ) -> tuple[Adapter, WriteOptions]:
-    _require_peft_kinds(part)
+    others = {name: update for name, update in part.updates.items() if not update.peft_method}
+    kinds = {f"part of a fused {u.label}" if u.core is u and u.rank else u.label for u in others.values()}
+    refuse_any(
+        part, "peft", others, f"peft has no layer for these kinds of update: {', '.join(sorted(kinds))}"
+    )
     keeps_level = "WithProjection" in model.class_name if model else component != "text_encoder"
     part = rename_modules(part, functools.partial(_name_in_memory, keeps_level=keeps_level))
     if model:
@@ -320,13 +293,3 @@ def _name_in_memory(module: str, keeps_level: bool) -> str:
     if path is None:
         return module
     return path if keeps_level else path.removeprefix("text_model.")
-
-
-def _require_peft_kinds(part: Adapter) -> None:
-    if others := {n: u for n, u in part.updates.items() if not u.peft_method}:
-        kinds = sorted(
-            {f"part of a fused {u.label}" if u.core is u and u.rank else u.label for u in others.values()}
-        )
-        raise make_refusal(
-            part, "peft", f"peft has no layer for these kinds of update: {', '.join(kinds)}", list(others)
-        )

@@ -7,7 +7,7 @@ from diffusers.loaders import single_file_utils as converters
 
 from adapterctl.architectures.diffusion.denoisers.flux import FLUX
 from adapterctl.architectures.diffusion.denoisers.stable_diffusion import UNET
-from adapterctl.architectures.diffusion.text_encoders import CLIP
+from adapterctl.architectures.diffusion.registry import CLIP
 from tests.support import diffusion as tiny
 
 _DENOISER = "model.diffusion_model."

@@ -17,9 +17,5 @@ def register(kind: Kind) -> None:
     CONFIG_FIELDS.update(filter(None, (kind.alpha_field, *kind.config_fields, *kind.shape_fields)))
 
 
-register(lora.LORA)
-register(lora.ADALORA)
-register(lycoris.LOHA)
-register(lycoris.LOKR)
-register(ia3.KIND)
-register(lora.TOKENS)
+for _kind in (lora.LORA, lora.ADALORA, lycoris.LOHA, lycoris.LOKR, ia3.KIND, lora.TOKENS):
+    register(_kind)

@@ -24,10 +24,6 @@ class Ia3(Update):
     def shape(self) -> Shape:
         return (1, self.vector.numel) if self.on_inputs else (self.vector.numel, 1)
 
-    @property
-    def is_feedforward(self) -> bool:
-        return self.on_inputs
-
     def idle_values(self) -> list[tuple[TensorRef, float]]:
         return [(self.vector, 1.0)]
 

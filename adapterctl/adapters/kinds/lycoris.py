@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -69,6 +70,9 @@ class Factored:
         if self.core is None:
             return first, views.as_matrix(self.second)
         return views.transpose(first), views.as_matrix(with_core(self.second, self.core))
+
+    def multiplied_out(self) -> Factored:
+        return Factored(views.computed(self.shape, operator.matmul, *self.pair())) if self.second else self
 
     def load(self, device: Device) -> Matrix:
         if self.second is None:

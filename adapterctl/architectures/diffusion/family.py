@@ -9,7 +9,7 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple, Self
 
 from adapterctl.architectures.diffusion.rules import Names, Rule
 from adapterctl.tensors.ref import Shape
@@ -52,26 +52,19 @@ def guess_from_class(class_name: str) -> str:
     return next((component for part, component in parts.items() if part in class_name), "")
 
 
-def guess_from_modules(modules: list[str]) -> str:
-    """The component of a denoiser that no family explains, or an empty string."""
-    if any(module.startswith(("down_blocks.", "mid_block.", "up_blocks.")) for module in modules):
-        return "unet"
-    return "transformer" if any(module.startswith("transformer_blocks.") for module in modules) else ""
-
-
 _TELLING_DEPTH = 16  # People train the first few blocks alone, but hardly as many as this.
 
 
 @dataclass(eq=False)
 class DiffusionFamily:
-    component: ClassVar[str]
-    """Its usual folder in a pipeline."""
-
     title: str
     rules: Sequence[Rule]
     """Where several have the same module, the first one that suits the dialect is written."""
     other_modules: Sequence[str] = ()
     """Those that have no native name."""
+    _: KW_ONLY
+    component: str = "transformer"
+    """Its usual folder in a pipeline."""
 
     @functools.cached_property
     def _natives(self) -> Names[Rule]:
@@ -94,7 +87,7 @@ class DiffusionFamily:
         found = self._modules.match(module)
         return [rule.fill_in(numbers) for name, numbers, rule in found if rule and name == module]
 
-    def fit_to_model(self, modules: Collection[str]) -> DiffusionFamily:
+    def fit_to_model(self, modules: Collection[str]) -> Self:
         """The family with the rules for the model that has `modules`, where those depend on its layout."""
         return self
 
@@ -119,22 +112,8 @@ KOHYA_ENDINGS = ("lora_down", "lora_down+alpha")
 ANY_ENDING = ("lora_A", "lora_A+alpha", *KOHYA_ENDINGS)
 
 
-class Evidence(NamedTuple):
-    """What is known about the model that a denoiser's part of an adapter is for."""
-
-    modules: Sequence[str]
-    shapes: Sequence[Shape]
-    components: Collection[str]
-    """All that the adapter has a part for."""
-    base_modules: Collection[str]
-    """Empty without a base."""
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Denoiser(DiffusionFamily):
-    component = "transformer"
-
-    _: KW_ONLY
     name: str
     """As `--family` takes it."""
     classes: str
@@ -200,11 +179,8 @@ class Denoiser(DiffusionFamily):
                 return True
         return False
 
-    def fit_to_adapter(self, evidence: Evidence) -> Denoiser:
-        """The family with the rules for this adapter, where those depend on the model's layout."""
-        return self
-
-    def fit_to_model(self, modules: Collection[str]) -> Denoiser:
+    def fit_to_adapter(self, modules: Sequence[str], shapes: Sequence[Shape], has_two_clips: bool) -> Self:
+        """The family with the rules that an adapter's modules and shapes show, where no base does."""
         return self
 
     def restore_native(self, module: str, keys: Iterable[str]) -> str | None:
@@ -216,12 +192,22 @@ class Denoiser(DiffusionFamily):
         return not self.is_variant
 
 
+@dataclass(eq=False, kw_only=True)
 class TextEncoder(DiffusionFamily):
-    roots: ClassVar[Mapping[str, str]] = {}
+    component: str = "text_encoder"
+    roots: Mapping[str, str] = field(default_factory=dict)
     """The prefixes under which a single-file model holds it, each with the component that it is there."""
-    comfy_names: ClassVar[Mapping[str, str]]
+    comfy_names: Mapping[str, str]
     """ComfyUI's names for it, each with the component that it usually is."""
-    is_loaded_by_diffusers = False
+    comfy_reads: str
+    """A pattern for the start of the stems that ComfyUI reads besides its own."""
+    comfy_reads_only_as: str | None = None
+    """Set where it reads those under only one of `comfy_names`."""
+    after_second_clip: str | None = None
+    """Set where it is another component in a pipeline that has two CLIPs."""
+    kohya_prefixes: Mapping[str, str] = field(default_factory=dict)
+    """Those that do not go by the component: where it is `alone`, and `beside` other encoders."""
+    is_loaded_by_diffusers: bool = False
 
     def find_core(self, module: str) -> str | None:
         """What all spellings of one module have in common."""
@@ -230,13 +216,9 @@ class TextEncoder(DiffusionFamily):
     def knows(self, module: str) -> bool:
         return bool(self.find_module(module) or self.list_rules_for_native(module))
 
-    def is_read_by_comfy(self, stem: str, comfy_name: str | None) -> bool:
-        """Whether ComfyUI reads a stem that is in another form than its own."""
-        return False
-
     def choose_place(self, has_second_clip: bool) -> str:
         """Its component, where the prefix leaves that open and the denoiser's family is not known."""
-        return self.component
+        return self.after_second_clip if has_second_clip and self.after_second_clip else self.component
 
     def choose_comfy_name(self, component: str, shapes: Sequence[Shape]) -> str | None:
         """Choose ComfyUI's name for it, if the denoiser's family is not known."""
@@ -244,11 +226,3 @@ class TextEncoder(DiffusionFamily):
 
     def spell_for_comfy(self, name: str, module: str) -> str:
         return f"text_encoders.{name}.transformer.{module}"
-
-    def choose_kohya_prefix(self, is_alone: bool) -> str | None:
-        """Choose a prefix that does not go by the component. `is_alone`: it is the only encoder."""
-        return None
-
-    def find_missing_partner(self, modules: Collection[str]) -> tuple[str, str] | None:
-        """A module without which diffusers fails on a kohya file, after one of the same shape."""
-        return None

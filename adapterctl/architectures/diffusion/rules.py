@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, Self, TypeVar
 
-from adapterctl.adapters.kinds.rows import mixes_rows, stacked, swap_halves, unstacked
+from adapterctl.adapters.kinds.wrappers import mixes_rows, stacked, swap_halves, unstacked
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import np
@@ -81,7 +81,7 @@ class Rule:
     in_comfy: InComfy = "always"
     """Whether ComfyUI matches `native` both dotted and flattened, only dotted, or not at all."""
     test: Callable[[Update], bool] | None = field(default=None, compare=False)
-    """Set where only an update's shape tells the native weight from a relative's."""
+    """Set where only an update's shape or keys tell the native weight from a relative's."""
     turn: Callable[[Update], Update] | None = None
     """Reorders the rows, and is its own inverse."""
 
@@ -103,7 +103,8 @@ class Rule:
 
     def is_spelled_in(self, update: Update) -> bool:
         """Whether `update` was read from keys with this native name."""
-        return any(f"{flatten(self.native)}_" in flatten(key) for key in update.sources)
+        is_named = any(f"{flatten(self.native)}_" in flatten(key) for key in update.sources)
+        return is_named and Rule.accepts(self, update)
 
     def fill_in(self, numbers: Sequence[str]) -> Self:
         modules = tuple(fill_in(module, numbers) for module in self.modules)
@@ -118,7 +119,8 @@ class Fusion(Rule):
     def accepts(self, update: Update) -> bool:
         unit, rest = divmod(update.shape[0], sum(self.shares))
         has_inputs = self.inputs is None or update.shape[1:] in ((), (self.inputs * unit,))
-        return has_inputs and len(update.shape) <= 2 and not rest and not mixes_rows(update)
+        is_whole = has_inputs and len(update.shape) <= 2 and not rest
+        return is_whole and not mixes_rows(update) and super().accepts(update)
 
     def to_diffusers(self, update: Update) -> dict[str, Update]:
         unit = update.shape[0] // sum(self.shares)

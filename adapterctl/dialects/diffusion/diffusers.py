@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.kinds.lycoris import Factored, LoKr
+from adapterctl.adapters.kinds.lycoris import LoKr
 from adapterctl.architectures.diffusion.family import (
     Denoiser,
     get_component,
@@ -18,14 +18,13 @@ from adapterctl.architectures.diffusion.family import (
 )
 from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal
+from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal, refuse_any
 from adapterctl.dialects.diffusion.names import (
     list_families,
-    list_modules,
     list_titles,
     list_unplaced_modules,
-    make_unknown_family_error,
     prepare_for_writing,
+    refuse_unknown_names,
     rename_modules,
     rename_to_native,
     split_components,
@@ -34,7 +33,6 @@ from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, find_telling_key
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
-from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
 
 WEIGHTS_NAME = "pytorch_lora_weights.safetensors"
@@ -43,6 +41,7 @@ WEIGHTS_NAME = "pytorch_lora_weights.safetensors"
 _DENOISER_SEGMENT = re.compile(
     r"\.(\w*transformer_blocks|to_[qkv]\w*|to_out|add_[qkv]_proj|\w+_embedder)(\.|$)"
 )
+_FUSED = ("to_qkv", "to_added_qkv")
 _REPLACEABLE = re.compile(r"transformer\..*\.norm(_added)?_[qk]\.weight")
 # diffusers refuses a field that its peft does not know, so only these old ones are written.
 _FIELDS = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern")
@@ -66,14 +65,10 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     adapter = prepare_for_writing(adapter, "diffusers")
-    if unknown := list_unplaced_modules(adapter):
-        raise make_unknown_family_error(adapter, "diffusers", unknown)
-    if (
-        adapter.updates
-        and not adapter.saved
-        and all(u.label == "lokr" and u.is_additive and not u.needs_bias for u in adapter.updates.values())
-    ):
-        return Spelled(WEIGHTS_NAME, spell_lokr(adapter))
+    refuse_unknown_names(adapter, "diffusers", list_unplaced_modules(adapter))
+    are_lokr = (u.label == "lokr" and u.is_additive and not u.needs_bias for u in adapter.updates.values())
+    if adapter.updates and not adapter.saved and all(are_lokr):
+        return Spelled(WEIGHTS_NAME, _spell_lokr(adapter))
     _require_loadable(adapter)
     spelled = Spelled(WEIGHTS_NAME, {name: saved.tensor for name, saved in adapter.saved.items()})
     for module, update in adapter.loras().items():
@@ -82,15 +77,9 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     header = make_header_fields(adapter, options.fold_scale)
     spelled.metadata = {"format": "pt", HEADER_CONFIG: json.dumps(header, indent=2, sort_keys=True)}
     if not options.fold_scale and any(update.scale != 1 for update in adapter.updates.values()):
-        note(
-            Code.LOADERS_DIFFER,
-            "alpha is in the header, which only diffusers reads; --fold-scale suits any loader",
-        )
-    if is_transformer(adapter.component or "") and adapter.component != "transformer":
-        note(
-            Code.NEEDS_FLAG,
-            f"the keys do not name {adapter.component}; load_lora_weights takes a flag for it",
-        )
+        note(Code.LOADERS_DIFFER, "only diffusers reads alpha from the header; --fold-scale suits any loader")
+    if is_transformer(component := adapter.component or "") and component != "transformer":
+        note(Code.NEEDS_FLAG, f"the keys do not name {component}; load_lora_weights takes a flag for it")
     return spelled
 
 
@@ -109,49 +98,35 @@ def make_header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
 
 def _require_loadable(adapter: Adapter) -> None:
     others = {n: u for n, u in adapter.updates.items() if not u.as_lora() or u.transposed}
-    if others:
-        kinds = sorted({"embedding" if u.as_lora() else u.label for u in others.values()})
-        reason = f"diffusers loads LoRA, DoRA on outputs or a LoKr alone, and this holds {', '.join(kinds)}"
-        raise make_refusal(adapter, "diffusers", reason, list(others))
-    if whole := [saved.source for name, saved in adapter.saved.items() if not _REPLACEABLE.fullmatch(name)]:
-        raise make_refusal(
-            adapter, "diffusers", "diffusers does not load tensors that are saved whole", whole
-        )
-    if skipped := list_skipped_encoders(adapter):
-        reason = f"pipelines skip the updates of {next(iter(skipped.values()))} without a warning"
-        raise make_refusal(adapter, "diffusers", reason, list(skipped))
+    kinds = ", ".join(sorted({"embedding" if u.as_lora() else u.label for u in others.values()}))
+    reason = f"diffusers loads LoRA, DoRA on outputs or a LoKr alone, and this holds {kinds}"
+    refuse_any(adapter, "diffusers", others, reason)
+    whole = [saved.source for name, saved in adapter.saved.items() if not _REPLACEABLE.fullmatch(name)]
+    refuse_any(adapter, "diffusers", whole, "diffusers does not load tensors that are saved whole")
+    texts = [module for module in adapter.list_modules() if is_text_encoder(get_component(module))]
+    encoders = {module: find_text_encoder(module.partition(".")[2]) for module in texts}
+    if skipped := {module: own for module, own in encoders.items() if own and not own.is_loaded_by_diffusers}:
+        reason = f"pipelines skip the updates of {next(iter(skipped.values())).title} without a warning"
+        raise make_refusal(adapter, "diffusers", reason, skipped)
 
 
-def list_skipped_encoders(adapter: Adapter) -> dict[str, str]:
-    """The modules in text encoders into which no pipeline loads a LoRA, each with its encoder's title."""
-    encoders = {
-        module: find_text_encoder(module.partition(".")[2])
-        for module in list_modules(adapter)
-        if is_text_encoder(get_component(module))
-    }
-    return {module: own.title for module, own in encoders.items() if own and not own.is_loaded_by_diffusers}
-
-
-def spell_lokr(adapter: Adapter) -> dict[str, TensorRef]:
+def _spell_lokr(adapter: Adapter) -> dict[str, TensorRef]:
     """Spell a LoKr at scale 1, because diffusers infers its config from the shapes."""
-    families = list_families(adapter)
+    families, parts = list_families(adapter), split_components(adapter)
     loading = [family for family in families if family.diffusers_loads_lokr]
-    parts = split_components(adapter)
+    hint = "Use --to comfy, or `adapterctl merge`."
     if not loading or parts.keys() != {"transformer"}:
         reason = f"diffusers has no loader for a LoKr of {list_titles(families) or 'this model'}"
-        raise make_refusal(
-            adapter, "diffusers", reason, list(adapter.updates), "Use --to comfy, or `adapterctl merge`."
-        )
+        raise make_refusal(adapter, "diffusers", reason, adapter.updates, hint)
     updates = _fuse_projections(parts["transformer"], loading[0]).updates
     lokrs = {name: u for name, u in updates.items() if isinstance(u, LoKr) and len(u.shape) == 2}
-    if others := [name for name in updates if name not in lokrs]:
-        raise make_refusal(adapter, "diffusers", "a LoKr of a fused weight cannot be split", others)
+    others = [name for name in updates if name not in lokrs]
+    refuse_any(adapter, "diffusers", others, "a LoKr of a fused weight cannot be split")
+    sizes = {pair for lokr in lokrs.values() for pair in zip(lokr.shape, lokr.w1.shape, strict=True)}
     factors = {-1, *(lokr.w1.shape[0] for lokr in lokrs.values())}
-    if not any(all(_has_factor(lokr, factor) for lokr in lokrs.values()) for factor in factors):
+    if not any(all(_find_first_size(size, factor) == own for size, own in sizes) for factor in factors):
         reason = "peft cannot build the shapes of this LoKr from one decompose_factor"
-        raise make_refusal(
-            adapter, "diffusers", reason, list(lokrs), "Use --to comfy, or `adapterctl merge`."
-        )
+        raise make_refusal(adapter, "diffusers", reason, lokrs, hint)
     return {
         f"transformer.{name}.{ending}": tensor
         for name, lokr in lokrs.items()
@@ -161,19 +136,9 @@ def spell_lokr(adapter: Adapter) -> dict[str, TensorRef]:
 
 def _fuse_projections(part: Adapter, family: Denoiser) -> Adapter:
     """Fuse the projections that diffusers itself fuses, under names in its own blocks."""
-    rules = {
-        module: rule
-        for module, update in part.updates.items()
-        for rule in family.list_rules_for_module(module)
-        if not isinstance(update, LoKr) and rule.native.endswith(("to_qkv", "to_added_qkv"))
-    }
-    return rename_to_native(part, rules)
-
-
-def _has_factor(lokr: LoKr, factor: int) -> bool:
-    return all(
-        _find_first_size(size, factor) == own for size, own in zip(lokr.shape, lokr.w1.shape, strict=True)
-    )
+    pieces = [module for module, update in part.updates.items() if not isinstance(update, LoKr)]
+    rules = ((module, rule) for module in pieces for rule in family.list_rules_for_module(module))
+    return rename_to_native(part, {m: rule for m, rule in rules if rule.native.endswith(_FUSED)})
 
 
 def _find_first_size(size: int, factor: int) -> int:
@@ -188,13 +153,7 @@ def _fit_to_peft(lokr: LoKr) -> LoKr:
     """Multiply out w1, and w2 unless its rank is low, because peft holds those whole."""
     lokr = lokr.with_scale(1.0)
     is_low = lokr.w2.rank is not None and 2 * lokr.w2.rank < max(lokr.w2.shape)
-    return replace(lokr, w1=_multiply_out(lokr.w1), w2=lokr.w2 if is_low else _multiply_out(lokr.w2))
-
-
-def _multiply_out(side: Factored) -> Factored:
-    if side.second is None:
-        return side
-    return Factored(views.computed(side.shape, lambda left, right: left @ right, *side.pair()))
+    return replace(lokr, w1=lokr.w1.multiplied_out(), w2=lokr.w2 if is_low else lokr.w2.multiplied_out())
 
 
 DIALECT = Dialect("diffusers", recognises=recognises, reader=read, writer=write, for_diffusion=True)

@@ -7,11 +7,11 @@ Names that no family explains, or that two explain differently, stay as they are
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.family import (
     NATIVE,
@@ -21,33 +21,24 @@ from adapterctl.architectures.diffusion.family import (
     TextEncoder,
     get_component,
     guess_from_class,
-    guess_from_modules,
     is_component,
     is_transformer,
 )
 from adapterctl.architectures.diffusion.registry import (
+    CLIP,
     find_text_encoder,
     get_denoiser,
     is_denoiser_module,
     list_denoisers,
 )
 from adapterctl.architectures.diffusion.rules import Rule
-from adapterctl.dialects.dialect import make_refusal
-from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.dialects.dialect import refuse_any
+from adapterctl.errors import Code, InputError
 from adapterctl.tensors.ref import Shape
 
 
-def list_modules(adapter: Adapter) -> list[str]:
-    return list(dict.fromkeys([*adapter.updates, *(name.rpartition(".")[0] for name in adapter.saved)]))
-
-
 def list_unplaced_modules(adapter: Adapter) -> list[str]:
-    return [module for module in list_modules(adapter) if not is_component(get_component(module))]
-
-
-def get_base_class(adapter: Adapter) -> str:
-    mapped = adapter.config.get("auto_mapping")
-    return str(mapped.get("base_model_class", "")) if isinstance(mapped, dict) else ""
+    return [module for module in adapter.list_modules() if not is_component(get_component(module))]
 
 
 def rename_to_native(part: Adapter, rules: Mapping[str, Rule | None]) -> Adapter:
@@ -71,16 +62,11 @@ def rename_modules(
     parts: Mapping[str, dict[str, Update]] | None = None,
 ) -> Adapter:
     """A copy without the modules that `rename` gives None for. `parts` replace a module's update."""
-    result = replace(adapter, updates={}, saved={}, faults=list(adapter.faults))
+    result = adapter.emptied()
     for module, update in adapter.updates.items():
         new = rename(module)
         for name, part in ((parts or {}).get(module) or ({} if new is None else {new: update})).items():
-            if name in result.updates:
-                first = "".join(result.updates[name].sources[:1])
-                result.faults.append(
-                    Fault(Code.COLLISION, "".join(part.sources[:1]) or module, f"and {first}")
-                )
-            result.updates[name] = part
+            result.place_update(name, part)
     for name, saved in adapter.saved.items():
         module, dot, leaf = name.rpartition(".")
         if (new := rename(module)) is not None:
@@ -105,22 +91,7 @@ def split_components(adapter: Adapter, as_native: bool = False) -> dict[str, Ada
             adapter, lambda name: name.removeprefix(prefix) if find_place(name) == component else None
         )
 
-    return {
-        component: take_part(component) for component in dict.fromkeys(map(find_place, list_modules(adapter)))
-    }
-
-
-def join_parts(first: Adapter, second: Adapter) -> Adapter:
-    """Join two parts for one model. A name that both have is a fault."""
-    twice = (first.updates.keys() & second.updates.keys()) | (first.saved.keys() & second.saved.keys())
-    faults = [
-        *first.faults,
-        *second.faults,
-        *(Fault(Code.COLLISION, name, "is named twice in the adapter") for name in twice),
-    ]
-    return replace(
-        first, updates=first.updates | second.updates, saved=first.saved | second.saved, faults=faults
-    )
+    return {place: take_part(place) for place in dict.fromkeys(map(find_place, adapter.list_modules()))}
 
 
 KOHYA_ENCODERS = {
@@ -137,7 +108,8 @@ _LOOSE_PREFIXES = ("lora_te_", "lora_te3_")
 
 
 class _TextName(NamedTuple):
-    module: str
+    """A module of a known text encoder."""
+
     encoder: TextEncoder
     path: str
     component: str | None
@@ -145,53 +117,41 @@ class _TextName(NamedTuple):
     label: str
     """kohya's prefix, or ComfyUI's name for the encoder."""
 
+    def find_component(self, family: Denoiser) -> str | None:
+        """Find the encoder in the family's pipeline."""
+        places = [place for place, own in family.encoders.items() if own in self.encoder.comfy_names]
+        if self.component:
+            return self.component if self.component in places else None
+        return min(places, key=lambda place: family.encoders[place] != self.label, default=None)
 
-def is_text_name(module: str) -> bool:
-    return _TEXT.fullmatch(module) is not None
-
-
-def has_encoders(family: Denoiser, modules: Iterable[str]) -> bool:
-    """Whether the family's pipeline has the text encoders that `modules` are for."""
-    return all(_find_component(family, name) for name in _parse_names(modules))
-
-
-def read_text_names(modules: Iterable[str], family: Denoiser | None) -> dict[str, str]:
-    """The standard name of each module that is a known text encoder's."""
-    names = list(_parse_names(modules))
-    has_second_clip = any(
-        name.encoder.is_loaded_by_diffusers and _guess_component(name, False) == "text_encoder_2"
-        for name in names
-    )
-    new = {}
-    for name in names:
-        component = (family and _find_component(family, name)) or _guess_component(name, has_second_clip)
-        new[name.module] = f"{component}.{name.path}"
-    return new
+    def guess_component(self, has_second_clip: bool = False) -> str:
+        if self.component or self.label == "lora_te_":
+            return self.component or KOHYA_ENCODERS[self.label]
+        usual = self.encoder.comfy_names.get(self.label, self.encoder.component)
+        return self.encoder.choose_place(has_second_clip) if usual == self.encoder.component else usual
 
 
-def _parse_names(modules: Iterable[str]) -> Iterator[_TextName]:
-    for found in filter(None, map(_TEXT.fullmatch, modules)):
+def _parse_text_names(adapter: Adapter) -> dict[str, _TextName]:
+    names = {}
+    for found in filter(None, map(_TEXT.fullmatch, adapter.list_modules())):
         encoder = find_text_encoder(found["path"])
         if encoder and (path := encoder.find_module(found["path"])):
             label = found["kohya"] or found["comfy"] or ""
-            component = found["component"] or (
-                None if label in _LOOSE_PREFIXES else KOHYA_ENCODERS.get(label)
-            )
-            yield _TextName(found.string, encoder, path, component, label)
+            by_label = None if label in _LOOSE_PREFIXES else KOHYA_ENCODERS.get(label)
+            names[found.string] = _TextName(encoder, path, found["component"] or by_label, label)
+    return names
 
 
-def _find_component(family: Denoiser, name: _TextName) -> str | None:
-    places = [component for component, own in family.encoders.items() if own in name.encoder.comfy_names]
-    if name.component:
-        return name.component if name.component in places else None
-    return next((place for place in places if family.encoders[place] == name.label), next(iter(places), None))
-
-
-def _guess_component(name: _TextName, has_second_clip: bool) -> str:
-    if name.component or name.label == "lora_te_":
-        return name.component or KOHYA_ENCODERS[name.label]
-    usual = name.encoder.comfy_names.get(name.label, name.encoder.component)
-    return name.encoder.choose_place(has_second_clip) if usual == name.encoder.component else usual
+def _read_text_names(adapter: Adapter, family: Denoiser | None) -> dict[str, str]:
+    """The standard name of each module that is a known text encoder's."""
+    names = _parse_text_names(adapter)
+    two_clips = any(
+        one.encoder is CLIP and one.guess_component() == "text_encoder_2" for one in names.values()
+    )
+    return {
+        module: f"{(family and name.find_component(family)) or name.guess_component(two_clips)}.{name.path}"
+        for module, name in names.items()
+    }
 
 
 Paths = Mapping[str, tuple[str, str]]
@@ -208,21 +168,20 @@ class Meaning(NamedTuple):
     """What one family takes a name for."""
 
     component: str
-    modules: tuple[str, ...]
-    rule: Rule | None
-    """None for a name that is diffusers' already."""
+    rule: Rule
+    """For a name that is diffusers' already, it changes nothing."""
 
     @property
-    def names(self) -> list[str]:
-        return [self.place(module) for module in self.modules]
+    def effect(self) -> tuple[list[str], object]:
+        """The new names and what happens to the rows, by which to compare meanings."""
+        return list(map(self.place, self.rule.modules)), self.rule.motion
+
+    @property
+    def name(self) -> str:
+        return self.place(self.rule.modules[0])
 
     def place(self, module: str) -> str:
         return module if get_component(module) else f"{self.component}.{module}"
-
-    def equals(self, other: Meaning) -> bool:
-        return self.names == other.names and (self.rule and self.rule.motion) is (
-            other.rule and other.rule.motion
-        )
 
 
 Readings = dict[Denoiser, dict[str, Meaning]]
@@ -232,27 +191,23 @@ def list_families(adapter: Adapter) -> list[Denoiser]:
     return [get_denoiser(name) for name in adapter.families]
 
 
-def find_readings(adapter: Adapter, paths: Paths, denoisers: Sequence[Denoiser], by_base: bool) -> Readings:
+def _find_readings(adapter: Adapter, paths: Paths, denoisers: Sequence[Denoiser], by_base: bool) -> Readings:
     """Each family that fits as well as any other, with the meaning that it gives each module."""
     allowed = (adapter.family,) if adapter.family else adapter.families
     pool = [family for family in denoisers if not allowed or family.name in allowed]
-    if adapter.family or by_base:
-        return _find_best_readings(adapter, paths, pool)
-    if not paths or _may_be_another_kind_of_model(paths):
+    is_given = bool(adapter.family or by_base)
+    if not is_given and (not paths or _may_be_another_kind_of_model(paths)):
         return {}
-    readings = {}
-    for family in pool:
-        reading = _read_names(adapter, paths, family, is_given=False)
-        if reading and family.claims([meaning.names[0] for meaning in reading.values()], len(paths)):
-            readings[family] = reading
-    if not adapter.families:
-        if find_unknown_model(adapter, readings):
-            return {family: own for family, own in readings.items() if family.component == "unet"}
-        readings = {f: own for f, own in readings.items() if not f.is_variant or _shows(adapter, f, readings)}
-    return _narrow_down(adapter, readings)
+    readings = {family: _read_names(adapter, paths, family, is_given) for family in pool}
+    if is_given:
+        most = max(map(len, readings.values()), default=0)
+        if adapter.family and paths and not most:
+            raise make_family_error(adapter, f"has none of the names of {pool[0].title}", paths)
+        return {family: own for family, own in readings.items() if len(own) == most and (most or not paths)}
+    return _narrow_down(adapter, readings, len(paths))
 
 
-def find_unknown_model(adapter: Adapter, candidates: Iterable[Denoiser] = ()) -> str | None:
+def _find_unknown_model(adapter: Adapter, candidates: Iterable[Denoiser] = ()) -> str | None:
     """What the header calls a model of no known family, unless it also names one of `candidates`."""
     texts = [text for text in _list_header_names(adapter) if not _NO_NAME.fullmatch(text)]
     if any(family.is_named_in(text) for family in candidates for text in texts):
@@ -271,26 +226,16 @@ def _shows(adapter: Adapter, variant: Denoiser, readings: Readings) -> bool:
 
 
 def _list_shapes(adapter: Adapter, meanings: Mapping[str, Meaning]) -> dict[str, Shape]:
-    return {meanings[name].modules[0]: u.shape for name, u in adapter.updates.items() if name in meanings}
-
-
-def _find_best_readings(adapter: Adapter, paths: Paths, pool: Sequence[Denoiser]) -> Readings:
-    readings = {family: _read_names(adapter, paths, family, is_given=True) for family in pool}
-    most = max(map(len, readings.values()), default=0)
-    if adapter.family and paths and not most:
-        raise make_family_error(adapter, f"has none of the names of {pool[0].title}", paths)
-    return {family: own for family, own in readings.items() if len(own) == most and (most or not paths)}
+    return {
+        meanings[name].rule.modules[0]: u.shape for name, u in adapter.updates.items() if name in meanings
+    }
 
 
 def make_family_error(
     adapter: Adapter, cause: str, details: Iterable[str] = (), hint: str = ""
 ) -> InputError:
-    return InputError(
-        f"{adapter.label} {cause}",
-        code=Code.WRONG_FAMILY,
-        details=details,
-        hint=hint or "`adapterctl inspect` shows which families an adapter or a model fits.",
-    )
+    hint = hint or "`adapterctl inspect` shows which families an adapter or a model fits."
+    return InputError(f"{adapter.label} {cause}", code=Code.WRONG_FAMILY, details=details, hint=hint)
 
 
 def list_titles(families: Iterable[Denoiser]) -> str:
@@ -314,26 +259,33 @@ def _read_names(adapter: Adapter, paths: Paths, family: Denoiser, is_given: bool
         update = adapter.updates.get(module)
         for rule in family.list_rules_for_native(path):
             if (update is None or rule.accepts(update)) and not (module in saved and rule.motion):
-                reading[module] = Meaning(component, rule.modules, rule)
+                reading[module] = Meaning(component, rule)
                 break
         else:
             is_usual = not is_general or is_given or family.is_trained_under_diffusers_names
             if is_usual and (name := family.find_module(path)):
-                reading[module] = Meaning(component, (name,), None)
+                reading[module] = Meaning(component, Rule(name, (name,)))
     return reading
 
 
-def _narrow_down(adapter: Adapter, readings: Readings) -> Readings:
-    """Keep the families that the evidence fits. Evidence for none is ignored, as headers can be wrong."""
-    class_name, modules = get_base_class(adapter), list_modules(adapter)
+def _narrow_down(adapter: Adapter, readings: Readings, count: int) -> Readings:
+    """Keep the families that the evidence fits, of those that claim the adapter's `count` modules."""
+    readings = {
+        f: own for f, own in readings.items() if own and f.claims([m.name for m in own.values()], count)
+    }
+    if not adapter.families:
+        if _find_unknown_model(adapter, readings):
+            return {family: own for family, own in readings.items() if family.component == "unet"}
+        readings = {f: own for f, own in readings.items() if not f.is_variant or _shows(adapter, f, readings)}
+    texts = _parse_text_names(adapter).values()
     tests: list[Callable[[Denoiser], bool]] = [
-        lambda family: family.has_class(class_name),
+        lambda family: family.has_class(adapter.base_class),
         lambda family: any(map(family.is_named_in, _list_header_names(adapter))),
-        lambda family: has_encoders(family, modules),
+        lambda family: all(name.find_component(family) for name in texts),
         lambda family: family.fits_release(_list_shapes(adapter, readings[family])),
     ]
     for test in tests:
-        if len(readings) > 1:
+        if len(readings) > 1:  # Evidence for none is ignored, as headers can be wrong.
             readings = {family: own for family, own in readings.items() if test(family)} or readings
     return readings
 
@@ -344,39 +296,46 @@ def names_a_denoiser(adapter: Adapter) -> bool:
     return bool(adapter.family or adapter.component) or any(map(is_denoiser_module, paths))
 
 
+def is_for_diffusion(adapter: Adapter) -> bool:
+    return adapter.dialect.for_diffusion or names_a_denoiser(adapter)
+
+
 def standardise_names(adapter: Adapter, denoisers: Sequence[Denoiser] = (), by_base: bool = False) -> Adapter:
     """Give the names that the adapter's family knows their standard form, and split fused updates.
 
+    Once all its names are settled, it is returned as it is.
     `by_base`: its families are those of its base, so they need not explain every name.
     """
+    if adapter.standard_modules and adapter.standard_modules.issuperset(adapter.list_modules()):
+        return adapter
     adapter = _name_lone_component(adapter)
-    paths = {module: split_prefix(module) for module in list_modules(adapter) if not is_text_name(module)}
-    readings = find_readings(adapter, paths, denoisers or list_denoisers(), by_base)
-    reading = next(iter(readings.values()), {})
-    if not all(_agree(reading, other) for other in readings.values()):
-        reading = {}
+    paths = {name: split_prefix(name) for name in adapter.list_modules() if not _TEXT.fullmatch(name)}
+    readings = _find_readings(adapter, paths, denoisers or list_denoisers(), by_base)
+    effects = [{module: meaning.effect for module, meaning in own.items()} for own in readings.values()]
+    reading = next(iter(readings.values()), {}) if all(own == effects[0] for own in effects) else {}
     new = _choose_names(adapter, paths, readings, reading)
     parts = {
         module: {meaning.place(name): part for name, part in meaning.rule.to_diffusers(update).items()}
         for module, update in adapter.updates.items()
-        if (meaning := reading.get(module)) and meaning.rule
+        if (meaning := reading.get(module))
     }
-    result = rename_modules(adapter, lambda module: new.get(module, module), parts)
+    result = _keep_chosen_denoiser(rename_modules(adapter, lambda module: new.get(module, module), parts))
     result.families = tuple(family.name for family in readings) or (() if by_base else adapter.families)
-    return _keep_chosen_denoiser(result)
+    if reading and len(reading) == len(paths) and not list_unplaced_modules(result):
+        result.standard_modules = frozenset(result.list_modules())
+    return result
 
 
 def _choose_names(
     adapter: Adapter, paths: Paths, readings: Readings, reading: dict[str, Meaning]
 ) -> dict[str, str]:
     """The new name of each module that gets one. `reading` is what all of `readings` agree on."""
-    modules = list_modules(adapter)
-    new = read_text_names(modules, next(iter(readings), None))
-    new |= {module: meaning.names[0] for module, meaning in reading.items()}
+    new = _read_text_names(adapter, next(iter(readings), None))
+    new |= {module: meaning.name for module, meaning in reading.items()}
     for module, (prefix, path) in paths.items():
         if module not in new and prefix.endswith(f"{NATIVE}."):
             new[module] = f"{NATIVE}.{path}"
-    bare = [module for module in modules if not get_component(new.get(module, module))]
+    bare = [module for module in adapter.list_modules() if not get_component(new.get(module, module))]
     if any("." in module for module in bare) and (reading or not readings):
         new |= _guess_names(adapter, bare)
     return new
@@ -384,62 +343,53 @@ def _choose_names(
 
 def join_components(parts: Mapping[str, Adapter]) -> Adapter:
     """One adapter from one for each component."""
-    whole = replace(next(iter(parts.values())), updates={}, saved={}, skipped={}, faults=[])
+    whole = next(iter(parts.values())).emptied()
     for component, part in parts.items():
-        whole.updates |= {f"{component}.{name}": update for name, update in part.updates.items()}
-        whole.saved |= {f"{component}.{name}": saved for name, saved in part.saved.items()}
-        whole.skipped |= part.skipped
-        whole.faults += part.faults
+        whole.absorb(part, f"{component}.")
     return standardise_names(whole)
-
-
-def _agree(first: Mapping[str, Meaning], second: Mapping[str, Meaning]) -> bool:
-    return first.keys() == second.keys() and all(first[module].equals(second[module]) for module in first)
 
 
 def _name_lone_component(adapter: Adapter) -> Adapter:
     """Put the component before a PEFT adapter's names. Those of a denoiser are left to its family."""
-    component = adapter.component or guess_from_class(get_base_class(adapter))
-    if component in ("", "unet") or is_transformer(component):
-        return adapter
-    if any(
-        split_prefix(module)[0] or get_component(module) or is_text_name(module) for module in adapter.updates
-    ):
+    component = adapter.component or guess_from_class(adapter.base_class)
+    is_named = (
+        split_prefix(name)[0] or get_component(name) or _TEXT.fullmatch(name) for name in adapter.updates
+    )
+    if component in ("", "unet") or is_transformer(component) or any(is_named):
         return adapter
     return rename_modules(adapter, lambda module: f"{component}.{module}")
 
 
 def _guess_names(adapter: Adapter, modules: list[str]) -> dict[str, str]:
     """Guess the component for names that carry none, and that no family of denoisers explains."""
-    class_name, encoder = get_base_class(adapter), find_text_encoder(modules[0])
-    if encoder and encoder.is_loaded_by_diffusers and all(map(encoder.find_module, modules)):
-        component = encoder.choose_component(class_name, is_native=False)
-        return {module: f"{component}.{encoder.find_module(module)}" for module in modules}
-    mapped = adapter.config.get("auto_mapping")
-    is_from_diffusers = isinstance(mapped, dict) and str(mapped.get("parent_library")).startswith("diffusers")
-    component = guess_from_class(class_name) if is_from_diffusers else guess_from_modules(modules)
+    if all(map(CLIP.find_module, modules)):
+        component = CLIP.choose_component(adapter.base_class, is_native=False)
+        return {module: f"{component}.{CLIP.find_module(module)}" for module in modules}
     if adapter.component and not adapter.dialect.for_diffusion:
         component = adapter.component
+    elif str(adapter.auto_mapping.get("parent_library")).startswith("diffusers"):
+        component = guess_from_class(adapter.base_class)
+    elif any(module.startswith(("down_blocks.", "mid_block.", "up_blocks.")) for module in modules):
+        component = "unet"
+    else:
+        component = "transformer" if any(name.startswith("transformer_blocks.") for name in modules) else ""
     return {module: f"{component}.{module}" for module in modules} if component else {}
 
 
 def _keep_chosen_denoiser(adapter: Adapter) -> Adapter:
     """Keep only the denoiser of `--component`, under the name `transformer` that loaders expect."""
-    chosen, present = adapter.component or "", set(map(get_component, list_modules(adapter)))
-    if not is_transformer(chosen) or chosen not in present:
+    chosen = adapter.component or ""
+    if not is_transformer(chosen) or chosen not in (parts := split_components(adapter)):
         return adapter
-    others = set(filter(is_transformer, present)) - {chosen}
-    keys = [key for name, u in adapter.updates.items() if get_component(name) in others for key in u.sources]
-    keys += [saved.source for name, saved in adapter.saved.items() if get_component(name) in others]
+    others = [component for component in parts if is_transformer(component) and component != chosen]
 
     def rename(module: str) -> str | None:
-        component = get_component(module)
-        if component in others:
-            return None
-        return f"transformer{module[len(chosen) :]}" if component == chosen else module
+        if get_component(module) == chosen:
+            return f"transformer{module[len(chosen) :]}"
+        return None if get_component(module) in others else module
 
-    skipped = adapter.skipped | dict.fromkeys(keys, f"not for {chosen}")
-    return replace(rename_modules(adapter, rename), skipped=skipped)
+    skipped = {key: f"not for {chosen}" for other in others for key in parts[other].list_sources()}
+    return replace(rename_modules(adapter, rename), skipped=adapter.skipped | skipped)
 
 
 _PREFIX = re.compile(
@@ -457,45 +407,42 @@ def split_prefix(module: str) -> tuple[str, str]:
 def prepare_for_writing(adapter: Adapter, dialect: str) -> Adapter:
     """An adapter of any dialect, with a component for each of its dotted names."""
     standard = standardise_names(adapter)  # Its weights may have been fused since it was read.
-    if twice := [f"{fault.name} {fault.cause}" for fault in standard.faults if fault.code == Code.COLLISION]:
-        raise make_collision_error(adapter, twice)
+    refuse_collisions(standard)
     has_task = adapter.config.get("task_type") not in (None, "FEATURE_EXTRACTION")
-    if unplaced := [
-        name for name in list_modules(standard) if has_task or ("." in name and not get_component(name))
-    ]:
-        if standard.families and not has_task:
-            raise make_unknown_family_error(standard, dialect, unplaced)
-        reason = "its names do not say which component of a diffusion pipeline it is for"
-        hint = "Pass the pipeline with --base, or name the component, as in `--component transformer`."
-        raise make_refusal(adapter, dialect, reason, unplaced, hint)
+    unplaced = [m for m in standard.list_modules() if has_task or ("." in m and not get_component(m))]
+    if standard.families and not has_task:
+        refuse_unknown_names(standard, dialect, unplaced)
+    reason = "its names do not say which component of a diffusion pipeline it is for"
+    hint = "Pass the pipeline with --base, or name the component, as in `--component transformer`."
+    refuse_any(adapter, dialect, unplaced, reason, hint)
     return standard
 
 
-def make_unknown_family_error(adapter: Adapter, dialect: str, modules: list[str]) -> UnsupportedError:
+def refuse_unknown_names(adapter: Adapter, dialect: str, modules: list[str]) -> None:
+    """Refuse to write any `modules` for which the adapter's families give no one name."""
     families = list_families(adapter)
     if len(families) > 1:
         reason = f"it may be for {list_titles(families)}, which name these modules differently"
         hint = f"Pass the model with --base, or --family with one of: {', '.join(adapter.families)}."
-    elif not families and (named := find_unknown_model(adapter)):
+    elif not families and (named := _find_unknown_model(adapter)):
         reason = f"its header names {named[:80]!r}, and that model's names are not known"
-        hint = (
-            "Pass the model with --base. If it is a tuned model of a known family, name that with --family."
-        )
+        hint = "Pass the model with --base. If it is tuned from a known family, name that with --family."
     else:
-        reason = "the names of these modules in that dialect are not known"
-        if families:
-            reason += f" for {families[0].title}"
+        known_for = f" for {families[0].title}" if families else ""
+        reason = f"the names of these modules in that dialect are not known{known_for}"
         hint = (
             "Pass the model with --base. If its family is not built in, kohya and ComfyUI need it as a "
             "single file. If it is, pass --family to see which modules are the unknown ones."
         )
-    return make_refusal(adapter, dialect, reason, modules, hint)
+    refuse_any(adapter, dialect, modules, reason, hint)
+
+
+def refuse_collisions(adapter: Adapter) -> None:
+    if twice := [f"{fault.name} {fault.cause}" for fault in adapter.faults if fault.code == Code.COLLISION]:
+        raise make_collision_error(adapter, twice)
 
 
 def make_collision_error(adapter: Adapter, names: list[str]) -> InputError:
-    return InputError(
-        f"{adapter.label}: different keys mean the same tensor",
-        code=Code.COLLISION,
-        details=names,
-        hint="Leave one of each pair out with --exclude.",
-    )
+    message = f"{adapter.label}: different keys mean the same tensor"
+    hint = "Leave one of each pair out with --exclude."
+    return InputError(message, code=Code.COLLISION, details=names, hint=hint)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import unwrapped
@@ -16,30 +16,39 @@ from adapterctl.adapters.update import Lora, Update
 from adapterctl.architectures.diffusion.family import (
     NATIVE,
     Denoiser,
-    Evidence,
     TextEncoder,
     get_component,
     is_component,
+    is_text_encoder,
     is_transformer,
 )
-from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module, list_denoisers
+from adapterctl.architectures.diffusion.registry import (
+    CLIP,
+    find_text_encoder,
+    get_denoiser,
+    is_denoiser_module,
+)
 from adapterctl.architectures.diffusion.rules import Rule, flatten
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal
-from adapterctl.dialects.diffusion import reader as diffusion_reader
+from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal, refuse_any
 from adapterctl.dialects.diffusion.names import (
     KOHYA_ENCODERS,
-    join_parts,
     list_families,
-    list_modules,
     make_collision_error,
-    make_unknown_family_error,
     prepare_for_writing,
+    refuse_collisions,
+    refuse_unknown_names,
     rename_to_native,
     split_components,
     split_prefix,
 )
-from adapterctl.dialects.diffusion.reader import find_telling_keys, is_saved_by_peft, name_unread_kind
+from adapterctl.dialects.diffusion.reader import (
+    HEADER_PLACEHOLDERS,
+    find_telling_keys,
+    is_saved_by_peft,
+    name_unread_kind,
+    read,
+)
 from adapterctl.errors import Code
 from adapterctl.errors.findings import doubt, note
 from adapterctl.tensors import views
@@ -47,103 +56,117 @@ from adapterctl.tensors.ref import TensorRef
 from adapterctl.text import first_few
 
 
-def prepare_parts(
-    adapter: Adapter, options: WriteOptions, dialect: str, flattens: bool
-) -> tuple[dict[str, Adapter], Denoiser | None]:
-    """Split `adapter` by component. A transformer that gets its native names is under `NATIVE`."""
-    adapter = prepare_for_writing(adapter, dialect)
-    parts = split_components(adapter, as_native=True)
-    if further := [name for name in parts if is_transformer(name) and name != "transformer"]:
-        reason = "a file in that dialect is for one denoiser, and does not name it"
-        raise make_refusal(adapter, dialect, reason, further, f"Choose one, as in --component {further[0]}.")
-    if unknown := list_unknown_names(adapter, options, are_own=adapter.dialect.name == dialect):
-        raise make_unknown_family_error(adapter, dialect, unknown)
-    family = choose_family(adapter, options)
-    if family and family.component in parts:
-        _name_denoiser(adapter, parts, family, dialect, flattens, options.base_modules or frozenset())
-    if options.fold_scale:
-        for part in parts.values():
+class _NativeFile:
+    """An adapter on its way into a file with native names."""
+
+    def __init__(self, source: Adapter, options: WriteOptions, dialect: str) -> None:
+        self.adapter, self.dialect = prepare_for_writing(source, dialect), dialect
+        self.flattens, self.base_modules = dialect == "kohya", options.base_modules or frozenset()
+        self.tensors: dict[str, TensorRef] = {}
+        self.parts = parts = split_components(self.adapter, as_native=True)
+        """By component. A transformer that has got its native names is under `NATIVE`."""
+        if further := [name for name in parts if is_transformer(name) and name != "transformer"]:
+            reason = "a file in that dialect is for one denoiser, and does not name it"
+            self.refuse(further, reason, f"Choose one, as in --component {further[0]}.")
+        self.family = family = _choose_family(self.adapter, parts, self.base_modules)
+        is_vouched_for = options.base is not None or source.dialect.name == dialect
+        refuse_unknown_names(self.adapter, dialect, _list_guesses(parts, family, is_vouched_for))
+        if family and family.component in parts:
+            self._name_denoiser(family)
+        for part in parts.values() if options.fold_scale else ():
             part.updates = {module: update.with_alpha(None) for module, update in part.updates.items()}
-    return parts, family
+
+    def refuse(self, names: Collection[str], reason: str, hint: str | None = None) -> None:
+        refuse_any(self.adapter, self.dialect, names, reason, hint)
+
+    def add_updates(self, part: Adapter, stems: Mapping[str, str]) -> None:
+        """Add a part's tensors. `stems` has the start of each module's keys."""
+        spelled = {module: update.kohya_tensors() for module, update in part.updates.items()}
+        lacking = [module for module, own in spelled.items() if own is None]
+        self.refuse(lacking, "it has no way to store the updates of some modules")
+        taken = {key.removesuffix(".weight").rpartition(".")[0] for key in self.tensors}
+        for module, own in spelled.items():
+            if stems[module] in taken:
+                raise make_collision_error(part, [f"two modules would be {stems[module]}"])
+            taken.add(stems[module])
+            self.tensors |= {f"{stems[module]}.{ending}": tensor for ending, tensor in (own or {}).items()}
+
+    def _name_denoiser(self, family: Denoiser) -> None:
+        parts, part = self.parts, self.parts[family.component]
+        native = rename_to_native(part, self._choose_rules(part, family))
+        if family.component != "transformer":  # A UNet has one prefix for both kinds of names.
+            parts[family.component] = native
+        elif not (apart := [name for name, update in native.updates.items() if not update.kohya_tensors()]):
+            parts.setdefault(NATIVE, native.emptied()).absorb(native)
+            del parts[family.component]
+            self._note_skipped_by_diffusers(native, family)
+            refuse_collisions(parts[NATIVE])
+        elif ("lora_transformer_" if self.flattens else "transformer.") in (family.comfy_reads or ()):
+            message = (
+                "updates of this kind cannot be fused, so they keep diffusers' names, which ComfyUI reads"
+            )
+            note(Code.OTHER_SPELLING, message)
+        else:
+            self.refuse(
+                apart, "it stores these weights as one tensor, and updates of this kind cannot be joined"
+            )
+
+    def _choose_rules(self, part: Adapter, family: Denoiser) -> dict[str, Rule | None]:
+        modules = [
+            name for name in part.list_modules() if not self.flattens or family.is_native_in_kohya(name)
+        ]
+        known = {module: family.list_rules_for_module(module) for module in modules}
+        hint = "Pass the model with --base, or use --to kohya." if family.component == "unet" else None
+        unknown = [module for module in modules if not known[module]]
+        self.refuse(unknown, "the names that some modules have in that dialect are not known", hint)
+        rules = {module: choose_rule(family, module, self.flattens) for module in modules}
+        nameless = [module for module in modules if rules[module] is None]
+        hint = "Use --to comfy." if all(choose_rule(family, module) for module in nameless) else None
+        self.refuse(nameless, "it has no name for some tensors of the model", hint)
+        # kohya's trainers match a model's own names, so the names that the base has come first.
+        for module in modules if self.flattens and family.component == "transformer" else ():
+            own = next((rule for rule in known[module] if rule.native in self.base_modules), rules[module])
+            stays = family.is_trained_under_diffusers_names and module in self.base_modules
+            rules[module] = None if stays else own
+        return rules
+
+    def _note_skipped_by_diffusers(self, native: Adapter, family: Denoiser) -> None:
+        """Note the modules that diffusers skips, if it reads the rest of the file and so seems to work."""
+        patterns = [reads.stems for reads in family.diffusers_reads if "lora_down+alpha" in reads.endings]
+        stems = {n: f"lora_unet_{flatten(n)}" if self.flattens else f"{NATIVE}.{n}" for n in native.updates}
+        skipped = [name for name, stem in stems.items() if not any(re.match(own, stem) for own in patterns)]
+        if 0 < len(skipped) < len(stems):
+            names = ", ".join(first_few(skipped, 3))
+            note(Code.LOADERS_DIFFER, f"diffusers skips {names} in this dialect; --to diffusers keeps them")
 
 
-def _name_denoiser(
-    adapter: Adapter,
-    parts: dict[str, Adapter],
-    family: Denoiser,
-    dialect: str,
-    flattens: bool,
-    base_modules: frozenset[str],
-) -> None:
-    part = parts[family.component]
-    rules = _choose_rules(part, family, dialect, flattens)
-    if flattens and family.component == "transformer":
-        rules = {module: _follow_base(family, module, rule, base_modules) for module, rule in rules.items()}
-    native = rename_to_native(part, rules)
-    if family.component != "transformer":  # A UNet has one prefix for both kinds of names.
-        parts[family.component] = native
-    elif all(update.kohya_tensors() for update in native.updates.values()):
-        parts[NATIVE] = join_parts(parts[NATIVE], native) if NATIVE in parts else native
-        del parts[family.component]
-        _note_skipped_by_diffusers(native, family, flattens)
-        if twice := [fault.name for fault in parts[NATIVE].faults if fault.code == Code.COLLISION]:
-            raise make_collision_error(adapter, twice)
-    elif ("lora_transformer_" if flattens else "transformer.") in (family.comfy_reads or ()):
-        note(
-            Code.OTHER_SPELLING,
-            "updates of this kind cannot be fused, so they keep diffusers' names, which ComfyUI reads",
-        )
-    else:
-        apart = [name for name, update in native.updates.items() if not update.kohya_tensors()]
-        reason = "it stores these weights as one tensor, and updates of this kind cannot be joined into one"
-        raise make_refusal(adapter, dialect, reason, apart)
-
-
-def add_updates(
-    tensors: dict[str, TensorRef], part: Adapter, stem: Callable[[str], str], dialect: str
-) -> None:
-    spelled = {module: update.kohya_tensors() for module, update in part.updates.items()}
-    if lacking := [module for module, own in spelled.items() if own is None]:
-        raise make_refusal(part, dialect, "it has no way to store the updates of some modules", lacking)
-    taken = {key.removesuffix(".weight").rpartition(".")[0] for key in tensors}
-    for module, own in spelled.items():
-        if stem(module) in taken:
-            raise make_collision_error(part, [f"two modules would be {stem(module)}"])
-        taken.add(stem(module))
-        tensors |= {f"{stem(module)}.{ending}": tensor for ending, tensor in (own or {}).items()}
-
-
-def list_unknown_names(adapter: Adapter, options: WriteOptions, are_own: bool = False) -> list[str]:
-    """The modules of a standardised adapter whose names in the original code would be a guess.
-
-    `are_own`: it was read from the dialect that is being written.
-    """
+def list_unknown_names(adapter: Adapter, options: WriteOptions) -> list[str]:
+    """The modules of a standardised adapter whose names in the original code would be a guess."""
     parts = split_components(adapter, as_native=True)
-    # Only a base, or the file that they came from, can vouch for names that no table has.
-    unknown = [name for name in ("", NATIVE) if name in parts and options.base is None and not are_own]
-    if "transformer" in parts and not (
-        (family := choose_family(adapter, options)) and family.component == "transformer"
-    ):
+    return _list_guesses(parts, _choose_family(adapter, parts, ()), options.base is not None)
+
+
+def _list_guesses(parts: dict[str, Adapter], family: Denoiser | None, is_vouched_for: bool) -> list[str]:
+    """Only a base, or the file that they came from, can vouch for names that no table has."""
+    unknown = [] if is_vouched_for else ["", NATIVE]
+    if not (family and family.component == "transformer"):
         unknown.append("transformer")
-    return [module for name in unknown for module in list_modules(parts[name])]
+    return [module for name in unknown if name in parts for module in parts[name].list_modules()]
 
 
-def choose_family(adapter: Adapter, options: WriteOptions) -> Denoiser | None:
+def _choose_family(adapter: Adapter, parts: dict[str, Adapter], base: Collection[str]) -> Denoiser | None:
     """Choose a family of a standardised adapter whose native names all its other families understand."""
-    parts = split_components(adapter, as_native=True)
-    families = list_families(adapter)
-    if not families and "unet" in parts:
-        families = [family for family in list_denoisers() if family.component == "unet"]
+    families = list_families(adapter) or ([get_denoiser("sd")] if "unet" in parts else [])
     for family in families:
-        part = parts.get(family.component)
-        if part is None:
+        if (part := parts.get(family.component)) is None:
             return family
-        modules = list_modules(part)
-        if family.other_modules and not family.rules:
-            continue
-        if all(_understands(other, family, modules) for other in families if other is not family):
-            shapes = [update.shape for update in part.updates.values()]
-            return family.fit_to_adapter(Evidence(modules, shapes, parts, options.base_modules or ()))
+        modules, shapes = part.list_modules(), [update.shape for update in part.updates.values()]
+        has_native_names = family.rules or not family.other_modules
+        if has_native_names and all(_understands(f, family, modules) for f in families if f is not family):
+            has_two_clips = "text_encoder_2" in parts
+            return (
+                family.fit_to_model(base) if base else family.fit_to_adapter(modules, shapes, has_two_clips)
+            )
     return None
 
 
@@ -153,52 +176,12 @@ def choose_rule(family: Denoiser, module: str, flattens: bool = False) -> Rule |
     return next((rule for rule in family.list_rules_for_module(module) if rule.in_comfy in matched), None)
 
 
-def _follow_base(
-    family: Denoiser, module: str, usual: Rule | None, base_modules: frozenset[str]
-) -> Rule | None:
-    """The rule for the name that the base has, because kohya's trainers match a model's own names."""
-    rules = family.list_rules_for_module(module)
-    if family.is_trained_under_diffusers_names and module in base_modules:
-        return None
-    return next((rule for rule in rules if rule.native in base_modules), usual)
-
-
-def _note_skipped_by_diffusers(native: Adapter, family: Denoiser, flattens: bool) -> None:
-    """Note the modules that diffusers skips, if it reads the rest of the file and so seems to work."""
-    patterns = [reads.stems for reads in family.diffusers_reads if "lora_down+alpha" in reads.endings]
-    stems = {
-        name: f"lora_unet_{flatten(name)}" if flattens else f"{NATIVE}.{name}" for name in native.updates
-    }
-    skipped = [name for name, stem in stems.items() if not any(re.match(own, stem) for own in patterns)]
-    if 0 < len(skipped) < len(stems):
-        note(
-            Code.LOADERS_DIFFER,
-            f"diffusers skips {', '.join(first_few(skipped, 3))} in this dialect; --to diffusers keeps them",
-        )
-
-
 def _understands(reader: Denoiser, writer: Denoiser, modules: list[str]) -> bool:
-    rules = filter(None, (choose_rule(writer, module) for module in modules))
-    return all(
-        any(
-            (rule.motion, rule.modules) == (own.motion, own.modules) and own.in_comfy != "none"
-            for own in reader.list_rules_for_native(rule.native)
-        )
-        for rule in rules
-    )
+    def reads(rule: Rule) -> bool:
+        matched = (own for own in reader.list_rules_for_native(rule.native) if own.in_comfy != "none")
+        return any((rule.motion, rule.modules) == (own.motion, own.modules) for own in matched)
 
-
-def _choose_rules(part: Adapter, family: Denoiser, dialect: str, flattens: bool) -> Mapping[str, Rule | None]:
-    modules = [module for module in list_modules(part) if not flattens or family.is_native_in_kohya(module)]
-    rules = {module: choose_rule(family, module, flattens) for module in modules}
-    if unknown := [module for module in modules if not family.list_rules_for_module(module)]:
-        reason = "the names that some modules have in that dialect are not known"
-        hint = "Pass the model with --base, or use --to kohya." if family.component == "unet" else None
-        raise make_refusal(part, dialect, reason, unknown, hint)
-    if nameless := [module for module, rule in rules.items() if rule is None]:
-        hint = "Use --to comfy." if all(choose_rule(family, module) for module in nameless) else None
-        raise make_refusal(part, dialect, "it has no name for some tensors of the model", nameless, hint)
-    return rules
+    return all(reads(rule) for module in modules if (rule := choose_rule(writer, module)))
 
 
 WEIGHTS_NAME = "lora.safetensors"
@@ -223,90 +206,75 @@ def _is_kohya(checkpoint: Checkpoint) -> bool:
 
 
 def _write_kohya(adapter: Adapter, options: WriteOptions) -> Spelled:
-    parts, family = prepare_parts(adapter, options, "kohya", flattens=True)
-    _require_loadable(adapter, parts)
-    _note_other_loaders(adapter, parts, family)
-    has_transformer = not parts.keys().isdisjoint(("transformer", NATIVE))
-    prefixes = dict(_PREFIXES)
-    has_second_encoder = "text_encoder_2" in parts or (family and not family.has_one_text_encoder)
-    if not has_transformer and not has_second_encoder:
-        prefixes["text_encoder"] = "lora_te_"
-    tensors: dict[str, TensorRef] = {}
+    file = _NativeFile(adapter, options, "kohya")
+    _judge_for_kohya(adapter, file)
+    has_transformer = not file.parts.keys().isdisjoint(("transformer", NATIVE))
     placeholders: list[str] = []
-    for component, part in parts.items():
-        encoder = (
-            None
-            if component in ("", NATIVE, "unet", "transformer")
-            else find_text_encoder(next(iter(part.updates)))
-        )
-        prefix = prefixes[component]
-        if encoder:
-            prefix = encoder.choose_kohya_prefix(_has_one_encoder(family, component)) or prefix
-            if not encoder.is_loaded_by_diffusers:
-                note(Code.LOADERS_DIFFER, f"diffusers skips the updates of {encoder.title}")
-        stem = functools.partial(_make_stem, prefix, encoder)
-        placeholders += map(stem, _add_placeholder(part, encoder) if encoder else ())
+    for component, part in file.parts.items():
+        encoder = find_text_encoder(next(iter(part.updates))) if is_text_encoder(component) else None
+        if encoder and not encoder.is_loaded_by_diffusers:
+            note(Code.LOADERS_DIFFER, f"diffusers skips the updates of {encoder.title}")
+        added = _add_placeholder(part) if encoder is CLIP else []
+        prefix = _choose_prefix(file, component, encoder, has_transformer)
+        stems = {
+            name: prefix + flatten((encoder and encoder.find_core(name)) or name) for name in part.updates
+        }
+        placeholders += [stems[name] for name in added]
         states_alpha = has_transformer or share_one_alpha(part, options.fold_scale)
-        add_updates(tensors, part, stem, "kohya")
-        for module in () if states_alpha else part.updates:
-            del tensors[f"{stem(module)}.alpha"]
-    spelled = Spelled(WEIGHTS_NAME, {_respell_for_lycoris(key, t, tensors): t for key, t in tensors.items()})
-    sizes = make_size_entries(update for part in parts.values() for update in part.updates.values())
-    spelled.metadata = {"format": "pt", **sizes}
+        file.add_updates(part, stems)
+        for stem in () if states_alpha else stems.values():
+            del file.tensors[f"{stem}.alpha"]
+    sizes = make_size_entries(update for part in file.parts.values() for update in part.updates.values())
+    header = {"format": "pt", **sizes}
     if placeholders:
-        spelled.metadata = {**spelled.metadata, diffusion_reader.HEADER_PLACEHOLDERS: " ".join(placeholders)}
+        header[HEADER_PLACEHOLDERS] = " ".join(placeholders)
         note(
-            Code.PADDED,
-            "diffusers reads CLIP's attention only beside an out_proj, so an out_proj of zeros is added",
+            Code.PADDED, "diffusers reads CLIP's attention only beside an out_proj, so one of zeros is added"
         )
-    return spelled
+    tensors = {_respell_for_lycoris(key, file.tensors): tensor for key, tensor in file.tensors.items()}
+    return Spelled(WEIGHTS_NAME, tensors, header)
 
 
-def _note_other_loaders(adapter: Adapter, parts: dict[str, Adapter], family: Denoiser | None) -> None:
-    if family and NATIVE in parts:
-        _note_other_names(parts[NATIVE], family)
+def _choose_prefix(
+    file: _NativeFile, component: str, encoder: TextEncoder | None, has_transformer: bool
+) -> str:
+    family, is_first = file.family, component == "text_encoder"
+    is_alone = is_first and (family is None or len(family.encoders) == 1)
+    if own := encoder and encoder.kohya_prefixes.get("alone" if is_alone else "beside"):
+        return own
+    has_second = "text_encoder_2" in file.parts or (family and not family.has_one_text_encoder)
+    return "lora_te_" if is_first and not has_transformer and not has_second else _PREFIXES[component]
+
+
+def _judge_for_kohya(adapter: Adapter, file: _NativeFile) -> None:
+    """Refuse what the dialect has no room for, and note what some of its loaders get wrong."""
+    whole = [saved.source for saved in adapter.saved.values()]
+    file.refuse(whole, "it has no way to store tensors that are saved whole")
+    biased = [n for n, u in adapter.updates.items() if u.needs_bias and u.core and not u.core.as_dense()]
+    file.refuse(biased, "it has no way to store a bias beside factors", "Use --to comfy.")
+    others = [f"{n}.{m}" for n, part in file.parts.items() if n not in _PREFIXES for m in part.list_modules()]
+    file.refuse(others, "it has no prefix for some components")
+    if (
+        file.family
+        and NATIVE in file.parts
+        and (remark := _tell_whose_names(file.parts[NATIVE], file.family))
+    ):
+        note(Code.LOADERS_DIFFER, remark)
     if any(update.label.endswith("dora") for update in adapter.updates.values()):
-        note(
-            Code.LOADERS_DIFFER,
-            "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs",
-        )
+        remark = "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs"
+        note(Code.LOADERS_DIFFER, remark)
 
 
-def _note_other_names(part: Adapter, family: Denoiser) -> None:
+def _tell_whose_names(part: Adapter, family: Denoiser) -> str | None:
     """Say whose names were written, where ComfyUI and the trainers have different ones."""
     for name in part.updates:
         rules = family.list_rules_for_native(name)
         if not any(rule.in_comfy == "always" for rule in rules) and (rules or family.find_module(name)):
-            note(Code.LOADERS_DIFFER, f"{name} is the trainers' name; ComfyUI needs --to comfy")
-            return
+            return f"{name} is the trainers' name; ComfyUI needs --to comfy"
         first = family.list_rules_for_module(rules[0].modules[0])[0].native if rules else name
         if flatten(first) != flatten(name):
-            note(
-                Code.LOADERS_DIFFER,
-                f"{name} is ComfyUI's name; musubi-tuner expects {first}, which its model as --base gives",
-            )
-            return
-
-
-def _has_one_encoder(family: Denoiser | None, component: str) -> bool:
-    return component == "text_encoder" and (family is None or len(family.encoders) == 1)
-
-
-def _make_stem(prefix: str, encoder: TextEncoder | None, module: str) -> str:
-    return prefix + flatten((encoder and encoder.find_core(module)) or module)
-
-
-def _require_loadable(adapter: Adapter, parts: dict[str, Adapter]) -> None:
-    if whole := [saved.source for saved in adapter.saved.values()]:
-        raise make_refusal(adapter, "kohya", "it has no way to store tensors that are saved whole", whole)
-    if biased := [n for n, u in adapter.updates.items() if u.needs_bias and u.core and not u.core.as_dense()]:
-        raise make_refusal(
-            adapter, "kohya", "it has no way to store a bias beside factors", biased, "Use --to comfy."
-        )
-    if others := [
-        f"{name}.{m}" for name in parts.keys() - _PREFIXES.keys() for m in list_modules(parts[name])
-    ]:
-        raise make_refusal(adapter, "kohya", "it has no prefix for some components", others)
+            return f"{name} is ComfyUI's name; musubi-tuner expects {first}, which its model as --base gives"
+    return None
 
 
 def share_one_alpha(part: Adapter, folded: bool) -> bool:
@@ -321,21 +289,22 @@ def share_one_alpha(part: Adapter, folded: bool) -> bool:
     return True
 
 
-def _add_placeholder(part: Adapter, encoder: TextEncoder) -> list[str]:
-    loras = part.loras()
-    if (pair := encoder.find_missing_partner(loras)) is None:
+def _add_placeholder(clip: Adapter) -> list[str]:
+    """Add an out_proj of zeros if CLIP's attention has none, because diffusers fails without it."""
+    attention = {name: lora for name, lora in clip.loras().items() if "self_attn" in name}
+    if not attention or any(name.endswith("out_proj") for name in attention):
         return []
-    lora, name = loras[pair[0]], pair[1]
-    if name in part.updates or lora.magnitude:
+    first, lora = next(iter(attention.items()))
+    if (name := f"{first.rpartition('.')[0]}.out_proj") in clip.updates or lora.magnitude:
         return []
-    part.updates[name] = Lora(a=lora.a, b=views.zeros(lora.b.dtype, lora.b.shape), scale=lora.scale)
+    clip.updates[name] = Lora(a=lora.a, b=views.zeros(lora.b.dtype, lora.b.shape), scale=lora.scale)
     return [name]
 
 
-def _respell_for_lycoris(key: str, tensor: TensorRef, tensors: dict[str, TensorRef]) -> str:
+def _respell_for_lycoris(key: str, tensors: dict[str, TensorRef]) -> str:
     """Give the differences of a norm the endings that LyCORIS has for them."""
     stem, _, ending = key.rpartition(".")
-    is_norm = ending in ("diff", "diff_b") and len(tensors.get(f"{stem}.diff", tensor).shape) == 1
+    is_norm = ending in ("diff", "diff_b") and len(tensors.get(f"{stem}.diff", tensors[key]).shape) == 1
     return f"{stem}.{'w_norm' if ending == 'diff' else 'b_norm'}" if is_norm else key
 
 
@@ -351,7 +320,7 @@ def make_size_entries(updates: Iterable[Update]) -> dict[str, str]:
 KOHYA = Dialect(
     "kohya",
     recognises=_is_kohya,
-    reader=functools.partial(diffusion_reader.read, zero_alpha_means_rank=True),
+    reader=functools.partial(read, zero_alpha_means_rank=True),
     writer=_write_kohya,
     for_diffusion=True,
     has_native_names=True,
@@ -368,91 +337,82 @@ _ROOTS = (f"{NATIVE}.", f"model.{NATIVE}.", "text_encoders.", "pipe.dit.", "cond
 def _is_comfy(checkpoint: Checkpoint) -> bool:
     """Whether a file is ComfyUI's: by its prefix, its native names, or DiffSynth's adapter name."""
     by_peft = is_saved_by_peft(checkpoint)
-    return any(
-        (key.spelling in ("lora_down", "lora_up") and not is_component(get_component(key.stem)))
-        or (not by_peft and (key.stem.startswith(_ROOTS) or _is_native_block(key.stem)))
-        or (not by_peft and key.adapter and is_denoiser_module(key.stem) and not _is_wrapped(checkpoint))
-        for key in find_telling_keys(checkpoint)
-    )
+    for key in find_telling_keys(checkpoint):
+        if key.spelling in ("lora_down", "lora_up") and not is_component(get_component(key.stem)):
+            return True
+        if by_peft:
+            continue
+        prefix, path = split_prefix(key.stem)
+        if key.stem.startswith(_ROOTS) or (
+            prefix in ("", "net.") and is_denoiser_module(path, only_native=True)
+        ):
+            return True
+        if (
+            key.adapter
+            and is_denoiser_module(key.stem)
+            and all(k == unwrapped(k) for k in checkpoint.tensors)
+        ):
+            return True
+    return False
 
 
 def _write_comfy(adapter: Adapter, options: WriteOptions) -> Spelled:
-    parts, family = prepare_parts(adapter, options, "comfy", flattens=False)
-    if adapter.dialect is not COMFY:
-        _doubt_names(parts, family, options)
-    if modules := [
-        name
-        for name in list_computed_otherwise(adapter)
-        if adapter.dialect is not COMFY or not any("scale" in key for key in adapter.updates[name].sources)
-    ]:
+    file, modules = _NativeFile(adapter, options, "comfy"), list_computed_otherwise(adapter)
+    if adapter.dialect is COMFY:
+        modules = [
+            name for name in modules if not any("scale" in key for key in adapter.updates[name].sources)
+        ]
+    elif file.family:
+        _doubt_names(file, file.family)
+    if modules:
         doubt(Code.LOADERS_DIFFER, f"{adapter.label}: {OTHER_FORMULA}", MERGE_INSTEAD, modules)
-    spelled = Spelled(WEIGHTS_NAME)
-    for component, part in parts.items():
-        stem = _choose_spelling(component, part, family)
-        add_updates(spelled.tensors, part, stem, "comfy")
+    for component, part in file.parts.items():
+        stems = _choose_stems(component, part, file.family)
+        file.add_updates(part, stems)
         # Flux's query and key norms have a `scale` in place of a weight.
-        if others := [s.source for n, s in part.saved.items() if not n.endswith(".weight") or "_norm." in n]:
-            raise make_refusal(
-                part, "comfy", "ComfyUI can replace a weight, but not a bias or a norm's scale", others
-            )
+        others = [s.source for n, s in part.saved.items() if not n.endswith(".weight") or "_norm." in n]
+        file.refuse(others, "ComfyUI can replace a weight, but not a bias or a norm's scale")
         for name, saved in part.saved.items():
-            spelled.tensors[f"{stem(name.removesuffix('.weight'))}.set_weight"] = saved.tensor
-    return spelled
+            file.tensors[f"{stems[name.removesuffix('.weight')]}.set_weight"] = saved.tensor
+    return Spelled(WEIGHTS_NAME, file.tensors)
+
+
+def _doubt_names(file: _NativeFile, family: Denoiser) -> None:
+    unet, native = file.parts.get("unet"), file.parts.get(NATIVE)
+    if family.assumption and unet and any(map(_NUMBERED_BY_LAYOUT.search, unet.list_sources())):
+        doubt(Code.FAMILY_ASSUMED, f"{family.assumption}, but not its widths", "Pass the model with --base.")
+    if family.comfy_reads is None and native and not file.base_modules.issuperset(native.list_modules()):
+        message = f"it is not known which names ComfyUI has for {family.title}"
+        doubt(Code.UNKNOWN_FAMILY, message, "Pass the single file that ComfyUI loads with --base.")
 
 
 def list_computed_otherwise(adapter: Adapter) -> list[str]:
     """List the modules for which ComfyUI has another formula: DoRA on outputs, and a rescaled OFT."""
-    return [
-        name for name, update in adapter.updates.items() if update.label.endswith(("dora", "rescaled oft"))
-    ]
+    return [name for name, u in adapter.updates.items() if u.label.endswith(("dora", "rescaled oft"))]
 
 
-def _doubt_names(parts: dict[str, Adapter], family: Denoiser | None, options: WriteOptions) -> None:
-    if family and family.assumption and "unet" in parts:
-        keys = [key for update in parts["unet"].updates.values() for key in update.sources]
-        if any(map(_NUMBERED_BY_LAYOUT.search, keys)):
-            doubt(
-                Code.FAMILY_ASSUMED, f"{family.assumption}, but not its widths", "Pass the model with --base."
-            )
-    natives = set(list_modules(parts[NATIVE])) if NATIVE in parts else set()
-    if family and family.comfy_reads is None and not natives <= (options.base_modules or set()):
-        doubt(
-            Code.UNKNOWN_FAMILY,
-            f"it is not known which names ComfyUI has for {family.title}",
-            "Pass the single file that ComfyUI loads with --base.",
-        )
-
-
-def _is_wrapped(checkpoint: Checkpoint) -> bool:
-    return any(key != unwrapped(key) for key in checkpoint.tensors)
-
-
-def _is_native_block(stem: str) -> bool:
-    prefix, path = split_prefix(stem)
-    return prefix in ("", "net.") and is_denoiser_module(path, only_native=True)
-
-
-def _choose_spelling(component: str, part: Adapter, family: Denoiser | None) -> Callable[[str], str]:
-    """What gives a module's stem."""
-    modules = list_modules(part)
-    if component in ("unet", NATIVE):
-        return f"{NATIVE}.".__add__
-    if component in ("", "transformer"):  # ComfyUI also takes flattened names.
-        return (component and f"{component}.").__add__
+def _choose_stems(component: str, part: Adapter, family: Denoiser | None) -> dict[str, str]:
+    """Choose the start of each module's keys. A name without a component is flattened, which ComfyUI takes."""
+    modules, prefixes = (
+        part.list_modules(),
+        {"unet": NATIVE, NATIVE: NATIVE, "transformer": "transformer", "": ""},
+    )
+    if component in prefixes:
+        return {module: f"{prefixes[component]}.{module}" if component else module for module in modules}
     encoder = find_text_encoder(modules[0])
     if encoder and all(encoder.find_module(module) == module for module in modules):
         name = family.encoders.get(component) if family else None
         if name not in encoder.comfy_names:
             name = encoder.choose_comfy_name(component, [update.shape for update in part.updates.values()])
         if name:
-            return functools.partial(encoder.spell_for_comfy, name)
+            return {module: encoder.spell_for_comfy(name, module) for module in modules}
     raise make_refusal(part, "comfy", f"ComfyUI's name for this {component} is not known", modules)
 
 
 COMFY = Dialect(
     "comfy",
     recognises=_is_comfy,
-    reader=diffusion_reader.read,
+    reader=read,
     writer=_write_comfy,
     for_diffusion=True,
     has_native_names=True,

@@ -12,15 +12,14 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import PEFT_PREFIX
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.family import Denoiser, get_component, is_transformer
-from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal
+from adapterctl.dialects.dialect import Spelled, make_refusal
 from adapterctl.dialects.diffusion import diffusers, native
 from adapterctl.dialects.diffusion.names import list_families, rename_modules, split_components, split_prefix
-from adapterctl.dialects.diffusion.native import choose_rule, list_unknown_names
 from adapterctl.dialects.diffusion.reader import (
     HEADER_CONFIG,
     DiffusionKey,
     has_toolkit_magnitude,
-    parse_diffusion_key,
+    parse_keys,
 )
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef
@@ -39,7 +38,7 @@ def fuse_weights(adapter: Adapter, everywhere: bool = False) -> Adapter:
             for module, update in part.updates.items() if is_transformer(component) else ():
                 rules = family.list_rules_for_module(module)
                 spelled = (rule for rule in rules if rule.is_spelled_in(update))
-                rule = choose_rule(family, module) if everywhere else next(spelled, None)
+                rule = native.choose_rule(family, module) if everywhere else next(spelled, None)
                 if rule and rule.motion:
                     # Two files may have different native names for one weight.
                     name = next(other.native for other in rules if other.modules == rule.modules)
@@ -57,7 +56,7 @@ def spell_alike(adapters: Sequence[Adapter]) -> bool:
         own: dict[str, set[tuple[object, ...]]] = defaultdict(set)
         family, naming = next(iter(list_families(adapter)), None), set()
         for name, update in adapter.updates.items():
-            for source, key in _parse_keys(update):
+            for source, key in parse_keys(update.sources).items():
                 prefix, path = split_prefix(key.stem)
                 start = (PEFT_PREFIX in source, prefix or _TEXT_PREFIX.findall(path)[0], key.adapter)
                 if key.role == "lora_A":
@@ -83,23 +82,15 @@ def _tell_naming(family: Denoiser, path: str) -> str | None:
     return "a trainer's own" if all(rule.in_comfy == "none" for rule in rules) else "native"
 
 
-def has_no_other_spelling(adapter: Adapter, to: Dialect, options: WriteOptions) -> bool:
-    """Whether `adapter` stays in its dialect under names that only its own keys vouch for."""
-    return to is adapter.dialect and to.has_native_names and bool(list_unknown_names(adapter, options))
-
-
 def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
     """Write `result` under the keys of `inputs`, which spell alike and went through `fuse_weights`."""
     keys: dict[str, dict[str, tuple[str, DiffusionKey]]] = defaultdict(dict)
     for adapter in reversed(inputs):
         for name, update in adapter.updates.items():
-            keys[name] |= {key.role: (source, key) for source, key in _parse_keys(update)}
+            keys[name] |= {key.role: (source, key) for source, key in parse_keys(update.sources).items()}
     # Only an alpha tensor can state a scale for every loader, so without one the factors must hold it.
-    scaled = {
-        name
-        for name, own in keys.items()
-        if "alpha" in own and not has_toolkit_magnitude(source for source, _ in own.values())
-    }
+    sources = {name: [source for source, _ in own.values()] for name, own in keys.items() if "alpha" in own}
+    scaled = {name for name, own in sources.items() if not has_toolkit_magnitude(own)}
     updates = {n: u if n in scaled else u.with_alpha(None) for n, u in result.updates.items()}
     result = replace(result, updates=updates)
     spelled = Spelled(
@@ -115,10 +106,6 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
         for module, update in part.updates.items():
             spelled.tensors |= _spell_update(result, update, keys[names[module]])
     return spelled
-
-
-def _parse_keys(update: Update) -> list[tuple[str, DiffusionKey]]:
-    return [(source, key) for source in update.sources if (key := parse_diffusion_key(source))]
 
 
 def _spell_update(
@@ -144,11 +131,8 @@ def _spell_update(
 
 def _make_header(result: Adapter) -> dict[str, str]:
     header = dict(result.checkpoint.metadata)
-    header |= {
-        name: text
-        for name, text in native.make_size_entries(result.updates.values()).items()
-        if name in header
-    }
+    sizes = native.make_size_entries(result.updates.values())
+    header |= {name: text for name, text in sizes.items() if name in header}
     if HEADER_CONFIG in header:
         is_prefixed = any("." in field for field in json.loads(header[HEADER_CONFIG]))
         fields = diffusers.make_header_fields(result, fold_scale=False)

@@ -11,15 +11,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
+from adapterctl.adapters.adapter import Adapter, SavedTensor
 from adapterctl.adapters.kinds import KINDS, ROLES
-from adapterctl.adapters.kinds.extras import EXTRAS, Overshot, read_core, with_extras
 from adapterctl.adapters.kinds.lycoris import read_oft
+from adapterctl.adapters.kinds.wrappers import EXTRAS, Overshot, read_core, with_extras
 from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.update import Update, read_number
 from adapterctl.architectures.diffusion.family import NATIVE, get_component
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Parts, ReadOptions, add_part, take_tensors
+from adapterctl.dialects.dialect import Parts, ReadOptions, add_part, as_section, take_tensors
 from adapterctl.dialects.diffusion.names import list_families, standardise_names
 from adapterctl.dialects.peft.config import TARGETING, PeftConfig
 from adapterctl.dialects.peft.keys import has_role
@@ -63,32 +63,29 @@ class DiffusionKey(NamedTuple):
     adapter: str | None = None
 
 
-def parse_diffusion_key(key: str) -> DiffusionKey | None:
-    """Parse a key, or return None for a tensor that is no part of an update."""
-    return _parse_key(key, len(ROLES))
-
-
 @functools.lru_cache(maxsize=1 << 14)  # Each dialect looks at every key.
 def _parse_key(key: str, role_count: int) -> DiffusionKey | None:
     if ".processor." in key and (found := _XLABS.fullmatch(unwrapped(key[:_LONGEST]))):
         return DiffusionKey(found["stem"], _OTHER_SPELLINGS[f"lora_{found['spelling']}"], found["spelling"])
-    pattern = _compile_key_pattern(role_count)
-    found = (
-        pattern.fullmatch(_PROCESSOR.sub(_drop_processor, unwrapped(key))) if len(key) < _LONGEST else None
-    )
-    if found is None:
+    if len(key) >= _LONGEST:
         return None
-    role, adapter = _OTHER_SPELLINGS.get(found["spelling"], found["spelling"]), found["adapter"]
-    if found["leaf"] == "bias":
-        role += ".bias"
+    if not (
+        found := _compile_key_pattern(role_count).fullmatch(_PROCESSOR.sub(_drop_processor, unwrapped(key)))
+    ):
+        return None
+    stem, spelling, adapter, leaf = found.groups()
+    role = _OTHER_SPELLINGS.get(spelling, spelling)
     # A module may be called `alpha` or `diff`, so only peft's own roles are followed by an adapter's name.
-    if role.removesuffix(".bias") in _PLAIN_WORDS and (adapter or found["leaf"]):
-        return None
-    if found["spelling"] == "magnitude" and (adapter or found["leaf"]):
+    if (role in _PLAIN_WORDS or spelling == "magnitude") and (adapter or leaf):
         return None
     # Wan's distillation LoRAs have this ending for a block's table, which is no layer's weight.
-    stem = f"{found['stem']}.modulation" if found["spelling"] == "diff_m" else found["stem"]
-    return DiffusionKey(stem, role, found["spelling"], adapter)
+    stem += ".modulation" if spelling == "diff_m" else ""
+    return DiffusionKey(stem, f"{role}.bias" if leaf == "bias" else role, spelling, adapter)
+
+
+def parse_keys(sources: Iterable[str]) -> dict[str, DiffusionKey]:
+    """Parse each key that is part of an update."""
+    return {source: key for source in sources if (key := _parse_key(source, len(ROLES)))}
 
 
 def has_toolkit_magnitude(keys: Iterable[str]) -> bool:
@@ -99,7 +96,7 @@ def has_toolkit_magnitude(keys: Iterable[str]) -> bool:
 def find_telling_keys(checkpoint: Checkpoint) -> Iterator[DiffusionKey]:
     """Find the keys that only an adapter has. A whole wrapped model has none: it is peft's."""
     if not any(".base_layer." in key for key in checkpoint.tensors):
-        keys = (parse_diffusion_key(key) for key in checkpoint.tensors if _may_be_update(key))
+        keys = (_parse_key(key, len(ROLES)) for key in checkpoint.tensors if _may_be_update(key))
         yield from (key for key in keys if key and key.role not in ("alpha", "scalar", "rescale"))
 
 
@@ -128,11 +125,8 @@ def is_saved_by_peft(checkpoint: Checkpoint) -> bool:
 
 def _may_be_update(key: str) -> bool:
     """A quick test, which spares a model's many keys the pattern."""
-    return (
-        "lora" in key
-        or has_role(key)
-        or key.endswith((".diff", ".diff_b", ".diff_m", "_norm", ".set_weight", ".oft_blocks"))
-    )
+    endings = (".diff", ".diff_b", ".diff_m", "_norm", ".set_weight", ".oft_blocks")
+    return "lora" in key or has_role(key) or key.endswith(endings)
 
 
 @functools.cache
@@ -157,20 +151,20 @@ HEADER_CONFIG = "lora_adapter_metadata"
 HEADER_PLACEHOLDERS = "placeholder_modules"
 """Lists the modules of zeros that were added only so that diffusers reads the others."""
 
-_TENSORS, _ASSUMED = "the .alpha tensors", "the format's default, assumed to equal the rank"
+_TENSORS, _ASSUMED = "the .alpha tensors", "assumed"
 # A part of an adapter is configured from its tensors, whatever was stated for the whole.
 _PER_COMPONENT = (*TARGETING, "modules_to_save", "rank_pattern", "alpha_pattern")
 
 
 def read(adapter: Adapter, options: ReadOptions, zero_alpha_means_rank: bool = False) -> Adapter:
-    checkpoint, empty = adapter.checkpoint, replace(adapter, updates={}, saved={}, faults=[])
+    checkpoint, empty = adapter.checkpoint, adapter.emptied()
     if kind := name_unread_kind(checkpoint):
         raise UnsupportedError(
             f"{checkpoint.label} is an adapter of the kind {kind}, which adapterctl does not read",
             code=Code.UNKNOWN_METHOD,
             hint="Merge it with its trainer. `adapterctl extract` can then make a LoRA from that model.",
         )
-    keys = {source: key for source in checkpoint.tensors if (key := parse_diffusion_key(source))}
+    keys = parse_keys(checkpoint.tensors)
     adapter.name = choose_name(checkpoint, (key.adapter for key in keys.values()), options.adapter_name)
     scales = _Scales(adapter, options, zero_alpha_means_rank)
     placeholders = checkpoint.metadata.get(HEADER_PLACEHOLDERS, "").split()
@@ -181,22 +175,16 @@ def read(adapter: Adapter, options: ReadOptions, zero_alpha_means_rank: bool = F
             _add_module(adapter, stem, parts, scales)
     scales.finish()
     if not adapter.dialect.has_native_names:  # diffusers skips keys with a wrapper's or an adapter's name.
-        adapter.add_faults(
-            Code.WRAPPED_KEYS, (k for k, key in keys.items() if key.adapter or k != unwrapped(k))
-        )
-    _set_method(adapter)
+        adapter.add_faults(Code.WRAPPED_KEYS, (k for k in keys if keys[k].adapter or k != unwrapped(k)))
+    methods = {update.core.peft_method for update in adapter.updates.values() if update.core} - {"LORA"}
+    adapter.method = next((method for method in KINDS if method in methods), "LORA")
+    for update in adapter.updates.values():
+        adapter.config |= update.peft_settings()
     adapter = standardise_names(adapter)
     if adapter.alpha_source == _ASSUMED and (alpha := _read_header_alpha(adapter)):
         adapter = read(empty, replace(options, alpha=alpha))
         adapter.alpha_source = f"the header of {checkpoint.label}"
     return adapter
-
-
-def _set_method(adapter: Adapter) -> None:
-    methods = {update.core.peft_method for update in adapter.updates.values() if update.core} - {"LORA"}
-    adapter.method = next((method for method in KINDS if method in methods), "LORA")
-    for update in adapter.updates.values():
-        adapter.config |= update.peft_settings()
 
 
 def _read_header_alpha(adapter: Adapter) -> float | None:
@@ -218,12 +206,11 @@ def _group_by_module(adapter: Adapter, keys: dict[str, DiffusionKey]) -> dict[st
         elif key is None or key.role == "set_weight":
             name = f"{key.stem}.weight" if key else unwrapped(source)
             module, _, leaf = name.rpartition(".")
-            if key or (
-                leaf in ("weight", "bias", "scale") and "lora" not in module.rpartition(".")[2] and module
-            ):
+            is_whole = module and leaf in ("weight", "bias", "scale") and "lora" not in module.split(".")[-1]
+            if key or is_whole:
                 adapter.add_saved(name, SavedTensor(tensor, source, "base" if leaf == "bias" else "module"))
             else:
-                adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, source))
+                adapter.add_fault(Code.UNKNOWN_TENSOR, source)
         elif key.adapter not in (None, adapter.name):
             adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
         else:
@@ -260,7 +247,7 @@ class _Scales:
         self._adapter, self._options, self._zero_means_rank = adapter, options, zero_means_rank
         self._sources: dict[str, list[float]] = defaultdict(list)
         checkpoint = adapter.checkpoint
-        self._configs = {} if options.config is not None else _read_header_configs(checkpoint)
+        self._configs = _read_header_configs(checkpoint) if options.config is None else {}
         may_have_file = options.config is not None or (checkpoint.owns_folder and not self._configs)
         if may_have_file and (config := find_config(checkpoint, options, adapter.name)):
             self._configs[""] = config
@@ -282,10 +269,10 @@ class _Scales:
         if "alpha" in parts:
             source, alpha = _TENSORS, _read_number(self._adapter, parts["alpha"])
             if not math.isfinite(alpha):
-                self._adapter.faults.append(Fault(Code.NOT_FINITE, parts["alpha"]))
+                self._adapter.add_fault(Code.NOT_FINITE, parts["alpha"])
             elif config and config.stated_alpha is not None and not math.isclose(alpha, config.alpha(module)):
                 cause = f"has alpha {alpha:g}, but {config.label} says {config.alpha(module):g}"
-                self._adapter.faults.append(Fault(Code.CONFIG_MISMATCH, stem, cause))
+                self._adapter.add_fault(Code.CONFIG_MISMATCH, stem, cause)
             if not alpha and self._zero_means_rank:
                 alpha = core.rank
             elif not alpha and options.alpha is not None:
@@ -299,7 +286,7 @@ class _Scales:
         rank = core.rank or config.rank(module)
         if "r" in config.values and rank != config.rank(module) and self._options.config is None:
             cause = f"has rank {rank}, but {config.label} says {config.rank(module)}"
-            self._adapter.faults.append(Fault(Code.CONFIG_MISMATCH, module, cause))
+            self._adapter.add_fault(Code.CONFIG_MISMATCH, module, cause)
         source = config.label
         if config.stated_alpha is None:
             source = f"peft's default, as {config.label} has none"
@@ -323,16 +310,10 @@ class _Scales:
 
 def _read_header_configs(checkpoint: Checkpoint) -> dict[str, PeftConfig]:
     """Read the header's config for each component. A model's own `save_lora_adapter` names none."""
-    if HEADER_CONFIG not in checkpoint.metadata:
-        return {}
     label = f"the header of {checkpoint.label}"
-    values = parse_json(checkpoint.metadata[HEADER_CONFIG], label)
-    if not isinstance(values, dict):
-        raise InputError(
-            f"{label}: {HEADER_CONFIG} is not a JSON object",
-            code=Code.BAD_CONFIG,
-            hint="Pass the run's LoRA config with --config.",
-        )
+    if not isinstance(values := parse_json(checkpoint.metadata.get(HEADER_CONFIG, "{}"), label), dict):
+        hint = "Pass the run's LoRA config with --config."
+        raise InputError(f"{label}: {HEADER_CONFIG} is not a JSON object", code=Code.BAD_CONFIG, hint=hint)
     grouped: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, value in values.items():
         component, _, field = name.rpartition(".")
@@ -358,9 +339,8 @@ def rename_in_header(
     if HEADER_CONFIG not in metadata or not (dropped or any(old != new for old, new in keys.items())):
         return metadata
     label = f"the header of {checkpoint.label}"
-    flat = parse_json(metadata[HEADER_CONFIG], label)
     stated: dict[str, dict[str, Any]] = defaultdict(dict)
-    for name, value in flat.items() if isinstance(flat, dict) else ():
+    for name, value in as_section(parse_json(metadata[HEADER_CONFIG], label)).items():
         component, field = _split(name)
         stated[component][field] = value
     moves: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter, defaultdict
 
-from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
+from adapterctl.adapters.adapter import Adapter, SavedTensor
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.registry import list_standard_names
@@ -62,11 +62,9 @@ def _attach(adapter: Adapter, file_name: str, source: str, tensor: TensorRef) ->
         if key.part == "plain" and adapter.saved[key.name].role == "base":  # Not frozen, then.
             adapter.saved[key.name] = _saved(key, adapter.saved[key.name].source, held, file_name)
     elif held is not None:
-        adapter.faults.append(Fault(Code.COLLISION, source, f"in {file_name} differs from the adapter's own"))
+        adapter.add_fault(Code.COLLISION, source, f"in {file_name} differs from the adapter's own")
     elif key.part == "update":
-        adapter.faults.append(
-            Fault(Code.UNKNOWN_TENSOR, source, f"is in {file_name}, which holds whole tensors")
-        )
+        adapter.add_fault(Code.UNKNOWN_TENSOR, source, f"is in {file_name}, which holds whole tensors")
     else:
         adapter.add_saved(key.name, _saved(key, source, tensor, file_name))
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor
+from adapterctl.adapters.adapter import Adapter, SavedTensor
 from adapterctl.adapters.kind import ModuleFault, Tensors
 from adapterctl.adapters.kinds import KINDS, ROLES
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
@@ -202,14 +202,14 @@ def _is_other_method(adapter: Adapter) -> bool:
         return False
     prefix = f".{adapter.method.lower()}_"  # As the tensors of a later peft's methods begin.
     if adapter.method in PROMPT_METHODS:
-        adapter.faults.append(Fault(Code.PROMPT_METHOD, adapter.method))
+        adapter.add_fault(Code.PROMPT_METHOD, adapter.method)
     elif adapter.method not in FIRST_RELEASE_OF and not any(prefix in key for key in tensors):
         guesses = difflib.get_close_matches(adapter.method, FIRST_RELEASE_OF, n=1)
         cause = ", perhaps for ".join([f"is {adapter.method:.60}", *guesses])
-        adapter.faults.append(Fault(Code.UNKNOWN_METHOD, "peft_type", cause))
+        adapter.add_fault(Code.UNKNOWN_METHOD, "peft_type", cause)
     else:
         code = Code.NOT_MERGEABLE if adapter.method in UNMERGEABLE_METHODS else Code.NO_FORMULA
-        adapter.faults.append(Fault(code, "peft_type", f"is {adapter.method}"))
+        adapter.add_fault(code, "peft_type", f"is {adapter.method}")
     adapter.add_faults(Code.EMPTY_TENSOR, (k for k, t in tensors.items() if t.shape == (0,)), "has shape [0]")
     return True
 
@@ -222,7 +222,7 @@ def _add_whole(adapter: Adapter, source: str, key: Key, config: PeftConfig) -> N
         adapter.skipped[source] = "used in training only"
     elif _ADAPTER_TENSOR.search(key.name):
         if not any(fault.code == Code.NO_FORMULA for fault in adapter.faults):
-            adapter.faults.append(Fault(Code.UNKNOWN_TENSOR, source))
+            adapter.add_fault(Code.UNKNOWN_TENSOR, source)
     else:
         is_copy = key.part == "saved" or (not key.depth and config.saved_module(key.name) is not None)
         adapter.add_saved(key.name, SavedTensor(tensor, source, "module" if is_copy else "base"))

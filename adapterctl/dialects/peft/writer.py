@@ -171,7 +171,7 @@ def _target(
         config |= _set_or_clear(config, target_parameters=parameters, trainable_token_indices=tokens)
     if stated.method == "IA3" and (is_new or config != stated.values):
         config["target_modules"] = modules
-        config["feedforward_modules"] = [name for name, update in updates.items() if update.is_feedforward]
+        config["feedforward_modules"] = [name for name, update in updates.items() if update.on_inputs]
     return config
 
 

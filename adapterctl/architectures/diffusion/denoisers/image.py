@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from adapterctl.adapters.kinds.rows import swap_halves
+from adapterctl.adapters.kinds.wrappers import swap_halves
 from adapterctl.adapters.update import Difference, Update
 from adapterctl.architectures.diffusion.family import ANY_ENDING, KOHYA_ENDINGS, PEFT_ENDING, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import (

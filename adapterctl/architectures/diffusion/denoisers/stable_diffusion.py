@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.names import parents
-from adapterctl.architectures.diffusion.family import (
-    KOHYA_ENDINGS,
-    Denoiser,
-    Evidence,
-    Reads,
-)
+from adapterctl.architectures.diffusion.family import KOHYA_ENDINGS, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import TWO_LINEARS, Names, Rule, nest, rename, rename_each
+from adapterctl.tensors.ref import Shape
 
 _USUAL_DEPTH = 3
 _LEVELS = 6
@@ -91,11 +87,9 @@ _NATIVES, _MODULES = (
 class Unet(Denoiser):
     """The UNet. Its native names count blocks through the whole model, so its rules depend on its layout."""
 
-    component = "unet"
-
     depth: int = _USUAL_DEPTH
     """The resnets in each up block, which is `layers_per_block` + 1."""
-    without_attention: frozenset[int] | None = None
+    without_attention: set[int] | None = None
     """The up blocks that have none; None where that is not known."""
 
     def find_module(self, path: str) -> str | None:
@@ -120,41 +114,35 @@ class Unet(Denoiser):
         # Outside the blocks, other families have the same names.
         return len(known) == count or any("block" in name for name in known)
 
-    def fit_to_adapter(self, evidence: Evidence) -> Unet:
-        if evidence.base_modules:
-            return self.fit_to_model(evidence.base_modules)
-        modules, shapes = evidence.modules, evidence.shapes
+    def fit_to_adapter(self, modules: Sequence[str], shapes: Sequence[Shape], has_two_clips: bool) -> Unet:
         up = [found for module in modules if (found := _UP_BLOCK.match(module))]
         depth = 1 + max((int(found[3]) for found in up), default=0)
-        is_sdxl = "text_encoder_2" in evidence.components or any(map(_ONLY_SDXL.search, modules))
+        is_sdxl = has_two_clips or any(map(_ONLY_SDXL.search, modules))
         is_sdxl |= any(shape[1:] == (_SDXL_CONTEXT,) for shape in shapes)
-        without: frozenset[int] | None = None
+        without: set[int] | None = None
         if any(found.group(1, 2) == ("0", "attentions") for found in up):
-            without = frozenset()
+            without = set()
         elif any(map(_ONLY_SD.match, modules)):
-            without = frozenset({0})
+            without = {0}
         elif is_sdxl:
-            without = frozenset()
+            without = set()
         assumption = None
         if depth < _USUAL_DEPTH and not any(shape[0] in _REAL_WIDTHS for shape in shapes):
             assumption = "the UNet is taken to have two layers per block, as Stable Diffusion has"
-        return replace(self._lay_out(max(depth, _USUAL_DEPTH), without, is_sdxl), assumption=assumption)
+        fitted = replace(self, depth=max(depth, _USUAL_DEPTH), without_attention=without)
+        return replace(fitted, has_one_text_encoder=not is_sdxl, assumption=assumption)
 
     def fit_to_model(self, modules: Collection[str]) -> Unet:
-        is_sdxl = any(map(_ONLY_SDXL.search, modules))
         if up := [found for module in modules if (found := _UP_BLOCK.match(module))]:
+            depth = max(2, 1 + max(int(found[3]) for found in up))
             with_attention = {int(found[1]) for found in up if found[2] == "attentions"}
-            without = frozenset({int(found[1]) for found in up} - with_attention)
-            return self._lay_out(max(2, 1 + max(int(found[3]) for found in up)), without, is_sdxl)
-        downsamplers = [int(found[1]) for found in map(_NATIVE_DOWNSAMPLER.fullmatch, modules) if found]
-        depth = min(downsamplers, default=_USUAL_DEPTH)
-        lone = (int(found[1]) for found in map(_NATIVE_LONE_UPSAMPLER.fullmatch, modules) if found)
-        return self._lay_out(depth, frozenset(index // depth for index in lone), is_sdxl)
-
-    def _lay_out(self, depth: int, without_attention: frozenset[int] | None, is_sdxl: bool) -> Unet:
-        return replace(
-            self, depth=depth, without_attention=without_attention, has_one_text_encoder=not is_sdxl
-        )
+            without = {int(found[1]) for found in up} - with_attention
+        else:
+            downsamplers = filter(None, map(_NATIVE_DOWNSAMPLER.fullmatch, modules))
+            depth = min((int(found[1]) for found in downsamplers), default=_USUAL_DEPTH)
+            without = {int(one[1]) // depth for one in map(_NATIVE_LONE_UPSAMPLER.fullmatch, modules) if one}
+        is_sdxl = any(map(_ONLY_SDXL.search, modules))
+        return replace(self, depth=depth, without_attention=without, has_one_text_encoder=not is_sdxl)
 
     def restore_native(self, module: str, keys: Iterable[str]) -> str | None:
         was_numbered = any("put_blocks" in key for key in keys)  # input_blocks and output_blocks
@@ -173,6 +161,7 @@ UNET = Unet(
     "Stable Diffusion 1, 2 and XL",
     (),
     name="sd",
+    component="unet",
     classes="UNet",
     in_header="sdxl|sdv?[12]|stablediffusion(xl|v?[12])",
     is_trained_under_diffusers_names=True,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from adapterctl.adapters.kinds.rows import interleaved
+from adapterctl.adapters.kinds.wrappers import interleaved
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.diffusion.denoisers import flux
 from adapterctl.architectures.diffusion.family import ANY_ENDING, PEFT_ENDING, Denoiser, Reads
@@ -414,30 +414,17 @@ COSMOS1 = Denoiser(
 _HEAD_WIDTH = 128
 
 
-@dataclass(frozen=True)
-class _Stacked(Fusion):
-    """The fusion of every trainer but DiffSynth, which is known by the adapter's name in its keys."""
-
-    is_diffsynths = False
-
-    def is_spelled_in(self, update: Update) -> bool:
-        return self._has_trainer(update) and super().is_spelled_in(update)
-
-    def accepts(self, update: Update) -> bool:
-        return self._has_trainer(update) and super().accepts(update)
-
-    def _has_trainer(self, update: Update) -> bool:
-        return any(".lora_B.default." in key for key in update.sources) == self.is_diffsynths
+def _is_diffsynths(update: Update) -> bool:
+    """Whether DiffSynth trained it, which is known by the adapter's name in its keys."""
+    return any(".lora_B.default." in key for key in update.sources)
 
 
-class _Interleaved(_Stacked):
+class _Interleaved(Fusion):
     """A fusion with each head's query, key and value together, as in the shards that DiffSynth trains on."""
-
-    is_diffsynths = True
 
     def accepts(self, update: Update) -> bool:
         fits = update.as_lora() is not None and update.is_additive and not update.needs_bias
-        return fits and self._has_trainer(update) and not update.shape[0] % (3 * _HEAD_WIDTH)
+        return fits and _is_diffsynths(update) and not update.shape[0] % (3 * _HEAD_WIDTH)
 
     def to_diffusers(self, update: Update) -> dict[str, Update]:
         heads = update.shape[0] // (3 * _HEAD_WIDTH)
@@ -449,8 +436,10 @@ class _Interleaved(_Stacked):
 
 
 _MINIMAX_BLOCK = (
-    _Stacked("attn.qkv_proj", QKV, shares=(1, 1, 1), inputs=None),
-    _Interleaved("attn.qkv_proj", QKV, "none", shares=(1, 1, 1), inputs=None),
+    Fusion(
+        "attn.qkv_proj", QKV, test=lambda update: not _is_diffsynths(update), shares=(1, 1, 1), inputs=None
+    ),
+    _Interleaved("attn.qkv_proj", QKV, "none", _is_diffsynths, shares=(1, 1, 1), inputs=None),
     *within("attn", rename_each({"out_proj": "to_out.0", "q_norm": "norm_q", "k_norm": "norm_k"})),
     swap("mlp.fc1", "ff.net.0.proj"),
     rename("mlp.fc2", "ff.net.2"),

@@ -1,16 +1,15 @@
 """`remap-keys`: make an adapter load where it must."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated, Any
 
 from adapterctl.adapters.selection import Selection
 from adapterctl.checks.faults import LOST_BY_SHARDING, explain
+from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import (
     locate_step,
@@ -19,17 +18,16 @@ from adapterctl.commands.inputs import (
     require_alpha_used,
     require_diffusion,
 )
-from adapterctl.commands.options import ADAPTER_FLAGS, list_names
+from adapterctl.commands.options import ADAPTER_FLAGS, Flag, Names, list_names
 from adapterctl.commands.output import LibraryReport, make_destination, write_each, write_output
-from adapterctl.commands.remap_keys.options import RemapKeysOptions, parse_entries
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header
-from adapterctl.containers.sources import has_weights, list_library, open_in, spell_path
+from adapterctl.containers.sources import Source, has_weights, list_library, open_in, spell_path
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft.config import PeftConfig, for_version, parse_version
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.peft.writer import attach_config
-from adapterctl.dialects.registry import DIALECTS, detect, read_adapter
+from adapterctl.dialects.registry import DIALECTS, WRITABLE, detect, read_adapter
 from adapterctl.dialects.rules import Rules
 from adapterctl.errors import AdapterctlError, Code, UsageError
 from adapterctl.errors.findings import keep_log, note
@@ -55,7 +53,73 @@ from adapterctl.tensors import views
 from adapterctl.tensors.dtypes import DType, parse_output_dtype
 from adapterctl.tensors.ref import TensorRef
 
+_BY_HAND = "Renaming by hand"
+
+
+@dataclass(frozen=True)
+class RemapKeysOptions(shared.WriterOptions, shared.ReaderOptions):
+    source: Annotated[Source, Flag("An adapter, a folder of adapters, or any checkpoint.", "SOURCE")]
+    _: KW_ONLY
+    base: shared.BaseModel = None
+    to: Annotated[str | None, Flag("Convert to this dialect.", choices=WRITABLE)] = None
+    fold_scale: Annotated[
+        bool, Flag("Multiply each module's scale into B, so that alpha equals the rank.")
+    ] = False
+    drop_frozen: Annotated[
+        bool, Flag("Leave out the tensors that were saved whole and are equal to the base's.")
+    ] = False
+    experts: Annotated[
+        str | None,
+        Flag("Store the updates of a mixture of experts in this layout.", choices=("fused", "per-expert")),
+    ] = None
+    peft_version: Annotated[
+        str | None, Flag("Write a config that this release of peft loads.", "VERSION")
+    ] = None
+    strip_prefix: Annotated[
+        str | None, Flag("Remove these leading segments of each key.", "PREFIX", _BY_HAND)
+    ] = None
+    add_prefix: Annotated[
+        str | None,
+        Flag("Put these segments before every key, or in the place of --strip-prefix.", "PREFIX", _BY_HAND),
+    ] = None
+    rename: Annotated[
+        Names | dict[str, str], Flag("Replace every match in each key.", "REGEX=TEXT", _BY_HAND, repeats=True)
+    ] = ()
+    rules: Annotated[Source | None, Flag("Apply the steps in this JSON or YAML file.", "FILE", _BY_HAND)] = (
+        None
+    )
+    unwrap: Annotated[bool, Flag("Rename X.base_layer.weight to X.weight.", panel=_BY_HAND)] = False
+    wrap: Annotated[
+        bool, Flag("Rename X.weight to X.base_layer.weight, where X is a target.", panel=_BY_HAND)
+    ] = False
+    set_header: Annotated[
+        Names | dict[str, str], Flag("Set this entry of the header.", "KEY=VALUE", _BY_HAND, repeats=True)
+    ] = ()
+    drop_header: Annotated[
+        Names, Flag("Remove the header's entries that match.", "GLOB", _BY_HAND, repeats=True)
+    ] = ()
+    dtype: shared.Dtype = None
+    max_shard_size: shared.MaxShardSize = None
+
+    def validate(self) -> None:
+        if self.wrap and self.unwrap:
+            raise UsageError("--wrap and --unwrap undo each other", hint="Use one of them.")
+        for key, text in _parse_entries(self.set_header).items():
+            if re.search(r"[\ud800-\udfff]", key + text):  # No loader would open such a header.
+                raise UsageError(f"--set-header {key!a} is not UTF-8", hint="Pass the text in that encoding.")
+
+
+def _parse_entries(given: Names | dict[str, str]) -> dict[str, str]:
+    if isinstance(given, dict):
+        return {str(key): str(text) for key, text in given.items()}
+    pairs = [entry.partition("=") for entry in list_names(given)]
+    if odd := ["".join(pair) for pair in pairs if not (pair[0] and pair[1])]:
+        raise UsageError(f"--set-header {odd[0]} is not an entry", hint="Write it as modelspec.title=Ink.")
+    return {key: text for key, _, text in pairs}
+
+
 _NUMBER = re.compile(r"(?<![^._])\d+(?![^._])")
+_ADAPTER_FILE = re.compile(r"(adapter_model|adapters|pytorch_lora_weights)\.")
 _TRAINING_STATE = re.compile(r"\..*|checkpoint-\d+|global_step.*|(pytorch_model|optimizer)(_fsdp)?(_\d+)?")
 
 
@@ -124,14 +188,10 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
 
 
 def _remap_one(options: RemapKeysOptions) -> RemapReport:
-    destination, rules, entries = (
-        make_destination(options),
-        _parse_rules(options),
-        parse_entries(options.set_header),
-    )
+    destination, rules = make_destination(options), _parse_rules(options)
     selection = Selection(rules.include, rules.exclude, options.layers)
     settings = _make_settings(options, destination, bool(rules.rules))
-    dtype, max_shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
+    dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
     members, reading = _open_members(options, settings.reading)
     settings = replace(settings, reading=replace(reading, one_of_several=len(members) > 1))
 
@@ -141,9 +201,9 @@ def _remap_one(options: RemapKeysOptions) -> RemapReport:
         if settings.by_hand and renaming.is_peft and reading.adapter_name:
             renaming = drop_other_adapters(renaming, reading.adapter_name)
         renaming = renaming.rename_keys(rules.apply)
-        renamings.append(
-            change_wrapping(renaming, options.wrap) if options.wrap or options.unwrap else renaming
-        )
+        if options.wrap or options.unwrap:
+            renaming = change_wrapping(renaming, options.wrap)
+        renamings.append(renaming)
     rules.require_all_used(next((key for one in members.values() for key in one.tensors), "a.b.weight"))
     selection.require_all_used()
     if options.drop_frozen:
@@ -160,10 +220,10 @@ def _remap_one(options: RemapKeysOptions) -> RemapReport:
             hint="Pick one with --adapter-name, or name a folder with -o.",
         )
 
-    bases = [base for output in outputs for base in output.bases]
+    bases = [base.checkpoint for output in outputs for base in output.bases]
     plan = Plan([*members.values(), *bases], single_file=destination.is_file)
-    inputs = [one for output in outputs for one in _add_output(plan, output, settings, dtype, max_shard_size)]
-    edit_header(plan, entries, list_names(options.drop_header))
+    inputs = [one for output in outputs for one in _add_output(plan, output, settings, dtype, shard_size)]
+    edit_header(plan, _parse_entries(options.set_header), list_names(options.drop_header))
     return write_output(RemapReport(inputs=inputs), plan, destination)
 
 
@@ -196,7 +256,8 @@ def _refuse_idle_flags(options: RemapKeysOptions, reading: ReadOptions, outputs:
     if not any(output.to and output.to.for_diffusion for output in outputs):
         sources = [one.source for output in outputs for one, _ in output.inputs if one.dialect]
         require_diffusion(options, (read_adapter(source, reading) for source in sources))
-    if options.dtype and (packed := next(filter(_is_quantized, models), None)):
+    quantized = (one for one in models if not one.header and list_formats(decode_base(Model.of(one).stored)))
+    if options.dtype and (packed := next(quantized, None)):  # A GGUF model has its own refusal.
         raise UsageError(
             f"{packed.label} is quantized, and --dtype would cast its scales and not its weights",
             code=Code.QUANTIZED_BASE,
@@ -204,25 +265,13 @@ def _refuse_idle_flags(options: RemapKeysOptions, reading: ReadOptions, outputs:
         )
 
 
-def _is_quantized(model: Checkpoint) -> bool:
-    """A GGUF model has its own refusal."""
-    stored = Model.of(model).stored
-    return not model.header and bool(list_formats(decode_base(stored)))
-
-
 def _parse_rules(options: RemapKeysOptions) -> Rules:
     rules = Rules()
     if options.rules is not None:
         rules.add_file(open_file(spell_path(options.rules)))
-    rules.add_step(
-        {
-            "strip_prefix": options.strip_prefix,
-            "add_prefix": options.add_prefix,
-            "rename": options.rename if isinstance(options.rename, dict) else list_names(options.rename),
-            "include": list_names(options.include),
-            "exclude": list_names(options.exclude),
-        }
-    )
+    lists = {name: getattr(options, name) for name in ("rename", "include", "exclude")}
+    step = {name: given if isinstance(given, dict) else list_names(given) for name, given in lists.items()}
+    rules.add_step(step | {"strip_prefix": options.strip_prefix, "add_prefix": options.add_prefix})
     return rules
 
 
@@ -262,56 +311,46 @@ def _open_members(
     options: RemapKeysOptions, reading: ReadOptions
 ) -> tuple[dict[str, Checkpoint], ReadOptions]:
     """Open each named adapter of a folder, by its place in the output, and return the options left."""
-    source, revision = options.source, options.revision
-    folder, file_name, _ = locate_step(source, reading, revision)
+    folder, file_name, _ = locate_step(options.source, reading, options.revision)
     is_one = file_name or reading.adapter_name or folder.has("model_index.json")
-    names = [] if is_one else folder.folders()
     inner = {
         f"{name}/": checkpoint
-        for name in names
+        for name in ([] if is_one else folder.folders())
         if not _TRAINING_STATE.fullmatch(name)
         and _holds_one_adapter(folder.sub(name).files())
         and detect(checkpoint := open_in(folder.sub(name)))
     }
-    root = open_in(folder) if inner and _holds_adapter_file(folder.files()) else None
-    if not inner or (root is None and folder.has(MODEL_CONFIG) and has_weights(folder)):
-        checkpoint, reading = open_named(source, reading, revision)
-        return {"": checkpoint}, reading
-    # peft keeps the adapter `default` in the folder itself.
-    return ({"": root} if root else {}) | inner, reading
-
-
-def _holds_adapter_file(names: list[str]) -> bool:
-    return any(name.startswith(("adapter_model.", "adapters.", "pytorch_lora_weights.")) for name in names)
+    if inner and any(map(_ADAPTER_FILE.match, folder.files())):  # peft keeps `default` in the folder itself.
+        return {"": open_in(folder)} | inner, reading
+    if inner and not (folder.has(MODEL_CONFIG) and has_weights(folder)):
+        return inner, reading
+    checkpoint, reading = open_named(options.source, reading, options.revision)
+    return {"": checkpoint}, reading
 
 
 def _holds_one_adapter(names: list[str]) -> bool:
     lone = sum(name.endswith(".safetensors") for name in names) == 1 and MODEL_CONFIG not in names
-    return _holds_adapter_file(names) or lone or ADAPTER_CONFIG in names
+    return lone or ADAPTER_CONFIG in names or any(map(_ADAPTER_FILE.match, names))
 
 
 def _add_output(
-    plan: Plan, output: Output, settings: RemapSettings, dtype: DType | None, max_shard_size: int | None
+    plan: Plan, output: Output, settings: RemapSettings, dtype: DType | None, shard_size: int | None
 ) -> list[Remapped]:
     """Add an output's files to `plan`, and describe each of its inputs. The first gets the totals."""
     entries = [_describe_input(renaming, pairs, output) for renaming, pairs in output.inputs]
     entry, renaming, model = entries[0], output.inputs[0][0], output.model
     entry.base, entry.tensors_written = output.base_label, len(model.tensors) if model else 0
     if model and model.header and settings.to and settings.to.own_suffix:
-        if dtype or max_shard_size:
+        if dtype or shard_size:
             raise UsageError(
                 "--dtype and --max-shard-size do not apply to a GGUF model",
                 hint="llama-quantize changes its types, and llama-gguf-split splits it.",
             )
         _add_gguf(plan, model.header, renaming.keys)
     elif model:
-        steps, config = (
-            copy_weights(model.tensors, dtype),
-            model.owns_folder and model.read_side_json(MODEL_CONFIG),
-        )
-        write_model(
-            plan, model, steps, config or {}, dtype=dtype, max_shard_size=max_shard_size, folder=output.folder
-        )
+        steps = copy_weights(model.tensors, dtype)
+        config = (model.read_side_json(MODEL_CONFIG) if model.owns_folder else None) or {}
+        write_model(plan, model, steps, config, dtype=dtype, max_shard_size=shard_size, folder=output.folder)
         entry.recomputed = sum(step.slots[0].dtype != model.tensors[step.name].dtype for step in steps)
     for part, spelled in output.files.items():
         entry.config_changes += _finish_config(spelled, renaming, settings)
@@ -328,10 +367,8 @@ def _add_spelled(plan: Plan, spelled: Spelled, dtype: DType | None, folder: str)
 
     def cast(tensors: dict[str, TensorRef]) -> dict[str, TensorRef]:
         # A scalar is an alpha, which 16 bits could round.
-        return {
-            k: views.cast(t, dtype) if dtype and t.dtype.is_float and t.shape else t
-            for k, t in tensors.items()
-        }
+        floats = {key: tensor for key, tensor in tensors.items() if tensor.dtype.is_float and tensor.shape}
+        return tensors | {key: views.cast(tensor, dtype) for key, tensor in floats.items() if dtype}
 
     own, companions = cast(spelled.tensors), {name: cast(file) for name, file in spelled.companions.items()}
     if own:
@@ -369,7 +406,7 @@ def _describe_input(renaming: Renaming, pairs: list[tuple[str, str]], output: Ou
         folder=output.folder,
         dialect=renaming.dialect.name if renaming.dialect else None,
         to=output.to.name if output.to else None,
-        tensors_read=sum(len(file.tensors) for file in (renaming.source, *renaming.companions.values())),
+        tensors_read=sum(len(file.tensors) for file in renaming.files),
         renamed=len({old for old, _ in changed}),
         changes=_group_changes(changed),
         left_out=dict.fromkeys(renaming.dropped, "left out on request") | renaming.others,

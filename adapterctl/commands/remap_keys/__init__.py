@@ -1,1 +1,0 @@
-"""The `remap-keys` command."""
