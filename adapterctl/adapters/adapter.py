@@ -204,7 +204,7 @@ class Adapter:
         return {name: found for name, update in self.updates.items() if (found := update.as_parameter())}
 
     def add_fault(self, code: Code, name: str, cause: str = "") -> None:
-        self.add_fault(code, name, cause)
+        self.faults.append(Fault(code, name, cause))
 
     def add_faults(self, code: Code, names: Iterable[str], cause: str = "") -> None:
         self.faults += [Fault(code, name, cause) for name in names]

@@ -29,7 +29,6 @@ from adapterctl.compute.rounding import sample_rounding
 from adapterctl.compute.statistics import is_filled_with, is_finite, measure_tensor_distance
 from adapterctl.containers.shards import find_shards, open_shards
 from adapterctl.containers.sources import has_weights, list_homes, open_in
-from adapterctl.dialects.diffusion.names import get_base_class
 from adapterctl.dialects.peft.companions import COMPANIONS, find_unread_weights, open_companions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import has_role, parse_key
@@ -281,7 +280,7 @@ def find_misplaced(binding: Binding, runtime: str | None) -> dict[str, str]:
 
 def _differ_by_backbone(name: str, right: str, adapter: Adapter) -> bool:
     """With no task, the class may be the bare backbone or have a head, whatever the base's config names."""
-    task, trained_as = adapter.config.get("task_type"), get_base_class(adapter)
+    task, trained_as = adapter.config.get("task_type"), adapter.base_class
     if task or (trained_as.endswith("Model") and "Head" not in trained_as):
         return task in (None, "FEATURE_EXTRACTION") and name == right.partition(".")[2]
     return task is None and bool(trained_as) and right == name.partition(".")[2]

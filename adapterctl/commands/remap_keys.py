@@ -39,9 +39,9 @@ from adapterctl.plan.side_files import carry_adapters, edit_header
 from adapterctl.quantization import decode_base, list_formats
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.registry import open_file
-from adapterctl.surgery.conversion import RemapSettings
 from adapterctl.surgery.remap import Output, remap
 from adapterctl.surgery.renaming import (
+    RemapSettings,
     Renaming,
     change_wrapping,
     drop_frozen,

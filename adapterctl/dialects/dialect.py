@@ -126,10 +126,11 @@ def choose_alpha(adapter: Adapter, options: ReadOptions, stated: float | None, l
     return options.alpha
 
 
-def describe_language_lora(base: Any) -> dict[str, Any]:
+def describe_language_lora(base: Any, dropout: float | None = None) -> dict[str, Any]:
     """The PEFT config that goes without saying in the dialects for language models."""
-    named = {"base_model_name_or_path": base} if isinstance(base, str) else {}
-    return {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | named
+    stated = {"lora_dropout": dropout, "base_model_name_or_path": base if isinstance(base, str) else None}
+    given = {field: value for field, value in stated.items() if value is not None}
+    return {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | given
 
 
 Parts = dict[str, str]

@@ -151,7 +151,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     alpha = Counter(float(f"{lora.scale * lora.rank:.7g}") for lora in loras.values()).most_common(1)[0][0]
     if options.fold_scale or alpha <= 0:
         alpha = Counter(lora.rank for lora in loras.values()).most_common(1)[0][0]
-    spelled = Spelled(FILE_NAME)
+    tensors = {}
     stated: dict[str, int] = {}
     for module, lora in loras.items():
         rule = _find_rule(module, layout)
@@ -168,17 +168,9 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
         # llama.cpp ignores these entries. With them, the file can be read back without its base.
         stated |= {f"{architecture}.{SIZES[field]}": sizes[field] for field in rule.list_sizes()}
         for ending, factor in zip(_ENDINGS, (a, b), strict=True):
-            spelled.tensors[name + ending] = (
-                factor if factor.dtype in (F16, BF16) else views.cast(factor, F32)
-            )
-    spelled.metadata = {
-        "general.architecture": architecture,
-        "general.type": "adapter",
-        "adapter.type": "lora",
-        _ALPHA: float(alpha),
-        **stated,
-    }
-    return spelled
+            tensors[name + ending] = factor if factor.dtype in (F16, BF16) else views.cast(factor, F32)
+    header = {"general.architecture": architecture, "general.type": "adapter", "adapter.type": "lora"}
+    return Spelled(FILE_NAME, tensors, {**header, _ALPHA: float(alpha), **stated})
 
 
 def _find_rule(module: str, layout: Layout) -> Rule | None:

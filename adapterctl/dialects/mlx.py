@@ -93,9 +93,7 @@ def read(adapter: Adapter, options: ReadOptions) -> Adapter:
 def _add_module(adapter: Adapter, module: str, lora: Lora) -> None:
     name, embedding = _from_mlx(module), module.rpartition(".")[2] in _EMBEDDINGS
     if embedding and lora.magnitude is not None:
-        raise ModuleFault(
-            Code.UNKNOWN_TENSOR, "has a DoRA magnitude per token, where peft has one per channel"
-        )
+        raise ModuleFault(Code.UNKNOWN_TENSOR, "has a DoRA magnitude per token, and peft one per channel")
     if len(lora.a.shape) == len(lora.b.shape) == 2:
         a, b = views.transpose(lora.a), views.transpose(lora.b)
         adapter.add_update(name, replace(lora, a=a, b=b, embedding=embedding))
@@ -148,9 +146,8 @@ def _set_scales(adapter: Adapter, config: dict[str, Any], label: str, options: R
             options.refuse_other_alpha(label, scale * lora.rank)
         adapter.updates[module] = lora.restated(own, own * lora.rank)
         if rank not in (None, lora.rank):
-            adapter.add_fault(
-                Code.CONFIG_MISMATCH, module, f"has rank {lora.rank}, but the config says {rank}"
-            )
+            cause = f"has rank {lora.rank}, but the config says {rank}"
+            adapter.add_fault(Code.CONFIG_MISMATCH, module, cause)
     if dropout is not None:
         adapter.config["lora_dropout"] = dropout
     if scale is not None and alpha not in (None, rank) and "lora_layers" in config:
@@ -199,9 +196,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     tables = [module for module, lora in loras.items() if lora.embedding or module == "lm_head"]
     if tables and options.base is None and adapter.dialect is not DIALECT:
         message = "if the base ties its embedding and head, MLX has one layer for both"
-        doubt(
-            Code.LOADERS_DIFFER, message, "Convert it with `adapterctl remap-keys --to mlx --base`.", tables
-        )
+        doubt(Code.LOADERS_DIFFER, message, "Use `adapterctl remap-keys --to mlx --base`.", tables)
     return spelled
 
 
@@ -247,9 +242,7 @@ def _tensors(loras: dict[str, Lora], config: dict[str, Any]) -> Iterator[tuple[s
         yield f"{name}.lora_b", views.transpose(lora.b)
         if lora.magnitude is not None:
             yield f"{name}.m", views.reshape(lora.magnitude, (lora.magnitude.numel,))
-    stated = (
-        as_number(config.get(field)) for field in ("num_experts", "num_local_experts", "n_routed_experts")
-    )
+    stated = map(as_number, map(config.get, ("num_experts", "num_local_experts", "n_routed_experts")))
     count = int(max([*filter(None, stated), *(max(experts) + 1 for experts in stacks.values()), 0]))
     for name, experts in stacks.items():
         for role in ("a", "b"):
@@ -274,9 +267,7 @@ def doubt_unproven(label: str, keys: Iterable[str], base: Part | None) -> None:
         doubt(Code.UNSUPPORTED_ARCHITECTURE, message, hint)
     elif unproven := set(map(generalise, keys)).difference(read_sweep()["families"].get(base.model_type, ())):
         message = f"{label}: in {base.model_type} models, mlx-lm may hold some of its weights in another form"
-        hint = (
-            "Merge it where it was trained, with `adapterctl merge` or `mlx_lm.fuse`, and convert the model."
-        )
+        hint = "Merge it where it was trained (`adapterctl merge` or `mlx_lm.fuse`), and convert the model."
         doubt(Code.UNSUPPORTED_ARCHITECTURE, message, hint, sorted(unproven))
 
 

@@ -93,13 +93,11 @@ def _is_tinker(checkpoint: Checkpoint) -> bool:
 
 
 def _read_tinker(adapter: Adapter, options: ReadOptions) -> Adapter:
-    adapter = PEFT.read(adapter.checkpoint, options)
+    adapter, keys = PEFT.read(adapter.checkpoint, options), adapter.checkpoint.tensors
     adapter.dialect, adapter.configured_modules = TINKER, frozenset()
     adapter.config = {field: value for field, value in adapter.config.items() if field not in TARGETING}
     # peft's reader knows no stacks of experts, so what it made of them is discarded.
-    stacks = {
-        key: key.rpartition(".lora_")[0] for key in adapter.checkpoint.tensors if _EXPERTS.fullmatch(key)
-    }
+    stacks = {key: key.rpartition(".lora_")[0] for key in filter(_EXPERTS.fullmatch, keys)}
     names = {*stacks, *map(unwrapped, stacks.values())}
     adapter.faults = [fault for fault in adapter.faults if fault.name not in names]
     adapter.updates = {name: update for name, update in adapter.updates.items() if name not in names}
@@ -246,13 +244,11 @@ def _place(adapter: Adapter, options: ReadOptions, found: _Projections, heads: _
         adapter.add_fault(Code.UNKNOWN_LAYOUT, "the model's family", cause)
     if head := found.pop((-1, "head"), None):
         adapter.add_update("lm_head", head)
-    blocks = sorted({block for block, _ in found} - {-1})
+    blocks, is_neox = sorted({block for block, _ in found} - {-1}), family == "gpt_neox"
     for block, (module, held) in itertools.product(blocks, _LAYOUTS.get(family, _LLAMA).items()):
         parts = {name: found.pop((block, name), None) for name in held.split()}
-        if update := _join(parts, heads, is_interleaved=family == "gpt_neox"):
-            adapter.add_update(
-                f"{family if family == 'gpt_neox' else 'model'}.layers.{block}.{module}", update
-            )
+        if update := _join(parts, heads, is_interleaved=is_neox):
+            adapter.add_update(f"{family if is_neox else 'model'}.layers.{block}.{module}", update)
     unplaced = dict.fromkeys(update.sources[0] for update in found.values())
     adapter.add_faults(Code.UNKNOWN_LAYOUT, unplaced, f"has no place in a {family} model")
     return adapter
@@ -268,54 +264,41 @@ def _join(parts: dict[str, Update | None], heads: _Heads | None, is_interleaved:
     return interleaved(whole, heights, heads.groups) if heads and is_interleaved else whole
 
 
-_LIT_MODULES = {
-    "attn.proj": "o",
-    "mlp.fc": "fc",
-    "mlp.fc_1": "gate",
-    "mlp.fc_2": "up",
-    "mlp.proj": "down",
-    "attn.qkv": "qkv",
-    "attn.attn": "qkv",
-    "lm_head": "head",
-}
+_LIT_MLP = {"mlp.fc": "fc", "mlp.fc_1": "gate", "mlp.fc_2": "up", "mlp.proj": "down"}
+_LIT_MODULES = {"attn.proj": "o", **_LIT_MLP, "attn.qkv": "qkv", "attn.attn": "qkv", "lm_head": "head"}
 _LIT_KEY = re.compile(rf"((?:transformer\.h\.(\d{{1,5}})\.)?({'|'.join(_LIT_MODULES)}))\.lora_[AB]")
 _LIT_SETTINGS, _LIT_MODEL = "hyperparameters.yaml", "model_config.yaml"
 
 
 def _is_litgpt(checkpoint: Checkpoint) -> bool:
     is_named = any(name.endswith(".pth.lora") for name in checkpoint.shards)
-    return any(
-        found[3] == "attn.qkv" or is_named for found in map(_LIT_KEY.fullmatch, checkpoint.tensors) if found
-    )
+    matches = filter(None, map(_LIT_KEY.fullmatch, checkpoint.tensors))
+    return any(is_named or found[3] == "attn.qkv" for found in matches)
 
 
 def _read_litgpt(adapter: Adapter, options: ReadOptions) -> Adapter:
     settings, model = (_read_yaml(adapter.checkpoint, name) for name in (_LIT_SETTINGS, _LIT_MODEL))
     origin = [as_section(model.get("hf_config")).get(field) for field in ("org", "name")]
     base = "/".join(map(str, origin)) if all(isinstance(part, str) for part in origin) else None
-    adapter.config = describe_language_lora(base) | {
-        "lora_dropout": as_number(settings.get("lora_dropout")) or 0.0
-    }
+    adapter.config = describe_language_lora(base, as_number(settings.get("lora_dropout")) or 0.0)
     heads, alpha = _Heads.read(model, "n_head", "n_query_groups", "head_size"), settings.get("lora_alpha")
     found: _Projections = {}
     for key, lora in _read_pairs(adapter, options, alpha, _LIT_SETTINGS, _LIT_KEY, ".lora_A", ".lora_B"):
         stem, block, module = key.groups()
         with adapter.recording_fault(stem):
-            if module == "attn.attn":
-                raise _Unplaced("is from litgpt before 0.5.5, whose releases order its rows differently")
-            parts = (
-                _split_litgpt(lora, heads, settings, model)
-                if module == "attn.qkv"
-                else {_LIT_MODULES[module]: lora}
-            )
+            parts = _split_litgpt(module, lora, heads, settings, model)
             found |= {(int(block or -1), name): part for name, part in parts.items()}
     return _place(adapter, options, found, heads)
 
 
 def _split_litgpt(
-    lora: Lora, heads: _Heads | None, settings: dict[str, Any], model: dict[str, Any]
+    module: str, lora: Lora, heads: _Heads | None, settings: dict[str, Any], model: dict[str, Any]
 ) -> dict[str, Update]:
     """Split the factors of those of q, k and v that were trained. Each has its own rows in A and in B."""
+    if module == "attn.attn":
+        raise _Unplaced("is from litgpt before 0.5.5, whose releases order its rows differently")
+    if module != "attn.qkv":
+        return {_LIT_MODULES[module]: lora}
     rank = lora.b.columns
     names = [part[0] for part in ("query", "key", "value") if as_flag(settings.get(f"lora_{part}"))]
     names = names if settings or lora.a.rows != 3 * rank else list("qkv")
@@ -352,22 +335,19 @@ def _is_megatron(checkpoint: Checkpoint) -> bool:
 def _read_megatron(adapter: Adapter, options: ReadOptions) -> Adapter:
     run = _read_yaml(adapter.checkpoint, _RUN_CONFIG)
     model, settings = as_section(run.get("model")), as_section(run.get("peft"))
-    adapter.config = describe_language_lora(None if (base := model.get("hf_model_id")) == "null" else base)
-    adapter.config["lora_dropout"] = as_number(settings.get("dropout")) or 0.0
+    base, dropout = model.get("hf_model_id"), as_number(settings.get("dropout")) or 0.0
+    adapter.config = describe_language_lora(None if base == "null" else base, dropout)
     heads = _Heads.read(model, "num_attention_heads", "num_query_groups", "kv_channels")
-    endings = (".adapter.linear_in.weight", ".adapter.linear_out.weight")
+    alpha, endings = settings.get("alpha"), (".adapter.linear_in.weight", ".adapter.linear_out.weight")
     found: _Projections = {}
-    for key, lora in _read_pairs(
-        adapter, options, settings.get("alpha"), _RUN_CONFIG, _MEGATRON_KEY, *endings
-    ):
+    for key, lora in _read_pairs(adapter, options, alpha, _RUN_CONFIG, _MEGATRON_KEY, *endings):
         stem, block, module = key.groups()
         with adapter.recording_fault(stem):
             if adapter.checkpoint.format != "dcp":
                 raise _Unplaced("is not in a distributed checkpoint, so it may be one process's part")
             # Where all blocks are alike, Megatron saves them as one stack.
-            for index, own in (
-                [(int(block), lora)] if block else enumerate(split_stack(lora, code=Code.UNKNOWN_LAYOUT))
-            ):
+            loras = [lora] if block else split_stack(lora, code=Code.UNKNOWN_LAYOUT)
+            for index, own in enumerate(loras, int(block or 0)):
                 found |= {(index, n): part for n, part in _split_megatron(module, own, heads, model).items()}
     return _place(adapter, options, found, heads)
 

@@ -50,11 +50,9 @@ def fit_prefix(
     """Read a prefix and open its base. Raises unless the two fit and every other tensor is accounted for."""
     left_out = {key: "left out on request" for key in checkpoint.tensors if not selection.keeps(key)}
     selection.require_all_used()
-    checkpoint = replace(
-        checkpoint, tensors={k: t for k, t in checkpoint.tensors.items() if k not in left_out}
-    )
-    learned = read_prompt(checkpoint, options)
-    if learned is None:
+    kept = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in left_out}
+    checkpoint = replace(checkpoint, tensors=kept)
+    if (learned := read_prompt(checkpoint, options)) is None:
         raise InputError(
             f"{checkpoint.label} holds no prefix: no prefix_encoder tensors, and no prompt_embeddings",
             code=Code.NOT_A_PREFIX,
@@ -62,58 +60,38 @@ def fit_prefix(
             if detect(checkpoint)
             else "Name the checkpoint of the prefix-tuning run, and give the model with --base.",
         )
-    if learned.encoder:
-        return _fit_encoder(checkpoint, learned, base, revision, left_out)
-    model = _find_paired_base(checkpoint, base, learned.config, revision)
-    if not check_prompt(learned, model):
-        note(
-            Code.NOT_CHECKED,
-            f"the config of {model.label} does not give the width of a prefix, so it was not checked",
-        )
-    if (stated := learned.config.get("num_virtual_tokens")) != learned.length:
-        note(Code.CONFIG_UPDATED, f"num_virtual_tokens is corrected from {stated} to {learned.length}")
-    return FittedPrefix(checkpoint, learned, model, base is None, left_out)
-
-
-def _fit_encoder(
-    checkpoint: Checkpoint,
-    learned: Prompt,
-    base: Source | None,
-    revision: str | None,
-    left_out: dict[str, str],
-) -> FittedPrefix:
-    """Find the base of a ChatGLM prefix. Its trainers save the encoder alone, or the whole model with it."""
-    others = {key: t for key, t in checkpoint.tensors.items() if chatglm.encoder_name(key) is None}
-    trained = checkpoint.read_side_json(MODEL_CONFIG) or {}
+    # ChatGLM's trainers save the encoder alone, or the whole model with it, and that model's config.
+    others = {key: t for key, t in kept.items() if learned.encoder and chatglm.encoder_name(key) is None}
+    trained = (checkpoint.read_side_json(MODEL_CONFIG) if learned.encoder else None) or {}
     is_own_base = base is None and any(key.endswith("word_embeddings.weight") for key in others)
     if is_own_base:
+        note(Code.INPUT_CHOSEN, f"{checkpoint.label} holds the whole model, so it is its own base")
         model = Model.of(replace(checkpoint, tensors={unwrapped(key): t for key, t in others.items()})).stored
     else:
-        stated = {"base_model_name_or_path": trained.get("_name_or_path")}
+        stated = {"base_model_name_or_path": trained.get("_name_or_path")} if trained else learned.config
         model = _find_paired_base(checkpoint, base, stated, revision)
-    check_prompt(learned, model)
-    if is_own_base:
-        note(Code.INPUT_CHOSEN, f"{checkpoint.label} holds the whole model, so it is its own base")
-    else:
-        left_out |= _leave_out_frozen(checkpoint.label, others, model)
-    bits = [chatglm.stated_size(config, "quantization_bit") for config in (trained, model.config)]
-    if bits[0] and bits[0] != bits[1]:
-        note(
-            Code.BASE_DIFFERS, f"the prefix was trained on a {bits[0]}-bit model, which {model.label} is not"
-        )
+    _compare_with_base(learned, trained, model)
+    left_out |= {} if is_own_base else _leave_out_frozen(checkpoint.label, others, model)
     return FittedPrefix(checkpoint, learned, model, base is None and not is_own_base, left_out)
+
+
+def _compare_with_base(learned: Prompt, trained: dict[str, object], base: Part) -> None:
+    """`trained` is the config of the model that the prefix was trained on, where that was saved."""
+    if not check_prompt(learned, base):
+        note(Code.NOT_CHECKED, f"the config of {base.label} gives no prefix width, so it was not checked")
+    if not learned.encoder and (stated := learned.config.get("num_virtual_tokens")) != learned.length:
+        note(Code.CONFIG_UPDATED, f"num_virtual_tokens is corrected from {stated} to {learned.length}")
+    bits, own = (chatglm.stated_size(config, "quantization_bit") for config in (trained, base.config))
+    if bits and bits != own:
+        note(Code.BASE_DIFFERS, f"the prefix was trained on a {bits}-bit model, which {base.label} is not")
 
 
 def _find_paired_base(
     checkpoint: Checkpoint, base: Source | None, config: dict[str, object], revision: str | None
 ) -> Part:
     around = checkpoint.folder and checkpoint.folder.parent
-    if (
-        base is None
-        and config.get("base_model_name_or_path") == PAIRED_BASE
-        and around
-        and PAIRED_BASE in around.folders()
-    ):
+    is_paired = base is None and config.get("base_model_name_or_path") == PAIRED_BASE
+    if is_paired and around and PAIRED_BASE in around.folders():
         base = Located(PAIRED_BASE, around.sub(PAIRED_BASE), None)
     # A config is enough to check a prefix and to convert it.
     return open_base(base, [Adapter(checkpoint, PEFT, config=config)], revision, needs_weights=False).stored

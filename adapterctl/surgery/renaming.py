@@ -18,7 +18,8 @@ from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, is_head
 from adapterctl.checks.faults import explain, require_sound
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Dialect, ReadOptions
+from adapterctl.containers.sources import Source
+from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions
 from adapterctl.dialects.diffusion.reader import rename_in_header
 from adapterctl.dialects.peft.companions import open_companions
 from adapterctl.dialects.peft.config import PeftConfig
@@ -28,8 +29,8 @@ from adapterctl.dialects.peft.writer import renamed_config
 from adapterctl.dialects.registry import detect, find_unwanted, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note
+from adapterctl.models.model import Model, open_base
 from adapterctl.quantization import outline_base
-from adapterctl.surgery.conversion import RemapSettings
 from adapterctl.surgery.targets import Fitted, bind_everywhere
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import TensorRef, has_same_bytes
@@ -37,6 +38,29 @@ from adapterctl.text import counted, human_size
 
 _NOT_ABOUT_NAMES = (Code.RESIDUAL_BASE, Code.NOT_MERGEABLE, Code.NO_FORMULA, Code.PROMPT_METHOD)
 """The faults that stop a merge or a conversion, and are none for an adapter that stays with peft."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemapSettings:
+    """What a conversion or a renaming must achieve."""
+
+    reading: ReadOptions
+    writing: WriteOptions
+    to: Dialect | None
+    base: Source | None
+    revision: str | None
+    experts: str | None
+    peft_version: tuple[int, ...] | None
+    by_hand: bool
+    """Whether the user's own rules change keys."""
+
+    @property
+    def has_target(self) -> bool:
+        """Whether the user named a dialect or a base that the output must suit."""
+        return self.to is not None or self.base is not None
+
+    def open_base(self, adapter: Adapter) -> Model:
+        return open_base(self.base, [adapter], self.revision)
 
 
 @dataclass(frozen=True)

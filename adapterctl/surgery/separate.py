@@ -7,7 +7,6 @@ import copy
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, base_tensors, is_whole_model, without_base
 from adapterctl.adapters.names import parents
@@ -30,7 +29,7 @@ from adapterctl.models.model import Model, open_local_base
 from adapterctl.plan.layouts import write_model
 from adapterctl.plan.plan import Plan, copy_step
 from adapterctl.quantization.codecs.bitsandbytes import ROW_SCALES
-from adapterctl.storage.files import InputFile
+from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag, as_number
 from adapterctl.tensors.dtypes import DType
@@ -60,9 +59,7 @@ def read_adapters(checkpoint: Checkpoint, reading: ReadOptions, selection: Selec
         # These faults stop a merge, but the config that causes them is written out again.
         kept_as_is = bool(adapter.updates) and not adapter.config.get("enable_lora")
         _check_against_own_base(adapter)
-        require_sound(
-            adapter, allow=[Code.RESIDUAL_BASE, Code.NOT_MERGEABLE] if kept_as_is else [Code.RESIDUAL_BASE]
-        )
+        require_sound(adapter, allow=[Code.RESIDUAL_BASE, *([Code.NOT_MERGEABLE] if kept_as_is else [])])
         if not adapter.updates:
             require_sound(adapter, [Fault(Code.NO_TENSORS, adapter.label)])
     return adapters
@@ -103,20 +100,18 @@ def add_separated(plan: Plan, adapter: Adapter, whole: Adapter, folder: str, dty
     spelled = PEFT.write(adapter, WriteOptions(plan.single_file, base_modules=modules))
     prefix = f"{folder}/" if folder else ""
     plan.add_adapter(spelled, dtype=dtype, folder=prefix)
-    if LLAVA_NAME in spelled.companions and (config := _find_model_config(whole.checkpoint)):
+    if LLAVA_NAME in spelled.companions and (config := _find_model_config(whole.checkpoint.folder)):
         plan.add_files({MODEL_CONFIG: config}, prefix)
 
 
-def _find_model_config(checkpoint: Checkpoint) -> InputFile | None:
+def _find_model_config(folder: Folder | None) -> InputFile | None:
     """Find config.json, which LLaVA writes at the end of the run, above the folders of the steps."""
-    folder = checkpoint.folder
     places = [folder, folder.parent if folder and folder.name.startswith("checkpoint-") else None]
     return next((place.file(MODEL_CONFIG) for place in places if place and place.has(MODEL_CONFIG)), None)
 
 
 def list_used_tensors(adapters: Sequence[Adapter]) -> set[str]:
-    saved = {one.source for adapter in adapters for one in adapter.saved.values()}
-    return saved | {source for a in adapters for update in a.updates.values() for source in update.sources}
+    return {source for adapter in adapters for source in adapter.list_sources()}
 
 
 def explain_left_out(
@@ -124,23 +119,16 @@ def explain_left_out(
 ) -> dict[str, str]:
     """Give the reason for each tensor that is neither used nor the frozen base's."""
     # The last reason stands, and "belongs to another adapter" is the weakest.
-    skipped = sorted(
-        (entry for a in read for entry in a.skipped.items()), key=lambda e: "belongs" not in e[1]
-    )
+    skipped = sorted((pair for a in read for pair in a.skipped.items()), key=lambda p: "belongs" not in p[1])
     trainable = read[0].checkpoint.trainable
     alone = trainable is None and not is_whole_model(read[0])
     unused = [saved.source for saved in read[0].saved.values() if saved.source not in used]
     if biases := [source for source in unused if alone or source in (trainable or ())]:
-        warn(
-            Code.TENSORS_LEFT_OUT,
-            f"--bias {bias} leaves out {counted(len(biases), 'trained tensor')}: "
-            f"{', '.join(first_few(biases, 2))}",
-        )
+        count, names = counted(len(biases), "trained tensor"), ", ".join(first_few(biases, 2))
+        warn(Code.TENSORS_LEFT_OUT, f"--bias {bias} leaves out {count}: {names}")
     if not alone:
         note_if_assumed_frozen(read[0], base)
-    return {key: reason for key, reason in skipped if key not in used} | dict.fromkeys(
-        biases, f"--bias {bias}"
-    )
+    return {key: why for key, why in skipped if key not in used} | dict.fromkeys(biases, f"--bias {bias}")
 
 
 def note_if_assumed_frozen(whole: Adapter, base: Model | None) -> None:
@@ -218,7 +206,7 @@ def plan_base(
     original: Model | None,
     destination: Destination,
     dtype: DType | None,
-    max_shard_size: int | None,
+    shard_size: int | None,
 ) -> Plan:
     """Plan the base inside a whole wrapped model as a model of its own."""
     tensors = base_tensors(adapter)
@@ -232,23 +220,14 @@ def plan_base(
     inputs = [adapter.checkpoint, *([original.stored.checkpoint] if original else [])]
     around = _find_config(adapter, inputs)
     base = Part(adapter.checkpoint, copy.deepcopy(around.config), tensors)
-    _leave_out_tied(base)
+    _fit_to_config(base)
     usual = find_main_dtype(tensors.values())
     # ZeRO gives trained tensors in float32, whatever the type of the rest.
-    trained = {
-        name for name, saved in adapter.saved.items() if saved.source in (adapter.checkpoint.trainable or ())
-    }
+    trainable = adapter.checkpoint.trainable or ()
+    trained = {name for name, saved in adapter.saved.items() if saved.source in trainable}
     steps = [copy_step(name, t, dtype or (usual if name in trained else None)) for name, t in tensors.items()]
-    plan, config = Plan(inputs, single_file=destination.is_file), base.config and _correct_vocabulary(base)
-    write_model(
-        plan,
-        around.checkpoint,
-        steps,
-        config,
-        dtype=dtype or usual,
-        max_shard_size=max_shard_size,
-        trained=inputs[:1],
-    )
+    plan, source, dtype = Plan(inputs, single_file=destination.is_file), around.checkpoint, dtype or usual
+    write_model(plan, source, steps, base.config, dtype=dtype, max_shard_size=shard_size, trained=inputs[:1])
     _doubt_base(adapter, base, destination)
     return plan
 
@@ -266,9 +245,7 @@ def _doubt_base(adapter: Adapter, base: Part, destination: Destination) -> None:
             f"loralib adds the update to the weights in eval mode, so {destination.label} may contain it",
             "Use the original base. `adapterctl check --base` tells whether they differ.",
         )
-    packed = any(
-        name.endswith(".weight") and not tensor.dtype.is_float for name, tensor in base.tensors.items()
-    )
+    packed = any(name.endswith(".weight") and not t.dtype.is_float for name, t in base.tensors.items())
     if packed and "quantization_config" not in base.config:
         doubt(
             Code.BAD_QUANTIZATION,
@@ -288,20 +265,14 @@ def _find_config(adapter: Adapter, inputs: list[Checkpoint]) -> Part:
     return Model.of(Checkpoint("", "", {}, folder)).stored
 
 
-def _leave_out_tied(base: Part) -> None:
-    """Keep a tied weight once, as a model's files do. A state dict holds it under each of its names."""
-    is_tied = base.config and any(
-        as_flag(part.get("tie_word_embeddings")) for part in text_configs(base.config)
-    )
+def _fit_to_config(base: Part) -> None:
+    """Keep a tied weight once, as a model's files do, and make the config state the embedding's size."""
+    configs = list(text_configs(base.config)) if base.config else []
+    is_tied = any(as_flag(config.get("tie_word_embeddings")) for config in configs)
     for first, *others in (tie.members for tie in base.ties) if is_tied else ():
-        for name in others:
+        for name in others:  # A state dict holds it under each of its names.
             if name in base.tensors and has_same_bytes(base.tensors[name], base.tensors[first]):
                 del base.tensors[name]
-
-
-def _correct_vocabulary(base: Part) -> dict[str, Any]:
-    for table in base.architecture.embeddings[:1]:
-        for part in text_configs(base.config):
-            if "vocab_size" in part:
-                part["vocab_size"] = base.tensors[table].rows
-    return base.config
+    for config in (config for config in configs if "vocab_size" in config):
+        for table in base.architecture.embeddings[:1]:
+            config["vocab_size"] = base.tensors[table].rows

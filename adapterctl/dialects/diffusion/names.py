@@ -145,9 +145,7 @@ def _parse_text_names(adapter: Adapter) -> dict[str, _TextName]:
 def _read_text_names(adapter: Adapter, family: Denoiser | None) -> dict[str, str]:
     """The standard name of each module that is a known text encoder's."""
     names = _parse_text_names(adapter)
-    two_clips = any(
-        one.encoder is CLIP and one.guess_component() == "text_encoder_2" for one in names.values()
-    )
+    two_clips = "text_encoder_2" in (one.guess_component() for one in names.values() if one.encoder is CLIP)
     return {
         module: f"{(family and name.find_component(family)) or name.guess_component(two_clips)}.{name.path}"
         for module, name in names.items()
@@ -226,9 +224,7 @@ def _shows(adapter: Adapter, variant: Denoiser, readings: Readings) -> bool:
 
 
 def _list_shapes(adapter: Adapter, meanings: Mapping[str, Meaning]) -> dict[str, Shape]:
-    return {
-        meanings[name].rule.modules[0]: u.shape for name, u in adapter.updates.items() if name in meanings
-    }
+    return {meanings[m].rule.modules[0]: u.shape for m, u in adapter.updates.items() if m in meanings}
 
 
 def make_family_error(
@@ -352,9 +348,7 @@ def join_components(parts: Mapping[str, Adapter]) -> Adapter:
 def _name_lone_component(adapter: Adapter) -> Adapter:
     """Put the component before a PEFT adapter's names. Those of a denoiser are left to its family."""
     component = adapter.component or guess_from_class(adapter.base_class)
-    is_named = (
-        split_prefix(name)[0] or get_component(name) or _TEXT.fullmatch(name) for name in adapter.updates
-    )
+    is_named = (split_prefix(m)[0] or get_component(m) or _TEXT.fullmatch(m) for m in adapter.updates)
     if component in ("", "unet") or is_transformer(component) or any(is_named):
         return adapter
     return rename_modules(adapter, lambda module: f"{component}.{module}")

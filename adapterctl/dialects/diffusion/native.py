@@ -76,6 +76,10 @@ class _NativeFile:
         for part in parts.values() if options.fold_scale else ():
             part.updates = {module: update.with_alpha(None) for module, update in part.updates.items()}
 
+    @property
+    def has_transformer(self) -> bool:
+        return "transformer" in self.parts or NATIVE in self.parts
+
     def refuse(self, names: Collection[str], reason: str, hint: str | None = None) -> None:
         refuse_any(self.adapter, self.dialect, names, reason, hint)
 
@@ -107,14 +111,10 @@ class _NativeFile:
             )
             note(Code.OTHER_SPELLING, message)
         else:
-            self.refuse(
-                apart, "it stores these weights as one tensor, and updates of this kind cannot be joined"
-            )
+            self.refuse(apart, "it fuses these weights, and updates of this kind cannot be joined")
 
     def _choose_rules(self, part: Adapter, family: Denoiser) -> dict[str, Rule | None]:
-        modules = [
-            name for name in part.list_modules() if not self.flattens or family.is_native_in_kohya(name)
-        ]
+        modules = [m for m in part.list_modules() if not self.flattens or family.is_native_in_kohya(m)]
         known = {module: family.list_rules_for_module(module) for module in modules}
         hint = "Pass the model with --base, or use --to kohya." if family.component == "unet" else None
         unknown = [module for module in modules if not known[module]]
@@ -163,10 +163,8 @@ def _choose_family(adapter: Adapter, parts: dict[str, Adapter], base: Collection
         modules, shapes = part.list_modules(), [update.shape for update in part.updates.values()]
         has_native_names = family.rules or not family.other_modules
         if has_native_names and all(_understands(f, family, modules) for f in families if f is not family):
-            has_two_clips = "text_encoder_2" in parts
-            return (
-                family.fit_to_model(base) if base else family.fit_to_adapter(modules, shapes, has_two_clips)
-            )
+            two_clips = "text_encoder_2" in parts
+            return family.fit_to_model(base) if base else family.fit_to_adapter(modules, shapes, two_clips)
     return None
 
 
@@ -208,19 +206,16 @@ def _is_kohya(checkpoint: Checkpoint) -> bool:
 def _write_kohya(adapter: Adapter, options: WriteOptions) -> Spelled:
     file = _NativeFile(adapter, options, "kohya")
     _judge_for_kohya(adapter, file)
-    has_transformer = not file.parts.keys().isdisjoint(("transformer", NATIVE))
     placeholders: list[str] = []
     for component, part in file.parts.items():
         encoder = find_text_encoder(next(iter(part.updates))) if is_text_encoder(component) else None
         if encoder and not encoder.is_loaded_by_diffusers:
             note(Code.LOADERS_DIFFER, f"diffusers skips the updates of {encoder.title}")
         added = _add_placeholder(part) if encoder is CLIP else []
-        prefix = _choose_prefix(file, component, encoder, has_transformer)
-        stems = {
-            name: prefix + flatten((encoder and encoder.find_core(name)) or name) for name in part.updates
-        }
+        prefix = _choose_prefix(file, component, encoder)
+        stems = {m: prefix + flatten((encoder and encoder.find_core(m)) or m) for m in part.updates}
         placeholders += [stems[name] for name in added]
-        states_alpha = has_transformer or share_one_alpha(part, options.fold_scale)
+        states_alpha = file.has_transformer or share_one_alpha(part, options.fold_scale)
         file.add_updates(part, stems)
         for stem in () if states_alpha else stems.values():
             del file.tensors[f"{stem}.alpha"]
@@ -235,15 +230,13 @@ def _write_kohya(adapter: Adapter, options: WriteOptions) -> Spelled:
     return Spelled(WEIGHTS_NAME, tensors, header)
 
 
-def _choose_prefix(
-    file: _NativeFile, component: str, encoder: TextEncoder | None, has_transformer: bool
-) -> str:
+def _choose_prefix(file: _NativeFile, component: str, encoder: TextEncoder | None) -> str:
     family, is_first = file.family, component == "text_encoder"
     is_alone = is_first and (family is None or len(family.encoders) == 1)
     if own := encoder and encoder.kohya_prefixes.get("alone" if is_alone else "beside"):
         return own
     has_second = "text_encoder_2" in file.parts or (family and not family.has_one_text_encoder)
-    return "lora_te_" if is_first and not has_transformer and not has_second else _PREFIXES[component]
+    return "lora_te_" if is_first and not file.has_transformer and not has_second else _PREFIXES[component]
 
 
 def _judge_for_kohya(adapter: Adapter, file: _NativeFile) -> None:
@@ -254,11 +247,7 @@ def _judge_for_kohya(adapter: Adapter, file: _NativeFile) -> None:
     file.refuse(biased, "it has no way to store a bias beside factors", "Use --to comfy.")
     others = [f"{n}.{m}" for n, part in file.parts.items() if n not in _PREFIXES for m in part.list_modules()]
     file.refuse(others, "it has no prefix for some components")
-    if (
-        file.family
-        and NATIVE in file.parts
-        and (remark := _tell_whose_names(file.parts[NATIVE], file.family))
-    ):
+    if remark := file.family and NATIVE in file.parts and _tell_whose_names(file.parts[NATIVE], file.family):
         note(Code.LOADERS_DIFFER, remark)
     if any(update.label.endswith("dora") for update in adapter.updates.values()):
         remark = "only LyCORIS applies dora_scale as trained: diffusers drops it, and ComfyUI's norm differs"
@@ -337,31 +326,27 @@ _ROOTS = (f"{NATIVE}.", f"model.{NATIVE}.", "text_encoders.", "pipe.dit.", "cond
 def _is_comfy(checkpoint: Checkpoint) -> bool:
     """Whether a file is ComfyUI's: by its prefix, its native names, or DiffSynth's adapter name."""
     by_peft = is_saved_by_peft(checkpoint)
-    for key in find_telling_keys(checkpoint):
-        if key.spelling in ("lora_down", "lora_up") and not is_component(get_component(key.stem)):
-            return True
-        if by_peft:
-            continue
-        prefix, path = split_prefix(key.stem)
-        if key.stem.startswith(_ROOTS) or (
-            prefix in ("", "net.") and is_denoiser_module(path, only_native=True)
-        ):
-            return True
-        if (
-            key.adapter
-            and is_denoiser_module(key.stem)
-            and all(k == unwrapped(k) for k in checkpoint.tensors)
-        ):
-            return True
-    return False
+    return any(
+        (key.spelling in ("lora_down", "lora_up") and not is_component(get_component(key.stem)))
+        or (not by_peft and (key.stem.startswith(_ROOTS) or _is_native_block(key.stem)))
+        or (not by_peft and key.adapter and is_denoiser_module(key.stem) and not _is_wrapped(checkpoint))
+        for key in find_telling_keys(checkpoint)
+    )
+
+
+def _is_native_block(stem: str) -> bool:
+    prefix, path = split_prefix(stem)
+    return prefix in ("", "net.") and is_denoiser_module(path, only_native=True)
+
+
+def _is_wrapped(checkpoint: Checkpoint) -> bool:
+    return any(key != unwrapped(key) for key in checkpoint.tensors)
 
 
 def _write_comfy(adapter: Adapter, options: WriteOptions) -> Spelled:
     file, modules = _NativeFile(adapter, options, "comfy"), list_computed_otherwise(adapter)
     if adapter.dialect is COMFY:
-        modules = [
-            name for name in modules if not any("scale" in key for key in adapter.updates[name].sources)
-        ]
+        modules = [m for m in modules if not any("scale" in key for key in adapter.updates[m].sources)]
     elif file.family:
         _doubt_names(file, file.family)
     if modules:
@@ -392,13 +377,11 @@ def list_computed_otherwise(adapter: Adapter) -> list[str]:
 
 
 def _choose_stems(component: str, part: Adapter, family: Denoiser | None) -> dict[str, str]:
-    """Choose the start of each module's keys. A name without a component is flattened, which ComfyUI takes."""
-    modules, prefixes = (
-        part.list_modules(),
-        {"unet": NATIVE, NATIVE: NATIVE, "transformer": "transformer", "": ""},
-    )
-    if component in prefixes:
-        return {module: f"{prefixes[component]}.{module}" if component else module for module in modules}
+    """Choose the start of each module's keys. ComfyUI also takes flattened names."""
+    modules = part.list_modules()
+    if component in ("", "transformer", "unet", NATIVE):
+        prefix = f"{NATIVE}." if component == "unet" else component and f"{component}."
+        return {module: prefix + module for module in modules}
     encoder = find_text_encoder(modules[0])
     if encoder and all(encoder.find_module(module) == module for module in modules):
         name = family.encoders.get(component) if family else None

@@ -67,11 +67,8 @@ class DiffusionKey(NamedTuple):
 def _parse_key(key: str, role_count: int) -> DiffusionKey | None:
     if ".processor." in key and (found := _XLABS.fullmatch(unwrapped(key[:_LONGEST]))):
         return DiffusionKey(found["stem"], _OTHER_SPELLINGS[f"lora_{found['spelling']}"], found["spelling"])
-    if len(key) >= _LONGEST:
-        return None
-    if not (
-        found := _compile_key_pattern(role_count).fullmatch(_PROCESSOR.sub(_drop_processor, unwrapped(key)))
-    ):
+    name = _PROCESSOR.sub(_drop_processor, unwrapped(key)) if len(key) < _LONGEST else ""
+    if not (found := _compile_key_pattern(role_count).fullmatch(name)):
         return None
     stem, spelling, adapter, leaf = found.groups()
     role = _OTHER_SPELLINGS.get(spelling, spelling)

@@ -23,7 +23,8 @@ from adapterctl.storage.text import as_flag, as_number, as_release
 
 UNMERGEABLE_METHODS = ("LILY", "POLY", "SHADOW", "XLORA", "ADAPTION_PROMPT")
 
-TARGETING = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
+_SELECTING = ("target_modules", "exclude_modules", "layers_pattern")
+TARGETING = (*_SELECTING, "layers_to_transform")
 ADALORA_ONLY = ADALORA.config_fields
 _HANDLED = (
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
@@ -81,6 +82,7 @@ _FLAGS = (
     *("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "use_qalora"),
     *("inference_mode", "rank_dropout_scale", "use_effective_conv2d", "decompose_both"),
 )
+_NAME_FIELDS = (*_SELECTING, "modules_to_save", "target_parameters", "feedforward_modules")
 LAST_TO_DOUBLE = "0.21.0"
 """A release that applied the update of a MultiheadAttention's out_proj twice."""
 _DEFAULT = 8  # peft's default for both the rank and alpha.
@@ -97,7 +99,10 @@ class PeftConfig:
         if self.kind:
             self._normalise_sizes()
         self.alpha_field = (self.kind and self.kind.alpha_field) or "lora_alpha"
-        self._ranks, self._alphas = self._read_patterns("rank_pattern"), self._read_patterns("alpha_pattern")
+        self._ranks, self._alphas = (
+            self._read_patterns("rank_pattern", 1),
+            self._read_patterns("alpha_pattern"),
+        )
 
     @property
     def stated_alpha(self) -> float | None:
@@ -174,9 +179,7 @@ class PeftConfig:
             value = next(itertools.chain(own, value.values()), None)
         if value is not None and not isinstance(value, list):
             raise self._bad(field, "a list of token numbers")
-        return (
-            None if value is None else tuple(int(self._number(field, n, whole=True, least=0)) for n in value)
-        )
+        return None if value is None else tuple(int(self._number(field, n, least=0)) for n in value)
 
     def is_grouped_by_expert(self, parameter: str) -> bool:
         """Whether Unsloth put each expert's columns of B side by side, where peft interleaves them."""
@@ -251,30 +254,29 @@ class PeftConfig:
             if values.get(field) is None:
                 values.pop(field, None)
             else:
-                values[field] = self._number(field, values[field], whole=field.endswith("r"))
+                values[field] = self._number(field, values[field], 1 if field.endswith("r") else None)
         if (layers := values.get("layers_to_transform")) is not None:
-            numbers = [self._number("layers_to_transform", n, whole=True, least=0) for n in _listed(layers)]
+            numbers = [self._number("layers_to_transform", n, least=0) for n in _listed(layers)]
             values["layers_to_transform"] = numbers if isinstance(layers, list) else numbers[0]
-        for field in (*TARGETING, "modules_to_save", "target_parameters", "feedforward_modules"):
-            if field != "layers_to_transform" and not all(
-                isinstance(name, str) for name in self.names(field)
-            ):
+        for field in _NAME_FIELDS:
+            if not all(isinstance(name, str) for name in self.names(field)):
                 raise self._bad(field, "a string or a list of strings")
 
-    def _read_patterns(self, field: str) -> PatternMap[float]:
+    def _read_patterns(self, field: str, least: int | None = None) -> PatternMap[float]:
         # AdaLoRA keeps its pruning masks in rank_pattern, and ignores alpha_pattern.
         entries = (self.values.get(field) if self.kind and self.method != "ADALORA" else None) or {}
         if not isinstance(entries, dict):
             raise self._bad(field, "a map from module patterns to numbers")
-        numbers = {key: self._number(field, value, field == "rank_pattern") for key, value in entries.items()}
+        numbers = {key: self._number(field, value, least) for key, value in entries.items()}
         if numbers:
             self.values[field] = numbers
         return PatternMap(numbers, f"{self.label}: {field}")
 
-    def _number(self, field: str, value: Any, whole: bool = False, least: int = 1) -> float:
+    def _number(self, field: str, value: Any, least: int | None = None) -> float:
+        """With `least`, it must be a whole number from there up."""
         number = as_number(value)
-        if number is None or (whole and (not isinstance(number, int) or number < least)):
-            raise self._bad(field, f"a whole number from {least} up" if whole else "a number")
+        if number is None or (least is not None and (not isinstance(number, int) or number < least)):
+            raise self._bad(field, "a number" if least is None else f"a whole number from {least} up")
         return number
 
     def _bad(self, field: str, expected: str) -> InputError:

@@ -262,12 +262,11 @@ def _add_module(adapter: Adapter, module: str, depth: int, parts: Parts, config:
     parent = module.rpartition(".")[0]
     in_attention = any(ATTENTION_OUTPUT in key for key in sources) and not config.list_parameters(parent)
     configured = parent if in_attention else module
+    readings = (kind.read(configured, tensors, config) for kind in KINDS.values())
     with adapter.recording_fault(configured):
         if parameter := _name_parameter(module, depth, parts, config):
             _add_parameter(adapter, f"{module}.{parameter}", tensors, sources, config)
-        elif update := next(
-            filter(None, (k.read(configured, tensors, config) for k in KINDS.values())), None
-        ):
+        elif update := next(filter(None, readings), None):
             if in_attention and config.is_stated and (lora := update.as_lora()):
                 update = replace(lora, scale=lora.scale * config.attention_output_factor)
             adapter.add_update(module, replace(update, sources=sources))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapterctl.adapters.kinds.rows import Stacked
+from adapterctl.adapters.kinds.wrappers import Stacked
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.architectures.language.gguf import (
     EMBEDDING,

@@ -21,6 +21,7 @@ from adapterctl.architectures.diffusion.rules import (
     alias,
     attention,
     feed_forward,
+    fuse,
     keep,
     linears,
     nest,
@@ -436,9 +437,7 @@ class _Interleaved(Fusion):
 
 
 _MINIMAX_BLOCK = (
-    Fusion(
-        "attn.qkv_proj", QKV, test=lambda update: not _is_diffsynths(update), shares=(1, 1, 1), inputs=None
-    ),
+    replace(fuse("attn.qkv_proj", *QKV, inputs=None), test=lambda update: not _is_diffsynths(update)),
     _Interleaved("attn.qkv_proj", QKV, "none", _is_diffsynths, shares=(1, 1, 1), inputs=None),
     *within("attn", rename_each({"out_proj": "to_out.0", "q_norm": "norm_q", "k_norm": "norm_k"})),
     swap("mlp.fc1", "ff.net.0.proj"),
