@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from adapterctl.adapters.kind import ModuleFault
-from adapterctl.adapters.names import is_under
+from adapterctl.adapters.names import SIDE_MODELS, get_component, is_component, is_under
 from adapterctl.adapters.update import Lora, ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code
@@ -151,9 +152,41 @@ class Adapter:
         """List the modules that have an update or a saved tensor."""
         return list(dict.fromkeys([*self.updates, *(name.rpartition(".")[0] for name in self.saved)]))
 
+    def list_unplaced(self) -> list[str]:
+        """List the modules of a diffusion adapter whose names do not begin with a component."""
+        return [module for module in self.list_modules() if not is_component(get_component(module))]
+
     def emptied(self) -> Adapter:
         """A copy without updates and saved tensors."""
         return replace(self, updates={}, saved={}, faults=list(self.faults))
+
+    def renamed(
+        self, rename: Callable[[str], str | None], parts: Mapping[str, dict[str, Update]] | None = None
+    ) -> Adapter:
+        """A copy without the modules that `rename` gives None for. `parts` replace a module's update."""
+        result = self.emptied()
+        for module, update in self.updates.items():
+            new = rename(module)
+            for name, part in ((parts or {}).get(module) or ({} if new is None else {new: update})).items():
+                result.place_update(name, part)
+        for name, saved in self.saved.items():
+            module, dot, leaf = name.rpartition(".")
+            if (new := rename(module)) is not None:
+                is_native_norm = leaf == "scale" and module.endswith("_norm") and not new.endswith("_norm")
+                result.add_saved(new + dot + ("weight" if is_native_norm else leaf), saved)
+        return result
+
+    def split_components(self, as_native: bool = False) -> dict[str, Adapter]:
+        """Each component's part of a standardised adapter, under the component's own names.
+
+        `as_native`: the side models stay in the transformer's part, under their whole names.
+        """
+        names: dict[str, dict[str, str]] = defaultdict(dict)
+        for module in self.list_modules():
+            place = get_component(module)
+            place = "transformer" if as_native and place in SIDE_MODELS else place
+            names[place][module] = module.removeprefix(f"{place}.") if place else module
+        return {place: self.renamed(own.get) for place, own in names.items()}
 
     def absorb(self, part: Adapter, prefix: str = "") -> None:
         """Add all that `part` has, behind `prefix`. A name that both have is a fault."""

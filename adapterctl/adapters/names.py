@@ -1,4 +1,4 @@
-"""Dotted names, compared by whole segments."""
+"""Dotted names, compared by whole segments. In a diffusion adapter, the first segment is a component."""
 
 from __future__ import annotations
 
@@ -72,3 +72,35 @@ def number_ranges(numbers: Iterable[int]) -> str:
         else:
             runs.append([number, number])
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+NATIVE = "diffusion_model"
+"""In the place of a component: a denoiser under its native names."""
+
+
+TRANSFORMERS = r"transformer(?:_[2-9]|_ref)?|unconditional_transformer"
+
+
+SIDE_MODELS = ("text_conditioner", "connectors")
+"""diffusers keeps these apart from the denoiser, and the original code does not."""
+
+
+_COMPONENT = re.compile("|".join((r"(?:unet|text_encoder)(?:_[2-9])?", TRANSFORMERS, *SIDE_MODELS)))
+
+
+def is_component(name: str) -> bool:
+    return _COMPONENT.fullmatch(name) is not None
+
+
+def is_transformer(component: str) -> bool:
+    return re.fullmatch(TRANSFORMERS, component) is not None
+
+
+def is_text_encoder(component: str) -> bool:
+    return component.startswith("text_encoder")
+
+
+def get_component(name: str) -> str:
+    """The component that a name starts with, or an empty string."""
+    first, dot, _ = name.partition(".")
+    return first if dot and (first == NATIVE or is_component(first)) else ""

@@ -7,17 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault
+from adapterctl.adapters.names import NATIVE, is_transformer
 from adapterctl.adapters.update import Difference, Update
-from adapterctl.architectures.diffusion.family import NATIVE, Denoiser, DiffusionFamily, is_transformer
+from adapterctl.architectures.diffusion.family import Denoiser, DiffusionFamily
 from adapterctl.architectures.diffusion.registry import list_denoisers
 from adapterctl.architectures.diffusion.rules import flatten
 from adapterctl.dialects.diffusion.names import (
     KOHYA_ENCODERS,
     list_families,
     list_titles,
-    list_unplaced_modules,
     make_family_error,
-    rename_modules,
     rename_to_native,
     standardise_names,
 )
@@ -40,7 +39,7 @@ def place_adapter(adapter: Adapter, models: Sequence[Network]) -> Adapter:
     families = _fit_families(models)
     adapter = _restore_native_names(adapter, families)
     adapter = _follow_family_of_base(adapter, models, families)
-    open_names = list_unplaced_modules(adapter)
+    open_names = adapter.list_unplaced()
     fits = {module: list(dict.fromkeys(_find_fits(module, models))) for module in open_names}
     # A trainer puts one prefix before all its names, so a name that needs another has matched by chance.
     prefixes = Counter(found[0][0] for found in fits.values() if found and found[0][0] not in _KOHYA_PREFIXES)
@@ -68,7 +67,7 @@ def name_as_standard(adapter: Adapter, models: Sequence[Network]) -> Adapter:
                 if module.startswith(start)
                 for rule in model.encoder.list_rules_for_native(module.removeprefix(start))
             }
-            adapter = _turn_projection(rename_modules(adapter, lambda module: module, parts), model, start)
+            adapter = _turn_projection(adapter.renamed(lambda module: module, parts), model, start)
     own = next((tuple(family.name for family in model.families) for model in models if model.families), ())
     if not own:  # No table vouches for its names, whatever they look like.
         return adapter
@@ -98,7 +97,7 @@ def rename_for_model(part: Adapter, model: Network) -> Adapter:
         spellings = (module, model.by_core_name.get(core or "", ""), *(twins if len(twins) == 1 else ()))
         return next((name for name in spellings if name in model.modules), module)
 
-    part = _turn_projection(rename_modules(part, find_stored_name), model, "")
+    part = _turn_projection(part.renamed(find_stored_name), model, "")
     bare = {name: name.removesuffix(".weight") for name in part.saved}
     saved = {
         bare[n] if model.root + bare[n] in model.checkpoint.tensors else n: s for n, s in part.saved.items()
@@ -167,7 +166,7 @@ def _restore_native_names(adapter: Adapter, families: Sequence[Denoiser]) -> Ada
 
 def _rename_and_settle(adapter: Adapter, new: dict[str, str], families: Sequence[Denoiser]) -> Adapter:
     """Rename some modules in a copy. Names are read again only if that can tell something new."""
-    renamed = rename_modules(adapter, lambda module: new.get(module, module))
+    renamed = adapter.renamed(lambda module: new.get(module, module))
     return standardise_names(renamed, families) if new or len(adapter.families) != 1 else renamed
 
 

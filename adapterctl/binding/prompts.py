@@ -6,9 +6,7 @@ from typing import Any
 
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
-from adapterctl.dialects import chatglm
-from adapterctl.dialects.chatglm import CacheShape, stated_size
-from adapterctl.dialects.peft.prompts import Prompt
+from adapterctl.dialects.prompts import MLP, CacheShape, Prompt, cache_shape, is_chatglm, stated_size
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.text import as_flag
 
@@ -23,8 +21,8 @@ def check_prompt(prompt: Prompt, base: Part) -> bool:
     config = [*text_configs(base.config)][-1]
     width = prompt.width
     if prompt.fills_cache:
-        is_chatglm = prompt.encoder or chatglm.is_chatglm(config)
-        cache = chatglm.cache_shape(config, base.label) if is_chatglm else _cache_shape(config)
+        has_encoder = prompt.encoder or is_chatglm(config)
+        cache = cache_shape(config, base.label) if has_encoder else _cache_shape(config)
         if cache is None:
             return False
         flaws = [f"its rows hold {width:,} values, and the base's {cache}"] * (width != cache.width)
@@ -54,7 +52,7 @@ def check_prompt(prompt: Prompt, base: Part) -> bool:
 
 
 def _check_projection(prompt: Prompt, config: dict[str, Any]) -> list[str]:
-    name, hidden = chatglm.MLP[0], stated_size(config, "hidden_size")
+    name, hidden = MLP[0], stated_size(config, "hidden_size")
     found, wanted = prompt.encoder[name].shape, (hidden, prompt.width if "kv_channels" in config else hidden)
     return [f"{name} is {list(found)}, and {list(wanted)} in the base"] if found != wanted else []
 

@@ -13,7 +13,7 @@ from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects import mlx
-from adapterctl.dialects.chatglm import stated_size
+from adapterctl.dialects.prompts import stated_size
 from adapterctl.errors import Code
 from adapterctl.errors.codes import Severity
 from adapterctl.errors.findings import Finding, note

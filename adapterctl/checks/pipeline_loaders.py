@@ -13,15 +13,9 @@ from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lycoris import Oft
-from adapterctl.adapters.names import layer_of
+from adapterctl.adapters.names import NATIVE, get_component, is_text_encoder, is_transformer, layer_of
 from adapterctl.adapters.update import read_number
-from adapterctl.architectures.diffusion.family import (
-    NATIVE,
-    Denoiser,
-    get_component,
-    is_text_encoder,
-    is_transformer,
-)
+from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.architectures.diffusion.registry import find_text_encoder
 from adapterctl.checks.faults import offer
 from adapterctl.dialects.dialect import WriteOptions

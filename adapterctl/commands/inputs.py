@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.names import is_component
 from adapterctl.adapters.selection import Reweighting, Selection
-from adapterctl.architectures.diffusion.family import is_component
 from adapterctl.architectures.diffusion.registry import get_denoiser
 from adapterctl.commands.options import (
     DIFFUSION_FLAGS,
@@ -32,7 +32,7 @@ from adapterctl.containers.sources import (
     spell_path,
 )
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.diffusion.names import names_a_denoiser
+from adapterctl.dialects.diffusion.names import is_for_diffusion
 from adapterctl.dialects.peft.companions import find_unread_weights
 from adapterctl.dialects.peft.keys import parse_key
 from adapterctl.dialects.registry import DIALECTS, read_adapter
@@ -196,7 +196,7 @@ def require_diffusion(options: ReaderOptions, adapters: Iterable[Adapter]) -> No
     ):
         return
     unflagged = (replace(adapter, family=None, component=None) for adapter in adapters)
-    if not any(one.dialect.for_diffusion or names_a_denoiser(one) for one in unflagged):
+    if not any(is_for_diffusion(one) for one in unflagged):
         options.refuse_flags(DIFFUSION_FLAGS, "no input is for a diffusion model")
 
 

@@ -34,8 +34,8 @@ from adapterctl.containers.sources import (
 )
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.names import (
+    is_for_diffusion,
     list_families,
-    names_a_denoiser,
     split_prefix,
     standardise_names,
 )
@@ -84,7 +84,7 @@ class LibraryRow:
 
 def name_model(adapter: Adapter) -> str | None:
     """Name the released model that an adapter's names and shapes fit."""
-    if not (adapter.dialect.for_diffusion or names_a_denoiser(adapter)):
+    if not (is_for_diffusion(adapter)):
         return adapter.base_model
     standard = adapter if adapter.families else standardise_names(adapter)
     shapes = {module: update.shape for module, update in standard.updates.items() if len(update.shape) > 1}
@@ -440,7 +440,7 @@ def _add_adapter(report: InspectReport, adapter: Adapter) -> None:
     report.dialect, report.method = adapter.dialect.name, adapter.method
     report.base_model = adapter.base_model
     report.task_type, report.alpha_source = adapter.config.get("task_type"), adapter.alpha_source
-    if adapter.dialect.for_diffusion or names_a_denoiser(adapter):
+    if is_for_diffusion(adapter):
         report.families = list(adapter.families or standardise_names(adapter).families)
         report.model = name_model(adapter)
     log(explain(adapter))

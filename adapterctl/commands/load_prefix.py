@@ -14,8 +14,8 @@ from adapterctl.commands.output import make_destination, write_output
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device
 from adapterctl.containers.sources import Source
-from adapterctl.dialects import chatglm
 from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.dialects.prompts import ENCODER, ENCODER_TABLE, cache_shape, encoder_name, is_chatglm
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note, warn
 from adapterctl.execution.runner import execute
@@ -136,7 +136,7 @@ def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
         report.layout, report.folded = "adapter", learned.projection
         _add_adapter(plan, inputs)
         report.load_with = _write_peft_lines(inputs, inputs.base.label, destination.label)
-    elif learned.encoder or (options.to and chatglm.is_chatglm(inputs.base.config)):
+    elif learned.encoder or (options.to and is_chatglm(inputs.base.config)):
         report.layout, report.folded = "model", options.fold_projection and learned.projection
         report.copied = _add_chatglm(plan, inputs, report.folded, shard_size)
         report.load_with = [
@@ -182,12 +182,12 @@ def _add_chatglm(plan: Plan, inputs: FittedPrefix, fold: bool, shard_size: int |
             hint="Leave out --to, to write the base and the adapter side by side.",
         )
     keeps_mlp = learned.projection and not fold
-    encoder = learned.encoder if keeps_mlp else {chatglm.TABLE: learned.table}
+    encoder = learned.encoder if keeps_mlp else {ENCODER_TABLE: learned.table}
     fields = {"pre_seq_len": learned.length, "prefix_projection": keeps_mlp}
-    kept = {name: tensor for name, tensor in base.tensors.items() if chatglm.encoder_name(name) is None}
+    kept = {name: tensor for name, tensor in base.tensors.items() if encoder_name(name) is None}
     if len(kept) < len(base.tensors):
         note(Code.CONFIG_UPDATED, f"{base.label} has a prefix of its own, which this one replaces")
-    steps = [copy_step(f"{chatglm.ENCODER}.{name}", tensor, F32) for name, tensor in encoder.items()]
+    steps = [copy_step(f"{ENCODER}.{name}", tensor, F32) for name, tensor in encoder.items()]
     _add_base(plan, replace(base, tensors=kept, config=base.config | fields), steps, shard_size, "")
     if inputs.checkpoint.folder is not base.checkpoint.folder:
         leave_out_adapter(plan, inputs.checkpoint, "ChatGLM's loaders use the base's")
@@ -208,7 +208,7 @@ def _add_chatglm(plan: Plan, inputs: FittedPrefix, fold: bool, shard_size: int |
 def _add_adapter(plan: Plan, inputs: FittedPrefix) -> None:
     base, learned = inputs.base, inputs.learned
     if learned.encoder:
-        learned = learned.for_peft(chatglm.cache_shape(base.config, base.label))
+        learned = learned.for_peft(cache_shape(base.config, base.label))
         warn(
             Code.RUNTIME_REFUSES,
             "peft passes keys and values with the batch first, and ChatGLM's own code expects the tokens "

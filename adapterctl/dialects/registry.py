@@ -9,12 +9,12 @@ from typing import NamedTuple
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects import chatglm, gguf, mlx
+from adapterctl.dialects import gguf, mlx
 from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.diffusion import diffusers, native
 from adapterctl.dialects.peft.companions import attach_companions
 from adapterctl.dialects.peft.keys import has_role
-from adapterctl.dialects.peft.reader import LORALIB, PEFT
+from adapterctl.dialects.peft.reader import CHATGLM, LORALIB, PEFT
 from adapterctl.dialects.trainers import LITGPT, MEGATRON, MISTRAL, TINKER, UNKNOWN
 from adapterctl.errors import AdapterctlError, Code, InputError
 
@@ -33,7 +33,7 @@ def register(dialect: Dialect) -> None:
         READABLE.append(dialect.name)
 
 
-_OF_TRAINERS = (LORALIB, chatglm.DIALECT, TINKER, MISTRAL, LITGPT, MEGATRON)
+_OF_TRAINERS = (LORALIB, CHATGLM, TINKER, MISTRAL, LITGPT, MEGATRON)
 _FOR_DIFFUSION = (diffusers.DIALECT, native.COMFY, native.KOHYA)
 for _dialect in (UNKNOWN, PEFT, *_OF_TRAINERS, *_FOR_DIFFUSION, mlx.DIALECT, gguf.DIALECT):
     register(_dialect)

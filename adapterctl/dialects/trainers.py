@@ -18,7 +18,6 @@ from adapterctl.adapters.update import Lora, Update
 from adapterctl.architectures.language.conversions import RotaryPairs
 from adapterctl.architectures.language.mistral import PARAMS, RENAMINGS, ROTATED, count_heads
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.chatglm import stated_size
 from adapterctl.dialects.dialect import (
     Dialect,
     ReadOptions,
@@ -31,6 +30,7 @@ from adapterctl.dialects.dialect import (
 )
 from adapterctl.dialects.peft.config import TARGETING, PeftConfig
 from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.dialects.prompts import stated_size
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag, as_number, read_text

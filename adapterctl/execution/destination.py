@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from adapterctl.architectures.diffusion.family import is_component
+from adapterctl.adapters.names import is_component
 from adapterctl.compute.worker import check_device
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.registry import find_by_name, list_standard_names

@@ -22,8 +22,8 @@ from adapterctl.dialects.dialect import Spelled, WriteOptions
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, split_key
-from adapterctl.dialects.peft.prompts import TABLE
 from adapterctl.dialects.peft.writer import WEIGHTS_NAME, renamed_config
+from adapterctl.dialects.prompts import TABLE
 from adapterctl.errors import Code, InputError, OutputError, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import execute

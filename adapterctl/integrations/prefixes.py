@@ -10,8 +10,7 @@ import torch
 
 from adapterctl.adapters.names import is_under
 from adapterctl.containers.sources import Source
-from adapterctl.dialects.chatglm import ENCODER
-from adapterctl.dialects.peft.prompts import TABLE, Prompt
+from adapterctl.dialects.prompts import ENCODER, TABLE, Prompt
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.integrations.adapters import add_layers, collect_adapter_tensors
 from adapterctl.integrations.pretrained import (

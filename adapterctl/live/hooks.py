@@ -279,7 +279,7 @@ def _read_folder(folder: Path, names: Sequence[str], layout: str) -> dict[str, A
     else:
         whole = read_adapter(open_checkpoint(folder), ReadOptions())
         require_sound(whole)
-        parts = standard_names.split_components(whole)
+        parts = whole.split_components()
         found = set(parts)
     if found != set(names):
         raise InputError(

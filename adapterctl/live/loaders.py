@@ -17,8 +17,8 @@ from adapterctl.commands.inputs import open_adapter
 from adapterctl.commands.merge import merge
 from adapterctl.commands.options import list_names
 from adapterctl.containers.sources import Source, open_checkpoint
-from adapterctl.dialects.chatglm import is_chatglm
 from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.prompts import is_chatglm
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import as_error, keep_log
 from adapterctl.integrations import prefixes

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.architectures.diffusion.family import is_component
+from adapterctl.adapters.names import is_component
 from adapterctl.architectures.language import gguf
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint

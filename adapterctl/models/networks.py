@@ -8,15 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from adapterctl.architectures.diffusion.family import (
-    NATIVE,
-    Denoiser,
-    DiffusionFamily,
-    TextEncoder,
-    guess_from_class,
-    is_component,
-    is_text_encoder,
-)
+from adapterctl.adapters.names import NATIVE, is_component, is_text_encoder
+from adapterctl.architectures.diffusion.family import Denoiser, DiffusionFamily, TextEncoder, guess_from_class
 from adapterctl.architectures.diffusion.registry import TEXT_ENCODERS, is_denoiser_module, list_denoisers
 from adapterctl.architectures.diffusion.rules import find_owner, flatten
 from adapterctl.architectures.part import Part

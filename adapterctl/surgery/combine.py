@@ -12,9 +12,8 @@ from pathlib import PurePath
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.names import layer_of
+from adapterctl.adapters.names import get_component, layer_of
 from adapterctl.adapters.update import ParameterLora, Update
-from adapterctl.architectures.diffusion.family import get_component
 from adapterctl.architectures.language.moves import possible_moves, stem_of
 from adapterctl.architectures.part import Part
 from adapterctl.compute.mixing import average_tensors

@@ -11,10 +11,9 @@ from adapterctl.architectures.part import Part
 from adapterctl.binding.prompts import check_prompt
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Located, Source
-from adapterctl.dialects import chatglm
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.peft.prompts import Prompt, read_prompt
 from adapterctl.dialects.peft.reader import PEFT
+from adapterctl.dialects.prompts import Prompt, encoder_name, read_prompt, stated_size
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import doubt, note
@@ -61,7 +60,7 @@ def fit_prefix(
             else "Name the checkpoint of the prefix-tuning run, and give the model with --base.",
         )
     # ChatGLM's trainers save the encoder alone, or the whole model with it, and that model's config.
-    others = {key: t for key, t in kept.items() if learned.encoder and chatglm.encoder_name(key) is None}
+    others = {key: t for key, t in kept.items() if learned.encoder and encoder_name(key) is None}
     trained = (checkpoint.read_side_json(MODEL_CONFIG) if learned.encoder else None) or {}
     is_own_base = base is None and any(key.endswith("word_embeddings.weight") for key in others)
     if is_own_base:
@@ -81,7 +80,7 @@ def _compare_with_base(learned: Prompt, trained: dict[str, object], base: Part) 
         note(Code.NOT_CHECKED, f"the config of {base.label} gives no prefix width, so it was not checked")
     if not learned.encoder and (stated := learned.config.get("num_virtual_tokens")) != learned.length:
         note(Code.CONFIG_UPDATED, f"num_virtual_tokens is corrected from {stated} to {learned.length}")
-    bits, own = (chatglm.stated_size(config, "quantization_bit") for config in (trained, base.config))
+    bits, own = (stated_size(config, "quantization_bit") for config in (trained, base.config))
     if bits and bits != own:
         note(Code.BASE_DIFFERS, f"the prefix was trained on a {bits}-bit model, which {base.label} is not")
 

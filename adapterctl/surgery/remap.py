@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds import KINDS
-from adapterctl.adapters.names import unwrapped
-from adapterctl.architectures.diffusion.family import is_component
+from adapterctl.adapters.names import is_component, unwrapped
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
@@ -23,12 +22,7 @@ from adapterctl.checks.faults import require_sound
 from adapterctl.checks.runtimes import check_template
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal
-from adapterctl.dialects.diffusion.names import (
-    is_for_diffusion,
-    join_components,
-    refuse_unknown_names,
-    rename_modules,
-)
+from adapterctl.dialects.diffusion.names import is_for_diffusion, join_components, refuse_unknown_names
 from adapterctl.dialects.diffusion.native import list_unknown_names
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, write_as_read
 from adapterctl.dialects.peft.config import NO_FORMULA, is_set, written_for
@@ -101,7 +95,7 @@ def _run_chain(group: Sequence[Renaming], settings: RemapSettings, joins: bool =
         adapter = written_for(adapter, settings.peft_version)
     parts = _fit_to_dialect(adapter, to, settings)
     if adapter.is_opaque:
-        return _write_keys(follow_opaque(renaming, adapter, parts[0]), settings)
+        return _write_keys(follow_opaque(renaming, adapter, parts[0]), settings, is_adapter=True)
     files = {part.folder: _write_part(part, to, settings) for part in parts}
     heed_mlx([adapter], parts[0].options.base, files[parts[0].folder])
     if runtime := {"mlx": "mlx", "gguf": "llama.cpp"}.get(to.name):
@@ -158,8 +152,9 @@ def _finish_keys(renaming: Renaming, settings: RemapSettings) -> Renaming:
     return renaming if settings.base is None else follow_stored_names(renaming, settings)
 
 
-def _write_keys(renaming: Renaming, settings: RemapSettings) -> Output:
-    checkpoint, base = renaming.make_checkpoint(), renaming.base
+def _write_keys(renaming: Renaming, settings: RemapSettings, is_adapter: bool = False) -> Output:
+    """Write the tensors as they are. Unless it is known to be an adapter, a model's file stays one."""
+    checkpoint, base = renaming.make_checkpoint(), renaming.fitted.base
     inputs, bases = [(renaming, list(renaming.keys.items()))], [base] if base else []
     output = Output(inputs, None, renaming.folder, {}, bases, base.label if base else None, checkpoint)
     if renaming.dialect is None:
@@ -178,7 +173,7 @@ def _write_keys(renaming: Renaming, settings: RemapSettings) -> Output:
         harms = list_harms(renaming, checkpoint, settings.reading) if settings.by_hand else []
     for harm in harms:
         warn(Code.RULES_CHANGE_MEANING, harm)  # The user has asked for these very keys.
-    if stem not in _MODEL_STEMS or spelled.companions or single_file:
+    if is_adapter or stem not in _MODEL_STEMS or spelled.companions or single_file:
         spelled.tensors, output = checkpoint.tensors, output._replace(model=None)
     return output._replace(to=detect(checkpoint), files={"": spelled})
 
@@ -366,7 +361,7 @@ def _fit_to_pipeline(adapter: Adapter, to: Dialect, settings: RemapSettings) -> 
 def _spread_soundly(adapter: Adapter, base: Model) -> Spread:
     spread, faults = spread_adapter(adapter, base), []
     for model, part in spread.parts.items():
-        binding = bind(rename_modules(part, model.root.__add__), outline_base(model.part))
+        binding = bind(part.renamed(model.root.__add__), outline_base(model.part))
         faults += binding.faults
         if binding.moves and not binding.faults:
             raise UsageError(

@@ -84,8 +84,8 @@ class Renaming:
     """Left out as no part of this adapter, each with the reason."""
     restated: PeftConfig | None = None
     """Takes the place of `stated` once a step has settled the scales."""
-    base: Part | None = None
-    base_modules: frozenset[str] | None = None
+    fitted: WriteOptions = field(default_factory=WriteOptions)
+    """Has the base, once the keys follow one."""
 
     @property
     def method(self) -> str:
@@ -116,7 +116,7 @@ class Renaming:
             return None
         keys = {old: new for old, new in self.keys.items() if old in own}
         dropped = [key for key in self.dropped if key in own]
-        return PeftConfig(renamed_config(stated, keys, dropped, self.base_modules), stated.label)
+        return PeftConfig(renamed_config(stated, keys, dropped, self.fitted.base_modules), stated.label)
 
     def follow_config(self, reading: ReadOptions) -> ReadOptions:
         """The options under which the new keys are read."""
@@ -159,10 +159,8 @@ def select_keys(
     every = dict.fromkeys(key for file in (source, *companions.values()) for key in file.tensors)
     unwanted = find_unwanted(source, reading, selection)
     outside = {*unwanted.keys, *(k for k in every if k not in source.tensors and not selection.keeps(k))}
-    keys, dropped = (
-        {key: key for key in every if key not in outside},
-        [key for key in every if key in outside],
-    )
+    keys = {key: key for key in every if key not in outside}
+    dropped = [key for key in every if key in outside]
     kept = replace(source, tensors={key: tensor for key, tensor in source.tensors.items() if key in keys})
     if dropped and detect(kept) is None:  # A wrapped model without its adapter.
         dialect = None
@@ -242,13 +240,12 @@ def read_opaque(renaming: Renaming, settings: RemapSettings) -> tuple[Renaming, 
     adapter = PEFT.read(renaming.make_checkpoint(), reading)
     packed = (Code.MISMATCHED_FACTORS, Code.CONFIG_MISMATCH) if adapter.config.get("use_bdlora") else ()
     require_sound(adapter, allow=(*_NOT_ABOUT_NAMES, *packed))
-    for key, tensor in (
-        pair for file in renaming.files for pair in renaming.make_checkpoint(file).tensors.items()
-    ):
+    tensors = {old: tensor for file in renaming.files for old, tensor in file.tensors.items()}
+    for old, key in renaming.keys.items():
         if (parsed := split_key(key, method)).adapts:
             updates[parsed.owner] = Opaque(sources=(key,))
         elif parsed.owner:
-            saved[parsed.owner] = SavedTensor(tensor, key)
+            saved[parsed.owner] = SavedTensor(tensors[old], key)
     if sum(f"{PEFT_PREFIX}{name}.base_layer.weight" in adapter.checkpoint.tensors for name in updates) > 4:
         raise make_whole_model_error(adapter)
     config = renaming.stated.values if renaming.stated else {}
@@ -257,10 +254,8 @@ def read_opaque(renaming: Renaming, settings: RemapSettings) -> tuple[Renaming, 
 
 def follow_opaque(renaming: Renaming, before: Adapter, after: Fitted) -> Renaming:
     """Move each key with its module, from where `before` has that to where it has been fitted."""
-    old_names, new_names = (
-        [*(f"{m}.weight" for m in one.updates), *one.saved] for one in (before, after.adapter)
-    )
-    moves = {old: new for old, new in zip(old_names, new_names, strict=True) if old != new}
+    names = ([*(f"{name}.weight" for name in one.updates), *one.saved] for one in (before, after.adapter))
+    moves = {old: new for old, new in zip(*names, strict=True) if old != new}
 
     def rename(key: str) -> str:
         parsed = split_key(key, renaming.method)
@@ -270,12 +265,7 @@ def follow_opaque(renaming: Renaming, before: Adapter, after: Fitted) -> Renamin
         return PEFT_PREFIX + ".".join(moves[old].split(".")[:-1] + ending)
 
     config = renaming.stated and PeftConfig(after.adapter.config, renaming.stated.label)
-    return replace(
-        renaming.rename_keys(rename),
-        restated=config,
-        base=after.options.base,
-        base_modules=after.options.base_modules,
-    )
+    return replace(renaming.rename_keys(rename), restated=config, fitted=after.options)
 
 
 def follow_stored_names(renaming: Renaming, settings: RemapSettings) -> Renaming:
@@ -289,13 +279,12 @@ def follow_stored_names(renaming: Renaming, settings: RemapSettings) -> Renaming
         if name not in found.names:
             found.faults.append(Fault(Code.UNMATCHED, name, "is not in the base"))
         elif (shape := base.shape(found.names[name]) or ()) != shapes[name]:
-            found.faults.append(
-                Fault(Code.SHAPE_MISMATCH, name, f"is {list(shape)} in the base", blames_base=True)
-            )
+            cause = f"is {list(shape)} in the base"
+            found.faults.append(Fault(Code.SHAPE_MISMATCH, name, cause, blames_base=True))
     require_sound(model, found.faults, base.label)
     names = {name: found.names.get(name, name) for name in shapes}
     result = renaming.rename_keys(lambda key: base.stored.get(name := names[unwrapped(key)], name))
-    return replace(result, base=base)
+    return replace(result, fitted=WriteOptions(base=base))
 
 
 def settle_scale(renaming: Renaming, settings: RemapSettings) -> Renaming:

@@ -9,10 +9,9 @@ from typing import Any
 
 from adapterctl.adapters.adapter import HEAD_TASKS, Adapter, SavedTensor
 from adapterctl.adapters.kinds.wrappers import Biased
-from adapterctl.adapters.names import parents
+from adapterctl.adapters.names import NATIVE, is_component, is_text_encoder, parents
 from adapterctl.adapters.selection import Reweighting, Selection
 from adapterctl.adapters.update import Difference, Lora, Update
-from adapterctl.architectures.diffusion.family import NATIVE, is_component, is_text_encoder
 from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.part import Part

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter, base_tensors
-from adapterctl.adapters.names import parents
-from adapterctl.architectures.diffusion.family import NATIVE, SIDE_MODELS, is_text_encoder, is_transformer
+from adapterctl.adapters.names import NATIVE, SIDE_MODELS, is_text_encoder, is_transformer, parents
 from adapterctl.architectures.diffusion.registry import CLIP, find_text_encoder
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
@@ -20,13 +19,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sidecars import Sidecars, list_pipeline_sidecars
 from adapterctl.containers.sources import Source, has_weights, open_in
 from adapterctl.dialects.dialect import WriteOptions, doubt_bundled, refuse_any
-from adapterctl.dialects.diffusion.names import (
-    is_for_diffusion,
-    list_unplaced_modules,
-    refuse_unknown_names,
-    rename_modules,
-    split_components,
-)
+from adapterctl.dialects.diffusion.names import is_for_diffusion, refuse_unknown_names
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import Model, list_components, open_base
@@ -82,7 +75,7 @@ def spread_adapter(adapter: Adapter, whole_model: Model) -> Spread:
     whole = place_adapter(adapter, models)
     found: dict[Network, Adapter] = {}
     has_side_models = any(model.component in SIDE_MODELS for model in models)
-    parts = split_components(whole, as_native=not has_side_models and any(m.is_native for m in models))
+    parts = whole.split_components(as_native=not has_side_models and any(m.is_native for m in models))
     homeless = {}
     for component, part in parts.items():
         if component in ("transformer", NATIVE, "") and is_transformer(chosen := adapter.component or ""):
@@ -248,12 +241,12 @@ def split_for_peft(
     if over_base:
         parts = [(model.component, part, model) for model, part in over_base.parts.items()]
     else:
-        unplaced = list_unplaced_modules(adapter)
+        unplaced = adapter.list_unplaced()
         refuse_unknown_names(adapter, "peft", unplaced if adapter.families else [])
         reason = "its names have underscores for dots, and are not those of a built-in family"
         flat = [name for name in unplaced if "." not in name]
         refuse_any(adapter, "peft", flat, reason, "Pass the model with --base to match its names.")
-        parts = [(component, part, None) for component, part in split_components(adapter).items()]
+        parts = [(component, part, None) for component, part in adapter.split_components().items()]
     if len(parts) > 1 and options.single_file:
         raise UsageError(
             f"{adapter.label} has parts for {' and '.join(name for name, _, _ in parts)}, "
@@ -275,7 +268,7 @@ def _fit_part(
         part, "peft", others, f"peft has no layer for these kinds of update: {', '.join(sorted(kinds))}"
     )
     keeps_level = "WithProjection" in model.class_name if model else component != "text_encoder"
-    part = rename_modules(part, functools.partial(_name_in_memory, keeps_level=keeps_level))
+    part = part.renamed(functools.partial(_name_in_memory, keeps_level=keeps_level))
     if model:
         modules = {_name_in_memory(module, keeps_level) for module in model.modules}
         modules |= {parent for module in modules for parent in parents(module)}

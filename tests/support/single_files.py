@@ -65,6 +65,6 @@ def _through(table, state):
         module, _, leaf = name.rpartition(".")
         for layer in table.list_rules_for_module(module)[:1]:
             joined = torch.cat([state[f"{part}.{leaf}"] for part in layer.modules])
-            is_swapped = layer.moves_rows and len(layer.modules) == 1
+            is_swapped = layer.motion and len(layer.modules) == 1
             tensors[f"{layer.native}.{leaf}"] = joined.roll(len(joined) // 2, 0) if is_swapped else joined
     return tensors

@@ -339,11 +339,8 @@ def rows_of(update: Update, start: int, stop: int) -> Update:
     if isinstance(update, Biased):
         on_weight = update.on_weight and rows_of(update.on_weight, start, stop)
         return replace(update, on_weight=on_weight, bias=views.take_rows(update.bias, start, stop))
-    bands = update.bands() if isinstance(update, Stacked) else ()
-    return next(
-        (part for top, bottom, part in bands if (top, bottom) == (start, stop)),
-        Rows(inner=update, start=start, stop=stop, sources=update.sources),
-    )
+    bands = {(top, end): part for top, end, part in update.bands()} if isinstance(update, Stacked) else {}
+    return bands.get((start, stop)) or Rows(inner=update, start=start, stop=stop, sources=update.sources)
 
 
 def stacked(parts: Sequence[Update | None], heights: Sequence[int]) -> Update:
@@ -402,8 +399,7 @@ def swap_halves(update: Update) -> Update:
     if isinstance(update, Biased) and update.on_weight:
         biases = [views.take_rows(update.bias, rows // 2, rows), views.take_rows(update.bias, 0, rows // 2)]
         return replace(update, on_weight=swap_halves(update.on_weight), bias=views.join(biases))
-    halves = [rows_of(update, rows // 2, rows), rows_of(update, 0, rows // 2)]
-    return stacked(halves, [half.shape[0] for half in halves])
+    return _gather(update, [(rows // 2, rows - rows // 2), (0, rows // 2)])
 
 
 def _one_biased(stack: Stacked) -> Biased | None:

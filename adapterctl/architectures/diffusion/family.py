@@ -14,32 +14,6 @@ from typing import NamedTuple, Self
 from adapterctl.architectures.diffusion.rules import Names, Rule
 from adapterctl.tensors.ref import Shape
 
-NATIVE = "diffusion_model"
-"""In the place of a component: a denoiser under its native names."""
-TRANSFORMERS = r"transformer(?:_[2-9]|_ref)?|unconditional_transformer"
-SIDE_MODELS = ("text_conditioner", "connectors")
-"""diffusers keeps these apart from the denoiser, and the original code does not."""
-
-_COMPONENT = re.compile("|".join((r"(?:unet|text_encoder)(?:_[2-9])?", TRANSFORMERS, *SIDE_MODELS)))
-
-
-def is_component(name: str) -> bool:
-    return _COMPONENT.fullmatch(name) is not None
-
-
-def is_transformer(component: str) -> bool:
-    return re.fullmatch(TRANSFORMERS, component) is not None
-
-
-def is_text_encoder(component: str) -> bool:
-    return component.startswith("text_encoder")
-
-
-def get_component(name: str) -> str:
-    """The component that a name starts with, or an empty string."""
-    first, dot, _ = name.partition(".")
-    return first if dot and (first == NATIVE or is_component(first)) else ""
-
 
 def guess_from_class(class_name: str) -> str:
     """The component that a class of diffusers is, or an empty string."""

@@ -9,25 +9,17 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lycoris import LoKr
-from adapterctl.architectures.diffusion.family import (
-    Denoiser,
-    get_component,
-    is_component,
-    is_text_encoder,
-    is_transformer,
-)
+from adapterctl.adapters.names import get_component, is_component, is_text_encoder, is_transformer
+from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal, refuse_any
 from adapterctl.dialects.diffusion.names import (
     list_families,
     list_titles,
-    list_unplaced_modules,
     prepare_for_writing,
     refuse_unknown_names,
-    rename_modules,
     rename_to_native,
-    split_components,
 )
 from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, find_telling_keys, is_saved_by_peft, read
 from adapterctl.dialects.peft import writer as peft_writer
@@ -65,7 +57,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     adapter = prepare_for_writing(adapter, "diffusers")
-    refuse_unknown_names(adapter, "diffusers", list_unplaced_modules(adapter))
+    refuse_unknown_names(adapter, "diffusers", adapter.list_unplaced())
     are_lokr = (u.label == "lokr" and u.is_additive and not u.needs_bias for u in adapter.updates.values())
     if adapter.updates and not adapter.saved and all(are_lokr):
         return Spelled(WEIGHTS_NAME, _spell_lokr(adapter))
@@ -86,9 +78,9 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
 def make_header_fields(adapter: Adapter, fold_scale: bool) -> dict[str, object]:
     """Each component's config, with the component's name before each field."""
     fields: dict[str, object] = {}
-    for component, part in split_components(replace(adapter, saved={})).items():
+    for component, part in replace(adapter, saved={}).split_components().items():
         # Without this level, a name matches CLIP whether transformers keeps the level or not.
-        part = rename_modules(part, lambda name: name.removeprefix("text_model."))
+        part = part.renamed(lambda name: name.removeprefix("text_model."))
         part = replace(part, configured_modules=frozenset(), config=part.config | {"use_rslora": False})
         config = peft_writer.write(part, WriteOptions(fold_scale=fold_scale)).config
         names = (*_FIELDS, *filter(config.get, _FIELDS_IF_SET))
@@ -112,7 +104,7 @@ def _require_loadable(adapter: Adapter) -> None:
 
 def _spell_lokr(adapter: Adapter) -> dict[str, TensorRef]:
     """Spell a LoKr at scale 1, because diffusers infers its config from the shapes."""
-    families, parts = list_families(adapter), split_components(adapter)
+    families, parts = list_families(adapter), adapter.split_components()
     loading = [family for family in families if family.diffusers_loads_lokr]
     hint = "Use --to comfy, or `adapterctl merge`."
     if not loading or parts.keys() != {"transformer"}:

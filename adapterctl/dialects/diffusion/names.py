@@ -12,18 +12,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.update import Update
-from adapterctl.architectures.diffusion.family import (
+from adapterctl.adapters.names import (
     NATIVE,
-    SIDE_MODELS,
     TRANSFORMERS,
-    Denoiser,
-    TextEncoder,
     get_component,
-    guess_from_class,
-    is_component,
     is_transformer,
 )
+from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder, guess_from_class
 from adapterctl.architectures.diffusion.registry import (
     CLIP,
     find_text_encoder,
@@ -35,10 +30,6 @@ from adapterctl.architectures.diffusion.rules import Rule
 from adapterctl.dialects.dialect import refuse_any
 from adapterctl.errors import Code, InputError
 from adapterctl.tensors.ref import Shape
-
-
-def list_unplaced_modules(adapter: Adapter) -> list[str]:
-    return [module for module in adapter.list_modules() if not is_component(get_component(module))]
 
 
 def rename_to_native(part: Adapter, rules: Mapping[str, Rule | None]) -> Adapter:
@@ -53,45 +44,7 @@ def rename_to_native(part: Adapter, rules: Mapping[str, Rule | None]) -> Adapter
             return module
         return None if rule.motion else rule.native
 
-    return rename_modules(part, rename, fused)
-
-
-def rename_modules(
-    adapter: Adapter,
-    rename: Callable[[str], str | None],
-    parts: Mapping[str, dict[str, Update]] | None = None,
-) -> Adapter:
-    """A copy without the modules that `rename` gives None for. `parts` replace a module's update."""
-    result = adapter.emptied()
-    for module, update in adapter.updates.items():
-        new = rename(module)
-        for name, part in ((parts or {}).get(module) or ({} if new is None else {new: update})).items():
-            result.place_update(name, part)
-    for name, saved in adapter.saved.items():
-        module, dot, leaf = name.rpartition(".")
-        if (new := rename(module)) is not None:
-            is_native_norm = leaf == "scale" and module.endswith("_norm") and not new.endswith("_norm")
-            result.add_saved(new + dot + ("weight" if is_native_norm else leaf), saved)
-    return result
-
-
-def split_components(adapter: Adapter, as_native: bool = False) -> dict[str, Adapter]:
-    """Each component's part of a standardised adapter, under the component's own names.
-
-    `as_native`: the side models stay in the transformer's part, under their whole names.
-    """
-
-    def find_place(name: str) -> str:
-        component = get_component(name)
-        return "transformer" if as_native and component in SIDE_MODELS else component
-
-    def take_part(component: str) -> Adapter:
-        prefix = f"{component}." if component else ""
-        return rename_modules(
-            adapter, lambda name: name.removeprefix(prefix) if find_place(name) == component else None
-        )
-
-    return {place: take_part(place) for place in dict.fromkeys(map(find_place, adapter.list_modules()))}
+    return part.renamed(rename, fused)
 
 
 KOHYA_ENCODERS = {
@@ -286,14 +239,10 @@ def _narrow_down(adapter: Adapter, readings: Readings, count: int) -> Readings:
     return readings
 
 
-def names_a_denoiser(adapter: Adapter) -> bool:
-    """Whether an adapter of any dialect is for a denoiser, by the user's word or by its own names."""
-    paths = (split_prefix(module)[1] for module in adapter.updates)
-    return bool(adapter.family or adapter.component) or any(map(is_denoiser_module, paths))
-
-
 def is_for_diffusion(adapter: Adapter) -> bool:
-    return adapter.dialect.for_diffusion or names_a_denoiser(adapter)
+    """Whether an adapter is for a diffusion model: by its dialect, the user's word, or its own names."""
+    is_said = adapter.dialect.for_diffusion or adapter.family or adapter.component
+    return bool(is_said) or any(is_denoiser_module(split_prefix(module)[1]) for module in adapter.updates)
 
 
 def standardise_names(adapter: Adapter, denoisers: Sequence[Denoiser] = (), by_base: bool = False) -> Adapter:
@@ -315,9 +264,9 @@ def standardise_names(adapter: Adapter, denoisers: Sequence[Denoiser] = (), by_b
         for module, update in adapter.updates.items()
         if (meaning := reading.get(module))
     }
-    result = _keep_chosen_denoiser(rename_modules(adapter, lambda module: new.get(module, module), parts))
+    result = _keep_chosen_denoiser(adapter.renamed(lambda module: new.get(module, module), parts))
     result.families = tuple(family.name for family in readings) or (() if by_base else adapter.families)
-    if reading and len(reading) == len(paths) and not list_unplaced_modules(result):
+    if reading and len(reading) == len(paths) and not result.list_unplaced():
         result.standard_modules = frozenset(result.list_modules())
     return result
 
@@ -351,7 +300,7 @@ def _name_lone_component(adapter: Adapter) -> Adapter:
     is_named = (split_prefix(m)[0] or get_component(m) or _TEXT.fullmatch(m) for m in adapter.updates)
     if component in ("", "unet") or is_transformer(component) or any(is_named):
         return adapter
-    return rename_modules(adapter, lambda module: f"{component}.{module}")
+    return adapter.renamed(lambda module: f"{component}.{module}")
 
 
 def _guess_names(adapter: Adapter, modules: list[str]) -> dict[str, str]:
@@ -373,7 +322,7 @@ def _guess_names(adapter: Adapter, modules: list[str]) -> dict[str, str]:
 def _keep_chosen_denoiser(adapter: Adapter) -> Adapter:
     """Keep only the denoiser of `--component`, under the name `transformer` that loaders expect."""
     chosen = adapter.component or ""
-    if not is_transformer(chosen) or chosen not in (parts := split_components(adapter)):
+    if not is_transformer(chosen) or chosen not in (parts := adapter.split_components()):
         return adapter
     others = [component for component in parts if is_transformer(component) and component != chosen]
 
@@ -383,7 +332,7 @@ def _keep_chosen_denoiser(adapter: Adapter) -> Adapter:
         return None if get_component(module) in others else module
 
     skipped = {key: f"not for {chosen}" for other in others for key in parts[other].list_sources()}
-    return replace(rename_modules(adapter, rename), skipped=adapter.skipped | skipped)
+    return replace(adapter.renamed(rename), skipped=adapter.skipped | skipped)
 
 
 _PREFIX = re.compile(

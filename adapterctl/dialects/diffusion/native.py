@@ -11,17 +11,16 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.names import unwrapped
-from adapterctl.adapters.update import Lora, Update
-from adapterctl.architectures.diffusion.family import (
+from adapterctl.adapters.names import (
     NATIVE,
-    Denoiser,
-    TextEncoder,
     get_component,
     is_component,
     is_text_encoder,
     is_transformer,
+    unwrapped,
 )
+from adapterctl.adapters.update import Lora, Update
+from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
 from adapterctl.architectures.diffusion.registry import (
     CLIP,
     find_text_encoder,
@@ -39,7 +38,6 @@ from adapterctl.dialects.diffusion.names import (
     refuse_collisions,
     refuse_unknown_names,
     rename_to_native,
-    split_components,
     split_prefix,
 )
 from adapterctl.dialects.diffusion.reader import (
@@ -63,7 +61,7 @@ class _NativeFile:
         self.adapter, self.dialect = prepare_for_writing(source, dialect), dialect
         self.flattens, self.base_modules = dialect == "kohya", options.base_modules or frozenset()
         self.tensors: dict[str, TensorRef] = {}
-        self.parts = parts = split_components(self.adapter, as_native=True)
+        self.parts = parts = self.adapter.split_components(as_native=True)
         """By component. A transformer that has got its native names is under `NATIVE`."""
         if further := [name for name in parts if is_transformer(name) and name != "transformer"]:
             reason = "a file in that dialect is for one denoiser, and does not name it"
@@ -142,7 +140,7 @@ class _NativeFile:
 
 def list_unknown_names(adapter: Adapter, options: WriteOptions) -> list[str]:
     """The modules of a standardised adapter whose names in the original code would be a guess."""
-    parts = split_components(adapter, as_native=True)
+    parts = adapter.split_components(as_native=True)
     return _list_guesses(parts, _choose_family(adapter, parts, ()), options.base is not None)
 
 
@@ -224,7 +222,8 @@ def _write_kohya(adapter: Adapter, options: WriteOptions) -> Spelled:
     if placeholders:
         header[HEADER_PLACEHOLDERS] = " ".join(placeholders)
         note(
-            Code.PADDED, "diffusers reads CLIP's attention only beside an out_proj, so one of zeros is added"
+            Code.PADDED,
+            "diffusers reads CLIP's attention only beside an out_proj, so an out_proj of zeros is added",
         )
     tensors = {_respell_for_lycoris(key, file.tensors): tensor for key, tensor in file.tensors.items()}
     return Spelled(WEIGHTS_NAME, tensors, header)

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.names import PEFT_PREFIX
+from adapterctl.adapters.names import PEFT_PREFIX, get_component, is_transformer
 from adapterctl.adapters.update import Update
-from adapterctl.architectures.diffusion.family import Denoiser, get_component, is_transformer
+from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.dialects.dialect import Spelled, make_refusal
 from adapterctl.dialects.diffusion import diffusers, native
-from adapterctl.dialects.diffusion.names import list_families, rename_modules, split_components, split_prefix
+from adapterctl.dialects.diffusion.names import list_families, split_prefix
 from adapterctl.dialects.diffusion.reader import (
     HEADER_CONFIG,
     DiffusionKey,
@@ -33,7 +33,7 @@ def fuse_weights(adapter: Adapter, everywhere: bool = False) -> Adapter:
     fused: dict[str, dict[str, Update]] = {}
     # Where families differ on the file's names, those are not split.
     for family in list_families(adapter)[:1]:
-        for component, part in split_components(adapter).items():
+        for component, part in adapter.split_components().items():
             seen = set()
             for module, update in part.updates.items() if is_transformer(component) else ():
                 rules = family.list_rules_for_module(module)
@@ -45,7 +45,7 @@ def fuse_weights(adapter: Adapter, everywhere: bool = False) -> Adapter:
                     whole = {} if rule in seen else {f"{component}.{name}": rule.to_native(part.updates)}
                     fused[f"{component}.{module}"] = whole
                     seen.add(rule)
-    return rename_modules(adapter, lambda name: None if name in fused else name, fused)
+    return adapter.renamed(lambda name: None if name in fused else name, fused)
 
 
 def spell_alike(adapters: Sequence[Adapter]) -> bool:
@@ -98,7 +98,7 @@ def write_as_read(result: Adapter, inputs: Sequence[Adapter]) -> Spelled:
         {saved.source: saved.tensor for saved in result.saved.values()} | result.bundled,
         _make_header(result),
     )
-    parts = split_components(result)
+    parts = result.split_components()
     for component, part in parts.items():
         names = {module: f"{component}.{module}" if component else module for module in part.updates}
         if "unet" in parts and scaled.issuperset(names.values()):

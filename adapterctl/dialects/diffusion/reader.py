@@ -15,9 +15,8 @@ from adapterctl.adapters.adapter import Adapter, SavedTensor
 from adapterctl.adapters.kinds import KINDS, ROLES
 from adapterctl.adapters.kinds.lycoris import read_oft
 from adapterctl.adapters.kinds.wrappers import EXTRAS, Overshot, read_core, with_extras
-from adapterctl.adapters.names import unwrapped
+from adapterctl.adapters.names import NATIVE, get_component, unwrapped
 from adapterctl.adapters.update import Update, read_number
-from adapterctl.architectures.diffusion.family import NATIVE, get_component
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Parts, ReadOptions, add_part, as_section, take_tensors
 from adapterctl.dialects.diffusion.names import list_families, standardise_names

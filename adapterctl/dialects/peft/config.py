@@ -99,10 +99,8 @@ class PeftConfig:
         if self.kind:
             self._normalise_sizes()
         self.alpha_field = (self.kind and self.kind.alpha_field) or "lora_alpha"
-        self._ranks, self._alphas = (
-            self._read_patterns("rank_pattern", 1),
-            self._read_patterns("alpha_pattern"),
-        )
+        self._ranks = self._read_patterns("rank_pattern", least=1)
+        self._alphas = self._read_patterns("alpha_pattern")
 
     @property
     def stated_alpha(self) -> float | None:

@@ -14,7 +14,6 @@ from adapterctl.adapters.kinds import KINDS, ROLES
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects import chatglm
 from adapterctl.dialects.dialect import (
     Dialect,
     Parts,
@@ -197,7 +196,7 @@ def _is_other_method(adapter: Adapter) -> bool:
     tensors = adapter.checkpoint.tensors
     if adapter.method in KINDS and any(map(_is_prompt, tensors)) and not any(map(has_role, tensors)):
         adapter.method = "PROMPT_TUNING" if "prompt_embeddings" in tensors else "PREFIX_TUNING"
-        adapter.dialect = PEFT if "prompt_embeddings" in tensors else chatglm.DIALECT
+        adapter.dialect = PEFT if "prompt_embeddings" in tensors else CHATGLM
     if adapter.method in KINDS:
         return False
     prefix = f".{adapter.method.lower()}_"  # As the tensors of a later peft's methods begin.
@@ -352,3 +351,7 @@ def own_config_name(checkpoint: Checkpoint) -> str:
 PEFT = Dialect("peft", recognises=recognises, reader=read, writer=write, loaded_by_peft=True)
 LORALIB = Dialect("loralib", may_be_merged=True, marks_layers=False)
 """peft's reader tells its files, whose keys differ only by a missing `.weight`."""
+
+
+CHATGLM = Dialect("chatglm")
+"""peft's reader tells its prefixes too, and `load-prefix` writes them."""

@@ -8,9 +8,10 @@ import transformers
 from safetensors.torch import save_file
 
 import adapterctl
+from adapterctl.dialects.diffusion import names
 from adapterctl.errors import AdapterctlError
 from tests.support import denoisers
-from tests.support.files import random, read_tensors
+from tests.support.files import random, read_tensors, write_base
 from tests.support.trainers import save_lora
 
 TO_Q = "transformer.transformer_blocks.{}.attn.to_q"
@@ -319,3 +320,16 @@ def test_an_unknown_family_is_rewritten_in_its_own_dialect(tmp_path, stem, diale
     torch.testing.assert_close(
         found, tensors | {f"{stem}.lora_up.weight": 2 * tensors[f"{stem}.lora_up.weight"]}
     )
+
+
+@pytest.mark.parametrize("to", ["kohya", "comfy", "diffusers", "peft"])
+def test_names_are_resolved_once(tmp_path, monkeypatch, to):
+    path, passes = save(tmp_path, lora([TO_Q.format(0)]), {"ss_base_model_version": "flux1"}), []
+    weight = {"transformer_blocks.0.attn.to_q.weight": random(16, 16)}
+    base = write_base(tmp_path / "base", weight, _class_name="FluxTransformer2DModel")
+    find = names._find_readings
+    monkeypatch.setattr(names, "_find_readings", lambda one, *rest: passes.append(one) or find(one, *rest))
+    adapterctl.merge(path, base=base, output=tmp_path / "merged")
+    assert len(passes) == 1
+    adapterctl.remap_keys(path, base=base, to=to, output=tmp_path / "out")
+    assert len(passes) == 3  # It reads its input twice: to check it, and to convert it.

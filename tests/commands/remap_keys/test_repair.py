@@ -109,6 +109,13 @@ def test_any_method_is_repaired_from_live_keys_and_follows_a_base(method, model,
         assert_same_logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "bound"), wrapped)
 
 
+def test_another_method_is_written_as_an_adapter_whatever_its_file_was_called(model, tmp_path):
+    _, adapter, wrapped = save_pair(tmp_path, model, copy.deepcopy(OTHER_METHODS["adalora"]))
+    (adapter / "adapter_model.safetensors").rename(adapter / "model.safetensors")
+    adapterctl.remap_keys(adapter, output=tmp_path / "out")
+    assert_same_logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "out"), wrapped)
+
+
 def test_a_prompt_keeps_its_one_unprefixed_key(tmp_path):
     source = write_adapter(tmp_path / "in", {"module.prompt_embeddings": random(4, 8)}, peft_type="P_TUNING")
     adapterctl.remap_keys(source, output=tmp_path / "out")

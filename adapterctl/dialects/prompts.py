@@ -1,28 +1,33 @@
-"""ChatGLM's P-tuning v2 prefix: a table of keys and values for every layer, or an MLP that makes one."""
+"""A learned prefix or prompt: one table of virtual tokens, and a config that says how the model reads it.
+
+peft saves the table. ChatGLM's P-tuning v2 saves its prefix encoder: a table, or an MLP that makes one.
+"""
 
 from __future__ import annotations
 
 import functools
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from adapterctl.adapters.names import unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Dialect
+from adapterctl.dialects.dialect import ReadOptions, Spelled, make_field_error
+from adapterctl.dialects.peft.keys import PROMPT_METHODS
+from adapterctl.dialects.peft.reader import find_config
+from adapterctl.dialects.peft.writer import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError
-from adapterctl.storage.text import as_number
+from adapterctl.storage.names import ADAPTER_CONFIG
+from adapterctl.storage.text import as_flag, as_number, encode_json
 from adapterctl.tensors import views
 from adapterctl.tensors.arrays import Array, np
 from adapterctl.tensors.dtypes import F32
 from adapterctl.tensors.floats import read_floats
 from adapterctl.tensors.ref import Shape, TensorRef, split_rows
 
-DIALECT = Dialect("chatglm")
-"""peft's reader tells its files, and `load-prefix` writes them."""
-
 ENCODER = "transformer.prefix_encoder"
-TABLE = "embedding.weight"
+ENCODER_TABLE = "embedding.weight"
 MLP = ("trans.0.weight", "trans.0.bias", "trans.2.weight", "trans.2.bias")
 _MLP_TILE = 1 << 21
 
@@ -60,7 +65,7 @@ def read_encoder(checkpoint: Checkpoint) -> dict[str, TensorRef]:
     for key, tensor in checkpoint.tensors.items():
         if (name := encoder_name(key)) is None:
             continue
-        if name in tensors or name not in (TABLE, *MLP):
+        if name in tensors or name not in (ENCODER_TABLE, *MLP):
             flaws.append(f"{key} {'repeats another key' if name in tensors else 'is of no known kind'}")
         elif not tensor.dtype.is_float:
             flaws.append(f"{key} is {tensor.dtype.name}")
@@ -87,19 +92,20 @@ def read_encoder(checkpoint: Checkpoint) -> dict[str, TensorRef]:
 def view_table(encoder: dict[str, TensorRef]) -> TensorRef:
     """The keys and values that an encoder gives, [length, width] in float32. An MLP runs on first use."""
     if MLP[0] not in encoder:
-        return views.cast(encoder[TABLE], F32)
+        return views.cast(encoder[ENCODER_TABLE], F32)
     lock = threading.Lock()
 
     @functools.cache
     def project() -> Array:
-        hidden = np.tanh(_apply_linear(encoder, "trans.0", read_floats(encoder[TABLE])))
+        hidden = np.tanh(_apply_linear(encoder, "trans.0", read_floats(encoder[ENCODER_TABLE])))
         return _apply_linear(encoder, "trans.2", hidden)
 
     def read_rows(start: int, stop: int) -> Array:
         with lock:
             return project()[start:stop]
 
-    return views.RowsOf(read_rows, F32, (encoder[TABLE].rows, encoder[MLP[2]].rows), *encoder.values())
+    shape = (encoder[ENCODER_TABLE].rows, encoder[MLP[2]].rows)
+    return views.RowsOf(read_rows, F32, shape, *encoder.values())
 
 
 def is_chatglm(config: Mapping[str, Any]) -> bool:
@@ -108,8 +114,8 @@ def is_chatglm(config: Mapping[str, Any]) -> bool:
 
 def stated_size(config: Mapping[str, Any], *fields: str) -> int | None:
     """The first of `fields` that holds a positive whole number."""
-    for field in fields:
-        if isinstance(number := as_number(config.get(field)), int) and number > 0:
+    for name in fields:
+        if isinstance(number := as_number(config.get(name)), int) and number > 0:
             return number
     return None
 
@@ -140,15 +146,15 @@ def cache_shape(config: Mapping[str, Any], label: str) -> CacheShape:
 
 
 def _shape_flaws(tensors: Mapping[str, TensorRef]) -> list[str]:
-    needed = (TABLE,) if tensors.keys() == {TABLE} else (TABLE, *MLP)
+    needed = (ENCODER_TABLE,) if tensors.keys() == {ENCODER_TABLE} else (ENCODER_TABLE, *MLP)
     if missing := [f"{name} is missing" for name in needed if name not in tensors]:
         return missing
-    if len(tensors[TABLE].shape) != 2:
-        return [f"{TABLE} has shape {list(tensors[TABLE].shape)}, where a matrix is expected"]
+    if len(tensors[ENCODER_TABLE].shape) != 2:
+        return [f"{ENCODER_TABLE} has shape {list(tensors[ENCODER_TABLE].shape)}, where a matrix is expected"]
     if len(needed) == 1:
         return []
     inner, width = tensors[MLP[0]].rows, tensors[MLP[2]].rows
-    shapes: tuple[Shape, ...] = ((inner, tensors[TABLE].columns), (inner,), (width, inner), (width,))
+    shapes: tuple[Shape, ...] = ((inner, tensors[ENCODER_TABLE].columns), (inner,), (width, inner), (width,))
     return [
         f"{name} has shape {list(tensors[name].shape)}, where {list(shape)} is expected"
         for name, shape in zip(MLP, shapes, strict=True)
@@ -164,3 +170,105 @@ def _apply_linear(encoder: dict[str, TensorRef], layer: str, inputs: Array) -> A
         outputs[:, start:stop] = inputs @ read_floats(weight, start, stop).T
     outputs += read_floats(encoder[f"{layer}.bias"])
     return outputs
+
+
+TABLE = "prompt_embeddings"
+_CACHE_METHODS = ("PREFIX_TUNING", "CARTRIDGE")
+_SIZES = (
+    *("num_virtual_tokens", "token_dim", "num_transformer_submodules", "num_attention_heads", "num_layers"),
+    *("encoder_hidden_size", "encoder_num_layers"),
+)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    label: str
+    config: dict[str, Any]
+    tensors: dict[str, TensorRef]
+    """`TABLE`, and whatever was saved with it, such as a classifier."""
+
+    encoder: dict[str, TensorRef] = field(default_factory=dict)
+    """ChatGLM's prefix encoder, if the table comes from one. peft saves only an encoder's result."""
+
+    @property
+    def projection(self) -> bool:
+        return MLP[0] in self.encoder
+
+    @property
+    def method(self) -> str:
+        return str(self.config["peft_type"])
+
+    @property
+    def table(self) -> TensorRef:
+        return self.tensors[TABLE]
+
+    @property
+    def fills_cache(self) -> bool:
+        """Whether its rows are every layer's keys and values, not input embeddings."""
+        return self.method in _CACHE_METHODS
+
+    @property
+    def length(self) -> int:
+        return self.table.rows // self.copies
+
+    @property
+    def width(self) -> int:
+        return self.table.columns
+
+    @property
+    def copies(self) -> int:
+        """Embeddings are stored for the encoder and for the decoder, where the model has both."""
+        default = 2 if self.config.get("task_type") == "SEQ_2_SEQ_LM" else 1
+        return 1 if self.fills_cache else self.config.get("num_transformer_submodules") or default
+
+    def for_peft(self, cache: CacheShape) -> Prompt:
+        """A ChatGLM prefix with the config that peft needs. Both order a row in the same way."""
+        fields = {
+            "num_transformer_submodules": 1,
+            "prefix_projection": False,
+            "encoder_hidden_size": cache.heads * cache.channels,
+        }
+        return Prompt(self.label, self.config | fields | cache.peft_fields, self.tensors)
+
+    def spelled(self, base: str) -> Spelled:
+        # Outside inference mode, peft would run a fresh encoder over the stored output of the trained one.
+        fields = {"base_model_name_or_path": base, "num_virtual_tokens": self.length, "inference_mode": True}
+        config = encode_json(self.config | fields)
+        return Spelled(WEIGHTS_NAME, dict(self.tensors), side_files={ADAPTER_CONFIG: config})
+
+
+def read_prompt(checkpoint: Checkpoint, options: ReadOptions) -> Prompt | None:
+    """The prefix or prompt of a checkpoint in peft's layout or in ChatGLM's, if it has one."""
+    if TABLE in checkpoint.tensors:
+        return _read_saved_by_peft(checkpoint, options)
+    if not (encoder := read_encoder(checkpoint)):
+        return None
+    config = {"peft_type": "PREFIX_TUNING", "task_type": "CAUSAL_LM"}
+    return Prompt(checkpoint.label, config, {TABLE: view_table(encoder)}, encoder)
+
+
+def _read_saved_by_peft(checkpoint: Checkpoint, options: ReadOptions) -> Prompt:
+    stated = find_config(checkpoint, options)
+    if stated is None or stated.method not in PROMPT_METHODS:
+        raise InputError(
+            f"{checkpoint.label} has no {ADAPTER_CONFIG} of a prompt method, so {TABLE} cannot be read",
+            code=Code.NEEDS_CONFIG,
+            hint=f"Pass the run's {ADAPTER_CONFIG} with --config.",
+        )
+    config = dict(stated.values)
+    for size in _SIZES:
+        if config.get(size) is not None:
+            config[size] = as_number(config[size])
+            if not isinstance(config[size], int) or config[size] < 1:
+                raise make_field_error(stated.label, size, stated.values[size], "a whole number")
+    if "prefix_projection" in config:
+        config["prefix_projection"] = bool(as_flag(config["prefix_projection"]))
+    prompt = Prompt(checkpoint.label, config, dict(checkpoint.tensors))
+    table = prompt.table
+    if len(table.shape) != 2 or not table.numel or not table.dtype.is_float or table.rows % prompt.copies:
+        raise InputError(
+            f"{checkpoint.label}: {TABLE} is {table.dtype.name} {list(table.shape)}, not a table of tokens",
+            code=Code.BAD_PREFIX,
+            hint="It may have been saved under ZeRO-3 or FSDP without gathering. Use another checkpoint.",
+        )
+    return prompt
