@@ -99,7 +99,7 @@ class Merger:
             yield self._compute_tile(start, stop, is_measured) if values is None else Tile(start, values, {})
 
     def compute_rows(self, start: int, stop: int) -> Tile:
-        """Merge only these rows, as one tile on the host with its turns. Calls should go downwards."""
+        """Merge only these rows, as one tile on the host with its turns."""
         pieces = []
         for top in range(start - start % self._height, stop, self._height):
             tile = self._compute_tile(max(start, top), min(stop, top + self._height), is_measured=True)

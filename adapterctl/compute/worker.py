@@ -44,6 +44,7 @@ class Worker:
                 offsets[slot] += len(data)
 
     def _merge(self, step: Step, merge: Merge, choice: Choice) -> Pieces:
+        """Yield the merged bytes, and then those of the slots that are constants."""
         self.measures[step.name] = Measure(is_stochastic=choice.draws is not None)
         merger = Merger(merge, self._device, self.measures[step.name])
         with np.errstate(all="ignore"):

@@ -1,6 +1,7 @@
 """FP8 with scales by block or by output channel, and the 4-bit floats whose scales are FP8.
 
-The kernels multiply the exact codes and scale the sums, so these weights are decoded without rounding.
+This covers transformers' formats, NVIDIA's ModelOpt and gpt-oss's MXFP4.
+Their kernels multiply the exact codes and scale the sums, so these weights are decoded without rounding.
 """
 
 from __future__ import annotations
