@@ -155,14 +155,9 @@ def _is_turned(name: str, updates: Mapping[str, ParameterLora], base: Part) -> b
     for other in filter(updates.__contains__, (name, *(f"{owner}.{last}" for last in FUSED))):
         if len(fitting := _fitting_orientations(updates[other], base.shape(other) or ())) == 1:
             return fitting.pop()
-    if version is None or not keeps_file_orientation(base):
+    if version is None or not base.architecture.keeps_orientation:
         raise _MisfitError(Code.AMBIGUOUS_ORIENTATION, "is square")
     return written_transposed(version, base)
-
-
-def keeps_file_orientation(base: Part) -> bool:
-    """Whether the base's fused experts are known to lie in memory as they do in its files."""
-    return base.outline is not None and not base.architecture.may_turn_experts
 
 
 def written_transposed(version: tuple[int, ...], base: Part) -> bool:

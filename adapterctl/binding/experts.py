@@ -9,7 +9,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, Update, stack_experts
 from adapterctl.architectures.language.experts import PROJECTIONS, expert_module, list_roles
 from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import Binding, expert_updates, keeps_file_orientation, written_transposed
+from adapterctl.binding.bind import Binding, expert_updates, written_transposed
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.tensors import views
 from adapterctl.tensors.ref import Shape
@@ -77,7 +77,7 @@ def _fused(split: dict[str, list[Lora]], others: _Updates, base: Part, label: st
     for name, by_role in roles.items():
         split[name] = _joined(by_role, list_roles(name), base.shape(name) or ())
     for name, experts in split.items():
-        if len(experts) > 1 and not keeps_file_orientation(base):
+        if len(experts) > 1 and not base.architecture.keeps_orientation:
             raise _impossible(label, "the base's config does not settle how its experts lie in memory")
         transposed = len(experts) > 1 and written_transposed(CURRENT_ORIENTATION, base)
         result[name] = stack_experts(experts, transposed)
@@ -86,24 +86,17 @@ def _fused(split: dict[str, list[Lora]], others: _Updates, base: Part, label: st
 
 def _joined(by_role: dict[tuple[int, str], Lora], roles: tuple[str, ...], shape: Shape) -> list[Lora]:
     """One update per expert, all of one rank and scale: the As stacked, and the Bs on a diagonal."""
-    first = next(iter(by_role.values()))
-    dtype, height = first.b.dtype, shape[1] // len(roles)
+    first, height, experts = next(iter(by_role.values())), shape[1] // len(roles), []
     ranks = [max((u.rank for (_, own), u in by_role.items() if own == role), default=0) for role in roles]
-    experts = []
     for index in range(shape[0]):
         downs, ups = [], []
         for position, role in enumerate(roles):
-            before, after = sum(ranks[:position]), sum(ranks[position:])
-            found = by_role.get((index, role))
-            own = [found.with_scale(first.scale or 1.0)] if found else []
+            own = [found.with_scale(first.scale or 1.0)] if (found := by_role.get((index, role))) else []
             used = sum(update.rank for update in own)
+            widths = (sum(ranks[:position]), sum(ranks[position:]) - used)
+            before, after = (views.zeros(first.b.dtype, (height, width)) for width in widths)
             downs += [*(u.a for u in own), views.zeros(first.a.dtype, (ranks[position] - used, shape[2]))]
-            blocks = [
-                views.zeros(dtype, (height, before)),
-                *(u.b for u in own),
-                views.zeros(dtype, (height, after - used)),
-            ]
-            ups.append(views.join([block for block in blocks if block.numel], axis=1))
+            ups.append(views.join([b for b in (before, *(u.b for u in own), after) if b.numel], axis=1))
         a = views.join([block for block in downs if block.numel])
         sources = tuple(s for role in roles if (u := by_role.get((index, role))) for s in u.sources)
         experts.append(Lora(a=a, b=views.join(ups), scale=first.scale or 1.0, sources=sources))

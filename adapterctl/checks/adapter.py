@@ -19,7 +19,7 @@ from adapterctl.architectures.configs import nested_configs, text_configs
 from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.architectures.part import Part
-from adapterctl.binding.bind import Binding, keeps_file_orientation, written_transposed
+from adapterctl.binding.bind import Binding, written_transposed
 from adapterctl.binding.loaded_names import LoadedNames, find_loaded_names
 from adapterctl.checks.faults import explain, offer
 from adapterctl.compute.audit import audit, is_rounding_of
@@ -302,7 +302,7 @@ def _check_orientation(binding: Binding) -> Iterator[Finding]:
     adapter, base = binding.adapter, binding.base
     stacks = [binding.names[name] for name, update in adapter.parameters().items() if update.experts > 1]
     old = [name for name in stacks if binding.turned[name] != written_transposed(CURRENT_ORIENTATION, base)]
-    if old and keeps_file_orientation(base):
+    if old and base.architecture.keeps_orientation:
         message = "its expert factors have an older peft's orientation, which peft 0.19.1 and later misread"
         finding = Finding(Code.OLD_ORIENTATION, adapter.label, message, old, "Turn them round:")
         yield offer(finding, adapter, "remap-keys", "--base", as_argument(base.label), "--experts", "fused")

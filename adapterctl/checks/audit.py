@@ -133,12 +133,8 @@ class MergeAudit:
         merged = self._merged
         used = {stored for name in self._names.values() if name for stored in merged.list_stored(name)}
         is_converted = bool(merged.checkpoint.header) != bool(self._base.checkpoint.header)
-        return [
-            name
-            for name in merged.tensors
-            if name not in used and not _OPTIONAL.search(name)
-            if not (is_converted and name.startswith(("rope_", "blk.", "altup_", "per_layer_")))
-        ]
+        unread = ("rope_", "blk.", "altup_", "per_layer_") if is_converted else ()
+        return [n for n in merged.tensors if not (n in used or _OPTIONAL.search(n) or n.startswith(unread))]
 
     def _estimate_noise(self, name: str) -> float:
         """The relative error that quantizing explains in the weight `name`. It is 0 in floating point."""

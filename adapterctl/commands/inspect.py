@@ -47,8 +47,12 @@ from adapterctl.errors.findings import Finding, convert_error, keep_log, log, no
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_local_base, open_model
 from adapterctl.models.networks import find_networks
-from adapterctl.plan.provenance import ReceiptMerge
-from adapterctl.plan.training_header import find_training_base, find_training_steps, list_trigger_words
+from adapterctl.plan.provenance import (
+    ReceiptMerge,
+    find_training_base,
+    find_training_steps,
+    list_trigger_words,
+)
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG, PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object

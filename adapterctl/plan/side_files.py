@@ -35,7 +35,7 @@ from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import find_own_base
 from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.plan.provenance import HEADER_RECEIPT, carry_licence, state_licences
+from adapterctl.plan.provenance import HEADER_RECEIPT, carry_licence, join_trigger_words, state_licences
 from adapterctl.plan.tokenizer import (
     END_ID,
     GENERATION_CONFIG,
@@ -49,7 +49,6 @@ from adapterctl.plan.tokenizer import (
     rebase_tokenizer,
     without,
 )
-from adapterctl.plan.training_header import join_trigger_words
 from adapterctl.storage.files import EditedFile, Folder, InputFile, has_same_content
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.text import encode_json

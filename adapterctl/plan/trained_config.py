@@ -35,6 +35,8 @@ _POSITIONS = re.compile(r"rope_(scaling|parameters|theta)|(original_)?max_positi
 
 def follow_trained_config(adapter: Adapter, base: Part) -> Config:
     """The base's config with the positions that training used. Any other difference stops the writer."""
+    if any(saved.companion == LLAVA_NAME for saved in adapter.saved.values()):
+        return _take_llava_config(adapter, base)
     trained = _read_config(home for home in list_homes(adapter.checkpoint) if not home.has(LLAVA_NAME))
     if "model_type" not in base.config and "type" in trained and trained["type"] == base.config.get("type"):
         # A LeRobot policy's config describes the robot and the data that it was trained for.
@@ -47,6 +49,18 @@ def follow_trained_config(adapter: Adapter, base: Part) -> Config:
         _doubt_changes(adapter.checkpoint, changes, "Merge into the safetensors model, and convert that.")
         return base.config
     return _take_positions(adapter, trained, own, base)
+
+
+def _take_llava_config(adapter: Adapter, base: Part) -> Config:
+    """Take the whole config of training, because it adds the projector."""
+    if trained := adapter.checkpoint.read_side_json(MODEL_CONFIG):
+        trained.pop("quantization_config", None)
+        return trained | {key: value for key, value in base.config.items() if key == "quantization_config"}
+    if not any("mm_projector" in name for name in base.tensors):
+        lack = f"{adapter.label} has no config.json beside {LLAVA_NAME}"
+        message = f"{lack}, so the output keeps the base's, which may not build the projector"
+        doubt(Code.NO_CONFIG, message, "Copy the config.json of the run beside the adapter.")
+    return base.config
 
 
 def _read_config(folders: Iterable[Folder | None]) -> Config:

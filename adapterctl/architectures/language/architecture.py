@@ -129,9 +129,10 @@ class Architecture:
         return {_as_kind(name) for first, rule, _ in found if rule for name in rule.list_outputs(first)}
 
     @property
-    def may_turn_experts(self) -> bool:
-        """Whether loading transposes fused experts that lie the other way round in the files."""
-        return any(operation.get("check_dims") for rule in self._converters for operation in rule.operations)
+    def keeps_orientation(self) -> bool:
+        """Whether fused experts are known to lie in memory as in the files. Loading may transpose them."""
+        steps = (operation for rule in self._converters for operation in rule.operations)
+        return self.outline is not None and not any(step.get("check_dims") for step in steps)
 
     def find_layer(self, name: str) -> str | None:
         """`Outline.find_layer` for the layer of a tensor in memory."""

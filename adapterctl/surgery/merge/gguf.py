@@ -306,14 +306,12 @@ def _move(placement: Placement, origin: Origin) -> Placement:
         a, b = reorder(update.a, None, origin.columns), reorder(update.b, rows)
         moved = replace(update, a=a, b=b, magnitude=magnitude, bias=None)
         placement = replace(placement, update=moved, transposed=origin.is_turned)
-    elif is_moved:
-        if rows is None or origin.is_turned or not can_scatter(placement):
-            raise _explain_obstacle(update, origin)
+    elif rows is not None and not origin.is_turned and can_scatter(placement):
         runs = ((range(stored, stored + 1), int(row)) for stored, row in enumerate(rows))
         placement = placement.on_runs(runs, origin.stored.shape)
+    elif is_moved or (any(origin.band) and placement.transposed):
+        raise _explain_obstacle(update, origin)
     if any(origin.band):
-        if placement.transposed:
-            raise _explain_obstacle(update, origin)
         heights = (origin.band[0], origin.stored.rows, origin.band[1])
         placement = replace(placement, update=Stacked(parts=(None, placement.update, None), heights=heights))
     return replace(placement, part=origin.part) if origin.part[1] > 1 else placement

@@ -26,7 +26,6 @@ from adapterctl.checks.faults import explain, require_sound
 from adapterctl.checks.model import check_blank_tensors
 from adapterctl.compute.lowrank import InitialRemoved
 from adapterctl.dialects import mlx
-from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import Finding, as_error, doubt, keep_log, log, note
 from adapterctl.execution.destination import Destination
@@ -107,7 +106,10 @@ def _doubt_inputs(adapters: Sequence[Adapter], base: Model, settings: MergeSetti
 
 
 def _merge_part(target: Target, model: Model, bind_all: _Binder, settings: MergeSettings) -> MergedPart:
-    stored = replace(hide_copied_head(_take_trained_config(target)), earlier_tables=list_old_tables(model))
+    stored = replace(target.part, earlier_tables=list_old_tables(model))
+    for adapter in target.adapters:
+        stored = replace(stored, config=follow_trained_config(adapter, stored))
+    stored = hide_copied_head(stored)
     with keep_log() as of_decoding:
         decoded = decode_base(stored)
     base = restore_as_trained(decoded, target.adapters, settings)
@@ -149,26 +151,6 @@ def _heed_findings(bindings: list[Binding], base: Part, reads_values: bool) -> N
         if finding.code in (Code.BYPASSED_MODULES, Code.EMBEDDING_REPLACED) and finding.severity != "note":
             finding.severity = "error"
     heed(finding for finding in findings if finding.code not in NAMING)
-
-
-def _take_trained_config(target: Target) -> Part:
-    """The base with the config of training. LLaVA's is taken whole, because it adds the projector."""
-    part = target.part
-    for adapter in target.adapters:
-        if not any(saved.companion == LLAVA_NAME for saved in adapter.saved.values()):
-            part = replace(part, config=follow_trained_config(adapter, part))
-        elif trained := adapter.checkpoint.read_side_json(MODEL_CONFIG):
-            trained.pop("quantization_config", None)
-            quantization = {key: value for key, value in part.config.items() if key == "quantization_config"}
-            part = replace(part, config=trained | quantization)
-        elif not any("mm_projector" in name for name in part.tensors):
-            doubt(
-                Code.NO_CONFIG,
-                f"{adapter.label} has no config.json beside {LLAVA_NAME}, so the output keeps the base's, "
-                "which may not build the projector",
-                "Copy the config.json of the run beside the adapter.",
-            )
-    return part
 
 
 def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
