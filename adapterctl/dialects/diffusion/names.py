@@ -12,12 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.names import (
-    NATIVE,
-    TRANSFORMERS,
-    get_component,
-    is_transformer,
-)
+from adapterctl.adapters.names import NATIVE, TRANSFORMERS, get_component, is_transformer
 from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder, guess_from_class
 from adapterctl.architectures.diffusion.registry import (
     CLIP,
@@ -158,6 +153,11 @@ def _find_readings(adapter: Adapter, paths: Paths, denoisers: Sequence[Denoiser]
     return _narrow_down(adapter, readings, len(paths))
 
 
+def _may_be_another_kind_of_model(paths: Paths) -> bool:
+    has_stack = any(_PLAIN_STACK.match(path) for _, path in paths.values())
+    return has_stack and not any(prefix or is_denoiser_module(path) for prefix, path in paths.values())
+
+
 def _find_unknown_model(adapter: Adapter, candidates: Iterable[Denoiser] = ()) -> str | None:
     """What the header calls a model of no known family, unless it also names one of `candidates`."""
     texts = [text for text in _list_header_names(adapter) if not _NO_NAME.fullmatch(text)]
@@ -168,12 +168,6 @@ def _find_unknown_model(adapter: Adapter, candidates: Iterable[Denoiser] = ()) -
 
 def _list_header_names(adapter: Adapter) -> list[str]:
     return [adapter.checkpoint.metadata.get(entry, "") for entry in _HEADER_ENTRIES]
-
-
-def _shows(adapter: Adapter, variant: Denoiser, readings: Readings) -> bool:
-    """Whether the header names a variant, or it alone has the names and they reach all of its blocks."""
-    fills = len(readings) == 1 and variant.fits_release(_list_shapes(adapter, readings[variant]), fills=True)
-    return fills or any(map(variant.is_named_in, _list_header_names(adapter)))
 
 
 def _list_shapes(adapter: Adapter, meanings: Mapping[str, Meaning]) -> dict[str, Shape]:
@@ -189,12 +183,6 @@ def make_family_error(
 
 def list_titles(families: Iterable[Denoiser]) -> str:
     return " or ".join(family.title for family in families)
-
-
-def _may_be_another_kind_of_model(paths: Paths) -> bool:
-    if any(prefix or is_denoiser_module(path) for prefix, path in paths.values()):
-        return False
-    return any(_PLAIN_STACK.match(path) for _, path in paths.values())
 
 
 def _read_names(adapter: Adapter, paths: Paths, family: Denoiser, is_given: bool) -> dict[str, Meaning]:
@@ -237,6 +225,12 @@ def _narrow_down(adapter: Adapter, readings: Readings, count: int) -> Readings:
         if len(readings) > 1:  # Evidence for none is ignored, as headers can be wrong.
             readings = {family: own for family, own in readings.items() if test(family)} or readings
     return readings
+
+
+def _shows(adapter: Adapter, variant: Denoiser, readings: Readings) -> bool:
+    """Whether the header names a variant, or it alone has the names and they reach all of its blocks."""
+    fills = len(readings) == 1 and variant.fits_release(_list_shapes(adapter, readings[variant]), fills=True)
+    return fills or any(map(variant.is_named_in, _list_header_names(adapter)))
 
 
 def is_for_diffusion(adapter: Adapter) -> bool:
