@@ -13,7 +13,7 @@ from adapterctl.adapters.names import SIDE_MODELS, get_component, is_component, 
 from adapterctl.adapters.update import Lora, ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef
 
 AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef, views
 
 Matrix = Any
 """A float32 numpy array or torch tensor. Formulas use only the operators that both share."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from adapterctl.adapters.update import Update
 from adapterctl.errors import Code
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef
 
 Tensors = Mapping[str, TensorRef]
 """One module's tensors, by role."""

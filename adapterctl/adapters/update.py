@@ -10,10 +10,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix, add_product, rescale
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors import F32, MemoryTensor, Shape, TensorRef, views
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef
 
 _LARGEST_ALPHA = 3e38
 

@@ -16,8 +16,7 @@ from adapterctl.architectures.language.experts import locate_experts
 from adapterctl.architectures.language.family import Family, Outline
 from adapterctl.architectures.language.moves import Found, find_moved
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.tensors import ggml, views
-from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
+from adapterctl.tensors import Shape, TensorRef, ggml, has_same_bytes, views
 
 _IN_PROJECTION = ".in_proj_weight"  # peft takes this for the weight of a MultiheadAttention.
 

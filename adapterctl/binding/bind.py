@@ -23,9 +23,7 @@ from adapterctl.architectures.part import Part
 from adapterctl.binding.loaded_names import name_trained_class
 from adapterctl.dialects.peft.companions import LLAVA_NAME
 from adapterctl.errors import Code
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import BF16, F32
-from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes, split_rows
+from adapterctl.tensors import BF16, F32, Shape, TensorRef, has_same_bytes, split_rows, views
 
 _SETTINGS = attrgetter("weight", "part", "update.label", "update.rank", "update.alpha", "update.scale")
 

@@ -13,7 +13,7 @@ from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import is_conv1d, is_head
 from adapterctl.binding.loaded_names import LoadedNames
 from adapterctl.errors import Code, InputError
-from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
+from adapterctl.tensors import Shape, TensorRef, has_same_bytes
 from adapterctl.text import counted
 
 Layer = Literal["linear", "conv1d", "embedding", "other"]

@@ -11,8 +11,7 @@ from adapterctl.architectures.language.experts import PROJECTIONS, expert_module
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, expert_updates, written_transposed
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import Shape, views
 
 _MIXTRAL_NAMES = ("mixtral", "minimax")
 _Updates = dict[str, Update]

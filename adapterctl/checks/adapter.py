@@ -40,10 +40,7 @@ from adapterctl.plan.tokenizer import END_ID, Tokenizer
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_flag, as_number
-from adapterctl.tensors import floats, views
-from adapterctl.tensors.arrays import np
-from adapterctl.tensors.dtypes import F32, F64, DType
-from adapterctl.tensors.ref import Shape, TensorRef, split_rows
+from adapterctl.tensors import F32, F64, DType, Shape, TensorRef, floats, np, split_rows, views
 from adapterctl.text import as_argument, counted, first_few
 
 _SAMPLED_WEIGHTS = 48

@@ -36,10 +36,7 @@ from adapterctl.quantization import as_computed
 from adapterctl.quantization.codec import QuantizedWeight
 from adapterctl.storage.files import has_same_content
 from adapterctl.storage.names import MODEL_CONFIG, RECEIPT
-from adapterctl.tensors import floats, views
-from adapterctl.tensors.arrays import np
-from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.ref import MemoryTensor
+from adapterctl.tensors import F32, DType, MemoryTensor, floats, np, views
 from adapterctl.text import counted, first_few
 
 MERGE_AGAIN = "Merge again from the original base, with `adapterctl merge`."

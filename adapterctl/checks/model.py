@@ -30,7 +30,7 @@ from adapterctl.quantization import outline_base
 from adapterctl.storage.files import InputFile, LocalFile
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import read_json_object
-from adapterctl.tensors.ref import TensorRef, split_rows
+from adapterctl.tensors import TensorRef, split_rows
 from adapterctl.text import counted
 
 

@@ -6,7 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from adapterctl.containers.sources import Source, spell_path
+from adapterctl.containers.checkpoint import Source
+from adapterctl.containers.sources import spell_path
 from adapterctl.errors import InputError
 from adapterctl.storage.registry import open_file
 from adapterctl.storage.text import parse_json, read_text

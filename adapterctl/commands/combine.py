@@ -18,14 +18,15 @@ from adapterctl.commands.options import ADAPTER_FLAGS, Flag, Weighted
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.ranks import ReworkOptions, ReworkReport, require_share, write_reworked
 from adapterctl.compute.mixing import Method
-from adapterctl.containers.sources import Located, Source, list_steps, locate
+from adapterctl.containers.checkpoint import Source
+from adapterctl.containers.sources import Located, list_steps, locate
 from adapterctl.dialects.registry import is_plain_model
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.models.model import Model
 from adapterctl.surgery.combine import average_set_values, divide_weights, gather_terms, plan_mean
 from adapterctl.surgery.factorise import fuse_as_stored, take_factors
 from adapterctl.surgery.verdict import Bases
-from adapterctl.tensors.dtypes import parse_output_dtype
+from adapterctl.tensors import parse_output_dtype
 from adapterctl.text import counted
 
 

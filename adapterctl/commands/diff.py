@@ -14,8 +14,8 @@ from adapterctl.commands.command import Report, command
 from adapterctl.commands.inputs import make_read_options, make_selection, open_named, require_run
 from adapterctl.commands.options import Flag
 from adapterctl.compute.statistics import measure_tensor_distance, measure_update_distance
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sources import Located, Source, locate
+from adapterctl.containers.checkpoint import Checkpoint, Source
+from adapterctl.containers.sources import Located, locate
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.names import standardise_names
 from adapterctl.dialects.peft.config import IRRELEVANT
@@ -24,8 +24,7 @@ from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.threads import map_with_progress, parallel_map
 from adapterctl.models.model import Model, decode_if_known, is_pipeline_folder, open_model
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef, has_same_bytes
+from adapterctl.tensors import TensorRef, has_same_bytes, views
 from adapterctl.text import as_argument, command_line
 
 

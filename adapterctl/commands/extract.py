@@ -10,8 +10,8 @@ from adapterctl.commands.inputs import locate_step, make_read_options, make_sele
 from adapterctl.commands.options import Flag
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.ranks import FitReport, RankOptions
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sources import Located, Source, locate, open_in
+from adapterctl.containers.checkpoint import Checkpoint, Source
+from adapterctl.containers.sources import Located, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import DIALECTS, READABLE, detect
@@ -36,7 +36,7 @@ from adapterctl.surgery.separate import (
 )
 from adapterctl.surgery.subtract import Subtraction, plan_difference, subtract
 from adapterctl.surgery.verdict import heed_adapter
-from adapterctl.tensors.dtypes import parse_output_dtype
+from adapterctl.tensors import parse_output_dtype
 
 _FOR_ADAPTERS = ("bias", "base_out", "adapter_name", "alpha", "config")
 

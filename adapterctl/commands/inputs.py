@@ -21,16 +21,8 @@ from adapterctl.commands.options import (
     Weighted,
     list_names,
 )
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sources import (
-    Source,
-    choose_step,
-    has_weights,
-    list_steps,
-    locate,
-    open_in,
-    spell_path,
-)
+from adapterctl.containers.checkpoint import Checkpoint, Source
+from adapterctl.containers.sources import choose_step, has_weights, list_steps, locate, open_in, spell_path
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.names import is_for_diffusion
 from adapterctl.dialects.peft.companions import find_unread_weights

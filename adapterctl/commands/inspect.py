@@ -19,12 +19,11 @@ from adapterctl.commands.command import Report, command, reading_files
 from adapterctl.commands.inputs import make_read_options, open_named
 from adapterctl.commands.options import Flag
 from adapterctl.compute.statistics import measure_update_norm
-from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.checkpoint import Checkpoint, Source
 from adapterctl.containers.gguf import list_block_types
 from adapterctl.containers.sources import (
     Located,
     SavedStep,
-    Source,
     find_best_step,
     has_weights,
     list_library,

@@ -13,7 +13,7 @@ from adapterctl.commands.options import WRITING, Flag
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device
-from adapterctl.containers.sources import Source
+from adapterctl.containers.checkpoint import Source
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.prompts import ENCODER, ENCODER_TABLE, cache_shape, encoder_name, is_chatglm
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
@@ -24,7 +24,7 @@ from adapterctl.plan.plan import Plan, Step, copy_step, parse_size
 from adapterctl.plan.side_files import carry_adapters, leave_out_adapter
 from adapterctl.storage.text import read_text
 from adapterctl.surgery.prefixes import PAIRED_BASE, FittedPrefix, fit_prefix
-from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors import F32
 from adapterctl.text import counted
 
 

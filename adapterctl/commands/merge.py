@@ -13,7 +13,7 @@ from adapterctl.commands.inputs import make_selection, open_weighted
 from adapterctl.commands.options import Flag, Option, Weighted, list_names
 from adapterctl.commands.output import describe_output, make_destination
 from adapterctl.compute.measure import total
-from adapterctl.containers.sources import Source
+from adapterctl.containers.checkpoint import Source
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.runner import Outcome

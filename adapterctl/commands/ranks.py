@@ -26,7 +26,7 @@ from adapterctl.surgery.factorise import (
     factorise,
     plan_factors,
 )
-from adapterctl.tensors.dtypes import F32, parse_output_dtype
+from adapterctl.tensors import F32, parse_output_dtype
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,9 +20,9 @@ from adapterctl.commands.inputs import (
 )
 from adapterctl.commands.options import ADAPTER_FLAGS, Flag, Names, list_names
 from adapterctl.commands.output import LibraryReport, make_destination, write_each, write_output
-from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.checkpoint import Checkpoint, Source
 from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header
-from adapterctl.containers.sources import Source, has_weights, list_library, open_in, spell_path
+from adapterctl.containers.sources import has_weights, list_library, open_in, spell_path
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft.config import PeftConfig, for_version, parse_version
 from adapterctl.dialects.peft.reader import PEFT
@@ -49,9 +49,7 @@ from adapterctl.surgery.renaming import (
     select_keys,
 )
 from adapterctl.surgery.verdict import NAMING, heed, heed_adapter
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import DType, parse_output_dtype
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import DType, TensorRef, parse_output_dtype, views
 
 _BY_HAND = "Renaming by hand"
 

@@ -11,7 +11,8 @@ from adapterctl.commands.options import Flag
 from adapterctl.commands.output import LibraryReport, write_each
 from adapterctl.commands.ranks import ReworkOptions, ReworkReport, write_reworked
 from adapterctl.compute.mixing import Method
-from adapterctl.containers.sources import Source, list_library, spell_path
+from adapterctl.containers.checkpoint import Source
+from adapterctl.containers.sources import list_library, spell_path
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.surgery.factorise import fuse_as_stored, take_factors

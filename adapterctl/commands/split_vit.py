@@ -16,8 +16,8 @@ from adapterctl.commands.command import WriteReport, command
 from adapterctl.commands.inputs import locate_step, make_read_options, make_selection, open_named
 from adapterctl.commands.options import WRITING, Flag, Names, list_names
 from adapterctl.commands.output import make_destination, write_output
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sources import Source, open_in
+from adapterctl.containers.checkpoint import Checkpoint, Source
+from adapterctl.containers.sources import open_in
 from adapterctl.dialects.dialect import ReadOptions, WriteOptions
 from adapterctl.dialects.peft.companions import COMPANIONS, VIT_NAME, open_companions
 from adapterctl.dialects.peft.config import PeftConfig
@@ -40,8 +40,7 @@ from adapterctl.surgery.towers import (
     split_model,
 )
 from adapterctl.surgery.verdict import NAMING, heed_adapter
-from adapterctl.tensors.dtypes import DType, parse_output_dtype
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import DType, TensorRef, parse_output_dtype
 
 
 @dataclass(frozen=True)

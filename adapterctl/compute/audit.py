@@ -12,10 +12,7 @@ from adapterctl.compute.measure import CERTAIN, Measure, Share, Sums, sum_tile
 from adapterctl.compute.merging import Merger, Tile, as_rows
 from adapterctl.compute.statistics import measure_tensor_distance, read_flat_tiles
 from adapterctl.plan.plan import Merge
-from adapterctl.tensors import floats, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import BF16, F16, F32, DType
-from adapterctl.tensors.ref import TensorRef, has_same_bytes
+from adapterctl.tensors import BF16, F16, F32, Array, DType, TensorRef, floats, has_same_bytes, np, views
 
 Verdict = Literal["once", "absent", "twice", "scaled", "altered", "lost", "undecided"]
 

@@ -7,11 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from adapterctl.adapters.formulas import Matrix, divide_by_root
-from adapterctl.tensors import floats, kernel
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors import F32, TILE, Array, DType, TensorRef, floats, kernel, np
 from adapterctl.tensors.floats import Draws, pick_neighbours
-from adapterctl.tensors.ref import TILE, TensorRef
 
 
 class Cpu:

@@ -9,11 +9,8 @@ import torch
 from adapterctl.adapters.formulas import Matrix
 from adapterctl.compute.cpu import Cpu
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.tensors import floats
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors import Array, DType, TensorRef, floats, np
 from adapterctl.tensors.floats import Draws
-from adapterctl.tensors.ref import TensorRef
 
 
 def require_gpu(name: str) -> None:

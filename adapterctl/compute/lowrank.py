@@ -11,10 +11,8 @@ from adapterctl.adapters.update import Lora, Update
 from adapterctl.compute.cpu import Cpu, NumpyCpu
 from adapterctl.compute.statistics import multiply_exactly
 from adapterctl.errors import Code, InputError
-from adapterctl.tensors import floats
-from adapterctl.tensors.arrays import Array, np
+from adapterctl.tensors import TILE, Array, Shape, TensorRef, floats, np, split_rows
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import TILE, Shape, TensorRef, split_rows
 
 _HELD_ELEMENTS = 1 << 21  # What a matrix has beyond these is read again for each pass over it.
 _BLOCK_ELEMENTS = 1 << 18

@@ -8,9 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from adapterctl.tensors import floats, kernel
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors import F32, Array, DType, floats, kernel, np
 from adapterctl.tensors.floats import measure_spacing
 
 Turns = dict[int, Array]

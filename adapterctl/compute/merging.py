@@ -15,11 +15,10 @@ from adapterctl.compute.statistics import is_finite
 from adapterctl.errors import Code, InputError
 from adapterctl.plan.plan import Merge
 from adapterctl.quantization.codec import Encoder
-from adapterctl.tensors import floats, kernel, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors import F32, TILE, Array, DType, TensorRef, floats, has_same_bytes, np, split_rows
 from adapterctl.tensors.floats import Draws, pick_neighbours
-from adapterctl.tensors.ref import TILE, TensorRef, has_same_bytes, split_rows
+from adapterctl.tensors.kernel import multiplies
+from adapterctl.tensors.views import as_matrix, flatten, reshape
 
 # Measuring a tile costs as much as merging it, and one in this many gives the figure to two digits.
 _MEASURED_EVERY = 16
@@ -53,8 +52,8 @@ def as_rows(merge: Merge) -> TensorRef:
         placement.part[1] > 1 or source.rows == 1 < placement.update.shape[0]
         for placement in merge.placements
     ):
-        return views.reshape(source, (source.shape[0] * source.shape[1], source.shape[2]))
-    return views.as_matrix(source)
+        return reshape(source, (source.shape[0] * source.shape[1], source.shape[2]))
+    return as_matrix(source)
 
 
 def join_tiles(tiles: Sequence[Tile]) -> Tile:
@@ -120,7 +119,7 @@ class Merger:
                 if (before := tile.before) is not None:
                     measure.add(tile.turns, device.to_host(tile.values), raw, merge.dtype)
                 if original and not measure.changed:
-                    before = floats.read_floats(views.reshape(original, self.matrix.shape), start, stop)
+                    before = floats.read_floats(reshape(original, self.matrix.shape), start, stop)
                 if before is not None and not measure.changed:
                     measure.changed = not np.array_equal(floats.narrow(before, merge.dtype), raw)
             yield 0, floats.as_bytes(raw)
@@ -192,7 +191,7 @@ class Merger:
             return None
         ((formula, first, _),) = formulas
         factors = formula.factors(start - first, stop - first)
-        if factors is None or not kernel.multiplies(len(factors[1])):
+        if factors is None or not multiplies(len(factors[1])):
             return None
         return self.device.merge_product(self.matrix, start, factors, dtype, draws)
 
@@ -235,7 +234,7 @@ def estimate_size(update: Update) -> float:
     """Guess an update's size from the first values of its tensors, to order an adapter's updates."""
     size = abs(update.scale or 1.0)
     for tensor in update.tensors().values():
-        values = floats.read_floats(views.flatten(tensor), 0, min(tensor.numel, _GLIMPSE))
+        values = floats.read_floats(flatten(tensor), 0, min(tensor.numel, _GLIMPSE))
         size *= float(np.abs(values).max())
     return size
 

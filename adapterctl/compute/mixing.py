@@ -11,11 +11,8 @@ from dataclasses import dataclass
 from adapterctl.adapters.update import Update
 from adapterctl.compute.statistics import compute_dense_tiles, compute_parts
 from adapterctl.errors import Code, InputError
-from adapterctl.tensors import floats, kernel, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import TensorRef, has_same_bytes, split_rows
+from adapterctl.tensors import F32, Array, DType, TensorRef, has_same_bytes, kernel, np, split_rows, views
+from adapterctl.tensors.floats import narrow, read_floats, read_raw
 
 
 @dataclass(frozen=True)
@@ -115,6 +112,6 @@ def has_same_values(tuned: TensorRef, base: TensorRef) -> bool:
         return has_same_bytes(tuned, base)
     one, other = views.flatten(tuned), views.flatten(base)
     return all(
-        np.array_equal(floats.read_raw(one, *rows), floats.narrow(read_floats(other, *rows), one.dtype))
+        np.array_equal(read_raw(one, *rows), narrow(read_floats(other, *rows), one.dtype))
         for rows in split_rows(one.numel, 1)
     )

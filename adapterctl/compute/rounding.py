@@ -14,11 +14,8 @@ from adapterctl.compute.merging import Merger, Pieces, Tile, as_rows, explain_no
 from adapterctl.plan.plan import Merge, Step
 from adapterctl.quantization.codec import Encoder, Packing
 from adapterctl.quantization.views import Grid, Reversible, Waiting, hold_scales, restore_layout
-from adapterctl.tensors import floats, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import DType
+from adapterctl.tensors import TILE, Array, DType, floats, np, split_rows, views
 from adapterctl.tensors.floats import Draws, draw_chances, find_level_below, seed_draws
-from adapterctl.tensors.ref import TILE, split_rows
 
 _SAMPLE_ELEMENTS = 1 << 14
 _FEWEST_RUNS, _MOST_RUNS = 4, 16

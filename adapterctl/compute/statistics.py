@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.compute.cpu import Cpu
-from adapterctl.tensors import floats, kernel, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.ref import TILE, TensorRef, split_rows
+from adapterctl.tensors import TILE, Array, TensorRef, floats, kernel, np, split_rows, views
 
 
 def read_flat_tiles(tensor: TensorRef) -> Iterator[Array]:

@@ -12,7 +12,7 @@ from adapterctl.compute.merging import Merger, Pieces
 from adapterctl.compute.rounding import Choice, choose_rounding, store_on_levels
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.plan.plan import Merge, Step
-from adapterctl.tensors.arrays import np
+from adapterctl.tensors import np
 
 _COPY_BYTES = 1 << 22
 

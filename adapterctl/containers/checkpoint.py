@@ -15,8 +15,7 @@ from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.store import Place
 from adapterctl.storage.text import read_json_object
-from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef
+from adapterctl.tensors import DType, MemoryTensor, Shape, TensorRef
 
 Source = str | os.PathLike[str]
 """A path, a Hub id or a bucket's address, as the user gives it."""

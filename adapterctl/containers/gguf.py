@@ -13,9 +13,7 @@ from adapterctl.containers.gguf_header import ALIGNMENT, MAGIC, ORIGINAL_SHAPE, 
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile
-from adapterctl.tensors import ggml, views
-from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import DType, Shape, TensorRef, ggml, views
 
 _VERSION = 3
 

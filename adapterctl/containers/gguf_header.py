@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile, explain_input
-from adapterctl.tensors import ggml
-from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import Shape, StoredTensor, TensorRef
+from adapterctl.tensors import DType, Shape, StoredTensor, TensorRef, ggml
 from adapterctl.text import human_size
 
 MAGIC = b"GGUF"

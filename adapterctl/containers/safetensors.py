@@ -14,8 +14,7 @@ from adapterctl.errors import Code, InputError, OutputError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile, explain_input
 from adapterctl.storage.text import parse_json
-from adapterctl.tensors.dtypes import BY_CODE, DType
-from adapterctl.tensors.ref import Shape, StoredTensor, TensorRef
+from adapterctl.tensors import BY_CODE, DType, Shape, StoredTensor, TensorRef
 from adapterctl.text import human_size
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode

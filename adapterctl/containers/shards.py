@@ -19,9 +19,7 @@ from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import Folder, InputFile, explain_input, stays_inside
 from adapterctl.storage.text import parse_json, read_text
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import Deferred, Shape, TensorRef
+from adapterctl.tensors import Deferred, DType, Shape, TensorRef, views
 from adapterctl.text import counted
 
 LATEST = "latest"

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from adapterctl.containers.checkpoint import Checkpoint, Container
-from adapterctl.containers.checkpoint import Source as Source
+from adapterctl.containers.checkpoint import Checkpoint, Container, Source
 from adapterctl.containers.gguf_header import Header
 from adapterctl.containers.registry import CONTAINERS, is_export, list_standard_names, list_suffixes
 from adapterctl.containers.shards import LATEST, ONE_SAVE, find_shards, holds_shards, is_partial, open_shards

@@ -21,8 +21,7 @@ from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.storage import limits
 from adapterctl.storage.files import FileStream, InputFile, explain_input
 from adapterctl.storage.text import explain_archive
-from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import Deferred, StoredTensor, TensorRef
+from adapterctl.tensors import Deferred, DType, StoredTensor, TensorRef
 from adapterctl.tensors.views import compute_strides
 
 

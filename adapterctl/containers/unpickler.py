@@ -13,9 +13,7 @@ from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
 from adapterctl.storage import limits
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import BY_NAME, DType
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import BY_NAME, DType, TensorRef, views
 
 STORAGE_TYPES = {
     "FloatStorage": "float32",

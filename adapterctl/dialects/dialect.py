@@ -16,7 +16,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt
 from adapterctl.storage.text import as_flag
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,7 @@ from adapterctl.dialects.dialect import (
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.storage.text import as_number
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import Array
-from adapterctl.tensors.dtypes import BF16, F16, F32
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import BF16, F16, F32, Array, TensorRef, views
 
 FILE_NAME = "adapter.gguf"
 _ALPHA, _BASE = "adapter.lora.alpha", "general.base_model.0.repo_url"

@@ -39,8 +39,7 @@ from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_number, encode_json
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef, views
 
 WEIGHTS_NAME = "adapters.safetensors"
 PROVEN = Path(__file__).with_name("mlx.json")

@@ -20,11 +20,8 @@ from adapterctl.dialects.peft.writer import WEIGHTS_NAME
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import as_flag, as_number, encode_json
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors import F32, Array, Shape, TensorRef, np, split_rows, views
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import Shape, TensorRef, split_rows
 
 ENCODER = "transformer.prefix_encoder"
 ENCODER_TABLE = "embedding.weight"

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar, cast
 
-from adapterctl.containers.sources import Located, Source, locate
+from adapterctl.containers.checkpoint import Source
+from adapterctl.containers.sources import Located, locate
 from adapterctl.execution.processes import Group, join_group
 from adapterctl.storage.files import Folder, InputFile, LocalFile, LocalFolder, list_level
 

@@ -28,7 +28,7 @@ from adapterctl.plan.plan import Plan, Step
 from adapterctl.plan.provenance import record_files
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.store import Output, Writer
-from adapterctl.tensors.ref import Span
+from adapterctl.tensors import Span
 from adapterctl.text import human_size
 
 

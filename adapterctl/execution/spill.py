@@ -9,11 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from adapterctl.errors import OutputError
 from adapterctl.execution.destination import Destination
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import Array
-from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors import F32, Array, Shape, TensorRef, views
 from adapterctl.tensors.floats import as_bytes
-from adapterctl.tensors.ref import Shape, TensorRef
 
 _IN_MEMORY = 1 << 23
 

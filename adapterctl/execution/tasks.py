@@ -15,8 +15,7 @@ from adapterctl.errors import Code, OutputError
 from adapterctl.execution.destination import Destination
 from adapterctl.plan.plan import Plan, Step, TensorFile
 from adapterctl.storage.files import InputFile, stays_inside
-from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import Shape, Span, TensorRef
+from adapterctl.tensors import DType, Shape, Span, TensorRef
 
 
 class Batch(ABC):

@@ -40,8 +40,7 @@ from adapterctl.integrations.wrappers import make_plain_view, require_unmerged, 
 from adapterctl.plan.plan import Plan
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import encode_json
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef, has_same_bytes
+from adapterctl.tensors import TensorRef, has_same_bytes, views
 from adapterctl.text import counted
 
 _COPIES = frozenset(("original_module", "modules_to_save"))

@@ -9,7 +9,7 @@ import peft
 import torch
 
 from adapterctl.adapters.names import is_under
-from adapterctl.containers.sources import Source
+from adapterctl.containers.checkpoint import Source
 from adapterctl.dialects.prompts import ENCODER, TABLE, Prompt
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.integrations.adapters import add_layers, collect_adapter_tensors
@@ -29,7 +29,7 @@ from adapterctl.integrations.tensors import (
     require_writable,
     set_values,
 )
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef
 
 # peft saves an encoder's output and not the encoder, so each method comes back as the table that it made.
 _AS_TABLE: dict[str, dict[str, Any]] = {

@@ -12,14 +12,14 @@ import torch
 import transformers
 
 from adapterctl.adapters.adapter import AUTO_CLASSES, HEAD_TASKS
-from adapterctl.containers.sources import Source, locate
+from adapterctl.containers.checkpoint import Source
+from adapterctl.containers.sources import locate
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError, missing_extra
 from adapterctl.integrations.wrappers import unwrap
 from adapterctl.plan.merged_model import LABEL_LAYERS
 from adapterctl.plan.tokenizer import SPECIAL_IDS, align_special_ids
 from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.tensors.dtypes import parse_output_dtype
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef, parse_output_dtype
 from adapterctl.text import counted
 
 QUANTIZATIONS = ("nf4", "int8")

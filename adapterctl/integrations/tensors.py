@@ -13,8 +13,7 @@ import torch
 
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError, missing_extra
 from adapterctl.integrations.wrappers import find_engine
-from adapterctl.tensors.dtypes import BY_NAME
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import BY_NAME, Shape, TensorRef
 from adapterctl.text import counted
 
 

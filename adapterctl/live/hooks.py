@@ -35,9 +35,7 @@ from adapterctl.integrations.tensors import full_shape, gather_for_writing, keep
 from adapterctl.integrations.wrappers import is_bound_to_training, state, unwrap
 from adapterctl.storage.files import close_thread_files
 from adapterctl.storage.names import ADAPTER_CONFIG
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import F32, TensorRef, views
 from adapterctl.text import counted
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ from adapterctl.commands.command import operation
 from adapterctl.commands.inputs import open_adapter
 from adapterctl.commands.merge import merge
 from adapterctl.commands.options import list_names
-from adapterctl.containers.sources import Source, open_checkpoint
+from adapterctl.containers.checkpoint import Source
+from adapterctl.containers.sources import open_checkpoint
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.prompts import is_chatglm
 from adapterctl.errors import Code, UsageError
@@ -34,7 +35,7 @@ from adapterctl.integrations.pretrained import (
     take_trained_tokenizer,
 )
 from adapterctl.surgery.prefixes import fit_prefix
-from adapterctl.tensors.dtypes import parse_output_dtype
+from adapterctl.tensors import parse_output_dtype
 
 
 class LoadOptions(TypedDict, total=False):

@@ -15,8 +15,8 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import is_component
 from adapterctl.architectures.language import gguf
 from adapterctl.architectures.part import Part
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sources import Located, Source, has_weights, locate, open_in
+from adapterctl.containers.checkpoint import Checkpoint, Source
+from adapterctl.containers.sources import Located, has_weights, locate, open_in
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import keep_log
 from adapterctl.models.networks import Network, find_networks

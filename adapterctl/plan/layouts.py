@@ -15,8 +15,7 @@ from adapterctl.plan.side_files import carry_into_model, carry_model, leave_out_
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import encode_json
-from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import F32, DType, TensorRef
 
 GGUF_FILE = "model.gguf"
 _OTHER_STEMS = ("diffusion_pytorch_model", "consolidated")

@@ -26,11 +26,8 @@ from adapterctl.plan.plan import NEAREST, Merge, RoundingRule, Step, copy_step
 from adapterctl.quantization import as_computed
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_number
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import Array
-from adapterctl.tensors.dtypes import F32, F64, DType
+from adapterctl.tensors import F32, F64, Array, DType, TensorRef, has_same_bytes, views
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import TensorRef, has_same_bytes
 from adapterctl.text import counted
 
 LABEL_LAYERS = re.compile(r"(score|classifier|qa_outputs|(classifier|classification_head)\.out_proj)\.weight")

@@ -15,9 +15,7 @@ from adapterctl.dialects.dialect import Spelled
 from adapterctl.errors import UsageError
 from adapterctl.quantization.codec import Encoder, Packing
 from adapterctl.storage.files import InputFile
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import DType, TensorRef, views
 
 
 class RoundingRule(NamedTuple):

@@ -16,8 +16,7 @@ from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import as_error, is_allowed, keep_log, note
 from adapterctl.quantization.codec import SKIP_LISTS, Codec, Decoding, Encoder, QuantizedWeight
 from adapterctl.quantization.codecs import bitsandbytes, comfy, compressed_tensors, fp8, gguf, integers, mlx
-from adapterctl.tensors.dtypes import BF16
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import BF16, Shape, TensorRef
 from adapterctl.tensors.views import RowsOf
 from adapterctl.text import counted
 

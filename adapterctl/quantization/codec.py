@@ -16,11 +16,8 @@ from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.quantization.views import Flipped, Grid
 from adapterctl.storage.text import as_number
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import BF16, BY_NAME, F8_E8M0, F16, F32, U8, DType
+from adapterctl.tensors import BF16, BY_NAME, F8_E8M0, F16, F32, U8, Array, DType, Shape, TensorRef, np, views
 from adapterctl.tensors.floats import Draws, narrow, read_floats, round_to
-from adapterctl.tensors.ref import Shape, TensorRef
 from adapterctl.tensors.views import RowsOf
 from adapterctl.text import counted, first_few
 

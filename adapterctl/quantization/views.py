@@ -10,12 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from adapterctl.errors import Code, InputError
-from adapterctl.tensors import kernel, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F8_E4M3, F8_E8M0, F32, I8, U8
+from adapterctl.tensors import F8_E4M3, F8_E8M0, F32, I8, U8, Array, Shape, TensorRef, kernel, np, split_rows
 from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw, widen
-from adapterctl.tensors.ref import Shape, TensorRef, split_rows
-from adapterctl.tensors.views import RowView
+from adapterctl.tensors.views import RowView, join, reshape, window
 
 _BAND_BYTES = 8 << 20
 _BANDS_PER_THREAD = 3  # A weight, its scales and its zero points.
@@ -205,7 +202,7 @@ E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2,
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Grid(views.RowView):
+class Grid(RowView):
     """`(code − zero − offset) · scale + bias` in float32, with one of each for each block of a matrix."""
 
     codes: TensorRef
@@ -352,7 +349,7 @@ def map_matrices(decode: Callable[..., TensorRef], codes: TensorRef, *scales: Te
 
     def split(tensor: TensorRef) -> list[TensorRef]:
         shape = tensor.shape[-2:]
-        return [views.window(tensor, first, shape) for first in range(0, tensor.numel, math.prod(shape))]
+        return [window(tensor, first, shape) for first in range(0, tensor.numel, math.prod(shape))]
 
     parts = [decode(*own) for own in zip(*map(split, (codes, *scales)), strict=True)]
-    return views.reshape(views.join(parts), (*codes.shape[:-2], *parts[0].shape))
+    return reshape(join(parts), (*codes.shape[:-2], *parts[0].shape))

@@ -17,8 +17,7 @@ from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.architectures.language.moves import possible_moves, stem_of
 from adapterctl.architectures.part import Part
 from adapterctl.compute.mixing import average_tensors
-from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
-from adapterctl.containers.sources import Source
+from adapterctl.containers.checkpoint import Checkpoint, Source, find_main_dtype
 from adapterctl.dialects.diffusion.names import standardise_names
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.registry import detect
@@ -30,8 +29,7 @@ from adapterctl.plan.provenance import drop_receipt, state_licences
 from adapterctl.plan.side_files import leave_out_model
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.surgery.factorise import Term, list_cores
-from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.ref import TensorRef, has_same_bytes
+from adapterctl.tensors import F32, DType, TensorRef, has_same_bytes
 from adapterctl.text import counted
 
 _MERGE = "`adapterctl merge` applies them to a base one after the other."

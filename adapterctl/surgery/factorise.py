@@ -37,10 +37,8 @@ from adapterctl.execution.threads import map_with_progress
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_adapters
 from adapterctl.surgery.verdict import Bases, bind_to_named_base, heed_adapter, heed_mlx
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors import F32, DType, Shape, TensorRef, has_same_bytes, views
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
 
 _LINEAR = re.compile(r"\w+_proj|to_[qkv]|[qkvo]|query|key|value|query_key_value|dense\w*|c_attn|c_fc|lm_head")
 Term = tuple[Update, float]

@@ -10,8 +10,8 @@ from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sources import Located, Source
+from adapterctl.containers.checkpoint import Checkpoint, Source
+from adapterctl.containers.sources import Located
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.prompts import (
@@ -31,7 +31,7 @@ from adapterctl.models.model import Model, open_base
 from adapterctl.quantization import is_codec_tensor
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef
 from adapterctl.text import counted
 
 # Older code saved the first, and the second is tied.

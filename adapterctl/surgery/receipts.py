@@ -40,7 +40,7 @@ from adapterctl.plan.provenance import (
 from adapterctl.storage.files import InputFile
 from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG
 from adapterctl.storage.text import parse_json
-from adapterctl.tensors.ref import TensorRef, split_rows
+from adapterctl.tensors import TensorRef, split_rows
 from adapterctl.text import counted
 
 _NO_HASH = "sha256:" + "0" * 64

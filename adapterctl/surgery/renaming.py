@@ -17,8 +17,7 @@ from adapterctl.adapters.update import Opaque, Update
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, is_head
 from adapterctl.checks.faults import explain, require_sound
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sources import Source
+from adapterctl.containers.checkpoint import Checkpoint, Source
 from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions
 from adapterctl.dialects.diffusion.reader import rename_in_header
 from adapterctl.dialects.peft.companions import open_companions
@@ -32,8 +31,7 @@ from adapterctl.errors.findings import note
 from adapterctl.models.model import Model, open_base
 from adapterctl.quantization import outline_base
 from adapterctl.surgery.targets import Fitted, bind_everywhere
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef, has_same_bytes
+from adapterctl.tensors import TensorRef, has_same_bytes, views
 from adapterctl.text import counted, human_size
 
 _NOT_ABOUT_NAMES = (Code.RESIDUAL_BASE, Code.NOT_MERGEABLE, Code.NO_FORMULA, Code.PROMPT_METHOD)

@@ -32,8 +32,7 @@ from adapterctl.quantization.codecs.bitsandbytes import ROW_SCALES
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag, as_number
-from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import has_same_bytes
+from adapterctl.tensors import DType, has_same_bytes
 from adapterctl.text import counted, first_few
 
 _FOLDER_NAME = re.compile(r"[\w+@=, -]{1,200}")

@@ -35,9 +35,7 @@ from adapterctl.plan.trained_config import doubt_tuned_config
 from adapterctl.quantization import decode_base
 from adapterctl.surgery.targets import split_for_peft, spread_adapter
 from adapterctl.surgery.verdict import heed_mlx
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32, DType
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import F32, DType, TensorRef, views
 from adapterctl.text import counted, first_few
 
 _TASKS = {

@@ -15,9 +15,9 @@ from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, bind
 from adapterctl.binding.components import place_adapter, rename_for_model
 from adapterctl.checks.faults import require_sound
-from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.checkpoint import Checkpoint, Source
 from adapterctl.containers.sidecars import Sidecars, list_pipeline_sidecars
-from adapterctl.containers.sources import Source, has_weights, open_in
+from adapterctl.containers.sources import has_weights, open_in
 from adapterctl.dialects.dialect import WriteOptions, doubt_bundled, refuse_any
 from adapterctl.dialects.diffusion.names import is_for_diffusion, refuse_unknown_names
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError

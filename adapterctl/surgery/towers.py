@@ -23,8 +23,7 @@ from adapterctl.plan.plan import Plan, TensorFile, copy_step
 from adapterctl.quantization.codecs.bitsandbytes import BLOCK_SCALES
 from adapterctl.storage.text import encode_json
 from adapterctl.surgery.separate import find_changed_tensors, list_used_tensors, note_if_assumed_frozen
-from adapterctl.tensors.dtypes import DType
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import DType, TensorRef
 from adapterctl.text import counted
 
 STORED_NAMES = "vit_names.json"

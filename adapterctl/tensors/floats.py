@@ -16,10 +16,7 @@ import struct
 from typing import Any, NamedTuple
 
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.tensors import kernel
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import BF16, F8_E4M3, F16, F32, DType
-from adapterctl.tensors.ref import MemoryTensor, TensorRef
+from adapterctl.tensors import BF16, F8_E4M3, F16, F32, Array, DType, MemoryTensor, TensorRef, kernel, np
 
 # Magnitudes from these on round to infinity.
 _OVERFLOW = {F16: 65520.0, BF16: float.fromhex("0x1.FFp127")}

@@ -8,10 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from adapterctl.errors import Code, UnsupportedError, missing_extra
-from adapterctl.tensors import floats, kernel, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import BY_CODE, F32, DType
-from adapterctl.tensors.ref import TensorRef, split_rows
+from adapterctl.tensors import BY_CODE, F32, Array, DType, TensorRef, floats, kernel, np, split_rows, views
 
 _IN_KERNEL = ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
 

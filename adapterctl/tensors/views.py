@@ -8,11 +8,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
-from adapterctl.tensors import floats
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F32, DType
+from adapterctl.tensors import F32, TILE, Array, DType, Shape, Span, TensorRef, floats, np, split_rows
 from adapterctl.tensors.floats import as_bytes, read_floats, read_raw
-from adapterctl.tensors.ref import TILE, Shape, Span, TensorRef, split_rows
 
 
 def window(source: TensorRef, first_element: int, shape: Iterable[int]) -> TensorRef:

@@ -10,8 +10,7 @@ from safetensors.torch import save_file
 
 import adapterctl
 from adapterctl.compute.cpu import Cpu
-from adapterctl.tensors import floats
-from adapterctl.tensors.dtypes import BF16, F16, F32
+from adapterctl.tensors import BF16, F16, F32, floats
 from tests.support.files import P, Q, random, read_tensors, write_adapter, write_base
 
 pytestmark = pytest.mark.usefixtures("kernel_path")

@@ -6,7 +6,7 @@ from adapterctl.binding.bind import Placement
 from adapterctl.compute.worker import Worker
 from adapterctl.plan.plan import Merge, quantize_step
 from adapterctl.quantization import list_encoders
-from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors import F32
 from adapterctl.tensors.floats import from_floats
 from tests.support.files import random
 

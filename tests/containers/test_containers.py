@@ -14,10 +14,8 @@ from safetensors.torch import save_file
 import adapterctl
 from adapterctl.containers.sources import open_checkpoint
 from adapterctl.storage import limits
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors import F32, MemoryTensor, views
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import MemoryTensor
 from tests.support.files import factors, random, read_tensors, write_adapter
 
 DTYPES = [

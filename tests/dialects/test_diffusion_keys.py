@@ -17,8 +17,7 @@ from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import ReadOptions, WriteOptions
 from adapterctl.dialects.registry import DIALECTS, detect
 from adapterctl.errors import AdapterctlError
-from adapterctl.tensors.dtypes import F32
-from adapterctl.tensors.ref import MemoryTensor
+from adapterctl.tensors import F32, MemoryTensor
 from tests.support.files import modules_imported_by, random, read_tensors, write_adapter
 
 TO_Q = "transformer_blocks.0.attn.to_q"

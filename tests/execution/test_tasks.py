@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from adapterctl.execution.tasks import Seat, Task, divide_tasks
 from adapterctl.plan.plan import copy_step
-from adapterctl.tensors.dtypes import U8
+from adapterctl.tensors import U8
 from adapterctl.tensors.views import zeros
 
 

@@ -17,8 +17,7 @@ from adapterctl.containers import registry as containers
 from adapterctl.containers.checkpoint import Container, Contents
 from adapterctl.dialects import registry as dialects
 from adapterctl.dialects.dialect import Dialect
-from adapterctl.tensors.dtypes import F32
-from adapterctl.tensors.ref import StoredTensor, TensorRef
+from adapterctl.tensors import F32, StoredTensor, TensorRef
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,7 @@ import transformers as tf
 from adapterctl.architectures.part import Part
 from adapterctl.checks.model import check_shapes
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors import F32, views
 from tests.sweep.tiny import class_name_of
 
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from adapterctl.tensors import floats
-from adapterctl.tensors.dtypes import BF16, BY_NAME, F16
+from adapterctl.tensors import BF16, BY_NAME, F16, floats
 
 pytestmark = pytest.mark.usefixtures("kernel_path")
 

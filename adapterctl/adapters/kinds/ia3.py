@@ -8,7 +8,7 @@ from adapterctl.adapters.formulas import Device, Formula, Matrix, load_column
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
 from adapterctl.adapters.update import Update
 from adapterctl.errors import Code
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import Shape, TensorRef
 
 
 @dataclass(frozen=True, kw_only=True)

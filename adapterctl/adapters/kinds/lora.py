@@ -11,8 +11,7 @@ from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
 from adapterctl.adapters.kinds.lycoris import with_core
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.errors import Code
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import Shape, TensorRef, views
 
 
 def _read_factors(module: str, tensors: Tensors, config: Settings) -> Lora | None:

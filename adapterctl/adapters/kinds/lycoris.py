@@ -12,11 +12,8 @@ from adapterctl.adapters.formulas import Device, Formula, Matrix, RowBlocks, loa
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
 from adapterctl.adapters.update import Update, read_number, state_alpha
 from adapterctl.errors import Code
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import np
-from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors import F32, MemoryTensor, Shape, TensorRef, np, views
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,7 @@ from adapterctl.adapters.kind import Tensors
 from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.kinds.lycoris import Oft
 from adapterctl.adapters.update import Difference, Lora, Update, Wrapper
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import F32
-from adapterctl.tensors.ref import Shape, TensorRef, has_same_bytes
+from adapterctl.tensors import F32, Shape, TensorRef, has_same_bytes, views
 
 
 @dataclass(frozen=True, kw_only=True)

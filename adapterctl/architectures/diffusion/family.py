@@ -12,7 +12,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, Self
 
 from adapterctl.architectures.diffusion.rules import Names, Rule
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import Shape
 
 
 def guess_from_class(class_name: str) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
 from adapterctl.architectures.diffusion.rules import fuse, nest, rename
 from adapterctl.errors import UsageError
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import Shape
 
 _FILES = ("stable_diffusion", "flux", "image", "video")
 

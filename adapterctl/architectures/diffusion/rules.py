@@ -14,10 +14,8 @@ from typing import Generic, Literal, Self, TypeVar
 
 from adapterctl.adapters.kinds.wrappers import mixes_rows, stacked, swap_halves, unstacked
 from adapterctl.adapters.update import Lora, Update
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import np
+from adapterctl.tensors import np, split_rows, views
 from adapterctl.tensors.floats import read_floats
-from adapterctl.tensors.ref import split_rows
 
 Value = TypeVar("Value")
 

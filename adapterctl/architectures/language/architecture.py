@@ -14,7 +14,7 @@ from adapterctl.architectures.language.conversions import Assembled, Conversion,
 from adapterctl.architectures.language.family import Family, Outline, list_common_rules
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.storage.text import as_flag
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import Shape
 
 GENERATING = tuple(
     f"AutoModelFor{task}"

@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from adapterctl.architectures.configs import Config, text_configs
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import Shape, TensorRef, views
 
 
 class Rule:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from adapterctl.architectures.language.conversions import Assembled, Run
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import Shape, TensorRef, views
 
 PROJECTIONS = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
 """The usual names, and Mixtral's."""

@@ -19,11 +19,8 @@ from adapterctl.architectures.language.experts import take_expert
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Header
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F32
+from adapterctl.tensors import F32, Array, MemoryTensor, TensorRef, np, views
 from adapterctl.tensors.floats import read_raw
-from adapterctl.tensors.ref import MemoryTensor, TensorRef
 
 LAYOUTS = Path(__file__).with_name("gguf_layouts.jsonl")
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from adapterctl.architectures.language.architecture import Architecture
 from adapterctl.architectures.part import Part
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import Shape
 
 _UNDER_EXPERTS = re.compile(r"(.*\.experts)\.")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from adapterctl.adapters.adapter import Fault
 from adapterctl.adapters.names import is_number, is_under
 from adapterctl.errors import Code
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import Shape
 
 _TOWER = re.compile(r"(^|[._])(vision|visual|image|video|audio|speech|vpm|apm|sam)($|[._])")
 _NEUTRAL = frozenset(("model", "transformer", "base_model", "backbone"))

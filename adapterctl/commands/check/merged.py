@@ -45,7 +45,7 @@ from adapterctl.surgery.merge.plan import MergePlan, plan_merge
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine
 from adapterctl.surgery.receipts import hash_adapter, read_history
 from adapterctl.surgery.targets import open_merge_base
-from adapterctl.tensors.dtypes import parse_output_dtype
+from adapterctl.tensors import parse_output_dtype
 
 Result = TypeVar("Result")
 _READING = (

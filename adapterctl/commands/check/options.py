@@ -6,7 +6,7 @@ from typing import Annotated
 
 from adapterctl.commands import options as shared
 from adapterctl.commands.options import Flag, Weighted
-from adapterctl.containers.sources import Source
+from adapterctl.containers.checkpoint import Source
 from adapterctl.errors import UsageError
 
 

@@ -33,15 +33,8 @@ from adapterctl.commands.inputs import locate_step, make_read_options, make_sele
 from adapterctl.commands.options import list_allowed
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device
-from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.containers.sources import (
-    Source,
-    has_weights,
-    list_library,
-    list_steps,
-    open_checkpoint,
-    open_in,
-)
+from adapterctl.containers.checkpoint import Checkpoint, Source
+from adapterctl.containers.sources import has_weights, list_library, list_steps, open_checkpoint, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.keys import PROMPT_METHODS, adapter_names
 from adapterctl.dialects.registry import is_plain_model, read_adapter

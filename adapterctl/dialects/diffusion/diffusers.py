@@ -25,7 +25,7 @@ from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, find_telling_key
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef
 
 WEIGHTS_NAME = "pytorch_lora_weights.safetensors"
 

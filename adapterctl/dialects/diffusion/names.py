@@ -24,7 +24,7 @@ from adapterctl.architectures.diffusion.registry import (
 from adapterctl.architectures.diffusion.rules import Rule
 from adapterctl.dialects.dialect import refuse_any
 from adapterctl.errors import Code, InputError
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import Shape
 
 
 def rename_to_native(part: Adapter, rules: Mapping[str, Rule | None]) -> Adapter:

@@ -49,8 +49,7 @@ from adapterctl.dialects.diffusion.reader import (
 )
 from adapterctl.errors import Code
 from adapterctl.errors.findings import doubt, note
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef, views
 from adapterctl.text import first_few
 
 

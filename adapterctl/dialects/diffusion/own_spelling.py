@@ -21,8 +21,7 @@ from adapterctl.dialects.diffusion.reader import (
     has_toolkit_magnitude,
     parse_keys,
 )
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef, views
 
 _TEXT_PREFIX = re.compile(r"lora_te\d?_|text_encoder\w*\.|")
 _ROLES = {"lora_down.weight": "lora_A", "lora_up.weight": "lora_B"}

@@ -16,7 +16,7 @@ from adapterctl.dialects.peft.keys import Key, has_role, parse_key
 from adapterctl.errors import AdapterctlError, Code
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import MODEL_CONFIG, RECEIPT
-from adapterctl.tensors.ref import TensorRef, has_same_bytes
+from adapterctl.tensors import TensorRef, has_same_bytes
 
 VIT_NAME = "vit.safetensors"
 LLAVA_NAME = "non_lora_trainables.bin"

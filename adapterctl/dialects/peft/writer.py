@@ -23,7 +23,7 @@ from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.storage.text import encode_json
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 HEADER_CONFIG = "adapter_config"

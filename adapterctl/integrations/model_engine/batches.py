@@ -30,8 +30,7 @@ from adapterctl.integrations.model_engine.skeleton import LayerMemory, Values, b
 from adapterctl.plan.merged_model import Effects
 from adapterctl.quantization import as_computed
 from adapterctl.storage.files import InputFile
-from adapterctl.tensors.dtypes import F32
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import F32, Shape, TensorRef
 
 _ADDITIVE = ("VERA", "VBLORA", "FOURIERFT", "RANDLORA", "SHIRA", "C3A", "WAVEFT", "GRALORA")
 

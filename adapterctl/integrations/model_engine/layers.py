@@ -34,7 +34,7 @@ from adapterctl.integrations.model_engine.skeleton import (
 )
 from adapterctl.integrations.pretrained import explain_failures
 from adapterctl.integrations.tensors import to_torch
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import TensorRef
 
 
 class PeftInput(NamedTuple):

@@ -26,7 +26,7 @@ from adapterctl.execution.processes import Group
 from adapterctl.integrations.pretrained import Loading, load_config
 from adapterctl.integrations.tensors import gathered, start_deepspeed, to_torch
 from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import Shape, TensorRef
 
 _OTHER_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 

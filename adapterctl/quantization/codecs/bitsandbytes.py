@@ -14,11 +14,10 @@ from adapterctl.containers.checkpoint import Slot
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Encoded, Encoder, parse_float_type
 from adapterctl.quantization.views import Grid, HighFirst, NestedScales
 from adapterctl.storage import limits
-from adapterctl.tensors import floats, kernel, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import BF16, F16, F32, I8, I32, I64, U8, DType
+from adapterctl.tensors import BF16, F16, F32, I8, I32, I64, U8, Array, DType, Shape, TensorRef, floats, np
 from adapterctl.tensors.floats import Draws
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors.kernel import compiled, handles
+from adapterctl.tensors.views import RowsOf, cast, reinterpret, reshape, zeros
 
 STATE = ".quant_state.bitsandbytes__"
 IN_MODEL_NAME = re.compile(r"bnb-[48]bit|[-_]nf4\b", re.IGNORECASE)
@@ -52,11 +51,11 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
     shape, size, dtype = state["shape"], state["blocksize"], state["dtype"]
     count = math.prod(shape)
     # Under FSDP the bytes are stored as floats.
-    packed = views.reinterpret(decoding.take(name, (U8, I8, *FLOATS)), U8)
+    packed = reinterpret(decoding.take(name, (U8, I8, *FLOATS)), U8)
     if packed.numel != (count + 1) // 2:
         raise decoding.damaged(name, f"has {packed.numel:,} bytes for a weight of {shape}")
     # The library's kernels hold the levels themselves, so a different table was not written by it.
-    table = views.cast(decoding.take(f"{name}.quant_map", FLOATS, (16,)), F32).read()
+    table = cast(decoding.take(f"{name}.quant_map", FLOATS, (16,)), F32).read()
     if not all(abs(a - b) < 0.005 for a, b in zip(struct.unpack("<16f", table), LEVELS[format], strict=True)):
         raise decoding.damaged(f"{name}.quant_map", f"is not the {format} table")
     blocks = -(-count // size)
@@ -82,16 +81,16 @@ def _decode_4bit(decoding: Decoding, name: str, format: str) -> None:
             values = _decode_pairs(pairs, table, floats.read_floats(scales, first, last), dtype)
             return values[start - first * size : stop - first * size]
 
-        return views.RowsOf(read_rows, dtype, (count,), packed, scales)
+        return RowsOf(read_rows, dtype, (count,), packed, scales)
 
-    restored = views.cast(view_blocks(LEVELS[format], BF16 if dtype == BF16 else F32), dtype)
+    restored = cast(view_blocks(LEVELS[format], BF16 if dtype == BF16 else F32), dtype)
     values, error = (
-        decoding.as_stored(name.removesuffix(".weight"), views.reshape(vector, shape))
+        decoding.as_stored(name.removesuffix(".weight"), reshape(vector, shape))
         for vector in (restored, view_blocks(_estimate_errors(format), F32))
     )
     levels = None
     if count % size == 0:
-        codes = HighFirst(views.reshape(packed, (blocks, size // 2)))
+        codes = HighFirst(reshape(packed, (blocks, size // 2)))
         levels = Grid(codes, scales, (1, size), table=LEVELS[format])
     decoding.put(name, format, values, error=error, levels=levels)
 
@@ -134,9 +133,9 @@ def _estimate_errors(format: str) -> tuple[float, ...]:
 def _decode_pairs(packed: Array, levels: Sequence[float], scales: Array, dtype: DType) -> Array:
     """Decode whole blocks, of which each has one of the `scales`."""
     pairs, size = _pair_levels(levels), 2 * len(packed) // len(scales)
-    if kernel.handles(dtype):
+    if handles(dtype):
         values = np.empty(2 * len(packed), floats.raw_type(dtype))
-        kernel.compiled.decode(packed, pairs, scales, size, values, dtype.code)
+        compiled.decode(packed, pairs, scales, size, values, dtype.code)
         return values
     values = pairs.take(packed, mode="wrap").view(np.float32).reshape(-1, size)
     with np.errstate(all="ignore"):  # Rounding would turn some NaN patterns into numbers.
@@ -179,9 +178,9 @@ class _BlockEncoder(Encoder):
     def _pack_nearest(self, blocks: Array, factors: Array) -> Array:
         """The codes of the levels that are nearest to `blocks * factors`, two to a byte."""
         order, bounds = _sort_levels(self.name)
-        if kernel.handles():
+        if handles():
             packed = np.empty(blocks.size // 2, np.uint8)
-            kernel.compiled.encode(np.ascontiguousarray(blocks), factors, packed, bounds)
+            compiled.encode(np.ascontiguousarray(blocks), factors, packed, bounds)
         else:
             # Fifteen comparisons of whole arrays are several times faster than a binary search.
             shares, places = (blocks * factors).reshape(-1), np.zeros(blocks.size, np.uint8)
@@ -246,7 +245,7 @@ def _decode_int8(decoding: Decoding, module: str) -> None:
         raise decoding.unsupported(f"holds {name} in a tiled int8 layout of early bitsandbytes releases")
     block = (1, codes.columns)
     values = Grid(codes, scales, block, factor=1 / 127)
-    error = Grid(views.zeros(I8, codes.shape), scales, block, offset=-1, factor=1 / 127 / math.sqrt(12))
+    error = Grid(zeros(I8, codes.shape), scales, block, offset=-1, factor=1 / 127 / math.sqrt(12))
     decoding.put(name, "int8", decoding.as_stored(module, values), error=decoding.as_stored(module, error))
 
 

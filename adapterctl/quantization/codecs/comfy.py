@@ -14,11 +14,9 @@ from adapterctl.containers.checkpoint import Slot
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Encoded, Encoder, Settings
 from adapterctl.quantization.codecs.fp8 import FP8, LARGEST_VALUE
 from adapterctl.quantization.views import E2M1, Grid, HighFirst, Reversible, Waiting
-from adapterctl.tensors import floats, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F8_E4M3, F8_E8M0, F32, I8, U8, DType
-from adapterctl.tensors.floats import Draws
-from adapterctl.tensors.ref import MemoryTensor, Shape, TensorRef
+from adapterctl.tensors import F8_E4M3, F8_E8M0, F32, I8, U8, Array, DType, MemoryTensor, Shape, TensorRef, np
+from adapterctl.tensors.floats import Draws, read_floats, read_raw, round_to_e4m3, widen
+from adapterctl.tensors.views import as_matrix, cast, reshape
 
 MARKER = "scaled_fp8"
 HEADER_FORMATS = "_quantization_metadata"
@@ -66,7 +64,7 @@ def decode(decoding: Decoding) -> None:
         _decode_scaled(decoding, name, "fp8")
     # ComfyUI multiplies by such a scale whatever the weight's type, so only 1 means nothing.
     for name in decoding.stems(".scale_weight"):
-        if (floats.read_floats(decoding.take(f"{name}.scale_weight", FLOATS, (1,))) != 1).any():
+        if (read_floats(decoding.take(f"{name}.scale_weight", FLOATS, (1,))) != 1).any():
             raise decoding.damaged(f"{name}.scale_weight", "is not 1, and its weight is not FP8")
     decoding.drop_activation_scales()
 
@@ -102,13 +100,13 @@ def _decode_scaled(decoding: Decoding, name: str, format: str, rotation: int = 0
     """ComfyUI has called a weight's scale `scale_weight`, and later `weight_scale`."""
     codes, module = decoding.take(name, FP8 if format == "fp8" else [I8]), name.removesuffix(".weight")
     spellings = [module + leaf for leaf in WEIGHT_SCALES if module + leaf in decoding.unclaimed]
-    scale_name, matrix = next(iter(spellings), f"{name}_scale"), views.as_matrix(codes)
+    scale_name, matrix = next(iter(spellings), f"{name}_scale"), as_matrix(codes)
     scales = decoding.take(scale_name, FLOATS) if spellings or format != "fp8" else _ONE
     if scales.numel != 1 and (scales.numel != scales.rows or scales.rows != codes.rows):
         raise decoding.misfit(scale_name, codes.shape)
-    block, cells = (matrix.rows // scales.numel, matrix.columns), views.reshape(scales, (scales.numel, 1))
+    block, cells = (matrix.rows // scales.numel, matrix.columns), reshape(scales, (scales.numel, 1))
     grid = Grid(matrix, cells, block, rotation=rotation, has_fixed_scales=not spellings)
-    values = views.reshape(grid, codes.shape) if spellings else views.cast(codes, F32)
+    values = reshape(grid, codes.shape) if spellings else cast(codes, F32)
     decoding.put(name, format, values, levels=grid)
 
 
@@ -138,7 +136,7 @@ class _Tiled(Reversible):
 
     def read_rows(self, start: int, stop: int) -> Array:
         first, width = start - start % 128, self.tiles.columns
-        tiles = floats.read_raw(self.tiles, first, stop + -stop % 128).reshape(-1, width // 4, 32, 4, 4)
+        tiles = read_raw(self.tiles, first, stop + -stop % 128).reshape(-1, width // 4, 32, 4, 4)
         return tiles.swapaxes(1, 3).reshape(-1, width)[start - first : stop - first, : self.columns]
 
     def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
@@ -160,8 +158,8 @@ class WholeEncoder(Encoder):
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         scale = np.float32(self.scale)
-        codes = floats.round_to_e4m3(np.clip(values / scale, -LARGEST_VALUE, LARGEST_VALUE), draws)
-        return Encoded(codes, np.empty(0, np.float32), lambda: floats.widen(codes, F8_E4M3) * scale)
+        codes = round_to_e4m3(np.clip(values / scale, -LARGEST_VALUE, LARGEST_VALUE), draws)
+        return Encoded(codes, np.empty(0, np.float32), lambda: widen(codes, F8_E4M3) * scale)
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         slots = [Slot(name, F8_E4M3, shape)]

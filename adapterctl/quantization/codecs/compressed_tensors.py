@@ -15,10 +15,8 @@ from adapterctl.quantization.codec import FLOATS, Codec, Decoding, parse_block
 from adapterctl.quantization.codecs.fp8 import FP8
 from adapterctl.quantization.views import E2M1, Grid, Reversible, UnpackedAcross, UnpackedDown, Waiting
 from adapterctl.storage.text import as_flag, as_number
-from adapterctl.tensors import floats, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import BF16, F8_E4M3, F32, I8, I32, I64, U8
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import BF16, F8_E4M3, F32, I8, I32, I64, U8, Array, Shape, TensorRef, np, views
+from adapterctl.tensors.floats import list_e4m3_levels, narrow, read_floats, round_to
 
 _LAYOUTS = {
     "dense",
@@ -115,15 +113,15 @@ class _Dense(Reversible):
         weight, levels = self.grid.codes, np.array(self.levels, np.float32)
         zeros, scales, _ = self.grid.spread_terms(start, stop)
         dtype = weight.dtype if self.grid.divisor is None else F32
-        quotients = floats.round_to(floats.read_floats(weight, start, stop) / scales, dtype)
-        steps = floats.round_to(quotients + zeros, dtype)
+        quotients = round_to(read_floats(weight, start, stop) / scales, dtype)
+        steps = round_to(quotients + zeros, dtype)
         below, above = (np.searchsorted((levels[:-1] + levels[1:]) / 2, steps, side) for side in _SIDES)
         return np.where((below - self.levels.index(0)) % 2, above, below).astype(np.uint8)  # Ties go to even.
 
     def undo(self, start: int, rows: Array, waiting: Waiting) -> tuple[int, Array]:
         zeros, scales, _ = self.grid.spread_terms(start, start + len(rows))
         values = (np.array(self.levels, np.float32)[rows] - zeros) * scales
-        return start, floats.narrow(values, self.grid.codes.dtype)
+        return start, narrow(values, self.grid.codes.dtype)
 
 
 def _list_dense_levels(decoding: Decoding, module: str) -> tuple[float, ...]:
@@ -137,7 +135,7 @@ def _list_dense_levels(decoding: Decoding, module: str) -> tuple[float, ...]:
         raise decoding.unsupported(f"holds {module} unpacked, and its config does not settle the scheme")
     if kind == "int":
         return tuple(range(-(2 ** int(bits - 1)), 2 ** int(bits - 1)))
-    return tuple(sorted(set(E2M1 if bits == 4 else floats.list_e4m3_levels())))
+    return tuple(sorted(set(E2M1 if bits == 4 else list_e4m3_levels())))
 
 
 def _unpack_codes(

@@ -15,11 +15,9 @@ from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Slot
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Encoded, Encoder, Settings, parse_block
 from adapterctl.quantization.views import E2M1, Flipped, Grid, UnpackedAcross, UnpackedDown, map_matrices
-from adapterctl.tensors import floats, views
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F8_E4M3, F8_E5M2, F8_E8M0, F32, I8, U8, DType
-from adapterctl.tensors.floats import Draws
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import F8_E4M3, F8_E5M2, F8_E8M0, F32, I8, U8, Array, DType, Shape, TensorRef, np
+from adapterctl.tensors.floats import Draws, find_largest, invert_safely, narrow, round_to_e4m3, widen
+from adapterctl.tensors.views import as_matrix, reshape
 
 FP8 = (F8_E4M3, F8_E5M2)
 LARGEST_VALUE = 448
@@ -53,9 +51,9 @@ def _decode(decoding: Decoding, name: str, scale_name: str, stated: list[Shape],
     if is_fp4:
         width, stated = 2 * width, [(1, 32)]
     if scales.shape in (leading, (*leading, 1)):
-        scales = views.reshape(scales, (*leading, 1, 1))
+        scales = reshape(scales, (*leading, 1, 1))
     elif scales.shape == (*leading, height):
-        scales = views.reshape(scales, (*leading, height, 1))
+        scales = reshape(scales, (*leading, height, 1))
     if len(scales.shape) != len(codes.shape) or scales.shape[:-2] != leading:
         raise decoding.misfit(scale_name, codes.shape)
     block = decoding.find_block(scale_name, (height, width), scales.shape[-2:], stated)
@@ -89,13 +87,13 @@ class _BlockEncoder(Encoder):
         rows, columns = values.shape
         height, width = min(self.block, rows), min(self.block, columns)
         runs = values.reshape(-1, width)
-        largest = floats.find_largest(runs).reshape(-1, height, columns // width).max(1)
-        factors = floats.invert_safely(largest) * np.float32(LARGEST_VALUE)
+        largest = find_largest(runs).reshape(-1, height, columns // width).max(1)
+        factors = invert_safely(largest) * np.float32(LARGEST_VALUE)
         factors = np.where(largest > 1e-30, factors, np.float32(1))
         scales, by_run = 1 / factors, factors.repeat(height, 0).reshape(-1, 1)
-        codes = floats.round_to_e4m3(runs, draws, by_run)
+        codes = round_to_e4m3(runs, draws, by_run)
         inverse = 1 / by_run
-        return Encoded(codes, scales, lambda: (floats.widen(codes, F8_E4M3) * inverse).reshape(values.shape))
+        return Encoded(codes, scales, lambda: (widen(codes, F8_E4M3) * inverse).reshape(values.shape))
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         grid = tuple(math.ceil(size / self.block) for size in shape)
@@ -131,11 +129,11 @@ class _RowEncoder(Encoder):
 
     def encode(self, values: Array, draws: Draws | None = None) -> Encoded:
         # Loaders keep the scales in the model's type. The margin is for that rounding.
-        largest = floats.find_largest(values) * np.float32(1 + 2**-7)
-        stored = floats.narrow(np.maximum(largest / LARGEST_VALUE, np.float32(2**-17)), self.weight_type)
-        scales = floats.widen(stored, self.weight_type)
-        codes = floats.round_to_e4m3(values / scales, draws)
-        return Encoded(codes, stored, lambda: floats.widen(codes, F8_E4M3) * scales)
+        largest = find_largest(values) * np.float32(1 + 2**-7)
+        stored = narrow(np.maximum(largest / LARGEST_VALUE, np.float32(2**-17)), self.weight_type)
+        scales = widen(stored, self.weight_type)
+        codes = round_to_e4m3(values / scales, draws)
+        return Encoded(codes, stored, lambda: widen(codes, F8_E4M3) * scales)
 
     def list_slots(self, name: str, shape: Shape, dtype: DType) -> list[Slot]:
         return [Slot(name, F8_E4M3, shape), Slot(f"{name}_scale", dtype, (shape[0], 1))]
@@ -198,7 +196,7 @@ def _decode_modelopt_weight(decoding: Decoding, name: str) -> None:
         codes, table = UnpackedAcross(codes, 4, 2 * codes.columns), E2M1
         overall = decoding.take(f"{name}_scale_2", FLOATS, (1,))
     stored = decoding.take_scales(f"{name}_scale", [F8_E4M3] if table else (*FLOATS, U8))
-    scales, stated = views.as_matrix(stored), [(128, 128)] if len(stored.shape) == 4 else []
+    scales, stated = as_matrix(stored), [(128, 128)] if len(stored.shape) == 4 else []
     block = decoding.find_block(f"{name}_scale", codes.shape, scales.shape, stated)
     grid = Grid(codes, scales, block, table=table, multiplier=overall)
     decoding.put(name, "nvfp4" if table else "fp8", grid)
@@ -232,7 +230,7 @@ def _decode_mxfp4(decoding: Decoding) -> None:
         if block_bytes != 16:
             raise decoding.damaged(f"{name}_blocks", f"has blocks of {block_bytes} bytes")
         scales = decoding.take_scales(f"{name}_scales", (U8, F8_E8M0), packed.shape[:-1])
-        packed = views.reshape(packed, (experts, outputs, blocks * block_bytes))
+        packed = reshape(packed, (experts, outputs, blocks * block_bytes))
         decoding.put(name, "mxfp4", map_matrices(decode_expert, packed, scales), packed=f"{name}_blocks")
 
 

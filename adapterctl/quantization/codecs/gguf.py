@@ -18,11 +18,8 @@ from adapterctl.containers.checkpoint import Slot
 from adapterctl.containers.gguf import Gguf, list_block_types
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.quantization.codec import Codec, Decoding, Encoded, Encoder, Settings
-from adapterctl.tensors import ggml
-from adapterctl.tensors.arrays import Array, np
-from adapterctl.tensors.dtypes import F16, F32, DType
+from adapterctl.tensors import F16, F32, Array, DType, Shape, ggml, np
 from adapterctl.tensors.floats import Draws, pick_levels
-from adapterctl.tensors.ref import Shape
 
 SAME = "same"
 """Each updated weight in the type that it had."""

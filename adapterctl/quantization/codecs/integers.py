@@ -6,9 +6,7 @@ from adapterctl.architectures.part import Part
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Settings, parse_block
 from adapterctl.quantization.views import Flipped, Grid, UnpackedAcross, UnpackedDown
 from adapterctl.storage.text import as_flag, as_number
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import Array
-from adapterctl.tensors.dtypes import I8, I32, I64
+from adapterctl.tensors import I8, I32, I64, Array, views
 
 _OWN_TENSORS = r"(^|\.)(qweight|qzeros|g_idx)"
 _FIELDS = """

@@ -7,9 +7,7 @@ from collections.abc import Iterable
 from adapterctl.architectures.part import Part
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Settings
 from adapterctl.quantization.views import E2M1, Grid, UnpackedAcross, map_matrices
-from adapterctl.tensors import views
-from adapterctl.tensors.dtypes import BY_NAME, F8_E4M3, F8_E8M0, U8
-from adapterctl.tensors.ref import TensorRef
+from adapterctl.tensors import BY_NAME, F8_E4M3, F8_E8M0, U8, TensorRef, views
 
 _FIELDS = "group_size bits mode"
 _MODES = {"affine": (64, 4), "mxfp4": (32, 4), "mxfp8": (32, 8), "nvfp4": (16, 4)}

@@ -58,10 +58,7 @@ from adapterctl.quantization.codecs.gguf import (
 )
 from adapterctl.storage.files import Folder
 from adapterctl.surgery.merge.settings import MergeSettings
-from adapterctl.tensors import floats, ggml, views
-from adapterctl.tensors.arrays import np
-from adapterctl.tensors.dtypes import F16, F32, DType
-from adapterctl.tensors.ref import Shape, TensorRef
+from adapterctl.tensors import F16, F32, DType, Shape, TensorRef, floats, ggml, np, views
 from adapterctl.text import counted, first_few
 
 # llama.cpp computes with these only in floating point, or keeps them so for their weight in the result.

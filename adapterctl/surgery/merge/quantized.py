@@ -36,9 +36,7 @@ from adapterctl.quantization.views import Flipped
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import read_json_object
 from adapterctl.surgery.merge.settings import MergeSettings, is_recomputable
-from adapterctl.tensors import views
-from adapterctl.tensors.arrays import np
-from adapterctl.tensors.dtypes import F8_E4M3
+from adapterctl.tensors import F8_E4M3, np, views
 from adapterctl.text import counted, first_few
 
 _MEASURED_WEIGHTS = 64

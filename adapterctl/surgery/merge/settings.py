@@ -11,9 +11,9 @@ from typing import Any
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.language.gguf import EMBEDDING, require_known
 from adapterctl.checks.faults import explain, require_sound
-from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.containers.checkpoint import Checkpoint, Source
 from adapterctl.containers.sidecars import list_tokenizer_files
-from adapterctl.containers.sources import Source, locate
+from adapterctl.containers.sources import locate
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import as_error, note
 from adapterctl.execution.destination import Destination
@@ -24,7 +24,7 @@ from adapterctl.plan.provenance import ReceiptMerge
 from adapterctl.plan.tokenizer import Tokenizer, holds_tokenizer
 from adapterctl.quantization.codecs import gguf
 from adapterctl.storage.files import Folder
-from adapterctl.tensors.dtypes import DType, parse_output_dtype
+from adapterctl.tensors import DType, parse_output_dtype
 
 
 @dataclass(frozen=True, kw_only=True)

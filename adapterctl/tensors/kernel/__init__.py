@@ -8,7 +8,7 @@ import os
 from typing import TYPE_CHECKING
 
 from adapterctl.errors import UsageError
-from adapterctl.tensors.dtypes import BF16, F16, F32, DType
+from adapterctl.tensors import BF16, F16, F32, DType
 
 if TYPE_CHECKING:
     from adapterctl.tensors.kernel import _compiled as compiled

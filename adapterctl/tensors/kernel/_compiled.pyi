@@ -3,7 +3,7 @@
 An output may be the very buffer of the source, if their types are of one width.
 """
 
-from adapterctl.tensors.arrays import Array
+from adapterctl.tensors import Array
 
 _Buffer = Array | memoryview
 _Draws = tuple[int, int] | None

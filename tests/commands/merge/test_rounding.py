@@ -12,8 +12,7 @@ from adapterctl.compute.cpu import Cpu
 from adapterctl.compute.cuda import TorchDevice
 from adapterctl.quantization.codecs.bitsandbytes import LEVELS
 from adapterctl.storage.names import RECEIPT
-from adapterctl.tensors import floats, kernel
-from adapterctl.tensors.dtypes import BF16, F16
+from adapterctl.tensors import BF16, F16, floats, kernel
 from adapterctl.tensors.floats import pick_levels, pick_neighbours, seed_draws
 from tests.support.files import Q, factors, random, read_tensors, write_adapter, write_base
 from tests.support.gguf_files import read_stored, read_values, tiny_family, write_gguf_model

@@ -29,8 +29,7 @@ from adapterctl.architectures.diffusion.rules import (
     within,
 )
 from adapterctl.errors import Code, UnsupportedError
-from adapterctl.tensors import views
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import Shape, views
 
 
 # Stable Diffusion 3 and 3.5, whose native names are those of Stability's MMDiT.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from adapterctl.adapters.names import parents
 from adapterctl.architectures.diffusion.family import KOHYA_ENDINGS, Denoiser, Reads
 from adapterctl.architectures.diffusion.rules import TWO_LINEARS, Names, Rule, nest, rename, rename_each
-from adapterctl.tensors.ref import Shape
+from adapterctl.tensors import Shape
 
 _USUAL_DEPTH = 3
 _LEVELS = 6
