@@ -15,8 +15,7 @@ from adapterctl.containers.sources import Located, locate, open_in
 from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import DIALECTS, READABLE, detect
-from adapterctl.errors import UsageError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.pooled_folder import with_pooled_files

@@ -9,8 +9,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 from adapterctl.adapters.selection import Layers, Scales
 from adapterctl.containers.checkpoint import Source
-from adapterctl.errors import UsageError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import Code, UsageError
 
 Weighted = Source | tuple[Source, float]
 """A path, `path:0.5`, or a path and its weight."""

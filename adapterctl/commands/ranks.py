@@ -15,8 +15,7 @@ from adapterctl.compute.lowrank import Goal, ModuleFit, join_fits
 from adapterctl.compute.mixing import Method
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.dialects.registry import READABLE
-from adapterctl.errors import UsageError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import warn
 from adapterctl.surgery.factorise import (
     FactorSettings,

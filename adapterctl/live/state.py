@@ -8,8 +8,7 @@ from typing import Literal
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from adapterctl.errors import UnsupportedError, UsageError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.integrations.adapters import choose_adapter, collect_adapter_tensors
 from adapterctl.integrations.tensors import (
     gather_whole,

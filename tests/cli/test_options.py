@@ -11,7 +11,7 @@ import adapterctl
 from adapterctl.commands.command import Report, command
 from adapterctl.commands.merge import MergeOptions
 from adapterctl.commands.options import Flag
-from adapterctl.errors.codes import Code
+from adapterctl.errors import Code
 from adapterctl.errors.findings import note
 from docs.generate import generate_files
 

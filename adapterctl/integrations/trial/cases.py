@@ -10,8 +10,7 @@ import torch
 import transformers
 
 from adapterctl.checks.prompts import Chat, Example, join_texts
-from adapterctl.errors import UnsupportedError, missing_extra
-from adapterctl.errors.codes import Code
+from adapterctl.errors import Code, UnsupportedError, missing_extra
 from adapterctl.integrations.pretrained import Loading, load_pretrained
 
 Inputs = dict[str, torch.Tensor]

@@ -15,8 +15,7 @@ import torch
 from adapterctl.checks.prompts import Example
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import list_homes
-from adapterctl.errors import AdapterctlError, InputError, UnsupportedError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.integrations.pretrained import (
     Loading,
     has_tokenizer,

@@ -19,8 +19,7 @@ from adapterctl.adapters.names import is_under, parents
 from adapterctl.architectures.configs import text_configs
 from adapterctl.binding.bind import HEADS
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.errors import UnsupportedError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import Code, UnsupportedError
 from adapterctl.integrations.adapters import attach, prepare_restoration, read_stored
 from adapterctl.integrations.pretrained import (
     Loading,

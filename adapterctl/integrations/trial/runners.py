@@ -24,8 +24,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from adapterctl.errors import InputError, UnsupportedError
-from adapterctl.errors.codes import Code
+from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.execution.threads import map_with_progress, track_progress
 from adapterctl.integrations.trial.cases import Case, Inputs
 from adapterctl.integrations.wrappers import unwrap
