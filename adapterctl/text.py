@@ -1,7 +1,5 @@
 """Counts, sizes and shell commands, as messages spell them."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import subprocess

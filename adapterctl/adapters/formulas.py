@@ -1,7 +1,5 @@
 """Formulas, which apply an update to a tile, and what they ask of a device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol

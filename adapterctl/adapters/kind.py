@@ -1,7 +1,5 @@
 """A kind of adapter, as files store it: its keys, its config fields, and how its tensors become an update."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol

@@ -1,7 +1,5 @@
 """Dotted names, compared by whole segments. In a diffusion adapter, the first segment is a component."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """The globs, layers and blocks (IN04, MID, BASE) that choose tensors, or give some modules a weight."""
 
-from __future__ import annotations
-
 import fnmatch
 import math
 import re

@@ -1,7 +1,5 @@
 """The configs inside a model's config.json."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """One part of a model: a set of weights, by their names in the files and in memory, and its config."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field

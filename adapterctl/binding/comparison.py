@@ -1,7 +1,5 @@
 """A tuned model's tensors in pairs with its base's, and which of them LoRA can update."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,7 +1,5 @@
 """A diffusion adapter under the names that each model of a base stores."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """An adapter for experts, converted between one update per expert and one per fused parameter."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
 

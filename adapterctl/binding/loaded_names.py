@@ -1,7 +1,5 @@
 """A base's names as the class that an adapter was trained on has them in memory."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

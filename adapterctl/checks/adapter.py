@@ -1,7 +1,5 @@
 """Findings about an adapter: what it holds or lacks, and whether a loader would apply it to its base."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import json

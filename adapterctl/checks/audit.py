@@ -1,7 +1,5 @@
 """Findings about a merged model, whose tensors, config and files are held against the merge's plan."""
 
-from __future__ import annotations
-
 import re
 import statistics
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The faults that reading and binding record, as findings that `check`, `inspect` and `merge` share."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 

@@ -1,7 +1,5 @@
 """Findings about a whole model: its index, config and tokenizer against its tensors."""
 
-from __future__ import annotations
-
 import fnmatch
 import itertools
 import re

@@ -1,7 +1,5 @@
 """The prompts that `check --run` gives the models, from the files that TRL and OpenAI's fine-tuning take."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """What a runtime would refuse or silently ignore. docs/check.md names the versions described."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import math

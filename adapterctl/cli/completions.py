@@ -1,7 +1,5 @@
 """Static completion scripts, so that pressing Tab never starts Python."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

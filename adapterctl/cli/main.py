@@ -1,7 +1,5 @@
 """The entry point, and the parser that typer builds from the commands and their options."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import inspect

@@ -1,7 +1,5 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading

@@ -1,7 +1,5 @@
 """What every command is made of: its report, and the wrapper that makes its `run` function public."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """From a command's arguments to its adapters."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

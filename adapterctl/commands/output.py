@@ -1,7 +1,5 @@
 """The last step of every command that writes: one output, or one for each file in a folder of LoRAs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace

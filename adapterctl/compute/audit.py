@@ -1,7 +1,5 @@
 """How many times a tensor holds an update, given the tensor it started from."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Tiles on the CPU, with the kernel or numpy. One `Cpu` belongs to one thread and reuses its buffers."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Tiles on a torch device. Each worker has a stream of its own, so one's transfers overlap another's work."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Several updates or tensors made into one, tile by tile: their sum, TIES, DARE, mean or difference."""
 
-from __future__ import annotations
-
 import functools
 import math
 import zlib

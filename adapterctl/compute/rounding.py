@@ -1,7 +1,5 @@
 """Rounding that keeps the update: to nearest or stochastically, and onto a quantized weight's own levels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

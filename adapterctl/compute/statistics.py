@@ -1,7 +1,5 @@
 """Facts about values: finiteness, the size of an update, and how far apart two tensors or updates are."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The worker that turns a step into its bytes, and the device that it computes on."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterator

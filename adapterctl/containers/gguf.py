@@ -1,7 +1,5 @@
 """GGUF files as tables of tensors. Quantized tensors read as the float32 values that they stand for."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """A GGUF file's header. Entries stay the bytes that they were, so that an output can repeat them exactly."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import struct

@@ -1,7 +1,5 @@
 """The containers that adapterctl knows. Every list of suffixes comes from here."""
 
-from __future__ import annotations
-
 from adapterctl.containers.checkpoint import Container
 from adapterctl.containers.gguf import Gguf
 from adapterctl.containers.safetensors import Safetensors

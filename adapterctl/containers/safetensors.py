@@ -1,7 +1,5 @@
 """The safetensors header. The library exposes no offsets and cannot write in parts, so this is ours."""
 
-from __future__ import annotations
-
 import functools
 import json
 import math

@@ -1,7 +1,5 @@
 """The files around the weights: which ones a loader reads, and why each of the others is left out."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import posixpath

@@ -1,7 +1,5 @@
 """From what the user typed to a `Checkpoint`: a file, an index, a folder, a Hub id or a step of a run."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os

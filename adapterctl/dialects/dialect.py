@@ -1,7 +1,5 @@
 """A dialect: one way to spell an adapter in files. It never opens a file for writing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any

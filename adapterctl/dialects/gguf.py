@@ -1,7 +1,5 @@
 """llama.cpp's LoRA files."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

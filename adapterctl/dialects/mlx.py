@@ -1,7 +1,5 @@
 """mlx-lm's adapters: transposed factors, and one rank and one scale in a config of its own."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Regular expressions from files and flags, with a bound on what they may cost."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re

@@ -1,7 +1,5 @@
 """The dialects, and how an input is matched to one."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple

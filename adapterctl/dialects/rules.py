@@ -1,7 +1,5 @@
 """The user's rules for new keys, from flags or from a rules file."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping

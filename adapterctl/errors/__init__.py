@@ -1,7 +1,5 @@
 """What failed, where, and what to try."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from adapterctl.errors.codes import Code as Code

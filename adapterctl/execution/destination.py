@@ -1,7 +1,5 @@
 """Where an output goes, whether it may, and which files it replaces."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import functools

@@ -1,7 +1,5 @@
 """A checkpoint that was saved to each node's own disk, seen by process 0 as one folder."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Running a plan: it is checked, staged, written by all processes and threads, flushed and committed."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Tensors that are computed before the plan is made, kept out of memory until they are written."""
 
-from __future__ import annotations
-
 import contextlib
 import tempfile
 import threading

@@ -1,7 +1,5 @@
 """From a plan to tasks: where each byte of each file goes, and which process writes it."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 from abc import ABC, abstractmethod

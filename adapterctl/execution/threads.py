@@ -1,7 +1,5 @@
 """Work on a few threads, and its progress. The kernel, numpy and file calls let other threads run."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import os

@@ -1,7 +1,5 @@
 """The adapters in a live model: their names, settings and tensors, and the loading of saved ones."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

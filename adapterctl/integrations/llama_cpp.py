@@ -1,7 +1,5 @@
 """llama.cpp's converter, which runs as a program of its own."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """Ollama's Modelfile: a model's chat template in Go's template language, and the texts that end an answer."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """A learned prefix on a live model, kept in float32: in ChatGLM's own encoder, or through peft."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A transformers model from a folder or the Hub, with its tokenizer and a collator."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -3,8 +3,6 @@
 Gathering is collective: every process must make the same calls, with the same parameters in the same order.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Seeing through what training puts around a model: DDP, DeepSpeed, torch.compile and peft."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """A base with its tokenizer and a collator: alone, merged, with named adapters, or with a prefix."""
 
-from __future__ import annotations
-
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A multimodal fine-tune: LoRA on the language model, with the tower and the aligner trained whole."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

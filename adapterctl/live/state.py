@@ -1,7 +1,5 @@
 """The state of a live model's adapters, and of its base without them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """The networks in a diffusion model's files: which component each is, and of which family."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections import defaultdict

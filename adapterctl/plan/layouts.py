@@ -1,7 +1,5 @@
 """The only ways to write a model: as safetensors with their side files, or as one GGUF file."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Local paths in an output's configs, headers and cards. Only those that a loader needs are published."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """A plan: every file of an output, and the step that makes each tensor, as plain data."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace

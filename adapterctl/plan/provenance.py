@@ -1,7 +1,5 @@
 """What a model says of where it came from: its receipt, card, licences and the notes of its trainer."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools

@@ -3,8 +3,6 @@
 A writer adds its weights to the plan, and then calls one of these for each input that the output stands for.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
 import json

@@ -1,7 +1,5 @@
 """The config.json that was saved with a checkpoint, as a difference from that of its base."""
 
-from __future__ import annotations
-
 import copy
 import json
 import re

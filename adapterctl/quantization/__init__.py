@@ -1,7 +1,5 @@
 """Quantized bases: each format's tensors, seen as the floating-point weights that they stand for."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import re

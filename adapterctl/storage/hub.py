@@ -4,8 +4,6 @@ The cache has only the files that some program once needed. So the full listing 
 file that is listed but not cached is an error when it is needed, and not a file that does not exist.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

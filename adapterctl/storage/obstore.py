@@ -1,7 +1,5 @@
 """Buckets of Google's and Azure's. obstore finds the credentials, signs and retries."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 import uuid

@@ -1,7 +1,5 @@
 """Which store an address belongs to. Hub ids are told here, without importing huggingface_hub."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

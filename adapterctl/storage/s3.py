@@ -1,7 +1,5 @@
 """S3 buckets. botocore finds the credentials, signs and retries."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import functools

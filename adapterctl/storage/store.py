@@ -1,7 +1,5 @@
 """A place where bytes live, and what it provides so that an output in it is whole or absent."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """JSON and other text files, as editors on any system save them."""
 
-from __future__ import annotations
-
 import json
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """The sum or the mean of adapters, the mean of whole models, and the refusal of inputs that have neither."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import math

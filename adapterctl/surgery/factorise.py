@@ -1,7 +1,5 @@
 """Updates made into factors, exactly or at a lower rank, and the adapters that go in and come out."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A learned prefix or prompt, together with the base that it must fit."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

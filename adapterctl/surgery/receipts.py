@@ -1,7 +1,5 @@
 """What a merge records in its receipt and its card, and what receipts show of earlier merges."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import itertools

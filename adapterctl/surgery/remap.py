@@ -3,8 +3,6 @@
 A plain model leaves the chain after the first step, and so do keys that the user's rules dictate.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePath

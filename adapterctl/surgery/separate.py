@@ -1,7 +1,5 @@
 """An adapter and its base, taken apart from a training checkpoint that holds both."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import re

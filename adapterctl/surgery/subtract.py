@@ -1,7 +1,5 @@
 """The difference between a tuned model and its base, as an adapter."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

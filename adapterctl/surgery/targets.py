@@ -1,7 +1,5 @@
 """A base may be several models: a pipeline has a folder for each, and a single file a prefix."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """A vision tower's weights, moved out of an adapter or a model to `vit.safetensors`, and back."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace

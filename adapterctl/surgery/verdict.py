@@ -1,7 +1,5 @@
 """How writers heed the checks that `check` runs on an adapter."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection, Iterable
 

@@ -1,7 +1,5 @@
 """ggml's tensor types, as the gguf package lists them. A quantized type's element is a whole block."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections.abc import Iterable

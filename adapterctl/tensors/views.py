@@ -1,7 +1,5 @@
 """Lazy views of tensors: slices, joins, transposes and casts. Nothing is read until bytes are asked for."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math

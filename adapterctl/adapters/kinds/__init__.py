@@ -1,7 +1,5 @@
 """The kinds that have a streaming formula."""
 
-from __future__ import annotations
-
 from adapterctl.adapters.kind import Kind
 from adapterctl.adapters.kinds import ia3, lora, lycoris
 

@@ -1,7 +1,5 @@
 """IA3: each output, or for feed-forward layers each input, is multiplied by a learned number."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix, load_column

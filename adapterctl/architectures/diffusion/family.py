@@ -3,8 +3,6 @@
 A module has two names: the one in diffusers, and the native one in the model's original code.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -3,8 +3,6 @@
 Where several give the same result, the first is used.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import re

@@ -3,8 +3,6 @@
 In a rule or a table of names, `*` stands for a block's number.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Experts under either layout: one tensor each, as in most files, or two fused tensors per layer."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable, Mapping

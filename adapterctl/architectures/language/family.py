@@ -1,7 +1,5 @@
 """What transformers says of a model type: from the stored answers where they hold, or else by asking it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

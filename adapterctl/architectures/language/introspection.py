@@ -3,8 +3,6 @@
 The answers are JSON values, which `make describe` stores for every type that transformers ships.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import inspect

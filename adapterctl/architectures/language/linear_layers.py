@@ -1,7 +1,5 @@
 """Which of a float model's weights transformers quantizes."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Mistral's own layout, `consolidated.safetensors` with `params.json`, as rules to transformers' names."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 

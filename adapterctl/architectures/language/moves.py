@@ -1,7 +1,5 @@
 """Prefix changes that take an adapter's names to a base's, where no known rename does."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Which tensors of a multimodal model belong to its towers, its aligners and its language model."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass

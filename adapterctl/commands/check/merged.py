@@ -1,7 +1,5 @@
 """`check --merged`: hold a merge that any tool made against the plan that `merge` would run."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What `check` reports."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from adapterctl.commands.command import Report

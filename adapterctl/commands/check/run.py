@@ -1,7 +1,5 @@
 """`check`: everything that is wrong with some adapters, or with a merge of them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from dataclasses import replace

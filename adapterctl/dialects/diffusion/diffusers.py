@@ -1,7 +1,5 @@
 """diffusers' dialect: peft's keys behind a component's name, with each component's config in the header."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

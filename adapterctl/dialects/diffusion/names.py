@@ -4,8 +4,6 @@ Names that no family explains, or that two explain differently, stay as they are
 `diffusion_model.`, until a base or `--family` says what they mean.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace

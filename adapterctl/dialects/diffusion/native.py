@@ -3,8 +3,6 @@
 kohya and LyCORIS write underscores for the dots in a name, and ComfyUI keeps the dots.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """The writer that keeps the keys of a diffusion file, so that its loaders still match them."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import defaultdict

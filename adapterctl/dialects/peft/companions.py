@@ -1,7 +1,5 @@
 """Weight files that travel beside an adapter: ms-swift's tower, and LLaVA's projector."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """adapter_config.json: its checked values, peft's rules for matching modules, and each release's fields."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """The keys of peft's adapter files and live state dicts, parsed by position."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """The reader of peft's dialect: adapter files, live state dicts, and loralib's spelling of them."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections import defaultdict

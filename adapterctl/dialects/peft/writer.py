@@ -1,7 +1,5 @@
 """The writer of peft's dialect: the keys as peft saves them, and a config that names exactly those."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import math

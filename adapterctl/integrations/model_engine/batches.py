@@ -1,7 +1,5 @@
 """The model engine: peft merges each layer, and the result takes the place of a formula in a plan."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import warnings

@@ -1,7 +1,5 @@
 """One adapter, put on a skeleton by peft. Its layers can then be merged one at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import io

@@ -1,7 +1,5 @@
 """The prompts as a model takes them: tokens, with a picture or a sound where it needs one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """What the three models of a trial give on the same inputs, and how far apart that is."""
 
-from __future__ import annotations
-
 import gc
 import math
 import os

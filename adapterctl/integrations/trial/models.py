@@ -1,7 +1,5 @@
 """The models of a trial: how each is loaded, in what type, and what of it stays on the disk."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import gc

@@ -1,7 +1,5 @@
 """A model in transformers or in llama.cpp, as something that answers prompts and scores answers."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

@@ -1,7 +1,5 @@
 """bitsandbytes' formats: NF4 and FP4 in blocks, with plain or nested scales, and LLM.int8() by rows."""
 
-from __future__ import annotations
-
 import functools
 import json
 import math

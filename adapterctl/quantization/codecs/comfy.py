@@ -1,7 +1,5 @@
 """ComfyUI's single files: FP8, int8, NVFP4 and MXFP8, which a description of each layer names."""
 
-from __future__ import annotations
-
 import json
 import struct
 from dataclasses import dataclass

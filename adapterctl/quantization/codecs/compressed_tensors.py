@@ -4,8 +4,6 @@ Its config picks schemes by module class, which files do not record. So the tens
 is, and the config only settles what their shapes leave open.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 from dataclasses import replace

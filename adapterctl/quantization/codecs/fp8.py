@@ -4,8 +4,6 @@ This covers transformers' formats, NVIDIA's ModelOpt and gpt-oss's MXFP4.
 Their kernels multiply the exact codes and scale the sums, so these weights are decoded without rounding.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """GGUF's quantized weights. The container decodes them, and the gguf package or llama.cpp encodes them."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import re

@@ -1,7 +1,5 @@
 """GPTQ, AWQ and ChatGLM's format: integers, with a scale for each group of inputs or for each row."""
 
-from __future__ import annotations
-
 from adapterctl.architectures.part import Part
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Settings, parse_block
 from adapterctl.quantization.views import Flipped, Grid, UnpackedAcross, UnpackedDown

@@ -1,7 +1,5 @@
 """MLX's quantized models: integers with a scale and a bias for each group, and MXFP4, MXFP8 and NVFP4."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from adapterctl.architectures.part import Part

@@ -1,7 +1,5 @@
 """What `merge` does for a GGUF output beyond its plan: llama.cpp's conversion, and Ollama's Modelfile."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """From adapters and a base to every tensor and file of their merge."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import importlib.util

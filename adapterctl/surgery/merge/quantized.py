@@ -1,7 +1,5 @@
 """Quantization in a merge: the base as QLoRA saw it, and an output in the base's format or a new one."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Sequence

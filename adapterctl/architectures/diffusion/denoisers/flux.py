@@ -1,7 +1,5 @@
 """The families of Black Forest Labs: Flux.1, Flux.2 and Flux.3."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The families of image models, other than Stable Diffusion's UNet and Flux."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 

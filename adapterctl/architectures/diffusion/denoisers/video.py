@@ -1,7 +1,5 @@
 """The families of video and audio models."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 
