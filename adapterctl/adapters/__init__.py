@@ -1,1 +1,1 @@
-"""What an adapter means. Knows no file format."""
+"""What an adapter means, apart from how its files spell it."""

@@ -1,1 +1,1 @@
-"""All that we know of models."""
+"""What is known of language models and of diffusion families."""

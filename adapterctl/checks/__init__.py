@@ -1,1 +1,1 @@
-"""What is wrong with an adapter, and its repair."""
+"""Findings about adapters, models and runtimes, and the audit of a merge."""

@@ -1,1 +1,1 @@
-"""Parse, call, show: the only user of typer and rich."""
+"""The command line, which parses, calls and shows. It is the only user of typer and rich."""

@@ -1,1 +1,1 @@
-"""Checkpoint to Adapter and back. Never writes a file."""
+"""Dialects, which read a checkpoint as an `Adapter` and spell one as tensors. They write no file."""

@@ -1,1 +1,1 @@
-"""Runs any plan. Knows no command."""
+"""The running of any plan, on threads and processes. It knows no command."""

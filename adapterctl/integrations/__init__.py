@@ -1,1 +1,1 @@
-"""Models in memory: the only user of peft, transformers and deepspeed."""
+"""Models in memory, through peft, transformers and deepspeed, and the calls to llama.cpp."""

@@ -1,1 +1,1 @@
-"""Image and video models."""
+"""What is known of image and video models."""

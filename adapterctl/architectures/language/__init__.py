@@ -1,1 +1,1 @@
-"""transformers' models."""
+"""What is known of the models that transformers ships."""
