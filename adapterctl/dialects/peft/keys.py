@@ -9,7 +9,6 @@ from adapterctl.adapters.names import PEFT_PREFIX, WRAPPERS, unwrapped
 # peft's own layers between a module and the tensors that it wraps.
 PEFT_LAYERS = ("base_layer", "token_adapter")
 
-# What each field means to us. A field that is set and is not listed here is refused.
 PROMPT_METHODS = ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "MULTITASK_PROMPT_TUNING", "CPT", "CARTRIDGE")
 
 PARAMETER_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
@@ -90,11 +89,16 @@ class MethodKey(NamedTuple):
     """The key as peft saves it."""
 
 
+def spell_tensor_prefix(method: str) -> str:
+    """How the names of a method's tensors begin. That also holds for the methods of a later peft."""
+    return _TENSOR_PREFIXES.get(method, f"{method.lower()}_")
+
+
 def split_key(key: str, method: str) -> MethodKey:
     if method in VERBATIM_METHODS:
         return MethodKey("", False, None, ".".join(s for s in key.split(".") if s not in WRAPPERS))
     segments = unwrapped(key).split(".")
-    prefixes = (_TENSOR_PREFIXES.get(method, f"{method.lower()}_"), "trainable_tokens_")
+    prefixes = (spell_tensor_prefix(method), "trainable_tokens_")
     index = next((i for i, segment in enumerate(segments) if i and segment.startswith(prefixes)), None)
     if index is None:
         parsed = parse_key(key)

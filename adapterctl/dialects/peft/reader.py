@@ -30,6 +30,7 @@ from adapterctl.dialects.peft.keys import (
     adapter_names,
     has_role,
     parse_key,
+    spell_tensor_prefix,
     split_key,
 )
 from adapterctl.dialects.peft.writer import HEADER_CONFIG, write
@@ -37,7 +38,7 @@ from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
-from adapterctl.storage.text import parse_json
+from adapterctl.storage.text import parse_json, read_leniently
 from adapterctl.tensors import views
 
 _ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
@@ -55,7 +56,22 @@ def recognises(checkpoint: Checkpoint) -> bool:
         any(has_role(key) or _is_prompt(key) for key in checkpoint.tensors)
         or HEADER_CONFIG in checkpoint.metadata
         or any(name.startswith("adapter_model.") for name in checkpoint.shards)
+        or _holds_other_method(checkpoint)
     )
+
+
+def _holds_other_method(checkpoint: Checkpoint) -> bool:
+    """Whether it has tensors of a method without a formula, by the config beside it or by peft's prefix."""
+    stated = read_leniently(checkpoint.folder, ADAPTER_CONFIG) if checkpoint.folder else None
+    own = str(as_section(stated).get("peft_type", "LORA")).strip().upper()
+    wrapped = [key for key in checkpoint.tensors if PEFT_PREFIX in key]
+    suspects = dict.fromkeys(FIRST_RELEASE_OF, wrapped) | {own: list(checkpoint.tensors)}
+    return any(_has_tensors_of(method, keys) for method, keys in suspects.items() if method not in KINDS)
+
+
+def _has_tensors_of(method: str, keys: Iterable[str]) -> bool:
+    prefix, text = spell_tensor_prefix(method), " ".join(keys)
+    return f".{prefix}" in text or f".internal_{prefix}" in text  # The latter is X-LoRA's.
 
 
 def find_config(checkpoint: Checkpoint, options: ReadOptions, name: str | None = None) -> PeftConfig | None:
@@ -197,10 +213,9 @@ def _is_other_method(adapter: Adapter) -> bool:
         adapter.dialect = PEFT if "prompt_embeddings" in tensors else CHATGLM
     if adapter.method in KINDS:
         return False
-    prefix = f".{adapter.method.lower()}_"  # As the tensors of a later peft's methods begin.
     if adapter.method in PROMPT_METHODS:
         adapter.add_fault(Code.PROMPT_METHOD, adapter.method)
-    elif adapter.method not in FIRST_RELEASE_OF and not any(prefix in key for key in tensors):
+    elif adapter.method not in FIRST_RELEASE_OF and not _has_tensors_of(adapter.method, tensors):
         guesses = difflib.get_close_matches(adapter.method, FIRST_RELEASE_OF, n=1)
         cause = ", perhaps for ".join([f"is {adapter.method:.60}", *guesses])
         adapter.add_fault(Code.UNKNOWN_METHOD, "peft_type", cause)

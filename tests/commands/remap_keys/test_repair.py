@@ -109,11 +109,32 @@ def test_any_method_is_repaired_from_live_keys_and_follows_a_base(method, model,
         assert_same_logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "bound"), wrapped)
 
 
-def test_another_method_is_written_as_an_adapter_whatever_its_file_was_called(model, tmp_path):
-    _, adapter, wrapped = save_pair(tmp_path, model, copy.deepcopy(OTHER_METHODS["adalora"]))
+@pytest.mark.parametrize("damage", [str, DAMAGE["bare"]], ids=["sound", "bare"])
+@pytest.mark.parametrize("method", ["adalora", "oft", "vera", "ln-tuning"])
+def test_another_method_is_written_as_an_adapter_whatever_its_file_was_called(
+    method, damage, model, tmp_path
+):
+    _, adapter, wrapped = save_pair(tmp_path, model, copy.deepcopy(OTHER_METHODS[method]))
+    rewrite_keys(adapter, damage)
     (adapter / "adapter_model.safetensors").rename(adapter / "model.safetensors")
     adapterctl.remap_keys(adapter, output=tmp_path / "out")
     assert_same_logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "out"), wrapped)
+
+
+def test_another_method_away_from_its_config_is_no_plain_model(model, tmp_path):
+    _, adapter, wrapped = save_pair(tmp_path, model, copy.deepcopy(OTHER_METHODS["oft"]))
+    lone = (adapter / "adapter_model.safetensors").rename(tmp_path / "model.safetensors")
+    with pytest.raises(adapterctl.AdapterctlError, match="--config"):
+        adapterctl.remap_keys(lone, output=tmp_path / "out")
+    adapterctl.remap_keys(lone, config=adapter, output=tmp_path / "out")
+    assert_same_logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "out"), wrapped)
+
+
+def test_a_model_stays_one_beside_the_config_of_another_method(model, tmp_path):
+    base, adapter, _ = save_pair(tmp_path, model, copy.deepcopy(OTHER_METHODS["oft"]))
+    (adapter / "adapter_config.json").rename(base / "adapter_config.json")
+    adapterctl.remap_keys(base, output=tmp_path / "out")
+    assert_same_logits(tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), model)
 
 
 def test_a_prompt_keeps_its_one_unprefixed_key(tmp_path):
