@@ -18,7 +18,7 @@ from adapterctl.adapters.update import read_number
 from adapterctl.architectures.diffusion.family import Denoiser
 from adapterctl.architectures.diffusion.registry import find_text_encoder
 from adapterctl.checks.faults import offer
-from adapterctl.dialects.dialect import WriteOptions
+from adapterctl.dialects.dialect import DialectRefusal, WriteOptions
 from adapterctl.dialects.diffusion import diffusers, native
 from adapterctl.dialects.diffusion.names import list_families, split_prefix, standardise_names
 from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, DiffusionKey, parse_keys
@@ -48,7 +48,7 @@ def _check_diffusers(
     try:
         diffusers.write(adapter, WriteOptions())
     except AdapterctlError as error:
-        reason = error.message.rpartition("for diffusers: ")[2]
+        reason = error.reason if isinstance(error, DialectRefusal) else error.message
         yield Finding(Code.RUNTIME_REFUSES, adapter.label, reason, error.details, error.hint)
         return
     if skipped := list_skipped_by_diffusers(spellings, family):

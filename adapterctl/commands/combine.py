@@ -7,11 +7,8 @@ from typing import Annotated
 from adapterctl.architectures.part import Part
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import (
-    make_read_options,
-    make_selection,
-    open_named,
+    make_reader,
     open_weighted,
-    require_run,
     split_weights,
 )
 from adapterctl.commands.options import ADAPTER_FLAGS, Flag, Weighted
@@ -26,7 +23,6 @@ from adapterctl.models.model import Model
 from adapterctl.surgery.combine import average_set_values, divide_weights, gather_terms, plan_mean
 from adapterctl.surgery.factorise import fuse_as_stored, take_factors
 from adapterctl.surgery.verdict import Bases
-from adapterctl.tensors import parse_output_dtype
 from adapterctl.text import counted
 
 
@@ -98,8 +94,7 @@ class CombineReport(ReworkReport):
 @command(CombineOptions)
 def combine(options: CombineOptions) -> CombineReport:
     """Write the weighted sum of `adapters`, their TIES or DARE merge, or the mean of adapters or models."""
-    destination, dtype = make_destination(options), parse_output_dtype(options.dtype)
-    sources = _list_sources(options)
+    destination, sources = make_destination(options), _list_sources(options)
     report = _start_report(options)
     if is_mean := report.method == "mean":
         sources = divide_weights(sources)
@@ -109,8 +104,8 @@ def combine(options: CombineOptions) -> CombineReport:
         destination.check_early([model.checkpoint for model in models])
         report.content, report.saved_whole = "model", list(models[0].checkpoint.tensors)
         report.adapters = [CombinedAdapter(m.label, w, "", 0) for m, w in zip(models, shares, strict=True)]
-        return write_output(report, plan_mean(models, shares, dtype, destination.is_file), destination)
-    opened, weights = open_weighted(sources, options, make_selection(options))
+        return write_output(report, plan_mean(models, shares, destination), destination)
+    opened, weights = open_weighted(sources, options)
     bases: Bases = {}
     read = [take_factors(adapter, bases) for adapter in opened]
     for adapter, weight in zip(read, weights, strict=True):
@@ -120,7 +115,7 @@ def combine(options: CombineOptions) -> CombineReport:
     used = inputs = fuse_as_stored(read, options.to)
     if is_mean:
         weights, used = [w for w in weights if w], [a for a, w in zip(inputs, weights, strict=True) if w]
-        used = average_set_values(used, weights, dtype)
+        used = average_set_values(used, weights, destination.dtype)
     result, terms = gather_terms(used, weights, options.goal is not None, is_mean)
     if not terms:
         options.refuse_flags(["rank", "keep"], "the adapters have no rank")
@@ -157,12 +152,12 @@ def _list_sources(options: CombineOptions) -> list[tuple[Source, float]]:
 
 def _open_models(sources: Sequence[tuple[Source, float]], options: CombineOptions) -> list[Part]:
     """Open the inputs as whole models, or none of them if the first is no plain model."""
-    reading = make_read_options(options, one_of_several=len(sources) > 1)
-    first = open_named(sources[0][0], reading, options.revision)[0]
+    reader = make_reader(options, one_of_several=len(sources) > 1)
+    first = reader.open_checkpoint(sources[0][0])
     if not is_plain_model(first):
         return []
-    models = [first, *(open_named(source, reading, options.revision)[0] for source, _ in sources[1:])]
-    require_run(reading, models)
+    models = [first, *(reader.open_checkpoint(source) for source, _ in sources[1:])]
+    reader.require_run(models)
     flags = (*ADAPTER_FLAGS, "adapter_name", "config", "rank", "keep", "to", "include", "exclude", "layers")
     options.refuse_flags(flags, f"{first.label} is a whole model")
     return [Model.of(checkpoint).stored for checkpoint in models]

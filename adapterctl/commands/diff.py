@@ -11,19 +11,18 @@ from adapterctl.adapters.update import Update
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import Report, command
-from adapterctl.commands.inputs import make_read_options, make_selection, open_named, require_run
+from adapterctl.commands.inputs import make_reader
 from adapterctl.commands.options import Flag
 from adapterctl.compute.statistics import measure_tensor_distance, measure_update_distance
 from adapterctl.containers.checkpoint import Checkpoint, Source
-from adapterctl.containers.sources import Located, locate
-from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.names import standardise_names
 from adapterctl.dialects.peft.config import IRRELEVANT
-from adapterctl.dialects.registry import detect, read_adapter
+from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.threads import map_with_progress, parallel_map
-from adapterctl.models.model import Model, decode_if_known, is_pipeline_folder, open_model
+from adapterctl.models.model import Model, decode_if_known, open_pipeline
+from adapterctl.surgery.reader import Reader
 from adapterctl.tensors import TensorRef, has_same_bytes, views
 from adapterctl.text import as_argument, command_line
 
@@ -110,14 +109,11 @@ class DiffReport(Report):
 @command(DiffOptions)
 def diff(options: DiffOptions) -> DiffReport:
     """Compare two models tensor by tensor, or two adapters by each module's effective update."""
-    reading, selection = make_read_options(options, one_of_several=True), make_selection(options)
-    opened = [_open_input(source, reading, options.revision) for source in (options.a, options.b)]
-    a, b = (checkpoint for checkpoint, _ in opened)
-    require_run(reading, [a, b])
-    report = DiffReport(a=a.label, b=b.label)
-    adapters = []
-    if detect(a) and detect(b):
-        adapters = [read_adapter(checkpoint, own, selection) for checkpoint, own in opened]
+    reader = make_reader(options, one_of_several=True)
+    a, b = (_open_input(source, reader) for source in (options.a, options.b))
+    reader.require_run([a, b])
+    report, selection = DiffReport(a=a.label, b=b.label), reader.selection
+    adapters = [reader.read(a), reader.read(b)] if detect(a) and detect(b) else []
     if adapters and not any(fault.code in _OPAQUE for adapter in adapters for fault in adapter.faults):
         for adapter in adapters:
             require_sound(adapter, allow=[Code.RESIDUAL_BASE, Code.MISSING_HEAD, Code.ZERO_ALPHA])
@@ -128,7 +124,7 @@ def diff(options: DiffOptions) -> DiffReport:
         tensors = _pair_weights(a, b, selection)
         report.changed += _compare_settings(*adapters) if adapters else []
         selection.require_all_used()
-    reading.reweighting.require_all_used()
+    reader.reading.reweighting.require_all_used()
     _compare_tensors(report, tensors, options)
     return report
 
@@ -137,11 +133,9 @@ def _choose_rtol(options: DiffOptions, for_updates: bool) -> float:
     return _UPDATE_RTOL if options.rtol is None and for_updates else options.rtol or 0.0
 
 
-def _open_input(source: Source, reading: ReadOptions, revision: str | None) -> tuple[Checkpoint, ReadOptions]:
-    folder, file_name = locate(source, revision)
-    if is_pipeline_folder(folder, file_name):
-        return open_model(Located(source, folder, file_name)).as_checkpoint(decoded=True), reading
-    return open_named(source, reading, revision)
+def _open_input(source: Source, reader: Reader) -> Checkpoint:
+    pipeline = open_pipeline(source, reader.revision)
+    return pipeline.as_checkpoint(decoded=True) if pipeline else reader.open_checkpoint(source)
 
 
 def _warn_of_adapter_beside_model(checkpoints: list[Checkpoint]) -> None:

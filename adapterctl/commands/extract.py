@@ -1,18 +1,18 @@
 """`extract`: a loadable adapter out of a training checkpoint, its shards, or two full models."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated
 
 from adapterctl.adapters.adapter import Adapter, is_whole_model
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import WriteReport, command
-from adapterctl.commands.inputs import locate_step, make_read_options, make_selection
+from adapterctl.commands.inputs import make_reader
 from adapterctl.commands.options import Flag
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.ranks import FitReport, RankOptions
 from adapterctl.containers.checkpoint import Checkpoint, Source
-from adapterctl.containers.sources import Located, locate, open_in
-from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.containers.sources import open_in
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import DIALECTS, READABLE, detect
 from adapterctl.errors import Code, UsageError
@@ -20,11 +20,16 @@ from adapterctl.errors.findings import note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.pooled_folder import with_pooled_files
 from adapterctl.execution.runner import execute
-from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_local_base, open_model
-from adapterctl.plan.plan import Plan, parse_size
+from adapterctl.models.model import (
+    Model,
+    open_local_base,
+    open_model,
+    open_pipeline,
+)
 from adapterctl.plan.side_files import carry_adapters
 from adapterctl.plan.trained_config import doubt_tuned_config
-from adapterctl.surgery.factorise import FactorSettings, factorise
+from adapterctl.surgery.factorise import Factoriser
+from adapterctl.surgery.reader import Reader
 from adapterctl.surgery.separate import (
     add_separated,
     explain_left_out,
@@ -35,7 +40,6 @@ from adapterctl.surgery.separate import (
 )
 from adapterctl.surgery.subtract import Subtraction, plan_difference, subtract
 from adapterctl.surgery.verdict import heed_adapter
-from adapterctl.tensors import parse_output_dtype
 
 _FOR_ADAPTERS = ("bias", "base_out", "adapter_name", "alpha", "config")
 
@@ -141,40 +145,28 @@ def extract(options: ExtractOptions) -> ExtractReport:
     """Write the adapter in `source` for peft. With `rank` or `keep`, factorise its change from `base`."""
     destination = make_destination(options)
     refuse_gguf(destination)
-    parse_size(options.max_shard_size)  # A wrong size is refused even if no base is written.
-
-    def extract_from(source: Source, distributed: bool) -> ExtractReport:
-        work = _extract_difference if options.goal else _extract_trained
-        return work(source, options, replace(destination, distributed=distributed))
-
-    return with_pooled_files(options.source, options.distributed, extract_from)
+    work = _extract_difference if options.goal else _extract_trained
+    return with_pooled_files(options.source, destination, functools.partial(work, options))
 
 
-def _extract_difference(source: Source, options: ExtractOptions, destination: Destination) -> ExtractReport:
-    dtype = parse_output_dtype(options.dtype)
-    reading, selection = make_read_options(options), make_selection(options)
-    folder, name = locate(source, options.revision)
-    if is_pipeline_folder(folder, name) or DIALECTS[options.to or "peft"].for_diffusion:
-        tuned = open_model(Located(source, folder, name))
-    else:
-        folder, name, _ = locate_step(source, reading, options.revision)
+def _extract_difference(options: ExtractOptions, source: Source, destination: Destination) -> ExtractReport:
+    reader = make_reader(options)
+    open_whole = open_model if DIALECTS[options.to or "peft"].for_diffusion else open_pipeline
+    if not (tuned := open_whole(source, options.revision)):
+        folder, name, _ = reader.locate_step(source)
         tuned = Model.of(open_in(folder, name, prefer="model", tag=options.tag))
     to = DIALECTS[options.to or _choose_dialect(tuned, destination.is_file)]
-    adapter = Adapter(
-        tuned.as_checkpoint(decoded=True), to, family=reading.family, component=reading.component
-    )
-    base = open_base(options.base, [adapter], options.revision)
-    found = Subtraction(
-        tuned, base, adapter, to, selection, reading.reweighting, options.embeddings, options.factors_only
-    )
+    family, component = reader.reading.family, reader.reading.component
+    adapter = Adapter(tuned.as_checkpoint(decoded=True), to, family=family, component=component)
+    base = reader.open_base(adapter)
+    found = Subtraction(tuned, base, adapter, to, reader, options.embeddings, options.factors_only)
     destination.check_early(found.inputs)
     subtract(found, options.jobs)
     report = _describe_source(adapter.checkpoint, base)
     report.mode, report.left_out, report.base_tensors = "difference", found.left_out, found.unchanged
     terms = {module: [(found.adapter.updates[module], 1.0)] for module in found.layers}
-    settings = FactorSettings(options.goal, layers=found.layers)
-    with factorise(found.adapter, terms, settings, destination) as fits:
-        plan = plan_difference(found, dtype, destination.is_file)
+    with Factoriser(destination, options.goal, layers=found.layers).fill(found.adapter, terms) as fits:
+        plan = plan_difference(found, destination)
         report.add_fits(fits)
         report.adapters.append(_describe_adapter(found.adapter))
         return write_output(report, plan, destination)
@@ -190,14 +182,12 @@ def _choose_dialect(tuned: Model, is_file: bool) -> str:
     return "diffusers" if denoiser and is_file else "peft"
 
 
-def _extract_trained(source: Source, options: ExtractOptions, destination: Destination) -> ExtractReport:
-    dtype = parse_output_dtype(options.dtype)
-    reading, selection = make_read_options(options), make_selection(options)
-    checkpoint, base = _open_trained(source, reading, options), None
-    plan = Plan([checkpoint], single_file=destination.is_file)
-    if options.base is not None:
-        base = open_base(options.base, [Adapter(checkpoint, PEFT)], options.revision)
-    read = read_adapters(checkpoint, reading, selection)
+def _extract_trained(options: ExtractOptions, source: Source, destination: Destination) -> ExtractReport:
+    reader = make_reader(options)
+    checkpoint = _open_trained(source, reader, options.tag)
+    plan = destination.start_plan([checkpoint])
+    base = None if options.base is None else reader.open_base(Adapter(checkpoint, PEFT))
+    read = read_adapters(checkpoint, reader)
     if base is None and checkpoint.trainable is None and is_whole_model(read[0]):
         base = open_local_base(read[0])
     plan.inputs += [base.stored.checkpoint] if base else []
@@ -209,12 +199,12 @@ def _extract_trained(source: Source, options: ExtractOptions, destination: Desti
         # peft keeps `default` in the folder itself, and each other adapter in a subfolder.
         folder = "" if len(read) == 1 or adapter.name == "default" else str(adapter.name)
         heed_adapter(adapter, repairs=[Code.MAYBE_MERGED, Code.ALREADY_MERGED])
-        add_separated(plan, adapter, whole, folder, dtype)
+        add_separated(plan, adapter, whole, folder)
         report.adapters.append(_describe_adapter(adapter, folder))
     used = list_used_tensors(adapters)
     report.left_out = explain_left_out(read, used, options.bias, base)
     report.base_tensors = len(checkpoint.tensors.keys() - used - report.left_out.keys())
-    if checkpoint.has_master_weights and dtype is None:
+    if checkpoint.has_master_weights and plan.dtype is None:
         note(
             Code.MASTER_WEIGHTS,
             "the values are the optimizer's master weights; --dtype rounds them as training did",
@@ -222,7 +212,7 @@ def _extract_trained(source: Source, options: ExtractOptions, destination: Desti
     carry_adapters(plan, [checkpoint])
     if options.base_out is not None:
         beside = _make_base_destination(options.base_out, destination)
-        base_plan = plan_base(read[0], base, beside, dtype, parse_size(options.max_shard_size))
+        base_plan = plan_base(read[0], base, beside)
         # The adapter's output is checked first, so that neither is written if the other cannot be.
         execute(plan, replace(destination, dry_run=True))
         report.base_output = beside.label
@@ -260,10 +250,10 @@ def _describe_adapter(adapter: Adapter, folder: str = "") -> ExtractedAdapter:
     )
 
 
-def _open_trained(source: Source, reading: ReadOptions, options: ExtractOptions) -> Checkpoint:
+def _open_trained(source: Source, reader: Reader, tag: str | None) -> Checkpoint:
     """Open shards, or else a whole model: the adapter file beside them is often the broken one."""
-    folder, name, _ = locate_step(source, reading, options.revision)
-    checkpoint = open_in(folder, name, prefer="shards", tag=options.tag)
+    folder, name, _ = reader.locate_step(source)
+    checkpoint = open_in(folder, name, prefer="shards", tag=tag)
     if name is None and not checkpoint.is_sharded and detect(checkpoint) is None:
         return open_in(folder, prefer="adapter")
     return checkpoint

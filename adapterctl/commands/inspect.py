@@ -16,7 +16,7 @@ from adapterctl.checks.faults import explain
 from adapterctl.checks.model import check_empty_tensors
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import Report, command, reading_files
-from adapterctl.commands.inputs import make_read_options, open_named
+from adapterctl.commands.inputs import make_reader
 from adapterctl.commands.options import Flag
 from adapterctl.compute.statistics import measure_update_norm
 from adapterctl.containers.checkpoint import Checkpoint, Source
@@ -31,7 +31,6 @@ from adapterctl.containers.sources import (
     locate,
     open_in,
 )
-from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.diffusion.names import (
     is_for_diffusion,
     list_families,
@@ -44,7 +43,11 @@ from adapterctl.dialects.registry import detect, is_plain_model, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import Finding, convert_error, keep_log, log, note
 from adapterctl.execution.threads import parallel_map
-from adapterctl.models.model import Model, is_pipeline_folder, open_base, open_local_base, open_model
+from adapterctl.models.model import (
+    Model,
+    open_local_base,
+    open_pipeline,
+)
 from adapterctl.models.networks import find_networks
 from adapterctl.plan.provenance import (
     ReceiptMerge,
@@ -55,6 +58,7 @@ from adapterctl.plan.provenance import (
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG, PIPELINE_INDEX
 from adapterctl.storage.text import read_json_object
+from adapterctl.surgery.reader import Reader
 from adapterctl.surgery.receipts import hash_adapter, hash_tensor, review_receipt
 from adapterctl.surgery.targets import bind_everywhere
 from adapterctl.surgery.verdict import bind_to_named_base
@@ -95,7 +99,7 @@ def name_model(adapter: Adapter) -> str | None:
     return " or ".join([name for title, name in names.items() if name != title] or names) or None
 
 
-def describe_library(members: Mapping[str, Located], reading: ReadOptions) -> list[LibraryRow]:
+def describe_library(members: Mapping[str, Located], reader: Reader) -> list[LibraryRow]:
     """Most files of a library have the names and shapes of some other, so each such table is read once."""
     rows: dict[str, LibraryRow] = {}
     known: dict[Hashable, LibraryRow] = {}
@@ -108,7 +112,7 @@ def describe_library(members: Mapping[str, Located], reading: ReadOptions) -> li
                     frozenset((name, t.dtype.code, t.shape) for name, t in checkpoint.tensors.items())
                 )
                 key = table, member.name is None and path, *map(checkpoint.metadata.get, _READ_ENTRIES)
-                known[key] = known.get(key) or _describe_table(checkpoint, reading)
+                known[key] = known.get(key) or _describe_table(checkpoint, reader)
                 rows[path] = replace(
                     known[key], path=path, trigger_words=list_trigger_words(checkpoint.metadata)
                 )
@@ -126,11 +130,11 @@ def describe_library(members: Mapping[str, Located], reading: ReadOptions) -> li
     return list(rows.values())
 
 
-def _describe_table(checkpoint: Checkpoint, reading: ReadOptions) -> LibraryRow:
+def _describe_table(checkpoint: Checkpoint, reader: Reader) -> LibraryRow:
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     if is_plain_model(checkpoint):
         return LibraryRow("", kind="model", size_bytes=size)
-    adapter = read_adapter(checkpoint, reading)
+    adapter = reader.read(checkpoint)
     updates, codes = adapter.updates.values(), dict.fromkeys(fault.code for fault in adapter.faults)
     return LibraryRow(
         "",
@@ -327,30 +331,30 @@ class InspectReport(Report):
 @command(InspectOptions)
 def inspect(options: InspectOptions) -> InspectReport:
     """Describe an adapter, a model or a run folder. Only `stats` and a run's rows read tensor values."""
-    reading = make_read_options(options)
+    reader = make_reader(options)
     folder, file_name = locate(options.path, options.revision)
     source = Located(options.path, folder, file_name)
-    if is_pipeline_folder(folder, file_name):
+    if pipeline := open_pipeline(source):
         _refuse_adapter_flags(folder.label, options)
-        return _describe_pipeline(open_model(source), options.keys)
+        return _describe_pipeline(pipeline, options.keys)
     if members := list_library(source):
         hint = "Name one of its files, or use `adapterctl check`."
         options.refuse_flags(["base", "keys", "stats"], f"{folder.label} holds several LoRAs", hint)
-        return InspectReport(path=folder.label, content="library", library=describe_library(members, reading))
-    steps = [] if file_name or reading.checkpoint else list_steps(folder)
+        return InspectReport(path=folder.label, content="library", library=describe_library(members, reader))
+    steps = [] if file_name or reader.reading.checkpoint else list_steps(folder)
     if not steps:
-        return _describe_checkpoint(source, reading, options)
-    if has_weights(folder) or reading.adapter_name in folder.folders():
-        report = _describe_checkpoint(source, reading, options)
+        return _describe_checkpoint(source, reader, options)
+    if has_weights(folder) or options.adapter_name in folder.folders():
+        report = _describe_checkpoint(source, reader, options)
     else:
         options.refuse_flags(["keys"], f"{folder.label} is a run", "Add --checkpoint last.")
         report = InspectReport(path=folder.label, content="run")
-    report.checkpoints = list(_describe_steps(folder, steps, reading, options))
+    report.checkpoints = list(_describe_steps(folder, steps, reader, options.stats))
     return report
 
 
-def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectOptions) -> InspectReport:
-    checkpoint, reading = open_named(source, reading, options.revision)
+def _describe_checkpoint(source: Source, reader: Reader, options: InspectOptions) -> InspectReport:
+    reading = reader.options_for(checkpoint := reader.open_checkpoint(source))
     if checkpoint.tensors and detect(checkpoint) is None:
         _refuse_adapter_flags(checkpoint.label, options)
         return _describe_model(Model.of(checkpoint).stored, options.keys)
@@ -365,7 +369,7 @@ def _describe_checkpoint(source: Source, reading: ReadOptions, options: InspectO
     adapter = read_adapter(checkpoint, reading)
     _add_adapter(report, adapter)
     if options.base is not None or bind_to_named_base(adapter):
-        report.base, findings = _describe_fit(adapter, options)
+        report.base, findings = _describe_fit(adapter, reader)
         log(findings)
     if options.stats:
         report.stats, report.hash = _measure_updates(adapter), hash_adapter(adapter)
@@ -476,9 +480,8 @@ def _shorten_name(module: str) -> str:
     return ".".join(segments[-2:]) if segments[-1].isdigit() else segments[-1]
 
 
-def _describe_fit(adapter: Adapter, options: InspectOptions) -> tuple[BaseFit, list[Finding]]:
-    named = open_local_base(adapter) if options.base is None else None
-    model = named or open_base(options.base, [adapter], options.revision)
+def _describe_fit(adapter: Adapter, reader: Reader) -> tuple[BaseFit, list[Finding]]:
+    model = (reader.base is None and open_local_base(adapter)) or reader.open_base(adapter)
     bindings = bind_everywhere(adapter, model)
     count = sum(module in binding.names for binding in bindings for module in binding.adapter.updates)
     moves = [str(move) for binding in bindings for move in binding.moves]
@@ -492,10 +495,8 @@ def _measure_updates(adapter: Adapter) -> list[UpdateSize]:
     return [UpdateSize(module, pattern_of(module), layer_of(module), norm) for module, norm in pairs]
 
 
-def _describe_steps(
-    run: Folder, steps: list[SavedStep], reading: ReadOptions, options: InspectOptions
-) -> Iterator[RunStep]:
-    reads_values = options.stats or run.path is not None
+def _describe_steps(run: Folder, steps: list[SavedStep], reader: Reader, stats: bool) -> Iterator[RunStep]:
+    reads_values = stats or run.path is not None
     if not reads_values:
         note(
             Code.VALUES_UNREAD, "the checkpoints are not on this machine, so only --stats reads their values"
@@ -511,19 +512,17 @@ def _describe_steps(
             row.train_loss, row.eval_loss = saved.train_loss, saved.eval_loss
         except InputError as error:
             row.findings.append(convert_error(row.path, error).with_severity("warning"))
-        yield _add_weights(row, saved.folder, reading, options, reads_values)
+        yield _add_weights(row, saved.folder, reader, reads_values)
 
 
-def _add_weights(
-    row: RunStep, folder: Folder, reading: ReadOptions, options: InspectOptions, reads_values: bool
-) -> RunStep:
+def _add_weights(row: RunStep, folder: Folder, reader: Reader, reads_values: bool) -> RunStep:
     """Add what a step's weights show. One that cannot be read, as while it is being saved, gets a fault."""
     try:
         with reading_files():
-            checkpoint, own = open_named(Located(folder.label, folder, None), reading)
+            checkpoint = reader.open_checkpoint(Located(folder.label, folder, None))
             if checkpoint.tensors and detect(checkpoint) is None:
                 return row
-            adapter = read_adapter(checkpoint, own)
+            adapter = reader.read(checkpoint)
             findings = explain(
                 adapter, [*adapter.faults, *(find_value_faults(adapter) if reads_values else ())]
             )
@@ -532,7 +531,7 @@ def _add_weights(
         if isinstance(error, UsageError) or error.code.startswith("hub-"):
             raise
         return replace(row, findings=[*row.findings, convert_error(row.path, error)])
-    if options.base is not None:
-        findings += _describe_fit(adapter, options)[1]
+    if reader.base is not None:
+        findings += _describe_fit(adapter, reader)[1]
     norms = [size.norm for size in sizes if size.norm is not None]
     return replace(row, update_norm=math.hypot(*norms) if norms else None, findings=row.findings + findings)

@@ -8,7 +8,9 @@ from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import WriteReport, command
-from adapterctl.commands.inputs import make_read_options, make_selection, open_named, parse_checkpoint
+from adapterctl.commands.inputs import (
+    make_reader,
+)
 from adapterctl.commands.options import WRITING, Flag
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.compute.statistics import is_finite
@@ -19,7 +21,7 @@ from adapterctl.dialects.prompts import ENCODER, ENCODER_TABLE, cache_shape, enc
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note, warn
 from adapterctl.execution.runner import execute
-from adapterctl.plan.layouts import copy_weights, write_model
+from adapterctl.plan.layouts import write_model
 from adapterctl.plan.plan import Plan, Step, copy_step, parse_size
 from adapterctl.plan.side_files import carry_adapters, leave_out_adapter
 from adapterctl.storage.text import read_text
@@ -105,12 +107,10 @@ class LoadPrefixReport(WriteReport):
 def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
     """Check a prefix against `base`; write both to `output`, or generate from `prompt`, or both."""
     check_device(options.device)
-    destination = None if options.output is None else make_destination(options)
-    shard_size, reading = parse_size(options.max_shard_size), make_read_options(options)
-    reading = replace(reading, checkpoint=parse_checkpoint(options.checkpoint))
-    selection = make_selection(options)
-    checkpoint, reading = open_named(options.source, reading, options.revision)
-    inputs = fit_prefix(checkpoint, options.base, reading, options.revision, selection)
+    # Here, --dtype is that of the loaded model and not of the output.
+    destination = None if options.output is None else make_destination(replace(options, dtype=None))
+    shard_size, reader = parse_size(options.max_shard_size), make_reader(options)
+    inputs = fit_prefix(reader.open_checkpoint(options.source), reader)
     learned = inputs.learned
     report = LoadPrefixReport(
         dialect="chatglm" if learned.encoder else "peft",
@@ -127,25 +127,25 @@ def load_prefix(options: LoadPrefixOptions) -> LoadPrefixReport:
         broken = [
             Fault(Code.NOT_FINITE, n) for n, t in stored.items() if t.dtype.is_float and not is_finite(t)
         ]
-        require_sound(Adapter(checkpoint, PEFT), broken)
+        require_sound(Adapter(inputs.checkpoint, PEFT), broken)
     prompt = None if options.dry_run else options.prompt
     if destination is None:
         return replace(report, generation=prompt and _generate_text(inputs, prompt, options))
-    plan = Plan([inputs.checkpoint, inputs.base.checkpoint])
+    plan = Plan([inputs.checkpoint, inputs.base.checkpoint], max_shard_size=shard_size)
     if options.to == "peft":
         report.layout, report.folded = "adapter", learned.projection
         _add_adapter(plan, inputs)
         report.load_with = _write_peft_lines(inputs, inputs.base.label, destination.label)
     elif learned.encoder or (options.to and is_chatglm(inputs.base.config)):
         report.layout, report.folded = "model", options.fold_projection and learned.projection
-        report.copied = _add_chatglm(plan, inputs, report.folded, shard_size)
+        report.copied = _add_chatglm(plan, inputs, report.folded)
         report.load_with = [
             "from transformers import AutoModel",
             f"model = AutoModel.from_pretrained({destination.label!r}, trust_remote_code=True)",
         ]
     else:
         report.layout, report.copied = "base and adapter", len(inputs.base.tensors)
-        _add_pair(plan, inputs, shard_size)
+        _add_pair(plan, inputs)
         root = destination.label.rstrip("/")
         report.load_with = _write_peft_lines(inputs, f"{root}/base", f"{root}/adapter")
     note(
@@ -171,7 +171,7 @@ def _generate_text(inputs: FittedPrefix, prompt: str, options: LoadPrefixOptions
     return generate_with_prefix(base, inputs.learned, loading, prompt, options.max_new_tokens, options.device)
 
 
-def _add_chatglm(plan: Plan, inputs: FittedPrefix, fold: bool, shard_size: int | None) -> int:
+def _add_chatglm(plan: Plan, inputs: FittedPrefix, fold: bool) -> int:
     """Plan the base with the prefix in its own encoder. Returns the number of tensors that are copied."""
     base, learned = inputs.base, inputs.learned
     if not learned.fills_cache or len(learned.tensors) > 1:
@@ -188,7 +188,7 @@ def _add_chatglm(plan: Plan, inputs: FittedPrefix, fold: bool, shard_size: int |
     if len(kept) < len(base.tensors):
         note(Code.CONFIG_UPDATED, f"{base.label} has a prefix of its own, which this one replaces")
     steps = [copy_step(f"{ENCODER}.{name}", tensor, F32) for name, tensor in encoder.items()]
-    _add_base(plan, replace(base, tensors=kept, config=base.config | fields), steps, shard_size, "")
+    _add_base(plan, replace(base, tensors=kept, config=base.config | fields), steps, "")
     if inputs.checkpoint.folder is not base.checkpoint.folder:
         leave_out_adapter(plan, inputs.checkpoint, "ChatGLM's loaders use the base's")
     for name, value in fields.items():
@@ -218,9 +218,9 @@ def _add_adapter(plan: Plan, inputs: FittedPrefix) -> None:
     carry_adapters(plan, [inputs.checkpoint])
 
 
-def _add_pair(plan: Plan, inputs: FittedPrefix, shard_size: int | None) -> None:
+def _add_pair(plan: Plan, inputs: FittedPrefix) -> None:
     """Plan two folders. In one, transformers would take the adapter for its own, and it has no prompts."""
-    _add_base(plan, inputs.base, [], shard_size, "base/")
+    _add_base(plan, inputs.base, [], "base/")
     # No path of this machine goes into the config, so that the folder can be moved.
     folder = inputs.base.checkpoint.folder
     is_hub_id = folder and folder.repository == inputs.base.label and folder.revision in (None, "main")
@@ -230,15 +230,15 @@ def _add_pair(plan: Plan, inputs: FittedPrefix, shard_size: int | None) -> None:
     carry_adapters(plan, [inputs.checkpoint], "adapter/")
 
 
-def _add_base(plan: Plan, base: Part, added: list[Step], shard_size: int | None, folder: str) -> None:
+def _add_base(plan: Plan, base: Part, added: list[Step], folder: str) -> None:
     if not base.tensors:
         raise InputError(
             f"{base.label} holds no weight file",
             code=Code.NO_WEIGHTS,
             hint="Pass the whole model with --base, or write only an adapter with --to peft.",
         )
-    steps = [*copy_weights(base.tensors, None), *added]
-    write_model(plan, base.checkpoint, steps, base.config, max_shard_size=shard_size, folder=folder)
+    steps = [*(copy_step(name, tensor) for name, tensor in base.tensors.items()), *added]
+    write_model(plan, base.checkpoint, steps, base.config, folder)
 
 
 def _write_peft_lines(inputs: FittedPrefix, base_path: str, adapter_path: str) -> list[str]:

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import adapterctl
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.selection import Selection
 from adapterctl.checks.adapter import describe_loss
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import WriteReport, command
-from adapterctl.commands.inputs import make_selection, open_weighted
+from adapterctl.commands.inputs import open_weighted
 from adapterctl.commands.options import Flag, Option, Weighted, list_names
 from adapterctl.commands.output import describe_output, make_destination
 from adapterctl.compute.measure import total
@@ -207,10 +208,10 @@ class MergeReport(WriteReport):
 @command(MergeOptions)
 def merge(options: MergeOptions) -> MergeReport:
     """Fold `adapters` into `base`, in order, and write a complete model to `output`."""
-    destination, selection = make_destination(options, options.device), make_selection(options)
+    destination = make_destination(options, options.device)
     settings = MergeSettings.parse(vars(options), destination)
     with stream_from_hub(options.no_cache):
-        adapters, weights = open_weighted(options.adapters, options, selection)
+        adapters, weights = open_weighted(options.adapters, options)
         engine = choose_engine(adapters, options.engine, options.residual_base)
         base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
         tokenizer = None if options.tokenizer is None else open_tokenizer(options.tokenizer)
@@ -219,7 +220,7 @@ def merge(options: MergeOptions) -> MergeReport:
     recipe = repr((adapterctl.__version__, (kernel.choose_path(), options.device), *configs))
     destination = replace(destination, recipe=recipe)
     settings = replace(settings, destination=destination, engine=engine, tokenizer=tokenizer)
-    converts = settings.writes_gguf and not base.parts[0].checkpoint.header
+    converts = destination.is_gguf and not base.parts[0].checkpoint.header
     planned = prepare_conversion(settings, base) if converts else settings
     require_layout(planned, base)
     modelfile = require_modelfile_place(settings)
@@ -370,11 +371,11 @@ def _list_options(options: MergeOptions, settings: MergeSettings) -> dict[str, A
         for option in options.describe()
         if option.name not in (*_NOT_RECORDED, "layers")
     } | {
-        "dtype": settings.dtype.name if settings.dtype else None,
-        "max_shard_size": settings.max_shard_size,
+        "dtype": settings.destination.dtype.name if settings.destination.dtype else None,
+        "max_shard_size": settings.destination.max_shard_size,
         "engine": "model" if settings.engine == "model" else None,
         "labels": list(settings.labels) or None,
-        "layers": ",".join(make_selection(options).layers) or None,
+        "layers": ",".join(Selection(layers=options.layers).layers) or None,
     }
     return {name: value for name, value in sorted(values.items()) if value is not None}
 

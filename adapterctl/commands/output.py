@@ -14,7 +14,8 @@ from adapterctl.errors import AdapterctlError, Code, UsageError
 from adapterctl.errors.findings import convert_error, keep_log, log, warn
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import Outcome, execute
-from adapterctl.plan.plan import Plan
+from adapterctl.plan.plan import Plan, parse_size
+from adapterctl.tensors import parse_output_dtype
 from adapterctl.text import counted
 
 Written = TypeVar("Written", bound=WriteReport)
@@ -29,6 +30,8 @@ def make_destination(options: WriterOptions, device: str = "cpu") -> Destination
         options.jobs,
         device,
         options.distributed,
+        parse_output_dtype(getattr(options, "dtype", None)),
+        parse_size(getattr(options, "max_shard_size", None)),
         named=tuple(list_input_paths(options.describe(), vars(options))),
         config=None if config is None else spell_path(config),
     )
@@ -38,7 +41,7 @@ def refuse_gguf(
     destination: Destination, hint: str = "Convert the result with `remap-keys --to gguf`."
 ) -> None:
     """Only `merge` and `remap-keys` know the names and the layout that llama.cpp needs."""
-    if destination.label.lower().endswith(".gguf"):
+    if destination.is_gguf:
         raise UsageError(f"{destination.label} names a GGUF file, which this command cannot write", hint=hint)
 
 

@@ -18,14 +18,13 @@ from adapterctl.dialects.registry import READABLE
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import warn
 from adapterctl.surgery.factorise import (
-    FactorSettings,
+    Factoriser,
     Term,
     choose_factor_dtype,
     choose_output_dialect,
-    factorise,
     plan_factors,
 )
-from adapterctl.tensors import F32, parse_output_dtype
+from adapterctl.tensors import F32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,21 +98,18 @@ def write_reworked(
     method: Method,
 ) -> Reworked:
     """Give `result` factors for its `terms`, which come from `inputs`, and write it."""
-    destination, dtype = make_destination(options), parse_output_dtype(options.dtype)
+    destination = make_destination(options)
     refuse_gguf(destination)
     destination.check_early([adapter.checkpoint for adapter in inputs])
     report.dialect, report.saved_whole = choose_output_dialect(result, options.to), list(result.saved)
     require_diffusion(options, inputs)
     is_exact = options.goal is None and method.name == "sum"  # It needs float32 to stay so.
-    settings = FactorSettings(
-        options.goal, method, dtype or (F32 if is_exact else choose_factor_dtype(inputs))
-    )
-    with factorise(result, terms, settings, destination) as fits:
+    dtype = destination.dtype or (F32 if is_exact else choose_factor_dtype(inputs))
+    with Factoriser(destination, options.goal, method, dtype).fill(result, terms) as fits:
         report.add_fits(fits)
         if terms and all(_cancels(fit.norm, *terms[fit.module][0]) for fit in fits):
             warn(Code.ZERO_UPDATE, "the updates cancel out, so the result's factors change nothing")
-        plan = plan_factors(result, inputs, options.to, dtype, destination.is_file)
-        return write_output(report, plan, destination)
+        return write_output(report, plan_factors(result, inputs, options.to, destination), destination)
 
 
 def _cancels(norm: float, term: Update, weight: float) -> bool:

@@ -7,15 +7,11 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any
 
-from adapterctl.adapters.selection import Selection
 from adapterctl.checks.faults import LOST_BY_SHARDING, explain
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
 from adapterctl.commands.inputs import (
-    locate_step,
-    make_read_options,
-    open_named,
-    require_alpha_used,
+    make_reader,
     require_diffusion,
 )
 from adapterctl.commands.options import ADAPTER_FLAGS, Flag, Names, list_names
@@ -33,12 +29,13 @@ from adapterctl.errors import AdapterctlError, Code, UsageError
 from adapterctl.errors.findings import keep_log, note
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model
-from adapterctl.plan.layouts import copy_weights, write_gguf, write_model
-from adapterctl.plan.plan import Plan, copy_step, parse_size
+from adapterctl.plan.layouts import copy_model, write_gguf
+from adapterctl.plan.plan import Plan, copy_step
 from adapterctl.plan.side_files import carry_adapters, edit_header
 from adapterctl.quantization import decode_base, list_formats
 from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.registry import open_file
+from adapterctl.surgery.reader import Reader
 from adapterctl.surgery.remap import Output, remap
 from adapterctl.surgery.renaming import (
     RemapSettings,
@@ -49,7 +46,7 @@ from adapterctl.surgery.renaming import (
     select_keys,
 )
 from adapterctl.surgery.verdict import NAMING, heed, heed_adapter
-from adapterctl.tensors import DType, TensorRef, parse_output_dtype, views
+from adapterctl.tensors import TensorRef, views
 
 _BY_HAND = "Renaming by hand"
 
@@ -187,15 +184,14 @@ def remap_keys(options: RemapKeysOptions) -> RemapReport:
 
 def _remap_one(options: RemapKeysOptions) -> RemapReport:
     destination, rules = make_destination(options), _parse_rules(options)
-    selection = Selection(rules.include, rules.exclude, options.layers)
-    settings = _make_settings(options, destination, bool(rules.rules))
-    dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
-    members, reading = _open_members(options, settings.reading)
+    settings = _make_settings(options, destination, rules)
+    members = _open_members(options.source, settings)
+    reading = settings.options_for(next(iter(members.values())))
     settings = replace(settings, reading=replace(reading, one_of_several=len(members) > 1))
 
     renamings = []
     for folder, source in members.items():
-        renaming = select_keys(source, folder, settings.reading, selection, options.wrap)
+        renaming = select_keys(source, folder, settings, options.wrap)
         if settings.by_hand and renaming.is_peft and reading.adapter_name:
             renaming = drop_other_adapters(renaming, reading.adapter_name)
         renaming = renaming.rename_keys(rules.apply)
@@ -203,10 +199,10 @@ def _remap_one(options: RemapKeysOptions) -> RemapReport:
             renaming = change_wrapping(renaming, options.wrap)
         renamings.append(renaming)
     rules.require_all_used(next((key for one in members.values() for key in one.tensors), "a.b.weight"))
-    selection.require_all_used()
+    settings.selection.require_all_used()
     if options.drop_frozen:
         renamings = [drop_frozen(renaming, settings) for renaming in renamings]
-    settings = _heed_inputs(renamings, settings, selection)
+    settings = _heed_inputs(renamings, settings)
     outputs = remap(renamings, settings)
     reading.reweighting.require_all_used()
     _refuse_idle_flags(options, reading, outputs)
@@ -219,22 +215,22 @@ def _remap_one(options: RemapKeysOptions) -> RemapReport:
         )
 
     bases = [base.checkpoint for output in outputs for base in output.bases]
-    plan = Plan([*members.values(), *bases], single_file=destination.is_file)
-    inputs = [one for output in outputs for one in _add_output(plan, output, settings, dtype, shard_size)]
+    plan = destination.start_plan([*members.values(), *bases])
+    inputs = [one for output in outputs for one in _add_output(plan, output, settings)]
     edit_header(plan, _parse_entries(options.set_header), list_names(options.drop_header))
     return write_output(RemapReport(inputs=inputs), plan, destination)
 
 
-def _heed_inputs(renamings: list[Renaming], settings: RemapSettings, selection: Selection) -> RemapSettings:
+def _heed_inputs(renamings: list[Renaming], settings: RemapSettings) -> RemapSettings:
     """Log what `check` would say. Names that the adapter's own base shows to be wrong are repaired by it."""
     is_free = not (settings.by_hand or settings.base)
     repairs = NAMING if is_free else (*NAMING, Code.UNMATCHED, Code.SHAPE_MISMATCH, Code.AMBIGUOUS_BINDING)
     for renaming in (one for one in renamings if one.dialect):
         adapter = None
         with contextlib.suppress(AdapterctlError), keep_log():  # Rules may be what makes it readable.
-            adapter = read_adapter(renaming.source, settings.reading, selection)
+            adapter = settings.read(renaming.source)
         if adapter and len(renamings) == 1:
-            require_alpha_used(settings.reading, [adapter])
+            settings.require_alpha_used([adapter])
         heed(one for one in (explain(adapter) if adapter else ()) if one.code in LOST_BY_SHARDING)
         misnamed = {finding.code for finding in heed_adapter(adapter, repairs)} if adapter else set()
         if adapter and misnamed and is_free and (settings.to or PEFT).loaded_by_peft:
@@ -273,7 +269,7 @@ def _parse_rules(options: RemapKeysOptions) -> Rules:
     return rules
 
 
-def _make_settings(options: RemapKeysOptions, destination: Destination, has_rules: bool) -> RemapSettings:
+def _make_settings(options: RemapKeysOptions, destination: Destination, rules: Rules) -> RemapSettings:
     to, version = _choose_dialect(options.to, destination), parse_version(options.peft_version)
     if version and (destination.is_file or (to and not to.loaded_by_peft)):
         raise UsageError(
@@ -282,14 +278,12 @@ def _make_settings(options: RemapKeysOptions, destination: Destination, has_rule
         )
     only_header = (options.set_header or options.drop_header) and not (to or options.base or version)
     return RemapSettings(
-        reading=make_read_options(options),
+        **vars(make_reader(replace(options, include=rules.include, exclude=rules.exclude))),
         writing=WriteOptions(destination.is_file, options.fold_scale),
         to=to,
-        base=options.base,
-        revision=options.revision,
         experts=options.experts,
         peft_version=version,
-        by_hand=has_rules or options.wrap or options.unwrap or bool(only_header),
+        by_hand=bool(rules.rules or options.wrap or options.unwrap or only_header),
     )
 
 
@@ -305,12 +299,10 @@ def _choose_dialect(name: str | None, destination: Destination) -> Dialect | Non
     return by_suffix or to
 
 
-def _open_members(
-    options: RemapKeysOptions, reading: ReadOptions
-) -> tuple[dict[str, Checkpoint], ReadOptions]:
-    """Open each named adapter of a folder, by its place in the output, and return the options left."""
-    folder, file_name, _ = locate_step(options.source, reading, options.revision)
-    is_one = file_name or reading.adapter_name or folder.has("model_index.json")
+def _open_members(source: Source, reader: Reader) -> dict[str, Checkpoint]:
+    """Open each named adapter of a folder, by its place in the output."""
+    folder, file_name, _ = reader.locate_step(source)
+    is_one = file_name or reader.reading.adapter_name or folder.has("model_index.json")
     inner = {
         f"{name}/": checkpoint
         for name in ([] if is_one else folder.folders())
@@ -319,11 +311,10 @@ def _open_members(
         and detect(checkpoint := open_in(folder.sub(name)))
     }
     if inner and any(map(_ADAPTER_FILE.match, folder.files())):  # peft keeps `default` in the folder itself.
-        return {"": open_in(folder)} | inner, reading
+        return {"": open_in(folder)} | inner
     if inner and not (folder.has(MODEL_CONFIG) and has_weights(folder)):
-        return inner, reading
-    checkpoint, reading = open_named(options.source, reading, options.revision)
-    return {"": checkpoint}, reading
+        return inner
+    return {"": reader.open_checkpoint(source)}
 
 
 def _holds_one_adapter(names: list[str]) -> bool:
@@ -331,28 +322,26 @@ def _holds_one_adapter(names: list[str]) -> bool:
     return lone or ADAPTER_CONFIG in names or any(map(_ADAPTER_FILE.match, names))
 
 
-def _add_output(
-    plan: Plan, output: Output, settings: RemapSettings, dtype: DType | None, shard_size: int | None
-) -> list[Remapped]:
+def _add_output(plan: Plan, output: Output, settings: RemapSettings) -> list[Remapped]:
     """Add an output's files to `plan`, and describe each of its inputs. The first gets the totals."""
     entries = [_describe_input(renaming, pairs, output) for renaming, pairs in output.inputs]
     entry, renaming, model = entries[0], output.inputs[0][0], output.model
     entry.base, entry.tensors_written = output.base_label, len(model.tensors) if model else 0
     if model and model.header and settings.to and settings.to.own_suffix:
-        if dtype or shard_size:
+        if plan.dtype or plan.max_shard_size:
             raise UsageError(
                 "--dtype and --max-shard-size do not apply to a GGUF model",
                 hint="llama-quantize changes its types, and llama-gguf-split splits it.",
             )
         _add_gguf(plan, model.header, renaming.keys)
     elif model:
-        steps = copy_weights(model.tensors, dtype)
         config = (model.read_side_json(MODEL_CONFIG) if model.owns_folder else None) or {}
-        write_model(plan, model, steps, config, dtype=dtype, max_shard_size=shard_size, folder=output.folder)
-        entry.recomputed = sum(step.slots[0].dtype != model.tensors[step.name].dtype for step in steps)
+        copy_model(plan, model, model.tensors, config, output.folder)
+        dtypes = (tensor.dtype for tensor in model.tensors.values() if tensor.dtype.is_float)
+        entry.recomputed = sum(plan.dtype not in (None, dtype) for dtype in dtypes)
     for part, spelled in output.files.items():
         entry.config_changes += _finish_config(spelled, renaming, settings)
-        tensors = _add_spelled(plan, spelled, dtype, output.folder + part)
+        tensors = _add_spelled(plan, spelled, output.folder + part)
         entry.tensors_written += len(tensors)
         entry.recomputed += sum(tensor.spans() is None for tensor in tensors)
     if not model:
@@ -360,13 +349,13 @@ def _add_output(
     return entries
 
 
-def _add_spelled(plan: Plan, spelled: Spelled, dtype: DType | None, folder: str) -> list[TensorRef]:
+def _add_spelled(plan: Plan, spelled: Spelled, folder: str) -> list[TensorRef]:
     """Add an adapter's files to `plan`, and return their tensors."""
 
     def cast(tensors: dict[str, TensorRef]) -> dict[str, TensorRef]:
         # A scalar is an alpha, which 16 bits could round.
         floats = {key: tensor for key, tensor in tensors.items() if tensor.dtype.is_float and tensor.shape}
-        return tensors | {key: views.cast(tensor, dtype) for key, tensor in floats.items() if dtype}
+        return tensors | {key: views.cast(tensor, plan.dtype) for key, tensor in floats.items() if plan.dtype}
 
     own, companions = cast(spelled.tensors), {name: cast(file) for name, file in spelled.companions.items()}
     if own:

@@ -6,7 +6,7 @@ from typing import Annotated
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.update import Update
 from adapterctl.commands.command import command
-from adapterctl.commands.inputs import make_read_options, make_selection, open_adapter
+from adapterctl.commands.inputs import make_reader
 from adapterctl.commands.options import Flag
 from adapterctl.commands.output import LibraryReport, write_each
 from adapterctl.commands.ranks import ReworkOptions, ReworkReport, write_reworked
@@ -47,9 +47,9 @@ def resize(options: ResizeOptions) -> ResizeReport:
 
 
 def _resize_one(options: ResizeOptions) -> ResizeReport:
-    selection = make_selection(options)
-    read = open_adapter(options.adapter, make_read_options(options), options.revision, selection)
-    selection.require_all_used()
+    reader = make_reader(options)
+    read = reader.open_adapter(options.adapter)
+    reader.selection.require_all_used()
     (read,) = fuse_as_stored([take_factors(read)], options.to)
     factored = {name: u for name, u in read.updates.items() if u.core and u.core.is_resizable}
     if not factored:

@@ -1,46 +1,39 @@
 """`split-vit`: a vision-language fine-tune as an adapter and `vit.safetensors`, and back."""
 
 import functools
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.selection import Selection
 from adapterctl.adapters.update import Update
 from adapterctl.architectures.language.towers import Towers, find_towers
-from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import bind
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import WriteReport, command
-from adapterctl.commands.inputs import locate_step, make_read_options, make_selection, open_named
+from adapterctl.commands.inputs import make_reader
 from adapterctl.commands.options import WRITING, Flag, Names, list_names
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.containers.checkpoint import Checkpoint, Source
 from adapterctl.containers.sources import open_in
-from adapterctl.dialects.dialect import ReadOptions, WriteOptions
+from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.companions import COMPANIONS, VIT_NAME, open_companions
 from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.peft.writer import modules_to_save
-from adapterctl.dialects.registry import detect, read_adapter
+from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note
+from adapterctl.execution.destination import Destination
 from adapterctl.execution.pooled_folder import with_pooled_files
 from adapterctl.models.model import Model, decode_if_known, open_base, open_local_base
-from adapterctl.plan.plan import Plan, parse_size
+from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_adapters
-from adapterctl.surgery.towers import (
-    TowerFinder,
-    join_adapter,
-    join_tensors,
-    plan_one_model,
-    select_tensors,
-    split_adapter,
-    split_model,
-)
+from adapterctl.surgery.reader import Reader
+from adapterctl.surgery.towers import TowerFinder, join_adapter, join_model, split_adapter, split_model
 from adapterctl.surgery.verdict import NAMING, heed_adapter
-from adapterctl.tensors import DType, TensorRef, parse_output_dtype
+from adapterctl.tensors import TensorRef
 
 
 @dataclass(frozen=True)
@@ -99,43 +92,38 @@ def split_vit(options: SplitVitOptions) -> SplitReport:
     destination = make_destination(options)
     if destination.is_file:
         raise UsageError(f"{destination.label} names one file, and split-vit writes a folder")
-    reading, selection = make_read_options(options), make_selection(options)
-    dtype = parse_output_dtype(options.dtype)
-    parse_size(options.max_shard_size)  # A wrong size is refused even if no model is written.
-
-    def split_source(source: Source, distributed: bool) -> SplitReport:
-        checkpoint, remaining = _open_source(source, reading, options)
-        report = SplitReport(source=checkpoint.label, joined=options.join)
-        is_model = bool(checkpoint.tensors) and not detect(checkpoint)
-        companions = open_companions(checkpoint)
-        if options.join and not (VIT_NAME in companions if is_model else companions):
-            raise InputError(
-                f"{checkpoint.label} has no {' or '.join(COMPANIONS)}, so there is nothing to join",
-                code=Code.NO_COMPANION,
-                hint="Name the folder that holds both parts. To split this one, leave out --join.",
-            )
-        if not is_model:
-            plan = _plan_adapter(report, read_adapter(checkpoint, remaining, selection), options, dtype)
-        else:
-            options.refuse_flags(["base"], f"{checkpoint.label} is a plain model")
-            vit = companions[VIT_NAME] if options.join else None
-            plan = _plan_model(report, Model.of(checkpoint).stored, vit, selection, options)
-        selection.require_all_used()
-        return write_output(report, plan, replace(destination, distributed=distributed))
-
-    return with_pooled_files(options.source, options.distributed, split_source)
+    return with_pooled_files(options.source, destination, functools.partial(_split_source, options))
 
 
-def _open_source(
-    source: Source, reading: ReadOptions, options: SplitVitOptions
-) -> tuple[Checkpoint, ReadOptions]:
+def _split_source(options: SplitVitOptions, source: Source, destination: Destination) -> SplitReport:
+    reader = make_reader(options)
+    checkpoint = _open_source(source, reader, options)
+    report = SplitReport(source=checkpoint.label, joined=options.join)
+    plan = destination.start_plan([checkpoint])
+    is_model, companions = bool(checkpoint.tensors) and not detect(checkpoint), open_companions(checkpoint)
+    if options.join and not (VIT_NAME in companions if is_model else companions):
+        raise InputError(
+            f"{checkpoint.label} has no {' or '.join(COMPANIONS)}, so there is nothing to join",
+            code=Code.NO_COMPANION,
+            hint="Name the folder that holds both parts. To split this one, leave out --join.",
+        )
+    if is_model:
+        options.refuse_flags(["base"], f"{checkpoint.label} is a plain model")
+        _add_model(plan, report, companions[VIT_NAME] if options.join else None, reader.selection, options)
+    else:
+        _add_adapter(plan, report, reader.read(checkpoint), options)
+    reader.selection.require_all_used()
+    return write_output(report, plan, destination)
+
+
+def _open_source(source: Source, reader: Reader, options: SplitVitOptions) -> Checkpoint:
     """Open the input. To split, shards come first, as the adapter file beside them lacks the tower."""
-    folder, name, _ = locate_step(source, reading, options.revision)
-    if options.tag or not (options.join or reading.adapter_name in folder.folders()):
+    folder, name, _ = reader.locate_step(source)
+    if options.tag or not (options.join or options.adapter_name in folder.folders()):
         checkpoint = open_in(folder, name, prefer="shards", tag=options.tag)
         if options.tag or name or detect(checkpoint):
-            return checkpoint, reading
-    return open_named(source, reading, options.revision)
+            return checkpoint
+    return reader.open_checkpoint(source)
 
 
 def _make_finder(options: SplitVitOptions, label: str, model_type: str) -> TowerFinder:
@@ -148,31 +136,25 @@ def _make_finder(options: SplitVitOptions, label: str, model_type: str) -> Tower
     )
 
 
-def _plan_model(
-    report: SplitReport, model: Part, vit: Checkpoint | None, selection: Selection, options: SplitVitOptions
-) -> Plan:
-    dtype, shard_size = parse_output_dtype(options.dtype), parse_size(options.max_shard_size)
+def _add_model(
+    plan: Plan, report: SplitReport, vit: Checkpoint | None, selection: Selection, options: SplitVitOptions
+) -> None:
+    model = Model.of(plan.inputs[0]).stored
     find = _make_finder(options, model.label, model.model_type)
     if vit:
-        tensors, towers = join_tensors(model.checkpoint, vit, selection, find)
-        plan = plan_one_model(model, tensors, dtype, shard_size)
+        tensors, towers = join_model(plan, model, vit, selection, find)
     else:
-        towers = find(tensors := select_tensors(model.checkpoint, selection, {}))
-        plan = split_model(model, towers, tensors, dtype, shard_size)
-    unwanted = [
-        key for key in (*(vit.tensors if vit else ()), *model.checkpoint.tensors) if not selection.keeps(key)
-    ]
-    report.content, report.left_out = "model", dict.fromkeys(unwanted, "left out on request")
+        tensors, towers = split_model(plan, model, selection, find)
+    keys = (*(vit.tensors if vit else ()), *model.checkpoint.tensors)
+    report.content = "model"
+    report.left_out = {key: "left out on request" for key in keys if not selection.keeps(key)}
     _add_sizes(report, towers, tensors, {})
-    return plan
 
 
-def _plan_adapter(
-    report: SplitReport, adapter: Adapter, options: SplitVitOptions, dtype: DType | None
-) -> Plan:
+def _add_adapter(plan: Plan, report: SplitReport, adapter: Adapter, options: SplitVitOptions) -> None:
     require_sound(adapter, allow=[Code.RESIDUAL_BASE])
     given = None if options.base is None else open_base(options.base, [adapter], options.revision)
-    base, plan = given or open_local_base(adapter), Plan([adapter.checkpoint])
+    base = given or open_local_base(adapter)
     part = base and decode_if_known(base.stored)
     model_type = Model.of(adapter.checkpoint).stored.model_type or (base.stored.model_type if base else "")
     find = _make_finder(options, adapter.label, model_type)
@@ -185,14 +167,13 @@ def _plan_adapter(
         require_sound(adapter, bind(adapter, part).faults, given.label, allow=[Code.QUANTIZED_BASE])
     elif base:
         note(Code.INPUT_CHOSEN, f"the base is {base.label} (from adapter_config.json)")
-    plan.add_adapter(PEFT.write(adapter, WriteOptions()), dtype=dtype)
+    plan.add_adapter(PEFT.write(adapter, WriteOptions()), dtype=plan.dtype)
     carry_adapters(plan, [adapter.checkpoint])
     plan.inputs += [base.stored.checkpoint] if base else []
     copies = [name for name, saved in adapter.saved.items() if saved.role == "module" and not saved.companion]
     report.modules_to_save = modules_to_save(PeftConfig(adapter.config, adapter.label), copies, None)
     report.left_out = adapter.skipped
     _add_sizes(report, towers, {name: saved.tensor for name, saved in adapter.saved.items()}, adapter.updates)
-    return plan
 
 
 def _add_sizes(

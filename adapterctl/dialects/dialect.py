@@ -197,12 +197,19 @@ def doubt_bundled(adapter: Adapter, output: str) -> None:
         )
 
 
+class DialectRefusal(UnsupportedError):
+    reason = ""
+    """Why the dialect cannot hold the adapter, without the names of the two."""
+
+
 def make_refusal(
     adapter: Adapter, dialect: str, reason: str, names: Iterable[str] = (), hint: str | None = None
 ) -> UnsupportedError:
     message = f"{adapter.label} cannot be written for {dialect}: {reason}"
     hint = hint or "Leave these out with --exclude, or fold the adapter into a model with `adapterctl merge`."
-    return UnsupportedError(message, code=Code.LOSSY_CONVERSION, details=names, hint=hint)
+    error = DialectRefusal(message, code=Code.LOSSY_CONVERSION, details=names, hint=hint)
+    error.reason = reason
+    return error
 
 
 def refuse_any(

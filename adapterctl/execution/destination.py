@@ -27,6 +27,7 @@ from adapterctl.storage.names import ADAPTER_CONFIG, ENTRY_POINTS, PIPELINE_INDE
 from adapterctl.storage.registry import find_in_store_of, open_file, open_output
 from adapterctl.storage.store import Output, Place
 from adapterctl.storage.text import parse_json, read_json_object, read_leniently, read_report
+from adapterctl.tensors import DType
 from adapterctl.text import human_size
 
 _PREFERRED_STEMS = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights")
@@ -43,6 +44,8 @@ class Destination:
     jobs: int | None = None
     device: str = "cpu"
     distributed: bool = False
+    dtype: DType | None = None
+    max_shard_size: int | None = None
     named: tuple[str, ...] = ()
     """The paths that the command's other flags name. Each is an input, whether or not it is read."""
     config: str | None = None
@@ -65,6 +68,15 @@ class Destination:
     def is_file(self) -> bool:
         container = find_by_name(self.label)
         return container is not None and container.stands_alone
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.label.lower().endswith(".gguf")
+
+    def start_plan(self, inputs: Iterable[Checkpoint]) -> Plan:
+        return Plan(
+            list(inputs), single_file=self.is_file, dtype=self.dtype, max_shard_size=self.max_shard_size
+        )
 
     @functools.cached_property
     def target(self) -> Output:

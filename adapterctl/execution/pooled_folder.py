@@ -3,11 +3,13 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, cast
 
 from adapterctl.containers.checkpoint import Source
 from adapterctl.containers.sources import Located, locate
+from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import Group, join_group
 from adapterctl.storage.files import Folder, InputFile, LocalFile, LocalFolder, list_level
 
@@ -16,12 +18,14 @@ Result = TypeVar("Result")
 _DEPTH = 2  # As in run/checkpoint-500/global_step500/.
 
 
-def with_pooled_files(source: Source, distributed: bool, work: Callable[[Source, bool], Result]) -> Result:
-    """`work(source, distributed)`, where the processes may each hold only a part of the folder `source`.
+def with_pooled_files(
+    source: Source, destination: Destination, work: Callable[[Source, Destination], Result]
+) -> Result:
+    """Run `work`, where the processes may each hold only a part of the folder `source`.
 
     If so, the first does the work alone, and the others send it the byte ranges that it reads.
     """
-    with join_group(distributed) as group:
+    with join_group(destination.distributed) as group:
         path, step = None, None
         if group.size > 1 and os.path.exists(os.path.expanduser(source)):
             folder, step = locate(source)
@@ -30,7 +34,7 @@ def with_pooled_files(source: Source, distributed: bool, work: Callable[[Source,
         with group.serve(use_file=lambda name, method, *arguments: method(files[name], *arguments)):
             listings = group.exchange({name: file.size for name, file in files.items()})
             if all(listing.keys() == files.keys() for listing in listings):
-                return work(source, distributed)
+                return work(source, destination)
             if path:
                 # The first process that holds a file supplies it.
                 peers = {
@@ -40,7 +44,8 @@ def with_pooled_files(source: Source, distributed: bool, work: Callable[[Source,
                     if name not in files
                 }
                 source = Located(source, _PooledFolder(path, peers), step)
-            return cast(Result, group.broadcast(work(source, False) if group.is_first else None))
+            alone = replace(destination, distributed=False)
+            return cast(Result, group.broadcast(work(source, alone) if group.is_first else None))
 
 
 class _PeerFile(InputFile):

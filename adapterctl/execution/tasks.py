@@ -5,7 +5,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from adapterctl.containers.registry import find_by_name
 from adapterctl.containers.safetensors import Safetensors
@@ -49,11 +49,6 @@ class BatchTensor(TensorRef):
         return self.batch.files()
 
 
-def find_batch(work: object) -> Batch | None:
-    inputs = work.inputs() if isinstance(work, Step) else ()
-    return next((tensor.batch for tensor in inputs if isinstance(tensor, BatchTensor)), None)
-
-
 _COPY_TASK_BYTES = 32 << 20
 
 TaskKey = tuple[str, int, int]
@@ -74,6 +69,15 @@ class Task(NamedTuple):
     def list_spans(self) -> list[range]:
         sizes = [slot.nbytes for slot in self.work.slots] if isinstance(self.work, Step) else [self.size]
         return [range(offset, offset + size) for offset, size in zip(self.offsets, sizes, strict=True)]
+
+
+Work = TypeVar("Work", Task, Step)
+
+
+def find_batch(item: Task | Step) -> Batch | None:
+    work = item.work if isinstance(item, Task) else item
+    inputs = work.inputs() if isinstance(work, Step) else ()
+    return next((tensor.batch for tensor in inputs if isinstance(tensor, BatchTensor)), None)
 
 
 class Layout:
@@ -170,7 +174,7 @@ def divide_tasks(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task
         crew = min(crews.values(), key=lambda crew: sum(loads[process] for process in crew) / len(crew))
         together: dict[object, list[Task]] = defaultdict(list)
         for index, task in enumerate(file_tasks):
-            together[find_batch(task.work) or index].append(task)
+            together[find_batch(task) or index].append(task)
         for group in together.values():
             able = [member for member in crew if seats[member].sees_stage or isinstance(group[0].work, Step)]
             process = min(able, key=loads.__getitem__)
@@ -179,15 +183,15 @@ def divide_tasks(tasks: Sequence[Task], seats: Sequence[Seat]) -> list[list[Task
     return shares
 
 
-def take_batches(shares: Sequence[Sequence[Task]], process: int) -> Iterator[list[Task]]:
+def take_batches(shares: Sequence[Sequence[Work]], process: int) -> Iterator[list[Work]]:
     """Yield the tasks of `process`, each batch's while it is in memory, and then those that need none.
 
     Batches go in rounds of one per process, because all help to fetch each.
     """
-    batched: list[dict[Batch | None, list[Task]]] = [defaultdict(list) for _ in shares]
+    batched: list[dict[Batch | None, list[Work]]] = [defaultdict(list) for _ in shares]
     for tasks, share in zip(batched, shares, strict=True):
         for task in share:
-            tasks[find_batch(task.work)].append(task)
+            tasks[find_batch(task)].append(task)
     for batches in itertools.zip_longest(*(filter(None, tasks) for tasks in batched)):
         for owner, batch in enumerate(batches):
             if batch:

@@ -9,14 +9,11 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from adapterctl.adapters.selection import Selection
 from adapterctl.commands.command import operation
-from adapterctl.commands.inputs import open_adapter
 from adapterctl.commands.merge import merge
 from adapterctl.commands.options import list_names
 from adapterctl.containers.checkpoint import Source
 from adapterctl.containers.sources import open_checkpoint
-from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.prompts import is_chatglm
 from adapterctl.errors import Code, UsageError
 from adapterctl.errors.findings import as_error, keep_log
@@ -33,6 +30,7 @@ from adapterctl.integrations.pretrained import (
     take_trained_tokenizer,
 )
 from adapterctl.surgery.prefixes import fit_prefix
+from adapterctl.surgery.reader import Reader
 from adapterctl.tensors import parse_output_dtype
 
 
@@ -117,7 +115,7 @@ def load_with_adapters(
         )
     if unusable := [name for name in adapters if not name or "." in name]:
         raise UsageError(f"peft cannot name an adapter {unusable[0]!r}", hint="Use a name without dots.")
-    opened = {name: open_adapter(source, ReadOptions()) for name, source in adapters.items()}
+    opened = {name: Reader().open_adapter(source) for name, source in adapters.items()}
     first = opened[active[0]]
     saved = {name: whole.tensor for name, whole in first.saved.items()}
     model = load_for_task(base, loading, first.config.get("task_type"), saved)
@@ -155,7 +153,7 @@ def load_with_prefix(
         raise UsageError("a saved prefix has its own length and projection", hint="Leave both out.")
     with keep_log() as findings:
         checkpoint = open_checkpoint(prefix, revision=loading.revision)
-        inputs = fit_prefix(checkpoint, base, ReadOptions(), loading.revision, Selection())
+        inputs = fit_prefix(checkpoint, Reader(revision=loading.revision, base=base))
     if doubts := [finding for finding in findings if finding.severity == "error"]:
         error = as_error(doubts)
         error.hint = "Pass the base that it was trained on, or the checkpoint itself as the base."

@@ -17,9 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from adapterctl.adapters.names import PEFT_PREFIX, tails, unwrapped
 from adapterctl.architectures.language.towers import find_towers
 from adapterctl.commands.command import operation
-from adapterctl.commands.inputs import open_adapter
 from adapterctl.commands.options import list_names
-from adapterctl.dialects.dialect import ReadOptions, Spelled
+from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.dialects.peft.writer import select_exactly
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
@@ -42,6 +41,7 @@ from adapterctl.integrations.adapters import (
 )
 from adapterctl.integrations.tensors import gather_for_writing, is_first_process, is_partitioned, keep_in_step
 from adapterctl.integrations.wrappers import find_engine, is_bound_to_training, make_plain_view, state, unwrap
+from adapterctl.surgery.reader import Reader
 
 _NAME = "default"
 
@@ -150,7 +150,7 @@ def _open_with_tower(
     model: Module, source: str | os.PathLike[str], revision: str | None, name: str | None
 ) -> Stored:
 
-    stored = read_stored(model, open_adapter(source, ReadOptions(), revision), name)
+    stored = read_stored(model, Reader(revision=revision).open_adapter(source), name)
     if not stored.beside:
         raise InputError(
             f"{stored.label} has no {VIT_NAME}, so the tower would keep the values it has",

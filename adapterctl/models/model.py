@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.adapter import Adapter, base_tensors
 from adapterctl.adapters.names import is_component
+from adapterctl.architectures.configs import Config
 from adapterctl.architectures.language import gguf
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint, Source
@@ -92,16 +93,24 @@ def open_model(
 ) -> Model:
     """Read the headers and configs. Unless it `needs_weights`, a folder with only a config will do."""
     folder, name = locate(source, revision)
-    if is_pipeline_folder(folder, name):
-        parts = [
-            _read_part(open_in(folder.sub(own), prefer="model"), trusts_code, f"{own}/")
-            for own in list_components(folder)
-            if has_weights(folder.sub(own))
-        ]
-        return Model(folder.label, folder, parts, is_pipeline=True)
+    if pipeline := open_pipeline(Located(source, folder, name), trusts_code=trusts_code):
+        return pipeline
     if not (needs_weights or name or has_weights(folder)) and folder.has(MODEL_CONFIG):
         return Model.of(Checkpoint(folder.label, "", {}, folder))
     return Model.of(open_in(folder, name, prefer="model"), trusts_code)
+
+
+def open_pipeline(source: Source, revision: str | None = None, trusts_code: bool = False) -> Model | None:
+    """Open each component that has weights. None if `source` is no pipeline."""
+    folder, name = locate(source, revision)
+    if name not in (None, PIPELINE_INDEX) or not folder.has(PIPELINE_INDEX):
+        return None
+    parts = [
+        _read_part(open_in(folder.sub(own), prefer="model"), trusts_code, f"{own}/")
+        for own in list_components(folder)
+        if has_weights(folder.sub(own))
+    ]
+    return Model(folder.label, folder, parts, is_pipeline=True)
 
 
 def open_base(
@@ -130,15 +139,20 @@ def open_local_base(adapter: Adapter, needs_weights: bool = True) -> Model | Non
     return None
 
 
+def open_inner_base(adapter: Adapter, config: Config | None = None, trusts_code: bool = False) -> Model:
+    """Open the base inside a whole wrapped model. `config` takes the place of the one beside it."""
+    shards: dict[str, list[str]] = {name: [] for name in adapter.checkpoint.shards}
+    own = replace(adapter.checkpoint, tensors=base_tensors(adapter), shards=shards)
+    if config is None:
+        return Model.of(own, trusts_code)
+    return Model(own.label, own.folder, [Part(own, config, own.tensors)])
+
+
 def decode_if_known(part: Part) -> Part:
     """Decode a part, but leave it as it is stored if its format is not read."""
     with contextlib.suppress(UnsupportedError), keep_log():
         return decode_base(part)
     return part
-
-
-def is_pipeline_folder(folder: Folder, file_name: str | None) -> bool:
-    return file_name in (None, PIPELINE_INDEX) and folder.has(PIPELINE_INDEX)
 
 
 def list_components(folder: Folder) -> list[str]:

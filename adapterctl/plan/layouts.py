@@ -28,9 +28,11 @@ def choose_dtype(stored: TensorRef | None, usual: DType, asked: DType | None) ->
     return stored.dtype if asked is None or kept_wide else asked
 
 
-def copy_weights(tensors: Mapping[str, TensorRef], dtype: DType | None) -> list[Step]:
-    """Plan a copy of a model's tensors, in `dtype` if that is given."""
-    return [copy_step(name, tensor, dtype) for name, tensor in tensors.items()]
+def copy_model(
+    plan: Plan, source: Checkpoint, tensors: Mapping[str, TensorRef], config: dict[str, Any], folder: str = ""
+) -> None:
+    """Add `source` to `plan` again, with these tensors and this config."""
+    write_model(plan, source, [copy_step(n, t, plan.dtype) for n, t in tensors.items()], config, folder)
 
 
 def write_model(
@@ -38,9 +40,6 @@ def write_model(
     source: Checkpoint,
     steps: Sequence[Step],
     config: dict[str, Any],
-    *,
-    dtype: DType | None = None,
-    max_shard_size: int | None = None,
     folder: str = "",
     trained: Sequence[Checkpoint] = (),
     tokenizer: Folder | None = None,
@@ -48,22 +47,22 @@ def write_model(
     """Add a model to `plan`, with the shards, the header entries and the side files of `source`.
 
     The files of the `trained` adapters and then those of `tokenizer` go on top, and `config` is edited to
-    agree with them and with `dtype`. `folder` is the model's place in the output: empty, or ending in `/`.
+    agree with them and the plan's type. `folder` is its place in the output: empty, or ending in `/`.
     """
     if source.header:
         raise UsageError(
             f"{source.label} is a GGUF model, which this command cannot write as safetensors",
             hint="Use the safetensors model that it was made from.",
         )
-    _add_shards(plan, steps, None if plan.single_file else source, max_shard_size, folder)
+    _add_shards(plan, steps, None if plan.single_file else source, folder)
     carry_model(plan, source, folder)
     if folder:
         for adapter in trained:
             leave_out_adapter(plan, adapter, "a pipeline has no place for it")
     else:
         carry_into_model(plan, source, trained, config, tokenizer)
-    if dtype:
-        set_dtype(config, dtype)
+    if plan.dtype:
+        set_dtype(config, plan.dtype)
     if config and not plan.single_file and not _holds_config(plan.files.get(folder + MODEL_CONFIG), config):
         plan.files[folder + MODEL_CONFIG] = encode_json(config)
 
@@ -75,13 +74,11 @@ def write_gguf(plan: Plan, steps: Sequence[Step], entries: Mapping[str, Entry]) 
     plan.files[GGUF_FILE] = TensorFile(list(steps), kept)
 
 
-def _add_shards(
-    plan: Plan, steps: Sequence[Step], like: Checkpoint | None, max_shard_size: int | None, folder: str
-) -> None:
-    """`like` gives the files' stem and, without `max_shard_size`, their division."""
+def _add_shards(plan: Plan, steps: Sequence[Step], like: Checkpoint | None, folder: str) -> None:
+    """`like` gives the files' stem and, without a limit on their size, their division."""
     first = next(iter(like.shards), "") if like else ""
     stem = next(filter(first.startswith, _OTHER_STEMS), "model")
-    shards = _shard_by_size(steps, max_shard_size) if max_shard_size else _shard_like(steps, like)
+    shards = _shard_by_size(steps, plan.max_shard_size) if plan.max_shard_size else _shard_like(steps, like)
     # MLX's loaders would convert the layout of the tensors again without their own mark.
     header = {"format": "mlx" if like and like.metadata.get("format") == "mlx" else "pt"}
     if len(shards) == 1:

@@ -103,6 +103,9 @@ class Plan:
     """By path inside the output, with `/`."""
     single_file: bool = False
     """The output is one file, with no room for others beside it."""
+    dtype: DType | None = None
+    """The type that was asked for, if any."""
+    max_shard_size: int | None = None
     carried: dict[str, str] = field(default_factory=dict)
     """The files that come from beside an input's weights, each with the name that reports give its origin."""
     left_out_files: dict[str, str] = field(default_factory=dict)

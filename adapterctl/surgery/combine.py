@@ -21,6 +21,7 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note
+from adapterctl.execution.destination import Destination
 from adapterctl.plan.layouts import choose_dtype, write_model
 from adapterctl.plan.plan import Plan, copy_step
 from adapterctl.plan.provenance import drop_receipt, state_licences
@@ -389,20 +390,18 @@ def _describe_update(update: Update, values: TensorRef) -> str:
     return f"{update.label} of {list(values.shape)}{tokens}"
 
 
-def plan_mean(
-    models: Sequence[Part], shares: Sequence[float], dtype: DType | None, single_file: bool
-) -> Plan:
+def plan_mean(models: Sequence[Part], shares: Sequence[float], destination: Destination) -> Plan:
     """Plan the mean of whole models. The first gives the shards, the config and the other files."""
     _require_plain_models(models)
     inputs, config = [model.checkpoint for model in models], models[0].config
     first, usual = inputs[0], find_main_dtype(inputs[0].tensors.values()) or F32
     steps = []
     for name, tensor in first.tensors.items():
-        own = choose_dtype(tensor, usual, dtype)
+        own = choose_dtype(tensor, usual, destination.dtype)
         mean = _average_unless_equal(name, [one.tensors[name] for one in inputs], shares, own)
         steps.append(copy_step(name, mean, own))
-    plan = Plan(inputs, single_file=single_file)
-    write_model(plan, first, steps, copy.deepcopy(config) if first.owns_folder else {}, dtype=dtype)
+    plan = destination.start_plan(inputs)
+    write_model(plan, first, steps, copy.deepcopy(config) if first.owns_folder else {})
     drop_receipt(plan, "describes one of the inputs, not their mean")
     for other in inputs[1:]:
         leave_out_model(plan, other, "the output has the first model's files")

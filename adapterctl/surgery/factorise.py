@@ -43,10 +43,11 @@ Term = tuple[Update, float]
 """An update and its weight."""
 
 
-@dataclass(frozen=True)
-class FactorSettings:
-    """How updates become factors."""
+@dataclass
+class Factoriser:
+    """Makes updates into factors at scale 1, which all loaders read alike."""
 
+    destination: Destination
     goal: Goal | None
     """None keeps the sum of the ranks."""
     method: Method = field(default_factory=Method)
@@ -55,40 +56,27 @@ class FactorSettings:
     layers: Mapping[str, Layer] = field(default_factory=dict)
     """The modules whose dense difference becomes factors, each with its layer. Others stay dense."""
 
+    @contextlib.contextmanager
+    def fill(self, adapter: Adapter, terms: Mapping[str, Sequence[Term]]) -> Iterator[list[ModuleFit]]:
+        """Give `adapter` one update for each module in `terms`, which can be read until the block ends."""
+        keep_freed_memory()
+        sizes = [sum(t.nbytes for u, _ in own for t in u.tensors().values()) for own in terms.values()]
+        with contextlib.closing(Spill(self.destination)) as self.spill:
+            jobs = self.destination.jobs
+            results = map_with_progress("factorising", self._compute_update, list(terms.items()), sizes, jobs)
+            adapter.updates = adapter.updates | {fit.module: update for update, fit in results}
+            yield [fit for _, fit in results]
 
-@contextlib.contextmanager
-def factorise(
-    adapter: Adapter, terms: Mapping[str, Sequence[Term]], settings: FactorSettings, destination: Destination
-) -> Iterator[list[ModuleFit]]:
-    """Give `adapter` one update for each module in `terms`, which can be read until the block ends.
-
-    Every result is at scale 1, which all loaders read alike.
-    """
-    keep_freed_memory()
-    sizes = [sum(t.nbytes for update, _ in own for t in update.tensors().values()) for own in terms.values()]
-    with contextlib.closing(Spill(destination)) as spill:
-        compute = _Factoriser(settings, spill).compute_update
-        results = map_with_progress(
-            "factorising", lambda name: compute(name, terms[name]), list(terms), sizes, destination.jobs
-        )
-        adapter.updates = adapter.updates | {fit.module: update for update, fit in results}
-        yield [fit for _, fit in results]
-
-
-@dataclass(frozen=True)
-class _Factoriser:
-    settings: FactorSettings
-    spill: Spill
-
-    def compute_update(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
-        if name in self.settings.layers:
+    def _compute_update(self, entry: tuple[str, Sequence[Term]]) -> tuple[Update, ModuleFit]:
+        name, terms = entry
+        if name in self.layers:
             return self._reduce_difference(name, terms[0][0])
         parts = list_cores(terms)
         core, fitted = self._rework_weight(name, parts) if parts else (None, describe_fit(name, None, 0.0))
         return with_extras_of(core, [update for update, _ in terms], _sum_biases(terms)), fitted
 
     def _reduce_difference(self, name: str, update: Update) -> tuple[Update, ModuleFit]:
-        dense, goal = update.core and update.core.as_dense(), self.settings.goal
+        dense, goal = update.core and update.core.as_dense(), self.goal
         assert dense and goal
         try:
             factors = approximate(dense, goal)
@@ -99,7 +87,7 @@ class _Factoriser:
                 code=Code.NOT_FINITE,
                 hint="Training diverged before this save. Use an earlier checkpoint.",
             ) from None
-        layer, shape = self.settings.layers[name], dense.shape
+        layer, shape = self.layers[name], dense.shape
         if layer != "linear":
             factors, shape = factors.transposed(), shape[::-1]
         lora, fitted = self._keep_factors(name, factors, shape)
@@ -113,18 +101,18 @@ class _Factoriser:
         return Lora(a=a, b=b, scale=1.0, alpha=rank), describe_fit(name, rank, factors.total, factors.lost)
 
     def _stored(self, factor: TensorRef) -> TensorRef:
-        return factor if self.settings.dtype == F32 else views.cast(factor, self.settings.dtype)
+        return factor if self.dtype == F32 else views.cast(factor, self.dtype)
 
     def _rework_weight(self, name: str, terms: Sequence[Term]) -> tuple[Update, ModuleFit]:
         first = terms[0][0]
         if fused := first.as_parameter():
             return self._rework_experts(name, terms, fused)
         if all(update.as_dense() for update, _ in terms):
-            kept = [self.spill.keep(tile) for tile in mix_tiles(terms, self.settings.method, name)]
+            kept = [self.spill.keep(tile) for tile in mix_tiles(terms, self.method, name)]
             squares = sum(float(np.vdot(tile, tile)) for tile in map(read_floats, kept))
             delta = views.reshape(views.join(kept), first.shape)
             return Difference(delta=delta), describe_fit(name, None, squares)
-        lora, goal = self._stack_factors(terms), self.settings.goal
+        lora, goal = self._stack_factors(terms), self.goal
         if lora and (goal is None or lora.rank <= (goal.rank or 0)):
             fitted = describe_fit(name, lora.rank, (measure_update_norm(lora) or 0.0) ** 2)
         else:
@@ -136,7 +124,7 @@ class _Factoriser:
     def _stack_factors(self, terms: Sequence[Term]) -> Lora | None:
         """The exact sum, with the factors side by side. None unless the terms are LoRAs to be summed."""
         loras = [(lora, weight) for update, weight in terms if (lora := update.as_lora())]
-        if self.settings.method.name != "sum" or len(loras) < len(terms):
+        if self.method.name != "sum" or len(loras) < len(terms):
             return None
         a = views.join([views.as_matrix(lora.a) for lora, _ in loras])
         b = views.join([views.scaled(views.as_matrix(lora.b), lora.scale * w) for lora, w in loras], axis=1)
@@ -149,11 +137,11 @@ class _Factoriser:
         )
 
     def _compute_factors(self, name: str, terms: Sequence[Term]) -> Factors:
-        goal = self.settings.goal or Goal(sum(update.rank or 0 for update, _ in terms))
+        goal = self.goal or Goal(sum(update.rank or 0 for update, _ in terms))
         if stacked := self._stack_factors(terms):
             left, right = map(read_floats, stacked.factors())
             return truncate(left, right, goal)
-        with self.spill.keep_tiles(mix_tiles(terms, self.settings.method, name)) as mixed:
+        with self.spill.keep_tiles(mix_tiles(terms, self.method, name)) as mixed:
             return approximate(mixed, goal)
 
     def _rework_experts(
@@ -276,7 +264,7 @@ def _join_bundled(inputs: Sequence[Adapter]) -> dict[str, TensorRef]:
 
 
 def plan_factors(
-    result: Adapter, inputs: Sequence[Adapter], to: str | None, dtype: DType | None, single_file: bool
+    result: Adapter, inputs: Sequence[Adapter], to: str | None, destination: Destination
 ) -> Plan:
     """Plan an adapter that was computed from `inputs`, in their spelling unless `to` names a dialect."""
     if "use_rslora" in result.config:
@@ -285,9 +273,9 @@ def plan_factors(
     if _keeps_spelling(inputs, to):
         spelled = write_as_read(result, inputs)
     else:
-        spelled = DIALECTS[choose_output_dialect(result, to)].write(result, WriteOptions(single_file))
+        spelled = DIALECTS[choose_output_dialect(result, to)].write(result, WriteOptions(destination.is_file))
     heed_mlx(inputs, None, spelled)
-    plan = Plan([adapter.checkpoint for adapter in inputs], single_file=single_file)
-    plan.add_adapter(spelled, dtype=dtype)
+    plan = destination.start_plan(adapter.checkpoint for adapter in inputs)
+    plan.add_adapter(spelled, dtype=plan.dtype)
     carry_adapters(plan, plan.inputs)
     return plan

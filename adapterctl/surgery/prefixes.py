@@ -5,12 +5,10 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import unwrapped
-from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
-from adapterctl.containers.checkpoint import Checkpoint, Source
+from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.sources import Located
-from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.prompts import (
     MLP,
@@ -29,6 +27,7 @@ from adapterctl.models.model import Model, open_base
 from adapterctl.quantization import is_codec_tensor
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag
+from adapterctl.surgery.reader import Reader
 from adapterctl.tensors import TensorRef
 from adapterctl.text import counted
 
@@ -48,19 +47,13 @@ class FittedPrefix:
     left_out: dict[str, str]
 
 
-def fit_prefix(
-    checkpoint: Checkpoint,
-    base: Source | None,
-    options: ReadOptions,
-    revision: str | None,
-    selection: Selection,
-) -> FittedPrefix:
+def fit_prefix(checkpoint: Checkpoint, reader: Reader) -> FittedPrefix:
     """Read a prefix and open its base. Raises unless the two fit and every other tensor is accounted for."""
-    left_out = {key: "left out on request" for key in checkpoint.tensors if not selection.keeps(key)}
-    selection.require_all_used()
+    left_out = {key: "left out on request" for key in checkpoint.tensors if not reader.selection.keeps(key)}
+    reader.selection.require_all_used()
     kept = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in left_out}
     checkpoint = replace(checkpoint, tensors=kept)
-    if (learned := read_prompt(checkpoint, options)) is None:
+    if (learned := read_prompt(checkpoint, reader.options_for(checkpoint))) is None:
         raise InputError(
             f"{checkpoint.label} holds no prefix: no prefix_encoder tensors, and no prompt_embeddings",
             code=Code.NOT_A_PREFIX,
@@ -71,16 +64,16 @@ def fit_prefix(
     # ChatGLM's trainers save the encoder alone, or the whole model with it, and that model's config.
     others = {key: t for key, t in kept.items() if learned.encoder and encoder_name(key) is None}
     trained = (checkpoint.read_side_json(MODEL_CONFIG) if learned.encoder else None) or {}
-    is_own_base = base is None and any(key.endswith("word_embeddings.weight") for key in others)
+    is_own_base = reader.base is None and any(key.endswith("word_embeddings.weight") for key in others)
     if is_own_base:
         note(Code.INPUT_CHOSEN, f"{checkpoint.label} holds the whole model, so it is its own base")
         model = Model.of(replace(checkpoint, tensors={unwrapped(key): t for key, t in others.items()})).stored
     else:
         stated = {"base_model_name_or_path": trained.get("_name_or_path")} if trained else learned.config
-        model = _find_paired_base(checkpoint, base, stated, revision)
+        model = _open_paired_base(Adapter(checkpoint, PEFT, config=stated), reader)
     _compare_with_base(learned, trained, model)
     left_out |= {} if is_own_base else _leave_out_frozen(checkpoint.label, others, model)
-    return FittedPrefix(checkpoint, learned, model, base is None and not is_own_base, left_out)
+    return FittedPrefix(checkpoint, learned, model, reader.base is None and not is_own_base, left_out)
 
 
 def _compare_with_base(learned: Prompt, trained: dict[str, object], base: Part) -> None:
@@ -94,15 +87,12 @@ def _compare_with_base(learned: Prompt, trained: dict[str, object], base: Part) 
         note(Code.BASE_DIFFERS, f"the prefix was trained on a {bits}-bit model, which {base.label} is not")
 
 
-def _find_paired_base(
-    checkpoint: Checkpoint, base: Source | None, config: dict[str, object], revision: str | None
-) -> Part:
-    around = checkpoint.folder and checkpoint.folder.parent
-    is_paired = base is None and config.get("base_model_name_or_path") == PAIRED_BASE
-    if is_paired and around and PAIRED_BASE in around.folders():
+def _open_paired_base(adapter: Adapter, reader: Reader) -> Part:
+    base, around = reader.base, adapter.checkpoint.folder and adapter.checkpoint.folder.parent
+    if base is None and adapter.base_model == PAIRED_BASE and around and PAIRED_BASE in around.folders():
         base = Located(PAIRED_BASE, around.sub(PAIRED_BASE), None)
     # A config is enough to check a prefix and to convert it.
-    return open_base(base, [Adapter(checkpoint, PEFT, config=config)], revision, needs_weights=False).stored
+    return open_base(base, [adapter], reader.revision, needs_weights=False).stored
 
 
 def _leave_out_frozen(label: str, others: dict[str, TensorRef], base: Part) -> dict[str, str]:

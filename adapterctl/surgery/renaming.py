@@ -12,12 +12,11 @@ from dataclasses import dataclass, field, replace
 from adapterctl.adapters.adapter import HEAD_TASKS, Adapter, Fault, SavedTensor
 from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.names import PEFT_PREFIX, parents, unwrapped
-from adapterctl.adapters.selection import Selection
 from adapterctl.adapters.update import Opaque, Update
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, is_head
 from adapterctl.checks.faults import explain, require_sound
-from adapterctl.containers.checkpoint import Checkpoint, Source
+from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, ReadOptions, WriteOptions
 from adapterctl.dialects.diffusion.reader import rename_in_header
 from adapterctl.dialects.peft.companions import open_companions
@@ -28,8 +27,8 @@ from adapterctl.dialects.peft.writer import renamed_config
 from adapterctl.dialects.registry import detect, find_unwanted, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note
-from adapterctl.models.model import Model, open_base
 from adapterctl.quantization import outline_base
+from adapterctl.surgery.reader import Reader
 from adapterctl.surgery.targets import Fitted, bind_everywhere
 from adapterctl.tensors import TensorRef, has_same_bytes, views
 from adapterctl.text import counted, human_size
@@ -39,14 +38,11 @@ _NOT_ABOUT_NAMES = (Code.RESIDUAL_BASE, Code.NOT_MERGEABLE, Code.NO_FORMULA, Cod
 
 
 @dataclass(frozen=True, kw_only=True)
-class RemapSettings:
+class RemapSettings(Reader):
     """What a conversion or a renaming must achieve."""
 
-    reading: ReadOptions
     writing: WriteOptions
     to: Dialect | None
-    base: Source | None
-    revision: str | None
     experts: str | None
     peft_version: tuple[int, ...] | None
     by_hand: bool
@@ -56,9 +52,6 @@ class RemapSettings:
     def has_target(self) -> bool:
         """Whether the user named a dialect or a base that the output must suit."""
         return self.to is not None or self.base is not None
-
-    def open_base(self, adapter: Adapter) -> Model:
-        return open_base(self.base, [adapter], self.revision)
 
 
 @dataclass(frozen=True)
@@ -145,11 +138,9 @@ class Renaming:
         return {self.keys.get(key): u.scale for u in adapter.updates.values() for key in u.sources}
 
 
-def select_keys(
-    source: Checkpoint, folder: str, reading: ReadOptions, selection: Selection, wraps: bool
-) -> Renaming:
-    """Start a renaming with the keys that `selection` keeps. With `wraps`, a model has a config too."""
-    dialect, stated = detect(source), None
+def select_keys(source: Checkpoint, folder: str, reader: Reader, wraps: bool) -> Renaming:
+    """Start a renaming with the keys that are selected. With `wraps`, a model has a config too."""
+    dialect, stated, reading, selection = detect(source), None, reader.reading, reader.selection
     if dialect.loaded_by_peft if dialect else wraps:
         names = adapter_names(source.tensors)
         stated = find_config(source, reading, reading.adapter_name or (names[0] if len(names) == 1 else None))

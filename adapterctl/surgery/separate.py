@@ -8,38 +8,38 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault, base_tensors, is_whole_model, without_base
 from adapterctl.adapters.names import parents
-from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import require_sound
 from adapterctl.compute.mixing import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.sources import locate
-from adapterctl.dialects.dialect import ReadOptions, WriteOptions
+from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft.companions import LLAVA_NAME
-from adapterctl.dialects.peft.keys import adapter_names
+from adapterctl.dialects.peft.keys import adapter_names, parse_key
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import read_adapter
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import doubt, note, warn
 from adapterctl.execution.destination import Destination
-from adapterctl.models.model import Model, open_local_base
+from adapterctl.models.model import Model, open_inner_base, open_local_base
 from adapterctl.plan.layouts import write_model
 from adapterctl.plan.plan import Plan, copy_step
 from adapterctl.quantization.codecs.bitsandbytes import ROW_SCALES
 from adapterctl.storage.files import Folder, InputFile
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag, as_number
-from adapterctl.tensors import DType, has_same_bytes
+from adapterctl.surgery.reader import Reader
+from adapterctl.tensors import has_same_bytes
 from adapterctl.text import counted, first_few
 
 _FOLDER_NAME = re.compile(r"[\w+@=, -]{1,200}")
 _TABLE = re.compile(r"embed(dings?|_tokens|_in|_positions)?$|(^|\.)(wte|wpe|shared)$")
 
 
-def read_adapters(checkpoint: Checkpoint, reading: ReadOptions, selection: Selection) -> list[Adapter]:
+def read_adapters(checkpoint: Checkpoint, reader: Reader) -> list[Adapter]:
     """Read every adapter in a checkpoint, or the one that is named, and refuse one that is not sound."""
-    names = adapter_names(checkpoint.tensors)
+    names, reading = adapter_names(checkpoint.tensors), reader.reading
     options = [reading]
     if len(names) > 1 and reading.adapter_name is None:
         if odd := [name for name in names if not _FOLDER_NAME.fullmatch(name)]:
@@ -50,8 +50,8 @@ def read_adapters(checkpoint: Checkpoint, reading: ReadOptions, selection: Selec
                 hint="Extract them one at a time, with --adapter-name.",
             )
         options = [replace(reading, adapter_name=name, one_of_several=True) for name in names]
-    adapters = [read_adapter(checkpoint, each, selection) for each in options]
-    selection.require_all_used()
+    adapters = [read_adapter(checkpoint, each, reader.selection) for each in options]
+    reader.selection.require_all_used()
     for adapter in adapters:
         # These faults stop a merge, but the config that causes them is written out again.
         kept_as_is = bool(adapter.updates) and not adapter.config.get("enable_lora")
@@ -90,13 +90,13 @@ def remove_base(whole: Adapter, bias: str | None, base: Model | None) -> Adapter
     return adapter
 
 
-def add_separated(plan: Plan, adapter: Adapter, whole: Adapter, folder: str, dtype: DType | None) -> None:
+def add_separated(plan: Plan, adapter: Adapter, whole: Adapter, folder: str) -> None:
     modules = None
     if whole.holds_base:
         modules = frozenset(module for name in base_tensors(whole) for module in parents(name))
     spelled = PEFT.write(adapter, WriteOptions(plan.single_file, base_modules=modules))
     prefix = f"{folder}/" if folder else ""
-    plan.add_adapter(spelled, dtype=dtype, folder=prefix)
+    plan.add_adapter(spelled, dtype=plan.dtype, folder=prefix)
     if LLAVA_NAME in spelled.companions and (config := _find_model_config(whole.checkpoint.folder)):
         plan.add_files({MODEL_CONFIG: config}, prefix)
 
@@ -115,8 +115,9 @@ def explain_left_out(
     read: list[Adapter], used: set[str], bias: str | None, base: Model | None
 ) -> dict[str, str]:
     """Give the reason for each tensor that is neither used nor the frozen base's."""
-    # The last reason stands, and "belongs to another adapter" is the weakest.
-    skipped = sorted((pair for a in read for pair in a.skipped.items()), key=lambda p: "belongs" not in p[1])
+    skipped = {key: why for adapter in read for key, why in adapter.skipped.items()}
+    # The others skip a tensor only because it is not theirs, so its own adapter's reason stands.
+    skipped |= {key: why for a in read for key, why in a.skipped.items() if parse_key(key).adapter == a.name}
     trainable = read[0].checkpoint.trainable
     alone = trainable is None and not is_whole_model(read[0])
     unused = [saved.source for saved in read[0].saved.values() if saved.source not in used]
@@ -125,7 +126,7 @@ def explain_left_out(
         warn(Code.TENSORS_LEFT_OUT, f"--bias {bias} leaves out {count}: {names}")
     if not alone:
         note_if_assumed_frozen(read[0], base)
-    return {key: why for key, why in skipped if key not in used} | dict.fromkeys(biases, f"--bias {bias}")
+    return {k: why for k, why in skipped.items() if k not in used} | dict.fromkeys(biases, f"--bias {bias}")
 
 
 def note_if_assumed_frozen(whole: Adapter, base: Model | None) -> None:
@@ -190,7 +191,7 @@ def _find_resized_tables(adapter: Adapter) -> set[str]:
     if named is None or named.is_pipeline:
         return set()
     config = named.stored.config
-    base = Part(adapter.checkpoint, config, base_tensors(adapter))
+    base = open_inner_base(adapter, config).stored
     sizes = {as_number(part.get("vocab_size")) for part in text_configs(config)} - {None}
     tables = base.architecture.embeddings[:1]
     if not tables or not sizes or base.tensors[tables[0]].rows in sizes:
@@ -198,13 +199,7 @@ def _find_resized_tables(adapter: Adapter) -> set[str]:
     return {*tables, f"{base.architecture.head}.weight", f"{base.architecture.head}.bias"}
 
 
-def plan_base(
-    adapter: Adapter,
-    original: Model | None,
-    destination: Destination,
-    dtype: DType | None,
-    shard_size: int | None,
-) -> Plan:
+def plan_base(adapter: Adapter, original: Model | None, destination: Destination) -> Plan:
     """Plan the base inside a whole wrapped model as a model of its own."""
     tensors = base_tensors(adapter)
     lacking = [module for module in adapter.updates if not {module, f"{module}.weight"} & tensors.keys()]
@@ -216,15 +211,15 @@ def plan_base(
         )
     inputs = [adapter.checkpoint, *([original.stored.checkpoint] if original else [])]
     around = _find_config(adapter, inputs)
-    base = Part(adapter.checkpoint, copy.deepcopy(around.config), tensors)
+    base = open_inner_base(adapter, copy.deepcopy(around.config)).stored
     _fit_to_config(base)
-    usual = find_main_dtype(tensors.values())
+    dtype, usual = destination.dtype, find_main_dtype(base.tensors.values())
     # ZeRO gives trained tensors in float32, whatever the type of the rest.
     trainable = adapter.checkpoint.trainable or ()
     trained = {name for name, saved in adapter.saved.items() if saved.source in trainable}
-    steps = [copy_step(name, t, dtype or (usual if name in trained else None)) for name, t in tensors.items()]
-    plan, source, dtype = Plan(inputs, single_file=destination.is_file), around.checkpoint, dtype or usual
-    write_model(plan, source, steps, base.config, dtype=dtype, max_shard_size=shard_size, trained=inputs[:1])
+    steps = [copy_step(n, t, dtype or (usual if n in trained else None)) for n, t in base.tensors.items()]
+    plan = replace(destination, dtype=dtype or usual).start_plan(inputs)
+    write_model(plan, around.checkpoint, steps, base.config, trained=inputs[:1])
     _doubt_base(adapter, base, destination)
     return plan
 

@@ -8,7 +8,6 @@ from typing import Any
 from adapterctl.adapters.adapter import HEAD_TASKS, Adapter, SavedTensor
 from adapterctl.adapters.kinds.wrappers import Biased
 from adapterctl.adapters.names import NATIVE, is_component, is_text_encoder, parents
-from adapterctl.adapters.selection import Reweighting, Selection
 from adapterctl.adapters.update import Difference, Lora, Update
 from adapterctl.architectures.diffusion.rules import find_owner
 from adapterctl.architectures.language.experts import expert_module
@@ -24,6 +23,7 @@ from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.registry import detect
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note
+from adapterctl.execution.destination import Destination
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model
 from adapterctl.models.networks import Network
@@ -31,9 +31,10 @@ from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_difference
 from adapterctl.plan.trained_config import doubt_tuned_config
 from adapterctl.quantization import decode_base
+from adapterctl.surgery.reader import Reader
 from adapterctl.surgery.targets import split_for_peft, spread_adapter
 from adapterctl.surgery.verdict import heed_mlx
-from adapterctl.tensors import F32, DType, TensorRef, views
+from adapterctl.tensors import F32, TensorRef, views
 from adapterctl.text import counted, first_few
 
 _TASKS = {
@@ -58,8 +59,7 @@ class Subtraction:
     adapter: Adapter
     """It is empty until `subtract` fills it."""
     to: Dialect
-    selection: Selection
-    reweighting: Reweighting
+    reader: Reader
     embeddings: str = "auto"
     factors_only: bool = False
     layers: dict[str, Layer] = field(default_factory=dict)
@@ -93,13 +93,13 @@ def subtract(found: Subtraction, jobs: int | None) -> None:
     _choose_layers(found)
 
 
-def plan_difference(found: Subtraction, dtype: DType | None, single_file: bool) -> Plan:
+def plan_difference(found: Subtraction, destination: Destination) -> Plan:
     """Plan the files of the adapter, once its differences have become factors."""
-    adapter, to, base, options = found.adapter, found.to, found.base, WriteOptions(single_file)
-    plan = Plan(found.inputs, single_file=single_file)
+    adapter, to, base, options = found.adapter, found.to, found.base, WriteOptions(destination.is_file)
+    plan = destination.start_plan(found.inputs)
     if found.comparison:
         _even_out_experts(adapter, found.comparison)
-        found.reweighting.apply(adapter)
+        found.reader.reading.reweighting.apply(adapter)
         options = replace(
             options,
             base=base.stored if to.needs_base or to.has_one_tied_layer else None,
@@ -112,11 +112,11 @@ def plan_difference(found: Subtraction, dtype: DType | None, single_file: bool) 
     else:
         network = next((network for network in base.networks if network.is_denoiser), base.networks[0])
         parts = [("", adapter, replace(options, base=network.part, base_modules=network.modules))]
-    found.reweighting.require_all_used()
+    found.reader.reading.reweighting.require_all_used()
     for folder, part, own in parts:
         spelled = to.write(part, own)
         heed_mlx([part], base.parts[0], spelled)
-        plan.add_adapter(spelled, dtype=dtype, folder=folder)
+        plan.add_adapter(spelled, dtype=plan.dtype, folder=folder)
     if found.tuned.is_pipeline and (around := found.tuned.folder):
         names = [*around.files(), *(f"{name}/" for name in around.folders())]
         plan.left_out_files |= dict.fromkeys(names, "part of the model, not of the adapter")
@@ -152,7 +152,7 @@ def _list_changed(
     found: Subtraction, comparison: Comparison, heads: set[str], jobs: int | None
 ) -> list[Pair]:
     """List the chosen tensors that changed or are among `heads`, and account for all others."""
-    selection, pairs = found.selection, comparison.pairs
+    selection, pairs = found.reader.selection, comparison.pairs
     wanted = {
         p.name
         for p in pairs
@@ -269,7 +269,7 @@ def _note_saved_table(whole: list[Pair]) -> None:
 def _explain_no_factors(found: Subtraction, changed: list[str]) -> InputError:
     tuned, base = found.tuned.label, found.base.label
     if not changed and found.comparison:
-        chosen = " in the chosen tensors" if found.selection else ""
+        chosen = " in the chosen tensors" if found.reader.selection else ""
         return InputError(
             f"{tuned} does not differ from {base}{chosen}", code=Code.NO_CHANGE, hint=_NOT_TUNED
         )
@@ -371,7 +371,7 @@ def _add_difference(adapter: Adapter, model: Network, name: str, source: str, de
 
 
 def _keep_wanted(found: Subtraction) -> None:
-    adapter, selection, kept = found.adapter, found.selection, {}
+    adapter, selection, kept = found.adapter, found.reader.selection, {}
     for module, update in adapter.updates.items():
         keys = [
             key for key in update.sources if selection.keeps(key, module) and selection.keeps_layer(module)
@@ -403,8 +403,8 @@ def _choose_layers(found: Subtraction) -> None:
         )
     if len(whole) == len(adapter.updates):
         raise _explain_no_factors(found, [*adapter.updates, *found.left_out])
-    found.reweighting.apply(adapter)
-    found.reweighting.require_all_used()
+    found.reader.reading.reweighting.apply(adapter)
+    found.reader.reading.reweighting.require_all_used()
     if to.has_native_names:  # A fused weight gets the rank as a whole.
         adapter = found.adapter = fuse_weights(adapter, everywhere=True)
     found.layers = {

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from adapterctl.adapters.adapter import Adapter, base_tensors
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import NATIVE, SIDE_MODELS, is_text_encoder, is_transformer, parents
 from adapterctl.architectures.diffusion.registry import CLIP, find_text_encoder
 from adapterctl.architectures.part import Part
@@ -15,12 +15,11 @@ from adapterctl.binding.components import place_adapter, rename_for_model
 from adapterctl.checks.faults import require_sound
 from adapterctl.containers.checkpoint import Checkpoint, Source
 from adapterctl.containers.sidecars import Sidecars, list_pipeline_sidecars
-from adapterctl.containers.sources import has_weights, open_in
 from adapterctl.dialects.dialect import WriteOptions, doubt_bundled, refuse_any
 from adapterctl.dialects.diffusion.names import is_for_diffusion, refuse_unknown_names
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import doubt, note
-from adapterctl.models.model import Model, list_components, open_base
+from adapterctl.models.model import Model, list_components, open_base, open_inner_base
 from adapterctl.models.networks import Network
 from adapterctl.plan.side_files import list_model_files
 from adapterctl.quantization import outline_base
@@ -168,7 +167,7 @@ def _make_missing_error(
     )
 
 
-def list_unchanged_files(folder: Folder, changed: Collection[str]) -> Sidecars:
+def list_unchanged_files(folder: Folder, parts: Sequence[Part], changed: Collection[str]) -> Sidecars:
     """List a pipeline's files outside the `changed` folders, which an output copies or leaves out."""
     components, unused = list_components(folder), f"{PIPELINE_INDEX} does not load it"
     if whole := ", ".join(filter(_WEIGHTS.fullmatch, folder.files())):
@@ -181,18 +180,18 @@ def list_unchanged_files(folder: Folder, changed: Collection[str]) -> Sidecars:
     passed.left_out = {name: why for name, why in passed.left_out.items() if name[:-1] not in components}
     for name in components:
         if f"{name}/" not in changed:
-            inner = _list_loadable_files(folder.sub(name))
+            weights = next((part.checkpoint for part in parts if part.folder == f"{name}/"), None)
+            inner = _list_loadable_files(folder.sub(name), weights)
             passed.files |= {f"{name}/{path}": file for path, file in inner.files.items()}
             passed.left_out |= {f"{name}/{path}": reason for path, reason in inner.left_out.items()}
             passed.unknown += [f"{name}/{path}" for path in inner.unknown]
     return passed
 
 
-def _list_loadable_files(folder: Folder) -> Sidecars:
+def _list_loadable_files(folder: Folder, checkpoint: Checkpoint | None) -> Sidecars:
     """A component's files, with one copy of its weights. As in merged ones, its name has no variant."""
-    if not has_weights(folder):
+    if checkpoint is None:
         return list_pipeline_sidecars(folder, lambda folder, name: None)
-    checkpoint = open_in(folder, prefer="model")
     sidecars = list_model_files(checkpoint)
     for name in folder.files():
         listed = read_json_object(folder.file(name)).get("weight_map") if ".index." in name else None
@@ -215,10 +214,9 @@ def open_merge_base(
     except AdapterctlError:
         if base is not None or len(adapters) > 1 or not (adapter := adapters[0]).holds_base:
             raise
-    shards: dict[str, list[str]] = {name: [] for name in adapter.checkpoint.shards}
-    own = replace(adapter.checkpoint, tensors=base_tensors(adapter), shards=shards)
+    own = open_inner_base(adapter, trusts_code=trusts_code)
     adapter.saved = {name: saved for name, saved in adapter.saved.items() if saved.role != "base"}
-    return Model.of(own, trusts_code)
+    return own
 
 
 class Fitted(NamedTuple):

@@ -16,16 +16,17 @@ from adapterctl.dialects.peft.config import PeftConfig
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import as_error, note, warn
 from adapterctl.models.model import Model
-from adapterctl.plan.layouts import copy_weights, write_model
+from adapterctl.plan.layouts import copy_model
 from adapterctl.plan.plan import Plan, TensorFile, copy_step
 from adapterctl.quantization.codecs.bitsandbytes import BLOCK_SCALES
 from adapterctl.storage.text import encode_json
 from adapterctl.surgery.separate import find_changed_tensors, list_used_tensors, note_if_assumed_frozen
-from adapterctl.tensors import DType, TensorRef
+from adapterctl.tensors import TensorRef
 from adapterctl.text import counted
 
 STORED_NAMES = "vit_names.json"
 """The tower's file has the names in memory. This one has the model's own, where they differ."""
+_Tensors = dict[str, TensorRef]
 TowerFinder = Callable[..., Towers]
 """`find_towers`, with all but the names and `known` given."""
 
@@ -134,14 +135,9 @@ def _choose_modules_to_save(
     return modules
 
 
-def split_model(
-    model: Part,
-    towers: Towers,
-    tensors: dict[str, TensorRef],
-    dtype: DType | None,
-    max_shard_size: int | None,
-) -> Plan:
-    """Plan the tower's file, and a model of the other `tensors`."""
+def split_model(plan: Plan, model: Part, selection: Selection, find: TowerFinder) -> tuple[_Tensors, Towers]:
+    """Add the tower's file to `plan`, and a model of the other tensors."""
+    towers = find(tensors := _select_tensors(model.checkpoint, selection, {}))
     keys = {name: PEFT_PREFIX + model.architecture.rename(name) for name in tensors if towers.holds(name)}
     _require_distinct(model.checkpoint, list(keys.values()))
     if all(towers.part_of(name) != "language" for name in tensors):
@@ -150,10 +146,8 @@ def split_model(
             code=Code.NO_LANGUAGE_MODEL,
             hint="Name the folder of the whole model, or of the adapter.",
         )
-    plan = plan_one_model(
-        model, {name: t for name, t in tensors.items() if name not in keys}, dtype, max_shard_size
-    )
-    steps = [copy_step(key, tensors[name], dtype) for name, key in keys.items()]
+    _add_model(plan, model, {name: tensor for name, tensor in tensors.items() if name not in keys})
+    steps = [copy_step(key, tensors[name], plan.dtype) for name, key in keys.items()]
     plan.files[VIT_NAME] = TensorFile(steps, {"format": "pt"})
     if renamed := {key: name for name, key in keys.items() if key != PEFT_PREFIX + name}:
         plan.files[STORED_NAMES] = encode_json(renamed)
@@ -162,13 +156,14 @@ def split_model(
         f"config.json still describes the whole model, so a loader that skips {VIT_NAME} gets a random "
         "tower; --join restores it",
     )
-    return plan
+    return tensors, towers
 
 
-def join_tensors(
-    checkpoint: Checkpoint, vit: Checkpoint, selection: Selection, find: TowerFinder
-) -> tuple[dict[str, TensorRef], Towers]:
-    """Gather the tensors of a model and of its tower's file, under the names that the model stored."""
+def join_model(
+    plan: Plan, model: Part, vit: Checkpoint, selection: Selection, find: TowerFinder
+) -> tuple[_Tensors, Towers]:
+    """Add a model to `plan` with the tensors of its tower's file, under the names that it once stored."""
+    checkpoint = model.checkpoint
     stored = checkpoint.read_side_json(STORED_NAMES) or {}
     if not all(isinstance(name, str) for name in stored.values()):
         raise InputError(
@@ -176,14 +171,14 @@ def join_tensors(
             code=Code.BAD_JSON,
             hint="Split the model again, or remove the file.",
         )
-    tower, rest = select_tensors(vit, selection, stored), select_tensors(checkpoint, selection, {})
+    tower, rest = _select_tensors(vit, selection, stored), _select_tensors(checkpoint, selection, {})
     _require_distinct(checkpoint, [*rest, *tower])
-    return rest | tower, find(rest | tower, known=tower)
+    towers = find(rest | tower, known=tower)
+    _add_model(plan, model, rest | tower)
+    return rest | tower, towers
 
 
-def select_tensors(
-    checkpoint: Checkpoint, selection: Selection, names: dict[str, str]
-) -> dict[str, TensorRef]:
+def _select_tensors(checkpoint: Checkpoint, selection: Selection, names: dict[str, str]) -> _Tensors:
     """The tensors that the user keeps, each under its name in `names` or else its own without wrappers."""
     kept = {key: tensor for key, tensor in checkpoint.tensors.items() if selection.keeps(key)}
     if empty := list(check_empty_tensors(replace(checkpoint, tensors=kept))):
@@ -203,13 +198,9 @@ def _require_distinct(checkpoint: Checkpoint, names: list[str]) -> None:
         )
 
 
-def plan_one_model(
-    model: Part, tensors: dict[str, TensorRef], dtype: DType | None, max_shard_size: int | None
-) -> Plan:
-    """Plan `model` with these tensors, and with no tower's file beside it."""
-    plan, steps = Plan([model.checkpoint]), copy_weights(tensors, dtype)
-    write_model(plan, model.checkpoint, steps, model.config, dtype=dtype, max_shard_size=max_shard_size)
+def _add_model(plan: Plan, model: Part, tensors: _Tensors) -> None:
+    """Add `model` with these tensors, and with no tower's file beside it."""
+    copy_model(plan, model.checkpoint, tensors, model.config)
     for name in (VIT_NAME, STORED_NAMES):
         plan.leave_out(name, "")
         plan.left_out_files.pop(name, None)  # A join has read them, and a split writes its own.
-    return plan

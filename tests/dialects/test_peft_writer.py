@@ -6,12 +6,12 @@ import dataclasses
 import pytest
 
 import adapterctl
-from adapterctl.commands.inputs import open_adapter
-from adapterctl.dialects.dialect import ReadOptions, WriteOptions
+from adapterctl.dialects.dialect import WriteOptions
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.runner import execute
 from adapterctl.plan.plan import Plan
+from adapterctl.surgery.reader import Reader
 from tests.commands.merge.test_kinds import CASES, KINDS, OTHER_CASES
 from tests.support.files import factors, read_json, write_adapter
 from tests.support.models import assert_same_logits, lora, save_pair, tiny_model
@@ -32,7 +32,7 @@ def test_peft_loads_it_with_the_stated_config_a_derived_one_and_a_folded_scale(c
     architecture, config = CASES[case]
     model = tiny_model(architecture)
     base, source, wrapped = save_pair(tmp_path, model, copy.deepcopy(config))
-    adapter = open_adapter(source, ReadOptions())
+    adapter = Reader().open_adapter(source)
     derived = dataclasses.replace(adapter, configured_modules=frozenset())
     adapterctl.remap_keys(source, base=base, output=tmp_path / "bound")
     for folder in (
@@ -47,14 +47,14 @@ def test_peft_loads_it_with_the_stated_config_a_derived_one_and_a_folded_scale(c
 def test_a_sound_config_is_kept_as_it_is(tmp_path):
     config = lora(target_modules=["q_proj", "v_proj"], rank_pattern={"v_proj": 3}, use_rslora=True)
     _, source, _ = save_pair(tmp_path, tiny_model(), config)
-    out = rewritten(open_adapter(source, ReadOptions()), tmp_path / "out")
+    out = rewritten(Reader().open_adapter(source), tmp_path / "out")
     assert read_json(out / "adapter_config.json") == read_json(source / "adapter_config.json")
 
 
 def test_a_name_that_ends_another_gets_an_anchored_pattern(tmp_path):
     tensors = factors("layers.0.q", rank=3) | factors("tower.layers.0.q") | factors("tower.layers.1.q")
     source = write_adapter(tmp_path / "in", tensors, rank_pattern={"^layers.0.q": 3}, target_modules=["q"])
-    adapter = dataclasses.replace(open_adapter(source, ReadOptions()), configured_modules=frozenset())
+    adapter = dataclasses.replace(Reader().open_adapter(source), configured_modules=frozenset())
     config = read_json(rewritten(adapter, tmp_path / "out") / "adapter_config.json")
     assert (config["r"], config["rank_pattern"]) == (2, {"^layers.0.q": 3})
 

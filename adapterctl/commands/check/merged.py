@@ -1,7 +1,6 @@
 """`check --merged`: hold a merge that any tool made against the plan that `merge` would run."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -21,19 +20,19 @@ from adapterctl.checks.audit import (
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.outputs import compare_encodings, compare_outputs, read_examples
 from adapterctl.commands.check.report import CheckReport, WeightAudit
-from adapterctl.commands.inputs import make_selection, open_weighted
+from adapterctl.commands.inputs import open_weighted
 from adapterctl.commands.options import match_choice
 from adapterctl.compute.audit import Audit
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.errors.findings import convert_error, is_allowed, keep_log, list_logged, log, note, warn
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.tasks import Batch, find_batch
+from adapterctl.execution.tasks import take_batches
 from adapterctl.execution.threads import parallel_map, track_progress
 from adapterctl.models.model import Model
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.plan import Step
+from adapterctl.plan.plan import Step, parse_size
 from adapterctl.plan.provenance import ReceiptMerge
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.quantization import decode_base, list_encoders
@@ -72,7 +71,7 @@ def open_claim(options: CheckOptions, merged: Model) -> Claim:
     with contextlib.suppress(AdapterctlError), keep_log() as findings:
         claim = _follow_receipt(options, receipt) if receipt else None
     log(findings if claim else ())
-    return claim or Claim(*open_weighted(options.paths, options, make_selection(options)), options, [])
+    return claim or Claim(*open_weighted(options.paths, options), options, [])
 
 
 def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim | None:
@@ -81,7 +80,7 @@ def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim
     for name in recorded.keys() & {"quantize", "as_quantized"}:
         match_choice(name, recorded[name], [*list_encoders(), *FORMATS])
     own = replace(options, **{n: recorded[n] for n in _READING if n in recorded and not getattr(options, n)})
-    adapters, weights = open_weighted(own.paths, own, make_selection(own))
+    adapters, weights = open_weighted(own.paths, own)
     if [hash_adapter(adapter) for adapter in adapters] != [one.hash for one in receipt[-1].adapters]:
         return None
     if recorded:
@@ -137,7 +136,8 @@ def _recall_settings(claim: Claim, base: Model, merged: Model) -> MergeSettings:
         is_file = "tokenizer" in receipt[-1].options
     name = GGUF_FILE if is_gguf else "model.safetensors" if is_file else "model"
     given = {"residual_base": options.residual_base, "ignore_field": options.ignore_field}
-    destination = Destination(name, dry_run=True, jobs=options.jobs)
+    dtype, size = parse_output_dtype(recorded.get("dtype")), parse_size(recorded.get("max_shard_size"))
+    destination = Destination(name, dry_run=True, jobs=options.jobs, dtype=dtype, max_shard_size=size)
     settings = MergeSettings.parse(recorded | given, destination).with_draws(receipt)
     with keep_log():
         engine = choose_engine(adapters, settings.engine, options.residual_base)
@@ -170,9 +170,6 @@ def _map_steps(
     merged: Model, judge: Callable[[Step], Result], steps: list[Step], jobs: int | None
 ) -> list[Result]:
     """Judge the steps batch by batch, because the model engine's values exist only while theirs is loaded."""
-    batches: dict[Batch | None, list[Step]] = defaultdict(list)
-    for step in steps:
-        batches[find_batch(step)].append(step)
     results: dict[int, Result] = {}
 
     def run(step: Step) -> None:
@@ -180,13 +177,8 @@ def _map_steps(
         progress.advance(step.nbytes)
 
     with track_progress(f"auditing {merged.label}", sum(step.nbytes for step in steps)) as progress:
-        for batch, own in batches.items():
-            if batch:
-                batch.fetch(keep=True)
-                batch.compute()
+        for own in take_batches([steps], 0):
             parallel_map(run, own, jobs)
-            if batch:
-                batch.release()
     return [results[id(step)] for step in steps]
 
 

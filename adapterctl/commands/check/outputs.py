@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.language.moves import side_of
 from adapterctl.binding.bind import bind
 from adapterctl.checks.adapter import check_rounding, find_working_dtype
@@ -16,7 +17,6 @@ from adapterctl.checks.audit import MERGE_AGAIN
 from adapterctl.checks.prompts import Example, join_texts, read_prompts
 from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.report import Answers, Checked, RunComparison
-from adapterctl.commands.inputs import make_selection
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.errors.findings import Finding, convert_error, keep_log, list_logged, log, note
@@ -78,7 +78,7 @@ def _prepare_recipes(
     from adapterctl.integrations.trial.models import Recipe, choose_loading, silence_transformers
 
     groups = [[base, *(one.checkpoint for one in part.adapters if not one.holds_base)] for part, _ in mixes]
-    is_altered = bool(make_selection(options) or options.scale)
+    is_altered = bool(Selection(options.include, options.exclude, options.layers) or options.scale)
     with tempfile.TemporaryDirectory(prefix="adapterctl-") as folder, silence_transformers():
         loading = replace(
             choose_loading([*groups, [merged or base]], options.device, folder),

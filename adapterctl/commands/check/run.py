@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.selection import Selection
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
 from adapterctl.checks.adapter import (
@@ -27,13 +26,15 @@ from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.outputs import rank_checkpoints
 from adapterctl.commands.check.report import Checked, CheckReport
 from adapterctl.commands.command import command, reading_files
-from adapterctl.commands.inputs import locate_step, make_read_options, make_selection, split_weights
+from adapterctl.commands.inputs import (
+    make_reader,
+    split_weights,
+)
 from adapterctl.commands.options import list_allowed
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device
 from adapterctl.containers.checkpoint import Checkpoint, Source
 from adapterctl.containers.sources import has_weights, list_library, list_steps, open_checkpoint, open_in
-from adapterctl.dialects.dialect import ReadOptions
 from adapterctl.dialects.peft.keys import PROMPT_METHODS, adapter_names
 from adapterctl.dialects.registry import is_plain_model, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError, UsageError
@@ -54,6 +55,7 @@ from adapterctl.plan.merged_model import fold_bindings
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
 from adapterctl.surgery.prefixes import fit_prefix
+from adapterctl.surgery.reader import Reader
 from adapterctl.surgery.receipts import find_held_weight, hash_adapter, review_receipt
 from adapterctl.surgery.targets import bind_everywhere
 from adapterctl.surgery.verdict import bind_to_named_base
@@ -74,18 +76,17 @@ def check(options: CheckOptions) -> CheckReport:
 
 
 def _check_paths(options: CheckOptions) -> CheckReport:
-    selection = make_selection(options)
     sources = [
         (member, weight)
         for source, weight in split_weights(options.paths)
         for member in list_library(source, options.revision).values() or [source]
     ]
-    reading = make_read_options(options, one_of_several=len(sources) > 1)
-    rows = [(*row, w) for source, w in sources for row in _check_source(source, reading, selection, options)]
+    reader = make_reader(options, one_of_several=len(sources) > 1)
+    rows = [(*row, w) for source, w in sources for row in _check_source(source, reader, options)]
     report = CheckReport(checked=[row for row, _, _ in rows])
     errors = [finding for finding in list_logged() if finding.severity == "error"]
     if not errors:
-        selection.require_all_used()
+        reader.selection.require_all_used()
     if options.run:
         broken = {one.path for one in errors if not (one.command or is_allowed(one.code))}
         if sound := [(row, one, w) for row, one, w in rows if one and row.path not in broken]:
@@ -106,10 +107,10 @@ def _check_merged(source: Source, options: CheckOptions) -> CheckReport:
 
 
 def _check_source(
-    source: Source, reading: ReadOptions, selection: Selection, options: CheckOptions
+    source: Source, reader: Reader, options: CheckOptions
 ) -> Iterator[tuple[Checked, Adapter | None]]:
     """Check all that a path holds. What cannot be read is a finding, so that the rest is still checked."""
-    folder, file_name, _ = locate_step(source, reading, options.revision)
+    (folder, file_name, _), reading = reader.locate_step(source), reader.reading
     places = [] if file_name else list(_find_adapter_folders(folder, reading.adapter_name))
     for place in places or [folder]:
         label = os.path.join(place.label, file_name) if file_name else place.label
@@ -123,7 +124,7 @@ def _check_source(
                 names = [] if reading.adapter_name else adapter_names(checkpoint.tensors)
                 several = [replace(reading, adapter_name=name) for name in names if len(names) > 1]
                 one = replace(reading, adapter_name=None) if named else reading
-                adapters = [read_adapter(checkpoint, own, selection) for own in several or [one]]
+                adapters = [read_adapter(checkpoint, own, reader.selection) for own in several or [one]]
         except AdapterctlError as error:
             if isinstance(error, UsageError) or error.code.startswith("hub-"):
                 raise
@@ -195,7 +196,7 @@ def _check_prompt(adapter: Adapter, options: CheckOptions) -> Iterator[Finding]:
         return
     try:
         checkpoint = open_checkpoint(adapter.label, revision=options.revision)
-        fit_prefix(checkpoint, options.base, ReadOptions(), options.revision, Selection())
+        fit_prefix(checkpoint, Reader(revision=options.revision, base=options.base))
     except AdapterctlError as error:
         if error.code.startswith(("hub-", Code.NOT_FOUND)):
             raise

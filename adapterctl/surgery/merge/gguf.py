@@ -74,7 +74,7 @@ def write_merged_gguf(plan: Plan, model: MergedPart, header: Header, settings: M
     if base.origins:
         table = next(tensor for tensor in tensors if tensor.name == EMBEDDING)
         entries |= _follow_tokenizer(model, settings.tokenizer, header, table)
-    dtypes = {tensor.name: settings.dtype for tensor in tensors if tensor.merge and settings.dtype}
+    dtypes = {tensor.name: plan.dtype for tensor in tensors if tensor.merge and plan.dtype}
     if format := settings.quantize:
         dtypes |= _choose_blocks(format, tensors, entries, base.label, bool(base.origins), settings.rounding)
     elif count := sum(tensor.is_quantized for tensor in tensors if tensor.merge):

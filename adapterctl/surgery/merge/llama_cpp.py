@@ -41,7 +41,7 @@ def prepare_conversion(settings: MergeSettings, base: Model) -> MergeSettings:
     destination, format = settings.destination, settings.quantize
     unfit = {
         f"--quantize {format}": format not in (None, *gguf.PLAIN_TYPES, *gguf.MIXTURES),
-        "--max-shard-size": settings.max_shard_size,
+        "--max-shard-size": destination.max_shard_size,
         "more than one process": _count_processes(destination) > 1,
         "a pipeline, or a base without config.json,": base.is_pipeline or not base.parts[0].config,
     }
@@ -124,7 +124,7 @@ def require_modelfile_place(settings: MergeSettings) -> Path | None:
     if settings.modelfile is None:
         return None
     path, destination = Path(spell_path(settings.modelfile)).expanduser(), settings.destination
-    is_local = destination.target.scratch_folder and settings.writes_gguf
+    is_local = destination.target.scratch_folder and destination.is_gguf
     if not is_local or path.resolve() == destination.path or _count_processes(destination) > 1:
         raise UsageError(
             "--modelfile describes a local GGUF output of one process, and needs a path of its own",

@@ -70,9 +70,9 @@ def plan_merge(
     _doubt_inputs(adapters, base, settings)
     targets = list_targets(base, adapters)
     inputs = [*(adapter.checkpoint for adapter in adapters), *(part.checkpoint for part, _ in targets)]
-    plan = Plan(inputs, single_file=settings.destination.is_file)
+    plan = settings.destination.start_plan(inputs)
     if base.is_pipeline and base.folder:
-        carry_files(plan, list_unchanged_files(base.folder, [part.folder for part, _ in targets]))
+        carry_files(plan, list_unchanged_files(base.folder, base.parts, [part.folder for part, _ in targets]))
 
     with _start_engine(adapters, weights, base, settings) as bind_all:
         parts = [_merge_part(target, base, bind_all, settings) for target in targets]
@@ -124,7 +124,7 @@ def _merge_part(target: Target, model: Model, bind_all: _Binder, settings: Merge
         for move in binding.moves:
             note(Code.NAMES_MOVED, f"{adapter.label} fits the base after a change of prefix: {move}")
     _heed_findings(bindings, base, reads_values=not settings.destination.dry_run)
-    part = fold_bindings(bindings, settings.dtype, settings.rounding)
+    part = fold_bindings(bindings, settings.destination.dtype, settings.rounding)
     if settings.labels:
         set_labels(part, settings.labels)
     if settings.tokenizer:
@@ -157,19 +157,10 @@ def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
         write_merged_gguf(plan, part, source.header, settings)
         return
     stored = source.read_side_json(MODEL_CONFIG) or {}
-    if settings.dtype:  # A lone file shows its type by itself.
-        set_dtype(stored := copy.deepcopy(stored), settings.dtype)
-    write_model(
-        plan,
-        source,
-        part.packed or quantize_model(part, settings),
-        part.config,
-        dtype=settings.dtype,
-        max_shard_size=settings.max_shard_size,
-        folder=folder,
-        trained=[adapter.checkpoint for adapter in part.adapters],
-        tokenizer=settings.tokenizer,
-    )
+    if plan.dtype:  # A lone file shows its type by itself.
+        set_dtype(stored := copy.deepcopy(stored), plan.dtype)
+    steps, trained = part.packed or quantize_model(part, settings), [one.checkpoint for one in part.adapters]
+    write_model(plan, source, steps, part.config, folder, trained, settings.tokenizer)
     if not part.packed and HEADER_FORMATS in source.metadata:
         plan.leave_out_of_headers(HEADER_FORMATS, "the base's quantization settings")
     for name in () if part.packed else list_settings_files():

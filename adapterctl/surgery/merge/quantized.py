@@ -411,7 +411,7 @@ def require_packed(parts: list[MergedPart], settings: MergeSettings) -> None:
 
 def _find_obstacle(model: MergedPart, added: list[str], settings: MergeSettings) -> str | None:
     base = model.base
-    if settings.dtype or settings.needs_floats:
+    if settings.destination.dtype or settings.needs_floats:
         return "--dtype asks for a floating-point model"
     if settings.destination.is_file and base.config:
         return "a lone file has no config.json to state it"

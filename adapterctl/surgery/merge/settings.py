@@ -19,19 +19,17 @@ from adapterctl.errors.findings import as_error, note
 from adapterctl.execution.destination import Destination
 from adapterctl.models.model import Model
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.plan import NEAREST, RoundingRule, parse_size
+from adapterctl.plan.plan import NEAREST, RoundingRule
 from adapterctl.plan.provenance import ReceiptMerge
 from adapterctl.plan.tokenizer import Tokenizer, holds_tokenizer
 from adapterctl.quantization.codecs import gguf
 from adapterctl.storage.files import Folder
-from adapterctl.tensors import DType, parse_output_dtype
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergeSettings:
     destination: Destination
     """A dry run reads no values."""
-    dtype: DType | None = None
     rounding: RoundingRule = NEAREST
     quantize: str | None = None
     needs_floats: bool = False
@@ -40,7 +38,6 @@ class MergeSettings:
     labels: Sequence[str] = ()
     tokenizer: Folder | None = None
     modelfile: Source | None = None
-    max_shard_size: int | None = None
     residual_base: bool = False
     engine: str = "stream"
     ignored_fields: Sequence[str] = ()
@@ -53,21 +50,15 @@ class MergeSettings:
         fields = options.get("ignore_field") or ()
         return cls(
             destination=destination,
-            dtype=parse_output_dtype(options.get("dtype")),
             rounding=RoundingRule(options.get("rounding", "auto"), str(options.get("seed") or 0)),
             quantize=options.get("quantize"),
             as_quantized=options.get("as_quantized"),
             labels=parse_labels(options.get("labels")),
             modelfile=options.get("modelfile"),
-            max_shard_size=parse_size(options.get("max_shard_size")),
             residual_base=bool(options.get("residual_base")),
             engine=options.get("engine", "auto"),
             ignored_fields=(fields,) if isinstance(fields, str) else tuple(fields),
         )
-
-    @property
-    def writes_gguf(self) -> bool:
-        return self.destination.label.lower().endswith(".gguf")
 
     def with_draws(self, receipt: Sequence[ReceiptMerge]) -> MergeSettings:
         """Let the draws follow from every adapter in `receipt`, so that no two merges in a row share them."""
@@ -115,7 +106,7 @@ def require_layout(settings: MergeSettings, base: Model) -> None:
 
 
 def _require_gguf(settings: MergeSettings, model: Checkpoint) -> None:
-    if not settings.writes_gguf:
+    if not settings.destination.is_gguf:
         raise UsageError(
             f"{model.label} is a GGUF file, and merging into it gives another",
             hint="Name a .gguf file with -o.",
@@ -125,7 +116,7 @@ def _require_gguf(settings: MergeSettings, model: Checkpoint) -> None:
         f"--quantize {settings.quantize}": settings.quantize not in (None, *gguf.FORMATS),
         "--as-quantized": settings.as_quantized,
         "--labels": settings.labels,
-        "--max-shard-size": settings.max_shard_size,
+        "--max-shard-size": settings.destination.max_shard_size,
         "--tokenizer": settings.tokenizer and EMBEDDING not in model.tensors,
         "the model engine": settings.engine == "model",
     }
