@@ -44,3 +44,8 @@ def name_repaired_copy(path: str, suffix: str = "fixed") -> str:
     elif os.path.basename(path) in (".", ".."):
         path = os.path.abspath(path)
     return as_argument(f"{path}-{suffix}")
+
+
+def last_name(path: str | None) -> str:
+    """The last part of a model's path or Hub id, in lower case. One model has many paths, and one name."""
+    return (path or "").rstrip("/").rpartition("/")[2].lower()

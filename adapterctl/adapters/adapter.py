@@ -104,6 +104,8 @@ class Adapter:
     """The whole adapter, if a selection left out some of it."""
     scales: dict[str, float] = field(default_factory=dict)
     """The factor that each update has been multiplied by, if `--scale` matched any."""
+    weight: float = 1.0
+    """The factor of ADAPTER:W, which a merge or a combination is yet to apply."""
     flags: tuple[str, ...] = ()
     """The flags that it was read with, which a printed command must repeat."""
     family: str | None = None

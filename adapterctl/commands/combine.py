@@ -105,18 +105,14 @@ def combine(options: CombineOptions) -> CombineReport:
         report.content, report.saved_whole = "model", list(models[0].checkpoint.tensors)
         report.adapters = [CombinedAdapter(m.label, w, "", 0) for m, w in zip(models, shares, strict=True)]
         return write_output(report, plan_mean(models, shares, destination), destination)
-    opened, weights = open_weighted(sources, options)
     bases: Bases = {}
-    read = [take_factors(adapter, bases) for adapter in opened]
-    for adapter, weight in zip(read, weights, strict=True):
-        entry = CombinedAdapter(adapter.label, weight, adapter.dialect.name, len(adapter.updates))
-        report.adapters.append(entry)
-        report.left_out |= adapter.skipped
-    used = inputs = fuse_as_stored(read, options.to)
-    if is_mean:
-        weights, used = [w for w in weights if w], [a for a, w in zip(inputs, weights, strict=True) if w]
-        used = average_set_values(used, weights, destination.dtype)
-    result, terms = gather_terms(used, weights, options.goal is not None, is_mean)
+    read = [take_factors(adapter, bases) for adapter in open_weighted(sources, options)]
+    for one in read:
+        report.adapters.append(CombinedAdapter(one.label, one.weight, one.dialect.name, len(one.updates)))
+        report.left_out |= one.skipped
+    inputs = fuse_as_stored(read, options.to)
+    used = average_set_values([one for one in inputs if one.weight], destination.dtype) if is_mean else inputs
+    result, terms = gather_terms(used, options.goal is not None, is_mean)
     if not terms:
         options.refuse_flags(["rank", "keep"], "the adapters have no rank")
     method = Method("sum" if is_mean else report.method, report.density or 1.0, report.seed or 0)

@@ -74,18 +74,16 @@ def split_weights(adapters: Weighted | Sequence[Weighted]) -> list[tuple[Source,
     return pairs
 
 
-def open_weighted(
-    adapters: Weighted | Sequence[Weighted], options: SourceOptions
-) -> tuple[list[Adapter], list[float]]:
-    """Open the adapters, and give their weights. Each pattern and flag must apply to at least one of them."""
+def open_weighted(adapters: Weighted | Sequence[Weighted], options: SourceOptions) -> list[Adapter]:
+    """Open the adapters with their weights. Each pattern and flag must apply to at least one of them."""
     sources = split_weights(adapters)
     reader = make_reader(options, one_of_several=len(sources) > 1)
-    opened = [reader.open_adapter(source) for source, _ in sources]
+    opened = [replace(reader.open_adapter(source), weight=weight) for source, weight in sources]
     reader.selection.require_all_used()
     reader.reading.reweighting.require_all_used()
     reader.require_alpha_used(opened)
     reader.require_run([adapter.checkpoint for adapter in opened])
-    return opened, [weight for _, weight in sources]
+    return opened
 
 
 def require_diffusion(options: ReaderOptions, adapters: Iterable[Adapter]) -> None:

@@ -211,7 +211,7 @@ def merge(options: MergeOptions) -> MergeReport:
     destination = make_destination(options, options.device)
     settings = MergeSettings.parse(vars(options), destination)
     with stream_from_hub(options.no_cache):
-        adapters, weights = open_weighted(options.adapters, options)
+        adapters = open_weighted(options.adapters, options)
         engine = choose_engine(adapters, options.engine, options.residual_base)
         base = open_merge_base(options.base, adapters, options.revision, options.trust_remote_code)
         tokenizer = None if options.tokenizer is None else open_tokenizer(options.tokenizer)
@@ -226,8 +226,8 @@ def merge(options: MergeOptions) -> MergeReport:
     modelfile = require_modelfile_place(settings)
     destination.check_early([one.checkpoint for own in (adapters, base.parts) for one in own])
     this = ReceiptMerge(adapterctl.__version__, *name_base(base), [], _list_options(options, settings))
-    receipt = record_merge(adapters, weights, base, this, options.again, destination)
-    with plan_merge(adapters, weights, base, planned.with_draws(receipt)) as whole:
+    receipt = record_merge(adapters, base, this, options.again, destination)
+    with plan_merge(adapters, base, planned.with_draws(receipt)) as whole:
         plan, parts = whole
         record_changes(receipt, parts, options.dry_run)
         add_provenance(plan, adapters, base, receipt)
@@ -236,16 +236,14 @@ def merge(options: MergeOptions) -> MergeReport:
             outcome = write_converted(whole, receipt, settings, judge.require_update)
         else:
             outcome = write_with_modelfile(plan, settings, judge.require_update)
+    in_peft = parts[0].adapters if engine == "model" else [None for _ in adapters]
     report = MergeReport(
         base=base.label,
         base_from_config=base.from_config,
         base_commit=base.folder.commit if base.folder else None,
         engine=engine,
         kernel=kernel.choose_path(),
-        adapters=[
-            _describe_adapter(adapter, weight, parts[0].adapters[place] if engine == "model" else None)
-            for place, (adapter, weight) in enumerate(zip(adapters, weights, strict=True))
-        ],
+        adapters=[_describe_adapter(*pair) for pair in zip(adapters, in_peft, strict=True)],
         as_quantized=bool(options.as_quantized),
         quantization=options.quantize or (SAME if any(part.packed for part in parts) else None),
         receipt=receipt,
@@ -349,7 +347,7 @@ def _add_figures(report: MergeReport, planned: MergePlan, judge: _RoundingJudge,
         report.base_error = None if error is None else BaseError(error, estimated=not report.as_quantized)
 
 
-def _describe_adapter(adapter: Adapter, weight: float, in_peft: Adapter | None) -> MergedAdapter:
+def _describe_adapter(adapter: Adapter, in_peft: Adapter | None) -> MergedAdapter:
     """Count an adapter's tensors. `in_peft` is it as the model engine bound it, with those of any kind."""
     frozen = (n for n, one in adapter.saved.items() if adapter.originals.get(n, one.tensor) is not one.tensor)
     left_out = adapter.skipped | dict.fromkeys(frozen, "the frozen original of a saved module")
@@ -360,7 +358,7 @@ def _describe_adapter(adapter: Adapter, weight: float, in_peft: Adapter | None) 
         used = len(in_peft.checkpoint.tensors.keys() - in_peft.skipped.keys()) + beside
     counts = used + len(left_out), used - saved, saved
     return MergedAdapter(
-        adapter.label, weight, adapter.dialect.name, *counts, left_out, adapter.checkpoint.chosen_as
+        adapter.label, adapter.weight, adapter.dialect.name, *counts, left_out, adapter.checkpoint.chosen_as
     )
 
 

@@ -19,6 +19,7 @@ from adapterctl.models.model import find_own_base
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import read_leniently
+from adapterctl.text import last_name
 
 # These follow from the tensors or the tokenizer, or matter only in training, or say who saved the config.
 _SETTLED_ELSEWHERE = re.compile(
@@ -81,7 +82,7 @@ def _take_positions(adapter: Adapter, trained: Config, own: Config, base: Part) 
     if not _list_changes(trained, alike) or (own and not _list_changes(trained, own)):
         return base.config
     # On another base than its own, a difference may be one between two models, and not of training's making.
-    is_named = _last_name(adapter.base_model or base.label) == _last_name(base.label)
+    is_named = last_name(adapter.base_model or base.label) == last_name(base.label)
     if not _list_changes(own, base.config) if own else is_named:
         for part, source in zip(text_configs(alike), text_configs(trained), strict=False):
             for key in list(filter(_POSITIONS.fullmatch, part)):
@@ -106,10 +107,6 @@ def _doubt_changes(checkpoint: Checkpoint, changes: list[str], hint: str) -> Non
     if changes:
         message = f"the {MODEL_CONFIG} of {checkpoint.label} is not the base's"
         doubt(Code.CONFIG_DIFFERS, message, hint, changes)
-
-
-def _last_name(path: str) -> str:
-    return path.rstrip("/").rpartition("/")[2].lower()
 
 
 def _list_changes(new: Config, old: Config) -> list[str]:

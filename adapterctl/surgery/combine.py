@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
@@ -29,7 +28,7 @@ from adapterctl.plan.side_files import leave_out_model
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.surgery.factorise import Term, list_cores
 from adapterctl.tensors import F32, DType, TensorRef, has_same_bytes
-from adapterctl.text import counted
+from adapterctl.text import counted, last_name
 
 _MERGE = "`adapterctl merge` applies them to a base one after the other."
 _SHARED = (
@@ -44,7 +43,7 @@ _SHARED = (
 
 
 def gather_terms(
-    adapters: Sequence[Adapter], weights: Sequence[float], may_reduce: bool, is_mean: bool
+    adapters: Sequence[Adapter], may_reduce: bool, is_mean: bool
 ) -> tuple[Adapter, dict[str, list[Term]]]:
     """Make a result with all that passes through, and list the terms of each module that is left.
 
@@ -58,9 +57,9 @@ def gather_terms(
     result = Adapter(first.checkpoint, first.dialect, config=_join_configs(adapters))
     result.family, result.families, result.component = first.family, first.families, first.component
     terms: dict[str, list[Term]] = defaultdict(list)
-    for adapter, weight in zip(adapters, weights, strict=True):
-        for name, update in adapter.updates.items() if weight else ():
-            terms[name].append((update, weight))
+    for adapter in adapters:
+        for name, update in adapter.updates.items() if adapter.weight else ():
+            terms[name].append((update, adapter.weight))
         _add_saved(result, adapter)
     result.updates = {name: terms.pop(name)[0][0] for name in list(terms) if _passes(terms[name], is_mean)}
     _require_additive(terms, is_mean)
@@ -70,7 +69,7 @@ def gather_terms(
         _require_low_rank(parts)
     _require_apart(result, terms)
     _keep_targets(result, adapters, terms)
-    _doubt_inputs(adapters, weights, is_mean)
+    _doubt_inputs(adapters, is_mean)
     if not terms and not (is_mean and result.updates):
         raise InputError(
             "there is nothing to combine: no adapter with factors has a weight other than 0",
@@ -98,11 +97,11 @@ def _keep_targets(result: Adapter, adapters: Sequence[Adapter], terms: dict[str,
             break
 
 
-def _doubt_inputs(adapters: Sequence[Adapter], weights: Sequence[float], is_mean: bool) -> None:
+def _doubt_inputs(adapters: Sequence[Adapter], is_mean: bool) -> None:
     shares: dict[str, list[float]] = defaultdict(list)
-    for adapter, weight in zip(adapters, weights, strict=True):
+    for adapter in adapters:
         for name in adapter.list_trained():
-            shares[name].append(weight)
+            shares[name].append(adapter.weight)
     # The adapters save equal values, so these two cases give that value whatever the base holds.
     unweighted = [name for name, own in shares.items() if set(own) != {1} and not math.isclose(sum(own), 1)]
     if unweighted and not is_mean:
@@ -112,12 +111,7 @@ def _doubt_inputs(adapters: Sequence[Adapter], weights: Sequence[float], is_mean
             "`adapterctl merge` blends them with the base's, and --exclude leaves them out.",
             unweighted,
         )
-    # One model has many paths, and the last part of them is its name.
-    bases = {
-        PurePath(adapter.base_model).name.lower(): adapter.base_model
-        for adapter in adapters
-        if adapter.base_model
-    }
+    bases = {last_name(one.base_model): one.base_model for one in adapters if one.base_model}
     tasks = {task: task for adapter in adapters if (task := str(adapter.config.get("task_type") or ""))}
     for field, values in (("base_model_name_or_path", bases), ("task_type", tasks)):
         if len(values) > 1:
@@ -290,12 +284,10 @@ def divide_weights(sources: Sequence[tuple[Source, float]]) -> list[tuple[Source
     return [(source, weight / total) for source, weight in sources]
 
 
-def average_set_values(
-    adapters: Sequence[Adapter], shares: Sequence[float], dtype: DType | None
-) -> list[Adapter]:
+def average_set_values(adapters: Sequence[Adapter], dtype: DType | None) -> list[Adapter]:
     """The adapters again, each with the mean of all that they set: saved tensors, rows and magnitudes."""
     _require_same_tokens([adapter.checkpoint for adapter in adapters])
-    labels = [adapter.label for adapter in adapters]
+    shares = [adapter.weight for adapter in adapters]
     setting = [
         {name: (update, values) for name, update in adapter.updates.items() if (values := update.set_values)}
         for adapter in adapters
@@ -306,7 +298,7 @@ def average_set_values(
         for adapter, own in zip(adapters, setting, strict=True)
     ]
     _require_same_forms(
-        labels,
+        adapters,
         forms,
         "What only some adapters replace has no mean without the base. Merge each into the base with "
         "`adapterctl merge`, then average those models.",
@@ -354,9 +346,11 @@ def _average_unless_equal(
     return average_tensors(name, tensors, shares, dtype)
 
 
-def _require_same_forms(labels: Sequence[str], forms: Sequence[Mapping[str, str]], hint: str) -> None:
+def _require_same_forms(
+    inputs: Sequence[Adapter | Part], forms: Sequence[Mapping[str, str]], hint: str
+) -> None:
     """Refuse inputs whose `forms`, which describe their parts by name, differ."""
-    absent = "absent"
+    absent, labels = "absent", [one.label for one in inputs]
     problems = [
         f"{name} is {forms[0].get(name, absent)} in {labels[0]}, and {own.get(name, absent)} in {label}"
         for label, own in zip(labels, forms, strict=True)
@@ -431,7 +425,7 @@ def _require_plain_models(models: Sequence[Part]) -> None:
                 hint="Average the models before they are quantized.",
             )
     _require_same_forms(
-        [model.label for model in models],
+        models,
         [{name: str(list(tensor.shape)) for name, tensor in m.checkpoint.tensors.items()} for m in models],
         "Average only models of one architecture and vocabulary. If only the names differ, "
         "`adapterctl remap-keys MODEL --base OTHER` gives one the other's.",

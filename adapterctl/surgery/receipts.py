@@ -95,12 +95,7 @@ def find_held_weight(history: Sequence[ReceiptMerge], content_hash: str, module:
 
 
 def record_merge(
-    adapters: Sequence[Adapter],
-    weights: Sequence[float],
-    base: Model,
-    this: ReceiptMerge,
-    again: bool,
-    destination: Destination,
+    adapters: Sequence[Adapter], base: Model, this: ReceiptMerge, again: bool, destination: Destination
 ) -> list[ReceiptMerge]:
     """List the adapters in `this`, and give it after the base's merges. Refuse what those hold already."""
     history = []
@@ -112,11 +107,11 @@ def record_merge(
             raise
         warn(Code.BAD_RECEIPT, f"{error.message}, so the output's receipt lists this merge alone")
     needs_hashes = history or len(adapters) > 1 or not destination.dry_run
-    for adapter, weight in zip(adapters, weights, strict=True):
+    for adapter in adapters:
         name, commit = _name_input(adapter.checkpoint)
         content_hash = hash_adapter(adapter, destination.jobs) if needs_hashes else _NO_HASH
         scale = max((update.scale or 0.0 for update in adapter.updates.values()), key=abs, default=0.0)
-        entry = ReceiptAdapter(name, weight, content_hash, commit, scale or None, adapter.scales)
+        entry = ReceiptAdapter(name, adapter.weight, content_hash, commit, scale or None, adapter.scales)
         if adapter.part_of:
             entry.part_of = hash_adapter(adapter.part_of, destination.jobs) if needs_hashes else _NO_HASH
             entry.scales = adapter.scales or dict.fromkeys(adapter.updates, 1.0)
@@ -124,10 +119,10 @@ def record_merge(
     merges = [*history, this]
     if not again:
         _refuse_repeats(adapters, base, merges)
-    for adapter, weight in zip(adapters, weights, strict=True):
+    for adapter in adapters:
         _doubt_missing_stages(adapter, base.label, merges)
         if not again:
-            _refuse_doubled_stages(adapter, weight, merges)
+            _refuse_doubled_stages(adapter, merges)
     return merges
 
 
@@ -291,13 +286,13 @@ def _doubt_missing_stages(adapter: Adapter, base: str, merges: Sequence[ReceiptM
         )
 
 
-def _refuse_doubled_stages(adapter: Adapter, weight: float, merges: Sequence[ReceiptMerge]) -> None:
+def _refuse_doubled_stages(adapter: Adapter, merges: Sequence[ReceiptMerge]) -> None:
     """An adapter that was trained further takes the place of its earlier state, and does not add to it."""
     others = [one.name for merge in merges for one in merge.adapters]
-    for earlier in _open_earlier_states(adapter, others) if weight > 0 and len(others) > 1 else ():
+    for earlier in _open_earlier_states(adapter, others) if adapter.weight > 0 and len(others) > 1 else ():
         content_hash = hash_adapter(earlier)
         held = find_held_weight(merges, content_hash) - find_held_weight(_read_stages(adapter), content_hash)
-        if held > 0 and round(held + weight, 9) > 1 and content_hash != hash_adapter(adapter):
+        if held > 0 and round(held + adapter.weight, 9) > 1 and content_hash != hash_adapter(adapter):
             raise InputError(
                 f"{adapter.label} is {earlier.label} trained further, and the output would hold both",
                 code=Code.ALREADY_MERGED,

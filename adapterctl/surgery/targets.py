@@ -33,14 +33,6 @@ _KEY_PREFIX = re.compile(r"lora_[a-z]+\d?_|text_encoders\.\w+\.|\w+\.")
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32)(?=\.)")
 
 
-class Target(NamedTuple):
-    """One part of a model, and what the adapters have for it."""
-
-    part: Part
-    adapters: list[Adapter]
-    """In the order given. One that has nothing for this part is empty."""
-
-
 @dataclass
 class Spread:
     """One adapter over the models of a diffusion base."""
@@ -51,15 +43,13 @@ class Spread:
     """Under each model's own names, without its root."""
 
 
-def list_targets(model: Model, adapters: Sequence[Adapter]) -> list[Target]:
-    """Divide the adapters between the parts of `model` that they change."""
+def list_targets(model: Model, adapters: Sequence[Adapter]) -> list[tuple[Part, list[Adapter]]]:
+    """Divide the adapters between the parts that they change. One with nothing for a part is empty."""
     if not model.is_pipeline and not any(map(is_for_diffusion, adapters)):
-        return [Target(model.stored, list(adapters))]
+        return [(model.stored, list(adapters))]
     spreads = [spread_adapter(adapter, model) for adapter in adapters]
-    targets = [
-        Target(part, [_gather_for_file(one, part.checkpoint) for one in spreads]) for part in model.parts
-    ]
-    return [t for t in targets if not model.is_pipeline or any(a.updates or a.saved for a in t.adapters)]
+    targets = [(part, [_gather_for_file(one, part.checkpoint) for one in spreads]) for part in model.parts]
+    return [(p, own) for p, own in targets if not model.is_pipeline or any(a.updates or a.saved for a in own)]
 
 
 def bind_everywhere(adapter: Adapter, model: Model) -> list[Binding]:

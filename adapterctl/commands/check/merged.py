@@ -55,7 +55,6 @@ class Claim(NamedTuple):
     """What the merged model should hold."""
 
     adapters: list[Adapter]
-    weights: list[float]
     options: CheckOptions
     receipt: list[ReceiptMerge]
     """Empty unless its last entry is the merge of these adapters."""
@@ -71,7 +70,7 @@ def open_claim(options: CheckOptions, merged: Model) -> Claim:
     with contextlib.suppress(AdapterctlError), keep_log() as findings:
         claim = _follow_receipt(options, receipt) if receipt else None
     log(findings if claim else ())
-    return claim or Claim(*open_weighted(options.paths, options), options, [])
+    return claim or Claim(open_weighted(options.paths, options), options, [])
 
 
 def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim | None:
@@ -80,18 +79,18 @@ def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim
     for name in recorded.keys() & {"quantize", "as_quantized"}:
         match_choice(name, recorded[name], [*list_encoders(), *FORMATS])
     own = replace(options, **{n: recorded[n] for n in _READING if n in recorded and not getattr(options, n)})
-    adapters, weights = open_weighted(own.paths, own)
+    adapters = open_weighted(own.paths, own)
     if [hash_adapter(adapter) for adapter in adapters] != [one.hash for one in receipt[-1].adapters]:
         return None
     if recorded:
         settings = ", ".join(f"{name}={value}" for name, value in recorded.items())
         note(Code.FROM_RECEIPT, f"the merge's settings are those of its receipt: {settings}")
-    return Claim(adapters, weights, own, receipt)
+    return Claim(adapters, own, receipt)
 
 
 def audit_merge(merged: Model, claim: Claim) -> CheckReport:
     """Compare `merged` with the plan. Call it once the findings about the adapters themselves are logged."""
-    adapters, weights, options, _ = claim
+    adapters, options, _ = claim
     if any(one.severity == "error" and not one.command for one in list_logged()):
         warn(Code.NOT_CHECKED, f"{merged.label} was not audited, because of the errors in the adapter")
         return CheckReport()
@@ -103,7 +102,7 @@ def audit_merge(merged: Model, claim: Claim) -> CheckReport:
     with contextlib.ExitStack() as stack:
         try:
             with keep_log():  # No merge is made, so what one would decide is not said.
-                planned = stack.enter_context(plan_merge(adapters, weights, base, settings))
+                planned = stack.enter_context(plan_merge(adapters, base, settings))
         except (InputError, UnsupportedError) as error:
             if is_allowed(error.code):  # As a finding, it would pass a model that was never looked at.
                 raise
@@ -116,13 +115,13 @@ def audit_merge(merged: Model, claim: Claim) -> CheckReport:
         part.bindings = [replace(one, adapter=own) for one, own in zip(part.bindings, adapters, strict=True)]
         if not settings.tokenizer:
             compare_encodings(part, merged, examples)
-        report.run = compare_outputs(part, weights, merged, examples, options)
+        report.run = compare_outputs(part, merged, examples, options)
     return report
 
 
 def _recall_settings(claim: Claim, base: Model, merged: Model) -> MergeSettings:
     """Give the merge's settings. They are those of a replay if they should give the model's very bytes."""
-    adapters, _, options, receipt = claim
+    adapters, options, receipt = claim
     is_gguf, became_gguf = (bool(model.parts[0].checkpoint.header) for model in (base, merged))
     last = receipt[-1] if receipt and is_gguf == became_gguf else None
     recorded = dict(last.options) if last else {}

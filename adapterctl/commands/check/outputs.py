@@ -70,14 +70,12 @@ def _require_references(examples: Sequence[Example], options: CheckOptions, purp
 
 @contextlib.contextmanager
 def _prepare_recipes(
-    base: Checkpoint,
-    mixes: Sequence[tuple[MergedPart, Sequence[float]]],
-    merged: Checkpoint | None,
-    options: CheckOptions,
+    parts: Sequence[MergedPart], merged: Checkpoint | None, options: CheckOptions
 ) -> Iterator[list[Recipe]]:
     from adapterctl.integrations.trial.models import Recipe, choose_loading, silence_transformers
 
-    groups = [[base, *(one.checkpoint for one in part.adapters if not one.holds_base)] for part, _ in mixes]
+    base = parts[0].base.checkpoint
+    groups = [[base, *(one.checkpoint for one in part.adapters if not one.holds_base)] for part in parts]
     is_altered = bool(Selection(options.include, options.exclude, options.layers) or options.scale)
     with tempfile.TemporaryDirectory(prefix="adapterctl-") as folder, silence_transformers():
         loading = replace(
@@ -89,26 +87,23 @@ def _prepare_recipes(
             how = "partly from the disk, and " if loading.offload_folder else ""
             message = f"float32 would not fit in memory, so the models ran {how}in {loading.dtype}"
             note(Code.NOISY_RUN, message)
-        yield [
-            Recipe(base, part.adapters, weights, part.config, loading, is_altered, options.residual_base)
-            for part, weights in mixes
-        ]
+        yield [Recipe(base, p.adapters, p.config, loading, is_altered, options.residual_base) for p in parts]
 
 
-def rank_checkpoints(rows: Sequence[tuple[Checked, Adapter, float]], options: CheckOptions) -> RunComparison:
+def rank_checkpoints(rows: Sequence[tuple[Checked, Adapter]], options: CheckOptions) -> RunComparison:
     """Give each row its loss, mark the best, and describe that one's answers."""
     from adapterctl.integrations.trial.comparison import rank_adapters
 
-    base = open_base(options.base, [one for _, one, _ in rows], options.revision, options.trust_remote_code)
+    base = open_base(options.base, [one for _, one in rows], options.revision, options.trust_remote_code)
     examples, decoded = read_examples(options, base), base.decoded
     if len(rows) > 1:
         _require_references(examples, options, "choosing among checkpoints")
     with keep_log():  # A merge gives the class, the labels and the vocabulary that training had.
         dtype = find_working_dtype(decoded)
-        mixes = [(replace(fold_bindings([bind(one, decoded)], dtype), steps=[]), [w]) for _, one, w in rows]
-    with _prepare_recipes(base.stored.checkpoint, mixes, None, options) as recipes:
+        parts = [replace(fold_bindings([bind(one, decoded)], dtype), steps=[]) for _, one in rows]
+    with _prepare_recipes(parts, None, options) as recipes:
         trial, losses, best = rank_adapters(recipes, examples, options.device)
-    for place, ((row, _, _), loss) in enumerate(zip(rows, losses, strict=True)):
+    for place, ((row, _), loss) in enumerate(zip(rows, losses, strict=True)):
         row.loss, row.best = loss, place == best and loss is not None
     run = _describe_run(trial, examples, recipes[0], options)
     log(_judge_answers(trial, trial.trained, rows[best][0].path, "its"))
@@ -117,17 +112,13 @@ def rank_checkpoints(rows: Sequence[tuple[Checked, Adapter, float]], options: Ch
 
 
 def compare_outputs(
-    expected: MergedPart,
-    weights: Sequence[float],
-    merged: Model,
-    examples: Sequence[Example],
-    options: CheckOptions,
+    expected: MergedPart, merged: Model, examples: Sequence[Example], options: CheckOptions
 ) -> RunComparison | None:
     """Run the models. Call it after the audit, whose findings tell the cause of a loss."""
     from adapterctl.integrations.trial.comparison import run_trial
 
     shipped, label = merged.stored.checkpoint, merged.label
-    with _prepare_recipes(expected.base.checkpoint, [(expected, weights)], shipped, options) as (recipe,):
+    with _prepare_recipes([expected], shipped, options) as (recipe,):
         trial = run_trial(recipe, examples, shipped, options.device)
     if isinstance(found := trial.merged, AdapterctlError):
         log([convert_error(label, found)])

@@ -89,7 +89,7 @@ def _check_paths(options: CheckOptions) -> CheckReport:
         reader.selection.require_all_used()
     if options.run:
         broken = {one.path for one in errors if not (one.command or is_allowed(one.code))}
-        if sound := [(row, one, w) for row, one, w in rows if one and row.path not in broken]:
+        if sound := [(row, replace(one, weight=w)) for row, one, w in rows if one and row.path not in broken]:
             report.run = rank_checkpoints(sound, options)
         elif not broken:
             raise UsageError("--run needs an adapter", hint="Write `check ADAPTER --merged MODEL --run`.")

@@ -51,7 +51,6 @@ def make_repeatable() -> Iterator[None]:
 
 def bind_with_peft(
     adapters: Sequence[Adapter],
-    weights: Sequence[float],
     base: Part,
     store: LayerMemory,
     trust_remote_code: bool,
@@ -60,10 +59,10 @@ def bind_with_peft(
     """Each adapter's whole tensors, and what peft makes of the base under it and those before it."""
     inputs = [make_peft_input(adapter, ignore_fields) for adapter in adapters]
     models, bindings = [], []
-    for adapter, weight, given in zip(adapters, weights, inputs, strict=True):
+    for adapter, given in zip(adapters, inputs, strict=True):
         keys = [*(unwrapped(key) for key in given.tensors if key.startswith(PEFT_PREFIX)), *adapter.saved]
         models.append(build_skeleton(base, adapter, keys, trust_remote_code))
-        bindings.append(bind(set_aside_whole(adapter, given, models[-1].state_dict()), base, weight))
+        bindings.append(bind(set_aside_whole(adapter, given, models[-1].state_dict()), base, adapter.weight))
         require_sound(adapter, bindings[-1].faults, base.label)
 
     tensors = _apply_saved(bindings, base)
@@ -71,7 +70,7 @@ def bind_with_peft(
     for place, (binding, model, given) in enumerate(zip(bindings, models, inputs, strict=True)):
         applied = AppliedAdapter(binding.adapter, model, tensors, base.label)
         applied.load(given, store)
-        turns += [_Turn(applied, layer, weights[place], place) for layer in applied.layers]
+        turns += [_Turn(applied, layer, adapters[place].weight, place) for layer in applied.layers]
         names = [name for layer in applied.layers for name in layer.parameters]
         if {f"{model.base_model_prefix}.{name}" for name in applied.layout.stored_names(names)} & set(names):
             binding.moves.append(Move(model.base_model_prefix, ""))

@@ -301,4 +301,4 @@ def _describe_shape(recipe: Recipe) -> tuple[Any, ...]:
         else value
         for key, value in adapter.config.items()
     }
-    return config, recipe.weights, {name: tensor.shape for name, tensor in adapter.checkpoint.tensors.items()}
+    return config, adapter.weight, {name: tensor.shape for name, tensor in adapter.checkpoint.tensors.items()}

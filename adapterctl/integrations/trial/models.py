@@ -36,7 +36,6 @@ _HEADROOM = 1.25
 class Recipe:
     base: Checkpoint
     adapters: Sequence[Adapter]
-    weights: Sequence[float]
     config: dict[str, Any]
     """That of a correct merge, which has the trained class, labels and size of vocabulary."""
     loading: Loading
@@ -126,15 +125,14 @@ def load_untrained(recipe: Recipe) -> torch.nn.Module:
 def add_adapters(model: torch.nn.Module, recipe: Recipe) -> torch.nn.Module:
     """Put peft's unmerged adapters on the base, so that no formula of ours judges itself."""
     adapters = {
-        f"trial{number}": _prepare_adapter(adapter, weight, recipe)
-        for number, (adapter, weight) in enumerate(zip(recipe.adapters, recipe.weights, strict=True))
+        f"trial{number}": _prepare_adapter(adapter, recipe) for number, adapter in enumerate(recipe.adapters)
     }
     return attach(model, adapters, list(adapters), trainable=False).eval()
 
 
 def swap_adapter(model: torch.nn.Module, recipe: Recipe) -> None:
     """Load the only adapter of `recipe` in place of one with the same config and tensors."""
-    adapter = _prepare_adapter(recipe.adapters[0], recipe.weights[0], recipe)
+    adapter = _prepare_adapter(recipe.adapters[0], recipe)
     prepare_restoration(model, "trial0", read_stored(model, adapter, "trial0")).apply()
 
 
@@ -147,14 +145,14 @@ def leaves_traces(recipe: Recipe) -> bool:
     )
 
 
-def _prepare_adapter(adapter: Adapter, weight: float, recipe: Recipe) -> Adapter:
+def _prepare_adapter(adapter: Adapter, recipe: Recipe) -> Adapter:
     if recipe.is_residual:  # peft would take the initial values out of the base a second time.
         adapter = replace(adapter, config=adapter.config | {"init_lora_weights": True})
     adapter = replace(adapter, faults=[f for f in adapter.faults if f.code != Code.RESIDUAL_BASE])
     is_misread = any(fault.code == Code.GROUPED_EXPERTS for fault in adapter.faults)
-    if weight == 1 and not (recipe.is_altered or is_misread):
+    if adapter.weight == 1 and not (recipe.is_altered or is_misread):
         return adapter
-    updates = adapter.updates
+    updates, weight = adapter.updates, adapter.weight
     if weight != 1:
         if odd := {u.label for u in updates.values() if not u.is_additive or u.scale is None}:
             raise UnsupportedError(
@@ -163,7 +161,7 @@ def _prepare_adapter(adapter: Adapter, weight: float, recipe: Recipe) -> Adapter
             )
         updates = {name: u.restated((u.scale or 0) * weight, None) for name, u in updates.items()}
     respelled = replace(adapter.dialect, loaded_by_peft=False)
-    return replace(adapter, updates=updates, dialect=respelled, configured_modules=frozenset())
+    return replace(adapter, updates=updates, weight=1.0, dialect=respelled, configured_modules=frozenset())
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ from adapterctl.surgery.merge.quantized import (
 )
 from adapterctl.surgery.merge.settings import MergeSettings, is_recomputable, require_layout, require_rows
 from adapterctl.surgery.receipts import list_old_tables
-from adapterctl.surgery.targets import Target, list_targets, list_unchanged_files
+from adapterctl.surgery.targets import list_targets, list_unchanged_files
 from adapterctl.surgery.verdict import NAMING, heed, heed_mlx
 
 _UNKNOWN_TO_US = f"llama.cpp may store them in a way that adapterctl does not know. {USE_CONVERTER}"
@@ -62,9 +62,7 @@ class MergePlan(NamedTuple):
 
 
 @contextlib.contextmanager
-def plan_merge(
-    adapters: Sequence[Adapter], weights: Sequence[float], base: Model, settings: MergeSettings
-) -> Iterator[MergePlan]:
+def plan_merge(adapters: Sequence[Adapter], base: Model, settings: MergeSettings) -> Iterator[MergePlan]:
     """Plan the merge. The model engine computes only while the plan runs, so run it inside the block."""
     require_layout(settings, base)
     _doubt_inputs(adapters, base, settings)
@@ -74,8 +72,8 @@ def plan_merge(
     if base.is_pipeline and base.folder:
         carry_files(plan, list_unchanged_files(base.folder, base.parts, [part.folder for part, _ in targets]))
 
-    with _start_engine(adapters, weights, base, settings) as bind_all:
-        parts = [_merge_part(target, base, bind_all, settings) for target in targets]
+    with _start_engine(adapters, base, settings) as bind_all:
+        parts = [_merge_part(part, own, base, bind_all, settings) for part, own in targets]
         require_packed(parts, settings)
         for part in parts:
             _write_part(plan, part, settings)
@@ -103,15 +101,17 @@ def _doubt_inputs(adapters: Sequence[Adapter], base: Model, settings: MergeSetti
             heed(explain(adapter, find_idle_modules(adapter)))
 
 
-def _merge_part(target: Target, model: Model, bind_all: _Binder, settings: MergeSettings) -> MergedPart:
-    stored = replace(target.part, earlier_tables=list_old_tables(model))
-    for adapter in target.adapters:
+def _merge_part(
+    stored: Part, adapters: list[Adapter], model: Model, bind_all: _Binder, settings: MergeSettings
+) -> MergedPart:
+    stored = replace(stored, earlier_tables=list_old_tables(model))
+    for adapter in adapters:
         stored = replace(stored, config=follow_trained_config(adapter, stored))
     stored = hide_copied_head(stored)
     with keep_log() as of_decoding:
         decoded = decode_base(stored)
-    base = restore_as_trained(decoded, target.adapters, settings)
-    bindings = bind_all(target.adapters, base)
+    base = restore_as_trained(decoded, adapters, settings)
+    bindings = bind_all(adapters, base)
     for binding in bindings:
         adapter = binding.adapter
         try:
@@ -173,12 +173,10 @@ def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
 
 
 @contextlib.contextmanager
-def _start_engine(
-    adapters: Sequence[Adapter], weights: Sequence[float], base: Model, settings: MergeSettings
-) -> Iterator[_Binder]:
+def _start_engine(adapters: Sequence[Adapter], base: Model, settings: MergeSettings) -> Iterator[_Binder]:
     """The two engines differ only in how they bind adapters."""
     if settings.engine == "stream":
-        yield lambda own, base: [bind(one, base, w) for one, w in zip(own, weights, strict=True)]
+        yield lambda own, base: [bind(one, base, one.weight) for one in own]
         return
     _require_model_engine(adapters, base, settings.destination)
     with join_group(settings.destination.distributed) as group:
@@ -190,7 +188,7 @@ def _start_engine(
         def bind_layers(own: Sequence[Adapter], base: Part) -> list[Binding]:
             partitions = not settings.destination.dry_run and importlib.util.find_spec("deepspeed")
             store = PartitionedMemory(group) if group.size > 1 and partitions else LayerMemory()
-            return bind_with_peft(own, weights, base, store, base.trusts_code, settings.ignored_fields)
+            return bind_with_peft(own, base, store, base.trusts_code, settings.ignored_fields)
 
         with make_repeatable():
             yield bind_layers

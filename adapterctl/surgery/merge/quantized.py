@@ -35,7 +35,7 @@ from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import read_json_object
 from adapterctl.surgery.merge.settings import MergeSettings, is_recomputable
 from adapterctl.tensors import F8_E4M3, np, views
-from adapterctl.text import counted, first_few
+from adapterctl.text import counted, first_few, last_name
 
 _MEASURED_WEIGHTS = 64
 _IN_BLOCK = re.compile(r"(blocks|_block|layers|refiner)\.")
@@ -97,10 +97,8 @@ def _names_other_base(adapter: Adapter, base: Part) -> bool:
     if (own := find_own_base(adapter.checkpoint)) and own.has(MODEL_CONFIG):
         stated = read_json_object(own.file(MODEL_CONFIG)).get("quantization_config")
         return stated != (base.checkpoint.read_side_json(MODEL_CONFIG) or {}).get("quantization_config")
-    name, label = (
-        text.rstrip("/").rpartition("/")[2].lower() for text in (adapter.base_model or "", base.label)
-    )
-    return bool(name) and name != label and "awq" not in name
+    name = last_name(adapter.base_model)
+    return bool(name) and name != last_name(base.label) and "awq" not in name
 
 
 def _list_quantized_in_training(base: Part, adapters: Sequence[Adapter]) -> list[str]:
@@ -141,8 +139,8 @@ def quantize_model(model: MergedPart, settings: MergeSettings) -> list[Step]:
     base, format = model.base, settings.quantize
     if format is None or format == SAME:
         return model.steps
-    if format == "fp8" and (denoiser := find_lone_denoiser(base)):
-        return quantize_file(model.steps, denoiser, settings)
+    if format == "fp8" and (denoiser := _find_lone_denoiser(base)):
+        return _quantize_file(model.steps, denoiser, settings)
     if settings.destination.is_file or not base.model_type or base.folder:
         raise UsageError(
             "--quantize writes a transformers model, with the format in its config.json, "
@@ -274,10 +272,10 @@ def _as_linear(step: Step, base: Part, encoder: Encoder) -> Merge | None:
         return None
     if not base.is_conv1d(_module(step.name)):
         return merge
-    return flip_merge(merge) if encoder.takes_conv1d else None
+    return _flip_merge(merge) if encoder.takes_conv1d else None
 
 
-def flip_merge(merge: Merge) -> Merge | None:
+def _flip_merge(merge: Merge) -> Merge | None:
     """The same work on the transposed weight, if its updates allow that."""
     if any(p.update.transposed is not None or p.part[1] > 1 for p in merge.placements):
         return None
@@ -299,12 +297,12 @@ def _list_skipped(layers: Layers, left: list[str], base: Part) -> set[str]:
     return skipped | {name.rpartition("experts.")[0] + "experts" for name in experts}
 
 
-def find_lone_denoiser(base: Part) -> Network | None:
+def _find_lone_denoiser(base: Part) -> Network | None:
     models = [] if base.config else find_networks(base, "")
     return next((model for model in models if model.is_denoiser and model.component), None)
 
 
-def quantize_file(steps: Sequence[Step], denoiser: Network, settings: MergeSettings) -> list[Step]:
+def _quantize_file(steps: Sequence[Step], denoiser: Network, settings: MergeSettings) -> list[Step]:
     """Plan a denoiser's linear layers in FP8. A file that has no scales gets none, if its values fit."""
     chosen, were_fp8 = _choose_steps(steps, denoiser)
     merges = [step.merge or Merge(as_computed(step.source), (), step.source.dtype) for step in chosen]
@@ -432,7 +430,7 @@ def _replace_weights(
             raise _refuse(f"{step.name} changes its shape")
         packing, original = weight.find_packing(names), step.merge.original and weight.computed
         merge = replace(step.merge, original=original, rounding=settings.rounding)
-        turned = flip_merge(merge) if packing and packing.is_flipped else merge
+        turned = _flip_merge(merge) if packing and packing.is_flipped else merge
         if packing is None or turned is None:
             raise _refuse(f"adapterctl cannot store this update in the blocks of {step.name}")
         slots = tuple(Slot(name, tensor.dtype, tensor.shape) for name, tensor in packing.tensors.items())
