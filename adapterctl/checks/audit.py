@@ -200,6 +200,8 @@ class Replay:
 
     def __init__(self, plan: Plan, merged: Model) -> None:
         self._plan, self._merged, self.steps = plan, merged, list(plan.steps())
+        self.results: list[Replayed] = []
+        """What `compare` gave for each step. It is empty if the model is not taken for our output."""
         self._stored = {p.folder + name: t for p in merged.parts for name, t in p.checkpoint.stored.items()}
         files = plan.tensor_files.items()
         self._folders = {id(step): path[: path.rfind("/") + 1] for path, file in files for step in file.steps}
@@ -219,16 +221,21 @@ class Replay:
                     return Replayed(step.name, "different")
         return Replayed(step.name, "same" if is_same else "close", worker.measures.get(step.name))
 
+    @property
+    def is_as_written(self) -> bool:
+        """Whether it is still our output. A model may be converted or saved again beside its receipt."""
+        return bool(self.results) and sum(one.match == "unknown" for one in self.results) <= 1
+
     def list_added(self) -> list[str]:
         """List the tensors that the plan would not write into the parts that it writes."""
         planned = {self._folders[id(step)] + slot.name for step in self.steps for slot in step.slots}
         folders = tuple(set(self._folders.values()))
         return [name for name in self._stored if name.startswith(folders) and name not in planned]
 
-    def explain(self, results: Sequence[Replayed]) -> Iterator[Finding]:
+    def explain(self) -> Iterator[Finding]:
         """Name the changes that are too small for an audit of another tool's merge to object to."""
-        changed, gone = ([one.name for one in results if one.match == m] for m in ("different", "unknown"))
-        missed = {"gone": gone, "added": self.list_added()} if is_as_written(results) else {}
+        changed, gone = ([r.name for r in self.results if r.match == m] for m in ("different", "unknown"))
+        missed = {"gone": gone, "added": self.list_added()} if self.is_as_written else {}
         for verdict, names in ({"edited": changed} if changed else missed).items():
             if names:
                 yield _describe_group(self._merged.label, verdict, dict.fromkeys(names))
@@ -262,11 +269,6 @@ class Replay:
                 is_read = key.startswith((f"{header.architecture}.", "tokenizer.", "xielu."))
                 if is_read and file.metadata.get(key) != header.entries.get(key):
                     yield key
-
-
-def is_as_written(results: Sequence[Replayed]) -> bool:
-    """Whether it is still our output. A model may be converted or saved again beside its receipt."""
-    return bool(results) and sum(one.match == "unknown" for one in results) <= 1
 
 
 def judge_replayed(label: str, measures: Sequence[tuple[str, Measure]]) -> Iterator[Finding]:

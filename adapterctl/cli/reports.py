@@ -14,7 +14,7 @@ from adapterctl.compute.lowrank import join_fits
 from adapterctl.text import as_argument, counted, first_few, human_size
 
 if TYPE_CHECKING:
-    from adapterctl.commands.check.report import CheckReport, RunComparison
+    from adapterctl.commands.check.interface import CheckReport, RunComparison
     from adapterctl.commands.combine import CombineReport
     from adapterctl.commands.diff import DiffReport
     from adapterctl.commands.extract import ExtractReport

@@ -6,11 +6,7 @@ from typing import Annotated
 
 from adapterctl.architectures.part import Part
 from adapterctl.commands.command import command
-from adapterctl.commands.inputs import (
-    make_reader,
-    open_weighted,
-    split_weights,
-)
+from adapterctl.commands.inputs import make_reader, open_weighted, split_weights
 from adapterctl.commands.options import ADAPTER_FLAGS, Flag, Weighted
 from adapterctl.commands.output import make_destination, refuse_gguf, write_output
 from adapterctl.commands.ranks import ReworkOptions, ReworkReport, require_share, write_reworked

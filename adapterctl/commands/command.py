@@ -1,12 +1,11 @@
 """What every command is made of: its report, and the wrapper that makes its `run` function public."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
-import math
+import json
 from collections.abc import Callable, Iterator
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ParamSpec, TypeVar, cast
 
 from adapterctl.commands.options import Option, Options, list_allowed
@@ -34,7 +33,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values. NaN and infinity, which JSON lacks, become null."""
-        values: dict[str, Any] = _convert_to_json(self)
+        text = json.dumps(self, default=lambda one: {f.name: getattr(one, f.name) for f in fields(one)})
+        values: dict[str, Any] = json.loads(text, parse_constant=lambda _: None)
         return values
 
 
@@ -56,22 +56,6 @@ class WriteReport(Report):
     """Each file or folder that was not copied, with the reason. Those of a later input have its path."""
     left_out_header: dict[str, str] = field(default_factory=dict)
     """Each entry of an input's safetensors header that the output lacks, with the reason."""
-
-
-def _convert_to_json(value: Any) -> Any:
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, Code):
-        return value.value
-    if isinstance(value, dict):
-        return {str(key): _convert_to_json(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_convert_to_json(item) for item in value]
-    if dataclasses.is_dataclass(value):
-        return {
-            field.name: _convert_to_json(getattr(value, field.name)) for field in dataclasses.fields(value)
-        }
-    return value
 
 
 Arguments = ParamSpec("Arguments")

@@ -20,24 +20,12 @@ from adapterctl.errors.findings import note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.pooled_folder import with_pooled_files
 from adapterctl.execution.runner import execute
-from adapterctl.models.model import (
-    Model,
-    open_local_base,
-    open_model,
-    open_pipeline,
-)
+from adapterctl.models.model import Model, open_local_base, open_model, open_pipeline
 from adapterctl.plan.side_files import carry_adapters
 from adapterctl.plan.trained_config import doubt_tuned_config
 from adapterctl.surgery.factorise import Factoriser
 from adapterctl.surgery.reader import Reader
-from adapterctl.surgery.separate import (
-    add_separated,
-    explain_left_out,
-    list_used_tensors,
-    plan_base,
-    read_adapters,
-    remove_base,
-)
+from adapterctl.surgery.separate import add_separated, explain_left_out, plan_base, read_adapters, remove_base
 from adapterctl.surgery.subtract import Subtraction, plan_difference, subtract
 from adapterctl.surgery.verdict import heed_adapter
 
@@ -92,12 +80,9 @@ class ExtractOptions(RankOptions):
                 "--rank and --keep factorise the difference between two models",
                 hint="Pass the untuned model with --base. `adapterctl resize` lowers an adapter's rank.",
             )
-        elif given := [name.replace("_", "-") for name in _FOR_ADAPTERS if getattr(self, name) is not None]:
-            raise UsageError(
-                f"--{given[0]} is for a checkpoint that holds an adapter, "
-                "and --rank and --keep are for two plain models",
-                hint="Drop one or the other.",
-            )
+        else:
+            hint = "That is for a checkpoint that holds an adapter. Drop one or the other."
+            self.refuse_flags(_FOR_ADAPTERS, "--rank and --keep are for two plain models", hint)
 
 
 @dataclass
@@ -201,7 +186,7 @@ def _extract_trained(options: ExtractOptions, source: Source, destination: Desti
         heed_adapter(adapter, repairs=[Code.MAYBE_MERGED, Code.ALREADY_MERGED])
         add_separated(plan, adapter, whole, folder)
         report.adapters.append(_describe_adapter(adapter, folder))
-    used = list_used_tensors(adapters)
+    used = {source for adapter in adapters for source in adapter.list_sources()}
     report.left_out = explain_left_out(read, used, options.bias, base)
     report.base_tensors = len(checkpoint.tensors.keys() - used - report.left_out.keys())
     if checkpoint.has_master_weights and plan.dtype is None:

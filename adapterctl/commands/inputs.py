@@ -10,13 +10,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import is_component
 from adapterctl.adapters.selection import Reweighting, Selection
 from adapterctl.architectures.diffusion.registry import get_denoiser
-from adapterctl.commands.options import (
-    DIFFUSION_FLAGS,
-    ReaderOptions,
-    SourceOptions,
-    Weighted,
-    list_names,
-)
+from adapterctl.commands.options import DIFFUSION_FLAGS, ReaderOptions, SourceOptions, Weighted, list_names
 from adapterctl.containers.checkpoint import Source
 from adapterctl.containers.sources import spell_path
 from adapterctl.dialects.dialect import ReadOptions

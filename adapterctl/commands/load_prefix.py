@@ -8,9 +8,7 @@ from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import require_sound
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import WriteReport, command
-from adapterctl.commands.inputs import (
-    make_reader,
-)
+from adapterctl.commands.inputs import make_reader
 from adapterctl.commands.options import WRITING, Flag
 from adapterctl.commands.output import make_destination, write_output
 from adapterctl.compute.statistics import is_finite

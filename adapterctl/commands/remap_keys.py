@@ -10,10 +10,7 @@ from typing import Annotated, Any
 from adapterctl.checks.faults import LOST_BY_SHARDING, explain
 from adapterctl.commands import options as shared
 from adapterctl.commands.command import command
-from adapterctl.commands.inputs import (
-    make_reader,
-    require_diffusion,
-)
+from adapterctl.commands.inputs import make_reader, require_diffusion
 from adapterctl.commands.options import ADAPTER_FLAGS, Flag, Names, list_names
 from adapterctl.commands.output import LibraryReport, make_destination, write_each, write_output
 from adapterctl.containers.checkpoint import Checkpoint, Source

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter, Fault, base_tensors, is_whole_model, without_base
@@ -105,10 +104,6 @@ def _find_model_config(folder: Folder | None) -> InputFile | None:
     """Find config.json, which LLaVA writes at the end of the run, above the folders of the steps."""
     places = [folder, folder.parent if folder and folder.name.startswith("checkpoint-") else None]
     return next((place.file(MODEL_CONFIG) for place in places if place and place.has(MODEL_CONFIG)), None)
-
-
-def list_used_tensors(adapters: Sequence[Adapter]) -> set[str]:
-    return {source for adapter in adapters for source in adapter.list_sources()}
 
 
 def explain_left_out(

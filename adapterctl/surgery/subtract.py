@@ -32,7 +32,7 @@ from adapterctl.plan.side_files import carry_difference
 from adapterctl.plan.trained_config import doubt_tuned_config
 from adapterctl.quantization import decode_base
 from adapterctl.surgery.reader import Reader
-from adapterctl.surgery.targets import split_for_peft, spread_adapter
+from adapterctl.surgery.targets import Fitted, split_for_peft, spread_adapter
 from adapterctl.surgery.verdict import heed_mlx
 from adapterctl.tensors import F32, TensorRef, views
 from adapterctl.text import counted, first_few
@@ -105,15 +105,14 @@ def plan_difference(found: Subtraction, destination: Destination) -> Plan:
             base=base.stored if to.needs_base or to.has_one_tied_layer else None,
             base_modules=found.comparison.modules,
         )
-        parts = [("", adapter, options)]
+        parts = [Fitted("", adapter, options)]
     elif to.loaded_by_peft:
-        split = split_for_peft(adapter, spread_adapter(adapter, base), options, base.label)
-        parts = [(part.folder, part.adapter, part.options) for part in split]
+        parts = split_for_peft(adapter, spread_adapter(adapter, base), options, base.label)
     else:
         network = next((network for network in base.networks if network.is_denoiser), base.networks[0])
-        parts = [("", adapter, replace(options, base=network.part, base_modules=network.modules))]
+        parts = [Fitted("", adapter, replace(options, base=network.part, base_modules=network.modules))]
     found.reader.reading.reweighting.require_all_used()
-    for folder, part, own in parts:
+    for folder, part, own, _ in parts:
         spelled = to.write(part, own)
         heed_mlx([part], base.parts[0], spelled)
         plan.add_adapter(spelled, dtype=plan.dtype, folder=folder)

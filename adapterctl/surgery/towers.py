@@ -20,7 +20,7 @@ from adapterctl.plan.layouts import copy_model
 from adapterctl.plan.plan import Plan, TensorFile, copy_step
 from adapterctl.quantization.codecs.bitsandbytes import BLOCK_SCALES
 from adapterctl.storage.text import encode_json
-from adapterctl.surgery.separate import find_changed_tensors, list_used_tensors, note_if_assumed_frozen
+from adapterctl.surgery.separate import find_changed_tensors, note_if_assumed_frozen
 from adapterctl.tensors import TensorRef
 from adapterctl.text import counted
 
@@ -48,7 +48,7 @@ def split_adapter(adapter: Adapter, original: Model | None, find: TowerFinder) -
         )
     whole = replace(adapter, saved=adapter.saved | tower)
     adapter = without_base(whole, changed=find_changed_tensors(whole, original))
-    used = list_used_tensors([adapter])
+    used = set(adapter.list_sources())
     if frozen := [key for key in whole.checkpoint.tensors if key not in used and key not in whole.skipped]:
         adapter.skipped = adapter.skipped | dict.fromkeys(frozen, "the base's own")
         note_if_assumed_frozen(whole, original)

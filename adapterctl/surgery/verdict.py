@@ -6,13 +6,15 @@ from collections.abc import Collection, Iterable
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding
-from adapterctl.checks.adapter import judge_alone, judge_bound
+from adapterctl.checks.adapter import check_overwritten_tables, find_merge_obstacles, judge_alone, judge_bound
+from adapterctl.checks.model import check_blank_tensors
 from adapterctl.dialects import mlx
 from adapterctl.dialects.dialect import Spelled
 from adapterctl.dialects.peft.keys import PROMPT_METHODS
 from adapterctl.errors import AdapterctlError, Code
-from adapterctl.errors.findings import Finding, keep_log, log
+from adapterctl.errors.findings import Finding, as_error, keep_log, log
 from adapterctl.models.model import Model, open_local_base
+from adapterctl.quantization import list_formats
 from adapterctl.surgery.targets import bind_everywhere
 
 Bases = dict[tuple[str | None, str], Model]
@@ -45,6 +47,23 @@ def heed_adapter(
         findings += judge_bound(binding, reads_values=adapter.dialect.may_be_merged)
     heed(finding for finding in findings if finding.code not in repairs)
     return [finding for finding in findings if finding.code in repairs]
+
+
+def heed_merge(bindings: list[Binding], base: Part, reads_values: bool) -> None:
+    """Log what `check` would say, for a merge. A value that is not finite shows when the sum is rounded."""
+    if obstacles := list(find_merge_obstacles(bindings)):
+        raise as_error(obstacles)
+    if not any(format.startswith("mlx-") for format in list_formats(base)):  # Else nothing leaves MLX.
+        heed_mlx((binding.adapter for binding in bindings), base)
+    findings: list[Finding] = []
+    for binding in bindings:
+        findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, reads_values)]
+        findings += check_overwritten_tables(binding) if reads_values else ()
+    findings += check_blank_tensors(base.checkpoint) if reads_values else ()
+    for finding in findings:
+        if finding.code in (Code.BYPASSED_MODULES, Code.EMBEDDING_REPLACED) and finding.severity != "note":
+            finding.severity = "error"
+    heed(finding for finding in findings if finding.code not in NAMING)
 
 
 def heed(findings: Iterable[Finding]) -> None:

@@ -9,17 +9,9 @@ import adapterctl
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.architectures.part import Part
 from adapterctl.checks.adapter import find_working_dtype
-from adapterctl.checks.audit import (
-    MergeAudit,
-    Replay,
-    check_merged_config,
-    check_side_files,
-    is_as_written,
-    judge_replayed,
-)
-from adapterctl.commands.check.options import CheckOptions
+from adapterctl.checks.audit import MergeAudit, Replay, check_merged_config, check_side_files, judge_replayed
+from adapterctl.commands.check.interface import CheckOptions, CheckReport, WeightAudit
 from adapterctl.commands.check.outputs import compare_encodings, compare_outputs, read_examples
-from adapterctl.commands.check.report import CheckReport, WeightAudit
 from adapterctl.commands.inputs import open_weighted
 from adapterctl.commands.options import match_choice
 from adapterctl.compute.audit import Audit
@@ -147,7 +139,9 @@ def _recall_settings(claim: Claim, base: Model, merged: Model) -> MergeSettings:
 
 def _compare_with_plan(planned: MergePlan, merged: Model, settings: MergeSettings) -> list[WeightAudit]:
     replay, jobs = Replay(planned.output, merged), settings.destination.jobs
-    results = _map_steps(merged, replay.compare, replay.steps, jobs) if settings.is_replay else []
+    results = replay.results = (
+        _map_steps(merged, replay.compare, replay.steps, jobs) if settings.is_replay else []
+    )
     if {result.match for result in results} == {"same"} and not replay.list_added():
         measures = [(one.name, one.measure) for one in results if one.measure and one.measure.update]
         log(lost := list(judge_replayed(merged.label, measures)))
@@ -157,11 +151,11 @@ def _compare_with_plan(planned: MergePlan, merged: Model, settings: MergeSetting
             weights = [one for part in planned.parts for one in _audit_tensors(part, merged, jobs)]
         log(findings)
         if any(finding.code == Code.HEAD_DROPPED for finding in findings):
-            results = []  # A class that does not build the head has saved it again.
+            replay.results = []  # A class that does not build the head has saved it again.
         if all(finding.severity != "error" for finding in findings):
-            log(replay.explain(results))
-    _compare_files(planned, merged, is_ours := is_as_written(results))
-    log(replay.check_files() if is_ours else ())
+            log(replay.explain())
+    _compare_files(planned, merged, replay.is_as_written)
+    log(replay.check_files() if replay.is_as_written else ())
     return weights
 
 

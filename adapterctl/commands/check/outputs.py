@@ -15,8 +15,7 @@ from adapterctl.binding.bind import bind
 from adapterctl.checks.adapter import check_rounding, find_working_dtype
 from adapterctl.checks.audit import MERGE_AGAIN
 from adapterctl.checks.prompts import Example, join_texts, read_prompts
-from adapterctl.commands.check.options import CheckOptions
-from adapterctl.commands.check.report import Answers, Checked, RunComparison
+from adapterctl.commands.check.interface import Answers, Checked, CheckOptions, RunComparison
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.errors.findings import Finding, convert_error, keep_log, list_logged, log, note

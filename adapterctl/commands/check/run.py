@@ -21,15 +21,11 @@ from adapterctl.checks.faults import defer_repairs, explain, offer
 from adapterctl.checks.model import check_blank_tensors, check_described, check_empty_tensors
 from adapterctl.checks.pipeline_loaders import LOADERS, check_loader
 from adapterctl.checks.runtimes import Subject, check_runtime, find_special_scales, find_vllm_max_lora_rank
+from adapterctl.commands.check.interface import Checked, CheckOptions, CheckReport
 from adapterctl.commands.check.merged import audit_merge, open_claim
-from adapterctl.commands.check.options import CheckOptions
 from adapterctl.commands.check.outputs import rank_checkpoints
-from adapterctl.commands.check.report import Checked, CheckReport
 from adapterctl.commands.command import command, reading_files
-from adapterctl.commands.inputs import (
-    make_reader,
-    split_weights,
-)
+from adapterctl.commands.inputs import make_reader, split_weights
 from adapterctl.commands.options import list_allowed
 from adapterctl.compute.statistics import is_finite
 from adapterctl.compute.worker import check_device

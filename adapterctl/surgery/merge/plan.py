@@ -13,19 +13,12 @@ from adapterctl.architectures.language.gguf import USE_CONVERTER
 from adapterctl.architectures.language.mistral import PARAMS
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, Placement, bind
-from adapterctl.checks.adapter import (
-    check_overwritten_tables,
-    find_idle_modules,
-    find_merge_obstacles,
-    judge_alone,
-    judge_bound,
-)
+from adapterctl.checks.adapter import find_idle_modules
 from adapterctl.checks.faults import explain, require_sound
-from adapterctl.checks.model import check_blank_tensors
 from adapterctl.compute.lowrank import InitialRemoved
 from adapterctl.dialects import mlx
 from adapterctl.errors import Code, InputError, UnsupportedError
-from adapterctl.errors.findings import Finding, as_error, doubt, keep_log, log, note
+from adapterctl.errors.findings import doubt, keep_log, log, note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.processes import join_group
 from adapterctl.models.model import Model
@@ -34,7 +27,7 @@ from adapterctl.plan.merged_model import MergedPart, fold_bindings, set_labels
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_files
 from adapterctl.plan.trained_config import follow_trained_config
-from adapterctl.quantization import decode_base, list_formats, list_settings_files
+from adapterctl.quantization import decode_base, list_settings_files
 from adapterctl.quantization.codecs.comfy import HEADER_FORMATS
 from adapterctl.quantization.codecs.mlx import is_rescaled
 from adapterctl.storage.names import MODEL_CONFIG
@@ -49,7 +42,7 @@ from adapterctl.surgery.merge.quantized import (
 from adapterctl.surgery.merge.settings import MergeSettings, is_recomputable, require_layout, require_rows
 from adapterctl.surgery.receipts import list_old_tables
 from adapterctl.surgery.targets import list_targets, list_unchanged_files
-from adapterctl.surgery.verdict import NAMING, heed, heed_mlx
+from adapterctl.surgery.verdict import heed, heed_merge
 
 _UNKNOWN_TO_US = f"llama.cpp may store them in a way that adapterctl does not know. {USE_CONVERTER}"
 _Binder = Callable[[Sequence[Adapter], Part], list[Binding]]
@@ -123,7 +116,7 @@ def _merge_part(
             _remove_initial_values(binding)
         for move in binding.moves:
             note(Code.NAMES_MOVED, f"{adapter.label} fits the base after a change of prefix: {move}")
-    _heed_findings(bindings, base, reads_values=not settings.destination.dry_run)
+    heed_merge(bindings, base, reads_values=not settings.destination.dry_run)
     part = fold_bindings(bindings, settings.destination.dtype, settings.rounding)
     if settings.labels:
         set_labels(part, settings.labels)
@@ -132,23 +125,6 @@ def _merge_part(
     part.packed = keep_packed(part, stored, settings)
     log(finding for finding in of_decoding if not (part.packed and finding.code == Code.DECODED))
     return part
-
-
-def _heed_findings(bindings: list[Binding], base: Part, reads_values: bool) -> None:
-    """Log what `check` would say. A value that is not finite shows when the sum is rounded."""
-    if obstacles := list(find_merge_obstacles(bindings)):
-        raise as_error(obstacles)
-    if not any(format.startswith("mlx-") for format in list_formats(base)):  # Else nothing leaves MLX.
-        heed_mlx((binding.adapter for binding in bindings), base)
-    findings: list[Finding] = []
-    for binding in bindings:
-        findings += [*judge_alone(binding.adapter, False), *judge_bound(binding, reads_values)]
-        findings += check_overwritten_tables(binding) if reads_values else ()
-    findings += check_blank_tensors(base.checkpoint) if reads_values else ()
-    for finding in findings:
-        if finding.code in (Code.BYPASSED_MODULES, Code.EMBEDDING_REPLACED) and finding.severity != "note":
-            finding.severity = "error"
-    heed(finding for finding in findings if finding.code not in NAMING)
 
 
 def _write_part(plan: Plan, part: MergedPart, settings: MergeSettings) -> None:
