@@ -28,12 +28,11 @@ from adapterctl.models.model import Model
 from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Plan, Step, TensorFile
-from adapterctl.plan.provenance import MODEL_CARD
-from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, Tokenizer, find_stated_ids, holds_tokenizer
+from adapterctl.plan.tokenizer import END_ID, Tokenizer, holds_tokenizer
 from adapterctl.quantization import as_computed
 from adapterctl.quantization.codec import QuantizedWeight
 from adapterctl.storage.files import has_same_content
-from adapterctl.storage.names import MODEL_CONFIG, RECEIPT
+from adapterctl.storage.names import MODEL_CARD, MODEL_CONFIG, RECEIPT
 from adapterctl.tensors import F32, DType, MemoryTensor, floats, np, views
 from adapterctl.text import counted, first_few
 
@@ -376,7 +375,7 @@ def _compare_tokenizers(right: Tokenizer, found: Tokenizer) -> Iterator[str]:
 
 def _check_token_ids(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged: Part) -> Iterator[Finding]:
     for field, number in sorted(right.special_ids.items() - old.special_ids.items()):
-        stated = find_stated_ids(field, merged.config, found.read_json(GENERATION_CONFIG))
+        stated = found.find_stated_ids(field, merged.config)
         if number in stated or not (stated or field == END_ID):
             continue
         token = f"the adapter's {right.special_tokens[field]} (id {number})"
@@ -389,8 +388,8 @@ def _check_token_ids(right: Tokenizer, old: Tokenizer, found: Tokenizer, merged:
 
 def _check_stop(right: Tokenizer, found: Tokenizer, merged: Part) -> Iterator[Finding]:
     """A model that generates must stop at its tokenizer's end token, or else at any that the base does."""
-    planned = find_stated_ids(END_ID, right.read_json(MODEL_CONFIG), right.read_json(GENERATION_CONFIG))
-    stated = find_stated_ids(END_ID, merged.config, found.read_json(GENERATION_CONFIG))
+    planned = right.find_stated_ids(END_ID, right.read_json(MODEL_CONFIG))
+    stated = found.find_stated_ids(END_ID, merged.config)
     ends = [number for number in planned if number == right.special_ids.get(END_ID)] or planned
     generates = merged.architecture.find_layer(f"{merged.architecture.head}.weight") is not None
     if ends and generates and set(ends).isdisjoint(stated):

@@ -16,14 +16,7 @@ from adapterctl.errors import Code
 from adapterctl.errors.codes import Severity
 from adapterctl.errors.findings import Finding, note
 from adapterctl.models.model import Model
-from adapterctl.plan.tokenizer import (
-    END_ID,
-    GENERATION_CONFIG,
-    SPECIAL_IDS,
-    Tokenizer,
-    find_stated_ids,
-    list_ids,
-)
+from adapterctl.plan.tokenizer import END_ID, GENERATION_CONFIG, SPECIAL_IDS, Tokenizer, list_ids
 from adapterctl.quantization import outline_base
 from adapterctl.storage.files import InputFile, LocalFile
 from adapterctl.storage.names import MODEL_CONFIG
@@ -95,7 +88,7 @@ def _check_tokenizer(base: Part) -> Iterator[Finding]:
         message = f"its configs name special tokens that its {rows:,} rows do not include"
         yield Finding(Code.STALE_TOKEN_ID, base.label, message, outside, "Set them to the tokenizer's ids.")
     if base.outline is None or base.outline.head:
-        yield from _check_end_token(base.label, tokenizer, find_stated_ids(END_ID, base.config, generation))
+        yield from _check_end_token(base.label, tokenizer, tokenizer.find_stated_ids(END_ID, base.config))
 
 
 def _check_end_token(label: str, tokenizer: Tokenizer, stops: list[int]) -> Iterator[Finding]:

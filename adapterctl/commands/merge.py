@@ -19,7 +19,7 @@ from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import note, warn
 from adapterctl.execution.runner import Outcome
 from adapterctl.plan.plan import Plan
-from adapterctl.plan.provenance import ReceiptMerge
+from adapterctl.plan.provenance import ReceiptMerge, add_provenance
 from adapterctl.quantization import list_encoders, list_formats
 from adapterctl.quantization.codecs import gguf
 from adapterctl.quantization.codecs.gguf import SAME
@@ -33,7 +33,7 @@ from adapterctl.surgery.merge.llama_cpp import (
 from adapterctl.surgery.merge.plan import MergePlan, plan_merge
 from adapterctl.surgery.merge.quantized import measure_base_error
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine, open_tokenizer, require_layout
-from adapterctl.surgery.receipts import add_provenance, name_base, name_path, record_changes, record_merge
+from adapterctl.surgery.receipts import name_base, name_path, record_changes, record_merge
 from adapterctl.surgery.targets import open_merge_base
 from adapterctl.tensors import kernel
 

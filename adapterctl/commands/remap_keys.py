@@ -34,14 +34,7 @@ from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
 from adapterctl.storage.registry import open_file
 from adapterctl.surgery.reader import Reader
 from adapterctl.surgery.remap import Output, remap
-from adapterctl.surgery.renaming import (
-    RemapSettings,
-    Renaming,
-    change_wrapping,
-    drop_frozen,
-    drop_other_adapters,
-    select_keys,
-)
+from adapterctl.surgery.renaming import RemapSettings, Renaming, drop_frozen, rename_input
 from adapterctl.surgery.verdict import NAMING, heed, heed_adapter
 from adapterctl.tensors import TensorRef, views
 
@@ -184,15 +177,8 @@ def _remap_one(options: RemapKeysOptions) -> RemapReport:
     reading = settings.options_for(next(iter(members.values())))
     settings = replace(settings, reading=replace(reading, one_of_several=len(members) > 1))
 
-    renamings = []
-    for folder, source in members.items():
-        renaming = select_keys(source, folder, settings, options.wrap)
-        if settings.by_hand and renaming.is_peft and reading.adapter_name:
-            renaming = drop_other_adapters(renaming, reading.adapter_name)
-        renaming = renaming.rename_keys(rules.apply)
-        if options.wrap or options.unwrap:
-            renaming = change_wrapping(renaming, options.wrap)
-        renamings.append(renaming)
+    wrap = options.wrap if options.wrap or options.unwrap else None
+    renamings = [rename_input(source, folder, settings, rules, wrap) for folder, source in members.items()]
     rules.require_all_used(next((key for one in members.values() for key in one.tensors), "a.b.weight"))
     settings.selection.require_all_used()
     if options.drop_frozen:

@@ -13,17 +13,16 @@ from adapterctl.containers.sidecars import RUN_FIELD, is_library_file
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.plan.plan import Content, Plan, TensorFile
-from adapterctl.plan.provenance import (
-    HEADER_RECEIPT,
-    HUB_ID,
-    MODEL_CARD,
-    TAGS,
-    count_tags,
-    edit_card_fields,
-    parse_object,
-)
+from adapterctl.plan.provenance import HUB_ID, TAGS, count_tags, edit_card_fields, parse_object
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.names import ADAPTER_CONFIG, HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX
+from adapterctl.storage.names import (
+    ADAPTER_CONFIG,
+    HEADER_RECEIPT,
+    HUB_SNAPSHOT,
+    MODEL_CARD,
+    MODEL_CONFIG,
+    PIPELINE_INDEX,
+)
 from adapterctl.storage.text import encode_json, read_text
 
 _PATH_IN_TEXT = re.compile(

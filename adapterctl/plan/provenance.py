@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import re
 import types
 import typing
@@ -13,20 +14,21 @@ from dataclasses import MISSING, dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Entry, make_entry
 from adapterctl.containers.sidecars import LICENCE_FILE
 from adapterctl.containers.sources import list_homes
 from adapterctl.errors import Code, InputError
-from adapterctl.errors.findings import note
+from adapterctl.errors.findings import note, warn
+from adapterctl.models.model import Model
 from adapterctl.plan.plan import Plan
 from adapterctl.storage.files import Folder, InputFile, has_same_content
-from adapterctl.storage.names import RECEIPT
+from adapterctl.storage.names import HEADER_RECEIPT, MODEL_CARD, MODEL_CONFIG, RECEIPT
 from adapterctl.storage.text import as_number, encode_json, parse_json, read_bytes, read_text
 
 VERSION = 1
 """Fields may be added within a version. It rises only if an older reader would misread the rest."""
-HEADER_RECEIPT = "adapterctl_receipt"
 
 _OPTION_TYPES = {
     **dict.fromkeys(("scale", "include", "exclude", "ignore_field", "labels"), list[Any]),
@@ -35,7 +37,6 @@ _OPTION_TYPES = {
 TAGS, PHRASE = "ss_tag_frequency", "modelspec.trigger_phrase"
 _PHRASES = (PHRASE, "ss_trigger_words", "trigger_words", "trigger_word", "instance_prompt")
 _MOST_TAGS = 5
-MODEL_CARD = "README.md"
 _HEADER_LICENCES = ("modelspec.license", "general.license")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*[\r\n](.*?[\r\n])---[ \t]*([\r\n]|$)", re.DOTALL)
@@ -102,6 +103,11 @@ def read_folder_receipt(folder: Folder | None) -> list[ReceiptMerge]:
     return _parse_receipt(file, file.label) if file else []
 
 
+def read_history(model: Model) -> list[ReceiptMerge]:
+    """Read a model's receipt. A pipeline has one, beside its components' folders."""
+    return read_folder_receipt(model.folder) if model.is_pipeline else read_receipt(model.stored.checkpoint)
+
+
 def add_receipt(plan: Plan, merges: list[ReceiptMerge]) -> None:
     """Call once the base's files and header have been carried, because it replaces their receipt."""
     drop_receipt(plan, "the output has its own receipt")
@@ -123,6 +129,36 @@ def drop_receipt(plan: Plan, reason: str) -> None:
     plan.leave_out(RECEIPT, reason)
     if any(HEADER_RECEIPT in file.metadata for file in plan.tensor_files.values()):
         plan.leave_out_of_headers(HEADER_RECEIPT, reason)
+
+
+def add_provenance(plan: Plan, adapters: Sequence[Adapter], base: Model, merges: list[ReceiptMerge]) -> None:
+    """Add the receipt, and a model card that takes the place of the base's."""
+    add_receipt(plan, merges)
+    stored, trained = base.parts[0], [adapter.checkpoint for adapter in adapters]
+    card, config, inherited = plan.files.get(MODEL_CARD), plan.files.get(MODEL_CONFIG), {}
+    plan.leave_out(MODEL_CARD, "describes the base; the output has its own model card")
+    further = state_licences(plan, [stored.checkpoint, *trained])
+    if plan.single_file:
+        return
+    try:
+        inherited = _read_card_fields(card) if isinstance(card, InputFile) else {}
+    except InputError as error:
+        warn(Code.BAD_INPUT, f"{error.message}, so the output's model card lacks the licence and tags")
+    written = parse_json(config, MODEL_CONFIG) if isinstance(config, bytes) else stored.config
+    if written.get("architectures") != stored.config.get("architectures"):
+        inherited.pop("pipeline_tag", None)
+    name = inherited.get("base_model") if len(merges) > 1 else _find_base_id(adapters, base, merges[0])
+    base_id = name if isinstance(name, str) and HUB_ID.fullmatch(name) else None
+    plan.files[MODEL_CARD] = _write_card(merges, base_id, inherited, further)
+
+
+def _find_base_id(adapters: Sequence[Adapter], base: Model, merge: ReceiptMerge) -> str | None:
+    """A local base counts as the Hub's model that an adapter names, if its folder has that model's name."""
+    if merge.base_commit:
+        return (base.folder and base.folder.repository) or "/".join(merge.base.split("/")[:2])
+    pattern = rf"\w[\w.-]*/{re.escape(merge.base)}"
+    stated = (adapter.base_model or "" for adapter in adapters)
+    return next((one for one in stated if re.fullmatch(pattern, one, re.I) and not os.path.exists(one)), None)
 
 
 def _parse_receipt(source: str | InputFile, label: str) -> list[ReceiptMerge]:
@@ -164,7 +200,7 @@ def _parse(kind: Any, value: Any, name: str) -> Any:
     raise ValueError(f"its field {name} is missing or of the wrong type")
 
 
-def read_card_fields(file: InputFile) -> dict[str, Any]:
+def _read_card_fields(file: InputFile) -> dict[str, Any]:
     """A card's metadata. `ModelCard` would read it too, but takes six times as long to import as its data."""
     import yaml
 
@@ -203,7 +239,7 @@ def edit_card_fields(card: str, edit: Callable[[str, list[str]], list[str]]) -> 
     return card[: found.start(1)] + matter + found[1][position:] + card[found.end(1) :]
 
 
-def write_card(
+def _write_card(
     merges: Sequence[ReceiptMerge], base_id: str | None, inherited: dict[str, Any], further: Sequence[str]
 ) -> bytes:
     """Write the card of a merged model. It says no more than the receipt and the base's own card do.
@@ -268,7 +304,7 @@ def _find_licences(checkpoint: Checkpoint, others: Sequence[Checkpoint] = ()) ->
     """The Hub's ids of the licences that it states. A licence file that `others` lack counts as `other`."""
     for folder in list_homes(checkpoint):
         with contextlib.suppress(InputError):
-            card = read_card_fields(folder.file(MODEL_CARD)) if folder.has(MODEL_CARD) else {}
+            card = _read_card_fields(folder.file(MODEL_CARD)) if folder.has(MODEL_CARD) else {}
             if stated := _list_texts(card.get("license")):
                 return stated
     for key in _HEADER_LICENCES:

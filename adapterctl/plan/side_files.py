@@ -33,7 +33,7 @@ from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.models.model import find_own_base
 from adapterctl.plan.plan import Plan, TensorFile
-from adapterctl.plan.provenance import HEADER_RECEIPT, carry_licence, join_trigger_words, state_licences
+from adapterctl.plan.provenance import carry_licence, join_trigger_words, state_licences
 from adapterctl.plan.tokenizer import (
     END_ID,
     GENERATION_CONFIG,
@@ -42,13 +42,12 @@ from adapterctl.plan.tokenizer import (
     align_special_ids,
     doubt_clashes,
     doubt_sibling,
-    find_stated_ids,
     holds_tokenizer,
     rebase_tokenizer,
     without,
 )
 from adapterctl.storage.files import EditedFile, Folder, InputFile, has_same_content
-from adapterctl.storage.names import ADAPTER_CONFIG, MODEL_CONFIG
+from adapterctl.storage.names import ADAPTER_CONFIG, HEADER_RECEIPT, MODEL_CONFIG
 from adapterctl.storage.text import encode_json
 
 _DATA_HASH = re.compile(r"sshs_\w+_hash|(modelspec\.)?(hash|checksum|sha\d+|md5)(_\w+)?")
@@ -352,7 +351,7 @@ def _follow_tokenizer(plan: Plan, config: dict[str, Any], base: Tokenizer, owner
     if generation != tokenizer.read_json(GENERATION_CONFIG):
         plan.files[GENERATION_CONFIG] = encode_json(generation)
     for field in changed:
-        numbers = find_stated_ids(field, config, generation)
+        numbers = Tokenizer(plan.files).find_stated_ids(field, config)
         value = json.dumps(numbers if len(numbers) > 1 else numbers[0])
         note(Code.CONFIG_UPDATED, f"{field} is now {value}, as in {owner} tokenizer")
     end = tokenizer.special_tokens.get(END_ID)

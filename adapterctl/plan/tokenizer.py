@@ -147,6 +147,11 @@ class Tokenizer:
     def special_ids(self) -> dict[str, int]:
         return {field: self.ids[text] for field, text in self.special_tokens.items() if text in self.ids}
 
+    def find_stated_ids(self, field: str, config: dict[str, Any]) -> list[int]:
+        """The ids that generation uses. transformers takes `config`'s only without a generation config."""
+        parts = [own] if (own := self.read_json(GENERATION_CONFIG)) else text_configs(config)
+        return next(filter(None, (list_ids(part.get(field)) for part in parts)), [])
+
     @property
     def has_template(self) -> bool:
         in_file = any(map(TEMPLATE_FILE.fullmatch, self.files))
@@ -201,12 +206,6 @@ def _hash_merges(data: bytes) -> bytes:
 def list_ids(value: object) -> list[int]:
     """A config gives one id, several, or none."""
     return [number for number in (value if isinstance(value, list) else [value]) if isinstance(number, int)]
-
-
-def find_stated_ids(field: str, config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
-    """The ids that generation uses. transformers takes `config`'s only without a generation config."""
-    parts = [generation] if generation else text_configs(config)
-    return next(filter(None, (list_ids(part.get(field)) for part in parts)), [])
 
 
 def align_special_ids(

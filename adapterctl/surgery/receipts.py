@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import os
-import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
@@ -22,22 +21,14 @@ from adapterctl.execution.destination import Destination
 from adapterctl.execution.threads import parallel_map
 from adapterctl.models.model import Model, find_own_base
 from adapterctl.plan.merged_model import MergedPart
-from adapterctl.plan.plan import Plan
 from adapterctl.plan.provenance import (
-    HUB_ID,
-    MODEL_CARD,
     ReceiptAdapter,
     ReceiptMerge,
-    add_receipt,
-    read_card_fields,
     read_folder_receipt,
+    read_history,
     read_receipt,
-    state_licences,
-    write_card,
 )
-from adapterctl.storage.files import InputFile
-from adapterctl.storage.names import HUB_SNAPSHOT, MODEL_CONFIG
-from adapterctl.storage.text import parse_json
+from adapterctl.storage.names import HUB_SNAPSHOT
 from adapterctl.tensors import TensorRef, split_rows
 from adapterctl.text import counted
 
@@ -65,11 +56,6 @@ def hash_tensor(tensor: TensorRef) -> bytes:
     for start, stop in split_rows(tensor.nbytes, 1, 1 << 20):
         digest.update(tensor.read(start, stop - start))
     return digest.digest()
-
-
-def read_history(model: Model) -> list[ReceiptMerge]:
-    """Read a model's receipt. A pipeline has one, beside its components' folders."""
-    return read_folder_receipt(model.folder) if model.is_pipeline else read_receipt(model.stored.checkpoint)
 
 
 def review_receipt(model: Checkpoint) -> list[ReceiptMerge]:
@@ -126,27 +112,6 @@ def record_merge(
     return merges
 
 
-def add_provenance(plan: Plan, adapters: Sequence[Adapter], base: Model, merges: list[ReceiptMerge]) -> None:
-    """Add the receipt, and a model card that takes the place of the base's."""
-    add_receipt(plan, merges)
-    stored, trained = base.parts[0], [adapter.checkpoint for adapter in adapters]
-    card, config, inherited = plan.files.get(MODEL_CARD), plan.files.get(MODEL_CONFIG), {}
-    plan.leave_out(MODEL_CARD, "describes the base; the output has its own model card")
-    further = state_licences(plan, [stored.checkpoint, *trained])
-    if plan.single_file:
-        return
-    try:
-        inherited = read_card_fields(card) if isinstance(card, InputFile) else {}
-    except InputError as error:
-        warn(Code.BAD_INPUT, f"{error.message}, so the output's model card lacks the licence and tags")
-    written = parse_json(config, MODEL_CONFIG) if isinstance(config, bytes) else stored.config
-    if written.get("architectures") != stored.config.get("architectures"):
-        inherited.pop("pipeline_tag", None)
-    name = inherited.get("base_model") if len(merges) > 1 else _find_base_id(adapters, base, merges[0])
-    base_id = name if isinstance(name, str) and HUB_ID.fullmatch(name) else None
-    plan.files[MODEL_CARD] = write_card(merges, base_id, inherited, further)
-
-
 def _refuse_repeats(adapters: Sequence[Adapter], base: Model, merges: list[ReceiptMerge]) -> None:
     repeats = []
     for adapter, entry in zip(adapters, merges[-1].adapters, strict=True):
@@ -187,15 +152,6 @@ def name_path(path: str | PurePath) -> str:
     """Give the last part of a path. That of the home folder is the user's name, so it is not given."""
     path = os.path.abspath(path)
     return "home" if path == os.path.expanduser("~") else PurePath(path).name
-
-
-def _find_base_id(adapters: Sequence[Adapter], base: Model, merge: ReceiptMerge) -> str | None:
-    """A local base counts as the Hub's model that an adapter names, if its folder has that model's name."""
-    if merge.base_commit:
-        return (base.folder and base.folder.repository) or "/".join(merge.base.split("/")[:2])
-    pattern = rf"\w[\w.-]*/{re.escape(merge.base)}"
-    stated = (adapter.base_model or "" for adapter in adapters)
-    return next((one for one in stated if re.fullmatch(pattern, one, re.I) and not os.path.exists(one)), None)
 
 
 def list_old_tables(base: Model) -> dict[str, int]:

@@ -25,6 +25,7 @@ from adapterctl.dialects.peft.keys import adapter_names, parse_key, split_key
 from adapterctl.dialects.peft.reader import PEFT, choose_name, find_config
 from adapterctl.dialects.peft.writer import renamed_config
 from adapterctl.dialects.registry import detect, find_unwanted, read_adapter
+from adapterctl.dialects.rules import Rules
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.quantization import outline_base
@@ -138,7 +139,18 @@ class Renaming:
         return {self.keys.get(key): u.scale for u in adapter.updates.values() for key in u.sources}
 
 
-def select_keys(source: Checkpoint, folder: str, reader: Reader, wraps: bool) -> Renaming:
+def rename_input(
+    source: Checkpoint, folder: str, settings: RemapSettings, rules: Rules, wrap: bool | None
+) -> Renaming:
+    """Select an input's keys, and change them by the user's rules. `wrap` is False for `--unwrap`."""
+    renaming = _select_keys(source, folder, settings, bool(wrap))
+    if settings.by_hand and renaming.is_peft and settings.reading.adapter_name:
+        renaming = _drop_other_adapters(renaming, settings.reading.adapter_name)
+    renaming = renaming.rename_keys(rules.apply)
+    return renaming if wrap is None else _change_wrapping(renaming, wrap)
+
+
+def _select_keys(source: Checkpoint, folder: str, reader: Reader, wraps: bool) -> Renaming:
     """Start a renaming with the keys that are selected. With `wraps`, a model has a config too."""
     dialect, stated, reading, selection = detect(source), None, reader.reading, reader.selection
     if dialect.loaded_by_peft if dialect else wraps:
@@ -156,7 +168,7 @@ def select_keys(source: Checkpoint, folder: str, reader: Reader, wraps: bool) ->
     return Renaming(source, folder, dialect, stated, companions, keys, dropped, unwanted.modules)
 
 
-def drop_other_adapters(renaming: Renaming, wanted: str | None) -> Renaming:
+def _drop_other_adapters(renaming: Renaming, wanted: str | None) -> Renaming:
     owners = {key: split_key(key, renaming.method).adapter for key in renaming.keys}
     choose_name(renaming.source, owners.values(), wanted)
     others = {key: owner for key, owner in owners.items() if wanted and owner not in (None, wanted)}
@@ -177,7 +189,7 @@ def trace_origins(outputs: Mapping[str, TensorRef], inputs: Mapping[str, TensorR
     return list(dict.fromkeys((old, new) for new, tensor in outputs.items() for old in find_sources(tensor)))
 
 
-def change_wrapping(renaming: Renaming, wrap: bool) -> Renaming:
+def _change_wrapping(renaming: Renaming, wrap: bool) -> Renaming:
     parsed = {key: split_key(key, renaming.method) for key in renaming.keys.values()}
     adapted = {key.owner for key in parsed.values() if key.adapts}
     stated = renaming.stated
@@ -221,7 +233,7 @@ def change_wrapping(renaming: Renaming, wrap: bool) -> Renaming:
 def read_opaque(renaming: Renaming, settings: RemapSettings) -> tuple[Renaming, Adapter]:
     """Give an adapter of any method the keys that peft saves, and read from those only what they are for."""
     method, updates, saved = renaming.method, dict[str, Update](), {}
-    renaming = drop_other_adapters(renaming, settings.reading.adapter_name)
+    renaming = _drop_other_adapters(renaming, settings.reading.adapter_name)
     originals = [old for old, new in renaming.keys.items() if parse_key(new).part == "original"]
     renaming = renaming.leave_out(dict.fromkeys(originals, "the frozen original of a saved module"))
     renaming = renaming.rename_keys(lambda key: split_key(key, method).standard)

@@ -25,14 +25,14 @@ from adapterctl.plan.layouts import GGUF_FILE
 from adapterctl.plan.local_paths import remove_local_paths
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Step, parse_size
-from adapterctl.plan.provenance import ReceiptMerge
+from adapterctl.plan.provenance import ReceiptMerge, read_history
 from adapterctl.plan.tokenizer import Tokenizer
 from adapterctl.quantization import decode_base, list_encoders
 from adapterctl.quantization.codecs.gguf import FORMATS, PLAIN_TYPES
 from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.surgery.merge.plan import MergePlan, plan_merge
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine
-from adapterctl.surgery.receipts import hash_adapter, read_history
+from adapterctl.surgery.receipts import hash_adapter
 from adapterctl.surgery.targets import open_merge_base
 from adapterctl.tensors import parse_output_dtype
 
