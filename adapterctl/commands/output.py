@@ -1,14 +1,14 @@
 """The last step of every command that writes: one output, or one for each file in a folder of LoRAs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath, PurePosixPath
 from typing import Any, TypeVar
 
 from adapterctl.commands.command import WriteReport, reading_files
 from adapterctl.commands.options import WriterOptions, list_input_paths
-from adapterctl.containers.sources import list_library, spell_path
+from adapterctl.containers.sources import Located, spell_path
 from adapterctl.dialects.registry import DIALECTS
 from adapterctl.errors import AdapterctlError, Code, UsageError
 from adapterctl.errors.findings import convert_error, keep_log, log, warn
@@ -89,15 +89,15 @@ Library = TypeVar("Library", bound=LibraryReport)
 Given = TypeVar("Given", bound=WriterOptions)
 
 
-def write_each(report: Library, options: Given, write: Callable[[Given], Library], keyword: str) -> Library:
-    """Call `write` for the input `keyword`, or for each file if that is a folder of LoRAs.
-
-    Each file gets its own `output` and a line in `report`. One that fails stops no other.
-    """
-    source = getattr(options, keyword)
-    if not (members := list_library(source, vars(options)["revision"])):
-        return write(options)
-    destination, source = make_destination(options), spell_path(source)
+def write_each(
+    report: Library,
+    members: Mapping[str, Located],
+    options: Given,
+    write: Callable[[Given], WriteReport],
+    keyword: str,
+) -> Library:
+    """Call `write` with each member as `keyword`, and its own `output`. One that fails stops no other."""
+    destination, source = make_destination(options), spell_path(getattr(options, keyword))
     pairs = [(destination.label, source), *((spell_path(one), destination.label) for one in members.values())]
     if destination.is_file or any(_resolve(inner).is_relative_to(_resolve(outer)) for inner, outer in pairs):
         raise UsageError(

@@ -15,7 +15,7 @@ from adapterctl.commands.options import ADAPTER_FLAGS, Flag, Names, list_names
 from adapterctl.commands.output import LibraryReport, make_destination, write_each, write_output
 from adapterctl.containers.checkpoint import Checkpoint, Source
 from adapterctl.containers.gguf_header import ORIGINAL_SHAPE, Header
-from adapterctl.containers.sources import has_weights, open_in, spell_path
+from adapterctl.containers.sources import has_weights, list_library, open_in, spell_path
 from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions
 from adapterctl.dialects.peft.config import PeftConfig, for_version, parse_version
 from adapterctl.dialects.peft.reader import PEFT
@@ -167,7 +167,9 @@ class RemapReport(LibraryReport):
 @command(RemapKeysOptions)
 def remap_keys(options: RemapKeysOptions) -> RemapReport:
     """Repair `source`'s keys, rename them by rules, or convert it to the dialect `to`."""
-    return write_each(RemapReport(), options, _remap_one, "source")
+    if members := list_library(options.source, options.revision):
+        return write_each(RemapReport(), members, options, _remap_one, "source")
+    return _remap_one(options)
 
 
 def _remap_one(options: RemapKeysOptions) -> RemapReport:

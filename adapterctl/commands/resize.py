@@ -12,7 +12,7 @@ from adapterctl.commands.output import LibraryReport, write_each
 from adapterctl.commands.ranks import ReworkOptions, ReworkReport, write_reworked
 from adapterctl.compute.mixing import Method
 from adapterctl.containers.checkpoint import Source
-from adapterctl.containers.sources import spell_path
+from adapterctl.containers.sources import list_library, spell_path
 from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
 from adapterctl.surgery.factorise import fuse_as_stored, take_factors
@@ -40,7 +40,10 @@ class ResizeReport(ReworkReport, LibraryReport):
 @command(ResizeOptions)
 def resize(options: ResizeOptions) -> ResizeReport:
     """Write the closest adapter of at most `rank`, or the smallest that keeps `keep` of each update."""
-    return write_each(ResizeReport(adapter=spell_path(options.adapter)), options, _resize_one, "adapter")
+    if members := list_library(options.adapter, options.revision):
+        report = ResizeReport(adapter=spell_path(options.adapter))
+        return write_each(report, members, options, _resize_one, "adapter")
+    return _resize_one(options)
 
 
 def _resize_one(options: ResizeOptions) -> ResizeReport:

@@ -55,6 +55,7 @@ class Factoriser:
     """The type of the factors."""
     layers: Mapping[str, Layer] = field(default_factory=dict)
     """The modules whose dense difference becomes factors, each with its layer. Others stay dense."""
+    spill: Spill = field(init=False, repr=False)
 
     @contextlib.contextmanager
     def fill(self, adapter: Adapter, terms: Mapping[str, Sequence[Term]]) -> Iterator[list[ModuleFit]]:
