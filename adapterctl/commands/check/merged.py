@@ -15,6 +15,7 @@ from adapterctl.commands.check.outputs import compare_encodings, compare_outputs
 from adapterctl.commands.inputs import open_weighted
 from adapterctl.commands.options import match_choice
 from adapterctl.compute.audit import Audit
+from adapterctl.containers.sources import STEP_NAME
 from adapterctl.errors import AdapterctlError, Code, InputError, UnsupportedError
 from adapterctl.errors.findings import convert_error, is_allowed, keep_log, list_logged, log, note, warn
 from adapterctl.execution.destination import Destination
@@ -70,14 +71,31 @@ def _follow_receipt(options: CheckOptions, receipt: list[ReceiptMerge]) -> Claim
     parse_output_dtype(recorded.get("dtype"))  # A later release may have written what this one cannot.
     for name in recorded.keys() & {"quantize", "as_quantized"}:
         match_choice(name, recorded[name], [*list_encoders(), *FORMATS])
-    own = replace(options, **{n: recorded[n] for n in _READING if n in recorded and not getattr(options, n)})
-    adapters = open_weighted(own.paths, own)
+    given = {name for name in (*_READING, "config") if _is_given(getattr(options, name))}
+    own = replace(options, **{name: recorded[name] for name in recorded.keys() & set(_READING) - given})
+    followed = {name: value for name, value in recorded.items() if name not in (*given, "config")}
+    try:
+        adapters = open_weighted(own.paths, own)
+    except InputError as error:  # A run that has no adapter of its own means the step that was merged.
+        steps = {found[1] for one in receipt[-1].adapters if (found := STEP_NAME.search(one.name))}
+        if error.code != Code.NO_WEIGHTS or own.checkpoint is not None or len(steps) != 1:
+            raise
+        own = replace(own, checkpoint=followed.setdefault("checkpoint", steps.pop()))
+        adapters = open_weighted(own.paths, own)
     if [hash_adapter(adapter) for adapter in adapters] != [one.hash for one in receipt[-1].adapters]:
         return None
-    if recorded:
-        settings = ", ".join(f"{name}={value}" for name, value in recorded.items())
+    if followed:
+        settings = ", ".join(f"{name}={value}" for name, value in followed.items())
         note(Code.FROM_RECEIPT, f"the merge's settings are those of its receipt: {settings}")
+    if "config" in recorded.keys() - given:
+        message = f"the merge had --config {recorded['config']}, and its receipt has only that name"
+        note(Code.FROM_RECEIPT, f"{message}; if the audit fails, pass that file again")
     return Claim(adapters, own, receipt)
+
+
+def _is_given(value: object) -> bool:
+    """Whether a flag has a value. An alpha of 0 is one."""
+    return value is not False and bool(value or value == 0)
 
 
 def audit_merge(merged: Model, claim: Claim) -> CheckReport:

@@ -17,7 +17,7 @@ from tests.support import diffusion
 from tests.support.files import read_json
 from tests.support.gguf_files import LINEAR, tiny_family, write_gguf_model
 from tests.support.live_models import tokenizer
-from tests.support.models import load, lora, save_pair, tiny_model, trained
+from tests.support.models import assert_same_logits, load, lora, save_pair, tiny_model, trained
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 EVERYWHERE = [
@@ -305,3 +305,40 @@ def test_a_receipt_that_cannot_be_followed_leaves_the_verdict_to_the_tensors(inp
     path = tmp_path / "merged/adapterctl_receipt.json"
     edit_json(path, merges=[read_json(path)["merges"][0] | {"options": options}])
     assert audit(adapter, base, tmp_path / "merged") == []
+
+
+def test_an_alpha_comes_from_the_receipt_unless_a_flag_gives_one(tmp_path):
+    base, adapter, wrapped = save_pair(tmp_path, tiny_model(), lora())
+    (adapter / "adapter_config.json").unlink()
+    adapterctl.merge(adapter, base=base, output=(merged := tmp_path / "merged"), alpha=6)
+    assert_same_logits(load(merged), wrapped)
+    assert audit(adapter, base, merged) == []
+    assert audit(adapter, base, merged, alpha=3)
+    assert audit(adapter, base, merged, alpha=0)
+
+
+def test_a_runs_step_comes_from_the_receipt_unless_the_run_has_its_own_adapter(tmp_path):
+    model, run, base, merged = tiny_model(), tmp_path / "run", tmp_path / "base", tmp_path / "merged"
+    model.save_pretrained(base)
+    for step in (5, 9):
+        trained(model, lora(), seed=step).save_pretrained(run / f"checkpoint-{step}")
+    adapterctl.merge(run, base=base, output=merged, checkpoint=5)
+    assert_same_logits(load(merged), trained(model, lora(), seed=5))
+    assert audit(run, base, merged) == []
+    assert audit(run, base, merged, checkpoint="last")
+    changed = shutil.copytree(merged, tmp_path / "changed")
+    edit_tensors(changed / "model.safetensors", flip("q_proj.weight"))
+    assert audit(run, base, changed)
+    trained(model, lora(), seed=9).save_pretrained(run)
+    assert audit(run, base, merged)
+
+
+def test_the_audit_asks_for_a_config_that_the_receipt_only_names(tmp_path):
+    base, adapter, wrapped = save_pair(tmp_path, tiny_model(), lora())
+    config = shutil.copy(adapter / "adapter_config.json", tmp_path / "right.json")
+    edit_json(adapter / "adapter_config.json", lora_alpha=2)
+    adapterctl.merge(adapter, base=base, output=(merged := tmp_path / "merged"), config=config)
+    assert_same_logits(load(merged), wrapped)
+    assert audit(adapter, base, merged, config=config) == []
+    report = adapterctl.check(adapter, base=base, merged=merged)
+    assert not report.ok and any("--config right.json" in one.message for one in report.findings)
