@@ -13,6 +13,7 @@ from adapterctl.adapters.names import SIDE_MODELS, get_component, is_component, 
 from adapterctl.adapters.update import Lora, ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.errors import Code
+from adapterctl.storage.text import as_section
 from adapterctl.tensors import TensorRef
 
 AUTO_CLASSES = {
@@ -135,7 +136,7 @@ class Adapter:
     @property
     def auto_mapping(self) -> dict[str, Any]:
         """What peft records of the class that was trained."""
-        return mapped if isinstance(mapped := self.config.get("auto_mapping"), dict) else {}
+        return as_section(self.config.get("auto_mapping"))
 
     @property
     def base_class(self) -> str:
@@ -252,6 +253,35 @@ class Adapter:
         except ModuleFault as fault:
             self.add_fault(fault.code, name, fault.cause)
 
+    def add_part(self, parts: dict[str, str], role: str, key: str) -> None:
+        """Note a key among one module's `parts`, which are its keys by role."""
+        if (first := parts.setdefault(role, key)) != key:
+            self.add_fault(Code.COLLISION, key, f"and {first}")
+
+    def take_tensors(self, parts: Mapping[str, str]) -> dict[str, TensorRef] | None:
+        """One module's tensors by role, or None if any is empty, which is a fault."""
+        tensors = {role: self.checkpoint.tensors[key] for role, key in parts.items()}
+        empty = [fault for role, one in tensors.items() if (fault := _find_empty(parts[role], one))]
+        self.faults += empty
+        return None if empty else tensors
+
+    def find_pairs(self, keys: Iterable[str], *endings: str) -> Iterator[tuple[str, Lora]]:
+        """Pair `keys` by what precedes the `endings` of A, B and any magnitude, as LoRAs of scale 1.
+
+        A factor that is alone or damaged becomes a fault.
+        """
+        tensors = self.checkpoint.tensors
+        stems = (key.removesuffix(end) for key in keys for end in endings if key.endswith(end))
+        for stem in dict.fromkeys(stems):
+            sources = tuple(stem + end for end in endings if stem + end in tensors)
+            a, b, magnitude, *_ = *(tensors.get(stem + end) for end in endings), None
+            if a is None or b is None:
+                self.add_faults(Code.UNPAIRED_TENSOR, sources)
+            elif damage := [fault for key in sources[:2] if (fault := find_damage(key, tensors[key]))]:
+                self.faults += damage
+            else:
+                yield stem, Lora(a=a, b=b, scale=1.0, magnitude=magnitude, sources=sources)
+
     def add_update(self, module: str, update: Update) -> None:
         """Keep `update` if it is sound, and record the fault if not."""
         roles = update.tensors().items()
@@ -271,8 +301,8 @@ class Adapter:
             self.updates[module] = update
 
     def add_saved(self, name: str, saved: SavedTensor) -> None:
-        if not saved.tensor.numel:
-            self.add_fault(Code.EMPTY_TENSOR, saved.source, f"has shape {list(saved.tensor.shape)}")
+        if empty := _find_empty(saved.source, saved.tensor):
+            self.faults.append(empty)
         elif name in self.saved:
             self.add_fault(Code.COLLISION, saved.source, f"and {self.saved[name].source}")
         else:
@@ -292,9 +322,13 @@ def find_packing(module: str, update: Update) -> Fault | None:
 _VECTORS = ("lora_B.bias", "lora_magnitude_vector", "diff")
 
 
+def _find_empty(name: str, tensor: TensorRef) -> Fault | None:
+    return None if tensor.numel else Fault(Code.EMPTY_TENSOR, name, f"has shape {list(tensor.shape)}")
+
+
 def find_damage(name: str, tensor: TensorRef, is_vector: bool = False) -> Fault | None:
-    if not tensor.numel:
-        return Fault(Code.EMPTY_TENSOR, name, f"has shape {list(tensor.shape)}")
+    if empty := _find_empty(name, tensor):
+        return empty
     if len(tensor.shape) < 2 and not is_vector:
         return Fault(Code.FLATTENED_TENSOR, name, f"has shape {list(tensor.shape)}")
     if not tensor.dtype.is_float and tensor.dtype.code not in ("F8_E4M3", "F8_E5M2"):

@@ -1,7 +1,6 @@
 """The globs, layers and blocks (IN04, MID, BASE) that choose tensors, or give some modules a weight."""
 
 import fnmatch
-import math
 import re
 from collections.abc import Container, Iterable, Mapping
 
@@ -9,6 +8,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import layer_of
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt
+from adapterctl.storage.text import as_number
 
 TEXT = "BASE"
 """All text encoders."""
@@ -102,13 +102,9 @@ class Selection:
 
     def require_all_used(self) -> None:
         """Refuse a pattern that matched nothing. Call it once every name has been through `keeps`."""
-        if unused := [f"{flag} {glob}" for flag, glob in self._globs if (flag, glob) not in self._used]:
-            raise InputError(
-                "a pattern matches no tensor",
-                code=Code.UNUSED_PATTERN,
-                details=unused,
-                hint="A glob must match the whole name, as in '*lm_head*'. `inspect --keys` lists the names.",
-            )
+        unused = [f"{flag} {glob}" for flag, glob in self._globs if (flag, glob) not in self._used]
+        hint = "A glob must match the whole name, as in '*lm_head*'. `inspect --keys` lists the names."
+        refuse_unused(unused, "a pattern matches no tensor", hint)
         if self._counts_text and self._counts_denoiser:
             raise UsageError(
                 "the numbers of --layers would count the layers of both the denoiser and a text encoder",
@@ -125,6 +121,12 @@ class Selection:
 def list_glob_names(keys: Iterable[str], module: str) -> list[str]:
     """All that a glob may match. With the final dot, `*.to_q.*` fits a module as it fits a key."""
     return [*keys, module, f"{module}.", *filter(None, [name_block(module)])]
+
+
+def refuse_unused(patterns: list[str], message: str, hint: str) -> None:
+    """Raise if there are `patterns` that matched nothing."""
+    if patterns:
+        raise InputError(message, code=Code.UNUSED_PATTERN, details=patterns, hint=hint)
 
 
 def _list_texts(given: str | Iterable[str] | None) -> Iterable[str]:
@@ -199,14 +201,12 @@ class Reweighting:
             adapter.configured_modules = frozenset()  # Its files no longer say what it does.
 
     def require_all_used(self) -> None:
-        if unused := [f"--scale {glob}" for glob, _ in self.weights if glob not in self._used]:
-            raise InputError(
-                "a pattern matches no update",
-                code=Code.UNUSED_PATTERN,
-                details=unused,
-                hint="A glob must match a whole key or module name, as in '*blocks.3.*'. "
-                "`adapterctl inspect` lists the modules.",
-            )
+        refuse_unused(
+            [f"--scale {glob}" for glob, _ in self.weights if glob not in self._used],
+            "a pattern matches no update",
+            "A glob must match a whole key or module name, as in '*blocks.3.*'. "
+            "`adapterctl inspect` lists the modules.",
+        )
 
     def _find_weight(self, module: str, keys: Iterable[str]) -> float:
         names = list_glob_names(keys, module)
@@ -220,13 +220,9 @@ class Reweighting:
 
 def _parse_scale(text: str) -> tuple[str, float]:
     glob, _, number = text.rpartition("=")
-    try:
-        weight = float(number)
-    except ValueError:
-        weight = math.nan
-    if not glob or not math.isfinite(weight):
+    if (weight := as_number(number)) is None or not glob:
         hint = "Write it as '*blocks.3.*=0.5'."
-        if math.isfinite(weight):
+        if weight is not None:
             hint = f"For the whole adapter, write --scale '*={weight:g}', or ADAPTER:{weight:g} in a merge."
         raise UsageError(f"--scale {text} is not a pattern of module names and a weight", hint=hint)
-    return glob, weight
+    return glob, float(number)

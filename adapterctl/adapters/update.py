@@ -7,7 +7,7 @@ import operator
 import struct
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix, add_product, rescale
 from adapterctl.tensors import F32, MemoryTensor, Shape, TensorRef, views
@@ -133,7 +133,7 @@ class Update(ABC):
         """Itself, told the values that its weight has before any adapter changes them."""
         return self
 
-    def with_scale(self, scale: float) -> Update:
+    def with_scale(self, scale: float) -> Self:
         """The same effect at another scale, with the difference multiplied into one factor."""
         return self
 
@@ -158,6 +158,13 @@ class Update(ABC):
     def plain_alpha(self) -> float | None:
         """The alpha that gives its scale under the rule alpha / rank."""
         return None if self.rank is None or self.scale is None else float(f"{self.scale * self.rank:.12g}")
+
+    def state_alpha(self) -> tuple[Self, TensorRef]:
+        """Itself at a scale that kohya's alpha tensor can state, and that tensor."""
+        # kohya takes an alpha of 0 for the rank, and ignores the alpha of a LoKr that is not factored.
+        can_state = 0 < abs(self.plain_alpha or 0) < _LARGEST_ALPHA or self.scale == 1
+        update = self if can_state else self.with_scale(1.0)
+        return update, MemoryTensor(F32, (), struct.pack("<f", update.plain_alpha or 1))
 
     def idle_values(self) -> list[tuple[TensorRef, float]]:
         """Tensors and numbers, such that it changes nothing if a tensor is filled with its number."""
@@ -283,7 +290,7 @@ class Lora(Update):
     def kohya_tensors(self) -> dict[str, TensorRef] | None:
         if self.embedding:
             return None
-        lora, alpha = state_alpha(self)
+        lora, alpha = self.state_alpha()
         tensors = {"lora_down.weight": lora.a, "lora_up.weight": lora.b, "alpha": alpha}
         if lora.magnitude:
             tensors["dora_scale"] = views.reshape(lora.magnitude, (lora.b.rows, *(1 for _ in lora.shape[1:])))
@@ -314,17 +321,6 @@ class Lora(Update):
             return add_product(device, *self.factors(transposed), self.scale * weight)
         product = add_product(device, *self.factors(transposed), self.scale)
         return rescale(device, product, self.magnitude, weight, transposed)
-
-
-Scaled = TypeVar("Scaled", bound=Update)
-
-
-def state_alpha(update: Scaled) -> tuple[Scaled, TensorRef]:
-    """`update` at a scale that kohya's alpha tensor can state, and that tensor."""
-    # kohya takes an alpha of 0 for the rank, and ignores the alpha of a LoKr that is not factored.
-    if not 0 < abs(update.plain_alpha or 0) < _LARGEST_ALPHA and update.scale != 1:
-        update = cast(Scaled, update.with_scale(1.0))
-    return update, MemoryTensor(F32, (), struct.pack("<f", update.plain_alpha or 1))
 
 
 def read_number(tensor: TensorRef) -> float:

@@ -14,7 +14,7 @@ from adapterctl.architectures.language.experts import locate_experts
 from adapterctl.architectures.language.family import Family, Outline
 from adapterctl.architectures.language.moves import Found, find_moved
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.tensors import Shape, TensorRef, ggml, has_same_bytes, views
+from adapterctl.tensors import Shape, TensorRef, ggml, views
 
 _IN_PROJECTION = ".in_proj_weight"  # peft takes this for the weight of a MultiheadAttention.
 
@@ -180,10 +180,7 @@ class Part:
 
     def holds(self, stored: str, tensor: TensorRef) -> bool:
         """Whether `tensor` is just the model's own, loaded in `tensor`'s type."""
-        if (own := self.all_tensors.get(stored)) is None:
-            return False
-        is_castable = own.dtype.is_float and tensor.dtype.is_float
-        return has_same_bytes(tensor, views.cast(own, tensor.dtype) if is_castable else own)
+        return stored in self.all_tensors and views.has_same_values(tensor, self.all_tensors[stored])
 
     def estimate_block_noise(self, name: str) -> float:
         """The relative error that a GGUF weight's quantization explains. It halves with each bit."""

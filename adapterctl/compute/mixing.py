@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from adapterctl.adapters.update import Update
 from adapterctl.compute.statistics import compute_dense_tiles, compute_parts
 from adapterctl.errors import Code, InputError
-from adapterctl.tensors import F32, Array, DType, TensorRef, has_same_bytes, kernel, np, split_rows, views
-from adapterctl.tensors.floats import narrow, read_floats, read_raw
+from adapterctl.tensors import F32, Array, DType, TensorRef, kernel, np, split_rows, views
+from adapterctl.tensors.floats import read_floats
 
 
 @dataclass(frozen=True)
@@ -101,15 +101,3 @@ def average_tensors(
     own = tensors[0].dtype if len({tensor.dtype for tensor in tensors}) == 1 else F32
     mean = views.RowsOf(read_mean, F32, flats[0].shape, *flats)
     return views.reshape(views.cast(mean, dtype or own), tensors[0].shape)
-
-
-def has_same_values(tuned: TensorRef, base: TensorRef) -> bool:
-    """Whether `tuned` is just `base`, loaded in `tuned`'s type."""
-    castable = tuned.dtype.is_float and base.dtype.is_float and tuned.dtype != base.dtype
-    if tuned.shape != base.shape or not castable:
-        return has_same_bytes(tuned, base)
-    one, other = views.flatten(tuned), views.flatten(base)
-    return all(
-        np.array_equal(read_raw(one, *rows), narrow(read_floats(other, *rows), one.dtype))
-        for rows in split_rows(one.numel, 1)
-    )

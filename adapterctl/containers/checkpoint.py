@@ -91,15 +91,6 @@ def find_main_dtype(tensors: Iterable[TensorRef]) -> DType | None:
     return elements.most_common(1)[0][0] if elements else None
 
 
-@dataclass
-class Contents:
-    tensors: dict[str, TensorRef]
-    metadata: dict[str, str] = field(default_factory=dict)
-    beside: dict[str, TensorRef] = field(default_factory=dict)
-    """Tensors that are not weights, such as optimizer state."""
-    header: Header | None = None
-
-
 class Slot(NamedTuple):
     """The place of one tensor in an output."""
 
@@ -137,7 +128,7 @@ class Container(ABC):
         """Whether a file is in this format, by its first 512 bytes, because names can mislead."""
 
     @abstractmethod
-    def read(self, file: InputFile) -> Contents:
+    def read(self, file: InputFile) -> Checkpoint:
         """Read a file's table of tensors, and no more than it takes to say where each lies."""
 
     def require_whole(self, checkpoint: Checkpoint) -> None:  # noqa: B027

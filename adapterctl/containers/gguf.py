@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from adapterctl.containers import gguf_header
-from adapterctl.containers.checkpoint import Checkpoint, Container, Contents, Slot
+from adapterctl.containers.checkpoint import Checkpoint, Container, Slot
 from adapterctl.containers.gguf_header import ALIGNMENT, MAGIC, ORIGINAL_SHAPE, Header, encode_text
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
@@ -24,7 +24,7 @@ class Gguf(Container):
     def recognises(self, head: bytes) -> bool:
         return head.startswith(MAGIC)
 
-    def read(self, file: InputFile) -> Contents:
+    def read(self, file: InputFile) -> Checkpoint:
         header = gguf_header.read_gguf_header(file)
         texts = {
             key: str(entry.value).encode(errors="replace").decode()
@@ -32,7 +32,7 @@ class Gguf(Container):
             if entry.kind != gguf_header.ARRAY
         }
         tensors = {name: _view_values(name, header, file) for name in header.stored}
-        return Contents(tensors, texts, header=header)
+        return Checkpoint(file.label, self.name, tensors, metadata=texts, header=header)
 
     def require_whole(self, checkpoint: Checkpoint) -> None:
         assert checkpoint.header is not None

@@ -107,7 +107,7 @@ def read_gguf_header(file: InputFile) -> Header:
             hint="Convert the model again with a current llama.cpp.",
         )
     if max(tensor_count, entry_count) > limits.TENSORS:
-        raise limits.Exceeded(f"more than {limits.TENSORS:,} tensors or entries").in_file(file.label)
+        raise limits.explain_excess(file.label, f"more than {limits.TENSORS:,} tensors or entries")
     entries = {(key := cursor.read_name()): cursor.read_entry(key) for _ in range(entry_count)}
     places = {(name := cursor.read_name()): cursor.read_place(name) for _ in range(tensor_count)}
     if (len(entries), len(places)) != (entry_count, tensor_count):
@@ -165,7 +165,7 @@ class _Cursor:
         """A tensor's type, its shape in blocks, and its offset in the data."""
         (axes,) = self.unpack("I")
         if axes > limits.TENSOR_AXES:
-            raise limits.Exceeded(f"a tensor with {axes:,} axes").in_file(self._file.label)
+            raise limits.explain_excess(self._file.label, f"a tensor with {axes:,} axes")
         *sizes, number, offset = self.unpack(f"{axes}QIQ")
         if (dtype := ggml.list_types().get(number)) is None:
             raise UnsupportedError(
@@ -200,6 +200,6 @@ class _Cursor:
         if stop > self._file.size:
             raise explain_input(Code.TRUNCATED, f"{label} is truncated inside its header")
         if stop > limits.HEADER_BYTES:
-            raise limits.Exceeded(f"a header of more than {human_size(limits.HEADER_BYTES)}").in_file(label)
+            raise limits.explain_excess(label, f"a header of more than {human_size(limits.HEADER_BYTES)}")
         wanted = min(max(stop, 2 * len(self._data), _FIRST_READ), limits.HEADER_BYTES)
         self._data += self._file.read(len(self._data), wanted - len(self._data))

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from adapterctl.containers.checkpoint import Container, Contents, Slot
+from adapterctl.containers.checkpoint import Checkpoint, Container, Slot
 from adapterctl.errors import Code, InputError, OutputError
 from adapterctl.storage import limits
 from adapterctl.storage.files import InputFile, explain_input
@@ -26,7 +26,7 @@ class Safetensors(Container):
     def recognises(self, head: bytes) -> bool:
         return head[8:].lstrip()[:1] == b"{" or (8 <= len(head) < 10 and head[4:8] == bytes(4))
 
-    def read(self, file: InputFile) -> Contents:
+    def read(self, file: InputFile) -> Checkpoint:
         return read_header(file)
 
     def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
@@ -58,7 +58,7 @@ class Safetensors(Container):
         return [struct.pack("<Q", len(text)) + text, *slots]
 
 
-def read_header(file: InputFile, offset: int = 0) -> Contents:
+def read_header(file: InputFile, offset: int = 0) -> Checkpoint:
     """The tensors in the order of their data, and the metadata. `offset` skips what comes before them."""
     (length,) = struct.unpack("<Q", file.read(offset, 8).ljust(8, b"\0"))
     if length > limits.HEADER_BYTES:
@@ -89,7 +89,7 @@ def read_header(file: InputFile, offset: int = 0) -> Contents:
     file.require_size(expected)
     if expected < file.size:
         raise _explain_damage(file, f"{file.size - expected:,} bytes follow its last tensor")
-    return Contents(tensors, metadata)
+    return Checkpoint(file.label, Safetensors.name, tensors, metadata=metadata)
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from adapterctl.containers.sources import SHARD_NUMBER, has_weights, list_homes
 from adapterctl.errors import InputError
 from adapterctl.storage.files import EditedFile, Folder, InputFile, stays_inside
 from adapterctl.storage.names import ADAPTER_CONFIG, HUB_SNAPSHOT, MODEL_CONFIG, PIPELINE_INDEX
-from adapterctl.storage.text import encode_json, read_leniently, read_text
+from adapterctl.storage.text import as_section, encode_json, read_leniently, read_text
 
 TOKENIZER_FILE = re.compile(
     r"tokenizer.*\.(json|model(\.v\d+)?)|(\w+_)?vocab(-\w+)?\.(json|txt)|(merges|dict)\.txt|bpe\.codes"
@@ -280,14 +280,13 @@ def _add_files_of_run(sidecars: Sidecars, home: Folder, keeps_config: bool) -> N
         sidecars.files = list_tokenizer_files(home) | sidecars.files
     names = [name for name in home.files() if PROCESSOR_FILE.fullmatch(name) or LICENCE_FILE.fullmatch(name)]
     config = read_leniently(home, MODEL_CONFIG) if keeps_config else None
-    for name in [*names, MODEL_CONFIG] if isinstance(config, dict) and "model_type" in config else names:
+    for name in [*names, MODEL_CONFIG] if "model_type" in as_section(config) else names:
         sidecars.files.setdefault(name, home.file(name))
 
 
 def _add_prompt_settings(sidecars: Sidecars, folder: Folder) -> Sidecars:
     """Keep of ms-swift's arguments those by which it builds prompts. The others name the run's files."""
-    arguments = read_leniently(folder, SWIFT_ARGUMENTS) if SWIFT_ARGUMENTS in sidecars.left_out else None
-    stated = arguments if isinstance(arguments, dict) else {}
+    stated = as_section(SWIFT_ARGUMENTS in sidecars.left_out and read_leniently(folder, SWIFT_ARGUMENTS))
     if kept := {field: stated[field] for field in _PROMPT_FIELDS if stated.get(field) is not None}:
         del sidecars.left_out[SWIFT_ARGUMENTS]
         sidecars.files[SWIFT_ARGUMENTS] = EditedFile(folder.file(SWIFT_ARGUMENTS).label, encode_json(kept))

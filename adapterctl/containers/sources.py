@@ -217,7 +217,7 @@ def read_weights(folder: Folder, names: list[str], label: str) -> Checkpoint:
             checkpoint.header = Header(first.entries, first.stored | header.stored)
         checkpoint.shards[name] = list(contents.tensors)
         if len(checkpoint.tensors) > limits.TENSORS:
-            raise InputError(f"{label} holds more than {limits.TENSORS:,} tensors", code=Code.LIMIT)
+            raise limits.explain_excess(label, f"more than {limits.TENSORS:,} tensors")
     container.require_whole(checkpoint)
     return checkpoint
 

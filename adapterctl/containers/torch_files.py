@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from adapterctl.containers.checkpoint import Container, Contents, Slot
+from adapterctl.containers.checkpoint import Checkpoint, Container, Slot
 from adapterctl.containers.safetensors import Safetensors
 from adapterctl.containers.unpickler import STORAGE_TYPES, Pickled, StandIn, measure_pickle, unpickle
 from adapterctl.errors import Code, InputError, UnsupportedError
@@ -36,7 +36,7 @@ class Torch(Container):
         # The length of a safetensors header may start with the same two bytes.
         return head.startswith(ZIP_MAGIC) or (is_pickle and not Safetensors().recognises(head))
 
-    def read(self, file: InputFile) -> Contents:
+    def read(self, file: InputFile) -> Checkpoint:
         value = load_pickled(file)
         if isinstance(value, StandIn) and not value.items:
             raise InputError(
@@ -46,7 +46,7 @@ class Torch(Container):
                 "torch.save(model.state_dict(), path).",
             )
         weights, beside = separate_weights(_name_tensors(value, file.label), file.label)
-        return Contents(weights, beside=beside)
+        return Checkpoint(file.label, self.name, weights, beside=beside)
 
     def lay_out(self, slots: Sequence[Slot], metadata: Mapping[str, Any]) -> list[bytes | Slot]:
         """Lay out plain copies. It reads them, since a zip header holds its member's checksum."""
@@ -162,7 +162,7 @@ def load_pickled(file: InputFile, start: int = 0, length: int | None = None) -> 
     try:
         return (_load_zip if file.read(start, 4) == ZIP_MAGIC else _load_legacy)(file, start, stream)
     except limits.Exceeded as error:
-        raise error.in_file(file.label) from None
+        raise limits.explain_excess(file.label, error) from None
     except _DAMAGE as error:
         if isinstance(error, zipfile.BadZipFile) or re.search("exhausted|truncated", str(error)):
             raise explain_input(Code.TRUNCATED, f"{file.label} is truncated or damaged: {error}") from error
@@ -202,7 +202,7 @@ def blame_file(file: InputFile, writer: str) -> Iterator[None]:
     try:
         yield
     except limits.Exceeded as error:
-        raise error.in_file(file.label) from None
+        raise limits.explain_excess(file.label, error) from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(

@@ -1,17 +1,15 @@
 """A dialect: one way to spell an adapter in files. It never opens a file for writing."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from adapterctl.adapters.adapter import Adapter, Conventions, find_damage
-from adapterctl.adapters.kind import ModuleFault
+from adapterctl.adapters.adapter import Adapter, Conventions
 from adapterctl.adapters.selection import Reweighting
 from adapterctl.adapters.update import Lora
-from adapterctl.architectures.language.experts import take_expert
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
+from adapterctl.errors import Code, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt
 from adapterctl.storage.text import as_flag
 from adapterctl.tensors import TensorRef
@@ -55,6 +53,15 @@ class ReadOptions:
                 hint="Drop --alpha. To overrule the stated value, pass a corrected config with --config.",
             )
 
+    def choose_alpha(self, adapter: Adapter, stated: float | None, label: str) -> float | None:
+        """Take the alpha that `label` states, or else --alpha, and record which it was."""
+        if stated or (stated == 0 and self.alpha is None):  # No run trains at 0, so --alpha may stand in.
+            self.refuse_other_alpha(label, stated)
+            adapter.alpha_source = label
+            return stated
+        adapter.alpha_source = None if self.alpha is None else "--alpha"
+        return self.alpha
+
 
 @dataclass(frozen=True)
 class WriteOptions:
@@ -64,6 +71,14 @@ class WriteOptions:
     base: Part | None = None
     base_modules: frozenset[str] | None = None
     """Every module of the base, by its name in memory, where that is known."""
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether there is a base, in which one tensor serves as both embedding and head."""
+        if self.base is None:
+            return False
+        has_head = any(key.endswith(("lm_head.weight", "embed_out.weight")) for key in self.base.tensors)
+        return not has_head or bool(as_flag(self.base.config.get("tie_word_embeddings")))
 
 
 @dataclass
@@ -114,79 +129,6 @@ class Dialect(Conventions):
         return spelled
 
 
-def choose_alpha(adapter: Adapter, options: ReadOptions, stated: float | None, label: str) -> float | None:
-    """Take the alpha that `label` states, or else --alpha, and record which it was."""
-    if stated or (stated == 0 and options.alpha is None):  # No run trains at 0, so --alpha may stand in.
-        options.refuse_other_alpha(label, stated)
-        adapter.alpha_source = label
-        return stated
-    adapter.alpha_source = None if options.alpha is None else "--alpha"
-    return options.alpha
-
-
-def describe_language_lora(base: Any, dropout: float | None = None) -> dict[str, Any]:
-    """The PEFT config that goes without saying in the dialects for language models."""
-    stated = {"lora_dropout": dropout, "base_model_name_or_path": base if isinstance(base, str) else None}
-    given = {field: value for field, value in stated.items() if value is not None}
-    return {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | given
-
-
-Parts = dict[str, str]
-"""One module's keys, by role."""
-
-
-def add_part(adapter: Adapter, parts: Parts, role: str, key: str) -> None:
-    if (first := parts.setdefault(role, key)) != key:
-        adapter.add_fault(Code.COLLISION, key, f"and {first}")
-
-
-def take_tensors(adapter: Adapter, parts: Parts) -> dict[str, TensorRef] | None:
-    """One module's tensors by role, or None if any is empty, which is a fault."""
-    tensors = adapter.checkpoint.tensors
-    for key in (empty := [key for key in parts.values() if not tensors[key].numel]):
-        adapter.add_fault(Code.EMPTY_TENSOR, key, f"has shape {list(tensors[key].shape)}")
-    return None if empty else {role: tensors[key] for role, key in parts.items()}
-
-
-def find_pairs(adapter: Adapter, keys: Iterable[str], *endings: str) -> Iterator[tuple[str, Lora]]:
-    """Pair `keys` by what precedes the `endings` of A, B and any magnitude, as LoRAs of scale 1.
-
-    A factor that is alone or damaged becomes a fault.
-    """
-    tensors = adapter.checkpoint.tensors
-    for stem in dict.fromkeys(key.removesuffix(end) for key in keys for end in endings if key.endswith(end)):
-        sources = tuple(stem + end for end in endings if stem + end in tensors)
-        a, b, magnitude, *_ = *(tensors.get(stem + end) for end in endings), None
-        if a is None or b is None:
-            adapter.add_faults(Code.UNPAIRED_TENSOR, sources)
-        elif damage := [fault for key in sources[:2] if (fault := find_damage(key, tensors[key]))]:
-            adapter.faults += damage
-        else:
-            yield stem, Lora(a=a, b=b, scale=1.0, magnitude=magnitude, sources=sources)
-
-
-def split_stack(lora: Lora, may_share: bool = False, code: Code = Code.MISMATCHED_FACTORS) -> list[Lora]:
-    """Split factors that hold a pair for each expert or block. With `may_share`, A or B may serve all."""
-    a, b, count = lora.a, lora.b, max(lora.a.rows, lora.b.rows)
-    counts = {a.rows, b.rows} - ({1} if may_share else set())  # If both are shared, nothing gives the count.
-    if not len(a.shape) == len(b.shape) == 3 or counts != {count} or count >= 100_000:
-        raise ModuleFault(code, f"are {list(a.shape)} and {list(b.shape)}, which is no stack")
-    return [replace(lora, a=take_expert(a, n % a.rows), b=take_expert(b, n % b.rows)) for n in range(count)]
-
-
-def as_section(value: Any) -> dict[str, Any]:
-    """A part of a config that holds further fields. Anything else counts as an empty one."""
-    return value if isinstance(value, dict) else {}
-
-
-def make_field_error(label: str, field: str, value: Any, expected: str) -> InputError:
-    return InputError(
-        f"{label}: {field} is {value!r:.60}, where {expected} is expected",
-        code=Code.BAD_CONFIG,
-        hint="Correct the file, or pass another with --config.",
-    )
-
-
 def doubt_bundled(adapter: Adapter, output: str) -> None:
     if adapter.bundled:
         doubt(
@@ -218,12 +160,6 @@ def refuse_any(
     """Refuse to write `adapter` if there are `names` to which `reason` applies."""
     if names:
         raise make_refusal(adapter, dialect, reason, names, hint)
-
-
-def is_tied(base: Part) -> bool:
-    """Whether one tensor serves as both embedding and head."""
-    has_head = any(key.endswith(("lm_head.weight", "embed_out.weight")) for key in base.tensors)
-    return not has_head or bool(as_flag(base.config.get("tie_word_embeddings")))
 
 
 def plain_loras(

@@ -8,6 +8,7 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kind import ModuleFault
+from adapterctl.adapters.kinds.wrappers import split_stack
 from adapterctl.adapters.update import Lora
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.language.gguf import (
@@ -29,19 +30,15 @@ from adapterctl.dialects.dialect import (
     ReadOptions,
     Spelled,
     WriteOptions,
-    choose_alpha,
-    describe_language_lora,
-    find_pairs,
-    is_tied,
     plain_loras,
-    split_stack,
 )
+from adapterctl.dialects.peft.config import describe_language_lora
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
+from adapterctl.storage.files import explain_input
 from adapterctl.storage.text import as_number
-from adapterctl.tensors import BF16, F16, F32, Array, TensorRef, views
+from adapterctl.tensors import BF16, F16, F32, views
 
-FILE_NAME = "adapter.gguf"
 _ALPHA, _BASE = "adapter.lora.alpha", "general.base_model.0.repo_url"
 _KNOWN_ENTRIES = ("adapter.type", _ALPHA, "adapter.lora.task_name", "adapter.lora.prompt_prefix")
 _WRITTEN = re.compile(
@@ -68,7 +65,7 @@ def read(adapter: Adapter, options: ReadOptions) -> Adapter:
         elif not key.endswith(_ENDINGS):
             adapter.add_fault(Code.UNKNOWN_TENSOR, key)
     sizes = read_sizes(header)
-    for module, pair in find_pairs(adapter, keys, *_ENDINGS):
+    for module, pair in adapter.find_pairs(keys, *_ENDINGS):
         unknown = Rule(module + ".#" * (len(pair.a.shape) == 3) + ".weight", "same", [module])
         rule = layout.find_rule(f"{module}.weight", is_stored=True) if layout else unknown
         if rule is None or rule.kind not in _READ_KINDS or not rule.name.endswith(".weight"):
@@ -86,16 +83,12 @@ def read(adapter: Adapter, options: ReadOptions) -> Adapter:
 
 
 def _restore_order(adapter: Adapter, rule: Rule, lora: Lora, sizes: dict[str, Any]) -> Lora:
-    """Give the factors the rows and columns that they have in peft."""
-    a, b, is_table = lora.a, lora.b, EMBEDDING in rule.stored
-    if not len(a.shape) == len(b.shape) == 2:
-        raise ModuleFault(Code.MISMATCHED_FACTORS, f"are {list(a.shape)} and {list(b.shape)}")
+    if not len(lora.a.shape) == len(lora.b.shape) == 2:
+        raise ModuleFault(Code.MISMATCHED_FACTORS, f"are {list(lora.a.shape)} and {list(lora.b.shape)}")
     if sizes.keys() >= set(rule.list_sizes()):
-        rows, columns = map(invert, _find_orders(rule, sizes, a, b, adapter.label))
-        a, b = reorder(a, None, columns), reorder(b, rows)
-    else:
-        adapter.add_fault(Code.NO_BASE, rule.name.removesuffix(".weight"))
-    return replace(lora, a=views.transpose(a) if is_table else a, b=b, embedding=is_table)
+        return _reorder(lora, rule, sizes, adapter.label, to_peft=True)
+    adapter.add_fault(Code.NO_BASE, rule.name.removesuffix(".weight"))
+    return lora
 
 
 def _read_header(adapter: Adapter, header: Header, options: ReadOptions) -> float | None:
@@ -109,10 +102,8 @@ def _read_header(adapter: Adapter, header: Header, options: ReadOptions) -> floa
             f"{label} is a GGUF adapter, which takes no --config", hint="--scale changes its strength."
         )
     if _ALPHA in header.entries and (stated is None or not math.isfinite(stated)):
-        raise InputError(
-            f"{label}: {_ALPHA} is not a finite float", code=Code.BAD_HEADER, hint="Convert it again."
-        )
-    if (alpha := choose_alpha(adapter, options, stated or None, f"the header of {label}")) is None:
+        raise explain_input(Code.BAD_HEADER, f"{label}: {_ALPHA} is not a finite float")
+    if (alpha := options.choose_alpha(adapter, stated or None, f"the header of {label}")) is None:
         note(Code.ALPHA_ASSUMED, f"{label} states no alpha, so its scale is 1, as in llama.cpp")
     return alpha
 
@@ -128,7 +119,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             code=Code.UNSUPPORTED_ARCHITECTURE,
             hint="Merge the adapter instead, with `adapterctl merge -o OUT.gguf`.",
         )
-    tied, origins, architecture = is_tied(options.base), options.base.origins, layout.architecture
+    tied, origins, architecture = options.is_tied, options.base.origins, layout.architecture
 
     def obstacle(module: str, lora: Lora) -> str | None:
         if lora.magnitude is not None:
@@ -157,15 +148,13 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             note(
                 Code.SCALE_FOLDED, f"GGUF has one alpha, {alpha:g}; other scales are folded into the factors"
             )
-        a, b = views.transpose(lora.a) if name == "token_embd" else lora.a, lora.b
-        rows, columns = _find_orders(rule, sizes, a, b, base)
-        a, b = reorder(a, None, columns), reorder(b, rows)
+        lora = _reorder(lora, rule, sizes, base)
         # llama.cpp ignores these entries. With them, the file can be read back without its base.
         stated |= {f"{architecture}.{SIZES[field]}": sizes[field] for field in rule.list_sizes()}
-        for ending, factor in zip(_ENDINGS, (a, b), strict=True):
+        for ending, factor in zip(_ENDINGS, (lora.a, lora.b), strict=True):
             tensors[name + ending] = factor if factor.dtype in (F16, BF16) else views.cast(factor, F32)
     header = {"general.architecture": architecture, "general.type": "adapter", "adapter.type": "lora"}
-    return Spelled(FILE_NAME, tensors, {**header, _ALPHA: float(alpha), **stated})
+    return Spelled("adapter.gguf", tensors, {**header, _ALPHA: float(alpha), **stated})
 
 
 def _find_rule(module: str, layout: Layout) -> Rule | None:
@@ -184,18 +173,20 @@ def _gather_sizes(config: dict[str, Any]) -> dict[str, Any]:
     return {"num_key_value_heads": sizes.get("num_attention_heads")} | sizes
 
 
-def _find_orders(
-    rule: Rule, sizes: dict[str, Any], a: TensorRef, b: TensorRef, base: str
-) -> tuple[Array | None, Array | None]:
+def _reorder(lora: Lora, rule: Rule, sizes: dict[str, Any], base: str, to_peft: bool = False) -> Lora:
+    """Give the factors the rows and columns that they have in llama.cpp, or those that they have in peft."""
     try:
-        return rule.find_orders(sizes, b.rows, a.columns)
+        orders = rule.find_orders(sizes, lora.b.rows, lora.a.columns)
     except ValueError:
         stated = ", ".join(f"{sizes.get(field)!r:.40}" for field in rule.list_sizes())
         raise InputError(
-            f"the config of {base} gives {stated} attention heads, which do not divide {b.rows} rows",
+            f"the config of {base} gives {stated} attention heads, which do not divide {lora.b.rows} rows",
             code=Code.BAD_CONFIG,
             hint=f"Check {' and '.join(rule.list_sizes())} in its config.json.",
         ) from None
+    rows, columns = map(invert, orders) if to_peft else orders
+    a, is_table = reorder(lora.a, None, columns), EMBEDDING in rule.stored
+    return replace(lora, a=views.transpose(a) if is_table else a, b=reorder(lora.b, rows), embedding=is_table)
 
 
 DIALECT = Dialect(

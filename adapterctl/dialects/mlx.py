@@ -12,7 +12,7 @@ from typing import Any
 
 from adapterctl.adapters.adapter import Adapter, Fault, SavedTensor, find_packing
 from adapterctl.adapters.kind import ModuleFault
-from adapterctl.adapters.kinds.wrappers import interleaved, stacked
+from adapterctl.adapters.kinds.wrappers import interleaved, split_stack, stacked
 from adapterctl.adapters.names import layer_of, tails
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, stack_experts
 from adapterctl.architectures.language.experts import FUSED
@@ -23,20 +23,14 @@ from adapterctl.dialects.dialect import (
     ReadOptions,
     Spelled,
     WriteOptions,
-    as_section,
-    describe_language_lora,
-    find_pairs,
-    is_tied,
-    make_field_error,
     plain_loras,
-    split_stack,
 )
-from adapterctl.dialects.peft.config import PeftConfig
+from adapterctl.dialects.peft.config import PeftConfig, describe_language_lora, make_field_error
 from adapterctl.dialects.peft.reader import own_config_name
 from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.storage.names import ADAPTER_CONFIG
-from adapterctl.storage.text import as_number, encode_json
+from adapterctl.storage.text import as_number, as_section, encode_json
 from adapterctl.tensors import TensorRef, views
 
 WEIGHTS_NAME = "adapters.safetensors"
@@ -74,7 +68,7 @@ def read(adapter: Adapter, options: ReadOptions) -> Adapter:
             adapter.add_saved(_from_mlx(key), SavedTensor(tensor, key, "base"))
         else:
             adapter.add_fault(Code.UNKNOWN_TENSOR, key)
-    pairs = dict(find_pairs(adapter, checkpoint.tensors, *_ENDINGS))
+    pairs = dict(adapter.find_pairs(checkpoint.tensors, *_ENDINGS))
     for module, lora in pairs.items():
         with adapter.recording_fault(module):
             _add_module(adapter, module, lora)
@@ -177,7 +171,7 @@ def list_refused(checkpoint: Checkpoint, depth: float | None) -> Iterator[str]:
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     config = options.base.config if options.base else {}
     is_dora = any(lora.magnitude is not None for lora in adapter.loras().values())
-    tied = options.base is not None and is_tied(options.base)
+    tied = options.is_tied
 
     def obstacle(module: str, lora: Lora) -> str | None:
         if is_dora and (lora.magnitude is None or lora.embedding or _EXPERT.fullmatch(module)):

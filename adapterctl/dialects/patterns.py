@@ -42,9 +42,7 @@ class PatternMap(Generic[Value]):
             else:
                 self._regular.append((position, key, value))
         if len(self._regular) > limits.PATTERNS:
-            raise InputError(
-                f"{where} holds more than {limits.PATTERNS:,} regular expressions", code=Code.LIMIT
-            )
+            raise limits.explain_excess(where, f"more than {limits.PATTERNS:,} regular expressions")
 
     def get(self, name: str, default: Value) -> Value:
         found = [self._plain[tail] for tail in (f"^{name}", *tails(name)) if tail in self._plain]

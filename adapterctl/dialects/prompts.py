@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from adapterctl.adapters.names import unwrapped
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import ReadOptions, Spelled, make_field_error
+from adapterctl.dialects.dialect import ReadOptions, Spelled
 from adapterctl.dialects.peft.keys import PROMPT_METHODS
 from adapterctl.dialects.peft.reader import find_config
 from adapterctl.dialects.peft.writer import WEIGHTS_NAME
@@ -111,10 +111,8 @@ def is_chatglm(config: Mapping[str, Any]) -> bool:
 
 def stated_size(config: Mapping[str, Any], *fields: str) -> int | None:
     """The first of `fields` that holds a positive whole number."""
-    for name in fields:
-        if isinstance(number := as_number(config.get(name)), int) and number > 0:
-            return number
-    return None
+    numbers = (as_number(config.get(name)) or 0 for name in fields)
+    return next((int(number) for number in numbers if isinstance(number, int) and number > 0), None)
 
 
 def cache_shape(config: Mapping[str, Any], label: str) -> CacheShape:
@@ -252,12 +250,8 @@ def _read_saved_by_peft(checkpoint: Checkpoint, options: ReadOptions) -> Prompt:
             code=Code.NEEDS_CONFIG,
             hint=f"Pass the run's {ADAPTER_CONFIG} with --config.",
         )
-    config = dict(stated.values)
-    for size in _SIZES:
-        if config.get(size) is not None:
-            config[size] = as_number(config[size])
-            if not isinstance(config[size], int) or config[size] < 1:
-                raise make_field_error(stated.label, size, stated.values[size], "a whole number")
+    sizes = {size: value for size in _SIZES if (value := stated.values.get(size)) is not None}
+    config = stated.values | {size: stated.parse_number(size, n, least=1) for size, n in sizes.items()}
     if "prefix_projection" in config:
         config["prefix_projection"] = bool(as_flag(config["prefix_projection"]))
     prompt = Prompt(checkpoint.label, config, dict(checkpoint.tensors))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from adapterctl.adapters.selection import refuse_unused
 from adapterctl.dialects.patterns import substitute
 from adapterctl.errors import Code, InputError, UsageError
 from adapterctl.storage import limits
@@ -52,7 +53,7 @@ class Rules:
         self.include += _parse_strings(step.get("include"), locate("include"))
         self.exclude += _parse_strings(step.get("exclude"), locate("exclude"))
         if len(self.rules) + len(self.include) + len(self.exclude) > limits.PATTERNS:
-            raise _make_limit_error(file or "the command")
+            raise limits.explain_excess(file or "the command", f"more than {limits.PATTERNS:,} rules")
 
     def add_file(self, file: InputFile) -> None:
         value = _parse_file(file)
@@ -86,14 +87,9 @@ class Rules:
 
     def require_all_used(self, example: str) -> None:
         """Raise if a rule matched nothing. Call it once every name has been through `apply`."""
-        if unused := [label for number, (label, _) in enumerate(self.rules) if number not in self._used]:
-            raise InputError(
-                "a rule matches no tensor",
-                code=Code.UNUSED_PATTERN,
-                details=unused,
-                hint=f"Rules see whole keys, such as {example}, and a prefix must be whole segments. "
-                "`inspect --keys` lists the keys.",
-            )
+        unused = [label for number, (label, _) in enumerate(self.rules) if number not in self._used]
+        hint = f"Rules see whole keys, such as {example}, and a prefix must be whole segments."
+        refuse_unused(unused, "a rule matches no tensor", f"{hint} `inspect --keys` lists the keys.")
 
 
 def _parse_prefix(value: Any, where: str) -> str:
@@ -140,11 +136,9 @@ def _parse_file(file: InputFile) -> Any:
             self.nodes += 1
             self.depth += 1
             if self.nodes > _YAML_NODES:
-                raise _make_limit_error(file.label)
+                raise limits.explain_excess(file.label, f"more than {limits.PATTERNS:,} rules")
             if self.depth > limits.JSON_DEPTH:
-                raise InputError(
-                    f"{file.label} is nested more than {limits.JSON_DEPTH} levels deep", code=Code.LIMIT
-                )
+                raise limits.explain_depth(file.label)
             node = super().compose_node(parent, index)
             self.depth -= 1
             return node
@@ -163,10 +157,6 @@ def _parse_file(file: InputFile) -> Any:
             code=Code.BAD_RULE,
             hint="Put patterns and globs in single quotes, and give each step its own list entry.",
         ) from None
-
-
-def _make_limit_error(where: str) -> InputError:
-    return InputError(f"{where} holds more than {limits.PATTERNS:,} rules", code=Code.LIMIT)
 
 
 def _make_rule_error(where: str, problem: str) -> Exception:

@@ -12,28 +12,18 @@ from typing import Any, NamedTuple
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kind import ModuleFault
-from adapterctl.adapters.kinds.wrappers import interleaved, stacked, unstacked
+from adapterctl.adapters.kinds.wrappers import interleaved, split_stack, stacked, unstacked
 from adapterctl.adapters.names import unwrapped
 from adapterctl.adapters.update import Lora, Update
-from adapterctl.architectures.language.conversions import RotaryPairs
 from adapterctl.architectures.language.mistral import PARAMS, RENAMINGS, ROTATED, count_heads
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import (
-    Dialect,
-    ReadOptions,
-    as_section,
-    choose_alpha,
-    describe_language_lora,
-    find_pairs,
-    make_field_error,
-    split_stack,
-)
-from adapterctl.dialects.peft.config import TARGETING, PeftConfig
+from adapterctl.dialects.dialect import Dialect, ReadOptions
+from adapterctl.dialects.peft.config import TARGETING, PeftConfig, describe_language_lora, make_field_error
 from adapterctl.dialects.peft.reader import PEFT
 from adapterctl.dialects.prompts import stated_size
 from adapterctl.errors import Code, InputError
 from adapterctl.storage.names import MODEL_CONFIG
-from adapterctl.storage.text import as_flag, as_number, read_text
+from adapterctl.storage.text import as_flag, as_number, as_section, read_text
 from adapterctl.tensors import views
 
 _KEY = re.compile(r"layers\.\d+\.(attention\.w[qkvo]|feed_forward\.(experts\.\d+\.)?w[123])\.lora_A\.weight")
@@ -60,12 +50,13 @@ def _read_mistral(adapter: Adapter, options: ReadOptions) -> Adapter:
         parent, _, layer = _rename(f"{module}.").removesuffix(".").rpartition(".")
         if layer in ROTATED:
             layer, field = ROTATED[layer]
-            lora, pairs = update.as_lora(), RotaryPairs(count_heads(params, field) or 0)
-            if lora is None or not lora.is_additive or not pairs.fits(lora.b.rows):
+            lora, heads = update.as_lora(), count_heads(params, field)
+            if lora is None or not lora.is_additive or not heads or lora.b.rows % (2 * heads):
                 cause = f"has {update.shape[0]} rows, which the {field} of {label} does not divide into pairs"
                 adapter.add_fault(Code.CONFIG_MISMATCH, module, cause)
                 continue
-            update = replace(lora, b=pairs.separate(lora.b))
+            pairs = views.reshape(lora.b, (heads, lora.b.rows // heads // 2, 2, lora.b.columns))
+            update = replace(lora, b=views.reshape(views.permute(pairs, (0, 2, 1, 3)), lora.b.shape))
         adapter.updates[f"{parent}.{layer}".lstrip(".")] = update
     return adapter
 
@@ -120,7 +111,7 @@ def _add_experts(adapter: Adapter, stacks: dict[str, str]) -> None:
     empty = [key for key, stem in stacks.items() if stem not in filled]
     adapter.skipped |= dict.fromkeys(empty, "empty, because these experts have no such layer")
     config, keys = PeftConfig(adapter.config, adapter.label), (key for key in stacks if stacks[key] in filled)
-    for stem, pair in find_pairs(adapter, keys, ".lora_A.weight", ".lora_B.weight"):
+    for stem, pair in adapter.find_pairs(keys, ".lora_A.weight", ".lora_B.weight"):
         owner, _, layer = unwrapped(stem).rpartition(".")
         with adapter.recording_fault(f"{owner}.{layer}"):
             for index, lora in enumerate(split_stack(pair, may_share=True)):
@@ -224,13 +215,13 @@ def _read_pairs(
     alpha, label = as_number(stated), f"the {file_name} of {adapter.label}"
     if options.config is not None:
         alpha, label = PeftConfig(options.config, options.config_label).stated_alpha, options.config_label
-    if (alpha := choose_alpha(adapter, options, alpha, label)) is None:
+    if (alpha := options.choose_alpha(adapter, alpha, label)) is None:
         adapter.add_fault(Code.NO_ALPHA, adapter.label)
         alpha = 1.0
     known = {name: key.fullmatch(name) for name in adapter.checkpoint.tensors}
     unknown = [name for name, found in known.items() if not found]
     adapter.add_faults(Code.UNKNOWN_LAYOUT, unknown, "has no known place in transformers")
-    for _, lora in find_pairs(adapter, filter(known.get, known), *endings):
+    for _, lora in adapter.find_pairs(filter(known.get, known), *endings):
         if found := known[lora.sources[0]]:
             yield found, replace(lora, scale=alpha / lora.b.shape[-1], alpha=alpha)
 

@@ -15,6 +15,7 @@ from adapterctl.containers.checkpoint import Slot, find_main_dtype
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.quantization.views import Flipped, Grid
+from adapterctl.storage.files import explain_input
 from adapterctl.storage.text import as_number
 from adapterctl.tensors import BF16, BY_NAME, F8_E8M0, F16, F32, U8, Array, DType, Shape, TensorRef, np, views
 from adapterctl.tensors.floats import Draws, narrow, read_floats, round_to
@@ -224,11 +225,8 @@ class Decoding:
         return tensors
 
     def damaged(self, name: str, cause: str) -> InputError:
-        return InputError(
-            f"{self.base.label}: {name} {cause}, so its {self.method} weight cannot be decoded",
-            code=Code.BAD_QUANTIZATION,
-            hint="Get the model again, or pass the floating-point model with --base.",
-        )
+        message = f"{self.base.label}: {name} {cause}, so its {self.method} weight cannot be decoded"
+        return explain_input(Code.BAD_QUANTIZATION, message)
 
     def misfit(self, name: str, shape: Shape) -> InputError:
         stored = list(self.base.tensors[name].shape)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-import math
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from adapterctl.errors import Code, InputError
+from adapterctl.errors import Code
+from adapterctl.storage.files import explain_input
 from adapterctl.tensors import F8_E4M3, F8_E8M0, F32, I8, U8, Array, Shape, TensorRef, kernel, np, split_rows
 from adapterctl.tensors.floats import narrow, raw_type, read_floats, read_raw, widen
-from adapterctl.tensors.views import RowView, join, reshape, window
+from adapterctl.tensors.views import RowView, join, reshape, unstack
 
 _BAND_BYTES = 8 << 20
 _BANDS_PER_THREAD = 3  # A weight, its scales and its zero points.
@@ -327,11 +327,8 @@ class Grid(RowView):
         if (groups == -1).all() or np.array_equal(groups, np.arange(self.columns) // self.block[1]):
             return None
         if groups.min() < 0 or groups.max() >= self.scales.columns:
-            raise InputError(
-                f"{next(self.groups.files()).label}: a g_idx tensor names a group that has no scale",
-                code=Code.BAD_QUANTIZATION,
-                hint="Get the model again, or pass the floating-point model with --base.",
-            )
+            message = f"{next(self.groups.files()).label}: a g_idx tensor names a group that has no scale"
+            raise explain_input(Code.BAD_QUANTIZATION, message)
         return groups
 
 
@@ -346,10 +343,5 @@ def map_matrices(decode: Callable[..., TensorRef], codes: TensorRef, *scales: Te
     """Decode a matrix, or each of a stack of experts with its own scales."""
     if all(len(tensor.shape) == 2 for tensor in (codes, *scales)):
         return decode(codes, *scales)
-
-    def split(tensor: TensorRef) -> list[TensorRef]:
-        shape = tensor.shape[-2:]
-        return [window(tensor, first, shape) for first in range(0, tensor.numel, math.prod(shape))]
-
-    parts = [decode(*own) for own in zip(*map(split, (codes, *scales)), strict=True)]
+    parts = [decode(*own) for own in zip(*map(unstack, (codes, *scales)), strict=True)]
     return reshape(join(parts), (*codes.shape[:-2], *parts[0].shape))

@@ -133,6 +133,9 @@ def explain_change(label: str) -> InputError:
 _DIFFERENT_SAVES = "The files come from different saves. Get them again."
 _HINTS = {
     Code.NOT_FOUND: "Check the path.",
+    Code.BAD_JSON: "Correct it, or get the file again.",
+    Code.BAD_HEADER: "Get the file again, or convert it again.",
+    Code.BAD_QUANTIZATION: "Get the model again, or pass the floating-point model with --base.",
     Code.TRUNCATED: "The save, copy or download did not finish; get the file again.",
     Code.MISSING_SHARD: "The save, copy or download did not finish; get the missing files.",
     Code.BAD_PICKLE: "Get the file again, or save it again with torch.save.",

@@ -19,8 +19,9 @@ PATTERNS = 2_000  # In one map. Plain module names do not count.
 class Exceeded(ValueError):
     """Raised by a parser that does not know its file's name. The text says what the file holds."""
 
-    def in_file(self, label: str) -> InputError:
-        return InputError(f"{label} holds {self}", code=Code.LIMIT)
+
+def explain_excess(label: str, what: object) -> InputError:
+    return InputError(f"{label} holds {what}", code=Code.LIMIT)
 
 
 def check_pickle_size(size: int) -> None:

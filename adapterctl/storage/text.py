@@ -77,11 +77,7 @@ def parse_json(text: str | bytes, label: str) -> Any:
     except RecursionError:
         raise limits.explain_depth(label) from None
     except ValueError as error:
-        raise InputError(
-            f"{label} is not valid JSON: {error}",
-            code=Code.BAD_JSON,
-            hint="Correct it, or get the file again.",
-        ) from None
+        raise explain_input(Code.BAD_JSON, f"{label} is not valid JSON: {error}") from None
     return value
 
 
@@ -164,3 +160,8 @@ def read_leniently(folder: Folder, name: str) -> Any:
         if error.code.startswith("bucket-"):  # The file may be sound.
             raise
         return None
+
+
+def as_section(value: Any) -> dict[str, Any]:
+    """A part of a config that holds further fields. Anything else counts as an empty one."""
+    return value if isinstance(value, dict) else {}

@@ -10,7 +10,7 @@ from adapterctl.adapters.names import parents
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import require_sound
-from adapterctl.compute.mixing import has_same_values
+from adapterctl.tensors.views import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.sources import locate
 from adapterctl.dialects.dialect import WriteOptions

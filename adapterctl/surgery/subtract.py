@@ -14,7 +14,7 @@ from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.part import Part
 from adapterctl.binding.comparison import Comparison, Layer, Pair, compare, is_added_head
 from adapterctl.binding.components import name_as_standard
-from adapterctl.compute.mixing import has_same_values
+from adapterctl.tensors.views import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.diffusion.names import list_families

@@ -86,12 +86,10 @@ _OUTPUT_SPELLINGS = {
 
 def parse_output_dtype(name: str | None) -> DType | None:
     """The type that a `--dtype` value asks for."""
-    if name is None:
-        return None
-    try:
-        return _OUTPUT_SPELLINGS[str(name).lower().removeprefix("torch.")]
-    except KeyError:
-        raise UsageError(f"--dtype {name} is not known", hint="Use bfloat16, float16 or float32.") from None
+    dtype = _OUTPUT_SPELLINGS.get(str(name).lower().removeprefix("torch."))
+    if name is not None and dtype is None:
+        raise UsageError(f"--dtype {name} is not known", hint="Use bfloat16, float16 or float32.")
+    return dtype
 
 
 Shape = tuple[int, ...]

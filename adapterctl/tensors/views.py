@@ -6,7 +6,19 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
-from adapterctl.tensors import F32, TILE, Array, DType, Shape, Span, TensorRef, floats, np, split_rows
+from adapterctl.tensors import (
+    F32,
+    TILE,
+    Array,
+    DType,
+    Shape,
+    Span,
+    TensorRef,
+    floats,
+    has_same_bytes,
+    np,
+    split_rows,
+)
 from adapterctl.tensors.floats import as_bytes, read_floats, read_raw
 
 
@@ -41,6 +53,12 @@ def as_matrix(source: TensorRef) -> TensorRef:
 
 def take_rows(source: TensorRef, start: int, stop: int) -> TensorRef:
     return window(source, start * source.columns, (stop - start, *source.shape[1:]))
+
+
+def unstack(source: TensorRef) -> list[TensorRef]:
+    """The matrices along the last two axes, such as one for each expert."""
+    shape = source.shape[-2:]
+    return [window(source, first, shape) for first in range(0, source.numel, math.prod(shape))]
 
 
 def strided(
@@ -249,3 +267,15 @@ class _Converted(TensorRef):
 
 def _measure_extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def has_same_values(tuned: TensorRef, base: TensorRef) -> bool:
+    """Whether `tuned` is just `base`, loaded in `tuned`'s type."""
+    castable = tuned.dtype.is_float and base.dtype.is_float and tuned.dtype != base.dtype
+    if tuned.shape != base.shape or not castable:
+        return has_same_bytes(tuned, base)
+    one, other = flatten(tuned), flatten(base)
+    return all(
+        np.array_equal(read_raw(one, *rows), floats.narrow(read_floats(other, *rows), one.dtype))
+        for rows in split_rows(one.numel, 1)
+    )

@@ -14,7 +14,7 @@ from adapterctl.adapters.kind import Kind
 from adapterctl.adapters.update import Update
 from adapterctl.cli.main import run
 from adapterctl.containers import registry as containers
-from adapterctl.containers.checkpoint import Container, Contents
+from adapterctl.containers.checkpoint import Checkpoint, Container
 from adapterctl.dialects import registry as dialects
 from adapterctl.dialects.dialect import Dialect
 from adapterctl.tensors import F32, StoredTensor, TensorRef
@@ -79,7 +79,7 @@ class ToyFile(Container):
         for name, shape in json.loads(file.read(8, length)).items():
             tensors[name] = StoredTensor(F32, shape, file, offset)
             offset += tensors[name].nbytes
-        return Contents(tensors)
+        return Checkpoint(file.label, self.name, tensors)
 
     def lay_out(self, slots, metadata):
         table = json.dumps({slot.name: slot.shape for slot in slots}).encode()

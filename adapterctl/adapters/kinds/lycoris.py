@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix, RowBlocks, load_column
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
-from adapterctl.adapters.update import Update, read_number, state_alpha
+from adapterctl.adapters.update import Update, read_number
 from adapterctl.errors import Code
 from adapterctl.tensors import F32, MemoryTensor, Shape, TensorRef, np, views
 from adapterctl.tensors.floats import read_floats
@@ -114,7 +114,7 @@ class MatrixPair(Update):
         return replace(self, w1=w1, scale=scale, alpha=self.rank and scale * self.rank)
 
     def kohya_tensors(self) -> dict[str, TensorRef] | None:
-        update, alpha = state_alpha(self)
+        update, alpha = self.state_alpha()
         return update.tensors() | {"alpha": alpha}
 
 
@@ -290,7 +290,8 @@ class Oft(Update):
             skew, one = (block - block.T).astype("f8") * factor, np.eye(size)
             return np.linalg.solve(one + skew, one - skew)  # The transpose of (I + Q)(I − Q)⁻¹.
 
-        rotations = [device.load(views.computed((size, size), find_rotation, one)) for one in self._split()]
+        blocks = views.unstack(self.blocks)
+        rotations = [device.load(views.computed(one.shape, find_rotation, one)) for one in blocks]
         factors = load_column(device, self.rescale) * weight if self.rescale else None
         rotated: list[Matrix] = [0.0] * len(rotations)
 
@@ -312,13 +313,9 @@ class Oft(Update):
 
         return Formula(apply, survey)
 
-    def _split(self) -> list[TensorRef]:
-        size = self.blocks.shape[1]
-        return [views.window(self.blocks, n * size * size, (size, size)) for n in range(self.blocks.rows)]
-
     def _measure(self) -> tuple[float, float]:
         """The factor that keeps the blocks within the constraint, and their norm without it."""
-        blocks = (read_floats(one).astype("f8") for one in self._split())
+        blocks = (read_floats(one).astype("f8") for one in views.unstack(self.blocks))
         norm = sum(float(((block - block.T) ** 2).sum()) for block in blocks) ** 0.5
         bound = self._read_alpha() * self.shape[0]
         return (bound / norm if 0 < bound < norm else 1.0), norm

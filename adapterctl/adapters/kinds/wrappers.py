@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.formulas import Device, Formula, Matrix, rescale
-from adapterctl.adapters.kind import Tensors
+from adapterctl.adapters.kind import ModuleFault, Tensors
 from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.kinds.lycoris import Oft
 from adapterctl.adapters.update import Difference, Lora, Update, Wrapper
+from adapterctl.errors import Code
 from adapterctl.tensors import F32, Shape, TensorRef, has_same_bytes, views
 
 
@@ -458,3 +459,13 @@ def _join_outputs(
         b_rows.append(views.join(blocks, axis=1))
         biases.append(own.bias if own and own.bias else views.zeros(first.b.dtype, (height,)))
     return views.join(b_rows), views.join(biases)
+
+
+def split_stack(lora: Lora, may_share: bool = False, code: Code = Code.MISMATCHED_FACTORS) -> list[Lora]:
+    """Split factors that hold a pair for each expert or block. With `may_share`, A or B may serve all."""
+    a, b, count = lora.a, lora.b, max(lora.a.rows, lora.b.rows)
+    counts = {a.rows, b.rows} - ({1} if may_share else set())  # If both are shared, nothing gives the count.
+    if not len(a.shape) == len(b.shape) == 3 or counts != {count} or count >= 100_000:
+        raise ModuleFault(code, f"are {list(a.shape)} and {list(b.shape)}, which is no stack")
+    each_a, each_b = views.unstack(a), views.unstack(b)
+    return [replace(lora, a=each_a[n % a.rows], b=each_b[n % b.rows]) for n in range(count)]

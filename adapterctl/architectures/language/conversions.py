@@ -150,7 +150,7 @@ class Conversion(NamedTuple):
                 heads = config.get(operation["subconfig_key"], config).get("num_attention_heads")
                 permuted = operation["permute_layer_names"] or [""]
                 return [
-                    RotaryPairs(heads).locate(part) if any(word in name for word in permuted) else part
+                    _separate_rotary_pairs(part, heads) if any(word in name for word in permuted) else part
                     for part, name in zip(parts if heads else (), self.names, strict=False)
                 ]
             case "ErnieFuseAndSplitTextVisionExperts":
@@ -186,27 +186,11 @@ def _concatenate(parts: list[Assembled]) -> list[Assembled]:
     return [replace(parts[0], matrices=[list(itertools.chain(*runs)) for runs in together])]
 
 
-class RotaryPairs(NamedTuple):
-    """The row order of q and k in llama.cpp and Mistral's code, which have each rotary pair side by side.
-
-    transformers has, in each head, the first of every pair and then the second.
-    """
-
-    heads: int
-
-    def fits(self, rows: int) -> bool:
-        return self.heads > 0 and not rows % (2 * self.heads)
-
-    def separate(self, tensor: TensorRef) -> TensorRef:
-        """Give `tensor` transformers' order."""
-        pairs = views.reshape(tensor, (self.heads, tensor.rows // self.heads // 2, 2, tensor.columns))
-        return views.reshape(views.permute(pairs, (0, 2, 1, 3)), tensor.shape)
-
-    def locate(self, part: Assembled) -> Assembled:
-        """Where each row of `separate`'s result is stored."""
-        size = part.height // self.heads
-        starts = range(0, part.height, size)
-        return part.take(*(range(start + second, start + size, 2) for start in starts for second in (0, 1)))
+def _separate_rotary_pairs(part: Assembled, heads: int) -> Assembled:
+    """Take the first of every pair in each head, and then the second. They are stored side by side."""
+    size = part.height // heads
+    starts = range(0, part.height, size)
+    return part.take(*(range(start + second, start + size, 2) for start in starts for second in (0, 1)))
 
 
 def _select(runs: list[Run], wanted: range) -> list[Run]:

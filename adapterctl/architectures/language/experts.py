@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from adapterctl.architectures.language.conversions import Assembled, Run
-from adapterctl.tensors import Shape, TensorRef, views
+from adapterctl.tensors import Shape, TensorRef
 
 PROJECTIONS = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
 """The usual names, and Mixtral's."""
@@ -85,8 +85,3 @@ def _stack(experts: list[list[str]], tensors: Mapping[str, TensorRef], is_stack:
     shape, *others = {tensors[name].shape for names in experts for name in names} or [()]
     matrices = [[Run(name, range(tensors[name].rows)) for name in names] for names in experts]
     return None if others or len(shape) != 2 else Assembled(matrices, shape[1:], is_stack)
-
-
-def take_expert(stack: TensorRef, index: int) -> TensorRef:
-    """One expert's matrix, from a tensor that holds one for each."""
-    return views.window(stack, index * stack.columns, stack.shape[1:])

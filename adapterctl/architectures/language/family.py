@@ -10,6 +10,7 @@ from typing import Any
 
 from adapterctl.adapters.names import pattern_of
 from adapterctl.architectures.language.conversions import Rule
+from adapterctl.storage.text import as_section
 
 STORED = Path(__file__).with_name("families.jsonl")
 
@@ -66,8 +67,7 @@ class Family:
         """By the name of an Auto class, the class that it picks."""
         if self._stored and not self._code:
             return dict(self._stored["tasks"])
-        own = self._config.get("auto_map")
-        paths = own.items() if isinstance(own, dict) else ()
+        paths = as_section(self._config.get("auto_map")).items()
         stated = {auto: str(path).rpartition(".")[2] for auto, path in paths if auto.startswith("AutoModel")}
         return _introspection().list_tasks(live) if not self._code and (live := self._live_config) else stated
 
@@ -171,7 +171,7 @@ def _has_other_parts(config: dict[str, Any], parts: Mapping[str, str]) -> bool:
     for path, model_type in parts.items():
         part: Any = config
         for name in (*path.split("."), "model_type"):
-            part = part.get(name) if isinstance(part, dict) else None
+            part = as_section(part).get(name)
         if part not in (None, model_type):
             return True
     return False

@@ -15,10 +15,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from adapterctl.architectures.language.experts import take_expert
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Header
-from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.errors import Code, UnsupportedError
+from adapterctl.storage.files import explain_input
 from adapterctl.tensors import F32, Array, MemoryTensor, TensorRef, np, views
 from adapterctl.tensors.floats import read_raw
 
@@ -37,6 +37,7 @@ SIZES = {
 }
 _LAYER = re.compile(r"(?<=^blk\.)\d{1,6}(?=\.)")
 _MOST_EXPERTS = 4096
+_MISFITS = {"experts": "is not a stack of experts"}
 _Sizes = Mapping[str, Any]
 
 
@@ -138,9 +139,8 @@ class Rule(NamedTuple):
         if self.kind == "experts":
             if len(tensor.shape) != 3 or tensor.rows > _MOST_EXPERTS:
                 raise ValueError
-            for n in range(tensor.rows):
-                origin = Origin(first.name, take_expert(tensor, n), (n, tensor.rows))
-                yield self.name.replace("#", str(n)), origin
+            for n, expert in enumerate(views.unstack(tensor)):
+                yield self.name.replace("#", str(n)), Origin(first.name, expert, (n, tensor.rows))
         elif self.kind in _SPLITS:
             first, *others = _SPLITS[self.kind](found, sizes)
             yield self.name, replace(first, others=tuple(others))
@@ -171,9 +171,9 @@ def _split_latent(found: Sequence[Origin], sizes: _Sizes) -> list[Origin]:
     (heads, _, width), (_, height, _) = keys.stored.shape, values.stored.shape
     rows = np.arange(heads * (width + height)).reshape(heads, -1)
     return [
-        Origin(one.name, take_expert(one.stored, n), (n, heads), rows=own[n], is_turned=one is keys)
+        Origin(one.name, matrix, (n, heads), rows=order, is_turned=one is keys)
         for one, own in ((keys, rows[:, :width]), (values, rows[:, width:]))
-        for n in range(heads)
+        for n, (matrix, order) in enumerate(zip(views.unstack(one.stored), own, strict=True))
     ]
 
 
@@ -283,7 +283,8 @@ def _locate_tensors(checkpoint: Checkpoint, header: Header, layout: Layout) -> d
                 try:
                     origins.update(rule.locate([origin, *(whole[one] for one in rule.stored[1:])], sizes))
                 except ValueError:
-                    raise _explain_misfit(checkpoint, name, rule) from None
+                    cause = _MISFITS.get(rule.kind, "does not divide into its attention heads")
+                    raise explain_input(Code.BAD_HEADER, f"{checkpoint.label}: {name} {cause}") from None
     return origins
 
 
@@ -308,11 +309,3 @@ def _split_fused(fused: Origin, tensors: Mapping[str, TensorRef], sizes: _Sizes)
         bands[f"{block}.{name}.{role}"] = Origin(fused.name, rows, band=(top, total - top - height))
         top += height
     return bands
-
-
-def _explain_misfit(checkpoint: Checkpoint, name: str, rule: Rule) -> InputError:
-    cause = (
-        "is not a stack of experts" if rule.kind == "experts" else "does not divide into its attention heads"
-    )
-    hint = "Get or convert the model again."
-    return InputError(f"{checkpoint.label}: {name} {cause}", code=Code.BAD_HEADER, hint=hint)

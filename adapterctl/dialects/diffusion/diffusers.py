@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.kinds.lycoris import LoKr
-from adapterctl.adapters.names import get_component, is_component, is_text_encoder, is_transformer
+from adapterctl.adapters.names import get_component, is_text_encoder, is_transformer
 from adapterctl.architectures.diffusion.family import Denoiser
-from adapterctl.architectures.diffusion.registry import find_text_encoder, is_denoiser_module
-from adapterctl.containers.checkpoint import Checkpoint
+from adapterctl.architectures.diffusion.registry import find_text_encoder
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal, refuse_any
 from adapterctl.dialects.diffusion.names import (
     list_families,
@@ -19,7 +18,11 @@ from adapterctl.dialects.diffusion.names import (
     refuse_unknown_names,
     rename_to_native,
 )
-from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, find_telling_keys, is_saved_by_peft, read
+from adapterctl.dialects.diffusion.reader import (
+    HEADER_CONFIG,
+    is_diffusers,
+    read,
+)
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
@@ -27,30 +30,11 @@ from adapterctl.tensors import TensorRef
 
 WEIGHTS_NAME = "pytorch_lora_weights.safetensors"
 
-# Language models such as GPT-2 begin with `transformer.` too, and have none of these.
-_DENOISER_SEGMENT = re.compile(
-    r"\.(\w*transformer_blocks|to_[qkv]\w*|to_out|add_[qkv]_proj|\w+_embedder)(\.|$)"
-)
 _FUSED = ("to_qkv", "to_added_qkv")
 _REPLACEABLE = re.compile(r"transformer\..*\.norm(_added)?_[qk]\.weight")
 # diffusers refuses a field that its peft does not know, so only these old ones are written.
 _FIELDS = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern")
 _FIELDS_IF_SET = ("use_dora", "lora_bias", "lora_dropout")
-
-
-def recognises(checkpoint: Checkpoint) -> bool:
-    is_named_so = any(name.startswith("pytorch_lora_weights") for name in checkpoint.shards)
-    by_peft = is_saved_by_peft(checkpoint)
-    for key in find_telling_keys(checkpoint):
-        component = get_component(key.stem)
-        if HEADER_CONFIG in checkpoint.metadata or key.spelling.endswith((".down", ".up")):
-            return True
-        if is_component(component) and not by_peft:
-            is_telling = key.spelling != key.role or f"{key.stem}.alpha" in checkpoint.tensors
-            is_telling |= is_denoiser_module(key.stem.removeprefix(f"{component}."))
-            if component != "transformer" or is_named_so or is_telling or _DENOISER_SEGMENT.search(key.stem):
-                return True
-    return False
 
 
 def write(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -146,4 +130,4 @@ def _fit_to_peft(lokr: LoKr) -> LoKr:
     return replace(lokr, w1=lokr.w1.multiplied_out(), w2=lokr.w2 if is_low else lokr.w2.multiplied_out())
 
 
-DIALECT = Dialect("diffusers", recognises=recognises, reader=read, writer=write, for_diffusion=True)
+DIALECT = Dialect("diffusers", recognises=is_diffusers, reader=read, writer=write, for_diffusion=True)

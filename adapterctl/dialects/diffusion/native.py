@@ -11,11 +11,8 @@ from collections.abc import Collection, Iterable, Mapping
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.names import (
     NATIVE,
-    get_component,
-    is_component,
     is_text_encoder,
     is_transformer,
-    unwrapped,
 )
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
@@ -23,10 +20,8 @@ from adapterctl.architectures.diffusion.registry import (
     CLIP,
     find_text_encoder,
     get_denoiser,
-    is_denoiser_module,
 )
 from adapterctl.architectures.diffusion.rules import Rule, flatten
-from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal, refuse_any
 from adapterctl.dialects.diffusion.names import (
     KOHYA_ENCODERS,
@@ -36,13 +31,11 @@ from adapterctl.dialects.diffusion.names import (
     refuse_collisions,
     refuse_unknown_names,
     rename_to_native,
-    split_prefix,
 )
 from adapterctl.dialects.diffusion.reader import (
     HEADER_PLACEHOLDERS,
-    find_telling_keys,
-    is_saved_by_peft,
-    name_unread_kind,
+    is_comfy,
+    is_kohya,
     read,
 )
 from adapterctl.errors import Code
@@ -188,16 +181,6 @@ _PREFIXES = {
 }
 
 
-def _is_kohya(checkpoint: Checkpoint) -> bool:
-    return bool(name_unread_kind(checkpoint)) or any(
-        key.stem.startswith(("lora_", "lycoris_", "oft_unet_"))
-        or key.spelling in ("lora_down", "lora_up")
-        or f"{key.stem}.alpha" in checkpoint.tensors
-        for key in find_telling_keys(checkpoint)
-        if "." not in key.stem and "_" in key.stem
-    )
-
-
 def _write_kohya(adapter: Adapter, options: WriteOptions) -> Spelled:
     file = _NativeFile(adapter, options, "kohya")
     _judge_for_kohya(adapter, file)
@@ -304,7 +287,7 @@ def make_size_entries(updates: Iterable[Update]) -> dict[str, str]:
 
 KOHYA = Dialect(
     "kohya",
-    recognises=_is_kohya,
+    recognises=is_kohya,
     reader=functools.partial(read, zero_alpha_means_rank=True),
     writer=_write_kohya,
     for_diffusion=True,
@@ -316,27 +299,6 @@ OTHER_FORMULA = "ComfyUI rescales the rows of these modules otherwise than train
 MERGE_INSTEAD = "`adapterctl merge` gives a model that computes what was trained."
 
 _NUMBERED_BY_LAYOUT = re.compile(r"(down|up)_blocks[._](?!0[._](attentions|resnets))")
-_ROOTS = (f"{NATIVE}.", f"model.{NATIVE}.", "text_encoders.", "pipe.dit.", "conditional_transformer.")
-
-
-def _is_comfy(checkpoint: Checkpoint) -> bool:
-    """Whether a file is ComfyUI's: by its prefix, its native names, or DiffSynth's adapter name."""
-    by_peft = is_saved_by_peft(checkpoint)
-    return any(
-        (key.spelling in ("lora_down", "lora_up") and not is_component(get_component(key.stem)))
-        or (not by_peft and (key.stem.startswith(_ROOTS) or _is_native_block(key.stem)))
-        or (not by_peft and key.adapter and is_denoiser_module(key.stem) and not _is_wrapped(checkpoint))
-        for key in find_telling_keys(checkpoint)
-    )
-
-
-def _is_native_block(stem: str) -> bool:
-    prefix, path = split_prefix(stem)
-    return prefix in ("", "net.") and is_denoiser_module(path, only_native=True)
-
-
-def _is_wrapped(checkpoint: Checkpoint) -> bool:
-    return any(key != unwrapped(key) for key in checkpoint.tensors)
 
 
 def _write_comfy(adapter: Adapter, options: WriteOptions) -> Spelled:
@@ -390,7 +352,7 @@ def _choose_stems(component: str, part: Adapter, family: Denoiser | None) -> dic
 
 COMFY = Dialect(
     "comfy",
-    recognises=_is_comfy,
+    recognises=is_comfy,
     reader=read,
     writer=_write_comfy,
     for_diffusion=True,

@@ -15,11 +15,23 @@ from adapterctl.adapters.adapter import Adapter, SavedTensor
 from adapterctl.adapters.kinds import KINDS, ROLES
 from adapterctl.adapters.kinds.lycoris import read_oft
 from adapterctl.adapters.kinds.wrappers import EXTRAS, Overshot, read_core, with_extras
-from adapterctl.adapters.names import NATIVE, get_component, unwrapped
+from adapterctl.adapters.names import (
+    NATIVE,
+    get_component,
+    is_component,
+    unwrapped,
+)
 from adapterctl.adapters.update import Update, read_number
+from adapterctl.architectures.diffusion.registry import (
+    is_denoiser_module,
+)
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import Parts, ReadOptions, add_part, as_section, take_tensors
-from adapterctl.dialects.diffusion.names import list_families, standardise_names
+from adapterctl.dialects.dialect import ReadOptions
+from adapterctl.dialects.diffusion.names import (
+    list_families,
+    split_prefix,
+    standardise_names,
+)
 from adapterctl.dialects.peft.config import TARGETING, PeftConfig
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.dialects.peft.reader import choose_name, find_config
@@ -27,7 +39,7 @@ from adapterctl.dialects.peft.writer import renamed_config
 from adapterctl.errors import Code, InputError, UnsupportedError
 from adapterctl.errors.findings import note
 from adapterctl.storage.names import ADAPTER_CONFIG
-from adapterctl.storage.text import parse_json
+from adapterctl.storage.text import as_number, as_section, parse_json
 from adapterctl.text import counted
 
 _OTHER_SPELLINGS = {
@@ -183,18 +195,14 @@ def read(adapter: Adapter, options: ReadOptions, zero_alpha_means_rank: bool = F
     return adapter
 
 
-def _read_header_alpha(adapter: Adapter) -> float | None:
-    """The alpha in the entry in which the makers of the adapter's family state it."""
+def _read_header_alpha(adapter: Adapter) -> float:
+    """The alpha in the entry in which the makers of the adapter's family state it, or 0."""
     entry, *others = {family.header_alpha for family in list_families(adapter)} or {None}
-    try:
-        alpha = float(adapter.checkpoint.metadata.get(entry, "") if entry and not others else "")
-    except ValueError:
-        return None
-    return alpha if math.isfinite(alpha) else None
+    return float(as_number(adapter.checkpoint.metadata.get(entry)) or 0) if entry and not others else 0.0
 
 
-def _group_by_module(adapter: Adapter, keys: dict[str, DiffusionKey]) -> dict[str, Parts]:
-    modules: dict[str, Parts] = defaultdict(dict)
+def _group_by_module(adapter: Adapter, keys: dict[str, DiffusionKey]) -> dict[str, dict[str, str]]:
+    modules: dict[str, dict[str, str]] = defaultdict(dict)
     for source, tensor in adapter.checkpoint.tensors.items():
         key = keys.get(source)
         if source.startswith(BUNDLED):
@@ -210,13 +218,13 @@ def _group_by_module(adapter: Adapter, keys: dict[str, DiffusionKey]) -> dict[st
         elif key.adapter not in (None, adapter.name):
             adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
         else:
-            add_part(adapter, modules[key.stem], key.role, source)
+            adapter.add_part(modules[key.stem], key.role, source)
     return modules
 
 
-def _add_module(adapter: Adapter, stem: str, parts: Parts, scales: _Scales) -> None:
+def _add_module(adapter: Adapter, stem: str, parts: dict[str, str], scales: _Scales) -> None:
     sources = tuple(parts.values())
-    if (tensors := take_tensors(adapter, parts)) is None:
+    if (tensors := adapter.take_tensors(parts)) is None:
         return
     if oft := read_oft(tensors):
         adapter.add_update(stem, replace(oft, sources=sources))
@@ -253,7 +261,7 @@ class _Scales:
             values = next(iter(self._configs.values())).values
             adapter.config = {name: value for name, value in values.items() if name not in _PER_COMPONENT}
 
-    def apply_scale(self, core: Update, stem: str, parts: Parts) -> Update:
+    def apply_scale(self, core: Update, stem: str, parts: dict[str, str]) -> Update:
         component, options = get_component(stem), self._options
         config = self._configs.get(component) or self._configs.get("")
         module = stem.removeprefix(f"{component}.")
@@ -361,3 +369,57 @@ def rename_in_header(
 def _split(name: str) -> tuple[str, str]:
     component = get_component(name)
     return component, name[len(component) + 1 :] if component else name
+
+
+# Language models such as GPT-2 begin with `transformer.` too, and have none of these.
+_DENOISER_SEGMENT = re.compile(
+    r"\.(\w*transformer_blocks|to_[qkv]\w*|to_out|add_[qkv]_proj|\w+_embedder)(\.|$)"
+)
+
+
+def is_diffusers(checkpoint: Checkpoint) -> bool:
+    is_named_so = any(name.startswith("pytorch_lora_weights") for name in checkpoint.shards)
+    by_peft = is_saved_by_peft(checkpoint)
+    for key in find_telling_keys(checkpoint):
+        component = get_component(key.stem)
+        if HEADER_CONFIG in checkpoint.metadata or key.spelling.endswith((".down", ".up")):
+            return True
+        if is_component(component) and not by_peft:
+            is_telling = key.spelling != key.role or f"{key.stem}.alpha" in checkpoint.tensors
+            is_telling |= is_denoiser_module(key.stem.removeprefix(f"{component}."))
+            if component != "transformer" or is_named_so or is_telling or _DENOISER_SEGMENT.search(key.stem):
+                return True
+    return False
+
+
+def is_kohya(checkpoint: Checkpoint) -> bool:
+    return bool(name_unread_kind(checkpoint)) or any(
+        key.stem.startswith(("lora_", "lycoris_", "oft_unet_"))
+        or key.spelling in ("lora_down", "lora_up")
+        or f"{key.stem}.alpha" in checkpoint.tensors
+        for key in find_telling_keys(checkpoint)
+        if "." not in key.stem and "_" in key.stem
+    )
+
+
+_ROOTS = (f"{NATIVE}.", f"model.{NATIVE}.", "text_encoders.", "pipe.dit.", "conditional_transformer.")
+
+
+def is_comfy(checkpoint: Checkpoint) -> bool:
+    """Whether a file is ComfyUI's: by its prefix, its native names, or DiffSynth's adapter name."""
+    by_peft = is_saved_by_peft(checkpoint)
+    return any(
+        (key.spelling in ("lora_down", "lora_up") and not is_component(get_component(key.stem)))
+        or (not by_peft and (key.stem.startswith(_ROOTS) or _is_native_block(key.stem)))
+        or (not by_peft and key.adapter and is_denoiser_module(key.stem) and not _is_wrapped(checkpoint))
+        for key in find_telling_keys(checkpoint)
+    )
+
+
+def _is_native_block(stem: str) -> bool:
+    prefix, path = split_prefix(stem)
+    return prefix in ("", "net.") and is_denoiser_module(path, only_native=True)
+
+
+def _is_wrapped(checkpoint: Checkpoint) -> bool:
+    return any(key != unwrapped(key) for key in checkpoint.tensors)

@@ -13,17 +13,15 @@ from adapterctl.adapters.kinds import CONFIG_FIELDS, KINDS
 from adapterctl.adapters.kinds.lora import ADALORA
 from adapterctl.adapters.names import is_number, parents, tails
 from adapterctl.adapters.update import CURRENT_ORIENTATION
-from adapterctl.dialects.dialect import as_section, make_field_error
 from adapterctl.dialects.patterns import PatternMap, fullmatch
 from adapterctl.dialects.peft.keys import ATTENTION_OUTPUT, PROMPT_METHODS
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
-from adapterctl.storage.text import as_flag, as_number, as_release
+from adapterctl.storage.text import as_flag, as_number, as_release, as_section
 
 UNMERGEABLE_METHODS = ("LILY", "POLY", "SHADOW", "XLORA", "ADAPTION_PROMPT")
 
 _SELECTING = ("target_modules", "exclude_modules", "layers_pattern")
 TARGETING = (*_SELECTING, "layers_to_transform")
-ADALORA_ONLY = ADALORA.config_fields
 _HANDLED = (
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
     *("r", "rank_pattern", "alpha_pattern", "bias", "modules_to_save", "fan_in_fan_out"),
@@ -47,7 +45,7 @@ IRRELEVANT = (
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("velora_config", "monteclora_config", "use_effective_conv2d", "decompose_both", "decompose_factor"),
     *OF_TRAINERS,
-    *ADALORA_ONLY,
+    *ADALORA.config_fields,
 )
 NOT_MERGEABLE = {
     "alora_invocation_tokens": "an activated LoRA applies only after its invocation tokens",
@@ -175,7 +173,7 @@ class PeftConfig:
             value = next(itertools.chain(own, value.values()), None)
         if value is not None and not isinstance(value, list):
             raise self._bad(field, "a list of token numbers")
-        return None if value is None else tuple(int(self._number(field, n, least=0)) for n in value)
+        return None if value is None else tuple(int(self.parse_number(field, n, least=0)) for n in value)
 
     def is_grouped_by_expert(self, parameter: str) -> bool:
         """Whether Unsloth put each expert's columns of B side by side, where peft interleaves them."""
@@ -250,9 +248,9 @@ class PeftConfig:
             if values.get(field) is None:
                 values.pop(field, None)
             else:
-                values[field] = self._number(field, values[field], 1 if field.endswith("r") else None)
+                values[field] = self.parse_number(field, values[field], 1 if field.endswith("r") else None)
         if (layers := values.get("layers_to_transform")) is not None:
-            numbers = [self._number("layers_to_transform", n, least=0) for n in _listed(layers)]
+            numbers = [self.parse_number("layers_to_transform", n, least=0) for n in _listed(layers)]
             values["layers_to_transform"] = numbers if isinstance(layers, list) else numbers[0]
         for field in _NAME_FIELDS:
             if not all(isinstance(name, str) for name in self.names(field)):
@@ -263,13 +261,13 @@ class PeftConfig:
         entries = (self.values.get(field) if self.kind and self.method != "ADALORA" else None) or {}
         if not isinstance(entries, dict):
             raise self._bad(field, "a map from module patterns to numbers")
-        numbers = {key: self._number(field, value, least) for key, value in entries.items()}
+        numbers = {key: self.parse_number(field, value, least) for key, value in entries.items()}
         if numbers:
             self.values[field] = numbers
         return PatternMap(numbers, f"{self.label}: {field}")
 
-    def _number(self, field: str, value: Any, least: int | None = None) -> float:
-        """With `least`, it must be a whole number from there up."""
+    def parse_number(self, field: str, value: Any, least: int | None = None) -> float:
+        """Read a field's value as a number. With `least`, it must be a whole number from there up."""
         number = as_number(value)
         if number is None or (least is not None and (not isinstance(number, int) or number < least)):
             raise self._bad(field, "a number" if least is None else f"a whole number from {least} up")
@@ -417,3 +415,18 @@ def _drop_later_fields(
 
 def _text(version: Version) -> str:
     return ".".join(map(str, version if version[2:] != (0,) else version[:2]))
+
+
+def make_field_error(label: str, field: str, value: Any, expected: str) -> InputError:
+    return InputError(
+        f"{label}: {field} is {value!r:.60}, where {expected} is expected",
+        code=Code.BAD_CONFIG,
+        hint="Correct the file, or pass another with --config.",
+    )
+
+
+def describe_language_lora(base: Any, dropout: float | None = None) -> dict[str, Any]:
+    """The PEFT config that goes without saying in the dialects for language models."""
+    stated = {"lora_dropout": dropout, "base_model_name_or_path": base if isinstance(base, str) else None}
+    given = {field: value for field, value in stated.items() if value is not None}
+    return {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | given

@@ -12,15 +12,7 @@ from adapterctl.adapters.kinds import KINDS, ROLES
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
 from adapterctl.adapters.update import ParameterLora, Update
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import (
-    Dialect,
-    Parts,
-    ReadOptions,
-    add_part,
-    as_section,
-    choose_alpha,
-    take_tensors,
-)
+from adapterctl.dialects.dialect import Dialect, ReadOptions
 from adapterctl.dialects.peft.config import FIRST_RELEASE_OF, UNMERGEABLE_METHODS, PeftConfig
 from adapterctl.dialects.peft.keys import (
     ATTENTION_OUTPUT,
@@ -38,8 +30,11 @@ from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.storage.files import Folder
 from adapterctl.storage.names import ADAPTER_CONFIG
-from adapterctl.storage.text import parse_json, read_leniently
+from adapterctl.storage.text import as_section, parse_json, read_leniently
 from adapterctl.tensors import views
+
+Parts = dict[str, str]
+"""One module's keys, by role."""
 
 _ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
 _TRAINING_AID = re.compile(r"velora|monteclora")
@@ -137,7 +132,7 @@ def _guess_method(keys: Iterable[Key]) -> str:
 def _settle_alpha(adapter: Adapter, config: PeftConfig, options: ReadOptions) -> None:
     if config.kind is None or config.kind.alpha_field is None:
         return
-    if (alpha := choose_alpha(adapter, options, config.stated_alpha, config.label)) is not None:
+    if (alpha := options.choose_alpha(adapter, config.stated_alpha, config.label)) is not None:
         config.values[config.alpha_field] = alpha
     elif config.is_stated:
         adapter.alpha_source = "peft's default"
@@ -177,7 +172,7 @@ def _sort_tensors(adapter: Adapter, keys: dict[str, Key], config: PeftConfig) ->
         if key.adapter not in (None, adapter.name):
             adapter.skipped[source] = f"belongs to the adapter {key.adapter}"
         elif key.part == "update":
-            add_part(adapter, modules[key.name, key.depth], key.role, source)
+            adapter.add_part(modules[key.name, key.depth], key.role, source)
         else:
             _add_whole(adapter, source, key, config)
     # Where only another adapter saves a module, this one sees the original.
@@ -269,7 +264,7 @@ def _add_module(adapter: Adapter, module: str, depth: int, parts: Parts, config:
     if "lora_E" in parts and all(len(own[key].shape) == 2 and not own[key].numel for key in sources):
         adapter.skipped.update(dict.fromkeys(sources, "pruned to rank 0"))
         return
-    if (tensors := take_tensors(adapter, parts)) is None:
+    if (tensors := adapter.take_tensors(parts)) is None:
         return
     parent = module.rpartition(".")[0]
     in_attention = any(ATTENTION_OUTPUT in key for key in sources) and not config.list_parameters(parent)

@@ -15,7 +15,7 @@ from adapterctl.adapters.names import PEFT_PREFIX, parents, tails
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.dialects.dialect import Spelled, WriteOptions, make_refusal
 from adapterctl.dialects.patterns import PatternMap
-from adapterctl.dialects.peft.config import ADALORA_ONLY, TARGETING, PeftConfig, changes_base
+from adapterctl.dialects.peft.config import TARGETING, PeftConfig, changes_base
 from adapterctl.dialects.peft.keys import PARAMETER_ORDER, VERBATIM_METHODS, split_key
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.errors.findings import note
@@ -134,7 +134,7 @@ def _config(
 ) -> dict[str, Any]:
     config: dict[str, Any] = {"peft_type": method, "task_type": None, "base_model_name_or_path": None}
     if adapter.method in (method, "ADALORA"):
-        dropped = [*ADALORA_ONLY, "merge_weights", "enable_lora"]
+        dropped = [*KINDS["ADALORA"].config_fields, "merge_weights", "enable_lora"]
         if adapter.method == "ADALORA":
             dropped += ["rank_pattern", "alpha_pattern", "use_rslora"]
         config |= {field: value for field, value in adapter.config.items() if field not in dropped}

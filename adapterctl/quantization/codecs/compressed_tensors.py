@@ -12,7 +12,7 @@ from typing import Any, Literal
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, parse_block
 from adapterctl.quantization.codecs.fp8 import FP8
 from adapterctl.quantization.views import E2M1, Grid, Reversible, UnpackedAcross, UnpackedDown, Waiting
-from adapterctl.storage.text import as_flag, as_number
+from adapterctl.storage.text import as_flag, as_number, as_section
 from adapterctl.tensors import BF16, F8_E4M3, F32, I8, I32, I64, U8, Array, Shape, TensorRef, np, views
 from adapterctl.tensors.floats import list_e4m3_levels, narrow, read_floats, round_to
 
@@ -40,8 +40,7 @@ def decode(decoding: Decoding) -> None:
         decoding.settings = decoding.settings | inner
     settings = decoding.settings
     groups = _list_objects(settings.get("config_groups"))
-    sparsity = settings.get("sparsity_config")
-    for part in (settings, *groups, sparsity if isinstance(sparsity, dict) else {}):
+    for part in (settings, *groups, as_section(settings.get("sparsity_config"))):
         if (layout := str(part.get("format") or "dense").lower()) not in _LAYOUTS:
             raise decoding.undecoded(f"compressed as {layout}")
     for field in ("transform_config", "moe_sparsity_config"):
@@ -60,7 +59,7 @@ def decode(decoding: Decoding) -> None:
 
 
 def _list_objects(value: Any) -> list[dict[str, Any]]:
-    return [item for item in value.values() if isinstance(item, dict)] if isinstance(value, dict) else []
+    return [item for item in as_section(value).values() if isinstance(item, dict)]
 
 
 def _decode(decoding: Decoding, module: str, schemes: list[dict[str, Any]], blocks: list[Shape]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from adapterctl.architectures.part import Part
 from adapterctl.quantization.codec import FLOATS, Codec, Decoding, Settings
 from adapterctl.quantization.views import E2M1, Grid, UnpackedAcross, map_matrices
+from adapterctl.storage.text import as_section
 from adapterctl.tensors import BY_NAME, F8_E4M3, F8_E8M0, U8, TensorRef, views
 
 _FIELDS = "group_size bits mode"
@@ -20,7 +21,7 @@ def decode(decoding: Decoding) -> None:
     for module in modules:
         own = decoding.settings.get(module)
         _decode(decoding, module, own if isinstance(own, dict) else decoding.settings)
-        decoding.doubt_fields(own if isinstance(own, dict) else {}, _FIELDS)
+        decoding.doubt_fields(as_section(own), _FIELDS)
 
 
 def _decode(decoding: Decoding, module: str, settings: Settings) -> None:
