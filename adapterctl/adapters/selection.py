@@ -45,18 +45,14 @@ def parse_blocks(text: str) -> list[str]:
     return {"MID": ["MID"], "M00": ["MID"], TEXT: [TEXT]}.get(text, [])
 
 
+Globs = str | Iterable[str] | None
 Layers = str | int | Iterable[int | str] | None
 
 
 class Selection:
     """The tensors that `--include`, `--exclude` and `--layers` keep."""
 
-    def __init__(
-        self,
-        include: str | Iterable[str] | None = (),
-        exclude: str | Iterable[str] | None = (),
-        layers: Layers = None,
-    ) -> None:
+    def __init__(self, include: Globs = (), exclude: Globs = (), layers: Layers = None) -> None:
         self._globs = {
             (flag, glob): re.compile(fnmatch.translate(glob))
             for flag, globs in (("--include", include), ("--exclude", exclude))
@@ -129,7 +125,7 @@ def refuse_unused(patterns: list[str], message: str, hint: str) -> None:
         raise InputError(message, code=Code.UNUSED_PATTERN, details=patterns, hint=hint)
 
 
-def _list_texts(given: str | Iterable[str] | None) -> Iterable[str]:
+def _list_texts(given: Globs) -> Iterable[str]:
     return [given] if isinstance(given, str) else given or ()
 
 
@@ -152,7 +148,7 @@ def _parse_layers(layers: Layers) -> dict[str, Container[object]]:
     return ranges
 
 
-Scales = str | Iterable[str] | Mapping[str, float] | None
+Scales = Globs | Mapping[str, float]
 
 _NOT_ITS_EFFECT = (Code.RESIDUAL_BASE, Code.NO_FORMULA, Code.NOT_MERGEABLE)
 

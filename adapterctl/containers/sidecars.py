@@ -68,6 +68,7 @@ RUN_FIELD = re.compile(
 )
 """The fields of a config in which a trainer notes where its own files were."""
 _MODELS_OWN = re.compile(r"config\.json|(modeling|configuration)_\w+\.py")
+_MAY_NAME_FILES = re.compile(r"config|^modules\.json$|^policy_")
 _PLACE_FIELD = re.compile(r"(?!_?name_or_path).*(path|dir|folder|tower)|structure")
 _IMPORT = re.compile(r"^[ \t]*from[ \t]+(\.+)([\w.]*)[ \t]+import[ \t]+(\([^)]*|.*)", re.MULTILINE)
 _LITERAL = re.compile(r"""["'}]/?([\w][\w./-]*)(?=["'])""")
@@ -96,7 +97,7 @@ def find_named_files(folder: Folder, with_model: bool = True) -> set[str]:
     for name in (name for name in entries if with_model or not _MODELS_OWN.fullmatch(name)):
         if name.endswith(".py") and is_library_file(name):
             modules.append(name)
-        elif name.endswith(".json") and is_library_file(name) and _may_name_files(name):
+        elif name.endswith(".json") and is_library_file(name) and _MAY_NAME_FILES.search(name):
             for fields, text in _list_texts(read_leniently(folder, name)):
                 if {"auto_map", "custom_pipelines", "type"}.intersection(fields):
                     modules.append(text.rpartition("--")[2].rpartition(".")[0].replace(".", "/") + ".py")
@@ -111,10 +112,6 @@ def find_named_files(folder: Folder, with_model: bool = True) -> set[str]:
                 if is_opened and "." in text:
                     named.add(text)
     return named
-
-
-def _may_name_files(name: str) -> bool:
-    return "config" in name or name == "modules.json" or name.startswith("policy_")
 
 
 def _list_texts(value: Any, fields: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:

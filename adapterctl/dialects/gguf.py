@@ -11,27 +11,10 @@ from adapterctl.adapters.kind import ModuleFault
 from adapterctl.adapters.kinds.wrappers import split_stack
 from adapterctl.adapters.update import Lora
 from adapterctl.architectures.configs import text_configs
-from adapterctl.architectures.language.gguf import (
-    EMBEDDING,
-    HEAD,
-    SIZES,
-    Layout,
-    Rule,
-    find_layout,
-    invert,
-    list_layouts,
-    read_sizes,
-    reorder,
-)
+from adapterctl.architectures.language import gguf
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.containers.gguf_header import Header
-from adapterctl.dialects.dialect import (
-    Dialect,
-    ReadOptions,
-    Spelled,
-    WriteOptions,
-    plain_loras,
-)
+from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions, plain_loras
 from adapterctl.dialects.peft.config import describe_language_lora
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import note
@@ -56,7 +39,7 @@ def read(adapter: Adapter, options: ReadOptions) -> Adapter:
     header, keys = adapter.checkpoint.header, adapter.checkpoint.tensors
     assert header is not None
     alpha = _read_header(adapter, header, options)
-    layout = find_layout(header, [key.rpartition(".")[0] for key in keys])
+    layout = gguf.find_layout(header, [key.rpartition(".")[0] for key in keys])
     if layout is None:
         adapter.add_fault(Code.UNSUPPORTED_ARCHITECTURE, header.architecture)
     for key in keys:
@@ -64,9 +47,9 @@ def read(adapter: Adapter, options: ReadOptions) -> Adapter:
             adapter.skipped[key] = "llama.cpp ignores an adapter's norms"
         elif not key.endswith(_ENDINGS):
             adapter.add_fault(Code.UNKNOWN_TENSOR, key)
-    sizes = read_sizes(header)
+    sizes = gguf.read_sizes(header)
     for module, pair in adapter.find_pairs(keys, *_ENDINGS):
-        unknown = Rule(module + ".#" * (len(pair.a.shape) == 3) + ".weight", "same", [module])
+        unknown = gguf.Rule(module + ".#" * (len(pair.a.shape) == 3) + ".weight", "same", [module])
         rule = layout.find_rule(f"{module}.weight", is_stored=True) if layout else unknown
         if rule is None or rule.kind not in _READ_KINDS or not rule.name.endswith(".weight"):
             adapter.add_faults(Code.UNKNOWN_TENSOR, pair.sources)
@@ -82,7 +65,7 @@ def read(adapter: Adapter, options: ReadOptions) -> Adapter:
     return adapter
 
 
-def _restore_order(adapter: Adapter, rule: Rule, lora: Lora, sizes: dict[str, Any]) -> Lora:
+def _restore_order(adapter: Adapter, rule: gguf.Rule, lora: Lora, sizes: dict[str, Any]) -> Lora:
     if not len(lora.a.shape) == len(lora.b.shape) == 2:
         raise ModuleFault(Code.MISMATCHED_FACTORS, f"are {list(lora.a.shape)} and {list(lora.b.shape)}")
     if sizes.keys() >= set(rule.list_sizes()):
@@ -112,7 +95,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     config = options.base.config if options.base else {}
     base = options.base.label if options.base else "the base"
     types = (str(part.get("model_type")).lower() for part in text_configs(config))
-    layout, sizes = next(filter(None, map(list_layouts().get, types)), None), _gather_sizes(config)
+    layout, sizes = next(filter(None, map(gguf.list_layouts().get, types)), None), _gather_sizes(config)
     if options.base is None or layout is None:
         raise UnsupportedError(
             f"GGUF adapters are not written for {base}, whose model_type is {config.get('model_type')}",
@@ -128,7 +111,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             return "is not one of the attention, MLP, embedding and head weights of a language model"
         if rule.name in origins and any(origins[rule.name].band):
             return "is fused with others in this base"
-        if tied and rule.stored[0] in (EMBEDDING, HEAD):
+        if tied and rule.stored[0] in (gguf.EMBEDDING, gguf.HEAD):
             return "is tied to its twin, and llama.cpp keeps one tensor for both embedding and head"
         return None
 
@@ -150,14 +133,14 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
             )
         lora = _reorder(lora, rule, sizes, base)
         # llama.cpp ignores these entries. With them, the file can be read back without its base.
-        stated |= {f"{architecture}.{SIZES[field]}": sizes[field] for field in rule.list_sizes()}
+        stated |= {f"{architecture}.{gguf.SIZES[field]}": sizes[field] for field in rule.list_sizes()}
         for ending, factor in zip(_ENDINGS, (lora.a, lora.b), strict=True):
             tensors[name + ending] = factor if factor.dtype in (F16, BF16) else views.cast(factor, F32)
     header = {"general.architecture": architecture, "general.type": "adapter", "adapter.type": "lora"}
     return Spelled("adapter.gguf", tensors, {**header, _ALPHA: float(alpha), **stated})
 
 
-def _find_rule(module: str, layout: Layout) -> Rule | None:
+def _find_rule(module: str, layout: gguf.Layout) -> gguf.Rule | None:
     rule = layout.find_rule(module.replace("model.language_model.", "model.", 1) + ".weight", is_stored=False)
     if rule is None or rule.kind not in _READ_KINDS or not _WRITTEN.fullmatch(rule.stored[0]):
         return None
@@ -173,7 +156,7 @@ def _gather_sizes(config: dict[str, Any]) -> dict[str, Any]:
     return {"num_key_value_heads": sizes.get("num_attention_heads")} | sizes
 
 
-def _reorder(lora: Lora, rule: Rule, sizes: dict[str, Any], base: str, to_peft: bool = False) -> Lora:
+def _reorder(lora: Lora, rule: gguf.Rule, sizes: dict[str, Any], base: str, to_peft: bool = False) -> Lora:
     """Give the factors the rows and columns that they have in llama.cpp, or those that they have in peft."""
     try:
         orders = rule.find_orders(sizes, lora.b.rows, lora.a.columns)
@@ -184,9 +167,10 @@ def _reorder(lora: Lora, rule: Rule, sizes: dict[str, Any], base: str, to_peft: 
             code=Code.BAD_CONFIG,
             hint=f"Check {' and '.join(rule.list_sizes())} in its config.json.",
         ) from None
-    rows, columns = map(invert, orders) if to_peft else orders
-    a, is_table = reorder(lora.a, None, columns), EMBEDDING in rule.stored
-    return replace(lora, a=views.transpose(a) if is_table else a, b=reorder(lora.b, rows), embedding=is_table)
+    rows, columns = map(gguf.invert, orders) if to_peft else orders
+    a, b = gguf.reorder(lora.a, None, columns), gguf.reorder(lora.b, rows)
+    is_table = gguf.EMBEDDING in rule.stored
+    return replace(lora, a=views.transpose(a) if is_table else a, b=b, embedding=is_table)
 
 
 DIALECT = Dialect(

@@ -15,16 +15,10 @@ from adapterctl.adapters.kind import ModuleFault
 from adapterctl.adapters.kinds.wrappers import interleaved, split_stack, stacked
 from adapterctl.adapters.names import layer_of, tails
 from adapterctl.adapters.update import CURRENT_ORIENTATION, Lora, stack_experts
-from adapterctl.architectures.language.experts import FUSED
+from adapterctl.architectures.language.experts import FUSED, PROJECTIONS, expert_module
 from adapterctl.architectures.part import Part
 from adapterctl.containers.checkpoint import Checkpoint
-from adapterctl.dialects.dialect import (
-    Dialect,
-    ReadOptions,
-    Spelled,
-    WriteOptions,
-    plain_loras,
-)
+from adapterctl.dialects.dialect import Dialect, ReadOptions, Spelled, WriteOptions, plain_loras
 from adapterctl.dialects.peft.config import PeftConfig, describe_language_lora, make_field_error
 from adapterctl.dialects.peft.reader import own_config_name
 from adapterctl.errors import Code, InputError
@@ -44,8 +38,6 @@ _EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embedd
 _BLOCK = re.compile(r"(?:language_model\.)?model\.layers\.\d+\.")
 _SWITCH = re.compile(r"(.*)\.(?:switch_mlp|(?<=\.mlp\.)experts)\.(gate|up|down)_proj")
 _GPT_OSS = re.compile(r"(.*\.mlp\.experts)\.(?:gate|up|down)_proj")
-_EXPERT = re.compile(r"(.*)\.experts\.(\d{1,5})\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
-_MIXTRAL = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
@@ -90,7 +82,7 @@ def _add_module(adapter: Adapter, module: str, lora: Lora) -> None:
         adapter.add_update(name, replace(lora, a=a, b=b, embedding=embedding))
     elif switch := _SWITCH.fullmatch(name):
         block, projection = switch.groups()
-        ending = _MIXTRAL[projection] if block.endswith("block_sparse_moe") else f"{projection}_proj"
+        ending = PROJECTIONS[projection][block.endswith("block_sparse_moe")]
         for index, expert in enumerate(split_stack(lora)):
             adapter.add_update(f"{block}.experts.{index}.{ending}", expert)
     else:
@@ -174,7 +166,7 @@ def write(adapter: Adapter, options: WriteOptions) -> Spelled:
     tied = options.is_tied
 
     def obstacle(module: str, lora: Lora) -> str | None:
-        if is_dora and (lora.magnitude is None or lora.embedding or _EXPERT.fullmatch(module)):
+        if is_dora and (lora.magnitude is None or lora.embedding or expert_module(module)):
             return "is no linear layer with DoRA, which is all that MLX's DoRA can be given"
         if tied and module != adapter.table_for_head and (lora.embedding or module == "lm_head"):
             return "is tied to its twin, and MLX would apply one update to both embedding and head"
@@ -225,9 +217,8 @@ def _tensors(loras: dict[str, Lora], config: dict[str, Any]) -> Iterator[tuple[s
     stacks: dict[str, dict[int, Lora]] = defaultdict(dict)
     for module, lora in loras.items():
         name = _to_mlx(module, config)
-        if expert := _EXPERT.fullmatch(name):
-            projection = {w: p for p, w in _MIXTRAL.items()}.get(expert[3], expert[3].removesuffix("_proj"))
-            stacks[f"{expert[1]}.switch_mlp.{projection}_proj"][int(expert[2])] = lora
+        if one := expert_module(name):
+            stacks[f"{one.owner.removesuffix('experts')}switch_mlp.{one.role}_proj"][one.expert] = lora
             continue
         yield f"{name}.lora_a", views.transpose(lora.a)
         yield f"{name}.lora_b", views.transpose(lora.b)

@@ -43,9 +43,8 @@ def detect(checkpoint: Checkpoint) -> Dialect | None:
 
 
 def is_plain_model(checkpoint: Checkpoint) -> bool:
-    """Whether no dialect claims the file. Under an adapter's name, it is an adapter without its factors."""
-    is_named_so = any(name.startswith("adapter_model.") for name in checkpoint.shards)
-    return bool(checkpoint.tensors) and not is_named_so and detect(checkpoint) is None
+    """Whether it has tensors, and no dialect claims them."""
+    return bool(checkpoint.tensors) and detect(checkpoint) is None
 
 
 class Unwanted(NamedTuple):

@@ -10,7 +10,6 @@ from adapterctl.adapters.names import parents
 from adapterctl.architectures.configs import text_configs
 from adapterctl.architectures.part import Part
 from adapterctl.checks.faults import require_sound
-from adapterctl.tensors.views import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint, find_main_dtype
 from adapterctl.containers.sources import locate
 from adapterctl.dialects.dialect import WriteOptions
@@ -30,6 +29,7 @@ from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.storage.text import as_flag, as_number
 from adapterctl.surgery.reader import Reader
 from adapterctl.tensors import has_same_bytes
+from adapterctl.tensors.views import has_same_values
 from adapterctl.text import counted, first_few
 
 _FOLDER_NAME = re.compile(r"[\w+@=, -]{1,200}")

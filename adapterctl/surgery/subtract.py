@@ -14,7 +14,6 @@ from adapterctl.architectures.language.experts import expert_module
 from adapterctl.architectures.part import Part
 from adapterctl.binding.comparison import Comparison, Layer, Pair, compare, is_added_head
 from adapterctl.binding.components import name_as_standard
-from adapterctl.tensors.views import has_same_values
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import Dialect, WriteOptions
 from adapterctl.dialects.diffusion.names import list_families
@@ -35,6 +34,7 @@ from adapterctl.surgery.reader import Reader
 from adapterctl.surgery.targets import Fitted, split_for_peft, spread_adapter
 from adapterctl.surgery.verdict import heed_mlx
 from adapterctl.tensors import F32, TensorRef, views
+from adapterctl.tensors.views import has_same_values
 from adapterctl.text import counted, first_few
 
 _TASKS = {

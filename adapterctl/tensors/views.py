@@ -6,20 +6,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
-from adapterctl.tensors import (
-    F32,
-    TILE,
-    Array,
-    DType,
-    Shape,
-    Span,
-    TensorRef,
-    floats,
-    has_same_bytes,
-    np,
-    split_rows,
-)
-from adapterctl.tensors.floats import as_bytes, read_floats, read_raw
+from adapterctl.tensors import F32, TILE, Array, DType, Shape, Span, TensorRef, has_same_bytes, np, split_rows
+from adapterctl.tensors.floats import as_bytes, explain_overflow, fits, narrow, read_floats, read_raw
 
 
 def window(source: TensorRef, first_element: int, shape: Iterable[int]) -> TensorRef:
@@ -255,14 +243,14 @@ class _Converted(TensorRef):
         size = self.dtype.size
         flat, first = flatten(self.source), offset // size
         for start, stop in split_rows(len(buffer) // size, 1):
-            values = floats.read_floats(flat, first + start, first + stop)
+            values = read_floats(flat, first + start, first + stop)
             if self.factor != 1:
                 values *= np.float32(self.factor)
-            if not floats.fits(values, self.dtype):
-                if not floats.fits(finite := values[np.isfinite(values)], self.dtype):
-                    raise floats.explain_overflow(finite, self.dtype)
+            if not fits(values, self.dtype):
+                if not fits(finite := values[np.isfinite(values)], self.dtype):
+                    raise explain_overflow(finite, self.dtype)
                 values[np.isnan(values)] = np.nan  # Rounding would turn some NaN patterns into numbers.
-            buffer[start * size : stop * size] = floats.as_bytes(floats.narrow(values, self.dtype))
+            buffer[start * size : stop * size] = as_bytes(narrow(values, self.dtype))
 
 
 def _measure_extent(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -276,6 +264,6 @@ def has_same_values(tuned: TensorRef, base: TensorRef) -> bool:
         return has_same_bytes(tuned, base)
     one, other = flatten(tuned), flatten(base)
     return all(
-        np.array_equal(read_raw(one, *rows), floats.narrow(read_floats(other, *rows), one.dtype))
+        np.array_equal(read_raw(one, *rows), narrow(read_floats(other, *rows), one.dtype))
         for rows in split_rows(one.numel, 1)
     )

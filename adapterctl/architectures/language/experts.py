@@ -14,7 +14,7 @@ FUSED = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 """Each expert's rows of a fused tensor, in order."""
 
 _ROLE_OF = {name: role for role, names in PROJECTIONS.items() for name in names}
-_ONE_EXPERT = re.compile(rf"(.*\bexperts)\.(\d{{1,6}})\.({'|'.join(_ROLE_OF)})")
+_ONE_EXPERT = re.compile(rf"(.*\bexperts)\.(\d{{1,5}})\.({'|'.join(_ROLE_OF)})")
 # unsloth trains gpt-oss with a list of linear layers in place of each fused tensor.
 _LISTED_EXPERT = re.compile(r"(.*\bexperts\.(?:gate_up|down)_proj)s\.(\d{1,6})\.weight")
 

@@ -18,11 +18,7 @@ from adapterctl.dialects.diffusion.names import (
     refuse_unknown_names,
     rename_to_native,
 )
-from adapterctl.dialects.diffusion.reader import (
-    HEADER_CONFIG,
-    is_diffusers,
-    read,
-)
+from adapterctl.dialects.diffusion.reader import HEADER_CONFIG, is_diffusers, read
 from adapterctl.dialects.peft import writer as peft_writer
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note

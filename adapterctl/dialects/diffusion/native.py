@@ -9,18 +9,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.names import (
-    NATIVE,
-    is_text_encoder,
-    is_transformer,
-)
+from adapterctl.adapters.names import NATIVE, is_text_encoder, is_transformer
 from adapterctl.adapters.update import Lora, Update
 from adapterctl.architectures.diffusion.family import Denoiser, TextEncoder
-from adapterctl.architectures.diffusion.registry import (
-    CLIP,
-    find_text_encoder,
-    get_denoiser,
-)
+from adapterctl.architectures.diffusion.registry import CLIP, find_text_encoder, get_denoiser
 from adapterctl.architectures.diffusion.rules import Rule, flatten
 from adapterctl.dialects.dialect import Dialect, Spelled, WriteOptions, make_refusal, refuse_any
 from adapterctl.dialects.diffusion.names import (
@@ -32,12 +24,7 @@ from adapterctl.dialects.diffusion.names import (
     refuse_unknown_names,
     rename_to_native,
 )
-from adapterctl.dialects.diffusion.reader import (
-    HEADER_PLACEHOLDERS,
-    is_comfy,
-    is_kohya,
-    read,
-)
+from adapterctl.dialects.diffusion.reader import HEADER_PLACEHOLDERS, is_comfy, is_kohya, read
 from adapterctl.errors import Code
 from adapterctl.errors.findings import doubt, note
 from adapterctl.tensors import TensorRef, views

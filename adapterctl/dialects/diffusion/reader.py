@@ -1,4 +1,7 @@
-"""The reader of diffusers, kohya and ComfyUI files. Each key is parsed by itself, as files mix spellings."""
+"""The reader of diffusers, kohya and ComfyUI files, and the tests that tell them apart.
+
+Each key is parsed by itself, as files mix spellings.
+"""
 
 from __future__ import annotations
 
@@ -15,23 +18,12 @@ from adapterctl.adapters.adapter import Adapter, SavedTensor
 from adapterctl.adapters.kinds import KINDS, ROLES
 from adapterctl.adapters.kinds.lycoris import read_oft
 from adapterctl.adapters.kinds.wrappers import EXTRAS, Overshot, read_core, with_extras
-from adapterctl.adapters.names import (
-    NATIVE,
-    get_component,
-    is_component,
-    unwrapped,
-)
+from adapterctl.adapters.names import NATIVE, get_component, is_component, unwrapped
 from adapterctl.adapters.update import Update, read_number
-from adapterctl.architectures.diffusion.registry import (
-    is_denoiser_module,
-)
+from adapterctl.architectures.diffusion.registry import is_denoiser_module
 from adapterctl.containers.checkpoint import Checkpoint
 from adapterctl.dialects.dialect import ReadOptions
-from adapterctl.dialects.diffusion.names import (
-    list_families,
-    split_prefix,
-    standardise_names,
-)
+from adapterctl.dialects.diffusion.names import list_families, split_prefix, standardise_names
 from adapterctl.dialects.peft.config import TARGETING, PeftConfig
 from adapterctl.dialects.peft.keys import has_role
 from adapterctl.dialects.peft.reader import choose_name, find_config
