@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
 from adapterctl.commands.options import Option, Options, list_allowed
@@ -33,7 +33,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values. NaN and infinity, which JSON lacks, become null."""
-        text = json.dumps(self, default=lambda one: {f.name: getattr(one, f.name) for f in fields(one)})
+        text = json.dumps(self, default=_as_json)
         values: dict[str, Any] = json.loads(text, parse_constant=lambda _: None)
         return values
 
@@ -56,6 +56,11 @@ class WriteReport(Report):
     """Each file or folder that was not copied, with the reason. Those of a later input have its path."""
     left_out_header: dict[str, str] = field(default_factory=dict)
     """Each entry of an input's safetensors header that the output lacks, with the reason."""
+
+
+def _as_json(value: Any) -> Any:
+    """A dataclass's fields, or the number in a numpy scalar, which a Python caller may have passed."""
+    return {f.name: getattr(value, f.name) for f in fields(value)} if is_dataclass(value) else value.item()
 
 
 Arguments = ParamSpec("Arguments")
