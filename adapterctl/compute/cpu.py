@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from adapterctl.adapters.formulas import Matrix, divide_by_root
+from adapterctl.adapters.update import Matrix, divide_by_root
 from adapterctl.tensors import F32, TILE, Array, DType, TensorRef, floats, kernel, np
 from adapterctl.tensors.floats import Draws, pick_neighbours
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from adapterctl.adapters.formulas import Matrix
+from adapterctl.adapters.update import Matrix
 from adapterctl.compute.cpu import Cpu
 from adapterctl.errors import Code, UnsupportedError
 from adapterctl.tensors import Array, DType, TensorRef, floats, np

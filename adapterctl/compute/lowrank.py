@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from adapterctl.adapters.formulas import Device, Formula
-from adapterctl.adapters.update import Lora, Update
+from adapterctl.adapters.update import Device, Formula, Lora, Update
 from adapterctl.compute.cpu import Cpu, NumpyCpu
 from adapterctl.compute.statistics import multiply_exactly
 from adapterctl.errors import Code, InputError

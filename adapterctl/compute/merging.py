@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from adapterctl.adapters.formulas import Formula, Matrix
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Formula, Matrix, Update
 from adapterctl.compute.cpu import Cpu, limit_blas_threads
 from adapterctl.compute.measure import Measure, Turns
 from adapterctl.compute.statistics import is_finite

@@ -1,1 +1,1 @@
-"""Models in memory, through peft, transformers and deepspeed, and the calls to llama.cpp."""
+"""Models in memory, through peft, transformers and deepspeed, and in llama.cpp's server."""

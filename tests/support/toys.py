@@ -9,9 +9,8 @@ import sys
 from dataclasses import dataclass
 
 from adapterctl.adapters import kinds
-from adapterctl.adapters.formulas import Formula
 from adapterctl.adapters.kind import Kind
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Formula, Update
 from adapterctl.cli.main import run
 from adapterctl.containers import registry as containers
 from adapterctl.containers.checkpoint import Checkpoint, Container

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from adapterctl.adapters.formulas import Device, Formula, Matrix, load_column
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Device, Formula, Matrix, Update, load_column
 from adapterctl.errors import Code
 from adapterctl.tensors import Shape, TensorRef
 

@@ -6,10 +6,9 @@ import bisect
 import operator
 from dataclasses import dataclass, replace
 
-from adapterctl.adapters.formulas import Device, Formula, Matrix
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
 from adapterctl.adapters.kinds.lycoris import with_core
-from adapterctl.adapters.update import Lora, Update
+from adapterctl.adapters.update import Device, Formula, Lora, Matrix, Update
 from adapterctl.errors import Code
 from adapterctl.tensors import Shape, TensorRef, views
 

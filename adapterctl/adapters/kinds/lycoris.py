@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from adapterctl.adapters.formulas import Device, Formula, Matrix, RowBlocks, load_column
 from adapterctl.adapters.kind import Kind, ModuleFault, Settings, Tensors
-from adapterctl.adapters.update import Update, read_number
+from adapterctl.adapters.update import Device, Formula, Matrix, RowBlocks, Update, load_column, read_number
 from adapterctl.errors import Code
 from adapterctl.tensors import F32, MemoryTensor, Shape, TensorRef, np, views
 from adapterctl.tensors.floats import read_floats

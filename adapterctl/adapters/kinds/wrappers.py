@@ -11,11 +11,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from adapterctl.adapters.formulas import Device, Formula, Matrix, rescale
 from adapterctl.adapters.kind import ModuleFault, Tensors
 from adapterctl.adapters.kinds import KINDS
 from adapterctl.adapters.kinds.lycoris import Oft
-from adapterctl.adapters.update import Difference, Lora, Update, Wrapper
+from adapterctl.adapters.update import Device, Difference, Formula, Lora, Matrix, Update, Wrapper, rescale
 from adapterctl.errors import Code
 from adapterctl.tensors import F32, Shape, TensorRef, has_same_bytes, views
 

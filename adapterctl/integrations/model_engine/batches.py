@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.formulas import Device, Formula, Matrix
 from adapterctl.adapters.names import PEFT_PREFIX, unwrapped
-from adapterctl.adapters.update import Update
+from adapterctl.adapters.update import Device, Formula, Matrix, Update
 from adapterctl.architectures.language.moves import Move
 from adapterctl.architectures.part import Part
 from adapterctl.binding.bind import Binding, Placement, bind

@@ -97,7 +97,7 @@ def test_the_next_run_clears_what_a_killed_conversion_left(monkeypatch, tmp_path
     script, before = tmp_path / "convert_hf_to_gguf.py", {*os.listdir(tmp_path)}
     script.write_text("import os; os.kill(os.getppid(), 9)")
     monkeypatch.setenv("ADAPTERCTL_LLAMA_CPP", str(tmp_path))
-    monkeypatch.setattr("adapterctl.integrations.llama_cpp._PACKAGES", ())
+    monkeypatch.setattr("adapterctl.surgery.merge.llama_cpp._PACKAGES", ())
     options = {"base": tmp_path / "model", "output": tmp_path / "x.gguf", "jobs": 1}
     if not (child := os.fork()):
         try:

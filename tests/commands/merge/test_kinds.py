@@ -121,6 +121,6 @@ def test_weights_of_many_tiles(case, monkeypatch, tmp_path):
     architecture, config = CASES[case]
     base, adapter, wrapped = save_pair(tmp_path, tiny_model(architecture), copy.deepcopy(config))
     monkeypatch.setattr("adapterctl.compute.cpu.Cpu.tile_elements", 80)
-    monkeypatch.setattr("adapterctl.adapters.formulas._BLOCK_ELEMENTS", 14)
+    monkeypatch.setattr("adapterctl.adapters.update._BLOCK_ELEMENTS", 14)
     adapterctl.merge(adapter, base=base, output=tmp_path / "out")
     assert_same_logits(load(tmp_path / "out"), wrapped)
