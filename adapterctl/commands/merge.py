@@ -24,12 +24,7 @@ from adapterctl.quantization import list_encoders, list_formats
 from adapterctl.quantization.codecs import gguf
 from adapterctl.quantization.codecs.gguf import SAME
 from adapterctl.storage.registry import stream_from_hub
-from adapterctl.surgery.merge.llama_cpp import (
-    prepare_conversion,
-    require_modelfile_place,
-    write_converted,
-    write_with_modelfile,
-)
+from adapterctl.surgery.merge import llama_cpp
 from adapterctl.surgery.merge.plan import MergePlan, plan_merge
 from adapterctl.surgery.merge.quantized import measure_base_error
 from adapterctl.surgery.merge.settings import MergeSettings, choose_engine, open_tokenizer, require_layout
@@ -221,9 +216,9 @@ def merge(options: MergeOptions) -> MergeReport:
     destination = replace(destination, recipe=recipe)
     settings = replace(settings, destination=destination, engine=engine, tokenizer=tokenizer)
     converts = destination.is_gguf and not base.parts[0].checkpoint.header
-    planned = prepare_conversion(settings, base) if converts else settings
+    planned = llama_cpp.prepare_conversion(settings, base) if converts else settings
     require_layout(planned, base)
-    modelfile = require_modelfile_place(settings)
+    modelfile = llama_cpp.require_modelfile_place(settings)
     destination.check_early([one.checkpoint for own in (adapters, base.parts) for one in own])
     this = ReceiptMerge(adapterctl.__version__, *name_base(base), [], _list_options(options, settings))
     receipt = record_merge(adapters, base, this, options.again, destination)
@@ -233,9 +228,9 @@ def merge(options: MergeOptions) -> MergeReport:
         add_provenance(plan, adapters, base, receipt)
         judge = _RoundingJudge(plan, adapters, base.label, planned)
         if converts:
-            outcome = write_converted(whole, receipt, settings, judge.require_update)
+            outcome = llama_cpp.write_converted(whole, receipt, settings, judge.require_update)
         else:
-            outcome = write_with_modelfile(plan, settings, judge.require_update)
+            outcome = llama_cpp.write_with_modelfile(plan, settings, judge.require_update)
     in_peft = parts[0].adapters if engine == "model" else [None for _ in adapters]
     report = MergeReport(
         base=base.label,

@@ -23,22 +23,7 @@ from adapterctl.dialects.peft.companions import VIT_NAME
 from adapterctl.dialects.peft.writer import select_exactly
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.execution.destination import Destination
-from adapterctl.integrations.adapters import (
-    TRAINED_WHOLE,
-    Stored,
-    add_layers,
-    choose_adapter,
-    collect_adapter_tensors,
-    collect_resumable_tensors,
-    configs,
-    export_config,
-    find_parameters,
-    make_peft_files,
-    prepare_restoration,
-    read_stored,
-    train_whole,
-    write_adapters,
-)
+from adapterctl.integrations import adapters
 from adapterctl.integrations.tensors import gather_for_writing, is_first_process, is_partitioned, keep_in_step
 from adapterctl.integrations.wrappers import find_engine, is_bound_to_training, make_plain_view, state, unwrap
 from adapterctl.surgery.reader import Reader
@@ -89,7 +74,7 @@ def prepare_lora_llm(
     config.target_modules = select_exactly(targets, modules)
     config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
     model = peft.get_peft_model(base, config)
-    train_whole(model, whole)
+    adapters.train_whole(model, whole)
     _keep_tower_in_checkpoints(model)
     return model
 
@@ -103,7 +88,7 @@ def save_lora_llm(model: Module, output: str | os.PathLike[str], *, force: bool 
     """
 
     destination = Destination(output, force)
-    name = choose_adapter(model, None)
+    name = adapters.choose_adapter(model, None)
     whole = _add_buffers(model, _list_trained_whole(model, name))
     if not whole:
         raise UsageError(
@@ -112,14 +97,14 @@ def save_lora_llm(model: Module, output: str | os.PathLike[str], *, force: bool 
             hint="Make the model with prepare_lora_llm, or save it with peft.",
         )
     writes = is_first_process()
-    files = make_peft_files(
-        gather_for_writing(collect_resumable_tensors(model, name), writes),
-        export_config(model, name),
+    files = adapters.make_peft_files(
+        gather_for_writing(adapters.collect_resumable_tensors(model, name), writes),
+        adapters.export_config(model, name),
     )
     files.companions[VIT_NAME] = gather_for_writing({PEFT_PREFIX + n: t for n, t in whole.items()}, writes)
     with keep_in_step([model]):
         if writes:
-            write_adapters(destination, {"": files})
+            adapters.write_adapters(destination, {"": files})
 
 
 @operation
@@ -131,26 +116,26 @@ def load_lora_llm(model: Module, source: str | os.PathLike[str], *, revision: st
     """
 
     with keep_in_step([model]):
-        name = choose_adapter(model, None) if configs(model) else None
+        name = adapters.choose_adapter(model, None) if adapters.configs(model) else None
         stored = _open_with_tower(model, source, revision, name)
     if name is None:
         name = _NAME
-        model = add_layers(_unwrap_base(model), name, stored.config.values, stored.label, True)
+        model = adapters.add_layers(_unwrap_base(model), name, stored.config.values, stored.label, True)
         _keep_tower_in_checkpoints(model)
     with keep_in_step([model]):
-        load = prepare_restoration(model, name, stored, also=_list_trained_whole(model, name))
+        load = adapters.prepare_restoration(model, name, stored, also=_list_trained_whole(model, name))
         whole = stored.beside.intersection(load.in_base)
         _require_trainable(model, whole)
     load.apply()
-    train_whole(model, whole)
+    adapters.train_whole(model, whole)
     return model
 
 
 def _open_with_tower(
     model: Module, source: str | os.PathLike[str], revision: str | None, name: str | None
-) -> Stored:
+) -> adapters.Stored:
 
-    stored = read_stored(model, Reader(revision=revision).open_adapter(source), name)
+    stored = adapters.read_stored(model, Reader(revision=revision).open_adapter(source), name)
     if not stored.beside:
         raise InputError(
             f"{stored.label} has no {VIT_NAME}, so the tower would keep the values it has",
@@ -181,7 +166,9 @@ def _save_pretrained(model: PeftModel, save_directory: str, *args: Any, **kwargs
             details=partitioned,
             hint="Pass the gathered state_dict, or call live.save_lora_llm in every process.",
         )
-    write_adapters(Destination(path, force=True), {"": Spelled(VIT_NAME, gather_for_writing(named, True))})
+    adapters.write_adapters(
+        Destination(path, force=True), {"": Spelled(VIT_NAME, gather_for_writing(named, True))}
+    )
 
 
 @operation
@@ -193,7 +180,7 @@ def _load_adapter(model: PeftModel, model_id: str, adapter_name: str, *args: Any
         return load()
     source = os.path.join(model_id, kwargs["subfolder"]) if kwargs.get("subfolder") else model_id
     stored = _open_with_tower(model, source, kwargs.get("revision"), _NAME)
-    tower = prepare_restoration(model, _NAME, stored, also=_list_trained_whole(model, _NAME))
+    tower = adapters.prepare_restoration(model, _NAME, stored, also=_list_trained_whole(model, _NAME))
     result = load()
     tower.apply()
     return result
@@ -202,9 +189,9 @@ def _load_adapter(model: PeftModel, model_id: str, adapter_name: str, *args: Any
 def _unwrap_base(model: Module) -> Module:
     """`model` without its wrappers, ready to be given an adapter."""
     base = unwrap(model)
-    if configs(model):
+    if adapters.configs(model):
         raise UsageError(
-            "the model already has an adapter", details=configs(model), hint="Pass a plain base."
+            "the model already has an adapter", details=adapters.configs(model), hint="Pass a plain base."
         )
     if find_engine(model) or is_bound_to_training(base):
         raise UsageError(
@@ -216,7 +203,7 @@ def _unwrap_base(model: Module) -> Module:
 
 def _require_trainable(model: Module, names: Collection[str]) -> None:
     """Raise unless setting `requires_grad` on these tensors of the base would get them trained."""
-    frozen = {name: p for name, p in find_parameters(model, names).items() if not p.requires_grad}
+    frozen = {name: p for name, p in adapters.find_parameters(model, names).items() if not p.requires_grad}
     if packed := [name for name, parameter in frozen.items() if not parameter.is_floating_point()]:
         raise UnsupportedError(
             "the tower is quantized, so it cannot be trained whole",
@@ -234,8 +221,8 @@ def _require_trainable(model: Module, names: Collection[str]) -> None:
 
 def _list_trained_whole(model: Module, adapter_name: str) -> list[str]:
     """The plain names of the base's parameters that are or were trainable, and are not the adapter's."""
-    earlier = getattr(unwrap(model, keep_peft=False), TRAINED_WHOLE, ())
-    in_adapter = {id(tensor) for tensor in collect_adapter_tensors(model, adapter_name).values()}
+    earlier = getattr(unwrap(model, keep_peft=False), adapters.TRAINED_WHOLE, ())
+    in_adapter = {id(tensor) for tensor in adapters.collect_adapter_tensors(model, adapter_name).values()}
     return [
         name
         for name, tensor in state(model, keep_peft=False).items()
@@ -261,7 +248,7 @@ def _collect_tower_state(
 
     A trainer passes the `gathered` state dict of a sharded model. Empty if that has no tower.
     """
-    names = getattr(unwrap(model, keep_peft=False), TRAINED_WHOLE, ())
+    names = getattr(unwrap(model, keep_peft=False), adapters.TRAINED_WHOLE, ())
     if gathered is None:
         return _add_buffers(model, _list_trained_whole(model, adapter_name))
     with contextlib.suppress(UnsupportedError):  # FSDP hides the parameters.

@@ -14,15 +14,8 @@ from adapterctl.errors import Code, InputError
 from adapterctl.errors.findings import note
 from adapterctl.plan.plan import Content, Plan, TensorFile
 from adapterctl.plan.provenance import HUB_ID, TAGS, count_tags, edit_card_fields, parse_object
+from adapterctl.storage import names
 from adapterctl.storage.files import InputFile
-from adapterctl.storage.names import (
-    ADAPTER_CONFIG,
-    HEADER_RECEIPT,
-    HUB_SNAPSHOT,
-    MODEL_CARD,
-    MODEL_CONFIG,
-    PIPELINE_INDEX,
-)
 from adapterctl.storage.text import encode_json, read_text
 
 _PATH_IN_TEXT = re.compile(
@@ -55,9 +48,9 @@ def remove_local_paths(plan: Plan) -> None:
         last = name.rpartition("/")[2]
         if isinstance(content, TensorFile):
             _clean_header(plan, content)
-        elif last == MODEL_CARD:
+        elif last == names.MODEL_CARD:
             _clean_card(plan, name)
-        elif last == PIPELINE_INDEX or (last.endswith(".json") and "config" in last):
+        elif last == names.PIPELINE_INDEX or (last.endswith(".json") and "config" in last):
             _clean_config(plan, name)
         elif last.endswith((".yaml", ".yml", ".toml")) and _PATH_IN_TEXT.search(_read_text(content)):
             note(Code.LOCAL_PATH, f"{name} keeps a local path, which its loader may need")
@@ -98,7 +91,7 @@ def _clean_fields(value: Any, is_needed: _IsNeeded, removed: list[str], above: s
             cleaned[field] = _clean_fields(item, is_needed, removed, field)
         else:
             removed.append(field)
-            cached = HUB_SNAPSHOT.search(item) if isinstance(item, str) else None
+            cached = names.HUB_SNAPSHOT.search(item) if isinstance(item, str) else None
             if cached and not cached[4] and field.endswith("name_or_path"):
                 cleaned[field] = f"{cached[1]}/{cached[2]}"
     return cleaned
@@ -110,13 +103,13 @@ def _clean_config(plan: Plan, name: str) -> None:
     if not (values := parse_object(text)):
         _replace_text(plan, name, text, _PATH_IN_TEXT.sub(_HIDDEN, text))
         return
-    is_known = has_known_loader(values) if last == MODEL_CONFIG else is_library_file(last)
-    is_known = (is_known or last == ADAPTER_CONFIG) and "auto_map" not in values
+    is_known = has_known_loader(values) if last == names.MODEL_CONFIG else is_library_file(last)
+    is_known = (is_known or last == names.ADAPTER_CONFIG) and "auto_map" not in values
     modules = [f for n, f in plan.files.items() if n.startswith(folder + slash) and n.endswith(".py")]
     kept: list[str] = []
 
     def is_needed(above: str, field: str) -> bool:
-        if last == ADAPTER_CONFIG and field == "base_model_name_or_path":
+        if last == names.ADAPTER_CONFIG and field == "base_model_name_or_path":
             return True
         code = "" if is_known else "".join(map(_read_text, modules))
         if _OWN_NAME.fullmatch(field):  # Loaders overwrite the outermost one.
@@ -130,7 +123,7 @@ def _clean_config(plan: Plan, name: str) -> None:
 
     removed: list[str] = []
     cleaned = _clean_fields(values, is_needed, removed)
-    if last == ADAPTER_CONFIG and cleaned.pop("data", None):  # mlx-lm's name for the data set's folder.
+    if last == names.ADAPTER_CONFIG and cleaned.pop("data", None):  # mlx-lm's name for the data set's folder.
         removed.append("data")
     if removed:
         plan.files[name] = encode_json(cleaned)
@@ -143,7 +136,7 @@ def _clean_header(plan: Plan, file: TensorFile) -> None:
     cleaned = {}
     for key, value in file.metadata.items():
         old = value.value if isinstance(value, Entry) and value.kind == STRING else value
-        if not isinstance(old, str) or key == HEADER_RECEIPT or key.startswith("tokenizer."):
+        if not isinstance(old, str) or key == names.HEADER_RECEIPT or key.startswith("tokenizer."):
             cleaned[key] = value
         elif (new := _clean_entry(key, old)) is None:
             plan.left_out_header[key] = "names local files or folders"
