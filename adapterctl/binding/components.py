@@ -20,7 +20,7 @@ from adapterctl.dialects.diffusion.names import (
 )
 from adapterctl.errors import Code
 from adapterctl.errors.findings import note
-from adapterctl.models.networks import Network
+from adapterctl.models.model import Network
 from adapterctl.tensors import views
 
 _KOHYA_PREFIXES = {

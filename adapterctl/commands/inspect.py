@@ -43,8 +43,7 @@ from adapterctl.dialects.registry import detect, is_plain_model, read_adapter
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import Finding, convert_error, keep_log, log, note
 from adapterctl.execution.threads import parallel_map
-from adapterctl.models.model import Model, open_local_base, open_pipeline
-from adapterctl.models.networks import find_networks
+from adapterctl.models.model import Model, find_networks, open_local_base, open_pipeline
 from adapterctl.plan.provenance import (
     ReceiptMerge,
     find_training_base,

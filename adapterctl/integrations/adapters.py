@@ -142,7 +142,7 @@ def collect_resumable_tensors(model: torch.nn.Module, name: str) -> dict[str, to
 
 
 def make_peft_files(tensors: dict[str, TensorRef], values: dict[str, Any]) -> Spelled:
-    return Spelled(WEIGHTS_NAME, tensors, side_files={ADAPTER_CONFIG: encode_json(values)})
+    return Spelled(WEIGHTS_NAME, tensors, side_files={ADAPTER_CONFIG: encode_json(values)}, config=values)
 
 
 def write_adapters(destination: Destination, adapters: Mapping[str, Spelled]) -> None:

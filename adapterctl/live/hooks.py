@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -156,7 +156,7 @@ class AdapterHooks:
         )
         taken = {
             name: {
-                c: _Holding(take(tensors), export_config(self._models[c], name))
+                c: make_peft_files(take(tensors), export_config(self._models[c], name))
                 for c, tensors in parts.items()
             }
             for name, parts in held.items()
@@ -223,13 +223,6 @@ class AdapterHooks:
                     parameter.data = parameter.data.float()
 
 
-class _Holding(NamedTuple):
-    """What one model holds of an adapter."""
-
-    tensors: dict[str, TensorRef]
-    config: dict[str, Any]
-
-
 def _name_models(
     models: torch.nn.Module | Mapping[str, torch.nn.Module], layout: str
 ) -> dict[str, torch.nn.Module]:
@@ -252,10 +245,10 @@ def _name_models(
     return {component: models}
 
 
-def _spell_folder(name: str, parts: Mapping[str, _Holding], layout: str) -> dict[str, Spelled]:
+def _spell_folder(name: str, parts: Mapping[str, Spelled], layout: str) -> dict[str, Spelled]:
     """The files of the adapter `name`, by their places in its folder."""
     if layout == "peft":
-        return {f"{c}/" if c else "": make_peft_files(*part) for c, part in parts.items()}
+        return {f"{c}/" if c else "": part for c, part in parts.items()}
     adapters = {
         component: PEFT.read(
             Checkpoint(f"the adapter {name}", "memory", part.tensors), ReadOptions(config=part.config)

@@ -2,7 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -27,16 +29,61 @@ from adapterctl.dialects.diffusion.names import (
 from adapterctl.dialects.diffusion.native import list_unknown_names
 from adapterctl.dialects.diffusion.own_spelling import fuse_weights, spell_alike, write_as_read
 from adapterctl.dialects.registry import DIALECTS, READABLE
-from adapterctl.errors import Code, InputError, UnsupportedError
+from adapterctl.errors import Code, InputError, OutputError, UnsupportedError
 from adapterctl.errors.findings import doubt, require_no_doubts
 from adapterctl.execution.destination import Destination
-from adapterctl.execution.spill import Spill
 from adapterctl.execution.threads import map_with_progress
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_adapters
 from adapterctl.surgery.verdict import Bases, bind_to_named_base, heed_adapter, heed_mlx
-from adapterctl.tensors import F32, DType, Shape, TensorRef, has_same_bytes, views
-from adapterctl.tensors.floats import read_floats
+from adapterctl.tensors import F32, Array, DType, Shape, TensorRef, has_same_bytes, views
+from adapterctl.tensors.floats import as_bytes, read_floats
+
+_IN_MEMORY = 1 << 23
+
+
+class Spill:
+    """A nameless temporary file, which keeps computed tensors out of memory until they are written."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination, folder = destination, destination.target.scratch_folder
+        self.file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder) if folder else None)  # noqa: SIM115
+        self.lock = threading.Lock()
+
+    def close(self) -> None:
+        self.file.close()
+
+    def keep(self, values: Array) -> TensorRef:
+        """Store float32 `values`. Safe to call from several threads."""
+        data = as_bytes(values)
+        try:
+            with self.lock:
+                offset = self.file.seek(0, 2)
+                self.file.write(data)
+        except OSError as error:
+            raise OutputError(
+                f"{self._destination.label} cannot be written: {error.strerror or error}",
+                hint="Choose a folder that you may write to, on a disk with room for twice the output.",
+            ) from error
+        return _Spilled(values.shape, self, offset)
+
+    @contextlib.contextmanager
+    def keep_tiles(self, tiles: Iterable[Array]) -> Iterator[TensorRef]:
+        """Store tiles that are slow to compute and needed often, in a file of their own."""
+        with contextlib.closing(Spill(self._destination)) as spill:
+            yield views.join([spill.keep(tile) for tile in tiles])
+
+
+class _Spilled(TensorRef):
+    def __init__(self, shape: Shape, spill: Spill, offset: int) -> None:
+        super().__init__(F32, shape)
+        self._spill, self._offset = spill, offset
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        with self._spill.lock:
+            self._spill.file.seek(self._offset + offset)
+            self._spill.file.readinto(buffer)
+
 
 _LINEAR = re.compile(r"\w+_proj|to_[qkv]|[qkvo]|query|key|value|query_key_value|dense\w*|c_attn|c_fc|lm_head")
 Term = tuple[Update, float]

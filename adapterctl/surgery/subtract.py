@@ -24,8 +24,7 @@ from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.execution.destination import Destination
 from adapterctl.execution.threads import parallel_map
-from adapterctl.models.model import Model
-from adapterctl.models.networks import Network
+from adapterctl.models.model import Model, Network
 from adapterctl.plan.plan import Plan
 from adapterctl.plan.side_files import carry_difference
 from adapterctl.plan.trained_config import doubt_tuned_config

@@ -19,8 +19,7 @@ from adapterctl.dialects.dialect import WriteOptions, doubt_bundled, refuse_any
 from adapterctl.dialects.diffusion.names import is_for_diffusion, refuse_unknown_names
 from adapterctl.errors import AdapterctlError, Code, InputError, UsageError
 from adapterctl.errors.findings import doubt, note
-from adapterctl.models.model import Model, list_components, open_base, open_inner_base
-from adapterctl.models.networks import Network
+from adapterctl.models.model import Model, Network, list_components, open_base, open_inner_base
 from adapterctl.plan.side_files import list_model_files
 from adapterctl.quantization import outline_base
 from adapterctl.storage.files import Folder

@@ -7,7 +7,7 @@ import torch
 
 import adapterctl
 from adapterctl.compute import lowrank
-from adapterctl.execution import spill
+from adapterctl.surgery import factorise
 from tests.support.files import P, Q, factors, random, read_tensors, write_adapter, write_base
 
 
@@ -33,7 +33,7 @@ def test_extract_never_holds_a_large_difference(tmp_path):
 
 def test_ties_holds_no_tile_for_each_adapter(monkeypatch, tmp_path):
     monkeypatch.setattr(lowrank, "_HELD_ELEMENTS", 1 << 17)
-    monkeypatch.setattr(spill, "_IN_MEMORY", 1)
+    monkeypatch.setattr(factorise, "_IN_MEMORY", 1)
     adapters = [write_adapter(tmp_path / f"{n}", factors(Q, 512, 512, seed=2 * n)) for n in range(16)]
     options = {"method": "ties", "density": 0.5, "rank": 2, "output": tmp_path / "out"}
     _, few, many = (measure_peak(adapterctl.combine, adapters[:count], **options) for count in (2, 2, 16))

@@ -26,8 +26,7 @@ from adapterctl.storage.names import MODEL_CONFIG
 from adapterctl.text import counted
 
 if TYPE_CHECKING:
-    from adapterctl.integrations.trial.comparison import Outputs, Trial
-    from adapterctl.integrations.trial.models import Recipe
+    from adapterctl.integrations.trial.comparison import Outputs, Recipe, Trial
 
 # The divergence grows with the square of a small change, so half of an update is a quarter of it.
 _MUCH_LOST = 0.2
@@ -71,7 +70,7 @@ def _require_references(examples: Sequence[Example], options: CheckOptions, purp
 def _prepare_recipes(
     parts: Sequence[MergedPart], merged: Checkpoint | None, options: CheckOptions
 ) -> Iterator[list[Recipe]]:
-    from adapterctl.integrations.trial.models import Recipe, choose_loading, silence_transformers
+    from adapterctl.integrations.trial.comparison import Recipe, choose_loading, silence_transformers
 
     base = parts[0].base.checkpoint
     groups = [[base, *(one.checkpoint for one in part.adapters if not one.holds_base)] for part in parts]

@@ -158,7 +158,7 @@ def _start_engine(adapters: Sequence[Adapter], base: Model, settings: MergeSetti
     with join_group(settings.destination.distributed) as group:
         if group.size > 1:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Read when DeepSpeed is imported, as peft may do.
-        from adapterctl.integrations.model_engine.batches import bind_with_peft, make_repeatable
+        from adapterctl.integrations.model_engine.layers import bind_with_peft, make_repeatable
         from adapterctl.integrations.model_engine.skeleton import LayerMemory, PartitionedMemory
 
         def bind_layers(own: Sequence[Adapter], base: Part) -> list[Binding]:

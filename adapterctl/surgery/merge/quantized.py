@@ -20,8 +20,7 @@ from adapterctl.containers.sources import STEP_NAME
 from adapterctl.errors import Code, InputError, UnsupportedError, UsageError
 from adapterctl.errors.findings import doubt, note
 from adapterctl.execution.threads import map_with_progress, parallel_map
-from adapterctl.models.model import find_own_base
-from adapterctl.models.networks import Network, find_networks
+from adapterctl.models.model import Network, find_networks, find_own_base
 from adapterctl.plan.merged_model import MergedPart
 from adapterctl.plan.plan import Merge, Step, copy_step, quantize_step
 from adapterctl.quantization import as_computed, keep_floats, list_encoders, list_formats, restore_settings

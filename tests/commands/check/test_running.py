@@ -8,7 +8,7 @@ import transformers as tf
 
 import adapterctl
 from adapterctl.checks.prompts import read_prompts
-from adapterctl.integrations.trial import cases, comparison, models
+from adapterctl.integrations.trial import cases, comparison
 from tests.support import multimodal
 from tests.support.live_models import save_base, tokenizer
 from tests.support.models import load, lora, tiny_model, trained
@@ -189,7 +189,7 @@ def test_a_model_that_does_not_fit_still_runs(bytes_per_value, how, check, monke
     merge(tmp_path)
     right = check().run
     values = sum(parameter.numel() for parameter in tiny_model().parameters())
-    monkeypatch.setattr(models, "count_free_bytes", lambda device: bytes_per_value * values)
+    monkeypatch.setattr(comparison, "count_free_bytes", lambda device: bytes_per_value * values)
     report = check()
     assert report.ok and how in report.notes[-1] and report.run.kept > 0.98
     assert report.run.base_kl == pytest.approx(right.base_kl, rel=0.3)

@@ -154,7 +154,7 @@ def test_the_bytes_do_not_depend_on_the_threads_or_on_spilling(tmp_path, monkeyp
     two_models(tmp_path, tiny_model(hidden_size=64, intermediate_size=96))
     extract(tmp_path, rank=2, jobs=1)
     first = snapshot(tmp_path / "out")
-    monkeypatch.setattr("adapterctl.execution.spill._IN_MEMORY", 1)
+    monkeypatch.setattr("adapterctl.surgery.factorise._IN_MEMORY", 1)
     extract(tmp_path, rank=2, jobs=3, force=True)
     assert snapshot(tmp_path / "out") == first
     assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "out", "tuned"]
