@@ -37,6 +37,7 @@ Parts = dict[str, str]
 """One module's keys, by role."""
 
 _ADAPTER_TENSOR = re.compile(r"(^|\.)(lora|hada|lokr)[_.]")
+_IN_PEFT_MODEL = re.compile(r"base_model\.(model\.|\w+$)")  # UniLoRA saves only what its layers share.
 _TRAINING_AID = re.compile(r"velora|monteclora")
 _OTHER_HEADS = ("sequence_summary", "logits_proj", "final_layer")
 _HEADS = {
@@ -59,7 +60,7 @@ def _holds_other_method(checkpoint: Checkpoint) -> bool:
     """Whether it has tensors of a method without a formula, by the config beside it or by peft's prefix."""
     stated = read_leniently(checkpoint.folder, ADAPTER_CONFIG) if checkpoint.folder else None
     own = str(as_section(stated).get("peft_type", "LORA")).strip().upper()
-    wrapped = [key for key in checkpoint.tensors if PEFT_PREFIX in key]
+    wrapped = [key for key in checkpoint.tensors if _IN_PEFT_MODEL.search(key)]
     suspects = dict.fromkeys(FIRST_RELEASE_OF, wrapped) | {own: list(checkpoint.tensors)}
     return any(_has_tensors_of(method, keys) for method, keys in suspects.items() if method not in KINDS)
 

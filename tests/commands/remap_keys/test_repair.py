@@ -13,6 +13,7 @@ from tests.support.faithful import assert_faithful
 from tests.support.files import UP, P, Q, factors, random, read_json, read_tensors, write_adapter, write_base
 from tests.support.models import _DECODER, assert_same_logits, lora, save_pair, tiny_model, trained
 from tests.support.peft_loading import load_strictly, rewrite_keys
+from tests.support.peft_methods import method_config
 
 DAMAGE = {
     "compiled": lambda key: f"_orig_mod.{key}",
@@ -121,8 +122,9 @@ def test_another_method_is_written_as_an_adapter_whatever_its_file_was_called(
     assert_same_logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "out"), wrapped)
 
 
-def test_another_method_away_from_its_config_is_no_plain_model(model, tmp_path):
-    _, adapter, wrapped = save_pair(tmp_path, model, copy.deepcopy(OTHER_METHODS["oft"]))
+@pytest.mark.parametrize("method", ["OFT", "UNILORA"])
+def test_another_method_away_from_its_config_is_no_plain_model(method, model, tmp_path):
+    _, adapter, wrapped = save_pair(tmp_path, model, method_config(method))
     lone = (adapter / "adapter_model.safetensors").rename(tmp_path / "model.safetensors")
     with pytest.raises(adapterctl.AdapterctlError, match="--config"):
         adapterctl.remap_keys(lone, output=tmp_path / "out")
