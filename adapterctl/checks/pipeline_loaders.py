@@ -99,14 +99,15 @@ def _check_formulas(adapter: Adapter) -> Iterator[Finding]:
 
 
 def _check_either(adapter: Adapter, family: Denoiser | None, spellings: list[Written]) -> Iterator[Finding]:
-    """The makers' code reads native names, and LyCORIS its own prefix, so those have a loader in any case."""
+    """The makers' code reads native names, and a trainer its own, so those have a loader in any case."""
     if family is None or not adapter.list_modules():
         return
+    of_trainers = ("lycoris_", "lora_unet_") if family.is_trained_under_diffusers_names else ("lycoris_",)
     skipped = [
         written
         for written in list_skipped_by_diffusers(spellings, family)
         if is_transformer(written.component)
-        and written.prefix != "lycoris_"
+        and written.prefix not in of_trainers
         and written.ending.startswith("lora_down")
         and not family.list_rules_for_native(written.path)
         and not is_read_by_comfy(written, family)

@@ -108,6 +108,13 @@ def test_conversions(bases, tmp_path):
         assert {f"{module}.weight" for module in written} <= denoisers.single_file(bases.name).keys()
 
 
+def test_a_conversion_to_the_names_of_a_pipeline_passes_the_check(bases, tmp_path):
+    (lora, expected), output = save_lora(bases.name, "diffusers", tmp_path), tmp_path / "kohya.safetensors"
+    adapterctl.remap_keys(lora, to="kohya", base=bases.pipeline, output=output)
+    assert adapterctl.check(output, base=bases.pipeline).ok
+    assert_close(bases.merge_into_folder(output), expected)
+
+
 def test_two_spellings_combine(bases, tmp_path):
     (first, one), (second, two) = (
         save_lora(bases.name, spelling, tmp_path, seed)
