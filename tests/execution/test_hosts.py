@@ -64,14 +64,29 @@ def assert_clean_end(hosts, survivors, s3, key, folder):
         assert hosts.launchers[number].wait(deadline - time.monotonic()) != 0
         message = f"process {1 - number} of 2 was killed or cannot be reached"
         assert message in (folder / f"host{number}.log").read_text()
-    assert not s3.snapshot(f"{key}/lost") and not list(folder.rglob("lost"))
-    if 0 in survivors:
-        assert not s3.list_uploads(key) and not list(folder.rglob(".lost*"))
+    shown = [name for name in s3.snapshot(f"{key}/lost") if not name.startswith(".journal-")]
+    assert not shown and not list(folder.rglob("lost"))
+
+
+@pytest.fixture
+def assert_rerun_completes(s3, key, proxy, cli, tmp_path, monkeypatch):
+    """The interrupted merge has kept its stage, which the same command finishes and clears."""
+
+    def rerun(way):
+        folder = tmp_path / ("node0" if way == "apart" else "")
+        monkeypatch.chdir(folder)
+        assert cli(*make_case("merge", way, key)["line"].format(case="lost").split()).status == 0
+        assert cli(*JOBS["merge"].format("").split(), "-o", "whole").status == 0
+        found = s3.snapshot(f"{key}/lost") if way == "bucket" else snapshot(folder / "lost")
+        assert found == snapshot(folder / "whole")
+        assert not s3.list_uploads(key) and not list(tmp_path.rglob(".lost*"))
+
+    return rerun
 
 
 @pytest.mark.parametrize(("launcher", "last_way"), [("deepspeed", "bucket"), ("torchrun", "shared")])
 def test_results_equal_one_process_until_the_link_drops(
-    hosts, s3, key, tmp_path, cli, monkeypatch, launcher, last_way
+    hosts, s3, key, tmp_path, cli, monkeypatch, assert_rerun_completes, launcher, last_way
 ):
     cases = {"run": {"train": "qwen2"}}
     cases |= {f"{job}-{way}": make_case(job, way, key) for job in JOBS for way in WAYS}
@@ -84,6 +99,7 @@ def test_results_equal_one_process_until_the_link_drops(
     wait_for(["stalled-0", "stalled-1"], hosts, tmp_path)
     hosts.drop_link()
     assert_clean_end(hosts, (0, 1), s3, key, tmp_path)
+    assert_rerun_completes(last_way)
 
     monkeypatch.chdir(tmp_path)
     for job, line in JOBS.items():
@@ -104,8 +120,11 @@ def test_results_equal_one_process_until_the_link_drops(
 
 
 @pytest.mark.parametrize(("launcher", "way", "dead"), [("deepspeed", "apart", 1), ("torchrun", "bucket", 0)])
-def test_the_other_host_ends_when_one_dies(hosts, s3, key, tmp_path, launcher, way, dead):
+def test_the_other_host_ends_when_one_dies(
+    hosts, s3, key, tmp_path, assert_rerun_completes, launcher, way, dead
+):
     hosts.launch(launcher, {"lost": make_case("merge", way, key) | {"stalls": True}}, tmp_path)
     wait_for(["stalled-0", "stalled-1"] if way == "bucket" else ["stalled-0"], hosts, tmp_path)
     hosts.kill(dead)
     assert_clean_end(hosts, [1 - dead], s3, key, tmp_path)
+    assert_rerun_completes(way)
