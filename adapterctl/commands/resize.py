@@ -67,11 +67,6 @@ def _note_limits(read: Adapter, factored: dict[str, Update]) -> None:
     if not all(update.is_additive for update in factored.values()):
         note(Code.KEPT_AS_IS, "DoRA's magnitudes are kept, and the error is that of the low-rank part")
     if read.method in ("LOHA", "LOKR"):
-        note(
-            Code.KIND_CHANGED, f"the result is a LoRA, as {read.method}'s own form has no closest smaller one"
-        )
+        note(Code.KIND_CHANGED, f"the result is a LoRA, because {read.method} has no closest smaller form")
     if passed := [name for name in read.updates if name not in factored]:
-        note(
-            Code.KEPT_AS_IS,
-            f"kept as they are, since they have no rank to lower: {', '.join(first_few(passed, 2))}",
-        )
+        note(Code.KEPT_AS_IS, f"these have no rank to lower, and are kept: {', '.join(first_few(passed, 2))}")

@@ -118,7 +118,8 @@ def _list_quantized_in_training(base: Part, adapters: Sequence[Adapter]) -> list
 
 
 def _explain_no_layer(label: str, flag: str) -> UnsupportedError:
-    return UnsupportedError(f"{label} has no linear layer to quantize", hint=f"Leave out {flag}.")
+    hint = f"Leave out {flag}, or try another format."
+    return UnsupportedError(f"{label} has no linear layer that its loader takes in this format", hint=hint)
 
 
 def measure_base_error(model: MergedPart, jobs: int | None) -> float | None:
@@ -153,10 +154,7 @@ def quantize_model(model: MergedPart, settings: MergeSettings) -> list[Step]:
     merges = {s.name: merge for s in filter(_has_floats, steps) if (merge := _as_linear(s, base, encoder))}
     chosen, encoder, skipped, left = _choose_weights(layers, merges, base, encoder)
     if not chosen:
-        raise UnsupportedError(
-            f"{base.label} has no layer that transformers loads as {format}",
-            hint="Try another format, or leave out --quantize.",
-        )
+        raise _explain_no_layer(base.label, "--quantize")
     dtype = next(step.slots[0].dtype for step in steps if step.name == chosen[0])
     model.config["quantization_config"] = encoder.make_config_entry(dtype, skipped)
     note(Code.QUANTIZED, f"{counted(len(chosen), 'weight')} quantized to {format}")
@@ -188,8 +186,9 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Part, encode
     groups = {module: [name] for module, name in layers.linear.items()}
     if encoder.takes_experts:
         groups |= layers.experts | {module: [name] for module, name in layers.grouped.items()}
-    shapes = {name: merges[name].source.shape for own in groups.values() for name in own if name in merges}
-    encoder = encoder.adapt_to(list(shapes.values()))
+    shapes = {name: merge.source.shape for name, merge in merges.items()}
+    served = groups.keys() - _list_unserved(list(groups), [])  # What stays in floats must not pick the form.
+    encoder = encoder.adapt_to([shapes[name] for module in served for name in groups[module] & shapes.keys()])
     if not encoder.takes_experts:
         groups = {module: [name] for module, name in layers.linear.items()}
 
@@ -221,10 +220,9 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Part, encode
 
 
 def _list_unserved(modules: list[str], left: list[str]) -> list[str]:
-    """The towers, which vLLM often builds without scales, and what it fuses with a layer that is `left`."""
-    unserved = {module for module in modules if _TOWER.search(module)}
-    if len(unserved) == len(modules):
-        unserved = set()
+    """List the towers, which vLLM often builds without scales, and what it fuses with a `left` layer."""
+    towers = set(filter(_TOWER.search, modules))
+    unserved = towers if len(towers) < len(modules) else set()
     for parent, _, leaf in (module.rpartition(".") for module in left):
         unserved.update(f"{parent}.{one}" for group in _FUSED_BY_VLLM if leaf in group for one in group)
     unserved.difference_update(left)
