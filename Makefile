@@ -73,7 +73,7 @@ benchmark: kernel
 SWEEP := .venv-sweep
 $(SWEEP)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(SWEEP)
-	$(SWEEP)/bin/pip install --quiet --editable '.[bitsandbytes]' torchvision timm scipy
+	$(SWEEP)/bin/pip install --quiet --editable '.[bitsandbytes]' torchvision timm scipy compressed-tensors
 	touch $@
 
 sweep: $(SWEEP)/.ready

@@ -102,6 +102,11 @@ class Part:
     def modules(self) -> frozenset[str]:
         return frozenset(module for name in self.memory_names for module in parents(name))
 
+    def is_torch_attention(self, module: str) -> bool:
+        """Whether it is a MultiheadAttention, which never calls its out_proj. A loader may take one apart."""
+        stored = self.stored.get(module + _IN_PROJECTION)
+        return stored is not None and stored not in self.architecture.converted
+
     @functools.cached_property
     def patterns(self) -> frozenset[str]:
         """The names in memory, with each layer's number as `*`."""

@@ -92,9 +92,8 @@ def _layer(base: Part, name: str, tensor: TensorRef, is_table: bool) -> Layer:
     is_doubtful = is_doubtful or (len(tensor.shape) == 2 and known in ("embedding", "other", "grouped"))
     if last != "weight" or not tensor.dtype.is_float or (is_doubtful and not is_table):
         return "other"
-    if f"{module.rpartition('.')[0]}.in_proj_weight" in base.stored:
-        return "other"  # MultiheadAttention never calls its out_proj, so factors there would do nothing.
-    if len(tensor.shape) not in (2, 4) or min(tensor.shape[:2]) < 2:
+    is_idle = base.is_torch_attention(module.rpartition(".")[0])
+    if is_idle or len(tensor.shape) not in (2, 4) or min(tensor.shape[:2]) < 2:
         return "other"
     return "conv1d" if len(tensor.shape) == 2 and is_conv1d(base, module) else "linear"
 

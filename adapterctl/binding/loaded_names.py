@@ -26,7 +26,8 @@ class LoadedNames:
 
     @functools.cached_property
     def modules(self) -> frozenset[str]:
-        return self.list_modules()
+        outline = self._architecture.outline
+        return self.list_modules().union(outline.namesakes if outline else ())
 
     def list_modules(self, all_experts: bool = True) -> frozenset[str]:
         """List the modules, perhaps with only the first expert of each layer, as the others are thousands."""

@@ -506,7 +506,7 @@ def _check_bypassed_modules(binding: Binding) -> Iterator[Finding]:
         parent, _, last = module.rpartition(".")
         if last in ("dt_proj", "conv1d"):
             return f"{parent}.A_log" in base.stored
-        return last == "out_proj" and f"{parent}.in_proj_weight" in base.stored and parent not in bound
+        return last == "out_proj" and base.is_torch_attention(parent) and parent not in bound
 
     modules = [m for m, u in adapter.updates.items() if is_bypassed(binding.names[m]) and not _is_idle(u)]
     if modules and adapter.dialect.loaded_by_peft:

@@ -120,11 +120,21 @@ def _config(model, way):
     else:
         targets = [module for module in modules.values() if isinstance(module, (torch.nn.Linear, Conv1D))]
         settings = {"target_modules": "all-linear", "task_type": "SEQ_CLS" if way == "classifier" else None}
-        if any(name.endswith("A_log") for name in model.state_dict()):  # peft refuses these in Mamba layers.
-            settings["exclude_modules"] = ["out_proj", "conv1d"]
+        settings["exclude_modules"] = _list_untrainable(model) or None
     if not targets:
         raise NotApplicable
     return peft.LoraConfig(r=2, lora_alpha=6, **settings)
+
+
+def _list_untrainable(model):
+    """The layers that the model never calls, and those that peft refuses in a Mamba model."""
+    modules = dict(model.named_modules())
+    names = [
+        f"{name}.out_proj" for name, one in modules.items() if isinstance(one, torch.nn.MultiheadAttention)
+    ]
+    if any(name.endswith("A_log") for name in model.state_dict()):
+        names += [name for name in modules if name.endswith((".out_proj", ".conv1d", ".dt_proj"))]
+    return names
 
 
 def _draw_layers(model, draws):
@@ -136,12 +146,11 @@ def _draw_layers(model, draws):
     }
     uses = Counter(id(module.weight) for module in layers.values())
     tied = [name for name, module in layers.items() if uses[id(module.weight)] > 1]
-    has_mamba = any(name.endswith("A_log") for name in model.state_dict())
+    untrainable = _list_untrainable(model)
     others = [
         name
         for name, module in layers.items()
-        if name not in tied and not isinstance(module, torch.nn.Embedding)
-        if not (has_mamba and name.endswith("out_proj"))
+        if name not in (*tied, *untrainable) and not isinstance(module, torch.nn.Embedding)
     ]
     return [
         name
@@ -181,9 +190,12 @@ def _judge_case(case, way, output):
 
 def _load_strictly(folder, case, is_same_class=True):
     """As the class that its config names. A new class may leave the base's old head unused."""
-    name = read_json(folder / "config.json")["architectures"][0]
+    config, settings = read_json(folder / "config.json"), {}
+    if config.get("quantization_config", {}).get("quant_method") == "compressed-tensors":
+        settings["quantization_config"] = tf.CompressedTensorsConfig(dequantize=True)
+    name = config["architectures"][0]
     assert name == type(case.expected).__name__, f"the config names {name}"
-    model, info = getattr(tf, name).from_pretrained(folder, output_loading_info=True)
+    model, info = getattr(tf, name).from_pretrained(folder, output_loading_info=True, **settings)
     faults = [*info["missing_keys"], *info["mismatched_keys"]]
     if is_same_class and info["unexpected_keys"]:
         own = type(model).from_pretrained(case.base, output_loading_info=True)[1]

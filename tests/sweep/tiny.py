@@ -122,6 +122,9 @@ def tiny_model(model_type, tied=None):
         for parameter in model.parameters():  # Zeros and ones would hide a tensor in the wrong place.
             if parameter.is_floating_point():
                 parameter.copy_(parameter.nan_to_num(0, 0, 0).clamp(-2, 2) + torch.randn_like(parameter) / 20)
+        for tensor in model.state_dict().values():  # A real checkpoint fills such buffers.
+            if tensor.is_floating_point() and tensor.dim() > 1 and not tensor.any():
+                tensor.normal_()
     return model.eval()
 
 

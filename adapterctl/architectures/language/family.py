@@ -34,6 +34,8 @@ class Outline:
         self.labels: str | None = entry.get("labels")
         """The layer with one output for each label."""
         self.transposed_experts: bool = entry.get("transposed_experts", False)
+        self.namesakes: list[str] = entry.get("namesakes", [])
+        """The modules without tensors whose names end as a layer's does. peft fails on such a target."""
         self.layers = {name: kind for kind, names in entry["layers"].items() for name in names}
 
     def find_layer(self, module: str) -> str | None:

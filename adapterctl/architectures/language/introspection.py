@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import base as quantizers
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from adapterctl.adapters.names import pattern_of
+from adapterctl.adapters.names import parents, pattern_of
 
 _FLAG = "tie_word_embeddings"
 _LABELS = 37  # No other size of a model is likely to be this one.
@@ -74,6 +74,7 @@ def describe_class(config: Any, class_name: str, is_exact: bool = True) -> dict[
     description = {
         "prefix": model.base_model_prefix,
         "layers": _list_layers(model, tied if may_be_tied else model, is_exact),
+        "namesakes": _list_namesakes(model),
         "rules": [_describe_rule(transform, model, is_exact) for transform in transforms],
         "peft_renames": get_checkpoint_conversion_mapping(model.config.model_type) is not None,
         "ties": ties,
@@ -178,6 +179,13 @@ def _list_layers(model: Any, tied: Any, is_exact: bool) -> dict[str, list[str]]:
     for name, kinds in classes.items():
         layers[kinds.pop() if len(kinds) == 1 else "mixed"].append(name)
     return dict(layers)
+
+
+def _list_namesakes(model: Any) -> list[str]:
+    owners = {module for name in model.state_dict() for module in parents(name)}
+    endings = {n.split(".")[-2] for n, one in model.state_dict().items() if ".weight" in n and one.ndim > 1}
+    empty = (name for name, _ in model.named_modules(remove_duplicate=False) if name not in owners)
+    return sorted({one for one in map(pattern_of, empty) if one.rpartition(".")[2] in endings})
 
 
 def _is_storable(transform: Any) -> bool:
