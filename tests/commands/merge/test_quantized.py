@@ -208,7 +208,7 @@ def test_what_cannot_be_quantized_is_refused(tmp_path):
     with pytest.raises(InputError, match="NaN or infinite"):
         merged(tmp_path, quantize="int8")
     save_pair(tmp_path / "gpt2", tiny_model("gpt2"), lora())
-    with pytest.raises(UnsupportedError, match="no layer"):
+    with pytest.raises(UnsupportedError, match="no linear layer"):
         merged(tmp_path / "gpt2", quantize="fp8")
 
 
