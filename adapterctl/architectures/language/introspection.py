@@ -182,8 +182,9 @@ def _list_layers(model: Any, tied: Any, is_exact: bool) -> dict[str, list[str]]:
 
 
 def _list_namesakes(model: Any) -> list[str]:
-    owners = {module for name in model.state_dict() for module in parents(name)}
-    endings = {n.split(".")[-2] for n, one in model.state_dict().items() if ".weight" in n and one.ndim > 1}
+    tensors = model.state_dict()
+    owners = {module for name in tensors for module in parents(name)}
+    endings = {name.split(".")[-2] for name, one in tensors.items() if ".weight" in name and one.ndim > 1}
     empty = (name for name, _ in model.named_modules(remove_duplicate=False) if name not in owners)
     return sorted({one for one in map(pattern_of, empty) if one.rpartition(".")[2] in endings})
 

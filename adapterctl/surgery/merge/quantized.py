@@ -186,14 +186,13 @@ def _choose_weights(layers: Layers, merges: dict[str, Merge], base: Part, encode
     groups = {module: [name] for module, name in layers.linear.items()}
     if encoder.takes_experts:
         groups |= layers.experts | {module: [name] for module, name in layers.grouped.items()}
-    shapes = {name: merge.source.shape for name, merge in merges.items()}
     served = groups.keys() - _list_unserved(list(groups), [])  # What stays in floats must not pick the form.
-    encoder = encoder.adapt_to([shapes[name] for module in served for name in groups[module] & shapes.keys()])
+    encoder = encoder.adapt_to([merges[n].source.shape for one in served for n in groups[one] if n in merges])
     if not encoder.takes_experts:
         groups = {module: [name] for module, name in layers.linear.items()}
 
     def is_possible(name: str) -> bool:
-        if name not in shapes or not encoder.fits(shapes[name]):
+        if name not in merges or not encoder.fits(merges[name].source.shape):
             return False
         if "weight." in name:  # The loader takes the first `weight` in a key for the tensor's own name.
             return False
